@@ -1,0 +1,1 @@
+"""Atomic, verified, pickle-free checkpoints."""

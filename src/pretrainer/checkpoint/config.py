@@ -1,0 +1,8 @@
+"""The `checkpoint` section."""
+
+from pretrainer.core.config import Auto, Count, Section
+
+
+class CheckpointConfig(Section):
+    every: Count | Auto = "auto"
+    keep: Count = 2

@@ -1,0 +1,56 @@
+"""Tensors in safetensors files."""
+
+import errno
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from pretrainer.core.errors import PretrainerError, first_line
+from pretrainer.core.files import DamagedFile
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Write `tensors`, refusing values that are not finite."""
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise PretrainerError(
+                f"{name} is not finite, so it was not saved. Train again with a lower optim.lr."
+            )
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would leave the file private to its owner
+    try:
+        contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        safetensors.torch.save_file(contiguous, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        code = re.search(r"([\w /]+) \(os error (\d+)\)", str(error))
+        number, reason = (int(code[2]), code[1].strip()) if code else (errno.EIO, str(error))
+        raise OSError(number, reason, str(path)) from None
+    path.chmod(mode)
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """The tensors of one or more files, read one at a time."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files = {}
+        for path in paths:
+            try:
+                file = safetensors.safe_open(path, "pt")
+            except (safetensors.SafetensorError, OSError) as error:
+                raise DamagedFile(
+                    f"{path} is missing or damaged ({first_line(error)}). Fetch it again."
+                ) from None
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._files[name].get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)

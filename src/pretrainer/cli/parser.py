@@ -1,0 +1,129 @@
+"""The command line's grammar. It uses argparse, which starts far faster than its alternatives."""
+
+import argparse
+from typing import Any, NoReturn
+
+from pretrainer import __version__
+from pretrainer.core.errors import UserError, suggest
+
+MODEL_HELP = "a run folder, a checkpoint, a model folder or a Hub name"
+KEYS = """\
+main keys (docs/config.md has them all):
+  data.train=PATH       a file, folder, glob, URL, hf://OWNER/NAME, or [a, b]
+  out=FOLDER            the run's folder
+  train.minutes=N       the budget; or train.steps, train.tokens, train.epochs
+  model.size=NAME       tiny, mini, small, 124m, 350m, 1b, 3b, 7b (default: fits the budget)
+  model.family=NAME     nanochat (default), llama, gpt2
+  model.path=MODEL      continue from this model
+  tokenizer.path=NAME   use this tokenizer instead of training one
+  data.valid=PATH       held-out text (default: a slice of data.train)
+
+example:
+  pretrainer train data.train=books.txt out=runs/books train.minutes=2
+"""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(**options, allow_abbrev=False, formatter_class=formatter)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            place = "/".join(action.option_strings) or action.metavar
+            raise UserError(f"{place}: {value!r} is not a choice. {suggest(value, action.choices)}")
+
+
+def _command(group: Any, name: str, purpose: str, **options: Any) -> Parser:
+    parser = group.add_parser(name, help=purpose, description=purpose.capitalize() + ".", **options)
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object on standard output"
+    )
+    parser.set_defaults(leaf=parser)
+    return parser
+
+
+def _configured(group: Any, name: str, purpose: str) -> Parser:
+    parser = _command(group, name, purpose, epilog=KEYS)
+    parser.usage = "%(prog)s [RECIPE or FILE.yaml] [key=value ...] [options]"
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    return parser
+
+
+def _reads_data(parser: Parser) -> None:
+    parser.add_argument(
+        "--data", action="append", required=True, metavar="FILE", help="the text; may be repeated"
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="data.KEY=VALUE", help="how to read it: data.encoding=big5, ..."
+    )
+
+
+def _uses_model(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+
+
+def _add_generate(commands: Any) -> None:
+    parser = _command(commands, "generate", "continue a prompt; greedily, unless told to sample")
+    _uses_model(parser)
+    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="several run as a batch")
+    for flag, kind, purpose in (
+        ("max-new-tokens", int, "stop after this many tokens (default: 100)"),
+        ("temperature", float, "sample; lower is safer"),
+        ("top-k", int, "sample from the N likeliest tokens"),
+        ("top-p", float, "sample from the likeliest tokens that add up to this probability"),
+        ("beams", int, "search with this many beams"),
+        ("seed", int, "make sampling repeatable"),
+        ("batch-size", int, "prompts at once (default: 16)"),
+    ):
+        parser.add_argument(f"--{flag}", type=kind, metavar="N", help=purpose)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="pretrainer",
+        description="Raw files go in, and a model that transformers loads comes out.",
+        epilog="first run:\n  pretrainer train demo\n  pretrainer generate runs/demo 'A function'",
+    )
+    parser.add_argument("--version", action="version", version=f"pretrainer {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    _configured(commands, "train", "prepare, train, validate and export; the same line resumes")
+    _configured(commands, "prepare", "tokenize the data, without training")
+    preview = _configured(commands, "preview", "show examples as the model gets them")
+    preview.add_argument("--count", type=int, default=3, metavar="N", help="examples (default: 3)")
+
+    score = _command(commands, "eval", "score a model on held-out text")
+    _uses_model(score)
+    _reads_data(score)
+    score.add_argument("--seq-len", type=int, metavar="N", help="default: as in training")
+
+    _add_generate(commands)
+
+    export = _command(commands, "export", "write a checkpoint as a model folder")
+    export.add_argument("run", metavar="RUN", help=MODEL_HELP)
+    export.add_argument("out", metavar="OUT", help="a new or empty folder")
+    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
+
+    tokenizer = commands.add_parser("tokenizer", help="build a vocabulary")
+    actions = tokenizer.add_subparsers(dest="action", metavar="ACTION", required=True)
+    learn = _command(actions, "train", "train a tokenizer that transformers loads")
+    learn.add_argument("out", metavar="OUT", help="a new or empty folder")
+    _reads_data(learn)
+    learn.add_argument("--kind", choices=["bpe", "wordpiece", "unigram"], default="bpe")
+    learn.add_argument("--vocab-size", default="auto", metavar="N", help="default: fits the data")
+    return parser
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    """Parse a command line whose flags and `key=value` words may come in any order."""
+    parser = build_parser()
+    first, _ = parser.parse_known_args(words)
+    depth = 2 if first.command == "tokenizer" else 1
+    if "--" in words:  # intermixed parsing would read a prompt such as "-x" as a flag again
+        return parser.parse_args(words)
+    names = argparse.Namespace(command=first.command)
+    return first.leaf.parse_intermixed_args(words[depth:], names)

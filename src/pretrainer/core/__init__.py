@@ -1,0 +1,1 @@
+"""Errors, registries, config loading, files and the terminal: what every layer uses."""

@@ -1,0 +1,147 @@
+"""The base of every config section, and the wording of its errors."""
+
+import os
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from pretrainer.core.errors import UserError, suggest
+
+T = TypeVar("T")
+Auto = Literal["auto"]
+
+
+def _count(value: object) -> object:
+    """Accept 1e6 and 2.5M for a count, and refuse `true`, which would pass as 1."""
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number")
+    if isinstance(value, str) and not value.isdigit():
+        scale = {"k": "e3", "K": "e3", "M": "e6", "B": "e9", "T": "e12"}.get(value[-1:])
+        try:
+            return float(value[:-1] + scale if scale else value)
+        except ValueError:
+            pass
+    return value
+
+
+def _text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_count)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_count)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+
+
+class Section(BaseModel):
+    """A frozen group of settings that refuses keys it does not know."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        defer_build=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        """Build the section, or raise a UserError that names each wrong key."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError(_explain(cls, error, prefix)) from None
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+def chosen(value: T | Auto | None, default: T) -> T:
+    """Return the user's value, or `default` where they left the choice to us."""
+    return default if value is None or value == "auto" else typing.cast(T, value)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested mappings into one mapping with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _sections(annotation: object) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _sections(argument)
+
+
+def all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for inner in _sections(field.annotation):
+            yield from all_keys(inner, f"{prefix}{name}.")
+
+
+def _locate(root: type[BaseModel], location: Sequence[int | str]) -> tuple[str, list[str]]:
+    """Return the dotted key of an error without pydantic's union labels, and the keys below it."""
+    section: type[BaseModel] | None = root
+    parts = []
+    for part in location:
+        if isinstance(part, int):
+            parts.append(str(part))
+        elif section and part in section.model_fields:
+            parts.append(part)
+            section = next(_sections(section.model_fields[part].annotation), None)
+    return ".".join(parts), list(section.model_fields) if section else []
+
+
+def _unknown_key(root: type[BaseModel], location: Sequence[int | str], prefix: str) -> str:
+    parent, siblings = _locate(root, location[:-1])
+    parent = prefix + (f"{parent}." if parent else "")
+    name = str(location[-1])
+    elsewhere = [prefix + key for key in all_keys(root) if key.rpartition(".")[2] == name]
+    hint = suggest(name, siblings).replace("mean ", f"mean {parent}")
+    if elsewhere:
+        hint = f"Did you mean {' or '.join(elsewhere)}?"
+    return f"{parent}{name}: unknown key. {hint}"
+
+
+def _wrong_value(problems: list[Any]) -> str:
+    """Merge the complaints of every branch of a union into one sentence."""
+    for problem in problems:
+        if problem["type"] == "value_error":
+            return str(problem["ctx"]["error"])
+        if problem["type"] == "missing":
+            return "this key is required."
+    value = problems[0]["input"]
+    if all(problem["type"] == "literal_error" for problem in problems):
+        choices = [word for p in problems for word in p["ctx"]["expected"].split("'")[1::2]]
+        return f"{value!r} is not a choice. {suggest(value, choices)}"
+    wanted = [
+        "a section of keys"
+        if problem["type"] == "model_type"
+        else problem["msg"].removeprefix("Input should be ").split(", ")[0]
+        for problem in problems
+    ]
+    return f"expected {' or '.join(dict.fromkeys(wanted))}, not {value!r}."
+
+
+def _explain(root: type[BaseModel], error: ValidationError, prefix: str) -> str:
+    lines = []
+    by_key: dict[str, list[Any]] = {}
+    for problem in error.errors():
+        if problem["type"] == "extra_forbidden":
+            lines.append(_unknown_key(root, problem["loc"], prefix))
+        else:
+            by_key.setdefault(prefix + _locate(root, problem["loc"])[0], []).append(problem)
+    for key, problems in by_key.items():
+        # A misspelt key also shows up as a missing one.
+        if not (lines and problems[0]["type"] in ("missing", "too_short")):
+            lines.append(f"{key.rstrip('.')}: {_wrong_value(problems)}".removeprefix(": "))
+    return "\n".join(lines)

@@ -1,0 +1,97 @@
+"""Notices and progress, all on standard error: a live bar on a terminal, plain lines elsewhere."""
+
+import re
+import sys
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+LINE_INTERVAL = 10.0  # seconds between progress lines in a log file
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that users' text cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def notice(message: str) -> None:
+    # A closed terminal or a full log disk must not stop a run from saving.
+    with suppress(OSError):
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def quantity(number: float) -> str:
+    """Return 1234567 as 1.23M."""
+    for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= unit * 0.9995:
+            return f"{number / unit:.3g}{suffix}"
+    return f"{number:.0f}"
+
+
+def byte_size(count: float) -> str:
+    for suffix, unit in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= unit * 0.9995:
+            return f"{count / unit:.3g} {suffix}"
+    return f"{count:.0f} bytes"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+class Progress:
+    """Shows how far a job has come, and the time left at its speed so far."""
+
+    def __init__(self, title: str, total: float, done: float = 0) -> None:
+        self._title, self._total, self._first = printable(title), max(total, 1), done
+        self._started = self._last_line = time.monotonic()
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            from rich import console, progress, table
+
+            terminal = console.Console(stderr=True, soft_wrap=True)
+            if terminal.is_interactive:
+                self._bar = progress.Progress(
+                    progress.TextColumn("{task.description}", markup=False),
+                    progress.BarColumn(bar_width=None),
+                    progress.TextColumn(
+                        "{task.fields[detail]}",
+                        markup=False,
+                        table_column=table.Column(no_wrap=True),
+                    ),
+                    console=terminal,
+                    transient=True,
+                    redirect_stdout=False,
+                    refresh_per_second=2,
+                )
+                self._task = self._bar.add_task(
+                    self._title, total=self._total, completed=self._first, detail=""
+                )
+                self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar:
+            with suppress(OSError):
+                self._bar.stop()
+
+    def update(self, done: float, detail: str = "", *, milestone: bool = False) -> None:
+        """Record progress. A `milestone` reaches a log file however recent its last line is."""
+        now = time.monotonic()
+        if not (self._bar or milestone or now - self._last_line >= LINE_INTERVAL):
+            return
+        parts = [f"{min(done / self._total, 1):.0%}", detail]
+        if self._first < done < self._total:
+            left = (now - self._started) * (self._total - done) / (done - self._first)
+            parts.append(f"{duration(left)} left")
+        line = "  ".join(filter(None, parts))
+        if self._bar:
+            self._bar.update(self._task, completed=done, detail=line)
+        else:
+            self._last_line = now
+            notice(f"{self._title} {line}")

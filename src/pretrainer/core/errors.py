@@ -1,0 +1,37 @@
+"""The two kinds of failure that reach users as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PretrainerError(Exception):
+    """A failure that is not the user's mistake, such as a full disk. The command exits with 1."""
+
+    exit_status = 1
+
+
+class UserError(PretrainerError):
+    """A mistake in a config or an input. The message names its place and the fix. Exits with 2."""
+
+    exit_status = 2
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest choice, or lists them when none is near."""
+    options = list(choices)
+    if near := difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.6):
+        return f"Did you mean {near[0]}?"
+    return f"Choose from: {', '.join(options)}." if options else "It takes none."
+
+
+def missing_extra(purpose: str, extra: str) -> UserError:
+    return UserError(
+        f"{purpose} needs the '{extra}' extra. "
+        f"In Pretrainer's source folder, run: pip install '.[{extra}]'"
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """Return the gist of another library's error, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,176 @@
+"""Atomic writes, versioned JSON, checksums, locks and the cache folder."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pretrainer.core.errors import UserError
+
+PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
+
+
+class DamagedFile(UserError):
+    """Something that we stored no longer reads as it was written."""
+
+
+def cache_folder(name: str) -> Path:
+    """Return the folder `name` in $PRETRAINER_CACHE, or else in the user's cache folder."""
+    if named := os.environ.get("PRETRAINER_CACHE"):
+        root = Path(named).expanduser()
+    elif base := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
+        root = Path(base, "pretrainer")
+    else:
+        root = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+        root /= "pretrainer"
+    return writable_folder(root / name, "Set PRETRAINER_CACHE to a folder that you can write to.")
+
+
+def writable_folder(folder: Path, fix: str) -> Path:
+    """Create `folder` and prove that it takes files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, prefix=PARTIAL):
+            return folder
+    except OSError as error:
+        reason = "it is a file" if error.errno == errno.EEXIST else error.strerror
+        raise UserError(f"Cannot write to {folder}: {reason}. {fix}") from None
+
+
+def require_unused(folder: Path) -> None:
+    """Refuse to replace anything: `folder` must be new or empty, in a place that takes files."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists. Name a new or empty folder.")
+    writable_folder(folder.absolute().parent, "Name a folder that you can write to.")
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f"{PARTIAL}{path.name}-{os.urandom(4).hex()}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary name. The file or folder written there then becomes `path`, whole."""
+    path = path.absolute()
+    temporary, old = _beside(path), _beside(path)
+    try:
+        yield temporary
+        for written in [*temporary.rglob("*"), temporary]:
+            sync(written)
+        if path.is_dir():
+            path.rename(old)
+        temporary.replace(path)
+        sync(path.parent)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        _delete(temporary)
+        _delete(old)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    with atomic(path) as temporary:
+        temporary.mkdir(parents=True)
+        yield temporary
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete a folder so that a kill never leaves half of it under its own name."""
+    _delete(folder.rename(_beside(folder)))
+
+
+def remove_partial(folder: Path, name: str = "") -> None:
+    """Delete what killed writers left. The caller must hold the lock that they held."""
+    for path in folder.glob(f"{PARTIAL}{name}*"):
+        _delete(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def write_record(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    record = {"format": f"pretrainer-{kind}", "version": version, **content}
+    write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n")
+
+
+def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Read what `write_record` wrote, refusing a version from the future."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedFile(f"{path} is missing.") from None
+    except ValueError:
+        raise DamagedFile(f"{path} is not valid JSON.") from None
+    if not isinstance(record, dict) or record.pop("format", None) != f"pretrainer-{kind}":
+        raise DamagedFile(f"{path} is not a Pretrainer {kind} file.")
+    if not isinstance(found := record.pop("version", None), int):
+        raise DamagedFile(f"{path} has no format version.")
+    if found > version:
+        raise UserError(
+            f"{path} has format version {found}, and this Pretrainer reads up to {version}. "
+            "Upgrade Pretrainer."
+        )
+    return record
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def value_digest(*values: object) -> str:
+    """Return a short name for JSON-like values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
+    """Hold a lock that the system frees when we die. If it is taken, say `busy` and wait or fail."""
+    from filelock import FileLock, Timeout
+
+    from pretrainer.core.console import notice
+
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        if not wait:
+            raise UserError(busy) from None
+        notice(busy)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

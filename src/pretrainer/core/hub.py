@@ -1,0 +1,31 @@
+"""Finding a folder that may be local or on the Hugging Face Hub."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pretrainer.core.errors import UserError, first_line
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
+    """Return `name` if it is a folder; else download that model's top-level files that match."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file. Name the folder that holds it.")
+    # `runs/typo` is a mistyped folder, not a model by the user `runs`.
+    if not _HUB_NAME.fullmatch(name) or ("/" in name and path.parent.is_dir()):
+        raise UserError(f"{name} does not exist. Check the path.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        found = snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"])
+    except Exception as error:  # HTTP clients and the Hub raise many kinds
+        raise UserError(
+            f"{name} is not a folder here, and the Hugging Face Hub did not give it: "
+            f"{first_line(error)}. Check the name, and `hf auth login` for a private model."
+        ) from None
+    return Path(str(found))

@@ -1,0 +1,46 @@
+"""Names that configs can refer to, extensible by decorator or entry point."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from pretrainer.core.errors import suggest
+
+T = TypeVar("T")
+
+
+class Registry(Generic[T]):
+    """Maps names to objects. Built-in entries are `module:attribute` strings, imported on use.
+
+    Installed packages add entries under the entry-point group `pretrainer.<kind>s`.
+    """
+
+    def __init__(self, kind: str, **built_in: str) -> None:
+        self.kind = kind
+        self._lazy = dict(built_in)
+        self._loaded: dict[str, T] = {}
+
+    def register(self, name: str) -> Callable[[T], T]:
+        def add(entry: T) -> T:
+            self._loaded[name] = entry
+            return entry
+
+        return add
+
+    def names(self) -> list[str]:
+        from importlib.metadata import entry_points
+
+        for point in entry_points(group=f"pretrainer.{self.kind}s"):
+            self._lazy.setdefault(point.name, point.value)
+        return sorted({*self._lazy, *self._loaded})
+
+    def check(self, name: str) -> str:
+        """Return `name`, or raise the ValueError that a config validator reports."""
+        if name not in self._lazy and name not in self._loaded and name not in self.names():
+            raise ValueError(f"there is no {self.kind} {name!r}. {suggest(name, self.names())}")
+        return name
+
+    def __getitem__(self, name: str) -> T:
+        if self.check(name) not in self._loaded:
+            self._loaded[name] = pkgutil.resolve_name(self._lazy[name])
+        return self._loaded[name]

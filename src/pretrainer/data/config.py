@@ -1,0 +1,90 @@
+"""The `data` section."""
+
+import codecs
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
+
+from pretrainer.core.config import Auto, Count, Location, Section
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        if name != "auto":
+            "a".encode(name)
+            return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(
+            f"there is no encoding {name!r}. Use auto, or a name such as utf-8, utf-16, big5, "
+            "gb18030 or cp1252."
+        ) from None
+    return name
+
+
+def _one_character(text: str) -> str:
+    text = "\t" if text in ("tab", r"\t") else text
+    if text != "auto" and (len(text) != 1 or text in '"\r\n'):
+        raise ValueError(f"expected one character, tab or auto, not {text!r}.")
+    return text
+
+
+class Reading(Section):
+    """How files become documents. Set under `data` for all files, or in one entry of a list."""
+
+    format: Format | Auto = "auto"
+    encoding: Annotated[str, AfterValidator(_known_encoding)] = "auto"
+    documents: Literal["auto", "blank_line", "line", "file"] = "auto"
+    text_field: str = "auto"
+    columns: tuple[str, ...] | None = None
+    delimiter: Annotated[str, AfterValidator(_one_character)] = "auto"
+    quoting: bool | Auto = "auto"
+    on_error: Literal["stop", "skip"] = "stop"
+
+    def reading(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=set(Reading.model_fields))
+
+
+class Corpus(Reading):
+    path: Location
+    weight: PositiveFloat | None = None
+    split: str | None = Field(None, pattern=r"^\w+$")
+
+
+def _as_entries(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [{"path": entry} if isinstance(entry, str | os.PathLike) else entry for entry in entries]
+
+
+def _weighted_alike(corpora: tuple[Corpus, ...]) -> tuple[Corpus, ...]:
+    if not corpora:
+        raise ValueError("the list is empty. Name at least one file.")
+    if len({corpus.weight is None for corpus in corpora}) > 1:
+        raise ValueError("give a weight to every entry or to none.")
+    return corpora
+
+
+Corpora = Annotated[
+    tuple[Corpus, ...], BeforeValidator(_as_entries), AfterValidator(_weighted_alike)
+]
+
+
+class DataConfig(Reading):
+    train: Corpora | None = None
+    valid: Corpora | None = None
+    seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
+    isolate_documents: bool = False
+
+    def corpora(self, part: Literal["train", "valid"]) -> list[Corpus]:
+        """Return the entries of `train` or `valid`, with this section's settings filled in."""
+        default_split = "train" if part == "train" else "validation"
+        return [
+            Corpus(**{"split": default_split} | self.reading() | self._given(corpus))
+            for corpus in getattr(self, part) or ()
+        ]
+
+    @staticmethod
+    def _given(corpus: Corpus) -> dict[str, Any]:
+        return corpus.model_dump(exclude_unset=True, exclude_none=True)

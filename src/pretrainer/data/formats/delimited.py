@@ -1,0 +1,161 @@
+"""CSV and TSV, as programs and spreadsheets write them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from pretrainer.core.errors import UserError
+from pretrainer.data.config import Reading
+from pretrainer.data.lines import Text
+from pretrainer.data.records import Tally, choose_field, find_field
+
+HEADER_WITHIN = 20  # lines
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    names: list[str]
+    line: int  # rows start below it
+    text: str = ""
+
+    @property
+    def quoted(self) -> bool:
+        return self.text.startswith('"')
+
+    @property
+    def padded(self) -> bool:
+        """Whether a space follows each delimiter, as in files typed by hand."""
+        return f"{self.delimiter} " in self.text
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [line]
+
+
+def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> _Header | None:
+    """Find the first line that names the text column, and the delimiter that shows it."""
+    delimiters = [usual, *(other for other in ",;\t|" if other != usual)]
+    start = [(n, x) for n, x in enumerate(islice(text.lines(), HEADER_WITHIN), 1) if x.strip()]
+    declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None  # Excel's hint
+    if declared:
+        delimiters, start = [declared[1]], start[1:]
+    if reading.delimiter != "auto":
+        delimiters = [reading.delimiter]
+    if not start:
+        return None
+    first_number, first = start[0]
+    if reading.columns:
+        fitting = [d for d in delimiters if len(_split(first, d)) == len(reading.columns)]
+        delimiter = (fitting if len(reading.columns) > 1 and fitting else delimiters)[0]
+        repeated = tuple(_split(first, delimiter)) == reading.columns
+        return _Header(delimiter, list(reading.columns), first_number - (not repeated))
+    for index, (number, line) in enumerate(start):
+        for delimiter in delimiters:
+            names = _split(line, delimiter)
+            # A title is a lone cell; a row with more cells above this one makes this one data.
+            above = [
+                (n, [x for x in _split(row, delimiter) if x.strip()]) for n, row in start[:index]
+            ]
+            named = find_field(names, reading.text_field) is not None
+            if named and all(len(cells) < max(2, len(names)) for _, cells in above):
+                for title in (n for n, cells in above if cells):
+                    tally.skip("above the header", f"{text.name}, line {title}")
+                return _Header(delimiter, names, number, line)
+    names = max((_split(first, delimiter) for delimiter in delimiters), key=len)
+    raise UserError(
+        f"{text.name}, line {first_number}: no text column among {[x[:30] for x in names[:20]]}. "
+        "Name it with data.text_field, or, if the file has no header, name all the columns, "
+        "as in data.columns=[label,text]."
+    )
+
+
+def _rows(text: Text, header: _Header, quoting: bool) -> Iterator[tuple[int, list[str] | None]]:
+    """Yield each row below the header with its first line; None stands for unbalanced quotes."""
+    lines = islice(text.lines(), header.line, None)
+    if not quoting:
+        yield from enumerate((line.split(header.delimiter) for line in lines), header.line + 1)
+        return
+    reader = csv.reader(
+        (line + "\n" for line in lines),
+        delimiter=header.delimiter,
+        skipinitialspace=header.padded,
+        strict=True,
+    )
+    while True:
+        number = header.line + reader.line_num + 1
+        try:
+            yield number, next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            yield number, None
+            # The row may have swallowed lines that were rows of their own.
+            for lost in range(number + 1, header.line + reader.line_num + 1):
+                yield lost, None
+
+
+def _uses_quotes(text: Text, header: _Header) -> bool:
+    """Tell a TSV whose writer quoted cells from one in which a quote is an ordinary character."""
+    opened = 0  # the first line on which a cell starts with a quote
+    escaped, regular = False, True
+    for number, cells in _rows(text, header, quoting=False):
+        cells = cells or []
+        regular = regular and (len(cells) == len(header.names) or not any(cells))
+        for cell in cells:
+            if cell.startswith('"'):
+                opened = opened or number
+                escaped = escaped or '""' in cell[1:-1]
+            elif regular and not opened and '"' in cell:
+                return False  # a writer that quotes would have quoted this cell
+    if not opened:
+        return False
+    parses = all(
+        cells is not None and (len(cells) == len(header.names) or not any(cells))
+        for _, cells in _rows(text, header, quoting=True)
+    )
+    if parses and (escaped or header.quoted or not regular):
+        return True
+    if regular and not parses and not escaped:
+        return False
+    raise UserError(
+        f"{text.name}, line {opened}: it is ambiguous whether these quotes enclose a cell or "
+        "belong to the text. Set data.quoting=true if a spreadsheet or a CSV library wrote the "
+        "file, else data.quoting=false."
+    )
+
+
+def read_delimited(
+    text: Text, reading: Reading, tally: Tally, usual: str
+) -> Iterator[tuple[int, str]]:
+    csv.field_size_limit(2**31 - 1)
+    header = _find_header(text, reading, usual, tally)
+    if header is None:
+        return
+    names = header.names
+    field = choose_field(names, names, reading.text_field, f"{text.name}, line {header.line or 1}")
+    if reading.text_field == "auto" and field != "text":
+        tally.remark(f"text comes from the column {field!r}")
+    column, needed = names.index(field), max(i for i, name in enumerate(names, 1) if name.strip())
+    quoting = reading.quoting
+    if quoting == "auto":
+        quoting = header.delimiter != "\t" or _uses_quotes(text, header)
+    for number, cells in _rows(text, header, quoting):
+        place = f"{text.name}, line {number}"
+        if cells is None:
+            problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
+            tally.reject("unbalanced quotes", place, problem)
+        elif not any(cell.strip() for cell in cells):
+            continue
+        elif cells == names:
+            tally.skip("repeated header", place)
+        elif len(cells) < needed or any(cells[len(names) :]):
+            problem = f"{len(cells)} columns where {len(names)} are named. Correct the row"
+            tally.reject("wrong number of columns", place, problem)
+        else:
+            yield number, cells[column]

@@ -1,0 +1,142 @@
+"""JSON Lines, and JSON documents that hold a list of records."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pretrainer.core.errors import UserError
+from pretrainer.data.config import Reading
+from pretrainer.data.lines import Text
+from pretrainer.data.records import Tally, choose_field, find_field
+
+_NOT_SPACE = re.compile(r"\S")
+_DECODER = json.JSONDecoder()
+
+
+def _texts(
+    values: Iterable[tuple[int, Any]], name: str, wanted: str, tally: Tally
+) -> Iterator[tuple[int, str]]:
+    """Take each record's text from the field that the first record shows."""
+    field = None
+    for line, value in values:
+        if isinstance(value, dict):
+            if field is None and value:
+                textual = [key for key, item in value.items() if isinstance(item, str)]
+                field = choose_field(list(value), textual, wanted, f"{name}, line {line}")
+                if wanted == "auto" and field != "text":
+                    tally.remark(f"text comes from the field {field!r}")
+            if field not in value:
+                problem = f"the record has no field {field or 'text'!r}. Add it"
+                tally.reject("no text field", f"{name}, line {line}", problem)
+                continue
+            value = value[field]
+        if isinstance(value, str | None):
+            yield line, value or ""
+        else:
+            problem = f"expected text, not {json.dumps(value)[:40]}. Correct it"
+            tally.reject("not text", f"{name}, line {line}", problem)
+
+
+def _lines(text: Text, tally: Tally) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(text.lines(), 1):
+        if not line or line.isspace():
+            continue
+        try:
+            yield number, _DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            reason = "nested too deeply or too long a number"
+            if isinstance(error, json.JSONDecodeError):
+                reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            fix = "Correct the line"
+            if line.strip() in ("[", "{"):
+                fix = "If records span lines, set data.format=json"
+            tally.reject(
+                "broken JSON", f"{text.name}, line {number}", f"not JSON ({reason}). {fix}"
+            )
+
+
+def read_jsonl(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
+    return _texts(_lines(text, tally), text.name, reading.text_field, tally)
+
+
+class _Scanner:
+    """Walks a JSON document while holding little more than the value at hand."""
+
+    def __init__(self, text: Text) -> None:
+        self._name, self._blocks = text.name, text.blocks()
+        self._buffer, self._at = "", 0
+        self.line = 1
+
+    def _read_more(self) -> bool:
+        parts = [self._buffer[self._at :]]
+        wanted = len(parts[0])  # doubling keeps the retries on one long value linear
+        for block in self._blocks:
+            parts.append(block)
+            if (wanted := wanted - len(block)) <= 0:
+                break
+        self._buffer, self._at = "".join(parts), 0
+        return len(parts) > 1
+
+    def _advance(self, to: int) -> None:
+        self.line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def peek(self) -> str:
+        """Return the next character that is not white space, or nothing at the end."""
+        while not (match := _NOT_SPACE.search(self._buffer, self._at)):
+            self._advance(len(self._buffer))
+            if not self._read_more():
+                return ""
+        self._advance(match.start())
+        return match[0]
+
+    def take(self, char: str) -> bool:
+        found = self.peek() == char
+        self._at += found
+        return found
+
+    def refuse(self, reason: str) -> UserError:
+        return UserError(f"{self._name}, line {self.line}: not JSON ({reason}). Correct it there.")
+
+    def value(self) -> tuple[int, Any]:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                cut_short = "Unterminated" in error.msg or error.pos > len(self._buffer) - 16
+                offset = error.pos - self._at
+                if cut_short and self._read_more():
+                    continue
+                self._advance(self._at + offset)
+                raise self.refuse(error.msg.removesuffix(" at")) from None
+            except (ValueError, RecursionError):
+                raise self.refuse("nested too deeply or too long a number") from None
+            line = self.line
+            self._advance(end)
+            return line, value
+
+
+def _values(text: Text, wanted: str) -> Iterator[tuple[int, Any]]:
+    scanner = _Scanner(text)
+    while scanner.peek():
+        if scanner.take("["):
+            while not scanner.take("]"):
+                yield scanner.value()
+                if not scanner.take(",") and scanner.peek() != "]":
+                    raise scanner.refuse("expected a comma or the end of the list")
+            continue
+        line, value = scanner.value()
+        if isinstance(value, dict):  # perhaps {"data": [...]} or {"text": [...]}
+            field = find_field(list(value), wanted)
+            named = [value[field]] if field else list(value.values())
+            lists = [item for item in named if isinstance(item, list)]
+            if len(lists) == 1 and (field or all(isinstance(item, dict) for item in lists[0])):
+                yield from ((line, item) for item in lists[0])
+                continue
+        yield line, value
+
+
+def read_json(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
+    return _texts(_values(text, reading.text_field), text.name, reading.text_field, tally)

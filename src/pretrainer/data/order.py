@@ -1,0 +1,55 @@
+"""Which example stands at each position of a run. Nothing here has state."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+from pretrainer.core.seeds import derive_seed
+
+
+def permute(index: int, size: int, key: int) -> int:
+    """Return element `index` of the permutation of range(size) that `key` names.
+
+    A Feistel network permutes the smallest range of 4^k numbers that holds `size`, and is applied
+    again until the result falls inside. Time and memory do not depend on `size`.
+    """
+    half = max(1, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(6):
+            mixed = hashlib.blake2b(b"%d %d %d" % (key, turn, right), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(mixed, "little") & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+class Order:
+    """Interleaves sources evenly in the given proportions, each reshuffled at each of its epochs.
+
+    Without weights the proportions are the sizes, so an epoch holds every example once.
+    """
+
+    def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
+        self.sizes, self.seed = list(sizes), seed
+        parts = [Fraction(str(weight)) for weight in weights or sizes]
+        self.shares = [float(part / sum(parts)) for part in parts]
+        # Each source takes its fraction of the positions that the ones before it leave.
+        self._fractions = [part / sum(parts[number:]) for number, part in enumerate(parts)]
+
+    def drawn(self, positions: int) -> list[int]:
+        """Return how many of the first `positions` each source fills."""
+        counts = []
+        for fraction in self._fractions:
+            counts.append(math.floor(positions * fraction))
+            positions -= counts[-1]
+        return counts
+
+    def __call__(self, position: int) -> tuple[int, int]:
+        """Return the source and the index in it of the example at `position`."""
+        before, after = self.drawn(position), self.drawn(position + 1)
+        source = next(number for number, count in enumerate(after) if count > before[number])
+        epoch, index = divmod(before[source], self.sizes[source])
+        return source, permute(index, self.sizes[source], derive_seed(self.seed, source, epoch))

@@ -1,0 +1,78 @@
+"""A corpus as a stream of documents, whatever the format of its files."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+
+from pretrainer.core.errors import UserError
+from pretrainer.data.formats.delimited import read_delimited
+from pretrainer.data.formats.jsons import read_json, read_jsonl
+from pretrainer.data.formats.plain import read_plain
+from pretrainer.data.lines import Text, find_damage
+from pretrainer.data.locate import File, Located
+from pretrainer.data.records import Tally
+from pretrainer.data.streams import Bytes
+
+
+def _looks_like_jsonl(text: Text) -> bool:
+    start = next(text.blocks(), "").lstrip()
+    try:
+        lines = filter(str.strip, islice(text.lines(), 3)) if start.startswith("{") else []
+        return {type(json.loads(line)) for line in lines} == {dict}
+    except (ValueError, RecursionError):
+        return False
+
+
+class Reader:
+    """Yields every document once, in file order. What it leaves out is in `tally`."""
+
+    def __init__(self, located: Located) -> None:
+        self.files, self.reading = located.files, located.corpus
+        self.tally = Tally(strict=self.reading.on_error == "stop")
+        self.records = 0
+        self._finished = 0
+        self._source: Bytes | None = None
+
+    @property
+    def position(self) -> int:
+        """Bytes on disk read so far."""
+        return self._finished + (self._source.position if self._source else 0)
+
+    def __iter__(self) -> Iterator[str]:
+        for file in self.files:
+            self._source = Bytes(file)
+            unit, records = self._open(file, self._source)
+            for number, text in records:
+                if not text or text.isspace():
+                    self.tally.skip("empty", f"{file.name}, {unit} {number}")
+                elif damage := find_damage(text):
+                    problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
+                    self.tally.reject("undecodable", f"{file.name}, {unit} {number}", problem)
+                else:
+                    self.records += 1
+                    yield text
+            self._finished, self._source = self._finished + file.path.stat().st_size, None
+
+    def _open(self, file: File, source: Bytes) -> tuple[str, Iterator[tuple[int, str]]]:
+        reading, tally = self.reading, self.tally
+        kind = file.format if reading.format == "auto" else reading.format
+        if kind is None and source.head(5) == b"PAR1\x15":
+            kind = "parquet"
+        if kind in ("parquet", "arrow"):
+            from pretrainer.data.formats.columnar import read_columnar
+
+            return "row", read_columnar(source, reading, tally, kind)
+        text = Text(source, reading)
+        if text.remark:
+            tally.remark(text.remark)
+        if reading.format == "auto" and kind in (None, "text") and _looks_like_jsonl(text):
+            if kind == "text":
+                raise UserError(
+                    f"{file.name}, line 1: this looks like JSON Lines under a plain-text name. "
+                    "Set data.format=jsonl, or data.format=text to train on it as it stands."
+                )
+            kind = "jsonl"
+        if kind in ("csv", "tsv"):
+            return "line", read_delimited(text, reading, tally, "," if kind == "csv" else "\t")
+        read = {"jsonl": read_jsonl, "json": read_json}.get(kind or "text", read_plain)
+        return "line", read(text, reading, tally)

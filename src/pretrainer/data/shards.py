@@ -1,0 +1,113 @@
+"""Tokenized documents on disk: flat shards of ids, and an index of where each document ends."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from pretrainer.core.files import DamagedFile
+
+SHARD_TOKENS = 2**28
+INDEX = "index.bin"  # int64 pairs: the tokens and the UTF-8 bytes before each document, then in all
+
+
+def _shard_name(number: int) -> str:
+    return f"tokens-{number:05}.bin"
+
+
+class TokenWriter:
+    """Appends documents to a folder. No special tokens are stored, so all objectives share it."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        folder.mkdir()
+        self._folder = folder
+        self._dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+        self._index = (folder / INDEX).open("wb")
+        self._index.write(bytes(16))
+        self._shard: BinaryIO | None = None
+        self._digests = hashlib.sha256(), hashlib.sha256()
+        self.tokens = self.bytes = self.documents = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._index:
+            if self._shard:
+                self._shard.close()
+
+    def append(self, ids: np.ndarray, sizes: np.ndarray, closes: np.ndarray) -> None:
+        """Add pieces of text: their `ids`, (tokens, bytes) each, and which ones end a document."""
+        ends = np.cumsum(sizes, axis=0) + np.array([self.tokens, self.bytes])
+        entries = ends[closes].astype("<i8")
+        self._index.write(entries.tobytes())
+        self._digests[0].update(entries[:, 0].tobytes())
+        self.documents += len(entries)
+        self.bytes = int(ends[-1, 1])
+        ids = ids.astype(self._dtype)
+        self._digests[1].update(ids.tobytes())
+        while len(ids):
+            number, filled = divmod(self.tokens, SHARD_TOKENS)
+            if self._shard is None or not filled:
+                if self._shard:
+                    self._shard.close()
+                self._shard = (self._folder / _shard_name(number)).open("wb")
+            part, ids = np.split(ids, [SHARD_TOKENS - filled])
+            self._shard.write(part.tobytes())
+            self.tokens += len(part)
+
+    def describe(self) -> dict[str, Any]:
+        both = b"".join(digest.digest() for digest in self._digests)
+        return {
+            "dtype": self._dtype,
+            "shard_tokens": SHARD_TOKENS,
+            "documents": self.documents,
+            "tokens": self.tokens,
+            "bytes": self.bytes,
+            "fingerprint": hashlib.sha256(both).hexdigest(),
+        }
+
+
+def _mapped(path: Path, dtype: str, count: int) -> np.ndarray:
+    if not path.is_file() or path.stat().st_size != count * np.dtype(dtype).itemsize:
+        raise DamagedFile(f"{path} is missing or has the wrong size.")
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
+class TokenStore:
+    """Documents by index, memory-mapped. The fingerprint covers the ids and the boundaries."""
+
+    def __init__(self, folder: Path, description: Mapping[str, Any]) -> None:
+        self.tokens: int = description["tokens"]
+        self.bytes: int = description["bytes"]
+        self.fingerprint: str = description["fingerprint"]
+        self._shard_tokens: int = description["shard_tokens"]
+        index = _mapped(folder / INDEX, "<i8", 2 * (description["documents"] + 1))
+        self.offsets = index[::2]  # document i is tokens offsets[i] to offsets[i + 1]
+        self._shards = [
+            _mapped(
+                folder / _shard_name(number),
+                description["dtype"],
+                min(self._shard_tokens, self.tokens - start),
+            )
+            for number, start in enumerate(range(0, self.tokens, self._shard_tokens))
+        ]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, document: int) -> np.ndarray:
+        return self.read(int(self.offsets[document]), int(self.offsets[document + 1]))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Return ids from the flat sequence of all documents."""
+        parts = [np.empty(0, np.int64)]
+        while start < stop:
+            number, first = divmod(start, self._shard_tokens)
+            if first >= len(self._shards[number]):
+                raise IndexError(f"token {start} is past the end")
+            parts.append(self._shards[number][first : first + stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)

@@ -1,0 +1,112 @@
+"""What MODEL names: a run folder, one of its checkpoints, a model folder or a Hub name."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pretrainer.checkpoint import store
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import file_digest, read_record
+from pretrainer.core.hub import fetch_folder
+from pretrainer.hf.families import from_hf_config
+from pretrainer.nn.config import Architecture
+from pretrainer.tokenization.load import HUB_FILES, has_tokenizer, load_tokenizer
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+STAMP = "pretrainer.json"  # in an exported folder: how the model was trained
+STAMP_VERSION = 1
+LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it was trained at
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A stored model whose weights have not been read yet."""
+
+    name: str
+    folder: Path
+    shape: Architecture
+    is_checkpoint: bool
+    checked: bool  # whether it is known to give the logits of `transformers`
+    training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
+
+    @property
+    def seq_len(self) -> int:
+        return self.training.get("seq_len") or min(self.shape.max_positions, LONGEST_DEFAULT)
+
+    def tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
+        if self.is_checkpoint:
+            return Tokenizer.read(self.folder / store.TOKENIZER)
+        if not has_tokenizer(self.folder):
+            return None
+        return load_tokenizer(str(self.folder), trust_remote_code)
+
+    def own_tokenizer(self) -> Tokenizer:
+        tokenizer = self.tokenizer()
+        if tokenizer is None:
+            raise UserError(f"{self.name} has no tokenizer. Copy its tokenizer's files into it.")
+        if tokenizer.size > self.shape.vocab_size:
+            raise UserError(
+                f"The vocabulary in {self.name} has {tokenizer.size:,} tokens, but the model has "
+                f"{self.shape.vocab_size:,} rows. Restore the tokenizer that it was trained with."
+            )
+        return tokenizer
+
+
+def exported_step(folder: Path) -> int | None:
+    try:
+        return read_record(folder / STAMP, "model", STAMP_VERSION)["training"].get("step")
+    except UserError:
+        return None
+
+
+def resolve_run(name: str) -> str:
+    """Return a run folder's newest weights, as a model folder or a checkpoint; else `name`."""
+    path = Path(name).expanduser()
+    if store.is_checkpoint(path):
+        store.verify(path, weights_only=True)
+    if store.is_checkpoint(path) or not (path / store.RUN).is_file():
+        return name
+    checkpoints = store.Checkpoints(path)
+    if (exported_step(path / "model") or 0) >= max(checkpoints.steps(), default=1):
+        return str(path / "model")
+    if (step := checkpoints.newest(weights_only=True)) is None:
+        raise UserError(f"{name} has no checkpoint yet. Let it train until it saves one.")
+    return str(checkpoints.path(step))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Correct it.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore it.")
+    return content
+
+
+def find_model(name: str) -> Saved:
+    folder = fetch_folder(resolve_run(name), [*HUB_FILES, "model*.safetensors"])
+    if store.is_checkpoint(folder):
+        run = read_record(folder / store.RUN, "run", store.VERSION)
+        state = read_record(folder / store.STATE, "state", store.VERSION)
+        training = describe_training(run["config"], state["step"], state["tokens"])
+        return Saved(name, folder, Architecture.parse(run["architecture"]), True, True, training)
+    config = folder / "config.json"
+    if not config.is_file():
+        raise UserError(f"{name} has no config.json. Name a run, a checkpoint or a model folder.")
+    shape = from_hf_config(read_json(config), str(config))
+    if not (folder / STAMP).exists():
+        return Saved(name, folder, shape, False, False)
+    stamp = read_record(folder / STAMP, "model", STAMP_VERSION)
+    unedited = stamp["config_sha256"] == file_digest(config)
+    return Saved(name, folder, shape, False, unedited, stamp["training"])
+
+
+def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[str, Any]:
+    return {
+        "objective": config["objective"],
+        "seq_len": config["data"]["seq_len"],
+        "step": step,
+        "tokens": tokens,
+    }

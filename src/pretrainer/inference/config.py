@@ -1,0 +1,29 @@
+"""How text is generated."""
+
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from pretrainer.core.config import Count, Section, Whole
+
+
+class Decoding(Section):
+    """Greedy, unless a sampling option or more than one beam is given."""
+
+    max_new_tokens: Count = 100
+    temperature: NonNegativeFloat | None = None
+    top_k: Count | None = None
+    top_p: float | None = Field(None, gt=0, le=1)
+    beams: Count = 1
+    seed: Whole | None = Field(None, lt=2**63)
+    batch_size: Count = 16
+
+    @property
+    def samples(self) -> bool:
+        return self.temperature != 0 and (self.temperature, self.top_k, self.top_p) != (None,) * 3
+
+    @model_validator(mode="after")
+    def _one_method(self) -> Self:
+        if self.samples and self.beams > 1:
+            raise ValueError("beams do not sample. Remove beams, or temperature, top-k and top-p.")
+        return self

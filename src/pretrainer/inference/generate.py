@@ -1,0 +1,104 @@
+"""Greedy, sampled and beam-searched continuations."""
+
+import os.path
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pretrainer.core.console import notice
+from pretrainer.inference.config import Decoding
+from pretrainer.inference.decoder import Decoder
+from pretrainer.models.model import Model
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+
+def next_token_distribution(logits: Tensor, options: Decoding) -> Tensor:
+    """Apply the temperature, then top-k, then top-p."""
+    logits = (logits - logits.amax(-1, keepdim=True)) / max(options.temperature or 1.0, 1e-30)
+    if options.top_k and options.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(options.top_k).values[:, -1:], -torch.inf)
+    if options.top_p and options.top_p < 1:
+        ranked, order = logits.softmax(-1).sort(descending=True)
+        beyond = ranked.cumsum(-1) - ranked >= options.top_p
+        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
+    return logits.softmax(-1)
+
+
+def _one_path(
+    decoder: Decoder, options: Decoding, end: int | None, generator: torch.Generator
+) -> list[list[int]]:
+    rows: list[list[int]] = [[] for _ in decoder.logits]
+    unfinished = set(range(len(rows)))
+    for length in range(1, options.max_new_tokens + 1):
+        tokens = decoder.logits.argmax(-1)
+        if options.samples:
+            chances = next_token_distribution(decoder.logits, options).cpu()
+            tokens = torch.multinomial(chances, 1, generator=generator)[:, 0].to(tokens.device)
+        for row, token in enumerate(tokens.tolist()):
+            if token == end:
+                unfinished.discard(row)
+            elif row in unfinished:
+                rows[row].append(token)
+        if not unfinished or length == options.max_new_tokens:
+            break
+        decoder.append(tokens)
+    return rows
+
+
+def _beam_search(decoder: Decoder, options: Decoding, end: int | None) -> list[list[int]]:
+    """Return the ending with the best mean log-probability, once `beams` endings are known."""
+    beams, device = options.beams, decoder.logits.device
+    rows, vocabulary = decoder.logits.shape
+    scores = torch.tensor([-torch.inf if row % beams else 0.0 for row in range(rows)]).to(device)
+    paths: list[list[int]] = [[] for _ in range(rows)]
+    endings: list[list[tuple[float, list[int]]]] = [[] for _ in range(rows // beams)]
+    for length in range(1, options.max_new_tokens + 1):
+        last = length == options.max_new_tokens
+        totals = (scores[:, None] + decoder.logits.log_softmax(-1)).view(len(endings), -1)
+        best, places = totals.topk(2 * beams)  # at most `beams` of them can be the end token
+        kept = []
+        for prompt, found in enumerate(endings):
+            searching, alive = len(found) < beams, []
+            ranked = zip(best[prompt].tolist(), places[prompt].tolist(), strict=True)
+            for rank, (score, place) in enumerate(ranked):
+                parent, token = prompt * beams + place // vocabulary, place % vocabulary
+                if token != end:
+                    alive.append((score, parent, token))
+                if searching and rank < beams and (token == end or last):
+                    found.append((score / length, paths[parent] + [token] * (token != end)))
+            kept += alive[:beams]
+        if last or all(len(found) >= beams for found in endings):
+            break
+        paths = [[*paths[parent], token] for _, parent, token in kept]
+        scores, parents, tokens = (torch.tensor(x, device=device) for x in zip(*kept, strict=True))
+        decoder.append(tokens, parents)
+    return [max(found)[1] for found in endings]
+
+
+@torch.no_grad()
+def continue_texts(
+    model: Model, tokenizer: Tokenizer, prompts: Sequence[str], options: Decoding
+) -> list[str]:
+    """Return what follows each prompt, up to the end of the document."""
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if options.seed is None else options.seed)
+    encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
+    if max(map(len, encoded), default=0) > (limit := model.shape.max_positions):
+        notice(f"A prompt is longer than the model's context; it sees the last {limit} tokens.")
+    continuations = []
+    with model.evaluating():
+        for start in range(0, len(encoded), options.batch_size):
+            batch = encoded[start : start + options.batch_size]
+            rows = [ids for ids in batch for _ in range(options.beams)]
+            decoder = Decoder(model, rows, tokenizer.size, options.max_new_tokens)
+            if options.beams > 1:
+                continuations += _beam_search(decoder, options, tokenizer.end_id)
+            else:
+                continuations += _one_path(decoder, options, tokenizer.end_id, generator)
+    texts = []
+    for ids, new in zip(encoded, continuations, strict=True):
+        # Decoded alone, a continuation would lose its first space under some tokenizers.
+        before, whole = tokenizer.decode(ids), tokenizer.decode(ids + new)
+        texts.append(whole[len(os.path.commonprefix([before, whole])) :])
+    return texts

@@ -1,0 +1,1 @@
+"""Whole models, their families and their sizes."""

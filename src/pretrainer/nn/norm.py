@@ -1,0 +1,50 @@
+"""Normalisation layers. Their statistics are always computed in fp32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pretrainer.nn.config import Architecture
+
+
+class _RmsNorm(torch.autograd.Function):
+    """On a CPU, autograd's derivative of this makes twice as many passes over memory."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+        scale = (length.square() / inputs.shape[-1] + eps).rsqrt()
+        outputs = inputs * scale
+        ctx.save_for_backward(outputs, scale)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        outputs, scale = ctx.saved_tensors
+        along = (grad * outputs).mean(-1, keepdim=True)
+        return torch.addcmul(grad, outputs, along, value=-1).mul_(scale), None
+
+
+def rms_norm(inputs: Tensor, eps: float) -> Tensor:
+    wide = inputs.float()
+    if torch.compiler.is_compiling() or inputs.device.type != "cpu":
+        return torch.rms_norm(wide, wide.shape[-1:], eps=eps).type_as(inputs)
+    return _RmsNorm.apply(wide, eps).type_as(inputs)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, width: int, eps: float, gain: bool) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(width)) if gain else None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = rms_norm(inputs, self.eps)
+        return outputs if self.weight is None else outputs * self.weight
+
+
+def make_norm(shape: Architecture) -> nn.Module:
+    if shape.norm == "layer":
+        return nn.LayerNorm(shape.width, shape.norm_eps)
+    return RmsNorm(shape.width, shape.norm_eps, gain=shape.norm == "rms")

@@ -1,0 +1,93 @@
+"""Muon: momentum, then the nearest orthogonal matrix (Jordan et al., 2024)."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Each step maps a singular value s to a*s + b*s^3 + c*s^5; five of them bring all near 1.
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+LARGEST_STACK = 2**26  # entries orthogonalised together
+
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bring the singular values of each of (count, rows, columns) near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT, dtype).mT
+    size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    x = (matrices / size.clamp(min=1e-20)).to(dtype)
+    if dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+        return _factor(x @ x.mT) @ x
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _factor(gram: Tensor) -> Tensor:
+    """Run the same iteration on the small square x @ x.T alone, and return what multiplies x.
+
+    This saves a third to a half of the work on wide matrices. It needs fp32, since rounding that
+    makes an eigenvalue negative grows at every step.
+    """
+    factor = None
+    for index, (a, b, c) in enumerate(NEWTON_SCHULZ, 1):
+        step = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        step.diagonal(dim1=1, dim2=2).add_(a)
+        factor = step if factor is None else step @ factor
+        if index < len(NEWTON_SCHULZ):
+            gram = step @ gram @ step
+    assert factor is not None
+    return factor
+
+
+class Muon(torch.optim.Optimizer):
+    """For matrices. Updates are scaled to AdamW's size (Liu et al., 2025), so one rate suits both.
+
+    Unlike `torch.optim.Muon` it works on stacks of equal shapes, in the dtype it is given: bf16
+    is a hundred times slower than fp32 on a CPU without it. Like PyTorch's fused optimizers, it
+    changes nothing while the tensor `found_inf` is 1, without the host reading that tensor.
+    """
+
+    found_inf: Tensor | None = None
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for shape, parameters in by_shape.items():
+                count = max(1, LARGEST_STACK // shape.numel())
+                for start in range(0, len(parameters), count):
+                    self._update(parameters[start : start + count], group)
+
+    def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        grads = torch.stack([parameter.grad for parameter in parameters]).nan_to_num_(0, 0, 0)
+        live = grads.new_ones(()) if self.found_inf is None else 1 - self.found_inf
+        pull = live * (1 - group["momentum"])
+        for parameter, grad in zip(parameters, grads, strict=True):
+            state = self.state[parameter]
+            if not state:
+                state["momentum"] = torch.zeros_like(parameter)
+            grad.lerp_(state["momentum"].lerp_(grad, pull), group["momentum"])  # Nesterov
+        rate = live * group["lr"]
+        keep = 1 - rate * group["weight_decay"]
+        stride = -rate * 0.2 * math.sqrt(max(parameters[0].shape))
+        for parameter, update in zip(parameters, orthogonalize(grads, self.dtype), strict=True):
+            parameter.mul_(keep).addcmul_(update, stride)

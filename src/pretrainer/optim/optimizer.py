@@ -1,0 +1,115 @@
+"""One update: unscale, clip, and step every parameter, unless something is not finite."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from pretrainer.optim.config import OptimConfig
+from pretrainer.optim.muon import Muon
+
+Role = Literal["hidden", "embedding", "head", "vector"]
+FIRST_LOSS_SCALE = 2.0**16
+STEPS_BEFORE_GROWTH = 1000
+
+
+@dataclass(frozen=True)
+class Trainable:
+    name: str
+    parameter: nn.Parameter
+    role: Role
+    lr_scale: float = 1.0
+
+
+def _groups(items: Sequence[Trainable], weight_decay: float) -> list[dict[str, Any]]:
+    members = defaultdict(list)
+    for item in items:
+        decay = weight_decay if item.role in ("hidden", "head") else 0.0
+        members[item.lr_scale, decay].append(item.parameter)
+    return [
+        {"params": parameters, "lr_scale": scale, "weight_decay": decay}
+        for (scale, decay), parameters in members.items()
+    ]
+
+
+class Optimizer:
+    """Muon for hidden matrices if the config asks, and AdamW for the rest.
+
+    The decision to skip an update and fp16's loss scale stay on the device, so a step never makes
+    the host wait for a GPU.
+    """
+
+    def __init__(self, items: Sequence[Trainable], config: OptimConfig, precision: str) -> None:
+        settings: Any = config  # resolved: no key is `auto` any more
+        self._clip = config.clip
+        self._parameters = {item.name: item.parameter for item in items}
+        self._device = items[0].parameter.device
+        matrices = [item for item in items if config.name == "muon" and item.role == "hidden"]
+        others = [item for item in items if config.name != "muon" or item.role != "hidden"]
+        groups = _groups(others, settings.weight_decay)
+        self._parts: list[Any] = [
+            torch.optim.AdamW(groups, settings.lr, settings.betas, config.eps, fused=True)
+        ]
+        if matrices:
+            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+            groups = _groups(matrices, settings.weight_decay)
+            self._parts.append(Muon(groups, settings.lr, settings.momentum, dtype=dtype))
+        self._scaling = precision == "fp16"
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every step taken so far."""
+        for part in self._parts:
+            part.state.clear()
+            part.zero_grad()
+        first = FIRST_LOSS_SCALE if self._scaling else 1.0
+        self.loss_scale = torch.tensor(first, device=self._device)
+        self._clean_steps = torch.zeros((), device=self._device)
+
+    def backward(self, loss: Tensor) -> None:
+        with torch.autocast(self._device.type, enabled=False):
+            (loss * self.loss_scale).backward()
+
+    @torch.no_grad()
+    def step(self, lr: float, loss: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply the accumulated gradient. Return its norm, and 1 if the update was skipped."""
+        grads = [p.grad for p in self._parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm(grads) / self.loss_scale
+        skipped = (~(norm.isfinite() & loss.isfinite())).float()
+        clipped = (self._clip / (norm + 1e-6)).clamp(max=1) if self._clip else 1.0
+        torch._foreach_mul_(grads, clipped / self.loss_scale)
+        for part in self._parts:
+            for group in part.param_groups:
+                group["lr"] = lr * group["lr_scale"]
+            if self._device.type != "mps":
+                part.found_inf = skipped
+                part.step()
+            elif not skipped:
+                part.step()
+            part.zero_grad()
+        if self._scaling:
+            self._clean_steps = (self._clean_steps + 1) * (1 - skipped) % STEPS_BEFORE_GROWTH
+            change = torch.where(self._clean_steps == 0, 2 - 1.5 * skipped, 1.0)
+            self.loss_scale = (self.loss_scale * change).clamp(1, 2.0**24)
+        return norm, skipped
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All state, keyed `parameter/slot`."""
+        state = {"loss_scale": self.loss_scale, "clean_steps": self._clean_steps}
+        for name, parameter in self._parameters.items():
+            for part in self._parts:
+                slots = part.state.get(parameter, {})
+                state |= {f"{name}/{slot}": value for slot, value in slots.items()}
+        return state
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        owners = {p: part for part in self._parts for g in part.param_groups for p in g["params"]}
+        state = {key: tensors[key].to(self._device, copy=True) for key in tensors}
+        self.loss_scale, self._clean_steps = state.pop("loss_scale"), state.pop("clean_steps")
+        for key, value in state.items():
+            name, slot = key.split("/")
+            parameter = self._parameters[name]
+            owners[parameter].state[parameter][slot] = value

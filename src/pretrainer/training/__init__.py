@@ -1,0 +1,1 @@
+"""The one trainer: planning a run, the loop, and its callbacks."""

@@ -1,0 +1,66 @@
+"""Line charts as inline SVG, so that a report needs no script and no network."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
+
+Points = Sequence[tuple[float, float]]
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 250, 54, 16, 12, 40
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Return about five round numbers that enclose the range."""
+    if high - low <= 1e-9 * abs(high):
+        margin = abs(high) * 0.1 or 1
+        low, high = low - margin, high + margin
+    power = 10 ** math.floor(math.log10((high - low) / 5))
+    gap = next(power * unit for unit in (1, 2, 5, 10) if (high - low) / (power * unit) <= 5)
+    return [gap * index for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+
+
+def line_chart(
+    title: str,
+    series: Mapping[str, Points],
+    label: Callable[[float], str] = "{:.3g}".format,
+    from_zero: bool = False,
+) -> str:
+    """Draw each series over steps. Series with few points also get dots."""
+    points = [point for line in series.values() for point in line]
+    if not points:
+        return ""
+    last = max(x for x, _ in points)
+    values = [y for _, y in points] + [0] * from_zero
+    ys = _ticks(min(values), max(values))
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        rise = (y - ys[0]) / (ys[-1] - ys[0])
+        return (
+            round(LEFT + (WIDTH - LEFT - RIGHT) * x / last, 1),
+            round(HEIGHT - BOTTOM - (HEIGHT - BOTTOM - TOP) * rise, 1),
+        )
+
+    parts = []
+    for tick in ys:
+        _, y = at(0, tick)
+        parts.append(f'<path class="grid" d="M{LEFT} {y}H{WIDTH - RIGHT}"/>')
+        parts.append(f'<text x="{LEFT - 7}" y="{y + 4}" text-anchor="end">{label(tick)}</text>')
+    for tick in (tick for tick in _ticks(0, last) if tick <= last and tick == int(tick)):
+        x, y = at(tick, ys[0])
+        parts.append(f'<text x="{x}" y="{y + 17}" text-anchor="middle">{tick:,.0f}</text>')
+    parts.append(
+        f'<text x="{(WIDTH + LEFT) / 2}" y="{HEIGHT - 4}" text-anchor="middle">step</text>'
+    )
+    legend = []
+    for index, (name, line) in enumerate(series.items()):
+        places = [at(*point) for point in line]
+        path = " ".join(f"{x},{y}" for x, y in places)
+        parts.append(f'<polyline class="series{index}" points="{path}"/>')
+        if len(line) <= 25:
+            parts += [f'<circle class="series{index}" cx="{x}" cy="{y}" r="3"/>' for x, y in places]
+        if len(series) > 1 and line:
+            legend.append(f' <span class="series{index}">● {escape(name)}</span>')
+    return (
+        f"<figure><figcaption>{escape(title)}{''.join(legend)}</figcaption>"
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">'
+        f"{''.join(parts)}</svg></figure>"
+    )

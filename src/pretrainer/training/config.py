@@ -1,0 +1,144 @@
+"""A run's whole config, and the ways to give it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from pretrainer.checkpoint.config import CheckpointConfig
+from pretrainer.core.config import Auto, Count, Location, Section, Whole
+from pretrainer.core.errors import UserError, suggest
+from pretrainer.core.overrides import assign, parse_override, read_yaml
+from pretrainer.data.config import DataConfig
+from pretrainer.evaluation.config import ValidationConfig
+from pretrainer.models.config import ModelConfig
+from pretrainer.objectives.config import ObjectiveConfig
+from pretrainer.optim.config import OptimConfig
+from pretrainer.parallel.config import ParallelConfig
+from pretrainer.tokenization.config import TokenizerConfig
+
+BUDGETS = ("steps", "tokens", "epochs", "minutes")
+RECIPES = Path(__file__).parent / "recipes"
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class TrainConfig(Section):
+    steps: Count | None = None
+    tokens: Count | None = None
+    epochs: PositiveFloat | None = None
+    minutes: PositiveFloat | None = None
+    batch_size: Count | Auto = "auto"
+    micro_batch_size: Count | Auto = "auto"
+    stop_at: Count | None = None
+    extend: bool = False
+    seed: Whole = 0
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Precision | Auto = "auto"
+    compile: bool | Auto = "auto"
+    activation_checkpointing: bool | Auto = "auto"
+    deterministic: bool = True
+
+    @property
+    def budget(self) -> dict[str, float]:
+        return {key: getattr(self, key) for key in BUDGETS if getattr(self, key) is not None}
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if len(self.budget) > 1:
+            keys = " and ".join(f"train.{key}" for key in self.budget)
+            raise ValueError(f"{keys} each set the length of the run. Keep one.")
+        return self
+
+    def with_steps(self, steps: int) -> Self:
+        return self.replace(**dict.fromkeys(BUDGETS) | {"steps": steps})
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    wandb: str | None = None  # the project's name
+
+
+class Config(Section):
+    """Everything about a run. Only `data.train` and `out` have no default."""
+
+    out: Location | None = None
+    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    validation: ValidationConfig = Field(default_factory=ValidationConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+
+    def plain(self) -> dict[str, Any]:
+        """Return JSON-like values that parse back into an equal config."""
+        values = self.model_dump(mode="json")
+        for part in ("train", "valid"):
+            if corpora := getattr(self.data, part):
+                given = [corpus.model_dump(mode="json", exclude_unset=True) for corpus in corpora]
+                values["data"][part] = given
+        return values
+
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def _read(source: str) -> dict[str, Any]:
+    recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+    path = Path(source).expanduser()
+    if source in recipes and not path.is_file():
+        return read_yaml(recipes[source])
+    if (path / "run.json").is_file():
+        path /= "config.yaml"
+    if not path.exists():
+        raise UserError(
+            f"{source} is neither a YAML file nor a recipe. {suggest(source, recipes)} "
+            "Settings are written key=value."
+        )
+    if path.is_dir() or path.suffix in (
+        ".txt",
+        ".jsonl",
+        ".csv",
+        ".tsv",
+        ".parquet",
+        ".gz",
+        ".zst",
+    ):
+        raise UserError(f"{source} is not a config. To train on it, write data.train={source}")
+    settings = read_yaml(path)
+    if path.name == "config.yaml" and path.with_name("run.json").is_file():
+        settings["out"] = str(path.parent)  # the run may have been moved or copied
+    return settings
+
+
+def load_config(source: ConfigSource = None, overrides: Sequence[str] = ()) -> Config:
+    """Build a config from a recipe, a YAML file, a mapping or a Config, and `key=value` words."""
+    settings: dict[str, Any] = {}
+    if isinstance(source, str | os.PathLike):
+        settings = _read(os.fspath(source))
+    elif source is not None:
+        for key, value in (source.plain() if isinstance(source, Config) else source).items():
+            assign(settings, key, value)
+    changes = [parse_override(word) for word in overrides]
+    if any(key in (f"train.{name}" for name in BUDGETS) and value for key, value in changes):
+        changes = [(f"train.{name}", None) for name in BUDGETS] + changes  # replace, do not add
+    for key, value in changes:
+        assign(settings, key, value)
+    config = Config.parse(settings)
+    if config.data.train is None:
+        raise UserError(
+            "data.train: this key is required. Name a corpus, as in data.train=books.txt"
+        )
+    return config

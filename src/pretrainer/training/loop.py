@@ -1,0 +1,152 @@
+"""The training loop, for every objective."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pretrainer.core.console import notice
+from pretrainer.core.errors import PretrainerError
+from pretrainer.core.seeds import derive_seed
+from pretrainer.models.model import Model
+from pretrainer.objectives.base import mean_loss
+from pretrainer.objectives.batches import Batches
+from pretrainer.optim.optimizer import Optimizer
+from pretrainer.optim.schedules import multiplier
+from pretrainer.parallel.device import autocast, seed_device, synchronize, to_device
+from pretrainer.training.config import Config
+
+MOST_SKIPS = 5  # updates in a row whose loss or gradient is not finite
+GPU_RUNS_AHEAD = 8  # steps queued before the host waits to read their results
+
+
+@dataclass
+class State:
+    """With the weights and the optimizer, all that a resume needs."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    skips_in_a_row: int = 0
+
+
+class Callback:
+    def on_step(self, line: dict[str, Any]) -> None:
+        """Receive each step's metrics, in order; on a GPU, a few steps late."""
+
+    def on_validation(self, step: int, metrics: dict[str, Any]) -> None:
+        """Receive held-out metrics."""
+
+    def wants_pause(self, step: int) -> bool:
+        return False
+
+    def on_pause(self, trainer: "Trainer") -> None:
+        """Work on the trainer as it stands after a step. The clock is stopped."""
+
+
+@dataclass(frozen=True)
+class _Update:
+    lr: float
+    counts: Counter[str]
+    values: dict[str, Tensor]  # still on the device
+
+
+class Trainer:
+    def __init__(self, config: Config, model: Model, batches: Batches) -> None:
+        self.config: Any = config  # resolved: no key is `auto`
+        self.model, self.batches = model.train(), batches
+        self.optimizer = Optimizer(model.trainables(), config.optim, config.train.precision)
+        self.state = State()
+        self.callbacks: Sequence[Callback] = ()
+
+    def rate(self, step: int) -> float:
+        optim, steps = self.config.optim, self.config.train.steps
+        share = multiplier(optim.schedule, step, steps, optim.warmup, optim.decay, optim.lr_floor)
+        return optim.lr * share
+
+    def gradient(self, step: int) -> tuple[dict[str, Tensor], Counter[str]]:
+        """Accumulate the gradient of `step`, and return its sums and their counts."""
+        train, objective, device = self.config.train, self.batches.objective, self.model.device
+        parts = self.batches.load(step, train.micro_batch_size)
+        counts: Counter[str] = Counter()
+        for part in parts:
+            counts.update(objective.counts(part))
+        seed_device(device, derive_seed(train.seed, "dropout", step))
+        with autocast(device, train.precision):
+            batches = (to_device(part, device) for part in parts)
+            return objective.step(self.model, batches, counts, self.optimizer.backward), counts
+
+    def update(self, step: int, lr: float) -> _Update:
+        sums, counts = self.gradient(step)
+        loss, scaled = mean_loss(sums, counts), self.optimizer.loss_scale > 1
+        norm, skipped = self.optimizer.step(lr, loss)
+        values = {name: total / max(counts[name], 1) for name, total in sums.items()}
+        # An overflow that a smaller fp16 scale will cure is routine.
+        failed = skipped * ~(scaled & loss.isfinite())
+        values |= {"loss": loss, "grad_norm": norm, "skipped": skipped, "failed": failed}
+        return _Update(lr, counts, values)
+
+    def seconds_per_step(self, seconds: float) -> float:
+        """Time real steps at a rate of zero for about `seconds`, leaving no trace of them."""
+        times: list[float] = []
+        while len(times) < 3 or (sum(times[1:]) < seconds and len(times) < 200):
+            started = time.perf_counter()
+            self.update(len(times) + 1, 0.0)
+            synchronize(self.model.device)
+            times.append(time.perf_counter() - started)
+        self.optimizer.reset()
+        return median(times[1:])
+
+    def run(self, last: int, interrupted: Callable[[], bool]) -> None:
+        """Train until step `last`, or until `interrupted` says so."""
+        ahead = 1 if self.model.device.type == "cpu" else GPU_RUNS_AHEAD
+        while self.state.step < last and not interrupted():
+            started, step = time.perf_counter(), self.state.step
+            updates: list[_Update] = []
+            pausing: list[Callback] = []
+            while step < last and len(updates) < ahead and not pausing:
+                step += 1
+                updates.append(self.update(step, self.rate(step)))
+                pausing = [callback for callback in self.callbacks if callback.wants_pause(step)]
+                if interrupted():
+                    break
+            self._report(updates, started)
+            for callback in pausing:
+                callback.on_pause(self)
+
+    def _report(self, updates: list[_Update], started: float) -> None:
+        state = self.state
+        rows = [torch.stack(list(update.values.values())).tolist() for update in updates]
+        before, each = state.seconds, (time.perf_counter() - started) / len(updates)
+        for update, row in zip(updates, rows, strict=True):
+            values = dict(zip(update.values, row, strict=True))
+            skipped, failed = values.pop("skipped"), values.pop("failed")
+            state.step += 1
+            state.tokens += update.counts["tokens"]
+            state.seconds += each
+            state.skips_in_a_row = state.skips_in_a_row + 1 if failed else 0
+            line = {"step": state.step, "loss": None, "lr": update.lr, "tokens": state.tokens}
+            line |= {
+                name: value if math.isfinite(value) else None for name, value in values.items()
+            }
+            line |= {"seconds": round(state.seconds, 4)} | ({"skipped": True} if skipped else {})
+            for callback in self.callbacks:
+                callback.on_step(line)
+            if failed:
+                notice(f"Step {state.step}: the loss or its gradient is not finite; skipped.")
+            if state.skips_in_a_row >= MOST_SKIPS:
+                raise diverged(state)
+        state.seconds = before + time.perf_counter() - started  # logging counts too
+
+
+def diverged(state: State) -> PretrainerError:
+    return PretrainerError(
+        f"Training diverged: the loss or its gradient is not finite at step {state.step}. Earlier "
+        "checkpoints are kept. Train again with a lower optim.lr, or with train.precision=fp32."
+    )

@@ -1,0 +1,121 @@
+"""report.html: one self-contained page about a run. Everything from users is escaped."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from pretrainer.core.console import byte_size, duration, printable, quantity
+from pretrainer.core.files import write_text
+from pretrainer.training.charts import Points, line_chart
+from pretrainer.training.folder import RunFolder
+from pretrainer.training.logs import read_metrics
+from pretrainer.training.record import RunRecord
+
+MOST_POINTS = 300
+
+
+def _text(value: object) -> str:
+    return escape(printable(str(value)))
+
+
+def _curves(path: Path, steps: int) -> dict[str, Points]:
+    """Average neighbouring steps, so that the page's size does not grow with the run."""
+    width = steps // MOST_POINTS + 1
+    sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
+    tokens = seconds = 0
+    for line in read_metrics(path):
+        if "loss" in line:
+            if line["seconds"] > seconds:
+                line["speed"] = (line["tokens"] - tokens) / (line["seconds"] - seconds)
+            tokens, seconds = line["tokens"], line["seconds"]
+        for name, value in line.items():
+            if value is not None:
+                cell = sums[name][line["step"] // width]
+                cell[:] = cell[0] + line["step"], cell[1] + value, cell[2] + 1
+    curves = {name: [(x / n, y / n) for x, y, n in cells.values()] for name, cells in sums.items()}
+    return defaultdict(list, curves)
+
+
+def _charts(curves: Mapping[str, Points]) -> str:
+    return "".join(
+        [
+            line_chart("Loss", {"training": curves["loss"], "held out": curves["valid_loss"]}),
+            line_chart("Tokens per second", {"": curves["speed"]}, quantity, from_zero=True),
+            line_chart("Learning rate", {"": curves["lr"]}, from_zero=True),
+            line_chart("Gradient norm", {"": curves["grad_norm"]}, from_zero=True),
+        ]
+    )
+
+
+def _figures(result: Mapping[str, Any]) -> str:
+    figures = {
+        f"Held-out {name}"
+        if name == "loss"
+        else name.replace("_", " ").capitalize(): f"{value:.4g}"
+        for name, value in (result["valid"] or {}).items()
+        if isinstance(value, float)
+    }
+    figures |= {
+        "Parameters": quantity(result["parameters"]),
+        "Tokens": quantity(result["tokens"]),
+        "Training time": duration(result["seconds"]),
+        "Tokens per second": quantity(result["tokens_per_second"]),
+    }
+    return "".join(f"<div><dt>{_text(k)}</dt><dd>{v}</dd></div>" for k, v in figures.items())
+
+
+def _data_table(data: Mapping[str, Any]) -> str:
+    rows = [["Corpus", "Use", "Records", "Size", "Tokens", "Bytes per token", "Unknown", "Skipped"]]
+    for use in ("train", "valid"):
+        for part in data[use]:
+            reasons = ", ".join(f"{n:,} {why}" for why, n in part["skipped_reasons"].items())
+            rows.append(
+                [
+                    *(part["path"], use, f"{part['records']:,}", byte_size(part["bytes"])),
+                    *(f"{part['tokens']:,}", f"{part['bytes_per_token']:.2f}"),
+                    *(f"{part['unknown_rate']:.2%}", reasons or "0"),
+                ]
+            )
+    tags = ["th"] + ["td"] * (len(rows) - 1)
+    return "".join(
+        "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in zip(tags, rows, strict=True)
+    )
+
+
+def _samples(samples: Sequence[Mapping[str, str]]) -> str:
+    cards = [
+        f'<p class="sample"><span class="prompt">{_text(sample["prompt"])}</span>'
+        f"{_text(sample['continuation'])}</p>"
+        for sample in samples
+    ]
+    heading = '<h2>Samples</h2><p class="soft">The model continues the grey prompts.</p>'
+    return heading + "".join(cards) if cards else ""
+
+
+def write_report(
+    folder: RunFolder,
+    record: RunRecord,
+    result: Mapping[str, Any],
+    data: Mapping[str, Any],
+    samples: Sequence[Mapping[str, str]],
+) -> None:
+    shape = record.architecture
+    status = (
+        f"{'Finished' if result['finished'] else 'Stopped'} at step {result['step']:,} of "
+        f"{result['steps']:,}. {shape.family}, {shape.layers} layers of width {shape.width}, in "
+        f"{record.config['train']['precision']} on {record.device}."
+    )
+    page = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
+        name=_text(folder.path.absolute().name),
+        status=_text(status),
+        figures=_figures(result),
+        charts=_charts(_curves(folder.metrics, result["step"])),
+        data=_data_table(data),
+        samples=_samples(samples),
+        config=_text((folder.path / "config.yaml").read_text(encoding="utf-8")),
+    )
+    write_text(folder.path / "report.html", page)

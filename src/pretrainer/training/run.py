@@ -1,0 +1,135 @@
+"""A whole run, from the config to the exported model."""
+
+import math
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from pretrainer.core.console import Progress, duration, notice, quantity
+from pretrainer.core.errors import PretrainerError
+from pretrainer.hf.export import export_model
+from pretrainer.hf.locate import describe_training, exported_step
+from pretrainer.inference.config import Decoding
+from pretrainer.inference.generate import continue_texts
+from pretrainer.parallel.device import pick_device, reproducible
+from pretrainer.training import logs
+from pretrainer.training.config import Config
+from pretrainer.training.folder import RunFolder
+from pretrainer.training.inputs import Inputs
+from pretrainer.training.loop import diverged
+from pretrainer.training.record import RunRecord
+from pretrainer.training.report import write_report
+from pretrainer.training.saving import Saver
+from pretrainer.training.setup import Ready, set_up
+from pretrainer.training.signals import stop_requests
+from pretrainer.training.validation import Validator
+
+SAMPLING = Decoding(max_new_tokens=80, temperature=0.8, top_k=40, seed=0)
+
+
+def _checkpoint_interval(ready: Ready) -> int:
+    """A fifth of the run, but by estimate at least 20 seconds and at most 10 minutes."""
+    config = ready.trainer.config
+    if config.checkpoint.every != "auto":
+        return config.checkpoint.every
+    per_token = ready.hardware.seconds_per_token(ready.trainer.model.shape, config.data.seq_len)
+    per_step = per_token * config.train.batch_size * config.data.seq_len + 0.005
+    return math.ceil(min(max(config.train.steps / 5, 20 / per_step), 600 / per_step))
+
+
+def _fit(ready: Ready, inputs: Inputs, folder: RunFolder) -> dict[str, Any] | None:
+    """Train, save and validate. Return the held-out metrics, unless a signal cut the run short."""
+    trainer, config = ready.trainer, ready.trainer.config
+    start, steps = trainer.state.step, config.train.steps
+    last = min(steps, config.train.stop_at or steps)
+    saver = Saver(folder, ready.record, inputs.tokenizer, _checkpoint_interval(ready), start)
+    validator, progress = Validator(config, inputs.held_out), Progress("Training", steps, start)
+    with ExitStack() as cleanup:
+        trainer.callbacks = [
+            logs.MetricsFile(folder.metrics, start),
+            logs.Terminal(progress, steps, trainer.state),
+            *logs.open_trackers(config.log, folder.path, ready.record, start, cleanup),
+            validator,
+            saver,
+        ]
+        with stop_requests() as interrupted:
+            with progress:
+                trainer.run(last, interrupted)
+            if trainer.state.skips_in_a_row > 1:
+                raise diverged(trainer.state)
+            saver.save(trainer)
+        if interrupted() and trainer.state.step < steps:
+            return None
+        metrics = validator.whole(trainer)
+        if metrics and trainer.state.step == steps != exported_step(folder.model):
+            for callback in trainer.callbacks:
+                callback.on_validation(steps, metrics)
+        return metrics
+
+
+def _export(ready: Ready, inputs: Inputs, folder: RunFolder, valid: Any) -> list[dict[str, str]]:
+    """Write `model/` unless it is there already, and return samples of its text."""
+    trainer, state = ready.trainer, ready.trainer.state
+    trainer.optimizer.reset()  # its memory now serves the logit check
+    if exported_step(folder.model) != state.step:
+        training = describe_training(ready.record.config, state.step, state.tokens)
+        export_model(trainer.model, inputs.tokenizer, folder.model, training | {"valid": valid})
+    write = partial(continue_texts, trainer.model, inputs.tokenizer, options=SAMPLING)
+    return trainer.batches.objective.samples(write, (inputs.held_out or [inputs.train[0].main])[0])
+
+
+def _run(
+    config: Config, inputs: Inputs, folder: RunFolder, record: RunRecord | None, step: int
+) -> dict[str, Any]:
+    ready = set_up(config, inputs, folder, record, step)
+    folder.write(ready.record)
+    folder.checkpoints.set_aside_after(step)
+    folder.checkpoints.prune(config.checkpoint.keep)
+    steps = ready.trainer.config.train.steps
+    if step == steps:
+        notice("This run is finished. To train on, add train.extend=true and a larger budget.")
+    elif step:
+        notice(f"Resuming from step {step}.")
+    valid = _fit(ready, inputs, folder)
+    state, finished = ready.trainer.state, ready.trainer.state.step == steps
+    result = {
+        "step": state.step,
+        "steps": steps,
+        "finished": finished,
+        "tokens": state.tokens,
+        "seconds": state.seconds,
+        "tokens_per_second": state.tokens / state.seconds if state.seconds else 0.0,
+        "ranks": 1,
+        "resumed_from": step,
+        "parameters": ready.trainer.model.size,
+        "valid": valid,
+        "model": str(folder.model) if finished else None,
+    }
+    samples = _export(ready, inputs, folder, valid) if finished else []
+    write_report(folder, ready.record, result, inputs.summary(), samples)
+    if finished:
+        notice(
+            f"Trained on {quantity(state.tokens)} tokens in {duration(state.seconds)}. "
+            f"The model is in {folder.model}, and its report in {folder.path / 'report.html'}"
+        )
+    else:
+        without = " without train.stop_at" if state.step >= (config.train.stop_at or steps) else ""
+        notice(f"Saved at step {state.step} of {steps}. The same command{without} resumes.")
+    return result
+
+
+def run(
+    config: Config, inputs: Inputs, folder: RunFolder, record: RunRecord | None, step: int
+) -> dict[str, Any]:
+    """Train in a claimed folder: from its checkpoint `step`, or anew if that is 0."""
+    logs.require_trackers(config.log)
+    with reproducible(pick_device(config.train.device, "train.device"), config.train.deterministic):
+        try:
+            return _run(config, inputs, folder, record, step)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise PretrainerError(
+                "The device ran out of memory. Lower train.micro_batch_size or set "
+                "train.activation_checkpointing=true; neither changes the result."
+            ) from None

@@ -1,0 +1,152 @@
+"""From a config and its data to a trainer that is ready for its next step."""
+
+import os
+from dataclasses import dataclass, replace
+
+import torch
+
+from pretrainer.core.console import duration, notice, quantity
+from pretrainer.core.errors import UserError, first_line
+from pretrainer.hf.load import load_weights
+from pretrainer.models.model import Model
+from pretrainer.training import sizing
+from pretrainer.training.config import BUDGETS, Config
+from pretrainer.training.folder import RunFolder
+from pretrainer.training.inputs import Inputs
+from pretrainer.training.loop import State, Trainer
+from pretrainer.training.plan import Plan, budget_steps, find_hardware, make_plan, portable
+from pretrainer.training.record import RunRecord, describe_data
+from pretrainer.training.resources import Hardware, choose_kernels
+from pretrainer.training.saving import read_state, restore
+
+
+@dataclass(frozen=True)
+class Ready:
+    trainer: Trainer
+    record: RunRecord
+    hardware: Hardware
+
+
+def _extended_steps(config: Config, resolved: Config, inputs: Inputs, state: State) -> int:
+    """Return the length of a run whose budget has been replaced. A budget counts from step 0."""
+    batches, train = inputs.batches(resolved), config.train
+    examples = sum(map(len, batches.sources))
+    steps = budget_steps(train, batches.batch_size, int(resolved.data.seq_len), examples)
+    if train.minutes:
+        steps = round(60 * train.minutes * state.step / state.seconds)
+    if steps is None or steps <= state.step:
+        raise UserError(
+            f"train.extend: the run has taken {state.step} steps in {duration(state.seconds)}. "
+            "Give a larger budget for the whole run, such as train.steps."
+        )
+    return steps
+
+
+def _continued_plan(
+    config: Config, inputs: Inputs, record: RunRecord, state: State
+) -> tuple[Plan, Hardware]:
+    hardware = find_hardware(config.train.replace(precision=record.config["train"]["precision"]))
+    resolved = portable(record.continued(config, hardware.machine.name == record.device))
+    if not record.same_budget(config):
+        steps = _extended_steps(config, resolved, inputs, state)
+        resolved = resolved.replace(train=resolved.train.with_steps(steps))
+    resolved = hardware.choose_speed(resolved, record.architecture, resolved.train.steps or 0)
+    return Plan(resolved, record.architecture), hardware
+
+
+def _compile(trainer: Trainer, matmul: str) -> None:
+    """Compile on a real batch, off the clock. Without a working compiler, go on without."""
+    notice("Compiling; the first time takes up to a minute.")
+    torch.compiler.reset()  # past its limit of variants, the compiler would quietly give up
+    try:
+        trainer.gradient(trainer.state.step + 1)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        notice(f"Compilation failed ({first_line(error)}). Training without it, a little slower.")
+        config, model = trainer.config, trainer.model
+        trainer.config = config.replace(train=config.train.replace(compile=False))
+        model.use(choose_kernels(trainer.config, model.shape, model.device.type, matmul))
+    trainer.model.zero_grad()
+
+
+def _announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
+    config, model, order = trainer.config, trainer.model, trainer.batches.order
+    shape, train, kernels = model.shape, config.train, model.kernels
+    examples = train.steps * train.batch_size
+    notice(
+        f"Model: {shape.family}, {quantity(model.size)} parameters, {shape.layers} layers of width "
+        f"{shape.width}, vocabulary {shape.vocab_size:,}"
+    )
+    notice(
+        f"Run: {train.steps:,} steps of {train.batch_size} x {config.data.seq_len} tokens "
+        f"({quantity(examples * config.data.seq_len)} tokens, {examples / sum(order.sizes):.2f} "
+        f"epochs), {config.optim.name} at {config.optim.lr:g}, {config.optim.schedule} schedule"
+    )
+    choices = [train.precision, "compiled" if kernels.compile else "not compiled"]
+    choices += ["oneDNN products"] * (kernels.matmul != "torch")
+    choices += ["activation checkpointing"] * kernels.recompute
+    notice(
+        f"Device: {hardware.machine.name}; {', '.join(choices)}, micro-batch {train.micro_batch_size}"
+    )
+    for part, size, drawn in zip(inputs.train, order.sizes, order.drawn(examples), strict=True):
+        name, epochs = part.located.corpus.path, drawn / size
+        if len(inputs.train) > 1:
+            notice(f"  {name}: {drawn / examples:.1%} of the tokens, {epochs:.2f} epochs")
+        if epochs > sizing.MOST_EPOCHS + 1:
+            notice(f"Warning: {name} is repeated {epochs:.0f} times, so the model may memorise it.")
+
+
+def set_up(
+    config: Config, inputs: Inputs, folder: RunFolder, record: RunRecord | None, step: int
+) -> Ready:
+    """Build the trainer of a new run, or of the run `record` at its checkpoint `step`."""
+    checkpoint = folder.checkpoints.path(step)
+    if record:
+        state = read_state(checkpoint) if step else State()
+        plan, hardware = _continued_plan(config, inputs, record, state)
+    else:
+        hardware = find_hardware(config.train)
+        plan = make_plan(config, inputs, hardware)
+    device, shape = hardware.device, plan.shape
+    hardware.require_room(plan.config, shape, folder.path, len(folder.checkpoints.steps()))
+    if step:
+        model = Model.allocate(shape, device)
+    elif inputs.base:
+        model = load_weights(inputs.base, device).reconfigured(shape)
+    else:
+        model = Model.initialized(shape, config.train.seed, device)
+    matmul = hardware.machine.matmul
+    if record and record.device == hardware.machine.name:
+        matmul = record.matmul
+    model.use(choose_kernels(plan.config, shape, device.type, matmul))
+    trainer = Trainer(plan.config, model, inputs.batches(plan.config))
+    if step:
+        restore(trainer, checkpoint)
+    if model.kernels.compile and step < trainer.config.train.steps:
+        _compile(trainer, matmul)
+    if plan.minutes:
+        seconds = trainer.seconds_per_step(min(max(3 * plan.minutes, 0.5), 20))
+        trainer.config = replace(plan, config=trainer.config).timed(seconds).config
+    _announce(trainer, inputs, hardware)
+    record = RunRecord(
+        id=record.id if record else os.urandom(8).hex(),
+        requested=_requested(config, record),
+        config={},
+        architecture=shape,
+        data=describe_data(inputs),
+        device=hardware.machine.name,
+        matmul=matmul,
+        checkpointed=step > 0,
+    )
+    return Ready(trainer, record.with_config(trainer.config), hardware)
+
+
+def _requested(config: Config, record: RunRecord | None) -> dict[str, object]:
+    """Keep the first command's wording, so that it resumes whichever way the run went on."""
+    if record is None:
+        return config.plain()
+    first = Config.parse(record.requested)
+    if not record.same_budget(config):
+        first = first.replace(
+            train=first.train.replace(**dict.fromkeys(BUDGETS) | config.train.budget)
+        )
+    return first.plain()

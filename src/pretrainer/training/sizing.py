@@ -1,0 +1,100 @@
+"""The rules behind `auto`. docs/auto.md states them with their evidence."""
+
+import math
+from collections.abc import Callable
+
+from pretrainer.core.config import chosen
+from pretrainer.nn.config import Architecture
+from pretrainer.optim.config import OptimConfig
+from pretrainer.training.config import Config
+
+# (layers, width), each with about twice the weights of the one before.
+LADDER = [
+    *[(1, 64), (1, 128), (2, 128), (2, 192), (3, 256), (4, 256), (6, 320), (6, 384), (8, 512)],
+    *[(10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (24, 2048), (32, 2560)],
+    *[(26, 3072), (32, 4096)],
+]
+USEFUL_EPOCHS = 4  # up to here, repeated text is nearly as good as new (Muennighoff et al., 2023)
+MOST_EPOCHS = 8
+
+
+def largest_vocabulary(config: Config) -> int:
+    """A short run cannot fill a large vocabulary, whose head would take most of its time.
+
+    This looks at no hardware, so that `prepare` on one machine serves `train` on another.
+    """
+    train = config.train
+    if train.epochs:
+        return 2**15
+    per_step = chosen(train.batch_size, 64) * chosen(config.data.seq_len, 512)
+    tokens = train.tokens or (train.steps or 0) * per_step or (train.minutes or 0) * 1e6
+    return 2**13 if tokens < 1e8 else 2**14 if tokens < 1e9 else 2**15
+
+
+def tokens_wanted(shape: Architecture) -> float:
+    """Return the tokens from which a model is worth its cost.
+
+    Large models want 20 per weight of their blocks (Hoffmann et al., 2022). Small ones want
+    fewer, because so much of their work and their knowledge is in the vocabulary's tables.
+    """
+    weights = shape.block_weights
+    return weights * min(20, math.sqrt(weights / 4e5))
+
+
+def pick_shape(
+    build: Callable[[int, int], Architecture],
+    tokens_for: Callable[[Architecture], float],
+    fits: Callable[[Architecture], bool],
+    corpus_tokens: int,
+) -> Architecture:
+    """Return the largest rung that the budget, the corpus and the memory can all feed."""
+    shapes = [build(layers, width) for layers, width in LADDER]
+    fed = [
+        shape
+        for shape in shapes
+        if min(tokens_for(shape), MOST_EPOCHS * corpus_tokens) >= tokens_wanted(shape)
+        and fits(shape)
+    ]
+    return fed[-1] if fed else shapes[0]
+
+
+def auto_seq_len(width: int) -> int:
+    return 256 if width < 512 else 512 if width < 768 else 1024 if width < 1536 else 2048
+
+
+def auto_batch_size(tokens: float | None, steps: int | None, width: int, seq_len: int) -> int:
+    """Return examples per update. The best batch grows with the length of the run."""
+    if tokens is None:
+        # Solve batch = 1024 * (steps * batch / 4e5) ** 0.6, but let no step count run away.
+        wanted = min(1024 * ((steps or 1) * 1024 / 4e5) ** 1.5, width**2 / 4)
+    else:
+        wanted = 1024 * (tokens / 4e5) ** 0.6
+    # Below 8 tokens per unit of width, Muon's own products are a large part of the step.
+    wanted = min(max(wanted, 8 * width), 2**22)
+    return 2 ** max(0, round(math.log2(wanted / seq_len)))
+
+
+def auto_optim(
+    config: OptimConfig, shape: Architecture, steps: int, continued: bool
+) -> OptimConfig:
+    name = chosen(config.name, "adamw" if continued else "muon")
+    if continued:
+        rate = min(3e-4, 1e-4 * 768 / shape.width)
+    elif name == "muon":
+        rate = 0.008 * math.sqrt(128 / shape.width) * min(1, (1000 / steps) ** 0.25)
+    else:
+        rate = 0.002 * min(1.5, (256 / shape.width) ** 0.75)
+    # Zero-initialised outputs and normalised queries make a warm-up needless under Muon.
+    steady = name == "muon" and shape.init == "zero_output" and not continued
+    warmup = 0.0 if steady else min(0.1, max(0.01, 100 / steps))
+    short = steps < 2000
+    return config.replace(
+        name=name,
+        lr=chosen(config.lr, float(f"{rate:.2g}")),
+        schedule=chosen(config.schedule, "wsd"),
+        warmup=chosen(config.warmup, round(warmup, 3)),
+        decay=chosen(config.decay, 0.7),
+        weight_decay=chosen(config.weight_decay, 0.1),
+        betas=chosen(config.betas, (0.8, 0.95) if name == "muon" else (0.9, 0.95)),
+        momentum=chosen(config.momentum, 0.85 if short else 0.95),
+    )
