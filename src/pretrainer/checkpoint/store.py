@@ -56,7 +56,7 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     def newest(self, *, weights_only: bool = False) -> int | None:
-        """Return the newest whole step, with a notice for each damaged one, or None if none exist."""
+        """Return the newest whole step, if there is any, with a notice for each damaged one."""
         steps = self.steps()
         for step in reversed(steps):
             try:

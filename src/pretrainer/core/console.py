@@ -1,5 +1,6 @@
 """Notices and progress, all on standard error: a live bar on a terminal, plain lines elsewhere."""
 
+import math
 import re
 import sys
 import time
@@ -86,7 +87,7 @@ class Progress:
         if not (self._bar or milestone or now - self._last_line >= LINE_INTERVAL):
             return
         parts = [f"{min(done / self._total, 1):.0%}", detail]
-        if self._first < done < self._total:
+        if self._first < done < self._total < math.inf:
             left = (now - self._started) * (self._total - done) / (done - self._first)
             parts.append(f"{duration(left)} left")
         line = "  ".join(filter(None, parts))

@@ -157,7 +157,7 @@ def value_digest(*values: object) -> str:
 
 @contextmanager
 def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
-    """Hold a lock that the system frees when we die. If it is taken, say `busy` and wait or fail."""
+    """Hold a lock that the system frees when we die. If taken, say `busy` and wait or fail."""
     from filelock import FileLock, Timeout
 
     from pretrainer.core.console import notice

@@ -4,18 +4,15 @@ import glob
 import json
 import os
 import re
-import shutil
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
 
-from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
-from pretrainer.core.files import atomic, cache_folder, file_digest, value_digest, write_text
+from pretrainer.core.files import cache_folder, file_digest, value_digest, write_text
 from pretrainer.data.config import Corpus, Format
+from pretrainer.data.download import download_file, download_url
 
 SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
@@ -145,42 +142,23 @@ def _local(corpus: Corpus, key: str) -> Located:
     return located
 
 
-def _download(system: Any, remote: str) -> File:
-    """Copy a remote file into the cache, unless the server says that it has not changed."""
-    info = {key.lower(): str(value) for key, value in system.info(remote).items()}
-    marks = ("etag", "blob_id", "md5hash", "last-modified", "lastmodified", "mtime")
-    version = [info[mark] for mark in marks if mark in info]
-    url = urlsplit(system.unstrip_protocol(remote))
-    name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"  # without credentials
-    path = cache_folder("downloads") / value_digest(url.geturl(), version, info.get("size"))
-    if not (version and path.exists()):
-        notice(f"Downloading {name}")
-        streaming = {"block_size": 0} if url.scheme.startswith("http") else {}
-        with (
-            atomic(path) as temporary,
-            system.open(remote, "rb", **streaming) as source,
-            temporary.open("wb") as target,
-        ):
-            shutil.copyfileobj(source, target, 2**20)
-    return File(path, name, _format_by_name(name))
-
-
 def _remote(corpus: Corpus) -> Located:
-    import fsspec
-
-    system, remote = fsspec.core.url_to_fs(corpus.path)
-    ignored = []
     if corpus.path.startswith(("http://", "https://")):
-        names = [remote]
-    elif glob.has_magic(remote):
-        names = [name for name in sorted(system.glob(remote)) if system.isfile(name)]
-    elif system.isdir(remote):
-        found = [n for n in sorted(system.find(remote)) if "/." not in n.removeprefix(remote)]
-        names = [name for name in found if _is_data(name, corpus)]
-        ignored = [name for name in found if not _is_data(name, corpus)]
+        copies, ignored = [download_url(corpus.path)], []
     else:
-        names = [remote]
-    return Located(corpus, [_download(system, name) for name in names], ignored)
+        import fsspec
+
+        system, remote = fsspec.core.url_to_fs(corpus.path)
+        names, ignored = [remote], []
+        if glob.has_magic(remote):
+            names = [name for name in sorted(system.glob(remote)) if system.isfile(name)]
+        elif system.isdir(remote):
+            found = [n for n in sorted(system.find(remote)) if "/." not in n.removeprefix(remote)]
+            names = [name for name in found if _is_data(name, corpus)]
+            ignored = [name for name in found if not _is_data(name, corpus)]
+        copies = [download_file(system, name) for name in names]
+    files = [File(path, name, _format_by_name(name)) for path, name in copies]
+    return Located(corpus, files, ignored)
 
 
 def _dataset(corpus: Corpus, name: str, subset: str | None) -> Located:

@@ -1,4 +1,4 @@
-"""One table per Hugging Face family, for its config and its weights. Each serves both directions."""
+"""One table per Hugging Face family, for its config and its weights. It serves both directions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

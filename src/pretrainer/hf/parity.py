@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pretrainer.core.errors import PretrainerError
+from pretrainer.hf.weights import OLD_NAMES
 from pretrainer.models.model import Model
 
 PROBE_LENGTH = 64
@@ -34,7 +35,11 @@ def check_logits(model: Model, folder: Path, name: str) -> float:
 
     with _without_progress_bars():
         theirs: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            folder,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            key_mapping=OLD_NAMES,
         )
     size = (2, min(PROBE_LENGTH, model.shape.max_positions))
     tokens = torch.randint(model.shape.vocab_size, size, generator=torch.Generator().manual_seed(0))

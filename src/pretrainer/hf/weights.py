@@ -10,6 +10,8 @@ from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.models.model import Model
 
+OLD_NAMES = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}
+
 
 def _links(model: Model) -> Iterator[tuple[str, list[Tensor], bool]]:
     """Yield their name, our tensors that it joins, and whether it is transposed."""
@@ -42,7 +44,9 @@ def _their_names(model: Model, stored: Mapping[str, Tensor]) -> dict[str, str]:
     family = HF_FAMILIES[model.shape.family]
     names = {}
     for key in stored:
-        name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
+        name = key
+        for old, new in OLD_NAMES.items():
+            name = re.sub(old, new, name)
         if not name.startswith((family.base_prefix, "lm_head.")):
             name = family.base_prefix + name
         if not re.search(family.derived, name):

@@ -1,6 +1,5 @@
 """Greedy, sampled and beam-searched continuations."""
 
-import os.path
 from collections.abc import Sequence
 
 import torch
@@ -100,5 +99,5 @@ def continue_texts(
     for ids, new in zip(encoded, continuations, strict=True):
         # Decoded alone, a continuation would lose its first space under some tokenizers.
         before, whole = tokenizer.decode(ids), tokenizer.decode(ids + new)
-        texts.append(whole[len(os.path.commonprefix([before, whole])) :])
+        texts.append(whole[len(before) :])
     return texts

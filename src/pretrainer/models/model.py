@@ -116,7 +116,7 @@ class Model(nn.Module):
             self.train(training)
 
     def trainables(self) -> list[Trainable]:
-        """List the parameters for the optimizer. A table that starts large learns as much faster."""
+        """List the parameters for the optimizer. A table's rate follows its initial size."""
         items = []
         for name, parameter in self.named_parameters():
             role = self.role(name)

@@ -54,7 +54,7 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 @contextmanager
 def reproducible(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """Ask a GPU for deterministic kernels, and leave the caller's settings and generators as found."""
+    """Ask a GPU for deterministic kernels, then restore the caller's settings and generators."""
     before = torch.are_deterministic_algorithms_enabled()
     asked = deterministic and device.type == "cuda" and not before
     if asked:

@@ -95,8 +95,9 @@ class RunRecord(Section):
                     )
                 if old != new:
                     raise UserError(
-                        f"data.{part}: the text of {name} has changed since the run in {config.out} "
-                        f"began ({old['records']:,} records and {old['tokens']:,} tokens then, "
+                        f"data.{part}: the text of {name} has changed since the run in "
+                        f"{config.out} began ({old['records']:,} records and "
+                        f"{old['tokens']:,} tokens then, "
                         f"{new['records']:,} and {new['tokens']:,} now). {_FIX}"
                     )
 

@@ -84,9 +84,8 @@ def _announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
     choices = [train.precision, "compiled" if kernels.compile else "not compiled"]
     choices += ["oneDNN products"] * (kernels.matmul != "torch")
     choices += ["activation checkpointing"] * kernels.recompute
-    notice(
-        f"Device: {hardware.machine.name}; {', '.join(choices)}, micro-batch {train.micro_batch_size}"
-    )
+    choices += [f"micro-batch {train.micro_batch_size}"]
+    notice(f"Device: {hardware.machine.name}; {', '.join(choices)}")
     for part, size, drawn in zip(inputs.train, order.sizes, order.drawn(examples), strict=True):
         name, epochs = part.located.corpus.path, drawn / size
         if len(inputs.train) > 1:

@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+import pretrainer
+
+from support import COMMAND, refused, spawn, train_words
+
+HEAVY = """
+import sys
+from pretrainer.cli.main import main
+try:
+    main(sys.argv[1:])
+finally:
+    print("loaded:", sorted({"torch", "transformers"} & sys.modules.keys()))
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--help"],
+        ["train", "--help"],
+        ["train", "data.train=a", "out=b", "train.stepz=1"],
+        ["train", "data.train=missing.txt", "out=b"],
+        ["prepare", "demo"],
+    ],
+    ids=" ".join,
+)
+def test_help_mistakes_and_preparation_need_no_torch(words):
+    done = subprocess.run([sys.executable, "-c", HEAVY, *words], capture_output=True, text=True)
+    assert done.stdout.endswith("loaded: []\n") and "Traceback" not in done.stderr
+
+
+def test_two_keys_are_enough_and_the_log_is_plain(corpus):
+    process = spawn("train", "--json", f"data.train={corpus}", "out=run")
+    out, log = process.communicate()
+    assert process.returncode == 0, log
+    result = json.loads(out)
+    assert result["tokens_per_second"] == pytest.approx(result["tokens"] / result["seconds"])
+    assert result["valid"].keys() >= {"loss", "perplexity", "bits_per_byte"}
+    assert "tokens/s" in log and "\x1b" not in log and "Warning" not in log
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+def test_a_terminal_gets_a_live_bar(corpus):
+    ours, theirs = os.openpty()
+    words = train_words(corpus, "run", "train.steps=30", "train.stop_at=20")
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    process = subprocess.Popen([*COMMAND, *words], stderr=theirs, env=environment)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    assert process.wait() == 0
+    assert all(part in shown.decode() for part in ("━", "loss", "tokens/s", "left"))
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["trian"], "Did you mean train?"),
+        (["train", "dem0"], "Did you mean demo?"),
+        (["train", "demo", "--steps", "3"], "--steps"),
+        (["eval", "run"], "--data"),
+        (["generate", "./nowhere", "a"], "nowhere does not exist"),
+        (["tokenizer", "train", "out", "--data", "a", "optim.lr=1"], "optim.lr"),
+    ],
+)
+def test_a_wrong_command_line_gets_one_message(words, expected):
+    assert expected in refused(*words)
+
+
+def test_every_public_name_resolves():
+    assert all(callable(getattr(pretrainer, name)) for name in pretrainer.__all__)

@@ -1,0 +1,44 @@
+import pytest
+
+from pretrainer import UserError
+from pretrainer.core.console import Progress, printable
+from pretrainer.core.files import atomic_folder, read_record, write_record
+from pretrainer.core.registry import Registry
+
+
+def test_a_failed_write_leaves_the_old_folder_and_nothing_else(tmp_path):
+    with atomic_folder(tmp_path / "out") as folder:
+        (folder / "a").write_text("old")
+    with pytest.raises(RuntimeError), atomic_folder(tmp_path / "out") as folder:
+        (folder / "a").write_text("new")
+        raise RuntimeError
+    assert (tmp_path / "out" / "a").read_text() == "old"
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    write_record(tmp_path / "a.json", "thing", 2, {"x": 1})
+    assert read_record(tmp_path / "a.json", "thing", 2) == {"x": 1}
+    with pytest.raises(UserError, match=r"version 2.*Upgrade"):
+        read_record(tmp_path / "a.json", "thing", 1)
+
+
+def test_text_cannot_drive_the_terminal():
+    assert printable("a\x1b[2Jb\n書") == "a\\x1b[2Jb\n書"
+
+
+def test_progress_in_a_log_file_is_a_few_plain_lines(capsys):
+    with Progress("Work", 1000) as progress:
+        for done in range(1, 1001):
+            progress.update(done, "detail", milestone=done == 1000)
+    assert capsys.readouterr().err == "Work 100%  detail\n"
+
+
+def test_an_installed_package_adds_to_a_registry(tmp_path, monkeypatch):
+    (tmp_path / "plug-1.dist-info").mkdir()
+    (tmp_path / "plug-1.dist-info" / "METADATA").write_text("Name: plug\nVersion: 1\n")
+    (tmp_path / "plug-1.dist-info" / "entry_points.txt").write_text(
+        "[pretrainer.things]\nroot = math:sqrt\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert Registry("thing")["root"](9) == 3

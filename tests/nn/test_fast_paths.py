@@ -1,0 +1,106 @@
+"""Every fast path gives the loss and the gradients of the plain one."""
+
+import pytest
+import torch
+
+from pretrainer.nn import head, linear
+from pretrainer.nn.config import IGNORE, Kernels
+from pretrainer.nn.norm import rms_norm
+from pretrainer.nn.rotary import rotate, rotation
+
+from support import FAMILIES, random_model
+
+LENGTH = 80  # more than one band of queries
+PATHS = {
+    "onednn": {"matmul": "onednn"},
+    "mixed": {"matmul": "mixed"},
+    "products": {"attention": "products"},
+    "chunked": {"loss": "chunked"},
+    "recompute": {"recompute": True},
+    "together": {"matmul": "onednn", "attention": "products", "loss": "chunked", "recompute": True},
+}
+
+
+@pytest.fixture(autouse=True)
+def _small_thresholds(monkeypatch):
+    monkeypatch.setattr(linear, "SMALLEST_ONEDNN_PRODUCT", 0)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(head, "FEWEST_ROWS", 50)
+
+
+def loss_and_gradients(model, kernels, dtype=None):
+    if kernels.matmul != "torch" and not linear.onednn_available():
+        pytest.skip("this build of PyTorch has no oneDNN")
+    tokens, labels = torch.randint(96, (2, 2, LENGTH), generator=torch.Generator().manual_seed(0))
+    labels[0, 5:60] = IGNORE
+    model.use(kernels)
+    model.zero_grad()
+    torch.manual_seed(0)
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        loss = model(tokens, labels=labels) / 105
+    loss.backward()
+    return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters()}}
+
+
+def assert_matches_plain(model, kernels, dtype=None, tolerance=1e-4):
+    plain, fast = loss_and_gradients(model, Kernels()), loss_and_gradients(model, kernels, dtype)
+    for name in plain:
+        assert (fast[name] - plain[name]).norm() <= tolerance * (plain[name].norm() + 0.01), name
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_eager(family, path):
+    assert_matches_plain(random_model(family, LENGTH), Kernels(**PATHS[path]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_compiled(family):
+    kernels = Kernels(**PATHS["together"] | {"compile": True, "recompute": family == "llama"})
+    assert_matches_plain(random_model(family, LENGTH), kernels)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_mixed_precision(family, dtype):
+    tolerance = 0.1 if dtype == torch.bfloat16 else 0.01
+    assert_matches_plain(random_model(family, LENGTH), Kernels(loss="chunked"), dtype, tolerance)
+
+
+def test_compiled_bf16():
+    kernels = Kernels(attention="products", loss="chunked", compile=True)
+    assert_matches_plain(random_model("nanochat", LENGTH), kernels, torch.bfloat16, 0.1)
+
+
+def test_recomputation_repeats_the_same_dropout():
+    model = random_model("gpt2", LENGTH, dropout=0.3)
+    assert_matches_plain(model, Kernels(recompute=True), tolerance=0)
+
+
+def test_rms_norm_has_pytorchs_gradient():
+    inputs, upstream = torch.randn(5, 16, requires_grad=True), torch.randn(5, 16)
+    ours, theirs = rms_norm(inputs, 1e-2), torch.rms_norm(inputs, (16,), eps=1e-2)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "products"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_later_token_never_moves_an_earlier_logit(family, attention):
+    model = random_model(family, LENGTH)
+    model.use(Kernels(attention=attention))
+    tokens = torch.randint(96, (1, LENGTH)).repeat(2, 1)
+    tokens[1, 70] = (tokens[0, 70] + 1) % 96
+    first, second = model(tokens[:1])[0], model(tokens[1:])[0]
+    assert torch.equal(first[:70], second[:70]) and not torch.equal(first[71], second[71])
+
+
+def test_far_angles_match_float64_under_bf16():
+    shape, positions = random_model("llama").shape, torch.tensor([[0, 4097, 30_001]])
+    heads = torch.randn(1, 3, 1, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = rotate(heads, rotation(shape, positions))
+    angles = positions[..., None, None] * 10_000 ** (-torch.arange(4).double() / 4)
+    turned = torch.complex(*heads.double().chunk(2, -1)) * torch.exp(1j * angles)
+    expected = torch.cat([turned.real, turned.imag], -1).float()
+    torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)

@@ -1,0 +1,164 @@
+import json
+from pathlib import Path
+
+import pytest
+import sentencepiece
+from transformers import AutoTokenizer
+
+from pretrainer.tokenization import tokenizer as module
+from pretrainer.tokenization.load import load_tokenizer
+from pretrainer.tokenization.train import train_tokenizer
+
+from support import hub_model, refused, shared, stories, succeed
+
+KINDS = ["bpe", "unigram", "wordpiece"]
+RARE = "滷肉飯，“𠊎”ㄅㄆ……"
+SAMPLES = [*stories(20, seed=5), RARE, "  spaced   out \n\n\tcode()", "Ünïcödé ﬁ ① 😀"]
+
+
+def spm(kind, **options):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(stories(300)),
+        model_prefix="spm",
+        model_type=kind,
+        vocab_size=380 if options.get("byte_fallback") else 120,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **options,
+    )
+    return sentencepiece.SentencePieceProcessor(model_file="spm.model")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_trained_tokenizer_is_the_same_in_transformers(kind, corpus):
+    result = succeed(
+        "tokenizer", "train", "out", "--data", corpus, "--kind", kind, "--vocab-size", 300
+    )
+    theirs, ours = AutoTokenizer.from_pretrained("out"), load_tokenizer("out")
+    assert result["vocab_size"] == len(theirs) <= 300
+    assert (theirs.bos_token_id, theirs.eos_token_id) == (ours.start_id, ours.end_id)
+    for text in SAMPLES:
+        assert theirs.encode(text, add_special_tokens=False) == ours.encode(text)
+        assert theirs.encode(text) == ours.encode_prompt(text)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_twice_gives_the_same_tokenizer(kind):
+    assert len({train_tokenizer(stories(200), kind, 330).fingerprint for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_byte_level_tokenizers_lose_nothing(kind):
+    tokenizer = train_tokenizer(stories(50), kind, 300)
+    assert [tokenizer.decode(tokenizer.encode(text)) for text in SAMPLES] == SAMPLES
+
+
+def test_wordpiece_reports_its_unknowns(corpus):
+    succeed("tokenizer", "train", "out", "--data", corpus, "--kind", "wordpiece")
+    Path("a.txt").write_text("the 滷肉飯\n" * 10, encoding="utf-8")
+    (facts,) = succeed("prepare", "data.train=a.txt", "tokenizer.path=out")["train"]
+    assert (facts["unknown_rate"], facts["tokens_per_character"]) == (3 / 4, 4 / 7)
+
+
+def test_wordpiece_keeps_to_its_size_when_the_alphabet_is_larger():
+    text = "".join(chr(0x4E00 + index % 900) for index in range(5000)) + " ab" * 900
+    tokenizer = train_tokenizer([text], "wordpiece", 200)
+    assert tokenizer.size <= 200 and len(tokenizer.encode("ab")) == 1
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "sentencepiece"])
+def test_text_that_spells_a_special_token_stays_text(kind):
+    text = "a <|endoftext|> b [SEP] c </s> <s> [CLS]"
+    if kind == "sentencepiece":
+        spm("unigram", byte_fallback=True)
+        tokenizer = load_tokenizer("spm.model")
+    else:
+        tokenizer = train_tokenizer([text] * 50 + stories(50), kind, 400)
+    assert not {tokenizer.start_id, tokenizer.end_id} & set(tokenizer.encode(text))
+
+
+LLAMA = {
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+@pytest.mark.parametrize(
+    "options", [{}, LLAMA, {"add_dummy_prefix": False, "user_defined_symbols": ["code()"]}]
+)
+def test_a_sentencepiece_model_gives_its_own_ids_here_and_in_transformers(kind, options, tmp_path):
+    original = spm(kind, **options)
+    ours = load_tokenizer("spm.model")
+    ours.save(tmp_path / "saved")
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    for text in SAMPLES:
+        assert ours.encode(text) == original.encode(text)
+        assert theirs.encode(text) == [original.bos_id(), *original.encode(text)]
+
+
+def test_a_real_sentencepiece_model_on_real_text():
+    path = next(shared("fixtures/legacy-llama-run").rglob("tokenizer.model"))
+    original = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    ours = load_tokenizer(str(path))
+    for language in ("english", "zh-tw"):
+        text = shared(f"data/{language}/valid.txt").read_text(encoding="utf-8")[:50_000]
+        assert ours.encode(text) == original.encode(text)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "sentencepiece"])
+def test_a_long_text_in_pieces_gives_the_ids_of_the_whole(kind, monkeypatch):
+    monkeypatch.setattr(module, "PIECE_CHARS", 5000)
+    text = "\n".join(stories(300)) + RARE * 1500
+    if kind == "sentencepiece":
+        spm("bpe", **LLAMA)
+        tokenizer = load_tokenizer("spm.model")
+    else:
+        tokenizer = train_tokenizer([text], kind, 400)
+    pieces = list(tokenizer.pieces(text))
+    assert len(pieces) > 5 and "".join(piece + " " * spaces for piece, spaces in pieces) == text
+    assert [i for piece, _ in pieces for i in tokenizer.encode(piece)] == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"]
+)
+def test_hub_tokenizers_give_the_ids_of_transformers_before_and_after_saving(name, tmp_path):
+    theirs = AutoTokenizer.from_pretrained(hub_model(name, weights=False))
+    ours = load_tokenizer(name)
+    ours.save(tmp_path)
+    saved = AutoTokenizer.from_pretrained(tmp_path)
+    assert saved.eos_token_id == theirs.eos_token_id
+    for text in [*SAMPLES, " ".join(stories(100))]:
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+        assert saved.encode(text) == theirs.encode(text)
+    assert ours.end_id not in ours.encode("a </s> [SEP] <|endoftext|>")
+
+
+def test_a_tokenizer_without_an_end_token_is_refused_before_any_data_is_written(
+    corpus, tokenizer, empty_cache
+):
+    tokenizer.save(Path("bare"))
+    Path("bare/tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    assert "needs the eos token" in refused(
+        "prepare", f"data.train={corpus}", "tokenizer.path=bare"
+    )
+    assert not (empty_cache / "tokens").exists()
+
+
+def test_remote_code_does_not_run_unasked(corpus, tokenizer):
+    tokenizer.save(Path("custom"))
+    Path("custom/code.py").write_text("open('ran', 'w')")
+    settings = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": [None, "code.Custom"]}}
+    Path("custom/tokenizer_config.json").write_text(json.dumps(settings))
+    message = refused("prepare", f"data.train={corpus}", "tokenizer.path=custom")
+    assert "tokenizer.trust_remote_code=true" in message and not Path("ran").exists()
+
+
+@pytest.mark.parametrize("name", ["junk.model", "junk.json", "./missing"])
+def test_something_that_is_no_tokenizer_is_named(name, corpus):
+    Path("junk.model").write_text("junk")
+    Path("junk.json").write_text("{}")
+    message = refused("prepare", f"data.train={corpus}", f"tokenizer.path={name}")
+    assert message.startswith(f"tokenizer.path: {name}")

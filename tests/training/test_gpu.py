@@ -1,0 +1,50 @@
+"""Run these with `pytest -m gpu` on a machine with CUDA or MPS."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import FAMILIES, assert_same_run, command, losses, succeed, train, train_words
+
+DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else None
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="needs CUDA or MPS")]
+cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
+RUN = ["train.steps=12", "model.width=64", "data.seq_len=128"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_gpu_follows_the_cpu(family, precision, corpus):
+    words = [*RUN, f"model.family={family}"]
+    train(corpus, "cpu", *words)
+    train(corpus, "gpu", *words, f"train.device={DEVICE}", f"train.precision={precision}")
+    tolerance = 5e-3 if precision == "fp32" else 0.15
+    assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=tolerance)
+
+
+@cuda
+def test_compiled_document_attention_follows_the_cpu(corpus):
+    words = [*RUN, "data.isolate_documents=true"]
+    train(corpus, "cpu", *words)
+    log = command(
+        *train_words(corpus, "gpu", *words, "train.device=cuda", "train.compile=true")
+    ).err
+    assert "fp32, compiled" in log
+    assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=5e-3)
+
+
+@cuda
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_a_resume_is_exact(compiled, corpus):
+    words = [*RUN, "train.device=cuda", "train.precision=auto", "model.dropout=0.1"]
+    words += [f"train.compile={compiled}"]
+    train(corpus, "straight", *words)
+    train(corpus, "resumed", *words, "train.stop_at=5")
+    train(corpus, "resumed", *words)
+    assert_same_run(Path("resumed"), Path("straight"))
+
+
+def test_generation_matches_the_cpu(trained):
+    words = ["generate", trained, "The ferry", "A", "--beams", 3, "--device"]
+    assert succeed(*words, DEVICE) == succeed(*words, "cpu")

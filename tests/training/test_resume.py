@@ -1,0 +1,287 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+from pretrainer.data.windows import PackedWindows
+
+from support import (
+    FAMILIES,
+    assert_same_run,
+    command,
+    losses,
+    refused,
+    spawn,
+    step_lines,
+    stories,
+    succeed,
+    train,
+    train_words,
+)
+
+RUN = ["train.steps=60", "model.dropout=0.1", "checkpoint.every=10"]  # nearly three epochs
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
+
+# Runs the command, and sends it a signal just before the n-th call of a function.
+SABOTEUR = """
+import os, pkgutil, sys
+from pretrainer.cli.main import main
+
+owner, name, when, number, *words = sys.argv[1:]
+owner, calls = pkgutil.resolve_name(owner), []
+original = getattr(owner, name)
+
+def counted(*args, **options):
+    calls.append(None)
+    if len(calls) == int(when):
+        os.kill(os.getpid(), int(number))
+    return original(*args, **options)
+
+setattr(owner, name, counted)
+sys.exit(main(words))
+"""
+STEP = ("pretrainer.training.loop:Trainer", "update")
+
+
+def sabotaged(words, owner, name, when, number):
+    line = [sys.executable, "-c", SABOTEUR, owner, name, str(when), str(int(number)), *words]
+    return subprocess.run(line, capture_output=True, text=True)
+
+
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("step-*"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    train(corpus, out, *RUN)
+    return out
+
+
+@pytest.fixture
+def stopped(corpus):
+    assert train(corpus, "run", *RUN, "train.stop_at=25")["finished"] is False
+    return Path("run")
+
+
+@posix
+def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, unbroken):
+    words = train_words(corpus, "run", *RUN)
+    for moment, saved in [
+        ((*STEP, 4), []),  # before any checkpoint
+        (("safetensors.torch", "save_file", 4), [10]),  # between the two files of a save
+        ((*STEP, 27), [20, 30]),  # in the second epoch
+        (("pretrainer.checkpoint.store", "write_record", 1), [20, 30]),  # before the manifest
+        (("shutil", "rmtree", 1), [30, 40]),  # while the oldest is deleted
+        (("pretrainer.hf.export", "check_logits", 1), [50, 60]),  # during the export
+    ]:
+        assert sabotaged(words, *moment, signal.SIGKILL).returncode == -signal.SIGKILL
+        assert saved_steps("run") == saved
+    assert succeed(*words)["resumed_from"] == 60
+    assert_same_run(Path("run"), unbroken)
+    assert list(Path("run").rglob(".partial*")) == []
+
+
+@posix
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_leaves(number, corpus, unbroken):
+    words = train_words(corpus, "run", *RUN)
+    left = sabotaged([*words, "--json"], *STEP, 13, number)
+    assert left.returncode == 0 and "Traceback" not in left.stderr
+    assert (json.loads(left.stdout)["step"], saved_steps("run")) == (13, [10, 13])
+    assert succeed(*words)["resumed_from"] == 13
+    assert_same_run(Path("run"), unbroken)
+
+
+@posix
+def test_a_busy_folder_is_refused_until_its_run_dies(corpus):
+    words = train_words(corpus, "run", "train.steps=1000000", "checkpoint.every=5")
+    with spawn(*words, stderr=subprocess.DEVNULL) as first:
+        try:
+            while not saved_steps("run") and first.poll() is None:
+                time.sleep(0.1)
+            assert "in use by another run" in refused(*words)
+        finally:
+            first.kill()
+    assert succeed(*words, "train.stop_at=1")["resumed_from"] >= 5
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stopping_and_resuming_is_exact(family, optimizer, corpus):
+    words = [f"model.family={family}", f"optim.name={optimizer}", "train.steps=7"]
+    words += ["model.dropout=0.1", "data.isolate_documents=true"]
+    train(corpus, "straight", *words)
+    train(corpus, "resumed", *words, "train.stop_at=3")
+    assert train(corpus, "resumed", *words)["resumed_from"] == 3
+    assert_same_run(Path("resumed"), Path("straight"))
+
+
+def test_a_compiled_run_resumes_exactly(corpus):
+    words = ["train.steps=6", "model.dropout=0.1"]
+    train(corpus, "straight", *words, "train.compile=true")
+    train(corpus, "resumed", *words, "train.compile=true", "train.stop_at=3")
+    assert "fp32, compiled" in command(*train_words(corpus, "resumed", *words)).err
+    assert_same_run(Path("resumed"), Path("straight"))
+
+
+def test_a_moved_run_resumes_from_its_own_config(stopped, unbroken, monkeypatch):
+    Path("elsewhere").mkdir()
+    stopped.rename("elsewhere/moved")
+    monkeypatch.chdir("elsewhere")
+    assert succeed("train", "moved/config.yaml")["resumed_from"] == 25
+    assert_same_run(Path("moved"), unbroken)
+
+
+def test_a_resume_reads_no_earlier_record(stopped, corpus, monkeypatch):
+    reads, read = [], PackedWindows.__getitem__
+    monkeypatch.setattr(PackedWindows, "__getitem__", lambda *args: reads.append(1) or read(*args))
+    train(corpus, stopped, *RUN, "train.stop_at=27")
+    assert len(reads) == 2 * 4
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("model.safetensors", flip_a_bit),
+        ("optimizer.safetensors", lambda path: os.truncate(path, 100)),
+        ("state.json", Path.unlink),
+        ("manifest.json", lambda path: path.write_text("{")),
+        ("tokenizer/tokenizer.json", flip_a_bit),
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_with_a_notice(name, damage, stopped, corpus, unbroken):
+    damage(stopped / "checkpoints" / "step-25" / name)
+    result = command(*train_words(corpus, stopped, *RUN), "--json")
+    assert "step-25 is damaged" in result.err and name in result.err
+    assert json.loads(result.out)["resumed_from"] == 20
+    assert_same_run(stopped, unbroken)
+
+
+def test_a_resume_that_cannot_happen_is_an_error(stopped, corpus):
+    for step in (20, 25):
+        flip_a_bit(stopped / "checkpoints" / f"step-{step}" / "model.safetensors")
+    assert "Every checkpoint" in refused(*train_words(corpus, stopped, *RUN))
+    shutil.rmtree(stopped / "checkpoints")
+    assert "checkpoints are gone" in refused(*train_words(corpus, stopped, *RUN))
+    assert len(step_lines(stopped)) == 25
+
+
+def test_a_torn_log_line_and_a_lost_record_are_mended(stopped, corpus, unbroken):
+    with (stopped / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 26, "loss": 1.0}\n{"step": 2')
+    (stopped / "run.json").unlink()
+    train(corpus, stopped, *RUN)
+    assert_same_run(stopped, unbroken)
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        *("optim.lr=0.5", "train.seed=1", "train.batch_size=8", "data.seq_len=16"),
+        *("model.width=64", "model.dropout=0.0", "tokenizer.vocab_size=300", "train.steps=99"),
+        *("train.precision=bf16", "data.isolate_documents=true"),
+    ],
+)
+def test_a_changed_config_is_refused_by_key_and_nothing_is_touched(word, stopped, corpus):
+    before = {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
+    assert word.partition("=")[0] in refused(*train_words(corpus, stopped, *RUN, word))
+    assert {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()} == before
+
+
+def test_keys_that_leave_the_result_alone_may_change(corpus):
+    train(corpus, "straight", "train.steps=8")
+    train(corpus, "run", "train.steps=8", "train.stop_at=4")
+    free = ["train.micro_batch_size=1", "checkpoint={every: 1, keep: 3}", "validation.every=2"]
+    train(corpus, "run", "train.steps=8", *free, "parallel.shard=false")
+    assert losses(Path("run")) == pytest.approx(losses(Path("straight")), abs=1e-3)
+    assert saved_steps("run") == [6, 7, 8]
+
+
+def test_a_changed_corpus_is_refused_but_a_moved_or_resaved_one_is_not(stopped, corpus, unbroken):
+    text = corpus.read_text(encoding="utf-8")
+    Path("copy.txt").write_text(text.replace("No. 77", "No. 78"), encoding="utf-8")
+    assert "data.train: the text of copy.txt has changed" in refused(
+        *train_words("copy.txt", stopped, *RUN)
+    )
+    Path("copy.txt").write_text(text, encoding="utf-16", newline="\r\n")
+    train("copy.txt", stopped, *RUN)
+    assert_same_run(stopped, unbroken)
+
+
+def test_a_swapped_tokenizer_is_refused(corpus, tokenizer):
+    tokenizer.save(Path("vocabulary"))
+    words = train_words(corpus, "run", "tokenizer.path=vocabulary", "train.steps=4")
+    succeed(*words, "train.stop_at=2")
+    shutil.rmtree("vocabulary")
+    Path("other.txt").write_text("\n".join(text[::-1] for text in stories(99)), encoding="utf-8")
+    succeed("tokenizer", "train", "vocabulary", "--data", "other.txt", "--vocab-size", 320)
+    assert "tokenizer.path: the vocabulary in vocabulary has changed" in refused(*words)
+
+
+def test_a_finished_run_is_left_alone_unless_it_is_extended(corpus):
+    constant = "optim={decay: 0, warmup: 0}"
+    first = train(corpus, "run", "train.steps=5", constant)
+    log = Path("run/metrics.jsonl").read_text()
+    assert train(corpus, "run", "train.steps=5", constant) == first | {"resumed_from": 5}
+    assert Path("run/metrics.jsonl").read_text() == log
+    assert "train.extend=true" in refused(*train_words(corpus, "run", "train.steps=9", constant))
+    train(corpus, "run", "train.steps=9", constant, "train.extend=true", "train.stop_at=7")
+    assert succeed("export", "run", "newest")["step"] == 7
+    train(corpus, "run", "train.steps=9", constant)
+    train(corpus, "straight", "train.steps=9", constant)
+    assert_same_run(Path("run"), Path("straight"))
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(stopped, corpus, unbroken, monkeypatch):
+    def full(tensors, path, metadata):
+        path.write_bytes(b"half of it")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(safetensors.torch, "save_file", full)
+        result = command(*train_words(corpus, stopped, *RUN, "checkpoint.keep=1"))
+    assert (
+        result.status == 1 and "No space left" in result.err and "step 25 is intact" in result.err
+    )
+    assert [path.name for path in (stopped / "checkpoints").iterdir()] == ["step-25"]
+    train(corpus, stopped, *RUN)
+    assert_same_run(stopped, unbroken)
+
+
+@posix
+def test_a_write_that_the_system_refuses_gives_a_message(stopped, corpus):
+    import resource
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    process = spawn(*train_words(corpus, stopped, *RUN), preexec_fn=limit)
+    errors = process.communicate()[1]
+    assert process.returncode == 1 and "Cannot save step 30" in errors and "Traceback" not in errors
+    assert saved_steps(stopped) == [20, 25]
+
+
+def test_nothing_stored_is_a_pickle_and_every_format_has_a_version(unbroken):
+    for path in [*unbroken.rglob("*"), *Path(os.environ["PRETRAINER_CACHE"]).rglob("*.json")]:
+        if path.suffix == ".safetensors":
+            assert safetensors.torch.load_file(path)
+        elif path.name in ("run.json", "state.json", "manifest.json", "pretrainer.json"):
+            assert json.loads(path.read_text())["version"] == 1
+        elif path.is_file():
+            assert "\0" not in path.read_text(encoding="utf-8")

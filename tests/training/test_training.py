@@ -1,0 +1,245 @@
+import json
+import math
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import pretrainer
+from pretrainer.hf.export import export_model
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.lm import LanguageModeling
+from pretrainer.optim.schedules import SCHEDULES
+from pretrainer.training import loop
+from pretrainer.training.config import RECIPES
+
+from support import (
+    FAMILIES,
+    TINY,
+    assert_same_run,
+    command,
+    final_weights,
+    losses,
+    random_model,
+    refused,
+    step_lines,
+    stories,
+    succeed,
+    train,
+    train_words,
+)
+
+
+def test_llama_follows_the_loss_curve_of_transformers(corpus, tokenizer):
+    export_model(random_model("llama", 32, 320), tokenizer, Path("start"), {})
+    words = [f"data.train={corpus}", "model.path=start", "train.batch_size=4", "train.steps=25"]
+    words += ["optim={name: adamw, lr: 0.003, schedule: cosine, warmup: 0.2, betas: [0.9, 0.99]}"]
+    words += ["optim.weight_decay=0.1", "train.precision=fp32", "train.micro_batch_size=3"]
+    examples = succeed("preview", *words, "--count", 100)["examples"]
+    succeed("train", *words, "out=run")
+
+    model = AutoModelForCausalLM.from_pretrained("start").train()
+    decayed = {
+        p: "norm" not in name and "embed" not in name for name, p in model.named_parameters()
+    }
+    groups = [{"params": [p], "weight_decay": 0.1 * decays} for p, decays in decayed.items()]
+    optimizer, expected = torch.optim.AdamW(groups, betas=(0.9, 0.99)), []
+    for step in range(25):
+        rows = torch.tensor([x["inputs"] + x["labels"][-1:] for x in examples[4 * step :][:4]])
+        loss = model(rows, labels=rows).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        share = (step + 1) / 5 if step < 5 else (1 + math.cos(math.pi * (step - 5) / 20)) / 2
+        for group in optimizer.param_groups:
+            group["lr"] = 0.003 * share
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    assert expected[-1] < expected[0] - 1
+    assert losses(Path("run")) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_learns_with_default_rates(family, optimizer, corpus):
+    words = [f"model.family={family}", f"optim.name={optimizer}", "train.steps=80"]
+    assert train(corpus, "run", *words)["valid"]["loss"] < 0.65 * math.log(320)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32_and_resumes_exactly(precision, corpus):
+    words = ["train.steps=12", "model.family=llama"]
+    train(corpus, "full", *words)
+    words += [f"train.precision={precision}"]
+    train(corpus, "half", *words)
+    assert losses(Path("half")) == pytest.approx(losses(Path("full")), abs=0.1)
+    assert losses(Path("half")) != losses(Path("full"))
+    train(corpus, "resumed", *words, "train.stop_at=5")
+    train(corpus, "resumed", *words)
+    assert_same_run(Path("resumed"), Path("half"))
+
+
+@pytest.mark.parametrize(
+    "words", [["train.micro_batch_size=3"], ["train.activation_checkpointing=true"]]
+)
+def test_splitting_an_update_changes_nothing_even_with_uneven_rows(words):
+    Path("a.txt").write_text("\n".join(["a b"] * 150 + stories(30)), encoding="utf-8")
+    uneven = ["tokenizer.kind=wordpiece", "data.isolate_documents=true", "train.batch_size=8"]
+    uneven += ["train.steps=6", "optim.name=adamw"]
+    train("a.txt", "whole", *uneven)
+    train("a.txt", "split", *uneven, *words)
+    for ours, theirs in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
+        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-5)
+
+
+def test_budgets_become_steps(corpus):
+    assert train(corpus, "a", "train.tokens=1000")["step"] == 8
+    facts = succeed("prepare", f"data.train={corpus}", *TINY)["train"][0]
+    twice = 2 * (facts["tokens"] - facts["held_out_tokens"] + facts["records"])
+    assert train(corpus, "b", "train.epochs=2")["tokens"] == pytest.approx(twice, abs=5 * 32)
+
+
+def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(corpus, monkeypatch):
+    measure = loop.Trainer.seconds_per_step
+    monkeypatch.setattr(loop.Trainer, "seconds_per_step", lambda *args: measure(*args) and 2.0)
+    words = ["model.dropout=0.1", "optim={lr: 0.01, warmup: 0, momentum: 0.9}"]
+    assert train(corpus, "timed", *words, "train.minutes=0.4", "train.stop_at=3")["steps"] == 12
+    monkeypatch.delattr(loop.Trainer, "seconds_per_step")
+    assert train(corpus, "timed", *words, "train.minutes=0.4")["step"] == 12
+    train(corpus, "counted", *words, "train.steps=12")
+    assert_same_run(Path("timed"), Path("counted"))
+
+
+def poison(monkeypatch, calls):
+    loss, seen = LanguageModeling.loss, []
+
+    def poisoned(self, model, batch):
+        seen.extend([None] * model.training)
+        factor = math.nan if model.training and len(seen) in calls else 1
+        return {"loss": loss(self, model, batch)["loss"] * factor}
+
+    monkeypatch.setattr(LanguageModeling, "loss", poisoned)
+
+
+def test_one_nan_is_skipped_and_logged(corpus, monkeypatch):
+    poison(monkeypatch, [3])
+    result = command(*train_words(corpus, "run", "train.steps=6"))
+    assert result.status == 0 and "Step 3: the loss or its gradient is not finite" in result.err
+    assert [line["step"] for line in step_lines(Path("run")) if line.get("skipped")] == [3]
+    assert losses(Path("run"))[2] is None
+    assert all(tensor.isfinite().all() for tensor in final_weights(Path("run")).values())
+
+
+@pytest.mark.parametrize("steps", [7, 50])
+def test_lasting_nans_fail_the_run_and_keep_the_last_good_checkpoint(steps, corpus, monkeypatch):
+    poison(monkeypatch, range(5, 99))
+    words = [f"train.steps={steps}", "checkpoint={every: 2, keep: 1}"]
+    result = command(*train_words(corpus, "run", *words))
+    assert result.status == 1 and "diverged" in result.err
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-4"]
+    assert not Path("run/model").exists()
+
+
+def test_validation_runs_periodically_without_changing_the_run(corpus):
+    words = ["train.steps=9", "model.dropout=0.1"]
+    train(corpus, "quiet", *words, "validation.every=null")
+    train(corpus, "busy", *words, "validation.every=4")
+    assert_same_run(Path("busy"), Path("quiet"))
+    lines = map(json.loads, Path("busy/metrics.jsonl").read_text().splitlines())
+    assert [line["step"] for line in lines if "valid_bits_per_byte" in line] == [4, 8, 9]
+
+
+def test_without_a_compiler_the_run_goes_on(corpus, monkeypatch):
+    def fail(*args, **options):
+        raise RuntimeError("no working C++ compiler")
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", fail)
+    result = command(*train_words(corpus, "run", "train.steps=3", "train.compile=true"))
+    assert result.status == 0 and "Compilation failed" in result.err
+    train(corpus, "plain", "train.steps=3")
+    assert_same_run(Path("run"), Path("plain"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *[[path.stem] for path in RECIPES.glob("*.yaml")],
+        *[["demo", f"optim.schedule={name}"] for name in SCHEDULES.names()],
+        *[["demo", f"objective={name}"] for name in OBJECTIVES.names()],
+        ["demo", "tokenizer.kind=unigram"],
+    ],
+    ids=" ".join,
+)
+def test_everything_listed_trains_and_saves_from_any_folder(words):
+    result = succeed("train", *words, *TINY, "train.steps=3", "checkpoint.every=4", "out=run")
+    assert result["valid"]["loss"] < math.log(320)
+    assert Path("run/checkpoints/step-3/manifest.json").exists()
+
+
+def test_the_python_api_leaves_the_callers_random_state(corpus):
+    config = pretrainer.Config(out=Path("run"), data={"train": corpus}, train={"steps": 2})
+    before = torch.get_rng_state()
+    result = pretrainer.train(config, "data.seq_len=16")
+    assert torch.equal(torch.get_rng_state(), before)
+    assert (result["step"], result["ranks"], result["resumed_from"]) == (2, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [("", "0 records"), ("\n \n", "0 records"), ("Only a few words.", "one example needs 33")],
+)
+def test_too_little_text_is_refused(content, expected):
+    Path("a.txt").write_text(content)
+    message = refused(*train_words("a.txt", "run"))
+    assert message.startswith("a.txt") and expected in message
+    assert not Path("run").exists()
+
+
+def test_mistakes_are_refused_before_the_first_step(corpus, monkeypatch):
+    Path("books.txt").write_text("x")
+    assert "book.txt does not exist. Did you mean books.txt?" in refused(
+        *train_words("book.txt", "r")
+    )
+    assert "Cannot write to books.txt/run" in refused(*train_words(corpus, "books.txt/run"))
+    assert "out: this key is required" in refused("train", f"data.train={corpus}")
+    assert "smaller model" in refused(*train_words(corpus, "run", "model.width=1048576"))
+    Path("mine/model").mkdir(parents=True)
+    assert "would be overwritten" in refused(*train_words(corpus, "mine"))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "torchrun" in refused(*train_words(corpus, "run"))
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text():
+    hostile = "<script>alert(1)</script><img src=x>"
+    Path("<b>a.txt").write_text(f"{hostile}\n" * 200)
+    train("<b>a.txt", "<i>run", "train.steps=12")
+    tags, texts = [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.handle_data = texts.append
+    parser.feed(Path("<i>run/report.html").read_text(encoding="utf-8"))
+    assert not {"script", "img", "b", "i", "link"} & set(tags) and tags.count("svg") == 4
+    assert "<script>" in "".join(texts) and "<b>a.txt" in texts
+
+
+def test_tensorboard_gets_each_step_once(corpus):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(corpus, "run", "train.steps=5", "log.tensorboard=true", "train.stop_at=2")
+    train(corpus, "run", "train.steps=5", "log.tensorboard=true")
+    logged = events.EventAccumulator("run/tensorboard").Reload()
+    assert [x.value for x in logged.Scalars("train/loss")] == pytest.approx(losses(Path("run")))
+    assert logged.Scalars("valid/bits_per_byte")[-1].step == 5
+
+
+def test_wandb_gets_the_metrics(corpus):
+    pytest.importorskip("wandb")
+    train(corpus, "run", "train.steps=3", "log.wandb=project")
+    stored = next(Path("run/wandb").glob("offline-run-*/*.wandb")).read_bytes()
+    assert b"valid/bits_per_byte" in stored and repr(losses(Path("run"))[-1]).encode() in stored
+
+
+def test_a_missing_extra_is_named_with_its_install_command(corpus, monkeypatch):
+    monkeypatch.setitem(__import__("sys").modules, "wandb", None)
+    assert "pip install '.[wandb]'" in refused(*train_words(corpus, "run", "log.wandb=project"))
