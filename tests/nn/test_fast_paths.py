@@ -13,7 +13,7 @@ from support import FAMILIES, random_model
 LENGTH = 80  # more than one band of queries
 PATHS = {
     "onednn": {"matmul": "onednn"},
-    "mixed": {"matmul": "mixed"},
+    "native": {"matmul": "native", "attention": "products"},
     "products": {"attention": "products"},
     "chunked": {"loss": "chunked"},
     "recompute": {"recompute": True},
@@ -23,14 +23,14 @@ PATHS = {
 
 @pytest.fixture(autouse=True)
 def _small_thresholds(monkeypatch):
-    monkeypatch.setattr(linear, "SMALLEST_ONEDNN_PRODUCT", 0)
+    monkeypatch.setattr(linear, "SMALLEST", {"native": 0, "onednn": 0})
     monkeypatch.setattr(head, "CHUNK_LOGITS", {"cpu": 1})
     monkeypatch.setattr(head, "FEWEST_ROWS", 50)
 
 
 def loss_and_gradients(model, kernels, dtype=None):
-    if kernels.matmul != "torch" and not linear.onednn_available():
-        pytest.skip("this build of PyTorch has no oneDNN")
+    if not linear.available(kernels.matmul):
+        pytest.skip(f"this machine has no {kernels.matmul} products")
     tokens, labels = torch.randint(96, (2, 2, LENGTH), generator=torch.Generator().manual_seed(0))
     labels[0, 5:60] = IGNORE
     model.use(kernels)
@@ -57,6 +57,7 @@ def test_eager(family, path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compiled(family):
     kernels = Kernels(**PATHS["together"] | {"compile": True, "recompute": family == "llama"})
+    kernels = kernels.replace(matmul="onednn" if family == "gpt2" else "native")
     assert_matches_plain(random_model(family, LENGTH), kernels)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
-from pretrainer.nn.linear import project
+from pretrainer.nn.linear import matmul, project
 from pretrainer.nn.norm import rms_norm
 from pretrainer.nn.rotary import Rotation, rotate
 
@@ -36,16 +36,18 @@ def document_mask(documents: Tensor, backend: str) -> Mask:
     return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
 
 
-def _by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, drop: float) -> Tensor:
+def _by_products(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, drop: float, backend: str
+) -> Tensor:
     """Attend with plain products, in bands of queries that skip most of the masked half.
 
     Compiled, this beats the CPU's fused kernel, which recomputes its scores in the backward pass.
     Its memory is quadratic in the length.
     """
-    length, groups = queries.shape[2], queries.shape[1] // keys.shape[1]
-    if groups > 1:
+    batch, heads, length, width = queries.shape
+    if (groups := heads // keys.shape[1]) > 1:
         keys, values = keys.repeat_interleave(groups, 1), values.repeat_interleave(groups, 1)
-    queries = queries * queries.shape[-1] ** -0.5
+    queries, keys, values = (x.flatten(0, 1) for x in (queries * width**-0.5, keys, values))
     places = torch.arange(length, device=queries.device)
     band = max(64, -(-length // 4))
     parts = []
@@ -55,14 +57,15 @@ def _by_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, drop
             visible = places[start:stop, None] >= places[:stop]
         else:
             visible = mask[:, :, start:stop, :stop]
-        scores = queries[:, :, start:stop] @ keys[:, :, :stop].mT
-        weights = scores.float().masked_fill(~visible, -torch.inf).softmax(-1)
-        parts.append(F.dropout(weights, drop).type_as(values) @ values[:, :, :stop])
-    return torch.cat(parts, dim=2)
+        scores = matmul(queries[:, start:stop], keys[:, :stop].mT, backend).float()
+        weights = scores.unflatten(0, (batch, heads)).masked_fill(~visible, -torch.inf).softmax(-1)
+        weights = F.dropout(weights, drop).flatten(0, 1).type_as(values)
+        parts.append(matmul(weights, values[:, :stop], backend))
+    return torch.cat(parts, dim=1).unflatten(0, (batch, heads))
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, drop: float, backend: str
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, drop: float, kernels: Kernels
 ) -> Tensor:
     """Mix `values` for each query. All three are (batch, heads, length, head_width)."""
     grouped = queries.shape[1] != keys.shape[1]
@@ -71,8 +74,8 @@ def attend(
 
         mixed: Any = flex_attention(queries, keys, values, block_mask=mask, enable_gqa=grouped)
         return mixed
-    if backend == "products":
-        return _by_products(queries, keys, values, mask, drop)
+    if kernels.attention == "products":
+        return _by_products(queries, keys, values, mask, drop, kernels.matmul)
     return F.scaled_dot_product_attention(
         queries, keys, values, mask, drop, is_causal=mask is None, enable_gqa=grouped
     )
@@ -110,5 +113,5 @@ class Attention(nn.Module):
         if cache is not None:
             keys, values = cache.extend(keys, values)
         drop = self.dropout if self.training else 0.0
-        mixed = attend(queries, keys, values, mask, drop, kernels.attention)
+        mixed = attend(queries, keys, values, mask, drop, kernels)
         return project(mixed.transpose(1, 2).flatten(2), (self.output,), kernels.matmul)[0]

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from pretrainer.core.config import Count, Section
 
 IGNORE = -100  # the label of a position that is not scored
+Matmul = Literal["torch", "onednn", "native"]  # what multiplies fp32 matrices on a CPU
 
 
 class RopeScaling(Section):
@@ -97,8 +98,7 @@ class Architecture(Section):
 class Kernels(Section):
     """Code paths that change speed and rounding, never the function. The defaults are plain."""
 
-    # Which fp32 products on a CPU go through oneDNN: none, all, or all but the weight gradients.
-    matmul: Literal["torch", "onednn", "mixed"] = "torch"
+    matmul: Matmul = "torch"
     attention: Literal["sdpa", "products", "flex"] = "sdpa"
     loss: Literal["whole", "chunked"] = "whole"
     compile: bool = False

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrainer.nn.config import IGNORE, Architecture, Kernels
-from pretrainer.nn.linear import linear, product, weight_gradient
+from pretrainer.nn.linear import linear, product
 
 # Logits alive at once. A CPU wants them near its cache; a GPU wants few, large kernels.
 CHUNK_LOGITS = {"cpu": 2**22, "accelerator": 2**28}
@@ -92,7 +92,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 total += loss
                 hidden_grads.append(product(slope, matrix, kernels.matmul))
                 if ctx.needs_input_grad[1]:
-                    part = weight_gradient(slope, rows, kernels.matmul)
+                    part = product(slope.T, rows, kernels.matmul)
                     weight_grad = part.float() if weight_grad is None else weight_grad.add_(part)
         ctx.save_for_backward(torch.cat(hidden_grads), weight_grad)
         return total

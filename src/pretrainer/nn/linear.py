@@ -1,7 +1,7 @@
-"""Matrix products, through the library that is fastest on this CPU.
+"""Matrix products, through the code that is fastest on this CPU.
 
-PyTorch sends fp32 products to MKL, which is slow on AMD processors. The oneDNN that PyTorch also
-ships is up to twice as fast there, but is reachable only as an operator without a gradient.
+PyTorch sends fp32 products to MKL, which is slow on AMD processors. With AVX-512, the oneDNN that
+PyTorch also ships is faster there, and with AVX2 our own kernel is. Neither comes with a gradient.
 """
 
 from collections.abc import Sequence
@@ -11,74 +11,86 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Below this many multiply-adds, oneDNN's set-up costs more than it saves.
-SMALLEST_ONEDNN_PRODUCT = 2**26
+from pretrainer.nn import native
+
+# Multiply-adds below which a backend's set-up costs more than it saves.
+SMALLEST = {"native": 2**22, "onednn": 2**26}
 
 
-def onednn_available() -> bool:
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+def available(backend: str) -> bool:
+    if backend == "onednn":
+        mkldnn = torch.ops.mkldnn
+        return torch.backends.mkldnn.is_available() and hasattr(mkldnn, "_linear_pointwise")
+    return backend == "torch" or native.available()
 
 
-def _onednn_mm(left: Tensor, right: Tensor) -> Tensor:
+def _product(left: Tensor, right: Tensor, backend: str) -> Tensor:
+    if backend == "native":
+        return native.multiply(left, right)
     if not (right.is_contiguous() or right.T.is_contiguous()):
         right = right.contiguous()  # other strides fall back to a very slow reference kernel
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
-# An operator of our own is opaque to the compiler, which treats oneDNN's as inference-only.
-torch.library.define("pretrainer::onednn_mm", "(Tensor left, Tensor right) -> Tensor")
-torch.library.impl("pretrainer::onednn_mm", "cpu", _onednn_mm)
+# As an operator of our own, the call is opaque to the compiler, which can then fuse around it.
+torch.library.define("pretrainer::product", "(Tensor left, Tensor right, str backend) -> Tensor")
+torch.library.impl("pretrainer::product", "cpu", _product)
 torch.library.register_fake(
-    "pretrainer::onednn_mm", lambda left, right: left.new_empty(left.shape[0], right.shape[1])
+    "pretrainer::product", lambda left, right, _: left.new_empty(*left.shape[:-1], right.shape[-1])
 )
 
 
-def _suits_onednn(left: Tensor, columns: int) -> bool:
+def _suits(backend: str, left: Tensor, right: Tensor) -> bool:
     return (
-        left.device.type == "cpu"
-        and left.dtype == torch.float32
-        and left.numel() * columns >= SMALLEST_ONEDNN_PRODUCT
+        backend != "torch"
+        and left.device.type == "cpu"
+        and left.dtype == right.dtype == torch.float32
+        and left.numel() * right.shape[-1] >= SMALLEST[backend]
+        and (backend == "native" or left.ndim == 2)
     )
 
 
 def product(left: Tensor, right: Tensor, backend: str) -> Tensor:
-    """Return `left @ right` for two matrices, outside autograd."""
-    if backend != "torch" and _suits_onednn(left, right.shape[1]):
-        return torch.ops.pretrainer.onednn_mm(left, right)
-    return left @ right
+    """Return `left @ right` for two matrices or two stacks of them, outside autograd."""
+    if not _suits(backend, left, right):
+        return left @ right
+    if backend == "onednn" and not left.is_contiguous():
+        # oneDNN needs its left side by rows, so copy whichever side is smaller.
+        if right.numel() < left.numel():
+            return torch.ops.pretrainer.product(right.T.contiguous(), left.T, backend).T
+        left = left.contiguous()
+    return torch.ops.pretrainer.product(left, right, backend)
 
 
-def weight_gradient(grad: Tensor, inputs: Tensor, backend: str) -> Tensor:
-    """Return `grad.T @ inputs`. oneDNN needs its left side by rows, so the narrower is copied."""
-    if backend != "onednn" or not _suits_onednn(inputs, grad.shape[1]):
-        return grad.T @ inputs
-    if grad.shape[1] <= inputs.shape[1]:
-        return product(grad.T.contiguous(), inputs, backend)
-    return product(inputs.T.contiguous(), grad, backend).T
-
-
-class _Linear(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, backend: str) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
-        ctx.backend = backend
-        return product(inputs, weight.T, backend)
+    def forward(ctx: Any, left: Tensor, right: Tensor, backend: str) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.backend, ctx.transposed = backend, right.stride(-1) != 1
+        return product(left, right, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        inputs, weight = ctx.saved_tensors
-        grad = grad.contiguous()
-        return (
-            product(grad, weight, ctx.backend) if ctx.needs_input_grad[0] else None,
-            weight_gradient(grad, inputs, ctx.backend) if ctx.needs_input_grad[1] else None,
-            None,
-        )
+        (left, right), backend = ctx.saved_tensors, ctx.backend
+        left_grad = product(grad, right.mT, backend) if ctx.needs_input_grad[0] else None
+        if not ctx.needs_input_grad[1]:
+            return left_grad, None, None
+        if ctx.transposed:  # as a weight is; its gradient should have its layout
+            return left_grad, product(grad.mT, left, backend).mT, None
+        return left_grad, product(left.mT, grad, backend), None
+
+
+def matmul(left: Tensor, right: Tensor, backend: str) -> Tensor:
+    """Like `product`, with a gradient."""
+    if _suits(backend, left, right) and not torch.is_autocast_enabled("cpu"):
+        return _Product.apply(left, right, backend)
+    return left @ right
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    if backend == "torch" or torch.is_autocast_enabled(inputs.device.type):
+    if backend == "torch":
         return F.linear(inputs, weight, bias)
-    outputs = _Linear.apply(inputs.flatten(0, -2), weight, backend).unflatten(0, inputs.shape[:-1])
+    outputs = matmul(inputs.flatten(0, -2), weight.T, backend).unflatten(0, inputs.shape[:-1])
     return outputs if bias is None else outputs + bias
 
 

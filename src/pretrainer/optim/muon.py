@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,37 +11,40 @@ from torch import Tensor
 # Each step maps a singular value s to a*s + b*s^3 + c*s^5; five of them bring all near 1.
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 LARGEST_STACK = 2**26  # entries orthogonalised together
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
-def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalize(matrices: Tensor, dtype: torch.dtype, times: Product = torch.bmm) -> Tensor:
     """Bring the singular values of each of (count, rows, columns) near 1."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalize(matrices.mT, dtype).mT
+        return orthogonalize(matrices.mT, dtype, times).mT
     size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x = (matrices / size.clamp(min=1e-20)).to(dtype)
-    if dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
-        return _factor(x @ x.mT) @ x
-    for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    if dtype != torch.float32:
+        for a, b, c in NEWTON_SCHULZ:  # fused, so that each line rounds only once
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return x
+    if x.shape[2] < 2 * x.shape[1]:
+        for coefficients in NEWTON_SCHULZ:
+            x = times(_step(times(x, x.mT), coefficients, times), x)
+        return x
+    # A wide matrix needs half the work if the iteration runs on the small square x @ x.T alone.
+    # That takes fp32, since rounding that makes an eigenvalue negative grows at every step.
+    gram = times(x, x.mT)
+    factor = step = _step(gram, NEWTON_SCHULZ[0], times)
+    for coefficients in NEWTON_SCHULZ[1:]:
+        gram = times(times(step, gram), step)
+        step = _step(gram, coefficients, times)
+        factor = times(step, factor)
+    return times(factor, x)
 
 
-def _factor(gram: Tensor) -> Tensor:
-    """Run the same iteration on the small square x @ x.T alone, and return what multiplies x.
-
-    This saves a third to a half of the work on wide matrices. It needs fp32, since rounding that
-    makes an eigenvalue negative grows at every step.
-    """
-    factor = None
-    for index, (a, b, c) in enumerate(NEWTON_SCHULZ, 1):
-        step = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        step.diagonal(dim1=1, dim2=2).add_(a)
-        factor = step if factor is None else step @ factor
-        if index < len(NEWTON_SCHULZ):
-            gram = step @ gram @ step
-    assert factor is not None
-    return factor
+def _step(gram: Tensor, coefficients: tuple[float, float, float], times: Product) -> Tensor:
+    a, b, c = coefficients
+    step = times(gram, gram).mul_(c).add_(gram, alpha=b)
+    step.diagonal(dim1=1, dim2=2).add_(a)
+    return step
 
 
 class Muon(torch.optim.Optimizer):
@@ -61,9 +64,10 @@ class Muon(torch.optim.Optimizer):
         momentum: float = 0.95,
         weight_decay: float = 0.0,
         dtype: torch.dtype = torch.float32,
+        times: Product = torch.bmm,
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self.dtype = dtype
+        self.dtype, self.times = dtype, times
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -89,5 +93,6 @@ class Muon(torch.optim.Optimizer):
         rate = live * group["lr"]
         keep = 1 - rate * group["weight_decay"]
         stride = -rate * 0.2 * math.sqrt(max(parameters[0].shape))
-        for parameter, update in zip(parameters, orthogonalize(grads, self.dtype), strict=True):
+        updates = orthogonalize(grads, self.dtype, self.times)
+        for parameter, update in zip(parameters, updates, strict=True):
             parameter.mul_(keep).addcmul_(update, stride)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.optim.config import OptimConfig
-from pretrainer.optim.muon import Muon
+from pretrainer.optim.muon import Muon, Product
 
 Role = Literal["hidden", "embedding", "head", "vector"]
 FIRST_LOSS_SCALE = 2.0**16
@@ -42,7 +42,13 @@ class Optimizer:
     the host wait for a GPU.
     """
 
-    def __init__(self, items: Sequence[Trainable], config: OptimConfig, precision: str) -> None:
+    def __init__(
+        self,
+        items: Sequence[Trainable],
+        config: OptimConfig,
+        precision: str,
+        times: Product = torch.bmm,
+    ) -> None:
         settings: Any = config  # resolved: no key is `auto` any more
         self._clip = config.clip
         self._parameters = {item.name: item.parameter for item in items}
@@ -56,7 +62,9 @@ class Optimizer:
         if matrices:
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
             groups = _groups(matrices, settings.weight_decay)
-            self._parts.append(Muon(groups, settings.lr, settings.momentum, dtype=dtype))
+            self._parts.append(
+                Muon(groups, settings.lr, settings.momentum, dtype=dtype, times=times)
+            )
         self._scaling = precision == "fp16"
         self.reset()
 

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -15,6 +16,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models.model import Model
+from pretrainer.nn.linear import product
 from pretrainer.objectives.base import mean_loss
 from pretrainer.objectives.batches import Batches
 from pretrainer.optim.optimizer import Optimizer
@@ -61,7 +63,8 @@ class Trainer:
     def __init__(self, config: Config, model: Model, batches: Batches) -> None:
         self.config: Any = config  # resolved: no key is `auto`
         self.model, self.batches = model.train(), batches
-        self.optimizer = Optimizer(model.trainables(), config.optim, config.train.precision)
+        times = partial(product, backend=model.kernels.matmul)
+        self.optimizer = Optimizer(model.trainables(), config.optim, config.train.precision, times)
         self.state = State()
         self.callbacks: Sequence[Callback] = ()
 

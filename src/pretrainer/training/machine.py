@@ -4,10 +4,11 @@ import platform
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import torch
+from torch import Tensor
 
 from pretrainer.core.config import Section
 from pretrainer.core.files import (
@@ -18,7 +19,8 @@ from pretrainer.core.files import (
     value_digest,
     write_record,
 )
-from pretrainer.nn.linear import onednn_available, product, weight_gradient
+from pretrainer.nn.config import Matmul
+from pretrainer.nn.linear import available, product
 from pretrainer.parallel.device import DTYPES, synchronize
 from pretrainer.training.config import Precision
 
@@ -29,7 +31,7 @@ CLEARLY = 1.35  # timings are noisy, so only a wide margin overrules the expecte
 class Machine(Section):
     name: str
     precision: Precision
-    matmul: Literal["torch", "onednn", "mixed"]
+    matmul: Matmul
     flops: dict[str, float]  # per second, of large matrix products, for each precision measured
 
     def peak(self, precision: str) -> float:
@@ -63,30 +65,37 @@ def _race(device: torch.device, runners: dict[str, Callable[[], object]]) -> dic
     return best
 
 
+def _expected_matmul(name: str) -> Matmul:
+    if "AMD" not in name:
+        return "torch"
+    return "native" if torch.backends.cpu.get_cpu_capability() == "AVX2" else "onednn"
+
+
 def _measure_cpu(name: str) -> Machine:
     cpu = torch.device("cpu")
-    inputs, weight, grad = torch.ones(2048, 256), torch.ones(1024, 256), torch.ones(2048, 1024)
-    runners: dict[str, Callable[[], object]] = {"torch": lambda: inputs @ weight.T}
-    if onednn_available():
-        runners["onednn"] = lambda: product(inputs, weight.T, "onednn")
-        runners["torch grad"] = lambda: weight_gradient(grad, inputs, "torch")
-        runners["onednn grad"] = lambda: weight_gradient(grad, inputs, "onednn")
-    # Emulated bf16 can be a hundred times slower, so try a small product before the real one.
+    layer = torch.ones(2048, 256), torch.ones(1024, 256), torch.ones(2048, 1024)
+
+    def three_products(backend: str, inputs: Tensor, weight: Tensor, grad: Tensor) -> None:
+        for left, right in ((inputs, weight.T), (grad, weight), (grad.T, inputs)):
+            product(left, right, backend)
+
+    expected = _expected_matmul(name)
+    backends = [kind for kind in dict.fromkeys((expected, "torch", "onednn")) if available(kind)]
+    runners: dict[str, Callable[[], object]] = {
+        backend: partial(three_products, backend, *layer) for backend in backends
+    }
+    # Emulated bf16 can be a hundred times slower, so try a small product before the real ones.
     small = torch.ones(128, 128)
     half = small.bfloat16()
     trial = _race(cpu, {"fp32": lambda: small @ small, "bf16": lambda: half @ half})
     if trial["bf16"] < 10 * trial["fp32"]:
-        half_inputs, half_weight = inputs.bfloat16(), weight.bfloat16()
-        runners["bf16"] = lambda: half_inputs @ half_weight.T
-    work = 2 * inputs.numel() * len(weight)
+        runners["bf16"] = partial(three_products, "torch", *(x.bfloat16() for x in layer))
+    work = 6 * layer[0].numel() * len(layer[1])
     speed = {key: work / seconds for key, seconds in _race(cpu, runners).items()}
-    matmul: Literal["torch", "onednn", "mixed"] = "torch"
-    if speed.get("onednn", 0) > speed["torch"] * (1 / CLEARLY if "AMD" in name else CLEARLY):
-        matmul = "onednn" if speed["onednn grad"] > CLEARLY * speed["torch grad"] else "mixed"
-    flops = {"fp32": speed["torch" if matmul == "torch" else "onednn"]}
-    flops |= {"bf16": speed["bf16"]} if "bf16" in speed else {}
-    precision: Precision = "bf16" if speed.get("bf16", 0) > CLEARLY * flops["fp32"] else "fp32"
-    return Machine(name=name, precision=precision, matmul=matmul, flops=flops)
+    matmul = max(backends, key=lambda kind: speed[kind] * (CLEARLY if kind == backends[0] else 1))
+    flops = {"fp32": speed[matmul]} | ({"bf16": speed["bf16"]} if "bf16" in speed else {})
+    precision = "bf16" if flops.get("bf16", 0) > CLEARLY * flops["fp32"] else "fp32"
+    return Machine.parse({"name": name, "precision": precision, "matmul": matmul, "flops": flops})
 
 
 def _measure_accelerator(device: torch.device, name: str) -> Machine:
@@ -96,7 +105,7 @@ def _measure_accelerator(device: torch.device, name: str) -> Machine:
     size, flops = 4096, {}
     for kind in {"fp32", "fp16", precision}:
         matrix = torch.ones(size, size, device=device, dtype=DTYPES[kind]).normal_()
-        seconds = _race(device, {kind: lambda matrix=matrix: matrix @ matrix})  # type: ignore[misc]
+        seconds = _race(device, {kind: partial(torch.mm, matrix, matrix)})
         flops[kind] = 2 * size**3 / seconds[kind]
     return Machine(name=name, precision=precision, matmul="torch", flops=flops)
 

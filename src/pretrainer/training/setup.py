@@ -9,6 +9,7 @@ from pretrainer.core.console import duration, notice, quantity
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.hf.load import load_weights
 from pretrainer.models.model import Model
+from pretrainer.nn.linear import available
 from pretrainer.training import sizing
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.folder import RunFolder
@@ -54,6 +55,16 @@ def _continued_plan(
     return Plan(resolved, record.architecture), hardware
 
 
+def _matmul(hardware: Hardware, record: RunRecord | None) -> str:
+    """A run keeps its backend on its machine, since each one rounds in its own way."""
+    same = record and record.device == hardware.machine.name
+    matmul = record.matmul if record and same else hardware.machine.matmul
+    if not available(matmul):
+        notice(f"The {matmul} products are no longer available (no C compiler?). Using PyTorch's.")
+        return "torch"
+    return matmul
+
+
 def _compile(trainer: Trainer, matmul: str) -> None:
     """Compile on a real batch, off the clock. Without a working compiler, go on without."""
     notice("Compiling; the first time takes up to a minute.")
@@ -82,7 +93,7 @@ def _announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
         f"epochs), {config.optim.name} at {config.optim.lr:g}, {config.optim.schedule} schedule"
     )
     choices = [train.precision, "compiled" if kernels.compile else "not compiled"]
-    choices += ["oneDNN products"] * (kernels.matmul != "torch")
+    choices += [f"{kernels.matmul} products"] * (kernels.matmul != "torch")
     choices += ["activation checkpointing"] * kernels.recompute
     choices += [f"micro-batch {train.micro_batch_size}"]
     notice(f"Device: {hardware.machine.name}; {', '.join(choices)}")
@@ -113,9 +124,7 @@ def set_up(
         model = load_weights(inputs.base, device).reconfigured(shape)
     else:
         model = Model.initialized(shape, config.train.seed, device)
-    matmul = hardware.machine.matmul
-    if record and record.device == hardware.machine.name:
-        matmul = record.matmul
+    matmul = _matmul(hardware, record)
     model.use(choose_kernels(plan.config, shape, device.type, matmul))
     trainer = Trainer(plan.config, model, inputs.batches(plan.config))
     if step:
