@@ -24,6 +24,8 @@ from transformers import (
     TrainingArguments,
 )
 
+from common import wait_for_turn
+
 UNTIMED_STEPS = 2
 
 
@@ -41,10 +43,15 @@ class Windows(torch.utils.data.Dataset):
 
 class Clock(TrainerCallback):
     def __init__(self) -> None:
-        self.ends: list[float] = []
+        self.steps: list[float] = []
+        self._since = time.perf_counter()
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
-        self.ends.append(time.perf_counter())
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.steps.append(time.perf_counter() - self._since)
+        wait_for_turn()
+        self._since = time.perf_counter()
 
 
 def tokenize(corpus: Path, tokenizer_folder: Path) -> np.ndarray:
@@ -86,7 +93,7 @@ def main() -> None:
             use_cache=False,
         )
     )
-    clock = Clock()
+    clock, loading = Clock(), time.process_time()  # imports and tokenizing, on one core
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         settings = TrainingArguments(
             output_dir=scratch,
@@ -103,15 +110,14 @@ def main() -> None:
             report_to="none",
             disable_tqdm=True,
         )
-        started = time.perf_counter()
         Trainer(model=model, args=settings, train_dataset=data, callbacks=[clock]).train()
         if args.save:
             model.save_pretrained(args.save)
-    per_step = float(np.diff(clock.ends[UNTIMED_STEPS - 1 :]).mean())
+    per_step = float(np.mean(clock.steps[UNTIMED_STEPS:]))
     result = {
         "seconds": per_step * args.steps,
         "tokens_per_second": args.batch_size * args.seq_len / per_step,
-        "startup_seconds": clock.ends[-1] - started - per_step * args.steps,
+        "startup_seconds": loading + sum(clock.steps) - per_step * args.steps,
     }
     print(json.dumps(result))
 

@@ -5,11 +5,10 @@ Imports are inside the functions, so that a mistake is reported before torch has
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from pretrainer.core.errors import UserError, suggest
-from pretrainer.core.files import atomic_folder, require_unused
+from pretrainer.core.files import new_folder, require_unused, user_path
 from pretrainer.parallel.config import refuse_launcher
 from pretrainer.training.config import ConfigSource, load_config
 
@@ -94,7 +93,7 @@ def export(run: Name, out: Name, *, dtype: str = "fp32") -> dict[str, Any]:
     """Write a run's newest weights, or any checkpoint, as a folder that `transformers` loads."""
     from pretrainer.hf.locate import find_model
 
-    saved, folder = find_model(os.fspath(run)), Path(out).expanduser()
+    saved, folder = find_model(os.fspath(run)), user_path(out)
     require_unused(folder)
     from pretrainer.hf.export import export_model
     from pretrainer.hf.load import load_weights
@@ -125,8 +124,8 @@ def train_tokenizer(
     from pretrainer.data.vocabulary import learn_tokenizer
 
     located = [locate(corpus, "data") for corpus in corpora]
-    require_unused(folder := Path(out).expanduser())
+    require_unused(folder := user_path(out))
     tokenizer = learn_tokenizer(located, config)
-    with atomic_folder(folder) as temporary:
+    with new_folder(folder) as temporary:
         tokenizer.save(temporary)
     return {"path": str(folder), "vocab_size": tokenizer.size}

@@ -78,3 +78,10 @@ def test_a_wrong_command_line_gets_one_message(words, expected):
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(pretrainer, name)) for name in pretrainer.__all__)
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(corpus):
+    before = os.stat(".").st_ino
+    pretrainer.train_tokenizer(corpus, ".")
+    assert os.stat(".").st_ino == before
+    assert sorted(os.listdir(".")) == ["tokenizer.json", "tokenizer_config.json"]

@@ -6,7 +6,7 @@ from pretrainer import Config, UserError
 from pretrainer.core.config import all_keys, flatten
 from pretrainer.training.config import load_config
 
-from support import refused
+from support import command, refused
 
 DEFAULTS = flatten(Config().plain())
 
@@ -116,3 +116,9 @@ def test_every_key_is_in_the_manual(request):
     manual = (request.config.rootpath / "docs" / "config.md").read_text(encoding="utf-8")
     keys = [key for key in all_keys(Config) if key.count(".") == 1]
     assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+def test_no_setting_is_silently_dropped_by_a_later_one():
+    words = ["train", "data.train=a.txt", "out=run"]
+    assert "optim: expected a section" in refused(*words, "optim=adamw", "optim.lr=1e-3")
+    assert "only the last data.train counts" in command(*words, "data.train=b.txt").err

@@ -277,3 +277,31 @@ def test_a_datasets_name_with_a_config_and_a_split(tmp_path, monkeypatch):
     assert read("hf://datasets/owner/name", split="validation") == ["held out"]
     with pytest.raises(UserError, match=r"hf://owner/name:large.*not found"):
         read("hf://owner/name:large")
+
+
+def test_a_named_encoding_does_not_garble_the_utf8_files_beside_it(tmp_path):
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d" / "a.txt").write_text("café", encoding="cp1252")
+    (tmp_path / "d" / "b.txt").write_text("café", encoding="utf-8")
+    assert read("d", encoding="cp1252") == ["café", "café"]
+    assert read("c.txt", "联通".encode("gbk"), encoding="gbk") == ["联通"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "id,text,,\n1,spilt, into, spare columns\n", "line 2: 4 columns"),
+        ("a.csv", 'id,article\n1,"Intro\nContent\nmore"\n', "line 1: no text column"),
+        ("a.json", GOOD + '{"txt": "b", "tags": []}', "line 2: the record has no field"),
+        ("a.json", '{"content": "title", "data": [{"text": "a"}]}', "ambiguous"),
+        ("part-0", GOOD + "{oops\n", "line 2: not JSON"),
+        ("a.json.txt", FILES["list.json"], "data.format=json,"),
+    ],
+)
+def test_near_misses_are_refused_rather_than_misread(name, content, expected):
+    with pytest.raises(UserError, match=expected):
+        read(name, content)
+
+
+def test_declared_columns_do_not_turn_a_header_into_text():
+    assert read("a.csv", "Label,Text\n1,a\n", columns=["label", "text"]) == ["a"]

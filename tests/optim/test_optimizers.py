@@ -45,6 +45,7 @@ def build(precision="fp32", name="muon"):
         Trainable("gain", torch.nn.Parameter(torch.ones(8)), "vector"),
     ]
     config = OptimConfig(name=name, lr=0.1, weight_decay=0.1, betas=(0.9, 0.95), momentum=0.9)
+    config = config.replace(eps=1e-8)
     return [item.parameter for item in items], Optimizer(items, config, precision)
 
 

@@ -285,3 +285,24 @@ def test_nothing_stored_is_a_pickle_and_every_format_has_a_version(unbroken):
             assert json.loads(path.read_text())["version"] == 1
         elif path.is_file():
             assert "\0" not in path.read_text(encoding="utf-8")
+
+
+def test_a_run_inside_its_corpus_folder_resumes_and_its_validation_file_stays_out(corpus):
+    shutil.copy(corpus, "train.txt")
+    Path("valid.txt").write_text("\n".join(stories(9, seed=4)), encoding="utf-8")
+    words = ["data.valid=valid.txt", "train.steps=4"]
+    train(".", "run", *words, "train.stop_at=2")
+    assert train(".", "run", *words)["resumed_from"] == 2
+    assert succeed("prepare", "data.train=.", *words)["records"] == 120
+
+
+def test_a_damaged_model_folder_is_exported_again_and_nothing_in_it_is_lost(corpus):
+    train(corpus, "run", "train.steps=3")
+    log = Path("run/metrics.jsonl").read_text()
+    Path("run/model/NOTES.md").write_text("mine")
+    Path("run/model/model.safetensors").unlink()
+    assert succeed("eval", "run", "--data", corpus)["loss"] > 0
+    train(corpus, "run", "train.steps=3")
+    assert Path("run/model/model.safetensors").exists()
+    assert Path("run/model-old/NOTES.md").read_text() == "mine"
+    assert Path("run/metrics.jsonl").read_text() == log

@@ -1,5 +1,6 @@
 import json
 import math
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -241,5 +242,10 @@ def test_wandb_gets_the_metrics(corpus):
 
 
 def test_a_missing_extra_is_named_with_its_install_command(corpus, monkeypatch):
-    monkeypatch.setitem(__import__("sys").modules, "wandb", None)
+    monkeypatch.setitem(sys.modules, "wandb", None)
     assert "pip install '.[wandb]'" in refused(*train_words(corpus, "run", "log.wandb=project"))
+
+
+def test_a_model_worse_than_guessing_gets_a_warning(corpus):
+    words = ["model.family=llama", "optim={name: adamw, lr: 3}", "train.steps=5"]
+    assert "worse than guessing" in command(*train_words(corpus, "run", *words)).err

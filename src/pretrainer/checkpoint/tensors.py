@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -36,7 +37,7 @@ class StoredTensors(Mapping[str, Tensor]):
     """The tensors of one or more files, read one at a time."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._files = {}
+        self._files: dict[str, Any] = {}
         for path in paths:
             try:
                 file = safetensors.safe_open(path, "pt")

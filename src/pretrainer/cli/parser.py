@@ -123,6 +123,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     parser = build_parser()
     first, _ = parser.parse_known_args(words)
     depth = 2 if first.command == "tokenizer" else 1
+    if words[0] != first.command:
+        parser.error(f"{words[0]} goes after the command")
     if "--" in words:  # intermixed parsing would read a prompt such as "-x" as a flag again
         return parser.parse_args(words)
     names = argparse.Namespace(command=first.command)

@@ -60,7 +60,7 @@ class Section(BaseModel):
 
 def chosen(value: T | Auto | None, default: T) -> T:
     """Return the user's value, or `default` where they left the choice to us."""
-    return default if value is None or value == "auto" else typing.cast(T, value)
+    return default if value is None or value == "auto" else value
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

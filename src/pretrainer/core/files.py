@@ -21,10 +21,15 @@ class DamagedFile(UserError):
     """Something that we stored no longer reads as it was written."""
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """Expand `~` as a shell does, leaving an unknown `~name` as it is."""
+    return Path(os.path.expanduser(name))
+
+
 def cache_folder(name: str) -> Path:
     """Return the folder `name` in $PRETRAINER_CACHE, or else in the user's cache folder."""
     if named := os.environ.get("PRETRAINER_CACHE"):
-        root = Path(named).expanduser()
+        root = user_path(named)
     elif base := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
         root = Path(base, "pretrainer")
     else:
@@ -48,7 +53,8 @@ def require_unused(folder: Path) -> None:
     """Refuse to replace anything: `folder` must be new or empty, in a place that takes files."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Name a new or empty folder.")
-    writable_folder(folder.absolute().parent, "Name a folder that you can write to.")
+    home = folder if folder.exists() else folder.absolute().parent
+    writable_folder(home, "Name a folder that you can write to.")
 
 
 def sync(path: Path) -> None:
@@ -80,7 +86,7 @@ def _delete(path: Path) -> None:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary name. The file or folder written there then becomes `path`, whole."""
-    path = path.absolute()
+    path = path.resolve()
     temporary, old = _beside(path), _beside(path)
     try:
         yield temporary
@@ -102,6 +108,23 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with atomic(path) as temporary:
         temporary.mkdir(parents=True)
         yield temporary
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Like `atomic_folder`, but an empty folder is filled: it may be a mount or someone's `.`."""
+    if not path.exists():
+        with atomic_folder(path) as temporary:
+            yield temporary
+        return
+    staged = _beside(path / "new")
+    try:
+        with atomic_folder(staged) as temporary:
+            yield temporary
+        for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == "config.json"):
+            entry.rename(path / entry.name)  # the file that makes it loadable comes last
+    finally:
+        _delete(staged)
 
 
 def remove_folder(folder: Path) -> None:

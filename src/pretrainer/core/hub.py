@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.files import user_path
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
     """Return `name` if it is a folder; else download that model's top-level files that match."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return path
     if path.exists():

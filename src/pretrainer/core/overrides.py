@@ -80,8 +80,12 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
     for parent in parents:
         inner = settings.get(parent)
         if not isinstance(inner, dict):
-            named = parent == NAMED_SECTION and inner is not None
-            settings[parent] = {"name": inner} if named else {}
+            if inner is not None and parent != NAMED_SECTION:
+                raise UserError(
+                    f"{parent}: expected a section of keys, not {inner!r}. "
+                    f"Name the key that it is for, as in {parent}.KEY={inner}"
+                )
+            settings[parent] = {} if inner is None else {"name": inner}
         settings = settings[parent]
     if isinstance(value, dict) and value:
         for inner_key, inner_value in value.items():

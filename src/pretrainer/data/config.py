@@ -50,7 +50,7 @@ class Reading(Section):
 class Corpus(Reading):
     path: Location
     weight: PositiveFloat | None = None
-    split: str | None = Field(None, pattern=r"^\w+$")
+    split: str | None = Field(default=None, pattern=r"^\w+$")
 
 
 def _as_entries(value: Any) -> Any:
@@ -81,7 +81,7 @@ class DataConfig(Reading):
         """Return the entries of `train` or `valid`, with this section's settings filled in."""
         default_split = "train" if part == "train" else "validation"
         return [
-            Corpus(**{"split": default_split} | self.reading() | self._given(corpus))
+            Corpus.parse({"split": default_split} | self.reading() | self._given(corpus))
             for corpus in getattr(self, part) or ()
         ]
 

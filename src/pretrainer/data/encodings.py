@@ -111,14 +111,22 @@ def detect(source: Bytes, given: str) -> tuple[str, str | None]:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding, None
-    if given != "auto":
+    if given.startswith("utf"):
         return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(given, given), None
     if wide := _wide_without_mark(head):
         return wide, f"read as {wide}"
     sample, line = _first_non_ascii(source)
     text = _decode(sample, "utf-8")
     bad = text.count("\ufffd") - sample.count("\ufffd".encode())
-    if b"\0" in head or not bad or 2 * bad <= len(text) - len(text.encode("ascii", "ignore")):
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if given != "auto":
+        # One key covers a whole folder, whose other files may be UTF-8. Only in a double-byte
+        # encoding can a few characters pass for it by chance.
+        single_byte = len(_decode(b"\xb0\xa1", given)) == 2
+        if not bad and beyond_ascii >= (1 if single_byte else 8):
+            return "utf-8", f"read as UTF-8, which it is, and not as {given}"
+        return given, None
+    if b"\0" in head or not bad or 2 * bad <= beyond_ascii:
         return "utf-8", None  # perhaps with some damage, which decoding reports with its line
     plausible = list(_plausible(sample))
     if "big5hkscs" in plausible and "cp950" in plausible:

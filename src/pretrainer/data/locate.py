@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
-from pretrainer.core.files import cache_folder, file_digest, value_digest, write_text
+from pretrainer.core.files import cache_folder, file_digest, user_path, value_digest, write_text
 from pretrainer.data.config import Corpus, Format
 from pretrainer.data.download import download_file, download_url
 
@@ -102,7 +102,8 @@ def _walk(folder: Path) -> list[Path]:
 
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        ours = "pretrainer.json" in names or {"run.json", "config.yaml"} <= set(names)
+        if (real := os.path.realpath(parent)) in seen or ours:  # `out` may lie in the corpus
             folders.clear()
             continue
         seen.add(real)
@@ -122,7 +123,7 @@ def _missing(path: Path, key: str) -> UserError:
 
 
 def _local(corpus: Corpus, key: str) -> Located:
-    named = Path(corpus.path).expanduser()
+    named = user_path(corpus.path)
     matches = [named]
     if not os.path.exists(named):
         matches = sorted(map(Path, glob.glob(str(named), recursive=True)))
@@ -143,13 +144,14 @@ def _local(corpus: Corpus, key: str) -> Located:
 
 
 def _remote(corpus: Corpus) -> Located:
+    ignored = []
     if corpus.path.startswith(("http://", "https://")):
-        copies, ignored = [download_url(corpus.path)], []
+        copies = [download_url(corpus.path)]
     else:
         import fsspec
 
         system, remote = fsspec.core.url_to_fs(corpus.path)
-        names, ignored = [remote], []
+        names = [remote]
         if glob.has_magic(remote):
             names = [name for name in sorted(system.glob(remote)) if system.isfile(name)]
         elif system.isdir(remote):

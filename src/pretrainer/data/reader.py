@@ -1,10 +1,10 @@
 """A corpus as a stream of documents, whatever the format of its files."""
 
-import json
+import re
 from collections.abc import Iterator
-from itertools import islice
 
 from pretrainer.core.errors import UserError
+from pretrainer.data.config import Format
 from pretrainer.data.formats.delimited import read_delimited
 from pretrainer.data.formats.jsons import read_json, read_jsonl
 from pretrainer.data.formats.plain import read_plain
@@ -14,13 +14,12 @@ from pretrainer.data.records import Tally
 from pretrainer.data.streams import Bytes
 
 
-def _looks_like_jsonl(text: Text) -> bool:
+def _kind_of_json(text: Text) -> Format | None:
+    """Recognise JSON records by how the file starts, whatever it is called."""
     start = next(text.blocks(), "").lstrip()
-    try:
-        lines = filter(str.strip, islice(text.lines(), 3)) if start.startswith("{") else []
-        return {type(json.loads(line)) for line in lines} == {dict}
-    except (ValueError, RecursionError):
-        return False
+    if re.match(r'\{[ \t]*"[^"\n]*"[ \t]*:', start):
+        return "jsonl"
+    return "json" if re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start) else None
 
 
 class Reader:
@@ -65,13 +64,14 @@ class Reader:
         text = Text(source, reading)
         if text.remark:
             tally.remark(text.remark)
-        if reading.format == "auto" and kind in (None, "text") and _looks_like_jsonl(text):
+        unsure = reading.format == "auto" and kind in (None, "text")
+        if unsure and (found := _kind_of_json(text)):
             if kind == "text":
                 raise UserError(
-                    f"{file.name}, line 1: this looks like JSON Lines under a plain-text name. "
-                    "Set data.format=jsonl, or data.format=text to train on it as it stands."
+                    f"{file.name}, line 1: this looks like JSON under a plain-text name. "
+                    f"Set data.format={found}, or data.format=text to train on it as it stands."
                 )
-            kind = "jsonl"
+            kind = found
         if kind in ("csv", "tsv"):
             return "line", read_delimited(text, reading, tally, "," if kind == "csv" else "\t")
         read = {"jsonl": read_jsonl, "json": read_json}.get(kind or "text", read_plain)

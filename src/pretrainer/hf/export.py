@@ -10,7 +10,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 
 from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.console import quantity
-from pretrainer.core.files import atomic_folder, file_digest, write_record
+from pretrainer.core.files import file_digest, new_folder, write_record
 from pretrainer.hf.families import HF_FAMILIES, to_hf_config
 from pretrainer.hf.load import INDEX
 from pretrainer.hf.locate import STAMP, STAMP_VERSION
@@ -95,7 +95,7 @@ def export_model(
     ids = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
     pad = tokenizer.special.get("pad")
     config = to_hf_config(model.shape) | ids | {"pad_token_id": pad}
-    with atomic_folder(out) as folder:
+    with new_folder(out) as folder:
         _write_weights(model, dtype, folder)
         _write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
         padding = {"pad_token_id": tokenizer.end_id if pad is None else pad}

@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_record
+from pretrainer.core.files import file_digest, read_record, user_path
 from pretrainer.core.hub import fetch_folder
 from pretrainer.hf.families import from_hf_config
 from pretrainer.nn.config import Architecture
@@ -54,6 +54,11 @@ class Saved:
 
 
 def exported_step(folder: Path) -> int | None:
+    """Return the step that `folder` was exported at, if it still has its main files."""
+    if not all(
+        any(folder.glob(name)) for name in ("*.safetensors", "config.json", "tokenizer.json")
+    ):
+        return None
     try:
         return read_record(folder / STAMP, "model", STAMP_VERSION)["training"].get("step")
     except UserError:
@@ -62,7 +67,7 @@ def exported_step(folder: Path) -> int | None:
 
 def resolve_run(name: str) -> str:
     """Return a run folder's newest weights, as a model folder or a checkpoint; else `name`."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if store.is_checkpoint(path):
         store.verify(path, weights_only=True)
     if store.is_checkpoint(path) or not (path / store.RUN).is_file():

@@ -13,9 +13,9 @@ class Decoding(Section):
     max_new_tokens: Count = 100
     temperature: NonNegativeFloat | None = None
     top_k: Count | None = None
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(default=None, gt=0, le=1)
     beams: Count = 1
-    seed: Whole | None = Field(None, lt=2**63)
+    seed: Whole | None = Field(default=None, lt=2**63)
     batch_size: Count = 16
 
     @property

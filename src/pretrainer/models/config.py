@@ -30,7 +30,7 @@ class ModelConfig(Section):
     ffn_width: Count | Auto = "auto"
     vocab_size: Count | Auto = "auto"
     tie_embeddings: bool | Auto = "auto"
-    dropout: float | None = Field(None, ge=0, lt=1)
+    dropout: float | None = Field(default=None, ge=0, lt=1)
     rope_base: PositiveFloat | None = None
     rope_scaling: RopeScaling | None = None
 

@@ -36,6 +36,11 @@ def document_mask(documents: Tensor, backend: str) -> Mask:
     return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
 
 
+def _ungrouped(shared: Tensor, queries: Tensor) -> Tensor:
+    groups = queries.shape[1] // shared.shape[1]
+    return shared.repeat_interleave(groups, 1) if groups > 1 else shared
+
+
 def _by_products(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, drop: float, backend: str
 ) -> Tensor:
@@ -45,8 +50,7 @@ def _by_products(
     Its memory is quadratic in the length.
     """
     batch, heads, length, width = queries.shape
-    if (groups := heads // keys.shape[1]) > 1:
-        keys, values = keys.repeat_interleave(groups, 1), values.repeat_interleave(groups, 1)
+    keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
     queries, keys, values = (x.flatten(0, 1) for x in (queries * width**-0.5, keys, values))
     places = torch.arange(length, device=queries.device)
     band = max(64, -(-length // 4))
@@ -76,6 +80,9 @@ def attend(
         return mixed
     if kernels.attention == "products":
         return _by_products(queries, keys, values, mask, drop, kernels.matmul)
+    if grouped and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
+        # Here only the kernel with quadratic memory would take groups.
+        keys, values, grouped = _ungrouped(keys, queries), _ungrouped(values, queries), False
     return F.scaled_dot_product_attention(
         queries, keys, values, mask, drop, is_causal=mask is None, enable_gqa=grouped
     )

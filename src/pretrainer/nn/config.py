@@ -41,7 +41,7 @@ class Architecture(Section):
     head_width: Count
     ffn_width: Count
     tie_embeddings: bool = False
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     norm: Literal["rms", "plain_rms", "layer"] = "rms"  # plain_rms has no gain
     norm_eps: PositiveFloat = 1e-6
     embedding_norm: bool = False

@@ -12,7 +12,7 @@ from pretrainer.nn.config import IGNORE, Architecture, Kernels
 from pretrainer.nn.linear import linear, product
 
 # Logits alive at once. A CPU wants them near its cache; a GPU wants few, large kernels.
-CHUNK_LOGITS = {"cpu": 2**22, "accelerator": 2**28}
+CHUNK_LOGITS = {"cpu": 2**22, "accelerator": 2**26}
 FEWEST_ROWS = 256  # with fewer, reading the weight again for each chunk dominates
 
 

@@ -25,5 +25,5 @@ class OptimConfig(Section):
     weight_decay: NonNegativeFloat | Auto = "auto"
     betas: tuple[Beta, Beta] | Auto = "auto"
     momentum: Beta | Auto = "auto"
-    eps: PositiveFloat = 1e-8
+    eps: PositiveFloat | Auto = "auto"
     clip: PositiveFloat | None = 1.0

@@ -57,7 +57,7 @@ class Optimizer:
         others = [item for item in items if config.name != "muon" or item.role != "hidden"]
         groups = _groups(others, settings.weight_decay)
         self._parts: list[Any] = [
-            torch.optim.AdamW(groups, settings.lr, settings.betas, config.eps, fused=True)
+            torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
         ]
         if matrices:
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32

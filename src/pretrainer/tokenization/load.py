@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.files import user_path
 from pretrainer.core.hub import fetch_folder
 from pretrainer.tokenization.tokenizer import ROLES, Tokenizer
 
@@ -102,7 +103,7 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
             return _from_folder(path.parent, trust_remote_code)

@@ -96,7 +96,7 @@ def train_tokenizer(
         special = {"bos": END, "eos": END}
     special |= {role: f"<|{role}|>" for role in roles if role not in special}
     tokens = list(dict.fromkeys(special.values()))
-    if vocab_size < (least := len(tokens) + (16 if kind == "wordpiece" else 256)):
+    if vocab_size < (least := len(tokens) + {"bpe": 256, "unigram": 257, "wordpiece": 16}[kind]):
         raise UserError(
             f"tokenizer.vocab_size: {vocab_size} has no room for the alphabet and the special "
             f"tokens of {kind}. Set it to {least} or more."

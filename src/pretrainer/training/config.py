@@ -9,7 +9,9 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from pretrainer.checkpoint.config import CheckpointConfig
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
+from pretrainer.core.files import user_path
 from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.data.config import DataConfig
 from pretrainer.evaluation.config import ValidationConfig
@@ -97,7 +99,7 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 def _read(source: str) -> dict[str, Any]:
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
-    path = Path(source).expanduser()
+    path = user_path(source)
     if source in recipes and not path.is_file():
         return read_yaml(recipes[source])
     if (path / "run.json").is_file():
@@ -132,6 +134,9 @@ def load_config(source: ConfigSource = None, overrides: Sequence[str] = ()) -> C
         for key, value in (source.plain() if isinstance(source, Config) else source).items():
             assign(settings, key, value)
     changes = [parse_override(word) for word in overrides]
+    for part in ("data.train", "data.valid"):
+        if len({str(value) for key, value in changes if key == part}) > 1:
+            notice(f"Warning: only the last {part} counts. For several, write '{part}=[a, b]'.")
     if any(key in (f"train.{name}" for name in BUDGETS) and value for key, value in changes):
         changes = [(f"train.{name}", None) for name in BUDGETS] + changes  # replace, do not add
     for key, value in changes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import yaml
@@ -14,6 +15,7 @@ from pretrainer.core.files import (
     locked,
     read_record,
     remove_partial,
+    user_path,
     writable_folder,
     write_record,
     write_text,
@@ -33,7 +35,7 @@ def read_run(folder: Path) -> RunRecord:
 
 class RunFolder:
     def __init__(self, out: str) -> None:
-        self.path = Path(out).expanduser()
+        self.path = user_path(out)
         self.checkpoints = store.Checkpoints(self.path)
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model"
@@ -77,6 +79,14 @@ class RunFolder:
                 f"{self.checkpoints.folder}, or name a new `out`."
             )
         return record, step
+
+    def set_model_aside(self, step: int | None) -> None:
+        """Keep an earlier `model/`, with whatever its user has added, under another name."""
+        if self.model.exists():
+            stem = f"model-step-{step}" if step else "model-old"
+            names = (self.path / (f"{stem}-{n}" if n else stem) for n in count())
+            aside = self.model.rename(next(name for name in names if not name.exists()))
+            notice(f"The earlier model is now in {aside}")
 
     def write(self, record: RunRecord) -> None:
         write_run(self.path, record)

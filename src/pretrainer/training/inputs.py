@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pretrainer.core.config import chosen
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.locate import Located, locate
 from pretrainer.data.prepare import Prepared, prepare_corpus
@@ -85,6 +86,8 @@ def _existing_tokenizer(config: Config, base: Saved | None) -> Tokenizer | None:
             f"tokenizer.vocab_size: the vocabulary of {config.tokenizer.path or config.model.path} "
             f"has {tokenizer.size:,} tokens and cannot be resized. Remove tokenizer.vocab_size."
         )
+    if tokenizer and config.tokenizer.kind != "bpe":
+        notice("Warning: tokenizer.kind is unused, since a tokenizer is loaded and not trained.")
     return tokenizer
 
 
@@ -96,10 +99,17 @@ def _base_model(config: Config) -> Saved | None:
 
 
 def _locate(config: Config) -> tuple[list[Located], list[Located]]:
-    return (
-        [locate(corpus, "data.train") for corpus in config.data.corpora("train")],
-        [locate(corpus, "data.valid") for corpus in config.data.corpora("valid")],
-    )
+    train = [locate(corpus, "data.train") for corpus in config.data.corpora("train")]
+    valid = [locate(corpus, "data.valid") for corpus in config.data.corpora("valid")]
+    held_out = {file.path.resolve() for located in valid for file in located.files}
+    for located in train if held_out else ():
+        both = [file for file in located.files if file.path.resolve() in held_out]
+        if len(both) == len(located.files):
+            notice(f"Warning: {located.corpus.path} is also in data.valid, so it is not held out.")
+        elif both:
+            located.files = [file for file in located.files if file not in both]
+            notice(f"Not training on {len(both)} file(s) of data.valid (first: {both[0].name}).")
+    return train, valid
 
 
 def load_inputs(config: Config, resumed: Tokenizer | None = None) -> Inputs:

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,8 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
                 continue
 
 
-def _forget_after(path: Path, step: int) -> None:
-    """Cut the lines after `step`, searching from the end so that a long run costs no more."""
+def _cut_after(path: Path, keeps: Callable[[dict[str, Any]], bool]) -> None:
+    """Cut after the last line to keep, searching from the end so that length costs nothing."""
     with path.open("ab+") as file:
         size, span = file.seek(0, os.SEEK_END), 2**16
         while True:
@@ -34,7 +34,7 @@ def _forget_after(path: Path, step: int) -> None:
             end, lines = size, file.read().splitlines(keepends=True)
             for line in reversed(lines[1:] if start else lines):
                 try:
-                    if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                    if line.endswith(b"\n") and keeps(json.loads(line)):
                         file.truncate(end)
                         return
                 except (ValueError, KeyError, TypeError):
@@ -51,8 +51,9 @@ def _held_out(metrics: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 class MetricsFile(Callback):
-    def __init__(self, path: Path, step: int) -> None:
-        _forget_after(path, step)
+    def __init__(self, path: Path, step: int, steps: int) -> None:
+        # The last validation comes after the last checkpoint, so it is about to be repeated.
+        _cut_after(path, lambda x: x["step"] <= step and ("loss" in x or x["step"] < steps))
         self._path = path
 
     def on_step(self, line: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ def _processor() -> str:
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
         facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-        if "model name" in facts:
+        if facts.keys() >= {"model name", "cpu family", "model"}:
             return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
     return platform.processor() or platform.machine()
 

@@ -110,6 +110,8 @@ class _Sizer:
             return model.architecture(family, layers, width, self.inputs.tokenizer.size, seq_len)
 
         if model.size != "auto":
+            if "auto" not in (given := (model.layers, model.width)) and given != SIZES[model.size]:
+                notice("Warning: model.size is unused, since model.layers and width override it.")
             return build(*SIZES[model.size])
         if model.width != "auto":  # keep the ladder's proportions
             width = model.width

@@ -10,6 +10,7 @@ from pretrainer.core.config import chosen
 from pretrainer.core.console import byte_size, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.head import CHUNK_LOGITS
 from pretrainer.parallel.device import total_memory
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
@@ -52,9 +53,10 @@ class Hardware:
         train, seq_len = config.train, int(config.data.seq_len)
         batch, cpu = int(train.batch_size), self.device.type == "cpu"
         room = 0.75 * total_memory(self.device) - state_bytes(shape)
+        room -= 16 * CHUNK_LOGITS["cpu" if cpu else "accelerator"]
         least = chosen(train.micro_batch_size, 1) * seq_len * self._activation_bytes(shape, False)
         recompute = chosen(train.activation_checkpointing, least > room)
-        most = CPU_MICRO_TOKENS if cpu else GPU_MICRO_TOKENS
+        most: float = CPU_MICRO_TOKENS if cpu else GPU_MICRO_TOKENS
         most = min(most, room / self._activation_bytes(shape, recompute)) // seq_len
         even = max(n for n in range(1, batch + 1) if n == 1 or (n <= most and batch % n == 0))
         micro = even if even >= min(most, batch) / 2 else int(most)

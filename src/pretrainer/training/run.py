@@ -15,7 +15,7 @@ from pretrainer.inference.config import Decoding
 from pretrainer.inference.generate import continue_texts
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.training import logs
-from pretrainer.training.config import Config
+from pretrainer.training.config import Config, LogConfig
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
 from pretrainer.training.loop import diverged
@@ -46,11 +46,12 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder) -> dict[str, Any] | No
     last = min(steps, config.train.stop_at or steps)
     saver = Saver(folder, ready.record, inputs.tokenizer, _checkpoint_interval(ready), start)
     validator, progress = Validator(config, inputs.held_out), Progress("Training", steps, start)
+    log = config.log if start < steps else LogConfig()
     with ExitStack() as cleanup:
         trainer.callbacks = [
-            logs.MetricsFile(folder.metrics, start),
+            logs.MetricsFile(folder.metrics, start, steps),
             logs.Terminal(progress, steps, trainer.state),
-            *logs.open_trackers(config.log, folder.path, ready.record, start, cleanup),
+            *logs.open_trackers(log, folder.path, ready.record, start, cleanup),
             validator,
             saver,
         ]
@@ -63,7 +64,7 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder) -> dict[str, Any] | No
         if interrupted() and trainer.state.step < steps:
             return None
         metrics = validator.whole(trainer)
-        if metrics and trainer.state.step == steps != exported_step(folder.model):
+        if metrics and trainer.state.step == steps:
             for callback in trainer.callbacks:
                 callback.on_validation(steps, metrics)
         return metrics
@@ -73,7 +74,8 @@ def _export(ready: Ready, inputs: Inputs, folder: RunFolder, valid: Any) -> list
     """Write `model/` unless it is there already, and return samples of its text."""
     trainer, state = ready.trainer, ready.trainer.state
     trainer.optimizer.reset()  # its memory now serves the logit check
-    if exported_step(folder.model) != state.step:
+    if (earlier := exported_step(folder.model)) != state.step:
+        folder.set_model_aside(earlier)
         training = describe_training(ready.record.config, state.step, state.tokens)
         export_model(trainer.model, inputs.tokenizer, folder.model, training | {"valid": valid})
     write = partial(continue_texts, trainer.model, inputs.tokenizer, options=SAMPLING)
@@ -109,6 +111,8 @@ def _run(
     }
     samples = _export(ready, inputs, folder, valid) if finished else []
     write_report(folder, ready.record, result, inputs.summary(), samples)
+    if valid and valid["loss"] > 1.2 * math.log(ready.record.architecture.vocab_size):
+        notice("Warning: on held-out text the model is worse than guessing. Try a lower optim.lr.")
     if finished:
         notice(
             f"Trained on {quantity(state.tokens)} tokens in {duration(state.seconds)}. "

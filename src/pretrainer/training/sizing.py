@@ -96,5 +96,6 @@ def auto_optim(
         decay=chosen(config.decay, 0.7),
         weight_decay=chosen(config.weight_decay, 0.1),
         betas=chosen(config.betas, (0.8, 0.95) if name == "muon" else (0.9, 0.95)),
+        eps=chosen(config.eps, 1e-10 if name == "muon" else 1e-8),
         momentum=chosen(config.momentum, 0.85 if short else 0.95),
     )

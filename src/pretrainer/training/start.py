@@ -1,11 +1,11 @@
 """The checks that come before a run, which need no torch and so fail fast."""
 
-from pathlib import Path
 from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
+from pretrainer.core.files import user_path
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.folder import RunFolder
@@ -17,7 +17,7 @@ def resumed_inputs(config: Config, folder: RunFolder, record: RunRecord, step: i
     """Return the run's data, having checked that nothing that shapes its result has changed."""
     record.require_config(config)
     tokenizer = Tokenizer.read(folder.checkpoints.path(step) / store.TOKENIZER)
-    still_there = config.tokenizer.path and Path(config.tokenizer.path).expanduser().exists()
+    still_there = config.tokenizer.path and user_path(config.tokenizer.path).exists()
     named = named_tokenizer(config) if still_there else None
     if named and named.vocabulary != tokenizer.vocabulary:
         raise UserError(

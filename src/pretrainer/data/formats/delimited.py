@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -38,6 +38,10 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [line]
 
 
+def _plain(names: Sequence[str]) -> list[str]:
+    return [name.strip().casefold() for name in names]
+
+
 def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> _Header | None:
     """Find the first line that names the text column, and the delimiter that shows it."""
     delimiters = [usual, *(other for other in ",;\t|" if other != usual)]
@@ -53,7 +57,7 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> _Hea
     if reading.columns:
         fitting = [d for d in delimiters if len(_split(first, d)) == len(reading.columns)]
         delimiter = (fitting if len(reading.columns) > 1 and fitting else delimiters)[0]
-        repeated = tuple(_split(first, delimiter)) == reading.columns
+        repeated = _plain(_split(first, delimiter)) == _plain(reading.columns)
         return _Header(delimiter, list(reading.columns), first_number - (not repeated))
     for index, (number, line) in enumerate(start):
         for delimiter in delimiters:
@@ -63,6 +67,9 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> _Hea
                 (n, [x for x in _split(row, delimiter) if x.strip()]) for n, row in start[:index]
             ]
             named = find_field(names, reading.text_field) is not None
+            # In a table of several columns, a lone "content" below is a line of some cell.
+            if index and len(names) == 1 and any(len(_split(first, d)) > 1 for d in delimiters):
+                continue
             if named and all(len(cells) < max(2, len(names)) for _, cells in above):
                 for title in (n for n, cells in above if cells):
                     tally.skip("above the header", f"{text.name}, line {title}")
@@ -154,8 +161,8 @@ def read_delimited(
             continue
         elif cells == names:
             tally.skip("repeated header", place)
-        elif len(cells) < needed or any(cells[len(names) :]):
-            problem = f"{len(cells)} columns where {len(names)} are named. Correct the row"
+        elif len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
+            problem = f"{len(cells)} columns where {needed} are named. Correct the row"
             tally.reject("wrong number of columns", place, problem)
         else:
             yield number, cells[column]

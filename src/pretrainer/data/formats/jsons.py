@@ -118,25 +118,47 @@ class _Scanner:
             return line, value
 
 
-def _values(text: Text, wanted: str) -> Iterator[tuple[int, Any]]:
-    scanner = _Scanner(text)
+def _unwrapped(value: Any, wanted: str, place: str, tally: Tally) -> list[Any]:
+    """Return the records in {"data": [...]} or {"text": [...]}; anything else is one record."""
+    if not isinstance(value, dict):
+        return [value]
+    field = find_field(list(value), wanted)
+    if field and isinstance(value[field], list):
+        return value[field]
+    lists = [
+        key
+        for key, items in value.items()
+        if isinstance(items, list) and items and all(isinstance(item, dict) for item in items)
+    ]
+    if len(lists) != 1 or field == "text" or (field and wanted != "auto"):
+        return [value]
+    if field and not find_field(list(value[lists[0]][0]), wanted):
+        return [value]
+    if field:
+        raise UserError(
+            f"{place}: it is ambiguous whether the text is in {field!r} or in the records of "
+            f"{lists[0]!r}. Name its field with data.text_field."
+        )
+    tally.remark(f"the records are those in the list {lists[0]!r}")
+    return value[lists[0]]
+
+
+def _values(text: Text, wanted: str, tally: Tally) -> Iterator[tuple[int, Any]]:
+    scanner, first = _Scanner(text), True
     while scanner.peek():
         if scanner.take("["):
             while not scanner.take("]"):
                 yield scanner.value()
                 if not scanner.take(",") and scanner.peek() != "]":
                     raise scanner.refuse("expected a comma or the end of the list")
-            continue
-        line, value = scanner.value()
-        if isinstance(value, dict):  # perhaps {"data": [...]} or {"text": [...]}
-            field = find_field(list(value), wanted)
-            named = [value[field]] if field else list(value.values())
-            lists = [item for item in named if isinstance(item, list)]
-            if len(lists) == 1 and (field or all(isinstance(item, dict) for item in lists[0])):
-                yield from ((line, item) for item in lists[0])
-                continue
-        yield line, value
+        else:
+            line, value = scanner.value()
+            alone = first and not scanner.peek()  # among several, each object is a record
+            place = f"{text.name}, line {line}"
+            for record in _unwrapped(value, wanted, place, tally) if alone else [value]:
+                yield line, record
+        first = False
 
 
 def read_json(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
-    return _texts(_values(text, reading.text_field), text.name, reading.text_field, tally)
+    return _texts(_values(text, reading.text_field, tally), text.name, reading.text_field, tally)

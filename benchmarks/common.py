@@ -1,0 +1,113 @@
+"""Running each side in a process of its own, and printing the results."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+DATA = HERE.parent.parent / "shared" / "data"
+TURN = "waiting for a turn\n"
+PEER_SIZE = {"layers": 4, "width": 256, "heads": 4, "ffn_width": 768}
+
+
+def wait_for_turn() -> None:
+    """Called by a side between steps, with its clock stopped."""
+    print(TURN, end="", file=sys.__stdout__, flush=True)
+    sys.stdin.readline()
+
+
+class Side:
+    """A process whose last line of output is a JSON object."""
+
+    def __init__(self, *words: object) -> None:
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, *map(str, words)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            bufsize=1,
+        )
+        self._waiting = False
+        self.result: dict[str, Any] | None = None
+
+    def advance(self) -> None:
+        """Let the process work until it waits for a turn or ends."""
+        if self.result is not None:
+            return
+        if self._waiting:
+            self._process.stdin.write("\n")
+        line = self._process.stdout.readline()
+        self._waiting = line == TURN
+        if not self._waiting:
+            _, status, usage = os.wait4(self._process.pid, 0)
+            if status:
+                self._log.seek(0)
+                sys.exit(f"{self._process.args} failed:\n{self._log.read()[-3000:]}")
+            unit = 1 if sys.platform == "darwin" else 1024
+            self.result = json.loads(line) | {"peak_mb": usage.ru_maxrss * unit / 1e6}
+
+
+def run(*words: object) -> dict[str, Any]:
+    side = Side(*words)
+    while side.result is None:
+        side.advance()
+    return side.result
+
+
+def take_turns(commands: Mapping[str, Sequence[object]]) -> dict[str, dict[str, Any]]:
+    """Run the sides one step each in turn, so that a machine's moods hit all of them alike."""
+    sides = {}
+    for name, words in commands.items():
+        sides[name] = Side(*words)
+        sides[name].advance()
+    while any(side.result is None for side in sides.values()):
+        for side in sides.values():
+            side.advance()
+    return {name: side.result for name, side in sides.items()}
+
+
+def pretrainer(*words: object) -> dict[str, Any]:
+    return run("-m", "pretrainer", *words, "--json")
+
+
+def peer(**options: object) -> list[object]:
+    words: list[object] = [HERE / "peer.py"]
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        words += [flag] * value if isinstance(value, bool) else [flag, value]
+    return words
+
+
+def machine() -> dict[str, Any]:
+    """Measure the machine. The peer's bf16 settings are tried only where bf16 is not far slower."""
+    facts = run(HERE / "ours.py", "measure")
+    flops = facts["flops"]
+    print(f"{facts['name']}: " + ", ".join(f"{k} {v / 1e9:.0f} GFLOP/s" for k, v in flops.items()))
+    facts["try_bf16"] = flops.get("bf16", 0) > flops["fp32"] / 2
+    if not facts["try_bf16"]:
+        print("bf16 products are several times slower than fp32 here, so bf16 is left out.")
+    return facts
+
+
+def peer_settings(facts: Mapping[str, Any]) -> dict[str, dict[str, bool]]:
+    return {
+        f"Trainer, {'bf16' if bf16 else 'fp32'}{', compiled' * compiled}": {
+            "bf16": bf16,
+            "compile": compiled,
+        }
+        for bf16 in ([False, True] if facts["try_bf16"] else [False])
+        for compiled in (False, True)
+    }
+
+
+def table(title: str, rows: Sequence[Mapping[str, object]]) -> None:
+    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n")
+    sys.stdout.flush()

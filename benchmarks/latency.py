@@ -1,0 +1,58 @@
+"""How long `--help`, a config error and the first step after a resume take."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from common import pretrainer, table
+
+STEPS = (10, 5000)
+
+
+def seconds(*words: object, until: str = "") -> float:
+    """Time a Python process to its end, or to the first line of its log that holds `until`."""
+    started = time.perf_counter()
+    line = [sys.executable, *map(str, words)]
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        for logged in process.stderr:
+            if until and until.encode() in logged:
+                process.kill()
+                return time.perf_counter() - started
+    if until:
+        sys.exit(f"{line} never logged {until!r}")
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    ours = ["-m", "pretrainer"]
+    jobs = {
+        "Python alone": (["-c", "pass"], ""),
+        "importing the Trainer": (["-c", "from transformers import Trainer"], ""),
+        "--help": ([*ours, "--help"], ""),
+        "a config error": ([*ours, "train", "data.train=a", "out=b", "train.stpes=1"], ""),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["PRETRAINER_CACHE"] = scratch
+        for step in STEPS:
+            words = ["train", "demo", f"out={Path(scratch, str(step))}", "train.steps=1M"]
+            words += ["model={layers: 1, width: 16}", "data.seq_len=8", "train.batch_size=2"]
+            words += ["train.compile=false", "tokenizer.vocab_size=300"]
+            pretrainer(*words, f"train.stop_at={step}")
+            jobs[f"resume at step {step:,}, to the end of the next"] = (
+                [*ours, *words],
+                f"step {step + 1}/",
+            )
+        rounds = [
+            {name: seconds(*words, until=until) for name, (words, until) in jobs.items()}
+            for _ in range(5)
+        ]
+    rows = [{"": name, "seconds": f"{median(r[name] for r in rounds):.2f}"} for name in jobs]
+    table("Latency, the median of 5", rows)
+
+
+if __name__ == "__main__":
+    main()

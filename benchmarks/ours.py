@@ -1,0 +1,47 @@
+"""Our side: the `pretrainer` command, pausing after each step until it is given a turn."""
+
+import json
+import sys
+import time
+
+from pretrainer.cli.allocator import keep_freed_memory
+from pretrainer.cli.main import main
+
+from common import wait_for_turn
+
+
+def measure() -> None:
+    from pretrainer.parallel.device import pick_device
+    from pretrainer.training import machine
+
+    keep_freed_memory()
+    print(json.dumps(machine.measure(pick_device("auto", "device")).model_dump()))
+
+
+def train(words: list[str]) -> None:
+    started = time.perf_counter()
+    from pretrainer import api
+    from pretrainer.training.loop import Callback, Trainer
+
+    class Turns(Callback):
+        def wants_pause(self, step: int) -> bool:
+            return True
+
+        def on_pause(self, trainer: Trainer) -> None:
+            wait_for_turn()
+
+    run, train, facts = Trainer.run, api.train, {}
+
+    def run_in_turns(trainer: Trainer, *args: object) -> None:
+        facts["startup_seconds"] = time.perf_counter() - started
+        facts["flops_per_token"] = trainer.model.shape.flops_per_token(trainer.config.data.seq_len)
+        trainer.callbacks = [*trainer.callbacks, Turns()]
+        run(trainer, *args)
+
+    Trainer.run = run_in_turns
+    api.train = lambda *args: train(*args) | facts
+    sys.exit(main(["train", *words, "--json"]))
+
+
+if __name__ == "__main__":
+    measure() if sys.argv[1] == "measure" else train(sys.argv[2:])

@@ -1,0 +1,75 @@
+"""Set up a virtual environment in `.venv`, then run the demo or the tests. Needs only Python."""
+
+import argparse
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TORCH = "2.13.0"  # the release that the tests run on
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+
+
+def succeeds(*words: object, quiet: bool = False) -> bool:
+    line = [str(word) for word in words]
+    return subprocess.run(line, cwd=ROOT, capture_output=quiet).returncode == 0
+
+
+def require(*words: object) -> None:
+    if not succeeds(*words):
+        sys.exit(f"This failed: {' '.join(map(str, words))}")
+
+
+def install_torch(pip: list[object]) -> None:
+    """Without a GPU, prefer the CPU build: PyPI's Linux build brings gigabytes of CUDA."""
+    has_gpu = shutil.which("nvidia-smi") and succeeds("nvidia-smi", quiet=True)
+    if sys.platform == "linux" and not has_gpu:
+        for source in ([], ["--index-url", CPU_INDEX, "--retries", "1", "--timeout", "20"]):
+            if succeeds(*pip, f"torch=={TORCH}+cpu", *source, quiet=True):
+                return
+        print("No CPU build of torch can be reached, so the larger default build is used.")
+    require(*pip, f"torch=={TORCH}")
+
+
+def set_up(folder: Path, extras: str) -> Path:
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    done = folder / f"installed-{extras or 'base'}"
+    if done.exists() and done.read_text() == wanted:
+        return python
+    print(f"Installing into {folder}; the first time takes a few minutes.", flush=True)
+    if not python.exists() or not succeeds(python, "-m", "pip", "--version", quiet=True):
+        require(sys.executable, "-m", "venv", folder)
+    pip: list[object] = [python, "-m", "pip", "install", "--quiet"]
+    if not succeeds(python, "-m", "pip", "show", "torch", quiet=True):
+        install_torch(pip)
+    require(*pip, "--editable", f".[{extras}]" if extras else ".")
+    done.write_text(wanted)
+    return python
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["demo", "test", "install"])
+    parser.add_argument("--venv", type=Path, default=ROOT / ".venv")
+    args, rest = parser.parse_known_args()
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("Pretrainer needs Python 3.11 or newer.")
+    python = set_up(args.venv.absolute(), "" if args.task == "demo" else "dev")
+    if args.task == "demo":
+        require(python, "-m", "pretrainer", "train", "demo", *rest)
+        print("\nA sample:\n", flush=True)
+        sampling = ["--temperature", "0.7", "--top-k", "40"]
+        require(python, "-m", "pretrainer", "generate", "runs/demo", "A function", *sampling)
+    elif args.task == "test":
+        require(python, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", *rest)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
