@@ -73,6 +73,7 @@ FILES = {
     "excel.csv": "\ufeffsep=;\r\n" + table(";") + ";\r\n",
     "capitals.CSV": table().replace("id,text", "ID, Text "),
     "a.tsv": table("\t"),
+    "spaces.tsv": table("\t") + "  \n",
     "a.parquet": parquet(id=range(len(TEXTS)), text=TEXTS),
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "a.jsonl.zst": zstd(JSONL.encode()),

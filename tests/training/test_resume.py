@@ -81,7 +81,7 @@ def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, unbroken):
         (("safetensors.torch", "save_file", 4), [10]),  # between the two files of a save
         ((*STEP, 27), [20, 30]),  # in the second epoch
         (("pretrainer.checkpoint.store", "write_record", 1), [20, 30]),  # before the manifest
-        (("shutil", "rmtree", 1), [30, 40]),  # while the oldest is deleted
+        (("pretrainer.checkpoint.store", "remove_folder", 1), [20, 30, 40]),  # before pruning
         (("pretrainer.hf.export", "check_logits", 1), [50, 60]),  # during the export
     ]:
         assert sabotaged(words, *moment, signal.SIGKILL).returncode == -signal.SIGKILL
@@ -104,7 +104,9 @@ def test_a_signal_saves_and_leaves(number, corpus, unbroken):
 
 @posix
 def test_a_busy_folder_is_refused_until_its_run_dies(corpus):
-    words = train_words(corpus, "run", "train.steps=1000000", "checkpoint.every=5")
+    words = train_words(
+        corpus, "run", "train.steps=1M", "checkpoint.every=5", "train.compile=false"
+    )
     with spawn(*words, stderr=subprocess.DEVNULL) as first:
         try:
             while not saved_steps("run") and first.poll() is None:

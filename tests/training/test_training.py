@@ -105,7 +105,7 @@ def test_budgets_become_steps(corpus):
 def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(corpus, monkeypatch):
     measure = loop.Trainer.seconds_per_step
     monkeypatch.setattr(loop.Trainer, "seconds_per_step", lambda *args: measure(*args) and 2.0)
-    words = ["model.dropout=0.1", "optim={lr: 0.01, warmup: 0, momentum: 0.9}"]
+    words = ["model.dropout=0.1", "optim={lr: 0.01, warmup: 0, momentum: 0.9, betas: [0.8, 0.9]}"]
     assert train(corpus, "timed", *words, "train.minutes=0.4", "train.stop_at=3")["steps"] == 12
     monkeypatch.delattr(loop.Trainer, "seconds_per_step")
     assert train(corpus, "timed", *words, "train.minutes=0.4")["step"] == 12

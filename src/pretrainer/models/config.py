@@ -98,8 +98,8 @@ class ModelConfig(Section):
 
 
 def _head_count(width: int, group: int) -> int:
-    """Return the count that gives heads nearest 64 wide (128 from a width of 2,048 on)."""
-    wanted = 128 if width >= 2048 else 64
+    """Aim at heads 64 wide (32 below a width of 128, 128 from 2,048 on)."""
+    wanted = 128 if width >= 2048 else 64 if width >= 128 else 32
     counts = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [1]
     return min(counts, key=lambda count: abs(width / count - wanted))
 

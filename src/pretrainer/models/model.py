@@ -18,6 +18,7 @@ from pretrainer.nn.transformer import Transformer
 from pretrainer.optim.optimizer import Role, Trainable
 
 USUAL_STD = 0.02
+ZERO_HEAD_RATE = 1.5  # a head that starts at zero has further to go
 
 
 class Model(nn.Module):
@@ -121,6 +122,8 @@ class Model(nn.Module):
         for name, parameter in self.named_parameters():
             role = self.role(name)
             scale = self.initial_std(name) / USUAL_STD if role == "embedding" else 1.0
+            if role == "head" and self.shape.init == "zero_output":
+                scale = ZERO_HEAD_RATE
             items.append(Trainable(name, parameter, role, scale))
         return items
 

@@ -10,7 +10,7 @@ from pretrainer.training.config import Config
 
 # (layers, width), each with about twice the weights of the one before.
 LADDER = [
-    *[(1, 64), (1, 128), (2, 128), (2, 192), (3, 256), (4, 256), (6, 320), (6, 384), (8, 512)],
+    *[(2, 64), (2, 96), (2, 128), (2, 192), (3, 256), (4, 320), (6, 384), (8, 512)],
     *[(10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (24, 2048), (32, 2560)],
     *[(26, 3072), (32, 4096)],
 ]
@@ -38,7 +38,7 @@ def tokens_wanted(shape: Architecture) -> float:
     fewer, because so much of their work and their knowledge is in the vocabulary's tables.
     """
     weights = shape.block_weights
-    return weights * min(20, math.sqrt(weights / 4e5))
+    return weights * min(20, 3.5 * (weights / 4e5) ** 0.35)
 
 
 def pick_shape(
@@ -87,7 +87,8 @@ def auto_optim(
     # Zero-initialised outputs and normalised queries make a warm-up needless under Muon.
     steady = name == "muon" and shape.init == "zero_output" and not continued
     warmup = 0.0 if steady else min(0.1, max(0.01, 100 / steps))
-    short = steps < 2000
+    # The tables that AdamW keeps under Muon see most tokens in few of a small run's batches.
+    tables = (0.5, 0.99) if steps < 3000 else (0.8, 0.95)
     return config.replace(
         name=name,
         lr=chosen(config.lr, float(f"{rate:.2g}")),
@@ -95,7 +96,7 @@ def auto_optim(
         warmup=chosen(config.warmup, round(warmup, 3)),
         decay=chosen(config.decay, 0.7),
         weight_decay=chosen(config.weight_decay, 0.1),
-        betas=chosen(config.betas, (0.8, 0.95) if name == "muon" else (0.9, 0.95)),
+        betas=chosen(config.betas, tables if name == "muon" else (0.9, 0.95)),
         eps=chosen(config.eps, 1e-10 if name == "muon" else 1e-8),
-        momentum=chosen(config.momentum, 0.85 if short else 0.95),
+        momentum=chosen(config.momentum, round(min(0.95, max(0.7, 1 - 4 / math.sqrt(steps))), 2)),
     )

@@ -22,6 +22,9 @@ class _Header:
     line: int  # rows start below it
     text: str = ""
 
+    def fits(self, cells: list[str]) -> bool:
+        return len(cells) == len(self.names) or not "".join(cells).strip()
+
     @property
     def quoted(self) -> bool:
         return self.text.startswith('"')
@@ -113,7 +116,7 @@ def _uses_quotes(text: Text, header: _Header) -> bool:
     escaped, regular = False, True
     for number, cells in _rows(text, header, quoting=False):
         cells = cells or []
-        regular = regular and (len(cells) == len(header.names) or not any(cells))
+        regular = regular and header.fits(cells)
         for cell in cells:
             if cell.startswith('"'):
                 opened = opened or number
@@ -123,8 +126,7 @@ def _uses_quotes(text: Text, header: _Header) -> bool:
     if not opened:
         return False
     parses = all(
-        cells is not None and (len(cells) == len(header.names) or not any(cells))
-        for _, cells in _rows(text, header, quoting=True)
+        cells is not None and header.fits(cells) for _, cells in _rows(text, header, quoting=True)
     )
     if parses and (escaped or header.quoted or not regular):
         return True
