@@ -44,7 +44,8 @@ class Contest:
         settings = peer_settings(machine())
         trials = take_turns({k: self.peer_words(steps=10, **v) for k, v in settings.items()})
         name = max(trials, key=lambda label: trials[label]["tokens_per_second"])
-        print(f"The fastest setting: {name}", flush=True)
+        for label, trial in trials.items():
+            print(f"  {label}: {trial['tokens_per_second']:,.0f} tokens/s", flush=True)
         return settings[name]
 
     def best_peer(self, size: Mapping[str, int], rates: list[float]) -> Result:
@@ -112,7 +113,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1_000_000, help="the Trainer's budget")
     parser.add_argument("--rates", nargs="+", **rates, help="the Trainer's, at its own size")
     parser.add_argument("--small-rates", nargs="*", **rates, help="at auto's size; none skips it")
-    parser.add_argument("--first-share", type=float, default=0.36, help="of --tokens, to try first")
+    parser.add_argument("--first-share", type=float, default=0.32, help="of --tokens, to try first")
     parser.add_argument("--tries", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -120,7 +121,7 @@ def main() -> None:
         contest = Contest(args, Path(scratch))
         theirs = contest.best_peer(PEER_SIZE, args.rates)
         rows = [row("same size", theirs, contest.at_size_of(theirs))]
-        auto = contest.soonest(theirs, [], "minutes", theirs["seconds"] / 60 / 8)
+        auto = contest.soonest(theirs, [], "minutes", theirs["seconds"] / 60 / 16)
         rows.append(row("auto", theirs, auto))
         if args.small_rates:
             small = contest.best_peer(auto["size"], args.small_rates)

@@ -38,7 +38,7 @@ def tokens_wanted(shape: Architecture) -> float:
     fewer, because so much of their work and their knowledge is in the vocabulary's tables.
     """
     weights = shape.block_weights
-    return weights * min(20, 3.5 * (weights / 4e5) ** 0.35)
+    return weights * min(20, 7 * (weights / 4e5) ** 0.2)
 
 
 def pick_shape(
