@@ -82,7 +82,11 @@ class Config(Section):
     def _empty_sections(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+        # Giving every section spares each its own validator, which takes a while to build.
+        empty = {
+            name: {} for name in cls.model_fields if name != "out" and values.get(name) is None
+        }
+        return {**values, **empty}
 
     def plain(self) -> dict[str, Any]:
         """Return JSON-like values that parse back into an equal config."""

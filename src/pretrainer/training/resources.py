@@ -15,7 +15,9 @@ from pretrainer.parallel.device import total_memory
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
 
-COMPILE_FROM = 300  # seconds of training; a cold compilation takes about 40 and saves a sixth
+# Seconds of training that repay a cold compilation of about 40. It saves an eighth of an fp32
+# step, and more where faster products leave the other operations a larger part.
+COMPILE_FROM = {"fp32": 300, "bf16": 100, "fp16": 100}
 CPU_MICRO_TOKENS = 2048  # more rows make products no faster and fall out of the cache
 GPU_MICRO_TOKENS = 65536
 LONGEST_PRODUCTS = 1024  # beyond this length attention needs the fused kernel's linear memory
@@ -61,7 +63,7 @@ class Hardware:
         even = max(n for n in range(1, batch + 1) if n == 1 or (n <= most and batch % n == 0))
         micro = even if even >= min(most, batch) / 2 else int(most)
         seconds = steps * batch * seq_len * self.seconds_per_token(shape, seq_len)
-        worth = self.device.type != "mps" and seconds >= COMPILE_FROM
+        worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]
         return config.replace(
             train=train.replace(
                 micro_batch_size=min(batch, chosen(train.micro_batch_size, micro)),
