@@ -10,7 +10,7 @@ from statistics import median
 
 from common import pretrainer, table
 
-STEPS = (10, 5000)
+STEPS = (10, 2000)
 
 
 def seconds(*words: object, until: str = "") -> float:
@@ -48,10 +48,10 @@ def main() -> None:
             )
         rounds = [
             {name: seconds(*words, until=until) for name, (words, until) in jobs.items()}
-            for _ in range(5)
+            for _ in range(3)
         ]
     rows = [{"": name, "seconds": f"{median(r[name] for r in rounds):.2f}"} for name in jobs]
-    table("Latency, the median of 5", rows)
+    table("Latency, the median of 3", rows)
 
 
 if __name__ == "__main__":
