@@ -62,7 +62,7 @@ def _figures(result: Mapping[str, Any]) -> str:
         "Parameters": quantity(result["parameters"]),
         "Tokens": quantity(result["tokens"]),
         "Training time": duration(result["seconds"]),
-        "Tokens per second": quantity(result["tokens_per_second"]),
+        "Tokens/s": quantity(result["tokens_per_second"]),
     }
     return "".join(f"<div><dt>{_text(k)}</dt><dd>{v}</dd></div>" for k, v in figures.items())
 
