@@ -83,7 +83,7 @@ class Config(Section):
         if not isinstance(values, Mapping):
             return values
         # Giving every section spares each its own validator, which takes a while to build.
-        empty = {
+        empty: dict[str, Any] = {
             name: {} for name in cls.model_fields if name != "out" and values.get(name) is None
         }
         return {**values, **empty}
