@@ -107,7 +107,7 @@ def _locate(config: Config) -> tuple[list[Located], list[Located]]:
         if len(both) == len(located.files):
             notice(f"Warning: {located.corpus.path} is also in data.valid, so it is not held out.")
         elif both:
-            located.files = [file for file in located.files if file not in both]
+            located.files = [file for file in located.files if file.path.resolve() not in held_out]
             notice(f"Not training on {len(both)} file(s) of data.valid (first: {both[0].name}).")
     return train, valid
 

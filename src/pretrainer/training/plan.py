@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
+from pretrainer.core.files import user_path
 from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.config import OBJECTIVES
@@ -121,7 +122,7 @@ class _Sizer:
 
 def _absolute(name: str | None) -> Any:
     """Spell a local path so that the run's config.yaml works from any folder."""
-    return name and os.path.abspath(os.path.expanduser(name))
+    return name and os.path.abspath(user_path(name))
 
 
 def portable(config: Config) -> Config:
