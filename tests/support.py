@@ -7,7 +7,7 @@ import random
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -15,10 +15,17 @@ import torch
 from safetensors.torch import load_file
 
 from pretrainer.cli.main import main
+from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
+from pretrainer.models.fit import Needs
 from pretrainer.models.model import Model
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.training.config import load_config
+from pretrainer.training.inputs import load_inputs
 
 FAMILIES = ["nanochat", "llama", "gpt2"]
+ENCODERS = ["modernbert", "bert", "roberta", "xlm-roberta", "albert"]
+SEQ2SEQ = ["t5", "t5-v1_1", "bart", "pegasus"]
 COMMAND = [sys.executable, "-m", "pretrainer"]
 TINY = [
     *("tokenizer.vocab_size=320", "data.seq_len=32", "train.batch_size=4", "train.precision=fp32"),
@@ -105,15 +112,44 @@ def stories(count, seed=0):
     ]
 
 
-def random_model(family, seq_len=48, vocab_size=96, **settings):
-    """A small model with no zero or unit weights, so that every one of them matters."""
-    grouped = {} if family == "gpt2" else {"kv_heads": 2}
-    config = ModelConfig.parse({"family": family, "heads": 4} | grouped | settings)
-    model = Model.initialized(config.architecture(family, 2, 32, vocab_size, seq_len), seed=0)
+def corpus_for(objective, count=120, seed=0):
+    """Write the stories in the layout that an objective reads, and return the file."""
+    texts, layout = stories(count, seed), OBJECTIVES[objective].layout
+    if layout == "pairs":
+        sentences = [text.split(". ")[1].partition(": ")[2] for text in texts]
+        texts = [f"{text}\t{' '.join(reversed(text.split()))}" for text in sentences]
+    elif layout == "labelled":
+        texts = [f"{'wet' if 'tide' in x or 'harbour' in x else 'dry'}\t{x}" for x in texts]
+    path = Path(f"{layout}-{seed}.txt")
+    path.write_text("\n".join(texts) + "\n", encoding="utf-8")
+    return path
+
+
+def randomized(model):
+    """Leave no weight at zero or one, so that every one of them matters."""
     generator = torch.Generator().manual_seed(1)
     for weight in model.weights().values():
         weight += 0.2 * torch.randn(weight.shape, generator=generator)
     return model
+
+
+def shape_of(family, layers, width, vocab_size, seq_len, /, targets=None, **settings):
+    targets = targets or (("mlm",) if family in ENCODERS else ("lm",))
+    labels = ("a", "b", "c") * ("cls" in targets)
+    needs = Needs("test", vocab_size, seq_len, targets, family in SEQ2SEQ, labels, streams=True)
+    if settings.get("mask") == "causal_with_prefix":
+        needs = replace(needs, mask="causal_with_prefix")
+    return compose(ModelConfig.parse({"family": family} | settings), needs, layers, width)
+
+
+def random_model(family, seq_len=48, vocab_size=96, **settings):
+    grouped = {"kv_heads": 2} if family in ("nanochat", "llama") else {}
+    shape = shape_of(family, 2, 32, vocab_size, seq_len, **{"heads": 4} | grouped | settings)
+    return randomized(Model.initialized(shape, seed=0))
+
+
+def logits(model, tokens, head=None, **more):
+    return model({"inputs": tokens, **more}, scored=False)[head or model.shape.targets[0]]
 
 
 def unavailable(reason):
@@ -139,3 +175,18 @@ def hub_model(name, weights=True):
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:
         unavailable(f"needs {name} from the Hugging Face Hub: {type(error).__name__}")
+
+
+def objective_on(corpus, *words):
+    """Return the config, the objective and the training source of a run, without training."""
+    config = load_config(None, [f"data.train={corpus}", "train.batch_size=1", *words])
+    inputs = load_inputs(config)
+    batches = inputs.batches(inputs.with_options(config))
+    return config, batches.objective, batches.sources[0]
+
+
+def examples_of(corpus, count, *words):
+    """Return a run's first examples, and its tokenizer."""
+    tokenizer = objective_on(corpus, *words)[1].tokenizer
+    examples = succeed("preview", f"data.train={corpus}", *words, "--count", count)["examples"]
+    return examples, tokenizer

@@ -6,24 +6,46 @@ The names in `__all__` are the public interface. Each is imported on first use.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pretrainer.api import evaluate, export, generate, prepare, preview, train, train_tokenizer
+    from pretrainer.api import (
+        embed,
+        evaluate,
+        export,
+        fill_mask,
+        generate,
+        prepare,
+        preview,
+        train,
+        train_tokenizer,
+    )
     from pretrainer.core.errors import PretrainerError, UserError
+    from pretrainer.objectives.base import Objective
+    from pretrainer.objectives.config import register_objective
     from pretrainer.training.config import Config
 
 __version__ = "0.1.0"
 __all__ = [
     "Config",
+    "Objective",
     "PretrainerError",
     "UserError",
+    "embed",
     "evaluate",
     "export",
+    "fill_mask",
     "generate",
     "prepare",
     "preview",
+    "register_objective",
     "train",
     "train_tokenizer",
 ]
-_HOMES = {"Config": "training.config", "PretrainerError": "core.errors", "UserError": "core.errors"}
+_HOMES = {
+    "Config": "training.config",
+    "PretrainerError": "core.errors",
+    "UserError": "core.errors",
+    "Objective": "objectives.base",
+    "register_objective": "objectives.config",
+}
 
 
 def __getattr__(name: str) -> Any:

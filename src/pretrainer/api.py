@@ -4,15 +4,21 @@ Imports are inside the functions, so that a mistake is reported before torch has
 """
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import new_folder, require_unused, user_path
 from pretrainer.parallel.config import refuse_launcher
 from pretrainer.training.config import ConfigSource, load_config
 
+if TYPE_CHECKING:
+    from pretrainer.hf.locate import Saved
+    from pretrainer.models.model import Model
+    from pretrainer.tokenization.tokenizer import Tokenizer
+
 Name = str | os.PathLike[str]
+USES = {"lm": "generate", "mlm": "fill-mask"}  # the command for each head
 
 
 def train(config: ConfigSource = None, *overrides: str) -> dict[str, Any]:
@@ -34,7 +40,9 @@ def prepare(config: ConfigSource = None, *overrides: str) -> dict[str, Any]:
     settings = load_config(config, overrides)
     from pretrainer.training.inputs import load_inputs
 
-    return load_inputs(settings).summary()
+    inputs = load_inputs(settings)
+    inputs.with_options(settings)  # which checks the labels
+    return inputs.summary()
 
 
 def preview(config: ConfigSource = None, *overrides: str, count: int = 3) -> dict[str, Any]:
@@ -50,43 +58,108 @@ def evaluate(
     data: Name | Sequence[Name],
     *,
     seq_len: int | None = None,
+    objective: str | Mapping[str, Any] | None = None,
     device: str = "auto",
     **reading: Any,
 ) -> dict[str, Any]:
-    """Score a model on held-out text. `reading` takes the keys of `data`, such as `encoding`."""
+    """Score a model on held-out data, by its own objective unless another is given.
+
+    `reading` takes the keys of `data`, such as `encoding`.
+    """
     from pretrainer.data.config import DataConfig
 
     keys = {"valid": data, "seq_len": "auto" if seq_len is None else seq_len, **reading}
     config = DataConfig.parse(keys, "data.")
     from pretrainer.evaluation.evaluate import evaluate_model
 
-    return evaluate_model(os.fspath(model), config, device)
+    given = {"name": objective} if isinstance(objective, str) else objective or {}
+    return evaluate_model(os.fspath(model), config, given, device)
+
+
+def _texts(given: str | Sequence[str]) -> list[str]:
+    from pretrainer.data.lines import find_damage
+
+    texts = [given] if isinstance(given, str) else list(given)
+    if not texts or any(map(find_damage, texts)):
+        raise UserError("Give at least one text, in your terminal's encoding.")
+    return texts
+
+
+def _load(name: Name, head: str | None, device: str) -> tuple["Saved", "Tokenizer", "Model"]:
+    from pretrainer.hf.locate import find_model
+
+    saved = find_model(os.fspath(name))
+    if head and head not in saved.shape.targets:
+        others = [USES[other] for other in saved.shape.targets if other in USES]
+        raise UserError(
+            f"{saved.name} has no {head} head, which `{USES[head]}` needs. "
+            f"Use another model, or `pretrainer {[*others, 'embed'][0]}`."
+        )
+    tokenizer = saved.own_tokenizer()
+    from pretrainer.hf.load import load_weights
+    from pretrainer.parallel.device import pick_device
+
+    return saved, tokenizer, load_weights(saved, pick_device(device, "device"))
 
 
 def generate(
     model: Name, prompts: str | Sequence[str], *, device: str = "auto", **decoding: Any
 ) -> dict[str, Any]:
-    """Continue one prompt or several. `texts` holds every continuation, and `text` the first.
+    """Continue, translate or answer each prompt. `texts` holds the results, and `text` the first.
 
     `decoding` takes max_new_tokens, temperature, top_k, top_p, beams, seed and batch_size.
     """
-    from pretrainer.data.lines import find_damage
-    from pretrainer.hf.locate import find_model
     from pretrainer.inference.config import Decoding
 
-    options = Decoding.parse(decoding)
-    texts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if not texts or any(map(find_damage, texts)):
-        raise UserError("Give at least one prompt, as text in your terminal's encoding.")
-    saved = find_model(os.fspath(model))
-    tokenizer = saved.own_tokenizer()
-    from pretrainer.hf.load import load_weights
+    options, texts = Decoding.parse(decoding), _texts(prompts)
+    saved, tokenizer, loaded = _load(model, "lm", device)
     from pretrainer.inference.generate import continue_texts
-    from pretrainer.parallel.device import pick_device
+    from pretrainer.inference.prompts import answers
 
-    loaded = load_weights(saved, pick_device(device, "device"))
-    texts = continue_texts(loaded, tokenizer, texts, options)
-    return {"text": texts[0], "texts": texts}
+    answering = answers(saved.shape, saved.training)
+    texts = continue_texts(loaded, tokenizer, texts, options, answering)
+    return {"text": texts[0], "texts": texts, "continues": not answering}
+
+
+def fill_mask(
+    model: Name, texts: str | Sequence[str], *, top_k: int = 5, device: str = "auto"
+) -> dict[str, Any]:
+    """Guess the token behind each `[MASK]`. `masks[text][mask]` lists the `top_k` guesses."""
+    from pretrainer.inference.config import Filling
+
+    options, texts = Filling.parse({"top_k": top_k}), _texts(texts)
+    _, tokenizer, loaded = _load(model, "mlm", device)
+    tokenizer.require(["mask"], "mlm")
+    from pretrainer.inference.encoders import fill_masks
+
+    return fill_masks(loaded, tokenizer, texts, options.top_k)
+
+
+def embed(
+    model: Name,
+    texts: str | Sequence[str],
+    *,
+    pooling: str = "auto",
+    normalize: bool = False,
+    out: Name | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Pool the encoder's last states into a vector for each text. `out` is a .npy file to write."""
+    from pretrainer.inference.config import Embedding
+
+    options, texts = Embedding.parse({"pooling": pooling, "normalize": normalize}), _texts(texts)
+    path = None if out is None else user_path(out)
+    if path and (path.suffix != ".npy" or path.exists() or not path.parent.is_dir()):
+        raise UserError(f"out: cannot write {path}. Name a new .npy file in a folder that exists.")
+    _, tokenizer, loaded = _load(model, None, device)
+    from pretrainer.inference.encoders import embed_texts, save_vectors
+
+    vectors = embed_texts(loaded, tokenizer, texts, options)
+    result = {"count": len(vectors), "width": vectors.shape[1]}
+    if path is None:
+        return result | {"embeddings": vectors.tolist()}
+    save_vectors(vectors, path)
+    return result | {"path": str(path)}
 
 
 def export(run: Name, out: Name, *, dtype: str = "fp32") -> dict[str, Any]:
@@ -112,20 +185,26 @@ def train_tokenizer(
     *,
     kind: str = "bpe",
     vocab_size: int | str = "auto",
+    objective: str = "lm",
     **reading: Any,
 ) -> dict[str, Any]:
-    """Train a tokenizer into the folder `out`. `reading` takes the keys of `data`."""
+    """Train a tokenizer into the folder `out`, with the special tokens that `objective` needs.
+
+    `reading` takes the keys of `data`.
+    """
     from pretrainer.data.config import DataConfig
+    from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
     from pretrainer.tokenization.config import TokenizerConfig
 
     config = TokenizerConfig.parse({"kind": kind, "vocab_size": vocab_size}, "tokenizer.")
+    served = OBJECTIVES[ObjectiveConfig.parse({"name": objective}, "objective.").name]
     corpora = DataConfig.parse({"train": data, **reading}, "data.").corpora("train")
     from pretrainer.data.locate import locate
     from pretrainer.data.vocabulary import learn_tokenizer
 
     located = [locate(corpus, "data") for corpus in corpora]
     require_unused(folder := user_path(out))
-    tokenizer = learn_tokenizer(located, config)
+    tokenizer = learn_tokenizer(located, config, served.roles(), layout=served.layout)
     with new_folder(folder) as temporary:
         tokenizer.save(temporary)
     return {"path": str(folder), "vocab_size": tokenizer.size}

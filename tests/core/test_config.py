@@ -18,7 +18,7 @@ def load(*words):
 def literals(annotation):
     if typing.get_origin(annotation) is typing.Literal:
         yield from typing.get_args(annotation)
-    else:
+    elif typing.get_origin(annotation) is not dict:
         for argument in typing.get_args(annotation):
             yield from literals(argument)
 
@@ -115,6 +115,7 @@ def test_bad_yaml_names_its_line(text, expected, tmp_path):
 def test_every_key_is_in_the_manual(request):
     manual = (request.config.rootpath / "docs" / "config.md").read_text(encoding="utf-8")
     keys = [key for key in all_keys(Config) if key.count(".") == 1]
+    keys = [key.removeprefix("target_") for key in keys]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 

@@ -19,8 +19,8 @@ def prepared(path, tokenizer, split=False):
     return prepare.prepare_corpus(locate(Corpus(path=path), "data.train"), tokenizer, split=split)
 
 
-def texts(store, tokenizer):
-    return [tokenizer.decode(store[index].tolist()) for index in range(len(store))]
+def texts(records, tokenizer):
+    return [tokenizer.decode(records.texts[n].tolist()) for n in range(len(records.texts))]
 
 
 def test_documents_survive_the_edges_of_shards_and_batches(
@@ -39,7 +39,7 @@ def test_ids_above_65535_are_stored_whole(tokenizer):
     description["model"]["vocab"]["Z"] = 70_000
     wide = Tokenizer(tokenizer.files | {"tokenizer.json": json.dumps(description).encode()})
     Path("a.txt").write_text("Z")
-    assert prepared("a.txt", wide).main[0].tolist() == [70_000]
+    assert prepared("a.txt", wide).main.texts[0].tolist() == [70_000]
 
 
 def test_the_held_out_slice_and_the_rest_are_the_whole_corpus(corpus, tokenizer):

@@ -13,15 +13,17 @@ def test_bits_per_byte_follow_their_definition(trained):
     Path("held.txt").write_text("\n".join(documents), encoding="utf-8")
     tokenizer = AutoTokenizer.from_pretrained(trained / "model")
     model = AutoModelForCausalLM.from_pretrained(trained / "model")
-    nats = tokens = 0
+    nats = hits = tokens = 0
     for text in documents:
         ids = torch.tensor([tokenizer.bos_token_id, *tokenizer.encode(text)])
         for inputs, labels in zip(ids[:-1].split(32), ids[1:].split(32), strict=True):
             logits = model(inputs[None]).logits[0]
             nats += torch.nn.functional.cross_entropy(logits, labels, reduction="sum").item()
+            hits += (logits.argmax(-1) == labels).sum().item()
             tokens += len(labels)
     expected = {
         "loss": nats / tokens,
+        "acc": hits / tokens,
         "perplexity": math.exp(nats / tokens),
         "bits_per_byte": nats / math.log(2) / sum(len(text.encode()) for text in documents),
         "tokens": tokens,

@@ -11,7 +11,7 @@ from pretrainer.hf import export
 from pretrainer.hf.load import load_weights
 from pretrainer.hf.locate import find_model
 
-from support import FAMILIES, TINY, hub_model, losses, random_model, refused, succeed, train
+from support import FAMILIES, TINY, hub_model, logits, losses, random_model, refused, succeed, train
 
 TOKENS = torch.randint(96, (2, 40), generator=torch.Generator().manual_seed(0))
 LLAMA3 = {"type": "llama3", "factor": 8, "original_max_position_embeddings": 24}
@@ -25,7 +25,9 @@ def theirs(folder):
 
 
 def assert_same_logits(ours, reference):
-    torch.testing.assert_close(ours.eval()(TOKENS), reference(TOKENS).logits, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        logits(ours.eval(), TOKENS), reference(TOKENS).logits, rtol=1e-4, atol=1e-4
+    )
 
 
 def foreign(family, folder="foreign", **settings):
@@ -74,7 +76,9 @@ def test_import(family, settings):
 @pytest.mark.parametrize("scaling", [{"type": "linear", "factor": 4}, LLAMA3])
 def test_rotary_scaling_changes_the_logits_and_survives_export(scaling, tokenizer):
     scaled = random_model("llama", rope_scaling=scaling)
-    assert not torch.allclose(scaled(TOKENS), random_model("llama")(TOKENS), atol=1e-2)
+    assert not torch.allclose(
+        logits(scaled, TOKENS), logits(random_model("llama"), TOKENS), atol=1e-2
+    )
     export.export_model(scaled, tokenizer, Path("out"), {})
     assert_same_logits(scaled, theirs("out"))
     assert find_model("out").shape == scaled.shape

@@ -10,7 +10,7 @@ from pretrainer.inference.config import Decoding
 from pretrainer.inference.decoder import Decoder
 from pretrainer.inference.generate import next_token_distribution
 
-from support import FAMILIES, command, random_model, refused, succeed
+from support import FAMILIES, command, logits, random_model, refused, succeed
 
 PROMPTS = ["The ferry", "No. 7: A heron counts", "My aunt paints the tide.", "O"]
 
@@ -30,31 +30,37 @@ def test_a_batch_continues_as_transformers_continues_each_prompt(trained, beams)
     assert ours["texts"] == expected and ours["text"] == expected[0] != ""
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *[(family, {}) for family in [*FAMILIES, "bloom"]],
+        ("gpt2", {"positions": "relative", "residual_attention": True, "share_layers": True}),
+        *[("plain", {"encoder": name, "positions": "learned"}) for name in ("lstm", "gatedcnn")],
+    ],
+)
 @torch.no_grad()
-def test_the_cache_gives_the_logits_of_a_full_pass(family):
-    model, rows = random_model(family, seq_len=12).eval(), [[3, 4, 5, 6, 7], [8]]
+def test_the_cache_gives_the_logits_of_a_full_pass(family, settings):
+    model, rows = random_model(family, seq_len=12, **settings).eval(), [[3, 4, 5, 6, 7], [8]]
     decoder = Decoder(model, rows, 96, new_tokens=20)
     for token in range(10, 18):
-        for row, logits in zip(rows, decoder.logits, strict=True):
-            torch.testing.assert_close(
-                logits, model(torch.tensor([row]))[0, -1], rtol=1e-4, atol=1e-4
-            )
+        for row, cached in zip(rows, decoder.logits, strict=True):
+            whole = logits(model, torch.tensor([row]))[0, -1]
+            torch.testing.assert_close(cached, whole, rtol=1e-4, atol=1e-4)
         rows = [[*row, token] for row in reversed(rows)]
         decoder.append(torch.tensor([token, token]), parents=torch.tensor([1, 0]))
-    newer_half = model(torch.tensor([rows[0][-6:]]))[0, -1]  # the context was full
+    newer_half = logits(model, torch.tensor([rows[0][-6:]]))[0, -1]  # the context was full
     torch.testing.assert_close(decoder.logits[0], newer_half, rtol=1e-4, atol=1e-4)
 
 
 def test_temperature_top_k_and_top_p_match_transformers():
-    logits = expected = 3 * torch.randn(8, 50, generator=torch.Generator().manual_seed(0))
+    scores = expected = 3 * torch.randn(8, 50, generator=torch.Generator().manual_seed(0))
     for warper in (
         logits_process.TemperatureLogitsWarper(1.7),
         logits_process.TopKLogitsWarper(20),
         logits_process.TopPLogitsWarper(0.8),
     ):
         expected = warper(None, expected)
-    ours = next_token_distribution(logits, Decoding(temperature=1.7, top_k=20, top_p=0.8))
+    ours = next_token_distribution(scores, Decoding(temperature=1.7, top_k=20, top_p=0.8))
     torch.testing.assert_close(ours, expected.softmax(-1))
 
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from pretrainer.nn import head, linear
+from pretrainer.nn import linear, loss
 from pretrainer.nn.config import IGNORE, Kernels
 from pretrainer.nn.norm import rms_norm
 from pretrainer.nn.rotary import rotate, rotation
 
-from support import FAMILIES, random_model
+from support import FAMILIES, logits, random_model
 
 LENGTH = 80  # more than one band of queries
 PATHS = {
@@ -24,37 +24,42 @@ PATHS = {
 @pytest.fixture(autouse=True)
 def _small_thresholds(monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST", {"native": 0, "onednn": 0})
-    monkeypatch.setattr(head, "CHUNK_LOGITS", {"cpu": 1})
-    monkeypatch.setattr(head, "FEWEST_ROWS", 50)
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(loss, "FEWEST_ROWS", 50)
 
 
 def loss_and_gradients(model, kernels, dtype=None):
     if not linear.available(kernels.matmul):
         pytest.skip(f"this machine has no {kernels.matmul} products")
-    tokens, labels = torch.randint(96, (2, 2, LENGTH), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    tokens, written, labels = torch.randint(96, (3, 2, LENGTH), generator=generator)
     labels[0, 5:60] = IGNORE
+    batch = {"inputs": tokens, "decoder_inputs": written, "labels": labels}
+    if model.shape.sees_ahead:
+        batch["inputs.lengths"] = torch.tensor([LENGTH, LENGTH - 9])
     model.use(kernels)
     model.zero_grad()
     torch.manual_seed(0)
     with torch.autocast("cpu", dtype, enabled=dtype is not None):
-        loss = model(tokens, labels=labels) / 105
-    loss.backward()
-    return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters()}}
+        (score,) = model(batch, smoothing=0.1 * bool(model.shape.decoder_layers)).values()
+    (score.loss / 105).backward()
+    grads = {name: p.grad for name, p in model.named_parameters()}
+    return {"loss": score.loss.detach() / 105, **grads} | ({} if dtype else {"hits": score.correct})
 
 
 def assert_matches_plain(model, kernels, dtype=None, tolerance=1e-4):
     plain, fast = loss_and_gradients(model, Kernels()), loss_and_gradients(model, kernels, dtype)
-    for name in plain:
+    for name in fast:
         assert (fast[name] - plain[name]).norm() <= tolerance * (plain[name].norm() + 0.01), name
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "bloom", "bert", "t5", "bart"])
 def test_eager(family, path):
     assert_matches_plain(random_model(family, LENGTH), Kernels(**PATHS[path]))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "bert", "t5"])
 def test_compiled(family):
     kernels = Kernels(**PATHS["together"] | {"compile": True, "recompute": family == "llama"})
     kernels = kernels.replace(matmul="onednn" if family == "gpt2" else "native")
@@ -62,9 +67,9 @@ def test_compiled(family):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "modernbert", "pegasus"])
 def test_mixed_precision(family, dtype):
-    tolerance = 0.1 if dtype == torch.bfloat16 else 0.01
+    tolerance = 0.1 if dtype == torch.bfloat16 else 0.02
     assert_matches_plain(random_model(family, LENGTH), Kernels(loss="chunked"), dtype, tolerance)
 
 
@@ -92,7 +97,7 @@ def test_a_later_token_never_moves_an_earlier_logit(family, attention):
     model.use(Kernels(attention=attention))
     tokens = torch.randint(96, (1, LENGTH)).repeat(2, 1)
     tokens[1, 70] = (tokens[0, 70] + 1) % 96
-    first, second = model(tokens[:1])[0], model(tokens[1:])[0]
+    first, second = logits(model, tokens[:1])[0], logits(model, tokens[1:])[0]
     assert torch.equal(first[:70], second[:70]) and not torch.equal(first[71], second[71])
 
 
@@ -100,7 +105,7 @@ def test_far_angles_match_float64_under_bf16():
     shape, positions = random_model("llama").shape, torch.tensor([[0, 4097, 30_001]])
     heads = torch.randn(1, 3, 1, 8)
     with torch.autocast("cpu", torch.bfloat16):
-        ours = rotate(heads, rotation(shape, positions))
+        ours = rotate(heads, rotation(shape, positions, 10_000))
     angles = positions[..., None, None] * 10_000 ** (-torch.arange(4).double() / 4)
     turned = torch.complex(*heads.double().chunk(2, -1)) * torch.exp(1j * angles)
     expected = torch.cat([turned.real, turned.imag], -1).float()

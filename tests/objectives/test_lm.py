@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from pretrainer.core.config import Section
 from pretrainer.data.config import Corpus, DataConfig
 from pretrainer.data.locate import locate
 from pretrainer.data.prepare import prepare_corpus
@@ -16,7 +15,7 @@ from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.device import to_device
 from pretrainer.tokenization.train import train_tokenizer
 
-from support import FAMILIES, TINY, command, random_model, stories, succeed
+from support import FAMILIES, TINY, command, logits, random_model, stories, succeed
 
 CPU = torch.device("cpu")
 
@@ -30,7 +29,7 @@ def setup(documents, tokenizer, seq_len, isolate=False):
     Path("a.txt").write_text("\n".join(documents), encoding="utf-8")
     store = prepare_corpus(locate(Corpus(path="a.txt"), ""), tokenizer, split=False).main
     data = DataConfig(isolate_documents=isolate)
-    return LanguageModeling(Section(), tokenizer, seq_len, data), store
+    return LanguageModeling(LanguageModeling.Options(), tokenizer, seq_len, data), store
 
 
 def wrapped(text, tokenizer):
@@ -42,7 +41,7 @@ def test_windows_are_the_documents_end_to_end(vocabulary, seq_len):
     objective, store = setup(stories(12), vocabulary, seq_len)
     shared_marker = vocabulary.start_id == vocabulary.end_id
     ring = [t for text in stories(12) for t in wrapped(text, vocabulary)[: -shared_marker or None]]
-    source = objective.source(store, "a.txt")
+    source = objective.source(store)
     examples = [objective.example(source, index, None) for index in range(len(source))]
     size = len(source) * seq_len
     assert len(ring) <= size < len(ring) + seq_len
@@ -58,9 +57,10 @@ def test_isolated_packing_equals_documents_one_by_one(vocabulary, family, attent
     objective, store = setup([*stories(5), "more " * 30], vocabulary, length, isolate=True)
     model = random_model(family, length, vocabulary.size)
     model.use(Kernels(attention=attention))
-    batch = objective.collate([objective.example(objective.source(store, ""), 0, None)])
+    batch = objective.collate([objective.example(objective.source(store), 0, None)])
     alone = sum(
-        model(torch.tensor([ids[:-1]]), labels=torch.tensor([ids[1:]])) for ids in documents
+        model({"inputs": torch.tensor([ids[:-1]]), "labels": torch.tensor([ids[1:]])})["lm"].loss
+        for ids in documents
     )
     assert objective.counts(batch)["loss"] == sum(len(ids) - 1 for ids in documents)
     torch.testing.assert_close(objective.loss(model, to_device(batch, CPU))["loss"], alone)
@@ -70,17 +70,17 @@ def test_isolated_packing_equals_documents_one_by_one(vocabulary, family, attent
 def test_editing_one_document_leaves_the_next_unchanged(attention, monkeypatch):
     from torch.nn.attention.flex_attention import create_block_mask
 
-    monkeypatch.setattr("pretrainer.nn.attention._block_mask_builder", lambda: create_block_mask)
+    monkeypatch.setattr("pretrainer.nn.masks._block_mask_builder", lambda: create_block_mask)
     model = random_model("llama", 130).requires_grad_(False)
     tokens = torch.randint(96, (1, 130), generator=torch.Generator().manual_seed(0)).repeat(2, 1)
     tokens[1, :70] = 5
     documents = (torch.arange(130) >= 70).long().repeat(2, 1)
-    plain = model(tokens, documents=documents)
+    plain = logits(model, tokens, documents=documents)
     model.use(Kernels(attention=attention))
-    logits = model(tokens, documents=documents)
-    torch.testing.assert_close(logits[0, 70:], logits[1, 70:], rtol=0, atol=1e-6)
-    torch.testing.assert_close(logits, plain, rtol=1e-4, atol=1e-4)
-    assert not torch.allclose(*model(tokens)[:, 70:], atol=1e-3)
+    ours = logits(model, tokens, documents=documents)
+    torch.testing.assert_close(ours[0, 70:], ours[1, 70:], rtol=0, atol=1e-6)
+    torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(*logits(model, tokens)[:, 70:], atol=1e-3)
 
 
 def test_padding_is_never_scored_and_every_real_eos_is(tokenizer):
@@ -94,7 +94,7 @@ def test_padding_is_never_scored_and_every_real_eos_is(tokenizer):
         objective.loss(model, to_device(objective.collate([x]), CPU))["loss"] for x in examples
     )
     torch.testing.assert_close(objective.loss(model, to_device(together, CPU))["loss"], apart)
-    packed = objective.source(store, "")
+    packed = objective.source(store)
     labels = np.concatenate(
         [objective.example(packed, i, None)["labels"] for i in range(len(packed))]
     )
@@ -103,7 +103,7 @@ def test_padding_is_never_scored_and_every_real_eos_is(tokenizer):
 
 def test_ranks_split_each_batch_without_overlap(tokenizer):
     objective, store = setup(stories(60), tokenizer, 16)
-    source = objective.source(store, "")
+    source = objective.source(store)
     batches = Batches(objective, [source], None, len(source), seed=3)
 
     def rows(*layout):

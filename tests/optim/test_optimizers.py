@@ -1,11 +1,17 @@
+import json
+
 import pytest
 import torch
 from transformers import optimization
 
+from pretrainer.optim.adaptive import Adafactor
 from pretrainer.optim.config import OptimConfig
 from pretrainer.optim.muon import NEWTON_SCHULZ, Muon, orthogonalize
 from pretrainer.optim.optimizer import Optimizer, Trainable
 from pretrainer.optim.schedules import multiplier
+from pretrainer.training.sizing import auto_optim
+
+from support import shape_of, shared
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (16, 64), (64, 16), (24, 16)])
@@ -38,14 +44,14 @@ def test_muon_follows_pytorchs():
         assert (a - b).norm() < 0.03 * (b - first).norm()  # PyTorch's rounds to bf16
 
 
-def build(precision="fp32", name="muon"):
+def build(precision="fp32", name="muon", **more):
     torch.manual_seed(0)
     items = [
         Trainable("matrix", torch.nn.Parameter(torch.randn(8, 8)), "hidden"),
         Trainable("gain", torch.nn.Parameter(torch.ones(8)), "vector"),
     ]
     config = OptimConfig(name=name, lr=0.1, weight_decay=0.1, betas=(0.9, 0.95), momentum=0.9)
-    config = config.replace(eps=1e-8)
+    config = config.replace(eps=1e-8, **more)
     return [item.parameter for item in items], Optimizer(items, config, precision)
 
 
@@ -56,8 +62,11 @@ def take_step(parameters, optimizer, factor=1.0):
 
 
 @pytest.mark.parametrize("factor", [float("nan"), float("inf")])
-def test_an_update_that_is_not_finite_changes_nothing(factor):
-    parameters, optimizer = build()
+@pytest.mark.parametrize(
+    "keys", [{}, {"name": "adafactor"}, {"name": "adamw", "correct_bias": False}]
+)
+def test_an_update_that_is_not_finite_changes_nothing(factor, keys):
+    parameters, optimizer = build(**keys)
     take_step(parameters, optimizer)
     before = [tensor.clone() for tensor in [*parameters, *optimizer.tensors().values()]]
     assert take_step(parameters, optimizer, factor)[1] == 1
@@ -80,15 +89,76 @@ def test_gains_do_not_decay():
     torch.testing.assert_close([matrix, gain], [before * 0.99, torch.ones(8)])
 
 
+def resolved(**keys):
+    return auto_optim(OptimConfig.parse(keys), shape_of("llama", 2, 32, 96, 8), 100, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs"),
+    [
+        *[(name, {}, {}) for name in ("linear", "cosine", "constant_with_warmup", "inverse_sqrt")],
+        ("wsd", {}, {"num_decay_steps": 70, "decay_type": "linear"}),
+        ("cosine_with_restarts", {"cycles": 3}, {"num_cycles": 3}),
+        ("polynomial", {"power": 2}, {"power": 2}),
+    ],
+)
+def test_schedules_follow_transformers(name, ours, theirs):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-3)
+    known_as = "warmup_stable_decay" if name == "wsd" else name
+    (expected,) = optimization.get_scheduler(known_as, optimizer, 10, 100, theirs).lr_lambdas
+    config = resolved(schedule=name, lr=1e-3, warmup=0.1, **ours)
+    shares = [multiplier(config, step, 100) for step in range(1, 101)]
+    assert shares == pytest.approx([expected(done) for done in range(100)])
+
+
 @pytest.mark.parametrize("name", ["linear", "cosine", "wsd"])
-def test_schedules_follow_transformers(name):
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    if name == "wsd":
-        theirs = optimization.get_wsd_schedule(optimizer, 10, 70, 100, decay_type="linear")
-    else:
-        theirs = optimization.get_scheduler(name, optimizer, 10, 100)
-    # Theirs spends its first step at rate 0; ours is at the peak on the last step of warm-up.
-    expected = [theirs.lr_lambdas[0](step) for step in [*range(1, 11), *range(10, 100)]]
-    ours = [multiplier(name, step, 100, 0.1, 0.7, 0.0) for step in range(1, 101)]
-    assert ours == pytest.approx(expected)
-    assert multiplier(name, 100, 100, 0.1, 0.7, 0.25) == pytest.approx(0.25, abs=0.02)
+def test_a_schedule_ends_on_its_floor(name):
+    assert multiplier(resolved(schedule=name, lr_floor=0.25), 101, 100) == pytest.approx(0.25)
+
+
+def numerics():
+    return json.loads(shared("fixtures/tencentpretrain/numerics.json").read_text())
+
+
+def test_schedules_give_tencentpretrains_numbers():
+    for case in numerics()["schedulers"]:
+        assert len(case["multipliers"]) == 8
+        for name, expected in case["multipliers"].items():
+            warmup, steps = case["warmup"] * (name != "constant"), case["total_steps"]
+            config = resolved(schedule=name, lr=case["learning_rate"], warmup=warmup, lr_decay=0.5)
+            shares = [multiplier(config, step + 1, steps) for step in range(steps)]
+            assert shares == pytest.approx(expected[:steps]), name
+
+
+@pytest.mark.parametrize(
+    ("run", "keys"),
+    [
+        ("adamw", {"name": "adamw", "correct_bias": False}),
+        ("adamw_correct_bias", {"name": "adamw", "correct_bias": True}),
+        ("adafactor", {"name": "adafactor"}),
+    ],
+)
+def test_optimizers_give_tencentpretrains_numbers(run, keys):
+    case = numerics()["optimizers"]
+    weights = {k: torch.nn.Parameter(torch.tensor(v)) for k, v in case["initial"].items()}
+    items = [Trainable(k, v, "hidden" if k == "matrix" else "vector") for k, v in weights.items()]
+    optimizer = Optimizer(items, resolved(**keys, weight_decay=0.01, clip=None), "fp32")
+    for grads, expected in zip(case["gradients"], case["runs"][run]["after_step"], strict=True):
+        for name, weight in weights.items():
+            weight.grad = torch.tensor(grads[name])
+        optimizer.step(0.1, torch.zeros(()))
+        expected = {name: torch.tensor(values) for name, values in expected.items()}
+        torch.testing.assert_close(weights, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_adafactor_follows_transformers_on_a_tensor_of_three_axes():
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Parameter(torch.ones(2, 3, 4)) for _ in range(2))
+    reference = optimization.Adafactor([theirs], 0.1, relative_step=False, scale_parameter=False)
+    optimizer = Adafactor([ours], 0.1)
+    for _ in range(4):
+        ours.grad = torch.randn_like(ours)
+        theirs.grad = ours.grad.clone()
+        optimizer.step()
+        reference.step()
+    torch.testing.assert_close(ours, theirs)

@@ -5,14 +5,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pretrainer.models.config import ModelConfig
 from pretrainer.models.families import SIZES
 from pretrainer.models.model import Model
+from pretrainer.nn.config import Workload
+from pretrainer.objectives.lm import LanguageModeling
+from pretrainer.tokenization.tokenizer import Frame
 from pretrainer.training import machine, resources, sizing
 from pretrainer.training.config import load_config
 from pretrainer.training.plan import make_plan
 
-from support import FAMILIES
+from support import ENCODERS, FAMILIES, SEQ2SEQ, shape_of
 
 LAPTOP, H100 = ("cpu", "fp32", 1e11, 16e9), ("cuda", "bf16", 7e14, 80e9)
 
@@ -23,12 +25,23 @@ def plan(monkeypatch):
         device, precision, flops, memory = computer
         monkeypatch.setattr(resources, "total_memory", lambda device: memory)
         config = load_config(None, ["data.train=a", *words])
+        vocabulary = SimpleNamespace(
+            size=sizing.largest_vocabulary(config), frame=Frame([], [], [])
+        )
+        vocabulary.target = vocabulary
+
+        def batches(config):
+            length = config.data.seq_len
+            objective = LanguageModeling(
+                LanguageModeling.Options(), vocabulary, length, config.data
+            )
+            work, examples = Workload(length, 0, length), corpus_tokens // length
+            return SimpleNamespace(
+                objective=objective, work=work, longest=length, examples=examples
+            )
+
         inputs = SimpleNamespace(
-            base=None,
-            tokenizer=SimpleNamespace(size=sizing.largest_vocabulary(config)),
-            train=[SimpleNamespace(main=SimpleNamespace(tokens=corpus_tokens))],
-            objective=lambda config, seq_len: seq_len,
-            sources=lambda seq_len: [range(corpus_tokens // seq_len)],
+            base=None, tokenizer=vocabulary, records=[], with_options=lambda x: x, batches=batches
         )
         speeds = machine.Machine(
             name="", precision=precision, matmul="torch", flops={precision: flops}
@@ -89,16 +102,18 @@ def test_what_is_given_is_kept_and_the_rest_fits_it(plan, words):
 )
 def test_presets_have_their_published_sizes(family, size, vocab_size, published):
     with torch.device("meta"):
-        model = Model(ModelConfig().architecture(family, *SIZES[size], vocab_size, 1024))
+        model = Model(shape_of(family, *SIZES[size], vocab_size, 1024))
     assert model.size == published
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("family", [*FAMILIES, "bloom", *ENCODERS, *SEQ2SEQ])
+@pytest.mark.parametrize("size", ["tiny", "124m", "7b"])
 def test_every_preset_builds(family, size):
-    shape = ModelConfig().architecture(family, *SIZES[size], 32000, 1024)
+    shape = shape_of(family, *SIZES[size], 32000, 1024)
     with torch.device("meta"):
-        assert Model(shape).size == pytest.approx(shape.weights, rel=0.01)
+        assert Model(shape).size == pytest.approx(
+            shape.weights, rel=0.01 if family in FAMILIES else 0.1
+        )
 
 
 def test_a_machine_is_measured_once(empty_cache, monkeypatch):

@@ -5,7 +5,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import FAMILIES, assert_same_run, command, losses, succeed, train, train_words
+from pretrainer.objectives.config import OBJECTIVES
+
+from support import (
+    FAMILIES,
+    assert_same_run,
+    command,
+    corpus_for,
+    losses,
+    succeed,
+    train,
+    train_words,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else None
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="needs CUDA or MPS")]
@@ -21,6 +32,15 @@ def test_the_gpu_follows_the_cpu(family, precision, corpus):
     train(corpus, "gpu", *words, f"train.device={DEVICE}", f"train.precision={precision}")
     tolerance = 5e-3 if precision == "fp32" else 0.15
     assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=tolerance)
+
+
+@pytest.mark.parametrize("compiled", ["false", pytest.param("true", marks=cuda)])
+@pytest.mark.parametrize("name", OBJECTIVES.names())
+def test_every_objective_follows_the_cpu(name, compiled):
+    words = [*RUN, f"objective={name}", "model.dropout=0"]
+    train(corpus_for(name), "cpu", *words)
+    train(corpus_for(name), "gpu", *words, f"train.device={DEVICE}", f"train.compile={compiled}")
+    assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=2e-2)
 
 
 @cuda

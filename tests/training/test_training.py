@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 import pretrainer
 from pretrainer.hf.export import export_model
-from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.training import loop
@@ -52,7 +51,7 @@ def test_llama_follows_the_loss_curve_of_transformers(corpus, tokenizer):
         loss = model(rows, labels=rows).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        share = (step + 1) / 5 if step < 5 else (1 + math.cos(math.pi * (step - 5) / 20)) / 2
+        share = step / 5 if step < 5 else (1 + math.cos(math.pi * (step - 5) / 20)) / 2
         for group in optimizer.param_groups:
             group["lr"] = 0.003 * share
         optimizer.step()
@@ -168,8 +167,9 @@ def test_without_a_compiler_the_run_goes_on(corpus, monkeypatch):
     [
         *[[path.stem] for path in RECIPES.glob("*.yaml")],
         *[["demo", f"optim.schedule={name}"] for name in SCHEDULES.names()],
-        *[["demo", f"objective={name}"] for name in OBJECTIVES.names()],
-        ["demo", "tokenizer.kind=unigram"],
+        *[["demo", f"tokenizer.kind={kind}"] for kind in ("unigram", "bert", "char", "space")],
+        ["demo", "optim.name=adafactor"],
+        ["demo", "optim={name: adamw, correct_bias: false}"],
     ],
     ids=" ".join,
 )
@@ -221,7 +221,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
     parser.handle_data = texts.append
     parser.feed(Path("<i>run/report.html").read_text(encoding="utf-8"))
-    assert not {"script", "img", "b", "i", "link"} & set(tags) and tags.count("svg") == 4
+    assert not {"script", "img", "b", "i", "link"} & set(tags) and tags.count("svg") == 5
     assert "<script>" in "".join(texts) and "<b>a.txt" in texts
 
 

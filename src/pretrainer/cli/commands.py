@@ -7,6 +7,7 @@ from typing import Any
 
 from pretrainer import api
 from pretrainer.cli.allocator import keep_freed_memory
+from pretrainer.cli.examples import show_examples
 from pretrainer.core.console import printable
 from pretrainer.core.errors import UserError
 from pretrainer.core.overrides import parse_override
@@ -22,12 +23,18 @@ def _config(args: Namespace) -> list[Any]:
     return words if named else [None, *words]
 
 
-def _reading(args: Namespace) -> dict[str, Any]:
-    keys = dict(map(parse_override, args.words))
-    for key in keys:
-        if not key.startswith("data.") or key in ("data.train", "data.valid", "data.seq_len"):
+def _reading(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the keys that say how to read the data, and those of the objective."""
+    reading, objective = {}, {"name": args.objective} if args.objective else {}
+    for key, value in map(parse_override, args.words):
+        section, _, name = key.partition(".")
+        if key == "objective" or (section == "objective" and args.command == "eval"):
+            objective |= value if isinstance(value, dict) else {name or "name": value}
+        elif section == "data" and name not in ("", "train", "valid", "seq_len"):
+            reading[name] = value
+        else:
             raise UserError(f"{key}: this command takes only the data.* keys that say how to read.")
-    return {key.removeprefix("data."): value for key, value in keys.items()}
+    return reading, objective
 
 
 def _lines(values: dict[str, Any]) -> str:
@@ -46,50 +53,51 @@ def _prepare(args: Namespace) -> Outcome:
     return result, _lines({key: result[key] for key in ("records", "tokens", "skipped")})
 
 
-def _marked(pieces: list[dict[str, Any]]) -> str:
-    """Put `|` after a token whose prediction is scored and `·` after the others."""
-    colour = sys.stdout.isatty()
-    parts = []
-    for piece in pieces:
-        text = printable(piece["text"].replace("\\", "\\\\")).replace("\n", "\\n")
-        for mark in "|·⟦⟧":
-            text = text.replace(mark, f"\\{mark}")
-        mark = "|" if piece["scored"] else "·"
-        if colour:
-            mark = f"\x1b[{32 if piece['scored'] else 31}m{mark}\x1b[0m"
-        parts.append((f"⟦{text}⟧" if piece["special"] else text) + mark)
-    return "".join(parts)
-
-
 def _preview(args: Namespace) -> Outcome:
     if args.count < 1:
         raise UserError("--count: expected a number above 0.")
     result = api.preview(*_config(args), count=args.count)
-    blocks = [
-        "| marks a scored prediction of what follows, · an unscored one, ⟦ ⟧ a special token."
-    ]
-    for number, example in enumerate(result["examples"], 1):
-        scored = sum(label >= 0 for label in example["labels"])
-        blocks.append(
-            f"Example {number}, from {printable(example['source'])}: {len(example['inputs'])} "
-            f"tokens, {scored} scored\n{_marked(example['pieces'])}"
-        )
-    return result, "\n\n".join(blocks)
+    return result, show_examples(result["examples"])
 
 
 def _eval(args: Namespace) -> Outcome:
     keep_freed_memory()
-    options = {"seq_len": args.seq_len, "device": args.device, **_reading(args)}
-    result = api.evaluate(args.model, args.data, **options)
+    reading, objective = _reading(args)
+    options = {"seq_len": args.seq_len, "objective": objective, "device": args.device}
+    result = api.evaluate(args.model, args.data, **options, **reading)
     return result, _lines(result)
+
+
+def _for_terminal(text: str) -> str:
+    return printable(text) if sys.stdout.isatty() else text
 
 
 def _generate(args: Namespace) -> Outcome:
     given = {key: v for key in Decoding.model_fields if (v := getattr(args, key)) is not None}
     result = api.generate(args.model, args.prompts, device=args.device, **given)
     pairs = zip(args.prompts, result["texts"], strict=True)
-    text = "\n\n".join(prompt + continuation for prompt, continuation in pairs)
-    return result, printable(text) if sys.stdout.isatty() else text
+    texts = (prompt * result["continues"] + written for prompt, written in pairs)
+    return result, _for_terminal(("\n\n" if result["continues"] else "\n").join(texts))
+
+
+def _fill_mask(args: Namespace) -> Outcome:
+    result = api.fill_mask(args.model, args.texts, top_k=args.top_k, device=args.device)
+    lines = []
+    for text, masks in zip(result["texts"], result["masks"], strict=True):
+        lines.append(text)
+        lines += ["  " + ", ".join(f"{x['token']!r} {x['score']:.1%}" for x in xs) for xs in masks]
+    return result, _for_terminal("\n".join(lines))
+
+
+def _embed(args: Namespace) -> Outcome:
+    if bool(args.texts) == bool(args.lines):
+        raise UserError("Give either texts, or --lines FILE.")
+    from pretrainer.data.reader import every_line
+
+    options = {key: getattr(args, key) for key in ("pooling", "normalize", "out", "device")}
+    result = api.embed(args.model, args.texts or every_line(args.lines, "--lines"), **options)
+    rows = (" ".join(f"{number:.6g}" for number in row) for row in result.get("embeddings", ()))
+    return result, _lines(result) if args.out else "\n".join(rows)
 
 
 def _export(args: Namespace) -> Outcome:
@@ -98,8 +106,11 @@ def _export(args: Namespace) -> Outcome:
 
 
 def _tokenizer(args: Namespace) -> Outcome:
-    options = {"kind": args.kind, "vocab_size": args.vocab_size, **_reading(args)}
-    result = api.train_tokenizer(args.data, args.out, **options)
+    reading, objective = _reading(args)
+    options = {"kind": args.kind, "vocab_size": args.vocab_size, **reading}
+    result = api.train_tokenizer(
+        args.data, args.out, objective=objective.get("name", "lm"), **options
+    )
     return result, _lines(result)
 
 
@@ -109,6 +120,8 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "preview": _preview,
     "eval": _eval,
     "generate": _generate,
+    "fill-mask": _fill_mask,
+    "embed": _embed,
     "export": _export,
     "tokenizer": _tokenizer,
 }

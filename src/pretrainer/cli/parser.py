@@ -11,9 +11,11 @@ KEYS = """\
 main keys (docs/config.md has them all):
   data.train=PATH       a file, folder, glob, URL, hf://OWNER/NAME, or [a, b]
   out=FOLDER            the run's folder
+  objective=NAME        lm (default), mlm, bert, albert, bilm, t5, bart, gsg, mt, prefixlm,
+                        cls, cls_mlm
   train.minutes=N       the budget; or train.steps, train.tokens, train.epochs
   model.size=NAME       tiny, mini, small, 124m, 350m, 1b, 3b, 7b (default: fits the budget)
-  model.family=NAME     nanochat (default), llama, gpt2
+  model.family=NAME     llama, gpt2, bert, t5, bart, ... (default: fits the objective)
   model.path=MODEL      continue from this model
   tokenizer.path=NAME   use this tokenizer instead of training one
   data.valid=PATH       held-out text (default: a slice of data.train)
@@ -53,10 +55,11 @@ def _configured(group: Any, name: str, purpose: str) -> Parser:
     return parser
 
 
-def _reads_data(parser: Parser) -> None:
+def _reads_data(parser: Parser, objective: str) -> None:
     parser.add_argument(
         "--data", action="append", required=True, metavar="FILE", help="the text; may be repeated"
     )
+    parser.add_argument("--objective", metavar="NAME", help=objective)
     parser.add_argument(
         "words", nargs="*", metavar="data.KEY=VALUE", help="how to read it: data.encoding=big5, ..."
     )
@@ -68,7 +71,7 @@ def _uses_model(parser: Parser) -> None:
 
 
 def _add_generate(commands: Any) -> None:
-    parser = _command(commands, "generate", "continue a prompt; greedily, unless told to sample")
+    parser = _command(commands, "generate", "continue, translate or answer; greedily by default")
     _uses_model(parser)
     parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="several run as a batch")
     for flag, kind, purpose in (
@@ -81,6 +84,23 @@ def _add_generate(commands: Any) -> None:
         ("batch-size", int, "prompts at once (default: 16)"),
     ):
         parser.add_argument(f"--{flag}", type=kind, metavar="N", help=purpose)
+
+
+def _add_encoder_commands(commands: Any) -> None:
+    fill = _command(commands, "fill-mask", "guess the masked tokens of a text")
+    _uses_model(fill)
+    fill.add_argument("texts", nargs="+", metavar="TEXT", help="with [MASK] for each hidden token")
+    fill.add_argument("--top-k", type=int, default=5, metavar="N", help="guesses (default: 5)")
+
+    embed = _command(commands, "embed", "turn each text into a vector")
+    _uses_model(embed)
+    embed.add_argument("texts", nargs="*", metavar="TEXT")
+    embed.add_argument("--lines", metavar="FILE", help="take a text from each line of this file")
+    embed.add_argument("--out", metavar="FILE.npy", help="write the vectors here")
+    embed.add_argument(
+        "--pooling", choices=["auto", "mean", "first", "last", "max"], default="auto"
+    )
+    embed.add_argument("--normalize", action="store_true", help="give each vector the length 1")
 
 
 def build_parser() -> Parser:
@@ -96,12 +116,13 @@ def build_parser() -> Parser:
     preview = _configured(commands, "preview", "show examples as the model gets them")
     preview.add_argument("--count", type=int, default=3, metavar="N", help="examples (default: 3)")
 
-    score = _command(commands, "eval", "score a model on held-out text")
+    score = _command(commands, "eval", "score a model on held-out data")
     _uses_model(score)
-    _reads_data(score)
+    _reads_data(score, "default: the model's own; objective.KEY=VALUE sets its options")
     score.add_argument("--seq-len", type=int, metavar="N", help="default: as in training")
 
     _add_generate(commands)
+    _add_encoder_commands(commands)
 
     export = _command(commands, "export", "write a checkpoint as a model folder")
     export.add_argument("run", metavar="RUN", help=MODEL_HELP)
@@ -112,8 +133,9 @@ def build_parser() -> Parser:
     actions = tokenizer.add_subparsers(dest="action", metavar="ACTION", required=True)
     learn = _command(actions, "train", "train a tokenizer that transformers loads")
     learn.add_argument("out", metavar="OUT", help="a new or empty folder")
-    _reads_data(learn)
-    learn.add_argument("--kind", choices=["bpe", "wordpiece", "unigram"], default="bpe")
+    _reads_data(learn, "add the special tokens that it needs (default: lm)")
+    kinds = ["bpe", "wordpiece", "unigram", "bert", "char", "space"]
+    learn.add_argument("--kind", choices=kinds, default="bpe")
     learn.add_argument("--vocab-size", default="auto", metavar="N", help="default: fits the data")
     return parser
 

@@ -105,7 +105,8 @@ def _unknown_key(root: type[BaseModel], location: Sequence[int | str], prefix: s
     parent, siblings = _locate(root, location[:-1])
     parent = prefix + (f"{parent}." if parent else "")
     name = str(location[-1])
-    elsewhere = [prefix + key for key in all_keys(root) if key.rpartition(".")[2] == name]
+    found = [key for key in all_keys(root) if key.rpartition(".")[2] == name]
+    elsewhere = [prefix + x for x in found if x.count(".") == min(y.count(".") for y in found)]
     hint = suggest(name, siblings).replace("mean ", f"mean {parent}")
     if elsewhere:
         hint = f"Did you mean {' or '.join(elsewhere)}?"

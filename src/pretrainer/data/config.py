@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 from pretrainer.core.config import Auto, Count, Location, Section
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+# What an objective reads: whole documents, their sentences, or the rows of a table.
+Layout = Literal["documents", "sentences", "pairs", "labelled"]
 
 
 def _known_encoding(name: str) -> str:
@@ -32,12 +34,15 @@ def _one_character(text: str) -> str:
 
 
 class Reading(Section):
-    """How files become documents. Set under `data` for all files, or in one entry of a list."""
+    """How files become records. Set under `data` for all files, or in one entry of a list."""
 
     format: Format | Auto = "auto"
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "auto"
     documents: Literal["auto", "blank_line", "line", "file"] = "auto"
     text_field: str = "auto"
+    pair_field: str = "auto"
+    label_field: str = "auto"
+    header: bool | Auto = "auto"
     columns: tuple[str, ...] | None = None
     delimiter: Annotated[str, AfterValidator(_one_character)] = "auto"
     quoting: bool | Auto = "auto"

@@ -12,6 +12,11 @@ def _due(seen: int) -> float:
     return min(0.02 * seen, 60 * math.sqrt(seen))
 
 
+def is_due(seen: int, held: int, size: int) -> bool:
+    """Whether to hold out a record of `size` characters, which `seen` includes."""
+    return _due(seen) > held and size <= 2 * _due(seen)
+
+
 def _cut(text: str, tail: int) -> tuple[str, str]:
     at = len(text) - max(tail, 1)
     space = re.compile(r"\s\S").search(text, at, at + tail // 2)
@@ -32,7 +37,7 @@ def hold_out(documents: Iterable[str]) -> Iterator[tuple[str, str]]:
             yield previous
         seen += len(text)
         owed = _due(seen) - held
-        if owed > 0 and len(text) <= 2 * _due(seen):
+        if is_due(seen, held, len(text)):
             previous = "", text
         elif owed > LONG / 4 and len(text) > LONG:
             previous = _cut(text, int(owed))

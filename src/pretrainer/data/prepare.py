@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,23 +13,18 @@ import numpy as np
 
 from pretrainer.core.console import Progress, byte_size, notice, quantity
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import (
-    DamagedFile,
-    atomic_folder,
-    cache_folder,
-    locked,
-    read_record,
-    remove_partial,
-    value_digest,
-    write_record,
-)
-from pretrainer.data.holdout import hold_out
+from pretrainer.core.files import read_record, value_digest, write_record
+from pretrainer.data.cache import cached
+from pretrainer.data.config import Layout
+from pretrainer.data.layouts import Entry, entries, open_reader
 from pretrainer.data.locate import Located
-from pretrainer.data.reader import Reader
-from pretrainer.data.shards import TokenStore, TokenWriter
+from pretrainer.data.reader import FileReader
+from pretrainer.data.shards import TokenWriter
+from pretrainer.data.stored import Records, RecordsWriter
 from pretrainer.tokenization.tokenizer import PIECE_CHARS, Tokenizer
+from pretrainer.tokenization.words import CHINESE
 
-VERSION = 1
+VERSION = 2
 BATCH_CHARS = 2**20
 BATCH_PIECES = 2**13
 
@@ -37,8 +34,8 @@ class Prepared:
     """A tokenized corpus. `held_out` is empty unless a slice was asked for."""
 
     located: Located
-    main: TokenStore
-    held_out: TokenStore
+    main: Records
+    held_out: Records
     counts: dict[str, Any]
 
     def summary(self) -> dict[str, Any]:
@@ -85,6 +82,7 @@ class _Batch:
     """Pieces of documents on their way to one writer."""
 
     writer: TokenWriter
+    tokenizer: Tokenizer
     texts: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # in bytes
     closes: list[bool] = field(default_factory=list)  # whether each ends its document
@@ -92,39 +90,43 @@ class _Batch:
 
 
 def _batches(
-    parts: Iterable[tuple[str, str]], writers: list[TokenWriter], tokenizer: Tokenizer
+    records: Iterable[Entry], writers: list[RecordsWriter], tokenizer: Tokenizer
 ) -> Iterator[_Batch]:
-    filling = [_Batch(writer) for writer in writers]
-    for pair in parts:
-        for side, text in enumerate(pair):
-            if not text:
-                continue
-            for piece, spaces in tokenizer.pieces(text) if len(text) > PIECE_CHARS else [(text, 0)]:
-                batch = filling[side]
+    filling = [_Batch(writer.texts, tokenizer) for writer in writers]
+    filling += [_Batch(writer.pairs, tokenizer.target) for writer in writers]
+    for held_out, texts, pair, mark in records:
+        if mark is not None:
+            writers[held_out].mark(mark)
+        for number, text in enumerate(texts if pair is None else [*texts, pair]):
+            lane = held_out + 2 * (number == len(texts))
+            batch = filling[lane]
+            long = len(text) > PIECE_CHARS
+            for piece, spaces in batch.tokenizer.pieces(text) if long else [(text, 0)]:
                 if batch.characters >= BATCH_CHARS or len(batch.texts) >= BATCH_PIECES:
                     yield batch
-                    batch = filling[side] = _Batch(batch.writer)
+                    batch = filling[lane] = _Batch(batch.writer, batch.tokenizer)
                 batch.texts.append(piece)
                 batch.closes.append(False)
                 batch.sizes.append(len(piece.encode()) + spaces)
                 batch.characters += len(piece) + spaces
-            filling[side].closes[-1] = True
+            batch.closes[-1] = True
     yield from (batch for batch in filling if batch.texts)
 
 
-def _encoded(batches: Iterable[_Batch], tokenizer: Tokenizer) -> Iterator[tuple[_Batch, list[Any]]]:
+def _encoded(batches: Iterable[_Batch]) -> Iterator[tuple[_Batch, list[Any]]]:
     """Encode one batch on all cores while this thread reads the next and stores the last."""
     with ThreadPoolExecutor(1) as pool:
         running: tuple[_Batch, Future[list[Any]]] | None = None
         for batch in batches:
-            finished, running = running, (batch, pool.submit(tokenizer.encode_batch, batch.texts))
+            encoding = pool.submit(batch.tokenizer.encode_batch, batch.texts)
+            finished, running = running, (batch, encoding)
             if finished:
                 yield finished[0], finished[1].result()
         if running:
             yield running[0], running[1].result()
 
 
-def empty_corpus(located: Located, reader: Reader) -> UserError:
+def empty_corpus(located: Located, reader: FileReader) -> UserError:
     skipped = ", ".join(f"{count} {why}" for why, count in reader.tally.skipped.items())
     return UserError(
         f"{located.corpus.path} is empty: it has 0 records with text"
@@ -133,26 +135,27 @@ def empty_corpus(located: Located, reader: Reader) -> UserError:
     )
 
 
-def _tokenize(located: Located, tokenizer: Tokenizer, split: bool, folder: Path) -> None:
-    reader = Reader(located)
-    unknown = characters = 0
-    with (
-        TokenWriter(folder / "main", tokenizer.size) as main,
-        TokenWriter(folder / "held_out", tokenizer.size) as held_out,
-        Progress("Tokenizing", located.size) as progress,
-    ):
-        parts = hold_out(reader) if split else ((text, "") for text in reader)
-        for batch, encodings in _encoded(_batches(parts, [main, held_out], tokenizer), tokenizer):
+def _tokenize(
+    located: Located, tokenizer: Tokenizer, layout: Layout, split: bool, folder: Path
+) -> None:
+    reader, labels = open_reader(located, layout), dict[str, str]()
+    unknown, characters, chinese = 0, 0, False
+    with ExitStack() as files, Progress("Tokenizing", located.size) as progress:
+        main, held_out = (RecordsWriter(folder / x, tokenizer, files) for x in ("main", "held_out"))
+        records = entries(reader, layout, tokenizer, split, labels)
+        for batch, encodings in _encoded(_batches(records, [main, held_out], tokenizer)):
             rows = [encoding.ids for encoding in encodings]
             sizes = np.array([list(map(len, rows)), batch.sizes]).T
             ids = np.fromiter(chain.from_iterable(rows), np.uint32, sizes[:, 0].sum())
             batch.writer.append(ids, sizes, np.array(batch.closes))
             characters += batch.characters
-            if tokenizer.unknown_id is not None:
-                unknown += int((ids == tokenizer.unknown_id).sum())
-            progress.update(reader.position, f"{quantity(main.tokens)} tokens")
-    if not main.tokens:
+            chinese = chinese or any(not x.isascii() and CHINESE.search(x) for x in batch.texts)
+            if batch.tokenizer.unknown_id is not None:
+                unknown += int((ids == batch.tokenizer.unknown_id).sum())
+            progress.update(reader.position, f"{quantity(main.texts.tokens)} tokens")
+    if not main.texts.tokens:
         raise empty_corpus(located, reader)
+    located.require_unchanged()
     counts = {
         "records": reader.records,
         "characters": characters,
@@ -162,28 +165,38 @@ def _tokenize(located: Located, tokenizer: Tokenizer, split: bool, folder: Path)
         "remarks": reader.tally.remarks,
     }
     content = {"main": main.describe(), "held_out": held_out.describe(), "counts": counts}
-    write_record(folder / "manifest.json", "tokens", VERSION, content)
+    write_record(
+        folder / "manifest.json",
+        "tokens",
+        VERSION,
+        content | {"labels": labels, "chinese": chinese},
+    )
 
 
 def _open(located: Located, folder: Path) -> Prepared:
     manifest = read_record(folder / "manifest.json", "tokens", VERSION)
-    main, held_out = (TokenStore(folder / name, manifest[name]) for name in ("main", "held_out"))
+    main, held_out = (
+        Records(
+            folder / name,
+            manifest[name],
+            located.corpus.path,
+            manifest["labels"],
+            manifest["chinese"],
+        )
+        for name in ("main", "held_out")
+    )
     return Prepared(located, main, held_out, manifest["counts"])
 
 
-def prepare_corpus(located: Located, tokenizer: Tokenizer, *, split: bool) -> Prepared:
+def prepare_corpus(
+    located: Located, tokenizer: Tokenizer, layout: Layout = "documents", *, split: bool
+) -> Prepared:
     """Return the corpus as tokens, from the cache if it is there. `split` holds a slice out."""
-    cache = cache_folder("tokens")
-    key = value_digest(VERSION, located.digest, tokenizer.fingerprint, split)
-    busy = f"Waiting for another process that is preparing {located.corpus.path}."
-    with locked(cache / f"{key}.lock", busy, wait=True):
-        if (cache / key).exists():
-            try:
-                return _open(located, cache / key)
-            except DamagedFile as damage:
-                notice(f"{damage} Preparing the data again.")
-        remove_partial(cache, key)
-        with atomic_folder(cache / key) as folder:
-            _tokenize(located, tokenizer, split, folder)
-            located.require_unchanged()
-        return _open(located, cache / key)
+    fingerprints = tokenizer.fingerprint, tokenizer.target.fingerprint
+    return cached(
+        "tokens",
+        value_digest(VERSION, located.digest, fingerprints, layout, split),
+        f"preparing {located.corpus.path}",
+        partial(_tokenize, located, tokenizer, layout, split),
+        partial(_open, located),
+    )

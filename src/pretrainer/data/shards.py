@@ -70,7 +70,7 @@ class TokenWriter:
         }
 
 
-def _mapped(path: Path, dtype: str, count: int) -> np.ndarray:
+def mapped(path: Path, dtype: str, count: int) -> np.ndarray:
     if not path.is_file() or path.stat().st_size != count * np.dtype(dtype).itemsize:
         raise DamagedFile(f"{path} is missing or has the wrong size.")
     return np.asarray(np.memmap(path, dtype, mode="r"))
@@ -84,10 +84,10 @@ class TokenStore:
         self.bytes: int = description["bytes"]
         self.fingerprint: str = description["fingerprint"]
         self._shard_tokens: int = description["shard_tokens"]
-        index = _mapped(folder / INDEX, "<i8", 2 * (description["documents"] + 1))
+        index = mapped(folder / INDEX, "<i8", 2 * (description["documents"] + 1))
         self.offsets = index[::2]  # document i is tokens offsets[i] to offsets[i + 1]
         self._shards = [
-            _mapped(
+            mapped(
                 folder / _shard_name(number),
                 description["dtype"],
                 min(self._shard_tokens, self.tokens - start),

@@ -3,24 +3,24 @@
 import heapq
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
+from pretrainer.core.config import chosen
 from pretrainer.core.console import Progress, byte_size, notice
-from pretrainer.core.files import (
-    DamagedFile,
-    atomic_folder,
-    cache_folder,
-    locked,
-    remove_partial,
-    value_digest,
-)
+from pretrainer.core.files import value_digest
+from pretrainer.data.cache import cached
+from pretrainer.data.config import Layout
+from pretrainer.data.layouts import open_reader
 from pretrainer.data.locate import Located
 from pretrainer.data.prepare import VERSION, empty_corpus
 from pretrainer.data.reader import Reader
-from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.config import Kind, TokenizerConfig
+from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 
+BOTH_SIDES = (0, 1)  # the texts of a table's row
 SAMPLE_BYTES = 2**25  # the trainers need some 100 bytes of memory per byte of distinct words
 PASSAGE = 2**13  # characters
 LARGEST_AUTO = 2**15
@@ -31,11 +31,11 @@ def auto_vocab_size(text_bytes: float) -> int:
     return min(LARGEST_AUTO, 2 ** max(9, round(math.log2(3 * math.sqrt(max(text_bytes, 1))))))
 
 
-def _passages(reader: Reader) -> Iterator[list[str]]:
+def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
     """Cut long documents and gather short ones, so that sampling is by the amount of text."""
     passage: list[str] = []
     size = 0
-    for text in reader:
+    for text in texts:
         start = 0
         while start < len(text):
             stop = start + PASSAGE
@@ -49,16 +49,21 @@ def _passages(reader: Reader) -> Iterator[list[str]]:
     yield passage
 
 
-def _sample(corpora: Sequence[Located]) -> tuple[list[str], int]:
+def _sample(
+    corpora: Sequence[Located], layout: Layout, sides: Sequence[int]
+) -> tuple[list[str], int]:
     """Read everything once, in bounded memory. Return a sample, and the bytes of all the text."""
     weights = [located.corpus.weight or located.size + 1 for located in corpora]
     texts, total = [], 0
     for located, weight in zip(corpora, weights, strict=True):
-        reader, lots = Reader(located), random.Random(0)
+        reader, lots = open_reader(located, layout), random.Random(0)
+        read = (
+            reader if isinstance(reader, Reader) else (str(row[n]) for row in reader for n in sides)
+        )
         kept: list[tuple[float, int, list[str]]] = []
         room = SAMPLE_BYTES * weight / sum(weights)
         with Progress("Reading", located.size) as progress:
-            for passage in _passages(reader):
+            for passage in _passages(read):
                 size = sum(len(text.encode()) for text in passage)
                 heapq.heappush(kept, (lots.random(), size, passage))
                 total, room = total + size, room - size
@@ -76,29 +81,31 @@ def learn_tokenizer(
     config: TokenizerConfig,
     roles: Sequence[str] = (),
     largest_auto: int = LARGEST_AUTO,
+    layout: Layout = "documents",
+    sides: Sequence[int] = BOTH_SIDES,
 ) -> Tokenizer:
     """Train the tokenizer that `config` describes, with a special token for each of `roles`."""
-    cache = cache_folder("tokenizers")
-    sources = [(located.digest, located.corpus.weight) for located in corpora]
+    kind: Kind = "bpe" if config.kind == "auto" else config.kind
+    lowercase = chosen(config.lowercase, True)
+    if kind == "virtual":
+        return virtual()
     wanted = f"auto-{largest_auto}" if config.vocab_size == "auto" else config.vocab_size
-    key = value_digest(VERSION, sources, config.kind, wanted, sorted({"eos", *roles}))
-    busy = "Waiting for another process that is training this tokenizer."
-    with locked(cache / f"{key}.lock", busy, wait=True):
-        if (cache / key).exists():
-            try:
-                return Tokenizer.read(cache / key)
-            except DamagedFile as damage:
-                notice(f"{damage} Training it again.")
-        remove_partial(cache, key)
-        texts, total = _sample(corpora)
+
+    def build(folder: Path) -> None:
+        texts, total = _sample(corpora, layout, sides)
         size = wanted if isinstance(wanted, int) else min(auto_vocab_size(total), largest_auto)
+        if kind == "char" and config.vocab_size == "auto":
+            size = LARGEST_AUTO  # a character that is left out is lost
         sampled = byte_size(sum(len(text.encode()) for text in texts))
-        notice(f"Training a {config.kind} tokenizer of {size:,} tokens on {sampled} of text")
-        tokenizer = train_tokenizer(texts, config.kind, size, sorted(roles))
+        notice(f"Training a {kind} tokenizer of {size:,} tokens on {sampled} of text")
+        tokenizer = train_tokenizer(texts, kind, size, sorted(roles), lowercase)
         if tokenizer.size < size:
             notice(f"  The text is enough for only {tokenizer.size:,} tokens.")
         for located in corpora:
             located.require_unchanged()
-        with atomic_folder(cache / key) as folder:
-            tokenizer.save(folder)
-        return tokenizer
+        tokenizer.save(folder)
+
+    sources = [(located.digest, located.corpus.weight) for located in corpora]
+    columns = [layout, list(sides)] if layout in ("pairs", "labelled") else None
+    key = value_digest(VERSION, sources, kind, lowercase, wanted, sorted({"eos", *roles}), columns)
+    return cached("tokenizers", key, "training this tokenizer", build, Tokenizer.read)

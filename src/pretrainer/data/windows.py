@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pretrainer.data.pieces import Pieces
 from pretrainer.data.shards import TokenStore
 
 
@@ -60,20 +61,22 @@ class PackedWindows:
 
 
 class DocumentWindows:
-    """Each document after `start_id`, in consecutive windows of up to `length` targets."""
+    """Each document after `start_id`, and before any `end_id`, in windows of `length` targets."""
 
-    def __init__(self, store: TokenStore, length: int, start_id: int) -> None:
-        self.store, self.length, self.start_id = store, length, start_id
-        self._before = np.concatenate([[0], np.cumsum(-(-np.diff(store.offsets) // length))])
+    def __init__(
+        self, store: TokenStore, length: int, start_id: int, end_id: int | None = None
+    ) -> None:
+        self.store, self.length, self.start_id, self.end_id = store, length, start_id, end_id
+        self._pieces = Pieces(store, length, extra=end_id is not None)
 
     def __len__(self) -> int:
-        return int(self._before[-1])
+        return len(self._pieces)
 
     def __getitem__(self, index: int) -> Window:
-        document = int(np.searchsorted(self._before, index, side="right")) - 1
-        first, end = (int(offset) for offset in self.store.offsets[document : document + 2])
-        start = first + (index - int(self._before[document])) * self.length
-        tokens = self.store.read(max(start - 1, first), min(start + self.length, end))
+        start, stop, first, _ = self._pieces.span(index)
+        tokens = self.store.read(max(start - 1, first), stop)
         if start == first:
             tokens = np.concatenate([[self.start_id], tokens])
+        if self.end_id is not None and stop - start < self.length:
+            tokens = np.append(tokens, self.end_id)
         return Window(tokens, (np.arange(len(tokens)) == 0) & (start == first))

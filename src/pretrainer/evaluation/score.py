@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pretrainer.core.console import Progress
-from pretrainer.data.shards import TokenStore
+from pretrainer.data.stored import Records
 from pretrainer.models.model import Model
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.device import to_device
@@ -18,17 +18,17 @@ from pretrainer.parallel.device import to_device
 def score(
     model: Model,
     objective: Objective,
-    stores: Sequence[TokenStore],
+    records: Sequence[Records],
     batch_size: int,
     most_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Score every example once or, given `most_tokens`, a fixed and evenly spaced part of them.
 
-    `progress` counts from 0 to 1.
+    Each example has the same noise every time. `progress` counts from 0 to 1.
     """
-    sources = [objective.held_out_source(store) for store in stores]
-    available = sum(store.tokens for store in stores)
+    sources = [objective.held_out_source(part) for part in records]
+    available = sum(part.tokens for part in records)
     stride = -(-available // most_tokens) if most_tokens else 1
     picks = [(source, index) for source in sources for index in range(0, len(source), stride)]
     sums: dict[str, Any] = {}
@@ -45,4 +45,4 @@ def score(
                 sums[name] = sums.get(name, 0.0) + value.item()
             if progress:
                 progress.update(start / len(picks))
-    return objective.metrics(sums, counts, stores) | {"tokens": counts["tokens"]}
+    return objective.metrics(sums, counts, records) | {"tokens": counts["tokens"]}

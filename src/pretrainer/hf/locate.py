@@ -5,17 +5,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import safetensors
+
 from pretrainer.checkpoint import store
-from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_record, user_path
+from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.files import DamagedFile, file_digest, read_record, user_path
 from pretrainer.core.hub import fetch_folder
-from pretrainer.hf.families import from_hf_config
+from pretrainer.hf.configs import from_hf_config
 from pretrainer.nn.config import Architecture
 from pretrainer.tokenization.load import HUB_FILES, has_tokenizer, load_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 STAMP = "pretrainer.json"  # in an exported folder: how the model was trained
 STAMP_VERSION = 1
+ARCHITECTURE_VERSION = 1  # of the config.json of a model that `transformers` has no class for
+INDEX = "model.safetensors.index.json"
 LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it was trained at
 
 
@@ -26,7 +30,7 @@ class Saved:
     name: str
     folder: Path
     shape: Architecture
-    is_checkpoint: bool
+    hf_config: dict[str, Any] | None  # None if the weights have our names
     checked: bool  # whether it is known to give the logits of `transformers`
     training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
 
@@ -35,11 +39,19 @@ class Saved:
         return self.training.get("seq_len") or min(self.shape.max_positions, LONGEST_DEFAULT)
 
     def tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
-        if self.is_checkpoint:
+        if store.is_checkpoint(self.folder):
             return Tokenizer.read(self.folder / store.TOKENIZER)
         if not has_tokenizer(self.folder):
             return None
-        return load_tokenizer(str(self.folder), trust_remote_code)
+        tokenizer = load_tokenizer(str(self.folder), trust_remote_code)
+        start = (self.hf_config or {}).get("decoder_start_token_id")
+        if (
+            self.shape.decoder_layers
+            and start is not None
+            and [start] != tokenizer.decoder_opening[:1]
+        ):
+            return tokenizer.with_settings(decoder_start_token=tokenizer.token(start))
+        return tokenizer
 
     def own_tokenizer(self) -> Tokenizer:
         tokenizer = self.tokenizer()
@@ -90,22 +102,48 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def weight_files(folder: Path, name: str) -> list[Path]:
+    if (folder / store.WEIGHTS).exists():
+        return [folder / store.WEIGHTS]
+    if (folder / INDEX).exists():
+        names = read_json(folder / INDEX).get("weight_map", {}).values()
+        return [folder / name for name in sorted(set(names))]
+    raise UserError(
+        f"{name} has no model.safetensors. Pickled weights (.bin, .pt) are never loaded; "
+        "use a copy of the model in safetensors."
+    )
+
+
+def _weight_names(folder: Path, name: str) -> list[str]:
+    names = []
+    for path in weight_files(folder, name):
+        try:
+            names += safetensors.safe_open(path, "numpy").keys()
+        except (safetensors.SafetensorError, OSError) as error:
+            raise DamagedFile(
+                f"{path} is missing or damaged ({first_line(error)}). Fetch it again."
+            ) from None
+    return names
+
+
 def find_model(name: str) -> Saved:
     folder = fetch_folder(resolve_run(name), [*HUB_FILES, "model*.safetensors"])
     if store.is_checkpoint(folder):
         run = read_record(folder / store.RUN, "run", store.VERSION)
         state = read_record(folder / store.STATE, "state", store.VERSION)
         training = describe_training(run["config"], state["step"], state["tokens"])
-        return Saved(name, folder, Architecture.parse(run["architecture"]), True, True, training)
+        return Saved(name, folder, Architecture.parse(run["architecture"]), None, True, training)
     config = folder / "config.json"
     if not config.is_file():
         raise UserError(f"{name} has no config.json. Name a run, a checkpoint or a model folder.")
-    shape = from_hf_config(read_json(config), str(config))
-    if not (folder / STAMP).exists():
-        return Saved(name, folder, shape, False, False)
-    stamp = read_record(folder / STAMP, "model", STAMP_VERSION)
-    unedited = stamp["config_sha256"] == file_digest(config)
-    return Saved(name, folder, shape, False, unedited, stamp["training"])
+    stamp = read_record(folder / STAMP, "model", STAMP_VERSION) if (folder / STAMP).exists() else {}
+    content, training = read_json(config), stamp.get("training", {})
+    if content.get("format") == "pretrainer-architecture":
+        fields = read_record(config, "architecture", ARCHITECTURE_VERSION).get("architecture", {})
+        return Saved(name, folder, Architecture.parse(fields, f"{config}: "), None, True, training)
+    shape = from_hf_config(content, _weight_names(folder, name), str(config))
+    unedited = stamp.get("config_sha256") == file_digest(config)
+    return Saved(name, folder, shape, content, unedited, training)
 
 
 def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[str, Any]:

@@ -6,49 +6,85 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pretrainer.core.errors import PretrainerError
+from pretrainer.hf.configs import class_name
+from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.weights import OLD_NAMES
-from pretrainer.models.model import Model
+from pretrainer.models.model import Model, rows_of
+from pretrainer.nn.config import Architecture
 
 PROBE_LENGTH = 64
 TOLERANCE = 1e-3  # of the largest logit; rounding alone stays a hundred times below
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
+    """We have accounted for every weight, so their report of another head's is only noise."""
     from transformers.utils import logging
 
-    shown = logging.is_progress_bar_enabled()
+    shown, level = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
+    logging.set_verbosity_error()
     try:
         yield
     finally:
+        logging.set_verbosity(level)
         if shown:
             logging.enable_progress_bar()
+
+
+def _probe(shape: Architecture, pad: int | None) -> dict[str, Tensor]:
+    """Two rows of random tokens, of which the second is padded."""
+    length = PROBE_LENGTH + shape.local_distance * bool(shape.local_layers)
+    size, generator = (2, min(length, shape.max_positions)), torch.Generator().manual_seed(0)
+    inputs, written = torch.randint(shape.vocab_size, (2, *size), generator=generator)
+    if pad is not None:
+        inputs[inputs == pad] = (pad + 1) % shape.vocab_size  # RoBERTa gives it no position
+    batch = {"inputs": inputs, "inputs.lengths": torch.tensor([size[1], size[1] // 2 + 1])}
+    if shape.segments > 1:
+        batch["segments"] = (torch.arange(size[1]) > size[1] // 3).long().expand(size)
+    return batch | ({"decoder_inputs": written} if shape.decoder_layers else {})
+
+
+def _outputs(model: Model, folder: Path, head: Any) -> tuple[Tensor, Tensor]:
+    """Return our logits of `head` and theirs; without a head, the hidden states."""
+    import transformers
+
+    shape = model.shape
+    name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
+    theirs = getattr(transformers, name).from_pretrained(
+        folder, dtype=torch.float32, use_safetensors=True, key_mapping=OLD_NAMES
+    )
+    batch = _probe(shape, getattr(theirs.config, "pad_token_id", None))
+    real: Any = rows_of(batch).real
+    names = {
+        "inputs": "input_ids",
+        "segments": "token_type_ids",
+        "decoder_inputs": "decoder_input_ids",
+    }
+    given = {names[key]: batch[key] for key in batch.keys() & names.keys()}
+    outputs = theirs.eval()(**given, attention_mask=real.long(), return_dict=True)
+    batch = {key: tensor.to(model.device) for key, tensor in batch.items()}
+    ours = (model(batch, scored=False)[head] if head else model.encode(rows_of(batch))).cpu()
+    expected = outputs[1 if head == "sp" else 0]
+    return (ours[real], expected[real]) if ours.ndim == 3 else (ours, expected)
 
 
 @torch.no_grad()
 def check_logits(model: Model, folder: Path, name: str) -> float:
     """Load `folder` in plain `transformers`, and return the largest difference from `model`."""
-    from transformers import AutoModelForCausalLM
-
-    with _without_progress_bars():
-        theirs: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            key_mapping=OLD_NAMES,
-        )
-    size = (2, min(PROBE_LENGTH, model.shape.max_positions))
-    tokens = torch.randint(model.shape.vocab_size, size, generator=torch.Generator().manual_seed(0))
-    expected = theirs.eval()(tokens, attention_mask=torch.ones_like(tokens)).logits
-    with model.evaluating():
-        difference = (model(tokens.to(model.device)).cpu() - expected).abs().max().item()
-    if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
-        raise PretrainerError(
-            f"The logits of {name} differ by {difference:.3g} between Pretrainer and transformers. "
-            "Its weights are not finite, or its config has an option that is not supported."
-        )
-    return difference
+    largest = 0.0
+    for head in model.shape.targets or [None]:
+        with _quietly(), model.evaluating():
+            ours, expected = _outputs(model, folder, head)
+        difference = (ours - expected).abs().max().item()
+        if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
+            raise PretrainerError(
+                f"The logits of {name} differ by {difference:.3g} between Pretrainer and "
+                "transformers. Its weights are not finite, or its config has an option that is "
+                "not supported."
+            )
+        largest = max(largest, difference)
+    return largest

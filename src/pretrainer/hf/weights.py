@@ -2,63 +2,120 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.hf.families import HF_FAMILIES
+from pretrainer.hf.families.table import Storage
 from pretrainer.models.model import Model
+from pretrainer.nn.positions import sinusoids
 
 OLD_NAMES = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}
 
 
-def _links(model: Model) -> Iterator[tuple[str, list[Tensor], bool]]:
-    """Yield their name, our tensors that it joins, and whether it is transposed."""
-    family, left = HF_FAMILIES[model.shape.family], model.weights()
-    for theirs, ours in family.modules.items():
-        for layer in range(model.shape.layers if "{}" in theirs else 1):
-            for kind in ("weight", "bias"):
-                modules = [ours] if isinstance(ours, str) else ours
-                names = [f"{module.format(layer)}.{kind}" for module in modules]
-                if names[0] in left:
-                    parts = [left.pop(name) for name in names]
-                    flipped = family.transposed and "{}" in theirs and parts[0].ndim == 2
-                    yield f"{theirs.format(layer)}.{kind}", parts, flipped
-    if left:
-        raise PretrainerError(
-            f"{family.class_name} has no place for the weight {next(iter(left))}."
-        )
+@dataclass(frozen=True)
+class _Link:
+    """One of their weights, and the tensors of ours that it holds."""
 
+    name: str
+    parts: list[Tensor]
+    storage: Storage | None
+    heads: int
+    offset: int
 
-def to_hf_weights(model: Model) -> dict[str, Tensor]:
-    weights = {}
-    for name, parts, flipped in _links(model):
+    def theirs(self, parts: list[Tensor]) -> Tensor:
+        if self.storage == "by_head":
+            return torch.stack([x.unflatten(0, (self.heads, -1)) for x in parts], 1).flatten(0, 2)
+        if self.storage == "offset":
+            parts = [parts[0].new_zeros(self.offset, parts[0].shape[1]), *parts]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-        weights[name] = joined.T if flipped else joined
+        if self.storage == "transposed":
+            return joined.T
+        return joined[None] if self.storage == "row" else joined
+
+    def load(self, tensor: Tensor) -> None:
+        if self.storage == "by_head":
+            tensor = tensor.unflatten(0, (self.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+        elif self.storage == "transposed":
+            tensor = tensor.T
+        elif self.storage:
+            tensor = tensor[0] if self.storage == "row" else tensor[self.offset :]
+        for part, piece in zip(self.parts, tensor.split(list(map(len, self.parts))), strict=True):
+            part.copy_(piece)
+
+
+def _links(model: Model, config: Mapping[str, Any]) -> Iterator[_Link]:
+    shape, left = model.shape, model.weights()
+    family = HF_FAMILIES[shape.family]
+    tables = [family.modules, *(family.heads[head].modules for head in shape.targets)]
+    for theirs, ours in (pair for table in tables for pair in table.items()):
+        for layer in range(max(shape.layers, shape.decoder_layers) if "{}" in theirs else 1):
+            for kind in (".weight", ".bias", ""):
+                modules = [ours] if isinstance(ours, str) else ours
+                names = [module.format(layer) + kind for module in modules]
+                if names[0] in left:
+                    name = theirs.format(layer) + kind
+                    ways = (way for x, way in family.storage.items() if re.search(x, name))
+                    parts = [left.pop(own) for own in names]
+                    yield _Link(name, parts, next(ways, None), shape.heads, family.offset(config))
+    if left:
+        raise PretrainerError(f"{shape.family} has no place for the weight {next(iter(left))}.")
+
+
+def to_hf_weights(model: Model, config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
+    shape = model.shape
+    weights = {link.name: link.theirs(link.parts).to(dtype) for link in _links(model, config)}
+    for name, twin in HF_FAMILIES[shape.family].twins.items():
+        if name in weights and name.endswith("bias"):  # only a tied head finds one by the other
+            weights[twin] = weights.pop(name) if shape.tie_embeddings else weights[name].clone()
+    if "sinusoidal" in shape.positions:  # their class expects to load this table; it stays exact
+        for stack in ("encoder", "decoder"):
+            table = sinusoids(shape, torch.arange(shape.max_positions))
+            weights[f"model.{stack}.embed_positions.weight"] = table
     return weights
 
 
-def _their_names(model: Model, stored: Mapping[str, Tensor]) -> dict[str, str]:
+def _their_names(model: Model, stored: Mapping[str, Tensor], expected: set[str]) -> dict[str, str]:
     """Map today's name of each stored weight to the name it is stored under."""
     family = HF_FAMILIES[model.shape.family]
+    outside = tuple(x.partition(".")[0] for head in family.heads.values() for x in head.modules)
+    bare = not any(key.startswith(family.base_prefix) for key in stored)
     names = {}
     for key in stored:
-        name = key
+        name = family.base_prefix + key if bare and not key.startswith(outside) else key
         for old, new in OLD_NAMES.items():
             name = re.sub(old, new, name)
-        if not name.startswith((family.base_prefix, "lm_head.")):
-            name = family.base_prefix + name
-        if not re.search(family.derived, name):
-            names[name] = key
-    return names
+        names[name] = key
+    for name, twin in family.twins.items():
+        if twin in names and name in expected:
+            names.setdefault(name, names.pop(twin))
+    return {x: key for x, key in names.items() if x in expected or not re.search(family.unused, x)}
 
 
-def load_hf_weights(model: Model, stored: Mapping[str, Tensor], place: str) -> None:
-    names = _their_names(model, stored)
-    links = list(_links(model))
-    head = names.pop("lm_head.weight", None) if model.shape.tie_embeddings else None
-    expected = {name for name, _, _ in links}
+def _tied_head(model: Model, names: dict[str, str]) -> str | None:
+    """Take out the copy of the embeddings that a checkpoint may hold under its head's name."""
+    heads = HF_FAMILIES[model.shape.family].heads
+    for head in ("lm", "mlm") if model.shape.tie_embeddings else ():
+        for theirs, ours in heads[head].modules.items() if head in heads else ():  # type: ignore[index]
+            if ours in (f"heads.{head}", f"heads.{head}.weight"):
+                return names.pop(theirs.removesuffix(".weight") + ".weight", None)
+    return None
+
+
+def load_hf_weights(
+    model: Model, stored: Mapping[str, Tensor], config: Mapping[str, Any], place: str
+) -> None:
+    links = list(_links(model, config))
+    names = _their_names(model, stored, {link.name for link in links})
+    head = _tied_head(model, names)
+    for link in [link for link in links if link.storage == "row" and link.name not in names]:
+        link.parts[0].zero_()  # their class does the same
+        links.remove(link)
+    expected = {link.name for link in links}
     missing, extra = expected - names.keys(), {names[name] for name in names.keys() - expected}
     if missing or extra:
         faults = [
@@ -67,21 +124,18 @@ def load_hf_weights(model: Model, stored: Mapping[str, Tensor], place: str) -> N
             if found
         ]
         raise UserError(
-            f"{place} does not match its config.json: {'; '.join(faults)}. "
-            "Use the config and the weights of one and the same model."
+            f"{place} does not match its config.json: {'; '.join(faults)}. Use the config and the "
+            "weights of one and the same model, with a head that Pretrainer has."
         )
-    for name, parts, flipped in links:
-        tensor = stored[names[name]]
-        wanted = (sum(len(part) for part in parts), *parts[0].shape[1:])
-        wanted = wanted[::-1] if flipped else wanted
+    for link in links:
+        tensor = stored[names[link.name]]
+        wanted = tuple(link.theirs([part.to("meta") for part in link.parts]).shape)
         if tensor.shape != wanted or not tensor.is_floating_point():
             raise UserError(
-                f"{place}: {name} is {tensor.dtype} of shape {tuple(tensor.shape)}, but "
+                f"{place}: {link.name} is {tensor.dtype} of shape {tuple(tensor.shape)}, but "
                 f"config.json implies floats of shape {wanted}. Use the config of these weights."
             )
-        pieces = (tensor.T if flipped else tensor).split([len(part) for part in parts])
-        for part, piece in zip(parts, pieces, strict=True):
-            part.copy_(piece)
+        link.load(tensor)
     if head and not torch.equal(stored[head].float(), model.embedding.tokens.weight.cpu()):
         raise UserError(
             f"{place}: config.json ties {head} to the embeddings, but they differ. "

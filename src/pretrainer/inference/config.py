@@ -1,10 +1,11 @@
-"""How text is generated."""
+"""How text is generated, filled in and embedded."""
 
 from typing import Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from pretrainer.core.config import Count, Section, Whole
+from pretrainer.core.config import Auto, Count, Section, Whole
+from pretrainer.nn.config import Pooling
 
 
 class Decoding(Section):
@@ -27,3 +28,12 @@ class Decoding(Section):
         if self.samples and self.beams > 1:
             raise ValueError("beams do not sample. Remove beams, or temperature, top-k and top-p.")
         return self
+
+
+class Filling(Section):
+    top_k: Count = 5
+
+
+class Embedding(Section):
+    pooling: Pooling | Auto = "auto"
+    normalize: bool = False

@@ -7,16 +7,33 @@ from torch import Tensor
 
 from pretrainer.models.model import Model
 from pretrainer.nn.cache import LayerCache
+from pretrainer.nn.heads import pool
+from pretrainer.nn.rows import Rows
+
+Prompts = Sequence[Sequence[int]]
+
+
+def padded(rows: Prompts, device: torch.device) -> Rows:
+    lengths = [len(row) for row in rows]
+    tokens = [[*row, *[0] * (max(lengths) - len(row))] for row in rows]
+    return Rows(torch.tensor(tokens, device=device), torch.tensor(lengths, device=device))
 
 
 class Decoder:
     """Holds left-padded rows, and in `logits` the prediction for each row's next token.
 
-    When the model's context is full, it starts again from the newer half of each row.
+    When the model's context is full, it starts again from the newer half of each row. If the model
+    `answers`, what it writes is a second segment. Given `sources`, the prompts open its decoder.
     """
 
     def __init__(
-        self, model: Model, prompts: Sequence[Sequence[int]], vocab_size: int, new_tokens: int
+        self,
+        model: Model,
+        prompts: Prompts,
+        vocab_size: int,
+        new_tokens: int,
+        answers: bool = False,
+        sources: Prompts = (),
     ) -> None:
         self._model, self._vocab_size, self._new_tokens = model, vocab_size, new_tokens
         width, device = max(map(len, prompts)), model.device
@@ -24,29 +41,58 @@ class Decoder:
         rows = [[0] * pad + list(prompt) for pad, prompt in zip(padding, prompts, strict=True)]
         self._tokens = torch.tensor(rows, device=device)
         self._real = torch.arange(width, device=device) >= torch.tensor(padding).to(device)[:, None]
+        self._answers, self._written = answers, 0
+        self._source = self._encoded(sources) if sources else None
         self._restart(model.shape.max_positions)
+
+    def _encoded(self, sources: Prompts) -> tuple[Rows, Tensor]:
+        """Beams repeat their source, which is read once."""
+        distinct = list(dict.fromkeys(map(tuple, sources)))
+        memory = self._model.encode(padded(distinct, self._model.device))
+        copies = [distinct.index(tuple(source)) for source in sources]
+        return padded(sources, self._model.device), memory[copies]
 
     def _restart(self, keep: int) -> None:
         self._tokens, self._real = self._tokens[:, -keep:], self._real[:, -keep:]
         shape, length = self._model.shape, self._tokens.shape[1]
         capacity = min(length + self._new_tokens, shape.max_positions)
-        self._cache = [LayerCache(capacity) for _ in range(shape.layers)]
+        depth = shape.decoder_layers or shape.layers * (shape.encoder == "transformer")
+        self._cache = [LayerCache(capacity) for _ in range(depth)]
         self._predict(length)
 
-    def _predict(self, new: int) -> None:
+    def _segments(self) -> Tensor:
+        length = self._tokens.shape[1]
+        written = torch.arange(length, device=self._real.device) >= length - self._written
+        return (written & self._answers).long().expand_as(self._tokens)
+
+    def _cached_state(self, new: int) -> Tensor:
+        model, segments = self._model, self._segments()
         keys = torch.arange(self._tokens.shape[1], device=self._tokens.device)
         queries = keys[-new:, None]
+        visible = keys <= queries
+        if model.shape.mask == "causal_with_prefix":
+            visible = visible | (segments[0] == 0)
         # Padding sees itself, since a row of attention with nothing to see is not defined.
-        mask = ((keys <= queries) & self._real[:, None, None]) | (keys == queries)
+        mask = (visible & self._real[:, None, None]) | (keys == queries)
         positions = (self._real.cumsum(1) - 1).clamp(min=0)[:, -new:]
-        logits = self._model(
-            self._tokens[:, -new:],
-            positions=positions,
-            mask=mask,
-            cache=self._cache,
-            last_only=True,
-        )
-        self.logits: Tensor = logits[:, 0, : self._vocab_size]  # further rows have no token
+        tokens, segments = self._tokens[:, -new:], segments[:, -new:]
+        rows = Rows(tokens, segments=segments, positions=positions, mask=mask)
+        if self._source:
+            return model.decode(rows, *self._source, self._cache)[:, -1]
+        return model.encode(rows, self._cache)[:, -1]
+
+    def _reread_state(self) -> Tensor:
+        """Recurrent and convolutional encoders have no keys, and want their padding last."""
+        lengths, width = self._real.sum(1), self._tokens.shape[1]
+        order = (torch.arange(width, device=lengths.device) - lengths[:, None]) % width
+        tokens, segments = self._tokens.gather(1, order), self._segments().gather(1, order)
+        rows = Rows(tokens, lengths, segments=segments)
+        return pool(self._model.encode(rows), rows, "last")
+
+    def _predict(self, new: int) -> None:
+        state = self._cached_state(new) if self._cache else self._reread_state()
+        logits = self._model.heads["lm"](state, self._model.active_kernels)
+        self.logits: Tensor = logits[:, : self._vocab_size]  # further rows have no token
 
     def append(self, tokens: Tensor, parents: Tensor | None = None) -> None:
         """Give each row its next token, after replacing it with the row `parents` names."""
@@ -56,6 +102,7 @@ class Decoder:
                 layer.select(parents)
         self._tokens = torch.cat([self._tokens, tokens[:, None]], dim=1)
         self._real = torch.cat([self._real, torch.ones_like(self._real[:, :1])], dim=1)
+        self._written += 1
         if self._tokens.shape[1] > (limit := self._model.shape.max_positions):
             self._restart(max(1, limit // 2))
         else:

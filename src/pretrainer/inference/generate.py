@@ -1,4 +1,4 @@
-"""Greedy, sampled and beam-searched continuations."""
+"""Greedy, sampled and beam-searched continuations and answers."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from pretrainer.core.console import notice
 from pretrainer.inference.config import Decoding
-from pretrainer.inference.decoder import Decoder
+from pretrainer.inference.decoder import Decoder, Prompts
+from pretrainer.inference.prompts import framed, with_blanks
 from pretrainer.models.model import Model
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -75,29 +76,53 @@ def _beam_search(decoder: Decoder, options: Decoding, end: int | None) -> list[l
     return [max(found)[1] for found in endings]
 
 
+def _open(
+    model: Model, tokenizer: Tokenizer, rows: Prompts, new_tokens: int, answers: bool
+) -> Decoder:
+    side = tokenizer.target
+    if model.shape.decoder_layers:
+        return Decoder(
+            model, [side.decoder_opening] * len(rows), side.size, new_tokens, False, rows
+        )
+    return Decoder(model, rows, side.size, new_tokens, answers)
+
+
 @torch.no_grad()
-def continue_texts(
-    model: Model, tokenizer: Tokenizer, prompts: Sequence[str], options: Decoding
+def continue_rows(
+    model: Model, tokenizer: Tokenizer, prompts: Prompts, options: Decoding, answers: bool
 ) -> list[str]:
-    """Return what follows each prompt, up to the end of the document."""
-    generator = torch.Generator()
+    """Return what follows each row of tokens, up to the end of the document or of the answer."""
+    generator, side = torch.Generator(), tokenizer.target
     generator.manual_seed(generator.seed() if options.seed is None else options.seed)
-    encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
-    if max(map(len, encoded), default=0) > (limit := model.shape.max_positions):
-        notice(f"A prompt is longer than the model's context; it sees the last {limit} tokens.")
-    continuations = []
+    written: list[list[int]] = []
     with model.evaluating():
-        for start in range(0, len(encoded), options.batch_size):
-            batch = encoded[start : start + options.batch_size]
+        for start in range(0, len(prompts), options.batch_size):
+            batch = prompts[start : start + options.batch_size]
             rows = [ids for ids in batch for _ in range(options.beams)]
-            decoder = Decoder(model, rows, tokenizer.size, options.max_new_tokens)
+            decoder = _open(model, tokenizer, rows, options.max_new_tokens, answers)
             if options.beams > 1:
-                continuations += _beam_search(decoder, options, tokenizer.end_id)
+                written += _beam_search(decoder, options, side.end_id)
             else:
-                continuations += _one_path(decoder, options, tokenizer.end_id, generator)
-    texts = []
-    for ids, new in zip(encoded, continuations, strict=True):
-        # Decoded alone, a continuation would lose its first space under some tokenizers.
-        before, whole = tokenizer.decode(ids), tokenizer.decode(ids + new)
-        texts.append(whole[len(before) :])
-    return texts
+                written += _one_path(decoder, options, side.end_id, generator)
+    if answers:
+        silent = {side.start_id, side.special.get("pad")}
+        return [side.decode([x for x in new if x not in silent]).strip() for new in written]
+    # Decoded alone, a continuation would lose its first space under some tokenizers.
+    pairs = zip(prompts, written, strict=True)
+    return [side.decode([*ids, *new])[len(side.decode(ids)) :] for ids, new in pairs]
+
+
+def continue_texts(
+    model: Model, tokenizer: Tokenizer, prompts: Sequence[str], options: Decoding, answers: bool
+) -> list[str]:
+    shape, limit = model.shape, model.shape.max_positions
+    if shape.decoder_layers:
+        rows = [with_blanks(tokenizer, prompt) for prompt in prompts]
+        rows = framed(tokenizer.framed(), rows, limit if "learned" in shape.positions else None)
+    elif answers:
+        rows = framed(tokenizer.framed(), [tokenizer.encode(prompt) for prompt in prompts], limit)
+    else:
+        rows = [tokenizer.encode_prompt(prompt) for prompt in prompts]
+        if max(map(len, rows), default=0) > limit:
+            notice(f"A prompt is longer than the model's context; it sees the last {limit} tokens.")
+    return continue_rows(model, tokenizer, rows, options, answers)

@@ -1,30 +1,79 @@
 """Families and sizes: the presets that an Architecture is made from."""
 
-from typing import Any
+from typing import Any, Literal
+
+Causal = Literal["nanochat", "llama", "gpt2", "bloom"]
+Encoders = Literal["modernbert", "bert", "roberta", "xlm-roberta", "albert"]
+Family = Literal[Causal, Encoders, "t5", "t5-v1_1", "bart", "pegasus", "plain"]
+
+_CLASSIC = {"norm": "layer", "norm_eps": 1e-5, "attention_bias": True, "ffn_bias": True}
+_GPT2 = _CLASSIC | {"activation": "gelu_fast", "tie_embeddings": True, "init": "scaled"}
+_BART = _CLASSIC | {
+    "mask": "fully_visible",
+    "positions": "learned",
+    "norm_position": "post",
+    "embedding_norm": True,
+    "activation": "gelu",
+    "tie_embeddings": True,
+    "head_bias": True,
+    "init": "zero_output",
+}
+_BERT = _BART | {"segments": 2, "norm_eps": 1e-12}
+_T5 = {
+    "mask": "fully_visible",
+    "positions": "relative",
+    "attention_scale": False,
+    "init": "zero_output",
+}
 
 FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"gated": True, "activation": "silu", "norm": "rms", "norm_eps": 1e-6},
-    "gpt2": {
-        "activation": "gelu_fast",
-        "norm": "layer",
-        "norm_eps": 1e-5,
-        "positions": "learned",
-        "attention_bias": True,
-        "ffn_bias": True,
-        "tie_embeddings": True,
-        "init": "scaled",
-    },
     "nanochat": {
         "activation": "relu2",
         "norm": "plain_rms",
-        "norm_eps": 1e-6,
         "embedding_norm": True,
         "qk_norm": True,
         "rope_reversed": True,
         "logit_cap": 15.0,
         "init": "zero_output",
     },
+    "llama": {"gated": True, "activation": "silu"},
+    "gpt2": _GPT2 | {"positions": "learned"},
+    "bloom": _GPT2 | {"positions": "alibi", "embedding_norm": True},
+    "modernbert": {
+        "mask": "fully_visible",
+        "norm": "layer",
+        "norm_eps": 1e-5,
+        "norm_bias": False,
+        "embedding_norm": True,
+        "first_norm": False,
+        "gated": True,
+        "activation": "gelu",
+        "tie_embeddings": True,
+        "head_bias": True,
+        "classifier": "transform",
+        "pooling": "mean",
+        "init": "zero_output",
+    },
+    "bert": _BERT,
+    "roberta": _BART | {"segments": 1},
+    "xlm-roberta": _BART | {"segments": 1},
+    "albert": _BERT | {"activation": "gelu_fast", "share_layers": True, "embedding_width": 128},
+    "t5": _T5 | {"activation": "relu", "tie_embeddings": True, "scale_outputs": True},
+    "t5-v1_1": _T5 | {"activation": "gelu_fast", "gated": True},
+    "bart": _BART,
+    "pegasus": _BART
+    | {
+        "positions": "sinusoidal",
+        "scale_embeddings": True,
+        "norm_position": "pre",
+        "embedding_norm": False,
+        "activation": "relu",
+    },
+    # For recurrent and convolutional encoders, which know the order by themselves.
+    "plain": _CLASSIC | {"positions": "none", "activation": "gelu", "init": "zero_output"},
 }
+# The positions of these families' classes in `transformers` are counted from the pad token.
+NEED_PAD = ("roberta", "xlm-roberta")
 
 # (layers, width)
 SIZES = {

@@ -1,24 +1,42 @@
-"""A whole model: embedding, encoder and heads, composed from an Architecture."""
+"""A whole model: embedding, encoder, decoder and heads, composed from an Architecture."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.seeds import derive_seed
+from pretrainer.models.init import initial_weight, rate_scale, role
+from pretrainer.nn.attention import View
 from pretrainer.nn.cache import LayerCache
-from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.config import PREDICTIONS, Architecture, Kernels
+from pretrainer.nn.convolution import GatedCnn
 from pretrainer.nn.embedding import Embedding
-from pretrainer.nn.head import VocabularyHead
+from pretrainer.nn.heads import ClassHead, VocabularyHead, pool
+from pretrainer.nn.loss import Score, plain_score
+from pretrainer.nn.masks import padding_mask
+from pretrainer.nn.recurrent import Recurrent
+from pretrainer.nn.rows import Rows, restore
 from pretrainer.nn.transformer import Transformer
-from pretrainer.optim.optimizer import Role, Trainable
+from pretrainer.optim.optimizer import Trainable
 
-USUAL_STD = 0.02
-ZERO_HEAD_RATE = 1.5  # a head that starts at zero has further to go
+Batch = Mapping[str, Tensor]
+Cache = Sequence[LayerCache] | None
+# A new head starts from the like part of an old one, as it does in `transformers`.
+_INHERITED = {"cls.dense": "sp.dense", "sp.dense": "cls.dense", "cls.transform": "mlm.transform"}
+
+
+def _encoder(shape: Architecture) -> nn.Module:
+    return {"transformer": Transformer, "gatedcnn": GatedCnn}.get(shape.encoder, Recurrent)(shape)
+
+
+def rows_of(batch: Batch, name: str = "inputs") -> Rows:
+    """Gather one of a batch's sequences, with what is known of its layout."""
+    extras = ("segments", "positions", "documents") if name == "inputs" else ()
+    layout = {key: batch.get(f"{name}.{key}") for key in ("lengths", "places")}
+    return Rows(batch[name], **layout, **{key: batch.get(key) for key in extras})
 
 
 class Model(nn.Module):
@@ -28,42 +46,91 @@ class Model(nn.Module):
         super().__init__()
         self.shape = shape
         self.embedding = Embedding(shape)
-        self.encoder = Transformer(shape)
-        self.heads = nn.ModuleDict({"lm": VocabularyHead(shape)})
+        self.encoder = _encoder(shape)
+        if shape.decoder_layers:
+            self.target_embedding = Embedding(shape, target=True)
+            self.decoder = Transformer(shape, decodes=True)
+        if shape.second:
+            parts = {"embedding": Embedding(shape.second), "encoder": _encoder(shape.second)}
+            self.second = nn.ModuleDict(parts)
+        self.heads: Any = nn.ModuleDict(
+            {
+                kind: (ClassHead if kind in ("sp", "cls") else VocabularyHead)(shape, kind)
+                for kind in shape.targets
+            }
+        )
         self._tie()
         self.use(Kernels(loss="chunked"))
 
     def _tie(self) -> None:
-        if self.shape.tie_embeddings:
-            self.heads["lm"].weight = self.embedding.tokens.weight
+        shape, table = self.shape, self.embedding.tokens
+        if shape.decoder_layers:
+            if shape.share_embedding:
+                self.target_embedding.tokens.weight = table.weight
+            table = self.target_embedding.tokens
+        for head in self.heads.values():
+            if shape.tie_embeddings and isinstance(head, VocabularyHead):
+                head.weight = cast(nn.Parameter, table.weight)
+        both = {"mlm", "cls"} <= set(shape.targets)
+        if both and shape.classifier == "transform" and shape.table_width == shape.width:
+            self.heads["cls"].transform = self.heads["mlm"].transform
 
     def use(self, kernels: Kernels) -> None:
         """Choose the code paths. Evaluation sees many shapes, so it is never compiled."""
         self.kernels = kernels
         self._eval_kernels = kernels.replace(compile=False, attention="sdpa", recompute=False)
 
-    def forward(
-        self,
-        tokens: Tensor,
-        *,
-        labels: Tensor | None = None,
-        positions: Tensor | None = None,
-        documents: Tensor | None = None,
-        mask: Tensor | None = None,
-        cache: Sequence[LayerCache] | None = None,
-        last_only: bool = False,
-    ) -> Tensor:
-        """Return logits for `tokens` (batch, length) or, given `labels`, their summed loss.
+    @property
+    def active_kernels(self) -> Kernels:
+        return self.kernels if self.training else self._eval_kernels
 
-        `labels` are aligned with the outputs. `documents` numbers each token's document and keeps
-        attention inside it. `mask` (batch, 1, queries, keys) can only narrow causal attention.
-        """
-        kernels = self.kernels if self.training else self._eval_kernels
-        if positions is None:
-            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        hidden = self.embedding(tokens, positions)
-        hidden = self.encoder(hidden, positions, kernels, documents, mask, cache)
-        return self.heads["lm"](hidden[:, -1:] if last_only else hidden, labels, kernels)
+    def encode(self, rows: Rows, cache: Cache = None, second: bool = False) -> Tensor:
+        """Return the encoder's states, in the layout of `rows`."""
+        stream: Any = self.second if second and self.shape.second else self
+        kept = (cache,) if cache else ()
+        return stream.encoder(stream.embedding(rows), rows, self.active_kernels, *kept)
+
+    def decode(self, rows: Rows, source: Rows, memory: Tensor, cache: Cache = None) -> Tensor:
+        view = View(False, padding_mask(source), None, None, rows.unpadded, source.unpadded, memory)
+        return self.decoder(self.target_embedding(rows), rows, self.active_kernels, cache, view)
+
+    def forward(self, batch: Batch, smoothing: float = 0.0, scored: bool = True) -> dict[str, Any]:
+        """Return each prediction's Score on its labels or, unless `scored`, its logits."""
+        rows, kernels = rows_of(batch), self.active_kernels
+        hidden = self.encode(rows)
+        if self.shape.decoder_layers:
+            source, rows = rows, rows_of(batch, "decoder_inputs")
+            hidden = self.decode(rows, source, hidden)
+        hidden, results = restore(hidden, rows.unpadded), {}
+        for kind, head in self.heads.items():
+            if isinstance(head, ClassHead):
+                pooled = pool(hidden, rows, self.shape.pooling)
+                logits = head(pooled, kernels, self._pooled_pair(batch))
+                results[kind] = plain_score(logits, batch["class"], smoothing) if scored else logits
+                continue
+            halves = hidden.chunk(2, dim=-1) if kind == "bilm" else [hidden]
+            for (name, key), states in zip(PREDICTIONS[kind].items(), halves, strict=True):
+                if scored:
+                    results[name] = self._score(head, states, batch, key, smoothing)
+                else:
+                    results[name] = head(states, kernels)
+        return results
+
+    def _pooled_pair(self, batch: Batch) -> Tensor | None:
+        if not self.shape.dual:
+            return None
+        rows = rows_of(batch, "pair_inputs")
+        hidden = restore(self.encode(rows, second=True), rows.unpadded)
+        return pool(hidden, rows, (self.shape.second or self.shape).pooling)
+
+    def _score(
+        self, head: nn.Module, states: Tensor, batch: Batch, key: str, smoothing: float
+    ) -> Score:
+        """The head runs on the scored positions alone, if the batch lists them."""
+        states, labels = states.flatten(0, 1), batch[key].flatten()
+        if (places := batch.get(f"{key}.places")) is not None:
+            states, labels = states.index_select(0, places), labels[places]
+        return head(states, self.active_kernels, labels, smoothing, steady=places is None)
 
     @classmethod
     def allocate(cls, shape: Architecture, device: torch.device | str = "cpu") -> Self:
@@ -75,27 +142,27 @@ class Model(nn.Module):
         return model
 
     @classmethod
-    @torch.no_grad()
     def initialized(
         cls, shape: Architecture, seed: int, device: torch.device | str = "cpu"
     ) -> Self:
-        """Draw each weight from its own CPU generator, so that no device or layout changes it."""
         model = cls.allocate(shape, device)
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
-                parameter.fill_(0.0 if name.endswith("bias") else 1.0)
-            elif std := model.initial_std(name):
-                generator = torch.Generator().manual_seed(derive_seed(seed, name))
-                parameter.copy_(torch.empty(parameter.shape).normal_(0, std, generator=generator))
-            else:
-                parameter.zero_()
+        for name, weight in model.weights().items():
+            weight.copy_(initial_weight(shape, name, weight, seed))
         return model
 
-    def reconfigured(self, shape: Architecture) -> Self:
-        """Return a model with these very weights and other settings, such as dropout."""
+    def reconfigured(self, shape: Architecture, seed: int) -> Self:
+        """Return a model with these very weights, other settings, and any new heads it needs."""
         with torch.device("meta"):
             model = type(self)(shape)
-        model.load_state_dict(self.state_dict(), assign=True)
+        old, weights = self.state_dict(), {}
+        if shape.labels != self.shape.labels:
+            old = {name: old[name] for name in old if not name.startswith("heads.cls.output")}
+        for name, like in model.weights().items():
+            names = [name, *(name.replace(new, former) for new, former in _INHERITED.items())]
+            found = [old[key] for key in names if key in old and old[key].shape == like.shape]
+            drawn = found[0] if found else initial_weight(shape, name, like, seed)
+            weights[name] = drawn.to(self.device)
+        model.load_state_dict(weights, strict=False, assign=True)
         model._tie()
         return model
 
@@ -117,15 +184,10 @@ class Model(nn.Module):
             self.train(training)
 
     def trainables(self) -> list[Trainable]:
-        """List the parameters for the optimizer. A table's rate follows its initial size."""
-        items = []
-        for name, parameter in self.named_parameters():
-            role = self.role(name)
-            scale = self.initial_std(name) / USUAL_STD if role == "embedding" else 1.0
-            if role == "head" and self.shape.init == "zero_output":
-                scale = ZERO_HEAD_RATE
-            items.append(Trainable(name, parameter, role, scale))
-        return items
+        return [
+            Trainable(name, weight, role(name, weight), rate_scale(self.shape, name, weight))
+            for name, weight in self.named_parameters()
+        ]
 
     def weights(self) -> dict[str, Tensor]:
         """Every parameter by name; a tied one appears once."""
@@ -137,23 +199,6 @@ class Model(nn.Module):
             state = "is missing" if wrong[0] in own else "belongs to no layer"
             raise UserError(f"The weight {wrong[0]} {state}, so these are another model's weights.")
         for name, tensor in own.items():
+            if weights[name].shape != tensor.shape:
+                raise UserError(f"The weight {name} has another shape than the config gives it.")
             tensor.copy_(weights[name])
-
-    def role(self, name: str) -> Role:
-        """Say what kind of parameter this is, which decides how it is optimized."""
-        if self.get_parameter(name).ndim == 1:
-            return "vector"
-        if name.startswith("embedding."):
-            return "embedding"
-        return "head" if name.startswith("heads.") else "hidden"
-
-    def initial_std(self, name: str) -> float:
-        shape, role = self.shape, self.role(name)
-        ends_branch = name.endswith(".output.weight")
-        if shape.init == "zero_output":
-            if role == "embedding":
-                return USUAL_STD if shape.tie_embeddings else 1.0
-            return 0.0 if ends_branch or role == "head" else shape.width**-0.5
-        if shape.init == "scaled" and ends_branch:
-            return USUAL_STD / math.sqrt(2 * shape.layers)
-        return USUAL_STD

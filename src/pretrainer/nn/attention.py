@@ -1,7 +1,6 @@
-"""Causal self-attention with grouped queries, on three interchangeable backends."""
+"""Self- and cross-attention with grouped queries, on three interchangeable backends."""
 
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,31 +8,23 @@ from torch import Tensor, nn
 
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
-from pretrainer.nn.linear import matmul, project
+from pretrainer.nn.linear import matmul, project, through
+from pretrainer.nn.masks import Mask
 from pretrainer.nn.norm import rms_norm
 from pretrainer.nn.rotary import Rotation, rotate
-
-# None for plain causal attention; else booleans (batch, 1, queries, keys), or flex's BlockMask.
-Mask = Any
+from pretrainer.nn.rows import Unpadded, restore, strip
 
 
-@cache
-def _block_mask_builder() -> Any:
-    from torch.nn.attention.flex_attention import create_block_mask
+class View(NamedTuple):
+    """What queries see of their keys."""
 
-    return torch.compile(create_block_mask)
-
-
-def document_mask(documents: Tensor, backend: str) -> Mask:
-    """Let each token see the earlier tokens of its own document. `documents` is (batch, length)."""
-    batch, length = documents.shape
-    if backend == "flex":
-
-        def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (query >= key) & (documents[row, query] == documents[row, key])
-
-        return _block_mask_builder()(visible, batch, None, length, length, documents.device)
-    return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
+    causal: bool  # if so, a mask can only narrow that
+    mask: Mask = None
+    bias: Tensor | None = None  # (batch or 1, heads, queries, keys), added to the scaled scores
+    rotation: Rotation | None = None
+    queries: Unpadded | None = None
+    keys: Unpadded | None = None
+    memory: Tensor | None = None  # where cross-attention takes its keys and values from
 
 
 def _ungrouped(shared: Tensor, queries: Tensor) -> Tensor:
@@ -42,56 +33,67 @@ def _ungrouped(shared: Tensor, queries: Tensor) -> Tensor:
 
 
 def _by_products(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, drop: float, backend: str
-) -> Tensor:
-    """Attend with plain products, in bands of queries that skip most of the masked half.
+    parts: tuple[Tensor, ...], view: View, drop: float, backend: str, whole: bool
+) -> tuple[Tensor, Tensor]:
+    """Attend with plain products, and return the scores too if they are asked for `whole`.
 
-    Compiled, this beats the CPU's fused kernel, which recomputes its scores in the backward pass.
-    Its memory is quadratic in the length.
+    Otherwise causal queries go in bands that skip most of the masked half. Compiled, this beats
+    the CPU's fused kernel, which recomputes its scores in the backward pass. Its memory is
+    quadratic in the length.
     """
-    batch, heads, length, width = queries.shape
-    keys, values = _ungrouped(keys, queries), _ungrouped(values, queries)
-    queries, keys, values = (x.flatten(0, 1) for x in (queries * width**-0.5, keys, values))
+    batch, heads, length, _ = parts[0].shape
+    queries, keys, values = (_ungrouped(part, parts[0]).flatten(0, 1) for part in parts)
+    banded = view.causal and not whole and length == keys.shape[1]
+    band = max(64, -(-length // 4)) if banded else length
     places = torch.arange(length, device=queries.device)
-    band = max(64, -(-length // 4))
-    parts = []
+    mixed = []
     for start in range(0, length, band):
         stop = min(start + band, length)
-        if mask is None:
-            visible = places[start:stop, None] >= places[:stop]
-        else:
-            visible = mask[:, :, start:stop, :stop]
-        scores = matmul(queries[:, start:stop], keys[:, :stop].mT, backend).float()
-        weights = scores.unflatten(0, (batch, heads)).masked_fill(~visible, -torch.inf).softmax(-1)
-        weights = F.dropout(weights, drop).flatten(0, 1).type_as(values)
-        parts.append(matmul(weights, values[:, :stop], backend))
-    return torch.cat(parts, dim=1).unflatten(0, (batch, heads))
+        seen = stop if banded else keys.shape[1]
+        scores = matmul(queries[:, start:stop], keys[:, :seen].mT, backend).float()
+        scores = scores.unflatten(0, (batch, heads))
+        if view.bias is not None:
+            scores = scores + view.bias[:, :, start:stop, :seen]
+        weights = scores
+        if view.mask is not None:
+            weights = scores.masked_fill(~view.mask[:, :, start:stop, :seen], -torch.inf)
+        elif view.causal:
+            weights = scores.masked_fill(places[start:stop, None] < places[:seen], -torch.inf)
+        weights = F.dropout(weights.softmax(-1), drop).flatten(0, 1).type_as(values)
+        mixed.append(matmul(weights, values[:, :seen], backend))
+    joined = torch.cat(mixed, dim=1) if len(mixed) > 1 else mixed[0]
+    return joined.unflatten(0, (batch, heads)), scores
 
 
-def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, drop: float, kernels: Kernels
-) -> Tensor:
-    """Mix `values` for each query. All three are (batch, heads, length, head_width)."""
+def _fused(parts: tuple[Tensor, ...], view: View, drop: float, scale: float) -> Tensor:
+    (queries, keys, values), mask = parts, view.mask
     grouped = queries.shape[1] != keys.shape[1]
     if mask is not None and not isinstance(mask, Tensor):
         from torch.nn.attention.flex_attention import flex_attention
 
-        mixed: Any = flex_attention(queries, keys, values, block_mask=mask, enable_gqa=grouped)
+        mixed: Any = flex_attention(
+            queries, keys, values, block_mask=mask, scale=scale, enable_gqa=grouped
+        )
         return mixed
-    if kernels.attention == "products":
-        return _by_products(queries, keys, values, mask, drop, kernels.matmul)
+    if view.bias is not None:
+        if mask is None and view.causal:
+            mask = torch.ones_like(view.bias[0, 0], dtype=torch.bool).tril()
+        mask = view.bias if mask is None else torch.where(mask, view.bias, -torch.inf)
+        mask = mask.type_as(queries).contiguous()
     if grouped and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
         # Here only the kernel with quadratic memory would take groups.
         keys, values, grouped = _ungrouped(keys, queries), _ungrouped(values, queries), False
+    causal = view.causal and mask is None
     return F.scaled_dot_product_attention(
-        queries, keys, values, mask, drop, is_causal=mask is None, enable_gqa=grouped
+        queries, keys, values, mask, drop, is_causal=causal, scale=scale, enable_gqa=grouped
     )
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, keeps_scores: bool = False) -> None:
         super().__init__()
-        self.head_width = shape.head_width
+        self.head_width, self.keeps_scores = shape.head_width, keeps_scores
+        self.scale = shape.head_width**-0.5 if shape.attention_scale else 1.0
         self.qk_norm_eps = shape.norm_eps if shape.qk_norm else None
         self.dropout = shape.dropout
         inner, shared = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
@@ -100,25 +102,45 @@ class Attention(nn.Module):
         self.value = nn.Linear(shape.width, shared, shape.attention_bias)
         self.output = nn.Linear(inner, shape.width, shape.attention_bias)
 
-    def forward(
-        self,
-        hidden: Tensor,
-        rotation: Rotation | None,
-        mask: Mask,
-        cache: LayerCache | None,
-        kernels: Kernels,
-    ) -> Tensor:
-        queries, keys, values = (
-            part.unflatten(-1, (-1, self.head_width))
-            for part in project(hidden, (self.query, self.key, self.value), kernels.matmul)
-        )
-        if rotation is not None:
-            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
-        if self.qk_norm_eps is not None:
-            queries, keys = rms_norm(queries, self.qk_norm_eps), rms_norm(keys, self.qk_norm_eps)
-        queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
-        if cache is not None:
+    def _heads(self, flat: Tensor, view: View, unpadded: Unpadded | None, scored: bool) -> Tensor:
+        """Return (batch, heads, length, head_width). Queries and keys are `scored`."""
+        heads = flat.unflatten(-1, (-1, self.head_width))
+        if scored and view.rotation is not None:
+            heads = rotate(heads, view.rotation)
+        if scored and self.qk_norm_eps is not None:
+            heads = rms_norm(heads, self.qk_norm_eps)
+        return restore(heads, unpadded).transpose(1, 2)
+
+    def _parts(
+        self, hidden: Tensor, view: View, cache: LayerCache | None, backend: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if view.memory is None:
+            queries, keys, values = project(hidden, (self.query, self.key, self.value), backend)
+        else:
+            queries = through(self.query, hidden, backend)
+        queries = self._heads(queries, view, view.queries, True)
+        if view.memory is not None:
+            if cache is not None and cache.memory is not None:
+                return queries, *cache.memory
+            keys, values = project(view.memory, (self.key, self.value), backend)
+        keys = self._heads(keys, view, view.keys, True)
+        values = self._heads(values, view, view.keys, False)
+        if cache is not None and view.memory is None:
             keys, values = cache.extend(keys, values)
-        drop = self.dropout if self.training else 0.0
-        mixed = attend(queries, keys, values, mask, drop, kernels)
-        return project(mixed.transpose(1, 2).flatten(2), (self.output,), kernels.matmul)[0]
+        elif cache is not None:
+            cache.memory = keys, values
+        return queries, keys, values
+
+    def forward(
+        self, hidden: Tensor, view: View, cache: LayerCache | None, kernels: Kernels
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the output and, for residual attention, the scores before the softmax."""
+        queries, keys, values = self._parts(hidden, view, cache, kernels.matmul)
+        drop, scores = self.dropout if self.training else 0.0, None
+        if self.keeps_scores or kernels.attention == "products":
+            parts = (queries if self.scale == 1 else queries * self.scale, keys, values)
+            mixed, scores = _by_products(parts, view, drop, kernels.matmul, self.keeps_scores)
+        else:
+            mixed = _fused((queries, keys, values), view, drop, self.scale)
+        mixed = strip(mixed.transpose(1, 2).flatten(2), view.queries)
+        return through(self.output, mixed, kernels.matmul), scores if self.keeps_scores else None

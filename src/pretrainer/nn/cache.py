@@ -9,6 +9,7 @@ class LayerCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
+        self.memory: tuple[Tensor, Tensor] | None = None  # of the source; one prompt's beams agree
         self._stores: list[Tensor] = []
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

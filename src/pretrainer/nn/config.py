@@ -1,13 +1,55 @@
 """The full description of a network, and of the code paths that run it."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from pretrainer.core.config import Count, Section
+from pretrainer.core.config import Count, Section, Whole
 
 IGNORE = -100  # the label of a position that is not scored
 Matmul = Literal["torch", "onednn", "native"]  # what multiplies fp32 matrices on a CPU
+Head = Literal["lm", "mlm", "bilm", "sp", "cls"]
+Encoder = Literal["transformer", "rnn", "lstm", "gru", "birnn", "bilstm", "bigru", "gatedcnn"]
+Activation = Literal["gelu", "gelu_fast", "relu", "relu2", "silu", "linear"]
+Pooling = Literal["first", "last", "mean", "max"]
+Init = Literal["normal", "scaled", "zero_output"]
+
+
+def _spelt(**others: str) -> BeforeValidator:
+    return BeforeValidator(lambda name: others.get(name, name) if isinstance(name, str) else name)
+
+
+def _listed(names: Any) -> Any:
+    if isinstance(names, str):
+        return () if names == "none" else (names,)
+    return names
+
+
+Visibility = Annotated[
+    Literal["causal", "fully_visible", "causal_with_prefix"], _spelt(prefix="causal_with_prefix")
+]
+# plain_rms has no gain.
+Norm = Annotated[Literal["layer", "rms", "plain_rms"], _spelt(normal="layer", t5="rms")]
+Positions = Annotated[
+    tuple[Literal["learned", "sinusoidal", "relative", "rotary", "alibi"], ...],
+    BeforeValidator(_listed),
+]
+# Each prediction of each head, and the array of a batch that holds its labels.
+PREDICTIONS: dict[Head, dict[str, str]] = {
+    "lm": {"lm": "labels"},
+    "mlm": {"mlm": "labels"},
+    "bilm": {"forward": "labels", "backward": "backward_labels"},
+    "sp": {"sp": "class"},
+    "cls": {"cls": "class"},
+}
+
+
+class Workload(NamedTuple):
+    """What an average example asks of a model."""
+
+    tokens: float  # unpadded, on both sides of an encoder-decoder
+    decoded: float = 0.0  # of them, the decoder's
+    scored: float = 0.0  # predictions over the vocabulary
 
 
 class RopeScaling(Section):
@@ -40,22 +82,57 @@ class Architecture(Section):
     kv_heads: Count
     head_width: Count
     ffn_width: Count
-    tie_embeddings: bool = False
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    norm: Literal["rms", "plain_rms", "layer"] = "rms"  # plain_rms has no gain
-    norm_eps: PositiveFloat = 1e-6
+    init: Init = "normal"
+
+    embedding_width: Count | None = None  # if set, a Transformer projects it to `width`
     embedding_norm: bool = False
-    qk_norm: bool = False
-    activation: Literal["silu", "relu2", "gelu", "gelu_fast", "relu"] = "silu"
-    gated: bool = False
-    attention_bias: bool = False
-    ffn_bias: bool = False
-    positions: Literal["rotary", "learned"] = "rotary"
+    scale_embeddings: bool = False
+    segments: Whole = 0
+    positions: Positions = ("rotary",)
+    sinusoids: Literal["halves", "interleaved"] = "halves"
+    relative_buckets: Annotated[Count, Field(ge=4)] = 32
+    relative_distance: Count = 128
     rope_base: PositiveFloat = 10_000.0
     rope_reversed: bool = False
     rope_scaling: RopeScaling | None = None
+
+    encoder: Encoder = "transformer"
+    mask: Visibility = "causal"
+    norm: Norm = "rms"
+    norm_eps: PositiveFloat = 1e-6
+    norm_bias: bool = True
+    norm_position: Literal["pre", "post"] = "pre"
+    first_norm: bool = True  # without it, the embedding's norm serves the first attention
+    qk_norm: bool = False
+    attention_scale: bool = True
+    attention_bias: bool = False
+    residual_attention: bool = False
+    local_layers: tuple[Whole, ...] = ()  # these see only `local_distance` tokens each way
+    local_distance: Count = 64
+    local_rope_base: PositiveFloat = 10_000.0
+    activation: Activation = "silu"
+    gated: bool = False
+    ffn_bias: bool = False
+    share_layers: bool = False
+    bidirectional: bool = False
+    kernel_size: Count = 4
+    block_size: Count = 2
+
+    decoder_layers: Whole = 0
+    share_embedding: bool = True
+    target_vocab_size: Count | None = None
+    dual: bool = False
+    second: "Architecture | None" = None  # a dual model's other stream, unless both are this one
+
+    targets: tuple[Head, ...] = ("lm",)
+    tie_embeddings: bool = False
+    head_bias: bool = False
+    scale_outputs: bool = False  # by width ** -0.5, as T5 does before its tied head
     logit_cap: PositiveFloat | None = None
-    init: Literal["normal", "scaled", "zero_output"] = "normal"
+    pooling: Pooling = "first"
+    classifier: Literal["tanh", "transform"] = "tanh"
+    labels: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
@@ -63,36 +140,110 @@ class Architecture(Section):
             raise ValueError(
                 f"set model.kv_heads to a divisor of model.heads={self.heads}, not {self.kv_heads}."
             )
-        if self.positions == "rotary" and self.head_width % 2:
+        if "rotary" in self.positions and self.head_width % 2:
             raise ValueError(
                 f"rotary positions need heads of even width, not {self.head_width}. "
                 "Change model.width or model.heads."
             )
-        if self.positions != "rotary" and self.rope_scaling:
-            raise ValueError(f"{self.family} has no rotary positions. Remove model.rope_scaling.")
+        if "rotary" not in self.positions and self.rope_scaling:
+            raise ValueError("this model has no rotary positions. Remove model.rope_scaling.")
+        if "sinusoidal" in self.positions and (self.table_width % 2 or self.table_width < 4):
+            raise ValueError("sinusoidal positions need embeddings of even width, 4 or more.")
+        if self.relative_buckets >= 2 * self.relative_distance:
+            raise ValueError(f"set model.relative_buckets below {2 * self.relative_distance}.")
+        if self.two_way and self.width % 2:
+            raise ValueError("each direction gets half of model.width. Make it even.")
+        if self.tie_embeddings and self.head_input not in (None, self.table_width):
+            raise ValueError(
+                f"the output head reads {self.head_input} numbers and the embeddings hold "
+                f"{self.table_width}, so they cannot be one matrix. Set "
+                f"model.tie_embeddings=false, or model.embedding_width={self.head_input}."
+            )
         return self
+
+    @property
+    def summary(self) -> str:
+        kinds = [self.family, self.encoder] if self.encoder != "transformer" else [self.family]
+        name = " ".join(["dual"] * self.dual + [kind for kind in kinds if kind != "plain"])
+        layers = f"{self.layers} + {self.decoder_layers}" if self.decoder_layers else self.layers
+        return f"{name or self.encoder}, {layers} layers of width {self.width}"
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_width or self.width
+
+    @property
+    def output_size(self) -> int:
+        """The vocabulary that the model writes in."""
+        return self.target_vocab_size or self.vocab_size
+
+    @property
+    def head_input(self) -> int | None:
+        """The width of the output matrix, if there is one."""
+        widths = {"lm": self.width, "mlm": self.table_width, "bilm": self.width // 2}
+        return next((widths[head] for head in self.targets if head in widths), None)
+
+    @property
+    def two_way(self) -> bool:
+        """Whether the encoder is recurrent, with a second half that reads backwards."""
+        return self.bidirectional or self.encoder.startswith("bi")
+
+    @property
+    def biased(self) -> bool:
+        """Whether attention adds a bias by distance to its scores."""
+        return "relative" in self.positions or "alibi" in self.positions
+
+    @property
+    def sees_ahead(self) -> bool:
+        return self.mask != "causal" if self.encoder == "transformer" else self.two_way
+
+    @property
+    def first_sees_all(self) -> bool:
+        return self.mask == "fully_visible" if self.encoder == "transformer" else self.two_way
+
+    def classes(self, head: Head) -> int:
+        return {"sp": 2, "cls": len(self.labels)}.get(head, self.output_size)
+
+    def _layer_weights(self, attentions: int) -> int:
+        attention = attentions * 2 * (self.heads + self.kv_heads) * self.head_width
+        return self.width * (attention + (3 if self.gated else 2) * self.ffn_width)
+
+    @property
+    def _encoder_products(self) -> int:
+        """Matrix entries that multiply each token in the encoder."""
+        if self.encoder == "transformer":
+            return self.layers * self._layer_weights(1)
+        inputs = self.table_width + (self.layers - 1) * self.width
+        if self.encoder == "gatedcnn":
+            return 2 * self.kernel_size * inputs * self.width
+        gates = {"rnn": 1, "gru": 3, "lstm": 4}[self.encoder.removeprefix("bi")]
+        return gates * self.width * (inputs + self.layers * self.width // (1 + self.two_way))
 
     @property
     def block_weights(self) -> int:
         """Entries of all the blocks' matrices."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_width
-        return self.layers * self.width * (attention + (3 if self.gated else 2) * self.ffn_width)
-
-    @property
-    def active_weights(self) -> int:
-        """Entries that multiply every token: the blocks and the output head."""
-        return self.block_weights + self.vocab_size * self.width
+        encoder = self._encoder_products // (self.layers if self.share_layers else 1)
+        other = self.second.block_weights if self.second else 0
+        return encoder + other + self.decoder_layers * self._layer_weights(2)
 
     @property
     def weights(self) -> int:
-        """Entries of every matrix and table; only gains and biases are left out."""
-        rows = 0 if self.tie_embeddings else self.vocab_size
-        rows += self.max_positions if self.positions == "learned" else 0
-        return self.active_weights + rows * self.width
+        """Entries of the blocks, the tables and the output matrix; small parts are left out."""
+        rows = self.vocab_size * (2 if self.second else 1)
+        rows += 0 if self.share_embedding else self.output_size
+        if "learned" in self.positions:
+            rows += self.max_positions * (2 if self.decoder_layers else 1)
+        head = 0 if self.tie_embeddings else self.output_size * (self.head_input or 0)
+        return self.block_weights + rows * self.table_width + head
 
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward operations, counting the causal half of attention."""
-        return 6 * (self.active_weights + self.layers * self.heads * self.head_width * seq_len)
+    def flops(self, work: Workload) -> float:
+        """An example's forward and backward operations. Causal attention counts half."""
+        read, inner = work.tokens - work.decoded, self.heads * self.head_width
+        keys = read * (1 + self.sees_ahead) * (self.encoder == "transformer")
+        total = read * (self._encoder_products + self.layers * inner * keys)
+        keys = work.decoded + 2 * read
+        total += work.decoded * self.decoder_layers * (self._layer_weights(2) + inner * keys)
+        return 6 * (total + work.scored * self.output_size * (self.head_input or 0))
 
 
 class Kernels(Section):

@@ -94,6 +94,10 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str) ->
     return outputs if bias is None else outputs + bias
 
 
+def through(layer: nn.Linear, inputs: Tensor, backend: str) -> Tensor:
+    return linear(inputs, layer.weight, layer.bias, backend)
+
+
 def project(inputs: Tensor, layers: Sequence[nn.Linear], backend: str) -> Sequence[Tensor]:
     """Apply several layers to the same inputs; on a CPU, as one product.
 
@@ -102,7 +106,7 @@ def project(inputs: Tensor, layers: Sequence[nn.Linear], backend: str) -> Sequen
     """
     rows = inputs.numel() // inputs.shape[-1]
     if len(layers) == 1 or inputs.device.type != "cpu" or rows < inputs.shape[-1]:
-        return [linear(inputs, layer.weight, layer.bias, backend) for layer in layers]
+        return [through(layer, inputs, backend) for layer in layers]
     weight = torch.cat([layer.weight for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
     return linear(inputs, weight, bias, backend).split([x.out_features for x in layers], dim=-1)

@@ -44,7 +44,8 @@ class RmsNorm(nn.Module):
         return outputs if self.weight is None else outputs * self.weight
 
 
-def make_norm(shape: Architecture) -> nn.Module:
+def make_norm(shape: Architecture, width: int | None = None) -> nn.Module:
+    width = width or shape.width
     if shape.norm == "layer":
-        return nn.LayerNorm(shape.width, shape.norm_eps)
-    return RmsNorm(shape.width, shape.norm_eps, gain=shape.norm == "rms")
+        return nn.LayerNorm(width, shape.norm_eps, bias=shape.norm_bias)
+    return RmsNorm(width, shape.norm_eps, gain=shape.norm == "rms")

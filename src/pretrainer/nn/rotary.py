@@ -10,9 +10,9 @@ from pretrainer.nn.config import Architecture
 Rotation = tuple[Tensor, Tensor]
 
 
-def _frequencies(shape: Architecture, device: torch.device) -> Tensor:
+def _frequencies(shape: Architecture, base: float, device: torch.device) -> Tensor:
     exponents = torch.arange(0, shape.head_width, 2, dtype=torch.float32, device=device)
-    frequencies = 1.0 / shape.rope_base ** (exponents / shape.head_width)
+    frequencies = 1.0 / base ** (exponents / shape.head_width)
     scaling = shape.rope_scaling
     if scaling is None:
         return frequencies
@@ -26,9 +26,9 @@ def _frequencies(shape: Architecture, device: torch.device) -> Tensor:
     )
 
 
-def rotation(shape: Architecture, positions: Tensor) -> Rotation:
+def rotation(shape: Architecture, positions: Tensor, base: float) -> Rotation:
     """Return fp32 cosines and signed sines, (batch, length, 1, 2, head_width / 2)."""
-    angles = positions[..., None, None].float() * _frequencies(shape, positions.device)
+    angles = positions[..., None, None].float() * _frequencies(shape, base, positions.device)
     cos, sin = angles.cos(), -angles.sin() if shape.rope_reversed else angles.sin()
     return torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)
 

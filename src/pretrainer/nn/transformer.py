@@ -4,29 +4,21 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrainer.nn.attention import Attention, Mask, document_mask
+from pretrainer.nn.activations import ACTIVATIONS
+from pretrainer.nn.attention import Attention, View
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
-from pretrainer.nn.linear import project
+from pretrainer.nn.linear import project, through
+from pretrainer.nn.masks import nearby, self_mask
 from pretrainer.nn.norm import make_norm
+from pretrainer.nn.positions import alibi, relative_buckets
 from pretrainer.nn.rotary import Rotation, rotation
+from pretrainer.nn.rows import Rows, strip
 
-
-def _relu2(inputs: Tensor) -> Tensor:
-    return F.relu(inputs).square()
-
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "relu": F.relu,
-    "relu2": _relu2,
-    "gelu": F.gelu,
-    "gelu_fast": partial(F.gelu, approximate="tanh"),
-}
+Output = tuple[Tensor, Tensor | None]  # the hidden states, and the scores of residual attention
 
 
 class FeedForward(nn.Module):
@@ -39,73 +31,135 @@ class FeedForward(nn.Module):
 
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
         if self.gate is None:
-            inner = self.activation(project(hidden, (self.up,), kernels.matmul)[0])
+            inner = self.activation(through(self.up, hidden, kernels.matmul))
         else:
             gate, up = project(hidden, (self.gate, self.up), kernels.matmul)
             inner = self.activation(gate) * up
-        return project(inner, (self.output,), kernels.matmul)[0]
+        return through(self.output, inner, kernels.matmul)
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, decodes: bool, first: bool) -> None:
         super().__init__()
-        self.attention_norm = make_norm(shape)
-        self.attention = Attention(shape)
+        self.pre_norm = shape.norm_position == "pre"
+        bare = first and self.pre_norm and not shape.first_norm
+        self.attention_norm = nn.Identity() if bare else make_norm(shape)
+        self.attention = Attention(shape, shape.residual_attention and not decodes)
+        if decodes:
+            self.cross_norm = make_norm(shape)
+            self.cross = Attention(shape)
         self.ffn_norm = make_norm(shape)
         self.ffn = FeedForward(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
+    def _enter(self, hidden: Tensor, norm: nn.Module) -> Tensor:
+        return norm(hidden) if self.pre_norm else hidden
+
+    def _leave(self, hidden: Tensor, branch: Tensor, norm: nn.Module) -> Tensor:
+        hidden = hidden + self.dropout(branch)
+        return hidden if self.pre_norm else norm(hidden)
+
     def compute(
         self,
         hidden: Tensor,
-        rotation: Rotation | None,
-        mask: Mask,
+        own: View,
+        source: View | None,
         cache: LayerCache | None,
         kernels: Kernels,
-    ) -> Tensor:
-        mixed = self.attention(self.attention_norm(hidden), rotation, mask, cache, kernels)
-        hidden = hidden + self.dropout(mixed)
-        return hidden + self.dropout(self.ffn(self.ffn_norm(hidden), kernels))
+    ) -> Output:
+        inputs = self._enter(hidden, self.attention_norm)
+        mixed, scores = self.attention(inputs, own, cache, kernels)
+        hidden = self._leave(hidden, mixed, self.attention_norm)
+        if source is not None:
+            mixed, _ = self.cross(self._enter(hidden, self.cross_norm), source, cache, kernels)
+            hidden = self._leave(hidden, mixed, self.cross_norm)
+        inner = self.ffn(self._enter(hidden, self.ffn_norm), kernels)
+        return self._leave(hidden, inner, self.ffn_norm), scores
 
     def forward(
         self,
         hidden: Tensor,
-        rotation: Rotation | None,
-        mask: Mask,
+        own: View,
+        source: View | None,
         cache: LayerCache | None,
         kernels: Kernels,
-    ) -> Tensor:
+    ) -> Output:
         compute = _compiled_block() if kernels.compile else Block.compute
         if kernels.recompute:
             compute = partial(checkpoint, compute, use_reentrant=False)
-        return compute(self, hidden, rotation, mask, cache, kernels)
+        return compute(self, hidden, own, source, cache, kernels)
 
 
 @cache
-def _compiled_block() -> Callable[..., Tensor]:
+def _compiled_block() -> Callable[..., Output]:
     """One compiled graph serves every block, so compilation time does not grow with depth."""
     return torch.compile(Block.compute, dynamic=False)
 
 
 class Transformer(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    """An encoder or, if it `decodes`, a causal stack that also attends to a source."""
+
+    def __init__(self, shape: Architecture, decodes: bool = False) -> None:
         super().__init__()
         self.shape = shape
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm = make_norm(shape)
+        self.depth = shape.decoder_layers if decodes else shape.layers
+        self.visibility = "causal" if decodes else shape.mask
+        self.local = shape.local_layers if self.visibility == "fully_visible" else ()
+        count = 1 if shape.share_layers and not decodes else self.depth
+        self.blocks = nn.ModuleList(
+            Block(shape, decodes, first=index == 0 and count == self.depth)
+            for index in range(count)
+        )
+        relative = "relative" in shape.positions
+        self.distances = nn.Embedding(shape.relative_buckets, shape.heads) if relative else None
+        self.norm = make_norm(shape) if shape.norm_position == "pre" else nn.Identity()
+
+    def _bias(self, ahead: Tensor) -> Tensor:
+        shape, biases = self.shape, []
+        if self.distances is not None:
+            table = self.distances(relative_buckets(shape, ahead, self.visibility != "causal"))
+            scale = shape.head_width**-0.5 if shape.attention_scale else 1.0
+            biases.append(table.permute(2, 0, 1) * scale)
+        if "alibi" in shape.positions:
+            biases.append(alibi(shape.heads, ahead))
+        return torch.stack(biases).sum(0, keepdim=True).contiguous()
+
+    def _rotation(self, rows: Rows, base: float) -> Rotation | None:
+        if "rotary" not in self.shape.positions:
+            return None
+        return rotation(self.shape, strip(rows.position_ids, rows.unpadded), base)
+
+    def _views(self, rows: Rows, past: int, backend: str) -> tuple[View, View]:
+        """Return what the global and the local layers see, after `past` cached tokens."""
+        shape, unpadded = self.shape, rows.unpadded
+        mask = self_mask(rows, self.visibility, backend)
+        turn = self._rotation(rows, shape.rope_base)
+        view = View(self.visibility == "causal", mask, None, turn, unpadded, unpadded)
+        if not shape.biased and not self.local:
+            return view, view
+        keys = torch.arange(past + rows.tokens.shape[1], device=rows.tokens.device)
+        ahead = keys - keys[past:, None]
+        if shape.biased:
+            view = view._replace(bias=self._bias(ahead))
+        if not self.local:
+            return view, view
+        turn = self._rotation(rows, shape.local_rope_base)
+        return view, view._replace(mask=nearby(mask, ahead, shape.local_distance), rotation=turn)
 
     def forward(
         self,
         hidden: Tensor,
-        positions: Tensor,
+        rows: Rows,
         kernels: Kernels,
-        documents: Tensor | None = None,
-        mask: Mask = None,
         cache: Sequence[LayerCache] | None = None,
+        source: View | None = None,
     ) -> Tensor:
-        if documents is not None:
-            mask = document_mask(documents, kernels.attention)
-        angles = rotation(self.shape, positions) if self.shape.positions == "rotary" else None
-        for index, block in enumerate(self.blocks):
-            hidden = block(hidden, angles, mask, cache[index] if cache else None, kernels)
+        views = self._views(rows, cache[0].length if cache else 0, kernels.attention)
+        scores = None
+        for index in range(self.depth):
+            view = views[index in self.local]
+            if scores is not None:
+                view = view._replace(bias=scores if view.bias is None else scores + view.bias)
+            block = self.blocks[index % len(self.blocks)]
+            hidden, scores = block(hidden, view, source, cache[index] if cache else None, kernels)
         return self.norm(hidden)

@@ -5,23 +5,33 @@ Batches are NumPy arrays until the trainer moves them, so `prepare` and `preview
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+import numpy as np
+from pydantic import Field
+
 from pretrainer.core.config import Section
+from pretrainer.core.errors import UserError
+from pretrainer.data.pieces import Pieces
+from pretrainer.models.fit import Needs
+from pretrainer.nn.config import IGNORE, PREDICTIONS, Encoder, Head, Visibility
+from pretrainer.objectives.collate import SEQUENCES, Arrays, Example, collate, real_tokens
+from pretrainer.tokenization.train import FRAME_ROLES
 
 if TYPE_CHECKING:
-    import numpy as np
     from torch import Tensor
 
-    from pretrainer.data.config import DataConfig
-    from pretrainer.data.shards import TokenStore
-    from pretrainer.models.model import Model
+    from pretrainer.data.config import DataConfig, Layout
+    from pretrainer.data.stored import Records
+    from pretrainer.models.model import Batch, Model
     from pretrainer.tokenization.tokenizer import Tokenizer
 
-    Arrays = dict[str, np.ndarray]
-    Batch = Mapping[str, Tensor]
+Ids = np.ndarray | Sequence[int]
+LONGEST_AUTO = 512  # tokens, for every objective but causal language modelling
+_DECLARED = ("heads", "decoder", "labels", "streams", "family", "encoder", "dropout")
 
 
 class Source(Protocol):
@@ -32,8 +42,16 @@ class Source(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+class Smoothing(Section):
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+
+
+def joined(*parts: Ids) -> np.ndarray:
+    return np.concatenate([np.asarray(part, np.int64) for part in parts])
+
+
 class Objective(ABC):
-    """Turns records into batches, and batches into named sums.
+    """Turns records into examples, and batches into named sums. Only `example` is required.
 
     A loss or a metric is a sum from `loss` and a count from `counts`, under one name. The counts
     of a whole update are known before its first backward pass, so splitting it changes nothing.
@@ -41,39 +59,146 @@ class Objective(ABC):
     """
 
     Options: ClassVar[type[Section]] = Section
-    special_tokens: ClassVar[tuple[str, ...]] = ()  # roles, such as "eos" or "mask"
-    family: ClassVar[str]  # what `model.family=auto` means
+    layout: ClassVar[Layout] = "documents"
+    heads: ClassVar[tuple[Head, ...]] = ("lm",)
+    decoder: ClassVar[bool] = False
+    special_tokens: ClassVar[tuple[str, ...]] = ("eos",)  # roles, such as "mask" or "sentinel"
+    frames: ClassVar[bool] = True  # whether inputs stand between an opening and a closing token
+    streams: ClassVar[bool] = False  # whether it gives `pair_inputs` to a dual model
+
+    # What `auto` means:
+    family: ClassVar[str] = "nanochat"
+    encoder: ClassVar[Encoder] = "transformer"
+    mask: ClassVar[Visibility | None] = None
+    dropout: ClassVar[float] = 0.0
+    epochs: ClassVar[int] = 4  # for how many repeated text is nearly as good as new
 
     def __init__(
-        self, options: Section, tokenizer: Tokenizer, seq_len: int, data: DataConfig
+        self, options: Any, tokenizer: Tokenizer, seq_len: int, data: DataConfig, dual: bool = False
     ) -> None:
-        self.options, self.tokenizer, self.seq_len, self.data = options, tokenizer, seq_len, data
+        self.options, self.tokenizer, self.seq_len = options, tokenizer, seq_len
+        self.data, self.dual = data, dual
+        self.frame = tokenizer.frame
+        self.room = seq_len - (len(self.frame.before) + len(self.frame.after)) * self.frames
+        if self.frames and self.room - len(self.frame.between) < 2:
+            raise UserError(
+                f"data.seq_len: {seq_len} leaves no room for text beside the special tokens. "
+                f"Set it to {seq_len - self.room + len(self.frame.between) + 2} or more."
+            )
+
+    @classmethod
+    def roles(cls) -> list[str]:
+        """The special tokens of a tokenizer that is trained for this objective."""
+        # With no opening token, `transformers` makes our decoder's input from `labels`, as for T5.
+        frame = set(FRAME_ROLES * cls.frames) - ({"cls"} if cls.decoder else set())
+        return sorted({*cls.special_tokens, *frame})
+
+    @classmethod
+    def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
+        """Complete the options from the training data, and from a loaded model's `known` labels."""
+        return options
+
+    @classmethod
+    def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
+        """`usual` is what a causal language model of this size gets."""
+        return min(usual // 2, LONGEST_AUTO)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the classes of a `cls` head."""
+        return ()
+
+    @property
+    def even(self) -> bool:
+        """Whether every training example has the same length."""
+        return False
+
+    @property
+    def isolates(self) -> bool:
+        """Whether examples have `documents`, which must not see each other."""
+        return False
+
+    def widths(self) -> dict[str, int]:
+        """The most tokens that each of an example's sequences can have."""
+        return dict.fromkeys(SEQUENCES, self.seq_len)
+
+    def needs(self, name: str) -> Needs:
+        """Say what a model must have to be trained on this objective, registered as `name`."""
+        side = self.tokenizer.target
+        return Needs(
+            objective=name,
+            vocab_size=self.tokenizer.size,
+            positions=max(self.seq_len, *self.widths().values()),
+            target_vocab_size=None if side is self.tokenizer else side.size,
+            isolated=self.isolates,
+            mask=self.mask or ("fully_visible" if {"mlm", "sp"} & set(self.heads) else None),
+            **{key: getattr(self, key) for key in _DECLARED},
+        )
+
+    def source(self, records: Records) -> Source:
+        """Return what `example` reads: by default, each document in pieces that fit."""
+        return self.pieces(records, self.room)
+
+    def pieces(self, records: Records, length: int) -> Source:
+        return Pieces(records.texts, length)
+
+    def held_out_source(self, records: Records) -> Source:
+        return self.source(records)
+
+    def check(self, records: Records) -> None:  # noqa: B027
+        """Refuse a training corpus that cannot teach this objective."""
+
+    def review(self, records: Records) -> list[str]:
+        """Return warnings about training or held-out records, before they are used."""
+        return []
+
+    def shortfalls(self, records: Records) -> dict[str, int]:
+        """Count, by reason, the records that are `skipped` or `truncated` at this length."""
+        return {}
 
     @abstractmethod
-    def source(self, store: TokenStore, name: str) -> Source:
-        """Return the records to train on, or refuse a corpus `name` that has too few."""
-
-    @abstractmethod
-    def held_out_source(self, store: TokenStore) -> Source:
-        """Return the records to score."""
-
-    @abstractmethod
-    def example(self, source: Source, index: int, rng: np.random.Generator) -> Arrays:
+    def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         """Make one example. `rng` is the only randomness that it may use."""
 
-    @abstractmethod
-    def collate(self, examples: Sequence[Arrays]) -> Arrays: ...
+    def framed(self, ids: Ids) -> np.ndarray:
+        return joined(self.frame.before, ids, self.frame.after)
 
-    @abstractmethod
+    def framed_pair(self, first: Ids, second: Ids) -> dict[str, np.ndarray]:
+        before, between, after = self.frame
+        inputs = joined(before, first, between, second, after)
+        segments = np.arange(len(inputs)) >= len(before) + len(first) + len(between)
+        return {"inputs": inputs, "segments": segments.astype(np.int64)}
+
+    def source_to_target(self, source: Ids, target: Ids) -> dict[str, np.ndarray]:
+        """Return an encoder-decoder's example. Both sides come without special tokens."""
+        side = self.tokenizer.target
+        row = joined(side.decoder_opening, target, side.frame.after)
+        return {"inputs": self.framed(source), "decoder_inputs": row[:-1], "labels": row[1:]}
+
+    def prompt(self, example: Example) -> list[int] | None:
+        """Return what the report asks the trained model to go on from, if it writes text."""
+        return list(map(int, example["inputs"])) if self.decoder else None
+
+    def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
+        """If `fixed`, every batch must have the same shape."""
+        return collate(examples, self.widths() if fixed and not self.even else None)
+
+    def _predictions(self) -> list[tuple[str, str, str]]:
+        """Each prediction's name, the key of its labels, and the suffix of its metrics."""
+        keys = {name: key for head in self.heads for name, key in PREDICTIONS[head].items()}
+        return [(name, key, f"_{name}" * (len(keys) > 1)) for name, key in keys.items()]
+
     def counts(self, batch: Arrays) -> dict[str, int]:
         """Return the count behind each of `loss`'s sums, and under `tokens` the unpadded input."""
+        counts = {"tokens": sum(real_tokens(batch, name) for name in SEQUENCES)}
+        for _, key, suffix in self._predictions():
+            counts[f"loss{suffix}"] = counts[f"acc{suffix}"] = int((batch[key] != IGNORE).sum())
+        return counts
 
-    @abstractmethod
-    def loss(self, model: Model, batch: Batch) -> dict[str, Tensor]: ...
-
-    @abstractmethod
-    def preview(self, example: Arrays) -> dict[str, list[int]]:
-        """Return `inputs` and, aligned with them, `labels`: IGNORE where nothing is scored."""
+    def loss(self, model: Model, batch: Batch) -> dict[str, Tensor]:
+        scores = model(batch, getattr(self.options, "label_smoothing", 0.0) * model.training)
+        sums = {f"loss{end}": scores[name].loss for name, _, end in self._predictions()}
+        return sums | {f"acc{end}": scores[name].correct for name, _, end in self._predictions()}
 
     def step(
         self,
@@ -92,17 +217,18 @@ class Objective(ABC):
         return totals
 
     def metrics(
-        self, sums: Mapping[str, float], counts: Mapping[str, int], stores: Sequence[TokenStore]
+        self, sums: Mapping[str, float], counts: Mapping[str, int], records: Sequence[Records]
     ) -> dict[str, float]:
         """Turn the sums over held-out data into what users read."""
-        means = {name: total / max(counts[name], 1) for name, total in sums.items()}
-        return means | {"loss": mean_loss(sums, counts)}
+        means = {"loss": mean_loss(sums, counts)}
+        means |= {name: total / max(counts[name], 1) for name, total in sums.items()}
+        if self.heads == ("lm",):
+            means["perplexity"] = math.exp(min(means["loss"], 700))
+        return means
 
-    def samples(
-        self, continue_texts: Callable[[list[str]], list[str]], store: TokenStore
-    ) -> list[dict[str, str]]:
-        """Return what the report shows of the trained model, as `prompt` and `continuation`."""
-        return []
+    def guessing_loss(self, model: Model) -> float:
+        """The loss of a model that finds every answer equally likely."""
+        return sum(len(PREDICTIONS[x]) * math.log(model.shape.classes(x)) for x in self.heads)
 
 
 def mean_loss(sums: Mapping[str, Any], counts: Mapping[str, int]) -> Any:

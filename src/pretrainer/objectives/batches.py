@@ -1,21 +1,38 @@
 """Batches as a pure function of the seed and the step."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pretrainer.data.order import Order
+from pretrainer.nn.config import IGNORE, Workload
 from pretrainer.objectives.base import Objective, Source
+from pretrainer.objectives.collate import SEQUENCES, TOKEN_LABELS, Arrays, Example
 
-if TYPE_CHECKING:
-    from pretrainer.objectives.base import Arrays
+SAMPLE = 256  # examples that stand for a source
+
+
+def workload(objective: Objective, source: Source) -> Workload:
+    """Return what an average example of `source` holds, by a fixed sample."""
+    count = 1 if objective.even else min(SAMPLE, len(source))
+    totals = np.zeros(3)
+    for number in range(count):
+        example = objective.example(
+            source, number * len(source) // count, np.random.default_rng(number)
+        )
+        totals += (
+            sum(len(example.get(name, ())) for name in SEQUENCES),
+            len(example.get("decoder_inputs", ())),
+            sum(np.not_equal(example.get(name, ()), IGNORE).sum() for name in TOKEN_LABELS),
+        )
+    return Workload(*(totals / count).tolist())
 
 
 class Batches:
-    """The global batch is chosen first. Ranks and micro-batches only decide who loads what."""
+    """The global batch is chosen first. Ranks and micro-batches only decide who loads what.
+
+    `weights` are shares of the tokens, so a source of short examples gives more of them.
+    """
 
     def __init__(
         self,
@@ -27,18 +44,32 @@ class Batches:
     ) -> None:
         self.objective, self.sources = objective, sources
         self.batch_size, self.seed = batch_size, seed
+        self.workloads = [workload(objective, source) for source in sources]
+        if weights and not objective.even:
+            weights = [x / work.tokens for x, work in zip(weights, self.workloads, strict=True)]
         self.order = Order([len(source) for source in sources], weights, seed)
+        self.work = Workload(*np.average(self.workloads, 0, self.order.shares).round(6).tolist())
+        names, widths = self.example(0).keys() & SEQUENCES, objective.widths()
+        self.longest = self.work.tokens if objective.even else sum(widths[x] for x in names)
 
-    def example(self, position: int) -> Arrays:
+    @property
+    def examples(self) -> int:
+        return sum(self.order.sizes)
+
+    def example(self, position: int) -> Example:
         source, index = self.order(position)
         rng = np.random.default_rng([self.seed, position])
         return self.objective.example(self.sources[source], index, rng)
 
-    def load(self, step: int, micro_batch_size: int, rank: int = 0, ranks: int = 1) -> list[Arrays]:
+    def load(
+        self, step: int, micro_batch_size: int, rank: int = 0, ranks: int = 1, fixed: bool = False
+    ) -> list[Arrays]:
         """Return one rank's micro-batches for `step`, which counts from 1."""
         positions = range((step - 1) * self.batch_size + rank, step * self.batch_size, ranks)
         examples = [self.example(position) for position in positions]
+        if not fixed:  # attention still pads, so like lengths go together
+            examples.sort(key=lambda example: -len(example["inputs"]))
         return [
-            self.objective.collate(examples[start : start + micro_batch_size])
+            self.objective.collate(examples[start : start + micro_batch_size], fixed)
             for start in range(0, len(examples), micro_batch_size)
         ]

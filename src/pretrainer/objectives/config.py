@@ -1,5 +1,6 @@
 """The `objective` section, and the registry that it chooses from."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, ConfigDict, model_validator
@@ -11,7 +12,19 @@ if TYPE_CHECKING:
     from pretrainer.objectives.base import Objective
 
 OBJECTIVES: "Registry[type[Objective]]" = Registry(
-    "objective", lm="pretrainer.objectives.lm:LanguageModeling"
+    "objective",
+    albert="pretrainer.objectives.albert:SentenceOrder",
+    bart="pretrainer.objectives.bart:Denoising",
+    bert="pretrainer.objectives.bert:NextSentence",
+    bilm="pretrainer.objectives.bilm:BidirectionalModeling",
+    cls="pretrainer.objectives.cls:Classification",
+    cls_mlm="pretrainer.objectives.cls_mlm:MaskedClassification",
+    gsg="pretrainer.objectives.gsg:GapSentences",
+    lm="pretrainer.objectives.lm:LanguageModeling",
+    mlm="pretrainer.objectives.mlm:MaskedModeling",
+    mt="pretrainer.objectives.mt:Translation",
+    prefixlm="pretrainer.objectives.prefixlm:PrefixModeling",
+    t5="pretrainer.objectives.t5:SpanCorruption",
 )
 
 
@@ -25,11 +38,21 @@ class ObjectiveConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _short_form(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+        value = {"name": value} if isinstance(value, str) else value
+        alias = isinstance(value, dict) and value.get("name") == "llm_pretrain"  # TencentPretrain's
+        return value | {"name": "lm"} if alias else value
 
     def model_post_init(self, context: Any) -> None:
-        if self.model_extra:
-            self.options()
+        if self.model_extra:  # as their own types, so that two spellings compare equal
+            self.model_extra.update(self.options().model_dump(mode="json", exclude_unset=True))
 
     def options(self) -> Section:
         return OBJECTIVES[self.name].Options.parse(self.model_extra or {}, "objective.")
+
+    def with_options(self, options: Section) -> "ObjectiveConfig":
+        return ObjectiveConfig.parse({"name": self.name, **options.model_dump(mode="json")})
+
+
+def register_objective(name: str) -> "Callable[[type[Objective]], type[Objective]]":
+    """Return a class decorator that makes an Objective available as `objective=NAME`."""
+    return OBJECTIVES.register(name)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from pretrainer.optim.adaptive import Adafactor, BertAdam
 from pretrainer.optim.config import OptimConfig
 from pretrainer.optim.muon import Muon, Product
 
@@ -35,8 +36,16 @@ def _groups(items: Sequence[Trainable], weight_decay: float) -> list[dict[str, A
     ]
 
 
+def _elementwise(groups: list[dict[str, Any]], settings: Any) -> torch.optim.Optimizer:
+    if settings.name == "adafactor":
+        return Adafactor(groups, settings.lr)
+    if settings.correct_bias is not None:
+        return BertAdam(groups, settings.lr, settings.betas, settings.eps, settings.correct_bias)
+    return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+
+
 class Optimizer:
-    """Muon for hidden matrices if the config asks, and AdamW for the rest.
+    """Muon for hidden matrices if the config asks, and AdamW or Adafactor for the rest.
 
     The decision to skip an update and fp16's loss scale stay on the device, so a step never makes
     the host wait for a GPU.
@@ -55,10 +64,7 @@ class Optimizer:
         self._device = items[0].parameter.device
         matrices = [item for item in items if config.name == "muon" and item.role == "hidden"]
         others = [item for item in items if config.name != "muon" or item.role != "hidden"]
-        groups = _groups(others, settings.weight_decay)
-        self._parts: list[Any] = [
-            torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
-        ]
+        self._parts: list[Any] = [_elementwise(_groups(others, settings.weight_decay), settings)]
         if matrices:
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
             groups = _groups(matrices, settings.weight_decay)

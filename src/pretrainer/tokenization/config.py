@@ -1,14 +1,43 @@
 """The `tokenizer` section."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
 
 from pretrainer.core.config import Auto, Count, Location, Section
 
-Kind = Literal["bpe", "wordpiece", "unigram"]
+Kind = Literal["bpe", "wordpiece", "unigram", "bert", "char", "space", "xlmroberta", "virtual"]
+SpecialRole = Literal["bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel"]
+
+
+def _roles(value: Any) -> Any:
+    """Take `mask_token`, as special-tokens maps spell it, for `mask`."""
+    if isinstance(value, dict):
+        return {str(role).removesuffix("_token"): token for role, token in value.items()}
+    return value
 
 
 class TokenizerConfig(Section):
     path: Location | None = None
-    kind: Kind = "bpe"
+    kind: Kind | Auto = "auto"
     vocab_size: Count | Auto = "auto"
+    merges: Location | None = None
+    lowercase: bool | Auto = "auto"
+    special_tokens: Annotated[dict[SpecialRole, str], BeforeValidator(_roles)] | None = None
     trust_remote_code: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.merges and not (self.path and self.kind in ("auto", "bpe")):
+            raise ValueError("merges goes with a bpe vocabulary. Name that with path.")
+        if self.kind == "xlmroberta" and not self.path:
+            raise ValueError("kind xlmroberta reads a SentencePiece model. Name it with path.")
+        if self.kind == "virtual" and self.path:
+            raise ValueError("kind virtual has no vocabulary. Remove path.")
+        if (
+            self.lowercase is True
+            and self.kind != "bert"
+            and (self.kind != "auto" or not self.path)
+        ):
+            raise ValueError("only kind bert lower-cases. Set that kind, or remove lowercase.")
+        return self

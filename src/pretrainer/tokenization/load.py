@@ -7,16 +7,15 @@ from typing import Any
 
 import tokenizers
 
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import user_path
 from pretrainer.core.hub import fetch_folder
-from pretrainer.tokenization.tokenizer import ROLES, Tokenizer
+from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.lists import load_list, usual_roles
+from pretrainer.tokenization.tokenizer import TARGET, Tokenizer
 
 HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken"]
-_USUAL_NAMES = {
-    "bos": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "<|startoftext|>"),
-    "eos": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
-}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -32,19 +31,15 @@ def _from_json(path: Path) -> Tokenizer:
         raise UserError(
             f"{path} is not a tokenizer.json: {first_line(error)}. Name the tokenizer's folder."
         ) from None
-    special = {}
-    for role in ROLES:
-        for name in _USUAL_NAMES.get(role, (f"<{role}>", f"[{role.upper()}]", f"<|{role}|>")):
-            if role not in special and backend.token_to_id(name) is not None:
-                special[role] = name
+    special = usual_roles(backend.get_vocab())
     backend.add_special_tokens(list(special.values()))
     return Tokenizer.from_backend(backend, special)
 
 
-def _from_sentencepiece(path: Path) -> Tokenizer:
+def _from_sentencepiece(path: Path, xlm_roberta: bool = False) -> Tokenizer:
     from pretrainer.tokenization.sentencepiece import load_sentencepiece
 
-    return load_sentencepiece(path)
+    return load_sentencepiece(path, xlm_roberta)
 
 
 def _is_generic(folder: Path) -> bool:
@@ -90,9 +85,13 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
             return _from_sentencepiece(path)
     try:
         if _is_generic(folder) and (folder / "tokenizer.json").exists():
-            names = ("tokenizer.json", "tokenizer_config.json")
-            return Tokenizer({name: (folder / name).read_bytes() for name in names})
-        return _through_transformers(folder, trust_remote_code)
+            names = ["tokenizer.json", "tokenizer_config.json"]
+            tokenizer = Tokenizer({name: (folder / name).read_bytes() for name in names})
+        else:
+            tokenizer = _through_transformers(folder, trust_remote_code)
+        if (folder / TARGET / "tokenizer.json").exists():
+            return tokenizer.with_target(Tokenizer.read(folder / TARGET))
+        return tokenizer
     except Exception as error:  # both libraries raise many kinds for a bad file
         fix = "Check its files."
         if "trust_remote_code" in str(error):
@@ -112,3 +111,39 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
         return _from_folder(path / "tokenizer", trust_remote_code)
     patterns = HUB_FILES + (["*.py"] if trust_remote_code else [])
     return _from_folder(fetch_folder(name, patterns), trust_remote_code)
+
+
+def _is_list(path: Path, config: TokenizerConfig) -> bool:
+    if path.suffix == ".json":
+        return bool(config.merges) or "vocab" in path.stem
+    return path.suffix in (".txt", ".tsv", ".vocab") or (
+        path.suffix != ".model" and config.kind in ("char", "space")
+    )
+
+
+def with_roles(tokenizer: Tokenizer, config: TokenizerConfig, key: str) -> Tokenizer:
+    for role, token in (config.special_tokens or {}).items():
+        if token not in tokenizer.vocabulary:
+            raise UserError(
+                f"{key}.special_tokens.{role}: {token!r} is not in the vocabulary. "
+                "Name a token that is."
+            )
+    roles = {f"{role}_token": token for role, token in (config.special_tokens or {}).items()}
+    return tokenizer.with_settings(**roles) if roles else tokenizer
+
+
+def configured_tokenizer(name: str, config: TokenizerConfig, key: str) -> Tokenizer:
+    """Load `name`, which is what the section `key` has under `path`."""
+    path = user_path(name)
+    try:
+        if path.is_file() and _is_list(path, config):
+            return load_list(path, config)
+        if config.lowercase != "auto":
+            raise UserError(f"{name} has its own casing. Remove {key}.lowercase.")
+        if path.is_file() and config.kind == "xlmroberta":
+            return _from_sentencepiece(path, xlm_roberta=True)
+        if config.kind != "auto" and not path.is_file():
+            notice(f"Warning: {key}.kind is unused, since {name} says how it splits text.")
+        return load_tokenizer(name, config.trust_remote_code)
+    except UserError as error:
+        raise UserError(f"{key}.path: {error}") from None

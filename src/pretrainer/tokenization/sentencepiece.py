@@ -9,8 +9,8 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, decoders, models, normalizers
 
 from pretrainer.core.errors import UserError
+from pretrainer.tokenization.backends import frame_with
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.tokenization.train import open_with
 
 SPACE = "▁"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
@@ -82,7 +82,20 @@ def _keep_user_symbols(backend: tokenizers.Tokenizer, proto: Any) -> None:
         backend.model.ignore_merges = True
 
 
-def load_sentencepiece(path: Path) -> Tokenizer:
+def _renumber_as_xlm_roberta(proto: Any) -> dict[str, str]:
+    """Put fairseq's four special tokens first and the mask last, and return their roles."""
+    roles = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
+    piece = type(proto.pieces[0])
+    own = [piece(piece=x, type=UNKNOWN if x == "<unk>" else CONTROL) for x in roles.values()]
+    rest = [x for x in proto.pieces if x.piece not in roles.values() and x.type != UNKNOWN]
+    rest = [piece(piece=x.piece, score=x.score, type=x.type) for x in rest]
+    del proto.pieces[:]
+    proto.pieces.extend([*own[:4], *rest, own[4]])
+    proto.trainer_spec.unk_id = 3
+    return roles | {"cls": "<s>", "sep": "</s>"}
+
+
+def load_sentencepiece(path: Path, xlm_roberta: bool = False) -> Tokenizer:
     try:
         original = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
         proto = sentencepiece_model_pb2.ModelProto.FromString(original.serialized_model_proto())
@@ -91,17 +104,21 @@ def load_sentencepiece(path: Path) -> Tokenizer:
     if proto is None or not proto.pieces:
         raise UserError(
             f"{path} is not a SentencePiece model. Name a tokenizer folder, a tokenizer.json, "
-            "a SentencePiece .model file or a Hub name."
+            "a SentencePiece .model file, a vocabulary in a .txt file or a Hub name."
         )
-    backend = _convert(proto)
-    _keep_user_symbols(backend, proto)
     ids = {role: getattr(original, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
     special = {role: original.id_to_piece(index) for role, index in ids.items() if index >= 0}
+    if xlm_roberta:
+        special = _renumber_as_xlm_roberta(proto)
+    backend = _convert(proto)
+    _keep_user_symbols(backend, proto)
     if "bos" in special:
-        open_with(backend, special["bos"])
+        frame_with(backend, special["bos"], special.get("sep"))
     tokenizer = Tokenizer.from_backend(backend, special)
     for text in PROBES:
-        if tokenizer.encode(text) != original.encode(text):
+        pieces = map(original.id_to_piece, original.encode(text))
+        expected = [tokenizer.vocabulary.get(piece, tokenizer.unknown_id) for piece in pieces]
+        if tokenizer.encode(text) != expected:
             raise UserError(
                 f"{path} uses SentencePiece options that `transformers` cannot reproduce: "
                 f"{text!r} would get other ids. Use a Unigram or BPE model with prefix spaces."

@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import tokenizers
 
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import DamagedFile
+from pretrainer.tokenization.backends import frame_with
 
-ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask")
+ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
+TARGET = "target/"  # holds the files of the target side, if that has a tokenizer of its own
 PIECE_CHARS = 2**15  # encoding needs about 200 bytes per character, so long texts go in pieces
 _CUTS = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 _UNREACHABLE = "\U0010fffe"  # a noncharacter
@@ -44,12 +46,22 @@ def _for_plain_text(description: dict[str, Any]) -> tokenizers.Tokenizer:
     return backend
 
 
+class Frame(NamedTuple):
+    """The special tokens before a text, between two, and after the last."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+
+
 class Tokenizer:
     """Turns text into ids and back. Text that spells a special token stays ordinary text."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = dict(files)
         self._backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
+        self._backend.no_padding()
+        self._backend.no_truncation()
         description = json.loads(files["tokenizer.json"])
         settings = json.loads(files["tokenizer_config.json"])
         self.special: dict[str, int] = {}
@@ -63,7 +75,11 @@ class Tokenizer:
         self.unknown_id: int | None = (
             self._backend.token_to_id(unknown) if unknown else model.get("unk_id")
         )
+        added = [token["id"] for token in description["added_tokens"] if token["special"]]
+        self.reserved = frozenset([*added, *self.special.values()])  # never ordinary text
         self._encoder = _for_plain_text(description)
+        # It names the ids that text gets, so the frame, which is gone by now, is no part of it.
+        self.fingerprint = hashlib.sha256(json.dumps(description).encode()).hexdigest()
 
     @classmethod
     def from_backend(cls, backend: tokenizers.Tokenizer, special: Mapping[str, str]) -> Self:
@@ -102,11 +118,67 @@ class Tokenizer:
     @cached_property
     def size(self) -> int:
         """The rows that an embedding table needs: the largest id plus one."""
-        return max(self.vocabulary.values()) + 1
+        return max(self.vocabulary.values(), default=-1) + 1
 
     @cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self.files["tokenizer.json"]).hexdigest()
+    def target(self) -> "Tokenizer":
+        """The tokenizer of what a decoder writes: this one, unless that side has its own."""
+        own = {k.removeprefix(TARGET): v for k, v in self.files.items() if k.startswith(TARGET)}
+        return Tokenizer(own) if own else self
+
+    def with_target(self, target: "Tokenizer") -> Self:
+        return type(self)(self.files | {TARGET + name: v for name, v in target.files.items()})
+
+    def with_settings(self, **changes: Any) -> Self:
+        settings = json.loads(self.files["tokenizer_config.json"]) | changes
+        text = json.dumps(settings, indent=2).encode()
+        return type(self)(self.files | {"tokenizer_config.json": text})
+
+    def token(self, number: int) -> str | None:
+        return self._backend.id_to_token(number)
+
+    @cached_property
+    def frame(self) -> Frame:
+        """What `transformers` puts around inputs with this tokenizer."""
+        single, pair = self._backend.encode("a"), self._backend.encode("a", "a")
+        size, start = len(self.encode("a")), [*single.special_tokens_mask, 0].index(0)
+        before, after = single.ids[:start], single.ids[start + size :]
+        return Frame(before, pair.ids[start + size : len(pair.ids) - size - len(after)], after)
+
+    def framed(self) -> Self:
+        """Return a tokenizer that closes its inputs: this one, if it does so already."""
+        if self.frame.after or self.end_id is None:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode())
+        start = self.special.get("cls", self.special.get("bos"))
+        frame_with(backend, None if start is None else self.token(start), self.token(self.end_id))
+        return type(self)(self.files | {"tokenizer.json": backend.to_str().encode()})
+
+    @property
+    def decoder_opening(self) -> list[int]:
+        """The tokens that a decoder is given before it writes."""
+        before, start = self.frame.before, self.special.get("decoder_start")
+        if start is None and not before:
+            start = self.special.get("pad", self.end_id)
+        return before if start is None or before[:1] == [start] else [start, *before]
+
+    @cached_property
+    def sentinels(self) -> list[int]:
+        """T5's placeholders, looked up by name, since their ids may rise or fall."""
+        named = self.token(self.special["sentinel"]) if "sentinel" in self.special else None
+        parts = re.fullmatch(r"(.*?)(\d+)(\D*)", named or "<extra_id_0>")
+        found: list[int] = []
+        while (
+            parts
+            and (name := f"{parts[1]}{int(parts[2]) + len(found)}{parts[3]}") in self.vocabulary
+        ):
+            found.append(self.vocabulary[name])
+        return found
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether texts that are encoded apart decode with a space between them."""
+        return " " in self.decode(self.encode("a") * 2).strip()
 
     @property
     def end_id(self) -> int | None:
@@ -118,13 +190,26 @@ class Tokenizer:
         """The token that opens a document: BOS, or else the previous document's end."""
         return self.special.get("bos", self.special.get("cls", self.end_id))
 
-    def require(self, roles: Sequence[str], objective: str) -> None:
+    def require(self, roles: Sequence[str], objective: str, key: str = "tokenizer") -> None:
+        if not self.size:
+            raise UserError(
+                f"{key}.kind: {objective} reads text, and virtual has no tokens for it."
+            )
         for role in roles:
-            if (self.end_id if role == "eos" else self.special.get(role)) is None:
+            if role == "sentinel" and len(self.sentinels) < 2:
                 raise UserError(
-                    f"tokenizer.path: the objective {objective} needs the {role} token, and this "
-                    f"tokenizer names none. Set {role}_token in its tokenizer_config.json, or "
-                    "use another tokenizer."
+                    f"{key}.path: the objective {objective} needs sentinel tokens, numbered from "
+                    f"<extra_id_0> or from {key}.special_tokens.sentinel, and this tokenizer lacks "
+                    "them. Use one that has them, or let one be trained."
+                )
+            if (
+                role != "sentinel"
+                and (self.end_id if role == "eos" else self.special.get(role)) is None
+            ):
+                raise UserError(
+                    f"{key}.path: the objective {objective} needs the {role} token, and this "
+                    f"tokenizer names none. Name one of its tokens with {key}.special_tokens."
+                    f"{role}=TOKEN, or use another tokenizer."
                 )
 
     def encode(self, text: str) -> list[int]:
@@ -133,8 +218,17 @@ class Tokenizer:
     def encode_prompt(self, text: str) -> list[int]:
         """Encode as `transformers` starts an input; an empty prompt starts a document."""
         start = [] if self.start_id is None else [self.start_id]
-        opens = self._backend.encode("a").ids[:1] == start
-        return start * opens + self.encode(text) or start
+        return start * (self.frame.before[:1] == start) + self.encode(text) or start
+
+    def encode_around(self, text: str, ids: Sequence[int]) -> list[int]:
+        """Encode a prompt in which the names of the special tokens `ids` stand for themselves."""
+        named = {self.token(number) or "": number for number in ids}
+        if not named:
+            return self.encode(text)
+        # A special token takes the place of a word together with the space before it.
+        parts = re.split(f" ?({'|'.join(map(re.escape, named))})", text)
+        rows = ([named[part]] if n % 2 else self.encode(part) for n, part in enumerate(parts))
+        return [number for row in rows for number in row]
 
     def encode_batch(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         """Encode on all cores, without holding the interpreter's lock."""

@@ -1,28 +1,24 @@
-"""Training byte-level BPE, Unigram and WordPiece vocabularies, reproducibly."""
+"""Training vocabularies, reproducibly."""
 
 import json
 from collections import Counter
 from collections.abc import Sequence
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, models, pre_tokenizers, trainers
 
 from pretrainer.core.errors import UserError
+from pretrainer.tokenization.backends import byte_level, frame_with, whole_entries, word_pieces
 from pretrainer.tokenization.config import Kind
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 END = "<|endoftext|>"
+FRAME_ROLES = ("pad", "cls", "sep")
+MOST_SENTINELS = 100
 
 
-def _byte_level(model: models.Model) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return backend
-
-
-def _bpe(texts: Sequence[str], size: int, special: list[str]) -> tokenizers.Tokenizer:
-    backend = _byte_level(models.BPE())
+def _bpe(texts: Sequence[str], size: int, special: list[str], spaced: bool) -> tokenizers.Tokenizer:
+    backend = byte_level(models.BPE(), spaced)
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=special,
@@ -33,8 +29,10 @@ def _bpe(texts: Sequence[str], size: int, special: list[str]) -> tokenizers.Toke
     return backend
 
 
-def _unigram(texts: Sequence[str], size: int, special: list[str]) -> tokenizers.Tokenizer:
-    draft = _byte_level(models.Unigram())
+def _unigram(
+    texts: Sequence[str], size: int, special: list[str], spaced: bool
+) -> tokenizers.Tokenizer:
+    draft = byte_level(models.Unigram(), spaced)
     trainer = trainers.UnigramTrainer(
         vocab_size=size,
         special_tokens=special,
@@ -47,21 +45,15 @@ def _unigram(texts: Sequence[str], size: int, special: list[str]) -> tokenizers.
     rarest = min(score for _, score in learnt) + 0.05
     pieces = [(piece, round(max(score, rarest), 2)) for piece, score in learnt]
     pieces.sort(key=lambda entry: (-entry[1], entry[0]))
-    return _byte_level(models.Unigram([(token, 0.0) for token in special] + pieces))
+    return byte_level(models.Unigram([(token, 0.0) for token in special] + pieces), spaced)
 
 
-def _word_level(model: models.Model) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
-    backend.normalizer = normalizers.BertNormalizer(
-        clean_text=False, handle_chinese_chars=True, strip_accents=False, lowercase=False
-    )
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.decoder = decoders.WordPiece(cleanup=False)
-    return backend
-
-
-def _wordpiece(texts: Sequence[str], size: int, special: list[str]) -> tokenizers.Tokenizer:
-    draft = _word_level(models.WordPiece())
+def _wordpiece(
+    texts: Sequence[str], size: int, special: list[str], clean: bool, lowercase: bool
+) -> tokenizers.Tokenizer:
+    draft = word_pieces(models.WordPiece(), clean, lowercase)
+    if clean:
+        texts = [draft.normalizer.normalize_str(text) for text in texts]
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(text)
@@ -82,37 +74,65 @@ def _wordpiece(texts: Sequence[str], size: int, special: list[str]) -> tokenizer
     )
     unknown = {ord(char): " " for char in counts.keys() - alphabet.keys()}
     draft.train_from_iterator((text.translate(unknown) for text in texts), trainer)
-    return _word_level(models.WordPiece(draft.get_vocab(), unk_token="[UNK]"))
+    return word_pieces(models.WordPiece(draft.get_vocab(), unk_token="[UNK]"), clean, lowercase)
+
+
+def _commonest(
+    texts: Sequence[str], size: int, special: list[str], kind: str
+) -> tokenizers.Tokenizer:
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(
+            text.strip() if kind == "char" else text.strip().replace("\n", " ").split(" ")
+        )
+    entries = sorted(counts.keys() - {"", *special}, key=lambda entry: (-counts[entry], entry))
+    return whole_entries(kind, {x: n for n, x in enumerate([*special, *entries][:size])}, "[UNK]")
+
+
+def _special_tokens(kind: Kind, roles: Sequence[str]) -> dict[str, str]:
+    if kind in ("bpe", "unigram"):
+        special = {"bos": END, "eos": END}
+    else:
+        special = {role: f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
+    special |= {role: f"<|{role}|>" for role in roles if role not in (*special, "sentinel")}
+    ends = {"bos": "cls", "eos": "sep"}
+    return special | {role: special[other] for role, other in ends.items() if other in special}
 
 
 def train_tokenizer(
-    texts: Sequence[str], kind: Kind, vocab_size: int, roles: Sequence[str] = ()
+    texts: Sequence[str],
+    kind: Kind,
+    vocab_size: int,
+    roles: Sequence[str] = (),
+    lowercase: bool = True,
 ) -> Tokenizer:
-    """Learn up to `vocab_size` tokens, among them a special one for each of `roles`."""
-    if kind == "wordpiece":
-        special = {role: f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
-        special |= {"bos": "[CLS]", "eos": "[SEP]"}
-    else:
-        special = {"bos": END, "eos": END}
-    special |= {role: f"<|{role}|>" for role in roles if role not in special}
+    """Learn up to `vocab_size` tokens, among them a special one for each of `roles`.
+
+    With `sep` among them inputs are closed, and opened only with `cls`.
+    Only `bert` heeds `lowercase`.
+    """
+    special, framed = _special_tokens(kind, roles), "sep" in roles
     tokens = list(dict.fromkeys(special.values()))
-    if vocab_size < (least := len(tokens) + {"bpe": 256, "unigram": 257, "wordpiece": 16}[kind]):
+    if "sentinel" in roles:
+        count = min(MOST_SENTINELS, max(8, (vocab_size - 256) // 4))
+        tokens += [f"<extra_id_{number}>" for number in range(count)]
+    if vocab_size < (least := len(tokens) + {"bpe": 256, "unigram": 257}.get(kind, 16)):
         raise UserError(
             f"tokenizer.vocab_size: {vocab_size} has no room for the alphabet and the special "
             f"tokens of {kind}. Set it to {least} or more."
         )
-    train = {"bpe": _bpe, "unigram": _unigram, "wordpiece": _wordpiece}[kind]
-    backend = train(texts, vocab_size, tokens)
-    backend.add_special_tokens(tokens)
-    if kind == "wordpiece":
-        open_with(backend, special["bos"])
+    if kind in ("bpe", "unigram"):
+        backend = (_bpe if kind == "bpe" else _unigram)(texts, vocab_size, tokens, framed)
+    elif kind in ("char", "space"):
+        backend = _commonest(texts, vocab_size, tokens, kind)
+    else:
+        backend = _wordpiece(
+            texts, vocab_size, tokens, kind == "bert", kind == "bert" and lowercase
+        )
+    # A mask or a sentinel stands for a word together with the space before it.
+    blanks = {special.get("mask"), *(token for token in tokens if token not in special.values())}
+    backend.add_special_tokens([AddedToken(x, lstrip=x in blanks, special=True) for x in tokens])
+    if "sep" in special:
+        opened = "cls" in roles or not framed
+        frame_with(backend, special["cls"] if opened else None, special["sep"] if framed else None)
     return Tokenizer.from_backend(backend, special)
-
-
-def open_with(backend: tokenizers.Tokenizer, token: str) -> None:
-    """Make `transformers` start its inputs with `token`, as documents start in training."""
-    backend.post_processor = processors.TemplateProcessing(
-        single=["start", "$A"],
-        pair=["start", "$A", "start", "$B"],
-        special_tokens=[{"id": "start", "ids": [backend.token_to_id(token)], "tokens": [token]}],
-    )

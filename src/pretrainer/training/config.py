@@ -69,6 +69,7 @@ class Config(Section):
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
+    target_tokenizer: TokenizerConfig | None = None
     model: ModelConfig = Field(default_factory=ModelConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
@@ -83,9 +84,8 @@ class Config(Section):
         if not isinstance(values, Mapping):
             return values
         # Giving every section spares each its own validator, which takes a while to build.
-        empty: dict[str, Any] = {
-            name: {} for name in cls.model_fields if name != "out" and values.get(name) is None
-        }
+        sections = [name for name, field in cls.model_fields.items() if field.default_factory]
+        empty: dict[str, Any] = {name: {} for name in sections if values.get(name) is None}
         return {**values, **empty}
 
     def plain(self) -> dict[str, Any]:

@@ -69,14 +69,12 @@ class Trainer:
         self.callbacks: Sequence[Callback] = ()
 
     def rate(self, step: int) -> float:
-        optim, steps = self.config.optim, self.config.train.steps
-        share = multiplier(optim.schedule, step, steps, optim.warmup, optim.decay, optim.lr_floor)
-        return optim.lr * share
+        return self.config.optim.lr * multiplier(self.config.optim, step, self.config.train.steps)
 
     def gradient(self, step: int) -> tuple[dict[str, Tensor], Counter[str]]:
         """Accumulate the gradient of `step`, and return its sums and their counts."""
         train, objective, device = self.config.train, self.batches.objective, self.model.device
-        parts = self.batches.load(step, train.micro_batch_size)
+        parts = self.batches.load(step, train.micro_batch_size, fixed=self.model.kernels.compile)
         counts: Counter[str] = Counter()
         for part in parts:
             counts.update(objective.counts(part))

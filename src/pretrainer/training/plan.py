@@ -8,8 +8,10 @@ from typing import Any, Self
 from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
 from pretrainer.core.files import user_path
+from pretrainer.models.compose import adjust, compose
 from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
+from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.device import pick_device
 from pretrainer.training import sizing
@@ -19,6 +21,10 @@ from pretrainer.training.machine import profile
 from pretrainer.training.resources import Hardware
 
 DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
+
+
+def most_epochs(config: Config) -> int:
+    return 2 * OBJECTIVES[config.objective.name].epochs
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,8 @@ class Plan:
         if steps > self.most_steps:
             steps = math.ceil(self.most_steps)
             notice(
-                f"The run ends early, after {sizing.MOST_EPOCHS} epochs: more would only memorise "
-                "this little text. Add data, or set train.epochs to insist."
+                f"The run ends early, after {most_epochs(self.config)} epochs: more would only "
+                "memorise this little text. Add data, or set train.epochs to insist."
             )
         train = self.config.train.with_steps(steps)
         return type(self)(self.config.replace(train=train), self.shape)
@@ -49,49 +55,61 @@ def find_hardware(train: TrainConfig) -> Hardware:
     return Hardware(device, machine, chosen(train.precision, machine.precision))
 
 
-def budget_steps(train: TrainConfig, batch_size: int, seq_len: int, examples: int) -> int | None:
+def budget_steps(train: TrainConfig, batch_size: int, batches: Batches) -> int | None:
     """Return the steps of a budget that is not in minutes, rounded up."""
     if train.tokens:
-        return math.ceil(train.tokens / (batch_size * seq_len))
-    return math.ceil(train.epochs * examples / batch_size) if train.epochs else train.steps
+        return math.ceil(train.tokens / (batch_size * batches.work.tokens))
+    return math.ceil(train.epochs * batches.examples / batch_size) if train.epochs else train.steps
 
 
 class _Sizer:
-    """Answers, for a candidate model, how long its examples are and how many tokens it gets."""
+    """Answers, for a candidate model, what its examples are like and how many tokens it gets."""
 
     def __init__(self, config: Config, inputs: Inputs, hardware: Hardware) -> None:
         self.config, self.inputs, self.hardware = config, inputs, hardware
-        self.corpus = sum(part.main.tokens for part in inputs.train)
+        self.kind = OBJECTIVES[config.objective.name]
+        self._by_length: dict[int, Batches] = {}
         self.minutes = config.train.minutes
         if not config.train.budget:
             self.minutes = DEFAULT_MINUTES[hardware.device.type]
 
-    def seq_len(self, width: int) -> int:
-        base = self.inputs.base
-        return chosen(
-            self.config.data.seq_len, base.seq_len if base else sizing.auto_seq_len(width)
-        )
+    def batches(self, width: int) -> Batches:
+        config, base = self.config, self.inputs.base
+        usual = self.kind.auto_seq_len(sizing.auto_seq_len(width), self.inputs.records)
+        seq_len = chosen(config.data.seq_len, base.seq_len if base else usual)
+        if seq_len not in self._by_length:
+            data, train = config.data.replace(seq_len=seq_len), config.train.replace(batch_size=1)
+            self._by_length[seq_len] = self.inputs.batches(config.replace(data=data, train=train))
+        return self._by_length[seq_len]
+
+    def epoch(self, shape: Architecture) -> float:
+        batches = self.batches(shape.width)
+        return batches.examples * batches.work.tokens
 
     def tokens_in_time(self, shape: Architecture) -> float:
-        seconds = self.hardware.seconds_per_token(shape, self.seq_len(shape.width))
-        return 60 * (self.minutes or 0) / seconds
+        work = self.batches(shape.width).work
+        return 60 * (self.minutes or 0) * work.tokens / self.hardware.seconds_for(shape, work)
 
     def tokens(self, shape: Architecture) -> float:
         train = self.config.train
         if train.steps:
-            return train.steps * self.batch_size(shape) * self.seq_len(shape.width)
+            return train.steps * self.batch_size(shape) * self.batches(shape.width).work.tokens
         if self.minutes:
-            most = math.inf if train.minutes else sizing.USEFUL_EPOCHS * self.corpus
+            most = math.inf if train.minutes else self.kind.epochs * self.epoch(shape)
             return min(self.tokens_in_time(shape), most)
-        return train.tokens or (train.epochs or 0) * self.corpus
+        return train.tokens or (train.epochs or 0) * self.epoch(shape)
+
+    def fresh_tokens(self, shape: Architecture) -> float:
+        """The tokens of the budget that come before the corpus is worn out."""
+        return min(self.tokens(shape), most_epochs(self.config) * self.epoch(shape))
 
     def batch_size(self, shape: Architecture) -> int:
-        train, seq_len = self.config.train, self.seq_len(shape.width)
-        tokens = None if train.steps else self.tokens(shape)
-        if tokens and self.shortens:
-            tokens = min(tokens, sizing.MOST_EPOCHS * self.corpus)
-        auto = sizing.auto_batch_size(tokens, train.steps, shape.width, seq_len)
-        return chosen(train.batch_size, auto)
+        train, length = self.config.train, self.batches(shape.width).work.tokens
+        count = self.fresh_tokens if self.shortens else self.tokens
+        tokens = None if train.steps else count(shape)
+        return chosen(
+            train.batch_size, sizing.auto_batch_size(tokens, train.steps, shape.width, length)
+        )
 
     @property
     def shortens(self) -> bool:
@@ -101,14 +119,13 @@ class _Sizer:
         return bool(self.minutes) and not sized
 
     def shape(self) -> Architecture:
-        model, base = self.config.model, self.inputs.base
+        model, base, name = self.config.model, self.inputs.base, self.config.objective.name
         if base:
-            return model.adjust(base.shape, self.seq_len(base.shape.width))
-        family = OBJECTIVES[self.config.objective.name].family
+            return adjust(model, self.batches(base.shape.width).objective.needs(name), base.shape)
 
         def build(layers: int, width: int) -> Architecture:
-            seq_len = self.seq_len(chosen(model.width, width))
-            return model.architecture(family, layers, width, self.inputs.tokenizer.size, seq_len)
+            needs = self.batches(chosen(model.width, width)).objective.needs(name)
+            return compose(model, needs, layers, width)
 
         if model.size != "auto":
             if "auto" not in (given := (model.layers, model.width)) and given != SIZES[model.size]:
@@ -117,7 +134,7 @@ class _Sizer:
         if model.width != "auto":  # keep the ladder's proportions
             width = model.width
             return build(*min(reversed(sizing.LADDER), key=lambda rung: abs(rung[1] - width)))
-        return sizing.pick_shape(build, self.tokens, self.hardware.holds, self.corpus)
+        return sizing.pick_shape(build, self.fresh_tokens, self.hardware.holds)
 
 
 def _absolute(name: str | None) -> Any:
@@ -132,31 +149,32 @@ def portable(config: Config) -> Config:
         if (corpora := getattr(config.data, part))
     }
     changes = {"out": _absolute(config.out), "data": config.data.replace(**data)}
-    for key in ("model", "tokenizer"):
-        section = getattr(config, key)
-        if section.path and os.path.exists(_absolute(section.path)):
-            changes[key] = section.replace(path=_absolute(section.path))
+    for key in ("model", "tokenizer", "target_tokenizer"):
+        if section := getattr(config, key):
+            paths = {name: _absolute(getattr(section, name, None)) for name in ("path", "merges")}
+            local = {name: path for name, path in paths.items() if path and os.path.exists(path)}
+            changes[key] = section.replace(**local)
     return config.replace(**changes)
 
 
 def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
+    config = inputs.with_options(config)
     sizer = _Sizer(config, inputs, hardware)
     shape = sizer.shape()
-    seq_len, batch_size = sizer.seq_len(shape.width), sizer.batch_size(shape)
-    examples = sum(map(len, inputs.sources(inputs.objective(config, seq_len))))
+    batches, batch_size = sizer.batches(shape.width), sizer.batch_size(shape)
     train, minutes = config.train, sizer.minutes
     if not train.budget and sizer.tokens(shape) < sizer.tokens_in_time(shape):
-        train, minutes = train.replace(epochs=sizing.USEFUL_EPOCHS), None
-    most = sizing.MOST_EPOCHS * examples / batch_size if sizer.shortens else math.inf
-    estimate = math.ceil(min(sizer.tokens(shape) / (batch_size * seq_len), most))
-    steps = budget_steps(train, batch_size, seq_len, examples) or estimate
+        train, minutes = train.replace(epochs=sizer.kind.epochs), None
+    most = most_epochs(config) * batches.examples / batch_size if sizer.shortens else math.inf
+    estimate = math.ceil(min(sizer.tokens(shape) / (batch_size * batches.work.tokens), most))
+    steps = budget_steps(train, batch_size, batches) or estimate
     resolved = portable(config).replace(
         optim=sizing.auto_optim(config.optim, shape, steps, continued=inputs.base is not None),
         train=train.with_steps(steps).replace(batch_size=batch_size, precision=hardware.precision),
     )
     resolved = resolved.replace(
-        data=resolved.data.replace(seq_len=seq_len),
+        data=resolved.data.replace(seq_len=batches.objective.seq_len),
         model=resolved.model.resolved(shape),
         tokenizer=resolved.tokenizer.replace(vocab_size=inputs.tokenizer.size),
     )
-    return Plan(hardware.choose_speed(resolved, shape, steps), shape, minutes, most)
+    return Plan(hardware.choose_speed(resolved, shape, batches), shape, minutes, most)

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from pretrainer.nn.config import IGNORE
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.collate import SEQUENCES
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.folder import RunFolder
@@ -20,7 +24,7 @@ def _resolve(config: Config) -> tuple[Config, Inputs]:
         return record.continued(config, True), resumed_inputs(config, folder, record, step)
     inputs = load_inputs(config)
     if config.data.seq_len != "auto":  # the order of examples does not depend on the batch
-        return config.replace(train=config.train.replace(batch_size=1)), inputs
+        return inputs.with_options(config).replace(train=config.train.replace(batch_size=1)), inputs
     from pretrainer.training.plan import find_hardware, make_plan
 
     return make_plan(config, inputs, find_hardware(config.train)).config, inputs
@@ -41,21 +45,39 @@ def _pieces(tokenizer: Tokenizer, inputs: list[int], labels: list[int]) -> list[
                 "text": text[len(before) :],
                 "tokens": stop - start,
                 "scored": labels[stop - 1] != IGNORE,
-                "special": inputs[stop - 1] in tokenizer.special.values(),
+                "special": inputs[stop - 1] in tokenizer.reserved,
             }
         )
         start = stop
     return pieces
 
 
+def _rows(objective: Objective, example: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """Return the pieces of each sequence and, where the input hides them, of the targets."""
+    tokenizer, rows = objective.tokenizer, {}
+    scored = "decoder_inputs" if "decoder_inputs" in example else "inputs"
+    for name in filter(example.__contains__, SEQUENCES):
+        labels = example.get("labels") if name == scored else None
+        side = tokenizer.target if name == "decoder_inputs" else tokenizer
+        rows[name] = _pieces(side, example[name], labels or [IGNORE] * len(example[name]))
+    if "mlm" in objective.heads:
+        hidden = [label for label in example["labels"] if label != IGNORE]
+        rows["targets"] = _pieces(tokenizer, hidden, hidden)
+    return rows
+
+
 def preview(config: Config, count: int) -> dict[str, Any]:
     resolved, inputs = _resolve(config)
-    batches = inputs.batches(resolved)
-    examples = []
+    batches, examples = inputs.batches(resolved), []
+    inputs.check(objective := batches.objective)
     for position in range(count):
-        shown = batches.objective.preview(batches.example(position))
-        source = inputs.train[batches.order(position)[0]].located.corpus.path
-        pieces = _pieces(inputs.tokenizer, shown["inputs"], shown["labels"])
-        text = inputs.tokenizer.decode(shown["inputs"])
-        examples.append({"source": source, "text": text, **shown, "pieces": pieces})
+        example = {key: np.asarray(x).tolist() for key, x in batches.example(position).items()}
+        about = {
+            "source": inputs.train[batches.order(position)[0]].located.corpus.path,
+            "text": inputs.tokenizer.decode(example["inputs"]),
+            "pieces": _rows(objective, example),
+        }
+        if objective.labels:
+            about["label"] = objective.labels[example["class"]]
+        examples.append(example | about)
     return {"examples": examples}

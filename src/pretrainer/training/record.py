@@ -12,7 +12,8 @@ from pretrainer.training.inputs import Inputs
 
 # Where and how files are read may change too: the tokens that result are compared instead.
 MAY_CHANGE = (
-    *("out", "checkpoint.", "parallel.", "log.", "validation.", "tokenizer.trust_remote_code"),
+    *("out", "checkpoint.", "parallel.", "log.", "validation."),
+    *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),
     *("train.micro_batch_size", "train.activation_checkpointing"),
     *(f"data.{key}" for key in ("train", "valid", *Reading.model_fields)),

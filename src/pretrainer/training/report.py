@@ -39,10 +39,21 @@ def _curves(path: Path, steps: int) -> dict[str, Points]:
     return defaultdict(list, curves)
 
 
+def _title(metric: str) -> str:
+    first, _, rest = metric.partition("_")
+    if first in ("loss", "acc"):
+        return {"loss": "Loss", "acc": "Accuracy"}[first] + f" ({rest})" * bool(rest)
+    return metric.replace("_", " ").capitalize()
+
+
 def _charts(curves: Mapping[str, Points]) -> str:
+    names = ["loss", *(name for name in curves if name.startswith(("loss_", "acc")))]
     return "".join(
         [
-            line_chart("Loss", {"training": curves["loss"], "held out": curves["valid_loss"]}),
+            *(
+                line_chart(_title(x), {"training": curves[x], "held out": curves[f"valid_{x}"]})
+                for x in names
+            ),
             line_chart("Tokens per second", {"": curves["speed"]}, quantity, from_zero=True),
             line_chart("Learning rate", {"": curves["lr"]}, from_zero=True),
             line_chart("Gradient norm", {"": curves["grad_norm"]}, from_zero=True),
@@ -52,9 +63,7 @@ def _charts(curves: Mapping[str, Points]) -> str:
 
 def _figures(result: Mapping[str, Any]) -> str:
     figures = {
-        f"Held-out {name}"
-        if name == "loss"
-        else name.replace("_", " ").capitalize(): f"{value:.4g}"
+        "Held-out loss" if name == "loss" else _title(name): f"{value:.4g}"
         for name, value in (result["valid"] or {}).items()
         if isinstance(value, float)
     }
@@ -92,7 +101,7 @@ def _samples(samples: Sequence[Mapping[str, str]]) -> str:
         f"{_text(sample['continuation'])}</p>"
         for sample in samples
     ]
-    heading = '<h2>Samples</h2><p class="soft">The model continues the grey prompts.</p>'
+    heading = '<h2>Samples</h2><p class="soft">The model is given the grey text.</p>'
     return heading + "".join(cards) if cards else ""
 
 
@@ -106,7 +115,7 @@ def write_report(
     shape = record.architecture
     status = (
         f"{'Finished' if result['finished'] else 'Stopped'} at step {result['step']:,} of "
-        f"{result['steps']:,}. {shape.family}, {shape.layers} layers of width {shape.width}, in "
+        f"{result['steps']:,}. {record.config['objective']['name']} on {shape.summary}, in "
         f"{record.config['train']['precision']} on {record.device}."
     )
     page = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(

@@ -9,8 +9,9 @@ import torch
 from pretrainer.core.config import chosen
 from pretrainer.core.console import byte_size, notice, quantity
 from pretrainer.core.errors import UserError
-from pretrainer.nn.config import Architecture, Kernels
-from pretrainer.nn.head import CHUNK_LOGITS
+from pretrainer.nn.config import Architecture, Kernels, Workload
+from pretrainer.nn.loss import CHUNK_LOGITS
+from pretrainer.objectives.batches import Batches
 from pretrainer.parallel.device import total_memory
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
@@ -18,6 +19,7 @@ from pretrainer.training.machine import Machine
 # Seconds of training that repay a cold compilation of about 40. It saves an eighth of an fp32
 # step, and more where faster products leave the other operations a larger part.
 COMPILE_FROM = {"fp32": 300, "bf16": 100, "fp16": 100}
+COMPILE_FILL = 0.85  # compiled code pads to one shape, so emptier examples run faster without
 CPU_MICRO_TOKENS = 2048  # more rows make products no faster and fall out of the cache
 GPU_MICRO_TOKENS = 65536
 LONGEST_PRODUCTS = 1024  # beyond this length attention needs the fused kernel's linear memory
@@ -34,36 +36,39 @@ class Hardware:
     machine: Machine
     precision: str
 
-    def seconds_per_token(self, shape: Architecture, seq_len: int) -> float:
-        """A rough figure for sizing. A budget in minutes is then timed on real steps."""
+    def seconds_for(self, shape: Architecture, work: Workload) -> float:
+        """A rough time for one example. A budget in minutes is then timed on real steps."""
         if self.device.type == "cpu":
             share = 0.6 if self.precision == "fp32" else 0.35
         else:
             share = 0.45 * min(1, shape.width / 1024)  # narrow products leave a GPU idle
-        return shape.flops_per_token(seq_len) / (share * self.machine.peak(self.precision))
+        return shape.flops(work) / (share * self.machine.peak(self.precision))
 
     def holds(self, shape: Architecture) -> bool:
         return state_bytes(shape) <= 0.6 * total_memory(self.device)
 
-    def _activation_bytes(self, shape: Architecture, recompute: bool) -> int:
+    def _activation_bytes(self, shape: Architecture, recompute: bool) -> float:
         """Per token, kept for the backward pass."""
         block = (14 * shape.width + 4 * shape.ffn_width) * (4 if self.precision == "fp32" else 3)
-        return block + shape.layers * (4 * shape.width if recompute else block)
+        return block + max(shape.layers, 1.5 * shape.decoder_layers) * (
+            4 * shape.width if recompute else block
+        )
 
-    def choose_speed(self, config: Config, shape: Architecture, steps: int) -> Config:
+    def choose_speed(self, config: Config, shape: Architecture, batches: Batches) -> Config:
         """Fill in the keys that change speed and rounding, but not the result."""
-        train, seq_len = config.train, int(config.data.seq_len)
+        train, work, longest = config.train, batches.work, batches.longest
         batch, cpu = int(train.batch_size), self.device.type == "cpu"
         room = 0.75 * total_memory(self.device) - state_bytes(shape)
         room -= 16 * CHUNK_LOGITS["cpu" if cpu else "accelerator"]
-        least = chosen(train.micro_batch_size, 1) * seq_len * self._activation_bytes(shape, False)
+        least = chosen(train.micro_batch_size, 1) * longest * self._activation_bytes(shape, False)
         recompute = chosen(train.activation_checkpointing, least > room)
-        most: float = CPU_MICRO_TOKENS if cpu else GPU_MICRO_TOKENS
-        most = min(most, room / self._activation_bytes(shape, recompute)) // seq_len
+        most = (CPU_MICRO_TOKENS if cpu else GPU_MICRO_TOKENS) / work.tokens
+        most = min(most, room / self._activation_bytes(shape, recompute) / longest) // 1
         even = max(n for n in range(1, batch + 1) if n == 1 or (n <= most and batch % n == 0))
         micro = even if even >= min(most, batch) / 2 else int(most)
-        seconds = steps * batch * seq_len * self.seconds_per_token(shape, seq_len)
+        seconds = (train.steps or 0) * batch * self.seconds_for(shape, work)
         worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]
+        worth &= work.tokens >= COMPILE_FILL * longest and shape.encoder == "transformer"
         return config.replace(
             train=train.replace(
                 micro_batch_size=min(batch, chosen(train.micro_batch_size, micro)),
@@ -99,7 +104,8 @@ def choose_kernels(config: Config, shape: Architecture, device: str, matmul: str
     compiled, attention = config.train.compile is True, "sdpa"
     if compiled and device == "cpu" and int(config.data.seq_len) <= LONGEST_PRODUCTS:
         attention = "products"
-    if compiled and device == "cuda" and config.data.isolate_documents and not shape.dropout:
+    plain = not (shape.dropout or shape.biased or shape.residual_attention)
+    if compiled and device == "cuda" and config.data.isolate_documents and plain:
         attention = "flex"
     return Kernels.parse(
         {

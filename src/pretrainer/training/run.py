@@ -2,7 +2,6 @@
 
 import math
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +10,7 @@ from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
 from pretrainer.hf.export import export_model
 from pretrainer.hf.locate import describe_training, exported_step
-from pretrainer.inference.config import Decoding
-from pretrainer.inference.generate import continue_texts
+from pretrainer.inference.prompts import answers
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.training import logs
 from pretrainer.training.config import Config, LogConfig
@@ -21,12 +19,11 @@ from pretrainer.training.inputs import Inputs
 from pretrainer.training.loop import diverged
 from pretrainer.training.record import RunRecord
 from pretrainer.training.report import write_report
+from pretrainer.training.samples import samples
 from pretrainer.training.saving import Saver
 from pretrainer.training.setup import Ready, set_up
 from pretrainer.training.signals import stop_requests
 from pretrainer.training.validation import Validator
-
-SAMPLING = Decoding(max_new_tokens=80, temperature=0.8, top_k=40, seed=0)
 
 
 def _checkpoint_interval(ready: Ready) -> int:
@@ -34,8 +31,8 @@ def _checkpoint_interval(ready: Ready) -> int:
     config = ready.trainer.config
     if config.checkpoint.every != "auto":
         return config.checkpoint.every
-    per_token = ready.hardware.seconds_per_token(ready.trainer.model.shape, config.data.seq_len)
-    per_step = per_token * config.train.batch_size * config.data.seq_len + 0.005
+    each = ready.hardware.seconds_for(ready.trainer.model.shape, ready.trainer.batches.work)
+    per_step = each * config.train.batch_size + 0.005
     return math.ceil(min(max(config.train.steps / 5, 20 / per_step), 600 / per_step))
 
 
@@ -45,7 +42,8 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder) -> dict[str, Any] | No
     start, steps = trainer.state.step, config.train.steps
     last = min(steps, config.train.stop_at or steps)
     saver = Saver(folder, ready.record, inputs.tokenizer, _checkpoint_interval(ready), start)
-    validator, progress = Validator(config, inputs.held_out), Progress("Training", steps, start)
+    validator = Validator(trainer, inputs.held_out(trainer.batches.objective))
+    progress = Progress("Training", steps, start)
     log = config.log if start < steps else LogConfig()
     with ExitStack() as cleanup:
         trainer.callbacks = [
@@ -74,12 +72,13 @@ def _export(ready: Ready, inputs: Inputs, folder: RunFolder, valid: Any) -> list
     """Write `model/` unless it is there already, and return samples of its text."""
     trainer, state = ready.trainer, ready.trainer.state
     trainer.optimizer.reset()  # its memory now serves the logit check
+    training = describe_training(ready.record.config, state.step, state.tokens)
     if (earlier := exported_step(folder.model)) != state.step:
         folder.set_model_aside(earlier)
-        training = describe_training(ready.record.config, state.step, state.tokens)
         export_model(trainer.model, inputs.tokenizer, folder.model, training | {"valid": valid})
-    write = partial(continue_texts, trainer.model, inputs.tokenizer, options=SAMPLING)
-    return trainer.batches.objective.samples(write, (inputs.held_out or [inputs.train[0].main])[0])
+    model, objective = trainer.model, trainer.batches.objective
+    records = (inputs.held_out(objective) or inputs.records)[0]
+    return samples(model, objective, records, answers(model.shape, training))
 
 
 def _run(
@@ -106,13 +105,20 @@ def _run(
         "ranks": 1,
         "resumed_from": step,
         "parameters": ready.trainer.model.size,
+        "skipped": inputs.summary()["skipped"] + ready.too_long["skipped"],
+        "truncated": ready.too_long["truncated"],
         "valid": valid,
         "model": str(folder.model) if finished else None,
     }
-    samples = _export(ready, inputs, folder, valid) if finished else []
-    write_report(folder, ready.record, result, inputs.summary(), samples)
-    if valid and valid["loss"] > 1.2 * math.log(ready.record.architecture.vocab_size):
-        notice("Warning: on held-out text the model is worse than guessing. Try a lower optim.lr.")
+    shown = _export(ready, inputs, folder, valid) if finished else []
+    write_report(folder, ready.record, result, inputs.summary(), shown)
+    if valid and valid["loss"] > 1.2 * ready.trainer.batches.objective.guessing_loss(
+        ready.trainer.model
+    ):
+        notice(
+            "Warning: on held-out text the model is worse than guessing. Lower optim.lr or, if its "
+            "training loss is low, the number of epochs."
+        )
     if finished:
         notice(
             f"Trained on {quantity(state.tokens)} tokens in {duration(state.seconds)}. "

@@ -1,16 +1,19 @@
 """From a config and its data to a trainer that is ready for its next step."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
 
-from pretrainer.core.console import duration, notice, quantity
+from pretrainer.core.console import duration, notice
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.hf.load import load_weights
+from pretrainer.models.init import for_loaded
 from pretrainer.models.model import Model
 from pretrainer.nn.linear import available
-from pretrainer.training import sizing
+from pretrainer.objectives.batches import Batches
+from pretrainer.training.announce import announce, announce_heads
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
@@ -20,19 +23,21 @@ from pretrainer.training.record import RunRecord, describe_data
 from pretrainer.training.resources import Hardware, choose_kernels
 from pretrainer.training.saving import read_state, restore
 
+MOST_VARIANTS = 32  # of a block: each stack, kind of layer and size of micro-batch has its own
+
 
 @dataclass(frozen=True)
 class Ready:
     trainer: Trainer
     record: RunRecord
     hardware: Hardware
+    too_long: Counter[str]  # training records, by their fate
 
 
-def _extended_steps(config: Config, resolved: Config, inputs: Inputs, state: State) -> int:
+def _extended_steps(config: Config, batches: Batches, state: State) -> int:
     """Return the length of a run whose budget has been replaced. A budget counts from step 0."""
-    batches, train = inputs.batches(resolved), config.train
-    examples = sum(map(len, batches.sources))
-    steps = budget_steps(train, batches.batch_size, int(resolved.data.seq_len), examples)
+    train = config.train
+    steps = budget_steps(train, batches.batch_size, batches)
     if train.minutes:
         steps = round(60 * train.minutes * state.step / state.seconds)
     if steps is None or steps <= state.step:
@@ -48,10 +53,11 @@ def _continued_plan(
 ) -> tuple[Plan, Hardware]:
     hardware = find_hardware(config.train.replace(precision=record.config["train"]["precision"]))
     resolved = portable(record.continued(config, hardware.machine.name == record.device))
+    batches = inputs.batches(resolved)
     if not record.same_budget(config):
-        steps = _extended_steps(config, resolved, inputs, state)
+        steps = _extended_steps(config, batches, state)
         resolved = resolved.replace(train=resolved.train.with_steps(steps))
-    resolved = hardware.choose_speed(resolved, record.architecture, resolved.train.steps or 0)
+    resolved = hardware.choose_speed(resolved, record.architecture, batches)
     return Plan(resolved, record.architecture), hardware
 
 
@@ -69,6 +75,7 @@ def _compile(trainer: Trainer, matmul: str) -> None:
     """Compile on a real batch, off the clock. Without a working compiler, go on without."""
     notice("Compiling; the first time takes up to a minute.")
     torch.compiler.reset()  # past its limit of variants, the compiler would quietly give up
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VARIANTS)
     try:
         trainer.gradient(trainer.state.step + 1)
     except torch._dynamo.exc.TorchDynamoException as error:
@@ -77,32 +84,6 @@ def _compile(trainer: Trainer, matmul: str) -> None:
         trainer.config = config.replace(train=config.train.replace(compile=False))
         model.use(choose_kernels(trainer.config, model.shape, model.device.type, matmul))
     trainer.model.zero_grad()
-
-
-def _announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
-    config, model, order = trainer.config, trainer.model, trainer.batches.order
-    shape, train, kernels = model.shape, config.train, model.kernels
-    examples = train.steps * train.batch_size
-    notice(
-        f"Model: {shape.family}, {quantity(model.size)} parameters, {shape.layers} layers of width "
-        f"{shape.width}, vocabulary {shape.vocab_size:,}"
-    )
-    notice(
-        f"Run: {train.steps:,} steps of {train.batch_size} x {config.data.seq_len} tokens "
-        f"({quantity(examples * config.data.seq_len)} tokens, {examples / sum(order.sizes):.2f} "
-        f"epochs), {config.optim.name} at {config.optim.lr:g}, {config.optim.schedule} schedule"
-    )
-    choices = [train.precision, "compiled" if kernels.compile else "not compiled"]
-    choices += [f"{kernels.matmul} products"] * (kernels.matmul != "torch")
-    choices += ["activation checkpointing"] * kernels.recompute
-    choices += [f"micro-batch {train.micro_batch_size}"]
-    notice(f"Device: {hardware.machine.name}; {', '.join(choices)}")
-    for part, size, drawn in zip(inputs.train, order.sizes, order.drawn(examples), strict=True):
-        name, epochs = part.located.corpus.path, drawn / size
-        if len(inputs.train) > 1:
-            notice(f"  {name}: {drawn / examples:.1%} of the tokens, {epochs:.2f} epochs")
-        if epochs > sizing.MOST_EPOCHS + 1:
-            notice(f"Warning: {name} is repeated {epochs:.0f} times, so the model may memorise it.")
 
 
 def set_up(
@@ -117,16 +98,21 @@ def set_up(
         hardware = find_hardware(config.train)
         plan = make_plan(config, inputs, hardware)
     device, shape = hardware.device, plan.shape
+    batches = inputs.batches(plan.config)
+    too_long = inputs.check(batches.objective)
     hardware.require_room(plan.config, shape, folder.path, len(folder.checkpoints.steps()))
     if step:
         model = Model.allocate(shape, device)
     elif inputs.base:
-        model = load_weights(inputs.base, device).reconfigured(shape)
+        model = load_weights(inputs.base, device)
+        shape = for_loaded(shape, model.embedding.tokens.weight)
+        model = model.reconfigured(shape, config.train.seed)
+        announce_heads(inputs.base, shape)
     else:
         model = Model.initialized(shape, config.train.seed, device)
     matmul = _matmul(hardware, record)
     model.use(choose_kernels(plan.config, shape, device.type, matmul))
-    trainer = Trainer(plan.config, model, inputs.batches(plan.config))
+    trainer = Trainer(plan.config, model, batches)
     if step:
         restore(trainer, checkpoint)
     if model.kernels.compile and step < trainer.config.train.steps:
@@ -134,7 +120,7 @@ def set_up(
     if plan.minutes:
         seconds = trainer.seconds_per_step(min(max(3 * plan.minutes, 0.5), 20))
         trainer.config = replace(plan, config=trainer.config).timed(seconds).config
-    _announce(trainer, inputs, hardware)
+    announce(trainer, inputs, hardware)
     record = RunRecord(
         id=record.id if record else os.urandom(8).hex(),
         requested=_requested(config, record),
@@ -145,7 +131,7 @@ def set_up(
         matmul=matmul,
         checkpointed=step > 0,
     )
-    return Ready(trainer, record.with_config(trainer.config), hardware)
+    return Ready(trainer, record.with_config(trainer.config), hardware, too_long)
 
 
 def _requested(config: Config, record: RunRecord | None) -> dict[str, object]:

@@ -14,8 +14,9 @@ LADDER = [
     *[(10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (24, 2048), (32, 2560)],
     *[(26, 3072), (32, 4096)],
 ]
-USEFUL_EPOCHS = 4  # up to here, repeated text is nearly as good as new (Muennighoff et al., 2023)
-MOST_EPOCHS = 8
+BUILT_ON_WARMUP = ("constant_with_warmup", "inverse_sqrt", "tri_stage")
+FLOORS = {"tri_stage": 0.05}
+POLYNOMIAL_END = 1e-7  # the rate, as in `transformers`
 
 
 def largest_vocabulary(config: Config) -> int:
@@ -45,24 +46,23 @@ def pick_shape(
     build: Callable[[int, int], Architecture],
     tokens_for: Callable[[Architecture], float],
     fits: Callable[[Architecture], bool],
-    corpus_tokens: int,
 ) -> Architecture:
     """Return the largest rung that the budget, the corpus and the memory can all feed."""
-    shapes = [build(layers, width) for layers, width in LADDER]
-    fed = [
-        shape
-        for shape in shapes
-        if min(tokens_for(shape), MOST_EPOCHS * corpus_tokens) >= tokens_wanted(shape)
-        and fits(shape)
-    ]
-    return fed[-1] if fed else shapes[0]
+    best = build(*LADDER[0])
+    for rung in LADDER[1:]:
+        shape = build(*rung)
+        if not fits(shape) or 8 * tokens_for(shape) < tokens_wanted(shape):
+            break
+        if tokens_for(shape) >= tokens_wanted(shape):
+            best = shape
+    return best
 
 
 def auto_seq_len(width: int) -> int:
     return 256 if width < 512 else 512 if width < 768 else 1024 if width < 1536 else 2048
 
 
-def auto_batch_size(tokens: float | None, steps: int | None, width: int, seq_len: int) -> int:
+def auto_batch_size(tokens: float | None, steps: int | None, width: int, length: float) -> int:
     """Return examples per update. The best batch grows with the length of the run."""
     if tokens is None:
         # Solve batch = 1024 * (steps * batch / 4e5) ** 0.6, but let no step count run away.
@@ -71,7 +71,7 @@ def auto_batch_size(tokens: float | None, steps: int | None, width: int, seq_len
         wanted = 1024 * (tokens / 4e5) ** 0.6
     # Below 8 tokens per unit of width, Muon's own products are a large part of the step.
     wanted = min(max(wanted, 8 * width), 2**22)
-    return 2 ** max(0, round(math.log2(wanted / seq_len)))
+    return 2 ** max(0, round(math.log2(wanted / length)))
 
 
 def auto_optim(
@@ -85,18 +85,34 @@ def auto_optim(
     else:
         rate = 0.002 * min(1.5, (256 / shape.width) ** 0.75)
     # Zero-initialised outputs and normalised queries make a warm-up needless under Muon.
-    steady = name == "muon" and shape.init == "zero_output" and not continued
-    warmup = 0.0 if steady else min(0.1, max(0.01, 100 / steps))
+    steady = (
+        config.schedule not in BUILT_ON_WARMUP
+        and name == "muon"
+        and shape.init == "zero_output"
+        and not continued
+    )
+    schedule, rate = chosen(config.schedule, "wsd"), chosen(config.lr, float(f"{rate:.2g}"))
+    # A warm-up spends its first step at zero, which a handful of steps cannot spare.
+    warmup = (
+        0.0 if steady or schedule == "constant" or steps < 10 else min(0.1, max(0.01, 100 / steps))
+    )
     # The tables that AdamW keeps under Muon see most tokens in few of a small run's batches.
     tables = (0.5, 0.99) if steps < 3000 else (0.8, 0.95)
+    betas, eps = (tables, 1e-10) if name == "muon" else ((0.9, 0.95), 1e-8)
+    if config.correct_bias is not None:
+        betas, eps = (0.9, 0.999), 1e-6  # BERT's
+    floor = (
+        min(1.0, POLYNOMIAL_END / rate) if schedule == "polynomial" else FLOORS.get(schedule, 0.0)
+    )
     return config.replace(
         name=name,
-        lr=chosen(config.lr, float(f"{rate:.2g}")),
-        schedule=chosen(config.schedule, "wsd"),
+        lr=rate,
+        schedule=schedule,
         warmup=chosen(config.warmup, round(warmup, 3)),
-        decay=chosen(config.decay, 0.7),
+        decay=chosen(config.decay, 0.5 if schedule == "tri_stage" else 0.7),
+        lr_floor=chosen(config.lr_floor, floor),
         weight_decay=chosen(config.weight_decay, 0.1),
-        betas=chosen(config.betas, tables if name == "muon" else (0.9, 0.95)),
-        eps=chosen(config.eps, 1e-10 if name == "muon" else 1e-8),
+        betas=chosen(config.betas, betas),
+        eps=chosen(config.eps, eps),
         momentum=chosen(config.momentum, round(min(0.95, max(0.7, 1 - 4 / math.sqrt(steps))), 2)),
     )

@@ -9,8 +9,9 @@ from pretrainer.core.files import user_path
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.folder import RunFolder
-from pretrainer.training.inputs import Inputs, load_inputs, named_tokenizer
+from pretrainer.training.inputs import Inputs, load_inputs
 from pretrainer.training.record import RunRecord, describe_data
+from pretrainer.training.tokenizers import named_tokenizer
 
 
 def resumed_inputs(config: Config, folder: RunFolder, record: RunRecord, step: int) -> Inputs:
@@ -18,7 +19,7 @@ def resumed_inputs(config: Config, folder: RunFolder, record: RunRecord, step: i
     record.require_config(config)
     tokenizer = Tokenizer.read(folder.checkpoints.path(step) / store.TOKENIZER)
     still_there = config.tokenizer.path and user_path(config.tokenizer.path).exists()
-    named = named_tokenizer(config) if still_there else None
+    named = named_tokenizer(config.tokenizer) if still_there else None
     if named and named.vocabulary != tokenizer.vocabulary:
         raise UserError(
             f"tokenizer.path: the vocabulary in {config.tokenizer.path} has changed since the run "

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pretrainer.core.console import Progress
-from pretrainer.data.shards import TokenStore
+from pretrainer.data.stored import Records
 from pretrainer.evaluation.score import score
 from pretrainer.parallel.device import autocast
-from pretrainer.training.config import Config
 from pretrainer.training.loop import Callback, Trainer, diverged
 
 TIMES = 10
@@ -17,19 +16,20 @@ TIMES = 10
 class Validator(Callback):
     """During the run it scores a fixed part of the data, at about 3% of the training's cost."""
 
-    def __init__(self, config: Config, stores: Sequence[TokenStore]) -> None:
-        self.stores, self.steps = stores, config.train.steps or 0
+    def __init__(self, trainer: Trainer, records: Sequence[Records]) -> None:
+        config = trainer.config
+        self.records, self.steps = records, config.train.steps
         every, tokens = config.validation.every, config.validation.tokens
         self.every = max(10, math.ceil(self.steps / TIMES)) if every == "auto" else every
-        between = (self.every or 0) * int(config.train.batch_size) * int(config.data.seq_len)
+        between = (self.every or 0) * int(config.train.batch_size * trainer.batches.work.tokens)
         self.tokens = max(4096, between // 10) if tokens == "auto" else tokens
 
     def wants_pause(self, step: int) -> bool:
-        return bool(self.stores and self.every and step % self.every == 0 and step < self.steps)
+        return bool(self.records and self.every and step % self.every == 0 and step < self.steps)
 
     def _score(self, trainer: Trainer, **options: Any) -> dict[str, Any]:
         size = trainer.config.train.micro_batch_size
-        return score(trainer.model, trainer.batches.objective, self.stores, size, **options)
+        return score(trainer.model, trainer.batches.objective, self.records, size, **options)
 
     def on_pause(self, trainer: Trainer) -> None:
         with autocast(trainer.model.device, trainer.config.train.precision):
@@ -40,7 +40,7 @@ class Validator(Callback):
 
     def whole(self, trainer: Trainer) -> dict[str, Any] | None:
         """Score all of the data in fp32, as `pretrainer eval` does."""
-        if not self.stores:
+        if not self.records:
             return None
         with Progress("Validating", 1) as progress:
             metrics = self._score(trainer, progress=progress)

@@ -1,6 +1,7 @@
 """Parquet, and the Arrow files that `datasets` keeps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow
@@ -33,41 +34,55 @@ def _text_column(schema: Any, wanted: str, name: str, tally: Tally) -> str:
     return field
 
 
-def _columns(source: Bytes, kind: str, wanted: str, tally: Tally) -> Iterator[Any]:
-    name, size = source.file.name, source.file.path.stat().st_size
+def _batches(source: Bytes, kind: str, choose: Callable[[Any], list[str]]) -> Iterator[Any]:
+    """Yield batches of the columns that `choose` picks from the schema."""
+    size = source.file.path.stat().st_size
     with source.file.path.open("rb") as raw:
         if kind == "parquet":
             table = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK, pre_buffer=False)
-            field = _text_column(table.schema_arrow, wanted, name, tally)
-            done = 0
-            for batch in table.iter_batches(ROWS_AT_ONCE, columns=[field], use_threads=False):
+            names, done = choose(table.schema_arrow), 0
+            for batch in table.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False):
                 done += len(batch)
                 source.position = size * done // table.metadata.num_rows
-                yield batch[field]
+                yield batch
         else:
             if raw.peek(6).startswith(b"ARROW1"):
                 raw.seek(8)  # the file form is the stream form between a mark and an index
             stream = pyarrow.ipc.open_stream(raw)
-            field = _text_column(stream.schema, wanted, name, tally)
+            names = choose(stream.schema)
             for batch in stream:
                 source.position = raw.tell()
-                yield batch[field]
+                yield batch.select(names)
+
+
+@contextmanager
+def _explained(source: Bytes, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(
+            f"{source.file.name} cannot be read as {kind}: {first_line(error)}. "
+            "If it is cut short, fetch it again; if it is another format, set data.format."
+        ) from None
 
 
 def read_columnar(
     source: Bytes, reading: Reading, tally: Tally, kind: str
 ) -> Iterator[tuple[int, str]]:
+    def choose(schema: Any) -> list[str]:
+        return [_text_column(schema, reading.text_field, source.file.name, tally)]
+
     row = 0
-    try:
-        for column in _columns(source, kind, reading.text_field, tally):
+    with _explained(source, kind):
+        for batch in _batches(source, kind, choose):
             # As bytes, so that invalid UTF-8 is reported like any other damage.
-            for value in (
-                column.cast(pyarrow.large_string()).cast(pyarrow.large_binary()).to_pylist()
-            ):
+            column = batch[0].cast(pyarrow.large_string()).cast(pyarrow.large_binary())
+            for value in column.to_pylist():
                 row += 1
                 yield row, (value or b"").decode(errors="surrogateescape")
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(
-            f"{source.file.name} cannot be read as {kind}: {first_line(error)}. "
-            "If it is cut short, fetch it again; if it is another format, set data.format."
-        ) from None
+
+
+def read_records(source: Bytes, kind: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    with _explained(source, kind):
+        batches = _batches(source, kind, lambda schema: schema.names)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)

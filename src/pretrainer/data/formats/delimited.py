@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
+from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Reading
 from pretrainer.data.lines import Text
@@ -16,14 +17,15 @@ HEADER_WITHIN = 20  # lines
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     delimiter: str
     names: list[str]
     line: int  # rows start below it
     text: str = ""
+    widths: frozenset[int] = frozenset()  # of rows that have no names
 
     def fits(self, cells: list[str]) -> bool:
-        return len(cells) == len(self.names) or not "".join(cells).strip()
+        return len(cells) in (len(self.names), *self.widths) or not "".join(cells).strip()
 
     @property
     def quoted(self) -> bool:
@@ -35,7 +37,7 @@ class _Header:
         return f"{self.delimiter} " in self.text
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split_row(line: str, delimiter: str) -> list[str]:
     with suppress(csv.Error):
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [line]
@@ -45,7 +47,7 @@ def _plain(names: Sequence[str]) -> list[str]:
     return [name.strip().casefold() for name in names]
 
 
-def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> _Header | None:
+def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> Header | None:
     """Find the first line that names the text column, and the delimiter that shows it."""
     delimiters = [usual, *(other for other in ",;\t|" if other != usual)]
     start = [(n, x) for n, x in enumerate(islice(text.lines(), HEADER_WITHIN), 1) if x.strip()]
@@ -58,26 +60,28 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> _Hea
         return None
     first_number, first = start[0]
     if reading.columns:
-        fitting = [d for d in delimiters if len(_split(first, d)) == len(reading.columns)]
+        fitting = [d for d in delimiters if len(split_row(first, d)) == len(reading.columns)]
         delimiter = (fitting if len(reading.columns) > 1 and fitting else delimiters)[0]
-        repeated = _plain(_split(first, delimiter)) == _plain(reading.columns)
-        return _Header(delimiter, list(reading.columns), first_number - (not repeated))
+        repeated = _plain(split_row(first, delimiter)) == _plain(reading.columns)
+        return Header(
+            delimiter, list(reading.columns), first_number - (not chosen(reading.header, repeated))
+        )
     for index, (number, line) in enumerate(start):
         for delimiter in delimiters:
-            names = _split(line, delimiter)
+            names = split_row(line, delimiter)
             # A title is a lone cell; a row with more cells above this one makes this one data.
             above = [
-                (n, [x for x in _split(row, delimiter) if x.strip()]) for n, row in start[:index]
+                (n, [x for x in split_row(row, delimiter) if x.strip()]) for n, row in start[:index]
             ]
             named = find_field(names, reading.text_field) is not None
             # In a table of several columns, a lone "content" below is a line of some cell.
-            if index and len(names) == 1 and any(len(_split(first, d)) > 1 for d in delimiters):
+            if index and len(names) == 1 and any(len(split_row(first, d)) > 1 for d in delimiters):
                 continue
             if named and all(len(cells) < max(2, len(names)) for _, cells in above):
                 for title in (n for n, cells in above if cells):
                     tally.skip("above the header", f"{text.name}, line {title}")
-                return _Header(delimiter, names, number, line)
-    names = max((_split(first, delimiter) for delimiter in delimiters), key=len)
+                return Header(delimiter, names, number, line)
+    names = max((split_row(first, delimiter) for delimiter in delimiters), key=len)
     raise UserError(
         f"{text.name}, line {first_number}: no text column among {[x[:30] for x in names[:20]]}. "
         "Name it with data.text_field, or, if the file has no header, name all the columns, "
@@ -85,7 +89,7 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> _Hea
     )
 
 
-def _rows(text: Text, header: _Header, quoting: bool) -> Iterator[tuple[int, list[str] | None]]:
+def read_rows(text: Text, header: Header, quoting: bool) -> Iterator[tuple[int, list[str] | None]]:
     """Yield each row below the header with its first line; None stands for unbalanced quotes."""
     lines = islice(text.lines(), header.line, None)
     if not quoting:
@@ -110,11 +114,11 @@ def _rows(text: Text, header: _Header, quoting: bool) -> Iterator[tuple[int, lis
                 yield lost, None
 
 
-def _uses_quotes(text: Text, header: _Header) -> bool:
+def uses_quotes(text: Text, header: Header) -> bool:
     """Tell a TSV whose writer quoted cells from one in which a quote is an ordinary character."""
     opened = 0  # the first line on which a cell starts with a quote
     escaped, regular = False, True
-    for number, cells in _rows(text, header, quoting=False):
+    for number, cells in read_rows(text, header, quoting=False):
         cells = cells or []
         regular = regular and header.fits(cells)
         for cell in cells:
@@ -126,7 +130,8 @@ def _uses_quotes(text: Text, header: _Header) -> bool:
     if not opened:
         return False
     parses = all(
-        cells is not None and header.fits(cells) for _, cells in _rows(text, header, quoting=True)
+        cells is not None and header.fits(cells)
+        for _, cells in read_rows(text, header, quoting=True)
     )
     if parses and (escaped or header.quoted or not regular):
         return True
@@ -153,8 +158,8 @@ def read_delimited(
     column, needed = names.index(field), max(i for i, name in enumerate(names, 1) if name.strip())
     quoting = reading.quoting
     if quoting == "auto":
-        quoting = header.delimiter != "\t" or _uses_quotes(text, header)
-    for number, cells in _rows(text, header, quoting):
+        quoting = header.delimiter != "\t" or uses_quotes(text, header)
+    for number, cells in read_rows(text, header, quoting):
         place = f"{text.name}, line {number}"
         if cells is None:
             problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"

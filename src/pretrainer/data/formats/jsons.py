@@ -38,7 +38,7 @@ def _texts(
             tally.reject("not text", f"{name}, line {line}", problem)
 
 
-def _lines(text: Text, tally: Tally) -> Iterator[tuple[int, Any]]:
+def json_lines(text: Text, tally: Tally) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(text.lines(), 1):
         if not line or line.isspace():
             continue
@@ -57,7 +57,7 @@ def _lines(text: Text, tally: Tally) -> Iterator[tuple[int, Any]]:
 
 
 def read_jsonl(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
-    return _texts(_lines(text, tally), text.name, reading.text_field, tally)
+    return _texts(json_lines(text, tally), text.name, reading.text_field, tally)
 
 
 class _Scanner:
@@ -143,7 +143,7 @@ def _unwrapped(value: Any, wanted: str, place: str, tally: Tally) -> list[Any]:
     return value[lists[0]]
 
 
-def _values(text: Text, wanted: str, tally: Tally) -> Iterator[tuple[int, Any]]:
+def json_values(text: Text, wanted: str, tally: Tally) -> Iterator[tuple[int, Any]]:
     scanner, first = _Scanner(text), True
     while scanner.peek():
         if scanner.take("["):
@@ -161,4 +161,6 @@ def _values(text: Text, wanted: str, tally: Tally) -> Iterator[tuple[int, Any]]:
 
 
 def read_json(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
-    return _texts(_values(text, reading.text_field, tally), text.name, reading.text_field, tally)
+    return _texts(
+        json_values(text, reading.text_field, tally), text.name, reading.text_field, tally
+    )

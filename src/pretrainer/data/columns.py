@@ -1,0 +1,172 @@
+"""Which columns of a table hold its texts and its label, and whether its first row names them."""
+
+import re
+from collections import Counter
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from pretrainer.core.errors import UserError, suggest
+from pretrainer.data.config import Layout, Reading
+from pretrainer.data.records import Tally
+
+USUAL = {
+    "pairs": {
+        "text_field": "source src input inputs prompt question text_a sentence1 text article "
+        "document",
+        "pair_field": "target tgt output targets completion response answer text_b sentence2 "
+        "summary",
+    },
+    "labelled": {
+        "label_field": "label labels class category gold_label sentiment target y",
+        "text_field": "text text_a sentence1 premise question1 question sentence review content "
+        "body",
+        "pair_field": "text_b sentence2 hypothesis question2 sentence",
+    },
+}
+_LANGUAGES = """ar cs de en es fi fr hi it ja ko nl pl pt ro ru sv th tr vi zh eng deu fra spa zho
+arabic chinese dutch english french german italian japanese korean portuguese russian spanish
+deutsch englisch 中文 英文"""
+_HEADER_WORDS = {"sentence", "text", "translation", "id", *_LANGUAGES.split()}
+_NAME = re.compile(r"[^\W\d][\w-]{0,23}")
+FEWEST_TO_JUDGE = 8  # rows
+
+
+class Columns(NamedTuple):
+    text: int
+    pair: int | None = None
+    label: int | None = None
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def by_name(
+    names: Sequence[str], layout: Layout, reading: Reading, place: str, tally: Tally
+) -> Columns:
+    plain, found = [_plain(name) for name in names], {}
+    for key in USUAL[layout]:
+        if (wanted := getattr(reading, key)) != "auto":
+            if _plain(wanted) not in plain:
+                raise UserError(
+                    f"{place}: there is no field {wanted!r} (data.{key}). {suggest(wanted, names)}"
+                )
+            found[key] = plain.index(_plain(wanted))
+    for key, usual in USUAL[layout].items():
+        free = [plain.index(name) for name in usual.split() if name in plain]
+        if key not in found and (free := [n for n in free if n not in found.values()]):
+            found[key] = free[0]
+    needed = ["text_field", "pair_field" if layout == "pairs" else "label_field"]
+    missing = [key for key in needed if key not in found]
+    others = [n for n, name in enumerate(plain) if name and n not in found.values()]
+    if len(missing) == len(others) and (layout == "pairs" or len(missing) == 1):
+        found |= dict(zip(missing, others, strict=True))
+    elif missing:
+        raise UserError(
+            f"{place}: cannot tell which of {[name[:30] for name in names[:20]]} to use. "
+            f"Name {' and '.join(f'data.{key}' for key in missing)}."
+        )
+    if len(set(found.values())) < len(found) or any(
+        plain.count(plain[n]) > 1 for n in found.values()
+    ):
+        raise UserError(f"{place}: two of the columns in use have one name. Rename one.")
+    if reading.text_field == "auto" and (
+        lost := {"instruction", "context"} & {plain[n] for n in others if n not in found.values()}
+    ):
+        raise UserError(
+            f"{place}: the field {lost.pop()!r} would be left out. Join it to the text beforehand, "
+            "or choose with data.text_field."
+        )
+    uses = [f"data.{key}={names[found[key]].strip()}" for key in USUAL[layout] if key in found]
+    unused = [name.strip() for n, name in enumerate(names) if plain[n] and n not in found.values()]
+    tally.remark(
+        f"read with {' '.join(uses)}" + f"; unused: {', '.join(unused[:9])}" * bool(unused)
+    )
+    return Columns(found["text_field"], found.get("pair_field"), found.get("label_field"))
+
+
+def _name_like(row: Sequence[str]) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in row)
+
+
+def _usual_name(cell: str, usual: Container[str]) -> bool:
+    """In a phrase, `it` or `es` is a word and not a language."""
+    words = re.findall(r"[^\W_]+", cell)
+    found = [
+        x
+        for x in _HEADER_WORDS.intersection(words)
+        if len(x) > 2 or " " not in cell or not x.isascii()
+    ]
+    return cell in usual or bool(found and len(words) <= 3 and cell[-1].isalnum())
+
+
+def _brief(row: Sequence[str]) -> bool:
+    return all(len(x.split()) <= 3 and len(x) <= 30 and x.strip()[-1:] not in ".!?。" for x in row)
+
+
+def _stands_out(
+    first: Sequence[str], rest: Sequence[Sequence[str]], layout: Layout, named: bool
+) -> bool:
+    """Whether a first row is unlike the rest in the way that a header would be."""
+    if (
+        layout == "labelled"
+        and rest
+        and not first[0].strip().isdigit()
+        and all(row[0].strip().isdigit() for row in rest)
+    ):
+        return True
+    if len(rest) < FEWEST_TO_JUDGE:
+        return False
+    for test in (_name_like, *[_brief] * named):
+        if test(first) and 20 * sum(map(test, rest)) < len(rest):
+            return True
+    columns = (Counter(column) for column in zip(*rest, strict=False))
+    classes = any(20 * list(counts.values()).count(1) < len(rest) for counts in columns)
+    return layout == "labelled" and classes and _brief(first)
+
+
+def is_header(rows: Sequence[Sequence[str]], layout: Layout, reading: Reading, place: str) -> bool:
+    """Judge the first of some rows, or refuse if it could be either."""
+    if reading.header != "auto":
+        return reading.header
+    first, rest = rows[0], [row for row in rows[1:] if row != rows[0]]
+    plain = [_plain(cell) for cell in first if cell.strip()]
+    usual = {name for names in USUAL[layout].values() for name in names.split()}
+    known = [_usual_name(cell, usual) for cell in plain]
+    recurs = any(a == b for row in rest for a, b in zip(first, row, strict=False))
+    if reading.columns and plain == [_plain(name) for name in reading.columns]:
+        return True
+    if not reading.columns and any(getattr(reading, key) != "auto" for key in USUAL[layout]):
+        return True
+    if all(known) or (usual.intersection(plain) and _brief(plain) and not recurs):
+        return True
+    if not recurs and _stands_out(first, rest, layout, any(known)):
+        raise UserError(
+            f"{place}: it is ambiguous whether {[cell[:30] for cell in first]} is a header. "
+            "Set data.header=true or data.header=false."
+        )
+    return False
+
+
+def _label_like(values: Sequence[str]) -> bool:
+    """Labels are short and, given enough rows, they repeat."""
+    many = len(values) >= 4 * FEWEST_TO_JUDGE
+    short = all(len(value.split()) <= 3 + 3 * many and len(value) <= 60 for value in values)
+    return short and (not many or 2 * len(set(values)) <= len(values))
+
+
+def by_position(rows: Sequence[Sequence[str]], layout: Layout, place: str) -> Columns:
+    """A table without names holds a source and a target, or a label and one or two texts."""
+    if layout == "pairs":
+        return Columns(0, 1)
+    if _label_like([row[0] for row in rows]):
+        return Columns(1, 2, 0)
+    width = len(rows[0])
+    likely = [n for n in range(1, width) if _label_like([row[n] for row in rows if n < len(row)])]
+    names = [
+        "text" if n == 0 else "label" if [n] == likely[:1] else f"other{n}" for n in range(width)
+    ]
+    raise UserError(
+        f"{place}: the first column, with {rows[0][0][:30]!r}, does not look like labels. Name the "
+        f"columns, as in 'data.columns=[{', '.join(names) if likely else 'label, text'}]'."
+    )

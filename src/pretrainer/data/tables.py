@@ -1,0 +1,195 @@
+"""Corpora whose records have several fields: a source and a target, or a label and its texts."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from pretrainer.core.errors import UserError
+from pretrainer.data.columns import Columns, by_name, by_position, is_header
+from pretrainer.data.config import Layout
+from pretrainer.data.formats.delimited import Header, read_rows, split_row, uses_quotes
+from pretrainer.data.formats.jsons import json_lines, json_values
+from pretrainer.data.lines import Text, find_damage
+from pretrainer.data.locate import Located
+from pretrainer.data.reader import FileReader
+
+SAMPLE_ROWS = 400
+Cells = Iterator[tuple[str, Columns, Sequence[Any]]]  # with the place of the row
+
+
+class Record(NamedTuple):
+    text: str
+    pair: str  # may be empty beside a label
+    label: str
+    place: str
+
+
+def _label(value: Any) -> str | None:
+    """Spell a label one way, whether a program or a spreadsheet wrote it."""
+    if not isinstance(value, str | int | float) or value != value:
+        return None
+    text = json.dumps(value) if isinstance(value, bool) else str(value).strip()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text) or None
+
+
+def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Open {"translation": {"en": ..., "de": ...}}, as `datasets` stores parallel text."""
+    inner = record.get("translation")
+    if not isinstance(inner, dict):
+        return dict(record)
+    return {key: value for key, value in record.items() if key != "translation"} | inner
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Drop the empty columns that a spreadsheet adds on the right."""
+    return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
+
+
+class TableReader(FileReader):
+    """Yields every record once, in file order. What it leaves out is in `tally`."""
+
+    def __init__(self, located: Located, layout: Layout) -> None:
+        super().__init__(located)
+        self.layout = layout
+
+    def __iter__(self) -> Iterator[Record]:
+        for source, kind, text in self.opened():
+            name = source.file.name
+            if text is None:
+                from pretrainer.data.formats.columnar import read_records
+
+                rows = self._named(read_records(source, kind), f"{name}, row")
+            elif kind == "jsonl":
+                rows = self._named(json_lines(text, self.tally), f"{name}, line")
+            elif kind == "json":
+                values = json_values(text, self.reading.text_field, self.tally)
+                rows = self._named(values, f"{name}, line")
+            else:
+                rows = self._delimited(text, kind)
+            yield from self._checked(rows)
+
+    def _checked(self, rows: Cells) -> Iterator[Record]:
+        first_with: dict[bool, str] = {}
+        for place, columns, cells in rows:
+            text, pair, label = (
+                cells[n] if n is not None and n < len(cells) else None for n in columns
+            )
+            text, pair, label = (
+                "" if text is None else text,
+                "" if pair is None else pair,
+                _label(label),
+            )
+            if not isinstance(text, str) or not isinstance(pair, str):
+                shown = repr(pair if isinstance(text, str) else text)[:40]
+                self.tally.reject("not text", place, f"expected text, not {shown}. Correct it")
+            elif damage := find_damage(text + pair + (label or "")):
+                problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
+                self.tally.reject("undecodable", place, problem)
+            elif not text.strip() or (self.layout == "pairs" and not pair.strip()):
+                self.tally.skip("empty", place)
+            elif self.layout == "labelled" and label is None:
+                self.tally.reject("no label", place, "the record needs one label. Give it one")
+            else:
+                self.records += 1
+                first_with.setdefault(bool(pair.strip()), place)
+                yield Record(text.strip(), pair.strip(), label or "", place)
+        if len(first_with) == 2:
+            self.tally.remark(
+                f"some records have one text (first: {first_with[False]}) and some two "
+                f"(first: {first_with[True]})"
+            )
+
+    def _named(self, values: Iterable[tuple[int, Any]], unit: str) -> Cells:
+        names: list[str] = []
+        for number, value in values:
+            place = f"{unit} {number}"
+            if not isinstance(value, dict):
+                problem = f"expected an object with named fields, not {value!r:.40}. Correct it"
+                self.tally.reject("not a record", place, problem)
+                continue
+            record = _flat(value)
+            if not record.keys() <= set(names):  # a second text may first appear further down
+                names += [name for name in record if name not in names]
+                quiet = type(self.tally)() if len(names) > len(record) else self.tally
+                columns = by_name(names, self.layout, self.reading, place, quiet)
+            used = columns[:2] if self.layout == "pairs" else (columns.text, columns.label)
+            if missing := [names[n] for n in used if n is not None and names[n] not in record]:
+                problem = f"the record has no field {missing[0]!r}. Add it"
+                self.tally.reject("missing field", place, problem)
+            else:
+                yield place, columns, [record.get(name) for name in names]
+
+    def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
+        if self.reading.delimiter != "auto":
+            return self.reading.delimiter
+        if any("\t" in line for _, line in lines) and kind != "csv":
+            return "\t"
+
+        def regular_rows(delimiter: str) -> int:
+            widths = [len(split_row(line, delimiter)) for _, line in lines]
+            return max((widths.count(width) for width in set(widths) - {1}), default=0)
+
+        best = max("\t;,|", key=regular_rows)
+        if kind == "csv" and regular_rows(best):
+            return best
+        likely = 2 * regular_rows(best) > len(lines)
+        wanted = "a source and a target" if self.layout == "pairs" else "a label and a text"
+        raise UserError(
+            f"{name}, line {lines[0][0]}: expected {wanted} with a tab between them, and there is "
+            "no tab. If another character separates them, set "
+            f"'data.delimiter={best if likely else 'X'}'."
+        )
+
+    def _rows(self, text: Text, kind: str) -> Iterator[tuple[str, list[str]]]:
+        """Yield the rows that are not blank."""
+        csv.field_size_limit(2**31 - 1)
+        start = [(n, x) for n, x in enumerate(islice(text.lines(), SAMPLE_ROWS), 1) if x.strip()]
+        declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None  # Excel's hint
+        if not start:
+            return
+        delimiter = declared[1] if declared else self._delimiter(start, text.name, kind)
+        widths = {len(line.split(delimiter)) for _, line in start[:1]} | {2, 3}
+        table = Header(delimiter, [], start[0][0] if declared else 0, widths=frozenset(widths))
+        quoting = self.reading.quoting
+        if quoting == "auto":
+            quoting = delimiter != "\t" or uses_quotes(text, table)
+        for number, cells in read_rows(text, table, quoting):
+            place = f"{text.name}, line {number}"
+            if cells is None:
+                problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
+                self.tally.reject("unbalanced quotes", place, problem)
+            elif _trimmed(cells):
+                yield place, cells
+
+    def _delimited(self, text: Text, kind: str) -> Cells:
+        rows, layout, reading = self._rows(text, kind), self.layout, self.reading
+        start = list(islice(rows, SAMPLE_ROWS))
+        wide = [(place, _trimmed(cells)) for place, cells in start if len(_trimmed(cells)) > 1]
+        sample, names = [cells for _, cells in wide], list(reading.columns or ())
+        header = None
+        if sample and is_header(sample, layout, reading, wide[0][0]):
+            header = sample.pop(0)
+            while (place := start.pop(0)[0]) != wide[0][0]:
+                self.tally.skip("above the header", place)
+            names = names or header
+        if names:
+            columns = by_name(names, layout, reading, wide[0][0] if wide else text.name, self.tally)
+            least = most = len(names)
+        else:
+            columns = by_position(sample, layout, wide[0][0]) if sample else Columns(0, 1)
+            least, most = 2, 2 if layout == "pairs" else 3
+        for place, cells in chain(start, rows):
+            if _trimmed(cells) == header:
+                self.tally.skip("repeated header", place)
+            elif len(cells) < least or len(_trimmed(cells)) > most:
+                wanted = f"{least} or {most}" if least < most else most
+                problem = (
+                    f"{len(cells)} column{'s' * (len(cells) > 1)} where {wanted} are expected. "
+                    "Correct the row, name the columns with data.columns"
+                )
+                self.tally.reject("wrong number of columns", place, problem)
+            else:
+                yield place, columns, cells

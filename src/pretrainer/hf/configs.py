@@ -1,0 +1,103 @@
+"""Between an Architecture and a config.json, through its family's table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pretrainer.core.errors import UserError
+from pretrainer.hf.families import HF_FAMILIES
+from pretrainer.hf.families.table import NEEDED, Family
+from pretrainer.models.families import FAMILIES
+from pretrainer.nn.config import Architecture
+
+_ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
+
+
+def class_name(shape: Architecture) -> str:
+    """Name the class of the model's last head. Others load the rest from the same folder."""
+    heads = HF_FAMILIES[shape.family].heads
+    if shape.targets:
+        return heads[shape.targets[-1]].class_name
+    return next(iter(heads.values())).class_name.partition("For")[0] + "Model"
+
+
+def _unused_rows(family: Family, config: Mapping[str, Any]) -> int:
+    """RoBERTa counts the rows before its first position in its length; BART does not."""
+    return family.offset(config) if "roberta" in family.model_type else 0
+
+
+def to_hf_config(shape: Architecture, ids: Mapping[str, int | None]) -> dict[str, Any]:
+    """`ids` are the config's keys for special tokens."""
+    family, ours = HF_FAMILIES[shape.family], shape.model_dump()
+    if shape.activation == "gelu_fast":
+        ours["activation"] = "gelu_new"
+    ours["max_positions"] += _unused_rows(family, ids)
+    config = {key: ours[name] for name, (key, _) in family.settings.items()}
+    config |= {key: ours[name] for key, name in family.copies.items()} | family.write(shape)
+    if shape.labels:
+        config["id2label"] = dict(enumerate(shape.labels))
+        config["label2id"] = {label: number for number, label in enumerate(shape.labels)}
+    return {"architectures": [class_name(shape)], "model_type": family.model_type, **config, **ids}
+
+
+def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Architecture:
+    special = family.read(config, names)
+    name = special.get("family", family.model_type)
+    values = {"family": name, **FAMILIES[name]}
+    values |= {field: config.get(*setting) for field, setting in family.settings.items()} | special
+    values["max_positions"] -= _unused_rows(family, config)
+    values["kv_heads"] = values.get("kv_heads") or values["heads"]
+    values["head_width"] = values.get("head_width") or values["width"] // values["heads"]
+    values["ffn_width"] = values.get("ffn_width") or 4 * values["width"]
+    values["activation"] = _ACTIVATIONS.get(values["activation"], values["activation"])
+    values["targets"] = [
+        head
+        for head, output in family.heads.items()
+        if any(x.startswith(output.marker) for x in names)
+    ]
+    if "cls" in values["targets"]:
+        named = {int(number): label for number, label in (config.get("id2label") or {}).items()}
+        count = len(named) or config.get("num_labels", 2)
+        values["labels"] = [named.get(number, f"LABEL_{number}") for number in range(count)]
+    else:
+        values["pooling"] = "first"
+    return Architecture.parse(values)
+
+
+def from_hf_config(config: Mapping[str, Any], names: list[str], place: str) -> Architecture:
+    """`names` are those of the stored weights, which show what heads the model has."""
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in HF_FAMILIES:
+        types = dict.fromkeys(family.model_type for family in HF_FAMILIES.values())
+        raise UserError(
+            f"{place}: the model type {kind!r} is not supported. "
+            f"Use a model of one of these types: {', '.join(types)}."
+        )
+    for key, default in HF_FAMILIES[kind].settings.values():
+        if default is NEEDED and key not in config:
+            raise UserError(f"{place} has no {key}. Restore the file.")
+    try:
+        return _shape(HF_FAMILIES[kind], config, names)
+    except (UserError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{place} describes a model that is not supported. {error}") from None
+
+
+def without_equal(shape: Architecture) -> str | None:
+    """Say why no class of `transformers` computes this model, if none does.
+
+    One does exactly if the model's config survives the way there and back.
+    """
+    family = HF_FAMILIES.get(shape.family)
+    if family is None:
+        return f"the encoder {shape.encoder}" if shape.encoder != "transformer" else "this family"
+    if strange := [head for head in shape.targets if head not in family.heads]:
+        return f"{shape.family} with the head {strange[0]}"
+    names = [family.heads[head].marker or "weight" for head in shape.targets]
+    names += ["lm_head.weight"] * (not shape.tie_embeddings)
+    try:
+        back = _shape(family, to_hf_config(shape, {}), names)
+    except UserError:
+        return f"{shape.family} with these options"
+    theirs = back.model_dump() | {"init": shape.init}
+    changed = [key for key, value in shape.model_dump().items() if theirs[key] != value]
+    changed = sorted(changed, key=lambda key: key == "family")
+    return f"{shape.family} with this {changed[0]}" if changed else None

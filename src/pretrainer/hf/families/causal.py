@@ -1,0 +1,180 @@
+"""Llama, NanoChat, GPT-2 and BLOOM."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pretrainer.hf.families.table import (
+    ENCODER_BLOCK,
+    JOINED_QKV,
+    NEEDED,
+    Family,
+    Output,
+    Values,
+    attention,
+    in_layers,
+)
+from pretrainer.nn.config import Architecture, Head
+
+
+def _head(class_name: str) -> dict[Head, Output]:
+    return {"lm": Output(class_name, "", {"lm_head": "heads.lm"})}
+
+
+def _write_rope(shape: Architecture) -> Values:
+    scaling = shape.rope_scaling.model_dump() if shape.rope_scaling else {"type": "default"}
+    kind = scaling.pop("type")
+    scaling = {"factor": scaling["factor"]} if kind == "linear" else scaling
+    return {
+        "rope_parameters": {"rope_type": kind, "rope_theta": shape.rope_base, **scaling},
+        # Readers older than transformers 5 know only these two, and would ignore the one above.
+        "rope_theta": shape.rope_base,
+        "rope_scaling": {"rope_type": kind, **scaling} if scaling else None,
+    }
+
+
+def _read_rope(config: Mapping[str, Any], names: list[str]) -> Values:
+    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    base = rope.pop("rope_theta", config.get("rope_theta", 10_000.0))
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    return {
+        "rope_base": base,
+        "rope_scaling": None if kind == "default" else {"type": kind, **rope},
+    }
+
+
+def _rotary(
+    model_type: str, class_name: str, settings: Values, block: Values, modules: Values
+) -> Family:
+    return Family(
+        model_type,
+        {
+            "vocab_size": ("vocab_size", NEEDED),
+            "layers": ("num_hidden_layers", NEEDED),
+            "width": ("hidden_size", NEEDED),
+            "heads": ("num_attention_heads", NEEDED),
+            "ffn_width": ("intermediate_size", NEEDED),
+            "kv_heads": ("num_key_value_heads", None),
+            "head_width": ("head_dim", None),
+            "max_positions": ("max_position_embeddings", 2048),
+            "norm_eps": ("rms_norm_eps", 1e-6),
+            "attention_bias": ("attention_bias", False),
+            "dropout": ("attention_dropout", 0.0),
+            "tie_embeddings": ("tie_word_embeddings", False),
+            **settings,
+        },
+        {
+            "model.embed_tokens": "embedding.tokens",
+            **in_layers(
+                "model.layers.{}",
+                ENCODER_BLOCK,
+                attention("self_attn", "q_proj k_proj v_proj o_proj") | block,
+            ),
+            **modules,
+        },
+        _head(class_name),
+        base_prefix="model.",
+        write=_write_rope,
+        read=_read_rope,
+    )
+
+
+def _read_bloom(config: Mapping[str, Any], names: list[str]) -> Values:
+    """The first BLOOM configs have other names for two sizes."""
+    older = {"width": config.get("n_embed"), "heads": config.get("num_attention_heads")}
+    return {name: value for name, value in older.items() if value}
+
+
+TABLES = {
+    "llama": _rotary(
+        "llama",
+        "LlamaForCausalLM",
+        {"activation": ("hidden_act", "silu"), "ffn_bias": ("mlp_bias", False)},
+        {
+            "input_layernorm": "attention_norm",
+            "post_attention_layernorm": "ffn_norm",
+            "mlp.gate_proj": "ffn.gate",
+            "mlp.up_proj": "ffn.up",
+            "mlp.down_proj": "ffn.output",
+        },
+        {"model.norm": "encoder.norm"},
+    ),
+    "nanochat": _rotary(
+        "nanochat",
+        "NanoChatForCausalLM",
+        {"activation": ("hidden_act", "relu2"), "logit_cap": ("final_logit_softcapping", 15.0)},
+        {"mlp.fc1": "ffn.up", "mlp.fc2": "ffn.output"},
+        {},
+    ),
+    "gpt2": Family(
+        "gpt2",
+        {
+            "vocab_size": ("vocab_size", 50257),
+            "layers": ("n_layer", 12),
+            "width": ("n_embd", 768),
+            "heads": ("n_head", 12),
+            "ffn_width": ("n_inner", None),
+            "max_positions": ("n_positions", 1024),
+            "norm_eps": ("layer_norm_epsilon", 1e-5),
+            "activation": ("activation_function", "gelu_new"),
+            "dropout": ("resid_pdrop", 0.1),
+            "tie_embeddings": ("tie_word_embeddings", True),
+        },
+        {
+            "transformer.wte": "embedding.tokens",
+            "transformer.wpe": "embedding.positions",
+            **in_layers(
+                "transformer.h.{}",
+                ENCODER_BLOCK,
+                {
+                    "ln_1": "attention_norm",
+                    "attn.c_attn": JOINED_QKV,
+                    "attn.c_proj": "attention.output",
+                    "ln_2": "ffn_norm",
+                    "mlp.c_fc": "ffn.up",
+                    "mlp.c_proj": "ffn.output",
+                },
+            ),
+            "transformer.ln_f": "encoder.norm",
+        },
+        _head("GPT2LMHeadModel"),
+        base_prefix="transformer.",
+        copies={"embd_pdrop": "dropout", "attn_pdrop": "dropout"},
+        storage={r"\.c_\w+\.weight$": "transposed"},
+        unused=r"\.attn\.(masked_)?bias$",
+    ),
+    "bloom": Family(
+        "bloom",
+        {
+            "vocab_size": ("vocab_size", 250880),
+            "layers": ("n_layer", 2),
+            "width": ("hidden_size", 64),
+            "heads": ("n_head", 8),
+            "max_positions": ("seq_length", 2048),
+            "norm_eps": ("layer_norm_epsilon", 1e-5),
+            "dropout": ("hidden_dropout", 0.0),
+            "tie_embeddings": ("tie_word_embeddings", True),
+        },
+        {
+            "transformer.word_embeddings": "embedding.tokens",
+            "transformer.word_embeddings_layernorm": "embedding.norm",
+            **in_layers(
+                "transformer.h.{}",
+                ENCODER_BLOCK,
+                {
+                    "input_layernorm": "attention_norm",
+                    "self_attention.query_key_value": JOINED_QKV,
+                    "self_attention.dense": "attention.output",
+                    "post_attention_layernorm": "ffn_norm",
+                    "mlp.dense_h_to_4h": "ffn.up",
+                    "mlp.dense_4h_to_h": "ffn.output",
+                },
+            ),
+            "transformer.ln_f": "encoder.norm",
+        },
+        _head("BloomForCausalLM"),
+        base_prefix="transformer.",
+        copies={"attention_dropout": "dropout"},
+        storage={r"\.query_key_value\.": "by_head"},
+        read=_read_bloom,
+    ),
+}

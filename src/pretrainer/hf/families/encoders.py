@@ -1,0 +1,248 @@
+"""BERT, RoBERTa, XLM-R, ALBERT and ModernBERT."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pretrainer.hf.families.table import (
+    ENCODER_BLOCK,
+    JOINED_QKV,
+    Family,
+    Output,
+    Values,
+    attention,
+    in_layers,
+)
+from pretrainer.nn.config import Architecture
+
+_SIZES = {
+    "vocab_size": ("vocab_size", 30522),
+    "layers": ("num_hidden_layers", 12),
+    "width": ("hidden_size", 768),
+    "heads": ("num_attention_heads", 12),
+    "ffn_width": ("intermediate_size", 3072),
+    "max_positions": ("max_position_embeddings", 512),
+    "tie_embeddings": ("tie_word_embeddings", True),
+}
+_SETTINGS = _SIZES | {
+    "segments": ("type_vocab_size", 2),
+    "norm_eps": ("layer_norm_eps", 1e-12),
+    "dropout": ("hidden_dropout_prob", 0.1),
+}
+_COPIES = {"attention_probs_dropout_prob": "dropout"}
+_UNUSED = r"\.(position|token_type)_ids$|\.pooler\."  # the pooler, unless a head has a use for it
+
+
+def _embeddings(prefix: str) -> dict[str, str]:
+    return {
+        f"{prefix}.embeddings.word_embeddings": "embedding.tokens",
+        f"{prefix}.embeddings.position_embeddings": "embedding.positions",
+        f"{prefix}.embeddings.token_type_embeddings": "embedding.segments",
+        f"{prefix}.embeddings.LayerNorm": "embedding.norm",
+    }
+
+
+def _bert_body(prefix: str) -> Values:
+    block = attention("attention", "self.query self.key self.value output.dense") | {
+        "attention.output.LayerNorm": "attention_norm",
+        "intermediate.dense": "ffn.up",
+        "output.dense": "ffn.output",
+        "output.LayerNorm": "ffn_norm",
+    }
+    return {
+        **_embeddings(prefix),
+        **in_layers(f"{prefix}.encoder.layer.{{}}", ENCODER_BLOCK, block),
+    }
+
+
+def _masked(class_name: str, dense: str, norm: str, decoder: str) -> Output:
+    modules = {dense: "heads.mlm.transform.dense", norm: "heads.mlm.transform.norm"}
+    return Output(class_name, dense, modules | {decoder: "heads.mlm"})
+
+
+def _pooled(class_name: str, head: str, dense: str, output: str) -> Output:
+    modules = {dense: f"heads.{head}.dense", output: f"heads.{head}.output"}
+    return Output(class_name, f"{output}.", modules)
+
+
+def _roberta(model_type: str, name: str) -> Family:
+    return Family(
+        model_type,
+        _SETTINGS,
+        _bert_body("roberta"),
+        {
+            "mlm": _masked(
+                f"{name}ForMaskedLM", "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"
+            ),
+            "cls": _pooled(
+                f"{name}ForSequenceClassification", "cls", "classifier.dense", "classifier.out_proj"
+            ),
+        },
+        base_prefix="roberta.",
+        objective="mlm",
+        copies=_COPIES,
+        storage={r"position_embeddings": "offset"},
+        twins={"lm_head.decoder.bias": "lm_head.bias"},
+        unused=_UNUSED,
+        offset=lambda config: config.get("pad_token_id", 1) + 1,
+    )
+
+
+def _write_modernbert(shape: Architecture) -> Values:
+    bases = {"full_attention": shape.rope_base, "sliding_attention": shape.local_rope_base}
+    kinds = [list(bases)[layer in shape.local_layers] for layer in range(shape.layers)]
+    return {
+        "layer_types": kinds,
+        "local_attention": 2 * shape.local_distance,
+        "rope_parameters": {x: {"rope_type": "default", "rope_theta": bases[x]} for x in bases},
+        "classifier_pooling": "mean" if shape.pooling == "mean" else "cls",
+        # Readers older than transformers 5 know only these.
+        "global_attn_every_n_layers": 3 if shape.local_layers else 1,
+        "global_rope_theta": shape.rope_base,
+        "local_rope_theta": shape.local_rope_base,
+    }
+
+
+def _read_modernbert(config: Mapping[str, Any], names: list[str]) -> Values:
+    every, rope = config.get("global_attn_every_n_layers", 3), config.get("rope_parameters") or {}
+    local = [layer % every > 0 for layer in range(config.get("num_hidden_layers", 22))]
+    if config.get("layer_types"):
+        local = [kind == "sliding_attention" for kind in config["layer_types"]]
+
+    def base(kind: str, older: str, default: float) -> float:
+        return rope.get(kind, {}).get("rope_theta", config.get(older, default))
+
+    return {
+        "local_layers": tuple(layer for layer, narrow in enumerate(local) if narrow),
+        "local_distance": config.get("local_attention", 128) // 2,
+        "rope_base": base("full_attention", "global_rope_theta", 160_000.0),
+        "local_rope_base": base("sliding_attention", "local_rope_theta", 10_000.0),
+        "pooling": "mean" if config.get("classifier_pooling") == "mean" else "first",
+    }
+
+
+TABLES = {
+    "bert": Family(
+        "bert",
+        _SETTINGS | {"activation": ("hidden_act", "gelu")},
+        _bert_body("bert"),
+        {
+            "mlm": _masked(
+                "BertForMaskedLM",
+                "cls.predictions.transform.dense",
+                "cls.predictions.transform.LayerNorm",
+                "cls.predictions.decoder",
+            ),
+            "sp": _pooled("BertForPreTraining", "sp", "bert.pooler.dense", "cls.seq_relationship"),
+            "cls": _pooled(
+                "BertForSequenceClassification", "cls", "bert.pooler.dense", "classifier"
+            ),
+        },
+        base_prefix="bert.",
+        objective="mlm",
+        copies=_COPIES,
+        twins={"cls.predictions.decoder.bias": "cls.predictions.bias"},
+        unused=_UNUSED,
+    ),
+    "roberta": _roberta("roberta", "Roberta"),
+    "xlm-roberta": _roberta("xlm-roberta", "XLMRoberta"),
+    "albert": Family(
+        "albert",
+        _SETTINGS
+        | {
+            "activation": ("hidden_act", "gelu_new"),
+            "embedding_width": ("embedding_size", 128),
+            "dropout": ("hidden_dropout_prob", 0.0),
+        },
+        {
+            **_embeddings("albert"),
+            "albert.encoder.embedding_hidden_mapping_in": "embedding.projection",
+            **in_layers(
+                "albert.encoder.albert_layer_groups.{}.albert_layers.0",
+                ENCODER_BLOCK,
+                attention("attention", "query key value dense")
+                | {
+                    "attention.LayerNorm": "attention_norm",
+                    "ffn": "ffn.up",
+                    "ffn_output": "ffn.output",
+                    "full_layer_layer_norm": "ffn_norm",
+                },
+            ),
+        },
+        {
+            "mlm": _masked(
+                "AlbertForMaskedLM",
+                "predictions.dense",
+                "predictions.LayerNorm",
+                "predictions.decoder",
+            ),
+            "sp": _pooled(
+                "AlbertForPreTraining", "sp", "albert.pooler", "sop_classifier.classifier"
+            ),
+            "cls": _pooled("AlbertForSequenceClassification", "cls", "albert.pooler", "classifier"),
+        },
+        base_prefix="albert.",
+        objective="mlm",
+        copies=_COPIES | {"classifier_dropout_prob": "dropout"},
+        twins={"predictions.decoder.bias": "predictions.bias"},
+        unused=_UNUSED,
+    ),
+    "modernbert": Family(
+        "modernbert",
+        _SIZES
+        | {
+            "vocab_size": ("vocab_size", 50368),
+            "layers": ("num_hidden_layers", 22),
+            "ffn_width": ("intermediate_size", 1152),
+            "max_positions": ("max_position_embeddings", 8192),
+            "activation": ("hidden_activation", "gelu"),
+            "norm_eps": ("norm_eps", 1e-5),
+            "norm_bias": ("norm_bias", False),
+            "attention_bias": ("attention_bias", False),
+            "ffn_bias": ("mlp_bias", False),
+            "head_bias": ("decoder_bias", True),
+            "dropout": ("attention_dropout", 0.0),
+        },
+        {
+            "model.embeddings.tok_embeddings": "embedding.tokens",
+            "model.embeddings.norm": "embedding.norm",
+            **in_layers(
+                "model.layers.{}",
+                ENCODER_BLOCK,
+                {
+                    "attn_norm": "attention_norm",
+                    "attn.Wqkv": JOINED_QKV,
+                    "attn.Wo": "attention.output",
+                    "mlp_norm": "ffn_norm",
+                    "mlp.Wi": ("ffn.gate", "ffn.up"),
+                    "mlp.Wo": "ffn.output",
+                },
+            ),
+            "model.final_norm": "encoder.norm",
+        },
+        {
+            "mlm": Output(
+                "ModernBertForMaskedLM",
+                "decoder.",
+                _masked("", "head.dense", "head.norm", "decoder").modules,
+            ),
+            "cls": Output(
+                "ModernBertForSequenceClassification",
+                "classifier.",
+                {
+                    "head.dense": "heads.cls.transform.dense",
+                    "head.norm": "heads.cls.transform.norm",
+                    "classifier": "heads.cls.output",
+                },
+            ),
+        },
+        base_prefix="model.",
+        objective="mlm",
+        copies={
+            **dict.fromkeys(("embedding_dropout", "mlp_dropout", "classifier_dropout"), "dropout"),
+            "classifier_activation": "activation",
+            "classifier_bias": "ffn_bias",
+        },
+        write=_write_modernbert,
+        read=_read_modernbert,
+    ),
+}

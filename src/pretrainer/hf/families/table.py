@@ -1,0 +1,62 @@
+"""What a family's table holds."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pretrainer.nn.config import Architecture, Head
+
+NEEDED = object()  # stands for the default of a key that a config must have
+Values = dict[str, Any]
+# Their module or weight: ours, or several of ours side by side. {} is the layer.
+Modules = Mapping[str, str | tuple[str, ...]]
+# How they store a weight: as (inputs, outputs); with query, key and value together for each
+# head; after rows that no position uses; or as a matrix of one row.
+Storage = Literal["transposed", "by_head", "offset", "row"]
+QKV = ("query", "key", "value")
+
+
+@dataclass(frozen=True)
+class Output:
+    class_name: str
+    marker: str  # a part of a name that a checkpoint has if it holds this head
+    modules: Modules
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    # Our field: (their key, its value where a config leaves it out).
+    settings: Mapping[str, tuple[str, Any]]
+    modules: Modules
+    heads: Mapping[Head, Output]
+    base_prefix: str = ""  # missing from the names in a checkpoint of the model without its head
+    objective: str = "lm"  # what scores a model that does not say how it was trained
+    copies: Mapping[str, str] = field(default_factory=dict)  # further keys for a field of ours
+    storage: Mapping[str, Storage] = field(default_factory=dict)  # by a pattern of their names
+    twins: Mapping[str, str] = field(default_factory=dict)  # a second name that a weight has
+    unused: str = r"rotary_emb\.inv_freq$|\.position_ids$"  # what checkpoints store needlessly
+    offset: Callable[[Mapping[str, Any]], int] = lambda config: 0  # their first position
+    # For what no pair of keys expresses:
+    write: Callable[[Architecture], Values] = lambda shape: {}
+    read: Callable[[Mapping[str, Any], list[str]], Values] = lambda config, names: {}
+
+
+def in_layers(theirs: str, ours: str, modules: Modules) -> dict[str, str | tuple[str, ...]]:
+    """Put the prefix of a layer before both sides of `modules`."""
+    return {
+        f"{theirs}.{name}": f"{ours}.{own}"
+        if isinstance(own, str)
+        else tuple(f"{ours}.{x}" for x in own)
+        for name, own in modules.items()
+    }
+
+
+def attention(theirs: str, names: str, ours: str = "attention") -> dict[str, str]:
+    """`names` are theirs for the query, key, value and output, with spaces between."""
+    pairs = zip(names.split(), (*QKV, "output"), strict=True)
+    return {f"{theirs}.{name}": f"{ours}.{own}" for name, own in pairs}
+
+
+JOINED_QKV = tuple(f"attention.{part}" for part in QKV)
+ENCODER_BLOCK, DECODER_BLOCK = "encoder.blocks.{}", "decoder.blocks.{}"

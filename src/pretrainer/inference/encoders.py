@@ -1,0 +1,92 @@
+"""What encoders are asked: the words behind masks, and a vector for each text."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pretrainer.core.config import chosen
+from pretrainer.core.console import Progress
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import atomic
+from pretrainer.inference.config import Embedding
+from pretrainer.inference.decoder import padded
+from pretrainer.inference.prompts import ANY_MASK, framed, with_blanks
+from pretrainer.models.model import Model
+from pretrainer.nn.heads import pool
+from pretrainer.nn.rows import Rows
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+BATCH_TOKENS = 4096
+
+
+def _states(model: Model, rows: Sequence[list[int]]) -> Iterator[tuple[list[int], Rows, Tensor]]:
+    """Encode rows of like length together. Each batch comes with the numbers of its rows."""
+    order, start = sorted(range(len(rows)), key=lambda number: -len(rows[number])), 0
+    while start < len(order):
+        numbers = order[start : start + max(1, BATCH_TOKENS // len(rows[order[start]]))]
+        batch = padded([rows[number] for number in numbers], model.device)
+        yield numbers, batch, model.encode(batch)
+        start += len(numbers)
+
+
+def _masked_rows(tokenizer: Tokenizer, texts: Sequence[str], limit: int) -> list[list[int]]:
+    mask = tokenizer.special["mask"]
+    whole = [with_blanks(tokenizer, text) for text in texts]
+    rows = framed(tokenizer, whole, limit)
+    for text, ids, row in zip(texts, whole, rows, strict=True):
+        if mask not in ids:
+            raise UserError(f"{text[:60]!r} has no mask. Write {ANY_MASK} for each hidden token.")
+        if row.count(mask) < ids.count(mask):
+            raise UserError(f"{text[:60]!r} has a mask beyond {limit:,} tokens. Shorten the text.")
+    return rows
+
+
+@torch.no_grad()
+def fill_masks(
+    model: Model, tokenizer: Tokenizer, texts: Sequence[str], top_k: int
+) -> dict[str, Any]:
+    """Return the likeliest tokens at each mask, and the texts with the first of them put in."""
+    rows = _masked_rows(tokenizer, texts, model.shape.max_positions)
+    guesses: list[list[Any]] = [[] for _ in rows]
+    for numbers, batch, hidden in _states(model, rows):
+        real: Any = batch.real
+        masks = (batch.tokens == tokenizer.special["mask"]) & real
+        chances = model.heads["mlm"](hidden[masks], model.active_kernels).softmax(-1)
+        scores, ids = chances[:, : tokenizer.size].topk(min(top_k, tokenizer.size))
+        for (row, place), best, top in zip(masks.nonzero().tolist(), ids, scores, strict=True):
+            rows[numbers[row]][place] = int(best[0])
+            guesses[numbers[row]].append(
+                [
+                    {"token": tokenizer.decode([number]).strip(), "id": number, "score": score}
+                    for number, score in zip(best.tolist(), top.tolist(), strict=True)
+                ]
+            )
+    before, _, after = tokenizer.frame
+    filled = [tokenizer.decode(row[len(before) : len(row) - len(after)]).strip() for row in rows]
+    return {"text": filled[0], "texts": filled, "masks": guesses}
+
+
+@torch.no_grad()
+def embed_texts(
+    model: Model, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding
+) -> np.ndarray:
+    pooling = chosen(options.pooling, model.shape.pooling if model.shape.labels else "mean")
+    encoded = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
+    rows, done = framed(tokenizer, encoded, model.shape.max_positions), 0
+    vectors = np.empty((len(rows), model.shape.width), np.float32)
+    with Progress("Embedding", len(rows)) as progress:
+        for numbers, batch, hidden in _states(model, rows):
+            pooled = pool(hidden, batch, pooling)
+            vectors[numbers] = (F.normalize(pooled) if options.normalize else pooled).cpu().numpy()
+            progress.update(done := done + len(numbers))
+    return vectors
+
+
+def save_vectors(vectors: np.ndarray, path: Path) -> None:
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        np.save(file, vectors, allow_pickle=False)

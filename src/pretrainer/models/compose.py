@@ -1,0 +1,132 @@
+"""From the `model` section and an objective's needs to an Architecture."""
+
+from typing import Any
+
+from pretrainer.core.config import chosen
+from pretrainer.core.errors import UserError
+from pretrainer.models.config import ModelConfig
+from pretrainer.models.families import FAMILIES
+from pretrainer.models.fit import Needs, require_fit, require_used
+from pretrainer.nn.config import Architecture
+
+# Keys that a loaded model may change, since its weights keep their shapes.
+ADJUSTABLE = ("dropout", "rope_base", "rope_scaling", "mask", "pooling", "init")
+_NOT_FIELDS = ("path", "size", "stream_0", "stream_1", "tie_streams")
+
+
+def _head_count(width: int, group: int) -> int:
+    """Aim at heads 64 wide (32 below a width of 128, 128 from 2,048 on)."""
+    wanted = 128 if width >= 2048 else 64 if width >= 128 else 32
+    counts = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [1]
+    return min(counts, key=lambda count: abs(width / count - wanted))
+
+
+def _gated_width(width: int) -> int:
+    """Two thirds of the usual 4 * width, rounded up as Llama does."""
+    unit = 256 if width >= 256 else 32
+    return -(-8 * width // (3 * unit)) * unit
+
+
+def _sizes(values: dict[str, Any], layers: int, width: int) -> dict[str, int]:
+    group = values.get("kv_heads", 1)
+    unit = 2 * values.get("heads", group)
+    width = values.get("width", -(-width // unit) * unit)
+    heads = values.get("heads", _head_count(width, group))
+    return {
+        "layers": layers,
+        "width": width,
+        "heads": heads,
+        "kv_heads": heads,
+        "head_width": width // heads,
+        "ffn_width": _gated_width(width) if values.get("gated") else 4 * width,
+    }
+
+
+def _pooling(shape: Architecture, preferred: str) -> str:
+    if "cls" not in shape.targets:
+        return "first"
+    if shape.encoder != "transformer":
+        return "max"
+    return preferred if shape.first_sees_all else "last"
+
+
+def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Architecture:
+    """The objective overrides the family, and the user overrides both."""
+    encoder = given.get("encoder", needs.encoder)
+    own_family = encoder == "transformer" or needs.decoder
+    family = given.get("family", needs.family if own_family else "plain")
+    values = FAMILIES[family] | {"family": family, "encoder": encoder, "dropout": needs.dropout}
+    values |= {"targets": needs.heads, "labels": needs.labels, "vocab_size": needs.vocab_size}
+    values |= {"mask": needs.mask} if needs.mask else {}
+    values |= {"max_positions": needs.positions}
+    values = _sizes(values | given, layers, width) | values
+    if "embedding_width" in values:
+        values["embedding_width"] = min(values["embedding_width"], values["width"])
+    if needs.decoder:
+        values["decoder_layers"] = given.get("layers", layers)
+    if needs.target_vocab_size:
+        values |= {"target_vocab_size": needs.target_vocab_size, "share_embedding": False}
+    if "sinusoidal" in given.get("positions", ()):
+        values["scale_embeddings"] = True  # or the sinusoids would drown the tokens
+    values |= given
+    shape = Architecture.parse(values | {"tie_embeddings": False})
+    if "tie_embeddings" not in given and shape.head_input not in (None, shape.table_width):
+        values["tie_embeddings"] = False
+    if not values.get("tie_embeddings"):
+        values["scale_outputs"] = False
+    values["pooling"] = given.get("pooling", _pooling(shape, shape.pooling))
+    shape = Architecture.parse(values)
+    require_used(given, shape)
+    return shape
+
+
+def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Architecture:
+    """Describe a new model. `layers` and `width` stand in where the config leaves them open."""
+    given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
+    if config.encoder == "dual":
+        del given["encoder"]
+        first, second = (
+            _stream(given | (stream.given() if stream else {}), needs, layers, width)
+            for stream in (config.stream_0, config.stream_1)
+        )
+        shape = first.replace(dual=True, second=None if config.tie_streams else second)
+    else:
+        shape = _stream(given, needs, layers, width)
+    require_fit(shape, needs)
+    return shape
+
+
+def adjust(config: ModelConfig, needs: Needs, loaded: Architecture) -> Architecture:
+    """Apply the config to the model at its `path`, refusing what the weights cannot follow."""
+    given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
+    stored = loaded.model_dump() | ({"encoder": "dual"} if loaded.dual else {})
+    for key in given.keys() - set(ADJUSTABLE):
+        if given[key] != stored[key]:
+            raise UserError(
+                f"model.{key}: {config.path} has {stored[key]}, not {given[key]}. "
+                f"Remove model.{key}."
+            )
+    if config.stream_0 or config.stream_1:
+        raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
+    if "learned" in loaded.positions and needs.positions > loaded.max_positions:
+        raise UserError(
+            f"data.seq_len: {config.path} has {loaded.max_positions} positions, not "
+            f"{needs.positions}. Lower data.seq_len."
+        )
+    values = loaded.model_dump() | {"targets": needs.heads, "labels": needs.labels}
+    values["max_positions"] = max(needs.positions, loaded.max_positions)
+    if needs.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
+        values["mask"] = needs.mask
+    values |= (changes := {key: given[key] for key in ADJUSTABLE if key in given})
+    if loaded.second:
+        values["second"] = loaded.second.model_dump() | changes
+    shape = Architecture.parse(values | {"tie_embeddings": False})
+    if shape.head_input not in (None, shape.table_width):
+        values["tie_embeddings"] = False
+    if "cls" not in loaded.targets or "cls" not in needs.heads:
+        usual = FAMILIES[loaded.family].get("pooling", "first")
+        values["pooling"] = chosen(config.pooling, _pooling(shape, usual))
+    shape = Architecture.parse(values)
+    require_used(changes, shape)
+    require_fit(shape, needs, config.path)
+    return shape

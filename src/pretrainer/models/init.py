@@ -1,0 +1,84 @@
+"""Initial weights, and the rates that go with their sizes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pretrainer.core.seeds import derive_seed
+from pretrainer.nn.config import Architecture
+from pretrainer.optim.optimizer import Role
+
+USUAL_STD = 0.02
+ZERO_HEAD_RATE = 1.5  # a head that starts at zero has further to go
+DISTANCE_RATE = 20.0  # biases by distance act on scores, which are of the order of 1
+
+
+def _own(shape: Architecture, name: str) -> tuple[Architecture, str]:
+    if shape.second and name.startswith("second."):
+        return shape.second, name.removeprefix("second.")
+    return shape, name
+
+
+def role(name: str, weight: Tensor) -> Role:
+    """Say what kind of parameter this is, which decides how it is optimized."""
+    module = name.rpartition(".")[0]
+    if weight.ndim == 1:
+        return "vector"
+    if module.endswith((".tokens", ".positions", ".segments", ".distances")):
+        return "embedding"
+    return "head" if name.startswith("heads.") and not module.endswith("dense") else "hidden"
+
+
+def _table_std(shape: Architecture) -> float:
+    """Tables start large and learn fast, unless they also make the logits."""
+    if shape.scale_embeddings:
+        return shape.table_width**-0.5
+    also_head = shape.tie_embeddings and not shape.scale_outputs
+    return USUAL_STD if also_head else 1.0
+
+
+def for_loaded(shape: Architecture, table: Tensor) -> Architecture:
+    """Anyone else's tables may be far smaller than ours start, and must not learn at our rate."""
+    return shape.replace(init="normal") if table.std() < _table_std(shape) / 4 else shape
+
+
+def _query_scale(shape: Architecture, name: str) -> float:
+    """Where attention does not scale its scores, the queries' matrices take the factor."""
+    unscaled = name.endswith(".query.weight") and not shape.attention_scale
+    return shape.head_width**-0.5 if unscaled else 1.0
+
+
+def _std(shape: Architecture, name: str, weight: Tensor) -> float:
+    kind, ends_branch = role(name, weight), name.endswith(".output.weight")
+    if shape.init == "scaled" and ends_branch:
+        return USUAL_STD / math.sqrt(2 * shape.layers)
+    if shape.init != "zero_output" or name.endswith(".distances.weight"):
+        return USUAL_STD
+    if kind == "embedding":
+        return _table_std(shape)
+    if ends_branch or kind == "head":
+        return 0.0
+    return weight.shape[1] ** -0.5 * _query_scale(shape, name)
+
+
+def initial_weight(shape: Architecture, name: str, like: Tensor, seed: int) -> Tensor:
+    """Draw a weight from its own CPU generator, so that no device or layout changes it."""
+    if like.ndim == 1:
+        return torch.full(like.shape, 0.0 if "bias" in name.rpartition(".")[2] else 1.0)
+    generator = torch.Generator().manual_seed(derive_seed(seed, name))
+    if std := _std(*_own(shape, name), like):
+        return torch.empty(like.shape).normal_(0, std, generator=generator)
+    return torch.zeros(like.shape)
+
+
+def rate_scale(shape: Architecture, name: str, weight: Tensor) -> float:
+    shape, name = _own(shape, name)
+    kind = role(name, weight)
+    if name.endswith(".distances.weight"):
+        return DISTANCE_RATE * (shape.head_width**0.5 if shape.attention_scale else 1)
+    if kind == "embedding":
+        return _std(shape, name, weight) / USUAL_STD
+    if kind == "head" and shape.init == "zero_output":
+        return ZERO_HEAD_RATE
+    return _query_scale(shape, name)

@@ -1,0 +1,25 @@
+"""Activation functions by name."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _relu2(inputs: Tensor) -> Tensor:
+    return F.relu(inputs).square()
+
+
+def _linear(inputs: Tensor) -> Tensor:
+    return inputs
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_fast": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "relu2": _relu2,
+    "silu": F.silu,
+    "linear": _linear,
+}

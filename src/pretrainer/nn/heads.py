@@ -1,0 +1,98 @@
+"""Output heads: over the vocabulary for each token, and over classes for a whole text."""
+
+import torch
+from torch import Tensor, nn
+
+from pretrainer.nn.activations import ACTIVATIONS
+from pretrainer.nn.config import Architecture, Head, Kernels, Pooling
+from pretrainer.nn.linear import linear, through
+from pretrainer.nn.loss import ChunkedCrossEntropy, Score, Scoring, chunk_rows, plain_score
+from pretrainer.nn.norm import make_norm
+from pretrainer.nn.rows import Rows
+
+
+def pool(hidden: Tensor, rows: Rows, how: Pooling) -> Tensor:
+    """Reduce padded (batch, length, width) to (batch, width), over real tokens only."""
+    if how == "first":
+        return hidden[:, 0]
+    real = rows.real
+    real = (torch.ones_like(rows.tokens, dtype=torch.bool) if real is None else real)[..., None]
+    if how == "last":
+        return hidden.gather(1, (real.sum(1, keepdim=True) - 1).expand_as(hidden[:, :1]))[:, 0]
+    if how == "mean":
+        return (hidden * real).sum(1) / real.sum(1)
+    return hidden.masked_fill(~real, -torch.inf).amax(1)
+
+
+class Transform(nn.Module):
+    """BERT's layer between the encoder and the output matrix."""
+
+    def __init__(self, shape: Architecture, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.dense = nn.Linear(inputs, outputs, shape.ffn_bias)
+        self.activation = ACTIVATIONS[shape.activation]
+        self.norm = make_norm(shape, outputs)
+
+    def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        return self.norm(self.activation(through(self.dense, hidden, kernels.matmul)).float())
+
+
+class VocabularyHead(nn.Module):
+    def __init__(self, shape: Architecture, kind: Head) -> None:
+        super().__init__()
+        width = shape.head_input or 0
+        self.cap, self.scale = shape.logit_cap, width**-0.5 if shape.scale_outputs else None
+        self.transform = Transform(shape, shape.width, width) if kind == "mlm" else None
+        self.weight = nn.Parameter(torch.empty(shape.output_size, width))
+        self.bias = nn.Parameter(torch.empty(shape.output_size)) if shape.head_bias else None
+
+    def _logits(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        logits = linear(hidden, self.weight, self.bias, kernels.matmul).float()
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
+
+    def forward(
+        self,
+        hidden: Tensor,
+        kernels: Kernels,
+        labels: Tensor | None = None,
+        smoothing: float = 0.0,
+        steady: bool = True,
+    ) -> Tensor | Score:
+        """Return fp32 logits or, given a label for each row of `hidden`, their score."""
+        if self.transform is not None:
+            hidden = self.transform(hidden, kernels)
+        if self.scale:
+            hidden = hidden * self.scale
+        if labels is None:
+            return self._logits(hidden, kernels)
+        if kernels.loss == "chunked" and torch.is_grad_enabled():
+            scoring = Scoring(self.cap, smoothing, steady)
+            inputs = hidden, self.weight, self.bias, labels, scoring, kernels
+            return Score(*ChunkedCrossEntropy.apply(*inputs))
+        size = chunk_rows(self.weight) if kernels.loss == "chunked" else max(1, len(hidden))
+        scores = [
+            plain_score(self._logits(rows, kernels), targets, smoothing)
+            for rows, targets in zip(hidden.split(size), labels.split(size), strict=True)
+        ]
+        return Score(*(torch.stack(sums).sum() for sums in zip(*scores, strict=True)))
+
+
+class ClassHead(nn.Module):
+    """Classifies a pooled vector, or a dual model's two as (u, v, |u - v|, u * v)."""
+
+    def __init__(self, shape: Architecture, kind: Head) -> None:
+        super().__init__()
+        inputs, tanh = shape.width * (4 if shape.dual else 1), shape.classifier == "tanh"
+        self.dense = nn.Linear(inputs, shape.width) if tanh else None
+        self.transform = None if tanh else Transform(shape, inputs, shape.width)
+        self.dropout = nn.Dropout(shape.dropout)
+        self.output = nn.Linear(shape.width, shape.classes(kind))
+
+    def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:
+        if other is not None:
+            pooled = torch.cat([pooled, other, (pooled - other).abs(), pooled * other], dim=-1)
+        if self.dense is not None:
+            pooled = self.dense(pooled).tanh()
+        if self.transform is not None:
+            pooled = self.transform(pooled, kernels)
+        return self.output(self.dropout(pooled)).float()

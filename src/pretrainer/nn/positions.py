@@ -1,0 +1,38 @@
+"""Sinusoids for the embeddings, and the biases that attention adds by distance."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pretrainer.nn.config import Architecture
+
+
+def sinusoids(shape: Architecture, positions: Tensor) -> Tensor:
+    """`halves` is the table of `transformers`, and `interleaved` that of TencentPretrain."""
+    half = shape.table_width // 2
+    steps = torch.arange(half, dtype=torch.float32, device=positions.device)
+    if shape.sinusoids == "halves":
+        angles = positions[..., None] * 10_000.0 ** (-steps / half)
+        return torch.cat([angles.sin(), angles.cos()], dim=-1)
+    angles = (positions[..., None] + 2) * 10_000.0 ** (-steps / (half - 1))
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
+
+
+def relative_buckets(shape: Architecture, ahead: Tensor, two_sided: bool) -> Tensor:
+    """T5's bucket for a key that is `ahead` of its query: half are exact, half logarithmic."""
+    count = shape.relative_buckets // (1 + two_sided)
+    distance = ahead.abs() if two_sided else (-ahead).clamp(min=0)
+    exact = count // 2
+    share = (distance.clamp(min=1) / exact).log() / math.log(shape.relative_distance / exact)
+    far = (exact + (share * (count - exact)).long()).clamp(max=count - 1)
+    buckets = torch.where(distance < exact, distance, far)
+    return buckets + count * (ahead > 0) if two_sided else buckets
+
+
+def alibi(heads: int, ahead: Tensor) -> Tensor:
+    """Return (heads, queries, keys): a penalty that grows with distance (Press et al., 2022)."""
+    power = 1 << (heads.bit_length() - 1)
+    number = torch.arange(1, heads + 1, device=ahead.device)
+    exponents = torch.where(number <= power, number, number - power - 0.5) * (-8 / power)
+    return -exponents.exp2()[:, None, None] * ahead.abs()

@@ -1,0 +1,49 @@
+"""RNN, LSTM and GRU encoders, in one direction or two. Padding changes none of their outputs."""
+
+import torch
+from torch import Tensor, nn
+
+from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.rows import Rows, restore, strip
+
+CELLS: dict[str, type[nn.RNNBase]] = {"rnn": nn.RNN, "lstm": nn.LSTM, "gru": nn.GRU}
+
+
+def _mirrored(hidden: Tensor, rows: Rows) -> Tensor:
+    """Reverse each row within its true length."""
+    if rows.lengths is None:
+        return hidden.flip(1)
+    order = (rows.lengths[:, None] - 1 - rows.steps) % hidden.shape[1]
+    return hidden.gather(1, order[..., None].expand_as(hidden))
+
+
+class Recurrent(nn.Module):
+    """`bidirectional` mixes the directions after each layer; the `bi` forms only at the top.
+
+    Each layer is a module of its own, so dropout draws from the seeded generator, not cuDNN's.
+    """
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.mixes = not shape.encoder.startswith("bi")
+        width = shape.width // (1 + shape.two_way)
+        inputs = [shape.table_width, *[shape.width if self.mixes else width] * (shape.layers - 1)]
+        cell = CELLS[shape.encoder.removeprefix("bi")]
+        self.forwards, self.backwards = (
+            nn.ModuleList(cell(size, width, batch_first=True) for size in sizes)  # type: ignore[call-arg, arg-type, misc]
+            for sizes in (inputs, inputs if shape.two_way else [])
+        )
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, hidden: Tensor, rows: Rows, kernels: Kernels) -> Tensor:
+        hidden = ahead = behind = restore(hidden, rows.unpadded)
+        with torch.autocast("cpu", enabled=False):  # most CPUs have no narrow kernels for these
+            for index, layer in enumerate(self.forwards):
+                hidden = ahead = self.dropout(layer(ahead)[0])
+                if self.backwards:
+                    behind = self.backwards[index](_mirrored(behind, rows))[0]
+                    behind = self.dropout(_mirrored(behind, rows))
+                    hidden = torch.cat([ahead, behind], dim=-1)
+                if self.mixes:
+                    ahead = behind = hidden
+        return strip(hidden, rows.unpadded)

@@ -1,0 +1,25 @@
+"""Masked tokens, and whether two adjacent texts have been swapped (Lan et al., 2020)."""
+
+from typing import Any
+
+import numpy as np
+
+from pretrainer.nn.config import IGNORE
+from pretrainer.objectives.base import joined
+from pretrainer.objectives.bert import SentencePairs
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.shared import parted
+
+
+class SentenceOrder(SentencePairs):
+    family = "albert"
+
+    def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
+        parts = parted(self.shortened(source[index], source.length, rng)[0], rng)
+        if len(parts) == 1:  # a lone token has no order
+            return {**self.masked_pair(parts[0], parts[0][:0], False, rng), "class": IGNORE}
+        cut = int(rng.integers(1, len(parts)))
+        first, second = joined(*parts[:cut]), joined(*parts[cut:])
+        if rng.random() < 0.5:
+            return self.masked_pair(second, first, True, rng)
+        return self.masked_pair(first, second, False, rng)

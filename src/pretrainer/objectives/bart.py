@@ -1,0 +1,54 @@
+"""Denoising: restore text whose sentences are shuffled and spans masked (Lewis et al., 2020)."""
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from pretrainer.data.stored import Records
+from pretrainer.objectives.base import Smoothing, Source, joined
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masking import Masking
+from pretrainer.objectives.shared import Masked, OnSentences
+
+
+class Denoising(Masked, OnSentences):
+    class Options(Masking, Smoothing):
+        mask_rate: float = Field(default=0.3, gt=0, lt=1)
+        poisson_lambda: PositiveFloat | None = 3.0
+        permute_sentences: bool = True
+
+    decoder = True
+    family = "bart"
+
+    def check(self, records: Records) -> None:
+        """Documents of one sentence serve too."""
+
+    def _infilled(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Put one mask in place of each span. A span of no tokens adds a mask."""
+        budget = max(1, round(self.options.mask_rate * len(tokens)))
+        kept = len(tokens) - budget
+        ends = np.cumsum(rng.poisson(self.options.poisson_lambda, len(tokens)))
+        # Masks may not touch, and must fit in the example.
+        ends = ends[ends < budget][: min(kept, self.room - kept - 1)]
+        lengths = np.diff(joined([0], ends, [budget]))
+        lengths, slots = (
+            rng.permutation(lengths),
+            np.sort(rng.choice(kept + 1, len(lengths), False)),
+        )
+        removed = np.repeat(slots, lengths) + np.arange(budget)
+        return np.insert(np.delete(tokens, removed), slots, self.tokenizer.special["mask"])
+
+    def _masked(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        inputs = self.masker.mask(tokens, rng)["inputs"]
+        masks = inputs == self.tokenizer.special["mask"]
+        return np.delete(inputs, np.flatnonzero(masks[1:] & masks[:-1]))
+
+    def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
+        sentences, options = source[index], self.options
+        order = (
+            rng.permutation(len(sentences)) if options.permute_sentences else range(len(sentences))
+        )
+        shuffled = joined(*(sentences[number] for number in order))
+        noise = (
+            self._infilled if options.poisson_lambda and options.unit == "token" else self._masked
+        )
+        return self.source_to_target(noise(shuffled, rng), joined(*sentences))

@@ -1,0 +1,74 @@
+"""Masked tokens, and whether a second text follows the first (Devlin et al., 2019)."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from pretrainer.core.errors import UserError
+from pretrainer.data.pieces import Chunks
+from pretrainer.data.stored import Records
+from pretrainer.objectives.base import Source, joined
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masking import Masking
+from pretrainer.objectives.shared import Masked, OnSentences, fitted, lone_sentences
+
+
+class SentencePairs(Masked, OnSentences):
+    """Examples of two texts. Class 0 means that they stand as they did in their document."""
+
+    class Options(Masking):
+        short_seq_prob: float = Field(default=0.1, ge=0, le=1)
+
+    heads = ("mlm", "sp")
+
+    def source(self, records: Records) -> Source:
+        return Chunks(records, self.room - len(self.frame.between))
+
+    def shortened(
+        self, sentences: list[np.ndarray], room: int, rng: np.random.Generator
+    ) -> tuple[list[np.ndarray], int]:
+        """Now and then, keep only the sentences that reach a random length; at least two."""
+        if len(sentences) < 3 or rng.random() >= self.options.short_seq_prob:
+            return sentences, room
+        sentences, wanted = sentences[rng.integers(len(sentences) - 1) :], rng.integers(2, room + 1)
+        count = 1 + sum(total < wanted for total in accumulate(map(len, sentences)))
+        kept = sentences[: max(2, count)]
+        return kept, sum(map(len, kept))
+
+    def masked_pair(
+        self, first: np.ndarray, second: np.ndarray, changed: bool, rng: np.random.Generator
+    ) -> Example:
+        pair = self.framed_pair(first, second)
+        return pair | self.masker.mask(pair["inputs"], rng) | {"class": int(changed)}
+
+
+class NextSentence(SentencePairs):
+    family = "bert"
+
+    def check(self, records: Records) -> None:
+        if len(records.marks) < 2:
+            raise UserError(
+                f"{records.name} has one document to train on, and bert takes half of its second "
+                "texts from another. Put a blank line between documents, set data.documents=line "
+                "if each line is one, or use the objective albert or mlm."
+            )
+        if problem := lone_sentences(records):
+            raise UserError(f"{problem} Or use the objective mlm, which needs no next sentence.")
+
+    def review(self, records: Records) -> list[str]:
+        alone = f"{records.name} has one document held out, so acc_sp there is not comparable."
+        return super().review(records) + [alone] * (len(records.marks) < 2)
+
+    def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
+        sentences, room = self.shortened(source[index], source.length, rng)
+        cut = int(rng.integers(1, max(2, len(sentences))))
+        first = joined(*sentences[:cut])
+        if len(sentences) > 1 and rng.random() < 0.5:
+            return self.masked_pair(first, joined(*sentences[cut:]), False, rng)
+        texts = [first, source.elsewhere(index, room - len(first), rng)]
+        for side, length in enumerate(fitted(len(first), len(texts[1]), source.length)):
+            front = rng.binomial(len(texts[side]) - length, 0.5)
+            texts[side] = texts[side][front : front + length]
+        return self.masked_pair(texts[0], texts[1], True, rng)

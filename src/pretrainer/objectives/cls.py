@@ -1,0 +1,136 @@
+"""Classifying one text or a pair."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from pretrainer.core.config import Auto, Count, Section
+from pretrainer.core.errors import UserError
+from pretrainer.data.stored import Records
+from pretrainer.nn.config import Head
+from pretrainer.objectives.base import Source
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.shared import OnRows, Rows, fitted, row_lengths
+
+MANY_CLASSES = 16
+
+
+class Classes(Section):
+    labels: tuple[str, ...] | Auto = "auto"
+    labels_num: Count | None = None
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if self.labels != "auto" and not 2 <= len(set(self.labels)) == len(self.labels):
+            raise ValueError("list two labels or more, each once.")
+        if self.labels != "auto" and self.labels_num not in (None, len(self.labels)):
+            raise ValueError(f"labels lists {len(self.labels)} classes. Remove labels_num.")
+        return self
+
+
+def _class_of(label: str, names: Sequence[str]) -> int | None:
+    """Where the classes have names, a number stands for the class in that place."""
+    if label in names:
+        return names.index(label)
+    numbered = label.isdecimal() and not any(name.isdecimal() for name in names)
+    return int(label) if numbered and int(label) < len(names) else None
+
+
+def _found_labels(places: dict[str, str]) -> tuple[str, ...]:
+    spellings: dict[str, str] = {}
+    for label, place in places.items():
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            raise UserError(
+                f"{place}: the label {label!r} is {other!r} in {places[other]}. Spell them alike, "
+                "or list both in objective.labels."
+            )
+        if re.fullmatch(r"-?\d*\.\d+|\d+(, ?\d+)+", label):
+            raise UserError(
+                f"{place}: the label {label!r} looks like a score or a list, not one class. Name "
+                "another column with data.label_field, or list the classes in objective.labels."
+            )
+    numbers = all(re.fullmatch(r"-?\d{1,18}", label) for label in places)
+    return tuple(sorted(places, key=int) if numbers else sorted(places))
+
+
+class Classification(OnRows):
+    Options: ClassVar[type[Section]] = Classes
+    layout = "labelled"
+    heads: ClassVar[tuple[Head, ...]] = ("cls",)
+    streams = True
+    family = "modernbert"
+    epochs = 3
+
+    @classmethod
+    def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
+        if options.labels != "auto":
+            return options
+        places = {label: place for part in records for label, place in part.labels.items()}
+        rows = sum(len(part.texts) for part in records)
+        if not options.labels_num and len(places) > max(MANY_CLASSES, rows / 2):
+            raise UserError(
+                f"{records[0].name} has {len(places):,} labels for {rows:,} records, such as "
+                f"{next(iter(places))[:30]!r}, so they are hardly classes. Name the right column "
+                "with data.label_field, or insist with objective.labels_num."
+            )
+        classes = {_class_of(label, known) for label in places}
+        if options.labels_num:
+            labels = tuple(map(str, range(options.labels_num)))
+            if not any(label.isdecimal() for label in places) and len(places) == len(labels):
+                labels = _found_labels(places)
+        elif None not in classes and (len(classes) == len(known) or places.keys() <= set(known)):
+            labels = tuple(known)
+        else:
+            labels = _found_labels(places)
+        if len(labels) < 2:
+            raise UserError(
+                f"{records[0].name} has only the label {labels[0]!r}, so there is nothing to tell "
+                "apart. Add records of another class, or name the column with data.label_field."
+            )
+        return options.replace(labels=labels)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.options.labels
+
+    def source(self, records: Records) -> Source:
+        classes = []
+        for label, place in records.labels.items():
+            if (number := _class_of(label, self.labels)) is None:
+                raise UserError(
+                    f"{place}: the label {label!r} is not among {list(self.labels[:12])}. "
+                    "Correct it, or list all the classes in objective.labels."
+                )
+            classes.append(number)
+        if self.dual and not (lengths := row_lengths(records)[1]).all():
+            raise UserError(
+                f"{records.name}: model.encoder=dual compares two texts, and "
+                f"{(lengths == 0).sum():,} records have one. Add it, or use another encoder."
+            )
+        return Rows(records, classes=classes)
+
+    def review(self, records: Records) -> list[str]:
+        numbers = sorted(set(records.labels) - set(self.labels), key=int)[:12]
+        reading = ", ".join(f"{number} as {self.labels[int(number)]!r}" for number in numbers)
+        return [f"{records.name} numbers the classes. Reading {reading}."] * bool(numbers)
+
+    def shortfalls(self, records: Records) -> dict[str, int]:
+        first, second = row_lengths(records)
+        joint = first + second + len(self.frame.between) * (second > 0)
+        lengths = np.maximum(first, second) if self.dual else joint
+        return {"truncated": int((lengths > self.room).sum())}
+
+    def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
+        first, second, label = source[index]
+        inputs = self.framed(first[: self.room])
+        if self.dual:
+            texts = {"inputs": inputs, "pair_inputs": self.framed(second[: self.room])}
+        elif len(second):
+            lengths = fitted(len(first), len(second), self.room - len(self.frame.between))
+            texts = self.framed_pair(first[: lengths[0]], second[: lengths[1]])
+        else:
+            texts = {"inputs": inputs, "segments": np.zeros_like(inputs)}
+        return texts | {"class": label}

@@ -1,0 +1,22 @@
+"""Classifying a text while restoring its masked tokens."""
+
+import numpy as np
+
+from pretrainer.objectives.base import Source
+from pretrainer.objectives.cls import Classes, Classification
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masking import Masking
+from pretrainer.objectives.shared import Masked
+
+
+class MaskedClassification(Masked, Classification):
+    class Options(Masking, Classes):
+        pass
+
+    heads = ("mlm", "cls")
+    streams = False
+    epochs = 6
+
+    def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
+        example = super().example(source, index, rng)
+        return {**example, **self.masker.mask(example["inputs"], rng)}

@@ -1,0 +1,40 @@
+"""Translation, or any other pairs of a source and a target (Vaswani et al., 2017)."""
+
+import numpy as np
+from pydantic import Field
+
+from pretrainer.core.config import Auto, Count, Section, chosen
+from pretrainer.data.stored import Records
+from pretrainer.objectives.base import Source
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.shared import OnRows, row_lengths
+
+
+class Translation(OnRows):
+    class Options(Section):
+        label_smoothing: float = Field(default=0.1, ge=0, lt=0.5)
+        target_len: Count | Auto = "auto"
+
+    layout = "pairs"
+    decoder = True
+    family = "t5"
+    mask = "fully_visible"
+
+    @property
+    def _target_len(self) -> int:
+        return chosen(self.options.target_len, self.seq_len)
+
+    def widths(self) -> dict[str, int]:
+        return {"inputs": self.seq_len, "decoder_inputs": self._target_len}
+
+    def shortfalls(self, records: Records) -> dict[str, int]:
+        sources, targets = row_lengths(records)
+        added = len(self.source_to_target([], [])["labels"])
+        cut = (sources > self.room) | (targets + added > self._target_len)
+        return {"truncated": int(cut.sum())}
+
+    def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
+        text, target, _ = source[index]
+        example = self.source_to_target(text[: self.room], target)
+        # A target that is cut gets no closing token, which would teach a false end.
+        return example | {x: example[x][: self._target_len] for x in ("decoder_inputs", "labels")}

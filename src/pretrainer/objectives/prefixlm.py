@@ -1,0 +1,38 @@
+"""One stack that reads a source both ways and then writes its target (Dong et al., 2019)."""
+
+import numpy as np
+
+from pretrainer.data.stored import Records
+from pretrainer.nn.config import IGNORE
+from pretrainer.objectives.base import Smoothing, Source, joined
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.shared import OnRows, Rows, row_lengths
+
+
+class PrefixModeling(OnRows):
+    Options = Smoothing
+    layout = "pairs"
+    mask = "causal_with_prefix"
+
+    def source(self, records: Records) -> Source:
+        return Rows(records, np.flatnonzero(row_lengths(records)[0] < self.room))
+
+    def shortfalls(self, records: Records) -> dict[str, int]:
+        prefixes, targets = row_lengths(records)
+        skipped = prefixes >= self.room
+        cut = prefixes + targets + len(self.frame.after) - 1 > self.room
+        return {"skipped": int(skipped.sum()), "truncated": int((cut & ~skipped).sum())}
+
+    def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
+        text, target, _ = source[index]
+        prefix = self.framed(text)
+        row = joined(prefix, target, self.frame.after)[: self.seq_len + 1]
+        written = np.arange(len(row)) >= len(prefix)
+        return {
+            "inputs": row[:-1],
+            "segments": written[:-1].astype(np.int64),
+            "labels": np.where(written, row, IGNORE)[1:],
+        }
+
+    def prompt(self, example: Example) -> list[int]:
+        return example["inputs"][example["segments"] == 0].tolist()

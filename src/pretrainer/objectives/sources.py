@@ -1,0 +1,44 @@
+"""The checks on an objective's data that training and scoring share."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+from pretrainer.data.stored import Records
+from pretrainer.objectives.base import Objective, Source
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+
+def translates(kind: type[Objective]) -> bool:
+    """Whether a decoder writes a second column, which can then have a tokenizer of its own."""
+    return kind.decoder and kind.layout == "pairs"
+
+
+def require_one_side(kind: type[Objective], tokenizer: Tokenizer, name: str, place: str) -> None:
+    if tokenizer.target is not tokenizer and not translates(kind):
+        raise UserError(
+            f"{place} has a second tokenizer for translations, which the objective {name} cannot "
+            "use. Use the objective mt, or a model with one tokenizer."
+        )
+
+
+def require_examples(source: Source, records: Records, seq_len: int) -> Source:
+    if not len(source):
+        raise UserError(f"{records.name}: no record fits in {seq_len} tokens. Raise data.seq_len.")
+    return source
+
+
+def review_records(objective: Objective, parts: Sequence[Records]) -> Counter[str]:
+    """Give the objective's warnings. Return how many records are too long, by their fate."""
+    totals: Counter[str] = Counter()
+    for records in parts:
+        for warning in objective.review(records):
+            notice(f"Warning: {warning}")
+        totals.update(counts := objective.shortfalls(records))
+        if found := " and ".join(f"{count:,} {fate}" for fate, count in counts.items() if count):
+            notice(
+                f"Warning: of the {len(records.texts):,} records of {records.name}, some are too "
+                f"long for data.seq_len={objective.seq_len}: {found}."
+            )
+    return totals

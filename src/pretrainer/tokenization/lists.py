@@ -1,0 +1,139 @@
+"""Tokenizers from lists: a vocabulary with one token per line and, for BPE, its merges."""
+
+import codecs
+import json
+import re
+from collections.abc import Container, Mapping
+from pathlib import Path
+
+import tokenizers
+from tokenizers import models, pre_tokenizers
+
+from pretrainer.core.config import chosen
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import user_path
+from pretrainer.tokenization.backends import byte_level, frame_with, whole_entries, word_pieces
+from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+USUAL_NAMES = {
+    "bos": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "<|startoftext|>"),
+    "eos": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
+    **{
+        role: (f"[{role.upper()}]", f"<{role}>", f"<|{role}|>")
+        for role in ("unk", "pad", "cls", "sep", "mask")
+    },
+}
+LONGEST_WORD = 200  # characters; a longer one is unknown to WordPiece
+
+
+def usual_roles(vocabulary: Container[str]) -> dict[str, str]:
+    """Find the special tokens of a vocabulary that does not say which they are."""
+    found = {role: [x for x in names if x in vocabulary] for role, names in USUAL_NAMES.items()}
+    return {role: names[0] for role, names in found.items() if names}
+
+
+def _text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+
+
+def _lines(path: Path) -> list[str]:
+    return re.split(r"\r\n?|\n", _text(path).rstrip("\r\n"))
+
+
+def read_vocabulary(path: Path) -> dict[str, int]:
+    """An id is a line's number. A repeated token has its last; earlier lines keep their rows."""
+    if path.suffix == ".json":
+        try:
+            entries = json.loads(_text(path))
+            if all(type(number) is int and number >= 0 for number in entries.values()):
+                return entries
+        except (ValueError, AttributeError):
+            pass
+        raise UserError(f"{path} does not map tokens to ids, as a vocab.json does. Restore it.")
+    tokens = [(line.split() or [line])[0] for line in _lines(path)]
+    last = {token: number for number, token in enumerate(tokens) if token}
+    return {
+        token if last.get(token) == number else f"[line {number + 1}]": number
+        for number, token in enumerate(tokens)
+    }
+
+
+def _merges(path: Path, vocabulary: Mapping[str, int]) -> list[tuple[str, ...]]:
+    merges: list[tuple[str, ...]] = []
+    for number, line in enumerate(_lines(path), 1):
+        pair = tuple(line.split())
+        if len(pair) == 2 and all(part in vocabulary for part in (*pair, "".join(pair))):
+            merges.append(pair)
+        elif pair and number > 1:  # the first line is a header
+            raise UserError(
+                f"{path}, line {number}: {line[:40]!r} is not two tokens that join into one of the "
+                "vocabulary. Use the merges that belong to it."
+            )
+    return merges
+
+
+def _kind(path: Path, config: TokenizerConfig, vocabulary: Mapping[str, int]) -> str:
+    if config.kind in ("unigram", "xlmroberta"):
+        raise UserError(f"{path} is a list, and {config.kind} needs a SentencePiece .model file.")
+    if config.kind != "auto":
+        return config.kind
+    if config.merges or path.suffix == ".json":
+        return "bpe"
+    if any(token.startswith("##") for token in vocabulary):
+        return "bert"
+    raise UserError(f"{path} does not say how to split text. Set kind to bert, char, space or bpe.")
+
+
+def _bpe(
+    path: Path, config: TokenizerConfig, vocabulary: dict[str, int], unknown: str | None
+) -> tokenizers.Tokenizer:
+    merges = user_path(config.merges) if config.merges else path.with_name("merges.txt")
+    if not merges.exists():
+        raise UserError(f"bpe needs merges, and {merges} does not exist. Name them with merges.")
+    if unknown is None and not vocabulary.keys() >= set(pre_tokenizers.ByteLevel.alphabet()):
+        raise UserError(f"{path} lacks some bytes and an unknown token, so text would vanish.")
+    return byte_level(models.BPE(vocabulary, _merges(merges, vocabulary), unk_token=unknown))
+
+
+def load_list(path: Path, config: TokenizerConfig) -> Tokenizer:
+    vocabulary = read_vocabulary(path)
+    kind, special = _kind(path, config, vocabulary), usual_roles(vocabulary)
+    special |= {
+        k: token for k, token in (config.special_tokens or {}).items() if token in vocabulary
+    }
+    if kind == "bpe":
+        backend = _bpe(path, config, vocabulary, special.get("unk"))
+    elif "unk" not in special:
+        raise UserError(
+            f"{path} has no [UNK] or <unk> for text that it does not cover. Add one, or name it: "
+            "special_tokens={unk: TOKEN}."
+        )
+    elif kind in ("char", "space"):
+        backend = whole_entries(kind, vocabulary, special["unk"])
+    else:
+        cased = any(re.fullmatch("(##)?[A-Z][A-Za-z]*", token) for token in vocabulary)
+        model = models.WordPiece(
+            vocabulary, unk_token=special["unk"], max_input_chars_per_word=LONGEST_WORD
+        )
+        backend = word_pieces(
+            model, kind == "bert", chosen(config.lowercase, kind == "bert" and not cased)
+        )
+        if "cls" in special and "sep" in special:
+            frame_with(backend, special["cls"], special["sep"])
+    sentinels = [token for token in vocabulary if re.fullmatch(r"<extra_id_\d+>", token)]
+    backend.add_special_tokens([*special.values(), *sentinels])
+    return Tokenizer.from_backend(backend, special)
+
+
+def virtual() -> Tokenizer:
+    """No tokens at all, for a model that reads no text."""
+    return Tokenizer.from_backend(tokenizers.Tokenizer(models.WordLevel({}, unk_token="")), {})

@@ -1,0 +1,70 @@
+"""Where words start in a row of tokens. The ids themselves never change."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+import numpy as np
+
+from pretrainer.core.errors import missing_extra
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+_HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_MARKS = r"\0-/:-@\[-`{-\xbf\u2000-\u2bff\u3000-\u303f\ufe30-\ufe6f\uff00-\uff0f\uff1a-\uff20"
+_WORD = re.compile(rf"(\s*)(?:([{_HAN}]+)|[^\s{_HAN}{_MARKS}]+|\S)")
+CHINESE = re.compile(f"[{_HAN}]{{2}}")  # text that needs a segmenter
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# Byte-level vocabularies spell the other bytes as the characters from 256 on.
+_BYTES = {256 + n: b for n, b in enumerate(b for b in range(256) if b not in _PRINTABLE)}
+
+
+def _spellings(tokenizer: Tokenizer) -> list[bytes]:
+    """Return each token's bytes, with the space before it if it implies one."""
+    decoder = json.dumps(json.loads(tokenizer.files["tokenizer.json"])["decoder"])
+    spellings = [b" \0"] * tokenizer.size
+    for token, number in tokenizer.vocabulary.items():
+        if number in tokenizer.reserved:
+            continue
+        if "ByteLevel" in decoder:
+            spellings[number] = token.translate(_BYTES).encode("latin-1", "replace")
+        elif "WordPiece" in decoder:
+            glued = token.startswith("##") or re.match(f"[{_HAN}]", token)
+            spellings[number] = (token.removeprefix("##") if glued else f" {token}").encode()
+        elif byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            spellings[number] = bytes.fromhex(byte[1])
+        else:
+            spellings[number] = (
+                f" {token}" if decoder == "null" else token.replace("▁", " ")
+            ).encode()
+    return spellings
+
+
+def chinese_words() -> Callable[[str], list[str]]:
+    try:
+        import rjieba
+    except ImportError:
+        raise missing_extra("Finding Chinese words", "chinese") from None
+    return rjieba.cut
+
+
+def _words(text: str) -> Iterator[str]:
+    for match in _WORD.finditer(text):
+        if len(match[2] or "") < 2:
+            yield match[0]
+            continue
+        first, *rest = chinese_words()(match[2])
+        yield from (match[1] + first, *rest)
+
+
+class WordFinder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._spellings = _spellings(tokenizer)
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        """Return whether each token starts a word. Punctuation marks are words of their own."""
+        pieces = [self._spellings[number] for number in ids.tolist()]
+        text = b"".join(pieces).decode(errors="surrogateescape")
+        sizes = (len(word.encode(errors="surrogateescape")) for word in _words(text))
+        starts = set(accumulate(sizes, initial=0))
+        return np.array([at in starts for at in accumulate(map(len, pieces[:-1]), initial=0)])

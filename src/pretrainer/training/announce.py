@@ -1,0 +1,57 @@
+"""What a run says about its choices before its first step."""
+
+from pretrainer.core.console import notice, quantity
+from pretrainer.hf.configs import without_equal
+from pretrainer.hf.locate import Saved
+from pretrainer.nn.config import Architecture
+from pretrainer.training.inputs import Inputs
+from pretrainer.training.loop import Trainer
+from pretrainer.training.plan import most_epochs
+from pretrainer.training.resources import Hardware
+
+
+def announce_heads(base: Saved, shape: Architecture) -> None:
+    old = base.shape
+    for head in shape.targets:
+        if head not in old.targets or (head == "cls" and shape.labels != old.labels):
+            notice(f"{base.name} has no {head} head for this data, so a new one is trained.")
+    if shape.mask != old.mask:
+        notice(f"{base.name} was trained with the mask {old.mask}, and goes on with {shape.mask}.")
+    if dropped := [head for head in old.targets if head not in shape.targets]:
+        notice(f"The {' and '.join(dropped)} head of {base.name} has no use here and is left out.")
+
+
+def _announce_model(shape: Architecture, size: int) -> None:
+    notice(f"Model: {quantity(size)} parameters; {shape.summary}, vocabulary {shape.vocab_size:,}")
+    if labels := shape.labels:
+        notice(
+            f"  {len(labels):,} classes: {', '.join(labels[:12])}" + ", ..." * (len(labels) > 12)
+        )
+    if reason := without_equal(shape):
+        notice(f"  transformers has no class for {reason}, so only Pretrainer will load the model.")
+
+
+def announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
+    config, model, batches = trainer.config, trainer.model, trainer.batches
+    train, kernels, order = config.train, model.kernels, batches.order
+    examples, length = train.steps * train.batch_size, batches.work.tokens
+    _announce_model(model.shape, model.size)
+    notice(
+        f"Run: {config.objective.name}, {train.steps:,} steps of {train.batch_size} x "
+        f"{'' if batches.objective.even else 'about '}{length:.0f} tokens "
+        f"({quantity(examples * length)} tokens, {examples / batches.examples:.2f} epochs), "
+        f"{config.optim.name} at {config.optim.lr:g}, {config.optim.schedule} schedule"
+    )
+    choices = [train.precision, "compiled" if kernels.compile else "not compiled"]
+    choices += [f"{kernels.matmul} products"] * (kernels.matmul != "torch")
+    choices += ["activation checkpointing"] * kernels.recompute
+    choices += [f"micro-batch {train.micro_batch_size}"]
+    notice(f"Device: {hardware.machine.name}; {', '.join(choices)}")
+    parts = zip(inputs.train, order.sizes, order.drawn(examples), batches.workloads, strict=True)
+    for part, size, drawn, work in parts:
+        name, epochs = part.located.corpus.path, drawn / size
+        if len(inputs.train) > 1:
+            share = drawn * work.tokens / (examples * length)
+            notice(f"  {name}: {share:.1%} of the tokens, {epochs:.2f} epochs")
+        if epochs > most_epochs(config) + 1:
+            notice(f"Warning: {name} is repeated {epochs:.0f} times, so the model may memorise it.")

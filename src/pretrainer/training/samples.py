@@ -1,0 +1,56 @@
+"""What a trained model makes of a few examples, for the report."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from pretrainer.data.stored import Records
+from pretrainer.inference.config import Decoding
+from pretrainer.inference.generate import continue_rows
+from pretrainer.models.model import Model
+from pretrainer.nn.config import IGNORE
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.collate import Example
+from pretrainer.parallel.device import to_device
+
+COUNT = 3
+SAMPLING = Decoding(max_new_tokens=80, temperature=0.8, top_k=40, seed=0)
+GREEDY = Decoding(max_new_tokens=80)
+
+
+@torch.no_grad()
+def _predicted(model: Model, objective: Objective, example: Example) -> str:
+    with model.evaluating():
+        logits = model(to_device(objective.collate([example]), model.device), scored=False)
+    tokenizer, parts = objective.tokenizer, []
+    if "cls" in logits:
+        parts.append(model.shape.labels[int(logits["cls"].argmax())])
+    if "mlm" in logits:
+        guesses = logits["mlm"][0, :, : tokenizer.size].argmax(-1).cpu().numpy()
+        filled = np.where(np.equal(example["labels"], IGNORE), example["inputs"], guesses)
+        parts.append(tokenizer.decode([x for x in filled.tolist() if x not in tokenizer.reserved]))
+    return "\n".join(parts)
+
+
+def samples(
+    model: Model, objective: Objective, records: Records, answers: bool
+) -> list[dict[str, str]]:
+    source, tokenizer = objective.held_out_source(records), objective.tokenizer
+    picks = sorted({number * len(source) // COUNT for number in range(COUNT)})
+    examples = [objective.example(source, index, np.random.default_rng(index)) for index in picks]
+    prompts: list[Any] = [objective.prompt(example) for example in examples]
+    if writes := "lm" in objective.heads and None not in prompts:
+        texts = continue_rows(model, tokenizer, prompts, GREEDY if answers else SAMPLING, answers)
+    else:
+        prompts = [list(map(int, example["inputs"])) for example in examples]
+        texts = [_predicted(model, objective, example) for example in examples]
+    plain = {tokenizer.start_id, tokenizer.end_id}
+    return [
+        {
+            "prompt": tokenizer.decode([token for token in ids if token not in plain]),
+            "continuation": text if writes and not answers else f"\n{text}",
+        }
+        for ids, text in zip(prompts, texts, strict=True)
+        if text
+    ]

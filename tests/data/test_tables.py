@@ -1,0 +1,162 @@
+"""Pairs and labelled texts, as people save them: read correctly, or refused with file and line."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pretrainer import UserError
+from pretrainer.data.config import Corpus
+from pretrainer.data.locate import locate
+from pretrainer.data.tables import TableReader
+
+from support import command, refused, shared, succeed, train, train_words
+
+ROWS = [("good" if n % 3 else "bad", f'Film {n}, they say, is "fine" today') for n in range(40)]
+PAIRS = [(f"the shop {n} is closed", f"商店 {n} 休息了") for n in range(40)]
+
+
+def read(name, content, layout="labelled", encoding="utf-8", **keys):
+    if content is not None:
+        Path(name).write_text(content, encoding=encoding, newline="")
+    reader = TableReader(locate(Corpus(path=str(name), **keys), ""), layout)
+    rows = [(x.label, x.text) if layout == "labelled" else (x.text, x.pair) for x in reader]
+    return rows, reader.tally.skipped
+
+
+def lines(rows, separator="\t", end="\n"):
+    return "".join(separator.join(row) + end for row in rows)
+
+
+def quoted(rows):
+    return [['"' + cell.replace('"', '""') + '"' for cell in row] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", lines(ROWS)),
+        ("a.tsv", lines([("label", "text_a"), *ROWS], end="\r\n")),
+        ("a.tsv", lines(row[::-1] for row in [("label", "sentence"), *ROWS])),
+        ("a.tsv", lines((*row, "", "") for row in ROWS) + "\t\t\t\n\n"),
+        ("a.csv", "\ufeff" + lines(quoted([("Label", "Review"), *ROWS]), ",", "\r\n")),
+        ("a.csv", "sep=;\n" + lines(quoted(ROWS), ";")),
+        ("a.jsonl", "\n".join(json.dumps({"id": 1, "text": x, "label": y}) for y, x in ROWS)),
+        ("a.json", json.dumps([{"text": x, "category": y} for y, x in ROWS])),
+    ],
+)
+def test_labelled_rows_however_they_were_saved(name, content):
+    assert read(name, content) == (ROWS, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", lines(PAIRS)),
+        ("a.tsv", lines([("source", "target"), *PAIRS])),
+        ("a.tsv", lines([("en", "zh"), *PAIRS])),
+        ("a.csv", lines(row[::-1] for row in [("src", "tgt"), *PAIRS]).replace("\t", ",")),
+        ("a.jsonl", "\n".join(json.dumps({"translation": {"en": x, "zh": y}}) for x, y in PAIRS)),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_pairs_however_they_were_saved(name, content, encoding):
+    assert read(name, content, "pairs", encoding) == (PAIRS, {})
+
+
+def test_parquet_and_numbers_as_labels():
+    pq.write_table(pa.table({"text": ["one", "two"], "label": [1.0, 0.0]}), "a.parquet")
+    assert read("a.parquet", None)[0] == [("1", "one"), ("0", "two")]
+
+
+@pytest.mark.parametrize(
+    ("content", "layout", "expected"),
+    [
+        (lines([*PAIRS, ("alone",)]), "pairs", "line 41: 1 column where 2"),
+        (lines([*PAIRS, ("a", "b", "c")]), "pairs", "line 41: 3 columns where 2"),
+        (lines([*ROWS, ("", "no label")]), "labelled", "line 41: .*needs one label"),
+        (lines(PAIRS, "|"), "pairs", r"line 1: .*no tab.*'data.delimiter=\|'"),
+        (lines(PAIRS, "    "), "pairs", "line 1: .*no tab"),
+        (lines(row[::-1] for row in ROWS), "labelled", r"line 1: .*columns=\[text, label\]"),
+        (lines([("foo", "bar"), *PAIRS]), "pairs", "line 1: .*data.header=true"),
+        (lines([("Original text", "Simpler version"), *PAIRS]), "pairs", "line 1: .*data.header"),
+        (lines([("Intent name", "User utterance"), *ROWS]), "labelled", "line 1: .*data.header"),
+        (
+            lines((ROWS[n // 3][1], "So it is", "yes") for n in range(60)),
+            "labelled",
+            "line 1: .*not look like labels",
+        ),
+        (
+            lines([("id", "label", "text", "lang"), ("good", "Fine", "en")]),
+            "labelled",
+            "line 2: 3 columns where 4",
+        ),
+        (
+            lines([("instruction", "input", "output"), ("Add", "1 2", "3")]),
+            "pairs",
+            "line 1: .*'instruction' would be left",
+        ),
+        (lines([("a", "b", "label"), ("x", "y", "1")]), "labelled", "line 1: .*data.text_field"),
+    ],
+)
+def test_what_cannot_be_read_names_its_line_and_its_fix(content, layout, expected):
+    with pytest.raises(UserError, match=f"^a.txt, {expected}"):
+        read("a.txt", content, layout)
+
+
+def test_the_fixes_work():
+    assert read("a.txt", lines(PAIRS, "|"), "pairs", delimiter="|")[0] == PAIRS
+    assert read("a.txt", lines(x[::-1] for x in ROWS), columns=("text", "label"))[0] == ROWS
+    assert read("a.txt", lines([("foo", "bar"), *PAIRS]), "pairs", header=True)[0] == PAIRS
+    assert len(read("a.txt", None, "pairs", header=False)[0]) == 41
+
+
+def test_a_short_first_row_is_not_taken_for_languages():
+    rows = [("I like it", "Es gefällt mir"), *PAIRS]
+    assert read("a.txt", lines(rows), "pairs")[0] == rows
+
+
+def test_whatever_is_left_out_is_counted():
+    header = ("source", "target")
+    content = lines([header, *PAIRS, header, ("half", ""), ("short",)])
+    rows, skipped = read("a.tsv", content, "pairs", on_error="skip")
+    assert rows == PAIRS
+    assert skipped == {"repeated header": 1, "empty": 1, "wrong number of columns": 1}
+
+
+def test_string_labels_reach_the_exported_model():
+    Path("a.tsv").write_text(lines(ROWS))
+    train("a.tsv", "run", "objective=cls", "train.steps=2")
+    config = json.loads(Path("run/model/config.json").read_text())
+    assert config["id2label"] == {"0": "bad", "1": "good"}
+    Path("b.tsv").write_text(lines([*ROWS, ("ugly", "A third kind")]))
+    assert "b.tsv, line 41: the label 'ugly'" in refused("eval", "run", "--data", "b.tsv")
+    Path("c.tsv").write_text("0\tSome film\n1\tAnother film")
+    assert "Reading 0 as 'bad', 1 as 'good'" in command("eval", "run", "--data", "c.tsv").err
+    words = train_words("a.tsv", "other", "objective=cls", "data.valid=b.tsv")
+    assert "b.tsv, line 41: the label 'ugly'" in refused(*words)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([*ROWS, ("Good", "Spelt another way")], "line 41: the label 'Good' is 'good'"),
+        ([("0.5", "A score"), ("1.5", "Another")], "line 1: the label '0.5' looks like a score"),
+        ([("id", "text"), *((f"k{n}", x) for n, (_, x) in enumerate(ROWS))], "hardly classes"),
+        ([("good", "All alike")] * 9, "only the label 'good'"),
+    ],
+)
+def test_labels_that_are_no_classes_are_refused(rows, expected):
+    Path("a.tsv").write_text(lines(rows))
+    assert expected in refused("prepare", "objective=cls", "data.train=a.tsv")
+
+
+@pytest.mark.parametrize(
+    ("name", "objective", "count"),
+    [("parallel/valid.tsv", "mt", 1014), ("tasks/sst2/dev.tsv", "cls", 872)],
+)
+def test_real_tables_lose_no_row(name, objective, count):
+    result = succeed("prepare", f"objective={objective}", f"data.train={shared(f'data/{name}')}")
+    assert (result["records"], result["skipped"]) == (count, 0)

@@ -1,0 +1,196 @@
+"""What every registered objective must do. A new one is tested here by being registered."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pretrainer.data.shards import TokenStore
+from pretrainer.models.compose import compose
+from pretrainer.models.model import Model
+from pretrainer.nn.config import IGNORE, PREDICTIONS
+from pretrainer.objectives.batches import Batches
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.parallel.device import to_device
+
+from support import (
+    TINY,
+    assert_same_run,
+    command,
+    corpus_for,
+    losses,
+    objective_on,
+    randomized,
+    refused,
+    step_lines,
+    succeed,
+    train,
+    train_words,
+)
+
+CPU = torch.device("cpu")
+# The share of its targets that an objective leaves in sight by design. For all others it is none.
+SHOWN = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
+DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
+
+
+@pytest.fixture(params=OBJECTIVES.names())
+def name(request):
+    return request.param
+
+
+def distinct_corpus(name, records=24):
+    """Write a corpus in which no word occurs twice, and return each record's words."""
+    numbers, rng, layout = itertools.count(), np.random.default_rng(0), OBJECTIVES[name].layout
+
+    def sentence(longest=7):
+        return " ".join(f"w{next(numbers)}" for _ in range(rng.integers(2, longest + 1)))
+
+    if layout in ("pairs", "labelled"):
+        texts = [f"{sentence(50 if n % 6 == 5 else 7)}\t{sentence()}" for n in range(records)]
+        lines = [f"{n % 2}\t" * (layout == "labelled") + text for n, text in enumerate(texts)]
+        Path("distinct.txt").write_text("\n".join(lines))
+    else:
+        texts = ["\n".join(sentence() for _ in range(2 + n % 9)) for n in range(records)]
+        Path("distinct.txt").write_text("\n\n".join(texts))
+    return [set(text.split()) for text in texts]
+
+
+def model_for(name, config, objective):
+    shape = compose(config.model, objective.needs(name), 2, 32)
+    return randomized(Model.initialized(shape, 0)).eval()
+
+
+def test_defaults_alone_train_validate_and_export(name):
+    corpus, held_out = corpus_for(name), corpus_for(name, 20, seed=1)
+    words = [f"objective={name}", f"data.train={corpus}", f"data.valid={held_out}"]
+    result = succeed("train", *words, "out=run")
+    assert result["valid"]["loss"] < losses(Path("run"))[0]
+    assert any(key.startswith("acc") for key in result["valid"])
+    assert succeed("eval", "run", "--data", held_out) == pytest.approx(result["valid"], rel=1e-4)
+    assert succeed("train", "run/config.yaml")["resumed_from"] == result["step"]
+    assert "Example 3, from" in command("preview", *words).out
+
+
+def test_it_overfits_a_tiny_batch(name, monkeypatch):
+    example = Batches.example
+    monkeypatch.setattr(Batches, "example", lambda self, position: example(self, position % 4))
+    plain = ["objective.label_smoothing=0"] * (
+        "label_smoothing" in OBJECTIVES[name].Options.model_fields
+    )
+    train(
+        corpus_for(name), "run", f"objective={name}", *plain, "train.steps=150", "model.dropout=0"
+    )
+    lines = step_lines(Path("run"))
+    assert lines[-1]["loss"] < 0.15 * lines[0]["loss"]
+    assert min(value for key, value in lines[-1].items() if key.startswith("acc")) > 0.9
+
+
+def test_it_resumes_bit_for_bit(name):
+    corpus, words = (
+        corpus_for(name, 20),
+        [f"objective={name}", "train.steps=14", "model.dropout=0.1"],
+    )
+    train(corpus, "straight", *words)
+    train(corpus, "resumed", *words, "train.stop_at=5")
+    assert train(corpus, "resumed", *words)["resumed_from"] == 5
+    assert_same_run(Path("resumed"), Path("straight"))
+
+
+def test_accumulation_changes_nothing(name):
+    words = [f"objective={name}", "train.steps=5", "train.batch_size=8", "model.dropout=0"]
+    words += ["optim.name=adamw", "model.init=normal"]
+    train(corpus_for(name), "whole", *words)
+    train(corpus_for(name), "split", *words, "train.micro_batch_size=3")
+    for ours, theirs in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
+        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-4)
+
+
+def test_padding_changes_nothing(name):
+    config, objective, source = objective_on(corpus_for(name), f"objective={name}", *TINY)
+    model = model_for(name, config, objective)
+    examples = [objective.example(source, n, np.random.default_rng(n)) for n in range(6)]
+
+    def outcome(batches):
+        model.zero_grad()
+        counts = [objective.counts(batch) for batch in batches]
+        counts = {key: sum(part[key] for part in counts) for key in counts[0]}
+        parts = (to_device(batch, CPU) for batch in batches)
+        sums = objective.step(model, parts, counts, torch.Tensor.backward)
+        return counts, sums, {key: p.grad.clone() for key, p in model.named_parameters()}
+
+    alone = outcome([objective.collate([example]) for example in examples])
+    for fixed in (False, True):
+        together = outcome([objective.collate(examples, fixed)])
+        torch.testing.assert_close(together, alone, rtol=1e-3, atol=1e-4)
+
+
+def test_every_example_fits_the_one_shape_of_a_compiled_run(name):
+    distinct_corpus(name)
+    _, objective, source = objective_on("distinct.txt", f"objective={name}", *TINY, *DISTINCT)
+    shapes = set()
+    for seed, index in itertools.product(range(5), range(len(source))):
+        example = objective.example(source, index, np.random.default_rng([seed, index]))
+        batch = objective.collate([example], fixed=True)
+        shapes.add(tuple((key, batch[key].shape) for key in sorted(example)))
+    assert len(shapes) == 1
+
+
+@torch.no_grad()
+def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
+    """Changing a word of the corpus must not move the logits at the place where it is the label."""
+    distinct_corpus(name)
+    config, objective, source = objective_on("distinct.txt", f"objective={name}", *TINY, *DISTINCT)
+    model, read, moved = model_for(name, config, objective), TokenStore.read, []
+    spare = objective.tokenizer.unknown_id
+
+    def predict(index, word=-1):
+        monkeypatch.setattr(
+            TokenStore, "read", lambda *x: np.where(read(*x) == word, spare, read(*x))
+        )
+        example = objective.example(source, index, np.random.default_rng(index))
+        return example, model(to_device(objective.collate([example]), CPU), scored=False)
+
+    predictions = [pair for head in objective.heads for pair in PREDICTIONS[head].items()]
+    for index, (head, key) in itertools.product(range(len(source)), predictions):
+        example, before = predict(index)
+        if key == "class":  # the label is no part of what the model computes with
+            other = objective.collate([{**example, "class": 1 - example["class"]}])
+            assert torch.equal(model(to_device(other, CPU), scored=False)[head], before[head])
+            continue
+        words = set(example[key].tolist()) - {IGNORE, *objective.tokenizer.reserved}
+        for word in sorted(words)[:: 1 + len(words) // 5]:
+            place = example[key].tolist().index(word)
+            changed, after = predict(index, word)
+            assert changed[key][place] == spare
+            moved.append(not torch.equal(before[head][0, place], after[head][0, place]))
+    if any(key != "class" for _, key in predictions):
+        assert np.mean(moved) == pytest.approx(SHOWN.get(name, 0), abs=0.1 * (name in SHOWN))
+
+
+def test_every_record_is_used_or_counted(name):
+    records = distinct_corpus(name)
+    words = [f"objective={name}", *DISTINCT, "data.valid=distinct.txt", "train.steps=1"]
+    counted = train("distinct.txt", "run", *words)
+    _, objective, source = objective_on("distinct.txt", *TINY, *words)
+
+    def epoch(seed):
+        rngs = ((n, np.random.default_rng([seed, n])) for n in range(len(source)))
+        arrays = (x for n, rng in rngs for x in objective.example(source, n, rng).values())
+        ids = {number for x in arrays if np.ndim(x) for number in x.tolist() if number >= 0}
+        return set(map(objective.tokenizer.token, ids))
+
+    first, ever = epoch(0), set().union(*map(epoch, range(16)))
+    assert sum(not record & first for record in records) == counted["skipped"]
+    assert (
+        sum(not record <= ever for record in records) == counted["skipped"] + counted["truncated"]
+    )
+
+
+@pytest.mark.parametrize("content", ["", "\n \n"])
+def test_an_empty_corpus_fails_at_once(name, content):
+    Path("a.txt").write_text(content)
+    assert refused(*train_words("a.txt", "run", f"objective={name}")).startswith("a.txt is empty")
+    assert not Path("run").exists()

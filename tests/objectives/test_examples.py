@@ -1,0 +1,239 @@
+"""Each objective's examples, read back as text through `preview`."""
+
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pretrainer.nn.config import IGNORE
+
+from support import TINY, command, corpus_for, examples_of, refused, succeed, train, train_words
+
+WORDS = ["tokenizer.kind=space", "tokenizer.vocab_size=5000", "data.valid=a.txt"]
+
+
+@pytest.fixture
+def documents():
+    """Each word names its document and its sentence: d3s2w0."""
+    sentences = [
+        [" ".join(f"d{d}s{s}w{w}" for w in range(4)) for s in range(10)] for d in range(30)
+    ]
+    Path("a.txt").write_text("\n\n".join("\n".join(lines) for lines in sentences))
+    return sentences
+
+
+def read(name, count, *words, seq_len=48):
+    keys = [f"objective={name}", f"data.seq_len={seq_len}", *WORDS, *words]
+    examples, tokenizer = examples_of("a.txt", count, *keys)
+
+    def text(ids, side=tokenizer):
+        return " ".join("-" if number == IGNORE else side.token(number) for number in ids)
+
+    return examples, text
+
+
+def unmasked(example):
+    return np.where(
+        np.equal(example["labels"], IGNORE), example["inputs"], example["labels"]
+    ).tolist()
+
+
+def halves(example, text):
+    whole = re.fullmatch(r"\[CLS\] (.*) \[SEP\] (.*) \[SEP\]", text(unmasked(example)))
+    first, second = whole[1].split(), whole[2].split()
+    assert example["segments"] == [0] * (len(first) + 2) + [1] * (len(second) + 1)
+    return [
+        [tuple(map(int, re.findall(r"\d+", word))) for word in half] for half in (first, second)
+    ]
+
+
+def test_bert_pairs_a_text_with_its_sequel_or_with_another_document(documents):
+    examples, text = read("bert", 300)
+    for example in examples:
+        first, second = halves(example, text)
+        document, sentence, _ = first[-1]
+        assert len({word[0] for word in first}) == len({word[0] for word in second}) == 1
+        assert (
+            second[0][0] != document
+            if example["class"]
+            else second[0] == (document, sentence + 1, 0)
+        )
+    assert np.mean([example["class"] for example in examples]) == pytest.approx(0.5, abs=0.08)
+    assert min(len(example["inputs"]) for example in examples if not example["class"]) < 30
+
+
+def test_albert_swaps_adjacent_texts_and_cuts_a_lone_sentence(documents):
+    Path("a.txt").write_text(Path("a.txt").read_text() + "\n\nd99s0w0 d99s0w1 d99s0w2")
+    examples, text = read("albert", 310)
+    for example in examples:
+        first, second = halves(example, text)[:: -1 if example["class"] else 1]
+        assert first + second == sorted(first + second) and first[0][0] == second[-1][0]
+    assert np.mean([example["class"] for example in examples]) == pytest.approx(0.5, abs=0.08)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_every_mlm_example_is_framed(packed, documents):
+    examples, text = read("mlm", 90, f"objective.full_sentences={str(packed).lower()}", seq_len=18)
+    rows = [text(unmasked(example)).split() for example in examples]
+    assert all((row[0], row[-1]) == ("[CLS]", "[SEP]") for row in rows)
+    assert {len(row) for row in rows} == ({18} if packed else {18, 10})
+    assert any("[SEP]" in row[:-1] for row in rows) == packed
+
+
+def test_bilm_has_real_neighbours_at_a_cut():
+    Path("a.txt").write_text("a b c d e")
+    examples, text = read("bilm", 2, seq_len=3)
+    keys = ("inputs", "labels", "backward_labels")
+    assert sorted([text(example[key]) for key in keys] for example in examples) == [
+        ["a b c", "b c d", "[CLS] a b"],
+        ["d e", "e [SEP]", "c d"],
+    ]
+
+
+def test_lm_can_keep_each_document_to_itself():
+    Path("a.txt").write_text("a b c d e\nf")
+    examples, text = read("lm", 3, "objective.full_sentences=false", seq_len=4)
+    assert sorted(text(x["labels"]) for x in examples) == ["a b c d", "e [SEP]", "f [SEP]"]
+
+
+def test_prefixlm_scores_exactly_the_target():
+    Path("a.txt").write_text("a b\tx y z")
+    (example,), text = read("prefixlm", 1)
+    assert text(example["inputs"]) == "[CLS] a b [SEP] x y z"
+    assert text(example["labels"]) == "- - - x y z [SEP]"
+    assert example["segments"] == [0, 0, 0, 0, 1, 1, 1]
+
+
+def test_mt_keeps_the_sources_end_and_teaches_no_false_one():
+    Path("a.txt").write_text("a b c d e f g\tt u v w x y z")
+    (example,), text = read("mt", 1, "objective.target_len=4", seq_len=6)
+    assert text(example["inputs"]) == "a b c d e [SEP]"
+    assert (text(example["decoder_inputs"]), text(example["labels"])) == ("[PAD] t u v", "t u v w")
+
+
+def test_mt_can_have_a_tokenizer_for_each_side():
+    Path("a.txt").write_text("good morning\t早安\nthe shop is closed\t商店休息了\n" * 20, "utf-8")
+    words = ["objective=mt", "tokenizer.kind=space", "target_tokenizer.kind=char"]
+    train("a.txt", "run", *words, "train.steps=40", "train.stop_at=9")
+    train("a.txt", "run", *words, "train.steps=40")
+    texts = succeed("generate", "run", "the shop is closed", "good morning", "--beams", 2)["texts"]
+    assert texts == ["商店休息了", "早安"]
+    assert "Remove it" in refused(*train_words("a.txt", "b", "objective=prefixlm", *words[1:]))
+    assert "second tokenizer" in refused("train", "data.train=a.txt", "out=c", "model.path=run")
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["objective.mean_span_length=null"], ["objective.span_masking=true"]]
+)
+def test_t5s_target_restores_its_source(words, documents):
+    examples, text = read("t5", 60, *words)
+    lengths = []
+    for example in examples:
+        source, target = text(example["inputs"][:-1]), text(example["labels"][:-1])
+        *spans, last = re.split(r" ?<extra_id_\d+> ?", target)[1:]
+        assert re.findall(r"id_(\d+)", target) == list(map(str, range(len(spans) + 1))) and not last
+        for number, span in enumerate(spans):
+            source = source.replace(f"<extra_id_{number}>", span)
+        assert source in [" ".join(lines) for lines in documents]
+        lengths += [len(span.split()) for span in spans]
+    assert sum(lengths) / (40 * 60) == pytest.approx(0.15, abs=0.02)
+    assert words or np.mean(lengths) == 3
+
+
+def test_t5_never_runs_out_of_sentinels():
+    Path("a.txt").write_text(" ".join(f"w{n}" for n in range(2000)))
+    words = ["objective.mean_span_length=null", "objective.mask_rate=0.4"]
+    (example,), text = read("t5", 1, *words, seq_len=2002)
+    assert re.findall(r"id_(\d+)", text(example["labels"])) == list(map(str, range(100)))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "gaps"),
+    [("lead", {"p q"}), ("rouge", {"a b c d"}), ("random", {"p q", "a b x", "a b c d", "c d y"})],
+)
+def test_gsg_chooses_its_gaps(strategy, gaps):
+    Path("a.txt").write_text("p q\na b x\na b c d\nc d y")
+    words = [f"objective.sentence_selection_strategy={strategy}", "data.documents=file"]
+    examples, text = read("gsg", 40, *words)
+    assert {text(example["labels"][:-1]) for example in examples} == gaps
+    for example in examples:
+        filled = text(example["inputs"]).replace("[MASK]", text(example["labels"][:-1]))
+        assert filled == "p q a b x a b c d c d y [SEP]"
+
+
+def test_bart_infills_three_tenths_of_shuffled_sentences(documents):
+    examples, text = read("bart", 120)
+    sources = [text(example["inputs"][:-1]) for example in examples]
+    for example, source in zip(examples, sources, strict=True):
+        target, kept = text(example["labels"][:-1]), source.replace("[MASK]", "").split()
+        assert target in [" ".join(lines) for lines in documents] and "[MASK] [MASK]" not in source
+        assert len(kept) == 28 and set(kept) < set(target.split()) and kept != sorted(kept)
+    assert np.mean([12 / source.count("[MASK]") for source in sources]) == pytest.approx(3, abs=0.5)
+    assert len(set(sources)) == 120  # each epoch draws anew
+
+
+def test_cls_shortens_the_longer_text_and_always_closes():
+    Path("a.txt").write_text("0\ta b c d e f g\tx y\n1\tq r")
+    examples, text = read("cls", 2, seq_len=8)
+    assert {x["class"]: text(x["inputs"]) for x in examples} == {
+        0: "[CLS] a b c [SEP] x y [SEP]",
+        1: "[CLS] q r [SEP]",
+    }
+
+
+def test_preview_shows_targets_classes_and_the_decoder():
+    Path("a.txt").write_text("yes\tword\nno\tword")
+    words = ["data.train=a.txt", *WORDS, "data.seq_len=8", "--count", 1]
+    shown = command(
+        "preview", "objective=cls_mlm", "objective.mask_share=1", "objective.random_share=0", *words
+    ).out
+    assert re.search(r"3 tokens, 1 scored, class (yes|no)\n.*\[MASK\]⟧\|.*\ntargets: word\|", shown)
+    assert "\ndecoder: ⟦[PAD]⟧| word|" in command("preview", "objective=mt", *words).out
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("One here.\nTwo here.\n" * 40, "have one sentence"),
+        ("It is. So it is. " * 90, "one document"),
+    ],
+)
+def test_bert_refuses_a_corpus_without_two_real_documents(content, expected):
+    Path("a.txt").write_text(content)
+    message = refused(*train_words("a.txt", "run", "objective=bert"))
+    assert message.startswith("a.txt") and expected in message and "blank line" in message
+
+
+@pytest.mark.parametrize(("name", "missing"), [("mlm", "mask token"), ("t5", "sentinel tokens")])
+def test_a_missing_special_token_is_refused_before_any_data_is_written(
+    name, missing, tokenizer, corpus, empty_cache
+):
+    tokenizer.save(Path("plain"))
+    message = refused(*train_words(corpus, "run", f"objective={name}", "tokenizer.path=plain"))
+    assert message.startswith("tokenizer.path") and missing in message
+    assert not (empty_cache / "tokens").exists()
+    succeed("tokenizer", "train", "fit", "--data", corpus, "--objective", name, "--vocab-size", 320)
+    assert train(corpus, "run", f"objective={name}", "tokenizer.path=fit", "train.steps=1")[
+        "finished"
+    ]
+
+
+def test_chinese_words_need_their_extra_before_the_first_step(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rjieba", None)
+    words = ["objective=mlm", "objective.whole_word_masking=true", "train.steps=1"]
+    corpus = corpus_for("mlm")
+    assert train(corpus, "english", *words)["finished"]
+    corpus.write_text(corpus.read_text("utf-8") + "夜市", "utf-8")
+    assert "pip install '.[chinese]'" in refused(*train_words(corpus, "run", *words))
+
+
+def test_a_changed_option_does_not_resume():
+    words = ["objective=mlm", "train.steps=4", "train.stop_at=2"]
+    train(corpus_for("mlm"), "run", *words)
+    changed = train_words(corpus_for("mlm"), "run", *words, "objective.mask_rate=0.3")
+    assert "objective.mask_rate was 0.15 and is 0.3" in refused(*changed)
+    assert "Did you mean objective.mask_rate?" in refused(
+        "train", *words, *TINY, "objective.mask_rat=1"
+    )

@@ -1,0 +1,84 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from pretrainer.nn.config import IGNORE
+from pretrainer.objectives.masking import Masker, Masking
+from pretrainer.tokenization.train import FRAME_ROLES, train_tokenizer
+from pretrainer.tokenization.words import WordFinder
+
+from support import stories
+
+CHINESE = "山上的茶园在清晨起雾。我们喜欢自然语言处理，也喜欢图书馆。"
+
+
+def vocabulary(kind, size=330):
+    return train_tokenizer([*stories(60), *[CHINESE] * 3], kind, size, ["mask", *FRAME_ROLES])
+
+
+def draws(tokenizer, text, count=300, **options):
+    before, between, after = tokenizer.frame
+    ids = tokenizer.encode(text)
+    tokens = np.array([*before, *ids, *between, *ids, *after])
+    masker = Masker(tokenizer, Masking(**options))
+    return tokens, [masker.mask(tokens, np.random.default_rng(seed)) for seed in range(count)]
+
+
+def test_the_budget_and_the_80_10_10_rule():
+    tokenizer, fates = vocabulary("bpe"), Counter()
+    tokens, examples = draws(tokenizer, " ".join(stories(3)))
+    for example in examples:
+        chosen, inputs = example["labels"] != IGNORE, example["inputs"]
+        assert chosen.sum() == round(0.15 * len(tokens))
+        assert (example["labels"] == tokens)[chosen].all() and (inputs == tokens)[~chosen].all()
+        assert not set(inputs[chosen]) & (tokenizer.reserved - {tokenizer.special["mask"]})
+        masked = inputs == tokenizer.special["mask"]
+        fates.update(np.where(masked, "mask", np.where(inputs == tokens, "kept", "random"))[chosen])
+    shares = {fate: count / fates.total() for fate, count in fates.items()}
+    assert shares == pytest.approx({"mask": 0.8, "kept": 0.1, "random": 0.1}, abs=0.02)
+
+
+@pytest.mark.parametrize("unit", ["whole_word_masking", "ngram_masking", "span_masking"])
+def test_special_tokens_are_never_selected(unit):
+    tokenizer = vocabulary("bpe")
+    tokens, examples = draws(tokenizer, "A heron counts the tide.", mask_rate=0.6, **{unit: True})
+    ever = np.any([example["labels"] != IGNORE for example in examples], axis=0)
+    assert ever.tolist() == [token not in tokenizer.reserved for token in tokens]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "wordpiece", "bert", "char"])
+@pytest.mark.parametrize(
+    "words",
+    [["Old", " lanterns", " recount", ":", " harbours", "."], ["我们", "喜欢", "图书馆", "。"]],
+    ids=["english", "chinese"],
+)
+def test_words_are_found_over_the_tokens_as_they_are(kind, words):
+    pytest.importorskip("rjieba")
+    tokenizer = vocabulary(kind, 290)
+    ids = np.array(tokenizer.encode("".join(words)))
+    parts = np.split(ids, np.flatnonzero(WordFinder(tokenizer)(ids))[1:])
+    found = [tokenizer.decode(part.tolist()).replace(" ", "").lower() for part in parts]
+    assert found == [word.strip().lower() for word in words] and len(ids) > len(words)
+
+
+def test_whole_words_are_masked_together():
+    tokenizer = vocabulary("wordpiece", 170)
+    tokens, examples = draws(tokenizer, " ".join(stories(3)), whole_word_masking=True)
+    inner = np.array([tokenizer.token(token).startswith("##") for token in tokens.tolist()])
+    assert inner.any()
+    for example in examples:
+        chosen = example["labels"] != IGNORE
+        assert (chosen == np.roll(chosen, 1))[inner].all()
+
+
+@pytest.mark.parametrize(
+    ("option", "chances"),
+    [("span_masking", 0.8 ** np.arange(10)), ("ngram_masking", 1 / np.arange(1, 4))],
+)
+def test_lengths_follow_their_papers(option, chances):
+    tokenizer = vocabulary("space")
+    tokens = np.array(tokenizer.encode("the " * 30_000))
+    units = Masker(tokenizer, Masking(**{option: True})).select(tokens, np.random.default_rng(0))[1]
+    lengths = np.bincount(np.bincount(units))[1:]
+    assert lengths / lengths.sum() == pytest.approx(chances / chances.sum(), abs=0.015)

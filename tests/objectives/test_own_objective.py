@@ -1,0 +1,34 @@
+"""The manual's page on adding an objective, run as it stands."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM
+
+from support import spawn
+
+
+def test_the_page_runs(request):
+    page = (request.config.rootpath / "docs" / "custom-objective.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.S))
+    assert blocks["python"].count("\n") <= 40
+    Path("fim.py").write_text(blocks["python"])
+    done = subprocess.run([sys.executable, "fim.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    model = AutoModelForCausalLM.from_pretrained("runs/fim/model")
+    assert float(done.stdout) < 0.9 * math.log(model.config.vocab_size)
+
+    ((group, entries),) = tomllib.loads(blocks["toml"])["project"]["entry-points"].items()
+    Path("fim-1.dist-info").mkdir()
+    Path("fim-1.dist-info/METADATA").write_text("Name: fim\nVersion: 1\n")
+    Path("fim-1.dist-info/entry_points.txt").write_text(f"[{group}]\nfim = {entries['fim']}\n")
+    words = [*blocks["sh"].split()[1:], "--json"]
+    out, log = spawn(*words, env=os.environ | {"PYTHONPATH": "."}).communicate()
+    texts = [example["text"] for example in json.loads(out).get("examples", [])]
+    assert texts and all(re.search("<extra_id_0>.*<extra_id_1>", x, re.S) for x in texts), log

@@ -1,0 +1,86 @@
+"""Tokenizers from vocabulary files, against TencentPretrain's ids and `transformers`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from pretrainer import UserError
+from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.load import configured_tokenizer
+
+from support import hub_model, refused, shared, stories, succeed, train_words
+
+SAMPLES = [*stories(8), "Ünïcödé ΟΔΟΣ, 滷肉飯！ don't 1,000.5"]
+SPECIAL = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
+
+
+def load(path, **keys):
+    return configured_tokenizer(str(path), TokenizerConfig(path=path, **keys), "tokenizer")
+
+
+@pytest.mark.parametrize("name", ["char", "space", "bert-cased", "bert-uncased", "bpe"])
+def test_ids_are_tencentpretrains(name):
+    folder, kind = shared(f"fixtures/tencentpretrain/tokenizers/{name}"), name.partition("-")[0]
+    keys = {"lowercase": name == "bert-uncased"} if kind == "bert" else {}
+    tokenizer = load(folder / "vocab.txt", kind=kind, **keys)
+    for case in json.loads((folder / "expected.json").read_text(encoding="utf-8")):
+        text, expected = case["text"], case["ids"]
+        if kind == "space":  # there, "" is an unknown word, and "[CLS]" in a text the special token
+            if "\n" in text.strip() or "[CLS]" in text:
+                continue
+            expected = [
+                n for n, word in zip(expected, text.strip().split(" "), strict=True) if word
+            ]
+        assert tokenizer.encode(text) == expected, text
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "keys"),
+    [
+        ("google-bert/bert-base-uncased", "vocab.txt", {}),
+        ("google-bert/bert-base-cased", "vocab.txt", {}),
+        ("FacebookAI/roberta-base", "vocab.json", {}),
+        ("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model", {"kind": "xlmroberta"}),
+    ],
+)
+def test_real_vocabulary_files_give_the_ids_of_transformers(name, file, keys):
+    folder = hub_model(name, weights=False)
+    ours, theirs = load(folder / file, **keys).framed(), AutoTokenizer.from_pretrained(folder)
+    assert (ours.size, ours.special["mask"]) == (len(theirs), theirs.mask_token_id)
+    for text in SAMPLES:
+        expected = theirs.encode(text.replace("ΟΔΟΣ", "οδος") if "uncased" in name else text)
+        assert [*ours.frame.before, *ours.encode(text), *ours.frame.after] == expected
+
+
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]
+)
+def test_an_id_is_a_line_number_even_with_repeats_and_counts(encoding, end):
+    Path("v.txt").write_text(SPECIAL + "a 90\nb\t7\na 3\nc\n", encoding=encoding, newline=end)
+    tokenizer = load("v.txt", kind="space")
+    assert (tokenizer.size, tokenizer.encode("a b c d [SEP]")) == (9, [7, 6, 8, 1, 1])
+
+
+def test_special_tokens_can_be_named_and_travel_with_the_model():
+    Path("v.txt").write_text("<0>\n<odd>\n<go>\n<stop>\n<gap>\na\nb\n")
+    Path("a.txt").write_text("a b a b\n" * 20)
+    words = ["train", "objective=mlm", "data.train=a.txt", "out=run", "train.steps=1"]
+    words += ["tokenizer={path: v.txt, kind: space}"]
+    assert "has no [UNK]" in refused(*words)
+    roles = "tokenizer.special_tokens={unk_token: <odd>, cls: <go>, sep: <stop>, mask: MASK}"
+    assert "special_tokens.mask: 'MASK' is not in the vocabulary" in refused(*words, roles)
+    succeed(*words, roles.replace("MASK", "<gap>"))
+    theirs = AutoTokenizer.from_pretrained("run/model")
+    assert theirs.encode(f"a {theirs.mask_token} b") == [2, 5, 4, 6, 3]
+
+
+def test_files_that_would_be_misread_are_refused(corpus):
+    Path("v.txt").write_text(SPECIAL + "a\nb\nab\n")
+    with pytest.raises(UserError, match="does not say how to split"):
+        load("v.txt")
+    Path("merges.txt").write_text("#version: 0.2\na b\nb a\n")
+    with pytest.raises(UserError, match=r"merges\.txt, line 3"):
+        load("v.txt", kind="bpe")
+    assert "virtual has no tokens" in refused(*train_words(corpus, "run", "tokenizer.kind=virtual"))
