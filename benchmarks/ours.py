@@ -34,7 +34,8 @@ def train(words: list[str]) -> None:
 
     def run_in_turns(trainer: Trainer, *args: object) -> None:
         facts["startup_seconds"] = time.perf_counter() - started
-        facts["flops_per_token"] = trainer.model.shape.flops_per_token(trainer.config.data.seq_len)
+        work = trainer.batches.work
+        facts["flops_per_token"] = trainer.model.shape.flops(work) / work.tokens
         trainer.callbacks = [*trainer.callbacks, Turns()]
         run(trainer, *args)
 

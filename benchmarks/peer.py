@@ -1,8 +1,9 @@
-"""The peer: a Llama trained by the `transformers` Trainer. Prints one JSON object.
+"""The peer: a model trained by the `transformers` Trainer. Prints one JSON object.
 
-It reads the same documents with the same tokenizer as our side, packed into full windows, so it
-pads nothing. The clock covers whole steps (loading, clipping and logging included). The first
-steps hold the compilation, so they are charged at the rate of the others.
+Given `--corpus`, it trains a Llama on our documents and tokenizer, packed into full windows. Given
+`--like` and `--examples`, it trains a model with the config of ours on our very examples, whose
+noise is drawn already. The clock covers whole steps (loading, clipping and logging included). Steps
+that hold a compilation are charged at the rate of the others.
 """
 
 import argparse
@@ -16,9 +17,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from tokenizers import Tokenizer
+from torch.nn.utils.rnn import pad_sequence
 from transformers import (
+    AutoConfig,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
     LlamaConfig,
     LlamaForCausalLM,
+    PreTrainedModel,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -62,37 +68,68 @@ def tokenize(corpus: Path, tokenizer_folder: Path) -> np.ndarray:
     return np.concatenate([np.array([end, *ids], dtype=np.int32) for ids in encoded])
 
 
+class Collator:
+    """Pads to the longest row of each batch, and notes the batch's real tokens."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+
+    def __call__(self, rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        batch = {
+            key: pad_sequence([row[key] for row in rows], True, -100 * (key == "labels"))
+            for key in rows[0]
+        }
+        lengths = torch.tensor([len(row["input_ids"]) for row in rows])
+        if lengths.min() < lengths.max():
+            batch["attention_mask"] = (torch.arange(lengths.max()) < lengths[:, None]).long()
+        self.tokens.append(sum(len(row[key]) for row in rows for key in row if key != "labels"))
+        return batch
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, required=True)
-    parser.add_argument("--tokenizer", type=Path, required=True)
-    parser.add_argument("--save", type=Path)
+    for name in ("corpus", "tokenizer", "like", "examples", "save"):
+        parser.add_argument(f"--{name}", type=Path)
     for name in ("steps", "batch-size", "seq-len", "vocab-size"):
-        parser.add_argument(f"--{name}", type=int, required=True)
+        parser.add_argument(f"--{name}", type=int)
     for name, size in (("layers", 4), ("width", 256), ("heads", 4), ("ffn-width", 768)):
         parser.add_argument(f"--{name}", type=int, default=size)
     parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--bf16", action="store_true")
-    parser.add_argument("--compile", action="store_true")
+    for name in ("bf16", "compile", "group"):
+        parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args()
 
 
-def main() -> None:
-    args = parse()
-    data = Windows(tokenize(args.corpus, args.tokenizer), args.seq_len)
-    torch.manual_seed(0)
-    model = LlamaForCausalLM(
-        LlamaConfig(
-            vocab_size=args.vocab_size,
-            num_hidden_layers=args.layers,
-            hidden_size=args.width,
-            num_attention_heads=args.heads,
-            intermediate_size=args.ffn_width,
-            max_position_embeddings=args.seq_len,
-            tie_word_embeddings=False,
-            use_cache=False,
-        )
+def llama(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
+    config = LlamaConfig(
+        vocab_size=args.vocab_size,
+        num_hidden_layers=args.layers,
+        hidden_size=args.width,
+        num_attention_heads=args.heads,
+        intermediate_size=args.ffn_width,
+        max_position_embeddings=args.seq_len,
+        tie_word_embeddings=False,
+        use_cache=False,
     )
+    return LlamaForCausalLM(config), Windows(tokenize(args.corpus, args.tokenizer), args.seq_len)
+
+
+def like_ours(args: argparse.Namespace) -> tuple[PreTrainedModel, list[dict[str, torch.Tensor]]]:
+    config = AutoConfig.from_pretrained(args.like)
+    config.use_cache = False
+    names = {"inputs": "input_ids", "decoder_inputs": "decoder_input_ids", "labels": "labels"}
+    rows = [
+        {names[key]: torch.tensor(example[key]) for key in names if key in example}
+        for example in json.loads(args.examples.read_text())
+    ]
+    kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForMaskedLM
+    return kind.from_config(config), rows
+
+
+def main() -> None:
+    args, collator = parse(), Collator()
+    torch.manual_seed(0)
+    model, data = like_ours(args) if args.like else llama(args)
     clock, loading = Clock(), time.process_time()  # imports and tokenizing, on one core
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         settings = TrainingArguments(
@@ -106,18 +143,21 @@ def main() -> None:
             torch_compile=args.compile,
             use_cpu=not torch.cuda.is_available(),
             dataloader_drop_last=True,
+            train_sampling_strategy="group_by_length" if args.group else "random",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
-        Trainer(model=model, args=settings, train_dataset=data, callbacks=[clock]).train()
+        Trainer(model, settings, collator, train_dataset=data, callbacks=[clock]).train()
         if args.save:
             model.save_pretrained(args.save)
-    per_step = float(np.mean(clock.steps[UNTIMED_STEPS:]))
+    seconds, tokens = np.array(clock.steps), np.array(collator.tokens[: args.steps])
+    timed = (np.arange(args.steps) >= UNTIMED_STEPS) & (seconds < 4 * np.median(seconds))
+    speed = tokens[timed].sum() / seconds[timed].sum()
     result = {
-        "seconds": per_step * args.steps,
-        "tokens_per_second": args.batch_size * args.seq_len / per_step,
-        "startup_seconds": loading + sum(clock.steps) - per_step * args.steps,
+        "seconds": tokens.sum() / speed,
+        "tokens_per_second": speed,
+        "startup_seconds": loading + seconds.sum() - tokens.sum() / speed,
     }
     print(json.dumps(result))
 

@@ -1,6 +1,7 @@
-"""Tokens per second and peak memory on one Llama, beside every setting of the Trainer."""
+"""Real tokens per second and peak memory on one model, beside every setting of the Trainer."""
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -18,25 +19,58 @@ from common import (
 )
 
 # vocabulary, sequences, length
-WORKLOADS = {"base": (8192, 16, 256), "32k": (32000, 16, 256), "long": (8192, 4, 1024)}
+LLAMAS = {"base": (8192, 16, 256), "32k": (32000, 16, 256), "long": (8192, 4, 1024)}
+PACKED = ["objective.full_sentences=true", "data.seq_len=256", "train.batch_size=16"]
+OTHERS = {
+    "masked": ["objective=mlm", "model.family=bert", *PACKED],
+    "t5": ["objective=t5", "model.family=t5", *PACKED],
+    "mt": [
+        "objective=mt",
+        "model.family=t5",
+        "objective.label_smoothing=0",
+        "train.batch_size=128",
+    ],
+}
 
 
-def compare(name: str, corpus: Path, steps: int, facts: dict[str, Any], scratch: Path) -> None:
-    vocab_size, batch_size, seq_len = WORKLOADS[name]
-    tokenizer = scratch / f"tokenizer-{name}"
-    pretrainer("tokenizer", "train", tokenizer, "--data", corpus, "--vocab-size", vocab_size)
-    keys = [f"data.train={corpus}", f"tokenizer.path={tokenizer}", f"data.seq_len={seq_len}"]
+def llama(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str], dict[str, Any]]:
+    """Return our keys, and the peer's options."""
+    (vocab_size, batch_size, seq_len), tokenizer = LLAMAS[name], folder / "tokenizer"
+    pretrainer("tokenizer", "train", tokenizer, "--data", args.corpus, "--vocab-size", vocab_size)
+    keys = [f"data.train={args.corpus}", f"tokenizer.path={tokenizer}", f"data.seq_len={seq_len}"]
     keys += [f"model.{key}={value}" for key, value in PEER_SIZE.items()]
-    keys += ["model.family=llama", f"model.vocab_size={vocab_size}", "optim.name=adamw"]
-    keys += [f"train.steps={steps}", f"train.batch_size={batch_size}", "validation.every=null"]
+    keys += ["model.family=llama", f"model.vocab_size={vocab_size}"]
     pretrainer("prepare", *keys)
-    work = {"vocab_size": vocab_size, "batch_size": batch_size, "seq_len": seq_len, "steps": steps}
+    work = {"vocab_size": vocab_size, "batch_size": batch_size, "seq_len": seq_len}
+    work |= {"corpus": args.corpus, "tokenizer": tokenizer}
+    return [*keys, f"train.batch_size={batch_size}"], work
+
+
+def other(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str], dict[str, Any]]:
+    """The peer gets the config and the examples of a run of ours."""
+    keys = [f"data.train={args.pairs if name == 'mt' else args.corpus}", *OTHERS[name]]
+    keys += [f"model.{key}={value}" for key, value in (PEER_SIZE | {"ffn_width": 1024}).items()]
+    keys += ["tokenizer.vocab_size=8192", "model.dropout=0"]
+    model = pretrainer("train", *keys, "train.steps=1", f"out={folder / 'first'}")["model"]
+    batch_size, examples = int(OTHERS[name][-1].partition("=")[2]), folder / "examples.json"
+    count = batch_size * max(args.steps, 50 if name == "mt" else 0)  # it sorts 50 batches at once
+    examples.write_text(json.dumps(pretrainer("preview", *keys, "--count", count)["examples"]))
+    return keys, {"like": model, "examples": examples, "batch_size": batch_size}
+
+
+def compare(name: str, args: argparse.Namespace, facts: dict[str, Any], scratch: Path) -> None:
+    keys, work = (llama if name in LLAMAS else other)(name, args, scratch / name)
+    keys += ["optim.name=adamw", f"train.steps={args.steps}", "validation.every=null"]
     commands = {
-        label: peer(corpus=corpus, tokenizer=tokenizer, **work, **setting)
+        label: peer(**work, **setting, steps=args.steps)
         for label, setting in peer_settings(facts).items()
     }
     peers = list(commands)
+    if name == "mt":  # its batches are no longer random, so it stands beside the other settings
+        commands |= {f"{label}, grouped": [*commands[label], "--group"] for label in peers}
     for label, compiled in (("Pretrainer", "false"), ("Pretrainer, compiled", "true")):
+        if name == "mt" and compiled == "true":  # it would pad every row to the longest allowed
+            continue
         own = [f"out={scratch / name / compiled}", f"train.compile={compiled}"]
         commands[label] = [HERE / "ours.py", "train", *keys, *own]
     results = take_turns(commands)
@@ -54,19 +88,21 @@ def compare(name: str, corpus: Path, steps: int, facts: dict[str, Any], scratch:
         }
         for label, result in results.items()
     ]
-    table(f"{name}: vocabulary {vocab_size:,}, {batch_size} x {seq_len}, {steps} steps", rows)
+    table(f"{name}, {args.steps} steps", rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, default=DATA / "english" / "train.txt")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--pairs", type=Path, default=DATA / "parallel" / "train.tsv")
+    names = [*LLAMAS, *OTHERS]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
     facts = machine()
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.workloads:
-            compare(name, args.corpus, args.steps, facts, Path(scratch))
+            compare(name, args, facts, Path(scratch))
 
 
 if __name__ == "__main__":
