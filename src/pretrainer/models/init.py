@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.seeds import derive_seed
+from pretrainer.models import neighbours
 from pretrainer.nn.config import Architecture
 from pretrainer.optim.optimizer import Role
 
@@ -67,9 +68,18 @@ def initial_weight(shape: Architecture, name: str, like: Tensor, seed: int) -> T
     if like.ndim == 1:
         return torch.full(like.shape, 0.0 if "bias" in name.rpartition(".")[2] else 1.0)
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
-    if std := _std(*_own(shape, name), like):
-        return torch.empty(like.shape).normal_(0, std, generator=generator)
-    return torch.zeros(like.shape)
+    shape, name = _own(shape, name)
+    std, aimed = _std(shape, name, like), neighbours.applies(shape)
+    # Tokens must stand out beside the code for the neighbours, yet keep tied logits small.
+    table_std = max(_table_std(shape), 0.8 * shape.table_width**-0.5)
+    if aimed and name == "embedding.tokens.weight":
+        std = table_std
+    if not std:
+        return torch.zeros(like.shape)
+    weight = torch.empty(like.shape).normal_(0, std, generator=generator)
+    if aimed:
+        neighbours.aim(shape, name, weight, table_std, _query_scale(shape, name))
+    return weight
 
 
 def rate_scale(shape: Architecture, name: str, weight: Tensor) -> float:

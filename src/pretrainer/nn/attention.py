@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.dropout import dropout
 from pretrainer.nn.linear import matmul, project, through
 from pretrainer.nn.masks import Mask
 from pretrainer.nn.norm import rms_norm
@@ -59,7 +60,7 @@ def _by_products(
             weights = scores.masked_fill(~view.mask[:, :, start:stop, :seen], -torch.inf)
         elif view.causal:
             weights = scores.masked_fill(places[start:stop, None] < places[:seen], -torch.inf)
-        weights = F.dropout(weights.softmax(-1), drop).flatten(0, 1).type_as(values)
+        weights = dropout(weights.softmax(-1), drop).flatten(0, 1).type_as(values)
         mixed.append(matmul(weights, values[:, :seen], backend))
     joined = torch.cat(mixed, dim=1) if len(mixed) > 1 else mixed[0]
     return joined.unflatten(0, (batch, heads)), scores

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from pretrainer.nn.config import Architecture
+from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.norm import make_norm
 from pretrainer.nn.positions import sinusoids
 from pretrainer.nn.rows import Rows, strip
@@ -17,7 +18,7 @@ class Embedding(nn.Module):
         self.positions = nn.Embedding(shape.max_positions, width) if learned else None
         self.segments = nn.Embedding(segments, width) if segments else None
         self.norm = make_norm(shape, width) if shape.embedding_norm else nn.Identity()
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout)
         factorized = shape.embedding_width and (target or shape.encoder == "transformer")
         self.projection = nn.Linear(width, shape.width) if factorized else nn.Identity()
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from pretrainer.nn.activations import ACTIVATIONS
 from pretrainer.nn.config import Architecture, Head, Kernels, Pooling
+from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.linear import linear, through
 from pretrainer.nn.loss import ChunkedCrossEntropy, Score, Scoring, chunk_rows, plain_score
 from pretrainer.nn.norm import make_norm
@@ -85,7 +86,7 @@ class ClassHead(nn.Module):
         inputs, tanh = shape.width * (4 if shape.dual else 1), shape.classifier == "tanh"
         self.dense = nn.Linear(inputs, shape.width) if tanh else None
         self.transform = None if tanh else Transform(shape, inputs, shape.width)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout)
         self.output = nn.Linear(shape.width, shape.classes(kind))
 
     def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.rows import Rows, restore, strip
 
 CELLS: dict[str, type[nn.RNNBase]] = {"rnn": nn.RNN, "lstm": nn.LSTM, "gru": nn.GRU}
@@ -33,7 +34,7 @@ class Recurrent(nn.Module):
             nn.ModuleList(cell(size, width, batch_first=True) for size in sizes)  # type: ignore[call-arg, arg-type, misc]
             for sizes in (inputs, inputs if shape.two_way else [])
         )
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout)
 
     def forward(self, hidden: Tensor, rows: Rows, kernels: Kernels) -> Tensor:
         hidden = ahead = behind = restore(hidden, rows.unpadded)

@@ -10,25 +10,23 @@ from pretrainer.nn.config import Architecture
 Rotation = tuple[Tensor, Tensor]
 
 
-def _frequencies(shape: Architecture, base: float, device: torch.device) -> Tensor:
+def frequencies(shape: Architecture, base: float, device: torch.device) -> Tensor:
     exponents = torch.arange(0, shape.head_width, 2, dtype=torch.float32, device=device)
-    frequencies = 1.0 / base ** (exponents / shape.head_width)
+    plain = 1.0 / base ** (exponents / shape.head_width)
     scaling = shape.rope_scaling
     if scaling is None:
-        return frequencies
+        return plain
     if scaling.type == "linear":
-        return frequencies / scaling.factor
+        return plain / scaling.factor
     # Llama 3 keeps the pairs that turn often within the old context and slows the others.
-    turns = frequencies * (scaling.original_max_position_embeddings or 0) / (2 * math.pi)
+    turns = plain * (scaling.original_max_position_embeddings or 0) / (2 * math.pi)
     low, high = scaling.low_freq_factor, scaling.high_freq_factor
-    return torch.lerp(
-        frequencies / scaling.factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1)
-    )
+    return torch.lerp(plain / scaling.factor, plain, ((turns - low) / (high - low)).clamp(0, 1))
 
 
 def rotation(shape: Architecture, positions: Tensor, base: float) -> Rotation:
     """Return fp32 cosines and signed sines, (batch, length, 1, 2, head_width / 2)."""
-    angles = positions[..., None, None].float() * _frequencies(shape, base, positions.device)
+    angles = positions[..., None, None].float() * frequencies(shape, base, positions.device)
     cos, sin = angles.cos(), -angles.sin() if shape.rope_reversed else angles.sin()
     return torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)
 

@@ -11,6 +11,7 @@ from pretrainer.nn.activations import ACTIVATIONS
 from pretrainer.nn.attention import Attention, View
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.linear import project, through
 from pretrainer.nn.masks import nearby, self_mask
 from pretrainer.nn.norm import make_norm
@@ -50,7 +51,7 @@ class Block(nn.Module):
             self.cross = Attention(shape)
         self.ffn_norm = make_norm(shape)
         self.ffn = FeedForward(shape)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout)
 
     def _enter(self, hidden: Tensor, norm: nn.Module) -> Tensor:
         return norm(hidden) if self.pre_norm else hidden

@@ -102,7 +102,8 @@ class Hardware:
 
 def choose_kernels(config: Config, shape: Architecture, device: str, matmul: str) -> Kernels:
     compiled, attention = config.train.compile is True, "sdpa"
-    if compiled and device == "cpu" and int(config.data.seq_len) <= LONGEST_PRODUCTS:
+    unfused = shape.dropout or "relative" in shape.positions  # the CPU's kernel takes neither
+    if (compiled or unfused) and device == "cpu" and int(config.data.seq_len) <= LONGEST_PRODUCTS:
         attention = "products"
     plain = not (shape.dropout or shape.biased or shape.residual_attention)
     if compiled and device == "cuda" and config.data.isolate_documents and plain:

@@ -78,10 +78,13 @@ def auto_optim(
     config: OptimConfig, shape: Architecture, steps: int, continued: bool
 ) -> OptimConfig:
     name = chosen(config.name, "adamw" if continued else "muon")
+    # Under post-norm, a few large steps drown the tokens, and the model predicts frequencies.
+    fragile = shape.norm_position == "post"
     if continued:
         rate = min(3e-4, 1e-4 * 768 / shape.width)
     elif name == "muon":
         rate = 0.008 * math.sqrt(128 / shape.width) * min(1, (1000 / steps) ** 0.25)
+        rate /= 1 + fragile
     else:
         rate = 0.002 * min(1.5, (256 / shape.width) ** 0.75)
     # Zero-initialised outputs and normalised queries make a warm-up needless under Muon.
@@ -89,6 +92,7 @@ def auto_optim(
         config.schedule not in BUILT_ON_WARMUP
         and name == "muon"
         and shape.init == "zero_output"
+        and not fragile
         and not continued
     )
     schedule, rate = chosen(config.schedule, "wsd"), chosen(config.lr, float(f"{rate:.2g}"))

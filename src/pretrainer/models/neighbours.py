@@ -1,0 +1,67 @@
+"""Initial weights under which an encoder's first heads look at the neighbouring tokens.
+
+From random weights, a masked model predicts token frequencies for hundreds of steps, until its
+attention finds out where the neighbours are. Here the first columns of the embedding carry a code:
+waves of the position or, under rotary positions, a constant. Queries and keys read only that code,
+and each query is turned by its head's offset: +1, -1, +2, -2. All of it goes on learning.
+"""
+
+import re
+
+import torch
+from torch import Tensor
+
+from pretrainer.nn.config import Architecture
+from pretrainer.nn.rotary import frequencies
+
+HEADS = 4  # in each of the first two layers
+COLUMNS = 16
+_READER = re.compile(r"encoder\.blocks\.[01]\.attention\.(query|key)\.weight")
+_WAVES = [2 * 128 ** (-2 * number / COLUMNS) for number in range(COLUMNS // 2)]  # radians a token
+_CONSTANT = [1.0, -1.0] * 4  # its mean is zero, so a layer norm keeps it
+
+
+def applies(shape: Architecture) -> bool:
+    return (
+        shape.init == "zero_output"
+        and (shape.encoder, shape.mask) == ("transformer", "fully_visible")
+        and ("mlm" in shape.targets or shape.decoder_layers > 0)
+        and shape.positions in (("learned",), ("rotary",))
+        and min(shape.head_width, shape.table_width // 2, shape.width // 2) >= COLUMNS
+    )
+
+
+def _read_waves(head: Tensor, offset: float, gain: float) -> None:
+    angles = torch.tensor(_WAVES) * offset
+    cos, sin = angles.cos().diag(), angles.sin().diag()
+    head[:, :COLUMNS] = head[:COLUMNS] = 0
+    turn = torch.cat([torch.cat([cos, sin], 1), torch.cat([-sin, cos], 1)])
+    head[:COLUMNS, :COLUMNS] = 1.2 * gain * turn
+
+
+def _read_constant(head: Tensor, offset: float, gain: float, shape: Architecture) -> None:
+    angles = 1.5 * offset * frequencies(shape, shape.rope_base, head.device)[:6, None]
+    mean, pairs = torch.tensor(_CONSTANT) / len(_CONSTANT), head.unflatten(0, (2, -1))
+    head[:, : len(mean)] = pairs[:, : len(angles)] = 0
+    pairs[:, : len(angles), : len(mean)] = (
+        1.5 * gain * torch.stack([angles.cos(), angles.sin()]) * mean
+    )
+
+
+def aim(shape: Architecture, name: str, weight: Tensor, std: float, gain: float) -> None:
+    """Change a drawn weight in place. `std` is the token table's, and `gain` the queries'."""
+    learned = "learned" in shape.positions
+    if name == "embedding.positions.weight":
+        angles = torch.arange(len(weight))[:, None] * torch.tensor(_WAVES)
+        weight[:, :COLUMNS] = 3 * std * torch.cat([angles.sin(), angles.cos()], dim=1)
+    elif name == "embedding.tokens.weight" and not learned:
+        weight[:, : len(_CONSTANT)] = 2.5 * std * torch.tensor(_CONSTANT)
+    elif name == "embedding.projection.weight":
+        weight[:COLUMNS] = torch.eye(COLUMNS, weight.shape[1])
+    elif reader := _READER.fullmatch(name):
+        for number, head in enumerate(weight.unflatten(0, (-1, shape.head_width))[:HEADS]):
+            offset = (1 + number // 2) * (-1) ** number * (reader[1] == "query")
+            if learned:
+                _read_waves(head.mul_(0.5), offset, gain)
+            else:
+                _read_constant(head.mul_(0.5), offset, gain, shape)
