@@ -9,11 +9,13 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from transformers.activations import ACT2FN
 
+from pretrainer.models.model import Model
 from pretrainer.nn.activations import ACTIVATIONS
+from pretrainer.nn.dropout import dropout
 from pretrainer.nn.positions import sinusoids
 from pretrainer.nn.rows import Rows
 
-from support import logits, random_model
+from support import logits, random_model, shape_of
 
 TOKENS = torch.randint(96, (2, 11), generator=torch.Generator().manual_seed(0))
 ROWS = Rows(TOKENS, torch.tensor([11, 6]))
@@ -156,3 +158,25 @@ def test_label_smoothing_shares_its_probability_among_the_other_tokens():
     expected = -(wanted * logits(model, TOKENS).log_softmax(-1)).sum()
     loss = model({"inputs": TOKENS, "labels": labels}, smoothing=0.1)["lm"].loss
     torch.testing.assert_close(loss, expected)
+
+
+@pytest.mark.parametrize("family", ["bert", "albert", "modernbert"])
+@pytest.mark.parametrize("width", [128, 768])
+def test_a_new_masked_model_looks_to_each_side(family, width):
+    model = Model.initialized(shape_of(family, 2, width, 96, 40, residual_attention=True), seed=0)
+    scores = []
+    model.encoder.blocks[0].register_forward_hook(lambda *args: scores.append(args[2][1]))
+    model.encode(Rows(torch.randint(96, (8, 40), generator=torch.Generator().manual_seed(0))))
+    right, left = scores[0].softmax(-1).mean(0)[:2, 20]
+    assert right[21:24].sum() > 0.25 and left[17:20].sum() > 0.25  # at random it would be 0.075
+
+
+def test_dropout_drops_its_rate_independently_and_keeps_the_mean():
+    torch.manual_seed(0)
+    inputs = torch.ones(50_001, 5, requires_grad=True)
+    outputs = dropout(inputs, 0.3)
+    assert outputs.unique().tolist() == pytest.approx([0, 1 / 0.7], rel=1e-4)
+    dropped = (outputs == 0).float()
+    torch.testing.assert_close(dropped.mean(0), torch.full((5,), 0.3), rtol=0, atol=0.01)
+    torch.testing.assert_close(dropped.T.corrcoef(), torch.eye(5), rtol=0, atol=0.02)
+    assert torch.equal(torch.autograd.grad(outputs.sum(), inputs)[0], outputs)

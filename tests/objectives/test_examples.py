@@ -9,7 +9,17 @@ import pytest
 
 from pretrainer.nn.config import IGNORE
 
-from support import TINY, command, corpus_for, examples_of, refused, succeed, train, train_words
+from support import (
+    TINY,
+    command,
+    corpus_for,
+    examples_of,
+    objective_on,
+    refused,
+    succeed,
+    train,
+    train_words,
+)
 
 WORDS = ["tokenizer.kind=space", "tokenizer.vocab_size=5000", "data.valid=a.txt"]
 
@@ -140,6 +150,17 @@ def test_t5s_target_restores_its_source(words, documents):
         lengths += [len(span.split()) for span in spans]
     assert sum(lengths) / (40 * 60) == pytest.approx(0.15, abs=0.02)
     assert words or np.mean(lengths) == 3
+
+
+def test_packed_t5_fits_its_widths_however_many_separators_part_its_spans():
+    Path("a.txt").write_text("a b\nc\n" * 400)
+    words = ["objective=t5", "objective.full_sentences=true", "data.seq_len=64", *WORDS]
+    _, objective, source = objective_on("a.txt", *words)
+    rng = np.random.default_rng(0)
+    examples = [objective.example(source, n % len(source), rng) for n in range(300)]
+    widths = objective.widths()
+    assert max(len(x["inputs"]) for x in examples) <= widths["inputs"] == 64
+    assert max(len(x["decoder_inputs"]) for x in examples) == widths["decoder_inputs"]
 
 
 def test_t5_never_runs_out_of_sentinels():

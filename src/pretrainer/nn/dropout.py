@@ -1,4 +1,4 @@
-"""Dropout whose masks cost a CPU a quarter of PyTorch's: each random number serves four entries."""
+"""Dropout whose masks cost a CPU a third of PyTorch's: each random number serves four entries."""
 
 import torch
 import torch.nn.functional as F

@@ -35,12 +35,12 @@ class SpanCorruption(Masked, Packable):
 
     def widths(self) -> dict[str, int]:
         kept, removed = self.room, self.room + min(self.room, len(self.tokenizer.sentinels))
-        if self._papers_spans and not self.options.full_sentences:
+        if self._papers_spans:
             noise = [(length, *self._noise(length)) for length in range(1, self.room + 1)]
-            kept = max(length - tokens + spans for length, tokens, spans in noise)
             removed = max(tokens + spans for _, tokens, spans in noise)
-        elif self._papers_spans:
-            removed = 2 * self._noise(self.room)[0]
+            # A separator that parts a span lengthens the source, but never the target.
+            if not self.options.full_sentences:
+                kept = max(length - tokens + spans for length, tokens, spans in noise)
         longest = self.source_to_target([0] * kept, [0] * (removed + 1))
         return {name: len(longest[name]) for name in ("inputs", "decoder_inputs")}
 

@@ -20,7 +20,7 @@ from pretrainer.training.machine import Machine
 # step, and more where faster products leave the other operations a larger part.
 COMPILE_FROM = {"fp32": 300, "bf16": 100, "fp16": 100}
 COMPILE_FILL = 0.85  # compiled code pads to one shape, so emptier examples run faster without
-CPU_MICRO_TOKENS = 2048  # more rows make products no faster and fall out of the cache
+CPU_MICRO_TOKENS = 2560  # more rows make products no faster and fall out of the cache
 GPU_MICRO_TOKENS = 65536
 LONGEST_PRODUCTS = 1024  # beyond this length attention needs the fused kernel's linear memory
 
