@@ -126,6 +126,12 @@ def test_whatever_is_left_out_is_counted():
     assert skipped == {"repeated header": 1, "empty": 1, "wrong number of columns": 1}
 
 
+def test_a_row_of_totals_does_not_pass_for_a_class_unremarked():
+    Path("a.tsv").write_text(lines([*ROWS, ("40", "Total")]))
+    log = command("preview", "objective=cls", "data.train=a.tsv", "data.seq_len=32").err
+    assert "a.tsv, line 41: no other record has the label '40'" in log
+
+
 def test_string_labels_reach_the_exported_model():
     Path("a.tsv").write_text(lines(ROWS))
     train("a.tsv", "run", "objective=cls", "train.steps=2")

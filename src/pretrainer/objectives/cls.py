@@ -115,7 +115,12 @@ class Classification(OnRows):
     def review(self, records: Records) -> list[str]:
         numbers = sorted(set(records.labels) - set(self.labels), key=int)[:12]
         reading = ", ".join(f"{number} as {self.labels[int(number)]!r}" for number in numbers)
-        return [f"{records.name} numbers the classes. Reading {reading}."] * bool(numbers)
+        warnings = [f"{records.name} numbers the classes. Reading {reading}."] * bool(numbers)
+        counts = np.bincount(records.marks)
+        if counts.sum() >= 10 * len(counts) and (lone := np.flatnonzero(counts == 1)).size:
+            label, place = list(records.labels.items())[lone[0]]
+            warnings.append(f"{place}: no other record has the label {label!r}. Is it a slip?")
+        return warnings
 
     def shortfalls(self, records: Records) -> dict[str, int]:
         first, second = row_lengths(records)
