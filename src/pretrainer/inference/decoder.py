@@ -15,7 +15,8 @@ Prompts = Sequence[Sequence[int]]
 
 def padded(rows: Prompts, device: torch.device) -> Rows:
     lengths = [len(row) for row in rows]
-    tokens = [[*row, *[0] * (max(lengths) - len(row))] for row in rows]
+    width = max(lengths)
+    tokens = [[*row, *[0] * (width - len(row))] for row in rows]
     return Rows(torch.tensor(tokens, device=device), torch.tensor(lengths, device=device))
 
 

@@ -94,7 +94,7 @@ class Attention(nn.Module):
     def __init__(self, shape: Architecture, keeps_scores: bool = False) -> None:
         super().__init__()
         self.head_width, self.keeps_scores = shape.head_width, keeps_scores
-        self.scale = shape.head_width**-0.5 if shape.attention_scale else 1.0
+        self.scale = shape.score_scale
         self.qk_norm_eps = shape.norm_eps if shape.qk_norm else None
         self.dropout = shape.dropout
         inner, shared = shape.heads * shape.head_width, shape.kv_heads * shape.head_width

@@ -189,6 +189,10 @@ class Architecture(Section):
         return self.bidirectional or self.encoder.startswith("bi")
 
     @property
+    def score_scale(self) -> float:
+        return self.head_width**-0.5 if self.attention_scale else 1.0
+
+    @property
     def biased(self) -> bool:
         """Whether attention adds a bias by distance to its scores."""
         return "relative" in self.positions or "alibi" in self.positions

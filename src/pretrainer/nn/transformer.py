@@ -119,8 +119,7 @@ class Transformer(nn.Module):
         shape, biases = self.shape, []
         if self.distances is not None:
             table = self.distances(relative_buckets(shape, ahead, self.visibility != "causal"))
-            scale = shape.head_width**-0.5 if shape.attention_scale else 1.0
-            biases.append(table.permute(2, 0, 1) * scale)
+            biases.append(table.permute(2, 0, 1) * shape.score_scale)
         if "alibi" in shape.positions:
             biases.append(alibi(shape.heads, ahead))
         return torch.stack(biases).sum(0, keepdim=True).contiguous()

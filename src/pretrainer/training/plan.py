@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 from pretrainer.core.config import chosen
@@ -68,6 +69,8 @@ class _Sizer:
     def __init__(self, config: Config, inputs: Inputs, hardware: Hardware) -> None:
         self.config, self.inputs, self.hardware = config, inputs, hardware
         self.kind = OBJECTIVES[config.objective.name]
+        # An objective may scan every record for this.
+        self._auto_seq_len = cache(lambda usual: self.kind.auto_seq_len(usual, inputs.records))
         self._by_length: dict[int, Batches] = {}
         self.minutes = config.train.minutes
         if not config.train.budget:
@@ -75,8 +78,8 @@ class _Sizer:
 
     def batches(self, width: int) -> Batches:
         config, base = self.config, self.inputs.base
-        usual = self.kind.auto_seq_len(sizing.auto_seq_len(width), self.inputs.records)
-        seq_len = chosen(config.data.seq_len, base.seq_len if base else usual)
+        usual = sizing.auto_seq_len(width)
+        seq_len = chosen(config.data.seq_len, base.seq_len if base else self._auto_seq_len(usual))
         if seq_len not in self._by_length:
             data, train = config.data.replace(seq_len=seq_len), config.train.replace(batch_size=1)
             self._by_length[seq_len] = self.inputs.batches(config.replace(data=data, train=train))

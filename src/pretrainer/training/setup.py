@@ -50,7 +50,7 @@ def _extended_steps(config: Config, batches: Batches, state: State) -> int:
 
 def _continued_plan(
     config: Config, inputs: Inputs, record: RunRecord, state: State
-) -> tuple[Plan, Hardware]:
+) -> tuple[Plan, Hardware, Batches]:
     hardware = find_hardware(config.train.replace(precision=record.config["train"]["precision"]))
     resolved = portable(record.continued(config, hardware.machine.name == record.device))
     batches = inputs.batches(resolved)
@@ -58,7 +58,7 @@ def _continued_plan(
         steps = _extended_steps(config, batches, state)
         resolved = resolved.replace(train=resolved.train.with_steps(steps))
     resolved = hardware.choose_speed(resolved, record.architecture, batches)
-    return Plan(resolved, record.architecture), hardware
+    return Plan(resolved, record.architecture), hardware, batches
 
 
 def _matmul(hardware: Hardware, record: RunRecord | None) -> str:
@@ -93,12 +93,12 @@ def set_up(
     checkpoint = folder.checkpoints.path(step)
     if record:
         state = read_state(checkpoint) if step else State()
-        plan, hardware = _continued_plan(config, inputs, record, state)
+        plan, hardware, batches = _continued_plan(config, inputs, record, state)
     else:
         hardware = find_hardware(config.train)
         plan = make_plan(config, inputs, hardware)
+        batches = inputs.batches(plan.config)
     device, shape = hardware.device, plan.shape
-    batches = inputs.batches(plan.config)
     too_long = inputs.check(batches.objective)
     hardware.require_room(plan.config, shape, folder.path, len(folder.checkpoints.steps()))
     if step:
