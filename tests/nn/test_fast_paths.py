@@ -69,7 +69,7 @@ def test_compiled(family):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", [*FAMILIES, "modernbert", "pegasus"])
 def test_mixed_precision(family, dtype):
-    tolerance = 0.1 if dtype == torch.bfloat16 else 0.02
+    tolerance = 0.1 if dtype == torch.bfloat16 else 0.02 if family == "pegasus" else 0.01
     assert_matches_plain(random_model(family, LENGTH), Kernels(loss="chunked"), dtype, tolerance)
 
 

@@ -148,7 +148,7 @@ def test_a_resume_reads_no_earlier_record(stopped, corpus, monkeypatch):
     reads, read = [], PackedWindows.__getitem__
     monkeypatch.setattr(PackedWindows, "__getitem__", lambda *args: reads.append(1) or read(*args))
     train(corpus, stopped, *RUN, "train.stop_at=27")
-    assert 2 * 4 <= len(reads) <= 3 * 4  # two batches, and a few examples that measure the work
+    assert len(reads) == 2 * 4 + 2  # two batches, and two examples that measure the work
 
 
 def flip_a_bit(path):
@@ -284,7 +284,8 @@ def test_nothing_stored_is_a_pickle_and_every_format_has_a_version(unbroken):
         if path.suffix == ".safetensors":
             assert safetensors.torch.load_file(path)
         elif path.name in ("run.json", "state.json", "manifest.json", "pretrainer.json"):
-            assert json.loads(path.read_text())["version"] >= 1
+            record = json.loads(path.read_text())
+            assert record["version"] == (2 if record["format"] == "pretrainer-tokens" else 1)
         elif path.is_file():
             assert "\0" not in path.read_text(encoding="utf-8")
 
