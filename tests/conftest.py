@@ -6,7 +6,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in parallel, and their mode
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "pickled")
 
 
 @pytest.fixture(scope="session", autouse=True)

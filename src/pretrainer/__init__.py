@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pretrainer.api import (
+        convert,
         embed,
         evaluate,
         export,
         fill_mask,
         generate,
+        inspect,
         prepare,
         preview,
         train,
@@ -28,11 +30,13 @@ __all__ = [
     "Objective",
     "PretrainerError",
     "UserError",
+    "convert",
     "embed",
     "evaluate",
     "export",
     "fill_mask",
     "generate",
+    "inspect",
     "prepare",
     "preview",
     "register_objective",

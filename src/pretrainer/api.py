@@ -9,35 +9,42 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import new_folder, require_unused, user_path
-from pretrainer.parallel.config import refuse_launcher
-from pretrainer.training.config import ConfigSource, load_config
 
 if TYPE_CHECKING:
     from pretrainer.hf.locate import Saved
     from pretrainer.models.model import Model
     from pretrainer.tokenization.tokenizer import Tokenizer
+    from pretrainer.training.config import Config, ConfigSource
 
 Name = str | os.PathLike[str]
 USES = {"lm": "generate", "mlm": "fill-mask"}  # the command for each head
 
 
-def train(config: ConfigSource = None, *overrides: str) -> dict[str, Any]:
+def _settings(config: "ConfigSource", overrides: Sequence[str]) -> "Config":
+    from pretrainer.training.config import load_config
+
+    return load_config(config, overrides)
+
+
+def train(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     """Prepare the data, train, validate and export. Calling it again resumes.
 
     `config` is a Config, a mapping, a YAML file or a recipe's name; `overrides` are `key=value`.
     """
-    settings = load_config(config, overrides)
+    settings = _settings(config, overrides)
     if settings.out is None:
         raise UserError("out: this key is required. Name the run's folder, as in out=runs/first")
+    from pretrainer.parallel.config import refuse_launcher
+
     refuse_launcher()
     from pretrainer.training.start import start
 
     return start(settings, settings.out)
 
 
-def prepare(config: ConfigSource = None, *overrides: str) -> dict[str, Any]:
+def prepare(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     """Train or load the tokenizer and tokenize the data, into the cache that `train` uses."""
-    settings = load_config(config, overrides)
+    settings = _settings(config, overrides)
     from pretrainer.training.inputs import load_inputs
 
     inputs = load_inputs(settings)
@@ -45,9 +52,9 @@ def prepare(config: ConfigSource = None, *overrides: str) -> dict[str, Any]:
     return inputs.summary()
 
 
-def preview(config: ConfigSource = None, *overrides: str, count: int = 3) -> dict[str, Any]:
+def preview(config: "ConfigSource" = None, *overrides: str, count: int = 3) -> dict[str, Any]:
     """Return the first `count` examples of the run."""
-    settings = load_config(config, overrides)
+    settings = _settings(config, overrides)
     from pretrainer.training import preview
 
     return preview.preview(settings, count)
@@ -177,6 +184,29 @@ def export(run: Name, out: Name, *, dtype: str = "fp32") -> dict[str, Any]:
     tokenizer = saved.own_tokenizer()
     difference = export_model(load_weights(saved), tokenizer, folder, saved.training, DTYPES[dtype])
     return {"path": str(folder), "step": saved.training.get("step"), "logit_difference": difference}
+
+
+def _patterns(exclude: str | Sequence[str]) -> list[str]:
+    return [exclude] if isinstance(exclude, str) else list(exclude)
+
+
+def inspect(
+    path: Name, *, verify: bool = False, exclude: str | Sequence[str] = ()
+) -> dict[str, Any]:
+    """Say what a file, a folder or a Hub model holds and imports, without executing any of it.
+
+    An unreadable file is a finding and not an exception: `error` then says what is wrong.
+    """
+    from pretrainer.conversion import inspection
+
+    return inspection.inspect(os.fspath(path), verify, _patterns(exclude))
+
+
+def convert(source: Name, out: Name, *, exclude: str | Sequence[str] = ()) -> dict[str, Any]:
+    """Copy a file, a folder or a Hub model into `out`, its pickles as safetensors and JSON."""
+    from pretrainer.conversion import convert
+
+    return convert.convert(os.fspath(source), user_path(out), _patterns(exclude))
 
 
 def train_tokenizer(

@@ -134,13 +134,15 @@ def test_an_export_that_fails_the_logit_check_leaves_nothing(tokenizer):
     assert list(Path().iterdir()) == []
 
 
-def test_unsupported_and_pickled_models_are_refused(corpus, tokenizer):
+def test_unsupported_and_weightless_models_are_refused(corpus, tokenizer):
     foreign("llama", rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4})
     assert "'yarn'" in refused("eval", "foreign", "--data", corpus)
     foreign("llama")
     tokenizer.save(Path("foreign"))
-    Path("foreign/model.safetensors").rename("foreign/pytorch_model.bin")
-    assert "Pickled weights" in refused("eval", "foreign", "--data", corpus)
+    Path("foreign/model.safetensors").rename("foreign/tf_model.h5")
+    assert "neither model.safetensors nor pytorch_model.bin" in refused(
+        "eval", "foreign", "--data", corpus
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -25,7 +25,7 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / WEIGHTS).exists() and (folder / STATE).exists()
 
 
-def verify(folder: Path, *, weights_only: bool = False) -> None:
+def verify(folder: Path, *, weights_only: bool = False, checksums: bool = True) -> None:
     """Raise DamagedFile unless every file has the size and checksum that it was written with."""
     files = read_record(folder / MANIFEST, "checkpoint", VERSION).get("files")
     if not isinstance(files, dict) or not files.keys() >= {RUN, STATE, WEIGHTS, OPTIMIZER}:
@@ -36,7 +36,8 @@ def verify(folder: Path, *, weights_only: bool = False) -> None:
             continue
         if not path.is_file():
             raise DamagedFile(f"{path} is missing.")
-        if facts != _facts(path):
+        size = facts.get("size") if isinstance(facts, dict) else None
+        if size != path.stat().st_size or (checksums and facts != _facts(path)):
             raise DamagedFile(f"{path} does not match its recorded size and checksum.")
 
 

@@ -8,12 +8,19 @@ from typing import Any
 from pretrainer import api
 from pretrainer.cli.allocator import keep_freed_memory
 from pretrainer.cli.examples import show_examples
-from pretrainer.core.console import printable
-from pretrainer.core.errors import UserError
-from pretrainer.core.overrides import parse_override
-from pretrainer.inference.config import Decoding
+from pretrainer.cli.findings import counted, objection, show_findings
+from pretrainer.core.console import byte_size, one_line, printable
+from pretrainer.core.errors import PretrainerError, UserError
 
 Outcome = tuple[dict[str, Any], str]
+
+
+class Failed(PretrainerError):
+    """A failure whose result is printed all the same."""
+
+    def __init__(self, message: str, exit_status: int, outcome: Outcome) -> None:
+        super().__init__(message)
+        self.exit_status, self.outcome = exit_status, outcome
 
 
 def _config(args: Namespace) -> list[Any]:
@@ -25,6 +32,8 @@ def _config(args: Namespace) -> list[Any]:
 
 def _reading(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the keys that say how to read the data, and those of the objective."""
+    from pretrainer.core.overrides import parse_override
+
     reading, objective = {}, {"name": args.objective} if args.objective else {}
     for key, value in map(parse_override, args.words):
         section, _, name = key.partition(".")
@@ -73,6 +82,8 @@ def _for_terminal(text: str) -> str:
 
 
 def _generate(args: Namespace) -> Outcome:
+    from pretrainer.inference.config import Decoding
+
     given = {key: v for key in Decoding.model_fields if (v := getattr(args, key)) is not None}
     result = api.generate(args.model, args.prompts, device=args.device, **given)
     pairs = zip(args.prompts, result["texts"], strict=True)
@@ -105,6 +116,22 @@ def _export(args: Namespace) -> Outcome:
     return result, _lines({"path": result["path"]})
 
 
+def _inspect(args: Namespace) -> Outcome:
+    result = api.inspect(args.path, verify=args.verify, exclude=args.exclude)
+    outcome = result, show_findings(result, args.tensors)
+    if result["error"]:
+        raise Failed(one_line(result["error"]), UserError.exit_status, outcome)
+    if args.fail_on and (message := objection(result, args.fail_on)):
+        raise Failed(one_line(message), PretrainerError.exit_status, outcome)
+    return outcome
+
+
+def _convert(args: Namespace) -> Outcome:
+    result = api.convert(args.source, args.out, exclude=args.exclude)
+    done = f"{counted(result['pickles'], 'pickle')} with {counted(result['tensors'], 'tensor')}"
+    return result, f"Converted {done} into {result['path']} ({byte_size(result['bytes'])})."
+
+
 def _tokenizer(args: Namespace) -> Outcome:
     reading, objective = _reading(args)
     options = {"kind": args.kind, "vocab_size": args.vocab_size, **reading}
@@ -123,5 +150,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "fill-mask": _fill_mask,
     "embed": _embed,
     "export": _export,
+    "inspect": _inspect,
+    "convert": _convert,
     "tokenizer": _tokenizer,
 }

@@ -35,12 +35,15 @@ def _run(words: list[str]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    result: dict[str, object] = {}
+    text = ""
     try:
         if text := _run(words):
             _print(text)
         return 0
     except PretrainerError as error:
         message, status = str(error), error.exit_status
+        result, text = getattr(error, "outcome", (result, text))
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         message = (
@@ -50,8 +53,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = 1
     except KeyboardInterrupt:
         message, status = "Interrupted. Whatever was saved before is intact.", INTERRUPTED
+    with suppress(OSError):
+        if "--json" in words:
+            _print(json.dumps(result | {"error": message}))
+        elif result:
+            _print(text)
     notice(f"Error: {message}")
-    if "--json" in words:
-        with suppress(OSError):
-            _print(json.dumps({"error": message}))
     return status

@@ -103,6 +103,24 @@ def _add_encoder_commands(commands: Any) -> None:
     embed.add_argument("--normalize", action="store_true", help="give each vector the length 1")
 
 
+def _add_pickle_commands(commands: Any) -> None:
+    inspect = _command(commands, "inspect", "say what a checkpoint holds and imports, safely")
+    inspect.add_argument("path", metavar="PATH", help="a file, a folder or a Hub name")
+    inspect.add_argument("--tensors", action="store_true", help="list every tensor")
+    inspect.add_argument("--verify", action="store_true", help="check all checksums, however large")
+    inspect.add_argument(
+        "--fail-on",
+        choices=["pickle", "unknown", "code"],
+        help="exit with 1 on any pickle, on any import but plain data's, or on known code alone",
+    )
+    convert = _command(commands, "convert", "copy a checkpoint with safetensors for its pickles")
+    convert.add_argument("source", metavar="SOURCE", help="a file, a folder or a Hub name")
+    convert.add_argument("out", metavar="OUT", help="a new or empty folder")
+    for parser in (inspect, convert):
+        purpose = "leave these files or folders out; may be repeated"
+        parser.add_argument("--exclude", action="append", default=[], metavar="GLOB", help=purpose)
+
+
 def build_parser() -> Parser:
     parser = Parser(
         prog="pretrainer",
@@ -128,6 +146,8 @@ def build_parser() -> Parser:
     export.add_argument("run", metavar="RUN", help=MODEL_HELP)
     export.add_argument("out", metavar="OUT", help="a new or empty folder")
     export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
+
+    _add_pickle_commands(commands)
 
     tokenizer = commands.add_parser("tokenizer", help="build a vocabulary")
     actions = tokenizer.add_subparsers(dest="action", metavar="ACTION", required=True)

@@ -16,6 +16,15 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """Like `printable`, for a name that must not start a line or turn the writing around either."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+    )
+
+
 def notice(message: str) -> None:
     # A closed terminal or a full log disk must not stop a run from saving.
     with suppress(OSError):

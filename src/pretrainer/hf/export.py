@@ -13,8 +13,9 @@ from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.files import file_digest, new_folder, write_record
 from pretrainer.hf.card import model_card
 from pretrainer.hf.configs import to_hf_config, without_equal
-from pretrainer.hf.locate import ARCHITECTURE_VERSION, INDEX, STAMP, STAMP_VERSION
+from pretrainer.hf.locate import ARCHITECTURE_VERSION, STAMP, STAMP_VERSION
 from pretrainer.hf.parity import check_logits
+from pretrainer.hf.stored import INDEX
 from pretrainer.hf.weights import to_hf_weights
 from pretrainer.models.model import Model
 from pretrainer.tokenization.tokenizer import Tokenizer

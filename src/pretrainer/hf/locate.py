@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors
-
 from pretrainer.checkpoint import store
-from pretrainer.core.errors import UserError, first_line
-from pretrainer.core.files import DamagedFile, file_digest, read_record, user_path
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import file_digest, read_record, user_path
 from pretrainer.core.hub import fetch_folder
 from pretrainer.hf.configs import from_hf_config
+from pretrainer.hf.stored import SAFE, FolderWeights
 from pretrainer.nn.config import Architecture
 from pretrainer.tokenization.load import HUB_FILES, has_tokenizer, load_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -19,7 +18,6 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 STAMP = "pretrainer.json"  # in an exported folder: how the model was trained
 STAMP_VERSION = 1
 ARCHITECTURE_VERSION = 1  # of the config.json of a model that `transformers` has no class for
-INDEX = "model.safetensors.index.json"
 LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it was trained at
 
 
@@ -102,32 +100,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path, name: str) -> list[Path]:
-    if (folder / store.WEIGHTS).exists():
-        return [folder / store.WEIGHTS]
-    if (folder / INDEX).exists():
-        names = read_json(folder / INDEX).get("weight_map", {}).values()
-        return [folder / name for name in sorted(set(names))]
-    raise UserError(
-        f"{name} has no model.safetensors. Pickled weights (.bin, .pt) are never loaded; "
-        "use a copy of the model in safetensors."
-    )
-
-
-def _weight_names(folder: Path, name: str) -> list[str]:
-    names = []
-    for path in weight_files(folder, name):
-        try:
-            names += safetensors.safe_open(path, "numpy").keys()
-        except (safetensors.SafetensorError, OSError) as error:
-            raise DamagedFile(
-                f"{path} is missing or damaged ({first_line(error)}). Fetch it again."
-            ) from None
-    return names
-
-
 def find_model(name: str) -> Saved:
-    folder = fetch_folder(resolve_run(name), [*HUB_FILES, "model*.safetensors"])
+    folder = fetch_folder(named := resolve_run(name), [*HUB_FILES, "model*.safetensors"])
+    if not any((folder / file).exists() for file in SAFE):
+        folder = fetch_folder(named, [*HUB_FILES, "pytorch_model.bin", "pytorch_model[-_]*.bin"])
     if store.is_checkpoint(folder):
         run = read_record(folder / store.RUN, "run", store.VERSION)
         state = read_record(folder / store.STATE, "state", store.VERSION)
@@ -141,7 +117,7 @@ def find_model(name: str) -> Saved:
     if content.get("format") == "pretrainer-architecture":
         fields = read_record(config, "architecture", ARCHITECTURE_VERSION).get("architecture", {})
         return Saved(name, folder, Architecture.parse(fields, f"{config}: "), None, True, training)
-    shape = from_hf_config(content, _weight_names(folder, name), str(config))
+    shape = from_hf_config(content, list(FolderWeights(folder, name)), str(config))
     unedited = stamp.get("config_sha256") == file_digest(config)
     return Saved(name, folder, shape, content, unedited, training)
 

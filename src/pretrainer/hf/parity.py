@@ -1,6 +1,6 @@
 """The logit check that import and export both pass before they report success."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -48,15 +48,23 @@ def _probe(shape: Architecture, pad: int | None) -> dict[str, Tensor]:
     return batch | ({"decoder_inputs": written} if shape.decoder_layers else {})
 
 
-def _outputs(model: Model, folder: Path, head: Any) -> tuple[Tensor, Tensor]:
-    """Return our logits of `head` and theirs; without a head, the hidden states."""
+def _load(name: str, folder: Path, weights: Mapping[str, Tensor] | None) -> Any:
     import transformers
 
+    kind, options = getattr(transformers, name), {"dtype": torch.float32, "key_mapping": OLD_NAMES}
+    if weights is None:
+        return kind.from_pretrained(folder, use_safetensors=True, **options)
+    config = kind.config_class.from_pretrained(folder)
+    return kind.from_pretrained(None, config=config, state_dict=dict(weights), **options)
+
+
+def _outputs(
+    model: Model, folder: Path, weights: Mapping[str, Tensor] | None, head: Any
+) -> tuple[Tensor, Tensor]:
+    """Return our logits of `head` and theirs; without a head, the hidden states."""
     shape = model.shape
     name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
-    theirs = getattr(transformers, name).from_pretrained(
-        folder, dtype=torch.float32, use_safetensors=True, key_mapping=OLD_NAMES
-    )
+    theirs = _load(name, folder, weights)
     batch = _probe(shape, getattr(theirs.config, "pad_token_id", None))
     real: Any = rows_of(batch).real
     names = {
@@ -73,12 +81,17 @@ def _outputs(model: Model, folder: Path, head: Any) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def check_logits(model: Model, folder: Path, name: str) -> float:
-    """Load `folder` in plain `transformers`, and return the largest difference from `model`."""
+def check_logits(
+    model: Model, folder: Path, name: str, weights: Mapping[str, Tensor] | None = None
+) -> float:
+    """Load `folder` in plain `transformers`, and return the largest difference from `model`.
+
+    Given `weights`, it reads only the config there, and so never opens a pickle.
+    """
     largest = 0.0
     for head in model.shape.targets or [None]:
         with _quietly(), model.evaluating():
-            ours, expected = _outputs(model, folder, head)
+            ours, expected = _outputs(model, folder, weights, head)
         difference = (ours - expected).abs().max().item()
         if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
             raise PretrainerError(

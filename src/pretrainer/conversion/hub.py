@@ -1,0 +1,81 @@
+"""A Hub model's files at one commit, read by range requests or downloaded whole."""
+
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+from pretrainer.core.errors import PretrainerError, first_line
+from pretrainer.core.hub import not_given
+from pretrainer.pickles.sources import File, Source
+
+AHEAD = 2**16  # a request costs more than this many bytes do
+TRIES = 3
+
+
+class RemoteFile(Source):
+    remote = True
+
+    def __init__(self, model: str, commit: str | None, name: str, size: int) -> None:
+        self.model, self.commit, self.name, self.size = model, commit, name, size
+        self._blocks: list[tuple[int, bytes]] = []
+
+    def _request(self, start: int, stop: int) -> bytes:
+        url = hub.hf_hub_url(self.model, self.name, revision=self.commit)
+        wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        options = {"headers": build_hf_headers() | wanted, "follow_redirects": True, "timeout": 60}
+        with hub.get_session().stream("GET", url, **options) as response:  # type: ignore[arg-type]
+            hf_raise_for_status(response)
+            if response.status_code != 206 and start:
+                raise ValueError("the server does not serve parts of files")
+            data = bytearray()
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) > stop - start:  # it has ignored the range
+                    break
+        if len(data) < stop - start:
+            raise ConnectionError(f"only {len(data):,} of {stop - start:,} bytes arrived")
+        return bytes(data[: stop - start])
+
+    def _fetch(self, start: int, stop: int, tries: int = TRIES) -> bytes:
+        try:
+            return self._request(start, stop)
+        except Exception as error:  # HTTP clients and the Hub raise many kinds
+            status = getattr(getattr(error, "response", None), "status_code", 500)
+            if status in (401, 403, 404):
+                raise not_given(self.model, error) from None
+            if tries > 1:
+                return self._fetch(start, stop, tries - 1)
+            raise PretrainerError(
+                f"{self.model}/{self.name} could not be read from the Hub: {first_line(error)}. "
+                "Try again, or download the model and name its folder."
+            ) from None
+
+    def _read(self, start: int, length: int) -> bytes:
+        for first, block in self._blocks:
+            if first <= start and start + length <= first + len(block):
+                return block[start - first : start - first + length]
+        block = self._fetch(start, min(self.size, start + max(length, AHEAD)))
+        if len(block) <= 2 * AHEAD:
+            self._blocks = [(start, block), *self._blocks[:3]]
+        return block[:length]
+
+    def downloaded(self) -> File:
+        """Return the copy in the Hub client's cache."""
+        try:
+            return File(Path(hub.hf_hub_download(self.model, self.name, revision=self.commit)))
+        except Exception as error:
+            raise PretrainerError(
+                f"{self.model}/{self.name} could not be downloaded: {first_line(error)}. "
+                "Run the same command again."
+            ) from None
+
+
+def list_files(model: str) -> dict[str, RemoteFile]:
+    try:
+        commit = hub.model_info(model, timeout=60).sha
+        entries = list(hub.list_repo_tree(model, recursive=True, revision=commit))
+    except Exception as error:
+        raise not_given(model, error) from None
+    files = (entry for entry in entries if isinstance(entry, hub.hf_api.RepoFile))
+    return {file.path: RemoteFile(model, commit, file.path, file.size) for file in files}

@@ -1,0 +1,70 @@
+"""All the files of an origin, each examined, and checked against the indexes among them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from pretrainer.conversion import shards
+from pretrainer.conversion.findings import Finding, examine
+from pretrainer.conversion.origins import Origin
+from pretrainer.core.errors import UserError
+from pretrainer.pickles.limits import Unreadable
+from pretrainer.pickles.sources import Source
+
+REQUESTS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Survey:
+    origin: Origin
+    findings: dict[str, Finding]
+    indexes: dict[str, shards.Index]
+
+    @property
+    def failed(self) -> list[str]:
+        return [name for name, finding in self.findings.items() if finding.error]
+
+    def complaint(self) -> str | None:
+        if not (failed := self.failed):
+            return None
+        others = ", ".join(failed[1:4]) + f" and {len(failed) - 4} more" * (len(failed) > 4)
+        also = f" Also unreadable: {others}." if others else ""
+        return f"{self.origin.place(failed[0])}: {self.findings[failed[0]].error}{also}"
+
+    def require_readable(self, advice: str = "") -> None:
+        if complaint := self.complaint():
+            raise UserError(f"{complaint} {advice}".rstrip())
+
+
+def _indexes(origin: Origin) -> tuple[dict[str, shards.Index], dict[str, Finding]]:
+    indexes, broken = {}, {}
+    for name, source in origin.files.items() if origin.kind != "file" else ():
+        if shards.INDEX.search(name) and isinstance(source, Source):
+            try:
+                indexes[name] = shards.read_index(name, source)
+            except Unreadable as error:
+                broken[name] = Finding("index", source, error=str(error))
+    return indexes, broken
+
+
+def survey(origin: Origin) -> Survey:
+    indexes, broken = _indexes(origin)
+    listed = {shard: name for name, index in indexes.items() for shard in index.shards}
+
+    def one(name: str) -> Finding:
+        if origin.kind == "file" or name in listed:
+            return examine(name, origin.files[name], expected=True)
+        openvino = name.endswith(".bin") and f"{name[:-4]}.xml" in origin.files
+        return examine(name, origin.files[name], expected=False if openvino else None)
+
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE if origin.kind == "hub" else 1) as pool:
+        each = pool.map if origin.kind == "hub" else map  # a thread would not hear Ctrl-C
+        findings = dict(zip(origin.files, each(one, origin.files), strict=True))
+    findings |= {name: x for name, x in broken.items() if findings[name].format == "other"}
+    for shard, name in listed.items():
+        findings.setdefault(shard, shards.missing(f"{name} lists it"))
+    for shard in shards.numbered_siblings(origin.files) if origin.kind != "file" else ():
+        findings.setdefault(shard, shards.missing("the names of the other shards count it"))
+    for name, index in indexes.items():
+        if error := shards.disagreement(index, findings):
+            findings[name] = Finding("index", findings[name].source, error=error)
+    return Survey(origin, dict(sorted(findings.items())), indexes)

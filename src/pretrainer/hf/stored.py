@@ -1,0 +1,76 @@
+"""The weights of a model folder, whether they are safetensors or pickles."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pretrainer.conversion import shards
+from pretrainer.conversion.origins import Origin, opened
+from pretrainer.conversion.survey import survey
+from pretrainer.core.errors import UserError
+from pretrainer.pickles.data import tensor_bytes
+from pretrainer.pickles.limits import Unreadable
+from pretrainer.pickles.sources import Source
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+INDEX = "model.safetensors.index.json"
+SAFE = ("model.safetensors", INDEX)
+PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def _origin(folder: Path, name: str) -> Origin:
+    first = next((x for x in (*SAFE, *PICKLED) if (folder / x).exists()), None)
+    if first is None:
+        raise UserError(
+            f"{name} has neither {SAFE[0]} nor {PICKLED[0]}, nor an index of either. "
+            "Copy the model's weights into it."
+        )
+    files = {first: (source := opened(folder / first))}
+    if shards.INDEX.search(first) and isinstance(source, Source):
+        try:
+            listed = shards.read_index(first, source).shards
+        except Unreadable:
+            listed = []  # the survey says why
+        files |= {x: opened(folder / x) for x in listed if (folder / x).exists()}
+    return Origin(name, "folder", files)
+
+
+class FolderWeights(Mapping[str, "Tensor"]):
+    """Only the lists of tensors are read at first, which needs no torch; then one at a time."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._survey = folder, survey(_origin(folder, name))
+        self._survey.require_readable()
+        findings = self._survey.findings
+        self._homes = {key: file for file, found in findings.items() for key in found.tensors}
+        self._safe: dict[str, Mapping[str, Tensor]] = {}
+
+    def __getitem__(self, key: str) -> "Tensor":
+        import torch
+
+        from pretrainer.checkpoint.tensors import StoredTensors
+
+        file = self._homes[key]
+        pickled = self._survey.findings[file].pickled
+        if pickled is None or pickled.tree is None:
+            if file not in self._safe:
+                self._safe[file] = StoredTensors([self._folder / file])
+            return self._safe[file][key]
+        view = pickled.tree.tensors[key]
+        tensor = torch.empty(view.shape, dtype=getattr(torch, view.dtype.name))
+        if view.size:
+            target, at = tensor.reshape(-1).view(torch.uint8).numpy().data, 0
+            try:
+                for piece in tensor_bytes(view):
+                    target[at : at + len(piece)], at = piece, at + len(piece)
+            except Unreadable as error:
+                raise UserError(f"{self._survey.origin.place(file)}: {error}") from None
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)

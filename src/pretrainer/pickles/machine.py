@@ -1,0 +1,246 @@
+"""Pickle's stack machine, for protocols 0 to 5, with every import and call only noted.
+
+It knows no name. What the few trusted ones mean is decided afterwards, in `meanings`.
+"""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pretrainer.pickles import limits
+from pretrainer.pickles.cursor import Cursor, decimal, old_literal, old_string, real, text
+from pretrainer.pickles.limits import Budget, PastLimit, Unreadable
+from pretrainer.pickles.values import ABSENT, Bag, Name, Record, Table
+
+EXTENSION = "<extension>"  # the module of a name that is given by its number in copyreg
+STOP = b"."
+
+
+@dataclass
+class Ledger:
+    """What all the pickles of one file have named so far. It outlives an error."""
+
+    imports: dict[Name, Name] = field(default_factory=dict)
+    calls: int = 0
+    opcodes: Budget = field(
+        default_factory=lambda: Budget(limits.OPCODES, "it has over {:,} opcodes")
+    )
+
+    def name(self, module: Any, attribute: Any) -> Name:
+        if not (isinstance(module, str) and isinstance(attribute, str)):
+            raise Unreadable("it computes the name of an import, which pickle never does")
+        if len(module) + len(attribute) > limits.NAME_LENGTH:
+            raise PastLimit(f"it imports a name of over {limits.NAME_LENGTH:,} characters")
+        name = Name(module, attribute)
+        if name not in self.imports and len(self.imports) >= limits.IMPORTS:
+            raise PastLimit(f"it imports over {limits.IMPORTS:,} names")
+        return self.imports.setdefault(name, name)
+
+
+class Machine:
+    def __init__(self, cursor: Cursor, ledger: Ledger) -> None:
+        self.cursor, self.ledger = cursor, ledger
+        self.records: list[Record] = []  # all of them, even those that the result does not hold
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+        self.frame_end = 0
+
+    def run(self) -> Any:
+        """Read one pickle, and leave the cursor after it."""
+        cursor, spend = self.cursor, self.ledger.opcodes.spend
+        while True:
+            start, frame_end = cursor.position, self.frame_end
+            spend(1)
+            opcode = cursor.take(1)
+            if value := _VALUES.get(opcode):
+                self.stack.append(value(self))
+            elif action := _ACTIONS.get(opcode):
+                action(self)
+            elif opcode == STOP:
+                if self.marks or len(self.stack) != 1 or cursor.position < frame_end:
+                    raise Unreadable(f"its pickle stops unfinished at byte {start:,}")
+                return self.stack.pop()
+            else:
+                raise Unreadable(f"byte {start:,} of its pickle, 0x{opcode.hex()}, is no opcode")
+            if start < frame_end < cursor.position:  # loaders differ on what follows
+                raise Unreadable(f"the opcode at byte {start:,} runs over the end of its frame")
+
+    def top(self) -> Any:
+        if len(self.stack) <= (self.marks[-1] if self.marks else 0):
+            raise Unreadable("its pickle takes a value from an empty stack")
+        return self.stack[-1]
+
+    def pop(self) -> Any:
+        self.top()
+        return self.stack.pop()
+
+    def pop_several(self, count: int) -> list[Any]:
+        return [self.pop() for _ in range(count)][::-1]
+
+    def pop_marked(self) -> list[Any]:
+        if not self.marks:
+            raise Unreadable("its pickle closes a group that it has not opened")
+        mark = self.marks.pop()
+        values, self.stack[mark:] = self.stack[mark:], ()
+        return values
+
+    def discard(self) -> None:
+        if self.marks and self.marks[-1] == len(self.stack):
+            self.marks.pop()
+        else:
+            self.pop()
+
+    def put(self, index: int) -> None:
+        if not 0 <= index < limits.OPCODES:
+            raise PastLimit(f"it has a memo index outside 0 to {limits.OPCODES:,}")
+        self.memo[index] = self.top()
+
+    def get(self, index: int) -> Any:
+        if index not in self.memo:
+            raise Unreadable("its pickle recalls a value that it has not stored")
+        return self.memo[index]
+
+    def protocol(self) -> None:
+        if (number := self.cursor.integer(1)) > 5:
+            raise Unreadable(f"it uses pickle protocol {number}, and the newest known is 5")
+
+    def frame(self) -> None:
+        inside, length = self.cursor.position <= self.frame_end, self.cursor.integer(8)
+        if inside or length > self.cursor.left:
+            raise Unreadable("it is cut short, or a frame of its pickle has a wrong length")
+        self.frame_end = self.cursor.position + length
+
+    def named_by_lines(self) -> Name:
+        return self.ledger.name(text(self.cursor.line()), text(self.cursor.line()))
+
+    def extension(self, size: int) -> Name:
+        return self.ledger.name(EXTENSION, str(self.cursor.integer(size)))
+
+    def call(self, callee: Any, args: Any, keywords: Any = ABSENT) -> Record:
+        if not isinstance(callee, Name | Record):
+            raise Unreadable("its pickle calls a plain value")
+        self.ledger.calls += 1
+        if not isinstance(args, tuple) or not (keywords is ABSENT or isinstance(keywords, Table)):
+            raise Unreadable("its pickle makes a call whose arguments are not a tuple")
+        return self.note(Record(callee, args, None if keywords is ABSENT else keywords))
+
+    def instance(self, callee: Any = None, *args: Any) -> Record:
+        return self.call(callee, args)
+
+    def note(self, record: Record) -> Record:
+        self.records.append(record)
+        return record
+
+    def build(self) -> None:
+        state, target = self.pop(), self.top()
+        if not isinstance(target, Record) or target.state is not ABSENT:
+            raise Unreadable("it sets the state of something that is not a new object")
+        target.state = state
+
+    def set_items(self, flat: list[Any]) -> None:
+        target = self.top()
+        if isinstance(target, Record):
+            target.entries = target.entries or Table()
+            target = target.entries
+        if not isinstance(target, Table):
+            raise Unreadable("it sets an item of something that is not a dictionary")
+        target.flat += _paired(flat)
+
+    def append(self, values: list[Any], kind: type = list) -> None:
+        target = self.top()
+        if isinstance(target, Record):
+            target.items = target.items or []
+            target = target.items
+        elif not isinstance(target, kind):
+            raise Unreadable("it adds an item to something that is not a list or a set")
+        (target.members if isinstance(target, Bag) else target).extend(values)
+
+
+def _paired(flat: list[Any]) -> list[Any]:
+    if len(flat) % 2:
+        raise Unreadable("it has a dictionary with a key but no value")
+    return flat
+
+
+def _int(line: bytes) -> int:
+    return line == b"01" if line in (b"00", b"01") else decimal(line)
+
+
+def _out_of_band(_: Machine) -> None:
+    raise Unreadable("its buffers were saved apart from it", "Save it without a buffer_callback.")
+
+
+# Opcodes that push one value. The comments give their names in `pickletools`.
+_VALUES: dict[bytes, Callable[[Machine], Any]] = {
+    b"N": lambda m: None,
+    b"\x88": lambda m: True,
+    b"\x89": lambda m: False,
+    b"I": lambda m: _int(m.cursor.line()),  # INT
+    b"L": lambda m: decimal(m.cursor.line().removesuffix(b"L")),  # LONG
+    b"K": lambda m: m.cursor.take(1)[0],  # BININT1
+    b"M": lambda m: m.cursor.integer(2),  # BININT2
+    b"J": lambda m: m.cursor.integer(4, signed=True),  # BININT
+    b"\x8a": lambda m: m.cursor.long(1),  # LONG1
+    b"\x8b": lambda m: m.cursor.long(4),  # LONG4
+    b"F": lambda m: real(m.cursor.line()),  # FLOAT
+    b"G": lambda m: struct.unpack(">d", m.cursor.take(8))[0],  # BINFLOAT
+    b"S": lambda m: old_literal(m.cursor.line()),  # STRING
+    b"U": lambda m: old_string(m.cursor.counted(1)),  # SHORT_BINSTRING
+    b"T": lambda m: old_string(m.cursor.counted(4, signed=True)),  # BINSTRING
+    b"V": lambda m: text(m.cursor.line(), "raw-unicode-escape"),  # UNICODE
+    b"\x8c": lambda m: text(m.cursor.counted(1)),  # SHORT_BINUNICODE
+    b"X": lambda m: text(m.cursor.counted(4)),  # BINUNICODE
+    b"\x8d": lambda m: text(m.cursor.counted(8)),  # BINUNICODE8
+    b"C": lambda m: m.cursor.counted(1),  # SHORT_BINBYTES
+    b"B": lambda m: m.cursor.counted(4),  # BINBYTES
+    b"\x8e": lambda m: m.cursor.counted(8),  # BINBYTES8
+    b"\x96": lambda m: bytearray(m.cursor.counted(8)),  # BYTEARRAY8
+    b")": lambda m: (),
+    b"\x85": lambda m: (m.pop(),),  # TUPLE1
+    b"\x86": lambda m: tuple(m.pop_several(2)),  # TUPLE2
+    b"\x87": lambda m: tuple(m.pop_several(3)),  # TUPLE3
+    b"t": lambda m: tuple(m.pop_marked()),  # TUPLE
+    b"]": lambda m: [],
+    b"l": Machine.pop_marked,  # LIST
+    b"}": lambda m: Table(),
+    b"d": lambda m: Table(_paired(m.pop_marked())),  # DICT
+    b"\x8f": lambda m: Bag("set", []),
+    b"\x91": lambda m: Bag("frozenset", m.pop_marked()),
+    b"2": Machine.top,  # DUP
+    b"g": lambda m: m.get(decimal(m.cursor.line())),  # GET
+    b"h": lambda m: m.get(m.cursor.take(1)[0]),  # BINGET
+    b"j": lambda m: m.get(m.cursor.integer(4)),  # LONG_BINGET
+    b"c": Machine.named_by_lines,  # GLOBAL
+    b"\x93": lambda m: m.ledger.name(*m.pop_several(2)),  # STACK_GLOBAL
+    b"\x82": lambda m: m.extension(1),  # EXT1
+    b"\x83": lambda m: m.extension(2),  # EXT2
+    b"\x84": lambda m: m.extension(4),  # EXT4
+    b"R": lambda m: m.call(*m.pop_several(2)),  # REDUCE
+    b"\x81": lambda m: m.call(*m.pop_several(2)),  # NEWOBJ
+    b"\x92": lambda m: m.call(*m.pop_several(3)),  # NEWOBJ_EX
+    b"i": lambda m: m.instance(m.named_by_lines(), *m.pop_marked()),  # INST
+    b"o": lambda m: m.instance(*m.pop_marked()),  # OBJ
+    b"P": lambda m: m.note(Record(None, (text(m.cursor.line()),))),  # PERSID
+    b"Q": lambda m: m.note(Record(None, (m.pop(),))),  # BINPERSID
+}
+_ACTIONS: dict[bytes, Callable[[Machine], object]] = {
+    b"\x80": Machine.protocol,
+    b"\x95": Machine.frame,
+    b"(": lambda m: m.marks.append(len(m.stack)),  # MARK
+    b"0": Machine.discard,  # POP
+    b"1": Machine.pop_marked,  # POP_MARK
+    b"p": lambda m: m.put(decimal(m.cursor.line())),  # PUT
+    b"q": lambda m: m.put(m.cursor.take(1)[0]),  # BINPUT
+    b"r": lambda m: m.put(m.cursor.integer(4)),  # LONG_BINPUT
+    b"\x94": lambda m: m.put(len(m.memo)),  # MEMOIZE
+    b"a": lambda m: m.append([m.pop()]),  # APPEND
+    b"e": lambda m: m.append(m.pop_marked()),  # APPENDS
+    b"\x90": lambda m: m.append(m.pop_marked(), Bag),  # ADDITEMS
+    b"s": lambda m: m.set_items(m.pop_several(2)),  # SETITEM
+    b"u": lambda m: m.set_items(m.pop_marked()),  # SETITEMS
+    b"b": Machine.build,
+    b"\x97": _out_of_band,  # NEXT_BUFFER
+    b"\x98": Machine.top,  # READONLY_BUFFER
+}

@@ -1,0 +1,180 @@
+"""PyTorch's storages and tensors, from the calls that would rebuild them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from pretrainer.pickles.calls import Builder, Call
+from pretrainer.pickles.limits import Unreadable, quoted
+from pretrainer.pickles.values import DTYPES, Device, Dtype, Extent, Name, Record, Table, Tensor
+
+_OLD_NAMES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+}
+STORAGES = {
+    f"{module}.{old}Storage": DTYPES[name]
+    for module in ("torch", "torch.cuda")
+    for old, name in _OLD_NAMES.items()
+} | {f"{module}.UntypedStorage": DTYPES["uint8"] for module in ("torch", "torch.storage")}
+_CLASSES = {"torch.Tensor": "tensor", "torch.nn.parameter.Parameter": "parameter"}
+VALUES = {*STORAGES, *_CLASSES, *(f"torch.{name}" for name in DTYPES)}  # named, but not called
+_LONGEST_KEY = 100
+
+# Finds a storage by its key and its size in bytes, and says whether it is big-endian.
+Storages = Callable[[str, int], tuple[Extent, bool]]
+
+
+def _unsupported(what: str, remedy: str) -> Unreadable:
+    return Unreadable(f"it holds {what}, which safetensors cannot", f"Save it again {remedy}.")
+
+
+def _quantized() -> Unreadable:
+    return _unsupported("a quantized tensor", "after `dequantize()`")
+
+
+def persistent(call: Call, storages: Storages) -> Any:
+    """Return what a persistent id stands for: a storage, or a class that came with its source."""
+    (saved,) = call.args(Any)
+    kind = saved[0] if isinstance(saved, tuple) and saved else None
+    if kind == "module":
+        return call.unpack(saved, str, Name, Any, Any)[1]
+    if kind != "storage":
+        raise Unreadable(
+            "it refers to data outside itself, in a way that torch.save does not",
+            "Save it with torch.save.",
+        )
+    _, name, key, device, count, part = call.unpack(
+        saved, str, Name, str, str, int, tuple | None, optional=1
+    )
+    if name.attribute.startswith(("QInt", "QUInt")):
+        raise _quantized()
+    if str(name) not in STORAGES or max(len(key), len(device)) > _LONGEST_KEY:
+        raise Unreadable(f"it has a storage of the unknown kind {quoted(str(name))}")
+    dtype, (count,) = STORAGES[str(name)], call.indexes((count,))
+    extent, big_endian = storages(key, count * dtype.size)
+    first, count = call.indexes(tuple(call.unpack(part, Any, int, int)[1:])) if part else (0, count)
+    view = Tensor(extent, dtype, first * dtype.size, (count,), (1,), "storage", device, big_endian)
+    return call.checked(view, extent.size)
+
+
+def _view(call: Call, values: list[Any], dtype: Dtype | None, flags: Table | None) -> Tensor:
+    storage, offset, shape, strides = values
+    if storage.kind != "storage":
+        raise call.wrong()
+    dtype, signs = dtype or storage.dtype, {}
+    for key, value in flags.pairs if flags and len(flags.flat) <= 4 else ():
+        signs[{"conj": "conjugated", "neg": "negated"}.get(call.expect(key, str), "")] = (
+            call.expect(value, bool)
+        )
+    signed = dtype.name.startswith(("float", "bfloat", "complex")) and dtype.size > 1
+    if flags and flags.flat and (not signs or "" in signs or not signed):
+        raise call.wrong("flags that it does not know")
+    start = storage.start + call.indexes((offset,))[0] * dtype.size
+    view = {"start": start, "shape": call.indexes(shape), "strides": call.indexes(strides)}
+    tensor = replace(storage, dtype=dtype, kind="tensor", **view, **signs)
+    return call.checked(tensor, storage.start + storage.size)
+
+
+def _tensor(call: Call) -> Tensor:
+    return _view(call, call.args(Tensor, int, tuple, tuple), None, None)
+
+
+def _tensor_v2(call: Call) -> Tensor:
+    *view, _, _, flags = call.args(Tensor, int, tuple, tuple, Any, Any, Table | None, optional=1)
+    return _view(call, view, None, flags)
+
+
+def _tensor_v3(call: Call) -> Tensor:
+    kinds = Tensor, int, tuple, tuple, Any, Any, Name, Table | None
+    *view, _, _, name, flags = call.args(*kinds, optional=1)
+    if name.module != "torch" or name.attribute not in DTYPES:
+        raise _unsupported(f"a tensor of the dtype {quoted(str(name))}", "in a plain dtype")
+    return _view(call, view, DTYPES[name.attribute], flags)
+
+
+def _dressed(tensor: Tensor, kind: str, state: Any) -> Tensor:
+    bare = state is None or (isinstance(state, Table) and not state.flat)
+    return replace(tensor, kind=kind) if bare else replace(tensor, kind=kind, state=state)
+
+
+def _parameter(call: Call) -> Tensor:
+    tensor, _, _, state = call.args(Tensor, Any, Any, Any, optional=1)
+    return _dressed(tensor, "parameter", state)
+
+
+def _old_parameter(call: Call) -> Tensor:
+    return _dressed(call.args(Tensor, bool, optional=1)[0], "parameter", None)
+
+
+def _from_type(call: Call) -> Tensor:
+    rebuild, kind, args, state = call.args(Name, Name, tuple, Any)
+    if str(rebuild) not in BUILDERS:
+        raise call.wrong(f"{quoted(str(rebuild))} to build its tensor with")
+    tensor = call.expect(Record(rebuild, args), Tensor)
+    return _dressed(tensor, _CLASSES.get(str(kind), str(kind)), state)
+
+
+def _from_accelerator(call: Call) -> Tensor:
+    """A TPU's tensors are saved through a copy on the host."""
+    tensor, _, device, _ = call.args(Tensor, Name, str, Any)
+    return replace(tensor, kind="tensor", device=device[:_LONGEST_KEY])
+
+
+def _nested_stream(call: Call) -> Tensor:
+    """Plain `pickle.dump` saves a storage as a whole stream file within its own."""
+    return call.expect(call.load(call.args(bytes)[0]), Tensor)
+
+
+def _device(call: Call) -> Device:
+    kind, index = call.args(str, int, optional=1)
+    if len(kind) > _LONGEST_KEY:
+        raise call.wrong()
+    return Device(kind if index is None else f"{kind}:{call.indexes((index,))[0]}")
+
+
+def _refuse(error: Callable[[], Unreadable]) -> Builder:
+    def refuse(_: Call) -> None:
+        raise error()
+
+    return refuse
+
+
+_REFUSED = {
+    "sparse_tensor": lambda: _unsupported("a sparse tensor", "after `to_dense()`"),
+    "sparse_csr_tensor": lambda: _unsupported("a sparse tensor", "after `to_dense()`"),
+    "qtensor": _quantized,
+    "nested_tensor": lambda: _unsupported("a nested tensor", "after `unbind()`"),
+    "meta_tensor_no_storage": lambda: _unsupported("a meta tensor, without data", "with its data"),
+    "wrapper_subclass": lambda: _unsupported(
+        "a wrapped tensor, such as a DTensor or a quantized one", "with whole, plain tensors"
+    ),
+}
+BUILDERS: dict[str, Builder] = {
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch.nn.parameter.Parameter": _old_parameter,
+    "torch.tensor._rebuild_from_type": _from_type,
+    "torch._tensor._rebuild_from_type": _from_type,
+    "torch._tensor._rebuild_from_type_v2": _from_type,
+    "torch._utils._rebuild_xla_tensor": _from_accelerator,
+    "torch._utils._rebuild_device_tensor_from_numpy": _from_accelerator,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_accelerator,
+    "torch.storage._load_from_bytes": _nested_stream,
+    "torch.device": _device,
+    "torch.Size": lambda call: call.args(tuple)[0],
+    **{f"torch._utils._rebuild_{name}": _refuse(error) for name, error in _REFUSED.items()},
+}

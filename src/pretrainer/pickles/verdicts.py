@@ -1,0 +1,54 @@
+"""What a file's imports would do to someone who unpickled it.
+
+Our own safety does not rest on this: no list of harmful names can be complete, which is why a file
+with an unknown one is never called plain.
+"""
+
+import builtins
+import sys
+
+from pretrainer.pickles.meanings import is_plain
+from pretrainer.pickles.values import Name
+
+VERDICTS = {
+    "plain": "plain data",
+    "unknown": "unknown classes, kept inert",
+    "code": "would run code if unpickled",
+    "unreadable": "unreadable",
+}
+_PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg", "cPickle": "pickle"}
+_STANDARD = sys.stdlib_module_names | {"commands", "popen2", "urllib2", "httplib"}
+# The standard library is known, so these are the only parts of it that are taken for data.
+_DATA_MODULES = {
+    *("array", "collections", "collections.abc", "datetime", "decimal", "enum", "fractions"),
+    *("itertools", "math", "pathlib", "pathlib._local", "random", "re", "uuid", "zoneinfo"),
+}
+_DATA_NAMES = {
+    *(f"builtins.{x}" for x, kind in vars(builtins).items() if isinstance(kind, type)),
+    *(f"builtins.{x}" for x in ("long", "unicode", "xrange", "Ellipsis", "NotImplemented")),
+    *(f"builtins.{x}" for x in ("abs", "len", "max", "min", "sum")),
+    *(f"copyreg.{x}" for x in ("_reconstructor", "__newobj__", "__newobj_ex__")),
+    *(f"typing.{x}" for x in ("Any", "Dict", "List", "Optional", "Tuple", "Union")),
+    *("argparse.Namespace", "types.SimpleNamespace", "functools.partial", "logging.getLogger"),
+    *("_io.BytesIO", "_io.StringIO", "time.struct_time"),
+} - {"builtins.__loader__"}
+_RUNNERS = (
+    *("cloudpickle.", "dill.", "httpx.", "joblib.load", "numpy.f2py.", "numpy.load"),
+    *("numpy.testing.", "pandas.read_pickle", "pip.", "requests.", "torch.hub.", "torch.jit.load"),
+    *("torch.load", "torch.serialization.load", "torch.utils.collect_env.", "yaml.unsafe_load"),
+    *("torch.utils.cpp_extension.", "torch.fx.graph_module.reduce_"),
+)
+_REACHED = {"builtins", "os", "pickle", "shutil", "subprocess", "sys", "importlib"}
+
+
+def _runs_code(name: Name) -> bool:
+    module, path = _PYTHON_2.get(name.module, name.module), name.attribute.split(".")
+    if len(path) > 1 and any(x in _REACHED or x.startswith("__") for x in path):
+        return True
+    if module.partition(".")[0] not in _STANDARD:
+        return str(name).startswith(_RUNNERS)
+    return len(path) > 1 or not (module in _DATA_MODULES or f"{module}.{path[0]}" in _DATA_NAMES)
+
+
+def judge(name: Name) -> str:
+    return "plain" if is_plain(name) else "code" if _runs_code(name) else "unknown"
