@@ -1,0 +1,68 @@
+"""Fuzz the reader of pickles. docs/pickles.md has the command.
+
+An input's first byte says whether the rest is a whole file, or the pickle of an otherwise sound
+archive: few mutations of a whole archive get past its checksums.
+"""
+
+import io
+import json
+import resource
+import sys
+import zipfile
+from contextlib import suppress
+
+import atheris
+import numpy  # noqa: F401  (the reader loads it late, which must not count as a file's import)
+import safetensors
+
+with atheris.instrument_imports(include=["pretrainer"]):
+    from pretrainer.conversion.findings import examine
+    from pretrainer.conversion.safe_files import file_bytes
+    from pretrainer.pickles.limits import Unreadable
+    from pretrainer.pickles.sources import Memory
+
+ADDRESS_SPACE = 2 * 2**30
+MOST_COPIED = 2**20  # a view of stride 0 may rightly be far larger than its file
+FORBIDDEN = {"import", "exec", "compile", "pickle.find_class", "os.system", "subprocess.Popen"}
+events: list[tuple[str, object]] = []
+
+
+def archive(pickled: bytes, byteorder: bytes) -> bytes:
+    storages = {f"data/{number}": bytes(range(16)) for number in range(2)}
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as zipped:
+        for name, content in {"data.pkl": pickled, "byteorder": byteorder, **storages}.items():
+            zipped.writestr(zipfile.ZipInfo(f"root/{name}"), content)
+    return file.getvalue()
+
+
+def read(content: bytes) -> None:
+    finding = examine("file.pt", Memory(content))
+    assert finding.verdict != "plain" or not finding.error
+    tree = finding.pickled.tree if finding.pickled else None
+    if tree and sum(tensor.size for tensor in tree.tensors.values()) <= MOST_COPIED:
+        json.dumps(tree.value, allow_nan=False)
+        with suppress(Unreadable):
+            stored = dict(safetensors.deserialize(b"".join(file_bytes(tree.tensors))))
+            assert stored.keys() == tree.tensors.keys()
+    finding.verify()
+
+
+def try_input(data: bytes) -> None:
+    mode, content = data[0] % 3 if data else 0, data[1:]
+    content = archive(content, (b"little", b"big")[mode - 1]) if mode else content
+    events.clear()
+    read(content)
+    assert not events, events
+
+
+def watch(event: str, args: tuple[object, ...]) -> None:
+    if event in FORBIDDEN:
+        events.append((event, args[0]))
+
+
+if __name__ == "__main__":
+    "".encode("raw-unicode-escape")  # loads the one codec that Python has not loaded yet
+    resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
+    sys.addaudithook(watch)
+    atheris.Setup(sys.argv, try_input)
+    atheris.Fuzz()
