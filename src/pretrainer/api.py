@@ -48,7 +48,7 @@ def prepare(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     from pretrainer.training.inputs import load_inputs
 
     inputs = load_inputs(settings)
-    inputs.with_options(settings)  # which checks the labels
+    inputs.with_options(settings)  # which checks what no length can mend
     return inputs.summary()
 
 

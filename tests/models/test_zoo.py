@@ -180,3 +180,14 @@ def test_dropout_drops_its_rate_independently_and_keeps_the_mean():
     torch.testing.assert_close(dropped.mean(0), torch.full((5,), 0.3), rtol=0, atol=0.01)
     torch.testing.assert_close(dropped.T.corrcoef(), torch.eye(5), rtol=0, atol=0.02)
     assert torch.equal(torch.autograd.grad(outputs.sum(), inputs)[0], outputs)
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_a_new_decoder_attends_to_its_own_token_in_the_source(family):
+    model = Model.initialized(shape_of(family, 2, 128, 500, 32), seed=0)
+    tokens = torch.randperm(500, generator=torch.Generator().manual_seed(0))[None, :32]
+    cross, seen = model.decoder.blocks[0].cross, []
+    cross.register_forward_pre_hook(lambda _, args: seen.extend([args[0], args[1].memory]))
+    model({"inputs": tokens.flip(1), "decoder_inputs": tokens}, scored=False)
+    scores = cross.query(seen[0])[0] @ cross.key(seen[1])[0].T
+    assert (scores.argmax(1) == torch.arange(32).flip(0)).float().mean() > 0.9

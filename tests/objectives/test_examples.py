@@ -225,6 +225,7 @@ def test_bert_refuses_a_corpus_without_two_real_documents(content, expected):
     Path("a.txt").write_text(content)
     message = refused(*train_words("a.txt", "run", "objective=bert"))
     assert message.startswith("a.txt") and expected in message and "blank line" in message
+    assert refused("prepare", "data.train=a.txt", "objective=bert") == message
 
 
 @pytest.mark.parametrize(("name", "missing"), [("mlm", "mask token"), ("t5", "sentinel tokens")])

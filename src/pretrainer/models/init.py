@@ -63,11 +63,21 @@ def _std(shape: Architecture, name: str, weight: Tensor) -> float:
     return weight.shape[1] ** -0.5 * _query_scale(shape, name)
 
 
+def _drawn_as(shape: Architecture, name: str) -> str:
+    """Cross-attention's queries start as its keys, so a token finds itself in the source.
+
+    After Trockman and Kolter (2023). From independent matrices, a decoder learns for minutes as a
+    language model before it begins to copy.
+    """
+    alike = shape.init == "zero_output" and shape.kv_heads == shape.heads
+    return name.replace(".cross.query.", ".cross.key.") if alike else name
+
+
 def initial_weight(shape: Architecture, name: str, like: Tensor, seed: int) -> Tensor:
     """Draw a weight from its own CPU generator, so that no device or layout changes it."""
     if like.ndim == 1:
         return torch.full(like.shape, 0.0 if "bias" in name.rpartition(".")[2] else 1.0)
-    generator = torch.Generator().manual_seed(derive_seed(seed, name))
+    generator = torch.Generator().manual_seed(derive_seed(seed, _drawn_as(shape, name)))
     shape, name = _own(shape, name)
     std, aimed = _std(shape, name, like), neighbours.applies(shape)
     # Tokens must stand out beside the code for the neighbours, yet keep tied logits small.

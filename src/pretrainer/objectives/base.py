@@ -95,7 +95,10 @@ class Objective(ABC):
 
     @classmethod
     def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
-        """Complete the options from the training data, and from a loaded model's `known` labels."""
+        """Complete the options from the training data, and from a loaded model's `known` labels.
+
+        `prepare` calls it too, so refuse here the data that can serve at no length.
+        """
         return options
 
     @classmethod

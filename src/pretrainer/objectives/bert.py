@@ -1,5 +1,6 @@
 """Masked tokens, and whether a second text follows the first (Devlin et al., 2019)."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -47,15 +48,18 @@ class SentencePairs(Masked, OnSentences):
 class NextSentence(SentencePairs):
     family = "bert"
 
-    def check(self, records: Records) -> None:
-        if len(records.marks) < 2:
-            raise UserError(
-                f"{records.name} has one document to train on, and bert takes half of its second "
-                "texts from another. Put a blank line between documents, set data.documents=line "
-                "if each line is one, or use the objective albert or mlm."
-            )
-        if problem := lone_sentences(records):
-            raise UserError(f"{problem} Or use the objective mlm, which needs no next sentence.")
+    @classmethod
+    def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
+        for part in records:
+            if len(part.marks) < 2:
+                raise UserError(
+                    f"{part.name} has one document to train on, and bert takes half of its second "
+                    "texts from another. Put a blank line between documents, set "
+                    "data.documents=line if each line is one, or use the objective albert or mlm."
+                )
+            if problem := lone_sentences(part):
+                raise UserError(f"{problem} Or use the objective mlm, which needs no next one.")
+        return options
 
     def review(self, records: Records) -> list[str]:
         alone = f"{records.name} has one document held out, so acc_sp there is not comparable."

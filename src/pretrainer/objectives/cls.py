@@ -13,7 +13,7 @@ from pretrainer.data.stored import Records
 from pretrainer.nn.config import Head
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import OnRows, Rows, fitted, row_lengths
+from pretrainer.objectives.shared import OnRows, TableRows, fitted, row_lengths
 
 MANY_CLASSES = 16
 
@@ -110,7 +110,7 @@ class Classification(OnRows):
                 f"{records.name}: model.encoder=dual compares two texts, and "
                 f"{(lengths == 0).sum():,} records have one. Add it, or use another encoder."
             )
-        return Rows(records, classes=classes)
+        return TableRows(records, classes=classes)
 
     def review(self, records: Records) -> list[str]:
         numbers = sorted(set(records.labels) - set(self.labels), key=int)[:12]

@@ -6,7 +6,7 @@ from pretrainer.data.stored import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import OnRows, Rows, row_lengths
+from pretrainer.objectives.shared import OnRows, TableRows, row_lengths
 
 
 class PrefixModeling(OnRows):
@@ -15,7 +15,7 @@ class PrefixModeling(OnRows):
     mask = "causal_with_prefix"
 
     def source(self, records: Records) -> Source:
-        return Rows(records, np.flatnonzero(row_lengths(records)[0] < self.room))
+        return TableRows(records, np.flatnonzero(row_lengths(records)[0] < self.room))
 
     def shortfalls(self, records: Records) -> dict[str, int]:
         prefixes, targets = row_lengths(records)

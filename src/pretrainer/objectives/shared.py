@@ -117,7 +117,7 @@ def fitted(first: int, second: int, room: int) -> tuple[int, int]:
     return first, min(second, room - first)
 
 
-class Rows:
+class TableRows:
     """Some rows of a table, each as (text, second text, mark)."""
 
     def __init__(
@@ -151,4 +151,4 @@ class OnRows(Objective):
         return max(fitting, super().auto_seq_len(usual, records))
 
     def source(self, records: Records) -> Source:
-        return Rows(records)
+        return TableRows(records)

@@ -69,6 +69,7 @@ class Hardware:
         seconds = (train.steps or 0) * batch * self.seconds_for(shape, work)
         worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]
         worth &= work.tokens >= COMPILE_FILL * longest and shape.encoder == "transformer"
+        worth &= not (cpu and "relative" in shape.positions)  # its backward pass compiles badly
         return config.replace(
             train=train.replace(
                 micro_batch_size=min(batch, chosen(train.micro_batch_size, micro)),
