@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from pretrainer.conversion import convert
+from pretrainer.hf.stored import FolderWeights
 
 from pickled import assert_equal, read_back
 from support import command, refused, succeed
@@ -88,6 +89,25 @@ def test_a_tie_that_the_config_denies_is_stored_twice():
     )
     succeed("convert", "source", "out")
     assert len(load_file("out/model.safetensors")) == 2
+
+
+def test_a_class_that_does_not_tie_unasked_keeps_its_head():
+    weight = torch.ones(2, 2)
+    Path("source").mkdir()
+    Path("source/config.json").write_text('{"model_type": "llama"}')
+    weight.main_grad = torch.zeros(1)
+    weights = {"embed_tokens.weight": weight, "lm_head.weight": weight}
+    torch.save(weights, "source/pytorch_model.bin")
+    succeed("convert", "source", "out")
+    assert load_file("out/model.safetensors").keys() == weights.keys()
+    assert "lm_head.weight/main_grad" in load_file("out/pytorch_model.extra.safetensors")
+
+
+def test_the_index_of_weights_that_were_not_downloaded_is_left_out(sharded):
+    stale = {"weight_map": {"w1": "model-00001-of-00001.safetensors"}}
+    (sharded / "model.safetensors.index.json").write_text(json.dumps(stale))
+    assert "model.safetensors.index.json" in succeed("convert", sharded, "out")["notes"][0]
+    assert list(FolderWeights(sharded, "")) == list(FolderWeights(Path("out"), "")) == ["w1", "w2"]
 
 
 def test_no_file_takes_the_name_of_another():

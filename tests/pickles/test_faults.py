@@ -104,6 +104,23 @@ def test_a_call_that_the_result_drops_is_still_found_even_in_a_nested_loader():
     assert file["code"] == ["os.mkdir"] and not file["imports_complete"]
 
 
+def test_trusted_names_in_unusual_uses_are_not_plain():
+    made = b"ctorch\nFloatStorage\n)R"
+    assert inspected(archive(made))["verdict"] == UNKNOWN
+    loader = b"}Vappend\nctorch.storage\n_load_from_bytes\nsb" + ops(MKDIR + b".") + b"a"
+    assert inspected(archive(made + loader))["code"] == ["torch.storage._load_from_bytes"]
+
+
+def test_a_pickle_that_only_a_lenient_loader_takes_is_not_passed_over():
+    for name, start in {"a.dat": b"I+1\n", "ggml.bin": b"GGUF\0\0\0\0\0I+1\n"}.items():
+        assert examine(name, Memory(start + MKDIR + b".")).verdict == "unreadable"
+    assert examine("ggml.bin", Memory(b"GGUF" + bytes(9))).format == "other"
+    assert examine("pytorch_model.bin", Memory(b"GGUF" + bytes(9))).verdict == "unreadable"
+    header = b"{'descr': 'object', 'fortran_order': False, 'shape': ()}\n"
+    content = b"\x93NUMPY\x01\0" + struct.pack("<H", len(header)) + header + MKDIR + b"."
+    assert examine("a.npy", Memory(content)).verdict == "code"
+
+
 def test_state_never_alters_a_tensor():
     state = ops({"data": 1, "shape": (9,), "__class__": "tripwire.Trap"})
     opcodes = b"ctorch._utils\n_rebuild_parameter_with_state\n(" + view() + b"\x88}" + state + b"tR"
@@ -198,6 +215,8 @@ def test_a_bad_pickle_is_refused_with_its_reason(case):
 
 
 def test_the_number_of_opcodes_and_of_imports_is_capped(monkeypatch):
+    packed = zipped(unzipped(archive(b"(" + b"}" * 10**6 + b"l")), zipfile.ZIP_DEFLATED)
+    assert f"over {10_000 + 16 * len(packed):,} opcodes" in unreadable(packed)
     monkeypatch.setattr(limits, "OPCODES", 1000)
     monkeypatch.setattr(limits, "IMPORTS", 10)
     assert "over 1,000 opcodes" in unreadable(archive(b"N" + b"N0" * 500))
@@ -307,7 +326,9 @@ def test_the_content_decides_and_not_the_name(name):
 
 def test_prose_and_data_are_not_taken_for_pickles():
     texts = [b"cat\ndog\n.\n", b"No.", b"(a) first", b"I1\n.", b"{}", b"Version 2\n", b"", b"x^2"]
-    assert {examine("vocab.txt", Memory(text)).format for text in texts} == {"other"}
+    texts.append(b"(c) 2023 Acme\nAll rights reserved.\nor later\n")
+    assert examine("._a.pt", Memory(b"\0\x05\x16\x07")).format == "other"
+    assert {examine("a.pt.dvc", Memory(text)).format for text in texts} == {"other"}
     lengths = (save({"a" * n: torch.ones(1)}) for n in range(580, 600))
     like_a_pickle = next(x for x in lengths if x.startswith(b"\x80\x02"))
     assert inspected(like_a_pickle)["format"] == "safetensors"

@@ -3,13 +3,13 @@
 import os
 import shutil
 import threading
-import zlib
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import safetensors
+from zlib_ng.zlib_ng import crc32
 
 from pretrainer.conversion.layout import Layout, Output, lay_out
 from pretrainer.conversion.origins import Origin, find_origin
@@ -19,7 +19,8 @@ from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.core.files import new_folder, require_unused, sync, user_path
 from pretrainer.pickles.data import PIECE
 from pretrainer.pickles.limits import Unreadable, quoted
-from pretrainer.pickles.verdicts import VERDICTS, judge
+from pretrainer.pickles.sources import Source
+from pretrainer.pickles.verdicts import VERDICTS
 
 WRITERS = 4  # checksums, reads and writes release the interpreter's lock
 
@@ -38,7 +39,7 @@ class _Writer:
                 for piece in output.content():
                     if self.stopped.is_set():
                         return
-                    crc = zlib.crc32(piece, crc)
+                    crc = crc32(piece, crc)
                     self.written[name] += file.write(piece)
         except Unreadable as error:
             raise UserError(f"{self.layout.survey.origin.place(output.source)}: {error}") from None
@@ -67,7 +68,7 @@ def _reads_back(path: Path, output: Output, expected: int) -> bool:
     crc = 0
     with path.open("rb", buffering=0) as file:
         while piece := file.read(PIECE):
-            crc = zlib.crc32(piece, crc)
+            crc = crc32(piece, crc)
     if crc != expected or output.tensors is None:
         return crc == expected
     try:
@@ -93,9 +94,13 @@ def _local(origin: Origin) -> Survey:
     found = _readable(origin)
     if origin.kind != "hub":
         return found
-    sources: dict[str, Any] = origin.files
+    from pretrainer.conversion.hub import RemoteFile
+
+    sources = {name: x for name, x in origin.files.items() if isinstance(x, RemoteFile)}
     notice(f"Downloading {byte_size(sum(x.size for x in sources.values()))} of {origin.name}")
-    files = {name: source.downloaded() for name, source in sources.items()}
+    files: dict[str, Source | Unreadable] = {
+        name: source.downloaded() for name, source in sources.items()
+    }
     return _readable(Origin(origin.name, "folder", files, origin.left_out))
 
 
@@ -105,7 +110,7 @@ def _remarks(found: Survey) -> list[str]:
     if not pickles:
         notes.append(f"{found.origin.name} holds no pickle, so this is a plain copy.")
     for name, pickled in pickles.items():
-        if code := [str(x) for x in pickled.imports if judge(x) == "code"]:
+        if code := pickled.named("code"):
             notes.append(
                 f"{name} {VERDICTS['code']} ({', '.join(code[:3])}). Nothing was run, and the copy "
                 "only records the calls. Distrust the other files from this source."

@@ -2,26 +2,31 @@
 
 import re
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 
 from pretrainer.conversion.safe_files import Listed, read_header
 from pretrainer.pickles import data
 from pretrainer.pickles.limits import Unreadable
 from pretrainer.pickles.reader import Pickled, read_pickled
-from pretrainer.pickles.sniff import HEAD, PICKLES, sniff
+from pretrainer.pickles.sniff import HEAD, PACKED, PICKLES, UNPACK, sniff
 from pretrainer.pickles.sources import Source
-from pretrainer.pickles.verdicts import judge
 
 # A file with such a name is never passed as harmless just because it has no known format.
-_CHECKPOINT = re.compile(r"\.(bin|pt|pth|ckpt|pkl|pickle|joblib|safetensors)(\.\w{2,4})?$", re.I)
-_TEXT_SUFFIXES = (".json", ".txt", ".md", ".yaml", ".yml", ".log", ".csv", ".md5", ".lock")
-_UNPACK = "Unpack it, and name what comes out."
+_CHECKPOINT = re.compile(
+    r"\.(bin|pt|pth|ckpt|pkl|pickle|joblib|safetensors)(\.(gz|bz2|xz|z|zst|lz4|zip|tar|\d+))?$",
+    re.I,
+)
+_UNPICKLED = re.compile(
+    r"(^|/)(\w*pytorch_model|adapter_model|training_args|optimizer|scheduler)[^/]*$"
+)
+_OPENVINO = re.compile(r"(^|/)openvino[^/]*\.bin$")  # raw weights, without a mark
 _REFUSALS = {
     "lfs": ("it is a Git LFS pointer, not the file itself", "Run `git lfs pull` in its clone."),
-    "tar": ("it is a tar archive, which may hold pickles", _UNPACK),
-    "7z": ("it is a 7z archive, which may hold pickles", _UNPACK),
-    "compressed": ("it is a compressed pickle or archive", _UNPACK),
+    **{kind: (f"it is {what}", UNPACK) for kind, what in PACKED.items()},
 }
+_DISTRIBUTED = (
+    "it is a part of a distributed checkpoint, which is not read. Where you trust it, join its "
+    "parts with torch.distributed.checkpoint.format_utils."
+)
 
 
 @dataclass
@@ -35,7 +40,7 @@ class Finding:
     @property
     def verdict(self) -> str:
         """A loader runs a broken pickle up to its break, so code outranks an error."""
-        found = set(map(judge, self.pickled.imports if self.pickled else ()))
+        found = set(self.pickled.imports.values() if self.pickled else ())
         found |= {"unreadable"} if self.error else set()
         return next((x for x in ("code", "unreadable", "unknown") if x in found), "plain")
 
@@ -48,11 +53,7 @@ class Finding:
             self.error = str(error)
 
 
-def _named_as_checkpoint(name: str) -> bool:
-    return bool(_CHECKPOINT.search(name)) and PurePosixPath(name).suffix not in _TEXT_SUFFIXES
-
-
-def _read(finding: Finding, source: Source, expected: bool) -> None:
+def _read(finding: Finding, name: str, source: Source, expected: bool) -> None:
     head = source.upto(0, HEAD)
     finding.format = kind = sniff(head, source.size)
     if kind in _REFUSALS:
@@ -65,22 +66,29 @@ def _read(finding: Finding, source: Source, expected: bool) -> None:
         finding.pickled = None if pickled.format == "other" else pickled
         for key, tensor in pickled.tree.tensors.items() if pickled.tree else ():
             finding.tensors[key] = Listed(tensor.dtype.name, tensor.shape, tensor.size)
+    if kind == "foreign":
+        finding.format, expected = "other", expected and bool(_UNPICKLED.search(name))
     if finding.format == "other" and expected:
-        what = "it is neither a pickle nor safetensors" if source.size else "it is empty"
-        raise Unreadable(what, "If it should be a checkpoint, fetch it again.")
+        finding.format, what = (
+            "unknown",
+            "neither a pickle nor safetensors" if source.size else "empty",
+        )
+        fix = "If it should be a checkpoint, fetch it again."
+        raise Unreadable(f"it is {what}", "Name its folder." if name.endswith(".json") else fix)
 
 
-def examine(name: str, source: Source | Unreadable, expected: bool | None = None) -> Finding:
-    """Unless told whether a checkpoint is `expected`, go by the name."""
+def examine(name: str, source: Source | Unreadable, expected: bool = False) -> Finding:
+    """A checkpoint is `expected` also where the name says so."""
     if isinstance(source, Unreadable):
         return Finding("unknown", error=str(source))
     finding = Finding("unknown", source)
+    expected = expected or bool(_CHECKPOINT.search(name) and not _OPENVINO.search(name))
     try:
-        _read(finding, source, _named_as_checkpoint(name) if expected is None else expected)
+        _read(finding, name, source, expected)
     except Unreadable as error:
         finding.error = str(error)
     except OSError as error:
         finding.error = f"it cannot be read: {error.strerror}. Make it readable."
-    if finding.format == "ggml" or (finding.format == "other" and finding.error):
-        finding.format = "unknown" if finding.error else "other"
+    if finding.error and name.endswith(".distcp"):
+        finding.error = _DISTRIBUTED
     return finding

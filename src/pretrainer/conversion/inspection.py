@@ -12,7 +12,7 @@ from pretrainer.conversion.origins import Origin, find_origin
 from pretrainer.conversion.survey import Survey, survey
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, user_path
-from pretrainer.pickles.verdicts import VERDICTS, judge
+from pretrainer.pickles.verdicts import VERDICTS
 
 ALWAYS_VERIFIED = 128 * 2**20  # reading this much is not felt
 _ORDER = ("code", "unreadable", "unknown", "plain")
@@ -26,16 +26,15 @@ def _checksums(finding: Finding, verified: bool) -> str:
 
 def _file(finding: Finding, verified: bool) -> dict[str, Any]:
     pickled = finding.pickled
-    names = pickled.imports if pickled else []
     return {
         "format": finding.format,
         "bytes": finding.source.size if finding.source else None,
         "pickle": pickled is not None,
         "verdict": VERDICTS[finding.verdict],
-        "imports": sorted(set(map(str, names))),
+        "imports": list(pickled.imports) if pickled else [],
         "imports_complete": pickled.complete if pickled else not finding.error,
-        "unknown": [str(name) for name in names if judge(name) == "unknown"],
-        "code": [str(name) for name in names if judge(name) == "code"],
+        "unknown": pickled.named("unknown") if pickled else [],
+        "code": pickled.named("code") if pickled else [],
         "checksums": _checksums(finding, verified),
         "elements": sum(math.prod(listed.shape) for listed in finding.tensors.values()),
         "tensors": {

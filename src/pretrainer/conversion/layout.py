@@ -13,6 +13,7 @@ from pretrainer.conversion.safe_files import file_bytes
 from pretrainer.conversion.survey import Survey
 from pretrainer.core.errors import UserError
 from pretrainer.pickles.data import whole
+from pretrainer.pickles.limits import Unreadable
 from pretrainer.pickles.tree import Tree
 from pretrainer.pickles.values import Extent, Tensor
 
@@ -23,6 +24,7 @@ _WEIGHTS = re.compile(r"(^|/)pytorch_model(?=([-_]\d+-of-\d+)?(\.[\w.-]+)?\.(bin
 _TIED_BY_CONFIG = re.compile(
     r"(lm_head(\.decoder)?|cls\.predictions\.decoder|(model\.)?(en|de)coder\.embed_tokens)\.weight"
 )
+_TIE_UNASKED = ("albert", "bart", "bert", "bloom", "gpt2", "opt", "roberta", "t5", "xlm-roberta")
 _EMBEDDINGS = re.compile(r"(.*\.)?(shared|wte|embed_tokens|word_embeddings)\.weight")
 
 
@@ -71,7 +73,7 @@ class Layout:
             "format": "pretrainer-pickle",
             "version": VERSION,
             "sources": [posixpath.basename(name) for name in names],
-            "imports": sorted({str(name) for pickled in found for name in pickled.imports}),
+            "imports": sorted({name for pickled in found for name in pickled.imports}),
             "ties": {key: x for name in names for key, x in self.tree(name).ties.items()},
             **more,
             "value": value,
@@ -90,7 +92,7 @@ def _safe_name(name: str) -> str:
 
 
 def _is_flat(tree: Tree) -> bool:
-    return isinstance(tree.value, dict) and tree.tensors.keys() <= tree.value.keys()
+    return isinstance(tree.value, dict) and not tree.tensors.keys().isdisjoint(tree.value)
 
 
 def _weight_sets(layout: Layout) -> Iterator[tuple[str | None, list[str]]]:
@@ -110,14 +112,22 @@ def _weight_sets(layout: Layout) -> Iterator[tuple[str | None, list[str]]]:
             yield name, pickled
     for name, finding in survey.findings.items() if survey.origin.kind != "file" else ():
         named = _WEIGHTS.search(name) or posixpath.basename(name) == "model.safetensors"
-        if finding.pickled and named and name not in listed and _is_flat(layout.tree(name)):
-            yield None, [name]
+        if finding.pickled and named and name not in listed:
+            if _is_flat(layout.tree(name)):
+                yield None, [name]
+            else:
+                layout.notes.append(
+                    f"{name} is no dictionary of tensors, so transformers cannot load it."
+                )
 
 
 def _retied(layout: Layout, folder: str, ties: dict[str, str]) -> set[str]:
     finding = layout.survey.findings.get(posixpath.join(folder, "config.json"))
-    config = shards.read_object(finding.source) if finding and finding.source else {}
-    if "model_type" not in config or config.get("tie_word_embeddings", True) is not True:
+    try:
+        config = shards.read_object(finding.source) if finding and finding.source else {}
+    except Unreadable:
+        config = {}
+    if config.get("tie_word_embeddings", config.get("model_type") in _TIE_UNASKED) is not True:
         return set()
     return {x for x in ties if _TIED_BY_CONFIG.fullmatch(x) and _EMBEDDINGS.fullmatch(ties[x])}
 
@@ -141,6 +151,11 @@ def _add_weights(layout: Layout, index: str | None, names: list[str]) -> None:
     homes: dict[str, str] = {}
     for name in names:
         tensors = {key: x for key, x in layout.tree(name).tensors.items() if key not in once}
+        # What hangs on a weight or lies deeper is no weight.
+        if extra := {key: tensors.pop(key) for key in list(tensors) if key not in value}:
+            if not layout.is_free(beside := f"{posixpath.splitext(name)[0]}.extra.safetensors"):
+                raise layout.no_name(name)
+            layout.add_tensors(beside, name, extra)
         layout.add_tensors(new[name], name, tensors)
         homes |= dict.fromkeys(tensors, posixpath.relpath(new[name], folder or "."))
     if index:

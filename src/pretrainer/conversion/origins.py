@@ -50,9 +50,10 @@ def opened(path: Path) -> Source | Unreadable:
 
 
 def _stays(link: Path, root: Path) -> bool:
-    """The Hub's cache is the exception: its snapshots are links to the blobs beside them."""
+    """The Hub's cache is the exception: its snapshots are links to its blobs."""
     target = Path(os.path.realpath(link))
-    cached = (x.parent / "blobs" for x in root.parents if x.name == "snapshots")
+    homes = (home for x in root.parents if x.name == "snapshots" for home in x.parents[:2])
+    cached = (home / "blobs" for home in homes)
     return any(target.is_relative_to(home) for home in (root, *cached))
 
 

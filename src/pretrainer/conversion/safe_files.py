@@ -60,23 +60,29 @@ def read_header(source: Source) -> dict[str, Listed]:
     return {key: listed for key, (_, listed) in entries.items()}
 
 
-def file_bytes(tensors: Mapping[str, Tensor]) -> Iterator[bytes]:
-    """Yield a safetensors file. The widest elements come first, so that all are aligned."""
-    order = sorted(tensors, key=lambda key: -tensors[key].dtype.size)
+def header_bytes(entries: Mapping[str, tuple[str, tuple[int, ...], int]]) -> bytes:
+    """Return what precedes the tensors, given the dtype, shape and bytes of each, in their order.
+
+    Put the widest elements first, so that all are aligned.
+    """
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for key in order:
-        tensor, start = tensors[key], end
-        end += tensor.size
-        header[key] = {
-            "dtype": tensor.dtype.stored_as,
-            "shape": tensor.stored_shape,
-            "data_offsets": [start, end],
-        }
+    for key, (dtype, shape, size) in entries.items():
+        header[key], end = (
+            {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]},
+            end + size,
+        )
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > LONGEST_HEADER:
         raise PastLimit(f"its tensors' names take over {LONGEST_HEADER:,} bytes")
-    yield len(text).to_bytes(8, "little") + text
-    for key in order:
-        yield from tensor_bytes(tensors[key])
+    return len(text).to_bytes(8, "little") + text
+
+
+def file_bytes(tensors: Mapping[str, Tensor]) -> Iterator[bytes]:
+    order = dict(sorted(tensors.items(), key=lambda pair: -pair[1].dtype.size))
+    yield header_bytes(
+        {key: (x.dtype.stored_as, x.stored_shape, x.size) for key, x in order.items()}
+    )
+    for tensor in order.values():
+        yield from tensor_bytes(tensor)

@@ -13,6 +13,7 @@ from pretrainer.pickles.limits import Unreadable, quoted
 from pretrainer.pickles.sources import Source
 
 INDEX = re.compile(r"\.(bin|safetensors)\.index(\.\w+)?\.json$")
+WEIGHTS = re.compile(r"(^|/)(pytorch_)?model[^/]*\.(bin|safetensors)$")
 _NUMBERED = re.compile(r"(.*[-_])(\d{5})(-of-(\d{5})\.(?:bin|safetensors))")
 _LONGEST_INDEX = 2**27
 
@@ -35,11 +36,12 @@ class Index:
 
 
 def read_object(source: Source) -> dict[str, Any]:
-    """Return the JSON object in a file, or an empty one."""
     try:
         content = json.loads(source.upto(0, _LONGEST_INDEX))
-    except (ValueError, RecursionError):
-        return {}
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(
+            f"it is not valid JSON ({error})", "Correct it, or fetch it again."
+        ) from None
     return content if isinstance(content, dict) else {}
 
 

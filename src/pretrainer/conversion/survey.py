@@ -1,5 +1,6 @@
 """All the files of an origin, each examined, and checked against the indexes among them."""
 
+import posixpath
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -46,15 +47,22 @@ def _indexes(origin: Origin) -> tuple[dict[str, shards.Index], dict[str, Finding
     return indexes, broken
 
 
+def _drop_leftovers(origin: Origin, indexes: dict[str, shards.Index]) -> None:
+    """A download that chooses one format of the weights still brings the other's index."""
+    for name, index in list(indexes.items()):
+        others = (x for x in origin.files if posixpath.dirname(x) == index.folder)
+        if origin.files.keys().isdisjoint(index.shards) and any(map(shards.WEIGHTS.search, others)):
+            del indexes[name], origin.files[name]
+            origin.left_out.append(name)
+
+
 def survey(origin: Origin) -> Survey:
     indexes, broken = _indexes(origin)
+    _drop_leftovers(origin, indexes)
     listed = {shard: name for name, index in indexes.items() for shard in index.shards}
 
     def one(name: str) -> Finding:
-        if origin.kind == "file" or name in listed:
-            return examine(name, origin.files[name], expected=True)
-        openvino = name.endswith(".bin") and f"{name[:-4]}.xml" in origin.files
-        return examine(name, origin.files[name], expected=False if openvino else None)
+        return examine(name, origin.files[name], origin.kind == "file" or name in listed)
 
     with ThreadPoolExecutor(REQUESTS_AT_ONCE if origin.kind == "hub" else 1) as pool:
         each = pool.map if origin.kind == "hub" else map  # a thread would not hear Ctrl-C

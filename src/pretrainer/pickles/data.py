@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from zlib_ng.zlib_ng import crc32  # several times as fast as that of most systems' zlib
+
 from pretrainer.pickles.limits import Unreadable
 from pretrainer.pickles.sources import File, Memory
 from pretrainer.pickles.values import Extent, Tensor
@@ -45,7 +47,7 @@ def whole(extent: Extent) -> Iterator[bytes]:
     crc, expected, packed = 0, extent.crc, extent.deflated
     for piece in _stored(extent, 0, extent.size) if packed is None else _inflated(extent, packed):
         if expected is not None:
-            crc = zlib.crc32(piece, crc)
+            crc = crc32(piece, crc)
         yield piece
     if expected not in (None, crc):
         raise Unreadable(f"it is corrupt: its entry {extent.label} fails its checksum")

@@ -2,7 +2,7 @@
 
 from pretrainer.core.errors import UserError
 
-OPCODES = 5_000_000  # a tensor takes about 30; this also bounds the memo and the stack
+OPCODES = 5_000_000  # a tensor takes about 45; this also bounds the memo and the stack
 IMPORTS = 10_000
 NAME_LENGTH = 1_000
 INTEGER_BYTES = 1_024

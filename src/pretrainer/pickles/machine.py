@@ -4,8 +4,8 @@ It knows no name. What the few trusted ones mean is decided afterwards, in `mean
 """
 
 import struct
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from pretrainer.pickles import limits
@@ -15,17 +15,19 @@ from pretrainer.pickles.values import ABSENT, Bag, Name, Record, Table
 
 EXTENSION = "<extension>"  # the module of a name that is given by its number in copyreg
 STOP = b"."
+_HEAVY = b"}]dl\x8f\x91R\x81\x92ioQP"  # these make an object, and count as four
 
 
-@dataclass
 class Ledger:
     """What all the pickles of one file have named so far. It outlives an error."""
 
-    imports: dict[Name, Name] = field(default_factory=dict)
-    calls: int = 0
-    opcodes: Budget = field(
-        default_factory=lambda: Budget(limits.OPCODES, "it has over {:,} opcodes")
-    )
+    def __init__(self, size: int) -> None:
+        """`size` is that of the file, whose pickle may be compressed."""
+        self.imports: dict[Name, Name] = {}
+        self.taken: Counter[Name] = Counter()  # how often each has come onto the stack
+        self.called: Counter[Name] = Counter()
+        most = min(limits.OPCODES, 10_000 + limits.GROWTH * size)
+        self.opcodes = Budget(most, "it has over {:,} opcodes")
 
     def name(self, module: Any, attribute: Any) -> Name:
         if not (isinstance(module, str) and isinstance(attribute, str)):
@@ -52,10 +54,12 @@ class Machine:
         cursor, spend = self.cursor, self.ledger.opcodes.spend
         while True:
             start, frame_end = cursor.position, self.frame_end
-            spend(1)
             opcode = cursor.take(1)
-            if value := _VALUES.get(opcode):
-                self.stack.append(value(self))
+            spend(4 if opcode in _HEAVY else 1)
+            if make := _VALUES.get(opcode):
+                self.stack.append(value := make(self))
+                if isinstance(value, Name):
+                    self.ledger.taken[value] += 1
             elif action := _ACTIONS.get(opcode):
                 action(self)
             elif opcode == STOP:
@@ -115,13 +119,18 @@ class Machine:
     def named_by_lines(self) -> Name:
         return self.ledger.name(text(self.cursor.line()), text(self.cursor.line()))
 
+    def old_instance(self) -> Record:
+        self.ledger.taken[name := self.named_by_lines()] += 1
+        return self.instance(name, *self.pop_marked())
+
     def extension(self, size: int) -> Name:
         return self.ledger.name(EXTENSION, str(self.cursor.integer(size)))
 
     def call(self, callee: Any, args: Any, keywords: Any = ABSENT) -> Record:
         if not isinstance(callee, Name | Record):
             raise Unreadable("its pickle calls a plain value")
-        self.ledger.calls += 1
+        if isinstance(callee, Name):
+            self.ledger.called[callee] += 1
         if not isinstance(args, tuple) or not (keywords is ABSENT or isinstance(keywords, Table)):
             raise Unreadable("its pickle makes a call whose arguments are not a tuple")
         return self.note(Record(callee, args, None if keywords is ABSENT else keywords))
@@ -220,7 +229,7 @@ _VALUES: dict[bytes, Callable[[Machine], Any]] = {
     b"R": lambda m: m.call(*m.pop_several(2)),  # REDUCE
     b"\x81": lambda m: m.call(*m.pop_several(2)),  # NEWOBJ
     b"\x92": lambda m: m.call(*m.pop_several(3)),  # NEWOBJ_EX
-    b"i": lambda m: m.instance(m.named_by_lines(), *m.pop_marked()),  # INST
+    b"i": Machine.old_instance,  # INST
     b"o": lambda m: m.instance(*m.pop_marked()),  # OBJ
     b"P": lambda m: m.note(Record(None, (text(m.cursor.line()),))),  # PERSID
     b"Q": lambda m: m.note(Record(None, (m.pop(),))),  # BINPERSID

@@ -10,14 +10,14 @@ from pretrainer.pickles.cursor import Cursor
 from pretrainer.pickles.limits import Budget, PastLimit, Unreadable, quoted
 from pretrainer.pickles.machine import Ledger, Machine
 from pretrainer.pickles.meanings import Interpreter, meaning
-from pretrainer.pickles.sniff import HEAD, PICKLES, npy_header, sniff
+from pretrainer.pickles.sniff import HEAD, PACKED, PICKLES, UNPACK, npy_header, sniff
 from pretrainer.pickles.sources import Memory, Source, cut_short
-from pretrainer.pickles.tensors import Storages
+from pretrainer.pickles.tensors import LOADER, Storages
 from pretrainer.pickles.tree import Tree
 from pretrainer.pickles.values import Extent, Name, Record
+from pretrainer.pickles.verdicts import judge
 
 STREAM_MAGIC, STREAM_VERSION = 0x1950A86A20F9469CFC6C, 1001
-_UNPACK = "Unpack it, and name what comes out."
 _MOST_STRANGERS = 2_000  # entries that are opened only to see whether they are pickles
 
 
@@ -26,12 +26,15 @@ class Pickled:
     """What was learnt of a file. There is a `tree` unless there is an `error`."""
 
     format: str = "pickle"  # or zip, stream, npy, torchscript; `other` for a zip without a pickle
-    imports: list[Name] = field(default_factory=list)
+    imports: dict[str, str] = field(default_factory=dict)  # each with its key of VERDICTS
     complete: bool = False  # whether `imports` has all of them
     error: str | None = None
     tree: Tree | None = None
     extents: list[Extent] = field(default_factory=list)  # all that an archive holds
     has_checksums: bool = False
+
+    def named(self, verdict: str) -> list[str]:
+        return [name for name, found in self.imports.items() if found == verdict]
 
 
 def _no_storages(key: str, size: int) -> tuple[Extent, bool]:
@@ -44,7 +47,7 @@ def _is_int(value: Any, expected: int) -> bool:
 
 class _Reader:
     def __init__(self, source: Source) -> None:
-        self.source, self.ledger, self.result = source, Ledger(), Pickled()
+        self.source, self.ledger, self.result = source, Ledger(source.size), Pickled()
         room = limits.GROWTH * source.size + limits.VALUE_ALLOWANCE
         self._copies = Budget(room, "its values would grow to over {:,} bytes")
         self._nested = False
@@ -72,7 +75,7 @@ class _Reader:
 
     def _interpret(self, root: Any, records: list[Record], storages: Storages) -> Any:
         if not self._nested:  # only a nested stream could add to the imports now
-            self.result.complete = not any("_load_from" in x.attribute for x in self.ledger.imports)
+            self.result.complete = not any(str(x) == LOADER for x in self.ledger.imports)
         Interpreter(storages, self._copies, self._load_nested).interpret(records)
         return meaning(root)
 
@@ -138,8 +141,7 @@ class _Reader:
             raise PastLimit(f"its zip archive has over {_MOST_STRANGERS:,} entries of other kinds")
         for extent in map(archive.extent, entries):
             head = data.head(extent, HEAD)
-            self.ledger.opcodes.spend(len(head) // 32)
-            if (kind := sniff(head, extent.size)) in (*PICKLES, "tar", "7z", "compressed"):
+            if (kind := sniff(head, extent.size)) in (*PICKLES, *PACKED):
                 if kind == "pickle":
                     self._note_imports(Cursor(Memory(head)))
                 raise Unreadable(f"its entry {extent.label} is a pickle, or may hold one", fix)
@@ -150,11 +152,11 @@ class _Reader:
         root = next(iter(archive.entries)).partition(b"/")[0] + b"/"
         entries = {x.removeprefix(root): entry for x, entry in archive.entries.items()}
         if root + b"data.pkl" not in archive.entries:
-            self._refuse_pickles(archive, list(archive.entries.values()), _UNPACK)
+            self._refuse_pickles(archive, list(archive.entries.values()), UNPACK)
             self.result.format = "other"
             return None
         if not all(name.startswith(root) for name in archive.entries):
-            raise Unreadable("its zip archive has entries outside its one folder", _UNPACK)
+            raise Unreadable("its zip archive has entries outside its one folder", UNPACK)
         room = limits.GROWTH * self.source.size + limits.TENSOR_ALLOWANCE
         if sum(entry.size for entry in entries.values()) > room:
             raise PastLimit(f"it would unpack to over {room:,} bytes")
@@ -210,5 +212,9 @@ def read_pickled(source: Source, head: bytes) -> Pickled:
         result.tree = Tree(root, source.size)
     except Unreadable as error:
         result.error = str(error)
-    result.imports = sorted(reader.ledger.imports, key=str)
+    result.imports = judge(reader.ledger)
+    if result.error and any(name.startswith("joblib.") for name in result.imports):
+        result.error = (
+            "it is in joblib's format, with arrays between its opcodes. Save it with pickle."
+        )
     return result

@@ -29,6 +29,7 @@ STORAGES = {
 } | {f"{module}.UntypedStorage": DTYPES["uint8"] for module in ("torch", "torch.storage")}
 _CLASSES = {"torch.Tensor": "tensor", "torch.nn.parameter.Parameter": "parameter"}
 VALUES = {*STORAGES, *_CLASSES, *(f"torch.{name}" for name in DTYPES)}  # named, but not called
+LOADER = "torch.storage._load_from_bytes"  # it unpickles its argument
 _LONGEST_KEY = 100
 
 # Finds a storage by its key and its size in bytes, and says whether it is big-endian.
@@ -173,7 +174,7 @@ BUILDERS: dict[str, Builder] = {
     "torch._utils._rebuild_xla_tensor": _from_accelerator,
     "torch._utils._rebuild_device_tensor_from_numpy": _from_accelerator,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_accelerator,
-    "torch.storage._load_from_bytes": _nested_stream,
+    LOADER: _nested_stream,
     "torch.device": _device,
     "torch.Size": lambda call: call.args(tuple)[0],
     **{f"torch._utils._rebuild_{name}": _refuse(error) for name, error in _REFUSED.items()},

@@ -7,7 +7,9 @@ with an unknown one is never called plain.
 import builtins
 import sys
 
-from pretrainer.pickles.meanings import is_plain
+from pretrainer.pickles.machine import Ledger
+from pretrainer.pickles.meanings import BUILDERS, is_plain
+from pretrainer.pickles.tensors import LOADER
 from pretrainer.pickles.values import Name
 
 VERDICTS = {
@@ -50,5 +52,17 @@ def _runs_code(name: Name) -> bool:
     return len(path) > 1 or not (module in _DATA_MODULES or f"{module}.{path[0]}" in _DATA_NAMES)
 
 
-def judge(name: Name) -> str:
-    return "plain" if is_plain(name) else "code" if _runs_code(name) else "unknown"
+def _judge(name: Name, ledger: Ledger) -> str:
+    if not is_plain(name):
+        return "code" if _runs_code(name) else "unknown"
+    # Stored as an attribute, say, the loader can be called with bytes that we have not parsed.
+    if str(name) == LOADER and ledger.taken[name] > ledger.called[name]:
+        return "code"
+    unusual = ledger.called[name] and str(name) not in (*BUILDERS, "numpy.dtype")
+    return "unknown" if unusual else "plain"
+
+
+def judge(ledger: Ledger) -> dict[str, str]:
+    """Return the verdict on each import, as the file spells it and as it uses it."""
+    pairs = [(str(name), _judge(name, ledger)) for name in ledger.imports]
+    return dict(sorted(pairs, key=lambda pair: (pair[0], list(VERDICTS).index(pair[1]))))
