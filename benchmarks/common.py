@@ -2,10 +2,12 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ def wait_for_turn() -> None:
 class Side:
     """A process whose last line of output is a JSON object."""
 
-    def __init__(self, *words: object) -> None:
+    def __init__(self, *words: object, env: Mapping[str, object] | None = None) -> None:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, *map(str, words)],
@@ -33,6 +35,7 @@ class Side:
             stderr=self._log,
             text=True,
             bufsize=1,
+            env=os.environ | {name: str(value) for name, value in (env or {}).items()},
         )
         self._waiting = False
         self.result: dict[str, Any] | None = None
@@ -51,14 +54,31 @@ class Side:
                 self._log.seek(0)
                 sys.exit(f"{self._process.args} failed:\n{self._log.read()[-3000:]}")
             unit = 1 if sys.platform == "darwin" else 1024
-            self.result = json.loads(line) | {"peak_mb": usage.ru_maxrss * unit / 1e6}
+            self.result = json.loads(line or "{}") | {"peak_mb": usage.ru_maxrss * unit / 1e6}
 
 
-def run(*words: object) -> dict[str, Any]:
-    side = Side(*words)
+def _finish(side: Side) -> dict[str, Any]:
     while side.result is None:
         side.advance()
     return side.result
+
+
+def run(*words: object) -> dict[str, Any]:
+    return _finish(Side(*words))
+
+
+def side_by_side(sides: Sequence[Side]) -> list[dict[str, Any]]:
+    with ThreadPoolExecutor(len(sides)) as pool:
+        return list(pool.map(_finish, sides))
+
+
+def ranks(count: int, *words: object) -> list[Side]:
+    """Start the processes of one job as a launcher would, with one thread each."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+    env |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    places = [env | {"RANK": n, "LOCAL_RANK": n} for n in range(count)] if count > 1 else [{}]
+    return [Side(*words, env=place | {"OMP_NUM_THREADS": 1}) for place in places]
 
 
 def take_turns(commands: Mapping[str, Sequence[object]]) -> dict[str, dict[str, Any]]:

@@ -4,8 +4,8 @@ import json
 import sys
 import time
 
-from pretrainer.cli.allocator import keep_freed_memory
 from pretrainer.cli.main import main
+from pretrainer.core.allocator import keep_freed_memory
 
 from common import wait_for_turn
 

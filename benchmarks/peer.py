@@ -1,9 +1,9 @@
 """The peer: a model trained by the `transformers` Trainer. Prints one JSON object.
 
-Given `--corpus`, it trains a Llama on our documents and tokenizer, packed into full windows. Given
-`--like` and `--examples`, it trains a model with the config of ours on our very examples, whose
-noise is drawn already. The clock covers whole steps (loading, clipping and logging included). Steps
-that hold a compilation are charged at the rate of the others.
+Given `--corpus`, it trains a Llama or GPT-2 on our documents and tokenizer, in full windows.
+Given `--like` and `--examples`, it trains a model with the config of ours on our very examples,
+whose noise is drawn already. The clock covers whole steps (loading, clipping and logging included).
+Steps that hold a compilation are charged at the rate of the others.
 """
 
 import argparse
@@ -22,6 +22,8 @@ from transformers import (
     AutoConfig,
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
+    GPT2Config,
+    GPT2LMHeadModel,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedModel,
@@ -95,7 +97,7 @@ def parse() -> argparse.Namespace:
     for name, size in (("layers", 4), ("width", 256), ("heads", 4), ("ffn-width", 768)):
         parser.add_argument(f"--{name}", type=int, default=size)
     parser.add_argument("--lr", type=float, default=1e-3)
-    for name in ("bf16", "compile", "group"):
+    for name in ("bf16", "compile", "group", "gpt2"):
         parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args()
 
@@ -114,6 +116,13 @@ def llama(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
     return LlamaForCausalLM(config), Windows(tokenize(args.corpus, args.tokenizer), args.seq_len)
 
 
+def gpt2(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    sizes = {"n_layer": args.layers, "n_embd": args.width, "n_head": args.heads}
+    config = GPT2Config(vocab_size=args.vocab_size, use_cache=False, **sizes, **dropouts)
+    return GPT2LMHeadModel(config), Windows(tokenize(args.corpus, args.tokenizer), args.seq_len)
+
+
 def like_ours(args: argparse.Namespace) -> tuple[PreTrainedModel, list[dict[str, torch.Tensor]]]:
     config = AutoConfig.from_pretrained(args.like)
     config.use_cache = False
@@ -129,7 +138,7 @@ def like_ours(args: argparse.Namespace) -> tuple[PreTrainedModel, list[dict[str,
 def main() -> None:
     args, collator = parse(), Collator()
     torch.manual_seed(0)
-    model, data = like_ours(args) if args.like else llama(args)
+    model, data = (like_ours if args.like else gpt2 if args.gpt2 else llama)(args)
     clock, loading = Clock(), time.process_time()  # imports and tokenizing, on one core
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         settings = TrainingArguments(
@@ -142,6 +151,7 @@ def main() -> None:
             bf16=args.bf16,
             torch_compile=args.compile,
             use_cpu=not torch.cuda.is_available(),
+            ddp_find_unused_parameters=False,
             dataloader_drop_last=True,
             train_sampling_strategy="group_by_length" if args.group else "random",
             save_strategy="no",
@@ -158,6 +168,7 @@ def main() -> None:
         "seconds": tokens.sum() / speed,
         "tokens_per_second": speed,
         "startup_seconds": loading + seconds.sum() - tokens.sum() / speed,
+        "gpu_mb": torch.cuda.max_memory_allocated() / 1e6 if torch.cuda.is_available() else 0,
     }
     print(json.dumps(result))
 

@@ -17,6 +17,15 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _ranks_start_warm():
+    """The server that forks the ranks lasts, so let it import what the logit check needs too."""
+    from pretrainer.training.launch import PRELOAD
+
+    families = ("llama", "gpt2", "bert", "t5")
+    PRELOAD += [f"transformers.models.{name}.modeling_{name}" for name in families]
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -30,16 +30,33 @@ def train(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     """Prepare the data, train, validate and export. Calling it again resumes.
 
     `config` is a Config, a mapping, a YAML file or a recipe's name; `overrides` are `key=value`.
+    Under a launcher, every rank makes this call.
     """
-    settings = _settings(config, overrides)
-    if settings.out is None:
-        raise UserError("out: this key is required. Name the run's folder, as in out=runs/first")
-    from pretrainer.parallel.config import refuse_launcher
+    from pretrainer.parallel.launchers import told_once
 
-    refuse_launcher()
-    from pretrainer.training.start import start
+    with told_once():
+        settings = _settings(config, overrides)
+        if settings.out is None:
+            raise UserError(
+                "out: this key is required. Name the run's folder, as in out=runs/first"
+            )
+    from pretrainer.training.launch import launch
 
-    return start(settings, settings.out)
+    return launch(settings)
+
+
+def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict[str, Any]:
+    """Forecast a run's size, memory and time, without reading its data or allocating its model.
+
+    `cluster` takes devices, gpu, per_node, memory (GB) and teraflops.
+    """
+    from pretrainer.training.clusters import Cluster
+    from pretrainer.training.config import load_config
+
+    settings, machines = load_config(config, overrides, data=False), Cluster.parse(cluster)
+    from pretrainer.training.forecast import forecast
+
+    return forecast(settings, machines)
 
 
 def prepare(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
@@ -176,13 +193,14 @@ def export(run: Name, out: Name, *, dtype: str = "fp32") -> dict[str, Any]:
     saved, folder = find_model(os.fspath(run)), user_path(out)
     require_unused(folder)
     from pretrainer.hf.export import export_model
-    from pretrainer.hf.load import load_weights
+    from pretrainer.hf.load import fits_twice, load_weights, open_weights
     from pretrainer.parallel.device import DTYPES
 
     if dtype not in DTYPES:
         raise UserError(f"dtype: {dtype!r} is not a choice. {suggest(dtype, DTYPES)}")
     tokenizer = saved.own_tokenizer()
-    difference = export_model(load_weights(saved), tokenizer, folder, saved.training, DTYPES[dtype])
+    model, read = (load_weights(saved), None) if fits_twice(saved.shape) else open_weights(saved)
+    difference = export_model(model, tokenizer, folder, saved.training, DTYPES[dtype], read)
     return {"path": str(folder), "step": saved.training.get("step"), "logit_difference": difference}
 
 

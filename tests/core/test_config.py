@@ -62,7 +62,7 @@ def test_every_misspelt_choice_is_refused_with_the_right_one(key, choice):
         ("data.train=[]", "data.train: the list is empty"),
         ("model={width: 100, heads: 3}", "a divisor of model.width=100"),
         ("train={steps: 1, epochs: 1}", "train.steps and train.epochs"),
-        ("parallel.processes=2", "parallel.processes"),
+        ("parallel.processes=0", "parallel.processes"),
         ("stray", "Write key=value"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import transformers
 
 from pretrainer.hf.export import export_model
-from pretrainer.hf.load import load_weights
+from pretrainer.hf.load import load_weights, open_weights
 from pretrainer.hf.locate import find_model
 from pretrainer.tokenization.train import FRAME_ROLES, train_tokenizer
 
@@ -106,6 +107,12 @@ def test_export_then_import(family, settings, framed):
     back = load_weights(find_model("out"))
     assert back.shape == model.shape
     torch.testing.assert_close(back.weights(), model.weights(), rtol=0, atol=0)
+    outline, read = open_weights(replace(find_model("out"), checked=False))  # block by block
+    assert export_model(outline, framed, Path("again"), {}, read=read) < 1e-4
+    assert all(weight.is_meta for weight in outline.weights().values())
+    assert (
+        Path("again/model.safetensors").read_bytes() == Path("out/model.safetensors").read_bytes()
+    )
 
 
 @pytest.mark.parametrize(

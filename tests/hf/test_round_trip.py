@@ -85,7 +85,7 @@ def test_rotary_scaling_changes_the_logits_and_survives_export(scaling, tokenize
 
 
 def test_shards_and_half_precision(trained, monkeypatch):
-    monkeypatch.setattr(export, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr("pretrainer.hf.shards.SHARD_BYTES", 30_000)
     succeed("export", trained, "out", "--dtype", "bf16")
     assert len(list(Path("out").glob("model-*.safetensors"))) > 1
     assert theirs("out").dtype == torch.bfloat16
@@ -120,7 +120,9 @@ def test_weights_never_load_loosely(change, expected):
         load_weights(find_model("foreign"))
 
 
-def test_an_option_that_we_would_ignore_fails_the_logit_check():
+@pytest.mark.parametrize("whole", [True, False])
+def test_an_option_that_we_would_ignore_fails_the_logit_check(whole, monkeypatch):
+    monkeypatch.setattr("pretrainer.hf.load.fits_twice", lambda shape: whole)
     foreign("gpt2", scale_attn_by_inverse_layer_idx=True)
     with pytest.raises(PretrainerError, match="logits of foreign differ"):
         load_weights(find_model("foreign"))

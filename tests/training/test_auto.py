@@ -20,10 +20,9 @@ LAPTOP, H100 = ("cpu", "fp32", 1e11, 16e9), ("cuda", "bf16", 7e14, 80e9)
 
 
 @pytest.fixture
-def plan(monkeypatch):
+def plan():
     def make(computer, corpus_tokens, *words):
         device, precision, flops, memory = computer
-        monkeypatch.setattr(resources, "total_memory", lambda device: memory)
         config = load_config(None, ["data.train=a", *words])
         vocabulary = SimpleNamespace(
             size=sizing.largest_vocabulary(config), frame=Frame([], [], [])
@@ -46,7 +45,7 @@ def plan(monkeypatch):
         speeds = machine.Machine(
             name="", precision=precision, matmul="torch", flops={precision: flops}
         )
-        hardware = resources.Hardware(torch.device(device), speeds, precision)
+        hardware = resources.Hardware(torch.device(device), speeds, precision, memory, memory)
         made = make_plan(config, inputs, hardware)
         train = made.config.train
         return made, train.steps * train.batch_size * made.config.data.seq_len

@@ -68,3 +68,30 @@ def test_a_resume_is_exact(compiled, corpus):
 def test_generation_matches_the_cpu(trained):
     words = ["generate", trained, "The ferry", "A", "--beams", 3, "--device"]
     assert succeed(*words, DEVICE) == succeed(*words, "cpu")
+
+
+def gpus(count, *values):
+    few = pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPUs")
+    return pytest.param(count, *values, marks=few)
+
+
+@pytest.mark.parametrize(
+    ("count", "layout"),
+    [
+        gpus(1, "offload=true"),
+        *(gpus(2, x) for x in ("shard=false", "shard=true", "tensor=2", "pipeline=2")),
+        *(gpus(4, x) for x in ("replicas=2", "tensor=2 shard=true", "pipeline=2 shard=true")),
+    ],
+)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_layout_follows_one_gpu_and_resumes_exactly(count, layout, precision, corpus):
+    words = [*RUN, "train.device=cuda", f"train.precision={precision}", "train.batch_size=8"]
+    train(corpus, "alone", *words)
+    words += [f"parallel.{key}" for key in (f"processes={count}", *layout.split())]
+    words += ["checkpoint.every=4", "checkpoint.background=true"]
+    train(corpus, "straight", *words)
+    train(corpus, "resumed", *words, "train.stop_at=5")
+    train(corpus, "resumed", *words)
+    assert_same_run(Path("resumed"), Path("straight"))
+    tolerance = 1e-3 if precision == "fp32" else 0.1
+    assert losses(Path("straight")) == pytest.approx(losses(Path("alone")), abs=tolerance)

@@ -165,7 +165,7 @@ def test_without_a_compiler_the_run_goes_on(corpus, monkeypatch):
 @pytest.mark.parametrize(
     "words",
     [
-        *[[path.stem] for path in RECIPES.glob("*.yaml")],
+        ["demo"],
         *[["demo", f"optim.schedule={name}"] for name in SCHEDULES.names()],
         *[["demo", f"tokenizer.kind={kind}"] for kind in ("unigram", "bert", "char", "space")],
         ["demo", "optim.name=adafactor"],
@@ -177,6 +177,14 @@ def test_everything_listed_trains_and_saves_from_any_folder(words):
     result = succeed("train", *words, *TINY, "train.steps=3", "checkpoint.every=4", "out=run")
     assert result["valid"]["loss"] < math.log(320)
     assert Path("run/checkpoints/step-3/manifest.json").exists()
+
+
+@pytest.mark.parametrize("recipe", sorted({x.stem for x in RECIPES.glob("*.yaml")} - {"demo"}))
+def test_each_recipe_for_gpus_trains_when_shrunk(recipe, corpus):
+    small = ["model.ffn_width=64", "model.kv_heads=2", "model.vocab_size=320", "train.steps=3"]
+    small += ["tokenizer.path=null", "parallel.processes=1"]
+    result = succeed("train", recipe, *train_words(corpus, "run", *small)[1:])
+    assert result["valid"]["loss"] < math.log(320) and Path("run/model/config.json").exists()
 
 
 def test_the_python_api_leaves_the_callers_random_state(corpus):

@@ -1,44 +1,77 @@
 """A run's `checkpoints/` folder: whole, verified steps, of which the newest few are kept."""
 
 import re
+import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+from pretrainer.core import storage
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import (
+    PARTIAL,
     DamagedFile,
     atomic_folder,
     file_digest,
     read_record,
     remove_folder,
+    sync,
     write_record,
 )
+from pretrainer.parallel.team import ALONE, Team
 
 VERSION = 1
 MANIFEST = "manifest.json"
-RUN, STATE = "run.json", "state.json"
-WEIGHTS, OPTIMIZER, TOKENIZER = "model.safetensors", "optimizer.safetensors", "tokenizer"
+RUN, STATE, TOKENIZER = "run.json", "state.json", "tokenizer"
+WEIGHTS, OPTIMIZER = "model", "optimizer"  # how the names of their files begin
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / WEIGHTS).exists() and (folder / STATE).exists()
+    return (folder / STATE).exists() and (folder / RUN).exists()
 
 
-def verify(folder: Path, *, weights_only: bool = False, checksums: bool = True) -> None:
-    """Raise DamagedFile unless every file has the size and checksum that it was written with."""
+def file_name(kind: str, rank: int | None) -> str:
+    """`rank` is None where one rank has everything."""
+    return f"{kind}.safetensors" if rank is None else f"{kind}-rank-{rank:05}.safetensors"
+
+
+def _listed(folder: Path) -> dict[str, Any]:
     files = read_record(folder / MANIFEST, "checkpoint", VERSION).get("files")
-    if not isinstance(files, dict) or not files.keys() >= {RUN, STATE, WEIGHTS, OPTIMIZER}:
+    kinds = (RUN, STATE, WEIGHTS, OPTIMIZER)
+    if not isinstance(files, dict) or not all(any(x.startswith(k) for x in files) for k in kinds):
         raise DamagedFile(f"{folder / MANIFEST} does not list every file.")
-    for name, facts in files.items():
-        path = folder / name
-        if weights_only and name == OPTIMIZER:
-            continue
-        if not path.is_file():
-            raise DamagedFile(f"{path} is missing.")
-        size = facts.get("size") if isinstance(facts, dict) else None
-        if size != path.stat().st_size or (checksums and facts != _facts(path)):
-            raise DamagedFile(f"{path} does not match its recorded size and checksum.")
+    return files
+
+
+def tensor_files(folder: Path, kind: str) -> list[Path]:
+    return [folder / name for name in _listed(folder) if name.startswith(kind)]
+
+
+def _damage(path: Path, facts: Any, checksums: bool) -> str | None:
+    if not path.is_file():
+        return f"{path} is missing."
+    size = facts.get("size") if isinstance(facts, dict) else None
+    if size != path.stat().st_size or (checksums and facts != _facts(path)):
+        return f"{path} does not match its recorded size and checksum."
+    return None
+
+
+def verify(
+    folder: Path, team: Team = ALONE, *, weights_only: bool = False, checksums: bool = True
+) -> None:
+    """Raise DamagedFile unless every file is as it was written. The ranks share the reading."""
+    try:
+        files = [
+            x for x in _listed(folder).items() if not (weights_only and x[0].startswith(OPTIMIZER))
+        ]
+        found = (_damage(folder / name, x, checksums) for name, x in files[team.rank :: team.size])
+        damage = next(filter(None, found), None)
+    except DamagedFile as error:
+        damage = str(error)
+    for damage in filter(None, team.gather(damage)):  # noqa: B020
+        raise DamagedFile(damage)
 
 
 def _facts(path: Path) -> dict[str, int | str]:
@@ -46,22 +79,28 @@ def _facts(path: Path) -> dict[str, int | str]:
 
 
 class Checkpoints:
+    """On a disk, a step's folder gets its name when it is whole; on a store, its manifest."""
+
     def __init__(self, run: Path) -> None:
-        self.folder = run / "checkpoints"
+        self.folder, self.remote = run / "checkpoints", storage.is_remote(run)
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        if self.remote:
+            names = (x.removesuffix(f"/{MANIFEST}") for x in storage.files_in(self.folder))
+        else:
+            names = (path.name for path in self.folder.glob("step-*"))
+        found = (re.fullmatch(r"step-([1-9]\d*)", name) for name in names)
+        return sorted(int(name[1]) for name in found if name)
 
-    def newest(self, *, weights_only: bool = False) -> int | None:
+    def newest(self, team: Team = ALONE, *, weights_only: bool = False) -> int | None:
         """Return the newest whole step, if there is any, with a notice for each damaged one."""
-        steps = self.steps()
+        steps = team.from_leader(self.steps)
         for step in reversed(steps):
             try:
-                verify(self.path(step), weights_only=weights_only)
+                verify(self.path(step), team, weights_only=weights_only)
                 return step
             except DamagedFile as damage:
                 if step == steps[0]:
@@ -74,23 +113,57 @@ class Checkpoints:
                 )
         return None
 
+    def _remove(self, folder: Path) -> None:
+        if self.remote:
+            storage.remove_remote(folder, MANIFEST)
+        elif folder.exists():
+            remove_folder(folder)
+
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged steps after `step`, so that retention never counts them as good."""
         for later in (number for number in self.steps() if number > step):
-            aside = self.folder / f"damaged-step-{later}"
-            if aside.exists():
-                remove_folder(aside)
-            self.path(later).rename(aside)
+            self._remove(aside := self.folder / f"damaged-step-{later}")
+            storage.rename(self.path(later), aside, MANIFEST)
+        names = {x.partition("/")[0] for x in storage.files_in(self.folder)} if self.remote else ()
+        for name in {x for x in names if x.startswith("step-")} - {
+            f"step-{n}" for n in self.steps()
+        }:
+            self._remove(self.folder / name)  # a save that never finished
 
-    def save(self, step: int, write: Callable[[Path], None], keep: int) -> None:
-        """Let `write` fill a folder, publish it whole, and only then delete the oldest."""
-        with atomic_folder(self.path(step)) as folder:
-            write(folder)
-            paths = sorted(path for path in folder.rglob("*") if path.is_file())
-            files = {path.relative_to(folder).as_posix(): _facts(path) for path in paths}
-            write_record(folder / MANIFEST, "checkpoint", VERSION, {"files": files})
-        self.prune(keep)
+    def _deliver(self, write: Callable[[Path], None], folder: Path) -> dict[str, Any]:
+        """Let `write` make some files, move them into `folder`, and return their facts."""
+        with tempfile.TemporaryDirectory(None, PARTIAL, None if self.remote else folder) as own:
+            write(Path(own))
+            files = storage.files_in(Path(own))
+            facts = {name: _facts(path) for name, path in files.items()}
+            for name, path in files.items():
+                if self.remote:
+                    storage.upload(path, folder / name)
+                else:
+                    sync(path)
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    path.rename(folder / name)
+        return facts
+
+    def save(self, step: int, write: Callable[[Path], None], keep: int, team: Team) -> None:
+        """Let each rank `write` its files, publish them as one, and only then delete the oldest."""
+        with storage.reaching(self.folder):
+            with ExitStack() as publishing:
+                folder = self.path(step)
+                if team.leads and not self.remote:
+                    folder = publishing.enter_context(atomic_folder(folder))
+                folder = self.folder / team.from_leader(lambda: folder.name)
+                each = team.gather(self._deliver(write, folder))
+                if team.leads:
+                    files = {"files": dict(sorted(x for facts in each for x in facts.items()))}
+                    self._deliver(
+                        lambda own: write_record(own / MANIFEST, "checkpoint", VERSION, files),
+                        folder,
+                    )
+            if team.leads:
+                self.prune(keep)
+        team.gather(None)
 
     def prune(self, keep: int) -> None:
         for old in self.steps()[:-keep]:
-            remove_folder(self.path(old))
+            self._remove(self.path(old))

@@ -14,18 +14,22 @@ from pretrainer.core.errors import PretrainerError, first_line
 from pretrainer.core.files import DamagedFile
 
 
-def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+def require_finite(name: str, tensor: Tensor) -> None:
+    if tensor.numel() and not all(bound.isfinite() for bound in tensor.aminmax()):
+        raise PretrainerError(
+            f"{name} is not finite, so it was not saved. Train again with a lower optim.lr."
+        )
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str]) -> None:
     """Write `tensors`, refusing values that are not finite."""
     for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise PretrainerError(
-                f"{name} is not finite, so it was not saved. Train again with a lower optim.lr."
-            )
+        require_finite(name, tensor)
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave the file private to its owner
     try:
         contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        safetensors.torch.save_file(contiguous, path, metadata={"format": "pt"})
+        safetensors.torch.save_file(contiguous, path, metadata={"format": "pt", **metadata})
     except safetensors.SafetensorError as error:
         code = re.search(r"([\w /]+) \(os error (\d+)\)", str(error))
         number, reason = (int(code[2]), code[1].strip()) if code else (errno.EIO, str(error))

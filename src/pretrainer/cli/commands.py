@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pretrainer import api
-from pretrainer.cli.allocator import keep_freed_memory
 from pretrainer.cli.examples import show_examples
 from pretrainer.cli.findings import counted, objection, show_findings
+from pretrainer.cli.forecast import show_forecast
+from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import byte_size, one_line, printable
 from pretrainer.core.errors import PretrainerError, UserError
 
@@ -54,7 +55,17 @@ def _lines(values: dict[str, Any]) -> str:
 def _train(args: Namespace) -> Outcome:
     keep_freed_memory()
     result = api.train(*_config(args))
+    from pretrainer.parallel.launchers import find_seat
+
+    if (seat := find_seat()) and seat.rank:
+        return {}, ""
     return result, _lines((result["valid"] or {}) | {"model": result["model"]}) * result["finished"]
+
+
+def _plan(args: Namespace) -> Outcome:
+    keys = ("devices", "gpu", "per_node", "memory", "teraflops")
+    result = api.plan(*_config(args), **{x: v for x in keys if (v := getattr(args, x)) is not None})
+    return result, show_forecast(result)
 
 
 def _prepare(args: Namespace) -> Outcome:
@@ -143,6 +154,7 @@ def _tokenizer(args: Namespace) -> Outcome:
 
 COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "train": _train,
+    "plan": _plan,
     "prepare": _prepare,
     "preview": _preview,
     "eval": _eval,

@@ -30,7 +30,8 @@ def _run(words: list[str]) -> str:
     if not args.json:
         return COMMANDS[args.command](args)[1]
     with redirect_stdout(sys.stderr):  # whatever a library prints
-        return json.dumps(COMMANDS[args.command](args)[0])
+        result = COMMANDS[args.command](args)[0]
+    return json.dumps(result) if result else ""  # of several ranks, one has it
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -19,6 +19,7 @@ main keys (docs/config.md has them all):
   model.path=MODEL      continue from this model
   tokenizer.path=NAME   use this tokenizer instead of training one
   data.valid=PATH       held-out text (default: a slice of data.train)
+  parallel.processes=N  train on N GPUs, or in N processes, of this machine
 
 example:
   pretrainer train data.train=books.txt out=runs/books train.minutes=2
@@ -68,6 +69,18 @@ def _reads_data(parser: Parser, objective: str) -> None:
 def _uses_model(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+
+
+def _add_plan(commands: Any) -> None:
+    parser = _configured(commands, "plan", "forecast a run's memory and time, and suggest a layout")
+    for flag, kind, name, purpose in (
+        ("devices", int, "N", "in all (default: parallel.processes)"),
+        ("gpu", str, "NAME", "h100, a100, ... (default: this machine's device)"),
+        ("per-node", int, "N", "GPUs in each machine (default: 8)"),
+        ("memory", float, "GB", "of each device"),
+        ("teraflops", float, "N", "each device's peak"),
+    ):
+        parser.add_argument(f"--{flag}", type=kind, metavar=name, help=purpose)
 
 
 def _add_generate(commands: Any) -> None:
@@ -130,6 +143,7 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"pretrainer {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _configured(commands, "train", "prepare, train, validate and export; the same line resumes")
+    _add_plan(commands)
     _configured(commands, "prepare", "tokenize the data, without training")
     preview = _configured(commands, "preview", "show examples as the model gets them")
     preview.add_argument("--count", type=int, default=3, metavar="N", help="examples (default: 3)")

@@ -4,11 +4,13 @@ import math
 import re
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 LINE_INTERVAL = 10.0  # seconds between progress lines in a log file
+_muted = False
 
 
 def printable(text: str) -> str:
@@ -25,7 +27,20 @@ def one_line(text: str) -> str:
     )
 
 
+@contextmanager
+def muted(mute: bool) -> Iterator[None]:
+    """Of several ranks, one speaks."""
+    global _muted
+    before, _muted = _muted, mute
+    try:
+        yield
+    finally:
+        _muted = before
+
+
 def notice(message: str) -> None:
+    if _muted:
+        return
     # A closed terminal or a full log disk must not stop a run from saving.
     with suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
@@ -61,7 +76,7 @@ class Progress:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not _muted:
             from rich import console, progress, table
 
             terminal = console.Console(stderr=True, soft_wrap=True)

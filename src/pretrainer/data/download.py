@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pretrainer.core.console import Progress, byte_size
-from pretrainer.core.files import atomic, cache_folder, value_digest
+from pretrainer.core.files import atomic, cache_folder, locked, value_digest
 
 
 def _cached(
@@ -16,8 +16,13 @@ def _cached(
     parts = urlsplit(url)
     name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
     path = cache_folder("downloads") / value_digest(url, version, size)
-    if version and path.exists():
-        return path, name
+    with locked(path.with_suffix(".lock"), f"Waiting for another download of {name}", wait=True):
+        if not (version and path.exists()):
+            _copy(connect, path, name, size)
+    return path, name
+
+
+def _copy(connect: Callable[[], Any], path: Path, name: str, size: int | None) -> None:
     with (
         atomic(path) as temporary,
         connect() as source,
@@ -29,7 +34,6 @@ def _cached(
             progress.update(target.tell(), byte_size(target.tell()))
         if size is not None and target.tell() != size:
             raise ConnectionError(f"only {target.tell():,} of {size:,} bytes arrived")
-    return path, name
 
 
 def download_url(url: str) -> tuple[Path, str]:

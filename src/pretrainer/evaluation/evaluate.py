@@ -66,9 +66,13 @@ def evaluate_model(
 
     from pretrainer.evaluation.score import score
     from pretrainer.hf.load import load_weights
+    from pretrainer.models.placed import Placed
     from pretrainer.parallel.device import pick_device
+    from pretrainer.parallel.grid import Grid
 
     model = load_weights(saved, pick_device(device, "device")).reconfigured(shape, 0)
     batch_size = max(1, BATCH_TOKENS[model.device.type] // seq_len)
     with Progress("Scoring", 1) as progress:
-        return score(model, objective, records, batch_size, None, progress)
+        return score(
+            Placed(model, Grid(model.device)), objective, records, batch_size, None, progress
+        )

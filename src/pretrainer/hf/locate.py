@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pretrainer.checkpoint import store
+from pretrainer.core import storage
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_record, user_path
+from pretrainer.core.files import file_digest, read_record
 from pretrainer.core.hub import fetch_folder
 from pretrainer.hf.configs import from_hf_config
 from pretrainer.hf.stored import SAFE, FolderWeights
@@ -75,19 +76,30 @@ def exported_step(folder: Path) -> int | None:
         return None
 
 
-def resolve_run(name: str) -> str:
-    """Return a run folder's newest weights, as a model folder or a checkpoint; else `name`."""
-    path = user_path(name)
+def _newest(path: Path, name: str) -> Path:
     if store.is_checkpoint(path):
         store.verify(path, weights_only=True)
     if store.is_checkpoint(path) or not (path / store.RUN).is_file():
-        return name
+        return path
     checkpoints = store.Checkpoints(path)
     if (exported_step(path / "model") or 0) >= max(checkpoints.steps(), default=1):
-        return str(path / "model")
+        return path / "model"
     if (step := checkpoints.newest(weights_only=True)) is None:
         raise UserError(f"{name} has no checkpoint yet. Let it train until it saves one.")
-    return str(checkpoints.path(step))
+    return checkpoints.path(step)
+
+
+def resolve_run(name: str) -> str:
+    """Return a run folder's newest weights, as a model folder or a checkpoint; else `name`.
+
+    What lies on an object store is copied into the cache.
+    """
+    path = storage.locate(name)
+    with storage.reaching(path):
+        if storage.is_remote(path) and not path.is_dir():
+            raise UserError(f"{name} is not a folder. Check the URL and your credentials.")
+        found = storage.local_copy(_newest(path, name), lambda x: not x.startswith(store.OPTIMIZER))
+    return name if found == path and not storage.is_remote(name) else str(found)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -100,9 +112,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def find_model(name: str) -> Saved:
-    folder = fetch_folder(named := resolve_run(name), [*HUB_FILES, "model*.safetensors"])
-    if not any((folder / file).exists() for file in SAFE):
+def find_model(name: str, weights: bool = True) -> Saved:
+    """Without `weights`, only the config is fetched and read."""
+    folder = fetch_folder(
+        named := resolve_run(name), [*HUB_FILES, *["model*.safetensors"] * weights]
+    )
+    if weights and not any((folder / file).exists() for file in SAFE):
         folder = fetch_folder(named, [*HUB_FILES, "pytorch_model.bin", "pytorch_model[-_]*.bin"])
     if store.is_checkpoint(folder):
         run = read_record(folder / store.RUN, "run", store.VERSION)
@@ -117,7 +132,9 @@ def find_model(name: str) -> Saved:
     if content.get("format") == "pretrainer-architecture":
         fields = read_record(config, "architecture", ARCHITECTURE_VERSION).get("architecture", {})
         return Saved(name, folder, Architecture.parse(fields, f"{config}: "), None, True, training)
-    shape = from_hf_config(content, list(FolderWeights(folder, name)), str(config))
+    shape = from_hf_config(
+        content, list(FolderWeights(folder, name)) if weights else [], str(config)
+    )
     unedited = stamp.get("config_sha256") == file_digest(config)
     return Saved(name, folder, shape, content, unedited, training)
 

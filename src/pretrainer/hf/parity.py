@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.errors import PretrainerError
+from pretrainer.hf.blockwise import by_blocks, their_model
 from pretrainer.hf.configs import class_name
 from pretrainer.hf.families import HF_FAMILIES
-from pretrainer.hf.weights import OLD_NAMES
-from pretrainer.models.model import Model, rows_of
+from pretrainer.hf.stored import FolderWeights
+from pretrainer.hf.weights import OLD_NAMES, todays_names
+from pretrainer.models.model import Model, Reader, rows_of
 from pretrainer.nn.config import Architecture
 
 PROBE_LENGTH = 64
@@ -48,23 +50,27 @@ def _probe(shape: Architecture, pad: int | None) -> dict[str, Tensor]:
     return batch | ({"decoder_inputs": written} if shape.decoder_layers else {})
 
 
-def _load(name: str, folder: Path, weights: Mapping[str, Tensor] | None) -> Any:
+def _theirs(
+    shape: Architecture, head: Any, folder: Path, weights: Mapping[str, Tensor] | None, whole: bool
+) -> Any:
     import transformers
 
+    name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
     kind, options = getattr(transformers, name), {"dtype": torch.float32, "key_mapping": OLD_NAMES}
-    if weights is None:
+    if whole and weights is None:
         return kind.from_pretrained(folder, use_safetensors=True, **options)
-    config = kind.config_class.from_pretrained(folder)
-    return kind.from_pretrained(None, config=config, state_dict=dict(weights), **options)
+    config, weights = (
+        kind.config_class.from_pretrained(folder),
+        weights or FolderWeights(folder, name),
+    )
+    if whole:
+        return kind.from_pretrained(None, config=config, state_dict=dict(weights), **options)
+    return their_model(kind, config, weights, todays_names(shape, weights))
 
 
-def _outputs(
-    model: Model, folder: Path, weights: Mapping[str, Tensor] | None, head: Any
-) -> tuple[Tensor, Tensor]:
+def _outputs(model: Model, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
     """Return our logits of `head` and theirs; without a head, the hidden states."""
     shape = model.shape
-    name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
-    theirs = _load(name, folder, weights)
     batch = _probe(shape, getattr(theirs.config, "pad_token_id", None))
     real: Any = rows_of(batch).real
     names = {
@@ -82,16 +88,25 @@ def _outputs(
 
 @torch.no_grad()
 def check_logits(
-    model: Model, folder: Path, name: str, weights: Mapping[str, Tensor] | None = None
+    model: Model,
+    folder: Path,
+    name: str,
+    weights: Mapping[str, Tensor] | None = None,
+    read: Reader | None = None,
 ) -> float:
     """Load `folder` in plain `transformers`, and return the largest difference from `model`.
 
-    Given `weights`, it reads only the config there, and so never opens a pickle.
+    Given `weights`, it reads only the config there, and so never opens a pickle. Given `read`,
+    `model` is only an outline, and both sides run a block at a time.
     """
+    if read:
+        model = by_blocks(Model.outline(model.shape), lambda _, names: names[0], read)
     largest = 0.0
     for head in model.shape.targets or [None]:
         with _quietly(), model.evaluating():
-            ours, expected = _outputs(model, folder, weights, head)
+            ours, expected = _outputs(
+                model, _theirs(model.shape, head, folder, weights, not read), head
+            )
         difference = (ours - expected).abs().max().item()
         if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
             raise PretrainerError(

@@ -1,6 +1,7 @@
 """The weights of a model folder, whether they are safetensors or pickles."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,20 +22,21 @@ PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def _origin(folder: Path, name: str) -> Origin:
-    first = next((x for x in (*SAFE, *PICKLED) if (folder / x).exists()), None)
-    if first is None:
+    """Take the first form of the weights of which more than an index is there."""
+    choices = []
+    for first in (x for x in (*SAFE, *PICKLED) if (folder / x).exists()):
+        files, listed = {first: (source := opened(folder / first))}, []
+        if shards.INDEX.search(first) and isinstance(source, Source):
+            with suppress(Unreadable):  # the survey says why
+                listed = shards.read_index(first, source).shards
+        files |= {x: opened(folder / x) for x in listed if (folder / x).exists()}
+        choices.append((bool(listed) and len(files) == 1, files))
+    if not choices:
         raise UserError(
             f"{name} has neither {SAFE[0]} nor {PICKLED[0]}, nor an index of either. "
             "Copy the model's weights into it."
         )
-    files = {first: (source := opened(folder / first))}
-    if shards.INDEX.search(first) and isinstance(source, Source):
-        try:
-            listed = shards.read_index(first, source).shards
-        except Unreadable:
-            listed = []  # the survey says why
-        files |= {x: opened(folder / x) for x in listed if (folder / x).exists()}
-    return Origin(name, "folder", files)
+    return Origin(name, "folder", min(choices, key=lambda choice: choice[0])[1])
 
 
 class FolderWeights(Mapping[str, "Tensor"]):
@@ -44,7 +46,9 @@ class FolderWeights(Mapping[str, "Tensor"]):
         self._folder, self._survey = folder, survey(_origin(folder, name))
         self._survey.require_readable()
         findings = self._survey.findings
-        self._homes = {key: file for file, found in findings.items() for key in found.tensors}
+        self._homes = {  # a key with a slash is that of something attached to a weight
+            key: file for file, found in findings.items() for key in found.tensors if "/" not in key
+        }
         self._safe: dict[str, Mapping[str, Tensor]] = {}
 
     def __getitem__(self, key: str) -> "Tensor":

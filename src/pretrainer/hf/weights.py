@@ -1,8 +1,9 @@
 """Renaming weights through a family's table. A weight that the table leaves out is an error."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.families.table import Storage
-from pretrainer.models.model import Model
+from pretrainer.hf.shards import Promised
+from pretrainer.models.model import Model, Reader
+from pretrainer.nn.config import Architecture
 from pretrainer.nn.positions import sinusoids
 
 OLD_NAMES = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}
@@ -19,15 +22,16 @@ OLD_NAMES = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}
 
 @dataclass(frozen=True)
 class _Link:
-    """One of their weights, and the tensors of ours that it holds."""
+    """One of their weights, and the weights of ours that it holds."""
 
     name: str
-    parts: list[Tensor]
+    parts: dict[str, Tensor]  # ours, on the meta device
     storage: Storage | None
     heads: int
     offset: int
 
-    def theirs(self, parts: list[Tensor]) -> Tensor:
+    def theirs(self, read: Reader) -> Tensor:
+        parts = list(map(read, self.parts))
         if self.storage == "by_head":
             return torch.stack([x.unflatten(0, (self.heads, -1)) for x in parts], 1).flatten(0, 2)
         if self.storage == "offset":
@@ -37,20 +41,22 @@ class _Link:
             return joined.T
         return joined[None] if self.storage == "row" else joined
 
-    def load(self, tensor: Tensor) -> None:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.theirs(self.parts.__getitem__).shape)
+
+    def ours(self, tensor: Tensor) -> dict[str, Tensor]:
         if self.storage == "by_head":
             tensor = tensor.unflatten(0, (self.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
         elif self.storage == "transposed":
             tensor = tensor.T
         elif self.storage:
             tensor = tensor[0] if self.storage == "row" else tensor[self.offset :]
-        for part, piece in zip(self.parts, tensor.split(list(map(len, self.parts))), strict=True):
-            part.copy_(piece)
+        return dict(zip(self.parts, tensor.split(list(map(len, self.parts.values()))), strict=True))
 
 
-def _links(model: Model, config: Mapping[str, Any]) -> Iterator[_Link]:
-    shape, left = model.shape, model.weights()
-    family = HF_FAMILIES[shape.family]
+def _links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[_Link]:
+    left, family = Model.outline(shape).weights(), HF_FAMILIES[shape.family]
     tables = [family.modules, *(family.heads[head].modules for head in shape.targets)]
     for theirs, ours in (pair for table in tables for pair in table.items()):
         for layer in range(max(shape.layers, shape.decoder_layers) if "{}" in theirs else 1):
@@ -60,62 +66,69 @@ def _links(model: Model, config: Mapping[str, Any]) -> Iterator[_Link]:
                 if names[0] in left:
                     name = theirs.format(layer) + kind
                     ways = (way for x, way in family.storage.items() if re.search(x, name))
-                    parts = [left.pop(own) for own in names]
+                    parts = {own: left.pop(own) for own in names}
                     yield _Link(name, parts, next(ways, None), shape.heads, family.offset(config))
     if left:
         raise PretrainerError(f"{shape.family} has no place for the weight {next(iter(left))}.")
 
 
-def to_hf_weights(model: Model, config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Tensor]:
-    shape = model.shape
-    weights = {link.name: link.theirs(link.parts).to(dtype) for link in _links(model, config)}
+def to_hf_weights(
+    shape: Architecture, config: Mapping[str, Any], read: Reader, dtype: torch.dtype
+) -> dict[str, Promised]:
+    weights = {
+        x.name: Promised(x.shape, dtype, partial(x.theirs, read)) for x in _links(shape, config)
+    }
     for name, twin in HF_FAMILIES[shape.family].twins.items():
         if name in weights and name.endswith("bias"):  # only a tied head finds one by the other
-            weights[twin] = weights.pop(name) if shape.tie_embeddings else weights[name].clone()
+            weights[twin] = weights.pop(name) if shape.tie_embeddings else weights[name]
     if "sinusoidal" in shape.positions:  # their class expects to load this table; it stays exact
+        table = sinusoids(shape, torch.arange(shape.max_positions))
         for stack in ("encoder", "decoder"):
-            table = sinusoids(shape, torch.arange(shape.max_positions))
-            weights[f"model.{stack}.embed_positions.weight"] = table
+            promise = Promised(tuple(table.shape), table.dtype, lambda: table)
+            weights[f"model.{stack}.embed_positions.weight"] = promise
     return weights
 
 
-def _their_names(model: Model, stored: Mapping[str, Tensor], expected: set[str]) -> dict[str, str]:
+def todays_names(shape: Architecture, stored: Iterable[str]) -> dict[str, str]:
     """Map today's name of each stored weight to the name it is stored under."""
-    family = HF_FAMILIES[model.shape.family]
+    family, keys = HF_FAMILIES[shape.family], list(stored)
     outside = tuple(x.partition(".")[0] for head in family.heads.values() for x in head.modules)
-    bare = not any(key.startswith(family.base_prefix) for key in stored)
+    bare = not any(key.startswith(family.base_prefix) for key in keys)
     names = {}
-    for key in stored:
+    for key in keys:
         name = family.base_prefix + key if bare and not key.startswith(outside) else key
         for old, new in OLD_NAMES.items():
             name = re.sub(old, new, name)
         names[name] = key
+    return names
+
+
+def _their_names(shape: Architecture, stored: Iterable[str], expected: set[str]) -> dict[str, str]:
+    family, names = HF_FAMILIES[shape.family], todays_names(shape, stored)
     for name, twin in family.twins.items():
         if twin in names and name in expected:
             names.setdefault(name, names.pop(twin))
     return {x: key for x, key in names.items() if x in expected or not re.search(family.unused, x)}
 
 
-def _tied_head(model: Model, names: dict[str, str]) -> str | None:
+def _tied_head(shape: Architecture, names: dict[str, str]) -> str | None:
     """Take out the copy of the embeddings that a checkpoint may hold under its head's name."""
-    heads = HF_FAMILIES[model.shape.family].heads
-    for head in ("lm", "mlm") if model.shape.tie_embeddings else ():
+    heads = HF_FAMILIES[shape.family].heads
+    for head in ("lm", "mlm") if shape.tie_embeddings else ():
         for theirs, ours in heads[head].modules.items() if head in heads else ():  # type: ignore[index]
             if ours in (f"heads.{head}", f"heads.{head}.weight"):
                 return names.pop(theirs.removesuffix(".weight") + ".weight", None)
     return None
 
 
-def load_hf_weights(
-    model: Model, stored: Mapping[str, Tensor], config: Mapping[str, Any], place: str
-) -> None:
-    links = list(_links(model, config))
-    names = _their_names(model, stored, {link.name for link in links})
-    head = _tied_head(model, names)
-    for link in [link for link in links if link.storage == "row" and link.name not in names]:
-        link.parts[0].zero_()  # their class does the same
-        links.remove(link)
-    expected = {link.name for link in links}
+def from_hf_weights(
+    shape: Architecture, stored: Mapping[str, Tensor], config: Mapping[str, Any], place: str
+) -> Reader:
+    """Check the names of `stored`, and return a reader that checks each shape as it goes."""
+    links = list(_links(shape, config))
+    names = _their_names(shape, stored, {link.name for link in links})
+    head = _tied_head(shape, names)
+    expected = {link.name for link in links if link.storage != "row" or link.name in names}
     missing, extra = expected - names.keys(), {names[name] for name in names.keys() - expected}
     if missing or extra:
         faults = [
@@ -127,17 +140,26 @@ def load_hf_weights(
             f"{place} does not match its config.json: {'; '.join(faults)}. Use the config and the "
             "weights of one and the same model, with a head that Pretrainer has."
         )
-    for link in links:
-        tensor = stored[names[link.name]]
-        wanted = tuple(link.theirs([part.to("meta") for part in link.parts]).shape)
-        if tensor.shape != wanted or not tensor.is_floating_point():
+    homes = {name: number for number, link in enumerate(links) for name in link.parts}
+
+    @lru_cache(maxsize=1)
+    def parts(number: int) -> dict[str, Tensor]:
+        link = links[number]
+        # Their class, too, takes a missing row for zeros.
+        tensor = stored[names[link.name]] if link.name in names else torch.zeros(link.shape)
+        if tensor.shape != link.shape or not tensor.is_floating_point():
             raise UserError(
                 f"{place}: {link.name} is {tensor.dtype} of shape {tuple(tensor.shape)}, but "
-                f"config.json implies floats of shape {wanted}. Use the config of these weights."
+                f"config.json implies floats of shape {link.shape}. Use these weights' config."
             )
-        link.load(tensor)
-    if head and not torch.equal(stored[head].float(), model.embedding.tokens.weight.cpu()):
+        return link.ours(tensor)
+
+    def read(name: str) -> Tensor:
+        return parts(homes[name])[name]
+
+    if head and not torch.equal(stored[head].float(), read("embedding.tokens.weight").float()):
         raise UserError(
             f"{place}: config.json ties {head} to the embeddings, but they differ. "
             "Set tie_word_embeddings to false there."
         )
+    return read

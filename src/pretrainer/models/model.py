@@ -1,6 +1,6 @@
 """A whole model: embedding, encoder, decoder and heads, composed from an Architecture."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, cast
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.core.errors import UserError
-from pretrainer.models.init import initial_weight, rate_scale, role
+from pretrainer.models.init import initial_weight
 from pretrainer.nn.attention import View
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import PREDICTIONS, Architecture, Kernels
@@ -20,9 +20,9 @@ from pretrainer.nn.masks import padding_mask
 from pretrainer.nn.recurrent import Recurrent
 from pretrainer.nn.rows import Rows, restore
 from pretrainer.nn.transformer import Transformer
-from pretrainer.optim.optimizer import Trainable
 
 Batch = Mapping[str, Tensor]
+Reader = Callable[[str], Tensor]  # gives a whole weight by its name
 Cache = Sequence[LayerCache] | None
 # A new head starts from the like part of an old one, as it does in `transformers`.
 _INHERITED = {"cls.dense": "sp.dense", "sp.dense": "cls.dense", "cls.transform": "mlm.transform"}
@@ -45,6 +45,8 @@ class Model(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
+        self.passes_on = False  # whether it is a stage of a pipeline, and not the last
+        self.computes_on: torch.device | None = None  # if its weights may rest elsewhere
         self.embedding = Embedding(shape)
         self.encoder = _encoder(shape)
         if shape.decoder_layers:
@@ -97,7 +99,11 @@ class Model(nn.Module):
     def forward(self, batch: Batch, smoothing: float = 0.0, scored: bool = True) -> dict[str, Any]:
         """Return each prediction's Score on its labels or, unless `scored`, its logits."""
         rows, kernels = rows_of(batch), self.active_kernels
-        hidden = self.encode(rows)
+        hidden = (
+            self.encoder(batch["hidden"], rows, kernels) if "hidden" in batch else self.encode(rows)
+        )
+        if self.passes_on:
+            return {"hidden": hidden}
         if self.shape.decoder_layers:
             source, rows = rows, rows_of(batch, "decoder_inputs")
             hidden = self.decode(rows, source, hidden)
@@ -133,10 +139,15 @@ class Model(nn.Module):
         return head(states, self.active_kernels, labels, smoothing, steady=places is None)
 
     @classmethod
+    def outline(cls, shape: Architecture) -> Self:
+        """Return a model on the meta device, whose weights have only names and shapes."""
+        with torch.device("meta"):
+            return cls(shape)
+
+    @classmethod
     def allocate(cls, shape: Architecture, device: torch.device | str = "cpu") -> Self:
         """Return a model whose weights are unset, for the caller to load."""
-        with torch.device("meta"):
-            model = cls(shape)
+        model = cls.outline(shape)
         model.to_empty(device=device)
         model._tie()
         return model
@@ -150,17 +161,23 @@ class Model(nn.Module):
             weight.copy_(initial_weight(shape, name, weight, seed))
         return model
 
-    def reconfigured(self, shape: Architecture, seed: int) -> Self:
-        """Return a model with these very weights, other settings, and any new heads it needs."""
-        with torch.device("meta"):
-            model = type(self)(shape)
-        old, weights = self.state_dict(), {}
+    def heirs(self, shape: Architecture) -> dict[str, str]:
+        """Map each weight of a model of `shape` to the one here that it starts from, if any."""
+        first = {id(weight): name for name, weight in self.named_parameters()}
+        old, found = dict(self.named_parameters(remove_duplicate=False)), {}
         if shape.labels != self.shape.labels:
             old = {name: old[name] for name in old if not name.startswith("heads.cls.output")}
-        for name, like in model.weights().items():
+        for name, like in self.outline(shape).named_parameters():
             names = [name, *(name.replace(new, former) for new, former in _INHERITED.items())]
-            found = [old[key] for key in names if key in old and old[key].shape == like.shape]
-            drawn = found[0] if found else initial_weight(shape, name, like, seed)
+            if alike := [old[key] for key in names if key in old and old[key].shape == like.shape]:
+                found[name] = first[id(alike[0])]
+        return found
+
+    def reconfigured(self, shape: Architecture, seed: int) -> Self:
+        """Return a model with these very weights, other settings, and any new heads it needs."""
+        model, old, heirs, weights = self.outline(shape), self.weights(), self.heirs(shape), {}
+        for name, like in model.weights().items():
+            drawn = old[heirs[name]] if name in heirs else initial_weight(shape, name, like, seed)
             weights[name] = drawn.to(self.device)
         model.load_state_dict(weights, strict=False, assign=True)
         model._tie()
@@ -168,7 +185,7 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.tokens.weight.device
+        return self.computes_on or self.embedding.tokens.weight.device
 
     @property
     def size(self) -> int:
@@ -183,22 +200,20 @@ class Model(nn.Module):
         finally:
             self.train(training)
 
-    def trainables(self) -> list[Trainable]:
-        return [
-            Trainable(name, weight, role(name, weight), rate_scale(self.shape, name, weight))
-            for name, weight in self.named_parameters()
-        ]
-
     def weights(self) -> dict[str, Tensor]:
         """Every parameter by name; a tied one appears once."""
         return {name: parameter.detach() for name, parameter in self.named_parameters()}
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        own = self.weights()
-        if wrong := sorted(own.keys() ^ weights.keys()):
+    def checked(self, weights: Mapping[str, Tensor]) -> Reader:
+        """Return a reader of `weights`, which must be under this model's names and shapes."""
+        own = {name: weight.shape for name, weight in self.named_parameters()}
+        if wrong := sorted(own.keys() ^ set(weights)):
             state = "is missing" if wrong[0] in own else "belongs to no layer"
             raise UserError(f"The weight {wrong[0]} {state}, so these are another model's weights.")
-        for name, tensor in own.items():
-            if weights[name].shape != tensor.shape:
+
+        def read(name: str) -> Tensor:
+            if (tensor := weights[name]).shape != own[name]:
                 raise UserError(f"The weight {name} has another shape than the config gives it.")
-            tensor.copy_(weights[name])
+            return tensor
+
+        return read

@@ -14,6 +14,7 @@ from pretrainer.nn.masks import Mask
 from pretrainer.nn.norm import rms_norm
 from pretrainer.nn.rotary import Rotation, rotate
 from pretrainer.nn.rows import Unpadded, restore, strip
+from pretrainer.nn.split import enter, leave
 
 
 class View(NamedTuple):
@@ -97,6 +98,7 @@ class Attention(nn.Module):
         self.scale = shape.score_scale
         self.qk_norm_eps = shape.norm_eps if shape.qk_norm else None
         self.dropout = shape.dropout
+        self.mesh: Any = None  # of the ranks that share its heads
         inner, shared = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
         self.query = nn.Linear(shape.width, inner, shape.attention_bias)
         self.key = nn.Linear(shape.width, shared, shape.attention_bias)
@@ -136,7 +138,10 @@ class Attention(nn.Module):
         self, hidden: Tensor, view: View, cache: LayerCache | None, kernels: Kernels
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output and, for residual attention, the scores before the softmax."""
-        queries, keys, values = self._parts(hidden, view, cache, kernels.matmul)
+        queries, keys, values = self._parts(enter(hidden, self.mesh), view, cache, kernels.matmul)
+        if self.mesh is not None and view.bias is not None:
+            shares = enter(view.bias, self.mesh).split(queries.shape[1], dim=1)
+            view = view._replace(bias=shares[self.mesh.get_local_rank()])
         drop, scores = self.dropout if self.training else 0.0, None
         if self.keeps_scores or kernels.attention == "products":
             parts = (queries if self.scale == 1 else queries * self.scale, keys, values)
@@ -144,4 +149,5 @@ class Attention(nn.Module):
         else:
             mixed = _fused((queries, keys, values), view, drop, self.scale)
         mixed = strip(mixed.transpose(1, 2).flatten(2), view.queries)
-        return through(self.output, mixed, kernels.matmul), scores if self.keeps_scores else None
+        outputs = leave(self.output, mixed, self.mesh, kernels.matmul)
+        return outputs, scores if self.keeps_scores else None

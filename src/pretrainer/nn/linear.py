@@ -109,4 +109,4 @@ def project(inputs: Tensor, layers: Sequence[nn.Linear], backend: str) -> Sequen
         return [through(layer, inputs, backend) for layer in layers]
     weight = torch.cat([layer.weight for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return linear(inputs, weight, bias, backend).split([x.out_features for x in layers], dim=-1)
+    return linear(inputs, weight, bias, backend).split([len(x.weight) for x in layers], dim=-1)

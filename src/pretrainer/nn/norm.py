@@ -44,8 +44,16 @@ class RmsNorm(nn.Module):
         return outputs if self.weight is None else outputs * self.weight
 
 
+class LayerNorm(nn.LayerNorm):
+    """Sharding may hand it its gain and bias in bf16."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        gain, bias = (x if x is None else x.float() for x in (self.weight, self.bias))
+        return torch.layer_norm(inputs, self.normalized_shape, gain, bias, self.eps)
+
+
 def make_norm(shape: Architecture, width: int | None = None) -> nn.Module:
     width = width or shape.width
     if shape.norm == "layer":
-        return nn.LayerNorm(width, shape.norm_eps, bias=shape.norm_bias)
+        return LayerNorm(width, shape.norm_eps, bias=shape.norm_bias)
     return RmsNorm(width, shape.norm_eps, gain=shape.norm == "rms")

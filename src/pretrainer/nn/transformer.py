@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from pretrainer.nn.norm import make_norm
 from pretrainer.nn.positions import alibi, relative_buckets
 from pretrainer.nn.rotary import Rotation, rotation
 from pretrainer.nn.rows import Rows, strip
+from pretrainer.nn.split import enter, leave
 
 Output = tuple[Tensor, Tensor | None]  # the hidden states, and the scores of residual attention
 
@@ -29,14 +31,16 @@ class FeedForward(nn.Module):
         self.gate = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias) if shape.gated else None
         self.up = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.output = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
+        self.mesh: Any = None  # of the ranks that share its units
 
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        hidden = enter(hidden, self.mesh)
         if self.gate is None:
             inner = self.activation(through(self.up, hidden, kernels.matmul))
         else:
             gate, up = project(hidden, (self.gate, self.up), kernels.matmul)
             inner = self.activation(gate) * up
-        return through(self.output, inner, kernels.matmul)
+        return leave(self.output, inner, self.mesh, kernels.matmul)
 
 
 class Block(nn.Module):
@@ -104,6 +108,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.shape = shape
         self.depth = shape.decoder_layers if decodes else shape.layers
+        self.span = range(self.depth)  # the layers that are here, and not in another stage
         self.visibility = "causal" if decodes else shape.mask
         self.local = shape.local_layers if self.visibility == "fully_visible" else ()
         count = 1 if shape.share_layers and not decodes else self.depth
@@ -156,7 +161,7 @@ class Transformer(nn.Module):
     ) -> Tensor:
         views = self._views(rows, cache[0].length if cache else 0, kernels.attention)
         scores = None
-        for index in range(self.depth):
+        for index in self.span:
             view = views[index in self.local]
             if scores is not None:
                 view = view._replace(bias=scores if view.bias is None else scores + view.bias)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 Ids = np.ndarray | Sequence[int]
 LONGEST_AUTO = 512  # tokens, for every objective but causal language modelling
-_DECLARED = ("heads", "decoder", "labels", "streams", "family", "encoder", "dropout")
+_DECLARED = ("heads", "decoder", "streams", "family", "encoder", "dropout")
 
 
 class Source(Protocol):
@@ -125,17 +126,20 @@ class Objective(ABC):
         """The most tokens that each of an example's sequences can have."""
         return dict.fromkeys(SEQUENCES, self.seq_len)
 
-    def needs(self, name: str) -> Needs:
+    @classmethod
+    def declared(cls, name: str, vocab_size: int, positions: int, labels: tuple[str, ...]) -> Needs:
         """Say what a model must have to be trained on this objective, registered as `name`."""
-        side = self.tokenizer.target
-        return Needs(
-            objective=name,
-            vocab_size=self.tokenizer.size,
-            positions=max(self.seq_len, *self.widths().values()),
+        mask = cls.mask or ("fully_visible" if {"mlm", "sp"} & set(cls.heads) else None)
+        given = {key: getattr(cls, key) for key in _DECLARED}
+        return Needs(name, vocab_size, positions, labels=labels, mask=mask, **given)
+
+    def needs(self, name: str) -> Needs:
+        """Add to that what the data and the options ask."""
+        side, positions = self.tokenizer.target, max(self.seq_len, *self.widths().values())
+        return replace(
+            self.declared(name, self.tokenizer.size, positions, self.labels),
             target_vocab_size=None if side is self.tokenizer else side.size,
             isolated=self.isolates,
-            mask=self.mask or ("fully_visible" if {"mlm", "sp"} & set(self.heads) else None),
-            **{key: getattr(self, key) for key in _DECLARED},
         )
 
     def source(self, records: Records) -> Source:

@@ -61,6 +61,10 @@ class Batches:
         rng = np.random.default_rng([self.seed, position])
         return self.objective.example(self.sources[source], index, rng)
 
+    def micro_batches(self, micro_batch_size: int, ranks: int) -> int:
+        """Return the most that any rank has in a step."""
+        return -(-self.batch_size // (ranks * micro_batch_size))
+
     def load(
         self, step: int, micro_batch_size: int, rank: int = 0, ranks: int = 1, fixed: bool = False
     ) -> list[Arrays]:

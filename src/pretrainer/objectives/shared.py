@@ -146,7 +146,7 @@ class OnRows(Objective):
     def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
         """Fit the longest row if that is reasonable; padding is not computed."""
         combine = np.maximum if cls.decoder else np.add
-        longest = max(int(combine(*row_lengths(part)).max()) for part in records) + 4
+        longest = 4 + max((int(combine(*row_lengths(x)).max()) for x in records), default=0)
         fitting = min(1 << (longest - 1).bit_length(), LONGEST_AUTO)
         return max(fitting, super().auto_seq_len(usual, records))
 

@@ -1,10 +1,12 @@
 """Adafactor and BERT's form of AdamW, whose namesakes in PyTorch take other steps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from pretrainer.parallel.parts import Part
 
 
 class _Gated(torch.optim.Optimizer):
@@ -59,24 +61,32 @@ class BertAdam(_Gated):
 
 
 class Adafactor(_Gated):
-    """Shazeer and Stern (2018) at the given rate, without momentum, over the last two axes."""
+    """Shazeer and Stern (2018) at the given rate, without momentum, over the last two axes.
+
+    Given their `parts`, the parameters may be shards. Each rank keeps whole rows and columns.
+    """
 
     TINY = 1e-30
 
-    def __init__(self, params: Iterable[Any], lr: float) -> None:
+    def __init__(
+        self, params: Iterable[Any], lr: float, parts: Mapping[Tensor, Part] | None = None
+    ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": 0.0})
+        self.parts = parts or {}
 
     def _mean(self, weight: Tensor, name: str, new: Tensor, pull: Tensor) -> Tensor:
         return self._slot(weight, name, new.shape).lerp_(new, pull).clamp(min=self.TINY)
 
     def _update(self, weight: Tensor, grad: Tensor, live: Tensor, group: dict[str, Any]) -> None:
         pull, square = live * self._steps(weight) ** -0.8, grad.square().add_(self.TINY)
+        part = self.parts.get(weight) or Part.whole(weight.shape)
         if weight.ndim < 2:
             update = grad * self._mean(weight, "squares", square, pull).rsqrt()
         else:
-            rows = self._mean(weight, "rows", square.mean(-1, keepdim=True), pull)
-            columns = self._mean(weight, "columns", square.mean(-2, keepdim=True), pull)
-            update = grad * (rows.mean(-2, keepdim=True).sqrt() * rows.rsqrt()) * columns.rsqrt()
+            rows = self._mean(weight, "rows", part.mean(square, -1), pull)
+            columns = self._mean(weight, "columns", part.mean(square, -2), pull)
+            by_rows = rows.mean(-2, keepdim=True).sqrt() * rows.rsqrt()
+            update = grad * part.of(by_rows) * part.of(columns.rsqrt())
         rate = live * group["lr"]
-        size = update.square().mean().sqrt().clamp(min=1)
+        size = part.mean(update.square()).sqrt().clamp(min=1)
         weight.mul_(1 - rate * group["weight_decay"]).addcmul_(update, -rate / size)

@@ -2,15 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pretrainer.parallel.parts import Part
+
 # Each step maps a singular value s to a*s + b*s^3 + c*s^5; five of them bring all near 1.
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
-LARGEST_STACK = 2**26  # entries orthogonalised together
+LARGEST_STACK = 2**26  # entries that one rank orthogonalises together
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -53,6 +56,9 @@ class Muon(torch.optim.Optimizer):
     Unlike `torch.optim.Muon` it works on stacks of equal shapes, in the dtype it is given: bf16
     is a hundred times slower than fp32 on a CPU without it. Like PyTorch's fused optimizers, it
     changes nothing while the tensor `found_inf` is 1, without the host reading that tensor.
+
+    Given their `parts`, the parameters may be shards. The ranks then deal out the whole matrices
+    among themselves, and orthogonalise them on `device`.
     """
 
     found_inf: Tensor | None = None
@@ -65,23 +71,28 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         dtype: torch.dtype = torch.float32,
         times: Product = torch.bmm,
+        parts: Mapping[Tensor, Part] | None = None,
+        device: torch.device | None = None,
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self.dtype, self.times = dtype, times
+        self.parts, self.device = parts or {}, device
+        self._orthogonalize = partial(orthogonalize, dtype=dtype, times=times)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape = defaultdict(list)
+            alike = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    by_shape[parameter.shape].append(parameter)
-            for shape, parameters in by_shape.items():
-                count = max(1, LARGEST_STACK // shape.numel())
+                    alike[self.parts.get(parameter) or Part.whole(parameter.shape)].append(
+                        parameter
+                    )
+            for part, parameters in alike.items():
+                count = max(1, LARGEST_STACK // math.prod(part.shape)) * part.workers
                 for start in range(0, len(parameters), count):
-                    self._update(parameters[start : start + count], group)
+                    self._update(parameters[start : start + count], part, group)
 
-    def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
+    def _update(self, parameters: list[Any], part: Part, group: dict[str, Any]) -> None:
         grads = torch.stack([parameter.grad for parameter in parameters]).nan_to_num_(0, 0, 0)
         live = grads.new_ones(()) if self.found_inf is None else 1 - self.found_inf
         pull = live * (1 - group["momentum"])
@@ -92,7 +103,7 @@ class Muon(torch.optim.Optimizer):
             grad.lerp_(state["momentum"].lerp_(grad, pull), group["momentum"])  # Nesterov
         rate = live * group["lr"]
         keep = 1 - rate * group["weight_decay"]
-        stride = -rate * 0.2 * math.sqrt(max(parameters[0].shape))
-        updates = orthogonalize(grads, self.dtype, self.times)
+        stride = -rate * 0.2 * math.sqrt(max(part.shape))
+        updates = part.on_wholes(grads.to(self.device), self._orthogonalize).to(grads.device)
         for parameter, update in zip(parameters, updates, strict=True):
             parameter.mul_(keep).addcmul_(update, stride)

@@ -1,8 +1,8 @@
 """One update: unscale, clip, and step every parameter, unless something is not finite."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -11,18 +11,22 @@ from torch import Tensor, nn
 from pretrainer.optim.adaptive import Adafactor, BertAdam
 from pretrainer.optim.config import OptimConfig
 from pretrainer.optim.muon import Muon, Product
+from pretrainer.parallel.grid import Grid
+from pretrainer.parallel.parts import Box, Part, Piece
 
 Role = Literal["hidden", "embedding", "head", "vector"]
 FIRST_LOSS_SCALE = 2.0**16
 STEPS_BEFORE_GROWTH = 1000
+WHOLE_SLOTS = ("step", "rows", "columns")  # the others are cut as their parameter is
 
 
 @dataclass(frozen=True)
 class Trainable:
     name: str
-    parameter: nn.Parameter
+    parameter: Tensor  # or this rank's part of it
     role: Role
     lr_scale: float = 1.0
+    part: Part | None = None
 
 
 def _groups(items: Sequence[Trainable], weight_decay: float) -> list[dict[str, Any]]:
@@ -36,9 +40,11 @@ def _groups(items: Sequence[Trainable], weight_decay: float) -> list[dict[str, A
     ]
 
 
-def _elementwise(groups: list[dict[str, Any]], settings: Any) -> torch.optim.Optimizer:
+def _elementwise(
+    groups: list[dict[str, Any]], settings: Any, parts: Mapping[Tensor, Part]
+) -> torch.optim.Optimizer:
     if settings.name == "adafactor":
-        return Adafactor(groups, settings.lr)
+        return Adafactor(groups, settings.lr, parts)
     if settings.correct_bias is not None:
         return BertAdam(groups, settings.lr, settings.betas, settings.eps, settings.correct_bias)
     return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
@@ -57,20 +63,23 @@ class Optimizer:
         config: OptimConfig,
         precision: str,
         times: Product = torch.bmm,
+        grid: Grid | None = None,
     ) -> None:
         settings: Any = config  # resolved: no key is `auto` any more
         self._clip = config.clip
         self._parameters = {item.name: item.parameter for item in items}
         self._device = items[0].parameter.device
+        self._grid = grid or Grid(self._device)
+        self._places = {x.parameter: x.part or Part.whole(x.parameter.shape) for x in items}
         matrices = [item for item in items if config.name == "muon" and item.role == "hidden"]
         others = [item for item in items if config.name != "muon" or item.role != "hidden"]
-        self._parts: list[Any] = [_elementwise(_groups(others, settings.weight_decay), settings)]
+        groups = _groups(others, settings.weight_decay)
+        self._parts: list[Any] = [_elementwise(groups, settings, self._places)]
         if matrices:
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
             groups = _groups(matrices, settings.weight_decay)
-            self._parts.append(
-                Muon(groups, settings.lr, settings.momentum, dtype=dtype, times=times)
-            )
+            how = dtype, times, self._places, self._grid.device
+            self._parts.append(Muon(groups, settings.lr, settings.momentum, 0.0, *how))
         self._scaling = precision == "fp16"
         self.reset()
 
@@ -84,15 +93,20 @@ class Optimizer:
         self._clean_steps = torch.zeros((), device=self._device)
 
     def backward(self, loss: Tensor) -> None:
-        with torch.autocast(self._device.type, enabled=False):
+        with torch.autocast(loss.device.type, enabled=False):
             (loss * self.loss_scale).backward()
+
+    def _norm(self) -> Tensor:
+        counted = (x.grad for x, part in self._places.items() if part.first and x.grad is not None)
+        norm = nn.utils.get_total_norm(list(counted)).to(self._device)
+        return self._grid.total(norm.square()).sqrt() if self._grid.layout.ranks > 1 else norm
 
     @torch.no_grad()
     def step(self, lr: float, loss: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the accumulated gradient. Return its norm, and 1 if the update was skipped."""
         grads = [p.grad for p in self._parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(grads) / self.loss_scale
-        skipped = (~(norm.isfinite() & loss.isfinite())).float()
+        norm = self._norm() / self.loss_scale
+        skipped = (~(norm.isfinite() & loss.isfinite().to(self._device))).float()
         clipped = (self._clip / (norm + 1e-6)).clamp(max=1) if self._clip else 1.0
         torch._foreach_mul_(grads, clipped / self.loss_scale)
         for part in self._parts:
@@ -108,7 +122,7 @@ class Optimizer:
             self._clean_steps = (self._clean_steps + 1) * (1 - skipped) % STEPS_BEFORE_GROWTH
             change = torch.where(self._clean_steps == 0, 2 - 1.5 * skipped, 1.0)
             self.loss_scale = (self.loss_scale * change).clamp(1, 2.0**24)
-        return norm, skipped
+        return norm.to(loss.device), skipped.to(loss.device)
 
     def tensors(self) -> dict[str, Tensor]:
         """All state, keyed `parameter/slot`."""
@@ -119,9 +133,32 @@ class Optimizer:
                 state |= {f"{name}/{slot}": value for slot, value in slots.items()}
         return state
 
-    def load(self, tensors: Mapping[str, Tensor]) -> None:
+    def _part(self, key: str, shape: tuple[int, ...]) -> Part:
+        name, _, slot = key.rpartition("/")
+        if not name:
+            grid = self._grid
+            return replace(
+                Part.whole(shape), first=not (grid.stage or grid.data_rank or grid.tensor)
+            )
+        part = self._places[self._parameters[name]]
+        whole = replace(Part.whole(shape), first=part.first and not part.index)
+        return whole if slot in WHOLE_SLOTS else part
+
+    def pieces(self) -> dict[str, Piece]:
+        """Return what this rank is to save."""
+        found = ((key, self._part(key, x.shape), x) for key, x in self.tensors().items())
+        return {key: part.piece(values) for key, part, values in found if part.first}
+
+    def load(
+        self, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str, Box], Tensor]
+    ) -> None:
+        """Take this rank's parts of the state, whose keys and whole shapes are `shapes`."""
         owners = {p: part for part in self._parts for g in part.param_groups for p in g["params"]}
-        state = {key: tensors[key].to(self._device, copy=True) for key in tensors}
+        state = {
+            key: read(key, self._part(key, shape).box).to(self._device)
+            for key, shape in shapes.items()
+            if "/" not in key or key.partition("/")[0] in self._parameters  # else another stage's
+        }
         self.loss_scale, self._clean_steps = state.pop("loss_scale"), state.pop("clean_steps")
         for key, value in state.items():
             name, slot = key.split("/")

@@ -1,8 +1,10 @@
-"""The `parallel` section."""
+"""The `parallel` section, and the layout of the ranks that follows from it."""
 
-import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
 
-from pydantic import field_validator
+from pydantic import Field, model_validator
 
 from pretrainer.core.config import Auto, Count, Section
 from pretrainer.core.errors import UserError
@@ -11,16 +13,89 @@ from pretrainer.core.errors import UserError
 class ParallelConfig(Section):
     processes: Count = 1
     shard: bool | Auto = "auto"
+    replicas: Count = 1
+    tensor: Count = 1
+    pipeline: Count = 1
+    offload: bool = False
+    timeout: float = Field(default=600, ge=1)
 
-    @field_validator("processes")
-    @classmethod
-    def _one_process(cls, processes: int) -> int:
-        if processes > 1:
-            raise ValueError("this version trains in one process. Set it to 1.")
-        return processes
+    @model_validator(mode="after")
+    def _sharded_where_needed(self) -> Self:
+        if self.shard is False and (self.offload or self.replicas > 1):
+            key = "offload" if self.offload else "replicas"
+            raise ValueError(f"parallel.{key} is a way of sharding. Remove parallel.shard=false.")
+        return self
 
 
-def refuse_launcher() -> None:
-    """Under `torchrun`, every rank would train the whole run on its own."""
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UserError("This version trains in one process. Start it without torchrun.")
+@dataclass(frozen=True)
+class Layout:
+    """The ranks as a grid. Its last axes vary fastest, so they stay within a machine."""
+
+    pipeline: int = 1
+    replicas: int = 1
+    shards: int = 1
+    tensor: int = 1
+    offload: bool = False
+
+    @property
+    def data(self) -> int:
+        """The ranks that read different examples."""
+        return self.replicas * self.shards
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline * self.data * self.tensor
+
+    @property
+    def sharded(self) -> bool:
+        return self.shards > 1 or self.offload
+
+    @property
+    def split(self) -> bool:
+        """Whether no rank has the whole model at hand."""
+        return self.sharded or self.pipeline * self.tensor > 1
+
+    def __str__(self) -> str:
+        words = {
+            "replicas": self.replicas,
+            "shards": self.shards,
+            "tensor-parallel": self.tensor,
+            "pipeline stages": self.pipeline,
+        }
+        parts = " x ".join(f"{count} {name}" for name, count in words.items() if count > 1)
+        return (parts or "1 process") + ", offloaded" * self.offload
+
+
+def nearest(wanted: int, choices: Iterable[int]) -> str:
+    """Return the choices on either side of `wanted`."""
+    options = sorted(choices)
+    near = [*[x for x in options if x < wanted][-1:], *[x for x in options if x >= wanted][:1]]
+    return " or ".join(map(str, near))
+
+
+def divisors(number: int) -> list[int]:
+    small = [x for x in range(1, int(number**0.5) + 1) if number % x == 0]
+    return sorted({*small, *(number // x for x in small)})
+
+
+def multiples_near(wanted: int, unit: int) -> str:
+    return nearest(wanted, (x * unit for x in (wanted // unit, wanted // unit + 1) if x))
+
+
+def lay_out(config: ParallelConfig, ranks: int, large: bool = False) -> Layout:
+    """`large` says whether the model is worth sharding, where the config leaves that open."""
+    left, whole = ranks, config.tensor * config.pipeline * config.replicas
+    for key in ("tensor", "pipeline", "replicas"):
+        if left % (count := getattr(config, key)):
+            rest = f"{ranks} rank{'s' * (ranks > 1)}"
+            rest = rest if left == ranks else f"the {left} groups that {rest} leave"
+            raise UserError(
+                f"parallel.{key}: {count} does not divide {rest}. Set it to "
+                f"{nearest(count, divisors(left))}, or run {multiples_near(ranks, whole)} ranks "
+                "with parallel.processes or your launcher."
+            )
+        left //= count
+    implied = large or config.offload or config.replicas > 1
+    shards = left if (implied if config.shard == "auto" else config.shard) else 1
+    replicas = left * config.replicas // shards
+    return Layout(config.pipeline, replicas, shards, config.tensor, config.offload)

@@ -22,7 +22,7 @@ def pick_device(name: str, key: str) -> torch.device:
         raise UserError(
             f"{key}: PyTorch {torch.__version__} finds no {name} device. Use auto or cpu."
         )
-    return torch.device(name)
+    return torch.device(name)  # "cuda" is the current GPU, which each rank sets to its own
 
 
 def to_device(batch: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ def announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
     config, model, batches = trainer.config, trainer.model, trainer.batches
     train, kernels, order = config.train, model.kernels, batches.order
     examples, length = train.steps * train.batch_size, batches.work.tokens
-    _announce_model(model.shape, model.size)
+    _announce_model(model.shape, trainer.placed.size)
     notice(
         f"Run: {config.objective.name}, {train.steps:,} steps of {train.batch_size} x "
         f"{'' if batches.objective.even else 'about '}{length:.0f} tokens "
@@ -46,7 +46,7 @@ def announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
     choices += [f"{kernels.matmul} products"] * (kernels.matmul != "torch")
     choices += ["activation checkpointing"] * kernels.recompute
     choices += [f"micro-batch {train.micro_batch_size}"]
-    notice(f"Device: {hardware.machine.name}; {', '.join(choices)}")
+    notice(f"Device: {hardware.name}; {', '.join(choices)}")
     parts = zip(inputs.train, order.sizes, order.drawn(examples), batches.workloads, strict=True)
     for part, size, drawn, work in parts:
         name, epochs = part.located.corpus.path, drawn / size

@@ -129,7 +129,9 @@ def _read(source: str) -> dict[str, Any]:
     return settings
 
 
-def load_config(source: ConfigSource = None, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    source: ConfigSource = None, overrides: Sequence[str] = (), *, data: bool = True
+) -> Config:
     """Build a config from a recipe, a YAML file, a mapping or a Config, and `key=value` words."""
     settings: dict[str, Any] = {}
     if isinstance(source, str | os.PathLike):
@@ -146,7 +148,7 @@ def load_config(source: ConfigSource = None, overrides: Sequence[str] = ()) -> C
     for key, value in changes:
         assign(settings, key, value)
     config = Config.parse(settings)
-    if config.data.train is None:
+    if data and config.data.train is None:
         raise UserError(
             "data.train: this key is required. Name a corpus, as in data.train=books.txt"
         )

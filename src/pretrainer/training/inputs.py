@@ -86,11 +86,13 @@ def _locate(config: Config) -> tuple[list[Located], list[Located]]:
     return train, valid
 
 
-def load_inputs(config: Config, resumed: Tokenizer | None = None) -> Inputs:
+def load_inputs(
+    config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False
+) -> Inputs:
     """Prepare the data. A `resumed` run has its tokenizer, and no longer needs `model.path`."""
     train, valid = _locate(config)
     base = None if resumed else _base_model(config)
-    tokenizer = resumed or run_tokenizer(config, base, train)
+    tokenizer = tokenizer or run_tokenizer(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
     inputs = Inputs(
         tokenizer,

@@ -15,13 +15,15 @@ from torch import Tensor
 from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.seeds import derive_seed
-from pretrainer.models.model import Model
+from pretrainer.models.placed import Placed
 from pretrainer.nn.linear import product
 from pretrainer.objectives.base import mean_loss
 from pretrainer.objectives.batches import Batches
+from pretrainer.objectives.collate import Arrays
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.optim.schedules import multiplier
 from pretrainer.parallel.device import autocast, seed_device, synchronize, to_device
+from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training.config import Config
 
 MOST_SKIPS = 5  # updates in a row whose loss or gradient is not finite
@@ -60,28 +62,64 @@ class _Update:
 
 
 class Trainer:
-    def __init__(self, config: Config, model: Model, batches: Batches) -> None:
+    def __init__(
+        self, config: Config, placed: Placed, batches: Batches, team: Team = ALONE
+    ) -> None:
         self.config: Any = config  # resolved: no key is `auto`
-        self.model, self.batches = model.train(), batches
-        times = partial(product, backend=model.kernels.matmul)
-        self.optimizer = Optimizer(model.trainables(), config.optim, config.train.precision, times)
+        self.placed, self.model, self.grid = placed, placed.model.train(), placed.grid
+        self.batches, self.team = batches, team
+        precision, times = (
+            config.train.precision,
+            partial(product, backend=self.model.kernels.matmul),
+        )
+        self.optimizer = Optimizer(placed.trainables(), config.optim, precision, times, self.grid)
         self.state = State()
         self.callbacks: Sequence[Callback] = ()
+        self._pipeline = None
+        if self.grid.layout.pipeline > 1:
+            from pretrainer.training.pipeline import Pipeline
+
+            self._pipeline = Pipeline(placed, batches.objective, precision)
 
     def rate(self, step: int) -> float:
         return self.config.optim.lr * multiplier(self.config.optim, step, self.config.train.steps)
 
-    def gradient(self, step: int) -> tuple[dict[str, Tensor], Counter[str]]:
-        """Accumulate the gradient of `step`, and return its sums and their counts."""
-        train, objective, device = self.config.train, self.batches.objective, self.model.device
-        parts = self.batches.load(step, train.micro_batch_size, fixed=self.model.kernels.compile)
+    def _counts(self, parts: Sequence[Arrays]) -> Counter[str]:
+        """Return the counts of the whole update, over all ranks."""
         counts: Counter[str] = Counter()
         for part in parts:
-            counts.update(objective.counts(part))
-        seed_device(device, derive_seed(train.seed, "dropout", step))
+            counts.update(self.batches.objective.counts(part))
+        totals = self.team.add([count * self.grid.scores for count in counts.values()])
+        return Counter(dict(zip(counts, totals, strict=True)))
+
+    def _accumulate(self, parts: list[Arrays], counts: Counter[str]) -> dict[str, Tensor]:
+        train, objective, device = self.config.train, self.batches.objective, self.model.device
+        batches, backward = (to_device(part, device) for part in parts), self.optimizer.backward
+        if self._pipeline:
+            return self._pipeline.step(list(batches), counts, self.optimizer.loss_scale)
         with autocast(device, train.precision):
-            batches = (to_device(part, device) for part in parts)
-            return objective.step(self.model, batches, counts, self.optimizer.backward), counts
+            sums = objective.step(self.model, batches, counts, backward)
+            most = self.batches.micro_batches(train.micro_batch_size, self.grid.layout.data)
+            if self.grid.layout.sharded and len(parts) < most:  # the others need its shards
+                idle = [to_device(parts[-1], device)]
+                objective.step(self.model, idle, counts, lambda loss: backward(loss * 0))
+        return sums
+
+    def gradient(self, step: int) -> tuple[dict[str, Tensor], Counter[str]]:
+        """Accumulate the gradient of `step`, and return its sums and their counts."""
+        train, grid = self.config.train, self.grid
+        fixed = self.model.kernels.compile or self._pipeline is not None
+        parts = self.batches.load(
+            step, train.micro_batch_size, grid.data_rank, grid.layout.data, fixed
+        )
+        counts = self._counts(parts)
+        # Ranks that share the same examples and layers must drop the same units.
+        own = (grid.data_rank, grid.stage) if grid.data_rank or grid.stage else ()
+        seed_device(grid.device, derive_seed(train.seed, "dropout", step, *own))
+        sums = self._accumulate(parts, counts)
+        self.placed.collect_gradients()
+        totals = grid.total(torch.stack(list(sums.values())), grid.scores)
+        return dict(zip(sums, totals, strict=True)), counts
 
     def update(self, step: int, lr: float) -> _Update:
         sums, counts = self.gradient(step)
@@ -100,12 +138,12 @@ class Trainer:
             started = time.perf_counter()
             self.update(len(times) + 1, 0.0)
             synchronize(self.model.device)
-            times.append(time.perf_counter() - started)
+            times.append(self.team.gather(time.perf_counter() - started)[0])
         self.optimizer.reset()
         return median(times[1:])
 
     def run(self, last: int, interrupted: Callable[[], bool]) -> None:
-        """Train until step `last`, or until `interrupted` says so."""
+        """Train until step `last`, or until `interrupted` says so, on all ranks alike."""
         ahead = 1 if self.model.device.type == "cpu" else GPU_RUNS_AHEAD
         while self.state.step < last and not interrupted():
             started, step = time.perf_counter(), self.state.step

@@ -6,19 +6,24 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
 
+import torch
+
 from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
 from pretrainer.core.files import user_path
+from pretrainer.core.storage import is_remote
 from pretrainer.models.compose import adjust, compose
 from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.parallel.device import pick_device
-from pretrainer.training import sizing
+from pretrainer.parallel.config import lay_out
+from pretrainer.parallel.device import pick_device, total_memory
+from pretrainer.parallel.team import ALONE, Team
+from pretrainer.training import layouts, sizing
 from pretrainer.training.config import Config, TrainConfig
 from pretrainer.training.inputs import Inputs
-from pretrainer.training.machine import profile
+from pretrainer.training.machine import Machine, profile
 from pretrainer.training.resources import Hardware
 
 DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
@@ -37,6 +42,18 @@ class Plan:
     minutes: float | None = None
     most_steps: float = math.inf
 
+    def plain(self) -> list[Any]:
+        return [
+            self.config.plain(),
+            self.shape.model_dump(mode="json"),
+            self.minutes,
+            self.most_steps,
+        ]
+
+    @classmethod
+    def parse(cls, values: list[Any]) -> Self:
+        return cls(Config.parse(values[0]), Architecture.parse(values[1]), *values[2:])
+
     def timed(self, seconds_per_step: float) -> Self:
         assert self.minutes is not None
         steps = max(1, round(60 * self.minutes / seconds_per_step))
@@ -50,10 +67,19 @@ class Plan:
         return type(self)(self.config.replace(train=train), self.shape)
 
 
-def find_hardware(train: TrainConfig) -> Hardware:
-    device = pick_device(train.device, "train.device")
-    machine = profile(device)
-    return Hardware(device, machine, chosen(train.precision, machine.precision))
+def find_hardware(config: Config, team: Team = ALONE) -> Hardware:
+    """Every rank goes by what the first one finds, so that all choose alike."""
+    device, cpu = pick_device(config.train.device, "train.device"), torch.device("cpu")
+    machine, memory, host = team.from_leader(
+        lambda: [
+            profile(device).model_dump(),
+            total_memory(device) / (team.local_size if device == cpu else 1),
+            total_memory(cpu) / team.local_size,
+        ]
+    )
+    machine, layout = Machine.parse(machine), lay_out(config.parallel, team.size)
+    precision = chosen(config.train.precision, machine.precision)
+    return Hardware(device, machine, precision, memory, host, layout)
 
 
 def budget_steps(train: TrainConfig, batch_size: int, batches: Batches) -> int | None:
@@ -110,9 +136,8 @@ class _Sizer:
         train, length = self.config.train, self.batches(shape.width).work.tokens
         count = self.fresh_tokens if self.shortens else self.tokens
         tokens = None if train.steps else count(shape)
-        return chosen(
-            train.batch_size, sizing.auto_batch_size(tokens, train.steps, shape.width, length)
-        )
+        best = sizing.auto_batch_size(tokens, train.steps, shape.width, length)
+        return chosen(train.batch_size, layouts.fitted_batch(best, self.hardware.layout))
 
     @property
     def shortens(self) -> bool:
@@ -142,7 +167,7 @@ class _Sizer:
 
 def _absolute(name: str | None) -> Any:
     """Spell a local path so that the run's config.yaml works from any folder."""
-    return name and os.path.abspath(user_path(name))
+    return name if not name or is_remote(name) else os.path.abspath(user_path(name))
 
 
 def portable(config: Config) -> Config:
@@ -164,6 +189,8 @@ def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
     config = inputs.with_options(config)
     sizer = _Sizer(config, inputs, hardware)
     shape = sizer.shape()
+    hardware = hardware.laid_out(config, shape)
+    layouts.require_shape(shape, hardware.layout)
     batches, batch_size = sizer.batches(shape.width), sizer.batch_size(shape)
     train, minutes = config.train, sizer.minutes
     if not train.budget and sizer.tokens(shape) < sizer.tokens_in_time(shape):

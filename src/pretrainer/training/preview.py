@@ -7,6 +7,7 @@ import numpy as np
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.collate import SEQUENCES
+from pretrainer.parallel.config import ParallelConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.folder import RunFolder
@@ -27,7 +28,9 @@ def _resolve(config: Config) -> tuple[Config, Inputs]:
         return inputs.with_options(config).replace(train=config.train.replace(batch_size=1)), inputs
     from pretrainer.training.plan import find_hardware, make_plan
 
-    return make_plan(config, inputs, find_hardware(config.train)).config, inputs
+    return make_plan(
+        config, inputs, find_hardware(config.replace(parallel=ParallelConfig()))
+    ).config, inputs
 
 
 def _pieces(tokenizer: Tokenizer, inputs: list[int], labels: list[int]) -> list[dict[str, Any]]:

@@ -1,8 +1,9 @@
 """Estimates of a run's time, memory and disk, and the choices of speed that follow from them."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -10,11 +11,11 @@ from pretrainer.core.config import chosen
 from pretrainer.core.console import byte_size, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.nn.config import Architecture, Kernels, Workload
-from pretrainer.nn.loss import CHUNK_LOGITS
 from pretrainer.objectives.batches import Batches
-from pretrainer.parallel.device import total_memory
+from pretrainer.parallel.config import Layout, divisors, lay_out
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
+from pretrainer.training.memory import Footprint
 
 # Seconds of training that repay a cold compilation of about 40. It saves an eighth of an fp32
 # step, and more where faster products leave the other operations a larger part.
@@ -23,18 +24,25 @@ COMPILE_FILL = 0.85  # compiled code pads to one shape, so emptier examples run 
 CPU_MICRO_TOKENS = 2560  # more rows make products no faster and fall out of the cache
 GPU_MICRO_TOKENS = 65536
 LONGEST_PRODUCTS = 1024  # beyond this length attention needs the fused kernel's linear memory
-
-
-def state_bytes(shape: Architecture) -> int:
-    """Weights, gradients and two moments in fp32; Muon's single moment leaves some slack."""
-    return 16 * shape.weights
+WORTH_SHARDING = 0.25  # the share of a device's memory that the weights and their state take
+BACKGROUND_FROM = 2**26  # bytes of a checkpoint; a smaller one is written in a moment
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """One rank's device, and the layout of all of them."""
+
     device: torch.device
     machine: Machine
     precision: str
+    memory: float  # of the device, or this rank's share of it
+    host_memory: float  # this rank's share
+    layout: Layout = field(default_factory=Layout)
+
+    @property
+    def name(self) -> str:
+        """A run keeps its choices of speed while this stays the same."""
+        return self.machine.name + (f"; {self.layout}" if self.layout != Layout() else "")
 
     def seconds_for(self, shape: Architecture, work: Workload) -> float:
         """A rough time for one example. A budget in minutes is then timed on real steps."""
@@ -42,53 +50,83 @@ class Hardware:
             share = 0.6 if self.precision == "fp32" else 0.35
         else:
             share = 0.45 * min(1, shape.width / 1024)  # narrow products leave a GPU idle
-        return shape.flops(work) / (share * self.machine.peak(self.precision))
+        return shape.flops(work) / (share * self.machine.peak(self.precision) * self.layout.ranks)
 
     def holds(self, shape: Architecture) -> bool:
-        return state_bytes(shape) <= 0.6 * total_memory(self.device)
+        return 16 * shape.weights <= 0.6 * self.memory * self.layout.ranks
 
-    def _activation_bytes(self, shape: Architecture, recompute: bool) -> float:
-        """Per token, kept for the backward pass."""
-        block = (14 * shape.width + 4 * shape.ffn_width) * (4 if self.precision == "fp32" else 3)
-        return block + max(shape.layers, 1.5 * shape.decoder_layers) * (
-            4 * shape.width if recompute else block
+    def laid_out(self, config: Config, shape: Architecture) -> Self:
+        """Settle `parallel.shard=auto`, now that the model is known."""
+        layout = self.layout
+        large = (
+            16 * shape.weights / (layout.tensor * layout.pipeline) > WORTH_SHARDING * self.memory
+        )
+        return replace(self, layout=lay_out(config.parallel, layout.ranks, large))
+
+    def footprint(self, config: Config, shape: Architecture) -> Footprint:
+        cpu = self.device.type == "cpu"
+        return Footprint(shape, self.layout, str(config.optim.name), self.precision, cpu)
+
+    def _micro_batch(self, config: Config, most: float) -> int:
+        train, stages = config.train, self.layout.pipeline
+        own = -(-int(train.batch_size) // self.layout.data)
+        if stages > 1:  # equal ones, and enough of them to keep the stages busy
+            most = chosen(train.micro_batch_size, min(most, own / (4 * stages)))
+            return max(n for n in divisors(own) if n == 1 or n <= min(most, own / stages))
+        even = max(n for n in divisors(own) if n == 1 or n <= most)
+        return min(
+            own, chosen(train.micro_batch_size, even if even >= min(most, own) / 2 else int(most))
         )
 
     def choose_speed(self, config: Config, shape: Architecture, batches: Batches) -> Config:
         """Fill in the keys that change speed and rounding, but not the result."""
         train, work, longest = config.train, batches.work, batches.longest
-        batch, cpu = int(train.batch_size), self.device.type == "cpu"
-        room = 0.75 * total_memory(self.device) - state_bytes(shape)
-        room -= 16 * CHUNK_LOGITS["cpu" if cpu else "accelerator"]
-        least = chosen(train.micro_batch_size, 1) * longest * self._activation_bytes(shape, False)
+        cpu, footprint = self.device.type == "cpu", self.footprint(config, shape)
+        room = 0.85 * self.memory - footprint.resting - footprint.passing
+        least = footprint.activations(chosen(train.micro_batch_size, 1), longest, False)
         recompute = chosen(train.activation_checkpointing, least > room)
         most = (CPU_MICRO_TOKENS if cpu else GPU_MICRO_TOKENS) / work.tokens
-        most = min(most, room / self._activation_bytes(shape, recompute) / longest) // 1
-        even = max(n for n in range(1, batch + 1) if n == 1 or (n <= most and batch % n == 0))
-        micro = even if even >= min(most, batch) / 2 else int(most)
-        seconds = (train.steps or 0) * batch * self.seconds_for(shape, work)
+        most = min(most, room / footprint.activations(1, longest, recompute)) // 1
+        seconds = (train.steps or 0) * int(train.batch_size) * self.seconds_for(shape, work)
         worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]
         worth &= work.tokens >= COMPILE_FILL * longest and shape.encoder == "transformer"
         worth &= not (cpu and "relative" in shape.positions)  # its backward pass compiles badly
         return config.replace(
             train=train.replace(
-                micro_batch_size=min(batch, chosen(train.micro_batch_size, micro)),
+                micro_batch_size=self._micro_batch(config, most),
                 activation_checkpointing=recompute,
                 compile=chosen(train.compile, worth),
             )
         )
 
-    def require_room(self, config: Config, shape: Architecture, out: Path, kept: int) -> None:
-        """Refuse a run that cannot fit. `kept` checkpoints are on the disk already."""
-        memory = total_memory(self.device)
-        if (needed := 12 * shape.weights) > memory:
+    def saves_in_background(self, config: Config, shape: Architecture) -> bool:
+        footprint = self.footprint(config, shape)
+        taken = footprint.state if footprint.cpu or self.layout.offload else 0
+        fits = taken + footprint.snapshot < 0.5 * self.host_memory
+        return chosen(
+            config.checkpoint.background, fits and footprint.checkpoint >= BACKGROUND_FROM
+        )
+
+    def require_memory(self, config: Config, shape: Architecture) -> None:
+        offload, ranks = self.layout.offload, self.layout.ranks
+        memory, needed = (
+            self.host_memory if offload else self.memory,
+            self.footprint(config, shape).state,
+        )
+        if needed > memory:
+            where = (
+                f"this {'machine' if offload else self.device.type}" if ranks == 1 else "each rank"
+            )
+            more = "more ranks with parallel.shard=true, or " * (self.device.type == "cuda")
             raise UserError(
                 f"model: {quantity(shape.weights)} parameters need at least {byte_size(needed)} to "
-                f"train, and this {self.device.type} has {byte_size(memory)}. "
-                "Choose a smaller model.size, model.layers or model.width."
+                f"train, and {where} has {byte_size(memory)}. "
+                f"Choose {more}a smaller model.size, model.layers or model.width."
             )
-        moments = 2 * shape.weights - (shape.block_weights if config.optim.name == "muon" else 0)
-        one, free = 4 * (shape.weights + moments), shutil.disk_usage(out).free
+
+    def require_disk(self, config: Config, shape: Architecture, out: Path, kept: int) -> None:
+        """`kept` checkpoints are on the disk already."""
+        one, free = self.footprint(config, shape).checkpoint, shutil.disk_usage(out).free
         if free < one:
             raise UserError(
                 f"out: {out} has {byte_size(free)} free, and one checkpoint needs "

@@ -1,12 +1,17 @@
 """Writing a trainer to a checkpoint, and reading it back."""
 
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 
 from pretrainer.checkpoint import store
-from pretrainer.checkpoint.tensors import StoredTensors, save_tensors
+from pretrainer.checkpoint.pieces import StoredPieces, save_pieces
 from pretrainer.core.errors import PretrainerError
-from pretrainer.core.files import read_record, sync, write_record
+from pretrainer.core.files import read_record, write_record
+from pretrainer.parallel.parts import Piece
+from pretrainer.parallel.team import Team
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.folder import RunFolder, write_run
 from pretrainer.training.loop import Callback, State, Trainer
@@ -17,48 +22,106 @@ def read_state(checkpoint: Path) -> State:
     return State(**read_record(checkpoint / store.STATE, "state", store.VERSION))
 
 
+def stored(checkpoint: Path, kind: str) -> StoredPieces:
+    return StoredPieces(store.tensor_files(checkpoint, kind))
+
+
 def restore(trainer: Trainer, checkpoint: Path) -> None:
-    trainer.model.load_weights(StoredTensors([checkpoint / store.WEIGHTS]))
-    trainer.optimizer.load(StoredTensors([checkpoint / store.OPTIMIZER]))
+    weights, slots = (stored(checkpoint, kind) for kind in (store.WEIGHTS, store.OPTIMIZER))
+    trainer.placed.fill(lambda name, part: weights.read(name, part.box))
+    trainer.optimizer.load(slots.shapes, slots.read)
     trainer.state = read_state(checkpoint)
 
 
+def _copied(pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+    return {name: x._replace(values=x.values.to("cpu", copy=True)) for name, x in pieces.items()}
+
+
 class Saver(Callback):
+    """In the `background`, training waits only for a copy, and for the save before."""
+
     def __init__(
-        self, folder: RunFolder, record: RunRecord, tokenizer: Tokenizer, every: int, saved: int
+        self,
+        folder: RunFolder,
+        record: RunRecord,
+        tokenizer: Tokenizer,
+        every: int,
+        saved: int,
+        background: bool,
     ) -> None:
         self.folder, self.record, self.tokenizer = folder, record, tokenizer
-        self.every, self.saved = every, saved
+        self.every, self.saved, self.background = every, saved, background
+        self._running: Future[None] | None = None
 
     def wants_pause(self, step: int) -> bool:
+        if self._running and self._running.done():
+            self.wait()  # which tells of a failure at once
         return step % self.every == 0
 
     def on_pause(self, trainer: Trainer) -> None:
         # Weights that give no finite loss must not push good ones out.
         if not trainer.state.skips_in_a_row:
-            self.save(trainer)
+            self.save(trainer, self.background)
 
-    def save(self, trainer: Trainer) -> None:
-        step, record = trainer.state.step, self.record.replace(checkpointed=True)
-        if step == self.saved:
-            return
+    def wait(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            running.result()
+
+    def save(self, trainer: Trainer, background: bool = False) -> None:
+        with trainer.team.patiently():
+            self.wait()
+            if trainer.state.step == self.saved:
+                return
+            tensors = {
+                store.WEIGHTS: trainer.placed.pieces(),
+                store.OPTIMIZER: trainer.optimizer.pieces(),
+            }
+            if background:
+                tensors = {kind: _copied(pieces) for kind, pieces in tensors.items()}
+            layout = trainer.placed.grid.layout
+            rank = trainer.team.rank if layout.ranks > layout.replicas else None
+            files = {store.file_name(kind, rank): x for kind, x in tensors.items() if x}
+            state, keep = asdict(trainer.state), trainer.config.checkpoint.keep
+            if background:
+                self._start(files, state, keep, trainer.team.background())
+            else:
+                self._write(files, state, keep, trainer.team)
+
+    def _start(self, *task: object) -> None:
+        running = self._running = Future()
+
+        def work() -> None:
+            try:
+                running.set_result(self._write(*task))  # type: ignore[arg-type,func-returns-value]
+            except BaseException as error:
+                running.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()  # it must never keep a dying rank alive
+
+    def _write(
+        self, files: dict[str, dict[str, Piece]], state: dict[str, int], keep: int, team: Team
+    ) -> None:
+        step, record = state["step"], self.record.replace(checkpointed=True)
 
         def write(folder: Path) -> None:
-            save_tensors(trainer.model.weights(), folder / store.WEIGHTS)
-            save_tensors(trainer.optimizer.tensors(), folder / store.OPTIMIZER)
-            write_record(folder / store.STATE, "state", store.VERSION, asdict(trainer.state))
-            write_run(folder, record)
-            self.tokenizer.save(folder / store.TOKENIZER)
+            for name in list(files):
+                save_pieces(files.pop(name), folder / name)
+            if team.leads:
+                write_record(folder / store.STATE, "state", store.VERSION, state)
+                write_run(folder, record)
+                self.tokenizer.save(folder / store.TOKENIZER)
+                self.folder.publish(self.folder.metrics)  # a checkpoint is never ahead of the log
 
         try:
-            sync(self.folder.metrics)  # a checkpoint is never ahead of the log
-            self.folder.checkpoints.save(step, write, trainer.config.checkpoint.keep)
+            self.folder.checkpoints.save(step, write, keep, team)
         except OSError as error:
             kept = f"The checkpoint of step {self.saved} is intact. " if self.saved else ""
+            who = f"Rank {team.rank} cannot" if team.size > 1 else "Cannot"
             raise PretrainerError(
-                f"Cannot save step {step} in {self.folder.checkpoints.folder}: {error.strerror}. "
+                f"{who} save step {step} in {self.folder.checkpoints.folder}: {error.strerror}. "
                 f"{kept}Free some space or repair the disk, then run the same command again."
             ) from None
-        if not self.record.checkpointed:
-            write_run(self.folder.path, record)
+        if team.leads and not self.record.checkpointed:
+            self.folder.write(record)
         self.record, self.saved = record, step

@@ -2,17 +2,20 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from pretrainer.core.console import duration, notice
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.hf.load import load_weights
-from pretrainer.models.init import for_loaded
-from pretrainer.models.model import Model
+from pretrainer.models.placed import Placed
 from pretrainer.nn.linear import available
 from pretrainer.objectives.batches import Batches
+from pretrainer.parallel.grid import Grid
+from pretrainer.parallel.team import Team
+from pretrainer.training import layouts
 from pretrainer.training.announce import announce, announce_heads
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.folder import RunFolder
@@ -22,6 +25,7 @@ from pretrainer.training.plan import Plan, budget_steps, find_hardware, make_pla
 from pretrainer.training.record import RunRecord, describe_data
 from pretrainer.training.resources import Hardware, choose_kernels
 from pretrainer.training.saving import read_state, restore
+from pretrainer.training.weights import from_base, from_scratch
 
 MOST_VARIANTS = 32  # of a block: each stack, kind of layer and size of micro-batch has its own
 
@@ -48,22 +52,28 @@ def _extended_steps(config: Config, batches: Batches, state: State) -> int:
     return steps
 
 
-def _continued_plan(
-    config: Config, inputs: Inputs, record: RunRecord, state: State
+def _agreed_plan(
+    config: Config, inputs: Inputs, record: RunRecord | None, state: State, team: Team
 ) -> tuple[Plan, Hardware, Batches]:
-    hardware = find_hardware(config.train.replace(precision=record.config["train"]["precision"]))
-    resolved = portable(record.continued(config, hardware.machine.name == record.device))
+    precision = record.config["train"]["precision"] if record else config.train.precision
+    hardware = find_hardware(config.replace(train=config.train.replace(precision=precision)), team)
+    if record is None:
+        plan = Plan.parse(team.from_leader(lambda: make_plan(config, inputs, hardware).plain()))
+        return plan, hardware.laid_out(config, plan.shape), inputs.batches(plan.config)
+    hardware = hardware.laid_out(config, shape := record.architecture)
+    resolved = portable(record.continued(config, hardware.name == record.device))
+    layouts.require_shape(shape, hardware.layout)
+    layouts.require_batch(int(resolved.train.batch_size), hardware.layout, uneven=True)
     batches = inputs.batches(resolved)
     if not record.same_budget(config):
         steps = _extended_steps(config, batches, state)
         resolved = resolved.replace(train=resolved.train.with_steps(steps))
-    resolved = hardware.choose_speed(resolved, record.architecture, batches)
-    return Plan(resolved, record.architecture), hardware, batches
+    return Plan(hardware.choose_speed(resolved, shape, batches), shape), hardware, batches
 
 
 def _matmul(hardware: Hardware, record: RunRecord | None) -> str:
     """A run keeps its backend on its machine, since each one rounds in its own way."""
-    same = record and record.device == hardware.machine.name
+    same = record and record.device == hardware.name
     matmul = record.matmul if record and same else hardware.machine.matmul
     if not available(matmul):
         notice(f"The {matmul} products are no longer available (no C compiler?). Using PyTorch's.")
@@ -71,51 +81,64 @@ def _matmul(hardware: Hardware, record: RunRecord | None) -> str:
     return matmul
 
 
+def _compiler_fault(trial: Callable[[], object]) -> str | None:
+    try:
+        trial()
+    except torch._dynamo.exc.TorchDynamoException as error:
+        return first_line(error)
+    return None
+
+
 def _compile(trainer: Trainer, matmul: str) -> None:
     """Compile on a real batch, off the clock. Without a working compiler, go on without."""
     notice("Compiling; the first time takes up to a minute.")
     torch.compiler.reset()  # past its limit of variants, the compiler would quietly give up
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VARIANTS)
-    try:
-        trainer.gradient(trainer.state.step + 1)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        notice(f"Compilation failed ({first_line(error)}). Training without it, a little slower.")
-        config, model = trainer.config, trainer.model
+    config, model, team = trainer.config, trainer.model, trainer.team
+    first = partial(trainer.gradient, trainer.state.step + 1)
+    if trainer.grid.mesh is None:
+        fault = _compiler_fault(first)
+    else:  # a rank cannot leave a pass half-way, so try the compiler on something else
+        trial = partial(torch.compile(lambda x: x.exp() + 1), torch.ones(8, device=model.device))
+        if not (fault := next(filter(None, team.gather(_compiler_fault(trial))), None)):
+            first()
+    if fault:
+        notice(f"Compilation failed ({fault}). Training without it, a little slower.")
         trainer.config = config.replace(train=config.train.replace(compile=False))
         model.use(choose_kernels(trainer.config, model.shape, model.device.type, matmul))
-    trainer.model.zero_grad()
+    trainer.placed.zero_grad()
 
 
 def set_up(
-    config: Config, inputs: Inputs, folder: RunFolder, record: RunRecord | None, step: int
+    config: Config,
+    inputs: Inputs,
+    folder: RunFolder,
+    record: RunRecord | None,
+    step: int,
+    team: Team,
 ) -> Ready:
     """Build the trainer of a new run, or of the run `record` at its checkpoint `step`."""
     checkpoint = folder.checkpoints.path(step)
-    if record:
-        state = read_state(checkpoint) if step else State()
-        plan, hardware, batches = _continued_plan(config, inputs, record, state)
-    else:
-        hardware = find_hardware(config.train)
-        plan = make_plan(config, inputs, hardware)
-        batches = inputs.batches(plan.config)
-    device, shape = hardware.device, plan.shape
+    state = read_state(checkpoint) if step else State()
+    plan, hardware, batches = _agreed_plan(config, inputs, record, state, team)
     too_long = inputs.check(batches.objective)
-    hardware.require_room(plan.config, shape, folder.path, len(folder.checkpoints.steps()))
+    hardware.require_memory(plan.config, plan.shape)
+    if team.leads and not folder.remote:
+        hardware.require_disk(plan.config, plan.shape, folder.path, len(folder.checkpoints.steps()))
+    grid, seed = Grid(hardware.device, hardware.layout), config.train.seed
     if step:
-        model = Model.allocate(shape, device)
+        placed = Placed.allocate(plan.shape, grid, hardware.precision)
     elif inputs.base:
-        model = load_weights(inputs.base, device)
-        shape = for_loaded(shape, model.embedding.tokens.weight)
-        model = model.reconfigured(shape, config.train.seed)
-        announce_heads(inputs.base, shape)
+        placed = from_base(inputs.base, plan.shape, grid, hardware.precision, seed, team.leads)
+        announce_heads(inputs.base, placed.shape)
     else:
-        model = Model.initialized(shape, config.train.seed, device)
-    matmul = _matmul(hardware, record)
-    model.use(choose_kernels(plan.config, shape, device.type, matmul))
-    trainer = Trainer(plan.config, model, batches)
+        placed = from_scratch(plan.shape, grid, hardware.precision, seed)
+    matmul, shape = _matmul(hardware, record), placed.shape
+    placed.model.use(choose_kernels(plan.config, shape, hardware.device.type, matmul))
+    trainer = Trainer(plan.config, placed, batches, team)
     if step:
         restore(trainer, checkpoint)
-    if model.kernels.compile and step < trainer.config.train.steps:
+    if placed.model.kernels.compile and step < trainer.config.train.steps:
         _compile(trainer, matmul)
     if plan.minutes:
         seconds = trainer.seconds_per_step(min(max(3 * plan.minutes, 0.5), 20))
@@ -127,7 +150,7 @@ def set_up(
         config={},
         architecture=shape,
         data=describe_data(inputs),
-        device=hardware.machine.name,
+        device=hardware.name,
         matmul=matmul,
         checkpointed=step > 0,
     )

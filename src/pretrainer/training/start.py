@@ -1,11 +1,14 @@
 """The checks that come before a run, which need no torch and so fail fast."""
 
+import base64
 from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import user_path
+from pretrainer.core.files import user_path, value_digest
+from pretrainer.core.storage import local_copy
+from pretrainer.parallel.team import Team
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.folder import RunFolder
@@ -17,7 +20,7 @@ from pretrainer.training.tokenizers import named_tokenizer
 def resumed_inputs(config: Config, folder: RunFolder, record: RunRecord, step: int) -> Inputs:
     """Return the run's data, having checked that nothing that shapes its result has changed."""
     record.require_config(config)
-    tokenizer = Tokenizer.read(folder.checkpoints.path(step) / store.TOKENIZER)
+    tokenizer = Tokenizer.read(local_copy(folder.checkpoints.path(step) / store.TOKENIZER))
     still_there = config.tokenizer.path and user_path(config.tokenizer.path).exists()
     named = named_tokenizer(config.tokenizer) if still_there else None
     if named and named.vocabulary != tokenizer.vocabulary:
@@ -25,24 +28,47 @@ def resumed_inputs(config: Config, folder: RunFolder, record: RunRecord, step: i
             f"tokenizer.path: the vocabulary in {config.tokenizer.path} has changed since the run "
             f"in {folder.path} began. Restore it, or name a new `out` to start another run."
         )
-    inputs = load_inputs(config, tokenizer)
+    inputs = load_inputs(config, tokenizer, resumed=True)
     record.require_data(config, inputs)
     return inputs
 
 
-def start(config: Config, out: str) -> dict[str, Any]:
-    folder = RunFolder(out)
-    with folder.claimed():
-        record, step = folder.inspect()
-        if record and step:
-            inputs = resumed_inputs(config, folder, record, step)
-        else:
-            inputs = load_inputs(config)
+def _shared_inputs(config: Config, own: Inputs | None, resumed: bool, team: Team) -> Inputs:
+    """With rank 0's tokenizer, the others find its tokens in the cache, or one of them per cache
+    prepares them."""
+    files = own.tokenizer.files if own else {}
+    files = team.from_leader(
+        lambda: {name: base64.b64encode(x).decode() for name, x in files.items()}
+    )
+    tokenizer = Tokenizer({name: base64.b64decode(text) for name, text in files.items()})
+    inputs = own or load_inputs(config, tokenizer, resumed)
+    found = team.gather(value_digest(describe_data(inputs)))
+    if odd := [rank for rank, digest in enumerate(found) if digest != found[0]]:
+        raise UserError(
+            f"data: rank {odd[0]} finds other text than rank 0 does. "
+            "Give every machine the same files."
+        )
+    return inputs
+
+
+def start(config: Config, team: Team) -> dict[str, Any]:
+    assert config.out is not None
+    folder = RunFolder(config.out)
+    with folder.claimed(team):
+        with team.patiently():
+            record, step = folder.inspect(team)
+            inputs = None
+            if team.leads and record and step:
+                inputs = resumed_inputs(config, folder, record, step)
+            elif team.leads:
+                inputs = load_inputs(config)
+            if inputs is None or team.size > 1:
+                inputs = _shared_inputs(config, inputs, step > 0, team)
         if record and not step:
             # Nothing is lost by starting again; the same run keeps the steps that it was timed at.
-            notice(f"The earlier run in {out} saved no checkpoint. Starting from step 0.")
+            notice(f"The earlier run in {config.out} saved no checkpoint. Starting from step 0.")
             same = record.same_budget(config) and not record.differences(config)
             record = record if same and record.data == describe_data(inputs) else None
         from pretrainer.training.run import run
 
-        return run(config, inputs, folder, record, step)
+        return run(config, inputs, folder, record, step, team)

@@ -27,23 +27,26 @@ class Validator(Callback):
     def wants_pause(self, step: int) -> bool:
         return bool(self.records and self.every and step % self.every == 0 and step < self.steps)
 
-    def _score(self, trainer: Trainer, **options: Any) -> dict[str, Any]:
-        size = trainer.config.train.micro_batch_size
-        return score(trainer.model, trainer.batches.objective, self.records, size, **options)
+    def _score(self, trainer: Trainer, precision: str, **options: Any) -> dict[str, Any]:
+        size, objective = trainer.config.train.micro_batch_size, trainer.batches.objective
+        with autocast(trainer.model.device, precision):
+            return score(
+                trainer.placed, objective, self.records, size, team=trainer.team, **options
+            )
 
     def on_pause(self, trainer: Trainer) -> None:
-        with autocast(trainer.model.device, trainer.config.train.precision):
-            metrics = self._score(trainer, most_tokens=self.tokens)
+        metrics = self._score(trainer, trainer.config.train.precision, most_tokens=self.tokens)
         if math.isfinite(metrics["loss"]):
             for callback in trainer.callbacks:
                 callback.on_validation(trainer.state.step, metrics)
 
     def whole(self, trainer: Trainer) -> dict[str, Any] | None:
-        """Score all of the data in fp32, as `pretrainer eval` does."""
+        """Score all of the data in fp32, as `pretrainer eval` does, unless blocks come in bf16."""
         if not self.records:
             return None
+        rounded = trainer.grid.layout.sharded and trainer.config.train.precision == "bf16"
         with Progress("Validating", 1) as progress:
-            metrics = self._score(trainer, progress=progress)
+            metrics = self._score(trainer, "bf16" if rounded else "fp32", progress=progress)
         if not math.isfinite(metrics["loss"]):
             raise diverged(trainer.state)
         return metrics

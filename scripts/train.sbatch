@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Trains under Slurm until the run is finished, however often the job ends early:
+#
+#   sbatch --nodes=8 scripts/train.sbatch llama-70b data.train=/shared/corpus out=/shared/run
+#
+# Five minutes before the time limit, and on preemption, the ranks get a signal, save and leave.
+#SBATCH --job-name=pretrainer
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=0
+#SBATCH --time=24:00:00
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+
+most_failures=5  # in a row; a job that saves and leaves does not count
+failures="${SLURM_SUBMIT_DIR:-.}/.pretrainer-failures-$SLURM_JOB_ID"
+
+trap : TERM  # stay to requeue, while the ranks save
+result=$(srun pretrainer train "$@" --json)
+status=$?
+echo "$result"
+
+if ((status == 0)); then
+    rm -f "$failures"
+    [[ $result == *'"finished": true'* || $* == *train.stop_at=* ]] && exit 0
+elif ((status == 2)); then
+    exit 2  # a mistake in the config or the data, which another try would not mend
+else
+    echo "$status" >>"$failures"
+    (($(wc -l <"$failures") >= most_failures)) && exit "$status"
+fi
+scontrol requeue "$SLURM_JOB_ID"

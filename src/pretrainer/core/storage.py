@@ -1,0 +1,107 @@
+"""Paths that may lie on an object store, which has no folders to rename and no locks."""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
+from pretrainer.core.files import atomic_folder, cache_folder, user_path, value_digest
+
+
+def is_remote(path: Path | str) -> bool:
+    return "://" in str(path)
+
+
+def locate(name: str) -> Path:
+    """Return a local path or, for a URL, one with the same methods that goes through fsspec."""
+    if not is_remote(name):
+        return user_path(name)
+    if name.startswith("file://"):
+        return Path(name.removeprefix("file://"))
+    from upath import UPath
+
+    try:
+        # Other ranks write there, so a remembered listing would be wrong.
+        path = UPath(name.rstrip("/"), use_listings_cache=False)
+        path.fs  # noqa: B018
+    except (ImportError, ValueError) as error:
+        if name.startswith("s3"):
+            raise missing_extra(name, "s3") from None
+        raise UserError(f"{name}: {first_line(error)}. Check the URL.") from None
+    return cast(Path, path)
+
+
+@contextmanager
+def reaching(path: Path) -> Iterator[None]:
+    """Turn whatever a store's client raises into an OSError."""
+    try:
+        yield
+    except Exception as error:
+        if not is_remote(path) or isinstance(error, PretrainerError):
+            raise
+        raise OSError(errno.EIO, first_line(error), str(path)) from None
+
+
+def read_into(buffer: memoryview, path: Any, start: int) -> int:
+    """Fill `buffer` from byte `start` on, and return how many there were."""
+    if is_remote(path):
+        with reaching(path):
+            data = path.fs.cat_file(path.path, start=start, end=start + len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.readinto(buffer)
+
+
+def files_in(folder: Any) -> dict[str, Any]:
+    """Return every file below `folder` by its path from there, with `/`."""
+    if is_remote(folder):
+        names = [name.removeprefix(folder.path).lstrip("/") for name in folder.fs.find(folder.path)]
+    else:
+        names = [x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()]
+    return {name: folder / name for name in sorted(names) if name}
+
+
+def upload(file: Path, target: Any) -> None:
+    with reaching(target):
+        if file.stat().st_size < 2**28:  # read at once, since a log may grow meanwhile
+            target.fs.pipe_file(target.path, file.read_bytes())
+        else:
+            target.fs.put_file(str(file), target.path)
+
+
+def remove_remote(folder: Any, first: str) -> None:
+    """Delete a folder, beginning with the file that says that it is whole."""
+    (folder / first).unlink(missing_ok=True)
+    if names := folder.fs.find(folder.path):
+        folder.fs.rm(names)
+
+
+def local_copy(folder: Any, wanted: Callable[[str], bool] = bool) -> Path:
+    """Return `folder`, or a copy in the cache of its `wanted` files."""
+    if not is_remote(folder):
+        return folder
+    with reaching(folder):
+        files = {name: path for name, path in files_in(folder).items() if wanted(name)}
+        versions = {name: str(path.fs.checksum(path.path)) for name, path in files.items()}
+        copy = cache_folder("downloads") / value_digest(str(folder), versions)
+        if not copy.exists():
+            with atomic_folder(copy) as temporary:
+                for name, path in files.items():
+                    if ".." not in name.split("/"):
+                        (temporary / name).parent.mkdir(parents=True, exist_ok=True)
+                        path.fs.get_file(path.path, str(temporary / name))
+    return copy
+
+
+def rename(folder: Any, target: Any, first: str) -> None:
+    """On a store, `first` is the file that says that the folder is whole."""
+    if not is_remote(folder):
+        folder.rename(target)
+        return
+    for name, file in sorted(files_in(folder).items(), key=lambda item: item[0] == first):
+        folder.fs.cp_file(file.path, (target / name).path)
+    remove_remote(folder, first)

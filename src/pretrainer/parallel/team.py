@@ -1,0 +1,41 @@
+"""The ranks of a run, as the code around the training sees them. This one is alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+
+class Team:
+    """Every rank must make the same calls in the same order. Values travel as JSON."""
+
+    rank, size = 0, 1
+    local_size = 1  # the ranks on this machine
+
+    @property
+    def leads(self) -> bool:
+        """Rank 0 holds the run's folder, speaks, and decides whatever is measured."""
+        return self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def from_leader(self, make: Callable[[], Any]) -> Any:
+        return self.gather(make() if self.leads else None)[0]
+
+    def add(self, numbers: Sequence[int]) -> list[int]:
+        return list(numbers)
+
+    def tick(self) -> None:
+        """Note that this rank is getting on, as the calls above do."""
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """Lift the time limit for work that takes as long as it takes. All leave together."""
+        yield
+
+    def background(self) -> "Team":
+        """Return the same ranks, for one other thread."""
+        return self
+
+
+ALONE = Team()

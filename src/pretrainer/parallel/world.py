@@ -1,0 +1,176 @@
+"""Joining the other ranks, talking to them from the host, and leaving in order or on a failure."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pretrainer.core.errors import PretrainerError, UserError, first_line
+from pretrainer.core.files import value_digest
+from pretrainer.parallel.launchers import Seat
+from pretrainer.parallel.team import Team
+from pretrainer.parallel.watch import RESUMES, Watch
+
+NEVER = timedelta(days=14)  # the Watch keeps the time, since it can say who is late
+LEAST_TO_JOIN = 120.0  # seconds; imports from a shared disk are slow
+_BROKEN = ("gloo", "NCCL", "Connection", "Broken pipe")
+
+
+class World(Team):
+    """It talks over gloo whatever the device, so that the host never waits for a GPU."""
+
+    def __init__(self, seat: Seat, watch: Watch | None, other: Team | None = None) -> None:
+        self.rank, self.size, self.local_size = seat.rank, seat.size, seat.local_size
+        self._group, self._watch, self._other = dist.new_group(None, NEVER, "gloo"), watch, other
+
+    def tick(self) -> None:
+        if self._watch:
+            self._watch.tick()
+
+    def add(self, numbers: Sequence[int]) -> list[int]:
+        self.tick()
+        dist.all_reduce(totals := torch.tensor(numbers, dtype=torch.int64), group=self._group)
+        return totals.tolist()
+
+    def gather(self, value: Any) -> list[Any]:
+        data = json.dumps(value).encode()
+        sizes = self.add([len(data) * (rank == self.rank) for rank in range(self.size)])
+        own = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
+        dist.all_gather(found := [torch.empty_like(own) for _ in sizes], own, self._group)
+        return [json.loads(x.numpy().tobytes()) for x in found]
+
+    def from_leader(self, make: Callable[[], Any]) -> Any:
+        data = json.dumps(make()).encode() if self.leads else b""
+        (size,) = self.add([len(data)])
+        shared = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
+        dist.broadcast(shared, 0, self._group)
+        return json.loads(shared.numpy().tobytes())
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        assert self._watch is not None
+        self._watch.patience += 1
+        yield
+        self.add([0])
+        self.tick()
+        self._watch.patience -= 1
+
+    def background(self) -> Team:
+        return self._other or self
+
+
+def _fresh(store: Any, seat: Seat, seconds: float) -> Any:
+    """Return a part of the store that is this attempt's alone.
+
+    After a restart, torchrun's store still holds the addresses of dead ranks, and its agents do
+    not agree on the number of the attempt. So rank 0 keeps calling a roll of random names, until
+    every rank has confirmed one that has its own.
+    """
+    name, ranks, deadline = os.urandom(8).hex(), range(seat.size), time.monotonic() + seconds
+    store.set(f"name/{seat.rank}", name)
+    absent = [0]
+    while time.monotonic() < deadline:
+        if not seat.rank:
+            names = [store.compare_set(f"name/{rank}", "", "-").decode() for rank in ranks]
+            store.set("roll", json.dumps(names))
+        roll = json.loads(store.compare_set("roll", "", "[]"))
+        if name in roll:
+            attempt = dist.PrefixStore(value_digest(roll), store)
+            attempt.set(f"here/{seat.rank}", "")
+            if not seat.rank and attempt.check([f"here/{rank}" for rank in ranks]):
+                attempt.set("complete", "")
+            if attempt.check(["complete"]):
+                return attempt
+            if deadline - time.monotonic() < 5:
+                absent = [rank for rank in ranks if not attempt.check([f"here/{rank}"])]
+        time.sleep(0.02 + seat.size / 1000)
+    raise PretrainerError(
+        f"Rank {', '.join(map(str, absent[:8]))} of {seat.size} did not join within {seconds:g} "
+        "seconds. See its log, or raise parallel.timeout."
+    )
+
+
+def _connect(seat: Seat, seconds: float, listener: int | None) -> Any:
+    if seat.size == 1:
+        return dist.HashStore()
+    try:
+        address, limit = (seat.host, seat.port), timedelta(seconds=seconds)
+        store = dist.TCPStore(
+            *address, None, seat.hosts_store, limit, False, master_listen_fd=listener
+        )
+        return _fresh(dist.PrefixStore("pretrainer", store), seat, seconds)
+    except RuntimeError as error:
+        raise PretrainerError(
+            f"Rank {seat.rank} cannot meet the others at {seat.host}:{seat.port}: "
+            f"{first_line(error)}. Check MASTER_ADDR and MASTER_PORT, and the log of rank 0."
+        ) from None
+
+
+def _take_device(device: torch.device, seat: Seat) -> None:
+    if device.type == "mps":
+        raise UserError("parallel: MPS trains in one process. Remove it, or set train.device=cpu.")
+    if device.type == "cuda":
+        count = torch.cuda.device_count()
+        bound = count == 1 and "SLURM_PROCID" in os.environ  # each task sees its own GPU alone
+        if seat.local_size > count and not bound:
+            raise UserError(
+                f"parallel: {seat.local_size} ranks run on a machine with {count} GPUs. Start "
+                f"{count}, or set train.device=cpu."
+            )
+        torch.cuda.set_device(seat.local_rank % count)
+
+
+def _is_broken_connection(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, PretrainerError):
+        return False
+    named = isinstance(error, RuntimeError) and any(word in str(error) for word in _BROKEN)
+    return named or isinstance(error, dist.DistError) or _is_broken_connection(error.__cause__)
+
+
+@contextmanager
+def joined(
+    seat: Seat,
+    device: torch.device,
+    timeout: float,
+    report: Callable[[PretrainerError], None],
+    listener: int | None = None,
+) -> Iterator[Team]:
+    """Work as one of several ranks. Of a failure, exactly one of them tells.
+
+    `report` is called, just before the process is ended, for one that cannot be raised.
+    """
+    if dist.is_initialized():
+        raise UserError("torch.distributed is set up already. Leave that to Pretrainer.")
+    store = _connect(seat, max(timeout, LEAST_TO_JOIN), listener)
+    watch = Watch(dist.PrefixStore("watch", store.clone()), seat, timeout, report)
+    try:
+        _take_device(device, seat)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, None, NEVER, seat.size, seat.rank, store)
+        world = World(seat, watch, World(seat, None))
+        yield world
+        world.add([0])
+    except Exception as error:
+        if _is_broken_connection(error):
+            lost = f"Rank {seat.rank} lost its connection to the others: {first_line(error)}."
+            watch.conclude(failure := watch.explain() or PretrainerError(f"{lost} {RESUMES}"))
+            raise failure from None
+        watch.conclude(error if isinstance(error, PretrainerError) else PretrainerError())
+        if not isinstance(error, PretrainerError):
+            error.add_note(f"This happened on rank {seat.rank}.")
+        raise
+    else:
+        watch.stop()
+        world.add([0])  # rank 0's store must outlast the others' last beat
+    finally:
+        watch.stop()
+        if seat.size == 1 and dist.is_initialized():  # with peers gone, it could hang
+            dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()

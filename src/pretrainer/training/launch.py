@@ -1,0 +1,80 @@
+"""Running a config in this process, in several that it starts, or as one rank of a launcher's."""
+
+import importlib
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pretrainer.checkpoint import store
+from pretrainer.core.console import muted, notice
+from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.optim.schedules import SCHEDULES
+from pretrainer.parallel.launchers import Seat, find_seat, told_once
+from pretrainer.parallel.team import ALONE
+from pretrainer.training import layouts
+from pretrainer.training.config import Config
+from pretrainer.training.start import start
+
+PRELOAD = ["pretrainer.training.launch", "pretrainer.training.run", "torch.distributed.fsdp"]
+PRELOAD += ["pretrainer.training.pipeline", "pretrainer.parallel.world", "torch._dynamo"]
+
+
+def _as_rank(
+    config: Config, seat: Seat, report: Callable[[Any], None], listener: int | None = None
+) -> dict[str, Any]:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it traces every closed connection
+    from pretrainer.parallel.device import pick_device
+    from pretrainer.parallel.world import joined
+
+    device = pick_device(config.train.device, "train.device")
+    with (
+        joined(seat, device, config.parallel.timeout, report, listener) as team,
+        muted(seat.rank > 0),
+    ):
+        return start(config, team)
+
+
+def _as_child(modules: list[str], settings: dict[str, Any], *place: Any) -> dict[str, Any]:
+    for name in modules:  # which register the user's own parts
+        importlib.import_module(name)
+    return _as_rank(Config.parse(settings), *place)
+
+
+def _in_processes(config: Config) -> dict[str, Any]:
+    from pretrainer.parallel.processes import run_ranks
+
+    count = config.parallel.processes
+    if config.train.device == "cuda":
+        import torch
+
+        if count > (found := torch.cuda.device_count()):
+            raise UserError(
+                f"parallel.processes: this machine has {found} GPUs, not {count}. Lower it, or "
+                "start the ranks on several machines with torchrun or Slurm."
+            )
+    parts: list[Any] = [OBJECTIVES[config.objective.name]]
+    parts += [SCHEDULES[config.optim.schedule]] if config.optim.schedule != "auto" else []
+    modules = [part.__module__ for part in parts]
+    work = partial(_as_child, modules, config.plain())
+    return run_ranks(work, count, PRELOAD, needs_main="__main__" in modules)
+
+
+def _tell(error: PretrainerError) -> None:
+    with muted(False):
+        notice(f"Error: {error}")
+
+
+def launch(config: Config) -> dict[str, Any]:
+    assert config.out is not None
+    seat = find_seat()
+    ranks = seat.size if seat else config.parallel.processes
+    with told_once():
+        new = "://" not in config.out and not os.path.exists(
+            os.path.expanduser(f"{config.out}/{store.RUN}")
+        )
+        layouts.require_config(config, ranks, new)
+    if seat or (ranks == 1 and config.parallel.offload):  # FSDP wants a process group even alone
+        return _as_rank(config, seat or Seat(), _tell)
+    return _in_processes(config) if ranks > 1 else start(config, ALONE)

@@ -1,0 +1,67 @@
+"""Stand-ins for a config's data, so that a run can be planned before any of it is read."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pretrainer.core.config import chosen
+from pretrainer.core.errors import UserError
+from pretrainer.hf.locate import Saved, find_model
+from pretrainer.models.fit import Needs
+from pretrainer.nn.config import Workload
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.training.config import Config
+from pretrainer.training.sizing import largest_vocabulary
+from pretrainer.training.tokenizers import named_tokenizer
+
+ENDLESS = 10**15  # examples
+
+
+class _Vocabulary(NamedTuple):
+    size: int
+
+
+@dataclass(frozen=True)
+class _Objective:
+    kind: Any
+    vocab_size: int
+    seq_len: int
+
+    def needs(self, name: str) -> Needs:
+        labels = ("first", "second") * ("cls" in self.kind.heads)
+        return self.kind.declared(name, self.vocab_size, self.seq_len, labels)
+
+
+class _Batches(NamedTuple):
+    objective: _Objective
+    work: Workload
+    longest: float
+    examples: int = ENDLESS
+
+
+class Sketch:
+    """Like Inputs, for an endless corpus whose examples fill their length on every side."""
+
+    records = ()
+
+    def __init__(self, config: Config) -> None:
+        if config.train.epochs:
+            raise UserError("train.epochs: `plan` reads no data. Give train.tokens instead.")
+        self.base: Saved | None = None
+        if config.model.path:
+            self.base = find_model(config.model.path, weights=False)
+        size = chosen(config.model.vocab_size, chosen(config.tokenizer.vocab_size, 0))
+        if self.base:
+            size = self.base.shape.vocab_size
+        elif not size and (named := named_tokenizer(config.tokenizer)):
+            size = named.size
+        self.tokenizer = _Vocabulary(size or largest_vocabulary(config))
+
+    def with_options(self, config: Config) -> Config:
+        return config
+
+    def batches(self, config: Config) -> _Batches:
+        kind, length = OBJECTIVES[config.objective.name], int(config.data.seq_len)
+        shares = {"lm": 1, "mlm": 0.15, "bilm": 2}
+        scored = length * sum(shares.get(head, 0) for head in kind.heads)
+        work = Workload(length * (1 + kind.decoder), length * kind.decoder, scored)
+        return _Batches(_Objective(kind, self.tokenizer.size, length), work, work.tokens)

@@ -1,0 +1,134 @@
+"""Ranks that die, hang or get a signal, under each way of starting them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.parallel.launchers import Seat, find_seat
+
+from support import assert_same_run, command, spawn, succeed, train, train_words
+
+HERE = Path(__file__).parent
+RUN = ["train.steps=30", "model.dropout=0.1", "checkpoint.every=5", "parallel.shard=true"]
+RUN += ["model.family=llama", "model.embedding_norm=true"]  # which spares the logit check
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals and /proc")
+
+
+@pytest.fixture(scope="module")
+def unbroken(corpus, tmp_path_factory):
+    train(corpus, out := tmp_path_factory.mktemp("unbroken"), *RUN, "parallel.processes=2")
+    return out
+
+
+@pytest.fixture
+def words(corpus, monkeypatch):
+    monkeypatch.syspath_prepend(HERE)
+    monkeypatch.setattr(OBJECTIVES, "_loaded", dict(OBJECTIVES._loaded))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    __import__("faults")
+    yield train_words(corpus, "run", *RUN, "objective=faulty")
+    del sys.modules["faults"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def test_each_failure_names_its_rank_and_the_run_resumes_exactly(words, unbroken, monkeypatch):
+    for fault, expected in {
+        "1:6:kill": ["Rank 1 (process ", "was killed by SIGKILL"],
+        "1:11:hang": ["Rank 1 (process ", "no progress for 2 seconds, in sleep_for_ever at"],
+        "0:16:freeze": ["Rank 0 (process ", "does not answer"],
+        "1:21:raise": ["ZeroDivisionError", "Rank 1 failed"],
+    }.items():
+        monkeypatch.setenv("FAULT", fault)
+        limit = ["parallel.timeout=2"] * fault.endswith(("hang", "freeze"))
+        result = command(*words, "parallel.processes=2", *limit)
+        assert result.status == 1 and result.err.count("Error: Rank") == 1, result.err
+        assert all(part in result.err for part in expected), result.err
+    monkeypatch.setenv("FAULT", "1:23:signal")
+    left = succeed(*words, "parallel.processes=2")
+    assert (left["resumed_from"], left["finished"]) == (20, False) and left["step"] in (24, 25)
+    assert succeed(*words, "parallel.processes=2")["resumed_from"] == left["step"]
+    assert_same_run(Path("run"), unbroken)
+
+
+def test_the_ranks_follow_their_parent(corpus):
+    endless = train_words(corpus, "run", *RUN, "train.steps=1M", "train.compile=false")
+    with spawn(*endless, "parallel.processes=2", "--json", start_new_session=True) as parent:
+        while not list(Path("run/checkpoints").glob("step-*")) and parent.poll() is None:
+            time.sleep(0.1)
+        os.killpg(parent.pid, signal.SIGINT)  # as Ctrl-C does
+        out, errors = parent.communicate(timeout=120)  # the pipes close with the last process
+    assert parent.returncode == 0 and "Traceback" not in errors
+    assert Path(f"run/checkpoints/step-{json.loads(out)['step']}/manifest.json").exists()
+
+
+def test_two_agents_survive_a_killed_worker_and_a_killed_agent(words, unbroken, monkeypatch):
+    monkeypatch.setenv("FAULT", "1:7:kill 1:17:kill-agent")
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # or no new agent can join
+    line = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    line += ["--max-restarts=9", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    timing = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=1"
+
+    def agent(name, hosts):
+        own = [f"--local-addr=127.0.0.{1 + (not hosts)}", f"--rdzv-conf=is_host={hosts},{timing}"]
+        with open(name, "w") as log:
+            started = [*line, *own, HERE / "faults.py", *words]
+            return subprocess.Popen(started, stdout=log, stderr=log)
+
+    agents = [agent("first.log", True), agent("second.log", False)]
+    try:
+        assert agents[1].wait(240) == -signal.SIGKILL, Path("second.log").read_text()
+        agents.append(agent("third.log", False))
+        assert (agents[0].wait(240), agents[2].wait(60)) == (0, 0), Path("first.log").read_text()
+    finally:
+        for process in agents:
+            process.terminate()
+    log = Path("first.log").read_text()
+    assert "Error: Rank 1 (process " in log and "Resuming from step 15" in log
+    assert_same_run(Path("run"), unbroken)
+
+
+def test_the_slurm_script_requeues_until_the_run_is_finished(words, unbroken, monkeypatch):
+    stand_ins = {
+        "srun": f"""shift
+            export SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE='1(x2)' SLURM_LOCALID=0
+            export SLURM_STEP_NODELIST='127.0.0.[1-2]' MASTER_PORT={free_port()}
+            SLURM_PROCID=1 SLURM_NODEID=1 {sys.executable} {HERE / "faults.py"} "$@" &
+            SLURM_PROCID=0 SLURM_NODEID=0 {sys.executable} {HERE / "faults.py"} "$@" && wait $!""",
+        "scontrol": 'echo "$@" >> requeued',
+    }
+    for name, text in stand_ins.items():
+        Path(name).write_text(f"#!/usr/bin/env bash\n{text}\n")
+        Path(name).chmod(0o755)
+    given = {
+        "PATH": f"{Path.cwd()}:{os.environ['PATH']}",
+        "SLURM_JOB_ID": "7",
+        "FAULT": "1:8:signal",
+    }
+    for finished in (False, True):
+        script = ["bash", HERE.parents[1] / "scripts" / "train.sbatch", *words[1:]]
+        job = subprocess.run(script, env=os.environ | given, capture_output=True, text=True)
+        assert job.returncode == 0 and json.loads(job.stdout)["finished"] is finished, job.stderr
+        assert Path("requeued").read_text() == "requeue 7\n"
+    assert_same_run(Path("run"), unbroken)
+
+
+def test_a_seat_under_slurm(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "20")
+    assert find_seat() is None  # in the batch script itself
+    given = {"STEP_NUM_TASKS": 20, "PROCID": 17, "LOCALID": 1, "NODEID": 2, "JOB_ID": 123456}
+    given |= {"STEP_TASKS_PER_NODE": "8(x2),4", "STEP_NODELIST": "gpu-a[03-04,09],b1"}
+    for name, value in given.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert find_seat() == Seat(17, 20, 1, 4, "gpu-a03", 23456, hosts_store=False)

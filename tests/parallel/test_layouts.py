@@ -1,0 +1,226 @@
+"""Every layout gives the result of one process. The ranks are real processes, on loopback."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+from pretrainer.parallel.config import Layout, ParallelConfig, lay_out
+
+from support import (
+    assert_same_run,
+    command,
+    final_weights,
+    losses,
+    refused,
+    step_lines,
+    succeed,
+    train,
+    train_words,
+)
+
+# Rows of uneven length; and a vocabulary of 320, like the width, divides among 3 ranks unevenly.
+RUN = ["train.steps=20", "train.batch_size=12", "objective.full_sentences=false"]
+RUN += ["model.heads=4", "model.layers=3", "validation.every=7"]
+MODELS = {
+    "muon": ["model.family=llama", "model.kv_heads=2", "model.tie_embeddings=true"],
+    "adamw": ["model.family=gpt2", "optim.name=adamw"],
+    "adafactor": ["model.family=bloom", "optim.name=adafactor", "model.attention_bias=false"],
+}
+
+
+def keys(layout):
+    return [word if "." in word else f"parallel.{word}" for word in layout.split()]
+
+
+@pytest.fixture(scope="module")
+def alone(corpus, tmp_path_factory):
+    runs = {}
+
+    def run(model):
+        if model not in runs:
+            train(corpus, out := tmp_path_factory.mktemp(model), *RUN, *MODELS[model])
+            runs[model] = out
+        return runs[model]
+
+    return run
+
+
+def assert_follows(run, reference):
+    """Losses, gradient norms and held-out scores agree, and so do the counts behind them."""
+    ours, theirs = (Path(x, "metrics.jsonl").read_text().splitlines() for x in (run, reference))
+    for line, wanted in zip(map(json.loads, ours), map(json.loads, theirs), strict=True):
+        assert line.keys() == wanted.keys()
+        for key in line.keys() & {"loss", "valid_loss", "step", "lr", "tokens", "valid_tokens"}:
+            assert line[key] == pytest.approx(wanted[key], abs=1e-4), (key, line)
+        assert line.get("grad_norm", 0) == pytest.approx(wanted.get("grad_norm", 0), rel=1e-3)
+    torch.testing.assert_close(
+        final_weights(Path(run)), final_weights(reference), atol=2e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("muon", "processes=3"),
+        ("muon", "processes=4 replicas=2 train.micro_batch_size=2"),
+        ("muon", "processes=4 tensor=2 shard=true"),
+        ("muon", "processes=3 pipeline=3"),
+        ("adamw", "processes=3 shard=true train.activation_checkpointing=true"),
+        ("adamw", "processes=4 pipeline=2 shard=true"),
+        ("adamw", "processes=2 offload=true"),
+        ("adafactor", "processes=3 shard=true"),
+        ("adafactor", "processes=4 tensor=4"),
+    ],
+)
+def test_a_layout_follows_one_process(model, layout, alone, corpus):
+    result = train(corpus, "run", *RUN, *MODELS[model], *keys(layout))
+    assert result["ranks"] == int(layout[10])
+    assert result["parameters"] == succeed("train", alone(model) / "config.yaml")["parameters"]
+    assert_follows("run", alone(model))
+
+
+@pytest.mark.parametrize(
+    ("model", "layouts"),
+    [
+        (
+            "muon",
+            ["processes=2 shard=true", "processes=1", "processes=3 shard=true", "processes=4"],
+        ),
+        ("adamw", ["processes=4 tensor=2 pipeline=2", "processes=1", "processes=4 shard=true"]),
+        ("adafactor", ["processes=4 tensor=2 shard=true", "processes=2 pipeline=2", "processes=1"]),
+    ],
+)
+def test_a_run_resumes_under_any_other_layout(model, layouts, alone, corpus):
+    for number, layout in enumerate(layouts):
+        stop = [f"train.stop_at={5 * number + 5}"] * (layout != layouts[-1])
+        result = train(corpus, "run", *RUN, *MODELS[model], *keys(layout), *stop)
+        assert result["resumed_from"] == 5 * number
+    assert_follows("run", alone(model))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "processes=4 tensor=2 pipeline=2 checkpoint.background=true",
+        "processes=2 shard=true train.precision=bf16",
+    ],
+)
+def test_under_the_same_layout_a_resume_is_exact_with_dropout(layout, corpus):
+    words = [*MODELS["adamw"], "train.steps=6", "model.dropout=0.2", "checkpoint.every=2"]
+    words += keys(layout)
+    train(corpus, "straight", *words)
+    train(corpus, "resumed", *words, "train.stop_at=3")
+    train(corpus, "resumed", *words)
+    assert_same_run(Path("resumed"), Path("straight"))
+
+
+def test_a_batch_that_the_ranks_do_not_divide_still_resumes(corpus):
+    words = ["train.steps=6", "train.micro_batch_size=1", "train.precision=fp16"]
+    train(corpus, "alone", *words)
+    train(corpus, "run", *words, "train.stop_at=2")
+    train(corpus, "run", *words, *keys("processes=3 shard=true"))
+    assert losses(Path("run")) == pytest.approx(losses(Path("alone")), abs=2e-3)
+    assert [x["tokens"] for x in step_lines(Path("run"))] == [128 * n for n in range(1, 7)]
+
+
+def test_a_loaded_model_is_split_too_and_a_budget_in_minutes_is_agreed_on(alone, corpus):
+    shutil.copytree(alone("adamw") / "model", "base", ignore=shutil.ignore_patterns("pretrainer.*"))
+    words = ["train", f"data.train={corpus}", "model.path=base", "train.batch_size=4"]
+    words += ["data.seq_len=32", "train.precision=fp32", "optim={lr: 0.001, warmup: 0, decay: 0}"]
+    result = succeed(
+        *words, "out=run", "train.minutes=0.005", *keys("processes=4 tensor=2 shard=true")
+    )
+    succeed(*words, "out=alone", f"train.steps={result['steps']}")
+    assert losses(Path("run")) == pytest.approx(losses(Path("alone")), abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def sharded(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sharded")
+    layout = keys("processes=4 tensor=2 shard=true checkpoint.every=10")
+    log = command(*train_words(corpus, out, *RUN, *MODELS["adamw"], *layout)).err
+    assert log.count("Model: ") == log.count("records, ") == 1  # one rank speaks
+    return out
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpoint_reads_our_pieces_and_each_is_stored_once(sharded, alone):
+    reference = alone("adamw") / "checkpoints" / "step-20"
+    wanted = load_file(reference / "model.safetensors") | load_file(
+        reference / "optimizer.safetensors"
+    )
+    found, folder = (
+        {key: x * torch.nan for key, x in wanted.items()},
+        sharded / "checkpoints/step-20",
+    )
+    dcp.load(found, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+    torch.testing.assert_close(found, wanted, atol=2e-3, rtol=0)
+    sizes = [
+        sum(x.numel() for x in load_file(path).values()) for path in folder.glob("*.safetensors")
+    ]
+    assert len(sizes) == 8 and sum(sizes) == sum(x.numel() for x in wanted.values())
+    assert succeed("inspect", sharded, "--fail-on", "pickle")["pickles"] == 0
+    succeed("export", folder, "again")
+    assert (
+        Path("again/model.safetensors").read_bytes()
+        == (sharded / "model/model.safetensors").read_bytes()
+    )
+
+
+def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, corpus):
+    run = Path(shutil.copytree(sharded, "run", ignore=shutil.ignore_patterns("model")))
+    lost = run / "checkpoints/step-20/model-rank-00002.safetensors"
+    lost.unlink()
+    os.truncate(run / "checkpoints/step-10/optimizer-rank-00003.safetensors", 99)
+    words = train_words(corpus, run, *RUN, *MODELS["adamw"], "parallel.processes=2")
+    result = command(*words)
+    assert result.status == 2 and result.err.count("Error: ") == 1
+    assert (
+        f"{lost} is missing" in result.err and "rank-00003.safetensors does not match" in result.err
+    )
+    manifest = json.loads(lost.with_name("manifest.json").read_text())
+    del manifest["files"][lost.name]
+    lost.with_name("manifest.json").write_text(json.dumps(manifest))
+    assert "so a file is missing" in refused(*words[:-1])
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (
+            "processes=4 tensor=3",
+            "3 does not divide 4 ranks. Set it to 2 or 4, or run 3 or 6 ranks",
+        ),
+        ("processes=6 tensor=2 pipeline=2", "2 does not divide the 3 groups that 6 ranks leave"),
+        ("tensor=2", "does not divide 1 rank. Set it to 1, or run 2 ranks"),
+        ("processes=4 tensor=4", "does not divide model.heads=2. Set it to 2, or model.heads to 4"),
+        (
+            "processes=3",
+            "4 examples do not divide among 3 data-parallel ranks. Set it to 3 or 6, or",
+        ),
+        ("processes=3 pipeline=3", "3 stages need as many layers, and the model has 2"),
+        ("shard=false offload=true", "Remove parallel.shard=false"),
+        ("processes=999 train.device=cuda train.batch_size=999", "GPUs, not 999"),
+    ],
+)
+def test_a_layout_that_does_not_divide_is_refused_before_launch(layout, expected, monkeypatch):
+    monkeypatch.setattr("pretrainer.parallel.processes.run_ranks", None)
+    assert expected in refused(*train_words("unread.txt", "run", *keys(layout)))
+    assert not Path("run").exists()
+
+
+def test_a_model_that_cannot_be_split_is_refused_once(corpus):
+    words = train_words(corpus, "run", "objective=mlm", *keys("processes=2 tensor=2"))
+    assert "is not a causal Transformer" in refused(*words)
+
+
+def test_auto_shards_only_a_large_model():
+    assert lay_out(ParallelConfig(), 8) == Layout(replicas=8)
+    assert lay_out(ParallelConfig(tensor=2), 8, large=True) == Layout(shards=4, tensor=2)
+    assert lay_out(ParallelConfig(replicas=2), 8) == Layout(replicas=2, shards=4)

@@ -1,0 +1,60 @@
+"""Runs and data on a real S3 server, which the tests start on loopback."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support import assert_same_run, command, refused, succeed, train, train_words
+
+RUN = ["train.steps=9", "model.dropout=0.1", "checkpoint.every=2", "checkpoint.background=true"]
+RUN += ["parallel.processes=2", "parallel.shard=true"]
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "EC2_METADATA_DISABLED": "true",
+        "DEFAULT_REGION": "us-east-1",
+        **dict.fromkeys(("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"), "test"),
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    system = s3fs.S3FileSystem(use_listings_cache=False)
+    system.mkdir("bucket")
+    yield system
+    server.stop()
+
+
+def test_a_run_on_s3_resumes_on_a_bare_machine(s3, corpus, empty_cache):
+    s3.put_file(str(corpus), "bucket/data/stories.txt")
+    words = train_words("s3://bucket/data", "s3://bucket/run", *RUN)
+    succeed(*words, "train.stop_at=5")
+    assert succeed("export", "s3://bucket/run", "early")["step"] == 5
+    s3.pipe_file("bucket/run/checkpoints/step-5/model-rank-00001.safetensors", b"damaged")
+    s3.pipe_file("bucket/run/checkpoints/step-7/state.json", b"of a save that never finished")
+    shutil.rmtree(empty_cache)
+    resumed = command(*words, "--json")
+    assert "step-5/model-rank-00001.safetensors does not match" in resumed.err
+    assert json.loads(resumed.out).get("resumed_from") == 4, resumed.err
+    s3.get("bucket/run", "copy", recursive=True)
+    assert sorted(os.listdir("copy/checkpoints")) == ["damaged-step-5", "step-8", "step-9"]
+    assert Path("copy/report.html").exists() and not Path("s3:").exists()
+    train(corpus, "local", *RUN)
+    assert_same_run(Path("copy"), Path("local"))
+    assert succeed("generate", "s3://bucket/run", "No.") == succeed("generate", "local", "No.")
+    assert succeed(*words, "parallel.processes=1", "train.extend=true", "train.steps=11")[
+        "finished"
+    ]
+    assert s3.exists("bucket/run/model-step-9/config.json")
+    assert "cannot write to s3://typo/run" in refused(*train_words(corpus, "s3://typo/run"))
+    assert "is not a folder" in refused("generate", "s3://bucket/typo", "No.")
