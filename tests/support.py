@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -69,7 +70,9 @@ def spawn(*words, **options):
 
 
 def train_words(corpus, out, *extra):
-    return ["train", f"data.train={corpus}", f"out={out}", *TINY, *extra]
+    unattending = r"objective=bilm|model\.encoder=(?!transformer|dual)"
+    headless = ["model.heads=auto"] * any(re.match(unattending, str(word)) for word in extra)
+    return ["train", f"data.train={corpus}", f"out={out}", *TINY, *headless, *extra]
 
 
 def train(corpus, out, *extra):
@@ -144,7 +147,8 @@ def shape_of(family, layers, width, vocab_size, seq_len, /, targets=None, **sett
 
 def random_model(family, seq_len=48, vocab_size=96, **settings):
     grouped = {"kv_heads": 2} if family in ("nanochat", "llama") else {}
-    shape = shape_of(family, 2, 32, vocab_size, seq_len, **{"heads": 4} | grouped | settings)
+    heads = {"heads": 4} if settings.get("encoder") in (None, "dual") else {}
+    shape = shape_of(family, 2, 32, vocab_size, seq_len, **heads | grouped | settings)
     return randomized(Model.initialized(shape, seed=0))
 
 

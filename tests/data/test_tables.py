@@ -78,6 +78,19 @@ def test_parquet_and_numbers_as_labels():
         (lines([*PAIRS, ("a", "b", "c")]), "pairs", "line 41: 3 columns where 2"),
         (lines([*ROWS, ("", "no label")]), "labelled", "line 41: .*needs one label"),
         (lines(PAIRS, "|"), "pairs", r"line 1: .*no tab.*'data.delimiter=\|'"),
+        (lines(PAIRS, " ||| "), "pairs", r"line 1: .*If \|\|\| separates them, replace it"),
+        (lines((*x, "web") for x in PAIRS), "pairs", r"line 1: .*=\[source, target, other2\]"),
+        (lines([("it", "es")] + [("cat", "Katze")] * 9), "pairs", "line 1: .*data.header=true"),
+        (
+            lines((str(n), *row) for n, row in enumerate(ROWS)),
+            "labelled",
+            r"line 1: .*columns=\[other0, label, text\]",
+        ),
+        (
+            lines((*row, f"id{n}") for n, row in enumerate(ROWS)),
+            "labelled",
+            r"line 1: .*columns=\[label, text, other\]",
+        ),
         (lines(PAIRS, "    "), "pairs", "line 1: .*no tab"),
         (lines(row[::-1] for row in ROWS), "labelled", r"line 1: .*columns=\[text, label\]"),
         (lines([("foo", "bar"), *PAIRS]), "pairs", "line 1: .*data.header=true"),
@@ -113,8 +126,11 @@ def test_the_fixes_work():
     assert len(read("a.txt", None, "pairs", header=False)[0]) == 41
 
 
-def test_a_short_first_row_is_not_taken_for_languages():
-    rows = [("I like it", "Es gefällt mir"), *PAIRS]
+@pytest.mark.parametrize(
+    "first", [("I like it", "Es gefällt mir"), ("I speak English", "Ich spreche Englisch")]
+)
+def test_a_short_first_row_is_not_taken_for_languages(first):
+    rows = [first, *PAIRS]
     assert read("a.txt", lines(rows), "pairs")[0] == rows
 
 

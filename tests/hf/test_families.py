@@ -168,10 +168,16 @@ def test_defaults_load_in_transformers_and_the_cards_example_runs(name, expected
     assert capsys.readouterr().out
 
 
+def test_bert_without_segments_has_no_class_either():
+    words = ["objective=mlm", "model.family=bert", "model.segments=0", "train.steps=1"]
+    result = command("train", f"data.train={corpus_for('mlm')}", "out=run", *words)
+    assert result.status == 0 and "no class for bert without segments" in result.err
+
+
 def test_a_model_without_an_equal_class_says_so_and_loads_here():
     words = ["model.family=bert", "model.residual_attention=true", "objective=mlm", "train.steps=3"]
     result = command("train", f"data.train={corpus_for('mlm')}", "out=run", *words)
-    assert "no class for bert with this residual_attention" in result.err
+    assert "no class for bert with this model.residual_attention" in result.err
     ours, stored = (load_weights(find_model(x)) for x in ("run/model", "run/checkpoints/step-3"))
     assert torch.equal(logits(ours, TOKENS), logits(stored, TOKENS))
     with pytest.raises(ValueError, match="model_type"):

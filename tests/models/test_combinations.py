@@ -57,15 +57,19 @@ NEEDS = {
 
 def accepted_models(name, count):
     rng = random.Random(0)
-    while count:
+    for _ in range(100_000):
         keys = {key: rng.choice(CHOICES[key]) for key in rng.sample(sorted(CHOICES), 6)}
+        encoder = keys.get("encoder", NEEDS[name].get("encoder", "transformer"))
+        attends = encoder == "transformer" or "decoder" in NEEDS[name]
         try:
-            config = ModelConfig.parse(keys | {"heads": 2})
+            config = ModelConfig.parse(keys | {"heads": 2 if attends else "auto"})
             shape = compose(config, Needs(name, 40, 12, **NEEDS[name]), 2, 16)
         except UserError:
             continue
         yield keys, randomized(Model.initialized(shape, 0))
-        count -= 1
+        if not (count := count - 1):
+            return
+    pytest.fail(f"{count} too few combinations are accepted")
 
 
 def example(length, decoder):
@@ -121,6 +125,7 @@ def test_whatever_is_accepted_ignores_padding_uses_every_weight_and_leaks_nothin
         ("mlm", "model.decoder_layers=2", "mlm trains no decoder"),
         ("t5", "model.decoder_layers=0", "t5 needs a decoder"),
         ("lm", "model.encoder=lstm model.positions=rotary", "act inside attention"),
+        ("lm", "model.encoder=gru model.heads=2", "model.heads: this has no effect"),
         ("lm", "model.kernel_size=3", "no effect without model.encoder=gatedcnn"),
         ("lm", "model.encoder=lstm data.isolate_documents=true", "carries its state"),
         ("lm", "model.mask=casual", "Did you mean causal?"),
@@ -138,7 +143,7 @@ def test_refusals_give_their_reason(name, words, expected):
         *(f"lm model.encoder={name}" for name in ("rnn", "lstm", "gru", "gatedcnn")),
         "mlm model.encoder=gru model.bidirectional=true",
         "mt model.encoder=bilstm",
-        "cls model.encoder=dual model.stream_1.encoder=gatedcnn",
+        "cls model.encoder=dual model.stream_1.encoder=gatedcnn model.positions=alibi",
         "bilm model.encoder=bigru train.precision=bf16",
         "t5 train.precision=bf16 optim.name=adafactor",
     ],

@@ -74,6 +74,21 @@ def test_bert_pairs_a_text_with_its_sequel_or_with_another_document(documents):
     assert min(len(example["inputs"]) for example in examples if not example["class"]) < 30
 
 
+def test_neither_length_nor_a_cut_tells_berts_classes_apart():
+    lengths = np.random.default_rng(0).integers(2, 40, (20, 60))
+    sentences = [
+        [" ".join(f"d{d}s{s}w{w}" for w in range(n)) for s, n in enumerate(row)]
+        for d, row in enumerate(lengths)
+    ]
+    Path("a.txt").write_text("\n\n".join("\n".join(lines) for lines in sentences))
+    examples, text = read("bert", 2000, "tokenizer.vocab_size=30000")
+    classes = np.array([example["class"] for example in examples])
+    full = np.array([len(example["inputs"]) == 48 for example in examples])
+    cut = np.array([any(half[0][2] for half in halves(example, text)) for example in examples])
+    for group in (full, ~full, cut, ~cut):
+        assert group.sum() > 200 and classes[group].mean() == pytest.approx(0.5, abs=0.07)
+
+
 def test_albert_swaps_adjacent_texts_and_cuts_a_lone_sentence(documents):
     Path("a.txt").write_text(Path("a.txt").read_text() + "\n\nd99s0w0 d99s0w1 d99s0w2")
     examples, text = read("albert", 310)
@@ -249,6 +264,22 @@ def test_chinese_words_need_their_extra_before_the_first_step(monkeypatch):
     assert train(corpus, "english", *words)["finished"]
     corpus.write_text(corpus.read_text("utf-8") + "夜市", "utf-8")
     assert "pip install '.[chinese]'" in refused(*train_words(corpus, "run", *words))
+
+
+def test_a_key_without_effect_is_not_accepted_in_silence():
+    words = ["preview", "objective=mlm", f"data.train={corpus_for('mlm')}"]
+    assert "without span_masking=true" in refused(*words, "objective.span_max_length=2")
+    assert "data.label_field has no effect" in command(*words, "data.label_field=x").err
+    for keys in (["model.encoder=lstm", "model.ffn_width=8"], ["model.share_embedding=false"]):
+        assert "has no effect without" in refused(*train_words(corpus_for("lm"), "run", *keys))
+
+
+def test_the_report_counts_cut_records_and_shows_what_was_expected():
+    result = train(corpus_for("mt"), "run", "objective=mt", "data.seq_len=8", "train.steps=1")
+    page = Path("run/report.html").read_text("utf-8")
+    assert result["truncated"] and f"Records truncated</dt><dd>{result['truncated']}<" in page
+    starts = re.findall("Expected: (.+?)<", page)
+    assert starts and all(f"\t{x.strip()}" in corpus_for("mt").read_text("utf-8") for x in starts)
 
 
 def test_a_changed_option_does_not_resume():

@@ -63,6 +63,12 @@ def test_an_id_is_a_line_number_even_with_repeats_and_counts(encoding, end):
     assert (tokenizer.size, tokenizer.encode("a b c d [SEP]")) == (9, [7, 6, 8, 1, 1])
 
 
+def test_one_added_name_does_not_make_a_vocabulary_cased(capsys):
+    Path("v.txt").write_text(SPECIAL + "\n".join([*"abcdefghijklmnopqrstuvwxyz", "Taiwan"]))
+    assert load("v.txt", kind="bert").encode("B") == [6]
+    assert "tokenizer.lowercase" in capsys.readouterr().err
+
+
 def test_special_tokens_can_be_named_and_travel_with_the_model():
     Path("v.txt").write_text("<0>\n<odd>\n<go>\n<stop>\n<gap>\na\nb\n")
     Path("a.txt").write_text("a b a b\n" * 20)
@@ -83,4 +89,11 @@ def test_files_that_would_be_misread_are_refused(corpus):
     Path("merges.txt").write_text("#version: 0.2\na b\nb a\n")
     with pytest.raises(UserError, match=r"merges\.txt, line 3"):
         load("v.txt", kind="bpe")
+    Path("v.txt").write_text(SPECIAL + "\n".join("a" * n for n in range(1, 20)))
+    Path("merges.txt").write_text("#version: 0.2\na a\n")
+    with pytest.raises(UserError, match="no merge makes 17 of"):
+        load("v.txt", kind="bpe")
+    Path("v.TXT").write_text("token\tcount\n[UNK]\t0\na\t5\nb\t3\n")
+    with pytest.raises(UserError, match="line 1: this header"):
+        load("v.TXT", kind="bert")
     assert "virtual has no tokens" in refused(*train_words(corpus, "run", "tokenizer.kind=virtual"))

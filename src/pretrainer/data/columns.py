@@ -28,6 +28,7 @@ arabic chinese dutch english french german italian japanese korean portuguese ru
 deutsch englisch 中文 英文"""
 _HEADER_WORDS = {"sentence", "text", "translation", "id", *_LANGUAGES.split()}
 _NAME = re.compile(r"[^\W\d][\w-]{0,23}")
+_SERIAL = re.compile(r"[\w.:/-]*\d[\w.:/-]*", re.ASCII)
 FEWEST_TO_JUDGE = 8  # rows
 
 
@@ -97,7 +98,8 @@ def _usual_name(cell: str, usual: Container[str]) -> bool:
         for x in _HEADER_WORDS.intersection(words)
         if len(x) > 2 or " " not in cell or not x.isascii()
     ]
-    return cell in usual or bool(found and len(words) <= 3 and cell[-1].isalnum())
+    others = [x for x in words if x not in found and x not in usual]
+    return cell in usual or bool(found and len(others) <= 1 and cell[-1].isalnum())
 
 
 def _brief(row: Sequence[str]) -> bool:
@@ -138,9 +140,12 @@ def is_header(rows: Sequence[Sequence[str]], layout: Layout, reading: Reading, p
         return True
     if not reading.columns and any(getattr(reading, key) != "auto" for key in USUAL[layout]):
         return True
-    if all(known) or (usual.intersection(plain) and _brief(plain) and not recurs):
+    named = all(known) or bool(usual.intersection(plain) and _brief(plain) and not recurs)
+    # In a list of words, `it` and `question` may be entries.
+    glossary = layout == "pairs" and 2 * sum(map(_brief, rest)) > len(rest) >= FEWEST_TO_JUDGE
+    if named and (usual.issuperset(plain) or not glossary):
         return True
-    if not recurs and _stands_out(first, rest, layout, any(known)):
+    if named or (not recurs and _stands_out(first, rest, layout, any(known))):
         raise UserError(
             f"{place}: it is ambiguous whether {[cell[:30] for cell in first]} is a header. "
             "Set data.header=true or data.header=false."
@@ -155,18 +160,41 @@ def _label_like(values: Sequence[str]) -> bool:
     return short and (not many or 2 * len(set(values)) <= len(values))
 
 
-def by_position(rows: Sequence[Sequence[str]], layout: Layout, place: str) -> Columns:
-    """A table without names holds a source and a target, or a label and one or two texts."""
-    if layout == "pairs":
-        return Columns(0, 1)
-    if _label_like([row[0] for row in rows]):
-        return Columns(1, 2, 0)
-    width = len(rows[0])
-    likely = [n for n in range(1, width) if _label_like([row[n] for row in rows if n < len(row)])]
-    names = [
-        "text" if n == 0 else "label" if [n] == likely[:1] else f"other{n}" for n in range(width)
-    ]
-    raise UserError(
-        f"{place}: the first column, with {rows[0][0][:30]!r}, does not look like labels. Name the "
-        f"columns, as in 'data.columns=[{', '.join(names) if likely else 'label, text'}]'."
+def _suggestion(rows: Sequence[Sequence[str]]) -> str:
+    """Take the longest column for the text, and the one with the fewest values for the label."""
+    columns = [[row[n] for row in rows if n < len(row)] for n in range(len(rows[0]))]
+    text = max(columns, key=lambda cells: sum(map(len, cells)))
+    likely = [cells for cells in columns if cells is not text and _label_like(cells)]
+    if not likely:
+        return "label, text"
+    label = min(likely, key=lambda cells: len(set(cells)))
+    return ", ".join(
+        "text" if cells is text else "label" if cells is label else f"other{n}"
+        for n, cells in enumerate(columns)
     )
+
+
+def by_position(rows: Sequence[Sequence[str]], layout: Layout, place: str, tally: Tally) -> Columns:
+    """A table without names holds a source and a target, or a label and one or two texts."""
+    thirds = [row[2].strip() for row in rows if len(row) > 2]
+    if layout == "pairs":
+        if len(thirds) == len(rows) and len({len(row) for row in rows}) == 1:
+            others = "".join(f", other{n}" for n in range(2, len(rows[0])))
+            raise UserError(
+                f"{place}: {len(rows[0])} columns where 2 are expected. Name them, as in "
+                f"'data.columns=[source, target{others}]'."
+            )
+        return Columns(0, 1)
+    if not _label_like([row[0] for row in rows]):
+        raise UserError(
+            f"{place}: the first column, with {rows[0][0][:30]!r}, does not look like labels. "
+            f"Name the columns, as in 'data.columns=[{_suggestion(rows)}]'."
+        )
+    if len(thirds) >= FEWEST_TO_JUDGE and all(map(_SERIAL.fullmatch, thirds)):
+        raise UserError(
+            f"{place}: the third column, with {thirds[0][:30]!r}, does not look like a second "
+            "text. Set 'data.columns=[label, text, other]', or [label, text, text_b] if it is one."
+        )
+    if thirds:
+        tally.remark("the third column is read as a second text; data.columns overrides this")
+    return Columns(1, 2, 0)

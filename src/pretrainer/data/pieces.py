@@ -69,6 +69,14 @@ class Chunks:
     def __getitem__(self, index: int) -> list[np.ndarray]:
         return self._sentences(self._cuts[index], self._cuts[index + 1])
 
+    def sequel(self, index: int) -> np.ndarray:
+        """Return the sentence after a run, which is empty at its document's end."""
+        start, end = (
+            self._cuts[index + 1],
+            self.borders[bisect_right(self.borders, self._cuts[index])],
+        )
+        return self[index + 1][0] if start < end else self[index][0][:0]
+
     def elsewhere(self, index: int, room: int, rng: np.random.Generator) -> np.ndarray:
         """Return sentences of another document: as many as fit in `room`, and at least one.
 

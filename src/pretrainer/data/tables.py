@@ -137,10 +137,12 @@ class TableReader(FileReader):
             return best
         likely = 2 * regular_rows(best) > len(lines)
         wanted = "a source and a target" if self.layout == "pairs" else "a label and a text"
+        fix = f"If another character separates them, set 'data.delimiter={best if likely else 'X'}'"
+        if run := likely and re.search(f"{re.escape(best)}{{2,}}", lines[0][1]):
+            fix = f"If {run[0]} separates them, replace it with a tab"
         raise UserError(
             f"{name}, line {lines[0][0]}: expected {wanted} with a tab between them, and there is "
-            "no tab. If another character separates them, set "
-            f"'data.delimiter={best if likely else 'X'}'."
+            f"no tab. {fix}."
         )
 
     def _rows(self, text: Text, kind: str) -> Iterator[tuple[str, list[str]]]:
@@ -175,11 +177,15 @@ class TableReader(FileReader):
             while (place := start.pop(0)[0]) != wide[0][0]:
                 self.tally.skip("above the header", place)
             names = names or header
+            if reading.header == "auto":
+                self.tally.remark("the first row is taken as a header; data.header overrides this")
         if names:
             columns = by_name(names, layout, reading, wide[0][0] if wide else text.name, self.tally)
             least = most = len(names)
         else:
-            columns = by_position(sample, layout, wide[0][0]) if sample else Columns(0, 1)
+            columns = Columns(0, 1)
+            if sample:
+                columns = by_position(sample, layout, wide[0][0], self.tally)
             least, most = 2, 2 if layout == "pairs" else 3
         for place, cells in chain(start, rows):
             if _trimmed(cells) == header:

@@ -81,6 +81,9 @@ def from_hf_config(config: Mapping[str, Any], names: list[str], place: str) -> A
         raise UserError(f"{place} describes a model that is not supported. {error}") from None
 
 
+_KEYS = {"dual": "encoder", "second": "encoder"}  # fields that the config spells otherwise
+
+
 def without_equal(shape: Architecture) -> str | None:
     """Say why no class of `transformers` computes this model, if none does.
 
@@ -91,6 +94,8 @@ def without_equal(shape: Architecture) -> str | None:
         return f"the encoder {shape.encoder}" if shape.encoder != "transformer" else "this family"
     if strange := [head for head in shape.targets if head not in family.heads]:
         return f"{shape.family} with the head {strange[0]}"
+    if "segments" in family.settings and not shape.segments:  # the class needs a row to look up
+        return f"{shape.family} without segments"
     names = [family.heads[head].marker or "weight" for head in shape.targets]
     names += ["lm_head.weight"] * (not shape.tie_embeddings)
     try:
@@ -100,4 +105,6 @@ def without_equal(shape: Architecture) -> str | None:
     theirs = back.model_dump() | {"init": shape.init}
     changed = [key for key, value in shape.model_dump().items() if theirs[key] != value]
     changed = sorted(changed, key=lambda key: key == "family")
-    return f"{shape.family} with this {changed[0]}" if changed else None
+    return (
+        f"{shape.family} with this model.{_KEYS.get(changed[0], changed[0])}" if changed else None
+    )

@@ -75,9 +75,23 @@ def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Arc
     if not values.get("tie_embeddings"):
         values["scale_outputs"] = False
     values["pooling"] = given.get("pooling", _pooling(shape, shape.pooling))
-    shape = Architecture.parse(values)
-    require_used(given, shape)
-    return shape
+    return Architecture.parse(values)
+
+
+def _streams(
+    config: ModelConfig, shared: dict[str, Any], needs: Needs, layers: int, width: int
+) -> list[Architecture]:
+    """A key that both streams get must have an effect on one of them."""
+    owns = [stream.given() if stream else {} for stream in (config.stream_0, config.stream_1)]
+    first, second = shapes = [_stream(shared | own, needs, layers, width) for own in owns]
+    for own, shape in zip(owns, shapes, strict=True):
+        require_used(own, shape)
+    for key, value in shared.items():
+        try:
+            require_used({key: value}, second)
+        except UserError:
+            require_used({key: value}, first)
+    return shapes
 
 
 def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Architecture:
@@ -85,13 +99,11 @@ def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Archi
     given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
     if config.encoder == "dual":
         del given["encoder"]
-        first, second = (
-            _stream(given | (stream.given() if stream else {}), needs, layers, width)
-            for stream in (config.stream_0, config.stream_1)
-        )
+        first, second = _streams(config, given, needs, layers, width)
         shape = first.replace(dual=True, second=None if config.tie_streams else second)
     else:
         shape = _stream(given, needs, layers, width)
+        require_used(given, shape)
     require_fit(shape, needs)
     return shape
 

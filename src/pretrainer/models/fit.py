@@ -10,7 +10,7 @@ from pretrainer.nn.config import Architecture, Encoder, Head, Visibility
 _ENCODER_KEYS = ("mask", "share_layers", "residual_attention")
 _BLOCK_KEYS = (
     *("kv_heads", "head_width", "norm_position", "qk_norm", "attention_scale", "attention_bias"),
-    "gated",
+    *("gated", "heads", "ffn_width"),
 )
 
 
@@ -47,10 +47,15 @@ def require_used(given: Mapping[str, Any], shape: Architecture) -> None:
         "relative_buckets": ("relative" in positions, "model.positions=relative"),
         "rope_base": ("rotary" in positions, "model.positions=rotary"),
         "share_embedding": (shape.decoder_layers > 0, "an objective with a decoder"),
+        "activation": (
+            attends or bool({"mlm", "cls"} & set(shape.targets)),
+            "model.encoder=transformer",
+        ),
         "pooling": ("cls" in shape.targets, "an objective that classifies"),
     }
     for key, (used, what) in wants.items():
-        if given.get(key) and not used:
+        on_by_default = Architecture.model_fields[key].default is True
+        if (given.get(key) or (on_by_default and key in given)) and not used:
             raise UserError(f"model.{key}: this has no effect without {what}. Remove it.")
     inside = [
         name for name in given.get("positions", ()) if name in ("relative", "rotary", "alibi")

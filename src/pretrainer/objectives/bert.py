@@ -15,6 +15,8 @@ from pretrainer.objectives.collate import Example
 from pretrainer.objectives.masking import Masking
 from pretrainer.objectives.shared import Masked, OnSentences, fitted, lone_sentences
 
+MOST_DRAWS = 16
+
 
 class SentencePairs(Masked, OnSentences):
     """Examples of two texts. Class 0 means that they stand as they did in their document."""
@@ -67,12 +69,19 @@ class NextSentence(SentencePairs):
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         sentences, room = self.shortened(source[index], source.length, rng)
-        cut = int(rng.integers(1, max(2, len(sentences))))
-        first = joined(*sentences[:cut])
-        if len(sentences) > 1 and rng.random() < 0.5:
-            return self.masked_pair(first, joined(*sentences[cut:]), False, rng)
-        texts = [first, source.elsewhere(index, room - len(first), rng)]
-        for side, length in enumerate(fitted(len(first), len(texts[1]), source.length)):
-            front = rng.binomial(len(texts[side]) - length, 0.5)
+        if len(sentences) == 1:
+            sentences = [*sentences, source.sequel(index)]
+        cut = int(rng.integers(1, len(sentences)))
+        texts = [joined(*sentences[:cut]), joined(*sentences[cut:])]
+        if changed := not len(texts[1]) or rng.random() < 0.5:
+            # It is to fit just if the true one does, or a cut would give the class away.
+            left = room - len(texts[0])
+            fits = len(texts[1]) <= left
+            for _ in range(MOST_DRAWS):
+                texts[1] = source.elsewhere(index, left * fits, rng)
+                if (len(texts[1]) <= left) == fits:
+                    break
+        for side, length in enumerate(fitted(len(texts[0]), len(texts[1]), source.length)):
+            front = rng.integers(len(texts[side]) - length + 1)
             texts[side] = texts[side][front : front + length]
-        return self.masked_pair(texts[0], texts[1], True, rng)
+        return self.masked_pair(texts[0], texts[1], changed, rng)

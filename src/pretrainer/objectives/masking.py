@@ -30,6 +30,13 @@ class Selection(Section):
     def _one_length_rule(self) -> Self:
         if self.ngram_masking and self.span_masking:
             raise ValueError("ngram_masking and span_masking each draw lengths. Keep one.")
+        for key in ("ngram_max_length", "span_geo_prob", "span_max_length"):
+            mode = f"{key.partition('_')[0]}_masking"
+            usual = type(self).model_fields[key].default
+            if getattr(self, key) != usual and not getattr(self, mode):
+                raise ValueError(
+                    f"{key} has no effect without {mode}=true. Add that, or remove it."
+                )
         return self
 
 

@@ -29,7 +29,9 @@ def require_examples(source: Source, records: Records, seq_len: int) -> Source:
     return source
 
 
-def review_records(objective: Objective, parts: Sequence[Records]) -> Counter[str]:
+def review_records(
+    objective: Objective, parts: Sequence[Records], use: str = "held-out"
+) -> Counter[str]:
     """Give the objective's warnings. Return how many records are too long, by their fate."""
     totals: Counter[str] = Counter()
     for records in parts:
@@ -38,7 +40,7 @@ def review_records(objective: Objective, parts: Sequence[Records]) -> Counter[st
         totals.update(counts := objective.shortfalls(records))
         if found := " and ".join(f"{count:,} {fate}" for fate, count in counts.items() if count):
             notice(
-                f"Warning: of the {len(records.texts):,} records of {records.name}, some are too "
+                f"Warning: of {len(records.texts):,} {use} records of {records.name}, some are too "
                 f"long for data.seq_len={objective.seq_len}: {found}."
             )
     return totals

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import models, pre_tokenizers
 
-from pretrainer.core.config import chosen
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.tokenization.backends import byte_level, frame_with, whole_entries, word_pieces
@@ -24,6 +24,7 @@ USUAL_NAMES = {
         for role in ("unk", "pad", "cls", "sep", "mask")
     },
 }
+_NUMBER = re.compile(r"[-+.\de]+")
 LONGEST_WORD = 200  # characters; a longer one is unknown to WordPiece
 
 
@@ -51,7 +52,7 @@ def _lines(path: Path) -> list[str]:
 
 def read_vocabulary(path: Path) -> dict[str, int]:
     """An id is a line's number. A repeated token has its last; earlier lines keep their rows."""
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         try:
             entries = json.loads(_text(path))
             if all(type(number) is int and number >= 0 for number in entries.values()):
@@ -59,7 +60,11 @@ def read_vocabulary(path: Path) -> dict[str, int]:
         except (ValueError, AttributeError):
             pass
         raise UserError(f"{path} does not map tokens to ids, as a vocab.json does. Restore it.")
-    tokens = [(line.split() or [line])[0] for line in _lines(path)]
+    rows = [line.split() or [line] for line in _lines(path)]
+    counted = [len(row) > 1 and bool(_NUMBER.fullmatch(row[1])) for row in rows]
+    if len(rows[0]) > 1 and not counted[0] and 2 * sum(counted) > len(rows):
+        raise UserError(f"{path}, line 1: this header would shift every id by one. Remove it.")
+    tokens = [row[0] for row in rows]
     last = {token: number for number, token in enumerate(tokens) if token}
     return {
         token if last.get(token) == number else f"[line {number + 1}]": number
@@ -78,7 +83,28 @@ def _merges(path: Path, vocabulary: Mapping[str, int]) -> list[tuple[str, ...]]:
                 f"{path}, line {number}: {line[:40]!r} is not two tokens that join into one of the "
                 "vocabulary. Use the merges that belong to it."
             )
+    joined = [token for token in vocabulary if len(token) > 1 and not token.startswith(("<", "["))]
+    made = set(map("".join, merges))
+    if len(lost := [token for token in joined if token not in made]) > max(8, len(joined) / 20):
+        raise UserError(
+            f"{path}: no merge makes {len(lost):,} of the vocabulary's tokens, such as "
+            f"{lost[0]!r}. The file is cut short, or belongs to another vocabulary. Replace it."
+        )
     return merges
+
+
+def _cased(path: Path, vocabulary: Mapping[str, int]) -> bool:
+    """A few capitalised tokens that someone added do not make a vocabulary cased."""
+    upper, lower = (
+        [token for token in vocabulary if re.fullmatch(f"(##)?{letters}", token)]
+        for letters in ("[A-Z][A-Za-z]*", "[a-z]+")
+    )
+    if 0 < 20 * len(upper) <= len(lower):
+        notice(
+            f"Warning: {path} is lower-case but for {len(upper):,} token(s), such as {upper[0]!r}. "
+            "Text is lower-cased, so they go unused; tokenizer.lowercase overrides this."
+        )
+    return 20 * len(upper) > len(lower)
 
 
 def _kind(path: Path, config: TokenizerConfig, vocabulary: Mapping[str, int]) -> str:
@@ -86,7 +112,7 @@ def _kind(path: Path, config: TokenizerConfig, vocabulary: Mapping[str, int]) ->
         raise UserError(f"{path} is a list, and {config.kind} needs a SentencePiece .model file.")
     if config.kind != "auto":
         return config.kind
-    if config.merges or path.suffix == ".json":
+    if config.merges or path.suffix.lower() == ".json":
         return "bpe"
     if any(token.startswith("##") for token in vocabulary):
         return "bert"
@@ -120,13 +146,13 @@ def load_list(path: Path, config: TokenizerConfig) -> Tokenizer:
     elif kind in ("char", "space"):
         backend = whole_entries(kind, vocabulary, special["unk"])
     else:
-        cased = any(re.fullmatch("(##)?[A-Z][A-Za-z]*", token) for token in vocabulary)
+        lowercase = config.lowercase
+        if lowercase == "auto":
+            lowercase = kind == "bert" and not _cased(path, vocabulary)
         model = models.WordPiece(
             vocabulary, unk_token=special["unk"], max_input_chars_per_word=LONGEST_WORD
         )
-        backend = word_pieces(
-            model, kind == "bert", chosen(config.lowercase, kind == "bert" and not cased)
-        )
+        backend = word_pieces(model, kind == "bert", lowercase)
         if "cls" in special and "sep" in special:
             frame_with(backend, special["cls"], special["sep"])
     sentinels = [token for token in vocabulary if re.fullmatch(r"<extra_id_\d+>", token)]

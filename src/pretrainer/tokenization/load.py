@@ -106,7 +106,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     if path.is_file():
         if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
             return _from_folder(path.parent, trust_remote_code)
-        return _from_json(path) if path.suffix == ".json" else _from_sentencepiece(path)
+        return _from_json(path) if path.suffix.lower() == ".json" else _from_sentencepiece(path)
     if (path / "tokenizer").is_dir() and not has_tokenizer(path):  # a checkpoint
         return _from_folder(path / "tokenizer", trust_remote_code)
     patterns = HUB_FILES + (["*.py"] if trust_remote_code else [])
@@ -114,10 +114,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
 
 
 def _is_list(path: Path, config: TokenizerConfig) -> bool:
-    if path.suffix == ".json":
-        return bool(config.merges) or "vocab" in path.stem
-    return path.suffix in (".txt", ".tsv", ".vocab") or (
-        path.suffix != ".model" and config.kind in ("char", "space")
+    if (suffix := path.suffix.lower()) == ".json":
+        return bool(config.merges) or "vocab" in path.stem.lower()
+    return suffix in (".txt", ".tsv", ".vocab") or (
+        suffix != ".model" and config.kind in ("char", "space")
     )
 
 
