@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import sys
 import tempfile
 from itertools import count, pairwise
 from pathlib import Path
@@ -85,6 +86,7 @@ def memory(args: argparse.Namespace, scratch: Path) -> None:
         size, layout = LAYOUTS[name]
         planned = pretrainer("plan", *keys, *layout, "--devices", size)["memory_per_device"] / 1e6
         results, _ = large_run(size, scratch, *keys, *layout)
+        print(name, [round(result["peak_mb"]) for result in results], file=sys.stderr)
         held, peak = (max(result[key] for result in results) for key in ("held", "peak_mb"))
         whole = whole or held
         rows.append(

@@ -1,17 +1,19 @@
 """Our side as one rank: the `pretrainer` command, also telling what it held and waited for."""
 
+import io
+import json
 import sys
 import time
+from contextlib import redirect_stdout
 
 import torch
 
-from pretrainer import api
 from pretrainer.cli.main import main
 from pretrainer.training.loop import Trainer
 from pretrainer.training.saving import Saver
 
 facts = {"stalls": []}
-pause, train = Saver.on_pause, api.train
+pause = Saver.on_pause
 
 
 def held(trainer: Trainer) -> int:
@@ -28,12 +30,13 @@ def timed_pause(saver: Saver, trainer: Trainer) -> None:
     facts["held"] = held(trainer)
 
 
-def telling(*args: object) -> dict[str, object]:
-    result = train(*args)
-    gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
-    return result | facts | {"gpu_mb": gpu / 1e6}
+def gpu_peak() -> int:
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
 
 
 if __name__ == "__main__":
-    api.train, Saver.on_pause = telling, timed_pause
-    sys.exit(main(["train", *sys.argv[1:], "--json"]))
+    Saver.on_pause = timed_pause
+    with redirect_stdout(io.StringIO()) as printed:  # only the first rank has a result
+        status = main(["train", *sys.argv[1:], "--json"])
+    print(json.dumps(json.loads(printed.getvalue() or "{}") | facts | {"gpu_mb": gpu_peak() / 1e6}))
+    sys.exit(status)

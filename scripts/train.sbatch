@@ -3,7 +3,8 @@
 #
 #   sbatch --nodes=8 scripts/train.sbatch llama-70b data.train=/shared/corpus out=/shared/run
 #
-# Five minutes before the time limit, and on preemption, the ranks get a signal, save and leave.
+# Five minutes before the time limit the ranks get a signal, save and leave, and the job is requeued.
+# They save on scancel and on preemption too; Slurm itself requeues a job that it has preempted.
 #SBATCH --job-name=pretrainer
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
@@ -18,14 +19,16 @@ set -uo pipefail
 most_failures=5  # in a row; a job that saves and leaves does not count
 failures="${SLURM_SUBMIT_DIR:-.}/.pretrainer-failures-$SLURM_JOB_ID"
 
-trap : TERM  # stay to requeue, while the ranks save
+ended=0
+trap 'ended=1' TERM  # stay while the ranks save
 result=$(srun pretrainer train "$@" --json)
 status=$?
 echo "$result"
+((ended)) && exit "$status"
 
 if ((status == 0)); then
     rm -f "$failures"
-    [[ $result == *'"finished": true'* || $* == *train.stop_at=* ]] && exit 0
+    [[ $result == *'"interrupted": true'* ]] || exit 0
 elif ((status == 2)); then
     exit 2  # a mistake in the config or the data, which another try would not mend
 else

@@ -14,7 +14,7 @@ import pytest
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.launchers import Seat, find_seat
 
-from support import assert_same_run, command, spawn, succeed, train, train_words
+from support import assert_same_run, command, refused, spawn, succeed, train, train_words
 
 HERE = Path(__file__).parent
 RUN = ["train.steps=30", "model.dropout=0.1", "checkpoint.every=5", "parallel.shard=true"]
@@ -60,6 +60,17 @@ def test_each_failure_names_its_rank_and_the_run_resumes_exactly(words, unbroken
     assert (left["resumed_from"], left["finished"]) == (20, False) and left["step"] in (24, 25)
     assert succeed(*words, "parallel.processes=2")["resumed_from"] == left["step"]
     assert_same_run(Path("run"), unbroken)
+
+
+def test_a_hang_while_the_steps_are_timed_is_found_too(words, monkeypatch):
+    monkeypatch.setenv("FAULT", "1:0:hang")
+    timed = ["train.steps=null", "train.minutes=0.1", "parallel.timeout=2"]
+    log = command(*words, *timed, "parallel.processes=2").err
+    assert "Error: Rank 1 (process " in log and "in sleep_for_ever at" in log
+
+
+def test_a_pipeline_does_not_bypass_an_objectives_own_step(words):
+    assert "a `step` of its own" in refused(*words, "parallel.processes=2", "parallel.pipeline=2")
 
 
 def test_the_ranks_follow_their_parent(corpus):
@@ -122,6 +133,15 @@ def test_the_slurm_script_requeues_until_the_run_is_finished(words, unbroken, mo
         assert job.returncode == 0 and json.loads(job.stdout)["finished"] is finished, job.stderr
         assert Path("requeued").read_text() == "requeue 7\n"
     assert_same_run(Path("run"), unbroken)
+
+
+@pytest.mark.parametrize(("cancelled", "interrupted"), [(True, "true"), (False, "false")])
+def test_the_slurm_script_lets_a_cancelled_or_stopped_job_end(cancelled, interrupted):
+    result = f'{{"finished": false, "interrupted": {interrupted}}}'
+    srun = f"srun() {{ {'kill -TERM $$;' * cancelled} echo '{result}'; }}"
+    script = f"{srun}; scontrol() {{ touch requeued; }}; . {HERE.parents[1]}/scripts/train.sbatch"
+    subprocess.run(["bash", "-c", script], env=os.environ | {"SLURM_JOB_ID": "7"}, check=True)
+    assert not Path("requeued").exists()
 
 
 def test_a_seat_under_slurm(monkeypatch):

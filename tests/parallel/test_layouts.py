@@ -29,6 +29,7 @@ RUN = ["train.steps=20", "train.batch_size=12", "objective.full_sentences=false"
 RUN += ["model.heads=4", "model.layers=3", "validation.every=7"]
 MODELS = {
     "muon": ["model.family=llama", "model.kv_heads=2", "model.tie_embeddings=true"],
+    "default": [],  # whose middle stages have only Muon's matrices, all cut by `tensor`
     "adamw": ["model.family=gpt2", "optim.name=adamw"],
     "adafactor": ["model.family=bloom", "optim.name=adafactor", "model.attention_bias=false"],
 }
@@ -71,6 +72,7 @@ def assert_follows(run, reference):
         ("muon", "processes=4 replicas=2 train.micro_batch_size=2"),
         ("muon", "processes=4 tensor=2 shard=true"),
         ("muon", "processes=3 pipeline=3"),
+        ("default", "processes=6 pipeline=3 tensor=2"),
         ("adamw", "processes=3 shard=true train.activation_checkpointing=true"),
         ("adamw", "processes=4 pipeline=2 shard=true"),
         ("adamw", "processes=2 offload=true"),
@@ -205,6 +207,11 @@ def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, co
             "4 examples do not divide among 3 data-parallel ranks. Set it to 3 or 6, or",
         ),
         ("processes=3 pipeline=3", "3 stages need as many layers, and the model has 2"),
+        (
+            "processes=2 tensor=2 model.heads=auto model.width=192",
+            "does not divide model.heads=3",
+        ),
+        ("processes=2 tensor=2 objective.name=mlm", "is not a causal Transformer"),
         ("shard=false offload=true", "Remove parallel.shard=false"),
         ("processes=999 train.device=cuda train.batch_size=999", "GPUs, not 999"),
     ],
@@ -216,8 +223,13 @@ def test_a_layout_that_does_not_divide_is_refused_before_launch(layout, expected
 
 
 def test_a_model_that_cannot_be_split_is_refused_once(corpus):
-    words = train_words(corpus, "run", "objective=mlm", *keys("processes=2 tensor=2"))
-    assert "is not a causal Transformer" in refused(*words)
+    words = ["objective=mlm", "model.width=auto", "train.steps=1", *keys("processes=2 tensor=2")]
+    assert "is not a causal Transformer" in refused(*train_words(corpus, "run", *words))
+
+
+def test_preview_does_not_mind_the_layout(corpus):
+    words = ["preview", f"data.train={corpus}", "model.size=tiny", "train.steps=1"]
+    assert succeed(*words, *keys("processes=2 tensor=2")) == succeed(*words)
 
 
 def test_auto_shards_only_a_large_model():

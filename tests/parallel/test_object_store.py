@@ -1,5 +1,6 @@
 """Runs and data on a real S3 server, which the tests start on loopback."""
 
+import errno
 import json
 import os
 import shutil
@@ -58,3 +59,21 @@ def test_a_run_on_s3_resumes_on_a_bare_machine(s3, corpus, empty_cache):
     assert s3.exists("bucket/run/model-step-9/config.json")
     assert "cannot write to s3://typo/run" in refused(*train_words(corpus, "s3://typo/run"))
     assert "is not a folder" in refused("generate", "s3://bucket/typo", "No.")
+
+
+def test_a_store_that_fails_to_answer_has_not_lost_the_checkpoint(s3, corpus, monkeypatch):
+    words = train_words(corpus, "s3://bucket/run", "train.steps=4", "checkpoint.every=1")
+    succeed(*words, "train.stop_at=2")
+    assert len(succeed("preview", *words[1:], "--count", 2)["examples"]) == 2
+    ask = type(s3)._call_s3
+
+    async def busy(self, method, *args, **options):
+        if method == "head_object" and options["Key"].endswith("step-2/model.safetensors"):
+            raise OSError(errno.EBUSY, "Slow down")
+        return await ask(self, method, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(s3), "_call_s3", busy)
+        failed = command(*words)
+    assert failed.status == 1 and "Slow down" in failed.err and "damaged" not in failed.err
+    assert succeed(*words)["resumed_from"] == 2

@@ -50,7 +50,7 @@ def tensor_files(folder: Path, kind: str) -> list[Path]:
 
 
 def _damage(path: Path, facts: Any, checksums: bool) -> str | None:
-    if not path.is_file():
+    if not storage.is_file(path):
         return f"{path} is missing."
     size = facts.get("size") if isinstance(facts, dict) else None
     if size != path.stat().st_size or (checksums and facts != _facts(path)):

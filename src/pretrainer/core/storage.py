@@ -44,6 +44,17 @@ def reaching(path: Path) -> Iterator[None]:
         raise OSError(errno.EIO, first_line(error), str(path)) from None
 
 
+def is_file(path: Any) -> bool:
+    """fsspec's own test says no when a store fails to answer."""
+    if not is_remote(path):
+        return path.is_file()
+    with reaching(path):
+        try:
+            return path.fs.info(path.path)["type"] == "file"
+        except FileNotFoundError:
+            return False
+
+
 def read_into(buffer: memoryview, path: Any, start: int) -> int:
     """Fill `buffer` from byte `start` on, and return how many there were."""
     if is_remote(path):

@@ -162,7 +162,8 @@ class Placed:
                 x for name, x in grads.items() if self.parts[name].group is not grid.groups["model"]
             ]
             grid.add_up(whole, "tensor")
-            torch._foreach_div_(whole, ways)
+            for gradient in whole:
+                gradient /= ways
 
     def relay(
         self, batch: Batch, finish: Callable[[Batch], dict[str, Tensor]]

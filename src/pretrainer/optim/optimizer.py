@@ -74,7 +74,8 @@ class Optimizer:
         matrices = [item for item in items if config.name == "muon" and item.role == "hidden"]
         others = [item for item in items if config.name != "muon" or item.role != "hidden"]
         groups = _groups(others, settings.weight_decay)
-        self._parts: list[Any] = [_elementwise(groups, settings, self._places)]
+        # A pipeline's middle stage may have nothing but Muon's matrices.
+        self._parts: list[Any] = [_elementwise(groups, settings, self._places)] if others else []
         if matrices:
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
             groups = _groups(matrices, settings.weight_decay)

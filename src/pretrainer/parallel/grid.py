@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pretrainer.parallel.config import Layout
 from pretrainer.parallel.parts import Part, cut, whole_box
+from pretrainer.parallel.watch import NEVER
 
 AXES = ("pipeline", "replicas", "shards", "tensor")
 BUCKET = 2**24  # entries that are added up in one call
@@ -53,6 +54,11 @@ class Grid:
         if layout.pipeline > 1:
             ends = [[rank, layout.ranks - stage + rank] for rank in range(stage)]
             self.groups["ends"] = dist.new_subgroups_by_enumeration(ends)[0]
+        # NCCL connects at a group's first call, and that is where a wrong network hangs.
+        for group in filter(None, (dist.group.WORLD, *self.groups.values())):
+            group.set_timeout(NEVER)
+            dist.all_reduce(probe := torch.ones(1, device=self.device), group=group)
+            probe.item()
 
     def part(self, shape: tuple[int, ...], axis: int | None, first: bool = True) -> Part:
         """Describe a weight that tensor parallelism cuts along `axis`, and sharding by rows."""

@@ -1,5 +1,6 @@
 """The ranks of a run, as the code around the training sees them. This one is alone."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -29,8 +30,8 @@ class Team:
         """Note that this rank is getting on, as the calls above do."""
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
-        """Lift the time limit for work that takes as long as it takes. All leave together."""
+    def patiently(self, seconds: float = math.inf) -> Iterator[None]:
+        """Add `seconds` to the time limit, in place of any outer call's. All leave together."""
         yield
 
     def background(self) -> "Team":

@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from pretrainer.core.errors import PretrainerError
@@ -23,6 +24,7 @@ LISTENS_AFTER = 1.0  # seconds without progress; until then the store is spared
 DEAD_AFTER = 2.0  # seconds of silence, once a connection has broken
 SILENT_AFTER = 60.0  # and otherwise, while training
 GRACE = 3.0  # for the rank that reports a failure: a launcher kills all once one has left
+NEVER = timedelta(days=14)  # for collectives: the Watch keeps the time, and can say who is late
 RESUMES = "The same command resumes from the last checkpoint."
 _TORCH, _DISTRIBUTED = (os.sep.join(["", *x, ""]) for x in (["torch"], ["torch", "distributed"]))
 
@@ -47,7 +49,7 @@ class Watch:
     ) -> None:
         self._store, self._seat, self._timeout, self._report = store, seat, timeout, report
         self._thread, self._parent = threading.get_ident(), os.getppid()
-        self.patience = 0
+        self.patience = 0.0  # seconds beyond the timeout
         # Time is counted in beats, so that a suspended job does not wake up overdue.
         self._now = self._progressed = self._answered = 0.0
         self._ticks, self._lost = 0, False
@@ -111,15 +113,18 @@ class Watch:
         return f"{_ranks(silent, self._beats)} died or stopped answering." if silent else None
 
     def _stall(self) -> str | None:
-        if self.patience or self._now - self._progressed <= self._timeout + DEAD_AFTER:
+        if self._now - self._progressed <= (limit := self._timeout + self.patience) + DEAD_AFTER:
             return None
         lag = {rank: (beat.waiting, beat.ticks) for rank, beat in self._beats.items()}
         stuck = [rank for rank in lag if lag[rank] == min(lag.values())] or [self._seat.rank]
         place = f", in {self._beats[stuck[0]].place}" if stuck[0] in self._beats else ""
-        return (
-            f"{_ranks(stuck, self._beats)} made no progress for {self._timeout:g} seconds{place}. "
-            "If a step takes that long, raise parallel.timeout."
-        )
+        who = f"{_ranks(stuck, self._beats)} made no progress for {limit:g} seconds{place}."
+        if len(stuck) == self._seat.size > 1:
+            who = (
+                f"No rank made progress for {limit:g} seconds{place}, and none lags. "
+                "A device or the network may hang: NCCL_DEBUG=INFO shows more."
+            )
+        return f"{who} If a step takes that long, raise parallel.timeout."
 
     def _judge(self) -> None:
         while not self._stopped.wait(BEAT):

@@ -1,6 +1,7 @@
 """Joining the other ranks, talking to them from the host, and leaving in order or on a failure."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +16,8 @@ from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import value_digest
 from pretrainer.parallel.launchers import Seat
 from pretrainer.parallel.team import Team
-from pretrainer.parallel.watch import RESUMES, Watch
+from pretrainer.parallel.watch import NEVER, RESUMES, Watch
 
-NEVER = timedelta(days=14)  # the Watch keeps the time, since it can say who is late
 LEAST_TO_JOIN = 120.0  # seconds; imports from a shared disk are slow
 _BROKEN = ("gloo", "NCCL", "Connection", "Broken pipe")
 
@@ -53,13 +53,17 @@ class World(Team):
         return json.loads(shared.numpy().tobytes())
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
+    def patiently(self, seconds: float = math.inf) -> Iterator[None]:
         assert self._watch is not None
-        self._watch.patience += 1
+        before = self._watch.patience
+        if seconds < before:  # the clock starts when the slowest is here
+            self.add([0])
+            self.tick()
+        self._watch.patience = seconds
         yield
         self.add([0])
         self.tick()
-        self._watch.patience -= 1
+        self._watch.patience = before
 
     def background(self) -> Team:
         return self._other or self

@@ -61,7 +61,7 @@ class RunFolder:
                 probe.unlink()
                 for name in (store.RUN, "config.yaml", self.metrics.name):
                     (self.path / name).unlink(missing_ok=True)
-                    if (self.home / name).is_file():
+                    if storage.is_file(self.home / name):
                         (self.path / name).write_bytes((self.home / name).read_bytes())
         except OSError as error:
             raise UserError(

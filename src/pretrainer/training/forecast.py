@@ -96,9 +96,9 @@ def _forecast(config: Config, sketch: Any, hardware: Hardware, per_node: int) ->
     train: Any = config.train
     batches, footprint = sketch.batches(config), hardware.footprint(config, shape)
     background = hardware.saves_in_background(config, shape)
-    memory = footprint.peak(
-        train.micro_batch_size, batches.longest, train.activation_checkpointing, background
-    )
+    micro, recompute = train.micro_batch_size, train.activation_checkpointing
+    accumulates = train.batch_size > micro * hardware.layout.data
+    memory = footprint.peak(micro, batches.longest, recompute, accumulates, background)
     each = _step_seconds(plan, hardware, batches.work, per_node)
     return {
         "model": shape.summary,

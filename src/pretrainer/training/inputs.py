@@ -62,7 +62,7 @@ class Inputs:
         for part in self.valid:
             require_examples(objective.held_out_source(part.main), part.main, objective.seq_len)
         review_records(objective, self.held_out(objective))
-        return review_records(objective, self.records)
+        return review_records(objective, self.records, "training")
 
 
 def _base_model(config: Config) -> Saved | None:
@@ -70,6 +70,18 @@ def _base_model(config: Config) -> Saved | None:
         return find_model(config.model.path) if config.model.path else None
     except UserError as error:
         raise UserError(f"model.path: {error}") from None
+
+
+def _warn_of_unused_keys(config: Config) -> None:
+    name = config.objective.name
+    unused = {"pairs": ["label_field", "documents"], "labelled": ["documents"]}.get(
+        OBJECTIVES[name].layout, ["pair_field", "label_field"]
+    )
+    for key in unused:
+        if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
+            notice(f"Warning: data.{key} has no effect under the objective {name}.")
+    if config.data.isolate_documents and "documents" in unused:
+        notice(f"Warning: data.isolate_documents has no effect: each row of {name} stands alone.")
 
 
 def _locate(config: Config) -> tuple[list[Located], list[Located]]:
@@ -91,6 +103,7 @@ def load_inputs(
 ) -> Inputs:
     """Prepare the data. A `resumed` run has its tokenizer, and no longer needs `model.path`."""
     train, valid = _locate(config)
+    _warn_of_unused_keys(config)
     base = None if resumed else _base_model(config)
     tokenizer = tokenizer or run_tokenizer(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout

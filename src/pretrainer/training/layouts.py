@@ -3,7 +3,11 @@
 import math
 
 from pretrainer.core.errors import UserError
+from pretrainer.models.compose import compose
+from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import Layout, divisors, lay_out, multiples_near, nearest
 from pretrainer.training.config import Config
 
@@ -55,6 +59,17 @@ def require_config(config: Config, ranks: int, new: bool) -> None:
     """Check what the config alone decides, before any process is started."""
     layout = lay_out(config.parallel, ranks)
     _require_sizes(config.model.model_dump(), layout)
+    name, model = config.objective.name, config.model
+    if layout.pipeline > 1 and OBJECTIVES[name].step is not Objective.step:
+        raise UserError(
+            f"parallel.pipeline: the objective {name} has a `step` of its own, which a pipeline's "
+            "schedule would bypass. Remove parallel.pipeline, or override `loss` instead."
+        )
+    layers, width = SIZES.get(model.size, (layout.pipeline, model.width))
+    if layout.tensor * layout.pipeline > 1 and width != "auto" and not model.path:
+        kind = OBJECTIVES[name]  # the heads follow from the width, whatever the data
+        needs = kind.declared(name, 2, 2, ("a", "b") * ("cls" in kind.heads))
+        require_shape(compose(model, needs, layers, width), layout)
     if config.train.batch_size != "auto":
         require_batch(config.train.batch_size, layout, uneven=not new)
 

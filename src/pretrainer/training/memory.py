@@ -74,7 +74,7 @@ class Footprint:
         needed: float = 2 * head + 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"]
         if self.layout.sharded:
             block = self._blocks / (self._layers * self._stage)
-            needed += 12 * self._tables + block * (14 if self.precision == "bf16" else 24)
+            needed += 4 * self._tables + block * (14 if self.precision == "bf16" else 24)
         return needed
 
     def activations(self, examples: int, length: float, recompute: bool) -> float:
@@ -87,24 +87,26 @@ class Footprint:
 
     @property
     def stepping(self) -> float:
-        """What the optimizer needs for a moment, once the activations are gone."""
-        if self.optimizer != "muon":
-            return 0.0
+        """What is needed once the activations are gone: to scatter the tables, or for Muon."""
         largest = self.shape.width * self.shape.ffn_width
-        return 20 * max(largest, min(LARGEST_STACK, self._blocks / self.layout.data / 3))
+        stack = max(largest, min(LARGEST_STACK, self._blocks / self.layout.data / 3))
+        return max(12 * self._tables * self.layout.sharded, 20 * stack * (self.optimizer == "muon"))
 
     def peak(
-        self, examples: int, length: float, recompute: bool, background: bool
+        self, examples: int, length: float, recompute: bool, accumulates: bool, background: bool
     ) -> dict[str, float]:
         """Return the parts of the highest total."""
-        activations, runtime = (
-            self.activations(examples, length, recompute),
-            RUNTIME["cpu" if self.cpu else "gpu"],
-        )
+        activations = self.activations(examples, length, recompute)
+        runtime = RUNTIME["cpu" if self.cpu else "gpu"]
+        held = self.resting - runtime
+        # A step's only pass trades activations for gradients.
+        traded = min(self.gradients, activations) if held and not accumulates else 0
+        # A copy is freed file by file, while the next pass builds up.
+        copy = max(self.snapshot / 2, self.snapshot - activations)
         return {
-            "weights and optimizer": self.resting - runtime,
+            "weights and optimizer": held - traded,
             "activations": activations,
-            "buffers": max(self.passing, self.stepping - activations),
-            "copy for saving": self.snapshot * (background and self.cpu),
+            "buffers": max(self.passing, self.stepping + traded - activations),
+            "copy for saving": copy * (background and self.cpu),
             "runtime": runtime,
         }

@@ -132,12 +132,17 @@ class _Sizer:
         """The tokens of the budget that come before the corpus is worn out."""
         return min(self.tokens(shape), most_epochs(self.config) * self.epoch(shape))
 
-    def batch_size(self, shape: Architecture) -> int:
+    def best_batch_size(self, shape: Architecture) -> int:
         train, length = self.config.train, self.batches(shape.width).work.tokens
         count = self.fresh_tokens if self.shortens else self.tokens
         tokens = None if train.steps else count(shape)
-        best = sizing.auto_batch_size(tokens, train.steps, shape.width, length)
-        return chosen(train.batch_size, layouts.fitted_batch(best, self.hardware.layout))
+        return chosen(
+            train.batch_size, sizing.auto_batch_size(tokens, train.steps, shape.width, length)
+        )
+
+    def batch_size(self, shape: Architecture) -> int:
+        fitted = layouts.fitted_batch(self.best_batch_size(shape), self.hardware.layout)
+        return chosen(self.config.train.batch_size, fitted)
 
     @property
     def shortens(self) -> bool:
@@ -192,6 +197,8 @@ def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
     hardware = hardware.laid_out(config, shape)
     layouts.require_shape(shape, hardware.layout)
     batches, batch_size = sizer.batches(shape.width), sizer.batch_size(shape)
+    if batch_size != (best := sizer.best_batch_size(shape)):
+        notice(f"The batch is {batch_size}, to suit the ranks; one process would take {best}.")
     train, minutes = config.train, sizer.minutes
     if not train.budget and sizer.tokens(shape) < sizer.tokens_in_time(shape):
         train, minutes = train.replace(epochs=sizer.kind.epochs), None

@@ -28,9 +28,8 @@ def _resolve(config: Config) -> tuple[Config, Inputs]:
         return inputs.with_options(config).replace(train=config.train.replace(batch_size=1)), inputs
     from pretrainer.training.plan import find_hardware, make_plan
 
-    return make_plan(
-        config, inputs, find_hardware(config.replace(parallel=ParallelConfig()))
-    ).config, inputs
+    config = config.replace(parallel=ParallelConfig())
+    return make_plan(config, inputs, find_hardware(config)).config, inputs
 
 
 def _pieces(tokenizer: Tokenizer, inputs: list[int], labels: list[int]) -> list[dict[str, Any]]:

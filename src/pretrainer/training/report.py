@@ -73,11 +73,25 @@ def _figures(result: Mapping[str, Any]) -> str:
         "Training time": duration(result["seconds"]),
         "Tokens/s": quantity(result["tokens_per_second"]),
     }
+    figures |= {
+        f"Records {fate}": f"{result[fate]:,}" for fate in ("skipped", "truncated") if result[fate]
+    }
     return "".join(f"<div><dt>{_text(k)}</dt><dd>{v}</dd></div>" for k, v in figures.items())
 
 
 def _data_table(data: Mapping[str, Any]) -> str:
-    rows = [["Corpus", "Use", "Records", "Size", "Tokens", "Bytes per token", "Unknown", "Skipped"]]
+    rows = [
+        [
+            "Corpus",
+            "Use",
+            "Records",
+            "Size",
+            "Tokens",
+            "Bytes per token",
+            "Unknown",
+            "Skipped on reading",
+        ]
+    ]
     for use in ("train", "valid"):
         for part in data[use]:
             reasons = ", ".join(f"{n:,} {why}" for why, n in part["skipped_reasons"].items())
@@ -98,10 +112,13 @@ def _data_table(data: Mapping[str, Any]) -> str:
 def _samples(samples: Sequence[Mapping[str, str]]) -> str:
     cards = [
         f'<p class="sample"><span class="prompt">{_text(sample["prompt"])}</span>'
-        f"{_text(sample['continuation'])}</p>"
+        + _text(sample["continuation"])
+        + f'\n<span class="soft">Expected: {_text(sample["expected"])}</span>'
+        * bool(sample["expected"])
+        + "</p>"
         for sample in samples
     ]
-    heading = '<h2>Samples</h2><p class="soft">The model is given the grey text.</p>'
+    heading = '<h2>Samples</h2><p class="soft">The model is given the bold text.</p>'
     return heading + "".join(cards) if cards else ""
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from pretrainer.checkpoint import store
+from pretrainer.core.allocator import return_freed_memory
 from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.storage import files_in, reaching
@@ -141,6 +142,7 @@ def _run(
         "step": state.step,
         "steps": steps,
         "finished": finished,
+        "interrupted": state.step < min(steps, config.train.stop_at or steps),
         "tokens": state.tokens,
         "seconds": state.seconds,
         "tokens_per_second": state.tokens / state.seconds if state.seconds else 0.0,
@@ -153,6 +155,7 @@ def _run(
         "model": str(folder.model) if finished else None,
     }
     ready.trainer.optimizer.reset()  # its memory now serves the logit check
+    return_freed_memory()
     with team.patiently():
         if team.leads:
             shown = _export(ready, inputs, folder, valid) if finished else []

@@ -33,6 +33,19 @@ def _predicted(model: Model, objective: Objective, example: Example) -> str:
     return "\n".join(parts)
 
 
+def _expected(model: Model, objective: Objective, example: Example) -> str:
+    tokenizer = objective.tokenizer
+    parts = [model.shape.labels[int(example["class"])]] if "cls" in objective.heads else []
+    if "labels" in example:
+        ids = np.asarray(example["labels"])
+        if "mlm" in objective.heads:
+            ids = np.where(ids == IGNORE, example["inputs"], ids)
+        side = tokenizer.target if objective.decoder else tokenizer
+        frame = {IGNORE, *side.frame.before, *side.frame.between, *side.frame.after}
+        parts.append(side.decode([x for x in ids.tolist() if x not in frame]))
+    return "\n".join(parts)
+
+
 def samples(
     model: Model, objective: Objective, records: Records, answers: bool
 ) -> list[dict[str, str]]:
@@ -45,12 +58,13 @@ def samples(
     else:
         prompts = [list(map(int, example["inputs"])) for example in examples]
         texts = [_predicted(model, objective, example) for example in examples]
-    plain = {tokenizer.start_id, tokenizer.end_id}
+    plain, goes_on = {tokenizer.start_id, tokenizer.end_id}, writes and not answers
     return [
         {
             "prompt": tokenizer.decode([token for token in ids if token not in plain]),
-            "continuation": text if writes and not answers else f"\n{text}",
+            "continuation": text if goes_on else f"\n{text or '(nothing)'}",
+            "expected": "" if goes_on else _expected(model, objective, example),
         }
-        for ids, text in zip(prompts, texts, strict=True)
-        if text
+        for ids, text, example in zip(prompts, texts, examples, strict=True)
+        if text or (writes and answers)
     ]

@@ -17,6 +17,8 @@ from pretrainer.training.folder import RunFolder, write_run
 from pretrainer.training.loop import Callback, State, Trainer
 from pretrainer.training.record import RunRecord
 
+TO_SAVE = 7200  # seconds beyond parallel.timeout
+
 
 def read_state(checkpoint: Path) -> State:
     return State(**read_record(checkpoint / store.STATE, "state", store.VERSION))
@@ -69,7 +71,7 @@ class Saver(Callback):
             running.result()
 
     def save(self, trainer: Trainer, background: bool = False) -> None:
-        with trainer.team.patiently():
+        with trainer.team.patiently(TO_SAVE):
             self.wait()
             if trainer.state.step == self.saved:
                 return

@@ -8,9 +8,11 @@ from functools import partial
 
 import torch
 
+from pretrainer.core.allocator import keep_only_below
 from pretrainer.core.console import duration, notice
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.models.placed import Placed
+from pretrainer.nn.config import Architecture
 from pretrainer.nn.linear import available
 from pretrainer.objectives.batches import Batches
 from pretrainer.parallel.grid import Grid
@@ -28,6 +30,7 @@ from pretrainer.training.saving import read_state, restore
 from pretrainer.training.weights import from_base, from_scratch
 
 MOST_VARIANTS = 32  # of a block: each stack, kind of layer and size of micro-batch has its own
+TO_CONNECT, TO_COMPILE = 120, 1800  # seconds beyond parallel.timeout
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,13 @@ def _compile(trainer: Trainer, matmul: str) -> None:
     trainer.placed.zero_grad()
 
 
+def _spare_the_heap(shape: Architecture, hardware: Hardware) -> None:
+    """Gathered blocks leave holes among the activations, which add half to a rank's memory."""
+    block = shape.block_weights // (shape.layers + shape.decoder_layers) // hardware.layout.tensor
+    if hardware.layout.sharded and hardware.device.type == "cpu" and block >= 2**21:
+        keep_only_below(block)  # in bytes, half of the smallest buffer that holds a block
+
+
 def set_up(
     config: Config,
     inputs: Inputs,
@@ -125,7 +135,9 @@ def set_up(
     hardware.require_memory(plan.config, plan.shape)
     if team.leads and not folder.remote:
         hardware.require_disk(plan.config, plan.shape, folder.path, len(folder.checkpoints.steps()))
-    grid, seed = Grid(hardware.device, hardware.layout), config.train.seed
+    with team.patiently(TO_CONNECT):
+        grid, seed = Grid(hardware.device, hardware.layout), config.train.seed
+    _spare_the_heap(plan.shape, hardware)
     if step:
         placed = Placed.allocate(plan.shape, grid, hardware.precision)
     elif inputs.base:
@@ -139,9 +151,11 @@ def set_up(
     if step:
         restore(trainer, checkpoint)
     if placed.model.kernels.compile and step < trainer.config.train.steps:
-        _compile(trainer, matmul)
+        with team.patiently(TO_COMPILE):
+            _compile(trainer, matmul)
     if plan.minutes:
-        seconds = trainer.seconds_per_step(min(max(3 * plan.minutes, 0.5), 20))
+        with team.patiently(0):
+            seconds = trainer.seconds_per_step(min(max(3 * plan.minutes, 0.5), 20))
         trainer.config = replace(plan, config=trainer.config).timed(seconds).config
     announce(trainer, inputs, hardware)
     record = RunRecord(

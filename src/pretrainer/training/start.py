@@ -10,6 +10,7 @@ from pretrainer.core.files import user_path, value_digest
 from pretrainer.core.storage import local_copy
 from pretrainer.parallel.team import Team
 from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.training import layouts
 from pretrainer.training.config import Config
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs, load_inputs
@@ -57,6 +58,7 @@ def start(config: Config, team: Team) -> dict[str, Any]:
     with folder.claimed(team):
         with team.patiently():
             record, step = folder.inspect(team)
+            layouts.require_config(config, team.size, new=not step)  # a store is read only now
             inputs = None
             if team.leads and record and step:
                 inputs = resumed_inputs(config, folder, record, step)
