@@ -69,10 +69,15 @@ def spawn(*words, **options):
     return subprocess.Popen([*COMMAND, *map(str, words)], **pipes | options)
 
 
-def train_words(corpus, out, *extra):
+def tiny(*extra):
+    """Return the keys of a tiny model, which has heads only if it attends, and then `extra`."""
     unattending = r"objective=bilm|model\.encoder=(?!transformer|dual)"
     headless = ["model.heads=auto"] * any(re.match(unattending, str(word)) for word in extra)
-    return ["train", f"data.train={corpus}", f"out={out}", *TINY, *headless, *extra]
+    return [*TINY, *headless, *extra]
+
+
+def train_words(corpus, out, *extra):
+    return ["train", f"data.train={corpus}", f"out={out}", *tiny(*extra)]
 
 
 def train(corpus, out, *extra):

@@ -26,6 +26,7 @@ from support import (
     refused,
     step_lines,
     succeed,
+    tiny,
     train,
     train_words,
 )
@@ -111,7 +112,7 @@ def test_neither_accumulation_nor_two_sharded_ranks_change_anything(name):
 
 
 def test_padding_changes_nothing(name):
-    config, objective, source = objective_on(corpus_for(name), f"objective={name}", *TINY)
+    config, objective, source = objective_on(corpus_for(name), *tiny(f"objective={name}"))
     model = model_for(name, config, objective)
     examples = [objective.example(source, n, np.random.default_rng(n)) for n in range(6)]
 
@@ -144,7 +145,7 @@ def test_every_example_fits_the_one_shape_of_a_compiled_run(name):
 def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
     """Changing a word of the corpus must not move the logits at the place where it is the label."""
     distinct_corpus(name)
-    config, objective, source = objective_on("distinct.txt", f"objective={name}", *TINY, *DISTINCT)
+    config, objective, source = objective_on("distinct.txt", *tiny(f"objective={name}", *DISTINCT))
     model, read, moved = model_for(name, config, objective), TokenStore.read, []
     spare = objective.tokenizer.unknown_id
 

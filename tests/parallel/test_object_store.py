@@ -33,6 +33,7 @@ def s3(monkeypatch):
     system = s3fs.S3FileSystem(use_listings_cache=False)
     system.mkdir("bucket")
     yield system
+    system.rm("bucket", recursive=True)  # moto's buckets belong to the process, not the server
     server.stop()
 
 

@@ -56,7 +56,8 @@ class Grid:
             self.groups["ends"] = dist.new_subgroups_by_enumeration(ends)[0]
         # NCCL connects at a group's first call, and that is where a wrong network hangs.
         for group in filter(None, (dist.group.WORLD, *self.groups.values())):
-            group.set_timeout(NEVER)
+            if dist.get_backend(group) != "fake":  # which never waits, and refuses a timeout
+                group.set_timeout(NEVER)
             dist.all_reduce(probe := torch.ones(1, device=self.device), group=group)
             probe.item()
 
