@@ -107,11 +107,12 @@ def saving(args: argparse.Namespace, scratch: Path) -> None:
     keys, rows = [*large_keys(args, scratch), "train.steps=9", "checkpoint.every=3"], []
     for name in ("1 process", "4 shards"):
         size, layout = LAYOUTS[name]
-        stall, steps = {}, {}
+        stall, first, steps = {}, {}, {}
         for background in ("false", "true"):
             words = *keys, *layout, f"checkpoint.background={background}"
             results, seconds = large_run(size, scratch, *words)
             stall[background] = max(median(result["stalls"]) for result in results)
+            first[background] = max(result["stalls"][0] for result in results)
             steps[background] = sum(seconds[3:]) / 2
         rows.append(
             {
@@ -119,6 +120,7 @@ def saving(args: argparse.Namespace, scratch: Path) -> None:
                 "blocking s": f"{stall['false']:.2f}",
                 "background s": f"{stall['true']:.2f}",
                 "ratio": f"{stall['true'] / stall['false']:.0%}",
+                "of the first save": f"{first['true'] / first['false']:.0%}",
                 "the next three steps take longer by s": f"{steps['true'] - steps['false']:.2f}",
             }
         )

@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 
 from pretrainer.data.windows import PackedWindows
+from pretrainer.training import saving
 
 from support import (
     FAMILIES,
@@ -309,3 +310,15 @@ def test_a_damaged_model_folder_is_exported_again_and_nothing_in_it_is_lost(corp
     assert Path("run/model/model.safetensors").exists()
     assert Path("run/model-old/NOTES.md").read_text() == "mine"
     assert Path("run/metrics.jsonl").read_text() == log
+
+
+def test_a_slow_background_save_holds_the_step_at_which_it_began(corpus, monkeypatch):
+    words = ["train.steps=8", "checkpoint.every=2", "checkpoint.keep=4"]
+    train(corpus, "blocking", *words, "checkpoint.background=false")
+    write = saving.save_pieces
+    monkeypatch.setattr(saving, "save_pieces", lambda *args: time.sleep(0.2) or write(*args))
+    train(corpus, "background", *words, "checkpoint.background=true")
+    files = sorted(Path("blocking").glob("checkpoints/*/*.safetensors"))
+    assert len(files) == 8
+    for path in files:
+        assert Path("background", *path.parts[1:]).read_bytes() == path.read_bytes(), path

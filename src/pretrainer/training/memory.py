@@ -101,12 +101,10 @@ class Footprint:
         held = self.resting - runtime
         # A step's only pass trades activations for gradients.
         traded = min(self.gradients, activations) if held and not accumulates else 0
-        # A copy is freed file by file, while the next pass builds up.
-        copy = max(self.snapshot / 2, self.snapshot - activations)
         return {
             "weights and optimizer": held - traded,
             "activations": activations,
             "buffers": max(self.passing, self.stepping + traded - activations),
-            "copy for saving": copy * (background and self.cpu),
+            "copy for saving": self.snapshot * (background and self.cpu),
             "runtime": runtime,
         }

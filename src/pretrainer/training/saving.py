@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 
+from torch import Tensor
+
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.pieces import StoredPieces, save_pieces
 from pretrainer.core.errors import PretrainerError
@@ -35,10 +37,6 @@ def restore(trainer: Trainer, checkpoint: Path) -> None:
     trainer.state = read_state(checkpoint)
 
 
-def _copied(pieces: Mapping[str, Piece]) -> dict[str, Piece]:
-    return {name: x._replace(values=x.values.to("cpu", copy=True)) for name, x in pieces.items()}
-
-
 class Saver(Callback):
     """In the `background`, training waits only for a copy, and for the save before."""
 
@@ -54,6 +52,7 @@ class Saver(Callback):
         self.folder, self.record, self.tokenizer = folder, record, tokenizer
         self.every, self.saved, self.background = every, saved, background
         self._running: Future[None] | None = None
+        self._copies: dict[tuple[str, str], Tensor] = {}
 
     def wants_pause(self, step: int) -> bool:
         if self._running and self._running.done():
@@ -73,6 +72,8 @@ class Saver(Callback):
     def save(self, trainer: Trainer, background: bool = False) -> None:
         with trainer.team.patiently(TO_SAVE):
             self.wait()
+            if not background:
+                self._copies.clear()
             if trainer.state.step == self.saved:
                 return
             tensors = {
@@ -80,7 +81,7 @@ class Saver(Callback):
                 store.OPTIMIZER: trainer.optimizer.pieces(),
             }
             if background:
-                tensors = {kind: _copied(pieces) for kind, pieces in tensors.items()}
+                tensors = {kind: self._copied(kind, pieces) for kind, pieces in tensors.items()}
             layout = trainer.placed.grid.layout
             rank = trainer.team.rank if layout.ranks > layout.replicas else None
             files = {store.file_name(kind, rank): x for kind, x in tensors.items() if x}
@@ -89,6 +90,15 @@ class Saver(Callback):
                 self._start(files, state, keep, trainer.team.background())
             else:
                 self._write(files, state, keep, trainer.team)
+
+    def _copied(self, kind: str, pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+        """Reuse the last save's memory, since page faults on new memory cost more than the copy."""
+        for name, piece in pieces.items():
+            if (kind, name) in self._copies:
+                self._copies[kind, name].copy_(piece.values)
+            else:
+                self._copies[kind, name] = piece.values.to("cpu", copy=True)
+        return {name: x._replace(values=self._copies[kind, name]) for name, x in pieces.items()}
 
     def _start(self, *task: object) -> None:
         running = self._running = Future()
