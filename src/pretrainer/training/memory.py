@@ -8,6 +8,7 @@ from pretrainer.optim.muon import LARGEST_STACK
 from pretrainer.parallel.config import Layout
 
 RUNTIME = {"cpu": 0.35e9, "gpu": 2e9}  # the libraries; on a GPU, its context and NCCL's buffers
+HEAP_HOLES = 1.2  # what fp32 activations take of a CPU's heap, over their own size, as measured
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,9 @@ class Footprint:
     def activations(self, examples: int, length: float, recompute: bool) -> float:
         """Kept for the backward pass. A pipeline's first stage has a micro-batch for each stage."""
         shape, layout = self.shape, self.layout
-        inner = (8 * shape.width + 4 * shape.ffn_width) / layout.tensor
-        block = (6 * shape.width + inner) * (4 if self.precision == "fp32" else 3)
+        inner = (8 * shape.width + (4 if shape.gated else 2) * shape.ffn_width) / layout.tensor
+        full = 4 * HEAP_HOLES if self.cpu else 4
+        block = (6 * shape.width + inner) * (full if self.precision == "fp32" else 3)
         layers = max(shape.layers, 1.5 * shape.decoder_layers) * self._stage * layout.pipeline
         return examples * length * (block + layers * (4 * shape.width if recompute else block))
 
