@@ -117,8 +117,8 @@ class Saver(Callback):
         step, record = state["step"], self.record.replace(checkpointed=True)
 
         def write(folder: Path) -> None:
-            for name in list(files):
-                save_pieces(files.pop(name), folder / name)
+            for name, pieces in files.items():
+                save_pieces(pieces, folder / name)
             if team.leads:
                 write_record(folder / store.STATE, "state", store.VERSION, state)
                 write_run(folder, record)
