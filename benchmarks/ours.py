@@ -20,7 +20,7 @@ def measure() -> None:
 
 def train(words: list[str]) -> None:
     started = time.perf_counter()
-    from pretrainer import api
+    from pretrainer.api import runs
     from pretrainer.training.loop import Callback, Trainer
 
     class Turns(Callback):
@@ -30,7 +30,7 @@ def train(words: list[str]) -> None:
         def on_pause(self, trainer: Trainer) -> None:
             wait_for_turn()
 
-    run, train, facts = Trainer.run, api.train, {}
+    run, train, facts = Trainer.run, runs.train, {}
 
     def run_in_turns(trainer: Trainer, *args: object) -> None:
         facts["startup_seconds"] = time.perf_counter() - started
@@ -40,7 +40,7 @@ def train(words: list[str]) -> None:
         run(trainer, *args)
 
     Trainer.run = run_in_turns
-    api.train = lambda *args: train(*args) | facts
+    runs.train = lambda *args: train(*args) | facts
     sys.exit(main(["train", *words, "--json"]))
 
 

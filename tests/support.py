@@ -16,10 +16,10 @@ import torch
 from safetensors.torch import load_file
 
 from pretrainer.cli.main import main
+from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.fit import Needs
-from pretrainer.models.model import Model
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import load_config
 from pretrainer.training.inputs import load_inputs
@@ -126,9 +126,17 @@ def corpus_for(objective, count=120, seed=0):
     if layout == "pairs":
         sentences = [text.split(". ")[1].partition(": ")[2] for text in texts]
         texts = [f"{text}\t{' '.join(reversed(text.split()))}" for text in sentences]
+    elif layout in ("conversations", "preferences"):
+        halves = [
+            text.split(". ")[1].partition(": ")[2].rstrip(".").rsplit(" ", 2) for text in texts
+        ]
+        replies = [{"completion": f"{b} {c}"} for _, b, c in halves]
+        if layout == "preferences":
+            replies = [{"chosen": f"{b} {c}", "rejected": f"{c} {b}"} for _, b, c in halves]
+        texts = [json.dumps({"prompt": x[0], **y}) for x, y in zip(halves, replies, strict=True)]
     elif layout == "labelled":
         texts = [f"{'wet' if 'tide' in x or 'harbour' in x else 'dry'}\t{x}" for x in texts]
-    path = Path(f"{layout}-{seed}.txt")
+    path = Path(f"{layout}-{seed}.{'jsonl' if texts[0][0] == '{' else 'txt'}")
     path.write_text("\n".join(texts) + "\n", encoding="utf-8")
     return path
 
@@ -154,7 +162,7 @@ def random_model(family, seq_len=48, vocab_size=96, **settings):
     grouped = {"kv_heads": 2} if family in ("nanochat", "llama") else {}
     heads = {"heads": 4} if settings.get("encoder") in (None, "dual") else {}
     shape = shape_of(family, 2, 32, vocab_size, seq_len, **heads | grouped | settings)
-    return randomized(Model.initialized(shape, seed=0))
+    return randomized(initialized(shape, seed=0))
 
 
 def logits(model, tokens, head=None, **more):
@@ -199,3 +207,39 @@ def examples_of(corpus, count, *words):
     tokenizer = objective_on(corpus, *words)[1].tokenizer
     examples = succeed("preview", f"data.train={corpus}", *words, "--count", count)["examples"]
     return examples, tokenizer
+
+
+def their_model(model_type, folder, tokenizer=None, kind="CausalLM", **settings):
+    """Save a small random model of `transformers`, in which every weight matters, and return it."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 48, "max_position_embeddings": 64}
+    default = transformers.AutoConfig.for_model(model_type)
+    sizes = {default.attribute_map.get(k, k): v for k, v in sizes.items() if hasattr(default, k)}
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
+    sizes |= ids | {"vocab_size": tokenizer.size if tokenizer else 96}
+    torch.manual_seed(0)
+    auto = getattr(transformers, f"AutoModelFor{kind}")
+    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **sizes | settings))
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn(weight.shape)
+    model.save_pretrained(folder)
+    if tokenizer:
+        tokenizer.save(Path(folder))
+    return model.eval()
+
+
+def continue_words(base, corpus, out, *extra):
+    sizes = ["data.seq_len=32", "train.batch_size=4", "train.precision=fp32", "train.device=cpu"]
+    return ["train", f"model.path={base}", f"data.train={corpus}", f"out={out}", *sizes, *extra]
+
+
+def continued(*words):
+    return succeed(*continue_words(*words))
+
+
+def write_jsonl(name, records):
+    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    Path(name).write_text("".join(lines), encoding="utf-8")
+    return name

@@ -6,21 +6,14 @@ The names in `__all__` are the public interface. Each is imported on first use.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pretrainer.api import (
-        convert,
-        embed,
-        evaluate,
-        export,
-        fill_mask,
-        generate,
-        inspect,
-        plan,
-        prepare,
-        preview,
-        train,
-        train_tokenizer,
-    )
+    from pretrainer.api.folders import convert, export, inspect, push, replace_pickles
+    from pretrainer.api.objects import init_model, load_model, load_tokenizer
+    from pretrainer.api.runs import plan, prepare, preview, train
+    from pretrainer.api.scoring import evaluate, write_cases
+    from pretrainer.api.using import chat, embed, fill_mask, generate
+    from pretrainer.api.vocabularies import extend_tokenizer, train_tokenizer
     from pretrainer.core.errors import PretrainerError, UserError
+    from pretrainer.models.registry import register_model
     from pretrainer.objectives.base import Objective
     from pretrainer.objectives.config import register_objective
     from pretrainer.training.config import Config
@@ -31,26 +24,41 @@ __all__ = [
     "Objective",
     "PretrainerError",
     "UserError",
+    "chat",
     "convert",
     "embed",
     "evaluate",
     "export",
+    "extend_tokenizer",
     "fill_mask",
     "generate",
+    "init_model",
     "inspect",
+    "load_model",
+    "load_tokenizer",
     "plan",
     "prepare",
     "preview",
+    "push",
+    "register_model",
     "register_objective",
+    "replace_pickles",
     "train",
     "train_tokenizer",
+    "write_cases",
 ]
 _HOMES = {
-    "Config": "training.config",
-    "PretrainerError": "core.errors",
-    "UserError": "core.errors",
-    "Objective": "objectives.base",
-    "register_objective": "objectives.config",
+    "api.folders": "convert export inspect push replace_pickles",
+    "api.objects": "init_model load_model load_tokenizer",
+    "api.runs": "plan prepare preview train",
+    "api.scoring": "evaluate write_cases",
+    "api.using": "chat embed fill_mask generate",
+    "api.vocabularies": "extend_tokenizer train_tokenizer",
+    "core.errors": "PretrainerError UserError",
+    "models.registry": "register_model",
+    "objectives.base": "Objective",
+    "objectives.config": "register_objective",
+    "training.config": "Config",
 }
 
 
@@ -59,7 +67,8 @@ def __getattr__(name: str) -> Any:
 
     if name not in __all__:
         raise AttributeError(f"module 'pretrainer' has no attribute {name!r}")
-    return getattr(import_module(f"pretrainer.{_HOMES.get(name, 'api')}"), name)
+    home = next(module for module, names in _HOMES.items() if name in names.split())
+    return getattr(import_module(f"pretrainer.{home}"), name)
 
 
 def __dir__() -> list[str]:

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from pretrainer import UserError
+from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.families import FAMILIES
 from pretrainer.models.fit import Needs
-from pretrainer.models.model import Model
 from pretrainer.nn.config import PREDICTIONS, Activation, Encoder, Kernels
 from pretrainer.objectives.collate import collate
 from pretrainer.parallel.device import to_device
@@ -66,7 +66,7 @@ def accepted_models(name, count):
             shape = compose(config, Needs(name, 40, 12, **NEEDS[name]), 2, 16)
         except UserError:
             continue
-        yield keys, randomized(Model.initialized(shape, 0))
+        yield keys, randomized(initialized(shape, 0))
         if not (count := count - 1):
             return
     pytest.fail(f"{count} too few combinations are accepted")

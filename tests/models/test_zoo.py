@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from transformers.activations import ACT2FN
 
-from pretrainer.models.model import Model
+from pretrainer.models.build import initialized
 from pretrainer.nn.activations import ACTIVATIONS
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.positions import sinusoids
@@ -163,7 +163,7 @@ def test_label_smoothing_shares_its_probability_among_the_other_tokens():
 @pytest.mark.parametrize("family", ["bert", "albert", "modernbert"])
 @pytest.mark.parametrize("width", [128, 768])
 def test_a_new_masked_model_looks_to_each_side(family, width):
-    model = Model.initialized(shape_of(family, 2, width, 96, 40, residual_attention=True), seed=0)
+    model = initialized(shape_of(family, 2, width, 96, 40, residual_attention=True), seed=0)
     scores = []
     model.encoder.blocks[0].register_forward_hook(lambda *args: scores.append(args[2][1]))
     model.encode(Rows(torch.randint(96, (8, 40), generator=torch.Generator().manual_seed(0))))
@@ -184,7 +184,7 @@ def test_dropout_drops_its_rate_independently_and_keeps_the_mean():
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_a_new_decoder_attends_to_its_own_token_in_the_source(family):
-    model = Model.initialized(shape_of(family, 2, 128, 500, 32), seed=0)
+    model = initialized(shape_of(family, 2, 128, 500, 32), seed=0)
     tokens = torch.randperm(500, generator=torch.Generator().manual_seed(0))[None, :32]
     cross, seen = model.decoder.blocks[0].cross, []
     cross.register_forward_pre_hook(lambda _, args: seen.extend([args[0], args[1].memory]))

@@ -1,6 +1,7 @@
 """What every registered objective must do. A new one is tested here by being registered."""
 
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 import torch
 
 from pretrainer.data.shards import TokenStore
+from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
-from pretrainer.models.model import Model
 from pretrainer.nn.config import IGNORE, PREDICTIONS
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
@@ -37,7 +38,7 @@ SHOWN = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
 DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
 
 
-@pytest.fixture(params=OBJECTIVES.names())
+@pytest.fixture(params=[x for x in OBJECTIVES.names() if x != "tokenized"])  # sft without text
 def name(request):
     return request.param
 
@@ -52,16 +53,24 @@ def distinct_corpus(name, records=24):
     if layout in ("pairs", "labelled"):
         texts = [f"{sentence(50 if n % 6 == 5 else 7)}\t{sentence()}" for n in range(records)]
         lines = [f"{n % 2}\t" * (layout == "labelled") + text for n, text in enumerate(texts)]
-        Path("distinct.txt").write_text("\n".join(lines))
+        Path("distinct").write_text("\n".join(lines))
+    elif layout in ("conversations", "preferences"):
+        keys = ["chosen", "rejected"] if layout == "preferences" else ["completion"]
+        rows = [
+            {"prompt": sentence(50 if n % 6 == 5 else 7)} | {key: sentence() for key in keys}
+            for n in range(records)
+        ]
+        texts = [" ".join(row.values()) for row in rows]
+        Path("distinct").write_text("\n".join(map(json.dumps, rows)))
     else:
         texts = ["\n".join(sentence() for _ in range(2 + n % 9)) for n in range(records)]
-        Path("distinct.txt").write_text("\n\n".join(texts))
+        Path("distinct").write_text("\n\n".join(texts))
     return [set(text.split()) for text in texts]
 
 
 def model_for(name, config, objective):
     shape = compose(config.model, objective.needs(name), 2, 32)
-    return randomized(Model.initialized(shape, 0)).eval()
+    return randomized(initialized(shape, 0)).eval()
 
 
 def test_defaults_alone_train_validate_and_export(name):
@@ -132,7 +141,7 @@ def test_padding_changes_nothing(name):
 
 def test_every_example_fits_the_one_shape_of_a_compiled_run(name):
     distinct_corpus(name)
-    _, objective, source = objective_on("distinct.txt", f"objective={name}", *TINY, *DISTINCT)
+    _, objective, source = objective_on("distinct", f"objective={name}", *TINY, *DISTINCT)
     shapes = set()
     for seed, index in itertools.product(range(5), range(len(source))):
         example = objective.example(source, index, np.random.default_rng([seed, index]))
@@ -145,7 +154,7 @@ def test_every_example_fits_the_one_shape_of_a_compiled_run(name):
 def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
     """Changing a word of the corpus must not move the logits at the place where it is the label."""
     distinct_corpus(name)
-    config, objective, source = objective_on("distinct.txt", *tiny(f"objective={name}", *DISTINCT))
+    config, objective, source = objective_on("distinct", *tiny(f"objective={name}", *DISTINCT))
     model, read, moved = model_for(name, config, objective), TokenStore.read, []
     spare = objective.tokenizer.unknown_id
 
@@ -175,9 +184,9 @@ def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
 
 def test_every_record_is_used_or_counted(name):
     records = distinct_corpus(name)
-    words = [f"objective={name}", *DISTINCT, "data.valid=distinct.txt", "train.steps=1"]
-    counted = train("distinct.txt", "run", *words)
-    _, objective, source = objective_on("distinct.txt", *TINY, *words)
+    words = [f"objective={name}", *DISTINCT, "data.valid=distinct", "train.steps=1"]
+    counted = train("distinct", "run", *words)
+    _, objective, source = objective_on("distinct", *TINY, *words)
 
     def epoch(seed):
         rngs = ((n, np.random.default_rng([seed, n])) for n in range(len(source)))

@@ -6,4 +6,5 @@ from pretrainer.core.config import Auto, Count, Section
 class CheckpointConfig(Section):
     every: Count | Auto = "auto"
     keep: Count = 2
+    keep_best: bool = False
     background: bool | Auto = "auto"

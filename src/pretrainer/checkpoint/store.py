@@ -25,6 +25,7 @@ from pretrainer.parallel.team import ALONE, Team
 VERSION = 1
 MANIFEST = "manifest.json"
 RUN, STATE, TOKENIZER = "run.json", "state.json", "tokenizer"
+REFERENCES = "references.safetensors"
 WEIGHTS, OPTIMIZER = "model", "optimizer"  # how the names of their files begin
 
 
@@ -145,7 +146,9 @@ class Checkpoints:
                     path.rename(folder / name)
         return facts
 
-    def save(self, step: int, write: Callable[[Path], None], keep: int, team: Team) -> None:
+    def save(
+        self, step: int, write: Callable[[Path], None], keep: int, team: Team, best: int = 0
+    ) -> None:
         """Let each rank `write` its files, publish them as one, and only then delete the oldest."""
         with storage.reaching(self.folder):
             with ExitStack() as publishing:
@@ -161,9 +164,9 @@ class Checkpoints:
                         folder,
                     )
             if team.leads:
-                self.prune(keep)
+                self.prune(keep, best)
         team.gather(None)
 
-    def prune(self, keep: int) -> None:
-        for old in self.steps()[:-keep]:
+    def prune(self, keep: int, best: int = 0) -> None:
+        for old in set(self.steps()[:-keep]) - {best}:
             self._remove(self.path(old))

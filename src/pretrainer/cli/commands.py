@@ -5,10 +5,13 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from pretrainer import api
+import pretrainer
+from pretrainer.api.using import open_chat
 from pretrainer.cli.examples import show_examples
 from pretrainer.cli.findings import counted, objection, show_findings
 from pretrainer.cli.forecast import show_forecast
+from pretrainer.cli.scores import show_scores, show_values
+from pretrainer.cli.talk import converse
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import byte_size, one_line, printable
 from pretrainer.core.errors import PretrainerError, UserError
@@ -35,7 +38,7 @@ def _reading(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the keys that say how to read the data, and those of the objective."""
     from pretrainer.core.overrides import parse_override
 
-    reading, objective = {}, {"name": args.objective} if args.objective else {}
+    reading, objective = {}, {"name": name} if (name := getattr(args, "objective", None)) else {}
     for key, value in map(parse_override, args.words):
         section, _, name = key.partition(".")
         if key == "objective" or (section == "objective" and args.command == "eval"):
@@ -47,45 +50,76 @@ def _reading(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     return reading, objective
 
 
-def _lines(values: dict[str, Any]) -> str:
-    shown = {name: f"{v:.4f}" if isinstance(v, float) else v for name, v in values.items()}
-    return "\n".join(f"{name}: {value}" for name, value in shown.items())
+def _task(args: Namespace) -> dict[str, Any]:
+    """Take the `task.KEY=VALUE` words out of the arguments."""
+    from pretrainer.core.overrides import parse_override
+
+    own = [word for word in args.words if word.startswith("task.")]
+    args.words = [word for word in args.words if word not in own]
+    if own and not args.task:
+        raise UserError(f"{own[0]} goes with --task.")
+    keys = {key.removeprefix("task."): value for key, value in map(parse_override, own)}
+    return {"name": args.task, **keys} if args.task else {}
+
+
+def _model_options(args: Namespace, *keys: str) -> dict[str, Any]:
+    return {key: getattr(args, key) for key in (*keys, "device", "trust_remote_code")}
+
+
+def _decoding(args: Namespace) -> dict[str, Any]:
+    from pretrainer.inference.config import Decoding
+
+    return {
+        x: value for x in Decoding.model_fields if (value := getattr(args, x, None)) is not None
+    }
 
 
 def _train(args: Namespace) -> Outcome:
     keep_freed_memory()
-    result = api.train(*_config(args))
+    result = pretrainer.train(*_config(args))
     from pretrainer.parallel.launchers import find_seat
 
     if (seat := find_seat()) and seat.rank:
         return {}, ""
-    return result, _lines((result["valid"] or {}) | {"model": result["model"]}) * result["finished"]
+    return result, show_values((result["valid"] or {}) | {"model": result["model"]}) * result[
+        "finished"
+    ]
 
 
 def _plan(args: Namespace) -> Outcome:
     keys = ("devices", "gpu", "per_node", "memory", "teraflops")
-    result = api.plan(*_config(args), **{x: v for x in keys if (v := getattr(args, x)) is not None})
+    result = pretrainer.plan(
+        *_config(args), **{x: v for x in keys if (v := getattr(args, x)) is not None}
+    )
     return result, show_forecast(result)
 
 
 def _prepare(args: Namespace) -> Outcome:
-    result = api.prepare(*_config(args))
-    return result, _lines({key: result[key] for key in ("records", "tokens", "skipped")})
+    result = pretrainer.prepare(*_config(args))
+    return result, show_values({key: result[key] for key in ("records", "tokens", "skipped")})
 
 
 def _preview(args: Namespace) -> Outcome:
     if args.count < 1:
         raise UserError("--count: expected a number above 0.")
-    result = api.preview(*_config(args), count=args.count)
+    result = pretrainer.preview(*_config(args), count=args.count)
     return result, show_examples(result["examples"])
 
 
 def _eval(args: Namespace) -> Outcome:
     keep_freed_memory()
-    reading, objective = _reading(args)
-    options = {"seq_len": args.seq_len, "objective": objective, "device": args.device}
-    result = api.evaluate(args.model, args.data, **options, **reading)
-    return result, _lines(result)
+    task, (reading, objective) = _task(args), _reading(args)
+    options = _model_options(args, "seq_len", "reference", "out") | reading
+    result = pretrainer.evaluate(args.model, args.data, objective=objective, task=task, **options)
+    return result, show_scores(result)
+
+
+def _cases(args: Namespace) -> Outcome:
+    task = _task(args)
+    if args.words:
+        raise UserError(f"{args.words[0]}: this command takes only task.KEY=VALUE.")
+    result = pretrainer.write_cases(task, args.out)
+    return result, show_values(result)
 
 
 def _for_terminal(text: str) -> str:
@@ -93,17 +127,31 @@ def _for_terminal(text: str) -> str:
 
 
 def _generate(args: Namespace) -> Outcome:
-    from pretrainer.inference.config import Decoding
-
-    given = {key: v for key in Decoding.model_fields if (v := getattr(args, key)) is not None}
-    result = api.generate(args.model, args.prompts, device=args.device, **given)
+    result = pretrainer.generate(
+        args.model, args.prompts, **_model_options(args), **_decoding(args)
+    )
     pairs = zip(args.prompts, result["texts"], strict=True)
     texts = (prompt * result["continues"] + written for prompt, written in pairs)
     return result, _for_terminal(("\n\n" if result["continues"] else "\n").join(texts))
 
 
+def _chat(args: Namespace) -> Outcome:
+    options = _model_options(args, "template") | _decoding(args)
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    if args.message is not None:
+        asked = [*opening, {"role": "user", "content": args.message}]
+        result = pretrainer.chat(args.model, asked, **options)
+        return result, _for_terminal(result["text"])
+    reply = open_chat(args.model, **options)
+    messages = converse(reply, opening, lambda text: print(_for_terminal(text), flush=True))
+    return {
+        "text": messages[-1]["content"] if messages != opening else "",
+        "messages": messages,
+    }, ""
+
+
 def _fill_mask(args: Namespace) -> Outcome:
-    result = api.fill_mask(args.model, args.texts, top_k=args.top_k, device=args.device)
+    result = pretrainer.fill_mask(args.model, args.texts, **_model_options(args, "top_k"))
     lines = []
     for text, masks in zip(result["texts"], result["masks"], strict=True):
         lines.append(text)
@@ -116,19 +164,40 @@ def _embed(args: Namespace) -> Outcome:
         raise UserError("Give either texts, or --lines FILE.")
     from pretrainer.data.reader import every_line
 
-    options = {key: getattr(args, key) for key in ("pooling", "normalize", "out", "device")}
-    result = api.embed(args.model, args.texts or every_line(args.lines, "--lines"), **options)
+    options = _model_options(args, "pooling", "normalize", "out")
+    result = pretrainer.embed(
+        args.model, args.texts or every_line(args.lines, "--lines"), **options
+    )
     rows = (" ".join(f"{number:.6g}" for number in row) for row in result.get("embeddings", ()))
-    return result, _lines(result) if args.out else "\n".join(rows)
+    return result, show_values(result) if args.out else "\n".join(rows)
 
 
 def _export(args: Namespace) -> Outcome:
-    result = api.export(args.run, args.out, dtype=args.dtype)
-    return result, _lines({"path": result["path"]})
+    from pretrainer.core.overrides import parse_override
+
+    keys = ("dtype", "adapter", "tokenizer", "trust_remote_code")
+    options = {key: getattr(args, key) for key in keys}
+    if args.rope_scaling:
+        options["rope_scaling"] = parse_override(f"--rope-scaling={args.rope_scaling}")[1]
+    result = pretrainer.export(args.run, args.out, **options)
+    return result, show_values({"path": result["path"]})
+
+
+def _push(args: Namespace) -> Outcome:
+    if len(args.names) != (1 if args.replace_pickles else 2) or (
+        args.replace_pickles and args.public
+    ):
+        raise UserError("Write `push MODEL REPO [--public]`, or `push --replace-pickles REPO`.")
+    if args.replace_pickles:
+        result = pretrainer.replace_pickles(args.names[0])
+    else:
+        options = {"private": not args.public, "trust_remote_code": args.trust_remote_code}
+        result = pretrainer.push(*args.names, **options)
+    return result, show_values({key: result[key] for key in result.keys() & {"url", "private"}})
 
 
 def _inspect(args: Namespace) -> Outcome:
-    result = api.inspect(args.path, verify=args.verify, exclude=args.exclude)
+    result = pretrainer.inspect(args.path, verify=args.verify, exclude=args.exclude)
     outcome = result, show_findings(result, args.tensors)
     if result["error"]:
         raise Failed(one_line(result["error"]), UserError.exit_status, outcome)
@@ -138,18 +207,22 @@ def _inspect(args: Namespace) -> Outcome:
 
 
 def _convert(args: Namespace) -> Outcome:
-    result = api.convert(args.source, args.out, exclude=args.exclude)
+    result = pretrainer.convert(args.source, args.out, exclude=args.exclude)
     done = f"{counted(result['pickles'], 'pickle')} with {counted(result['tensors'], 'tensor')}"
     return result, f"Converted {done} into {result['path']} ({byte_size(result['bytes'])})."
 
 
 def _tokenizer(args: Namespace) -> Outcome:
     reading, objective = _reading(args)
+    if args.action == "extend":
+        options = {"add": args.add, "trust_remote_code": args.trust_remote_code, **reading}
+        result = pretrainer.extend_tokenizer(args.model, args.out, args.data, **options)
+        return result, show_values(result)
     options = {"kind": args.kind, "vocab_size": args.vocab_size, **reading}
-    result = api.train_tokenizer(
+    result = pretrainer.train_tokenizer(
         args.data, args.out, objective=objective.get("name", "lm"), **options
     )
-    return result, _lines(result)
+    return result, show_values(result)
 
 
 COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
@@ -158,10 +231,13 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "prepare": _prepare,
     "preview": _preview,
     "eval": _eval,
+    "cases": _cases,
     "generate": _generate,
+    "chat": _chat,
     "fill-mask": _fill_mask,
     "embed": _embed,
     "export": _export,
+    "push": _push,
     "inspect": _inspect,
     "convert": _convert,
     "tokenizer": _tokenizer,

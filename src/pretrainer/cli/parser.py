@@ -12,7 +12,7 @@ main keys (docs/config.md has them all):
   data.train=PATH       a file, folder, glob, URL, hf://OWNER/NAME, or [a, b]
   out=FOLDER            the run's folder
   objective=NAME        lm (default), mlm, bert, albert, bilm, t5, bart, gsg, mt, prefixlm,
-                        cls, cls_mlm
+                        cls, cls_mlm, sft, dpo, tokenized
   train.minutes=N       the budget; or train.steps, train.tokens, train.epochs
   model.size=NAME       tiny, mini, small, 124m, 350m, 1b, 3b, 7b (default: fits the budget)
   model.family=NAME     llama, gpt2, bert, t5, bart, ... (default: fits the objective)
@@ -41,7 +41,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def _command(group: Any, name: str, purpose: str, **options: Any) -> Parser:
-    parser = group.add_parser(name, help=purpose, description=purpose.capitalize() + ".", **options)
+    parser = group.add_parser(
+        name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", **options
+    )
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object on standard output"
     )
@@ -56,18 +58,22 @@ def _configured(group: Any, name: str, purpose: str) -> Parser:
     return parser
 
 
-def _reads_data(parser: Parser, objective: str) -> None:
-    parser.add_argument(
-        "--data", action="append", required=True, metavar="FILE", help="the text; may be repeated"
-    )
-    parser.add_argument("--objective", metavar="NAME", help=objective)
+def _reads_data(parser: Parser, required: bool = True) -> None:
+    purpose = "the text; may be repeated"
+    parser.add_argument("--data", action="append", required=required, metavar="FILE", help=purpose)
     parser.add_argument(
         "words", nargs="*", metavar="data.KEY=VALUE", help="how to read it: data.encoding=big5, ..."
     )
 
 
+def _may_trust(parser: Parser) -> None:
+    purpose = "run the Python code that comes with the model"
+    parser.add_argument("--trust-remote-code", action="store_true", help=purpose)
+
+
 def _uses_model(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    _may_trust(parser)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
 
 
@@ -83,20 +89,73 @@ def _add_plan(commands: Any) -> None:
         parser.add_argument(f"--{flag}", type=kind, metavar=name, help=purpose)
 
 
-def _add_generate(commands: Any) -> None:
-    parser = _command(commands, "generate", "continue, translate or answer; greedily by default")
-    _uses_model(parser)
-    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="several run as a batch")
+def _decodes(parser: Parser, longest: int) -> None:
     for flag, kind, purpose in (
-        ("max-new-tokens", int, "stop after this many tokens (default: 100)"),
+        ("max-new-tokens", int, f"stop after this many tokens (default: {longest})"),
         ("temperature", float, "sample; lower is safer"),
         ("top-k", int, "sample from the N likeliest tokens"),
         ("top-p", float, "sample from the likeliest tokens that add up to this probability"),
         ("beams", int, "search with this many beams"),
         ("seed", int, "make sampling repeatable"),
-        ("batch-size", int, "prompts at once (default: 16)"),
     ):
         parser.add_argument(f"--{flag}", type=kind, metavar="N", help=purpose)
+
+
+def _add_writing_commands(commands: Any) -> None:
+    parser = _command(commands, "generate", "continue, translate or answer; greedily by default")
+    _uses_model(parser)
+    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="several run as a batch")
+    _decodes(parser, 100)
+    parser.add_argument("--batch-size", type=int, metavar="N", help="prompts at once (default: 16)")
+
+    chat = _command(commands, "chat", "talk with a model through its chat template")
+    _uses_model(chat)
+    chat.add_argument("message", nargs="?", metavar="MESSAGE", help="default: each line of input")
+    chat.add_argument("--system", metavar="TEXT", help="the system's turn")
+    purpose = "vicuna, llama2, llama3, chatml or a Jinja file (default: the model's own)"
+    chat.add_argument("--template", default="auto", metavar="NAME", help=purpose)
+    _decodes(chat, 512)
+
+
+def _add_scoring_commands(commands: Any) -> None:
+    score = _command(commands, "eval", "score a model on held-out data, or on a task")
+    _uses_model(score)
+    _reads_data(score, required=False)
+    for flag, name, purpose in (
+        ("objective", "NAME", "default: the model's own; objective.KEY=VALUE sets its options"),
+        ("reference", "MODEL", "what dpo compares with (default: what its run began from)"),
+        ("task", "NAME", "lines, topics, choice, qa or lm-eval; task.KEY=VALUE sets its options"),
+        ("out", "FOLDER", "write a task's replies and heat map here"),
+    ):
+        score.add_argument(f"--{flag}", metavar=name, help=purpose)
+    score.add_argument("--seq-len", type=int, metavar="N", help="default: as in training")
+
+    cases = _command(commands, "cases", "generate retrieval cases, to score or to train on")
+    cases.add_argument("task", choices=["lines", "topics"], metavar="TASK", help="lines or topics")
+    cases.add_argument("out", metavar="OUT.jsonl", help="a new file")
+    cases.add_argument("words", nargs="*", metavar="task.KEY=VALUE", help="sizes, cases, seed, ...")
+
+
+def _add_publishing_commands(commands: Any) -> None:
+    export = _command(commands, "export", "write a checkpoint as a model folder")
+    export.add_argument("run", metavar="RUN", help=MODEL_HELP + ", or a .ckpt of gpt-pretrain")
+    export.add_argument("out", metavar="OUT", help="a new or empty folder")
+    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
+    export.add_argument(
+        "--adapter", action="store_true", help="write only LoRA's weights, for peft"
+    )
+    purpose = "record what it was trained with, as in '{type: linear, factor: 8}'"
+    export.add_argument("--rope-scaling", metavar="KEYS", help=purpose)
+    export.add_argument("--tokenizer", metavar="NAME", help="for a model that has none")
+    _may_trust(export)
+
+    push = _command(commands, "push", "upload a model and its card to the Hub, privately")
+    push.usage = "%(prog)s MODEL REPO [--public]\n       %(prog)s --replace-pickles REPO"
+    push.add_argument("names", nargs="+", help=argparse.SUPPRESS)
+    push.add_argument("--public", action="store_true", help="let anyone see it")
+    purpose = "open a pull request that replaces the pickles of REPO with converted copies"
+    push.add_argument("--replace-pickles", action="store_true", help=purpose)
+    _may_trust(push)
 
 
 def _add_encoder_commands(commands: Any) -> None:
@@ -148,29 +207,29 @@ def build_parser() -> Parser:
     preview = _configured(commands, "preview", "show examples as the model gets them")
     preview.add_argument("--count", type=int, default=3, metavar="N", help="examples (default: 3)")
 
-    score = _command(commands, "eval", "score a model on held-out data")
-    _uses_model(score)
-    _reads_data(score, "default: the model's own; objective.KEY=VALUE sets its options")
-    score.add_argument("--seq-len", type=int, metavar="N", help="default: as in training")
-
-    _add_generate(commands)
+    _add_scoring_commands(commands)
+    _add_writing_commands(commands)
     _add_encoder_commands(commands)
-
-    export = _command(commands, "export", "write a checkpoint as a model folder")
-    export.add_argument("run", metavar="RUN", help=MODEL_HELP)
-    export.add_argument("out", metavar="OUT", help="a new or empty folder")
-    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
-
+    _add_publishing_commands(commands)
     _add_pickle_commands(commands)
 
-    tokenizer = commands.add_parser("tokenizer", help="build a vocabulary")
+    tokenizer = commands.add_parser("tokenizer", help="build or grow a vocabulary")
     actions = tokenizer.add_subparsers(dest="action", metavar="ACTION", required=True)
     learn = _command(actions, "train", "train a tokenizer that transformers loads")
     learn.add_argument("out", metavar="OUT", help="a new or empty folder")
-    _reads_data(learn, "add the special tokens that it needs (default: lm)")
+    _reads_data(learn)
+    learn.add_argument(
+        "--objective", metavar="NAME", help="whose special tokens it gets (default: lm)"
+    )
     kinds = ["bpe", "wordpiece", "unigram", "bert", "char", "space"]
     learn.add_argument("--kind", choices=kinds, default="bpe")
     learn.add_argument("--vocab-size", default="auto", metavar="N", help="default: fits the data")
+    extend = _command(actions, "extend", "add tokens for a new text to a model and its tokenizer")
+    extend.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    extend.add_argument("out", metavar="OUT", help="a new or empty folder")
+    _reads_data(extend)
+    extend.add_argument("--add", required=True, metavar="N", help="the most tokens to add")
+    _may_trust(extend)
     return parser
 
 
@@ -183,5 +242,5 @@ def parse(words: list[str]) -> argparse.Namespace:
         parser.error(f"{words[0]} goes after the command")
     if "--" in words:  # intermixed parsing would read a prompt such as "-x" as a flag again
         return parser.parse_args(words)
-    names = argparse.Namespace(command=first.command)
+    names = argparse.Namespace(command=first.command, action=getattr(first, "action", None))
     return first.leaf.parse_intermixed_args(words[depth:], names)

@@ -184,10 +184,7 @@ def _slot_names(layout: Layout, sets: list[tuple[str | None, list[str]]]) -> dic
         optimizer = posixpath.join(folder, trainer.OPTIMIZER)
         own = [names for _, names in sets if posixpath.dirname(names[0]) == folder]
         if len(own) == 1 and optimizer in findings and findings[optimizer].pickled:
-            trees = list(map(layout.tree, own[0]))
-            weights = {
-                k: x for tree in trees for k, x in tree.tensors.items() if k not in tree.ties
-            }
+            weights = trainer.float_shapes(map(layout.tree, own[0]))
             found[optimizer] = trainer.parameter_names(layout.tree(optimizer).value, weights)
         files = [file for home, file in map(posixpath.split, findings) if home == folder]
         lacks = "; ".join(trainer.resume_lacks(files, bool(found.get(optimizer))))

@@ -1,5 +1,6 @@
 """Finding a folder that may be local or on the Hugging Face Hub."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import user_path
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".safetensors")
 
 
@@ -15,14 +16,40 @@ def require_hub_name(name: str) -> None:
     """Refuse a name that is not here, unless it may be a model's."""
     # `runs/typo` is a mistyped folder, not a model by the user `runs`.
     if (
-        not _HUB_NAME.fullmatch(name)
+        not HUB_NAME.fullmatch(name)
         or ("/" in name and user_path(name).parent.is_dir())
         or name.endswith(_FILE_ENDINGS)
     ):
         raise UserError(f"{name or 'An empty name'} does not exist. Check the path.")
 
 
+def public_name(name: str) -> str:
+    """Return a Hub name as it is, and of a path or a URL only the end, which tells no secret."""
+    on_hub = name.startswith("hf://") or (HUB_NAME.fullmatch(name) and not user_path(name).exists())
+    if on_hub:
+        return name
+    parts = re.split(
+        r"[/\\]", re.split("[?#]", name)[0].rstrip("/") if "://" in name else os.path.abspath(name)
+    )
+    return parts[-2] if parts[-1] == "model" and len(parts) > 1 else parts[-1].rpartition("@")[2]
+
+
 def not_given(name: str, error: Exception) -> UserError:
+    from huggingface_hub import errors
+
+    causes = [error, error.__cause__]
+    if any(isinstance(x, errors.GatedRepoError) for x in causes):
+        return UserError(
+            f"{name} is gated. Accept its terms on its page on the Hugging Face Hub, and then log "
+            "in with `hf auth login` or set HF_TOKEN."
+        )
+    answered = any(isinstance(x, errors.HfHubHTTPError) for x in causes)
+    if not answered and not isinstance(error, errors.HFValidationError):
+        return UserError(
+            f"{name} is not a folder here, nor whole in the cache, and the Hugging Face Hub cannot "
+            f"be reached: {first_line(error.__cause__ or error)}. Check the network, HF_ENDPOINT "
+            "and HF_HUB_OFFLINE, or name a folder that holds a copy."
+        )
     return UserError(
         f"{name} is not a folder here, and the Hugging Face Hub did not give it: "
         f"{first_line(error)}. Check the name, and `hf auth login` for a private model."

@@ -1,12 +1,21 @@
 """Names that configs can refer to, extensible by decorator or entry point."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from functools import cache
+from typing import Any, Generic, TypeVar
 
 from pretrainer.core.errors import suggest
 
 T = TypeVar("T")
+
+
+@cache
+def _installed(group: str, searched: tuple[str, ...]) -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group=group)}
 
 
 class Registry(Generic[T]):
@@ -27,11 +36,21 @@ class Registry(Generic[T]):
 
         return add
 
-    def names(self) -> list[str]:
-        from importlib.metadata import entry_points
+    def add(self, name: str, entry: T | str) -> None:
+        self._loaded.pop(name, None)
+        if isinstance(entry, str):
+            self._lazy[name] = entry
+        else:
+            self._loaded[name] = entry
 
-        for point in entry_points(group=f"pretrainer.{self.kind}s"):
-            self._lazy.setdefault(point.name, point.value)
+    def places(self) -> dict[str, str]:
+        """Say where another process can import each entry from."""
+        loaded: dict[str, Any] = self._loaded
+        return self._lazy | {k: f"{x.__module__}:{x.__qualname__}" for k, x in loaded.items()}
+
+    def names(self) -> list[str]:
+        for name, place in _installed(f"pretrainer.{self.kind}s", tuple(sys.path)).items():
+            self._lazy.setdefault(name, place)
         return sorted({*self._lazy, *self._loaded})
 
     def check(self, name: str) -> str:

@@ -6,11 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
-from pretrainer.core.config import Auto, Count, Location, Section
+from pretrainer.core.config import Auto, Count, Location, Section, Whole
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
-# What an objective reads: whole documents, their sentences, or the rows of a table.
-Layout = Literal["documents", "sentences", "pairs", "labelled"]
+# What an objective reads: whole documents, their sentences, the rows of a table, or records that
+# are only partly scored.
+Layout = Literal[
+    "documents", "sentences", "pairs", "labelled", "conversations", "preferences", "tokens"
+]
+PARTLY_SCORED = ("conversations", "preferences", "tokens")
 
 
 def _known_encoding(name: str) -> str:
@@ -47,6 +51,8 @@ class Reading(Section):
     delimiter: Annotated[str, AfterValidator(_one_character)] = "auto"
     quoting: bool | Auto = "auto"
     on_error: Literal["stop", "skip"] = "stop"
+    skip_records: Whole = 0
+    max_records: Count | None = None
 
     def reading(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(Reading.model_fields))
@@ -81,6 +87,7 @@ class DataConfig(Reading):
     valid: Corpora | None = None
     seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
     isolate_documents: bool = False
+    shuffle: bool = True
 
     def corpora(self, part: Literal["train", "valid"]) -> list[Corpus]:
         """Return the entries of `train` or `valid`, with this section's settings filled in."""

@@ -1,18 +1,20 @@
 """How each layout turns a corpus into entries of the token stores."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import Layout
+from pretrainer.data.config import PARTLY_SCORED, Layout
+from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.holdout import hold_out, is_due
 from pretrainer.data.locate import Located
 from pretrainer.data.reader import Reader
 from pretrainer.data.sentences import spaced, split_sentences
-from pretrainer.data.tables import Record, TableReader
+from pretrainer.data.tables import TableReader
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 MOST_LABELS = 100_000
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
@@ -25,6 +27,8 @@ class Entry(NamedTuple):
 
 
 def open_reader(located: Located, layout: Layout) -> Reader | TableReader:
+    if layout in PARTLY_SCORED:
+        return ConversationReader(located, layout)
     return TableReader(located, layout) if layout in ("pairs", "labelled") else Reader(located)
 
 
@@ -33,14 +37,16 @@ def _documents(reader: Reader, split: bool) -> Iterator[tuple[bool, str]]:
         yield from ((bool(side), text) for side, text in enumerate(parts) if text)
 
 
-def _rows(records: Iterable[Record], split: bool) -> Iterator[tuple[bool, Record]]:
+def held_out_rows(
+    records: Iterable[T], split: bool, measure: Callable[[T], int]
+) -> Iterator[tuple[bool, T]]:
     """Hold out whole rows, evenly spread; of a tiny table, its last."""
     seen = held = count = 0
     previous = None
     for record in records:
         if previous:
             yield previous
-        size = len(record.text) + len(record.pair)
+        size = measure(record)
         seen, count = seen + size, count + 1
         previous = split and is_due(seen, held, size), record
         held += size * previous[0]
@@ -67,7 +73,7 @@ def entries(
                 yield Entry(held_out, sentences, mark=len(sentences))
         return
     numbers: dict[str, int] = {}
-    for held_out, record in _rows(reader, split):
+    for held_out, record in held_out_rows(reader, split, lambda x: len(x.text) + len(x.pair)):
         mark = None
         if layout == "labelled":
             if record.label not in numbers:  # a class keeps its first row to train on

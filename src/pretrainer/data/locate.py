@@ -184,6 +184,17 @@ def _python_docs(corpus: Corpus) -> Located:
     return Located(corpus, [File(path, corpus.path, "jsonl")])
 
 
+def own_validation(corpus: Corpus) -> Located | None:
+    """Return the `validation` split of a Hugging Face dataset whose `train` split is used."""
+    if corpus.split != "train" or not (dataset := _DATASET.fullmatch(corpus.path)):
+        return None
+    whole = corpus.replace(split="validation", weight=None, skip_records=0, max_records=None)
+    try:
+        return _dataset(whole, dataset[1], dataset[2])
+    except ValueError:  # it has no such split
+        return None
+
+
 def locate(corpus: Corpus, key: str) -> Located:
     """Find the files of one entry of the config key `key`, in a fixed order."""
     if corpus.path == "builtin://python-docs":

@@ -32,7 +32,10 @@ class Order:
     Without weights the proportions are the sizes, so an epoch holds every example once.
     """
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
+    def __init__(
+        self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int | None
+    ) -> None:
+        """Without a `seed`, each source stays in its own order."""
         self.sizes, self.seed = list(sizes), seed
         parts = [Fraction(str(weight)) for weight in weights or sizes]
         self.shares = [float(part / sum(parts)) for part in parts]
@@ -52,4 +55,6 @@ class Order:
         before, after = self.drawn(position), self.drawn(position + 1)
         source = next(number for number, count in enumerate(after) if count > before[number])
         epoch, index = divmod(before[source], self.sizes[source])
+        if self.seed is None:
+            return source, index
         return source, permute(index, self.sizes[source], derive_seed(self.seed, source, epoch))

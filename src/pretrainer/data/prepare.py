@@ -1,6 +1,7 @@
 """Tokenizing a corpus once, into a cache that is keyed by content."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -16,11 +17,14 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, value_digest, write_record
 from pretrainer.data.cache import cached
 from pretrainer.data.config import Layout
+from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.layouts import Entry, entries, open_reader
 from pretrainer.data.locate import Located
 from pretrainer.data.reader import FileReader
+from pretrainer.data.scored import write_scored
 from pretrainer.data.shards import TokenWriter
 from pretrainer.data.stored import Records, RecordsWriter
+from pretrainer.tokenization.chat import Chat
 from pretrainer.tokenization.tokenizer import PIECE_CHARS, Tokenizer
 from pretrainer.tokenization.words import CHINESE
 
@@ -135,31 +139,51 @@ def empty_corpus(located: Located, reader: FileReader) -> UserError:
     )
 
 
+def _write_texts(
+    records: Iterable[Entry],
+    tokenizer: Tokenizer,
+    writers: list[RecordsWriter],
+    advance: Callable[[], None],
+) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for batch, encodings in _encoded(_batches(records, writers, tokenizer)):
+        rows = [encoding.ids for encoding in encodings]
+        sizes = np.array([list(map(len, rows)), batch.sizes]).T
+        ids = np.fromiter(chain.from_iterable(rows), np.uint32, sizes[:, 0].sum())
+        batch.writer.append(ids, sizes, np.array(batch.closes))
+        counts["characters"] += batch.characters
+        if not counts["chinese"]:
+            counts["chinese"] = any(not x.isascii() and CHINESE.search(x) for x in batch.texts)
+        if batch.tokenizer.unknown_id is not None:
+            counts["unknown"] += int((ids == batch.tokenizer.unknown_id).sum())
+        advance()
+    return counts
+
+
 def _tokenize(
     located: Located, tokenizer: Tokenizer, layout: Layout, split: bool, folder: Path
 ) -> None:
     reader, labels = open_reader(located, layout), dict[str, str]()
-    unknown, characters, chinese = 0, 0, False
     with ExitStack() as files, Progress("Tokenizing", located.size) as progress:
-        main, held_out = (RecordsWriter(folder / x, tokenizer, files) for x in ("main", "held_out"))
-        records = entries(reader, layout, tokenizer, split, labels)
-        for batch, encodings in _encoded(_batches(records, [main, held_out], tokenizer)):
-            rows = [encoding.ids for encoding in encodings]
-            sizes = np.array([list(map(len, rows)), batch.sizes]).T
-            ids = np.fromiter(chain.from_iterable(rows), np.uint32, sizes[:, 0].sum())
-            batch.writer.append(ids, sizes, np.array(batch.closes))
-            characters += batch.characters
-            chinese = chinese or any(not x.isascii() and CHINESE.search(x) for x in batch.texts)
-            if batch.tokenizer.unknown_id is not None:
-                unknown += int((ids == batch.tokenizer.unknown_id).sum())
+        main, held_out = writers = [
+            RecordsWriter(folder / name, tokenizer, files) for name in ("main", "held_out")
+        ]
+
+        def advance() -> None:
             progress.update(reader.position, f"{quantity(main.texts.tokens)} tokens")
+
+        if isinstance(reader, ConversationReader):
+            found = write_scored(reader, tokenizer, writers, split, advance)
+        else:
+            records = entries(reader, layout, tokenizer, split, labels)
+            found = _write_texts(records, tokenizer, writers, advance)
     if not main.texts.tokens:
         raise empty_corpus(located, reader)
     located.require_unchanged()
     counts = {
         "records": reader.records,
-        "characters": characters,
-        "unknown": unknown,
+        "characters": found["characters"],
+        "unknown": found["unknown"],
         "skipped": reader.tally.skipped,
         "first_skipped": reader.tally.first_skipped,
         "remarks": reader.tally.remarks,
@@ -169,7 +193,7 @@ def _tokenize(
         folder / "manifest.json",
         "tokens",
         VERSION,
-        content | {"labels": labels, "chinese": chinese},
+        content | {"labels": labels, "chinese": bool(found["chinese"])},
     )
 
 
@@ -192,7 +216,9 @@ def prepare_corpus(
     located: Located, tokenizer: Tokenizer, layout: Layout = "documents", *, split: bool
 ) -> Prepared:
     """Return the corpus as tokens, from the cache if it is there. `split` holds a slice out."""
-    fingerprints = tokenizer.fingerprint, tokenizer.target.fingerprint
+    fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint]
+    if layout in ("conversations", "preferences"):
+        fingerprints.append(Chat(tokenizer).fingerprint)
     return cached(
         "tokens",
         value_digest(VERSION, located.digest, fingerprints, layout, split),

@@ -1,7 +1,9 @@
 """A corpus as a stream of documents, whatever the format of its files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus, Format
@@ -12,6 +14,8 @@ from pretrainer.data.lines import Text, find_damage
 from pretrainer.data.locate import File, Located, locate
 from pretrainer.data.records import Tally
 from pretrainer.data.streams import Bytes
+
+T = TypeVar("T")
 
 
 def _kind_of_json(text: Text) -> Format | None:
@@ -36,6 +40,13 @@ class FileReader:
     def position(self) -> int:
         """Bytes on disk read so far."""
         return self._finished + (self._source.position if self._source else 0)
+
+    def wanted(self, records: Iterable[T]) -> Iterator[T]:
+        """Yield and count those in the range that the config asks for."""
+        first, most = self.reading.skip_records, self.reading.max_records
+        for record in islice(records, first, most and first + most):
+            self.records += 1
+            yield record
 
     def opened(self) -> Iterator[tuple[Bytes, Format, Text | None]]:
         """Yield each file with its format and, unless that is binary, its text."""
@@ -69,6 +80,9 @@ class Reader(FileReader):
     """Yields every document once, in file order. What it leaves out is in `tally`."""
 
     def __iter__(self) -> Iterator[str]:
+        return self.wanted(self._read())
+
+    def _read(self) -> Iterator[str]:
         for source, kind, decoded in self.opened():
             unit = f"{source.file.name}, {'line' if decoded else 'row'}"
             for number, text in self._texts(source, kind, decoded):
@@ -78,7 +92,6 @@ class Reader(FileReader):
                     problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
                     self.tally.reject("undecodable", f"{unit} {number}", problem)
                 else:
-                    self.records += 1
                     yield text
 
     def _texts(self, source: Bytes, kind: Format, text: Text | None) -> Iterator[tuple[int, str]]:

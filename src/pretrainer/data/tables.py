@@ -56,6 +56,9 @@ class TableReader(FileReader):
         self.layout = layout
 
     def __iter__(self) -> Iterator[Record]:
+        return self.wanted(self._read())
+
+    def _read(self) -> Iterator[Record]:
         for source, kind, text in self.opened():
             name = source.file.name
             if text is None:
@@ -93,7 +96,6 @@ class TableReader(FileReader):
             elif self.layout == "labelled" and label is None:
                 self.tally.reject("no label", place, "the record needs one label. Give it one")
             else:
-                self.records += 1
                 first_with.setdefault(bool(pair.strip()), place)
                 yield Record(text.strip(), pair.strip(), label or "", place)
         if len(first_with) == 2:
@@ -145,7 +147,7 @@ class TableReader(FileReader):
             f"no tab. {fix}."
         )
 
-    def _rows(self, text: Text, kind: str) -> Iterator[tuple[str, list[str]]]:
+    def rows(self, text: Text, kind: str) -> Iterator[tuple[str, list[str]]]:
         """Yield the rows that are not blank."""
         csv.field_size_limit(2**31 - 1)
         start = [(n, x) for n, x in enumerate(islice(text.lines(), SAMPLE_ROWS), 1) if x.strip()]
@@ -167,7 +169,7 @@ class TableReader(FileReader):
                 yield place, cells
 
     def _delimited(self, text: Text, kind: str) -> Cells:
-        rows, layout, reading = self._rows(text, kind), self.layout, self.reading
+        rows, layout, reading = self.rows(text, kind), self.layout, self.reading
         start = list(islice(rows, SAMPLE_ROWS))
         wide = [(place, _trimmed(cells)) for place, cells in start if len(_trimmed(cells)) > 1]
         sample, names = [cells for _, cells in wide], list(reading.columns or ())

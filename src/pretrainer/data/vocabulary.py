@@ -8,13 +8,16 @@ from pathlib import Path
 
 from pretrainer.core.config import chosen
 from pretrainer.core.console import Progress, byte_size, notice
+from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.data.cache import cached
 from pretrainer.data.config import Layout
+from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.layouts import open_reader
 from pretrainer.data.locate import Located
 from pretrainer.data.prepare import VERSION, empty_corpus
 from pretrainer.data.reader import Reader
+from pretrainer.data.tables import TableReader
 from pretrainer.tokenization.config import Kind, TokenizerConfig
 from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -49,17 +52,23 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
     yield passage
 
 
-def _sample(
-    corpora: Sequence[Located], layout: Layout, sides: Sequence[int]
+def _texts(reader: Reader | TableReader, sides: Sequence[int]) -> Iterable[str]:
+    if isinstance(reader, ConversationReader):
+        return (
+            f"{x['role']}\n{x['content']}" for row in reader for side in row.sides for x in side
+        )
+    return reader if isinstance(reader, Reader) else (str(row[n]) for row in reader for n in sides)
+
+
+def sample_text(
+    corpora: Sequence[Located], layout: Layout = "documents", sides: Sequence[int] = BOTH_SIDES
 ) -> tuple[list[str], int]:
     """Read everything once, in bounded memory. Return a sample, and the bytes of all the text."""
     weights = [located.corpus.weight or located.size + 1 for located in corpora]
     texts, total = [], 0
     for located, weight in zip(corpora, weights, strict=True):
         reader, lots = open_reader(located, layout), random.Random(0)
-        read = (
-            reader if isinstance(reader, Reader) else (str(row[n]) for row in reader for n in sides)
-        )
+        read = _texts(reader, sides)
         kept: list[tuple[float, int, list[str]]] = []
         room = SAMPLE_BYTES * weight / sum(weights)
         with Progress("Reading", located.size) as progress:
@@ -89,10 +98,15 @@ def learn_tokenizer(
     lowercase = chosen(config.lowercase, True)
     if kind == "virtual":
         return virtual()
+    if layout == "tokens":
+        raise UserError(
+            "tokenizer.path: the data is token ids. Name the tokenizer that made them, or a "
+            "model.path that has it."
+        )
     wanted = f"auto-{largest_auto}" if config.vocab_size == "auto" else config.vocab_size
 
     def build(folder: Path) -> None:
-        texts, total = _sample(corpora, layout, sides)
+        texts, total = sample_text(corpora, layout, sides)
         size = wanted if isinstance(wanted, int) else min(auto_vocab_size(total), largest_auto)
         if kind == "char" and config.vocab_size == "auto":
             size = LARGEST_AUTO  # a character that is left out is lost
@@ -106,6 +120,6 @@ def learn_tokenizer(
         tokenizer.save(folder)
 
     sources = [(located.digest, located.corpus.weight) for located in corpora]
-    columns = [layout, list(sides)] if layout in ("pairs", "labelled") else None
+    columns = None if layout in ("documents", "sentences") else [layout, list(sides)]
     key = value_digest(VERSION, sources, kind, lowercase, wanted, sorted({"eos", *roles}), columns)
     return cached("tokenizers", key, "training this tokenizer", build, Tokenizer.read)

@@ -1,16 +1,17 @@
 """Scoring a stored model on files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pretrainer.core.config import chosen
-from pretrainer.core.console import Progress
+from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
-from pretrainer.data.locate import locate
+from pretrainer.data.locate import Located
 from pretrainer.data.prepare import prepare_corpus
 from pretrainer.hf.families import HF_FAMILIES
-from pretrainer.hf.locate import Saved, find_model
+from pretrainer.hf.locate import Saved, find_model, starting_point
+from pretrainer.models.context import beyond_positions
 from pretrainer.models.fit import require_fit
 from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
 from pretrainer.objectives.sources import require_examples, require_one_side, review_records
@@ -23,7 +24,8 @@ def _objective(saved: Saved, given: Mapping[str, Any]) -> ObjectiveConfig:
     shape, own = saved.shape, saved.training.get("objective")
     if not own:
         family = HF_FAMILIES.get(shape.family)
-        own = {"name": "cls" if "cls" in shape.targets else family.objective if family else "lm"}
+        usual = "mt" if shape.decoder_layers else "mlm" if "mlm" in shape.targets else "lm"
+        own = {"name": "cls" if "cls" in shape.targets else family.objective if family else usual}
     same = given.get("name", own["name"]) == own["name"]
     config = ObjectiveConfig.parse({**own, **given} if same else given, "objective.")
     kind = OBJECTIVES[config.name]
@@ -35,20 +37,47 @@ def _objective(saved: Saved, given: Mapping[str, Any]) -> ObjectiveConfig:
     return config
 
 
+def _reference(saved: Saved, named: str | None, device: Any) -> Any:
+    """Return the model that `saved` is compared with: the one that its run began from."""
+    from pretrainer.hf.load import load_weights
+    from pretrainer.models.build import initialized
+
+    training = saved.training
+    if named is None and "settings" in training and training["base"] is None:
+        return initialized(saved.shape, training["settings"]["train.seed"], device)
+    if named is None and (named := starting_point(saved)) is None:
+        raise UserError(
+            f"--reference: this objective compares {saved.name} with the model that it was tuned "
+            "from. Name that model."
+        )
+    other = find_model(named, trust_remote_code=saved.trusted)
+    if not other.own_tokenizer().vocabulary.items() <= saved.own_tokenizer().vocabulary.items():
+        raise UserError(f"--reference: {named} has another vocabulary. Name the right model.")
+    return load_weights(other, device, saved.shape.vocab_size)
+
+
 def evaluate_model(
-    name: str, data: DataConfig, given: Mapping[str, Any], device: str
+    saved: Saved,
+    data: DataConfig,
+    corpora: Sequence[Located],
+    given: Mapping[str, Any],
+    device: str,
+    reference: str | None,
 ) -> dict[str, Any]:
     """`given` holds keys of the section `objective`."""
-    corpora = [locate(corpus, "--data") for corpus in data.corpora("valid")]
-    saved = find_model(name)
-    shape, seq_len = saved.shape, chosen(data.seq_len, saved.seq_len)
-    if "learned" in shape.positions and seq_len > shape.max_positions:
-        raise UserError(f"{name} has {shape.max_positions} positions. Lower --seq-len.")
+    name, shape, seq_len = saved.name, saved.shape, chosen(data.seq_len, saved.seq_len)
+    if problem := beyond_positions(shape, seq_len, name):
+        if "learned" in shape.positions:
+            raise UserError(f"{problem} Lower --seq-len.")
+        notice(f"Warning: {problem} It is scored as it is.")
     config = _objective(saved, given)
     kind, tokenizer = OBJECTIVES[config.name], saved.own_tokenizer()
     tokenizer.require(kind.special_tokens, config.name)
     require_one_side(kind, tokenizer, config.name, name)
-    tokenizer = tokenizer.framed() if kind.frames else tokenizer
+    if reference and not kind.has_reference:
+        raise UserError(f"--reference: {config.name} compares with no other model. Remove it.")
+    if (tokenizer := kind.fitted(config.options(), tokenizer)).size > shape.vocab_size:
+        raise UserError(f"objective.template: {name} lacks its special tokens. Name another.")
     prepared = [prepare_corpus(part, tokenizer, kind.layout, split=False) for part in corpora]
     for part in prepared:
         part.announce()
@@ -64,15 +93,20 @@ def evaluate_model(
         require_examples(objective.held_out_source(held_out), held_out, seq_len)
     review_records(objective, records)
 
+    from pretrainer.evaluation.reference import measure_references
     from pretrainer.evaluation.score import score
     from pretrainer.hf.load import load_weights
+    from pretrainer.models.build import reconfigured
     from pretrainer.models.placed import Placed
     from pretrainer.parallel.device import pick_device
     from pretrainer.parallel.grid import Grid
 
-    model = load_weights(saved, pick_device(device, "device")).reconfigured(shape, 0)
-    batch_size = max(1, BATCH_TOKENS[model.device.type] // seq_len)
+    grid = Grid(pick_device(device, "device"))
+    batch_size = max(1, BATCH_TOKENS[grid.device.type] // seq_len)
+    if kind.has_reference:
+        other = Placed(_reference(saved, reference, grid.device), grid)
+        measure_references(other, objective, records, batch_size)
+        del other
+    model = reconfigured(load_weights(saved, grid.device), shape)
     with Progress("Scoring", 1) as progress:
-        return score(
-            Placed(model, Grid(model.device)), objective, records, batch_size, None, progress
-        )
+        return score(Placed(model, grid), objective, records, batch_size, None, progress)

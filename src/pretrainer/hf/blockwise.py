@@ -1,21 +1,17 @@
 """Running a model that is too large to hold, by giving each block its weights for its turn."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pretrainer.models.foreign import listed, weightless
+
 # Given a weight's name here and all its names, the one under which it is stored, if any.
 Find = Callable[[str, list[str]], str | None]
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the members of the outermost lists."""
-    for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _blocks(child)
 
 
 def by_blocks(model: Any, find: Find, read: Callable[[str], Tensor]) -> Any:
@@ -27,7 +23,7 @@ def by_blocks(model: Any, find: Find, read: Callable[[str], Tensor]) -> Any:
     prefixes = {module: f"{name}." * bool(name) for name, module in model.named_modules()}
 
     def load(modules: list[nn.Module], *_: object) -> None:
-        once = cache(lambda name: read(name).float())  # for tied weights
+        once = cache(lambda name: read(name).to("cpu", torch.float32))  # for tied weights
         for module in modules:
             own = outlines[module]
             found = {key: find(prefixes[module] + key, names[id(x)]) for key, x in own.items()}
@@ -43,7 +39,7 @@ def by_blocks(model: Any, find: Find, read: Callable[[str], Tensor]) -> Any:
                 setattr(module, key, outline)
 
     resident = dict.fromkeys(outlines)
-    for block in _blocks(model):
+    for _, block in listed(model):
         block.register_forward_pre_hook(partial(load, modules := list(block.modules())))
         block.register_forward_hook(partial(release, modules))
         resident = {module: None for module in resident if module not in modules}
@@ -51,17 +47,11 @@ def by_blocks(model: Any, find: Find, read: Callable[[str], Tensor]) -> Any:
     return model.eval()
 
 
-def _to_meta(module: nn.Module, name: str, weight: Any) -> Any:
-    return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-
 def their_model(
     kind: Any, config: Any, stored: Mapping[str, Tensor], keys: Mapping[str, str]
 ) -> Any:
     """Build a class of `transformers` over `stored`. `keys` maps its names to those stored."""
-    # Its buffers, such as rotary frequencies, are computed as it is built, and must be real.
-    with nn.modules.module.register_module_parameter_registration_hook(_to_meta):
-        model = kind(config)
+    model = weightless(kind, config)
 
     def find(own: str, names: list[str]) -> str | None:
         """Its own name comes first, since `from_pretrained` unties what is stored apart."""

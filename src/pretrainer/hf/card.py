@@ -1,8 +1,11 @@
 """The model card of an exported folder."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
 from pretrainer.hf.configs import class_name, without_equal
 from pretrainer.nn.config import Architecture
@@ -23,11 +26,24 @@ Exported by Pretrainer. {loading}
 {example}
 ```
 
-| | |
-|---|---|
-{rows}
+{tables}
 
-It inherits the licence and the biases of its training data.
+It inherits the licences and the biases of its training data, and of any model that it continues.
+"""
+ADAPTER_CARD = """\
+---
+library_name: peft
+tags:
+- pretrainer
+- lora
+---
+
+# A LoRA adapter
+
+Exported by Pretrainer. `peft.PeftModel.from_pretrained(base, "path/to/this/folder")` loads it onto
+the model that it continues.
+
+{tables}
 """
 _FOLDER = '"path/to/this/folder"'
 _PIPELINE = f'from transformers import pipeline\n\nrun = pipeline("{{}}", {_FOLDER})\nprint({{}})'
@@ -37,6 +53,7 @@ _THEIRS = {
     "text-classification": 'run("It was a dark night.")',
     "feature-extraction": 'run("It was a dark night.")',
 }
+_CHAT = 'run([{"role": "user", "content": "Hello!"}])[0]["generated_text"][-1]["content"]'
 _SEQ2SEQ = f"""\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -53,36 +70,70 @@ def _task(shape: Architecture) -> str:
     return next((tasks[head] for head in tasks if head in shape.targets), "feature-extraction")
 
 
-def _example(shape: Architecture, ours: bool) -> str:
+def _example(shape: Architecture, ours: bool, chats: bool) -> str:
     if ours:
         call = "generate" if "lm" in shape.targets else "embed"
         return f'import pretrainer\n\nprint(pretrainer.{call}({_FOLDER}, "It was a dark night"))'
+    if chats and _task(shape) == "text-generation" and not shape.decoder_layers:
+        return _PIPELINE.format(_task(shape), _CHAT)
     return (
         _SEQ2SEQ if shape.decoder_layers else _PIPELINE.format(_task(shape), _THEIRS[_task(shape)])
     )
 
 
-def model_card(shape: Architecture, parameters: int, training: Mapping[str, Any]) -> str:
+def _cell(value: Any) -> str:
+    """Spell a value so that a page shows it as it is, whatever it holds."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return re.sub(r"[^\w ,./=+-]|(?<!\w)_|_(?!\w)", lambda found: f"&#{ord(found[0])};", text)
+
+
+def _table(title: str, rows: Mapping[str, Any]) -> str:
+    lines = [f"| {_cell(name)} | {_cell(value)} |" for name, value in rows.items()]
+    return "\n".join([f"## {title}\n", "| | |", "|---|---|", *lines]) if lines else ""
+
+
+def _settings(training: Mapping[str, Any]) -> dict[str, Any]:
+    rows = {"Continued from": training.get("base")}
+    if "step" in training:
+        rows["Objective"] = training["objective"]["name"]
+        rows["Training"] = f"{training['tokens']:,} tokens in {training['step']:,} steps"
+        rows["data.seq_len"] = training["seq_len"]
+    rows |= flatten(training.get("settings", {}))
+    return {name: value for name, value in rows.items() if value not in (None, "auto", [])}
+
+
+def _history(training: Mapping[str, Any]) -> list[str]:
+    data = {
+        f"{number}. {x['name']}": f"weight {x['weight']:g}" if x["weight"] else ""
+        for number, x in enumerate(training.get("data", ()), 1)
+    }
+    valid = (training.get("valid") or {}).items()
+    metrics = {name.replace("_", " "): f"{x:.4f}" for name, x in valid if isinstance(x, float)}
+    tables = {"Data": data, "Settings": _settings(training), "Held-out metrics": metrics}
+    return list(filter(None, map(_table, tables, tables.values())))
+
+
+def adapter_card(training: Mapping[str, Any]) -> str:
+    return ADAPTER_CARD.format(tables="\n\n".join(_history(training)))
+
+
+def model_card(
+    shape: Architecture, parameters: int, training: Mapping[str, Any], chats: bool = False
+) -> str:
     reason = without_equal(shape)
     layers = f"{shape.layers} + {shape.decoder_layers}" if shape.decoder_layers else shape.layers
-    rows = {
-        "Architecture": f"{shape.family}, {shape.encoder}" if reason else f"`{class_name(shape)}`",
+    model = {
+        "Architecture": f"{shape.family}, {shape.encoder}" if reason else class_name(shape),
         "Layers, width": f"{layers}, {shape.width}",
         "Vocabulary": f"{shape.vocab_size:,}",
         "Context": f"{shape.max_positions:,} tokens",
     }
-    if "step" in training:
-        rows["Objective"] = training["objective"]["name"]
-        rows["Training"] = f"{training['tokens']:,} tokens in {training['step']:,} steps"
-    for name, value in (training.get("valid") or {}).items():
-        if isinstance(value, float):
-            rows[f"Held-out {name.replace('_', ' ')}"] = f"{value:.4f}"
     own = f"`transformers` has no class for {reason}, so it loads in Pretrainer:"
     return CARD.format(
         library="pretrainer" if reason else "transformers",
         task=_task(shape),
         parameters=quantity(parameters),
-        loading=own if reason else "`transformers` loads it without remote code:",
-        example=_example(shape, bool(reason)),
-        rows="\n".join(f"| {name} | {value} |" for name, value in rows.items()),
+        loading=own if reason else "It loads in `transformers`:",
+        example=_example(shape, bool(reason), chats),
+        tables="\n\n".join([_table("Model", model), *_history(training)]),
     )

@@ -1,12 +1,15 @@
 """Between an Architecture and a config.json, through its family's table."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.families.table import NEEDED, Family
 from pretrainer.models.families import FAMILIES
+from pretrainer.models.registry import runs_as_own_class
 from pretrainer.nn.config import Architecture
 
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
@@ -14,6 +17,8 @@ _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swis
 
 def class_name(shape: Architecture) -> str:
     """Name the class of the model's last head. Others load the rest from the same folder."""
+    if shape.foreign:
+        return json.loads(shape.foreign.config)["architectures"][0]
     heads = HF_FAMILIES[shape.family].heads
     if shape.targets:
         return heads[shape.targets[-1]].class_name
@@ -63,22 +68,29 @@ def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Archi
     return Architecture.parse(values)
 
 
-def from_hf_config(config: Mapping[str, Any], names: list[str], place: str) -> Architecture:
+def from_hf_config(
+    config: Mapping[str, Any], names: list[str], place: str, implementation: str = "auto"
+) -> Architecture:
     """`names` are those of the stored weights, which show what heads the model has."""
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in HF_FAMILIES:
-        types = dict.fromkeys(family.model_type for family in HF_FAMILIES.values())
-        raise UserError(
-            f"{place}: the model type {kind!r} is not supported. "
-            f"Use a model of one of these types: {', '.join(types)}."
-        )
-    for key, default in HF_FAMILIES[kind].settings.values():
-        if default is NEEDED and key not in config:
-            raise UserError(f"{place} has no {key}. Restore the file.")
+    if not isinstance(kind, str):
+        raise UserError(f"{place} has no model_type. Restore the file.")
+    if config.get("quantization_config"):
+        raise UserError(f"{place}: the model is quantized. Use the one that it was made from.")
+    if kind in HF_FAMILIES and not runs_as_own_class(kind, implementation):
+        for key, default in HF_FAMILIES[kind].settings.values():
+            if default is NEEDED and key not in config:
+                raise UserError(f"{place} has no {key}. Restore the file.")
+        try:
+            return _shape(HF_FAMILIES[kind], config, names)
+        except (UserError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            notice(f"{place} is beyond the fast model, so it runs as its own class. {error}")
+    from pretrainer.models.foreign_config import describe, stored_kind
+
     try:
-        return _shape(HF_FAMILIES[kind], config, names)
-    except (UserError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(f"{place} describes a model that is not supported. {error}") from None
+        return describe(dict(config), stored_kind(config))
+    except UserError as error:
+        raise UserError(f"{place}: {str(error).removeprefix('model: ')}") from None
 
 
 _KEYS = {"dual": "encoder", "second": "encoder"}  # fields that the config spells otherwise
@@ -89,7 +101,9 @@ def without_equal(shape: Architecture) -> str | None:
 
     One does exactly if the model's config survives the way there and back.
     """
-    family = HF_FAMILIES.get(shape.family)
+    family, shape = HF_FAMILIES.get(shape.family), shape.merged
+    if shape.foreign:
+        return None
     if family is None:
         return f"the encoder {shape.encoder}" if shape.encoder != "transformer" else "this family"
     if strange := [head for head in shape.targets if head not in family.heads]:
@@ -102,7 +116,9 @@ def without_equal(shape: Architecture) -> str | None:
         back = _shape(family, to_hf_config(shape, {}), names)
     except UserError:
         return f"{shape.family} with these options"
-    theirs = back.model_dump() | {"init": shape.init}
+    theirs = back.model_dump() | {"init": shape.init, "first_new_token": shape.first_new_token}
+    if shape.rope_scaling:  # their config may give the length before the scaling
+        theirs["max_positions"] = shape.max_positions
     changed = [key for key, value in shape.model_dump().items() if theirs[key] != value]
     changed = sorted(changed, key=lambda key: key == "family")
     return (

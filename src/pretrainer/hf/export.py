@@ -12,11 +12,16 @@ from torch import Tensor
 from pretrainer.core.files import file_digest, new_folder, write_record
 from pretrainer.hf.card import model_card
 from pretrainer.hf.configs import to_hf_config, without_equal
-from pretrainer.hf.locate import ARCHITECTURE_VERSION, STAMP, STAMP_VERSION
+from pretrainer.hf.load import open_weights
+from pretrainer.hf.locate import ARCHITECTURE_VERSION, STAMP, STAMP_VERSION, Saved
+from pretrainer.hf.own_class import write_own_class
 from pretrainer.hf.parity import check_logits
 from pretrainer.hf.shards import Promised, write_shards
 from pretrainer.hf.weights import to_hf_weights
-from pretrainer.models.model import Model, Reader
+from pretrainer.models.base import Network, Reader
+from pretrainer.models.build import outline
+from pretrainer.nn.config import Architecture
+from pretrainer.tokenization.chat import stop_ids
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
@@ -24,37 +29,59 @@ def _write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _token_ids(model: Model, tokenizer: Tokenizer) -> dict[str, int | None]:
+def _token_ids(shape: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
     start, end, special = tokenizer.start_id, tokenizer.end_id, tokenizer.special
-    ids = {"bos_token_id": start, "eos_token_id": end, "pad_token_id": special.get("pad")}
-    if model.shape.family == "modernbert":
+    ids = tokenizer.config_ids
+    if shape.family == "modernbert":
         ids |= {"cls_token_id": special.get("cls", start), "sep_token_id": special.get("sep", end)}
-    if model.shape.decoder_layers:
+    if shape.decoder_layers:
         ids["decoder_start_token_id"] = tokenizer.decoder_opening[0]
     return ids
 
 
-def _write_for_transformers(
-    model: Model, tokenizer: Tokenizer, read: Reader, dtype: torch.dtype, folder: Path
-) -> None:
-    ids = _token_ids(model, tokenizer)
-    config = to_hf_config(model.shape, ids)
-    write_shards(to_hf_weights(model.shape, config, read, dtype), folder)
-    _write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
-    if "lm" in model.shape.targets:
-        if ids["pad_token_id"] is None:
-            ids["pad_token_id"] = tokenizer.end_id
-        if model.shape.decoder_layers and len(opening := tokenizer.decoder_opening) > 1:
-            ids["forced_bos_token_id"] = opening[1]
-        _write_json(folder / "generation_config.json", ids)
+def _write_generation_config(shape: Architecture, tokenizer: Tokenizer, folder: Path) -> None:
+    ids: dict[str, Any] = _token_ids(shape, tokenizer)
+    if ids["pad_token_id"] is None:
+        ids["pad_token_id"] = tokenizer.end_id
+    if len(stops := stop_ids(tokenizer)) > 1:
+        ids["eos_token_id"] = stops
+    if shape.decoder_layers and len(opening := tokenizer.decoder_opening) > 1:
+        ids["forced_bos_token_id"] = opening[1]
+    _write_json(folder / "generation_config.json", ids)
 
 
 def _rounded(read: Reader, dtype: torch.dtype, name: str) -> Tensor:
     return read(name).to(dtype)
 
 
+def _write_weights(
+    model: Network, tokenizer: Tokenizer, read: Reader, dtype: torch.dtype, folder: Path, name: str
+) -> float | None:
+    """Return the logit check's largest difference, if `transformers` has a class to check with."""
+    shape = model.shape
+    if without_equal(shape):
+        likes = model.weights().items()
+        write_shards(
+            {k: Promised(tuple(x.shape), dtype, partial(read, k)) for k, x in likes}, folder
+        )
+        content = {"architecture": shape.model_dump(mode="json")}
+        write_record(folder / "config.json", "architecture", ARCHITECTURE_VERSION, content)
+        return None
+    ids = _token_ids(shape, tokenizer)
+    if shape.foreign:
+        difference = check_logits(write_own_class(shape, read, ids, dtype, folder), folder, name)
+    else:
+        config = to_hf_config(shape, ids)
+        write_shards(to_hf_weights(shape, config, read, dtype), folder)
+        _write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
+        difference = check_logits(model, folder, name, read=read)
+    if "lm" in shape.targets:
+        _write_generation_config(shape, tokenizer, folder)
+    return difference
+
+
 def export_model(
-    model: Model,
+    model: Network,
     tokenizer: Tokenizer,
     out: Path,
     training: Mapping[str, Any],
@@ -63,29 +90,36 @@ def export_model(
 ) -> float | None:
     """Write `out` whole or not at all, and return the logit check's largest difference, if any.
 
-    A narrower `dtype` rounds the weights of `model` too, so that the check stays tight. Given
-    `read`, `model` is only an outline, and is never held whole.
+    Given `read`, `model` is only an outline. One of our own is then never held whole.
     """
-    shape, difference = model.shape, None
-    weights, source = model.weights(), read
-    if source is None:
-        read = weights.__getitem__
-        for tensor in weights.values() if dtype != torch.float32 else ():
-            tensor.copy_(tensor.to(dtype))
-    else:
-        read = partial(_rounded, source, dtype)
+    shape, read = model.shape, partial(_rounded, read or model.weights().__getitem__, dtype)
     inputs = ["input_ids", *["token_type_ids"] * (shape.segments > 1), "attention_mask"]
+    settings: dict[str, Any] = {"model_input_names": inputs}
+    if "model_max_length" in tokenizer.settings and shape.positions == ("rotary",):
+        settings["model_max_length"] = shape.max_positions
     with new_folder(out) as folder:
-        tokenizer.with_settings(model_input_names=inputs).save(folder)
-        (folder / "README.md").write_text(model_card(shape, model.size, training), encoding="utf-8")
-        if without_equal(shape):
-            own = {k: Promised(tuple(x.shape), dtype, partial(read, k)) for k, x in weights.items()}
-            write_shards(own, folder)
-            content = {"architecture": shape.model_dump(mode="json")}
-            write_record(folder / "config.json", "architecture", ARCHITECTURE_VERSION, content)
-        else:
-            _write_for_transformers(model, tokenizer, read, dtype, folder)
-            difference = check_logits(model, folder, str(out), read=source and read)
-        stamp = {"config_sha256": file_digest(folder / "config.json"), "training": dict(training)}
+        tokenizer.with_settings(**settings).save(folder)
+        card = model_card(shape, model.size, training, tokenizer.chat_template is not None)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        difference = _write_weights(model, tokenizer, read, dtype, folder, str(out))
+        stamp = {
+            "config_sha256": None if shape.foreign else file_digest(folder / "config.json"),
+            "first_new_token": shape.first_new_token,
+            "training": dict(training),
+        }
         write_record(folder / STAMP, "model", STAMP_VERSION, stamp)
     return difference
+
+
+def export_saved(
+    saved: Saved,
+    out: Path,
+    dtype: torch.dtype = torch.float32,
+    shape: Architecture | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> float | None:
+    """Export a stored model, perhaps under another `shape` of the same weights."""
+    tokenizer, (model, read) = tokenizer or saved.own_tokenizer(), open_weights(saved)
+    return export_model(
+        outline(shape) if shape else model, tokenizer, out, saved.training, dtype, read
+    )

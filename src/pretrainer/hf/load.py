@@ -1,4 +1,4 @@
-"""Reading a stored model's weights: into our Model, or one at a time."""
+"""Reading a stored model's weights: into a model, or one at a time."""
 
 from collections.abc import Mapping
 
@@ -8,19 +8,21 @@ from torch import Tensor
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.pieces import StoredPieces
 from pretrainer.hf.locate import Saved
+from pretrainer.hf.own_class import read_own_class
 from pretrainer.hf.parity import check_logits
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.hf.weights import from_hf_weights
-from pretrainer.models.model import Model, Reader
+from pretrainer.models.base import Network, Reader
+from pretrainer.models.build import filled, inherited, outline
+from pretrainer.models.compose import with_rows
 from pretrainer.nn.config import Architecture
-from pretrainer.parallel.device import total_memory
-
-CPU = torch.device("cpu")
+from pretrainer.nn.lora import merged
 
 
-def fits_twice(shape: Architecture) -> bool:
-    """Say whether this machine can hold the model, and a second copy for the logit check."""
-    return 8 * shape.weights < 0.7 * total_memory(CPU)
+def with_adapters_merged(shape: Architecture, stored: Mapping[str, Tensor]) -> Reader:
+    """Read the weights of a model of `shape` as those of `shape.merged`."""
+    model = outline(shape)
+    return merged(model, model.checked(stored))
 
 
 def _open(saved: Saved) -> tuple[Mapping[str, Tensor], Reader]:
@@ -29,31 +31,21 @@ def _open(saved: Saved) -> tuple[Mapping[str, Tensor], Reader]:
     else:
         stored = FolderWeights(saved.folder, saved.name)
     if saved.hf_config is None:
-        return stored, Model.outline(saved.shape).checked(stored)
+        return stored, with_adapters_merged(saved.unmerged or saved.shape, stored)
+    if saved.shape.foreign:
+        return stored, read_own_class(saved.shape, stored, saved.name)
     return stored, from_hf_weights(saved.shape, stored, saved.hf_config, saved.name)
 
 
-def filled(shape: Architecture, read: Reader, device: torch.device | str) -> Model:
-    model = Model.allocate(shape, device)
-    for name, weight in model.weights().items():
-        weight.copy_(read(name))
-    return model.eval()
-
-
-def open_weights(saved: Saved) -> tuple[Model, Reader]:
+def open_weights(saved: Saved) -> tuple[Network, Reader]:
     """Return an outline and a reader. Anyone else's model is checked, a block at a time."""
     stored, read = _open(saved)
     if not saved.checked:
-        check_logits(Model.outline(saved.shape), saved.folder, saved.name, stored, read)
-    return Model.outline(saved.shape), read
+        check_logits(outline(saved.shape), saved.folder, saved.name, stored, read)
+    return outline(saved.shape), read
 
 
-def load_weights(saved: Saved, device: torch.device | str = "cpu") -> Model:
-    """Return the model in evaluation mode. Anyone else's is checked against `transformers`."""
-    if not fits_twice(saved.shape):
-        return filled(saved.shape, open_weights(saved)[1], device)
-    stored, read = _open(saved)
-    model = filled(saved.shape, read, device)
-    if not saved.checked:
-        check_logits(model, saved.folder, saved.name, stored)
-    return model
+def load_weights(saved: Saved, device: torch.device | str = "cpu", rows: int = 0) -> Network:
+    """Return the model in evaluation mode, with at least `rows` tokens in its vocabulary."""
+    shape = with_rows(saved.shape, rows)
+    return filled(shape, inherited(*open_weights(saved), shape, 0), device).eval()

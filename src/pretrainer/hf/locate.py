@@ -1,18 +1,20 @@
 """What MODEL names: a run folder, one of its checkpoints, a model folder or a Hub name."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_record
-from pretrainer.core.hub import fetch_folder
+from pretrainer.core.files import file_digest, read_record, user_path
+from pretrainer.core.hub import fetch_folder, public_name
 from pretrainer.hf.configs import from_hf_config
+from pretrainer.hf.remote_code import settle_code
 from pretrainer.hf.stored import SAFE, FolderWeights
 from pretrainer.nn.config import Architecture
+from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.load import HUB_FILES, has_tokenizer, load_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -32,6 +34,12 @@ class Saved:
     hf_config: dict[str, Any] | None  # None if the weights have our names
     checked: bool  # whether it is known to give the logits of `transformers`
     training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
+    unmerged: Architecture | None = None  # a checkpoint's own, whose adapters `shape` has merged
+    trusted: bool = False  # whether its own code may run
+
+    @property
+    def origin(self) -> str:
+        return public_name(self.name)
 
     @property
     def seq_len(self) -> int:
@@ -42,7 +50,7 @@ class Saved:
             return Tokenizer.read(self.folder / store.TOKENIZER)
         if not has_tokenizer(self.folder):
             return None
-        tokenizer = load_tokenizer(str(self.folder), trust_remote_code)
+        tokenizer = load_tokenizer(str(self.folder), trust_remote_code or self.trusted)
         start = (self.hf_config or {}).get("decoder_start_token_id")
         if (
             self.shape.decoder_layers
@@ -52,10 +60,12 @@ class Saved:
             return tokenizer.with_settings(decoder_start_token=tokenizer.token(start))
         return tokenizer
 
-    def own_tokenizer(self) -> Tokenizer:
-        tokenizer = self.tokenizer()
+    def own_tokenizer(self, named: str | None = None) -> Tokenizer:
+        tokenizer = load_tokenizer(resolve_run(named), self.trusted) if named else self.tokenizer()
         if tokenizer is None:
-            raise UserError(f"{self.name} has no tokenizer. Copy its tokenizer's files into it.")
+            raise UserError(
+                f"{self.name} has no tokenizer. Give it one with `pretrainer export --tokenizer`."
+            )
         if tokenizer.size > self.shape.vocab_size:
             raise UserError(
                 f"The vocabulary in {self.name} has {tokenizer.size:,} tokens, but the model has "
@@ -71,7 +81,8 @@ def exported_step(folder: Path) -> int | None:
     ):
         return None
     try:
-        return read_record(folder / STAMP, "model", STAMP_VERSION)["training"].get("step")
+        training = read_record(folder / STAMP, "model", STAMP_VERSION)["training"]
+        return training.get("last_step", training.get("step"))  # the best may be an earlier one
     except UserError:
         return None
 
@@ -112,37 +123,106 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def find_model(name: str, weights: bool = True) -> Saved:
-    """Without `weights`, only the config is fetched and read."""
-    folder = fetch_folder(
-        named := resolve_run(name), [*HUB_FILES, *["model*.safetensors"] * weights]
-    )
-    if weights and not any((folder / file).exists() for file in SAFE):
-        folder = fetch_folder(named, [*HUB_FILES, "pytorch_model.bin", "pytorch_model[-_]*.bin"])
+def fetch_model(name: str, weights: bool, code: bool) -> Path:
+    """Return the folder of what `name` names, with its `weights` and its `code` if they are due."""
+    if name.endswith(".ckpt") and user_path(name).is_file():
+        from pretrainer.hf.lightning import lightning_folder
+
+        return lightning_folder(user_path(name))
+    patterns, named = [*HUB_FILES, *["*.py"] * code], resolve_run(name)
+    folder = fetch_folder(named, [*patterns, *["model*.safetensors"] * weights])
     if store.is_checkpoint(folder):
-        run = read_record(folder / store.RUN, "run", store.VERSION)
-        state = read_record(folder / store.STATE, "state", store.VERSION)
-        training = describe_training(run["config"], state["step"], state["tokens"])
-        return Saved(name, folder, Architecture.parse(run["architecture"]), None, True, training)
-    config = folder / "config.json"
-    if not config.is_file():
+        return folder
+    if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise UserError(f"{name} is only an adapter. Name a model that it is merged into.")
         raise UserError(f"{name} has no config.json. Name a run, a checkpoint or a model folder.")
+    if weights and not any((folder / file).exists() for file in SAFE):
+        return fetch_folder(named, [*patterns, "pytorch_model.bin", "pytorch_model[-_]*.bin"])
+    return folder
+
+
+def _base_of(run: Path) -> str | None:
+    return read_record(run / store.RUN, "run", store.VERSION)["config"]["model"]["path"]
+
+
+def starting_point(saved: Saved) -> str | None:
+    """Return what the run of a model began from, if the model still lies in that run's folder."""
+    runs = [x for x in (saved.folder, saved.folder.parent) if (x / store.RUN).is_file()]
+    return _base_of(runs[0]) if runs else None
+
+
+def adapters_of(name: str) -> str:
+    """Return a run's checkpoint that has the weights of its `model/`, or else its newest."""
+    run = storage.locate(name)
+    if store.is_checkpoint(run) or not (run / store.RUN).is_file():
+        return name
+    checkpoints = store.Checkpoints(run)
+    if (newest := _newest(run, name)) != run / "model":
+        return str(newest)
+    return str(
+        checkpoints.path(read_record(newest / STAMP, "model", STAMP_VERSION)["training"]["step"])
+    )
+
+
+def trust_code_of(name: str) -> None:
+    """Register the classes that come with the model `name`."""
+    folder = fetch_model(name, False, True)
+    if store.is_checkpoint(folder):  # its code stays with the model that it began from
+        if base := _base_of(folder):
+            trust_code_of(base)
+    else:
+        settle_code(read_json(folder / "config.json"), folder, name, True)
+
+
+def _checkpoint(name: str, folder: Path) -> Saved:
+    run = read_record(folder / store.RUN, "run", store.VERSION)
+    state = read_record(folder / store.STATE, "state", store.VERSION)
+    training = describe_training(run["config"], state["step"], state["tokens"])
+    shape = Architecture.parse(run["architecture"])
+    return Saved(name, folder, shape.merged, None, True, training, shape)
+
+
+def find_model(
+    name: str, weights: bool = True, trust_remote_code: bool = False, implementation: str = "auto"
+) -> Saved:
+    """Without `weights`, only the config is fetched and read."""
+    if trust_remote_code:
+        trust_code_of(name)
+    folder = fetch_model(name, False, False)
+    if store.is_checkpoint(folder):
+        return replace(_checkpoint(name, folder), trusted=trust_remote_code)
+    config = folder / "config.json"
     stamp = read_record(folder / STAMP, "model", STAMP_VERSION) if (folder / STAMP).exists() else {}
     content, training = read_json(config), stamp.get("training", {})
+    if not trust_remote_code:
+        settle_code(content, folder, name, False)  # before gigabytes are fetched
+    folder = fetch_model(name, True, False) if weights else folder
     if content.get("format") == "pretrainer-architecture":
         fields = read_record(config, "architecture", ARCHITECTURE_VERSION).get("architecture", {})
         return Saved(name, folder, Architecture.parse(fields, f"{config}: "), None, True, training)
-    shape = from_hf_config(
-        content, list(FolderWeights(folder, name)) if weights else [], str(config)
-    )
-    unedited = stamp.get("config_sha256") == file_digest(config)
-    return Saved(name, folder, shape, content, unedited, training)
+    names = list(FolderWeights(folder, name)) if weights else []
+    shape = from_hf_config(content, names, str(config), implementation)
+    shape = shape.replace(first_new_token=stamp.get("first_new_token"))
+    checked = bool(shape.foreign) or stamp.get("config_sha256") == file_digest(config)
+    return Saved(name, folder, shape, content, checked, training, trusted=trust_remote_code)
 
 
 def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[str, Any]:
+    """Say how a model was trained. It travels with the model, so it holds no one's folders."""
+    model, corpora = config["model"], config["data"]["train"]
+    name = config["objective"]["name"]
+    kept = OBJECTIVES[name].kept_by_model if name in OBJECTIVES.names() else ()
     return {
-        "objective": config["objective"],
+        "objective": {k: v for k, v in config["objective"].items() if k not in kept},
         "seq_len": config["data"]["seq_len"],
         "step": step,
         "tokens": tokens,
+        "base": model["path"] and public_name(model["path"]),
+        "data": [{"name": public_name(x["path"]), "weight": x.get("weight")} for x in corpora],
+        "settings": {
+            **{f"optim.{key}": config["optim"][key] for key in ("name", "lr", "schedule")},
+            **{f"train.{key}": config["train"][key] for key in ("batch_size", "precision", "seed")},
+            **{f"model.{key}": model.get(key) for key in ("lora", "trainable", "rope_scaling")},
+        },
     }

@@ -1,7 +1,6 @@
 """The logit check that import and export both pass before they report success."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +13,21 @@ from pretrainer.hf.configs import class_name
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.hf.weights import OLD_NAMES, todays_names
-from pretrainer.models.model import Model, Reader, rows_of
+from pretrainer.models.base import Network, Reader
+from pretrainer.models.build import outline
+from pretrainer.models.foreign import kind_of, model_class, quietly
+from pretrainer.models.model import rows_of
 from pretrainer.nn.config import Architecture
 
 PROBE_LENGTH = 64
+LONGEST_PROBED_WINDOW = 256
 TOLERANCE = 1e-3  # of the largest logit; rounding alone stays a hundred times below
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """We have accounted for every weight, so their report of another head's is only noise."""
-    from transformers.utils import logging
-
-    shown, level = logging.is_progress_bar_enabled(), logging.get_verbosity()
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if shown:
-            logging.enable_progress_bar()
 
 
 def _probe(shape: Architecture, pad: int | None) -> dict[str, Tensor]:
     """Two rows of random tokens, of which the second is padded."""
     length = PROBE_LENGTH + shape.local_distance * bool(shape.local_layers)
+    length += shape.window if shape.window and shape.window <= LONGEST_PROBED_WINDOW else 0
     size, generator = (2, min(length, shape.max_positions)), torch.Generator().manual_seed(0)
     inputs, written = torch.randint(shape.vocab_size, (2, *size), generator=generator)
     if pad is not None:
@@ -55,6 +43,9 @@ def _theirs(
 ) -> Any:
     import transformers
 
+    if shape.foreign:
+        kind = model_class(shape.family, kind_of(shape))
+        return kind.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
     name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
     kind, options = getattr(transformers, name), {"dtype": torch.float32, "key_mapping": OLD_NAMES}
     if whole and weights is None:
@@ -68,7 +59,7 @@ def _theirs(
     return their_model(kind, config, weights, todays_names(shape, weights))
 
 
-def _outputs(model: Model, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
+def _outputs(model: Any, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
     """Return our logits of `head` and theirs; without a head, the hidden states."""
     shape = model.shape
     batch = _probe(shape, getattr(theirs.config, "pad_token_id", None))
@@ -88,7 +79,7 @@ def _outputs(model: Model, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def check_logits(
-    model: Model,
+    model: Network,
     folder: Path,
     name: str,
     weights: Mapping[str, Tensor] | None = None,
@@ -100,10 +91,10 @@ def check_logits(
     `model` is only an outline, and both sides run a block at a time.
     """
     if read:
-        model = by_blocks(Model.outline(model.shape), lambda _, names: names[0], read)
+        model = by_blocks(outline(model.shape), lambda _, names: names[0], read)
     largest = 0.0
     for head in model.shape.targets or [None]:
-        with _quietly(), model.evaluating():
+        with quietly(), model.evaluating():
             ours, expected = _outputs(
                 model, _theirs(model.shape, head, folder, weights, not read), head
             )

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pretrainer.conversion import shards
 from pretrainer.conversion.origins import Origin, opened
 from pretrainer.conversion.survey import survey
+from pretrainer.conversion.trainer import float_shapes
 from pretrainer.core.errors import UserError
 from pretrainer.pickles.data import tensor_bytes
 from pretrainer.pickles.limits import Unreadable
@@ -39,6 +41,20 @@ def _origin(folder: Path, name: str) -> Origin:
     return Origin(name, "folder", min(choices, key=lambda choice: choice[0])[1])
 
 
+def pickled_tensor(view: Any, place: str) -> "Tensor":
+    import torch
+
+    tensor = torch.empty(view.shape, dtype=getattr(torch, view.dtype.name))
+    if view.size:
+        target, at = tensor.reshape(-1).view(torch.uint8).numpy().data, 0
+        try:
+            for piece in tensor_bytes(view):
+                target[at : at + len(piece)], at = piece, at + len(piece)
+        except Unreadable as error:
+            raise UserError(f"{place}: {error}") from None
+    return tensor
+
+
 class FolderWeights(Mapping[str, "Tensor"]):
     """Only the lists of tensors are read at first, which needs no torch; then one at a time."""
 
@@ -52,8 +68,6 @@ class FolderWeights(Mapping[str, "Tensor"]):
         self._safe: dict[str, Mapping[str, Tensor]] = {}
 
     def __getitem__(self, key: str) -> "Tensor":
-        import torch
-
         from pretrainer.checkpoint.tensors import StoredTensors
 
         file = self._homes[key]
@@ -62,16 +76,17 @@ class FolderWeights(Mapping[str, "Tensor"]):
             if file not in self._safe:
                 self._safe[file] = StoredTensors([self._folder / file])
             return self._safe[file][key]
-        view = pickled.tree.tensors[key]
-        tensor = torch.empty(view.shape, dtype=getattr(torch, view.dtype.name))
-        if view.size:
-            target, at = tensor.reshape(-1).view(torch.uint8).numpy().data, 0
-            try:
-                for piece in tensor_bytes(view):
-                    target[at : at + len(piece)], at = piece, at + len(piece)
-            except Unreadable as error:
-                raise UserError(f"{self._survey.origin.place(file)}: {error}") from None
-        return tensor
+        return pickled_tensor(pickled.tree.tensors[key], self._survey.origin.place(file))
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        findings = self._survey.findings
+        return {key: tuple(findings[file].tensors[key].shape) for key, file in self._homes.items()}
+
+    def pickled_order(self) -> dict[str, tuple[int, ...]]:
+        """Return the shapes in the model's own order, which only pickles keep."""
+        pickles = (finding.pickled for finding in self._survey.findings.values())
+        return float_shapes(x.tree for x in pickles if x and x.tree)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._homes)

@@ -13,7 +13,8 @@ from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.families.table import Storage
 from pretrainer.hf.shards import Promised
-from pretrainer.models.model import Model, Reader
+from pretrainer.models.base import Reader
+from pretrainer.models.build import outline
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.positions import sinusoids
 
@@ -21,7 +22,7 @@ OLD_NAMES = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}
 
 
 @dataclass(frozen=True)
-class _Link:
+class Link:
     """One of their weights, and the weights of ours that it holds."""
 
     name: str
@@ -55,8 +56,8 @@ class _Link:
         return dict(zip(self.parts, tensor.split(list(map(len, self.parts.values()))), strict=True))
 
 
-def _links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[_Link]:
-    left, family = Model.outline(shape).weights(), HF_FAMILIES[shape.family]
+def weight_links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[Link]:
+    left, family = outline(shape).weights(), HF_FAMILIES[shape.family]
     tables = [family.modules, *(family.heads[head].modules for head in shape.targets)]
     for theirs, ours in (pair for table in tables for pair in table.items()):
         for layer in range(max(shape.layers, shape.decoder_layers) if "{}" in theirs else 1):
@@ -67,7 +68,7 @@ def _links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[_Link]:
                     name = theirs.format(layer) + kind
                     ways = (way for x, way in family.storage.items() if re.search(x, name))
                     parts = {own: left.pop(own) for own in names}
-                    yield _Link(name, parts, next(ways, None), shape.heads, family.offset(config))
+                    yield Link(name, parts, next(ways, None), shape.heads, family.offset(config))
     if left:
         raise PretrainerError(f"{shape.family} has no place for the weight {next(iter(left))}.")
 
@@ -76,7 +77,8 @@ def to_hf_weights(
     shape: Architecture, config: Mapping[str, Any], read: Reader, dtype: torch.dtype
 ) -> dict[str, Promised]:
     weights = {
-        x.name: Promised(x.shape, dtype, partial(x.theirs, read)) for x in _links(shape, config)
+        x.name: Promised(x.shape, dtype, partial(x.theirs, read))
+        for x in weight_links(shape, config)
     }
     for name, twin in HF_FAMILIES[shape.family].twins.items():
         if name in weights and name.endswith("bias"):  # only a tied head finds one by the other
@@ -125,7 +127,7 @@ def from_hf_weights(
     shape: Architecture, stored: Mapping[str, Tensor], config: Mapping[str, Any], place: str
 ) -> Reader:
     """Check the names of `stored`, and return a reader that checks each shape as it goes."""
-    links = list(_links(shape, config))
+    links = list(weight_links(shape, config))
     names = _their_names(shape, stored, {link.name for link in links})
     head = _tied_head(shape, names)
     expected = {link.name for link in links if link.storage != "row" or link.name in names}

@@ -16,7 +16,7 @@ from pretrainer.core.files import atomic
 from pretrainer.inference.config import Embedding
 from pretrainer.inference.decoder import padded
 from pretrainer.inference.prompts import ANY_MASK, framed, with_blanks
-from pretrainer.models.model import Model
+from pretrainer.models.base import Network
 from pretrainer.nn.heads import pool
 from pretrainer.nn.rows import Rows
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 BATCH_TOKENS = 4096
 
 
-def _states(model: Model, rows: Sequence[list[int]]) -> Iterator[tuple[list[int], Rows, Tensor]]:
+def _states(model: Network, rows: Sequence[list[int]]) -> Iterator[tuple[list[int], Rows, Tensor]]:
     """Encode rows of like length together. Each batch comes with the numbers of its rows."""
     order, start = sorted(range(len(rows)), key=lambda number: -len(rows[number])), 0
     while start < len(order):
@@ -46,9 +46,16 @@ def _masked_rows(tokenizer: Tokenizer, texts: Sequence[str], limit: int) -> list
     return rows
 
 
+def _logits_at(model: Any, rows: Rows, hidden: Tensor, places: Tensor) -> Tensor:
+    if model.shape.foreign:  # whose head cannot be run apart
+        batch = {"inputs": rows.tokens, "inputs.lengths": rows.lengths}
+        return model(batch, scored=False)["mlm"][places]
+    return model.heads["mlm"](hidden[places], model.active_kernels)
+
+
 @torch.no_grad()
 def fill_masks(
-    model: Model, tokenizer: Tokenizer, texts: Sequence[str], top_k: int
+    model: Network, tokenizer: Tokenizer, texts: Sequence[str], top_k: int
 ) -> dict[str, Any]:
     """Return the likeliest tokens at each mask, and the texts with the first of them put in."""
     rows = _masked_rows(tokenizer, texts, model.shape.max_positions)
@@ -56,7 +63,7 @@ def fill_masks(
     for numbers, batch, hidden in _states(model, rows):
         real: Any = batch.real
         masks = (batch.tokens == tokenizer.special["mask"]) & real
-        chances = model.heads["mlm"](hidden[masks], model.active_kernels).softmax(-1)
+        chances = _logits_at(model, batch, hidden, masks).softmax(-1)
         scores, ids = chances[:, : tokenizer.size].topk(min(top_k, tokenizer.size))
         for (row, place), best, top in zip(masks.nonzero().tolist(), ids, scores, strict=True):
             rows[numbers[row]][place] = int(best[0])
@@ -73,7 +80,7 @@ def fill_masks(
 
 @torch.no_grad()
 def embed_texts(
-    model: Model, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding
+    model: Network, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding
 ) -> np.ndarray:
     pooling = chosen(options.pooling, model.shape.pooling if model.shape.labels else "mean")
     encoded = [encoding.ids for encoding in tokenizer.encode_batch(texts)]

@@ -1,6 +1,7 @@
 """Greedy, sampled and beam-searched continuations and answers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from torch import Tensor
 from pretrainer.core.console import notice
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.decoder import Decoder, Prompts
+from pretrainer.inference.own_class import by_own_class
 from pretrainer.inference.prompts import framed, with_blanks
-from pretrainer.models.model import Model
+from pretrainer.tokenization.chat import stop_ids
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
@@ -26,7 +28,7 @@ def next_token_distribution(logits: Tensor, options: Decoding) -> Tensor:
 
 
 def _one_path(
-    decoder: Decoder, options: Decoding, end: int | None, generator: torch.Generator
+    decoder: Decoder, options: Decoding, ends: Sequence[int], generator: torch.Generator
 ) -> list[list[int]]:
     rows: list[list[int]] = [[] for _ in decoder.logits]
     unfinished = set(range(len(rows)))
@@ -36,7 +38,7 @@ def _one_path(
             chances = next_token_distribution(decoder.logits, options).cpu()
             tokens = torch.multinomial(chances, 1, generator=generator)[:, 0].to(tokens.device)
         for row, token in enumerate(tokens.tolist()):
-            if token == end:
+            if token in ends:
                 unfinished.discard(row)
             elif row in unfinished:
                 rows[row].append(token)
@@ -46,7 +48,7 @@ def _one_path(
     return rows
 
 
-def _beam_search(decoder: Decoder, options: Decoding, end: int | None) -> list[list[int]]:
+def _beam_search(decoder: Decoder, options: Decoding, ends: Sequence[int]) -> list[list[int]]:
     """Return the ending with the best mean log-probability, once `beams` endings are known."""
     beams, device = options.beams, decoder.logits.device
     rows, vocabulary = decoder.logits.shape
@@ -56,17 +58,17 @@ def _beam_search(decoder: Decoder, options: Decoding, end: int | None) -> list[l
     for length in range(1, options.max_new_tokens + 1):
         last = length == options.max_new_tokens
         totals = (scores[:, None] + decoder.logits.log_softmax(-1)).view(len(endings), -1)
-        best, places = totals.topk(2 * beams)  # at most `beams` of them can be the end token
+        best, places = totals.topk((1 + max(1, len(ends))) * beams)  # enough of them go on
         kept = []
         for prompt, found in enumerate(endings):
             searching, alive = len(found) < beams, []
             ranked = zip(best[prompt].tolist(), places[prompt].tolist(), strict=True)
             for rank, (score, place) in enumerate(ranked):
                 parent, token = prompt * beams + place // vocabulary, place % vocabulary
-                if token != end:
+                if token not in ends:
                     alive.append((score, parent, token))
-                if searching and rank < beams and (token == end or last):
-                    found.append((score / length, paths[parent] + [token] * (token != end)))
+                if searching and rank < beams and (token in ends or last):
+                    found.append((score / length, paths[parent] + [token] * (token not in ends)))
             kept += alive[:beams]
         if last or all(len(found) >= beams for found in endings):
             break
@@ -77,7 +79,7 @@ def _beam_search(decoder: Decoder, options: Decoding, end: int | None) -> list[l
 
 
 def _open(
-    model: Model, tokenizer: Tokenizer, rows: Prompts, new_tokens: int, answers: bool
+    model: Any, tokenizer: Tokenizer, rows: Prompts, new_tokens: int, answers: bool
 ) -> Decoder:
     side = tokenizer.target
     if model.shape.decoder_layers:
@@ -89,21 +91,25 @@ def _open(
 
 @torch.no_grad()
 def continue_rows(
-    model: Model, tokenizer: Tokenizer, prompts: Prompts, options: Decoding, answers: bool
+    model: Any, tokenizer: Tokenizer, prompts: Prompts, options: Decoding, answers: bool
 ) -> list[str]:
     """Return what follows each row of tokens, up to the end of the document or of the answer."""
     generator, side = torch.Generator(), tokenizer.target
     generator.manual_seed(generator.seed() if options.seed is None else options.seed)
     written: list[list[int]] = []
+    ends = stop_ids(side)
     with model.evaluating():
         for start in range(0, len(prompts), options.batch_size):
             batch = prompts[start : start + options.batch_size]
+            if model.shape.foreign:
+                written += by_own_class(model, tokenizer, batch, options, ends, generator)
+                continue
             rows = [ids for ids in batch for _ in range(options.beams)]
             decoder = _open(model, tokenizer, rows, options.max_new_tokens, answers)
             if options.beams > 1:
-                written += _beam_search(decoder, options, side.end_id)
+                written += _beam_search(decoder, options, ends)
             else:
-                written += _one_path(decoder, options, side.end_id, generator)
+                written += _one_path(decoder, options, ends, generator)
     if answers:
         silent = {side.start_id, side.special.get("pad")}
         return [side.decode([x for x in new if x not in silent]).strip() for new in written]
@@ -113,7 +119,7 @@ def continue_rows(
 
 
 def continue_texts(
-    model: Model, tokenizer: Tokenizer, prompts: Sequence[str], options: Decoding, answers: bool
+    model: Any, tokenizer: Tokenizer, prompts: Sequence[str], options: Decoding, answers: bool
 ) -> list[str]:
     shape, limit = model.shape, model.shape.max_positions
     if shape.decoder_layers:

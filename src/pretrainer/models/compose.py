@@ -1,17 +1,23 @@
 """From the `model` section and an objective's needs to an Architecture."""
 
+import math
 from typing import Any
 
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.models.config import ModelConfig
+from pretrainer.models.context import beyond_positions, stretched, unstretched
 from pretrainer.models.families import FAMILIES
 from pretrainer.models.fit import Needs, require_fit, require_used
+from pretrainer.models.registry import runs_as_own_class
 from pretrainer.nn.config import Architecture
 
 # Keys that a loaded model may change, since its weights keep their shapes.
-ADJUSTABLE = ("dropout", "rope_base", "rope_scaling", "mask", "pooling", "init")
-_NOT_FIELDS = ("path", "size", "stream_0", "stream_1", "tie_streams")
+ADJUSTABLE = ("dropout", "rope_base", "rope_scaling", "max_positions", "mask", "pooling", "init")
+_NOT_FIELDS = (
+    *("path", "size", "stream_0", "stream_1", "tie_streams"),
+    *("implementation", "config", "trust_remote_code", "lora", "trainable"),
+)
 
 
 def _head_count(width: int, group: int) -> int:
@@ -75,7 +81,18 @@ def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Arc
     if not values.get("tie_embeddings"):
         values["scale_outputs"] = False
     values["pooling"] = given.get("pooling", _pooling(shape, shape.pooling))
-    return Architecture.parse(values)
+    return _scaled_anew(Architecture.parse(values))
+
+
+def _scaled_anew(shape: Architecture) -> Architecture:
+    """In a new model, the scaled context is the one that it is trained at."""
+    if (scaling := shape.rope_scaling) is None:
+        return shape
+    plain = shape.replace(rope_scaling=None)
+    changes = stretched(plain, scaling, math.ceil(shape.max_positions / scaling.factor))
+    return plain.replace(
+        **changes | {"max_positions": max(changes["max_positions"], shape.max_positions)}
+    )
 
 
 def _streams(
@@ -94,9 +111,24 @@ def _streams(
     return shapes
 
 
+def _own_class_only() -> UserError:
+    return UserError(
+        "model.config: these keys are for a model that runs as its own class. Use the keys of "
+        "`model` instead, or set model.implementation=transformers."
+    )
+
+
 def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Architecture:
     """Describe a new model. `layers` and `width` stand in where the config leaves them open."""
     given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
+    if runs_as_own_class(config.family, config.implementation):
+        from pretrainer.models.foreign_config import new_foreign
+
+        given = {"family": needs.family} | given
+        sizes = _sizes(given | {"gated": True}, layers, width)
+        return new_foreign(given, sizes, config.config or {}, needs)
+    if config.config:
+        raise _own_class_only()
     if config.encoder == "dual":
         del given["encoder"]
         first, second = _streams(config, given, needs, layers, width)
@@ -108,28 +140,78 @@ def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Archi
     return shape
 
 
-def adjust(config: ModelConfig, needs: Needs, loaded: Architecture) -> Architecture:
-    """Apply the config to the model at its `path`, refusing what the weights cannot follow."""
-    given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
-    stored = loaded.model_dump() | ({"encoder": "dual"} if loaded.dual else {})
-    for key in given.keys() - set(ADJUSTABLE):
-        if given[key] != stored[key]:
+def repositioned(config: ModelConfig, loaded: Architecture) -> Architecture:
+    """Apply the keys that change how far a loaded model reaches."""
+    shape = loaded
+    if config.rope_base:
+        require_used({"rope_base": config.rope_base}, loaded)
+        shape = shape.replace(rope_base=config.rope_base)
+    if config.rope_scaling and config.rope_scaling != loaded.rope_scaling:
+        shape = shape.replace(**stretched(shape, config.rope_scaling, unstretched(loaded)))
+    if config.max_positions and config.max_positions != shape.max_positions:
+        if "learned" in loaded.positions:
             raise UserError(
-                f"model.{key}: {config.path} has {stored[key]}, not {given[key]}. "
-                f"Remove model.{key}."
+                f"model.max_positions: {config.path} has a table of {loaded.max_positions:,}. "
+                "Remove model.max_positions."
             )
-    if config.stream_0 or config.stream_1:
-        raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
-    if "learned" in loaded.positions and needs.positions > loaded.max_positions:
+        shape = shape.replace(max_positions=config.max_positions)
+    if shape.foreign and shape != loaded:
+        from pretrainer.models.foreign_config import changed_foreign
+
+        return changed_foreign(loaded, shape, {})
+    return shape
+
+
+def with_rows(shape: Architecture, rows: int) -> Architecture:
+    """Return the same model with room for `rows` tokens."""
+    if rows <= shape.vocab_size:
+        return shape
+    if not shape.foreign:
+        return shape.replace(vocab_size=rows)
+    from pretrainer.models.foreign_config import changed_foreign
+
+    return changed_foreign(shape, shape.replace(vocab_size=rows), {})
+
+
+def _long_enough(config: ModelConfig, needs: Needs, loaded: Architecture) -> Architecture:
+    shape = repositioned(config, loaded)
+    if problem := beyond_positions(shape, needs.positions, str(config.path)):
+        fix = "Lower data.seq_len."
+        if "learned" not in shape.positions:
+            fix = f"Or lower data.seq_len, or set model.max_positions={needs.positions} to insist."
+        raise UserError(f"data.seq_len: {problem} {fix}")
+    return shape.replace(max_positions=max(needs.positions, shape.max_positions))
+
+
+def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture) -> dict[str, Any]:
+    """Return the fields that say what is trained, and the rows that new special tokens need."""
+    grown, first = needs.vocab_size > loaded.vocab_size, loaded.first_new_token
+    trainable = chosen(config.trainable, "adapters" if config.lora else "all")
+    if trainable == "adapters" and grown:
         raise UserError(
-            f"data.seq_len: {config.path} has {loaded.max_positions} positions, not "
-            f"{needs.positions}. Lower data.seq_len."
+            f"model.lora: {config.path} gains special tokens, whose rows would stay untrained. Add "
+            "model.trainable=new_embeddings, or use a template whose tokens it has."
         )
+    if trainable == "new_embeddings" and not (first or grown):
+        raise UserError(
+            f"model.trainable: {config.path} has no new tokens. Add some with `pretrainer "
+            "tokenizer extend`, or set model.trainable=embeddings."
+        )
+    return {
+        "lora": config.lora,
+        "trainable": trainable,
+        "vocab_size": max(needs.vocab_size, loaded.vocab_size),
+        "first_new_token": first or (loaded.vocab_size if grown else None),
+    }
+
+
+def _with_heads(
+    config: ModelConfig, needs: Needs, loaded: Architecture, changes: dict[str, Any]
+) -> Architecture:
     values = loaded.model_dump() | {"targets": needs.heads, "labels": needs.labels}
-    values["max_positions"] = max(needs.positions, loaded.max_positions)
     if needs.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
         values["mask"] = needs.mask
-    values |= (changes := {key: given[key] for key in ADJUSTABLE if key in given})
+    values |= changes
     if loaded.second:
         values["second"] = loaded.second.model_dump() | changes
     shape = Architecture.parse(values | {"tie_embeddings": False})
@@ -138,7 +220,34 @@ def adjust(config: ModelConfig, needs: Needs, loaded: Architecture) -> Architect
     if "cls" not in loaded.targets or "cls" not in needs.heads:
         usual = FAMILIES[loaded.family].get("pooling", "first")
         values["pooling"] = chosen(config.pooling, _pooling(shape, usual))
-    shape = Architecture.parse(values)
+    return Architecture.parse(values)
+
+
+def adjust(config: ModelConfig, needs: Needs, loaded: Architecture) -> Architecture:
+    """Apply the config to the model at its `path`, refusing what the weights cannot follow."""
+    given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
+    tuned = _tuned(config, needs, loaded)
+    stored = loaded.model_dump() | tuned | ({"encoder": "dual"} if loaded.dual else {})
+    for key in given.keys() - set(ADJUSTABLE):
+        if given[key] != stored[key]:
+            raise UserError(
+                f"model.{key}: {config.path} has {stored[key]}, not {given[key]}. "
+                f"Remove model.{key}."
+            )
+    if config.stream_0 or config.stream_1:
+        raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
+    changes = {"dropout": 0.0} if needs.steady else {}
+    changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
+    shape = _long_enough(config, needs, loaded).replace(**tuned)
+    if loaded.foreign:
+        from pretrainer.models.foreign_config import changed_foreign, require_head
+
+        require_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
+        shape = changed_foreign(loaded, shape.replace(**changes), config.config or {})
+    elif config.config:
+        raise _own_class_only()
+    else:
+        shape = _with_heads(config, needs, shape, changes)
     require_used(changes, shape)
     require_fit(shape, needs, config.path)
     return shape

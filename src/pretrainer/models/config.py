@@ -2,15 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
-from pretrainer.models.families import FAMILIES, Family
+from pretrainer.models.families import FAMILIES
+from pretrainer.models.registry import known_family
 from pretrainer.nn.config import (
     Activation,
     Architecture,
     Encoder,
     Init,
+    Lora,
     Norm,
     Pooling,
     Positions,
@@ -51,6 +53,7 @@ class Stream(Section):
     norm: Norm | None = None
     norm_eps: PositiveFloat | None = None
     norm_position: Literal["pre", "post"] | None = None
+    window: Count | None = None
     qk_norm: bool | None = None
     attention_scale: bool | None = None
     attention_bias: bool | None = None
@@ -84,7 +87,12 @@ class Stream(Section):
 
 class ModelConfig(Stream):
     path: Location | None = None
-    family: Family | Auto = "auto"
+    family: Annotated[str, AfterValidator(known_family)] = "auto"
+    implementation: Literal["auto", "transformers"] = "auto"
+    config: dict[str, Any] | None = None  # keys of the config of a class of `transformers`
+    trust_remote_code: bool = False
+    lora: Lora | None = None
+    trainable: Literal["auto", "embeddings", "new_embeddings"] = "auto"
     size: Size | Auto = "auto"
     encoder: Encoder | Literal["dual"] | None = None  # type: ignore[assignment]
     stream_0: Stream | None = None
@@ -96,10 +104,21 @@ class ModelConfig(Stream):
     tie_embeddings: bool | Auto = "auto"
     head_bias: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _causal_anyway(cls, values: Any) -> Any:
+        """gpt-pretrain's explicit triangular mask changes nothing in a causal model."""
+        if isinstance(values, dict):
+            return {k: v for k, v in values.items() if k != "use_tril_attention_mask"}
+        return values
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.path and self.size != "auto":
             raise ValueError("model.path brings its own size. Remove model.size.")
+        if not self.path and (self.lora or self.trainable != "auto"):
+            key = "lora" if self.lora else "trainable"
+            raise ValueError(f"model.{key} keeps trained weights as they are. Name model.path.")
         for key in ("stream_0", "stream_1", "tie_streams"):
             if getattr(self, key) is not None and self.encoder != "dual":
                 raise ValueError(f"model.{key} needs model.encoder=dual.")
@@ -115,5 +134,7 @@ class ModelConfig(Stream):
     def resolved(self, shape: Architecture) -> Self:
         if shape.dual:  # each stream keeps what it says, and the ladder gives the rest again
             return self.replace(family=shape.family, encoder="dual")
+        if shape.foreign:  # its class decides what the other keys are
+            return self.replace(family=shape.family, layers=shape.layers, width=shape.width)
         keys = ("family", "decoder_layers", "vocab_size", "tie_embeddings", "dropout")
         return self._sized_as(shape).replace(**{key: getattr(shape, key) for key in keys})

@@ -1,11 +1,8 @@
 """Families and sizes: the presets that an Architecture is made from."""
 
-from typing import Any, Literal
+from typing import Any
 
-Causal = Literal["nanochat", "llama", "gpt2", "bloom"]
-Encoders = Literal["modernbert", "bert", "roberta", "xlm-roberta", "albert"]
-Family = Literal[Causal, Encoders, "t5", "t5-v1_1", "bart", "pegasus", "plain"]
-
+_LLAMA = {"gated": True, "activation": "silu"}
 _CLASSIC = {"norm": "layer", "norm_eps": 1e-5, "attention_bias": True, "ffn_bias": True}
 _GPT2 = _CLASSIC | {"activation": "gelu_fast", "tie_embeddings": True, "init": "scaled"}
 _BART = _CLASSIC | {
@@ -36,7 +33,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "logit_cap": 15.0,
         "init": "zero_output",
     },
-    "llama": {"gated": True, "activation": "silu"},
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA | {"attention_bias": True, "attention_output_bias": False},
+    "qwen3": _LLAMA | {"qk_norm": True, "qk_gain": True},
     "gpt2": _GPT2 | {"positions": "learned"},
     "bloom": _GPT2 | {"positions": "alibi", "embedding_norm": True},
     "modernbert": {

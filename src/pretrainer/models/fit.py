@@ -1,7 +1,7 @@
 """What an objective needs of a model, and the combinations that are refused."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pretrainer.core.errors import UserError
@@ -25,6 +25,8 @@ class Needs:
     target_vocab_size: int | None = None
     isolated: bool = False  # whether rows hold several documents that must not see each other
     streams: bool = False  # whether examples can come as two texts, for a dual model
+    token_ids: Mapping[str, int | None] = field(default_factory=dict)  # as a config.json has them
+    steady: bool = False  # whether dropout must be off, unless the user asks for it
     # What the config's `auto` means:
     family: str = "nanochat"
     encoder: Encoder = "transformer"
@@ -45,6 +47,7 @@ def require_used(given: Mapping[str, Any], shape: Architecture) -> None:
         "bidirectional": (shape.encoder in ("rnn", "lstm", "gru"), "an rnn, lstm or gru encoder"),
         "sinusoids": ("sinusoidal" in positions, "model.positions=sinusoidal"),
         "relative_buckets": ("relative" in positions, "model.positions=relative"),
+        "window": (transformer and shape.mask == "causal", "a causal transformer"),
         "rope_base": ("rotary" in positions, "model.positions=rotary"),
         "share_embedding": (shape.decoder_layers > 0, "an objective with a decoder"),
         "activation": (

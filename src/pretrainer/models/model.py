@@ -1,14 +1,13 @@
 """A whole model: embedding, encoder, decoder and heads, composed from an Architecture."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Self, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from pretrainer.core.errors import UserError
-from pretrainer.models.init import initial_weight
+from pretrainer.models.base import Batch, Network, Reader
+from pretrainer.models.init import initial_weight, rate_scale, role
 from pretrainer.nn.attention import View
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import PREDICTIONS, Architecture, Kernels
@@ -19,10 +18,9 @@ from pretrainer.nn.loss import Score, plain_score
 from pretrainer.nn.masks import padding_mask
 from pretrainer.nn.recurrent import Recurrent
 from pretrainer.nn.rows import Rows, restore
-from pretrainer.nn.transformer import Transformer
+from pretrainer.nn.transformer import Block, Transformer
+from pretrainer.optim.optimizer import Role
 
-Batch = Mapping[str, Tensor]
-Reader = Callable[[str], Tensor]  # gives a whole weight by its name
 Cache = Sequence[LayerCache] | None
 # A new head starts from the like part of an old one, as it does in `transformers`.
 _INHERITED = {"cls.dense": "sp.dense", "sp.dense": "cls.dense", "cls.transform": "mlm.transform"}
@@ -39,14 +37,12 @@ def rows_of(batch: Batch, name: str = "inputs") -> Rows:
     return Rows(batch[name], **layout, **{key: batch.get(key) for key in extras})
 
 
-class Model(nn.Module):
-    """Build one with `initialized` or `allocate`."""
+class Model(Network):
+    """Our own. `models.build` makes one."""
 
     def __init__(self, shape: Architecture) -> None:
-        super().__init__()
-        self.shape = shape
+        super().__init__(shape)
         self.passes_on = False  # whether it is a stage of a pipeline, and not the last
-        self.computes_on: torch.device | None = None  # if its weights may rest elsewhere
         self.embedding = Embedding(shape)
         self.encoder = _encoder(shape)
         if shape.decoder_layers:
@@ -62,6 +58,7 @@ class Model(nn.Module):
             }
         )
         self._tie()
+        self.adapt()
         self.use(Kernels(loss="chunked"))
 
     def _tie(self) -> None:
@@ -96,8 +93,9 @@ class Model(nn.Module):
         view = View(False, padding_mask(source), None, None, rows.unpadded, source.unpadded, memory)
         return self.decoder(self.target_embedding(rows), rows, self.active_kernels, cache, view)
 
-    def forward(self, batch: Batch, smoothing: float = 0.0, scored: bool = True) -> dict[str, Any]:
-        """Return each prediction's Score on its labels or, unless `scored`, its logits."""
+    def forward(
+        self, batch: Batch, smoothing: float = 0.0, scored: bool = True, by_row: bool = False
+    ) -> dict[str, Any]:
         rows, kernels = rows_of(batch), self.active_kernels
         hidden = (
             self.encoder(batch["hidden"], rows, kernels) if "hidden" in batch else self.encode(rows)
@@ -116,7 +114,9 @@ class Model(nn.Module):
                 continue
             halves = hidden.chunk(2, dim=-1) if kind == "bilm" else [hidden]
             for (name, key), states in zip(PREDICTIONS[kind].items(), halves, strict=True):
-                if scored:
+                if by_row:
+                    results[name] = self._by_row(head, states, batch, key)
+                elif scored:
                     results[name] = self._score(head, states, batch, key, smoothing)
                 else:
                     results[name] = head(states, kernels)
@@ -138,82 +138,37 @@ class Model(nn.Module):
             states, labels = states.index_select(0, places), labels[places]
         return head(states, self.active_kernels, labels, smoothing, steady=places is None)
 
-    @classmethod
-    def outline(cls, shape: Architecture) -> Self:
-        """Return a model on the meta device, whose weights have only names and shapes."""
-        with torch.device("meta"):
-            return cls(shape)
+    def _by_row(self, head: VocabularyHead, states: Tensor, batch: Batch, key: str) -> Tensor:
+        states, labels = states.flatten(0, 1), batch[key].flatten()
+        places = batch.get(f"{key}.places", torch.arange(len(labels), device=labels.device))
+        each = head.log_probs(states.index_select(0, places), labels[places], self.active_kernels)
+        return each.new_zeros(len(labels)).index_copy(0, places, each).view_as(batch[key]).sum(1)
 
-    @classmethod
-    def allocate(cls, shape: Architecture, device: torch.device | str = "cpu") -> Self:
-        """Return a model whose weights are unset, for the caller to load."""
-        model = cls.outline(shape)
-        model.to_empty(device=device)
-        model._tie()
-        return model
+    def blocks(self) -> dict[str, nn.Module]:
+        return {name: module for name, module in self.named_modules() if isinstance(module, Block)}
 
-    @classmethod
-    def initialized(
-        cls, shape: Architecture, seed: int, device: torch.device | str = "cpu"
-    ) -> Self:
-        model = cls.allocate(shape, device)
-        for name, weight in model.weights().items():
-            weight.copy_(initial_weight(shape, name, weight, seed))
-        return model
+    def tables(self) -> list[str]:
+        heads = (name for name, head in self.heads.items() if isinstance(head, VocabularyHead))
+        ends = (".tokens.weight", *(f"heads.{x}.{y}" for x in heads for y in ("weight", "bias")))
+        return [name for name, _ in self.named_parameters() if name.endswith(ends)]
 
-    def heirs(self, shape: Architecture) -> dict[str, str]:
-        """Map each weight of a model of `shape` to the one here that it starts from, if any."""
+    def role(self, name: str, weight: Tensor) -> tuple[Role, float]:
+        return role(name, weight), rate_scale(self.shape, name, weight)
+
+    def first_weights(self, seed: int) -> Reader:
+        likes = self.weights()
+        return lambda name: initial_weight(self.shape, name, likes[name], seed)
+
+    def heirs(self, heir: Network) -> dict[str, str]:
         first = {id(weight): name for name, weight in self.named_parameters()}
-        old, found = dict(self.named_parameters(remove_duplicate=False)), {}
-        if shape.labels != self.shape.labels:
+        old, found, tables = dict(self.named_parameters(remove_duplicate=False)), {}, heir.tables()
+        if heir.shape.labels != self.shape.labels:
             old = {name: old[name] for name in old if not name.startswith("heads.cls.output")}
-        for name, like in self.outline(shape).named_parameters():
+        for name, like in heir.named_parameters():
             names = [name, *(name.replace(new, former) for new, former in _INHERITED.items())]
-            if alike := [old[key] for key in names if key in old and old[key].shape == like.shape]:
+            same = slice(name in tables, None)  # a table may gain rows
+            if alike := [
+                old[x] for x in names if x in old and old[x].shape[same] == like.shape[same]
+            ]:
                 found[name] = first[id(alike[0])]
         return found
-
-    def reconfigured(self, shape: Architecture, seed: int) -> Self:
-        """Return a model with these very weights, other settings, and any new heads it needs."""
-        model, old, heirs, weights = self.outline(shape), self.weights(), self.heirs(shape), {}
-        for name, like in model.weights().items():
-            drawn = old[heirs[name]] if name in heirs else initial_weight(shape, name, like, seed)
-            weights[name] = drawn.to(self.device)
-        model.load_state_dict(weights, strict=False, assign=True)
-        model._tie()
-        return model
-
-    @property
-    def device(self) -> torch.device:
-        return self.computes_on or self.embedding.tokens.weight.device
-
-    @property
-    def size(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters())
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        training = self.training
-        self.eval()
-        try:
-            yield
-        finally:
-            self.train(training)
-
-    def weights(self) -> dict[str, Tensor]:
-        """Every parameter by name; a tied one appears once."""
-        return {name: parameter.detach() for name, parameter in self.named_parameters()}
-
-    def checked(self, weights: Mapping[str, Tensor]) -> Reader:
-        """Return a reader of `weights`, which must be under this model's names and shapes."""
-        own = {name: weight.shape for name, weight in self.named_parameters()}
-        if wrong := sorted(own.keys() ^ set(weights)):
-            state = "is missing" if wrong[0] in own else "belongs to no layer"
-            raise UserError(f"The weight {wrong[0]} {state}, so these are another model's weights.")
-
-        def read(name: str) -> Tensor:
-            if (tensor := weights[name]).shape != own[name]:
-                raise UserError(f"The weight {name} has another shape than the config gives it.")
-            return tensor
-
-        return read

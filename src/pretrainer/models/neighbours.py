@@ -40,7 +40,7 @@ def _read_waves(head: Tensor, offset: float, gain: float) -> None:
 
 
 def _read_constant(head: Tensor, offset: float, gain: float, shape: Architecture) -> None:
-    angles = 1.5 * offset * frequencies(shape, shape.rope_base, head.device)[:6, None]
+    angles = 1.5 * offset * frequencies(shape, shape.rope_base, torch.zeros(1))[:6, None]
     mean, pairs = torch.tensor(_CONSTANT) / len(_CONSTANT), head.unflatten(0, (2, -1))
     head[:, : len(mean)] = pairs[:, : len(angles)] = 0
     pairs[:, : len(angles), : len(mean)] = (

@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pretrainer.models.init import rate_scale, role
-from pretrainer.models.model import Batch, Model, rows_of
+from pretrainer.core.errors import UserError
+from pretrainer.models.base import Batch, Network
+from pretrainer.models.build import outline
+from pretrainer.models.model import rows_of
 from pretrainer.nn.config import Architecture
+from pretrainer.nn.lora import is_adapter
 from pretrainer.nn.split import AXES
-from pretrainer.nn.transformer import Block
 from pretrainer.optim.optimizer import Trainable
 from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.parts import Part, Piece
@@ -37,49 +39,42 @@ def _keep_stage(model: Any, grid: Grid) -> None:
         encoder.norm, model.heads, model.passes_on = nn.Identity(), nn.ModuleDict(), True
 
 
-def _blocks(model: Model) -> dict[str, Block]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, Block)}
-
-
-def _split_blocks(model: Model, grid: Grid) -> dict[str, int]:
+def _split_blocks(model: Any, grid: Grid) -> dict[str, int]:
     """Give this rank its share of each branch, and return the axis that each weight is cut on."""
     axes = {}
-    for prefix, block in _blocks(model).items():
+    for prefix, block in model.blocks().items():
         for kind, branch in (("attention", block.attention), ("ffn", block.ffn)):
             branch.mesh = grid.mesh["tensor"]
             for name, weight in list(branch.named_parameters()):
                 if name in AXES:
                     layer, key = name.split(".")
                     share = weight.chunk(grid.layout.tensor, AXES[name])[0].contiguous()
-                    setattr(getattr(branch, layer), key, nn.Parameter(share))
+                    setattr(getattr(branch, layer), key, nn.Parameter(share, weight.requires_grad))
                     axes[f"{prefix}.{kind}.{name}"] = AXES[name]
     return axes
 
 
-def _shard(model: Model, grid: Grid, precision: str) -> None:
+def _shard(model: Network, grid: Grid, precision: str) -> None:
     """Each block is gathered for its own turn. The rest, which may be tied, is one unit."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
+    if lone := [name for name, weight in model.named_parameters() if not weight.ndim]:
+        raise UserError(
+            f"parallel.shard: {lone[0]} is a single number, which PyTorch cannot shard. "
+            "Set parallel.shard=false."
+        )
     options: dict[str, Any] = {"mesh": grid.mesh["shards"]}
     if grid.layout.offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=grid.device.type == "cuda")
     # Products round the weights to bf16 anyway, so sending them so halves the traffic.
-    gathered = torch.bfloat16 if precision == "bf16" else None
+    gathered = torch.bfloat16 if precision == "bf16" and not model.shape.foreign else None
     policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
     units: list[Any] = [
-        fully_shard(x, **options, mp_policy=policy) for x in _blocks(model).values()
+        fully_shard(x, **options, mp_policy=policy) for x in model.blocks().values()
     ]
     for unit in [*units, fully_shard(model, **options)]:
         unit.set_gradient_divide_factor(1.0)  # the loss is divided by the global count already
         unit.set_force_sum_reduction_for_comms(True)
-
-
-def _allocate(model: Model, device: torch.device) -> None:
-    """Like `to_empty`, which would undo the ties."""
-    new = {id(x): nn.Parameter(torch.empty_like(x, device=device)) for x in model.parameters()}
-    for module in list(model.modules()):
-        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, new.get(id(weight), weight))
 
 
 def _local(tensor: Any) -> Tensor:
@@ -89,7 +84,7 @@ def _local(tensor: Any) -> Tensor:
 class Placed:
     """The optimizer and checkpoints see plain local tensors, each with its Part."""
 
-    def __init__(self, model: Model, grid: Grid, parts: dict[str, Part] | None = None) -> None:
+    def __init__(self, model: Network, grid: Grid, parts: dict[str, Part] | None = None) -> None:
         """Without `parts`, `model` is whole."""
         self.model, self.grid, self.shape = model, grid, model.shape
         self._parameters = dict(model.named_parameters())  # FSDP swaps them during a pass
@@ -97,21 +92,25 @@ class Placed:
             name: grid.part(x.shape, None) for name, x in self._parameters.items()
         }
         self.weights = {name: _local(weight) for name, weight in self._parameters.items()}
-        self.size = Model.outline(self.shape).size if parts else model.size
+        # With only their new rows to learn, these must keep the others as they are.
+        self._growing = model.tables() * (self.shape.trainable == "new_embeddings")
+        self.size = outline(self.shape).size if parts else model.size
 
     @classmethod
     def allocate(cls, shape: Architecture, grid: Grid, precision: str) -> "Placed":
         """Return this rank's share with its weights unset. No rank ever holds the others'."""
-        model, layout = Model.outline(shape), grid.layout
+        model, layout = outline(shape), grid.layout
         wholes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
         if layout.pipeline > 1:
             _keep_stage(model, grid)
         axes = _split_blocks(model, grid) if layout.tensor > 1 else {}
         if layout.sharded:
             _shard(model, grid, precision)
+            buffers = model.buffer_values()
             model.to_empty(device="cpu" if layout.offload else grid.device)
+            model.place_buffers(buffers, grid.device)
         else:
-            _allocate(model, grid.device)
+            model.materialize(grid.device)
         model.computes_on = grid.device
         parts = {
             name: grid.part(wholes[name], axes.get(name), first=name != TABLE or not grid.stage)
@@ -131,13 +130,16 @@ class Placed:
         return {name: part.piece(self.weights[name].detach()) for name, part in parts if part.first}
 
     def trainables(self) -> list[Trainable]:
-        wholes = {name: torch.empty(part.shape, device="meta") for name, part in self.parts.items()}
-        return [
-            Trainable(
-                name, self.weights[name], role(name, x), rate_scale(self.shape, name, x), part
-            )
-            for (name, x), part in zip(wholes.items(), self.parts.values(), strict=True)
-        ]
+        found = []
+        for name, part in self.parts.items():
+            if self._parameters[name].requires_grad:
+                role, scale = self.model.role(name, torch.empty(part.shape, device="meta"))
+                if name in self._growing:
+                    role = "rows"
+                elif is_adapter(name):  # too narrow for Muon
+                    role = "vector"
+                found.append(Trainable(name, self.weights[name], role, scale, part))
+        return found
 
     def zero_grad(self) -> None:
         for weight in (*self._parameters.values(), *self.weights.values()):
@@ -151,8 +153,13 @@ class Placed:
             weight = self.weights[name]
             if weight is not parameter and parameter.grad is not None:
                 weight.grad, parameter.grad = _local(parameter.grad), None
+            if weight.grad is None and parameter.requires_grad and self.shape.foreign:
+                weight.grad = torch.zeros_like(weight)  # another rank may have used this layer
             if weight.grad is not None:
                 grads[name] = weight.grad
+        for name in filter(grads.__contains__, self._growing):
+            first = (self.shape.first_new_token or 0) - self.parts[name].box[0].start
+            grads[name][: max(0, first)] = 0
         grid.add_up(list(grads.values()), "replicas")
         if self.shape.tie_embeddings and TABLE in grads:
             grid.add_up([grads[TABLE]], "ends")

@@ -11,7 +11,7 @@ from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.linear import matmul, project, through
 from pretrainer.nn.masks import Mask
-from pretrainer.nn.norm import rms_norm
+from pretrainer.nn.norm import RmsNorm, rms_norm
 from pretrainer.nn.rotary import Rotation, rotate
 from pretrainer.nn.rows import Unpadded, restore, strip
 from pretrainer.nn.split import enter, leave
@@ -103,14 +103,22 @@ class Attention(nn.Module):
         self.query = nn.Linear(shape.width, inner, shape.attention_bias)
         self.key = nn.Linear(shape.width, shared, shape.attention_bias)
         self.value = nn.Linear(shape.width, shared, shape.attention_bias)
-        self.output = nn.Linear(inner, shape.width, shape.attention_bias)
+        bias = shape.attention_bias and shape.attention_output_bias
+        self.output = nn.Linear(inner, shape.width, bias)
+        self.gains = shape.qk_norm and shape.qk_gain
+        if self.gains:
+            self.query_norm = RmsNorm(shape.head_width, shape.norm_eps, gain=True)
+            self.key_norm = RmsNorm(shape.head_width, shape.norm_eps, gain=True)
 
-    def _heads(self, flat: Tensor, view: View, unpadded: Unpadded | None, scored: bool) -> Tensor:
-        """Return (batch, heads, length, head_width). Queries and keys are `scored`."""
-        heads = flat.unflatten(-1, (-1, self.head_width))
+    def _heads(self, flat: Tensor, view: View, unpadded: Unpadded | None, part: str) -> Tensor:
+        """Return the query's, the key's or the value's (batch, heads, length, head_width)."""
+        heads, scored = flat.unflatten(-1, (-1, self.head_width)), part != "value"
+        if scored and self.gains:
+            norm = getattr(self, f"{part}_norm")
+            heads = (rms_norm(heads, norm.eps) * enter(norm.weight, self.mesh)).type_as(heads)
         if scored and view.rotation is not None:
             heads = rotate(heads, view.rotation)
-        if scored and self.qk_norm_eps is not None:
+        if scored and self.qk_norm_eps is not None and not self.gains:
             heads = rms_norm(heads, self.qk_norm_eps)
         return restore(heads, unpadded).transpose(1, 2)
 
@@ -121,13 +129,13 @@ class Attention(nn.Module):
             queries, keys, values = project(hidden, (self.query, self.key, self.value), backend)
         else:
             queries = through(self.query, hidden, backend)
-        queries = self._heads(queries, view, view.queries, True)
+        queries = self._heads(queries, view, view.queries, "query")
         if view.memory is not None:
             if cache is not None and cache.memory is not None:
                 return queries, *cache.memory
             keys, values = project(view.memory, (self.key, self.value), backend)
-        keys = self._heads(keys, view, view.keys, True)
-        values = self._heads(values, view, view.keys, False)
+        keys = self._heads(keys, view, view.keys, "key")
+        values = self._heads(values, view, view.keys, "value")
         if cache is not None and view.memory is None:
             keys, values = cache.extend(keys, values)
         elif cache is not None:

@@ -52,26 +52,87 @@ class Workload(NamedTuple):
     scored: float = 0.0  # predictions over the vocabulary
 
 
-class RopeScaling(Section):
-    """Stretches rotary positions over a longer context."""
+# The keys that each kind of scaling has beside its factor.
+ROPE_KEYS = {
+    "linear": (),
+    "ntk": (),
+    "dynamic": (),
+    "yarn": ("beta_fast", "beta_slow", "attention_factor", "truncate"),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+}
 
-    type: Literal["linear", "llama3"]
+
+class RopeScaling(Section):
+    """Stretches rotary positions over a longer context. The keys are those of `transformers`."""
+
+    type: Literal["linear", "ntk", "dynamic", "yarn", "llama3"]
     factor: float = Field(ge=1)
     original_max_position_embeddings: Count | None = None
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    attention_factor: PositiveFloat | None = None
+    truncate: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_name_of_type(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            return {"type" if key == "rope_type" else key: value for key, value in values.items()}
+        return values
 
     @model_validator(mode="after")
-    def _llama3_is_complete(self) -> Self:
-        if self.type == "llama3" and self.original_max_position_embeddings is None:
-            raise ValueError("type llama3 also needs original_max_position_embeddings.")
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("set high_freq_factor above low_freq_factor.")
+    def _nothing_ignored(self) -> Self:
+        for kind, keys in ROPE_KEYS.items():
+            for key in keys if kind != self.type else ():
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"{key} goes with the type {kind}. Remove it.")
+        if self.high_freq_factor <= self.low_freq_factor or self.beta_fast < self.beta_slow:
+            raise ValueError(
+                "set high_freq_factor above low_freq_factor, and beta_fast above slow."
+            )
         return self
+
+    def parameters(self) -> dict[str, Any]:
+        """Return it as a config of `transformers` has it."""
+        keys = ["factor", *ROPE_KEYS[self.type]]
+        keys += ["original_max_position_embeddings"] * (self.type in ("yarn", "llama3"))
+        values = {key: value for key in keys if (value := getattr(self, key)) is not None}
+        return {"rope_type": self.type, **values}
+
+
+class Lora(Section):
+    rank: Count = 16
+    alpha: PositiveFloat | None = None  # twice the rank
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    targets: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()  # all, if it is empty
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        if value is True:
+            return {}
+        return {"rank": value} if isinstance(value, str | int) else value
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
+
+
+class Foreign(Section):
+    """A model that runs as its own class of `transformers`."""
+
+    config: str  # its config.json, which may hold numbers that JSON lacks
+    weights: Whole
+    block_weights: Whole
 
 
 class Architecture(Section):
-    """Everything that decides a model's parameters and its function. Families are presets of it."""
+    """Everything that decides a model's parameters and its function. Families are presets of it.
+
+    Of a `foreign` model, the other fields only report what estimates and checks need.
+    """
 
     family: str
     vocab_size: Count
@@ -84,6 +145,10 @@ class Architecture(Section):
     ffn_width: Count
     dropout: float = Field(default=0.0, ge=0, lt=1)
     init: Init = "normal"
+    foreign: Foreign | None = None
+    lora: Lora | None = None
+    trainable: Literal["all", "adapters", "embeddings", "new_embeddings"] = "all"
+    first_new_token: Count | None = None  # the rows from here on were added to a trained model
 
     embedding_width: Count | None = None  # if set, a Transformer projects it to `width`
     embedding_norm: bool = False
@@ -105,8 +170,11 @@ class Architecture(Section):
     norm_position: Literal["pre", "post"] = "pre"
     first_norm: bool = True  # without it, the embedding's norm serves the first attention
     qk_norm: bool = False
+    qk_gain: bool = False  # that norm has a gain, and so comes before the rotation
     attention_scale: bool = True
     attention_bias: bool = False
+    attention_output_bias: bool = True  # under `attention_bias`
+    window: Count | None = None  # the keys that a causal query sees, its own included
     residual_attention: bool = False
     local_layers: tuple[Whole, ...] = ()  # these see only `local_distance` tokens each way
     local_distance: Count = 64
@@ -162,6 +230,11 @@ class Architecture(Section):
         return self
 
     @property
+    def merged(self) -> Self:
+        """The same function, with adapters merged and nothing frozen."""
+        return self.replace(lora=None, trainable="all")
+
+    @property
     def summary(self) -> str:
         kinds = [self.family, self.encoder] if self.encoder != "transformer" else [self.family]
         name = " ".join(["dual"] * self.dual + [kind for kind in kinds if kind != "plain"])
@@ -215,6 +288,8 @@ class Architecture(Section):
     @property
     def _encoder_products(self) -> int:
         """Matrix entries that multiply each token in the encoder."""
+        if self.foreign:
+            return self.foreign.block_weights // (2 if self.decoder_layers else 1)
         if self.encoder == "transformer":
             return self.layers * self._layer_weights(1)
         inputs = self.table_width + (self.layers - 1) * self.width
@@ -226,6 +301,8 @@ class Architecture(Section):
     @property
     def block_weights(self) -> int:
         """Entries of all the blocks' matrices."""
+        if self.foreign:
+            return self.foreign.block_weights
         encoder = self._encoder_products // (self.layers if self.share_layers else 1)
         other = self.second.block_weights if self.second else 0
         return encoder + other + self.decoder_layers * self._layer_weights(2)
@@ -233,12 +310,20 @@ class Architecture(Section):
     @property
     def weights(self) -> int:
         """Entries of the blocks, the tables and the output matrix; small parts are left out."""
+        if self.foreign:
+            return self.foreign.weights
         rows = self.vocab_size * (2 if self.second else 1)
         rows += 0 if self.share_embedding else self.output_size
         if "learned" in self.positions:
             rows += self.max_positions * (2 if self.decoder_layers else 1)
         head = 0 if self.tie_embeddings else self.output_size * (self.head_input or 0)
         return self.block_weights + rows * self.table_width + head
+
+    @property
+    def trained_shares(self) -> tuple[float, float]:
+        """Roughly, the entries that learn, as shares of the blocks' and of the tables'."""
+        adapters = 1.5 * self.lora.rank / self.width if self.lora else 0.0
+        return 1.0 if self.trainable == "all" else adapters, float(self.trainable != "adapters")
 
     def flops(self, work: Workload) -> float:
         """An example's forward and backward operations. Causal attention counts half."""
@@ -247,7 +332,8 @@ class Architecture(Section):
         total = read * (self._encoder_products + self.layers * inner * keys)
         keys = work.decoded + 2 * read
         total += work.decoded * self.decoder_layers * (self._layer_weights(2) + inner * keys)
-        return 6 * (total + work.scored * self.output_size * (self.head_input or 0))
+        head, shares = work.scored * self.output_size * (self.head_input or 0), self.trained_shares
+        return (4 + 2 * shares[0]) * total + (4 + 2 * shares[1]) * head
 
 
 class Kernels(Section):

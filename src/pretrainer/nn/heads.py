@@ -1,7 +1,9 @@
 """Output heads: over the vocabulary for each token, and over classes for a whole text."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from pretrainer.nn.activations import ACTIVATIONS
 from pretrainer.nn.config import Architecture, Head, Kernels, Pooling
@@ -50,6 +52,17 @@ class VocabularyHead(nn.Module):
     def _logits(self, hidden: Tensor, kernels: Kernels) -> Tensor:
         logits = linear(hidden, self.weight, self.bias, kernels.matmul).float()
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
+
+    def _log_probs(self, hidden: Tensor, labels: Tensor, kernels: Kernels) -> Tensor:
+        return -F.cross_entropy(self(hidden, kernels), labels, reduction="none")
+
+    def log_probs(self, hidden: Tensor, labels: Tensor, kernels: Kernels) -> Tensor:
+        """Return each label's. A chunk's logits are formed again for the backward pass."""
+        size = chunk_rows(self.weight)
+        chunks = zip(hidden.split(size), labels.split(size), strict=True)
+        return torch.cat(
+            [checkpoint(self._log_probs, *chunk, kernels, use_reentrant=False) for chunk in chunks]
+        )
 
     def forward(
         self,

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrainer.nn import native
+from pretrainer.nn.lora import adapted
 
 # Multiply-adds below which a backend's set-up costs more than it saves.
 SMALLEST = {"native": 2**22, "onednn": 2**26}
@@ -95,7 +96,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str) ->
 
 
 def through(layer: nn.Linear, inputs: Tensor, backend: str) -> Tensor:
-    return linear(inputs, layer.weight, layer.bias, backend)
+    return adapted(layer, inputs, linear(inputs, layer.weight, layer.bias, backend))
 
 
 def project(inputs: Tensor, layers: Sequence[nn.Linear], backend: str) -> Sequence[Tensor]:
@@ -109,4 +110,5 @@ def project(inputs: Tensor, layers: Sequence[nn.Linear], backend: str) -> Sequen
         return [through(layer, inputs, backend) for layer in layers]
     weight = torch.cat([layer.weight for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-    return linear(inputs, weight, bias, backend).split([len(x.weight) for x in layers], dim=-1)
+    parts = linear(inputs, weight, bias, backend).split([len(x.weight) for x in layers], dim=-1)
+    return [adapted(layer, inputs, part) for layer, part in zip(layers, parts, strict=True)]

@@ -5,29 +5,52 @@ import math
 import torch
 from torch import Tensor
 
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import Architecture, RopeScaling
 
 Rotation = tuple[Tensor, Tensor]
 
 
-def frequencies(shape: Architecture, base: float, device: torch.device) -> Tensor:
-    exponents = torch.arange(0, shape.head_width, 2, dtype=torch.float32, device=device)
-    plain = 1.0 / base ** (exponents / shape.head_width)
-    scaling = shape.rope_scaling
+def _yarn_slowing(scaling: RopeScaling, pairs: Tensor, base: float) -> Tensor:
+    """Return how far each pair is slowed, from 0 to 1 (Peng et al., 2023)."""
+    length, width = scaling.original_max_position_embeddings or 0, 2 * len(pairs)
+    first, last = (
+        len(pairs) * math.log(length / (2 * math.pi * turns), base)
+        for turns in (scaling.beta_fast, scaling.beta_slow)
+    )
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
+    return ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
+
+
+def frequencies(shape: Architecture, base: float, positions: Tensor) -> Tensor:
+    pairs = torch.arange(shape.head_width // 2, dtype=torch.float32, device=positions.device)
+    exponents, scaling = 2 * pairs / shape.head_width, shape.rope_scaling
+    plain = 1.0 / base**exponents
     if scaling is None:
         return plain
+    factor, length = scaling.factor, scaling.original_max_position_embeddings or 0
     if scaling.type == "linear":
-        return plain / scaling.factor
+        return plain / factor
+    if scaling.type == "dynamic":  # NTK, by as much as the batch exceeds the old context
+        excess = ((positions.max() + 1) / length - 1).clamp(min=0)
+        power = shape.head_width / (shape.head_width - 2)
+        return 1.0 / (base * (1 + factor * excess) ** power) ** exponents
+    if scaling.type == "yarn":
+        return torch.lerp(plain, plain / factor, _yarn_slowing(scaling, pairs, base))
     # Llama 3 keeps the pairs that turn often within the old context and slows the others.
-    turns = plain * (scaling.original_max_position_embeddings or 0) / (2 * math.pi)
+    turns = plain * length / (2 * math.pi)
     low, high = scaling.low_freq_factor, scaling.high_freq_factor
-    return torch.lerp(plain / scaling.factor, plain, ((turns - low) / (high - low)).clamp(0, 1))
+    return torch.lerp(plain / factor, plain, ((turns - low) / (high - low)).clamp(0, 1))
 
 
 def rotation(shape: Architecture, positions: Tensor, base: float) -> Rotation:
     """Return fp32 cosines and signed sines, (batch, length, 1, 2, head_width / 2)."""
-    angles = positions[..., None, None].float() * frequencies(shape, base, positions.device)
+    angles = positions[..., None, None].float() * frequencies(shape, base, positions)
     cos, sin = angles.cos(), -angles.sin() if shape.rope_reversed else angles.sin()
+    if (scaling := shape.rope_scaling) and scaling.type == "yarn":  # which sharpens attention
+        gain = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
+        cos, sin = cos * gain, sin * gain
     return torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)
 
 

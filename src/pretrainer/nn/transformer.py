@@ -140,10 +140,14 @@ class Transformer(nn.Module):
         mask = self_mask(rows, self.visibility, backend)
         turn = self._rotation(rows, shape.rope_base)
         view = View(self.visibility == "causal", mask, None, turn, unpadded, unpadded)
-        if not shape.biased and not self.local:
+        windowed = shape.window is not None and past + rows.tokens.shape[1] > shape.window
+        if not shape.biased and not self.local and not windowed:
             return view, view
         keys = torch.arange(past + rows.tokens.shape[1], device=rows.tokens.device)
         ahead = keys - keys[past:, None]
+        if shape.window is not None and windowed:
+            earlier = (ahead <= 0)[None, None] if mask is None else mask
+            view = view._replace(mask=nearby(earlier, ahead, shape.window - 1))
         if shape.biased:
             view = view._replace(bias=self._bias(ahead))
         if not self.local:

@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 
     from pretrainer.data.config import DataConfig, Layout
     from pretrainer.data.stored import Records
-    from pretrainer.models.model import Batch, Model
+    from pretrainer.models.base import Batch, Network
     from pretrainer.tokenization.tokenizer import Tokenizer
 
 Ids = np.ndarray | Sequence[int]
 LONGEST_AUTO = 512  # tokens, for every objective but causal language modelling
-_DECLARED = ("heads", "decoder", "streams", "family", "encoder", "dropout")
+_DECLARED = ("heads", "decoder", "streams", "family", "encoder", "dropout", "steady")
 
 
 class Source(Protocol):
@@ -66,6 +66,9 @@ class Objective(ABC):
     special_tokens: ClassVar[tuple[str, ...]] = ("eos",)  # roles, such as "mask" or "sentinel"
     frames: ClassVar[bool] = True  # whether inputs stand between an opening and a closing token
     streams: ClassVar[bool] = False  # whether it gives `pair_inputs` to a dual model
+    steady: ClassVar[bool] = False  # whether a loaded model's dropout is turned off
+    has_reference: ClassVar[bool] = False  # whether it compares with the model as the run began
+    kept_by_model: ClassVar[tuple[str, ...]] = ()  # options whose effect the export holds
 
     # What `auto` means:
     family: ClassVar[str] = "nanochat"
@@ -73,12 +76,14 @@ class Objective(ABC):
     mask: ClassVar[Visibility | None] = None
     dropout: ClassVar[float] = 0.0
     epochs: ClassVar[int] = 4  # for how many repeated text is nearly as good as new
+    continued_rate: ClassVar[float] = 1.0  # times the usual one for a loaded model
 
     def __init__(
         self, options: Any, tokenizer: Tokenizer, seq_len: int, data: DataConfig, dual: bool = False
     ) -> None:
         self.options, self.tokenizer, self.seq_len = options, tokenizer, seq_len
         self.data, self.dual = data, dual
+        self.references: dict[str, np.ndarray] = {}  # a row for each example, by its records
         self.frame = tokenizer.frame
         self.room = seq_len - (len(self.frame.before) + len(self.frame.after)) * self.frames
         if self.frames and self.room - len(self.frame.between) < 2:
@@ -93,6 +98,11 @@ class Objective(ABC):
         # With no opening token, `transformers` makes our decoder's input from `labels`, as for T5.
         frame = set(FRAME_ROLES * cls.frames) - ({"cls"} if cls.decoder else set())
         return sorted({*cls.special_tokens, *frame})
+
+    @classmethod
+    def fitted(cls, options: Any, tokenizer: Tokenizer) -> Tokenizer:
+        """Return the tokenizer as this objective uses it, and as it is exported."""
+        return tokenizer.framed() if cls.frames else tokenizer
 
     @classmethod
     def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
@@ -140,6 +150,7 @@ class Objective(ABC):
             self.declared(name, self.tokenizer.size, positions, self.labels),
             target_vocab_size=None if side is self.tokenizer else side.size,
             isolated=self.isolates,
+            token_ids=self.tokenizer.config_ids,
         )
 
     def source(self, records: Records) -> Source:
@@ -202,14 +213,18 @@ class Objective(ABC):
             counts[f"loss{suffix}"] = counts[f"acc{suffix}"] = int((batch[key] != IGNORE).sum())
         return counts
 
-    def loss(self, model: Model, batch: Batch) -> dict[str, Tensor]:
+    def loss(self, model: Network, batch: Batch) -> dict[str, Tensor]:
         scores = model(batch, getattr(self.options, "label_smoothing", 0.0) * model.training)
         sums = {f"loss{end}": scores[name].loss for name, _, end in self._predictions()}
         return sums | {f"acc{end}": scores[name].correct for name, _, end in self._predictions()}
 
+    def reference(self, model: Network, batch: Batch) -> Tensor:
+        """Return each example's row of `references`, if the objective `has_reference`."""
+        raise NotImplementedError
+
     def step(
         self,
-        model: Model,
+        model: Network,
         micro_batches: Iterable[Batch],
         counts: Mapping[str, int],
         backward: Callable[[Tensor], None],
@@ -233,7 +248,7 @@ class Objective(ABC):
             means["perplexity"] = math.exp(min(means["loss"], 700))
         return means
 
-    def guessing_loss(self, model: Model) -> float:
+    def guessing_loss(self, model: Network) -> float:
         """The loss of a model that finds every answer equally likely."""
         return sum(len(PREDICTIONS[x]) * math.log(model.shape.classes(x)) for x in self.heads)
 

@@ -47,7 +47,9 @@ class Batches:
         self.workloads = [workload(objective, source) for source in sources]
         if weights and not objective.even:
             weights = [x / work.tokens for x, work in zip(weights, self.workloads, strict=True)]
-        self.order = Order([len(source) for source in sources], weights, seed)
+        self.order = Order(
+            list(map(len, sources)), weights, seed if objective.data.shuffle else None
+        )
         self.work = Workload(*np.average(self.workloads, 0, self.order.shares).round(6).tolist())
         names, widths = self.example(0).keys() & SEQUENCES, objective.widths()
         self.longest = self.work.tokens if objective.even else sum(widths[x] for x in names)

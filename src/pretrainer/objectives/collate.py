@@ -10,7 +10,7 @@ from pretrainer.nn.config import IGNORE
 Arrays = dict[str, np.ndarray]
 Example = Mapping[str, Any]
 SEQUENCES = ("inputs", "decoder_inputs", "pair_inputs")
-TOKEN_LABELS = ("labels", "backward_labels")
+TOKEN_LABELS = ("labels", "backward_labels", "pair_labels")
 WORTH_SKIPPING = 0.92  # below this share of useful positions, the others are not computed
 
 

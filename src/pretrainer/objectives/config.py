@@ -19,13 +19,17 @@ OBJECTIVES: "Registry[type[Objective]]" = Registry(
     bilm="pretrainer.objectives.bilm:BidirectionalModeling",
     cls="pretrainer.objectives.cls:Classification",
     cls_mlm="pretrainer.objectives.cls_mlm:MaskedClassification",
+    dpo="pretrainer.objectives.dpo:Preferences",
     gsg="pretrainer.objectives.gsg:GapSentences",
     lm="pretrainer.objectives.lm:LanguageModeling",
     mlm="pretrainer.objectives.mlm:MaskedModeling",
     mt="pretrainer.objectives.mt:Translation",
     prefixlm="pretrainer.objectives.prefixlm:PrefixModeling",
+    sft="pretrainer.objectives.sft:ChatTuning",
     t5="pretrainer.objectives.t5:SpanCorruption",
+    tokenized="pretrainer.objectives.sft:Tokenized",
 )
+_ALIASES = {"llm_pretrain": "lm", "llm_sft": "sft"}  # TencentPretrain's
 
 
 class ObjectiveConfig(Section):
@@ -39,8 +43,8 @@ class ObjectiveConfig(Section):
     @classmethod
     def _short_form(cls, value: Any) -> Any:
         value = {"name": value} if isinstance(value, str) else value
-        alias = isinstance(value, dict) and value.get("name") == "llm_pretrain"  # TencentPretrain's
-        return value | {"name": "lm"} if alias else value
+        alias = isinstance(value, dict) and _ALIASES.get(str(value.get("name")))
+        return value | {"name": alias} if alias else value
 
     def model_post_init(self, context: Any) -> None:
         if self.model_extra:  # as their own types, so that two spellings compare equal

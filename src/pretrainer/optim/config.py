@@ -1,5 +1,6 @@
 """The `optim` section."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
@@ -9,6 +10,12 @@ from pretrainer.optim.schedules import SCHEDULES
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+# Which weights decay under the Trainer's rules, by name and number of axes.
+DECAYED: dict[str, Callable[[str, int], bool]] = {
+    "matrices_and_tables": lambda name, axes: axes > 1,
+    "all_but_biases": lambda name, axes: "bias" not in name,
+    "all": lambda name, axes: True,
+}
 
 
 def _known_schedule(name: str) -> str:
@@ -25,6 +32,7 @@ class OptimConfig(Section):
     cycles: PositiveFloat | None = None
     power: PositiveFloat | None = None
     weight_decay: NonNegativeFloat | Auto = "auto"
+    decayed: Literal["matrices", "matrices_and_tables", "all_but_biases", "all"] = "matrices"
     betas: tuple[Beta, Beta] | Auto = "auto"
     momentum: Beta | Auto = "auto"
     eps: PositiveFloat | Auto = "auto"

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.optim.adaptive import Adafactor, BertAdam
-from pretrainer.optim.config import OptimConfig
+from pretrainer.optim.config import DECAYED, OptimConfig
 from pretrainer.optim.muon import Muon, Product
 from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.parts import Box, Part, Piece
 
-Role = Literal["hidden", "embedding", "head", "vector"]
+# Of a table whose role is `rows`, only some rows learn, and the others must stay as they are.
+Role = Literal["hidden", "embedding", "head", "vector", "rows"]
 FIRST_LOSS_SCALE = 2.0**16
 STEPS_BEFORE_GROWTH = 1000
 WHOLE_SLOTS = ("step", "rows", "columns")  # the others are cut as their parameter is
@@ -29,10 +30,12 @@ class Trainable:
     part: Part | None = None
 
 
-def _groups(items: Sequence[Trainable], weight_decay: float) -> list[dict[str, Any]]:
+def _groups(items: Sequence[Trainable], settings: Any) -> list[dict[str, Any]]:
     members = defaultdict(list)
     for item in items:
-        decay = weight_decay if item.role in ("hidden", "head") else 0.0
+        rule = DECAYED.get(settings.decayed)
+        decays = rule(item.name, item.parameter.ndim) if rule else item.role in ("hidden", "head")
+        decay = settings.weight_decay if decays and item.role != "rows" else 0.0
         members[item.lr_scale, decay].append(item.parameter)
     return [
         {"params": parameters, "lr_scale": scale, "weight_decay": decay}
@@ -73,12 +76,12 @@ class Optimizer:
         self._places = {x.parameter: x.part or Part.whole(x.parameter.shape) for x in items}
         matrices = [item for item in items if config.name == "muon" and item.role == "hidden"]
         others = [item for item in items if config.name != "muon" or item.role != "hidden"]
-        groups = _groups(others, settings.weight_decay)
+        groups = _groups(others, settings)
         # A pipeline's middle stage may have nothing but Muon's matrices.
         self._parts: list[Any] = [_elementwise(groups, settings, self._places)] if others else []
         if matrices:
             dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-            groups = _groups(matrices, settings.weight_decay)
+            groups = _groups(matrices, settings)
             how = dtype, times, self._places, self._grid.device
             self._parts.append(Muon(groups, settings.lr, settings.momentum, 0.0, *how))
         self._scaling = precision == "fp16"

@@ -8,6 +8,14 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 _BLANK = r"[\s\x1c-\x1f]"  # as Python trims
 _TRIM = normalizers.Replace(Regex(rf"\A{_BLANK}+|{_BLANK}+\z"), "")
 _WIDE = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}"
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+# Byte-level vocabularies spell the other bytes as the characters from 256 on.
+_BYTES = {256 + n: b for n, b in enumerate(b for b in range(256) if b not in _PRINTABLE)}
+
+
+def spelt_bytes(token: str) -> bytes:
+    """Return the bytes that a token of a byte-level vocabulary stands for."""
+    return token.translate(_BYTES).encode("latin-1", "replace")
 
 
 def byte_level(model: models.Model, spaced: bool = False) -> tokenizers.Tokenizer:

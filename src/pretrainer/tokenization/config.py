@@ -41,3 +41,7 @@ class TokenizerConfig(Section):
         ):
             raise ValueError("only kind bert lower-cases. Set that kind, or remove lowercase.")
         return self
+
+
+class Extension(Section):
+    add: Count

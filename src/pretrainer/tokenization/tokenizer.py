@@ -16,12 +16,13 @@ from pretrainer.tokenization.backends import frame_with
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
 TARGET = "target/"  # holds the files of the target side, if that has a tokenizer of its own
+TEMPLATE = "chat_template.jinja"
 PIECE_CHARS = 2**15  # encoding needs about 200 bytes per character, so long texts go in pieces
 _CUTS = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 _UNREACHABLE = "\U0010fffe"  # a noncharacter
 
 
-def _for_plain_text(description: dict[str, Any]) -> tokenizers.Tokenizer:
+def for_plain_text(description: dict[str, Any]) -> tokenizers.Tokenizer:
     """Build a backend that neither truncates nor finds special tokens in users' text.
 
     `encode_special_tokens` is not enough for models that match whole entries of their vocabulary:
@@ -63,7 +64,7 @@ class Tokenizer:
         self._backend.no_padding()
         self._backend.no_truncation()
         description = json.loads(files["tokenizer.json"])
-        settings = json.loads(files["tokenizer_config.json"])
+        self.settings = settings = json.loads(files["tokenizer_config.json"])
         self.special: dict[str, int] = {}
         for role in ROLES:
             token = settings.get(f"{role}_token")
@@ -77,7 +78,7 @@ class Tokenizer:
         )
         added = [token["id"] for token in description["added_tokens"] if token["special"]]
         self.reserved = frozenset([*added, *self.special.values()])  # never ordinary text
-        self._encoder = _for_plain_text(description)
+        self._encoder = for_plain_text(description)
         # It names the ids that text gets, so the frame, which is gone by now, is no part of it.
         self.fingerprint = hashlib.sha256(json.dumps(description).encode()).hexdigest()
 
@@ -130,9 +131,27 @@ class Tokenizer:
         return type(self)(self.files | {TARGET + name: v for name, v in target.files.items()})
 
     def with_settings(self, **changes: Any) -> Self:
-        settings = json.loads(self.files["tokenizer_config.json"]) | changes
-        text = json.dumps(settings, indent=2).encode()
+        text = json.dumps(self.settings | changes, indent=2).encode()
         return type(self)(self.files | {"tokenizer_config.json": text})
+
+    @property
+    def chat_template(self) -> str | None:
+        if TEMPLATE in self.files:
+            return self.files[TEMPLATE].decode()
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):
+            return next((x["template"] for x in template if x["name"] == "default"), None)
+        return template
+
+    def with_chat_template(self, template: str, tokens: Sequence[str]) -> Self:
+        """`tokens` become special, with new ids if they have none."""
+        files = self.files | {TEMPLATE: template.encode()}
+        if plain := [x for x in tokens if self.vocabulary.get(x) not in self.reserved]:
+            backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
+            backend.add_special_tokens([tokenizers.AddedToken(x, normalized=False) for x in plain])
+            files["tokenizer.json"] = backend.to_str().encode()
+        # Readers older than transformers 4.47 look for it only among the settings.
+        return type(self)(files).with_settings(chat_template=template)
 
     def token(self, number: int) -> str | None:
         return self._backend.id_to_token(number)
@@ -189,6 +208,12 @@ class Tokenizer:
     def start_id(self) -> int | None:
         """The token that opens a document: BOS, or else the previous document's end."""
         return self.special.get("bos", self.special.get("cls", self.end_id))
+
+    @property
+    def config_ids(self) -> dict[str, int | None]:
+        """The special tokens, under their keys in a model's config.json."""
+        ids = {"bos": self.start_id, "eos": self.end_id, "pad": self.special.get("pad")}
+        return {f"{role}_token_id": number for role, number in ids.items()}
 
     def require(self, roles: Sequence[str], objective: str, key: str = "tokenizer") -> None:
         if not self.size:

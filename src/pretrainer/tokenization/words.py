@@ -8,15 +8,13 @@ from itertools import accumulate
 import numpy as np
 
 from pretrainer.core.errors import missing_extra
+from pretrainer.tokenization.backends import spelt_bytes
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 _HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _MARKS = r"\0-/:-@\[-`{-\xbf\u2000-\u2bff\u3000-\u303f\ufe30-\ufe6f\uff00-\uff0f\uff1a-\uff20"
 _WORD = re.compile(rf"(\s*)(?:([{_HAN}]+)|[^\s{_HAN}{_MARKS}]+|\S)")
 CHINESE = re.compile(f"[{_HAN}]{{2}}")  # text that needs a segmenter
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# Byte-level vocabularies spell the other bytes as the characters from 256 on.
-_BYTES = {256 + n: b for n, b in enumerate(b for b in range(256) if b not in _PRINTABLE)}
 
 
 def _spellings(tokenizer: Tokenizer) -> list[bytes]:
@@ -27,7 +25,7 @@ def _spellings(tokenizer: Tokenizer) -> list[bytes]:
         if number in tokenizer.reserved:
             continue
         if "ByteLevel" in decoder:
-            spellings[number] = token.translate(_BYTES).encode("latin-1", "replace")
+            spellings[number] = spelt_bytes(token)
         elif "WordPiece" in decoder:
             glued = token.startswith("##") or re.match(f"[{_HAN}]", token)
             spellings[number] = (token.removeprefix("##") if glued else f" {token}").encode()

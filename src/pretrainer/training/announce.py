@@ -1,7 +1,7 @@
 """What a run says about its choices before its first step."""
 
 from pretrainer.core.console import notice, quantity
-from pretrainer.hf.configs import without_equal
+from pretrainer.hf.configs import class_name, without_equal
 from pretrainer.hf.locate import Saved
 from pretrainer.nn.config import Architecture
 from pretrainer.training.inputs import Inputs
@@ -23,6 +23,11 @@ def announce_heads(base: Saved, shape: Architecture) -> None:
 
 def _announce_model(shape: Architecture, size: int) -> None:
     notice(f"Model: {quantity(size)} parameters; {shape.summary}, vocabulary {shape.vocab_size:,}")
+    if shape.foreign:
+        notice(f"  It runs as {class_name(shape)}, without Pretrainer's fast paths.")
+    if shape.trainable != "all":
+        parts = ["adapters"] * bool(shape.lora) + [shape.trainable.replace("_", " ")]
+        notice(f"  Only its {' and '.join(dict.fromkeys(parts))} are trained.")
     if labels := shape.labels:
         notice(
             f"  {len(labels):,} classes: {', '.join(labels[:12])}" + ", ..." * (len(labels) > 12)

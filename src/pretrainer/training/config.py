@@ -15,6 +15,7 @@ from pretrainer.core.files import user_path
 from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.data.config import DataConfig
 from pretrainer.evaluation.config import ValidationConfig
+from pretrainer.hf.config import HubConfig
 from pretrainer.models.config import ModelConfig
 from pretrainer.objectives.config import ObjectiveConfig
 from pretrainer.optim.config import OptimConfig
@@ -35,6 +36,7 @@ class TrainConfig(Section):
     micro_batch_size: Count | Auto = "auto"
     stop_at: Count | None = None
     extend: bool = False
+    take_over: bool = False
     seed: Whole = 0
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     precision: Precision | Auto = "auto"
@@ -77,6 +79,17 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    hub: HubConfig = Field(default_factory=HubConfig)
+
+    @model_validator(mode="after")
+    def _can_take_over(self) -> Self:
+        if self.train.take_over and not self.model.path:
+            raise ValueError("train.take_over: name the Trainer's checkpoint with model.path.")
+        if self.train.take_over and self.train.minutes:
+            raise ValueError(
+                "train.take_over goes on with a schedule in steps. Remove train.minutes."
+            )
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -108,6 +121,8 @@ def _read(source: str) -> dict[str, Any]:
         return read_yaml(recipes[source])
     if (path / "run.json").is_file():
         path /= "config.yaml"
+    elif (path / "trainer_state.json").is_file():
+        return {"model": {"path": source}, "train": {"take_over": True}}
     if not path.exists():
         raise UserError(
             f"{source} is neither a YAML file nor a recipe. {suggest(source, recipes)} "
@@ -129,6 +144,29 @@ def _read(source: str) -> dict[str, Any]:
     return settings
 
 
+def _over_the_trainers(settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Lay the user's keys over those of the run that is taken over."""
+    from pretrainer.hf.trainer_run import TrainerRun, is_trainer_run
+    from pretrainer.training.arguments import translated
+
+    if not is_trainer_run(folder := user_path(str(config.model.path))):
+        if config.out and ("://" in config.out or (user_path(config.out) / "run.json").is_file()):
+            return settings  # a resume has no need of it
+        raise UserError(
+            f"train.take_over: {folder} has no trainer_state.json. Name a checkpoint-N folder of "
+            "the Trainer; `pretrainer convert` makes one of a model on the Hub."
+        )
+    keys = translated(TrainerRun(folder))[0]
+    if config.train.budget:
+        keys.pop("train.steps", None)
+    if config.optim.name not in ("auto", "adamw"):
+        keys.pop("optim.correct_bias", None)
+    merged: dict[str, Any] = {}
+    for key, value in [*keys.items(), *(x for x in settings.items() if x[1] not in ({}, None))]:
+        assign(merged, key, value)
+    return merged
+
+
 def load_config(
     source: ConfigSource = None, overrides: Sequence[str] = (), *, data: bool = True
 ) -> Config:
@@ -148,6 +186,8 @@ def load_config(
     for key, value in changes:
         assign(settings, key, value)
     config = Config.parse(settings)
+    if config.train.take_over:
+        config = Config.parse(_over_the_trainers(settings, config))
     if data and config.data.train is None:
         raise UserError(
             "data.train: this key is required. Name a corpus, as in data.train=books.txt"

@@ -11,7 +11,7 @@ import torch
 from pretrainer.core.config import chosen
 from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
-from pretrainer.models.model import Model
+from pretrainer.models.build import outline
 from pretrainer.parallel.config import ParallelConfig, divisors, lay_out
 from pretrainer.parallel.team import Team
 from pretrainer.training import layouts
@@ -166,4 +166,4 @@ def forecast(config: Config, cluster: Cluster) -> dict[str, Any]:
     result = _forecast(config, sketch, hardware, cluster.per_node)
     with muted(True):  # each candidate would repeat the config's warnings
         suggested = _suggestion(config, sketch, hardware, cluster.per_node)
-    return result | {"parameters": Model.outline(result["parameters"]).size, "suggested": suggested}
+    return result | {"parameters": outline(result["parameters"]).size, "suggested": suggested}

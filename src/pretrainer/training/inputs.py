@@ -6,10 +6,10 @@ from typing import Any
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.locate import Located, locate
+from pretrainer.data.locate import Located, locate, own_validation
 from pretrainer.data.prepare import Prepared, prepare_corpus
 from pretrainer.data.stored import Records
-from pretrainer.hf.locate import Saved, find_model
+from pretrainer.hf.locate import Saved, find_model, trust_code_of
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
@@ -31,7 +31,7 @@ class Inputs:
         return [part.main for part in self.train]
 
     def held_out(self, objective: Objective) -> list[Records]:
-        parts = [part.main for part in self.valid] or [part.held_out for part in self.train]
+        parts = [part.main for part in self.valid] + [part.held_out for part in self.train]
         return [part for part in parts if part.tokens and len(objective.held_out_source(part))]
 
     def summary(self) -> dict[str, Any]:
@@ -66,17 +66,20 @@ class Inputs:
 
 
 def _base_model(config: Config) -> Saved | None:
+    if not (model := config.model).path:
+        return None
     try:
-        return find_model(config.model.path) if config.model.path else None
+        return find_model(model.path, True, model.trust_remote_code, model.implementation)
     except UserError as error:
         raise UserError(f"model.path: {error}") from None
 
 
 def _warn_of_unused_keys(config: Config) -> None:
     name = config.objective.name
-    unused = {"pairs": ["label_field", "documents"], "labelled": ["documents"]}.get(
-        OBJECTIVES[name].layout, ["pair_field", "label_field"]
-    )
+    unused = {
+        **dict.fromkeys(("documents", "sentences"), ("pair_field", "label_field")),
+        "labelled": ("documents",),
+    }.get(OBJECTIVES[name].layout, ("label_field", "documents"))
     for key in unused:
         if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
             notice(f"Warning: data.{key} has no effect under the objective {name}.")
@@ -104,14 +107,20 @@ def load_inputs(
     """Prepare the data. A `resumed` run has its tokenizer, and no longer needs `model.path`."""
     train, valid = _locate(config)
     _warn_of_unused_keys(config)
+    if resumed and config.model.path and config.model.trust_remote_code:
+        trust_code_of(config.model.path)
     base = None if resumed else _base_model(config)
     tokenizer = tokenizer or run_tokenizer(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
+    own = [None if valid else own_validation(located.corpus) for located in train]
     inputs = Inputs(
         tokenizer,
         base,
-        [prepare_corpus(located, tokenizer, layout, split=not valid) for located in train],
-        [prepare_corpus(located, tokenizer, layout, split=False) for located in valid],
+        [
+            prepare_corpus(located, tokenizer, layout, split=not (valid or held_out))
+            for located, held_out in zip(train, own, strict=True)
+        ],
+        [prepare_corpus(x, tokenizer, layout, split=False) for x in valid or filter(None, own)],
     )
     for part in inputs.train + inputs.valid:
         part.announce()

@@ -9,6 +9,7 @@ from typing import Any
 from pretrainer.checkpoint import store
 from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.models.registry import CUSTOM
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.parallel.launchers import Seat, find_seat, told_once
@@ -36,7 +37,12 @@ def _as_rank(
         return start(config, team)
 
 
-def _as_child(modules: list[str], settings: dict[str, Any], *place: Any) -> dict[str, Any]:
+def _as_child(
+    modules: list[str], classes: dict[str, dict[str, str]], settings: dict[str, Any], *place: Any
+) -> dict[str, Any]:
+    for kind, entries in classes.items():
+        for model_type, entry in entries.items():
+            CUSTOM[kind].add(model_type, entry)
     for name in modules:  # which register the user's own parts
         importlib.import_module(name)
     return _as_rank(Config.parse(settings), *place)
@@ -57,8 +63,10 @@ def _in_processes(config: Config) -> dict[str, Any]:
     parts: list[Any] = [OBJECTIVES[config.objective.name]]
     parts += [SCHEDULES[config.optim.schedule]] if config.optim.schedule != "auto" else []
     modules = [part.__module__ for part in parts]
-    work = partial(_as_child, modules, config.plain())
-    return run_ranks(work, count, PRELOAD, needs_main="__main__" in modules)
+    classes = {kind: table.places() for kind, table in CUSTOM.items()}
+    homes = [x.partition(":")[0] for entries in classes.values() for x in entries.values()]
+    work = partial(_as_child, modules, classes, config.plain())
+    return run_ranks(work, count, PRELOAD, needs_main="__main__" in modules + homes)
 
 
 def _tell(error: PretrainerError) -> None:

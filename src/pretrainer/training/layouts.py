@@ -77,6 +77,9 @@ def require_config(config: Config, ranks: int, new: bool) -> None:
 def _obstacle(shape: Architecture, key: str) -> str | None:
     causal = shape.encoder == "transformer" and shape.mask != "fully_visible"
     obstacles = {
+        "runs as its own class": shape.foreign,
+        "has adapters": key == "tensor" and shape.lora,
+        "has stages with nothing to train": key == "pipeline" and shape.trainable != "all",
         "is not a causal Transformer": not causal or shape.decoder_layers or shape.dual,
         "has residual attention": shape.residual_attention,
         "shares one block among its layers": key == "pipeline" and shape.share_layers,

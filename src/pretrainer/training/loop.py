@@ -38,6 +38,12 @@ class State:
     tokens: int = 0
     seconds: float = 0.0
     skips_in_a_row: int = 0
+    first_step: int = 0  # where another tool's run was taken over
+    judged_by: str = ""  # what the next four go by
+    best_step: int = 0
+    best_tokens: int = 0
+    best_value: float | None = None
+    stale: int = 0  # validations since the last gain
 
 
 class Callback:

@@ -41,7 +41,8 @@ class Footprint:
     def _saved(self, blocks: float, tables: float) -> float:
         """fp32 weights, and the optimizer's moments."""
         moments = {"muon": (1, 2), "adafactor": (0, 0)}.get(self.optimizer, (2, 2))
-        return 4 * (blocks * (1 + moments[0]) + tables * (1 + moments[1]))
+        trained = self.shape.trained_shares
+        return 4 * (blocks * (1 + moments[0] * trained[0]) + tables * (1 + moments[1] * trained[1]))
 
     @property
     def checkpoint(self) -> float:
@@ -55,7 +56,8 @@ class Footprint:
 
     @property
     def gradients(self) -> float:
-        return 4 * (self._blocks + self._tables) / self.layout.shards
+        blocks, tables = self.shape.trained_shares
+        return 4 * (self._blocks * blocks + self._tables * tables) / self.layout.shards
 
     @property
     def state(self) -> float:
@@ -85,7 +87,8 @@ class Footprint:
         full = 4 * HEAP_HOLES if self.cpu else 4
         block = (6 * shape.width + inner) * (full if self.precision == "fp32" else 3)
         layers = max(shape.layers, 1.5 * shape.decoder_layers) * self._stage * layout.pipeline
-        return examples * length * (block + layers * (4 * shape.width if recompute else block))
+        once = block + 16 * shape.output_size * bool(shape.foreign)  # whose logits exist whole
+        return examples * length * (once + layers * (4 * shape.width if recompute else block))
 
     @property
     def stepping(self) -> float:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from pretrainer.models.model import Batch
+from pretrainer.models.base import Batch
 from pretrainer.models.placed import Placed
 from pretrainer.objectives.base import Objective, mean_loss
 from pretrainer.parallel.device import autocast

@@ -12,7 +12,8 @@ from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
 from pretrainer.core.files import user_path
 from pretrainer.core.storage import is_remote
-from pretrainer.models.compose import adjust, compose
+from pretrainer.data.config import PARTLY_SCORED
+from pretrainer.models.compose import adjust, compose, repositioned
 from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.batches import Batches
@@ -105,7 +106,13 @@ class _Sizer:
     def batches(self, width: int) -> Batches:
         config, base = self.config, self.inputs.base
         usual = sizing.auto_seq_len(width)
-        seq_len = chosen(config.data.seq_len, base.seq_len if base else self._auto_seq_len(usual))
+        if base:  # a longer context is learnt on longer examples
+            scaling = config.model.rope_scaling
+            reach = repositioned(config.model, base.shape).max_positions
+            usual = min(reach, round(base.seq_len * scaling.factor)) if scaling else base.seq_len
+            if self.kind.layout in PARTLY_SCORED:  # its records must fit, whatever came before
+                usual = max(usual, min(reach, self._auto_seq_len(2)))
+        seq_len = chosen(config.data.seq_len, usual if base else self._auto_seq_len(usual))
         if seq_len not in self._by_length:
             data, train = config.data.replace(seq_len=seq_len), config.train.replace(batch_size=1)
             self._by_length[seq_len] = self.inputs.batches(config.replace(data=data, train=train))
@@ -206,7 +213,9 @@ def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
     estimate = math.ceil(min(sizer.tokens(shape) / (batch_size * batches.work.tokens), most))
     steps = budget_steps(train, batch_size, batches) or estimate
     resolved = portable(config).replace(
-        optim=sizing.auto_optim(config.optim, shape, steps, continued=inputs.base is not None),
+        optim=sizing.auto_optim(
+            config.optim, shape, steps, sizer.kind.continued_rate * bool(inputs.base)
+        ),
         train=train.with_steps(steps).replace(batch_size=batch_size, precision=hardware.precision),
     )
     resolved = resolved.replace(

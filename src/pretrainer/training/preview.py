@@ -59,7 +59,7 @@ def _rows(objective: Objective, example: dict[str, Any]) -> dict[str, list[dict[
     tokenizer, rows = objective.tokenizer, {}
     scored = "decoder_inputs" if "decoder_inputs" in example else "inputs"
     for name in filter(example.__contains__, SEQUENCES):
-        labels = example.get("labels") if name == scored else None
+        labels = example.get({scored: "labels", "pair_inputs": "pair_labels"}.get(name, ""))
         side = tokenizer.target if name == "decoder_inputs" else tokenizer
         rows[name] = _pieces(side, example[name], labels or [IGNORE] * len(example[name]))
     if "mlm" in objective.heads:

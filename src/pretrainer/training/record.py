@@ -12,7 +12,8 @@ from pretrainer.training.inputs import Inputs
 
 # Where and how files are read may change too: the tokens that result are compared instead.
 MAY_CHANGE = (
-    *("out", "checkpoint.", "parallel.", "log.", "validation."),
+    *("out", "checkpoint.", "parallel.", "log.", "validation.", "hub."),
+    "model.trust_remote_code",
     *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),
     *("train.micro_batch_size", "train.activation_checkpointing"),
@@ -111,9 +112,10 @@ class RunRecord(Section):
         changes = {
             k: v for k, v in given.items() if not (same_device and k in speed and v == "auto")
         }
-        sections = ("out", "checkpoint", "parallel", "log", "validation")
+        sections = ("out", "checkpoint", "parallel", "log", "validation", "hub")
         return old.replace(
             train=old.train.replace(**changes),
+            model=old.model.replace(trust_remote_code=config.model.trust_remote_code),
             data=config.data.replace(seq_len=old.data.seq_len),
             **{key: getattr(config, key) for key in sections},
         )

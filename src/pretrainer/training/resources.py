@@ -91,6 +91,7 @@ class Hardware:
         worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]
         worth &= work.tokens >= COMPILE_FILL * longest and shape.encoder == "transformer"
         worth &= not (cpu and "relative" in shape.positions)  # its backward pass compiles badly
+        worth &= not shape.foreign  # nobody knows whether it compiles
         return config.replace(
             train=train.replace(
                 micro_batch_size=self._micro_batch(config, most),
@@ -139,13 +140,16 @@ class Hardware:
             )
 
 
-def choose_kernels(config: Config, shape: Architecture, device: str, matmul: str) -> Kernels:
+def choose_kernels(
+    config: Config, shape: Architecture, device: str, matmul: str, isolated: bool
+) -> Kernels:
     compiled, attention = config.train.compile is True, "sdpa"
     unfused = shape.dropout or "relative" in shape.positions  # the CPU's kernel takes neither
     if (compiled or unfused) and device == "cpu" and int(config.data.seq_len) <= LONGEST_PRODUCTS:
         attention = "products"
     plain = not (shape.dropout or shape.biased or shape.residual_attention)
-    if compiled and device == "cuda" and config.data.isolate_documents and plain:
+    plain &= not shape.window or shape.window >= int(config.data.seq_len)
+    if compiled and device == "cuda" and isolated and plain:
         attention = "flex"
     return Kernels.parse(
         {

@@ -2,7 +2,9 @@
 
 import math
 import shutil
+from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,10 +15,10 @@ from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.storage import files_in, reaching
 from pretrainer.hf.export import export_model
-from pretrainer.hf.load import filled
+from pretrainer.hf.load import with_adapters_merged
 from pretrainer.hf.locate import STAMP, describe_training, exported_step
 from pretrainer.inference.prompts import answers
-from pretrainer.models.model import Model
+from pretrainer.models.build import filled, outline
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.parallel.signals import stop_requests
 from pretrainer.parallel.team import Team
@@ -24,12 +26,13 @@ from pretrainer.training import logs
 from pretrainer.training.config import Config, LogConfig
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
-from pretrainer.training.loop import Callback, diverged
+from pretrainer.training.loop import Callback, Trainer, diverged
 from pretrainer.training.record import RunRecord
 from pretrainer.training.report import write_report
 from pretrainer.training.samples import samples
-from pretrainer.training.saving import Saver, stored
+from pretrainer.training.saving import Saver, restore_weights, stored
 from pretrainer.training.setup import Ready, set_up
+from pretrainer.training.uploads import Uploader
 from pretrainer.training.validation import Validator
 
 LARGEST_SAMPLED = 5 * 10**7  # parameters of a split model that one rank puts together for samples
@@ -46,29 +49,52 @@ def _checkpoint_interval(ready: Ready) -> int:
 
 
 def _logs(
-    ready: Ready, folder: RunFolder, progress: Progress, cleanup: ExitStack
+    ready: Ready, folder: RunFolder, progress: Progress, last: int, cleanup: ExitStack
 ) -> list[Callback]:
+    """`last` is the step that the run ends at, as far as is known."""
     config, state = ready.trainer.config, ready.trainer.state
-    log = config.log if state.step < config.train.steps else LogConfig()
+    log = config.log if state.step < last else LogConfig()
     return [
-        logs.MetricsFile(folder.metrics, state.step, config.train.steps),
+        logs.MetricsFile(folder.metrics, state.step, last),
         logs.Terminal(progress, config.train.steps, state),
         *logs.open_trackers(log, folder.path, ready.record, state.step, cleanup),
     ]
 
 
-def _fit(ready: Ready, inputs: Inputs, folder: RunFolder) -> dict[str, Any] | None:
-    """Train, save and validate. Return the held-out metrics, unless a signal cut the run short."""
+@dataclass(frozen=True)
+class _Outcome:
+    finished: bool
+    valid: dict[str, Any] | None = None
+    kept: int = 0  # the step whose weights the trainer now has
+
+
+def _take_the_best(trainer: Trainer, folder: RunFolder) -> int:
+    """Load the best step's weights if they are wanted, and return the step that is in place."""
+    state = trainer.state
+    if not trainer.config.checkpoint.keep_best or state.best_step in (0, state.step):
+        return state.step
+    if state.best_step not in trainer.team.from_leader(folder.checkpoints.steps):
+        notice(f"Warning: the best step, {state.best_step}, is not saved, so the last one is used.")
+        return state.step
+    store.verify(best := folder.checkpoints.path(state.best_step), trainer.team, weights_only=True)
+    notice(f"Keeping step {state.best_step}, whose {trainer.config.validation.metric} was best.")
+    restore_weights(trainer, best)
+    return state.best_step
+
+
+def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) -> _Outcome:
+    """Train, save and validate. A run that a signal cuts short is not validated."""
     trainer, config, team = ready.trainer, ready.trainer.config, ready.trainer.team
-    start, steps = trainer.state.step, config.train.steps
-    last = min(steps, config.train.stop_at or steps)
+    state, steps = trainer.state, config.train.steps
     background = ready.hardware.saves_in_background(config, trainer.model.shape)
-    every = _checkpoint_interval(ready)
-    saver = Saver(folder, ready.record, inputs.tokenizer, every, start, background)
-    validator = Validator(trainer, inputs.held_out(trainer.batches.objective))
-    progress = Progress("Training", steps, start)
+    every, saved = _checkpoint_interval(ready), state.step * ready.record.checkpointed
+    saver = Saver(folder, ready.record, inputs.tokenizer, every, saved, background, uploader.saved)
+    validator = Validator(trainer, inputs.held_out(trainer.batches.objective), saver.on_pause)
+    progress = Progress("Training", steps, state.step)
     with ExitStack() as cleanup:
-        trainer.callbacks = _logs(ready, folder, progress, cleanup) if team.leads else []
+        cleanup.callback(uploader.finish, wait=False)
+        last = state.step if validator.stopped else steps
+        trainer.callbacks = _logs(ready, folder, progress, last, cleanup) if team.leads else []
         trainer.callbacks = [*trainer.callbacks, validator, saver]
         with stop_requests() as signalled:
 
@@ -77,40 +103,51 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder) -> dict[str, Any] | No
 
             try:
                 with progress:
-                    trainer.run(last, interrupted)
-                if trainer.state.skips_in_a_row > 1:
-                    raise diverged(trainer.state)
+                    last = min(steps, config.train.stop_at or steps)
+                    trainer.run(last, lambda: interrupted() or validator.stopped)
+                if state.skips_in_a_row > 1:
+                    raise diverged(state)
             except (PretrainerError, torch.OutOfMemoryError):
                 saver.wait()  # the last good weights may still be on their way
                 raise
             saver.save(trainer)
-            if interrupted() and trainer.state.step < steps:
-                return None
+            finished = state.step == steps or validator.stopped
+            if interrupted() and not finished:
+                return _Outcome(False)
         metrics = validator.whole(trainer)
-        if metrics and trainer.state.step == steps:
-            for callback in trainer.callbacks:
-                callback.on_validation(steps, metrics)
-        return metrics
+        if not finished:
+            with team.patiently():
+                uploader.finish(wait=True)
+            return _Outcome(False, metrics)
+        for callback in trainer.callbacks if metrics else ():
+            callback.on_validation(state.step, metrics or {})
+        kept = _take_the_best(trainer, folder)
+        return _Outcome(True, metrics if kept == state.step else validator.whole(trainer), kept)
 
 
-def _export(ready: Ready, inputs: Inputs, folder: RunFolder, valid: Any) -> list[dict[str, str]]:
+def _export(
+    ready: Ready, inputs: Inputs, folder: RunFolder, outcome: _Outcome
+) -> list[dict[str, str]]:
     """Write `model/` unless it is there already, and return samples of its text."""
     trainer, state = ready.trainer, ready.trainer.state
-    model, read, out = trainer.model, None, folder.path / "model"
-    if trainer.grid.layout.split:  # its last checkpoint has all the pieces
-        model = Model.outline(model.shape)
-        read = model.checked(stored(folder.checkpoints.path(state.step), store.WEIGHTS))
-    training = describe_training(ready.record.config, state.step, state.tokens)
+    shape, out = trainer.model.shape, folder.path / "model"
+    weights: Mapping[str, torch.Tensor] = trainer.model.weights()
+    if split := trainer.grid.layout.split:  # its checkpoint has all the pieces
+        weights = stored(folder.checkpoints.path(outcome.kept), store.WEIGHTS)
+    model, read = outline(shape.merged), with_adapters_merged(shape, weights)
+    tokens = state.tokens if outcome.kept == state.step else state.best_tokens
+    training = describe_training(ready.record.config, outcome.kept, tokens)
+    training |= {"valid": outcome.valid, "last_step": state.step}
     if (earlier := exported_step(folder.model)) != state.step:
         folder.set_model_aside(earlier)
         shutil.rmtree(out, ignore_errors=True)  # a copy whose upload was cut short
-        export_model(model, inputs.tokenizer, out, training | {"valid": valid}, read=read)
+        export_model(model, inputs.tokenizer, out, training, read=read)
         if folder.remote:
             folder.publish(*sorted(files_in(out).values(), key=lambda file: file.name == STAMP))
             shutil.rmtree(out)
-    if read and model.size > LARGEST_SAMPLED:
+    if split and model.size > LARGEST_SAMPLED:
         return []
-    model = filled(model.shape, read, torch.device("cpu")) if read else model
+    model = filled(model.shape, read) if split else trainer.model
     objective = trainer.batches.objective
     records = (inputs.held_out(objective) or inputs.records)[0]
     return samples(model, objective, records, answers(model.shape, training))
@@ -130,24 +167,28 @@ def _run(
             folder.write(ready.record)
             with reaching(folder.home):
                 folder.checkpoints.set_aside_after(step)
-                folder.checkpoints.prune(config.checkpoint.keep)
+                best = ready.trainer.state.best_step * config.checkpoint.keep_best
+                folder.checkpoints.prune(config.checkpoint.keep, best)
     steps = ready.trainer.config.train.steps
     if step == steps:
         notice("This run is finished. To train on, add train.extend=true and a larger budget.")
     elif step:
         notice(f"Resuming from step {step}.")
-    valid = _fit(ready, inputs, folder)
-    state, finished = ready.trainer.state, ready.trainer.state.step == steps
+    uploader = Uploader(config, folder)
+    outcome = _fit(ready, inputs, folder, uploader)
+    state, finished, valid = ready.trainer.state, outcome.finished, outcome.valid
     result = {
         "step": state.step,
         "steps": steps,
         "finished": finished,
-        "interrupted": state.step < min(steps, config.train.stop_at or steps),
+        "stopped_early": finished and state.step < steps,
+        "best_step": state.best_step or None,
+        "interrupted": not finished and state.step < min(steps, config.train.stop_at or steps),
         "tokens": state.tokens,
         "seconds": state.seconds,
         "tokens_per_second": state.tokens / state.seconds if state.seconds else 0.0,
         "ranks": team.size,
-        "resumed_from": step,
+        "resumed_from": step or state.first_step,
         "parameters": ready.trainer.placed.size,
         "skipped": inputs.summary()["skipped"] + ready.too_long["skipped"],
         "truncated": ready.too_long["truncated"],
@@ -158,9 +199,10 @@ def _run(
     return_freed_memory()
     with team.patiently():
         if team.leads:
-            shown = _export(ready, inputs, folder, valid) if finished else []
+            shown = _export(ready, inputs, folder, outcome) if finished else []
             write_report(folder, ready.record, result, inputs.summary(), shown)
             folder.publish(folder.metrics, folder.path / "report.html")
+            result["url"] = uploader.push_model() if finished else None
     if valid and valid["loss"] > 1.2 * ready.trainer.batches.objective.guessing_loss(
         ready.trainer.model
     ):

@@ -8,7 +8,7 @@ import torch
 from pretrainer.data.stored import Records
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.generate import continue_rows
-from pretrainer.models.model import Model
+from pretrainer.models.base import Network
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.collate import Example
@@ -20,7 +20,7 @@ GREEDY = Decoding(max_new_tokens=80)
 
 
 @torch.no_grad()
-def _predicted(model: Model, objective: Objective, example: Example) -> str:
+def _predicted(model: Network, objective: Objective, example: Example) -> str:
     with model.evaluating():
         logits = model(to_device(objective.collate([example]), model.device), scored=False)
     tokenizer, parts = objective.tokenizer, []
@@ -33,7 +33,7 @@ def _predicted(model: Model, objective: Objective, example: Example) -> str:
     return "\n".join(parts)
 
 
-def _expected(model: Model, objective: Objective, example: Example) -> str:
+def _expected(model: Network, objective: Objective, example: Example) -> str:
     tokenizer = objective.tokenizer
     parts = [model.shape.labels[int(example["class"])]] if "cls" in objective.heads else []
     if "labels" in example:
@@ -47,7 +47,7 @@ def _expected(model: Model, objective: Objective, example: Example) -> str:
 
 
 def samples(
-    model: Model, objective: Objective, records: Records, answers: bool
+    model: Network, objective: Objective, records: Records, answers: bool
 ) -> list[dict[str, str]]:
     source, tokenizer = objective.held_out_source(records), objective.tokenizer
     picks = sorted({number * len(source) // COUNT for number in range(COUNT)})

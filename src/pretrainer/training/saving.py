@@ -1,18 +1,20 @@
 """Writing a trainer to a checkpoint, and reading it back."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from pretrainer.checkpoint import store
+from pretrainer.checkpoint.config import CheckpointConfig
 from pretrainer.checkpoint.pieces import StoredPieces, save_pieces
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_record, write_record
-from pretrainer.parallel.parts import Piece
+from pretrainer.parallel.parts import Part, Piece
 from pretrainer.parallel.team import Team
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.folder import RunFolder, write_run
@@ -30,10 +32,16 @@ def stored(checkpoint: Path, kind: str) -> StoredPieces:
     return StoredPieces(store.tensor_files(checkpoint, kind))
 
 
-def restore(trainer: Trainer, checkpoint: Path) -> None:
-    weights, slots = (stored(checkpoint, kind) for kind in (store.WEIGHTS, store.OPTIMIZER))
+def restore_weights(trainer: Trainer, checkpoint: Path) -> None:
+    weights = stored(checkpoint, store.WEIGHTS)
     trainer.placed.fill(lambda name, part: weights.read(name, part.box))
+
+
+def restore(trainer: Trainer, checkpoint: Path) -> None:
+    restore_weights(trainer, checkpoint)
+    slots, references = (stored(checkpoint, x) for x in (store.OPTIMIZER, store.REFERENCES))
     trainer.optimizer.load(slots.shapes, slots.read)
+    trainer.batches.objective.references = {name: x.numpy() for name, x in references.items()}
     trainer.state = read_state(checkpoint)
 
 
@@ -48,7 +56,10 @@ class Saver(Callback):
         every: int,
         saved: int,
         background: bool,
+        after: Callable[[int], None],
     ) -> None:
+        """Rank 0 calls `after` with each step that is saved."""
+        self._after = after
         self.folder, self.record, self.tokenizer = folder, record, tokenizer
         self.every, self.saved, self.background = every, saved, background
         self._running: Future[None] | None = None
@@ -85,7 +96,12 @@ class Saver(Callback):
             layout = trainer.placed.grid.layout
             rank = trainer.team.rank if layout.ranks > layout.replicas else None
             files = {store.file_name(kind, rank): x for kind, x in tensors.items() if x}
-            state, keep = asdict(trainer.state), trainer.config.checkpoint.keep
+            if trainer.team.leads and (known := trainer.batches.objective.references):
+                values = {name: torch.from_numpy(x) for name, x in known.items()}
+                files[store.REFERENCES] = {
+                    k: Part.whole(x.shape).piece(x) for k, x in values.items()
+                }
+            state, keep = asdict(trainer.state), trainer.config.checkpoint
             if background:
                 self._start(files, state, keep, trainer.team.background())
             else:
@@ -112,7 +128,11 @@ class Saver(Callback):
         threading.Thread(target=work, daemon=True).start()  # it must never keep a dying rank alive
 
     def _write(
-        self, files: dict[str, dict[str, Piece]], state: dict[str, int], keep: int, team: Team
+        self,
+        files: dict[str, dict[str, Piece]],
+        state: dict[str, int],
+        keep: CheckpointConfig,
+        team: Team,
     ) -> None:
         step, record = state["step"], self.record.replace(checkpointed=True)
 
@@ -126,7 +146,9 @@ class Saver(Callback):
                 self.folder.publish(self.folder.metrics)  # a checkpoint is never ahead of the log
 
         try:
-            self.folder.checkpoints.save(step, write, keep, team)
+            self.folder.checkpoints.save(
+                step, write, keep.keep, team, state["best_step"] * keep.keep_best
+            )
         except OSError as error:
             kept = f"The checkpoint of step {self.saved} is intact. " if self.saved else ""
             who = f"Rank {team.rank} cannot" if team.size > 1 else "Cannot"
@@ -137,3 +159,5 @@ class Saver(Callback):
         if team.leads and not self.record.checkpointed:
             self.folder.write(record)
         self.record, self.saved = record, step
+        if team.leads:
+            self._after(step)

@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from pretrainer.core.allocator import keep_only_below
 from pretrainer.core.console import duration, notice
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.evaluation.reference import measure_references
 from pretrainer.models.placed import Placed
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.linear import available
 from pretrainer.objectives.batches import Batches
+from pretrainer.parallel.device import autocast
 from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.team import Team
 from pretrainer.training import layouts
@@ -46,7 +49,8 @@ def _extended_steps(config: Config, batches: Batches, state: State) -> int:
     train = config.train
     steps = budget_steps(train, batches.batch_size, batches)
     if train.minutes:
-        steps = round(60 * train.minutes * state.step / state.seconds)
+        steps = round(60 * train.minutes * (state.step - state.first_step) / state.seconds)
+        steps += state.first_step
     if steps is None or steps <= state.step:
         raise UserError(
             f"train.extend: the run has taken {state.step} steps in {duration(state.seconds)}. "
@@ -108,7 +112,15 @@ def _compile(trainer: Trainer, matmul: str) -> None:
     if fault:
         notice(f"Compilation failed ({fault}). Training without it, a little slower.")
         trainer.config = config.replace(train=config.train.replace(compile=False))
-        model.use(choose_kernels(trainer.config, model.shape, model.device.type, matmul))
+        model.use(
+            choose_kernels(
+                trainer.config,
+                model.shape,
+                model.device.type,
+                matmul,
+                trainer.batches.objective.isolates,
+            )
+        )
     trainer.placed.zero_grad()
 
 
@@ -117,6 +129,39 @@ def _spare_the_heap(shape: Architecture, hardware: Hardware) -> None:
     block = shape.block_weights // (shape.layers + shape.decoder_layers) // hardware.layout.tensor
     if hardware.layout.sharded and hardware.device.type == "cpu" and block >= 2**21:
         keep_only_below(block)  # in bytes, half of the smallest buffer that holds a block
+
+
+def _require_no_leak(trainer: Trainer) -> None:
+    """Only a trial shows what a class of `transformers` lets a token see."""
+    model: Any = trainer.model
+    if not model.shape.foreign or model.shape.mask != "causal":
+        return
+    if model.sees_across(isolated=False):
+        raise UserError(
+            f"objective: this {model.shape.family} reads both ways, so it would see its own "
+            "targets. Set objective=mlm, or use a causal model."
+        )
+    if trainer.batches.objective.isolates and model.sees_across(isolated=True):
+        raise UserError(
+            f"{model.shape.family} runs as its own class, which lets the texts in a row see "
+            "each other. Remove objective.packing and data.isolate_documents."
+        )
+
+
+def _begin(trainer: Trainer, inputs: Inputs) -> None:
+    """Do what a run does once, with its first weights."""
+    train, objective = trainer.config.train, trainer.batches.objective
+    _require_no_leak(trainer)
+    if objective.has_reference:
+        parts = [*inputs.records, *inputs.held_out(objective)]
+        with autocast(trainer.model.device, train.precision):
+            measure_references(
+                trainer.placed, objective, parts, train.micro_batch_size, trainer.team
+            )
+    if train.take_over and inputs.base:
+        from pretrainer.training.takeover import take_over
+
+        take_over(trainer, inputs.base)
 
 
 def set_up(
@@ -146,10 +191,14 @@ def set_up(
     else:
         placed = from_scratch(plan.shape, grid, hardware.precision, seed)
     matmul, shape = _matmul(hardware, record), placed.shape
-    placed.model.use(choose_kernels(plan.config, shape, hardware.device.type, matmul))
+    placed.model.use(
+        choose_kernels(plan.config, shape, hardware.device.type, matmul, batches.objective.isolates)
+    )
     trainer = Trainer(plan.config, placed, batches, team)
     if step:
         restore(trainer, checkpoint)
+    else:
+        _begin(trainer, inputs)
     if placed.model.kernels.compile and step < trainer.config.train.steps:
         with team.patiently(TO_COMPILE):
             _compile(trainer, matmul)

@@ -16,6 +16,8 @@ LADDER = [
 ]
 BUILT_ON_WARMUP = ("constant_with_warmup", "inverse_sqrt", "tri_stage")
 FLOORS = {"tri_stage": 0.05}
+# The fewer weights of a loaded model learn, the further each has to go.
+PARTIAL_RATES = {"all": 1, "adapters": 5, "embeddings": 5, "new_embeddings": 5}
 POLYNOMIAL_END = 1e-7  # the rate, as in `transformers`
 
 
@@ -75,13 +77,14 @@ def auto_batch_size(tokens: float | None, steps: int | None, width: int, length:
 
 
 def auto_optim(
-    config: OptimConfig, shape: Architecture, steps: int, continued: bool
+    config: OptimConfig, shape: Architecture, steps: int, continued: float
 ) -> OptimConfig:
+    """`continued` is 0 for a new model, and else the objective's multiple of the usual rate."""
     name = chosen(config.name, "adamw" if continued else "muon")
     # Under post-norm, a few large steps drown the tokens, and the model predicts frequencies.
     fragile = shape.norm_position == "post"
     if continued:
-        rate = min(3e-4, 1e-4 * 768 / shape.width)
+        rate = min(3e-4, 1e-4 * 768 / shape.width) * continued * PARTIAL_RATES[shape.trainable]
     elif name == "muon":
         rate = 0.008 * math.sqrt(128 / shape.width) * min(1, (1000 / steps) ** 0.25)
         rate /= 1 + fragile

@@ -47,8 +47,8 @@ class Sketch:
         if config.train.epochs:
             raise UserError("train.epochs: `plan` reads no data. Give train.tokens instead.")
         self.base: Saved | None = None
-        if config.model.path:
-            self.base = find_model(config.model.path, weights=False)
+        if (model := config.model).path:
+            self.base = find_model(model.path, False, model.trust_remote_code, model.implementation)
         size = chosen(config.model.vocab_size, chosen(config.tokenizer.vocab_size, 0))
         if self.base:
             size = self.base.shape.vocab_size

@@ -24,7 +24,7 @@ def resumed_inputs(config: Config, folder: RunFolder, record: RunRecord, step: i
     tokenizer = Tokenizer.read(local_copy(folder.checkpoints.path(step) / store.TOKENIZER))
     still_there = config.tokenizer.path and user_path(config.tokenizer.path).exists()
     named = named_tokenizer(config.tokenizer) if still_there else None
-    if named and named.vocabulary != tokenizer.vocabulary:
+    if named and not named.vocabulary.items() <= tokenizer.vocabulary.items():
         raise UserError(
             f"tokenizer.path: the vocabulary in {config.tokenizer.path} has changed since the run "
             f"in {folder.path} began. Restore it, or name a new `out` to start another run."

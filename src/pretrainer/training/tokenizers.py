@@ -55,17 +55,24 @@ def _one_side(
     if tokenizer is None:
         largest = min(largest_vocabulary(config), chosen(config.model.vocab_size, 2**31))
         tokenizer = learn_tokenizer(corpora, section, kind.roles(), largest, kind.layout, sides)
-    elif chosen(section.vocab_size, tokenizer.size) != tokenizer.size:
-        raise UserError(
-            f"{key}.vocab_size: the vocabulary of {section.path or config.model.path} has "
-            f"{tokenizer.size:,} tokens and cannot be resized. Remove {key}.vocab_size."
-        )
+    loaded_size = tokenizer.size
     tokenizer = with_roles(tokenizer, section, key)
     counts_from_pad = kind.frames and (base.shape if base else config.model).family in NEED_PAD
     tokenizer.require(
         [*kind.special_tokens, *["pad"] * counts_from_pad], config.objective.name, key
     )
-    return tokenizer.framed() if kind.frames else tokenizer
+    tokenizer = kind.fitted(config.objective.options(), tokenizer)
+    if (base or section.path) and section.vocab_size not in ("auto", loaded_size, tokenizer.size):
+        raise UserError(
+            f"{key}.vocab_size: the vocabulary of {section.path or config.model.path} has "
+            f"{loaded_size:,} tokens and cannot be resized here. Remove {key}.vocab_size; "
+            "`pretrainer tokenizer extend` adds tokens."
+        )
+    if tokenizer.size > loaded_size:
+        notice(
+            f"The template adds {tokenizer.size - loaded_size} special tokens to the vocabulary."
+        )
+    return tokenizer
 
 
 def run_tokenizer(config: Config, base: Saved | None, corpora: Sequence[Located]) -> Tokenizer:

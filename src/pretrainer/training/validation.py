@@ -1,31 +1,64 @@
-"""Scoring held-out data during and after a run."""
+"""Scoring held-out data during and after a run, and knowing its best step and when to stop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from pretrainer.core.console import Progress
+from pretrainer.core.console import Progress, notice
+from pretrainer.core.errors import UserError, suggest
 from pretrainer.data.stored import Records
 from pretrainer.evaluation.score import score
 from pretrainer.parallel.device import autocast
 from pretrainer.training.loop import Callback, Trainer, diverged
 
 TIMES = 10
+_BETTER_LOW = ("loss", "perplexity", "bits_per_byte")
 
 
 class Validator(Callback):
     """During the run it scores a fixed part of the data, at about 3% of the training's cost."""
 
-    def __init__(self, trainer: Trainer, records: Sequence[Records]) -> None:
+    def __init__(
+        self, trainer: Trainer, records: Sequence[Records], save: Callable[[Trainer], None]
+    ) -> None:
         config = trainer.config
-        self.records, self.steps = records, config.train.steps
+        self.records, self.steps, self.state = records, config.train.steps, trainer.state
         every, tokens = config.validation.every, config.validation.tokens
         self.every = max(10, math.ceil(self.steps / TIMES)) if every == "auto" else every
         between = (self.every or 0) * int(config.train.batch_size * trainer.batches.work.tokens)
         self.tokens = max(4096, between // 10) if tokens == "auto" else tokens
+        self.rules, self.keeps_best, self._save = (
+            config.validation,
+            config.checkpoint.keep_best,
+            save,
+        )
+        self.judges = self.keeps_best or self.rules.patience is not None
+        if self.judges:
+            self._prepare_to_judge(trainer)
+
+    def _prepare_to_judge(self, trainer: Trainer) -> None:
+        if not (self.records and self.every):
+            key = "checkpoint.keep_best" if self.keeps_best else "validation.patience"
+            raise UserError(f"{key}: this needs validations. Set data.valid and validation.every.")
+        metric = self.rules.metric
+        known = [x for x in self._score(trainer, "fp32", most_tokens=1) if x != "tokens"]
+        if metric not in known:
+            raise UserError(f"validation.metric: there is no {metric}. {suggest(metric, known)}")
+        if self.state.judged_by != (judged_by := f"{metric} on {self.tokens} tokens"):
+            self.state.judged_by, self.state.best_value, self.state.stale = judged_by, None, 0
+
+    @property
+    def stopped(self) -> bool:
+        """Whether the run is to end before its budget does."""
+        if self.rules.patience is None or self.state.step == self.steps:
+            return False
+        perfect = self.rules.metric.startswith("acc") and self.state.best_value == 1
+        return perfect or self.state.stale >= self.rules.patience
 
     def wants_pause(self, step: int) -> bool:
-        return bool(self.records and self.every and step % self.every == 0 and step < self.steps)
+        if step == self.steps:  # the whole data follows, but only the same part compares
+            return self.judges
+        return bool(self.records and self.every and step % self.every == 0)
 
     def _score(self, trainer: Trainer, precision: str, **options: Any) -> dict[str, Any]:
         size, objective = trainer.config.train.micro_batch_size, trainer.batches.objective
@@ -34,9 +67,26 @@ class Validator(Callback):
                 trainer.placed, objective, self.records, size, team=trainer.team, **options
             )
 
+    def _judge(self, trainer: Trainer, value: float) -> None:
+        state, sign = self.state, -1 if self.rules.metric.startswith(_BETTER_LOW) else 1
+        gain = math.inf if state.best_value is None else sign * (value - state.best_value)
+        state.stale = 0 if gain > self.rules.min_delta else state.stale + 1
+        if gain > 0:
+            state.best_step, state.best_value, state.best_tokens = state.step, value, state.tokens
+            if self.keeps_best:
+                self._save(trainer)
+        if self.stopped:
+            notice(
+                f"Stopping early: {self.rules.metric} was at its best at step {state.best_step}."
+            )
+
     def on_pause(self, trainer: Trainer) -> None:
         metrics = self._score(trainer, trainer.config.train.precision, most_tokens=self.tokens)
-        if math.isfinite(metrics["loss"]):
+        if not math.isfinite(metrics["loss"]):
+            return
+        if self.judges:
+            self._judge(trainer, metrics[self.rules.metric])
+        if self.state.step < self.steps and not self.stopped:
             for callback in trainer.callbacks:
                 callback.on_validation(trainer.state.step, metrics)
 

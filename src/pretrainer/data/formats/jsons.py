@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pretrainer.core.errors import UserError
@@ -143,7 +143,10 @@ def _unwrapped(value: Any, wanted: str, place: str, tally: Tally) -> list[Any]:
     return value[lists[0]]
 
 
-def json_values(text: Text, wanted: str, tally: Tally) -> Iterator[tuple[int, Any]]:
+def json_values(
+    text: Text, wanted: str, tally: Tally, own_lists: Sequence[str] = ()
+) -> Iterator[tuple[int, Any]]:
+    """An object that has one of `own_lists` is a record, and not a wrapper of records."""
     scanner, first = _Scanner(text), True
     while scanner.peek():
         if scanner.take("["):
@@ -154,6 +157,7 @@ def json_values(text: Text, wanted: str, tally: Tally) -> Iterator[tuple[int, An
         else:
             line, value = scanner.value()
             alone = first and not scanner.peek()  # among several, each object is a record
+            alone = alone and not (isinstance(value, dict) and value.keys() & own_lists)
             place = f"{text.name}, line {line}"
             for record in _unwrapped(value, wanted, place, tally) if alone else [value]:
                 yield line, record

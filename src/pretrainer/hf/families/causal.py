@@ -1,4 +1,4 @@
-"""Llama, NanoChat, GPT-2 and BLOOM."""
+"""Llama and its kin, NanoChat, GPT-2 and BLOOM."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ from pretrainer.hf.families.table import (
     attention,
     in_layers,
 )
+from pretrainer.models.context import read_rope
 from pretrainer.nn.config import Architecture, Head
 
 
@@ -21,25 +22,24 @@ def _head(class_name: str) -> dict[Head, Output]:
 
 
 def _write_rope(shape: Architecture) -> Values:
-    scaling = shape.rope_scaling.model_dump() if shape.rope_scaling else {"type": "default"}
-    kind = scaling.pop("type")
-    scaling = {"factor": scaling["factor"]} if kind == "linear" else scaling
-    return {
-        "rope_parameters": {"rope_type": kind, "rope_theta": shape.rope_base, **scaling},
+    scaling = shape.rope_scaling.parameters() if shape.rope_scaling else None
+    values = {
+        "rope_parameters": {"rope_theta": shape.rope_base} | (scaling or {"rope_type": "default"}),
         # Readers older than transformers 5 know only these two, and would ignore the one above.
         "rope_theta": shape.rope_base,
-        "rope_scaling": {"rope_type": kind, **scaling} if scaling else None,
+        "rope_scaling": scaling,
     }
+    if shape.rope_scaling and shape.rope_scaling.type == "dynamic":
+        values["max_position_embeddings"] = shape.rope_scaling.original_max_position_embeddings
+    return values
 
 
 def _read_rope(config: Mapping[str, Any], names: list[str]) -> Values:
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    base = rope.pop("rope_theta", config.get("rope_theta", 10_000.0))
-    kind = rope.pop("rope_type", rope.pop("type", "default"))
-    return {
-        "rope_base": base,
-        "rope_scaling": None if kind == "default" else {"type": kind, **rope},
-    }
+    if config.get("use_sliding_window"):
+        raise ValueError("It has a sliding window in some layers.")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = {"rope_theta": config.get("rope_theta", 10_000.0), **rope}
+    return read_rope(rope, config.get("max_position_embeddings", 2048))
 
 
 def _rotary(
@@ -57,7 +57,6 @@ def _rotary(
             "head_width": ("head_dim", None),
             "max_positions": ("max_position_embeddings", 2048),
             "norm_eps": ("rms_norm_eps", 1e-6),
-            "attention_bias": ("attention_bias", False),
             "dropout": ("attention_dropout", 0.0),
             "tie_embeddings": ("tie_word_embeddings", False),
             **settings,
@@ -84,24 +83,41 @@ def _read_bloom(config: Mapping[str, Any], names: list[str]) -> Values:
     return {name: value for name, value in older.items() if value}
 
 
+def _like_llama(model_type: str, class_name: str, settings: Values, block: Values) -> Family:
+    block = block | {
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "mlp.gate_proj": "ffn.gate",
+        "mlp.up_proj": "ffn.up",
+        "mlp.down_proj": "ffn.output",
+    }
+    settings = settings | {"activation": ("hidden_act", "silu")}
+    return _rotary(model_type, class_name, settings, block, {"model.norm": "encoder.norm"})
+
+
+_BIAS = {"attention_bias": ("attention_bias", False)}
 TABLES = {
-    "llama": _rotary(
-        "llama",
-        "LlamaForCausalLM",
-        {"activation": ("hidden_act", "silu"), "ffn_bias": ("mlp_bias", False)},
-        {
-            "input_layernorm": "attention_norm",
-            "post_attention_layernorm": "ffn_norm",
-            "mlp.gate_proj": "ffn.gate",
-            "mlp.up_proj": "ffn.up",
-            "mlp.down_proj": "ffn.output",
-        },
-        {"model.norm": "encoder.norm"},
+    "llama": _like_llama(
+        "llama", "LlamaForCausalLM", _BIAS | {"ffn_bias": ("mlp_bias", False)}, {}
+    ),
+    "mistral": _like_llama(
+        "mistral",
+        "MistralForCausalLM",
+        {"window": ("sliding_window", 4096), "kv_heads": ("num_key_value_heads", 8)},
+        {},
+    ),
+    "qwen2": _like_llama("qwen2", "Qwen2ForCausalLM", {}, {}),
+    "qwen3": _like_llama(
+        "qwen3",
+        "Qwen3ForCausalLM",
+        _BIAS | {"head_width": ("head_dim", 128)},
+        {"self_attn.q_norm": "attention.query_norm", "self_attn.k_norm": "attention.key_norm"},
     ),
     "nanochat": _rotary(
         "nanochat",
         "NanoChatForCausalLM",
-        {"activation": ("hidden_act", "relu2"), "logit_cap": ("final_logit_softcapping", 15.0)},
+        _BIAS
+        | {"activation": ("hidden_act", "relu2"), "logit_cap": ("final_logit_softcapping", 15.0)},
         {"mlp.fc1": "ffn.up", "mlp.fc2": "ffn.output"},
         {},
     ),

@@ -1,0 +1,71 @@
+"""Measuring a model."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from pretrainer.api import Name
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import atomic, require_unused, user_path
+
+
+def evaluate(
+    model: Name,
+    data: Name | Sequence[Name] | None = None,
+    *,
+    seq_len: int | None = None,
+    objective: str | Mapping[str, Any] | None = None,
+    reference: Name | None = None,
+    task: str | Mapping[str, Any] | None = None,
+    out: Name | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Score a model on held-out data by its own objective or another, or else on a `task`.
+
+    `reading` takes the keys of `data`, such as `encoding`. `out` is a folder for a task's details.
+    """
+    from pretrainer.data.config import DataConfig
+    from pretrainer.evaluation.tasks.config import parse_task
+
+    keys = {"valid": data, "seq_len": "auto" if seq_len is None else seq_len, **reading}
+    config, chosen = DataConfig.parse(keys, "data."), task and parse_task(task)
+    if chosen and (objective or seq_len or reference):
+        raise UserError(
+            "--task replaces the objective. Remove --objective, --seq-len and --reference."
+        )
+    if not chosen and (out or not data):
+        raise UserError("--out goes with --task." if out else "--data: name the file to score.")
+    if folder := None if out is None else user_path(out):
+        require_unused(folder)
+    from pretrainer.data.locate import locate
+    from pretrainer.hf.locate import find_model
+
+    corpora = [locate(corpus, "--data") for corpus in config.corpora("valid")]
+    find = partial(find_model, os.fspath(model), True, trust_remote_code)
+    if chosen:
+        from pretrainer.evaluation.tasks.run import run_task
+
+        return run_task(find, *chosen, corpora, device, folder)
+    from pretrainer.evaluation.evaluate import evaluate_model
+
+    given = {"name": objective} if isinstance(objective, str) else objective or {}
+    other = None if reference is None else os.fspath(reference)
+    return evaluate_model(find(), config, corpora, given, device, other)
+
+
+def write_cases(task: str | Mapping[str, Any], out: Name) -> dict[str, Any]:
+    """Generate cases of `lines` or `topics` into a JSON Lines file, to score or to train on."""
+    from pretrainer.evaluation.tasks.cases import SIZES, generate_cases
+    from pretrainer.evaluation.tasks.config import parse_task
+
+    (name, options), path, count = parse_task(task, SIZES), user_path(out), 0
+    if path.exists() or not path.parent.is_dir():
+        raise UserError(f"Cannot write {path}. Name a new file in a folder that exists.")
+    with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
+        for count, case in enumerate(generate_cases(name, options), 1):  # noqa: B007
+            file.write(json.dumps(case) + "\n")
+    return {"path": str(path), "cases": count}

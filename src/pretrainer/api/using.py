@@ -1,0 +1,158 @@
+"""Using a model: text in, and text or vectors out."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pretrainer.api import Name
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import user_path
+
+if TYPE_CHECKING:
+    from pretrainer.hf.locate import Saved
+    from pretrainer.tokenization.tokenizer import Tokenizer
+
+Messages = list[dict[str, str]]
+USES = {"lm": "generate", "mlm": "fill-mask"}  # the command for each head
+LONGEST_REPLY = 512  # tokens, unless max_new_tokens says otherwise
+
+
+def _texts(given: str | Sequence[str]) -> list[str]:
+    from pretrainer.data.lines import find_damage
+
+    texts = [given] if isinstance(given, str) else list(given)
+    if not texts or any(map(find_damage, texts)):
+        raise UserError("Give at least one text, in your terminal's encoding.")
+    return texts
+
+
+def _load(
+    name: Name, head: str | None, device: str, trusted: bool
+) -> tuple["Saved", "Tokenizer", Any]:
+    from pretrainer.hf.locate import find_model
+
+    saved = find_model(os.fspath(name), True, trusted)
+    if head and head not in saved.shape.targets:
+        others = [USES[other] for other in saved.shape.targets if other in USES]
+        raise UserError(
+            f"{saved.name} has no {head} head, which `{USES[head]}` needs. "
+            f"Use another model, or `pretrainer {[*others, 'embed'][0]}`."
+        )
+    tokenizer = saved.own_tokenizer()
+    from pretrainer.hf.load import load_weights
+    from pretrainer.parallel.device import pick_device
+
+    return saved, tokenizer, load_weights(saved, pick_device(device, "device"))
+
+
+def generate(
+    model: Name,
+    prompts: str | Sequence[str],
+    *,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    **decoding: Any,
+) -> dict[str, Any]:
+    """Continue, translate or answer each prompt. `texts` holds the results, and `text` the first.
+
+    `decoding` takes max_new_tokens, temperature, top_k, top_p, beams, seed and batch_size.
+    """
+    from pretrainer.inference.config import Decoding
+
+    options, texts = Decoding.parse(decoding), _texts(prompts)
+    saved, tokenizer, loaded = _load(model, "lm", device, trust_remote_code)
+    from pretrainer.inference.generate import continue_texts
+    from pretrainer.inference.prompts import answers
+
+    answering = answers(saved.shape, saved.training)
+    texts = continue_texts(loaded, tokenizer, texts, options, answering)
+    return {"text": texts[0], "texts": texts, "continues": not answering}
+
+
+def fill_mask(
+    model: Name,
+    texts: str | Sequence[str],
+    *,
+    top_k: int = 5,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Guess the token behind each `[MASK]`. `masks[text][mask]` lists the `top_k` guesses."""
+    from pretrainer.inference.config import Filling
+
+    options, texts = Filling.parse({"top_k": top_k}), _texts(texts)
+    _, tokenizer, loaded = _load(model, "mlm", device, trust_remote_code)
+    tokenizer.require(["mask"], "mlm")
+    from pretrainer.inference.encoders import fill_masks
+
+    return fill_masks(loaded, tokenizer, texts, options.top_k)
+
+
+def embed(
+    model: Name,
+    texts: str | Sequence[str],
+    *,
+    pooling: str = "auto",
+    normalize: bool = False,
+    out: Name | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Pool the encoder's last states into a vector for each text. `out` is a .npy file to write."""
+    from pretrainer.inference.config import Embedding
+
+    options, texts = Embedding.parse({"pooling": pooling, "normalize": normalize}), _texts(texts)
+    path = None if out is None else user_path(out)
+    if path and (path.suffix != ".npy" or path.exists() or not path.parent.is_dir()):
+        raise UserError(f"out: cannot write {path}. Name a new .npy file in a folder that exists.")
+    _, tokenizer, loaded = _load(model, None, device, trust_remote_code)
+    from pretrainer.inference.encoders import embed_texts, save_vectors
+
+    vectors = embed_texts(loaded, tokenizer, texts, options)
+    result = {"count": len(vectors), "width": vectors.shape[1]}
+    if path is None:
+        return result | {"embeddings": vectors.tolist()}
+    save_vectors(vectors, path)
+    return result | {"path": str(path)}
+
+
+def _turns(messages: str | Sequence[Mapping[str, str]]) -> Messages:
+    from pretrainer.data.turns import Unusable, as_turns
+
+    try:
+        turns = as_turns(messages if isinstance(messages, str) else list(messages), "user")
+    except Unusable as fault:
+        raise UserError(f"messages: {fault.args[1]}.") from None
+    if not turns or turns[-1]["role"] != "user":
+        raise UserError("messages: there is nothing to reply to. End them with a user's turn.")
+    return turns
+
+
+def open_chat(
+    model: Name,
+    *,
+    template: str = "auto",
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    **decoding: Any,
+) -> Callable[[Messages], str]:
+    """Load a model once, and return the function that gives its replies."""
+    from pretrainer.hf.locate import find_model
+    from pretrainer.inference.chat import Partner
+    from pretrainer.inference.config import Decoding
+
+    options = Decoding.parse({"max_new_tokens": LONGEST_REPLY} | decoding)
+    partner = Partner(find_model(os.fspath(model), True, trust_remote_code), template, device)
+    return lambda messages: partner.reply(_turns(messages), options)
+
+
+def chat(
+    model: Name, messages: str | Sequence[Mapping[str, str]], **options: Any
+) -> dict[str, Any]:
+    """Reply to a text or to a conversation. `messages` in the result has the reply at its end.
+
+    `options` takes template, device, trust_remote_code, and the decoding of `generate`.
+    """
+    turns = _turns(messages)
+    text = open_chat(model, **options)(turns)
+    return {"text": text, "messages": [*turns, {"role": "assistant", "content": text}]}

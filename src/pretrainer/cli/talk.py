@@ -1,0 +1,34 @@
+"""`chat` without a message: a turn for each line of standard input."""
+
+import sys
+from collections.abc import Callable
+
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+
+Messages = list[dict[str, str]]
+
+
+def converse(
+    reply: Callable[[Messages], str], opening: Messages, show: Callable[[str], None]
+) -> Messages:
+    messages, typing = list(opening), sys.stdin.isatty()
+    if typing:
+        notice("Type a message. /reset starts again, and Ctrl-D leaves.")
+    while True:
+        if typing:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return messages
+        if typing and line.strip() == "/reset":
+            messages = list(opening)
+        elif line.strip():
+            asked = [*messages, {"role": "user", "content": line.strip()}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": reply(asked)}]
+            except UserError as error:
+                if not typing:
+                    raise
+                notice(str(error))
+                continue
+            show(messages[-1]["content"])

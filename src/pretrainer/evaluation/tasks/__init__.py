@@ -1,0 +1,1 @@
+"""Measuring what a language model can do: retrieval, multiple choice, questions, `lm-eval`."""

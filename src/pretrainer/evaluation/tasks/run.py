@@ -1,0 +1,81 @@
+"""Running one task on a stored model, and writing what it found."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import new_folder
+from pretrainer.data.locate import Located
+from pretrainer.evaluation.tasks import harness, items, questions, retrieval
+from pretrainer.evaluation.tasks.cases import generate_cases
+from pretrainer.evaluation.tasks.heat_map import heat_map
+from pretrainer.hf.locate import Saved
+
+_CASES = {"lines": retrieval.line_case, "topics": retrieval.topic_case}
+_SCORERS: dict[str, Callable[..., questions.Result]] = {
+    "choice": questions.choose,
+    "qa": questions.answer,
+    **dict.fromkeys(_CASES, retrieval.retrieve),
+}
+
+
+def _cases(name: str, options: Any, corpora: Sequence[Located]) -> list[retrieval.Case]:
+    parse = _CASES[name]
+    if not corpora:
+        cases = [case for record in generate_cases(name, options) for case in parse(record)]
+        return retrieval.chosen_cases(cases, options)
+    for located in corpora:  # LongEval's folders also hold the other task, and past replies
+        own = [file for file in located.files if f"_{name}.jsonl" in file.name]
+        located.files = own or located.files
+    cases = items.read_items(corpora, parse, None)
+    if not (kept := retrieval.chosen_cases(cases, options)):
+        sizes = sorted({case.size for case in cases})
+        raise UserError(f"task.sizes: the files have only the sizes {sizes}. Choose from those.")
+    return kept
+
+
+def _items(name: str, options: Any, corpora: Sequence[Located]) -> Sequence[Any]:
+    if name in _CASES:
+        return _cases(name, options, corpora)
+    if not corpora:
+        raise UserError(f"--data: the task {name} needs a file of questions. Name it.")
+    parse = items.multiple_choice if name == "choice" else items.open_questions
+    return items.read_items(corpora, parse, options.limit)
+
+
+def _write(out: Path, name: str, saved: Saved, summary: Any, lines: Sequence[Any]) -> None:
+    with new_folder(out) as folder:
+        files = {"summary.json": json.dumps(summary, indent=2) + "\n"}
+        if lines:
+            files["items.jsonl"] = "".join(json.dumps(x, ensure_ascii=False) + "\n" for x in lines)
+        if name in _CASES:
+            title = f"{saved.origin}: accuracy of {name[:-1]} retrieval"
+            files["heat-map.svg"] = heat_map(title, summary["by_size"], name)
+        for file, content in files.items():
+            (folder / file).write_text(content, encoding="utf-8")
+
+
+def run_task(
+    find: Callable[[], Saved],
+    name: str,
+    options: Any,
+    corpora: Sequence[Located],
+    device: str,
+    out: Path | None,
+) -> dict[str, Any]:
+    """The data is checked before `find` fetches the model."""
+    if name == "lm-eval":
+        if corpora:
+            raise UserError("--data: a task of lm-eval names its own data. Remove --data.")
+        harness.require_harness()
+        summary, lines = harness.run_harness(saved := find(), options, device)
+    else:
+        found = _items(name, options, corpora)
+        from pretrainer.evaluation.tasks.subject import Subject
+
+        summary, lines = _SCORERS[name](Subject(saved := find(), options, device), found, options)
+    if out:
+        _write(out, name, saved, summary, lines)
+    return summary | ({"path": str(out)} if out else {})

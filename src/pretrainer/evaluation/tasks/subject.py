@@ -1,0 +1,101 @@
+"""The model under test: asking it, and weighing its answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from pretrainer.core.console import Progress, notice
+from pretrainer.core.errors import UserError
+from pretrainer.evaluation.tasks.config import Task
+from pretrainer.hf.load import load_weights
+from pretrainer.hf.locate import Saved
+from pretrainer.inference.chat import chat_tokenizer
+from pretrainer.inference.config import Decoding
+from pretrainer.inference.generate import continue_rows
+from pretrainer.models.build import reconfigured
+from pretrainer.models.context import beyond_positions
+from pretrainer.nn.config import IGNORE
+from pretrainer.objectives.collate import collate
+from pretrainer.parallel.device import pick_device, to_device
+from pretrainer.tokenization.chat import Chat
+
+MOST_TOKENS = 8192  # of the prompts in one batch
+
+
+class Subject:
+    def __init__(self, saved: Saved, options: Task, device: str) -> None:
+        if (
+            saved.shape.decoder_layers
+            or saved.shape.mask != "causal"
+            or "lm" not in saved.shape.targets
+        ):
+            raise UserError(f"{saved.name} is not a causal language model, as this task needs.")
+        self.name, self.batch_size = saved.name, options.batch_size
+        self.tokenizer, template = saved.own_tokenizer(), options.template
+        self.chat = None
+        if template != "none" and (template != "auto" or self.tokenizer.chat_template):
+            self.tokenizer = chat_tokenizer(saved, template, "task.template")
+            self.chat = Chat(self.tokenizer)
+        self.model = load_weights(saved, pick_device(device, "device"))
+
+    def prompt(self, text: str, cue: str, begun: str = "") -> list[int]:
+        """Ask as a user's turn or, without a template, as a text that ends in `cue`."""
+        if self.chat:
+            return self.chat.prompt([{"role": "user", "content": text}], begun)
+        return self.tokenizer.encode_prompt(text + cue + (begun and f" {begun}"))
+
+    def _reach(self, length: int) -> None:
+        """Nothing is cut: a model that can go past its positions does, and is measured there."""
+        shape = self.model.shape
+        if length > shape.max_positions:
+            problem = beyond_positions(shape, length, self.name)
+            if "learned" in shape.positions:
+                raise UserError(f"{problem} Use shorter items, or lower task.max_new_tokens.")
+            if problem:
+                notice(f"Warning: {problem} It is scored as it is.")
+            self.model = reconfigured(self.model, shape.replace(max_positions=length))
+
+    def _batches(self, lengths: Sequence[int]) -> list[list[int]]:
+        batches: list[list[int]] = []
+        for index in sorted(range(len(lengths)), key=lambda n: -lengths[n]):
+            room = min(self.batch_size, MOST_TOKENS // lengths[batches[-1][0]]) if batches else 0
+            if batches and len(batches[-1]) < room:
+                batches[-1].append(index)
+            else:
+                batches.append([index])
+        return batches
+
+    def replies(self, prompts: Sequence[list[int]], new_tokens: int) -> list[str]:
+        """Decode greedily, whatever the model's own generation config says."""
+        self._reach(max(map(len, prompts)) + new_tokens)
+        options = Decoding(max_new_tokens=new_tokens, batch_size=self.batch_size)
+        found: dict[int, str] = {}
+        with Progress("Answering", len(prompts)) as progress:
+            for batch in self._batches(list(map(len, prompts))):
+                rows = [prompts[index] for index in batch]
+                texts = continue_rows(self.model, self.tokenizer, rows, options, False)
+                found |= dict(zip(batch, map(str.strip, texts), strict=True))
+                progress.update(len(found))
+        return [found[index] for index in range(len(prompts))]
+
+    @torch.no_grad()
+    def log_likelihoods(self, rows: Sequence[list[int]], starts: Sequence[int]) -> list[float]:
+        """Return the log-probability of each row's tokens from its start on."""
+        self._reach(max(map(len, rows)) - 1)
+        found: dict[int, float] = {}
+        with Progress("Scoring", len(rows)) as progress:
+            for batch in self._batches(list(map(len, rows))):
+                examples = [
+                    {
+                        "inputs": rows[n][:-1],
+                        "labels": np.where(np.arange(len(rows[n])) < starts[n], IGNORE, rows[n])[
+                            1:
+                        ],
+                    }
+                    for n in batch
+                ]
+                sums = self.model(to_device(collate(examples), self.model.device), by_row=True)
+                found |= dict(zip(batch, sums["lm"].tolist(), strict=True))
+                progress.update(len(found))
+        return [found[index] for index in range(len(rows))]

@@ -1,0 +1,26 @@
+"""The `hub` section."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, model_validator
+
+from pretrainer.core.config import Section
+from pretrainer.core.hub import HUB_NAME
+
+
+def _repository(name: str) -> str:
+    if not HUB_NAME.fullmatch(name) or "--" in name or ".." in name:
+        raise ValueError(f"{name!r} cannot name a repository. Write OWNER/NAME.")
+    return name
+
+
+class HubConfig(Section):
+    repo: Annotated[str, AfterValidator(_repository)] | None = None
+    private: bool = True
+    every_save: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_repository(self) -> Self:
+        if self.repo is None and (self.every_save or not self.private):
+            raise ValueError("name the repository with hub.repo.")
+        return self

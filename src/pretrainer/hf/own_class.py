@@ -1,0 +1,101 @@
+"""Reading and writing the folder of a model that runs as its own class."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pretrainer.core.errors import UserError, first_line
+from pretrainer.hf.weights import OLD_NAMES
+from pretrainer.models.base import Reader
+from pretrainer.models.build import filled, outline
+from pretrainer.models.foreign import INNER, config_of, kind_of, model_class, quietly
+from pretrainer.nn.config import Architecture
+
+_OTHER_HEADS = re.compile(r"(^|\.)(pooler|seq_relationship)\.")
+
+
+def from_weights(
+    kind: Any, config: Any, stored: Mapping[str, Tensor], place: str, dtype: Any = None
+) -> Any:
+    """Let a class load `stored`, which it may rename and join, and refuse a loose fit.
+
+    In their own dtype, weights from safetensors stay mapped from their files.
+    """
+    weights = dict(stored)
+    dtype = dtype or next(
+        (x.dtype for x in weights.values() if x.is_floating_point()), torch.float32
+    )
+    options = {"dtype": dtype, "key_mapping": OLD_NAMES, "ignore_mismatched_sizes": True}
+    try:
+        with quietly(), torch.random.fork_rng(devices=[]):
+            model, found = kind.from_pretrained(
+                None, config=config, state_dict=weights, output_loading_info=True, **options
+            )
+    except Exception as error:  # each class has checks of its own
+        raise UserError(
+            f"{kind.__name__} cannot load {place}: {first_line(error)}. Check its files."
+        ) from None
+    faults = {
+        "it lacks": found["missing_keys"],
+        "it has another shape of": [entry[0] for entry in found["mismatched_keys"]],
+        "it has the unexpected": [
+            x for x in found["unexpected_keys"] if not _OTHER_HEADS.search(x)
+        ],
+    }
+    for fault, names in faults.items():
+        if names:
+            raise UserError(
+                f"{place} does not match its config.json: {fault} {', '.join(sorted(names)[:3])}"
+                f"{' and more' * (len(names) > 3)}. Use the config and the weights of one and the "
+                "same language model."
+            )
+    return model
+
+
+def read_own_class(shape: Architecture, stored: Mapping[str, Tensor], place: str) -> Reader:
+    kind, model = model_class(shape.family, kind_of(shape)), outline(shape)
+    loaded = from_weights(kind, config_of(shape), stored, place)
+    weights, ours = loaded.state_dict(), dict(model.named_parameters(remove_duplicate=False))
+    first = {id(weight): name.removeprefix(INNER) for name, weight in model.named_parameters()}
+    buffers = dict(model.named_buffers())
+    for name, tensor in weights.items():
+        if INNER + name not in ours and not torch.equal(tensor, buffers.get(INNER + name, tensor)):
+            raise UserError(
+                f"{place} stores whole numbers in {name}, which Pretrainer's checkpoints cannot "
+                "hold. Use another model."
+            )
+        twin = weights[first[id(ours[INNER + name])]] if INNER + name in ours else tensor
+        if twin.data_ptr() != tensor.data_ptr() and not torch.equal(twin, tensor):
+            raise UserError(
+                f"{place}: config.json ties {name} to the embeddings, but they differ. "
+                "Set tie_word_embeddings to false there."
+            )
+    return lambda name: weights[name.removeprefix(INNER)]
+
+
+def write_own_class(
+    shape: Architecture, read: Reader, ids: Mapping[str, Any], dtype: torch.dtype, folder: Path
+) -> Any:
+    """Let the class save itself, under the names that it stores. Return the model."""
+    model: Any = filled(shape, read)
+    with quietly():
+        weights = {
+            name: x.to(dtype) if x.is_floating_point() else x
+            for name, x in model.inner.state_dict().items()
+        }
+        for name in model.inner.all_tied_weights_keys:
+            weights.pop(name, None)
+        if "auto_map" in vars(model.inner.config):  # its code goes with it
+            type(model.inner).register_for_auto_class("AutoModelForCausalLM")
+        model.inner.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
+    config = json.loads((folder / "config.json").read_bytes())
+    # Its pad token may decide the positions, so it stays the one that it was trained with.
+    config |= {key: ids[key] for key in ("bos_token_id", "eos_token_id") if key in config}
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    return model.eval()

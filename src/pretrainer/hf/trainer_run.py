@@ -1,0 +1,149 @@
+"""Reading a checkpoint of the `transformers` Trainer, pickled or as `convert` wrote it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pretrainer.conversion import trainer
+from pretrainer.conversion.findings import examine
+from pretrainer.conversion.layout import VERSION
+from pretrainer.conversion.origins import opened
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import read_record
+from pretrainer.hf.locate import read_json
+from pretrainer.hf.stored import FolderWeights, pickled_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def is_trainer_run(folder: Path) -> bool:
+    return (folder / trainer.STATE).is_file()
+
+
+def plain(value: Any) -> Any:
+    """Take the tags off a pickle's tree: an enum becomes its value, and an object its fields."""
+    if isinstance(value, list):
+        return list(map(plain, value))
+    if not isinstance(value, dict) or "$tensor" in value:
+        return value
+    if "$object" in value:
+        return plain(value.get("state") or next(iter(value.get("args", ())), None))
+    if "$tuple" in value:
+        return plain(value["$tuple"])
+    pairs = value.get("$dict", value.items())
+    return {key: plain(item) for key, item in pairs if isinstance(key, str | int)}
+
+
+class Unpickled:
+    """One pickle's tree of values, and its tensors."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.tree, self.extras = path, None, {}
+        if path.is_file():
+            finding = examine(path.name, opened(path), expected=True)
+            if finding.error or not finding.pickled or not finding.pickled.tree:
+                raise UserError(f"{path}: {finding.error or 'it is not a pickle. Restore it.'}")
+            self.tree = finding.pickled.tree
+            self.value: Any = self.tree.value
+        elif (converted := path.with_suffix(".json")).is_file():
+            self.extras = read_record(converted, "pickle", VERSION)
+            self.value = self.extras["value"]
+        else:
+            self.value = None
+
+    def tensor(self, key: str) -> "Tensor":
+        if self.tree:
+            return pickled_tensor(self.tree.tensors[key], str(self.path))
+        from pretrainer.checkpoint.tensors import StoredTensors
+
+        return StoredTensors([self.path.with_suffix(".safetensors")])[key]
+
+
+class Moments(Mapping[str, "Tensor"]):
+    """One of Adam's slots, by the name of its weight."""
+
+    def __init__(self, run: "TrainerRun", slot: str) -> None:
+        self._run, self._slot = run, slot
+
+    def __getitem__(self, name: str) -> "Tensor":
+        import torch
+
+        if (state := self._run.states[name]) is None:  # it never had a gradient
+            return torch.zeros(self._run.weights.shapes[name])
+        return self._run.optimizer.tensor(state[self._slot]["$tensor"])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._run.states)
+
+    def __len__(self) -> int:
+        return len(self._run.states)
+
+
+class TrainerRun:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.state = folder, read_json(folder / trainer.STATE)
+        if not isinstance(self.state.get("global_step"), int):
+            raise UserError(f"{folder / trainer.STATE} has no global_step. Restore the file.")
+        self.step: int = self.state["global_step"]
+        arguments = plain(Unpickled(folder / "training_args.bin").value)
+        self.arguments: dict[str, Any] = arguments if isinstance(arguments, dict) else {}
+        self.scheduler = plain(Unpickled(folder / trainer.SCHEDULER).value) or {}
+        self.optimizer = Unpickled(folder / trainer.OPTIMIZER)
+
+    @property
+    def ranks(self) -> int:
+        """Each of its processes saved a random state."""
+        return max(1, len({path.stem for path in self.folder.glob("rng_state_*")}))
+
+    @cached_property
+    def weights(self) -> FolderWeights:
+        return FolderWeights(self.folder, str(self.folder))
+
+    def _todays_order(self) -> dict[str, Any]:
+        """Safetensors keep no order, so take that of the class. Every shape is checked after."""
+        from pretrainer.models.build import outline
+        from pretrainer.models.foreign import INNER
+        from pretrainer.models.foreign_config import describe, stored_kind
+
+        config = json.loads((self.folder / "config.json").read_bytes())
+        model = outline(describe(config, stored_kind(config)))
+        names = (
+            name.removeprefix(INNER) for name, x in model.named_parameters() if x.requires_grad
+        )
+        return {name: self.weights.shapes[name] for name in names if name in self.weights.shapes}
+
+    @cached_property
+    def groups(self) -> list[tuple[dict[str, Any], list[str]]]:
+        """Each group of the optimizer with the names of its weights, if those can be known."""
+        if self.optimizer.value is None:
+            return []
+        names = self.optimizer.extras.get("parameters")
+        if names is None:
+            order = self.weights.pickled_order() or self._todays_order()
+            names = trainer.parameter_names(self.optimizer.value, order)
+        return (
+            list(zip(plain(self.optimizer.value["param_groups"]), names, strict=True))
+            if names
+            else []
+        )
+
+    @cached_property
+    def states(self) -> dict[str, Any]:
+        slots = plain(self.optimizer.value["state"]) if self.groups else {}
+        pairs = (
+            x for group, names in self.groups for x in zip(names, group["params"], strict=True)
+        )
+        states = {name: slots.get(slot) or None for name, slot in pairs}
+        adam = all(
+            x is None or x.keys() == {"step", "exp_avg", "exp_avg_sq"} for x in states.values()
+        )
+        return states if adam else {}
+
+    @property
+    def updates(self) -> float:
+        """Those that the optimizer has taken, which an overflow under fp16 leaves behind `step`."""
+        count = next(filter(None, self.states.values()))["step"]
+        return self.optimizer.tensor(count["$tensor"]).item() if isinstance(count, dict) else count

@@ -1,0 +1,63 @@
+"""Talking with a model through its chat template."""
+
+from collections.abc import Sequence
+
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+from pretrainer.data.turns import Message
+from pretrainer.hf.locate import Saved
+from pretrainer.inference.config import Decoding
+from pretrainer.tokenization.chat import Chat, Unrenderable, with_template
+from pretrainer.tokenization.templates import TEMPLATES
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+
+def chat_tokenizer(saved: Saved, template: str, key: str) -> Tokenizer:
+    own = saved.own_tokenizer()
+    if template == "auto" and not own.chat_template:
+        raise UserError(
+            f"{saved.name} has no chat template. Tune it with objective=sft or, if it was tuned "
+            f"elsewhere, set {key} to one of {', '.join(TEMPLATES)}."
+        )
+    if (tokenizer := with_template(own, template, key)).size > own.size:
+        raise UserError(
+            f"{key}: {saved.name} lacks the special tokens of {template}, so it was not tuned with "
+            "that template. Name the one that it was."
+        )
+    return tokenizer
+
+
+class Partner:
+    """A loaded model that replies to conversations."""
+
+    def __init__(self, saved: Saved, template: str, device: str) -> None:
+        if saved.shape.decoder_layers or "lm" not in saved.shape.targets:
+            raise UserError(f"{saved.name} is not a causal language model, as `chat` needs.")
+        self._chat = Chat(chat_tokenizer(saved, template, "--template"))
+        from pretrainer.hf.load import load_weights
+        from pretrainer.parallel.device import pick_device
+
+        self._model = load_weights(saved, pick_device(device, "device"))
+
+    def _prompt(self, messages: Sequence[Message], room: int) -> list[int]:
+        """Forget the oldest exchanges, and never the system's turn, until the rest fits."""
+        kept, limit = list(messages), self._model.shape.max_positions
+        first = int(kept[0]["role"] == "system")
+        while len(ids := self._chat.prompt(kept)) > limit - room and len(kept) > first + 2:
+            del kept[first : first + 2]
+        if len(ids) >= limit:
+            raise UserError(f"The message takes {len(ids):,} of {limit:,} positions. Shorten it.")
+        if len(kept) < len(messages):
+            notice(f"The oldest {len(messages) - len(kept)} turns no longer fit in the context.")
+        return ids
+
+    def reply(self, messages: Sequence[Message], options: Decoding) -> str:
+        from pretrainer.inference.generate import continue_rows
+
+        limit = self._model.shape.max_positions
+        try:
+            ids = self._prompt(messages, min(options.max_new_tokens, limit // 4))
+        except Unrenderable as error:
+            raise UserError(f"This conversation cannot be used: {error}.") from None
+        options = options.replace(max_new_tokens=min(options.max_new_tokens, limit - len(ids)))
+        return continue_rows(self._model, self._chat.tokenizer, [ids], options, False)[0].strip()

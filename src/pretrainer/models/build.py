@@ -1,0 +1,80 @@
+"""Making the model of an Architecture: as an outline, at random, or from another's weights."""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from pretrainer.core.seeds import derive_seed
+from pretrainer.models.base import Network, Reader
+from pretrainer.models.model import Model
+from pretrainer.nn import lora
+from pretrainer.nn.config import Architecture
+
+Device = torch.device | str
+
+
+def outline(shape: Architecture) -> Network:
+    """Return a model whose weights have only names and shapes, on the meta device."""
+    if shape.foreign:
+        from pretrainer.models.foreign import ForeignModel
+
+        return ForeignModel(shape)
+    with torch.device("meta"):
+        return Model(shape)
+
+
+def filled(shape: Architecture, read: Reader, device: Device = "cpu") -> Network:
+    model = outline(shape)
+    model.materialize(device)
+    for name, weight in model.weights().items():
+        weight.copy_(read(name))
+    return model
+
+
+def drawn(model: Network, seed: int) -> Reader:
+    """Return a reader of first weights for the outline `model`."""
+    likes, plain = model.weights(), cache(lambda: model.first_weights(seed))
+
+    def read(name: str) -> Tensor:
+        if not lora.is_adapter(name):
+            return plain()(name)
+        generator = torch.Generator().manual_seed(derive_seed(seed, name))
+        return lora.first_values(name, likes[name], generator)
+
+    return read
+
+
+def initialized(shape: Architecture, seed: int, device: Device = "cpu") -> Network:
+    return filled(shape, drawn(outline(shape), seed), device)
+
+
+def inherited(old: Network, read: Reader, shape: Architecture, seed: int) -> Reader:
+    """Return a reader for `shape` that takes what it can from the weights of `old`.
+
+    Rows for further tokens start as the mean row, so that they take little probability.
+    """
+    new = outline(shape)
+    heirs, likes, fresh = old.heirs(new), new.weights(), drawn(new, seed)
+
+    def read_new(name: str) -> Tensor:
+        if name not in heirs:
+            return fresh(name)
+        values, size = read(heirs[name]), likes[name].shape
+        for axis in (axis for axis, count in enumerate(size) if count > values.shape[axis]):
+            mean = values.float().mean(axis, keepdim=True)
+            more = mean.repeat_interleave(size[axis] - values.shape[axis], axis)
+            values = torch.cat([values.float(), more], axis)
+        return values
+
+    return read_new
+
+
+def reconfigured(model: Network, shape: Architecture) -> Network:
+    """Return a model with these very weights and other settings, in evaluation mode."""
+    new, old = outline(shape), dict(model.named_parameters(remove_duplicate=False))
+    for name, _ in list(new.named_parameters(remove_duplicate=False)):
+        owner, _, key = name.rpartition(".")
+        setattr(new.get_submodule(owner), key, nn.Parameter(old[name].detach()))
+    new.place_buffers(new.buffer_values(), model.device)
+    return new.eval()

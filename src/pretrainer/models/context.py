@@ -1,0 +1,58 @@
+"""How far a model's positions reach, and stretching them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pretrainer.core.errors import UserError
+from pretrainer.nn.config import Architecture, RopeScaling
+
+
+def read_rope(parameters: Mapping[str, Any], length: int) -> dict[str, Any]:
+    """Return our fields for a config's rotary parameters and `max_position_embeddings`."""
+    rope = {key: value for key, value in parameters.items() if value is not None}
+    values = {"rope_base": rope.pop("rope_theta"), "rope_scaling": None, "max_positions": length}
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    if kind == "default":
+        return values
+    original = rope.pop(key := "original_max_position_embeddings", length)
+    if kind != "linear":
+        rope[key] = length if kind == "dynamic" else original
+    if kind == "dynamic" or (kind == "yarn" and original == length):  # its length is the old one
+        values["max_positions"] = round(length * rope.get("factor", 1))
+    return values | {"rope_scaling": {"type": kind, **rope}}
+
+
+def unstretched(shape: Architecture) -> int:
+    """The context before any scaling, which a factor refers to."""
+    if (scaling := shape.rope_scaling) is None:
+        return shape.max_positions
+    return scaling.original_max_position_embeddings or round(shape.max_positions / scaling.factor)
+
+
+def stretched(shape: Architecture, scaling: RopeScaling, original: int) -> dict[str, Any]:
+    """Return the fields that `scaling` changes, for a model that was trained at `original`."""
+    if "rotary" not in shape.positions:
+        raise UserError("model.rope_scaling: this model has no rotary positions. Remove it.")
+    original = scaling.original_max_position_embeddings or original
+    if scaling.type == "ntk":  # only another base, which is how `transformers` gets it too
+        power = shape.head_width / max(1, shape.head_width - 2)
+        reach = max(original, shape.max_positions * bool(shape.rope_scaling)) * scaling.factor
+        return {"rope_base": shape.rope_base * scaling.factor**power, "max_positions": round(reach)}
+    kept = None if scaling.type == "linear" else original
+    return {
+        "rope_scaling": scaling.replace(original_max_position_embeddings=kept),
+        "max_positions": round(original * scaling.factor),
+    }
+
+
+def beyond_positions(shape: Architecture, length: int, name: str) -> str | None:
+    """Say what is wrong with sequences of `length` tokens, if anything is, and how to mend it."""
+    limited = {"learned", "rotary"} & set(shape.positions)
+    if length <= shape.max_positions or not limited:
+        return None
+    problem = f"{name} has {shape.max_positions:,} positions, not {length:,}."
+    if "learned" in limited:
+        return problem
+    factor = math.ceil(length / unstretched(shape))
+    return f"{problem} Stretch them with 'model.rope_scaling={{type: yarn, factor: {factor}}}'."

@@ -1,0 +1,207 @@
+"""Any language model of `transformers`, as its own class, behind the interface of ours."""
+
+import inspect
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pretrainer.core.errors import UserError
+from pretrainer.core.seeds import derive_seed
+from pretrainer.models import registry
+from pretrainer.models.base import Batch, Network, Reader
+from pretrainer.models.model import rows_of
+from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.loss import Score, plain_score
+from pretrainer.nn.rows import Rows
+from pretrainer.optim.optimizer import Role
+
+INNER = "inner."  # before the names that its class gives the weights
+KINDS = {"causal_lm": "causal", "masked_lm": "masked", "seq2seq_lm": "encoder-decoder"}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """We account for every weight and key ourselves, so their reports are only noise."""
+    from transformers.utils import logging
+
+    shown, level = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if shown:
+            logging.enable_progress_bar()
+
+
+def kind_of(shape: Architecture) -> str:
+    if shape.decoder_layers:
+        return "seq2seq_lm"
+    return "masked_lm" if "mlm" in shape.targets else "causal_lm"
+
+
+def model_class(model_type: str, kind: str) -> Any:
+    if found := registry.custom(kind, model_type) or registry.stock(kind, model_type):
+        return found
+    registry.config_class(model_type)  # which tells of an unknown type
+    raise UserError(
+        f"transformers has no {KINDS[kind]} language model of the type {model_type}. "
+        "Use another model or objective."
+    )
+
+
+def build_config(values: dict[str, Any]) -> Any:
+    with quietly():
+        return registry.config_class(values["model_type"]).from_dict(dict(values))
+
+
+def config_of(shape: Architecture) -> Any:
+    assert shape.foreign is not None
+    return build_config(json.loads(shape.foreign.config))
+
+
+def _to_meta(module: nn.Module, name: str, weight: Any) -> Any:
+    return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+
+def weightless(kind: Any, config: Any) -> Any:
+    """Build a class with its parameters on the meta device. Its buffers are computed, and real."""
+    hook = nn.modules.module.register_module_parameter_registration_hook
+    with quietly(), torch.random.fork_rng(devices=[]), hook(_to_meta):
+        return kind(config)
+
+
+def listed(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the members of the outermost lists, with their names."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList):
+            yield from ((f"{prefix}{name}.{n}", x) for n, x in child.named_children())
+        else:
+            yield from listed(child, f"{prefix}{name}.")
+
+
+def _freeze_stored_buffers(model: nn.Module) -> None:
+    """As parameters that do not learn, they are saved, sharded and restored like the others."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+            owner, _, key = name.rpartition(".")
+            frozen = nn.Parameter(tensor.to("meta"), requires_grad=False)
+            setattr(model.get_submodule(owner), key, frozen)
+
+
+class ForeignModel(Network):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__(shape)
+        self._class = model_class(shape.family, kind_of(shape))
+        self.inner = weightless(self._class, config_of(shape)).float()
+        _freeze_stored_buffers(self.inner)
+        self._takes = set(inspect.signature(self.inner.forward).parameters)
+        self._weight_ids = {name: id(weight) for name, weight in self.named_parameters()}
+        self._tables = self._find_tables()
+        lookups = (x for x in self.inner.modules() if isinstance(x, nn.Embedding))
+        self._lookups = {id(module.weight) for module in lookups}
+        self.adapt()
+        self.kernels = Kernels()
+
+    def _find_tables(self) -> list[str]:
+        table, head = self.inner.get_input_embeddings().weight, self.inner.get_output_embeddings()
+        own = [table, *(head.parameters() if head else ())]
+        own += [x for x in self.parameters() if x.shape in ((len(table),), (1, len(table)))]
+        names = {number: name for name, number in self._weight_ids.items()}
+        return list(dict.fromkeys(names[id(weight)] for weight in own))
+
+    def tables(self) -> list[str]:
+        return self._tables
+
+    def blocks(self) -> dict[str, nn.Module]:
+        found = dict(listed(self))
+        owners = Counter(id(x) for block in found.values() for x in block.parameters())
+        return {  # a weight cannot be gathered for two of them
+            name: block
+            for name, block in found.items()
+            if {owners[id(x)] for x in block.parameters()} == {1}
+        }
+
+    def role(self, name: str, weight: Tensor) -> tuple[Role, float]:
+        if weight.ndim < 2:
+            return "vector", 1.0
+        if self._weight_ids.get(name) in self._lookups:
+            return "embedding", 1.0
+        return "hidden" if weight.ndim == 2 and name not in self._tables else "head", 1.0
+
+    def first_weights(self, seed: int) -> Reader:
+        """Its class draws them, all at once."""
+        with quietly(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(seed, "weights"))
+            weights = self._class(config_of(self.shape)).state_dict()
+        return lambda name: weights[name.removeprefix(INNER)]
+
+    def use(self, kernels: Kernels) -> None:
+        if kernels.recompute and not self.inner.supports_gradient_checkpointing:
+            raise UserError(
+                f"train.activation_checkpointing: {self._class.__name__} has none. Set it to false."
+            )
+        if kernels.recompute:
+            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+        for block in self.blocks().values() if kernels.compile != self.kernels.compile else ():
+            if kernels.compile:
+                block.forward = torch.compile(block.forward)
+            else:
+                del block.forward
+        self.kernels = kernels
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        rows = rows_of(batch)
+        given: dict[str, Any] = {"input_ids": rows.tokens}
+        if rows.documents is not None:  # its class tells the documents by where positions restart
+            given["position_ids"] = rows.positions
+        elif rows.real is not None:
+            given["attention_mask"] = rows.real.long()
+        if rows.segments is not None and self.shape.segments > 1:
+            given["token_type_ids"] = rows.segments
+        if self.shape.decoder_layers:
+            given["decoder_input_ids"] = batch["decoder_inputs"]
+        return given | ({"use_cache": False} if "use_cache" in self._takes else {})
+
+    def encode(self, rows: Rows) -> Tensor:
+        stack = self.inner.get_encoder() if self.shape.decoder_layers else self.inner.base_model
+        return stack(input_ids=rows.tokens, attention_mask=rows.real)[0]
+
+    def forward(
+        self, batch: Batch, smoothing: float = 0.0, scored: bool = True, by_row: bool = False
+    ) -> dict[str, Any]:
+        outputs, (head,) = self.inner(**self._inputs(batch)), self.shape.targets
+        logits = outputs.logits.float()
+        if by_row:
+            losses = F.cross_entropy(logits.mT, batch["labels"], reduction="none")
+            return {head: -losses.sum(1)}
+        if not scored:
+            return {head: logits}
+        loss, correct = plain_score(logits.flatten(0, 1), batch["labels"].flatten(), smoothing)
+        if self.training and (balance := getattr(outputs, "aux_loss", None)) is not None:
+            share = getattr(self.inner.config, "router_aux_loss_coef", 0.0)  # of a mix of experts
+            loss = loss + share * balance * (batch["labels"] >= 0).sum()
+        return {head: Score(loss, correct)}
+
+    @torch.no_grad()
+    def sees_across(self, isolated: bool) -> bool:
+        """Say whether a token moves logits that it must not: earlier ones, or another text's."""
+        length = min(8, self.shape.max_positions // 2 * 2)
+        places = torch.arange(length, device=self.device).expand(2, -1)
+        tokens = (places + 5) % self.shape.vocab_size
+        half = length // 2
+        changed, watched = (slice(half), slice(half, None))[:: 1 if isolated else -1]
+        tokens[1, changed] = (tokens[1, changed] + length) % self.shape.vocab_size
+        batch = {"inputs": tokens}
+        if isolated:
+            batch |= {"documents": places // half, "positions": places % half}
+        with self.evaluating():
+            first, second = self(batch, scored=False)["lm"][:, watched]
+        return bool((first - second).abs().max() > 1e-4 * first.abs().max())

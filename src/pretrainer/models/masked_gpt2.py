@@ -1,0 +1,52 @@
+"""GPT-2 with its weights unchanged, which also takes a (batch, query, key) mask."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+
+def _whole_mask(prompt: Tensor, length: int) -> Tensor:
+    """Extend a prompt's mask to the tokens after it, which see what its last one does."""
+    size = prompt.shape[1]
+    keys = torch.cat([prompt[:, -1], prompt.new_ones(len(prompt), length - size)], dim=1)
+    mask = keys.bool()[:, None].expand(-1, length, -1).tril()
+    mask[:, :size, :size] = prompt.bool()
+    return mask
+
+
+class GPT2LMHeadModel(transformers.GPT2LMHeadModel):
+    """Such a mask says all that a query sees, so it can also open a prefix in both directions."""
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        prompt_mask: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        tokens: Any = inputs_embeds if input_ids is None else input_ids
+        if prompt_mask is not None and tokens.shape[1] >= prompt_mask.shape[1] > 1:  # not cached
+            attention_mask = _whole_mask(prompt_mask, tokens.shape[1])
+        if attention_mask is not None and attention_mask.ndim == 3:
+            hidden = ~attention_mask.bool()[:, None]
+            attention_mask = hidden.to(self.dtype) * torch.finfo(self.dtype).min
+        return super().forward(
+            input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            inputs_embeds=inputs_embeds,
+            labels=labels,
+            **options,
+        )
+
+    def generate(self, *inputs: Any, attention_mask: Tensor | None = None, **options: Any) -> Any:
+        """After the prompt, the last row of its mask says which of its tokens are seen."""
+        if attention_mask is not None and attention_mask.ndim == 3:
+            options["prompt_mask"], attention_mask = attention_mask, attention_mask[:, -1].long()
+        return super().generate(*inputs, attention_mask=attention_mask, **options)

@@ -1,0 +1,87 @@
+"""Direct preference optimization (Rafailov et al., 2023).
+
+The reference is the model as the run began. It scores every pair once, before the first step, so
+no second model is held.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pydantic import PositiveFloat
+
+from pretrainer.objectives.base import Objective, Smoothing, mean_loss
+from pretrainer.objectives.collate import Arrays, Example, real_tokens
+from pretrainer.objectives.replies import OnReplies, Templated
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pretrainer.data.stored import Records
+    from pretrainer.models.base import Batch, Network
+
+_SUMS = ("loss", "acc", "reward_chosen", "reward_rejected")
+
+
+class Preferences(OnReplies):
+    class Options(Smoothing, Templated):
+        beta: PositiveFloat = 0.1
+
+    layout = "preferences"
+    epochs = 1
+    steady = True
+    continued_rate = 0.05
+    has_reference = True
+
+    def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
+        (inputs, labels), (rejected, rejected_labels) = source[index]
+        known = self.references.get(source.fingerprint)
+        return {
+            "inputs": inputs,
+            "labels": labels,
+            "pair_inputs": rejected,
+            "pair_labels": rejected_labels,
+            "reference": np.zeros(2, np.float32) if known is None else known[index],
+        }
+
+    def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
+        """Each chosen row is followed by its rejected one."""
+        rows = [
+            {
+                "inputs": example[f"{side}inputs"],
+                "labels": example[f"{side}labels"],
+                "reference": example["reference"][number],
+            }
+            for example in examples
+            for number, side in enumerate(("", "pair_"))
+        ]
+        return Objective.collate(self, rows, fixed)
+
+    def counts(self, batch: Arrays) -> dict[str, int]:
+        pairs = len(batch["inputs"]) // 2
+        return {"tokens": real_tokens(batch, "inputs"), **dict.fromkeys(_SUMS, pairs)}
+
+    def reference(self, model: Network, batch: Batch) -> Tensor:
+        return model(batch, by_row=True)["lm"].view(-1, 2)
+
+    def loss(self, model: Network, batch: Batch) -> dict[str, Tensor]:
+        from torch.nn.functional import softplus
+
+        gains = self.reference(model, batch) - batch["reference"].view(-1, 2)
+        chosen, rejected = (self.options.beta * gains).unbind(1)
+        doubt = self.options.label_smoothing * model.training  # that a label is wrong
+        losses = (1 - doubt) * softplus(rejected - chosen) + doubt * softplus(chosen - rejected)
+        values = losses, (chosen > rejected).float(), chosen.detach(), rejected.detach()
+        return {name: value.sum() for name, value in zip(_SUMS, values, strict=True)}
+
+    def metrics(
+        self, sums: Mapping[str, float], counts: Mapping[str, int], records: Sequence[Records]
+    ) -> dict[str, float]:
+        means = {name: total / max(counts[name], 1) for name, total in sums.items()}
+        return means | {"loss": mean_loss(sums, counts)}
+
+    def guessing_loss(self, model: Network) -> float:
+        return math.log(2)

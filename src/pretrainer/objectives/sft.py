@@ -1,0 +1,56 @@
+"""Chat and instruction tuning: causal language modelling on the replies alone."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pretrainer.data.packing import Packs
+from pretrainer.data.stored import Records
+from pretrainer.objectives.base import Smoothing, Source, joined
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.replies import OnReplies, Replies, Templated
+
+
+class Packable(Smoothing):
+    packing: bool = False
+
+
+class _Packed:
+    def __init__(self, rows: Replies) -> None:
+        self._rows, self._packs = rows, Packs(rows.lengths.clip(max=rows.length), rows.length)
+
+    def __len__(self) -> int:
+        return len(self._packs)
+
+    def __getitem__(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [self._rows[member][0] for member in self._packs[index]]
+
+
+class Tokenized(OnReplies):
+    """Rows of `input_ids`, and perhaps `labels`, as they were prepared for the Trainer."""
+
+    Options: ClassVar[Any] = Packable
+    layout: ClassVar[Any] = "tokens"
+
+    @property
+    def isolates(self) -> bool:
+        return self.options.packing
+
+    def source(self, records: Records) -> Source:
+        rows = self.held_out_source(records)
+        return _Packed(rows) if self.options.packing else rows
+
+    def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
+        inputs, labels = zip(*source[index], strict=True)
+        example = {"inputs": joined(*inputs), "labels": joined(*labels)}
+        if self.isolates:
+            example["documents"] = np.repeat(np.arange(len(inputs)), list(map(len, inputs)))
+            example["positions"] = joined(*(np.arange(len(part)) for part in inputs))
+        return example
+
+
+class ChatTuning(Tokenized):
+    class Options(Packable, Templated):
+        pass
+
+    layout = "conversations"

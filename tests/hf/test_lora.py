@@ -1,0 +1,87 @@
+"""Adapters and frozen weights, against `peft`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from support import (
+    assert_same_run,
+    continue_words,
+    continued,
+    final_weights,
+    losses,
+    refused,
+    succeed,
+    their_model,
+    train_words,
+)
+
+TOKENS = torch.randint(1, 96, (2, 20), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.filterwarnings("error:.*adapter keys")
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [
+        ("llama", ["model.lora=4"]),
+        ("llama", ["model.lora={rank: 2, alpha: 7, targets: [q_proj, v_proj]}"]),
+        ("gpt2", ["model.lora={rank: 2, targets: [query, value, ffn]}"]),
+        ("bloom", ["model.lora=2"]),
+        ("gpt2", ["model.lora=2", "model.implementation=transformers"]),
+        ("olmo2", ["model.lora={rank: 2, targets: o_proj}"]),
+    ],
+)
+def test_peft_gives_the_merged_model_from_the_adapter(family, words, tokenizer, corpus):
+    from peft import PeftModel
+
+    base = their_model(family, "base", tokenizer)
+    before = base(TOKENS).logits
+    result = continued("base", corpus, "run", *words, "train.steps=6", "optim.lr=0.02")
+    succeed("export", "run", "adapter", "--adapter")
+    merged = AutoModelForCausalLM.from_pretrained("run/model")(TOKENS).logits
+    adapted = PeftModel.from_pretrained(base, "adapter")(TOKENS).logits
+    torch.testing.assert_close(adapted, merged, rtol=1e-4, atol=1e-4)
+    assert (merged - before).abs().max() > 0.05
+    held_out = continued(
+        "run/checkpoints/step-6", corpus, "more", "train.steps=1", "optim.lr=1e-12"
+    )
+    assert held_out["valid"] == pytest.approx(result["valid"], rel=1e-4)
+    slots = load_file("run/checkpoints/step-6/optimizer.safetensors")
+    assert all("lora_" in name for name in slots if "/" in name)
+
+
+def test_adapters_resume_exactly_and_shard(tokenizer, corpus):
+    their_model("llama", "base", tokenizer)
+    words = ["model.lora={rank: 4, dropout: 0.1}", "train.steps=6", "optim.lr=0.02"]
+    continued("base", corpus, "straight", *words)
+    continued("base", corpus, "resumed", *words, "train.stop_at=3")
+    continued("base", corpus, "resumed", *words)
+    assert_same_run(Path("resumed"), Path("straight"))
+    words += ["model.lora.dropout=0", "train.activation_checkpointing=true"]
+    continued("base", corpus, "whole", *words)
+    continued("base", corpus, "sharded", *words, "parallel={processes: 2, shard: true}")
+    assert losses(Path("sharded")) == pytest.approx(losses(Path("whole")), rel=1e-4)
+    weights = final_weights(Path("sharded")), final_weights(Path("whole"))
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-3)
+
+
+def test_a_warm_up_moves_only_the_embeddings(tokenizer, corpus):
+    their_model("llama", "base", tokenizer)
+    continued("base", corpus, "run", "model.trainable=embeddings", "train.steps=3")
+    old, new = load_file("base/model.safetensors"), final_weights(Path("run"))
+    moved = {name for name in old if not torch.equal(old[name], new[name])}
+    assert moved == {"model.embed_tokens.weight", "lm_head.weight"}
+    assert "no run or checkpoint with model.lora" in refused("export", "run", "x", "--adapter")
+
+
+def test_what_cannot_work_is_refused(tokenizer, corpus):
+    their_model("llama", "base", tokenizer)
+    words = continue_words("base", corpus, "run", "train.steps=1")
+    assert "no layer is called qproj" in refused(*words, "model.lora.targets=qproj")
+    assert "has no new tokens" in refused(*words, "model.trainable=new_embeddings")
+    assert "Name model.path" in refused(*train_words(corpus, "run", "model.lora=true"))
+    succeed(*words, "model.lora=true", "model.trainable=embeddings")
+    assert "more than its adapters" in refused("export", "run", "x", "--adapter")

@@ -1,0 +1,144 @@
+"""Growing a vocabulary and its model, through the command and as `transformers` then sees it."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pretrainer.tokenization.extend import extend_tokenizer
+from pretrainer.tokenization.load import load_tokenizer
+from pretrainer.tokenization.train import train_tokenizer
+
+from support import (
+    continued,
+    final_weights,
+    hub_model,
+    refused,
+    shared,
+    stories,
+    succeed,
+    their_model,
+)
+
+WORDS = "臺灣 玉山 滷肉飯 夜市 高鐵 颱風 捷運 珍珠奶茶 海岸 縣市 的 是 很 在 和 𠊎".split()
+KINDS = ["bpe", "unigram", "wordpiece", "sentencepiece-bpe", "sentencepiece-unigram"]
+
+
+def foreign_text(count, seed):
+    rng = random.Random(seed)
+    greek = ["θάλασσα", "βουνό", "καράβι", "φως", "θάλασσες"]
+    return [
+        "".join(rng.choices(WORDS, k=9)) + "。 " + " ".join(rng.choices(greek, k=3))
+        for _ in range(count)
+    ]
+
+
+def base_tokenizer(kind):
+    if not kind.startswith("sentencepiece"):
+        return train_tokenizer(stories(120), kind, 320)
+    with Path("old.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(stories(120)),
+            model_writer=file,
+            model_type=kind.partition("-")[2],
+            vocab_size=340,
+            byte_fallback=True,
+            hard_vocab_limit=False,
+            minloglevel=2,
+        )
+    return load_tokenizer("old.model")
+
+
+@pytest.fixture
+def text():
+    Path("new.txt").write_text("\n".join(foreign_text(200, 0)), encoding="utf-8")
+    return "new.txt"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_old_ids_stay_and_every_new_token_is_reached(kind, text):
+    tokenizer = base_tokenizer(kind).with_chat_template("{{ 1 }}", ["<|late|>"])  # after the rest
+    model = their_model("llama", "base", tokenizer)
+    result = succeed("tokenizer", "extend", "base", "out", "--data", text, "--add", 120)
+    old, new = AutoTokenizer.from_pretrained("base"), AutoTokenizer.from_pretrained("out")
+    assert old.get_vocab().items() < new.get_vocab().items()
+    assert result["vocab_size"] == len(new) == len(old) + result["added"] and result["added"] > 30
+    for english in stories(5, seed=3):
+        assert new.encode(english) == old.encode(english)
+
+    held_out = foreign_text(50, 1)
+    rows = new(held_out, add_special_tokens=False)["input_ids"]
+    spaceless = (lambda x: x.replace(" ", "")) if kind == "wordpiece" else str
+    assert [spaceless(new.decode(row)) for row in rows] == list(map(spaceless, held_out))
+    if kind != "wordpiece":  # which had one unknown token for each word
+        assert 2 * sum(map(len, rows)) < sum(map(len, old(held_out)["input_ids"]))
+        assert result["tokens_per_character_before"] > 2 * result["tokens_per_character_after"]
+    seen = {x for row in new(foreign_text(200, 0))["input_ids"] for x in row}
+    for number in set(range(len(old), len(new))) - seen:  # then it is a step to a longer one
+        token = new.convert_ids_to_tokens(number)
+        assert "bpe" in kind and [x.id for x in new.backend_tokenizer.model.tokenize(token)] == [
+            number
+        ]
+
+    ids = torch.tensor([old.encode(stories(1)[0])[:40]])
+    grown = AutoModelForCausalLM.from_pretrained("out")
+    torch.testing.assert_close(grown(ids).logits[..., : len(old)], model(ids).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_new_rows_start_from_their_pieces_and_can_learn_alone(family, tokenizer, text):
+    their_model(family, "base", tokenizer, vocab_size=330)  # with rows to spare
+    succeed("tokenizer", "extend", "base", "out", "--data", text, "--add", 100)
+    (number,) = load_tokenizer("out").encode("臺灣")
+    old, new = load_file("base/model.safetensors"), load_file("out/model.safetensors")
+    tables = ["model.embed_tokens.weight", "lm_head.weight"]
+    for name in tables:
+        torch.testing.assert_close(new[name][number], old[name][tokenizer.encode("臺灣")].mean(0))
+    sharded = ["parallel={processes: 2, shard: true}"] * (family == "llama")
+    continued("out", text, "run", "model.trainable=new_embeddings", "train.steps=4", *sharded)
+    for name, weight in final_weights(Path("run")).items():
+        kept = slice(tokenizer.size if name in tables else None)
+        assert torch.equal(weight[kept], new[name][kept])
+        assert name not in tables or not torch.equal(weight[number], new[name][number])
+
+
+def test_the_result_is_the_same_every_time(tokenizer):
+    first, second = (extend_tokenizer(tokenizer, foreign_text(99, 0), 80, "x") for _ in range(2))
+    assert first.tokenizer.files == second.tokenizer.files and len(first.pieces) == 80
+
+
+def test_what_cannot_be_extended_is_refused(tokenizer, text):
+    their_model("llama", "base", tokenizer)
+    their_model("llama", "words", train_tokenizer(stories(20), "space", 100))
+    Path("digits.txt").write_text("1 2 3")
+    words = ["tokenizer", "extend", "base", "out", "--data"]
+    assert "needs no new token" in refused(*words, "digits.txt", "--add", 5)
+    assert "add:" in refused(*words, text, "--add", 0)
+    assert "cannot be extended" in refused(*words[:2], "words", *words[3:], text, "--add", 5)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "fewer"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 2),
+        ("google-t5/t5-small", 0),  # these two lose the text as unknown tokens
+        ("google-bert/bert-base-uncased", 0),
+    ],
+)
+def test_real_tokenizers_learn_chinese(name, fewer):
+    texts, held_out = (
+        shared(f"data/zh-tw/{part}.txt").read_text(encoding="utf-8")[:size].split("\n")
+        for part, size in (("train", 100_000), ("valid", 20_000))
+    )
+    old = load_tokenizer(str(hub_model(name, weights=False)))
+    new = extend_tokenizer(old, texts, 4000, name).tokenizer
+    before, after = ([x for text in held_out for x in side.encode(text)] for side in (old, new))
+    assert old.vocabulary.items() < new.vocabulary.items() and fewer * len(after) < len(before)
+    assert after.count(new.unknown_id) < 0.04 * len(after)
+    assert json.loads(new.files["tokenizer_config.json"]) == old.settings
