@@ -13,6 +13,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 DATA = HERE.parent.parent / "shared" / "data"
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURN = "waiting for a turn\n"
 PEER_SIZE = {"layers": 4, "width": 256, "heads": 4, "ffn_width": 768}
 

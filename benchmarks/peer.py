@@ -1,6 +1,7 @@
 """The peer: a model trained by the `transformers` Trainer. Prints one JSON object.
 
 Given `--corpus`, it trains a Llama or GPT-2 on our documents and tokenizer, in full windows.
+Given `--base` too, it continues that model instead.
 Given `--like` and `--examples`, it trains a model with the config of ours on our very examples,
 whose noise is drawn already. The clock covers whole steps (loading, clipping and logging included).
 Steps that hold a compilation are charged at the rate of the others.
@@ -20,6 +21,7 @@ from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     AutoConfig,
+    AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
     GPT2Config,
@@ -90,7 +92,7 @@ class Collator:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("corpus", "tokenizer", "like", "examples", "save"):
+    for name in ("corpus", "tokenizer", "base", "like", "examples", "save"):
         parser.add_argument(f"--{name}", type=Path)
     for name in ("steps", "batch-size", "seq-len", "vocab-size"):
         parser.add_argument(f"--{name}", type=int)
@@ -123,6 +125,11 @@ def gpt2(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
     return GPT2LMHeadModel(config), Windows(tokenize(args.corpus, args.tokenizer), args.seq_len)
 
 
+def continued(args: argparse.Namespace) -> tuple[PreTrainedModel, Windows]:
+    model = AutoModelForCausalLM.from_pretrained(args.base, dtype=torch.float32, use_cache=False)
+    return model, Windows(tokenize(args.corpus, args.base), args.seq_len)
+
+
 def like_ours(args: argparse.Namespace) -> tuple[PreTrainedModel, list[dict[str, torch.Tensor]]]:
     config = AutoConfig.from_pretrained(args.like)
     config.use_cache = False
@@ -138,7 +145,8 @@ def like_ours(args: argparse.Namespace) -> tuple[PreTrainedModel, list[dict[str,
 def main() -> None:
     args, collator = parse(), Collator()
     torch.manual_seed(0)
-    model, data = (like_ours if args.like else gpt2 if args.gpt2 else llama)(args)
+    new = gpt2 if args.gpt2 else llama
+    model, data = (like_ours if args.like else continued if args.base else new)(args)
     clock, loading = Clock(), time.process_time()  # imports and tokenizing, on one core
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         settings = TrainingArguments(

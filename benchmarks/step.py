@@ -6,7 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
+
 from common import (
+    BASE,
     DATA,
     HERE,
     PEER_SIZE,
@@ -46,6 +49,15 @@ def llama(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str],
     return [*keys, f"train.batch_size={batch_size}"], work
 
 
+def continued(name: str, args: argparse.Namespace, _: Path) -> tuple[list[str], dict[str, Any]]:
+    base = snapshot_download(BASE, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    keys = [f"model.path={base}", f"data.train={args.corpus}", "data.seq_len=512"]
+    keys += [f"data.valid=[{{path: {DATA / 'english' / 'valid.txt'}, max_records: 1}}]"]
+    keys += ["train.batch_size=4"]
+    pretrainer("prepare", *keys)
+    return keys, {"base": base, "corpus": args.corpus, "batch_size": 4, "seq_len": 512}
+
+
 def other(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str], dict[str, Any]]:
     """The peer gets the config and the examples of a run of ours."""
     keys = [f"data.train={args.pairs if name == 'mt' else args.corpus}", *OTHERS[name]]
@@ -59,7 +71,8 @@ def other(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str],
 
 
 def compare(name: str, args: argparse.Namespace, facts: dict[str, Any], scratch: Path) -> None:
-    keys, work = (llama if name in LLAMAS else other)(name, args, scratch / name)
+    build = llama if name in LLAMAS else other if name in OTHERS else continued
+    keys, work = build(name, args, scratch / name)
     keys += ["optim.name=adamw", f"train.steps={args.steps}", "validation.every=null"]
     commands = {
         label: peer(**work, **setting, steps=args.steps)
@@ -95,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, default=DATA / "english" / "train.txt")
     parser.add_argument("--pairs", type=Path, default=DATA / "parallel" / "train.tsv")
-    names = [*LLAMAS, *OTHERS]
+    names = [*LLAMAS, *OTHERS, "continued"]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()

@@ -63,3 +63,10 @@ def tokenizer():
     from support import stories
 
     return train_tokenizer(stories(120), "bpe", 320)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    from stand_in_hub import serve
+
+    yield from serve(tmp_path)

@@ -25,7 +25,24 @@ from support import (
     their_model,
 )
 
-WORDS = "臺灣 玉山 滷肉飯 夜市 高鐵 颱風 捷運 珍珠奶茶 海岸 縣市 的 是 很 在 和 𠊎".split()
+WORDS = [
+    "臺灣",
+    "玉山",
+    "滷肉飯",
+    "夜市",
+    "高鐵",
+    "颱風",
+    "捷運",
+    "珍珠奶茶",
+    "海岸",
+    "縣市",
+    "的",
+    "是",
+    "很",
+    "在",
+    "和",
+    "𠊎",
+]
 KINDS = ["bpe", "unigram", "wordpiece", "sentencepiece-bpe", "sentencepiece-unigram"]
 
 

@@ -121,6 +121,8 @@ class Placed:
     @torch.no_grad()
     def fill(self, values: Callable[[str, Part], Tensor]) -> None:
         """Set each weight to the `values` of its part."""
+        if self.grid.layout.sharded:  # a pass without a backward one leaves the tables gathered
+            self.model.reshard()  # type: ignore[operator]
         for name, weight in self.weights.items():
             weight.copy_(values(name, self.parts[name]))
 

@@ -16,6 +16,7 @@ from pretrainer.nn.lora import adapted
 
 # Multiply-adds below which a backend's set-up costs more than it saves.
 SMALLEST = {"native": 2**22, "onednn": 2**26}
+WIDEST_JOINED = 512
 
 
 def available(backend: str) -> bool:
@@ -103,10 +104,12 @@ def project(inputs: Tensor, layers: Sequence[nn.Linear], backend: str) -> Sequen
     """Apply several layers to the same inputs; on a CPU, as one product.
 
     The weights stay separate parameters, as sharding, adapters and Muon want them. Joining them
-    costs a copy, which pays only while there are more rows of input than of weights to copy.
+    costs a copy, which pays only while there are more rows of input than of weights to copy,
+    and only for narrow layers: wide ones multiply at full speed apart.
     """
     rows = inputs.numel() // inputs.shape[-1]
-    if len(layers) == 1 or inputs.device.type != "cpu" or rows < inputs.shape[-1]:
+    pays = inputs.shape[-1] <= min(rows, WIDEST_JOINED) and inputs.device.type == "cpu"
+    if len(layers) == 1 or not pays:
         return [through(layer, inputs, backend) for layer in layers]
     weight = torch.cat([layer.weight for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])

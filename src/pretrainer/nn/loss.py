@@ -109,6 +109,13 @@ def _added(total: Tensor | None, part: Tensor) -> Tensor:
     return part.float() if total is None else total.add_(part)
 
 
+def _with_product(total: Tensor | None, left: Tensor, right: Tensor, backend: str) -> Tensor:
+    """Add in place where the product can, since each is as large as the vocabulary's table."""
+    if total is not None and backend == "torch" and left.dtype == total.dtype:
+        return total.addmm_(left, right)
+    return _added(total, product(left, right, backend))
+
+
 class ChunkedCrossEntropy(torch.autograd.Function):
     """Forms every gradient while each chunk's logits are at hand."""
 
@@ -139,7 +146,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
                 correct += hits
                 hidden_grads.append(product(slope, matrix, kernels.matmul))
                 if ctx.needs_input_grad[1]:
-                    weight_grad = _added(weight_grad, product(slope.T, rows, kernels.matmul))
+                    weight_grad = _with_product(weight_grad, slope.T, rows, kernels.matmul)
                 if ctx.needs_input_grad[2]:
                     bias_grad = _added(bias_grad, slope.sum(0, dtype=torch.float32))
         ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, bias_grad)
@@ -148,5 +155,5 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [None if saved is None else saved.float() * grad for saved in ctx.saved_tensors]
+        grads = [None if x is None else x.float().mul_(grad) for x in ctx.saved_tensors]
         return *grads, None, None, None

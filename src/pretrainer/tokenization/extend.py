@@ -159,7 +159,9 @@ def _words(old: _Vocabulary, count: int) -> Parts:
     return new
 
 
-def _most_used(new: Parts, uses: Counter[str], count: int, merges: bool, urgent: Container[str] = ()) -> Parts:
+def _most_used(
+    new: Parts, uses: Counter[str], count: int, merges: bool, urgent: Container[str] = ()
+) -> Parts:
     """A token that `merges` make needs its parts. They count its uses too, so they rank first."""
     uses = uses.copy()
     for token, parts in reversed(new.items()) if merges else ():

@@ -21,7 +21,9 @@ from pretrainer.training.memory import Footprint
 # step, and more where faster products leave the other operations a larger part.
 COMPILE_FROM = {"fp32": 300, "bf16": 100, "fp16": 100}
 COMPILE_FILL = 0.85  # compiled code pads to one shape, so emptier examples run faster without
-CPU_MICRO_TOKENS = 2560  # more rows make products no faster and fall out of the cache
+# More rows make products no faster and fall out of the cache. A large model gains little beyond
+# the first number, so it gets only as many as keep its activations within CPU_ACTIVATIONS.
+CPU_MICRO_TOKENS, CPU_ACTIVATIONS = (512, 2560), 1e9
 GPU_MICRO_TOKENS = 65536
 LONGEST_PRODUCTS = 1024  # beyond this length attention needs the fused kernel's linear memory
 WORTH_SHARDING = 0.25  # the share of a device's memory that the weights and their state take
@@ -85,7 +87,9 @@ class Hardware:
         room = 0.85 * self.memory - footprint.resting - footprint.passing
         least = footprint.activations(chosen(train.micro_batch_size, 1), longest, False)
         recompute = chosen(train.activation_checkpointing, least > room)
-        most = (CPU_MICRO_TOKENS if cpu else GPU_MICRO_TOKENS) / work.tokens
+        fitting = CPU_ACTIVATIONS / footprint.activations(1, 1, recompute)
+        fewest, usual = CPU_MICRO_TOKENS
+        most = (min(max(fitting, fewest), usual) if cpu else GPU_MICRO_TOKENS) / work.tokens
         most = min(most, room / footprint.activations(1, longest, recompute)) // 1
         seconds = (train.steps or 0) * int(train.batch_size) * self.seconds_for(shape, work)
         worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]

@@ -1,0 +1,65 @@
+"""Publishing, and what the Hub may refuse, against a stand-in on loopback."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load, load_file
+
+from support import final_weights, train_words
+
+
+def test_a_model_goes_up_privately_with_its_card(hub, trained):
+    result = hub.run("push", trained, "acme/model")
+    assert result["private"] and hub.private
+    sent = {path.name: path.read_bytes() for path in hub.folder.iterdir()}
+    assert sent == {path.name: path.read_bytes() for path in (trained / "model").iterdir()}
+    card = sent["README.md"].decode()
+    assert all(x in card for x in ("stories.txt", "optim.lr", "bits per byte", "150 steps"))
+    assert not any(str(trained.parents[1]).encode() in content for content in sent.values())
+
+    hub.private = False
+    (hub.folder / "model-00001-of-00002.safetensors").write_bytes(b"old")
+    assert "--public" in hub.run("push", trained, "acme/model", status=2)["error"]
+    hub.run("push", trained, "acme/model", "--public")
+    assert hub.commits[-1]["removed"] == ["model-00001-of-00002.safetensors"]
+
+
+def test_each_save_is_pushed_and_a_failure_stops_nothing(hub, corpus):
+    shutil.copy(corpus, odd := "a|<b>[c](d).txt")
+    words = train_words(odd, "run", "train.steps=6", "hub={repo: acme/model, every_save: true}")
+    hub.run(*words, "train.stop_at=2")
+    assert json.loads((hub.folder / "pretrainer.json").read_text())["training"]["step"] == 2
+    assert hub.private and "a&#124;&#60;b&#62;" in (hub.folder / "README.md").read_text()
+    hub.refusal = 403, ""
+    result = hub.run(*words)
+    assert result["finished"] and result["url"] is None
+    assert "was not uploaded" in hub.said and "hf auth login" in hub.said
+    hub.refusal = None
+    assert hub.run(*words)["url"]
+    torch.testing.assert_close(
+        load_file(hub.folder / "model.safetensors"), final_weights(Path("run"))
+    )
+
+
+def test_a_pull_request_replaces_the_pickles_alone(hub):
+    hub.folder.mkdir()
+    (hub.folder / "README.md").write_text("Ours\n")
+    assert "no pickle" in hub.run("push", "--replace-pickles", "acme/model", status=2)["error"]
+    torch.save({"w": torch.arange(3.0)}, hub.folder / "pytorch_model.bin")
+    assert hub.run("push", "--replace-pickles", "acme/model")["url"].endswith("/discussions/1")
+    (commit,) = hub.commits
+    assert commit["proposed"] and commit["removed"] == ["pytorch_model.bin"]
+    assert commit["added"].keys() == {"model.safetensors", "pytorch_model.json"}
+    assert load(commit["added"]["model.safetensors"])["w"].tolist() == [0, 1, 2]
+
+
+def test_a_gated_model_a_missing_one_and_no_network_each_name_their_fix(hub):
+    words = ["generate", "acme/model", "Hello"]
+    hub.refusal = 403, "GatedRepo"
+    assert "is gated. Accept its terms" in hub.run(*words, status=2)["error"]
+    hub.refusal = 404, "RepoNotFound"
+    assert "Check the name" in hub.run(*words, status=2)["error"]
+    hub.environment["HF_HUB_OFFLINE"] = "1"
+    assert "Check the network" in hub.run(*words, status=2)["error"]

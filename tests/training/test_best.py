@@ -1,0 +1,56 @@
+"""Keeping the best step, and stopping early."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support import assert_same_run, refused, stories, succeed, train, train_words
+
+WORDS = ["train.steps=200", "validation={every: 5, tokens: 9999}", "checkpoint={every: 7, keep: 1}"]
+
+
+@pytest.fixture
+def overfit():
+    """So little text that the held-out loss soon rises."""
+    Path("few.txt").write_text("\n".join(stories(6)))
+    Path("other.txt").write_text("\n".join(stories(8, seed=5)))
+    return ["data.valid=other.txt", *WORDS, "checkpoint.keep_best=true", "validation.patience=3"]
+
+
+def held_out(run, metric="loss"):
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line[f"valid_{metric}"]) for line in lines if "valid_loss" in line]
+
+
+def test_the_best_step_is_exported_and_a_resume_stops_at_the_same_one(overfit):
+    result = train("few.txt", "straight", *overfit)
+    best, loss = min(held_out("straight"), key=lambda entry: entry[1])
+    assert result["stopped_early"] and result["finished"] and not result["interrupted"]
+    assert (result["best_step"], result["step"]) == (best, best + 15)
+    assert result["valid"]["loss"] == pytest.approx(loss)
+    assert succeed("eval", "straight", "--data", "other.txt")["loss"] == pytest.approx(loss)
+    kept = {path.name for path in Path("straight/checkpoints").iterdir()}
+    assert kept == {f"step-{best}", f"step-{best + 15}"}
+    train("few.txt", "resumed", *overfit, f"train.stop_at={best + 8}")
+    for _ in range(2):
+        assert train("few.txt", "resumed", *overfit)["step"] == result["step"]
+    assert_same_run(Path("resumed"), Path("straight"))
+    assert held_out("resumed") == held_out("straight")
+    sharded = train("few.txt", "sharded", *overfit, "parallel={processes: 2, shard: true}")
+    assert succeed("eval", "sharded", "--data", "other.txt") == pytest.approx(
+        sharded["valid"], rel=1e-4
+    )
+    assert sharded["best_step"] == sharded["step"] - 15
+
+
+def test_accuracy_must_rise_by_the_least_gain(overfit):
+    result = train("few.txt", "run", *overfit, "validation={metric: acc, min_delta: 0.9}")
+    assert result["step"] == 20
+    assert result["best_step"] == max(held_out("run", "acc"), key=lambda entry: entry[1])[0]
+
+
+def test_rules_that_cannot_apply_are_refused(overfit):
+    words = train_words("few.txt", "run", *overfit)
+    assert "Did you mean perplexity?" in refused(*words, "validation.metric=perplexty")
+    assert "needs validations" in refused(*words, "validation.every=null")

@@ -1,0 +1,86 @@
+"""Going on from a checkpoint of the `transformers` Trainer."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import Trainer, TrainingArguments
+
+from support import command, refused, shared, step_lines, succeed, their_model, write_jsonl
+
+IN_ORDER = [
+    "objective=tokenized",
+    "data.shuffle=false",
+    "data.train=rows.jsonl",
+    "data.valid=rows.jsonl",
+]
+
+
+@pytest.mark.parametrize("way", ["pickled", "converted", "sharded"])
+def test_the_next_steps_of_the_legacy_run_are_reproduced(way):
+    folder = shared("fixtures/legacy-llama-run")
+    steps = json.loads((folder / "expected.json").read_text())["resume"]["steps"]
+    write_jsonl("rows.jsonl", [{"input_ids": row} for step in steps for row in step["input_ids"]])
+    if way == "converted":
+        folder = succeed("convert", folder, "safe")["path"]
+    # Its eight random states are staged: one process took these steps.
+    words = ["train", folder, *IN_ORDER, "out=run", "train.batch_size=4"]
+    words += ["parallel={processes: 2, shard: true}"] * (way == "sharded")
+    assert succeed(*words, "train.stop_at=122")["resumed_from"] == 120
+    assert succeed(*words, "train.stop_at=124")["resumed_from"] == 122
+    for line, step in zip(step_lines(Path("run")), steps, strict=True):
+        assert (line["step"], line["lr"]) == (step["step"], pytest.approx(step["learning_rate"]))
+        assert line["loss"] == pytest.approx(step["loss"], abs=1e-5)
+
+
+def test_its_arguments_are_taken_and_what_is_lost_is_said(corpus):
+    shutil.copytree(shared("fixtures/legacy-llama-run"), "old", copy_function=shutil.copyfile)
+    words = ["train", "old", f"data.train={corpus}", "train.stop_at=121"]
+    said = command(*words, "out=a").err
+    assert "at step 120, with a batch of 32 (it ran in 8 processes)" in said
+    assert "the order of its data" in said and "moments" not in said and "its next rate" not in said
+    config = yaml.safe_load(Path("a/config.yaml").read_text())
+    assert (config["data"]["seq_len"], config["train"]["steps"]) == (128, 200)
+    assert (config["optim"]["decayed"], config["optim"]["betas"]) == ("all_but_biases", [0.9, 0.95])
+    assert "its next rate was 0.001112" in command(*words, "out=b", "optim.lr=0.001").err
+    assert "120 of 100 steps" in refused(*words, "out=c", "train.steps=100")
+    Path("old").chmod(0o755)
+    Path("old/optimizer.pt").unlink()
+    assert "moments, which start from zero" in command(*words, "out=d").err
+    shutil.rmtree("old")
+    assert succeed("train", "a", "train.stop_at=122")["resumed_from"] == 121
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "olmo2"])
+def test_it_goes_on_as_todays_trainer_does(family, tokenizer):
+    quiet = (
+        dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) if family == "gpt2" else {}
+    )
+    model = their_model(family, "base", tokenizer, **quiet)
+    # For GPT-2, the Trainer would divide by the first labels too, which nothing predicts.
+    rows = [
+        {"input_ids": ids, "labels": [-100, *ids[1:]]}
+        for ids in torch.randint(1, 300, (24, 12)).tolist()
+    ]
+    settings = TrainingArguments(
+        "old",
+        max_steps=6,
+        save_steps=3,
+        logging_steps=1,
+        learning_rate=0.02,
+        weight_decay=0.5,
+        warmup_steps=2,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        train_sampling_strategy="sequential",
+        use_cpu=True,
+        report_to="none",
+    )
+    (trainer := Trainer(model, settings, train_dataset=rows)).train()
+    write_jsonl("rows.jsonl", rows)
+    succeed("train", "old/checkpoint-3", *IN_ORDER, "tokenizer.path=base", "out=run")
+    expected = [line["loss"] for line in trainer.state.log_history[3:6]]
+    assert [line["loss"] for line in step_lines(Path("run"))] == pytest.approx(expected, abs=1e-4)
