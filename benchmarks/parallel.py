@@ -19,7 +19,7 @@ LAYOUTS = {  # of the large model: ranks, and keys
     "2 shards": (2, ["parallel.shard=true"]),
     "4 shards": (4, ["parallel.shard=true"]),
     "2 shards x 2 tensor-parallel": (4, ["parallel.shard=true", "parallel.tensor=2"]),
-    "2 pipeline stages": (2, ["parallel.pipeline=2"]),
+    "2 pipeline stages": (2, ["parallel.pipeline=2", "train.micro_batch_size=1"]),
 }
 
 
@@ -64,6 +64,7 @@ def large_keys(args: argparse.Namespace, scratch: Path) -> list[str]:
     keys = [f"data.train={args.corpus}", f"data.valid={scratch / 'valid.txt'}", "data.seq_len=256"]
     keys += [f"model.{key}={value}" for key, value in LARGE.items()]
     keys += ["tokenizer.vocab_size=8192", "optim.name=adamw", "train.batch_size=8"]
+    keys += ["train.micro_batch_size=8"]
     keys += ["train.compile=false", "validation.every=null", "checkpoint.keep=1", *args.keys]
     pretrainer("prepare", *keys)
     return keys

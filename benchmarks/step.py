@@ -53,7 +53,7 @@ def continued(name: str, args: argparse.Namespace, _: Path) -> tuple[list[str], 
     base = snapshot_download(BASE, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     keys = [f"model.path={base}", f"data.train={args.corpus}", "data.seq_len=512"]
     keys += [f"data.valid=[{{path: {DATA / 'english' / 'valid.txt'}, max_records: 1}}]"]
-    keys += ["train.batch_size=4"]
+    keys += ["train.batch_size=4", f"checkpoint.every={args.steps}"]  # the peer never saves
     pretrainer("prepare", *keys)
     return keys, {"base": base, "corpus": args.corpus, "batch_size": 4, "seq_len": 512}
 

@@ -21,7 +21,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.locate import locate
 from pretrainer.data.reader import Reader
 
-from support import shared
+from support import shared, succeed
 
 TEXTS = ["First, plain.", 'She said "no"; twice.\nThen\tleft.', "夜市十點以後最熱鬧。", "NA", "007"]
 CHINESE = [
@@ -278,6 +278,15 @@ def test_a_datasets_name_with_a_config_and_a_split(tmp_path, monkeypatch):
     assert read("hf://datasets/owner/name", split="validation") == ["held out"]
     with pytest.raises(UserError, match=r"hf://owner/name:large.*not found"):
         read("hf://owner/name:large")
+    (plain := tmp_path / "owner" / "plain").mkdir()
+    (plain / "train.parquet").write_bytes(parquet(text=[f"line {n}" for n in range(200)]))
+    both = succeed("prepare", "data.train=[hf://owner/name:small, hf://owner/plain]")
+    assert [part["records"] for part in both["valid"]] == [1]
+    assert [part["held_out_tokens"] > 0 for part in both["train"]] == [False, True]
+
+
+def test_a_range_of_records_is_read():
+    assert read("a.txt", b"a\nb\nc\nd\n", skip_records=1, max_records=2) == ["b", "c"]
 
 
 def test_a_named_encoding_does_not_garble_the_utf8_files_beside_it(tmp_path):

@@ -20,6 +20,7 @@ from support import (
     TINY,
     assert_same_run,
     command,
+    corpus_for,
     final_weights,
     losses,
     random_model,
@@ -27,6 +28,7 @@ from support import (
     step_lines,
     stories,
     succeed,
+    their_model,
     train,
     train_words,
 )
@@ -179,12 +181,47 @@ def test_everything_listed_trains_and_saves_from_any_folder(words):
     assert Path("run/checkpoints/step-3/manifest.json").exists()
 
 
-@pytest.mark.parametrize("recipe", sorted({x.stem for x in RECIPES.glob("*.yaml")} - {"demo"}))
+@pytest.mark.parametrize("recipe", sorted(x.stem for x in RECIPES.glob("[gl]*.yaml")))
 def test_each_recipe_for_gpus_trains_when_shrunk(recipe, corpus):
     small = ["model.ffn_width=64", "model.kv_heads=2", "model.vocab_size=320", "train.steps=3"]
     small += ["tokenizer.path=null", "parallel.processes=1"]
     result = succeed("train", recipe, *train_words(corpus, "run", *small)[1:])
     assert result["valid"]["loss"] < math.log(320) and Path("run/model/config.json").exists()
+
+
+@pytest.mark.parametrize("recipe", ["taiwan", "taiwan-13b"])
+def test_the_stages_of_the_recipe_for_a_new_language_follow_each_other(recipe, tokenizer):
+    texts = {"zh-tw": ["玉山很高，夜市很多。臺灣的海岸很長。"] * 90, "english": stories(90)}
+    for name, lines in texts.items():
+        Path("data", name).mkdir(parents=True)
+        Path("data", name, "train.txt").write_text("\n".join(lines), encoding="utf-8")
+    for folder in ("data/chat", "data/tasks/chat"):
+        Path(folder).mkdir(parents=True)
+        corpus_for("sft").rename(f"{folder}/train.jsonl")
+    their_model("llama", "base", tokenizer, max_position_embeddings=128)
+    succeed(
+        "tokenizer",
+        "extend",
+        "base",
+        f"runs/{recipe}-extended",
+        "--data",
+        "data/zh-tw",
+        "--add",
+        30,
+    )
+    small = [
+        "train.steps=2",
+        "train.batch_size=2",
+        "train.device=cpu",
+        "parallel={processes: 1, shard: false}",
+    ]
+    for stage, length in {"embeddings": 32, "language": 32, "context": 160, "chat": 256}.items():
+        assert succeed("train", f"{recipe}-{stage}", *small, f"data.seq_len={length}")["finished"]
+    config = json.loads(Path(f"runs/{recipe}-chat/model/config.json").read_text())
+    assert (config["vocab_size"], config["rope_parameters"]["rope_type"]) == (350, "yarn")
+    assert (
+        len(succeed("chat", f"runs/{recipe}-chat", "玉山", "--max-new-tokens", 3)["messages"]) == 2
+    )
 
 
 def test_the_python_api_leaves_the_callers_random_state(corpus):

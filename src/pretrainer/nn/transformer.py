@@ -13,7 +13,7 @@ from pretrainer.nn.attention import Attention, View
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import Dropout
-from pretrainer.nn.linear import project, through
+from pretrainer.nn.linear import WIDEST_JOINED, project, through
 from pretrainer.nn.masks import nearby, self_mask
 from pretrainer.nn.norm import make_norm
 from pretrainer.nn.positions import alibi, relative_buckets
@@ -22,6 +22,7 @@ from pretrainer.nn.rows import Rows, strip
 from pretrainer.nn.split import enter, leave
 
 Output = tuple[Tensor, Tensor | None]  # the hidden states, and the scores of residual attention
+KEPT_ACTIVATIONS = 0.6  # measured at width 576: 38% less memory, in the same time
 
 
 class FeedForward(nn.Module):
@@ -90,6 +91,9 @@ class Block(nn.Module):
         kernels: Kernels,
     ) -> Output:
         compute = _compiled_block() if kernels.compile else Block.compute
+        wide = hidden.shape[-1] > WIDEST_JOINED and hidden.device.type == "cpu"
+        if kernels.compile and wide and not kernels.recompute:
+            compute = _lean_block
         if kernels.recompute:
             compute = partial(checkpoint, compute, use_reentrant=False)
         return compute(self, hidden, own, source, cache, kernels)
@@ -99,6 +103,14 @@ class Block(nn.Module):
 def _compiled_block() -> Callable[..., Output]:
     """One compiled graph serves every block, so compilation time does not grow with depth."""
     return torch.compile(Block.compute, dynamic=False)
+
+
+def _lean_block(*inputs: Any) -> Output:
+    """Let the compiler recompute what is cheap beside a wide block's products."""
+    from torch._functorch import config
+
+    with config.patch(activation_memory_budget=KEPT_ACTIVATIONS):
+        return _compiled_block()(*inputs)
 
 
 class Transformer(nn.Module):

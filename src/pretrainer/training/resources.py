@@ -23,7 +23,7 @@ COMPILE_FROM = {"fp32": 300, "bf16": 100, "fp16": 100}
 COMPILE_FILL = 0.85  # compiled code pads to one shape, so emptier examples run faster without
 # More rows make products no faster and fall out of the cache. A large model gains little beyond
 # the first number, so it gets only as many as keep its activations within CPU_ACTIVATIONS.
-CPU_MICRO_TOKENS, CPU_ACTIVATIONS = (512, 2560), 1e9
+CPU_MICRO_TOKENS, CPU_ACTIVATIONS = (1024, 2560), 1e9
 GPU_MICRO_TOKENS = 65536
 LONGEST_PRODUCTS = 1024  # beyond this length attention needs the fused kernel's linear memory
 WORTH_SHARDING = 0.25  # the share of a device's memory that the weights and their state take

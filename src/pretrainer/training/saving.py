@@ -73,7 +73,9 @@ class Saver(Callback):
     def on_pause(self, trainer: Trainer) -> None:
         # Weights that give no finite loss must not push good ones out.
         if not trainer.state.skips_in_a_row:
-            self.save(trainer, self.background)
+            train = trainer.config.train  # after the last step there is nothing to overlap with
+            goes_on = trainer.state.step < min(train.steps, train.stop_at or train.steps)
+            self.save(trainer, self.background and goes_on)
 
     def wait(self) -> None:
         running, self._running = self._running, None

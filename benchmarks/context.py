@@ -1,0 +1,64 @@
+"""A small model learns line retrieval at one length, and is stretched to four times that."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from common import machine, pretrainer, table
+
+LENGTH, SIZES = 256, (12, 60)  # a question about so many lines nearly fills one length, and four
+MODEL = ["model.layers=2", "model.width=128", "model.heads=4", "tokenizer.vocab_size=800"]
+
+
+def cases(name: str, sizes: str, count: int, seed: int) -> str:
+    keys = [f"task.sizes={sizes}", f"task.cases={count}", f"task.seed={seed}", "task.questions=12"]
+    return pretrainer("cases", "lines", name, *keys)["path"]
+
+
+def train(out: str, data: str, *keys: object) -> dict[str, Any]:
+    common = ["objective=sft", "validation.every=null", "train.compile=false"]
+    return pretrainer("train", f"out={out}", f"data.train={data}", *common, *keys)
+
+
+def row(label: str, model: str, run: dict[str, Any] | None, count: int) -> dict[str, Any]:
+    keys = [f"task.sizes={list(SIZES)}", f"task.cases={count}", "task.max_new_tokens=24"]
+    found = pretrainer("eval", model, "--task", "lines", *keys, "--out", f"{model}-scores")
+    cost = {"tokens": f"{run['tokens']:,}", "seconds": f"{run['seconds']:.0f}"} if run else {}
+    scores = {
+        f"{x['size']} lines, {x['tokens']} tokens": f"{x['acc']:.1%}" for x in found["by_size"]
+    }
+    print(label, cost, scores, flush=True)
+    return {"": label, "tokens": "", "seconds": ""} | cost | scores
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--tuning-steps", type=int, default=60)
+    parser.add_argument("--scalings", nargs="+", default=["linear", "ntk", "yarn", "llama3"])
+    parser.add_argument("--cases", type=int, default=200)
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs and heat maps")
+    args = parser.parse_args()
+    machine()
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
+        os.chdir(folder)
+        short = cases("short.jsonl", "2,3,4,6,8,10,12", 3 * args.steps, 1)
+        budget = [f"train.steps={args.steps}", "train.batch_size=16", f"data.seq_len={LENGTH}"]
+        rows = [row("Trained at L", "short", train("short", short, *MODEL, *budget), args.cases)]
+        long = cases("long.jsonl", "30,40,45,50,55,60", args.tuning_steps, 2)
+        for kind in args.scalings:
+            scaling = f"{{type: {kind}, factor: 4}}"
+            pretrainer("export", "short", kind, "--rope-scaling", scaling)
+            rows.append(row(f"{kind}, untuned", kind, None, args.cases))
+            keys = ["model.path=short", f"model.rope_scaling={scaling}", "optim.lr=0.002"]
+            keys += [f"train.steps={args.tuning_steps}", "train.batch_size=4", "optim.name=muon"]
+            run = train(tuned := f"{kind}-tuned", long, *keys)
+            rows.append(row(f"{kind}, tuned at 4L", tuned, run, args.cases))
+    table(f"Line retrieval, {args.cases} new cases of each size", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+# Stage 2 of 4: every weight learns Chinese, and replayed English keeps what the model knew.
+out: runs/taiwan-language
+model: {path: runs/taiwan-embeddings}
+data:
+  train:
+    - {path: data/zh-tw/train.txt, weight: 0.85}
+    - {path: data/english/train.txt, weight: 0.15, max_records: 60}
+  seq_len: 512
+optim: {lr: 3.0e-4, warmup: 0.03}
+train: {tokens: 300k, batch_size: 2}
+validation: {every: null}
