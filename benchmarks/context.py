@@ -1,20 +1,40 @@
 """A small model learns line retrieval at one length, and is stretched to four times that."""
 
 import argparse
+import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from common import machine, pretrainer, table
 
-LENGTH, SIZES = 256, (12, 60)  # a question about so many lines nearly fills one length, and four
-MODEL = ["model.layers=2", "model.width=128", "model.heads=4", "tokenizer.vocab_size=800"]
+LENGTH, SIZES = 256, (16, 80)  # a question about so many lines nearly fills one length, and four
+# Qwen 3's gains on queries and keys let attention grow sharp. Llama and NanoChat learn this slower.
+MODEL = ["model.family=qwen3", "model.layers=2", "model.width=96", "model.heads=4"]
+MODEL += ["model.head_width=32", "model.ffn_width=64", "model.init=zero_output", "optim.lr=0.01"]
+MODEL += ["objective.template=chatml"]
 
 
 def cases(name: str, sizes: str, count: int, seed: int) -> str:
     keys = [f"task.sizes={sizes}", f"task.cases={count}", f"task.seed={seed}", "task.questions=12"]
     return pretrainer("cases", "lines", name, *keys)["path"]
+
+
+def vocabulary(data: str) -> str:
+    """Give each word a token, each digit, and the fixed text between a key and its value."""
+    lines = Path(data).read_text().splitlines()[-500:]
+    turns = (turn for line in lines for turn in json.loads(line)["messages"])
+    text = "\n".join(f"{turn['role']}\n{turn['content']}" for turn in turns)
+    Path("words.txt").write_text(re.sub(r"\d", "", text))
+    pretrainer("tokenizer", "train", "tokenizer", "--data", "words.txt", "--vocab-size", 1000)
+    tokenizer = Tokenizer.from_file("tokenizer/tokenizer.json")
+    tokenizer.add_tokens([": REGISTER_CONTENT is <"])
+    tokenizer.save("tokenizer/tokenizer.json")
+    return "tokenizer.path=tokenizer"
 
 
 def train(out: str, data: str, *keys: object) -> dict[str, Any]:
@@ -23,7 +43,7 @@ def train(out: str, data: str, *keys: object) -> dict[str, Any]:
 
 
 def row(label: str, model: str, run: dict[str, Any] | None, count: int) -> dict[str, Any]:
-    keys = [f"task.sizes={list(SIZES)}", f"task.cases={count}", "task.max_new_tokens=24"]
+    keys = [f"task.sizes={list(SIZES)}", f"task.cases={count}", "task.max_new_tokens=16"]
     found = pretrainer("eval", model, "--task", "lines", *keys, "--out", f"{model}-scores")
     cost = {"tokens": f"{run['tokens']:,}", "seconds": f"{run['seconds']:.0f}"} if run else {}
     scores = {
@@ -36,7 +56,7 @@ def row(label: str, model: str, run: dict[str, Any] | None, count: int) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1200)
-    parser.add_argument("--tuning-steps", type=int, default=60)
+    parser.add_argument("--tuning-steps", type=int, default=120)
     parser.add_argument("--scalings", nargs="+", default=["linear", "ntk", "yarn", "llama3"])
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--keep", type=Path, help="a new folder for the runs and heat maps")
@@ -45,15 +65,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
         os.chdir(folder)
-        short = cases("short.jsonl", "2,3,4,6,8,10,12", 3 * args.steps, 1)
+        short = cases("short.jsonl", "3,4,5,8,12,14,16", 3 * args.steps, 1)
         budget = [f"train.steps={args.steps}", "train.batch_size=16", f"data.seq_len={LENGTH}"]
-        rows = [row("Trained at L", "short", train("short", short, *MODEL, *budget), args.cases)]
-        long = cases("long.jsonl", "30,40,45,50,55,60", args.tuning_steps, 2)
+        run = train("short", short, vocabulary(short), *MODEL, *budget)
+        rows = [row("Trained at L", "short", run, args.cases)]
+        long = cases("long.jsonl", "30,50,60,70,75,80", args.tuning_steps, 2)
         for kind in args.scalings:
             scaling = f"{{type: {kind}, factor: 4}}"
             pretrainer("export", "short", kind, "--rope-scaling", scaling)
             rows.append(row(f"{kind}, untuned", kind, None, args.cases))
-            keys = ["model.path=short", f"model.rope_scaling={scaling}", "optim.lr=0.002"]
+            keys = ["model.path=short", f"model.rope_scaling={scaling}", "optim.lr=0.003"]
             keys += [f"train.steps={args.tuning_steps}", "train.batch_size=4", "optim.name=muon"]
             run = train(tuned := f"{kind}-tuned", long, *keys)
             rows.append(row(f"{kind}, tuned at 4L", tuned, run, args.cases))

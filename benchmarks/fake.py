@@ -44,7 +44,7 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
     grid = Grid(torch.device("cpu"), layout)
     with FakeTensorMode(allow_non_fake_inputs=True):
         placed = from_scratch(plan.shape, grid, config.train.precision, seed=0)
-        placed.model.use(choose_kernels(config, plan.shape, "cuda", "torch"))
+        placed.model.use(choose_kernels(config, plan.shape, "cuda", "torch", False))
         trainer = Trainer(config, placed, Batches(objective, [windows], None, size, 0))
         trainer.update(1, config.optim.lr)
         state = trainer.optimizer.tensors()

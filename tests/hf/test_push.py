@@ -37,7 +37,7 @@ def test_each_save_is_pushed_and_a_failure_stops_nothing(hub, corpus):
     assert result["finished"] and result["url"] is None
     assert "was not uploaded" in hub.said and "hf auth login" in hub.said
     hub.refusal = None
-    assert hub.run(*words)["url"]
+    assert hub.run("push", "run", "acme/model")["url"]
     torch.testing.assert_close(
         load_file(hub.folder / "model.safetensors"), final_weights(Path("run"))
     )

@@ -120,25 +120,31 @@ def test_weights_never_load_loosely(change, expected):
         load_weights(find_model("foreign"))
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_an_option_that_we_would_ignore_fails_the_logit_check(whole, monkeypatch):
-    monkeypatch.setattr("pretrainer.hf.load.fits_twice", lambda shape: whole)
+def test_an_option_that_we_would_ignore_fails_the_logit_check():
     foreign("gpt2", scale_attn_by_inverse_layer_idx=True)
     with pytest.raises(PretrainerError, match="logits of foreign differ"):
         load_weights(find_model("foreign"))
 
 
-def test_an_export_that_fails_the_logit_check_leaves_nothing(tokenizer):
-    model = random_model("llama")
-    model.heads["lm"].cap = 1.0
+def test_an_export_that_fails_the_logit_check_leaves_nothing(tokenizer, monkeypatch):
+    model, right = random_model("llama"), export.to_hf_config
+    monkeypatch.setattr(export, "to_hf_config", lambda *x: right(*x) | {"hidden_act": "relu"})
     with pytest.raises(PretrainerError, match="logits"):
         export.export_model(model, tokenizer, Path("out"), {})
     assert list(Path().iterdir()) == []
 
 
 def test_unsupported_and_weightless_models_are_refused(corpus, tokenizer):
-    foreign("llama", rope_parameters={"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4})
-    assert "'yarn'" in refused("eval", "foreign", "--data", corpus)
+    foreign("llama", hidden_act="mish")
+    assert find_model("foreign").shape.foreign
+    config = json.loads(Path("foreign/config.json").read_text())
+    for change, said in (
+        ({"model_type": "heron"}, "no model type 'heron'"),
+        ({"model_type": "vit"}, "no language model"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+    ):
+        Path("foreign/config.json").write_text(json.dumps(config | change))
+        assert said in refused("eval", "foreign", "--data", corpus)
     foreign("llama")
     tokenizer.save(Path("foreign"))
     Path("foreign/model.safetensors").rename("foreign/tf_model.h5")

@@ -146,7 +146,7 @@ def test_every_example_fits_the_one_shape_of_a_compiled_run(name):
     for seed, index in itertools.product(range(5), range(len(source))):
         example = objective.example(source, index, np.random.default_rng([seed, index]))
         batch = objective.collate([example], fixed=True)
-        shapes.add(tuple((key, batch[key].shape) for key in sorted(example)))
+        shapes.add(tuple((key, batch[key].shape) for key in sorted(example.keys() & batch)))
     assert len(shapes) == 1
 
 
@@ -190,7 +190,8 @@ def test_every_record_is_used_or_counted(name):
 
     def epoch(seed):
         rngs = ((n, np.random.default_rng([seed, n])) for n in range(len(source)))
-        arrays = (x for n, rng in rngs for x in objective.example(source, n, rng).values())
+        examples = (objective.example(source, n, rng) for n, rng in rngs)
+        arrays = (x for example in examples for key, x in example.items() if key != "reference")
         ids = {number for x in arrays if np.ndim(x) for number in x.tolist() if number >= 0}
         return set(map(objective.tokenizer.token, ids))
 

@@ -25,7 +25,7 @@ def plan():
         device, precision, flops, memory = computer
         config = load_config(None, ["data.train=a", *words])
         vocabulary = SimpleNamespace(
-            size=sizing.largest_vocabulary(config), frame=Frame([], [], [])
+            size=sizing.largest_vocabulary(config), frame=Frame([], [], []), config_ids={}
         )
         vocabulary.target = vocabulary
 

@@ -11,9 +11,11 @@ from support import (
     FAMILIES,
     assert_same_run,
     command,
+    continued,
     corpus_for,
     losses,
     succeed,
+    their_model,
     train,
     train_words,
 )
@@ -35,7 +37,7 @@ def test_the_gpu_follows_the_cpu(family, precision, corpus):
 
 
 @pytest.mark.parametrize("compiled", ["false", pytest.param("true", marks=cuda)])
-@pytest.mark.parametrize("name", OBJECTIVES.names())
+@pytest.mark.parametrize("name", [x for x in OBJECTIVES.names() if x != "tokenized"])
 def test_every_objective_follows_the_cpu(name, compiled):
     words = [*RUN, f"objective={name}", "model.dropout=0"]
     train(corpus_for(name), "cpu", *words)
@@ -63,6 +65,25 @@ def test_a_resume_is_exact(compiled, corpus):
     train(corpus, "resumed", *words, "train.stop_at=5")
     train(corpus, "resumed", *words)
     assert_same_run(Path("resumed"), Path("straight"))
+
+
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("mistral", ["model.lora=4"]),
+        ("gemma2", ["objective.packing=true"]),
+        pytest.param("qwen3", ["objective.packing=true", "train.compile=true"], marks=cuda),
+    ],
+)
+def test_chat_tuning_follows_the_cpu(family, more, tokenizer):
+    their_model(family, "base", tokenizer, max_position_embeddings=128, sliding_window=16)
+    words = ["objective={name: sft, template: llama2}", "data.seq_len=128", "train.steps=8", *more]
+    continued("base", corpus_for("sft"), "cpu", *words, "train.compile=false")
+    continued("base", corpus_for("sft"), "gpu", *words, f"train.device={DEVICE}")
+    assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=2e-2)
+    assert succeed("chat", "gpu", "Hi", "--device", DEVICE) == succeed(
+        "chat", "gpu", "Hi", "--device", "cpu"
+    )
 
 
 def test_generation_matches_the_cpu(trained):

@@ -4,8 +4,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from pretrainer.core.config import flatten
-
 
 def show_values(values: Mapping[str, Any]) -> str:
     shown = {name: f"{v:.4f}" if isinstance(v, float) else v for name, v in values.items()}
@@ -22,6 +20,8 @@ def _cell(found: Mapping[str, Any] | None) -> str:
 
 
 def show_scores(result: Mapping[str, Any]) -> str:
+    from pretrainer.core.config import flatten
+
     plain = show_values(flatten({k: v for k, v in result.items() if not k.startswith("by_")}))
     if "by_size" not in result:
         return plain

@@ -95,7 +95,7 @@ def write_own_class(
         model.inner.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
     config = json.loads((folder / "config.json").read_bytes())
     # Its pad token may decide the positions, so it stays the one that it was trained with.
-    config |= {key: ids[key] for key in ("bos_token_id", "eos_token_id") if key in config}
+    config |= {key: ids[key] for key in ids.keys() & config.keys() - {"pad_token_id"}}
     config["dtype"] = str(dtype).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     return model.eval()

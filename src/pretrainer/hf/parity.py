@@ -12,7 +12,7 @@ from pretrainer.hf.blockwise import by_blocks, their_model
 from pretrainer.hf.configs import class_name
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.stored import FolderWeights
-from pretrainer.hf.weights import OLD_NAMES, todays_names
+from pretrainer.hf.weights import todays_names
 from pretrainer.models.base import Network, Reader
 from pretrainer.models.build import outline
 from pretrainer.models.foreign import kind_of, model_class, quietly
@@ -39,7 +39,7 @@ def _probe(shape: Architecture, pad: int | None) -> dict[str, Tensor]:
 
 
 def _theirs(
-    shape: Architecture, head: Any, folder: Path, weights: Mapping[str, Tensor] | None, whole: bool
+    shape: Architecture, head: Any, folder: Path, weights: Mapping[str, Tensor] | None
 ) -> Any:
     import transformers
 
@@ -47,15 +47,8 @@ def _theirs(
         kind = model_class(shape.family, kind_of(shape))
         return kind.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
     name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
-    kind, options = getattr(transformers, name), {"dtype": torch.float32, "key_mapping": OLD_NAMES}
-    if whole and weights is None:
-        return kind.from_pretrained(folder, use_safetensors=True, **options)
-    config, weights = (
-        kind.config_class.from_pretrained(folder),
-        weights or FolderWeights(folder, name),
-    )
-    if whole:
-        return kind.from_pretrained(None, config=config, state_dict=dict(weights), **options)
+    kind, weights = getattr(transformers, name), weights or FolderWeights(folder, name)
+    config = kind.config_class.from_pretrained(folder)
     return their_model(kind, config, weights, todays_names(shape, weights))
 
 
@@ -95,9 +88,7 @@ def check_logits(
     largest = 0.0
     for head in model.shape.targets or [None]:
         with quietly(), model.evaluating():
-            ours, expected = _outputs(
-                model, _theirs(model.shape, head, folder, weights, not read), head
-            )
+            ours, expected = _outputs(model, _theirs(model.shape, head, folder, weights), head)
         difference = (ours - expected).abs().max().item()
         if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
             raise PretrainerError(

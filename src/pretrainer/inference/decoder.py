@@ -66,15 +66,19 @@ class Decoder:
         written = torch.arange(length, device=self._real.device) >= length - self._written
         return (written & self._answers).long().expand_as(self._tokens)
 
+    def _mask(self, new: int, segments: Tensor) -> Tensor | None:
+        length, prefixed = self._tokens.shape[1], self._model.shape.mask == "causal_with_prefix"
+        if new == length and not prefixed and self._real.all():
+            return None  # a long prompt's mask would be far larger than its keys
+        keys = torch.arange(length, device=self._tokens.device)
+        queries = keys[-new:, None]
+        visible = (keys <= queries) | (segments[0] == 0) if prefixed else keys <= queries
+        # Padding sees itself, since a row of attention with nothing to see is not defined.
+        return (visible & self._real[:, None, None]) | (keys == queries)
+
     def _cached_state(self, new: int) -> Tensor:
         model, segments = self._model, self._segments()
-        keys = torch.arange(self._tokens.shape[1], device=self._tokens.device)
-        queries = keys[-new:, None]
-        visible = keys <= queries
-        if model.shape.mask == "causal_with_prefix":
-            visible = visible | (segments[0] == 0)
-        # Padding sees itself, since a row of attention with nothing to see is not defined.
-        mask = (visible & self._real[:, None, None]) | (keys == queries)
+        mask = self._mask(new, segments)
         positions = (self._real.cumsum(1) - 1).clamp(min=0)[:, -new:]
         tokens, segments = self._tokens[:, -new:], segments[:, -new:]
         rows = Rows(tokens, segments=segments, positions=positions, mask=mask)

@@ -174,7 +174,7 @@ def _run(
         notice("This run is finished. To train on, add train.extend=true and a larger budget.")
     elif step:
         notice(f"Resuming from step {step}.")
-    uploader = Uploader(config, folder)
+    uploader = Uploader(ready.trainer.config, folder)
     outcome = _fit(ready, inputs, folder, uploader)
     state, finished, valid = ready.trainer.state, outcome.finished, outcome.valid
     result = {

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ class Uploader:
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self.hub, self.folder, self._trusts = config.hub, folder, config.model.trust_remote_code
         self._running: subprocess.Popen[bytes] | None = None
+        self._last = config.train.steps
         self._pinned = folder.path / f"{PARTIAL}upload"
 
     def _pin(self, checkpoint: Path) -> Path:
@@ -34,7 +36,8 @@ class Uploader:
         return checkpoint
 
     def saved(self, step: int) -> None:
-        if not self.hub.every_save or (self._running and self._running.poll() is None):
+        busy = self._running and self._running.poll() is None
+        if not self.hub.every_save or busy or step == self._last:  # whose model is pushed anyway
             return
         self.finish(wait=True)
         words = ["push", str(self._pin(self.folder.checkpoints.path(step))), str(self.hub.repo)]
@@ -56,8 +59,10 @@ class Uploader:
         running, self._running = self._running, None
         if running:
             if not wait and running.poll() is None:
+                running.send_signal(signal.SIGINT)  # so that it removes its export
+                with suppress(subprocess.TimeoutExpired):
+                    running.wait(10)
                 running.kill()
-                running.wait()
             elif running.wait():
                 self._log.seek(0)
                 said = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
