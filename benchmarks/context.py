@@ -55,8 +55,8 @@ def row(label: str, model: str, run: dict[str, Any] | None, count: int) -> dict[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1200)
-    parser.add_argument("--tuning-steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=2200)
+    parser.add_argument("--tuning-steps", type=int, default=200)
     parser.add_argument("--scalings", nargs="+", default=["linear", "ntk", "yarn", "llama3"])
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--keep", type=Path, help="a new folder for the runs and heat maps")
@@ -65,11 +65,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
         os.chdir(folder)
-        short = cases("short.jsonl", "3,4,5,8,12,14,16", 3 * args.steps, 1)
+        short = cases("short.jsonl", "3,4,5,10,12,14,15,16", 2 * args.steps, 1)
         budget = [f"train.steps={args.steps}", "train.batch_size=16", f"data.seq_len={LENGTH}"]
         run = train("short", short, vocabulary(short), *MODEL, *budget)
         rows = [row("Trained at L", "short", run, args.cases)]
-        long = cases("long.jsonl", "30,50,60,70,75,80", args.tuning_steps, 2)
+        long = cases("long.jsonl", "40,50,60,70,75,80", args.tuning_steps, 2)
         for kind in args.scalings:
             scaling = f"{{type: {kind}, factor: 4}}"
             pretrainer("export", "short", kind, "--rope-scaling", scaling)
