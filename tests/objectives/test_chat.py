@@ -171,7 +171,7 @@ def test_every_form_of_a_conversation_reads_alike(plain):
     said = command("prepare", "objective=llm_sft", "data.train=share.json", plain).err
     assert "left out 2 turn(s)" in said
     Path("sheet.csv").write_text(
-        'Instruction;Input;Output\r\nAdd;"1; 2";3\r\n', encoding="utf-8-sig"
+        'Instruction;Input;Output\r\nAdd;"1; 2"; 3\r\n', encoding="utf-8-sig"
     )
     assert examples("sheet.csv", plain)[0]["text"].endswith("USER: Add\n\n1; 2 ASSISTANT: 3")
 

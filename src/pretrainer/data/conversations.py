@@ -83,7 +83,7 @@ class ConversationReader(TableReader):
                 problem = f"{len(cells)} columns where {len(names)} are expected. Correct the row"
                 self.tally.reject("wrong number of columns", place, problem)
             else:
-                yield place, dict(zip(names, cells, strict=False))
+                yield place, dict(zip(names, map(str.strip, cells), strict=False))
 
     def objects(self, own_lists: Sequence[str]) -> Iterator[tuple[str, Any]]:
         """Yield each record with its place. A JSON file with one of `own_lists` is one record."""

@@ -65,7 +65,7 @@ def opening(record: Mapping[str, Any], reading: Reading) -> list[Message]:
     """Return a record's turns, but for any reply that has a field of its own."""
     turns = as_turns(field(record, (*LISTS, *_PROMPTS), reading.text_field), "user")
     if len(turns) == 1 and (more := field(record, ("input", "context"))):
-        turns[0]["content"] += "\n\n" + _text(more)
+        turns[0]["content"] += "\n\n" * bool(turns[0]["content"]) + _text(more)
     history = field(record, ("history",)) or []
     if not isinstance(history, list) or any(
         not isinstance(x, list) or len(x) != 2 for x in history
