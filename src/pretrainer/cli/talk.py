@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Callable
 
+from pretrainer.api.using import Messages
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-
-Messages = list[dict[str, str]]
 
 
 def converse(

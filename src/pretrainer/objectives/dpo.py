@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import PositiveFloat
 
-from pretrainer.objectives.base import Objective, Smoothing, mean_loss
+from pretrainer.objectives.base import Objective, Smoothing
 from pretrainer.objectives.collate import Arrays, Example, real_tokens
 from pretrainer.objectives.replies import OnReplies, Templated
 
@@ -80,8 +80,7 @@ class Preferences(OnReplies):
     def metrics(
         self, sums: Mapping[str, float], counts: Mapping[str, int], records: Sequence[Records]
     ) -> dict[str, float]:
-        means = {name: total / max(counts[name], 1) for name, total in sums.items()}
-        return means | {"loss": mean_loss(sums, counts)}
+        return {name: total / max(counts[name], 1) for name, total in sums.items()}
 
     def guessing_loss(self, model: Network) -> float:
         return math.log(2)
