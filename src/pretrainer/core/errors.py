@@ -16,12 +16,12 @@ class UserError(PretrainerError):
     exit_status = 2
 
 
-def suggest(word: object, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest choice, or lists them when none is near."""
+def suggest(word: object, choices: Iterable[str], otherwise: str = "") -> str:
+    """Return a sentence that offers the nearest choice. If none is near: `otherwise`, or all."""
     options = list(choices)
     if near := difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.6):
         return f"Did you mean {near[0]}?"
-    return f"Choose from: {', '.join(options)}." if options else "It takes none."
+    return otherwise or (f"Choose from: {', '.join(options)}." if options else "It takes none.")
 
 
 def missing_extra(purpose: str, extra: str) -> UserError:

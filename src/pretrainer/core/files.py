@@ -143,6 +143,11 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a file of another tool's format, in a folder that is not yet under its own name."""
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
 def write_record(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
     record = {"format": f"pretrainer-{kind}", "version": version, **content}
     write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n")

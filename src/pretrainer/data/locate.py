@@ -117,8 +117,7 @@ def _missing(path: Path, key: str) -> UserError:
     if glob.has_magic(str(path)):
         return UserError(f"{key}: no file matches {path}. Check the pattern.")
     if os.access(path.parent, os.R_OK) and path.parent.is_dir():
-        near = suggest(path.name, os.listdir(path.parent)[:1000])
-        hint = near if near.startswith("Did") else hint
+        hint = suggest(path.name, os.listdir(path.parent)[:1000], hint)
     return UserError(f"{key}: {path} does not exist. {hint}")
 
 

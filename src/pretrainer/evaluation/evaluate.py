@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pretrainer.core.config import chosen
-from pretrainer.core.console import Progress, notice
+from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
 from pretrainer.data.locate import Located
 from pretrainer.data.prepare import prepare_corpus
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.locate import Saved, find_model, starting_point
-from pretrainer.models.context import beyond_positions
+from pretrainer.models.context import review_length
 from pretrainer.models.fit import require_fit
 from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
 from pretrainer.objectives.sources import require_examples, require_one_side, review_records
@@ -66,10 +66,7 @@ def evaluate_model(
 ) -> dict[str, Any]:
     """`given` holds keys of the section `objective`."""
     name, shape, seq_len = saved.name, saved.shape, chosen(data.seq_len, saved.seq_len)
-    if problem := beyond_positions(shape, seq_len, name):
-        if "learned" in shape.positions:
-            raise UserError(f"{problem} Lower --seq-len.")
-        notice(f"Warning: {problem} It is scored as it is.")
+    review_length(shape, seq_len, name, "Lower --seq-len.")
     config = _objective(saved, given)
     kind, tokenizer = OBJECTIVES[config.name], saved.own_tokenizer()
     tokenizer.require(kind.special_tokens, config.name)

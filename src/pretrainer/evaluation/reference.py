@@ -7,6 +7,7 @@ import torch
 
 from pretrainer.core.console import Progress
 from pretrainer.data.stored import Records
+from pretrainer.evaluation.score import own_batches
 from pretrainer.models.placed import Placed
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.device import to_device
@@ -17,20 +18,16 @@ from pretrainer.parallel.team import ALONE, Team
 def _measure(
     placed: Placed, objective: Objective, records: Records, batch_size: int, team: Team
 ) -> np.ndarray:
-    source, model, grid = objective.source(records), placed.model, placed.grid
-    indexes, ranks = range(len(source)), grid.layout.data
+    source, model = objective.source(records), placed.model
+    picks = [(source, index) for index in range(len(source))]
     found: list[tuple[int, list[float]]] = []
     with Progress("Scoring with the reference", len(source)) as progress:
-        for start in indexes[:: batch_size * ranks]:
-            own = indexes[start + grid.data_rank : start + batch_size * ranks : ranks]
-            # A rank that has run out goes on unscored, since the others need its shards.
-            examples = [objective.example(source, x, np.random.default_rng(x)) for x in own or [0]]
-            batch = to_device(objective.collate(examples), model.device)
-            values = placed.relay(batch, lambda x: {"": objective.reference(model, x)})
-            if own and grid.scores:
+        for own, batch in own_batches(picks, objective, batch_size, placed.grid, team):
+            on_device = to_device(batch, model.device)
+            values = placed.relay(on_device, lambda x: {"": objective.reference(model, x)})
+            if own:
                 found += zip(own, values[""].tolist(), strict=True)
-            team.add([0])
-            progress.update(start)
+                progress.update(own[0])
     everyone = sorted(tuple(entry) for part in team.gather(found) for entry in part)
     return np.array([values for _, values in everyone], np.float32)
 

@@ -1,7 +1,7 @@
 """An objective's metrics on held-out data."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,27 @@ from pretrainer.data.stored import Records
 from pretrainer.models.placed import Placed
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.device import to_device
+from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.team import ALONE, Team
+
+
+def own_batches(
+    picks: Sequence[tuple[Any, int]], objective: Objective, batch_size: int, grid: Grid, team: Team
+) -> Iterator[tuple[range, Any]]:
+    """Yield this rank's batches of (source, index), each with the places in `picks` that count.
+
+    Each example has the same noise every time.
+    """
+    places, ranks = range(len(picks)), grid.layout.data
+    for start in places[:: batch_size * ranks]:
+        own = places[start + grid.data_rank : start + batch_size * ranks : ranks]
+        # A rank that has run out goes on unscored, since the others need its shards.
+        examples = [
+            objective.example(*picks[place], np.random.default_rng(picks[place][1]))
+            for place in own or [0]
+        ]
+        yield own if grid.scores else range(0), objective.collate(examples)
+        team.add([0])
 
 
 @torch.no_grad()
@@ -28,31 +48,23 @@ def score(
 ) -> dict[str, Any]:
     """Score every example once or, given `most_tokens`, a fixed and evenly spaced part of them.
 
-    Each example has the same noise every time. `progress` counts from 0 to 1.
+    `progress` counts from 0 to 1.
     """
     sources = [objective.held_out_source(part) for part in records]
     available = sum(part.tokens for part in records)
     stride = -(-available // most_tokens) if most_tokens else 1
     picks = [(source, index) for source in sources for index in range(0, len(source), stride)]
-    model, grid, ranks = placed.model, placed.grid, placed.grid.layout.data
+    model = placed.model
     sums: Any = Counter()
     counts: Counter[str] = Counter()
     with model.evaluating():
-        for start in range(0, len(picks), batch_size * ranks):
-            own = picks[start + grid.data_rank : start + batch_size * ranks : ranks]
-            # A rank that has run out goes on unscored, since the others need its shards.
-            examples = [
-                objective.example(source, index, np.random.default_rng(index))
-                for source, index in own or picks[:1]
-            ]
-            batch = objective.collate(examples)
+        for own, batch in own_batches(picks, objective, batch_size, placed.grid, team):
             found = placed.relay(to_device(batch, model.device), partial(objective.loss, model))
-            if own and grid.scores:
+            if own:
                 counts.update(objective.counts(batch))
                 sums.update({name: value.item() for name, value in found.items()})
-            team.add([0])
-            if progress:
-                progress.update(start / len(picks))
+                if progress:
+                    progress.update(own[0] / len(picks))
     each, sums, counts = team.gather([sums, counts]), Counter(), Counter()
     for own_sums, own_counts in each:
         sums.update(own_sums)

@@ -1,6 +1,5 @@
 """Writing a checkpoint's LoRA weights as a folder that `peft` loads."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -14,7 +13,7 @@ from pretrainer.checkpoint import store
 from pretrainer.checkpoint.pieces import StoredPieces
 from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import new_folder, read_record
+from pretrainer.core.files import new_folder, read_record, write_json
 from pretrainer.hf.card import adapter_card
 from pretrainer.hf.configs import without_equal
 from pretrainer.hf.locate import Saved
@@ -108,4 +107,4 @@ def export_adapter(saved: Saved, out: Path, dtype: torch.dtype) -> None:
         save_tensors(tensors, folder / "adapter_model.safetensors", {})
         saved.own_tokenizer().save(folder)
         (folder / "README.md").write_text(adapter_card(saved.training), encoding="utf-8")
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+        write_json(folder / "adapter_config.json", config)

@@ -1,6 +1,5 @@
 """Writing a model folder: for plain `transformers` if that has an equal class, else for us."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrainer.core.files import file_digest, new_folder, write_record
+from pretrainer.core.files import file_digest, new_folder, write_json, write_record
 from pretrainer.hf.card import model_card
 from pretrainer.hf.configs import to_hf_config, without_equal
 from pretrainer.hf.load import open_weights
@@ -23,10 +22,6 @@ from pretrainer.models.build import outline
 from pretrainer.nn.config import Architecture
 from pretrainer.tokenization.chat import stop_ids
 from pretrainer.tokenization.tokenizer import Tokenizer
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def _token_ids(shape: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
@@ -47,7 +42,7 @@ def _write_generation_config(shape: Architecture, tokenizer: Tokenizer, folder: 
         ids["eos_token_id"] = stops
     if shape.decoder_layers and len(opening := tokenizer.decoder_opening) > 1:
         ids["forced_bos_token_id"] = opening[1]
-    _write_json(folder / "generation_config.json", ids)
+    write_json(folder / "generation_config.json", ids)
 
 
 def _rounded(read: Reader, dtype: torch.dtype, name: str) -> Tensor:
@@ -73,7 +68,7 @@ def _write_weights(
     else:
         config = to_hf_config(shape, ids)
         write_shards(to_hf_weights(shape, config, read, dtype), folder)
-        _write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
+        write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
         difference = check_logits(model, folder, name, read=read)
     if "lm" in shape.targets:
         _write_generation_config(shape, tokenizer, folder)

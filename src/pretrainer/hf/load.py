@@ -39,10 +39,10 @@ def _open(saved: Saved) -> tuple[Mapping[str, Tensor], Reader]:
 
 def open_weights(saved: Saved) -> tuple[Network, Reader]:
     """Return an outline and a reader. Anyone else's model is checked, a block at a time."""
-    stored, read = _open(saved)
+    model, (stored, read) = outline(saved.shape), _open(saved)
     if not saved.checked:
-        check_logits(outline(saved.shape), saved.folder, saved.name, stored, read)
-    return outline(saved.shape), read
+        check_logits(model, saved.folder, saved.name, stored, read)
+    return model, read
 
 
 def load_weights(saved: Saved, device: torch.device | str = "cpu", rows: int = 0) -> Network:

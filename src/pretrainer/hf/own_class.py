@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.files import write_json
 from pretrainer.hf.weights import OLD_NAMES
 from pretrainer.models.base import Reader
 from pretrainer.models.build import filled, outline
@@ -97,5 +98,5 @@ def write_own_class(
     # Its pad token may decide the positions, so it stays the one that it was trained with.
     config |= {key: ids[key] for key in ids.keys() & config.keys() - {"pad_token_id"}}
     config["dtype"] = str(dtype).removeprefix("torch.")
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / "config.json", config)
     return model.eval()

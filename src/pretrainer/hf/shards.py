@@ -1,6 +1,5 @@
 """Writing a model's weights as safetensors shards, with one tensor in memory at a time."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from pretrainer.checkpoint.tensors import require_finite
 from pretrainer.conversion.safe_files import header_bytes
+from pretrainer.core.files import write_json
 from pretrainer.hf.stored import INDEX
 from pretrainer.pickles.values import DTYPES
 
@@ -58,4 +58,4 @@ def write_shards(weights: Mapping[str, Promised], folder: Path) -> None:
         _write(shard, folder / (file := f"model-{number:05}-of-{len(shards):05}.safetensors"))
         homes |= dict.fromkeys(shard, file)
     index = {"metadata": {"total_size": sum(x.size for x in weights.values())}, "weight_map": homes}
-    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / INDEX, index)

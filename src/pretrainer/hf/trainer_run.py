@@ -1,6 +1,5 @@
 """Reading a checkpoint of the `transformers` Trainer, pickled or as `convert` wrote it."""
 
-import json
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -108,7 +107,7 @@ class TrainerRun:
         from pretrainer.models.foreign import INNER
         from pretrainer.models.foreign_config import describe, stored_kind
 
-        config = json.loads((self.folder / "config.json").read_bytes())
+        config = read_json(self.folder / "config.json")
         model = outline(describe(config, stored_kind(config)))
         names = (
             name.removeprefix(INNER) for name, x in model.named_parameters() if x.requires_grad

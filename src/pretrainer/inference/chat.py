@@ -12,16 +12,15 @@ from pretrainer.tokenization.templates import TEMPLATES
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def chat_tokenizer(saved: Saved, template: str, key: str) -> Tokenizer:
-    own = saved.own_tokenizer()
+def chat_tokenizer(own: Tokenizer, name: str, template: str, key: str) -> Tokenizer:
     if template == "auto" and not own.chat_template:
         raise UserError(
-            f"{saved.name} has no chat template. Tune it with objective=sft or, if it was tuned "
+            f"{name} has no chat template. Tune it with objective=sft or, if it was tuned "
             f"elsewhere, set {key} to one of {', '.join(TEMPLATES)}."
         )
     if (tokenizer := with_template(own, template, key)).size > own.size:
         raise UserError(
-            f"{key}: {saved.name} lacks the special tokens of {template}, so it was not tuned with "
+            f"{key}: {name} lacks the special tokens of {template}, so it was not tuned with "
             "that template. Name the one that it was."
         )
     return tokenizer
@@ -33,7 +32,7 @@ class Partner:
     def __init__(self, saved: Saved, template: str, device: str) -> None:
         if saved.shape.decoder_layers or "lm" not in saved.shape.targets:
             raise UserError(f"{saved.name} is not a causal language model, as `chat` needs.")
-        self._chat = Chat(chat_tokenizer(saved, template, "--template"))
+        self._chat = Chat(chat_tokenizer(saved.own_tokenizer(), saved.name, template, "--template"))
         from pretrainer.hf.load import load_weights
         from pretrainer.parallel.device import pick_device
 

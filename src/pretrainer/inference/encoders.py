@@ -15,7 +15,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic
 from pretrainer.inference.config import Embedding
 from pretrainer.inference.decoder import padded
-from pretrainer.inference.prompts import ANY_MASK, framed, with_blanks
+from pretrainer.inference.prompts import ANY_MASK, framed, like_lengths, with_blanks
 from pretrainer.models.base import Network
 from pretrainer.nn.heads import pool
 from pretrainer.nn.rows import Rows
@@ -24,14 +24,9 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 BATCH_TOKENS = 4096
 
 
-def _states(model: Network, rows: Sequence[list[int]]) -> Iterator[tuple[list[int], Rows, Tensor]]:
-    """Encode rows of like length together. Each batch comes with the numbers of its rows."""
-    order, start = sorted(range(len(rows)), key=lambda number: -len(rows[number])), 0
-    while start < len(order):
-        numbers = order[start : start + max(1, BATCH_TOKENS // len(rows[order[start]]))]
-        batch = padded([rows[number] for number in numbers], model.device)
-        yield numbers, batch, model.encode(batch)
-        start += len(numbers)
+def _batches(model: Network, rows: Sequence[list[int]]) -> Iterator[tuple[list[int], Rows]]:
+    for numbers in like_lengths(rows, BATCH_TOKENS):
+        yield numbers, padded([rows[number] for number in numbers], model.device)
 
 
 def _masked_rows(tokenizer: Tokenizer, texts: Sequence[str], limit: int) -> list[list[int]]:
@@ -46,11 +41,11 @@ def _masked_rows(tokenizer: Tokenizer, texts: Sequence[str], limit: int) -> list
     return rows
 
 
-def _logits_at(model: Any, rows: Rows, hidden: Tensor, places: Tensor) -> Tensor:
+def _logits_at(model: Any, rows: Rows, places: Tensor) -> Tensor:
     if model.shape.foreign:  # whose head cannot be run apart
         batch = {"inputs": rows.tokens, "inputs.lengths": rows.lengths}
         return model(batch, scored=False)["mlm"][places]
-    return model.heads["mlm"](hidden[places], model.active_kernels)
+    return model.heads["mlm"](model.encode(rows)[places], model.active_kernels)
 
 
 @torch.no_grad()
@@ -60,10 +55,10 @@ def fill_masks(
     """Return the likeliest tokens at each mask, and the texts with the first of them put in."""
     rows = _masked_rows(tokenizer, texts, model.shape.max_positions)
     guesses: list[list[Any]] = [[] for _ in rows]
-    for numbers, batch, hidden in _states(model, rows):
+    for numbers, batch in _batches(model, rows):
         real: Any = batch.real
         masks = (batch.tokens == tokenizer.special["mask"]) & real
-        chances = _logits_at(model, batch, hidden, masks).softmax(-1)
+        chances = _logits_at(model, batch, masks).softmax(-1)
         scores, ids = chances[:, : tokenizer.size].topk(min(top_k, tokenizer.size))
         for (row, place), best, top in zip(masks.nonzero().tolist(), ids, scores, strict=True):
             rows[numbers[row]][place] = int(best[0])
@@ -87,8 +82,8 @@ def embed_texts(
     rows, done = framed(tokenizer, encoded, model.shape.max_positions), 0
     vectors = np.empty((len(rows), model.shape.width), np.float32)
     with Progress("Embedding", len(rows)) as progress:
-        for numbers, batch, hidden in _states(model, rows):
-            pooled = pool(hidden, batch, pooling)
+        for numbers, batch in _batches(model, rows):
+            pooled = pool(model.encode(batch), batch, pooling)
             vectors[numbers] = (F.normalize(pooled) if options.normalize else pooled).cpu().numpy()
             progress.update(done := done + len(numbers))
     return vectors

@@ -1,6 +1,6 @@
 """Users' texts as the tokens that a model expects."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pretrainer.core.console import notice
@@ -34,3 +34,14 @@ def framed(tokenizer: Tokenizer, rows: Sequence[list[int]], limit: int | None) -
     if room and (long := sum(len(row) > room for row in rows)):
         notice(f"Warning: {long:,} text(s) exceed the model's {limit:,} tokens and are cut there.")
     return [[*before, *row[:room], *after] or [tokenizer.start_id or 0] for row in rows]
+
+
+def like_lengths(
+    rows: Sequence[Sequence[int]], most_tokens: int, most_rows: int | None = None
+) -> Iterator[list[int]]:
+    """Yield the rows' numbers in batches that need little padding, the longest first."""
+    order, start = sorted(range(len(rows)), key=lambda number: -len(rows[number])), 0
+    while start < len(order):
+        count = max(1, min(most_tokens // len(rows[order[start]]), most_rows or len(rows)))
+        yield order[start : start + count]
+        start += count

@@ -35,6 +35,7 @@ class Network(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
+        self.kernels = Kernels()
         self.computes_on: torch.device | None = None  # if its weights may rest elsewhere
 
     def blocks(self) -> dict[str, nn.Module]:
@@ -59,7 +60,7 @@ class Network(nn.Module):
 
     def use(self, kernels: Kernels) -> None:
         """Choose the code paths."""
-        self.kernels = kernels
+        raise NotImplementedError
 
     def _adapter_layers(self, targets: tuple[str, ...]) -> list[nn.Module]:
         layers = {

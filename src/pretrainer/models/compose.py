@@ -1,12 +1,11 @@
 """From the `model` section and an objective's needs to an Architecture."""
 
-import math
 from typing import Any
 
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.context import beyond_positions, stretched, unstretched
+from pretrainer.models.context import beyond_positions, scaled_anew, stretched, unstretched
 from pretrainer.models.families import FAMILIES
 from pretrainer.models.fit import Needs, require_fit, require_used
 from pretrainer.models.registry import runs_as_own_class
@@ -81,18 +80,8 @@ def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Arc
     if not values.get("tie_embeddings"):
         values["scale_outputs"] = False
     values["pooling"] = given.get("pooling", _pooling(shape, shape.pooling))
-    return _scaled_anew(Architecture.parse(values))
-
-
-def _scaled_anew(shape: Architecture) -> Architecture:
-    """In a new model, the scaled context is the one that it is trained at."""
-    if (scaling := shape.rope_scaling) is None:
-        return shape
-    plain = shape.replace(rope_scaling=None)
-    changes = stretched(plain, scaling, math.ceil(shape.max_positions / scaling.factor))
-    return plain.replace(
-        **changes | {"max_positions": max(changes["max_positions"], shape.max_positions)}
-    )
+    shape = Architecture.parse(values)
+    return scaled_anew(shape, shape.rope_scaling) if shape.rope_scaling else shape
 
 
 def _streams(
@@ -143,6 +132,8 @@ def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Archi
 def repositioned(config: ModelConfig, loaded: Architecture) -> Architecture:
     """Apply the keys that change how far a loaded model reaches."""
     shape = loaded
+    if loaded.second:
+        return _both_repositioned(config, loaded.replace(second=None), loaded.second)
     if config.rope_base:
         require_used({"rope_base": config.rope_base}, loaded)
         shape = shape.replace(rope_base=config.rope_base)
@@ -162,6 +153,17 @@ def repositioned(config: ModelConfig, loaded: Architecture) -> Architecture:
     return shape
 
 
+def _both_repositioned(config: ModelConfig, *streams: Architecture) -> Architecture:
+    """The keys for rotary positions reach each stream that has them."""
+    others = config.replace(rope_base=None, rope_scaling=None)
+    rotary = ["rotary" in stream.positions for stream in streams]
+    first, second = (
+        repositioned(config if has or not any(rotary) else others, stream)
+        for stream, has in zip(streams, rotary, strict=True)
+    )
+    return first.replace(second=second)
+
+
 def with_rows(shape: Architecture, rows: int) -> Architecture:
     """Return the same model with room for `rows` tokens."""
     if rows <= shape.vocab_size:
@@ -173,14 +175,14 @@ def with_rows(shape: Architecture, rows: int) -> Architecture:
     return changed_foreign(shape, shape.replace(vocab_size=rows), {})
 
 
-def _long_enough(config: ModelConfig, needs: Needs, loaded: Architecture) -> Architecture:
-    shape = repositioned(config, loaded)
+def _long_enough(config: ModelConfig, needs: Needs, shape: Architecture) -> Architecture:
     if problem := beyond_positions(shape, needs.positions, str(config.path)):
         fix = "Lower data.seq_len."
         if "learned" not in shape.positions:
             fix = f"Or lower data.seq_len, or set model.max_positions={needs.positions} to insist."
         raise UserError(f"data.seq_len: {problem} {fix}")
-    return shape.replace(max_positions=max(needs.positions, shape.max_positions))
+    second = shape.second and _long_enough(config, needs, shape.second)
+    return shape.replace(max_positions=max(needs.positions, shape.max_positions), second=second)
 
 
 def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture) -> dict[str, Any]:
@@ -238,7 +240,7 @@ def adjust(config: ModelConfig, needs: Needs, loaded: Architecture) -> Architect
         raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
     changes = {"dropout": 0.0} if needs.steady else {}
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
-    shape = _long_enough(config, needs, loaded).replace(**tuned)
+    shape = _long_enough(config, needs, repositioned(config, loaded)).replace(**tuned)
     if loaded.foreign:
         from pretrainer.models.foreign_config import changed_foreign, require_head
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.nn.config import Architecture, RopeScaling
 
@@ -46,6 +47,14 @@ def stretched(shape: Architecture, scaling: RopeScaling, original: int) -> dict[
     }
 
 
+def scaled_anew(shape: Architecture, scaling: RopeScaling) -> Architecture:
+    """In a new model, the scaled context is the one that it is trained at."""
+    plain = shape.replace(rope_scaling=None)
+    changes = stretched(plain, scaling, math.ceil(shape.max_positions / scaling.factor))
+    longest = max(changes["max_positions"], shape.max_positions)
+    return plain.replace(**changes | {"max_positions": longest})
+
+
 def beyond_positions(shape: Architecture, length: int, name: str) -> str | None:
     """Say what is wrong with sequences of `length` tokens, if anything is, and how to mend it."""
     limited = {"learned", "rotary"} & set(shape.positions)
@@ -56,3 +65,11 @@ def beyond_positions(shape: Architecture, length: int, name: str) -> str | None:
         return problem
     factor = math.ceil(length / unstretched(shape))
     return f"{problem} Stretch them with 'model.rope_scaling={{type: yarn, factor: {factor}}}'."
+
+
+def review_length(shape: Architecture, length: int, name: str, fix: str) -> None:
+    """Before scoring: a model that can go past its positions does, and is measured there."""
+    if problem := beyond_positions(shape, length, name):
+        if "learned" in shape.positions:
+            raise UserError(f"{problem} {fix}")
+        notice(f"Warning: {problem} It is scored as it is.")

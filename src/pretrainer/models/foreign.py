@@ -108,7 +108,6 @@ class ForeignModel(Network):
         lookups = (x for x in self.inner.modules() if isinstance(x, nn.Embedding))
         self._lookups = {id(module.weight) for module in lookups}
         self.adapt()
-        self.kernels = Kernels()
 
     def _find_tables(self) -> list[str]:
         table, head = self.inner.get_input_embeddings().weight, self.inner.get_output_embeddings()

@@ -10,7 +10,7 @@ from torch import nn
 
 from pretrainer.core.errors import UserError, first_line, suggest
 from pretrainer.models import registry
-from pretrainer.models.context import beyond_positions, read_rope, stretched
+from pretrainer.models.context import beyond_positions, read_rope, scaled_anew
 from pretrainer.models.fit import Needs, require_fit
 from pretrainer.models.foreign import (
     KINDS,
@@ -249,8 +249,7 @@ def new_foreign(
         raise UserError(f"model: {family} has no rotary positions. Remove the keys for them.")
     wanted = wanted.replace(rope_base=later.get("rope_base", shape.rope_base))
     if scaling := later.get("rope_scaling"):
-        original = -int(-shape.max_positions // scaling.factor)
-        wanted = wanted.replace(**stretched(wanted, scaling, original))
+        wanted = scaled_anew(wanted, scaling)
     shape = changed_foreign(shape, wanted, overrides)
     if problem := beyond_positions(shape, needs.positions, family):
         raise UserError(f"model.max_positions: {problem} Raise it.")

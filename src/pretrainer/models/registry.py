@@ -54,8 +54,7 @@ def known_family(name: str) -> str:
     """Return `name`, or raise the ValueError that a config validator reports."""
     if name in ("auto", *FAMILIES) or name in model_types():
         return name
-    hint = suggest(name, [*FAMILIES, *model_types()])
-    hint = hint if hint.startswith("Did") else suggest(name, FAMILIES)
+    hint = suggest(name, [*FAMILIES, *model_types()], suggest(name, FAMILIES))
     raise ValueError(f"{name!r} is not a family, nor a model type of transformers. {hint}")
 
 

@@ -28,8 +28,7 @@ def _manager(options: Harness) -> Any:
         manager = TaskManager(include_path=str(own) if own else None, include_defaults=shipped)
         if not (missing := set(options.tasks) - set(manager.all_tasks)):
             return manager
-    hint = suggest(name := min(missing), manager.all_tasks)
-    hint = hint if hint.startswith("Did") else "`lm-eval ls tasks` lists them."
+    hint = suggest(name := min(missing), manager.all_tasks, "`lm-eval ls tasks` lists them.")
     raise UserError(f"task.tasks: lm-eval has no task {name}. {hint}")
 
 

@@ -1,11 +1,12 @@
 """The model under test: asking it, and weighing its answers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from pretrainer.core.console import Progress, notice
+from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.evaluation.tasks.config import Task
 from pretrainer.hf.load import load_weights
@@ -13,14 +14,19 @@ from pretrainer.hf.locate import Saved
 from pretrainer.inference.chat import chat_tokenizer
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.generate import continue_rows
+from pretrainer.inference.prompts import like_lengths
 from pretrainer.models.build import reconfigured
-from pretrainer.models.context import beyond_positions
+from pretrainer.models.context import review_length
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.collate import collate
 from pretrainer.parallel.device import pick_device, to_device
 from pretrainer.tokenization.chat import Chat
 
 MOST_TOKENS = 8192  # of the prompts in one batch
+
+
+def _scored_from(start: int, row: list[int]) -> dict[str, Any]:
+    return {"inputs": row[:-1], "labels": np.where(np.arange(len(row)) < start, IGNORE, row)[1:]}
 
 
 class Subject:
@@ -35,7 +41,7 @@ class Subject:
         self.tokenizer, template = saved.own_tokenizer(), options.template
         self.chat = None
         if template != "none" and (template != "auto" or self.tokenizer.chat_template):
-            self.tokenizer = chat_tokenizer(saved, template, "task.template")
+            self.tokenizer = chat_tokenizer(self.tokenizer, saved.name, template, "task.template")
             self.chat = Chat(self.tokenizer)
         self.model = load_weights(saved, pick_device(device, "device"))
 
@@ -46,25 +52,10 @@ class Subject:
         return self.tokenizer.encode_prompt(text + cue + (begun and f" {begun}"))
 
     def _reach(self, length: int) -> None:
-        """Nothing is cut: a model that can go past its positions does, and is measured there."""
         shape = self.model.shape
+        review_length(shape, length, self.name, "Use shorter items, or lower task.max_new_tokens.")
         if length > shape.max_positions:
-            problem = beyond_positions(shape, length, self.name)
-            if "learned" in shape.positions:
-                raise UserError(f"{problem} Use shorter items, or lower task.max_new_tokens.")
-            if problem:
-                notice(f"Warning: {problem} It is scored as it is.")
             self.model = reconfigured(self.model, shape.replace(max_positions=length))
-
-    def _batches(self, lengths: Sequence[int]) -> list[list[int]]:
-        batches: list[list[int]] = []
-        for index in sorted(range(len(lengths)), key=lambda n: -lengths[n]):
-            room = min(self.batch_size, MOST_TOKENS // lengths[batches[-1][0]]) if batches else 0
-            if batches and len(batches[-1]) < room:
-                batches[-1].append(index)
-            else:
-                batches.append([index])
-        return batches
 
     def replies(self, prompts: Sequence[list[int]], new_tokens: int) -> list[str]:
         """Decode greedily, whatever the model's own generation config says."""
@@ -72,7 +63,7 @@ class Subject:
         options = Decoding(max_new_tokens=new_tokens, batch_size=self.batch_size)
         found: dict[int, str] = {}
         with Progress("Answering", len(prompts)) as progress:
-            for batch in self._batches(list(map(len, prompts))):
+            for batch in like_lengths(prompts, MOST_TOKENS, self.batch_size):
                 rows = [prompts[index] for index in batch]
                 texts = continue_rows(self.model, self.tokenizer, rows, options, False)
                 found |= dict(zip(batch, map(str.strip, texts), strict=True))
@@ -85,16 +76,8 @@ class Subject:
         self._reach(max(map(len, rows)) - 1)
         found: dict[int, float] = {}
         with Progress("Scoring", len(rows)) as progress:
-            for batch in self._batches(list(map(len, rows))):
-                examples = [
-                    {
-                        "inputs": rows[n][:-1],
-                        "labels": np.where(np.arange(len(rows[n])) < starts[n], IGNORE, rows[n])[
-                            1:
-                        ],
-                    }
-                    for n in batch
-                ]
+            for batch in like_lengths(rows, MOST_TOKENS, self.batch_size):
+                examples = [_scored_from(starts[n], rows[n]) for n in batch]
                 sums = self.model(to_device(collate(examples), self.model.device), by_row=True)
                 found |= dict(zip(batch, sums["lm"].tolist(), strict=True))
                 progress.update(len(found))
