@@ -126,3 +126,10 @@ def test_real_text_gives_the_same_tokens_however_it_was_saved():
         Path("a.txt").write_text(text, encoding=encoding, newline=end)
         prints.add(succeed("prepare", "data.train=a.txt")["train"][0]["fingerprint"])
     assert len(prints) == 1
+
+
+def test_a_part_of_the_training_data_leaves_the_held_out_data_whole():
+    for name in "ab":
+        Path(f"{name}.txt").write_text("one\ntwo\nthree\n")
+    found = succeed("prepare", "data={train: a.txt, valid: b.txt, skip_records: 1, max_records: 1}")
+    assert (found["records"], found["valid"][0]["records"]) == (1, 3)

@@ -84,6 +84,8 @@ def test_lines_are_scored_by_length_and_depth_with_a_heat_map(model, replying):
         20,
     )
     assert "40%" in command(*words, "--data", "longeval", "task.sizes=20").out
+    few = succeed(*words, "task.sizes=20", "task.limit=5")
+    assert [x["count"] for x in few["by_depth"].values()] == [1] * 5
     assert "only the sizes [5, 20]" in refused(*words, "--data", "longeval", "task.sizes=7")
 
 
@@ -108,6 +110,26 @@ def test_topics_match_loosely_but_listing_them_all_is_wrong(model, replying):
     replying(follower)
     result = succeed("eval", "base", "--task", "topics", "task.sizes=5", "task.cases=5")
     assert result["acc"] == 1 and len(result["by_depth"]) == 5
+
+
+def test_an_unanswerable_question_takes_no_other_with_it(model, replying):
+    replying(lambda prompt: "tide")
+    qas = [{"question": "What?", "answers": [{"text": "tide"}] * n} for n in (1, 0, 1)]
+    squad = {"data": [{"paragraphs": [{"context": "The tide.", "qas": qas}]}]}
+    Path("squad.json").write_text(json.dumps(squad))
+    words = ["eval", "base", "--task", "qa", "--data", "squad.json"]
+    assert "paragraph 1, question 2: the question has no answer" in refused(*words)
+    assert succeed(*words, "data.on_error=skip")["count"] == 2
+
+
+def test_thinking_is_left_empty_and_is_no_part_of_a_choice(model, replying):
+    turns = "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}(hm) {% endif %}"
+    ends = "{{ m.content }}{{ eos_token }}{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    Path("thinks.jinja").write_text(turns + ends)
+    replying(lambda prompt: prompt.rpartition(":")[2])
+    data = write_jsonl("qa.jsonl", [{"question": "Who?", "answer": "hm"}])
+    words = ["--task", "qa", "--data", data, "task.template=thinks.jinja"]
+    assert succeed("eval", "base", *words)["exact_match"] == 1
 
 
 def test_a_long_prompt_is_never_cut(model, tokenizer):

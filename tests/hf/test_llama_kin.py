@@ -19,6 +19,7 @@ from support import (
     refused,
     succeed,
     their_model,
+    train,
 )
 
 TOKENS = torch.randint(1, 96, (2, 200), generator=torch.Generator().manual_seed(0))
@@ -119,3 +120,26 @@ def test_a_length_beyond_the_positions_names_the_fix(tokenizer, corpus):
     )
     succeed(*words, "model.max_positions=200")
     assert "64 positions" in command("eval", "base", "--data", corpus, "--seq-len", 100).err
+
+
+def test_an_older_linear_scaling_is_not_replaced_by_advice(tokenizer, corpus):
+    their_model("llama", "base", tokenizer)
+    config = json.loads((path := Path("base/config.json")).read_text())
+    config |= {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4.0}}
+    path.write_text(json.dumps(config))
+    message = refused(*continue_words("base", corpus, "run", "data.seq_len=200"))
+    assert "before its scaling" in message and "yarn" not in message
+    path.write_text(json.dumps(config | {"max_sequence_length": 256}))
+    assert find_model("base").shape.max_positions == 256
+
+
+def test_both_streams_of_a_dual_model_are_stretched():
+    words = ["objective=cls", "train.steps=1"]
+    Path("pairs.tsv").write_text("".join(f"{n % 2}\tthe tide\ta blue kite\n" for n in range(9)))
+    train("pairs.tsv", "base", *words, "model.encoder=dual", "tokenizer.vocab_size=270")
+    scaling = "model.rope_scaling={type: linear, factor: 2}"
+    continued("base", "pairs.tsv", "run", *words, scaling, "data.seq_len=64")
+    shape = find_model("run").shape
+    assert [(x.rope_scaling.factor, x.max_positions) for x in (shape, shape.second)] == [
+        (2, 64)
+    ] * 2

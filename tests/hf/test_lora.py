@@ -1,5 +1,6 @@
 """Adapters and frozen weights, against `peft`."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,13 @@ from support import (
     assert_same_run,
     continue_words,
     continued,
+    corpus_for,
     final_weights,
     losses,
     refused,
     succeed,
     their_model,
+    train,
     train_words,
 )
 
@@ -85,3 +88,26 @@ def test_what_cannot_work_is_refused(tokenizer, corpus):
     assert "Name model.path" in refused(*train_words(corpus, "run", "model.lora=true"))
     succeed(*words, "model.lora=true", "model.trainable=embeddings")
     assert "more than its adapters" in refused("export", "run", "x", "--adapter")
+
+
+def test_new_tokens_in_spare_rows_and_new_heads_are_not_left_untrained(tokenizer):
+    their_model("llama", "base", tokenizer, vocab_size=tokenizer.size + 27)
+    words = ["objective={name: sft, template: chatml}", "model.lora=4", "train.steps=2"]
+    words = continue_words("base", corpus_for("sft"), "run", *words, "data.seq_len=64")
+    assert "would stay untrained" in refused(*words)
+    succeed(*words, "model.trainable=new_embeddings")
+    name = "model.embed_tokens.weight"
+    moved = (final_weights(Path("run"))[name] != load_file("base/model.safetensors")[name]).any(1)
+    assert moved.nonzero().min() == tokenizer.size
+    train(corpus_for("cls"), "classes", "objective=cls", "train.steps=1")
+    words = continue_words("classes", corpus_for("lm"), "b", "objective=lm", "model.lora=4")
+    assert "has no lm head" in refused(*words, "model.mask=causal")
+
+
+def test_an_adapter_names_the_weights_of_its_time(corpus):
+    train(corpus, "base", "train.steps=2")
+    succeed(*continue_words("base", corpus, "run", "model.lora=4", "train.steps=2"))
+    train(corpus, "base", "train.steps=4", "train.extend=true")
+    succeed("export", "run", "adapter", "--adapter")
+    config = json.loads(Path("adapter/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(Path("base/model-step-2").absolute())

@@ -26,6 +26,22 @@ def test_a_model_goes_up_privately_with_its_card(hub, trained):
     assert hub.commits[-1]["removed"] == ["model-00001-of-00002.safetensors"]
 
 
+def test_a_model_replaces_an_adapter_and_never_the_other_way(hub, trained):
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text("{}")
+    Path("adapter/adapter_model.bin").write_bytes(b"old")
+    assert "pretrainer convert" in hub.run("push", "adapter", "acme/model", status=2)["error"]
+    Path("adapter/adapter_model.safetensors").write_bytes(b"new")
+    hub.run("push", "adapter", "acme/model")
+    hub.run("push", trained, "acme/model", "--public")
+    assert sorted(hub.commits[-1]["removed"]) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    ]
+    assert "stays private" in hub.said
+    assert "a whole model" in hub.run("push", "adapter", "acme/model", status=2)["error"]
+
+
 def test_each_save_is_pushed_and_a_failure_stops_nothing(hub, corpus):
     shutil.copy(corpus, odd := "a|<b>[c](d).txt")
     words = train_words(odd, "run", "train.steps=6", "hub={repo: acme/model, every_save: true}")

@@ -342,3 +342,15 @@ def test_adapters_alone_cannot_learn_new_special_tokens(tokenizer):
     words += ["model.lora=2", "data.seq_len=64", "train.steps=1"]
     assert "model.trainable=new_embeddings" in refused(*words)
     assert succeed(*words, "model.trainable=new_embeddings")["finished"]
+
+
+def test_a_system_field_reaches_every_form():
+    other = [*MESSAGES[:1], {"role": "assistant", "content": "Low."}]
+    records = {
+        "sft": {"system_prompt": "Be brief.", "question": "How high?", "response": "Low."},
+        "dpo": {"system": "Be brief.", "chosen": MESSAGES[:2], "rejected": other},
+    }
+    for name, record in records.items():
+        data = write_jsonl(f"{name}.jsonl", [record])
+        words = [f"objective={name}", f"data.train={data}", "data.seq_len=400"]
+        assert "Be brief. USER" in succeed("preview", *words)["examples"][0]["text"]

@@ -44,6 +44,14 @@ def test_the_best_step_is_exported_and_a_resume_stops_at_the_same_one(overfit):
     assert sharded["best_step"] == sharded["step"] - 15
 
 
+def test_the_model_follows_keep_best_when_that_changes_on_a_finished_run(overfit):
+    best = train("few.txt", "run", *overfit)
+    for keep in ("false", "true"):
+        result = train("few.txt", "run", *overfit, f"checkpoint.keep_best={keep}")
+        assert (result["valid"] == best["valid"]) == (keep == "true")
+        assert succeed("eval", "run", "--data", "other.txt") == pytest.approx(result["valid"])
+
+
 def test_accuracy_must_rise_by_the_least_gain(overfit):
     result = train("few.txt", "run", *overfit, "validation={metric: acc, min_delta: 0.9}")
     assert result["step"] == 20

@@ -9,6 +9,8 @@ import torch
 import yaml
 from transformers import Trainer, TrainingArguments
 
+import pretrainer
+
 from support import command, refused, shared, step_lines, succeed, their_model, write_jsonl
 
 IN_ORDER = [
@@ -50,8 +52,13 @@ def test_its_arguments_are_taken_and_what_is_lost_is_said(corpus):
     Path("old").chmod(0o755)
     Path("old/optimizer.pt").unlink()
     assert "moments, which start from zero" in command(*words, "out=d").err
+    keys = {"model": {"path": "old"}, "train": {"take_over": True, "stop_at": 121}}
+    pretrainer.train(pretrainer.Config(out="e", data={"train": corpus}, **keys))
+    assert yaml.safe_load(Path("e/config.yaml").read_text())["optim"] == config["optim"]
     shutil.rmtree("old")
     assert succeed("train", "a", "train.stop_at=122")["resumed_from"] == 121
+    words = ["model.path=old", "train.take_over=true", f"data.train={corpus}", "out=a"]
+    assert succeed("train", *words, "train.stop_at=123")["resumed_from"] == 122
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "olmo2"])

@@ -91,11 +91,10 @@ class DataConfig(Reading):
 
     def corpora(self, part: Literal["train", "valid"]) -> list[Corpus]:
         """Return the entries of `train` or `valid`, with this section's settings filled in."""
-        default_split = "train" if part == "train" else "validation"
-        return [
-            Corpus.parse({"split": default_split} | self.reading() | self._given(corpus))
-            for corpus in getattr(self, part) or ()
-        ]
+        shared = self.reading() | {"split": "train" if part == "train" else "validation"}
+        if part == "valid" and self.train:  # a part of the training data leaves the other whole
+            shared |= {"skip_records": 0, "max_records": None}
+        return [Corpus.parse(shared | self._given(corpus)) for corpus in getattr(self, part) or ()]
 
     @staticmethod
     def _given(corpus: Corpus) -> dict[str, Any]:

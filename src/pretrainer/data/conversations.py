@@ -18,6 +18,7 @@ from pretrainer.data.turns import (
     conversation,
     field,
     opening,
+    with_system,
 )
 
 UNSCORED = -100
@@ -124,9 +125,8 @@ class ConversationReader(TableReader):
             if not (turns := as_turns(field(record, (name,)), "assistant")):
                 raise Unusable("missing field", f"the record has no field {name!r}. Add it")
             alone = all(turn["role"] == "assistant" for turn in turns)
-            sides.append(
-                self._answered(opening(record, self.reading) + turns if alone else turns, place)
-            )
+            turns = opening(record, self.reading) + turns if alone else with_system(record, turns)
+            sides.append(self._answered(turns, place))
         if sides[0][:-1] != sides[1][:-1]:
             problem = "chosen and rejected differ before their last replies. Give them one prompt"
             raise Unusable("two prompts", problem)

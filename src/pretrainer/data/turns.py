@@ -74,8 +74,14 @@ def opening(record: Mapping[str, Any], reading: Reading) -> list[Message]:
     earlier = [
         x for ask, reply in history for x in as_turns(ask, "user") + as_turns(reply, "assistant")
     ]
-    own_system = turns and turns[0]["role"] != "system" and field(record, ("system",))
-    return as_turns(own_system or None, "system") + earlier + turns
+    return with_system(record, earlier + turns)
+
+
+def with_system(record: Mapping[str, Any], turns: list[Message]) -> list[Message]:
+    """Put a record's field for the system's turn first, unless the turns have their own."""
+    if not turns or any(turn["role"] == "system" for turn in turns):
+        return turns
+    return as_turns(field(record, ("system", "system_prompt")) or None, "system") + turns
 
 
 def conversation(record: Mapping[str, Any], reading: Reading) -> list[Message]:

@@ -12,11 +12,12 @@ from torch import Tensor
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.pieces import StoredPieces
 from pretrainer.checkpoint.tensors import save_tensors
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_folder, read_record, write_json
 from pretrainer.hf.card import adapter_card
 from pretrainer.hf.configs import without_equal
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.locate import Saved, starting_point
 from pretrainer.hf.weights import weight_links
 from pretrainer.models.build import outline
 from pretrainer.models.foreign import INNER
@@ -82,13 +83,12 @@ def export_adapter(saved: Saved, out: Path, dtype: torch.dtype) -> None:
     task = (
         "SEQ_2_SEQ_LM" if shape.decoder_layers else "CAUSAL_LM" if "lm" in shape.targets else None
     )
-    path = Path(base["path"])
+    if not (origin := starting_point(saved)):
+        notice(f"Warning: {base['path']} no longer has the weights that this adapter goes with.")
     config = {
         "peft_type": "LORA",
         "task_type": task,
-        "base_model_name_or_path": str(path / "model")
-        if (path / store.RUN).is_file()
-        else base["path"],
+        "base_model_name_or_path": origin,
         "r": rank,
         "lora_alpha": scale * rank,
         "lora_dropout": shape.lora.dropout,

@@ -68,6 +68,18 @@ def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Archi
     return Architecture.parse(values)
 
 
+def _with_scaled_length(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """FastChat's models give the length that a linear scaling reaches under a key of its own."""
+    match config:
+        case {
+            "rope_scaling": {"type": "linear"},
+            "max_sequence_length": int(scaled),
+            "max_position_embeddings": int(length),
+        }:
+            return {**config, "max_position_embeddings": max(scaled, length)}
+    return config
+
+
 def from_hf_config(
     config: Mapping[str, Any], names: list[str], place: str, implementation: str = "auto"
 ) -> Architecture:
@@ -77,6 +89,7 @@ def from_hf_config(
         raise UserError(f"{place} has no model_type. Restore the file.")
     if config.get("quantization_config"):
         raise UserError(f"{place}: the model is quantized. Use the one that it was made from.")
+    config = _with_scaled_length(config)
     if kind in HF_FAMILIES and not runs_as_own_class(kind, implementation):
         for key, default in HF_FAMILIES[kind].settings.values():
             if default is NEEDED and key not in config:

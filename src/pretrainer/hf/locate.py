@@ -36,6 +36,7 @@ class Saved:
     training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
     unmerged: Architecture | None = None  # a checkpoint's own, whose adapters `shape` has merged
     trusted: bool = False  # whether its own code may run
+    _loaded: list[Tokenizer | None] = field(default_factory=list, init=False)
 
     @property
     def origin(self) -> str:
@@ -46,6 +47,11 @@ class Saved:
         return self.training.get("seq_len") or min(self.shape.max_positions, LONGEST_DEFAULT)
 
     def tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
+        if not self._loaded:
+            self._loaded.append(self._load_tokenizer(trust_remote_code))
+        return self._loaded[0]
+
+    def _load_tokenizer(self, trust_remote_code: bool) -> Tokenizer | None:
         if store.is_checkpoint(self.folder):
             return Tokenizer.read(self.folder / store.TOKENIZER)
         if not has_tokenizer(self.folder):
@@ -74,15 +80,18 @@ class Saved:
         return tokenizer
 
 
-def exported_step(folder: Path) -> int | None:
-    """Return the step that `folder` was exported at, if it still has its main files."""
+def exported_step(folder: Path, key: str = "last_step") -> int | None:
+    """Return the step that `folder` was exported at, if it still has its main files.
+
+    Under the `key` "step" it is that of the weights, which may be an earlier and better one.
+    """
     if not all(
         any(folder.glob(name)) for name in ("*.safetensors", "config.json", "tokenizer.json")
     ):
         return None
     try:
         training = read_record(folder / STAMP, "model", STAMP_VERSION)["training"]
-        return training.get("last_step", training.get("step"))  # the best may be an earlier one
+        return training.get(key, training.get("step"))
     except UserError:
         return None
 
@@ -147,9 +156,22 @@ def _base_of(run: Path) -> str | None:
 
 
 def starting_point(saved: Saved) -> str | None:
-    """Return what the run of a model began from, if the model still lies in that run's folder."""
+    """Return what the run of a model began from, if the model still lies in that run's folder.
+
+    Where that is another run, which has trained on since, these are its weights of that time.
+    """
     runs = [x for x in (saved.folder, saved.folder.parent) if (x / store.RUN).is_file()]
-    return _base_of(runs[0]) if runs else None
+    if not runs or not (base := _base_of(runs[0])):
+        return None
+    step = read_record(runs[0] / store.RUN, "run", store.VERSION).get("base_step")
+    home = Path(base).parent if Path(base).name == "model" else Path(base)
+    if not step or store.is_checkpoint(home) or not (home / store.RUN).is_file():
+        return base
+    for folder in (home / "model", home / f"model-step-{step}"):
+        if exported_step(folder, "step") == step:
+            return str(folder)
+    checkpoints = store.Checkpoints(home)
+    return str(checkpoints.path(step)) if step in checkpoints.steps() else None
 
 
 def adapters_of(name: str) -> str:

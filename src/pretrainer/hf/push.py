@@ -1,5 +1,6 @@
 """Sending a model to the Hugging Face Hub, and proposing safe copies of a repository's pickles."""
 
+import fnmatch
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,16 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
 
 from pretrainer.conversion.convert import convert
+from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import PARTIAL, cache_folder, user_path
 from pretrainer.hf.locate import STAMP, fetch_model, find_model
+from pretrainer.tokenization.tokenizer import TEMPLATE
 
 PICKLES = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle"]
 # An earlier upload's weights would be loaded instead of ours, or beside them.
-REPLACED = ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*"]
+ADAPTER = ["adapter_config.json", "adapter_model.*"]
 _PROPOSAL = (
     "Loading a pickle can run any code. This replaces each one with its contents in safetensors "
     "and JSON, which `pretrainer convert` read without executing anything."
@@ -52,6 +56,8 @@ def _exported(name: str, trust_remote_code: bool) -> Iterator[Path]:
     """Yield a folder of ours as it is, with whatever its user has added, and export all else."""
     adapter = (user_path(name) / "adapter_config.json").is_file()
     folder = user_path(name) if adapter else fetch_model(name, False, False)
+    if adapter and not (folder / "adapter_model.safetensors").is_file():
+        raise UserError(f"{name} has no adapter_model.safetensors. Try `pretrainer convert` on it.")
     if adapter or (folder / STAMP).is_file():
         yield folder if adapter else fetch_model(name, True, False)
         return
@@ -66,7 +72,14 @@ def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -
     with _exported(name, trust_remote_code) as folder, _reaching(repo):
         hub = HfApi()
         repo = hub.create_repo(repo, private=private, exist_ok=True).repo_id
-        hidden = hub.model_info(repo).private
+        info, adapter = hub.model_info(repo), (folder / ADAPTER[0]).is_file()
+        there, hidden = [file.rfilename for file in info.siblings or ()], info.private
+        if adapter and any(fnmatch.filter(there, pattern) for pattern in WEIGHTS):
+            raise UserError(f"{repo} holds a whole model. Name another repository for an adapter.")
+        if hidden and not private:
+            notice(
+                f"Warning: {repo} exists and stays private. Its settings on the Hub change that."
+            )
         if private and not hidden:
             raise UserError(
                 f"{repo} exists and is public. Add --public (hub.private=false) to publish there, "
@@ -77,7 +90,7 @@ def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -
             folder_path=folder,
             commit_message="Upload a model from Pretrainer",
             ignore_patterns=[*PICKLES, ".*", "*/.*"],
-            delete_patterns=REPLACED,
+            delete_patterns=[*WEIGHTS, *ADAPTER, TEMPLATE],
         )
     return {"repo": repo, "private": bool(hidden), "url": commit.commit_url}
 

@@ -185,14 +185,20 @@ def _long_enough(config: ModelConfig, needs: Needs, shape: Architecture) -> Arch
     return shape.replace(max_positions=max(needs.positions, shape.max_positions), second=second)
 
 
-def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture) -> dict[str, Any]:
+def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture, known: int) -> dict[str, Any]:
     """Return the fields that say what is trained, and the rows that new special tokens need."""
-    grown, first = needs.vocab_size > loaded.vocab_size, loaded.first_new_token
+    grown, first = needs.vocab_size > known, loaded.first_new_token
     trainable = chosen(config.trainable, "adapters" if config.lora else "all")
     if trainable == "adapters" and grown:
         raise UserError(
             f"model.lora: {config.path} gains special tokens, whose rows would stay untrained. Add "
             "model.trainable=new_embeddings, or use a template whose tokens it has."
+        )
+    new = set(needs.heads) - {*loaded.targets, "cls", "sp"}
+    if trainable != "all" and new:
+        raise UserError(
+            f"model.{'lora' if config.lora else 'trainable'}: {config.path} has no {min(new)} "
+            "head, and a new one would stay untrained. Remove this key."
         )
     if trainable == "new_embeddings" and not (first or grown):
         raise UserError(
@@ -203,7 +209,7 @@ def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture) -> dict[str,
         "lora": config.lora,
         "trainable": trainable,
         "vocab_size": max(needs.vocab_size, loaded.vocab_size),
-        "first_new_token": first or (loaded.vocab_size if grown else None),
+        "first_new_token": first or (known if grown else None),
     }
 
 
@@ -225,10 +231,15 @@ def _with_heads(
     return Architecture.parse(values)
 
 
-def adjust(config: ModelConfig, needs: Needs, loaded: Architecture) -> Architecture:
-    """Apply the config to the model at its `path`, refusing what the weights cannot follow."""
+def adjust(
+    config: ModelConfig, needs: Needs, loaded: Architecture, known_tokens: int | None = None
+) -> Architecture:
+    """Apply the config to the model at its `path`, refusing what the weights cannot follow.
+
+    A table may have spare rows beyond its `known_tokens`.
+    """
     given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
-    tuned = _tuned(config, needs, loaded)
+    tuned = _tuned(config, needs, loaded, known_tokens or loaded.vocab_size)
     stored = loaded.model_dump() | tuned | ({"encoder": "dual"} if loaded.dual else {})
     for key in given.keys() - set(ADJUSTABLE):
         if given[key] != stored[key]:

@@ -64,7 +64,14 @@ def beyond_positions(shape: Architecture, length: int, name: str) -> str | None:
     if "learned" in limited:
         return problem
     factor = math.ceil(length / unstretched(shape))
-    return f"{problem} Stretch them with 'model.rope_scaling={{type: yarn, factor: {factor}}}'."
+    kind = shape.rope_scaling.type if shape.rope_scaling else "yarn"
+    stretch = f"them with 'model.rope_scaling={{type: {kind}, factor: {factor}}}'."
+    if kind != "linear":
+        return f"{problem} Stretch {stretch}"
+    return (
+        f"{problem} If its config gives the length before its scaling, as older ones do, set "
+        f"model.max_positions. Otherwise stretch {stretch}"
+    )
 
 
 def review_length(shape: Architecture, length: int, name: str, fix: str) -> None:

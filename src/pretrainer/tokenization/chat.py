@@ -151,10 +151,15 @@ class Chat:
             results.append((real[encoding.ids], scored))
         return results
 
-    def prompt(self, messages: Messages, begun: str = "") -> list[int]:
-        """Return the tokens after which a model writes its reply, or the rest of one `begun`."""
+    def prompt(self, messages: Messages, begun: str | None = None) -> list[int]:
+        """Return the tokens after which a model writes its reply, or the rest of one `begun`.
+
+        Even an empty beginning comes after the template's empty thoughts, if it has any.
+        """
         plain = [{**x, "content": re.sub(f"[{MARKS}]", "\ufffd", x["content"])} for x in messages]
-        text = self._text(plain, True) + (begun and self._around[0] + begun)
+        text = self._text(plain, True)
+        if begun or (begun is not None and self._around[0].strip()):
+            text += self._around[0] + begun
         return self.encode([Rendered(text, [])])[0][0].tolist()
 
 

@@ -7,11 +7,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
+from pretrainer.checkpoint import store
 from pretrainer.checkpoint.config import CheckpointConfig
-from pretrainer.core.config import Auto, Count, Location, Section, Whole
+from pretrainer.core.config import Auto, Count, Location, Section, Whole, flatten
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
-from pretrainer.core.files import user_path
+from pretrainer.core.files import read_record, user_path
 from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.data.config import DataConfig
 from pretrainer.evaluation.config import ValidationConfig
@@ -126,7 +127,7 @@ def _read(source: str) -> dict[str, Any]:
     if not path.exists():
         raise UserError(
             f"{source} is neither a YAML file nor a recipe. {suggest(source, recipes)} "
-            "Settings are written key=value."
+            "Settings are written key=value, and `train OUT` resumes a run."
         )
     if path.is_dir() or path.suffix in (
         ".txt",
@@ -150,13 +151,28 @@ def _over_the_trainers(settings: dict[str, Any], config: Config) -> dict[str, An
     from pretrainer.training.arguments import translated
 
     if not is_trainer_run(folder := user_path(str(config.model.path))):
-        if config.out and ("://" in config.out or (user_path(config.out) / "run.json").is_file()):
+        if config.out and "://" in config.out:
             return settings  # a resume has no need of it
+        if config.out and (run := user_path(config.out) / store.RUN).is_file():
+            return _laid_over(_taken_before(run), settings, config)
         raise UserError(
             f"train.take_over: {folder} has no trainer_state.json. Name a checkpoint-N folder of "
             "the Trainer; `pretrainer convert` makes one of a model on the Hub."
         )
     keys = translated(TrainerRun(folder))[0]
+    if not (config.train.budget or keys.get("train.steps")):
+        raise UserError(f"train.take_over: {folder} does not give its length. Set train.steps.")
+    return _laid_over(keys, settings, config)
+
+
+def _taken_before(run: Path) -> dict[str, Any]:
+    """Return the keys that a run may have from a Trainer's checkpoint which is gone."""
+    requested = flatten(read_record(run, "run", store.VERSION)["requested"])
+    taken = ("optim.", "data.seq_len", "train.steps", "train.batch_size", "train.seed")
+    return {key: value for key, value in requested.items() if key.startswith(taken)}
+
+
+def _laid_over(keys: dict[str, Any], settings: dict[str, Any], config: Config) -> dict[str, Any]:
     if config.train.budget:
         keys.pop("train.steps", None)
     if config.optim.name not in ("auto", "adamw"):
@@ -175,7 +191,9 @@ def load_config(
     if isinstance(source, str | os.PathLike):
         settings = _read(os.fspath(source))
     elif source is not None:
-        for key, value in (source.plain() if isinstance(source, Config) else source).items():
+        if isinstance(source, Config):  # its defaults must not hide those of a run taken over
+            source = source.model_dump(mode="json", exclude_unset=True)
+        for key, value in source.items():
             assign(settings, key, value)
     changes = [parse_override(word) for word in overrides]
     for part in ("data.train", "data.valid"):

@@ -30,6 +30,12 @@ class Inputs:
     def records(self) -> list[Records]:
         return [part.main for part in self.train]
 
+    @property
+    def known_tokens(self) -> int | None:
+        """The size of the vocabulary that the model to start from was trained with."""
+        own = self.base.tokenizer() if self.base else None
+        return own.size if own else None
+
     def held_out(self, objective: Objective) -> list[Records]:
         parts = [part.main for part in self.valid] + [part.held_out for part in self.train]
         return [part for part in parts if part.tokens and len(objective.held_out_source(part))]

@@ -161,7 +161,8 @@ class _Sizer:
     def shape(self) -> Architecture:
         model, base, name = self.config.model, self.inputs.base, self.config.objective.name
         if base:
-            return adjust(model, self.batches(base.shape.width).objective.needs(name), base.shape)
+            needs = self.batches(base.shape.width).objective.needs(name)
+            return adjust(model, needs, base.shape, self.inputs.known_tokens)
 
         def build(layers: int, width: int) -> Architecture:
             needs = self.batches(chosen(model.width, width)).objective.needs(name)

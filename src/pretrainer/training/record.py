@@ -48,6 +48,7 @@ class RunRecord(Section):
     device: str
     matmul: str
     checkpointed: bool = False
+    base_step: int | None = None  # of the model that it began from, if that is one of ours
 
     def same_budget(self, config: Config) -> bool:
         known = (Config.parse(self.requested), Config.parse(self.config))

@@ -138,7 +138,8 @@ def _export(
     tokens = state.tokens if outcome.kept == state.step else state.best_tokens
     training = describe_training(ready.record.config, outcome.kept, tokens)
     training |= {"valid": outcome.valid, "last_step": state.step}
-    if (earlier := exported_step(folder.model)) != state.step:
+    earlier = exported_step(folder.model, "step")
+    if (earlier, exported_step(folder.model)) != (outcome.kept, state.step):
         folder.set_model_aside(earlier)
         shutil.rmtree(out, ignore_errors=True)  # a copy whose upload was cut short
         export_model(model, inputs.tokenizer, out, training, read=read)
@@ -167,8 +168,7 @@ def _run(
             folder.write(ready.record)
             with reaching(folder.home):
                 folder.checkpoints.set_aside_after(step)
-                best = ready.trainer.state.best_step * config.checkpoint.keep_best
-                folder.checkpoints.prune(config.checkpoint.keep, best)
+                folder.checkpoints.prune(config.checkpoint.keep, ready.trainer.state.best_step)
     steps = ready.trainer.config.train.steps
     if step == steps:
         notice("This run is finished. To train on, add train.extend=true and a larger budget.")

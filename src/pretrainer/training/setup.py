@@ -216,6 +216,7 @@ def set_up(
         device=hardware.name,
         matmul=matmul,
         checkpointed=step > 0,
+        base_step=inputs.base.training.get("step") if inputs.base else record and record.base_step,
     )
     return Ready(trainer, record.with_config(trainer.config), hardware, too_long)
 

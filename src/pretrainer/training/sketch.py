@@ -41,7 +41,7 @@ class _Batches(NamedTuple):
 class Sketch:
     """Like Inputs, for an endless corpus whose examples fill their length on every side."""
 
-    records = ()
+    records, known_tokens = (), None
 
     def __init__(self, config: Config) -> None:
         if config.train.epochs:

@@ -12,6 +12,7 @@ from pretrainer.parallel.device import autocast
 from pretrainer.training.loop import Callback, Trainer, diverged
 
 TIMES = 10
+FEWEST_JUDGED = 256  # examples, where the best step or the end of the run depends on them
 _BETTER_LOW = ("loss", "perplexity", "bits_per_byte")
 
 
@@ -26,13 +27,14 @@ class Validator(Callback):
         every, tokens = config.validation.every, config.validation.tokens
         self.every = max(10, math.ceil(self.steps / TIMES)) if every == "auto" else every
         between = (self.every or 0) * int(config.train.batch_size * trainer.batches.work.tokens)
-        self.tokens = max(4096, between // 10) if tokens == "auto" else tokens
         self.rules, self.keeps_best, self._save = (
             config.validation,
             config.checkpoint.keep_best,
             save,
         )
         self.judges = self.keeps_best or self.rules.patience is not None
+        least = max(4096, round(FEWEST_JUDGED * trainer.batches.work.tokens) * self.judges)
+        self.tokens = max(least, between // 10) if tokens == "auto" else tokens
         if self.judges:
             self._prepare_to_judge(trainer)
 

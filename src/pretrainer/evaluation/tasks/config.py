@@ -27,7 +27,7 @@ _LONGEVAL_KEYS = {
 class Task(Section):
     template: Location = "auto"  # or `none`, for a model that only continues text
     batch_size: Count = 8
-    limit: Count | None = None  # items to take from the start of the data, or of each size
+    limit: Count | None = None  # items to take from the start of the data, or across each size
 
 
 class Retrieval(Task):

@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice, starmap
 from typing import Any, NamedTuple, TypeVar
 
 from pretrainer.core.console import notice
@@ -23,13 +23,26 @@ class Question(NamedTuple):
     correct: int | None = None
 
 
+def _unnested(place: str, record: Any) -> Iterator[tuple[str, Any]]:
+    """In SQuAD's layout, a record is an article, whose paragraphs hold the questions."""
+    for key, unit in (("paragraphs", "paragraph"), ("qas", "question")):
+        inner = record.get(key) if isinstance(record, dict) else None
+        if isinstance(inner, list) and all(isinstance(x, dict) for x in inner):
+            for number, part in enumerate(inner, 1):
+                whole = {"context": record.get("context"), **part}
+                yield from _unnested(f"{place}, {unit} {number}", whole)
+            return
+    yield place, record
+
+
 def read_items(
     corpora: Sequence[Located], parse: Callable[[Mapping[str, Any]], Iterator[T]], most: int | None
 ) -> list[T]:
     def each() -> Iterator[T]:
         for located in corpora:
             reader = ConversationReader(located, "conversations")
-            for place, record in reader.wanted(reader.objects(("choices", "paragraphs"))):
+            records = reader.wanted(reader.objects(("choices", "paragraphs")))
+            for place, record in chain.from_iterable(starmap(_unnested, records)):
                 try:
                     if not isinstance(record, dict):
                         raise Unusable("", f"expected an object, not {record!r:.40}. Correct it")
@@ -98,11 +111,6 @@ def multiple_choice(record: Mapping[str, Any]) -> Iterator[Question]:
 
 
 def open_questions(record: Mapping[str, Any]) -> Iterator[Question]:
-    for key in ("paragraphs", "qas"):  # SQuAD's nesting
-        if isinstance(inner := record.get(key), list) and all(isinstance(x, dict) for x in inner):
-            for part in inner:
-                yield from open_questions({"context": record.get("context"), **part})
-            return
     given = field(record, ("references", "correct_answers", "answers", "answer"))
     given = given.get("text") if isinstance(given, dict) else given
     answers = [
@@ -110,4 +118,6 @@ def open_questions(record: Mapping[str, Any]) -> Iterator[Question]:
         for x in (given if isinstance(given, list) else [given])
     ]
     asked = text(field(record, ("question", "examples", "query", "prompt")), "the question")
-    yield Question(_passage(record), asked, [text(x, "the answer") for x in answers or [None]])
+    if not answers:
+        raise Unusable("", "the question has no answer. Add one")
+    yield Question(_passage(record), asked, [text(x, "the answer") for x in answers])

@@ -1,7 +1,7 @@
 """LongEval's line and topic retrieval, by length and by the depth of what is asked for."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -49,14 +49,15 @@ def topic_case(record: Mapping[str, Any]) -> Iterator[Case]:
 
 
 def chosen_cases(cases: Sequence[Case], options: Retrieval) -> list[Case]:
-    seen: Counter[int] = Counter()
-    kept = []
+    """A limit takes evenly spaced cases, since they may be in the order of their depths."""
+    by_size = defaultdict(list)
     for case in cases:
-        seen[case.size] += 1
-        if case.size in (options.sizes or [case.size]) and seen[case.size] <= (
-            options.limit or len(cases)
-        ):
-            kept.append(case)
+        if case.size in (options.sizes or [case.size]):
+            by_size[case.size].append(case)
+    kept = []
+    for some in by_size.values():
+        count = min(len(some), options.limit or len(some))
+        kept += [some[int((n + 0.5) * len(some) / count)] for n in range(count)]
     return kept
 
 
