@@ -20,13 +20,18 @@ MODEL += ["objective.template=chatml"]
 
 
 def cases(name: str, sizes: str, count: int, seed: int) -> str:
-    keys = [f"task.sizes={sizes}", f"task.cases={count}", f"task.seed={seed}", "task.questions=12"]
-    return pretrainer("cases", "lines", name, *keys)["path"]
+    """Half have similar keys. Without those, a model gets by on one of a key's two words."""
+    keys = [f"task.sizes={sizes}", f"task.cases={count // 2}", "task.questions=12"]
+    Path(name).mkdir()
+    for number, style in enumerate(("words", "similar")):
+        own = [f"task.keys={style}", f"task.seed={2 * seed + number}"]
+        pretrainer("cases", "lines", f"{name}/{style}.jsonl", *keys, *own)
+    return name
 
 
 def vocabulary(data: str) -> str:
     """Give each word a token, each digit, and the fixed text between a key and its value."""
-    lines = Path(data).read_text().splitlines()[-500:]
+    lines = Path(data, "words.jsonl").read_text().splitlines()[-500:]
     turns = (turn for line in lines for turn in json.loads(line)["messages"])
     text = "\n".join(f"{turn['role']}\n{turn['content']}" for turn in turns)
     Path("words.txt").write_text(re.sub(r"\d", "", text))
@@ -65,11 +70,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
         os.chdir(folder)
-        short = cases("short.jsonl", "3,4,5,10,12,14,15,16", 2 * args.steps, 1)
+        short = cases("short-cases", "3,4,5,10,12,14,15,16", 2 * args.steps, 1)
         budget = [f"train.steps={args.steps}", "train.batch_size=16", f"data.seq_len={LENGTH}"]
         run = train("short", short, vocabulary(short), *MODEL, *budget)
         rows = [row("Trained at L", "short", run, args.cases)]
-        long = cases("long.jsonl", "40,50,60,70,75,80", args.tuning_steps, 2)
+        long = cases("long-cases", "40,50,60,70,75,80", args.tuning_steps, 2)
         for kind in args.scalings:
             scaling = f"{{type: {kind}, factor: 4}}"
             pretrainer("export", "short", kind, "--rope-scaling", scaling)

@@ -45,7 +45,7 @@ def replying(monkeypatch):
     return use
 
 
-@pytest.mark.parametrize("keys", ["LRT-NL", "numbers", "letters", "uuid"])
+@pytest.mark.parametrize("keys", ["LRT-NL", "similar", "numbers", "letters", "uuid"])
 def test_generated_lines_are_reproducible_unique_and_spread(keys):
     for name in ("a.jsonl", "b.jsonl"):
         succeed(

@@ -353,4 +353,4 @@ def test_a_system_field_reaches_every_form():
     for name, record in records.items():
         data = write_jsonl(f"{name}.jsonl", [record])
         words = [f"objective={name}", f"data.train={data}", "data.seq_len=400"]
-        assert "Be brief. USER" in succeed("preview", *words)["examples"][0]["text"]
+        assert "system\nBe brief." in succeed("preview", *words)["examples"][0]["text"]

@@ -54,7 +54,8 @@ def test_its_arguments_are_taken_and_what_is_lost_is_said(corpus):
     assert "moments, which start from zero" in command(*words, "out=d").err
     keys = {"model": {"path": "old"}, "train": {"take_over": True, "stop_at": 121}}
     pretrainer.train(pretrainer.Config(out="e", data={"train": corpus}, **keys))
-    assert yaml.safe_load(Path("e/config.yaml").read_text())["optim"] == config["optim"]
+    by_words, by_object = (yaml.safe_load(Path(x, "config.yaml").read_text()) for x in "de")
+    assert by_object | {"out": ""} == by_words | {"out": ""}
     shutil.rmtree("old")
     assert succeed("train", "a", "train.stop_at=122")["resumed_from"] == 121
     words = ["model.path=old", "train.take_over=true", f"data.train={corpus}", "out=a"]

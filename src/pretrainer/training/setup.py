@@ -207,6 +207,7 @@ def set_up(
             seconds = trainer.seconds_per_step(min(max(3 * plan.minutes, 0.5), 20))
         trainer.config = replace(plan, config=trainer.config).timed(seconds).config
     announce(trainer, inputs, hardware)
+    base_step = record.base_step if record else None
     record = RunRecord(
         id=record.id if record else os.urandom(8).hex(),
         requested=_requested(config, record),
@@ -216,7 +217,7 @@ def set_up(
         device=hardware.name,
         matmul=matmul,
         checkpointed=step > 0,
-        base_step=inputs.base.training.get("step") if inputs.base else record and record.base_step,
+        base_step=inputs.base.training.get("step") if inputs.base else base_step,
     )
     return Ready(trainer, record.with_config(trainer.config), hardware, too_long)
 

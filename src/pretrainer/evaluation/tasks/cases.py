@@ -3,9 +3,11 @@
 A case depends only on the seed, its size and its number. Its depth is spread evenly.
 """
 
+import math
 import random
 import uuid
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from pretrainer.core.errors import UserError
@@ -77,6 +79,10 @@ def _keys(style: str, count: int, rng: random.Random) -> list[str]:
     if style == "numbers":
         return [str(number) for number in range(1, count + 1)]
     adjectives, nouns, keys = _ADJECTIVES.split(), _NOUNS.split(), dict[str, None]()
+    if style == "similar" and count < len(nouns) ** 2:  # neither word alone finds a line
+        side = math.isqrt(count) + 1
+        pairs = product(rng.sample(adjectives, side), rng.sample(nouns, side))
+        return rng.sample(list(map("-".join, pairs)), count)
     while len(keys) < count:
         if style == "uuid":
             key = str(uuid.UUID(int=rng.getrandbits(128), version=4))

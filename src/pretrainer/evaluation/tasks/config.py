@@ -38,7 +38,7 @@ class Retrieval(Task):
 
 class Lines(Retrieval):
     keys: Annotated[
-        Literal["words", "numbers", "letters", "uuid"],
+        Literal["words", "similar", "numbers", "letters", "uuid"],
         BeforeValidator(lambda name: _LONGEVAL_KEYS.get(str(name), name)),
     ] = "words"
     questions: Count = 1  # about each record, in cases to train on
