@@ -3,7 +3,8 @@
 Given `--corpus`, it trains a Llama or GPT-2 on our documents and tokenizer, in full windows.
 Given `--base` too, it continues that model instead.
 Given `--like` and `--examples`, it trains a model with the config of ours on our very examples,
-whose noise is drawn already. The clock covers whole steps (loading, clipping and logging included).
+whose noise is drawn already. Given `--images` instead of `--examples`, it decodes and crops them.
+The clock covers whole steps (loading, clipping and logging included).
 Steps that hold a compilation are charged at the rate of the others.
 """
 
@@ -92,13 +93,14 @@ class Collator:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("corpus", "tokenizer", "base", "like", "examples", "save"):
+    for name in ("corpus", "tokenizer", "base", "like", "examples", "images", "save"):
         parser.add_argument(f"--{name}", type=Path)
     for name in ("steps", "batch-size", "seq-len", "vocab-size"):
         parser.add_argument(f"--{name}", type=int)
     for name, size in (("layers", 4), ("width", 256), ("heads", 4), ("ffn-width", 768)):
         parser.add_argument(f"--{name}", type=int, default=size)
     parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--workers", type=int, default=0)
     for name in ("bf16", "compile", "group", "gpt2"):
         parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args()
@@ -146,7 +148,12 @@ def main() -> None:
     args, collator = parse(), Collator()
     torch.manual_seed(0)
     new = gpt2 if args.gpt2 else llama
-    model, data = (like_ours if args.like else continued if args.base else new)(args)
+    if args.images:
+        from peer_images import ImageCollator, on_images
+
+        (model, data), collator = on_images(args.like, args.images), ImageCollator()
+    else:
+        model, data = (like_ours if args.like else continued if args.base else new)(args)
     clock, loading = Clock(), time.process_time()  # imports and tokenizing, on one core
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         settings = TrainingArguments(
@@ -161,6 +168,9 @@ def main() -> None:
             use_cpu=not torch.cuda.is_available(),
             ddp_find_unused_parameters=False,
             dataloader_drop_last=True,
+            dataloader_num_workers=args.workers,
+            dataloader_persistent_workers=args.workers > 0,
+            remove_unused_columns=not args.images,
             train_sampling_strategy="group_by_length" if args.group else "random",
             save_strategy="no",
             report_to="none",
@@ -169,10 +179,12 @@ def main() -> None:
         Trainer(model, settings, collator, train_dataset=data, callbacks=[clock]).train()
         if args.save:
             model.save_pretrained(args.save)
-    seconds, tokens = np.array(clock.steps), np.array(collator.tokens[: args.steps])
+    counts = [data.mean_tokens * args.batch_size] * args.steps if args.images else collator.tokens
+    seconds, tokens = np.array(clock.steps), np.array(counts[: args.steps])
     timed = (np.arange(args.steps) >= UNTIMED_STEPS) & (seconds < 4 * np.median(seconds))
     speed = tokens[timed].sum() / seconds[timed].sum()
     result = {
+        "step": args.steps,
         "seconds": tokens.sum() / speed,
         "tokens_per_second": speed,
         "startup_seconds": loading + seconds.sum() - tokens.sum() / speed,

@@ -34,6 +34,7 @@ OTHERS = {
         "train.batch_size=128",
     ],
 }
+IMAGES = {"vit": "fashion-mnist", "clip": "emoji-captions"}
 
 
 def llama(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str], dict[str, Any]]:
@@ -70,14 +71,34 @@ def other(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str],
     return keys, {"like": model, "examples": examples, "batch_size": batch_size}
 
 
+def on_images(name: str, _: argparse.Namespace, folder: Path) -> tuple[list[str], dict[str, Any]]:
+    """The peer gets the config and the processor of a run of ours, and the same file."""
+    file = DATA / "images" / IMAGES[name] / "train.parquet"
+    keys = [f"objective={name}", f"data.train={file}", "train.batch_size=64"]
+    keys += [f"model.{key}={value}" for key, value in (PEER_SIZE | {"ffn_width": 1024}).items()]
+    model = pretrainer("train", *keys, "train.steps=1", f"out={folder / 'first'}")["model"]
+    return keys, {"like": model, "images": file, "batch_size": 64}
+
+
+def _per_example(result: dict[str, Any], work: dict[str, Any]) -> dict[str, str]:
+    waited = result.get("seconds_waiting_for_data")
+    return {
+        "examples/s": f"{result['step'] * work['batch_size'] / result['seconds']:.0f}",
+        "waiting": "" if waited is None else f"{waited / result['seconds']:.1%}",
+    }
+
+
 def compare(name: str, args: argparse.Namespace, facts: dict[str, Any], scratch: Path) -> None:
     build = llama if name in LLAMAS else other if name in OTHERS else continued
+    build = on_images if name in IMAGES else build
     keys, work = build(name, args, scratch / name)
     keys += ["optim.name=adamw", f"train.steps={args.steps}", "validation.every=null"]
     commands = {
         label: peer(**work, **setting, steps=args.steps)
         for label, setting in peer_settings(facts).items()
     }
+    if name in IMAGES:
+        commands |= {f"{label}, a worker": [*x, "--workers", 1] for label, x in commands.items()}
     peers = list(commands)
     if name == "mt":  # its batches are no longer random, so it stands beside the other settings
         commands |= {f"{label}, grouped": [*commands[label], "--group"] for label in peers}
@@ -99,6 +120,7 @@ def compare(name: str, args: argparse.Namespace, facts: dict[str, Any], scratch:
             "vs default": f"{result['peak_mb'] / results[peers[0]]['peak_mb']:.0%}",
             "start-up s": f"{result['startup_seconds']:.0f}",
         }
+        | (_per_example(result, work) if name in IMAGES else {})
         for label, result in results.items()
     ]
     table(f"{name}, {args.steps} steps", rows)
@@ -108,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, default=DATA / "english" / "train.txt")
     parser.add_argument("--pairs", type=Path, default=DATA / "parallel" / "train.tsv")
-    names = [*LLAMAS, *OTHERS, "continued"]
+    names = [*LLAMAS, *OTHERS, "continued", *IMAGES]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()

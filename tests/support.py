@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from pretrainer.cli.main import main
+from pretrainer.data.config import MEDIA
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
@@ -23,6 +24,8 @@ from pretrainer.models.fit import Needs
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import load_config
 from pretrainer.training.inputs import load_inputs
+
+from pictures import media_corpus
 
 FAMILIES = ["nanochat", "llama", "gpt2"]
 ENCODERS = ["modernbert", "bert", "roberta", "xlm-roberta", "albert"]
@@ -123,6 +126,8 @@ def stories(count, seed=0):
 def corpus_for(objective, count=120, seed=0):
     """Write the stories in the layout that an objective reads, and return the file."""
     texts, layout = stories(count, seed), OBJECTIVES[objective].layout
+    if layout in MEDIA:
+        return media_corpus(layout, count // 3, seed)
     if layout == "pairs":
         sentences = [text.split(". ")[1].partition(": ")[2] for text in texts]
         texts = [f"{text}\t{' '.join(reversed(text.split()))}" for text in sentences]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pretrainer.api.folders import convert, export, inspect, push, replace_pickles
     from pretrainer.api.objects import init_model, load_model, load_tokenizer
+    from pretrainer.api.perceiving import predict
     from pretrainer.api.runs import plan, prepare, preview, train
     from pretrainer.api.scoring import evaluate, write_cases
     from pretrainer.api.using import chat, embed, fill_mask, generate
@@ -37,6 +38,7 @@ __all__ = [
     "load_model",
     "load_tokenizer",
     "plan",
+    "predict",
     "prepare",
     "preview",
     "push",
@@ -50,6 +52,7 @@ __all__ = [
 _HOMES = {
     "api.folders": "convert export inspect push replace_pickles",
     "api.objects": "init_model load_model load_tokenizer",
+    "api.perceiving": "predict",
     "api.runs": "plan prepare preview train",
     "api.scoring": "evaluate write_cases",
     "api.using": "chat embed fill_mask generate",

@@ -41,7 +41,7 @@ def test_a_batch_continues_as_transformers_continues_each_prompt(trained, beams)
 @torch.no_grad()
 def test_the_cache_gives_the_logits_of_a_full_pass(family, settings):
     model, rows = random_model(family, seq_len=12, **settings).eval(), [[3, 4, 5, 6, 7], [8]]
-    decoder = Decoder(model, rows, 96, new_tokens=20)
+    decoder = Decoder(model, rows, range(96), new_tokens=20)
     for token in range(10, 18):
         for row, cached in zip(rows, decoder.logits, strict=True):
             whole = logits(model, torch.tensor([row]))[0, -1]

@@ -11,7 +11,7 @@ from pretrainer import UserError
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.families import FAMILIES
+from pretrainer.models.families import FAMILIES, READS
 from pretrainer.models.fit import Needs
 from pretrainer.nn.config import PREDICTIONS, Activation, Encoder, Kernels
 from pretrainer.objectives.collate import collate
@@ -25,7 +25,7 @@ SWITCHES = (
     *("share_embedding", "tie_embeddings", "head_bias"),
 )
 CHOICES = dict.fromkeys(SWITCHES, (False, True)) | {
-    "family": list(FAMILIES),
+    "family": [name for name in FAMILIES if name not in READS],
     "encoder": get_args(Encoder),
     "activation": get_args(Activation),
     "mask": ["causal", "fully_visible", "prefix"],

@@ -54,7 +54,9 @@ def test_recurrent_encoders_are_pytorchs_on_packed_rows(name, both):
     reference.load_state_dict(
         stacked(model.encoder.forwards) | stacked(model.encoder.backwards, "_reverse")
     )
-    packed = pack_padded_sequence(model.embedding(ROWS), ROWS.lengths, batch_first=True)
+    packed = pack_padded_sequence(
+        model.embedding(ROWS, model.kernels), ROWS.lengths, batch_first=True
+    )
     assert_encodes(model, pad_packed_sequence(reference(packed)[0], batch_first=True)[0])
 
 
@@ -66,7 +68,7 @@ def test_two_stacks_meet_only_at_the_top(name):
     behind.load_state_dict(stacked(model.encoder.backwards))
     expected = torch.zeros(2, 11, 32)
     for row, length in enumerate(ROWS.lengths):
-        inputs = model.embedding(ROWS)[row, :length]
+        inputs = model.embedding(ROWS, model.kernels)[row, :length]
         expected[row, :length] = torch.cat(
             [ahead(inputs)[0], behind(inputs.flip(0))[0].flip(0)], -1
         )
@@ -84,7 +86,7 @@ def test_the_gated_cnn_is_a_causal_convolution():
         )
         return value * gate.sigmoid()
 
-    first = layer(0, model.embedding(ROWS).mT)
+    first = layer(0, model.embedding(ROWS, model.kernels).mT)
     assert_encodes(model, layer(3, layer(2, layer(1, first)) + first).mT)
 
 
@@ -92,7 +94,7 @@ def test_the_gated_cnn_is_a_causal_convolution():
 def test_residual_attention_adds_the_previous_layers_scores(position):
     settings = {"residual_attention": True, "mask": "fully_visible", "norm_position": position}
     model = encoder(**settings, layers=3, share_layers=True)
-    (block,), hidden, scores = model.encoder.blocks, model.embedding(ROWS), 0
+    (block,), hidden, scores = model.encoder.blocks, model.embedding(ROWS, model.kernels), 0
     attention, pre = block.attention, position == "pre"
     for _ in range(3):
         inputs = block.attention_norm(hidden) if pre else hidden
@@ -127,7 +129,7 @@ def test_interleaved_sinusoids_start_at_position_two():
 def test_each_mask_shows_exactly_its_keys(mask, sees):
     model = encoder(mask=mask, layers=1)
     rows = Rows(TOKENS[:1], torch.tensor([9]), segments=(torch.arange(11) >= 4).long()[None])
-    inputs = model.embedding(rows).detach()
+    inputs = model.embedding(rows, model.kernels).detach()
     slopes = torch.autograd.functional.jacobian(
         lambda x: model.encoder(x, rows, model.kernels), inputs
     )

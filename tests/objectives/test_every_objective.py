@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from pretrainer.data.config import MEDIA
 from pretrainer.data.shards import TokenStore
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
@@ -36,9 +37,12 @@ CPU = torch.device("cpu")
 # The share of its targets that an objective leaves in sight by design. For all others it is none.
 SHOWN = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
 DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
+NAMES = [x for x in OBJECTIVES.names() if x != "tokenized"]  # that is sft without text
+# tests/objectives/test_media.py has the like tests for the others.
+on_text = pytest.mark.parametrize("name", [x for x in NAMES if OBJECTIVES[x].layout not in MEDIA])
 
 
-@pytest.fixture(params=[x for x in OBJECTIVES.names() if x != "tokenized"])  # sft without text
+@pytest.fixture(params=NAMES)
 def name(request):
     return request.param
 
@@ -74,12 +78,13 @@ def model_for(name, config, objective):
 
 
 def test_defaults_alone_train_validate_and_export(name):
-    corpus, held_out = corpus_for(name), corpus_for(name, 20, seed=1)
+    corpus, held_out = corpus_for(name), corpus_for(name, 21, seed=1)
     words = [f"objective={name}", f"data.train={corpus}", f"data.valid={held_out}"]
     result = succeed("train", *words, "out=run")
     assert result["valid"]["loss"] < losses(Path("run"))[0]
     assert any(key.startswith("acc") for key in result["valid"])
-    assert succeed("eval", "run", "--data", held_out) == pytest.approx(result["valid"], rel=1e-4)
+    scores = succeed("eval", "run", "--data", held_out)
+    assert scores == pytest.approx(result["valid"], rel=1e-4)
     assert succeed("train", "run/config.yaml")["resumed_from"] == result["step"]
     assert "Example 3, from" in command("preview", *words).out
 
@@ -140,8 +145,11 @@ def test_padding_changes_nothing(name):
 
 
 def test_every_example_fits_the_one_shape_of_a_compiled_run(name):
-    distinct_corpus(name)
-    _, objective, source = objective_on("distinct", f"objective={name}", *TINY, *DISTINCT)
+    if OBJECTIVES[name].layout in MEDIA:
+        _, objective, source = objective_on(corpus_for(name), f"objective={name}", *TINY)
+    else:
+        distinct_corpus(name)
+        _, objective, source = objective_on("distinct", f"objective={name}", *TINY, *DISTINCT)
     shapes = set()
     for seed, index in itertools.product(range(5), range(len(source))):
         example = objective.example(source, index, np.random.default_rng([seed, index]))
@@ -150,6 +158,7 @@ def test_every_example_fits_the_one_shape_of_a_compiled_run(name):
     assert len(shapes) == 1
 
 
+@on_text
 @torch.no_grad()
 def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
     """Changing a word of the corpus must not move the logits at the place where it is the label."""
@@ -182,6 +191,7 @@ def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
         assert np.mean(moved) == pytest.approx(SHOWN.get(name, 0), abs=0.1 * (name in SHOWN))
 
 
+@on_text
 def test_every_record_is_used_or_counted(name):
     records = distinct_corpus(name)
     words = [f"objective={name}", *DISTINCT, "data.valid=distinct", "train.steps=1"]

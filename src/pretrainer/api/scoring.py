@@ -41,20 +41,22 @@ def evaluate(
         raise UserError("--out goes with --task." if out else "--data: name the file to score.")
     if folder := None if out is None else user_path(out):
         require_unused(folder)
-    from pretrainer.data.locate import locate
+    from pretrainer.data.locate import locate, require_present
     from pretrainer.hf.locate import find_model
 
-    corpora = [locate(corpus, "--data") for corpus in config.corpora("valid")]
+    for corpus in config.corpora("valid"):  # before a model is fetched
+        require_present(corpus, "--data")
     find = partial(find_model, os.fspath(model), True, trust_remote_code)
     if chosen:
         from pretrainer.evaluation.tasks.run import run_task
 
+        corpora = [locate(corpus, "--data") for corpus in config.corpora("valid")]
         return run_task(find, *chosen, corpora, device, folder)
     from pretrainer.evaluation.evaluate import evaluate_model
 
     given = {"name": objective} if isinstance(objective, str) else objective or {}
     other = None if reference is None else os.fspath(reference)
-    return evaluate_model(find(), config, corpora, given, device, other)
+    return evaluate_model(find(), config, given, device, other)
 
 
 def write_cases(task: str | Mapping[str, Any], out: Name) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
+from pretrainer.api.perceiving import Files, draw_or_caption, loaded, located_media
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 
 if TYPE_CHECKING:
     from pretrainer.hf.locate import Saved
-    from pretrainer.tokenization.tokenizer import Tokenizer
 
 Messages = list[dict[str, str]]
 USES = {"lm": "generate", "mlm": "fill-mask"}  # the command for each head
@@ -26,29 +26,36 @@ def _texts(given: str | Sequence[str]) -> list[str]:
     return texts
 
 
-def _load(
-    name: Name, head: str | None, device: str, trusted: bool
-) -> tuple["Saved", "Tokenizer", Any]:
+def _find(name: Name, head: str, trusted: bool) -> "Saved":
     from pretrainer.hf.locate import find_model
 
     saved = find_model(os.fspath(name), True, trusted)
-    if head and head not in saved.shape.targets:
+    if saved.shape.reads != "text":
+        raise UserError(
+            f"{saved.name} reads {saved.shape.reads}, and `{USES[head]}` gives text. "
+            "Use another model, or `pretrainer predict` or `embed`."
+        )
+    if head not in saved.shape.targets:
         others = [USES[other] for other in saved.shape.targets if other in USES]
         raise UserError(
             f"{saved.name} has no {head} head, which `{USES[head]}` needs. "
             f"Use another model, or `pretrainer {[*others, 'embed'][0]}`."
         )
-    tokenizer = saved.own_tokenizer()
-    from pretrainer.hf.load import load_weights
-    from pretrainer.parallel.device import pick_device
+    return saved
 
-    return saved, tokenizer, load_weights(saved, pick_device(device, "device"))
+
+def _texts_or_images(texts: str | Sequence[str], images: Files | None) -> list[str]:
+    if images and texts:
+        raise UserError("Give either texts or --images.")
+    return [] if images else _texts(texts)
 
 
 def generate(
     model: Name,
-    prompts: str | Sequence[str],
+    prompts: str | Sequence[str] = (),
     *,
+    images: Files | None = None,
+    out: Name | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
     **decoding: Any,
@@ -56,16 +63,22 @@ def generate(
     """Continue, translate or answer each prompt. `texts` holds the results, and `text` the first.
 
     `decoding` takes max_new_tokens, temperature, top_k, top_p, beams, seed and batch_size.
+    A model of `dalle` draws each prompt into the folder `out`, or captions each of `images`.
     """
     from pretrainer.inference.config import Decoding
 
-    options, texts = Decoding.parse(decoding), _texts(prompts)
-    saved, tokenizer, loaded = _load(model, "lm", device, trust_remote_code)
+    options, texts = Decoding.parse(decoding), _texts_or_images(prompts, images)
+    saved = _find(model, "lm", trust_remote_code)
+    if saved.own_tokenizer().codebook:
+        return draw_or_caption(saved, texts, images, out, options, device)
+    if images or out:
+        raise UserError(f"{saved.name} knows no images. Remove --images and --out.")
+    network, tokenizer = loaded(saved, device)
     from pretrainer.inference.generate import continue_texts
     from pretrainer.inference.prompts import answers
 
     answering = answers(saved.shape, saved.training)
-    texts = continue_texts(loaded, tokenizer, texts, options, answering)
+    texts = continue_texts(network, tokenizer, texts, options, answering)
     return {"text": texts[0], "texts": texts, "continues": not answering}
 
 
@@ -81,35 +94,55 @@ def fill_mask(
     from pretrainer.inference.config import Filling
 
     options, texts = Filling.parse({"top_k": top_k}), _texts(texts)
-    _, tokenizer, loaded = _load(model, "mlm", device, trust_remote_code)
+    network, tokenizer = loaded(_find(model, "mlm", trust_remote_code), device)
     tokenizer.require(["mask"], "mlm")
     from pretrainer.inference.encoders import fill_masks
 
-    return fill_masks(loaded, tokenizer, texts, options.top_k)
+    return fill_masks(network, tokenizer, texts, options.top_k)
 
 
 def embed(
     model: Name,
-    texts: str | Sequence[str],
+    texts: str | Sequence[str] = (),
     *,
+    images: Files | None = None,
     pooling: str = "auto",
     normalize: bool = False,
     out: Name | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Pool the encoder's last states into a vector for each text. `out` is a .npy file to write."""
+    """Pool the encoder's last states into a vector for each text or image.
+
+    CLIP's are projected, so that the two kinds compare. `out` is a .npy file to write.
+    """
+    from pretrainer.hf.locate import find_model
     from pretrainer.inference.config import Embedding
 
-    options, texts = Embedding.parse({"pooling": pooling, "normalize": normalize}), _texts(texts)
+    options = Embedding.parse({"pooling": pooling, "normalize": normalize})
+    texts = _texts_or_images(texts, images)
     path = None if out is None else user_path(out)
     if path and (path.suffix != ".npy" or path.exists() or not path.parent.is_dir()):
         raise UserError(f"out: cannot write {path}. Name a new .npy file in a folder that exists.")
-    _, tokenizer, loaded = _load(model, None, device, trust_remote_code)
+    saved, given = (
+        find_model(os.fspath(model), True, trust_remote_code),
+        "images" if images else "text",
+    )
+    if saved.shape.reads not in (given, "text beside images"):
+        raise UserError(
+            f"{saved.name} reads {saved.shape.reads}, not {given} alone. Use another model."
+        )
+    corpora = located_media(images, saved, "--images") if images else []
+    network, tokenizer = loaded(saved, device)
     from pretrainer.inference.encoders import embed_texts, save_vectors
+    from pretrainer.inference.seeing import embed_images
 
-    vectors = embed_texts(loaded, tokenizer, texts, options)
-    result = {"count": len(vectors), "width": vectors.shape[1]}
+    result: dict[str, Any] = {}
+    if corpora:
+        result["sources"], vectors = embed_images(network, tokenizer, corpora, options)
+    else:
+        vectors = embed_texts(network, tokenizer, texts, options)
+    result |= {"count": len(vectors), "width": vectors.shape[1]}
     if path is None:
         return result | {"embeddings": vectors.tolist()}
     save_vectors(vectors, path)

@@ -31,7 +31,7 @@ def train_tokenizer(
     from pretrainer.data.locate import locate
     from pretrainer.data.vocabulary import learn_tokenizer
 
-    located = [locate(corpus, "data") for corpus in corpora]
+    located = [locate(corpus, "data", served.layout) for corpus in corpora]
     require_unused(folder := user_path(out))
     tokenizer = learn_tokenizer(located, config, served.roles(), layout=served.layout)
     with new_folder(folder) as temporary:

@@ -1,11 +1,14 @@
 """Each command: its call into the Python API, and its result as a person reads it."""
 
+import csv
+import io
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
 import pretrainer
+from pretrainer.api.perceiving import save_pictures
 from pretrainer.api.using import open_chat
 from pretrainer.cli.examples import show_examples
 from pretrainer.cli.findings import counted, objection, show_findings
@@ -103,6 +106,14 @@ def _preview(args: Namespace) -> Outcome:
     if args.count < 1:
         raise UserError("--count: expected a number above 0.")
     result = pretrainer.preview(*_config(args), count=args.count)
+    for number, example in enumerate(result["examples"] if args.out else (), 1):
+        if not (urls := example.get("pictures")):
+            raise UserError("--out: these examples have no pictures. Remove it.")
+        from pretrainer.media.images import from_url
+
+        example["files"] = save_pictures(
+            list(map(from_url, urls.values())), args.out, f"example-{number}"
+        )
     return result, show_examples(result["examples"])
 
 
@@ -127,10 +138,9 @@ def _for_terminal(text: str) -> str:
 
 
 def _generate(args: Namespace) -> Outcome:
-    result = pretrainer.generate(
-        args.model, args.prompts, **_model_options(args), **_decoding(args)
-    )
-    pairs = zip(args.prompts, result["texts"], strict=True)
+    options = _model_options(args, "images", "out") | _decoding(args)
+    result = pretrainer.generate(args.model, args.prompts, **options)
+    pairs = zip(args.prompts or [""] * len(result["texts"]), result["texts"], strict=True)
     texts = (prompt * result["continues"] + written for prompt, written in pairs)
     return result, _for_terminal(("\n\n" if result["continues"] else "\n").join(texts))
 
@@ -160,16 +170,32 @@ def _fill_mask(args: Namespace) -> Outcome:
 
 
 def _embed(args: Namespace) -> Outcome:
-    if bool(args.texts) == bool(args.lines):
-        raise UserError("Give either texts, or --lines FILE.")
+    if sum(map(bool, (args.texts, args.lines, args.images))) != 1:
+        raise UserError("Give either texts, or --lines FILE, or --images PATH.")
     from pretrainer.data.reader import every_line
 
-    options = _model_options(args, "pooling", "normalize", "out")
-    result = pretrainer.embed(
-        args.model, args.texts or every_line(args.lines, "--lines"), **options
-    )
+    options = _model_options(args, "pooling", "normalize", "out", "images")
+    texts = every_line(args.lines, "--lines") if args.lines else args.texts
+    result = pretrainer.embed(args.model, texts, **options)
     rows = (" ".join(f"{number:.6g}" for number in row) for row in result.get("embeddings", ()))
-    return result, show_values(result) if args.out else "\n".join(rows)
+    about = {key: value for key, value in result.items() if key != "sources"}
+    return result, show_values(about) if args.out else "\n".join(rows)
+
+
+def _predict(args: Namespace) -> Outcome:
+    keep_freed_memory()
+    keys = ("labels", "template", "top_k", "beams", "device")
+    options = {key: getattr(args, key) for key in keys} | _reading(args)[0]
+    result = pretrainer.predict(args.model, args.data, **options)
+    columns = ["source", *(["text"] if "text" in result["predictions"][0] else ["label", "score"])]
+    csv.writer(table := io.StringIO(), "excel-tab", lineterminator="\n").writerows(
+        [columns, *([_cell(found[key]) for key in columns] for found in result["predictions"])]
+    )
+    return result, _for_terminal(table.getvalue().rstrip("\n"))
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else value
 
 
 def _export(args: Namespace) -> Outcome:
@@ -236,6 +262,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "chat": _chat,
     "fill-mask": _fill_mask,
     "embed": _embed,
+    "predict": _predict,
     "export": _export,
     "push": _push,
     "inspect": _inspect,

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from pretrainer.cli.pictures import in_colours
 from pretrainer.core.console import printable
 
 LEGEND = "| marks a token where a prediction is scored, · any other, ⟦ ⟧ a special token."
@@ -38,5 +39,10 @@ def show_examples(examples: list[dict[str, Any]]) -> str:
             facts.append(f"class {example.get('label', example['class'])}")
         heading = printable(f"Example {number}, from {example['source']}: {', '.join(facts)}")
         rows = [NAMES[name] + _marked(pieces) for name, pieces in example["pieces"].items()]
+        for name, url in example.get("pictures", {}).items() if sys.stdout.isatty() else ():
+            rows += [f"{name}:", in_colours(url)]
+        if "pictures" in example:
+            files = ", ".join(example.get("files", ["--out FOLDER writes them"]))
+            rows.append(printable(f"pictures: {files}"))
         blocks.append("\n".join([heading, *rows]))
     return "\n\n".join(blocks)

@@ -12,7 +12,7 @@ main keys (docs/config.md has them all):
   data.train=PATH       a file, folder, glob, URL, hf://OWNER/NAME, or [a, b]
   out=FOLDER            the run's folder
   objective=NAME        lm (default), mlm, bert, albert, bilm, t5, bart, gsg, mt, prefixlm,
-                        cls, cls_mlm, sft, dpo, tokenized
+                        cls, cls_mlm, sft, dpo, tokenized, vit, beit, clip, vilt, dalle, s2t
   train.minutes=N       the budget; or train.steps, train.tokens, train.epochs
   model.size=NAME       tiny, mini, small, 124m, 350m, 1b, 3b, 7b (default: fits the budget)
   model.family=NAME     llama, gpt2, bert, t5, bart, ... (default: fits the objective)
@@ -58,8 +58,8 @@ def _configured(group: Any, name: str, purpose: str) -> Parser:
     return parser
 
 
-def _reads_data(parser: Parser, required: bool = True) -> None:
-    purpose = "the text; may be repeated"
+def _reads_data(parser: Parser, required: bool = True, what: str = "the text") -> None:
+    purpose = f"{what}; may be repeated"
     parser.add_argument("--data", action="append", required=required, metavar="FILE", help=purpose)
     parser.add_argument(
         "words", nargs="*", metavar="data.KEY=VALUE", help="how to read it: data.encoding=big5, ..."
@@ -75,6 +75,23 @@ def _uses_model(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     _may_trust(parser)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+
+
+def _takes_images(parser: Parser, verb: str) -> None:
+    purpose = f"{verb} these: a file, a folder or a table; may be repeated"
+    parser.add_argument("--images", action="append", metavar="PATH", help=purpose)
+
+
+def _add_predict(commands: Any) -> None:
+    parser = _command(commands, "predict", "classify images, or transcribe audio")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    _reads_data(parser, what="a file, a folder or a table")
+    purpose = "for CLIP and ViLT, the texts to choose among"
+    parser.add_argument("--labels", nargs="+", default=(), metavar="LABEL", help=purpose)
+    parser.add_argument("--template", default="{}", metavar="TEXT", help="as in 'a photo of a {}'")
+    parser.add_argument("--top-k", type=int, default=5, metavar="N", help="classes in --json")
+    parser.add_argument("--beams", type=int, default=1, metavar="N", help="for a transcript")
 
 
 def _add_plan(commands: Any) -> None:
@@ -102,9 +119,11 @@ def _decodes(parser: Parser, longest: int) -> None:
 
 
 def _add_writing_commands(commands: Any) -> None:
-    parser = _command(commands, "generate", "continue, translate or answer; greedily by default")
+    parser = _command(commands, "generate", "continue, translate, answer, draw or caption")
     _uses_model(parser)
-    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="several run as a batch")
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="several run as a batch")
+    _takes_images(parser, "caption")
+    parser.add_argument("--out", metavar="FOLDER", help="for images that are drawn (default: .)")
     _decodes(parser, 100)
     parser.add_argument("--batch-size", type=int, metavar="N", help="prompts at once (default: 16)")
 
@@ -164,10 +183,11 @@ def _add_encoder_commands(commands: Any) -> None:
     fill.add_argument("texts", nargs="+", metavar="TEXT", help="with [MASK] for each hidden token")
     fill.add_argument("--top-k", type=int, default=5, metavar="N", help="guesses (default: 5)")
 
-    embed = _command(commands, "embed", "turn each text into a vector")
+    embed = _command(commands, "embed", "turn each text or image into a vector")
     _uses_model(embed)
     embed.add_argument("texts", nargs="*", metavar="TEXT")
     embed.add_argument("--lines", metavar="FILE", help="take a text from each line of this file")
+    _takes_images(embed, "embed")
     embed.add_argument("--out", metavar="FILE.npy", help="write the vectors here")
     embed.add_argument(
         "--pooling", choices=["auto", "mean", "first", "last", "max"], default="auto"
@@ -206,9 +226,11 @@ def build_parser() -> Parser:
     _configured(commands, "prepare", "tokenize the data, without training")
     preview = _configured(commands, "preview", "show examples as the model gets them")
     preview.add_argument("--count", type=int, default=3, metavar="N", help="examples (default: 3)")
+    preview.add_argument("--out", metavar="FOLDER", help="write their pictures here")
 
     _add_scoring_commands(commands)
     _add_writing_commands(commands)
+    _add_predict(commands)
     _add_encoder_commands(commands)
     _add_publishing_commands(commands)
     _add_pickle_commands(commands)

@@ -143,6 +143,16 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Correct it.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore it.")
+    return content
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """Write a file of another tool's format, in a folder that is not yet under its own name."""
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
@@ -156,9 +166,14 @@ def write_record(path: Path, kind: str, version: int, content: Mapping[str, Any]
 def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Read what `write_record` wrote, refusing a version from the future."""
     try:
-        record = json.loads(path.read_bytes())
+        return parse_record(path.read_bytes(), path, kind, version)
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedFile(f"{path} is missing.") from None
+
+
+def parse_record(content: bytes, path: object, kind: str, version: int) -> dict[str, Any]:
+    try:
+        record = json.loads(content)
     except ValueError:
         raise DamagedFile(f"{path} is not valid JSON.") from None
     if not isinstance(record, dict) or record.pop("format", None) != f"pretrainer-{kind}":

@@ -2,19 +2,46 @@
 
 import codecs
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
+from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
-# What an objective reads: whole documents, their sentences, the rows of a table, or records that
-# are only partly scored.
+# What an objective reads: whole documents, their sentences, the rows of a table, records that
+# are only partly scored, or images or recordings.
 Layout = Literal[
-    "documents", "sentences", "pairs", "labelled", "conversations", "preferences", "tokens"
+    "documents",
+    "sentences",
+    "pairs",
+    "labelled",
+    "conversations",
+    "preferences",
+    "tokens",
+    "images",
+    "labelled_images",
+    "captioned_images",
+    "recordings",
+    "transcribed",
 ]
 PARTLY_SCORED = ("conversations", "preferences", "tokens")
+
+
+class Media(NamedTuple):
+    medium: Literal["image", "audio"]
+    companion: Literal["text", "label"] | None
+    endings: tuple[str, ...]
+
+
+MEDIA = {
+    "images": Media("image", None, IMAGE_ENDINGS),
+    "labelled_images": Media("image", "label", IMAGE_ENDINGS),
+    "captioned_images": Media("image", "text", IMAGE_ENDINGS),
+    "recordings": Media("audio", None, AUDIO_ENDINGS),
+    "transcribed": Media("audio", "text", AUDIO_ENDINGS),
+}
 
 
 def _known_encoding(name: str) -> str:
@@ -46,6 +73,7 @@ class Reading(Section):
     text_field: str = "auto"
     pair_field: str = "auto"
     label_field: str = "auto"
+    media_field: str = "auto"
     header: bool | Auto = "auto"
     columns: tuple[str, ...] | None = None
     delimiter: Annotated[str, AfterValidator(_one_character)] = "auto"
@@ -53,6 +81,7 @@ class Reading(Section):
     on_error: Literal["stop", "skip"] = "stop"
     skip_records: Whole = 0
     max_records: Count | None = None
+    max_seconds: Annotated[PositiveFloat, Field(le=3600)] = 60.0
 
     def reading(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(Reading.model_fields))
@@ -88,6 +117,7 @@ class DataConfig(Reading):
     seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
     isolate_documents: bool = False
     shuffle: bool = True
+    workers: Whole | Auto = "auto"
 
     def corpora(self, part: Literal["train", "valid"]) -> list[Corpus]:
         """Return the entries of `train` or `valid`, with this section's settings filled in."""

@@ -5,10 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pretrainer.core.errors import UserError
-from pretrainer.data.formats.jsons import json_lines, json_values
-from pretrainer.data.lines import Text
-from pretrainer.data.tables import TableReader
+from pretrainer.data.objects import ObjectReader
 from pretrainer.data.turns import (
     LISTS,
     Message,
@@ -63,47 +60,10 @@ def _token_row(record: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     return ids, scored
 
 
-class ConversationReader(TableReader):
+class ConversationReader(ObjectReader):
     """Yields every record once, in file order. What it leaves out is in `tally`."""
 
     _dropped, _first_drop = 0, ""
-
-    def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
-        if kind == "text" and "\t" not in next(iter(text.lines()), ""):
-            if any(line.strip() for line in text.lines()):
-                raise UserError(
-                    f"{text.name} is plain text, and this objective reads records with fields. "
-                    "Save them as JSON Lines, or use objective=lm."
-                )
-            return
-        names = list(self.reading.columns or ())
-        for place, cells in self.rows(text, kind):
-            if not names:
-                names = cells
-            elif any(cell.strip() for cell in cells[len(names) :]):
-                problem = f"{len(cells)} columns where {len(names)} are expected. Correct the row"
-                self.tally.reject("wrong number of columns", place, problem)
-            else:
-                yield place, dict(zip(names, map(str.strip, cells), strict=False))
-
-    def objects(self, own_lists: Sequence[str]) -> Iterator[tuple[str, Any]]:
-        """Yield each record with its place. A JSON file with one of `own_lists` is one record."""
-        for source, kind, text in self.opened():
-            if text is None:
-                from pretrainer.data.formats.columnar import read_records
-
-                values: Any = read_records(source, kind)
-            elif kind == "jsonl":
-                values = json_lines(text, self.tally)
-            elif kind == "json":
-                values = json_values(text, "auto", self.tally, own_lists)
-            else:
-                yield from self._with_header(text, kind)
-                continue
-            unit = f"{source.file.name}, {'line' if text else 'row'}"
-            for count, (number, value) in enumerate(values, 1):
-                # A whole JSON list may stand on one line.
-                yield f"{unit} {number}" + f", record {count}" * (kind == "json"), value
 
     def _answered(self, turns: list[Message], place: str) -> list[Message]:
         if len(kept := alternating(turns)) < len(turns):

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import PARTLY_SCORED, Layout
+from pretrainer.data.config import MEDIA, PARTLY_SCORED, Layout
 from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.holdout import hold_out, is_due
 from pretrainer.data.locate import Located
+from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.reader import Reader
 from pretrainer.data.sentences import spaced, split_sentences
 from pretrainer.data.tables import TableReader
@@ -27,6 +28,8 @@ class Entry(NamedTuple):
 
 
 def open_reader(located: Located, layout: Layout) -> Reader | TableReader:
+    if layout in MEDIA:
+        return MediaReader(located, layout)
     if layout in PARTLY_SCORED:
         return ConversationReader(located, layout)
     return TableReader(located, layout) if layout in ("pairs", "labelled") else Reader(located)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
 from pretrainer.core.files import cache_folder, file_digest, user_path, value_digest, write_text
-from pretrainer.data.config import Corpus, Format
+from pretrainer.data.config import MEDIA, Corpus, Format, Layout
 from pretrainer.data.download import download_file, download_url
+from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
 
 SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
@@ -24,6 +25,7 @@ SUFFIXES: dict[str, Format] = {
     ".arrow": "arrow",
 }
 _COMPRESSED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
+ARCHIVE = re.compile(r"\.(tgz|tar(\.(gz|zst|zstd|bz2|xz))?)$", re.I)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|state)\.json", re.I)
 _DATASET = re.compile(r"hf://(?:datasets/)?((?:[\w.-]+/)?[\w.-]+)(?::([^/]+))?/?")
 REMEMBER_DIGESTS_FROM = 2**24  # bytes
@@ -49,6 +51,7 @@ class Located:
     corpus: Corpus
     files: list[File]
     ignored: list[str] = field(default_factory=list)
+    left_out: frozenset[str] = frozenset()  # real paths of held-out files, which a table may name
 
     @property
     def size(self) -> int:
@@ -75,6 +78,8 @@ def _format_by_name(name: str) -> Format | None:
 
 def _content_digest(file: File) -> str:
     """Hash a file. A large one is hashed again only after the file system saw it change."""
+    if file.name.lower().endswith((*IMAGE_ENDINGS, *AUDIO_ENDINGS)):  # there may be millions
+        return value_digest(os.path.abspath(file.name), file.stamps[1:3])
     try:
         status = file.path.stat()
         if status.st_size < REMEMBER_DIGESTS_FROM or time.time() - status.st_ctime < 2:
@@ -89,10 +94,12 @@ def _content_digest(file: File) -> str:
     return digest
 
 
-def _is_data(name: str, corpus: Corpus) -> bool:
+def _is_data(name: str, corpus: Corpus, layout: Layout) -> bool:
     """Say whether a file found in a folder, and not named by the user, is part of the corpus."""
     if _ABOUT_THE_DATA.fullmatch(os.path.basename(name)):
         return False
+    if layout in MEDIA and (name.lower().endswith(MEDIA[layout].endings) or ARCHIVE.search(name)):
+        return True
     return corpus.format != "auto" or _format_by_name(name) is not None
 
 
@@ -121,17 +128,26 @@ def _missing(path: Path, key: str) -> UserError:
     return UserError(f"{key}: {path} does not exist. {hint}")
 
 
-def _local(corpus: Corpus, key: str) -> Located:
+def _matches(corpus: Corpus, key: str) -> list[Path]:
     named = user_path(corpus.path)
     matches = [named]
     if not os.path.exists(named):
         matches = sorted(map(Path, glob.glob(str(named), recursive=True)))
     if not matches:
         raise _missing(named, key)
+    return matches
+
+
+def require_present(corpus: Corpus, key: str) -> None:
+    if "://" not in corpus.path:
+        _matches(corpus, key)
+
+
+def _local(corpus: Corpus, key: str, layout: Layout) -> Located:
     paths: dict[Path, bool] = {}
-    for match in matches:
+    for match in _matches(corpus, key):
         if match.is_dir():
-            paths |= {path: _is_data(path.name, corpus) for path in _walk(match)}
+            paths |= {path: _is_data(path.name, corpus, layout) for path in _walk(match)}
         else:
             paths[match] = True
     located = Located(corpus, [], [str(path) for path, wanted in paths.items() if not wanted])
@@ -142,7 +158,7 @@ def _local(corpus: Corpus, key: str) -> Located:
     return located
 
 
-def _remote(corpus: Corpus) -> Located:
+def _remote(corpus: Corpus, layout: Layout) -> Located:
     ignored = []
     if corpus.path.startswith(("http://", "https://")):
         copies = [download_url(corpus.path)]
@@ -155,8 +171,8 @@ def _remote(corpus: Corpus) -> Located:
             names = [name for name in sorted(system.glob(remote)) if system.isfile(name)]
         elif system.isdir(remote):
             found = [n for n in sorted(system.find(remote)) if "/." not in n.removeprefix(remote)]
-            names = [name for name in found if _is_data(name, corpus)]
-            ignored = [name for name in found if not _is_data(name, corpus)]
+            names = [name for name in found if _is_data(name, corpus, layout)]
+            ignored = [name for name in found if not _is_data(name, corpus, layout)]
         copies = [download_file(system, name) for name in names]
     files = [File(path, name, _format_by_name(name)) for path, name in copies]
     return Located(corpus, files, ignored)
@@ -194,16 +210,18 @@ def own_validation(corpus: Corpus) -> Located | None:
         return None
 
 
-def locate(corpus: Corpus, key: str) -> Located:
+def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> Located:
     """Find the files of one entry of the config key `key`, in a fixed order."""
     if corpus.path == "builtin://python-docs":
         located = _python_docs(corpus)
     elif "://" not in corpus.path:
-        located = _local(corpus, key)
+        located = _local(corpus, key, layout)
     else:
         try:
             dataset = _DATASET.fullmatch(corpus.path)
-            located = _dataset(corpus, dataset[1], dataset[2]) if dataset else _remote(corpus)
+            located = (
+                _dataset(corpus, dataset[1], dataset[2]) if dataset else _remote(corpus, layout)
+            )
         except UserError:
             raise
         except Exception as error:  # every file system and HTTP client has its own kinds
@@ -212,8 +230,9 @@ def locate(corpus: Corpus, key: str) -> Located:
                 f"{key}: cannot fetch {corpus.path}: {reason}. Check the name and your access."
             ) from None
     if not located.files:
+        endings = [*(MEDIA[layout].endings if layout in MEDIA else ()), *SUFFIXES]
         raise UserError(
-            f"{key}: {corpus.path} holds no data files ({', '.join(SUFFIXES)}). "
+            f"{key}: {corpus.path} holds no data files ({', '.join(endings)}). "
             "For other endings, set data.format or name the files with a glob."
         )
     return located

@@ -16,7 +16,7 @@ from pretrainer.core.console import Progress, byte_size, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, value_digest, write_record
 from pretrainer.data.cache import cached
-from pretrainer.data.config import Layout
+from pretrainer.data.config import MEDIA, Layout
 from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.layouts import Entry, entries, open_reader
 from pretrainer.data.locate import Located
@@ -54,7 +54,7 @@ class Prepared:
             "held_out_tokens": self.held_out.tokens,
             "bytes": size,
             "bytes_per_token": size / tokens,
-            "tokens_per_character": tokens / self.counts["characters"],
+            "tokens_per_character": tokens / max(1, self.counts["characters"]),
             "unknown_rate": self.counts["unknown"] / tokens,
             "skipped": sum(self.counts["skipped"].values()),
             "skipped_reasons": self.counts["skipped"],
@@ -69,6 +69,9 @@ class Prepared:
             f"{facts['tokens_per_character']:.2f} per character, "
             f"{facts['unknown_rate']:.2%} unknown), {facts['skipped']:,} skipped"
         )
+        self.explain(facts, f"{quantity(self.held_out.tokens)} tokens")
+
+    def explain(self, facts: dict[str, Any], held_out: str) -> None:
         for reason, count in self.counts["skipped"].items():
             notice(f"  skipped {count:,}: {reason} (first: {self.counts['first_skipped'][reason]})")
         for remark, files in self.counts["remarks"].items():
@@ -76,7 +79,7 @@ class Prepared:
         if ignored := self.located.ignored:
             notice(f"  ignored {len(ignored)} files that are not data (first: {ignored[0]})")
         if self.held_out.tokens:
-            notice(f"  {quantity(self.held_out.tokens)} tokens are held out for validation")
+            notice(f"  {held_out} are held out for validation")
         if facts["unknown_rate"] > 0.01:
             notice("  Warning: unknown tokens lose text. Byte-level BPE has none.")
 
@@ -139,7 +142,7 @@ def empty_corpus(located: Located, reader: FileReader) -> UserError:
     )
 
 
-def _write_texts(
+def write_texts(
     records: Iterable[Entry],
     tokenizer: Tokenizer,
     writers: list[RecordsWriter],
@@ -176,7 +179,7 @@ def _tokenize(
             found = write_scored(reader, tokenizer, writers, split, advance)
         else:
             records = entries(reader, layout, tokenizer, split, labels)
-            found = _write_texts(records, tokenizer, writers, advance)
+            found = write_texts(records, tokenizer, writers, advance)
     if not main.texts.tokens:
         raise empty_corpus(located, reader)
     located.require_unchanged()
@@ -184,9 +187,7 @@ def _tokenize(
         "records": reader.records,
         "characters": found["characters"],
         "unknown": found["unknown"],
-        "skipped": reader.tally.skipped,
-        "first_skipped": reader.tally.first_skipped,
-        "remarks": reader.tally.remarks,
+        **reader.tally.counts(),
     }
     content = {"main": main.describe(), "held_out": held_out.describe(), "counts": counts}
     write_record(
@@ -213,9 +214,18 @@ def _open(located: Located, folder: Path) -> Prepared:
 
 
 def prepare_corpus(
-    located: Located, tokenizer: Tokenizer, layout: Layout = "documents", *, split: bool
+    located: Located,
+    tokenizer: Tokenizer,
+    layout: Layout = "documents",
+    *,
+    split: bool,
+    device: str = "auto",
 ) -> Prepared:
     """Return the corpus as tokens, from the cache if it is there. `split` holds a slice out."""
+    if layout in MEDIA:
+        from pretrainer.data.media.prepare import prepare_media
+
+        return prepare_media(located, tokenizer, layout, split, device)
     fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint]
     if layout in ("conversations", "preferences"):
         fingerprints.append(Chat(tokenizer).fingerprint)

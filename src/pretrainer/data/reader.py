@@ -48,9 +48,11 @@ class FileReader:
             self.records += 1
             yield record
 
-    def opened(self) -> Iterator[tuple[Bytes, Format, Text | None]]:
+    def opened(
+        self, files: Iterable[File] | None = None
+    ) -> Iterator[tuple[Bytes, Format, Text | None]]:
         """Yield each file with its format and, unless that is binary, its text."""
-        for file in self.files:
+        for file in self.files if files is None else files:
             self._source = Bytes(file)
             yield self._source, *self._recognise(file, self._source)
             self._finished, self._source = self._finished + file.path.stat().st_size, None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from pretrainer.core.errors import UserError, suggest
 
@@ -30,6 +31,9 @@ class Tally:
 
     def remark(self, text: str) -> None:
         self.remarks[text] += 1
+
+    def counts(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("skipped", "first_skipped", "remarks")}
 
 
 def find_field(names: Sequence[str], wanted: str) -> str | None:

@@ -58,6 +58,9 @@ class Records:
         parts = (description[part]["fingerprint"] for part in ("texts", "pairs", "marks"))
         self.fingerprint = value_digest(*parts, list(labels))
 
+    def __len__(self) -> int:
+        return len(self.marks) or len(self.texts)
+
     @cached_property
     def documents(self) -> np.ndarray:
         """Among sentences: the first of each document, and then their total."""

@@ -27,7 +27,7 @@ class Record(NamedTuple):
     place: str
 
 
-def _label(value: Any) -> str | None:
+def spelt_label(value: Any) -> str | None:
     """Spell a label one way, whether a program or a spreadsheet wrote it."""
     if not isinstance(value, str | int | float) or value != value:
         return None
@@ -83,7 +83,7 @@ class TableReader(FileReader):
             text, pair, label = (
                 "" if text is None else text,
                 "" if pair is None else pair,
-                _label(label),
+                spelt_label(label),
             )
             if not isinstance(text, str) or not isinstance(pair, str):
                 shown = repr(pair if isinstance(text, str) else text)[:40]
@@ -124,6 +124,10 @@ class TableReader(FileReader):
             else:
                 yield place, columns, [record.get(name) for name in names]
 
+    @property
+    def row_holds(self) -> str:
+        return "a source and a target" if self.layout == "pairs" else "a label and a text"
+
     def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
         if self.reading.delimiter != "auto":
             return self.reading.delimiter
@@ -138,13 +142,12 @@ class TableReader(FileReader):
         if kind == "csv" and regular_rows(best):
             return best
         likely = 2 * regular_rows(best) > len(lines)
-        wanted = "a source and a target" if self.layout == "pairs" else "a label and a text"
         fix = f"If another character separates them, set 'data.delimiter={best if likely else 'X'}'"
         if run := likely and re.search(f"{re.escape(best)}{{2,}}", lines[0][1]):
             fix = f"If {run[0]} separates them, replace it with a tab"
         raise UserError(
-            f"{name}, line {lines[0][0]}: expected {wanted} with a tab between them, and there is "
-            f"no tab. {fix}."
+            f"{name}, line {lines[0][0]}: expected {self.row_holds} with a tab between them, and "
+            f"there is no tab. {fix}."
         )
 
     def rows(self, text: Text, kind: str) -> Iterator[tuple[str, list[str]]]:

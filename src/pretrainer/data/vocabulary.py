@@ -15,6 +15,7 @@ from pretrainer.data.config import Layout
 from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.layouts import open_reader
 from pretrainer.data.locate import Located
+from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.prepare import VERSION, empty_corpus
 from pretrainer.data.reader import Reader
 from pretrainer.data.tables import TableReader
@@ -53,6 +54,8 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _texts(reader: Reader | TableReader, sides: Sequence[int]) -> Iterable[str]:
+    if isinstance(reader, MediaReader):
+        return (row.about for row in reader)
     if isinstance(reader, ConversationReader):
         return (
             f"{x['role']}\n{x['content']}" for row in reader for side in row.sides for x in side

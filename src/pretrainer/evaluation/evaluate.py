@@ -1,18 +1,19 @@
 """Scoring a stored model on files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pretrainer.core.config import chosen
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import DataConfig
-from pretrainer.data.locate import Located
+from pretrainer.data.config import MEDIA, DataConfig
+from pretrainer.data.locate import locate
 from pretrainer.data.prepare import prepare_corpus
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.locate import Saved, find_model, starting_point
 from pretrainer.models.context import review_length
-from pretrainer.models.fit import require_fit
+from pretrainer.models.fit import require_fit, require_reads
+from pretrainer.objectives.batches import workload
 from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
 from pretrainer.objectives.sources import require_examples, require_one_side, review_records
 
@@ -25,10 +26,13 @@ def _objective(saved: Saved, given: Mapping[str, Any]) -> ObjectiveConfig:
     if not own:
         family = HF_FAMILIES.get(shape.family)
         usual = "mt" if shape.decoder_layers else "mlm" if "mlm" in shape.targets else "lm"
-        own = {"name": "cls" if "cls" in shape.targets else family.objective if family else usual}
+        own = {"name": family.objective if family else usual}
+        if "cls" in shape.targets:
+            own = {"name": "vit" if shape.patches else "cls"}
     same = given.get("name", own["name"]) == own["name"]
     config = ObjectiveConfig.parse({**own, **given} if same else given, "objective.")
     kind = OBJECTIVES[config.name]
+    require_reads(shape.reads, kind.reads, config.name, saved.name)
     if missing := [head for head in kind.heads if head not in shape.targets]:
         raise UserError(
             f"objective: {config.name} needs the {missing[0]} head, and {saved.name} has "
@@ -59,7 +63,6 @@ def _reference(saved: Saved, named: str | None, device: Any) -> Any:
 def evaluate_model(
     saved: Saved,
     data: DataConfig,
-    corpora: Sequence[Located],
     given: Mapping[str, Any],
     device: str,
     reference: str | None,
@@ -69,13 +72,21 @@ def evaluate_model(
     review_length(shape, seq_len, name, "Lower --seq-len.")
     config = _objective(saved, given)
     kind, tokenizer = OBJECTIVES[config.name], saved.own_tokenizer()
-    tokenizer.require(kind.special_tokens, config.name)
+    if kind.reads != "images":
+        tokenizer.require(kind.special_tokens, config.name)
+    if kind.coded and not tokenizer.codebook:
+        raise UserError(f"{name} has no image tokenizer, so {config.name} has no codes to score.")
+    if tokenizer.codebook and not kind.coded:  # which would be computed for nothing
+        tokenizer = tokenizer.with_medium(tokenizer.medium)
+    corpora = [locate(corpus, "--data", kind.layout) for corpus in data.corpora("valid")]
     require_one_side(kind, tokenizer, config.name, name)
     if reference and not kind.has_reference:
         raise UserError(f"--reference: {config.name} compares with no other model. Remove it.")
     if (tokenizer := kind.fitted(config.options(), tokenizer)).size > shape.vocab_size:
         raise UserError(f"objective.template: {name} lacks its special tokens. Name another.")
-    prepared = [prepare_corpus(part, tokenizer, kind.layout, split=False) for part in corpora]
+    prepared = [
+        prepare_corpus(part, tokenizer, kind.layout, split=False, device=device) for part in corpora
+    ]
     for part in prepared:
         part.announce()
     options, records = config.options(), [part.main for part in prepared]
@@ -99,11 +110,21 @@ def evaluate_model(
     from pretrainer.parallel.grid import Grid
 
     grid = Grid(pick_device(device, "device"))
-    batch_size = max(1, BATCH_TOKENS[grid.device.type] // seq_len)
+    length = (
+        workload(objective, objective.source(records[0])).tokens
+        if kind.layout in MEDIA
+        else seq_len
+    )
+    batch_size = max(1, int(BATCH_TOKENS[grid.device.type] // length))
     if kind.has_reference:
         other = Placed(_reference(saved, reference, grid.device), grid)
         measure_references(other, objective, records, batch_size)
         del other
     model = reconfigured(load_weights(saved, grid.device), shape)
     with Progress("Scoring", 1) as progress:
-        return score(Placed(model, grid), objective, records, batch_size, None, progress)
+        metrics = score(Placed(model, grid), objective, records, batch_size, None, progress)
+    if kind.reads == "speech":
+        from pretrainer.evaluation.transcripts import error_rates
+
+        metrics |= error_rates(model, tokenizer, records)
+    return metrics

@@ -37,6 +37,30 @@ def own_batches(
 
 
 @torch.no_grad()
+def reference_rows(
+    placed: Placed,
+    objective: Objective,
+    picks: Sequence[tuple[Any, int]],
+    batch_size: int,
+    team: Team,
+    progress: Progress | None,
+) -> tuple[np.ndarray, int]:
+    """Return the objective's `reference` for each pick, on every rank, and all their tokens."""
+    model, tokens = placed.model, 0
+    found: list[tuple[int, list[float]]] = []
+    for own, batch in own_batches(picks, objective, batch_size, placed.grid, team):
+        on_device = to_device(batch, model.device)
+        values = placed.relay(on_device, lambda x: {"": objective.reference(model, x)})
+        if own:
+            found += zip(own, values[""].tolist(), strict=True)
+            tokens += objective.counts(batch)["tokens"]
+            if progress:
+                progress.update(own[0] / len(picks))
+    everyone = sorted(tuple(entry) for part in team.gather(found) for entry in part)
+    return np.array([values for _, values in everyone], np.float32), team.add([tokens])[0]
+
+
+@torch.no_grad()
 def score(
     placed: Placed,
     objective: Objective,
@@ -55,6 +79,10 @@ def score(
     stride = -(-available // most_tokens) if most_tokens else 1
     picks = [(source, index) for source in sources for index in range(0, len(source), stride)]
     model = placed.model
+    if objective.compares:
+        with model.evaluating():
+            rows, tokens = reference_rows(placed, objective, picks, batch_size, team, progress)
+        return objective.compared(rows) | {"tokens": tokens}
     sums: Any = Counter()
     counts: Counter[str] = Counter()
     with model.evaluating():

@@ -9,6 +9,7 @@ from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
 from pretrainer.hf.configs import class_name, without_equal
 from pretrainer.nn.config import Architecture
+from pretrainer.tokenization.tokenizer import Tokenizer
 
 CARD = """\
 ---
@@ -18,7 +19,7 @@ tags:
 - pretrainer
 ---
 
-# A {parameters}-parameter language model
+# A {parameters}-parameter {kind} model
 
 Exported by Pretrainer. {loading}
 
@@ -63,6 +64,25 @@ model = AutoModelForSeq2SeqLM.from_pretrained(folder)
 inputs = tokenizer("It was a dark night.", return_tensors="pt")
 written = model.generate(**inputs, max_new_tokens=20)
 print(tokenizer.decode(written[0], skip_special_tokens=True))"""
+_LABELS = '["a cat", "a dog"]'
+_CHOOSES = f'predict({{}}, "photo.jpg", labels={_LABELS})'
+# The task, a call of ours, and one of a pipeline's if that serves.
+_ON_MEDIA: dict[tuple[str, str | None], tuple[str, str, str | None]] = {
+    ("images", "cls"): ("image-classification", 'predict({}, "photo.jpg")', 'run("photo.jpg")'),
+    ("images", "mlm"): ("image-feature-extraction", 'embed({}, images="photo.jpg")', None),
+    ("text beside images", "clr"): (
+        "zero-shot-image-classification",
+        _CHOOSES,
+        f'run("photo.jpg", candidate_labels={_LABELS})',
+    ),
+    ("text with images", "sp"): ("zero-shot-image-classification", _CHOOSES, None),
+    ("text", "lm"): ("text-to-image", 'generate({}, "a cat")', None),
+    ("speech", "lm"): (
+        "automatic-speech-recognition",
+        'predict({}, "talk.wav")',
+        'run("talk.wav")',
+    ),
+}
 
 
 def _task(shape: Architecture) -> str:
@@ -79,6 +99,15 @@ def _example(shape: Architecture, ours: bool, chats: bool) -> str:
     return (
         _SEQ2SEQ if shape.decoder_layers else _PIPELINE.format(_task(shape), _THEIRS[_task(shape)])
     )
+
+
+def _for_media(shape: Architecture, theirs: bool) -> tuple[str, str]:
+    """Return the task, and an example."""
+    head = shape.targets[-1] if shape.targets else None
+    task, call, piped = _ON_MEDIA.get((shape.reads, head), _ON_MEDIA["images", "mlm"])
+    if theirs and piped:
+        return task, _PIPELINE.format(task, piped)
+    return task, f"import pretrainer\n\nprint(pretrainer.{call.format(_FOLDER)})"
 
 
 def _cell(value: Any) -> str:
@@ -118,7 +147,7 @@ def adapter_card(training: Mapping[str, Any]) -> str:
 
 
 def model_card(
-    shape: Architecture, parameters: int, training: Mapping[str, Any], chats: bool = False
+    shape: Architecture, parameters: int, training: Mapping[str, Any], tokenizer: Tokenizer
 ) -> str:
     reason = without_equal(shape)
     layers = f"{shape.layers} + {shape.decoder_layers}" if shape.decoder_layers else shape.layers
@@ -128,12 +157,22 @@ def model_card(
         "Vocabulary": f"{shape.vocab_size:,}",
         "Context": f"{shape.max_positions:,} tokens",
     }
+    task, example = _task(shape), _example(shape, bool(reason), tokenizer.chat_template is not None)
+    if tokenizer.medium:
+        task, example = _for_media(shape, reason is None)
+    if patches := shape.image_patches:
+        model["Images"] = (
+            f"{patches.size[0]} by {patches.size[1]}, in patches of {patches.patch_size}"
+        )
+    if not shape.vocab_size:
+        del model["Vocabulary"], model["Context"]
     own = f"`transformers` has no class for {reason}, so it loads in Pretrainer:"
     return CARD.format(
         library="pretrainer" if reason else "transformers",
-        task=_task(shape),
+        task=task,
+        kind="speech" if shape.speech else "image" if tokenizer.medium else "language",
         parameters=quantity(parameters),
-        loading=own if reason else "It loads in `transformers`:",
-        example=_example(shape, bool(reason), chats),
+        loading=own if reason else "It loads in `transformers`.",
+        example=example,
         tables="\n\n".join([_table("Model", model), *_history(training)]),
     )

@@ -6,8 +6,9 @@ import torch
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.files import read_json
 from pretrainer.core.hub import fetch_folder
-from pretrainer.hf.locate import fetch_model, read_json, resolve_run
+from pretrainer.hf.locate import fetch_model, resolve_run
 from pretrainer.hf.own_class import from_weights
 from pretrainer.hf.remote_code import settle_code
 from pretrainer.hf.stored import FolderWeights

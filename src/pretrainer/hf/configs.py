@@ -1,14 +1,14 @@
 """Between an Architecture and a config.json, through its family's table."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.families.table import NEEDED, Family
-from pretrainer.models.families import FAMILIES
+from pretrainer.models.families import FAMILIES, READS
 from pretrainer.models.registry import runs_as_own_class
 from pretrainer.nn.config import Architecture
 
@@ -33,15 +33,23 @@ def _unused_rows(family: Family, config: Mapping[str, Any]) -> int:
 def to_hf_config(shape: Architecture, ids: Mapping[str, int | None]) -> dict[str, Any]:
     """`ids` are the config's keys for special tokens."""
     family, ours = HF_FAMILIES[shape.family], shape.model_dump()
-    if shape.activation == "gelu_fast":
-        ours["activation"] = "gelu_new"
+    ours["activation"] = shape.their_value("activation")
     ours["max_positions"] += _unused_rows(family, ids)
     config = {key: ours[name] for name, (key, _) in family.settings.items()}
     config |= {key: ours[name] for key, name in family.copies.items()} | family.write(shape)
     if shape.labels:
         config["id2label"] = dict(enumerate(shape.labels))
         config["label2id"] = {label: number for number, label in enumerate(shape.labels)}
-    return {"architectures": [class_name(shape)], "model_type": family.model_type, **config, **ids}
+    config = {"architectures": [class_name(shape)], "model_type": family.model_type, **config}
+    return family.with_ids(config, ids)
+
+
+def _distinct(labels: Iterable[str]) -> list[str]:
+    """ImageNet has two classes named crane. The later one gains its number."""
+    found: dict[str, None] = {}
+    for number, label in enumerate(labels):
+        found[f"{label} ({number})" if label in found else label] = None
+    return list(found)
 
 
 def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Architecture:
@@ -53,7 +61,8 @@ def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Archi
     values["kv_heads"] = values.get("kv_heads") or values["heads"]
     values["head_width"] = values.get("head_width") or values["width"] // values["heads"]
     values["ffn_width"] = values.get("ffn_width") or 4 * values["width"]
-    values["activation"] = _ACTIVATIONS.get(values["activation"], values["activation"])
+    for stream in filter(None, (values, values.get("second"))):
+        stream["activation"] = _ACTIVATIONS.get(stream["activation"], stream["activation"])
     values["targets"] = [
         head
         for head, output in family.heads.items()
@@ -62,8 +71,10 @@ def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Archi
     if "cls" in values["targets"]:
         named = {int(number): label for number, label in (config.get("id2label") or {}).items()}
         count = len(named) or config.get("num_labels", 2)
-        values["labels"] = [named.get(number, f"LABEL_{number}") for number in range(count)]
-    else:
+        values["labels"] = _distinct(
+            named.get(number, f"LABEL_{number}") for number in range(count)
+        )
+    elif "clr" not in values["targets"]:
         values["pooling"] = "first"
     return Architecture.parse(values)
 
@@ -97,6 +108,8 @@ def from_hf_config(
         try:
             return _shape(HF_FAMILIES[kind], config, names)
         except (UserError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            if kind in READS:
+                raise UserError(f"{place} has an option that is not supported. {error}") from None
             notice(f"{place} is beyond the fast model, so it runs as its own class. {error}")
     from pretrainer.models.foreign_config import describe, stored_kind
 
@@ -119,17 +132,26 @@ def without_equal(shape: Architecture) -> str | None:
         return None
     if family is None:
         return f"the encoder {shape.encoder}" if shape.encoder != "transformer" else "this family"
+    if shape.reads != READS.get(shape.family, "text"):
+        return f"{shape.family} over {shape.reads}"
+    if shape.unequal:
+        return f"{shape.family} with {shape.unequal}"
     if strange := [head for head in shape.targets if head not in family.heads]:
         return f"{shape.family} with the head {strange[0]}"
     if "segments" in family.settings and not shape.segments:  # the class needs a row to look up
         return f"{shape.family} without segments"
     names = [family.heads[head].marker or "weight" for head in shape.targets]
-    names += ["lm_head.weight"] * (not shape.tie_embeddings)
+    names += ["lm_head.weight"] * ("lm" in shape.targets and not shape.tie_embeddings)
     try:
         back = _shape(family, to_hf_config(shape, {}), names)
     except UserError:
         return f"{shape.family} with these options"
-    theirs = back.model_dump() | {"init": shape.init, "first_new_token": shape.first_new_token}
+    theirs: dict[str, Any] = back.model_dump() | {
+        "init": shape.init,
+        "first_new_token": shape.first_new_token,
+    }
+    if shape.second and theirs["second"]:
+        theirs["second"]["init"] = shape.second.init
     if shape.rope_scaling:  # their config may give the length before the scaling
         theirs["max_positions"] = shape.max_positions
     changed = [key for key, value in shape.model_dump().items() if theirs[key] != value]

@@ -21,7 +21,7 @@ from pretrainer.models.base import Network, Reader
 from pretrainer.models.build import outline
 from pretrainer.nn.config import Architecture
 from pretrainer.tokenization.chat import stop_ids
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.tokenizer import MEDIA_FILES, Tokenizer
 
 
 def _token_ids(shape: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
@@ -93,8 +93,11 @@ def export_model(
     if "model_max_length" in tokenizer.settings and shape.positions == ("rotary",):
         settings["model_max_length"] = shape.max_positions
     with new_folder(out) as folder:
-        tokenizer.with_settings(**settings).save(folder)
-        card = model_card(shape, model.size, training, tokenizer.chat_template is not None)
+        for name, content in tokenizer.with_settings(**settings).files.items():
+            if tokenizer.size or name in MEDIA_FILES:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_bytes(content)
+        card = model_card(shape, model.size, training, tokenizer)
         (folder / "README.md").write_text(card, encoding="utf-8")
         difference = _write_weights(model, tokenizer, read, dtype, folder, str(out))
         stamp = {

@@ -43,7 +43,8 @@ def _per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
 
 
 def extend_model(saved: Saved, texts: Sequence[str], count: int, out: Path) -> dict[str, Any]:
-    old = saved.own_tokenizer()
+    if (old := saved.own_tokenizer()).medium:
+        raise UserError(f"{saved.name} takes images or audio too. Extend a model of text alone.")
     extended = extend_tokenizer(old, texts, count, saved.name)
     if not (added := len(extended.pieces)):
         raise UserError(

@@ -1,6 +1,5 @@
 """What MODEL names: a run folder, one of its checkpoints, a model folder or a Hub name."""
 
-import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,16 @@ from typing import Any
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_record, user_path
+from pretrainer.core.files import file_digest, read_json, read_record, user_path
 from pretrainer.core.hub import fetch_folder, public_name
 from pretrainer.hf.configs import from_hf_config
+from pretrainer.hf.preprocessing import with_preprocessing
 from pretrainer.hf.remote_code import settle_code
 from pretrainer.hf.stored import SAFE, FolderWeights
+from pretrainer.media.processors import PREPROCESSOR
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.load import HUB_FILES, has_tokenizer, load_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -54,9 +56,13 @@ class Saved:
     def _load_tokenizer(self, trust_remote_code: bool) -> Tokenizer | None:
         if store.is_checkpoint(self.folder):
             return Tokenizer.read(self.folder / store.TOKENIZER)
-        if not has_tokenizer(self.folder):
+        if not self.shape.vocab_size:
+            tokenizer = virtual()
+        elif has_tokenizer(self.folder):
+            tokenizer = load_tokenizer(str(self.folder), trust_remote_code or self.trusted)
+        else:
             return None
-        tokenizer = load_tokenizer(str(self.folder), trust_remote_code or self.trusted)
+        tokenizer = with_preprocessing(tokenizer, self.shape, self.folder, self.name)
         start = (self.hf_config or {}).get("decoder_start_token_id")
         if (
             self.shape.decoder_layers
@@ -72,6 +78,8 @@ class Saved:
             raise UserError(
                 f"{self.name} has no tokenizer. Give it one with `pretrainer export --tokenizer`."
             )
+        if named and not store.is_checkpoint(self.folder):
+            tokenizer = with_preprocessing(tokenizer, self.shape, self.folder, self.name)
         if tokenizer.size > self.shape.vocab_size:
             raise UserError(
                 f"The vocabulary in {self.name} has {tokenizer.size:,} tokens, but the model has "
@@ -85,9 +93,8 @@ def exported_step(folder: Path, key: str = "last_step") -> int | None:
 
     Under the `key` "step" it is that of the weights, which may be an earlier and better one.
     """
-    if not all(
-        any(folder.glob(name)) for name in ("*.safetensors", "config.json", "tokenizer.json")
-    ):
+    needed = [("model*.safetensors",), ("config.json",), ("tokenizer.json", PREPROCESSOR)]
+    if not all(any(any(folder.glob(name)) for name in names) for names in needed):
         return None
     try:
         training = read_record(folder / STAMP, "model", STAMP_VERSION)["training"]
@@ -120,16 +127,6 @@ def resolve_run(name: str) -> str:
             raise UserError(f"{name} is not a folder. Check the URL and your credentials.")
         found = storage.local_copy(_newest(path, name), lambda x: not x.startswith(store.OPTIMIZER))
     return name if found == path and not storage.is_remote(name) else str(found)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Correct it.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Restore it.")
-    return content
 
 
 def fetch_model(name: str, weights: bool, code: bool) -> Path:

@@ -11,10 +11,11 @@ from pretrainer.core.errors import PretrainerError
 from pretrainer.hf.blockwise import by_blocks, their_model
 from pretrainer.hf.configs import class_name
 from pretrainer.hf.families import HF_FAMILIES
+from pretrainer.hf.media_parity import media_outputs
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.hf.weights import todays_names
 from pretrainer.models.base import Network, Reader
-from pretrainer.models.build import outline
+from pretrainer.models.build import filled, outline
 from pretrainer.models.foreign import kind_of, model_class, quietly
 from pretrainer.models.model import rows_of
 from pretrainer.nn.config import Architecture
@@ -49,12 +50,18 @@ def _theirs(
     name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
     kind, weights = getattr(transformers, name), weights or FolderWeights(folder, name)
     config = kind.config_class.from_pretrained(folder)
-    return their_model(kind, config, weights, todays_names(shape, weights))
+    if shape.reads == "text":
+        return their_model(kind, config, weights, todays_names(shape, weights))
+    with torch.random.fork_rng(devices=[]):  # these classes rename their weights as they load
+        return kind.from_pretrained(
+            None, config=config, state_dict=dict(weights), dtype=torch.float32
+        )
 
 
 def _outputs(model: Any, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
     """Return our logits of `head` and theirs; without a head, the hidden states."""
-    shape = model.shape
+    if (shape := model.shape).reads != "text":
+        return media_outputs(model, theirs, head)
     batch = _probe(shape, getattr(theirs.config, "pad_token_id", None))
     real: Any = rows_of(batch).real
     names = {
@@ -83,7 +90,9 @@ def check_logits(
     Given `weights`, it reads only the config there, and so never opens a pickle. Given `read`,
     `model` is only an outline, and both sides run a block at a time.
     """
-    if read:
+    if read and model.shape.reads != "text":
+        model = filled(model.shape, read)
+    elif read:
         model = by_blocks(outline(model.shape), lambda _, names: names[0], read)
     largest = 0.0
     for head in model.shape.targets or [None]:

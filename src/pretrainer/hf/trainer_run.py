@@ -10,8 +10,7 @@ from pretrainer.conversion.findings import examine
 from pretrainer.conversion.layout import VERSION
 from pretrainer.conversion.origins import opened
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import read_record
-from pretrainer.hf.locate import read_json
+from pretrainer.core.files import read_json, read_record
 from pretrainer.hf.stored import FolderWeights, pickled_tensor
 
 if TYPE_CHECKING:

@@ -30,9 +30,12 @@ class Link:
     storage: Storage | None
     heads: int
     offset: int
+    form: tuple[int, ...] | None = None
 
     def theirs(self, read: Reader) -> Tensor:
         parts = list(map(read, self.parts))
+        if self.form is not None:
+            return parts[0].reshape(self.form)
         if self.storage == "by_head":
             return torch.stack([x.unflatten(0, (self.heads, -1)) for x in parts], 1).flatten(0, 2)
         if self.storage == "offset":
@@ -47,6 +50,8 @@ class Link:
         return tuple(self.theirs(self.parts.__getitem__).shape)
 
     def ours(self, tensor: Tensor) -> dict[str, Tensor]:
+        if self.form is not None:
+            return {name: tensor.reshape(like.shape) for name, like in self.parts.items()}
         if self.storage == "by_head":
             tensor = tensor.unflatten(0, (self.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
         elif self.storage == "transposed":
@@ -58,9 +63,11 @@ class Link:
 
 def weight_links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[Link]:
     left, family = outline(shape).weights(), HF_FAMILIES[shape.family]
-    tables = [family.modules, *(family.heads[head].modules for head in shape.targets)]
+    tables = [family.modules, family.more_modules(shape)]
+    tables += [family.heads[head].modules for head in shape.targets]
+    depth = max(2, shape.layers, shape.decoder_layers, shape.second.layers if shape.second else 0)
     for theirs, ours in (pair for table in tables for pair in table.items()):
-        for layer in range(max(shape.layers, shape.decoder_layers) if "{}" in theirs else 1):
+        for layer in range(depth if "{}" in theirs else 1):
             for kind in (".weight", ".bias", ""):
                 modules = [ours] if isinstance(ours, str) else ours
                 names = [module.format(layer) + kind for module in modules]
@@ -68,7 +75,12 @@ def weight_links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[Lin
                     name = theirs.format(layer) + kind
                     ways = (way for x, way in family.storage.items() if re.search(x, name))
                     parts = {own: left.pop(own) for own in names}
-                    yield Link(name, parts, next(ways, None), shape.heads, family.offset(config))
+                    size = tuple(parts[names[0]].shape)
+                    forms = (
+                        of(shape, size) for x, of in family.forms.items() if re.search(x, name)
+                    )
+                    how = next(ways, None), shape.heads, family.offset(config), next(forms, None)
+                    yield Link(name, parts, *how)
     if left:
         raise PretrainerError(f"{shape.family} has no place for the weight {next(iter(left))}.")
 
@@ -80,10 +92,17 @@ def to_hf_weights(
         x.name: Promised(x.shape, dtype, partial(x.theirs, read))
         for x in weight_links(shape, config)
     }
-    for name, twin in HF_FAMILIES[shape.family].twins.items():
+    family = HF_FAMILIES[shape.family]
+    for name, twin in family.twins.items():
         if name in weights and name.endswith("bias"):  # only a tied head finds one by the other
-            weights[twin] = weights.pop(name) if shape.tie_embeddings else weights[name]
-    if "sinusoidal" in shape.positions:  # their class expects to load this table; it stays exact
+            weights[twin] = (
+                weights.pop(name)
+                if shape.tie_embeddings and not family.keeps_twins
+                else weights[name]
+            )
+    if (
+        "sinusoidal" in shape.positions and not shape.speech
+    ):  # their class expects to load this table; it stays exact
         table = sinusoids(shape, torch.arange(shape.max_positions))
         for stack in ("encoder", "decoder"):
             promise = Promised(tuple(table.shape), table.dtype, lambda: table)
@@ -159,7 +178,8 @@ def from_hf_weights(
     def read(name: str) -> Tensor:
         return parts(homes[name])[name]
 
-    if head and not torch.equal(stored[head].float(), read("embedding.tokens.weight").float()):
+    table = f"{'target_' * bool(shape.speech)}embedding.tokens.weight"
+    if head and not torch.equal(stored[head].float(), read(table).float()):
         raise UserError(
             f"{place}: config.json ties {head} to the embeddings, but they differ. "
             "Set tie_word_embeddings to false there."

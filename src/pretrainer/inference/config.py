@@ -1,6 +1,6 @@
-"""How text is generated, filled in and embedded."""
+"""How text is generated, filled in and embedded, and how images are classified."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
@@ -32,6 +32,17 @@ class Decoding(Section):
 
 class Filling(Section):
     top_k: Count = 5
+
+
+class Predicting(Filling):
+    labels: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    template: str = "{}"
+
+    @model_validator(mode="after")
+    def _template_used(self) -> Self:
+        if "{}" not in self.template or (self.template != "{}" and not self.labels):
+            raise ValueError("a template needs labels, and {} where each goes.")
+        return self
 
 
 class Embedding(Section):

@@ -11,6 +11,7 @@ from pretrainer.nn.heads import pool
 from pretrainer.nn.rows import Rows
 
 Prompts = Sequence[Sequence[int]]
+Source = tuple[Rows, Tensor]  # and the encoder's states
 
 
 def padded(rows: Prompts, device: torch.device) -> Rows:
@@ -20,38 +21,40 @@ def padded(rows: Prompts, device: torch.device) -> Rows:
     return Rows(torch.tensor(tokens, device=device), torch.tensor(lengths, device=device))
 
 
+def encoded(model: Model, sources: Prompts) -> Source:
+    """Beams repeat their source, which is read once."""
+    distinct = list(dict.fromkeys(map(tuple, sources)))
+    memory = model.encode(padded(distinct, model.device))
+    copies = [distinct.index(tuple(source)) for source in sources]
+    return padded(sources, model.device), memory[copies]
+
+
 class Decoder:
     """Holds left-padded rows, and in `logits` the prediction for each row's next token.
 
     When the model's context is full, it starts again from the newer half of each row. If the model
-    `answers`, what it writes is a second segment. Given `sources`, the prompts open its decoder.
+    `answers`, what it writes is a second segment. Given an encoded `source`, the prompts open its
+    decoder. It writes only the `allowed` tokens.
     """
 
     def __init__(
         self,
         model: Model,
         prompts: Prompts,
-        vocab_size: int,
+        allowed: range,
         new_tokens: int,
         answers: bool = False,
-        sources: Prompts = (),
+        source: Source | None = None,
     ) -> None:
-        self._model, self._vocab_size, self._new_tokens = model, vocab_size, new_tokens
+        self._model, self._allowed, self._new_tokens = model, allowed, new_tokens
         width, device = max(map(len, prompts)), model.device
         padding = [width - len(prompt) for prompt in prompts]
         rows = [[0] * pad + list(prompt) for pad, prompt in zip(padding, prompts, strict=True)]
         self._tokens = torch.tensor(rows, device=device)
         self._real = torch.arange(width, device=device) >= torch.tensor(padding).to(device)[:, None]
         self._answers, self._written = answers, 0
-        self._source = self._encoded(sources) if sources else None
+        self._source = source
         self._restart(model.shape.max_positions)
-
-    def _encoded(self, sources: Prompts) -> tuple[Rows, Tensor]:
-        """Beams repeat their source, which is read once."""
-        distinct = list(dict.fromkeys(map(tuple, sources)))
-        memory = self._model.encode(padded(distinct, self._model.device))
-        copies = [distinct.index(tuple(source)) for source in sources]
-        return padded(sources, self._model.device), memory[copies]
 
     def _restart(self, keep: int) -> None:
         self._tokens, self._real = self._tokens[:, -keep:], self._real[:, -keep:]
@@ -97,7 +100,8 @@ class Decoder:
     def _predict(self, new: int) -> None:
         state = self._cached_state(new) if self._cache else self._reread_state()
         logits = self._model.heads["lm"](state, self._model.active_kernels)
-        self.logits: Tensor = logits[:, : self._vocab_size]  # further rows have no token
+        self.logits: Tensor = logits[:, : self._allowed.stop]
+        self.logits[:, : self._allowed.start] = -torch.inf
 
     def append(self, tokens: Tensor, parents: Tensor | None = None) -> None:
         """Give each row its next token, after replacing it with the row `parents` names."""

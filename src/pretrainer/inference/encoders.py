@@ -73,18 +73,24 @@ def fill_masks(
     return {"text": filled[0], "texts": filled, "masks": guesses}
 
 
+def finished_vectors(pooled: Tensor, options: Embedding) -> np.ndarray:
+    return (F.normalize(pooled) if options.normalize else pooled).cpu().numpy()
+
+
 @torch.no_grad()
 def embed_texts(
     model: Network, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding
 ) -> np.ndarray:
-    pooling = chosen(options.pooling, model.shape.pooling if model.shape.labels else "mean")
+    shape, heads = model.shape, getattr(model, "heads", {})
+    pooling = chosen(options.pooling, shape.pooling if shape.labels or "clr" in heads else "mean")
     encoded = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
     rows, done = framed(tokenizer, encoded, model.shape.max_positions), 0
-    vectors = np.empty((len(rows), model.shape.width), np.float32)
+    vectors = np.empty((len(rows), shape.feature_size or shape.width), np.float32)
     with Progress("Embedding", len(rows)) as progress:
         for numbers, batch in _batches(model, rows):
             pooled = pool(model.encode(batch), batch, pooling)
-            vectors[numbers] = (F.normalize(pooled) if options.normalize else pooled).cpu().numpy()
+            pooled = heads["clr"].project(pooled, False) if "clr" in heads else pooled
+            vectors[numbers] = finished_vectors(pooled, options)
             progress.update(done := done + len(numbers))
     return vectors
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pretrainer.core.console import notice
 from pretrainer.inference.config import Decoding
-from pretrainer.inference.decoder import Decoder, Prompts
+from pretrainer.inference.decoder import Decoder, Prompts, encoded
 from pretrainer.inference.own_class import by_own_class
 from pretrainer.inference.prompts import framed, with_blanks
 from pretrainer.tokenization.chat import stop_ids
@@ -81,12 +81,30 @@ def _beam_search(decoder: Decoder, options: Decoding, ends: Sequence[int]) -> li
 def _open(
     model: Any, tokenizer: Tokenizer, rows: Prompts, new_tokens: int, answers: bool
 ) -> Decoder:
-    side = tokenizer.target
+    side, allowed = tokenizer.target, range(tokenizer.target.size)  # further rows are no text
     if model.shape.decoder_layers:
-        return Decoder(
-            model, [side.decoder_opening] * len(rows), side.size, new_tokens, False, rows
-        )
-    return Decoder(model, rows, side.size, new_tokens, answers)
+        openings = [side.decoder_opening] * len(rows)
+        return Decoder(model, openings, allowed, new_tokens, source=encoded(model, rows))
+    return Decoder(model, rows, allowed, new_tokens, answers)
+
+
+def seeded(options: Decoding) -> torch.Generator:
+    generator = torch.Generator()
+    return generator.manual_seed(generator.seed() if options.seed is None else options.seed)
+
+
+def write(
+    decoder: Decoder, options: Decoding, ends: Sequence[int], generator: torch.Generator
+) -> list[list[int]]:
+    """The decoder must have each prompt once for each beam."""
+    if options.beams > 1:
+        return _beam_search(decoder, options, ends)
+    return _one_path(decoder, options, ends, generator)
+
+
+def as_answers(tokenizer: Tokenizer, written: Prompts) -> list[str]:
+    silent = {tokenizer.start_id, tokenizer.special.get("pad")}
+    return [tokenizer.decode([x for x in new if x not in silent]).strip() for new in written]
 
 
 @torch.no_grad()
@@ -94,8 +112,7 @@ def continue_rows(
     model: Any, tokenizer: Tokenizer, prompts: Prompts, options: Decoding, answers: bool
 ) -> list[str]:
     """Return what follows each row of tokens, up to the end of the document or of the answer."""
-    generator, side = torch.Generator(), tokenizer.target
-    generator.manual_seed(generator.seed() if options.seed is None else options.seed)
+    generator, side = seeded(options), tokenizer.target
     written: list[list[int]] = []
     ends = stop_ids(side)
     with model.evaluating():
@@ -106,13 +123,9 @@ def continue_rows(
                 continue
             rows = [ids for ids in batch for _ in range(options.beams)]
             decoder = _open(model, tokenizer, rows, options.max_new_tokens, answers)
-            if options.beams > 1:
-                written += _beam_search(decoder, options, ends)
-            else:
-                written += _one_path(decoder, options, ends, generator)
+            written += write(decoder, options, ends, generator)
     if answers:
-        silent = {side.start_id, side.special.get("pad")}
-        return [side.decode([x for x in new if x not in silent]).strip() for new in written]
+        return as_answers(side, written)
     # Decoded alone, a continuation would lose its first space under some tokenizers.
     pairs = zip(prompts, written, strict=True)
     return [side.decode([*ids, *new])[len(side.decode(ids)) :] for ids, new in pairs]

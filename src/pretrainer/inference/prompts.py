@@ -1,6 +1,6 @@
 """Users' texts as the tokens that a model expects."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from pretrainer.core.console import notice
@@ -37,7 +37,7 @@ def framed(tokenizer: Tokenizer, rows: Sequence[list[int]], limit: int | None) -
 
 
 def like_lengths(
-    rows: Sequence[Sequence[int]], most_tokens: int, most_rows: int | None = None
+    rows: Sequence[Sized], most_tokens: int, most_rows: int | None = None
 ) -> Iterator[list[int]]:
     """Yield the rows' numbers in batches that need little padding, the longest first."""
     order, start = sorted(range(len(rows)), key=lambda number: -len(rows[number])), 0

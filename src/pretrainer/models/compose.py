@@ -1,12 +1,13 @@
 """From the `model` section and an objective's needs to an Architecture."""
 
+from dataclasses import replace
 from typing import Any
 
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.context import beyond_positions, scaled_anew, stretched, unstretched
-from pretrainer.models.families import FAMILIES
+from pretrainer.models.families import FAMILIES, IMAGE_STREAM, READS
 from pretrainer.models.fit import Needs, require_fit, require_used
 from pretrainer.models.registry import runs_as_own_class
 from pretrainer.nn.config import Architecture
@@ -17,6 +18,7 @@ _NOT_FIELDS = (
     *("path", "size", "stream_0", "stream_1", "tie_streams"),
     *("implementation", "config", "trust_remote_code", "lora", "trainable"),
 )
+_OF_TEXT = ("vocab_size", "max_positions", "segments", "pooling")  # an image stream has its own
 
 
 def _head_count(width: int, group: int) -> int:
@@ -48,11 +50,20 @@ def _sizes(values: dict[str, Any], layers: int, width: int) -> dict[str, int]:
 
 
 def _pooling(shape: Architecture, preferred: str) -> str:
-    if "cls" not in shape.targets:
+    if not {"cls", "clr"} & set(shape.targets):
         return "first"
     if shape.encoder != "transformer":
         return "max"
     return preferred if shape.first_sees_all else "last"
+
+
+def _for_media(needs: Needs) -> dict[str, Any]:
+    """Return the fields that follow from what the objective gives a model to read."""
+    values: dict[str, Any] = {"unequal": needs.unequal}
+    if needs.reads == "images":
+        values |= {"tie_embeddings": False, "segments": 0, "share_embedding": True}
+        values |= {"target_vocab_size": needs.target_vocab_size, "patch_mask": "mlm" in needs.heads}
+    return values | ({"patches": needs.patches} if needs.reads != "text beside images" else {})
 
 
 def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Architecture:
@@ -69,8 +80,13 @@ def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Arc
         values["embedding_width"] = min(values["embedding_width"], values["width"])
     if needs.decoder:
         values["decoder_layers"] = given.get("layers", layers)
-    if needs.target_vocab_size:
+    if needs.target_vocab_size and needs.decoder:
         values |= {"target_vocab_size": needs.target_vocab_size, "share_embedding": False}
+    values |= _for_media(needs)
+    if needs.bins:
+        values["speech"] = {"bins": needs.bins, "channels": 4 * values["width"]}
+    if "clr" in needs.heads:
+        values["feature_size"] = values["width"]
     if "sinusoidal" in given.get("positions", ()):
         values["scale_embeddings"] = True  # or the sinusoids would drown the tokens
     values |= given
@@ -89,7 +105,16 @@ def _streams(
 ) -> list[Architecture]:
     """A key that both streams get must have an effect on one of them."""
     owns = [stream.given() if stream else {} for stream in (config.stream_0, config.stream_1)]
-    first, second = shapes = [_stream(shared | own, needs, layers, width) for own in owns]
+    first = _stream(shared | owns[0], needs, layers, width)
+    if needs.patches:
+        count = 1 + needs.patches.count
+        seeing = replace(needs, reads="images", vocab_size=0, positions=count, unequal=None)
+        common = {key: value for key, value in shared.items() if key not in _OF_TEXT}
+        given = common | IMAGE_STREAM | owns[1] | {"feature_size": first.feature_size}
+        second = _stream(given, seeing, layers, width)
+    else:
+        second = _stream(shared | owns[1], needs, layers, width)
+    shapes = [first, second]
     for own, shape in zip(owns, shapes, strict=True):
         require_used(own, shape)
     for key, value in shared.items():
@@ -110,7 +135,17 @@ def _own_class_only() -> UserError:
 def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Architecture:
     """Describe a new model. `layers` and `width` stand in where the config leaves them open."""
     given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
-    if runs_as_own_class(config.family, config.implementation):
+    own_class = runs_as_own_class(config.family, config.implementation)
+    if READS.get(config.family, "text" if own_class else needs.reads) != needs.reads:
+        raise UserError(
+            f"model.family: {config.family} cannot read {needs.reads} here, as {needs.objective} "
+            f"needs. Use {needs.family}."
+        )
+    if needs.reads == "images" and given.get("vocab_size"):
+        raise UserError(f"model.vocab_size: {needs.objective} reads no text. Remove it.")
+    if needs.patches and config.tie_streams:
+        raise UserError("model.tie_streams: text and images need a stream each. Remove it.")
+    if own_class:
         from pretrainer.models.foreign_config import new_foreign
 
         given = {"family": needs.family} | given
@@ -118,8 +153,8 @@ def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Archi
         return new_foreign(given, sizes, config.config or {}, needs)
     if config.config:
         raise _own_class_only()
-    if config.encoder == "dual":
-        del given["encoder"]
+    if config.encoder == "dual" or "clr" in needs.heads:
+        given = {key: value for key, value in given.items() if value != "dual"}
         first, second = _streams(config, given, needs, layers, width)
         shape = first.replace(dual=True, second=None if config.tie_streams else second)
     else:
@@ -181,7 +216,9 @@ def _long_enough(config: ModelConfig, needs: Needs, shape: Architecture) -> Arch
         if "learned" not in shape.positions:
             fix = f"Or lower data.seq_len, or set model.max_positions={needs.positions} to insist."
         raise UserError(f"data.seq_len: {problem} {fix}")
-    second = shape.second and _long_enough(config, needs, shape.second)
+    second = shape.second
+    if second and not second.patches:
+        second = _long_enough(config, needs, second)
     return shape.replace(max_positions=max(needs.positions, shape.max_positions), second=second)
 
 
@@ -216,10 +253,11 @@ def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture, known: int) 
 def _with_heads(
     config: ModelConfig, needs: Needs, loaded: Architecture, changes: dict[str, Any]
 ) -> Architecture:
-    values = loaded.model_dump() | {"targets": needs.heads, "labels": needs.labels}
+    values: dict[str, Any] = loaded.model_dump() | {"targets": needs.heads, "labels": needs.labels}
     if needs.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
         values["mask"] = needs.mask
-    values |= changes
+    values |= changes | _for_media(needs)
+    values["patch_mask"] |= loaded.patch_mask
     if loaded.second:
         values["second"] = loaded.second.model_dump() | changes
     shape = Architecture.parse(values | {"tie_embeddings": False})

@@ -17,6 +17,7 @@ from pretrainer.nn.config import (
     Pooling,
     Positions,
     RopeScaling,
+    Sinusoids,
     Visibility,
 )
 
@@ -43,7 +44,7 @@ class Stream(Section):
     segments: Annotated[Whole, Field(le=2)] | None = None
     positions: Positions | None = None
     max_positions: Count | None = None
-    sinusoids: Literal["halves", "interleaved"] | None = None
+    sinusoids: Sinusoids | None = None
     relative_buckets: Annotated[Count, Field(ge=4)] | None = None
     rope_base: PositiveFloat | None = None
     rope_scaling: RopeScaling | None = None
@@ -100,9 +101,10 @@ class ModelConfig(Stream):
     tie_streams: bool | None = None
     decoder_layers: Whole | Auto = "auto"
     share_embedding: bool | None = None
-    vocab_size: Count | Auto = "auto"
+    vocab_size: Whole | Auto = "auto"
     tie_embeddings: bool | Auto = "auto"
     head_bias: bool | None = None
+    feature_size: Count | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -22,17 +22,27 @@ _T5 = {
     "attention_scale": False,
     "init": "zero_output",
 }
+_VIT = _CLASSIC | {
+    "mask": "fully_visible",
+    "positions": "learned",
+    "norm_eps": 1e-12,
+    "activation": "gelu",
+    "classifier": "linear",
+    "init": "zero_output",
+}
+
+_NANOCHAT = {
+    "activation": "relu2",
+    "norm": "plain_rms",
+    "embedding_norm": True,
+    "qk_norm": True,
+    "rope_reversed": True,
+    "logit_cap": 15.0,
+    "init": "zero_output",
+}
 
 FAMILIES: dict[str, dict[str, Any]] = {
-    "nanochat": {
-        "activation": "relu2",
-        "norm": "plain_rms",
-        "embedding_norm": True,
-        "qk_norm": True,
-        "rope_reversed": True,
-        "logit_cap": 15.0,
-        "init": "zero_output",
-    },
+    "nanochat": _NANOCHAT,
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": _LLAMA | {"attention_bias": True, "attention_output_bias": False},
@@ -69,8 +79,41 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "embedding_norm": False,
         "activation": "relu",
     },
+    "vit": _VIT,
+    "beit": _VIT
+    | {"attention_key_bias": False, "mean_first": True, "head_transform": False, "head_bias": True},
+    "vilt": _VIT
+    | {
+        "embedding_norm": True,
+        "segments": 2,
+        "classifier": "score",
+        "tie_embeddings": True,
+        "head_bias": True,
+    },
+    "clip": _CLASSIC | {"positions": "learned", "activation": "quick_gelu", "init": "zero_output"},
+    "dalle": _NANOCHAT | {"positions": ("learned", "rotary")},
+    "speech_to_text": _CLASSIC
+    | {
+        "mask": "fully_visible",
+        "positions": "sinusoidal",
+        "sinusoids": "fairseq",
+        "scale_embeddings": True,
+        "activation": "relu",
+        "tie_embeddings": True,
+        "init": "zero_output",
+    },
     # For recurrent and convolutional encoders, which know the order by themselves.
     "plain": _CLASSIC | {"positions": "none", "activation": "gelu", "init": "zero_output"},
+}
+# What the stream for images changes in a model that has one beside its text.
+IMAGE_STREAM = {"mask": "fully_visible", "embedding_norm": True, "patch_bias": False}
+# These serve nothing else.
+READS = {
+    "vit": "images",
+    "beit": "images",
+    "vilt": "text with images",
+    "clip": "text beside images",
+    "speech_to_text": "speech",
 }
 # The positions of these families' classes in `transformers` are counted from the pad token.
 NEED_PAD = ("roberta", "xlm-roberta")

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pretrainer.core.errors import UserError
-from pretrainer.nn.config import Architecture, Encoder, Head, Visibility
+from pretrainer.media.config import Patches
+from pretrainer.nn.config import Architecture, Encoder, Head, Reads, Visibility
 
 _ENCODER_KEYS = ("mask", "share_layers", "residual_attention")
 _BLOCK_KEYS = (
@@ -27,6 +28,10 @@ class Needs:
     streams: bool = False  # whether examples can come as two texts, for a dual model
     token_ids: Mapping[str, int | None] = field(default_factory=dict)  # as a config.json has them
     steady: bool = False  # whether dropout must be off, unless the user asks for it
+    reads: Reads = "text"
+    patches: Patches | None = None
+    bins: int | None = None  # of each frame of speech
+    unequal: str | None = None  # see Architecture
     # What the config's `auto` means:
     family: str = "nanochat"
     encoder: Encoder = "transformer"
@@ -54,7 +59,9 @@ def require_used(given: Mapping[str, Any], shape: Architecture) -> None:
             attends or bool({"mlm", "cls"} & set(shape.targets)),
             "model.encoder=transformer",
         ),
-        "pooling": ("cls" in shape.targets, "an objective that classifies"),
+        "pooling": (bool({"cls", "clr"} & set(shape.targets)), "an objective that classifies"),
+        "feature_size": ("clr" in shape.targets, "objective=clip"),
+        "segments": (shape.vocab_size > 0 and not shape.speech, "a text to read"),
     }
     for key, (used, what) in wants.items():
         on_by_default = Architecture.model_fields[key].default is True
@@ -104,6 +111,14 @@ def _leak(shape: Architecture, needs: Needs, path: str | None) -> str | None:
     )
 
 
+def require_reads(reads: Reads, wanted: Reads, objective: str, path: str) -> None:
+    if reads != wanted:
+        raise UserError(
+            f"{path} reads {reads}, and the objective {objective} gives {wanted}. "
+            "Name another objective, or another model."
+        )
+
+
 def _misfit(shape: Architecture, needs: Needs, path: str | None) -> str | None:
     name = needs.objective
     if needs.decoder != (shape.decoder_layers > 0):
@@ -114,16 +129,18 @@ def _misfit(shape: Architecture, needs: Needs, path: str | None) -> str | None:
         return f"model.decoder_layers: {wants}. Remove model.decoder_layers."
     if "cls" in needs.heads and len(needs.labels) < 2:
         return f"objective: {name} has a cls head and no classes. Give it the property `labels`."
-    if shape.share_embedding and needs.target_vocab_size:
+    if shape.share_embedding and needs.target_vocab_size and needs.decoder:
         return (
             "model.share_embedding: the two sides have different tokenizers, so they cannot share "
             f"a table. Remove {'model.path' if path else 'it'}, or target_tokenizer."
         )
+    if shape.vocab_size < needs.vocab_size:
+        return f"model.vocab_size: {name} needs {needs.vocab_size:,} rows. Raise it or remove it."
     if shape.max_positions < needs.positions:
         return f"model.max_positions: examples have up to {needs.positions} tokens. Raise it."
     if shape.dual and not needs.streams:
         return f"model.encoder: dual reads two texts apart, which {name} does not give. Use cls."
-    if shape.second and shape.second.width != shape.width:
+    if shape.second and shape.second.width != shape.width and "clr" not in needs.heads:
         return "model.stream_1: the streams' vectors are compared, so give both the same width."
     if needs.isolated and shape.encoder != "transformer":
         return (
@@ -141,7 +158,7 @@ def _misfit(shape: Architecture, needs: Needs, path: str | None) -> str | None:
                 "a pair from its first token, which here cannot see the second text. Use a "
                 "fully_visible transformer or a two-way recurrent encoder."
             )
-        if "cls" in needs.heads and stream.pooling == "first":
+        if {"cls", "clr"} & set(needs.heads) and stream.pooling == "first":
             return (
                 "model.pooling: this encoder reads from left to right, so its first token misses "
                 "what follows. Use last, mean or max."

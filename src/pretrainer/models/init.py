@@ -13,6 +13,8 @@ from pretrainer.optim.optimizer import Role
 USUAL_STD = 0.02
 ZERO_HEAD_RATE = 1.5  # a head that starts at zero has further to go
 DISTANCE_RATE = 20.0  # biases by distance act on scores, which are of the order of 1
+FIRST_LOGIT_SCALE = math.log(1 / 0.07)
+_TABLES = (".tokens", ".positions", ".segments", ".distances", ".first", ".blank", ".modalities")
 
 
 def _own(shape: Architecture, name: str) -> tuple[Architecture, str]:
@@ -26,7 +28,7 @@ def role(name: str, weight: Tensor) -> Role:
     module = name.rpartition(".")[0]
     if weight.ndim == 1:
         return "vector"
-    if module.endswith((".tokens", ".positions", ".segments", ".distances")):
+    if module.endswith(_TABLES) or ".offsets." in name:
         return "embedding"
     return "head" if name.startswith("heads.") and not module.endswith("dense") else "hidden"
 
@@ -44,8 +46,10 @@ def for_loaded(shape: Architecture, table: Tensor) -> Architecture:
     return shape.replace(init="normal") if table.std() < _table_std(shape) / 4 else shape
 
 
-def _query_scale(shape: Architecture, name: str) -> float:
-    """Where attention does not scale its scores, the queries' matrices take the factor."""
+def _own_scale(shape: Architecture, name: str) -> float:
+    """Queries take the factor of unscaled attention, and a last convolution undoes its own."""
+    if name == "embedding.convolutions.1.weight" and shape.scale_embeddings:
+        return 3 * shape.width**-0.5
     unscaled = name.endswith(".query.weight") and not shape.attention_scale
     return shape.head_width**-0.5 if unscaled else 1.0
 
@@ -54,13 +58,13 @@ def _std(shape: Architecture, name: str, weight: Tensor) -> float:
     kind, ends_branch = role(name, weight), name.endswith(".output.weight")
     if shape.init == "scaled" and ends_branch:
         return USUAL_STD / math.sqrt(2 * shape.layers)
-    if shape.init != "zero_output" or name.endswith(".distances.weight"):
+    if shape.init != "zero_output" or name.endswith(".distances.weight") or ".offsets." in name:
         return USUAL_STD
     if kind == "embedding":
         return _table_std(shape)
     if ends_branch or kind == "head":
         return 0.0
-    return weight.shape[1] ** -0.5 * _query_scale(shape, name)
+    return weight.shape[1] ** -0.5 * _own_scale(shape, name)
 
 
 def _drawn_as(shape: Architecture, name: str) -> str:
@@ -73,8 +77,18 @@ def _drawn_as(shape: Architecture, name: str) -> str:
     return name.replace(".cross.query.", ".cross.key.") if alike else name
 
 
+def _add_waves(table: Tensor, rows: int, columns: int, std: float) -> None:
+    """Give near patches like vectors, which a model would need many images to find."""
+    count, places = table.shape[1] // 4, torch.arange(rows * columns)[:, None]
+    speeds = (math.pi / 2) * (2 * max(rows, columns)) ** -torch.linspace(0, 1, count)
+    angles = torch.cat([places // columns * speeds, places % columns * speeds], dim=1)
+    table[:, : 4 * count] = std * torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
 def initial_weight(shape: Architecture, name: str, like: Tensor, seed: int) -> Tensor:
     """Draw a weight from its own CPU generator, so that no device or layout changes it."""
+    if name.endswith(".logit_scale"):
+        return torch.full(like.shape, FIRST_LOGIT_SCALE)
     if like.ndim == 1:
         return torch.full(like.shape, 0.0 if "bias" in name.rpartition(".")[2] else 1.0)
     generator = torch.Generator().manual_seed(derive_seed(seed, _drawn_as(shape, name)))
@@ -87,8 +101,10 @@ def initial_weight(shape: Architecture, name: str, like: Tensor, seed: int) -> T
     if not std:
         return torch.zeros(like.shape)
     weight = torch.empty(like.shape).normal_(0, std, generator=generator)
+    if shape.patches and name == "embedding.patches.positions.weight":
+        _add_waves(weight[1:], *shape.patches.grid, std)
     if aimed:
-        neighbours.aim(shape, name, weight, table_std, _query_scale(shape, name))
+        neighbours.aim(shape, name, weight, table_std, _own_scale(shape, name))
     return weight
 
 
@@ -97,8 +113,10 @@ def rate_scale(shape: Architecture, name: str, weight: Tensor) -> float:
     kind = role(name, weight)
     if name.endswith(".distances.weight"):
         return DISTANCE_RATE * (shape.head_width**0.5 if shape.attention_scale else 1)
+    if ".offsets." in name:
+        return DISTANCE_RATE
     if kind == "embedding":
         return _std(shape, name, weight) / USUAL_STD
     if kind == "head" and shape.init == "zero_output":
         return ZERO_HEAD_RATE
-    return _query_scale(shape, name)
+    return _own_scale(shape, name)

@@ -13,11 +13,13 @@ from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import PREDICTIONS, Architecture, Kernels
 from pretrainer.nn.convolution import GatedCnn
 from pretrainer.nn.embedding import Embedding
-from pretrainer.nn.heads import ClassHead, VocabularyHead, pool
+from pretrainer.nn.heads import ClassHead, ContrastiveHead, VocabularyHead, pool
 from pretrainer.nn.loss import Score, plain_score
 from pretrainer.nn.masks import padding_mask
+from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
 from pretrainer.nn.recurrent import Recurrent
 from pretrainer.nn.rows import Rows, restore
+from pretrainer.nn.speech import SpeechEmbedding
 from pretrainer.nn.transformer import Block, Transformer
 from pretrainer.optim.optimizer import Role
 
@@ -26,14 +28,32 @@ Cache = Sequence[LayerCache] | None
 _INHERITED = {"cls.dense": "sp.dense", "sp.dense": "cls.dense", "cls.transform": "mlm.transform"}
 
 
+_HEADS = {"sp": ClassHead, "cls": ClassHead, "clr": ContrastiveHead}
+
+
+def _embedding(shape: Architecture) -> Any:
+    if shape.patches:
+        return WordPatchEmbedding(shape) if shape.vocab_size else PatchEmbedding(shape)
+    return SpeechEmbedding(shape) if shape.speech else Embedding(shape)
+
+
 def _encoder(shape: Architecture) -> nn.Module:
     return {"transformer": Transformer, "gatedcnn": GatedCnn}.get(shape.encoder, Recurrent)(shape)
+
+
+def _media(batch: Batch) -> Tensor | None:
+    """Pixels travel as bytes, and are normalised here."""
+    if "pixels.scale" in batch:
+        return torch.addcmul(batch["pixels.shift"], batch["pixels"].float(), batch["pixels.scale"])
+    return batch.get("pixels", batch.get("frames"))
 
 
 def rows_of(batch: Batch, name: str = "inputs") -> Rows:
     """Gather one of a batch's sequences, with what is known of its layout."""
     extras = ("segments", "positions", "documents") if name == "inputs" else ()
     layout = {key: batch.get(f"{name}.{key}") for key in ("lengths", "places")}
+    if name == ("pair_inputs" if "pair_inputs" in batch else "inputs"):
+        layout |= {"media": _media(batch), "frames": batch.get("frames.lengths")}
     return Rows(batch[name], **layout, **{key: batch.get(key) for key in extras})
 
 
@@ -43,28 +63,26 @@ class Model(Network):
     def __init__(self, shape: Architecture) -> None:
         super().__init__(shape)
         self.passes_on = False  # whether it is a stage of a pipeline, and not the last
-        self.embedding = Embedding(shape)
+        self.embedding = _embedding(shape)
         self.encoder = _encoder(shape)
         if shape.decoder_layers:
             self.target_embedding = Embedding(shape, target=True)
             self.decoder = Transformer(shape, decodes=True)
         if shape.second:
-            parts = {"embedding": Embedding(shape.second), "encoder": _encoder(shape.second)}
+            parts = {"embedding": _embedding(shape.second), "encoder": _encoder(shape.second)}
             self.second = nn.ModuleDict(parts)
         self.heads: Any = nn.ModuleDict(
-            {
-                kind: (ClassHead if kind in ("sp", "cls") else VocabularyHead)(shape, kind)
-                for kind in shape.targets
-            }
+            {kind: _HEADS.get(kind, VocabularyHead)(shape, kind) for kind in shape.targets}
         )
         self._tie()
         self.adapt()
         self.use(Kernels(loss="chunked"))
 
     def _tie(self) -> None:
-        shape, table = self.shape, self.embedding.tokens
+        shape = self.shape
+        table: Any = getattr(self.embedding, "tokens", None)
         if shape.decoder_layers:
-            if shape.share_embedding:
+            if shape.share_embedding and table:
                 self.target_embedding.tokens.weight = table.weight
             table = self.target_embedding.tokens
         for head in self.heads.values():
@@ -83,23 +101,34 @@ class Model(Network):
     def active_kernels(self) -> Kernels:
         return self.kernels if self.training else self._eval_kernels
 
-    def encode(self, rows: Rows, cache: Cache = None, second: bool = False) -> Tensor:
-        """Return the encoder's states, in the layout of `rows`."""
+    def encode(
+        self, rows: Rows, cache: Cache = None, second: bool = False, pooled: bool = False
+    ) -> Tensor:
+        """Return the states in the layout of `rows`, or at least those that will be `pooled`."""
         stream: Any = self.second if second and self.shape.second else self
-        kept = (cache,) if cache else ()
-        return stream.encoder(stream.embedding(rows), rows, self.active_kernels, *kept)
+        kept, kernels = (cache,) if cache else (), self.active_kernels
+        hidden, shape = (
+            stream.embedding(rows, kernels),
+            (second and self.shape.second) or self.shape,
+        )
+        if pooled and shape.pooling == "first" and shape.encoder == "transformer":
+            return stream.encoder(hidden, rows, kernels, first_only=True)
+        return stream.encoder(hidden, rows, kernels, *kept)
 
     def decode(self, rows: Rows, source: Rows, memory: Tensor, cache: Cache = None) -> Tensor:
         view = View(False, padding_mask(source), None, None, rows.unpadded, source.unpadded, memory)
-        return self.decoder(self.target_embedding(rows), rows, self.active_kernels, cache, view)
+        kernels = self.active_kernels
+        return self.decoder(self.target_embedding(rows, kernels), rows, kernels, cache, view)
 
     def forward(
         self, batch: Batch, smoothing: float = 0.0, scored: bool = True, by_row: bool = False
     ) -> dict[str, Any]:
         rows, kernels = rows_of(batch), self.active_kernels
-        hidden = (
-            self.encoder(batch["hidden"], rows, kernels) if "hidden" in batch else self.encode(rows)
-        )
+        if "hidden" in batch:
+            hidden = self.encoder(batch["hidden"], rows, kernels)
+        else:
+            by_token = self.shape.head_input or self.shape.decoder_layers
+            hidden = self.encode(rows, pooled=not by_token and bool(self.shape.targets))
         if self.passes_on:
             return {"hidden": hidden}
         if self.shape.decoder_layers:
@@ -107,6 +136,11 @@ class Model(Network):
             hidden = self.decode(rows, source, hidden)
         hidden, results = restore(hidden, rows.unpadded), {}
         for kind, head in self.heads.items():
+            if isinstance(head, ContrastiveHead):
+                results[kind] = head(
+                    pool(hidden, rows, self.shape.pooling), self._pooled_pair(batch)
+                )
+                continue
             if isinstance(head, ClassHead):
                 pooled = pool(hidden, rows, self.shape.pooling)
                 logits = head(pooled, kernels, self._pooled_pair(batch))
@@ -126,7 +160,7 @@ class Model(Network):
         if not self.shape.dual:
             return None
         rows = rows_of(batch, "pair_inputs")
-        hidden = restore(self.encode(rows, second=True), rows.unpadded)
+        hidden = restore(self.encode(rows, second=True, pooled=True), rows.unpadded)
         return pool(hidden, rows, (self.shape.second or self.shape).pooling)
 
     def _score(
@@ -164,6 +198,8 @@ class Model(Network):
         old, found, tables = dict(self.named_parameters(remove_duplicate=False)), {}, heir.tables()
         if heir.shape.labels != self.shape.labels:
             old = {name: old[name] for name in old if not name.startswith("heads.cls.output")}
+        if heir.shape.target_vocab_size != self.shape.target_vocab_size:  # other codes
+            old = {name: old[name] for name in old if not name.startswith("heads.mlm")}
         for name, like in heir.named_parameters():
             names = [name, *(name.replace(new, former) for new, former in _INHERITED.items())]
             same = slice(name in tables, None)  # a table may gain rows

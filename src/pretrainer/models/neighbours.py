@@ -23,7 +23,7 @@ _CONSTANT = [1.0, -1.0] * 4  # its mean is zero, so a layer norm keeps it
 
 def applies(shape: Architecture) -> bool:
     return (
-        shape.init == "zero_output"
+        (shape.init, shape.reads) == ("zero_output", "text")
         and (shape.encoder, shape.mask) == ("transformer", "fully_visible")
         and ("mlm" in shape.targets or shape.decoder_layers > 0)
         and shape.positions in (("learned",), ("rotary",))

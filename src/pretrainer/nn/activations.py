@@ -11,6 +11,10 @@ def _relu2(inputs: Tensor) -> Tensor:
     return F.relu(inputs).square()
 
 
+def _quick_gelu(inputs: Tensor) -> Tensor:
+    return inputs * (1.702 * inputs).sigmoid()
+
+
 def _linear(inputs: Tensor) -> Tensor:
     return inputs
 
@@ -18,6 +22,7 @@ def _linear(inputs: Tensor) -> Tensor:
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_fast": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": _quick_gelu,
     "relu": F.relu,
     "relu2": _relu2,
     "silu": F.silu,

@@ -27,6 +27,7 @@ class View(NamedTuple):
     queries: Unpadded | None = None
     keys: Unpadded | None = None
     memory: Tensor | None = None  # where cross-attention takes its keys and values from
+    first_only: bool = False  # whether each row's first token is the only query
 
 
 def _ungrouped(shared: Tensor, queries: Tensor) -> Tensor:
@@ -101,7 +102,7 @@ class Attention(nn.Module):
         self.mesh: Any = None  # of the ranks that share its heads
         inner, shared = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
         self.query = nn.Linear(shape.width, inner, shape.attention_bias)
-        self.key = nn.Linear(shape.width, shared, shape.attention_bias)
+        self.key = nn.Linear(shape.width, shared, shape.attention_bias and shape.attention_key_bias)
         self.value = nn.Linear(shape.width, shared, shape.attention_bias)
         bias = shape.attention_bias and shape.attention_output_bias
         self.output = nn.Linear(inner, shape.width, bias)
@@ -125,7 +126,10 @@ class Attention(nn.Module):
     def _parts(
         self, hidden: Tensor, view: View, cache: LayerCache | None, backend: str
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if view.memory is None:
+        if view.first_only:
+            queries = through(self.query, hidden[:, :1], backend)
+            keys, values = project(hidden, (self.key, self.value), backend)
+        elif view.memory is None:
             queries, keys, values = project(hidden, (self.query, self.key, self.value), backend)
         else:
             queries = through(self.query, hidden, backend)

@@ -5,13 +5,16 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from pretrainer.core.config import Count, Section, Whole
+from pretrainer.media.config import Patches
 
 IGNORE = -100  # the label of a position that is not scored
 Matmul = Literal["torch", "onednn", "native"]  # what multiplies fp32 matrices on a CPU
-Head = Literal["lm", "mlm", "bilm", "sp", "cls"]
+Head = Literal["lm", "mlm", "bilm", "sp", "cls", "clr"]
+Reads = Literal["text", "images", "text with images", "text beside images", "speech"]
 Encoder = Literal["transformer", "rnn", "lstm", "gru", "birnn", "bilstm", "bigru", "gatedcnn"]
-Activation = Literal["gelu", "gelu_fast", "relu", "relu2", "silu", "linear"]
+Activation = Literal["gelu", "gelu_fast", "quick_gelu", "relu", "relu2", "silu", "linear"]
 Pooling = Literal["first", "last", "mean", "max"]
+Sinusoids = Literal["halves", "interleaved", "fairseq"]
 Init = Literal["normal", "scaled", "zero_output"]
 
 
@@ -31,7 +34,7 @@ Visibility = Annotated[
 # plain_rms has no gain.
 Norm = Annotated[Literal["layer", "rms", "plain_rms"], _spelt(normal="layer", t5="rms")]
 Positions = Annotated[
-    tuple[Literal["learned", "sinusoidal", "relative", "rotary", "alibi"], ...],
+    tuple[Literal["learned", "sinusoidal", "relative", "rotary", "alibi", "grid"], ...],
     BeforeValidator(_listed),
 ]
 # Each prediction of each head, and the array of a batch that holds its labels.
@@ -41,6 +44,7 @@ PREDICTIONS: dict[Head, dict[str, str]] = {
     "bilm": {"forward": "labels", "backward": "backward_labels"},
     "sp": {"sp": "class"},
     "cls": {"cls": "class"},
+    "clr": {},
 }
 
 
@@ -120,6 +124,25 @@ class Lora(Section):
         return self.alpha / self.rank if self.alpha else 2.0
 
 
+class Subsampler(Section):
+    """The convolutions before a speech encoder. Gating halves each one's channels."""
+
+    bins: Count
+    channels: Count
+    kernel_sizes: tuple[Count, ...] = (5, 5)
+
+    @model_validator(mode="after")
+    def _two_odd_kernels(self) -> Self:
+        if len(self.kernel_sizes) != 2 or not all(size % 2 for size in self.kernel_sizes):
+            raise ValueError("speech needs two convolutions, each of an odd size.")
+        return self
+
+    def forms(self, width: int) -> list[tuple[int, int, int]]:
+        """Return each one's outputs, inputs and size."""
+        first, second = self.kernel_sizes
+        return [(self.channels, self.bins, first), (2 * width, self.channels // 2, second)]
+
+
 class Foreign(Section):
     """A model that runs as its own class of `transformers`."""
 
@@ -135,7 +158,7 @@ class Architecture(Section):
     """
 
     family: str
-    vocab_size: Count
+    vocab_size: Whole
     max_positions: Count
     layers: Count
     width: Count
@@ -149,15 +172,24 @@ class Architecture(Section):
     lora: Lora | None = None
     trainable: Literal["all", "adapters", "embeddings", "new_embeddings"] = "all"
     first_new_token: Count | None = None  # the rows from here on were added to a trained model
+    unequal: str | None = (
+        None  # what about its tokenizer keeps its family's class from equalling it
+    )
+
+    patches: Patches | None = None
+    patch_bias: bool = True
+    patch_mask: bool = False  # whether it has a vector for masked patches
+    speech: Subsampler | None = None
 
     embedding_width: Count | None = None  # if set, a Transformer projects it to `width`
     embedding_norm: bool = False
     scale_embeddings: bool = False
     segments: Whole = 0
     positions: Positions = ("rotary",)
-    sinusoids: Literal["halves", "interleaved"] = "halves"
+    sinusoids: Sinusoids = "halves"
     relative_buckets: Annotated[Count, Field(ge=4)] = 32
     relative_distance: Count = 128
+    grid_per_layer: bool = False  # whether each layer has its own bias for the offsets of patches
     rope_base: PositiveFloat = 10_000.0
     rope_reversed: bool = False
     rope_scaling: RopeScaling | None = None
@@ -174,6 +206,7 @@ class Architecture(Section):
     attention_scale: bool = True
     attention_bias: bool = False
     attention_output_bias: bool = True  # under `attention_bias`
+    attention_key_bias: bool = True  # likewise
     window: Count | None = None  # the keys that a causal query sees, its own included
     residual_attention: bool = False
     local_layers: tuple[Whole, ...] = ()  # these see only `local_distance` tokens each way
@@ -182,6 +215,8 @@ class Architecture(Section):
     activation: Activation = "silu"
     gated: bool = False
     ffn_bias: bool = False
+    layer_scale: bool = False  # whether a gain follows each branch
+    mean_first: bool = False  # before the last norm, the first state becomes the others' mean
     share_layers: bool = False
     bidirectional: bool = False
     kernel_size: Count = 4
@@ -199,7 +234,9 @@ class Architecture(Section):
     scale_outputs: bool = False  # by width ** -0.5, as T5 does before its tied head
     logit_cap: PositiveFloat | None = None
     pooling: Pooling = "first"
-    classifier: Literal["tanh", "transform"] = "tanh"
+    classifier: Literal["tanh", "transform", "linear", "score"] = "tanh"
+    head_transform: bool = True  # whether the mlm head has a layer before its matrix
+    feature_size: Count | None = None  # of the vectors that the clr head compares
     labels: tuple[str, ...] = ()
 
     @model_validator(mode="after")
@@ -219,6 +256,13 @@ class Architecture(Section):
             raise ValueError("sinusoidal positions need embeddings of even width, 4 or more.")
         if self.relative_buckets >= 2 * self.relative_distance:
             raise ValueError(f"set model.relative_buckets below {2 * self.relative_distance}.")
+        if "grid" in self.positions and (self.vocab_size or not self.patches):
+            raise ValueError("grid positions are for images alone. Set other model.positions.")
+        if self.reads != "text" and (self.encoder != "transformer" or self.embedding_width):
+            key = "embedding_width" if self.embedding_width else "encoder"
+            raise ValueError(f"{self.reads} need a plain transformer. Remove model.{key}.")
+        if self.tie_embeddings and not self.vocab_size:
+            raise ValueError("this model has no table of tokens. Remove model.tie_embeddings.")
         if self.two_way and self.width % 2:
             raise ValueError("each direction gets half of model.width. Make it even.")
         if self.tie_embeddings and self.head_input not in (None, self.table_width):
@@ -233,6 +277,19 @@ class Architecture(Section):
     def merged(self) -> Self:
         """The same function, with adapters merged and nothing frozen."""
         return self.replace(lora=None, trainable="all")
+
+    @property
+    def reads(self) -> Reads:
+        if self.second and self.second.patches:
+            return "text beside images"
+        if self.patches:
+            return "text with images" if self.vocab_size else "images"
+        return "speech" if self.speech else "text"
+
+    @property
+    def image_patches(self) -> Patches | None:
+        """Those of whichever stream reads images."""
+        return self.patches or (self.second.patches if self.second else None)
 
     @property
     def summary(self) -> str:
@@ -278,6 +335,11 @@ class Architecture(Section):
     def first_sees_all(self) -> bool:
         return self.mask == "fully_visible" if self.encoder == "transformer" else self.two_way
 
+    def their_value(self, field: str) -> Any:
+        """Return a field as `transformers` spells it."""
+        value = getattr(self, field)
+        return "gelu_new" if value == "gelu_fast" else value
+
     def classes(self, head: Head) -> int:
         return {"sp": 2, "cls": len(self.labels)}.get(head, self.output_size)
 
@@ -312,7 +374,7 @@ class Architecture(Section):
         """Entries of the blocks, the tables and the output matrix; small parts are left out."""
         if self.foreign:
             return self.foreign.weights
-        rows = self.vocab_size * (2 if self.second else 1)
+        rows = self.vocab_size + (self.second.vocab_size if self.second else 0)
         rows += 0 if self.share_embedding else self.output_size
         if "learned" in self.positions:
             rows += self.max_positions * (2 if self.decoder_layers else 1)
@@ -327,6 +389,10 @@ class Architecture(Section):
 
     def flops(self, work: Workload) -> float:
         """An example's forward and backward operations. Causal attention counts half."""
+        if self.second and self.second.patches:
+            seen = min(work.tokens, 1 + self.second.patches.count)
+            text = self.replace(second=None).flops(Workload(work.tokens - seen))
+            return text + self.second.flops(Workload(seen))
         read, inner = work.tokens - work.decoded, self.heads * self.head_width
         keys = read * (1 + self.sees_ahead) * (self.encoder == "transformer")
         total = read * (self._encoder_products + self.layers * inner * keys)

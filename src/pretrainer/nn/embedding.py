@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.norm import make_norm
 from pretrainer.nn.positions import sinusoids
@@ -22,7 +22,7 @@ class Embedding(nn.Module):
         factorized = shape.embedding_width and (target or shape.encoder == "transformer")
         self.projection = nn.Linear(width, shape.width) if factorized else nn.Identity()
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, rows: Rows, kernels: Kernels) -> Tensor:
         shape, unpadded = self.shape, rows.unpadded
         hidden = self.tokens(strip(rows.tokens, unpadded))
         if shape.scale_embeddings:

@@ -45,7 +45,8 @@ class VocabularyHead(nn.Module):
         super().__init__()
         width = shape.head_input or 0
         self.cap, self.scale = shape.logit_cap, width**-0.5 if shape.scale_outputs else None
-        self.transform = Transform(shape, shape.width, width) if kind == "mlm" else None
+        transforms = kind == "mlm" and shape.head_transform
+        self.transform = Transform(shape, shape.width, width) if transforms else None
         self.weight = nn.Parameter(torch.empty(shape.output_size, width))
         self.bias = nn.Parameter(torch.empty(shape.output_size)) if shape.head_bias else None
 
@@ -96,11 +97,13 @@ class ClassHead(nn.Module):
 
     def __init__(self, shape: Architecture, kind: Head) -> None:
         super().__init__()
-        inputs, tanh = shape.width * (4 if shape.dual else 1), shape.classifier == "tanh"
-        self.dense = nn.Linear(inputs, shape.width) if tanh else None
-        self.transform = None if tanh else Transform(shape, inputs, shape.width)
-        self.dropout = Dropout(shape.dropout)
-        self.output = nn.Linear(shape.width, shape.classes(kind))
+        inputs, style = shape.width * (4 if shape.dual else 1), shape.classifier
+        self.dense = nn.Linear(inputs, shape.width) if style in ("tanh", "score") else None
+        self.transform = Transform(shape, inputs, shape.width) if style == "transform" else None
+        self.dropout = Dropout(shape.dropout * (style != "linear"))
+        self.fixed = int(style == "score")  # the first class then has the logit 0
+        width = inputs if style == "linear" else shape.width
+        self.output = nn.Linear(width, shape.classes(kind) - self.fixed)
 
     def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:
         if other is not None:
@@ -109,4 +112,23 @@ class ClassHead(nn.Module):
             pooled = self.dense(pooled).tanh()
         if self.transform is not None:
             pooled = self.transform(pooled, kernels)
-        return self.output(self.dropout(pooled)).float()
+        return F.pad(self.output(self.dropout(pooled)).float(), (self.fixed, 0))
+
+
+class ContrastiveHead(nn.Module):
+    """Brings a dual model's pooled vectors onto one sphere, and learns their logits' scale."""
+
+    def __init__(self, shape: Architecture, kind: Head) -> None:
+        super().__init__()
+        size = shape.feature_size or shape.width
+        self.first_dense = nn.Linear(shape.width, size, bias=False)
+        self.second_dense = nn.Linear((shape.second or shape).width, size, bias=False)
+        self.logit_scale = nn.Parameter(torch.empty(1))
+
+    def project(self, pooled: Tensor, second: bool) -> Tensor:
+        return F.normalize((self.second_dense if second else self.first_dense)(pooled).float())
+
+    def forward(self, pooled: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the vectors, (batch, 2, size), and the scale."""
+        vectors = torch.stack([self.project(pooled, False), self.project(other, True)], dim=1)
+        return vectors, self.logit_scale.float().exp()

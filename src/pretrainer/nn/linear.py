@@ -112,6 +112,10 @@ def project(inputs: Tensor, layers: Sequence[nn.Linear], backend: str) -> Sequen
     if len(layers) == 1 or not pays:
         return [through(layer, inputs, backend) for layer in layers]
     weight = torch.cat([layer.weight for layer in layers])
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    bias = None
+    if any(layer.bias is not None for layer in layers):
+        bias = torch.cat(
+            [weight.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in layers]
+        )
     parts = linear(inputs, weight, bias, backend).split([len(x.weight) for x in layers], dim=-1)
     return [adapted(layer, inputs, part) for layer, part in zip(layers, parts, strict=True)]

@@ -9,14 +9,28 @@ from pretrainer.nn.config import Architecture
 
 
 def sinusoids(shape: Architecture, positions: Tensor) -> Tensor:
-    """`halves` is the table of `transformers`, and `interleaved` that of TencentPretrain."""
+    """`halves` is Pegasus's table, `interleaved` TencentPretrain's and `fairseq` Speech2Text's."""
     half = shape.table_width // 2
     steps = torch.arange(half, dtype=torch.float32, device=positions.device)
     if shape.sinusoids == "halves":
         angles = positions[..., None] * 10_000.0 ** (-steps / half)
         return torch.cat([angles.sin(), angles.cos()], dim=-1)
     angles = (positions[..., None] + 2) * 10_000.0 ** (-steps / (half - 1))
-    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2)
+    waves = [angles.sin(), angles.cos()]
+    return (
+        torch.cat(waves, -1) if shape.sinusoids == "fairseq" else torch.stack(waves, -1).flatten(-2)
+    )
+
+
+def grid_offsets(rows: int, columns: int, device: torch.device) -> Tensor:
+    """Number each offset between two patches, as BEiT does. The class vector has the last three."""
+    places = torch.arange(rows * columns, device=device)
+    down, across = (x[:, None] - x for x in (places // columns, places % columns))
+    count = (2 * rows - 1) * (2 * columns - 1)
+    numbers = places.new_full((1 + len(places),) * 2, count + 2)
+    numbers[1:, 1:] = (down + rows - 1) * (2 * columns - 1) + across + columns - 1
+    numbers[0, 1:], numbers[1:, 0] = count, count + 1
+    return numbers
 
 
 def relative_buckets(shape: Architecture, ahead: Tensor, two_sided: bool) -> Tensor:

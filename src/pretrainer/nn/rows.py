@@ -34,6 +34,8 @@ class Rows:
     positions: Tensor | None = None
     documents: Tensor | None = None  # numbers each token's document, which attention stays inside
     mask: Tensor | None = None  # (batch, 1, queries, keys), in place of all other masks
+    media: Tensor | None = None  # the pixels or the frames that some tokens only stand for
+    frames: Tensor | None = None  # how many of each row's frames are real
 
     @property
     def steps(self) -> Tensor:

@@ -16,7 +16,7 @@ from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.linear import WIDEST_JOINED, project, through
 from pretrainer.nn.masks import nearby, self_mask
 from pretrainer.nn.norm import make_norm
-from pretrainer.nn.positions import alibi, relative_buckets
+from pretrainer.nn.positions import alibi, grid_offsets, relative_buckets
 from pretrainer.nn.rotary import Rotation, rotation
 from pretrainer.nn.rows import Rows, strip
 from pretrainer.nn.split import enter, leave
@@ -57,12 +57,17 @@ class Block(nn.Module):
         self.ffn_norm = make_norm(shape)
         self.ffn = FeedForward(shape)
         self.dropout = Dropout(shape.dropout)
+        self.attention_gain, self.ffn_gain = (
+            nn.Parameter(torch.empty(shape.width)) if shape.layer_scale else None for _ in range(2)
+        )
 
     def _enter(self, hidden: Tensor, norm: nn.Module) -> Tensor:
         return norm(hidden) if self.pre_norm else hidden
 
-    def _leave(self, hidden: Tensor, branch: Tensor, norm: nn.Module) -> Tensor:
-        hidden = hidden + self.dropout(branch)
+    def _leave(
+        self, hidden: Tensor, branch: Tensor, norm: nn.Module, gain: Tensor | None = None
+    ) -> Tensor:
+        hidden = hidden + self.dropout(branch if gain is None else branch * gain)
         return hidden if self.pre_norm else norm(hidden)
 
     def compute(
@@ -75,12 +80,13 @@ class Block(nn.Module):
     ) -> Output:
         inputs = self._enter(hidden, self.attention_norm)
         mixed, scores = self.attention(inputs, own, cache, kernels)
-        hidden = self._leave(hidden, mixed, self.attention_norm)
+        hidden = hidden[:, :1] if own.first_only else hidden
+        hidden = self._leave(hidden, mixed, self.attention_norm, self.attention_gain)
         if source is not None:
             mixed, _ = self.cross(self._enter(hidden, self.cross_norm), source, cache, kernels)
             hidden = self._leave(hidden, mixed, self.cross_norm)
         inner = self.ffn(self._enter(hidden, self.ffn_norm), kernels)
-        return self._leave(hidden, inner, self.ffn_norm), scores
+        return self._leave(hidden, inner, self.ffn_norm, self.ffn_gain), scores
 
     def forward(
         self,
@@ -113,6 +119,13 @@ def _lean_block(*inputs: Any) -> Output:
         return _compiled_block()(*inputs)
 
 
+def _narrowed(view: View) -> View:
+    if view.causal or view.rotation is not None or view.queries is not None:
+        return view
+    mask, bias = (None if x is None else x[:, :, :1] for x in (view.mask, view.bias))
+    return view._replace(mask=mask, bias=bias, first_only=True)
+
+
 class Transformer(nn.Module):
     """An encoder or, if it `decodes`, a causal stack that also attends to a source."""
 
@@ -130,6 +143,13 @@ class Transformer(nn.Module):
         )
         relative = "relative" in shape.positions
         self.distances = nn.Embedding(shape.relative_buckets, shape.heads) if relative else None
+        self.offsets = nn.ModuleList()
+        if shape.patches and "grid" in shape.positions:
+            rows, columns = shape.patches.grid
+            for _ in range(self.depth if shape.grid_per_layer else 1):
+                self.offsets.append(
+                    nn.Embedding((2 * rows - 1) * (2 * columns - 1) + 3, shape.heads)
+                )
         self.norm = make_norm(shape) if shape.norm_position == "pre" else nn.Identity()
 
     def _bias(self, ahead: Tensor) -> Tensor:
@@ -140,6 +160,12 @@ class Transformer(nn.Module):
         if "alibi" in shape.positions:
             biases.append(alibi(shape.heads, ahead))
         return torch.stack(biases).sum(0, keepdim=True).contiguous()
+
+    def _with_offsets(self, view: View, layer: int, device: torch.device) -> View:
+        assert self.shape.patches is not None
+        table = self.offsets[layer % len(self.offsets)]
+        bias = table(grid_offsets(*self.shape.patches.grid, device)).permute(2, 0, 1)[None]
+        return view._replace(bias=bias.contiguous() if view.bias is None else bias + view.bias)
 
     def _rotation(self, rows: Rows, base: float) -> Rotation | None:
         if "rotary" not in self.shape.positions:
@@ -174,13 +200,21 @@ class Transformer(nn.Module):
         kernels: Kernels,
         cache: Sequence[LayerCache] | None = None,
         source: View | None = None,
+        first_only: bool = False,
     ) -> Tensor:
+        """Under `first_only`, the last block may leave out every state but each row's first."""
         views = self._views(rows, cache[0].length if cache else 0, kernels.attention)
         scores = None
         for index in self.span:
             view = views[index in self.local]
+            if self.offsets:
+                view = self._with_offsets(view, index, hidden.device)
             if scores is not None:
                 view = view._replace(bias=scores if view.bias is None else scores + view.bias)
+            if first_only and index == self.depth - 1 and not self.shape.mean_first:
+                view = _narrowed(view)
             block = self.blocks[index % len(self.blocks)]
             hidden, scores = block(hidden, view, source, cache[index] if cache else None, kernels)
+        if self.shape.mean_first:
+            hidden = torch.cat([hidden[:, 1:].mean(1, keepdim=True), hidden[:, 1:]], dim=1)
         return self.norm(hidden)

@@ -18,7 +18,7 @@ from pretrainer.core.config import Section
 from pretrainer.core.errors import UserError
 from pretrainer.data.pieces import Pieces
 from pretrainer.models.fit import Needs
-from pretrainer.nn.config import IGNORE, PREDICTIONS, Encoder, Head, Visibility
+from pretrainer.nn.config import IGNORE, PREDICTIONS, Encoder, Head, Reads, Visibility
 from pretrainer.objectives.collate import SEQUENCES, Arrays, Example, collate, real_tokens
 from pretrainer.tokenization.train import FRAME_ROLES
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 Ids = np.ndarray | Sequence[int]
 LONGEST_AUTO = 512  # tokens, for every objective but causal language modelling
-_DECLARED = ("heads", "decoder", "streams", "family", "encoder", "dropout", "steady")
+_DECLARED = ("heads", "decoder", "streams", "family", "encoder", "dropout", "steady", "reads")
 
 
 class Source(Protocol):
@@ -68,6 +68,10 @@ class Objective(ABC):
     streams: ClassVar[bool] = False  # whether it gives `pair_inputs` to a dual model
     steady: ClassVar[bool] = False  # whether a loaded model's dropout is turned off
     has_reference: ClassVar[bool] = False  # whether it compares with the model as the run began
+    reads: ClassVar[Reads] = "text"  # of which an image's codes are a part
+    coded: ClassVar[bool] = False  # whether it needs an image tokenizer
+    keeps_shapes: ClassVar[bool] = False  # whether an image is cut to a square, and not stretched
+    compares: ClassVar[bool] = False  # whether an example's loss depends on the others
     kept_by_model: ClassVar[tuple[str, ...]] = ()  # options whose effect the export holds
 
     # What `auto` means:
@@ -219,7 +223,11 @@ class Objective(ABC):
         return sums | {f"acc{end}": scores[name].correct for name, _, end in self._predictions()}
 
     def reference(self, model: Network, batch: Batch) -> Tensor:
-        """Return each example's row of `references`, if the objective `has_reference`."""
+        """Return each example's row of `references`, or of what is `compared`."""
+        raise NotImplementedError
+
+    def compared(self, rows: np.ndarray) -> dict[str, float]:
+        """Return the held-out metrics of an objective that `compares`, from every example's row."""
         raise NotImplementedError
 
     def step(

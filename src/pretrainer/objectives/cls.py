@@ -11,7 +11,7 @@ from pretrainer.core.config import Auto, Count, Section
 from pretrainer.core.errors import UserError
 from pretrainer.data.stored import Records
 from pretrainer.nn.config import Head
-from pretrainer.objectives.base import Source
+from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.shared import OnRows, TableRows, fitted, row_lengths
 
@@ -56,20 +56,17 @@ def _found_labels(places: dict[str, str]) -> tuple[str, ...]:
     return tuple(sorted(places, key=int) if numbers else sorted(places))
 
 
-class Classification(OnRows):
-    Options: ClassVar[type[Section]] = Classes
-    layout = "labelled"
+class Labelled(Objective):
+    """Its options must be Classes."""
+
     heads: ClassVar[tuple[Head, ...]] = ("cls",)
-    streams = True
-    family = "modernbert"
-    epochs = 3
 
     @classmethod
     def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
         if options.labels != "auto":
             return options
         places = {label: place for part in records for label, place in part.labels.items()}
-        rows = sum(len(part.texts) for part in records)
+        rows = sum(map(len, records))
         if not options.labels_num and len(places) > max(MANY_CLASSES, rows / 2):
             raise UserError(
                 f"{records[0].name} has {len(places):,} labels for {rows:,} records, such as "
@@ -96,7 +93,8 @@ class Classification(OnRows):
     def labels(self) -> tuple[str, ...]:
         return self.options.labels
 
-    def source(self, records: Records) -> Source:
+    def classes(self, records: Records) -> list[int]:
+        """Return the class of each of the records' labels."""
         classes = []
         for label, place in records.labels.items():
             if (number := _class_of(label, self.labels)) is None:
@@ -105,12 +103,7 @@ class Classification(OnRows):
                     "Correct it, or list all the classes in objective.labels."
                 )
             classes.append(number)
-        if self.dual and not (lengths := row_lengths(records)[1]).all():
-            raise UserError(
-                f"{records.name}: model.encoder=dual compares two texts, and "
-                f"{(lengths == 0).sum():,} records have one. Add it, or use another encoder."
-            )
-        return TableRows(records, classes=classes)
+        return classes
 
     def review(self, records: Records) -> list[str]:
         numbers = sorted(set(records.labels) - set(self.labels), key=int)[:12]
@@ -121,6 +114,22 @@ class Classification(OnRows):
             label, place = list(records.labels.items())[lone[0]]
             warnings.append(f"{place}: no other record has the label {label!r}. Is it a slip?")
         return warnings
+
+
+class Classification(Labelled, OnRows):
+    Options: ClassVar[type[Section]] = Classes
+    layout = "labelled"
+    streams = True
+    family = "modernbert"
+    epochs = 3
+
+    def source(self, records: Records) -> Source:
+        if self.dual and not (lengths := row_lengths(records)[1]).all():
+            raise UserError(
+                f"{records.name}: model.encoder=dual compares two texts, and "
+                f"{(lengths == 0).sum():,} records have one. Add it, or use another encoder."
+            )
+        return TableRows(records, classes=self.classes(records))
 
     def shortfalls(self, records: Records) -> dict[str, int]:
         first, second = row_lengths(records)

@@ -39,9 +39,8 @@ def review_records(
             notice(f"Warning: {warning}")
         totals.update(counts := objective.shortfalls(records))
         if found := " and ".join(f"{count:,} {fate}" for fate, count in counts.items() if count):
-            total = len(records.marks) or len(records.texts)
             notice(
-                f"Warning: of {total:,} {use} records of {records.name}, some are too "
+                f"Warning: of {len(records):,} {use} records of {records.name}, some are too "
                 f"long for data.seq_len={objective.seq_len}: {found}."
             )
     return totals

@@ -52,6 +52,14 @@ def seed_device(device: torch.device, seed: int) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def random_state(device: torch.device) -> Tensor:
+    return (torch if device.type == "cpu" else torch.get_device_module(device)).get_rng_state()
+
+
+def set_random_state(device: torch.device, state: Tensor) -> None:
+    (torch if device.type == "cpu" else torch.get_device_module(device)).set_rng_state(state)
+
+
 @contextmanager
 def reproducible(device: torch.device, deterministic: bool) -> Iterator[None]:
     """Ask a GPU for deterministic kernels, then restore the caller's settings and generators."""

@@ -8,6 +8,7 @@ from pretrainer.core.config import Auto, Count, Location, Section
 
 Kind = Literal["bpe", "wordpiece", "unigram", "bert", "char", "space", "xlmroberta", "virtual"]
 SpecialRole = Literal["bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel"]
+_WITH_IMAGES = {"image": "virtual", "text_image": "bert"}
 
 
 def _roles(value: Any) -> Any:
@@ -25,6 +26,13 @@ class TokenizerConfig(Section):
     lowercase: bool | Auto = "auto"
     special_tokens: Annotated[dict[SpecialRole, str], BeforeValidator(_roles)] | None = None
     trust_remote_code: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _kinds_with_images(cls, values: Any) -> Any:
+        """TencentPretrain's names. An objective that needs an image tokenizer gets one anyway."""
+        kind = isinstance(values, dict) and _WITH_IMAGES.get(str(values.get("kind")))
+        return values | {"kind": kind} if kind else values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -13,9 +13,10 @@ from pretrainer.core.files import user_path
 from pretrainer.core.hub import fetch_folder
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.lists import load_list, usual_roles
-from pretrainer.tokenization.tokenizer import TARGET, Tokenizer
+from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, TARGET, Tokenizer
 
-HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken"]
+HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken", IMAGE_WEIGHTS]
+_SPEECH_TO_TEXT = ("sentencepiece.bpe.model", "vocab.json", "tokenizer_config.json")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -40,6 +41,16 @@ def _from_sentencepiece(path: Path, xlm_roberta: bool = False) -> Tokenizer:
     from pretrainer.tokenization.sentencepiece import load_sentencepiece
 
     return load_sentencepiece(path, xlm_roberta)
+
+
+def _renumbered(folder: Path) -> Tokenizer:
+    """Speech2Text splits with SentencePiece, and takes the ids from a vocabulary of fairseq's."""
+    from pretrainer.tokenization.sentencepiece import load_sentencepiece
+
+    model, vocabulary, settings = (folder / name for name in _SPEECH_TO_TEXT)
+    if json.loads(settings.read_bytes()).get("lang_codes"):
+        raise ValueError("it starts each text with a language's code, which is not supported")
+    return load_sentencepiece(model, ids=json.loads(vocabulary.read_bytes()))
 
 
 def _is_generic(folder: Path) -> bool:
@@ -84,6 +95,8 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
         for path in sorted(folder.glob("*.model")):
             return _from_sentencepiece(path)
     try:
+        if all((folder / name).exists() for name in _SPEECH_TO_TEXT):
+            return _renumbered(folder)
         if _is_generic(folder) and (folder / "tokenizer.json").exists():
             names = ["tokenizer.json", "tokenizer_config.json"]
             tokenizer = Tokenizer({name: (folder / name).read_bytes() for name in names})

@@ -1,5 +1,6 @@
 """Reading a SentencePiece model as an equal `tokenizers` one, which `transformers` then loads."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,25 @@ def _renumber_as_xlm_roberta(proto: Any) -> dict[str, str]:
     return roles | {"cls": "<s>", "sep": "</s>"}
 
 
-def load_sentencepiece(path: Path, xlm_roberta: bool = False) -> Tokenizer:
+def _renumber(proto: Any, ids: Mapping[str, int]) -> dict[str, str]:
+    """Put the pieces in the order of `ids`, and return the roles of fairseq's special tokens."""
+    roles = {"bos": "<s>", "pad": "<pad>", "eos": "</s>", "unk": "<unk>"}
+    piece, known = type(proto.pieces[0]), {x.piece: (x.score, x.type) for x in proto.pieces}
+    known |= {x: (0, UNKNOWN if x == "<unk>" else CONTROL) for x in roles.values()}
+    if sorted(ids.values()) != list(range(len(ids))):
+        raise ValueError("the ids of its vocabulary have gaps")
+    del proto.pieces[:]
+    for text in sorted(ids, key=ids.__getitem__):
+        score, kind = known.get(text, (0, CONTROL))
+        proto.pieces.append(piece(piece=text, score=score, type=kind))
+    proto.trainer_spec.unk_id = ids["<unk>"]
+    return roles
+
+
+def load_sentencepiece(
+    path: Path, xlm_roberta: bool = False, ids: Mapping[str, int] | None = None
+) -> Tokenizer:
+    """Given `ids`, a text is only closed, as Speech2Text's is."""
     try:
         original = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
         proto = sentencepiece_model_pb2.ModelProto.FromString(original.serialized_model_proto())
@@ -106,13 +125,15 @@ def load_sentencepiece(path: Path, xlm_roberta: bool = False) -> Tokenizer:
             f"{path} is not a SentencePiece model. Name a tokenizer folder, a tokenizer.json, "
             "a SentencePiece .model file, a vocabulary in a .txt file or a Hub name."
         )
-    ids = {role: getattr(original, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
-    special = {role: original.id_to_piece(index) for role, index in ids.items() if index >= 0}
-    if xlm_roberta:
-        special = _renumber_as_xlm_roberta(proto)
+    own = {role: getattr(original, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
+    special = {role: original.id_to_piece(index) for role, index in own.items() if index >= 0}
+    if xlm_roberta or ids:
+        special = _renumber(proto, ids) if ids else _renumber_as_xlm_roberta(proto)
     backend = _convert(proto)
     _keep_user_symbols(backend, proto)
-    if "bos" in special:
+    if ids:
+        frame_with(backend, None, special["eos"])
+    elif "bos" in special:
         frame_with(backend, special["bos"], special.get("sep"))
     tokenizer = Tokenizer.from_backend(backend, special)
     for text in PROBES:

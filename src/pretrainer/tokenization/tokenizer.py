@@ -1,4 +1,4 @@
-"""A tokenizer, together with the Hugging Face files that describe it."""
+"""A tokenizer, and any preprocessing of images or audio, with the files that describe them."""
 
 import hashlib
 import json
@@ -11,12 +11,16 @@ from typing import Any, NamedTuple, Self
 import tokenizers
 
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.core.files import DamagedFile
+from pretrainer.core.files import DamagedFile, parse_record
+from pretrainer.media.config import Codebook, Pictures, Sounds
+from pretrainer.media.processors import PREPROCESSOR, read_settings, write_settings
 from pretrainer.tokenization.backends import frame_with
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
 TARGET = "target/"  # holds the files of the target side, if that has a tokenizer of its own
 TEMPLATE = "chat_template.jinja"
+IMAGE_WEIGHTS, CODEBOOK, CODEBOOK_VERSION = "image_tokenizer.safetensors", "image_tokenizer.json", 1
+MEDIA_FILES = (PREPROCESSOR, IMAGE_WEIGHTS, CODEBOOK)
 PIECE_CHARS = 2**15  # encoding needs about 200 bytes per character, so long texts go in pieces
 _CUTS = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 _UNREACHABLE = "\U0010fffe"  # a noncharacter
@@ -134,6 +138,29 @@ class Tokenizer:
         text = json.dumps(self.settings | changes, indent=2).encode()
         return type(self)(self.files | {"tokenizer_config.json": text})
 
+    @cached_property
+    def medium(self) -> Pictures | Sounds | None:
+        """How its model takes images or audio, if it does."""
+        found = self.files.get(PREPROCESSOR)
+        return read_settings(json.loads(found)) if found else None
+
+    @cached_property
+    def codebook(self) -> Codebook | None:
+        if CODEBOOK not in self.files:
+            return None
+        record = parse_record(self.files[CODEBOOK], CODEBOOK, "codebook", CODEBOOK_VERSION)
+        return Codebook.parse(record, f"{CODEBOOK}: ")
+
+    def with_medium(
+        self, medium: Pictures | Sounds | None, image_tokenizer: Mapping[str, bytes] | None = None
+    ) -> Self:
+        """Replace all that is not for text. `image_tokenizer` has the files of one."""
+        files = {name: x for name, x in self.files.items() if name not in MEDIA_FILES}
+        if medium:
+            files[PREPROCESSOR] = json.dumps(write_settings(medium), indent=2).encode()
+        files |= image_tokenizer or {}
+        return self if files == self.files else type(self)(files)
+
     @property
     def chat_template(self) -> str | None:
         if TEMPLATE in self.files:
@@ -159,6 +186,8 @@ class Tokenizer:
     @cached_property
     def frame(self) -> Frame:
         """What `transformers` puts around inputs with this tokenizer."""
+        if not self.size:
+            return Frame([], [], [])
         single, pair = self._backend.encode("a"), self._backend.encode("a", "a")
         size, start = len(self.encode("a")), [*single.special_tokens_mask, 0].index(0)
         before, after = single.ids[:start], single.ids[start + size :]

@@ -113,6 +113,8 @@ def train_tokenizer(
     """
     special, framed = _special_tokens(kind, roles), "sep" in roles
     tokens = list(dict.fromkeys(special.values()))
+    if "decoder_start" in roles:  # as in Speech2Text, which takes the id 1 for padding
+        tokens.insert(1, tokens.pop(tokens.index(special["pad"])))
     if "sentinel" in roles:
         count = min(MOST_SENTINELS, max(8, (vocab_size - 256) // 4))
         tokens += [f"<extra_id_{number}>" for number in range(count)]

@@ -13,7 +13,9 @@ from pretrainer.training.resources import Hardware
 def announce_heads(base: Saved, shape: Architecture) -> None:
     old = base.shape
     for head in shape.targets:
-        if head not in old.targets or (head == "cls" and shape.labels != old.labels):
+        other = {"cls": shape.labels != old.labels}
+        other["mlm"] = shape.target_vocab_size != old.target_vocab_size
+        if head not in old.targets or other.get(head):
             notice(f"{base.name} has no {head} head for this data, so a new one is trained.")
     if shape.mask != old.mask:
         notice(f"{base.name} was trained with the mask {old.mask}, and goes on with {shape.mask}.")
@@ -22,7 +24,11 @@ def announce_heads(base: Saved, shape: Architecture) -> None:
 
 
 def _announce_model(shape: Architecture, size: int) -> None:
-    notice(f"Model: {quantity(size)} parameters; {shape.summary}, vocabulary {shape.vocab_size:,}")
+    words = f", vocabulary {shape.vocab_size:,}" * bool(shape.vocab_size)
+    notice(f"Model: {quantity(size)} parameters; {shape.summary}{words}")
+    if patches := shape.image_patches:
+        height, width = patches.size
+        notice(f"  Images are {height} by {width} pixels, in {patches.count} patches.")
     if shape.foreign:
         notice(f"  It runs as {class_name(shape)}, without Pretrainer's fast paths.")
     if shape.trainable != "all":

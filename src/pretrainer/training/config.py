@@ -17,6 +17,7 @@ from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.data.config import DataConfig
 from pretrainer.evaluation.config import ValidationConfig
 from pretrainer.hf.config import HubConfig
+from pretrainer.media.config import ImageConfig, ImageTokenizerConfig
 from pretrainer.models.config import ModelConfig
 from pretrainer.objectives.config import ObjectiveConfig
 from pretrainer.optim.config import OptimConfig
@@ -73,6 +74,8 @@ class Config(Section):
     data: DataConfig = Field(default_factory=DataConfig)
     tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
     target_tokenizer: TokenizerConfig | None = None
+    image: ImageConfig = Field(default_factory=ImageConfig)
+    image_tokenizer: ImageTokenizerConfig = Field(default_factory=ImageTokenizerConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
+from pretrainer.data.config import MEDIA
 from pretrainer.data.locate import Located, locate, own_validation
 from pretrainer.data.prepare import Prepared, prepare_corpus
 from pretrainer.data.stored import Records
@@ -34,7 +36,7 @@ class Inputs:
     def known_tokens(self) -> int | None:
         """The size of the vocabulary that the model to start from was trained with."""
         own = self.base.tokenizer() if self.base else None
-        return own.size if own else None
+        return own.size + (own.codebook.size if own.codebook else 0) if own else None
 
     def held_out(self, objective: Objective) -> list[Records]:
         parts = [part.main for part in self.valid] + [part.held_out for part in self.train]
@@ -84,7 +86,7 @@ def _warn_of_unused_keys(config: Config) -> None:
     name = config.objective.name
     unused = {
         **dict.fromkeys(("documents", "sentences"), ("pair_field", "label_field")),
-        "labelled": ("documents",),
+        **dict.fromkeys(("labelled", "labelled_images"), ("documents",)),
     }.get(OBJECTIVES[name].layout, ("label_field", "documents"))
     for key in unused:
         if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
@@ -94,8 +96,9 @@ def _warn_of_unused_keys(config: Config) -> None:
 
 
 def _locate(config: Config) -> tuple[list[Located], list[Located]]:
-    train = [locate(corpus, "data.train") for corpus in config.data.corpora("train")]
-    valid = [locate(corpus, "data.valid") for corpus in config.data.corpora("valid")]
+    layout = OBJECTIVES[config.objective.name].layout
+    train = [locate(corpus, "data.train", layout) for corpus in config.data.corpora("train")]
+    valid = [locate(corpus, "data.valid", layout) for corpus in config.data.corpora("valid")]
     held_out = {file.path.resolve() for located in valid for file in located.files}
     for located in train if held_out else ():
         both = [file for file in located.files if file.path.resolve() in held_out]
@@ -103,6 +106,7 @@ def _locate(config: Config) -> tuple[list[Located], list[Located]]:
             notice(f"Warning: {located.corpus.path} is also in data.valid, so it is not held out.")
         elif both:
             located.files = [file for file in located.files if file.path.resolve() not in held_out]
+            located.left_out = frozenset(str(file.path.resolve()) for file in both)
             notice(f"Not training on {len(both)} file(s) of data.valid (first: {both[0].name}).")
     return train, valid
 
@@ -119,15 +123,22 @@ def load_inputs(
     tokenizer = tokenizer or run_tokenizer(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
     own = [None if valid else own_validation(located.corpus) for located in train]
+    prepare = partial(
+        prepare_corpus, tokenizer=tokenizer, layout=layout, device=config.train.device
+    )
     inputs = Inputs(
         tokenizer,
         base,
         [
-            prepare_corpus(located, tokenizer, layout, split=not (valid or held_out))
+            prepare(located, split=not (valid or held_out))
             for located, held_out in zip(train, own, strict=True)
         ],
-        [prepare_corpus(x, tokenizer, layout, split=False) for x in valid or filter(None, own)],
+        [prepare(x, split=False) for x in valid or filter(None, own)],
     )
     for part in inputs.train + inputs.valid:
         part.announce()
+    if layout in MEDIA:
+        from pretrainer.data.media.prepare import warn_of_overlap
+
+        warn_of_overlap(inputs.records, [part.main for part in inputs.valid])
     return inputs

@@ -66,7 +66,12 @@ def require_config(config: Config, ranks: int, new: bool) -> None:
             "schedule would bypass. Remove parallel.pipeline, or override `loss` instead."
         )
     layers, width = SIZES.get(model.size, (layout.pipeline, model.width))
-    if layout.tensor * layout.pipeline > 1 and width != "auto" and not model.path:
+    if (
+        layout.tensor * layout.pipeline > 1
+        and width != "auto"
+        and not model.path
+        and OBJECTIVES[name].reads == "text"
+    ):
         kind = OBJECTIVES[name]  # the heads follow from the width, whatever the data
         needs = kind.declared(name, 2, 2, ("a", "b") * ("cls" in kind.heads))
         require_shape(compose(model, needs, layers, width), layout)

@@ -4,17 +4,21 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.seeds import derive_seed
+from pretrainer.data.config import MEDIA
 from pretrainer.models.placed import Placed
 from pretrainer.nn.linear import product
 from pretrainer.objectives.base import mean_loss
@@ -25,8 +29,10 @@ from pretrainer.optim.schedules import multiplier
 from pretrainer.parallel.device import autocast, seed_device, synchronize, to_device
 from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training.config import Config
+from pretrainer.training.workers import Loader, auto_workers
 
 MOST_SKIPS = 5  # updates in a row whose loss or gradient is not finite
+MOST_TIMED = 200  # steps
 GPU_RUNS_AHEAD = 8  # steps queued before the host waits to read their results
 
 
@@ -81,7 +87,7 @@ class Trainer:
         self.optimizer = Optimizer(placed.trainables(), config.optim, precision, times, self.grid)
         self.state = State()
         self.callbacks: Sequence[Callback] = ()
-        self._pipeline = None
+        self.loader, self._pipeline = Loader(self._load), None
         if self.grid.layout.pipeline > 1:
             from pretrainer.training.pipeline import Pipeline
 
@@ -89,6 +95,11 @@ class Trainer:
 
     def rate(self, step: int) -> float:
         return self.config.optim.lr * multiplier(self.config.optim, step, self.config.train.steps)
+
+    def _load(self, step: int) -> list[Arrays]:
+        fixed, grid = self.model.kernels.compile or self._pipeline is not None, self.grid
+        size = self.config.train.micro_batch_size
+        return self.batches.load(step, size, grid.data_rank, grid.layout.data, fixed)
 
     def _counts(self, parts: Sequence[Arrays]) -> Counter[str]:
         """Return the counts of the whole update, over all ranks."""
@@ -103,21 +114,20 @@ class Trainer:
         batches, backward = (to_device(part, device) for part in parts), self.optimizer.backward
         if self._pipeline:
             return self._pipeline.step(list(batches), counts, self.optimizer.loss_scale)
+        most = self.batches.micro_batches(train.micro_batch_size, self.grid.layout.data)
+        short = self.grid.layout.sharded and len(parts) < most  # and the others need its shards
+        idle = [to_device(parts[-1] | {"idle": np.ones(1, bool)}, device)] if short else []
         with autocast(device, train.precision):
+            if objective.compares:  # all ranks take one step together
+                return objective.step(self.model, [*batches, *idle], counts, backward)
             sums = objective.step(self.model, batches, counts, backward)
-            most = self.batches.micro_batches(train.micro_batch_size, self.grid.layout.data)
-            if self.grid.layout.sharded and len(parts) < most:  # the others need its shards
-                idle = [to_device(parts[-1], device)]
+            if idle:
                 objective.step(self.model, idle, counts, lambda loss: backward(loss * 0))
         return sums
 
     def gradient(self, step: int) -> tuple[dict[str, Tensor], Counter[str]]:
         """Accumulate the gradient of `step`, and return its sums and their counts."""
-        train, grid = self.config.train, self.grid
-        fixed = self.model.kernels.compile or self._pipeline is not None
-        parts = self.batches.load(
-            step, train.micro_batch_size, grid.data_rank, grid.layout.data, fixed
-        )
+        train, grid, parts = self.config.train, self.grid, self.loader(step)
         counts = self._counts(parts)
         # Ranks that share the same examples and layers must drop the same units.
         own = (grid.data_rank, grid.stage) if grid.data_rank or grid.stage else ()
@@ -140,16 +150,26 @@ class Trainer:
     def seconds_per_step(self, seconds: float) -> float:
         """Time real steps at a rate of zero for about `seconds`, leaving no trace of them."""
         times: list[float] = []
-        while len(times) < 3 or (sum(times[1:]) < seconds and len(times) < 200):
-            started = time.perf_counter()
-            self.update(len(times) + 1, 0.0)
-            synchronize(self.model.device)
-            times.append(self.team.gather(time.perf_counter() - started)[0])
+        with self._loading(MOST_TIMED):
+            while len(times) < 3 or (sum(times[1:]) < seconds and len(times) < MOST_TIMED):
+                started = time.perf_counter()
+                self.update(len(times) + 1, 0.0)
+                synchronize(self.model.device)
+                times.append(self.team.gather(time.perf_counter() - started)[0])
         self.optimizer.reset()
         return median(times[1:])
 
     def run(self, last: int, interrupted: Callable[[], bool]) -> None:
         """Train until step `last`, or until `interrupted` says so, on all ranks alike."""
+        with self._loading(last):
+            self._run(last, interrupted)
+
+    def _loading(self, last: int) -> AbstractContextManager[None]:
+        usual = auto_workers(self.model.device.type, self.team.local_size)
+        decodes = self.batches.objective.layout in MEDIA
+        return self.loader.ahead(chosen(self.config.data.workers, usual * decodes), last)
+
+    def _run(self, last: int, interrupted: Callable[[], bool]) -> None:
         ahead = 1 if self.model.device.type == "cpu" else GPU_RUNS_AHEAD
         while self.state.step < last and not interrupted():
             started, step = time.perf_counter(), self.state.step

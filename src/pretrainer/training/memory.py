@@ -1,6 +1,6 @@
 """The memory that the fullest rank of a layout needs, in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.loss import CHUNK_LOGITS
@@ -83,6 +83,9 @@ class Footprint:
     def activations(self, examples: int, length: float, recompute: bool) -> float:
         """Kept for the backward pass. A pipeline's first stage has a micro-batch for each stage."""
         shape, layout = self.shape, self.layout
+        if shape.second:  # as if all went through the larger stream
+            streams = (replace(self, shape=x) for x in (shape.replace(second=None), shape.second))
+            return max(x.activations(examples, length, recompute) for x in streams)
         inner = (8 * shape.width + (4 if shape.gated else 2) * shape.ffn_width) / layout.tensor
         full = 4 * HEAP_HOLES if self.cpu else 4
         block = (6 * shape.width + inner) * (full if self.precision == "fp32" else 3)

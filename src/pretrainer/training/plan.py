@@ -10,6 +10,7 @@ import torch
 
 from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.storage import is_remote
 from pretrainer.data.config import PARTLY_SCORED
@@ -28,6 +29,7 @@ from pretrainer.training.machine import Machine, profile
 from pretrainer.training.resources import Hardware
 
 DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
+FEWEST_COMPARED = 32
 
 
 def most_epochs(config: Config) -> int:
@@ -110,8 +112,13 @@ class _Sizer:
             scaling = config.model.rope_scaling
             reach = repositioned(config.model, base.shape).max_positions
             usual = min(reach, round(base.seq_len * scaling.factor)) if scaling else base.seq_len
-            if self.kind.layout in PARTLY_SCORED:  # its records must fit, whatever came before
+            if self.kind.layout in (
+                *PARTLY_SCORED,
+                "transcribed",
+            ):  # its records must fit, whatever came before
                 usual = max(usual, min(reach, self._auto_seq_len(2)))
+            if self.kind.coded and base.training.get("objective", {}).get("name") != "dalle":
+                usual = self._auto_seq_len(2)  # the codes need the rest of its positions
         seq_len = chosen(config.data.seq_len, usual if base else self._auto_seq_len(usual))
         if seq_len not in self._by_length:
             data, train = config.data.replace(seq_len=seq_len), config.train.replace(batch_size=1)
@@ -143,9 +150,10 @@ class _Sizer:
         train, length = self.config.train, self.batches(shape.width).work.tokens
         count = self.fresh_tokens if self.shortens else self.tokens
         tokens = None if train.steps else count(shape)
-        return chosen(
-            train.batch_size, sizing.auto_batch_size(tokens, train.steps, shape.width, length)
-        )
+        usual = sizing.auto_batch_size(tokens, train.steps, shape.width, length)
+        if self.kind.compares and train.batch_size == 1:
+            raise UserError("train.batch_size: one example has none to contrast with. Raise it.")
+        return chosen(train.batch_size, max(usual, FEWEST_COMPARED * self.kind.compares))
 
     def batch_size(self, shape: Architecture) -> int:
         fitted = layouts.fitted_batch(self.best_batch_size(shape), self.hardware.layout)
@@ -190,7 +198,7 @@ def portable(config: Config) -> Config:
         if (corpora := getattr(config.data, part))
     }
     changes = {"out": _absolute(config.out), "data": config.data.replace(**data)}
-    for key in ("model", "tokenizer", "target_tokenizer"):
+    for key in ("model", "tokenizer", "target_tokenizer", "image_tokenizer"):
         if section := getattr(config, key):
             paths = {name: _absolute(getattr(section, name, None)) for name in ("path", "merges")}
             local = {name: path for name, path in paths.items() if path and os.path.exists(path)}
@@ -222,6 +230,6 @@ def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
     resolved = resolved.replace(
         data=resolved.data.replace(seq_len=batches.objective.seq_len),
         model=resolved.model.resolved(shape),
-        tokenizer=resolved.tokenizer.replace(vocab_size=inputs.tokenizer.size),
+        tokenizer=resolved.tokenizer.replace(vocab_size=inputs.tokenizer.size or "auto"),
     )
     return Plan(hardware.choose_speed(resolved, shape, batches), shape, minutes, most)

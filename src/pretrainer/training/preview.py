@@ -7,6 +7,7 @@ import numpy as np
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.collate import SEQUENCES
+from pretrainer.objectives.media import OnMedia
 from pretrainer.parallel.config import ParallelConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
@@ -62,7 +63,7 @@ def _rows(objective: Objective, example: dict[str, Any]) -> dict[str, list[dict[
         labels = example.get({scored: "labels", "pair_inputs": "pair_labels"}.get(name, ""))
         side = tokenizer.target if name == "decoder_inputs" else tokenizer
         rows[name] = _pieces(side, example[name], labels or [IGNORE] * len(example[name]))
-    if "mlm" in objective.heads:
+    if "mlm" in objective.heads and example:
         hidden = [label for label in example["labels"] if label != IGNORE]
         rows["targets"] = _pieces(tokenizer, hidden, hidden)
     return rows
@@ -73,12 +74,22 @@ def preview(config: Config, count: int) -> dict[str, Any]:
     batches, examples = inputs.batches(resolved), []
     inputs.check(objective := batches.objective)
     for position in range(count):
-        example = {key: np.asarray(x).tolist() for key, x in batches.example(position).items()}
+        whole = batches.example(position)
+        example = {
+            k: np.asarray(x).tolist() for k, x in whole.items() if k not in ("pixels", "frames")
+        }
+        texts = objective.text_of(example) if isinstance(objective, OnMedia) else example
         about = {
             "source": inputs.train[batches.order(position)[0]].located.corpus.path,
-            "text": inputs.tokenizer.decode(example["inputs"]),
-            "pieces": _rows(objective, example),
+            "text": inputs.tokenizer.decode(texts.get("inputs", texts.get("decoder_inputs", []))),
+            "pieces": _rows(objective, texts),
         }
+        if isinstance(objective, OnMedia):
+            from pretrainer.media.images import as_url
+
+            about["pictures"] = {
+                name: as_url(x) for name, x in objective.pictures_of(whole).items()
+            }
         if objective.labels:
             about["label"] = objective.labels[example["class"]]
         examples.append(example | about)

@@ -17,7 +17,7 @@ MAY_CHANGE = (
     *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),
     *("train.micro_batch_size", "train.activation_checkpointing"),
-    *(f"data.{key}" for key in ("train", "valid", *Reading.model_fields)),
+    *(f"data.{key}" for key in ("train", "valid", "workers", *Reading.model_fields)),
 )
 _FIX = "Undo the change, or name a new `out` to start another run."
 

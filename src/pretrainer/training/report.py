@@ -109,16 +109,25 @@ def _data_table(data: Mapping[str, Any]) -> str:
     )
 
 
-def _samples(samples: Sequence[Mapping[str, str]]) -> str:
+def _pictures(urls: Mapping[str, str]) -> str:
+    figures = "".join(
+        f'<span><img src="{_text(url)}" alt="">{_text(name)}</span>' for name, url in urls.items()
+    )
+    return f'<span class="pictures">{figures}</span>' if figures else ""
+
+
+def _samples(samples: Sequence[Mapping[str, Any]]) -> str:
     cards = [
-        f'<p class="sample"><span class="prompt">{_text(sample["prompt"])}</span>'
+        f'<p class="sample">{_pictures(sample.get("pictures", {}))}'
+        f'<span class="prompt">{_text(sample["prompt"])}</span>'
         + _text(sample["continuation"])
         + f'\n<span class="soft">Expected: {_text(sample["expected"])}</span>'
         * bool(sample["expected"])
         + "</p>"
         for sample in samples
     ]
-    heading = '<h2>Samples</h2><p class="soft">The model is given the bold text.</p>'
+    legend = '<p class="soft">The model is given the bold text.</p>'
+    heading = "<h2>Samples</h2>" + legend * any(sample["prompt"] for sample in samples)
     return heading + "".join(cards) if cards else ""
 
 
@@ -127,7 +136,7 @@ def write_report(
     record: RunRecord,
     result: Mapping[str, Any],
     data: Mapping[str, Any],
-    samples: Sequence[Mapping[str, str]],
+    samples: Sequence[Mapping[str, Any]],
 ) -> None:
     shape = record.architecture
     status = (

@@ -14,11 +14,13 @@ from pretrainer.core.allocator import return_freed_memory
 from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.storage import files_in, reaching
+from pretrainer.evaluation.transcripts import error_rates
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import with_adapters_merged
 from pretrainer.hf.locate import STAMP, describe_training, exported_step
 from pretrainer.inference.prompts import answers
 from pretrainer.models.build import filled, outline
+from pretrainer.objectives.media import OnMedia
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.parallel.signals import stop_requests
 from pretrainer.parallel.team import Team
@@ -27,6 +29,7 @@ from pretrainer.training.config import Config, LogConfig
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
 from pretrainer.training.loop import Callback, Trainer, diverged
+from pretrainer.training.media_samples import media_samples
 from pretrainer.training.record import RunRecord
 from pretrainer.training.report import write_report
 from pretrainer.training.samples import samples
@@ -127,8 +130,8 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
 
 def _export(
     ready: Ready, inputs: Inputs, folder: RunFolder, outcome: _Outcome
-) -> list[dict[str, str]]:
-    """Write `model/` unless it is there already, and return samples of its text."""
+) -> list[dict[str, Any]]:
+    """Write `model/` unless it is there already, and return samples. Speech gains error rates."""
     trainer, state = ready.trainer, ready.trainer.state
     shape, out = trainer.model.shape, folder.path / "model"
     weights: Mapping[str, torch.Tensor] = trainer.model.weights()
@@ -151,6 +154,10 @@ def _export(
     model = filled(model.shape, read) if split else trainer.model
     objective = trainer.batches.objective
     records = (inputs.held_out(objective) or inputs.records)[0]
+    if outcome.valid and objective.reads == "speech":
+        outcome.valid.update(error_rates(model, inputs.tokenizer, inputs.held_out(objective)))
+    if isinstance(objective, OnMedia):
+        return media_samples(model, objective, records)
     return samples(model, objective, records, answers(model.shape, training))
 
 
@@ -187,6 +194,7 @@ def _run(
         "tokens": state.tokens,
         "seconds": state.seconds,
         "tokens_per_second": state.tokens / state.seconds if state.seconds else 0.0,
+        "seconds_waiting_for_data": ready.trainer.loader.waited,
         "ranks": team.size,
         "resumed_from": step or state.first_step,
         "parameters": ready.trainer.placed.size,

@@ -1,15 +1,19 @@
 """Stand-ins for a config's data, so that a run can be planned before any of it is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
+from pretrainer.data.config import MEDIA
 from pretrainer.hf.locate import Saved, find_model
+from pretrainer.media.config import FRAMES_PER_SECOND, Patches, Sounds
 from pretrainer.models.fit import Needs
 from pretrainer.nn.config import Workload
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.s2t import STRIDE
 from pretrainer.training.config import Config
+from pretrainer.training.media import patches_for
 from pretrainer.training.sizing import largest_vocabulary
 from pretrainer.training.tokenizers import named_tokenizer
 
@@ -25,10 +29,16 @@ class _Objective:
     kind: Any
     vocab_size: int
     seq_len: int
+    patches: Patches | None = None
 
     def needs(self, name: str) -> Needs:
         labels = ("first", "second") * ("cls" in self.kind.heads)
-        return self.kind.declared(name, self.vocab_size, self.seq_len, labels)
+        needs = self.kind.declared(name, self.vocab_size, self.seq_len, labels)
+        if needs.reads == "images":
+            codes = self.vocab_size if self.kind.coded else None
+            needs = replace(needs, vocab_size=0, target_vocab_size=codes)
+        bins = Sounds().bins if needs.reads == "speech" else None
+        return replace(needs, patches=self.patches if "images" in needs.reads else None, bins=bins)
 
 
 class _Batches(NamedTuple):
@@ -63,5 +73,11 @@ class Sketch:
         kind, length = OBJECTIVES[config.objective.name], int(config.data.seq_len)
         shares = {"lm": 1, "mlm": 0.15, "bilm": 2}
         scored = length * sum(shares.get(head, 0) for head in kind.heads)
-        work = Workload(length * (1 + kind.decoder), length * kind.decoder, scored)
-        return _Batches(_Objective(kind, self.tokenizer.size, length), work, work.tokens)
+        patches, read = None, length
+        if kind.layout in MEDIA and MEDIA[kind.layout].medium == "image":
+            patches = (self.base and self.base.shape.image_patches) or patches_for(config.image)
+            read = length * (kind.reads != "images") + 1 + patches.count
+        elif kind.layout in MEDIA:
+            read = round(config.data.max_seconds * FRAMES_PER_SECOND / STRIDE)
+        work = Workload(read + length * kind.decoder, length * kind.decoder, scored)
+        return _Batches(_Objective(kind, self.tokenizer.size, length, patches), work, work.tokens)

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
+from pretrainer.data.config import MEDIA
 from pretrainer.data.locate import Located
 from pretrainer.data.vocabulary import BOTH_SIDES, learn_tokenizer
 from pretrainer.hf.locate import Saved, resolve_run
 from pretrainer.models.families import NEED_PAD
+from pretrainer.models.fit import require_reads
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.sources import require_one_side, translates
 from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.load import configured_tokenizer, with_roles
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
+from pretrainer.training.media import require_used_sections, with_media
 from pretrainer.training.sizing import largest_vocabulary
 
 
@@ -30,7 +34,7 @@ def named_tokenizer(section: TokenizerConfig, key: str = "tokenizer") -> Tokeniz
 
 def _of_model(section: TokenizerConfig, base: Saved) -> Tokenizer:
     named, own = named_tokenizer(section), base.tokenizer(section.trust_remote_code)
-    if (tokenizer := named or own) is None:
+    if (tokenizer := named or own) is None or not tokenizer.size:
         raise UserError(f"model.path: {base.name} has no tokenizer. Name it with tokenizer.path.")
     if tokenizer.size > base.shape.vocab_size:
         raise UserError(
@@ -75,7 +79,7 @@ def _one_side(
     return tokenizer
 
 
-def run_tokenizer(config: Config, base: Saved | None, corpora: Sequence[Located]) -> Tokenizer:
+def _for_text(config: Config, base: Saved | None, corpora: Sequence[Located]) -> Tokenizer:
     name, apart = config.objective.name, config.target_tokenizer is not None
     if apart and not translates(OBJECTIVES[name]):
         raise UserError(f"target_tokenizer: {name} writes in the tokens that it reads. Remove it.")
@@ -94,3 +98,19 @@ def run_tokenizer(config: Config, base: Saved | None, corpora: Sequence[Located]
             f"{tokenizer.size:,} tokens. Raise it or remove it."
         )
     return tokenizer
+
+
+def run_tokenizer(config: Config, base: Saved | None, corpora: Sequence[Located]) -> Tokenizer:
+    name, kind = config.objective.name, OBJECTIVES[config.objective.name]
+    require_used_sections(config)
+    if base:
+        require_reads(base.shape.reads, kind.reads, name, f"model.path: {base.name}")
+    if kind.reads != "images":
+        tokenizer = _for_text(config, base, corpora)
+    else:
+        tokenizer = virtual()
+        if config.tokenizer.replace(kind="auto") != TokenizerConfig() or config.target_tokenizer:
+            notice(f"Warning: the tokenizer's keys have no effect, since {name} reads no text.")
+    if kind.layout not in MEDIA:
+        return tokenizer.with_medium(None)
+    return with_media(tokenizer, config, base.tokenizer() if base else None, corpora)

@@ -33,7 +33,8 @@ class Validator(Callback):
             save,
         )
         self.judges = self.keeps_best or self.rules.patience is not None
-        least = max(4096, round(FEWEST_JUDGED * trainer.batches.work.tokens) * self.judges)
+        many = self.judges or trainer.batches.objective.compares
+        least = max(4096, round(FEWEST_JUDGED * trainer.batches.work.tokens) * many)
         self.tokens = max(least, between // 10) if tokens == "auto" else tokens
         if self.judges:
             self._prepare_to_judge(trainer)
@@ -43,7 +44,11 @@ class Validator(Callback):
             key = "checkpoint.keep_best" if self.keeps_best else "validation.patience"
             raise UserError(f"{key}: this needs validations. Set data.valid and validation.every.")
         metric = self.rules.metric
-        known = [x for x in self._score(trainer, "fp32", most_tokens=1) if x != "tokens"]
+        known = [
+            x
+            for x in self._score(trainer, "fp32", most_tokens=1)
+            if x not in ("tokens", "candidates")
+        ]
         if metric not in known:
             raise UserError(f"validation.metric: there is no {metric}. {suggest(metric, known)}")
         if self.state.judged_by != (judged_by := f"{metric} on {self.tokens} tokens"):

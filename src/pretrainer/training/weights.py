@@ -28,5 +28,9 @@ def from_base(
 ) -> Placed:
     """One rank's logit `check` serves all."""
     old, read = open_weights(base if check else replace(base, checked=True))
-    shape = for_loaded(shape, read(old.tables()[0]).float())
+    if shape.reads == "text":
+        shape = for_loaded(shape, read(old.tables()[0]).float())
+    else:  # their other tables may be of any size
+        second = shape.second and shape.second.replace(init="normal")
+        shape = shape.replace(init="normal", second=second)
     return _placed(shape, inherited(old, read, shape, seed), grid, precision)

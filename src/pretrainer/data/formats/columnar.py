@@ -1,5 +1,6 @@
 """Parquet, and the Arrow files that `datasets` keeps."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -86,3 +87,23 @@ def read_records(source: Bytes, kind: str) -> Iterator[tuple[int, dict[str, Any]
     with _explained(source, kind):
         batches = _batches(source, kind, lambda schema: schema.names)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def class_names(source: Bytes, kind: str) -> dict[str, list[str]]:
+    """Return the names of each column's classes, where `datasets` has noted them."""
+    schemas = []
+
+    def choose(schema: Any) -> list[str]:
+        schemas.append(schema)
+        return []
+
+    with _explained(source, kind):
+        next(_batches(source, kind, choose), None)
+    try:
+        features = json.loads(schemas[0].metadata[b"huggingface"])["info"]["features"]
+        named = {
+            column: x for column, x in features.items() if isinstance(x, dict) and "names" in x
+        }
+        return {column: list(map(str, x["names"])) for column, x in named.items()}
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return {}

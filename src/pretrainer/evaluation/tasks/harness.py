@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
-from pretrainer.core.files import user_path
+from pretrainer.core.files import read_json, user_path
 from pretrainer.evaluation.tasks.config import Harness
 from pretrainer.evaluation.tasks.questions import Result
-from pretrainer.hf.locate import Saved, read_json
+from pretrainer.hf.locate import Saved
 
 
 def require_harness() -> None:
@@ -42,8 +42,8 @@ def run_harness(saved: Saved, options: Harness, device: str) -> Result:
     from pretrainer.models.foreign import kind_of, model_class
     from pretrainer.parallel.device import pick_device
 
-    if without_equal(saved.shape) or "lm" not in saved.shape.targets:
-        raise UserError(f"{saved.name} is not a model of transformers that writes text.")
+    if without_equal(saved.shape) or "lm" not in saved.shape.targets or saved.shape.speech:
+        raise UserError(f"{saved.name} is not a model of transformers that continues text.")
     if options.chat and not saved.own_tokenizer().chat_template:
         raise UserError(f"task.chat: {saved.name} has no chat template. Remove task.chat.")
     manager = _manager(options)

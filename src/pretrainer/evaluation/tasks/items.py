@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.lines import find_damage
 from pretrainer.data.locate import Located
+from pretrainer.data.objects import ObjectReader
 from pretrainer.data.turns import Unusable, field
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ def read_items(
 ) -> list[T]:
     def each() -> Iterator[T]:
         for located in corpora:
-            reader = ConversationReader(located, "conversations")
+            reader = ObjectReader(located, "conversations")
             records = reader.wanted(reader.objects(("choices", "paragraphs")))
             for place, record in chain.from_iterable(starmap(_unnested, records)):
                 try:

@@ -32,12 +32,12 @@ _COPIES = {"attention_probs_dropout_prob": "dropout"}
 _UNUSED = r"\.(position|token_type)_ids$|\.pooler\."  # the pooler, unless a head has a use for it
 
 
-def _embeddings(prefix: str) -> dict[str, str]:
+def embeddings(prefix: str) -> dict[str, str]:
     return {
-        f"{prefix}.embeddings.word_embeddings": "embedding.tokens",
-        f"{prefix}.embeddings.position_embeddings": "embedding.positions",
-        f"{prefix}.embeddings.token_type_embeddings": "embedding.segments",
-        f"{prefix}.embeddings.LayerNorm": "embedding.norm",
+        f"{prefix}.word_embeddings": "embedding.tokens",
+        f"{prefix}.position_embeddings": "embedding.positions",
+        f"{prefix}.token_type_embeddings": "embedding.segments",
+        f"{prefix}.LayerNorm": "embedding.norm",
     }
 
 
@@ -49,12 +49,12 @@ def _bert_body(prefix: str) -> Values:
         "output.LayerNorm": "ffn_norm",
     }
     return {
-        **_embeddings(prefix),
+        **embeddings(f"{prefix}.embeddings"),
         **in_layers(f"{prefix}.encoder.layer.{{}}", ENCODER_BLOCK, block),
     }
 
 
-def _masked(class_name: str, dense: str, norm: str, decoder: str) -> Output:
+def masked(class_name: str, dense: str, norm: str, decoder: str) -> Output:
     modules = {dense: "heads.mlm.transform.dense", norm: "heads.mlm.transform.norm"}
     return Output(class_name, dense, modules | {decoder: "heads.mlm"})
 
@@ -70,7 +70,7 @@ def _roberta(model_type: str, name: str) -> Family:
         _SETTINGS,
         _bert_body("roberta"),
         {
-            "mlm": _masked(
+            "mlm": masked(
                 f"{name}ForMaskedLM", "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder"
             ),
             "cls": _pooled(
@@ -126,7 +126,7 @@ TABLES = {
         _SETTINGS | {"activation": ("hidden_act", "gelu")},
         _bert_body("bert"),
         {
-            "mlm": _masked(
+            "mlm": masked(
                 "BertForMaskedLM",
                 "cls.predictions.transform.dense",
                 "cls.predictions.transform.LayerNorm",
@@ -154,7 +154,7 @@ TABLES = {
             "dropout": ("hidden_dropout_prob", 0.0),
         },
         {
-            **_embeddings("albert"),
+            **embeddings("albert.embeddings"),
             "albert.encoder.embedding_hidden_mapping_in": "embedding.projection",
             **in_layers(
                 "albert.encoder.albert_layer_groups.{}.albert_layers.0",
@@ -169,7 +169,7 @@ TABLES = {
             ),
         },
         {
-            "mlm": _masked(
+            "mlm": masked(
                 "AlbertForMaskedLM",
                 "predictions.dense",
                 "predictions.LayerNorm",
@@ -223,7 +223,7 @@ TABLES = {
             "mlm": Output(
                 "ModernBertForMaskedLM",
                 "decoder.",
-                _masked("", "head.dense", "head.norm", "decoder").modules,
+                masked("", "head.dense", "head.norm", "decoder").modules,
             ),
             "cls": Output(
                 "ModernBertForSequenceClassification",

@@ -1,6 +1,7 @@
-"""T5, T5 v1.1, BART and Pegasus."""
+"""T5, T5 v1.1, BART, Pegasus and Speech2Text."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pretrainer.hf.families.table import (
@@ -15,6 +16,7 @@ from pretrainer.hf.families.table import (
 from pretrainer.nn.config import Architecture
 
 _COPIES_OF_SHARED = r"(en|de)coder\.embed_tokens\.weight$"
+_LAST_NORMS = {f"model.{stack}.layer_norm": f"{stack}.norm" for stack in ("encoder", "decoder")}
 
 
 def _t5_block(decodes: bool) -> Values:
@@ -134,6 +136,58 @@ def _bart(model_type: str, name: str, objective: str, ends: Values, **more: Any)
     )
 
 
+def _write_speech(shape: Architecture) -> Values:
+    speech = shape.speech
+    assert speech is not None
+    return {
+        "is_encoder_decoder": True,
+        "max_source_positions": 4 * shape.max_positions,
+        "input_feat_per_channel": speech.bins,
+        "conv_channels": speech.channels,
+        "conv_kernel_sizes": speech.kernel_sizes,
+    }
+
+
+def _read_speech(config: Mapping[str, Any], names: list[str]) -> Values:
+    speech = {
+        "bins": config.get("input_feat_per_channel", 80) * config.get("input_channels", 1),
+        "channels": config.get("conv_channels", 1024),
+        "kernel_sizes": config.get("conv_kernel_sizes", (5, 5)),
+    }
+    return {"speech": speech}
+
+
+def _speech_to_text() -> Family:
+    convolutions = {"model.encoder.conv.conv_layers.{}": "embedding.convolutions.{}"}
+    like = _bart("speech_to_text", "Speech2Text", "s2t", _LAST_NORMS | convolutions)
+    modules = {theirs: ours for theirs, ours in like.modules.items() if theirs != "model.shared"}
+
+    def form(number: int) -> Any:
+        return lambda shape, _: shape.speech.forms(shape.width)[number]
+
+    return replace(
+        like,
+        settings={
+            **like.settings,
+            "vocab_size": ("vocab_size", 10000),
+            "decoder_layers": ("decoder_layers", 6),
+            "width": ("d_model", 256),
+            "heads": ("encoder_attention_heads", 4),
+            "ffn_width": ("encoder_ffn_dim", 2048),
+            "max_positions": ("max_target_positions", 1024),
+            "activation": ("activation_function", "relu"),
+            "scale_embeddings": ("scale_embedding", True),
+            "tie_embeddings": ("tie_word_embeddings", True),
+        },
+        modules=modules | {"model.decoder.embed_tokens": "target_embedding.tokens"},
+        forms={rf"conv_layers\.{number}\.weight$": form(number) for number in range(2)},
+        twins={},
+        write=_write_speech,
+        read=_read_speech,
+        with_ids=lambda config, ids: {**config, **ids, "pad_token_id": 1},  # as its encoder needs
+    )
+
+
 TABLES = {
     "t5": _t5("wi"),
     "t5-v1_1": _t5("wi_1"),
@@ -149,10 +203,6 @@ TABLES = {
         },
         offset=lambda config: 2,
     ),
-    "pegasus": _bart(
-        "pegasus",
-        "Pegasus",
-        "gsg",
-        {"model.encoder.layer_norm": "encoder.norm", "model.decoder.layer_norm": "decoder.norm"},
-    ),
+    "pegasus": _bart("pegasus", "Pegasus", "gsg", _LAST_NORMS),
+    "speech_to_text": _speech_to_text(),
 }

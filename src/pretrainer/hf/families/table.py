@@ -13,6 +13,8 @@ Modules = Mapping[str, str | tuple[str, ...]]
 # How they store a weight: as (inputs, outputs); with query, key and value together for each
 # head; after rows that no position uses; or as a matrix of one row.
 Storage = Literal["transposed", "by_head", "offset", "row"]
+# By a pattern of their names, the shape in which they store the entries of a weight of ours.
+Forms = Mapping[str, Callable[[Architecture, tuple[int, ...]], tuple[int, ...]]]
 QKV = ("query", "key", "value")
 
 
@@ -34,12 +36,16 @@ class Family:
     objective: str = "lm"  # what scores a model that does not say how it was trained
     copies: Mapping[str, str] = field(default_factory=dict)  # further keys for a field of ours
     storage: Mapping[str, Storage] = field(default_factory=dict)  # by a pattern of their names
+    forms: Forms = field(default_factory=dict)
     twins: Mapping[str, str] = field(default_factory=dict)  # a second name that a weight has
+    keeps_twins: bool = False  # whether a bias is stored under both, even in a tied head
     unused: str = r"rotary_emb\.inv_freq$|\.position_ids$"  # what checkpoints store needlessly
     offset: Callable[[Mapping[str, Any]], int] = lambda config: 0  # their first position
     # For what no pair of keys expresses:
     write: Callable[[Architecture], Values] = lambda shape: {}
     read: Callable[[Mapping[str, Any], list[str]], Values] = lambda config, names: {}
+    more_modules: Callable[[Architecture], Modules] = lambda shape: {}
+    with_ids: Callable[[Values, Mapping[str, Any]], Values] = lambda config, ids: {**config, **ids}
 
 
 def in_layers(theirs: str, ours: str, modules: Modules) -> dict[str, str | tuple[str, ...]]:

@@ -1,0 +1,1 @@
+"""Corpora of images or audio, each perhaps with a text or a label."""

@@ -1,0 +1,52 @@
+"""Opening the image or the recording of each row, and saying what is wrong with one."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from pretrainer.data.media.reader import MediaReader, Row
+from pretrainer.data.media.shards import MOST_BYTES
+from pretrainer.media.config import Undecodable
+
+T = TypeVar("T")
+ROWS_AT_ONCE = 64
+
+
+def _content(source: bytes | Path) -> bytes:
+    try:
+        if isinstance(source, Path) and not source.is_file():
+            raise Undecodable("missing", f"there is no file {source}. Correct the path")
+        if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MOST_BYTES:
+            raise Undecodable("too large", f"it is over {MOST_BYTES >> 20} MB. Make it smaller")
+        return source if isinstance(source, bytes) else source.read_bytes()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise Undecodable("unreadable", f"it cannot be read: {reason}. Check the file") from None
+
+
+def _tried(decode: Callable[[bytes], T], row: Row) -> T | Undecodable:
+    try:
+        return decode(_content(row.source))
+    except Undecodable as fault:
+        return fault
+
+
+def decoded(
+    reader: MediaReader, decode: Callable[[bytes], T], seen: Callable[[Row], None] | None = None
+) -> Iterator[tuple[Row, T]]:
+    """Decode on all cores, in order. `seen` gets every row, also one that is then left out."""
+    rows = iter(reader)
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        while some := list(islice(rows, ROWS_AT_ONCE)):
+            for row in some if seen else ():
+                seen(row)  # type: ignore[misc]
+            for row, result in zip(some, pool.map(partial(_tried, decode), some), strict=True):
+                if isinstance(result, Undecodable):
+                    named = f" ({row.name})" * (row.name not in ("", row.place))
+                    reader.tally.reject(result.args[0], row.place + named, result.args[1])
+                else:
+                    yield row, result

@@ -1,0 +1,58 @@
+"""Files whose records have named fields, whatever their format."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from pretrainer.core.errors import UserError
+from pretrainer.data.formats.jsons import json_lines, json_values
+from pretrainer.data.lines import Text
+from pretrainer.data.locate import File
+from pretrainer.data.tables import TableReader
+
+
+class ObjectReader(TableReader):
+    def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
+        if kind == "text" and "\t" not in next(iter(text.lines()), ""):
+            if any(line.strip() for line in text.lines()):
+                raise UserError(
+                    f"{text.name} is plain text, and this objective reads records with fields. "
+                    "Save them as JSON Lines, or use objective=lm."
+                )
+            return
+        yield from self._under(list(self.reading.columns or ()), self.rows(text, kind))
+
+    def _under(
+        self, names: list[str], rows: Iterable[tuple[str, list[str]]]
+    ) -> Iterator[tuple[str, Any]]:
+        """Without `names`, the first row has them."""
+        for place, cells in rows:
+            if not names:
+                names = cells
+            elif cells == names:
+                self.tally.skip("repeated header", place)
+            elif any(cell.strip() for cell in cells[len(names) :]):
+                problem = f"{len(cells)} columns where {len(names)} are expected. Correct the row"
+                self.tally.reject("wrong number of columns", place, problem)
+            else:
+                yield place, dict(zip(names, map(str.strip, cells), strict=False))
+
+    def objects(
+        self, own_lists: Sequence[str], files: Sequence[File] | None = None
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield each record with its place. A JSON file with one of `own_lists` is one record."""
+        for source, kind, text in self.opened(files):
+            if text is None:
+                from pretrainer.data.formats.columnar import read_records
+
+                values: Any = read_records(source, kind)
+            elif kind == "jsonl":
+                values = json_lines(text, self.tally)
+            elif kind == "json":
+                values = json_values(text, "auto", self.tally, own_lists)
+            else:
+                yield from self._with_header(text, kind)
+                continue
+            unit = f"{source.file.name}, {'line' if text else 'row'}"
+            for count, (number, value) in enumerate(values, 1):
+                # A whole JSON list may stand on one line.
+                yield f"{unit} {number}" + f", record {count}" * (kind == "json"), value

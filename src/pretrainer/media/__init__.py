@@ -1,0 +1,1 @@
+"""Images and audio as arrays. Nothing here needs torch."""

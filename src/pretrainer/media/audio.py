@@ -1,0 +1,89 @@
+"""Decoding audio, its log-mel frames, and SpecAugment (Park et al., 2019)."""
+
+import io
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from pretrainer.core.errors import first_line, missing_extra
+from pretrainer.media.config import Sounds, Undecodable
+
+try:
+    import kaldi_native_fbank
+    import soundfile
+    import soxr
+except ImportError:
+    raise missing_extra("Reading audio", "audio") from None
+
+SHORTEST = 0.05  # seconds, which give three frames
+STREAMED = 0x7FFF0000  # a writer that cannot seek claims at least so many bytes
+_CUT_SHORT = re.compile(r"^\s*(?:data|SSND) *: (\d+) \(should be (\d+)\)", re.M)
+
+
+def decode(data: bytes, most_seconds: float) -> tuple[np.ndarray, int]:
+    """Return the mean of the channels, from -1 to 1, and its samples per second."""
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            rate, sizes = file.samplerate, _CUT_SHORT.search(file.extra_info)
+            if sizes and int(sizes[2]) + 1 < int(sizes[1]) < STREAMED:
+                raise Undecodable("corrupt", "it is cut short. Replace it")
+            samples = file.read(min(file.frames, int(most_seconds * rate) + 1), "float32", True)
+    except (soundfile.SoundFileError, ValueError) as error:
+        reason = first_line(Exception(getattr(error, "error_string", error)))
+        raise Undecodable("corrupt", f"it is no readable audio ({reason}). Replace it") from None
+    if len(samples) > most_seconds * rate:
+        problem = f"it is over {most_seconds:g} seconds long. Split it, raise data.max_seconds"
+        raise Undecodable("too long", problem)
+    if len(samples) < SHORTEST * rate:
+        raise Undecodable("too short", f"it is under {SHORTEST} seconds long. Replace it")
+    if not np.isfinite(samples).all():
+        raise Undecodable("corrupt", "it has samples that are not numbers. Replace it")
+    return samples.mean(1), rate
+
+
+def wav(samples: Sequence[float], rate: int) -> bytes:
+    """Return nothing if these are no samples, or that is no rate."""
+    try:
+        values = np.asarray(samples, np.float32)
+        soundfile.write(file := io.BytesIO(), values, rate, "FLOAT", format="WAV")
+    except (soundfile.SoundFileError, ValueError, TypeError, OverflowError):
+        return b""
+    return file.getvalue()
+
+
+def frames(samples: np.ndarray, rate: int, sounds: Sounds) -> np.ndarray:
+    """Return (frames, bins): windows of 25 ms, 10 ms apart."""
+    if rate != sounds.sampling_rate:
+        samples = soxr.resample(samples, rate, sounds.sampling_rate)
+    options = kaldi_native_fbank.FbankOptions()
+    options.frame_opts.samp_freq, options.frame_opts.dither = sounds.sampling_rate, 0
+    options.mel_opts.num_bins = sounds.bins
+    bank = kaldi_native_fbank.OnlineFbank(options)
+    bank.accept_waveform(sounds.sampling_rate, (samples * 2**15).tolist())
+    bank.input_finished()
+    values = np.stack([bank.get_frame(number) for number in range(bank.num_frames_ready)])
+    values = values.astype(np.float64)
+    if sounds.normalize_means:
+        values -= values.mean(0)
+    if sounds.normalize_vars:
+        values /= np.sqrt(np.maximum(values.var(0), 1e-10))
+    return values.astype(np.float32)
+
+
+def with_bands_hidden(
+    values: np.ndarray, bands: Sequence[tuple[int, int]], rng: np.random.Generator
+) -> np.ndarray:
+    """`bands` has, for time and then for frequency, their number and a bound on their width."""
+    values, fill = values.astype(np.float32), values.mean(dtype=np.float32)
+    for view, (count, bound) in zip((values, values.T), bands, strict=True):
+        for width in rng.integers(max(1, min(bound, len(view))), size=count):
+            start = rng.integers(len(view) - width + 1)
+            view[start : start + width] = fill
+    return values
+
+
+def spectrogram(values: np.ndarray) -> np.ndarray:
+    """Return grey pixels, with time to the right, high tones at the top and loud ones dark."""
+    shades = (values.astype(np.float32) - values.mean()) / max(float(values.std()), 1e-5)
+    return (128 - 50 * shades.T[::-1, :, None]).clip(0, 255).astype(np.uint8)

@@ -1,0 +1,42 @@
+"""Classifying an image from its patches (Dosovitskiy et al., 2021)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pretrainer.data.stored import Records
+from pretrainer.objectives.base import Smoothing, Source
+from pretrainer.objectives.cls import Classes, Labelled
+from pretrainer.objectives.collate import Example
+from pretrainer.objectives.media import Augmentation, MediaRows, OnImages
+
+
+class ImageClassification(Labelled, OnImages):
+    class Options(Classes, Augmentation, Smoothing):
+        pass
+
+    layout = "labelled_images"
+    reads = "images"
+    special_tokens = ()
+    frames = False
+    family = "vit"
+    mask = "fully_visible"
+    epochs = 30
+
+    @classmethod
+    def resolve(cls, options: Any, records: Sequence[Any], known: Sequence[str]) -> Any:
+        """Classes keep the numbers that their files give them, unless the model knows them."""
+        declared = records[0].catalogue.classes if records else ()
+        return super().resolve(options, records, known if {*declared} <= {*known} else declared)
+
+    @property
+    def even(self) -> bool:
+        return True
+
+    def source(self, records: Records) -> Source:
+        return MediaRows(records, True, self.classes(records))
+
+    def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
+        item, _, label = source[index]
+        return {"inputs": self.places, "pixels": self.pixels(source, item, rng), "class": label}

@@ -1,0 +1,146 @@
+"""Images as a person sees them, and audio as Kaldi hears it."""
+
+import io
+
+import numpy as np
+import pytest
+import soundfile
+import transformers
+from PIL import Image
+
+from pretrainer.media import audio, images
+from pretrainer.media.config import Patches, Pictures, Sounds, Undecodable
+from pretrainer.media.processors import read_settings, write_settings
+
+from pictures import encoded, picture, recording
+from support import shared
+
+RNG = np.random.default_rng(0)
+UPRIGHT = picture(0, RNG, (40, 24))[0]
+PATCHES = Patches(size=(16, 16), patch_size=4)
+
+
+def seen(data):
+    return np.asarray(images.decode(data).convert("RGB")).astype(int)
+
+
+def test_every_mode_and_turn_gives_the_same_picture():
+    (exif := Image.Exif())[0x0112] = 6
+    grey = np.asarray(UPRIGHT.convert("L"))
+    hidden = np.dstack([UPRIGHT, np.where(grey > 200, 0, 255)]).astype(np.uint8)
+    hidden[grey > 200, :3] = 0  # black, under no opacity
+    in_colour = [
+        encoded(UPRIGHT.convert("CMYK"), "TIFF"),
+        encoded(UPRIGHT.convert("CMYK"), "JPEG", quality=100),
+        encoded(UPRIGHT.quantize(), "GIF"),
+        encoded(UPRIGHT.transpose(Image.Transpose.ROTATE_90), "PNG", exif=exif),
+        encoded(UPRIGHT, "WEBP", lossless=True),
+    ]
+    for data in in_colour:
+        assert np.abs(seen(data) - UPRIGHT).mean() < 3
+    assert (
+        seen(encoded(Image.fromarray(hidden))) == np.where(grey[..., None] > 200, 255, UPRIGHT)
+    ).all()
+    for deep, kind in ((grey.astype(np.uint16) * 257, "PNG"), (grey / np.float32(255), "TIFF")):
+        assert (seen(encoded(Image.fromarray(deep), kind))[..., 0] == grey).all()
+
+
+def test_real_photographs_load_upright_and_with_their_shades():
+    found = {path.name: seen(path.read_bytes()) for path in shared("data/images/photos").iterdir()}
+    assert len(found) == 40 and all(x.std() > 5 and 15 < x.mean() < 240 for x in found.values())
+    assert found["portrait_6.jpg"].shape[0] > found["portrait_6.jpg"].shape[1]
+    red, _, blue = found["coffee_cmyk.jpg"].mean((0, 1))
+    assert red > 2 * blue  # brown, and not its negative
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "corrupt"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 5 5\n", "corrupt"),
+        (encoded(UPRIGHT)[:-300], "corrupt"),
+        (encoded(UPRIGHT, "JPEG")[:-100], "corrupt"),
+        (b"P5 9000 9000 255 ", "too large"),
+        (b"P5 90000 90000 255 ", "too large"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_image_is_refused(data, reason):
+    with pytest.raises(Undecodable, match=reason):
+        images.decode(data)
+
+
+@pytest.mark.parametrize("how", [{}, {"edge": 16, "resample": 3}, {"edge": 19}, {"stretch": 21}])
+@pytest.mark.parametrize("size", [(40, 24), (9, 31)])
+def test_fitting_equals_the_processor_that_is_exported(how, size):
+    pictures, image = Pictures(patches=PATCHES, **how), picture(1, RNG, size)[0]
+    settings = write_settings(pictures)
+    assert read_settings(settings) == pictures
+    kind = getattr(transformers, settings["image_processor_type"] + "Pil")
+    theirs = kind(**settings)(image, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
+    ours = (images.fitted(image, pictures) / 255 - pictures.mean) / pictures.std
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_crop_keeps_the_share_that_is_asked_for():
+    ramps = np.dstack([*np.mgrid[:256, :256], np.zeros((256, 256))]).astype(np.uint8)
+    pictures = Pictures(patches=Patches(size=64, patch_size=4))
+    crops = (images.cropped(Image.fromarray(ramps), pictures, 0.3, RNG) for _ in range(300))
+    shares = [np.ptp(crop[..., 0]) / 252 * np.ptp(crop[..., 1]) / 252 for crop in crops]
+    assert 0.29 < min(shares) < 0.33 and 0.9 < max(shares) <= 1.01
+
+
+def stored(samples, rate, kind="WAV"):
+    soundfile.write(file := io.BytesIO(), samples, rate, format=kind)
+    return file.getvalue()
+
+
+def test_frames_equal_those_of_speech_to_text():
+    samples = recording(RNG)[0].astype(np.float32)
+    extractor = transformers.Speech2TextFeatureExtractor(**write_settings(Sounds()))
+    theirs = extractor(samples, sampling_rate=16000)["input_features"][0]
+    np.testing.assert_allclose(audio.frames(samples, 16000, Sounds()), theirs, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("rate", "channels", "kind"),
+    [
+        (8000, 1, "FLAC"),
+        (44100, 2, "MP3"),
+        (48000, 6, "WAV"),
+        (22050, 2, "OGG"),
+        (11025, 1, "AIFF"),
+    ],
+)
+def test_a_tone_keeps_its_pitch_and_length_in_any_form(rate, channels, kind):
+    def heard(rate, channels, kind):
+        tone = 0.4 * np.sin(2 * np.pi * 1000 * np.arange(rate) / rate)
+        last_only = np.outer(tone, np.arange(channels) == channels - 1)
+        plain = Sounds(normalize_means=False, normalize_vars=False)
+        return audio.frames(*audio.decode(stored(last_only, rate, kind), 60), plain)
+
+    ours, usual = heard(rate, channels, kind), heard(16000, 1, "WAV")
+    assert len(ours) == len(usual) == 98 and ours.mean(0).argmax() == usual.mean(0).argmax()
+
+
+def test_bad_audio_is_refused():
+    second = RNG.uniform(-0.5, 0.5, 16000)
+    for data, reason in (
+        (b"not audio", "corrupt"),
+        (stored(second, 16000)[:9000], "cut short"),
+        (stored(second, 16000, "FLAC")[:9000], "corrupt"),
+        (stored(second[:100], 16000), "too short"),
+        (stored(second, 4000), "too long"),
+        (audio.wav(second * np.nan, 16000), "not numbers"),
+    ):
+        with pytest.raises(Undecodable, match=reason):
+            audio.decode(data, 2)
+
+
+def test_specaugment_hides_bands_within_their_bounds():
+    values = RNG.standard_normal((200, 80)).astype(np.float32)
+    hidden = [
+        audio.with_bands_hidden(values, [(1, 30), (1, 10)], RNG) != values for _ in range(300)
+    ]
+    for axis, bound in ((1, 30), (0, 10)):
+        assert {int(mask.all(axis).sum()) for mask in hidden} == set(range(bound))

@@ -1,0 +1,255 @@
+"""What is particular to the objectives on images and audio."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import CLIPModel
+
+from pretrainer.core.errors import PretrainerError
+from pretrainer.hf.load import load_weights
+from pretrainer.hf.locate import find_model
+from pretrainer.models.build import initialized
+from pretrainer.models.compose import compose
+from pretrainer.nn.config import IGNORE
+from pretrainer.nn.contrast import retrieval_sums
+from pretrainer.objectives.beit import block_mask
+from pretrainer.parallel.device import to_device
+from pretrainer.training.saving import stored
+from pretrainer.training.workers import Loader
+
+from support import (
+    assert_same_run,
+    corpus_for,
+    objective_on,
+    randomized,
+    refused,
+    spawn,
+    succeed,
+    tiny,
+    train,
+    train_words,
+)
+
+CPU = torch.device("cpu")
+
+
+def prepared(name, *words):
+    """Return an objective, its source, some examples and a model in which every weight matters."""
+    config, objective, source = objective_on(corpus_for(name), *tiny(f"objective={name}", *words))
+    examples = [objective.example(source, n, np.random.default_rng(n)) for n in range(len(source))]
+    model = randomized(initialized(compose(config.model, objective.needs(name), 2, 32), 0))
+    return objective, source, examples, model
+
+
+def gradients(objective, model, parts):
+    model.zero_grad()
+    batches = [to_device(objective.collate(part), CPU) for part in parts]
+    sums = objective.step(model, batches, {"loss": sum(map(len, parts))}, torch.Tensor.backward)
+    return sums["loss"], {name: weight.grad.clone() for name, weight in model.named_parameters()}
+
+
+def test_clips_loss_and_gradients_in_micro_batches_are_those_of_transformers_in_one():
+    train(corpus_for("clip"), "run", "objective=clip", "train.steps=8")
+    objective, _, examples, _ = prepared("clip")
+    loss, ours = gradients(
+        objective, load_weights(find_model("run")), [examples[:5], examples[5:8]]
+    )
+    theirs, batch = (
+        CLIPModel.from_pretrained("run/model"),
+        to_device(objective.collate(examples[:8]), CPU),
+    )
+    pixels = (batch["pixels"] * batch["pixels.scale"] + batch["pixels.shift"]).movedim(-1, 1)
+    (expected := theirs(batch["inputs"], pixels, return_loss=True).loss).backward()
+    torch.testing.assert_close(loss / 8, expected)
+    patches = theirs.vision_model.embeddings.patch_embedding
+    for name, weight in {
+        "heads.clr.logit_scale": theirs.logit_scale,
+        "embedding.tokens.weight": theirs.text_model.embeddings.token_embedding.weight,
+        "second.embedding.patches.projection.weight": patches.weight,
+    }.items():
+        torch.testing.assert_close(
+            ours[name], weight.grad.view_as(ours[name]), rtol=1e-3, atol=1e-6
+        )
+
+
+def test_clips_second_pass_drops_the_units_of_its_first():
+    objective, _, examples, model = prepared("clip", "model.dropout=0.3")
+    parts = [examples[:3], examples[3:6], examples[6:8]]
+    torch.manual_seed(0)
+    _, ours = gradients(objective, model, parts)
+    torch.manual_seed(0)
+    model.zero_grad()
+    found = [model(to_device(objective.collate(part), CPU))["clr"] for part in parts]
+    texts, images = torch.cat([vectors for vectors, _ in found]).unbind(1)
+    logits = found[0][1] * texts @ images.T
+    (-(logits.log_softmax(0) + logits.log_softmax(1)).diag().mean() / 2).backward()
+    expected = {name: weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_clips_gradients_on_two_ranks_are_those_of_one_batch():
+    """After one step, Adam's first moment is a tenth of the gradient. One rank has an idle pass."""
+    train(corpus_for("clip"), "base", "objective=clip", "train.steps=5", "model.init=normal")
+    words = [
+        "objective=clip",
+        "model.path=base",
+        "train.steps=9",
+        "optim.clip=null",
+        "optim.warmup=0",
+    ]
+    words += ["train.batch_size=7", "tokenizer.vocab_size=auto"]
+    train(corpus_for("clip"), "first", *words, "train.stop_at=1")
+    moments = {}
+    for name, layout in {
+        "one": "{}",
+        "two": "{processes: 2}",
+        "sharded": "{processes: 2, shard: true}",
+    }.items():
+        shutil.copytree("first", name)
+        more = [f"parallel={layout}", "train.micro_batch_size=3"] * (name != "one")
+        train(corpus_for("clip"), name, *words, "train.stop_at=2", *more)
+        slots = stored(Path(name, "checkpoints/step-2"), "optimizer")
+        moments[name] = {key: slots[key] for key in slots if key.endswith("exp_avg")}
+    for name in ("two", "sharded"):
+        torch.testing.assert_close(moments[name], moments["one"], rtol=1e-3, atol=1e-6)
+
+
+def test_clips_scale_starts_at_14_and_cannot_pass_100():
+    train(corpus_for("clip"), "run", "objective=clip", "train.steps=1", "optim.lr=1e-9")
+    scale = load_file("run/model/model.safetensors")["logit_scale"].exp()
+    assert scale.item() == pytest.approx(1 / 0.07)
+    objective, _, examples, model = prepared("clip")
+    losses = []
+    for value in (100.0, 300.0):
+        model.heads["clr"].logit_scale.data.fill_(np.log(value))
+        losses.append(gradients(objective, model, [examples[:6]])[0].item())
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_a_perfect_clip_finds_images_that_have_several_texts():
+    images = torch.arange(12) // 3
+    vectors = torch.eye(4)[images][:, None].expand(-1, 2, -1)
+    marks = torch.stack([torch.arange(12), images], 1)[..., None]
+    found = retrieval_sums(vectors, torch.tensor(10.0), marks)
+    assert (found["acc"], found["acc_image_to_text"], found["candidates"]) == (12, 12, 4 * 12)
+    assert retrieval_sums(0 * vectors, torch.tensor(10.0), marks)["acc"] == 0
+
+
+def test_blocks_cover_their_share_and_hang_together():
+    masks = [
+        block_mask((14, 14), 78, 16, np.random.default_rng(n)).reshape(14, 14) for n in range(200)
+    ]
+    assert {mask.sum() for mask in masks} == {78} and np.any(masks, 0).all()
+    beside = np.mean([(mask[1:] & mask[:-1]).sum() / mask[1:].sum() for mask in masks])
+    assert beside > 0.7  # 0.4 if patches were chosen singly
+
+
+@torch.no_grad()
+def test_beit_sees_nothing_of_a_masked_patch_and_predicts_its_code():
+    objective, source, examples, model = prepared("beit")
+    example, codes = examples[0], source.records.derived[source[0][0]]
+    masked = example["inputs"][1:] > 0
+    assert (example["labels"][1:] == np.where(masked, codes, IGNORE)).all() and masked.sum() == 6
+    greyed = example | {"pixels": objective.pictures_of(example)["masked"]}
+    inverted = example | {"pixels": 255 - example["pixels"]}
+    found = model(to_device(objective.collate([example, greyed, inverted]), CPU), scored=False)[
+        "mlm"
+    ]
+    torch.testing.assert_close(found[0], found[1])
+    assert not torch.allclose(found[0], found[2], atol=1e-2)
+
+
+def test_vilt_scores_words_only_beside_their_own_image():
+    objective, source, examples, _ = prepared("vilt", "objective.crop=1")
+    for index, example in enumerate(examples):
+        own = objective.pixels(source, source[index][0], None)
+        assert np.array_equal(own, example["pixels"]) == example["class"]
+        assert (example["labels"] != IGNORE).any() == example["class"]
+    assert 0.3 < np.mean([example["class"] for example in examples]) < 0.7
+    held_out, rng = objective.held_out_source(source.records), np.random.default_rng(0)
+    some = [objective.example(held_out, n, rng)["class"] for n in range(0, len(held_out), 2)]
+    assert np.mean(some) == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["dalle", "s2t"])
+@torch.no_grad()
+def test_what_is_written_is_not_seen_before_its_turn(name):
+    objective, _, examples, model = prepared(name)
+    key = "decoder_inputs" if name == "s2t" else "inputs"
+    for example in examples[:8]:
+        place = np.flatnonzero(example["labels"] != IGNORE)[1]
+        assert example["labels"][place] == example[key][place + 1]
+        (changed := example[key].copy())[place + 1 :] = 5
+        batch = objective.collate([example, example | {key: changed}])
+        before, after = model.eval()(to_device(batch, CPU), scored=False)["lm"]
+        torch.testing.assert_close(before[: place + 1], after[: place + 1])
+        assert not torch.allclose(before[place + 1], after[place + 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("vit", "pixels"), ("clip", "pixels"), ("s2t", "frames")]
+)
+def test_only_training_examples_are_augmented(name, key):
+    objective, source, _, _ = prepared(name)
+    for rows, same in ((source, False), (objective.held_out_source(source.records), True)):
+        first, second = (objective.example(rows, 0, np.random.default_rng(n))[key] for n in (1, 2))
+        assert np.array_equal(first, second) == same
+
+
+def test_workers_change_nothing_and_do_not_outlive_a_killed_run():
+    corpus, words = corpus_for("vit"), ["objective={name: vit, flip: true}", "train.steps=12"]
+    for workers in (0, 3):
+        train(corpus, f"run-{workers}", *words, f"data.workers={workers}")
+    assert_same_run(Path("run-3"), Path("run-0"))
+    process = spawn(*train_words(corpus, "killed", *words, "train.steps=1M", "data.workers=2"))
+    while "step 1/" not in (line := process.stderr.readline()):
+        assert line
+    process.send_signal(signal.SIGKILL)
+    process.communicate(timeout=30)  # which waits for all that hold its pipes
+    assert train(corpus, "killed", *words)["finished"]
+
+
+def test_a_dead_worker_ends_the_run_and_a_signal_to_all_does_not_end_a_worker():
+    loader = Loader(lambda step: [{"": np.full(2**18, step)}])
+    with pytest.raises(PretrainerError, match="has died"), loader.ahead(2, 1000):
+        for step in range(1, 1001):
+            assert loader(step)[0][""][0] == step
+            workers = [child.pid for child in multiprocessing.active_children()]
+            if step == 20:
+                subprocess.run(["sh", "-c", f"kill {workers[0]} {workers[1]}"], check=True)
+            if step == 40:
+                os.kill(workers[0], signal.SIGKILL)
+    assert step > 40
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "message"),
+    [
+        ("vit", "image.size=18", "does not divide into patches of 4"),
+        ("vit", "image_tokenizer.steps=9", "no use for this section"),
+        ("s2t", "image.size=32", "no use for this section"),
+        ("s2t", "data.max_seconds=0.2", "over 0.2 seconds long"),
+        ("vit", "model.family=clip", "Use vit"),
+        ("vit", "model.family=gemma2", "Use vit"),
+        ("lm", "model.family=vit", "cannot read text"),
+        ("vit", "model.encoder=lstm", "need a plain transformer"),
+        ("clip", "train.batch_size=1", "none to contrast with"),
+        ("beit", "image_tokenizer.path=none.ckpt", "does not exist"),
+    ],
+)
+def test_keys_that_cannot_apply_are_refused(name, words, message):
+    assert message in refused(*train_words(corpus_for(name), "run", f"objective={name}", words))
+
+
+@pytest.mark.parametrize("name", ["vit", "beit", "clip", "vilt", "dalle", "s2t"])
+def test_a_run_can_be_planned(name):
+    found = succeed("plan", f"objective={name}", "model.size=124m", "train.steps=1000")
+    assert 8e7 < found["parameters"] < 2.6e8
