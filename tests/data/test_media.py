@@ -56,7 +56,10 @@ def test_lists_with_and_without_a_header(folder):
         folder / "plain.tsv",
         write_table(folder / "turned.csv", [row[::-1] for row in rows]),
         write_table(
-            folder / "a.csv", [["Emoji", ""], [" Text", "Path"], *rows], "utf-16", delimiter=";"
+            folder / "a.csv",
+            [["Emoji", ""], [" Text", "File Name"], *rows],
+            "utf-16",
+            delimiter=";",
         ),
         write_table("lists/b.csv", [["caption", "file_name"], *from_here], "utf-8-sig"),
         write_jsonl("set/c.jsonl", [{"id": 1, "image": name, "caption": x} for x, name in rows]),

@@ -42,17 +42,22 @@ def _plain(name: str) -> str:
     return name.strip().casefold()
 
 
+def field_name(name: object) -> str:
+    """Spell "File Name" as a program would."""
+    return re.sub(r"[\s-]+", "_", _plain(str(name)))
+
+
 def by_name(
     names: Sequence[str], layout: Layout, reading: Reading, place: str, tally: Tally
 ) -> Columns:
-    plain, found = [_plain(name) for name in names], {}
+    plain, found = [field_name(name) for name in names], {}
     for key in USUAL[layout]:
         if (wanted := getattr(reading, key)) != "auto":
-            if _plain(wanted) not in plain:
+            if field_name(wanted) not in plain:
                 raise UserError(
                     f"{place}: there is no field {wanted!r} (data.{key}). {suggest(wanted, names)}"
                 )
-            found[key] = plain.index(_plain(wanted))
+            found[key] = plain.index(field_name(wanted))
     for key, usual in USUAL[layout].items():
         free = [plain.index(name) for name in usual.split() if name in plain]
         if key not in found and (free := [n for n in free if n not in found.values()]):

@@ -145,9 +145,10 @@ class TableReader(FileReader):
         fix = f"If another character separates them, set 'data.delimiter={best if likely else 'X'}'"
         if run := likely and re.search(f"{re.escape(best)}{{2,}}", lines[0][1]):
             fix = f"If {run[0]} separates them, replace it with a tab"
+        mark = "comma" if kind == "csv" else "tab"
         raise UserError(
-            f"{name}, line {lines[0][0]}: expected {self.row_holds} with a tab between them, and "
-            f"there is no tab. {fix}."
+            f"{name}, line {lines[0][0]}: expected {self.row_holds} with a {mark} between them, "
+            f"and there is no {mark}. {fix}."
         )
 
     def rows(self, text: Text, kind: str) -> Iterator[tuple[str, list[str]]]:

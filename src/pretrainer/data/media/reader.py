@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import user_path
+from pretrainer.data.columns import field_name
 from pretrainer.data.config import MEDIA, Layout
 from pretrainer.data.lines import Text, find_damage
 from pretrainer.data.locate import ARCHIVE, File, Located
@@ -150,11 +151,11 @@ class MediaReader(ObjectReader):
             yield from (Row(place, source[0], source[1], about) for about in abouts)
 
     def _columns(self, names: Sequence[str], place: str) -> list[str]:
-        plain, found = {str(name).strip().casefold(): name for name in reversed(names)}, []
+        plain, found = {field_name(name): name for name in reversed(names)}, []
         wanted = {"media_field": self.medium} | {f"{x}_field": x for x in [self.companion] if x}
         for key, role in wanted.items():
             given = getattr(self.reading, key)
-            usual = USUAL[role].split() if given == "auto" else [given.strip().casefold()]
+            usual = USUAL[role].split() if given == "auto" else [field_name(given)]
             choices = [plain[x] for x in usual if x in plain and plain[x] not in found]
             if given != "auto" and not choices:
                 raise UserError(
@@ -245,13 +246,13 @@ class MediaReader(ObjectReader):
         """The header is the last row before the first that names a file, if it has usual names."""
         rows, reading = self.rows(text, kind), self.reading
         start = list(islice(rows, SAMPLE_ROWS))
-        known = {*USUAL[self.medium].split(), "text", reading.media_field.casefold()}
+        known = {*USUAL[self.medium].split(), "text", field_name(reading.media_field)}
         first = next((n for n, (_, x) in enumerate(start) if any(map(self._is_medium, x))), 1)
-        named = [
-            n for n, (_, x) in enumerate(start[:first]) if known & {c.strip().casefold() for c in x}
-        ]
+        named = [n for n, (_, x) in enumerate(start[:first]) if known & set(map(field_name, x))]
         header = {True: 0, False: None, "auto": max(named, default=None)}[reading.header]
         names = list(reading.columns or ())
+        if header is not None and start and len(start[header][1]) < 2 and self.companion:
+            raise UserError(f"{start[header][0]}: expected {self.row_holds}. Remove this row.")
         if header is not None and start:
             for place, _ in start[:header]:
                 self.tally.skip("above the header", place)
