@@ -57,7 +57,7 @@ class MaskedImages(OnImages):
     frames = False
     coded = True
     family = "beit"
-    epochs = 30
+    epochs = 15
 
     @property
     def even(self) -> bool:

@@ -1,5 +1,6 @@
 """Estimates of a run's time, memory and disk, and the choices of speed that follow from them."""
 
+import math
 import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -90,6 +91,8 @@ class Hardware:
         fitting = CPU_ACTIVATIONS / footprint.activations(1, 1, recompute)
         fewest, usual = CPU_MICRO_TOKENS
         most = (min(max(fitting, fewest), usual) if cpu else GPU_MICRO_TOKENS) / work.tokens
+        if batches.objective.compares:  # in several parts, each would go forward twice
+            most = math.inf
         most = min(most, room / footprint.activations(1, longest, recompute)) // 1
         seconds = (train.steps or 0) * int(train.batch_size) * self.seconds_for(shape, work)
         worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]

@@ -31,6 +31,10 @@ class _Objective:
     seq_len: int
     patches: Patches | None = None
 
+    @property
+    def compares(self) -> bool:
+        return self.kind.compares
+
     def needs(self, name: str) -> Needs:
         labels = ("first", "second") * ("cls" in self.kind.heads)
         needs = self.kind.declared(name, self.vocab_size, self.seq_len, labels)
