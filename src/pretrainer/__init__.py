@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pretrainer.api.folders import convert, export, inspect, push, replace_pickles
     from pretrainer.api.objects import init_model, load_model, load_tokenizer
-    from pretrainer.api.perceiving import predict
-    from pretrainer.api.runs import plan, prepare, preview, train
+    from pretrainer.api.predicting import predict
+    from pretrainer.api.runs import finetune, plan, prepare, preview, train
     from pretrainer.api.scoring import evaluate, write_cases
     from pretrainer.api.using import chat, embed, fill_mask, generate
     from pretrainer.api.vocabularies import extend_tokenizer, train_tokenizer
@@ -32,6 +32,7 @@ __all__ = [
     "export",
     "extend_tokenizer",
     "fill_mask",
+    "finetune",
     "generate",
     "init_model",
     "inspect",
@@ -52,8 +53,8 @@ __all__ = [
 _HOMES = {
     "api.folders": "convert export inspect push replace_pickles",
     "api.objects": "init_model load_model load_tokenizer",
-    "api.perceiving": "predict",
-    "api.runs": "plan prepare preview train",
+    "api.predicting": "predict",
+    "api.runs": "finetune plan prepare preview train",
     "api.scoring": "evaluate write_cases",
     "api.using": "chat embed fill_mask generate",
     "api.vocabularies": "extend_tokenizer train_tokenizer",

@@ -14,7 +14,7 @@ from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.nn.config import IGNORE, PREDICTIONS
 from pretrainer.objectives.batches import Batches
-from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.config import OBJECTIVES, TASKS
 from pretrainer.parallel.device import to_device
 
 from support import (
@@ -37,7 +37,8 @@ CPU = torch.device("cpu")
 # The share of its targets that an objective leaves in sight by design. For all others it is none.
 SHOWN = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
 DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
-NAMES = [x for x in OBJECTIVES.names() if x != "tokenized"]  # that is sft without text
+# `tokenized` is sft without text, and tests/tasks holds the tasks to the like standard.
+NAMES = [x for x in OBJECTIVES.names() if x not in ("tokenized", *TASKS)]
 # tests/objectives/test_media.py has the like tests for the others.
 on_text = pytest.mark.parametrize("name", [x for x in NAMES if OBJECTIVES[x].layout not in MEDIA])
 

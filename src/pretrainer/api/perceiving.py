@@ -12,7 +12,7 @@ from pretrainer.core.files import user_path, writable_folder
 if TYPE_CHECKING:
     from pretrainer.data.locate import Located
     from pretrainer.hf.locate import Saved
-    from pretrainer.inference.config import Decoding
+    from pretrainer.inference.config import Decoding, Predicting
 
 Files = Name | Sequence[Name]
 
@@ -51,26 +51,18 @@ def _require_task(saved: "Saved", labels: Sequence[str]) -> None:
         raise UserError(f"--labels: {saved.name} cannot compare images with texts. Remove it.")
 
 
-def predict(
-    model: Name,
+def perceive(
+    saved: "Saved",
     data: Files,
-    *,
-    labels: Sequence[str] = (),
-    template: str = "{}",
-    top_k: int = 5,
-    beams: int = 1,
-    device: str = "auto",
-    **reading: Any,
-) -> dict[str, Any]:
-    """Classify each image or transcribe each recording. `predictions` has them in order.
+    options: "Predicting",
+    beams: int,
+    device: str,
+    reading: Mapping[str, Any],
+) -> list[dict[str, Any]]:
+    """Classify each image, or transcribe each recording."""
+    from pretrainer.inference.config import Decoding
 
-    CLIP and ViLT choose among `labels`, each put into `template`. `reading` takes keys of `data`.
-    """
-    from pretrainer.hf.locate import find_model
-    from pretrainer.inference.config import Decoding, Predicting
-
-    options = Predicting.parse({"labels": labels, "template": template, "top_k": top_k})
-    decoding, saved = Decoding.parse({"beams": beams}), find_model(os.fspath(model))
+    decoding = Decoding.parse({"beams": beams})
     _require_task(saved, options.labels)
     if beams > 1 and not saved.shape.speech:
         raise UserError(f"--beams: {saved.name} writes no text. Remove it.")
@@ -81,12 +73,12 @@ def predict(
     from pretrainer.inference.seeing import classify_images
 
     if not saved.shape.speech:
-        return {"predictions": classify_images(network, tokenizer, corpora, options)}
+        return classify_images(network, tokenizer, corpora, options)
     found = []
     for names, recordings in in_batches(corpora, tokenizer.medium):
         texts = transcribe(network, tokenizer, recordings, decoding)
         found += [{"source": name, "text": x} for name, x in zip(names, texts, strict=True)]
-    return {"predictions": found}
+    return found
 
 
 def save_pictures(contents: Sequence[bytes], out: Name, stem: str = "image") -> list[str]:

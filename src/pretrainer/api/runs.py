@@ -1,18 +1,30 @@
 """Training, and the steps before it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import UserError, suggest
 
 if TYPE_CHECKING:
     from pretrainer.training.config import Config, ConfigSource
+
+USUAL_GRID: dict[str, Sequence[Any]] = {
+    "train.batch_size": [32, 64],
+    "optim.lr": [3e-5, 1e-4, 3e-4],
+    "train.epochs": [3, 5, 8],
+}
 
 
 def _settings(config: "ConfigSource", overrides: Sequence[str]) -> "Config":
     from pretrainer.training.config import load_config
 
     return load_config(config, overrides)
+
+
+def _with_out(settings: "Config") -> "Config":
+    if settings.out is None:
+        raise UserError("out: this key is required. Name the run's folder, as in out=runs/first")
+    return settings
 
 
 def train(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
@@ -24,14 +36,38 @@ def train(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     from pretrainer.parallel.launchers import told_once
 
     with told_once():
-        settings = _settings(config, overrides)
-        if settings.out is None:
-            raise UserError(
-                "out: this key is required. Name the run's folder, as in out=runs/first"
-            )
+        settings = _with_out(_settings(config, overrides))
     from pretrainer.training.launch import launch
 
     return launch(settings)
+
+
+def finetune(
+    task: str,
+    config: "ConfigSource" = None,
+    *overrides: str,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+) -> dict[str, Any]:
+    """Like `train`, with `task` for the objective.
+
+    `grid` gives values to try for some keys. With `data.folds`, every fold is run.
+    """
+    from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
+    from pretrainer.parallel.launchers import told_once
+
+    with told_once():
+        if task in ("classifier_cv", "classifier_grid"):  # TencentPretrain's, with its defaults
+            usual = ["data.folds=5"] * (task == "classifier_cv")
+            grid = grid or (None if usual else USUAL_GRID)
+            task, overrides = "classifier", (*usual, *overrides)
+        if task not in (*ALIASES, *OBJECTIVES.names()):
+            raise UserError(f"There is no task {task!r}. {suggest(task, TASKS)}")
+        if any(not isinstance(x, list | tuple) or not x for x in (grid or {}).values()):
+            raise UserError("--grid: give each key a list, as in 'optim.lr=[3e-5, 1e-4]'.")
+        settings = _with_out(_settings(config, [*overrides, f"objective={task}"]))
+    from pretrainer.training.search import run_all, search
+
+    return search(settings, grid) if grid else run_all(settings)
 
 
 def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict[str, Any]:

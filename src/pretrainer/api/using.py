@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
 from pretrainer.api.perceiving import Files, draw_or_caption, loaded, located_media
+from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 
@@ -128,6 +129,8 @@ def embed(
         find_model(os.fspath(model), True, trust_remote_code),
         "images" if images else "text",
     )
+    if trained := saved.training.get("objective", {}).get("pooling"):
+        options = options.replace(pooling=chosen(options.pooling, trained))
     if saved.shape.reads not in (given, "text beside images"):
         raise UserError(
             f"{saved.name} reads {saved.shape.reads}, not {given} alone. Use another model."

@@ -1,7 +1,5 @@
 """Each command: its call into the Python API, and its result as a person reads it."""
 
-import csv
-import io
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -44,8 +42,8 @@ def _reading(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     reading, objective = {}, {"name": name} if (name := getattr(args, "objective", None)) else {}
     for key, value in map(parse_override, args.words):
         section, _, name = key.partition(".")
-        if key == "objective" or (section == "objective" and args.command == "eval"):
-            objective |= value if isinstance(value, dict) else {name or "name": value}
+        if key == "objective" or (section == "objective" and args.command in ("eval", "predict")):
+            objective |= value if isinstance(value, dict) and not name else {name or "name": value}
         elif section == "data" and name not in ("", "train", "valid", "seq_len"):
             reading[name] = value
         else:
@@ -77,16 +75,26 @@ def _decoding(args: Namespace) -> dict[str, Any]:
     }
 
 
-def _train(args: Namespace) -> Outcome:
-    keep_freed_memory()
-    result = pretrainer.train(*_config(args))
+def _trained(result: dict[str, Any]) -> Outcome:
     from pretrainer.parallel.launchers import find_seat
 
     if (seat := find_seat()) and seat.rank:
         return {}, ""
-    return result, show_values((result["valid"] or {}) | {"model": result["model"]}) * result[
-        "finished"
-    ]
+    places = {key: result[key] for key in ("settings", "features", "model") if result.get(key)}
+    return result, show_scores((result["valid"] or {}) | places) * result["finished"]
+
+
+def _train(args: Namespace) -> Outcome:
+    keep_freed_memory()
+    return _trained(pretrainer.train(*_config(args)))
+
+
+def _finetune(args: Namespace) -> Outcome:
+    from pretrainer.core.overrides import parse_override
+
+    keep_freed_memory()
+    grid = dict(map(parse_override, args.grid))
+    return _trained(pretrainer.finetune(args.task, *_config(args), grid=grid))
 
 
 def _plan(args: Namespace) -> Outcome:
@@ -184,18 +192,13 @@ def _embed(args: Namespace) -> Outcome:
 
 def _predict(args: Namespace) -> Outcome:
     keep_freed_memory()
-    keys = ("labels", "template", "top_k", "beams", "device")
-    options = {key: getattr(args, key) for key in keys} | _reading(args)[0]
-    result = pretrainer.predict(args.model, args.data, **options)
-    columns = ["source", *(["text"] if "text" in result["predictions"][0] else ["label", "score"])]
-    csv.writer(table := io.StringIO(), "excel-tab", lineterminator="\n").writerows(
-        [columns, *([_cell(found[key]) for key in columns] for found in result["predictions"])]
-    )
-    return result, _for_terminal(table.getvalue().rstrip("\n"))
-
-
-def _cell(value: Any) -> str:
-    return f"{value:.4f}" if isinstance(value, float) else value
+    keys = ("out", "logits", "prob", "seq_len", "labels", "template", "top_k", "beams")
+    reading, objective = _reading(args)
+    options = _model_options(args, *keys) | reading
+    result = pretrainer.predict(args.model, args.data, objective=objective, **options)
+    if args.out:
+        return result, show_values({"path": result["path"], "count": len(result["predictions"])})
+    return result, _for_terminal(result["text"].removesuffix("\n"))
 
 
 def _export(args: Namespace) -> Outcome:
@@ -253,6 +256,7 @@ def _tokenizer(args: Namespace) -> Outcome:
 
 COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "train": _train,
+    "finetune": _finetune,
     "plan": _plan,
     "prepare": _prepare,
     "preview": _preview,

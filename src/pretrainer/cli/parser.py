@@ -24,6 +24,20 @@ main keys (docs/config.md has them all):
 example:
   pretrainer train data.train=books.txt out=runs/books train.minutes=2
 """
+TASKS = """\
+tasks (docs/tasks.md has their files and options):
+  classifier, multi_label, multi_task, siamese, prompt, regression, ranking, simcse, ner,
+  extractive_qa, multiple_choice, cloze, text2text, image_classifier, speech2text
+
+main keys, beside those of `train`:
+  model.path=MODEL      the model to start from
+  data.folds=N          cross-validate, and write out-of-fold features
+  train.adversarial=X   fgm or pgd
+
+example:
+  pretrainer finetune classifier model.path=runs/encoder data.train=train.tsv \\
+      data.valid=dev.tsv out=runs/reviews
+"""
 
 
 class Parser(argparse.ArgumentParser):
@@ -83,15 +97,31 @@ def _takes_images(parser: Parser, verb: str) -> None:
 
 
 def _add_predict(commands: Any) -> None:
-    parser = _command(commands, "predict", "classify images, or transcribe audio")
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    parser = _command(commands, "predict", "answer a task, classify images, or transcribe audio")
+    _uses_model(parser)
     _reads_data(parser, what="a file, a folder or a table")
+    parser.add_argument("--out", metavar="FILE", help="write here; FILE.npy gets the probabilities")
+    parser.add_argument("--logits", action="store_true", help="add each class's logit")
+    parser.add_argument("--prob", action="store_true", help="add each class's probability")
+    purpose = "default: the model's own; objective.KEY=VALUE sets its options"
+    parser.add_argument("--objective", metavar="TASK", help=purpose)
+    parser.add_argument("--seq-len", type=int, metavar="N", help="default: as in training")
     purpose = "for CLIP and ViLT, the texts to choose among"
     parser.add_argument("--labels", nargs="+", default=(), metavar="LABEL", help=purpose)
     parser.add_argument("--template", default="{}", metavar="TEXT", help="as in 'a photo of a {}'")
     parser.add_argument("--top-k", type=int, default=5, metavar="N", help="classes in --json")
-    parser.add_argument("--beams", type=int, default=1, metavar="N", help="for a transcript")
+    parser.add_argument(
+        "--beams", type=int, default=1, metavar="N", help="for a text that is written"
+    )
+
+
+def _add_finetune(commands: Any) -> None:
+    parser = _command(commands, "finetune", "train a model for a task", epilog=TASKS)
+    parser.usage = "%(prog)s TASK [FILE.yaml] [key=value ...] [options]"
+    parser.add_argument("task", metavar="TASK", help=argparse.SUPPRESS)
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    purpose = "try each value and keep the best run; may be repeated"
+    parser.add_argument("--grid", action="append", default=[], metavar="KEY=[A,B]", help=purpose)
 
 
 def _add_plan(commands: Any) -> None:
@@ -222,6 +252,7 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"pretrainer {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _configured(commands, "train", "prepare, train, validate and export; the same line resumes")
+    _add_finetune(commands)
     _add_plan(commands)
     _configured(commands, "prepare", "tokenize the data, without training")
     preview = _configured(commands, "preview", "show examples as the model gets them")

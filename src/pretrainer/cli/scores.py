@@ -19,10 +19,23 @@ def _cell(found: Mapping[str, Any] | None) -> str:
     return text
 
 
+def _by_label(scores: Mapping[str, Mapping[str, float]]) -> str:
+    from pretrainer.core.console import one_line
+
+    lines = ["precision  recall      f1  support  label"]
+    for label, x in scores.items():
+        figures = f"{x['precision']:>9.4f}{x['recall']:>8.4f}{x['f1']:>8.4f}{x['support']:>9,}"
+        lines.append(f"{figures}  {one_line(label)}")
+    return "\n".join(lines)
+
+
 def show_scores(result: Mapping[str, Any]) -> str:
     from pretrainer.core.config import flatten
 
-    plain = show_values(flatten({k: v for k, v in result.items() if not k.startswith("by_")}))
+    tables = ("by_", "confusion")
+    plain = show_values(flatten({k: v for k, v in result.items() if not k.startswith(tables)}))
+    if "by_label" in result:
+        return f"{_by_label(result['by_label'])}\n\n{plain}"
     if "by_size" not in result:
         return plain
     depths = list(result["by_depth"])

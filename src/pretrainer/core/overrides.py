@@ -9,7 +9,8 @@ import yaml
 
 from pretrainer.core.errors import UserError
 
-NAMED_SECTION = "objective"  # `objective: lm` is short for `objective: {name: lm}`
+# `objective: lm` is short for `objective: {name: lm}`.
+NAMED_SECTIONS = ("objective", "adversarial")
 
 
 class _Loader(yaml.SafeLoader):
@@ -64,6 +65,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _value(key: str, text: str) -> Any:
+    if re.match(r"\[\w+\].", text):  # a template that begins with a slot
+        return text
     if text in ("null", "true", "false") or re.fullmatch(r"\[.*\]|\{.*\}", text, re.DOTALL):
         try:
             return yaml.load(text, _Loader)
@@ -80,7 +83,7 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
     for parent in parents:
         inner = settings.get(parent)
         if not isinstance(inner, dict):
-            if inner is not None and parent != NAMED_SECTION:
+            if inner is not None and parent not in NAMED_SECTIONS:
                 raise UserError(
                     f"{parent}: expected a section of keys, not {inner!r}. "
                     f"Name the key that it is for, as in {parent}.KEY={inner}"
@@ -90,7 +93,7 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
     if isinstance(value, dict) and value:
         for inner_key, inner_value in value.items():
             assign(settings, f"{last}.{inner_key}", inner_value)
-    elif last == NAMED_SECTION and isinstance(settings.get(last), dict):
+    elif last in NAMED_SECTIONS and value is not None and isinstance(settings.get(last), dict):
         settings[last]["name"] = value
     else:
         settings[last] = value

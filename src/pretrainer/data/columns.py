@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from pretrainer.core.errors import UserError, suggest
@@ -47,25 +47,30 @@ def field_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", _plain(str(name)))
 
 
-def by_name(
-    names: Sequence[str], layout: Layout, reading: Reading, place: str, tally: Tally
-) -> Columns:
+def named_columns(
+    names: Sequence[str],
+    roles: Mapping[str, str],
+    needed: Sequence[str],
+    reading: Reading,
+    place: str,
+    tally: Tally,
+) -> dict[str, int]:
+    """Find each role's column: by its key of `data`, by a usual name, or as the one left over."""
     plain, found = [field_name(name) for name in names], {}
-    for key in USUAL[layout]:
-        if (wanted := getattr(reading, key)) != "auto":
+    for key in roles:
+        if (wanted := getattr(reading, key, "auto")) != "auto":
             if field_name(wanted) not in plain:
                 raise UserError(
                     f"{place}: there is no field {wanted!r} (data.{key}). {suggest(wanted, names)}"
                 )
             found[key] = plain.index(field_name(wanted))
-    for key, usual in USUAL[layout].items():
+    for key, usual in roles.items():
         free = [plain.index(name) for name in usual.split() if name in plain]
         if key not in found and (free := [n for n in free if n not in found.values()]):
             found[key] = free[0]
-    needed = ["text_field", "pair_field" if layout == "pairs" else "label_field"]
     missing = [key for key in needed if key not in found]
     others = [n for n, name in enumerate(plain) if name and n not in found.values()]
-    if len(missing) == len(others) and (layout == "pairs" or len(missing) == 1):
+    if len(missing) == len(others) and ("label_field" not in roles or len(missing) == 1):
         found |= dict(zip(missing, others, strict=True))
     elif missing:
         raise UserError(
@@ -83,11 +88,23 @@ def by_name(
             f"{place}: the field {lost.pop()!r} would be left out. Join it to the text beforehand, "
             "or choose with data.text_field."
         )
-    uses = [f"data.{key}={names[found[key]].strip()}" for key in USUAL[layout] if key in found]
+    uses = [
+        f"data.{key}={names[found[key]].strip()}"
+        for key in roles
+        if key in found and hasattr(reading, key)
+    ]
     unused = [name.strip() for n, name in enumerate(names) if plain[n] and n not in found.values()]
     tally.remark(
         f"read with {' '.join(uses)}" + f"; unused: {', '.join(unused[:9])}" * bool(unused)
     )
+    return found
+
+
+def by_name(
+    names: Sequence[str], layout: Layout, reading: Reading, place: str, tally: Tally
+) -> Columns:
+    needed = ["text_field", "pair_field" if layout == "pairs" else "label_field"]
+    found = named_columns(names, USUAL[layout], needed, reading, place, tally)
     return Columns(found["text_field"], found.get("pair_field"), found.get("label_field"))
 
 

@@ -2,16 +2,20 @@
 
 import codecs
 import os
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+TaskLayout = Literal[
+    "classes", "class_sets", "scores", "rankings", "similar", "tags", "spans", "choices", "blanks",
+    "rewrites",
+]  # fmt: skip
 # What an objective reads: whole documents, their sentences, the rows of a table, records that
-# are only partly scored, or images or recordings.
+# are only partly scored, images or recordings, or a task's items.
 Layout = Literal[
     "documents",
     "sentences",
@@ -25,7 +29,9 @@ Layout = Literal[
     "captioned_images",
     "recordings",
     "transcribed",
+    TaskLayout,
 ]
+TASK_LAYOUTS = get_args(TaskLayout)
 PARTLY_SCORED = ("conversations", "preferences", "tokens")
 
 
@@ -87,10 +93,24 @@ class Reading(Section):
         return self.model_dump(mode="json", include=set(Reading.model_fields))
 
 
-class Corpus(Reading):
+class Folds(Section):
+    """For cross-validation: the number of folds, and which one is held out."""
+
+    folds: Annotated[Count, Field(ge=2)] | None = None
+    fold: Whole | None = None
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.fold is not None and self.fold >= (self.folds or 0):
+            raise ValueError("data.fold counts from 0, and needs a larger data.folds.")
+        return self
+
+
+class Corpus(Reading, Folds):
     path: Location
     weight: PositiveFloat | None = None
     split: str | None = Field(default=None, pattern=r"^\w+$")
+    answers: Location | None = None  # for blanks whose answers have a file of their own
 
 
 def _as_entries(value: Any) -> Any:
@@ -111,7 +131,7 @@ Corpora = Annotated[
 ]
 
 
-class DataConfig(Reading):
+class DataConfig(Reading, Folds):
     train: Corpora | None = None
     valid: Corpora | None = None
     seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
@@ -122,6 +142,8 @@ class DataConfig(Reading):
     def corpora(self, part: Literal["train", "valid"]) -> list[Corpus]:
         """Return the entries of `train` or `valid`, with this section's settings filled in."""
         shared = self.reading() | {"split": "train" if part == "train" else "validation"}
+        if part == "train":
+            shared |= {"folds": self.folds, "fold": self.fold}
         if part == "valid" and self.train:  # a part of the training data leaves the other whole
             shared |= {"skip_records": 0, "max_records": None}
         return [Corpus.parse(shared | self._given(corpus)) for corpus in getattr(self, part) or ()]

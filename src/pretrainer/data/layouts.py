@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import MEDIA, PARTLY_SCORED, Layout
+from pretrainer.data.config import MEDIA, PARTLY_SCORED, TASK_LAYOUTS, Layout
 from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.holdout import hold_out, is_due
 from pretrainer.data.locate import Located
@@ -12,6 +12,7 @@ from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.reader import Reader
 from pretrainer.data.sentences import spaced, split_sentences
 from pretrainer.data.tables import TableReader
+from pretrainer.data.tasks.forms import task_reader
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 MOST_LABELS = 100_000
@@ -30,6 +31,8 @@ class Entry(NamedTuple):
 def open_reader(located: Located, layout: Layout) -> Reader | TableReader:
     if layout in MEDIA:
         return MediaReader(located, layout)
+    if layout in TASK_LAYOUTS:
+        return task_reader(located, layout)
     if layout in PARTLY_SCORED:
         return ConversationReader(located, layout)
     return TableReader(located, layout) if layout in ("pairs", "labelled") else Reader(located)

@@ -24,6 +24,7 @@ SUFFIXES: dict[str, Format] = {
     ".tsv": "tsv",
     ".arrow": "arrow",
 }
+CONLL_ENDINGS = (".conll", ".bio", ".iob", ".bmes")
 _COMPRESSED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
 ARCHIVE = re.compile(r"\.(tgz|tar(\.(gz|zst|zstd|bz2|xz))?)$", re.I)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|state)\.json", re.I)
@@ -99,6 +100,8 @@ def _is_data(name: str, corpus: Corpus, layout: Layout) -> bool:
     if _ABOUT_THE_DATA.fullmatch(os.path.basename(name)):
         return False
     if layout in MEDIA and (name.lower().endswith(MEDIA[layout].endings) or ARCHIVE.search(name)):
+        return True
+    if layout == "tags" and name.lower().endswith(CONLL_ENDINGS):
         return True
     return corpus.format != "auto" or _format_by_name(name) is not None
 

@@ -16,7 +16,7 @@ from pretrainer.core.console import Progress, byte_size, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, value_digest, write_record
 from pretrainer.data.cache import cached
-from pretrainer.data.config import MEDIA, Layout
+from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Layout
 from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.layouts import Entry, entries, open_reader
 from pretrainer.data.locate import Located
@@ -226,6 +226,10 @@ def prepare_corpus(
         from pretrainer.data.media.prepare import prepare_media
 
         return prepare_media(located, tokenizer, layout, split, device)
+    if layout in TASK_LAYOUTS:
+        from pretrainer.data.tasks.prepare import prepare_task
+
+        return prepare_task(located, tokenizer, layout, split)
     fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint]
     if layout in ("conversations", "preferences"):
         fingerprints.append(Chat(tokenizer).fingerprint)

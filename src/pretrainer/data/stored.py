@@ -62,6 +62,11 @@ class Records:
         return len(self.marks) or len(self.texts)
 
     @cached_property
+    def uses(self) -> np.ndarray:
+        """How often each of `labels` stands."""
+        return np.bincount(self.marks)
+
+    @cached_property
     def documents(self) -> np.ndarray:
         """Among sentences: the first of each document, and then their total."""
         return np.concatenate([[0], np.cumsum(self.marks)])

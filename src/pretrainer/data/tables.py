@@ -43,7 +43,7 @@ def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if key != "translation"} | inner
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def trimmed(cells: list[str]) -> list[str]:
     """Drop the empty columns that a spreadsheet adds on the right."""
     return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
 
@@ -151,8 +151,9 @@ class TableReader(FileReader):
             f"and there is no {mark}. {fix}."
         )
 
-    def rows(self, text: Text, kind: str) -> Iterator[tuple[str, list[str]]]:
-        """Yield the rows that are not blank."""
+    def rows(self, text: Text, kind: str, gaps: bool = False) -> Iterator[tuple[str, list[str]]]:
+        """Yield the rows that are not blank and, given `gaps`, the blank ones before them."""
+        blanks: list[tuple[str, list[str]]] = []
         csv.field_size_limit(2**31 - 1)
         start = [(n, x) for n, x in enumerate(islice(text.lines(), SAMPLE_ROWS), 1) if x.strip()]
         declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None  # Excel's hint
@@ -169,13 +170,16 @@ class TableReader(FileReader):
             if cells is None:
                 problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
                 self.tally.reject("unbalanced quotes", place, problem)
-            elif _trimmed(cells):
-                yield place, cells
+            elif trimmed(cells):
+                yield from [*blanks, (place, cells)]
+                blanks = []
+            elif gaps:
+                blanks.append((place, cells))
 
     def _delimited(self, text: Text, kind: str) -> Cells:
         rows, layout, reading = self.rows(text, kind), self.layout, self.reading
         start = list(islice(rows, SAMPLE_ROWS))
-        wide = [(place, _trimmed(cells)) for place, cells in start if len(_trimmed(cells)) > 1]
+        wide = [(place, trimmed(cells)) for place, cells in start if len(trimmed(cells)) > 1]
         sample, names = [cells for _, cells in wide], list(reading.columns or ())
         header = None
         if sample and is_header(sample, layout, reading, wide[0][0]):
@@ -194,9 +198,9 @@ class TableReader(FileReader):
                 columns = by_position(sample, layout, wide[0][0], self.tally)
             least, most = 2, 2 if layout == "pairs" else 3
         for place, cells in chain(start, rows):
-            if _trimmed(cells) == header:
+            if trimmed(cells) == header:
                 self.tally.skip("repeated header", place)
-            elif len(cells) < least or len(_trimmed(cells)) > most:
+            elif len(cells) < least or len(trimmed(cells)) > most:
                 wanted = f"{least} or {most}" if least < most else most
                 problem = (
                     f"{len(cells)} column{'s' * (len(cells) > 1)} where {wanted} are expected. "

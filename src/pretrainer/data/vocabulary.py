@@ -19,6 +19,7 @@ from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.prepare import VERSION, empty_corpus
 from pretrainer.data.reader import Reader
 from pretrainer.data.tables import TableReader
+from pretrainer.data.tasks.reader import TaskReader
 from pretrainer.tokenization.config import Kind, TokenizerConfig
 from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -54,6 +55,9 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _texts(reader: Reader | TableReader, sides: Sequence[int]) -> Iterable[str]:
+    if isinstance(reader, TaskReader):
+        both = ((item.texts, [item.target or ""]) for item in reader)
+        return (text for texts in both for side in sides for text in texts[side])
     if isinstance(reader, MediaReader):
         return (row.about for row in reader)
     if isinstance(reader, ConversationReader):

@@ -1,7 +1,7 @@
 """An objective's metrics on held-out data."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,30 +10,13 @@ import torch
 
 from pretrainer.core.console import Progress
 from pretrainer.data.stored import Records
+from pretrainer.evaluation.batches import own_batches, totals
+from pretrainer.evaluation.judging import judge
 from pretrainer.models.placed import Placed
 from pretrainer.objectives.base import Objective
+from pretrainer.objectives.tasks.base import Task
 from pretrainer.parallel.device import to_device
-from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.team import ALONE, Team
-
-
-def own_batches(
-    picks: Sequence[tuple[Any, int]], objective: Objective, batch_size: int, grid: Grid, team: Team
-) -> Iterator[tuple[range, Any]]:
-    """Yield this rank's batches of (source, index), each with the places in `picks` that count.
-
-    Each example has the same noise every time.
-    """
-    places, ranks = range(len(picks)), grid.layout.data
-    for start in places[:: batch_size * ranks]:
-        own = places[start + grid.data_rank : start + batch_size * ranks : ranks]
-        # A rank that has run out goes on unscored, since the others need its shards.
-        examples = [
-            objective.example(*picks[place], np.random.default_rng(picks[place][1]))
-            for place in own or [0]
-        ]
-        yield own if grid.scores else range(0), objective.collate(examples)
-        team.add([0])
 
 
 @torch.no_grad()
@@ -74,6 +57,8 @@ def score(
 
     `progress` counts from 0 to 1.
     """
+    if isinstance(objective, Task):
+        return judge(placed, objective, records, batch_size, progress, team)
     sources = [objective.held_out_source(part) for part in records]
     available = sum(part.tokens for part in records)
     stride = -(-available // most_tokens) if most_tokens else 1
@@ -93,8 +78,5 @@ def score(
                 sums.update({name: value.item() for name, value in found.items()})
                 if progress:
                     progress.update(own[0] / len(picks))
-    each, sums, counts = team.gather([sums, counts]), Counter(), Counter()
-    for own_sums, own_counts in each:
-        sums.update(own_sums)
-        counts.update(own_counts)
+    sums, counts = totals(sums, team), totals(counts, team)
     return objective.metrics(sums, counts, records) | {"tokens": counts["tokens"]}

@@ -21,7 +21,7 @@ from pretrainer.hf.locate import Saved, starting_point
 from pretrainer.hf.weights import weight_links
 from pretrainer.models.build import outline
 from pretrainer.models.foreign import INNER
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import TASK_HEADS, Architecture
 from pretrainer.nn.lora import DOWN, UP, transposed
 
 Adapter = tuple[str, Tensor, Tensor, bool]  # their module, both matrices, and if it is transposed
@@ -57,7 +57,7 @@ def _require_adapter_alone(saved: Saved, base: Mapping[str, Any]) -> Architectur
     if shape is None or shape.lora is None:
         raise UserError(f"--adapter: {saved.name} is no run or checkpoint with model.lora.")
     changed = any(base[key] for key in ("rope_scaling", "rope_base", "mask", "config"))
-    if shape.trainable != "adapters" or {"cls", "sp"} & set(shape.targets) or changed:
+    if shape.trainable != "adapters" or {"sp", *TASK_HEADS} & set(shape.targets) or changed:
         raise UserError(
             f"--adapter: {saved.name} differs from its base in more than its adapters. "
             "Export it merged, without --adapter."

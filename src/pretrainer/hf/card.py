@@ -8,7 +8,7 @@ from typing import Any
 from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
 from pretrainer.hf.configs import class_name, without_equal
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import TASK_HEADS, Architecture
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 CARD = """\
@@ -52,6 +52,7 @@ _THEIRS = {
     "text-generation": 'run("Once upon a time")[0]["generated_text"]',
     "fill-mask": 'run(f"It was a dark {run.tokenizer.mask_token} and we left.")',
     "text-classification": 'run("It was a dark night.")',
+    "token-classification": 'run("Ada flew to Taipei.")',
     "feature-extraction": 'run("It was a dark night.")',
 }
 _CHAT = 'run([{"role": "user", "content": "Hello!"}])[0]["generated_text"][-1]["content"]'
@@ -87,10 +88,17 @@ _ON_MEDIA: dict[tuple[str, str | None], tuple[str, str, str | None]] = {
 
 def _task(shape: Architecture) -> str:
     tasks = {"lm": "text-generation", "cls": "text-classification", "mlm": "fill-mask"}
+    tasks |= {
+        "tag": "token-classification",
+        "span": "question-answering",
+        "choice": "multiple-choice",
+    }
     return next((tasks[head] for head in tasks if head in shape.targets), "feature-extraction")
 
 
 def _example(shape: Architecture, ours: bool, chats: bool) -> str:
+    if (ours and set(TASK_HEADS) & set(shape.targets)) or _task(shape) not in _THEIRS:
+        return f'import pretrainer\n\nprint(pretrainer.predict({_FOLDER}, "inputs.jsonl"))'
     if ours:
         call = "generate" if "lm" in shape.targets else "embed"
         return f'import pretrainer\n\nprint(pretrainer.{call}({_FOLDER}, "It was a dark night"))'

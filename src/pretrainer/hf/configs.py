@@ -1,7 +1,7 @@
 """Between an Architecture and a config.json, through its family's table."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pretrainer.core.console import notice
@@ -9,8 +9,9 @@ from pretrainer.core.errors import UserError
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.families.table import NEEDED, Family
 from pretrainer.models.families import FAMILIES, READS
+from pretrainer.models.labels import read_labels, write_labels
 from pretrainer.models.registry import runs_as_own_class
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture, Head
 
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
 
@@ -37,19 +38,21 @@ def to_hf_config(shape: Architecture, ids: Mapping[str, int | None]) -> dict[str
     ours["max_positions"] += _unused_rows(family, ids)
     config = {key: ours[name] for name, (key, _) in family.settings.items()}
     config |= {key: ours[name] for key, name in family.copies.items()} | family.write(shape)
-    if shape.labels:
-        config["id2label"] = dict(enumerate(shape.labels))
-        config["label2id"] = {label: number for number, label in enumerate(shape.labels)}
+    config |= write_labels(shape.labels, shape.problem)
     config = {"architectures": [class_name(shape)], "model_type": family.model_type, **config}
     return family.with_ids(config, ids)
 
 
-def _distinct(labels: Iterable[str]) -> list[str]:
-    """ImageNet has two classes named crane. The later one gains its number."""
-    found: dict[str, None] = {}
-    for number, label in enumerate(labels):
-        found[f"{label} ({number})" if label in found else label] = None
-    return list(found)
+def _targets(family: Family, config: Mapping[str, Any], names: list[str]) -> list[Head]:
+    """Several heads of tasks store a `classifier`, so the class that was saved tells them apart."""
+    marked = [
+        h for h, x in family.heads.items() if any(name.startswith(x.marker) for name in names)
+    ]
+    classes = config.get("architectures") or ()
+    saved = [x for x in TASK_HEADS if x in family.heads and family.heads[x].class_name in classes]
+    saved = [x for x in saved if x in marked or not names]
+    task = (saved or [x for x in TASK_HEADS if x in marked])[:1]
+    return [x for x in marked if x not in TASK_HEADS and not (task and x == "lm")] + task
 
 
 def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Architecture:
@@ -63,19 +66,13 @@ def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Archi
     values["ffn_width"] = values.get("ffn_width") or 4 * values["width"]
     for stream in filter(None, (values, values.get("second"))):
         stream["activation"] = _ACTIVATIONS.get(stream["activation"], stream["activation"])
-    values["targets"] = [
-        head
-        for head, output in family.heads.items()
-        if any(x.startswith(output.marker) for x in names)
-    ]
-    if "cls" in values["targets"]:
-        named = {int(number): label for number, label in (config.get("id2label") or {}).items()}
-        count = len(named) or config.get("num_labels", 2)
-        values["labels"] = _distinct(
-            named.get(number, f"LABEL_{number}") for number in range(count)
-        )
-    elif "clr" not in values["targets"]:
+    targets = values["targets"] = _targets(family, config, names)
+    if {"cls", "tag"} & set(targets):
+        values |= read_labels(config, targets[-1])
+    if not POOLING_HEADS & set(targets):
         values["pooling"] = "first"
+    elif values.get("classifier") == "bare":
+        values["pooling"] = "last"
     return Architecture.parse(values)
 
 
@@ -136,6 +133,8 @@ def without_equal(shape: Architecture) -> str | None:
         return f"{shape.family} over {shape.reads}"
     if shape.unequal:
         return f"{shape.family} with {shape.unequal}"
+    if shape.crf or shape.label_groups:
+        return "a CRF" if shape.crf else "a head for each of several tasks"
     if strange := [head for head in shape.targets if head not in family.heads]:
         return f"{shape.family} with the head {strange[0]}"
     if "segments" in family.settings and not shape.segments:  # the class needs a row to look up

@@ -11,7 +11,7 @@ from pretrainer.hf.locate import Saved
 from pretrainer.hf.own_class import read_own_class
 from pretrainer.hf.parity import check_logits
 from pretrainer.hf.stored import FolderWeights
-from pretrainer.hf.weights import from_hf_weights
+from pretrainer.hf.weights import from_hf_weights, todays_names
 from pretrainer.models.base import Network, Reader
 from pretrainer.models.build import filled, inherited, outline
 from pretrainer.models.compose import with_rows
@@ -43,6 +43,17 @@ def open_weights(saved: Saved) -> tuple[Network, Reader]:
     if not saved.checked:
         check_logits(model, saved.folder, saved.name, stored, read)
     return model, read
+
+
+def unused_pooler(saved: Saved) -> dict[str, Tensor]:
+    """Return the `weight` and `bias` of a pooler that is stored without a head to use it."""
+    pooler = {"bert": "bert.pooler.dense", "albert": "albert.pooler"}.get(saved.shape.family)
+    used = {"sp", "cls", "choice"} & set(saved.shape.targets)
+    if not pooler or used or saved.hf_config is None or saved.shape.foreign:
+        return {}
+    stored = FolderWeights(saved.folder, saved.name)
+    names = todays_names(saved.shape, stored)
+    return {x: stored[names[key]] for x in ("weight", "bias") if (key := f"{pooler}.{x}") in names}
 
 
 def load_weights(saved: Saved, device: torch.device | str = "cpu", rows: int = 0) -> Network:

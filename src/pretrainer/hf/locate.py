@@ -22,6 +22,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 STAMP = "pretrainer.json"  # in an exported folder: how the model was trained
 STAMP_VERSION = 1
+SEARCH, SEARCH_VERSION = "search.json", 1  # in a folder of trials or of folds
 ARCHITECTURE_VERSION = 1  # of the config.json of a model that `transformers` has no class for
 LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it was trained at
 
@@ -116,12 +117,22 @@ def _newest(path: Path, name: str) -> Path:
     return checkpoints.path(step)
 
 
+def runs_of(name: str) -> list[str]:
+    """Return the best run of a grid search, the runs of a cross-validation, or else `name`."""
+    if "://" in name or not (path := user_path(name) / SEARCH).is_file():
+        return [name]
+    chosen = read_record(path, "search", SEARCH_VERSION)["chosen"]
+    return [run for own in chosen for run in runs_of(str(path.parent / own))]
+
+
 def resolve_run(name: str) -> str:
     """Return a run folder's newest weights, as a model folder or a checkpoint; else `name`.
 
     What lies on an object store is copied into the cache.
     """
-    path = storage.locate(name)
+    if len(runs := runs_of(name)) > 1:
+        raise UserError(f"{name} holds a model for each fold. Name one, such as {runs[0]}.")
+    path = storage.locate(name := runs[0])
     with storage.reaching(path):
         if storage.is_remote(path) and not path.is_dir():
             raise UserError(f"{name} is not a folder. Check the URL and your credentials.")

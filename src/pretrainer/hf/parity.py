@@ -33,6 +33,7 @@ def _probe(shape: Architecture, pad: int | None) -> dict[str, Tensor]:
     inputs, written = torch.randint(shape.vocab_size, (2, *size), generator=generator)
     if pad is not None:
         inputs[inputs == pad] = (pad + 1) % shape.vocab_size  # RoBERTa gives it no position
+        inputs[1, size[1] // 2 + 1 :] = pad % shape.vocab_size
     batch = {"inputs": inputs, "inputs.lengths": torch.tensor([size[1], size[1] // 2 + 1])}
     if shape.segments > 1:
         batch["segments"] = (torch.arange(size[1]) > size[1] // 3).long().expand(size)
@@ -62,6 +63,8 @@ def _outputs(model: Any, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
     """Return our logits of `head` and theirs; without a head, the hidden states."""
     if (shape := model.shape).reads != "text":
         return media_outputs(model, theirs, head)
+    if head == "cls" and getattr(theirs.config, "pad_token_id", None) is None:
+        theirs.config.pad_token_id = 0  # by which a causal classifier finds the end of a row
     batch = _probe(shape, getattr(theirs.config, "pad_token_id", None))
     real: Any = rows_of(batch).real
     names = {
@@ -70,10 +73,12 @@ def _outputs(model: Any, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
         "decoder_inputs": "decoder_input_ids",
     }
     given = {names[key]: batch[key] for key in batch.keys() & names.keys()}
-    outputs = theirs.eval()(**given, attention_mask=real.long(), return_dict=True)
+    given["attention_mask"] = real.long()
+    given = {key: x[:, None] for key, x in given.items()} if head == "choice" else given
+    outputs = theirs.eval()(**given, return_dict=True)
     batch = {key: tensor.to(model.device) for key, tensor in batch.items()}
     ours = (model(batch, scored=False)[head] if head else model.encode(rows_of(batch))).cpu()
-    expected = outputs[1 if head == "sp" else 0]
+    expected = torch.stack(outputs[:2], -1) if head == "span" else outputs[int(head == "sp")]
     return (ours[real], expected[real]) if ours.ndim == 3 else (ours, expected)
 
 

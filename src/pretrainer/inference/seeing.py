@@ -69,7 +69,8 @@ def classify_images(
         else:
             logits = model(batch, scored=False)["cls"]
         chances, classes = logits.softmax(-1).topk(min(options.top_k, len(labels)))
-        for name, numbers, scores in zip(names, classes.tolist(), chances.tolist(), strict=True):
+        rows = (x.tolist() for x in (classes, chances, logits, logits.softmax(-1)))
+        for name, numbers, scores, own, every in zip(names, *rows, strict=True):
             top = [{"label": labels[n], "score": x} for n, x in zip(numbers, scores, strict=True)]
-            predictions.append({"source": name, **top[0], "top": top})
+            predictions.append({"source": name, **top[0], "top": top, "logits": own, "prob": every})
     return predictions

@@ -30,6 +30,7 @@ class Network(nn.Module):
 
     `forward(batch, smoothing, scored, by_row)` returns each prediction's Score on its labels. If
     not `scored` it returns logits, and `by_row` the log-probability of each row's labels.
+    A batch with the key `states` gets the encoder's instead.
     """
 
     def __init__(self, shape: Architecture) -> None:
@@ -44,6 +45,14 @@ class Network(nn.Module):
 
     def tables(self) -> list[str]:
         """The weights that have a row for each token, the input's first."""
+        raise NotImplementedError
+
+    def embeddings(self) -> list[str]:
+        """The weights that make the first block's input."""
+        raise NotImplementedError
+
+    def in_task_head(self, name: str) -> bool:
+        """Say whether a weight is of a head that learns even when the rest is frozen."""
         raise NotImplementedError
 
     def role(self, name: str, weight: Tensor) -> tuple[Role, float]:
@@ -90,8 +99,8 @@ class Network(nn.Module):
         if shape.trainable != "all":
             tables = self.tables() * (shape.trainable != "adapters")
             for name, weight in self.named_parameters():
-                classifies = name.startswith(("heads.cls.", "heads.sp."))
-                weight.requires_grad_(name in tables or lora.is_adapter(name) or classifies)
+                learns = name in tables or lora.is_adapter(name) or self.in_task_head(name)
+                weight.requires_grad_(learns)
 
     def materialize(self, device: torch.device | str) -> None:
         """Like `to_empty`, which would undo the ties and lose the buffers."""

@@ -10,7 +10,7 @@ from pretrainer.models.context import beyond_positions, scaled_anew, stretched, 
 from pretrainer.models.families import FAMILIES, IMAGE_STREAM, READS
 from pretrainer.models.fit import Needs, require_fit, require_used
 from pretrainer.models.registry import runs_as_own_class
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture
 
 # Keys that a loaded model may change, since its weights keep their shapes.
 ADJUSTABLE = ("dropout", "rope_base", "rope_scaling", "max_positions", "mask", "pooling", "init")
@@ -18,6 +18,7 @@ _NOT_FIELDS = (
     *("path", "size", "stream_0", "stream_1", "tie_streams"),
     *("implementation", "config", "trust_remote_code", "lora", "trainable"),
 )
+_SIAMESE = {"classifier": "linear", "pooling": "mean"}
 _OF_TEXT = ("vocab_size", "max_positions", "segments", "pooling")  # an image stream has its own
 
 
@@ -50,11 +51,16 @@ def _sizes(values: dict[str, Any], layers: int, width: int) -> dict[str, int]:
 
 
 def _pooling(shape: Architecture, preferred: str) -> str:
-    if not {"cls", "clr"} & set(shape.targets):
+    if not POOLING_HEADS & set(shape.targets):
         return "first"
     if shape.encoder != "transformer":
         return "max"
     return preferred if shape.first_sees_all else "last"
+
+
+def _for_heads(needs: Needs) -> dict[str, Any]:
+    values = {"targets": needs.heads, "labels": needs.labels, "label_groups": needs.groups}
+    return values | {"problem": needs.problem, "crf": needs.crf}
 
 
 def _for_media(needs: Needs) -> dict[str, Any]:
@@ -72,7 +78,9 @@ def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Arc
     own_family = encoder == "transformer" or needs.decoder
     family = given.get("family", needs.family if own_family else "plain")
     values = FAMILIES[family] | {"family": family, "encoder": encoder, "dropout": needs.dropout}
-    values |= {"targets": needs.heads, "labels": needs.labels, "vocab_size": needs.vocab_size}
+    values |= (
+        _for_heads(needs) | {"vocab_size": needs.vocab_size} | (_SIAMESE if needs.dual else {})
+    )
     values |= {"mask": needs.mask} if needs.mask else {}
     values |= {"max_positions": needs.positions}
     values = _sizes(values | given, layers, width) | values
@@ -153,10 +161,11 @@ def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Archi
         return new_foreign(given, sizes, config.config or {}, needs)
     if config.config:
         raise _own_class_only()
-    if config.encoder == "dual" or "clr" in needs.heads:
+    if config.encoder == "dual" or "clr" in needs.heads or needs.dual:
         given = {key: value for key, value in given.items() if value != "dual"}
         first, second = _streams(config, given, needs, layers, width)
-        shape = first.replace(dual=True, second=None if config.tie_streams else second)
+        tied = chosen(config.tie_streams, needs.dual and first == second)
+        shape = first.replace(dual=True, second=None if tied else second)
     else:
         shape = _stream(given, needs, layers, width)
         require_used(given, shape)
@@ -231,7 +240,7 @@ def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture, known: int) 
             f"model.lora: {config.path} gains special tokens, whose rows would stay untrained. Add "
             "model.trainable=new_embeddings, or use a template whose tokens it has."
         )
-    new = set(needs.heads) - {*loaded.targets, "cls", "sp"}
+    new = set(needs.heads) - {*loaded.targets, "sp", *TASK_HEADS}
     if trainable != "all" and new:
         raise UserError(
             f"model.{'lora' if config.lora else 'trainable'}: {config.path} has no {min(new)} "
@@ -253,7 +262,7 @@ def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture, known: int) 
 def _with_heads(
     config: ModelConfig, needs: Needs, loaded: Architecture, changes: dict[str, Any]
 ) -> Architecture:
-    values: dict[str, Any] = loaded.model_dump() | {"targets": needs.heads, "labels": needs.labels}
+    values: dict[str, Any] = loaded.model_dump() | _for_heads(needs)
     if needs.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
         values["mask"] = needs.mask
     values |= changes | _for_media(needs)
@@ -263,7 +272,12 @@ def _with_heads(
     shape = Architecture.parse(values | {"tie_embeddings": False})
     if shape.head_input not in (None, shape.table_width):
         values["tie_embeddings"] = False
-    if "cls" not in loaded.targets or "cls" not in needs.heads:
+    if needs.dual and not loaded.dual:
+        values |= _SIAMESE | {"pooling": chosen(config.pooling, _pooling(shape, "mean"))}
+        values |= {"dual": True, "second": values.copy() if config.tie_streams is False else None}
+    elif not (
+        POOLING_HEADS & set(needs.heads) and (POOLING_HEADS & set(loaded.targets) or loaded.dual)
+    ):
         usual = FAMILIES[loaded.family].get("pooling", "first")
         values["pooling"] = chosen(config.pooling, _pooling(shape, usual))
     return Architecture.parse(values)
@@ -278,7 +292,9 @@ def adjust(
     """
     given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
     tuned = _tuned(config, needs, loaded, known_tokens or loaded.vocab_size)
-    stored = loaded.model_dump() | tuned | ({"encoder": "dual"} if loaded.dual else {})
+    stored = (
+        loaded.model_dump() | tuned | ({"encoder": "dual"} if loaded.dual or needs.dual else {})
+    )
     for key in given.keys() - set(ADJUSTABLE):
         if given[key] != stored[key]:
             raise UserError(
@@ -291,10 +307,10 @@ def adjust(
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
     shape = _long_enough(config, needs, repositioned(config, loaded)).replace(**tuned)
     if loaded.foreign:
-        from pretrainer.models.foreign_config import changed_foreign, require_head
+        from pretrainer.models.foreign_config import changed_foreign, with_head
 
-        require_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
-        shape = changed_foreign(loaded, shape.replace(**changes), config.config or {})
+        headed = with_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
+        shape = changed_foreign(headed, shape.replace(**changes), config.config or {})
     elif config.config:
         raise _own_class_only()
     else:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-_LLAMA = {"gated": True, "activation": "silu"}
+_LLAMA = {"gated": True, "activation": "silu", "classifier": "bare"}
 _CLASSIC = {"norm": "layer", "norm_eps": 1e-5, "attention_bias": True, "ffn_bias": True}
 _GPT2 = _CLASSIC | {"activation": "gelu_fast", "tie_embeddings": True, "init": "scaled"}
+_GPT2 |= {"classifier": "bare"}
 _BART = _CLASSIC | {
     "mask": "fully_visible",
     "positions": "learned",

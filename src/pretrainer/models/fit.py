@@ -6,7 +6,15 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.media.config import Patches
-from pretrainer.nn.config import Architecture, Encoder, Head, Reads, Visibility
+from pretrainer.nn.config import (
+    POOLING_HEADS,
+    Architecture,
+    Encoder,
+    Head,
+    Problem,
+    Reads,
+    Visibility,
+)
 
 _ENCODER_KEYS = ("mask", "share_layers", "residual_attention")
 _BLOCK_KEYS = (
@@ -31,7 +39,12 @@ class Needs:
     reads: Reads = "text"
     patches: Patches | None = None
     bins: int | None = None  # of each frame of speech
-    unequal: str | None = None  # see Architecture
+    dual: bool = False  # whether it must read them apart
+    # As in Architecture:
+    unequal: str | None = None
+    problem: Problem = "single_label"
+    groups: tuple[int, ...] = ()
+    crf: bool = False
     # What the config's `auto` means:
     family: str = "nanochat"
     encoder: Encoder = "transformer"
@@ -59,7 +72,7 @@ def require_used(given: Mapping[str, Any], shape: Architecture) -> None:
             attends or bool({"mlm", "cls"} & set(shape.targets)),
             "model.encoder=transformer",
         ),
-        "pooling": (bool({"cls", "clr"} & set(shape.targets)), "an objective that classifies"),
+        "pooling": (bool(POOLING_HEADS & set(shape.targets)), "an objective that classifies"),
         "feature_size": ("clr" in shape.targets, "objective=clip"),
         "segments": (shape.vocab_size > 0 and not shape.speech, "a text to read"),
     }
@@ -127,7 +140,7 @@ def _misfit(shape: Architecture, needs: Needs, path: str | None) -> str | None:
             has = "none" if needs.decoder else "one"
             return f"model.path: {wants}, and {path} has {has}. Use another model or objective."
         return f"model.decoder_layers: {wants}. Remove model.decoder_layers."
-    if "cls" in needs.heads and len(needs.labels) < 2:
+    if "cls" in needs.heads and len(needs.labels) < 1 + (needs.problem != "regression"):
         return f"objective: {name} has a cls head and no classes. Give it the property `labels`."
     if shape.share_embedding and needs.target_vocab_size and needs.decoder:
         return (
@@ -139,7 +152,9 @@ def _misfit(shape: Architecture, needs: Needs, path: str | None) -> str | None:
     if shape.max_positions < needs.positions:
         return f"model.max_positions: examples have up to {needs.positions} tokens. Raise it."
     if shape.dual and not needs.streams:
-        return f"model.encoder: dual reads two texts apart, which {name} does not give. Use cls."
+        return (
+            f"model.encoder: dual reads two texts apart, which {name} does not give. Use siamese."
+        )
     if shape.second and shape.second.width != shape.width and "clr" not in needs.heads:
         return "model.stream_1: the streams' vectors are compared, so give both the same width."
     if needs.isolated and shape.encoder != "transformer":
@@ -158,7 +173,7 @@ def _misfit(shape: Architecture, needs: Needs, path: str | None) -> str | None:
                 "a pair from its first token, which here cannot see the second text. Use a "
                 "fully_visible transformer or a two-way recurrent encoder."
             )
-        if {"cls", "clr"} & set(needs.heads) and stream.pooling == "first":
+        if POOLING_HEADS & set(needs.heads) and stream.pooling == "first":
             return (
                 "model.pooling: this encoder reads from left to right, so its first token misses "
                 "what follows. Use last, mean or max."

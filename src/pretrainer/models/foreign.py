@@ -15,14 +15,21 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models import registry
 from pretrainer.models.base import Batch, Network, Reader
-from pretrainer.models.model import rows_of
-from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.models.model import rows_of, where_asked
+from pretrainer.nn.config import TASK_HEADS, Architecture, Kernels
 from pretrainer.nn.loss import Score, plain_score
 from pretrainer.nn.rows import Rows
 from pretrainer.optim.optimizer import Role
 
 INNER = "inner."  # before the names that its class gives the weights
-KINDS = {"causal_lm": "causal", "masked_lm": "masked", "seq2seq_lm": "encoder-decoder"}
+LANGUAGE_MODELS = {"causal_lm": "causal", "masked_lm": "masked", "seq2seq_lm": "encoder-decoder"}
+KINDS = {kind: f"{name} language model" for kind, name in LANGUAGE_MODELS.items()} | {
+    "model": "model without a head",
+    "cls": "classifier of texts",
+    "tag": "classifier of tokens",
+    "span": "model for extractive questions",
+    "choice": "model for multiple choice",
+}
 
 
 @contextmanager
@@ -44,7 +51,8 @@ def quietly() -> Iterator[None]:
 def kind_of(shape: Architecture) -> str:
     if shape.decoder_layers:
         return "seq2seq_lm"
-    return "masked_lm" if "mlm" in shape.targets else "causal_lm"
+    head = shape.targets[0] if shape.targets else "model"
+    return {"mlm": "masked_lm", "lm": "causal_lm"}.get(head, head)
 
 
 def model_class(model_type: str, kind: str) -> Any:
@@ -52,7 +60,7 @@ def model_class(model_type: str, kind: str) -> Any:
         return found
     registry.config_class(model_type)  # which tells of an unknown type
     raise UserError(
-        f"transformers has no {KINDS[kind]} language model of the type {model_type}. "
+        f"transformers has no {KINDS[kind]} of the type {model_type}. "
         "Use another model or objective."
     )
 
@@ -128,6 +136,27 @@ class ForeignModel(Network):
             if {owners[id(x)] for x in block.parameters()} == {1}
         }
 
+    def _in_body(self, name: str) -> str | None:
+        """Return a weight's name within the model without its head, if it is there."""
+        bare = self.inner.base_model is self.inner
+        prefix = INNER if bare else f"{INNER}{self.inner.base_model_prefix}."
+        return name.removeprefix(prefix) if name.startswith(prefix) else None
+
+    def embeddings(self) -> list[str]:
+        inside = tuple(f"{name}." for name in self.blocks())
+        tables = (name for name, x in self._weight_ids.items() if x in self._lookups)
+        return [name for name in tables if not name.startswith(inside)]
+
+    def in_task_head(self, name: str) -> bool:
+        return kind_of(self.shape) in TASK_HEADS and (".pooler." in name or not self._in_body(name))
+
+    def heirs(self, heir: Any) -> dict[str, str]:
+        facts = [(kind_of(x.shape), x.shape.labels, x.shape.problem) for x in (self, heir)]
+        if facts[0] == facts[1]:
+            return super().heirs(heir)
+        body = {self._in_body(name): name for name in self.weights()}
+        return {x: body[key] for x in heir.weights() if (key := heir._in_body(x)) and key in body}
+
     def role(self, name: str, weight: Tensor) -> tuple[Role, float]:
         if weight.ndim < 2:
             return "vector", 1.0
@@ -163,6 +192,9 @@ class ForeignModel(Network):
             given["position_ids"] = rows.positions
         elif rows.real is not None:
             given["attention_mask"] = rows.real.long()
+            pad = getattr(self.inner.config, "pad_token_id", None)
+            if pad is not None and 0 <= pad < self.shape.vocab_size:  # a classifier looks for it
+                given["input_ids"] = rows.tokens.masked_fill(~rows.real, pad)
         if rows.segments is not None and self.shape.segments > 1:
             given["token_type_ids"] = rows.segments
         if self.shape.decoder_layers:
@@ -176,13 +208,22 @@ class ForeignModel(Network):
     def forward(
         self, batch: Batch, smoothing: float = 0.0, scored: bool = True, by_row: bool = False
     ) -> dict[str, Any]:
-        outputs, (head,) = self.inner(**self._inputs(batch)), self.shape.targets
+        if "states" in batch:
+            return {"states": self.encode(rows_of(batch))}
+        given, (head,) = self._inputs(batch), self.shape.targets
+        if head == "choice":  # each row is a question with one choice
+            given = {key: x[:, None] if isinstance(x, Tensor) else x for key, x in given.items()}
+        outputs = self.inner(**given)
+        if head == "span":
+            return {head: torch.stack([outputs.start_logits, outputs.end_logits], -1).float()}
         logits = outputs.logits.float()
         if by_row:
             losses = F.cross_entropy(logits.mT, batch["labels"], reduction="none")
             return {head: -losses.sum(1)}
         if not scored:
-            return {head: logits}
+            return {head: where_asked(logits, batch)}
+        if head == "cls":
+            return {head: plain_score(logits, batch["class"], smoothing)}
         loss, correct = plain_score(logits.flatten(0, 1), batch["labels"].flatten(), smoothing)
         if self.training and (balance := getattr(outputs, "aux_loss", None)) is not None:
             share = getattr(self.inner.config, "router_aux_loss_coef", 0.0)  # of a mix of experts

@@ -14,6 +14,7 @@ from pretrainer.models.context import beyond_positions, read_rope, scaled_anew
 from pretrainer.models.fit import Needs, require_fit
 from pretrainer.models.foreign import (
     KINDS,
+    LANGUAGE_MODELS,
     build_config,
     kind_of,
     listed,
@@ -21,11 +22,13 @@ from pretrainer.models.foreign import (
     quietly,
     weightless,
 )
+from pretrainer.models.labels import LABEL_KEYS, read_labels, write_labels
 from pretrainer.nn.config import Architecture, RopeScaling
 
 UNLIMITED = 2048  # the length that stands for the context of a model without positions
 SPARE_POSITIONS = 2  # RoBERTa's kin count theirs from the pad token
 _DROPOUT = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
+_TARGETS = {"causal_lm": ["lm"], "seq2seq_lm": ["lm"], "masked_lm": ["mlm"], "model": []}
 # Each of our keys under the names that their configs give it.
 _NAMES = {
     "layers": ("num_hidden_layers", "decoder_layers", "num_decoder_layers"),
@@ -83,6 +86,12 @@ def _positions(text: Any, model: nn.Module) -> dict[str, Any]:
     return {"positions": "learned" if length else "none", "max_positions": length or UNLIMITED}
 
 
+def _causal(family: str, kind: str) -> bool:
+    if kind in LANGUAGE_MODELS:
+        return kind == "causal_lm"
+    return bool(registry.stock("causal_lm", family)) and not registry.stock("masked_lm", family)
+
+
 def describe(values: dict[str, Any], kind: str) -> Architecture:
     """Return what a model of this config and of this one of KINDS is like."""
     family = values["model_type"]
@@ -117,8 +126,10 @@ def describe(values: dict[str, Any], kind: str) -> Architecture:
             "ffn_width": _size(text, "ffn_width", 4 * width),
             "dropout": max((vars(text)[key] for key in _dropouts(vars(text))), default=0.0),
             "segments": min(2, getattr(text, "type_vocab_size", 0)),
-            "mask": "causal" if kind == "causal_lm" else "fully_visible",
-            "targets": ["mlm" if kind == "masked_lm" else "lm"],
+            "mask": "causal" if _causal(family, kind) else "fully_visible",
+            "targets": _TARGETS.get(kind, [kind]),
+            **(read_labels(stored, kind) if kind in ("cls", "tag") else {}),
+            "pooling": "last" if _causal(family, kind) else "first",
             "tie_embeddings": bool(getattr(config, "tie_word_embeddings", False)),
             **_positions(text, model),
         }
@@ -132,10 +143,12 @@ def stored_kind(values: Mapping[str, Any]) -> str:
     classes = {
         x: c for x in KINDS if (c := registry.custom(x, family) or registry.stock(x, family))
     }
+    if "seq2seq_lm" in classes or not classes.keys() - {"model"}:  # which is no plain encoder
+        classes = {x: classes[x] for x in classes if x in LANGUAGE_MODELS}
     named = [x for x in classes if classes[x].__name__ in (values.get("architectures") or ())]
-    if not classes:
+    if not (found := named or [x for x in classes if x in LANGUAGE_MODELS]):
         raise UserError(f"transformers has no language model of the type {family}. Use another.")
-    return (named or list(classes))[-1]
+    return found[-1]
 
 
 def _typed(value: Any) -> Any:
@@ -189,22 +202,36 @@ def changed_foreign(
 
 
 def _needed_kind(needs: Needs) -> str:
-    if needs.heads not in (("lm",), ("mlm",)) or needs.mask == "causal_with_prefix":
+    kinds = {tuple(_TARGETS.get(kind, [kind])): kind for kind in KINDS if kind != "seq2seq_lm"}
+    special = needs.crf or needs.groups or needs.dual or needs.mask == "causal_with_prefix"
+    if needs.heads not in kinds or special:
         raise UserError(
-            f"objective: {needs.objective} needs a model of one of Pretrainer's own families. "
-            "Use one, or an objective such as lm, sft, mlm or mt."
+            f"objective: {needs.objective}{' with a CRF' * needs.crf} needs a model of one of "
+            "Pretrainer's own families. Use one, or an objective such as lm, mlm or classifier."
         )
-    return "seq2seq_lm" if needs.decoder else "causal_lm" if needs.heads == ("lm",) else "masked_lm"
+    return "seq2seq_lm" if needs.decoder else kinds[needs.heads]
 
 
-def require_head(loaded: Architecture, needs: Needs, changed: Collection[str], path: str) -> None:
-    if (kind := _needed_kind(needs)) != kind_of(loaded):
-        raise UserError(
-            f"objective: {needs.objective} needs a {KINDS[kind]} model, and {path} is a "
-            f"{KINDS[kind_of(loaded)]} one that runs as its own class. Name an objective for that."
-        )
+def with_head(
+    loaded: Architecture, needs: Needs, changed: Collection[str], path: str
+) -> Architecture:
+    """Return the same body under the class that the objective needs."""
     for key in changed:
         raise _not_its_key(key, loaded.family)
+    kind, had = _needed_kind(needs), kind_of(loaded)
+    if kind != had and (kind in LANGUAGE_MODELS or had == "seq2seq_lm"):
+        raise UserError(
+            f"objective: {needs.objective} needs a {KINDS[kind]}, and {path} is a {KINDS[had]} "
+            "that runs as its own class. Name an objective for that."
+        )
+    if kind in LANGUAGE_MODELS:
+        return loaded
+    assert loaded.foreign is not None
+    stored = json.loads(loaded.foreign.config)
+    values = {key: x for key, x in stored.items() if key not in LABEL_KEYS}
+    if loaded.mask == "causal":  # its class finds a text's end by this
+        values["pad_token_id"] = needs.token_ids["pad_token_id"]
+    return describe(values | write_labels(needs.labels, needs.problem), kind)
 
 
 def _not_its_key(key: str, family: str) -> UserError:
@@ -231,7 +258,7 @@ def new_foreign(
     for key in given:
         if key not in _NAMES or not (_spelt(default, key) or given[key] == 0):
             raise _not_its_key(key, family)
-    length = needs.positions + SPARE_POSITIONS * (kind == "masked_lm")
+    length = needs.positions + SPARE_POSITIONS * (kind not in ("causal_lm", "seq2seq_lm"))
     values: dict[str, Any] = {"model_type": family}
     ours = sizes | {"vocab_size": needs.vocab_size, "max_positions": length} | given
     for key, size in ours.items():
@@ -239,6 +266,7 @@ def new_foreign(
             _spelt(default, key) if size or key == "tie_embeddings" else (), size
         )
     values |= {key: number for key, number in needs.token_ids.items() if key in vars(default)}
+    values |= write_labels(needs.labels, needs.problem)
     if "is_decoder" in vars(default) and kind == "causal_lm":
         values["is_decoder"] = True
     shape = describe(values | _overrides(default, overrides), kind)

@@ -113,7 +113,7 @@ def rate_scale(shape: Architecture, name: str, weight: Tensor) -> float:
     kind = role(name, weight)
     if name.endswith(".distances.weight"):
         return DISTANCE_RATE * (shape.head_width**0.5 if shape.attention_scale else 1)
-    if ".offsets." in name:
+    if ".offsets." in name or name.endswith(".transitions"):
         return DISTANCE_RATE
     if kind == "embedding":
         return _std(shape, name, weight) / USUAL_STD

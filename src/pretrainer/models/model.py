@@ -1,5 +1,6 @@
 """A whole model: embedding, encoder, decoder and heads, composed from an Architecture."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -10,10 +11,17 @@ from pretrainer.models.base import Batch, Network, Reader
 from pretrainer.models.init import initial_weight, rate_scale, role
 from pretrainer.nn.attention import View
 from pretrainer.nn.cache import LayerCache
-from pretrainer.nn.config import PREDICTIONS, Architecture, Kernels
+from pretrainer.nn.config import POOLING_HEADS, PREDICTIONS, TASK_HEADS, Architecture, Head, Kernels
 from pretrainer.nn.convolution import GatedCnn
 from pretrainer.nn.embedding import Embedding
-from pretrainer.nn.heads import ClassHead, ContrastiveHead, VocabularyHead, pool
+from pretrainer.nn.heads import (
+    ClassHead,
+    ClassHeads,
+    ContrastiveHead,
+    TokenHead,
+    VocabularyHead,
+    pool,
+)
 from pretrainer.nn.loss import Score, plain_score
 from pretrainer.nn.masks import padding_mask
 from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
@@ -25,10 +33,15 @@ from pretrainer.optim.optimizer import Role
 
 Cache = Sequence[LayerCache] | None
 # A new head starts from the like part of an old one, as it does in `transformers`.
-_INHERITED = {"cls.dense": "sp.dense", "sp.dense": "cls.dense", "cls.transform": "mlm.transform"}
+_HEAD_PART = re.compile(r"heads\.\w+\.(?:tasks\.\d+\.)?((?:dense|transform)\..*)")
+_BY_LABEL = re.compile(r"heads\.(cls|tag)\.(tasks\.\d+\.)?(output|transitions)")
+_HEADS: dict[str, Any] = {"clr": ContrastiveHead}
+_HEADS |= dict.fromkeys(("sp", "cls", "choice"), ClassHead) | {"tag": TokenHead, "span": TokenHead}
 
 
-_HEADS = {"sp": ClassHead, "cls": ClassHead, "clr": ContrastiveHead}
+def _head(shape: Architecture, kind: Head) -> nn.Module:
+    several = kind == "cls" and shape.label_groups
+    return (ClassHeads if several else _HEADS.get(kind, VocabularyHead))(shape, kind)
 
 
 def _embedding(shape: Architecture) -> Any:
@@ -57,6 +70,13 @@ def rows_of(batch: Batch, name: str = "inputs") -> Rows:
     return Rows(batch[name], **layout, **{key: batch.get(key) for key in extras})
 
 
+def where_asked(values: Tensor, batch: Batch) -> Tensor:
+    """Keep each row's one position that the batch asks about, if it does."""
+    if "asked" not in batch:
+        return values
+    return values.take_along_dim(batch["asked"][:, None, None], 1)[:, 0]
+
+
 class Model(Network):
     """Our own. `models.build` makes one."""
 
@@ -71,9 +91,7 @@ class Model(Network):
         if shape.second:
             parts = {"embedding": _embedding(shape.second), "encoder": _encoder(shape.second)}
             self.second = nn.ModuleDict(parts)
-        self.heads: Any = nn.ModuleDict(
-            {kind: _HEADS.get(kind, VocabularyHead)(shape, kind) for kind in shape.targets}
-        )
+        self.heads: Any = nn.ModuleDict({kind: _head(shape, kind) for kind in shape.targets})
         self._tie()
         self.adapt()
         self.use(Kernels(loss="chunked"))
@@ -127,23 +145,31 @@ class Model(Network):
         if "hidden" in batch:
             hidden = self.encoder(batch["hidden"], rows, kernels)
         else:
-            by_token = self.shape.head_input or self.shape.decoder_layers
-            hidden = self.encode(rows, pooled=not by_token and bool(self.shape.targets))
+            pooled = set(self.shape.targets) <= {"sp", *POOLING_HEADS} and "states" not in batch
+            hidden = self.encode(rows, pooled=pooled and not self.shape.decoder_layers)
         if self.passes_on:
             return {"hidden": hidden}
         if self.shape.decoder_layers:
             source, rows = rows, rows_of(batch, "decoder_inputs")
             hidden = self.decode(rows, source, hidden)
         hidden, results = restore(hidden, rows.unpadded), {}
+        if "states" in batch:
+            return {"states": hidden}
         for kind, head in self.heads.items():
+            if isinstance(head, TokenHead):
+                results[kind] = head(hidden, kernels)
+                if head.transitions is not None:  # a copy, since a sharded one is gathered only now
+                    results["transitions"] = head.transitions.clone()
+                continue
             if isinstance(head, ContrastiveHead):
                 results[kind] = head(
                     pool(hidden, rows, self.shape.pooling), self._pooled_pair(batch)
                 )
                 continue
-            if isinstance(head, ClassHead):
-                pooled = pool(hidden, rows, self.shape.pooling)
-                logits = head(pooled, kernels, self._pooled_pair(batch))
+            if isinstance(head, ClassHead | ClassHeads):
+                logits = head(
+                    pool(hidden, rows, self.shape.pooling), kernels, self._pooled_pair(batch)
+                )
                 results[kind] = plain_score(logits, batch["class"], smoothing) if scored else logits
                 continue
             halves = hidden.chunk(2, dim=-1) if kind == "bilm" else [hidden]
@@ -153,7 +179,7 @@ class Model(Network):
                 elif scored:
                     results[name] = self._score(head, states, batch, key, smoothing)
                 else:
-                    results[name] = head(states, kernels)
+                    results[name] = head(where_asked(states, batch), kernels)
         return results
 
     def _pooled_pair(self, batch: Batch) -> Tensor | None:
@@ -186,6 +212,13 @@ class Model(Network):
         ends = (".tokens.weight", *(f"heads.{x}.{y}" for x in heads for y in ("weight", "bias")))
         return [name for name, _ in self.named_parameters() if name.endswith(ends)]
 
+    def embeddings(self) -> list[str]:
+        blocks = ("embedding.", "target_embedding.", "second.embedding.")
+        return [name for name, _ in self.named_parameters() if name.startswith(blocks)]
+
+    def in_task_head(self, name: str) -> bool:
+        return name.startswith(tuple(f"heads.{head}." for head in ("sp", *TASK_HEADS)))
+
     def role(self, name: str, weight: Tensor) -> tuple[Role, float]:
         return role(name, weight), rate_scale(self.shape, name, weight)
 
@@ -196,12 +229,14 @@ class Model(Network):
     def heirs(self, heir: Network) -> dict[str, str]:
         first = {id(weight): name for name, weight in self.named_parameters()}
         old, found, tables = dict(self.named_parameters(remove_duplicate=False)), {}, heir.tables()
-        if heir.shape.labels != self.shape.labels:
-            old = {name: old[name] for name in old if not name.startswith("heads.cls.output")}
+        if (heir.shape.labels, heir.shape.problem) != (self.shape.labels, self.shape.problem):
+            old = {name: old[name] for name in old if not _BY_LABEL.match(name)}
         if heir.shape.target_vocab_size != self.shape.target_vocab_size:  # other codes
             old = {name: old[name] for name in old if not name.startswith("heads.mlm")}
         for name, like in heir.named_parameters():
-            names = [name, *(name.replace(new, former) for new, former in _INHERITED.items())]
+            names = [name, name.removeprefix("second.")]
+            if part := _HEAD_PART.match(name):
+                names += [f"heads.{head}.{part[1]}" for head in self.shape.targets]
             same = slice(name in tables, None)  # a table may gain rows
             if alike := [
                 old[x] for x in names if x in old and old[x].shape[same] == like.shape[same]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pretrainer.core.errors import UserError
 from pretrainer.models.base import Batch, Network
-from pretrainer.models.build import outline
+from pretrainer.models.build import filled, outline
 from pretrainer.models.model import rows_of
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.lora import is_adapter
@@ -125,6 +125,15 @@ class Placed:
             self.model.reshard()  # type: ignore[operator]
         for name, weight in self.weights.items():
             weight.copy_(values(name, self.parts[name]))
+
+    @torch.no_grad()
+    def whole(self) -> Network:
+        """Return the model with all its weights at hand. If it is sharded, that is a copy."""
+        if not self.grid.layout.sharded:
+            return self.model
+        shards: dict[str, Any] = self._parameters
+        device = self.grid.device
+        return filled(self.shape, lambda name: shards[name].to(device).full_tensor(), device)
 
     def pieces(self) -> dict[str, Piece]:
         """Return what this rank is to save."""

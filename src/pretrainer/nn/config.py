@@ -9,7 +9,10 @@ from pretrainer.media.config import Patches
 
 IGNORE = -100  # the label of a position that is not scored
 Matmul = Literal["torch", "onednn", "native"]  # what multiplies fp32 matrices on a CPU
-Head = Literal["lm", "mlm", "bilm", "sp", "cls", "clr"]
+Head = Literal["lm", "mlm", "bilm", "sp", "cls", "clr", "tag", "span", "choice"]
+TASK_HEADS: tuple[Head, ...] = ("cls", "tag", "span", "choice")
+POOLING_HEADS = frozenset({"cls", "clr", "choice"})
+Problem = Literal["single_label", "multi_label", "regression"]
 Reads = Literal["text", "images", "text with images", "text beside images", "speech"]
 Encoder = Literal["transformer", "rnn", "lstm", "gru", "birnn", "bilstm", "bigru", "gatedcnn"]
 Activation = Literal["gelu", "gelu_fast", "quick_gelu", "relu", "relu2", "silu", "linear"]
@@ -45,6 +48,9 @@ PREDICTIONS: dict[Head, dict[str, str]] = {
     "sp": {"sp": "class"},
     "cls": {"cls": "class"},
     "clr": {},
+    "tag": {},
+    "span": {},
+    "choice": {},
 }
 
 
@@ -234,10 +240,13 @@ class Architecture(Section):
     scale_outputs: bool = False  # by width ** -0.5, as T5 does before its tied head
     logit_cap: PositiveFloat | None = None
     pooling: Pooling = "first"
-    classifier: Literal["tanh", "transform", "linear", "score"] = "tanh"
+    classifier: Literal["tanh", "transform", "linear", "bare", "score"] = "tanh"
     head_transform: bool = True  # whether the mlm head has a layer before its matrix
     feature_size: Count | None = None  # of the vectors that the clr head compares
     labels: tuple[str, ...] = ()
+    problem: Problem = "single_label"
+    label_groups: tuple[Count, ...] = ()  # how many of the labels each of several heads has
+    crf: bool = False
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
@@ -341,7 +350,8 @@ class Architecture(Section):
         return "gelu_new" if value == "gelu_fast" else value
 
     def classes(self, head: Head) -> int:
-        return {"sp": 2, "cls": len(self.labels)}.get(head, self.output_size)
+        labelled = dict.fromkeys(("cls", "tag"), len(self.labels))
+        return ({"sp": 2, "span": 2, "choice": 1} | labelled).get(head, self.output_size)
 
     def _layer_weights(self, attentions: int) -> int:
         attention = attentions * 2 * (self.heads + self.kv_heads) * self.head_width

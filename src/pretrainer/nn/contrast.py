@@ -54,7 +54,9 @@ def retrieval_sums(vectors: Tensor, scale: Tensor, marks: Tensor) -> dict[str, f
     return {name: float(value) for name, value in sums.items()}
 
 
-def _slopes(own: Tensor, scale: Tensor, total: int) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+def _slopes(
+    own: Tensor, scale: Tensor, total: int, ways: int
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Return the gradient of the update's mean loss for `own` and for the scale, and our sums.
 
     A rank holds every n-th example, and forms only the logits of those.
@@ -67,7 +69,7 @@ def _slopes(own: Tensor, scale: Tensor, total: int) -> tuple[Tensor, Tensor, dic
         dist.all_reduce(everyone)
     leaves = everyone.requires_grad_(), scale.clamp(max=LARGEST_SCALE).requires_grad_()
     truth = torch.arange(rank, total, ranks, device=own.device)
-    loss = _loss(logits := _both_ways(everyone[rank::ranks], *leaves), truth)
+    loss = _loss(logits := _both_ways(everyone[rank::ranks], *leaves)[:ways], truth)
     of_vectors, of_scale = torch.autograd.grad(loss / total, leaves)
     for slope in (of_vectors, of_scale) if shared else ():
         dist.all_reduce(slope)
@@ -77,22 +79,26 @@ def _slopes(own: Tensor, scale: Tensor, total: int) -> tuple[Tensor, Tensor, dic
 
 
 def contrastive_step(
-    model: Any, batches: Sequence[Any], total: int, backward: Callable[[Tensor], None]
+    encode: Callable[[Any], tuple[Tensor, Tensor]],
+    batches: Sequence[Any],
+    total: int,
+    backward: Callable[[Tensor], None],
+    both_ways: bool = True,
 ) -> dict[str, Tensor]:
     """Accumulate the gradient of an update of `total` examples. An `idle` batch adds nothing."""
-    states, found, device = [], [], model.device
+    states, found, device = [], [], batches[0]["inputs"].device
     for batch in batches:
         states.append(random_state(device))
         with torch.set_grad_enabled(batch is batches[-1]):  # the last needs no second pass
-            vectors, scale = model(batch)["clr"]
+            vectors, scale = encode(batch)
         found.append(vectors.detach()[: 0 if "idle" in batch else None])
     with torch.autocast(device.type, enabled=False):
-        of_vectors, of_scale, sums = _slopes(torch.cat(found), scale.detach(), total)
+        of_vectors, of_scale, sums = _slopes(torch.cat(found), scale.detach(), total, 1 + both_ways)
     slopes = of_vectors.split(list(map(len, found)))
     for number in reversed(range(len(batches))):
         if number < len(batches) - 1:
             set_random_state(device, states[number])  # so that dropout drops the same units
-            (vectors, scale), of_scale = model(batches[number])["clr"], of_scale * 0
+            (vectors, scale), of_scale = encode(batches[number]), of_scale * 0
         slope = slopes[number]
         backward((vectors[: len(slope)] * slope).sum() + (scale * of_scale).sum())
     return sums

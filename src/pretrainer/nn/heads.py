@@ -95,15 +95,16 @@ class VocabularyHead(nn.Module):
 class ClassHead(nn.Module):
     """Classifies a pooled vector, or a dual model's two as (u, v, |u - v|, u * v)."""
 
-    def __init__(self, shape: Architecture, kind: Head) -> None:
+    def __init__(self, shape: Architecture, kind: Head, classes: int | None = None) -> None:
         super().__init__()
         inputs, style = shape.width * (4 if shape.dual else 1), shape.classifier
         self.dense = nn.Linear(inputs, shape.width) if style in ("tanh", "score") else None
         self.transform = Transform(shape, inputs, shape.width) if style == "transform" else None
-        self.dropout = Dropout(shape.dropout * (style != "linear"))
+        self.dropout = Dropout(shape.dropout * (style not in ("linear", "bare")))
         self.fixed = int(style == "score")  # the first class then has the logit 0
-        width = inputs if style == "linear" else shape.width
-        self.output = nn.Linear(width, shape.classes(kind) - self.fixed)
+        width = inputs if style in ("linear", "bare") else shape.width
+        classes = (classes or shape.classes(kind)) - self.fixed
+        self.output = nn.Linear(width, classes, bias=style != "bare")
 
     def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:
         if other is not None:
@@ -113,6 +114,36 @@ class ClassHead(nn.Module):
         if self.transform is not None:
             pooled = self.transform(pooled, kernels)
         return F.pad(self.output(self.dropout(pooled)).float(), (self.fixed, 0))
+
+
+class ClassHeads(nn.Module):
+    """A classifier for each of several tasks. All run for every text, so none lacks a gradient."""
+
+    def __init__(self, shape: Architecture, kind: Head) -> None:
+        super().__init__()
+        self.tasks = nn.ModuleList(ClassHead(shape, kind, count) for count in shape.label_groups)
+
+    def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:
+        return torch.cat([head(pooled, kernels, other) for head in self.tasks], dim=-1)
+
+
+class TokenHead(nn.Module):
+    """Scores each token: for each tag, or as an answer's start and as its end."""
+
+    def __init__(self, shape: Architecture, kind: Head) -> None:
+        super().__init__()
+        transforms, classes = shape.classifier == "transform", shape.classes(kind)
+        self.transform = Transform(shape, shape.width, shape.width) if transforms else None
+        self.dropout = Dropout(shape.dropout * (kind == "tag"))
+        self.output = nn.Linear(shape.width, classes)
+        self.transitions = (
+            nn.Parameter(torch.empty(classes + 1, classes + 1)) if shape.crf else None
+        )
+
+    def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        if self.transform is not None:
+            hidden = self.transform(hidden, kernels)
+        return self.output(self.dropout(hidden)).float()
 
 
 class ContrastiveHead(nn.Module):

@@ -72,6 +72,8 @@ class Objective(ABC):
     coded: ClassVar[bool] = False  # whether it needs an image tokenizer
     keeps_shapes: ClassVar[bool] = False  # whether an image is cut to a square, and not stretched
     compares: ClassVar[bool] = False  # whether an example's loss depends on the others
+    judged: ClassVar[bool] = False  # whether it is a Task
+    rows = 1  # the most that an example takes in a batch
     kept_by_model: ClassVar[tuple[str, ...]] = ()  # options whose effect the export holds
 
     # What `auto` means:
@@ -150,10 +152,12 @@ class Objective(ABC):
     def needs(self, name: str) -> Needs:
         """Add to that what the data and the options ask."""
         side, positions = self.tokenizer.target, max(self.seq_len, *self.widths().values())
+        pads = "cls" in self.heads and self.frame.after[-1:] == [self.tokenizer.special.get("pad")]
         return replace(
             self.declared(name, self.tokenizer.size, positions, self.labels),
             target_vocab_size=None if side is self.tokenizer else side.size,
             isolated=self.isolates,
+            unequal="a closing token that is also padding" if pads else None,
             token_ids=self.tokenizer.config_ids,
         )
 
@@ -175,7 +179,7 @@ class Objective(ABC):
         return []
 
     def shortfalls(self, records: Records) -> dict[str, int]:
-        """Count, by reason, the records that are `skipped` or `truncated` at this length."""
+        """Count, by reason, the records that are `skipped`, `truncated` or `windowed` at this length."""
         return {}
 
     @abstractmethod

@@ -53,6 +53,7 @@ class Batches:
         self.work = Workload(*np.average(self.workloads, 0, self.order.shares).round(6).tolist())
         names, widths = self.example(0).keys() & SEQUENCES, objective.widths()
         self.longest = self.work.tokens if objective.even else sum(widths[x] for x in names)
+        self.longest *= objective.rows
 
     @property
     def examples(self) -> int:

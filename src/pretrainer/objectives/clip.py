@@ -78,7 +78,9 @@ class Contrastive(OnImages):
     ) -> dict[str, Tensor]:
         from pretrainer.nn.contrast import contrastive_step
 
-        return contrastive_step(model, list(micro_batches), counts["loss"], backward)
+        return contrastive_step(
+            lambda x: model(x)["clr"], list(micro_batches), counts["loss"], backward
+        )
 
     def reference(self, model: Network, batch: Batch) -> Tensor:
         """Each row is the text's vector, the image's, the scale, and the marks."""

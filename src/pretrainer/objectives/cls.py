@@ -1,14 +1,17 @@
 """Classifying one text or a pair."""
 
+import os
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from pretrainer.core.config import Auto, Count, Section
 from pretrainer.core.errors import UserError
+from pretrainer.core.files import read_json, user_path
+from pretrainer.data.reader import every_line
 from pretrainer.data.stored import Records
 from pretrainer.nn.config import Head
 from pretrainer.objectives.base import Objective, Source
@@ -18,8 +21,22 @@ from pretrainer.objectives.shared import OnRows, TableRows, fitted, row_lengths
 MANY_CLASSES = 16
 
 
+def _listed_in(value: Any) -> Any:
+    """Read the labels from a file: one on each line, or JSON that gives each its number."""
+    if not isinstance(value, str | os.PathLike) or value == "auto":
+        return value
+    if not (path := user_path(value)).is_file():
+        raise ValueError(f"{value} is no file of labels. Name one, or list them as [a, b].")
+    if path.suffix.lower() != ".json":
+        return [line.strip() for line in every_line(str(path), "objective.labels") if line.strip()]
+    numbers = read_json(path)
+    if sorted(map(str, numbers.values())) != sorted(map(str, range(len(numbers)))):
+        raise ValueError(f"{value} must give its labels the numbers from 0 on, each once.")
+    return sorted(numbers, key=lambda label: int(numbers[label]))
+
+
 class Classes(Section):
-    labels: tuple[str, ...] | Auto = "auto"
+    labels: Annotated[tuple[str, ...] | Auto, BeforeValidator(_listed_in)] = "auto"
     labels_num: Count | None = None
 
     @model_validator(mode="after")
@@ -31,12 +48,24 @@ class Classes(Section):
         return self
 
 
-def _class_of(label: str, names: Sequence[str]) -> int | None:
+def class_of(label: str, names: Sequence[str]) -> int | None:
     """Where the classes have names, a number stands for the class in that place."""
     if label in names:
         return names.index(label)
     numbered = label.isdecimal() and not any(name.isdecimal() for name in names)
     return int(label) if numbered and int(label) < len(names) else None
+
+
+def classes_of(records: Records, names: Sequence[str]) -> list[int]:
+    classes = []
+    for label, place in records.labels.items():
+        if (number := class_of(label, names)) is None:
+            raise UserError(
+                f"{place}: the label {label!r} is not among {list(names[:12])}. "
+                "Correct it, or list all the classes in objective.labels."
+            )
+        classes.append(number)
+    return classes
 
 
 def _found_labels(places: dict[str, str]) -> tuple[str, ...]:
@@ -73,7 +102,9 @@ class Labelled(Objective):
                 f"{next(iter(places))[:30]!r}, so they are hardly classes. Name the right column "
                 "with data.label_field, or insist with objective.labels_num."
             )
-        classes = {_class_of(label, known) for label in places}
+        declared = getattr(records[0], "class_names", ())  # these keep the file's own order
+        known = known if {*declared} <= {*known} else declared
+        classes = {class_of(label, known) for label in places}
         if options.labels_num:
             labels = tuple(map(str, range(options.labels_num)))
             if not any(label.isdecimal() for label in places) and len(places) == len(labels):
@@ -95,21 +126,13 @@ class Labelled(Objective):
 
     def classes(self, records: Records) -> list[int]:
         """Return the class of each of the records' labels."""
-        classes = []
-        for label, place in records.labels.items():
-            if (number := _class_of(label, self.labels)) is None:
-                raise UserError(
-                    f"{place}: the label {label!r} is not among {list(self.labels[:12])}. "
-                    "Correct it, or list all the classes in objective.labels."
-                )
-            classes.append(number)
-        return classes
+        return classes_of(records, self.labels)
 
     def review(self, records: Records) -> list[str]:
         numbers = sorted(set(records.labels) - set(self.labels), key=int)[:12]
         reading = ", ".join(f"{number} as {self.labels[int(number)]!r}" for number in numbers)
         warnings = [f"{records.name} numbers the classes. Reading {reading}."] * bool(numbers)
-        counts = np.bincount(records.marks)
+        counts = records.uses
         if counts.sum() >= 10 * len(counts) and (lone := np.flatnonzero(counts == 1)).size:
             label, place = list(records.labels.items())[lone[0]]
             warnings.append(f"{place}: no other record has the label {label!r}. Is it a slip?")

@@ -11,6 +11,23 @@ from pretrainer.core.registry import Registry
 if TYPE_CHECKING:
     from pretrainer.objectives.base import Objective
 
+TASKS = {
+    "classifier": "classifier:Classifier",
+    "multi_label": "multi_label:MultiLabel",
+    "multi_task": "multi_task:MultiTask",
+    "siamese": "classifier:Siamese",
+    "prompt": "prompt:Prompt",
+    "regression": "regression:Regression",
+    "ranking": "classifier:Ranking",
+    "simcse": "simcse:SimCse",
+    "ner": "ner:Tagging",
+    "extractive_qa": "extractive_qa:ExtractiveQa",
+    "multiple_choice": "multiple_choice:MultipleChoice",
+    "cloze": "multiple_choice:Cloze",
+    "text2text": "text2text:TextToText",
+    "image_classifier": "media:ImageClassifier",
+    "speech2text": "media:SpeechToText",
+}
 OBJECTIVES: "Registry[type[Objective]]" = Registry(
     "objective",
     albert="pretrainer.objectives.albert:SentenceOrder",
@@ -34,8 +51,18 @@ OBJECTIVES: "Registry[type[Objective]]" = Registry(
     tokenized="pretrainer.objectives.sft:Tokenized",
     vilt="pretrainer.objectives.vilt:Matching",
     vit="pretrainer.objectives.vit:ImageClassification",
+    **{name: f"pretrainer.objectives.tasks.{place}" for name, place in TASKS.items()},
 )
-_ALIASES = {"llm_pretrain": "lm", "llm_sft": "sft"}  # TencentPretrain's
+ALIASES = {  # TencentPretrain's names
+    "llm_pretrain": "lm",
+    "llm_sft": "sft",
+    "classifier_mt": "multi_task",
+    **{f"classifier_{name}": name for name in ("multi_label", "siamese", "prompt")},
+    "dbqa": "ranking",
+    "cmrc": "extractive_qa",
+    "c3": "multiple_choice",
+    "chid": "cloze",
+}
 
 
 class ObjectiveConfig(Section):
@@ -49,7 +76,7 @@ class ObjectiveConfig(Section):
     @classmethod
     def _short_form(cls, value: Any) -> Any:
         value = {"name": value} if isinstance(value, str) else value
-        alias = isinstance(value, dict) and _ALIASES.get(str(value.get("name")))
+        alias = isinstance(value, dict) and ALIASES.get(str(value.get("name")))
         return value | {"name": alias} if alias else value
 
     def model_post_init(self, context: Any) -> None:

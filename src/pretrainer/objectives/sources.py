@@ -12,7 +12,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 def translates(kind: type[Objective]) -> bool:
     """Whether a decoder writes a second column, which can then have a tokenizer of its own."""
-    return kind.decoder and kind.layout == "pairs"
+    return kind.decoder and kind.layout in ("pairs", "rewrites")
 
 
 def require_one_side(kind: type[Objective], tokenizer: Tokenizer, name: str, place: str) -> None:

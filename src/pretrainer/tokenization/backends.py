@@ -59,13 +59,15 @@ def whole_entries(kind: str, vocabulary: Mapping[str, int], unknown: str) -> tok
     return backend
 
 
-def frame_with(backend: tokenizers.Tokenizer, start: str | None, end: str | None) -> None:
+def frame_with(
+    backend: tokenizers.Tokenizer, start: str | None, end: str | None, closes: bool = True
+) -> None:
     """Make `transformers` put these tokens around its inputs, as they stand in training."""
     named = {name: token for name, token in (("start", start), ("end", end)) if token}
     opened, closed = ["start"] * bool(start), ["end"] * bool(end)
-    second = ["$B:1", "end:1"] if end else [*opened, "$B"]
+    second = ["$B:1", *["end:1"] * closes] if end else [*opened, "$B"]
     backend.post_processor = processors.TemplateProcessing(
-        single=[*opened, "$A", *closed],
+        single=[*opened, "$A", *closed * closes],
         pair=[*opened, "$A", *closed, *second],
         special_tokens=[
             {"id": name, "ids": [backend.token_to_id(token)], "tokens": [token]}

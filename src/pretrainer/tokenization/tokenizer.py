@@ -202,6 +202,19 @@ class Tokenizer:
         frame_with(backend, None if start is None else self.token(start), self.token(self.end_id))
         return type(self)(self.files | {"tokenizer.json": backend.to_str().encode()})
 
+    def separating(self) -> Self:
+        """Return a tokenizer that can join two texts and pad them, but gains no closing token."""
+        if self.frame.after or self.end_id is None or {"cls", "sep"} <= self.special.keys():
+            return self.framed()
+        files, end = self.files, self.token(self.end_id)
+        if not self.frame.between:
+            backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
+            frame_with(backend, next(map(self.token, self.frame.before), None), end, closes=False)
+            files = files | {"tokenizer.json": backend.to_str().encode()}
+        return type(self)(files).with_settings(
+            pad_token=self.token(self.special.get("pad", self.end_id))
+        )
+
     @property
     def decoder_opening(self) -> list[int]:
         """The tokens that a decoder is given before it writes."""
@@ -268,6 +281,10 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return self._encoder.encode(text, add_special_tokens=False).ids
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoding = self._encoder.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encode as `transformers` starts an input; an empty prompt starts a document."""

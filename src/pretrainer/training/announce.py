@@ -13,7 +13,7 @@ from pretrainer.training.resources import Hardware
 def announce_heads(base: Saved, shape: Architecture) -> None:
     old = base.shape
     for head in shape.targets:
-        other = {"cls": shape.labels != old.labels}
+        other = dict.fromkeys(("cls", "tag"), shape.labels != old.labels)
         other["mlm"] = shape.target_vocab_size != old.target_vocab_size
         if head not in old.targets or other.get(head):
             notice(f"{base.name} has no {head} head for this data, so a new one is trained.")
@@ -34,7 +34,7 @@ def _announce_model(shape: Architecture, size: int) -> None:
     if shape.trainable != "all":
         parts = ["adapters"] * bool(shape.lora) + [shape.trainable.replace("_", " ")]
         notice(f"  Only its {' and '.join(dict.fromkeys(parts))} are trained.")
-    if labels := shape.labels:
+    if (labels := shape.labels) and shape.problem != "regression":
         notice(
             f"  {len(labels):,} classes: {', '.join(labels[:12])}" + ", ..." * (len(labels) > 12)
         )

@@ -29,6 +29,24 @@ RECIPES = Path(__file__).parent / "recipes"
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
+class Adversarial(Section):
+    name: Literal["fgm", "pgd"] = "fgm"
+    epsilon: PositiveFloat = 1.0  # the length of each tensor's perturbation, at most
+    alpha: PositiveFloat | None = None  # of each of PGD's steps
+    steps: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.name == "fgm" and (self.alpha or self.steps):
+            raise ValueError("alpha and steps go with pgd. Remove them.")
+        return self
+
+
 class TrainConfig(Section):
     steps: Count | None = None
     tokens: Count | None = None
@@ -45,6 +63,7 @@ class TrainConfig(Section):
     compile: bool | Auto = "auto"
     activation_checkpointing: bool | Auto = "auto"
     deterministic: bool = True
+    adversarial: Adversarial | None = None
 
     @property
     def budget(self) -> dict[str, float]:

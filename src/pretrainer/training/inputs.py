@@ -7,10 +7,11 @@ from typing import Any
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import MEDIA
+from pretrainer.data.config import MEDIA, TASK_LAYOUTS
 from pretrainer.data.locate import Located, locate, own_validation
 from pretrainer.data.prepare import Prepared, prepare_corpus
 from pretrainer.data.stored import Records
+from pretrainer.data.tasks.splits import part_of
 from pretrainer.hf.locate import Saved, find_model, trust_code_of
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batches import Batches
@@ -88,6 +89,8 @@ def _warn_of_unused_keys(config: Config) -> None:
         **dict.fromkeys(("documents", "sentences"), ("pair_field", "label_field")),
         **dict.fromkeys(("labelled", "labelled_images"), ("documents",)),
     }.get(OBJECTIVES[name].layout, ("label_field", "documents"))
+    if OBJECTIVES[name].layout in TASK_LAYOUTS:
+        unused = ("documents",)
     for key in unused:
         if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
             notice(f"Warning: data.{key} has no effect under the objective {name}.")
@@ -95,10 +98,25 @@ def _warn_of_unused_keys(config: Config) -> None:
         notice(f"Warning: data.isolate_documents has no effect: each row of {name} stands alone.")
 
 
+def _require_one_fold(config: Config) -> None:
+    if OBJECTIVES[config.objective.name].layout not in TASK_LAYOUTS:
+        raise UserError("data.folds: only a task on text is cross-validated. Remove it.")
+    if config.data.valid:
+        raise UserError("data.folds: each fold is validated on its own part. Remove data.valid.")
+    if config.data.fold is None:
+        raise UserError("data.folds: name one with data.fold, or let `finetune` run them all.")
+
+
 def _locate(config: Config) -> tuple[list[Located], list[Located]]:
     layout = OBJECTIVES[config.objective.name].layout
     train = [locate(corpus, "data.train", layout) for corpus in config.data.corpora("train")]
     valid = [locate(corpus, "data.valid", layout) for corpus in config.data.corpora("valid")]
+    if config.data.folds:
+        _require_one_fold(config)
+    if layout in TASK_LAYOUTS:
+        own = [] if config.data.folds else [part_of(x, "valid") for x in valid or train]
+        valid = [x or y for x, y in zip(own, valid, strict=False)] or list(filter(None, own))
+        train = [part_of(located, "train") or located for located in train]
     held_out = {file.path.resolve() for located in valid for file in located.files}
     for located in train if held_out else ():
         both = [file for file in located.files if file.path.resolve() in held_out]

@@ -60,6 +60,8 @@ def require_config(config: Config, ranks: int, new: bool) -> None:
     layout = lay_out(config.parallel, ranks)
     _require_sizes(config.model.model_dump(), layout)
     name, model = config.objective.name, config.model
+    if layout.pipeline > 1 and OBJECTIVES[name].judged:
+        raise UserError(f"parallel.pipeline: the task {name} has none. Use parallel.shard=true.")
     if layout.pipeline > 1 and OBJECTIVES[name].step is not Objective.step:
         raise UserError(
             f"parallel.pipeline: the objective {name} has a `step` of its own, which a pipeline's "

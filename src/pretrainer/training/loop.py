@@ -28,6 +28,7 @@ from pretrainer.optim.optimizer import Optimizer
 from pretrainer.optim.schedules import multiplier
 from pretrainer.parallel.device import autocast, seed_device, synchronize, to_device
 from pretrainer.parallel.team import ALONE, Team
+from pretrainer.training.adversarial import Adversary
 from pretrainer.training.config import Config
 from pretrainer.training.workers import Loader, auto_workers
 
@@ -45,10 +46,11 @@ class State:
     seconds: float = 0.0
     skips_in_a_row: int = 0
     first_step: int = 0  # where another tool's run was taken over
-    judged_by: str = ""  # what the next four go by
+    judged_by: str = ""  # what the next five go by
     best_step: int = 0
     best_tokens: int = 0
     best_value: float | None = None
+    best_loss: float = 0.0  # which decides a tie
     stale: int = 0  # validations since the last gain
 
 
@@ -88,6 +90,8 @@ class Trainer:
         self.state = State()
         self.callbacks: Sequence[Callback] = ()
         self.loader, self._pipeline = Loader(self._load), None
+        attack = config.train.adversarial
+        self._adversary = Adversary(placed, attack) if attack else None
         if self.grid.layout.pipeline > 1:
             from pretrainer.training.pipeline import Pipeline
 
@@ -132,8 +136,15 @@ class Trainer:
         # Ranks that share the same examples and layers must drop the same units.
         own = (grid.data_rank, grid.stage) if grid.data_rank or grid.stage else ()
         seed_device(grid.device, derive_seed(train.seed, "dropout", step, *own))
-        sums = self._accumulate(parts, counts)
-        self.placed.collect_gradients()
+
+        def once() -> dict[str, Tensor]:
+            sums = self._accumulate(parts, counts)
+            self.placed.collect_gradients()
+            return sums
+
+        sums = once()
+        if self._adversary:
+            self._adversary.add_gradient(once)
         totals = grid.total(torch.stack(list(sums.values())), grid.scores)
         return dict(zip(sums, totals, strict=True)), counts
 

@@ -13,12 +13,13 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.storage import is_remote
-from pretrainer.data.config import PARTLY_SCORED
+from pretrainer.data.config import PARTLY_SCORED, TASK_LAYOUTS, Corpus
 from pretrainer.models.compose import adjust, compose, repositioned
 from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.tasks.base import Task
 from pretrainer.parallel.config import lay_out
 from pretrainer.parallel.device import pick_device, total_memory
 from pretrainer.parallel.team import ALONE, Team
@@ -117,6 +118,8 @@ class _Sizer:
                 "transcribed",
             ):  # its records must fit, whatever came before
                 usual = max(usual, min(reach, self._auto_seq_len(2)))
+            if self.kind.layout in TASK_LAYOUTS:
+                usual = min(reach, self._auto_seq_len(2))
             if self.kind.coded and base.training.get("objective", {}).get("name") != "dalle":
                 usual = self._auto_seq_len(2)  # the codes need the rest of its positions
         seq_len = chosen(config.data.seq_len, usual if base else self._auto_seq_len(usual))
@@ -151,6 +154,8 @@ class _Sizer:
         count = self.fresh_tokens if self.shortens else self.tokens
         tokens = None if train.steps else count(shape)
         usual = sizing.auto_batch_size(tokens, train.steps, shape.width, length)
+        if issubclass(self.kind, Task) and self.inputs.base:
+            usual = self.kind.tuning_batch
         if self.kind.compares and train.batch_size == 1:
             raise UserError("train.batch_size: one example has none to contrast with. Raise it.")
         return chosen(train.batch_size, max(usual, FEWEST_COMPARED * self.kind.compares))
@@ -191,9 +196,15 @@ def _absolute(name: str | None) -> Any:
     return name if not name or is_remote(name) else os.path.abspath(user_path(name))
 
 
+def _located_anywhere(corpus: Corpus) -> Corpus:
+    if corpus.answers:
+        corpus = corpus.replace(answers=_absolute(corpus.answers))
+    return corpus if "://" in corpus.path else corpus.replace(path=_absolute(corpus.path))
+
+
 def portable(config: Config) -> Config:
     data = {
-        part: tuple(c if "://" in c.path else c.replace(path=_absolute(c.path)) for c in corpora)
+        part: tuple(map(_located_anywhere, corpora))
         for part in ("train", "valid")
         if (corpora := getattr(config.data, part))
     }
@@ -206,8 +217,21 @@ def portable(config: Config) -> Config:
     return config.replace(**changes)
 
 
+def _with_task_defaults(config: Config) -> Config:
+    """A task takes its epochs however long they last, and tunes a model as is customary."""
+    kind, train, optim = OBJECTIVES[config.objective.name], config.train, config.optim
+    if not issubclass(kind, Task):
+        return config
+    if not train.budget:
+        train = train.replace(epochs=kind.tuning_epochs if config.model.path else kind.epochs)
+    if config.model.path and optim.name != "muon":
+        usual = {"schedule": "linear", "betas": (0.9, 0.999), "weight_decay": 0.01}
+        optim = optim.replace(**{key: chosen(getattr(optim, key), x) for key, x in usual.items()})
+    return config.replace(train=train, optim=optim)
+
+
 def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
-    config = inputs.with_options(config)
+    config = _with_task_defaults(inputs.with_options(config))
     sizer = _Sizer(config, inputs, hardware)
     shape = sizer.shape()
     hardware = hardware.laid_out(config, shape)

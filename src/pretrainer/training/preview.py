@@ -90,7 +90,7 @@ def preview(config: Config, count: int) -> dict[str, Any]:
             about["pictures"] = {
                 name: as_url(x) for name, x in objective.pictures_of(whole).items()
             }
-        if objective.labels:
+        if objective.labels and "class" in example:
             about["label"] = objective.labels[example["class"]]
         examples.append(example | about)
     return {"examples": examples}

@@ -15,6 +15,7 @@ from pretrainer.training.logs import read_metrics
 from pretrainer.training.record import RunRecord
 
 MOST_POINTS = 300
+JUDGED = ("f1", "spearman", "mrr", "exact_match", "bleu", "wer")  # tasks' metrics with a chart
 
 
 def _text(value: object) -> str:
@@ -48,6 +49,8 @@ def _title(metric: str) -> str:
 
 def _charts(curves: Mapping[str, Points]) -> str:
     names = ["loss", *(name for name in curves if name.startswith(("loss_", "acc")))]
+    judged = (name.removeprefix("valid_") for name in curves if name.startswith("valid_"))
+    names += [name for name in judged if name in JUDGED]
     return "".join(
         [
             *(

@@ -21,6 +21,7 @@ from pretrainer.hf.locate import STAMP, describe_training, exported_step
 from pretrainer.inference.prompts import answers
 from pretrainer.models.build import filled, outline
 from pretrainer.objectives.media import OnMedia
+from pretrainer.objectives.tasks.base import Task
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.parallel.signals import stop_requests
 from pretrainer.parallel.team import Team
@@ -32,11 +33,11 @@ from pretrainer.training.loop import Callback, Trainer, diverged
 from pretrainer.training.media_samples import media_samples
 from pretrainer.training.record import RunRecord
 from pretrainer.training.report import write_report
-from pretrainer.training.samples import samples
+from pretrainer.training.samples import samples, task_samples
 from pretrainer.training.saving import Saver, restore_weights, stored
 from pretrainer.training.setup import Ready, set_up
 from pretrainer.training.uploads import Uploader
-from pretrainer.training.validation import Validator
+from pretrainer.training.validation import Validator, figures
 
 LARGEST_SAMPLED = 5 * 10**7  # parameters of a split model that one rank puts together for samples
 
@@ -117,15 +118,15 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
             finished = state.step == steps or validator.stopped
             if interrupted() and not finished:
                 return _Outcome(False)
-        metrics = validator.whole(trainer)
+        metrics = validator.whole(trainer, state.step)
         if not finished:
             with team.patiently():
                 uploader.finish(wait=True)
             return _Outcome(False, metrics)
         for callback in trainer.callbacks if metrics else ():
-            callback.on_validation(state.step, metrics or {})
+            callback.on_validation(state.step, figures(metrics or {}))
         kept = _take_the_best(trainer, folder)
-        return _Outcome(True, metrics if kept == state.step else validator.whole(trainer), kept)
+        return _Outcome(True, validator.whole(trainer, kept), kept)
 
 
 def _export(
@@ -154,10 +155,12 @@ def _export(
     model = filled(model.shape, read) if split else trainer.model
     objective = trainer.batches.objective
     records = (inputs.held_out(objective) or inputs.records)[0]
-    if outcome.valid and objective.reads == "speech":
+    if outcome.valid and objective.reads == "speech" and "wer" not in outcome.valid:
         outcome.valid.update(error_rates(model, inputs.tokenizer, inputs.held_out(objective)))
     if isinstance(objective, OnMedia):
         return media_samples(model, objective, records)
+    if isinstance(objective, Task):
+        return task_samples(model, objective, records)
     return samples(model, objective, records, answers(model.shape, training))
 
 

@@ -6,13 +6,17 @@ import numpy as np
 import torch
 
 from pretrainer.data.stored import Records
+from pretrainer.evaluation.judging import answers_for
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.generate import continue_rows
 from pretrainer.models.base import Network
+from pretrainer.models.placed import Placed
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.collate import Example
+from pretrainer.objectives.tasks.base import Task
 from pretrainer.parallel.device import to_device
+from pretrainer.parallel.grid import Grid
 
 COUNT = 3
 SAMPLING = Decoding(max_new_tokens=80, temperature=0.8, top_k=40, seed=0)
@@ -67,4 +71,17 @@ def samples(
         }
         for ids, text, example in zip(prompts, texts, examples, strict=True)
         if text or (writes and answers)
+    ]
+
+
+def task_samples(model: Network, task: Task, records: Any) -> list[dict[str, str]]:
+    some = records.part(np.unique(np.arange(COUNT) * len(records) // COUNT))
+    found = answers_for(Placed(model, Grid(model.device)), task, some, 1)
+    return [
+        {
+            "prompt": "\n".join(task.tokenizer.decode(x.tolist()) for x in some.pieces(number)),
+            "continuation": f"\n{task.said(answer)[0]}",
+            "expected": "" if answer["truth"] is None else str(task.said(answer)[1]),
+        }
+        for number, answer in enumerate(found)
     ]

@@ -149,7 +149,7 @@ class Saver(Callback):
 
         try:
             self.folder.checkpoints.save(
-                step, write, keep.keep, team, state["best_step"] * keep.keep_best
+                step, write, keep.keep, team, state["best_step"] * (keep.keep_best is True)
             )
         except OSError as error:
             kept = f"The checkpoint of step {self.saved} is intact. " if self.saved else ""

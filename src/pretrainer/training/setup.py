@@ -30,6 +30,7 @@ from pretrainer.training.plan import Plan, budget_steps, find_hardware, make_pla
 from pretrainer.training.record import RunRecord, describe_data
 from pretrainer.training.resources import Hardware, choose_kernels
 from pretrainer.training.saving import read_state, restore
+from pretrainer.training.validation import with_rules
 from pretrainer.training.weights import from_base, from_scratch
 
 MOST_VARIANTS = 32  # of a block: each stack, kind of layer and size of micro-batch has its own
@@ -134,7 +135,7 @@ def _spare_the_heap(shape: Architecture, hardware: Hardware) -> None:
 def _require_no_leak(trainer: Trainer) -> None:
     """Only a trial shows what a class of `transformers` lets a token see."""
     model: Any = trainer.model
-    if not model.shape.foreign or model.shape.mask != "causal":
+    if not model.shape.foreign or model.shape.mask != "causal" or "lm" not in model.shape.targets:
         return
     if model.sees_across(isolated=False):
         raise UserError(
@@ -194,7 +195,7 @@ def set_up(
     placed.model.use(
         choose_kernels(plan.config, shape, hardware.device.type, matmul, batches.objective.isolates)
     )
-    trainer = Trainer(plan.config, placed, batches, team)
+    trainer = Trainer(with_rules(plan.config, batches.objective, inputs), placed, batches, team)
     if step:
         restore(trainer, checkpoint)
     else:

@@ -36,7 +36,7 @@ class _Objective:
         return self.kind.compares
 
     def needs(self, name: str) -> Needs:
-        labels = ("first", "second") * ("cls" in self.kind.heads)
+        labels = ("first", "second") * bool({"cls", "tag"} & set(self.kind.heads))
         needs = self.kind.declared(name, self.vocab_size, self.seq_len, labels)
         if needs.reads == "images":
             codes = self.vocab_size if self.kind.coded else None

@@ -1,19 +1,45 @@
 """Scoring held-out data during and after a run, and knowing its best step and when to stop."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pretrainer.core.config import chosen
 from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.data.stored import Records
+from pretrainer.evaluation.config import better_low
 from pretrainer.evaluation.score import score
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.tasks.base import Task
 from pretrainer.parallel.device import autocast
+from pretrainer.training.config import Config
+from pretrainer.training.inputs import Inputs
 from pretrainer.training.loop import Callback, Trainer, diverged
 
 TIMES = 10
 FEWEST_JUDGED = 256  # examples, where the best step or the end of the run depends on them
-_BETTER_LOW = ("loss", "perplexity", "bits_per_byte")
+MOST_FOR_A_TASK = 30  # validations, however many its epochs
+
+
+def with_rules(config: Config, objective: Objective, inputs: Inputs) -> Config:
+    """Settle which metric counts, and whether the best step is kept."""
+    rules, metric, keeps = config.validation, "loss", False
+    if isinstance(objective, Task):
+        if rules.tokens != "auto":
+            raise UserError("validation.tokens: a task is judged on all of its data. Remove it.")
+        metric = objective.measured(held_out := inputs.held_out(objective))[0]
+        # A fold's predictions stay honest only if nothing is chosen by them.
+        keeps = bool(held_out and rules.every and metric != "loss" and not config.data.folds)
+    return config.replace(
+        validation=rules.replace(metric=chosen(rules.metric, metric)),
+        checkpoint=config.checkpoint.replace(keep_best=chosen(config.checkpoint.keep_best, keeps)),
+    )
+
+
+def figures(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the tables, such as a confusion matrix."""
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
 
 class Validator(Callback):
@@ -25,7 +51,12 @@ class Validator(Callback):
         config = trainer.config
         self.records, self.steps, self.state = records, config.train.steps, trainer.state
         every, tokens = config.validation.every, config.validation.tokens
-        self.every = max(10, math.ceil(self.steps / TIMES)) if every == "auto" else every
+        usual, self.task = max(10, math.ceil(self.steps / TIMES)), trainer.batches.objective.judged
+        if self.task:
+            epoch = trainer.batches.examples / config.train.batch_size
+            usual = math.ceil(max(epoch, self.steps / MOST_FOR_A_TASK))
+        self.every = usual if every == "auto" else every
+        self._wholes: dict[int, dict[str, Any]] = {}  # by step
         between = (self.every or 0) * int(config.train.batch_size * trainer.batches.work.tokens)
         self.rules, self.keeps_best, self._save = (
             config.validation,
@@ -43,12 +74,12 @@ class Validator(Callback):
         if not (self.records and self.every):
             key = "checkpoint.keep_best" if self.keeps_best else "validation.patience"
             raise UserError(f"{key}: this needs validations. Set data.valid and validation.every.")
-        metric = self.rules.metric
-        known = [
-            x
-            for x in self._score(trainer, "fp32", most_tokens=1)
-            if x not in ("tokens", "candidates")
-        ]
+        metric, objective = self.rules.metric, trainer.batches.objective
+        if isinstance(objective, Task):
+            names: Any = objective.measured(self.records)
+        else:
+            names = self._score(trainer, "fp32", most_tokens=1)
+        known = [name for name in names if name not in ("tokens", "candidates")]
         if metric not in known:
             raise UserError(f"validation.metric: there is no {metric}. {suggest(metric, known)}")
         if self.state.judged_by != (judged_by := f"{metric} on {self.tokens} tokens"):
@@ -74,11 +105,12 @@ class Validator(Callback):
                 trainer.placed, objective, self.records, size, team=trainer.team, **options
             )
 
-    def _judge(self, trainer: Trainer, value: float) -> None:
-        state, sign = self.state, -1 if self.rules.metric.startswith(_BETTER_LOW) else 1
+    def _judge(self, trainer: Trainer, value: float, loss: float) -> None:
+        state, sign = self.state, -1 if better_low(self.rules.metric) else 1
         gain = math.inf if state.best_value is None else sign * (value - state.best_value)
         state.stale = 0 if gain > self.rules.min_delta else state.stale + 1
-        if gain > 0:
+        if gain > 0 or (gain == 0 and loss < state.best_loss):
+            state.best_loss = loss
             state.best_step, state.best_value, state.best_tokens = state.step, value, state.tokens
             if self.keeps_best:
                 self._save(trainer)
@@ -88,22 +120,33 @@ class Validator(Callback):
             )
 
     def on_pause(self, trainer: Trainer) -> None:
-        metrics = self._score(trainer, trainer.config.train.precision, most_tokens=self.tokens)
+        if self.task:
+            metrics = self._whole(trainer, self.state.step)
+        else:
+            metrics = self._score(trainer, trainer.config.train.precision, most_tokens=self.tokens)
         if not math.isfinite(metrics["loss"]):
             return
         if self.judges:
-            self._judge(trainer, metrics[self.rules.metric])
+            self._judge(trainer, metrics[self.rules.metric], metrics["loss"])
         if self.state.step < self.steps and not self.stopped:
             for callback in trainer.callbacks:
-                callback.on_validation(trainer.state.step, metrics)
+                callback.on_validation(trainer.state.step, figures(metrics))
 
-    def whole(self, trainer: Trainer) -> dict[str, Any] | None:
-        """Score all of the data in fp32, as `pretrainer eval` does, unless blocks come in bf16."""
+    def _whole(self, trainer: Trainer, step: int) -> dict[str, Any]:
+        if step not in self._wholes:
+            rounded = trainer.grid.layout.sharded and trainer.config.train.precision == "bf16"
+            with Progress("Validating", 1) as progress:
+                precision = "bf16" if rounded else "fp32"
+                self._wholes[step] = self._score(trainer, precision, progress=progress)
+        return self._wholes[step]
+
+    def whole(self, trainer: Trainer, step: int) -> dict[str, Any] | None:
+        """Score all of the data in fp32, as `pretrainer eval` does, unless blocks come in bf16.
+
+        The trainer has the weights of `step`.
+        """
         if not self.records:
             return None
-        rounded = trainer.grid.layout.sharded and trainer.config.train.precision == "bf16"
-        with Progress("Validating", 1) as progress:
-            metrics = self._score(trainer, "bf16" if rounded else "fp32", progress=progress)
-        if not math.isfinite(metrics["loss"]):
+        if not math.isfinite((metrics := self._whole(trainer, step))["loss"]):
             raise diverged(trainer.state)
         return metrics

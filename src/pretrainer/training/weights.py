@@ -1,8 +1,11 @@
 """A new run's first weights. They do not depend on the layout, and come one tensor at a time."""
 
+import re
 from dataclasses import replace
 
-from pretrainer.hf.load import open_weights
+from torch import Tensor
+
+from pretrainer.hf.load import open_weights, unused_pooler
 from pretrainer.hf.locate import Saved
 from pretrainer.models.base import Reader
 from pretrainer.models.build import drawn, inherited, outline
@@ -11,6 +14,8 @@ from pretrainer.models.placed import Placed
 from pretrainer.nn.config import Architecture
 from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.parts import slices
+
+_POOLER = re.compile(r"heads\.(sp|cls|choice|cls\.tasks\.\d+)\.dense\.(weight|bias)")
 
 
 def _placed(shape: Architecture, read: Reader, grid: Grid, precision: str) -> Placed:
@@ -33,4 +38,10 @@ def from_base(
     else:  # their other tables may be of any size
         second = shape.second and shape.second.replace(init="normal")
         shape = shape.replace(init="normal", second=second)
-    return _placed(shape, inherited(old, read, shape, seed), grid, precision)
+    usual, pooler = inherited(old, read, shape, seed), {} if shape.dual else unused_pooler(base)
+
+    def with_pooler(name: str) -> Tensor:
+        part = _POOLER.fullmatch(name)
+        return pooler[part[2]] if part and part[2] in pooler else usual(name)
+
+    return _placed(shape, with_pooler, grid, precision)

@@ -101,6 +101,7 @@ def class_names(source: Bytes, kind: str) -> dict[str, list[str]]:
         next(_batches(source, kind, choose), None)
     try:
         features = json.loads(schemas[0].metadata[b"huggingface"])["info"]["features"]
+        features = {k: x.get("feature", x) for k, x in features.items() if isinstance(x, dict)}
         named = {
             column: x for column, x in features.items() if isinstance(x, dict) and "names" in x
         }

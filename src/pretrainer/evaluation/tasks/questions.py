@@ -5,8 +5,9 @@ from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from pretrainer.data.tasks.questions import LETTERS
 from pretrainer.evaluation.tasks.config import Choice, Questions
-from pretrainer.evaluation.tasks.items import LETTERS, Question
+from pretrainer.evaluation.tasks.items import Question
 from pretrainer.evaluation.tasks.matching import character_f1, normalized
 from pretrainer.tokenization.chat import shared_start
 from pretrainer.tokenization.words import CHINESE

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pretrainer.data.tasks.item import text
 from pretrainer.data.turns import Unusable
 from pretrainer.evaluation.tasks.config import Retrieval
-from pretrainer.evaluation.tasks.items import text
 from pretrainer.evaluation.tasks.matching import normalized
 from pretrainer.evaluation.tasks.questions import Result
 

@@ -1,5 +1,6 @@
 """Llama and its kin, NanoChat, GPT-2 and BLOOM."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,19 @@ from pretrainer.hf.families.table import (
     Values,
     attention,
     in_layers,
+    token_heads,
 )
 from pretrainer.models.context import read_rope
 from pretrainer.nn.config import Architecture, Head
 
 
-def _head(class_name: str) -> dict[Head, Output]:
-    return {"lm": Output(class_name, "", {"lm_head": "heads.lm"})}
+def _heads(class_name: str, tags: str = "score") -> dict[Head, Output]:
+    heads: dict[Head, Output] = {"lm": Output(class_name, "", {"lm_head": "heads.lm"})}
+    if (name := re.sub("ForCausalLM|LMHeadModel", "", class_name)) != "NanoChat":
+        score = {"score": "heads.cls.output"}
+        heads["cls"] = Output(f"{name}ForSequenceClassification", "score.", score)
+        heads["tag"] = token_heads(name, tags)["tag"]
+    return heads
 
 
 def _write_rope(shape: Architecture) -> Values:
@@ -70,7 +77,7 @@ def _rotary(
             ),
             **modules,
         },
-        _head(class_name),
+        _heads(class_name),
         base_prefix="model.",
         write=_write_rope,
         read=_read_rope,
@@ -152,7 +159,7 @@ TABLES = {
             ),
             "transformer.ln_f": "encoder.norm",
         },
-        _head("GPT2LMHeadModel"),
+        _heads("GPT2LMHeadModel", "classifier"),
         base_prefix="transformer.",
         copies={"embd_pdrop": "dropout", "attn_pdrop": "dropout"},
         storage={r"\.c_\w+\.weight$": "transposed"},
@@ -187,7 +194,7 @@ TABLES = {
             ),
             "transformer.ln_f": "encoder.norm",
         },
-        _head("BloomForCausalLM"),
+        _heads("BloomForCausalLM", "classifier"),
         base_prefix="transformer.",
         copies={"attention_dropout": "dropout"},
         storage={r"\.query_key_value\.": "by_head"},

@@ -11,8 +11,9 @@ from pretrainer.hf.families.table import (
     Values,
     attention,
     in_layers,
+    token_heads,
 )
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import Architecture, Head
 
 _SIZES = {
     "vocab_size": ("vocab_size", 30522),
@@ -64,6 +65,17 @@ def _pooled(class_name: str, head: str, dense: str, output: str) -> Output:
     return Output(class_name, f"{output}.", modules)
 
 
+def _task_heads(name: str, pooler: str) -> dict[Head, Output]:
+    choice = _pooled(f"{name}ForMultipleChoice", "choice", pooler, "classifier")
+    return token_heads(name) | {"choice": choice}
+
+
+def _transforming(task: str, head: Head) -> Output:
+    ours = {"head.dense": "transform.dense", "head.norm": "transform.norm", "classifier": "output"}
+    modules = {theirs: f"heads.{head}.{own}" for theirs, own in ours.items()}
+    return Output(f"ModernBertFor{task}", "classifier.", modules)
+
+
 def _roberta(model_type: str, name: str) -> Family:
     return Family(
         model_type,
@@ -76,6 +88,7 @@ def _roberta(model_type: str, name: str) -> Family:
             "cls": _pooled(
                 f"{name}ForSequenceClassification", "cls", "classifier.dense", "classifier.out_proj"
             ),
+            **_task_heads(name, "roberta.pooler.dense"),
         },
         base_prefix="roberta.",
         objective="mlm",
@@ -136,6 +149,7 @@ TABLES = {
             "cls": _pooled(
                 "BertForSequenceClassification", "cls", "bert.pooler.dense", "classifier"
             ),
+            **_task_heads("Bert", "bert.pooler.dense"),
         },
         base_prefix="bert.",
         objective="mlm",
@@ -179,6 +193,7 @@ TABLES = {
                 "AlbertForPreTraining", "sp", "albert.pooler", "sop_classifier.classifier"
             ),
             "cls": _pooled("AlbertForSequenceClassification", "cls", "albert.pooler", "classifier"),
+            **_task_heads("Albert", "albert.pooler"),
         },
         base_prefix="albert.",
         objective="mlm",
@@ -225,15 +240,10 @@ TABLES = {
                 "decoder.",
                 masked("", "head.dense", "head.norm", "decoder").modules,
             ),
-            "cls": Output(
-                "ModernBertForSequenceClassification",
-                "classifier.",
-                {
-                    "head.dense": "heads.cls.transform.dense",
-                    "head.norm": "heads.cls.transform.norm",
-                    "classifier": "heads.cls.output",
-                },
-            ),
+            "cls": _transforming("SequenceClassification", "cls"),
+            "tag": _transforming("TokenClassification", "tag"),
+            "span": _transforming("QuestionAnswering", "span"),
+            "choice": _transforming("MultipleChoice", "choice"),
         },
         base_prefix="model.",
         objective="mlm",

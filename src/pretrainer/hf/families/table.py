@@ -66,3 +66,15 @@ def attention(theirs: str, names: str, ours: str = "attention") -> dict[str, str
 
 JOINED_QKV = tuple(f"attention.{part}" for part in QKV)
 ENCODER_BLOCK, DECODER_BLOCK = "encoder.blocks.{}", "decoder.blocks.{}"
+
+
+def token_heads(
+    name: str, tags: str = "classifier", spans: str = "qa_outputs"
+) -> dict[Head, Output]:
+    """`name` begins their classes' names."""
+    return {
+        "tag": Output(
+            f"{name}ForTokenClassification", f"{tags}.weight", {tags: "heads.tag.output"}
+        ),
+        "span": Output(f"{name}ForQuestionAnswering", f"{spans}.", {spans: "heads.span.output"}),
+    }

@@ -1,0 +1,1 @@
+"""The files of downstream tasks, as items: texts to tokenize, and facts about them."""

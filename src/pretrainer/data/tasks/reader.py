@@ -1,0 +1,175 @@
+"""Reading a task's files, whatever their format, into items."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from pretrainer.core.errors import UserError
+from pretrainer.data.columns import field_name, is_header, named_columns
+from pretrainer.data.config import Layout
+from pretrainer.data.lines import Text
+from pretrainer.data.locate import File, Located
+from pretrainer.data.objects import ObjectReader
+from pretrainer.data.streams import Bytes
+from pretrainer.data.tables import SAMPLE_ROWS, trimmed
+from pretrainer.data.tasks.item import Item
+from pretrainer.data.turns import Unusable
+
+Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Form:
+    """How one layout's records look."""
+
+    parse: Callable[["TaskReader", Record, str], Iterator[Item]]
+    usual: Mapping[str, str] = field(default_factory=dict)  # for a flat table, each role's names
+    needed: tuple[str, ...] = ("text_field", "label_field")
+    lists: tuple[str, ...] = ()  # a JSON file with one of these is a record, and no wrapper
+    unnest: Callable[[str, Any], Iterator[tuple[str, Any]]] | None = None
+    # For a table without a header, a name for each of its columns.
+    guess: Callable[[list[list[str]]], list[str] | None] | None = None
+    lines: Callable[["TaskReader", Text], Iterator[tuple[str, Any]] | None] | None = None
+
+
+class TaskReader(ObjectReader):
+    """Yields every item once, in file order. If not `answered`, labels are not read."""
+
+    def __init__(self, located: Located, layout: Layout, form: Form, answered: bool) -> None:
+        super().__init__(located, layout)
+        self.form, self.answered = form, answered
+        self.file: File = self.files[0]
+        self.class_names: list[str] = []  # those that the file gives to its numbered labels
+        self.notes: dict[str, Any] = {}  # whatever its form keeps about the file at hand
+        self._roles: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def __iter__(self) -> Iterator[Item]:  # type: ignore[override]
+        return self.wanted(chain.from_iterable(map(self._items, self.files)))
+
+    @property
+    def needed(self) -> list[str]:
+        return [key for key in self.form.needed if self.answered or key != "label_field"]
+
+    def _items(self, file: File) -> Iterator[Item]:
+        self.file, self._roles, self.notes = file, {}, {}
+        records = self.objects(self.form.lists, [file])
+        if unnest := self.form.unnest:
+            records = chain.from_iterable(unnest(*entry) for entry in records)
+        for place, record in records:
+            try:
+                if not isinstance(record, dict):
+                    problem = f"expected an object with named fields, not {record!r:.40}"
+                    raise Unusable("not a record", f"{problem}. Correct it")
+                named = self._by_role(record, place) if self.form.usual else record
+                yield from list(self.form.parse(self, named, place))
+            except Unusable as fault:
+                self.tally.reject(fault.args[0], self._exactly(place, record), fault.args[1])
+
+    def _by_role(self, record: Record, place: str) -> Record:
+        if (names := tuple(record)) not in self._roles:
+            first = next(iter(self._roles.values()), {})
+            if lost := [first[key] for key in self.needed if first and first[key] not in record]:
+                raise Unusable("missing field", f"the record has no field {lost[0]!r}. Add it")
+            self._choose(names, place)
+        return {role: record[name] for role, name in self._roles[names].items()}
+
+    def _choose(self, names: tuple[str, ...], place: str) -> None:
+        quiet = type(self.tally)() if self._roles else self.tally
+        reading = self.reading
+        if not self.answered and field_name(reading.label_field) not in map(field_name, names):
+            reading = reading.replace(label_field="auto")
+        found = named_columns(names, self.form.usual, self.needed, reading, place, quiet)
+        self._roles[names] = roles = {role: names[number] for role, number in found.items()}
+        self.class_names = []
+        if self.file.format in ("parquet", "arrow"):
+            from pretrainer.data.formats.columnar import class_names
+
+            known = class_names(Bytes(self.file), self.file.format)
+            self.class_names = known.get(roles.get("label_field", ""), [])
+
+    def _exactly(self, place: str, record: Any) -> str:
+        """In nested JSON a place has the line of the outermost record. Find the inner one's."""
+        if not (self.tally.strict and self.form.unnest and isinstance(record, dict)):
+            return place
+        if self.file.format != "json" or not (mark := record.get("id") or record.get("question")):
+            return place
+        spelt = [json.dumps(mark, ensure_ascii=escaped) for escaped in (False, True)]
+        lines = enumerate(Text(Bytes(self.file), self.reading).lines(), 1)
+        found = list(islice((n for n, line in lines if any(x in line for x in spelt)), 2))
+        return re.sub(r"(?<=, line )\d+", str(found[0]), place) if len(found) == 1 else place
+
+    def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
+        usual = "," if kind == "csv" else "\t"
+        if self._names_columns([lines[0][1].strip('"')]):
+            return usual
+        try:
+            return super()._delimiter(lines, name, kind)
+        except UserError:
+            if len(self.needed) > 1:
+                raise
+            return usual
+
+    def _names_columns(self, cells: list[str]) -> bool:
+        usual = " ".join(self.form.usual.values()).split()
+        given = [field_name(getattr(self.reading, key, "auto")) for key in self.form.usual]
+        return bool({*usual, *given} - {"auto"} & set(map(field_name, cells)))
+
+    def _has_header(self, place: str, sample: list[list[str]]) -> bool:
+        first, reading = sample[0], self.reading
+        if reading.header != "auto":
+            return reading.header
+        if reading.columns:
+            return list(map(field_name, first)) == list(map(field_name, reading.columns))
+        if self._names_columns(first) and all(len(cell.split()) <= 3 for cell in first):
+            return True
+        return len(first) > 1 and is_header(sample, "labelled", reading, place)
+
+    def _unnamed(self, place: str, sample: list[list[str]]) -> list[str]:
+        width = max(map(len, sample))
+        if width == len(self.needed) == 1:
+            return ["text"]
+        if not (names := self.form.guess and self.form.guess(sample)):
+            example = ", ".join(["text", "label", *(f"other{n}" for n in range(2, width))])
+            raise UserError(
+                f"{place}: there is no header, and the columns do not speak for themselves. Add "
+                f"one, or name them in their order, as in 'data.columns=[{example}]'."
+            )
+        self.tally.remark(f"no header, so read with 'data.columns=[{', '.join(names)}]'")
+        return names
+
+    def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
+        if own := self.form.lines and self.form.lines(self, text):
+            yield from own
+        elif not self.form.usual:
+            yield from super()._with_header(text, kind)
+        else:
+            yield from self._table(text, kind)
+
+    def _table(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
+        rows = self.rows(text, kind, gaps=not self.answered)
+        start = list(islice(rows, SAMPLE_ROWS))
+        if not (filled := [(place, cells) for place, row in start if (cells := trimmed(row))]):
+            return
+        wide = [(place, cells) for place, cells in filled if len(cells) > 1]
+        filled = wide if 2 * len(wide) > len(filled) else filled  # a title is a lone cell
+        place, sample = filled[0][0], [cells for _, cells in filled]
+        header = sample[0] if self._has_header(place, sample) else None
+        while header and (above := start.pop(0))[0] != place:
+            if trimmed(above[1]):
+                self.tally.skip("above the header", above[0])
+        names = list(self.reading.columns or header or self._unnamed(place, sample))
+        self._choose(tuple(names), place)
+        last = max(map(names.index, (self._roles[tuple(names)][key] for key in self.needed)))
+        for place, cells in chain(start, rows):
+            if trimmed(cells) == header and (self.answered or len(names) > 1):
+                self.tally.skip("repeated header", place)
+            elif not trimmed(cells) and len(names) > 1:
+                continue
+            elif len(trimmed(cells)) > len(names) or 0 < len(cells) <= last:
+                problem = f"{len(cells)} column(s) where {len(names)} are expected. Correct the row"
+                self.tally.reject("wrong number of columns", place, problem)
+            else:
+                yield place, dict(zip(names, chain(cells, [""] * len(names)), strict=False))

@@ -1,0 +1,1 @@
+"""Downstream tasks: objectives whose answers are judged, and written out by `predict`."""

@@ -1,0 +1,33 @@
+"""`vit` and `s2t` as tasks: with a task's defaults, metrics and predictions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.s2t import Transcription
+from pretrainer.objectives.tasks.base import Answer
+from pretrainer.objectives.tasks.classifier import Classifying, chosen_class
+from pretrainer.objectives.tasks.text2text import Writing
+from pretrainer.objectives.vit import ImageClassification
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pretrainer.models.base import Batch, Network
+
+
+class ImageClassifier(ImageClassification, Classifying):
+    def loss(self, model: Network, batch: Batch) -> dict[str, Tensor]:
+        return Objective.loss(self, model, batch)
+
+    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
+        return [
+            chosen_class(self.labels, logits) | {"truth": self.labels[source[index][2]]}
+            for index, logits in enumerate(outputs)
+        ]
+
+
+class SpeechToText(Transcription, Writing):
+    measures = ("wer", "cer", "acc")

@@ -1,0 +1,22 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def word_pieces(tmp_path_factory):
+    from pretrainer.tokenization.config import TokenizerConfig
+    from pretrainer.tokenization.lists import load_list
+
+    from task_files import WORDS
+
+    path = tmp_path_factory.mktemp("vocabulary") / "vocab.txt"
+    path.write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", *WORDS]))
+    return load_list(path, TokenizerConfig())
+
+
+@pytest.fixture(scope="session")
+def bert(word_pieces, tmp_path_factory):
+    from support import their_model
+
+    folder = tmp_path_factory.mktemp("bert")
+    their_model("bert", folder, word_pieces, "MaskedLM")
+    return folder

@@ -1,0 +1,71 @@
+"""What every task must do."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pretrainer.objectives.config import TASKS
+
+from support import assert_same_run, command, step_lines, succeed, tiny
+from task_files import task_file, task_words
+
+COUNT = 24
+LEARNT = {
+    "multi_label": "f1",
+    "regression": "pearson",
+    "ranking": "mrr",
+    "ner": "f1",
+    "extractive_qa": "exact_match",
+    "text2text": "exact_match",
+}
+# The first line of the predictions, and how many follow.
+WRITTEN = {
+    "ner": ("pred_label", COUNT),
+    "extractive_qa": ("{", COUNT + 1),
+    "cloze": ("{", COUNT + 1),
+    "multiple_choice": ('{"id": 0, "label": ', COUNT - 1),
+    "image_classifier": ("label", COUNT // 3),
+    "speech2text": ("", COUNT // 3 - 1),
+}
+
+
+@pytest.fixture(params=TASKS)
+def task(request):
+    return request.param
+
+
+def test_it_learns_and_then_scores_and_predicts_as_it_validated(task):
+    words = tiny("train.steps=90", "train.batch_size=16", "model.dropout=0", "validation.every=45")
+    valid = succeed(*task_words(task, "run", *words))["valid"]
+    assert valid[LEARNT.get(task, "acc")] > (0.4 if task in ("simcse", "speech2text") else 0.85), (
+        valid
+    )
+    files = str(task_file(task, "dev", COUNT)).strip("[]").split(", ")
+    again = succeed("eval", "run", *(word for file in files for word in ("--data", file)))
+    assert again.keys() == valid.keys()
+    for key, value in valid.items():
+        assert again[key] == (pytest.approx(value, abs=1e-4) if type(value) is float else value)
+    lines = command("predict", "run", "--data", files[0]).out.splitlines()
+    first, rest = WRITTEN.get(task, ("label", COUNT))
+    assert lines[0].startswith(first) and len(lines) == 1 + rest
+    assert "Example 3, from" in command("preview", "run/config.yaml").out
+    assert "<h2>Samples</h2>" in Path("run/report.html").read_text()
+    logged = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    assert [line["step"] for line in logged if "valid_loss" in line] == [45, 90]
+
+
+def test_it_resumes_bit_for_bit_and_neither_shards_nor_accumulation_change_it(task):
+    words = tiny("train.steps=4", "train.batch_size=8", "model.dropout=0", "validation.every=2")
+    words += ["optim.name=adamw", "model.init=normal", *["objective.crf=true"] * (task == "ner")]
+    whole = succeed(*task_words(task, "whole", *words))["valid"]
+    succeed(*task_words(task, "resumed", *words, "train.stop_at=3"))
+    assert succeed(*task_words(task, "resumed", *words))["resumed_from"] == 3
+    assert_same_run(Path("resumed"), Path("whole"))
+    ranks = ["train.micro_batch_size=3", "parallel={processes: 2, shard: true}"]
+    sharded = succeed(*task_words(task, "sharded", *words, *ranks))["valid"]
+    assert sharded.keys() == whole.keys() and sharded["tokens"] == whole["tokens"]
+    assert sharded["loss"] == pytest.approx(whole["loss"], rel=1e-3)
+    for ours, theirs in zip(step_lines(Path("sharded")), step_lines(Path("whole")), strict=True):
+        for key in ("loss", "grad_norm", "tokens"):
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-3)

@@ -1,0 +1,217 @@
+"""What the tasks read, what they refuse, and what becomes of long records."""
+
+import csv
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import pretrainer
+from pretrainer.data.config import Corpus
+from pretrainer.data.locate import locate
+from pretrainer.data.tasks.forms import task_reader
+
+from support import command, objective_on, refused, shared, succeed, tiny, write_jsonl
+from task_files import table, task_file, task_words
+
+ROWS = [("good", 'a "fine" day, we saw'), ("bad", "dull; awful"), ("good", "真好")]
+
+
+def items(path, layout, answered=True, **reading):
+    located = locate(Corpus(path=str(path), **reading), "data", layout)
+    return list(task_reader(located, layout, answered))
+
+
+def written(name, text):
+    Path(name).write_text(text, encoding="utf-8")
+    return name
+
+
+@pytest.mark.parametrize(
+    ("file", "layout", "count", "texts", "facts"),
+    [
+        ("sst2/dev.tsv", "classes", 872, 1, {"labels": ["0"]}),
+        ("stsb/dev.tsv", "scores", 1000, 2, {"score": 3.6, "id": "0"}),
+        ("goemotions/dev.tsv", "class_sets", 1000, 1, {"labels": ["15"]}),
+        ("wnut17/train.conll", "tags", 3394, 1, {}),
+        ("drcd/dev.json", "spans", 467, 2, {}),
+        ("openbookqa/dev.jsonl", "choices", 500, 5, {"correct": 0, "id": "8-376"}),
+    ],
+)
+def test_public_files_read_with_no_keys(file, layout, count, texts, facts):
+    path = shared(f"data/tasks/{file}")
+    found, inputs = items(path, layout), items(path, layout, answered=False)
+    assert (len(found), len(found[0].texts)) == (count, texts)
+    assert facts.items() <= found[0].facts.items()
+    assert [x.texts for x in inputs] == [x.texts for x in found]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "delimiter", "above"),
+    [
+        ("a.csv", "utf-8-sig", ",", []),
+        ("a.csv", "utf-8", ";", [["My reviews", "", ""], ["", "", ""]]),
+        ("a.txt", "utf-16", "\t", []),
+    ],
+)
+def test_a_spreadsheets_table_reads_as_a_clean_one(name, encoding, delimiter, above):
+    with open(name, "w", encoding=encoding, newline="") as file:
+        rows = [["Label ", "Text A", ""], *([*row, ""] for row in ROWS), ["", "", ""]]
+        csv.writer(file, delimiter=delimiter).writerows(above + rows)
+    assert [(*x.facts["labels"], *x.texts) for x in items(name, "classes")] == ROWS
+    assert len(items(name, "classes", answered=False)) == len(ROWS)
+
+
+def test_other_spellings_of_labels():
+    scores = written("a.csv", "text;score\na b;3,5\nc d;-1e-2\n")
+    assert [x.facts["score"] for x in items(scores, "scores")] == [3.5, -0.01]
+    sets = written("b.csv", 'text,labels\na b,"[1, 2]"\nc d,\ne f,3.0\n')
+    assert [x.facts["labels"] for x in items(sets, "class_sets")] == [["1", "2"], [], ["3"]]
+    features = {"ner_tags": {"feature": {"names": ["O", "B-X"]}}}
+    data = pyarrow.table({"tokens": [["a", "b c"]], "pos_tags": [[5, 6]], "ner_tags": [[1, 0]]})
+    about = {"huggingface": json.dumps({"info": {"features": features}})}
+    pyarrow.parquet.write_table(data.replace_schema_metadata(about), "c.parquet")
+    assert items("c.parquet", "tags")[0].facts == {"words": ["a", "b c"], "labels": ["B-X", "O"]}
+    conll = written("d.txt", "-DOCSTART- -X- -X- O\n\nEU NNP B-NP B-ORG\n# SYM O O\n\nhi UH O O\n")
+    assert [x.facts["labels"] for x in items(conll, "tags")] == [["B-ORG", "O"], ["O"]]
+
+
+QUESTIONS = [{"id": n, "question": "who", "answers": [{"text": n}]} for n in ("moth", "lynx")]
+SQUAD = json.dumps({"data": [{"paragraphs": [{"context": "a moth", "qas": QUESTIONS}]}]}, indent=1)
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "text", "message"),
+    [
+        (
+            "classifier",
+            "a.tsv",
+            "label\ttext_a\ngood\ta\nmeh\tb\n",
+            "line 3: the label 'meh' is not",
+        ),
+        (
+            "classifier",
+            "a.tsv",
+            "text_a\ttext_b\na\tb\n",
+            "line 1: cannot tell .* data.label_field",
+        ),
+        ("classifier", "a.tsv", "text_a\na b\n", "line 1: cannot tell .* data.label_field"),
+        ("classifier", "a.tsv", "label\ttext_a\ngood\n", "line 2: 1 column"),
+        ("classifier", "a.tsv", "label\ttext_a\n\ta b\n", "line 2: the record needs one label"),
+        (
+            "classifier",
+            "a.jsonl",
+            '{"label": "bad", "text": "a"}\n{"text": "b"}',
+            "line 2: .* 'label'",
+        ),
+        ("siamese", "a.tsv", "label\ttext_a\ngood\ta\n", "line 2: the model takes two texts"),
+        ("regression", "a.tsv", "label\ttext_a\n1,000\ta\n", "line 2: expected a number"),
+        ("ranking", "a.tsv", "label\ttext_a\ttext_b\n2\ta\tb\n", "line 2: .* neither 0 nor 1"),
+        ("ner", "a.tsv", "text_a\tlabel\na b\tO O\na b c\tO O\n", "line 3: 3 words have 2 tags"),
+        ("ner", "a.conll", "a\tO\nb\tO\n\nc\tO\nd\n", "line 5: 1 column"),
+        ("ner", "a.conll", "a\tO\nb\tB-NEW\n", "line 2: the label 'B-NEW' is not among"),
+        (
+            "extractive_qa",
+            "a.json",
+            SQUAD,
+            "line 18, .*question 2: the answer 'lynx' is not in its",
+        ),
+        (
+            "multiple_choice",
+            "a.jsonl",
+            '{"question": "q", "choices": ["x", "y"], "answer": "z"}',
+            "line 1: the answer 'z' is none",
+        ),
+        (
+            "cloze",
+            "a.jsonl",
+            '{"content": ["#idiom1#"], "candidates": ["a", "b"]}',
+            "has no answers",
+        ),
+    ],
+)
+def test_bad_input_is_named_with_its_file_and_line(task, name, text, message, bert):
+    import re
+
+    words = task_words(task, "run", f"model.path={bert}", f"data.valid={written(name, text)}")
+    assert re.match(f"{name},? {message}", found := refused(*words)), found
+
+
+def test_predictions_line_up_with_their_inputs(bert):
+    succeed(*task_words("classifier", "run", f"model.path={bert}", "train.steps=2"))
+    lines = ["fine", "", "we saw " * 60, "awful"]
+    result = command(
+        "predict", "run", "--data", written("a.txt", "\n".join(lines)), "--prob", "--logits"
+    )
+    header, *rows = (line.split("\t") for line in result.out.splitlines())
+    assert header == ["label", "logits", "prob"] and len(rows) == 4
+    assert "1 truncated" in result.err
+    alone = pretrainer.predict("run", written("b.txt", "awful"), out="b.tsv")["predictions"][0]
+    assert list(map(float, rows[3][1].split())) == pytest.approx(alone["logits"], abs=1e-5)
+    assert Path("b.tsv").read_text() == f"label\n{alone['label']}\n"
+    assert "a new file" in refused("predict", "run", "--data", "a.txt", "--out", "b.tsv")
+    assert "every record" in refused("predict", "run", "--data", "a.txt", "data.on_error=skip")
+    assert "not fine-tuned" in refused("predict", bert, "--data", "a.txt")
+
+
+def test_every_word_of_a_long_text_is_tagged():
+    result = command(*task_words("ner", "run", *tiny("train.steps=60", "data.seq_len=12")))
+    assert "windowed" in result.err
+    words = ["we", "heron", "\u200b", "saw", "otter"] * 9
+    (found,) = pretrainer.predict("run", write_jsonl("a.jsonl", [{"tokens": words}]))["predictions"]
+    assert len(found["tags"]) == 45 and set(found["tags"][1::5] + found["tags"][4::5]) == {"B-PET"}
+
+
+def test_some_window_holds_the_answer_wherever_it_is(tokenizer):
+    tokenizer.save(Path("bytes"))
+    passage = "孫權封割據遼東的公孫淵為燕王 and then the ferry crosses the tide. " * 2 + "水"
+    spans = [(0, 2), (8, 11), (24, 33), (len(passage) - 1, len(passage))]
+    answers = [{"text": passage[a:b], "answer_start": a} for a, b in spans]
+    write_jsonl(
+        "a.jsonl", [{"context": passage, "question": "who", "answers": [x]} for x in answers * 3]
+    )
+    keys = ["objective=cmrc", "tokenizer.path=bytes", "data.seq_len=48", "data.valid=a.jsonl"]
+    _, task, source = objective_on("a.jsonl", *keys)
+    found = {}
+    for index in range(len(source)):
+        example = task.example(source, index, None)
+        assert len(example["inputs"]) <= 48
+        if example["start"]:
+            ids = example["inputs"][example["start"] : example["end"] + 1].tolist()
+            found[source[index].facts["answers"][0]] = tokenizer.decode(ids).strip()
+    assert found == {x["text"]: x["text"] for x in answers}
+
+
+def test_a_record_uses_each_candidate_once_and_masks_its_other_blanks(bert):
+    record = {"content": ["we #idiom000001# saw #idiom000002# it"], "candidates": ["moth", "attic"]}
+    write_jsonl("train.json", [record])
+    written("train_answer.json", json.dumps({"#idiom000001#": 1, "#idiom000002#": 0}))
+    words = ["chid", f"model.path={bert}", "data.train=train.json", "data.shuffle=false"]
+    succeed("finetune", *words, "out=run", "train.steps=1")
+    first = succeed("preview", "run/config.yaml")["examples"][0]
+    assert first["text"].startswith("[CLS] moth [SEP] we [SEP] saw [MASK] it [SEP] [CLS] attic")
+    chosen = json.loads(command("predict", "run", "--data", "train.json").out)
+    assert list(chosen) == ["#idiom000001#", "#idiom000002#"] and set(chosen.values()) == {0, 1}
+
+
+def test_a_folder_of_splits_and_a_file_of_labels(bert):
+    task_file("multi_label"), task_file("multi_label", "dev", 24), task_file("multi_label", "test")
+    names = written("names.txt", "heron\notter\nmoth\nlynx\n")
+    words = [f"model.path={bert}", "data.train=multi_label", f"objective.labels={names}", "out=run"]
+    result = succeed("finetune", "multi_label", *words)
+    assert result["steps"] == 3 * 96 / 32
+    assert set(result["valid"]["by_label"]) == {"heron", "otter", "moth", "lynx"}
+    assert succeed("eval", "run", "--data", "multi_label")["tokens"] == result["valid"]["tokens"]
+
+
+def test_several_tasks_are_written_side_by_side(bert):
+    succeed(*task_words("multi_task", "run", f"model.path={bert}", "train.steps=2"))
+    out = command(
+        "predict", "run", "--data", written("a.tsv", table("text_a", [["moth"]])), "--prob"
+    ).out
+    labels, chances = (cell.split("|") for cell in out.splitlines()[1].split("\t"))
+    assert labels[0] in ("good", "bad") and [len(x.split()) for x in chances] == [2, 4]
+    other = written("other.tsv", table("label text_a", ROWS))
+    assert "is of the task 'other'" in refused("eval", "run", "--data", other)
