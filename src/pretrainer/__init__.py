@@ -6,13 +6,20 @@ The names in `__all__` are the public interface. Each is imported on first use.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pretrainer.api.folders import convert, export, inspect, push, replace_pickles
+    from pretrainer.api.folders import average, convert, export, inspect, push, replace_pickles
     from pretrainer.api.objects import init_model, load_model, load_tokenizer
     from pretrainer.api.predicting import predict
     from pretrainer.api.runs import finetune, plan, prepare, preview, train
     from pretrainer.api.scoring import evaluate, write_cases
     from pretrainer.api.using import chat, embed, fill_mask, generate
     from pretrainer.api.vocabularies import extend_tokenizer, train_tokenizer
+    from pretrainer.api.words import (
+        adapt_vocabulary,
+        build_vocabulary,
+        compare_vocabularies,
+        nearest_words,
+        word_vectors,
+    )
     from pretrainer.core.errors import PretrainerError, UserError
     from pretrainer.models.registry import register_model
     from pretrainer.objectives.base import Objective
@@ -25,7 +32,11 @@ __all__ = [
     "Objective",
     "PretrainerError",
     "UserError",
+    "adapt_vocabulary",
+    "average",
+    "build_vocabulary",
     "chat",
+    "compare_vocabularies",
     "convert",
     "embed",
     "evaluate",
@@ -38,6 +49,7 @@ __all__ = [
     "inspect",
     "load_model",
     "load_tokenizer",
+    "nearest_words",
     "plan",
     "predict",
     "prepare",
@@ -48,16 +60,20 @@ __all__ = [
     "replace_pickles",
     "train",
     "train_tokenizer",
+    "word_vectors",
     "write_cases",
 ]
 _HOMES = {
-    "api.folders": "convert export inspect push replace_pickles",
+    "api.folders": "average convert export inspect push replace_pickles",
     "api.objects": "init_model load_model load_tokenizer",
     "api.predicting": "predict",
     "api.runs": "finetune plan prepare preview train",
     "api.scoring": "evaluate write_cases",
     "api.using": "chat embed fill_mask generate",
     "api.vocabularies": "extend_tokenizer train_tokenizer",
+    "api.words": (
+        "adapt_vocabulary build_vocabulary compare_vocabularies nearest_words word_vectors"
+    ),
     "core.errors": "PretrainerError UserError",
     "models.registry": "register_model",
     "objectives.base": "Objective",

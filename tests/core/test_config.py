@@ -47,7 +47,7 @@ def test_every_misspelt_choice_is_refused_with_the_right_one(key, choice):
 @pytest.mark.parametrize(
     ("word", "expected"),
     [
-        ("steps=5", "Did you mean train.steps?"),
+        ("steps=5", "Did you mean train.steps or"),
         ("train.seq_len=5", "Did you mean data.seq_len?"),
         ("objective.maks=1", "objective.maks: unknown key"),
         ("train.steps=0", "train.steps: expected greater than 0"),

@@ -17,18 +17,23 @@ def export(
     adapter: bool = False,
     rope_scaling: Mapping[str, Any] | None = None,
     tokenizer: Name | None = None,
+    shard_size: int | str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Write a run's newest weights, or any checkpoint, as a folder that `transformers` loads.
 
     `adapter` writes LoRA's weights alone, for `peft`. `rope_scaling` and `tokenizer` supply what a
-    stored model was trained with and does not record.
+    stored model was trained with and does not record. `shard_size` is in bytes, or as in "2GB".
     """
+    from pretrainer.hf.config import Sharding
     from pretrainer.hf.locate import adapters_of, find_model
     from pretrainer.models.config import ModelConfig
 
     name, folder = os.fspath(run), user_path(out)
     config = ModelConfig.parse({"path": name, "rope_scaling": rope_scaling}, "model.")
+    shard_bytes = Sharding.parse({"shard_size": shard_size}).shard_size
+    if adapter and shard_bytes:
+        raise UserError("--adapter writes one file. Remove --shard-size.")
     if adapter and (rope_scaling or tokenizer):
         raise UserError(
             "--adapter leaves the base as it is. Remove --rope-scaling and --tokenizer."
@@ -48,8 +53,25 @@ def export(
     else:
         named = saved.own_tokenizer(None if tokenizer is None else os.fspath(tokenizer))
         shape = repositioned(config, saved.shape)
-        difference = export_saved(saved, folder, DTYPES[dtype], shape, named)
+        difference = export_saved(saved, folder, DTYPES[dtype], shape, named, shard_bytes)
     return {"path": str(folder), "step": saved.training.get("step"), "logit_difference": difference}
+
+
+def average(
+    models: Sequence[Name], out: Name, *, trust_remote_code: bool = False
+) -> dict[str, Any]:
+    """Write the model whose every weight is the mean of those of `models`."""
+    from pretrainer.hf.locate import find_model
+
+    if isinstance(models, str | os.PathLike) or len(models) < 2:
+        raise UserError("Name two models or more to average.")
+    found = [find_model(os.fspath(name), True, trust_remote_code) for name in models]
+    require_unused(folder := user_path(out))
+
+    from pretrainer.hf.average import export_mean
+
+    export_mean(found, folder)
+    return {"path": str(folder), "models": len(found)}
 
 
 def _patterns(exclude: str | Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from pretrainer.api import Name
 from pretrainer.api.perceiving import Files, perceive
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import user_path, write_text
+from pretrainer.core.files import new_file, write_text
 
 Answers = list[dict[str, Any]]
 Writer = Callable[[Answers, Sequence[str]], str]
@@ -62,9 +62,10 @@ def predict(
     from pretrainer.inference.config import Decoding, Predicting
 
     options = Predicting.parse({"labels": labels, "template": template, "top_k": top_k})
-    beams, path = Decoding.parse({"beams": beams}).beams, None if out is None else user_path(out)
-    if path and (path.exists() or not path.parent.is_dir()):
-        raise UserError(f"--out: cannot write {path}. Name a new file in a folder that exists.")
+    beams, path = (
+        Decoding.parse({"beams": beams}).beams,
+        None if out is None else new_file(out, "--out"),
+    )
     models = [find_model(name, True, trust_remote_code) for name in runs_of(os.fspath(model))]
     given = {"name": objective} if isinstance(objective, str) else objective or {}
     vectors = [name for name, wanted in (("logits", logits), ("prob", prob)) if wanted]

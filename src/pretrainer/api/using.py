@@ -18,7 +18,7 @@ USES = {"lm": "generate", "mlm": "fill-mask"}  # the command for each head
 LONGEST_REPLY = 512  # tokens, unless max_new_tokens says otherwise
 
 
-def _texts(given: str | Sequence[str]) -> list[str]:
+def checked_texts(given: str | Sequence[str]) -> list[str]:
     from pretrainer.data.lines import find_damage
 
     texts = [given] if isinstance(given, str) else list(given)
@@ -48,7 +48,7 @@ def _find(name: Name, head: str, trusted: bool) -> "Saved":
 def _texts_or_images(texts: str | Sequence[str], images: Files | None) -> list[str]:
     if images and texts:
         raise UserError("Give either texts or --images.")
-    return [] if images else _texts(texts)
+    return [] if images else checked_texts(texts)
 
 
 def generate(
@@ -94,7 +94,7 @@ def fill_mask(
     """Guess the token behind each `[MASK]`. `masks[text][mask]` lists the `top_k` guesses."""
     from pretrainer.inference.config import Filling
 
-    options, texts = Filling.parse({"top_k": top_k}), _texts(texts)
+    options, texts = Filling.parse({"top_k": top_k}), checked_texts(texts)
     network, tokenizer = loaded(_find(model, "mlm", trust_remote_code), device)
     tokenizer.require(["mask"], "mlm")
     from pretrainer.inference.encoders import fill_masks
@@ -109,18 +109,20 @@ def embed(
     images: Files | None = None,
     pooling: str = "auto",
     normalize: bool = False,
+    whiten: int | None = None,
     out: Name | None = None,
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Pool the encoder's last states into a vector for each text or image.
 
-    CLIP's are projected, so that the two kinds compare. `out` is a .npy file to write.
+    CLIP's are projected, so that the two kinds compare. `whiten` keeps so many decorrelated
+    directions of all the vectors. `out` is a .npy file to write.
     """
     from pretrainer.hf.locate import find_model
     from pretrainer.inference.config import Embedding
 
-    options = Embedding.parse({"pooling": pooling, "normalize": normalize})
+    options = Embedding.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
     texts = _texts_or_images(texts, images)
     path = None if out is None else user_path(out)
     if path and (path.suffix != ".npy" or path.exists() or not path.parent.is_dir()):
@@ -137,7 +139,7 @@ def embed(
         )
     corpora = located_media(images, saved, "--images") if images else []
     network, tokenizer = loaded(saved, device)
-    from pretrainer.inference.encoders import embed_texts, save_vectors
+    from pretrainer.inference.encoders import embed_texts, save_vectors, whitened
     from pretrainer.inference.seeing import embed_images
 
     result: dict[str, Any] = {}
@@ -145,6 +147,7 @@ def embed(
         result["sources"], vectors = embed_images(network, tokenizer, corpora, options)
     else:
         vectors = embed_texts(network, tokenizer, texts, options)
+    vectors = whitened(vectors, options.whiten) if options.whiten else vectors
     result |= {"count": len(vectors), "width": vectors.shape[1]}
     if path is None:
         return result | {"embeddings": vectors.tolist()}

@@ -1,6 +1,8 @@
 """A run's `checkpoints/` folder: whole, verified steps, of which the newest few are kept."""
 
+import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -170,3 +172,20 @@ class Checkpoints:
     def prune(self, keep: int, best: int = 0) -> None:
         for old in set(self.steps()[:-keep]) - {best}:
             self._remove(self.path(old))
+
+
+def link_weights(checkpoint: Path, folder: Path) -> Path:
+    """Keep all of a checkpoint but its optimizer, in no more room if the disk has hard links."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copyfile(source, target)
+
+    if folder.exists():
+        remove_folder(folder)
+    with atomic_folder(folder) as temporary:
+        unneeded = shutil.ignore_patterns(f"{OPTIMIZER}*")
+        shutil.copytree(checkpoint, temporary, False, unneeded, link, dirs_exist_ok=True)
+    return folder

@@ -51,6 +51,9 @@ class StoredTensors(Mapping[str, Tensor]):
                 ) from None
             self._files |= dict.fromkeys(file.keys(), file)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._files[name].get_slice(name).get_shape())
+
     def __getitem__(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)
 

@@ -80,7 +80,9 @@ def _trained(result: dict[str, Any]) -> Outcome:
 
     if (seat := find_seat()) and seat.rank:
         return {}, ""
-    places = {key: result[key] for key in ("settings", "features", "model") if result.get(key)}
+    places = {
+        key: result[key] for key in ("test", "settings", "features", "model") if result.get(key)
+    }
     return result, show_scores((result["valid"] or {}) | places) * result["finished"]
 
 
@@ -182,7 +184,7 @@ def _embed(args: Namespace) -> Outcome:
         raise UserError("Give either texts, or --lines FILE, or --images PATH.")
     from pretrainer.data.reader import every_line
 
-    options = _model_options(args, "pooling", "normalize", "out", "images")
+    options = _model_options(args, "pooling", "normalize", "whiten", "out", "images")
     texts = every_line(args.lines, "--lines") if args.lines else args.texts
     result = pretrainer.embed(args.model, texts, **options)
     rows = (" ".join(f"{number:.6g}" for number in row) for row in result.get("embeddings", ()))
@@ -204,7 +206,7 @@ def _predict(args: Namespace) -> Outcome:
 def _export(args: Namespace) -> Outcome:
     from pretrainer.core.overrides import parse_override
 
-    keys = ("dtype", "adapter", "tokenizer", "trust_remote_code")
+    keys = ("dtype", "adapter", "tokenizer", "shard_size", "trust_remote_code")
     options = {key: getattr(args, key) for key in keys}
     if args.rope_scaling:
         options["rope_scaling"] = parse_override(f"--rope-scaling={args.rope_scaling}")[1]
@@ -254,6 +256,55 @@ def _tokenizer(args: Namespace) -> Outcome:
     return result, show_values(result)
 
 
+def _average(args: Namespace) -> Outcome:
+    result = pretrainer.average(args.models, args.out, trust_remote_code=args.trust_remote_code)
+    return result, show_values(result)
+
+
+def _nearest(args: Namespace) -> Outcome:
+    from pretrainer.core.files import user_path
+    from pretrainer.tokenization.lists import read_vocabulary
+
+    listed = list(read_vocabulary(user_path(args.candidates))) if args.candidates else None
+    options = _model_options(args, "context", "top_k")
+    result = pretrainer.nearest_words(args.model, args.texts, candidates=listed, **options)
+    lines = []
+    for word, found in zip(result["words"], result["nearest"], strict=True):
+        lines += [word, *(f"  {x['token']}\t{x['score']:.4f}" for x in found)]
+    return result, _for_terminal("\n".join(lines))
+
+
+def _vocab(args: Namespace) -> Outcome:
+    trust = {"trust_remote_code": getattr(args, "trust_remote_code", False)}
+    if args.action == "nearest":
+        return _nearest(args)
+    if args.action == "build":
+        options = {"kind": args.kind, "min_count": args.min_count, **_reading(args)[0]}
+        result = pretrainer.build_vocabulary(args.data, args.out, **options)
+    elif args.action == "compare":
+        result = pretrainer.compare_vocabularies(*args.names)
+    elif args.action == "adapt":
+        result = pretrainer.adapt_vocabulary(
+            args.model, args.vocabulary, args.out, kind=args.kind, **trust
+        )
+    else:
+        result = pretrainer.word_vectors(args.model, args.out, **trust)
+    return result, show_values(result)
+
+
+def _tencentpretrain(args: Namespace) -> Outcome:
+    from pretrainer.compat.tencentpretrain.scripts import run_script
+
+    keep_freed_memory()
+    result = run_script(args.words)
+    if "text" in result:
+        return result, _for_terminal(result["text"])
+    if "finished" in result:
+        return _trained(result)
+    shown = {key: x for key, x in result.items() if isinstance(x, str | int | float)}
+    return result, show_values(shown)
+
+
 COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "train": _train,
     "finetune": _finetune,
@@ -272,4 +323,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "inspect": _inspect,
     "convert": _convert,
     "tokenizer": _tokenizer,
+    "vocab": _vocab,
+    "average": _average,
+    "tencentpretrain": _tencentpretrain,
 }

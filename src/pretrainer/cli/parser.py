@@ -1,10 +1,10 @@
 """The command line's grammar. It uses argparse, which starts far faster than its alternatives."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import Any
 
 from pretrainer import __version__
-from pretrainer.core.errors import UserError, suggest
+from pretrainer.core.arguments import Parser
 
 MODEL_HELP = "a run folder, a checkpoint, a model folder or a Hub name"
 KEYS = """\
@@ -38,20 +38,6 @@ example:
   pretrainer finetune classifier model.path=runs/encoder data.train=train.tsv \\
       data.valid=dev.tsv out=runs/reviews
 """
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(**options, allow_abbrev=False, formatter_class=formatter)
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
-
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.choices is not None and value not in action.choices:
-            place = "/".join(action.option_strings) or action.metavar
-            raise UserError(f"{place}: {value!r} is not a choice. {suggest(value, action.choices)}")
 
 
 def _command(group: Any, name: str, purpose: str, **options: Any) -> Parser:
@@ -196,7 +182,13 @@ def _add_publishing_commands(commands: Any) -> None:
     purpose = "record what it was trained with, as in '{type: linear, factor: 8}'"
     export.add_argument("--rope-scaling", metavar="KEYS", help=purpose)
     export.add_argument("--tokenizer", metavar="NAME", help="for a model that has none")
+    export.add_argument("--shard-size", metavar="SIZE", help="of each file (default: 5GB)")
     _may_trust(export)
+
+    average = _command(commands, "average", "write the mean of several models or checkpoints")
+    average.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
+    average.add_argument("--out", required=True, metavar="OUT", help="a new or empty folder")
+    _may_trust(average)
 
     push = _command(commands, "push", "upload a model and its card to the Hub, privately")
     push.usage = "%(prog)s MODEL REPO [--public]\n       %(prog)s --replace-pickles REPO"
@@ -223,6 +215,7 @@ def _add_encoder_commands(commands: Any) -> None:
         "--pooling", choices=["auto", "mean", "first", "last", "max"], default="auto"
     )
     embed.add_argument("--normalize", action="store_true", help="give each vector the length 1")
+    embed.add_argument("--whiten", type=int, metavar="N", help="keep N decorrelated directions")
 
 
 def _add_pickle_commands(commands: Any) -> None:
@@ -241,6 +234,58 @@ def _add_pickle_commands(commands: Any) -> None:
     for parser in (inspect, convert):
         purpose = "leave these files or folders out; may be repeated"
         parser.add_argument("--exclude", action="append", default=[], metavar="GLOB", help=purpose)
+
+
+def _add_tokenizer_commands(commands: Any) -> None:
+    tokenizer = commands.add_parser("tokenizer", help="build or grow a vocabulary")
+    actions = tokenizer.add_subparsers(dest="action", metavar="ACTION", required=True)
+    learn = _command(actions, "train", "train a tokenizer that transformers loads")
+    learn.add_argument("out", metavar="OUT", help="a new or empty folder")
+    _reads_data(learn)
+    learn.add_argument(
+        "--objective", metavar="NAME", help="whose special tokens it gets (default: lm)"
+    )
+    kinds = ["bpe", "wordpiece", "unigram", "bert", "char", "space"]
+    learn.add_argument("--kind", choices=kinds, default="bpe")
+    learn.add_argument("--vocab-size", default="auto", metavar="N", help="default: fits the data")
+    extend = _command(actions, "extend", "add tokens for a new text to a model and its tokenizer")
+    extend.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    extend.add_argument("out", metavar="OUT", help="a new or empty folder")
+    _reads_data(extend)
+    extend.add_argument("--add", required=True, metavar="N", help="the most tokens to add")
+    _may_trust(extend)
+
+
+def _add_vocab_commands(commands: Any) -> None:
+    vocab = commands.add_parser("vocab", help="vocabulary lists, and the vectors of tokens")
+    actions = vocab.add_subparsers(dest="action", metavar="ACTION", required=True)
+    listed = "a list of tokens, a tokenizer or a model"
+
+    build = _command(actions, "build", "list every word or character of a text, by its count")
+    build.add_argument("out", metavar="OUT.txt", help="a new file")
+    _reads_data(build)
+    build.add_argument("--kind", choices=["space", "char"], default="space")
+    build.add_argument("--min-count", type=int, default=1, metavar="N", help="default: 1")
+
+    compare = _command(actions, "compare", "count the tokens that two vocabularies share")
+    compare.add_argument("names", nargs=2, metavar="VOCABULARY", help=listed)
+
+    adapt = _command(actions, "adapt", "give a model another vocabulary, keeping the shared rows")
+    vectors = _command(actions, "vectors", "write a model's input table in word2vec's text format")
+    for parser in (adapt, vectors):
+        parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+        _may_trust(parser)
+    adapt.add_argument("vocabulary", metavar="VOCABULARY", help=listed)
+    adapt.add_argument("out", metavar="OUT", help="a new or empty folder")
+    adapt.add_argument("--kind", default="auto", help="how a list splits text: bert, char, space")
+    vectors.add_argument("out", metavar="OUT.txt", help="a new file")
+
+    nearest = _command(actions, "nearest", "find the tokens whose vectors are nearest a word's")
+    _uses_model(nearest)
+    nearest.add_argument("texts", nargs="+", metavar="WORD")
+    nearest.add_argument("--context", metavar="TEXT", help="compare them inside this text")
+    nearest.add_argument("--candidates", metavar="FILE", help="a list (default: every token)")
+    nearest.add_argument("--top-k", type=int, default=15, metavar="N", help="default: 15")
 
 
 def build_parser() -> Parser:
@@ -266,31 +311,20 @@ def build_parser() -> Parser:
     _add_publishing_commands(commands)
     _add_pickle_commands(commands)
 
-    tokenizer = commands.add_parser("tokenizer", help="build or grow a vocabulary")
-    actions = tokenizer.add_subparsers(dest="action", metavar="ACTION", required=True)
-    learn = _command(actions, "train", "train a tokenizer that transformers loads")
-    learn.add_argument("out", metavar="OUT", help="a new or empty folder")
-    _reads_data(learn)
-    learn.add_argument(
-        "--objective", metavar="NAME", help="whose special tokens it gets (default: lm)"
-    )
-    kinds = ["bpe", "wordpiece", "unigram", "bert", "char", "space"]
-    learn.add_argument("--kind", choices=kinds, default="bpe")
-    learn.add_argument("--vocab-size", default="auto", metavar="N", help="default: fits the data")
-    extend = _command(actions, "extend", "add tokens for a new text to a model and its tokenizer")
-    extend.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    extend.add_argument("out", metavar="OUT", help="a new or empty folder")
-    _reads_data(extend)
-    extend.add_argument("--add", required=True, metavar="N", help="the most tokens to add")
-    _may_trust(extend)
+    _add_tokenizer_commands(commands)
+    _add_vocab_commands(commands)
+    commands.add_parser("tencentpretrain", help="run a command line of TencentPretrain")
     return parser
 
 
 def parse(words: list[str]) -> argparse.Namespace:
     """Parse a command line whose flags and `key=value` words may come in any order."""
+    if words[0] == "tencentpretrain":  # which has a grammar of its own
+        rest = [word for word in words[1:] if word != "--json"]
+        return argparse.Namespace(command=words[0], json="--json" in words, words=rest)
     parser = build_parser()
     first, _ = parser.parse_known_args(words)
-    depth = 2 if first.command == "tokenizer" else 1
+    depth = 2 if first.command in ("tokenizer", "vocab") else 1
     if words[0] != first.command:
         parser.error(f"{words[0]} goes after the command")
     if "--" in words:  # intermixed parsing would read a prompt such as "-x" as a flag again

@@ -107,6 +107,7 @@ def _unknown_key(root: type[BaseModel], location: Sequence[int | str], prefix: s
     name = str(location[-1])
     found = [key for key in all_keys(root) if key.rpartition(".")[2] == name]
     elsewhere = [prefix + x for x in found if x.count(".") == min(y.count(".") for y in found)]
+    elsewhere.sort(key=len)  # the likelier section has the shorter name
     hint = suggest(name, siblings).replace("mean ", f"mean {parent}")
     if elsewhere:
         hint = f"Did you mean {' or '.join(elsewhere)}?"

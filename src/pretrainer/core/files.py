@@ -217,3 +217,10 @@ def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def new_file(name: str | os.PathLike[str], key: str) -> Path:
+    """Refuse to replace anything: the file must be new, in a folder that exists."""
+    if (path := user_path(name)).exists() or not path.parent.is_dir():
+        raise UserError(f"{key}: cannot write {path}. Name a new file in a folder that exists.")
+    return path

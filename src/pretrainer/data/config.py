@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, mode
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "examples"]
 TaskLayout = Literal[
     "classes", "class_sets", "scores", "rankings", "similar", "tags", "spans", "choices", "blanks",
     "rewrites",

@@ -18,6 +18,7 @@ from pretrainer.core.files import read_record, value_digest, write_record
 from pretrainer.data.cache import cached
 from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Layout
 from pretrainer.data.conversations import ConversationReader
+from pretrainer.data.examples import ExampleReader, ExampleRecords, write_examples
 from pretrainer.data.layouts import Entry, entries, open_reader
 from pretrainer.data.locate import Located
 from pretrainer.data.reader import FileReader
@@ -29,6 +30,7 @@ from pretrainer.tokenization.tokenizer import PIECE_CHARS, Tokenizer
 from pretrainer.tokenization.words import CHINESE
 
 VERSION = 2
+TAKE_EXAMPLES = ("documents", "sentences", "pairs", "labelled")
 BATCH_CHARS = 2**20
 BATCH_PIECES = 2**13
 
@@ -166,16 +168,20 @@ def write_texts(
 def _tokenize(
     located: Located, tokenizer: Tokenizer, layout: Layout, split: bool, folder: Path
 ) -> None:
-    reader, labels = open_reader(located, layout), dict[str, str]()
+    ready, labels = located.corpus.format == "examples", dict[str, str]()
+    reader = ExampleReader(located) if ready else open_reader(located, layout)
     with ExitStack() as files, Progress("Tokenizing", located.size) as progress:
         main, held_out = writers = [
-            RecordsWriter(folder / name, tokenizer, files) for name in ("main", "held_out")
+            RecordsWriter(folder / name, tokenizer, files, 2**32 * ready)
+            for name in ("main", "held_out")
         ]
 
         def advance() -> None:
             progress.update(reader.position, f"{quantity(main.texts.tokens)} tokens")
 
-        if isinstance(reader, ConversationReader):
+        if isinstance(reader, ExampleReader):
+            found = write_examples(reader, tokenizer, writers, split, labels, advance)
+        elif isinstance(reader, ConversationReader):
             found = write_scored(reader, tokenizer, writers, split, advance)
         else:
             records = entries(reader, layout, tokenizer, split, labels)
@@ -201,7 +207,7 @@ def _tokenize(
 def _open(located: Located, folder: Path) -> Prepared:
     manifest = read_record(folder / "manifest.json", "tokens", VERSION)
     main, held_out = (
-        Records(
+        (ExampleRecords if located.corpus.format == "examples" else Records)(
             folder / name,
             manifest[name],
             located.corpus.path,
@@ -222,6 +228,8 @@ def prepare_corpus(
     device: str = "auto",
 ) -> Prepared:
     """Return the corpus as tokens, from the cache if it is there. `split` holds a slice out."""
+    if located.corpus.format == "examples" and layout not in TAKE_EXAMPLES:
+        raise UserError("data.format: examples serve only to pre-train on text. Remove this key.")
     if layout in MEDIA:
         from pretrainer.data.media.prepare import prepare_media
 

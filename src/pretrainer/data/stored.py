@@ -17,9 +17,13 @@ MARKS = "marks.bin"  # an int64 for each record: its number of sentences, or its
 
 
 class RecordsWriter:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, files: ExitStack) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, files: ExitStack, pair_size: int = 0
+    ) -> None:
+        """`pair_size` bounds the numbers in `pairs`, if they are not tokens of the target."""
+        pair_size = pair_size or tokenizer.target.size
         self.texts = files.enter_context(TokenWriter(folder, tokenizer.size))
-        self.pairs = files.enter_context(TokenWriter(folder / "pairs", tokenizer.target.size))
+        self.pairs = files.enter_context(TokenWriter(folder / "pairs", pair_size))
         self._marks = files.enter_context((folder / MARKS).open("wb"))
         self._digest, self._count = hashlib.sha256(), 0
 

@@ -105,7 +105,7 @@ def learn_tokenizer(
     lowercase = chosen(config.lowercase, True)
     if kind == "virtual":
         return virtual()
-    if layout == "tokens":
+    if layout == "tokens" or any(located.corpus.format == "examples" for located in corpora):
         raise UserError(
             "tokenizer.path: the data is token ids. Name the tokenizer that made them, or a "
             "model.path that has it."

@@ -14,7 +14,7 @@ from pretrainer.models.fit import require_fit, require_reads
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.batches import workload
 from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
-from pretrainer.objectives.sources import require_one_side
+from pretrainer.objectives.sources import for_corpora, require_one_side
 
 if TYPE_CHECKING:
     from pretrainer.models.placed import Placed
@@ -87,7 +87,7 @@ class SavedObjective:
             **{k: x for k, x in own.items() if k in type(options).model_fields}
         )
         self.saved, self.name = saved, config.name
-        self.objective = kind(options, tokenizer, seq_len, data, shape.dual)
+        self.objective = for_corpora(kind, data)(options, tokenizer, seq_len, data, shape.dual)
         needs = self.objective.needs(config.name)
         other = needs.problem != shape.problem or needs.groups != shape.label_groups
         if "cls" in kind.heads and (other or needs.dual > shape.dual):

@@ -1,10 +1,11 @@
 """The `hub` section."""
 
+import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from pretrainer.core.config import Section
+from pretrainer.core.config import Count, Section
 from pretrainer.core.hub import HUB_NAME
 
 
@@ -24,3 +25,12 @@ class HubConfig(Section):
         if self.repo is None and (self.every_save or not self.private):
             raise ValueError("name the repository with hub.repo.")
         return self
+
+
+def _bytes(value: object) -> object:
+    found = isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*) ?([kmg]?)b", value.lower())
+    return round(float(found[1]) * 1000 ** " kmg".index(found[2] or " ")) if found else value
+
+
+class Sharding(Section):
+    shard_size: Annotated[Count, BeforeValidator(_bytes)] | None = None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.files import file_digest, new_folder, write_json, write_record
+from pretrainer.hf import shards
 from pretrainer.hf.card import model_card
 from pretrainer.hf.configs import to_hf_config, without_equal
 from pretrainer.hf.load import open_weights
@@ -50,24 +51,34 @@ def _rounded(read: Reader, dtype: torch.dtype, name: str) -> Tensor:
 
 
 def _write_weights(
-    model: Network, tokenizer: Tokenizer, read: Reader, dtype: torch.dtype, folder: Path, name: str
+    model: Network,
+    tokenizer: Tokenizer,
+    read: Reader,
+    dtype: torch.dtype,
+    folder: Path,
+    name: str,
+    shard_bytes: int,
 ) -> float | None:
     """Return the logit check's largest difference, if `transformers` has a class to check with."""
     shape = model.shape
     if without_equal(shape):
         likes = model.weights().items()
         write_shards(
-            {k: Promised(tuple(x.shape), dtype, partial(read, k)) for k, x in likes}, folder
+            {k: Promised(tuple(x.shape), dtype, partial(read, k)) for k, x in likes},
+            folder,
+            shard_bytes,
         )
         content = {"architecture": shape.model_dump(mode="json")}
         write_record(folder / "config.json", "architecture", ARCHITECTURE_VERSION, content)
         return None
     ids = _token_ids(shape, tokenizer)
     if shape.foreign:
-        difference = check_logits(write_own_class(shape, read, ids, dtype, folder), folder, name)
+        difference = check_logits(
+            write_own_class(shape, read, ids, dtype, folder, shard_bytes), folder, name
+        )
     else:
         config = to_hf_config(shape, ids)
-        write_shards(to_hf_weights(shape, config, read, dtype), folder)
+        write_shards(to_hf_weights(shape, config, read, dtype), folder, shard_bytes)
         write_json(folder / "config.json", config | {"dtype": str(dtype).removeprefix("torch.")})
         difference = check_logits(model, folder, name, read=read)
     if "lm" in shape.targets:
@@ -82,6 +93,7 @@ def export_model(
     training: Mapping[str, Any],
     dtype: torch.dtype = torch.float32,
     read: Reader | None = None,
+    shard_bytes: int | None = None,
 ) -> float | None:
     """Write `out` whole or not at all, and return the logit check's largest difference, if any.
 
@@ -99,7 +111,9 @@ def export_model(
                 (folder / name).write_bytes(content)
         card = model_card(shape, model.size, training, tokenizer)
         (folder / "README.md").write_text(card, encoding="utf-8")
-        difference = _write_weights(model, tokenizer, read, dtype, folder, str(out))
+        difference = _write_weights(
+            model, tokenizer, read, dtype, folder, str(out), shard_bytes or shards.SHARD_BYTES
+        )
         stamp = {
             "config_sha256": None if shape.foreign else file_digest(folder / "config.json"),
             "first_new_token": shape.first_new_token,
@@ -115,9 +129,10 @@ def export_saved(
     dtype: torch.dtype = torch.float32,
     shape: Architecture | None = None,
     tokenizer: Tokenizer | None = None,
+    shard_bytes: int | None = None,
 ) -> float | None:
     """Export a stored model, perhaps under another `shape` of the same weights."""
     tokenizer, (model, read) = tokenizer or saved.own_tokenizer(), open_weights(saved)
     return export_model(
-        outline(shape) if shape else model, tokenizer, out, saved.training, dtype, read
+        outline(shape) if shape else model, tokenizer, out, saved.training, dtype, read, shard_bytes
     )

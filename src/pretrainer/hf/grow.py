@@ -32,10 +32,7 @@ def _export_grown(saved: Saved, first: int, extended: Extended, out: Path) -> No
         rows[first:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.pieces])
         return values
 
-    training = {
-        key: saved.training[key] for key in saved.training.keys() & {"objective", "seq_len"}
-    }
-    export_model(model, extended.tokenizer, out, training | {"base": saved.origin}, read=grown)
+    export_model(model, extended.tokenizer, out, saved.recipe, read=grown)
 
 
 def _per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:

@@ -46,6 +46,12 @@ class Saved:
         return public_name(self.name)
 
     @property
+    def recipe(self) -> dict[str, Any]:
+        """What a model that is made from this one keeps of its `training`."""
+        kept = {key: self.training[key] for key in ("objective", "seq_len") if key in self.training}
+        return kept | {"base": self.origin}
+
+    @property
     def seq_len(self) -> int:
         return self.training.get("seq_len") or min(self.shape.max_positions, LONGEST_DEFAULT)
 

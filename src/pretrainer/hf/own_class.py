@@ -80,7 +80,12 @@ def read_own_class(shape: Architecture, stored: Mapping[str, Tensor], place: str
 
 
 def write_own_class(
-    shape: Architecture, read: Reader, ids: Mapping[str, Any], dtype: torch.dtype, folder: Path
+    shape: Architecture,
+    read: Reader,
+    ids: Mapping[str, Any],
+    dtype: torch.dtype,
+    folder: Path,
+    shard_bytes: int,
 ) -> Any:
     """Let the class save itself, under the names that it stores. Return the model."""
     model: Any = filled(shape, read)
@@ -93,7 +98,7 @@ def write_own_class(
             weights.pop(name, None)
         if "auto_map" in vars(model.inner.config):  # its code goes with it
             type(model.inner).register_for_auto_class("AutoModelForCausalLM")
-        model.inner.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
+        model.inner.save_pretrained(folder, state_dict=weights, max_shard_size=shard_bytes)
     config = json.loads((folder / "config.json").read_bytes())
     # Its pad token may decide the positions, so it stays the one that it was trained with.
     config |= {key: ids[key] for key in ids.keys() & config.keys() - {"pad_token_id"}}

@@ -42,13 +42,13 @@ def _write(weights: Mapping[str, Promised], path: Path) -> None:
             file.write(tensor.view(-1).view(torch.uint8).numpy().data)
 
 
-def write_shards(weights: Mapping[str, Promised], folder: Path) -> None:
+def write_shards(weights: Mapping[str, Promised], folder: Path, most: int | None = None) -> None:
     shards: list[dict[str, Promised]] = []
     room = -1
     for name, weight in weights.items():
         if weight.size > room:
             shards.append({})
-            room = SHARD_BYTES
+            room = most or SHARD_BYTES
         shards[-1][name], room = weight, room - weight.size
     if len(shards) == 1:
         _write(weights, folder / "model.safetensors")

@@ -48,3 +48,4 @@ class Predicting(Filling):
 class Embedding(Section):
     pooling: Pooling | Auto = "auto"
     normalize: bool = False
+    whiten: Count | None = None

@@ -95,6 +95,16 @@ def embed_texts(
     return vectors
 
 
+def whitened(vectors: np.ndarray, size: int) -> np.ndarray:
+    """Keep the `size` main directions at equal variance, at the length 1 (Su et al., 2021)."""
+    centred = vectors - vectors.mean(0, dtype=np.float64)
+    variances, directions = np.linalg.eigh(centred.T @ centred)
+    if size > (rank := int((variances > 1e-10 * variances[-1]).sum())):
+        raise UserError(f"--whiten: these vectors span {rank} directions. Lower it, or give more.")
+    white = centred @ (directions[:, -size:] / np.sqrt(variances[-size:]))[:, ::-1]
+    return (white / np.linalg.norm(white, axis=1, keepdims=True).clip(1e-30)).astype(np.float32)
+
+
 def save_vectors(vectors: np.ndarray, path: Path) -> None:
     with atomic(path) as temporary, temporary.open("wb") as file:
         np.save(file, vectors, allow_pickle=False)

@@ -19,6 +19,7 @@ _NOT_FIELDS = (
     *("implementation", "config", "trust_remote_code", "lora", "trainable"),
 )
 _SIAMESE = {"classifier": "linear", "pooling": "mean"}
+_OF_SPEECH = {"speech_channels": "channels", "speech_kernels": "kernel_sizes"}
 _OF_TEXT = ("vocab_size", "max_positions", "segments", "pooling")  # an image stream has its own
 
 
@@ -92,12 +93,16 @@ def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Arc
         values |= {"target_vocab_size": needs.target_vocab_size, "share_embedding": False}
     values |= _for_media(needs)
     if needs.bins:
-        values["speech"] = {"bins": needs.bins, "channels": 4 * values["width"]}
+        values["speech"] = {
+            "bins": needs.bins,
+            "channels": given.get("speech_channels", 4 * values["width"]),
+            "kernel_sizes": given.get("speech_kernels", (5, 5)),
+        }
     if "clr" in needs.heads:
         values["feature_size"] = values["width"]
     if "sinusoidal" in given.get("positions", ()):
         values["scale_embeddings"] = True  # or the sinusoids would drown the tokens
-    values |= given
+    values |= {key: value for key, value in given.items() if key not in _OF_SPEECH}
     shape = Architecture.parse(values | {"tie_embeddings": False})
     if "tie_embeddings" not in given and shape.head_input not in (None, shape.table_width):
         values["tie_embeddings"] = False
@@ -295,6 +300,7 @@ def adjust(
     stored = (
         loaded.model_dump() | tuned | ({"encoder": "dual"} if loaded.dual or needs.dual else {})
     )
+    stored |= {key: getattr(loaded.speech, field, None) for key, field in _OF_SPEECH.items()}
     for key in given.keys() - set(ADJUSTABLE):
         if given[key] != stored[key]:
             raise UserError(

@@ -105,6 +105,8 @@ class ModelConfig(Stream):
     tie_embeddings: bool | Auto = "auto"
     head_bias: bool | None = None
     feature_size: Count | None = None
+    speech_channels: Count | None = None
+    speech_kernels: tuple[Count, ...] | None = None
 
     @model_validator(mode="before")
     @classmethod

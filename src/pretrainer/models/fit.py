@@ -74,10 +74,11 @@ def require_used(given: Mapping[str, Any], shape: Architecture) -> None:
         ),
         "pooling": (bool(POOLING_HEADS & set(shape.targets)), "an objective that classifies"),
         "feature_size": ("clr" in shape.targets, "objective=clip"),
+        **dict.fromkeys(("speech_channels", "speech_kernels"), (shape.speech, "objective=s2t")),
         "segments": (shape.vocab_size > 0 and not shape.speech, "a text to read"),
     }
     for key, (used, what) in wants.items():
-        on_by_default = Architecture.model_fields[key].default is True
+        on_by_default = getattr(Architecture.model_fields.get(key), "default", None) is True
         if (given.get(key) or (on_by_default and key in given)) and not used:
             raise UserError(f"model.{key}: this has no effect without {what}. Remove it.")
     inside = [

@@ -189,6 +189,8 @@ class Architecture(Section):
 
     embedding_width: Count | None = None  # if set, a Transformer projects it to `width`
     embedding_norm: bool = False
+    extra_norm: bool = False  # a second one after that, as TencentPretrain's dual models have
+    joint_norm: bool = False  # that norm comes after a text and its image are joined
     scale_embeddings: bool = False
     segments: Whole = 0
     positions: Positions = ("rotary",)

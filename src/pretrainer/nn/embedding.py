@@ -18,11 +18,12 @@ class Embedding(nn.Module):
         self.positions = nn.Embedding(shape.max_positions, width) if learned else None
         self.segments = nn.Embedding(segments, width) if segments else None
         self.norm = make_norm(shape, width) if shape.embedding_norm else nn.Identity()
+        self.extra_norm = make_norm(shape, width) if shape.extra_norm else nn.Identity()
         self.dropout = Dropout(shape.dropout)
         factorized = shape.embedding_width and (target or shape.encoder == "transformer")
         self.projection = nn.Linear(width, shape.width) if factorized else nn.Identity()
 
-    def forward(self, rows: Rows, kernels: Kernels) -> Tensor:
+    def summed(self, rows: Rows) -> Tensor:
         shape, unpadded = self.shape, rows.unpadded
         hidden = self.tokens(strip(rows.tokens, unpadded))
         if shape.scale_embeddings:
@@ -36,4 +37,10 @@ class Embedding(nn.Module):
                 hidden = hidden + self.segments.weight[0]
             else:
                 hidden = hidden + self.segments(strip(rows.segments, unpadded))
-        return self.projection(self.dropout(self.norm(hidden))).float()
+        return hidden
+
+    def finished(self, hidden: Tensor) -> Tensor:
+        return self.projection(self.dropout(self.extra_norm(self.norm(hidden)))).float()
+
+    def forward(self, rows: Rows, kernels: Kernels) -> Tensor:
+        return self.finished(self.summed(rows))

@@ -51,11 +51,12 @@ class PatchEmbedding(nn.Module):
         super().__init__()
         self.patches = PatchVectors(shape)
         self.norm = make_norm(shape) if shape.embedding_norm else nn.Identity()
+        self.extra_norm = make_norm(shape) if shape.extra_norm else nn.Identity()
         self.dropout = Dropout(shape.dropout)
 
     def forward(self, rows: Rows, kernels: Kernels) -> Tensor:
         hidden = self.patches(rows.media, rows.tokens[:, 1:] > 0, kernels)
-        return self.dropout(self.norm(hidden)).float()
+        return self.dropout(self.extra_norm(self.norm(hidden))).float()
 
 
 class WordPatchEmbedding(Embedding):
@@ -69,8 +70,11 @@ class WordPatchEmbedding(Embedding):
     def forward(self, rows: Rows, kernels: Kernels) -> Tensor:
         assert rows.segments is not None
         positions = rows.position_ids.clamp(max=self.shape.max_positions - 1)
-        words = super().forward(Rows(rows.tokens, positions=positions), kernels)
-        patches = self.dropout(self.patches(rows.media, None, kernels))
+        words = self.summed(Rows(rows.tokens, positions=positions))
+        patches = self.patches(rows.media, None, kernels)
+        if not (joint := self.shape.joint_norm):
+            words, patches = self.finished(words), self.dropout(patches)
         places = (rows.segments.cumsum(1) - 1).clamp(min=0)[..., None].expand_as(words)
         hidden = torch.where(rows.segments[..., None] > 0, patches.gather(1, places), words)
-        return strip(hidden + self.modalities(rows.segments), rows.unpadded)
+        hidden = strip(hidden + self.modalities(rows.segments), rows.unpadded)
+        return self.finished(hidden) if joint else hidden

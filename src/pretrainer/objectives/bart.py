@@ -48,7 +48,14 @@ class Denoising(Masked, OnSentences):
             rng.permutation(len(sentences)) if options.permute_sentences else range(len(sentences))
         )
         shuffled = joined(*(sentences[number] for number in order))
-        noise = (
-            self._infilled if options.poisson_lambda and options.unit == "token" else self._masked
-        )
-        return self.source_to_target(noise(shuffled, rng), joined(*sentences))
+        return self.source_to_target(self._noised(shuffled, rng), joined(*sentences))
+
+    def _noised(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        infills = self.options.poisson_lambda and self.options.unit == "token"
+        return (self._infilled if infills else self._masked)(tokens, rng)
+
+    def completed(self, ready: Example, rng: np.random.Generator) -> Example:
+        text = ready["inputs"][len(self.frame.before) : -len(self.frame.after)]
+        if not len(text) or self.tokenizer.special["mask"] in text:
+            return ready
+        return {**ready, "inputs": self.framed(self._noised(text, rng))}

@@ -179,12 +179,16 @@ class Objective(ABC):
         return []
 
     def shortfalls(self, records: Records) -> dict[str, int]:
-        """Count, by reason, the records that are `skipped`, `truncated` or `windowed` at this length."""
+        """Count the records that are `skipped`, `truncated` or `windowed` at this length."""
         return {}
 
     @abstractmethod
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         """Make one example. `rng` is the only randomness that it may use."""
+
+    def completed(self, ready: Example, rng: np.random.Generator) -> Example:
+        """Add to a ready-made example the noise that it does not have yet."""
+        return ready
 
     def framed(self, ids: Ids) -> np.ndarray:
         return joined(self.frame.before, ids, self.frame.after)

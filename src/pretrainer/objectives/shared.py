@@ -13,6 +13,7 @@ from pretrainer.data.pieces import Chunks
 from pretrainer.data.stored import Records
 from pretrainer.data.windows import PackedWindows
 from pretrainer.objectives.base import LONGEST_AUTO, Objective, Source
+from pretrainer.objectives.collate import Example
 from pretrainer.objectives.masking import Masker
 from pretrainer.tokenization.words import chinese_words
 
@@ -30,6 +31,9 @@ class Masked(Objective):
         if options.whole_word_masking and options.span_masking:
             notice("Warning: objective.span_masking is unused, since whole_word_masking wins.")
         return Masker(self.tokenizer, options)
+
+    def completed(self, ready: Example, rng: np.random.Generator) -> Example:
+        return ready if "labels" in ready else {**ready, **self.masker.mask(ready["inputs"], rng)}
 
     def review(self, records: Records) -> list[str]:
         if records.chinese and self.options.unit in ("word", "ngram"):

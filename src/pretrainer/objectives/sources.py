@@ -5,9 +5,17 @@ from collections.abc import Sequence
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
+from pretrainer.data.config import DataConfig
 from pretrainer.data.stored import Records
 from pretrainer.objectives.base import Objective, Source
+from pretrainer.objectives.ready import taking_examples
 from pretrainer.tokenization.tokenizer import Tokenizer
+
+
+def for_corpora(kind: type[Objective], data: DataConfig) -> type[Objective]:
+    """Return the class that takes this data, some of which may be ready-made examples."""
+    ready = any(x.format == "examples" for x in [*data.corpora("train"), *data.corpora("valid")])
+    return taking_examples(kind) if ready else kind
 
 
 def translates(kind: type[Objective]) -> bool:

@@ -1,8 +1,11 @@
 """Span corruption: sentinels replace spans, and the decoder writes them (Raffel et al., 2020)."""
 
+from typing import Any
+
 import numpy as np
 from pydantic import Field
 
+from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.masking import Selection
@@ -54,8 +57,26 @@ class SpanCorruption(Masked, Packable):
         return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths) & ~self.masker.special[tokens]
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
-        tokens, sentinels = source[index], np.array(self.tokenizer.sentinels)
-        chosen = self._chosen(tokens, rng)
+        tokens = source[index]
+        return self._corrupted(tokens, self._chosen(tokens, rng), rng)
+
+    def completed(self, ready: Example, rng: np.random.Generator) -> Example:
+        """Without a decoder's side, it is a text, whose `labels` may hold the tokens that go."""
+        if "decoder_inputs" in ready:
+            return ready
+        labels = ready.get("labels", np.full_like(ready["inputs"], IGNORE))
+        tokens: Any = np.where(labels == IGNORE, ready["inputs"], labels)
+        inside = slice(
+            int(tokens[0] in self.frame.before), -(int(tokens[-1] in self.frame.after)) or None
+        )
+        tokens, chosen = tokens[inside][: self.room], labels[inside][: self.room] != IGNORE
+        drawn = len(tokens) and not chosen.any()
+        return self._corrupted(tokens, self._chosen(tokens, rng) if drawn else chosen, rng)
+
+    def _corrupted(
+        self, tokens: np.ndarray, chosen: np.ndarray, rng: np.random.Generator
+    ) -> Example:
+        sentinels = np.array(self.tokenizer.sentinels)
         opens = chosen & ~joined([0], chosen[:-1]).astype(bool)
         if opens.sum() >= len(sentinels):
             spans = rng.choice(opens.sum(), len(sentinels) - 1, replace=False) + 1

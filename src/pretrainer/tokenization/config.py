@@ -53,3 +53,8 @@ class TokenizerConfig(Section):
 
 class Extension(Section):
     add: Count
+
+
+class Counting(Section):
+    kind: Literal["char", "space"]
+    min_count: Count

@@ -130,7 +130,7 @@ def _is_list(path: Path, config: TokenizerConfig) -> bool:
     if (suffix := path.suffix.lower()) == ".json":
         return bool(config.merges) or "vocab" in path.stem.lower()
     return suffix in (".txt", ".tsv", ".vocab") or (
-        suffix != ".model" and config.kind in ("char", "space")
+        suffix != ".model" and (config.kind in ("char", "space", "bert") or bool(config.merges))
     )
 
 

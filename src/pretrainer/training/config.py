@@ -17,7 +17,7 @@ from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.data.config import DataConfig
 from pretrainer.evaluation.config import ValidationConfig
 from pretrainer.hf.config import HubConfig
-from pretrainer.media.config import ImageConfig, ImageTokenizerConfig
+from pretrainer.media.config import ImageConfig, ImageTokenizerConfig, Sounds
 from pretrainer.models.config import ModelConfig
 from pretrainer.objectives.config import ObjectiveConfig
 from pretrainer.optim.config import OptimConfig
@@ -95,6 +95,7 @@ class Config(Section):
     target_tokenizer: TokenizerConfig | None = None
     image: ImageConfig = Field(default_factory=ImageConfig)
     image_tokenizer: ImageTokenizerConfig = Field(default_factory=ImageTokenizerConfig)
+    audio: Sounds | None = None
     model: ModelConfig = Field(default_factory=ModelConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
@@ -112,6 +113,12 @@ class Config(Section):
             raise ValueError(
                 "train.take_over goes on with a schedule in steps. Remove train.minutes."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _weights_stay_local(self) -> Self:
+        if self.checkpoint.keep_weights and "://" in (self.out or ""):
+            raise ValueError("checkpoint.keep_weights needs a local `out`. Raise checkpoint.keep.")
         return self
 
     @model_validator(mode="before")

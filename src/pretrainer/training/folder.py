@@ -30,7 +30,7 @@ from pretrainer.hf.locate import STAMP
 from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training.record import RunRecord
 
-OURS = ("config.yaml", "metrics.jsonl", "report.html", "model", "checkpoints")
+OURS = ("config.yaml", "metrics.jsonl", "report.html", "model", "checkpoints", "weights")
 SLOWEST_DISK = 65.0  # seconds for which NFS may hide a new file from other machines
 
 

@@ -16,7 +16,7 @@ from pretrainer.hf.locate import Saved, find_model, trust_code_of
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.objectives.sources import require_examples, review_records
+from pretrainer.objectives.sources import for_corpora, require_examples, review_records
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.tokenizers import run_tokenizer
@@ -52,12 +52,17 @@ class Inputs:
     def with_options(self, config: Config) -> Config:
         """Spell out every option of the objective, so that no later default changes the run."""
         section, known = config.objective, self.base.shape.labels if self.base else ()
-        options = OBJECTIVES[section.name].resolve(section.options(), self.records, known)
+        options = for_corpora(OBJECTIVES[section.name], config.data).resolve(
+            section.options(), self.records, known
+        )
         return config.replace(objective=section.with_options(options))
 
     def batches(self, config: Config) -> Batches:
         """`config` must have its options, its length and its batch size."""
-        kind, seq_len = OBJECTIVES[config.objective.name], int(config.data.seq_len)
+        kind, seq_len = (
+            for_corpora(OBJECTIVES[config.objective.name], config.data),
+            int(config.data.seq_len),
+        )
         dual = self.base.shape.dual if self.base else config.model.encoder == "dual"
         objective = kind(config.objective.options(), self.tokenizer, seq_len, config.data, dual)
         sources = [require_examples(objective.source(x), x, seq_len) for x in self.records]

@@ -32,6 +32,7 @@ def require_used_sections(config: Config) -> None:
     unused = {
         "image": not sees and config.image != ImageConfig(),
         "image_tokenizer": not kind.coded and config.image_tokenizer != ImageTokenizerConfig(),
+        "audio": kind.reads != "speech" and config.audio is not None,
     }
     for key in filter(unused.get, unused):
         raise UserError(f"{key}: the objective {name} has no use for this section. Remove it.")
@@ -79,7 +80,9 @@ def with_media(
     kind, section = OBJECTIVES[config.objective.name], config.image_tokenizer
     items, known = [catalogue(x, kind.layout) for x in corpora], own.medium if own else None
     if MEDIA[kind.layout].medium == "audio":
-        return tokenizer.with_medium(known or Sounds())
+        if known and config.audio not in (None, known):
+            raise UserError(f"audio: {config.model.path} has its own settings. Remove these.")
+        return tokenizer.with_medium(known or config.audio or Sounds())
     files = {}
     if section.path:
         from pretrainer.hf.taming import load_image_tokenizer

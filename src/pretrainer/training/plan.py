@@ -19,6 +19,7 @@ from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.sources import for_corpora
 from pretrainer.objectives.tasks.base import Task
 from pretrainer.parallel.config import lay_out
 from pretrainer.parallel.device import pick_device, total_memory
@@ -98,7 +99,7 @@ class _Sizer:
 
     def __init__(self, config: Config, inputs: Inputs, hardware: Hardware) -> None:
         self.config, self.inputs, self.hardware = config, inputs, hardware
-        self.kind = OBJECTIVES[config.objective.name]
+        self.kind = for_corpora(OBJECTIVES[config.objective.name], config.data)
         # An objective may scan every record for this.
         self._auto_seq_len = cache(lambda usual: self.kind.auto_seq_len(usual, inputs.records))
         self._by_length: dict[int, Batches] = {}

@@ -12,6 +12,7 @@ from torch import Tensor
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.config import CheckpointConfig
 from pretrainer.checkpoint.pieces import StoredPieces, save_pieces
+from pretrainer.checkpoint.store import link_weights
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_record, write_record
 from pretrainer.parallel.parts import Part, Piece
@@ -161,5 +162,9 @@ class Saver(Callback):
         if team.leads and not self.record.checkpointed:
             self.folder.write(record)
         self.record, self.saved = record, step
+        if team.leads and keep.keep_weights:
+            link_weights(
+                self.folder.checkpoints.path(step), self.folder.path / f"weights/step-{step}"
+            )
         if team.leads:
             self._after(step)

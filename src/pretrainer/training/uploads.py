@@ -30,9 +30,8 @@ class Uploader:
         """Links keep the files, though the checkpoint may be pruned before they are read."""
         if self.folder.remote:
             return checkpoint
-        unneeded = shutil.ignore_patterns(f"{store.OPTIMIZER}*")
         with suppress(OSError):
-            return shutil.copytree(checkpoint, self._pinned, ignore=unneeded, copy_function=os.link)
+            return store.link_weights(checkpoint, self._pinned)
         return checkpoint
 
     def saved(self, step: int) -> None:

@@ -1,0 +1,1 @@
+"""Other tools' flags, names and files, translated into ours."""

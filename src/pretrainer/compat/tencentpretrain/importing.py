@@ -1,0 +1,239 @@
+"""A checkpoint with its config and its vocabulary, as a model folder."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pretrainer.compat.tencentpretrain import shapes, vocabulary
+from pretrainer.compat.tencentpretrain.flags import LoraFlags, ModelFlags, TextFlags
+from pretrainer.compat.tencentpretrain.settings import Settings
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import user_path, value_digest
+from pretrainer.data.cache import cached
+from pretrainer.data.config import Corpus
+from pretrainer.data.locate import File, Located
+from pretrainer.hf.locate import find_model
+from pretrainer.media.config import Pictures, Sounds
+from pretrainer.nn.config import Architecture
+from pretrainer.objectives.config import ALIASES, OBJECTIVES
+from pretrainer.tokenization.lists import virtual
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from pretrainer.compat.tencentpretrain.states import State
+
+VERSION = 1  # of the imports in the cache
+_TASKS = {"tag": "ner", "span": "extractive_qa", "choice": "multiple_choice"}
+_MUST_AGREE = (
+    "layers",
+    "width",
+    "encoder",
+    "heads",
+    "ffn_width",
+    "norm",
+    "norm_position",
+    "activation",
+    "gated",
+    "share_layers",
+)
+
+
+def files_digest(*paths: Path) -> str:
+    return Located(Corpus(path="."), [File(path, str(path), None) for path in paths]).digest
+
+
+def is_ours(name: str) -> bool:
+    """Say whether this names a run or a model folder, and not a checkpoint of that tool."""
+    marked = any(
+        (user_path(name) / x).is_file() for x in ("config.json", "run.json", "search.json")
+    )
+    return marked and not any(user_path(name).glob("tencentpretrain_model*"))
+
+
+def _medium(settings: Settings, shape: Architecture, state: "State") -> Pictures | Sounds | None:
+    if shape.speech:
+        return Sounds.parse(shapes.audio_keys(settings))
+    if not (shape.image_patches or (shapes.sees(settings) and settings.vqgan_model_path)):
+        return None
+    pictures = Pictures.parse({"patches": shapes.image_keys(settings)})
+    # Its fine-tuning never normalises.
+    raw = state.has("output_layer_2.") or "normalize" not in settings.image_preprocess
+    return pictures.replace(mean=(0.0,) * 3, std=(1.0,) * 3) if raw else pictures
+
+
+def _require_rows(
+    tokenizer: Tokenizer, rows: int, more: bool, state: "State", side: str = ""
+) -> None:
+    if rows < tokenizer.size or (rows > tokenizer.size and not more):
+        raise UserError(
+            f"{state.name} has {rows:,} rows for tokens, and the vocabulary has "
+            f"{tokenizer.size:,}. "
+            f"Give the --{side}vocab_path that it was trained with."
+        )
+
+
+def _tokenizer(settings: Settings, shape: Architecture, state: "State") -> Tokenizer:
+    tokenizer = virtual()
+    if shape.vocab_size:
+        tokenizer = vocabulary.load(settings)
+        tokenizer = (
+            tokenizer.framed()
+            if shape.sees_ahead or shape.labels or "cls" in tokenizer.special
+            else tokenizer
+        )
+        _require_rows(
+            tokenizer, shape.vocab_size, shapes.sees(settings) and not shape.image_patches, state
+        )
+    if shape.decoder_layers and (
+        shape.target_vocab_size or settings.tgt_vocab_path or settings.tgt_spm_model_path
+    ):
+        beside = user_path(settings.vocab_path or "").with_name("tgt_vocab.txt")
+        if not (settings.tgt_vocab_path or settings.tgt_spm_model_path) and beside.is_file():
+            notice(f"Taking {beside} for --tgt_vocab_path.")
+            settings = settings.overridden({"tgt_vocab_path": str(beside)})
+        target = vocabulary.load(settings, "tgt_").framed()
+        _require_rows(target, shape.output_size, False, state, "tgt_")
+        tokenizer = tokenizer.with_target(target) if not shape.share_embedding else tokenizer
+    if "sinusoidal" in shape.positions and (pad := vocabulary.pad_id(tokenizer)) in range(
+        2, shape.max_positions
+    ):
+        notice(
+            f"Warning: with the pad id {pad}, TencentPretrain gives token {pad - 1} no position. "
+            "Here it has one."
+        )
+    codes = {}
+    if settings.vqgan_model_path and (
+        shape.patch_mask or (shapes.sees(settings) and not shape.image_patches)
+    ):
+        from pretrainer.hf.taming import load_image_tokenizer
+
+        codes = load_image_tokenizer(settings.vqgan_model_path)
+    return tokenizer.with_medium(_medium(settings, shape, state), codes)
+
+
+def _objective(
+    settings: Settings, shape: Architecture, state: "State", task: str | None
+) -> dict[str, Any] | None:
+    """Say what `eval` and `predict` take the model for."""
+    if shape.label_groups:
+        each = enumerate(shape.label_groups)
+        return {
+            "name": "multi_task",
+            "tasks": [{"name": f"task{n}", "labels": list(map(str, range(x)))} for n, x in each],
+        }
+    if shape.targets == ("tag",):
+        return {"name": "ner", "framed": False}
+    usual = next((_TASKS[head] for head in shape.targets if head in _TASKS), None)
+    if state.has(("output_layer_2.", "classifier.")):
+        usual = "siamese" if shape.dual else "image_classifier" if shape.patches else None
+    for name in (task, usual, ALIASES.get(settings.data_processor, settings.data_processor)):
+        # These need options that no checkpoint has.
+        if (
+            name
+            and name not in ("prompt", "sft")
+            and OBJECTIVES[name].heads == shape.targets
+            and OBJECTIVES[name].decoder == bool(shape.decoder_layers)
+        ):
+            return {"name": name}
+    return None
+
+
+def import_model(settings: Settings, name: str, flag: str, out: Path, task: str | None) -> None:
+    from pretrainer.compat.tencentpretrain.architecture import architecture
+    from pretrainer.compat.tencentpretrain.states import State
+    from pretrainer.compat.tencentpretrain.weights import reader
+    from pretrainer.hf.export import export_model
+    from pretrainer.models.build import outline
+
+    state = State(name, flag)
+    state.merge(state, settings.lora_alpha)
+    if adapters := settings.lora_pretrained_model_path:
+        state.merge(State(adapters, "--lora_pretrained_model_path"), settings.lora_alpha)
+    if settings.encoder == "dual" and not state.has("encoder.encoder_0."):
+        settings = settings.stream(0)
+    if settings.decoder and task and not OBJECTIVES[task].decoder:
+        settings = settings.overridden({"decoder": None})
+    if task in (None, "ner") and not settings.given("tokenizer") and settings.label2id_path:
+        settings = settings.overridden({"tokenizer": "space"})
+    shape = architecture(settings, state, task)
+    read, tokenizer = reader(outline(shape), settings, state), _tokenizer(settings, shape, state)
+    if tokenizer.target is not tokenizer:
+        shape = shape.replace(target_vocab_size=tokenizer.target.size)
+    training = {
+        "objective": _objective(settings, shape, state, task),
+        "seq_len": settings.given("seq_length") and min(settings.seq_length, shape.max_positions),
+    }
+    export_model(
+        outline(shape), tokenizer, out, {k: x for k, x in training.items() if x}, read=read
+    )
+
+
+def _require_agreement(settings: Settings, name: str) -> None:
+    """A folder of ours has its own config and vocabulary, which those given must not contradict."""
+    if settings.lora_pretrained_model_path:
+        raise settings.refusal(
+            "lora_pretrained_model_path",
+            f"{name} is a model folder. Our runs write their adapters merged, so name that output "
+            "alone.",
+        )
+    saved = find_model(name, False)
+    if (
+        saved.shape.vocab_size
+        and vocabulary.tokenizer_keys(settings)
+        and not vocabulary.load(settings).vocabulary.items()
+        <= saved.own_tokenizer().vocabulary.items()
+    ):
+        raise UserError(f"{name} was trained with another vocabulary. Give that one, or none.")
+    sizes = [
+        key
+        for key in settings.typed
+        if key in ModelFlags.model_fields.keys() - {"pooling", "dropout", "mask"}
+    ]
+    if "config_path" not in sizes and not any(map(settings.given, sizes)):
+        return
+    fields = shapes.stream_fields(shapes.streams(settings)[0])
+    for key in _MUST_AGREE:
+        if key in fields and fields[key] != (own := getattr(saved.shape, key)):
+            raise UserError(
+                f"{name} has the {key} {own}, and its config here gives {fields[key]}. Give the "
+                "--config_path that it was trained with."
+            )
+
+
+def model_folder(
+    settings: Settings, flag: str, task: str | None = None, name: str | None = None
+) -> str:
+    """Return the model that a flag names. A checkpoint of that tool is imported into the cache."""
+    if is_ours(name := name or settings.needed(flag)):
+        _require_agreement(settings, name)
+        return name
+
+    from pretrainer.compat.tencentpretrain.states import files_of
+
+    names = [
+        *TextFlags.model_fields,
+        *ModelFlags.model_fields,
+        *LoraFlags.model_fields,
+        "data_processor",
+        "label2id_path",
+    ]
+    values = {
+        key: getattr(settings, key)
+        for key in names
+        if key not in ("config_path", "use_lora", "lora_r", "lora_dropout")
+    }
+    paths = [
+        user_path(x)
+        for x in (name, *(x for key, x in values.items() if key.endswith("_path") and x))
+    ]
+    if not paths[0].exists():
+        raise UserError(f"--{flag}: {name} does not exist. Check the path.")
+    files = [*files_of(paths[0]), *paths[1:]]
+    length = settings.given("seq_length") and settings.seq_length
+    key = value_digest(VERSION, files_digest(*filter(Path.is_file, files)), values, length, task)
+
+    def build(folder: Path) -> None:
+        notice(f"Importing {name}")
+        import_model(settings, name, f"--{flag}", folder, task)
+
+    return cached("models", key, f"importing {name}", build, str)
