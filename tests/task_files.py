@@ -13,7 +13,7 @@ FILLER = ["we", "saw", "that", "it", "was", "there", "then", "again"]
 WORDS = [*ANIMALS, *" ".join(PLACES).split(), *MOODS, *MOODS["good"], *MOODS["bad"], *FILLER]
 PROMPT = [
     "objective.template=[TEXT_A] it was [ANS]",
-    "objective.answer_words={good: good, bad: bad}",
+    "objective.answer_words={good: fine, bad: dull}",
 ]
 
 

@@ -140,7 +140,7 @@ def test_unsupported_and_weightless_models_are_refused(corpus, tokenizer):
     config = json.loads(Path("foreign/config.json").read_text())
     for change, said in (
         ({"model_type": "heron"}, "no model type 'heron'"),
-        ({"model_type": "vit"}, "no language model"),
+        ({"model_type": "deit"}, "no language model"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
     ):
         Path("foreign/config.json").write_text(json.dumps(config | change))

@@ -116,7 +116,7 @@ SQUAD = json.dumps({"data": [{"paragraphs": [{"context": "a moth", "qas": QUESTI
             "extractive_qa",
             "a.json",
             SQUAD,
-            "line 18, .*question 2: the answer 'lynx' is not in its",
+            "line 1, record 1, paragraph 1, question 2: the answer 'lynx' is not in its",
         ),
         (
             "multiple_choice",
@@ -157,7 +157,7 @@ def test_predictions_line_up_with_their_inputs(bert):
 
 
 def test_every_word_of_a_long_text_is_tagged():
-    result = command(*task_words("ner", "run", *tiny("train.steps=60", "data.seq_len=12")))
+    result = command(*task_words("ner", "run", *tiny("train.steps=60", "data.seq_len=6")))
     assert "windowed" in result.err
     words = ["we", "heron", "\u200b", "saw", "otter"] * 9
     (found,) = pretrainer.predict("run", write_jsonl("a.jsonl", [{"tokens": words}]))["predictions"]

@@ -241,7 +241,10 @@ def test_a_finished_run_is_left_alone_unless_it_is_extended(corpus):
     constant = "optim={decay: 0, warmup: 0}"
     first = train(corpus, "run", "train.steps=5", constant)
     log = Path("run/metrics.jsonl").read_text()
-    assert train(corpus, "run", "train.steps=5", constant) == first | {"resumed_from": 5}
+    assert train(corpus, "run", "train.steps=5", constant) == first | {
+        "resumed_from": 5,
+        "seconds_waiting_for_data": 0,
+    }
     assert Path("run/metrics.jsonl").read_text() == log
     assert "train.extend=true" in refused(*train_words(corpus, "run", "train.steps=9", constant))
     train(corpus, "run", "train.steps=9", constant, "train.extend=true", "train.stop_at=7")

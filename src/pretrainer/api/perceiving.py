@@ -23,7 +23,7 @@ def located_media(
     from pretrainer.data.config import DataConfig
     from pretrainer.data.locate import locate
 
-    config = DataConfig.parse({"valid": files, **(reading or {})}, "data.")
+    config = DataConfig.parse({"valid": files, **saved.reading, **(reading or {})}, "data.")
     layout: Any = "recordings" if saved.shape.speech else "images"
     return [locate(corpus, key, layout) for corpus in config.corpora("valid")]
 

@@ -56,7 +56,10 @@ def evaluate(
 
     given = {"name": objective} if isinstance(objective, str) else objective or {}
     other = None if reference is None else os.fspath(reference)
-    return evaluate_model(find(), config, given, device, other)
+    saved = find()
+    return evaluate_model(
+        saved, DataConfig.parse(saved.reading | keys, "data."), given, device, other
+    )
 
 
 def write_cases(task: str | Mapping[str, Any], out: Name) -> dict[str, Any]:

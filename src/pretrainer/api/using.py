@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
 from pretrainer.api.perceiving import Files, draw_or_caption, loaded, located_media
-from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 
@@ -119,6 +118,7 @@ def embed(
     CLIP's are projected, so that the two kinds compare. `whiten` keeps so many decorrelated
     directions of all the vectors. `out` is a .npy file to write.
     """
+    from pretrainer.core.config import chosen
     from pretrainer.hf.locate import find_model
     from pretrainer.inference.config import Embedding
 

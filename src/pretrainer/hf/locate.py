@@ -46,6 +46,13 @@ class Saved:
         return public_name(self.name)
 
     @property
+    def reading(self) -> dict[str, Any]:
+        """The keys of `data` that the model bounds: a table has a row for each 40 ms of speech."""
+        seconds = self.shape.max_positions / 25 - 0.01
+        bounded = self.shape.speech and "learned" in self.shape.positions and seconds < 60
+        return {"max_seconds": seconds} if bounded else {}
+
+    @property
     def recipe(self) -> dict[str, Any]:
         """What a model that is made from this one keeps of its `training`."""
         kept = {key: self.training[key] for key in ("objective", "seq_len") if key in self.training}

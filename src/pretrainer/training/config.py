@@ -197,7 +197,14 @@ def _over_the_trainers(settings: dict[str, Any], config: Config) -> dict[str, An
 def _taken_before(run: Path) -> dict[str, Any]:
     """Return the keys that a run may have from a Trainer's checkpoint which is gone."""
     requested = flatten(read_record(run, "run", store.VERSION)["requested"])
-    taken = ("optim.", "data.seq_len", "train.steps", "train.batch_size", "train.seed")
+    taken = (
+        "optim.",
+        "data.seq_len",
+        "train.steps",
+        "train.batch_size",
+        "train.seed",
+        "train.precision",
+    )
     return {key: value for key, value in requested.items() if key.startswith(taken)}
 
 

@@ -59,7 +59,9 @@ def _new_keys(settings: Settings, objective: str) -> Keys:
         )
     if settings.decoder and kind.judged and not kind.decoder:
         settings = settings.overridden({"decoder": None})
-    keys: Keys = {"model": shapes.model_keys(settings.overridden({"target": kind.heads}))}
+    keys: Keys = {
+        "model": shapes.model_keys(settings.overridden({"target": ["mlm"] * ("mlm" in kind.heads)}))
+    }
     if not {"lm", "mlm", "bilm"} & set(kind.heads):
         keys["model"] = {
             x: value
@@ -156,7 +158,9 @@ def _run_folder(settings: Settings, config: Keys, inputs: Iterable[str]) -> Keys
     out, resumed = f"{settings.output_model_path}.runs/{name}", settings.resume_from_checkpoint
     if resumed and (user_path(resumed) / "config.yaml").is_file():
         return {"out": resumed, "train.extend": True}
-    if resumed and not (is_ours(resumed) and store.Checkpoints(user_path(out)).steps()):
+    if resumed and not (
+        (user_path(resumed) / STAMP).is_file() and store.Checkpoints(user_path(out)).steps()
+    ):
         raise settings.refusal(
             "resume_from_checkpoint",
             f"name a run in {settings.output_model_path}.runs. DeepSpeed's optimizer is not read; "

@@ -55,7 +55,9 @@ class SpaceTokenizer(Tokenizer):
     kind = "space"
 
     def tokenize(self, text: str, use_vocab: bool = True) -> list[str]:
-        return super().tokenize(text) if use_vocab else text.strip().split(" ")
+        """As there, two spaces in a row have an unknown word between them. `native` has none."""
+        words = text.strip().split(" ")
+        return self.convert_ids_to_tokens(self.convert_tokens_to_ids(words)) if use_vocab else words
 
 
 class BPETokenizer(Tokenizer):

@@ -65,7 +65,7 @@ def load(settings: Settings, side: str = "") -> Tokenizer:
 
 def digest(tokenizer: Tokenizer) -> str:
     """Name the vocabulary and how it splits a text, in a way that no library's version changes."""
-    probe = tokenizer.encode("The Naïve fox's 12 dens, 山上的茶園.")
+    probe = tokenizer.size and tokenizer.encode("The Naïve fox's 12 dens, 山上的茶園.")
     return value_digest(sorted(tokenizer.vocabulary.items()), probe)
 
 
