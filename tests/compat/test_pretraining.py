@@ -4,6 +4,7 @@ import pickle
 import re
 import shutil
 import socket
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -218,7 +219,7 @@ def test_a_dataset_stands_alone_and_knows_how_it_was_made(empty_cache):
     their_corpus("mlm").unlink()
     shutil.rmtree(empty_cache)
     assert succeed(*pretrain())["step"] == 4
-    assert succeed("inspect", "dataset.pt")["pickles"] == 0
+    assert zipfile.ZipFile("dataset.pt").namelist() == ["dataset.json", "corpus"]
     assert "made for mlm" in refused(*pretrain("--data_processor", "lm"))
     assert "another tokenizer" in refused(*pretrain("--do_lower_case", "false"))
     Path("dataset.pt").write_bytes(Path("dataset.pt").read_bytes()[:-40])
