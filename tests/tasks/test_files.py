@@ -116,7 +116,7 @@ SQUAD = json.dumps({"data": [{"paragraphs": [{"context": "a moth", "qas": QUESTI
             "extractive_qa",
             "a.json",
             SQUAD,
-            "line 1, record 1, paragraph 1, question 2: the answer 'lynx' is not in its",
+            "line 18, .*question 2: the answer 'lynx' is not in its",
         ),
         (
             "multiple_choice",

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import user_path
@@ -65,9 +66,18 @@ def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
         raise UserError(f"{name} is a file. Name the folder that holds it.")
     require_hub_name(name)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Late(tqdm):
+        """What is in the cache already needs no bar."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})
 
     try:
-        found = snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"])
+        found = snapshot_download(
+            name, allow_patterns=list(patterns), ignore_patterns=["*/*"], tqdm_class=Late
+        )
     except Exception as error:  # HTTP clients and the Hub raise many kinds
         raise not_given(name, error) from None
     return Path(str(found))

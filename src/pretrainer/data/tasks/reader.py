@@ -1,6 +1,5 @@
 """Reading a task's files, whatever their format, into items."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from pretrainer.data.tasks.item import Item
 from pretrainer.data.turns import Unusable
 
 Record = Mapping[str, Any]
+_QUESTION = re.compile(r'(?<!\\)"question"\s*:')
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ class TaskReader(ObjectReader):
         records = self.objects(self.form.lists, [file])
         if unnest := self.form.unnest:
             records = chain.from_iterable(unnest(*entry) for entry in records)
+        questions = 0
         for place, record in records:
+            questions += (asks := isinstance(record, dict) and "question" in record)
             try:
                 if not isinstance(record, dict):
                     problem = f"expected an object with named fields, not {record!r:.40}"
@@ -66,7 +68,9 @@ class TaskReader(ObjectReader):
                 named = self._by_role(record, place) if self.form.usual else record
                 yield from list(self.form.parse(self, named, place))
             except Unusable as fault:
-                self.tally.reject(fault.args[0], self._exactly(place, record), fault.args[1])
+                self.tally.reject(
+                    fault.args[0], self._exactly(place, questions * asks), fault.args[1]
+                )
 
     def _by_role(self, record: Record, place: str) -> Record:
         if (names := tuple(record)) not in self._roles:
@@ -90,16 +94,14 @@ class TaskReader(ObjectReader):
             known = class_names(Bytes(self.file), self.file.format)
             self.class_names = known.get(roles.get("label_field", ""), [])
 
-    def _exactly(self, place: str, record: Any) -> str:
-        """In nested JSON a place has the line of the outermost record. Find the inner one's."""
-        if not (self.tally.strict and self.form.unnest and isinstance(record, dict)):
+    def _exactly(self, place: str, number: int) -> str:
+        """In nested JSON a place has the line of the outermost record. Find this question's."""
+        if not (self.tally.strict and self.form.unnest and self.file.format == "json" and number):
             return place
-        if self.file.format != "json" or not (mark := record.get("id") or record.get("question")):
-            return place
-        spelt = [json.dumps(mark, ensure_ascii=escaped) for escaped in (False, True)]
-        lines = enumerate(Text(Bytes(self.file), self.reading).lines(), 1)
-        found = list(islice((n for n, line in lines if any(x in line for x in spelt)), 2))
-        return re.sub(r"(?<=, line )\d+", str(found[0]), place) if len(found) == 1 else place
+        for line, text in enumerate(Text(Bytes(self.file), self.reading).lines(), 1):
+            if (number := number - len(_QUESTION.findall(text))) <= 0:
+                return re.sub(r"(?<=, line )\d+", str(line), place)
+        return place
 
     def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
         usual = "," if kind == "csv" else "\t"
