@@ -125,6 +125,7 @@ def test_each_loader_yields_that_tools_tuples(processor):
         vocab_path=word_list(), corpus_path=their_corpus(processor), dataset_path="d.pt"
     )
     vars(args).update(seq_length=L, tgt_seq_length=T, image_height=16, image_width=16, patch_size=8)
+    args.optimizer, args.warmup = "sgd", 1000  # a script's own
     args.image_tokenizer = {"image_vocab_size": 8}
     args.tokenizer = tool.str2tokenizer[
         {"vit": "virtual", "beit": "image", "dalle": "text_image"}.get(processor, "bert")

@@ -271,3 +271,31 @@ def test_an_imported_dataset_serves_the_native_command(theirs):
     assert [[n, x] for n, x in enumerate(first["labels"]) if x >= 0] == masks
     assert "needs the field decoder_inputs" in refused("preview", *words, "objective=mt")
     assert "data.seq_len=24" in refused("preview", *words, "objective=bert", "data.seq_len=8")
+
+
+def test_no_output_takes_the_place_of_what_only_that_folder_holds():
+    preprocess()
+    succeed(*pretrain("--output_model_path", "m.bin/"))
+    succeed(*pretrain("--seed", 1))
+    assert not list(Path().glob("*.old-*")) and len(list(Path("m.bin.runs").iterdir())) == 2
+    Path("m.bin-4/notes.txt").write_text("mine")
+    succeed(*pretrain("--seed", 2))
+    assert Path("m.bin-4.old-1/notes.txt").read_text() == "mine"
+    Path("link").symlink_to("m.bin-4.old-1")
+    succeed(
+        "tencentpretrain",
+        "average_models",
+        "--model_list_path",
+        "link",
+        "m.bin",
+        "--output_model_path",
+        "link",
+    )
+    assert Path("link.old-1/notes.txt").is_file() and Path("link/config.json").is_file()
+    assert "--output_model_path" in refused(*pretrain("--output_model_path", "."))
+    assert "attention_scale" in refused(
+        *pretrain("--pretrained_model_path", "m.bin", "--remove_attention_scale")
+    )
+    line = pretrain("--dry_run")
+    assert succeed(line[0], "--num_gpus=2", *line[1:])["config"]["parallel"]["processes"] == 2
+    assert "--hostfile" in refused(line[0], "--hostfile", "hosts", *line[1:])

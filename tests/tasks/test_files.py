@@ -116,7 +116,7 @@ SQUAD = json.dumps({"data": [{"paragraphs": [{"context": "a moth", "qas": QUESTI
             "extractive_qa",
             "a.json",
             SQUAD,
-            "line 18, .*question 2: the answer 'lynx' is not in its",
+            "line 19, .*question 2: the answer 'lynx' is not in its",
         ),
         (
             "multiple_choice",
@@ -215,3 +215,38 @@ def test_several_tasks_are_written_side_by_side(bert):
     assert labels[0] in ("good", "bad") and [len(x.split()) for x in chances] == [2, 4]
     other = written("other.tsv", table("label text_a", ROWS))
     assert "is of the task 'other'" in refused("eval", "run", "--data", other)
+
+
+@pytest.mark.parametrize("cell", ["[1, 0, 0, 1]", "[1. 0. 0. 1.]", "0 3", "[0 3]", "0,3"])
+def test_labels_as_marks_or_as_arrays(cell):
+    (found,) = items(written("a.tsv", f"text\tlabels\na b\t{cell}\n"), "class_sets")
+    assert found.facts["labels"] == ["0", "3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tsv", "id\ttoken\ttag\n1\ta\tO\n2\tb\tB-X\n\n1\tc\tO\n"),
+        ("a.csv", "sentence_id,words,labels\n0,a,O\n0,b,B-X\n1,c,O\n"),
+        ("a.csv", "Sentence #,Word,POS,Tag\nSentence: 1,a,DT,O\n,b,NN,B-X\nSentence: 2,c,NN,O\n"),
+    ],
+)
+def test_a_word_in_each_row_under_a_header(name, text):
+    found = [(x.facts["words"], x.facts["labels"]) for x in items(written(name, text), "tags")]
+    assert found == [(["a", "b"], ["O", "B-X"]), (["c"], ["O"])]
+
+
+@pytest.mark.parametrize(
+    "names", [["train.tsv", "test.tsv", "raw/in_train.tsv"], ["train/0.tsv", "test/0.tsv"]]
+)
+def test_a_folders_splits_stay_apart_and_its_columns_are_remembered(names, bert):
+    for name, count in zip(names, (8, 3, 5), strict=False):
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        written(f"data/{name}", "label\ttitle\tcontent\n" + "a\tfine\tx\nb\tdull\tx\n" * count)
+    words = [f"model.path={bert}", "data.train=data", "data.text_field=title", "train.steps=1"]
+    assert succeed("prepare", "objective=classifier", *words)["records"] == 16
+    succeed("finetune", "classifier", *words, "out=run")
+    assert sum(map(sum, succeed("eval", "run", "--data", "data")["confusion"])) == 6
+    found = pretrainer.predict("run", "data")["predictions"]
+    (alone,) = pretrainer.predict("run", written("a.txt", "dull\n"))["predictions"]
+    assert len(found) == 6 and found[1]["logits"] == pytest.approx(alone["logits"], abs=1e-5)

@@ -112,10 +112,14 @@ def test_a_question_has_one_rank_and_a_tie_is_a_loss():
 @pytest.mark.parametrize(
     ("given", "references", "expected"),
     [
+        ("维生素", ["维生素A"], (0, 6 / 7)),
+        ("1998年", ["1999年"], (0, 0.6)),
+        ("blue and red", ["red and blue"], (0, 1)),
+        ("$5", ["5"], (1, 1)),
         ("水", ["水。"], (1, 1)),
-        ("西元1937年", ["1937年7月", "東京"], (0, 0.5)),
+        ("西元1937年", ["1937年7月", "東京"], (0, 5 / 7)),
         ("The Denver Broncos", ["denver broncos!"], (1, 1)),
-        ("a b c d", ["c d b"], (0, 2 / 3)),
+        ("a b c e", ["c d b"], (0, 2 / 3)),
     ],
 )
 def test_an_answer_against_its_references(given, references, expected):
@@ -136,3 +140,8 @@ def test_the_crf_against_a_sum_over_every_path():
         loss += torch.stack(list(scores.values())).logsumexp(0) - scores[true]
         assert tuple(best[: len(true)].tolist()) == max(scores, key=scores.get)
     torch.testing.assert_close(path_loss(logits, tags, moves), loss)
+
+
+def test_bilou_marks_spans_and_parts_of_speech_do_not():
+    assert metrics.entities(["U-a", "U-a", "B-b", "L-b"]) == [(0, 1, "a"), (1, 2, "a"), (2, 4, "b")]
+    assert metrics.chunked(["B", "M", "E", "S"]) and not metrics.chunked(["NN", "M", "S"])

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import pretrainer
+from pretrainer.hf.locate import find_model
 
-from support import refused, succeed, tiny
+from support import refused, succeed, tiny, train
 from task_files import task_file, task_words
 
 
@@ -50,3 +51,22 @@ def test_a_grid_keeps_its_best_trial():
     assert scores["loss"] == pytest.approx(result["valid"]["loss"], rel=1e-4)
     assert "optim.lr" in refused(*words, "out=other", "--grid", "optim.lr=[1, fast]")
     assert not Path("other").exists()
+
+
+@pytest.mark.parametrize("task", ["multi_label", "multiple_choice"])
+def test_the_folds_of_other_tasks_are_averaged(task):
+    data = task_file(task)
+    succeed(
+        "finetune", task, f"data.train={data}", "data.folds=2", "out=run", *tiny("train.steps=2")
+    )
+    mean, *each = (
+        pretrainer.predict(x, data)["predictions"][0]["prob"]
+        for x in ("run", "run/fold-0", "run/fold-1")
+    )
+    assert mean == pytest.approx(np.mean(each, 0))
+
+
+def test_simcse_gives_dropout_to_a_model_without(corpus):
+    train(corpus, "encoder", "objective=mlm", "train.steps=1")
+    succeed(*task_words("simcse", "run", "model.path=encoder", "train.steps=1"))
+    assert find_model("run").shape.dropout == 0.1

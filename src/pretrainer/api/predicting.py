@@ -26,7 +26,7 @@ def _with_sources(answers: Answers, vectors: Sequence[str]) -> str:
     return table.getvalue()
 
 
-def _media_writer(objective: str | None) -> Writer:
+def media_writer(objective: str | None) -> Writer:
     from pretrainer.objectives.tasks.base import standard, tsv
 
     if objective == "speech2text":
@@ -74,7 +74,9 @@ def predict(
 
         if labels:
             raise UserError(f"--labels: {saved.name} cannot compare images with texts. Remove it.")
-        config = DataConfig.parse({"valid": data, "seq_len": seq_len or "auto", **reading}, "data.")
+        config = DataConfig.parse(
+            {"valid": data, "seq_len": seq_len or "auto", **saved.reading, **reading}, "data."
+        )
         each = [predict_texts(own, config, given, vectors, device, beams) for own in models]
         answers, task = each[0]
         if len(each) > 1:
@@ -85,7 +87,7 @@ def predict(
             flag = "objective" if given else "seq-len" if seq_len else vectors[0]
             raise UserError(f"--{flag}: this has no effect on {saved.shape.reads}. Remove it.")
         answers = perceive(saved, data, options, beams, device, reading)
-        write = _media_writer(saved.training.get("objective", {}).get("name"))
+        write = media_writer(saved.training.get("objective", {}).get("name"))
     if path is None:
         return {"predictions": answers, "text": write(answers, vectors)}
     if path.suffix == ".npy":

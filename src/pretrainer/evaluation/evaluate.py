@@ -47,7 +47,7 @@ def evaluate_model(
         raise UserError(f"--reference: {fitted.name} compares with no other model. Remove it.")
     corpora = [locate(corpus, "--data", objective.layout) for corpus in data.corpora("valid")]
     if objective.layout in TASK_LAYOUTS:
-        corpora = [part_of(located, "valid") or located for located in corpora]
+        corpora = [part_of(located, "valid", "test") or located for located in corpora]
     prepared = [
         prepare_corpus(x, tokenizer, objective.layout, split=False, device=device) for x in corpora
     ]

@@ -10,6 +10,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
 from pretrainer.data.locate import locate
 from pretrainer.data.tasks.prepare import prepare_inputs
+from pretrainer.data.tasks.splits import part_of
 from pretrainer.evaluation.saved_objective import SavedObjective
 from pretrainer.hf.locate import Saved
 from pretrainer.objectives.sources import review_records
@@ -35,6 +36,7 @@ def predict_texts(
     if beams > 1 and not task.decoder:
         raise UserError(f"--beams: {saved.name} writes no text. Remove it.")
     corpora = [locate(corpus, "--data", task.layout) for corpus in data.corpora("valid")]
+    corpora = [part_of(located, "test", "valid") or located for located in corpora]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         parts = []
         for number, located in enumerate(corpora):

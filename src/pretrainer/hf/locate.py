@@ -15,7 +15,7 @@ from pretrainer.hf.remote_code import settle_code
 from pretrainer.hf.stored import SAFE, FolderWeights
 from pretrainer.media.processors import PREPROCESSOR
 from pretrainer.nn.config import Architecture
-from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.config import OBJECTIVES, TASKS
 from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.load import HUB_FILES, has_tokenizer, load_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -24,6 +24,7 @@ STAMP = "pretrainer.json"  # in an exported folder: how the model was trained
 STAMP_VERSION = 1
 SEARCH, SEARCH_VERSION = "search.json", 1  # in a folder of trials or of folds
 ARCHITECTURE_VERSION = 1  # of the config.json of a model that `transformers` has no class for
+_FIELDS = ("text_field", "pair_field", "label_field")
 LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it was trained at
 
 
@@ -47,15 +48,22 @@ class Saved:
 
     @property
     def reading(self) -> dict[str, Any]:
-        """The keys of `data` that the model bounds: a table has a row for each 40 ms of speech."""
-        seconds = self.shape.max_positions / 25 - 0.01
+        """The keys of `data` that it brings: its task's columns, or its longest recording."""
+        name = self.training.get("objective", {}).get("name")
+        if self.shape.reads == "text" and name in TASKS:
+            return self.training.get("fields", {})
+        seconds = self.shape.max_positions / 25 - 0.01  # a table has a row for each 40 ms
         bounded = self.shape.speech and "learned" in self.shape.positions and seconds < 60
         return {"max_seconds": seconds} if bounded else {}
 
     @property
     def recipe(self) -> dict[str, Any]:
         """What a model that is made from this one keeps of its `training`."""
-        kept = {key: self.training[key] for key in ("objective", "seq_len") if key in self.training}
+        kept = {
+            key: self.training[key]
+            for key in ("objective", "seq_len", "fields")
+            if key in self.training
+        }
         return kept | {"base": self.origin}
 
     @property
@@ -254,11 +262,12 @@ def find_model(
 def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[str, Any]:
     """Say how a model was trained. It travels with the model, so it holds no one's folders."""
     model, corpora = config["model"], config["data"]["train"]
-    name = config["objective"]["name"]
+    name, read = config["objective"]["name"], config["data"] | corpora[0]
     kept = OBJECTIVES[name].kept_by_model if name in OBJECTIVES.names() else ()
     return {
         "objective": {k: v for k, v in config["objective"].items() if k not in kept},
         "seq_len": config["data"]["seq_len"],
+        "fields": {key: x for key, x in read.items() if key in _FIELDS and x != "auto"},
         "step": step,
         "tokens": tokens,
         "base": model["path"] and public_name(model["path"]),

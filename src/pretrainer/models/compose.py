@@ -310,6 +310,7 @@ def adjust(
     if config.stream_0 or config.stream_1:
         raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
     changes = {"dropout": 0.0} if needs.steady else {}
+    changes |= {"dropout": needs.dropout} if needs.noisy and not loaded.dropout else {}
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
     shape = _long_enough(config, needs, repositioned(config, loaded)).replace(**tuned)
     if loaded.foreign:

@@ -36,6 +36,7 @@ class Needs:
     streams: bool = False  # whether examples can come as two texts, for a dual model
     token_ids: Mapping[str, int | None] = field(default_factory=dict)  # as a config.json has them
     steady: bool = False  # whether dropout must be off, unless the user asks for it
+    noisy: bool = False  # whether it must be on
     reads: Reads = "text"
     patches: Patches | None = None
     bins: int | None = None  # of each frame of speech

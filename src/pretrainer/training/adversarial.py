@@ -24,7 +24,7 @@ class Adversary:
         self.stride = chosen(config.alpha, 0.3) if projected else config.epsilon
         learning = {item.name for item in placed.trainables()}
         self.names = [name for name in placed.model.embeddings() if name in learning]
-        if not self.names:
+        if not self.names and not placed.grid.stage:
             raise UserError(
                 "train.adversarial follows the gradient of the embeddings, and these are frozen. "
                 "Add model.trainable=embeddings, or remove it."

@@ -119,7 +119,8 @@ def _locate(config: Config) -> tuple[list[Located], list[Located]]:
     if config.data.folds:
         _require_one_fold(config)
     if layout in TASK_LAYOUTS:
-        own = [] if config.data.folds else [part_of(x, "valid") for x in valid or train]
+        splits = ("valid", "test") if valid else ("valid",)
+        own = [] if config.data.folds else [part_of(x, *splits) for x in valid or train]
         valid = [x or y for x, y in zip(own, valid, strict=False)] or list(filter(None, own))
         train = [part_of(located, "train") or located for located in train]
     held_out = {file.path.resolve() for located in valid for file in located.files}

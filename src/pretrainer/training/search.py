@@ -1,5 +1,6 @@
 """Several runs in one folder: each setting of a grid, or each fold of a cross-validation."""
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
@@ -85,7 +86,12 @@ def search(config: Config, grid: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     """Return the best trial's result, with a line for every trial."""
     folder, trials = _folder(config), []
     settings = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-    configs = [load_config(config, [f"{k}={x}" for k, x in own.items()]) for own in settings]
+    configs = [
+        load_config(
+            config, [f"{k}={x if isinstance(x, str) else json.dumps(x)}" for k, x in own.items()]
+        )
+        for own in settings
+    ]
     results: list[dict[str, Any]] = []
     for own, trial in zip(settings, configs, strict=True):
         name = ",".join(f"{key}={quote(str(x), safe='')}" for key, x in own.items())

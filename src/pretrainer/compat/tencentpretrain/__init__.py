@@ -26,7 +26,8 @@ _HOMES = {
     ],
     "adversaries": ["str2adv", "FGM", "PGD"],
 }
-__all__ = [name for names in _HOMES.values() for name in names]
+_BASES = ("Tokenizer", "Dataset", "Dataloader")  # which must not hide those of torch
+__all__ = [name for names in _HOMES.values() for name in names if name not in _BASES]
 
 
 def __getattr__(name: str) -> Any:

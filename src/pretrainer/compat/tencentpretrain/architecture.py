@@ -13,6 +13,7 @@ from pretrainer.hf.configs import without_equal
 from pretrainer.models.families import FAMILIES
 from pretrainer.nn.config import POOLING_HEADS, Architecture, Head
 from pretrainer.objectives.cls import Classes
+from pretrainer.objectives.tasks.ner import UNFRAMED
 
 _KIN = ("bert", "albert", "gpt2", "llama", "t5", "t5-v1_1", "bart", "pegasus")
 # What a preset may have, and that tool's modules do not.
@@ -102,7 +103,7 @@ def _tags(settings: Settings, state: State) -> Fields:
         raise UserError(
             f"--label2id_path lists {len(labels)} tags, and {state.name} has {count}. Name its own."
         )
-    return {"targets": ("tag",), "labels": labels, "crf": state.has("crf.")}
+    return {"targets": ("tag",), "labels": labels, "crf": state.has("crf."), "unequal": UNFRAMED}
 
 
 def _task_head(settings: Settings, state: State, task: str | None) -> Fields:
@@ -116,7 +117,11 @@ def _task_head(settings: Settings, state: State, task: str | None) -> Fields:
         return {"targets": ("cls",), "classifier": "tanh", "labels": labels, "label_groups": counts}
     if count := _rows(state, "output_layer.weight"):
         if count not in _ONE_LAYER:
-            return _tags(settings, state) if task in (None, "ner") else {}
+            return (
+                _tags(settings, state)
+                if task == "ner" or (not task and settings.label2id_path)
+                else {}
+            )
         return {"targets": (_ONE_LAYER[count],)} | ({"classifier": "linear"} if count == 1 else {})
     if not (count := _rows(state, f"{head_of(state)[1]}.weight")):
         return {}

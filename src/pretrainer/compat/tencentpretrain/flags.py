@@ -1,9 +1,10 @@
 """Every flag and config key of TencentPretrain, with its type and its default."""
 
 import json
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
 from pretrainer.core.config import Count, Section, Whole
 
@@ -26,6 +27,16 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Keys = Annotated[
     dict[str, Any], BeforeValidator(lambda x: json.loads(x) if isinstance(x, str) else x)
 ]
+
+
+def _own_name(name: str) -> str:
+    """The run lies beside its output, under a longer name."""
+    if (path := PurePath(name)).name in ("", "..", "~"):
+        raise ValueError("name the model itself, such as models/new.bin.")
+    return str(path)
+
+
+Output = Annotated[str, AfterValidator(_own_name)]
 
 
 class SpecAugment(Section):
@@ -147,7 +158,7 @@ class CorpusFlags(Section):
 
 class TrainingFlags(Section):
     pretrained_model_path: str | None = None
-    output_model_path: str = "models/finetuned_model.bin"
+    output_model_path: Output = "models/finetuned_model.bin"
     batch_size: Count = 32
     report_steps: Count = 100
     learning_rate: PositiveFloat = 2e-5
@@ -265,7 +276,7 @@ class Flags(
     old_model_path: str | None = None
     old_vocab_path: str | None = None
     new_vocab_path: str | None = None
-    new_model_path: str | None = None
+    new_model_path: Output | None = None
     model_list_path: tuple[str, ...] = ()
     input_model_path: str | None = None
     input_path: str | None = None

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pretrainer.compat.tencentpretrain import shapes, vocabulary
-from pretrainer.compat.tencentpretrain.flags import LoraFlags, ModelFlags, TextFlags
-from pretrainer.compat.tencentpretrain.settings import Settings
+from pretrainer.compat.tencentpretrain.flags import ModelFlags, TextFlags
+from pretrainer.compat.tencentpretrain.settings import NEEDLESS, Settings
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path, value_digest
@@ -168,72 +168,73 @@ def import_model(settings: Settings, name: str, flag: str, out: Path, task: str 
     )
 
 
-def _require_agreement(settings: Settings, name: str) -> None:
+def _require_agreement(settings: Settings, name: str, trains: bool) -> None:
     """A folder of ours has its own config and vocabulary, which those given must not contradict."""
     if settings.lora_pretrained_model_path:
         raise settings.refusal(
             "lora_pretrained_model_path",
-            f"{name} is a model folder. Our runs write their adapters merged, so name that output "
-            "alone.",
+            f"{name} is a model folder. Import its .bin file with the adapters instead.",
         )
     saved = find_model(name, False)
-    if (
-        saved.shape.vocab_size
-        and vocabulary.tokenizer_keys(settings)
-        and not vocabulary.load(settings).vocabulary.items()
-        <= saved.own_tokenizer().vocabulary.items()
-    ):
-        raise UserError(f"{name} was trained with another vocabulary. Give that one, or none.")
-    sizes = [
-        key
-        for key in settings.typed
-        if key in ModelFlags.model_fields.keys() - {"pooling", "dropout", "mask"}
-    ]
-    if "config_path" not in sizes and not any(map(settings.given, sizes)):
-        return
-    fields = shapes.stream_fields(shapes.streams(settings)[0])
-    for key in _MUST_AGREE:
-        if key in fields and fields[key] != (own := getattr(saved.shape, key)):
+    if saved.shape.vocab_size and vocabulary.tokenizer_keys(settings):
+        given, own = vocabulary.load(settings), saved.own_tokenizer()
+        splits = not trains and {"tokenizer", "do_lower_case"} & settings.typed.keys()
+        if not given.vocabulary.items() <= own.vocabulary.items() or (
+            splits and vocabulary.digest(given) != vocabulary.digest(own)
+        ):
+            raise UserError(f"{name} was trained with another tokenizer. Give its flags, or none.")
+    fields, untyped = (
+        shapes.stream_fields(shapes.streams(x)[0]) for x in (settings, settings.untyped())
+    )
+    compared = [key for key in fields if fields[key] != untyped.get(key)]
+    compared += [key for key in _MUST_AGREE if key in fields and "config_path" in settings.typed]
+    for key in compared:
+        if key not in ("dropout", "mask" * trains) and fields[key] != (
+            has := getattr(saved.shape, key)
+        ):
             raise UserError(
-                f"{name} has the {key} {own}, and its config here gives {fields[key]}. Give the "
-                "--config_path that it was trained with."
+                f"{name} has the {key} {has}, and the config or the flags give {fields[key]}. Give "
+                "those that it was trained with, or none."
             )
+
+
+def _key(settings: Settings, files: list[Path], task: str | None) -> str:
+    """Name all that changes an import. A run sets its own dropout and length."""
+    names = {*TextFlags.model_fields, *ModelFlags.model_fields, "data_processor", "label2id_path"}
+    names -= {"config_path", "dropout", "label_smoothing", *NEEDLESS}
+    names |= (
+        {"lora_pretrained_model_path", "lora_alpha"}
+        if settings.lora_pretrained_model_path
+        else set()
+    )
+    values = {key: getattr(settings, key) for key in sorted(names)}
+    if "word_patch" in settings.embedding:
+        values["seq_length"] = settings.given("seq_length") and settings.seq_length
+    named = [user_path(x) for key, x in values.items() if key.endswith("_path") and x]
+    digest = files_digest(*filter(Path.is_file, files + named))
+    return value_digest(VERSION, digest, values, settings.typed.get("lora_alpha"), task)
 
 
 def model_folder(
     settings: Settings, flag: str, task: str | None = None, name: str | None = None
 ) -> str:
     """Return the model that a flag names. A checkpoint of that tool is imported into the cache."""
-    if is_ours(name := name or settings.needed(flag)):
-        _require_agreement(settings, name)
+    name = name or settings.needed(flag)
+    if (adapters := settings.lora_pretrained_model_path) and is_ours(adapters):
+        notice(f"{adapters} has its base merged in, so it stands for {name} too.")
+        name, settings = adapters, settings.overridden({"lora_pretrained_model_path": None})
+    if is_ours(name):
+        _require_agreement(settings, name, flag == "pretrained_model_path")
         return name
+    if not user_path(name).exists():
+        raise UserError(f"--{flag}: {name} does not exist. Check the path.")
 
     from pretrainer.compat.tencentpretrain.states import files_of
-
-    names = [
-        *TextFlags.model_fields,
-        *ModelFlags.model_fields,
-        *LoraFlags.model_fields,
-        "data_processor",
-        "label2id_path",
-    ]
-    values = {
-        key: getattr(settings, key)
-        for key in names
-        if key not in ("config_path", "use_lora", "lora_r", "lora_dropout")
-    }
-    paths = [
-        user_path(x)
-        for x in (name, *(x for key, x in values.items() if key.endswith("_path") and x))
-    ]
-    if not paths[0].exists():
-        raise UserError(f"--{flag}: {name} does not exist. Check the path.")
-    files = [*files_of(paths[0]), *paths[1:]]
-    length = settings.given("seq_length") and settings.seq_length
-    key = value_digest(VERSION, files_digest(*filter(Path.is_file, files)), values, length, task)
 
     def build(folder: Path) -> None:
         notice(f"Importing {name}")
         import_model(settings, name, f"--{flag}", folder, task)
 
-    return cached("models", key, f"importing {name}", build, str)
+    return cached(
+        "models", _key(settings, files_of(user_path(name)), task), f"importing {name}", build, str
+    )

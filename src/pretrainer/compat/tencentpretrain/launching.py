@@ -44,7 +44,7 @@ def _deepspeed(settings: Settings) -> Keys:
         "optim.clip": given.pop("gradient_clipping", None),
     }
     keys["accumulation"] = given.pop("gradient_accumulation_steps", 1)
-    if given.pop("zero_optimization.stage", 0) or settings.enable_zero3:
+    if settings.enable_zero3 | bool(given.pop("zero_optimization.stage", 0)):
         keys |= {"parallel.shard": True, "parallel.offload": "cpu" in places}
     for key in (key for key in given if not key.startswith(_WITHOUT_EFFECT)):
         raise UserError(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, get_args
 
 import numpy as np
 
-from pretrainer.compat.tencentpretrain import vocabulary
+from pretrainer.compat.tencentpretrain import flags, vocabulary
 from pretrainer.compat.tencentpretrain.datasets import open_dataset, write_dataset
 from pretrainer.compat.tencentpretrain.flags import Processor
 from pretrainer.compat.tencentpretrain.runs import media_keys
@@ -21,6 +21,12 @@ from pretrainer.objectives.sources import for_corpora, require_examples, review_
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import load_config
 from pretrainer.training.media import with_media
+
+_READ = flags.names_of(flags.ExampleFlags, flags.CorpusFlags) + (
+    "seed seq_length tgt_seq_length labels_num vqgan_model_path image_height image_width "
+    "patch_size channels_num image_preprocess image_tokenizer sampling_rate audio_preprocess "
+    "max_audio_frames audio_feature_size specaugment"
+)
 
 
 def _native(args: Any, tokenizer: Any, processor: str) -> Tokenizer:
@@ -41,7 +47,9 @@ class Dataset:
             tokenizer,
             _native(args, tokenizer, self.processor),
         )
-        self._settings = Settings.of(args).overridden({"data_processor": self.processor})
+        self._settings = Settings.of(args, _READ.split()).overridden(
+            {"data_processor": self.processor}
+        )
 
     def build_and_save(self, workers_num: int = 1) -> None:
         """Every core tokenizes, whatever `workers_num` is."""
@@ -74,7 +82,7 @@ class Dataloader:
         self.tokenizer, self.vocab = args.tokenizer, getattr(args.tokenizer, "vocab", None)
         native = _native(args, args.tokenizer, self.processor)
         given = {"data_processor": self.processor, "dataset_path": str(dataset_path)}
-        dataset = open_dataset(Settings.of(args).overridden(given), native)
+        dataset = open_dataset(Settings.of(args, _READ.split()).overridden(given), native)
         settings = dataset.settings
         keys: dict[str, Any] = {"objective": dataset.objective(), "data.train": [dataset.corpus]}
         kind = OBJECTIVES[keys["objective"]["name"]]

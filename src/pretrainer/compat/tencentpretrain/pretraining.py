@@ -12,7 +12,7 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import new_file, remove_folder, require_unused, user_path
-from pretrainer.hf.locate import STAMP, find_model
+from pretrainer.hf.locate import find_model
 from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -57,6 +57,11 @@ def _publish_steps(settings: Settings, run: Path, every: int, accumulation: int)
 def pretrain(settings: Settings) -> Keys:
     launch, accumulation = launch_keys(settings)
     dataset = open_dataset(settings, _tokenizer(settings))
+    if "seq_length" in settings.typed and settings.seq_length != dataset.settings.seq_length:
+        raise settings.refusal(
+            "seq_length",
+            f"the dataset has {dataset.settings.seq_length}. Remove it, or preprocess again.",
+        )
     settings, keys = dataset.settings, _data_keys(dataset)
     heads = OBJECTIVES[name := keys["objective"]["name"]].heads
     if settings.given("target") and set(settings.target) != set(heads):
@@ -76,10 +81,7 @@ def pretrain(settings: Settings) -> Keys:
             _publish_steps(settings, user_path(config["out"]), every, accumulation)
         if not (runs.leads() and result["finished"]):
             return result
-        if (
-            not (plain := user_path(settings.output_model_path)).exists()
-            or (plain / STAMP).is_file()
-        ):
+        if not (plain := user_path(settings.output_model_path)).exists() or runs.is_spare(plain):
             runs.publish(result["model"], str(plain))
         return result | {"model": runs.publish(result["model"], f"{plain}-{settings.total_steps}")}
 

@@ -1,6 +1,7 @@
 """What every script that trains has in common: its config, its run folder and its outputs."""
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
@@ -15,7 +16,7 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.core.config import flatten
 from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import user_path, value_digest
+from pretrainer.core.files import remove_folder, user_path, value_digest
 from pretrainer.core.overrides import assign
 from pretrainer.hf.locate import STAMP, find_model
 from pretrainer.objectives.base import Objective
@@ -35,7 +36,9 @@ def _loaded_keys(settings: Settings, task: str | None) -> Keys:
         "model.path": model_folder(settings, "pretrained_model_path", task),
         "model.dropout": settings.dropout,
     }
-    if "mask" in settings.typed:
+    if task == "siamese" and settings.encoder == "dual":
+        keys |= {"model.encoder": "dual", "model.tie_streams": settings.tie_weights}
+    if settings.given("mask") and settings.encoder == "transformer":
         keys["model.mask"] = settings.mask
     if settings.use_lora:
         options = {
@@ -169,16 +172,20 @@ def _run_folder(settings: Settings, config: Keys, inputs: Iterable[str]) -> Keys
     return {"out": out}
 
 
-def _write_log(settings: Settings, config: Keys, accumulation: int) -> None:
+def _metrics(config: Keys) -> list[str]:
+    files = sorted(user_path(config["out"]).rglob("metrics.jsonl"))
+    return [line for file in files for line in file.read_text(encoding="utf-8").split("\n")[:-1]]
+
+
+def _write_log(settings: Settings, lines: Iterable[str], accumulation: int) -> None:
     with user_path(settings.log_path).open("a", encoding="utf-8") as log:
-        for metrics in sorted(user_path(config["out"]).rglob("metrics.jsonl")):
-            for line in metrics.read_text(encoding="utf-8").splitlines():
-                found = json.loads(line)
-                if (
-                    "loss" not in found
-                    or found["step"] * accumulation % settings.report_steps < accumulation
-                ):
-                    log.write(f"{line}\n")
+        for line in lines:
+            found = json.loads(line)
+            if (
+                "loss" not in found
+                or found["step"] * accumulation % settings.report_steps < accumulation
+            ):
+                log.write(f"{line}\n")
 
 
 def run(
@@ -207,19 +214,29 @@ def run(
     show(config, command)
     if dry:
         return {"config": config}
+    earlier = set(_metrics(config) if logs else ())
     try:
         with muted(quiet):
             result = start(config)
     finally:
         if logs:
-            _write_log(settings, config, accumulation)
+            _write_log(settings, (x for x in _metrics(config) if x not in earlier), accumulation)
     return result and result | {"config": config}
 
 
+def is_spare(path: Path) -> bool:
+    """Say whether this is an output of ours, each of whose files its run holds too."""
+    files = [file for file in path.rglob("*") if not file.is_dir()]
+    linked = all(file.lstat().st_nlink > 1 for file in files)
+    return linked and (path / STAMP).is_file() and not path.is_symlink()
+
+
 def make_room(path: Path) -> Path:
-    """An earlier output of ours may be replaced. Anything else is set aside, never lost."""
-    if path.is_symlink() or (path.exists() and not (path / STAMP).is_file()):
-        aside = next(x for n in count(1) if not (x := Path(f"{path}.old-{n}")).exists())
+    """What has this name is set aside, and never lost."""
+    if is_spare(path):
+        remove_folder(path)
+    elif os.path.lexists(path):
+        aside = next(x for n in count(1) if not os.path.lexists(x := f"{path}.old-{n}"))
         notice(f"Keeping the earlier {path} as {path.rename(aside)}.")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

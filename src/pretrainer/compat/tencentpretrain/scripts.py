@@ -166,10 +166,25 @@ def _usage() -> str:
     ) + "\n".join(f"  {name}" for name in sorted(SCRIPTS))
 
 
+def _without_launcher(words: list[str]) -> list[str]:
+    """Of the flags that DeepSpeed's launcher takes before the script, one has a meaning here."""
+    flag, _, count = words[0].partition("=")
+    if flag == "--num_gpus" and len(words) > 2 - bool(count):
+        count, script, *rest = [count, *words[1:]] if count else words[1:]
+        return _without_launcher([script, *rest, "--world_size", count])
+    if flag.startswith("-"):
+        raise UserError(
+            f"{flag} cannot be honoured before the script. Choose GPUs with CUDA_VISIBLE_DEVICES, "
+            "and give each machine --world_size, its --gpu_ranks and --master_ip."
+        )
+    return words
+
+
 def run_script(words: Sequence[str]) -> dict[str, Any]:
     """`words` are a script's name or path, and its flags."""
     if not words or words[0] in ("-h", "--help"):
         return {"text": _usage()}
+    words = _without_launcher(list(words))
     name, *rest = PurePath(words[0]).name.removesuffix(".py"), *words[1:]
     if name not in SCRIPTS:
         fixes = [f"Here, {fix}" for start, fix in _ELSEWHERE.items() if name.startswith(start)]

@@ -1,7 +1,8 @@
 """A script's settings: its defaults, then its JSON config, then what was typed."""
 
+import os
 from argparse import SUPPRESS
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_origin
 
 from pretrainer.compat.tencentpretrain.flags import Flags
@@ -26,12 +27,11 @@ _ALWAYS_NEW = "masks and pairs are drawn anew for every batch"
 _NO_BUFFER = "the data is mapped from the disk and shuffled as a whole"
 _LAUNCHER = "the ranks come from the launcher's environment"
 # Why these have nothing to change here.
-_NEEDLESS = {
+NEEDLESS = {
     **dict.fromkeys(("dup_factor", "dynamic_masking"), _ALWAYS_NEW),
     **dict.fromkeys(("docs_buffer_size", "instances_buffer_size"), _NO_BUFFER),
     **dict.fromkeys(("prefix_lm_loss", "ignore_index"), _SCORES),
     **dict.fromkeys(("local_rank", "global_rank"), _LAUNCHER),
-    "seed": "nothing is drawn here",
     "processes_num": "tokenizing uses every core",
     "workers_num": "one process counts",
     "backend": "GPUs use nccl, and CPUs gloo",
@@ -40,7 +40,13 @@ _NEEDLESS = {
     "vqgan_config_path": "a VQGAN's shape is read from its tensors",
     "conv_layers_num": "--conv_kernel_sizes sets the depth",
     "report_steps": "progress is shown by time, and metrics.jsonl has every step",
+}
+
+
+_IN_PLACES = {
+    "seed": "nothing is drawn here",
     "batch_size": "batches are sized by their tokens, which changes no result",
+    "tgt_seq_length": "what is written here is bounded by the model and by --seq_length",
 }
 
 
@@ -65,21 +71,19 @@ class Settings:
         self._flags = Flags.parse(self._defaults | self._config | self.typed)
 
     @classmethod
-    def of(cls, args: object) -> "Settings":
-        """Take the flags among the attributes of a script's own `args`."""
-        found = {x: getattr(args, x, None) for x in Flags.model_fields}
-        plain = (str, int, float, list, tuple, dict)
-        values = {x: v.__fspath__() if hasattr(v, "__fspath__") else v for x, v in found.items()}  # type: ignore[union-attr]
-        lists = {
-            x for x, field in Flags.model_fields.items() if get_origin(field.annotation) is tuple
-        }
-        return cls(
-            {
-                x: [v] if x in lists and isinstance(v, str | int) else v
-                for x, v in values.items()
-                if isinstance(v, plain)
-            }
-        )
+    def of(cls, args: object, names: Iterable[str]) -> "Settings":
+        """Take these flags from a script's own `args`, where they are not at their defaults."""
+        values = {}
+        for name in names:
+            value, field = getattr(args, name, None), Flags.model_fields[name]
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if (
+                isinstance(value, str | int | float | list | tuple | dict)
+                and value != field.default
+            ):
+                listed = get_origin(field.annotation) is tuple and isinstance(value, str | int)
+                values[name] = [value] if listed else value
+        return cls(values)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -112,13 +116,26 @@ class Settings:
         other._asked = self._asked
         return other
 
+    def untyped(self) -> "Settings":
+        """Return the config and the defaults, with only those typed flags that they leave open."""
+        flags = Flags.parse(self._defaults | self._config)
+        kept = {x: value for x, value in self.typed.items() if getattr(flags, x) is None}
+        return Settings(kept, self._config, self._defaults, self._place)
+
     def stream(self, number: int) -> "Settings":
-        name = f"stream_{number}"
-        return self.overridden(self.needed(name), f"{self._place} ({name})".lstrip())
+        """Its keys beat the config's others, but not a typed flag that is not about the pair."""
+        own, typed = (
+            self.needed(name := f"stream_{number}"),
+            self.typed.keys() - {"embedding", "encoder"},
+        )
+        return self.overridden(
+            {x: value for x, value in own.items() if x not in typed},
+            f"{self._place} ({name})".lstrip(),
+        )
 
     def report_unused(self) -> None:
         for name in [name for name in self.typed if name not in self._asked]:
-            reason = _NEEDLESS.get(name, "nothing in this command depends on it")
+            reason = (NEEDLESS | _IN_PLACES).get(name, "nothing in this command depends on it")
             notice(f"Warning: --{name} has no effect: {reason}.")
             self._asked.add(name)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pretrainer.api.predicting import predict
+from pretrainer.api.predicting import media_writer, predict
 from pretrainer.api.runs import finetune
 from pretrainer.api.scoring import evaluate
 from pretrainer.compat.tencentpretrain import runs
@@ -59,6 +59,10 @@ def _options(settings: Settings, task: str) -> Keys:
 def _training_options(settings: Settings, task: str) -> Keys:
     if task in ("classifier", "ranking") and settings.soft_targets:
         return {"soft_targets": True, "soft_alpha": settings.soft_alpha}
+    if task == "multi_task" and settings.soft_targets:
+        raise settings.refusal("soft_targets", "only a single classifier takes them. Remove it.")
+    if task == "text2text":
+        return _options(settings, task) | {"label_smoothing": settings.label_smoothing or 0.0}
     if task == "ner":
         return {"labels": settings.label2id_path, "crf": settings.crf_target}
     if task == "simcse":
@@ -93,9 +97,12 @@ def _fold_name(name: str, fold: int) -> str:
 
 def _finish(settings: Settings, config: Keys, result: Keys) -> Keys:
     if "folds" not in result:
-        result["model"] = runs.publish(result["model"], settings.output_model_path)
+        if "trials" not in result or settings.given("output_model_path"):  # a grid saves none there
+            result["model"] = runs.publish(result["model"], settings.output_model_path)
         return result | (
-            {"test": evaluate(result["model"], settings.test_path)} if settings.test_path else {}
+            {"test": evaluate(result["model"], settings.test_path, quoting=False)}
+            if settings.test_path
+            else {}
         )
     for fold, run in enumerate(runs_of(config["out"])):
         runs.publish(Path(run, "model"), _fold_name(settings.output_model_path, fold))
@@ -112,7 +119,9 @@ def _zero_shot(settings: Settings, task: str) -> Keys:
     }
     parts = {"valid": settings.dev_path, "test": settings.test_path}
     return {"finished": True} | {
-        name: evaluate(model, path, **options) for name, path in parts.items() if path
+        name: evaluate(model, path, quoting=False, **options)
+        for name, path in parts.items()
+        if path
     }
 
 
@@ -134,14 +143,20 @@ def tune(task: str, settings: Settings, grid: bool = False) -> Keys:
         and key != "train_features_path"
     ]
     keys |= runs.model_keys(settings, task) | runs.training_keys(settings) | launch
-    keys["train.epochs"] = settings.epochs_num
+    keys["data.quoting"] = False
+    keys["train.epochs"], base = settings.epochs_num, keys.get("model.path")
     if task == "speech2text":
         keys["data.seq_len"] = settings.tgt_seq_length
     elif OBJECTIVES[task].reads == "text":
-        base = keys.get("model.path")
         keys["data.seq_len"] = length_for(
             settings, find_model(base).shape.max_positions if base else settings.max_seq_length
         )
+    if (
+        task == "ner"
+        and base
+        and find_model(base).training.get("objective", {}).get("framed") is False
+    ):
+        keys["objective"]["framed"] = False
     if task == "simcse":
         keys["validation.every"] = settings.eval_steps
     lists = {
@@ -195,14 +210,19 @@ def _predictions(settings: Settings, task: str, name: str | None = None) -> Keys
         }
     elif task == "speech2text":
         options["beams"] = settings.beam_width
-    words = ["pretrainer", "predict", model, "--data", settings.test_path]
+    words = ["pretrainer", "predict", model, "--data", settings.test_path, "data.quoting=false"]
     for key, value in flatten(options).items():
         flag = f"--{key.replace('_', '-')}"
         words.append(
             f"{key}={value}" if "." in key else flag if value is True else f"{flag}={value}"
         )
     notice(f"The same: {shlex.join(words)}")
-    return predict(model, settings.test_path, **options)
+    result = predict(model, settings.test_path, quoting=False, **options)
+    if saved.shape.reads != "text":  # whatever the model was trained as
+        result["text"] = media_writer(task)(
+            result["predictions"], [x for x in ("logits", "prob") if x in options]
+        )
+    return result
 
 
 def infer(task: str, settings: Settings) -> Keys:

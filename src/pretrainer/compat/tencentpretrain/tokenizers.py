@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from pretrainer.compat.tencentpretrain import vocabulary
+from pretrainer.compat.tencentpretrain.flags import TextFlags
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.tokenization.lists import virtual
 
@@ -15,7 +16,9 @@ class Tokenizer:
 
     def __init__(self, args: Any, is_src: bool = True) -> None:
         side = "" if is_src else "tgt_"
-        settings = Settings.of(args).overridden({f"{side}tokenizer": self.kind})
+        settings = Settings.of(args, TextFlags.model_fields).overridden(
+            {f"{side}tokenizer": self.kind}
+        )
         self.native = vocabulary.load(settings, side)
         self.vocab: Any = dict(sorted(self.native.vocabulary.items(), key=lambda entry: entry[1]))
         self.inv_vocab = {number: token for token, number in self.vocab.items()}

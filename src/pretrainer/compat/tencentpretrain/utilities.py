@@ -2,6 +2,7 @@
 
 import random
 import re
+import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -22,9 +23,15 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.compat.tencentpretrain.states import State
 from pretrainer.compat.tencentpretrain.tasks import output_file
 from pretrainer.compat.tencentpretrain.weights import OUTPUTS, Home
-from pretrainer.compat.tencentpretrain.writing import lines_of
+from pretrainer.compat.tencentpretrain.writing import lines_of, shortened
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import atomic, atomic_folder, remove_folder, user_path, write_text
+from pretrainer.core.files import (
+    PARTIAL,
+    atomic,
+    atomic_folder,
+    user_path,
+    write_text,
+)
 from pretrainer.data.config import Corpus
 from pretrainer.data.locate import locate
 from pretrainer.data.reader import every_line
@@ -60,10 +67,10 @@ def diff_vocab(settings: Settings) -> Keys:
 def _written(name: str, write: Callable[[Path], object]) -> Keys:
     """The output may have the name of an input, so it takes its place only once it is whole."""
     (path := user_path(name)).parent.mkdir(parents=True, exist_ok=True)
-    with atomic_folder(path) as temporary:
-        write(temporary)
-        if make_room(path).exists():
-            remove_folder(path)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as scratch:
+        with atomic_folder(whole := Path(scratch, path.name)) as folder:
+            write(folder)
+        whole.rename(make_room(path))
     return {"path": str(path)}
 
 
@@ -171,6 +178,7 @@ def extract_features(settings: Settings) -> Keys:
         every_line(settings.test_path, "--test_path"),
     )
     model = model_folder(settings, "load_model_path")
+    texts = shortened(settings, find_model(model), texts)
     found = embed(model, texts, pooling=settings.pooling, whiten=settings.whitening_size)
     save_vectors(np.array(found.pop("embeddings"), np.float32), path)
     return found | {"path": str(path)}
@@ -198,7 +206,11 @@ def topn_words_dep(settings: Settings) -> Keys:
             f"{settings.test_path}: expected a word, a tab and a sentence, not {word[:60]!r}. "
             "Correct it."
         )
-    model, tokenizer = loaded(find_model(model_folder(settings, "load_model_path")), "auto")
+    model, tokenizer = loaded(
+        saved := find_model(model_folder(settings, "load_model_path")), "auto"
+    )
+    texts = shortened(settings, saved, [text for _, text in pairs])
+    pairs = [(word, text) for (word, _), text in zip(pairs, texts, strict=True)]
     listed = settings.cand_vocab_path and list(read_vocabulary(user_path(settings.cand_vocab_path)))
     among = vectors.candidate_ids(tokenizer, listed)
     found = [

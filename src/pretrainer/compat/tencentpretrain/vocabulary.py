@@ -34,7 +34,8 @@ def tokenizer_keys(settings: Settings, side: str = "") -> dict[str, Any] | None:
             f"--{side}{'spm_model' if pieces else 'vocab'}_path: {path} does not exist. Check the "
             "path."
         )
-    kind = "bert" if kind in WITH_CODES else kind
+    usual = pieces and not settings.given(f"{side}tokenizer")  # a script's own may be char
+    kind = "bert" if kind in WITH_CODES or usual else kind
     if (kind == "xlmroberta") != bool(pieces) and kind != "bert":
         fix = f"Give it --{side}{'vocab_path instead' if pieces else 'spm_model_path'}."
         raise settings.refusal(f"{side}tokenizer", f"{kind} cannot read {path}. {fix}")

@@ -13,10 +13,11 @@ from pretrainer.compat.tencentpretrain.importing import model_folder
 from pretrainer.compat.tencentpretrain.launching import Keys
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.compat.tencentpretrain.tasks import length_for, output_file
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import write_text
 from pretrainer.data.reader import every_line
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.locate import Saved, find_model
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.decoder import Decoder
 from pretrainer.inference.generate import as_answers, seeded, write
@@ -29,6 +30,18 @@ def lines_of(settings: Settings, flag: str = "test_path") -> list[str]:
     ):
         raise UserError(f"--{flag}: {getattr(settings, flag)} is empty. Give it a line of text.")
     return lines
+
+
+def shortened(settings: Settings, saved: Saved, texts: Sequence[str]) -> list[str]:
+    """Keep what fits in --seq_length, with the two special tokens."""
+    tokenizer, room = (
+        saved.own_tokenizer(),
+        max(1, length_for(settings, saved.shape.max_positions) - 2),
+    )
+    ends = [tokenizer.encode_with_offsets(text)[1][room:] for text in texts]
+    if count := sum(map(bool, ends)):
+        notice(f"Warning: {count:,} text(s) exceed --seq_length {room + 2} and are cut there.")
+    return [text[: rest[0][0]] if rest else text for text, rest in zip(texts, ends, strict=True)]
 
 
 def _sampling(settings: Settings) -> Keys:
@@ -48,7 +61,7 @@ def generate_text(settings: Settings) -> Keys:
     path, prompts = output_file(settings, "prediction_path"), lines_of(settings)
     saved = find_model(model := model_folder(settings, "load_model_path"))
     if saved.shape.decoder_layers:
-        room = settings.tgt_seq_length - 1
+        prompts, room = shortened(settings, saved, prompts), max(1, settings.tgt_seq_length - 1)
     else:
         longest = max(len(saved.own_tokenizer().encode_prompt(prompt)) for prompt in prompts)
         if (room := length_for(settings, saved.shape.max_positions) - longest) < 1:

@@ -149,6 +149,7 @@ def prepare_task(located: Located, tokenizer: Tokenizer, layout: Layout, split: 
     keys = [answers_file(located, file) for file in located.files] if layout == "blanks" else []
     sources = (
         located.digest,
+        bool(located.corpus.folds),
         [file.name for file in located.files],
         [x and file_digest(x) for x in keys],
     )

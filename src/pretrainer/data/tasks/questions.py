@@ -50,6 +50,10 @@ def answers_of(record: Record) -> list[tuple[str, Any]]:
         starts = given.get("answer_start") or [None] * len(texts)
         given = [{"text": x, "answer_start": at} for x, at in zip(texts, starts, strict=False)]
     entries = [] if given in (None, "") else given if isinstance(given, list) else [given]
+    if not entries and record.get("is_impossible"):
+        raise Unusable(
+            "no answer", "SQuAD 2's questions without an answer are not supported. Remove it"
+        )
     if not entries:
         raise Unusable("no answer", "the question has no answer. Add one")
     return [

@@ -85,6 +85,8 @@ class TaskReader(ObjectReader):
         reading = self.reading
         if not self.answered and field_name(reading.label_field) not in map(field_name, names):
             reading = reading.replace(label_field="auto")
+        if len(names) == 1 and not self.answered:  # whatever it was called in training
+            reading = reading.replace(text_field="auto")
         found = named_columns(names, self.form.usual, self.needed, reading, place, quiet)
         self._roles[names] = roles = {role: names[number] for role, number in found.items()}
         self.class_names = []

@@ -57,7 +57,7 @@ def _row(
     place: str,
 ) -> Iterator[Item]:
     first, second = (item.text(record.get(x), "a text", blank=True).strip() for x in _TEXTS)
-    if not first and reader.answered:
+    if not first and reader.answered and not reader.reading.folds:  # whose features need each row
         reader.tally.skip("empty", place)
         return
     facts = answer(reader, record) if reader.answered else {}
@@ -74,16 +74,27 @@ def named(reader: TaskReader, value: Any) -> str:
     return names[int(spelt)] if names else spelt
 
 
+def _logits(record: Record) -> dict[str, Any]:
+    if not (given := record.get("logits")):
+        return {}
+    numbers = item.listed(given, "," if str(given).startswith("[") else None)
+    return {"logits": [item.number(x, "logits") for x in numbers]}
+
+
 def _class(reader: TaskReader, record: Record) -> dict[str, Any]:
-    facts: dict[str, Any] = {"labels": [named(reader, record["label_field"])]}
-    if given := record.get("logits"):
-        numbers = item.listed(given, "," if str(given).startswith("[") else None)
-        facts["logits"] = [item.number(x, "logits") for x in numbers]
-    return facts
+    return {"labels": [named(reader, record["label_field"])]} | _logits(record)
 
 
 def _classes(reader: TaskReader, record: Record) -> dict[str, Any]:
-    labels = item.listed(record["label_field"], ",")
+    """A cell lists the labels, or has a 0 or a 1 for each class."""
+    cell = record["label_field"]
+    spaced = isinstance(cell, str) and re.fullmatch(r"[\d.\s]+", cell.strip("[] "))
+    labels = cell.strip("[] ").split() if spaced else item.listed(cell, ",")
+    marks = [item.label(label).removesuffix(".") for label in labels]
+    if {*marks} <= {"0", "1"} and len(marks) > len({*marks}):
+        if len(marks) == 2:
+            raise Unusable("no label", "two marks cannot be told from two labels. List the labels")
+        labels = [number for number, mark in enumerate(marks) if mark == "1"]
     return {"labels": list(dict.fromkeys(named(reader, label) for label in labels))}
 
 
@@ -96,14 +107,18 @@ def _relevance(reader: TaskReader, record: Record) -> dict[str, Any]:
     if (label := item.label(record["label_field"]).lower()) not in _RELEVANT:
         raise Unusable("no label", f"the label {label!r:.40} is neither 0 nor 1. Correct it")
     question = item.label(record["qid"]) if "qid" in record else record["text_field"].strip()
-    return {"labels": [_RELEVANT[label]], "group": question}
+    return {"labels": [_RELEVANT[label]], "group": question} | _logits(record)
 
 
 def _target(reader: TaskReader, record: Record) -> dict[str, Any]:
     return {"target": item.text(record["label_field"], "the target").strip()}
 
 
-_ANSWERS = {"pair_field": f"{_TEXTS['pair_field']} answer passage", "qid": "qid question_id"}
+_ANSWERS = {
+    "pair_field": f"{_TEXTS['pair_field']} answer passage",
+    "qid": "qid question_id",
+    "logits": "logits",
+}
 _REWRITES = {
     "label_field": "label target tgt output targets completion response answer summary",
     "text_field": USUAL["pairs"]["text_field"],

@@ -6,30 +6,42 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretrainer.core.console import notice
-from pretrainer.data.locate import Located
+from pretrainer.core.files import user_path
+from pretrainer.data.locate import File, Located
 
 _SPLIT = re.compile(r"(?<![a-z])(train|dev|valid|validation|val|test)(?![a-z])")
 
 
-def _split_of(name: str) -> str | None:
-    found = _SPLIT.search(os.path.basename(name).lower())
+def _split_of(name: Path) -> str | None:
+    """Go by the file's name, or else by that of a folder that it lies in."""
+    found = next(filter(None, (_SPLIT.search(part.lower()) for part in reversed(name.parts))), None)
     return found and (found[1] if found[1] in ("train", "test") else "valid")
 
 
-def part_of(located: Located, split: str) -> Located | None:
-    """Return the `train` or `valid` files of a folder that has several splits."""
-    splits = [_split_of(file.name) for file in located.files]
-    if "train" not in splits or len(set(splits)) < 2 or not os.path.isdir(located.corpus.path):
-        return None
-    files = [
-        file
-        for file, own in zip(located.files, splits, strict=True)
-        if own == split and not file.path.stem.endswith("_answer")
+def _plainest(files: dict[Path, File]) -> list[File]:
+    """Beside train.tsv, a folder may have its raw forms or its ids."""
+    exact = [
+        x for name, x in files.items() if _SPLIT.fullmatch(str(name).lower().partition(".")[0])
     ]
-    if files:
-        notice(f"data.{split}: using {', '.join(file.name for file in files[:3])}")
-    whole = {"skip_records": 0, "max_records": None} if split == "valid" else {}
-    return replace(located, files=files, corpus=located.corpus.replace(**whole)) if files else None
+    return exact or [x for name, x in files.items() if not name.stem.endswith("_answer")]
+
+
+def part_of(located: Located, *wanted: str) -> Located | None:
+    """Of a folder with several splits, return the files of the first of `wanted` that it has."""
+    if not (folder := user_path(located.corpus.path)).is_dir():
+        return None
+    splits: dict[str | None, dict[Path, File]] = {}
+    for file in located.files:
+        name = Path(os.path.relpath(file.path, folder))
+        splits.setdefault(_split_of(name), {})[name] = file
+    if "train" not in splits or len(splits) < 2:
+        return None
+    for split in (x for x in wanted if x in splits):
+        files = _plainest(splits[split])
+        notice(f"{folder}: using {', '.join(file.name for file in files[:3])} as its {split} split")
+        whole = {} if split == "train" else {"skip_records": 0, "max_records": None}
+        return replace(located, files=files, corpus=located.corpus.replace(**whole))
+    return None
 
 
 def task_name(path: str) -> str:

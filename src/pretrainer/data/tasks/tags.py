@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby, islice
 from typing import Any
 
+from pretrainer.core.errors import UserError
 from pretrainer.data.columns import field_name
 from pretrainer.data.lines import Text
 from pretrainer.data.locate import CONLL_ENDINGS
@@ -22,7 +23,9 @@ _USUAL = {
     "id": "id idx index",
 }
 _TAG = re.compile(r"O$|[BIMES][-_]")
-_HEADERS = {*_USUAL["text_field"].split(), "token", "word"}
+_WORDS = {*_USUAL["text_field"].split(), "token", "word"}
+_TAGS = {*_USUAL["label_field"].split(), "tag"}
+_SENTENCE = re.compile(r"\s*sent(ence)?[ _](id|#|number)\s*", re.I)
 
 
 def _words(value: Any) -> list[str]:
@@ -54,13 +57,43 @@ def _cells(line: str) -> list[str]:
     return [cell.strip(" ") for cell in cells if cell.strip(" ")]
 
 
-def _sentences(reader: TaskReader, text: Text, width: int) -> Iterator[tuple[str, Any]]:
-    """The word is in the first column and the tag in the last, unless `data.columns` says."""
-    names = list(map(field_name, reader.reading.columns or ()))
+def _columns(names: Sequence[str], width: int) -> tuple[int, int]:
+    plain = list(map(field_name, names))
     word, tag = (
-        next((n for n, name in enumerate(names) if name in known), usual)
-        for known, usual in ((_HEADERS, 0), (("tag", *_USUAL["label_field"].split()), width - 1))
+        next((n for n, name in enumerate(plain) if name in known), usual)
+        for known, usual in ((_WORDS, 0), (_TAGS, width - 1))
     )
+    return word, tag
+
+
+def _numbered(reader: TaskReader, text: Text) -> Iterator[tuple[str, Any]]:
+    """A word in each row, beside the number of its sentence, which only its first row needs."""
+    rows = reader.rows(text, reader.file.format or "text")
+    names = next(rows)[1]
+    (word, tag), current = _columns(names, len(names)), ""
+    column = next(n for n, name in enumerate(names) if _SENTENCE.fullmatch(name))
+
+    def sentence(row: tuple[str, list[str]]) -> str:
+        nonlocal current
+        if len(row[1]) <= max(word, tag, column):
+            raise UserError(
+                f"{row[0]}: {len(row[1])} column(s) where {len(names)} are expected. Correct the "
+                "row."
+            )
+        return (current := row[1][column].strip() or current)
+
+    for _, group in groupby(rows, sentence):
+        reader.notes["tag_lines"], cells = map(list, zip(*group, strict=True))
+        yield (
+            reader.notes["tag_lines"][0],
+            {"tokens": [x[word] for x in cells], "tags": [x[tag] for x in cells]},
+        )
+
+
+def _sentences(reader: TaskReader, text: Text, width: int) -> Iterator[tuple[str, Any]]:
+    """The word is in the first column and the tag in the last, unless the columns have names."""
+    first = _cells(next(iter(text.lines()), ""))
+    word, tag = _columns(reader.reading.columns or first * _is_header(first), width)
     rows: list[tuple[int, list[str]]] = []
     for number, line in chain(enumerate(text.lines(), 1), [(0, "")]):
         cells = _cells(line)
@@ -82,13 +115,19 @@ def _sentences(reader: TaskReader, text: Text, width: int) -> Iterator[tuple[str
 
 def _is_header(cells: list[str]) -> bool:
     names = set(map(field_name, cells))
-    return bool(names & _HEADERS and names & {"tag", *_USUAL["label_field"].split()})
+    return bool(names & _WORDS and names & _TAGS)
 
 
 def _conll(reader: TaskReader, text: Text) -> Iterator[tuple[str, Any]] | None:
     """Return nothing for a table, whose rows have several words, or for lines of plain text."""
     lines = [x for x in islice(text.lines(), SAMPLE_ROWS) if x.strip()]
     rows = [_cells(x) for x in lines if not x.startswith(("# ", "-DOCSTART-"))]
+    names = re.split(r"[\t,;]", lines[0].replace('"', "")) if lines else []
+    one_word = not any(
+        " " in x.strip() for line in lines[2:] for x in re.split(r"[\t,;]", line)[1:]
+    )
+    if any(map(_SENTENCE.fullmatch, names)) and _WORDS & {*map(field_name, names)} and one_word:
+        return _numbered(reader, text)
     if not rows or reader.file.format == "csv" or "text_a" in map(field_name, rows[0]):
         return None
     if 10 * sum(" " in "".join(cells) for cells in rows) > len(rows):
@@ -96,6 +135,11 @@ def _conll(reader: TaskReader, text: Text) -> Iterator[tuple[str, Any]] | None:
     width = Counter(map(len, rows)).most_common(1)[0][0]
     tagged = reader.answered or 2 * sum(bool(_TAG.match(cells[-1])) for cells in rows) > len(rows)
     columns = width > 1 and (tagged or "\t" in lines[0])
+    if width > 2 and not reader.reading.columns and all(cells[0].isdecimal() for cells in rows):
+        raise UserError(
+            f"{text.name}: the first column has numbers, and not words. Name the columns in their "
+            "order, as in 'data.columns=[number, word, tag]'."
+        )
     by_name = not reader.answered and text.name.lower().endswith(CONLL_ENDINGS)
     return _sentences(reader, text, width) if columns or by_name else None
 

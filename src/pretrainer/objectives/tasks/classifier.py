@@ -32,6 +32,11 @@ def chosen_class(labels: Sequence[str], logits: Sequence[float]) -> Answer:
     return {"label": labels[best], "score": chances[best], "logits": list(logits), "prob": chances}
 
 
+def mean_class(labels: Sequence[Any], answers: Sequence[Answer]) -> Answer:
+    chances = np.mean([answer["prob"] for answer in answers], 0)
+    return answers[0] | chosen_class(labels, np.log(chances + 1e-300).tolist())
+
+
 class Pairs(Section):
     pairs: bool | Auto = "auto"  # whether records have a second text
 
@@ -93,8 +98,7 @@ class Classifying(Labelled, Task):
     def merged(self, answers: Sequence[Answer]) -> Answer:
         if "score" not in answers[0]:  # then it is not one class that was chosen
             return super().merged(answers)
-        chances = np.mean([answer["prob"] for answer in answers], 0)
-        return answers[0] | chosen_class(self.labels, np.log(chances + 1e-300).tolist())
+        return mean_class(self.labels, answers)
 
 
 class Classifier(OnTexts, Classifying):

@@ -50,6 +50,14 @@ class ExtractiveQa(TextTask):
     def source(self, records: Any) -> Any:
         return Cases(records, self._windows(records.lengths(0), records.lengths(1))[2])
 
+    def review(self, records: Any) -> list[str]:
+        spans = (records.facts(index).get("span", (0, 0)) for index in range(len(records)))
+        count = sum(last - first >= self.options.max_answer_length for first, last in spans)
+        about = (
+            f"{count:,} answer(s) of {records.name} are longer than objective.max_answer_length."
+        )
+        return [about] * bool(count)
+
     def shortfalls(self, records: Any) -> dict[str, int]:
         size, _, counts = self._windows(questions := records.lengths(0), records.lengths(1))
         cut = questions + size > self.pair_room
@@ -57,11 +65,15 @@ class ExtractiveQa(TextTask):
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         (question, passage), facts, window = source[index]
-        size, stride, _ = map(int, self._windows(len(question), len(passage)))
+        size, stride, count = map(int, self._windows(len(question), len(passage)))
         shown = passage[(offset := window * stride) :][:size]
         row = self.framed_pair(question[: self.pair_room - size], shown)
         place = len(row["inputs"]) - len(self.frame.after) - len(shown)
         first, last = np.subtract(facts.get("span", (-1, -1)), offset)
+        if 0 <= first < stride or (
+            first >= 0 and window == count - 1
+        ):  # no later window has it all
+            last = min(last, len(shown) - 1) if first < len(shown) else last
         start, end = (place + first, place + last) if first >= 0 and last < len(shown) else (0, 0)
         return row | {
             "start": start,

@@ -1,6 +1,7 @@
 """The figures of tasks. The tests compare them with scikit-learn's, SciPy's and seqeval's."""
 
 import re
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -9,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from pretrainer.tokenization.words import CHINESE
+
 MOST_CONFUSED = 100  # classes
-_UNIT = re.compile(
-    r"[\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]|[^\s\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]+"
-)
-_CHUNKED = re.compile(r"([BIMES])(?:[-_](.*))?", re.DOTALL)
+_CHUNKED = re.compile(r"([BIMESLU])(?:[-_](.*))?", re.DOTALL)
 
 
 def _scores(right: int, given: int, true: int) -> dict[str, float]:
@@ -72,12 +72,14 @@ def correlations(given: Sequence[float], true: Sequence[float]) -> dict[str, flo
     return {"spearman": _correlation(*map(_ranks, sides)), "pearson": _correlation(*sides)}
 
 
-def chunked(tag: str) -> bool:
-    return bool(_CHUNKED.fullmatch(tag))
+def chunked(tags: Sequence[str]) -> bool:
+    """Say whether these mark spans. Among parts of speech, a bare M or S does not."""
+    marks = [_CHUNKED.fullmatch(tag) for tag in tags if tag != "O"]
+    return bool(marks) and (all(marks) or any(x and x[1] in "BI" and x[2] for x in marks))
 
 
 def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """Return each (start, stop, kind), as conlleval finds them in IOB1, IOB2, IOBES or BMES."""
+    """Return each (start, stop, kind) of IOB1, IOB2, IOBES, BILOU or BMES, as conlleval would."""
     found: list[tuple[int, int, str]] = []
     open_kind = None
     for place, tag in enumerate(tags):
@@ -85,28 +87,35 @@ def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
             open_kind = None
             continue
         kind = parts[2] or "_"
-        start = found.pop()[0] if kind == open_kind and parts[1] not in "BS" else place
+        start = found.pop()[0] if kind == open_kind and parts[1] not in "BSU" else place
         found.append((start, place + 1, kind))
-        open_kind = None if parts[1] in "ES" else kind
+        open_kind = None if parts[1] in "ESLU" else kind
     return found
 
 
-def _units(text: str) -> list[str]:
-    """Words, and single characters where a script has no spaces; no case, marks or articles."""
-    text = unicodedata.normalize("NFKC", text).casefold()
-    bare = "".join(char for char in text if unicodedata.category(char)[0] != "P")
-    return [unit for unit in _UNIT.findall(bare) if unit not in ("a", "an", "the")] or [
-        text.strip()
-    ]
+def _characters(text: str) -> list[str]:
+    """CMRC's units: no case, punctuation or blanks."""
+    plain = unicodedata.normalize("NFKC", text).casefold()
+    return [char for char in plain if unicodedata.category(char)[0] not in "PZC"]
+
+
+def _words(text: str) -> list[str]:
+    """SQuAD's units: no case, ASCII punctuation or articles."""
+    bare = "".join(char for char in text.lower() if char not in string.punctuation)
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
+def _against(given: str, reference: str) -> tuple[float, float]:
+    if CHINESE.search(given + reference):
+        ours, theirs = _characters(given), _characters(reference)
+        common = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match().size
+    else:
+        ours, theirs = _words(given), _words(reference)
+        common = (Counter(ours) & Counter(theirs)).total()
+    return float(ours == theirs), 2 * common / len(ours + theirs) if ours or theirs else 1.0
 
 
 def answer_scores(given: str, references: Sequence[str]) -> tuple[float, float]:
-    """Return the exact match, and the F1 of the longest common run, each at its best reference."""
-    ours, exact, overlap = _units(given), 0.0, 0.0
-    for theirs in map(_units, references):
-        run = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match().size
-        exact, overlap = (
-            max(exact, float(ours == theirs)),
-            max(overlap, 2 * run / len(ours + theirs)),
-        )
-    return exact, overlap
+    """Return the exact match and the F1, each at its best reference."""
+    exact, overlap = zip(*(_against(given, reference) for reference in references), strict=True)
+    return max(exact), max(overlap)

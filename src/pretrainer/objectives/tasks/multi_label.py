@@ -48,14 +48,25 @@ class MultiLabel(Classifier):
         loss = cross_entropy(logits, batch["marks"], reduction="sum") / logits.shape[1]
         return {"loss": loss, "acc": right.all(1).sum().float()}
 
+    def _decided(self, logits: Any) -> Answer:
+        chances = (1 + np.tanh(np.divide(logits, 2))) / 2
+        labels = [self.labels[n] for n in np.flatnonzero(chances > self.options.threshold)]
+        return {
+            "label": ",".join(labels),
+            "labels": labels,
+            "logits": logits,
+            "prob": chances.tolist(),
+        }
+
     def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
-        found = []
-        for facts, (logits,) in source.by_record(outputs):
-            chances = (1 + np.tanh(np.divide(logits, 2))) / 2
-            labels = [self.labels[n] for n in np.flatnonzero(chances > self.options.threshold)]
-            own = {"label": ",".join(labels), "labels": labels, "truth": self.names(facts)}
-            found.append(about(facts) | own | {"logits": logits, "prob": chances.tolist()})
-        return found
+        return [
+            about(facts) | self._decided(logits) | {"truth": self.names(facts)}
+            for facts, (logits,) in source.by_record(outputs)
+        ]
+
+    def merged(self, answers: Sequence[Answer]) -> Answer:
+        chances = np.mean([answer["prob"] for answer in answers], 0).clip(1e-15, 1 - 1e-15)
+        return answers[0] | self._decided(np.log(chances / (1 - chances)).tolist())
 
     def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
         given, true = (

@@ -16,7 +16,7 @@ from pretrainer.objectives.base import joined
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.shared import fitted
 from pretrainer.objectives.tasks.base import Answer, Case, SeveralRows, about
-from pretrainer.objectives.tasks.classifier import chosen_class
+from pretrainer.objectives.tasks.classifier import chosen_class, mean_class
 from pretrainer.objectives.tasks.extractive_qa import by_id
 
 if TYPE_CHECKING:
@@ -77,6 +77,11 @@ class MultipleChoice(SeveralRows):
             about(facts) | chosen_class(numbers, own[0]) | {"truth": facts.get("correct")}
             for facts, own in source.by_record(outputs)
         ]
+
+    def merged(self, answers: Sequence[Answer]) -> Answer:
+        if self.layout != "choices":  # blanks are filled together
+            return super().merged(answers)
+        return mean_class(range(len(answers[0]["prob"])), answers)
 
     def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
         return {"acc": float(np.mean([x["label"] == x["truth"] for x in answers]))}

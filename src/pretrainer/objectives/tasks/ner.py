@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from pretrainer.models.fit import Needs
 
 
+UNFRAMED = "no special tokens around its words"
+
+
 class Tagging(TextTask, Classifying):
     """A word is judged at its first token. A long text is cut between words, into even windows."""
 
@@ -37,10 +40,11 @@ class Tagging(TextTask, Classifying):
     vectors = ()
 
     def needs(self, name: str) -> Needs:
-        return replace(super().needs(name), crf=self.options.crf)
+        unequal = None if self.options.framed else UNFRAMED
+        return replace(super().needs(name), crf=self.options.crf, unequal=unequal)
 
     def measured(self, parts: Sequence[Any]) -> tuple[str, ...]:
-        spans = ("f1", "precision", "recall", "macro_f1") * any(map(chunked, self.labels))
+        spans = ("f1", "precision", "recall", "macro_f1") * chunked(self.labels)
         return (*spans, "acc", "loss")
 
     def _cuts(self, starts: list[int], tokens: int) -> list[int]:
@@ -120,7 +124,7 @@ class Tagging(TextTask, Classifying):
             [((n, *x[:2]), x[2]) for n, answer in enumerate(answers) for x in entities(answer[key])]
             for key in ("tags", "truth")
         )
-        spans = set_scores(given, true) if any(map(chunked, self.labels)) else {}
+        spans = set_scores(given, true) if chunked(self.labels) else {}
         return {"acc": float(np.mean(hits))} | spans
 
     def said(self, answer: Answer) -> tuple[Any, Any]:

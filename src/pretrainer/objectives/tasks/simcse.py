@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pretrainer.models.base import Batch, Network
+    from pretrainer.models.fit import Needs
 
 POOL = 64  # held-out pairs among which each seeks its own
 
@@ -35,6 +37,9 @@ class SimCse(SeveralRows):
     compares = True
     rows = 2
     tuning_epochs, tuning_batch = 1, 64
+
+    def needs(self, name: str) -> Needs:
+        return replace(super().needs(name), noisy=True)
 
     def measured(self, parts: Sequence[Any]) -> tuple[str, ...]:
         scored = all("score" in part.firsts for part in parts)
