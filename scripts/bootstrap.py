@@ -65,7 +65,8 @@ def main() -> None:
         sampling = ["--temperature", "0.7", "--top-k", "40"]
         require(python, "-m", "pretrainer", "generate", "runs/demo", "A function", *sampling)
     elif args.task == "test":
-        require(python, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", *rest)
+        workers = min(5, 1 + (os.cpu_count() or 1))  # one more, since some tests mostly wait
+        require(python, "-m", "pytest", f"--numprocesses={workers}", "--dist=worksteal", *rest)
 
 
 if __name__ == "__main__":

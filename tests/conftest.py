@@ -1,7 +1,9 @@
+import gc
 import os
 
 import pytest
 
+gc.set_threshold(100_000)  # a full collection walks all of torch and transformers
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in parallel, and their models are tiny
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
