@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -228,6 +230,23 @@ def test_a_dead_worker_ends_the_run_and_a_signal_to_all_does_not_end_a_worker():
             if step == 40:
                 os.kill(workers[0], signal.SIGKILL)
     assert step > 40
+
+
+def test_a_worker_that_dies_in_mid_message_ends_the_run_and_its_errors_arrive_whole():
+    def half(pipe, message):
+        os.write(pipe.fileno(), message[: len(message) // 2])
+        os._exit(1)
+
+    def load(step):
+        if step == 1:
+            raise PretrainerError("a.png: damaged")
+        Connection._send = half  # in the worker alone
+        return [{"": np.zeros(9)}]
+
+    with (loader := Loader(load)).ahead(1, 2):
+        for step, message in ((1, "a.png: damaged"), (2, "has died")):
+            with pytest.raises(PretrainerError, match=re.escape(message)):
+                loader(step)
 
 
 @pytest.mark.parametrize(

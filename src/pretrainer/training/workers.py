@@ -6,24 +6,18 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import (
-    BrokenExecutor,
-    Executor,
-    Future,
-    ProcessPoolExecutor,
-    ThreadPoolExecutor,
-)
-from contextlib import contextmanager
-from typing import Any
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
 
 from pretrainer.core.errors import PretrainerError
 from pretrainer.objectives.collate import Arrays
 
 Load = Callable[[int], list[Arrays]]
 MOST_WORKERS = 8
-_load: Any = None  # in a worker
 
 
 def auto_workers(device: str, local_ranks: int) -> int:
@@ -32,29 +26,58 @@ def auto_workers(device: str, local_ranks: int) -> int:
     return max(1, min(MOST_WORKERS, cores // 8 if device == "cpu" else cores - 1))
 
 
-def _start(load: Load) -> None:
-    """Anyone else's signal is for the trainer, which needs its workers to finish its step."""
-    global _load
-    _load, trainer = load, multiprocessing.parent_process()
-    assert trainer is not None
-    for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+def _serve(load: Load, pipe: Connection) -> None:
+    """Signals are for the trainer, which needs its workers to finish its step."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
 
-    def dismissed() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer.pid:
-            pass
-
-    def end_after(wait: Callable[[], None]) -> None:
-        wait()
+    def end_with_the_trainer() -> None:
+        trainer.join()
         os._exit(0)
 
-    for wait in (trainer.join, dismissed):
-        threading.Thread(target=end_after, args=[wait], daemon=True).start()
+    threading.Thread(target=end_with_the_trainer, daemon=True).start()
+    while True:
+        step = pipe.recv()
+        try:
+            pipe.send(load(step))
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            pipe.send(error)
 
 
-def _work(step: int) -> list[Arrays]:
-    return _load(step)
+@contextmanager
+def _in_a_process(load: Load) -> Iterator[Load]:
+    """Only the worker holds its end of the pipe, so its death is seen even in mid-message.
+
+    A `ProcessPoolExecutor` would wait for the rest of that message for ever.
+    """
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    worker = context.Process(target=_serve, args=(load, theirs))
+    with theirs, warnings.catch_warnings():  # it uses neither torch nor any other thread's lock
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        worker.start()
+
+    def ask(step: int) -> list[Arrays]:
+        try:
+            ours.send(step)
+            answer = ours.recv()
+        except (EOFError, OSError):
+            raise PretrainerError(
+                "A worker that loads data has died, perhaps for lack of memory. Lower "
+                "data.workers; the same command resumes."
+            ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    try:
+        yield ask
+    finally:
+        worker.kill()
+        worker.join()
 
 
 class Loader:
@@ -62,45 +85,35 @@ class Loader:
 
     def __init__(self, load: Load) -> None:
         self._load = load
-        self._pool: Executor | None = None
+        self._workers: list[tuple[Executor, Load]] = []
         self._coming: dict[int, Future[list[Arrays]]] = {}
         self.waited = 0.0  # seconds
 
     @contextmanager
     def ahead(self, workers: int, last: int) -> Iterator[None]:
         """Workers are forked, to share the mapped data. Where that is unsafe, they are threads."""
-        self._workers, self._last, self.waited = workers, last, 0.0
-        if workers and sys.platform == "linux":
-            context = multiprocessing.get_context("fork")
-            self._pool, self._job = (
-                ProcessPoolExecutor(workers, context, _start, (self._load,)),
-                _work,
-            )
-        elif workers:
-            self._pool, self._job = ThreadPoolExecutor(workers), self._load  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            pool, self._pool, self._coming = self._pool, None, {}
-            if pool:
-                pool.shutdown(cancel_futures=True)
+        self._last, self.waited = last, 0.0
+        with ExitStack() as stack:
+            for _ in range(workers):
+                thread, load = ThreadPoolExecutor(1), self._load
+                stack.callback(thread.shutdown, cancel_futures=True)
+                if sys.platform == "linux":
+                    load = stack.enter_context(_in_a_process(load))
+                self._workers.append((thread, load))
+            try:
+                yield
+            finally:
+                self._workers, self._coming = [], {}
 
-    def _from_workers(self, pool: Executor, step: int) -> list[Arrays]:
-        try:
-            with warnings.catch_warnings():  # they use neither torch nor any other thread's lock
-                warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-                for later in range(step, min(step + self._workers + 1, self._last) + 1):
-                    if later not in self._coming:
-                        self._coming[later] = pool.submit(self._job, later)
-            return self._coming.pop(step).result()
-        except BrokenExecutor:
-            raise PretrainerError(
-                "A worker that loads data has died, perhaps for lack of memory. Lower "
-                "data.workers; the same command resumes."
-            ) from None
+    def _from_workers(self, step: int) -> list[Arrays]:
+        for later in range(step, min(step + len(self._workers) + 1, self._last) + 1):
+            if later not in self._coming:
+                thread, load = self._workers[later % len(self._workers)]
+                self._coming[later] = thread.submit(load, later)
+        return self._coming.pop(step).result()
 
     def __call__(self, step: int) -> list[Arrays]:
         started = time.perf_counter()
-        parts = self._from_workers(self._pool, step) if self._pool else self._load(step)
+        parts = self._from_workers(step) if self._workers else self._load(step)
         self.waited += time.perf_counter() - started
         return parts
