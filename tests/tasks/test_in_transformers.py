@@ -105,14 +105,14 @@ def test_multiple_choice(family, word_pieces, tokenizer):
 
 def test_a_prompt_needs_no_training_and_weighs_only_its_words(bert):
     Path("inputs.txt").write_text(TEXTS[0])
-    stored = {"template": "[TEXT_A] it was [ANS]", "answer_words": {"good": "good", "bad": "bad"}}
+    stored = {"template": "[TEXT_A] it was [ANS]", "answer_words": {"good": "fine", "bad": "dull"}}
     Path("prompts.json").write_text(json.dumps({"mood": stored}))
-    run = transformers.pipeline("fill-mask", str(bert), targets=["good", "bad"])
+    run = transformers.pipeline("fill-mask", str(bert), targets=["fine", "dull"])
     scores = {x["token_str"]: x["score"] for x in run(f"{TEXTS[0]} it was [MASK]")}
     for keys in (PROMPT, ["objective.prompt_path=prompts.json", "objective.prompt_id=mood"]):
         ours = succeed("predict", bert, "--data", "inputs.txt", "--objective", "prompt", *keys)
         assert ours["predictions"][0]["prob"][0] == pytest.approx(
-            scores["good"] / sum(scores.values())
+            scores["fine"] / sum(scores.values())
         )
     words = task_words("prompt", "run", f"model.path={bert}", "objective.answer_words.bad=otters")
     assert "'otters' is not one token" in refused(*words)

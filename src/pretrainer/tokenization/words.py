@@ -11,10 +11,10 @@ from pretrainer.core.errors import missing_extra
 from pretrainer.tokenization.backends import spelt_bytes
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-_HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _MARKS = r"\0-/:-@\[-`{-\xbf\u2000-\u2bff\u3000-\u303f\ufe30-\ufe6f\uff00-\uff0f\uff1a-\uff20"
-_WORD = re.compile(rf"(\s*)(?:([{_HAN}]+)|[^\s{_HAN}{_MARKS}]+|\S)")
-CHINESE = re.compile(f"[{_HAN}]{{2}}")  # text that needs a segmenter
+_WORD = re.compile(rf"(\s*)(?:([{HAN}]+)|[^\s{HAN}{_MARKS}]+|\S)")
+CHINESE = re.compile(f"[{HAN}]{{2}}")  # text that needs a segmenter
 
 
 def _spellings(tokenizer: Tokenizer) -> list[bytes]:
@@ -27,7 +27,7 @@ def _spellings(tokenizer: Tokenizer) -> list[bytes]:
         if "ByteLevel" in decoder:
             spellings[number] = spelt_bytes(token)
         elif "WordPiece" in decoder:
-            glued = token.startswith("##") or re.match(f"[{_HAN}]", token)
+            glued = token.startswith("##") or re.match(f"[{HAN}]", token)
             spellings[number] = (token.removeprefix("##") if glued else f" {token}").encode()
         elif byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
             spellings[number] = bytes.fromhex(byte[1])

@@ -63,7 +63,7 @@ def _rows(objective: Objective, example: dict[str, Any]) -> dict[str, list[dict[
         labels = example.get({scored: "labels", "pair_inputs": "pair_labels"}.get(name, ""))
         side = tokenizer.target if name == "decoder_inputs" else tokenizer
         rows[name] = _pieces(side, example[name], labels or [IGNORE] * len(example[name]))
-    if "mlm" in objective.heads and example:
+    if "mlm" in objective.heads and "labels" in example:
         hidden = [label for label in example["labels"] if label != IGNORE]
         rows["targets"] = _pieces(tokenizer, hidden, hidden)
     return rows

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pretrainer.tokenization.words import CHINESE
+from pretrainer.tokenization.words import HAN
 
 MOST_CONFUSED = 100  # classes
 _CHUNKED = re.compile(r"([BIMESLU])(?:[-_](.*))?", re.DOTALL)
@@ -106,7 +106,7 @@ def _words(text: str) -> list[str]:
 
 
 def _against(given: str, reference: str) -> tuple[float, float]:
-    if CHINESE.search(given + reference):
+    if re.search(f"[{HAN}]", given + reference):
         ours, theirs = _characters(given), _characters(reference)
         common = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match().size
     else:
