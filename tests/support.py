@@ -44,6 +44,12 @@ class Result:
     err: str
 
 
+def thorough(*cases):
+    """Mark further cases of a slow test, which run with `-m thorough`."""
+    cases = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*case, marks=pytest.mark.thorough) for case in cases]
+
+
 def command(*words):
     """Run the command in this process."""
     out, err = io.StringIO(), io.StringIO()

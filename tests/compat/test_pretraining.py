@@ -193,6 +193,7 @@ def test_launch_and_deepspeed_flags_become_parallel_settings():
     assert "sparse_attention.mode cannot be honoured" in refused(*pretrain(*flags))
 
 
+@pytest.mark.thorough
 def test_two_machines_train_as_two_processes_do():
     preprocess()
     one = succeed(

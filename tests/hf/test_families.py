@@ -25,6 +25,7 @@ from support import (
     random_model,
     stories,
     succeed,
+    thorough,
     train,
 )
 
@@ -196,8 +197,8 @@ def test_a_new_objective_keeps_the_body_and_gets_a_new_head():
 @pytest.mark.parametrize(
     "name",
     [
-        *("google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"),
-        *("google-t5/t5-small", "google/flan-t5-small"),
+        *("google-bert/bert-base-uncased", "google-t5/t5-small"),
+        *thorough("FacebookAI/roberta-base", "openai-community/gpt2", "google/flan-t5-small"),
     ],
 )
 def test_real_weights_come_in_and_go_out(name):
@@ -215,6 +216,7 @@ def test_real_weights_come_in_and_go_out(name):
     assert ours(*texts)["input_ids"] == original(*texts)["input_ids"]
 
 
+@pytest.mark.thorough
 def test_real_t5_goes_on_training_from_the_loss_of_transformers(corpus):
     name = "google-t5/t5-small"
     reference = theirs(hub_model(name))[0]

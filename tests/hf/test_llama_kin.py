@@ -53,6 +53,7 @@ def test_it_loads_generates_trains_and_exports(family, tokenizer, corpus):
     torch.testing.assert_close(ours("run", 60), theirs("run/model", 60), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_the_gains_of_qwen3_learn_alike_when_its_heads_are_split(tokenizer, corpus):
     their_model("qwen3", "base", tokenizer, head_dim=16)
     words = ["train.steps=4", "optim.lr=0.02"]

@@ -17,7 +17,16 @@ from pretrainer.nn.config import PREDICTIONS, Activation, Encoder, Kernels
 from pretrainer.objectives.collate import collate
 from pretrainer.parallel.device import to_device
 
-from support import assert_same_run, corpus_for, losses, randomized, refused, train, train_words
+from support import (
+    assert_same_run,
+    corpus_for,
+    losses,
+    randomized,
+    refused,
+    thorough,
+    train,
+    train_words,
+)
 
 SWITCHES = (
     *("embedding_norm", "scale_embeddings", "qk_norm", "attention_scale", "attention_bias"),
@@ -140,8 +149,9 @@ def test_refusals_give_their_reason(name, words, expected):
 @pytest.mark.parametrize(
     "words",
     [
-        *(f"lm model.encoder={name}" for name in ("rnn", "lstm", "gru", "gatedcnn")),
-        "mlm model.encoder=gru model.bidirectional=true",
+        *(f"lm model.encoder={name}" for name in ("lstm", "gatedcnn")),
+        *thorough("lm model.encoder=rnn", "lm model.encoder=gru"),
+        *thorough("mlm model.encoder=gru model.bidirectional=true"),
         "mt model.encoder=bilstm",
         "cls model.encoder=dual model.stream_1.encoder=gatedcnn model.positions=alibi",
         "bilm model.encoder=bigru train.precision=bf16",

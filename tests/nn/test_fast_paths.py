@@ -8,7 +8,7 @@ from pretrainer.nn.config import IGNORE, Kernels
 from pretrainer.nn.norm import rms_norm
 from pretrainer.nn.rotary import rotate, rotation
 
-from support import FAMILIES, logits, random_model
+from support import FAMILIES, logits, random_model, thorough
 
 LENGTH = 80  # more than one band of queries
 PATHS = {
@@ -59,7 +59,7 @@ def test_eager(family, path):
     assert_matches_plain(random_model(family, LENGTH), Kernels(**PATHS[path]))
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "bert", "t5"])
+@pytest.mark.parametrize("family", ["llama", "bert", *thorough("nanochat", "gpt2", "t5")])
 def test_compiled(family):
     kernels = Kernels(**PATHS["together"] | {"compile": True, "recompute": family == "llama"})
     kernels = kernels.replace(matmul="onednn" if family == "gpt2" else "native")
@@ -73,6 +73,7 @@ def test_mixed_precision(family, dtype):
     assert_matches_plain(random_model(family, LENGTH), Kernels(loss="chunked"), dtype, tolerance)
 
 
+@pytest.mark.thorough
 def test_compiled_bf16():
     kernels = Kernels(attention="products", loss="chunked", compile=True)
     assert_matches_plain(random_model("nanochat", LENGTH), kernels, torch.bfloat16, 0.1)

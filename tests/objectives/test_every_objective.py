@@ -28,6 +28,7 @@ from support import (
     refused,
     step_lines,
     succeed,
+    thorough,
     tiny,
     train,
     train_words,
@@ -39,6 +40,7 @@ SHOWN = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
 DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
 # `tokenized` is sft without text, and tests/tasks holds the tasks to the like standard.
 NAMES = [x for x in OBJECTIVES.names() if x not in ("tokenized", *TASKS)]
+KIN = ("mlm", "albert", "cls", "gsg", "mt", "prefixlm", "vit")  # another has their heads
 # tests/objectives/test_media.py has the like tests for the others.
 on_text = pytest.mark.parametrize("name", [x for x in NAMES if OBJECTIVES[x].layout not in MEDIA])
 
@@ -90,6 +92,9 @@ def test_defaults_alone_train_validate_and_export(name):
     assert "Example 3, from" in command("preview", *words).out
 
 
+@pytest.mark.parametrize(
+    "name", [x for name in NAMES for x in (thorough(name) if name in KIN else [name])]
+)
 def test_it_overfits_a_tiny_batch(name, monkeypatch):
     example = Batches.example
     monkeypatch.setattr(Batches, "example", lambda self, position: example(self, position % 4))

@@ -110,6 +110,7 @@ def test_two_agents_survive_a_killed_worker_and_a_killed_agent(words, unbroken, 
     assert_same_run(Path("run"), unbroken)
 
 
+@pytest.mark.thorough
 def test_the_slurm_script_requeues_until_the_run_is_finished(words, unbroken, monkeypatch):
     stand_ins = {
         "srun": f"""shift

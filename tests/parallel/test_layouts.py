@@ -20,6 +20,7 @@ from support import (
     refused,
     step_lines,
     succeed,
+    thorough,
     train,
     train_words,
 )
@@ -72,12 +73,13 @@ def assert_follows(run, reference):
         ("muon", "processes=4 replicas=2 train.micro_batch_size=2"),
         ("muon", "processes=4 tensor=2 shard=true"),
         ("muon", "processes=3 pipeline=3"),
-        ("default", "processes=6 pipeline=3 tensor=2"),
         ("adamw", "processes=3 shard=true train.activation_checkpointing=true"),
         ("adamw", "processes=4 pipeline=2 shard=true"),
         ("adamw", "processes=2 offload=true"),
         ("adafactor", "processes=3 shard=true"),
-        ("adafactor", "processes=4 tensor=4"),
+        *thorough(
+            ("default", "processes=6 pipeline=3 tensor=2"), ("adafactor", "processes=4 tensor=4")
+        ),
     ],
 )
 def test_a_layout_follows_one_process(model, layout, alone, corpus):

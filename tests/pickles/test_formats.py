@@ -31,7 +31,7 @@ from pickled import (
     view,
     zipped,
 )
-from support import command
+from support import command, thorough
 
 USUAL = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 USUAL += [torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble]
@@ -94,7 +94,7 @@ OBJECTS = st.recursive(
 )
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [2, 5, *thorough(3, 4)])
 @pytest.mark.parametrize("stream", [False, True])
 def test_random_objects_come_back_equal(stream, protocol):
     @seed(10 * protocol + stream)

@@ -23,6 +23,7 @@ from support import (
     stories,
     succeed,
     their_model,
+    thorough,
 )
 
 WORDS = [
@@ -144,8 +145,8 @@ def test_what_cannot_be_extended_is_refused(tokenizer, text):
     ("name", "fewer"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 2),
-        ("google-t5/t5-small", 0),  # these two lose the text as unknown tokens
-        ("google-bert/bert-base-uncased", 0),
+        # These two lose the text as unknown tokens.
+        *thorough(("google-t5/t5-small", 0), ("google-bert/bert-base-uncased", 0)),
     ],
 )
 def test_real_tokenizers_learn_chinese(name, fewer):

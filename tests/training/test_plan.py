@@ -45,6 +45,7 @@ def test_it_foretells_a_real_run(corpus):
     assert plan["checkpoint_bytes"] == pytest.approx(stored, rel=0.1)
 
 
+@pytest.mark.thorough
 def test_the_large_recipes_complete_a_step_on_fake_tensors():
     """With two of their layers; `benchmarks/fake.py` alone runs all of them."""
     script = Path(__file__).parents[2] / "benchmarks" / "fake.py"
