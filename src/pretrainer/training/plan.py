@@ -248,7 +248,11 @@ def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
     steps = budget_steps(train, batch_size, batches) or estimate
     resolved = portable(config).replace(
         optim=sizing.auto_optim(
-            config.optim, shape, steps, sizer.kind.continued_rate * bool(inputs.base)
+            config.optim,
+            shape,
+            steps,
+            sizer.kind.continued_rate * bool(inputs.base),
+            issubclass(sizer.kind, Task),
         ),
         train=train.with_steps(steps).replace(batch_size=batch_size, precision=hardware.precision),
     )

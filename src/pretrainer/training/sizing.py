@@ -77,14 +77,17 @@ def auto_batch_size(tokens: float | None, steps: int | None, width: int, length:
 
 
 def auto_optim(
-    config: OptimConfig, shape: Architecture, steps: int, continued: float
+    config: OptimConfig, shape: Architecture, steps: int, continued: float, task: bool = False
 ) -> OptimConfig:
     """`continued` is 0 for a new model, and else the objective's multiple of the usual rate."""
     name = chosen(config.name, "adamw" if continued else "muon")
     # Under post-norm, a few large steps drown the tokens, and the model predicts frequencies.
     fragile = shape.norm_position == "post"
     if continued:
-        rate = min(3e-4, 1e-4 * 768 / shape.width) * continued * PARTIAL_RATES[shape.trainable]
+        rate = min(3e-4, 1e-4 * 768 / shape.width) * continued
+        if task:  # in its few steps, a narrow model would hardly move
+            rate = min(1e-3, rate * max(1, 320 / shape.width) ** 2)
+        rate *= PARTIAL_RATES[shape.trainable]
     elif name == "muon":
         rate = 0.008 * math.sqrt(128 / shape.width) * min(1, (1000 / steps) ** 0.25)
         rate /= 1 + fragile
