@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from pretrainer.core.hub import fetch_folder
 
 from common import (
     BASE,
@@ -51,7 +51,7 @@ def llama(name: str, args: argparse.Namespace, folder: Path) -> tuple[list[str],
 
 
 def continued(name: str, args: argparse.Namespace, _: Path) -> tuple[list[str], dict[str, Any]]:
-    base = snapshot_download(BASE, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    base = str(fetch_folder(BASE, ["*.json", "*.txt", "model.safetensors"]))
     keys = [f"model.path={base}", f"data.train={args.corpus}", "data.seq_len=512"]
     keys += [f"data.valid=[{{path: {DATA / 'english' / 'valid.txt'}, max_records: 1}}]"]
     keys += ["train.batch_size=4", f"checkpoint.every={args.steps}"]  # the peer never saves

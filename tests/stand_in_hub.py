@@ -34,6 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(self.server.refusal[0], b"{}", X_Error_Code=self.server.refusal[1])
         files = {x.relative_to(folder).as_posix(): x for x in folder.rglob("*") if x.is_file()}
         if path.startswith("/api/models/acme/model/tree/"):
+            if self.server.head != COMMIT and self.server.head in path:
+                return self._send(404, b"{}")
             tree = [
                 {"type": "file", "path": name, "size": x.stat().st_size, "oid": "0" * 40}
                 for name, x in files.items()
@@ -41,7 +43,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, json.dumps(tree).encode())
         if path.startswith("/api/models/acme/model"):
             siblings = [{"rfilename": name} for name in files]
-            info = {"id": "acme/model", "sha": COMMIT, "siblings": siblings}
+            info = {"id": "acme/model", "sha": self.server.head, "siblings": siblings}
             info["private"] = self.server.private
             return self._send(200, json.dumps(info).encode())
         name = re.sub(r"^/acme/model/resolve/\w+/", "", path)
@@ -95,6 +97,7 @@ def serve(tmp_path):
     server.folder, server.sent, server.serves_ranges = tmp_path / "source", 0, True
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.private, server.refusal, server.commits = False, None, []
+    server.head = COMMIT  # as the API names it, whichever commit the files are from
     server.handle_error = lambda *args: None  # a client may hang up early
     environment = {x: value for x, value in os.environ.items() if not x.startswith("HF_")} | {
         "HF_ENDPOINT": server.url,

@@ -195,14 +195,16 @@ def shared(name):
 
 
 def hub_model(name, weights=True):
-    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub import model_info
+
+    from pretrainer.core.hub import fetch_folder
 
     patterns = ["*.json", "*.txt", "*.model"] + ["model.safetensors"] * weights
     try:
         model_info(name, timeout=20)
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return fetch_folder(name, patterns)
     except Exception as error:
-        unavailable(f"needs {name} from the Hugging Face Hub: {type(error).__name__}")
+        unavailable(f"needs {name} from the Hugging Face Hub: {error}")
 
 
 def objective_on(corpus, *words):

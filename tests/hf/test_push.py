@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, load_file
 
-from support import final_weights, train_words
+from support import final_weights, succeed, train_words
 
 
 def test_a_model_goes_up_privately_with_its_card(hub, trained):
@@ -79,3 +79,16 @@ def test_a_gated_model_a_missing_one_and_no_network_each_name_their_fix(hub):
     assert "Check the name" in hub.run(*words, status=2)["error"]
     hub.environment["HF_HUB_OFFLINE"] = "1"
     assert "Check the network" in hub.run(*words, status=2)["error"]
+
+
+def test_a_mirror_whose_api_names_a_commit_that_it_lacks_still_gives_its_files(hub, corpus):
+    succeed(*train_words(corpus, "run", "train.steps=1"))
+    shutil.copytree("run/model", hub.folder)
+    hub.head = "de" * 20
+    words = ["Hello", "--temperature", "0"]
+    here = succeed("generate", "run", *words)["text"]
+    assert hub.run("generate", "acme/model", *words)["text"] == here
+    hub.run("convert", "acme/model", "copy")
+    torch.testing.assert_close(load_file("copy/model.safetensors"), final_weights(Path("run")))
+    hub.environment["HF_HUB_OFFLINE"] = "1"
+    assert hub.run("generate", "acme/model", *words)["text"] == here

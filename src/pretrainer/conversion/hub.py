@@ -6,7 +6,7 @@ import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from pretrainer.core.errors import PretrainerError, first_line
-from pretrainer.core.hub import not_given
+from pretrainer.core.hub import at_head, not_given
 from pretrainer.pickles.sources import File, Source
 
 AHEAD = 2**16  # a request costs more than this many bytes do
@@ -72,10 +72,13 @@ class RemoteFile(Source):
 
 
 def list_files(model: str) -> dict[str, RemoteFile]:
+    def listed(commit: str | None) -> dict[str, RemoteFile]:
+        commit = commit or hub.model_info(model, timeout=60).sha
+        entries = hub.list_repo_tree(model, recursive=True, revision=commit)
+        files = (entry for entry in entries if isinstance(entry, hub.hf_api.RepoFile))
+        return {file.path: RemoteFile(model, commit, file.path, file.size) for file in files}
+
     try:
-        commit = hub.model_info(model, timeout=60).sha
-        entries = list(hub.list_repo_tree(model, recursive=True, revision=commit))
+        return at_head(model, listed)
     except Exception as error:
         raise not_given(model, error) from None
-    files = (entry for entry in entries if isinstance(entry, hub.hf_api.RepoFile))
-    return {file.path: RemoteFile(model, commit, file.path, file.size) for file in files}

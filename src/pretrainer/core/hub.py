@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import user_path
+
+T = TypeVar("T")
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".safetensors")
@@ -57,6 +60,25 @@ def not_given(name: str, error: Exception) -> UserError:
     )
 
 
+def at_head(name: str, ask: Callable[[str | None], T]) -> T:
+    """Ask for a model's newest commit: first by no name, which leaves it to the Hub's API.
+
+    A mirror's API may name a commit that the mirror does not hold. The one that its files come
+    from, which is the one that `transformers` loads, is asked for then.
+    """
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return ask(None)
+    except Exception as error:  # HTTP clients and the Hub raise many kinds
+        failure = error
+    for cause in (failure, failure.__cause__):
+        if isinstance(cause, errors.HfHubHTTPError) and "/tree/" in str(cause.response.url):
+            with suppress(errors.HfHubHTTPError, errors.EntryNotFoundError):
+                return ask(Path(hf_hub_download(name, "config.json")).parent.name)
+    raise failure
+
+
 def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
     """Return `name` if it is a folder; else download that model's top-level files that match."""
     path = user_path(name)
@@ -74,10 +96,17 @@ def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2})
 
-    try:
-        found = snapshot_download(
-            name, allow_patterns=list(patterns), ignore_patterns=["*/*"], tqdm_class=Late
+    def download(commit: str | None) -> object:
+        return snapshot_download(
+            name,
+            revision=commit,
+            allow_patterns=list(patterns),
+            ignore_patterns=["*/*"],
+            tqdm_class=Late,
         )
+
+    try:
+        found = at_head(name, download)
     except Exception as error:  # HTTP clients and the Hub raise many kinds
         raise not_given(name, error) from None
     return Path(str(found))
