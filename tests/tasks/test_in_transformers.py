@@ -191,6 +191,19 @@ def test_a_new_head_starts_from_the_stored_pooler(word_pieces):
         torch.testing.assert_close(pooler, stored.pooler.dense.weight.detach())
 
 
+def test_a_new_regression_head_is_drawn_and_starts_at_the_mean_score_and_an_old_one_is_kept(bert):
+    still = ["train.steps=1", "optim.lr=1e-12"]
+    succeed(*task_words("regression", "new", f"model.path={bert}", *still))
+    rows = Path("regression/train.tsv").read_text().splitlines()[1:]
+    new, mean = final_weights(Path("new")), sum(float(x.split()[0]) for x in rows) / len(rows)
+    assert new["classifier.bias"].item() == pytest.approx(mean) and mean > 0.5
+    assert new["classifier.weight"].std().item() == pytest.approx(0.02, rel=0.4)
+    Path("other.tsv").write_text(table("label text_a", [(n + 50, "a cat") for n in range(40)]))
+    others = ["data.train=other.tsv", "train.seed=1"]
+    succeed(*task_words("regression", "old", "model.path=new", *others, *still))
+    torch.testing.assert_close(final_weights(Path("old")), new)
+
+
 def test_one_stream_fills_both_of_a_siamese_model(bert):
     keys = ["model.encoder=dual", "model.tie_streams=false", "train.steps=1", "optim.lr=1e-12"]
     succeed(*task_words("siamese", "run", f"model.path={bert}", *keys))

@@ -22,7 +22,7 @@ def _export_grown(saved: Saved, first: int, extended: Extended, out: Path) -> No
     size = extended.tokenizer.size
     shape = with_rows(saved.shape, size).replace(first_new_token=first)
     model = outline(shape)
-    tables, read = model.tables(), inherited(*open_weights(saved), shape, 0)
+    tables, read = model.tables(), inherited(*open_weights(saved), shape)
 
     def grown(name: str) -> Tensor:
         if name not in tables:

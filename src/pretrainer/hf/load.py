@@ -59,4 +59,4 @@ def unused_pooler(saved: Saved) -> dict[str, Tensor]:
 def load_weights(saved: Saved, device: torch.device | str = "cpu", rows: int = 0) -> Network:
     """Return the model in evaluation mode, with at least `rows` tokens in its vocabulary."""
     shape = with_rows(saved.shape, rows)
-    return filled(shape, inherited(*open_weights(saved), shape, 0), device).eval()
+    return filled(shape, inherited(*open_weights(saved), shape), device).eval()

@@ -49,13 +49,16 @@ def initialized(shape: Architecture, seed: int, device: Device = "cpu") -> Netwo
     return filled(shape, drawn(outline(shape), seed), device)
 
 
-def inherited(old: Network, read: Reader, shape: Architecture, seed: int) -> Reader:
+def inherited(
+    old: Network, read: Reader, shape: Architecture, fresh: Reader | None = None
+) -> Reader:
     """Return a reader for `shape` that takes what it can from the weights of `old`.
 
-    Rows for further tokens start as the mean row, so that they take little probability.
+    Rows for further tokens start as the mean row, so that they take little probability. What
+    `old` lacks comes from `fresh`, or else is drawn.
     """
     new = outline(shape)
-    heirs, likes, fresh = old.heirs(new), new.weights(), drawn(new, seed)
+    heirs, likes, fresh = old.heirs(new), new.weights(), fresh or drawn(new, 0)
 
     def read_new(name: str) -> Tensor:
         if name not in heirs:

@@ -178,6 +178,10 @@ class Objective(ABC):
         """Return warnings about training or held-out records, before they are used."""
         return []
 
+    def first_biases(self, records: Sequence[Records]) -> dict[str, float]:
+        """Return, by name, what any new bias is to start at, given the training records."""
+        return {}
+
     def shortfalls(self, records: Records) -> dict[str, int]:
         """Count the records that are `skipped`, `truncated` or `windowed` at this length."""
         return {}

@@ -184,13 +184,16 @@ def set_up(
     with team.patiently(TO_CONNECT):
         grid, seed = Grid(hardware.device, hardware.layout), config.train.seed
     _spare_the_heap(plan.shape, hardware)
+    biases = batches.objective.first_biases(inputs.records)
     if step:
         placed = Placed.allocate(plan.shape, grid, hardware.precision)
     elif inputs.base:
-        placed = from_base(inputs.base, plan.shape, grid, hardware.precision, seed, team.leads)
+        placed = from_base(
+            inputs.base, plan.shape, grid, hardware.precision, seed, biases, team.leads
+        )
         announce_heads(inputs.base, placed.shape)
     else:
-        placed = from_scratch(plan.shape, grid, hardware.precision, seed)
+        placed = from_scratch(plan.shape, grid, hardware.precision, seed, biases)
     matmul, shape = _matmul(hardware, record), placed.shape
     placed.model.use(
         choose_kernels(plan.config, shape, hardware.device.type, matmul, batches.objective.isolates)

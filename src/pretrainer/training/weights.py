@@ -1,21 +1,24 @@
 """A new run's first weights. They do not depend on the layout, and come one tensor at a time."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from pretrainer.hf.load import open_weights, unused_pooler
 from pretrainer.hf.locate import Saved
 from pretrainer.models.base import Reader
 from pretrainer.models.build import drawn, inherited, outline
-from pretrainer.models.init import for_loaded
+from pretrainer.models.init import for_loaded, initial_weight
 from pretrainer.models.placed import Placed
 from pretrainer.nn.config import Architecture
 from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.parts import slices
 
 _POOLER = re.compile(r"heads\.(sp|cls|choice|cls\.tasks\.\d+)\.dense\.(weight|bias)")
+_SCORER = re.compile(r"heads\.(cls|choice|tag|span|cls\.tasks\.\d+)\.output\.weight")
 
 
 def _placed(shape: Architecture, read: Reader, grid: Grid, precision: str) -> Placed:
@@ -24,12 +27,32 @@ def _placed(shape: Architecture, read: Reader, grid: Grid, precision: str) -> Pl
     return placed
 
 
-def from_scratch(shape: Architecture, grid: Grid, precision: str, seed: int) -> Placed:
-    return _placed(shape, drawn(outline(shape), seed), grid, precision)
+def _fresh(shape: Architecture, seed: int, biases: Mapping[str, float], loaded: bool) -> Reader:
+    usual = drawn(outline(shape), seed)
+
+    def read(name: str) -> Tensor:
+        values = usual(name)
+        if loaded and _SCORER.fullmatch(name):  # at a tuning rate, zeros would grow too slowly
+            return initial_weight(shape.replace(init="normal"), name, values, seed)
+        return torch.full_like(values, biases[name]) if name in biases else values
+
+    return read
+
+
+def from_scratch(
+    shape: Architecture, grid: Grid, precision: str, seed: int, biases: Mapping[str, float]
+) -> Placed:
+    return _placed(shape, _fresh(shape, seed, biases, loaded=False), grid, precision)
 
 
 def from_base(
-    base: Saved, shape: Architecture, grid: Grid, precision: str, seed: int, check: bool
+    base: Saved,
+    shape: Architecture,
+    grid: Grid,
+    precision: str,
+    seed: int,
+    biases: Mapping[str, float],
+    check: bool,
 ) -> Placed:
     """One rank's logit `check` serves all."""
     old, read = open_weights(base if check else replace(base, checked=True))
@@ -38,7 +61,8 @@ def from_base(
     else:  # their other tables may be of any size
         second = shape.second and shape.second.replace(init="normal")
         shape = shape.replace(init="normal", second=second)
-    usual, pooler = inherited(old, read, shape, seed), {} if shape.dual else unused_pooler(base)
+    usual = inherited(old, read, shape, _fresh(shape, seed, biases, loaded=True))
+    pooler = {} if shape.dual else unused_pooler(base)
 
     def with_pooler(name: str) -> Tensor:
         part = _POOLER.fullmatch(name)

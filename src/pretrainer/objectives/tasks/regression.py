@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from pretrainer.models.base import Batch
     from pretrainer.models.fit import Needs
 
+SAMPLE = 4096  # of each corpus's records, for the mean score
+
 
 class Regression(OnTexts):
     Options = Pairs
@@ -33,6 +35,15 @@ class Regression(OnTexts):
 
     def needs(self, name: str) -> Needs:
         return replace(super().needs(name), problem="regression")
+
+    def first_biases(self, records: Sequence[Any]) -> dict[str, float]:
+        """From zero, a short run is spent on reaching the mean score."""
+        scores = [
+            part.facts(index)["score"]
+            for part in records
+            for index in range(0, len(part), 1 + len(part) // SAMPLE)
+        ]
+        return {"heads.cls.output.bias": float(np.mean(scores))}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case = source[index]
