@@ -204,6 +204,23 @@ def test_a_new_regression_head_is_drawn_and_starts_at_the_mean_score_and_an_old_
     torch.testing.assert_close(final_weights(Path("old")), new)
 
 
+def test_a_new_multi_label_head_starts_at_how_often_each_label_is_given(bert):
+    rows = [("pet,wild" if n < 9 else "pet" if n < 89 else "wild", "a cat") for n in range(98)]
+    Path("sets.tsv").write_text(table("label text_a", rows))
+    still = ["train.steps=1", "optim.lr=1e-12", "data.train=sets.tsv", "data.valid=null"]
+    succeed("finetune", "multi_label", f"model.path={bert}", *still, "out=run")
+    chances = final_weights(Path("run"))["classifier.bias"].sigmoid()
+    assert chances.tolist() == pytest.approx([0.9, 0.19])  # one more record with it, one without
+
+
+def test_a_new_tagging_head_starts_at_how_often_each_tag_is_given(bert):
+    Path("tags.tsv").write_text(table("text_a label", [("we saw a moth", "O O O B-PET")] * 33))
+    still = ["train.steps=1", "optim.lr=1e-12", "data.train=tags.tsv", "data.valid=null"]
+    succeed("finetune", "ner", f"model.path={bert}", *still, "out=run")
+    chances = final_weights(Path("run"))["classifier.bias"].softmax(0)
+    assert chances.tolist() == pytest.approx([34 / 134, 100 / 134])  # one more of each
+
+
 def test_one_stream_fills_both_of_a_siamese_model(bert):
     keys = ["model.encoder=dual", "model.tie_streams=false", "train.steps=1", "optim.lr=1e-12"]
     succeed(*task_words("siamese", "run", f"model.path={bert}", *keys))

@@ -178,8 +178,11 @@ class Objective(ABC):
         """Return warnings about training or held-out records, before they are used."""
         return []
 
-    def first_biases(self, records: Sequence[Records]) -> dict[str, float]:
-        """Return, by name, what any new bias is to start at, given the training records."""
+    def first_biases(self, records: Sequence[Records]) -> dict[str, np.ndarray]:
+        """Return, by name, what any new bias is to start at, given the training records.
+
+        From zero, a short run would be spent on learning how the answers are spread.
+        """
         return {}
 
     def shortfalls(self, records: Records) -> dict[str, int]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,8 @@ from pretrainer.nn.config import Architecture
 from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.parts import slices
 
+Biases = Mapping[str, np.ndarray]
+
 _POOLER = re.compile(r"heads\.(sp|cls|choice|cls\.tasks\.\d+)\.dense\.(weight|bias)")
 _SCORER = re.compile(r"heads\.(cls|choice|tag|span|cls\.tasks\.\d+)\.output\.weight")
 
@@ -27,20 +30,21 @@ def _placed(shape: Architecture, read: Reader, grid: Grid, precision: str) -> Pl
     return placed
 
 
-def _fresh(shape: Architecture, seed: int, biases: Mapping[str, float], loaded: bool) -> Reader:
+def _fresh(shape: Architecture, seed: int, biases: Biases, loaded: bool) -> Reader:
     usual = drawn(outline(shape), seed)
 
     def read(name: str) -> Tensor:
         values = usual(name)
         if loaded and _SCORER.fullmatch(name):  # at a tuning rate, zeros would grow too slowly
             return initial_weight(shape.replace(init="normal"), name, values, seed)
-        return torch.full_like(values, biases[name]) if name in biases else values
+        fits = name in biases and biases[name].shape == values.shape
+        return torch.from_numpy(biases[name]).to(values) if fits else values
 
     return read
 
 
 def from_scratch(
-    shape: Architecture, grid: Grid, precision: str, seed: int, biases: Mapping[str, float]
+    shape: Architecture, grid: Grid, precision: str, seed: int, biases: Biases
 ) -> Placed:
     return _placed(shape, _fresh(shape, seed, biases, loaded=False), grid, precision)
 
@@ -51,7 +55,7 @@ def from_base(
     grid: Grid,
     precision: str,
     seed: int,
-    biases: Mapping[str, float],
+    biases: Biases,
     check: bool,
 ) -> Placed:
     """One rank's logit `check` serves all."""

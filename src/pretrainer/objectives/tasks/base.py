@@ -126,6 +126,16 @@ class Cases:
             yield self.records.facts(record), outputs[slice(*self._before[record : record + 2])]
 
 
+def sampled(records: Sequence[Any], most: int = 4096) -> list[dict[str, Any]]:
+    """Return the facts of up to `most` records of each corpus, the same ones every time."""
+    rng = np.random.default_rng(0)
+    return [
+        part.facts(index)
+        for part in records
+        for index in rng.choice(len(part), min(most, len(part)), replace=False)
+    ]
+
+
 def about(facts: dict[str, Any]) -> Answer:
     return {"source": facts["place"]} | ({"id": facts["id"]} if "id" in facts else {})
 

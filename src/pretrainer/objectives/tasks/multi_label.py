@@ -11,7 +11,7 @@ from pydantic import Field
 
 from pretrainer.objectives.cls import Classes
 from pretrainer.objectives.collate import Arrays, Example
-from pretrainer.objectives.tasks.base import Answer, about
+from pretrainer.objectives.tasks.base import Answer, about, sampled
 from pretrainer.objectives.tasks.classifier import Classifier, Pairs
 from pretrainer.objectives.tasks.metrics import set_scores
 
@@ -32,6 +32,12 @@ class MultiLabel(Classifier):
 
     def needs(self, name: str) -> Needs:
         return replace(super().needs(name), problem="multi_label")
+
+    def first_biases(self, records: Sequence[Any]) -> dict[str, np.ndarray]:
+        """Each label's log odds (Lin et al., 2017)."""
+        sets = [set(self.numbers(facts)) for facts in sampled(records)]
+        given = np.bincount([n for own in sets for n in own], minlength=len(self.labels))
+        return {"heads.cls.output.bias": np.log((given + 1) / (len(sets) - given + 1))}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case, marks = source[index], np.zeros(len(self.labels))

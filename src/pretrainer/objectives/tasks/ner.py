@@ -14,7 +14,7 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import joined
 from pretrainer.objectives.cls import Classes
 from pretrainer.objectives.collate import Arrays, Example, real_tokens
-from pretrainer.objectives.tasks.base import Answer, Cases, TextTask, about, tsv
+from pretrainer.objectives.tasks.base import Answer, Cases, TextTask, about, sampled, tsv
 from pretrainer.objectives.tasks.classifier import Classifying
 from pretrainer.objectives.tasks.metrics import chunked, entities, set_scores
 
@@ -46,6 +46,11 @@ class Tagging(TextTask, Classifying):
     def measured(self, parts: Sequence[Any]) -> tuple[str, ...]:
         spans = ("f1", "precision", "recall", "macro_f1") * chunked(self.labels)
         return (*spans, "acc", "loss")
+
+    def first_biases(self, records: Sequence[Any]) -> dict[str, np.ndarray]:
+        tags = [number for facts in sampled(records) for number in self.numbers(facts)]
+        given = np.bincount(tags, minlength=len(self.labels)) + 1
+        return {"heads.tag.output.bias": np.log(given / given.max())}
 
     def _cuts(self, starts: list[int], tokens: int) -> list[int]:
         """Return the first word of each window, and then the number of words."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pretrainer.objectives.collate import Arrays, Example
-from pretrainer.objectives.tasks.base import Answer, about
+from pretrainer.objectives.tasks.base import Answer, about, sampled
 from pretrainer.objectives.tasks.classifier import OnTexts, Pairs
 from pretrainer.objectives.tasks.metrics import correlations
 
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
     from pretrainer.models.base import Batch
     from pretrainer.models.fit import Needs
-
-SAMPLE = 4096  # of each corpus's records, for the mean score
 
 
 class Regression(OnTexts):
@@ -36,14 +34,9 @@ class Regression(OnTexts):
     def needs(self, name: str) -> Needs:
         return replace(super().needs(name), problem="regression")
 
-    def first_biases(self, records: Sequence[Any]) -> dict[str, float]:
-        """From zero, a short run is spent on reaching the mean score."""
-        scores = [
-            part.facts(index)["score"]
-            for part in records
-            for index in range(0, len(part), 1 + len(part) // SAMPLE)
-        ]
-        return {"heads.cls.output.bias": float(np.mean(scores))}
+    def first_biases(self, records: Sequence[Any]) -> dict[str, np.ndarray]:
+        scores = [[facts["score"]] for facts in sampled(records)]
+        return {"heads.cls.output.bias": np.mean(scores, 0)}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case = source[index]
