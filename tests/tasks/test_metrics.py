@@ -57,7 +57,7 @@ def test_every_short_sequence_of_tags_has_seqevals_entities():
 
 
 def test_a_tagger_is_scored_as_seqeval_scores_its_predictions():
-    valid, found, columns = run_on("ner", "train.steps=3", "optim.lr=1e-4", "data.seq_len=5")
+    valid, found, columns = run_on("ner", "train.steps=2", "data.seq_len=5")
     true, given = [x.split() for x in columns["label"]], [x["tags"] for x in found]
     assert 0 < valid["f1"] < 1
     for key in ("f1", "precision", "recall"):
