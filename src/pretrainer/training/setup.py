@@ -184,7 +184,7 @@ def set_up(
     with team.patiently(TO_CONNECT):
         grid, seed = Grid(hardware.device, hardware.layout), config.train.seed
     _spare_the_heap(plan.shape, hardware)
-    biases = batches.objective.first_biases(inputs.records)
+    biases = {} if step else batches.objective.first_biases(inputs.records)
     if step:
         placed = Placed.allocate(plan.shape, grid, hardware.precision)
     elif inputs.base:

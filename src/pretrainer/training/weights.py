@@ -30,13 +30,11 @@ def _placed(shape: Architecture, read: Reader, grid: Grid, precision: str) -> Pl
     return placed
 
 
-def _fresh(shape: Architecture, seed: int, biases: Biases, loaded: bool) -> Reader:
+def _fresh(shape: Architecture, seed: int, biases: Biases) -> Reader:
     usual = drawn(outline(shape), seed)
 
     def read(name: str) -> Tensor:
         values = usual(name)
-        if loaded and _SCORER.fullmatch(name):  # at a tuning rate, zeros would grow too slowly
-            return initial_weight(shape.replace(init="normal"), name, values, seed)
         fits = name in biases and biases[name].shape == values.shape
         return torch.from_numpy(biases[name]).to(values) if fits else values
 
@@ -46,7 +44,7 @@ def _fresh(shape: Architecture, seed: int, biases: Biases, loaded: bool) -> Read
 def from_scratch(
     shape: Architecture, grid: Grid, precision: str, seed: int, biases: Biases
 ) -> Placed:
-    return _placed(shape, _fresh(shape, seed, biases, loaded=False), grid, precision)
+    return _placed(shape, _fresh(shape, seed, biases), grid, precision)
 
 
 def from_base(
@@ -65,7 +63,14 @@ def from_base(
     else:  # their other tables may be of any size
         second = shape.second and shape.second.replace(init="normal")
         shape = shape.replace(init="normal", second=second)
-    usual = inherited(old, read, shape, _fresh(shape, seed, biases, loaded=True))
+    fresh = _fresh(shape, seed, biases)
+
+    def lacking(name: str) -> Tensor:
+        if _SCORER.fullmatch(name):  # at a tuning rate, zeros would grow too slowly
+            return initial_weight(shape.replace(init="normal"), name, fresh(name), seed)
+        return fresh(name)
+
+    usual = inherited(old, read, shape, lacking)
     pooler = {} if shape.dual else unused_pooler(base)
 
     def with_pooler(name: str) -> Tensor:

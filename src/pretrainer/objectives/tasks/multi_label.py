@@ -34,7 +34,7 @@ class MultiLabel(Classifier):
         return replace(super().needs(name), problem="multi_label")
 
     def first_biases(self, records: Sequence[Any]) -> dict[str, np.ndarray]:
-        """Each label's log odds (Lin et al., 2017)."""
+        """Each label's log odds, counting one more record with it and one without."""
         sets = [set(self.numbers(facts)) for facts in sampled(records)]
         given = np.bincount([n for own in sets for n in own], minlength=len(self.labels))
         return {"heads.cls.output.bias": np.log((given + 1) / (len(sets) - given + 1))}
