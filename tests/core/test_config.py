@@ -3,7 +3,7 @@ import typing
 import pytest
 
 from pretrainer import Config, UserError
-from pretrainer.core.config import all_keys, flatten
+from pretrainer.core.config import flatten
 from pretrainer.training.config import load_config
 
 from support import command, refused
@@ -110,13 +110,6 @@ def test_bad_yaml_names_its_line(text, expected, tmp_path):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(UserError, match=expected):
         load_config("a.yaml")
-
-
-def test_every_key_is_in_the_manual(request):
-    manual = (request.config.rootpath / "docs" / "config.md").read_text(encoding="utf-8")
-    keys = [key for key in all_keys(Config) if key.count(".") == 1]
-    keys = [key.removeprefix("target_") for key in keys]
-    assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 def test_no_setting_is_silently_dropped_by_a_later_one():

@@ -74,17 +74,17 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _sections(annotation: object) -> Iterator[type[BaseModel]]:
+def inner_sections(annotation: object) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from _sections(argument)
+        yield from inner_sections(argument)
 
 
 def all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        for inner in _sections(field.annotation):
+        for inner in inner_sections(field.annotation):
             yield from all_keys(inner, f"{prefix}{name}.")
 
 
@@ -97,7 +97,7 @@ def _locate(root: type[BaseModel], location: Sequence[int | str]) -> tuple[str, 
             parts.append(str(part))
         elif section and part in section.model_fields:
             parts.append(part)
-            section = next(_sections(section.model_fields[part].annotation), None)
+            section = next(inner_sections(section.model_fields[part].annotation), None)
     return ".".join(parts), list(section.model_fields) if section else []
 
 

@@ -74,20 +74,36 @@ class Reading(Section):
     """How files become records. Set under `data` for all files, or in one entry of a list."""
 
     format: Format | Auto = "auto"
+    """The files' [format](data.md#formats). `examples` are
+    [ready-made](data.md#ready-made-examples)."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "auto"
+    """Any of Python's, such as `utf-8`, `big5`, `gb18030` or `cp1252`."""
     documents: Literal["auto", "blank_line", "line", "file"] = "auto"
+    """What a document is in plain text."""
     text_field: str = "auto"
+    """The field or column that holds the text."""
     pair_field: str = "auto"
+    """That of the second text or the target."""
     label_field: str = "auto"
+    """That of the label."""
     media_field: str = "auto"
+    """That of [the image or the recording](media-data.md)."""
     header: bool | Auto = "auto"
+    """Whether the first row of pairs or labelled texts names its columns."""
     columns: tuple[str, ...] | None = None
+    """Names for a table without a header, such as `[label, text]`."""
     delimiter: Annotated[str, AfterValidator(_one_character)] = "auto"
+    """One character, or `tab`."""
     quoting: bool | Auto = "auto"
+    """Whether `"` encloses cells or is ordinary text."""
     on_error: Literal["stop", "skip"] = "stop"
+    """`skip` leaves broken records out and counts them."""
     skip_records: Whole = 0
+    """Pass over so many training records first; in an entry, of that corpus alone."""
     max_records: Count | None = None
+    """Take at most so many training records; in an entry, of that corpus alone."""
     max_seconds: Annotated[PositiveFloat, Field(le=3600)] = 60.0
+    """The longest recording."""
 
     def reading(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(Reading.model_fields))
@@ -97,7 +113,9 @@ class Folds(Section):
     """For cross-validation: the number of folds, and which one is held out."""
 
     folds: Annotated[Count, Field(ge=2)] | None = None
+    """[Cross-validate](tasks.md#searches-and-folds) a task in so many folds."""
     fold: Whole | None = None
+    """Run only this fold, counting from 0."""
 
     @model_validator(mode="after")
     def _fold_exists(self) -> Self:
@@ -108,9 +126,13 @@ class Folds(Section):
 
 class Corpus(Reading, Folds):
     path: Location
+    """The corpus."""
     weight: PositiveFloat | None = None
+    """Its share of the tokens. Give one to every entry or to none."""
     split: str | None = Field(default=None, pattern=r"^\w+$")
-    answers: Location | None = None  # for blanks whose answers have a file of their own
+    """Of an `hf://` dataset: `train`, or `validation` under `data.valid`, unless it is set."""
+    answers: Location | None = None
+    """For `cloze`, a file that holds the answers."""
 
 
 def _as_entries(value: Any) -> Any:
@@ -133,11 +155,18 @@ Corpora = Annotated[
 
 class DataConfig(Reading, Folds):
     train: Corpora | None = None
+    """A file, folder, glob, URL or `hf://` name, or a list of them. An entry of the list may be a
+    section, with the keys marked `[]` and any of those from `format` to `max_seconds`."""
     valid: Corpora | None = None
+    """Held-out data, in the same forms. The default is a slice of `data.train`."""
     seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
+    """The most tokens in an example, special ones included."""
     isolate_documents: bool = False
+    """Keep attention and positions inside each document that `lm` packs."""
     shuffle: bool = True
+    """`false` takes each corpus in its own order."""
     workers: Whole | Auto = "auto"
+    """Processes that make batches ahead of the model."""
 
     def corpora(self, part: Literal["train", "valid"]) -> list[Corpus]:
         """Return the entries of `train` or `valid`, with this section's settings filled in."""

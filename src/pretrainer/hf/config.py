@@ -17,8 +17,11 @@ def _repository(name: str) -> str:
 
 class HubConfig(Section):
     repo: Annotated[str, AfterValidator(_repository)] | None = None
+    """Upload the finished model to this repository."""
     private: bool = True
+    """Hide it."""
     every_save: bool = False
+    """Upload at each checkpoint too."""
 
     @model_validator(mode="after")
     def _has_a_repository(self) -> Self:

@@ -35,15 +35,23 @@ Channels = Annotated[Count, AfterValidator(_grey_or_colour)]
 
 class ImageConfig(Section):
     size: Auto | Sides = "auto"
+    """A side, or `[height, width]`, in pixels."""
     patch_size: Count | Auto = "auto"
+    """The side of a patch, in pixels."""
     channels: Channels | Auto = "auto"
+    """1 for grey, or 3 for colour."""
 
 
 class ImageTokenizerConfig(Section):
     path: Location | None = None
+    """A checkpoint of taming-transformers, or a model that has one. The default is the model's own,
+    or else one is trained."""
     vocab_size: Annotated[Count, Field(ge=2)] | Auto = "auto"
+    """The codes of one that is trained."""
     steps: Count | Auto = "auto"
+    """The updates that train it."""
     width: Annotated[Count, Field(multiple_of=32)] | Auto = "auto"
+    """Its width, a multiple of 32."""
 
     @model_validator(mode="after")
     def _loaded_or_trained(self) -> Self:
@@ -83,9 +91,13 @@ class Sounds(Section):
     """Audio becomes Kaldi's log-mel frames, in which each bin is normalised over the recording."""
 
     sampling_rate: Annotated[Count, Field(ge=4000)] = 16_000
+    """In hertz."""
     bins: Count = 80
+    """Mel bins in a frame."""
     normalize_means: bool = True
+    """Centre each bin over the recording."""
     normalize_vars: bool = True
+    """Scale each bin to a variance of 1 over the recording."""
 
 
 class Codebook(Section):

@@ -76,14 +76,23 @@ class RopeScaling(Section):
     """Stretches rotary positions over a longer context. The keys are those of `transformers`."""
 
     type: Literal["linear", "ntk", "dynamic", "yarn", "llama3"]
+    """How positions are stretched."""
     factor: float = Field(ge=1)
+    """How many times longer the context becomes."""
     original_max_position_embeddings: Count | None = None
+    """The context before any scaling. The default is the model's own."""
     low_freq_factor: PositiveFloat = 1.0
+    """For `llama3`: pairs that turn fewer times than this in the old context are slowed."""
     high_freq_factor: PositiveFloat = 4.0
+    """For `llama3`: pairs that turn more often than this are kept."""
     beta_fast: PositiveFloat = 32.0
+    """For `yarn`: pairs that turn more often than this in the old context are kept."""
     beta_slow: PositiveFloat = 1.0
+    """For `yarn`: pairs that turn fewer times than this are slowed."""
     attention_factor: PositiveFloat | None = None
+    """For `yarn`: multiplies queries and keys. The default follows from `factor`."""
     truncate: bool = True
+    """For `yarn`: round the ends of the blended range to whole pairs."""
 
     @model_validator(mode="before")
     @classmethod
@@ -114,9 +123,13 @@ class RopeScaling(Section):
 
 class Lora(Section):
     rank: Count = 16
-    alpha: PositiveFloat | None = None  # twice the rank
+    """Of each adapter."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by this over the rank. Twice the rank by default."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    targets: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()  # all, if it is empty
+    """On an adapter's input."""
+    targets: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Parts of the names of the layers to adapt. With none, every linear layer of the blocks."""
 
     @model_validator(mode="before")
     @classmethod

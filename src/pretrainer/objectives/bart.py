@@ -13,8 +13,12 @@ from pretrainer.objectives.shared import Masked, OnSentences
 class Denoising(Masked, OnSentences):
     class Options(Masking, Smoothing):
         mask_rate: float = Field(default=0.3, gt=0, lt=1)
+        """The share of the tokens that is masked."""
         poisson_lambda: PositiveFloat | None = 3.0
+        """The mean length of the spans that one mask replaces. With `null`, or a unit of masking,
+        it masks as `mlm` does."""
         permute_sentences: bool = True
+        """Shuffle the sentences."""
 
     decoder = True
     family = "bart"

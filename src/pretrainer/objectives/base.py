@@ -45,6 +45,8 @@ class Source(Protocol):
 
 class Smoothing(Section):
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+    """The probability that the other answers share. Under `dpo`, the chance that a label is
+    wrong."""
 
 
 def joined(*parts: Ids) -> np.ndarray:

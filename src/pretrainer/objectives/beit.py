@@ -48,7 +48,9 @@ class MaskedImages(OnImages):
 
     class Options(Section):
         mask_rate: float = Field(default=0.4, gt=0, lt=1)
+        """The share of the patches that is masked."""
         block_size: Count | Auto = "auto"
+        """The fewest patches in a masked rectangle. `auto` is 16 of 196, in proportion."""
 
     layout = "images"
     reads = "images"

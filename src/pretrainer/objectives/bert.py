@@ -23,6 +23,7 @@ class SentencePairs(Masked, OnSentences):
 
     class Options(Masking):
         short_seq_prob: float = Field(default=0.1, ge=0, le=1)
+        """The share of the examples that is shortened at random."""
 
     heads = ("mlm", "sp")
 

@@ -37,7 +37,10 @@ def _listed_in(value: Any) -> Any:
 
 class Classes(Section):
     labels: Annotated[tuple[str, ...] | Auto, BeforeValidator(_listed_in)] = "auto"
+    """The classes: a list, a file with one on each line, or JSON that numbers them. `auto` takes
+    them from the data."""
     labels_num: Count | None = None
+    """How many classes there are."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:

@@ -71,6 +71,7 @@ class ObjectiveConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     name: Annotated[str, AfterValidator(OBJECTIVES.check)] = "lm"
+    """What to learn. `objective: lm` is short for it."""
 
     @model_validator(mode="before")
     @classmethod

@@ -36,6 +36,7 @@ class Drawing(OnMedia):
 
     class Options(Smoothing):
         caption_rate: float = Field(default=0.25, ge=0, lt=1)
+        """The share of the examples that go from codes to text."""
 
     layout = "captioned_images"
     coded = True

@@ -29,6 +29,7 @@ _SUMS = ("loss", "acc", "reward_chosen", "reward_rejected")
 class Preferences(OnReplies):
     class Options(Smoothing, Templated):
         beta: PositiveFloat = 0.1
+        """Scales the log ratios against the reference model. Higher keeps closer to it."""
 
     layout = "preferences"
     epochs = 1

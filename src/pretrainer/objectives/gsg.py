@@ -22,7 +22,9 @@ def rouge_1(sentences: list[np.ndarray]) -> np.ndarray:
 class GapSentences(OnSentences):
     class Options(Smoothing):
         gap_rate: float = Field(default=0.3, gt=0, lt=1)
+        """The share of the sentences that is masked."""
         sentence_selection_strategy: Literal["rouge", "lead", "random"] = "rouge"
+        """Those that share most tokens with the rest, the first, or any."""
 
     decoder = True
     special_tokens = ("eos", "mask")

@@ -18,6 +18,7 @@ PROMPT_TOKENS = 12
 class LanguageModeling(Objective):
     class Options(Smoothing):
         full_sentences: bool = True
+        """Pack documents end to end. With `false`, each example lies in one document."""
 
     frames = False
     mask = "causal"

@@ -14,12 +14,19 @@ from pretrainer.tokenization.words import WordFinder
 
 class Selection(Section):
     mask_rate: float = Field(default=0.15, gt=0, lt=1)
+    """The share of the tokens that is [selected](objectives.md#masking)."""
     whole_word_masking: bool = False
+    """Select whole words. It overrides `span_masking`."""
     ngram_masking: bool = False
+    """Select runs of words, as in ALBERT."""
     ngram_max_length: Count = 3
+    """The most words in such a run."""
     span_masking: bool = False
+    """Select runs of tokens of geometric length, as in SpanBERT."""
     span_geo_prob: float = Field(default=0.2, gt=0, lt=1)
+    """The chance that such a run ends at each token."""
     span_max_length: Count = 10
+    """The most tokens in such a run."""
 
     @property
     def unit(self) -> str:
@@ -42,7 +49,9 @@ class Selection(Section):
 
 class Masking(Selection):
     mask_share: float = Field(default=0.8, ge=0, le=1)
+    """The share of the selected tokens that becomes the mask."""
     random_share: float = Field(default=0.1, ge=0, le=1)
+    """The share of them that becomes a random token."""
 
     @model_validator(mode="after")
     def _shares_fit(self) -> Self:

@@ -22,8 +22,10 @@ LONGEST_CAPTION = 128
 
 
 class Augmentation(Section):
-    crop: float = Field(default=0.6, gt=0, le=1)  # the least share of the area that is kept
+    crop: float = Field(default=0.6, gt=0, le=1)
+    """The least share of an image's area that a random crop keeps. 1 turns it off."""
     flip: bool = False
+    """Mirror half of the images."""
 
 
 class MediaRows:

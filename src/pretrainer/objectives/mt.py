@@ -13,7 +13,9 @@ from pretrainer.objectives.shared import OnRows, row_lengths
 class Translation(OnRows):
     class Options(Section):
         label_smoothing: float = Field(default=0.1, ge=0, lt=0.5)
+        """The probability that the other tokens share."""
         target_len: Count | Auto = "auto"
+        """The most tokens in a target. `auto` is `data.seq_len`."""
 
     layout = "pairs"
     decoder = True

@@ -19,6 +19,7 @@ LONGEST_AUTO = 2048
 
 class Templated(Section):
     template: Location = "auto"
+    """[The chat template](chat.md#templates), by its name or its file."""
 
 
 class Replies:

@@ -34,11 +34,17 @@ def places_of(frames: np.ndarray) -> np.ndarray:
 class Transcription(OnMedia):
     class Options(Section):
         label_smoothing: float = Field(default=0.1, ge=0, lt=0.5)
+        """The probability that the other tokens share."""
         frequency_masks: Whole = 2
+        """Bands of bins that SpecAugment fills."""
         frequency_mask_bins: Whole = 27
+        """Each is narrower than this."""
         time_masks: Whole = 2
+        """Bands of frames that SpecAugment fills."""
         time_mask_frames: Whole = 100
+        """Each is shorter than this."""
         time_mask_share: float = Field(default=0.2, ge=0, le=1)
+        """Each is also shorter than this share of the recording."""
 
     layout = "transcribed"
     reads = "speech"

@@ -13,6 +13,7 @@ from pretrainer.objectives.replies import OnReplies, Replies, Templated
 
 class Packable(Smoothing):
     packing: bool = False
+    """[Fill each row](chat.md#packing) with whole records, which do not see each other."""
 
 
 class _Packed:

@@ -43,6 +43,7 @@ class Masked(Objective):
 
 class Packing(Section):
     full_sentences: bool = False
+    """Pack documents, with the closing token between them, so that every example is full."""
 
 
 class _Packed:

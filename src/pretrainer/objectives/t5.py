@@ -21,6 +21,8 @@ def _parts(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
 class SpanCorruption(Masked, Packable):
     class Options(Selection, Packing, Smoothing):
         mean_span_length: float | None = Field(default=3.0, ge=1)
+        """Of the spans that are removed. With `null`, or a unit of masking, it selects as `mlm`
+        does."""
 
     decoder = True
     special_tokens = ("eos", "sentinel")

@@ -24,20 +24,40 @@ def _known_schedule(name: str) -> str:
 
 class OptimConfig(Section):
     name: Literal["muon", "adamw", "adafactor"] | Auto = "auto"
+    """`muon` takes the blocks' matrices, and leaves the rest to AdamW. `adafactor` is factored,
+    with no momentum."""
     lr: PositiveFloat | Auto = "auto"
+    """The peak rate, on AdamW's scale for every optimizer."""
     schedule: Annotated[str, AfterValidator(_known_schedule)] = "auto"
+    """`wsd` (warm-up, stable, linear decay), `linear`, `cosine`, `cosine_with_restarts`,
+    `polynomial`, `constant`, `constant_with_warmup`, `inverse_sqrt` or `tri_stage`."""
     warmup: Share | Auto = "auto"
+    """The share of the steps spent rising from 0, as in `transformers` (`tri_stage`: from 1%)."""
     decay: Share | Auto = "auto"
+    """The share of the steps that `wsd` (0.7) or `tri_stage` (0.5) spends falling. Also spelt
+    `lr_decay`."""
     lr_floor: Share | Auto = "auto"
+    """Where the schedule ends, as a share of the peak: 0, but 0.05 for `tri_stage` and a rate of
+    1e-7 for `polynomial`."""
     cycles: PositiveFloat | None = None
+    """The turns of `cosine` (0.5) or `cosine_with_restarts` (1)."""
     power: PositiveFloat | None = None
+    """The power of `polynomial` (1)."""
     weight_decay: NonNegativeFloat | Auto = "auto"
+    """Decoupled."""
     decayed: Literal["matrices", "matrices_and_tables", "all_but_biases", "all"] = "matrices"
+    """Which weights decay. `matrices` leaves out embeddings, gains and biases."""
     betas: tuple[Beta, Beta] | Auto = "auto"
+    """AdamW's."""
     momentum: Beta | Auto = "auto"
+    """Muon's."""
     eps: PositiveFloat | Auto = "auto"
+    """AdamW's."""
     correct_bias: bool | None = None
+    """Selects BERT's form of `adamw`, with or without bias correction, whose `auto` betas are (0.9,
+    0.999) and `eps` 1e-6. Uncorrected, its early steps are 3 to 6 times larger."""
     clip: PositiveFloat | None = 1.0
+    """The largest gradient norm, or `null`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -12,12 +12,19 @@ from pretrainer.core.errors import UserError
 
 class ParallelConfig(Section):
     processes: Count = 1
+    """Ranks to start on this machine, unless a launcher has started them."""
     shard: bool | Auto = "auto"
+    """Divide weights and optimizer state among the data-parallel ranks."""
     replicas: Count = 1
+    """Groups of ranks that each shard a copy of their own."""
     tensor: Count = 1
+    """Ranks that divide each block."""
     pipeline: Count = 1
+    """Ranks that divide the layers."""
     offload: bool = False
+    """Keep the shards and run the optimizer on the host."""
     timeout: float = Field(default=600, ge=1)
+    """Seconds without progress after which a rank counts as hung."""
 
     @model_validator(mode="after")
     def _sharded_where_needed(self) -> Self:

@@ -20,12 +20,22 @@ def _roles(value: Any) -> Any:
 
 class TokenizerConfig(Section):
     path: Location | None = None
+    """A folder, run, Hub name, `tokenizer.json`, SentencePiece `.model` or vocabulary file. The
+    default is the model's own, or else one is trained."""
     kind: Kind | Auto = "auto"
+    """What to train (`auto` is `bpe`), or how to read the file. `image` and `text_image` mean
+    `virtual` and `bert`."""
     vocab_size: Count | Auto = "auto"
+    """Tokens to learn, special ones included."""
     merges: Location | None = None
+    """The merges of a `bpe` vocabulary file. The default is `merges.txt` beside it."""
     lowercase: bool | Auto = "auto"
+    """For `bert`. `auto` is true, unless over 5% of the vocabulary file's words have capitals."""
     special_tokens: Annotated[dict[SpecialRole, str], BeforeValidator(_roles)] | None = None
+    """Tokens for the roles `bos`, `eos`, `unk`, `pad`, `cls`, `sep`, `mask` and `sentinel`, as in
+    `{mask: <gap>}`."""
     trust_remote_code: bool = False
+    """Let a tokenizer's own Python code run."""
 
     @model_validator(mode="before")
     @classmethod

@@ -31,9 +31,13 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 class Adversarial(Section):
     name: Literal["fgm", "pgd"] = "fgm"
-    epsilon: PositiveFloat = 1.0  # the length of each tensor's perturbation, at most
-    alpha: PositiveFloat | None = None  # of each of PGD's steps
+    """One step along the gradient, or several."""
+    epsilon: PositiveFloat = 1.0
+    """The length of each tensor's perturbation, at most."""
+    alpha: PositiveFloat | None = None
+    """The length of each of `pgd`'s steps (0.3)."""
     steps: Count | None = None
+    """How many `pgd` takes (3)."""
 
     @model_validator(mode="before")
     @classmethod
@@ -49,21 +53,40 @@ class Adversarial(Section):
 
 class TrainConfig(Section):
     steps: Count | None = None
+    """The budget in updates."""
     tokens: Count | None = None
+    """The budget in unpadded tokens, on both sides of an encoder-decoder."""
     epochs: PositiveFloat | None = None
+    """The budget in passes over the data."""
     minutes: PositiveFloat | None = None
+    """The budget in time spent on steps, without start-up, compilation, validation and saving."""
     batch_size: Count | Auto = "auto"
+    """Examples per update, over all ranks."""
     micro_batch_size: Count | Auto = "auto"
+    """Examples per pass. The loss is divided by the whole update's scored tokens."""
     stop_at: Count | None = None
+    """Save and leave after this step. The schedule is unchanged."""
     extend: bool = False
+    """Let a new budget replace the run's."""
     take_over: bool = False
+    """Go on with [the Trainer's run](continuing.md#taking-over-a-run-of-the-trainer) at
+    `model.path`."""
     seed: Whole = 0
+    """Decides the initial weights, the order of the data and dropout."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` takes the first of `cuda`, `mps` and `cpu` that is present."""
     precision: Precision | Auto = "auto"
+    """Of the computation. Weights and optimizer state are always fp32."""
     compile: bool | Auto = "auto"
+    """`torch.compile` on each block and on the loss. Every example is then padded to
+    `data.seq_len`."""
     activation_checkpointing: bool | Auto = "auto"
+    """Recompute each block in the backward pass."""
     deterministic: bool = True
+    """On CUDA, use only deterministic kernels. Without them a resume is not bit-identical."""
     adversarial: Adversarial | None = None
+    """[Adversarial training](tasks.md#adversarial-training). A name alone is short for the
+    section."""
 
     @property
     def budget(self) -> dict[str, float]:
@@ -82,28 +105,48 @@ class TrainConfig(Section):
 
 class LogConfig(Section):
     tensorboard: bool = False
-    wandb: str | None = None  # the project's name
+    """Write events to `OUT/tensorboard`. Needs the `tensorboard` extra."""
+    wandb: str | None = None
+    """A Weights & Biases project to send the config and metrics to. Needs the `wandb` extra."""
 
 
 class Config(Section):
     """Everything about a run. Only `data.train` and `out` have no default."""
 
     out: Location | None = None
+    """The run's folder, or a URL on [an object store](parallel.md#object-stores)."""
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    """[objectives.md](objectives.md) and [tasks.md](tasks.md) describe each one."""
     data: DataConfig = Field(default_factory=DataConfig)
+    """See [data.md](data.md). On a resume, the files and the keys for reading them must give the
+    same tokens."""
     tokenizer: TokenizerConfig = Field(default_factory=TokenizerConfig)
+    """See [tokenizers.md](tokenizers.md)."""
     target_tokenizer: TokenizerConfig | None = None
+    """It gives the target side of `mt` a vocabulary of its own."""
     image: ImageConfig = Field(default_factory=ImageConfig)
+    """What the model sees. See [images.md](images.md#size-and-preprocessing)."""
     image_tokenizer: ImageTokenizerConfig = Field(default_factory=ImageTokenizerConfig)
+    """For `beit` and `dalle`. See [images.md](images.md#the-image-tokenizer)."""
     audio: Sounds | None = None
+    """The [frames](speech.md) that a new model hears."""
     model: ModelConfig = Field(default_factory=ModelConfig)
+    """See [models.md](models.md). A key whose default is not given here is as the family has it."""
     optim: OptimConfig = Field(default_factory=OptimConfig)
+    """[auto.md](auto.md) gives the rule behind each `auto`."""
     train: TrainConfig = Field(default_factory=TrainConfig)
+    """Give at most one of the four budgets. It becomes a number of steps once, rounded up, which
+    the run records. A step is one update."""
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
+    """See [evaluation.md](evaluation.md#held-out-loss)."""
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    """See [runs.md](runs.md)."""
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    """See [parallel.md](parallel.md)."""
     log: LogConfig = Field(default_factory=LogConfig)
+    """Trackers, beside the run's own `metrics.jsonl`."""
     hub: HubConfig = Field(default_factory=HubConfig)
+    """See [publishing.md](publishing.md)."""
 
     @model_validator(mode="after")
     def _can_take_over(self) -> Self:

@@ -25,15 +25,21 @@ _LONGEVAL_KEYS = {
 
 
 class Task(Section):
-    template: Location = "auto"  # or `none`, for a model that only continues text
+    template: Location = "auto"
+    """[A chat template](chat.md#templates), or `none` for a model that only continues text."""
     batch_size: Count = 8
-    limit: Count | None = None  # items to take from the start of the data, or across each size
+    """Items at once."""
+    limit: Count | None = None
+    """Take only the first items or, in retrieval, evenly spaced ones of each size."""
 
 
 class Retrieval(Task):
     sizes: Sizes | None = None
-    cases: Count = 50  # of each size, when they are generated
+    """The lines or topics in a case. LongEval's by default."""
+    cases: Count = 50
+    """Cases of each size, when they are generated."""
     seed: Whole = 0
+    """Decides the generated cases."""
 
 
 class Lines(Retrieval):
@@ -41,29 +47,41 @@ class Lines(Retrieval):
         Literal["words", "similar", "numbers", "letters", "uuid"],
         BeforeValidator(lambda name: _LONGEVAL_KEYS.get(str(name), name)),
     ] = "words"
-    questions: Count = 1  # about each record, in cases to train on
+    """What names a line in generated cases. LongEval's names for these serve too."""
+    questions: Count = 1
+    """Questions about each record, in cases to train on."""
     max_new_tokens: Count = 100
+    """The longest reply."""
 
 
 class Topics(Retrieval):
     max_new_tokens: Count = 50
+    """The longest reply."""
 
 
 class Choice(Task):
     style: Literal["text", "letters"] = "text"
+    """Score each choice's text, or list the choices and score their letters."""
 
 
 class Questions(Task):
     max_new_tokens: Count = 128
+    """The longest reply."""
 
 
 class Harness(Section):
     tasks: Annotated[tuple[str, ...], BeforeValidator(_several), Field(min_length=1)]
+    """The names of the harness's tasks."""
     include_path: Location | None = None
+    """A folder of further tasks."""
     shots: Whole | None = None
+    """Solved examples before each item. The default is the task's own."""
     chat: bool = False
+    """Put each item through the model's chat template."""
     batch_size: Count = 8
+    """Items at once."""
     limit: Count | None = None
+    """Take only the first items."""
 
 
 TASKS: dict[str, type[Section]] = {

@@ -38,7 +38,8 @@ def mean_class(labels: Sequence[Any], answers: Sequence[Answer]) -> Answer:
 
 
 class Pairs(Section):
-    pairs: bool | Auto = "auto"  # whether records have a second text
+    pairs: bool | Auto = "auto"
+    """Whether records have a second text."""
 
 
 class OnTexts(TextTask):
@@ -104,7 +105,9 @@ class Classifying(Labelled, Task):
 class Classifier(OnTexts, Classifying):
     class Options(Classes, Pairs):
         soft_targets: bool = False
+        """Also learn from the column `logits`."""
         soft_alpha: float = Field(default=0.5, ge=0, le=1)
+        """This share of the loss is then the squared error against that column."""
 
     layout: ClassVar[Layout] = "classes"
     streams = True

@@ -34,8 +34,10 @@ class ExtractiveQa(TextTask):
     """A long passage is read in windows. One without the whole answer points at its first token."""
 
     class Options(Section):
-        doc_stride: Count = 128  # tokens from one window's start to the next one's
+        doc_stride: Count = 128
+        """The most tokens from one window's start to the next one's."""
         max_answer_length: Count = 64
+        """The most tokens in an answer."""
 
     layout = "spans"
     heads = ("span",)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class MultiLabel(Classifier):
     class Options(Classes, Pairs):  # type: ignore[override]
         threshold: float = Field(default=0.5, gt=0, lt=1)
+        """The least probability of a label that is given."""
 
     layout = "class_sets"
     measures = ("f1", "acc", "macro_f1", "precision", "recall")

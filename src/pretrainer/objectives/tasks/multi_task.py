@@ -27,12 +27,15 @@ if TYPE_CHECKING:
 
 class OneTask(Section):
     name: str
+    """The task's name."""
     labels: tuple[str, ...]
+    """Its classes."""
 
 
 class MultiTask(TextTask):
     class Options(Section):
         tasks: tuple[OneTask, ...] | Auto = "auto"
+        """Each task's classes. `auto` takes them from the entries of `data.train`."""
 
     layout = "classes"
     heads = ("cls",)

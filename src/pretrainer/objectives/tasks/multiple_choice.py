@@ -27,7 +27,8 @@ class MultipleChoice(SeveralRows):
     """Each choice is read with its question, and gets a logit. Any number of them compete."""
 
     class Options(Section):
-        choices: Count | Auto = "auto"  # the most that a training record has
+        choices: Count | Auto = "auto"
+        """The most choices that a training record has."""
 
     layout: ClassVar[Layout] = "choices"
     heads = ("choice",)

@@ -33,7 +33,9 @@ class Tagging(TextTask, Classifying):
 
     class Options(Classes):
         crf: bool = False
-        framed: bool = True  # whether the opening and the closing token stand around the words
+        """Put a CRF over the tags."""
+        framed: bool = True
+        """Whether the opening and the closing token stand around the words."""
 
     layout = "tags"
     heads = ("tag",)

@@ -41,7 +41,10 @@ def _stored_prompt(name: str, key: Any) -> dict[str, Any]:
 
 class Template(Section):
     template: str = ""
+    """As in `[TEXT_A] It was [ANS].` `prompt_path` and `prompt_id` read it and the words from a
+    file instead."""
     answer_words: dict[str, str] = {}  # noqa: RUF012
+    """The word for each label, as in `{0: bad, 1: good}`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -30,7 +30,9 @@ POOL = 64  # held-out pairs among which each seeks its own
 class SimCse(SeveralRows):
     class Options(Section):
         temperature: float = Field(default=0.05, ge=0.01)
+        """Divides the cosines."""
         pooling: Pooling = "mean"
+        """Which states make a text's vector."""
 
     layout = "similar"
     heads = ()

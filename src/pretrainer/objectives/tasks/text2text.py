@@ -47,6 +47,7 @@ def _has_sacrebleu() -> bool:
 class TextToText(OnTexts, Writing):
     class Options(Pairs, Smoothing):
         target_len: Count | Auto = "auto"
+        """The most tokens in a target. `auto` is `data.seq_len`."""
 
     layout = "rewrites"
     family = "t5"
