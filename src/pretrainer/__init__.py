@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         build_vocabulary,
         compare_vocabularies,
         nearest_words,
-        word_vectors,
+        write_vectors,
     )
     from pretrainer.core.errors import PretrainerError, UserError
     from pretrainer.models.registry import register_model
@@ -60,8 +60,8 @@ __all__ = [
     "replace_pickles",
     "train",
     "train_tokenizer",
-    "word_vectors",
     "write_cases",
+    "write_vectors",
 ]
 _HOMES = {
     "api.folders": "average convert export inspect push replace_pickles",
@@ -72,7 +72,7 @@ _HOMES = {
     "api.using": "chat embed fill_mask generate",
     "api.vocabularies": "extend_tokenizer train_tokenizer",
     "api.words": (
-        "adapt_vocabulary build_vocabulary compare_vocabularies nearest_words word_vectors"
+        "adapt_vocabulary build_vocabulary compare_vocabularies nearest_words write_vectors"
     ),
     "core.errors": "PretrainerError UserError",
     "models.registry": "register_model",

@@ -125,7 +125,8 @@ def test_schedules_give_tencentpretrains_numbers():
         assert len(case["multipliers"]) == 8
         for name, expected in case["multipliers"].items():
             warmup, steps = case["warmup"] * (name != "constant"), case["total_steps"]
-            config = resolved(schedule=name, lr=case["learning_rate"], warmup=warmup, lr_decay=0.5)
+            falling = {"lr_decay": 0.5} if name == "tri_stage" else {}
+            config = resolved(schedule=name, lr=case["learning_rate"], warmup=warmup, **falling)
             shares = [multiplier(config, step + 1, steps) for step in range(steps)]
             assert shares == pytest.approx(expected[:steps]), name
 

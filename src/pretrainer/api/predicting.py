@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pretrainer.api import Name
+from pretrainer.api import Name, reading_keys
 from pretrainer.api.perceiving import Files, perceive
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_file, write_text
@@ -61,6 +61,7 @@ def predict(
     from pretrainer.hf.locate import find_model, runs_of
     from pretrainer.inference.config import Decoding, Predicting
 
+    reading = reading_keys(reading)
     options = Predicting.parse({"labels": labels, "template": template, "top_k": top_k})
     beams, path = (
         Decoding.parse({"beams": beams}).beams,

@@ -96,6 +96,8 @@ def prepare(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
 
 def preview(config: "ConfigSource" = None, *overrides: str, count: int = 3) -> dict[str, Any]:
     """Return the first `count` examples of the run."""
+    if count < 1:
+        raise UserError("--count: expected a number above 0.")
     settings = _settings(config, overrides)
     from pretrainer.training import preview
 

@@ -6,9 +6,17 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pretrainer.api import Name
+from pretrainer.api import Name, reading_keys
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, require_unused, user_path
+
+_FOR_GENERATING = ("cases", "seed", "keys")
+_FOR_SCORING = ("template", "batch_size", "limit", "max_new_tokens")
+
+
+def _refuse_unread(options: Any, keys: Sequence[str], where: str) -> None:
+    for key in filter(options.model_fields_set.__contains__, keys):
+        raise UserError(f"task.{key}: this has no effect {where}. Remove it.")
 
 
 def evaluate(
@@ -31,12 +39,19 @@ def evaluate(
     from pretrainer.data.config import DataConfig
     from pretrainer.evaluation.tasks.config import parse_task
 
-    keys = {"valid": data, "seq_len": "auto" if seq_len is None else seq_len, **reading}
+    keys = {
+        "valid": data,
+        "seq_len": "auto" if seq_len is None else seq_len,
+        **reading_keys(reading),
+    }
     config, chosen = DataConfig.parse(keys, "data."), task and parse_task(task)
     if chosen and (objective or seq_len or reference):
         raise UserError(
             "--task replaces the objective. Remove --objective, --seq-len and --reference."
         )
+    if chosen:
+        _refuse_unread(chosen[1], ["questions"], "outside `pretrainer cases`")
+        _refuse_unread(chosen[1], _FOR_GENERATING if data else (), "on the cases of --data")
     if not chosen and (out or not data):
         raise UserError("--out goes with --task." if out else "--data: name the file to score.")
     if folder := None if out is None else user_path(out):
@@ -68,6 +83,7 @@ def write_cases(task: str | Mapping[str, Any], out: Name) -> dict[str, Any]:
     from pretrainer.evaluation.tasks.config import parse_task
 
     (name, options), path, count = parse_task(task, SIZES), user_path(out), 0
+    _refuse_unread(options, _FOR_SCORING, "outside `pretrainer eval`")
     if path.exists() or not path.parent.is_dir():
         raise UserError(f"Cannot write {path}. Name a new file in a folder that exists.")
     with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:

@@ -186,12 +186,20 @@ def open_chat(
 
 
 def chat(
-    model: Name, messages: str | Sequence[Mapping[str, str]], **options: Any
+    model: Name,
+    messages: str | Sequence[Mapping[str, str]],
+    *,
+    template: str = "auto",
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    **decoding: Any,
 ) -> dict[str, Any]:
     """Reply to a text or to a conversation. `messages` in the result has the reply at its end.
 
-    `options` takes template, device, trust_remote_code, and the decoding of `generate`.
+    `decoding` is as for `generate`.
     """
     turns = _turns(messages)
-    text = open_chat(model, **options)(turns)
+    text = open_chat(
+        model, template=template, device=device, trust_remote_code=trust_remote_code, **decoding
+    )(turns)
     return {"text": text, "messages": [*turns, {"role": "assistant", "content": text}]}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from pretrainer.api import Name
+from pretrainer.api import Name, reading_keys
 from pretrainer.core.files import new_folder, require_unused, user_path
 
 
@@ -27,7 +27,7 @@ def train_tokenizer(
 
     config = TokenizerConfig.parse({"kind": kind, "vocab_size": vocab_size}, "tokenizer.")
     served = OBJECTIVES[ObjectiveConfig.parse({"name": objective}, "objective.").name]
-    corpora = DataConfig.parse({"train": data, **reading}, "data.").corpora("train")
+    corpora = DataConfig.parse({"train": data, **reading_keys(reading)}, "data.").corpora("train")
     from pretrainer.data.locate import locate
     from pretrainer.data.vocabulary import learn_tokenizer
 
@@ -41,8 +41,8 @@ def train_tokenizer(
 
 def extend_tokenizer(
     model: Name,
-    out: Name,
     data: Name | Sequence[Name],
+    out: Name,
     *,
     add: int | str,
     trust_remote_code: bool = False,
@@ -56,7 +56,7 @@ def extend_tokenizer(
     from pretrainer.tokenization.config import Extension
 
     count = Extension.parse({"add": add}).add
-    corpora = DataConfig.parse({"train": data, **reading}, "data.").corpora("train")
+    corpora = DataConfig.parse({"train": data, **reading_keys(reading)}, "data.").corpora("train")
     from pretrainer.data.locate import locate
     from pretrainer.data.vocabulary import sample_text
     from pretrainer.hf.locate import find_model

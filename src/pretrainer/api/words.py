@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pretrainer.api import Name
+from pretrainer.api import Name, reading_keys
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_file, require_unused, user_path, write_text
 
@@ -25,7 +25,7 @@ def build_vocabulary(
     from pretrainer.tokenization.config import Counting
 
     options = Counting.parse({"kind": kind, "min_count": min_count})
-    corpora = DataConfig.parse({"train": data, **reading}, "data.").corpora("train")
+    corpora = DataConfig.parse({"train": data, **reading_keys(reading)}, "data.").corpora("train")
 
     from pretrainer.data.counting import counted_tokens
     from pretrainer.data.locate import locate
@@ -87,13 +87,13 @@ def _table(saved: "Saved") -> Any:
     return read(model.tables()[0])
 
 
-def word_vectors(model: Name, out: Name, *, trust_remote_code: bool = False) -> dict[str, Any]:
+def write_vectors(model: Name, out: Name, *, trust_remote_code: bool = False) -> dict[str, Any]:
     """Write the table of a model's input tokens in word2vec's text format."""
     saved, path = _with_tokens(model, trust_remote_code), new_file(out, "OUT")
 
-    from pretrainer.inference.words import write_vectors
+    from pretrainer.inference import words
 
-    count = write_vectors(table := _table(saved), saved.own_tokenizer(), path)
+    count = words.write_vectors(table := _table(saved), saved.own_tokenizer(), path)
     return {"path": str(path), "count": count, "width": table.shape[1]}
 
 

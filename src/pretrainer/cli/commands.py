@@ -42,7 +42,8 @@ def _reading(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     reading, objective = {}, {"name": name} if (name := getattr(args, "objective", None)) else {}
     for key, value in map(parse_override, args.words):
         section, _, name = key.partition(".")
-        if key == "objective" or (section == "objective" and args.command in ("eval", "predict")):
+        named = key == "objective" and hasattr(args, "objective")
+        if named or (section == "objective" and args.command in ("eval", "predict")):
             objective |= value if isinstance(value, dict) and not name else {name or "name": value}
         elif section == "data" and name not in ("", "train", "valid", "seq_len"):
             reading[name] = value
@@ -113,8 +114,6 @@ def _prepare(args: Namespace) -> Outcome:
 
 
 def _preview(args: Namespace) -> Outcome:
-    if args.count < 1:
-        raise UserError("--count: expected a number above 0.")
     result = pretrainer.preview(*_config(args), count=args.count)
     for number, example in enumerate(result["examples"] if args.out else (), 1):
         if not (urls := example.get("pictures")):
@@ -216,7 +215,7 @@ def _export(args: Namespace) -> Outcome:
 
 def _push(args: Namespace) -> Outcome:
     if len(args.names) != (1 if args.replace_pickles else 2) or (
-        args.replace_pickles and args.public
+        args.replace_pickles and (args.public or args.trust_remote_code)
     ):
         raise UserError("Write `push MODEL REPO [--public]`, or `push --replace-pickles REPO`.")
     if args.replace_pickles:
@@ -247,7 +246,7 @@ def _tokenizer(args: Namespace) -> Outcome:
     reading, objective = _reading(args)
     if args.action == "extend":
         options = {"add": args.add, "trust_remote_code": args.trust_remote_code, **reading}
-        result = pretrainer.extend_tokenizer(args.model, args.out, args.data, **options)
+        result = pretrainer.extend_tokenizer(args.model, args.data, args.out, **options)
         return result, show_values(result)
     options = {"kind": args.kind, "vocab_size": args.vocab_size, **reading}
     result = pretrainer.train_tokenizer(
@@ -288,7 +287,7 @@ def _vocab(args: Namespace) -> Outcome:
             args.model, args.vocabulary, args.out, kind=args.kind, **trust
         )
     else:
-        result = pretrainer.word_vectors(args.model, args.out, **trust)
+        result = pretrainer.write_vectors(args.model, args.out, **trust)
     return result, show_values(result)
 
 

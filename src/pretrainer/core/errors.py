@@ -1,6 +1,8 @@
 """The two kinds of failure that reach users as a message, without a traceback."""
 
 import difflib
+import re
+import sys
 from collections.abc import Iterable
 
 
@@ -24,11 +26,23 @@ def suggest(word: object, choices: Iterable[str], otherwise: str = "") -> str:
     return otherwise or (f"Choose from: {', '.join(options)}." if options else "It takes none.")
 
 
+def _install_command(extra: str) -> str:
+    """Name the extra's own packages: `pretrainer[extra]` would look for that name on PyPI."""
+    from importlib.metadata import PackageNotFoundError, requires
+
+    try:
+        declared = [line.partition(";") for line in requires("pretrainer") or ()]
+    except PackageNotFoundError:
+        declared = []
+    marker = re.compile(f"extra == ['\"]{extra}['\"]")
+    if packages := [f'"{name.strip()}"' for name, _, when in declared if marker.search(when)]:
+        python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+        return f"Run: {python} -m pip install {' '.join(packages)}"
+    return f'In Pretrainer\'s source folder, run: pip install ".[{extra}]"'
+
+
 def missing_extra(purpose: str, extra: str) -> UserError:
-    return UserError(
-        f"{purpose} needs the '{extra}' extra. "
-        f"In Pretrainer's source folder, run: pip install '.[{extra}]'"
-    )
+    return UserError(f"{purpose} needs the '{extra}' extra. {_install_command(extra)}")
 
 
 def first_line(error: BaseException) -> str:

@@ -145,6 +145,8 @@ def _weighted_alike(corpora: tuple[Corpus, ...]) -> tuple[Corpus, ...]:
         raise ValueError("the list is empty. Name at least one file.")
     if len({corpus.weight is None for corpus in corpora}) > 1:
         raise ValueError("give a weight to every entry or to none.")
+    if any(corpus.folds for corpus in corpora):
+        raise ValueError("folds are drawn over all entries. Set data.folds instead.")
     return corpora
 
 

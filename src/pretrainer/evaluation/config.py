@@ -1,6 +1,8 @@
 """The `validation` section."""
 
-from pydantic import NonNegativeFloat
+from typing import Self
+
+from pydantic import NonNegativeFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Section
 
@@ -19,6 +21,12 @@ class ValidationConfig(Section):
     """Stop after so many validations without a gain."""
     min_delta: NonNegativeFloat = 0.0
     """The gain that `patience` asks for must be larger than this."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.min_delta and self.patience is None:
+            raise ValueError("min_delta has no effect without patience. Add that, or remove it.")
+        return self
 
 
 def better_low(metric: str) -> bool:

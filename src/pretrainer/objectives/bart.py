@@ -1,7 +1,9 @@
 """Denoising: restore text whose sentences are shuffled and spans masked (Lewis et al., 2020)."""
 
+from typing import Self
+
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from pretrainer.data.stored import Records
 from pretrainer.objectives.base import Smoothing, Source, joined
@@ -19,6 +21,21 @@ class Denoising(Masked, OnSentences):
         it masks as `mlm` does."""
         permute_sentences: bool = True
         """Shuffle the sentences."""
+
+        @property
+        def infills(self) -> bool:
+            return self.poisson_lambda is not None and self.unit == "token"
+
+        @model_validator(mode="after")
+        def _nothing_ignored(self) -> Self:
+            usual = Masking()
+            shares = self.mask_share, self.random_share
+            if self.infills and shares != (usual.mask_share, usual.random_share):
+                raise ValueError(
+                    "every span becomes a mask, so mask_share and random_share have no effect. "
+                    "Remove them, or set poisson_lambda=null."
+                )
+            return self
 
     decoder = True
     family = "bart"
@@ -55,8 +72,7 @@ class Denoising(Masked, OnSentences):
         return self.source_to_target(self._noised(shuffled, rng), joined(*sentences))
 
     def _noised(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        infills = self.options.poisson_lambda and self.options.unit == "token"
-        return (self._infilled if infills else self._masked)(tokens, rng)
+        return (self._infilled if self.options.infills else self._masked)(tokens, rng)
 
     def completed(self, ready: Example, rng: np.random.Generator) -> Example:
         text = ready["inputs"][len(self.frame.before) : -len(self.frame.after)]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from pretrainer.core.config import Auto, Section
+from pretrainer.core.errors import UserError
 from pretrainer.optim.schedules import SCHEDULES
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -16,6 +17,8 @@ DECAYED: dict[str, Callable[[str, int], bool]] = {
     "all_but_biases": lambda name, axes: "bias" not in name,
     "all": lambda name, axes: True,
 }
+_FLAT = ("constant", "constant_with_warmup")
+_WITHOUT_DECAY = (*_FLAT, "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt")
 
 
 def _known_schedule(name: str) -> str:
@@ -79,3 +82,18 @@ class OptimConfig(Section):
         if self.correct_bias is not None and self.name != "adamw":
             raise ValueError("correct_bias goes with optim.name=adamw.")
         return self
+
+    def resolved(self, **values: Any) -> Self:
+        """Fill in `values`, but for the keys that their optimizer and schedule never read."""
+        name, schedule = values["name"], values["schedule"]
+        unread = {
+            "momentum": name != "muon" and name,
+            "betas": name == "adafactor" and name,
+            "eps": name == "adafactor" and name,
+            "decay": schedule in _WITHOUT_DECAY and schedule,
+            "lr_floor": schedule in _FLAT and schedule,
+        }
+        for key, reader in unread.items():
+            if reader and getattr(self, key) != "auto":
+                raise UserError(f"optim.{key}: {reader} has no use for it. Set it to auto.")
+        return self.replace(**{key: x for key, x in values.items() if not unread.get(key)})

@@ -69,7 +69,7 @@ def constant(now: Moment) -> float:
 
 @SCHEDULES.register("constant_with_warmup")
 def constant_with_warmup(now: Moment) -> float:
-    return now.after_warmup(1.0)
+    return now.done / now.rising if now.done < now.rising else 1.0
 
 
 @SCHEDULES.register("inverse_sqrt")

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.config import CheckpointConfig
-from pretrainer.core.config import Auto, Count, Location, Section, Whole, flatten
+from pretrainer.core.config import Auto, Count, Location, Section, Whole, chosen, flatten
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import read_record, user_path
@@ -256,6 +256,8 @@ def _laid_over(keys: dict[str, Any], settings: dict[str, Any], config: Config) -
         keys.pop("train.steps", None)
     if config.optim.name not in ("auto", "adamw"):
         keys.pop("optim.correct_bias", None)
+    if chosen(config.optim.name, keys.get("optim.name")) == "adafactor":
+        keys = {key: x for key, x in keys.items() if key not in ("optim.betas", "optim.eps")}
     merged: dict[str, Any] = {}
     for key, value in [*keys.items(), *(x for x in settings.items() if x[1] not in ({}, None))]:
         assign(merged, key, value)

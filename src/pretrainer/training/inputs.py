@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import MEDIA, TASK_LAYOUTS
+from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Reading
 from pretrainer.data.locate import Located, locate, own_validation
 from pretrainer.data.prepare import Prepared, prepare_corpus
 from pretrainer.data.stored import Records
@@ -103,6 +103,21 @@ def _warn_of_unused_keys(config: Config) -> None:
         notice(f"Warning: data.isolate_documents has no effect: each row of {name} stands alone.")
 
 
+def _refuse_unread_keys(config: Config) -> None:
+    name = config.objective.name
+    media = MEDIA.get(layout := OBJECTIVES[name].layout)
+    for corpus in config.data.train or ():
+        if corpus.answers and layout != "blanks":
+            raise UserError(f"data.train: `answers` is for cloze, not {name}. Remove it.")
+        if corpus.split and not corpus.path.startswith("hf://"):
+            raise UserError(f"data.train: `split` is for hf://, not {corpus.path}. Remove it.")
+    for corpus in config.data.corpora("train"):
+        if corpus.media_field != "auto" and not media:
+            raise UserError(f"data.media_field: {name} reads only text. Remove it.")
+        if corpus.max_seconds != Reading().max_seconds and not (media and media.medium == "audio"):
+            raise UserError(f"data.max_seconds: {name} hears no recordings. Remove it.")
+
+
 def _require_one_fold(config: Config) -> None:
     if OBJECTIVES[config.objective.name].layout not in TASK_LAYOUTS:
         raise UserError("data.folds: only a task on text is cross-validated. Remove it.")
@@ -139,6 +154,7 @@ def load_inputs(
     config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False
 ) -> Inputs:
     """Prepare the data. A `resumed` run has its tokenizer, and no longer needs `model.path`."""
+    _refuse_unread_keys(config)
     train, valid = _locate(config)
     _warn_of_unused_keys(config)
     if resumed and config.model.path and config.model.trust_remote_code:

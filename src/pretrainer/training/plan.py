@@ -226,7 +226,8 @@ def _with_task_defaults(config: Config) -> Config:
     if not train.budget:
         train = train.replace(epochs=kind.tuning_epochs if config.model.path else kind.epochs)
     if config.model.path and optim.name != "muon":
-        usual = {"schedule": "linear", "betas": (0.9, 0.999), "weight_decay": 0.01}
+        usual = {"schedule": "linear", "weight_decay": 0.01}
+        usual |= {} if optim.name == "adafactor" else {"betas": (0.9, 0.999)}
         optim = optim.replace(**{key: chosen(getattr(optim, key), x) for key, x in usual.items()})
     return config.replace(train=train, optim=optim)
 

@@ -114,7 +114,7 @@ def auto_optim(
     floor = (
         min(1.0, POLYNOMIAL_END / rate) if schedule == "polynomial" else FLOORS.get(schedule, 0.0)
     )
-    return config.replace(
+    return config.resolved(
         name=name,
         lr=rate,
         schedule=schedule,

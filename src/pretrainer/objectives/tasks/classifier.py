@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
@@ -108,6 +108,12 @@ class Classifier(OnTexts, Classifying):
         """Also learn from the column `logits`."""
         soft_alpha: float = Field(default=0.5, ge=0, le=1)
         """This share of the loss is then the squared error against that column."""
+
+        @model_validator(mode="after")
+        def _nothing_ignored(self) -> Self:
+            if self.soft_alpha != 0.5 and not self.soft_targets:
+                raise ValueError("soft_alpha goes with soft_targets=true. Add that, or remove it.")
+            return self
 
     layout: ClassVar[Layout] = "classes"
     streams = True

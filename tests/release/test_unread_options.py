@@ -1,0 +1,52 @@
+"""An option that would change nothing is refused."""
+
+import pytest
+import yaml
+
+from support import corpus_for, refused, train, train_words
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("optim.name=adamw optim.momentum=0.9", "optim.momentum: adamw has no use"),
+        ("optim.name=adafactor optim.betas=[0.9,0.99]", "optim.betas: adafactor has no use"),
+        ("optim.name=adafactor optim.eps=1e-6", "optim.eps: adafactor has no use"),
+        ("optim.schedule=cosine optim.decay=0.2", "optim.decay: cosine has no use"),
+        ("optim.schedule=constant optim.lr_floor=0.1", "optim.lr_floor: constant has no use"),
+        ("validation.min_delta=0.1", "min_delta has no effect without patience"),
+        ("objective=classifier objective.soft_alpha=0.2", "goes with soft_targets"),
+        ("objective=bart objective.mask_share=0.5", "or set poisson_lambda=null"),
+        ("data.media_field=photo", "data.media_field: lm reads only text"),
+        ("data.max_seconds=5", "data.max_seconds: lm hears no recordings"),
+        ("data.train=[{path:~a.txt,folds:~2}]", "Set data.folds instead"),
+        ("data.train=[{path:~a.txt,split:~test}]", "`split` is for hf://"),
+        ("data.train=[{path:~a.txt,answers:~b.json}]", "`answers` is for cloze"),
+    ],
+)
+def test_a_key_of_a_run(corpus, keys, expected):
+    words = [word.replace("~", " ") for word in keys.split()]
+    assert expected in refused(*train_words(corpus, "run", "train.steps=2", *words))
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("eval model --data a.txt data.shuffle=false", "data.shuffle: this takes only"),
+        ("predict model --data a.txt data.folds=2", "data.folds: this takes only"),
+        ("tokenizer train out --data a.txt data.workers=2", "data.workers: this takes only"),
+        ("vocab build out.txt --data a.txt objective=mlm", "objective: this command takes only"),
+        ("eval model --task lines --data a.jsonl task.seed=1", "task.seed: this has no effect"),
+        ("eval model --task lines task.questions=2", "task.questions: this has no effect"),
+        ("cases lines a.jsonl task.limit=2", "task.limit: this has no effect"),
+    ],
+)
+def test_a_key_of_another_command(line, expected):
+    assert expected in refused(*line.split())
+
+
+def test_a_run_records_no_value_that_it_never_reads(tmp_path):
+    words = ["optim.name=adafactor", "optim.schedule=constant_with_warmup", "optim.warmup=0.5"]
+    train(corpus_for("lm"), "run", "train.steps=4", "train.stop_at=3", *words)
+    optim = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["optim"]
+    assert {optim[key] for key in ("momentum", "betas", "eps", "decay", "lr_floor")} == {"auto"}
