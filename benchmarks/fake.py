@@ -19,9 +19,9 @@ from pretrainer.parallel.grid import Grid
 from pretrainer.training.clusters import Cluster
 from pretrainer.training.config import load_config
 from pretrainer.training.forecast import cluster_hardware
+from pretrainer.training.kernels import choose_kernels
 from pretrainer.training.loop import Trainer
 from pretrainer.training.plan import make_plan
-from pretrainer.training.resources import choose_kernels
 from pretrainer.training.sketch import Sketch
 from pretrainer.training.weights import from_scratch
 
@@ -44,7 +44,7 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
     grid = Grid(torch.device("cpu"), layout)
     with FakeTensorMode(allow_non_fake_inputs=True):
         placed = from_scratch(plan.shape, grid, config.train.precision, seed=0, biases={})
-        placed.model.use(choose_kernels(config, plan.shape, "cuda", "torch", False))
+        placed.model.use(choose_kernels(config, plan.shape, "cuda", "torch", False, False))
         trainer = Trainer(config, placed, Batches(objective, [windows], None, size, 0))
         trainer.update(1, config.optim.lr)
         state = trainer.optimizer.tensors()

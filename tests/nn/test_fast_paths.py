@@ -14,6 +14,7 @@ LENGTH = 80  # more than one band of queries
 PATHS = {
     "onednn": {"matmul": "onednn"},
     "native": {"matmul": "native", "attention": "products"},
+    "fused": {"matmul": "native", "attention": "native", "fused": True, "loss": "chunked"},
     "products": {"attention": "products"},
     "chunked": {"loss": "chunked"},
     "recompute": {"recompute": True},
@@ -62,15 +63,19 @@ def test_eager(family, path):
 @pytest.mark.parametrize("family", ["llama", "bert", *thorough("nanochat", "gpt2", "t5")])
 def test_compiled(family):
     kernels = Kernels(**PATHS["together"] | {"compile": True, "recompute": family == "llama"})
-    kernels = kernels.replace(matmul="onednn" if family == "gpt2" else "native")
+    if family in ("llama", "t5"):
+        kernels = kernels.replace(**PATHS["fused"])
     assert_matches_plain(random_model(family, LENGTH), kernels)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("dtype", "path"),
+    [(torch.bfloat16, "chunked"), (torch.bfloat16, "fused"), (torch.float16, "chunked")],
+)
 @pytest.mark.parametrize("family", [*FAMILIES, "modernbert", "pegasus"])
-def test_mixed_precision(family, dtype):
+def test_mixed_precision(family, dtype, path):
     tolerance = 0.1 if dtype == torch.bfloat16 else 0.02 if family == "pegasus" else 0.01
-    assert_matches_plain(random_model(family, LENGTH), Kernels(loss="chunked"), dtype, tolerance)
+    assert_matches_plain(random_model(family, LENGTH), Kernels(**PATHS[path]), dtype, tolerance)
 
 
 @pytest.mark.thorough
@@ -79,9 +84,11 @@ def test_compiled_bf16():
     assert_matches_plain(random_model("nanochat", LENGTH), kernels, torch.bfloat16, 0.1)
 
 
-def test_recomputation_repeats_the_same_dropout():
+@pytest.mark.parametrize("keys", [{}, PATHS["fused"]])
+def test_recomputation_repeats_the_same_dropout(keys):
     model = random_model("gpt2", LENGTH, dropout=0.3)
-    assert_matches_plain(model, Kernels(recompute=True), tolerance=0)
+    kept, again = (loss_and_gradients(model, Kernels(**keys, recompute=x)) for x in (False, True))
+    torch.testing.assert_close(again, kept, rtol=0, atol=0)
 
 
 def test_rms_norm_has_pytorchs_gradient():
@@ -91,10 +98,12 @@ def test_rms_norm_has_pytorchs_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, theirs)))
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "products"])
+@pytest.mark.parametrize("attention", ["sdpa", "products", "native"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_later_token_never_moves_an_earlier_logit(family, attention):
     model = random_model(family, LENGTH)
+    if attention == "native" and not linear.available("native"):
+        pytest.skip("needs AVX2 and a C compiler")
     model.use(Kernels(attention=attention))
     tokens = torch.randint(96, (1, LENGTH)).repeat(2, 1)
     tokens[1, 70] = (tokens[0, 70] + 1) % 96

@@ -1,19 +1,64 @@
+"""Each kernel in C, against PyTorch in float64."""
+
+from functools import cache
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pretrainer.nn import native
+from pretrainer.nn.activations import ACTIVATIONS
+from pretrainer.nn.config import IGNORE
+from pretrainer.nn.native import library
+from pretrainer.nn.native.activation import KINDS, Activation
+from pretrainer.nn.native.attention import attend
+from pretrainer.nn.native.loss import score_and_slope
+from pretrainer.nn.native.norm import Norm
+from pretrainer.nn.native.product import multiply
+from pretrainer.nn.native.rotary import Rotate
+from pretrainer.nn.rotary import rotate
 from pretrainer.training.machine import measure
 
 LAYOUTS = ["rows", "columns", "slice", "strided", "broadcast"]
 SIZES = st.integers(0, 40) | st.sampled_from([95, 97, 255, 256, 257, 515, 1030])
 
 
-@pytest.fixture
-def kernel():
-    if not native.available():
+@pytest.fixture(scope="module", params=["own", pytest.param("wide", marks=pytest.mark.thorough)])
+def kernel(request):
+    """`wide` has the 16 lanes of AVX-512, which the compiler emulates on any machine."""
+    if not library.available():
         pytest.skip("needs AVX2 and a C compiler")
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "wide":
+            patch.setitem(library.INSTRUCTIONS, "AVX2", ["-DLANES=16", "-mavx2", "-mfma"])
+            patch.setattr(library, "_library", cache(library._library.__wrapped__))
+        yield
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def dtype(request, kernel):
+    torch.manual_seed(0)
+    return request.param
+
+
+def with_gradients(function, inputs):
+    inputs = [None if x is None else x.detach().requires_grad_() for x in inputs]
+    output = function(*inputs)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    given = [x for x in inputs if x is not None]
+    return output.detach(), *torch.autograd.grad(output, given, upstream.type_as(output))
+
+
+def assert_near(found, wanted, dtype):
+    limit = (3e-6 if dtype == torch.float32 else 0.012) * (1 + wanted.abs().max())
+    assert found.shape == wanted.shape and (found - wanted).abs().max() <= limit
+
+
+def assert_same_function(ours, theirs, *inputs):
+    exact = with_gradients(theirs, [None if x is None else x.double() for x in inputs])
+    for found, wanted in zip(with_gradients(ours, inputs), exact, strict=True):
+        assert_near(found, wanted, inputs[0].dtype)
 
 
 def factor(layout, *shape):
@@ -35,20 +80,156 @@ def test_every_shape_and_layout_gives_pytorchs_product(kernel):
     @given(st.sampled_from([(), (3,)]), SIZES, SIZES, SIZES, *[st.sampled_from(LAYOUTS)] * 2)
     def check(stack, rows, depth, columns, first, second):
         left, right = factor(first, *stack, rows, depth), factor(second, *stack, depth, columns)
-        assert torch.equal(native.multiply(left, right), left @ right)
+        assert torch.equal(multiply(left, right), left @ right)
 
     check()
 
 
-def test_the_result_does_not_depend_on_the_threads(kernel, monkeypatch):
-    left, right, results = torch.randn(700, 600), torch.randn(600, 1100), []
+def test_a_product_is_added_in_place(kernel):
+    left, right = factor("columns", 37, 300), factor("rows", 300, 21)
+    total = factor("rows", 37, 21)
+    wanted = total + left @ right
+    assert multiply(left, right, total) is total and torch.equal(total, wanted)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_activation(kind, gated, dtype):
+    inputs = torch.cat([3 * torch.randn(20_001), torch.zeros(1)]).to(dtype)
+    assert_same_function(
+        lambda x, up: Activation.apply(kind, x, up),
+        lambda x, up: ACTIVATIONS[kind](x) * (up if gated else 1),
+        inputs,
+        torch.randn_like(inputs) if gated else None,
+    )
+    far = torch.tensor([-1e4, -100, 100, 1e4, torch.nan], dtype=dtype)
+    torch.testing.assert_close(
+        Activation.apply(kind, far, None), ACTIVATIONS[kind](far), equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("width", [3, 16, 77])
+@pytest.mark.parametrize("weights", [0, 1, 2])
+@pytest.mark.parametrize("centre", [False, True])
+def test_norm(centre, weights, width, dtype):
+    def plain(x, gain, bias):
+        x = (F.layer_norm if centre else F.rms_norm)(x, (width,), gain, eps=0.01)
+        return x if bias is None else x + bias
+
+    inputs = (2 + torch.randn(3, 91, width + 2)).to(dtype)[..., 1:-1]
+    given = [torch.randn(width) if n < weights else None for n in range(2)]
+    assert_same_function(lambda *x: Norm.apply(*x, centre, 0.01), plain, inputs, *given)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 64), (3, 6)])
+def test_rotation(rows, width, dtype):
+    angles = torch.randn(rows, 9, 1, width // 2)
+    cos, sin = angles.cos(), angles.sin()
+    by = torch.stack([cos, cos], -2), torch.stack([-sin, sin], -2)
+    heads = torch.randn(3, 9, 5, width).to(dtype)[:, :, 1:3]
+    assert_same_function(lambda x: Rotate.apply(x, *by), lambda x: rotate(x, by), heads)
+
+
+@pytest.mark.parametrize("classes", [5, 1003])
+@pytest.mark.parametrize(("cap", "smoothing"), [(None, 0), (15, 0), (None, 0.1), (3, 0.2)])
+def test_cross_entropy(cap, smoothing, classes, dtype):
+    logits, bias = (4 * torch.randn(40, classes)).to(dtype), torch.randn(classes)
+    labels = torch.randint(classes, (40,))
+    labels[:9], labels[20:23] = (logits[:9] + bias).argmax(1), IGNORE
+    exact = logits.double().requires_grad_()
+    scores = cap * ((exact + bias) / cap).tanh() if cap else exact + bias
+    share = smoothing * classes / (classes - 1)
+    wanted = F.cross_entropy(scores, labels, reduction="sum", label_smoothing=share)
+    loss, hits, slope = score_and_slope(logits, bias, labels, cap, smoothing)
+    assert_near(loss, wanted, torch.float32)
+    assert_near(slope, torch.autograd.grad(wanted, exact)[0], dtype)
+    assert cap == 3 or hits == (scores.argmax(1) == labels).sum()  # so low a cap makes ties
+
+
+def test_cross_entropy_at_its_edges(kernel):
+    def score(*logits, label=0, cap=None):
+        return score_and_slope(torch.tensor([logits]), None, torch.tensor([label]), cap, 0)[:2]
+
+    assert score(1.0, 1.0, 0.0)[1] == 0, "a tie is no hit"
+    assert score(0.0, 500.0, -torch.inf)[0] == 500
+    assert score(0.0, torch.nan)[0].isnan() and score(0.0, torch.nan, cap=15)[0].isnan()
+    assert not score(0.0, torch.inf)[0].isfinite()
+    for label in (2, -1):
+        with pytest.raises(IndexError):
+            score(0.0, 0.0, label=label)
+
+
+def seen(kind, queries, keys):
+    ahead = torch.arange(keys) - torch.arange(queries)[:, None]
+    documents = torch.randint(4, (2, 1, keys)).sort().values
+    return {
+        "all": None,
+        "causal": (ahead <= 0)[None, None],
+        "padding": torch.arange(keys) < torch.tensor([keys, 2])[:, None, None, None],
+        "window": (ahead.abs() <= 50)[None, None],
+        "documents": (documents[..., :queries, None] == documents[..., None, :]) & (ahead <= 0),
+        "holes": torch.rand(2, 1, queries, keys) < 0.1,  # and queries that see nothing
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "shared", "biased"),
+    [(1, 7, 8, 4, 0), (32, 32, 64, 4, 2), (45, 130, 20, 2, 1), (133, 133, 32, 1, 0)],
+)
+@pytest.mark.parametrize("kind", ["all", "causal", "padding", "window", "documents", "holes"])
+def test_attention(kind, queries, keys, width, shared, biased, dtype):
+    mask, causal = seen(kind, queries, keys), kind == "causal"
+
+    def plain(q, k, v, bias):
+        bias = q.new_zeros(queries, keys) if bias is None else bias
+        bias = bias if mask is None else torch.where(mask, bias, -torch.inf)
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=0.2, enable_gqa=True)
+
+    def ours(q, k, v, bias):
+        return attend((q, k, v), None if causal else mask, bias, causal, 0.2, 0)
+
+    sizes = (queries, 4), (keys, shared), (keys, shared)
+    parts = [torch.randn(2, *size, width).to(dtype).transpose(1, 2) for size in sizes]
+    bias = torch.randn(biased, 4, queries, keys) if biased else None
+    assert_same_function(ours, plain, *parts, bias)
+
+
+def test_attention_drops_each_weight_independently_and_alike_in_both_passes(kernel):
+    def dropping(*parts, seed=0):
+        torch.manual_seed(seed)
+        return attend(parts, None, None, False, 0.1, 0.25)
+
+    queries, keys, values = torch.randn(3, 4, 2, 100, 100)
+    identity = torch.eye(100).expand_as(values)
+    kept = dropping(queries, keys, identity) > 0
+    assert kept.float().mean() == pytest.approx(0.75, abs=0.01)
+    for other in [
+        *(kept.roll(1, axis) for axis in range(4)),
+        dropping(queries, keys, identity, seed=1),
+    ]:
+        assert (kept & (other > 0)).float().mean() == pytest.approx(0.75**2, abs=0.01)
+    assert_same_function(
+        dropping,
+        lambda q, k, v: (0.1 * q @ k.mT).softmax(-1) * kept / 0.75 @ v,
+        queries,
+        keys,
+        values,
+    )
+
+
+def test_no_result_depends_on_the_threads(kernel, monkeypatch):
+    def everything(left, right, gain):
+        mixed = attend(3 * (left.view(2, 7, 50, 600),), None, None, True, 0.01, 0).flatten(0, 2)
+        return Norm.apply(mixed, gain, None, True, 0.1) + multiply(left, right)[:, :600].detach()
+
+    inputs, results = (torch.randn(700, 600), torch.randn(600, 1100), torch.randn(600)), []
     for threads in (1, 2, 7):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        results.append(native.multiply(left, right))
-    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+        results.append(with_gradients(lambda x, gain: everything(x, inputs[1], gain), inputs[::2]))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
 def test_a_machine_without_a_compiler_uses_something_else(empty_cache, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(native, "_kernel", native._kernel.__wrapped__)
-    assert not native.available() and measure(torch.device("cpu")).matmul != "native"
+    monkeypatch.setattr(library, "_library", library._library.__wrapped__)
+    assert not library.available() and measure(torch.device("cpu")).matmul != "native"

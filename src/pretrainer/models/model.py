@@ -113,7 +113,8 @@ class Model(Network):
     def use(self, kernels: Kernels) -> None:
         """Choose the code paths. Evaluation sees many shapes, so it is never compiled."""
         self.kernels = kernels
-        self._eval_kernels = kernels.replace(compile=False, attention="sdpa", recompute=False)
+        attention = "native" if kernels.attention == "native" else "sdpa"
+        self._eval_kernels = kernels.replace(compile=False, attention=attention, recompute=False)
 
     @property
     def active_kernels(self) -> Kernels:

@@ -6,6 +6,10 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from pretrainer.nn.config import Kernels
+from pretrainer.nn.native import library
+from pretrainer.nn.native.activation import KINDS, Activation
+
 
 def _relu2(inputs: Tensor) -> Tensor:
     return F.relu(inputs).square()
@@ -28,3 +32,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "linear": _linear,
 }
+
+
+def activate(name: str, inputs: Tensor, kernels: Kernels, up: Tensor | None = None) -> Tensor:
+    """Given `up`, the activation is its gate."""
+    if kernels.fused and name in KINDS and library.takes(inputs):
+        return Activation.apply(name, inputs, up)
+    outputs = ACTIVATIONS[name](inputs)
+    return outputs if up is None else outputs * up

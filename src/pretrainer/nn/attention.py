@@ -1,4 +1,4 @@
-"""Self- and cross-attention with grouped queries, on three interchangeable backends."""
+"""Self- and cross-attention with grouped queries, on four interchangeable backends."""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.linear import matmul, project, through
 from pretrainer.nn.masks import Mask
+from pretrainer.nn.native.attention import attend
 from pretrainer.nn.norm import RmsNorm, rms_norm
 from pretrainer.nn.rotary import Rotation, rotate
 from pretrainer.nn.rows import Unpadded, restore, strip
@@ -68,7 +69,7 @@ def _by_products(
     return joined.unflatten(0, (batch, heads)), scores
 
 
-def _fused(parts: tuple[Tensor, ...], view: View, drop: float, scale: float) -> Tensor:
+def _by_pytorch(parts: tuple[Tensor, ...], view: View, drop: float, scale: float) -> Tensor:
     (queries, keys, values), mask = parts, view.mask
     grouped = queries.shape[1] != keys.shape[1]
     if mask is not None and not isinstance(mask, Tensor):
@@ -111,35 +112,38 @@ class Attention(nn.Module):
             self.query_norm = RmsNorm(shape.head_width, shape.norm_eps, gain=True)
             self.key_norm = RmsNorm(shape.head_width, shape.norm_eps, gain=True)
 
-    def _heads(self, flat: Tensor, view: View, unpadded: Unpadded | None, part: str) -> Tensor:
+    def _heads(self, flat: Tensor, view: View, part: str, fused: bool) -> Tensor:
         """Return the query's, the key's or the value's (batch, heads, length, head_width)."""
         heads, scored = flat.unflatten(-1, (-1, self.head_width)), part != "value"
         if scored and self.gains:
             norm = getattr(self, f"{part}_norm")
-            heads = (rms_norm(heads, norm.eps) * enter(norm.weight, self.mesh)).type_as(heads)
+            heads = (rms_norm(heads, norm.eps, fused) * enter(norm.weight, self.mesh)).type_as(
+                heads
+            )
         if scored and view.rotation is not None:
-            heads = rotate(heads, view.rotation)
+            heads = rotate(heads, view.rotation, fused)
         if scored and self.qk_norm_eps is not None and not self.gains:
-            heads = rms_norm(heads, self.qk_norm_eps)
-        return restore(heads, unpadded).transpose(1, 2)
+            heads = rms_norm(heads, self.qk_norm_eps, fused)
+        return restore(heads, view.queries if part == "query" else view.keys).transpose(1, 2)
 
     def _parts(
-        self, hidden: Tensor, view: View, cache: LayerCache | None, backend: str
+        self, hidden: Tensor, view: View, cache: LayerCache | None, kernels: Kernels
     ) -> tuple[Tensor, Tensor, Tensor]:
+        backend, fused = kernels.matmul, kernels.fused
         if view.first_only:
             queries = through(self.query, hidden[:, :1], backend)
-            keys, values = project(hidden, (self.key, self.value), backend)
+            keys, values = project(hidden, (self.key, self.value), kernels)
         elif view.memory is None:
-            queries, keys, values = project(hidden, (self.query, self.key, self.value), backend)
+            queries, keys, values = project(hidden, (self.query, self.key, self.value), kernels)
         else:
             queries = through(self.query, hidden, backend)
-        queries = self._heads(queries, view, view.queries, "query")
+        queries = self._heads(queries, view, "query", fused)
         if view.memory is not None:
             if cache is not None and cache.memory is not None:
                 return queries, *cache.memory
-            keys, values = project(view.memory, (self.key, self.value), backend)
-        keys = self._heads(keys, view, view.keys, "key")
-        values = self._heads(values, view, view.keys, "value")
+            keys, values = project(view.memory, (self.key, self.value), kernels)
+        keys = self._heads(keys, view, "key", fused)
+        values = self._heads(values, view, "value", fused)
         if cache is not None and view.memory is None:
             keys, values = cache.extend(keys, values)
         elif cache is not None:
@@ -150,7 +154,7 @@ class Attention(nn.Module):
         self, hidden: Tensor, view: View, cache: LayerCache | None, kernels: Kernels
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output and, for residual attention, the scores before the softmax."""
-        queries, keys, values = self._parts(enter(hidden, self.mesh), view, cache, kernels.matmul)
+        queries, keys, values = self._parts(enter(hidden, self.mesh), view, cache, kernels)
         if self.mesh is not None and view.bias is not None:
             shares = enter(view.bias, self.mesh).split(queries.shape[1], dim=1)
             view = view._replace(bias=shares[self.mesh.get_local_rank()])
@@ -158,8 +162,11 @@ class Attention(nn.Module):
         if self.keeps_scores or kernels.attention == "products":
             parts = (queries if self.scale == 1 else queries * self.scale, keys, values)
             mixed, scores = _by_products(parts, view, drop, kernels.matmul, self.keeps_scores)
+        elif kernels.attention == "native" and cache is None:
+            parts, causal = (queries, keys, values), view.causal and view.mask is None
+            mixed = attend(parts, view.mask, view.bias, causal, self.scale, drop)
         else:
-            mixed = _fused((queries, keys, values), view, drop, self.scale)
+            mixed = _by_pytorch((queries, keys, values), view, drop, self.scale)
         mixed = strip(mixed.transpose(1, 2).flatten(2), view.queries)
         outputs = leave(self.output, mixed, self.mesh, kernels.matmul)
         return outputs, scores if self.keeps_scores else None

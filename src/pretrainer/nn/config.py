@@ -431,7 +431,8 @@ class Kernels(Section):
     """Code paths that change speed and rounding, never the function. The defaults are plain."""
 
     matmul: Matmul = "torch"
-    attention: Literal["sdpa", "products", "flex"] = "sdpa"
+    attention: Literal["sdpa", "products", "flex", "native"] = "sdpa"
+    fused: bool = False  # whether norms, activations, rotations and the loss run in C
     loss: Literal["whole", "chunked"] = "whole"
     compile: bool = False
     recompute: bool = False

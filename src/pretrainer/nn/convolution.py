@@ -23,7 +23,7 @@ class GatedConvolution(nn.Module):
         length = rows.tokens.shape[1]
         windows = torch.cat([padded[:, i : i + length] for i in range(self.size)], dim=-1)
         windows = strip(windows, rows.unpadded)
-        value, gate = project(windows, (self.value, self.gate), kernels.matmul)
+        value, gate = project(windows, (self.value, self.gate), kernels)
         return value * gate.sigmoid()
 
 

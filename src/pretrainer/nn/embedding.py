@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import Dropout
-from pretrainer.nn.norm import make_norm
+from pretrainer.nn.norm import make_norm, normed
 from pretrainer.nn.positions import sinusoids
 from pretrainer.nn.rows import Rows, strip
 
@@ -39,8 +39,9 @@ class Embedding(nn.Module):
                 hidden = hidden + self.segments(strip(rows.segments, unpadded))
         return hidden
 
-    def finished(self, hidden: Tensor) -> Tensor:
-        return self.projection(self.dropout(self.extra_norm(self.norm(hidden)))).float()
+    def finished(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        hidden = self.extra_norm(normed(self.norm, hidden, kernels))
+        return self.projection(self.dropout(hidden)).float()
 
     def forward(self, rows: Rows, kernels: Kernels) -> Tensor:
-        return self.finished(self.summed(rows))
+        return self.finished(self.summed(rows), kernels)

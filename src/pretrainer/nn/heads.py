@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrainer.nn.activations import ACTIVATIONS
+from pretrainer.nn.activations import activate
 from pretrainer.nn.config import Architecture, Head, Kernels, Pooling
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.linear import linear, through
 from pretrainer.nn.loss import ChunkedCrossEntropy, Score, Scoring, chunk_rows, plain_score
-from pretrainer.nn.norm import make_norm
+from pretrainer.nn.norm import make_norm, normed
 from pretrainer.nn.rows import Rows
 
 
@@ -33,11 +33,12 @@ class Transform(nn.Module):
     def __init__(self, shape: Architecture, inputs: int, outputs: int) -> None:
         super().__init__()
         self.dense = nn.Linear(inputs, outputs, shape.ffn_bias)
-        self.activation = ACTIVATIONS[shape.activation]
+        self.activation = shape.activation
         self.norm = make_norm(shape, outputs)
 
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        return self.norm(self.activation(through(self.dense, hidden, kernels.matmul)).float())
+        inner = activate(self.activation, through(self.dense, hidden, kernels.matmul), kernels)
+        return normed(self.norm, inner.float(), kernels)
 
 
 class VocabularyHead(nn.Module):

@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrainer.nn import native
+from pretrainer.nn.config import Kernels
 from pretrainer.nn.lora import adapted
+from pretrainer.nn.native import library
+from pretrainer.nn.native.product import multiply
 
 # Multiply-adds below which a backend's set-up costs more than it saves.
 SMALLEST = {"native": 2**22, "onednn": 2**26}
@@ -23,12 +25,12 @@ def available(backend: str) -> bool:
     if backend == "onednn":
         mkldnn = torch.ops.mkldnn
         return torch.backends.mkldnn.is_available() and hasattr(mkldnn, "_linear_pointwise")
-    return backend == "torch" or native.available()
+    return backend == "torch" or library.available()
 
 
 def _product(left: Tensor, right: Tensor, backend: str) -> Tensor:
     if backend == "native":
-        return native.multiply(left, right)
+        return multiply(left, right)
     if not (right.is_contiguous() or right.T.is_contiguous()):
         right = right.contiguous()  # other strides fall back to a very slow reference kernel
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
@@ -62,6 +64,17 @@ def product(left: Tensor, right: Tensor, backend: str) -> Tensor:
             return torch.ops.pretrainer.product(right.T.contiguous(), left.T, backend).T
         left = left.contiguous()
     return torch.ops.pretrainer.product(left, right, backend)
+
+
+def add_product(total: Tensor | None, left: Tensor, right: Tensor, backend: str) -> Tensor:
+    """Add a product to an fp32 `total`, without forming it apart where a backend can."""
+    if total is None:
+        return product(left, right, backend).float()
+    if backend == "native" and _suits(backend, left, right):
+        return multiply(left, right, total)
+    if backend == "torch" and left.dtype == total.dtype:
+        return total.addmm_(left, right)
+    return total.add_(product(left, right, backend))
 
 
 class _Product(torch.autograd.Function):
@@ -100,16 +113,17 @@ def through(layer: nn.Linear, inputs: Tensor, backend: str) -> Tensor:
     return adapted(layer, inputs, linear(inputs, layer.weight, layer.bias, backend))
 
 
-def project(inputs: Tensor, layers: Sequence[nn.Linear], backend: str) -> Sequence[Tensor]:
+def project(inputs: Tensor, layers: Sequence[nn.Linear], kernels: Kernels) -> Sequence[Tensor]:
     """Apply several layers to the same inputs; on a CPU, as one product.
 
     The weights stay separate parameters, as sharding, adapters and Muon want them. Joining them
     costs a copy, which pays only while there are more rows of input than of weights to copy,
-    and only for narrow layers: wide ones multiply at full speed apart.
+    and only for narrow layers: wide ones multiply at full speed apart. Beside the kernels in C
+    it would cost a second copy, of the parts' gradients.
     """
-    rows = inputs.numel() // inputs.shape[-1]
+    rows, backend = inputs.numel() // inputs.shape[-1], kernels.matmul
     pays = inputs.shape[-1] <= min(rows, WIDEST_JOINED) and inputs.device.type == "cpu"
-    if len(layers) == 1 or not pays:
+    if not pays or (kernels.fused and not kernels.compile):
         return [through(layer, inputs, backend) for layer in layers]
     weight = torch.cat([layer.weight for layer in layers])
     bias = None

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrainer.nn.config import IGNORE, Kernels
-from pretrainer.nn.linear import product
+from pretrainer.nn.linear import add_product, product
+from pretrainer.nn.native import library
+from pretrainer.nn.native.loss import score_and_slope
 
 # Logits alive at once. A CPU wants them near its cache; a GPU wants few, large kernels.
 CHUNK_LOGITS = {"cpu": 2**22, "accelerator": 2**26}
@@ -105,15 +107,10 @@ def chunk_rows(weight: Tensor) -> int:
     return max(FEWEST_ROWS, 1 << (max(1, limit // len(weight)).bit_length() - 1))
 
 
-def _added(total: Tensor | None, part: Tensor) -> Tensor:
-    return part.float() if total is None else total.add_(part)
-
-
-def _with_product(total: Tensor | None, left: Tensor, right: Tensor, backend: str) -> Tensor:
-    """Add in place where the product can, since each is as large as the vocabulary's table."""
-    if total is not None and backend == "torch" and left.dtype == total.dtype:
-        return total.addmm_(left, right)
-    return _added(total, product(left, right, backend))
+def _scorer(kernels: Kernels, logits: Tensor, steady: bool) -> Callable[..., tuple[Tensor, ...]]:
+    if kernels.fused and library.takes(logits):
+        return score_and_slope
+    return _compiled_score_and_slope() if kernels.compile and steady else _score_and_slope
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
@@ -138,17 +135,17 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             matrix, offsets = weight.detach().to(dtype), None if bias is None else bias.detach()
             chunks = zip(hidden.detach().to(dtype).split(size), labels.split(size), strict=True)
             for rows, targets in chunks:
-                compiled = kernels.compile and (scoring.steady or len(rows) == size)
-                score = _compiled_score_and_slope() if compiled else _score_and_slope
                 logits = product(rows, matrix.T, kernels.matmul)
+                score = _scorer(kernels, logits, scoring.steady or len(rows) == size)
                 loss, hits, slope = score(logits, offsets, targets, scoring.cap, scoring.smoothing)
                 total += loss
                 correct += hits
                 hidden_grads.append(product(slope, matrix, kernels.matmul))
                 if ctx.needs_input_grad[1]:
-                    weight_grad = _with_product(weight_grad, slope.T, rows, kernels.matmul)
+                    weight_grad = add_product(weight_grad, slope.T, rows, kernels.matmul)
                 if ctx.needs_input_grad[2]:
-                    bias_grad = _added(bias_grad, slope.sum(0, dtype=torch.float32))
+                    part = slope.sum(0, dtype=torch.float32)
+                    bias_grad = part if bias_grad is None else bias_grad.add_(part)
         ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, bias_grad)
         ctx.mark_non_differentiable(correct)
         return total, correct

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.native import library
+from pretrainer.nn.native.norm import Norm
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -26,7 +28,9 @@ class _RmsNorm(torch.autograd.Function):
         return torch.addcmul(grad, outputs, along, value=-1).mul_(scale), None
 
 
-def rms_norm(inputs: Tensor, eps: float) -> Tensor:
+def rms_norm(inputs: Tensor, eps: float, fused: bool = False) -> Tensor:
+    if fused and library.takes(inputs):
+        return Norm.apply(inputs, None, None, False, eps)
     wide = inputs.float()
     if torch.compiler.is_compiling() or inputs.device.type != "cpu":
         return torch.rms_norm(wide, wide.shape[-1:], eps=eps).type_as(inputs)
@@ -57,3 +61,12 @@ def make_norm(shape: Architecture, width: int | None = None) -> nn.Module:
     if shape.norm == "layer":
         return LayerNorm(width, shape.norm_eps, bias=shape.norm_bias)
     return RmsNorm(width, shape.norm_eps, gain=shape.norm == "rms")
+
+
+def normed(norm: nn.Module, inputs: Tensor, kernels: Kernels) -> Tensor:
+    """Apply one of these layers, or the identity in its place."""
+    fused = kernels.fused and library.takes(inputs) and inputs.dtype == torch.float32
+    if not fused or not isinstance(norm, RmsNorm | LayerNorm):
+        return norm(inputs)
+    weights = (x if x is None else x.float() for x in (norm.weight, getattr(norm, "bias", None)))
+    return Norm.apply(inputs, *weights, isinstance(norm, LayerNorm), norm.eps)

@@ -73,8 +73,8 @@ class WordPatchEmbedding(Embedding):
         words = self.summed(Rows(rows.tokens, positions=positions))
         patches = self.patches(rows.media, None, kernels)
         if not (joint := self.shape.joint_norm):
-            words, patches = self.finished(words), self.dropout(patches)
+            words, patches = self.finished(words, kernels), self.dropout(patches)
         places = (rows.segments.cumsum(1) - 1).clamp(min=0)[..., None].expand_as(words)
         hidden = torch.where(rows.segments[..., None] > 0, patches.gather(1, places), words)
         hidden = strip(hidden + self.modalities(rows.segments), rows.unpadded)
-        return self.finished(hidden) if joint else hidden
+        return self.finished(hidden, kernels) if joint else hidden

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrainer.nn.activations import ACTIVATIONS
+from pretrainer.nn.activations import activate
 from pretrainer.nn.attention import Attention, View
 from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.linear import WIDEST_JOINED, project, through
 from pretrainer.nn.masks import nearby, self_mask
-from pretrainer.nn.norm import make_norm
+from pretrainer.nn.norm import make_norm, normed
 from pretrainer.nn.positions import alibi, grid_offsets, relative_buckets
 from pretrainer.nn.rotary import Rotation, rotation
 from pretrainer.nn.rows import Rows, strip
@@ -28,7 +28,7 @@ KEPT_ACTIVATIONS = 0.6  # measured at width 576: 38% less memory, in the same ti
 class FeedForward(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[shape.activation]
+        self.activation = shape.activation
         self.gate = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias) if shape.gated else None
         self.up = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.output = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
@@ -37,10 +37,10 @@ class FeedForward(nn.Module):
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
         hidden = enter(hidden, self.mesh)
         if self.gate is None:
-            inner = self.activation(through(self.up, hidden, kernels.matmul))
+            inner = activate(self.activation, through(self.up, hidden, kernels.matmul), kernels)
         else:
-            gate, up = project(hidden, (self.gate, self.up), kernels.matmul)
-            inner = self.activation(gate) * up
+            gate, up = project(hidden, (self.gate, self.up), kernels)
+            inner = activate(self.activation, gate, kernels, up)
         return leave(self.output, inner, self.mesh, kernels.matmul)
 
 
@@ -61,15 +61,6 @@ class Block(nn.Module):
             nn.Parameter(torch.empty(shape.width)) if shape.layer_scale else None for _ in range(2)
         )
 
-    def _enter(self, hidden: Tensor, norm: nn.Module) -> Tensor:
-        return norm(hidden) if self.pre_norm else hidden
-
-    def _leave(
-        self, hidden: Tensor, branch: Tensor, norm: nn.Module, gain: Tensor | None = None
-    ) -> Tensor:
-        hidden = hidden + self.dropout(branch if gain is None else branch * gain)
-        return hidden if self.pre_norm else norm(hidden)
-
     def compute(
         self,
         hidden: Tensor,
@@ -78,15 +69,21 @@ class Block(nn.Module):
         cache: LayerCache | None,
         kernels: Kernels,
     ) -> Output:
-        inputs = self._enter(hidden, self.attention_norm)
-        mixed, scores = self.attention(inputs, own, cache, kernels)
+        def before(hidden: Tensor, norm: nn.Module) -> Tensor:
+            return normed(norm, hidden, kernels) if self.pre_norm else hidden
+
+        def after(hidden: Tensor, branch: Tensor, norm: nn.Module, gain: Tensor | None) -> Tensor:
+            hidden = hidden + self.dropout(branch if gain is None else branch * gain)
+            return hidden if self.pre_norm else normed(norm, hidden, kernels)
+
+        mixed, scores = self.attention(before(hidden, self.attention_norm), own, cache, kernels)
         hidden = hidden[:, :1] if own.first_only else hidden
-        hidden = self._leave(hidden, mixed, self.attention_norm, self.attention_gain)
+        hidden = after(hidden, mixed, self.attention_norm, self.attention_gain)
         if source is not None:
-            mixed, _ = self.cross(self._enter(hidden, self.cross_norm), source, cache, kernels)
-            hidden = self._leave(hidden, mixed, self.cross_norm)
-        inner = self.ffn(self._enter(hidden, self.ffn_norm), kernels)
-        return self._leave(hidden, inner, self.ffn_norm, self.ffn_gain), scores
+            mixed, _ = self.cross(before(hidden, self.cross_norm), source, cache, kernels)
+            hidden = after(hidden, mixed, self.cross_norm, None)
+        inner = self.ffn(before(hidden, self.ffn_norm), kernels)
+        return after(hidden, inner, self.ffn_norm, self.ffn_gain), scores
 
     def forward(
         self,
@@ -217,4 +214,4 @@ class Transformer(nn.Module):
             hidden, scores = block(hidden, view, source, cache[index] if cache else None, kernels)
         if self.shape.mean_first:
             hidden = torch.cat([hidden[:, 1:].mean(1, keepdim=True), hidden[:, 1:]], dim=1)
-        return self.norm(hidden)
+        return normed(self.norm, hidden, kernels)

@@ -55,6 +55,7 @@ def announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
     )
     choices = [train.precision, "compiled" if kernels.compile else "not compiled"]
     choices += [f"{kernels.matmul} products"] * (kernels.matmul != "torch")
+    choices += ["kernels in C"] * (kernels.fused and not model.shape.foreign)
     choices += ["activation checkpointing"] * kernels.recompute
     choices += [f"micro-batch {train.micro_batch_size}"]
     notice(f"Device: {hardware.name}; {', '.join(choices)}")

@@ -11,9 +11,11 @@ import torch
 from pretrainer.core.config import chosen
 from pretrainer.core.console import byte_size, notice, quantity
 from pretrainer.core.errors import UserError
-from pretrainer.nn.config import Architecture, Kernels, Workload
+from pretrainer.nn.config import Architecture, Workload
+from pretrainer.nn.native import library
 from pretrainer.objectives.batches import Batches
 from pretrainer.parallel.config import Layout, divisors, lay_out
+from pretrainer.parallel.device import DTYPES
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
 from pretrainer.training.memory import Footprint
@@ -26,7 +28,6 @@ COMPILE_FILL = 0.85  # compiled code pads to one shape, so emptier examples run 
 # the first number, so it gets only as many as keep its activations within CPU_ACTIVATIONS.
 CPU_MICRO_TOKENS, CPU_ACTIVATIONS = (1024, 2560), 1e9
 GPU_MICRO_TOKENS = 65536
-LONGEST_PRODUCTS = 1024  # beyond this length attention needs the fused kernel's linear memory
 WORTH_SHARDING = 0.25  # the share of a device's memory that the weights and their state take
 BACKGROUND_FROM = 2**26  # bytes of a checkpoint; a smaller one is written in a moment
 
@@ -46,6 +47,12 @@ class Hardware:
     def name(self) -> str:
         """A run keeps its choices of speed while this stays the same."""
         return self.machine.name + (f"; {self.layout}" if self.layout != Layout() else "")
+
+    @property
+    def fuses(self) -> bool:
+        """Whether the kernels in C serve here. The first question builds them."""
+        dtypes = {torch.float32, DTYPES[self.precision]}
+        return self.device.type == "cpu" and all(map(library.available, dtypes))
 
     def seconds_for(self, shape: Architecture, work: Workload) -> float:
         """A rough time for one example. A budget in minutes is then timed on real steps."""
@@ -145,25 +152,3 @@ class Hardware:
                 f"Warning: checkpoints will need up to {byte_size(peak)}, and {out} has "
                 f"{byte_size(free)} free. Free some space, or lower checkpoint.keep."
             )
-
-
-def choose_kernels(
-    config: Config, shape: Architecture, device: str, matmul: str, isolated: bool
-) -> Kernels:
-    compiled, attention = config.train.compile is True, "sdpa"
-    unfused = shape.dropout or "relative" in shape.positions  # the CPU's kernel takes neither
-    if (compiled or unfused) and device == "cpu" and int(config.data.seq_len) <= LONGEST_PRODUCTS:
-        attention = "products"
-    plain = not (shape.dropout or shape.biased or shape.residual_attention)
-    plain &= not shape.window or shape.window >= int(config.data.seq_len)
-    if compiled and device == "cuda" and isolated and plain:
-        attention = "flex"
-    return Kernels.parse(
-        {
-            "matmul": matmul if config.train.precision == "fp32" else "torch",
-            "attention": attention,
-            "loss": "chunked",
-            "compile": compiled,
-            "recompute": config.train.activation_checkpointing,
-        }
-    )

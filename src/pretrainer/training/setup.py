@@ -14,8 +14,7 @@ from pretrainer.core.console import duration, notice
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.evaluation.reference import measure_references
 from pretrainer.models.placed import Placed
-from pretrainer.nn.config import Architecture
-from pretrainer.nn.linear import available
+from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.objectives.batches import Batches
 from pretrainer.parallel.device import autocast
 from pretrainer.parallel.grid import Grid
@@ -25,10 +24,11 @@ from pretrainer.training.announce import announce, announce_heads
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
+from pretrainer.training.kernels import backends, choose_kernels
 from pretrainer.training.loop import State, Trainer
 from pretrainer.training.plan import Plan, budget_steps, find_hardware, make_plan, portable
 from pretrainer.training.record import RunRecord, describe_data
-from pretrainer.training.resources import Hardware, choose_kernels
+from pretrainer.training.resources import Hardware
 from pretrainer.training.saving import read_state, restore
 from pretrainer.training.validation import with_rules
 from pretrainer.training.weights import from_base, from_scratch
@@ -79,16 +79,6 @@ def _agreed_plan(
     return Plan(hardware.choose_speed(resolved, shape, batches), shape), hardware, batches
 
 
-def _matmul(hardware: Hardware, record: RunRecord | None) -> str:
-    """A run keeps its backend on its machine, since each one rounds in its own way."""
-    same = record and record.device == hardware.name
-    matmul = record.matmul if record and same else hardware.machine.matmul
-    if not available(matmul):
-        notice(f"The {matmul} products are no longer available (no C compiler?). Using PyTorch's.")
-        return "torch"
-    return matmul
-
-
 def _compiler_fault(trial: Callable[[], object]) -> str | None:
     try:
         trial()
@@ -97,7 +87,7 @@ def _compiler_fault(trial: Callable[[], object]) -> str | None:
     return None
 
 
-def _compile(trainer: Trainer, matmul: str) -> None:
+def _compile(trainer: Trainer, kernels_for: Callable[[Config], Kernels]) -> None:
     """Compile on a real batch, off the clock. Without a working compiler, go on without."""
     notice("Compiling; the first time takes up to a minute.")
     torch.compiler.reset()  # past its limit of variants, the compiler would quietly give up
@@ -113,15 +103,7 @@ def _compile(trainer: Trainer, matmul: str) -> None:
     if fault:
         notice(f"Compilation failed ({fault}). Training without it, a little slower.")
         trainer.config = config.replace(train=config.train.replace(compile=False))
-        model.use(
-            choose_kernels(
-                trainer.config,
-                model.shape,
-                model.device.type,
-                matmul,
-                trainer.batches.objective.isolates,
-            )
-        )
+        model.use(kernels_for(trainer.config))
     trainer.placed.zero_grad()
 
 
@@ -194,10 +176,13 @@ def set_up(
         announce_heads(inputs.base, placed.shape)
     else:
         placed = from_scratch(plan.shape, grid, hardware.precision, seed, biases)
-    matmul, shape = _matmul(hardware, record), placed.shape
-    placed.model.use(
-        choose_kernels(plan.config, shape, hardware.device.type, matmul, batches.objective.isolates)
-    )
+    (matmul, fused), shape = backends(hardware, record), placed.shape
+
+    def kernels_for(config: Config) -> Kernels:
+        isolated = batches.objective.isolates
+        return choose_kernels(config, shape, hardware.device.type, matmul, fused, isolated)
+
+    placed.model.use(kernels_for(plan.config))
     trainer = Trainer(with_rules(plan.config, batches.objective, inputs), placed, batches, team)
     if step:
         restore(trainer, checkpoint)
@@ -205,7 +190,7 @@ def set_up(
         _begin(trainer, inputs)
     if placed.model.kernels.compile and step < trainer.config.train.steps:
         with team.patiently(TO_COMPILE):
-            _compile(trainer, matmul)
+            _compile(trainer, kernels_for)
     if plan.minutes:
         with team.patiently(0):
             seconds = trainer.seconds_per_step(min(max(3 * plan.minutes, 0.5), 20))
@@ -220,6 +205,7 @@ def set_up(
         data=describe_data(inputs),
         device=hardware.name,
         matmul=matmul,
+        fused=fused,
         checkpointed=step > 0,
         base_step=inputs.base.training.get("step") if inputs.base else base_step,
     )

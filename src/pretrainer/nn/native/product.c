@@ -1,19 +1,12 @@
-/* fp32 matrix products for x86 processors with AVX2, after Goto and van de Geijn (2008).
+/* fp32 matrix products, after Goto and van de Geijn (2008).
  *
- * Both factors are copied, block by block, into the order in which a 6 x 16 tile of registers
- * consumes them, so a transposed factor costs no more than a plain one. Each entry of the result
- * is summed in the same order whatever the number of threads.
+ * Both factors are copied, block by block, into the order in which a tile of registers consumes
+ * them, so a transposed factor costs no more than a plain one. One of a factor's strides is 1.
  */
-#include <immintrin.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
-
-typedef int64_t Size;
+#include "vectors.h"
+#include <xmmintrin.h>
 
 enum {
-    TILE_ROWS = 6,
-    TILE_COLUMNS = 16,
     DEPTH = 256,          /* a strip of the right factor, DEPTH x TILE_COLUMNS, stays in L1 */
     BLOCK_ROWS = 96,      /* a block of the left factor, BLOCK_ROWS x DEPTH, stays in L2 */
     BLOCK_COLUMNS = 1024, /* a block of the right factor, DEPTH x BLOCK_COLUMNS, stays in L3 */
@@ -22,23 +15,8 @@ enum {
     RIGHT_FLOATS = DEPTH * BLOCK_COLUMNS,
 };
 
-/* Lines are the left factor's rows or the right one's columns. One of the two strides is 1. */
-typedef struct {
-    const float *data;
-    Size line_stride, depth_stride;
-} Factor;
-
-static inline Size least(Size a, Size b) { return a < b ? a : b; }
-static inline Size parts(Size whole, Size part) { return (whole + part - 1) / part; }
-
-static inline Factor from(Factor factor, Size line, Size depth) {
-    factor.data += line * factor.line_stride + depth * factor.depth_stride;
-    return factor;
-}
-
 /* Copy `lines` x `depth` into strips of `width` interleaved lines, padding the last with zeros. */
-static inline __attribute__((always_inline)) void
-pack(float *to, Factor in, Size lines, Size depth, const int width) {
+INLINE void pack(float *to, Factor in, Size lines, Size depth, const int width) {
     const Size whole = lines / width * width, stride = in.line_stride;
     Size done = 0;
     if (stride == 1) {
@@ -72,42 +50,26 @@ pack(float *to, Factor in, Size lines, Size depth, const int width) {
                 to[line * depth + d * width + i] = line + i < lines ? *from(in, line + i, d).data : 0;
 }
 
-static inline void tile(const float *left, const float *right, Size depth, float *out, Size stride,
-                        Size rows, Size columns, int add) {
-    __m256 sums[TILE_ROWS][2];
+INLINE void packed_tile(float *out, Size stride, const float *left, const float *right, Size rows,
+                        Size columns, Size depth, int add) {
+    const Factor a = {left, 1, TILE_ROWS}, b = {right, 1, TILE_COLUMNS};
+    if (rows >= TILE_ROWS && columns >= TILE_COLUMNS) {
 #pragma GCC unroll 6
-    for (int row = 0; row < TILE_ROWS; row++) {
-        sums[row][0] = sums[row][1] = _mm256_setzero_ps();
-        __builtin_prefetch(out + row * stride, 1);
+        for (int row = 0; row < TILE_ROWS; row++) __builtin_prefetch(out + row * stride, 1);
+        tile(out, stride, a, b, TILE_ROWS, depth, add);
+        return;
     }
-#pragma GCC unroll 4
-    for (Size d = 0; d < depth; d++, left += TILE_ROWS, right += TILE_COLUMNS) {
-        __m256 first = _mm256_load_ps(right), second = _mm256_load_ps(right + 8);
-#pragma GCC unroll 6
-        for (int row = 0; row < TILE_ROWS; row++) {
-            __m256 value = _mm256_broadcast_ss(left + row);
-            sums[row][0] = _mm256_fmadd_ps(value, first, sums[row][0]);
-            sums[row][1] = _mm256_fmadd_ps(value, second, sums[row][1]);
+    float edge[TILE_ROWS][TILE_COLUMNS];
+    tile(edge[0], TILE_COLUMNS, a, b, TILE_ROWS, depth, 0);
+    for (Size row = 0; row < least(rows, TILE_ROWS); row++, out += stride)
+        for (Size i = 0; i < least(columns, TILE_COLUMNS); i += LANES) {
+            const Floats x = get(edge[row] + i, LANES);
+            put(out + i, add ? x + get(out + i, columns - i) : x, columns - i);
         }
-    }
-#pragma GCC unroll 6
-    for (int row = 0; row < TILE_ROWS; row++, out += stride) {
-        if (row >= rows) break;
-        if (columns >= TILE_COLUMNS) {
-            if (add) sums[row][0] += _mm256_loadu_ps(out), sums[row][1] += _mm256_loadu_ps(out + 8);
-            _mm256_storeu_ps(out, sums[row][0]);
-            _mm256_storeu_ps(out + 8, sums[row][1]);
-        } else {
-            float edge[TILE_COLUMNS];
-            _mm256_storeu_ps(edge, sums[row][0]);
-            _mm256_storeu_ps(edge + 8, sums[row][1]);
-            for (Size i = 0; i < columns; i++) out[i] = add ? out[i] + edge[i] : edge[i];
-        }
-    }
 }
 
 static void multiply(Factor left, Factor right, float *out, Size stride, Size rows, Size columns,
-                     Size depth, float *space) {
+                     Size depth, int add, float *space) {
     float *packed_left = space, *packed_right = space + LEFT_FLOATS;
     for (Size column = 0; column < columns; column += BLOCK_COLUMNS)
         for (Size d = 0; d < depth; d += DEPTH) {
@@ -118,16 +80,15 @@ static void multiply(Factor left, Factor right, float *out, Size stride, Size ro
                 pack(packed_left, from(left, row, d), tall, deep, TILE_ROWS);
                 for (Size j = 0; j < wide; j += TILE_COLUMNS)
                     for (Size i = 0; i < tall; i += TILE_ROWS)
-                        tile(packed_left + i * deep, packed_right + j * deep, deep,
-                             out + (row + i) * stride + column + j, stride, tall - i, wide - j, d > 0);
+                        packed_tile(out + (row + i) * stride + column + j, stride, packed_left + i * deep,
+                                    packed_right + j * deep, tall - i, wide - j, deep, add || d > 0);
             }
         }
 }
 
-/* out[n] = left[n] @ right[n] for `count` pairs. `shape` is count, rows, columns and depth, then
- * the three strides of each factor. `out` is contiguous. Returns 0, or 1 if memory ran out. */
-int product(const float *left, const float *right, float *out, const Size *shape, int threads) {
-    const Size count = shape[0], rows = shape[1], columns = shape[2], depth = shape[3];
+/* out[n] = or += left[n] @ right[n], for stacks of matrices. `out` is contiguous. */
+int product(const Tensor *left, const Tensor *right, const Tensor *out, Size add, int threads) {
+    const Size count = out->size[0], rows = out->size[1], columns = out->size[2], depth = left->size[2];
     /* Threads share no packed data: moving it between cores costs more than packing it twice.
      * Cut the result into near-square patches until each thread has one, or several if large. */
     Size down = 1, across = 1;
@@ -140,18 +101,18 @@ int product(const float *left, const float *right, float *out, const Size *shape
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
         static _Thread_local float *space;
-        if (!space) space = aligned_alloc(64, (LEFT_FLOATS + RIGHT_FLOATS) * sizeof(float));
+        if (!space) space = scratch(LEFT_FLOATS + RIGHT_FLOATS);
         failed = !space;
 #pragma omp for schedule(dynamic) collapse(3) nowait
         for (Size n = 0; n < count; n++)
             for (Size row = 0; row < rows; row += tall)
                 for (Size column = 0; column < columns; column += wide) {
-                    const Factor a = {left + n * shape[4], shape[5], shape[6]};
-                    const Factor b = {right + n * shape[7], shape[9], shape[8]};
+                    const Factor a = {(float *)left->data + n * left->stride[0], left->stride[1], left->stride[2]};
+                    const Factor b = {(float *)right->data + n * right->stride[0], right->stride[2], right->stride[1]};
                     if (space)
                         multiply(from(a, row, 0), from(b, column, 0),
-                                 out + (n * rows + row) * columns + column, columns,
-                                 least(tall, rows - row), least(wide, columns - column), depth, space);
+                                 (float *)out->data + (n * rows + row) * columns + column, columns,
+                                 least(tall, rows - row), least(wide, columns - column), depth, add, space);
                 }
     }
     return failed;

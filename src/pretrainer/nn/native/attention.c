@@ -1,0 +1,263 @@
+/* Attention in linear memory, after Dao (2023), with any mask, a bias and dropout.
+ *
+ * A thread takes one head of one row, a block of queries at a time. Scores lie key by key with the
+ * queries in a vector's lanes, so the softmax needs no sum across lanes. Keys that none of the
+ * block's queries sees are skipped: the future, padding, other documents and what is beyond a window.
+ */
+#include "vectors.h"
+
+enum { BLOCK = 32, VECTORS = BLOCK / LANES, KEYS = 48 /* whose scores stay in L1 */ };
+
+typedef struct {
+    const Tensor *queries, *keys, *values; /* (batch, heads, length, width) */
+    const Tensor *mask;                    /* bytes, (batch, 1, queries, keys) */
+    const Tensor *bias;                    /* floats, (batch, heads, keys, queries) */
+    int causal;
+    float scale, rate;
+    Size seed;
+} Problem;
+
+typedef struct {
+    Size row, head, width, padded; /* `padded` is the width in whole tiles */
+    Size start, count;             /* the block's queries */
+    Size low, high;                /* the keys that any of them sees */
+    Size common_low, common_high;  /* those that all see, but for holes */
+    Ints first[VECTORS], stop[VECTORS];
+    const uint8_t *holed[BLOCK]; /* a query's mask, if it hides keys between its first and last */
+    int holes;
+    Bits salt[VECTORS];
+} Block;
+
+INLINE Size place(const Tensor *t, Size row, Size head, Size index) {
+    return row * t->stride[0] + head * t->stride[1] + index * t->stride[2];
+}
+
+/* out = or += left @ right, for whole tiles of columns. */
+static void multiply(float *out, Size stride, Factor left, Factor right, Size rows, Size columns,
+                     Size depth, int add) {
+    for (Size column = 0; column < columns; column += TILE_COLUMNS)
+        for (Size row = 0; row < rows;) {
+            float *to = out + row * stride + column;
+            const Factor a = from(left, row, 0), b = from(right, column, 0);
+            const Size rest = rows - row;
+            if (rest >= 6 && rest != 8) tile(to, stride, a, b, 6, depth, add), row += 6;
+            else if (rest >= 4) tile(to, stride, a, b, 4, depth, add), row += 4;
+            else tile(to, stride, a, b, 1, depth, add), row += 1;
+        }
+}
+
+/* Copy `count` vectors of a head into padded fp32 rows. */
+static void gather(float *to, const Block *at, const Tensor *t, Size start, Size count, float scale) {
+    const Size head = at->head;
+    for (Size i = 0; i < count; i++, to += at->padded) {
+        const Value *source = (Value *)t->data + place(t, at->row, head, start + i);
+        for (Size d = 0; d < at->padded; d += LANES)
+            put(to + d, d < at->width ? load(source + d, at->width - d) * scale : all(0), LANES);
+    }
+}
+
+static void scatter(const Tensor *t, const Block *at, Size index, const float *source, float scale) {
+    Value *to = (Value *)t->data + place(t, at->row, at->head, index);
+    for (Size d = 0; d < at->width; d += LANES)
+        store(to + d, get(source + d, LANES) * scale, at->width - d);
+}
+
+/* Copy the block's vectors both ways, as rows and as columns. */
+static void gather_block(float *rows, float *columns, const Block *at, const Tensor *t, float scale) {
+    gather(rows, at, t, at->start, at->count, scale);
+    memset(rows + at->count * at->padded, 0, (BLOCK - at->count) * at->padded * sizeof(float));
+    for (Size d = 0; d < at->width; d++)
+#pragma GCC unroll 8
+        for (int i = 0; i < BLOCK; i++) columns[d * BLOCK + i] = rows[i * at->padded + d];
+}
+
+static void gather_keys(float *keys, float *values, Block at, const Problem *p) {
+    at.head /= p->queries->size[1] / p->keys->size[1];
+    gather(keys, &at, p->keys, 0, p->keys->size[2], 1);
+    gather(values, &at, p->values, 0, p->keys->size[2], 1);
+}
+
+/* Steele, Lea and Flood's SplitMix64. */
+INLINE uint64_t mixed(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    return x ^ x >> 31;
+}
+
+static void move_to(Block *at, const Problem *p, Size start) {
+    const Size length = p->keys->size[2], *size = p->queries->size;
+    at->start = start, at->count = least(BLOCK, size[2] - start);
+    at->low = at->common_high = length, at->high = at->common_low = at->holes = 0;
+    for (int i = 0; i < BLOCK; i++) {
+        const Size query = start + least(i, at->count - 1);
+        Size first = 0, stop = p->causal ? least(query + 1, length) : length;
+        at->holed[i] = NULL;
+        if (p->mask) {
+            const uint8_t *sees = (uint8_t *)p->mask->data + place(p->mask, at->row, 0, query);
+            const uint8_t *seen = memchr(sees, 1, stop);
+            first = seen ? seen - sees : 0;
+            stop = seen ? (uint8_t *)memrchr(sees, 1, stop) - sees + 1 : 0;
+            if (memchr(sees + first, 0, stop - first)) at->holed[i] = sees, at->holes = 1;
+        }
+        at->first[i / LANES][i % LANES] = first, at->stop[i / LANES][i % LANES] = stop;
+        at->low = least(at->low, first), at->common_low = most(at->common_low, first);
+        at->high = most(at->high, stop), at->common_high = least(at->common_high, stop);
+        const uint64_t serial = (at->row * size[1] + at->head) * size[2] + query;
+        at->salt[i / LANES][i % LANES] = mixed(p->seed + serial * 0x9e3779b97f4a7c15);
+    }
+}
+
+/* What dropout multiplies a key's weights by: a hash of their place, so it needs no storing. */
+INLINE Floats kept(const Block *at, const Problem *p, Size key, int vector) {
+    Bits x = at->salt[vector] ^ (uint32_t)mixed(key);
+    x = (x ^ x >> 16) * 0x85ebca6b; /* the finaliser of Appleby's MurmurHash3 */
+    x = (x ^ x >> 13) * 0xc2b2ae35;
+    return where((Ints)(x >> 8) < (int32_t)(p->rate * 0x1p24f), all(0), all(1 / (1 - p->rate)));
+}
+
+/* Write the scores of `count` keys from `low` on, with the bias, and -inf where they are hidden. */
+static void score(float *scores, const Block *at, const Problem *p, const float *keys,
+                  const float *columns, Size low, Size count) {
+    const Factor left = {keys + low * at->padded, at->padded, 1}, right = {columns, 1, BLOCK};
+    multiply(scores, BLOCK, left, right, count, BLOCK, at->width, 0);
+    for (Size key = low; key < low + count; key++, scores += BLOCK) {
+        if (p->bias) {
+            const float *bias = (float *)p->bias->data + place(p->bias, at->row, at->head, key);
+            for (int i = 0; i < at->count; i += LANES)
+                *(Floats *)(scores + i) += get(bias + at->start + i, at->count - i);
+        }
+        if (key < at->common_low || key >= at->common_high)
+            for (int i = 0; i < BLOCK; i += LANES) {
+                const Ints after = at->first[i / LANES] <= (int32_t)key;
+                const Ints before = at->stop[i / LANES] > (int32_t)key;
+                put(scores + i, where(after & before, get(scores + i, LANES), all(-INFINITY)), LANES);
+            }
+        for (int i = 0; at->holes && i < BLOCK; i++)
+            if (at->holed[i] && !at->holed[i][key]) scores[i] = -INFINITY;
+    }
+}
+
+static void forward(Block *at, const Problem *p, const Tensor *out, float *levels, float *space) {
+    const Size length = p->keys->size[2], padded = at->padded;
+    float *keys = space, *values = keys + length * padded, *rows = values + length * padded;
+    float *columns = rows + BLOCK * padded, *weights = columns + BLOCK * padded;
+    gather_keys(keys, values, *at, p);
+    for (Size start = 0; start < p->queries->size[2]; start += BLOCK) {
+        move_to(at, p, start);
+        gather_block(rows, columns, at, p->queries, p->scale);
+        Floats top[VECTORS], total[VECTORS];
+        for (int v = 0; v < VECTORS; v++) top[v] = all(-0x1p127f), total[v] = all(0);
+        for (Size low = at->low; low < at->high; low += KEYS) {
+            const Size count = least(KEYS, at->high - low);
+            score(weights + low * BLOCK, at, p, keys, columns, low, count);
+            for (Size key = low; key < low + count; key++)
+#pragma GCC unroll 4
+                for (int v = 0; v < VECTORS; v++)
+                    top[v] = larger(((Floats *)weights)[key * VECTORS + v], top[v]);
+        }
+        memset(rows, 0, BLOCK * padded * sizeof(float));
+        for (Size low = at->low; low < at->high; low += KEYS) {
+            const Size count = least(KEYS, at->high - low);
+            for (Size key = low; key < low + count; key++)
+#pragma GCC unroll 4
+                for (int v = 0; v < VECTORS; v++) {
+                    Floats *slot = (Floats *)weights + key * VECTORS + v;
+                    const Floats weight = exponential(*slot - top[v]);
+                    total[v] += weight;
+                    *slot = p->rate ? weight * kept(at, p, key, v) : weight;
+                }
+            const Factor left = {weights + low * BLOCK, 1, BLOCK};
+            multiply(rows, padded, left, (Factor){values + low * padded, 1, padded}, BLOCK, padded, count, 1);
+        }
+        for (int i = 0; i < at->count; i++) { /* a query that sees nothing gives zeros */
+            const float whole = total[i / LANES][i % LANES];
+            scatter(out, at, start + i, rows + i * padded, whole ? 1 / whole : 0);
+            levels[start + i] = whole ? top[i / LANES][i % LANES] + logf(whole) : INFINITY;
+        }
+    }
+}
+
+typedef struct {
+    const Tensor *out, *grad;              /* what went forward, and its gradient */
+    const Tensor *queries, *keys, *values; /* the gradients to write, with a head for each query's */
+    const Tensor *bias;                    /* zeros, in the bias's layout */
+} Slopes;
+
+static void backward(Block *at, const Problem *p, const Slopes *s, const float *levels, float *space) {
+    const Size length = p->keys->size[2], padded = at->padded, head = length * padded, block = BLOCK * padded;
+    float *keys = space, *values = keys + head, *key_grads = values + head, *value_grads = key_grads + head;
+    float *rows = value_grads + head, *columns = rows + block, *query_grads = columns + block;
+    float *grad_rows = query_grads + block, *grad_columns = grad_rows + block;
+    float *weights = grad_columns + block, *slopes = weights + KEYS * BLOCK;
+    gather_keys(keys, values, *at, p);
+    memset(key_grads, 0, 2 * head * sizeof(float));
+    for (Size start = 0; start < p->queries->size[2]; start += BLOCK) {
+        move_to(at, p, start);
+        gather_block(rows, columns, at, p->queries, p->scale);
+        gather_block(grad_rows, grad_columns, at, s->grad, 1);
+        gather(query_grads, at, s->out, start, at->count, 1);
+        float level[BLOCK], along[BLOCK];
+        for (int i = 0; i < BLOCK; i++) {
+            Floats dot = all(0);
+            for (Size d = i * padded; i < at->count && d < (i + 1) * padded; d += LANES)
+                dot += get(query_grads + d, LANES) * get(grad_rows + d, LANES);
+            along[i] = sum(dot), level[i] = i < at->count ? levels[start + i] : INFINITY;
+        }
+        memset(query_grads, 0, block * sizeof(float));
+        for (Size low = at->low; low < at->high; low += KEYS) {
+            const Size count = least(KEYS, at->high - low), skip = low * padded;
+            score(weights, at, p, keys, columns, low, count);
+            multiply(slopes, BLOCK, (Factor){values + skip, padded, 1}, (Factor){grad_columns, 1, BLOCK},
+                     count, BLOCK, at->width, 0);
+            for (Size key = 0; key < count; key++)
+#pragma GCC unroll 4
+                for (int i = 0; i < BLOCK; i += LANES) {
+                    Floats *weight = (Floats *)(weights + key * BLOCK + i);
+                    Floats *slope = (Floats *)(slopes + key * BLOCK + i);
+                    const Floats share = exponential(*weight - get(level + i, LANES));
+                    *weight = p->rate ? share * kept(at, p, low + key, i / LANES) : share;
+                    *slope = *weight * *slope - share * get(along + i, LANES);
+                }
+            for (Size key = 0; s->bias && key < count; key++)
+                memcpy((float *)s->bias->data + place(s->bias, at->row, at->head, low + key) + start,
+                       slopes + key * BLOCK, at->count * sizeof(float));
+            multiply(value_grads + skip, padded, (Factor){weights, BLOCK, 1},
+                     (Factor){grad_rows, 1, padded}, count, padded, at->count, 1);
+            multiply(key_grads + skip, padded, (Factor){slopes, BLOCK, 1}, (Factor){rows, 1, padded},
+                     count, padded, at->count, 1);
+            multiply(query_grads, padded, (Factor){slopes, 1, BLOCK}, (Factor){keys + skip, 1, padded},
+                     BLOCK, padded, count, 1);
+        }
+        for (int i = 0; i < at->count; i++) scatter(s->queries, at, start + i, query_grads + i * padded, p->scale);
+    }
+    for (Size key = 0; key < length; key++) {
+        scatter(s->keys, at, key, key_grads + key * padded, 1);
+        scatter(s->values, at, key, value_grads + key * padded, 1);
+    }
+}
+
+/* `levels` is each query's log-sum-exp. It is written going forward, and read given `grad`. */
+int attention(const Tensor *queries, const Tensor *keys, const Tensor *values, const Tensor *mask,
+              const Tensor *bias, Size seed, Size causal, double scale, double rate, const Tensor *out,
+              const Tensor *levels, const Tensor *grad, const Tensor *query_grads, const Tensor *key_grads,
+              const Tensor *value_grads, const Tensor *bias_grads, int threads) {
+    const Problem problem = {queries, keys, values, mask, bias, causal, scale, rate, seed};
+    const Slopes slopes = {out, grad, query_grads, key_grads, value_grads, bias_grads};
+    const Size *size = queries->size, padded = parts(size[3], TILE_COLUMNS) * TILE_COLUMNS;
+    int failed = 0;
+#pragma omp parallel num_threads(threads) reduction(| : failed)
+    {
+        const Size length = keys->size[2];
+        float *space = scratch((4 * length + 5 * BLOCK) * padded + (length + 2 * KEYS) * BLOCK);
+        failed = !space;
+#pragma omp for schedule(dynamic) nowait
+        for (Size task = 0; task < size[0] * size[1]; task++) {
+            Block at = {.row = task / size[1], .head = task % size[1], .width = size[3], .padded = padded};
+            float *own_levels = (float *)levels->data + task * size[2];
+            if (space && grad) backward(&at, &problem, &slopes, own_levels, space);
+            else if (space) forward(&at, &problem, out, own_levels, space);
+        }
+        free(space);
+    }
+    return failed;
+}

@@ -1,0 +1,72 @@
+"""Building and calling the kernels. Where that cannot be done, nothing else is affected."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pretrainer.core.files import atomic, cache_folder, file_digest, value_digest
+
+FOLDER = Path(__file__).parent
+FLAGS = "-O2 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fopenmp -D_GNU_SOURCE -fPIC"
+INSTRUCTIONS = {
+    "AVX2": ["-DLANES=8", "-mavx2", "-mfma"],
+    "AVX512": ["-DLANES=16", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"],
+}
+DTYPES = (torch.float32, torch.bfloat16)
+_Tensor = ctypes.c_int64 * 9  # as in vectors.h
+
+
+@cache
+def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    instructions = INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
+    if sys.platform != "linux" or instructions is None:
+        return None
+    flags = [*FLAGS.split(), *instructions, f"-DBF16={int(dtype == torch.bfloat16)}", "-shared"]
+    sources = sorted(FOLDER.glob("*.[ch]"))
+    path = cache_folder("kernels") / f"{value_digest([*map(file_digest, sources)], flags)}.so"
+    try:
+        if not path.exists():
+            compiler = shlex.split(os.environ.get("CC") or "cc")
+            units = [str(source) for source in sources if source.suffix == ".c"]
+            with atomic(path) as built:
+                line = [*compiler, *flags, *units, "-lm", "-o", str(built)]
+                subprocess.run(line, check=True, capture_output=True)
+        return ctypes.CDLL(str(path.absolute()))
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def available(dtype: torch.dtype = torch.float32) -> bool:
+    return dtype in DTYPES and _library(dtype) is not None
+
+
+def takes(inputs: Tensor) -> bool:
+    """Whether a kernel should handle `inputs`. The compiler does better to fuse the plain code."""
+    return not torch.compiler.is_compiling() and inputs.dtype in DTYPES and inputs.numel() > 0
+
+
+def by_rows(values: Tensor) -> Tensor:
+    return values if values.stride(-1) == 1 else values.contiguous()
+
+
+def _passed(value: Tensor | float | None) -> Any:
+    if isinstance(value, Tensor):
+        missing = (0,) * (4 - value.ndim)
+        return _Tensor(value.data_ptr(), *value.shape, *missing, *value.stride())
+    if value is None:
+        return None
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
+
+
+def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> None:
+    """Run a kernel on values of `dtype`. It takes an int as a Size and a float as a double."""
+    if getattr(_library(dtype), name)(*map(_passed, arguments), torch.get_num_threads()):
+        raise MemoryError

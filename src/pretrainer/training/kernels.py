@@ -1,0 +1,48 @@
+"""Which code paths a run takes. Each rounds in its own way, so on its machine a run keeps them."""
+
+from pretrainer.core.console import notice
+from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.linear import available
+from pretrainer.training.config import Config
+from pretrainer.training.record import RunRecord
+from pretrainer.training.resources import Hardware
+
+LONGEST_PRODUCTS = 1024  # beyond this length attention needs the linear memory of PyTorch's kernel
+
+
+def backends(hardware: Hardware, record: RunRecord | None) -> tuple[str, bool]:
+    """Return what multiplies matrices, and whether the other kernels in C are used."""
+    matmul, fused = str(hardware.machine.matmul), hardware.fuses
+    if record and record.device == hardware.name:
+        matmul, fused = record.matmul, record.fused
+    if not available(matmul) or (fused and not hardware.fuses):
+        notice(
+            "The kernels in C are no longer available (no C compiler?). Using PyTorch's, which "
+            "round differently."
+        )
+    return matmul if available(matmul) else "torch", fused and hardware.fuses
+
+
+def _attention(config: Config, shape: Architecture, device: str, isolated: bool) -> str:
+    compiled, length = config.train.compile is True, int(config.data.seq_len)
+    unfused = shape.dropout or "relative" in shape.positions  # the CPU's kernel takes neither
+    if (compiled or unfused) and device == "cpu" and length <= LONGEST_PRODUCTS:
+        return "products"
+    plain = not (shape.dropout or shape.biased or shape.residual_attention)
+    plain &= not shape.window or shape.window >= length
+    return "flex" if compiled and device == "cuda" and isolated and plain else "sdpa"
+
+
+def choose_kernels(
+    config: Config, shape: Architecture, device: str, matmul: str, fused: bool, isolated: bool
+) -> Kernels:
+    return Kernels.parse(
+        {
+            "matmul": matmul if config.train.precision == "fp32" else "torch",
+            "attention": "native" if fused else _attention(config, shape, device, isolated),
+            "fused": fused,
+            "loss": "chunked",
+            "compile": config.train.compile is True,
+            "recompute": config.train.activation_checkpointing,
+        }
+    )
