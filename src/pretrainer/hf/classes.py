@@ -6,8 +6,8 @@ import torch
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.core.files import read_json
 from pretrainer.core.hub import fetch_folder
+from pretrainer.hf.configs import read_config, refusing_config
 from pretrainer.hf.locate import fetch_model, resolve_run
 from pretrainer.hf.own_class import from_weights
 from pretrainer.hf.remote_code import settle_code
@@ -28,11 +28,11 @@ def init_model(model_type: str, overrides: dict[str, Any]) -> Any:
 
 def load_model(name: str, trust_remote_code: bool) -> Any:
     folder = fetch_model(name, True, trust_remote_code)
-    path = folder / "config.json"
-    if store.is_checkpoint(folder) or "model_type" not in (values := read_json(path)):
+    if store.is_checkpoint(folder) or "model_type" not in (values := read_config(folder)):
         raise UserError(f"{name} is not a folder of transformers. Try `pretrainer export` on it.")
     settle_code(values, folder, name, trust_remote_code)
-    kind, config = registry.any_class(values["model_type"]), build_config(values)
+    with refusing_config(folder / "config.json"):
+        kind, config = registry.any_class(values["model_type"]), build_config(values)
     stored = FolderWeights(folder, name)
     if kind.__name__ in (values.get("architectures") or [kind.__name__]):
         model = from_weights(kind, config, stored, name, torch.float32)
@@ -43,7 +43,8 @@ def load_model(name: str, trust_remote_code: bool) -> Any:
     if model.can_generate() and (folder / "generation_config.json").is_file():
         from transformers import GenerationConfig
 
-        model.generation_config = GenerationConfig.from_pretrained(folder)
+        with refusing_config(folder / "generation_config.json"):
+            model.generation_config = GenerationConfig.from_pretrained(folder)
     model.name_or_path = model.config.name_or_path = name
     return model
 

@@ -1,11 +1,14 @@
 """Between an Architecture and a config.json, through its family's table."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from pretrainer.core.console import notice
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import PretrainerError, UserError, first_line
+from pretrainer.core.files import read_json
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.families.table import NEEDED, Family
 from pretrainer.models.families import FAMILIES, READS
@@ -14,6 +17,24 @@ from pretrainer.models.registry import runs_as_own_class
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture, Head
 
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Read a config.json, with the type that `AutoConfig` would give it."""
+    config = read_json(folder / "config.json")
+    alternates = config.get("model_type") == "mistral" and "layer_types" in config
+    return config | {"model_type": "ministral"} if alternates else config
+
+
+@contextmanager
+def refusing_config(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PretrainerError:
+        raise
+    except Exception as error:  # each class has checks of its own
+        reason = first_line(error.__cause__ or error)
+        raise UserError(f"transformers does not take {path}: {reason}. Correct it.") from None
 
 
 def class_name(shape: Architecture) -> str:
@@ -95,7 +116,8 @@ def from_hf_config(
     kind = config.get("model_type")
     if not isinstance(kind, str):
         raise UserError(f"{place} has no model_type. Restore the file.")
-    if config.get("quantization_config"):
+    parts = (config, config.get("text_config"))
+    if any(isinstance(x, Mapping) and x.get("quantization_config") for x in parts):
         raise UserError(f"{place}: the model is quantized. Use the one that it was made from.")
     config = _with_scaled_length(config)
     if kind in HF_FAMILIES and not runs_as_own_class(kind, implementation):

@@ -7,9 +7,9 @@ from typing import Any
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_json, read_record, user_path
+from pretrainer.core.files import file_digest, read_record, user_path
 from pretrainer.core.hub import fetch_folder, public_name
-from pretrainer.hf.configs import from_hf_config
+from pretrainer.hf.configs import from_hf_config, read_config
 from pretrainer.hf.preprocessing import with_preprocessing
 from pretrainer.hf.remote_code import settle_code
 from pretrainer.hf.stored import SAFE, FolderWeights
@@ -223,7 +223,7 @@ def trust_code_of(name: str) -> None:
         if base := _base_of(folder):
             trust_code_of(base)
     else:
-        settle_code(read_json(folder / "config.json"), folder, name, True)
+        settle_code(read_config(folder), folder, name, True)
 
 
 def _checkpoint(name: str, folder: Path) -> Saved:
@@ -245,7 +245,7 @@ def find_model(
         return replace(_checkpoint(name, folder), trusted=trust_remote_code)
     config = folder / "config.json"
     stamp = read_record(folder / STAMP, "model", STAMP_VERSION) if (folder / STAMP).exists() else {}
-    content, training = read_json(config), stamp.get("training", {})
+    content, training = read_config(folder), stamp.get("training", {})
     if not trust_remote_code:
         settle_code(content, folder, name, False)  # before gigabytes are fetched
     folder = fetch_model(name, True, False) if weights else folder

@@ -96,12 +96,17 @@ def write_own_class(
         }
         for name in model.inner.all_tied_weights_keys:
             weights.pop(name, None)
-        if "auto_map" in vars(model.inner.config):  # its code goes with it
+        stock = type(model.inner).__module__.startswith("transformers.")
+        if "auto_map" in vars(model.inner.config) and not stock:  # its code goes with it
             type(model.inner).register_for_auto_class("AutoModelForCausalLM")
         model.inner.save_pretrained(folder, state_dict=weights, max_shard_size=shard_bytes)
     config = json.loads((folder / "config.json").read_bytes())
     # Its pad token may decide the positions, so it stays the one that it was trained with.
     config |= {key: ids[key] for key in ids.keys() & config.keys() - {"pad_token_id"}}
+    classes = config.pop("auto_map", None) or {}
+    files = {auto: folder / f"{str(x).partition('.')[0]}.py" for auto, x in classes.items()}
+    if kept := {auto: classes[auto] for auto, file in files.items() if file.is_file()}:
+        config["auto_map"] = kept
     config["dtype"] = str(dtype).removeprefix("torch.")
     write_json(folder / "config.json", config)
     return model.eval()

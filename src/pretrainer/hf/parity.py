@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.errors import PretrainerError
+from pretrainer.core.files import read_json
 from pretrainer.hf.blockwise import by_blocks, their_model
-from pretrainer.hf.configs import class_name
+from pretrainer.hf.configs import class_name, refusing_config
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.media_parity import media_outputs
 from pretrainer.hf.stored import FolderWeights
@@ -17,6 +18,7 @@ from pretrainer.hf.weights import todays_names
 from pretrainer.models.base import Network, Reader
 from pretrainer.models.build import filled, outline
 from pretrainer.models.foreign import kind_of, model_class, quietly
+from pretrainer.models.foreign_values import usable
 from pretrainer.models.model import rows_of
 from pretrainer.nn.config import Architecture
 
@@ -50,7 +52,8 @@ def _theirs(
         return kind.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
     name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
     kind, weights = getattr(transformers, name), weights or FolderWeights(folder, name)
-    config = kind.config_class.from_pretrained(folder)
+    with refusing_config(folder / "config.json"):
+        config = kind.config_class.from_dict(usable(read_json(folder / "config.json")))
     if shape.reads == "text":
         return their_model(kind, config, weights, todays_names(shape, weights))
     with torch.random.fork_rng(devices=[]):  # these classes rename their weights as they load

@@ -15,6 +15,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models import registry
 from pretrainer.models.base import Batch, Network, Reader
+from pretrainer.models.foreign_values import usable
 from pretrainer.models.model import rows_of, where_asked
 from pretrainer.nn.config import TASK_HEADS, Architecture, Kernels
 from pretrainer.nn.loss import Score, plain_score
@@ -67,7 +68,7 @@ def model_class(model_type: str, kind: str) -> Any:
 
 def build_config(values: dict[str, Any]) -> Any:
     with quietly():
-        return registry.config_class(values["model_type"]).from_dict(dict(values))
+        return registry.config_class(values["model_type"]).from_dict(usable(values))
 
 
 def config_of(shape: Architecture) -> Any:
