@@ -124,14 +124,14 @@ def _wrong_value(problems: list[Any]) -> str:
     value = problems[0]["input"]
     if all(problem["type"] == "literal_error" for problem in problems):
         choices = [word for p in problems for word in p["ctx"]["expected"].split("'")[1::2]]
-        return f"{value!r} is not a choice. {suggest(value, choices)}"
+        return f"{value!r:.200} is not a choice. {suggest(value, choices)}"
     wanted = [
         "a section of keys"
         if problem["type"] == "model_type"
         else problem["msg"].removeprefix("Input should be ").split(", ")[0]
         for problem in problems
     ]
-    return f"expected {' or '.join(dict.fromkeys(wanted))}, not {value!r}."
+    return f"expected {' or '.join(dict.fromkeys(wanted))}, not {value!r:.200}."
 
 
 def _explain(root: type[BaseModel], error: ValidationError, prefix: str) -> str:

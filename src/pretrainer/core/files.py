@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.texts import MOST_LEVELS, read_text, too_deep
 
 PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
 
@@ -145,9 +146,13 @@ def write_text(path: Path, text: str) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_text(path))
+        if isinstance(content, dict) and too_deep(content):
+            raise RecursionError
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Correct it.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested over {MOST_LEVELS} levels deep. Check it.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object. Restore it.")
     return content

@@ -1,16 +1,25 @@
 """Settings from a YAML file and from `key=value` words."""
 
-import codecs
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.texts import MOST_LEVELS, read_text
 
 # `objective: lm` is short for `objective: {name: lm}`.
 NAMED_SECTIONS = ("objective", "adversarial")
+MOST_BYTES = 2**24
+MOST_REPEATED = 2**20  # characters that all aliases together stand for
+_LOOK_ALIKES = {
+    "\t": "a tab. Use spaces",
+    "\xa0": "a no-break space. Use a plain one",
+    "\u3000": "a full-width space. Use a plain one",
+    "\uff1a": "a full-width colon. Use a plain one and a space",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -19,6 +28,38 @@ class _Loader(yaml.SafeLoader):
     YAML's own guesses turn `out: 2026_01` into 202601, `text_field: no` into False and `010`
     into 8.
     """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._level = self._repeated = 0
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # characters and levels, expanded
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Bound the nesting and the aliases before anything is built from them."""
+        event: Any = self.peek_event()
+        deep = yaml.MarkedYAMLError(
+            problem=f"this is nested over {MOST_LEVELS} levels deep", problem_mark=event.start_mark
+        )
+        if self._level > MOST_LEVELS:
+            raise deep
+        self._level += 1
+        node: Any = super().compose_node(parent, index)
+        self._level -= 1
+        if isinstance(event, yaml.AliasEvent):
+            size, levels = self._extents.get(node, (0, MOST_LEVELS))  # or it lies inside itself
+            if self._level + levels > MOST_LEVELS:
+                raise deep
+            self._repeated += size
+            if self._repeated > MOST_REPEATED:
+                problem = f"the aliases stand for over {MOST_REPEATED:,} characters"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        elif isinstance(node, yaml.ScalarNode):
+            self._extents[node] = 1 + len(node.value), 0
+        else:
+            inner = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            sizes, depths = zip((1, 0), *(self._extents[x] for x in inner), strict=True)
+            self._extents[node] = sum(sizes), 1 + max(depths)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -39,20 +80,25 @@ _Loader.add_constructor(
 )
 
 
+def _fix(text: str, error: yaml.MarkedYAMLError) -> str:
+    """YAML stumbles on the line of a character that only looks right, or on the next."""
+    if "escape" in str(error.problem):
+        return "Put a path with backslashes in single quotes"
+    last = error.problem_mark.line + 1 if error.problem_mark else 0
+    for number, line in list(enumerate(text.split("\n"), 1))[max(0, last - 2) : last]:
+        for char in filter(line.partition("#")[0].__contains__, _LOOK_ALIKES):
+            return f"Line {number} has {_LOOK_ALIKES[char]}"
+    return "Correct the YAML there"
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MOST_BYTES)
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        values = yaml.load(raw.decode("utf-16" if wide else "utf-8-sig"), _Loader)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Name a YAML file.") from None
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+        values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{place}: {error.problem}. Correct the YAML there.") from None
-    except (yaml.YAMLError, RecursionError):
+        raise UserError(f"{path}{place}: {error.problem}. {_fix(text, error)}.") from None
+    except yaml.YAMLError:
         raise UserError(f"{path} is not YAML text. Name a YAML file.") from None
     if not isinstance(values, dict | None):
         raise UserError(
@@ -70,7 +116,7 @@ def _value(key: str, text: str) -> Any:
     if text in ("null", "true", "false") or re.fullmatch(r"\[.*\]|\{.*\}", text, re.DOTALL):
         try:
             return yaml.load(text, _Loader)
-        except (yaml.YAMLError, RecursionError):
+        except yaml.YAMLError:
             raise UserError(
                 f"{key}: cannot read {text!r}. Write a list as [a, b] and a section as {{a: 1}}."
             ) from None
@@ -79,7 +125,9 @@ def _value(key: str, text: str) -> Any:
 
 def assign(settings: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key. A section is merged into the one already there."""
-    *parents, last = key.split(".")
+    root, (*parents, last) = settings, key.split(".")
+    if len(parents) > MOST_LEVELS:
+        raise UserError(f"{key[:40]}: this is nested over {MOST_LEVELS} levels deep. Check it.")
     for parent in parents:
         inner = settings.get(parent)
         if not isinstance(inner, dict):
@@ -92,7 +140,7 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
         settings = settings[parent]
     if isinstance(value, dict) and value:
         for inner_key, inner_value in value.items():
-            assign(settings, f"{last}.{inner_key}", inner_value)
+            assign(root, f"{key}.{inner_key}", inner_value)
     elif last in NAMED_SECTIONS and value is not None and isinstance(settings.get(last), dict):
         settings[last]["name"] = value
     else:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from pretrainer.core.errors import UserError, suggest
@@ -45,6 +46,17 @@ def _plain(name: str) -> str:
 def field_name(name: object) -> str:
     """Spell "File Name" as a program would."""
     return re.sub(r"[\s-]+", "_", _plain(str(name)))
+
+
+def same_names(cells: Sequence[object], names: Sequence[str]) -> bool:
+    """Whether a row repeats the header, perhaps as another program spells it."""
+    if len(names) < 2:  # a lone word may well be a record
+        return cells == names
+    pairs = zip_longest(cells, names, fillvalue="")
+    return all(
+        isinstance(x, str) and len(x) < 2 * len(name) + 9 and field_name(x) == field_name(name)
+        for x, name in pairs
+    )
 
 
 def named_columns(

@@ -15,6 +15,7 @@ from pretrainer.data.turns import (
     conversation,
     field,
     opening,
+    require_encodable,
     with_system,
 )
 
@@ -107,6 +108,7 @@ class ConversationReader(ObjectReader):
         for place, record in self.objects((*LISTS, self.reading.text_field)):
             try:
                 dialogue = self._dialogue(record, place)
+                require_encodable(dialogue.size)
             except Unusable as fault:
                 self.tally.reject(fault.args[0], place, fault.args[1])
                 continue

@@ -82,6 +82,8 @@ def _wide_without_mark(head: bytes) -> str | None:
     """Recognise UTF-16 by the zero bytes beside its spaces and line ends."""
     if b"\0" not in head:
         return None
+    if 10 * head.count(0) < len(head) and not re.search("[\1-\x08\ufffd]", _decode(head, "utf-8")):
+        return None  # UTF-8 with a stray zero, which may stand beside a line end too
     breaks = {}
     for encoding in ("utf-16-le", "utf-16-be"):
         text = _decode(head, encoding)

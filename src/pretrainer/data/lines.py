@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from pretrainer.core.errors import UserError
+from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.encodings import detect
 from pretrainer.data.streams import Bytes
@@ -59,9 +60,14 @@ class Text:
     def lines(self) -> Iterator[str]:
         """Yield each line without its end. Only newlines split: U+2028 and form feeds are text."""
         unfinished: list[str] = []
+        line, size = 1, 0
         for block in self.blocks():
             *whole, rest = block.split("\n")
+            size += len(whole[0] if whole else rest)
+            if size > limits.MOST_CHARS:
+                raise limits.too_long(f"{self.name}, line {line}", "line")
             if whole:
+                line, size = line + len(whole), len(rest)
                 whole[0] = "".join([*unfinished, whole[0]])
                 unfinished.clear()
                 yield from whole

@@ -1,13 +1,15 @@
 """Files whose records have named fields, whatever their format."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from pretrainer.core.errors import UserError
+from pretrainer.data.columns import same_names
 from pretrainer.data.formats.jsons import json_lines, json_values
 from pretrainer.data.lines import Text
 from pretrainer.data.locate import File
-from pretrainer.data.tables import TableReader
+from pretrainer.data.tables import TableReader, first_rows
 
 
 class ObjectReader(TableReader):
@@ -19,7 +21,17 @@ class ObjectReader(TableReader):
                     "Save them as JSON Lines, or use objective=lm."
                 )
             return
-        yield from self._under(list(self.reading.columns or ()), self.rows(text, kind))
+        rows = self.rows(text, kind)
+        start = first_rows(rows)
+        wide = [n for n, (_, cells) in enumerate(start) if sum(bool(x.strip()) for x in cells) > 1]
+        titles = wide[0] if wide and not self.reading.columns else 0  # each is a lone cell
+        for place, _ in start[:titles]:
+            self.tally.skip("above the header", place)
+        yield from self._under(list(self.reading.columns or ()), chain(start[titles:], rows))
+
+    @property
+    def row_holds(self) -> str:
+        return "several columns"
 
     def _under(
         self, names: list[str], rows: Iterable[tuple[str, list[str]]]
@@ -28,7 +40,7 @@ class ObjectReader(TableReader):
         for place, cells in rows:
             if not names:
                 names = cells
-            elif cells == names:
+            elif same_names(cells, names):
                 self.tally.skip("repeated header", place)
             elif any(cell.strip() for cell in cells[len(names) :]):
                 problem = f"{len(cells)} columns where {len(names)} are expected. Correct the row"

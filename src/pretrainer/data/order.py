@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import accumulate
 
 from pretrainer.core.seeds import derive_seed
 
@@ -38,9 +39,10 @@ class Order:
         """Without a `seed`, each source stays in its own order."""
         self.sizes, self.seed = list(sizes), seed
         parts = [Fraction(str(weight)) for weight in weights or sizes]
-        self.shares = [float(part / sum(parts)) for part in parts]
+        left = list(accumulate(reversed(parts)))[::-1]
+        self.shares = [float(part / left[0]) for part in parts]
         # Each source takes its fraction of the positions that the ones before it leave.
-        self._fractions = [part / sum(parts[number:]) for number, part in enumerate(parts)]
+        self._fractions = [part / rest for part, rest in zip(parts, left, strict=True)]
 
     def drawn(self, positions: int) -> list[int]:
         """Return how many of the first `positions` each source fills."""

@@ -20,6 +20,7 @@ from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Layout
 from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.examples import ExampleReader, ExampleRecords, write_examples
 from pretrainer.data.layouts import Entry, entries, open_reader
+from pretrainer.data.limits import BATCH_CHARS
 from pretrainer.data.locate import Located
 from pretrainer.data.reader import FileReader
 from pretrainer.data.scored import write_scored
@@ -31,8 +32,8 @@ from pretrainer.tokenization.words import CHINESE
 
 VERSION = 2
 TAKE_EXAMPLES = ("documents", "sentences", "pairs", "labelled")
-BATCH_CHARS = 2**20
 BATCH_PIECES = 2**13
+LONGEST_PIECE = 2**20  # characters
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,14 @@ class _Batch:
     characters: int = 0
 
 
+def _pieces(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
+    """A stretch with no safe place to cut is cut all the same, or it could take gigabytes."""
+    for piece, spaces in tokenizer.pieces(text):
+        for start in range(0, len(piece), LONGEST_PIECE):
+            stop = start + LONGEST_PIECE
+            yield piece[start:stop], spaces * (stop >= len(piece))
+
+
 def _batches(
     records: Iterable[Entry], writers: list[RecordsWriter], tokenizer: Tokenizer
 ) -> Iterator[_Batch]:
@@ -110,7 +119,7 @@ def _batches(
             lane = held_out + 2 * (number == len(texts))
             batch = filling[lane]
             long = len(text) > PIECE_CHARS
-            for piece, spaces in batch.tokenizer.pieces(text) if long else [(text, 0)]:
+            for piece, spaces in _pieces(text, batch.tokenizer) if long else [(text, 0)]:
                 if batch.characters >= BATCH_CHARS or len(batch.texts) >= BATCH_PIECES:
                     yield batch
                     batch = filling[lane] = _Batch(batch.writer, batch.tokenizer)

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import TypeVar
 
 from pretrainer.core.errors import UserError
+from pretrainer.data import limits
 from pretrainer.data.config import Corpus, Format
 from pretrainer.data.formats.delimited import read_delimited
 from pretrainer.data.formats.jsons import read_json, read_jsonl
@@ -90,6 +91,8 @@ class Reader(FileReader):
             for number, text in self._texts(source, kind, decoded):
                 if not text or text.isspace():
                     self.tally.skip("empty", f"{unit} {number}")
+                elif len(text) > limits.MOST_CHARS:
+                    raise limits.too_long(f"{unit} {number}", "document")
                 elif damage := find_damage(text):
                     problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
                     self.tally.reject("undecodable", f"{unit} {number}", problem)

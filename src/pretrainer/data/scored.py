@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import islice
 
 import numpy as np
 
 from pretrainer.data.conversations import ConversationReader, Dialogue
 from pretrainer.data.layouts import held_out_rows
+from pretrainer.data.limits import batches
 from pretrainer.data.shards import TokenStore
 from pretrainer.data.stored import Records, RecordsWriter
 from pretrainer.tokenization.chat import Chat, Unrenderable
@@ -62,7 +62,7 @@ def write_scored(
     """A record's mark is its number of runs. Return the counts of characters and unknown tokens."""
     chat = None if reader.layout == "tokens" else Chat(tokenizer)
     rows, counts = held_out_rows(reader, split, lambda x: x.size), Counter[str]()
-    while batch := list(islice(rows, AT_ONCE)):
+    for batch in batches(rows, AT_ONCE, lambda row: row[1].size):
         found = _encoded(batch, chat, reader) if chat else _checked(batch, tokenizer.size, reader)
         for held_out, dialogue, sides in found:
             writer = writers[held_out]

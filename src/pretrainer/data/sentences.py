@@ -8,7 +8,9 @@ from collections.abc import Iterator
 
 _CLOSERS = "\"'”’»)\\]」』）》】"
 _END = re.compile(
-    rf"[。！？]+[”’」』）》】]*|(?<=[\u3400-\u9fff])[!?]+|[.!?…]+[{_CLOSERS}]*(?=\s+[\"'“‘«(\[¿¡]*(\w))"
+    r"[。！？]+[”’」』）》】]*|(?<=[\u3400-\u9fff])[!?]+"
+    # Trying from every dot of a long row of them would take quadratic time.
+    rf"|[.!?…](?<![.!?…]{{9}})[.!?…]*+[{_CLOSERS}]*+(?=\s++[\"'“‘«(\[¿¡]*+(\w))"
 )
 _ABBREVIATION = re.compile(
     r"(?<![\w’'])(?:[^\W\dI]|(?:\w\.)+\w|Mrs?|Ms|Dr|Prof|St|Mt|Sr|Jr|Rev|Hon|Gen|Col|Capt|Lt|Sgt|Gov"
@@ -19,7 +21,7 @@ _BEFORE_NUMBER = re.compile(
 )
 _WIDE = re.compile("[\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]")
 # Text wrapped at a margin: a long line that stops at a word, before one in lower case.
-_WRAP = re.compile(r"(?<=[^\n]{40}[a-z,;])\n(?=[a-z])")
+_WRAP = re.compile(r"\n(?<=[^\n]{40}[a-z,;]\n)(?=[a-z])")
 
 
 def _ends_here(line: str, end: re.Match[str]) -> bool:

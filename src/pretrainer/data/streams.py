@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.data import limits
 from pretrainer.data.locate import File
 
 BLOCK = 2**20
@@ -66,7 +67,13 @@ class Bytes:
             return stream.read(count)
 
     def blocks(self) -> Iterator[bytes]:
+        given = 0
         with self.open() as (stream, raw):
             while block := stream.read(BLOCK):
-                self.position = raw.tell()
+                self.position, given = raw.tell(), given + len(block)
+                if given > max(limits.MOST_BYTES, limits.MOST_EXPANSION * self.position):
+                    raise UserError(
+                        f"{self.file.name} unpacks to over {limits.MOST_EXPANSION} times its size. "
+                        "If it is meant to, unpack it yourself."
+                    )
                 yield block

@@ -1,22 +1,23 @@
 """Corpora whose records have several fields: a source and a target, or a label and its texts."""
 
-import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.columns import Columns, by_name, by_position, is_header
+from pretrainer.data.columns import Columns, by_name, by_position, is_header, same_names
 from pretrainer.data.config import Layout
-from pretrainer.data.formats.delimited import Header, read_rows, split_row, uses_quotes
+from pretrainer.data.formats.delimited import Header, first_lines, read_rows, split_row, uses_quotes
 from pretrainer.data.formats.jsons import json_lines, json_values
+from pretrainer.data.limits import SAMPLE_CHARS, batches
 from pretrainer.data.lines import Text, find_damage
 from pretrainer.data.locate import Located
 from pretrainer.data.reader import FileReader
 
 SAMPLE_ROWS = 400
+_ERROR = re.compile(r"#(N/A|N/D|NV|DIV/0!|[A-ZÀ-Ý¡¿]{3,}[!?])|Err:5\d\d")  # in several languages
 Cells = Iterator[tuple[str, Columns, Sequence[Any]]]  # with the place of the row
 
 
@@ -35,6 +36,13 @@ def spelt_label(value: Any) -> str | None:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text) or None
 
 
+def formula_error(label: str | None) -> str | None:
+    """Return the problem, if a spreadsheet left its complaint where a label should be."""
+    if label and _ERROR.fullmatch(label):
+        return f"the label {label} is a spreadsheet's error. Correct the cell"
+    return None
+
+
 def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
     """Open {"translation": {"en": ..., "de": ...}}, as `datasets` stores parallel text."""
     inner = record.get("translation")
@@ -46,6 +54,11 @@ def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
 def trimmed(cells: list[str]) -> list[str]:
     """Drop the empty columns that a spreadsheet adds on the right."""
     return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
+
+
+def first_rows(rows: Iterator[tuple[str, list[str]]]) -> list[tuple[str, list[str]]]:
+    """Take the rows by which a table is judged."""
+    return next(batches(rows, SAMPLE_ROWS, lambda row: sum(map(len, row[1])), SAMPLE_CHARS), [])
 
 
 class TableReader(FileReader):
@@ -95,6 +108,8 @@ class TableReader(FileReader):
                 self.tally.skip("empty", place)
             elif self.layout == "labelled" and label is None:
                 self.tally.reject("no label", place, "the record needs one label. Give it one")
+            elif complaint := formula_error(label):
+                self.tally.reject("no label", place, complaint)
             else:
                 first_with.setdefault(bool(pair.strip()), place)
                 yield Record(text.strip(), pair.strip(), label or "", place)
@@ -117,6 +132,9 @@ class TableReader(FileReader):
                 names += [name for name in record if name not in names]
                 quiet = type(self.tally)() if len(names) > len(record) else self.tally
                 columns = by_name(names, self.layout, self.reading, place, quiet)
+            if same_names(list(record.values()), list(record)):
+                self.tally.skip("repeated header", place)
+                continue
             used = columns[:2] if self.layout == "pairs" else (columns.text, columns.label)
             if missing := [names[n] for n in used if n is not None and names[n] not in record]:
                 problem = f"the record has no field {missing[0]!r}. Add it"
@@ -154,8 +172,7 @@ class TableReader(FileReader):
     def rows(self, text: Text, kind: str, gaps: bool = False) -> Iterator[tuple[str, list[str]]]:
         """Yield the rows that are not blank and, given `gaps`, the blank ones before them."""
         blanks: list[tuple[str, list[str]]] = []
-        csv.field_size_limit(2**31 - 1)
-        start = [(n, x) for n, x in enumerate(islice(text.lines(), SAMPLE_ROWS), 1) if x.strip()]
+        start = first_lines(text, SAMPLE_ROWS)
         declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None  # Excel's hint
         if not start:
             return
@@ -178,7 +195,7 @@ class TableReader(FileReader):
 
     def _delimited(self, text: Text, kind: str) -> Cells:
         rows, layout, reading = self.rows(text, kind), self.layout, self.reading
-        start = list(islice(rows, SAMPLE_ROWS))
+        start = first_rows(rows)
         wide = [(place, trimmed(cells)) for place, cells in start if len(trimmed(cells)) > 1]
         sample, names = [cells for _, cells in wide], list(reading.columns or ())
         header = None
@@ -198,7 +215,7 @@ class TableReader(FileReader):
                 columns = by_position(sample, layout, wide[0][0], self.tally)
             least, most = 2, 2 if layout == "pairs" else 3
         for place, cells in chain(start, rows):
-            if trimmed(cells) == header:
+            if any(same_names(cells, x) for x in (header, names) if x):
                 self.tally.skip("repeated header", place)
             elif len(cells) < least or len(trimmed(cells)) > most:
                 wanted = f"{least} or {most}" if least < most else most

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.lines import find_damage
 from pretrainer.data.records import find_field
@@ -21,6 +22,11 @@ _ROLES = {
 
 class Unusable(Exception):
     """Its arguments are a reason to count it under, and the problem with its fix."""
+
+
+def require_encodable(characters: int) -> None:
+    if characters > (most := limits.MOST_ITEM_CHARS):
+        raise Unusable("too long", f"the record has over {most:,} characters. Shorten it")
 
 
 def field(record: Mapping[str, Any], names: tuple[str, ...], wanted: str = "auto") -> Any:

@@ -9,6 +9,7 @@ from pretrainer.core import storage
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_record, user_path
 from pretrainer.core.hub import fetch_folder, public_name
+from pretrainer.core.texts import require_unmarked
 from pretrainer.hf.configs import from_hf_config, read_config
 from pretrainer.hf.preprocessing import with_preprocessing
 from pretrainer.hf.remote_code import settle_code
@@ -252,6 +253,7 @@ def find_model(
     if content.get("format") == "pretrainer-architecture":
         fields = read_record(config, "architecture", ARCHITECTURE_VERSION).get("architecture", {})
         return Saved(name, folder, Architecture.parse(fields, f"{config}: "), None, True, training)
+    require_unmarked(config)
     names = list(FolderWeights(folder, name)) if weights else []
     shape = from_hf_config(content, names, str(config), implementation)
     shape = shape.replace(first_new_token=stamp.get("first_new_token"))

@@ -17,6 +17,8 @@ except ImportError:
     raise missing_extra("Reading audio", "audio") from None
 
 SHORTEST = 0.05  # seconds, which give three frames
+MOST_SAMPLES = 8 * 192_000  # in a second, over all channels
+BLOCK = 2**20  # samples
 STREAMED = 0x7FFF0000  # a writer that cannot seek claims at least so many bytes
 _CUT_SHORT = re.compile(r"^\s*(?:data|SSND) *: (\d+) \(should be (\d+)\)", re.M)
 
@@ -28,7 +30,15 @@ def decode(data: bytes, most_seconds: float) -> tuple[np.ndarray, int]:
             rate, sizes = file.samplerate, _CUT_SHORT.search(file.extra_info)
             if sizes and int(sizes[2]) + 1 < int(sizes[1]) < STREAMED:
                 raise Undecodable("corrupt", "it is cut short. Replace it")
-            samples = file.read(min(file.frames, int(most_seconds * rate) + 1), "float32", True)
+            if rate * file.channels > MOST_SAMPLES:
+                problem = f"its channels have over {MOST_SAMPLES:,} samples a second. Resample it"
+                raise Undecodable("too large", problem)
+            # A header may claim any length, so go by what is there, and by no more than is allowed.
+            left, parts = min(file.frames, int(most_seconds * rate) + 1), [np.empty(0, np.float32)]
+            while left and len(block := file.read(min(left, BLOCK), "float32", True)):
+                parts.append(block.mean(1))
+                left -= len(block)
+            samples = np.concatenate(parts)
     except (soundfile.SoundFileError, ValueError) as error:
         reason = first_line(Exception(getattr(error, "error_string", error)))
         raise Undecodable("corrupt", f"it is no readable audio ({reason}). Replace it") from None
@@ -39,7 +49,7 @@ def decode(data: bytes, most_seconds: float) -> tuple[np.ndarray, int]:
         raise Undecodable("too short", f"it is under {SHORTEST} seconds long. Replace it")
     if not np.isfinite(samples).all():
         raise Undecodable("corrupt", "it has samples that are not numbers. Replace it")
-    return samples.mean(1), rate
+    return samples, rate
 
 
 def wav(samples: Sequence[float], rate: int) -> bytes:
@@ -60,7 +70,9 @@ def frames(samples: np.ndarray, rate: int, sounds: Sounds) -> np.ndarray:
     options.frame_opts.samp_freq, options.frame_opts.dither = sounds.sampling_rate, 0
     options.mel_opts.num_bins = sounds.bins
     bank = kaldi_native_fbank.OnlineFbank(options)
-    bank.accept_waveform(sounds.sampling_rate, (samples * 2**15).tolist())
+    for start in range(0, len(samples), BLOCK):
+        block = samples[start : start + BLOCK] * 2**15
+        bank.accept_waveform(sounds.sampling_rate, block.tolist())
     bank.input_finished()
     values = np.stack([bank.get_frame(number) for number in range(bank.num_frames_ready)])
     values = values.astype(np.float64)

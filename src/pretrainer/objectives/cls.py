@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, model_validator
 from pretrainer.core.config import Auto, Count, Section
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
+from pretrainer.data.labels import require_classes
 from pretrainer.data.reader import every_line
 from pretrainer.data.stored import Records
 from pretrainer.nn.config import Head
@@ -72,18 +73,7 @@ def classes_of(records: Records, names: Sequence[str]) -> list[int]:
 
 
 def _found_labels(places: dict[str, str]) -> tuple[str, ...]:
-    spellings: dict[str, str] = {}
-    for label, place in places.items():
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
-            raise UserError(
-                f"{place}: the label {label!r} is {other!r} in {places[other]}. Spell them alike, "
-                "or list both in objective.labels."
-            )
-        if re.fullmatch(r"-?\d*\.\d+|\d+(, ?\d+)+", label):
-            raise UserError(
-                f"{place}: the label {label!r} looks like a score or a list, not one class. Name "
-                "another column with data.label_field, or list the classes in objective.labels."
-            )
+    require_classes(places)
     numbers = all(re.fullmatch(r"-?\d{1,18}", label) for label in places)
     return tuple(sorted(places, key=int) if numbers else sorted(places))
 

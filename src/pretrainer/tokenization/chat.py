@@ -17,6 +17,7 @@ import tokenizers
 
 from pretrainer.core.errors import UserError, first_line, suggest
 from pretrainer.core.files import user_path, value_digest
+from pretrainer.core.texts import read_text
 from pretrainer.tokenization.templates import TEMPLATES, Template
 from pretrainer.tokenization.tokenizer import Tokenizer, for_plain_text
 
@@ -186,7 +187,7 @@ def with_template(tokenizer: Tokenizer, name: str, key: str) -> Tokenizer:
         )
         template = TEMPLATES[next(whole, "vicuna") if name == "auto" else name]
     elif user_path(name).is_file():
-        template = Template(user_path(name).read_text(encoding="utf-8-sig", errors="replace"))
+        template = Template(read_text(user_path(name)))
     else:
         raise UserError(
             f"{key}: {name} is neither a template nor a Jinja file. "

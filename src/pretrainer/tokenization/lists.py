@@ -1,7 +1,5 @@
 """Tokenizers from lists: a vocabulary with one token per line and, for BPE, its merges."""
 
-import codecs
-import json
 import re
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -11,7 +9,8 @@ from tokenizers import models, pre_tokenizers
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import user_path
+from pretrainer.core.files import read_json, user_path
+from pretrainer.core.texts import read_text
 from pretrainer.tokenization.backends import byte_level, frame_with, whole_entries, word_pieces
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -34,33 +33,23 @@ def usual_roles(vocabulary: Container[str]) -> dict[str, str]:
     return {role: names[0] for role, names in found.items() if names}
 
 
-def _text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-
-
 def _lines(path: Path) -> list[str]:
-    return re.split(r"\r\n?|\n", _text(path).rstrip("\r\n"))
+    return read_text(path).rstrip("\n").split("\n")
 
 
 def read_vocabulary(path: Path) -> dict[str, int]:
     """An id is a line's number. A repeated token has its last; earlier lines keep their rows."""
     if path.suffix.lower() == ".json":
-        try:
-            entries = json.loads(_text(path))
-            if all(type(number) is int and number >= 0 for number in entries.values()):
-                return entries
-        except (ValueError, AttributeError):
-            pass
-        raise UserError(f"{path} does not map tokens to ids, as a vocab.json does. Restore it.")
+        for token, number in (entries := read_json(path)).items():
+            if type(number) is not int or number < 0:
+                raise UserError(
+                    f"{path} does not map tokens to ids, as a vocab.json does: {token!r:.40} has "
+                    f"{number!r:.40}. Restore it."
+                )
+        return entries
     rows = [line.split() or [line] for line in _lines(path)]
+    if rows == [[""]]:
+        raise UserError(f"{path} is empty. Name a list with one token on each line.")
     counted = [len(row) > 1 and bool(_NUMBER.fullmatch(row[1])) for row in rows]
     if len(rows[0]) > 1 and not counted[0] and 2 * sum(counted) > len(rows):
         raise UserError(f"{path}, line 1: this header would shift every id by one. Remove it.")

@@ -9,13 +9,15 @@ import tokenizers
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.core.files import user_path
+from pretrainer.core.files import read_json, user_path
 from pretrainer.core.hub import fetch_folder
+from pretrainer.core.texts import read_text, require_unmarked
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.lists import load_list, usual_roles
 from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, TARGET, Tokenizer
 
 HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken", IMAGE_WEIGHTS]
+_EDITED = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.jinja"]
 _SPEECH_TO_TEXT = ("sentencepiece.bpe.model", "vocab.json", "tokenizer_config.json")
 
 
@@ -26,8 +28,9 @@ def has_tokenizer(folder: Path) -> bool:
 
 def _from_json(path: Path) -> Tokenizer:
     """A lone tokenizer.json does not say which token ends a text, so go by the usual names."""
+    text = read_text(path)
     try:
-        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # `tokenizers` raises plain Exceptions
         raise UserError(
             f"{path} is not a tokenizer.json: {first_line(error)}. Name the tokenizer's folder."
@@ -70,6 +73,10 @@ def _is_generic(folder: Path) -> bool:
 def _through_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
     from transformers import AutoTokenizer
 
+    for path in (path for pattern in _EDITED for path in folder.glob(pattern)):
+        require_unmarked(path)
+        if path.name.endswith(("config.json", "map.json")):
+            read_json(path)  # its message has the file's name
     loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     with tempfile.TemporaryDirectory() as scratch:
         loaded.save_pretrained(scratch)
@@ -99,12 +106,14 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
             return _renumbered(folder)
         if _is_generic(folder) and (folder / "tokenizer.json").exists():
             names = ["tokenizer.json", "tokenizer_config.json"]
-            tokenizer = Tokenizer({name: (folder / name).read_bytes() for name in names})
+            tokenizer = Tokenizer({name: read_text(folder / name).encode() for name in names})
         else:
             tokenizer = _through_transformers(folder, trust_remote_code)
         if (folder / TARGET / "tokenizer.json").exists():
             return tokenizer.with_target(Tokenizer.read(folder / TARGET))
         return tokenizer
+    except UserError:
+        raise
     except Exception as error:  # both libraries raise many kinds for a bad file
         fix = "Check its files."
         if "trust_remote_code" in str(error):

@@ -9,11 +9,12 @@ import pyarrow
 import pyarrow.parquet
 
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.records import Tally, choose_field
 from pretrainer.data.streams import BLOCK, Bytes
 
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE, BYTES_AT_ONCE = 256, 2**24
 
 
 def _is_text(kind: Any) -> bool:
@@ -35,6 +36,21 @@ def _text_column(schema: Any, wanted: str, name: str, tally: Tally) -> str:
     return field
 
 
+def _rows_at_once(about: Any, names: list[str], file: str) -> int:
+    """Go by the footer, which says how large each group's columns are once unpacked."""
+    largest, first = 1, 1
+    for group in map(about.row_group, range(about.num_row_groups)):
+        columns = map(group.column, range(group.num_columns))
+        used = (x for x in columns if {x.path_in_schema, x.path_in_schema.split(".")[0]} & {*names})
+        size = sum(x.total_uncompressed_size for x in used) // max(1, group.num_rows)
+        if size > limits.MOST_BYTES:
+            raise UserError(
+                f"{file}, from row {first}: a row has over {limits.MOST_BYTES >> 20} MiB. Split it."
+            )
+        largest, first = max(largest, size), first + group.num_rows
+    return max(1, min(ROWS_AT_ONCE, BYTES_AT_ONCE // largest))
+
+
 def _batches(source: Bytes, kind: str, choose: Callable[[Any], list[str]]) -> Iterator[Any]:
     """Yield batches of the columns that `choose` picks from the schema."""
     size = source.file.path.stat().st_size
@@ -42,7 +58,8 @@ def _batches(source: Bytes, kind: str, choose: Callable[[Any], list[str]]) -> It
         if kind == "parquet":
             table = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK, pre_buffer=False)
             names, done = choose(table.schema_arrow), 0
-            for batch in table.iter_batches(ROWS_AT_ONCE, columns=names, use_threads=False):
+            rows = _rows_at_once(table.metadata, names, source.file.name)
+            for batch in table.iter_batches(rows, columns=names, use_threads=False):
                 done += len(batch)
                 source.position = size * done // table.metadata.num_rows
                 yield batch

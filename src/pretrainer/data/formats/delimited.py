@@ -9,11 +9,14 @@ from itertools import islice
 
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
+from pretrainer.data import limits
+from pretrainer.data.columns import FEWEST_TO_JUDGE, same_names
 from pretrainer.data.config import Reading
 from pretrainer.data.lines import Text
 from pretrainer.data.records import Tally, choose_field, find_field
 
 HEADER_WITHIN = 20  # lines
+_NUMBER = re.compile(r"[-+.\deE]*")  # which R and Python leave outside quotes
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,14 @@ class Header:
         return f"{self.delimiter} " in self.text
 
 
+def first_lines(text: Text, most: int) -> list[tuple[int, str]]:
+    """Return, with their numbers, those of the first lines that are not blank. Fewer, if long."""
+    lines = next(limits.batches(text.lines(), most, len, limits.SAMPLE_CHARS), [])
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
 def split_row(line: str, delimiter: str) -> list[str]:
+    csv.field_size_limit(limits.MOST_CHARS)
     with suppress(csv.Error):
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [line]
@@ -50,7 +60,7 @@ def _plain(names: Sequence[str]) -> list[str]:
 def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> Header | None:
     """Find the first line that names the text column, and the delimiter that shows it."""
     delimiters = [usual, *(other for other in ",;\t|" if other != usual)]
-    start = [(n, x) for n, x in enumerate(islice(text.lines(), HEADER_WITHIN), 1) if x.strip()]
+    start = first_lines(text, HEADER_WITHIN)
     declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None  # Excel's hint
     if declared:
         delimiters, start = [declared[1]], start[1:]
@@ -95,6 +105,7 @@ def read_rows(text: Text, header: Header, quoting: bool) -> Iterator[tuple[int, 
     if not quoting:
         yield from enumerate((line.split(header.delimiter) for line in lines), header.line + 1)
         return
+    csv.field_size_limit(limits.MOST_CHARS)  # a quote that is never closed swallows no more
     reader = csv.reader(
         (line + "\n" for line in lines),
         delimiter=header.delimiter,
@@ -117,11 +128,14 @@ def read_rows(text: Text, header: Header, quoting: bool) -> Iterator[tuple[int, 
 def uses_quotes(text: Text, header: Header) -> bool:
     """Tell a TSV whose writer quoted cells from one in which a quote is an ordinary character."""
     opened = 0  # the first line on which a cell starts with a quote
-    escaped, regular = False, True
+    escaped, regular, enclosed = False, True, 0
+    bare = False  # whether any text stands outside quotes
     for number, cells in read_rows(text, header, quoting=False):
         cells = cells or []
         regular = regular and header.fits(cells)
         for cell in cells:
+            closed = len(cell) > 1 and cell[0] == cell[-1] == '"'
+            enclosed, bare = enclosed + closed, bare or not (closed or _NUMBER.fullmatch(cell))
             if cell.startswith('"'):
                 opened = opened or number
                 escaped = escaped or '""' in cell[1:-1]
@@ -133,7 +147,8 @@ def uses_quotes(text: Text, header: Header) -> bool:
         cells is not None and header.fits(cells)
         for _, cells in read_rows(text, header, quoting=True)
     )
-    if parses and (escaped or header.quoted or not regular):
+    throughout = enclosed >= FEWEST_TO_JUDGE and not bare
+    if parses and (escaped or header.quoted or throughout or not regular):
         return True
     if regular and not parses and not escaped:
         return False
@@ -147,7 +162,6 @@ def uses_quotes(text: Text, header: Header) -> bool:
 def read_delimited(
     text: Text, reading: Reading, tally: Tally, usual: str
 ) -> Iterator[tuple[int, str]]:
-    csv.field_size_limit(2**31 - 1)
     header = _find_header(text, reading, usual, tally)
     if header is None:
         return
@@ -166,7 +180,7 @@ def read_delimited(
             tally.reject("unbalanced quotes", place, problem)
         elif not any(cell.strip() for cell in cells):
             continue
-        elif cells == names:
+        elif same_names(cells, names):
             tally.skip("repeated header", place)
         elif len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
             problem = f"{len(cells)} columns where {needed} are named. Correct the row"

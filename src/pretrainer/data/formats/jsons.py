@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pretrainer.core.errors import UserError
+from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.lines import Text
 from pretrainer.data.records import Tally, choose_field, find_field
@@ -70,7 +71,11 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         parts = [self._buffer[self._at :]]
-        wanted = len(parts[0])  # doubling keeps the retries on one long value linear
+        if len(parts[0]) > limits.MOST_CHARS:
+            fix = "Save the records as JSON Lines or as a bare list, and split any long one"
+            raise limits.too_long(f"{self._name}, line {self.line}", "value", fix)
+        # Doubling keeps the retries on one long value linear.
+        wanted = min(len(parts[0]), limits.MOST_CHARS - len(parts[0]))
         for block in self._blocks:
             parts.append(block)
             if (wanted := wanted - len(block)) <= 0:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.lines import Text
 from pretrainer.data.records import Tally
+
+_SHORTER = "Split it, or set data.documents=line"
 
 
 def _has_blank_line(text: Text) -> bool:
@@ -20,6 +23,22 @@ def _has_blank_line(text: Text) -> bool:
     return False
 
 
+def _whole(text: Text) -> str:
+    blocks, size = [], 0
+    for block in text.blocks():
+        if (size := size + len(block)) > limits.MOST_CHARS:
+            raise limits.too_long(text.name, "document", _SHORTER)
+        blocks.append(block)
+    return "".join(blocks).strip("\n")
+
+
+def _drained(lines: list[str]) -> str:
+    """The lines are let go before the document is worked on."""
+    document = "\n".join(lines)
+    lines.clear()
+    return document
+
+
 def read_plain(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
     layout = reading.documents
     if layout == "auto":
@@ -27,18 +46,21 @@ def read_plain(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int
         rule = "a blank line ends a document" if layout == "blank_line" else "a line is a document"
         tally.remark(f"{rule}; data.documents overrides this")
     if layout == "file":
-        yield 1, "".join(text.blocks()).strip("\n")
+        yield 1, _whole(text)
         return
     document: list[str] = []
-    number = 0
+    first = size = 0
     for number, line in enumerate(text.lines(), 1):
         if not line or line.isspace():
             if document:
-                yield number - len(document), "\n".join(document)
-                document.clear()
+                yield first, _drained(document)
         elif layout == "line":
             yield number, line
         else:
+            if not document:
+                first, size = number, -1
+            if (size := size + len(line) + 1) > limits.MOST_CHARS:
+                raise limits.too_long(f"{text.name}, line {first}", "document", _SHORTER)
             document.append(line)
     if document:
-        yield number + 1 - len(document), "\n".join(document)
+        yield first, _drained(document)

@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from pretrainer.data.limits import MOST_BYTES, batches
 from pretrainer.data.media.reader import MediaReader, Row
-from pretrainer.data.media.shards import MOST_BYTES
 from pretrainer.media.config import Undecodable
 
 T = TypeVar("T")
@@ -21,11 +20,18 @@ def _content(source: bytes | Path) -> bytes:
         if isinstance(source, Path) and not source.is_file():
             raise Undecodable("missing", f"there is no file {source}. Correct the path")
         if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MOST_BYTES:
-            raise Undecodable("too large", f"it is over {MOST_BYTES >> 20} MB. Make it smaller")
+            raise Undecodable("too large", f"it is over {MOST_BYTES >> 20} MiB. Make it smaller")
         return source if isinstance(source, bytes) else source.read_bytes()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise Undecodable("unreadable", f"it cannot be read: {reason}. Check the file") from None
+
+
+def _size(row: Row) -> int:
+    try:
+        return len(row.source) if isinstance(row.source, bytes) else row.source.stat().st_size
+    except (OSError, ValueError):
+        return 0
 
 
 def _tried(decode: Callable[[bytes], T], row: Row) -> T | Undecodable:
@@ -39,9 +45,8 @@ def decoded(
     reader: MediaReader, decode: Callable[[bytes], T], seen: Callable[[Row], None] | None = None
 ) -> Iterator[tuple[Row, T]]:
     """Decode on all cores, in order. `seen` gets every row, also one that is then left out."""
-    rows = iter(reader)
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        while some := list(islice(rows, ROWS_AT_ONCE)):
+        for some in batches(reader, ROWS_AT_ONCE, _size, MOST_BYTES):
             for row in some if seen else ():
                 seen(row)  # type: ignore[misc]
             for row, result in zip(some, pool.map(partial(_tried, decode), some), strict=True):

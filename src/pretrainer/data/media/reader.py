@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from pretrainer.data.locate import ARCHIVE, File, Located
 from pretrainer.data.media.shards import tar_records
 from pretrainer.data.objects import ObjectReader
 from pretrainer.data.streams import Bytes
-from pretrainer.data.tables import SAMPLE_ROWS, spelt_label
+from pretrainer.data.tables import first_rows, formula_error, spelt_label
 
 _PATHS = "file_name filename path file filepath file_path"
 USUAL = {
@@ -222,7 +222,7 @@ class MediaReader(ObjectReader):
             if self.reading.text_field != "auto" or key.lower() in USUAL["text"].split():
                 found = [str(x) if type(x) in (int, float) else x for x in found]
         else:
-            found = [spelt_label(value)]
+            found = [None if formula_error(label := spelt_label(value)) else label]
         if found and all(isinstance(x, str) and x.strip() and not find_damage(x) for x in found):
             return [text.strip() for text in found]
         problem = f"expected a {self.companion} in {key}, not {value!r:.40}. Correct it"
@@ -245,7 +245,7 @@ class MediaReader(ObjectReader):
     def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
         """The header is the last row before the first that names a file, if it has usual names."""
         rows, reading = self.rows(text, kind), self.reading
-        start = list(islice(rows, SAMPLE_ROWS))
+        start = first_rows(rows)
         known = {*USUAL[self.medium].split(), "text", field_name(reading.media_field)}
         first = next((n for n, (_, x) in enumerate(start) if any(map(self._is_medium, x))), 1)
         named = [n for n, (_, x) in enumerate(start[:first]) if known & set(map(field_name, x))]

@@ -9,11 +9,11 @@ from typing import Any
 
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.data.config import Media
+from pretrainer.data.limits import MOST_BYTES
 from pretrainer.data.records import Tally
 from pretrainer.data.streams import Bytes
 from pretrainer.media.config import Undecodable
 
-MOST_BYTES = 2**28  # of one image or recording
 _TEXTS = (".txt", ".text", ".caption", ".transcript", ".cls", ".label")
 
 
@@ -55,13 +55,13 @@ def _record(
             raise Undecodable("ambiguous", f"{problem}. Name one, as in data.media_field={field}")
         try:
             if member.size > MOST_BYTES:
-                raise ValueError(f"it is over {MOST_BYTES >> 20} MB")
+                raise ValueError(f"it is over {MOST_BYTES >> 20} MiB")
             data = archive.extractfile(member).read()
             if ending == ".json":
                 described |= about if isinstance(about := json.loads(data), dict) else {}
             else:
                 record[key] = data if is_medium else data.decode("utf-8-sig").strip()
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             problem = f"{member.name} cannot be read: {first_line(error)}. Replace it"
             raise Undecodable("corrupt", problem) from None
     return described | record

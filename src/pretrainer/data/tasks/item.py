@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pretrainer.data.lines import find_damage
-from pretrainer.data.tables import spelt_label
+from pretrainer.data.tables import formula_error, spelt_label
 from pretrainer.data.turns import Unusable
 
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,000 could be a thousand
@@ -20,10 +20,16 @@ class Item(NamedTuple):
     facts: dict[str, Any]
     target: str | None = None  # what a decoder is to write
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.texts)) + len(self.target or "")
+
 
 def text(value: Any, name: str, *, blank: bool = False) -> str:
-    if blank and value is None:
-        return ""
+    if value is None:
+        if blank:
+            return ""
+        raise Unusable("missing field", f"{name} is missing. Add it")
     plain = isinstance(value, str | int | float) and not isinstance(value, bool)
     if not plain or not (blank or str(value).strip()):
         raise Unusable("not text", f"expected text in {name}, not {value!r:.40}. Correct it")
@@ -36,6 +42,8 @@ def text(value: Any, name: str, *, blank: bool = False) -> str:
 def label(value: Any) -> str:
     if (spelt := spelt_label(value)) is None:
         raise Unusable("no label", "the record needs one label. Give it one")
+    if problem := formula_error(spelt):
+        raise Unusable("no label", problem)
     return text(spelt, "the label")
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from pretrainer.core.files import file_digest, read_record, value_digest, write_
 from pretrainer.data.cache import cached
 from pretrainer.data.config import Layout
 from pretrainer.data.layouts import MOST_LABELS
+from pretrainer.data.limits import batches
 from pretrainer.data.locate import Located
 from pretrainer.data.prepare import Prepared, empty_corpus
 from pretrainer.data.shards import TokenWriter
@@ -117,8 +118,8 @@ def _build(
 ) -> None:
     reader = task_reader(located, layout, answered)
     with ExitStack() as files, Progress("Tokenizing", located.size) as progress:
-        writer, items = _Writer(folder, tokenizer, files), iter(reader)
-        while some := list(islice(items, AT_ONCE)):
+        writer = _Writer(folder, tokenizer, files)
+        for some in batches(reader, AT_ONCE, lambda item: item.size):
             for item, rows in _encoded(some, tokenizer, reader):
                 writer.add(item, rows)
             progress.update(reader.position)

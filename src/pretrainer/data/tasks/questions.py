@@ -9,6 +9,7 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
 from pretrainer.data.locate import File, Located
+from pretrainer.data.tables import spelt_label
 from pretrainer.data.tasks.item import Item, text
 from pretrainer.data.tasks.reader import Form, Record, TaskReader
 from pretrainer.data.turns import Unusable, field
@@ -115,7 +116,7 @@ def _correct(record: Record, choices: list[str], labels: list[str]) -> int:
     by_text = [n for n, choice in enumerate(choices) if choice == answer]
     if by_text and "choice" in record:  # C3 always spells its answer out
         return by_text[0]
-    named = str(answer).strip().strip("()").upper()
+    named = (spelt_label(answer) or "").strip("()").upper()
     numbers = list(map(str, range(len(choices))))
     ways = [[x.upper() for x in labels], list(LETTERS[: len(choices)]), numbers]
     places = [way.index(named) for way in ways if named in way][:1] + by_text

@@ -3,19 +3,19 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.columns import field_name, is_header, named_columns
+from pretrainer.data.columns import field_name, is_header, named_columns, same_names
 from pretrainer.data.config import Layout
 from pretrainer.data.lines import Text
 from pretrainer.data.locate import File, Located
 from pretrainer.data.objects import ObjectReader
 from pretrainer.data.streams import Bytes
-from pretrainer.data.tables import SAMPLE_ROWS, trimmed
+from pretrainer.data.tables import first_rows, trimmed
 from pretrainer.data.tasks.item import Item
-from pretrainer.data.turns import Unusable
+from pretrainer.data.turns import Unusable, require_encodable
 
 Record = Mapping[str, Any]
 _QUESTION = re.compile(r'(?<!\\)"question"\s*:')
@@ -50,6 +50,10 @@ class TaskReader(ObjectReader):
         return self.wanted(chain.from_iterable(map(self._items, self.files)))
 
     @property
+    def row_holds(self) -> str:
+        return "a label and a text" if self.form.usual else super().row_holds
+
+    @property
     def needed(self) -> list[str]:
         return [key for key in self.form.needed if self.answered or key != "label_field"]
 
@@ -65,8 +69,13 @@ class TaskReader(ObjectReader):
                 if not isinstance(record, dict):
                     problem = f"expected an object with named fields, not {record!r:.40}"
                     raise Unusable("not a record", f"{problem}. Correct it")
+                if len(record) > 1 and same_names(list(record.values()), list(record)):
+                    self.tally.skip("repeated header", place)
+                    continue
                 named = self._by_role(record, place) if self.form.usual else record
-                yield from list(self.form.parse(self, named, place))
+                items = list(self.form.parse(self, named, place))
+                require_encodable(max((item.size for item in items), default=0))
+                yield from items
             except Unusable as fault:
                 self.tally.reject(
                     fault.args[0], self._exactly(place, questions * asks), fault.args[1]
@@ -154,7 +163,7 @@ class TaskReader(ObjectReader):
 
     def _table(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
         rows = self.rows(text, kind, gaps=not self.answered)
-        start = list(islice(rows, SAMPLE_ROWS))
+        start = first_rows(rows)
         if not (filled := [(place, cells) for place, row in start if (cells := trimmed(row))]):
             return
         wide = [(place, cells) for place, cells in filled if len(cells) > 1]
@@ -168,7 +177,7 @@ class TaskReader(ObjectReader):
         self._choose(tuple(names), place)
         last = max(map(names.index, (self._roles[tuple(names)][key] for key in self.needed)))
         for place, cells in chain(start, rows):
-            if trimmed(cells) == header and (self.answered or len(names) > 1):
+            if header and same_names(trimmed(cells), header) and (self.answered or len(names) > 1):
                 self.tally.skip("repeated header", place)
             elif not trimmed(cells) and len(names) > 1:
                 continue

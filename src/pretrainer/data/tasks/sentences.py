@@ -1,5 +1,6 @@
 """Tables of one text or two in a row, with a class, several classes, a score or a text to write."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,6 +25,7 @@ _SCORES = {
     **_ID,
 }
 _NUMBERS = re.compile(r"-?\d+([.,] ?\d+)*")
+_TOTAL = re.compile(r"((grand )?totals?|sum|average|mean|[合總总][計计]|平均):?", re.I)
 _RELEVANT = {"0": "0", "1": "1", "false": "0", "true": "1"}
 
 
@@ -50,6 +52,16 @@ def _guess(sample: list[list[str]]) -> list[str] | None:
     return [names.get(n, f"other{n}") for n in range(width)]
 
 
+def _is_total(reader: TaskReader, text: str, score: float) -> bool:
+    """Such a row says so, and has the sum or the mean of those above it."""
+    total, count = reader.notes.get("scores", (0.0, 0))
+    sums = (total, total / count) if count > 1 and _TOTAL.fullmatch(text) else ()
+    if any(math.isclose(score, x, rel_tol=1e-3, abs_tol=0.005) for x in sums):
+        return True
+    reader.notes["scores"] = total + score, count + 1
+    return False
+
+
 def _row(
     answer: Callable[[TaskReader, Record], dict[str, Any]],
     reader: TaskReader,
@@ -61,6 +73,9 @@ def _row(
         reader.tally.skip("empty", place)
         return
     facts = answer(reader, record) if reader.answered else {}
+    if "score" in facts and _is_total(reader, first, facts["score"]):
+        reader.tally.skip("a total of the scores", place)
+        return
     if record.get("id") not in (None, ""):
         facts["id"] = item.text(record["id"], "the id")
     yield Item(place, [first, second][: 1 + bool(second)], facts, facts.get("target"))

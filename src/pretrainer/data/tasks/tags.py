@@ -3,11 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain, groupby
 from typing import Any
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.columns import field_name
+from pretrainer.data.columns import field_name, same_names
+from pretrainer.data.formats.delimited import first_lines
 from pretrainer.data.lines import Text
 from pretrainer.data.locate import CONLL_ENDINGS
 from pretrainer.data.tables import SAMPLE_ROWS
@@ -66,10 +67,19 @@ def _columns(names: Sequence[str], width: int) -> tuple[int, int]:
     return word, tag
 
 
+def _numbers_sentences(names: list[str]) -> bool:
+    return any(map(_SENTENCE.fullmatch, names)) and bool(_WORDS & {*map(field_name, names)})
+
+
 def _numbered(reader: TaskReader, text: Text) -> Iterator[tuple[str, Any]]:
     """A word in each row, beside the number of its sentence, which only its first row needs."""
     rows = reader.rows(text, reader.file.format or "text")
-    names = next(rows)[1]
+    for place, names in rows:
+        if _numbers_sentences(names):
+            break
+        reader.tally.skip("above the header", place)
+    else:
+        raise UserError(f"{text.name}: cannot split its header. Set data.delimiter.")
     (word, tag), current = _columns(names, len(names)), ""
     column = next(n for n, name in enumerate(names) if _SENTENCE.fullmatch(name))
 
@@ -82,23 +92,24 @@ def _numbered(reader: TaskReader, text: Text) -> Iterator[tuple[str, Any]]:
             )
         return (current := row[1][column].strip() or current)
 
-    for _, group in groupby(rows, sentence):
+    for _, group in groupby((x for x in rows if not same_names(x[1], names)), sentence):
         reader.notes["tag_lines"], cells = map(list, zip(*group, strict=True))
         yield (
             reader.notes["tag_lines"][0],
-            {"tokens": [x[word] for x in cells], "tags": [x[tag] for x in cells]},
+            {"tokens": [x[word].strip(" ") for x in cells], "tags": [x[tag] for x in cells]},
         )
 
 
 def _sentences(reader: TaskReader, text: Text, width: int) -> Iterator[tuple[str, Any]]:
     """The word is in the first column and the tag in the last, unless the columns have names."""
     first = _cells(next(iter(text.lines()), ""))
-    word, tag = _columns(reader.reading.columns or first * _is_header(first), width)
+    headed = _is_header(first)
+    word, tag = _columns(reader.reading.columns or first * headed, width)
     rows: list[tuple[int, list[str]]] = []
     for number, line in chain(enumerate(text.lines(), 1), [(0, "")]):
         cells = _cells(line)
         remark = line.startswith("# ") and " = " in line and not rows
-        if remark or line.startswith("-DOCSTART-") or (number == 1 and _is_header(cells)):
+        if remark or line.startswith("-DOCSTART-") or (headed and same_names(cells, first)):
             continue
         if cells:
             rows.append((number, cells))
@@ -120,14 +131,16 @@ def _is_header(cells: list[str]) -> bool:
 
 def _conll(reader: TaskReader, text: Text) -> Iterator[tuple[str, Any]] | None:
     """Return nothing for a table, whose rows have several words, or for lines of plain text."""
-    lines = [x for x in islice(text.lines(), SAMPLE_ROWS) if x.strip()]
+    lines = [line for _, line in first_lines(text, SAMPLE_ROWS)]
     rows = [_cells(x) for x in lines if not x.startswith(("# ", "-DOCSTART-"))]
-    names = re.split(r"[\t,;]", lines[0].replace('"', "")) if lines else []
-    one_word = not any(
-        " " in x.strip() for line in lines[2:] for x in re.split(r"[\t,;]", line)[1:]
-    )
-    if any(map(_SENTENCE.fullmatch, names)) and _WORDS & {*map(field_name, names)} and one_word:
-        return _numbered(reader, text)
+    split = [re.split(r"[\t,;]", line.replace('"', "")) for line in lines]
+    at = next((n for n, cells in enumerate(split) if _numbers_sentences(cells)), None)
+    if at is not None:
+        spaced = [any(" " in x.strip() for x in cells[1:]) for cells in split[at + 1 :]]
+        if 10 * sum(spaced) <= len(spaced):
+            return _numbered(reader, text)
+    if rows and len(rows[0]) < len(split[0]) and _is_header(split[0]):  # split by another mark
+        return None
     if not rows or reader.file.format == "csv" or "text_a" in map(field_name, rows[0]):
         return None
     if 10 * sum(" " in "".join(cells) for cells in rows) > len(rows):
