@@ -34,8 +34,12 @@ def install_torch(pip: list[object]) -> None:
     require(*pip, f"torch=={TORCH}")
 
 
+def interpreter(folder: Path) -> Path:
+    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
 def set_up(folder: Path, extras: str) -> Path:
-    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    python = interpreter(folder)
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
     done = folder / f"installed-{extras or 'base'}"
     if done.exists() and done.read_text() == wanted:

@@ -91,20 +91,20 @@ def description(section: Model, name: str) -> str:
     )
 
 
-def _takes(annotation: Any) -> list[str]:
+def takes(annotation: Any) -> list[str]:
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin is Annotated:
-        return _takes(arguments[0])
+        return takes(arguments[0])
     if origin is Literal:
         return [f"`{choice}`" for choice in arguments if choice != "auto"]
     if origin is tuple:
-        items = _takes(arguments[0])
+        items = takes(arguments[0])
         return [f"list of {', '.join(items)}" if items[0][0] == "`" else "list"]
     if origin in KINDS:
         return [KINDS[origin]]
     if isinstance(origin, type) and issubclass(origin, BaseModel):
         return ["section"]
-    return [word for argument in arguments for word in _takes(argument)]
+    return [word for argument in arguments for word in takes(argument)]
 
 
 def _default(field: FieldInfo) -> str:
@@ -118,10 +118,10 @@ def _default(field: FieldInfo) -> str:
 
 def _cells(section: Model, name: str) -> tuple[str, str, str]:
     field = section.model_fields[name]
-    return ", ".join(_takes(field.annotation)), _default(field), description(section, name)
+    return ", ".join(takes(field.annotation)), _default(field), description(section, name)
 
 
-def _keys(section: Model, prefix: str, shown: set[type]) -> Iterator[tuple[str, Model, str]]:
+def keys_of(section: Model, prefix: str, shown: set[type]) -> Iterator[tuple[str, Model, str]]:
     """Yield each key with its class and field, but for the classes that are `shown` already."""
     names = dict.fromkeys([*FIRST.get(prefix.rstrip("."), ()), *section.model_fields])
     own = [name for name in names if _owner(section, name) not in shown]
@@ -130,8 +130,8 @@ def _keys(section: Model, prefix: str, shown: set[type]) -> Iterator[tuple[str, 
         yield prefix + name, section, name
         field = section.model_fields[name]
         for inner in inner_sections(field.annotation):
-            listed = "list" in _takes(field.annotation)
-            yield from _keys(inner, f"{prefix}{name}{'[]' * listed}.", shown)
+            listed = "list" in takes(field.annotation)
+            yield from keys_of(inner, f"{prefix}{name}{'[]' * listed}.", shown)
 
 
 def _table(heads: str, rows: list[tuple[str, ...]]) -> str:
@@ -153,7 +153,7 @@ def _option_table(prefix: str, options: Mapping[str, Model]) -> str:
     """List each option once, with all who take it in that sense."""
     takers: dict[tuple[str, ...], list[str]] = {}
     for taker, section in options.items():
-        for key, *place in _keys(section, prefix, set()):
+        for key, *place in keys_of(section, prefix, set()):
             takers.setdefault((f"`{key}`", *_cells(*place)), []).append(f"`{taker}`")
     rows = [(key, ", ".join(names), *cells) for (key, *cells), names in takers.items()]
     return _table("Key Of Takes Default Meaning", rows)
@@ -180,7 +180,7 @@ def page() -> str:
         if homes.setdefault(section, name) != name:
             parts[-1] += f" It takes the keys of `{homes[section]}`."
         else:
-            parts.append(_key_table(list(_keys(section, f"{name}.", set()))))
+            parts.append(_key_table(list(keys_of(section, f"{name}.", set()))))
         if name == "objective":
             parts.append(_option_table("objective.", objectives()))
     parts += ["## `task`", "These belong to [`eval --task` and `cases`](evaluation.md#tasks)."]

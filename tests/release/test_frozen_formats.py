@@ -1,0 +1,179 @@
+"""What a release stored opens in every later one. scripts/freeze_formats.py makes the samples."""
+
+import ast
+import importlib
+import json
+import re
+import shlex
+import shutil
+import tarfile
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import pretrainer
+from pretrainer.core.config import flatten
+from pretrainer.core.errors import UserError
+from pretrainer.data.media.catalogue import Catalogue
+
+from freeze_formats import FROZEN, PREPARED, RUNS, logits, mend_checksums, outcome
+from support import refused
+
+RELEASES = {
+    path.parent.name: json.loads(path.read_text()) for path in FROZEN.glob("*/expected.json")
+}
+NEWEST = max(RELEASES, key=lambda name: list(map(int, re.findall(r"\d+", name))))
+GROUPS = [(name, group) for name in sorted(RELEASES) for group in RELEASES[name]["commands"]]
+DISPOSABLE = {"machine"}  # measurements, which are taken again
+
+
+@pytest.fixture
+def copy_of(tmp_path, monkeypatch):
+    def enter(release, with_cache=False):
+        folder = shutil.copytree(FROZEN / release, tmp_path / "moved here")
+        monkeypatch.chdir(folder)
+        if with_cache:
+            monkeypatch.setenv("PRETRAINER_CACHE", str(folder / "cache"))
+
+    return enter
+
+
+def leaves(value):
+    """Flatten lists as well, since `approx` takes nothing nested."""
+
+    def keyed(inner):
+        pairs = dict(enumerate(inner)) if isinstance(inner, list) else inner
+        return {str(k): keyed(x) for k, x in pairs.items()} if isinstance(pairs, dict) else inner
+
+    return flatten(keyed(value))
+
+
+def assert_still_has(found, stored):
+    found, stored = leaves(found), leaves(stored)
+    rounded = {k: pytest.approx(x, 1e-4, 1e-5) for k, x in stored.items() if isinstance(x, float)}
+    assert {key: found.get(key) for key in stored} == stored | rounded
+
+
+@pytest.mark.parametrize(("release", "group"), GROUPS)
+def test_the_samples_give_what_they_gave(copy_of, release, group):
+    copy_of(release, with_cache=group == "prepared")
+    prepared = set(Path("cache").glob("*/*/manifest.json"))
+    for line, stored in RELEASES[release]["commands"][group].items():
+        assert_still_has(outcome(line, list(stored)), stored)
+    if group == "prepared":
+        again = set(Path("cache").glob("*/*/manifest.json")) - prepared
+        # A catalogue is named after the place of its files, so a copy makes its own.
+        assert [path for path in again if path.parts[1] != "media"] == []
+
+
+@pytest.mark.parametrize("release", sorted(RELEASES))
+def test_stored_models_give_their_logits_in_transformers(copy_of, release):
+    copy_of(release)
+    stored = RELEASES[release]["logits"]
+    assert stored["adapter"] != pytest.approx(stored["llama"], abs=1e-3)
+    assert_still_has({name: logits(name) for name in stored}, stored)
+
+
+@pytest.mark.parametrize("release", sorted(RELEASES))
+def test_a_stored_catalogue_holds_its_recordings(release):
+    (folder,) = (FROZEN / release / "cache" / "media").iterdir()
+    catalogue = Catalogue(folder)
+    with tarfile.open(FROZEN / release / "sources" / "tones.tar") as archive:
+        files = [archive.extractfile(entry).read() for entry in archive]
+    held = [x for item, text, _ in catalogue.rows() for x in (catalogue.data(item), text.encode())]
+    assert held == files
+
+
+@cache
+def current_versions():
+    """Return the kind and the version of every record that the source reads or writes."""
+    root, found = Path(pretrainer.__file__).parent, {}
+    for path in root.rglob("*.py"):
+        if "_record(" not in (text := path.read_text(encoding="utf-8")) or path.name == "files.py":
+            continue
+        module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+        for call in (x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Call)):
+            name = getattr(call.func, "id", None)
+            if first := {"read_record": 1, "write_record": 1, "parse_record": 2}.get(name):
+                names = vars(importlib.import_module(module))
+                kind, version = (eval(ast.unparse(x), names) for x in call.args[first : first + 2])
+                assert found.setdefault(kind, version) == version, f"{path}: {kind}"
+    return found
+
+
+def records(folder):
+    """Yield each record's file, kind and content."""
+    texts = {path: path.read_bytes() for path in folder.rglob("*.json")}
+    for path in folder.rglob("dataset.pt"):
+        with zipfile.ZipFile(path) as archive:
+            texts[path] = archive.read("dataset.json")
+    for path, text in texts.items():
+        if str((record := json.loads(text)).get("format")).startswith("pretrainer-"):
+            yield path, record["format"].removeprefix("pretrainer-"), record
+
+
+def test_the_current_version_of_every_format_has_a_sample():
+    stored = {(kind, record["version"]) for _, kind, record in records(FROZEN)}
+    assert {kind for kind, _ in stored} <= current_versions().keys(), "A format lost its reader."
+    missing = [x for x in current_versions().items() if x not in stored and x[0] not in DISPOSABLE]
+    assert not missing, (
+        "Later versions must open what this one stores. Have scripts/freeze_formats.py make a "
+        "sample of each of these, and run it."
+    )
+
+
+def test_the_manual_lists_every_format_with_its_version(request):
+    manual = (request.config.rootpath / "docs" / "runs.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\| `pretrainer-([\w-]+)` \| (\d+) \|", manual, re.MULTILINE)
+    assert {kind: int(version) for kind, version in listed} == current_versions()
+
+
+def opening(group):
+    return next(iter(RELEASES[NEWEST]["commands"][group]))
+
+
+OPENED_BY = {
+    "run": RUNS["run"],
+    "checkpoint": RUNS["run"],
+    "state": "export run/checkpoints/step-3 out",
+    "model": "generate llama The",
+    "architecture": "generate lstm The",
+    "search": "predict folds --data sources/reviews.tsv",
+    "codebook": "eval beit --data sources/pictures.tar",
+    "pickle": opening("converted"),
+    "tencentpretrain-dataset": opening("dataset"),
+    "tokens": f"prepare {PREPARED[0]}",
+    "task": f"prepare {PREPARED[2]}",
+    "media-records": f"prepare {PREPARED[3]}",
+    "derived": f"prepare {PREPARED[3]}",
+}
+
+
+def from_the_future(kind):
+    for path, found, record in list(records(Path())):
+        text = json.dumps(record | {"version": 99})
+        if found == kind and path.suffix == ".pt":
+            with zipfile.ZipFile(path, "w") as archive:
+                archive.writestr("dataset.json", text)
+        elif found == kind:
+            path.write_text(text)
+    mend_checksums(Path())
+
+
+@pytest.mark.parametrize("kind", OPENED_BY)
+def test_a_newer_version_is_refused_and_left_alone(copy_of, kind):
+    copy_of(NEWEST, with_cache=OPENED_BY[kind].startswith("prepare"))
+    from_the_future(kind)
+    before = {path: record for path, _, record in records(Path())}
+    message = refused(*shlex.split(OPENED_BY[kind]))
+    assert "format version 99" in message and "Upgrade Pretrainer" in message
+    assert before.items() <= {path: record for path, _, record in records(Path())}.items()
+
+
+def test_a_newer_catalogue_is_refused(copy_of):
+    copy_of(NEWEST)
+    from_the_future("media")
+    with pytest.raises(UserError, match="format version 99"):
+        Catalogue(next(Path("cache/media").iterdir()))
