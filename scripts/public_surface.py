@@ -78,7 +78,7 @@ def _signature(name: str, function: Any) -> Iterator[str]:
     """What is required stands in one line, so that requiring more changes that line."""
     parameters = inspect.signature(function).parameters.values()
     required = [x for x in parameters if x.default is x.empty and "VAR" not in x.kind.name]
-    yield f"{name}({', '.join('*' * (x.kind is x.KEYWORD_ONLY) + x.name for x in required)})"
+    yield f"{name}({', '.join(x.name + '=' * (x.kind is x.KEYWORD_ONLY) for x in required)})"
     for place, x in enumerate(parameters):
         if x.kind is x.VAR_KEYWORD and x.name in KEYWORDS:
             yield from (f"{name}: {key}=" for key in all_keys(KEYWORDS[x.name]))

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from freeze_formats import FROZEN
 from support import corpus_for, refused, train, train_words
 
 
@@ -50,3 +51,9 @@ def test_a_run_records_no_value_that_it_never_reads(tmp_path):
     train(corpus_for("lm"), "run", "train.steps=4", "train.stop_at=3", *words)
     optim = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["optim"]
     assert {optim[key] for key in ("momentum", "betas", "eps", "decay", "lr_floor")} == {"auto"}
+
+
+def test_beams_need_a_model_that_writes():
+    samples = next(FROZEN.iterdir())
+    words = ["predict", samples / "folds", "--data", samples / "sources/reviews.tsv"]
+    assert "writes no text" in refused(*words, "--beams", 2)

@@ -70,6 +70,8 @@ def predict(
     models = [find_model(name, True, trust_remote_code) for name in runs_of(os.fspath(model))]
     given = {"name": objective} if isinstance(objective, str) else objective or {}
     vectors = [name for name, wanted in (("logits", logits), ("prob", prob)) if wanted]
+    if beams > 1 and "lm" not in models[0].shape.targets:
+        raise UserError(f"--beams: {models[0].name} writes no text. Remove it.")
     if (saved := models[0]).shape.reads == "text":
         from pretrainer.evaluation.predicting import predict_texts
 

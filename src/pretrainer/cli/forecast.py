@@ -11,7 +11,8 @@ def _time(seconds: float) -> str:
 
 
 def show_forecast(plan: dict[str, Any]) -> str:
-    parts = ", ".join(f"{name} {byte_size(size)}" for name, size in plan["memory"].items() if size)
+    sizes = {name.replace("_", " "): size for name, size in plan["memory"].items() if size}
+    parts = ", ".join(f"{name} {byte_size(size)}" for name, size in sizes.items())
     recompute = ", activation checkpointing" * plan["activation_checkpointing"]
     lines = {
         "Model": f"{quantity(plan['parameters'])} parameters; {plan['model']}, "

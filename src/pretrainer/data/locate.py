@@ -228,6 +228,8 @@ def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> Located:
         except UserError:
             raise
         except Exception as error:  # every file system and HTTP client has its own kinds
+            if isinstance(error, ImportError) and corpus.path.startswith("s3"):
+                raise missing_extra(f"Reading {corpus.path}", "s3") from None
             reason = "not found" if isinstance(error, FileNotFoundError) else first_line(error)
             raise UserError(
                 f"{key}: cannot fetch {corpus.path}: {reason}. Check the name and your access."

@@ -114,7 +114,7 @@ def _forecast(config: Config, sketch: Any, hardware: Hardware, per_node: int) ->
         **{key: getattr(train, key) for key in ("steps", "batch_size", "micro_batch_size")},
         "activation_checkpointing": train.activation_checkpointing,
         "tokens": round(train.steps * train.batch_size * batches.work.tokens),
-        "memory": {name: round(size) for name, size in memory.items()},
+        "memory": {name.replace(" ", "_"): round(size) for name, size in memory.items()},
         "memory_per_device": round(sum(memory.values())),
         "device_memory": round(hardware.memory),
         "fits": sum(memory.values()) <= SAFE * hardware.memory

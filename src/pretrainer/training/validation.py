@@ -1,12 +1,13 @@
 """Scoring held-out data during and after a run, and knowing its best step and when to stop."""
 
+import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pretrainer.core.config import chosen
 from pretrainer.core.console import Progress, notice
-from pretrainer.core.errors import UserError, suggest
+from pretrainer.core.errors import UserError, missing_extra, suggest
 from pretrainer.data.stored import Records
 from pretrainer.evaluation.config import better_low
 from pretrainer.evaluation.score import score
@@ -80,6 +81,8 @@ class Validator(Callback):
         else:
             names = self._score(trainer, "fp32", most_tokens=1)
         known = [name for name in names if name not in ("tokens", "candidates")]
+        if metric in ("bleu", "chrf") and not importlib.util.find_spec("sacrebleu"):
+            raise missing_extra(f"validation.metric={metric}", "metrics")
         if metric not in known:
             raise UserError(f"validation.metric: there is no {metric}. {suggest(metric, known)}")
         if self.state.judged_by != (judged_by := f"{metric} on {self.tokens} tokens"):

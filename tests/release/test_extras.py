@@ -1,0 +1,45 @@
+"""scripts/check_install.py tries these where the extras are really missing."""
+
+import importlib.metadata
+import importlib.util
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import fsspec
+
+from pretrainer.core.errors import missing_extra
+
+from support import refused, tiny
+
+
+def test_the_command_names_the_extras_own_packages(request):
+    project = tomllib.loads((request.config.rootpath / "pyproject.toml").read_text())["project"]
+    words = shlex.split(str(missing_extra("This", "audio")).partition("Run: ")[2])
+    assert words[:4] == [sys.executable, "-m", "pip", "install"]
+    found, wanted = words[4:], project["optional-dependencies"]["audio"]
+    assert {x.partition(">")[0] for x in found} == {x.partition(">")[0] for x in wanted}
+
+
+def test_a_checkout_that_is_not_installed_is_named_by_its_path(monkeypatch):
+    def requires(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "requires", requires)
+    assert 'pip install ".[audio]"' in str(missing_extra("This", "audio"))
+
+
+def test_a_corpus_on_s3_names_its_extra(monkeypatch):
+    def url_to_fs(*_, **__):
+        raise ImportError("Install s3fs to access S3")
+
+    monkeypatch.setattr(fsspec.core, "url_to_fs", url_to_fs)
+    assert "the 's3' extra" in refused("prepare", "data.train=s3://bucket/a.txt")
+
+
+def test_judging_by_bleu_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sacrebleu", None)
+    Path("a.tsv").write_text("text_a\tlabel\n" + "".join(f"a {n}\tb {n}\n" for n in range(40)))
+    words = ["data.train=a.tsv", "out=run", "validation.metric=bleu", *tiny("train.steps=2")]
+    assert "the 'metrics' extra" in refused("finetune", "text2text", *words)
