@@ -20,10 +20,13 @@ def test_a_model_goes_up_privately_with_its_card(hub, trained):
     assert not any(str(trained.parents[1]).encode() in content for content in sent.values())
 
     hub.private = False
-    (hub.folder / "model-00001-of-00002.safetensors").write_bytes(b"old")
+    (hub.folder / "model-v1").mkdir()
+    earlier = ["model-00001-of-00002.safetensors", "special_tokens_map.json"]
+    for name in (*earlier, "model-v1/model.safetensors", "notes.md"):
+        (hub.folder / name).write_bytes(b"old")
     assert "--public" in hub.run("push", trained, "acme/model", status=2)["error"]
     hub.run("push", trained, "acme/model", "--public")
-    assert hub.commits[-1]["removed"] == ["model-00001-of-00002.safetensors"]
+    assert sorted(hub.commits[-1]["removed"]) == earlier
 
 
 def test_a_model_replaces_an_adapter_and_never_the_other_way(hub, trained):
@@ -32,6 +35,7 @@ def test_a_model_replaces_an_adapter_and_never_the_other_way(hub, trained):
     Path("adapter/adapter_model.bin").write_bytes(b"old")
     assert "pretrainer convert" in hub.run("push", "adapter", "acme/model", status=2)["error"]
     Path("adapter/adapter_model.safetensors").write_bytes(b"new")
+    assert "OWNER/NAME" in hub.run("push", "adapter", "acme/my model", status=2)["error"]
     hub.run("push", "adapter", "acme/model")
     hub.run("push", trained, "acme/model", "--public")
     assert sorted(hub.commits[-1]["removed"]) == [

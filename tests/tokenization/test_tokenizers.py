@@ -5,11 +5,12 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer
 
+import pretrainer
 from pretrainer.tokenization import tokenizer as module
 from pretrainer.tokenization.load import load_tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 
-from support import hub_model, refused, shared, stories, succeed
+from support import command, hub_model, refused, shared, stories, succeed
 
 KINDS = ["bpe", "unigram", "wordpiece"]
 RARE = "滷肉飯，“𠊎”ㄅㄆ……"
@@ -130,6 +131,8 @@ def test_hub_tokenizers_give_the_ids_of_transformers_before_and_after_saving(nam
     ours.save(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path)
     assert saved.eos_token_id == theirs.eos_token_id
+    assert set(saved.all_special_tokens) == set(theirs.all_special_tokens)
+    assert isinstance(ours.settings.get("extra_special_tokens", {}), dict)  # for transformers 4
     for text in [*SAMPLES, " ".join(stories(100))]:
         assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
         assert saved.encode(text) == theirs.encode(text)
@@ -162,3 +165,43 @@ def test_something_that_is_no_tokenizer_is_named(name, corpus):
     Path("junk.json").write_text("{}")
     message = refused("prepare", f"data.train={corpus}", f"tokenizer.path={name}")
     assert message.startswith(f"tokenizer.path: {name}")
+
+
+def edited(tokenizer, folder, **parts):
+    tokenizer.save(Path(folder))
+    path = Path(folder, "tokenizer.json")
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | parts))
+
+
+def test_a_file_on_which_the_library_panics_is_named(tokenizer, corpus):
+    edited(tokenizer, "odd", normalizer={"type": "Precompiled", "precompiled_charsmap": None})
+    Path("lone.json").write_bytes(Path("odd/tokenizer.json").read_bytes())
+    for name in ("odd", "lone.json"):
+        assert name in refused("prepare", f"data.train={corpus}", f"tokenizer.path={name}")
+
+
+def test_a_tokenizer_without_an_unknown_token_loses_no_text_in_silence(tokenizer, corpus):
+    words = ["prepare", f"data.train={corpus}", "data.seq_len=8", "tokenizer.path=own"]
+    tokenizer.save(Path("own"))
+    assert "leaves out" not in command(*words).err
+    edited(tokenizer, "own", model={"type": "BPE", "vocab": {"a": 0, "e": 1}, "merges": []})
+    assert "leaves out" in command(*words).err
+    edited(tokenizer, "own", model={"type": "Unigram", "vocab": [["a", 0.0]], "unk_id": None})
+    assert "no unknown token" in refused(*words)
+
+
+def test_a_hub_tokenizer_gets_the_class_that_transformers_picks_by_its_name(tokenizer):
+    name, home = "allenai/dolma2-tokenizer", Path("cache/models--allenai--dolma2-tokenizer")
+    split = {"type": "FixedLength", "length": 3}
+    stored = json.loads(tokenizer.files["tokenizer.json"])["pre_tokenizer"]
+    folder = home / "snapshots" / ("c0" * 20)
+    edited(tokenizer, folder, pre_tokenizer={"type": "Sequence", "pretokenizers": [split, stored]})
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    (folder / "config.json").write_text('{"model_type": "gpt2"}')
+    (home / "refs").mkdir()
+    (home / "refs/main").write_text(folder.name)
+    theirs = AutoTokenizer.from_pretrained(name, cache_dir="cache", local_files_only=True)
+    text = " ".join(stories(20))
+    assert theirs.encode(text) != tokenizer.encode(text)
+    assert load_tokenizer(str(folder)).encode(text) == theirs.encode(text)
+    assert pretrainer.load_tokenizer(folder).encode(text) == theirs.encode(text)

@@ -1,5 +1,6 @@
 """Finding a folder that may be local or on the Hugging Face Hub."""
 
+import errno
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -7,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import user_path
 
 T = TypeVar("T")
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".safetensors")
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 def require_hub_name(name: str) -> None:
@@ -38,16 +40,28 @@ def public_name(name: str) -> str:
     return parts[-2] if parts[-1] == "model" and len(parts) > 1 else parts[-1].rpartition("@")[2]
 
 
-def not_given(name: str, error: Exception) -> UserError:
+def cached_name(folder: Path) -> str | None:
+    """Return the Hub name of a folder in the Hub client's cache."""
+    found = re.search(r"(?:^|/)models--([^/]+)/snapshots/\w+$", folder.as_posix())
+    return found[1].replace("--", "/") if found else None
+
+
+def not_given(name: str, error: Exception) -> PretrainerError:
     from huggingface_hub import errors
 
+    if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+        return PretrainerError(
+            f"{name} cannot be written to the Hub client's cache: {error.strerror}. Set HF_HOME to "
+            "a folder that you can write to, on a disk with room."
+        )
     causes = [error, error.__cause__]
     if any(isinstance(x, errors.GatedRepoError) for x in causes):
         return UserError(
             f"{name} is gated. Accept its terms on its page on the Hugging Face Hub, and then log "
             "in with `hf auth login` or set HF_TOKEN."
         )
-    answered = any(isinstance(x, errors.HfHubHTTPError) for x in causes)
+    statuses = [x.response.status_code for x in causes if isinstance(x, errors.HfHubHTTPError)]
+    answered = any(status < 500 and status != 429 for status in statuses)
     if not answered and not isinstance(error, errors.HFValidationError):
         return UserError(
             f"{name} is not a folder here, nor whole in the cache, and the Hugging Face Hub cannot "
@@ -79,14 +93,7 @@ def at_head(name: str, ask: Callable[[str | None], T]) -> T:
     raise failure
 
 
-def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
-    """Return `name` if it is a folder; else download that model's top-level files that match."""
-    path = user_path(name)
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise UserError(f"{name} is a file. Name the folder that holds it.")
-    require_hub_name(name)
+def _download(name: str, commit: str | None, patterns: Sequence[str], nested: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -96,17 +103,34 @@ def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2})
 
-    def download(commit: str | None) -> object:
-        return snapshot_download(
-            name,
-            revision=commit,
-            allow_patterns=list(patterns),
-            ignore_patterns=["*/*"],
-            tqdm_class=Late,
-        )
+    found = snapshot_download(
+        name,
+        revision=commit,
+        allow_patterns=list(patterns),
+        ignore_patterns=None if nested else ["*/*"],  # to the Hub's client, `*` matches `/` too
+        tqdm_class=Late,
+    )
+    return Path(str(found))
 
+
+def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
+    """Return `name` if it is a folder; else download that model's top-level files that match."""
+    path = user_path(name)
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file. Name the folder that holds it.")
+    require_hub_name(name)
     try:
-        found = at_head(name, download)
+        return at_head(name, lambda commit: _download(name, commit, patterns, False))
     except Exception as error:  # HTTP clients and the Hub raise many kinds
         raise not_given(name, error) from None
-    return Path(str(found))
+
+
+def fetch_more(name: str, folder: Path, patterns: Sequence[str]) -> None:
+    """Add files of the same commit to the `folder` that `fetch_folder` gave for `name`."""
+    if folder != user_path(name):
+        try:
+            _download(name, folder.name, patterns, True)
+        except Exception as error:
+            raise not_given(name, error) from None

@@ -14,6 +14,7 @@ from pretrainer.hf.remote_code import settle_code
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.models import registry
 from pretrainer.models.foreign import build_config
+from pretrainer.tokenization.auto import auto_tokenizer
 from pretrainer.tokenization.load import HUB_FILES, has_tokenizer
 
 
@@ -50,16 +51,12 @@ def load_model(name: str, trust_remote_code: bool) -> Any:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
     folder = fetch_folder(resolve_run(name), HUB_FILES + ["*.py"] * trust_remote_code)
     folder = folder / store.TOKENIZER if store.is_checkpoint(folder) else folder
     if not has_tokenizer(folder):
         raise UserError(f"{name} holds no tokenizer. Name a model or a folder that does.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, padding_side="left", trust_remote_code=trust_remote_code
-        )
+        tokenizer = auto_tokenizer(folder, trust_remote_code, padding_side="left")
     except Exception as error:  # both libraries raise many kinds for a bad file
         raise UserError(f"Cannot load the tokenizer of {name}: {first_line(error)}.") from None
     if tokenizer.pad_token is None:

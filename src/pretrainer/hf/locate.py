@@ -1,5 +1,6 @@
 """What MODEL names: a run folder, one of its checkpoints, a model folder or a Hub name."""
 
+import glob
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,18 +9,18 @@ from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_record, user_path
-from pretrainer.core.hub import fetch_folder, public_name
+from pretrainer.core.hub import fetch_folder, fetch_more, public_name
 from pretrainer.core.texts import require_unmarked
 from pretrainer.hf.configs import from_hf_config, read_config
 from pretrainer.hf.preprocessing import with_preprocessing
 from pretrainer.hf.remote_code import settle_code
-from pretrainer.hf.stored import SAFE, FolderWeights
+from pretrainer.hf.stored import PICKLED, SAFE, FolderWeights, listed_shards
 from pretrainer.media.processors import PREPROCESSOR
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.config import OBJECTIVES, TASKS
 from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.load import HUB_FILES, has_tokenizer, load_tokenizer
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.tokenizer import TARGET, Tokenizer
 
 STAMP = "pretrainer.json"  # in an exported folder: how the model was trained
 STAMP_VERSION = 1
@@ -168,16 +169,21 @@ def fetch_model(name: str, weights: bool, code: bool) -> Path:
         from pretrainer.hf.lightning import lightning_folder
 
         return lightning_folder(user_path(name))
-    patterns, named = [*HUB_FILES, *["*.py"] * code], resolve_run(name)
-    folder = fetch_folder(named, [*patterns, *["model*.safetensors"] * weights])
+    folder = fetch_folder(named := resolve_run(name), [*HUB_FILES, *["*.py"] * code])
     if store.is_checkpoint(folder):
         return folder
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise UserError(f"{name} is only an adapter. Name a model that it is merged into.")
         raise UserError(f"{name} has no config.json. Name a run, a checkpoint or a model folder.")
-    if weights and not any((folder / file).exists() for file in SAFE):
-        return fetch_folder(named, [*patterns, "pytorch_model.bin", "pytorch_model[-_]*.bin"])
+    # The Hub's client warns if nothing matches, so each list has a file that is here.
+    if (folder / STAMP).exists():
+        fetch_more(named, folder, [STAMP, f"{TARGET}*"])
+    for whole, index in (SAFE, PICKLED) if weights else ():
+        files = [whole, *listed_shards(folder / index)]
+        fetch_more(named, folder, ["config.json", *map(glob.escape, files)])
+        if any((folder / file).exists() for file in files):
+            break
     return folder
 
 

@@ -1,9 +1,10 @@
 """Sending a model to the Hugging Face Hub, and proposing safe copies of a repository's pickles."""
 
-import fnmatch
+import glob
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ PICKLES = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle"]
 # An earlier upload's weights would be loaded instead of ours, or beside them.
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*"]
 ADAPTER = ["adapter_config.json", "adapter_model.*"]
+# `transformers` lets these overrule the files that we write, or reads them where we write none.
+SETTINGS = ["special_tokens_map.json", "added_tokens.json", "generation_config.json", TEMPLATE]
 _PROPOSAL = (
     "Loading a pickle can run any code. This replaces each one with its contents in safetensors "
     "and JSON, which `pretrainer convert` read without executing anything."
@@ -32,6 +35,11 @@ def _reaching(repo: str) -> Iterator[None]:
         yield
     except PretrainerError:
         raise
+    except errors.HFValidationError:
+        raise UserError(
+            f"{repo} cannot name a repository. Write OWNER/NAME, in letters, digits, `-`, `_` and "
+            "`.`."
+        ) from None
     except Exception as error:  # HTTP clients and the Hub raise many kinds
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404) or isinstance(error, errors.LocalTokenNotFoundError):
@@ -68,13 +76,18 @@ def _exported(name: str, trust_remote_code: bool) -> Iterator[Path]:
         yield out
 
 
+def _at_top(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """To the Hub's client, `model*.safetensors` would match `model-v1/model.safetensors` too."""
+    return [x for x in names if "/" not in x and any(fnmatchcase(x, y) for y in patterns)]
+
+
 def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -> dict[str, Any]:
     with _exported(name, trust_remote_code) as folder, _reaching(repo):
         hub = HfApi()
         repo = hub.create_repo(repo, private=private, exist_ok=True).repo_id
         info, adapter = hub.model_info(repo), (folder / ADAPTER[0]).is_file()
         there, hidden = [file.rfilename for file in info.siblings or ()], info.private
-        if adapter and any(fnmatch.filter(there, pattern) for pattern in WEIGHTS):
+        if adapter and _at_top(there, WEIGHTS):
             raise UserError(f"{repo} holds a whole model. Name another repository for an adapter.")
         if hidden and not private:
             notice(
@@ -90,7 +103,7 @@ def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -
             folder_path=folder,
             commit_message="Upload a model from Pretrainer",
             ignore_patterns=[*PICKLES, ".*", "*/.*"],
-            delete_patterns=[*WEIGHTS, *ADAPTER, TEMPLATE],
+            delete_patterns=list(map(glob.escape, _at_top(there, WEIGHTS + ADAPTER + SETTINGS))),
         )
     return {"repo": repo, "private": bool(hidden), "url": commit.commit_url}
 

@@ -23,15 +23,20 @@ SAFE = ("model.safetensors", INDEX)
 PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
+def listed_shards(index: Path) -> list[str]:
+    """A file that is no index lists none. If it should be one, the survey says what is wrong."""
+    if shards.INDEX.search(index.name) and isinstance(source := opened(index), Source):
+        with suppress(Unreadable):
+            return shards.read_index(index.name, source).shards
+    return []
+
+
 def _origin(folder: Path, name: str) -> Origin:
     """Take the first form of the weights of which more than an index is there."""
     choices = []
     for first in (x for x in (*SAFE, *PICKLED) if (folder / x).exists()):
-        files, listed = {first: (source := opened(folder / first))}, []
-        if shards.INDEX.search(first) and isinstance(source, Source):
-            with suppress(Unreadable):  # the survey says why
-                listed = shards.read_index(first, source).shards
-        files |= {x: opened(folder / x) for x in listed if (folder / x).exists()}
+        listed = listed_shards(folder / first)
+        files = {x: opened(folder / x) for x in (first, *listed) if (folder / x).exists()}
         choices.append((bool(listed) and len(files) == 1, files))
     if not choices:
         raise UserError(

@@ -3,7 +3,6 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
@@ -12,7 +11,9 @@ from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import read_json, user_path
 from pretrainer.core.hub import fetch_folder
 from pretrainer.core.texts import read_text, require_unmarked
+from pretrainer.tokenization.auto import auto_tokenizer
 from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.faults import without_panic
 from pretrainer.tokenization.lists import load_list, usual_roles
 from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, TARGET, Tokenizer
 
@@ -30,7 +31,8 @@ def _from_json(path: Path) -> Tokenizer:
     """A lone tokenizer.json does not say which token ends a text, so go by the usual names."""
     text = read_text(path)
     try:
-        backend = tokenizers.Tokenizer.from_str(text)
+        with without_panic():
+            backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # `tokenizers` raises plain Exceptions
         raise UserError(
             f"{path} is not a tokenizer.json: {first_line(error)}. Name the tokenizer's folder."
@@ -71,13 +73,11 @@ def _is_generic(folder: Path) -> bool:
 
 
 def _through_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
-    from transformers import AutoTokenizer
-
     for path in (path for pattern in _EDITED for path in folder.glob(pattern)):
         require_unmarked(path)
         if path.name.endswith(("config.json", "map.json")):
             read_json(path)  # its message has the file's name
-    loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    loaded = auto_tokenizer(folder, trust_remote_code)
     with tempfile.TemporaryDirectory() as scratch:
         loaded.save_pretrained(scratch)
         saved = Path(scratch)
@@ -88,6 +88,8 @@ def _through_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
         for key in ("auto_map", "is_local", "local_files_only", "name_or_path"):
             settings.pop(key, None)
         settings |= loaded.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        if isinstance(settings.get("extra_special_tokens"), list):  # on which transformers 4 fails
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         settings["model_input_names"] = ["input_ids", "attention_mask"]
         (saved / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
         return Tokenizer.read(saved)
@@ -123,7 +125,7 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
         ) from None
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
+def _load(name: str, trust_remote_code: bool) -> Tokenizer:
     path = user_path(name)
     if path.is_file():
         if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
@@ -133,6 +135,15 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
         return _from_folder(path / "tokenizer", trust_remote_code)
     patterns = HUB_FILES + (["*.py"] if trust_remote_code else [])
     return _from_folder(fetch_folder(name, patterns), trust_remote_code)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
+    if (tokenizer := _load(name, trust_remote_code)).drops_text:
+        notice(
+            f"Warning: the tokenizer {name} has no unknown token, so it leaves out any character "
+            "that it lacks."
+        )
+    return tokenizer
 
 
 def _is_list(path: Path, config: TokenizerConfig) -> bool:

@@ -15,6 +15,7 @@ from pretrainer.core.files import DamagedFile, parse_record
 from pretrainer.media.config import Codebook, Pictures, Sounds
 from pretrainer.media.processors import PREPROCESSOR, read_settings, write_settings
 from pretrainer.tokenization.backends import frame_with
+from pretrainer.tokenization.faults import drops_text, encoding, without_panic
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
 TARGET = "target/"  # holds the files of the target side, if that has a tokenizer of its own
@@ -64,7 +65,8 @@ class Tokenizer:
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = dict(files)
-        self._backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
+        with without_panic():
+            self._backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
         self._backend.no_padding()
         self._backend.no_truncation()
         description = json.loads(files["tokenizer.json"])
@@ -279,12 +281,18 @@ class Tokenizer:
                     f"{role}=TOKEN, or use another tokenizer."
                 )
 
+    @property
+    def drops_text(self) -> bool:
+        return drops_text(self._encoder)
+
+    @encoding()
     def encode(self, text: str) -> list[int]:
         return self._encoder.encode(text, add_special_tokens=False).ids
 
+    @encoding()
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        encoding = self._encoder.encode(text, add_special_tokens=False)
-        return encoding.ids, encoding.offsets
+        found = self._encoder.encode(text, add_special_tokens=False)
+        return found.ids, found.offsets
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encode as `transformers` starts an input; an empty prompt starts a document."""
@@ -301,6 +309,7 @@ class Tokenizer:
         rows = ([named[part]] if n % 2 else self.encode(part) for n, part in enumerate(parts))
         return [number for row in rows for number in row]
 
+    @encoding()
     def encode_batch(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         """Encode on all cores, without holding the interpreter's lock."""
         return self._encoder.encode_batch_fast(texts, add_special_tokens=False)
