@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from pretrainer.core import storage
+from pretrainer.data.config import Corpus
+from pretrainer.data.locate import locate
+
 from support import assert_same_run, command, refused, succeed, train, train_words
 
 RUN = ["train.steps=9", "model.dropout=0.1", "checkpoint.every=2", "checkpoint.background=true"]
@@ -78,3 +82,40 @@ def test_a_store_that_fails_to_answer_has_not_lost_the_checkpoint(s3, corpus, mo
         failed = command(*words)
     assert failed.status == 1 and "Slow down" in failed.err and "damaged" not in failed.err
     assert succeed(*words)["resumed_from"] == 2
+
+
+def test_a_name_with_brackets_is_no_pattern(s3, corpus):
+    s3.pipe_file(other := "bucket/run1/checkpoints/step-1/manifest.json", b"of another run")
+    train(corpus, "s3://bucket/run[1]", "train.steps=2", "checkpoint={every: 1, keep: 1}")
+    assert s3.exists(other) and not s3.find("bucket/run[1]/checkpoints/step-1")
+    assert s3.exists("bucket/run[1]/checkpoints/step-2/manifest.json")
+    for name in ("manifest.json", "notes[1].txt", "notes*"):
+        s3.pipe_file(f"bucket/old/{name}", b"x")
+    storage.rename(*map(storage.locate, ("s3://bucket/old", "s3://bucket/new")), "manifest.json")
+    assert not s3.find("bucket/old") and len(s3.find("bucket/new")) == 3
+    s3.pipe_file("bucket/data[1].txt", b"one\ntwo\nthree\n")
+    s3.pipe_file("bucket/data1.txt", b"another\n")
+    assert texts("s3://bucket/data[1].txt") == [b"one\ntwo\nthree\n"]
+    assert texts("s3://bucket/data[0-9].txt") == [b"another\n"]
+
+
+def texts(url, **options):
+    return [x.path.read_bytes() for x in locate(Corpus(path=url, **options), "data.train").files]
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/data", "s3://bucket/data/*"])
+def test_data_is_listed_anew_each_time_and_a_folders_marker_is_no_file(url, s3):
+    s3.call_s3("put_object", Bucket="bucket", Key="data/", Body=b"")
+    s3.pipe_file("bucket/data/a", b"first")
+    assert texts(url, format="text") == [b"first"]
+    s3.pipe_file("bucket/data/a", b"changed")
+    s3.pipe_file("bucket/data/b", b"added")
+    assert texts(url, format="text") == [b"changed", b"added"]
+
+
+def test_a_model_whose_folders_have_markers_is_copied_whole(s3):
+    for marker in ("model/", "model/target/"):
+        s3.call_s3("put_object", Bucket="bucket", Key=marker, Body=b"")
+    s3.pipe_file("bucket/model/target/tokenizer.json", b"{}")
+    copy = storage.local_copy(storage.locate("s3://bucket/model"))
+    assert (copy / "target/tokenizer.json").read_bytes() == b"{}"

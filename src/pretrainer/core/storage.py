@@ -1,8 +1,9 @@
 """Paths that may lie on an object store, which has no folders to rename and no locks."""
 
 import errno
+import glob
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -67,13 +68,18 @@ def read_into(buffer: memoryview, path: Any, start: int) -> int:
         return file.readinto(buffer)
 
 
+def is_marker(name: str) -> bool:
+    """Consoles and mounts stand for a folder by an empty object, which fsspec lists as a file."""
+    return not name.rpartition("/")[2]
+
+
 def files_in(folder: Any) -> dict[str, Any]:
     """Return every file below `folder` by its path from there, with `/`."""
     if is_remote(folder):
         names = [name.removeprefix(folder.path).lstrip("/") for name in folder.fs.find(folder.path)]
     else:
         names = [x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()]
-    return {name: folder / name for name in sorted(names) if name}
+    return {name: folder / name for name in sorted(names) if not is_marker(name)}
 
 
 def upload(file: Path, target: Any) -> None:
@@ -84,11 +90,20 @@ def upload(file: Path, target: Any) -> None:
             target.fs.put_file(str(file), target.path)
 
 
+def remove_file(path: Any) -> None:
+    """`unlink` would take a name with `[` or `*` for a pattern, and delete what that matches."""
+    with suppress(FileNotFoundError):
+        path.fs.rm_file(path.path)
+
+
 def remove_remote(folder: Any, first: str) -> None:
     """Delete a folder, beginning with the file that says that it is whole."""
-    (folder / first).unlink(missing_ok=True)
-    if names := folder.fs.find(folder.path):
-        folder.fs.rm(names)
+    remove_file(folder / first)
+    names = folder.fs.find(folder.path)
+    for name in filter(glob.has_magic, names):
+        folder.fs.rm_file(name)
+    if plain := [name for name in names if not glob.has_magic(name)]:
+        folder.fs.rm(plain)  # in few requests
 
 
 def local_copy(folder: Any, wanted: Callable[[str], bool] = bool) -> Path:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
 from pretrainer.core.files import cache_folder, file_digest, user_path, value_digest, write_text
+from pretrainer.core.storage import is_marker
 from pretrainer.data.config import MEDIA, Corpus, Format, Layout
 from pretrainer.data.download import download_file, download_url
 from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
@@ -169,11 +170,15 @@ def _remote(corpus: Corpus, layout: Layout) -> Located:
         import fsspec
 
         system, remote = fsspec.core.url_to_fs(corpus.path)
+        system.invalidate_cache()  # one object serves the whole process, and remembers listings
         names = [remote]
-        if glob.has_magic(remote):
-            names = [name for name in sorted(system.glob(remote)) if system.isfile(name)]
+        if glob.has_magic(remote) and not system.exists(remote):
+            matches = system.glob(remote, detail=True)  # `isfile` says no when a store fails
+            names = [n for n in sorted(matches) if matches[n]["type"] == "file"]
+            names = [n for n in names if not is_marker(n)]
         elif system.isdir(remote):
             found = [n for n in sorted(system.find(remote)) if "/." not in n.removeprefix(remote)]
+            found = [n for n in found if not is_marker(n)]
             names = [name for name in found if _is_data(name, corpus, layout)]
             ignored = [name for name in found if not _is_data(name, corpus, layout)]
         copies = [download_file(system, name) for name in names]

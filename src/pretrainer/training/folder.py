@@ -58,7 +58,7 @@ class RunFolder:
         try:
             with storage.reaching(self.home):
                 (probe := self.home / f"{PARTIAL}probe").write_bytes(b"")
-                probe.unlink()
+                storage.remove_file(probe)
                 for name in (store.RUN, "config.yaml", self.metrics.name):
                     (self.path / name).unlink(missing_ok=True)
                     if storage.is_file(self.home / name):
