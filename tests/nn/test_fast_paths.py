@@ -91,6 +91,28 @@ def test_recomputation_repeats_the_same_dropout(keys):
     torch.testing.assert_close(again, kept, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("unpadded", [False, True])
+@pytest.mark.parametrize(
+    ("family", "targets"), [("bert", ("mlm", "sp")), ("modernbert", ("mlm",)), ("llama", ("lm",))]
+)
+def test_the_last_block_leaves_out_what_no_head_reads(family, targets, unpadded):
+    model, lengths = random_model(family, LENGTH, targets=targets), torch.tensor([50, LENGTH])
+    tokens, real = torch.randint(96, (2, LENGTH)), torch.arange(LENGTH) < lengths[:, None]
+    scored = real & (torch.arange(LENGTH) % 7 == 0)  # with the first, which is also pooled
+    batch = {"inputs": tokens, "inputs.lengths": lengths, "class": torch.tensor([0, 1])}
+    batch |= {"labels": torch.where(scored, tokens, IGNORE)}
+    short = {"labels.places": scored.flatten().nonzero()[:, 0]}
+    short |= {"inputs.places": real.flatten().nonzero()[:, 0]} if unpadded else {}
+    widths, results = [], []
+    last = model.encoder.blocks[-1].ffn
+    last.register_forward_hook(lambda _, given, out: widths.append(out.shape[:2].numel()))
+    for given in (batch, batch | short):
+        total = sum(score.loss for score in model(given).values())
+        results.append([total, *torch.autograd.grad(total, list(model.parameters()))])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert widths == [2 * LENGTH, scored.sum() + 2 * ("sp" in targets)]
+
+
 def test_rms_norm_has_pytorchs_gradient():
     inputs, upstream = torch.randn(5, 16, requires_grad=True), torch.randn(5, 16)
     ours, theirs = rms_norm(inputs, 1e-2), torch.rms_norm(inputs, (16,), eps=1e-2)

@@ -145,6 +145,8 @@ class Model(Network):
         rows, kernels = rows_of(batch), self.active_kernels
         if "hidden" in batch:
             hidden = self.encoder(batch["hidden"], rows, kernels)
+        elif scored and (wanted := self._wanted(batch, rows)) is not None:
+            hidden = self.encoder(self.embedding(rows, kernels), rows, kernels, wanted=wanted)
         else:
             pooled = set(self.shape.targets) <= {"sp", *POOLING_HEADS} and "states" not in batch
             hidden = self.encode(rows, pooled=pooled and not self.shape.decoder_layers)
@@ -182,6 +184,20 @@ class Model(Network):
                 else:
                     results[name] = head(where_asked(states, batch), kernels)
         return results
+
+    def _wanted(self, batch: Batch, rows: Rows) -> Tensor | None:
+        """Return where the heads read the encoder, if its last block may leave out the rest."""
+        shape, places = self.shape, batch.get("labels.places")
+        pooling = set(shape.targets) - {"lm", "mlm"}
+        fits = not pooling or (pooling <= {"sp", "cls"} and shape.pooling == "first")
+        fits &= shape.encoder == "transformer" and not (shape.decoder_layers or shape.mean_first)
+        fits &= not (self.active_kernels.compile or self.passes_on)  # they need one shape
+        if places is None or not len(places) or not fits or "states" in batch:
+            return None
+        if pooling:
+            count, length = rows.tokens.shape
+            places = torch.cat([places, torch.arange(count, device=places.device) * length])
+        return places if rows.places is None else torch.searchsorted(rows.places, places)
 
     def _pooled_pair(self, batch: Batch) -> Tensor | None:
         if not self.shape.dual:

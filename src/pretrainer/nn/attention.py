@@ -29,6 +29,12 @@ class View(NamedTuple):
     keys: Unpadded | None = None
     memory: Tensor | None = None  # where cross-attention takes its keys and values from
     first_only: bool = False  # whether each row's first token is the only query
+    wanted: Tensor | None = None  # if given, the only tokens that go on after they have attended
+
+    def narrow(self, states: Tensor) -> Tensor:
+        if self.wanted is not None:
+            return states.flatten(0, 1).index_select(0, self.wanted)[None]
+        return states[:, :1] if self.first_only else states
 
 
 def _ungrouped(shared: Tensor, queries: Tensor) -> Tensor:
@@ -167,6 +173,6 @@ class Attention(nn.Module):
             mixed = attend(parts, view.mask, view.bias, causal, self.scale, drop)
         else:
             mixed = _by_pytorch((queries, keys, values), view, drop, self.scale)
-        mixed = strip(mixed.transpose(1, 2).flatten(2), view.queries)
+        mixed = view.narrow(strip(mixed.transpose(1, 2).flatten(2), view.queries))
         outputs = leave(self.output, mixed, self.mesh, kernels.matmul)
         return outputs, scores if self.keeps_scores else None

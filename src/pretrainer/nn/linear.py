@@ -105,8 +105,10 @@ def matmul(left: Tensor, right: Tensor, backend: str) -> Tensor:
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     if backend == "torch":
         return F.linear(inputs, weight, bias)
-    outputs = matmul(inputs.flatten(0, -2), weight.T, backend).unflatten(0, inputs.shape[:-1])
-    return outputs if bias is None else outputs + bias
+    outputs = matmul(inputs.flatten(0, -2), weight.T, backend)
+    if bias is not None:  # oneDNN's result may be a view, which autograd will not have changed
+        outputs = outputs.add_(bias) if backend == "native" else outputs + bias
+    return outputs.unflatten(0, inputs.shape[:-1])
 
 
 def through(layer: nn.Linear, inputs: Tensor, backend: str) -> Tensor:

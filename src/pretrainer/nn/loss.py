@@ -146,6 +146,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
                 if ctx.needs_input_grad[2]:
                     part = slope.sum(0, dtype=torch.float32)
                     bias_grad = part if bias_grad is None else bias_grad.add_(part)
+                del logits, slope  # so that the next chunk gets this memory, which is in the cache
         ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, bias_grad)
         ctx.mark_non_differentiable(correct)
         return total, correct

@@ -77,8 +77,7 @@ class Block(nn.Module):
             return hidden if self.pre_norm else normed(norm, hidden, kernels)
 
         mixed, scores = self.attention(before(hidden, self.attention_norm), own, cache, kernels)
-        hidden = hidden[:, :1] if own.first_only else hidden
-        hidden = after(hidden, mixed, self.attention_norm, self.attention_gain)
+        hidden = after(own.narrow(hidden), mixed, self.attention_norm, self.attention_gain)
         if source is not None:
             mixed, _ = self.cross(before(hidden, self.cross_norm), source, cache, kernels)
             hidden = after(hidden, mixed, self.cross_norm, None)
@@ -121,6 +120,13 @@ def _narrowed(view: View) -> View:
         return view
     mask, bias = (None if x is None else x[:, :, :1] for x in (view.mask, view.bias))
     return view._replace(mask=mask, bias=bias, first_only=True)
+
+
+def _spread(states: Tensor, places: Tensor, layout: torch.Size) -> Tensor:
+    """Put each state at its place, which may be named twice."""
+    order = torch.arange(len(places), device=places.device)
+    sources = places.new_zeros(layout[:2].numel()).scatter_reduce(0, places, order, "amax")
+    return states[0].index_select(0, sources).view(layout)
 
 
 class Transformer(nn.Module):
@@ -198,8 +204,13 @@ class Transformer(nn.Module):
         cache: Sequence[LayerCache] | None = None,
         source: View | None = None,
         first_only: bool = False,
+        wanted: Tensor | None = None,
     ) -> Tensor:
-        """Under `first_only`, the last block may leave out every state but each row's first."""
+        """Under `first_only`, the last block may leave out every state but each row's first.
+
+        Given the `wanted` places in the flattened `hidden`, the states at the others mean nothing.
+        """
+        layout = hidden.shape
         views = self._views(rows, cache[0].length if cache else 0, kernels.attention)
         scores = None
         for index in self.span:
@@ -210,8 +221,11 @@ class Transformer(nn.Module):
                 view = view._replace(bias=scores if view.bias is None else scores + view.bias)
             if first_only and index == self.depth - 1 and not self.shape.mean_first:
                 view = _narrowed(view)
+            if index == self.depth - 1:
+                view = view._replace(wanted=wanted)
             block = self.blocks[index % len(self.blocks)]
             hidden, scores = block(hidden, view, source, cache[index] if cache else None, kernels)
         if self.shape.mean_first:
             hidden = torch.cat([hidden[:, 1:].mean(1, keepdim=True), hidden[:, 1:]], dim=1)
-        return normed(self.norm, hidden, kernels)
+        hidden = normed(self.norm, hidden, kernels)
+        return hidden if wanted is None else _spread(hidden, wanted, layout)

@@ -11,6 +11,7 @@ enum {
     BLOCK_ROWS = 96,      /* a block of the left factor, BLOCK_ROWS x DEPTH, stays in L2 */
     BLOCK_COLUMNS = 1024, /* a block of the right factor, DEPTH x BLOCK_COLUMNS, stays in L3 */
     PATCH = 500000,       /* entries of the result from which a patch is worth halving */
+    STREAMED = 256,       /* columns of a block of the right factor that stays in L2 */
     LEFT_FLOATS = BLOCK_ROWS * DEPTH,
     RIGHT_FLOATS = DEPTH * BLOCK_COLUMNS,
 };
@@ -68,6 +69,37 @@ INLINE void packed_tile(float *out, Size stride, const float *left, const float 
         }
 }
 
+/* A left factor that lies by rows is read where it is. A few of its rows stay in L1 while a block
+ * of the right factor streams from L2, and the result is written along its rows. */
+static void multiply_rows(Factor left, Factor right, float *out, Size stride, Size rows, Size columns,
+                          Size depth, int add, float *space) {
+    float *packed_left = space, *packed_right = space + LEFT_FLOATS;
+    for (Size column = 0; column < columns; column += STREAMED)
+        for (Size d = 0; d < depth; d += DEPTH) {
+            const Size wide = least(STREAMED, columns - column), deep = least(DEPTH, depth - d);
+            const Size whole = wide / TILE_COLUMNS * TILE_COLUMNS;
+            pack(packed_right, from(right, column, d), wide, deep, TILE_COLUMNS);
+            for (Size row = 0; row < rows; row += TILE_ROWS) {
+                const Factor a = {from(left, row, d).data, left.line_stride, 1};
+                float *to = out + row * stride + column;
+                Size j = 0;
+                for (; j < whole && row + TILE_ROWS <= rows; j += TILE_COLUMNS) {
+#pragma GCC unroll 6
+                    for (int i = 0; i < TILE_ROWS; i++) {
+                        __builtin_prefetch(to + i * stride + j, 1);
+                        if (j < deep) __builtin_prefetch(from(a, TILE_ROWS + i, j).data);
+                    }
+                    const Factor b = {packed_right + j * deep, 1, TILE_COLUMNS};
+                    tile(to + j, stride, a, b, TILE_ROWS, deep, add || d > 0);
+                }
+                if (j < wide) pack(packed_left, a, least(TILE_ROWS, rows - row), deep, TILE_ROWS);
+                for (; j < wide; j += TILE_COLUMNS)
+                    packed_tile(to + j, stride, packed_left, packed_right + j * deep, rows - row,
+                                wide - j, deep, add || d > 0);
+            }
+        }
+}
+
 static void multiply(Factor left, Factor right, float *out, Size stride, Size rows, Size columns,
                      Size depth, int add, float *space) {
     float *packed_left = space, *packed_right = space + LEFT_FLOATS;
@@ -110,7 +142,7 @@ int product(const Tensor *left, const Tensor *right, const Tensor *out, Size add
                     const Factor a = {(float *)left->data + n * left->stride[0], left->stride[1], left->stride[2]};
                     const Factor b = {(float *)right->data + n * right->stride[0], right->stride[2], right->stride[1]};
                     if (space)
-                        multiply(from(a, row, 0), from(b, column, 0),
+                        (a.depth_stride == 1 ? multiply_rows : multiply)(from(a, row, 0), from(b, column, 0),
                                  (float *)out->data + (n * rows + row) * columns + column, columns,
                                  least(tall, rows - row), least(wide, columns - column), depth, add, space);
                 }
