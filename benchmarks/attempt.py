@@ -19,6 +19,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -125,8 +126,8 @@ def _end_with(work: Callable[[], Any]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
+        with suppress(BaseException):
+            atexit._run_exitfuncs()
         os._exit(status or 0)
 
 
@@ -183,7 +184,7 @@ class Attempt:
             signal.signal(signal.SIGINT, signal.default_int_handler)  # even under `&`
             for descriptor in (1, 2):
                 os.dup2(theirs, descriptor)
-            sys.stdout = sys.stderr = os.fdopen(2, "w", 1)
+            sys.stdout = sys.stderr = os.fdopen(2, "w", 1, closefd=False)
             _Observer.aim, _Observer.counting = aim, counting
             _end_with(lambda: main(words))
         os.close(theirs)

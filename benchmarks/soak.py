@@ -198,10 +198,10 @@ class Soak:
             for process in attempt.ranks.values():
                 resource.prlimit(process, resource.RLIMIT_FSIZE, (4096, 4096))
             return self.end(attempt, f"size limit in {phase}", {1}, "too large", str(disk))
-        with (ballast := disk / "ballast").open("wb") as file:
-            os.posix_fallocate(
-                file.fileno(), 0, shutil.disk_usage(disk).free - room * (disk == RUNS)
-            )
+        with suppress(OSError), (ballast := disk / "ballast").open("wb") as file:
+            while True:
+                file.write(bytes(2**20))
+        os.truncate(ballast, ballast.stat().st_size - room * (disk == RUNS))
         self.end(attempt, f"full {disk} in {phase}", {1}, "No space left", str(disk))
         self.end(self.start(None), f"{disk} still full", {1, 2}, "space", str(disk))
         ballast.unlink()

@@ -16,10 +16,13 @@ from pretrainer.core.files import (
     PARTIAL,
     DamagedFile,
     atomic_folder,
+    cache_folder,
     file_digest,
     read_record,
     remove_folder,
+    remove_partial,
     sync,
+    value_digest,
     write_record,
 )
 from pretrainer.parallel.team import ALONE, Team
@@ -133,9 +136,16 @@ class Checkpoints:
         }:
             self._remove(self.folder / name)  # a save that never finished
 
-    def _deliver(self, write: Callable[[Path], None], folder: Path) -> dict[str, Any]:
+    def _staging(self, folder: Path, rank: int) -> tempfile.TemporaryDirectory[str]:
+        if not self.remote:
+            return tempfile.TemporaryDirectory(None, PARTIAL, folder)
+        name = value_digest(str(cache_folder("runs")), str(self.folder), rank)
+        remove_partial(Path(tempfile.gettempdir()), name)  # of a save that was killed
+        return tempfile.TemporaryDirectory(None, PARTIAL + name)
+
+    def _deliver(self, write: Callable[[Path], None], folder: Path, rank: int) -> dict[str, Any]:
         """Let `write` make some files, move them into `folder`, and return their facts."""
-        with tempfile.TemporaryDirectory(None, PARTIAL, None if self.remote else folder) as own:
+        with self._staging(folder, rank) as own:
             write(Path(own))
             files = storage.files_in(Path(own))
             facts = {name: _facts(path) for name, path in files.items()}
@@ -148,6 +158,21 @@ class Checkpoints:
                     path.rename(folder / name)
         return facts
 
+    def _deliver_all(
+        self, write: Callable[[Path], None], folder: Path, team: Team
+    ) -> dict[str, Any]:
+        """All ranks fail together, so that none still writes while the folder is deleted."""
+        facts, fault = {}, None
+        try:
+            facts = self._deliver(write, folder, team.rank)
+        except OSError as error:
+            where = f" (rank {team.rank})" * (team.size > 1)
+            fault = error.errno, f"{error.strerror or error}{where}"
+        each = team.gather([facts, fault])
+        if faults := [fault for _, fault in each if fault]:
+            raise OSError(*faults[0])
+        return dict(sorted(entry for facts, _ in each for entry in facts.items()))
+
     def save(
         self, step: int, write: Callable[[Path], None], keep: int, team: Team, best: int = 0
     ) -> None:
@@ -158,12 +183,12 @@ class Checkpoints:
                 if team.leads and not self.remote:
                     folder = publishing.enter_context(atomic_folder(folder))
                 folder = self.folder / team.from_leader(lambda: folder.name)
-                each = team.gather(self._deliver(write, folder))
+                files = {"files": self._deliver_all(write, folder, team)}
                 if team.leads:
-                    files = {"files": dict(sorted(x for facts in each for x in facts.items()))}
                     self._deliver(
                         lambda own: write_record(own / MANIFEST, "checkpoint", VERSION, files),
                         folder,
+                        team.rank,
                     )
             if team.leads:
                 self.prune(keep, best)

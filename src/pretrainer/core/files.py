@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.texts import MOST_LEVELS, read_text, too_deep
 
 PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class DamagedFile(UserError):
@@ -85,14 +87,26 @@ def _delete(path: Path) -> None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Say which disk is full: the error of a failed write names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM and (not error.filename or PARTIAL in str(error.filename)):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary name. The file or folder written there then becomes `path`, whole."""
     path = path.resolve()
     temporary, old = _beside(path), _beside(path)
     try:
-        yield temporary
-        for written in [*temporary.rglob("*"), temporary]:
-            sync(written)
+        with writing(path):
+            yield temporary
+            for written in [*temporary.rglob("*"), temporary]:
+                sync(written)
         if path.is_dir():
             path.rename(old)
         temporary.replace(path)
@@ -137,6 +151,14 @@ def remove_partial(folder: Path, name: str = "") -> None:
     """Delete what killed writers left. The caller must hold the lock that they held."""
     for path in folder.glob(f"{PARTIAL}{name}*"):
         _delete(path)
+
+
+def remove_abandoned(cache: Path) -> None:
+    """Delete what killed writers left of every entry whose lock, `KEY.lock`, nobody holds."""
+    for path in cache.glob(f"{PARTIAL}*"):
+        if key := re.fullmatch(rf"{PARTIAL}(.+)-[0-9a-f]{{8}}", path.name):
+            with suppress(UserError, OSError), locked(cache / f"{key[1]}.lock", "", wait=False):
+                _delete(path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -203,14 +225,30 @@ def value_digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _has_locks(folder: Path) -> bool:
+    """Lustre, for one, may be mounted without them."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            with tempfile.TemporaryFile(dir=folder, prefix=PARTIAL) as probe:
+                fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.ENOSYS, errno.ENOTSUP)
+    return True
+
+
 @contextmanager
 def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
     """Hold a lock that the system frees when we die. If taken, say `busy` and wait or fail."""
-    from filelock import FileLock, Timeout
+    from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
     from pretrainer.core.console import notice
 
-    lock = FileLock(path)
+    lock: BaseFileLock = FileLock(path)
+    if not _has_locks(path.parent):
+        lock = SoftFileLock(path)
+        busy += f" On this disk a lock outlives its process: if that was killed, delete {path}"
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -5,7 +5,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from pretrainer.core.console import notice
-from pretrainer.core.files import DamagedFile, atomic_folder, cache_folder, locked, remove_partial
+from pretrainer.core.files import (
+    DamagedFile,
+    atomic_folder,
+    cache_folder,
+    locked,
+    remove_abandoned,
+    remove_partial,
+)
 
 T = TypeVar("T")
 
@@ -21,6 +28,7 @@ def cached(
             except DamagedFile as damage:
                 notice(f"{damage} {doing[0].upper()}{doing[1:]} again.")
         remove_partial(cache, key)
+        remove_abandoned(cache)
         with atomic_folder(cache / key) as folder:
             build(folder)
         return read(cache / key)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,11 @@ class Seat:
     port: int = 0
     hosts_store: bool = True  # rank 0 does, unless its launcher has one
     dies_with_parent: bool = False
+
+
+def usable_cores() -> int:
+    """A scheduler may grant only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _number(name: str, default: int | None = None) -> int:

@@ -16,7 +16,7 @@ from typing import Any
 
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.errors import PretrainerError
-from pretrainer.parallel.launchers import Seat
+from pretrainer.parallel.launchers import Seat, usable_cores
 from pretrainer.parallel.signals import declare_last_run, stop_requests
 from pretrainer.parallel.watch import RESUMES
 
@@ -49,7 +49,10 @@ def _rank(
 ) -> None:
     line = _Line(pipe)
     threading.Thread(target=line.die_with_parent, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C, and tells us
+    # The parent hears Ctrl-C, and tells us. SIG_IGN would pass on to the programs that we start.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     declare_last_run()
     os.environ.clear()
     os.environ.update(environment)
@@ -73,10 +76,9 @@ def _rank(
 
 
 def _environment(count: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} if loopback else {}
-    threads = os.environ.get("OMP_NUM_THREADS", "")
+    threads, cores = os.environ.get("OMP_NUM_THREADS", ""), usable_cores()
     threads = threads if threads.isdecimal() and int(threads) else str(max(1, cores // count))
     return defaults | dict(os.environ) | {"OMP_NUM_THREADS": threads}
 
@@ -131,6 +133,19 @@ def _supervise(processes: Sequence[Any], pipes: list[Connection]) -> Any:
     return results[0]
 
 
+def _start_server(preload: list[str]) -> None:
+    """It ignores Ctrl-C only after its imports, and until then would die with a traceback."""
+    from multiprocessing import forkserver, resource_tracker
+
+    forkserver.set_forkserver_preload(preload)
+    resource_tracker.ensure_running()  # whose start unblocks the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def run_ranks(work: Work, count: int, preload: list[str], needs_main: bool) -> Any:
     """Run `work` in `count` processes, and return the first one's result or anyone's error.
 
@@ -138,12 +153,12 @@ def run_ranks(work: Work, count: int, preload: list[str], needs_main: bool) -> A
     """
     forks = "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-    if forks:
-        context.set_forkserver_preload(preload)
     processes: list[Any] = []
     pipes: list[Connection] = []
     try:
         with socket.create_server(("127.0.0.1", 0)) as listener, _main_script(needs_main):
+            if forks:
+                _start_server(preload)
             host, port = listener.getsockname()
             for rank in range(count):
                 seat = Seat(rank, count, rank, count, host, port, not rank)

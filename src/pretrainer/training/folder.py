@@ -52,7 +52,7 @@ class RunFolder:
             self.path = cache_folder("runs") / value_digest(str(self.home)) / self.home.name
         self.checkpoints = store.Checkpoints(self.home)
         self.metrics = self.path / "metrics.jsonl"
-        self.model = self.home / "model"
+        self.model, self.weights = self.home / "model", self.path / "weights"
 
     def _fetch(self) -> None:
         try:
@@ -82,6 +82,7 @@ class RunFolder:
                     self._fetch()
                 else:
                     remove_partial(self.checkpoints.folder)
+                    remove_partial(self.weights)
                 yield
             finally:
                 with suppress(OSError):
@@ -140,6 +141,11 @@ class RunFolder:
                 lambda: (x := self._record(step)) and x.model_dump(mode="json")
             )
         return found and RunRecord.parse(found), step
+
+    def keep_weights(self, step: int, replace: bool = True) -> None:
+        kept = self.weights / (checkpoint := self.checkpoints.path(step)).name
+        if replace or not kept.exists():
+            store.link_weights(checkpoint, kept)
 
     def set_model_aside(self, step: int | None) -> None:
         """Keep an earlier `model/`, with whatever its user has added, under another name."""

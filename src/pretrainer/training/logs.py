@@ -11,6 +11,7 @@ from typing import Any
 
 from pretrainer.core.console import Progress, notice, quantity
 from pretrainer.core.errors import UserError, first_line, missing_extra
+from pretrainer.core.files import writing
 from pretrainer.training.config import LogConfig
 from pretrainer.training.loop import Callback, State
 from pretrainer.training.record import RunRecord
@@ -57,7 +58,7 @@ class MetricsFile(Callback):
         self._path = path
 
     def on_step(self, line: dict[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
     def on_validation(self, step: int, metrics: dict[str, Any]) -> None:

@@ -111,7 +111,7 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
                     trainer.run(last, lambda: interrupted() or validator.stopped)
                 if state.skips_in_a_row > 1:
                     raise diverged(state)
-            except (PretrainerError, torch.OutOfMemoryError):
+            except (PretrainerError, OSError, MemoryError, torch.OutOfMemoryError):
                 saver.wait()  # the last good weights may still be on their way
                 raise
             saver.save(trainer)
@@ -179,6 +179,8 @@ def _run(
             with reaching(folder.home):
                 folder.checkpoints.set_aside_after(step)
                 folder.checkpoints.prune(config.checkpoint.keep, ready.trainer.state.best_step)
+            if step and config.checkpoint.keep_weights:  # a kill may have come just before
+                folder.keep_weights(step, replace=False)
     steps = ready.trainer.config.train.steps
     if step == steps:
         notice("This run is finished. To train on, add train.extend=true and a larger budget.")

@@ -12,7 +12,6 @@ from torch import Tensor
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.config import CheckpointConfig
 from pretrainer.checkpoint.pieces import StoredPieces, save_pieces
-from pretrainer.checkpoint.store import link_weights
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_record, write_record
 from pretrainer.parallel.parts import Part, Piece
@@ -154,17 +153,14 @@ class Saver(Callback):
             )
         except OSError as error:
             kept = f"The checkpoint of step {self.saved} is intact. " if self.saved else ""
-            who = f"Rank {team.rank} cannot" if team.size > 1 else "Cannot"
             raise PretrainerError(
-                f"{who} save step {step} in {self.folder.checkpoints.folder}: {error.strerror}. "
+                f"Cannot save step {step} in {self.folder.checkpoints.folder}: {error.strerror}. "
                 f"{kept}Free some space or repair the disk, then run the same command again."
             ) from None
         if team.leads and not self.record.checkpointed:
             self.folder.write(record)
         self.record, self.saved = record, step
         if team.leads and keep.keep_weights:
-            link_weights(
-                self.folder.checkpoints.path(step), self.folder.path / f"weights/step-{step}"
-            )
+            self.folder.keep_weights(step)
         if team.leads:
             self._after(step)

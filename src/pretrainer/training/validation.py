@@ -108,15 +108,13 @@ class Validator(Callback):
                 trainer.placed, objective, self.records, size, team=trainer.team, **options
             )
 
-    def _judge(self, trainer: Trainer, value: float, loss: float) -> None:
+    def _judge(self, value: float, loss: float) -> None:
         state, sign = self.state, -1 if better_low(self.rules.metric) else 1
         gain = math.inf if state.best_value is None else sign * (value - state.best_value)
         state.stale = 0 if gain > self.rules.min_delta else state.stale + 1
         if gain > 0 or (gain == 0 and loss < state.best_loss):
             state.best_loss = loss
             state.best_step, state.best_value, state.best_tokens = state.step, value, state.tokens
-            if self.keeps_best:
-                self._save(trainer)
         if self.stopped:
             notice(
                 f"Stopping early: {self.rules.metric} was at its best at step {state.best_step}."
@@ -130,10 +128,12 @@ class Validator(Callback):
         if not math.isfinite(metrics["loss"]):
             return
         if self.judges:
-            self._judge(trainer, metrics[self.rules.metric], metrics["loss"])
+            self._judge(metrics[self.rules.metric], metrics["loss"])
         if self.state.step < self.steps and not self.stopped:
             for callback in trainer.callbacks:
                 callback.on_validation(trainer.state.step, figures(metrics))
+        if self.keeps_best and self.state.best_step == self.state.step:
+            self._save(trainer)  # only now, since a resume from it does not validate again
 
     def _whole(self, trainer: Trainer, step: int) -> dict[str, Any]:
         if step not in self._wholes:

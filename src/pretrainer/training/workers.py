@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 
 from pretrainer.core.errors import PretrainerError
 from pretrainer.objectives.collate import Arrays
+from pretrainer.parallel.launchers import usable_cores
 
 Load = Callable[[int], list[Arrays]]
 MOST_WORKERS = 8
@@ -22,7 +23,7 @@ MOST_WORKERS = 8
 
 def auto_workers(device: str, local_ranks: int) -> int:
     """On a CPU, the model wants the cores too."""
-    cores = (os.cpu_count() or 1) // local_ranks
+    cores = usable_cores() // local_ranks
     return max(1, min(MOST_WORKERS, cores // 8 if device == "cpu" else cores - 1))
 
 

@@ -1,0 +1,198 @@
+"""Kills at awkward moments, full disks and vanishing files. benchmarks/soak.py mixes them all."""
+
+import builtins
+import errno
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import pytest
+
+from pretrainer.checkpoint import store
+from pretrainer.core import storage
+from pretrainer.core.files import locked
+from pretrainer.data.shards import TokenWriter
+from pretrainer.parallel.team import ALONE, Team
+from pretrainer.training import saving
+from pretrainer.training.loop import Trainer
+from pretrainer.training.workers import auto_workers
+
+from support import assert_same_run, command, refused, spawn, succeed, train, train_words
+
+RUN = ["train.steps=9", "model.dropout=0.1", "checkpoint.every=3", "validation.every=2"]
+RUN += ["checkpoint.keep_best=true", "checkpoint.keep_weights=true"]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and /proc")
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(scope="module")
+def unbroken(corpus, tmp_path_factory):
+    train(corpus, out := tmp_path_factory.mktemp("unbroken"), *RUN)
+    return out
+
+
+def whole_log(run):
+    lines = Path(run, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line) | {"seconds": 0} for line in lines]
+
+
+def no_space(*args):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_kill_right_after_the_best_step_is_saved_loses_nothing(corpus, unbroken, monkeypatch):
+    def prune(self, *args):
+        if self.steps() == [2]:
+            raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(store.Checkpoints, "prune", prune)
+        train(corpus, "run", *RUN)
+    Path("run/weights/.partial-step-2-0123abcd").mkdir(parents=True)
+    assert train(corpus, "run", *RUN)["resumed_from"] == 2
+    assert whole_log("run") == whole_log(unbroken)
+    assert sorted(os.listdir("run/weights")) == sorted(os.listdir(unbroken / "weights"))
+
+
+def test_a_log_without_room_is_named_and_the_save_under_way_ends(corpus, unbroken, monkeypatch):
+    def full_after_a_save(path, mode="r", *args, **options):
+        fails = mode == "a" and len(whole_log("run")) == 4  # three steps and a validation
+        return builtins.open("/dev/full" if fails else path, mode, *args, **options)
+
+    write = saving.save_pieces
+    with monkeypatch.context() as patch:
+        patch.setattr(io, "open", full_after_a_save)
+        patch.setattr(saving, "save_pieces", lambda *args: time.sleep(0.1) or write(*args))
+        result = command(*train_words(corpus, "run", *RUN, "checkpoint.background=true"))
+    assert result.status == 1 and "Error: run/metrics.jsonl: No space left" in result.err
+    assert train(corpus, "run", *RUN)["resumed_from"] == 3
+    assert whole_log("run") == whole_log(unbroken)
+
+
+def test_a_cache_without_room_is_named(corpus, empty_cache, monkeypatch):
+    monkeypatch.setattr(TokenWriter, "append", no_space)
+    result = command("prepare", f"data.train={corpus}")
+    assert result.status == 1
+    assert re.search(rf"Error: {empty_cache}/tokens/\w+: No space left", result.err)
+    assert not list(empty_cache.rglob(".partial*"))
+
+
+def test_the_cache_drops_what_was_killed_but_not_what_is_being_built(corpus, empty_cache):
+    dead, alive = (empty_cache / f"tokens/.partial-{key}-0123abcd" for key in ("dead", "alive"))
+    for folder in (dead, alive):
+        folder.mkdir(parents=True)
+    with locked(empty_cache / "tokens/alive.lock", "", wait=False):
+        succeed("prepare", f"data.train={corpus}")
+    assert alive.exists() and not dead.exists()
+
+
+def test_files_that_vanish_under_a_run_are_missed_only_by_its_resume(
+    corpus, unbroken, empty_cache, monkeypatch
+):
+    update = Trainer.update
+
+    def vanishing(self, step, lr):
+        if step == 2:
+            os.unlink("copy.txt")
+            shutil.rmtree(empty_cache / "tokens")
+        return update(self, step, lr)
+
+    monkeypatch.setattr(Trainer, "update", vanishing)
+    train(shutil.copy(corpus, "copy.txt"), "run", *RUN, "train.stop_at=5")
+    assert "copy.txt does not exist" in refused(*train_words("copy.txt", "run", *RUN))
+    assert train(shutil.copy(corpus, "copy.txt"), "run", *RUN)["resumed_from"] == 5
+    assert_same_run(Path("run"), unbroken)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_save_that_fails_on_one_rank_fails_alike_on_all_and_leaves_nothing(failing):
+    meeting, offers = Barrier(2, timeout=20), [None, None]
+
+    class Threads(Team):
+        size = 2
+
+        def gather(self, value):
+            offers[self.rank] = value
+            meeting.wait()
+            found = list(offers)
+            meeting.wait()
+            return found
+
+    def save(rank):
+        def write(folder):
+            no_space() if rank == failing else time.sleep(0.1)
+            (folder / f"model-{rank}").touch()
+
+        (team := Threads()).rank = rank
+        with pytest.raises(OSError, match=rf"No space left on device \(rank {failing}\)"):
+            store.Checkpoints(Path("run")).save(1, write, 2, team)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(save, range(2)))
+    assert os.listdir("run/checkpoints") == []
+
+
+def test_a_save_to_a_store_drops_the_files_of_a_killed_one(tmp_path, monkeypatch):
+    def write(folder):
+        staged.append(folder)
+        (folder / "state.json").touch()
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    staged, checkpoints = [], store.Checkpoints(storage.locate(f"memory://{tmp_path.name}/run"))
+    checkpoints.save(1, write, 2, ALONE)
+    staged[0].mkdir()  # as a kill would have left it
+    checkpoints.save(2, write, 2, ALONE)
+    assert checkpoints.steps() == [1, 2] and not staged[0].exists()
+
+
+def test_a_disk_without_locks_says_how_to_free_a_killed_run(corpus, monkeypatch):
+    def unsupported(*args):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    Path("run").mkdir()
+    with locked(Path("run/.lock"), "", wait=False):
+        assert "if that was killed, delete run/.lock" in refused(*train_words(corpus, "run", *RUN))
+    assert not Path("run/.lock").exists()
+
+
+def test_workers_are_counted_by_the_cores_that_were_granted(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4))
+    assert auto_workers("cuda", 1) == 3
+
+
+def test_ctrl_c_while_the_ranks_import_gives_one_message(corpus):
+    def importing(parent):
+        children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
+        return any("libtorch" in Path(f"/proc/{child}/maps").read_text() for child in children)
+
+    words = train_words(corpus, "run", *RUN, "parallel.processes=2")
+    with spawn(*words, start_new_session=True) as parent:
+        while not importing(parent.pid) and parent.poll() is None:
+            time.sleep(0.05)
+        os.killpg(parent.pid, signal.SIGINT)
+        errors = parent.communicate(timeout=300)[1]  # the pipes close with the last process
+    assert parent.returncode == 130 and errors.count("\n") == 1, errors
+
+
+@pytest.mark.thorough
+def test_a_short_soak_ends_bit_identical():
+    script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+    line = [sys.executable, script, "--kills", "24", "--steps", "120"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| kills | 17 | 7 |" in done.stdout and done.stdout.count("identical") == 6
