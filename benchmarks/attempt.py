@@ -173,7 +173,8 @@ class Attempt:
         from pretrainer.cli.main import main
 
         self.events: list[Event] = []
-        self.text, self._rest, self.halted = "", b"", None
+        self.halted: Event | None = None
+        self.text, self._rest = "", b""
         self._pipe, theirs = os.pipe()
         _Observer.released[0] = 0
         sys.stdout.flush()
@@ -181,6 +182,7 @@ class Attempt:
         if not self.process:
             os.setsid()
             atexit._clear()
+            atexit.register(multiprocessing.util._exit_function)
             signal.signal(signal.SIGINT, signal.default_int_handler)  # even under `&`
             for descriptor in (1, 2):
                 os.dup2(theirs, descriptor)
@@ -188,12 +190,16 @@ class Attempt:
             _Observer.aim, _Observer.counting = aim, counting
             _end_with(lambda: main(words))
         os.close(theirs)
+        atexit.register(self._abandon)
+
+    def _abandon(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process, signal.SIGKILL)
 
     def _read(self, seconds: float = SILENCE) -> bool:
         """Return False once every process has gone, orphans too, or if nothing is waiting."""
         if not select.select([self._pipe], [], [], seconds)[0]:
             if seconds:
-                os.killpg(self.process, signal.SIGKILL)
                 raise TimeoutError(f"The command hangs after:\n{self.text}")
             return False
         parts = (self._rest + (new := os.read(self._pipe, 2**16))).split(b"\0")
@@ -220,7 +226,7 @@ class Attempt:
         """Return what the thread that halted is doing now."""
         while self._read(0):
             pass
-        within = ["between these"]
+        within = ["between phases"]
         for event in self.events:
             if event.thread == self.halted.thread and event.phase:
                 within = [*within, event.phase] if event.kind == "enter" else within[:-1]
@@ -231,6 +237,7 @@ class Attempt:
         while self._read():
             pass
         os.close(self._pipe)
+        atexit.unregister(self._abandon)
         return os.waitstatus_to_exitcode(os.waitpid(self.process, 0)[1])
 
     def spans(self) -> dict[str, list[tuple[int, float]]]:

@@ -108,7 +108,7 @@ class Soak:
         self.hits: Counter[str] = Counter()
         self.counts: Counter[str] = Counter()
         self.faults: list[str] = []
-        self.most_partial = 0
+        self.most_partial = self._before = 0
 
     def words(self, out: Path, *more: str) -> list[str]:
         keys = [*KEYS, *LAYOUTS[self.layout], f"train.steps={self.steps}", *more]
@@ -160,7 +160,9 @@ class Soak:
             self.faults.append(f"{what}: status {status}, after\n{text[-1500:]}")
         if self.saved() < self._before or "damaged" in text:
             self.faults.append(f"{what}: a checkpoint was lost")
-        self.most_partial = max(self.most_partial, len(self.partial()))
+        self.most_partial = max(self.most_partial, len(partial := self.partial()))
+        if len(partial) > 4:  # a kill leaves one, and another phase's may still wait for its turn
+            self.faults.append(f"{what}: temporary files pile up: {partial}")
 
     def aim(self, phase: str, step: int) -> Aim:
         return Aim(phase, step * (phase in MIDDLE), self.rng.randint(1, int(self.calls[phase])))
@@ -258,11 +260,13 @@ class Soak:
         self.faults += [f"{name} differs" for names in unequal.values() for name in names]
         self.faults += [f"{path} is left" for path in self.partial()]
         column = {"steps in the run": self.steps, "kills": self.hits.total()}
-        column |= {f"in {x}": self.hits[x] for x in [*PHASES, BACKGROUND, "between these"]}
+        column |= {f"- {x}": self.hits[x] for x in [*PHASES, BACKGROUND, "between phases"]}
         column |= dict(sorted(self.counts.items()))
         column |= {name: "DIFFER" if found else "identical" for name, found in unequal.items()}
         column["temporary files: most, last"] = f"{self.most_partial}, {len(self.partial())}"
-        column["left in TMPDIR"] = sum(not x.is_dir() for x in TEMPORARY.rglob("*"))
+        left = [path for path in TEMPORARY.rglob("*") if not path.is_dir()]
+        self.faults += [f"{path} is left" for path in left if not path.is_socket()]
+        column["empty sockets left by multiprocessing"] = len(left)
         shutil.rmtree(self.run)
         return column | {"faults": len(self.faults)}
 
@@ -305,11 +309,12 @@ def cost(layout: str, steps: int) -> dict[str, float]:
 
 def length(args: argparse.Namespace) -> list[str]:
     columns, faults = {}, []
+    cost("1 process", 50)  # which fills the cache
     for layout, steps in zip(LAYOUTS, (args.steps, args.steps // 3), strict=True):
         for count in (steps, 10 * steps):
             found = cost(layout, count)
             columns[f"{layout}, {count:,} steps"] = {k: f"{v:.4g}" for k, v in found.items()}
-        if found["memory in tenth 10, MB"] > 1.01 * found["memory in tenth 2, MB"]:
+        if found["memory in tenth 10, MB"] > found["memory in tenth 5, MB"] + 2:
             faults.append(f"{layout}: memory grows")
     side_by_side("Ten times the length", columns)
     return faults
@@ -321,7 +326,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kills", type=int, default=200, help="of which 30%% are on two ranks")
-    parser.add_argument("--steps", type=int, default=900, help="of the shorter run in one process")
+    parser.add_argument("--steps", type=int, default=600, help="of the shorter run in one process")
     args = parser.parse_args()
     with_own_mounts()
     with tempfile.TemporaryDirectory() as scratch:

@@ -4,6 +4,7 @@ import builtins
 import errno
 import io
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -25,7 +26,7 @@ from pretrainer.data.shards import TokenWriter
 from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training import saving
 from pretrainer.training.loop import Trainer
-from pretrainer.training.workers import auto_workers
+from pretrainer.training.workers import Loader, auto_workers
 
 from support import assert_same_run, command, refused, spawn, succeed, train, train_words
 
@@ -173,6 +174,12 @@ def test_workers_are_counted_by_the_cores_that_were_granted(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4))
     assert auto_workers("cuda", 1) == 3
+
+
+def test_a_process_that_may_not_have_children_loads_in_threads(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)  # as in a Pool
+    with (loader := Loader(lambda step: [step, os.getpid()])).ahead(2, 3):
+        assert [loader(step) for step in (1, 2, 3)] == [[step, os.getpid()] for step in (1, 2, 3)]
 
 
 def test_ctrl_c_while_the_ranks_import_gives_one_message(corpus):

@@ -92,13 +92,13 @@ class Loader:
 
     @contextmanager
     def ahead(self, workers: int, last: int) -> Iterator[None]:
-        """Workers are forked, to share the mapped data. Where that is unsafe, they are threads."""
+        """Workers are forked, to share the mapped data. Where they cannot be, they are threads."""
         self._last, self.waited = last, 0.0
         with ExitStack() as stack:
             for _ in range(workers):
                 thread, load = ThreadPoolExecutor(1), self._load
                 stack.callback(thread.shutdown, cancel_futures=True)
-                if sys.platform == "linux":
+                if sys.platform == "linux" and not multiprocessing.current_process().daemon:
                     load = stack.enter_context(_in_a_process(load))
                 self._workers.append((thread, load))
             try:
