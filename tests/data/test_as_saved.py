@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from pretrainer import UserError
+from pretrainer.cli.talk import converse
 from pretrainer.core.files import read_json
 from pretrainer.core.overrides import read_yaml
 from pretrainer.data.config import Corpus
@@ -169,6 +170,16 @@ def test_junk_does_not_become_a_class(objective, classes, odd, expected, tokeniz
     Path("a.csv").write_text(table(rows), encoding="utf-8")
     words = [f"objective={objective}", "data.train=a.csv", "tokenizer.path=tokenizer"]
     assert re.match(f"a.csv, line 10: .*{expected}", message := refused("prepare", *words)), message
+
+
+def test_a_file_of_turns_on_standard_input(monkeypatch):
+    def asked(content):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content), "utf-8"))
+        return [x["content"] for x in converse(lambda _: "So", [], lambda _: None)[::2]]
+
+    assert asked(BYTES["Notepad"]("Tomás\nmends\n")) == ["Tomás", "mends"]
+    with pytest.raises(UserError, match="Standard input is not utf-8"):
+        asked(BYTES["PowerShell"]("Tomás\n"))
 
 
 def test_rows_that_are_no_records_are_left_out():

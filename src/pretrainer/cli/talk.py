@@ -8,6 +8,13 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 
 
+def _next_line() -> str:
+    try:
+        return sys.stdin.readline().removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise UserError(f"Standard input is not {error.encoding}. Save it as that.") from None
+
+
 def converse(
     reply: Callable[[Messages], str], opening: Messages, show: Callable[[str], None]
 ) -> Messages:
@@ -17,7 +24,7 @@ def converse(
     while True:
         if typing:
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := _next_line()):
             return messages
         if typing and line.strip() == "/reset":
             messages = list(opening)

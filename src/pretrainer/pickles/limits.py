@@ -24,7 +24,7 @@ class Unreadable(UserError):
 
 
 class PastLimit(Unreadable):
-    fix = "That is past the limits in docs/pickles.md; save the data in smaller, plainer parts."
+    fix = "That is past the limits in docs/limits.md; save the data in smaller, plainer parts."
 
 
 class Budget:
