@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import fsspec
+import pytest
 
 from pretrainer.core.errors import missing_extra
 
@@ -31,10 +32,10 @@ def test_a_checkout_that_is_not_installed_is_named_by_its_path(monkeypatch):
 
 
 def test_a_corpus_on_s3_names_its_extra(monkeypatch):
-    def url_to_fs(*_, **__):
-        raise ImportError("Install s3fs to access S3")
-
-    monkeypatch.setattr(fsspec.core, "url_to_fs", url_to_fs)
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
+    with pytest.raises(ImportError):
+        fsspec.get_filesystem_class("s3")
     assert "the 's3' extra" in refused("prepare", "data.train=s3://bucket/a.txt")
 
 
