@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from freeze_formats import FROZEN
-from support import corpus_for, refused, train, train_words
+from support import corpus_for, refused, succeed, train, train_words
 
 
 @pytest.mark.parametrize(
@@ -57,3 +57,15 @@ def test_beams_need_a_model_that_writes():
     samples = next(FROZEN.iterdir())
     words = ["predict", samples / "folds", "--data", samples / "sources/reviews.tsv"]
     assert "writes no text" in refused(*words, "--beams", 2)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train {0}/converted data.train={0}/sources/story.txt data.seq_len=16",
+        "finetune classifier model.path={0}/bert data.train={0}/sources/reviews.tsv",
+    ],
+)
+def test_adafactor_is_not_handed_adamws_defaults(line):
+    words = [word.format(next(FROZEN.iterdir())) for word in line.split()]
+    assert succeed(*words, "optim.name=adafactor", "train.steps=4", "out=run")["finished"]
