@@ -37,8 +37,9 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Bound the nesting and the aliases before anything is built from them."""
         event: Any = self.peek_event()
+        mark = event.start_mark
         deep = yaml.MarkedYAMLError(
-            problem=f"this is nested over {MOST_LEVELS} levels deep", problem_mark=event.start_mark
+            problem=f"this is nested over {MOST_LEVELS} levels deep", problem_mark=mark
         )
         if self._level > MOST_LEVELS:
             raise deep
@@ -52,7 +53,7 @@ class _Loader(yaml.SafeLoader):
             self._repeated += size
             if self._repeated > MOST_REPEATED:
                 problem = f"the aliases stand for over {MOST_REPEATED:,} characters"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
         elif isinstance(node, yaml.ScalarNode):
             self._extents[node] = 1 + len(node.value), 0
         else:
