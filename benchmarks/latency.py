@@ -1,6 +1,7 @@
-"""How long `--help`, a config error and the first step after a resume take."""
+"""How long `--help`, a config error and the first step of a run take."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,7 +9,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from common import pretrainer, table
+from common import DATA, pretrainer, table
 
 STEPS = (10, 2000)
 
@@ -46,10 +47,15 @@ def main() -> None:
                 [*ours, *words],
                 f"step {step + 1}/",
             )
-        rounds = [
-            {name: seconds(*words, until=until) for name, (words, until) in jobs.items()}
-            for _ in range(3)
-        ]
+        new, rounds = Path(scratch, "new"), []
+        for name, keys in {"2,000 steps": ["train.steps=2000"], "every default": []}.items():
+            words = ["train", f"data.train={DATA / 'english' / 'train.txt'}", *keys]
+            pretrainer(*words, f"out={new / 'warm' / name}", "train.stop_at=1")
+            first = [*ours, *words, f"out={new / name}"]
+            jobs[f"a new run with {name}, to the end of its first step"] = first, "step 1/"
+        for _ in range(3):
+            shutil.rmtree(new)
+            rounds.append({name: seconds(*words, until=x) for name, (words, x) in jobs.items()})
     rows = [{"": name, "seconds": f"{median(r[name] for r in rounds):.2f}"} for name in jobs]
     table("Latency, the median of 3", rows)
 

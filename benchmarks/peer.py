@@ -100,7 +100,8 @@ def parse() -> argparse.Namespace:
     for name, size in (("layers", 4), ("width", 256), ("heads", 4), ("ffn-width", 768)):
         parser.add_argument(f"--{name}", type=int, default=size)
     parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--workers", type=int, default=0)
+    for name in ("workers", "seed"):
+        parser.add_argument(f"--{name}", type=int, default=0)
     for name in ("bf16", "compile", "group", "gpt2"):
         parser.add_argument(f"--{name}", action="store_true")
     return parser.parse_args()
@@ -146,7 +147,7 @@ def like_ours(args: argparse.Namespace) -> tuple[PreTrainedModel, list[dict[str,
 
 def main() -> None:
     args, collator = parse(), Collator()
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     new = gpt2 if args.gpt2 else llama
     if args.images:
         from peer_images import ImageCollator, on_images
@@ -158,6 +159,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         settings = TrainingArguments(
             output_dir=scratch,
+            seed=args.seed,
             max_steps=args.steps,
             per_device_train_batch_size=args.batch_size,
             learning_rate=args.lr,

@@ -107,6 +107,11 @@ def _compile(trainer: Trainer, kernels_for: Callable[[Config], Kernels]) -> None
     trainer.placed.zero_grad()
 
 
+def _time_for_timing(minutes: float) -> float:
+    """Return seconds. The first step waits for them, which only a long run can afford."""
+    return min(max(0.5, min(3 * minutes, 2.5), minutes / 4), 20)
+
+
 def _spare_the_heap(shape: Architecture, hardware: Hardware) -> None:
     """Gathered blocks leave holes among the activations, which add half to a rank's memory."""
     block = shape.block_weights // (shape.layers + shape.decoder_layers) // hardware.layout.tensor
@@ -193,7 +198,7 @@ def set_up(
             _compile(trainer, kernels_for)
     if plan.minutes:
         with team.patiently(0):
-            seconds = trainer.seconds_per_step(min(max(3 * plan.minutes, 0.5), 20))
+            seconds = trainer.seconds_per_step(_time_for_timing(plan.minutes))
         trainer.config = replace(plan, config=trainer.config).timed(seconds).config
     announce(trainer, inputs, hardware)
     base_step = record.base_step if record else None
