@@ -43,7 +43,7 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     grid = Grid(torch.device("cpu"), layout)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        placed = from_scratch(plan.shape, grid, config.train.precision, seed=0, biases={})
+        placed = from_scratch(plan.shape, grid, config.train.precision, seed=0, bias=None)
         placed.model.use(choose_kernels(config, plan.shape, "cuda", "torch", False, False))
         trainer = Trainer(config, placed, Batches(objective, [windows], None, size, 0))
         trainer.update(1, config.optim.lr)

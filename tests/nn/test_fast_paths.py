@@ -13,9 +13,9 @@ from support import FAMILIES, logits, random_model, thorough
 LENGTH = 80  # more than one band of queries
 PATHS = {
     "onednn": {"matmul": "onednn"},
-    "native": {"matmul": "native", "attention": "products"},
-    "fused": {"matmul": "native", "attention": "native", "fused": True, "loss": "chunked"},
+    "native": {"matmul": "native", "attention": "native", "native": True, "loss": "chunked"},
     "products": {"attention": "products"},
+    "native products": {"attention": "products", "matmul": "native"},
     "chunked": {"loss": "chunked"},
     "recompute": {"recompute": True},
     "together": {"matmul": "onednn", "attention": "products", "loss": "chunked", "recompute": True},
@@ -64,13 +64,13 @@ def test_eager(family, path):
 def test_compiled(family):
     kernels = Kernels(**PATHS["together"] | {"compile": True, "recompute": family == "llama"})
     if family in ("llama", "t5"):
-        kernels = kernels.replace(**PATHS["fused"])
+        kernels = kernels.replace(**PATHS["native"])
     assert_matches_plain(random_model(family, LENGTH), kernels)
 
 
 @pytest.mark.parametrize(
     ("dtype", "path"),
-    [(torch.bfloat16, "chunked"), (torch.bfloat16, "fused"), (torch.float16, "chunked")],
+    [(torch.bfloat16, "chunked"), (torch.bfloat16, "native"), (torch.float16, "chunked")],
 )
 @pytest.mark.parametrize("family", [*FAMILIES, "modernbert", "pegasus"])
 def test_mixed_precision(family, dtype, path):
@@ -84,7 +84,7 @@ def test_compiled_bf16():
     assert_matches_plain(random_model("nanochat", LENGTH), kernels, torch.bfloat16, 0.1)
 
 
-@pytest.mark.parametrize("keys", [{}, PATHS["fused"]])
+@pytest.mark.parametrize("keys", [{}, PATHS["native"]])
 def test_recomputation_repeats_the_same_dropout(keys):
     model = random_model("gpt2", LENGTH, dropout=0.3)
     kept, again = (loss_and_gradients(model, Kernels(**keys, recompute=x)) for x in (False, True))

@@ -229,7 +229,14 @@ def test_no_result_depends_on_the_threads(kernel, monkeypatch):
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
-def test_a_machine_without_a_compiler_uses_something_else(empty_cache, monkeypatch):
+def test_a_machine_without_a_compiler_uses_something_else(kernel, empty_cache, monkeypatch, capsys):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(library, "_library", library._library.__wrapped__)
+    monkeypatch.setattr(library, "_library", cache(library._library.__wrapped__))
     assert not library.available() and measure(torch.device("cpu")).matmul != "native"
+    assert "no-such-compiler" in capsys.readouterr().err
+
+
+def test_what_the_kernels_cannot_read_is_refused(kernel):
+    for unfit in ({"dtype": torch.float16}, {"dtype": torch.float64}, {"device": "meta"}):
+        with pytest.raises(TypeError):
+            Activation.apply("relu", torch.ones(4, **unfit), None)

@@ -112,7 +112,7 @@ def test_a_run_resumes_under_any_other_layout(model, layouts, alone, corpus):
     "layout",
     [
         "processes=4 tensor=2 pipeline=2 checkpoint.background=true",
-        "processes=2 shard=true train.precision=bf16",
+        "processes=2 shard=true train.precision=bf16 validation.patience=9 validation.every=2",
     ],
 )
 def test_under_the_same_layout_a_resume_is_exact_with_dropout(layout, corpus):
@@ -214,6 +214,7 @@ def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, co
             "does not divide model.heads=3",
         ),
         ("processes=2 tensor=2 objective.name=mlm", "is not a causal Transformer"),
+        ("processes=2 tensor=2 objective.name=simcse", "compares the examples of all ranks"),
         ("shard=false offload=true", "Remove parallel.shard=false"),
         ("processes=999 train.device=cuda train.batch_size=999", "GPUs, not 999"),
     ],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pretrainer.core.console import Progress
 from pretrainer.data.stored import Records
-from pretrainer.evaluation.score import reference_rows
+from pretrainer.evaluation.score import all_example_rows
 from pretrainer.models.placed import Placed
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.team import ALONE, Team
@@ -22,5 +22,5 @@ def measure_references(
             source = objective.source(records)
             picks = [(source, index) for index in range(len(source))]
             with Progress("Scoring with the reference", 1) as progress:
-                values, _ = reference_rows(placed, objective, picks, batch_size, team, progress)
+                values, _ = all_example_rows(placed, objective, picks, batch_size, team, progress)
             objective.references[records.fingerprint] = values

@@ -20,7 +20,7 @@ from pretrainer.parallel.team import ALONE, Team
 
 
 @torch.no_grad()
-def reference_rows(
+def all_example_rows(
     placed: Placed,
     objective: Objective,
     picks: Sequence[tuple[Any, int]],
@@ -28,12 +28,12 @@ def reference_rows(
     team: Team,
     progress: Progress | None,
 ) -> tuple[np.ndarray, int]:
-    """Return the objective's `reference` for each pick, on every rank, and all their tokens."""
+    """Return the objective's row for each pick, on every rank, and all their tokens."""
     model, tokens = placed.model, 0
     found: list[tuple[int, list[float]]] = []
     for own, batch in own_batches(picks, objective, batch_size, placed.grid, team):
         on_device = to_device(batch, model.device)
-        values = placed.relay(on_device, lambda x: {"": objective.reference(model, x)})
+        values = placed.relay(on_device, lambda x: {"": objective.example_rows(model, x)})
         if own:
             found += zip(own, values[""].tolist(), strict=True)
             tokens += objective.counts(batch)["tokens"]
@@ -66,7 +66,7 @@ def score(
     model = placed.model
     if objective.compares:
         with model.evaluating():
-            rows, tokens = reference_rows(placed, objective, picks, batch_size, team, progress)
+            rows, tokens = all_example_rows(placed, objective, picks, batch_size, team, progress)
         return objective.compared(rows) | {"tokens": tokens}
     sums: Any = Counter()
     counts: Counter[str] = Counter()

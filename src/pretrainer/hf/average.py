@@ -10,12 +10,12 @@ from pretrainer.core.errors import UserError
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import open_weights
 from pretrainer.hf.locate import Saved
-from pretrainer.models.base import Reader
+from pretrainer.models.base import WeightReader
 
 _OF_TRAINING = {"init", "dropout", "first_new_token", "unequal"}
 
 
-def mean_of(readers: Sequence[Reader], name: str) -> Tensor:
+def mean_of(readers: Sequence[WeightReader], name: str) -> Tensor:
     total = readers[0](name).double()
     for read in readers[1:]:
         total = total + read(name)

@@ -18,7 +18,7 @@ from pretrainer.hf.own_class import write_own_class
 from pretrainer.hf.parity import check_logits
 from pretrainer.hf.shards import Promised, write_shards
 from pretrainer.hf.weights import to_hf_weights
-from pretrainer.models.base import Network, Reader
+from pretrainer.models.base import Network, WeightReader
 from pretrainer.models.build import outline
 from pretrainer.nn.config import Architecture
 from pretrainer.tokenization.chat import stop_ids
@@ -46,14 +46,14 @@ def _write_generation_config(shape: Architecture, tokenizer: Tokenizer, folder: 
     write_json(folder / "generation_config.json", ids)
 
 
-def _rounded(read: Reader, dtype: torch.dtype, name: str) -> Tensor:
+def _rounded(read: WeightReader, dtype: torch.dtype, name: str) -> Tensor:
     return read(name).to(dtype)
 
 
 def _write_weights(
     model: Network,
     tokenizer: Tokenizer,
-    read: Reader,
+    read: WeightReader,
     dtype: torch.dtype,
     folder: Path,
     name: str,
@@ -92,7 +92,7 @@ def export_model(
     out: Path,
     training: Mapping[str, Any],
     dtype: torch.dtype = torch.float32,
-    read: Reader | None = None,
+    read: WeightReader | None = None,
     shard_bytes: int | None = None,
 ) -> float | None:
     """Write `out` whole or not at all, and return the logit check's largest difference, if any.

@@ -12,20 +12,20 @@ from pretrainer.hf.own_class import read_own_class
 from pretrainer.hf.parity import check_logits
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.hf.weights import from_hf_weights, todays_names
-from pretrainer.models.base import Network, Reader
+from pretrainer.models.base import Network, WeightReader
 from pretrainer.models.build import filled, inherited, outline
 from pretrainer.models.compose import with_rows
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.lora import merged
 
 
-def with_adapters_merged(shape: Architecture, stored: Mapping[str, Tensor]) -> Reader:
+def with_adapters_merged(shape: Architecture, stored: Mapping[str, Tensor]) -> WeightReader:
     """Read the weights of a model of `shape` as those of `shape.merged`."""
     model = outline(shape)
     return merged(model, model.checked(stored))
 
 
-def _open(saved: Saved) -> tuple[Mapping[str, Tensor], Reader]:
+def _open(saved: Saved) -> tuple[Mapping[str, Tensor], WeightReader]:
     if store.is_checkpoint(saved.folder):
         stored: Mapping[str, Tensor] = StoredPieces(store.tensor_files(saved.folder, store.WEIGHTS))
     else:
@@ -37,7 +37,7 @@ def _open(saved: Saved) -> tuple[Mapping[str, Tensor], Reader]:
     return stored, from_hf_weights(saved.shape, stored, saved.hf_config, saved.name)
 
 
-def open_weights(saved: Saved) -> tuple[Network, Reader]:
+def open_weights(saved: Saved) -> tuple[Network, WeightReader]:
     """Return an outline and a reader. Anyone else's model is checked, a block at a time."""
     model, (stored, read) = outline(saved.shape), _open(saved)
     if not saved.checked:

@@ -12,7 +12,7 @@ from torch import Tensor
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import write_json
 from pretrainer.hf.weights import OLD_NAMES
-from pretrainer.models.base import Reader
+from pretrainer.models.base import WeightReader
 from pretrainer.models.build import filled, outline
 from pretrainer.models.foreign import INNER, config_of, kind_of, model_class, quietly
 from pretrainer.nn.config import Architecture
@@ -58,7 +58,7 @@ def from_weights(
     return model
 
 
-def read_own_class(shape: Architecture, stored: Mapping[str, Tensor], place: str) -> Reader:
+def read_own_class(shape: Architecture, stored: Mapping[str, Tensor], place: str) -> WeightReader:
     kind, model = model_class(shape.family, kind_of(shape)), outline(shape)
     loaded = from_weights(kind, config_of(shape), stored, place)
     weights, ours = loaded.state_dict(), dict(model.named_parameters(remove_duplicate=False))
@@ -81,7 +81,7 @@ def read_own_class(shape: Architecture, stored: Mapping[str, Tensor], place: str
 
 def write_own_class(
     shape: Architecture,
-    read: Reader,
+    read: WeightReader,
     ids: Mapping[str, Any],
     dtype: torch.dtype,
     folder: Path,

@@ -15,7 +15,7 @@ from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.media_parity import media_outputs
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.hf.weights import todays_names
-from pretrainer.models.base import Network, Reader
+from pretrainer.models.base import Network, WeightReader
 from pretrainer.models.build import filled, outline
 from pretrainer.models.foreign import kind_of, model_class, quietly
 from pretrainer.models.foreign_values import usable
@@ -91,7 +91,7 @@ def check_logits(
     folder: Path,
     name: str,
     weights: Mapping[str, Tensor] | None = None,
-    read: Reader | None = None,
+    read: WeightReader | None = None,
 ) -> float:
     """Load `folder` in plain `transformers`, and return the largest difference from `model`.
 

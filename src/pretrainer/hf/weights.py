@@ -13,7 +13,7 @@ from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.families.table import Storage
 from pretrainer.hf.shards import Promised
-from pretrainer.models.base import Reader
+from pretrainer.models.base import WeightReader
 from pretrainer.models.build import outline
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.positions import sinusoids
@@ -32,7 +32,7 @@ class Link:
     offset: int
     form: tuple[int, ...] | None = None
 
-    def theirs(self, read: Reader) -> Tensor:
+    def theirs(self, read: WeightReader) -> Tensor:
         parts = list(map(read, self.parts))
         if self.form is not None:
             return parts[0].reshape(self.form)
@@ -86,7 +86,7 @@ def weight_links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[Lin
 
 
 def to_hf_weights(
-    shape: Architecture, config: Mapping[str, Any], read: Reader, dtype: torch.dtype
+    shape: Architecture, config: Mapping[str, Any], read: WeightReader, dtype: torch.dtype
 ) -> dict[str, Promised]:
     weights = {
         x.name: Promised(x.shape, dtype, partial(x.theirs, read))
@@ -144,7 +144,7 @@ def _tied_head(shape: Architecture, names: dict[str, str]) -> str | None:
 
 def from_hf_weights(
     shape: Architecture, stored: Mapping[str, Tensor], config: Mapping[str, Any], place: str
-) -> Reader:
+) -> WeightReader:
     """Check the names of `stored`, and return a reader that checks each shape as it goes."""
     links = list(weight_links(shape, config))
     names = _their_names(shape, stored, {link.name for link in links})

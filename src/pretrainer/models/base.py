@@ -14,7 +14,7 @@ from pretrainer.nn.rows import Rows
 from pretrainer.optim.optimizer import Role
 
 Batch = Mapping[str, Tensor]
-Reader = Callable[[str], Tensor]  # gives a whole weight by its name
+WeightReader = Callable[[str], Tensor]  # gives a whole weight by its name
 # Users know a block's layers by Llama's names.
 _LLAMA_NAMES = {
     **{f"{part[0]}_proj": part for part in ("query", "key", "value")},
@@ -59,7 +59,7 @@ class Network(nn.Module):
         """Say how a weight is optimized, and at what multiple of the rate."""
         raise NotImplementedError
 
-    def first_weights(self, seed: int) -> Reader:
+    def first_weights(self, seed: int) -> WeightReader:
         """Return a reader of random weights, which depend on no device or layout."""
         raise NotImplementedError
 
@@ -147,7 +147,7 @@ class Network(nn.Module):
         own = self.weights()
         return {name: name for name in heir.weights() if name in own}
 
-    def checked(self, weights: Mapping[str, Tensor]) -> Reader:
+    def checked(self, weights: Mapping[str, Tensor]) -> WeightReader:
         """Return a reader of `weights`, which must be under this model's names and shapes."""
         own = {name: weight.shape for name, weight in self.named_parameters()}
         if wrong := sorted(own.keys() ^ set(weights)):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.core.seeds import derive_seed
-from pretrainer.models.base import Network, Reader
+from pretrainer.models.base import Network, WeightReader
 from pretrainer.models.model import Model
 from pretrainer.nn import lora
 from pretrainer.nn.config import Architecture
@@ -24,7 +24,7 @@ def outline(shape: Architecture) -> Network:
         return Model(shape)
 
 
-def filled(shape: Architecture, read: Reader, device: Device = "cpu") -> Network:
+def filled(shape: Architecture, read: WeightReader, device: Device = "cpu") -> Network:
     model = outline(shape)
     model.materialize(device)
     for name, weight in model.weights().items():
@@ -32,7 +32,7 @@ def filled(shape: Architecture, read: Reader, device: Device = "cpu") -> Network
     return model
 
 
-def drawn(model: Network, seed: int) -> Reader:
+def drawn(model: Network, seed: int) -> WeightReader:
     """Return a reader of first weights for the outline `model`."""
     likes, plain = model.weights(), cache(lambda: model.first_weights(seed))
 
@@ -50,8 +50,8 @@ def initialized(shape: Architecture, seed: int, device: Device = "cpu") -> Netwo
 
 
 def inherited(
-    old: Network, read: Reader, shape: Architecture, fresh: Reader | None = None
-) -> Reader:
+    old: Network, read: WeightReader, shape: Architecture, fresh: WeightReader | None = None
+) -> WeightReader:
     """Return a reader for `shape` that takes what it can from the weights of `old`.
 
     Rows for further tokens start as the mean row, so that they take little probability. What

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pretrainer.core.errors import UserError
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models import registry
-from pretrainer.models.base import Batch, Network, Reader
+from pretrainer.models.base import Batch, Network, WeightReader
 from pretrainer.models.foreign_values import usable
 from pretrainer.models.model import rows_of, where_asked
 from pretrainer.nn.config import TASK_HEADS, Architecture, Kernels
@@ -165,7 +165,7 @@ class ForeignModel(Network):
             return "embedding", 1.0
         return "hidden" if weight.ndim == 2 and name not in self._tables else "head", 1.0
 
-    def first_weights(self, seed: int) -> Reader:
+    def first_weights(self, seed: int) -> WeightReader:
         """Its class draws them, all at once."""
         with quietly(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights"))

@@ -1,13 +1,13 @@
 """A whole model: embedding, encoder, decoder and heads, composed from an Architecture."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from pretrainer.models.base import Batch, Network, Reader
+from pretrainer.models.base import Batch, Network, WeightReader
+from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import initial_weight, rate_scale, role
 from pretrainer.nn.attention import View
 from pretrainer.nn.cache import LayerCache
@@ -32,9 +32,6 @@ from pretrainer.nn.transformer import Block, Transformer
 from pretrainer.optim.optimizer import Role
 
 Cache = Sequence[LayerCache] | None
-# A new head starts from the like part of an old one, as it does in `transformers`.
-_HEAD_PART = re.compile(r"heads\.\w+\.(?:tasks\.\d+\.)?((?:dense|transform)\..*)")
-_BY_LABEL = re.compile(r"heads\.(cls|tag)\.(tasks\.\d+\.)?(output|transitions)")
 _HEADS: dict[str, Any] = {"clr": ContrastiveHead}
 _HEADS |= dict.fromkeys(("sp", "cls", "choice"), ClassHead) | {"tag": TokenHead, "span": TokenHead}
 
@@ -234,26 +231,26 @@ class Model(Network):
         return [name for name, _ in self.named_parameters() if name.startswith(blocks)]
 
     def in_task_head(self, name: str) -> bool:
-        return name.startswith(tuple(f"heads.{head}." for head in ("sp", *TASK_HEADS)))
+        return HeadWeight.named(name).head in ("sp", *TASK_HEADS)
 
     def role(self, name: str, weight: Tensor) -> tuple[Role, float]:
         return role(name, weight), rate_scale(self.shape, name, weight)
 
-    def first_weights(self, seed: int) -> Reader:
+    def first_weights(self, seed: int) -> WeightReader:
         likes = self.weights()
         return lambda name: initial_weight(self.shape, name, likes[name], seed)
 
     def heirs(self, heir: Network) -> dict[str, str]:
         first = {id(weight): name for name, weight in self.named_parameters()}
         old, found, tables = dict(self.named_parameters(remove_duplicate=False)), {}, heir.tables()
-        if (heir.shape.labels, heir.shape.problem) != (self.shape.labels, self.shape.problem):
-            old = {name: old[name] for name in old if not _BY_LABEL.match(name)}
-        if heir.shape.target_vocab_size != self.shape.target_vocab_size:  # other codes
-            old = {name: old[name] for name in old if not name.startswith("heads.mlm")}
+        parts = {name: HeadWeight.named(name) for name in old}
+        for name, (head, part, _) in parts.items():
+            if part == "scorer" and self.shape.answers(head) != heir.shape.answers(head):
+                del old[name]
         for name, like in heir.named_parameters():
-            names = [name, name.removeprefix("second.")]
-            if part := _HEAD_PART.match(name):
-                names += [f"heads.{head}.{part[1]}" for head in self.shape.targets]
+            names, own = [name, name.removeprefix("second.")], HeadWeight.named(name)
+            if own.part in ("pooler", "transform"):  # as in `transformers`, any old head's serves
+                names += [other for other, theirs in parts.items() if theirs[1:] == own[1:]]
             same = slice(name in tables, None)  # a table may gain rows
             if alike := [
                 old[x] for x in names if x in old and old[x].shape[same] == like.shape[same]

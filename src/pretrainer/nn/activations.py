@@ -36,7 +36,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def activate(name: str, inputs: Tensor, kernels: Kernels, up: Tensor | None = None) -> Tensor:
     """Given `up`, the activation is its gate."""
-    if kernels.fused and name in KINDS and library.takes(inputs):
+    if kernels.native and name in KINDS and library.takes(inputs):
         return Activation.apply(name, inputs, up)
     outputs = ACTIVATIONS[name](inputs)
     return outputs if up is None else outputs * up

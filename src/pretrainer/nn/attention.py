@@ -118,24 +118,23 @@ class Attention(nn.Module):
             self.query_norm = RmsNorm(shape.head_width, shape.norm_eps, gain=True)
             self.key_norm = RmsNorm(shape.head_width, shape.norm_eps, gain=True)
 
-    def _heads(self, flat: Tensor, view: View, part: str, fused: bool) -> Tensor:
+    def _heads(self, flat: Tensor, view: View, part: str, native: bool) -> Tensor:
         """Return the query's, the key's or the value's (batch, heads, length, head_width)."""
         heads, scored = flat.unflatten(-1, (-1, self.head_width)), part != "value"
         if scored and self.gains:
             norm = getattr(self, f"{part}_norm")
-            heads = (rms_norm(heads, norm.eps, fused) * enter(norm.weight, self.mesh)).type_as(
-                heads
-            )
+            gain = enter(norm.weight, self.mesh)
+            heads = (rms_norm(heads, norm.eps, native) * gain).type_as(heads)
         if scored and view.rotation is not None:
-            heads = rotate(heads, view.rotation, fused)
+            heads = rotate(heads, view.rotation, native)
         if scored and self.qk_norm_eps is not None and not self.gains:
-            heads = rms_norm(heads, self.qk_norm_eps, fused)
+            heads = rms_norm(heads, self.qk_norm_eps, native)
         return restore(heads, view.queries if part == "query" else view.keys).transpose(1, 2)
 
     def _parts(
         self, hidden: Tensor, view: View, cache: LayerCache | None, kernels: Kernels
     ) -> tuple[Tensor, Tensor, Tensor]:
-        backend, fused = kernels.matmul, kernels.fused
+        backend, native = kernels.matmul, kernels.native
         if view.first_only:
             queries = through(self.query, hidden[:, :1], backend)
             keys, values = project(hidden, (self.key, self.value), kernels)
@@ -143,13 +142,13 @@ class Attention(nn.Module):
             queries, keys, values = project(hidden, (self.query, self.key, self.value), kernels)
         else:
             queries = through(self.query, hidden, backend)
-        queries = self._heads(queries, view, "query", fused)
+        queries = self._heads(queries, view, "query", native)
         if view.memory is not None:
             if cache is not None and cache.memory is not None:
                 return queries, *cache.memory
             keys, values = project(view.memory, (self.key, self.value), kernels)
-        keys = self._heads(keys, view, "key", fused)
-        values = self._heads(values, view, "value", fused)
+        keys = self._heads(keys, view, "key", native)
+        values = self._heads(values, view, "value", native)
         if cache is not None and view.memory is None:
             keys, values = cache.extend(keys, values)
         elif cache is not None:

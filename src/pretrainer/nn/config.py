@@ -368,6 +368,11 @@ class Architecture(Section):
         labelled = dict.fromkeys(("cls", "tag"), len(self.labels))
         return ({"sp": 2, "span": 2, "choice": 1} | labelled).get(head, self.output_size)
 
+    def answers(self, head: str) -> object:
+        """What the rows of a head's scorer stand for, beyond the vocabulary."""
+        labelled = dict.fromkeys(("cls", "tag"), (self.labels, self.problem))
+        return (labelled | {"mlm": self.target_vocab_size}).get(head)
+
     def _layer_weights(self, attentions: int) -> int:
         attention = attentions * 2 * (self.heads + self.kv_heads) * self.head_width
         return self.width * (attention + (3 if self.gated else 2) * self.ffn_width)
@@ -432,7 +437,7 @@ class Kernels(Section):
 
     matmul: Matmul = "torch"
     attention: Literal["sdpa", "products", "flex", "native"] = "sdpa"
-    fused: bool = False  # whether norms, activations, rotations and the loss run in C
+    native: bool = False  # whether norms, activations, rotations and the loss run in C
     loss: Literal["whole", "chunked"] = "whole"
     compile: bool = False
     recompute: bool = False

@@ -125,7 +125,7 @@ def project(inputs: Tensor, layers: Sequence[nn.Linear], kernels: Kernels) -> Se
     """
     rows, backend = inputs.numel() // inputs.shape[-1], kernels.matmul
     pays = inputs.shape[-1] <= min(rows, WIDEST_JOINED) and inputs.device.type == "cpu"
-    if not pays or (kernels.fused and not kernels.compile):
+    if not pays or (kernels.native and not kernels.compile):
         return [through(layer, inputs, backend) for layer in layers]
     weight = torch.cat([layer.weight for layer in layers])
     bias = None

@@ -108,7 +108,7 @@ def chunk_rows(weight: Tensor) -> int:
 
 
 def _scorer(kernels: Kernels, logits: Tensor, steady: bool) -> Callable[..., tuple[Tensor, ...]]:
-    if kernels.fused and library.takes(logits):
+    if kernels.native and library.takes(logits):
         return score_and_slope
     return _compiled_score_and_slope() if kernels.compile and steady else _score_and_slope
 

@@ -28,8 +28,8 @@ class _RmsNorm(torch.autograd.Function):
         return torch.addcmul(grad, outputs, along, value=-1).mul_(scale), None
 
 
-def rms_norm(inputs: Tensor, eps: float, fused: bool = False) -> Tensor:
-    if fused and library.takes(inputs):
+def rms_norm(inputs: Tensor, eps: float, native: bool = False) -> Tensor:
+    if native and library.takes(inputs):
         return Norm.apply(inputs, None, None, False, eps)
     wide = inputs.float()
     if torch.compiler.is_compiling() or inputs.device.type != "cpu":
@@ -65,8 +65,8 @@ def make_norm(shape: Architecture, width: int | None = None) -> nn.Module:
 
 def normed(norm: nn.Module, inputs: Tensor, kernels: Kernels) -> Tensor:
     """Apply one of these layers, or the identity in its place."""
-    fused = kernels.fused and library.takes(inputs) and inputs.dtype == torch.float32
-    if not fused or not isinstance(norm, RmsNorm | LayerNorm):
+    native = kernels.native and library.takes(inputs) and inputs.dtype == torch.float32
+    if not native or not isinstance(norm, RmsNorm | LayerNorm):
         return norm(inputs)
     weights = (x if x is None else x.float() for x in (norm.weight, getattr(norm, "bias", None)))
     return Norm.apply(inputs, *weights, isinstance(norm, LayerNorm), norm.eps)

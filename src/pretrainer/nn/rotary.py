@@ -56,10 +56,10 @@ def rotation(shape: Architecture, positions: Tensor, base: float) -> Rotation:
     return torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)
 
 
-def rotate(heads: Tensor, by: Rotation, fused: bool = False) -> Tensor:
+def rotate(heads: Tensor, by: Rotation, native: bool = False) -> Tensor:
     """Rotate (batch, length, heads, head_width)."""
     cos, sin = by
-    if fused and library.takes(heads):
+    if native and library.takes(heads):
         return Rotate.apply(heads, cos, sin)
     halves = heads.unflatten(-1, (2, -1))
     return torch.addcmul(halves * cos, halves.flip(-2), sin).flatten(-2).type_as(heads)

@@ -8,7 +8,7 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import joined
 from pretrainer.objectives.bert import SentencePairs
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import parted
+from pretrainer.objectives.sentences import parted
 
 
 class SentenceOrder(SentencePairs):

@@ -8,8 +8,9 @@ from pydantic import Field, PositiveFloat, model_validator
 from pretrainer.data.stored import Records
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masked import Masked
 from pretrainer.objectives.masking import Masking
-from pretrainer.objectives.shared import Masked, OnSentences
+from pretrainer.objectives.sentences import OnSentences
 
 
 class Denoising(Masked, OnSentences):

@@ -180,12 +180,12 @@ class Objective(ABC):
         """Return warnings about training or held-out records, before they are used."""
         return []
 
-    def first_biases(self, records: Sequence[Records]) -> dict[str, np.ndarray]:
-        """Return, by name, what any new bias is to start at, given the training records.
+    def first_bias(self, records: Sequence[Records]) -> np.ndarray | None:
+        """Return what the bias of a task's new scorer is to start at, given the training records.
 
         From zero, a short run would be spent on learning how the answers are spread.
         """
-        return {}
+        return None
 
     def shortfalls(self, records: Records) -> dict[str, int]:
         """Count the records that are `skipped`, `truncated` or `windowed` at this length."""
@@ -239,8 +239,8 @@ class Objective(ABC):
         sums = {f"loss{end}": scores[name].loss for name, _, end in self._predictions()}
         return sums | {f"acc{end}": scores[name].correct for name, _, end in self._predictions()}
 
-    def reference(self, model: Network, batch: Batch) -> Tensor:
-        """Return each example's row of `references`, or of what is `compared`."""
+    def example_rows(self, model: Network, batch: Batch) -> Tensor:
+        """Return a row of numbers for each example, to be kept in `references` or `compared`."""
         raise NotImplementedError
 
     def compared(self, rows: np.ndarray) -> dict[str, float]:

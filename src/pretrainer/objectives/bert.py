@@ -12,8 +12,10 @@ from pretrainer.data.pieces import Chunks
 from pretrainer.data.stored import Records
 from pretrainer.objectives.base import Source, joined
 from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masked import Masked
 from pretrainer.objectives.masking import Masking
-from pretrainer.objectives.shared import Masked, OnSentences, fitted, lone_sentences
+from pretrainer.objectives.rows import fitted
+from pretrainer.objectives.sentences import OnSentences, lone_sentences
 
 MOST_DRAWS = 16
 

@@ -82,7 +82,7 @@ class Contrastive(OnImages):
             lambda x: model(x)["clr"], list(micro_batches), counts["loss"], backward
         )
 
-    def reference(self, model: Network, batch: Batch) -> Tensor:
+    def example_rows(self, model: Network, batch: Batch) -> Tensor:
         """Each row is the text's vector, the image's, the scale, and the marks."""
         import torch
 

@@ -17,7 +17,7 @@ from pretrainer.data.stored import Records
 from pretrainer.nn.config import Head
 from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import OnRows, TableRows, fitted, row_lengths
+from pretrainer.objectives.rows import OnRows, TableRows, fitted, row_lengths
 
 MANY_CLASSES = 16
 

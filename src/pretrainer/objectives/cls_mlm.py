@@ -5,8 +5,8 @@ import numpy as np
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.cls import Classes, Classification
 from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masked import Masked
 from pretrainer.objectives.masking import Masking
-from pretrainer.objectives.shared import Masked
 
 
 class MaskedClassification(Masked, Classification):

@@ -65,13 +65,13 @@ class Preferences(OnReplies):
         pairs = len(batch["inputs"]) // 2
         return {"tokens": real_tokens(batch, "inputs"), **dict.fromkeys(_SUMS, pairs)}
 
-    def reference(self, model: Network, batch: Batch) -> Tensor:
+    def example_rows(self, model: Network, batch: Batch) -> Tensor:
         return model(batch, by_row=True)["lm"].view(-1, 2)
 
     def loss(self, model: Network, batch: Batch) -> dict[str, Tensor]:
         from torch.nn.functional import softplus
 
-        gains = self.reference(model, batch) - batch["reference"].view(-1, 2)
+        gains = self.example_rows(model, batch) - batch["reference"].view(-1, 2)
         chosen, rejected = (self.options.beta * gains).unbind(1)
         doubt = self.options.label_smoothing * model.training  # that a label is wrong
         losses = (1 - doubt) * softplus(rejected - chosen) + doubt * softplus(chosen - rejected)

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import OnSentences, parted
+from pretrainer.objectives.sentences import OnSentences, parted
 
 
 def rouge_1(sentences: list[np.ndarray]) -> np.ndarray:

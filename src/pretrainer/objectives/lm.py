@@ -10,7 +10,7 @@ from pretrainer.data.windows import DocumentWindows, PackedWindows, Window
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, Smoothing, Source
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import require_one_window
+from pretrainer.objectives.packing import require_one_window
 
 PROMPT_TOKENS = 12
 

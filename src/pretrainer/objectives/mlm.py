@@ -4,8 +4,9 @@ import numpy as np
 
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masked import Masked
 from pretrainer.objectives.masking import Masking
-from pretrainer.objectives.shared import Masked, Packable, Packing
+from pretrainer.objectives.packing import Packable, Packing
 
 
 class MaskedModeling(Masked, Packable):

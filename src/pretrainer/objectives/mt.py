@@ -7,7 +7,7 @@ from pretrainer.core.config import Auto, Count, Section, chosen
 from pretrainer.data.stored import Records
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import OnRows, row_lengths
+from pretrainer.objectives.rows import OnRows, row_lengths
 
 
 class Translation(OnRows):

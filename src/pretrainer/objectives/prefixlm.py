@@ -6,7 +6,7 @@ from pretrainer.data.stored import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import OnRows, TableRows, row_lengths
+from pretrainer.objectives.rows import OnRows, TableRows, row_lengths
 
 
 class PrefixModeling(OnRows):

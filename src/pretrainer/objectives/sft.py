@@ -11,12 +11,12 @@ from pretrainer.objectives.collate import Example
 from pretrainer.objectives.replies import OnReplies, Replies, Templated
 
 
-class Packable(Smoothing):
+class RowPacking(Smoothing):
     packing: bool = False
     """[Fill each row](chat.md#packing) with whole records, which do not see each other."""
 
 
-class _Packed:
+class _PackedRows:
     def __init__(self, rows: Replies) -> None:
         self._rows, self._packs = rows, Packs(rows.lengths.clip(max=rows.length), rows.length)
 
@@ -30,7 +30,7 @@ class _Packed:
 class Tokenized(OnReplies):
     """Rows of `input_ids`, and perhaps `labels`, as they were prepared for the Trainer."""
 
-    Options: ClassVar[Any] = Packable
+    Options: ClassVar[Any] = RowPacking
     layout: ClassVar[Any] = "tokens"
 
     @property
@@ -39,7 +39,7 @@ class Tokenized(OnReplies):
 
     def source(self, records: Records) -> Source:
         rows = self.held_out_source(records)
-        return _Packed(rows) if self.options.packing else rows
+        return _PackedRows(rows) if self.options.packing else rows
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         inputs, labels = zip(*source[index], strict=True)
@@ -51,7 +51,7 @@ class Tokenized(OnReplies):
 
 
 class ChatTuning(Tokenized):
-    class Options(Packable, Templated):
+    class Options(RowPacking, Templated):
         pass
 
     layout = "conversations"

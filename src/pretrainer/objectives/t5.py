@@ -8,8 +8,9 @@ from pydantic import Field
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masked import Masked
 from pretrainer.objectives.masking import Selection
-from pretrainer.objectives.shared import Masked, Packable, Packing
+from pretrainer.objectives.packing import Packable, Packing
 
 
 def _parts(total: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -9,9 +9,9 @@ from pretrainer.data.stored import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Source, joined
 from pretrainer.objectives.collate import Example
+from pretrainer.objectives.masked import Masked
 from pretrainer.objectives.masking import Masking
 from pretrainer.objectives.media import Augmentation, MediaRows, OnImages
-from pretrainer.objectives.shared import Masked
 
 MOST_DRAWS = 16
 

@@ -13,9 +13,7 @@ from pretrainer.training.resources import Hardware
 def announce_heads(base: Saved, shape: Architecture) -> None:
     old = base.shape
     for head in shape.targets:
-        other = dict.fromkeys(("cls", "tag"), shape.labels != old.labels)
-        other["mlm"] = shape.target_vocab_size != old.target_vocab_size
-        if head not in old.targets or other.get(head):
+        if head not in old.targets or shape.answers(head) != old.answers(head):
             notice(f"{base.name} has no {head} head for this data, so a new one is trained.")
     if shape.mask != old.mask:
         notice(f"{base.name} was trained with the mask {old.mask}, and goes on with {shape.mask}.")
@@ -55,7 +53,7 @@ def announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
     )
     choices = [train.precision, "compiled" if kernels.compile else "not compiled"]
     choices += [f"{kernels.matmul} products"] * (kernels.matmul != "torch")
-    choices += ["kernels in C"] * (kernels.fused and not model.shape.foreign)
+    choices += ["kernels in C"] * (kernels.native and not model.shape.foreign)
     choices += ["activation checkpointing"] * kernels.recompute
     choices += [f"micro-batch {train.micro_batch_size}"]
     notice(f"Device: {hardware.name}; {', '.join(choices)}")

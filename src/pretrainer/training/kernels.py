@@ -12,15 +12,12 @@ LONGEST_PRODUCTS = 1024  # beyond this length attention needs the linear memory 
 
 def backends(hardware: Hardware, record: RunRecord | None) -> tuple[str, bool]:
     """Return what multiplies matrices, and whether the other kernels in C are used."""
-    matmul, fused = str(hardware.machine.matmul), hardware.fuses
+    matmul, native = str(hardware.machine.matmul), hardware.native
     if record and record.device == hardware.name:
-        matmul, fused = record.matmul, record.fused
-    if not available(matmul) or (fused and not hardware.fuses):
-        notice(
-            "The kernels in C are no longer available (no C compiler?). Using PyTorch's, which "
-            "round differently."
-        )
-    return matmul if available(matmul) else "torch", fused and hardware.fuses
+        matmul, native = record.matmul, record.native
+    if not available(matmul) or (native and not hardware.native):
+        notice("The kernels that this run began with are missing. PyTorch's round differently.")
+    return matmul if available(matmul) else "torch", native and hardware.native
 
 
 def _attention(config: Config, shape: Architecture, device: str, isolated: bool) -> str:
@@ -34,13 +31,13 @@ def _attention(config: Config, shape: Architecture, device: str, isolated: bool)
 
 
 def choose_kernels(
-    config: Config, shape: Architecture, device: str, matmul: str, fused: bool, isolated: bool
+    config: Config, shape: Architecture, device: str, matmul: str, native: bool, isolated: bool
 ) -> Kernels:
     return Kernels.parse(
         {
             "matmul": matmul if config.train.precision == "fp32" else "torch",
-            "attention": "native" if fused else _attention(config, shape, device, isolated),
-            "fused": fused,
+            "attention": "native" if native else _attention(config, shape, device, isolated),
+            "native": native,
             "loss": "chunked",
             "compile": config.train.compile is True,
             "recompute": config.train.activation_checkpointing,

@@ -67,6 +67,11 @@ def require_config(config: Config, ranks: int, new: bool) -> None:
             f"parallel.pipeline: the objective {name} has a `step` of its own, which a pipeline's "
             "schedule would bypass. Remove parallel.pipeline, or override `loss` instead."
         )
+    if layout.tensor > 1 and OBJECTIVES[name].compares:
+        raise UserError(
+            f"parallel.tensor: {name} compares the examples of all ranks, so each rank needs its "
+            "own. Use parallel.shard=true."
+        )
     layers, width = SIZES.get(model.size, (layout.pipeline, model.width))
     if (
         layout.tensor * layout.pipeline > 1

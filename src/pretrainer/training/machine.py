@@ -116,7 +116,9 @@ def measure(device: torch.device) -> Machine:
 
 
 def profile(device: torch.device) -> Machine:
-    path = cache_folder("machines") / f"{value_digest(device_name(device), torch.__version__)}.json"
+    built = device.type == "cpu" and available("native")  # a compiler may be installed later
+    key = value_digest(device_name(device), torch.__version__, built)
+    path = cache_folder("machines") / f"{key}.json"
     with locked(path.with_suffix(".lock"), "Waiting while this machine is measured.", wait=True):
         try:
             return Machine.parse(read_record(path, "machine", VERSION))

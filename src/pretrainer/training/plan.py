@@ -17,12 +17,13 @@ from pretrainer.data.config import PARTLY_SCORED, TASK_LAYOUTS, Corpus
 from pretrainer.models.compose import adjust, compose, repositioned
 from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
+from pretrainer.nn.native import library
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.sources import for_corpora
 from pretrainer.objectives.tasks.base import Task
 from pretrainer.parallel.config import lay_out
-from pretrainer.parallel.device import pick_device, total_memory
+from pretrainer.parallel.device import DTYPES, pick_device, total_memory
 from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training import layouts, sizing
 from pretrainer.training.config import Config, TrainConfig
@@ -84,7 +85,8 @@ def find_hardware(config: Config, team: Team = ALONE) -> Hardware:
     )
     machine, layout = Machine.parse(machine), lay_out(config.parallel, team.size)
     precision = chosen(config.train.precision, machine.precision)
-    return Hardware(device, machine, precision, memory, host, layout)
+    native = device == cpu and all(map(library.available, (torch.float32, DTYPES[precision])))
+    return Hardware(device, machine, precision, memory, host, layout, all(team.gather(native)))
 
 
 def budget_steps(train: TrainConfig, batch_size: int, batches: Batches) -> int | None:
@@ -121,7 +123,8 @@ class _Sizer:
                 usual = max(usual, min(reach, self._auto_seq_len(2)))
             if self.kind.layout in TASK_LAYOUTS:
                 usual = min(reach, self._auto_seq_len(2))
-            if self.kind.coded and base.training.get("objective", {}).get("name") != "dalle":
+            earlier = base.training.get("objective", {}).get("name")
+            if self.kind.coded and earlier != config.objective.name:
                 usual = self._auto_seq_len(2)  # the codes need the rest of its positions
         seq_len = chosen(config.data.seq_len, usual if base else self._auto_seq_len(usual))
         if seq_len not in self._by_length:

@@ -47,7 +47,7 @@ class RunRecord(Section):
     data: dict[str, list[dict[str, Any]]]
     device: str
     matmul: str
-    fused: bool = False
+    native: bool = False
     checkpointed: bool = False
     base_step: int | None = None  # of the model that it began from, if that is one of ours
 

@@ -12,10 +12,8 @@ from pretrainer.core.config import chosen
 from pretrainer.core.console import byte_size, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.nn.config import Architecture, Workload
-from pretrainer.nn.native import library
 from pretrainer.objectives.batches import Batches
 from pretrainer.parallel.config import Layout, divisors, lay_out
-from pretrainer.parallel.device import DTYPES
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
 from pretrainer.training.memory import Footprint
@@ -42,17 +40,12 @@ class Hardware:
     memory: float  # of the device, or this rank's share of it
     host_memory: float  # this rank's share
     layout: Layout = field(default_factory=Layout)
+    native: bool = False  # whether every rank has the kernels in C, in this precision
 
     @property
     def name(self) -> str:
         """A run keeps its choices of speed while this stays the same."""
         return self.machine.name + (f"; {self.layout}" if self.layout != Layout() else "")
-
-    @property
-    def fuses(self) -> bool:
-        """Whether the kernels in C serve here. The first question builds them."""
-        dtypes = {torch.float32, DTYPES[self.precision]}
-        return self.device.type == "cpu" and all(map(library.available, dtypes))
 
     def seconds_for(self, shape: Architecture, work: Workload) -> float:
         """A rough time for one example. A budget in minutes is then timed on real steps."""

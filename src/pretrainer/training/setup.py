@@ -171,21 +171,21 @@ def set_up(
     with team.patiently(TO_CONNECT):
         grid, seed = Grid(hardware.device, hardware.layout), config.train.seed
     _spare_the_heap(plan.shape, hardware)
-    biases = {} if step else batches.objective.first_biases(inputs.records)
+    bias = None if step else batches.objective.first_bias(inputs.records)
     if step:
         placed = Placed.allocate(plan.shape, grid, hardware.precision)
     elif inputs.base:
         placed = from_base(
-            inputs.base, plan.shape, grid, hardware.precision, seed, biases, team.leads
+            inputs.base, plan.shape, grid, hardware.precision, seed, bias, team.leads
         )
         announce_heads(inputs.base, placed.shape)
     else:
-        placed = from_scratch(plan.shape, grid, hardware.precision, seed, biases)
-    (matmul, fused), shape = backends(hardware, record), placed.shape
+        placed = from_scratch(plan.shape, grid, hardware.precision, seed, bias)
+    (matmul, native), shape = backends(hardware, record), placed.shape
 
     def kernels_for(config: Config) -> Kernels:
         isolated = batches.objective.isolates
-        return choose_kernels(config, shape, hardware.device.type, matmul, fused, isolated)
+        return choose_kernels(config, shape, hardware.device.type, matmul, native, isolated)
 
     placed.model.use(kernels_for(plan.config))
     trainer = Trainer(with_rules(plan.config, batches.objective, inputs), placed, batches, team)
@@ -210,7 +210,7 @@ def set_up(
         data=describe_data(inputs),
         device=hardware.name,
         matmul=matmul,
-        fused=fused,
+        native=native,
         checkpointed=step > 0,
         base_step=inputs.base.training.get("step") if inputs.base else base_step,
     )

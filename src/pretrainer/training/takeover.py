@@ -10,7 +10,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.hf.locate import Saved
 from pretrainer.hf.trainer_run import Moments, TrainerRun
 from pretrainer.hf.weights import from_hf_weights
-from pretrainer.models.base import Reader
+from pretrainer.models.base import WeightReader
 from pretrainer.models.foreign import INNER
 from pretrainer.parallel.parts import Box, slices
 from pretrainer.training.arguments import translated
@@ -19,7 +19,7 @@ from pretrainer.training.loop import Trainer
 SLOTS = ("exp_avg", "exp_avg_sq")
 
 
-def _reader(run: TrainerRun, base: Saved, slot: str) -> Reader:
+def _reader(run: TrainerRun, base: Saved, slot: str) -> WeightReader:
     """A moment has its weight's shape, so it is renamed and split as that is."""
     moments = Moments(run, slot)
     if base.shape.foreign:

@@ -79,7 +79,7 @@ class Validator(Callback):
         if isinstance(objective, Task):
             names: Any = objective.measured(self.records)
         else:
-            names = self._score(trainer, "fp32", most_tokens=1)
+            names = self._score(trainer, trainer.config.train.precision, most_tokens=1)
         known = [name for name in names if name not in ("tokens", "candidates")]
         if metric in ("bleu", "chrf") and not importlib.util.find_spec("sacrebleu"):
             raise missing_extra(f"validation.metric={metric}", "metrics")

@@ -1,7 +1,5 @@
 """A new run's first weights. They do not depend on the layout, and come one tensor at a time."""
 
-import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,41 +8,42 @@ from torch import Tensor
 
 from pretrainer.hf.load import open_weights, unused_pooler
 from pretrainer.hf.locate import Saved
-from pretrainer.models.base import Reader
+from pretrainer.models.base import WeightReader
 from pretrainer.models.build import drawn, inherited, outline
+from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import for_loaded, initial_weight
 from pretrainer.models.placed import Placed
-from pretrainer.nn.config import Architecture
+from pretrainer.nn.config import TASK_HEADS, Architecture
 from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.parts import slices
 
-Biases = Mapping[str, np.ndarray]
 
-_POOLER = re.compile(r"heads\.(sp|cls|choice|cls\.tasks\.\d+)\.dense\.(weight|bias)")
-_SCORER = re.compile(r"heads\.(cls|choice|tag|span|cls\.tasks\.\d+)\.output\.weight")
-
-
-def _placed(shape: Architecture, read: Reader, grid: Grid, precision: str) -> Placed:
+def _placed(shape: Architecture, read: WeightReader, grid: Grid, precision: str) -> Placed:
     placed = Placed.allocate(shape, grid, precision)
     placed.fill(lambda name, part: read(name)[slices(part.box)])
     return placed
 
 
-def _fresh(shape: Architecture, seed: int, biases: Biases) -> Reader:
+def _scores_task(name: str, key: str) -> bool:
+    own = HeadWeight.named(name)
+    return own.head in TASK_HEADS and (own.part, own.key) == ("scorer", key)
+
+
+def _fresh(shape: Architecture, seed: int, bias: np.ndarray | None) -> WeightReader:
     usual = drawn(outline(shape), seed)
 
     def read(name: str) -> Tensor:
         values = usual(name)
-        fits = name in biases and biases[name].shape == values.shape
-        return torch.from_numpy(biases[name]).to(values) if fits else values
+        fits = bias is not None and bias.shape == values.shape and _scores_task(name, "bias")
+        return torch.from_numpy(bias).to(values) if fits else values
 
     return read
 
 
 def from_scratch(
-    shape: Architecture, grid: Grid, precision: str, seed: int, biases: Biases
+    shape: Architecture, grid: Grid, precision: str, seed: int, bias: np.ndarray | None
 ) -> Placed:
-    return _placed(shape, _fresh(shape, seed, biases), grid, precision)
+    return _placed(shape, _fresh(shape, seed, bias), grid, precision)
 
 
 def from_base(
@@ -53,7 +52,7 @@ def from_base(
     grid: Grid,
     precision: str,
     seed: int,
-    biases: Biases,
+    bias: np.ndarray | None,
     check: bool,
 ) -> Placed:
     """One rank's logit `check` serves all."""
@@ -63,10 +62,10 @@ def from_base(
     else:  # their other tables may be of any size
         second = shape.second and shape.second.replace(init="normal")
         shape = shape.replace(init="normal", second=second)
-    fresh = _fresh(shape, seed, biases)
+    fresh = _fresh(shape, seed, bias)
 
     def lacking(name: str) -> Tensor:
-        if _SCORER.fullmatch(name):  # at a tuning rate, zeros would grow too slowly
+        if _scores_task(name, "weight"):  # at a tuning rate, zeros would grow too slowly
             return initial_weight(shape.replace(init="normal"), name, fresh(name), seed)
         return fresh(name)
 
@@ -74,7 +73,7 @@ def from_base(
     pooler = {} if shape.dual else unused_pooler(base)
 
     def with_pooler(name: str) -> Tensor:
-        part = _POOLER.fullmatch(name)
-        return pooler[part[2]] if part and part[2] in pooler else usual(name)
+        _, part, key = HeadWeight.named(name)
+        return pooler[key] if part == "pooler" and key in pooler else usual(name)
 
     return _placed(shape, with_pooler, grid, precision)

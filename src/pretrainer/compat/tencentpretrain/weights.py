@@ -13,7 +13,7 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.compat.tencentpretrain.states import State
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.models.base import Network, Reader
+from pretrainer.models.base import Network, WeightReader
 from pretrainer.nn.config import Architecture
 
 OUTPUTS = {
@@ -275,7 +275,7 @@ def _require_shape(link: Link, like: Tensor, state: State, fix: str) -> None:
         raise UserError(f"{state.name} does not match its config: {about}, and {fault}. {fix}")
 
 
-def reader(model: Network, settings: Settings, state: State) -> Reader:
+def reader(model: Network, settings: Settings, state: State) -> WeightReader:
     """Check every name and shape. Tensors of other heads may be left over, with a notice."""
     shape = model.shape
     sides = zip(

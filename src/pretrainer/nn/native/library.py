@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pretrainer.core.console import notice
 from pretrainer.core.files import atomic, cache_folder, file_digest, value_digest
 
 FOLDER = Path(__file__).parent
@@ -27,7 +28,7 @@ _Tensor = ctypes.c_int64 * 9  # as in vectors.h
 @cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
     instructions = INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
-    if sys.platform != "linux" or instructions is None:
+    if sys.platform != "linux" or instructions is None or dtype not in DTYPES:
         return None
     flags = [*FLAGS.split(), *instructions, f"-DBF16={int(dtype == torch.bfloat16)}", "-shared"]
     sources = sorted(FOLDER.glob("*.[ch]"))
@@ -38,14 +39,21 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
             units = [str(source) for source in sources if source.suffix == ".c"]
             with atomic(path) as built:
                 line = [*compiler, *flags, *units, "-lm", "-o", str(built)]
-                subprocess.run(line, check=True, capture_output=True)
+                subprocess.run(line, check=True, capture_output=True, errors="replace")
         return ctypes.CDLL(str(path.absolute()))
-    except (OSError, subprocess.CalledProcessError):
+    except (OSError, subprocess.CalledProcessError) as error:
+        said = (getattr(error, "stderr", "") or str(error)).strip().splitlines()
+        cause = next((line for line in said if "error" in line), said[0])
+        notice(
+            f"The kernels in C could not be built ({cause}), so training on this CPU is slower. "
+            "Install gcc, or set CC to a compiler with OpenMP."
+        )
         return None
 
 
 def available(dtype: torch.dtype = torch.float32) -> bool:
-    return dtype in DTYPES and _library(dtype) is not None
+    """The first question builds them, in about a second."""
+    return _library(dtype) is not None
 
 
 def takes(inputs: Tensor) -> bool:
@@ -59,6 +67,8 @@ def by_rows(values: Tensor) -> Tensor:
 
 def _passed(value: Tensor | float | None) -> Any:
     if isinstance(value, Tensor):
+        if not value.is_cpu:
+            raise TypeError(f"the kernels in C cannot reach a tensor on {value.device}")
         missing = (0,) * (4 - value.ndim)
         return _Tensor(value.data_ptr(), *value.shape, *missing, *value.stride())
     if value is None:
@@ -68,5 +78,7 @@ def _passed(value: Tensor | float | None) -> Any:
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> None:
     """Run a kernel on values of `dtype`. It takes an int as a Size and a float as a double."""
-    if getattr(_library(dtype), name)(*map(_passed, arguments), torch.get_num_threads()):
+    if (library := _library(dtype)) is None:
+        raise TypeError(f"there are no kernels in C for {dtype} here")
+    if getattr(library, name)(*map(_passed, arguments), torch.get_num_threads()):
         raise MemoryError

@@ -14,7 +14,7 @@ from pretrainer.data.tasks.records import TaskRecords
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import LONGEST_AUTO, Objective
 from pretrainer.objectives.collate import SEQUENCES, Arrays, Example, collate, real_tokens
-from pretrainer.objectives.shared import fitted
+from pretrainer.objectives.rows import fitted
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -34,11 +34,11 @@ class MultiLabel(Classifier):
     def needs(self, name: str) -> Needs:
         return replace(super().needs(name), problem="multi_label")
 
-    def first_biases(self, records: Sequence[Any]) -> dict[str, np.ndarray]:
+    def first_bias(self, records: Sequence[Any]) -> np.ndarray:
         """Each label's log odds, counting one more record with it and one without."""
         sets = [set(self.numbers(facts)) for facts in sampled(records)]
         given = np.bincount([n for own in sets for n in own], minlength=len(self.labels))
-        return {"heads.cls.output.bias": np.log((given + 1) / (len(sets) - given + 1))}
+        return np.log((given + 1) / (len(sets) - given + 1))
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case, marks = source[index], np.zeros(len(self.labels))

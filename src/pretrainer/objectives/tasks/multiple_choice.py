@@ -14,7 +14,7 @@ from pretrainer.data.config import Layout
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import joined
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import fitted
+from pretrainer.objectives.rows import fitted
 from pretrainer.objectives.tasks.base import Answer, Case, SeveralRows, about
 from pretrainer.objectives.tasks.classifier import chosen_class, mean_class
 from pretrainer.objectives.tasks.extractive_qa import by_id

@@ -49,10 +49,10 @@ class Tagging(TextTask, Classifying):
         spans = ("f1", "precision", "recall", "macro_f1") * chunked(self.labels)
         return (*spans, "acc", "loss")
 
-    def first_biases(self, records: Sequence[Any]) -> dict[str, np.ndarray]:
+    def first_bias(self, records: Sequence[Any]) -> np.ndarray:
         tags = [number for facts in sampled(records) for number in self.numbers(facts)]
         given = np.bincount(tags, minlength=len(self.labels)) + 1
-        return {"heads.tag.output.bias": np.log(given / given.max())}
+        return np.log(given / given.max())
 
     def _cuts(self, starts: list[int], tokens: int) -> list[int]:
         """Return the first word of each window, and then the number of words."""

@@ -17,7 +17,7 @@ from pretrainer.core.files import read_json, user_path
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import joined
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.shared import fitted
+from pretrainer.objectives.rows import fitted
 from pretrainer.objectives.tasks.base import TextTask
 from pretrainer.objectives.tasks.classifier import Classifying
 

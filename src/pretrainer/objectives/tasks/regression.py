@@ -34,9 +34,9 @@ class Regression(OnTexts):
     def needs(self, name: str) -> Needs:
         return replace(super().needs(name), problem="regression")
 
-    def first_biases(self, records: Sequence[Any]) -> dict[str, np.ndarray]:
+    def first_bias(self, records: Sequence[Any]) -> np.ndarray:
         scores = [[facts["score"]] for facts in sampled(records)]
-        return {"heads.cls.output.bias": np.mean(scores, 0)}
+        return np.mean(scores, 0)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case = source[index]
