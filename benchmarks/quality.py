@@ -25,7 +25,7 @@ Result = dict[str, Any]
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch, self.count = args, scratch, 0
+        self.args, self.scratch, self.count, self.seed = args, scratch, 0, args.seeds[0]
         self.train, self.valid = args.corpus / "train.txt", args.corpus / "valid.txt"
         self.tokenizer = scratch / "tokenizer"
         options = ["--data", self.train, "--vocab-size", VOCABULARY]
@@ -38,7 +38,8 @@ class Contest:
 
     def peer_words(self, **options: object) -> list[object]:
         work = {"vocab_size": VOCABULARY, "batch_size": BATCH, "seq_len": LENGTH}
-        return peer(corpus=self.train, tokenizer=self.tokenizer, **work, **options)
+        work |= {"corpus": self.train, "tokenizer": self.tokenizer, "seed": self.seed}
+        return peer(**work, **options)
 
     def fastest_setting(self) -> dict[str, bool]:
         settings = peer_settings(machine())
@@ -56,13 +57,13 @@ class Contest:
             shutil.copytree(self.tokenizer, out, dirs_exist_ok=True)
             bits = pretrainer("eval", out, "--data", self.valid)["bits_per_byte"]
             tokens = steps * BATCH * LENGTH
-            results.append(result | {"bits": bits, "size": size, "tokens": tokens})
+            results.append(result | {"bits": bits, "size": size, "tokens": tokens, "rate": rate})
             print(f"  Trainer at {rate:g}: {describe(results[-1])}", flush=True)
         return min(results, key=lambda result: result["bits"])
 
     def ours(self, keys: list[str]) -> Result:
         out, data = self.folder(), [f"data.train={self.train}", f"data.valid={self.valid}"]
-        rest = ["train.compile=true", "validation.every=null", f"train.seed={self.args.seed}"]
+        rest = ["validation.every=null", f"train.seed={self.seed}"]
         result = pretrainer("train", f"out={out}", *data, *keys, *rest)
         shape = json.loads((out / "run.json").read_text())["architecture"]
         size = {key: shape[key] for key in PEER_SIZE}
@@ -75,7 +76,7 @@ class Contest:
         results = []
         for _ in range(self.args.tries):
             amount = round(budget, 3 if key == "minutes" else None)
-            results.append(self.ours([*keys, f"train.{key}={amount}"]))
+            results.append(self.ours([*keys, f"train.{key}={amount}"]) | {"budget": amount})
             gap = results[-1]["bits"] / target["bits"] - 1
             if -CLOSE_ENOUGH < gap <= 0:
                 break
@@ -83,10 +84,10 @@ class Contest:
         reached = [result for result in results if result["bits"] <= target["bits"]]
         return min(reached, key=lambda result: result["seconds"], default=results[-1])
 
-    def at_size_of(self, target: Result) -> Result:
+    def at_size_of(self, target: Result, tokens: float) -> Result:
         keys = [f"model.{key}={value}" for key, value in target["size"].items()]
         keys += [f"tokenizer.path={self.tokenizer}", f"data.seq_len={LENGTH}"]
-        return self.soonest(target, keys, "tokens", self.args.first_share * self.args.tokens)
+        return self.soonest(target, keys, "tokens", tokens)
 
 
 def describe(result: Result) -> str:
@@ -115,17 +116,23 @@ def main() -> None:
     parser.add_argument("--small-rates", nargs="*", **rates, help="at auto's size; none skips it")
     parser.add_argument("--first-share", type=float, default=0.32, help="of --tokens, to try first")
     parser.add_argument("--tries", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of both sides")
+    args, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(args, Path(scratch))
-        theirs = contest.best_peer(PEER_SIZE, args.rates)
-        rows = [row("same size", theirs, contest.at_size_of(theirs))]
-        auto = contest.soonest(theirs, [], "minutes", theirs["seconds"] / 60 / 16)
-        rows.append(row("auto", theirs, auto))
+        first_tokens = args.first_share * args.tokens
+        rates, tokens, minutes = args.rates, first_tokens, None
+        for contest.seed in args.seeds:  # each begins with the rate and budgets of the one before
+            theirs = contest.best_peer(PEER_SIZE, rates)
+            same = contest.at_size_of(theirs, tokens)
+            minutes = minutes or theirs["seconds"] / 60 * args.first_share / 6
+            auto = contest.soonest(theirs, [], "minutes", minutes)
+            rates, tokens, minutes = [theirs["rate"]], same["budget"], auto["budget"]
+            rows += [row(f"same size, seed {contest.seed}", theirs, same)]
+            rows += [row(f"auto, seed {contest.seed}", theirs, auto)]
         if args.small_rates:
             small = contest.best_peer(auto["size"], args.small_rates)
-            rows.append(row("both at auto's size", small, contest.at_size_of(small)))
+            rows.append(row("both at auto's size", small, contest.at_size_of(small, first_tokens)))
     table(f"{args.corpus.name}, the Trainer on {args.tokens:,} tokens", rows)
 
 
