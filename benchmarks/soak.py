@@ -292,16 +292,18 @@ def cost(layout: str, steps: int) -> dict[str, float]:
     words = ["train", "out=long", *KEYS, *LAYOUTS[layout], f"train.steps={steps}"]
     words += ["checkpoint.every=25", "validation.every=25", "checkpoint.background=true"]
     whole, again = unharmed(words), unharmed(words)
-    seconds = {name: sum(cpu for _, cpu in spans) for name, spans in whole.spans().items()}
+    spans = whole.spans()
+    seconds = {name: sum(cpu for _, cpu in each) for name, each in spans.items()}
     found = {"steps, s": seconds["steps"], "saving, s": seconds["saving"] + seconds[BACKGROUND]}
     found |= {f"{name}, s": seconds[name] for name in ("validation", "report")}
     found["a resume, s"] = next(x.cpu for x in again.events if x.phase == LATE[0] and not x.rank)
     found["report.html, kB"] = Path("long/report.html").stat().st_size / 1e3
     for tenth in (2, 5, 10):
-        taken = (
-            x for x in whole.events if x.phase == "steps" and -(-10 * x.step // steps) == tenth
-        )
-        found[f"memory in tenth {tenth}, MB"] = max(x.memory for x in taken) / 1e6
+        within = range((tenth - 1) * steps // 10, tenth * steps // 10)
+        times = [spans["steps"][index][1] for index in within]
+        found[f"fastest step in tenth {tenth}, ms"] = 1e3 * min(times)
+        taken = (x.memory for x in whole.events if x.phase == "steps" and x.step - 1 in within)
+        found[f"memory in tenth {tenth}, MB"] = max(taken) / 1e6
     found["memory at the end, MB"] = max(x.memory for x in whole.events if x.step == steps) / 1e6
     shutil.rmtree("long")
     return found
