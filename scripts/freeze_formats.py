@@ -201,15 +201,15 @@ def mend_checksums(folder: Path) -> None:
 
 def _forget_place(folder: Path) -> None:
     """Replace this machine's paths and name."""
-    device = json.loads((folder / "run" / "run.json").read_text())["device"]
 
     def moved(content: bytes) -> bytes:
-        content = content.replace(json.dumps(device).encode(), b'"Another CPU"')
         return content.replace(folder.as_posix().encode(), ELSEWHERE.encode())
 
     for path in folder.rglob("*"):
         if path.suffix in (".json", ".jsonl", ".yaml"):
             path.write_bytes(moved(path.read_bytes()))
+    for path in folder.rglob("run.json"):
+        write_json(path, json.loads(path.read_text()) | {"device": "Another CPU"})
     with zipfile.ZipFile(folder / "dataset.pt") as archive:
         members = [(entry, archive.read(entry)) for entry in archive.infolist()]
     with zipfile.ZipFile(folder / "dataset.pt", "w") as archive:
