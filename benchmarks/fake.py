@@ -21,7 +21,7 @@ from pretrainer.training.config import load_config
 from pretrainer.training.forecast import cluster_hardware
 from pretrainer.training.kernels import choose_kernels
 from pretrainer.training.loop import Trainer
-from pretrainer.training.plan import make_plan
+from pretrainer.training.resolve import make_plan
 from pretrainer.training.sketch import Sketch
 from pretrainer.training.weights import from_scratch
 

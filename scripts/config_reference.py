@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from pretrainer.core.config import inner_sections
-from pretrainer.evaluation.tasks.config import TASKS as SCORED_TASKS
+from pretrainer.evaluation.benchmarks.config import BENCHMARKS
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
 from pretrainer.training.record import MAY_CHANGE
@@ -184,7 +184,7 @@ def page() -> str:
         if name == "objective":
             parts.append(_option_table("objective.", objectives()))
     parts += ["## `task`", "These belong to [`eval --task` and `cases`](evaluation.md#tasks)."]
-    return "\n\n".join([*parts, _option_table("task.", SCORED_TASKS)]) + "\n"
+    return "\n\n".join([*parts, _option_table("task.", BENCHMARKS)]) + "\n"
 
 
 if __name__ == "__main__":

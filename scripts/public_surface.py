@@ -23,7 +23,7 @@ from pretrainer.compat import tencentpretrain
 from pretrainer.compat.tencentpretrain.scripts import SCRIPTS
 from pretrainer.core.config import all_keys
 from pretrainer.data.config import Reading
-from pretrainer.evaluation.tasks.config import TASKS as SCORED_TASKS
+from pretrainer.evaluation.benchmarks.config import BENCHMARKS
 from pretrainer.inference.config import Decoding
 from pretrainer.models.families import FAMILIES
 from pretrainer.objectives.config import ALIASES
@@ -148,7 +148,7 @@ def _config() -> Iterator[str]:
     for name, field in pretrainer.Config.model_fields.items():
         if field.default_factory:
             yield from _keys(field.default_factory, f"{name}.")
-    for prefix, options in (("objective", objectives()), ("task", SCORED_TASKS)):
+    for prefix, options in (("objective", objectives()), ("task", BENCHMARKS)):
         for name, section in options.items():
             yield f"{prefix} {name}"
             yield from _keys(section, "", f"{prefix} {name}: ")

@@ -17,7 +17,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.layouts import open_reader
 from pretrainer.data.locate import locate
 from pretrainer.data.reader import every_line
-from pretrainer.evaluation.tasks.items import open_questions, read_items
+from pretrainer.evaluation.benchmarks.items import open_questions, read_items
 from pretrainer.objectives.cls import Classes
 from pretrainer.tokenization.chat import with_template
 from pretrainer.tokenization.lists import read_vocabulary

@@ -15,7 +15,7 @@ import pytest
 from pretrainer import UserError
 from pretrainer.core.files import read_json
 from pretrainer.core.overrides import parse_override, read_yaml
-from pretrainer.data import limits, prepare, streams
+from pretrainer.data import limits, prepare, streams, tokenizing
 from pretrainer.data.config import Corpus
 from pretrainer.data.layouts import open_reader
 from pretrainer.data.locate import locate
@@ -155,8 +155,8 @@ def test_audio_in_blocks_equals_audio_read_whole(monkeypatch):
 
 
 def test_a_text_without_a_break_is_encoded_in_pieces_and_kept_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr(prepare, "LONGEST_PIECE", 10_000)
-    monkeypatch.setattr(prepare, "BATCH_CHARS", 10_000)
+    monkeypatch.setattr(tokenizing, "LONGEST_PIECE", 10_000)
+    monkeypatch.setattr(tokenizing, "BATCH_CHARS", 10_000)
     sizes, encode = [], tokenizer.encode_batch
     monkeypatch.setattr(tokenizer, "encode_batch", lambda x: sizes.extend(map(len, x)) or encode(x))
     Path("a.txt").write_text(text := "ACGT" * 15_000)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from pretrainer.data import prepare, shards, vocabulary
+from pretrainer.data import prepare, shards, tokenizing, vocabulary
 from pretrainer.data.config import Corpus
 from pretrainer.data.holdout import hold_out
 from pretrainer.data.locate import locate
@@ -27,7 +27,7 @@ def test_documents_survive_the_edges_of_shards_and_batches(
     corpus, tokenizer, empty_cache, monkeypatch
 ):
     monkeypatch.setattr(shards, "SHARD_TOKENS", 37)
-    monkeypatch.setattr(prepare, "BATCH_CHARS", 300)
+    monkeypatch.setattr(tokenizing, "BATCH_CHARS", 300)
     store = prepared(corpus, tokenizer).main
     assert texts(store, tokenizer) == stories(120)
     assert store.bytes == sum(len(text.encode()) for text in stories(120))

@@ -37,14 +37,14 @@ def evaluate(
     `reading` takes the keys of `data`, such as `encoding`. `out` is a folder for a task's details.
     """
     from pretrainer.data.config import DataConfig
-    from pretrainer.evaluation.tasks.config import parse_task
+    from pretrainer.evaluation.benchmarks.config import parse_benchmark
 
     keys = {
         "valid": data,
         "seq_len": "auto" if seq_len is None else seq_len,
         **reading_keys(reading),
     }
-    config, chosen = DataConfig.parse(keys, "data."), task and parse_task(task)
+    config, chosen = DataConfig.parse(keys, "data."), task and parse_benchmark(task)
     if chosen and (objective or seq_len or reference):
         raise UserError(
             "--task replaces the objective. Remove --objective, --seq-len and --reference."
@@ -63,10 +63,10 @@ def evaluate(
         require_present(corpus, "--data")
     find = partial(find_model, os.fspath(model), True, trust_remote_code)
     if chosen:
-        from pretrainer.evaluation.tasks.run import run_task
+        from pretrainer.evaluation.benchmarks.run import run_benchmark
 
         corpora = [locate(corpus, "--data") for corpus in config.corpora("valid")]
-        return run_task(find, *chosen, corpora, device, folder)
+        return run_benchmark(find, *chosen, corpora, device, folder)
     from pretrainer.evaluation.evaluate import evaluate_model
 
     given = {"name": objective} if isinstance(objective, str) else objective or {}
@@ -79,10 +79,10 @@ def evaluate(
 
 def write_cases(task: str | Mapping[str, Any], out: Name) -> dict[str, Any]:
     """Generate cases of `lines` or `topics` into a JSON Lines file, to score or to train on."""
-    from pretrainer.evaluation.tasks.cases import SIZES, generate_cases
-    from pretrainer.evaluation.tasks.config import parse_task
+    from pretrainer.evaluation.benchmarks.cases import SIZES, generate_cases
+    from pretrainer.evaluation.benchmarks.config import parse_benchmark
 
-    (name, options), path, count = parse_task(task, SIZES), user_path(out), 0
+    (name, options), path, count = parse_benchmark(task, SIZES), user_path(out), 0
     _refuse_unread(options, _FOR_SCORING, "outside `pretrainer eval`")
     if path.exists() or not path.parent.is_dir():
         raise UserError(f"Cannot write {path}. Name a new file in a folder that exists.")

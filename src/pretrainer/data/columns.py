@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.data.config import Layout, Reading
-from pretrainer.data.records import Tally
+from pretrainer.data.tally import Tally
 
 USUAL = {
     "pairs": {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pretrainer.core.console import Progress
 from pretrainer.data.locate import Located
-from pretrainer.data.prepare import empty_corpus
+from pretrainer.data.prepared import empty_corpus
 from pretrainer.data.reader import Reader
 
 # As in BERT's vocabularies.

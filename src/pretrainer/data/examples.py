@@ -10,7 +10,7 @@ from pretrainer.core.errors import suggest
 from pretrainer.data.formats.jsons import json_lines
 from pretrainer.data.layouts import held_out_rows
 from pretrainer.data.reader import FileReader
-from pretrainer.data.stored import Records, RecordsWriter
+from pretrainer.data.records import Records, RecordsWriter
 from pretrainer.data.turns import Unusable
 from pretrainer.tokenization.tokenizer import Tokenizer
 

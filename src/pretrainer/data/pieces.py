@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pretrainer.data.records import Records
 from pretrainer.data.shards import TokenStore
-from pretrainer.data.stored import Records
 
 
 class Span(NamedTuple):

@@ -13,8 +13,8 @@ from pretrainer.data.formats.jsons import read_json, read_jsonl
 from pretrainer.data.formats.plain import read_plain
 from pretrainer.data.lines import Text, find_damage
 from pretrainer.data.locate import File, Located, locate
-from pretrainer.data.records import Tally
 from pretrainer.data.streams import Bytes
+from pretrainer.data.tally import Tally
 
 T = TypeVar("T")
 

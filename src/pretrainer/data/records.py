@@ -1,63 +1,76 @@
-"""What every reader shares: the count of what was left out, and the choice of the text field."""
+"""The training or the held-out part of a prepared corpus, on disk."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from pretrainer.core.errors import UserError, suggest
+import numpy as np
 
-TEXT_FIELDS = ("text", "content", "document", "body", "sentence")
+from pretrainer.core.files import value_digest
+from pretrainer.data.shards import TokenStore, TokenWriter, mapped
+from pretrainer.tokenization.tokenizer import Tokenizer
 
-
-@dataclass
-class Tally:
-    """Every record is either yielded or counted here."""
-
-    strict: bool = True
-    skipped: Counter[str] = field(default_factory=Counter)
-    first_skipped: dict[str, str] = field(default_factory=dict)
-    remarks: Counter[str] = field(default_factory=Counter)  # how many files each concerns
-
-    def skip(self, reason: str, place: str) -> None:
-        self.skipped[reason] += 1
-        self.first_skipped.setdefault(reason, place)
-
-    def reject(self, reason: str, place: str, problem: str) -> None:
-        """Stop at a broken record, or count it if the user asked to skip those."""
-        if self.strict:
-            raise UserError(f"{place}: {problem}, or set data.on_error=skip to leave it out.")
-        self.skip(reason, place)
-
-    def remark(self, text: str) -> None:
-        self.remarks[text] += 1
-
-    def counts(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("skipped", "first_skipped", "remarks")}
+MARKS = "marks.bin"  # an int64 for each record: its number of sentences, or its label's number
 
 
-def find_field(names: Sequence[str], wanted: str) -> str | None:
-    """Return the name that `data.text_field` means, ignoring case and spaces if need be."""
-    if wanted in names:
-        return wanted
-    plain = {name.strip().casefold(): name for name in reversed(names)}
-    usual = TEXT_FIELDS if wanted == "auto" else (wanted.strip().casefold(),)
-    return next((plain[name] for name in usual if name in plain), None)
+class RecordsWriter:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, files: ExitStack, pair_size: int = 0
+    ) -> None:
+        """`pair_size` bounds the numbers in `pairs`, if they are not tokens of the target."""
+        pair_size = pair_size or tokenizer.target.size
+        self.texts = files.enter_context(TokenWriter(folder, tokenizer.size))
+        self.pairs = files.enter_context(TokenWriter(folder / "pairs", pair_size))
+        self._marks = files.enter_context((folder / MARKS).open("wb"))
+        self._digest, self._count = hashlib.sha256(), 0
+
+    def mark(self, value: int) -> None:
+        raw = value.to_bytes(8, "little")
+        self._marks.write(raw)
+        self._digest.update(raw)
+        self._count += 1
+
+    def describe(self) -> dict[str, Any]:
+        marks = {"count": self._count, "fingerprint": self._digest.hexdigest()}
+        return {"texts": self.texts.describe(), "pairs": self.pairs.describe(), "marks": marks}
 
 
-def choose_field(names: Sequence[str], textual: Sequence[str], wanted: str, place: str) -> str:
-    """Like `find_field`, but the only field that holds text will do, and failure is explained."""
-    if (found := find_field(names, wanted)) is not None:
-        if names.count(found) > 1:
-            raise UserError(f"{place}: two columns are named {found!r}. Rename one.")
-        return found
-    if wanted != "auto":
-        raise UserError(
-            f"{place}: there is no field {wanted!r} (data.text_field). {suggest(wanted, names)}"
-        )
-    if len(textual) == len(names) == 1:
-        return textual[0]
-    raise UserError(
-        f"{place}: cannot tell which field holds the text among {list(names)[:20]}. "
-        "Name it with data.text_field."
-    )
+class Records:
+    """`texts` holds documents, sentences or first columns, and `pairs` any second columns.
+
+    `labels` names each number in `marks`, with the place in the files where it first stands.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        description: Mapping[str, Any],
+        name: str,
+        labels: Mapping[str, str],
+        chinese: bool,
+    ) -> None:
+        self.name, self.labels, self.chinese = name, labels, chinese
+        self.texts = TokenStore(folder, description["texts"])
+        self.pairs = TokenStore(folder / "pairs", description["pairs"])
+        count = description["marks"]["count"]
+        self.marks = mapped(folder / MARKS, "<i8", count) if count else np.empty(0, np.int64)
+        self.tokens = self.texts.tokens + self.pairs.tokens
+        self.bytes = self.texts.bytes + self.pairs.bytes
+        parts = (description[part]["fingerprint"] for part in ("texts", "pairs", "marks"))
+        self.fingerprint = value_digest(*parts, list(labels))
+
+    def __len__(self) -> int:
+        return len(self.marks) or len(self.texts)
+
+    @cached_property
+    def uses(self) -> np.ndarray:
+        """How often each of `labels` stands."""
+        return np.bincount(self.marks)
+
+    @cached_property
+    def documents(self) -> np.ndarray:
+        """Among sentences: the first of each document, and then their total."""
+        return np.concatenate([[0], np.cumsum(self.marks)])

@@ -8,8 +8,8 @@ import numpy as np
 from pretrainer.data.conversations import ConversationReader, Dialogue
 from pretrainer.data.layouts import held_out_rows
 from pretrainer.data.limits import batches
+from pretrainer.data.records import Records, RecordsWriter
 from pretrainer.data.shards import TokenStore
-from pretrainer.data.stored import Records, RecordsWriter
 from pretrainer.tokenization.chat import Chat, Unrenderable
 from pretrainer.tokenization.tokenizer import Tokenizer
 

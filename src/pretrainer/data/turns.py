@@ -5,8 +5,8 @@ from typing import Any
 
 from pretrainer.data import limits
 from pretrainer.data.config import Reading
+from pretrainer.data.fields import find_field
 from pretrainer.data.lines import find_damage
-from pretrainer.data.records import find_field
 from pretrainer.tokenization.chat import MARKS
 
 Message = dict[str, str]

@@ -16,7 +16,8 @@ from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.layouts import open_reader
 from pretrainer.data.locate import Located
 from pretrainer.data.media.reader import MediaReader
-from pretrainer.data.prepare import VERSION, empty_corpus
+from pretrainer.data.prepare import VERSION
+from pretrainer.data.prepared import empty_corpus
 from pretrainer.data.reader import Reader
 from pretrainer.data.tables import TableReader
 from pretrainer.data.tasks.reader import TaskReader

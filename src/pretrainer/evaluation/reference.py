@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pretrainer.core.console import Progress
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.evaluation.score import all_example_rows
 from pretrainer.models.placed import Placed
 from pretrainer.objectives.base import Objective

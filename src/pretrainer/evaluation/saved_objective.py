@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA, DataConfig
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.hf.families import HF_FAMILIES
 from pretrainer.hf.locate import Saved
 from pretrainer.models.context import review_length

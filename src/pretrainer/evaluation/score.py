@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pretrainer.core.console import Progress
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.evaluation.batches import own_batches, totals
 from pretrainer.evaluation.judging import judge
 from pretrainer.models.placed import Placed

@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.masked import Masked

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pretrainer.data.config import DataConfig, Layout
-    from pretrainer.data.stored import Records
+    from pretrainer.data.records import Records
     from pretrainer.models.base import Batch, Network
     from pretrainer.tokenization.tokenizer import Tokenizer
 

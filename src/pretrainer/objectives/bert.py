@@ -9,7 +9,7 @@ from pydantic import Field
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.pieces import Chunks
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import Source, joined
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.masked import Masked

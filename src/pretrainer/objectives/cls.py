@@ -13,7 +13,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
 from pretrainer.data.labels import require_classes
 from pretrainer.data.reader import every_line
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.nn.config import Head
 from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.collate import Example

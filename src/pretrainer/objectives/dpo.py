@@ -20,7 +20,7 @@ from pretrainer.objectives.replies import OnReplies, Templated
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.data.stored import Records
+    from pretrainer.data.records import Records
     from pretrainer.models.base import Batch, Network
 
 _SUMS = ("loss", "acc", "reward_chosen", "reward_rejected")

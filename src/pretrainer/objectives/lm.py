@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.data.windows import DocumentWindows, PackedWindows, Window
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, Smoothing, Source

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from pretrainer.core.console import notice
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.masking import Masker

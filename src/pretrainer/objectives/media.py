@@ -12,7 +12,7 @@ from pretrainer.core.config import Section
 from pretrainer.core.console import notice
 from pretrainer.data.config import MEDIA
 from pretrainer.data.media.prepare import MediaRecords
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.media.config import Pictures
 from pretrainer.models.fit import Needs
 from pretrainer.objectives.base import Objective, Source

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.config import Auto, Count, Section, chosen
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.rows import OnRows, row_lengths

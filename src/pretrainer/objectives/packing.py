@@ -4,7 +4,7 @@ import numpy as np
 
 from pretrainer.core.config import Section
 from pretrainer.core.errors import UserError
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.data.windows import PackedWindows
 from pretrainer.objectives.base import Objective, Source
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.config import Location, Section
+from pretrainer.data.records import Records
 from pretrainer.data.scored import ScoredRows
-from pretrainer.data.stored import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.collate import Example

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import LONGEST_AUTO, Objective, Source
 
 

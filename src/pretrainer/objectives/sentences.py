@@ -4,7 +4,7 @@ import numpy as np
 
 from pretrainer.core.console import notice
 from pretrainer.data.pieces import Chunks
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import Objective, Source
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pretrainer.data.packing import Packs
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import Smoothing, Source, joined
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.replies import OnReplies, Replies, Templated

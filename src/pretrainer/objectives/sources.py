@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import Objective, Source
-from pretrainer.objectives.ready import taking_examples
+from pretrainer.objectives.examples import taking_examples
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Source, joined
 from pretrainer.objectives.collate import Example

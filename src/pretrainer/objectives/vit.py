@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.objectives.base import Smoothing, Source
 from pretrainer.objectives.cls import Classes, Labelled
 from pretrainer.objectives.collate import Example

@@ -35,7 +35,7 @@ class ParallelConfig(Section):
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankLayout:
     """The ranks as a grid. Its last axes vary fastest, so they stay within a machine."""
 
     pipeline: int = 1
@@ -89,7 +89,7 @@ def multiples_near(wanted: int, unit: int) -> str:
     return nearest(wanted, (x * unit for x in (wanted // unit, wanted // unit + 1) if x))
 
 
-def lay_out(config: ParallelConfig, ranks: int, large: bool = False) -> Layout:
+def lay_out(config: ParallelConfig, ranks: int, large: bool = False) -> RankLayout:
     """`large` says whether the model is worth sharding, where the config leaves that open."""
     left, whole = ranks, config.tensor * config.pipeline * config.replicas
     for key in ("tensor", "pipeline", "replicas"):
@@ -105,4 +105,4 @@ def lay_out(config: ParallelConfig, ranks: int, large: bool = False) -> Layout:
     implied = large or config.offload or config.replicas > 1
     shards = left if (implied if config.shard == "auto" else config.shard) else 1
     replicas = left * config.replicas // shards
-    return Layout(config.pipeline, replicas, shards, config.tensor, config.offload)
+    return RankLayout(config.pipeline, replicas, shards, config.tensor, config.offload)

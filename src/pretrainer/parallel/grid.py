@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pretrainer.parallel.config import Layout
+from pretrainer.parallel.config import RankLayout
 from pretrainer.parallel.parts import Part, cut, whole_box
 from pretrainer.parallel.watch import NEVER
 
@@ -30,18 +30,18 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 class Grid:
     """Beside its axes it has the groups `model` (shards by tensor) and `ends` (of a pipeline)."""
 
-    def __init__(self, device: torch.device, layout: Layout | None = None) -> None:
-        self.device, self.layout = device, layout or Layout()
+    def __init__(self, device: torch.device, layout: RankLayout | None = None) -> None:
+        self.device, self.layout = device, layout or RankLayout()
         self.mesh: Any = None
         self.groups: dict[str, Any] = {}  # of more than one rank
         self.stage = self.replica = self.shard = self.tensor = 0
-        if self.layout != Layout():
+        if self.layout != RankLayout():
             self._connect(self.layout)
         self.data_rank = self.replica * self.layout.shards + self.shard
         self.last = self.stage == self.layout.pipeline - 1
         self.scores = self.last and not self.tensor  # whether its losses are the ones that count
 
-    def _connect(self, layout: Layout) -> None:
+    def _connect(self, layout: RankLayout) -> None:
         from torch.distributed.device_mesh import init_device_mesh
 
         sizes = tuple(getattr(layout, axis) for axis in AXES)

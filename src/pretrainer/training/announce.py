@@ -6,7 +6,7 @@ from pretrainer.hf.locate import Saved
 from pretrainer.nn.config import Architecture
 from pretrainer.training.inputs import Inputs
 from pretrainer.training.loop import Trainer
-from pretrainer.training.plan import most_epochs
+from pretrainer.training.resolve import most_epochs
 from pretrainer.training.resources import Hardware
 
 

@@ -220,7 +220,7 @@ def _read(source: str) -> dict[str, Any]:
 def _over_the_trainers(settings: dict[str, Any], config: Config) -> dict[str, Any]:
     """Lay the user's keys over those of the run that is taken over."""
     from pretrainer.hf.trainer_run import TrainerRun, is_trainer_run
-    from pretrainer.training.arguments import translated
+    from pretrainer.training.trainer_arguments import translated
 
     if not is_trainer_run(folder := user_path(str(config.model.path))):
         if config.out and "://" in config.out:

@@ -18,7 +18,7 @@ from pretrainer.training import layouts
 from pretrainer.training.clusters import GPUS, Cluster
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
-from pretrainer.training.plan import Plan, find_hardware, make_plan
+from pretrainer.training.resolve import Plan, find_hardware, make_plan
 from pretrainer.training.resources import Hardware
 from pretrainer.training.sketch import Sketch
 

@@ -9,8 +9,9 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Reading
 from pretrainer.data.locate import Located, locate, own_validation
-from pretrainer.data.prepare import Prepared, prepare_corpus
-from pretrainer.data.stored import Records
+from pretrainer.data.prepare import prepare_corpus
+from pretrainer.data.prepared import Prepared
+from pretrainer.data.records import Records
 from pretrainer.data.tasks.splits import part_of
 from pretrainer.hf.locate import Saved, find_model, trust_code_of
 from pretrainer.objectives.base import Objective

@@ -8,13 +8,13 @@ from pretrainer.models.families import SIZES
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.parallel.config import Layout, divisors, lay_out, multiples_near, nearest
+from pretrainer.parallel.config import RankLayout, divisors, lay_out, multiples_near, nearest
 from pretrainer.training.config import Config
 
 _CUT = ("heads", "kv_heads", "ffn_width")
 
 
-def _require_sizes(sizes: dict[str, object], layout: Layout) -> None:
+def _require_sizes(sizes: dict[str, object], layout: RankLayout) -> None:
     known = {key: size for key in _CUT if isinstance(size := sizes[key], int)}
     for key, size in known.items():
         if size % layout.tensor:
@@ -32,7 +32,7 @@ def _require_sizes(sizes: dict[str, object], layout: Layout) -> None:
         )
 
 
-def require_batch(size: int, layout: Layout, uneven: bool) -> None:
+def require_batch(size: int, layout: RankLayout, uneven: bool) -> None:
     """A batch that the user cannot or did not choose may be `uneven`: some ranks get one less."""
     data, least = layout.data, layout.data * layout.pipeline
     if size >= least and (size % data == 0 or (uneven and layout.pipeline == 1)):
@@ -48,7 +48,7 @@ def require_batch(size: int, layout: Layout, uneven: bool) -> None:
     )
 
 
-def fitted_batch(size: int, layout: Layout) -> int:
+def fitted_batch(size: int, layout: RankLayout) -> int:
     """Change an `auto` batch only where it must, so that the ranks do not change the result."""
     if layout.pipeline > 1:
         size = -(-size // layout.data) * layout.data
@@ -100,7 +100,7 @@ def _obstacle(shape: Architecture, key: str) -> str | None:
     return next((reason for reason, found in obstacles.items() if found), None)
 
 
-def require_shape(shape: Architecture, layout: Layout) -> None:
+def require_shape(shape: Architecture, layout: RankLayout) -> None:
     for key in ("tensor", "pipeline"):
         if getattr(layout, key) > 1 and (reason := _obstacle(shape, key)):
             raise UserError(

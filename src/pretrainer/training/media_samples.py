@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pretrainer.data.media.derived import open_vqgan
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.drawing import caption_codes, draw
 from pretrainer.inference.hearing import transcribe

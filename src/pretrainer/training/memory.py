@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.loss import CHUNK_LOGITS
 from pretrainer.optim.muon import LARGEST_STACK
-from pretrainer.parallel.config import Layout
+from pretrainer.parallel.config import RankLayout
 
 RUNTIME = {"cpu": 0.35e9, "gpu": 2e9}  # the libraries; on a GPU, its context and NCCL's buffers
 HEAP_HOLES = 1.2  # what fp32 activations take of a CPU's heap, over their own size, as measured
@@ -14,7 +14,7 @@ HEAP_HOLES = 1.2  # what fp32 activations take of a CPU's heap, over their own s
 @dataclass(frozen=True)
 class Footprint:
     shape: Architecture
-    layout: Layout
+    layout: RankLayout
     optimizer: str
     precision: str
     cpu: bool

@@ -27,7 +27,7 @@ def _resolve(config: Config) -> tuple[Config, Inputs]:
     inputs = load_inputs(config)
     if config.data.seq_len != "auto":  # the order of examples does not depend on the batch
         return inputs.with_options(config).replace(train=config.train.replace(batch_size=1)), inputs
-    from pretrainer.training.plan import find_hardware, make_plan
+    from pretrainer.training.resolve import find_hardware, make_plan
 
     config = config.replace(parallel=ParallelConfig())
     return make_plan(config, inputs, find_hardware(config)).config, inputs

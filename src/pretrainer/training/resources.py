@@ -13,7 +13,7 @@ from pretrainer.core.console import byte_size, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.nn.config import Architecture, Workload
 from pretrainer.objectives.batches import Batches
-from pretrainer.parallel.config import Layout, divisors, lay_out
+from pretrainer.parallel.config import RankLayout, divisors, lay_out
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
 from pretrainer.training.memory import Footprint
@@ -39,13 +39,13 @@ class Hardware:
     precision: str
     memory: float  # of the device, or this rank's share of it
     host_memory: float  # this rank's share
-    layout: Layout = field(default_factory=Layout)
+    layout: RankLayout = field(default_factory=RankLayout)
     native: bool = False  # whether every rank has the kernels in C, in this precision
 
     @property
     def name(self) -> str:
         """A run keeps its choices of speed while this stays the same."""
-        return self.machine.name + (f"; {self.layout}" if self.layout != Layout() else "")
+        return self.machine.name + (f"; {self.layout}" if self.layout != RankLayout() else "")
 
     def seconds_for(self, shape: Architecture, work: Workload) -> float:
         """A rough time for one example. A budget in minutes is then timed on real steps."""

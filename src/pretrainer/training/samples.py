@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.evaluation.judging import answers_for
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.generate import continue_rows

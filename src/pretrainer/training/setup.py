@@ -26,8 +26,8 @@ from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
 from pretrainer.training.kernels import backends, choose_kernels
 from pretrainer.training.loop import State, Trainer
-from pretrainer.training.plan import Plan, budget_steps, find_hardware, make_plan, portable
 from pretrainer.training.record import RunRecord, describe_data
+from pretrainer.training.resolve import Plan, budget_steps, find_hardware, make_plan, portable
 from pretrainer.training.resources import Hardware
 from pretrainer.training.saving import read_state, restore
 from pretrainer.training.validation import with_rules

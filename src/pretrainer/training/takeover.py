@@ -13,8 +13,8 @@ from pretrainer.hf.weights import from_hf_weights
 from pretrainer.models.base import WeightReader
 from pretrainer.models.foreign import INNER
 from pretrainer.parallel.parts import Box, slices
-from pretrainer.training.arguments import translated
 from pretrainer.training.loop import Trainer
+from pretrainer.training.trainer_arguments import translated
 
 SLOTS = ("exp_avg", "exp_avg_sq")
 

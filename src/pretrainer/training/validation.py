@@ -8,7 +8,7 @@ from typing import Any
 from pretrainer.core.config import chosen
 from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError, missing_extra, suggest
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.evaluation.config import better_low
 from pretrainer.evaluation.score import score
 from pretrainer.objectives.base import Objective

@@ -11,8 +11,9 @@ import pyarrow.parquet
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.data import limits
 from pretrainer.data.config import Reading
-from pretrainer.data.records import Tally, choose_field
+from pretrainer.data.fields import choose_field
 from pretrainer.data.streams import BLOCK, Bytes
+from pretrainer.data.tally import Tally
 
 ROWS_AT_ONCE, BYTES_AT_ONCE = 256, 2**24
 

@@ -12,8 +12,9 @@ from pretrainer.core.errors import UserError
 from pretrainer.data import limits
 from pretrainer.data.columns import FEWEST_TO_JUDGE, same_names
 from pretrainer.data.config import Reading
+from pretrainer.data.fields import choose_field, find_field
 from pretrainer.data.lines import Text
-from pretrainer.data.records import Tally, choose_field, find_field
+from pretrainer.data.tally import Tally
 
 HEADER_WITHIN = 20  # lines
 _NUMBER = re.compile(r"[-+.\deE]*")  # which R and Python leave outside quotes

@@ -8,8 +8,9 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.data import limits
 from pretrainer.data.config import Reading
+from pretrainer.data.fields import choose_field, find_field
 from pretrainer.data.lines import Text
-from pretrainer.data.records import Tally, choose_field, find_field
+from pretrainer.data.tally import Tally
 
 _NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.lines import Text
-from pretrainer.data.records import Tally
+from pretrainer.data.tally import Tally
 
 _SHORTER = "Split it, or set data.documents=line"
 

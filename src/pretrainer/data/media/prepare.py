@@ -17,9 +17,10 @@ from pretrainer.data.layouts import Entry
 from pretrainer.data.locate import Located
 from pretrainer.data.media import derived
 from pretrainer.data.media.catalogue import Catalogue, catalogue
-from pretrainer.data.prepare import Prepared, write_texts
+from pretrainer.data.prepared import Prepared
+from pretrainer.data.records import Records, RecordsWriter
 from pretrainer.data.shards import mapped
-from pretrainer.data.stored import Records, RecordsWriter
+from pretrainer.data.tokenizing import write_texts
 from pretrainer.media.config import Pictures, Sounds
 from pretrainer.tokenization.tokenizer import Tokenizer
 

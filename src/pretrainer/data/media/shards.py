@@ -10,8 +10,8 @@ from typing import Any
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.data.config import Media
 from pretrainer.data.limits import MOST_BYTES
-from pretrainer.data.records import Tally
 from pretrainer.data.streams import Bytes
+from pretrainer.data.tally import Tally
 from pretrainer.media.config import Undecodable
 
 _TEXTS = (".txt", ".text", ".caption", ".transcript", ".cls", ".label")

@@ -20,9 +20,9 @@ from pretrainer.data.config import Layout
 from pretrainer.data.layouts import MOST_LABELS
 from pretrainer.data.limits import batches
 from pretrainer.data.locate import Located
-from pretrainer.data.prepare import Prepared, empty_corpus
+from pretrainer.data.prepared import Prepared, empty_corpus
+from pretrainer.data.records import RecordsWriter
 from pretrainer.data.shards import TokenWriter
-from pretrainer.data.stored import RecordsWriter
 from pretrainer.data.tasks.alignment import by_word, covering
 from pretrainer.data.tasks.forms import task_reader
 from pretrainer.data.tasks.item import Item

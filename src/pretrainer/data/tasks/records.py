@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from pretrainer.core.files import value_digest
+from pretrainer.data.records import Records
 from pretrainer.data.shards import mapped
-from pretrainer.data.stored import Records
 
 FACTS = "facts.jsonl"  # a line for each item
 INDEX = "items.bin"  # int64: where its line ends, a number for its group, and one for its class

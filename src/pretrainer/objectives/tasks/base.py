@@ -19,7 +19,7 @@ from pretrainer.objectives.rows import fitted
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.data.stored import Records
+    from pretrainer.data.records import Records
     from pretrainer.models.base import Batch, Network
     from pretrainer.tokenization.tokenizer import Tokenizer
 

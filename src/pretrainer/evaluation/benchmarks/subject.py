@@ -8,7 +8,7 @@ import torch
 
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
-from pretrainer.evaluation.tasks.config import Task
+from pretrainer.evaluation.benchmarks.config import Benchmark
 from pretrainer.hf.load import load_weights
 from pretrainer.hf.locate import Saved
 from pretrainer.inference.chat import chat_tokenizer
@@ -30,7 +30,7 @@ def _scored_from(start: int, row: list[int]) -> dict[str, Any]:
 
 
 class Subject:
-    def __init__(self, saved: Saved, options: Task, device: str) -> None:
+    def __init__(self, saved: Saved, options: Benchmark, device: str) -> None:
         if (
             saved.shape.decoder_layers
             or saved.shape.mask != "causal"

@@ -1,4 +1,4 @@
-"""Running one task on a stored model, and writing what it found."""
+"""Running one benchmark on a stored model, and writing what it found."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_folder
 from pretrainer.data.locate import Located
-from pretrainer.evaluation.tasks import harness, items, questions, retrieval
-from pretrainer.evaluation.tasks.cases import generate_cases
-from pretrainer.evaluation.tasks.heat_map import heat_map
+from pretrainer.evaluation.benchmarks import harness, items, questions, retrieval
+from pretrainer.evaluation.benchmarks.cases import generate_cases
+from pretrainer.evaluation.benchmarks.heat_map import heat_map
 from pretrainer.hf.locate import Saved
 
 _CASES = {"lines": retrieval.line_case, "topics": retrieval.topic_case}
@@ -57,7 +57,7 @@ def _write(out: Path, name: str, saved: Saved, summary: Any, lines: Sequence[Any
             (folder / file).write_text(content, encoding="utf-8")
 
 
-def run_task(
+def run_benchmark(
     find: Callable[[], Saved],
     name: str,
     options: Any,
@@ -73,7 +73,7 @@ def run_task(
         summary, lines = harness.run_harness(saved := find(), options, device)
     else:
         found = _items(name, options, corpora)
-        from pretrainer.evaluation.tasks.subject import Subject
+        from pretrainer.evaluation.benchmarks.subject import Subject
 
         summary, lines = _SCORERS[name](Subject(saved := find(), options, device), found, options)
     if out:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.examples import FIELDS, ExampleRecords
-from pretrainer.data.stored import Records
+from pretrainer.data.records import Records
 from pretrainer.nn.config import PREDICTIONS
 from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.cls import Labelled, classes_of

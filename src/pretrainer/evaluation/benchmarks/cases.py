@@ -12,7 +12,7 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.core.seeds import derive_seed
-from pretrainer.evaluation.tasks.config import Lines, Retrieval
+from pretrainer.evaluation.benchmarks.config import Lines, Retrieval
 
 SIZES = {"lines": (200, 300, 400, 500, 600, 680), "topics": (5, 10, 15, 20, 25)}
 LARGEST_VALUE = 50_000

@@ -7,8 +7,8 @@ from typing import Any
 
 from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
 from pretrainer.core.files import read_json, user_path
-from pretrainer.evaluation.tasks.config import Harness
-from pretrainer.evaluation.tasks.questions import Result
+from pretrainer.evaluation.benchmarks.config import Harness
+from pretrainer.evaluation.benchmarks.questions import Result
 from pretrainer.hf.locate import Saved
 
 

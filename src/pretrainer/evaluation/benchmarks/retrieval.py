@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pretrainer.data.tasks.item import text
 from pretrainer.data.turns import Unusable
-from pretrainer.evaluation.tasks.config import Retrieval
-from pretrainer.evaluation.tasks.matching import normalized
-from pretrainer.evaluation.tasks.questions import Result
+from pretrainer.evaluation.benchmarks.config import Retrieval
+from pretrainer.evaluation.benchmarks.matching import normalized
+from pretrainer.evaluation.benchmarks.questions import Result
 
 if TYPE_CHECKING:
-    from pretrainer.evaluation.tasks.subject import Subject
+    from pretrainer.evaluation.benchmarks.subject import Subject
 
 DEPTHS = ("0-20%", "20-40%", "40-60%", "60-80%", "80-100%")
 

@@ -1,4 +1,4 @@
-"""Each task's options, which are written `task.KEY=VALUE`."""
+"""Each benchmark's options, which are written `task.KEY=VALUE`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -24,7 +24,7 @@ _LONGEVAL_KEYS = {
 }
 
 
-class Task(Section):
+class Benchmark(Section):
     template: Location = "auto"
     """[A chat template](chat.md#templates), or `none` for a model that only continues text."""
     batch_size: Count = 8
@@ -33,7 +33,7 @@ class Task(Section):
     """Take only the first items or, in retrieval, evenly spaced ones of each size."""
 
 
-class Retrieval(Task):
+class Retrieval(Benchmark):
     sizes: Sizes | None = None
     """The lines or topics in a case. LongEval's by default."""
     cases: Count = 50
@@ -59,12 +59,12 @@ class Topics(Retrieval):
     """The longest reply."""
 
 
-class Choice(Task):
+class Choice(Benchmark):
     style: Literal["text", "letters"] = "text"
     """Score each choice's text, or list the choices and score their letters."""
 
 
-class Questions(Task):
+class Questions(Benchmark):
     max_new_tokens: Count = 128
     """The longest reply."""
 
@@ -84,7 +84,7 @@ class Harness(Section):
     """Take only the first items."""
 
 
-TASKS: dict[str, type[Section]] = {
+BENCHMARKS: dict[str, type[Section]] = {
     "lines": Lines,
     "topics": Topics,
     "choice": Choice,
@@ -93,8 +93,8 @@ TASKS: dict[str, type[Section]] = {
 }
 
 
-def parse_task(given: str | Mapping[str, Any], names: Any = TASKS) -> tuple[str, Any]:
+def parse_benchmark(given: str | Mapping[str, Any], names: Any = BENCHMARKS) -> tuple[str, Any]:
     values = {"name": given} if isinstance(given, str) else dict(given)
     if (name := values.pop("name", "")) not in names:
         raise UserError(f"task: {name!r} is not a choice. {suggest(name, names)}")
-    return name, TASKS[name].parse(values, "task.")
+    return name, BENCHMARKS[name].parse(values, "task.")

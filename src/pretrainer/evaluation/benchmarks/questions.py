@@ -6,14 +6,14 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from pretrainer.data.tasks.questions import LETTERS
-from pretrainer.evaluation.tasks.config import Choice, Questions
-from pretrainer.evaluation.tasks.items import Question
-from pretrainer.evaluation.tasks.matching import character_f1, normalized
+from pretrainer.evaluation.benchmarks.config import Choice, Questions
+from pretrainer.evaluation.benchmarks.items import Question
+from pretrainer.evaluation.benchmarks.matching import character_f1, normalized
 from pretrainer.tokenization.chat import shared_start
 from pretrainer.tokenization.words import CHINESE
 
 if TYPE_CHECKING:
-    from pretrainer.evaluation.tasks.subject import Subject
+    from pretrainer.evaluation.benchmarks.subject import Subject
 
 Result = tuple[dict[str, Any], list[dict[str, Any]]]  # the summary, and a line for each item
 
