@@ -20,8 +20,13 @@ def test_a_model_goes_up_privately_with_its_card(hub, trained):
     assert not any(str(trained.parents[1]).encode() in content for content in sent.values())
 
     hub.private = False
-    (hub.folder / "model-v1").mkdir()
-    earlier = ["model-00001-of-00002.safetensors", "special_tokens_map.json"]
+    for name in ("model-v1", "target"):
+        (hub.folder / name).mkdir()
+    earlier = [
+        "model-00001-of-00002.safetensors",
+        "special_tokens_map.json",
+        "target/tokenizer.json",
+    ]
     for name in (*earlier, "model-v1/model.safetensors", "notes.md"):
         (hub.folder / name).write_bytes(b"old")
     assert "--public" in hub.run("push", trained, "acme/model", status=2)["error"]

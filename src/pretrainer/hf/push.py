@@ -15,14 +15,16 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import PARTIAL, cache_folder, user_path
 from pretrainer.hf.locate import STAMP, fetch_model, find_model
-from pretrainer.tokenization.tokenizer import TEMPLATE
+from pretrainer.hf.preprocessing import NESTED
+from pretrainer.tokenization.tokenizer import MEDIA_FILES, TARGET, TEMPLATE
 
 PICKLES = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle"]
 # An earlier upload's weights would be loaded instead of ours, or beside them.
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*"]
 ADAPTER = ["adapter_config.json", "adapter_model.*"]
-# `transformers` lets these overrule the files that we write, or reads them where we write none.
+# These would overrule the files that we write, or be read where we write none.
 SETTINGS = ["special_tokens_map.json", "added_tokens.json", "generation_config.json", TEMPLATE]
+SETTINGS += [NESTED, *MEDIA_FILES, f"{TARGET}tokenizer.json"]
 _PROPOSAL = (
     "Loading a pickle can run any code. This replaces each one with its contents in safetensors "
     "and JSON, which `pretrainer convert` read without executing anything."
@@ -76,9 +78,10 @@ def _exported(name: str, trust_remote_code: bool) -> Iterator[Path]:
         yield out
 
 
-def _at_top(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
     """To the Hub's client, `model*.safetensors` would match `model-v1/model.safetensors` too."""
-    return [x for x in names if "/" not in x and any(fnmatchcase(x, y) for y in patterns)]
+    pairs = ((x, y) for x in names for y in patterns if x.count("/") == y.count("/"))
+    return [name for name, pattern in pairs if fnmatchcase(name, pattern)]
 
 
 def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -> dict[str, Any]:
@@ -87,7 +90,7 @@ def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -
         repo = hub.create_repo(repo, private=private, exist_ok=True).repo_id
         info, adapter = hub.model_info(repo), (folder / ADAPTER[0]).is_file()
         there, hidden = [file.rfilename for file in info.siblings or ()], info.private
-        if adapter and _at_top(there, WEIGHTS):
+        if adapter and _matching(there, WEIGHTS):
             raise UserError(f"{repo} holds a whole model. Name another repository for an adapter.")
         if hidden and not private:
             notice(
@@ -103,7 +106,7 @@ def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -
             folder_path=folder,
             commit_message="Upload a model from Pretrainer",
             ignore_patterns=[*PICKLES, ".*", "*/.*"],
-            delete_patterns=list(map(glob.escape, _at_top(there, WEIGHTS + ADAPTER + SETTINGS))),
+            delete_patterns=list(map(glob.escape, _matching(there, WEIGHTS + ADAPTER + SETTINGS))),
         )
     return {"repo": repo, "private": bool(hidden), "url": commit.commit_url}
 
