@@ -37,7 +37,9 @@ def s3(monkeypatch):
     system = s3fs.S3FileSystem(use_listings_cache=False)
     system.mkdir("bucket")
     yield system
-    system.rm("bucket", recursive=True)  # moto's buckets belong to the process, not the server
+    for entry in system.call_s3("list_objects_v2", Bucket="bucket").get("Contents", ()):
+        system.call_s3("delete_object", Bucket="bucket", Key=entry["Key"])
+    system.rmdir("bucket")  # moto's buckets belong to the process, not the server
     server.stop()
 
 

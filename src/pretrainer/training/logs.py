@@ -123,7 +123,7 @@ class WeightsAndBiases(_Tracker):
                 project=project,
                 id=record.id,
                 name=folder.absolute().name,
-                dir=folder,
+                dir=str(folder),
                 config=record.config,
                 resume="allow",
             )
