@@ -17,9 +17,9 @@ from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.grid import Grid
 from pretrainer.training.clusters import Cluster
-from pretrainer.training.config import load_config
 from pretrainer.training.forecast import cluster_hardware
 from pretrainer.training.kernels import choose_kernels
+from pretrainer.training.loading import load_config
 from pretrainer.training.loop import Trainer
 from pretrainer.training.resolve import make_plan
 from pretrainer.training.sketch import Sketch

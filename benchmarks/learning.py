@@ -14,8 +14,8 @@ import sacrebleu
 from pretrainer.nn.config import IGNORE, PREDICTIONS
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.collate import Example
-from pretrainer.training.config import load_config
 from pretrainer.training.inputs import load_inputs
+from pretrainer.training.loading import load_config
 
 from common import DATA, machine, pretrainer, run, table
 

@@ -30,7 +30,7 @@ from pretrainer.objectives.config import ALIASES
 from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.tokenization.templates import TEMPLATES
 from pretrainer.training.clusters import GPUS, Cluster
-from pretrainer.training.config import RECIPES
+from pretrainer.training.loading import RECIPES
 
 from config_reference import Model, keys_of, objectives, takes
 from freeze_formats import FROZEN, PREPARED, RUNS, run

@@ -22,8 +22,8 @@ from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.fit import Needs
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.training.config import load_config
 from pretrainer.training.inputs import load_inputs
+from pretrainer.training.loading import load_config
 
 from pictures import media_corpus
 
@@ -177,7 +177,7 @@ def random_model(family, seq_len=48, vocab_size=96, **settings):
 
 
 def logits(model, tokens, head=None, **more):
-    return model({"inputs": tokens, **more}, scored=False)[head or model.shape.targets[0]]
+    return model({"inputs": tokens, **more}, returns="logits")[head or model.shape.targets[0]]
 
 
 def unavailable(reason):

@@ -55,7 +55,7 @@ def test_each_model_gives_that_tools_outputs(theirs, name):
     folder = theirs / "models" / name
     assert succeed(*import_words(folder), *["--seq_length=24"] * (name == "vilt"))["path"] == "out"
     model, expected = load_weights(find_model("out")), load_file(folder / "expected.safetensors")
-    outputs = model(batch := batch_of(expected, name), scored=False)
+    outputs = model(batch := batch_of(expected, name), returns="logits")
     ours = {"encoder_hidden": model.encode(rows_of(batch))}
     names = {"sp": "sp_logits", "backward": "backward_logits"}
     ours |= {names.get(head, "logits"): values for head, values in outputs.items()}

@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from pretrainer import UserError
+from pretrainer.core.errors import Unusable
 from pretrainer.core.files import read_json
 from pretrainer.core.overrides import parse_override, read_yaml
 from pretrainer.data import limits, prepare, streams, tokenizing
@@ -21,7 +22,6 @@ from pretrainer.data.layouts import open_reader
 from pretrainer.data.locate import locate
 from pretrainer.data.sentences import split_sentences
 from pretrainer.media import audio, images
-from pretrainer.media.config import Undecodable
 
 from support import refused
 
@@ -139,9 +139,9 @@ def test_media_are_refused_by_their_headers():
     data = bytearray(images.png(np.zeros((1, 1, 3), np.uint8)))
     data[16:24] = struct.pack(">II", 9000, 9000)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    with pytest.raises(Undecodable, match="over 80,000,000 pixels"):
+    with pytest.raises(Unusable, match="over 80,000,000 pixels"):
         images.decode(bytes(data))
-    with pytest.raises(Undecodable, match="samples a second"):
+    with pytest.raises(Unusable, match="samples a second"):
         audio.decode(audio.wav([0.0] * 10, 10**8), 60)
 
 

@@ -8,8 +8,9 @@ import soundfile
 import transformers
 from PIL import Image
 
+from pretrainer.core.errors import Unusable
 from pretrainer.media import audio, images
-from pretrainer.media.config import Patches, Pictures, Sounds, Undecodable
+from pretrainer.media.config import Patches, Pictures, Sounds
 from pretrainer.media.processors import read_settings, write_settings
 
 from pictures import encoded, picture, recording
@@ -66,7 +67,7 @@ def test_real_photographs_load_upright_and_with_their_shades():
     ids=range(6),
 )
 def test_a_bad_image_is_refused(data, reason):
-    with pytest.raises(Undecodable, match=reason):
+    with pytest.raises(Unusable, match=reason):
         images.decode(data)
 
 
@@ -133,7 +134,7 @@ def test_bad_audio_is_refused():
         (stored(second, 4000), "too long"),
         (audio.wav(second * np.nan, 16000), "not numbers"),
     ):
-        with pytest.raises(Undecodable, match=reason):
+        with pytest.raises(Unusable, match=reason):
             audio.decode(data, 2)
 
 

@@ -109,7 +109,7 @@ def test_whatever_is_accepted_ignores_padding_uses_every_weight_and_leaks_nothin
                 (torch.tensor(0), torch.tensor(6)), (batch[read][0, 6] + 1) % 40
             )
         }
-        before, after = (model(x, scored=False) for x in (batch, changed))
+        before, after = (model(x, returns="logits") for x in (batch, changed))
         for head in before.keys() & {*PREDICTIONS["lm"], *PREDICTIONS["bilm"]}:
             blind = slice(7, None) if head == "backward" else slice(6)
             assert torch.equal(before[head][0, blind], after[head][0, blind]), keys

@@ -190,6 +190,6 @@ def test_a_new_decoder_attends_to_its_own_token_in_the_source(family):
     tokens = torch.randperm(500, generator=torch.Generator().manual_seed(0))[None, :32]
     cross, seen = model.decoder.blocks[0].cross, []
     cross.register_forward_pre_hook(lambda _, args: seen.extend([args[0], args[1].memory]))
-    model({"inputs": tokens.flip(1), "decoder_inputs": tokens}, scored=False)
+    model({"inputs": tokens.flip(1), "decoder_inputs": tokens}, returns="logits")
     scores = cross.query(seen[0])[0] @ cross.key(seen[1])[0].T
     assert (scores.argmax(1) == torch.arange(32).flip(0)).float().mean() > 0.9

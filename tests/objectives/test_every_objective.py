@@ -178,14 +178,14 @@ def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
             TokenStore, "read", lambda *x: np.where(read(*x) == word, spare, read(*x))
         )
         example = objective.example(source, index, np.random.default_rng(index))
-        return example, model(to_device(objective.collate([example]), CPU), scored=False)
+        return example, model(to_device(objective.collate([example]), CPU), returns="logits")
 
     predictions = [pair for head in objective.heads for pair in PREDICTIONS[head].items()]
     for index, (head, key) in itertools.product(range(len(source)), predictions):
         example, before = predict(index)
         if key == "class":  # the label is no part of what the model computes with
             other = objective.collate([{**example, "class": 1 - example["class"]}])
-            assert torch.equal(model(to_device(other, CPU), scored=False)[head], before[head])
+            assert torch.equal(model(to_device(other, CPU), returns="logits")[head], before[head])
             continue
         words = set(example[key].tolist()) - {IGNORE, *objective.tokenizer.reserved}
         for word in sorted(words)[:: 1 + len(words) // 5]:

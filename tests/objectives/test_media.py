@@ -162,7 +162,7 @@ def test_beit_sees_nothing_of_a_masked_patch_and_predicts_its_code():
     assert (example["labels"][1:] == np.where(masked, codes, IGNORE)).all() and masked.sum() == 6
     greyed = example | {"pixels": objective.pictures_of(example)["masked"]}
     inverted = example | {"pixels": 255 - example["pixels"]}
-    found = model(to_device(objective.collate([example, greyed, inverted]), CPU), scored=False)[
+    found = model(to_device(objective.collate([example, greyed, inverted]), CPU), returns="logits")[
         "mlm"
     ]
     torch.testing.assert_close(found[0], found[1])
@@ -191,7 +191,7 @@ def test_what_is_written_is_not_seen_before_its_turn(name):
         assert example["labels"][place] == example[key][place + 1]
         (changed := example[key].copy())[place + 1 :] = 5
         batch = objective.collate([example, example | {key: changed}])
-        before, after = model.eval()(to_device(batch, CPU), scored=False)["lm"]
+        before, after = model.eval()(to_device(batch, CPU), returns="logits")["lm"]
         torch.testing.assert_close(before[: place + 1], after[: place + 1])
         assert not torch.allclose(before[place + 1], after[place + 1])
 

@@ -217,6 +217,12 @@ def test_several_tasks_are_written_side_by_side(bert):
     assert "is of the task 'other'" in refused("eval", "run", "--data", other)
 
 
+def test_a_slip_among_several_tasks_is_offered_their_own_key(bert):
+    names = [written(f"{x}.tsv", table("label text_a", [*ROWS, ["NaN", "moth"]])) for x in "ab"]
+    words = [f"model.path={bert}", f"data.train=[{', '.join(map(str, names))}]", "out=run"]
+    assert "list the classes in objective.tasks." in refused("finetune", "multi_task", *words)
+
+
 @pytest.mark.parametrize("cell", ["[1, 0, 0, 1]", "[1. 0. 0. 1.]", "0 3", "[0 3]", "0,3"])
 def test_labels_as_marks_or_as_arrays(cell):
     (found,) = items(written("a.tsv", f"text\tlabels\na b\t{cell}\n"), "class_sets")

@@ -11,7 +11,7 @@ from pretrainer.nn.config import Workload
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.tokenization.tokenizer import Frame
 from pretrainer.training import machine, resources, sizing
-from pretrainer.training.config import load_config
+from pretrainer.training.loading import load_config
 from pretrainer.training.resolve import make_plan
 
 from support import ENCODERS, FAMILIES, SEQ2SEQ, shape_of

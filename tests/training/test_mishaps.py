@@ -100,6 +100,17 @@ def test_the_cache_drops_what_was_killed_but_not_what_is_being_built(corpus, emp
     assert alive.exists() and not dead.exists()
 
 
+def test_the_cache_drops_old_halves_of_lone_files(corpus, empty_cache):
+    (empty_cache / "digests").mkdir(parents=True)
+    old, new, whole = (empty_cache / "digests" / x for x in (".partial-a", ".partial-b", "c"))
+    for path in (old, new, whole):
+        path.touch()
+    for path in (old, whole):
+        os.utime(path, (0, 0))
+    succeed("prepare", f"data.train={corpus}")
+    assert new.exists() and whole.exists() and not old.exists()
+
+
 def test_files_that_vanish_under_a_run_are_missed_only_by_its_resume(
     corpus, unbroken, empty_cache, monkeypatch
 ):

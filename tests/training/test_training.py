@@ -13,7 +13,7 @@ from pretrainer.hf.export import export_model
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.training import loop
-from pretrainer.training.config import RECIPES
+from pretrainer.training.loading import RECIPES
 
 from support import (
     FAMILIES,

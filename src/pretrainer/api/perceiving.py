@@ -64,8 +64,6 @@ def perceive(
 
     decoding = Decoding.parse({"beams": beams})
     _require_task(saved, options.labels)
-    if beams > 1 and not saved.shape.speech:
-        raise UserError(f"--beams: {saved.name} writes no text. Remove it.")
     corpora = located_media(data, saved, "--data", reading)
     network, tokenizer = loaded(saved, device)
     from pretrainer.inference.hearing import transcribe

@@ -27,11 +27,10 @@ def _with_sources(answers: Answers, vectors: Sequence[str]) -> str:
 
 
 def media_writer(objective: str | None) -> Writer:
-    from pretrainer.objectives.tasks.base import standard, tsv
+    """The objective that a model was trained with may have a file format of its own."""
+    from pretrainer.objectives.config import known_objective
 
-    if objective == "speech2text":
-        return lambda answers, _: tsv([answer["text"]] for answer in answers)
-    return standard if objective == "image_classifier" else _with_sources
+    return getattr(known_objective(objective), "predictions_file", _with_sources)
 
 
 def predict(
@@ -70,7 +69,7 @@ def predict(
     models = [find_model(name, True, trust_remote_code) for name in runs_of(os.fspath(model))]
     given = {"name": objective} if isinstance(objective, str) else objective or {}
     vectors = [name for name, wanted in (("logits", logits), ("prob", prob)) if wanted]
-    if beams > 1 and "lm" not in models[0].shape.targets:
+    if beams > 1 and not (models[0].shape.decoder_layers and "lm" in models[0].shape.targets):
         raise UserError(f"--beams: {models[0].name} writes no text. Remove it.")
     if (saved := models[0]).shape.reads == "text":
         from pretrainer.evaluation.predicting import predict_texts

@@ -16,7 +16,7 @@ USUAL_GRID: dict[str, Sequence[Any]] = {
 
 
 def _settings(config: "ConfigSource", overrides: Sequence[str]) -> "Config":
-    from pretrainer.training.config import load_config
+    from pretrainer.training.loading import load_config
 
     return load_config(config, overrides)
 
@@ -76,7 +76,7 @@ def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict
     `cluster` takes devices, gpu, per_node, memory (GB) and teraflops.
     """
     from pretrainer.training.clusters import Cluster
-    from pretrainer.training.config import load_config
+    from pretrainer.training.loading import load_config
 
     settings, machines = load_config(config, overrides, data=False), Cluster.parse(cluster)
     from pretrainer.training.forecast import forecast

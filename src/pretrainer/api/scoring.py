@@ -8,7 +8,7 @@ from typing import Any
 
 from pretrainer.api import Name, reading_keys
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import atomic, require_unused, user_path
+from pretrainer.core.files import atomic, new_file, require_unused, user_path
 
 _FOR_GENERATING = ("cases", "seed", "keys")
 _FOR_SCORING = ("template", "batch_size", "limit", "max_new_tokens")
@@ -82,10 +82,8 @@ def write_cases(task: str | Mapping[str, Any], out: Name) -> dict[str, Any]:
     from pretrainer.evaluation.benchmarks.cases import SIZES, generate_cases
     from pretrainer.evaluation.benchmarks.config import parse_benchmark
 
-    (name, options), path, count = parse_benchmark(task, SIZES), user_path(out), 0
+    (name, options), path, count = parse_benchmark(task, SIZES), new_file(out, "OUT"), 0
     _refuse_unread(options, _FOR_SCORING, "outside `pretrainer eval`")
-    if path.exists() or not path.parent.is_dir():
-        raise UserError(f"Cannot write {path}. Name a new file in a folder that exists.")
     with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:
         for count, case in enumerate(generate_cases(name, options), 1):  # noqa: B007
             file.write(json.dumps(case) + "\n")

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
 from pretrainer.api.perceiving import Files, draw_or_caption, loaded, located_media
-from pretrainer.core.errors import UserError
-from pretrainer.core.files import user_path
+from pretrainer.core.errors import Unusable, UserError
+from pretrainer.core.files import new_file
 
 if TYPE_CHECKING:
     from pretrainer.hf.locate import Saved
@@ -124,9 +124,9 @@ def embed(
 
     options = Embedding.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
     texts = _texts_or_images(texts, images)
-    path = None if out is None else user_path(out)
-    if path and (path.suffix != ".npy" or path.exists() or not path.parent.is_dir()):
-        raise UserError(f"out: cannot write {path}. Name a new .npy file in a folder that exists.")
+    path = None if out is None else new_file(out, "--out")
+    if path and path.suffix != ".npy":
+        raise UserError(f"--out: cannot write {path}. Name a new .npy file.")
     saved, given = (
         find_model(os.fspath(model), True, trust_remote_code),
         "images" if images else "text",
@@ -156,12 +156,12 @@ def embed(
 
 
 def _turns(messages: str | Sequence[Mapping[str, str]]) -> Messages:
-    from pretrainer.data.turns import Unusable, as_turns
+    from pretrainer.data.turns import as_turns
 
     try:
         turns = as_turns(messages if isinstance(messages, str) else list(messages), "user")
     except Unusable as fault:
-        raise UserError(f"messages: {fault.args[1]}.") from None
+        raise UserError(f"messages: {fault.problem}.") from None
     if not turns or turns[-1]["role"] != "user":
         raise UserError("messages: there is nothing to reply to. End them with a user's turn.")
     return turns

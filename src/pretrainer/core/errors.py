@@ -18,6 +18,15 @@ class UserError(PretrainerError):
     exit_status = 2
 
 
+class Unusable(Exception):
+    """One record is at fault. Its reader knows the place, and whether to stop or to skip it."""
+
+    def __init__(self, reason: str, problem: str) -> None:
+        super().__init__(reason, problem)
+        self.reason = reason  # a few words to count it under
+        self.problem = problem  # with its fix
+
+
 def suggest(word: object, choices: Iterable[str], otherwise: str = "") -> str:
     """Return a sentence that offers the nearest choice. If none is near: `otherwise`, or all."""
     options = list(choices)

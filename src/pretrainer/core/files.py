@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.texts import MOST_LEVELS, read_text, too_deep
 
 PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
+STALE_SECONDS = 24 * 3600
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -159,6 +161,14 @@ def remove_abandoned(cache: Path) -> None:
         if key := re.fullmatch(rf"{PARTIAL}(.+)-[0-9a-f]{{8}}", path.name):
             with suppress(UserError, OSError), locked(cache / f"{key[1]}.lock", "", wait=False):
                 _delete(path)
+
+
+def remove_stale(folder: Path) -> None:
+    """Where writers hold no lock, only its age shows that a file was left by a killed one."""
+    for path in folder.glob(f"{PARTIAL}*"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > STALE_SECONDS:
+                path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -12,9 +12,11 @@ from pretrainer.core.files import (
     locked,
     remove_abandoned,
     remove_partial,
+    remove_stale,
 )
 
 T = TypeVar("T")
+OF_LONE_FILES = ("digests", "kernels", "machines")  # the cache's other folders
 
 
 def cached(
@@ -29,6 +31,8 @@ def cached(
                 notice(f"{damage} {doing[0].upper()}{doing[1:]} again.")
         remove_partial(cache, key)
         remove_abandoned(cache)
+        for name in OF_LONE_FILES:
+            remove_stale(cache.with_name(name))
         with atomic_folder(cache / key) as folder:
             build(folder)
         return read(cache / key)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pretrainer.core.errors import Unusable
+from pretrainer.data.fields import not_a_record
 from pretrainer.data.objects import ObjectReader
 from pretrainer.data.turns import (
     LISTS,
     Message,
-    Unusable,
     alternating,
     as_turns,
     conversation,
@@ -18,8 +19,8 @@ from pretrainer.data.turns import (
     require_encodable,
     with_system,
 )
+from pretrainer.nn.config import IGNORE
 
-UNSCORED = -100
 _NOTHING = "nothing to score"
 
 
@@ -53,8 +54,8 @@ def _token_row(record: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     labels = _numbers(record, "labels", ids.tolist(), len(ids))
     real = _numbers(record, "attention_mask", [1] * len(ids), len(ids)) != 0
     ids, labels = ids[real], labels[real]
-    if ((labels != ids) & (labels != UNSCORED)).any():
-        problem = f"each label must be its input id or {UNSCORED}, as for the Trainer. Unshift them"
+    if ((labels != ids) & (labels != IGNORE)).any():
+        problem = f"each label must be its input id or {IGNORE}, as for the Trainer. Unshift them"
         raise Unusable("other labels", problem)
     if not (scored := (labels == ids) & (np.arange(len(ids)) > 0)).any():
         raise Unusable(_NOTHING, "no token after the first has a label. Give it one")
@@ -96,8 +97,7 @@ class ConversationReader(ObjectReader):
     def _dialogue(self, record: Any, place: str) -> Dialogue:
         record = {LISTS[0]: record} if isinstance(record, list) else record
         if not isinstance(record, dict):
-            problem = f"expected an object with named fields, not {record!r:.40}. Correct it"
-            raise Unusable("not a record", problem)
+            raise not_a_record(record)
         if self.layout == "tokens":
             return Dialogue(place, tokens=_token_row(record))
         if self.layout == "preferences":
@@ -110,7 +110,7 @@ class ConversationReader(ObjectReader):
                 dialogue = self._dialogue(record, place)
                 require_encodable(dialogue.size)
             except Unusable as fault:
-                self.tally.reject(fault.args[0], place, fault.args[1])
+                self.tally.reject_for(fault, place)
                 continue
             if len(dialogue.sides) == 2 and dialogue.sides[0] == dialogue.sides[1]:
                 self.tally.skip("chosen equals rejected", place)

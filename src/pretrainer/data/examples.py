@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from pretrainer.core.errors import suggest
+from pretrainer.core.errors import Unusable, suggest
+from pretrainer.data.fields import not_a_record
 from pretrainer.data.formats.jsons import json_lines
 from pretrainer.data.layouts import held_out_rows
 from pretrainer.data.reader import FileReader
 from pretrainer.data.records import Records, RecordsWriter
-from pretrainer.data.turns import Unusable
+from pretrainer.nn.config import IGNORE
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-UNSCORED = -100
 # `texts` holds the inputs. `pairs` holds the lengths of these and then their values, plus SHIFT.
 FIELDS = ("segments", "labels", "backward_labels", "decoder_inputs")
-SHIFT = -UNSCORED
+SHIFT = -IGNORE
 Row = dict[str, Any]
 
 
@@ -38,7 +38,7 @@ def _array(record: Row, name: str, size: int) -> np.ndarray:
     if not (isinstance(values, list) and values and all(type(x) is int for x in values)):
         raise Unusable("not token ids", f"expected a list of whole numbers in {name}. Correct it")
     for value in values:
-        if not (0 <= value < size or (value == UNSCORED and name.endswith("labels"))):
+        if not (0 <= value < size or (value == IGNORE and name.endswith("labels"))):
             raise Unusable(
                 "unknown id",
                 f"{name} has {value}, outside 0 to {size - 1:,}. Use the tokenizer that made it",
@@ -48,7 +48,7 @@ def _array(record: Row, name: str, size: int) -> np.ndarray:
 
 def _row(record: Any, tokenizer: Tokenizer) -> Row:
     if not isinstance(record, dict):
-        raise Unusable("not a record", "expected an object with named fields. Correct it")
+        raise not_a_record(record)
     for name in record.keys() - {"inputs", "class", *FIELDS}:
         raise Unusable("unknown field", f"there is no field {name!r}. {suggest(name, FIELDS)[:-1]}")
     sizes = {"inputs": tokenizer.size, "segments": 2}
@@ -77,7 +77,7 @@ class ExampleReader(FileReader):
                     if ("class" in row) != ("class" in (fields := fields or set(row))):
                         raise Unusable("no class", "only some records have a class. Give all one")
                 except Unusable as fault:
-                    self.tally.reject(fault.args[0], place, fault.args[1])
+                    self.tally.reject_for(fault, place)
                 else:
                     yield place, row
 

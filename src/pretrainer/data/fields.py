@@ -1,10 +1,15 @@
-"""Choosing the field of a record that holds its text."""
+"""Records with named fields, and the choice of the one that holds the text."""
 
 from collections.abc import Sequence
 
-from pretrainer.core.errors import UserError, suggest
+from pretrainer.core.errors import Unusable, UserError, suggest
 
 TEXT_FIELDS = ("text", "content", "document", "body", "sentence")
+
+
+def not_a_record(value: object) -> Unusable:
+    problem = f"expected an object with named fields, not {value!r:.40}. Correct it"
+    return Unusable("not a record", problem)
 
 
 def find_field(names: Sequence[str], wanted: str) -> str | None:

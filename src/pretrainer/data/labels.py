@@ -31,8 +31,8 @@ def _is_number(label: str) -> bool:
     return label.removeprefix("-").isdecimal()
 
 
-def require_classes(places: Mapping[str, str]) -> None:
-    """`places` has each label with the place where it first stands."""
+def require_classes(places: Mapping[str, str], key: str) -> None:
+    """`places` has each label with the place where it first stands. `key` can list them instead."""
     among_numbers = 2 * sum(map(_is_number, places)) > len(places)
     spellings: dict[str, str] = {}
     for label, place in places.items():
@@ -41,10 +41,9 @@ def require_classes(places: Mapping[str, str]) -> None:
             shown = ascii if alike else repr
             raise UserError(
                 f"{place}: the label {shown(label)} is {shown(other)} in {places[other]}. Spell "
-                "them alike, or list both in objective.labels."
+                f"them alike, or list both in {key}."
             )
         if doubt := _doubt(label, among_numbers):
             raise UserError(
-                f"{place}: the label {label!r:.60} {doubt}, or list the classes in "
-                "objective.labels."
+                f"{place}: the label {label!r:.60} {doubt}, or list the classes in {key}."
             )

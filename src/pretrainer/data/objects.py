@@ -6,10 +6,9 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.columns import same_names
-from pretrainer.data.formats.jsons import json_lines, json_values
 from pretrainer.data.lines import Text
 from pretrainer.data.locate import File
-from pretrainer.data.tables import TableReader, first_rows
+from pretrainer.data.tables import JSON_KINDS, TableReader, first_rows
 
 
 class ObjectReader(TableReader):
@@ -53,18 +52,10 @@ class ObjectReader(TableReader):
     ) -> Iterator[tuple[str, Any]]:
         """Yield each record with its place. A JSON file with one of `own_lists` is one record."""
         for source, kind, text in self.opened(files):
-            if text is None:
-                from pretrainer.data.formats.columnar import read_records
-
-                values: Any = read_records(source, kind)
-            elif kind == "jsonl":
-                values = json_lines(text, self.tally)
-            elif kind == "json":
-                values = json_values(text, "auto", self.tally, own_lists)
-            else:
+            if text is not None and kind not in JSON_KINDS:
                 yield from self._with_header(text, kind)
                 continue
-            unit = f"{source.file.name}, {'line' if text else 'row'}"
-            for count, (number, value) in enumerate(values, 1):
+            values = self.values(source, kind, text, "auto", own_lists)
+            for count, (place, value) in enumerate(values, 1):
                 # A whole JSON list may stand on one line.
-                yield f"{unit} {number}" + f", record {count}" * (kind == "json"), value
+                yield place + f", record {count}" * (kind == "json"), value

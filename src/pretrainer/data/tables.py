@@ -9,14 +9,23 @@ from typing import Any, NamedTuple
 from pretrainer.core.errors import UserError
 from pretrainer.data.columns import Columns, by_name, by_position, is_header, same_names
 from pretrainer.data.config import Layout
-from pretrainer.data.formats.delimited import Header, first_lines, read_rows, split_row, uses_quotes
+from pretrainer.data.fields import not_a_record
+from pretrainer.data.formats.delimited import (
+    Header,
+    balanced_rows,
+    declared_delimiter,
+    first_lines,
+    split_row,
+)
 from pretrainer.data.formats.jsons import json_lines, json_values
 from pretrainer.data.limits import SAMPLE_CHARS, batches
 from pretrainer.data.lines import Text, find_damage
 from pretrainer.data.locate import Located
 from pretrainer.data.reader import FileReader
+from pretrainer.data.streams import Bytes
 
 SAMPLE_ROWS = 400
+JSON_KINDS = ("json", "jsonl")
 _ERROR = re.compile(r"#(N/A|N/D|NV|DIV/0!|[A-ZÀ-Ý¡¿]{3,}[!?])|Err:5\d\d")  # in several languages
 Cells = Iterator[tuple[str, Columns, Sequence[Any]]]  # with the place of the row
 
@@ -73,19 +82,27 @@ class TableReader(FileReader):
 
     def _read(self) -> Iterator[Record]:
         for source, kind, text in self.opened():
-            name = source.file.name
-            if text is None:
-                from pretrainer.data.formats.columnar import read_records
-
-                rows = self._named(read_records(source, kind), f"{name}, row")
-            elif kind == "jsonl":
-                rows = self._named(json_lines(text, self.tally), f"{name}, line")
-            elif kind == "json":
-                values = json_values(text, self.reading.text_field, self.tally)
-                rows = self._named(values, f"{name}, line")
+            if text is None or kind in JSON_KINDS:
+                rows = self._named(self.values(source, kind, text, self.reading.text_field))
             else:
                 rows = self._delimited(text, kind)
             yield from self._checked(rows)
+
+    def values(
+        self, source: Bytes, kind: str, text: Text | None, field: str, own_lists: Sequence[str] = ()
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield the records of a JSON or columnar file, each with its place."""
+        numbered: Iterable[tuple[int, Any]]
+        if text is None:
+            from pretrainer.data.formats.columnar import read_records
+
+            numbered = read_records(source, kind)
+        elif kind == "jsonl":
+            numbered = json_lines(text, self.tally)
+        else:
+            numbered = json_values(text, field, self.tally, own_lists)
+        unit = f"{source.file.name}, {'row' if text is None else 'line'}"
+        return ((f"{unit} {number}", value) for number, value in numbered)
 
     def _checked(self, rows: Cells) -> Iterator[Record]:
         first_with: dict[bool, str] = {}
@@ -119,13 +136,11 @@ class TableReader(FileReader):
                 f"(first: {first_with[True]})"
             )
 
-    def _named(self, values: Iterable[tuple[int, Any]], unit: str) -> Cells:
+    def _named(self, values: Iterable[tuple[str, Any]]) -> Cells:
         names: list[str] = []
-        for number, value in values:
-            place = f"{unit} {number}"
+        for place, value in values:
             if not isinstance(value, dict):
-                problem = f"expected an object with named fields, not {value!r:.40}. Correct it"
-                self.tally.reject("not a record", place, problem)
+                self.tally.reject_for(not_a_record(value), place)
                 continue
             record = _flat(value)
             if not record.keys() <= set(names):  # a second text may first appear further down
@@ -173,21 +188,15 @@ class TableReader(FileReader):
         """Yield the rows that are not blank and, given `gaps`, the blank ones before them."""
         blanks: list[tuple[str, list[str]]] = []
         start = first_lines(text, SAMPLE_ROWS)
-        declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None  # Excel's hint
         if not start:
             return
-        delimiter = declared[1] if declared else self._delimiter(start, text.name, kind)
+        declared = declared_delimiter(start)
+        delimiter = declared or self._delimiter(start, text.name, kind)
         widths = {len(line.split(delimiter)) for _, line in start[:1]} | {2, 3}
         table = Header(delimiter, [], start[0][0] if declared else 0, widths=frozenset(widths))
-        quoting = self.reading.quoting
-        if quoting == "auto":
-            quoting = delimiter != "\t" or uses_quotes(text, table)
-        for number, cells in read_rows(text, table, quoting):
+        for number, cells in balanced_rows(text, table, self.reading, self.tally):
             place = f"{text.name}, line {number}"
-            if cells is None:
-                problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
-                self.tally.reject("unbalanced quotes", place, problem)
-            elif trimmed(cells):
+            if trimmed(cells):
                 yield from [*blanks, (place, cells)]
                 blanks = []
             elif gaps:

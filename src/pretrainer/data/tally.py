@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import Unusable, UserError
 
 
 @dataclass
@@ -25,6 +25,9 @@ class Tally:
         if self.strict:
             raise UserError(f"{place}: {problem}, or set data.on_error=skip to leave it out.")
         self.skip(reason, place)
+
+    def reject_for(self, fault: Unusable, place: str) -> None:
+        self.reject(fault.reason, place, fault.problem)
 
     def remark(self, text: str) -> None:
         self.remarks[text] += 1

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pretrainer.core.errors import Unusable
 from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.fields import find_field
@@ -18,10 +19,6 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
-
-
-class Unusable(Exception):
-    """Its arguments are a reason to count it under, and the problem with its fix."""
 
 
 def require_encodable(characters: int) -> None:

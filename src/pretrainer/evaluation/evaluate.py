@@ -59,6 +59,7 @@ def evaluate_model(
 
     from pretrainer.evaluation.reference import measure_references
     from pretrainer.evaluation.score import score
+    from pretrainer.evaluation.transcripts import lacking_error_rates
     from pretrainer.models.placed import Placed
     from pretrainer.parallel.device import pick_device
     from pretrainer.parallel.grid import Grid
@@ -71,8 +72,4 @@ def evaluate_model(
     placed = fitted.placed(device)
     with Progress("Scoring", 1) as progress:
         metrics = score(placed, objective, records, batch_size, None, progress)
-    if objective.reads == "speech" and "wer" not in metrics:
-        from pretrainer.evaluation.transcripts import error_rates
-
-        metrics |= error_rates(placed.model, tokenizer, records)
-    return metrics
+    return metrics | lacking_error_rates(metrics, placed.model, objective, records)

@@ -33,8 +33,6 @@ def predict_texts(
         raise UserError("data.on_error: `predict` writes a row for every record. Remove this key.")
     for name in set(vectors) - set(task.vectors):
         raise UserError(f"--{name}: the task {subject.name} has none to write. Remove it.")
-    if beams > 1 and not task.decoder:
-        raise UserError(f"--beams: {saved.name} writes no text. Remove it.")
     corpora = [locate(corpus, "--data", task.layout) for corpus in data.corpora("valid")]
     corpora = [part_of(located, "test", "valid") or located for located in corpora]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,6 +10,7 @@ from pretrainer.core.console import Progress
 from pretrainer.core.errors import missing_extra
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.hearing import transcribe
+from pretrainer.objectives.base import Objective
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 AT_ONCE = 256
@@ -20,6 +21,15 @@ def _spoken(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
     kept = (" " if unicodedata.category(x)[0] == "P" and x != "'" else x for x in text)
     return " ".join(re.sub(r"(?<!\w)'|'(?!\w)", " ", "".join(kept)).split())
+
+
+def lacking_error_rates(
+    metrics: Mapping[str, Any], model: Any, objective: Objective, parts: Sequence[Any]
+) -> dict[str, float]:
+    """Transcribing is slow, so only a task does it at each validation, and others at the end."""
+    if objective.reads != "speech" or "wer" in metrics:
+        return {}
+    return error_rates(model, objective.tokenizer, parts)
 
 
 def error_rates(model: Any, tokenizer: Tokenizer, parts: Sequence[Any]) -> dict[str, float]:

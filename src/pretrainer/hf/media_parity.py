@@ -63,7 +63,7 @@ def media_outputs(model: Any, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
     if head is None:
         first = outputs.pooler_output if shape.mean_first else outputs.last_hidden_state[:, 0]
         return model.encode(rows_of(batch))[:, 0].cpu(), first
-    ours = model(batch, scored=False)[head]
+    ours = model(batch, returns="logits")[head]
     if head == "clr":
         vectors, scale = ours
         found = [vectors.flatten(), (scale * vectors[:, 0] @ vectors[:, 1].T).flatten() / 100]

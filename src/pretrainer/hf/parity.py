@@ -80,7 +80,7 @@ def _outputs(model: Any, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
     given = {key: x[:, None] for key, x in given.items()} if head == "choice" else given
     outputs = theirs.eval()(**given, return_dict=True)
     batch = {key: tensor.to(model.device) for key, tensor in batch.items()}
-    ours = (model(batch, scored=False)[head] if head else model.encode(rows_of(batch))).cpu()
+    ours = (model(batch, returns="logits")[head] if head else model.encode(rows_of(batch))).cpu()
     expected = torch.stack(outputs[:2], -1) if head == "span" else outputs[int(head == "sp")]
     return (ours[real], expected[real]) if ours.ndim == 3 else (ours, expected)
 

@@ -44,7 +44,7 @@ def _masked_rows(tokenizer: Tokenizer, texts: Sequence[str], limit: int) -> list
 def _logits_at(model: Any, rows: Rows, places: Tensor) -> Tensor:
     if model.shape.foreign:  # whose head cannot be run apart
         batch = {"inputs": rows.tokens, "inputs.lengths": rows.lengths}
-        return model(batch, scored=False)["mlm"][places]
+        return model(batch, returns="logits")["mlm"][places]
     return model.heads["mlm"](model.encode(rows)[places], model.active_kernels)
 
 

@@ -47,7 +47,7 @@ def _match_logits(model: Any, tokenizer: Any, batch: Any, text: str) -> Tensor:
     words, places = joined(before, tokenizer.encode(text)[:room], after), batch["inputs"].shape[1]
     row = {"inputs": joined(words, [0] * places), "segments": joined(0 * words, [1] * places)}
     texts = to_device(collate([row] * len(batch["inputs"])), model.device)
-    return model(batch | texts, scored=False)["sp"][:, 1]
+    return model(batch | texts, returns="logits")["sp"][:, 1]
 
 
 @torch.no_grad()
@@ -67,7 +67,7 @@ def classify_images(
         elif prompts:
             logits = torch.stack([_match_logits(model, tokenizer, batch, x) for x in prompts], 1)
         else:
-            logits = model(batch, scored=False)["cls"]
+            logits = model(batch, returns="logits")["cls"]
         chances, classes = logits.softmax(-1).topk(min(options.top_k, len(labels)))
         rows = (x.tolist() for x in (classes, chances, logits, logits.softmax(-1)))
         for name, numbers, scores, own, every in zip(names, *rows, strict=True):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pretrainer.core.errors import first_line, missing_extra
-from pretrainer.media.config import Sounds, Undecodable
+from pretrainer.core.errors import Unusable, first_line, missing_extra
+from pretrainer.media.config import Sounds
 
 try:
     import kaldi_native_fbank
@@ -29,10 +29,10 @@ def decode(data: bytes, most_seconds: float) -> tuple[np.ndarray, int]:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             rate, sizes = file.samplerate, _CUT_SHORT.search(file.extra_info)
             if sizes and int(sizes[2]) + 1 < int(sizes[1]) < STREAMED:
-                raise Undecodable("corrupt", "it is cut short. Replace it")
+                raise Unusable("corrupt", "it is cut short. Replace it")
             if rate * file.channels > MOST_SAMPLES:
                 problem = f"its channels have over {MOST_SAMPLES:,} samples a second. Resample it"
-                raise Undecodable("too large", problem)
+                raise Unusable("too large", problem)
             # A header may claim any length, so go by what is there, and by no more than is allowed.
             left, parts = min(file.frames, int(most_seconds * rate) + 1), [np.empty(0, np.float32)]
             while left and len(block := file.read(min(left, BLOCK), "float32", True)):
@@ -41,14 +41,14 @@ def decode(data: bytes, most_seconds: float) -> tuple[np.ndarray, int]:
             samples = np.concatenate(parts)
     except (soundfile.SoundFileError, ValueError) as error:
         reason = first_line(Exception(getattr(error, "error_string", error)))
-        raise Undecodable("corrupt", f"it is no readable audio ({reason}). Replace it") from None
+        raise Unusable("corrupt", f"it is no readable audio ({reason}). Replace it") from None
     if len(samples) > most_seconds * rate:
         problem = f"it is over {most_seconds:g} seconds long. Split it, raise data.max_seconds"
-        raise Undecodable("too long", problem)
+        raise Unusable("too long", problem)
     if len(samples) < SHORTEST * rate:
-        raise Undecodable("too short", f"it is under {SHORTEST} seconds long. Replace it")
+        raise Unusable("too short", f"it is under {SHORTEST} seconds long. Replace it")
     if not np.isfinite(samples).all():
-        raise Undecodable("corrupt", "it has samples that are not numbers. Replace it")
+        raise Unusable("corrupt", "it has samples that are not numbers. Replace it")
     return samples, rate
 
 

@@ -15,10 +15,6 @@ MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.2757
 BILINEAR, BICUBIC = 2, 3  # as Pillow and `transformers` number them
 
 
-class Undecodable(Exception):
-    """Its arguments are a short reason to count it under, and the problem with its fix."""
-
-
 def _both_sides(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value, value)
 

@@ -7,8 +7,8 @@ import warnings
 
 import numpy as np
 
-from pretrainer.core.errors import first_line, missing_extra
-from pretrainer.media.config import Pictures, Undecodable
+from pretrainer.core.errors import Unusable, first_line, missing_extra
+from pretrainer.media.config import Pictures
 
 try:
     from PIL import Image, ImageOps
@@ -61,19 +61,19 @@ def decode(data: bytes, least: int | None = None) -> Image.Image:
         formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
         with Image.open(io.BytesIO(data), formats=formats) as image:
             if image.width * image.height > MOST_PIXELS:
-                raise Undecodable(*_TOO_LARGE)
+                raise Unusable(*_TOO_LARGE)
             if least:
                 image.draft(None, (least, least))
             image.load()
             return _as_seen(image)
-    except Undecodable:
+    except Unusable:
         raise
     except Image.DecompressionBombError:
-        raise Undecodable(*_TOO_LARGE) from None
+        raise Unusable(*_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
-        raise Undecodable("corrupt", "it is no image in a known format. Replace it") from None
+        raise Unusable("corrupt", "it is no image in a known format. Replace it") from None
     except Exception as error:  # each decoder raises its own kinds
-        raise Undecodable("corrupt", f"it is damaged ({first_line(error)}). Replace it") from None
+        raise Unusable("corrupt", f"it is damaged ({first_line(error)}). Replace it") from None
 
 
 def _values(image: Image.Image, pictures: Pictures) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,14 +23,14 @@ _LLAMA_NAMES = {
     "up_proj": "up",
     "down_proj": "ffn.output",
 }
+Returns = Literal["scores", "logits", "log_probs", "states"]
 
 
 class Network(nn.Module):
     """A subclass builds its modules, with their parameters on the meta device, and then `adapt`s.
 
-    `forward(batch, smoothing, scored, by_row)` returns each prediction's Score on its labels. If
-    not `scored` it returns logits, and `by_row` the log-probability of each row's labels.
-    A batch with the key `states` gets the encoder's instead.
+    `forward(batch, smoothing, returns)` gives for each prediction its Score on the labels, its
+    logits, or the log-probability of each row's labels. Or else it gives the last `states`.
     """
 
     def __init__(self, shape: Architecture) -> None:

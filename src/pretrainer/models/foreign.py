@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pretrainer.core.errors import UserError
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models import registry
-from pretrainer.models.base import Batch, Network, WeightReader
+from pretrainer.models.base import Batch, Network, Returns, WeightReader
 from pretrainer.models.foreign_values import usable
 from pretrainer.models.model import rows_of, where_asked
 from pretrainer.nn.config import TASK_HEADS, Architecture, Kernels
@@ -207,9 +207,9 @@ class ForeignModel(Network):
         return stack(input_ids=rows.tokens, attention_mask=rows.real)[0]
 
     def forward(
-        self, batch: Batch, smoothing: float = 0.0, scored: bool = True, by_row: bool = False
+        self, batch: Batch, smoothing: float = 0.0, returns: Returns = "scores"
     ) -> dict[str, Any]:
-        if "states" in batch:
+        if returns == "states":
             return {"states": self.encode(rows_of(batch))}
         given, (head,) = self._inputs(batch), self.shape.targets
         if head == "choice":  # each row is a question with one choice
@@ -218,10 +218,10 @@ class ForeignModel(Network):
         if head == "span":
             return {head: torch.stack([outputs.start_logits, outputs.end_logits], -1).float()}
         logits = outputs.logits.float()
-        if by_row:
+        if returns == "log_probs":
             losses = F.cross_entropy(logits.mT, batch["labels"], reduction="none")
             return {head: -losses.sum(1)}
-        if not scored:
+        if returns == "logits":
             return {head: where_asked(logits, batch)}
         if head == "cls":
             return {head: plain_score(logits, batch["class"], smoothing)}
@@ -244,5 +244,5 @@ class ForeignModel(Network):
         if isolated:
             batch |= {"documents": places // half, "positions": places % half}
         with self.evaluating():
-            first, second = self(batch, scored=False)["lm"][:, watched]
+            first, second = self(batch, returns="logits")["lm"][:, watched]
         return bool((first - second).abs().max() > 1e-4 * first.abs().max())

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from pretrainer.models.base import Batch, Network, WeightReader
+from pretrainer.models.base import Batch, Network, Returns, WeightReader
 from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import initial_weight, rate_scale, role
 from pretrainer.nn.attention import View
@@ -137,49 +137,66 @@ class Model(Network):
         return self.decoder(self.target_embedding(rows, kernels), rows, kernels, cache, view)
 
     def forward(
-        self, batch: Batch, smoothing: float = 0.0, scored: bool = True, by_row: bool = False
+        self, batch: Batch, smoothing: float = 0.0, returns: Returns = "scores"
     ) -> dict[str, Any]:
-        rows, kernels = rows_of(batch), self.active_kernels
-        if "hidden" in batch:
-            hidden = self.encoder(batch["hidden"], rows, kernels)
-        elif scored and (wanted := self._wanted(batch, rows)) is not None:
-            hidden = self.encoder(self.embedding(rows, kernels), rows, kernels, wanted=wanted)
-        else:
-            pooled = set(self.shape.targets) <= {"sp", *POOLING_HEADS} and "states" not in batch
-            hidden = self.encode(rows, pooled=pooled and not self.shape.decoder_layers)
+        rows = rows_of(batch)
+        hidden = self._encoded(batch, rows, returns)
         if self.passes_on:
             return {"hidden": hidden}
         if self.shape.decoder_layers:
             source, rows = rows, rows_of(batch, "decoder_inputs")
             hidden = self.decode(rows, source, hidden)
-        hidden, results = restore(hidden, rows.unpadded), {}
-        if "states" in batch:
+        hidden, results = restore(hidden, rows.unpadded), dict[str, Any]()
+        if returns == "states":
             return {"states": hidden}
         for kind, head in self.heads.items():
             if isinstance(head, TokenHead):
-                results[kind] = head(hidden, kernels)
-                if head.transitions is not None:  # a copy, since a sharded one is gathered only now
-                    results["transitions"] = head.transitions.clone()
-                continue
-            if isinstance(head, ContrastiveHead):
-                results[kind] = head(
-                    pool(hidden, rows, self.shape.pooling), self._pooled_pair(batch)
-                )
-                continue
-            if isinstance(head, ClassHead | ClassHeads):
-                logits = head(
-                    pool(hidden, rows, self.shape.pooling), kernels, self._pooled_pair(batch)
-                )
-                results[kind] = plain_score(logits, batch["class"], smoothing) if scored else logits
-                continue
-            halves = hidden.chunk(2, dim=-1) if kind == "bilm" else [hidden]
-            for (name, key), states in zip(PREDICTIONS[kind].items(), halves, strict=True):
-                if by_row:
-                    results[name] = self._by_row(head, states, batch, key)
-                elif scored:
-                    results[name] = self._score(head, states, batch, key, smoothing)
-                else:
-                    results[name] = head(where_asked(states, batch), kernels)
+                results |= self._tags(kind, hidden)
+            elif isinstance(head, VocabularyHead):
+                results |= self._words(kind, hidden, batch, smoothing, returns)
+            else:
+                pooled = pool(hidden, rows, self.shape.pooling)
+                results[kind] = self._whole_rows(head, pooled, batch, smoothing, returns)
+        return results
+
+    def _encoded(self, batch: Batch, rows: Rows, returns: Returns) -> Tensor:
+        """Run the encoder, whose last block may leave out the states that no head reads."""
+        shape, kernels = self.shape, self.active_kernels
+        if "hidden" in batch:
+            return self.encoder(batch["hidden"], rows, kernels)
+        if returns == "states" or self.passes_on or shape.decoder_layers:
+            return self.encode(rows)
+        if returns != "logits" and (wanted := self._wanted(batch, rows)) is not None:
+            return self.encoder(self.embedding(rows, kernels), rows, kernels, wanted=wanted)
+        return self.encode(rows, pooled=set(shape.targets) <= {"sp", *POOLING_HEADS})
+
+    def _tags(self, kind: Head, hidden: Tensor) -> dict[str, Tensor]:
+        head = self.heads[kind]
+        results: dict[str, Tensor] = {kind: head(hidden, self.active_kernels)}
+        if head.transitions is not None:  # a copy, since a sharded one is gathered only now
+            results["transitions"] = head.transitions.clone()
+        return results
+
+    def _whole_rows(
+        self, head: nn.Module, pooled: Tensor, batch: Batch, smoothing: float, returns: Returns
+    ) -> Any:
+        if isinstance(head, ContrastiveHead):
+            return head(pooled, self._pooled_pair(batch))
+        logits = head(pooled, self.active_kernels, self._pooled_pair(batch))
+        return logits if returns == "logits" else plain_score(logits, batch["class"], smoothing)
+
+    def _words(
+        self, kind: Head, hidden: Tensor, batch: Batch, smoothing: float, returns: Returns
+    ) -> dict[str, Any]:
+        head, results = self.heads[kind], dict[str, Any]()
+        halves = hidden.chunk(2, dim=-1) if kind == "bilm" else [hidden]
+        for (name, key), states in zip(PREDICTIONS[kind].items(), halves, strict=True):
+            if returns == "log_probs":
+                results[name] = self._by_row(head, states, batch, key)
+            elif returns == "scores":
+                results[name] = self._score(head, states, batch, key, smoothing)
+            else:
+                results[name] = head(where_asked(states, batch), self.active_kernels)
         return results
 
     def _wanted(self, batch: Batch, rows: Rows) -> Tensor | None:
@@ -187,9 +204,9 @@ class Model(Network):
         shape, places = self.shape, batch.get("labels.places")
         pooling = set(shape.targets) - {"lm", "mlm"}
         fits = not pooling or (pooling <= {"sp", "cls"} and shape.pooling == "first")
-        fits &= shape.encoder == "transformer" and not (shape.decoder_layers or shape.mean_first)
-        fits &= not (self.active_kernels.compile or self.passes_on)  # they need one shape
-        if places is None or not len(places) or not fits or "states" in batch:
+        fits &= shape.encoder == "transformer" and not shape.mean_first
+        fits &= not self.active_kernels.compile  # which needs one shape
+        if places is None or not len(places) or not fits:
             return None
         if pooling:
             count, length = rows.tokens.shape

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from pretrainer.objectives.collate import Example
 from pretrainer.objectives.rows import OnRows, TableRows, fitted, row_lengths
 
 MANY_CLASSES = 16
+LABELS_KEY = "objective.labels"
 
 
 def _listed_in(value: Any) -> Any:
@@ -29,7 +31,7 @@ def _listed_in(value: Any) -> Any:
     if not (path := user_path(value)).is_file():
         raise ValueError(f"{value} is no file of labels. Name one, or list them as [a, b].")
     if path.suffix.lower() != ".json":
-        return [line.strip() for line in every_line(str(path), "objective.labels") if line.strip()]
+        return [line.strip() for line in every_line(str(path), LABELS_KEY) if line.strip()]
     numbers = read_json(path)
     if sorted(map(str, numbers.values())) != sorted(map(str, range(len(numbers)))):
         raise ValueError(f"{value} must give its labels the numbers from 0 on, each once.")
@@ -52,30 +54,68 @@ class Classes(Section):
         return self
 
 
-def class_of(label: str, names: Sequence[str]) -> int | None:
-    """Where the classes have names, a number stands for the class in that place."""
-    if label in names:
-        return names.index(label)
-    numbered = label.isdecimal() and not any(name.isdecimal() for name in names)
-    return int(label) if numbered and int(label) < len(names) else None
+class Numbering:
+    """Finds a label's class. Where the classes have names, a number stands for the one there."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self._places = {name: place for place, name in reversed(list(enumerate(names)))}
+        self._takes_numbers = not any(name.isdecimal() for name in names)
+
+    def class_of(self, label: str) -> int | None:
+        if label in self._places:
+            return self._places[label]
+        numbered = self._takes_numbers and label.isdecimal()
+        return int(label) if numbered and int(label) < len(self.names) else None
+
+    def classes_of(self, records: Records, key: str = LABELS_KEY) -> list[int]:
+        classes = []
+        for label, place in records.labels.items():
+            if (number := self.class_of(label)) is None:
+                raise UserError(
+                    f"{place}: the label {label!r} is not among {list(self.names[:12])}. "
+                    f"Correct it, or list all the classes in {key}."
+                )
+            classes.append(number)
+        return classes
 
 
-def classes_of(records: Records, names: Sequence[str]) -> list[int]:
-    classes = []
-    for label, place in records.labels.items():
-        if (number := class_of(label, names)) is None:
-            raise UserError(
-                f"{place}: the label {label!r} is not among {list(names[:12])}. "
-                "Correct it, or list all the classes in objective.labels."
-            )
-        classes.append(number)
-    return classes
-
-
-def _found_labels(places: dict[str, str]) -> tuple[str, ...]:
-    require_classes(places)
+def _found_labels(places: dict[str, str], key: str) -> tuple[str, ...]:
+    require_classes(places, key)
     numbers = all(re.fullmatch(r"-?\d{1,18}", label) for label in places)
     return tuple(sorted(places, key=int) if numbers else sorted(places))
+
+
+def labels_in(
+    records: Sequence[Records], known: Sequence[str], count: int | None, key: str = LABELS_KEY
+) -> tuple[str, ...]:
+    """Return the data's classes, or the `known` ones if they fit. `key` is where to list others."""
+    places = {label: place for part in records for label, place in part.labels.items()}
+    rows = sum(map(len, records))
+    if not count and len(places) > max(MANY_CLASSES, rows / 2):
+        counting = "objective.labels_num" if key == LABELS_KEY else key
+        raise UserError(
+            f"{records[0].name} has {len(places):,} labels for {rows:,} records, such as "
+            f"{next(iter(places))[:30]!r}, so they are hardly classes. Name the right column "
+            f"with data.label_field, or insist with {counting}."
+        )
+    declared = getattr(records[0], "class_names", ())  # these keep the file's own order
+    known = known if {*declared} <= {*known} else declared
+    classes = set(map(Numbering(known).class_of, places))
+    if count:
+        labels = tuple(map(str, range(count)))
+        if not any(label.isdecimal() for label in places) and len(places) == len(labels):
+            labels = _found_labels(places, key)
+    elif None not in classes and (len(classes) == len(known) or places.keys() <= set(known)):
+        labels = tuple(known)
+    else:
+        labels = _found_labels(places, key)
+    if len(labels) < 2:
+        raise UserError(
+            f"{records[0].name} has only the label {labels[0]!r}, so there is nothing to tell "
+            "apart. Add records of another class, or name the column with data.label_field."
+        )
+    return labels
 
 
 class Labelled(Objective):
@@ -87,39 +127,19 @@ class Labelled(Objective):
     def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
         if options.labels != "auto":
             return options
-        places = {label: place for part in records for label, place in part.labels.items()}
-        rows = sum(map(len, records))
-        if not options.labels_num and len(places) > max(MANY_CLASSES, rows / 2):
-            raise UserError(
-                f"{records[0].name} has {len(places):,} labels for {rows:,} records, such as "
-                f"{next(iter(places))[:30]!r}, so they are hardly classes. Name the right column "
-                "with data.label_field, or insist with objective.labels_num."
-            )
-        declared = getattr(records[0], "class_names", ())  # these keep the file's own order
-        known = known if {*declared} <= {*known} else declared
-        classes = {class_of(label, known) for label in places}
-        if options.labels_num:
-            labels = tuple(map(str, range(options.labels_num)))
-            if not any(label.isdecimal() for label in places) and len(places) == len(labels):
-                labels = _found_labels(places)
-        elif None not in classes and (len(classes) == len(known) or places.keys() <= set(known)):
-            labels = tuple(known)
-        else:
-            labels = _found_labels(places)
-        if len(labels) < 2:
-            raise UserError(
-                f"{records[0].name} has only the label {labels[0]!r}, so there is nothing to tell "
-                "apart. Add records of another class, or name the column with data.label_field."
-            )
-        return options.replace(labels=labels)
+        return options.replace(labels=labels_in(records, known, options.labels_num))
 
     @property
     def labels(self) -> tuple[str, ...]:
         return self.options.labels
 
+    @cached_property
+    def numbering(self) -> Numbering:
+        return Numbering(self.labels)
+
     def classes(self, records: Records) -> list[int]:
         """Return the class of each of the records' labels."""
-        return classes_of(records, self.labels)
+        return self.numbering.classes_of(records)
 
     def review(self, records: Records) -> list[str]:
         numbers = sorted(set(records.labels) - set(self.labels), key=int)[:12]

@@ -91,6 +91,11 @@ class ObjectiveConfig(Section):
         return ObjectiveConfig.parse({"name": self.name, **options.model_dump(mode="json")})
 
 
+def known_objective(name: str | None) -> "type[Objective] | None":
+    """A stored model may name none, or one that only its maker's program registered."""
+    return OBJECTIVES[name] if name and name in OBJECTIVES.names() else None
+
+
 def register_objective(name: str) -> "Callable[[type[Objective]], type[Objective]]":
     """Return a class decorator that makes an Objective available as `objective=NAME`."""
     return OBJECTIVES.register(name)

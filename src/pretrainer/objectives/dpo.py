@@ -66,7 +66,7 @@ class Preferences(OnReplies):
         return {"tokens": real_tokens(batch, "inputs"), **dict.fromkeys(_SUMS, pairs)}
 
     def example_rows(self, model: Network, batch: Batch) -> Tensor:
-        return model(batch, by_row=True)["lm"].view(-1, 2)
+        return model(batch, returns="log_probs")["lm"].view(-1, 2)
 
     def loss(self, model: Network, batch: Batch) -> dict[str, Tensor]:
         from torch.nn.functional import softplus

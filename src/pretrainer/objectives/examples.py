@@ -11,7 +11,7 @@ from pretrainer.data.examples import FIELDS, ExampleRecords
 from pretrainer.data.records import Records
 from pretrainer.nn.config import PREDICTIONS
 from pretrainer.objectives.base import Objective, Source
-from pretrainer.objectives.cls import Labelled, classes_of
+from pretrainer.objectives.cls import Labelled, Numbering
 from pretrainer.objectives.collate import Example
 
 
@@ -57,7 +57,7 @@ class _ReadyMade(Objective):
 
     def _stored(self, records: ExampleRecords) -> Source:
         names = ("0", "1") if "sp" in self.heads else self.labels
-        return _Stored(records, classes_of(records, names) if names else ())
+        return _Stored(records, Numbering(names).classes_of(records) if names else ())
 
     def source(self, records: Records) -> Source:
         ready = isinstance(records, ExampleRecords)

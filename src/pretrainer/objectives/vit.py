@@ -1,8 +1,5 @@
 """Classifying an image from its patches (Dosovitskiy et al., 2021)."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from pretrainer.data.records import Records
@@ -23,12 +20,6 @@ class ImageClassification(Labelled, OnImages):
     family = "vit"
     mask = "fully_visible"
     epochs = 30
-
-    @classmethod
-    def resolve(cls, options: Any, records: Sequence[Any], known: Sequence[str]) -> Any:
-        """Classes keep the numbers that their files give them, unless the model knows them."""
-        declared = records[0].catalogue.classes if records else ()
-        return super().resolve(options, records, known if {*declared} <= {*known} else declared)
 
     @property
     def even(self) -> bool:

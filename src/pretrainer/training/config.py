@@ -1,19 +1,13 @@
-"""A run's whole config, and the ways to give it."""
+"""A run's whole config."""
 
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from pretrainer.checkpoint import store
 from pretrainer.checkpoint.config import CheckpointConfig
-from pretrainer.core.config import Auto, Count, Location, Section, Whole, chosen, flatten
-from pretrainer.core.console import notice
-from pretrainer.core.errors import UserError, suggest
-from pretrainer.core.files import read_record, user_path
-from pretrainer.core.overrides import assign, parse_override, read_yaml
+from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.data.config import DataConfig
 from pretrainer.evaluation.config import ValidationConfig
 from pretrainer.hf.config import HubConfig
@@ -25,7 +19,6 @@ from pretrainer.parallel.config import ParallelConfig
 from pretrainer.tokenization.config import TokenizerConfig
 
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
-RECIPES = Path(__file__).parent / "recipes"
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
@@ -185,110 +178,3 @@ class Config(Section):
 
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
-
-
-def _read(source: str) -> dict[str, Any]:
-    recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
-    path = user_path(source)
-    if source in recipes and not path.is_file():
-        return read_yaml(recipes[source])
-    if (path / "run.json").is_file():
-        path /= "config.yaml"
-    elif (path / "trainer_state.json").is_file():
-        return {"model": {"path": source}, "train": {"take_over": True}}
-    if not path.exists():
-        raise UserError(
-            f"{source} is neither a YAML file nor a recipe. {suggest(source, recipes)} "
-            "Settings are written key=value, and `train OUT` resumes a run."
-        )
-    if path.is_dir() or path.suffix in (
-        ".txt",
-        ".jsonl",
-        ".csv",
-        ".tsv",
-        ".parquet",
-        ".gz",
-        ".zst",
-    ):
-        raise UserError(f"{source} is not a config. To train on it, write data.train={source}")
-    settings = read_yaml(path)
-    if path.name == "config.yaml" and path.with_name("run.json").is_file():
-        settings["out"] = str(path.parent)  # the run may have been moved or copied
-    return settings
-
-
-def _over_the_trainers(settings: dict[str, Any], config: Config) -> dict[str, Any]:
-    """Lay the user's keys over those of the run that is taken over."""
-    from pretrainer.hf.trainer_run import TrainerRun, is_trainer_run
-    from pretrainer.training.trainer_arguments import translated
-
-    if not is_trainer_run(folder := user_path(str(config.model.path))):
-        if config.out and "://" in config.out:
-            return settings  # a resume has no need of it
-        if config.out and (run := user_path(config.out) / store.RUN).is_file():
-            return _laid_over(_taken_before(run), settings, config)
-        raise UserError(
-            f"train.take_over: {folder} has no trainer_state.json. Name a checkpoint-N folder of "
-            "the Trainer; `pretrainer convert` makes one of a model on the Hub."
-        )
-    keys = translated(TrainerRun(folder))[0]
-    if not (config.train.budget or keys.get("train.steps")):
-        raise UserError(f"train.take_over: {folder} does not give its length. Set train.steps.")
-    return _laid_over(keys, settings, config)
-
-
-def _taken_before(run: Path) -> dict[str, Any]:
-    """Return the keys that a run may have from a Trainer's checkpoint which is gone."""
-    requested = flatten(read_record(run, "run", store.VERSION)["requested"])
-    taken = (
-        "optim.",
-        "data.seq_len",
-        "train.steps",
-        "train.batch_size",
-        "train.seed",
-        "train.precision",
-    )
-    return {key: value for key, value in requested.items() if key.startswith(taken)}
-
-
-def _laid_over(keys: dict[str, Any], settings: dict[str, Any], config: Config) -> dict[str, Any]:
-    if config.train.budget:
-        keys.pop("train.steps", None)
-    if config.optim.name not in ("auto", "adamw"):
-        keys.pop("optim.correct_bias", None)
-    if chosen(config.optim.name, keys.get("optim.name")) == "adafactor":
-        keys = {key: x for key, x in keys.items() if key not in ("optim.betas", "optim.eps")}
-    merged: dict[str, Any] = {}
-    for key, value in [*keys.items(), *(x for x in settings.items() if x[1] not in ({}, None))]:
-        assign(merged, key, value)
-    return merged
-
-
-def load_config(
-    source: ConfigSource = None, overrides: Sequence[str] = (), *, data: bool = True
-) -> Config:
-    """Build a config from a recipe, a YAML file, a mapping or a Config, and `key=value` words."""
-    settings: dict[str, Any] = {}
-    if isinstance(source, str | os.PathLike):
-        settings = _read(os.fspath(source))
-    elif source is not None:
-        if isinstance(source, Config):  # its defaults must not hide those of a run taken over
-            source = source.model_dump(mode="json", exclude_unset=True)
-        for key, value in source.items():
-            assign(settings, key, value)
-    changes = [parse_override(word) for word in overrides]
-    for part in ("data.train", "data.valid"):
-        if len({str(value) for key, value in changes if key == part}) > 1:
-            notice(f"Warning: only the last {part} counts. For several, write '{part}=[a, b]'.")
-    if any(key in (f"train.{name}" for name in BUDGETS) and value for key, value in changes):
-        changes = [(f"train.{name}", None) for name in BUDGETS] + changes  # replace, do not add
-    for key, value in changes:
-        assign(settings, key, value)
-    config = Config.parse(settings)
-    if config.train.take_over:
-        config = Config.parse(_over_the_trainers(settings, config))
-    if data and config.data.train is None:
-        raise UserError(
-            "data.train: this key is required. Name a corpus, as in data.train=books.txt"
-        )
-    return config

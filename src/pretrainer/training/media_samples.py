@@ -34,7 +34,7 @@ class _Cases:
 
     def outputs(self, *examples: Any) -> Any:
         return self.model(
-            to_device(self.objective.collate(examples), self.model.device), scored=False
+            to_device(self.objective.collate(examples), self.model.device), returns="logits"
         )
 
     def text(self, index: int) -> str:

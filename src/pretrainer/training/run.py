@@ -14,7 +14,7 @@ from pretrainer.core.allocator import return_freed_memory
 from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.storage import files_in, reaching
-from pretrainer.evaluation.transcripts import error_rates
+from pretrainer.evaluation.transcripts import lacking_error_rates
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import with_adapters_merged
 from pretrainer.hf.locate import STAMP, describe_training, exported_step
@@ -154,9 +154,10 @@ def _export(
         return []
     model = filled(model.shape, read) if split else trainer.model
     objective = trainer.batches.objective
-    records = (inputs.held_out(objective) or inputs.records)[0]
-    if outcome.valid and objective.reads == "speech" and "wer" not in outcome.valid:
-        outcome.valid.update(error_rates(model, inputs.tokenizer, inputs.held_out(objective)))
+    held_out = inputs.held_out(objective)
+    if outcome.valid:
+        outcome.valid.update(lacking_error_rates(outcome.valid, model, objective, held_out))
+    records = (held_out or inputs.records)[0]
     if isinstance(objective, OnMedia):
         return media_samples(model, objective, records)
     if isinstance(objective, Task):

@@ -26,7 +26,7 @@ GREEDY = Decoding(max_new_tokens=80)
 @torch.no_grad()
 def _predicted(model: Network, objective: Objective, example: Example) -> str:
     with model.evaluating():
-        logits = model(to_device(objective.collate([example]), model.device), scored=False)
+        logits = model(to_device(objective.collate([example]), model.device), returns="logits")
     tokenizer, parts = objective.tokenizer, []
     if "cls" in logits:
         parts.append(model.shape.labels[int(logits["cls"].argmax())])

@@ -17,9 +17,10 @@ from pretrainer.evaluation.features import features, save_features
 from pretrainer.evaluation.saved_objective import SavedObjective
 from pretrainer.hf.locate import SEARCH, SEARCH_VERSION, find_model
 from pretrainer.parallel.launchers import find_seat
-from pretrainer.training.config import Config, load_config
+from pretrainer.training.config import Config
 from pretrainer.training.inputs import load_inputs
 from pretrainer.training.launch import launch
+from pretrainer.training.loading import load_config
 
 FEATURES = "train_features.npy"
 Rows = dict[tuple[int, int], list[float] | None]

@@ -1,11 +1,18 @@
 """A Trainer run's arguments as our keys, and what they leave unsaid."""
 
 import math
+from pathlib import Path
 from typing import Any
 
-from pretrainer.hf.trainer_run import TrainerRun
+from pretrainer.checkpoint import store
+from pretrainer.core.config import chosen, flatten
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import read_record, user_path
+from pretrainer.core.overrides import assign
+from pretrainer.hf.trainer_run import TrainerRun, is_trainer_run
 from pretrainer.optim.config import DECAYED
 from pretrainer.optim.schedules import SCHEDULES
+from pretrainer.training.config import Config
 
 _SCHEDULES = {"cosine_with_min_lr": "cosine"}
 _LENGTHS = ("model_max_length", "max_seq_length", "max_length", "block_size")
@@ -98,3 +105,47 @@ def translated(run: TrainerRun) -> tuple[dict[str, Any], list[str]]:
         lost.append("the length of its examples; set data.seq_len")
     lost += [f"{key}={given[key]}" for key in _UNSUPPORTED if given.get(key)]
     return keys, [*lost, "the order of its data and its random states, so dropout draws anew"]
+
+
+def over_the_trainers(settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Lay the user's keys over those of the run that is taken over."""
+    if not is_trainer_run(folder := user_path(str(config.model.path))):
+        if config.out and "://" in config.out:
+            return settings  # a resume has no need of it
+        if config.out and (run := user_path(config.out) / store.RUN).is_file():
+            return _laid_over(_taken_before(run), settings, config)
+        raise UserError(
+            f"train.take_over: {folder} has no trainer_state.json. Name a checkpoint-N folder of "
+            "the Trainer; `pretrainer convert` makes one of a model on the Hub."
+        )
+    keys = translated(TrainerRun(folder))[0]
+    if not (config.train.budget or keys.get("train.steps")):
+        raise UserError(f"train.take_over: {folder} does not give its length. Set train.steps.")
+    return _laid_over(keys, settings, config)
+
+
+def _taken_before(run: Path) -> dict[str, Any]:
+    """Return the keys that a run may have from a Trainer's checkpoint which is gone."""
+    requested = flatten(read_record(run, "run", store.VERSION)["requested"])
+    taken = (
+        "optim.",
+        "data.seq_len",
+        "train.steps",
+        "train.batch_size",
+        "train.seed",
+        "train.precision",
+    )
+    return {key: value for key, value in requested.items() if key.startswith(taken)}
+
+
+def _laid_over(keys: dict[str, Any], settings: dict[str, Any], config: Config) -> dict[str, Any]:
+    if config.train.budget:
+        keys.pop("train.steps", None)
+    if config.optim.name not in ("auto", "adamw"):
+        keys.pop("optim.correct_bias", None)
+    if chosen(config.optim.name, keys.get("optim.name")) == "adafactor":
+        keys = {key: x for key, x in keys.items() if key not in ("optim.betas", "optim.eps")}
+    merged: dict[str, Any] = {}
+    for key, value in [*keys.items(), *(x for x in settings.items() if x[1] not in ({}, None))]:
+        assign(merged, key, value)
+    return merged

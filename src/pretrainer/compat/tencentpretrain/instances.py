@@ -9,7 +9,8 @@ from typing import Any
 from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic
-from pretrainer.data.examples import UNSCORED, Row
+from pretrainer.data.examples import Row
+from pretrainer.nn.config import IGNORE
 from pretrainer.pickles.cursor import Cursor
 from pretrainer.pickles.limits import Unreadable
 from pretrainer.pickles.machine import Ledger, Machine
@@ -85,7 +86,7 @@ class _Converter:
 
     def _masked(self, row: Row, masks: list[Any]) -> Row:
         """Without any, they are drawn in training."""
-        labels = [UNSCORED] * len(row["inputs"])
+        labels = [IGNORE] * len(row["inputs"])
         if len(masks) > 1 or not all(isinstance(x, list) for x in masks):
             raise _Misfit
         for entry in masks[0] if masks else ():
@@ -103,7 +104,7 @@ class _Converter:
 
     def _causal(self, ids: list[int], first: int) -> Row | None:
         """Tokens from `first` on are scored."""
-        labels = [UNSCORED] * (first - 1) + ids[first:]
+        labels = [IGNORE] * (first - 1) + ids[first:]
         return {"inputs": ids[:-1], "labels": labels} if len(ids) > first else None
 
     def _prefixed(self, row: Row, targets: Any) -> Row:
@@ -111,7 +112,7 @@ class _Converter:
         if labels[first - 1 : -1] != row["inputs"][first:]:
             raise _Misfit
         closed = row["inputs"][-1] == self.tokenizer.end_id  # and then padding is its target
-        row = row | {"labels": [UNSCORED] * (first - 1) + labels[first - 1 :]}
+        row = row | {"labels": [IGNORE] * (first - 1) + labels[first - 1 :]}
         return {name: values[: len(labels) - closed] for name, values in row.items()}
 
     def _spelt(self, pair: Any) -> str:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.examples import UNSCORED
 from pretrainer.data.locate import Located
 from pretrainer.data.objects import ObjectReader
+from pretrainer.nn.config import IGNORE
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
@@ -33,7 +33,7 @@ def write_examples(located: Located, tokenizer: Tokenizer, length: int, out: Pat
                 skipped += 1
                 continue
             row, kept, cut = whole[:length], kept + 1, cut + (len(whole) > length)
-            labels = [UNSCORED] * (len(prompt) - 1) + row[len(prompt) :]
+            labels = [IGNORE] * (len(prompt) - 1) + row[len(prompt) :]
             file.write(json.dumps({"inputs": row[:-1], "labels": labels}) + "\n")
     if not kept:
         raise UserError(

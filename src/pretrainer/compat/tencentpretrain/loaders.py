@@ -19,7 +19,7 @@ from pretrainer.data.prepare import prepare_corpus
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.sources import for_corpora, require_examples, review_records
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.training.config import load_config
+from pretrainer.training.loading import load_config
 from pretrainer.training.media import with_media
 
 _READ = flags.names_of(flags.ExampleFlags, flags.CorpusFlags) + (

@@ -22,7 +22,7 @@ from pretrainer.hf.locate import STAMP, find_model
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.launchers import find_seat
-from pretrainer.training.config import load_config
+from pretrainer.training.loading import load_config
 from pretrainer.training.record import MAY_CHANGE
 
 

@@ -47,6 +47,12 @@ def first_lines(text: Text, most: int) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
+def declared_delimiter(start: Sequence[tuple[int, str]]) -> str | None:
+    """Excel reads and writes a first line such as `sep=;`."""
+    declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None
+    return declared[1] if declared else None
+
+
 def split_row(line: str, delimiter: str) -> list[str]:
     csv.field_size_limit(limits.MOST_CHARS)
     with suppress(csv.Error):
@@ -62,9 +68,8 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> Head
     """Find the first line that names the text column, and the delimiter that shows it."""
     delimiters = [usual, *(other for other in ",;\t|" if other != usual)]
     start = first_lines(text, HEADER_WITHIN)
-    declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None  # Excel's hint
-    if declared:
-        delimiters, start = [declared[1]], start[1:]
+    if declared := declared_delimiter(start):
+        delimiters, start = [declared], start[1:]
     if reading.delimiter != "auto":
         delimiters = [reading.delimiter]
     if not start:
@@ -160,6 +165,21 @@ def uses_quotes(text: Text, header: Header) -> bool:
     )
 
 
+def balanced_rows(
+    text: Text, header: Header, reading: Reading, tally: Tally
+) -> Iterator[tuple[int, list[str]]]:
+    """Like `read_rows`, but it decides on quoting, and rejects the rows that break it."""
+    quoting = reading.quoting
+    if quoting == "auto":
+        quoting = header.delimiter != "\t" or uses_quotes(text, header)
+    for number, cells in read_rows(text, header, quoting):
+        if cells is None:
+            problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
+            tally.reject("unbalanced quotes", f"{text.name}, line {number}", problem)
+        else:
+            yield number, cells
+
+
 def read_delimited(
     text: Text, reading: Reading, tally: Tally, usual: str
 ) -> Iterator[tuple[int, str]]:
@@ -171,17 +191,11 @@ def read_delimited(
     if reading.text_field == "auto" and field != "text":
         tally.remark(f"text comes from the column {field!r}")
     column, needed = names.index(field), max(i for i, name in enumerate(names, 1) if name.strip())
-    quoting = reading.quoting
-    if quoting == "auto":
-        quoting = header.delimiter != "\t" or uses_quotes(text, header)
-    for number, cells in read_rows(text, header, quoting):
+    for number, cells in balanced_rows(text, header, reading, tally):
         place = f"{text.name}, line {number}"
-        if cells is None:
-            problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
-            tally.reject("unbalanced quotes", place, problem)
-        elif not any(cell.strip() for cell in cells):
+        if not any(cell.strip() for cell in cells):
             continue
-        elif same_names(cells, names):
+        if same_names(cells, names):
             tally.skip("repeated header", place)
         elif len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
             problem = f"{len(cells)} columns where {needed} are named. Correct the row"

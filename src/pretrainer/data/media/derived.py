@@ -1,7 +1,6 @@
 """What is computed once for each item of a catalogue: an image's codes, or a recording's frames."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,6 +15,7 @@ from pretrainer.data.cache import cached
 from pretrainer.data.media.catalogue import Catalogue
 from pretrainer.data.shards import mapped
 from pretrainer.media.config import Pictures, Sounds
+from pretrainer.parallel.launchers import usable_cores
 from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, Tokenizer
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _derived(items: Catalogue, how: Any, title: str, each: Callable[[], Any]) ->
 
 
 def _on_all_cores(make: Callable[[int], np.ndarray], count: int, size: int) -> Iterator[list[Any]]:
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(16, usable_cores())) as pool:
         for start in range(0, count, size):
             yield list(pool.map(make, range(start, min(start + size, count))))
 

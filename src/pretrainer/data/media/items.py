@@ -1,15 +1,15 @@
 """Opening the image or the recording of each row, and saying what is wrong with one."""
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from pretrainer.core.errors import Unusable
 from pretrainer.data.limits import MOST_BYTES, batches
 from pretrainer.data.media.reader import MediaReader, Row
-from pretrainer.media.config import Undecodable
+from pretrainer.parallel.launchers import usable_cores
 
 T = TypeVar("T")
 ROWS_AT_ONCE = 64
@@ -18,13 +18,13 @@ ROWS_AT_ONCE = 64
 def _content(source: bytes | Path) -> bytes:
     try:
         if isinstance(source, Path) and not source.is_file():
-            raise Undecodable("missing", f"there is no file {source}. Correct the path")
+            raise Unusable("missing", f"there is no file {source}. Correct the path")
         if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MOST_BYTES:
-            raise Undecodable("too large", f"it is over {MOST_BYTES >> 20} MiB. Make it smaller")
+            raise Unusable("too large", f"it is over {MOST_BYTES >> 20} MiB. Make it smaller")
         return source if isinstance(source, bytes) else source.read_bytes()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        raise Undecodable("unreadable", f"it cannot be read: {reason}. Check the file") from None
+        raise Unusable("unreadable", f"it cannot be read: {reason}. Check the file") from None
 
 
 def _size(row: Row) -> int:
@@ -34,10 +34,10 @@ def _size(row: Row) -> int:
         return 0
 
 
-def _tried(decode: Callable[[bytes], T], row: Row) -> T | Undecodable:
+def _tried(decode: Callable[[bytes], T], row: Row) -> T | Unusable:
     try:
         return decode(_content(row.source))
-    except Undecodable as fault:
+    except Unusable as fault:
         return fault
 
 
@@ -45,13 +45,13 @@ def decoded(
     reader: MediaReader, decode: Callable[[bytes], T], seen: Callable[[Row], None] | None = None
 ) -> Iterator[tuple[Row, T]]:
     """Decode on all cores, in order. `seen` gets every row, also one that is then left out."""
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(16, usable_cores())) as pool:
         for some in batches(reader, ROWS_AT_ONCE, _size, MOST_BYTES):
             for row in some if seen else ():
                 seen(row)  # type: ignore[misc]
             for row, result in zip(some, pool.map(partial(_tried, decode), some), strict=True):
-                if isinstance(result, Undecodable):
+                if isinstance(result, Unusable):
                     named = f" ({row.name})" * (row.name not in ("", row.place))
-                    reader.tally.reject(result.args[0], row.place + named, result.args[1])
+                    reader.tally.reject_for(result, row.place + named)
                 else:
                     yield row, result

@@ -40,7 +40,7 @@ class MediaRecords(Records):
         )
         count = manifest[folder.name]["records"]
         self.items = mapped(folder / ITEMS, "<i8", count) if count else np.empty(0, np.int64)
-        self.catalogue = catalogue
+        self.catalogue, self.class_names = catalogue, catalogue.classes
         self.derived: Any = None  # the codes or the frames of each item
         self.bytes += int(np.diff(catalogue.index[self.items, :2]).sum())
         self.fingerprint = value_digest(self.fingerprint, catalogue.fingerprint, count)

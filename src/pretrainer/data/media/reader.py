@@ -11,6 +11,7 @@ from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import user_path
 from pretrainer.data.columns import field_name
 from pretrainer.data.config import MEDIA, Layout
+from pretrainer.data.fields import not_a_record
 from pretrainer.data.lines import Text, find_damage
 from pretrainer.data.locate import ARCHIVE, File, Located
 from pretrainer.data.media.shards import tar_records
@@ -140,8 +141,7 @@ class MediaReader(ObjectReader):
         keys: list[str] = []
         for place, record in records:
             if not isinstance(record, dict):
-                problem = f"expected an object with named fields, not {record!r:.40}. Correct it"
-                self.tally.reject("not a record", place, problem)
+                self.tally.reject_for(not_a_record(record), place)
                 continue
             keys = keys or self._columns(list(record), place)
             source = self._source_of(record.get(keys[0]), file, place)

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.errors import Unusable, UserError, first_line
 from pretrainer.data.config import Media
 from pretrainer.data.limits import MOST_BYTES
 from pretrainer.data.streams import Bytes
 from pretrainer.data.tally import Tally
-from pretrainer.media.config import Undecodable
 
 _TEXTS = (".txt", ".text", ".caption", ".transcript", ".cls", ".label")
 
@@ -52,7 +51,7 @@ def _record(
         key = (wanted or media.medium) if is_medium else field
         if key in record:
             problem = f"{member.name} is its second {media.medium if is_medium else key}"
-            raise Undecodable("ambiguous", f"{problem}. Name one, as in data.media_field={field}")
+            raise Unusable("ambiguous", f"{problem}. Name one, as in data.media_field={field}")
         try:
             if member.size > MOST_BYTES:
                 raise ValueError(f"it is over {MOST_BYTES >> 20} MiB")
@@ -63,7 +62,7 @@ def _record(
                 record[key] = data if is_medium else data.decode("utf-8-sig").strip()
         except (ValueError, RecursionError) as error:
             problem = f"{member.name} cannot be read: {first_line(error)}. Replace it"
-            raise Undecodable("corrupt", problem) from None
+            raise Unusable("corrupt", problem) from None
     return described | record
 
 
@@ -79,8 +78,8 @@ def tar_records(
             for stem, members in groupby(files, lambda member: _parts(member)[0]):
                 try:
                     record = _record(archive, members, media, wanted)
-                except Undecodable as fault:
-                    tally.reject(fault.args[0], f"{name}, {stem}", fault.args[1])
+                except Unusable as fault:
+                    tally.reject_for(fault, f"{name}, {stem}")
                     continue
                 source.position = raw.tell()
                 if record:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pretrainer.core.errors import Unusable
 from pretrainer.data.lines import find_damage
 from pretrainer.data.tables import formula_error, spelt_label
-from pretrainer.data.turns import Unusable
 
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,000 could be a thousand
 

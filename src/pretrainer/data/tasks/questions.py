@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import Unusable, UserError
 from pretrainer.core.files import read_json, user_path
 from pretrainer.data.locate import File, Located
 from pretrainer.data.tables import spelt_label
 from pretrainer.data.tasks.item import Item, text
 from pretrainer.data.tasks.reader import Form, Record, TaskReader
-from pretrainer.data.turns import Unusable, field
+from pretrainer.data.turns import field
 
 LETTERS = string.ascii_uppercase
 BLANK = re.compile(r"#idiom\d*#")

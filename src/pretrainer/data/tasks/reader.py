@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import Unusable, UserError
 from pretrainer.data.columns import field_name, is_header, named_columns, same_names
 from pretrainer.data.config import Layout
+from pretrainer.data.fields import not_a_record
 from pretrainer.data.lines import Text
 from pretrainer.data.locate import File, Located
 from pretrainer.data.objects import ObjectReader
 from pretrainer.data.streams import Bytes
 from pretrainer.data.tables import first_rows, trimmed
 from pretrainer.data.tasks.item import Item
-from pretrainer.data.turns import Unusable, require_encodable
+from pretrainer.data.turns import require_encodable
 
 Record = Mapping[str, Any]
 _QUESTION = re.compile(r'(?<!\\)"question"\s*:')
@@ -67,8 +68,7 @@ class TaskReader(ObjectReader):
             questions += (asks := isinstance(record, dict) and "question" in record)
             try:
                 if not isinstance(record, dict):
-                    problem = f"expected an object with named fields, not {record!r:.40}"
-                    raise Unusable("not a record", f"{problem}. Correct it")
+                    raise not_a_record(record)
                 if len(record) > 1 and same_names(list(record.values()), list(record)):
                     self.tally.skip("repeated header", place)
                     continue
@@ -77,9 +77,7 @@ class TaskReader(ObjectReader):
                 require_encodable(max((item.size for item in items), default=0))
                 yield from items
             except Unusable as fault:
-                self.tally.reject(
-                    fault.args[0], self._exactly(place, questions * asks), fault.args[1]
-                )
+                self.tally.reject_for(fault, self._exactly(place, questions * asks))
 
     def _by_role(self, record: Record, place: str) -> Record:
         if (names := tuple(record)) not in self._roles:

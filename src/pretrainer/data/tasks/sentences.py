@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from pretrainer.core.errors import Unusable
 from pretrainer.data.columns import FEWEST_TO_JUDGE, USUAL
 from pretrainer.data.tasks import item
 from pretrainer.data.tasks.item import Item
 from pretrainer.data.tasks.reader import Form, Record, TaskReader
-from pretrainer.data.turns import Unusable
 
 _LABELLED = USUAL["labelled"]
 _TEXTS = {

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import Unusable, UserError
 from pretrainer.data.columns import field_name, same_names
 from pretrainer.data.formats.delimited import first_lines
 from pretrainer.data.lines import Text
@@ -16,7 +16,6 @@ from pretrainer.data.tasks import item
 from pretrainer.data.tasks.item import Item
 from pretrainer.data.tasks.reader import Form, Record, TaskReader
 from pretrainer.data.tasks.sentences import named
-from pretrainer.data.turns import Unusable
 
 _USUAL = {
     "label_field": "label ner_tags tags labels ner",

@@ -5,12 +5,13 @@ from itertools import chain, islice, starmap
 from typing import Any, NamedTuple, TypeVar
 
 from pretrainer.core.console import notice
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import Unusable, UserError
+from pretrainer.data.fields import not_a_record
 from pretrainer.data.locate import Located
 from pretrainer.data.objects import ObjectReader
 from pretrainer.data.tasks.item import text
 from pretrainer.data.tasks.questions import answers_of, passage_of, unnested, with_choices
-from pretrainer.data.turns import Unusable, field
+from pretrainer.data.turns import field
 
 T = TypeVar("T")
 
@@ -32,10 +33,10 @@ def read_items(
             for place, record in chain.from_iterable(starmap(unnested, records)):
                 try:
                     if not isinstance(record, dict):
-                        raise Unusable("", f"expected an object, not {record!r:.40}. Correct it")
+                        raise not_a_record(record)
                     yield from parse(record)
                 except Unusable as fault:
-                    reader.tally.reject("unusable", place, fault.args[1])
+                    reader.tally.reject("unusable", place, fault.problem)
             if count := reader.tally.skipped.total():
                 notice(f"{located.corpus.path}: skipped {count:,} records.")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pretrainer.core.errors import Unusable
 from pretrainer.data.tasks.item import text
-from pretrainer.data.turns import Unusable
 from pretrainer.evaluation.benchmarks.config import Retrieval
 from pretrainer.evaluation.benchmarks.matching import normalized
 from pretrainer.evaluation.benchmarks.questions import Result

@@ -78,7 +78,9 @@ class Subject:
         with Progress("Scoring", len(rows)) as progress:
             for batch in like_lengths(rows, MOST_TOKENS, self.batch_size):
                 examples = [_scored_from(starts[n], rows[n]) for n in batch]
-                sums = self.model(to_device(collate(examples), self.model.device), by_row=True)
+                sums = self.model(
+                    to_device(collate(examples), self.model.device), returns="log_probs"
+                )
                 found |= dict(zip(batch, sums["lm"].tolist(), strict=True))
                 progress.update(len(found))
         return [found[index] for index in range(len(rows))]

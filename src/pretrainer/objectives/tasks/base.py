@@ -55,7 +55,7 @@ class Task(Objective):
         return (*self.measures, "loss")
 
     def logits(self, model: Network, batch: Batch) -> Any:
-        return model(batch, scored=False)[self.heads[0]]
+        return model(batch, returns="logits")[self.heads[0]]
 
     def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
         from pretrainer.nn.loss import plain_score

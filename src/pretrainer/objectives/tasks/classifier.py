@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.cls import Classes, Labelled, class_of
+from pretrainer.objectives.cls import Classes, Labelled
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.tasks.base import Answer, Case, Task, TextTask, about
 from pretrainer.objectives.tasks.metrics import class_scores
@@ -79,7 +79,7 @@ class Classifying(Labelled, Task):
     vectors: ClassVar[tuple[str, ...]] = ("logits", "prob")
 
     def numbers(self, facts: dict[str, Any]) -> list[Any]:
-        return [class_of(label, self.labels) for label in facts.get("labels", ())]
+        return [self.numbering.class_of(label) for label in facts.get("labels", ())]
 
     def names(self, facts: dict[str, Any]) -> list[str]:
         return [self.labels[number] for number in self.numbers(facts)]

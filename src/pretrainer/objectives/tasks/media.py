@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.s2t import Transcription
-from pretrainer.objectives.tasks.base import Answer
+from pretrainer.objectives.tasks.base import Answer, standard, tsv
 from pretrainer.objectives.tasks.classifier import Classifying, chosen_class
 from pretrainer.objectives.tasks.text2text import Writing
 from pretrainer.objectives.vit import ImageClassification
@@ -28,6 +28,14 @@ class ImageClassifier(ImageClassification, Classifying):
             for index, logits in enumerate(outputs)
         ]
 
+    @staticmethod
+    def predictions_file(answers: Sequence[Answer], vectors: Sequence[str]) -> str:
+        return standard(answers, vectors)
+
 
 class SpeechToText(Transcription, Writing):
     measures = ("wer", "cer", "acc")
+
+    @staticmethod
+    def predictions_file(answers: Sequence[Answer], vectors: Sequence[str]) -> str:
+        return tsv([answer["text"]] for answer in answers)

@@ -13,7 +13,7 @@ from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
 from pretrainer.data.tasks.splits import task_name
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.cls import Classes, Labelled, class_of, classes_of
+from pretrainer.objectives.cls import Numbering, labels_in
 from pretrainer.objectives.collate import Example
 from pretrainer.objectives.tasks.base import Answer, TextTask, about, tsv
 from pretrainer.objectives.tasks.classifier import chosen_class
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
     from pretrainer.models.base import Batch
     from pretrainer.models.fit import Needs
+
+TASKS_KEY = "objective.tasks"
 
 
 class OneTask(Section):
@@ -48,7 +50,7 @@ class MultiTask(TextTask):
         tasks = []
         for name in dict.fromkeys(task_name(part.name) for part in records):
             own = [part for part in records if task_name(part.name) == name]
-            tasks.append(OneTask(name=name, labels=Labelled.resolve(Classes(), own, ()).labels))
+            tasks.append(OneTask(name=name, labels=labels_in(own, (), None, TASKS_KEY)))
         if len(tasks) < 2:
             raise UserError(
                 f"data.train: all of it is the one task {tasks[0].name!r}. Give each task a folder "
@@ -80,11 +82,12 @@ class MultiTask(TextTask):
                     f"{names}. Put it in a folder that is named for one of those."
                 )
             source.task = names.index(name)
-            classes_of(records, self.options.tasks[source.task].labels)
+            source.numbering = Numbering(self.options.tasks[source.task].labels)
+            source.numbering.classes_of(records, TASKS_KEY)
         return source
 
     def _truth(self, source: Any, facts: dict[str, Any]) -> Any:
-        return class_of(facts["labels"][0], self.options.tasks[source.task].labels)
+        return source.numbering.class_of(facts["labels"][0])
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case, task = source[index], source.task or 0

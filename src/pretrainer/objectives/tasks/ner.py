@@ -91,7 +91,7 @@ class Tagging(TextTask, Classifying):
 
     def logits(self, model: Network, batch: Batch) -> Any:
         """Return the words' logits and tags, each row's at its start, and any transitions."""
-        results, unscored = model(batch, scored=False), batch["labels"] == IGNORE
+        results, unscored = model(batch, returns="logits"), batch["labels"] == IGNORE
         order = unscored.byte().argsort(dim=1, stable=True)
         logits = results["tag"].take_along_dim(order[..., None], 1)
         return logits, batch["labels"].gather(1, order), results.get("transitions")

@@ -14,7 +14,7 @@ from pretrainer.core.config import Section
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.nn.config import Pooling
-from pretrainer.objectives.collate import Arrays, Example
+from pretrainer.objectives.collate import Example
 from pretrainer.objectives.tasks.base import Answer, SeveralRows, about
 from pretrainer.objectives.tasks.metrics import correlations
 
@@ -71,9 +71,6 @@ class SimCse(SeveralRows):
         pieces = source[index].pieces
         return self.end_to_end([self.row(pieces[0]), self.row(pieces[-1])])
 
-    def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
-        return super().collate(examples, fixed) | {"states": np.ones(1, bool)}
-
     def logits(self, model: Network, batch: Batch) -> Any:
         """Return the vectors, (batch, 2, width), and the scale."""
         from torch.nn.functional import normalize
@@ -81,7 +78,7 @@ class SimCse(SeveralRows):
         from pretrainer.models.model import rows_of
         from pretrainer.nn.heads import pool
 
-        states = model(batch, scored=False)["states"]
+        states = model(batch, returns="states")["states"]
         vectors = normalize(pool(states, rows_of(batch), self.options.pooling).float())
         return vectors.unflatten(0, (-1, 2)), vectors.new_full((1,), 1 / self.options.temperature)
 
