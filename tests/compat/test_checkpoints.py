@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from pretrainer.hf.load import load_weights
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 from pretrainer.models.model import rows_of
 
 from support import command, refused, succeed

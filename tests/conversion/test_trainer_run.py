@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from pretrainer.hf.load import load_weights
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 
 from pickled import Inert, assert_equal, read_back
 from support import logits, shared, succeed

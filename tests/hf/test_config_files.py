@@ -10,7 +10,7 @@ from transformers.integrations import hub_kernels
 
 import pretrainer
 from pretrainer.hf.load import load_weights
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 
 from support import logits, refused, succeed, their_model
 

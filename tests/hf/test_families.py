@@ -11,7 +11,7 @@ import transformers
 
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import load_weights, open_weights
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 from pretrainer.tokenization.train import FRAME_ROLES, train_tokenizer
 
 from support import (

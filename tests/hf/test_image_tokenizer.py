@@ -12,7 +12,7 @@ from transformers import ChameleonVQVAE, ChameleonVQVAEConfig, JanusVQVAEConfig
 from transformers.models.janus.modeling_janus import JanusVQVAEDecoder
 
 from pretrainer.data.media.derived import open_vqgan
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 from pretrainer.hf.taming import load_image_tokenizer
 from pretrainer.nn import vqgan_training
 from pretrainer.tokenization.lists import virtual

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pretrainer.hf.load import load_weights
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 
 from support import (
     command,

@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 from pretrainer.tokenization.train import train_tokenizer
 
 from pictures import media_corpus

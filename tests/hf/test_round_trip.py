@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeli
 from pretrainer import PretrainerError, UserError
 from pretrainer.hf import export
 from pretrainer.hf.load import load_weights
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 
 from support import FAMILIES, TINY, hub_model, logits, losses, random_model, refused, succeed, train
 

@@ -17,7 +17,7 @@ from transformers import CLIPModel
 
 from pretrainer.core.errors import PretrainerError
 from pretrainer.hf.load import load_weights
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.nn.config import IGNORE

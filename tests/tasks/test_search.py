@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pretrainer
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 
 from support import refused, succeed, tiny, train
 from task_files import task_file, task_words

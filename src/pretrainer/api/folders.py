@@ -26,7 +26,8 @@ def export(
     stored model was trained with and does not record. `shard_size` is in bytes, or as in "2GB".
     """
     from pretrainer.hf.config import Sharding
-    from pretrainer.hf.locate import adapters_of, find_model
+    from pretrainer.hf.locate import adapters_of
+    from pretrainer.hf.saved import find_model
     from pretrainer.models.config import ModelConfig
 
     name, folder = os.fspath(run), user_path(out)
@@ -61,7 +62,7 @@ def average(
     models: Sequence[Name], out: Name, *, trust_remote_code: bool = False
 ) -> dict[str, Any]:
     """Write the model whose every weight is the mean of those of `models`."""
-    from pretrainer.hf.locate import find_model
+    from pretrainer.hf.saved import find_model
 
     if isinstance(models, str | os.PathLike) or len(models) < 2:
         raise UserError("Name two models or more to average.")

@@ -11,7 +11,7 @@ from pretrainer.core.files import user_path, writable_folder
 
 if TYPE_CHECKING:
     from pretrainer.data.locate import Located
-    from pretrainer.hf.locate import Saved
+    from pretrainer.hf.saved import Saved
     from pretrainer.inference.config import Decoding, Predicting
 
 Files = Name | Sequence[Name]

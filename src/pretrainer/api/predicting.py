@@ -57,7 +57,8 @@ def predict(
     cross-validation are averaged. `reading` takes keys of `data`.
     """
     from pretrainer.data.config import DataConfig
-    from pretrainer.hf.locate import find_model, runs_of
+    from pretrainer.hf.locate import runs_of
+    from pretrainer.hf.saved import find_model
     from pretrainer.inference.config import Decoding, Predicting
 
     reading = reading_keys(reading)

@@ -57,7 +57,7 @@ def evaluate(
     if folder := None if out is None else user_path(out):
         require_unused(folder)
     from pretrainer.data.locate import locate, require_present
-    from pretrainer.hf.locate import find_model
+    from pretrainer.hf.saved import find_model
 
     for corpus in config.corpora("valid"):  # before a model is fetched
         require_present(corpus, "--data")

@@ -10,7 +10,7 @@ from pretrainer.core.errors import Unusable, UserError
 from pretrainer.core.files import new_file
 
 if TYPE_CHECKING:
-    from pretrainer.hf.locate import Saved
+    from pretrainer.hf.saved import Saved
 
 Messages = list[dict[str, str]]
 USES = {"lm": "generate", "mlm": "fill-mask"}  # the command for each head
@@ -27,7 +27,7 @@ def checked_texts(given: str | Sequence[str]) -> list[str]:
 
 
 def _find(name: Name, head: str, trusted: bool) -> "Saved":
-    from pretrainer.hf.locate import find_model
+    from pretrainer.hf.saved import find_model
 
     saved = find_model(os.fspath(name), True, trusted)
     if saved.shape.reads != "text":
@@ -119,7 +119,7 @@ def embed(
     directions of all the vectors. `out` is a .npy file to write.
     """
     from pretrainer.core.config import chosen
-    from pretrainer.hf.locate import find_model
+    from pretrainer.hf.saved import find_model
     from pretrainer.inference.config import Embedding
 
     options = Embedding.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
@@ -139,7 +139,8 @@ def embed(
         )
     corpora = located_media(images, saved, "--images") if images else []
     network, tokenizer = loaded(saved, device)
-    from pretrainer.inference.encoders import embed_texts, save_vectors, whitened
+    from pretrainer.core.vectors import save_vectors
+    from pretrainer.inference.encoders import embed_texts, whitened
     from pretrainer.inference.seeing import embed_images
 
     result: dict[str, Any] = {}
@@ -176,7 +177,7 @@ def open_chat(
     **decoding: Any,
 ) -> Callable[[Messages], str]:
     """Load a model once, and return the function that gives its replies."""
-    from pretrainer.hf.locate import find_model
+    from pretrainer.hf.saved import find_model
     from pretrainer.inference.chat import Partner
     from pretrainer.inference.config import Decoding
 

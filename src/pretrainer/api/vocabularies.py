@@ -59,7 +59,7 @@ def extend_tokenizer(
     corpora = DataConfig.parse({"train": data, **reading_keys(reading)}, "data.").corpora("train")
     from pretrainer.data.locate import locate
     from pretrainer.data.vocabulary import sample_text
-    from pretrainer.hf.locate import find_model
+    from pretrainer.hf.saved import find_model
 
     located = [locate(corpus, "data") for corpus in corpora]
     require_unused(folder := user_path(out))

@@ -9,7 +9,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_file, require_unused, user_path, write_text
 
 if TYPE_CHECKING:
-    from pretrainer.hf.locate import Saved
+    from pretrainer.hf.saved import Saved
 
 
 def build_vocabulary(
@@ -55,7 +55,7 @@ def compare_vocabularies(first: Name, second: Name) -> dict[str, Any]:
 
 
 def _with_tokens(model: Name, trusted: bool) -> "Saved":
-    from pretrainer.hf.locate import find_model
+    from pretrainer.hf.saved import find_model
 
     saved = find_model(os.fspath(model), True, trusted)
     if not saved.shape.vocab_size or saved.shape.speech:
@@ -74,7 +74,7 @@ def adapt_vocabulary(
     saved = _with_tokens(model, trust_remote_code)
     require_unused(folder := user_path(out))
 
-    from pretrainer.hf.adapt import adapt_model
+    from pretrainer.hf.vocabulary import adapt_model
 
     assert new is not None
     return {"path": str(folder), "vocab_size": new.size, "kept": adapt_model(saved, new, folder)}

@@ -34,6 +34,11 @@ REFERENCES = "references.safetensors"
 WEIGHTS, OPTIMIZER = "model", "optimizer"  # how the names of their files begin
 
 
+def stored_run(folder: Path) -> dict[str, Any]:
+    """Read the run.json of a run or a checkpoint. `training.record` says what it holds."""
+    return read_record(folder / RUN, "run", VERSION)
+
+
 def is_checkpoint(folder: Path) -> bool:
     return (folder / STATE).exists() and (folder / RUN).exists()
 

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors
 from zlib_ng.zlib_ng import crc32
 
-from pretrainer.conversion.layout import Layout, Output, lay_out
+from pretrainer.conversion.blueprint import Blueprint, Output, draw_up
 from pretrainer.conversion.origins import Origin, find_origin
 from pretrainer.conversion.survey import Survey, survey
 from pretrainer.core.console import Progress, byte_size, notice, one_line
@@ -26,13 +26,13 @@ WRITERS = 4  # checksums, reads and writes release the interpreter's lock
 
 
 class _Writer:
-    def __init__(self, layout: Layout, folder: Path) -> None:
-        self.layout, self.folder = layout, folder
-        self.written = dict.fromkeys(layout.outputs, 0)
+    def __init__(self, blueprint: Blueprint, folder: Path) -> None:
+        self.blueprint, self.folder = blueprint, folder
+        self.written = dict.fromkeys(blueprint.outputs, 0)
         self.stopped = threading.Event()
 
     def write(self, name: str) -> None:
-        output, path, crc = self.layout.outputs[name], self.folder / name, 0
+        output, path, crc = self.blueprint.outputs[name], self.folder / name, 0
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with path.open("xb") as file:
@@ -42,13 +42,15 @@ class _Writer:
                     crc = crc32(piece, crc)
                     self.written[name] += file.write(piece)
         except Unreadable as error:
-            raise UserError(f"{self.layout.survey.origin.place(output.source)}: {error}") from None
+            raise UserError(
+                f"{self.blueprint.survey.origin.place(output.source)}: {error}"
+            ) from None
         if not _reads_back(path, output, crc):
             raise PretrainerError(f"{name} does not read back as it was written. Check the disk.")
         sync(path)  # while the other writers work
 
     def write_all(self) -> None:
-        outputs = self.layout.outputs
+        outputs = self.blueprint.outputs
         total = sum(output.size for output in outputs.values())
         with ThreadPoolExecutor(WRITERS) as pool, Progress("Converting", total) as progress:
             try:
@@ -122,8 +124,8 @@ def _remarks(found: Survey) -> list[str]:
     return notes
 
 
-def _require_room(layout: Layout, out: Path) -> None:
-    needed = sum(output.size for output in layout.outputs.values())
+def _require_room(blueprint: Blueprint, out: Path) -> None:
+    needed = sum(output.size for output in blueprint.outputs.values())
     free = shutil.disk_usage(out if out.exists() else out.absolute().parent).free
     if needed > free:
         raise UserError(
@@ -140,25 +142,25 @@ def convert(name: str, out: Path, exclude: Sequence[str]) -> dict[str, Any]:
     if out.exists() or origin.kind == "hub":  # else a bad source would leave OUT's new parents
         require_unused(out)
     found = _local(origin)
-    layout = lay_out(found)
+    blueprint = draw_up(found)
     require_unused(out)
-    _require_room(layout, out)
+    _require_room(blueprint, out)
     with new_folder(out) as folder:
-        _Writer(layout, folder).write_all()
+        _Writer(blueprint, folder).write_all()
         for finding in found.findings.values():
             finding.verify()  # whatever no tensor has read
         found.require_readable()
-    notes = [*_remarks(found), *layout.notes]
+    notes = [*_remarks(found), *blueprint.notes]
     for note in notes:
         notice(one_line(note))
     files: dict[str, list[str]] = {name: [] for name in found.findings}
-    for written, output in layout.outputs.items():
+    for written, output in blueprint.outputs.items():
         files[output.source].append(written)
     return {
         "path": str(out),
         "files": files,
         "pickles": sum(x.pickled is not None for x in found.findings.values()),
-        "tensors": sum(len(output.tensors or ()) for output in layout.outputs.values()),
-        "bytes": sum(output.size for output in layout.outputs.values()),
+        "tensors": sum(len(output.tensors or ()) for output in blueprint.outputs.values()),
+        "bytes": sum(output.size for output in blueprint.outputs.values()),
         "notes": notes,
     }

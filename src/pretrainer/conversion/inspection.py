@@ -60,7 +60,7 @@ def _fix(origin: Origin, exclude: Sequence[str]) -> str:
 def _run(folder: Path, verified: bool) -> dict[str, Any] | None:
     """Summarise a run or a checkpoint of ours."""
     try:
-        config = read_record(folder / store.RUN, "run", store.VERSION)["config"]
+        config = store.stored_run(folder)["config"]
         facts = {"objective": config["objective"]["name"], "steps": config["train"]["steps"]}
         facts["family"] = config["model"]["family"]
     except (UserError, OSError, KeyError, TypeError):

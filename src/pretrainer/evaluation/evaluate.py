@@ -10,7 +10,7 @@ from pretrainer.data.locate import locate
 from pretrainer.data.prepare import prepare_corpus
 from pretrainer.data.tasks.splits import part_of
 from pretrainer.evaluation.saved_objective import SavedObjective
-from pretrainer.hf.locate import Saved, find_model, starting_point
+from pretrainer.hf.saved import Saved, find_model, starting_point
 from pretrainer.objectives.sources import require_examples, review_records
 
 

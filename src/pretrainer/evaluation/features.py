@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pretrainer.core.files import atomic
+from pretrainer.core.vectors import save_vectors
 
 
 def features(answer: Mapping[str, Any]) -> list[float] | None:
@@ -18,6 +18,5 @@ def save_features(rows: Sequence[list[float] | None], path: Path) -> bool:
     """Return whether the rows make a matrix."""
     if None in rows or len({len(row or ()) for row in rows}) != 1:
         return False
-    with atomic(path) as temporary, temporary.open("wb") as file:
-        np.save(file, np.array(rows, np.float32), allow_pickle=False)
+    save_vectors(np.array(rows, np.float32), path)
     return True

@@ -12,7 +12,7 @@ from pretrainer.data.locate import locate
 from pretrainer.data.tasks.prepare import prepare_inputs
 from pretrainer.data.tasks.splits import part_of
 from pretrainer.evaluation.saved_objective import SavedObjective
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.objectives.sources import review_records
 from pretrainer.objectives.tasks.base import Answer, Task
 

@@ -8,7 +8,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA, DataConfig
 from pretrainer.data.records import Records
 from pretrainer.hf.families import HF_FAMILIES
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.models.context import review_length
 from pretrainer.models.fit import require_fit, require_reads
 from pretrainer.nn.config import Architecture

@@ -14,10 +14,10 @@ from pretrainer.checkpoint.pieces import StoredPieces
 from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import new_folder, read_record, write_json
+from pretrainer.core.files import new_folder, write_json
 from pretrainer.hf.card import adapter_card
 from pretrainer.hf.configs import without_equal
-from pretrainer.hf.locate import Saved, starting_point
+from pretrainer.hf.saved import Saved, starting_point
 from pretrainer.hf.weights import weight_links
 from pretrainer.models.build import outline
 from pretrainer.models.foreign import INNER
@@ -27,7 +27,7 @@ from pretrainer.nn.lora import DOWN, UP, transposed
 Adapter = tuple[str, Tensor, Tensor, bool]  # their module, both matrices, and if it is transposed
 
 
-def _of_own_class(shape: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
+def _of_foreign(shape: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
     for name, layer in outline(shape).named_modules():
         if f"{name}.{DOWN}" in stored:
             matrices = stored[f"{name}.{DOWN}"], stored[f"{name}.{UP}"]
@@ -69,15 +69,11 @@ def _require_adapter_alone(saved: Saved, base: Mapping[str, Any]) -> Architectur
 
 def export_adapter(saved: Saved, out: Path, dtype: torch.dtype) -> None:
     is_run = store.is_checkpoint(saved.folder)
-    base = (
-        read_record(saved.folder / store.RUN, "run", store.VERSION)["config"]["model"]
-        if is_run
-        else {}
-    )
+    base = store.stored_run(saved.folder)["config"]["model"] if is_run else {}
     shape = _require_adapter_alone(saved, base)
     assert shape.lora is not None
     stored = StoredPieces(store.tensor_files(saved.folder, store.WEIGHTS))
-    adapters = list((_of_own_class if shape.foreign else _of_ours)(shape, stored))
+    adapters = list((_of_foreign if shape.foreign else _of_ours)(shape, stored))
     rank, scale = shape.lora.rank, shape.lora.scale
     wider = {re.escape(name): len(down) for name, down, _, _ in adapters if len(down) != rank}
     task = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from pretrainer.core.errors import UserError
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import open_weights
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.models.base import WeightReader
 
 _OF_TRAINING = {"init", "dropout", "first_new_token", "unequal"}

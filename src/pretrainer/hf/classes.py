@@ -8,8 +8,8 @@ from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.hub import fetch_folder
 from pretrainer.hf.configs import read_config, refusing_config
+from pretrainer.hf.foreign import from_weights
 from pretrainer.hf.locate import fetch_model, resolve_run
-from pretrainer.hf.own_class import from_weights
 from pretrainer.hf.remote_code import settle_code
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.models import registry

@@ -10,10 +10,10 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import read_json
 from pretrainer.hf.families import HF_FAMILIES
-from pretrainer.hf.families.table import NEEDED, Family
+from pretrainer.hf.families.table import NEEDED, Family, their_value
 from pretrainer.models.families import FAMILIES, READS
 from pretrainer.models.labels import read_labels, write_labels
-from pretrainer.models.registry import runs_as_own_class
+from pretrainer.models.registry import runs_as_foreign
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture, Head
 
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
@@ -48,14 +48,13 @@ def class_name(shape: Architecture) -> str:
 
 
 def _unused_rows(family: Family, config: Mapping[str, Any]) -> int:
-    """RoBERTa counts the rows before its first position in its length; BART does not."""
-    return family.offset(config) if "roberta" in family.model_type else 0
+    return family.offset(config) if family.counts_offset else 0
 
 
 def to_hf_config(shape: Architecture, ids: Mapping[str, int | None]) -> dict[str, Any]:
     """`ids` are the config's keys for special tokens."""
     family, ours = HF_FAMILIES[shape.family], shape.model_dump()
-    ours["activation"] = shape.their_value("activation")
+    ours["activation"] = their_value(shape, "activation")
     ours["max_positions"] += _unused_rows(family, ids)
     config = {key: ours[name] for name, (key, _) in family.settings.items()}
     config |= {key: ours[name] for key, name in family.copies.items()} | family.write(shape)
@@ -120,7 +119,7 @@ def from_hf_config(
     if any(isinstance(x, Mapping) and x.get("quantization_config") for x in parts):
         raise UserError(f"{place}: the model is quantized. Use the one that it was made from.")
     config = _with_scaled_length(config)
-    if kind in HF_FAMILIES and not runs_as_own_class(kind, implementation):
+    if kind in HF_FAMILIES and not runs_as_foreign(kind, implementation):
         for key, default in HF_FAMILIES[kind].settings.values():
             if default is NEEDED and key not in config:
                 raise UserError(f"{place} has no {key}. Restore the file.")

@@ -12,11 +12,13 @@ from pretrainer.core.files import file_digest, new_folder, write_json, write_rec
 from pretrainer.hf import shards
 from pretrainer.hf.card import model_card
 from pretrainer.hf.configs import to_hf_config, without_equal
+from pretrainer.hf.families import HF_FAMILIES
+from pretrainer.hf.foreign import write_foreign
 from pretrainer.hf.load import open_weights
-from pretrainer.hf.locate import ARCHITECTURE_VERSION, STAMP, STAMP_VERSION, Saved
-from pretrainer.hf.own_class import write_own_class
 from pretrainer.hf.parity import check_logits
+from pretrainer.hf.saved import ARCHITECTURE_VERSION, Saved
 from pretrainer.hf.shards import Promised, write_shards
+from pretrainer.hf.stamp import STAMP, STAMP_VERSION
 from pretrainer.hf.weights import to_hf_weights
 from pretrainer.models.base import Network, WeightReader
 from pretrainer.models.build import outline
@@ -28,7 +30,7 @@ from pretrainer.tokenization.tokenizer import MEDIA_FILES, Tokenizer
 def _token_ids(shape: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
     start, end, special = tokenizer.start_id, tokenizer.end_id, tokenizer.special
     ids = tokenizer.config_ids
-    if shape.family == "modernbert":
+    if (family := HF_FAMILIES.get(shape.family)) and family.names_cls_and_sep:
         ids |= {"cls_token_id": special.get("cls", start), "sep_token_id": special.get("sep", end)}
     if shape.decoder_layers:
         ids["decoder_start_token_id"] = tokenizer.decoder_opening[0]
@@ -74,7 +76,7 @@ def _write_weights(
     ids = _token_ids(shape, tokenizer)
     if shape.foreign:
         difference = check_logits(
-            write_own_class(shape, read, ids, dtype, folder, shard_bytes), folder, name
+            write_foreign(shape, read, ids, dtype, folder, shard_bytes), folder, name
         )
     else:
         config = to_hf_config(shape, ids)

@@ -11,7 +11,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import open_weights
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.models.build import inherited, outline
 from pretrainer.models.compose import with_rows
 from pretrainer.tokenization.extend import Extended, extend_tokenizer

@@ -8,7 +8,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, value_digest
 from pretrainer.data.cache import cached
 from pretrainer.hf.shards import Promised, write_shards
-from pretrainer.hf.trainer_run import Unpickled, plain
+from pretrainer.hf.unpickled import Unpickled, plain
 from pretrainer.models import registry
 from pretrainer.tokenization.load import load_tokenizer
 

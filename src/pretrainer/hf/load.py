@@ -7,9 +7,10 @@ from torch import Tensor
 
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.pieces import StoredPieces
-from pretrainer.hf.locate import Saved
-from pretrainer.hf.own_class import read_own_class
+from pretrainer.hf.families import HF_FAMILIES
+from pretrainer.hf.foreign import read_foreign
 from pretrainer.hf.parity import check_logits
+from pretrainer.hf.saved import Saved
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.hf.weights import from_hf_weights, todays_names
 from pretrainer.models.base import Network, WeightReader
@@ -33,7 +34,7 @@ def _open(saved: Saved) -> tuple[Mapping[str, Tensor], WeightReader]:
     if saved.hf_config is None:
         return stored, with_adapters_merged(saved.unmerged or saved.shape, stored)
     if saved.shape.foreign:
-        return stored, read_own_class(saved.shape, stored, saved.name)
+        return stored, read_foreign(saved.shape, stored, saved.name)
     return stored, from_hf_weights(saved.shape, stored, saved.hf_config, saved.name)
 
 
@@ -47,7 +48,7 @@ def open_weights(saved: Saved) -> tuple[Network, WeightReader]:
 
 def unused_pooler(saved: Saved) -> dict[str, Tensor]:
     """Return the `weight` and `bias` of a pooler that is stored without a head to use it."""
-    pooler = {"bert": "bert.pooler.dense", "albert": "albert.pooler"}.get(saved.shape.family)
+    pooler = family.pooler if (family := HF_FAMILIES.get(saved.shape.family)) else None
     used = {"sp", "cls", "choice"} & set(saved.shape.targets)
     if not pooler or used or saved.hf_config is None or saved.shape.foreign:
         return {}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pretrainer.media.config import STRIDE
 from pretrainer.models.model import rows_of
 from pretrainer.nn.config import Architecture
 
@@ -26,7 +27,7 @@ def _text(shape: Architecture, config: Any, generator: torch.Generator) -> Tenso
 def _speech(shape: Architecture, config: Any, generator: torch.Generator) -> Probe:
     assert shape.speech is not None
     frames = torch.randn(2, FRAMES, shape.speech.bins, generator=generator)
-    ours = {"inputs": torch.zeros(2, -(-FRAMES // 4), dtype=torch.long), "frames": frames}
+    ours = {"inputs": torch.zeros(2, -(-FRAMES // STRIDE), dtype=torch.long), "frames": frames}
     ours |= {"frames.lengths": torch.tensor([FRAMES] * 2)}
     text = _text(shape, config, generator)
     return ours | {"decoder_inputs": text}, {"input_features": frames, "decoder_input_ids": text}

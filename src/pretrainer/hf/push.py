@@ -14,8 +14,10 @@ from pretrainer.conversion.convert import convert
 from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import PARTIAL, cache_folder, user_path
-from pretrainer.hf.locate import STAMP, fetch_model, find_model
+from pretrainer.hf.locate import fetch_model
 from pretrainer.hf.preprocessing import NESTED
+from pretrainer.hf.saved import find_model
+from pretrainer.hf.stamp import STAMP
 from pretrainer.tokenization.tokenizer import MEDIA_FILES, TARGET, TEMPLATE
 
 PICKLES = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle"]

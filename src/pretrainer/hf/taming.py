@@ -7,8 +7,8 @@ from pretrainer.checkpoint.tensors import StoredTensors
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import user_path
 from pretrainer.data.media.image_tokenizer import as_files
-from pretrainer.hf.locate import find_model
-from pretrainer.hf.trainer_run import Unpickled, plain
+from pretrainer.hf.saved import find_model
+from pretrainer.hf.unpickled import Unpickled, plain
 from pretrainer.nn.vqgan import PARTS, Vqgan
 from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS
 

@@ -100,13 +100,10 @@ def to_hf_weights(
                 if shape.tie_embeddings and not family.keeps_twins
                 else weights[name]
             )
-    if (
-        "sinusoidal" in shape.positions and not shape.speech
-    ):  # their class expects to load this table; it stays exact
+    if family.sinusoid_tables:
         table = sinusoids(shape, torch.arange(shape.max_positions))
-        for stack in ("encoder", "decoder"):
-            promise = Promised(tuple(table.shape), table.dtype, lambda: table)
-            weights[f"model.{stack}.embed_positions.weight"] = promise
+        promise = Promised(tuple(table.shape), table.dtype, lambda: table)  # it stays exact
+        weights |= dict.fromkeys(family.sinusoid_tables, promise)
     return weights
 
 

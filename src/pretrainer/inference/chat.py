@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.turns import Message
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.inference.config import Decoding
 from pretrainer.tokenization.chat import Chat, Unrenderable, with_template
 from pretrainer.tokenization.templates import TEMPLATES

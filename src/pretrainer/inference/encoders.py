@@ -1,7 +1,6 @@
 """What encoders are asked: the words behind masks, and a vector for each text."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch import Tensor
 from pretrainer.core.config import chosen
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import atomic
 from pretrainer.inference.config import Embedding
 from pretrainer.inference.decoder import padded
 from pretrainer.inference.prompts import ANY_MASK, framed, like_lengths, with_blanks
@@ -103,8 +101,3 @@ def whitened(vectors: np.ndarray, size: int) -> np.ndarray:
         raise UserError(f"--whiten: these vectors span {rank} directions. Lower it, or give more.")
     white = centred @ (directions[:, -size:] / np.sqrt(variances[-size:]))[:, ::-1]
     return (white / np.linalg.norm(white, axis=1, keepdims=True).clip(1e-30)).astype(np.float32)
-
-
-def save_vectors(vectors: np.ndarray, path: Path) -> None:
-    with atomic(path) as temporary, temporary.open("wb") as file:
-        np.save(file, vectors, allow_pickle=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from pretrainer.core.console import notice
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.decoder import Decoder, Prompts, encoded
-from pretrainer.inference.own_class import by_own_class
+from pretrainer.inference.foreign import by_foreign_class
 from pretrainer.inference.prompts import framed, with_blanks
 from pretrainer.tokenization.chat import stop_ids
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -119,7 +119,7 @@ def continue_rows(
         for start in range(0, len(prompts), options.batch_size):
             batch = prompts[start : start + options.batch_size]
             if model.shape.foreign:
-                written += by_own_class(model, tokenizer, batch, options, ends, generator)
+                written += by_foreign_class(model, tokenizer, batch, options, ends, generator)
                 continue
             rows = [ids for ids in batch for _ in range(options.beams)]
             decoder = _open(model, tokenizer, rows, options.max_new_tokens, answers)

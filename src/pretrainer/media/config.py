@@ -10,6 +10,7 @@ from pretrainer.core.config import Auto, Count, Location, Section
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 AUDIO_ENDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".au", ".sph")
 FRAMES_PER_SECOND = 100
+STRIDE = 4  # frames for each position of a speech encoder
 # CLIP's, which TencentPretrain uses for every model.
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 BILINEAR, BICUBIC = 2, 3  # as Pillow and `transformers` number them

@@ -9,7 +9,7 @@ from pretrainer.models.config import ModelConfig
 from pretrainer.models.context import beyond_positions, scaled_anew, stretched, unstretched
 from pretrainer.models.families import FAMILIES, IMAGE_STREAM, READS
 from pretrainer.models.fit import Needs, require_fit, require_used
-from pretrainer.models.registry import runs_as_own_class
+from pretrainer.models.registry import runs_as_foreign
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture
 
 # Keys that a loaded model may change, since its weights keep their shapes.
@@ -138,7 +138,7 @@ def _streams(
     return shapes
 
 
-def _own_class_only() -> UserError:
+def _foreign_only() -> UserError:
     return UserError(
         "model.config: these keys are for a model that runs as its own class. Use the keys of "
         "`model` instead, or set model.implementation=transformers."
@@ -148,8 +148,8 @@ def _own_class_only() -> UserError:
 def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Architecture:
     """Describe a new model. `layers` and `width` stand in where the config leaves them open."""
     given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
-    own_class = runs_as_own_class(config.family, config.implementation)
-    if READS.get(config.family, "text" if own_class else needs.reads) != needs.reads:
+    foreign = runs_as_foreign(config.family, config.implementation)
+    if READS.get(config.family, "text" if foreign else needs.reads) != needs.reads:
         raise UserError(
             f"model.family: {config.family} cannot read {needs.reads} here, as {needs.objective} "
             f"needs. Use {needs.family}."
@@ -158,14 +158,14 @@ def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Archi
         raise UserError(f"model.vocab_size: {needs.objective} reads no text. Remove it.")
     if needs.patches and config.tie_streams:
         raise UserError("model.tie_streams: text and images need a stream each. Remove it.")
-    if own_class:
+    if foreign:
         from pretrainer.models.foreign_config import new_foreign
 
         given = {"family": needs.family} | given
         sizes = _sizes(given | {"gated": True}, layers, width)
         return new_foreign(given, sizes, config.config or {}, needs)
     if config.config:
-        raise _own_class_only()
+        raise _foreign_only()
     if config.encoder == "dual" or "clr" in needs.heads or needs.dual:
         given = {key: value for key, value in given.items() if value != "dual"}
         first, second = _streams(config, given, needs, layers, width)
@@ -319,7 +319,7 @@ def adjust(
         headed = with_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
         shape = changed_foreign(headed, shape.replace(**changes), config.config or {})
     elif config.config:
-        raise _own_class_only()
+        raise _foreign_only()
     else:
         shape = _with_heads(config, needs, shape, changes)
     require_used(changes, shape)

@@ -359,11 +359,6 @@ class Architecture(Section):
     def first_sees_all(self) -> bool:
         return self.mask == "fully_visible" if self.encoder == "transformer" else self.two_way
 
-    def their_value(self, field: str) -> Any:
-        """Return a field as `transformers` spells it."""
-        value = getattr(self, field)
-        return "gelu_new" if value == "gelu_fast" else value
-
     def classes(self, head: Head) -> int:
         labelled = dict.fromkeys(("cls", "tag"), len(self.labels))
         return ({"sp": 2, "span": 2, "choice": 1} | labelled).get(head, self.output_size)

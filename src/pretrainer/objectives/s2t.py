@@ -8,14 +8,12 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.config import Section, Whole
-from pretrainer.media.config import FRAMES_PER_SECOND, Sounds
+from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE, Sounds
 from pretrainer.models.fit import Needs
 from pretrainer.objectives.base import joined
 from pretrainer.objectives.collate import Arrays, Example
 from pretrainer.objectives.media import OnMedia
 from pretrainer.tokenization.tokenizer import Tokenizer
-
-STRIDE = 4  # frames for each of the encoder's positions
 
 
 def with_frames(batch: Arrays, recordings: Sequence[np.ndarray]) -> Arrays:

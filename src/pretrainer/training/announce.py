@@ -2,7 +2,7 @@
 
 from pretrainer.core.console import notice, quantity
 from pretrainer.hf.configs import class_name, without_equal
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.nn.config import Architecture
 from pretrainer.training.inputs import Inputs
 from pretrainer.training.loop import Trainer

@@ -18,7 +18,6 @@ from pretrainer.core.files import (
     DamagedFile,
     cache_folder,
     locked,
-    read_record,
     remove_partial,
     sync,
     value_digest,
@@ -26,7 +25,7 @@ from pretrainer.core.files import (
     write_record,
     write_text,
 )
-from pretrainer.hf.locate import STAMP
+from pretrainer.hf.stamp import STAMP
 from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training.record import RunRecord
 
@@ -39,7 +38,7 @@ def write_run(folder: Path, record: RunRecord) -> None:
 
 
 def read_run(folder: Path) -> RunRecord:
-    return RunRecord.parse(read_record(folder / store.RUN, "run", store.VERSION), f"{store.RUN}: ")
+    return RunRecord.parse(store.stored_run(folder), f"{store.RUN}: ")
 
 
 class RunFolder:

@@ -13,7 +13,8 @@ from pretrainer.data.prepare import prepare_corpus
 from pretrainer.data.prepared import Prepared
 from pretrainer.data.records import Records
 from pretrainer.data.tasks.splits import part_of
-from pretrainer.hf.locate import Saved, find_model, trust_code_of
+from pretrainer.hf.locate import trust_code_of
+from pretrainer.hf.saved import Saved, find_model
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES

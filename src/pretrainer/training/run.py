@@ -17,7 +17,7 @@ from pretrainer.core.storage import files_in, reaching
 from pretrainer.evaluation.transcripts import lacking_error_rates
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import with_adapters_merged
-from pretrainer.hf.locate import STAMP, describe_training, exported_step
+from pretrainer.hf.stamp import STAMP, describe_training, exported_step
 from pretrainer.inference.prompts import answers
 from pretrainer.models.build import filled, outline
 from pretrainer.objectives.media import OnMedia

@@ -11,11 +11,12 @@ from urllib.parse import quote
 from pretrainer.checkpoint import store
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import read_record, user_path, write_record
+from pretrainer.core.files import user_path, write_record
 from pretrainer.evaluation.config import better_low
 from pretrainer.evaluation.features import features, save_features
 from pretrainer.evaluation.saved_objective import SavedObjective
-from pretrainer.hf.locate import SEARCH, SEARCH_VERSION, find_model
+from pretrainer.hf.locate import SEARCH, SEARCH_VERSION
+from pretrainer.hf.saved import find_model
 from pretrainer.parallel.launchers import find_seat
 from pretrainer.training.config import Config
 from pretrainer.training.inputs import load_inputs
@@ -80,7 +81,7 @@ def run_all(config: Config) -> dict[str, Any]:
 
 def _metric(run: Path) -> str:
     run = run if (run / store.RUN).exists() else run / "fold-0"
-    return read_record(run / store.RUN, "run", store.VERSION)["config"]["validation"]["metric"]
+    return store.stored_run(run)["config"]["validation"]["metric"]
 
 
 def search(config: Config, grid: Mapping[str, Sequence[Any]]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA
-from pretrainer.hf.locate import Saved, find_model
+from pretrainer.hf.saved import Saved, find_model
 from pretrainer.media.config import FRAMES_PER_SECOND, Patches, Sounds
 from pretrainer.models.fit import Needs
 from pretrainer.nn.config import Workload

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.hf.trainer_run import Moments, TrainerRun
 from pretrainer.hf.weights import from_hf_weights
 from pretrainer.models.base import WeightReader

@@ -8,7 +8,8 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA
 from pretrainer.data.locate import Located
 from pretrainer.data.vocabulary import BOTH_SIDES, learn_tokenizer
-from pretrainer.hf.locate import Saved, resolve_run
+from pretrainer.hf.locate import resolve_run
+from pretrainer.hf.saved import Saved
 from pretrainer.models.families import NEED_PAD
 from pretrainer.models.fit import require_reads
 from pretrainer.objectives.config import OBJECTIVES

@@ -7,7 +7,7 @@ from typing import Any
 from pretrainer.checkpoint import store
 from pretrainer.core.config import chosen, flatten
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import read_record, user_path
+from pretrainer.core.files import user_path
 from pretrainer.core.overrides import assign
 from pretrainer.hf.trainer_run import TrainerRun, is_trainer_run
 from pretrainer.optim.config import DECAYED
@@ -112,7 +112,7 @@ def over_the_trainers(settings: dict[str, Any], config: Config) -> dict[str, Any
     if not is_trainer_run(folder := user_path(str(config.model.path))):
         if config.out and "://" in config.out:
             return settings  # a resume has no need of it
-        if config.out and (run := user_path(config.out) / store.RUN).is_file():
+        if config.out and ((run := user_path(config.out)) / store.RUN).is_file():
             return _laid_over(_taken_before(run), settings, config)
         raise UserError(
             f"train.take_over: {folder} has no trainer_state.json. Name a checkpoint-N folder of "
@@ -126,7 +126,7 @@ def over_the_trainers(settings: dict[str, Any], config: Config) -> dict[str, Any
 
 def _taken_before(run: Path) -> dict[str, Any]:
     """Return the keys that a run may have from a Trainer's checkpoint which is gone."""
-    requested = flatten(read_record(run, "run", store.VERSION)["requested"])
+    requested = flatten(store.stored_run(run)["requested"])
     taken = (
         "optim.",
         "data.seq_len",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.hf.load import open_weights, unused_pooler
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import drawn, inherited, outline
 from pretrainer.models.head_weights import HeadWeight

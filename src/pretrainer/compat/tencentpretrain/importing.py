@@ -12,7 +12,7 @@ from pretrainer.core.files import user_path, value_digest
 from pretrainer.data.cache import cached
 from pretrainer.data.config import Corpus
 from pretrainer.data.locate import File, Located
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 from pretrainer.media.config import Pictures, Sounds
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.config import ALIASES, OBJECTIVES

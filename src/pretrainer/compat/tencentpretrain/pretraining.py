@@ -12,7 +12,7 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import new_file, remove_folder, require_unused, user_path
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
 from pretrainer.tokenization.tokenizer import Tokenizer
 

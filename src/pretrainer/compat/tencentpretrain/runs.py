@@ -18,7 +18,8 @@ from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import remove_folder, user_path, value_digest
 from pretrainer.core.overrides import assign
-from pretrainer.hf.locate import STAMP, find_model
+from pretrainer.hf.saved import find_model
+from pretrainer.hf.stamp import STAMP
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.launchers import find_seat

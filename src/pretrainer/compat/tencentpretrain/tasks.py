@@ -18,7 +18,8 @@ from pretrainer.core.config import flatten
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, user_path, write_text
-from pretrainer.hf.locate import Saved, find_model, runs_of
+from pretrainer.hf.locate import runs_of
+from pretrainer.hf.saved import Saved, find_model
 from pretrainer.objectives.config import OBJECTIVES
 
 

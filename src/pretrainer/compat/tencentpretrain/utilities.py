@@ -32,16 +32,16 @@ from pretrainer.core.files import (
     user_path,
     write_text,
 )
+from pretrainer.core.vectors import save_vectors
 from pretrainer.data.config import Corpus
 from pretrainer.data.locate import locate
 from pretrainer.data.reader import every_line
-from pretrainer.hf.adapt import moved_rows
 from pretrainer.hf.average import mean_of
 from pretrainer.hf.load import open_weights
-from pretrainer.hf.locate import find_model
+from pretrainer.hf.saved import find_model
 from pretrainer.hf.shards import Promised, write_shards
+from pretrainer.hf.vocabulary import moved_rows
 from pretrainer.inference import words as vectors
-from pretrainer.inference.encoders import save_vectors
 from pretrainer.tokenization.lists import read_vocabulary
 from pretrainer.tokenization.tokenizer import Tokenizer
 

@@ -17,7 +17,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import write_text
 from pretrainer.data.reader import every_line
-from pretrainer.hf.locate import Saved, find_model
+from pretrainer.hf.saved import Saved, find_model
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.decoder import Decoder
 from pretrainer.inference.generate import as_answers, seeded, write

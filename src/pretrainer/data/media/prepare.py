@@ -21,7 +21,7 @@ from pretrainer.data.prepared import Prepared
 from pretrainer.data.records import Records, RecordsWriter
 from pretrainer.data.shards import mapped
 from pretrainer.data.tokenizing import write_texts
-from pretrainer.media.config import Pictures, Sounds
+from pretrainer.media.config import STRIDE, Pictures, Sounds
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 VERSION = 1
@@ -130,7 +130,7 @@ def prepare_media(
     values = None
     if isinstance(medium, Sounds):
         values = derived.frames(items, medium)
-        lengths = -(-np.diff(values.ends) // 4)
+        lengths = -(-np.diff(values.ends) // STRIDE)
     else:
         assert isinstance(medium, Pictures)
         values = derived.codes(items, tokenizer, medium, device) if tokenizer.codebook else None

@@ -9,7 +9,7 @@ from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
 from pretrainer.core.files import read_json, user_path
 from pretrainer.evaluation.benchmarks.config import Harness
 from pretrainer.evaluation.benchmarks.questions import Result
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 
 
 def require_harness() -> None:

@@ -11,7 +11,7 @@ from pretrainer.data.locate import Located
 from pretrainer.evaluation.benchmarks import harness, items, questions, retrieval
 from pretrainer.evaluation.benchmarks.cases import generate_cases
 from pretrainer.evaluation.benchmarks.heat_map import heat_map
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 
 _CASES = {"lines": retrieval.line_case, "topics": retrieval.topic_case}
 _SCORERS: dict[str, Callable[..., questions.Result]] = {

@@ -10,7 +10,7 @@ from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.evaluation.benchmarks.config import Benchmark
 from pretrainer.hf.load import load_weights
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.inference.chat import chat_tokenizer
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.generate import continue_rows

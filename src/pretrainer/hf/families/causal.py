@@ -1,7 +1,7 @@
 """Llama and its kin, NanoChat, GPT-2 and BLOOM."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pretrainer.hf.families.table import (
@@ -19,13 +19,14 @@ from pretrainer.models.context import read_rope
 from pretrainer.nn.config import Architecture, Head
 
 
+def _lm_head(class_name: str) -> dict[Head, Output]:
+    return {"lm": Output(class_name, "", {"lm_head": "heads.lm"})}
+
+
 def _heads(class_name: str, tags: str = "score") -> dict[Head, Output]:
-    heads: dict[Head, Output] = {"lm": Output(class_name, "", {"lm_head": "heads.lm"})}
-    if (name := re.sub("ForCausalLM|LMHeadModel", "", class_name)) != "NanoChat":
-        score = {"score": "heads.cls.output"}
-        heads["cls"] = Output(f"{name}ForSequenceClassification", "score.", score)
-        heads["tag"] = token_heads(name, tags)["tag"]
-    return heads
+    name = re.sub("ForCausalLM|LMHeadModel", "", class_name)
+    classes = Output(f"{name}ForSequenceClassification", "score.", {"score": "heads.cls.output"})
+    return {**_lm_head(class_name), "cls": classes, "tag": token_heads(name, tags)["tag"]}
 
 
 def _write_rope(shape: Architecture) -> Values:
@@ -50,7 +51,12 @@ def _read_rope(config: Mapping[str, Any], names: list[str]) -> Values:
 
 
 def _rotary(
-    model_type: str, class_name: str, settings: Values, block: Values, modules: Values
+    model_type: str,
+    class_name: str,
+    settings: Values,
+    block: Values,
+    modules: Values,
+    heads: Callable[[str], dict[Head, Output]] = _heads,
 ) -> Family:
     return Family(
         model_type,
@@ -77,7 +83,7 @@ def _rotary(
             ),
             **modules,
         },
-        _heads(class_name),
+        heads(class_name),
         base_prefix="model.",
         write=_write_rope,
         read=_read_rope,
@@ -127,6 +133,7 @@ TABLES = {
         | {"activation": ("hidden_act", "relu2"), "logit_cap": ("final_logit_softcapping", 15.0)},
         {"mlp.fc1": "ffn.up", "mlp.fc2": "ffn.output"},
         {},
+        heads=_lm_head,
     ),
     "gpt2": Family(
         "gpt2",

@@ -97,6 +97,7 @@ def _roberta(model_type: str, name: str) -> Family:
         twins={"lm_head.decoder.bias": "lm_head.bias"},
         unused=_UNUSED,
         offset=lambda config: config.get("pad_token_id", 1) + 1,
+        counts_offset=True,
     )
 
 
@@ -152,6 +153,7 @@ TABLES = {
             **_task_heads("Bert", "bert.pooler.dense"),
         },
         base_prefix="bert.",
+        pooler="bert.pooler.dense",
         objective="mlm",
         copies=_COPIES,
         twins={"cls.predictions.decoder.bias": "cls.predictions.bias"},
@@ -196,6 +198,7 @@ TABLES = {
             **_task_heads("Albert", "albert.pooler"),
         },
         base_prefix="albert.",
+        pooler="albert.pooler",
         objective="mlm",
         copies=_COPIES | {"classifier_dropout_prob": "dropout"},
         twins={"predictions.decoder.bias": "predictions.bias"},
@@ -254,5 +257,6 @@ TABLES = {
         },
         write=_write_modernbert,
         read=_read_modernbert,
+        names_cls_and_sep=True,
     ),
 }

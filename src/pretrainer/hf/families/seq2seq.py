@@ -12,10 +12,13 @@ from pretrainer.hf.families.table import (
     Values,
     attention,
     in_layers,
+    their_value,
 )
+from pretrainer.media.config import STRIDE
 from pretrainer.nn.config import Architecture
 
 _COPIES_OF_SHARED = r"(en|de)coder\.embed_tokens\.weight$"
+_POSITIONS = tuple(f"model.{stack}.embed_positions.weight" for stack in ("encoder", "decoder"))
 _LAST_NORMS = {f"model.{stack}.layer_norm": f"{stack}.norm" for stack in ("encoder", "decoder")}
 
 
@@ -33,7 +36,7 @@ def _t5_block(decodes: bool) -> Values:
 
 
 def _write_t5(shape: Architecture) -> Values:
-    name: str = "gelu_new" if shape.activation == "gelu_fast" else shape.activation
+    name = their_value(shape, "activation")
     if shape.gated:
         name = "gated-gelu" if shape.activation == "gelu_fast" else f"gated-{name}"
     return {"feed_forward_proj": name, "is_encoder_decoder": True}
@@ -141,7 +144,7 @@ def _write_speech(shape: Architecture) -> Values:
     assert speech is not None
     return {
         "is_encoder_decoder": True,
-        "max_source_positions": 4 * shape.max_positions,
+        "max_source_positions": STRIDE * shape.max_positions,
         "input_feat_per_channel": speech.bins,
         "conv_channels": speech.channels,
         "conv_kernel_sizes": speech.kernel_sizes,
@@ -203,6 +206,6 @@ TABLES = {
         },
         offset=lambda config: 2,
     ),
-    "pegasus": _bart("pegasus", "Pegasus", "gsg", _LAST_NORMS),
+    "pegasus": _bart("pegasus", "Pegasus", "gsg", _LAST_NORMS, sinusoid_tables=_POSITIONS),
     "speech_to_text": _speech_to_text(),
 }

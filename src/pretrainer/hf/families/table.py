@@ -41,11 +41,21 @@ class Family:
     keeps_twins: bool = False  # whether a bias is stored under both, even in a tied head
     unused: str = r"rotary_emb\.inv_freq$|\.position_ids$"  # what checkpoints store needlessly
     offset: Callable[[Mapping[str, Any]], int] = lambda config: 0  # their first position
+    counts_offset: bool = False  # whether their length includes the rows before that position
+    sinusoid_tables: tuple[str, ...] = ()  # fixed, and yet their class expects to load them
+    pooler: str | None = None  # one that checkpoints hold even if no head uses it
+    names_cls_and_sep: bool = False  # whether their config has the ids of these tokens
     # For what no pair of keys expresses:
     write: Callable[[Architecture], Values] = lambda shape: {}
     read: Callable[[Mapping[str, Any], list[str]], Values] = lambda config, names: {}
     more_modules: Callable[[Architecture], Modules] = lambda shape: {}
     with_ids: Callable[[Values, Mapping[str, Any]], Values] = lambda config, ids: {**config, **ids}
+
+
+def their_value(shape: Architecture, name: str) -> Any:
+    """Return a field as `transformers` spells it."""
+    value = getattr(shape, name)
+    return "gelu_new" if value == "gelu_fast" else value
 
 
 def in_layers(theirs: str, ours: str, modules: Modules) -> dict[str, str | tuple[str, ...]]:
@@ -68,13 +78,13 @@ JOINED_QKV = tuple(f"attention.{part}" for part in QKV)
 ENCODER_BLOCK, DECODER_BLOCK = "encoder.blocks.{}", "decoder.blocks.{}"
 
 
-def token_heads(
-    name: str, tags: str = "classifier", spans: str = "qa_outputs"
-) -> dict[Head, Output]:
+def token_heads(name: str, tags: str = "classifier") -> dict[Head, Output]:
     """`name` begins their classes' names."""
     return {
         "tag": Output(
             f"{name}ForTokenClassification", f"{tags}.weight", {tags: "heads.tag.output"}
         ),
-        "span": Output(f"{name}ForQuestionAnswering", f"{spans}.", {spans: "heads.span.output"}),
+        "span": Output(
+            f"{name}ForQuestionAnswering", "qa_outputs.", {"qa_outputs": "heads.span.output"}
+        ),
     }

@@ -12,6 +12,7 @@ from pretrainer.hf.families.table import (
     Values,
     attention,
     in_layers,
+    their_value,
 )
 from pretrainer.media.config import Patches
 from pretrainer.models.families import FAMILIES, IMAGE_STREAM
@@ -152,7 +153,7 @@ _CLIP_TEXT = _CLIP_IMAGE | {
 def _write_clip(shape: Architecture) -> Values:
     assert shape.second is not None
     text, image = (
-        {key: stream.their_value(name) for name, (key, _) in settings.items()}
+        {key: their_value(stream, name) for name, (key, _) in settings.items()}
         | {"projection_dim": shape.feature_size}
         for stream, settings in ((shape, _CLIP_TEXT), (shape.second, _CLIP_IMAGE))
     )

@@ -32,7 +32,7 @@ def _settings(model: Any, tokenizer: Tokenizer, options: Decoding, ends: Sequenc
     )
 
 
-def by_own_class(
+def by_foreign_class(
     model: Any,
     tokenizer: Tokenizer,
     prompts: Prompts,

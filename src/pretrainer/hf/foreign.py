@@ -58,7 +58,7 @@ def from_weights(
     return model
 
 
-def read_own_class(shape: Architecture, stored: Mapping[str, Tensor], place: str) -> WeightReader:
+def read_foreign(shape: Architecture, stored: Mapping[str, Tensor], place: str) -> WeightReader:
     kind, model = model_class(shape.family, kind_of(shape)), outline(shape)
     loaded = from_weights(kind, config_of(shape), stored, place)
     weights, ours = loaded.state_dict(), dict(model.named_parameters(remove_duplicate=False))
@@ -79,7 +79,7 @@ def read_own_class(shape: Architecture, stored: Mapping[str, Tensor], place: str
     return lambda name: weights[name.removeprefix(INNER)]
 
 
-def write_own_class(
+def write_foreign(
     shape: Architecture,
     read: WeightReader,
     ids: Mapping[str, Any],

@@ -37,7 +37,7 @@ class Output:
 
 
 @dataclass
-class Layout:
+class Blueprint:
     survey: Survey
     outputs: dict[str, Output] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -95,13 +95,13 @@ def _is_flat(tree: Tree) -> bool:
     return isinstance(tree.value, dict) and not tree.tensors.keys().isdisjoint(tree.value)
 
 
-def _weight_sets(layout: Layout) -> Iterator[tuple[str | None, list[str]]]:
+def _weight_sets(blueprint: Blueprint) -> Iterator[tuple[str | None, list[str]]]:
     """Yield the pickled weights of each model: an index or None, and the files."""
-    survey, listed = layout.survey, set()
+    survey, listed = blueprint.survey, set()
     for name, index in survey.indexes.items():
         pickled = [x for x in index.shards if survey.findings[x].pickled]
         if pickled and (
-            pickled != index.shards or not all(_is_flat(layout.tree(x)) for x in pickled)
+            pickled != index.shards or not all(_is_flat(blueprint.tree(x)) for x in pickled)
         ):
             raise UserError(
                 f"{survey.origin.place(name)}: its shards are not all pickled dictionaries of "
@@ -113,16 +113,16 @@ def _weight_sets(layout: Layout) -> Iterator[tuple[str | None, list[str]]]:
     for name, finding in survey.findings.items() if survey.origin.kind != "file" else ():
         named = _WEIGHTS.search(name) or posixpath.basename(name) == "model.safetensors"
         if finding.pickled and named and name not in listed:
-            if _is_flat(layout.tree(name)):
+            if _is_flat(blueprint.tree(name)):
                 yield None, [name]
             else:
-                layout.notes.append(
+                blueprint.notes.append(
                     f"{name} is no dictionary of tensors, so transformers cannot load it."
                 )
 
 
-def _retied(layout: Layout, folder: str, ties: dict[str, str]) -> set[str]:
-    finding = layout.survey.findings.get(posixpath.join(folder, "config.json"))
+def _retied(blueprint: Blueprint, folder: str, ties: dict[str, str]) -> set[str]:
+    finding = blueprint.survey.findings.get(posixpath.join(folder, "config.json"))
     try:
         config = shards.read_object(finding.source) if finding and finding.source else {}
     except Unreadable:
@@ -132,78 +132,80 @@ def _retied(layout: Layout, folder: str, ties: dict[str, str]) -> set[str]:
     return {x for x in ties if _TIED_BY_CONFIG.fullmatch(x) and _EMBEDDINGS.fullmatch(ties[x])}
 
 
-def _add_weights(layout: Layout, index: str | None, names: list[str]) -> None:
+def _add_weights(blueprint: Blueprint, index: str | None, names: list[str]) -> None:
     first, every = index or names[0], [*names, *filter(None, [index])]
     folder = posixpath.dirname(first)
     stem = shards.INDEX.sub(r"\2", index) if index else posixpath.splitext(first)[0]
     new = {name: _WEIGHTS.sub(r"\1model", _safe_name(name)) for name in every}
     # `transformers` takes a lone file before an index, so either would hide the other.
     lone = _WEIGHTS.sub(r"\1model", f"{stem}.safetensors")
-    if not layout.is_free(*new.values(), lone, f"{lone}.index.json"):
+    if not blueprint.is_free(*new.values(), lone, f"{lone}.index.json"):
         new = {name: _safe_name(name) for name in every}
-        layout.notes.append(f"{first} has safetensors beside it already, and became {new[first]}.")
-    if not layout.is_free(*new.values(), f"{stem}.json") or len(set(new.values())) < len(new):
-        raise layout.no_name(first)
-    value = {key: x for name in names for key, x in layout.tree(name).value.items()}
-    record = layout.record(names, value)
-    record["stored_once"] = sorted(once := _retied(layout, folder, record["ties"]))
-    layout.add_json(f"{stem}.json", first, record)
+        blueprint.notes.append(
+            f"{first} has safetensors beside it already, and became {new[first]}."
+        )
+    if not blueprint.is_free(*new.values(), f"{stem}.json") or len(set(new.values())) < len(new):
+        raise blueprint.no_name(first)
+    value = {key: x for name in names for key, x in blueprint.tree(name).value.items()}
+    record = blueprint.record(names, value)
+    record["stored_once"] = sorted(once := _retied(blueprint, folder, record["ties"]))
+    blueprint.add_json(f"{stem}.json", first, record)
     homes: dict[str, str] = {}
     for name in names:
-        tensors = {key: x for key, x in layout.tree(name).tensors.items() if key not in once}
+        tensors = {key: x for key, x in blueprint.tree(name).tensors.items() if key not in once}
         # What hangs on a weight or lies deeper is no weight.
         if extra := {key: tensors.pop(key) for key in list(tensors) if key not in value}:
-            if not layout.is_free(beside := f"{posixpath.splitext(name)[0]}.extra.safetensors"):
-                raise layout.no_name(name)
-            layout.add_tensors(beside, name, extra)
-        layout.add_tensors(new[name], name, tensors)
+            if not blueprint.is_free(beside := f"{posixpath.splitext(name)[0]}.extra.safetensors"):
+                raise blueprint.no_name(name)
+            blueprint.add_tensors(beside, name, extra)
+        blueprint.add_tensors(new[name], name, tensors)
         homes |= dict.fromkeys(tensors, posixpath.relpath(new[name], folder or "."))
     if index:
-        total = sum(layout.outputs[new[name]].size for name in names)
+        total = sum(blueprint.outputs[new[name]].size for name in names)
         content = {"metadata": {"total_size": total}, "weight_map": dict(sorted(homes.items()))}
-        layout.add_json(new[index], index, content)
+        blueprint.add_json(new[index], index, content)
 
 
-def _add_pickle(layout: Layout, name: str, **more: Any) -> None:
-    tree, lone = layout.tree(name), layout.survey.origin.kind == "file"
+def _add_pickle(blueprint: Blueprint, name: str, **more: Any) -> None:
+    tree, lone = blueprint.tree(name), blueprint.survey.origin.kind == "file"
     for stem in (posixpath.splitext(name)[0], name):
-        if layout.is_free(f"{stem}.safetensors", f"{stem}.json"):
+        if blueprint.is_free(f"{stem}.safetensors", f"{stem}.json"):
             if tree.tensors or lone:
-                layout.add_tensors(f"{stem}.safetensors", name, tree.tensors)
-            layout.add_json(f"{stem}.json", name, layout.record([name], tree.value, **more))
+                blueprint.add_tensors(f"{stem}.safetensors", name, tree.tensors)
+            blueprint.add_json(f"{stem}.json", name, blueprint.record([name], tree.value, **more))
             return
-    raise layout.no_name(name)
+    raise blueprint.no_name(name)
 
 
-def _slot_names(layout: Layout, sets: list[tuple[str | None, list[str]]]) -> dict[str, Any]:
+def _slot_names(blueprint: Blueprint, sets: list[tuple[str | None, list[str]]]) -> dict[str, Any]:
     """Return the names for each Trainer checkpoint's optimizer, and note what its resume lacks."""
-    findings, found = layout.survey.findings, {}
+    findings, found = blueprint.survey.findings, {}
     for folder, file in map(posixpath.split, findings):
         if file != trainer.STATE:
             continue
         optimizer = posixpath.join(folder, trainer.OPTIMIZER)
         own = [names for _, names in sets if posixpath.dirname(names[0]) == folder]
         if len(own) == 1 and optimizer in findings and findings[optimizer].pickled:
-            weights = trainer.float_shapes(map(layout.tree, own[0]))
-            found[optimizer] = trainer.parameter_names(layout.tree(optimizer).value, weights)
+            weights = trainer.float_shapes(map(blueprint.tree, own[0]))
+            found[optimizer] = trainer.parameter_names(blueprint.tree(optimizer).value, weights)
         files = [file for home, file in map(posixpath.split, findings) if home == folder]
         lacks = "; ".join(trainer.resume_lacks(files, bool(found.get(optimizer))))
-        layout.notes.append(f"To be resumed, {folder or 'this checkpoint'} lacks: {lacks}.")
+        blueprint.notes.append(f"To be resumed, {folder or 'this checkpoint'} lacks: {lacks}.")
     return found
 
 
-def lay_out(survey: Survey) -> Layout:
-    layout = Layout(survey)
-    sets = list(_weight_sets(layout))
+def draw_up(survey: Survey) -> Blueprint:
+    blueprint = Blueprint(survey)
+    sets = list(_weight_sets(blueprint))
     weights = {name for index, names in sets for name in (index, *names)}
     for name, finding in survey.findings.items():
         if finding.source and not finding.pickled and name not in weights:
             extent = Extent(name, finding.source, 0, finding.source.size)
-            layout.add(name, Output(name, extent.size, partial(whole, extent)))
+            blueprint.add(name, Output(name, extent.size, partial(whole, extent)))
     for index, names in sets:
-        _add_weights(layout, index, names)
-    slots = _slot_names(layout, sets)
+        _add_weights(blueprint, index, names)
+    slots = _slot_names(blueprint, sets)
     for name, finding in survey.findings.items():
         if finding.pickled and name not in weights:
-            _add_pickle(layout, name, **{"parameters": slots[name]} if slots.get(name) else {})
-    return layout
+            _add_pickle(blueprint, name, **{"parameters": slots[name]} if slots.get(name) else {})
+    return blueprint

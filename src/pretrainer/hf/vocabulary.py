@@ -10,7 +10,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.seeds import derive_seed
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import open_weights
-from pretrainer.hf.locate import Saved
+from pretrainer.hf.saved import Saved
 from pretrainer.models.build import outline
 from pretrainer.models.init import USUAL_STD
 from pretrainer.tokenization.tokenizer import Tokenizer

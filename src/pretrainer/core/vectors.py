@@ -1,0 +1,12 @@
+"""Writing a matrix for NumPy."""
+
+from pathlib import Path
+
+import numpy as np
+
+from pretrainer.core.files import atomic
+
+
+def save_vectors(vectors: np.ndarray, path: Path) -> None:
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        np.save(file, vectors, allow_pickle=False)
