@@ -124,9 +124,7 @@ def embed(
 
     options = Embedding.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
     texts = _texts_or_images(texts, images)
-    path = None if out is None else new_file(out, "--out")
-    if path and path.suffix != ".npy":
-        raise UserError(f"--out: cannot write {path}. Name a new .npy file.")
+    path = None if out is None else new_file(out, "--out", ".npy")
     saved, given = (
         find_model(os.fspath(model), True, trust_remote_code),
         "images" if images else "text",

@@ -272,8 +272,9 @@ def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
         lock.release()
 
 
-def new_file(name: str | os.PathLike[str], key: str) -> Path:
+def new_file(name: str | os.PathLike[str], key: str, suffix: str = "") -> Path:
     """Refuse to replace anything: the file must be new, in a folder that exists."""
-    if (path := user_path(name)).exists() or not path.parent.is_dir():
-        raise UserError(f"{key}: cannot write {path}. Name a new file in a folder that exists.")
+    path, kind = user_path(name), f"{suffix} file".strip()
+    if path.exists() or not path.parent.is_dir() or suffix not in ("", path.suffix):
+        raise UserError(f"{key}: cannot write {path}. Name a new {kind} in a folder that exists.")
     return path
