@@ -1,12 +1,13 @@
 """`plan`, and the recipes for clusters."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support import TINY, command, refused, succeed, train
+from support import TINY, command, refused, succeed, their_model, train
 
 # As their papers and model cards give them; GPT-2's has 47 rows of padding here.
 PARAMETERS = {
@@ -43,6 +44,23 @@ def test_it_foretells_a_real_run(corpus):
     assert (plan["parameters"], plan["tokens"]) == (result["parameters"], result["tokens"])
     stored = sum(x.stat().st_size for x in Path("run/checkpoints/step-2").glob("*.safetensors"))
     assert plan["checkpoint_bytes"] == pytest.approx(stored, rel=0.1)
+
+
+@pytest.mark.parametrize("part", ["model.lora=2", "model.trainable=embeddings"])
+def test_training_a_part_of_a_stored_model_can_be_planned(part):
+    theirs = their_model("llama", "base").num_parameters()
+    plan = succeed("plan", "model.path=base", part, "train.steps=2")
+    adapters = 2 * 2 * (2 * (32 + 32) + 2 * (32 + 16) + 3 * (32 + 48))  # layers x rank x sides
+    assert plan["parameters"] == theirs + adapters * ("lora" in part)
+
+
+def test_a_stored_model_must_read_what_the_objective_gives():
+    their_model("vit", "base", kind="ImageClassification")
+    assert "model.path: base" in refused("plan", "model.path=base", "train.steps=2")
+
+
+def test_the_time_has_a_unit():
+    assert re.search(r"about \d+ hours at", command("plan", "gpt2-124m", "--gpu", "h100").out)
 
 
 @pytest.mark.thorough

@@ -3,11 +3,14 @@
 import json
 from typing import Any
 
-from pretrainer.core.console import byte_size, duration, quantity
+from pretrainer.core.console import byte_size, counted, quantity
 
 
 def _time(seconds: float) -> str:
-    return f"{seconds / 86400:,.0f} days" if seconds > 4 * 86400 else duration(seconds)
+    for unit, length, least in (("day", 86400, 4), ("hour", 3600, 3), ("minute", 60, 2)):
+        if seconds >= least * length:
+            return counted(round(seconds / length), unit)
+    return counted(round(seconds), "second")
 
 
 def show_forecast(plan: dict[str, Any]) -> str:

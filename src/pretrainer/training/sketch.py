@@ -8,7 +8,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA
 from pretrainer.hf.saved import Saved, find_model
 from pretrainer.media.config import FRAMES_PER_SECOND, Patches, Sounds
-from pretrainer.models.fit import Needs
+from pretrainer.models.fit import Needs, require_reads
 from pretrainer.nn.config import Workload
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.s2t import STRIDE
@@ -52,6 +52,14 @@ class _Batches(NamedTuple):
     examples: int = ENDLESS
 
 
+def _with_heads(base: Saved, wanted: tuple[str, ...]) -> Saved:
+    """Only its weights, which are not fetched, would show a model's heads: assume the usual."""
+    if base.hf_config is None or base.shape.targets:
+        return base
+    heads = tuple(head for head in wanted if head in ("lm", "mlm"))
+    return replace(base, shape=base.shape.replace(targets=heads))
+
+
 class Sketch:
     """Like Inputs, for an endless corpus whose examples fill their length on every side."""
 
@@ -62,7 +70,10 @@ class Sketch:
             raise UserError("train.epochs: `plan` reads no data. Give train.tokens instead.")
         self.base: Saved | None = None
         if (model := config.model).path:
-            self.base = find_model(model.path, False, model.trust_remote_code, model.implementation)
+            base = find_model(model.path, False, model.trust_remote_code, model.implementation)
+            kind = OBJECTIVES[name := config.objective.name]
+            require_reads(base.shape.reads, kind.reads, name, f"model.path: {base.name}")
+            self.base = _with_heads(base, kind.heads)
         size = chosen(config.model.vocab_size, chosen(config.tokenizer.vocab_size, 0))
         if self.base:
             size = self.base.shape.vocab_size
