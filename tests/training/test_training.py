@@ -268,6 +268,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
     parser.feed(Path("<i>run/report.html").read_text(encoding="utf-8"))
     assert not {"script", "img", "b", "i", "link"} & set(tags) and tags.count("svg") == 5
     assert "<script>" in "".join(texts) and "<b>a.txt" in texts
+    assert texts.index("Curves") < texts.index("Samples") < texts.index("Learning rate")
 
 
 def test_tensorboard_gets_each_step_once(corpus):

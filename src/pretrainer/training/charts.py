@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from html import escape
 
 Points = Sequence[tuple[float, float]]
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 480, 250, 54, 16, 12, 40
+LEFT, RIGHT, TOP, BOTTOM = 54, 16, 12, 40
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -23,11 +23,13 @@ def line_chart(
     series: Mapping[str, Points],
     label: Callable[[float], str] = "{:.3g}".format,
     from_zero: bool = False,
+    small: bool = False,
 ) -> str:
     """Draw each series over steps. Series with few points also get dots."""
     points = [point for line in series.values() for point in line]
     if not points:
         return ""
+    width, height = (320, 190) if small else (480, 250)
     last = max(x for x, _ in points)
     values = [y for _, y in points] + [0] * from_zero
     ys = _ticks(min(values), max(values))
@@ -35,20 +37,20 @@ def line_chart(
     def at(x: float, y: float) -> tuple[float, float]:
         rise = (y - ys[0]) / (ys[-1] - ys[0])
         return (
-            round(LEFT + (WIDTH - LEFT - RIGHT) * x / last, 1),
-            round(HEIGHT - BOTTOM - (HEIGHT - BOTTOM - TOP) * rise, 1),
+            round(LEFT + (width - LEFT - RIGHT) * x / last, 1),
+            round(height - BOTTOM - (height - BOTTOM - TOP) * rise, 1),
         )
 
     parts = []
     for tick in ys:
         _, y = at(0, tick)
-        parts.append(f'<path class="grid" d="M{LEFT} {y}H{WIDTH - RIGHT}"/>')
+        parts.append(f'<path class="grid" d="M{LEFT} {y}H{width - RIGHT}"/>')
         parts.append(f'<text x="{LEFT - 7}" y="{y + 4}" text-anchor="end">{label(tick)}</text>')
     for tick in (tick for tick in _ticks(0, last) if tick <= last and tick == int(tick)):
         x, y = at(tick, ys[0])
         parts.append(f'<text x="{x}" y="{y + 17}" text-anchor="middle">{tick:,.0f}</text>')
     parts.append(
-        f'<text x="{(WIDTH + LEFT) / 2}" y="{HEIGHT - 4}" text-anchor="middle">step</text>'
+        f'<text x="{(width + LEFT) / 2}" y="{height - 4}" text-anchor="middle">step</text>'
     )
     legend = []
     for index, (name, line) in enumerate(series.items()):
@@ -61,6 +63,6 @@ def line_chart(
             legend.append(f' <span class="series{index}">● {escape(name)}</span>')
     return (
         f"<figure><figcaption>{escape(title)}{''.join(legend)}</figcaption>"
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">'
+        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">'
         f"{''.join(parts)}</svg></figure>"
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from html import escape
 from pathlib import Path
 from string import Template
@@ -52,15 +53,17 @@ def _charts(curves: Mapping[str, Points]) -> str:
     judged = (name.removeprefix("valid_") for name in curves if name.startswith("valid_"))
     names += [name for name in judged if name in JUDGED]
     return "".join(
-        [
-            *(
-                line_chart(_title(x), {"training": curves[x], "held out": curves[f"valid_{x}"]})
-                for x in names
-            ),
-            line_chart("Tokens per second", {"": curves["speed"]}, quantity, from_zero=True),
-            line_chart("Learning rate", {"": curves["lr"]}, from_zero=True),
-            line_chart("Gradient norm", {"": curves["grad_norm"]}, from_zero=True),
-        ]
+        line_chart(_title(x), {"training": curves[x], "held out": curves[f"valid_{x}"]})
+        for x in names
+    )
+
+
+def _health(curves: Mapping[str, Points]) -> str:
+    chart = partial(line_chart, from_zero=True, small=True)
+    return (
+        chart("Tokens per second", {"": curves["speed"]}, quantity)
+        + chart("Learning rate", {"": curves["lr"]})
+        + chart("Gradient norm", {"": curves["grad_norm"]})
     )
 
 
@@ -141,17 +144,18 @@ def write_report(
     data: Mapping[str, Any],
     samples: Sequence[Mapping[str, Any]],
 ) -> None:
-    shape = record.architecture
+    shape, curves = record.architecture, _curves(folder.metrics, result["step"])
     status = (
         f"{'Finished' if result['finished'] else 'Stopped'} at step {result['step']:,} of "
-        f"{result['steps']:,}. {record.config['objective']['name']} on {shape.summary}, in "
-        f"{record.config['train']['precision']} on {record.device}."
+        f"{result['steps']:,} · {record.config['objective']['name']} · {shape.summary} · "
+        f"{record.config['train']['precision']} on {record.device}"
     )
     page = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
         name=_text(folder.path.absolute().name),
         status=_text(status),
         figures=_figures(result),
-        charts=_charts(_curves(folder.metrics, result["step"])),
+        charts=_charts(curves),
+        health=_health(curves),
         data=_data_table(data),
         samples=_samples(samples),
         config=_text((folder.path / "config.yaml").read_text(encoding="utf-8")),
