@@ -141,7 +141,8 @@ def test_mt_keeps_the_sources_end_and_teaches_no_false_one():
 def test_mt_can_have_a_tokenizer_for_each_side():
     Path("a.txt").write_text("good morning\t早安\nthe shop is closed\t商店休息了\n" * 20, "utf-8")
     words = ["objective=mt", "tokenizer.kind=space", "target_tokenizer.kind=char"]
-    train("a.txt", "run", *words, "train.steps=40", "train.stop_at=9")
+    begun = command(*train_words("a.txt", "run", *words, "train.steps=40", "train.stop_at=9"))
+    assert begun.status == 0 and "no class for two vocabularies" in begun.err
     train("a.txt", "run", *words, "train.steps=40")
     texts = succeed("generate", "run", "the shop is closed", "good morning", "--beams", 2)["texts"]
     assert texts == ["商店休息了", "早安"]

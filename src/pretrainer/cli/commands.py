@@ -9,12 +9,12 @@ import pretrainer
 from pretrainer.api.perceiving import save_pictures
 from pretrainer.api.using import open_chat
 from pretrainer.cli.examples import show_examples
-from pretrainer.cli.findings import counted, objection, show_findings
+from pretrainer.cli.findings import objection, show_findings
 from pretrainer.cli.forecast import show_forecast
 from pretrainer.cli.scores import show_scores, show_values
 from pretrainer.cli.talk import converse
 from pretrainer.core.allocator import keep_freed_memory
-from pretrainer.core.console import byte_size, one_line, printable
+from pretrainer.core.console import byte_size, counted, one_line, printable
 from pretrainer.core.errors import PretrainerError, UserError
 
 Outcome = tuple[dict[str, Any], str]

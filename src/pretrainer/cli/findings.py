@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from pretrainer.core.console import byte_size, one_line, quantity
+from pretrainer.core.console import byte_size, counted, one_line, quantity
 
 _FORMATS = {
     "zip": "PyTorch zip archive",
@@ -15,10 +15,6 @@ _FORMATS = {
     "unknown": "unknown format",
 }
 _SHOWN = 12  # tensors of a lone file
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _tensors(file: dict[str, Any], most: int | None) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pretrainer.core.console import byte_size, notice, quantity
+from pretrainer.core.console import byte_size, counted, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.data.locate import Located
@@ -42,7 +42,7 @@ class Prepared:
     def announce(self) -> None:
         facts = self.summary()
         notice(
-            f"{facts['path']}: {facts['records']:,} records, {byte_size(facts['bytes'])}, "
+            f"{facts['path']}: {counted(facts['records'], 'record')}, {byte_size(facts['bytes'])}, "
             f"{facts['tokens']:,} tokens ({facts['bytes_per_token']:.2f} bytes per token, "
             f"{facts['tokens_per_character']:.2f} per character, "
             f"{facts['unknown_rate']:.2%} unknown), {facts['skipped']:,} skipped"
@@ -53,7 +53,7 @@ class Prepared:
         for reason, count in self.counts["skipped"].items():
             notice(f"  skipped {count:,}: {reason} (first: {self.counts['first_skipped'][reason]})")
         for remark, files in self.counts["remarks"].items():
-            notice(f"  {remark}" + (f" (in {files} files)" if facts["files"] > 1 else ""))
+            notice(f"  {remark}" + f" (in {counted(files, 'file')})" * (facts["files"] > 1))
         if ignored := self.located.ignored:
             notice(f"  ignored {len(ignored)} files that are not data (first: {ignored[0]})")
         if self.held_out.tokens:

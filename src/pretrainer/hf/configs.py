@@ -175,6 +175,8 @@ def without_equal(shape: Architecture) -> str | None:
     if shape.rope_scaling:  # their config may give the length before the scaling
         theirs["max_positions"] = shape.max_positions
     changed = [key for key, value in shape.model_dump().items() if theirs[key] != value]
+    if "target_vocab_size" in changed and shape.decoder_layers:
+        return "two vocabularies"
     changed = sorted(changed, key=lambda key: key == "family")
     return (
         f"{shape.family} with this model.{_KEYS.get(changed[0], changed[0])}" if changed else None

@@ -79,4 +79,4 @@ def review_length(shape: Architecture, length: int, name: str, fix: str) -> None
     if problem := beyond_positions(shape, length, name):
         if "learned" in shape.positions:
             raise UserError(f"{problem} {fix}")
-        notice(f"Warning: {problem} It is scored as it is.")
+        notice(f"Warning: {problem} That is for `train`; here the model is scored as it is.")

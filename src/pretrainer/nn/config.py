@@ -320,7 +320,7 @@ class Architecture(Section):
         kinds = [self.family, self.encoder] if self.encoder != "transformer" else [self.family]
         name = " ".join(["dual"] * self.dual + [kind for kind in kinds if kind != "plain"])
         layers = f"{self.layers} + {self.decoder_layers}" if self.decoder_layers else self.layers
-        return f"{name or self.encoder}, {layers} layers of width {self.width}"
+        return f"{name or self.encoder}, {layers} layer{'s' * (layers != 1)} of width {self.width}"
 
     @property
     def table_width(self) -> int:

@@ -16,13 +16,14 @@ class Selection(Section):
     mask_rate: float = Field(default=0.15, gt=0, lt=1)
     """The share of the tokens that is [selected](objectives.md#masking)."""
     whole_word_masking: bool = False
-    """Select whole words. It overrides `span_masking`."""
+    """Select whole words, found over the tokens as they are. Chinese needs the `chinese` extra.
+    It overrides `span_masking`."""
     ngram_masking: bool = False
-    """Select runs of words, as in ALBERT."""
+    """Select runs of *k* words, with a chance in proportion to 1 / *k*, as in ALBERT."""
     ngram_max_length: Count = 3
     """The most words in such a run."""
     span_masking: bool = False
-    """Select runs of tokens of geometric length, as in SpanBERT."""
+    """Select runs of tokens of geometric length, each replaced as one, as in SpanBERT."""
     span_geo_prob: float = Field(default=0.2, gt=0, lt=1)
     """The chance that such a run ends at each token."""
     span_max_length: Count = 10

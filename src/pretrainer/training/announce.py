@@ -1,6 +1,6 @@
 """What a run says about its choices before its first step."""
 
-from pretrainer.core.console import notice, quantity
+from pretrainer.core.console import counted, notice, quantity
 from pretrainer.hf.configs import class_name, without_equal
 from pretrainer.hf.saved import Saved
 from pretrainer.nn.config import Architecture
@@ -46,7 +46,7 @@ def announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
     examples, length = train.steps * train.batch_size, batches.work.tokens
     _announce_model(model.shape, trainer.placed.size)
     notice(
-        f"Run: {config.objective.name}, {train.steps:,} steps of {train.batch_size} x "
+        f"Run: {config.objective.name}, {counted(train.steps, 'step')} of {train.batch_size} x "
         f"{'' if batches.objective.even else 'about '}{length:.0f} tokens "
         f"({quantity(examples * length)} tokens, {examples / batches.examples:.2f} epochs), "
         f"{config.optim.name} at {config.optim.lr:g}, {config.optim.schedule} schedule"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.config import Section
+from pretrainer.core.console import counted
 from pretrainer.core.files import (
     DamagedFile,
     cache_folder,
@@ -50,7 +51,8 @@ def _processor() -> str:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{_processor()}, {torch.get_num_threads()} threads" if device.type == "cpu" else "MPS"
+    threads = counted(torch.get_num_threads(), "thread")
+    return f"{_processor()}, {threads}" if device.type == "cpu" else "MPS"
 
 
 def _race(device: torch.device, runners: dict[str, Callable[[], object]]) -> dict[str, float]:

@@ -68,7 +68,7 @@ class RunRecord(Section):
                 found.append(f"{key} was {_shown(resolved.get(key))} and is {_shown(now.get(key))}")
         if not config.train.extend and not self.same_budget(config):
             was, wanted = (
-                next((f"train.{key}={value:g}" for key, value in budget.items()), "the default")
+                next((f"train.{key}={value:.15g}" for key, value in budget.items()), "the default")
                 for budget in (Config.parse(self.requested).train.budget, config.train.budget)
             )
             found.append(f"the budget was {was} and is {wanted} (train.extend=true allows this)")
