@@ -17,8 +17,8 @@ def announce_heads(base: Saved, shape: Architecture) -> None:
             notice(f"{base.name} has no {head} head for this data, so a new one is trained.")
     if shape.mask != old.mask:
         notice(f"{base.name} was trained with the mask {old.mask}, and goes on with {shape.mask}.")
-    if dropped := [head for head in old.targets if head not in shape.targets]:
-        notice(f"The {' and '.join(dropped)} head of {base.name} has no use here and is left out.")
+    for head in (head for head in old.targets if head not in shape.targets):
+        notice(f"The {head} head of {base.name} has no use here and is left out.")
 
 
 def _announce_model(shape: Architecture, size: int) -> None:
