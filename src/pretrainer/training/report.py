@@ -125,7 +125,7 @@ def _pictures(urls: Mapping[str, str]) -> str:
 def _samples(samples: Sequence[Mapping[str, Any]]) -> str:
     cards = [
         f'<p class="sample">{_pictures(sample.get("pictures", {}))}'
-        f'<span class="prompt">{_text(sample["prompt"])}</span>'
+        f'<span class="prompt">{_text(sample["prompt"].lstrip())}</span>'
         + _text(sample["continuation"])
         + f'\n<span class="soft">Expected: {_text(sample["expected"])}</span>'
         * bool(sample["expected"])
