@@ -1,9 +1,10 @@
-"""Initial weights under which an encoder's first heads look at the neighbouring tokens.
+"""Initial weights under which a text model's first heads look at the neighbouring tokens.
 
 From random weights, a masked model predicts token frequencies for hundreds of steps, until its
-attention finds out where the neighbours are. Here the first columns of the embedding carry a code:
-waves of the position or, under rotary positions, a constant. Queries and keys read only that code,
-and each query is turned by its head's offset: +1, -1, +2, -2. All of it goes on learning.
+attention finds out where the neighbours are, and a causal one lingers at pairs of tokens.
+Here the first columns of the embedding carry a code: waves of the position or, under rotary
+positions, a constant. Queries and keys read only that code, and each query is turned by its head's
+offset. All of it goes on learning.
 """
 
 import re
@@ -14,7 +15,8 @@ from torch import Tensor
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.rotary import frequencies
 
-HEADS = 4  # in each of the first two layers
+# Of the first heads in each of the first two layers.
+OFFSETS = {"fully_visible": (1, -1, 2, -2), "causal": (-1, -2, -3, -1)}
 COLUMNS = 16
 _READER = re.compile(r"encoder\.blocks\.[01]\.attention\.(query|key)\.weight")
 _WAVES = [2 * 128 ** (-2 * number / COLUMNS) for number in range(COLUMNS // 2)]  # radians a token
@@ -22,10 +24,10 @@ _CONSTANT = [1.0, -1.0] * 4  # its mean is zero, so a layer norm keeps it
 
 
 def applies(shape: Architecture) -> bool:
+    restores = "mlm" in shape.targets or shape.decoder_layers > 0
     return (
-        (shape.init, shape.reads) == ("zero_output", "text")
-        and (shape.encoder, shape.mask) == ("transformer", "fully_visible")
-        and ("mlm" in shape.targets or shape.decoder_layers > 0)
+        (shape.init, shape.reads, shape.encoder) == ("zero_output", "text", "transformer")
+        and {"fully_visible": restores, "causal": "lm" in shape.targets}.get(shape.mask, False)
         and shape.positions in (("learned",), ("rotary",))
         and min(shape.head_width, shape.table_width // 2, shape.width // 2) >= COLUMNS
     )
@@ -40,7 +42,8 @@ def _read_waves(head: Tensor, offset: float, gain: float) -> None:
 
 
 def _read_constant(head: Tensor, offset: float, gain: float, shape: Architecture) -> None:
-    angles = 1.5 * offset * frequencies(shape, shape.rope_base, torch.zeros(1))[:6, None]
+    turn = -1.5 * offset if shape.rope_reversed else 1.5 * offset
+    angles = turn * frequencies(shape, shape.rope_base, torch.zeros(1))[:6, None]
     mean, pairs = torch.tensor(_CONSTANT) / len(_CONSTANT), head.unflatten(0, (2, -1))
     head[:, : len(mean)] = pairs[:, : len(angles)] = 0
     pairs[:, : len(angles), : len(mean)] = (
@@ -59,8 +62,9 @@ def aim(shape: Architecture, name: str, weight: Tensor, std: float, gain: float)
     elif name == "embedding.projection.weight":
         weight[:COLUMNS] = torch.eye(COLUMNS, weight.shape[1])
     elif reader := _READER.fullmatch(name):
-        for number, head in enumerate(weight.unflatten(0, (-1, shape.head_width))[:HEADS]):
-            offset = (1 + number // 2) * (-1) ** number * (reader[1] == "query")
+        heads = weight.unflatten(0, (-1, shape.head_width))
+        for head, offset in zip(heads, OFFSETS[shape.mask], strict=False):
+            offset *= reader[1] == "query"
             if learned:
                 _read_waves(head.mul_(0.5), offset, gain)
             else:
