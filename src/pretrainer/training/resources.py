@@ -98,6 +98,7 @@ class Hardware:
         worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]
         worth &= work.tokens >= COMPILE_FILL * longest and shape.encoder == "transformer"
         worth &= not (cpu and "relative" in shape.positions)  # its backward pass compiles badly
+        worth &= not (self.native and self.precision == "fp32")  # little is left to fuse
         worth &= not shape.foreign  # nobody knows whether it compiles
         return config.replace(
             train=train.replace(
