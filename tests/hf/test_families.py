@@ -189,7 +189,7 @@ def test_a_new_objective_keeps_the_body_and_gets_a_new_head():
     train(corpus_for("bert"), "base", "objective=bert", "train.steps=20")
     words = [f"data.train={corpus_for('cls')}", "model.path=base", "objective=cls", "out=run"]
     log = command("train", *words, "train.steps=1", "optim.lr=1e-9").err
-    assert "no cls head" in log and "mlm and sp head" in log
+    assert "no cls head" in log and "The mlm head of" in log and "The sp head of" in log
     before, after = (theirs(f"{run}/model")[0].bert.state_dict() for run in ("base", "run"))
     torch.testing.assert_close(after, before)
 

@@ -264,7 +264,7 @@ def test_chinese_words_need_their_extra_before_the_first_step(monkeypatch):
     corpus = corpus_for("mlm")
     assert train(corpus, "english", *words)["finished"]
     corpus.write_text(corpus.read_text("utf-8") + "夜市", "utf-8")
-    assert "pip install '.[chinese]'" in refused(*train_words(corpus, "run", *words))
+    assert 'pip install "rjieba>=' in refused(*train_words(corpus, "run", *words))
 
 
 def test_a_key_without_effect_is_not_accepted_in_silence():

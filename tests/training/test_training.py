@@ -289,7 +289,7 @@ def test_wandb_gets_the_metrics(corpus):
 
 def test_a_missing_extra_is_named_with_its_install_command(corpus, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert "pip install '.[wandb]'" in refused(*train_words(corpus, "run", "log.wandb=project"))
+    assert 'pip install "wandb>=' in refused(*train_words(corpus, "run", "log.wandb=project"))
 
 
 def test_a_model_worse_than_guessing_gets_a_warning(corpus):
