@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,8 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in parallel, and their mode
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("support", "pickled")
 
 
