@@ -1,0 +1,28 @@
+"""A tiny run of any registered objective or task, for the tests that must cover all of them."""
+
+from pathlib import Path
+
+from pretrainer.objectives.config import OBJECTIVES, TASKS
+from pretrainer.tokenization.train import train_tokenizer
+
+from support import corpus_for, stories, tiny, train_words, write_jsonl
+from task_files import task_words
+
+NAMES = OBJECTIVES.names()
+
+
+def _tokenized_words(out, *extra):
+    tokenizer = train_tokenizer(stories(120), "bpe", 320)
+    tokenizer.save(Path("tokenizer"))
+    rows = [{"input_ids": list(tokenizer.encode(text))[:32]} for text in stories(120)]
+    keys = ["objective=tokenized", "tokenizer.path=tokenizer", *extra]
+    return train_words(write_jsonl("ids.jsonl", rows), out, *keys)
+
+
+def run_words(name, out, *extra):
+    """Write the data that `name` reads into the current folder, and return its command."""
+    if name in TASKS:
+        return task_words(name, out, *tiny(*extra))
+    if name == "tokenized":
+        return _tokenized_words(out, *extra)
+    return train_words(corpus_for(name), out, f"objective={name}", *extra)
