@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.files import DamagedFile
 from pretrainer.core.storage import read_into
 from pretrainer.parallel.parts import Box, Piece, slices, volume, whole_box
+from pretrainer.parallel.team import ALONE, Team
 
 PLACES = "DCP_SHARDING_INFO"
 
@@ -50,24 +51,36 @@ def _shifted(box: Box, origin: Box) -> tuple[slice, ...]:
     return slices(tuple(range(x.start - by.start, x.stop - by.start) for x, by in pairs))
 
 
+def _contents(path: Path) -> list[list[Any]]:
+    """Read a file's header: each piece's name, first byte, offsets, lengths and whole shape."""
+    size = int.from_bytes(_read(path, 0, memoryview(bytearray(8))), "little")
+    header = json.loads(bytes(_read(path, 8, memoryview(bytearray(size)))))
+    places = json.loads(header.pop("__metadata__", {}).get(PLACES, "{}"))
+    pieces = []
+    for name, entry in header.items():
+        if entry["dtype"] != "F32":
+            raise DamagedFile(f"{path} holds {name} as {entry['dtype']}, not as F32.")
+        place, lengths = places.get(name, {}), entry["shape"]
+        offsets = place.get("saved_offsets", [0] * len(lengths))
+        start = 8 + size + entry["data_offsets"][0]
+        pieces.append([name, start, offsets, lengths, place.get("shape", lengths)])
+    return pieces
+
+
 class StoredPieces(Mapping[str, Tensor]):
     """fp32 tensors in files that have been verified. Only the rows that are asked for are read."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], team: Team = ALONE) -> None:
+        """All ranks of `team` must make this call. Each header is read by just one of them."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._pieces: dict[str, list[_Stored]] = defaultdict(list)
-        for path in paths:
-            size = int.from_bytes(_read(path, 0, memoryview(bytearray(8))), "little")
-            header = json.loads(bytes(_read(path, 8, memoryview(bytearray(size)))))
-            places = json.loads(header.pop("__metadata__", {}).get(PLACES, "{}"))
-            for name, entry in header.items():
-                if entry["dtype"] != "F32":
-                    raise DamagedFile(f"{path} holds {name} as {entry['dtype']}, not as F32.")
-                place, lengths = places.get(name, {}), entry["shape"]
-                starts = place.get("saved_offsets", [0] * len(lengths))
-                box = tuple(range(x, x + n) for x, n in zip(starts, lengths, strict=True))
-                self.shapes[name] = tuple(place.get("shape", lengths))
-                self._pieces[name].append(_Stored(path, 8 + size + entry["data_offsets"][0], box))
+        shares = team.gather([_contents(path) for path in paths[team.rank :: team.size]])
+        for rank, share in enumerate(shares):
+            for path, pieces in zip(paths[rank :: team.size], share, strict=True):
+                for name, start, offsets, lengths, shape in pieces:
+                    box = tuple(range(x, x + n) for x, n in zip(offsets, lengths, strict=True))
+                    self.shapes[name] = tuple(shape)
+                    self._pieces[name].append(_Stored(path, start, box))
 
     def read(self, name: str, box: Box) -> Tensor:
         values, found = torch.empty(tuple(map(len, box))), 0

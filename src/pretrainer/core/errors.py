@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Iterable
 
+RESUMES = "The same command resumes from the last checkpoint."
+
 
 class PretrainerError(Exception):
     """A failure that is not the user's mistake, such as a full disk. The command exits with 1."""

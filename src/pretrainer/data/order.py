@@ -1,7 +1,6 @@
 """Which example stands at each position of a run. Nothing here has state."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate
@@ -42,13 +41,14 @@ class Order:
         left = list(accumulate(reversed(parts)))[::-1]
         self.shares = [float(part / left[0]) for part in parts]
         # Each source takes its fraction of the positions that the ones before it leave.
-        self._fractions = [part / rest for part, rest in zip(parts, left, strict=True)]
+        fractions = (part / rest for part, rest in zip(parts, left, strict=True))
+        self._fractions = [fraction.as_integer_ratio() for fraction in fractions]
 
     def drawn(self, positions: int) -> list[int]:
         """Return how many of the first `positions` each source fills."""
         counts = []
-        for fraction in self._fractions:
-            counts.append(math.floor(positions * fraction))
+        for numerator, denominator in self._fractions:
+            counts.append(positions * numerator // denominator)
             positions -= counts[-1]
         return counts
 

@@ -71,9 +71,17 @@ class TokenWriter:
 
 
 def mapped(path: Path, dtype: str, count: int) -> np.ndarray:
+    """Memory-map a file of `count` values, and close its file descriptor.
+
+    NumPy's and Python's memory maps each keep a descriptor open, and a large corpus or a mixture
+    has more files than the usual limit of 1,024 allows. Arrow's map outlives its descriptor.
+    """
+    import pyarrow
+
     if not path.is_file() or path.stat().st_size != count * np.dtype(dtype).itemsize:
         raise DamagedFile(f"{path} is missing or has the wrong size.")
-    return np.asarray(np.memmap(path, dtype, mode="r"))
+    with pyarrow.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype)
 
 
 class TokenStore:

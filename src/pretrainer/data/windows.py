@@ -1,12 +1,16 @@
 """Fixed-length views of tokenized documents: packed for training, one by one for scoring."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
 from pretrainer.data.pieces import Pieces
 from pretrainer.data.shards import TokenStore
+
+DOCUMENTS_PER_PAGE = 256  # entries of the document index in 4 KiB
+MAX_INTERPOLATED_RANGE = 2**18  # documents
+MAX_INTERPOLATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -44,16 +48,50 @@ class PackedWindows:
         tokens, opens = (np.concatenate(column) for column in zip(*parts, strict=True))
         return Window(tokens, opens)
 
+    def _start_of(self, document: int) -> int:
+        return int(self.store.offsets[document]) + self._markers * document
+
+    def _starts(self, first: int, last: int) -> np.ndarray:
+        """Return where the documents `first` to `last`, inclusive, begin in the packed sequence."""
+        return self.store.offsets[first : last + 1] + self._markers * np.arange(first, last + 1)
+
     def _document_at(self, place: int) -> int:
-        offsets, markers = self.store.offsets, self._markers
-        return bisect_right(range(len(offsets)), place, key=lambda i: offsets[i] + markers * i) - 1
+        """Find the document that holds `place`, reading few pages of the memory-mapped index.
+
+        Every search starts with the same bisections, so their pages stay in the page cache. The
+        rest of a large index may not. There, interpolation finds the right page in two or three
+        reads, where bisection would take ten.
+        """
+        low, high = 0, len(self.store)
+        while high - low > MAX_INTERPOLATED_RANGE:
+            middle = (low + high) // 2
+            low, high = (middle, high) if self._start_of(middle) <= place else (low, middle)
+        for attempt in count():
+            if attempt < MAX_INTERPOLATIONS:
+                begin, end = self._start_of(low), self._start_of(high)
+                guess = low + (high - low) * (place - begin) // (end - begin)
+            else:  # very uneven lengths defeat interpolation
+                guess = (low + high) // 2
+            first = guess - guess % DOCUMENTS_PER_PAGE
+            last = min(first + DOCUMENTS_PER_PAGE, len(self.store))
+            if place < self._start_of(first):
+                high = first
+            elif place >= self._start_of(last):
+                low = last
+            else:
+                break
+        return first + int(np.searchsorted(self._starts(first, last), place, side="right")) - 1
 
     def _read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        first, last = self._document_at(start), self._document_at(stop - 1)
-        borders = self.store.offsets[first : last + 2] + self._markers * np.arange(first, last + 2)
-        places = np.arange(start, stop)
-        opens = np.isin(places, borders)
-        text = ~opens if self._markers == 1 else ~opens & ~np.isin(places + 1, borders)
+        first = self._document_at(start)
+        last = first + 1
+        while self._start_of(last) < stop:
+            last = min(2 * last - first, len(self.store))
+        borders = self._starts(first, last)
+        is_border = np.zeros(stop - start + 1, bool)
+        is_border[borders[(borders >= start) & (borders <= stop)] - start] = True
+        opens, closes = is_border[:-1], is_border[1:]
+        text = ~opens if self._markers == 1 else ~opens & ~closes
         tokens = np.where(opens, self.start_id, self.end_id)
         skipped = int(self.store.offsets[first]) + max(start - int(borders[0]) - 1, 0)
         tokens[text] = self.store.read(skipped, skipped + int(text.sum()))

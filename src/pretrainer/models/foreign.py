@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.seeds import derive_seed
 from pretrainer.models import registry
 from pretrainer.models.base import Batch, Network, Returns, WeightReader
+from pretrainer.models.foreign_init import WeightDraws, to_meta
 from pretrainer.models.foreign_values import usable
 from pretrainer.models.model import rows_of, where_asked
 from pretrainer.nn.config import TASK_HEADS, Architecture, Kernels
@@ -76,14 +76,10 @@ def config_of(shape: Architecture) -> Any:
     return build_config(json.loads(shape.foreign.config))
 
 
-def _to_meta(module: nn.Module, name: str, weight: Any) -> Any:
-    return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-
 def weightless(kind: Any, config: Any) -> Any:
     """Build a class with its parameters on the meta device. Its buffers are computed, and real."""
     hook = nn.modules.module.register_module_parameter_registration_hook
-    with quietly(), torch.random.fork_rng(devices=[]), hook(_to_meta):
+    with quietly(), torch.random.fork_rng(devices=[]), hook(to_meta):
         return kind(config)
 
 
@@ -166,11 +162,14 @@ class ForeignModel(Network):
         return "hidden" if weight.ndim == 2 and name not in self._tables else "head", 1.0
 
     def first_weights(self, seed: int) -> WeightReader:
-        """Its class draws them, all at once."""
-        with quietly(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(seed, "weights"))
-            weights = self._class(config_of(self.shape)).state_dict()
-        return lambda name: weights[name.removeprefix(INNER)]
+        """Let the `transformers` class draw the weights, a few blocks at a time."""
+        blocks = [name.removeprefix(INNER) for name in self.blocks()]
+        draws = WeightDraws(self._construct, blocks, seed)
+        return lambda name: draws.weight(name.removeprefix(INNER))
+
+    def _construct(self) -> nn.Module:
+        with quietly():
+            return self._class(config_of(self.shape))
 
     def use(self, kernels: Kernels) -> None:
         if kernels.recompute and not self.inner.supports_gradient_checkpointing:

@@ -54,6 +54,14 @@ def _split_blocks(model: Any, grid: Grid) -> dict[str, int]:
     return axes
 
 
+def gathered_dtype(shape: Architecture, precision: str) -> torch.dtype | None:
+    """Return the dtype in which FSDP all-gathers a block, or None for its own.
+
+    Matmuls round the weights to bf16 anyway, so sending them in bf16 halves the traffic.
+    """
+    return torch.bfloat16 if precision == "bf16" and not shape.foreign else None
+
+
 def _shard(model: Network, grid: Grid, precision: str) -> None:
     """Each block is gathered for its own turn. The rest, which may be tied, is one unit."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -66,8 +74,7 @@ def _shard(model: Network, grid: Grid, precision: str) -> None:
     options: dict[str, Any] = {"mesh": grid.mesh["shards"]}
     if grid.layout.offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=grid.device.type == "cuda")
-    # Products round the weights to bf16 anyway, so sending them so halves the traffic.
-    gathered = torch.bfloat16 if precision == "bf16" and not model.shape.foreign else None
+    gathered = gathered_dtype(model.shape, precision)
     policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
     units: list[Any] = [
         fully_shard(x, **options, mp_policy=policy) for x in model.blocks().values()

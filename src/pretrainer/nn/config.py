@@ -412,16 +412,20 @@ class Architecture(Section):
         adapters = 1.5 * self.lora.rank / self.width if self.lora else 0.0
         return 1.0 if self.trainable == "all" else adapters, float(self.trainable != "adapters")
 
-    def flops(self, work: Workload) -> float:
-        """An example's forward and backward operations. Causal attention counts half."""
+    def flops(self, work: Workload, full_attention: bool = False) -> float:
+        """Count an example's floating-point operations, in the forward and the backward pass.
+
+        Causal attention counts half, unless `full_attention` asks for the convention of MFU.
+        """
         if self.second and self.second.patches:
             seen = min(work.tokens, 1 + self.second.patches.count)
-            text = self.replace(second=None).flops(Workload(work.tokens - seen))
-            return text + self.second.flops(Workload(seen))
+            text = self.replace(second=None).flops(Workload(work.tokens - seen), full_attention)
+            return text + self.second.flops(Workload(seen), full_attention)
         read, inner = work.tokens - work.decoded, self.heads * self.head_width
-        keys = read * (1 + self.sees_ahead) * (self.encoder == "transformer")
+        causal = 2 if full_attention else 1  # of attention's two matmuls
+        keys = read * (2 if self.sees_ahead else causal) if self.encoder == "transformer" else 0
         total = read * (self._encoder_products + self.layers * inner * keys)
-        keys = work.decoded + 2 * read
+        keys = causal * work.decoded + 2 * read
         total += work.decoded * self.decoder_layers * (self._layer_weights(2) + inner * keys)
         head, shares = work.scored * self.output_size * (self.head_input or 0), self.trained_shares
         return (4 + 2 * shares[0]) * total + (4 + 2 * shares[1]) * head

@@ -44,6 +44,9 @@ class RmsNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width)) if gain else None
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.weight is not None and not inputs.is_cpu and inputs.dtype == torch.float32:
+            # Given the weight, a GPU's fused kernel saves only its input for the backward pass.
+            return torch.rms_norm(inputs, inputs.shape[-1:], self.weight.float(), self.eps)
         outputs = rms_norm(inputs, self.eps)
         return outputs if self.weight is None else outputs * self.weight
 

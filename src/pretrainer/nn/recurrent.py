@@ -1,5 +1,7 @@
 """RNN, LSTM and GRU encoders, in one direction or two. Padding changes none of their outputs."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,29 @@ from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.rows import Rows, restore, strip
 
-CELLS: dict[str, type[nn.RNNBase]] = {"rnn": nn.RNN, "lstm": nn.LSTM, "gru": nn.GRU}
+# cuDNN copies the weights into one buffer for each call, which is the price of `_Unflattened`.
+warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+
+class _Unflattened(nn.RNNBase):
+    def flatten_parameters(self) -> None:
+        """Leave the weights where they are, and do not move them into a buffer of cuDNN's.
+
+        FSDP would go on all-gathering into their old storage, so the layer would never see an
+        update.
+        """
+
+
+class Rnn(_Unflattened, nn.RNN): ...
+
+
+class Lstm(_Unflattened, nn.LSTM): ...
+
+
+class Gru(_Unflattened, nn.GRU): ...
+
+
+CELLS: dict[str, type[nn.RNNBase]] = {"rnn": Rnn, "lstm": Lstm, "gru": Gru}
 
 
 def _mirrored(hidden: Tensor, rows: Rows) -> Tensor:
@@ -38,7 +62,9 @@ class Recurrent(nn.Module):
 
     def forward(self, hidden: Tensor, rows: Rows, kernels: Kernels) -> Tensor:
         hidden = ahead = behind = restore(hidden, rows.unpadded)
-        with torch.autocast("cpu", enabled=False):  # most CPUs have no narrow kernels for these
+        # Most CPUs have no bf16 kernels for these layers. On CUDA, autocast runs them in fp16 even
+        # in a bf16 run, which has no loss scale, so small gradients would underflow.
+        with torch.autocast(hidden.device.type, enabled=False):
             for index, layer in enumerate(self.forwards):
                 hidden = ahead = self.dropout(layer(ahead)[0])
                 if self.backwards:

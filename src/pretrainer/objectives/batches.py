@@ -1,5 +1,6 @@
 """Batches as a pure function of the seed and the step."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -63,6 +64,13 @@ class Batches:
         source, index = self.order(position)
         rng = np.random.default_rng([self.seed, position])
         return self.objective.example(self.sources[source], index, rng)
+
+    def counts(self, micro_batches: Sequence[Arrays]) -> Counter[str]:
+        """Return the objective's counts, summed over some micro-batches."""
+        counts: Counter[str] = Counter()
+        for batch in micro_batches:
+            counts.update(self.objective.counts(batch))
+        return counts
 
     def micro_batches(self, micro_batch_size: int, ranks: int) -> int:
         """Return the most that any rank has in a step."""

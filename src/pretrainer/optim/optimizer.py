@@ -101,8 +101,9 @@ class Optimizer:
             (loss * self.loss_scale).backward()
 
     def _norm(self) -> Tensor:
-        counted = (x.grad for x, part in self._places.items() if part.first and x.grad is not None)
-        norm = nn.utils.get_total_norm(list(counted)).to(self._device)
+        counted = [x.grad for x, part in self._places.items() if part.first and x.grad is not None]
+        # A further replica counts nothing. PyTorch's zero would be on the host, and need a copy.
+        norm = nn.utils.get_total_norm(counted) if counted else torch.zeros((), device=self._device)
         return self._grid.total(norm.square()).sqrt() if self._grid.layout.ranks > 1 else norm
 
     @torch.no_grad()

@@ -1,11 +1,14 @@
 """The device that this process computes on."""
 
+import gc
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -28,7 +31,7 @@ def pick_device(name: str, key: str) -> torch.device:
 def to_device(batch: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
     """Copies to a GPU go through pinned memory, so the host loads on while the GPU computes."""
     tensors = {name: torch.from_numpy(array) for name, array in batch.items()}
-    if device.type == "cuda":
+    if device.type not in ("cpu", "mps"):  # MPS shares the host's memory
         return {name: t.pin_memory().to(device, non_blocking=True) for name, t in tensors.items()}
     return {name: tensor.to(device) for name, tensor in tensors.items()}
 
@@ -75,6 +78,35 @@ def reproducible(device: torch.device, deterministic: bool) -> Iterator[None]:
     finally:
         if asked:
             torch.use_deterministic_algorithms(False)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the most bytes that tensors have taken on a GPU, or this process on a CPU.
+
+    MPS keeps no peak, so there it is what the driver holds now.
+    """
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_allocated()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type not in ("cpu", "mps"):
+        torch.get_device_module(device).reset_peak_memory_stats()
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Free the tensors that only reference cycles hold, and hand a GPU's unused blocks back."""
+    if device.type != "cpu":
+        gc.collect()
+        torch.get_device_module(device).empty_cache()
 
 
 def total_memory(device: torch.device) -> float:

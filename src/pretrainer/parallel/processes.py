@@ -15,10 +15,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from pretrainer.core.allocator import keep_freed_memory
-from pretrainer.core.errors import PretrainerError
+from pretrainer.core.errors import RESUMES, PretrainerError
 from pretrainer.parallel.launchers import Seat, usable_cores
 from pretrainer.parallel.signals import declare_last_run, stop_requests
-from pretrainer.parallel.watch import RESUMES
 
 # A rank's work gets its seat, a function that reports a failure, and the store's listening socket.
 Work = Callable[[Seat, Callable[[BaseException], None], int | None], Any]

@@ -26,8 +26,15 @@ class Team:
     def add(self, numbers: Sequence[int]) -> list[int]:
         return list(numbers)
 
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Return every rank's `numbers`, in a single collective. All ranks give equally many."""
+        return [list(numbers)]
+
     def tick(self) -> None:
         """Note that this rank is getting on, as the calls above do."""
+
+    def mark_device(self, finished_step: int | None = None) -> None:
+        """Mark a point in the device's queue, by which a hung device is told from the others."""
 
     @contextmanager
     def patiently(self, seconds: float = math.inf) -> Iterator[None]:

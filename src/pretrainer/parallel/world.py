@@ -7,16 +7,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from pretrainer.core.errors import PretrainerError, UserError, first_line
+from pretrainer.core.errors import RESUMES, PretrainerError, UserError, first_line
 from pretrainer.core.files import value_digest
+from pretrainer.parallel import network
+from pretrainer.parallel.hangs import DeviceProgress
 from pretrainer.parallel.launchers import Seat
 from pretrainer.parallel.team import Team
-from pretrainer.parallel.watch import NEVER, RESUMES, Watch
+from pretrainer.parallel.watch import NEVER, Watch
 
 LEAST_TO_JOIN = 120.0  # seconds; imports from a shared disk are slow
 _BROKEN = ("gloo", "NCCL", "Connection", "Broken pipe")
@@ -25,13 +28,25 @@ _BROKEN = ("gloo", "NCCL", "Connection", "Broken pipe")
 class World(Team):
     """It talks over gloo whatever the device, so that the host never waits for a GPU."""
 
-    def __init__(self, seat: Seat, watch: Watch | None, other: Team | None = None) -> None:
+    def __init__(self, seat: Seat, watch: Watch | None = None, group: Any = None) -> None:
+        """Without a `group` it uses the default one, and opens one more for another thread."""
         self.rank, self.size, self.local_size = seat.rank, seat.size, seat.local_size
-        self._group, self._watch, self._other = dist.new_group(None, NEVER, "gloo"), watch, other
+        self._group, self._watch = group, watch
+        self._other = self if group else World(seat, None, dist.new_group(None, NEVER, "gloo"))
 
     def tick(self) -> None:
         if self._watch:
             self._watch.tick()
+
+    def mark_device(self, finished_step: int | None = None) -> None:
+        if self._watch and self._watch.device_progress:
+            self._watch.device_progress.mark(finished_step)
+
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        self.tick()
+        found = torch.zeros(self.size, len(numbers), dtype=torch.int64)
+        dist.all_gather(list(found), torch.tensor(numbers, dtype=torch.int64), self._group)
+        return found.tolist()
 
     def add(self, numbers: Sequence[int]) -> list[int]:
         self.tick()
@@ -66,15 +81,16 @@ class World(Team):
         self._watch.patience = before
 
     def background(self) -> Team:
-        return self._other or self
+        return self._other
 
 
-def _fresh(store: Any, seat: Seat, seconds: float) -> Any:
+def _fresh(store: Any, seat: Seat, seconds: float, route: network.Route | None) -> Any:
     """Return a part of the store that is this attempt's alone.
 
     After a restart, torchrun's store still holds the addresses of dead ranks, and its agents do
     not agree on the number of the attempt. So rank 0 keeps calling a roll of random names, until
-    every rank has confirmed one that has its own.
+    every rank has confirmed one that has its own. Before it confirms, a rank that reaches the
+    store over the network leaves the address that it uses.
     """
     name, ranks, deadline = os.urandom(8).hex(), range(seat.size), time.monotonic() + seconds
     store.set(f"name/{seat.rank}", name)
@@ -86,6 +102,8 @@ def _fresh(store: Any, seat: Seat, seconds: float) -> Any:
         roll = json.loads(store.compare_set("roll", "", "[]"))
         if name in roll:
             attempt = dist.PrefixStore(value_digest(roll), store)
+            if route and not route.is_loopback:
+                attempt.set("store_address", route.remote)
             attempt.set(f"here/{seat.rank}", "")
             if not seat.rank and attempt.check([f"here/{rank}" for rank in ranks]):
                 attempt.set("complete", "")
@@ -100,20 +118,49 @@ def _fresh(store: Any, seat: Seat, seconds: float) -> Any:
     )
 
 
-def _connect(seat: Seat, seconds: float, listener: int | None) -> Any:
+def _connect(seat: Seat, seconds: float, listener: int | None) -> tuple[Any, str | None]:
+    """Return the job's store, and the network interface that leads to the other ranks."""
     if seat.size == 1:
-        return dist.HashStore()
+        route = network.route_to("127.0.0.1", 1)
+        return dist.HashStore(), network.choose_interface(route, None, network.interfaces())
     try:
         address, limit = (seat.host, seat.port), timedelta(seconds=seconds)
         store = dist.TCPStore(
             *address, None, seat.hosts_store, limit, False, master_listen_fd=listener
         )
-        return _fresh(dist.PrefixStore("pretrainer", store), seat, seconds)
+        route = network.route_to(*address)
+        store = _fresh(dist.PrefixStore("pretrainer", store), seat, seconds, route)
+        known = store.get("store_address").decode() if store.check(["store_address"]) else None
+        return store, network.choose_interface(route, known, network.interfaces())
     except RuntimeError as error:
         raise PretrainerError(
             f"Rank {seat.rank} cannot meet the others at {seat.host}:{seat.port}: "
             f"{first_line(error)}. Check MASTER_ADDR and MASTER_PORT, and the log of rank 0."
         ) from None
+
+
+def _require_open_files(seat: Seat) -> None:
+    limit = network.raise_open_file_limit()
+    if limit is not None and limit < network.open_files_needed(seat.size):
+        raise UserError(
+            f"parallel: {seat.size} ranks need more sockets than the limit of {limit:,} open files "
+            f"on rank {seat.rank} allows. {network.open_files_fix(seat.size)}"
+        )
+
+
+def _open_groups(store: Any, seat: Seat, device: torch.device, watch: Watch) -> World:
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    try:
+        dist.init_process_group(backend, None, NEVER, seat.size, seat.rank, store)
+        world = World(seat, watch)
+    except RuntimeError as error:
+        interface = os.environ.get(network.GLOO_INTERFACE, "that its host name resolves to")
+        raise watch.explain() or PretrainerError(
+            f"Rank {seat.rank} cannot connect to the others through the network interface "
+            f"{interface}: {first_line(error)}. {network.INTERFACE_FIX}"
+        ) from None
+    watch.connected = True
+    return world
 
 
 def _take_device(device: torch.device, seat: Seat) -> None:
@@ -144,21 +191,24 @@ def joined(
     timeout: float,
     report: Callable[[PretrainerError], None],
     listener: int | None = None,
+    dumps: Path | None = None,
 ) -> Iterator[Team]:
     """Work as one of several ranks. Of a failure, exactly one of them tells.
 
-    `report` is called, just before the process is ended, for one that cannot be raised.
+    `report` is called, just before the process is ended, for one that cannot be raised. If the
+    job hangs, each rank writes its flight recorder into the folder `dumps`.
     """
     if dist.is_initialized():
         raise UserError("torch.distributed is set up already. Leave that to Pretrainer.")
-    store = _connect(seat, max(timeout, LEAST_TO_JOIN), listener)
-    watch = Watch(dist.PrefixStore("watch", store.clone()), seat, timeout, report)
+    _require_open_files(seat)
+    store, interface = _connect(seat, max(timeout, LEAST_TO_JOIN), listener)
+    watch = Watch(dist.PrefixStore("watch", store.clone()), seat, device, timeout, report, dumps)
+    watch.start()
     try:
         _take_device(device, seat)
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, None, NEVER, seat.size, seat.rank, store)
-        world = World(seat, watch, World(seat, None))
-        yield world
+        watch.device_progress = DeviceProgress(device)
+        with network.gloo_interface(interface):  # the device mesh opens further groups
+            yield (world := _open_groups(store, seat, device, watch))
         world.add([0])
     except Exception as error:
         if _is_broken_connection(error):

@@ -56,7 +56,11 @@ def announce(trainer: Trainer, inputs: Inputs, hardware: Hardware) -> None:
     choices += ["kernels in C"] * (kernels.native and not model.shape.foreign)
     choices += ["activation checkpointing"] * kernels.recompute
     choices += [f"micro-batch {train.micro_batch_size}"]
+    if hardware.device.type == "cuda" and train.deterministic:
+        choices += ["deterministic kernels"]
     notice(f"Device: {hardware.name}; {', '.join(choices)}")
+    flops, basis = hardware.peak_flops()
+    notice(f"  MFU is a share of {basis}, {flops / 1e12:.3g} TFLOP/s for each rank.")
     parts = zip(inputs.train, order.sizes, order.drawn(examples), batches.workloads, strict=True)
     for part, size, drawn, work in parts:
         name, epochs = part.located.corpus.path, drawn / size

@@ -1,5 +1,6 @@
 """The machines that `plan` can be told about."""
 
+import re
 from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, PositiveFloat
@@ -24,6 +25,27 @@ GPUS = {
     "h200": Gpu(141, 989),
     "b200": Gpu(180, 2250),
 }
+
+
+# The dense TFLOP/s of cards that share a model number with one above, but not its speed.
+_VARIANTS = {
+    ("h100", "pcie"): 756,
+    ("h100", "nvl"): 835,
+    ("h200", "nvl"): 835,
+    ("v100", "pcie"): 112,
+}
+
+
+def stated_flops(device_name: str, precision: str) -> float | None:
+    """Return the maker's peak FLOP/s for a card as CUDA names it, or None if that is not known."""
+    words = set(re.split(r"[ -]", device_name.lower().replace("rtx ", "rtx")))
+    model = next((name for name in GPUS if name in words), None)
+    if model is None or words & {"mig", "laptop", "d"}:  # a slice of a card, or a slower card
+        return None
+    if precision not in ("fp16", GPUS[model].precision):
+        return None
+    variant = next((x for names, x in _VARIANTS.items() if words >= set(names)), None)
+    return (variant or GPUS[model].teraflops) * 1e12
 
 
 def _known(name: str) -> str:

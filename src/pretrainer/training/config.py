@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from pretrainer.checkpoint.config import CheckpointConfig
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
@@ -75,8 +75,9 @@ class TrainConfig(Section):
     `data.seq_len`."""
     activation_checkpointing: bool | Auto = "auto"
     """Recompute each block in the backward pass."""
-    deterministic: bool = True
-    """On CUDA, use only deterministic kernels. Without them a resume is not bit-identical."""
+    deterministic: bool | Auto = "auto"
+    """Use only deterministic kernels. `auto` is off on CUDA, where they are slower, and on
+    elsewhere. Without them a resume restores the exact state, but later steps round differently."""
     adversarial: Adversarial | None = None
     """[Adversarial training](tasks.md#adversarial-training). A name alone is short for the
     section."""
@@ -101,6 +102,25 @@ class LogConfig(Section):
     """Write events to `OUT/tensorboard`. Needs the `tensorboard` extra."""
     wandb: str | None = None
     """A Weights & Biases project to send the config and metrics to. Needs the `wandb` extra."""
+    profile: tuple[Count, Count] | None = None
+    """The first and the last step to [record with the PyTorch profiler](speed.md#profiling), as in
+    `[10, 12]`. One number is short for that step alone."""
+
+    @field_validator("profile", mode="before")
+    @classmethod
+    def _one_step(cls, value: Any) -> Any:
+        if value is None or (isinstance(value, list | tuple) and len(value) == 2):
+            return value
+        if isinstance(value, bool) or not str(value).isdecimal():
+            raise ValueError("name a step, or the first and the last, as in log.profile=[10,12].")
+        return value, value
+
+    @field_validator("profile")
+    @classmethod
+    def _in_order(cls, steps: tuple[int, int] | None) -> tuple[int, int] | None:
+        if steps and steps[0] > steps[1]:
+            raise ValueError(f"the first step comes first: write [{steps[1]},{steps[0]}].")
+        return steps
 
 
 class Config(Section):
@@ -137,7 +157,7 @@ class Config(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     """See [parallel.md](parallel.md)."""
     log: LogConfig = Field(default_factory=LogConfig)
-    """Trackers, beside the run's own `metrics.jsonl`."""
+    """Trackers beside the run's own `metrics.jsonl`, and the profiler."""
     hub: HubConfig = Field(default_factory=HubConfig)
     """See [publishing.md](publishing.md)."""
 

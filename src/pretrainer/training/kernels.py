@@ -1,13 +1,28 @@
 """Which code paths a run takes. Each rounds in its own way, so on its machine a run keeps them."""
 
+import torch
+
 from pretrainer.core.console import notice
 from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.linear import available
 from pretrainer.training.config import Config
+from pretrainer.training.machine import device_name
 from pretrainer.training.record import RunRecord
 from pretrainer.training.resources import Hardware
 
 LONGEST_PRODUCTS = 1024  # beyond this length attention needs the linear memory of PyTorch's kernel
+
+
+def is_deterministic(config: Config, device: torch.device, record: RunRecord | None) -> bool:
+    """Resolve `train.deterministic`. A run that resumes on the same kind of device keeps its own.
+
+    On CUDA, determinism rules out cuDNN's attention and slows FlashAttention's backward pass.
+    """
+    if config.train.deterministic != "auto":
+        return config.train.deterministic
+    if record and record.last_ran_on(device_name(device)):
+        return record.config["train"]["deterministic"]
+    return device.type != "cuda"
 
 
 def backends(hardware: Hardware, record: RunRecord | None) -> tuple[str, bool]:

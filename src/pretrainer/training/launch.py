@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from pretrainer.checkpoint import store
+from pretrainer.core import storage
 from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.models.registry import CUSTOM
@@ -27,11 +28,13 @@ def _as_rank(
 ) -> dict[str, Any]:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it traces every closed connection
     from pretrainer.parallel.device import pick_device
+    from pretrainer.parallel.hangs import FLIGHT_RECORDER
     from pretrainer.parallel.world import joined
 
     device = pick_device(config.train.device, "train.device")
+    dumps = storage.locate(str(config.out)) / FLIGHT_RECORDER
     with (
-        joined(seat, device, config.parallel.timeout, report, listener) as team,
+        joined(seat, device, config.parallel.timeout, report, listener, dumps) as team,
         muted(seat.rank > 0),
     ):
         return start(config, team)

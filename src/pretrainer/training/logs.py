@@ -70,6 +70,10 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in numbers.items())
 
 
+def _shown(value: float | None, spec: str) -> str:
+    return "not finite" if value is None else format(value, spec)
+
+
 class Terminal(Callback):
     def __init__(self, progress: Progress, steps: int, state: State) -> None:
         self._progress, self._steps = progress, steps
@@ -82,8 +86,12 @@ class Terminal(Callback):
         if (not self._speed or time.monotonic() - when > 2) and line["seconds"] > seconds:
             self._speed = (line["tokens"] - tokens) / (line["seconds"] - seconds)
             self._mark = line["tokens"], line["seconds"], time.monotonic()
-        step, loss = line["step"], "not finite" if line["loss"] is None else f"{line['loss']:.3f}"
-        detail = f"step {step}/{self._steps}  loss {loss}  {quantity(self._speed)} tokens/s"
+        step = line["step"]
+        loss, norm = _shown(line["loss"], ".3f"), _shown(line["grad_norm"], ".3g")
+        detail = (
+            f"step {step}/{self._steps}  loss {loss}  lr {line['lr']:.3g}  grad norm {norm}  "
+            f"{quantity(self._speed)} tokens/s"
+        )
         self._progress.update(step, detail, milestone=step in (self._first, self._steps))
 
     def on_validation(self, step: int, metrics: dict[str, Any]) -> None:

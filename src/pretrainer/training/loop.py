@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
@@ -26,7 +27,15 @@ from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.collate import Arrays
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.optim.schedules import multiplier
-from pretrainer.parallel.device import autocast, seed_device, synchronize, to_device
+from pretrainer.parallel.device import (
+    autocast,
+    peak_memory,
+    reset_peak_memory,
+    seed_device,
+    synchronize,
+    to_device,
+)
+from pretrainer.parallel.hangs import mark_blocks
 from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training.adversarial import Adversary
 from pretrainer.training.config import Config
@@ -69,16 +78,34 @@ class Callback:
 
 
 @dataclass(frozen=True)
+class StepInput:
+    """This rank's micro-batches for one step, and what the ranks tell each other before it."""
+
+    step: int
+    micro_batches: list[Arrays]
+    counts: Counter[str]  # of the whole step, over all ranks
+    data_wait_seconds: float  # of the rank that waited longest
+    stop: bool  # whether any rank has been asked to stop
+
+
+@dataclass(frozen=True)
 class _Update:
     lr: float
     counts: Counter[str]
+    data_wait_seconds: float
     values: dict[str, Tensor]  # still on the device
 
 
 class Trainer:
     def __init__(
-        self, config: Config, placed: Placed, batches: Batches, team: Team = ALONE
+        self,
+        config: Config,
+        placed: Placed,
+        batches: Batches,
+        team: Team = ALONE,
+        peak_flops: float = math.inf,
     ) -> None:
+        """`peak_flops` is the FLOP/s of all the ranks together, which MFU is a share of."""
         self.config: Any = config  # resolved: no key is `auto`
         self.placed, self.model, self.grid = placed, placed.model.train(), placed.grid
         self.batches, self.team = batches, team
@@ -88,6 +115,9 @@ class Trainer:
         )
         self.optimizer = Optimizer(placed.trainables(), config.optim, precision, times, self.grid)
         self.state = State()
+        flops = placed.shape.flops(batches.work, full_attention=True)
+        self._peak_tokens_per_second = peak_flops * batches.work.tokens / flops
+        self.peak_memory_bytes = 0  # of the fullest rank
         self.callbacks: Sequence[Callback] = ()
         self.loader, self._pipeline = Loader(self._load), None
         attack = config.train.adversarial
@@ -96,6 +126,8 @@ class Trainer:
             from pretrainer.training.pipeline import Pipeline
 
             self._pipeline = Pipeline(placed, batches.objective, precision)
+        elif self.grid.layout.split:  # these ranks wait for each other in every block
+            mark_blocks(self.model.blocks().values(), team.mark_device)
 
     def rate(self, step: int) -> float:
         return self.config.optim.lr * multiplier(self.config.optim, step, self.config.train.steps)
@@ -105,13 +137,22 @@ class Trainer:
         size = self.config.train.micro_batch_size
         return self.batches.load(step, size, grid.data_rank, grid.layout.data, fixed)
 
-    def _counts(self, parts: Sequence[Arrays]) -> Counter[str]:
-        """Return the counts of the whole update, over all ranks."""
-        counts: Counter[str] = Counter()
-        for part in parts:
-            counts.update(self.batches.objective.counts(part))
-        totals = self.team.add([count * self.grid.scores for count in counts.values()])
-        return Counter(dict(zip(counts, totals, strict=True)))
+    def mfu(self, tokens_per_second: float) -> float:
+        return tokens_per_second / self._peak_tokens_per_second
+
+    def step_input(self, step: int, interrupted: Callable[[], bool] = lambda: False) -> StepInput:
+        """Load a step, and exchange all that the hosts need of each other in one collective."""
+        waited = self.loader.waited
+        with record_function("load data"):
+            parts = self.loader(step)
+        microseconds = round((self.loader.waited - waited) * 1e6)
+        counts = self.batches.counts(parts)
+        own = [count if self.grid.scores else 0 for count in counts.values()]
+        own += [int(interrupted()), microseconds, peak_memory(self.model.device)]
+        *columns, stops, waits, peaks = zip(*self.team.gather_numbers(own), strict=True)
+        self.peak_memory_bytes = max(self.peak_memory_bytes, *peaks)
+        totals = Counter(dict(zip(counts, map(sum, columns), strict=True)))
+        return StepInput(step, parts, totals, max(waits) / 1e6, any(stops))
 
     def _accumulate(self, parts: list[Arrays], counts: Counter[str]) -> dict[str, Tensor]:
         train, objective, device = self.config.train, self.batches.objective, self.model.device
@@ -129,34 +170,38 @@ class Trainer:
                 objective.step(self.model, idle, counts, lambda loss: backward(loss * 0))
         return sums
 
-    def gradient(self, step: int) -> tuple[dict[str, Tensor], Counter[str]]:
-        """Accumulate the gradient of `step`, and return its sums and their counts."""
-        train, grid, parts = self.config.train, self.grid, self.loader(step)
-        counts = self._counts(parts)
+    def gradient(self, given: StepInput) -> dict[str, Tensor]:
+        """Accumulate the gradient of a step, and return the objective's sums over all ranks."""
+        train, grid = self.config.train, self.grid
         # Ranks that share the same examples and layers must drop the same units.
         own = (grid.data_rank, grid.stage) if grid.data_rank or grid.stage else ()
-        seed_device(grid.device, derive_seed(train.seed, "dropout", step, *own))
+        seed_device(grid.device, derive_seed(train.seed, "dropout", given.step, *own))
 
         def once() -> dict[str, Tensor]:
-            sums = self._accumulate(parts, counts)
-            self.placed.collect_gradients()
+            with record_function("forward and backward"):
+                sums = self._accumulate(given.micro_batches, given.counts)
+            self.team.mark_device()
+            with record_function("all-reduce gradients"):
+                self.placed.collect_gradients()
             return sums
 
         sums = once()
         if self._adversary:
             self._adversary.add_gradient(once)
         totals = grid.total(torch.stack(list(sums.values())), grid.scores)
-        return dict(zip(sums, totals, strict=True)), counts
+        return dict(zip(sums, totals, strict=True))
 
-    def update(self, step: int, lr: float) -> _Update:
-        sums, counts = self.gradient(step)
+    def update(self, given: StepInput, lr: float) -> _Update:
+        sums, counts = self.gradient(given), given.counts
         loss, scaled = mean_loss(sums, counts), self.optimizer.loss_scale > 1
-        norm, skipped = self.optimizer.step(lr, loss)
+        with record_function("optimizer"):
+            norm, skipped = self.optimizer.step(lr, loss)
+        self.team.mark_device(finished_step=given.step)
         values = {name: total / max(counts[name], 1) for name, total in sums.items()}
         # An overflow that a smaller fp16 scale will cure is routine.
         failed = skipped * ~(scaled & loss.isfinite())
         values |= {"loss": loss, "grad_norm": norm, "skipped": skipped, "failed": failed}
-        return _Update(lr, counts, values)
+        return _Update(lr, counts, given.data_wait_seconds, values)
 
     def seconds_per_step(self, seconds: float) -> float:
         """Time real steps at a rate of zero for about `seconds`, leaving no trace of them."""
@@ -164,54 +209,71 @@ class Trainer:
         with self._loading(MOST_TIMED):
             while len(times) < 3 or (sum(times[1:]) < seconds and len(times) < MOST_TIMED):
                 started = time.perf_counter()
-                self.update(len(times) + 1, 0.0)
+                self.update(self.step_input(len(times) + 1), 0.0)
                 synchronize(self.model.device)
                 times.append(self.team.gather(time.perf_counter() - started)[0])
         self.optimizer.reset()
         return median(times[1:])
 
     def run(self, last: int, interrupted: Callable[[], bool]) -> None:
-        """Train until step `last`, or until `interrupted` says so, on all ranks alike."""
+        """Train until step `last`, or until `interrupted` says so on any rank."""
+        reset_peak_memory(self.model.device)
+        self.peak_memory_bytes = 0
         with self._loading(last):
             self._run(last, interrupted)
 
     def _loading(self, last: int) -> AbstractContextManager[None]:
-        usual = auto_workers(self.model.device.type, self.team.local_size)
         decodes = self.batches.objective.layout in MEDIA
-        return self.loader.ahead(chosen(self.config.data.workers, usual * decodes), last)
+        usual = auto_workers(self.model.device.type, self.team.local_size, decodes)
+        return self.loader.ahead(chosen(self.config.data.workers, usual), last)
 
     def _run(self, last: int, interrupted: Callable[[], bool]) -> None:
         ahead = 1 if self.model.device.type == "cpu" else GPU_RUNS_AHEAD
-        while self.state.step < last and not interrupted():
+        stop = False
+        while self.state.step < last and not stop:
             started, step = time.perf_counter(), self.state.step
             updates: list[_Update] = []
             pausing: list[Callback] = []
             while step < last and len(updates) < ahead and not pausing:
                 step += 1
-                updates.append(self.update(step, self.rate(step)))
+                with record_function(f"step {step}"):
+                    given = self.step_input(step, interrupted)
+                    if stop := given.stop:
+                        break
+                    updates.append(self.update(given, self.rate(step)))
                 pausing = [callback for callback in self.callbacks if callback.wants_pause(step)]
-                if interrupted():
-                    break
-            self._report(updates, started)
+            if updates:
+                self._report(updates, started)
             for callback in pausing:
                 callback.on_pause(self)
 
     def _report(self, updates: list[_Update], started: float) -> None:
+        """Wait for the device, and log the steps since `started`, which share their timing."""
         state = self.state
         rows = [torch.stack(list(update.values.values())).tolist() for update in updates]
-        before, each = state.seconds, (time.perf_counter() - started) / len(updates)
+        before, elapsed = state.seconds, time.perf_counter() - started
+        speed = sum(update.counts["tokens"] for update in updates) / elapsed
+        self.peak_memory_bytes = max(self.peak_memory_bytes, peak_memory(self.model.device))
         for update, row in zip(updates, rows, strict=True):
             values = dict(zip(update.values, row, strict=True))
             skipped, failed = values.pop("skipped"), values.pop("failed")
             state.step += 1
             state.tokens += update.counts["tokens"]
-            state.seconds += each
+            state.seconds += elapsed / len(updates)
             state.skips_in_a_row = state.skips_in_a_row + 1 if failed else 0
             line = {"step": state.step, "loss": None, "lr": update.lr, "tokens": state.tokens}
             line |= {
                 name: value if math.isfinite(value) else None for name, value in values.items()
             }
-            line |= {"seconds": round(state.seconds, 4)} | ({"skipped": True} if skipped else {})
+            line |= {
+                "seconds": round(state.seconds, 4),
+                "tokens_per_second": round(speed, 2),
+                "mfu": float(f"{self.mfu(speed):.4g}"),
+                "peak_memory_bytes": self.peak_memory_bytes,
+                "data_wait_seconds": update.data_wait_seconds,
+            }
+            if skipped:
+                line["skipped"] = True
             for callback in self.callbacks:
                 callback.on_step(line)
             if failed:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+from pretrainer.models.placed import gathered_dtype
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.loss import CHUNK_LOGITS
 from pretrainer.optim.muon import LARGEST_STACK
 from pretrainer.parallel.config import RankLayout
 
 RUNTIME = {"cpu": 0.35e9, "gpu": 2e9}  # the libraries; on a GPU, its context and NCCL's buffers
-HEAP_HOLES = 1.2  # what fp32 activations take of a CPU's heap, over their own size, as measured
+HEAP_HOLES = 1.2  # what activations take of a CPU's heap, over their own size, as measured
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Footprint:
     optimizer: str
     precision: str
     cpu: bool
+    compiled: bool = False
+    native: bool = False  # whether the kernels in C are used
 
     @property
     def _layers(self) -> int:
@@ -60,6 +63,10 @@ class Footprint:
         return 4 * (self._blocks * blocks + self._tables * tables) / self.layout.shards
 
     @property
+    def optimizer_state(self) -> float:
+        return self.snapshot - 4 * (self._blocks + self._tables) / self.layout.shards
+
+    @property
     def state(self) -> float:
         return self.snapshot + self.gradients
 
@@ -71,27 +78,64 @@ class Footprint:
         )
 
     @property
-    def passing(self) -> float:
-        """What a pass needs beside its activations: logits, and gathered weights and gradients."""
+    def gathered(self) -> float:
+        """FSDP's all-gathered weights, and its gradients before their reduce-scatter."""
+        if not self.layout.sharded:
+            return 0
+        block = self._blocks / (self._layers * self._stage)
+        return 4 * self._tables + block * (14 if self.precision == "bf16" else 24)
+
+    def passing(self, recompute: bool) -> float:
+        """What a pass needs whatever its micro-batch: logits, and copies of the weights."""
         head = 4 * self.shape.output_size * (self.shape.head_input or 0)
-        needed: float = 2 * head + 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"]
-        if self.layout.sharded:
-            block = self._blocks / (self._layers * self._stage)
-            needed += 4 * self._tables + block * (14 if self.precision == "bf16" else 24)
+        needed = 2 * head + 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"] + self.gathered
+        gathered_narrow = self.layout.sharded and gathered_dtype(self.shape, self.precision)
+        if self.precision != "fp32" and not (recompute or gathered_narrow):
+            needed += 2 * self._blocks * self.layout.pipeline  # autocast's, kept for the backward
         return needed
+
+    def block_activations(self, cross_attention: bool = False) -> float:
+        """Return the bytes that one block saves for the backward pass, for each token.
+
+        The tests hold this count to within 15% of a trace of the block.
+        """
+        shape, ways = self.shape, self.layout.tensor
+        value = 4 if self.precision == "fp32" else 2
+        attentions = 2 if cross_attention else 1
+        queries_and_keys = (shape.heads + shape.kv_heads) * shape.head_width / ways
+        attention = 2 * queries_and_keys * value  # with the values and the output
+        if shape.qk_norm and (self.compiled or self.native):
+            attention += queries_and_keys * value
+        elif shape.qk_norm:
+            attention += queries_and_keys * (4 + (value if shape.qk_gain else 0))
+        fused = self.compiled or self.native  # which recomputes the gate's activation
+        ffn = ((3 if fused else 4) if shape.gated else 2) * shape.ffn_width * value / ways
+        # The norms save the residual stream, which is fp32. The compiler saves it once, and then
+        # what each branch adds. The norms of `transformers` save their outputs too.
+        norms = 4 + attentions * value if self.compiled else 4 * (attentions + 1)
+        if shape.foreign:
+            norms *= 2
+        inputs = attentions + 1  # of the linear layers, each of which autocast gives its own copy
+        if self.precision != "fp32" and not self.compiled:
+            inputs = 3 * attentions + (2 if shape.gated else 1)
+        masks = attentions + 1 if shape.dropout else 0
+        return attentions * attention + ffn + (norms + inputs * value + masks) * shape.width
 
     def activations(self, examples: int, length: float, recompute: bool) -> float:
         """Kept for the backward pass. A pipeline's first stage has a micro-batch for each stage."""
-        shape, layout = self.shape, self.layout
+        shape = self.shape
         if shape.second:  # as if all went through the larger stream
             streams = (replace(self, shape=x) for x in (shape.replace(second=None), shape.second))
             return max(x.activations(examples, length, recompute) for x in streams)
-        inner = (8 * shape.width + (4 if shape.gated else 2) * shape.ffn_width) / layout.tensor
-        full = 4 * HEAP_HOLES if self.cpu else 4
-        block = (6 * shape.width + inner) * (full if self.precision == "fp32" else 3)
-        layers = max(shape.layers, 1.5 * shape.decoder_layers) * self._stage * layout.pipeline
-        once = block + 16 * shape.output_size * bool(shape.foreign)  # whose logits exist whole
-        return examples * length * (once + layers * (4 * shape.width if recompute else block))
+        block = self.block_activations()
+        if recompute:
+            kept = max(shape.layers, shape.decoder_layers) * 4.0 * shape.width
+        else:  # a token goes through the encoder or through the decoder
+            kept = max(shape.layers * block, shape.decoder_layers * self.block_activations(True))
+        # The block in its backward pass has gradients too. A `transformers` model has whole logits.
+        working = block + (16 * shape.output_size if shape.foreign else 0)
+        each = working + kept * self._stage * self.layout.pipeline
+        return examples * length * each * (HEAP_HOLES if self.cpu else 1)
 
     @property
     def stepping(self) -> float:
@@ -112,7 +156,7 @@ class Footprint:
         return {
             "weights and optimizer": held - traded,
             "activations": activations,
-            "buffers": max(self.passing, self.stepping + traded - activations),
+            "buffers": max(self.passing(recompute), self.stepping + traded - activations),
             "copy for saving": self.snapshot * (background and self.cpu),
             "runtime": runtime,
         }

@@ -105,6 +105,10 @@ class RunRecord(Section):
                         f"{new['records']:,} and {new['tokens']:,} now). {_FIX}"
                     )
 
+    def last_ran_on(self, device_name: str) -> bool:
+        """Say whether the run last trained on this kind of device, under any layout."""
+        return self.device.partition("; ")[0] == device_name
+
     def continued(self, config: Config, same_device: bool) -> Config:
         """Return the resolved config with the keys that may change taken from `config`."""
         old = Config.parse(self.config)

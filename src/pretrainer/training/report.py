@@ -1,5 +1,6 @@
 """report.html: one self-contained page about a run. Everything from users is escaped."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -58,16 +59,23 @@ def _charts(curves: Mapping[str, Points]) -> str:
     )
 
 
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
 def _health(curves: Mapping[str, Points]) -> str:
     chart = partial(line_chart, from_zero=True, small=True)
     return (
         chart("Tokens per second", {"": curves["speed"]}, quantity)
+        + chart("MFU", {"": curves["mfu"]}, _percent)
+        + chart("Peak memory", {"": curves["peak_memory_bytes"]}, byte_size)
+        + chart("Seconds waiting for data, per step", {"": curves["data_wait_seconds"]})
         + chart("Learning rate", {"": curves["lr"]})
         + chart("Gradient norm", {"": curves["grad_norm"]})
     )
 
 
-def _figures(result: Mapping[str, Any]) -> str:
+def _figures(result: Mapping[str, Any], curves: Mapping[str, Points]) -> str:
     figures = {
         "Held-out loss" if name == "loss" else _title(name): f"{value:.4g}"
         for name, value in (result["valid"] or {}).items()
@@ -79,6 +87,9 @@ def _figures(result: Mapping[str, Any]) -> str:
         "Training time": duration(result["seconds"]),
         "Tokens/s": quantity(result["tokens_per_second"]),
     }
+    if curves["mfu"]:  # an older run has logged neither
+        figures["MFU"] = _percent(statistics.median(y for _, y in curves["mfu"]))
+        figures["Peak memory"] = byte_size(max(y for _, y in curves["peak_memory_bytes"]))
     figures |= {
         f"Records {fate}": f"{result[fate]:,}" for fate in ("skipped", "truncated") if result[fate]
     }
@@ -153,7 +164,7 @@ def write_report(
     page = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
         name=_text(folder.path.absolute().name),
         status=_text(status),
-        figures=_figures(result),
+        figures=_figures(result, curves),
         charts=_charts(curves),
         health=_health(curves),
         data=_data_table(data),

@@ -1,19 +1,18 @@
-"""Estimates of a run's time, memory and disk, and the choices of speed that follow from them."""
+"""Estimates of a run's time and memory, and the choices of speed that follow from them."""
 
 import math
-import shutil
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Self
 
 import torch
 
 from pretrainer.core.config import chosen
-from pretrainer.core.console import byte_size, notice, quantity
+from pretrainer.core.console import byte_size, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.nn.config import Architecture, Workload
 from pretrainer.objectives.batches import Batches
 from pretrainer.parallel.config import RankLayout, divisors, lay_out
+from pretrainer.training.clusters import stated_flops
 from pretrainer.training.config import Config
 from pretrainer.training.machine import Machine
 from pretrainer.training.memory import Footprint
@@ -26,6 +25,7 @@ COMPILE_FILL = 0.85  # compiled code pads to one shape, so emptier examples run 
 # the first number, so it gets only as many as keep its activations within CPU_ACTIVATIONS.
 CPU_MICRO_TOKENS, CPU_ACTIVATIONS = (1024, 2560), 1e9
 GPU_MICRO_TOKENS = 65536
+USABLE_MEMORY = 0.85  # the share of a device that `auto` plans to fill
 WORTH_SHARDING = 0.25  # the share of a device's memory that the weights and their state take
 BACKGROUND_FROM = 2**26  # bytes of a checkpoint; a smaller one is written in a moment
 
@@ -67,10 +67,21 @@ class Hardware:
         return replace(self, layout=lay_out(config.parallel, layout.ranks, large))
 
     def footprint(self, config: Config, shape: Architecture) -> Footprint:
-        cpu = self.device.type == "cpu"
-        return Footprint(shape, self.layout, str(config.optim.name), self.precision, cpu)
+        cpu, compiled = self.device.type == "cpu", config.train.compile is True
+        native = self.native and not shape.foreign
+        optimizer = str(config.optim.name)
+        return Footprint(shape, self.layout, optimizer, self.precision, cpu, compiled, native)
 
-    def _micro_batch(self, config: Config, most: float) -> int:
+    def peak_flops(self) -> tuple[float, str]:
+        """Return the FLOP/s of one rank that MFU is a share of, and where that figure is from."""
+        if self.device.type == "cuda" and (
+            stated := stated_flops(self.machine.name, self.precision)
+        ):
+            return stated, "the maker's dense peak"
+        return self.machine.peak(self.precision), "the measured matmul peak"
+
+    def micro_batch(self, config: Config, most: float) -> int:
+        """Return the user's micro-batch size, or one of up to `most` that splits a step evenly."""
         train, stages = config.train, self.layout.pipeline
         own = -(-int(train.batch_size) // self.layout.data)
         if stages > 1:  # equal ones, and enough of them to keep the stages busy
@@ -81,31 +92,42 @@ class Hardware:
             own, chosen(train.micro_batch_size, even if even >= min(most, own) / 2 else int(most))
         )
 
+    def _worth_compiling(self, config: Config, shape: Architecture, batches: Batches) -> bool:
+        if self.device.type == "mps" or shape.encoder != "transformer":
+            return False
+        if shape.foreign:  # nobody knows whether it compiles
+            return False
+        if self.device.type == "cpu" and "relative" in shape.positions:
+            return False  # its backward pass compiles badly
+        if self.native and self.precision == "fp32":
+            return False  # little is left to fuse
+        train, work = config.train, batches.work
+        seconds = (train.steps or 0) * int(train.batch_size) * self.seconds_for(shape, work)
+        filled = work.tokens >= COMPILE_FILL * batches.longest
+        return filled and seconds >= COMPILE_FROM[self.precision]
+
     def choose_speed(self, config: Config, shape: Architecture, batches: Batches) -> Config:
         """Fill in the keys that change speed and rounding, but not the result."""
-        train, work, longest = config.train, batches.work, batches.longest
-        cpu, footprint = self.device.type == "cpu", self.footprint(config, shape)
-        room = 0.85 * self.memory - footprint.resting - footprint.passing
-        least = footprint.activations(chosen(train.micro_batch_size, 1), longest, False)
-        recompute = chosen(train.activation_checkpointing, least > room)
-        fitting = CPU_ACTIVATIONS / footprint.activations(1, 1, recompute)
-        fewest, usual = CPU_MICRO_TOKENS
-        most = (min(max(fitting, fewest), usual) if cpu else GPU_MICRO_TOKENS) / work.tokens
+        compiled = chosen(config.train.compile, self._worth_compiling(config, shape, batches))
+        train, longest = config.train.replace(compile=compiled), batches.longest
+        footprint = self.footprint(config.replace(train=train), shape)
+
+        def examples_that_fit(recompute: bool) -> float:
+            room = USABLE_MEMORY * self.memory - footprint.resting - footprint.passing(recompute)
+            return room / footprint.activations(1, longest, recompute)
+
+        too_large = examples_that_fit(False) < chosen(train.micro_batch_size, 1)
+        recompute = chosen(train.activation_checkpointing, too_large)
+        tokens: float = GPU_MICRO_TOKENS
+        if footprint.cpu:
+            fitting = CPU_ACTIVATIONS / footprint.activations(1, 1, recompute)
+            tokens = min(max(fitting, CPU_MICRO_TOKENS[0]), CPU_MICRO_TOKENS[1])
         if batches.objective.compares:  # in several parts, each would go forward twice
-            most = math.inf
-        most = min(most, room / footprint.activations(1, longest, recompute)) // 1
-        seconds = (train.steps or 0) * int(train.batch_size) * self.seconds_for(shape, work)
-        worth = self.device.type != "mps" and seconds >= COMPILE_FROM[self.precision]
-        worth &= work.tokens >= COMPILE_FILL * longest and shape.encoder == "transformer"
-        worth &= not (cpu and "relative" in shape.positions)  # its backward pass compiles badly
-        worth &= not (self.native and self.precision == "fp32")  # little is left to fuse
-        worth &= not shape.foreign  # nobody knows whether it compiles
+            tokens = math.inf
+        most = min(tokens / batches.work.tokens, examples_that_fit(recompute)) // 1
+        size = self.micro_batch(config, most)
         return config.replace(
-            train=train.replace(
-                micro_batch_size=self._micro_batch(config, most),
-                activation_checkpointing=recompute,
-                compile=chosen(train.compile, worth),
-            )
+            train=train.replace(micro_batch_size=size, activation_checkpointing=recompute)
         )
 
     def saves_in_background(self, config: Config, shape: Architecture) -> bool:
@@ -131,18 +153,4 @@ class Hardware:
                 f"model: {quantity(shape.weights)} parameters need at least {byte_size(needed)} to "
                 f"train, and {where} has {byte_size(memory)}. "
                 f"Choose {more}a smaller model.size, model.layers or model.width."
-            )
-
-    def require_disk(self, config: Config, shape: Architecture, out: Path, kept: int) -> None:
-        """`kept` checkpoints are on the disk already."""
-        one, free = self.footprint(config, shape).checkpoint, shutil.disk_usage(out).free
-        if free < one:
-            raise UserError(
-                f"out: {out} has {byte_size(free)} free, and one checkpoint needs "
-                f"{byte_size(one)}. Free some space, or name a folder on another disk."
-            )
-        if free < (peak := one * (config.checkpoint.keep + 1 - kept)):
-            notice(
-                f"Warning: checkpoints will need up to {byte_size(peak)}, and {out} has "
-                f"{byte_size(free)} free. Free some space, or lower checkpoint.keep."
             )

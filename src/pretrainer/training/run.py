@@ -29,8 +29,10 @@ from pretrainer.training import logs
 from pretrainer.training.config import Config, LogConfig
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
+from pretrainer.training.kernels import is_deterministic
 from pretrainer.training.loop import Callback, Trainer, diverged
 from pretrainer.training.media_samples import media_samples
+from pretrainer.training.profiling import Profiler
 from pretrainer.training.record import RunRecord
 from pretrainer.training.report import write_report
 from pretrainer.training.samples import samples, task_samples
@@ -94,21 +96,18 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
     every, saved = _checkpoint_interval(ready), state.step * ready.record.checkpointed
     saver = Saver(folder, ready.record, inputs.tokenizer, every, saved, background, uploader.saved)
     validator = Validator(trainer, inputs.held_out(trainer.batches.objective), saver.on_pause)
+    profiler = Profiler(config, folder)
     progress = Progress("Training", steps, state.step)
     with ExitStack() as cleanup:
         cleanup.callback(uploader.finish, wait=False)
         last = state.step if validator.stopped else steps
         trainer.callbacks = _logs(ready, folder, progress, last, cleanup) if team.leads else []
-        trainer.callbacks = [*trainer.callbacks, validator, saver]
+        trainer.callbacks = [*trainer.callbacks, profiler, validator, saver]
         with stop_requests() as signalled:
-
-            def interrupted() -> bool:
-                return team.add([signalled()]) != [0]
-
             try:
-                with progress:
+                with progress, profiler.running(trainer):
                     last = min(steps, config.train.stop_at or steps)
-                    trainer.run(last, lambda: interrupted() or validator.stopped)
+                    trainer.run(last, lambda: signalled() or validator.stopped)
                 if state.skips_in_a_row > 1:
                     raise diverged(state)
             except (PretrainerError, OSError, MemoryError, torch.OutOfMemoryError):
@@ -116,7 +115,8 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
                 raise
             saver.save(trainer)
             finished = state.step == steps or validator.stopped
-            if interrupted() and not finished:
+            interrupted = team.add([signalled()]) != [0]
+            if interrupted and not finished:
                 return _Outcome(False)
         metrics = validator.whole(trainer, state.step)
         if not finished:
@@ -245,7 +245,8 @@ def run(
 ) -> dict[str, Any]:
     """Train in a claimed folder: from its checkpoint `step`, or anew if that is 0."""
     logs.require_trackers(config.log)
-    with reproducible(pick_device(config.train.device, "train.device"), config.train.deterministic):
+    device = pick_device(config.train.device, "train.device")
+    with reproducible(device, is_deterministic(config, device, record)):
         try:
             return _run(config, inputs, folder, record, step, team)
         except (torch.OutOfMemoryError, MemoryError):

@@ -15,7 +15,7 @@ from pretrainer.checkpoint.pieces import StoredPieces, save_pieces
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_record, write_record
 from pretrainer.parallel.parts import Part, Piece
-from pretrainer.parallel.team import Team
+from pretrainer.parallel.team import ALONE, Team
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.folder import RunFolder, write_run
 from pretrainer.training.loop import Callback, State, Trainer
@@ -28,18 +28,19 @@ def read_state(checkpoint: Path) -> State:
     return State(**read_record(checkpoint / store.STATE, "state", store.VERSION))
 
 
-def stored(checkpoint: Path, kind: str) -> StoredPieces:
-    return StoredPieces(store.tensor_files(checkpoint, kind))
+def stored(checkpoint: Path, kind: str, team: Team = ALONE) -> StoredPieces:
+    return StoredPieces(store.tensor_files(checkpoint, kind), team)
 
 
 def restore_weights(trainer: Trainer, checkpoint: Path) -> None:
-    weights = stored(checkpoint, store.WEIGHTS)
+    weights = stored(checkpoint, store.WEIGHTS, trainer.team)
     trainer.placed.fill(lambda name, part: weights.read(name, part.box))
 
 
 def restore(trainer: Trainer, checkpoint: Path) -> None:
     restore_weights(trainer, checkpoint)
-    slots, references = (stored(checkpoint, x) for x in (store.OPTIMIZER, store.REFERENCES))
+    slots = stored(checkpoint, store.OPTIMIZER, trainer.team)
+    references = stored(checkpoint, store.REFERENCES, trainer.team)
     trainer.optimizer.load(slots.shapes, slots.read)
     trainer.batches.objective.references = {name: x.numpy() for name, x in references.items()}
     trainer.state = read_state(checkpoint)

@@ -4,14 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-import torch
-
 from pretrainer.core.allocator import keep_only_below
-from pretrainer.core.console import duration, notice
-from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.console import duration
+from pretrainer.core.errors import UserError
 from pretrainer.evaluation.reference import measure_references
 from pretrainer.models.placed import Placed
 from pretrainer.nn.config import Architecture, Kernels
@@ -22,18 +19,19 @@ from pretrainer.parallel.team import Team
 from pretrainer.training import layouts
 from pretrainer.training.announce import announce, announce_heads
 from pretrainer.training.config import BUDGETS, Config
+from pretrainer.training.disk_space import require_disk_space
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
-from pretrainer.training.kernels import backends, choose_kernels
+from pretrainer.training.kernels import backends, choose_kernels, is_deterministic
 from pretrainer.training.loop import State, Trainer
 from pretrainer.training.record import RunRecord, describe_data
 from pretrainer.training.resolve import Plan, budget_steps, find_hardware, make_plan, portable
 from pretrainer.training.resources import Hardware
 from pretrainer.training.saving import read_state, restore
+from pretrainer.training.trial import try_a_step
 from pretrainer.training.validation import with_rules
 from pretrainer.training.weights import from_base, from_scratch
 
-MOST_VARIANTS = 32  # of a block: each stack, kind of layer and size of micro-batch has its own
 TO_CONNECT, TO_COMPILE = 120, 1800  # seconds beyond parallel.timeout
 
 
@@ -79,32 +77,14 @@ def _agreed_plan(
     return Plan(hardware.choose_speed(resolved, shape, batches), shape), hardware, batches
 
 
-def _compiler_fault(trial: Callable[[], object]) -> str | None:
-    try:
-        trial()
-    except torch._dynamo.exc.TorchDynamoException as error:
-        return first_line(error)
-    return None
-
-
-def _compile(trainer: Trainer, kernels_for: Callable[[Config], Kernels]) -> None:
-    """Compile on a real batch, off the clock. Without a working compiler, go on without."""
-    notice("Compiling; the first time takes up to a minute.")
-    torch.compiler.reset()  # past its limit of variants, the compiler would quietly give up
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VARIANTS)
-    config, model, team = trainer.config, trainer.model, trainer.team
-    first = partial(trainer.gradient, trainer.state.step + 1)
-    if trainer.grid.mesh is None:
-        fault = _compiler_fault(first)
-    else:  # a rank cannot leave a pass half-way, so try the compiler on something else
-        trial = partial(torch.compile(lambda x: x.exp() + 1), torch.ones(8, device=model.device))
-        if not (fault := next(filter(None, team.gather(_compiler_fault(trial))), None)):
-            first()
-    if fault:
-        notice(f"Compilation failed ({fault}). Training without it, a little slower.")
-        trainer.config = config.replace(train=config.train.replace(compile=False))
-        model.use(kernels_for(trainer.config))
-    trainer.placed.zero_grad()
+def _warm_up(
+    trainer: Trainer, requested: Config, hardware: Hardware, kernels: Callable[[Config], Kernels]
+) -> None:
+    """Try a step and compile, off the clock."""
+    try_a_step(trainer, requested, hardware, kernels)
+    if trainer.model.kernels.compile and hardware.layout.split:  # the trial compiled a stand-in
+        trainer.gradient(trainer.step_input(trainer.state.step + 1))
+        trainer.placed.zero_grad()
 
 
 def _time_for_timing(minutes: float) -> float:
@@ -166,8 +146,7 @@ def set_up(
     plan, hardware, batches = _agreed_plan(config, inputs, record, state, team)
     too_long = inputs.check(batches.objective)
     hardware.require_memory(plan.config, plan.shape)
-    if team.leads and not folder.remote:
-        hardware.require_disk(plan.config, plan.shape, folder.path, len(folder.checkpoints.steps()))
+    require_disk_space(plan.config, hardware.footprint(plan.config, plan.shape), folder, team)
     with team.patiently(TO_CONNECT):
         grid, seed = Grid(hardware.device, hardware.layout), config.train.seed
     _spare_the_heap(plan.shape, hardware)
@@ -188,14 +167,17 @@ def set_up(
         return choose_kernels(config, shape, hardware.device.type, matmul, native, isolated)
 
     placed.model.use(kernels_for(plan.config))
-    trainer = Trainer(with_rules(plan.config, batches.objective, inputs), placed, batches, team)
+    resolved = with_rules(plan.config, batches.objective, inputs)
+    deterministic = is_deterministic(config, hardware.device, record)
+    resolved = resolved.replace(train=resolved.train.replace(deterministic=deterministic))
+    trainer = Trainer(resolved, placed, batches, team, hardware.peak_flops()[0] * team.size)
     if step:
         restore(trainer, checkpoint)
     else:
         _begin(trainer, inputs)
-    if placed.model.kernels.compile and step < trainer.config.train.steps:
+    if step < trainer.config.train.steps:
         with team.patiently(TO_COMPILE):
-            _compile(trainer, kernels_for)
+            _warm_up(trainer, config, hardware, kernels_for)
     if plan.minutes:
         with team.patiently(0):
             seconds = trainer.seconds_per_step(_time_for_timing(plan.minutes))

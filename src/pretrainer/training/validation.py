@@ -137,16 +137,20 @@ class Validator(Callback):
 
     def _whole(self, trainer: Trainer, step: int) -> dict[str, Any]:
         if step not in self._wholes:
-            rounded = trainer.grid.layout.sharded and trainer.config.train.precision == "bf16"
+            precision = "fp32"
+            if trainer.config.train.precision == "bf16" and (
+                trainer.grid.layout.sharded or trainer.model.device.type != "cpu"
+            ):
+                precision = "bf16"
             with Progress("Validating", 1) as progress:
-                precision = "bf16" if rounded else "fp32"
                 self._wholes[step] = self._score(trainer, precision, progress=progress)
         return self._wholes[step]
 
     def whole(self, trainer: Trainer, step: int) -> dict[str, Any] | None:
-        """Score all of the data in fp32, as `pretrainer eval` does, unless blocks come in bf16.
+        """Score all of the held-out data with the trainer's weights, which are those of `step`.
 
-        The trainer has the weights of `step`.
+        That is in fp32, as in `pretrainer eval`. But a bf16 run stays in bf16 on a GPU, where fp32
+        is many times slower, and under FSDP, which all-gathers the blocks in bf16.
         """
         if not self.records:
             return None

@@ -1,5 +1,6 @@
 """Making the next steps' batches while the model works on this one."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -13,22 +14,32 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection
 
+import torch
+
 from pretrainer.core.errors import PretrainerError
 from pretrainer.objectives.collate import Arrays
 from pretrainer.parallel.launchers import usable_cores
 
 Load = Callable[[int], list[Arrays]]
-MOST_WORKERS = 8
+MAX_MEDIA_WORKERS, MAX_TEXT_WORKERS = 8, 2
 
 
-def auto_workers(device: str, local_ranks: int) -> int:
-    """On a CPU, the model wants the cores too."""
+def auto_workers(device: str, local_ranks: int, decodes_media: bool) -> int:
+    """Choose the number of loader processes for one rank.
+
+    A GPU always gets one, since it would idle while the training thread makes a batch. On a CPU
+    the model wants the cores too, and text is cheap beside a step.
+    """
     cores = usable_cores() // local_ranks
-    return max(1, min(MOST_WORKERS, cores // 8 if device == "cpu" else cores - 1))
+    if device == "cpu":
+        return max(1, min(MAX_MEDIA_WORKERS, cores // 8)) if decodes_media else 0
+    return max(1, min(MAX_MEDIA_WORKERS if decodes_media else MAX_TEXT_WORKERS, cores - 1))
 
 
 def _serve(load: Load, pipe: Connection) -> None:
     """Signals are for the trainer, which needs its workers to finish its step."""
+    gc.freeze()  # a forked process must not free the trainer's CUDA tensors
+    torch.set_num_threads(1)  # nor use its thread pool, should an objective call torch
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     trainer = multiprocessing.parent_process()
@@ -57,7 +68,7 @@ def _in_a_process(load: Load) -> Iterator[Load]:
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
     worker = context.Process(target=_serve, args=(load, theirs))
-    with theirs, warnings.catch_warnings():  # it uses neither torch nor any other thread's lock
+    with theirs, warnings.catch_warnings():  # it takes no other thread's lock
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         worker.start()
 
