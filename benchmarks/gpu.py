@@ -1,91 +1,118 @@
-"""Everything that needs a GPU: its tests, then GPT-2 124M beside the Trainer."""
+"""Qualify a GPU: test Pretrainer on it, measure its speed, and try the large recipes.
+
+    python benchmarks/gpu.py pack                              # beforehand, for an offline node
+    python benchmarks/gpu.py --part 1 --seconds 540 --out DIR  # on the node; then parts 2 and 3
+
+Part 1 is correctness, part 2 is speed, and part 3 is the large recipes and a real run.
+docs/benchmarks.md describes the cases and the fields of DIR/results.jsonl.
+
+The exit status is 0 if every case passed, 1 if any failed, and 3 if none failed but time ran out.
+"""
 
 import argparse
-import json
-import subprocess
+import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from pretrainer.training.clusters import GPUS
+# These modules need only the standard library, so they work before anything is installed.
+from qualification import cases, environment, summary, wheels
+from qualification.results import Results
+from qualification.scheduler import Scheduler
 
-from common import DATA, HERE, machine, peer, pretrainer, run, table
-
-VOCABULARY, UNTIMED_STEPS = 50304, 2
-
-
-def peak_flops(args: argparse.Namespace) -> tuple[float, str]:
-    facts = machine()
-    if name := args.gpu or next((x for x in GPUS if x in facts["name"].lower().split()), None):
-        return GPUS[name].teraflops * 1e12, f"the {name.upper()}'s stated peak"
-    return max(facts["flops"].values()), "the measured matrix peak"
+SECONDS_TO_CLEAN_UP = 6  # to kill the last cases, print the table and delete the scratch files
 
 
-def compare(args: argparse.Namespace, scratch: Path) -> None:
-    """The sides run one after another, since together they would not fit."""
-    tokenizer, size = scratch / "tokenizer", {"layers": args.layers, "width": 768, "heads": 12}
-    pretrainer("tokenizer", "train", tokenizer, "--data", args.corpus, "--vocab-size", 32000)
-    work = {"vocab_size": VOCABULARY, "batch_size": args.batch_size, "seq_len": 1024}
-    work |= size | {"corpus": args.corpus, "tokenizer": tokenizer, "steps": args.steps}
-    results = {
-        "Trainer" + ", compiled" * compiled: run(
-            *peer(**work, gpt2=True, bf16=True, compile=compiled)
-        )
-        for compiled in (False, True)
-    }
-    fastest = max(result["tokens_per_second"] for result in results.values())
-    keys = [f"data.train={args.corpus}", f"tokenizer.path={tokenizer}", "data.seq_len=1024"]
-    keys += [f"model.{key}={value}" for key, value in size.items()]
-    keys += ["model.family=gpt2", f"model.vocab_size={VOCABULARY}", "optim.name=adamw"]
-    keys += [f"train.batch_size={args.batch_size}", f"train.steps={args.steps}"]
-    keys += ["train.precision=bf16", "validation.every=null"]
-    for name, more in {
-        "Pretrainer": ["train.compile=false"],
-        "Pretrainer, compiled": ["train.compile=true"],
-        "Pretrainer, compiled, not deterministic": [
-            "train.compile=true",
-            "train.deterministic=false",
-        ],
-    }.items():
-        out = scratch / str(len(results))
-        results[name] = run(HERE / "rank.py", *keys, *more, f"out={out}")
-        lines = [json.loads(x) for x in (out / "metrics.jsonl").read_text().splitlines()]
-        # Steps are timed in groups, of which the first holds the start-up. The peer drops that too.
-        first, last = lines[max(UNTIMED_STEPS, args.steps // 4) - 1], lines[args.steps - 1]
-        tokens, seconds = (last[key] - first[key] for key in ("tokens", "seconds"))
-        results[name]["tokens_per_second"] = tokens / seconds
-    # As in PaLM (Chowdhery et al., 2022), nanoGPT and torchtitan: attention counts in full.
-    weights = results["Pretrainer"]["parameters"] - 1024 * size["width"]
-    flops, (peak, basis) = 6 * weights + 12 * args.layers * size["width"] * 1024, peak_flops(args)
-    rows = [
-        {
-            "": name,
-            "tokens/s": f"{result['tokens_per_second']:,.0f}",
-            "vs fastest": f"{result['tokens_per_second'] / fastest:.2f}",
-            "model-FLOP utilisation": f"{result['tokens_per_second'] * flops / peak:.0%}",
-            "GPU MB": f"{result['gpu_mb']:,.0f}",
-        }
-        for name, result in results.items()
-    ]
-    table(f"GPT-2, {args.layers} layers, {args.batch_size} x 1,024 in bf16, against {basis}", rows)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--corpus", type=Path, default=DATA / "english" / "train.txt")
-    parser.add_argument(
-        "--gpu", choices=GPUS, help="whose stated peak to use, if not found by name"
+def pack(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="gpu.py pack", description="Download the wheels that an offline node lacks."
     )
-    parser.add_argument("--no-tests", action="store_true")
-    for name, default in (("batch-size", 32), ("steps", 48), ("layers", 12)):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    args = parser.parse_args()
-    tests = [sys.executable, "-m", "pytest", "-m", "gpu"]
-    status = 0 if args.no_tests else subprocess.call(tests, cwd=HERE.parent)
-    with tempfile.TemporaryDirectory() as scratch:
-        compare(args, Path(scratch))
-    sys.exit(status)
+    parser.add_argument("--python", default="3.12", help="the node's Python (%(default)s)")
+    parser.add_argument("--machine", default="x86_64", help="its `uname -m` (%(default)s)")
+    parser.add_argument(
+        "--installed",
+        type=Path,
+        default=wheels.USUALLY_INSTALLED,
+        help="the node's packages, as from `pip list --format=freeze` (a PyTorch image's)",
+    )
+    parser.add_argument(
+        "--max-mib", type=float, default=64, help="for the tree and the wheels (%(default)s)"
+    )
+    parser.add_argument("--wheels", type=Path, default=wheels.FOLDER, help="where to put them")
+    args = parser.parse_args(argv)
+    wheels.pack(args.wheels, args.python, args.machine, wheels.read_names(args.installed))
+    size = (environment.tree_bytes() + wheels.packed_bytes(args.wheels)) / 2**20
+    print(f"The tree and {args.wheels} take {size:.1f} MiB, of at most {args.max_mib:g}.")
+    if size > args.max_mib:
+        print("That is too much. Remove untracked files, or raise --max-mib.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def run_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--part", type=int, choices=(1, 2, 3), required=True)
+    parser.add_argument(
+        "--seconds", type=float, default=540, help="the limit for the whole command (%(default)s)"
+    )
+    parser.add_argument("--out", type=Path, help="the folder for results.jsonl and failures.log")
+    parser.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses at a tiny size"
+    )
+    parser.add_argument(
+        "--cases", nargs="+", metavar="PATTERN", help="run only these, as in '1b/*' doctor"
+    )
+    parser.add_argument("--list", action="store_true", help="print the cases' names, and stop")
+    parser.add_argument(
+        "--workers", type=int, help="the most cases at once (half of the cores, up to 8)"
+    )
+    parser.add_argument(
+        "--teraflops", type=float, help="the peak that MFU refers to (the card's dense bf16 figure)"
+    )
+    parser.add_argument("--wheels", type=Path, default=wheels.FOLDER, help="where `pack` put them")
+    return parser
+
+
+def run(argv: list[str]) -> int:
+    started = time.monotonic()
+    parser = run_parser()
+    args = parser.parse_args(argv)
+    try:
+        selected = cases.select(cases.of_part(args.part, args.device), args.cases)
+    except ValueError as error:
+        parser.error(str(error))
+    if args.list:
+        print(*(case.name for case in selected), sep="\n")
+        return 0
+    if args.out is None:
+        parser.error("name a folder for the results with --out")
+    workers = environment.default_workers() if args.workers is None else args.workers
+    if workers < 1:
+        parser.error("--workers must be at least 1")
+
+    # A job scheduler's SIGTERM is treated like Ctrl-C: stop the cases, and still print the table.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="qualify-", ignore_cleanup_errors=True) as folder:
+        scratch = Path(folder)
+        packages = wheels.install(args.wheels, scratch / "packages")
+        facts = {"part": args.part, "device": args.device}
+        facts |= environment.describe_source(wheels.read_manifest(args.wheels))
+        results = Results(args.out, facts)
+        scheduler = Scheduler(
+            results,
+            scratch,
+            environment.for_cases(packages, scratch, args.device, one_gpu=args.part > 1),
+            settings={"device": args.device, "teraflops": args.teraflops},
+            deadline=started + args.seconds - SECONDS_TO_CLEAN_UP,
+            workers=workers,
+        )
+        scheduler.run([cases.setup(args.part), *selected])
+        print(summary.report(results), flush=True)
+    return results.exit_status()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(pack(sys.argv[2:]) if sys.argv[1:2] == ["pack"] else run(sys.argv[1:]))

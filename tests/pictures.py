@@ -5,7 +5,6 @@ import itertools
 from pathlib import Path
 
 import numpy as np
-import soundfile
 from PIL import Image, ImageDraw
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 180, 60), "blue": (40, 60, 230), "black": (0, 0, 0)}
@@ -35,6 +34,12 @@ def recording(rng, rate=16000):
     return samples + 0.003 * rng.standard_normal(len(samples)), " ".join(names)
 
 
+def write_wav(path, samples, rate=16000):
+    import soundfile  # only here, so that the tests without audio run without it
+
+    soundfile.write(path, samples, rate)
+
+
 def encoded(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
@@ -47,7 +52,7 @@ def media_corpus(layout, count, seed=0, size=(16, 16)):
     for number in range(count):
         if layout == "transcribed":
             samples, text = recording(rng)
-            soundfile.write(path := folder / f"{number}.wav", samples, 16000)
+            write_wav(path := folder / f"{number}.wav", samples)
         else:
             image, colour, text = picture(number, rng, size)
             image.save(path := folder / f"{number}.png")

@@ -1,0 +1,81 @@
+"""Whole runs on the GPU follow the same runs in fp32 on the CPU."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from every_run import run_words
+from gpu_support import (
+    DEVICE,
+    ON_DEVICE,
+    SMALL_RUN,
+    each_objective,
+    eager_and_compiled,
+    needs_cuda,
+    needs_gpu,
+)
+from support import FAMILIES, continued, corpus_for, losses, succeed, their_model, train
+
+pytestmark = needs_gpu
+
+
+def assert_follows_the_cpu(tolerance, compiled=False):
+    """Compare the runs in `gpu` and `cpu`. A run that fails to compile would go on without."""
+    assert yaml.safe_load(Path("gpu/config.yaml").read_text())["train"]["compile"] == compiled
+    assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=tolerance)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_follows_the_cpu(family, precision, corpus):
+    words = [*SMALL_RUN, f"model.family={family}"]
+    train(corpus, "cpu", *words)
+    train(corpus, "gpu", *words, ON_DEVICE, f"train.precision={precision}")
+    assert_follows_the_cpu(5e-3 if precision == "fp32" else 0.15)
+
+
+@each_objective
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@eager_and_compiled
+def test_every_objective_follows_the_cpu(name, precision, compiled):
+    words = [*SMALL_RUN, "model.dropout=0"]
+    on_gpu = [ON_DEVICE, f"train.precision={precision}", f"train.compile={compiled}"]
+    # The GPU goes first, so that it trains the image tokenizer that both then find in the cache.
+    gpu_words, cpu_words = run_words(name, "gpu", *words, *on_gpu), run_words(name, "cpu", *words)
+    succeed(*gpu_words)
+    succeed(*cpu_words)
+    assert_follows_the_cpu(2e-2 if precision == "fp32" else 0.15, compiled)
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_compiled_document_attention_follows_the_cpu(precision, corpus):
+    words = [*SMALL_RUN, "data.isolate_documents=true"]
+    train(corpus, "cpu", *words)
+    train(corpus, "gpu", *words, ON_DEVICE, f"train.precision={precision}", "train.compile=true")
+    assert_follows_the_cpu(5e-3 if precision == "fp32" else 0.15, compiled=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "option", "compiled"),
+    [
+        ("mistral", "model.lora=4", False),
+        ("gemma2", "objective.packing=true", False),
+        pytest.param("qwen3", "objective.packing=true", True, marks=needs_cuda),
+    ],
+)
+def test_chat_tuning_follows_the_cpu(family, option, compiled, tokenizer):
+    sizes = {"max_position_embeddings": 128, "sliding_window": 16, "head_dim": 16}
+    their_model(family, "base", tokenizer, **sizes)
+    words = ["objective={name: sft, template: llama2}", "data.seq_len=128", "train.steps=8", option]
+    continued("base", corpus_for("sft"), "cpu", *words)
+    continued("base", corpus_for("sft"), "gpu", *words, ON_DEVICE, f"train.compile={compiled}")
+    assert_follows_the_cpu(2e-2, compiled)
+    chat = ["chat", "gpu", "Hi", "--device"]
+    assert succeed(*chat, DEVICE) == succeed(*chat, "cpu")
+
+
+def test_generation_matches_the_cpu(trained):
+    words = ["generate", trained, "The ferry", "A", "--beams", 3, "--device"]
+    assert succeed(*words, DEVICE) == succeed(*words, "cpu")

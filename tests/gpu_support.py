@@ -1,0 +1,68 @@
+"""What the tests in tests/gpu share: the device under test, and the marks that go with it.
+
+They run with `pytest tests/gpu` on CUDA or MPS, and are skipped elsewhere. With
+PRETRAINER_TEST_DEVICE=cpu the CPU stands in for the GPU, to show that the tests themselves work.
+"""
+
+import os
+import sys
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pretrainer.cli.main import main
+from pretrainer.data.config import MEDIA
+from pretrainer.objectives.config import OBJECTIVES
+
+from every_run import NAMES
+
+
+def _find_device():
+    if name := os.environ.get("PRETRAINER_TEST_DEVICE"):
+        return name
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.mps.is_available() else None
+
+
+DEVICE = _find_device()
+ON_DEVICE = f"train.device={DEVICE}"
+SMALL_RUN = ["train.steps=12", "model.width=64", "data.seq_len=128"]
+AUDIO_PACKAGES = ("jiwer", "kaldi_native_fbank", "soundfile", "soxr")
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="needs CUDA or MPS")]
+needs_cuda = pytest.mark.skipif(DEVICE == "mps", reason="needs CUDA")
+eager_and_compiled = pytest.mark.parametrize(
+    "compiled",
+    [pytest.param(False, id="eager"), pytest.param(True, id="compiled", marks=needs_cuda)],
+)
+
+
+def _with_its_packages(name):
+    media = MEDIA.get(OBJECTIVES[name].layout)
+    lacking = (
+        media is not None and media.medium == "audio" and not all(map(find_spec, AUDIO_PACKAGES))
+    )
+    return pytest.param(name, marks=pytest.mark.skipif(lacking, reason="needs the audio extra"))
+
+
+each_objective = pytest.mark.parametrize("name", [_with_its_packages(name) for name in NAMES])
+
+
+def command_in_rank(words, *_):
+    """Run the command as the work of a forked rank, which must be able to import this function."""
+    return main(words)
+
+
+def command_over_gloo():
+    """Run the command line with gloo in place of NCCL, which refuses two ranks on one GPU."""
+    init_process_group = dist.init_process_group
+
+    def over_gloo(backend, *args, **kwargs):
+        init_process_group(backend.replace("nccl", "gloo"), *args, **kwargs)
+
+    with mock.patch.object(dist, "init_process_group", over_gloo):
+        sys.exit(main())
