@@ -50,14 +50,16 @@ def _correctness() -> list[Case]:
     return [
         *_tests("families", "test_training.py", "not every_objective"),
         *_tests("resume", "test_resume.py"),
-        *_tests("kernels/eager", "test_kernels.py", "not compiled"),
+        *_tests("kernels/eager", "test_kernels.py", "not compiled and not recurrent"),
         *_tests("host-sync", "test_host_sync.py"),
         *_tests("one-rank", "test_ranks.py", "one_rank"),
         doctor,
+        *_tests("recurrent", "test_kernels.py", "recurrent"),
+        *_tests("fork-server", "test_ranks.py", "fork_server"),
         *_tests("objectives/eager", "test_training.py", "every_objective and eager", shards=2),
         *_tests("kernels/compiled", "test_kernels.py", "compiled", shards=3),
         *_tests("gloo", "test_ranks.py", "gloo"),
-        *_tests("several-gpus", "test_ranks.py", "not one_rank and not gloo"),
+        *_tests("several-gpus", "test_ranks.py", "not (one_rank or fork_server or gloo)"),
         *_tests(
             "objectives/compiled-bf16",
             "test_training.py",
@@ -130,18 +132,18 @@ def _large_runs() -> list[Case]:
         Case(
             "llama-7b",
             first_rank,
-            {"recipe": "llama-7b", "micro_batches": 2, "timed_steps": 2, "profile": True},
+            {"recipe": "llama-7b", "timed_steps": 2, "profile": True},
             max_seconds=130,
             min_seconds=40,
         ),
         Case(
             "llama-70b",
             first_rank,
-            {"recipe": "llama-70b", "micro_batches": 1, "timed_steps": 1, "profile": False},
+            {"recipe": "llama-70b", "timed_steps": 1, "profile": False},
             max_seconds=190,
             min_seconds=60,
         ),
-        Case("kill-and-resume", "qualification.real_run:run", max_seconds=480, min_seconds=150),
+        Case("kill-and-resume", "qualification.real_run:run", max_seconds=500, min_seconds=180),
     ]
 
 

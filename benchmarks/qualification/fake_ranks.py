@@ -28,6 +28,7 @@ from qualification.worker import Job
 from qualification.workloads import TINY_VOCAB_SIZE, Workload
 
 WEIGHT_STD = 0.02
+MICRO_BATCHES = 2  # enough for the memory that gradient accumulation takes
 TINY = [
     *("model.layers=2", "model.width=64", "model.heads=4", "model.kv_heads=2"),
     *("model.ffn_width=128", "data.seq_len=32", "train.micro_batch_size=2"),
@@ -103,8 +104,8 @@ def _workload(config: Any, examples: int, micro_batch_size: int) -> Workload:
     )
 
 
-def measure(job: Job, recipe: str, micro_batches: int, timed_steps: int, profile: bool) -> None:
-    """A step has only `micro_batches` micro-batches, since the recipe's own takes minutes."""
+def measure(job: Job, recipe: str, timed_steps: int, profile: bool) -> None:
+    """Measure steps of MICRO_BATCHES micro-batches. The recipe's own steps are far longer."""
     shipped = load_config(recipe, [], data=False)
     ranks = shipped.parallel.processes
     keys = [*measuring_keys(job), "train.compile=true"]
@@ -114,7 +115,7 @@ def measure(job: Job, recipe: str, micro_batches: int, timed_steps: int, profile
         keys += [f"model.vocab_size={shipped.tokenizer.vocab_size}"]
     # The micro-batch is the one that suits the recipe's whole batch. It stays `auto` in the run.
     micro_batch_size = pretrainer.plan(recipe, *keys)["micro_batch_size"]
-    examples = micro_batches * micro_batch_size
+    examples = MICRO_BATCHES * micro_batch_size
     keys += [f"train.batch_size={ranks * examples}"]
     config = load_config(recipe, keys)
     work = _workload(config, examples, micro_batch_size)

@@ -15,7 +15,7 @@ from qualification.workloads import TINY_VOCAB_SIZE
 OUT = Path("run")
 TEXT = Path("raw.txt")
 MAX_MINUTES = 5.0
-MIN_MINUTES = 0.25
+MIN_MINUTES = 0.5
 # Tokenizing, starting twice, compiling, saving, validating and exporting are outside the budget.
 OVERHEAD_SECONDS = 190
 MAX_LOSS_DIFFERENCE = (
@@ -35,8 +35,8 @@ def _prepare(job: Job) -> list[str]:
         minutes = round(min(max(minutes, MIN_MINUTES), MAX_MINUTES), 2)
         keys = ["tokenizer.vocab_size=16384", "model.size=124m", "data.seq_len=1024"]
         keys += [f"train.minutes={minutes}", "train.compile=true"]
-        # About three saves in a run, at the 3 steps a second that an H100 should take.
-        keys += ["train.batch_size=128", f"checkpoint.every={round(60 * minutes)}"]
+        # A card that takes more than half a step a second saves before the run ends.
+        keys += ["train.batch_size=128", f"checkpoint.every={round(30 * minutes)}"]
     job.record(keys=keys)
     keys = [f"data.train={TEXT}", "data.documents=line", f"train.device={job.device}", *keys]
     return [sys.executable, "-m", "pretrainer", "train", *keys, f"out={OUT}", "--json"]

@@ -49,15 +49,15 @@ def make_batch(*keys):
 
 def states_and_gradients(shape, batch, device, kernels, bf16, loss_scale=1.0):
     """Return the last hidden states, and the gradients of a fixed random function of them."""
-    model = initialized(shape, seed=0)
+    model = initialized(shape, seed=0, device=device)
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.weights().items():
         if weight.ndim > 1:  # large enough that attention is far from uniform, and matters
             std = 1.0 if "embedding" in name else weight.shape[-1] ** -0.5
             if name.endswith(".query.weight") and not shape.attention_scale:
                 std *= shape.head_width**-0.5
-            weight.normal_(std=std, generator=generator)
-    model.to(device).train().use(kernels)
+            weight.copy_(std * torch.randn(weight.shape, generator=generator))
+    model.train().use(kernels)
     with torch.autocast(device, torch.bfloat16, enabled=bf16):
         on_device = {key: value.to(device) for key, value in batch.items()}
         states = model(on_device, returns="states")["states"].float()

@@ -57,7 +57,7 @@ def test_one_rank_with_fsdp_trains_a_recurrent_encoder(encoder, precision, corpu
     assert_follows_and_resumes(corpus, precision, words, layout, fp32_tolerance=1e-2)
 
 
-def test_one_rank_from_the_fork_server_can_use_the_gpu(corpus):
+def test_a_rank_from_the_fork_server_can_use_the_gpu(corpus):
     """A forked process cannot use CUDA if anything that the server imports has initialised it."""
     train(corpus, "alone", *RUN)
     words = train_words(corpus, "forked", *RUN, "parallel.offload=true")
