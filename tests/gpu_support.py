@@ -30,7 +30,10 @@ def _find_device():
 
 DEVICE = _find_device()
 ON_DEVICE = f"train.device={DEVICE}"
-SMALL_RUN = ["train.steps=12", "model.width=64", "data.seq_len=128"]
+# At the `auto` learning rate, so small a run is chaotic, and rounding changes its course.
+SMALL_RUN = ["train.steps=12", "model.width=64", "data.seq_len=128", "optim.lr=1e-3"]
+# On a CPU, bf16 moves such a run's losses by up to 0.01, and not learning by 0.04 or more.
+BF16_TOLERANCE = 0.03
 AUDIO_PACKAGES = ("jiwer", "kaldi_native_fbank", "soundfile", "soxr")
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not DEVICE, reason="needs CUDA or MPS")]

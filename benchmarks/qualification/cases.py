@@ -58,7 +58,7 @@ def _correctness() -> list[Case]:
         *_tests("fork-server", "test_ranks.py", "fork_server"),
         *_tests("objectives/eager", "test_training.py", "every_objective and eager", shards=2),
         *_tests("kernels/compiled", "test_kernels.py", "compiled", shards=3),
-        *_tests("gloo", "test_ranks.py", "gloo"),
+        *_tests("gloo", "test_ranks.py", "gloo", shards=2),
         *_tests("several-gpus", "test_ranks.py", "not (one_rank or fork_server or gloo)"),
         *_tests(
             "objectives/compiled-bf16",

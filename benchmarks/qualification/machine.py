@@ -8,14 +8,13 @@ from pathlib import Path
 import torch
 
 import pretrainer
-from pretrainer.training.clusters import GPUS
+from pretrainer.training.clusters import stated_flops
 
 from qualification import corpus
 from qualification.environment import usable_cores
 from qualification.worker import Job
 
 PACKAGES = ("transformers", "accelerate", "triton", "tokenizers", "numpy", "pydantic")
-SLOWER_EDITIONS = ("pcie", "nvl")  # of a Hopper card, whose peak is not the one in GPUS
 
 
 def _versions(device: str) -> dict[str, str | int | None]:
@@ -45,10 +44,8 @@ def _matmul_teraflops(device: str) -> float:
 
 
 def _stated_teraflops(card: str) -> float | None:
-    words = card.lower().replace("-", " ").split()
-    if any(edition in words for edition in SLOWER_EDITIONS) and "a100" not in words:
-        return None
-    return next((gpu.teraflops for name, gpu in GPUS.items() if name in words), None)
+    flops = stated_flops(card, "bf16")
+    return flops / 1e12 if flops else None
 
 
 def set_up(job: Job, with_corpus: bool) -> None:

@@ -15,7 +15,7 @@ from pretrainer.parallel.processes import run_ranks
 from pretrainer.training.launch import PRELOAD
 
 import gpu_support
-from gpu_support import DEVICE, ON_DEVICE, SMALL_RUN, needs_cuda, needs_gpu
+from gpu_support import BF16_TOLERANCE, DEVICE, ON_DEVICE, SMALL_RUN, needs_cuda, needs_gpu
 from support import assert_same_run, losses, train, train_words
 
 pytestmark = [*needs_gpu, needs_cuda]
@@ -24,7 +24,7 @@ each_precision = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 
 
 def assert_follows_one_gpu(run, precision, fp32_tolerance=1e-3):
-    tolerance = fp32_tolerance if precision == "fp32" else 0.1
+    tolerance = fp32_tolerance if precision == "fp32" else BF16_TOLERANCE
     assert losses(Path(run)) == pytest.approx(losses(Path("alone")), abs=tolerance)
 
 
@@ -54,7 +54,7 @@ def test_one_rank_with_fsdp_trains_a_recurrent_encoder(encoder, precision, corpu
     words = [f"model.encoder={encoder}", "model.dropout=0"]
     # cuDNN's recurrent layers round to TF32, which magnifies the two optimizers' differences.
     layout = ["parallel.offload=true"]
-    assert_follows_and_resumes(corpus, precision, words, layout, fp32_tolerance=1e-2)
+    assert_follows_and_resumes(corpus, precision, words, layout, fp32_tolerance=5e-3)
 
 
 def test_a_rank_from_the_fork_server_can_use_the_gpu(corpus):

@@ -4,7 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from gpu_support import ON_DEVICE, SMALL_RUN, eager_and_compiled, needs_cuda, needs_gpu
+from gpu_support import (
+    BF16_TOLERANCE,
+    ON_DEVICE,
+    SMALL_RUN,
+    eager_and_compiled,
+    needs_cuda,
+    needs_gpu,
+)
 from support import assert_same_run, losses, train
 
 pytestmark = [*needs_gpu, needs_cuda]
@@ -29,7 +36,7 @@ def test_a_resume_is_exact(precision, optimizer, compiled, corpus):
 
 def test_a_resume_is_close_with_the_default_kernels(corpus):
     train_straight_and_resumed(corpus, *SMALL_RUN, ON_DEVICE, "train.precision=bf16")
-    assert losses(Path("resumed")) == pytest.approx(losses(Path("straight")), abs=2e-2)
+    assert losses(Path("resumed")) == pytest.approx(losses(Path("straight")), abs=BF16_TOLERANCE)
 
 
 def test_a_run_moves_from_the_gpu_to_the_cpu(corpus):

@@ -7,6 +7,7 @@ import yaml
 
 from every_run import run_words
 from gpu_support import (
+    BF16_TOLERANCE,
     DEVICE,
     ON_DEVICE,
     SMALL_RUN,
@@ -32,7 +33,8 @@ def test_each_family_follows_the_cpu(family, precision, corpus):
     words = [*SMALL_RUN, f"model.family={family}"]
     train(corpus, "cpu", *words)
     train(corpus, "gpu", *words, ON_DEVICE, f"train.precision={precision}")
-    assert_follows_the_cpu(5e-3 if precision == "fp32" else 0.15)
+    # fp16 may skip a step while it finds its loss scale.
+    assert_follows_the_cpu({"fp32": 5e-3, "bf16": BF16_TOLERANCE, "fp16": 0.15}[precision])
 
 
 @each_objective
@@ -45,7 +47,7 @@ def test_every_objective_follows_the_cpu(name, precision, compiled):
     gpu_words, cpu_words = run_words(name, "gpu", *words, *on_gpu), run_words(name, "cpu", *words)
     succeed(*gpu_words)
     succeed(*cpu_words)
-    assert_follows_the_cpu(2e-2 if precision == "fp32" else 0.15, compiled)
+    assert_follows_the_cpu(1e-2 if precision == "fp32" else BF16_TOLERANCE, compiled)
 
 
 @needs_cuda
@@ -54,7 +56,7 @@ def test_compiled_document_attention_follows_the_cpu(precision, corpus):
     words = [*SMALL_RUN, "data.isolate_documents=true"]
     train(corpus, "cpu", *words)
     train(corpus, "gpu", *words, ON_DEVICE, f"train.precision={precision}", "train.compile=true")
-    assert_follows_the_cpu(5e-3 if precision == "fp32" else 0.15, compiled=True)
+    assert_follows_the_cpu(5e-3 if precision == "fp32" else BF16_TOLERANCE, compiled=True)
 
 
 @pytest.mark.parametrize(
