@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,22 +24,28 @@ def require(*words: object) -> None:
         sys.exit(f"This failed: {' '.join(map(str, words))}")
 
 
-def install_torch(pip: list[object]) -> None:
+def oldest_torch() -> str:
+    """Return the lowest release of torch that pyproject.toml allows."""
+    (lowest,) = re.findall(r'"torch>=(\d+\.\d+)', (ROOT / "pyproject.toml").read_text())
+    return f"{lowest}.0"
+
+
+def install_torch(pip: list[object], version: str = TORCH) -> None:
     """Without a GPU, prefer the CPU build: PyPI's Linux build brings gigabytes of CUDA."""
     has_gpu = shutil.which("nvidia-smi") and succeeds("nvidia-smi", quiet=True)
     if sys.platform == "linux" and not has_gpu:
         for source in ([], ["--index-url", CPU_INDEX, "--retries", "1", "--timeout", "20"]):
-            if succeeds(*pip, f"torch=={TORCH}+cpu", *source, quiet=True):
+            if succeeds(*pip, f"torch=={version}+cpu", *source, quiet=True):
                 return
         print("No CPU build of torch can be reached, so the larger default build is used.")
-    require(*pip, f"torch=={TORCH}")
+    require(*pip, f"torch=={version}")
 
 
 def interpreter(folder: Path) -> Path:
     return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
-def set_up(folder: Path, extras: str) -> Path:
+def set_up(folder: Path, extras: str, torch: str = TORCH) -> Path:
     python = interpreter(folder)
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
     done = folder / f"installed-{extras or 'base'}"
@@ -49,7 +56,7 @@ def set_up(folder: Path, extras: str) -> Path:
         require(sys.executable, "-m", "venv", folder)
     pip: list[object] = [python, "-m", "pip", "install", "--quiet"]
     if not succeeds(python, "-m", "pip", "show", "torch", quiet=True):
-        install_torch(pip)
+        install_torch(pip, torch)
     require(*pip, "--editable", f".[{extras}]" if extras else ".")
     done.write_text(wanted)
     return python
@@ -59,10 +66,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["demo", "test", "install"])
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv")
+    purpose = "the release of torch for a new environment, or `oldest`"
+    parser.add_argument("--torch", default=TORCH, metavar="VERSION", help=purpose)
     args, rest = parser.parse_known_args()
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Pretrainer needs Python 3.11 or newer.")
-    python = set_up(args.venv.absolute(), "" if args.task == "demo" else "dev")
+    torch = oldest_torch() if args.torch == "oldest" else args.torch
+    python = set_up(args.venv.absolute(), "" if args.task == "demo" else "dev", torch)
     if args.task == "demo":
         require(python, "-m", "pretrainer", "train", "demo", *rest)
         print("\nA sample:\n", flush=True)

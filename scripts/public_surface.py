@@ -46,6 +46,7 @@ KEYWORDS = {"reading": Reading, "decoding": Decoding, "cluster": Cluster}  # beh
 _STORY = "--data sources/story.txt"
 # A line for each command whose --json is listed. They run in a copy of the frozen samples.
 CALLS = {
+    "doctor": "doctor train.compile=false train.device=cpu",
     "train": RUNS["run"],
     "finetune": "finetune classifier model.path=bert data.train=sources/reviews.tsv out=tuned "
     "train.steps=1",

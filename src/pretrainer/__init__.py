@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pretrainer.api.folders import average, convert, export, inspect, push, replace_pickles
     from pretrainer.api.objects import init_model, load_model, load_tokenizer
     from pretrainer.api.predicting import predict
-    from pretrainer.api.runs import finetune, plan, prepare, preview, train
+    from pretrainer.api.runs import doctor, finetune, plan, prepare, preview, train
     from pretrainer.api.scoring import evaluate, write_cases
     from pretrainer.api.using import chat, embed, fill_mask, generate
     from pretrainer.api.vocabularies import extend_tokenizer, train_tokenizer
@@ -38,6 +38,7 @@ __all__ = [
     "chat",
     "compare_vocabularies",
     "convert",
+    "doctor",
     "embed",
     "evaluate",
     "export",
@@ -67,7 +68,7 @@ _HOMES = {
     "api.folders": "average convert export inspect push replace_pickles",
     "api.objects": "init_model load_model load_tokenizer",
     "api.predicting": "predict",
-    "api.runs": "finetune plan prepare preview train",
+    "api.runs": "doctor finetune plan prepare preview train",
     "api.scoring": "evaluate write_cases",
     "api.using": "chat embed fill_mask generate",
     "api.vocabularies": "extend_tokenizer train_tokenizer",

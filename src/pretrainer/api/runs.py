@@ -84,6 +84,21 @@ def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict
     return forecast(settings, machines)
 
 
+def doctor(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
+    """Check that this machine or cluster can train, and give the fix for each failure.
+
+    It takes a run's config, and reads no data. Under a launcher, every rank makes this call.
+    """
+    from pretrainer.parallel.launchers import told_once
+    from pretrainer.training.loading import load_config
+
+    with told_once():
+        settings = load_config(config, overrides, data=False)
+    from pretrainer.checkup.examination import examine
+
+    return examine(settings)
+
+
 def prepare(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     """Train or load the tokenizer and tokenize the data, into the cache that `train` uses."""
     settings = _settings(config, overrides)

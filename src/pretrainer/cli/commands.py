@@ -8,6 +8,7 @@ from typing import Any
 import pretrainer
 from pretrainer.api.perceiving import save_pictures
 from pretrainer.api.using import open_chat
+from pretrainer.cli.checks import show_checks
 from pretrainer.cli.examples import show_examples
 from pretrainer.cli.findings import objection, show_findings
 from pretrainer.cli.forecast import show_forecast
@@ -106,6 +107,19 @@ def _plan(args: Namespace) -> Outcome:
         *_config(args), **{x: v for x in keys if (v := getattr(args, x)) is not None}
     )
     return result, show_forecast(result)
+
+
+def _doctor(args: Namespace) -> Outcome:
+    from pretrainer.parallel.launchers import find_seat
+
+    result, seat = pretrainer.doctor(*_config(args)), find_seat()
+    if seat and seat.rank and result["ranks"] > 1:  # rank 0 has the same result, and prints it
+        return {}, ""
+    outcome = result, show_checks(result)
+    if failed := [check["name"] for check in result["checks"] if not check["ok"]]:
+        message = f"{counted(len(failed), 'check')} failed: {', '.join(failed)}."
+        raise Failed(message, PretrainerError.exit_status, outcome)
+    return outcome
 
 
 def _prepare(args: Namespace) -> Outcome:
@@ -308,6 +322,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "train": _train,
     "finetune": _finetune,
     "plan": _plan,
+    "doctor": _doctor,
     "prepare": _prepare,
     "preview": _preview,
     "eval": _eval,

@@ -24,6 +24,20 @@ main keys (docs/config.md has them all):
 example:
   pretrainer train data.train=books.txt out=runs/books train.minutes=2
 """
+DOCTOR = """\
+It checks devices, precision, attention kernels, compilation, the network interface, collectives
+and their bandwidth, the limit on open files, the cache and `out` (docs/doctor.md).
+
+keys that it uses, of a run's config:
+  parallel.processes=N  check N GPUs, or N processes, of this machine
+  out=FOLDER            also check this folder or bucket
+  train.device=NAME     cpu, cuda or mps (default: the first GPU that is present)
+  train.precision=NAME  fp32, bf16 or fp16 (default: as a run would choose)
+  train.compile=false   leave out compilation, which takes longest
+
+on several machines, start it as you would start `train`:
+  srun pretrainer doctor out=/shared/run
+"""
 TASKS = """\
 tasks (docs/tasks.md has their files and options):
   classifier, multi_label, multi_task, siamese, prompt, regression, ranking, simcse, ner,
@@ -51,8 +65,8 @@ def _command(group: Any, name: str, purpose: str, **options: Any) -> Parser:
     return parser
 
 
-def _configured(group: Any, name: str, purpose: str) -> Parser:
-    parser = _command(group, name, purpose, epilog=KEYS)
+def _configured(group: Any, name: str, purpose: str, keys: str = KEYS) -> Parser:
+    parser = _command(group, name, purpose, epilog=keys)
     parser.usage = "%(prog)s [RECIPE or FILE.yaml] [key=value ...] [options]"
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     return parser
@@ -299,6 +313,7 @@ def build_parser() -> Parser:
     _configured(commands, "train", "prepare, train, validate and export; the same line resumes")
     _add_finetune(commands)
     _add_plan(commands)
+    _configured(commands, "doctor", "check that this machine or cluster can train", DOCTOR)
     _configured(commands, "prepare", "tokenize the data, without training")
     preview = _configured(commands, "preview", "show examples as the model gets them")
     preview.add_argument("--count", type=int, default=3, metavar="N", help="examples (default: 3)")

@@ -11,7 +11,8 @@ from pretrainer.nn.config import IGNORE
 
 
 def _real_part(logits: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    longest = int(real.sum(1).max())
+    """Drop the columns that are only padding, unless the host would wait for a GPU to know them."""
+    longest = int(real.sum(1).max()) if real.is_cpu else real.shape[1]
     return logits[:, :longest].float(), real[:, :longest]
 
 

@@ -1,6 +1,5 @@
 """The device that this process computes on."""
 
-import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -103,9 +102,8 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Free the tensors that only reference cycles hold, and hand a GPU's unused blocks back."""
+    """Hand the blocks that a GPU's allocator is not using back to the driver."""
     if device.type != "cpu":
-        gc.collect()
         torch.get_device_module(device).empty_cache()
 
 

@@ -83,6 +83,17 @@ def gloo_interface(name: str | None) -> Iterator[None]:
         del os.environ[GLOO_INTERFACE]
 
 
+def nccl_interfaces(setting: str, names: Sequence[str]) -> list[str]:
+    """Return the interfaces that NCCL_SOCKET_IFNAME allows.
+
+    It lists prefixes. A leading `^` excludes them, and a leading `=` makes them whole names.
+    """
+    excludes, listed = setting.startswith("^"), setting.removeprefix("^")
+    parts = tuple(listed.removeprefix("=").split(","))
+    exact = listed.startswith("=")
+    return [x for x in names if (x in parts if exact else x.startswith(parts)) != excludes]
+
+
 def open_files_needed(ranks: int) -> int:
     return OTHER_OPEN_FILES + SOCKETS_PER_RANK * ranks
 

@@ -88,6 +88,13 @@ class Part:
         """
         if self.copies is None:
             return self._on_wholes(stack, function)
+        if 2 * len(stack) < self.copies.size():
+            # An all-gather would be mostly padding, with a matrix of zeros from each idle rank.
+            results, rank = torch.zeros_like(stack), self.copies.rank()
+            if rank < len(stack):
+                results[rank : rank + 1] = self._on_wholes(stack[rank : rank + 1], function)
+            dist.all_reduce(results, group=self.copies)
+            return results
         each = -(-len(stack) // self.copies.size())
         results = stack.new_zeros(self.copies.size(), each, *stack.shape[1:])
         own = torch.zeros_like(results[0])

@@ -226,8 +226,10 @@ class Watch:
         verdict = self._verdict or own
         if verdict.hang and dumps and self.connected:
             self._within_time(lambda: dump_flight_recorder(dumps, own.rank, self._device))
-            time.sleep(4 * self._interval)  # the others hear of it with their next heartbeat
         if verdict == own:
+            if self._seat.size > 1 and (hang or self._seat.hosts_store):
+                # The others must hear of it before the store goes, or a launcher ends them.
+                time.sleep(3 * self._interval)
             return None
         time.sleep(GRACE_BEATS * self._interval)
         return verdict.exit_status

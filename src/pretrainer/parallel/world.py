@@ -25,6 +25,14 @@ LEAST_TO_JOIN = 120.0  # seconds; imports from a shared disk are slow
 _BROKEN = ("gloo", "NCCL", "Connection", "Broken pipe")
 
 
+class CannotConnect(PretrainerError):
+    """The ranks do not reach each other over the network."""
+
+
+class TooFewOpenFiles(UserError):
+    """The limit on open files leaves no room for the sockets between the ranks."""
+
+
 class World(Team):
     """It talks over gloo whatever the device, so that the host never waits for a GPU."""
 
@@ -112,7 +120,7 @@ def _fresh(store: Any, seat: Seat, seconds: float, route: network.Route | None) 
             if deadline - time.monotonic() < 5:
                 absent = [rank for rank in ranks if not attempt.check([f"here/{rank}"])]
         time.sleep(0.02 + seat.size / 1000)
-    raise PretrainerError(
+    raise CannotConnect(
         f"Rank {', '.join(map(str, absent[:8]))} of {seat.size} did not join within {seconds:g} "
         "seconds. See its log, or raise parallel.timeout."
     )
@@ -133,7 +141,7 @@ def _connect(seat: Seat, seconds: float, listener: int | None) -> tuple[Any, str
         known = store.get("store_address").decode() if store.check(["store_address"]) else None
         return store, network.choose_interface(route, known, network.interfaces())
     except RuntimeError as error:
-        raise PretrainerError(
+        raise CannotConnect(
             f"Rank {seat.rank} cannot meet the others at {seat.host}:{seat.port}: "
             f"{first_line(error)}. Check MASTER_ADDR and MASTER_PORT, and the log of rank 0."
         ) from None
@@ -142,7 +150,7 @@ def _connect(seat: Seat, seconds: float, listener: int | None) -> tuple[Any, str
 def _require_open_files(seat: Seat) -> None:
     limit = network.raise_open_file_limit()
     if limit is not None and limit < network.open_files_needed(seat.size):
-        raise UserError(
+        raise TooFewOpenFiles(
             f"parallel: {seat.size} ranks need more sockets than the limit of {limit:,} open files "
             f"on rank {seat.rank} allows. {network.open_files_fix(seat.size)}"
         )
@@ -155,7 +163,7 @@ def _open_groups(store: Any, seat: Seat, device: torch.device, watch: Watch) -> 
         world = World(seat, watch)
     except RuntimeError as error:
         interface = os.environ.get(network.GLOO_INTERFACE, "that its host name resolves to")
-        raise watch.explain() or PretrainerError(
+        raise watch.explain() or CannotConnect(
             f"Rank {seat.rank} cannot connect to the others through the network interface "
             f"{interface}: {first_line(error)}. {network.INTERFACE_FIX}"
         ) from None

@@ -72,7 +72,8 @@ def _in_processes(config: Config) -> dict[str, Any]:
     return run_ranks(work, count, PRELOAD, needs_main="__main__" in modules + homes)
 
 
-def _tell(error: PretrainerError) -> None:
+def tell(error: PretrainerError) -> None:
+    """Print a failure that cannot be raised, on whichever rank has found it."""
     with muted(False):
         notice(f"Error: {error}")
 
@@ -87,5 +88,5 @@ def launch(config: Config) -> dict[str, Any]:
         )
         layouts.require_config(config, ranks, new)
     if seat or (ranks == 1 and config.parallel.offload):  # FSDP wants a process group even alone
-        return _as_rank(config, seat or Seat(), _tell)
+        return _as_rank(config, seat or Seat(), tell)
     return _in_processes(config) if ranks > 1 else start(config, ALONE)

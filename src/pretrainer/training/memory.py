@@ -104,17 +104,18 @@ class Footprint:
         attentions = 2 if cross_attention else 1
         queries_and_keys = (shape.heads + shape.kv_heads) * shape.head_width / ways
         attention = 2 * queries_and_keys * value  # with the values and the output
-        if shape.qk_norm and (self.compiled or self.native):
-            attention += queries_and_keys * value
-        elif shape.qk_norm:
-            attention += queries_and_keys * (4 + (value if shape.qk_gain else 0))
         fused = self.compiled or self.native  # which recomputes the gate's activation
         ffn = ((3 if fused else 4) if shape.gated else 2) * shape.ffn_width * value / ways
-        # The norms save the residual stream, which is fp32. The compiler saves it once, and then
-        # what each branch adds. The norms of `transformers` save their outputs too.
-        norms = 4 + attentions * value if self.compiled else 4 * (attentions + 1)
-        if shape.foreign:
+        norms = 4 * (attentions + 1)  # each saves the residual stream, which is fp32
+        head_norms = value if fused else 4 + (value if shape.qk_gain else 0)
+        if shape.foreign:  # the norms of `transformers` save their outputs too
             norms *= 2
+        elif self.compiled and shape.norm_position == "pre":  # it saves just what a branch adds
+            norms = 4 + attentions * value
+        elif self.cpu and not fused and shape.norm == "plain_rms" and value == 4:
+            norms = head_norms = 0  # these save their outputs, which the next layer saves anyway
+        if shape.qk_norm:
+            attention += queries_and_keys * head_norms
         inputs = attentions + 1  # of the linear layers, each of which autocast gives its own copy
         if self.precision != "fp32" and not self.compiled:
             inputs = 3 * attentions + (2 if shape.gated else 1)

@@ -40,6 +40,8 @@ class Profiler(Callback):
     @contextmanager
     def running(self, trainer: Trainer) -> Iterator[None]:
         """Wrap the training loop, which may start or stop in the middle of the range."""
+        if 0 < self._last <= trainer.state.step:
+            notice(f"The run is past step {self._last}, so log.profile records nothing.")
         self._start_if_due(trainer)
         try:
             yield

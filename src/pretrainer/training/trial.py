@@ -4,6 +4,7 @@ A rank that fails in the middle of a collective cannot rejoin the others. So the
 collectives: each rank tries alone, and then all agree on what to change.
 """
 
+import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -133,8 +134,11 @@ def try_a_step(
             limit = torch._dynamo.config.recompile_limit
             torch._dynamo.config.recompile_limit = max(limit, MAX_VARIANTS)
         outcomes = trainer.team.gather(_attempt(trainer, hardware))
+        failures = [Failure(*outcome) for outcome in outcomes if outcome]
+        if failures or hardware.layout.split:  # a traceback or the stand-in may be in a cycle
+            gc.collect()
         release_cached_memory(hardware.device)
-        if not (failures := [Failure(*outcome) for outcome in outcomes if outcome]):
+        if not failures:
             return
         config, worst = trainer.config, min(failures)
         if not worst.out_of_memory:

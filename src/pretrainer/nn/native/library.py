@@ -25,11 +25,17 @@ DTYPES = (torch.float32, torch.bfloat16)
 _Tensor = ctypes.c_int64 * 9  # as in vectors.h
 
 
+def supported(dtype: torch.dtype) -> bool:
+    """Say whether this machine would have the kernels, given a compiler."""
+    known = torch.backends.cpu.get_cpu_capability() in INSTRUCTIONS
+    return sys.platform == "linux" and known and dtype in DTYPES
+
+
 @cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
-    instructions = INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
-    if sys.platform != "linux" or instructions is None or dtype not in DTYPES:
+    if not supported(dtype):
         return None
+    instructions = INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]
     flags = [*FLAGS.split(), *instructions, f"-DBF16={int(dtype == torch.bfloat16)}", "-shared"]
     sources = sorted(FOLDER.glob("*.[ch]"))
     path = cache_folder("kernels") / f"{value_digest([*map(file_digest, sources)], flags)}.so"

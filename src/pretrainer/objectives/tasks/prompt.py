@@ -151,4 +151,8 @@ class Prompt(TextTask, Classifying):
         return {"inputs": inputs, "asked": int(np.argmax(inputs == mask)), "class": label}
 
     def logits(self, model: Network, batch: Batch) -> Any:
-        return super().logits(model, batch)[:, self._words]
+        import torch
+
+        # A list as an index would be copied to the GPU, and the host would wait for that.
+        logits = super().logits(model, batch)
+        return torch.stack([logits[:, word] for word in self._words], dim=1)
