@@ -46,7 +46,7 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
         placed = from_scratch(plan.shape, grid, config.train.precision, seed=0, bias=None)
         placed.model.use(choose_kernels(config, plan.shape, "cuda", "torch", False, False))
         trainer = Trainer(config, placed, Batches(objective, [windows], None, size, 0))
-        trainer.update(1, config.optim.lr)
+        trainer.update(trainer.step_input(1), config.optim.lr)
         state = trainer.optimizer.tensors()
     dist.destroy_process_group()
     assert all(state[f"{name}/exp_avg"].shape == x.shape for name, x in placed.weights.items())

@@ -73,6 +73,14 @@ def refused(*words):
     return result.err.partition("Error: ")[2]
 
 
+def with_few_open_files(limit, words, *seat):
+    """Lower this process's hard limit for good, and run the command. It is work for `run_ranks`."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    return command(*words, "--json")
+
+
 def spawn(*words, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*COMMAND, *map(str, words)], **pipes | options)

@@ -50,7 +50,7 @@ def test_two_keys_are_enough_and_the_log_is_plain(corpus):
 def test_a_terminal_gets_a_live_bar(corpus):
     ours, theirs = os.openpty()
     words = train_words(corpus, "run", "train.steps=30", "train.stop_at=20")
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
     process = subprocess.Popen([*COMMAND, *words], stderr=theirs, env=environment)
     os.close(theirs)
     shown = b""
@@ -58,7 +58,7 @@ def test_a_terminal_gets_a_live_bar(corpus):
         while chunk := os.read(ours, 4096):
             shown += chunk
     assert process.wait() == 0
-    assert all(part in shown.decode() for part in ("━", "loss", "tokens/s", "left"))
+    assert all(part in shown.decode() for part in ("━", "loss", "lr", "norm", "tokens/s", "left"))
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,11 @@ def test_each_failure_names_its_rank_and_the_run_resumes_exactly(words, unbroken
         result = command(*words, "parallel.processes=2", *limit)
         assert result.status == 1 and result.err.count("Error: Rank") == 1, result.err
         assert all(part in result.err for part in expected), result.err
+        if fault.endswith("hang"):
+            assert "last finished step 11" in result.err and "run/flight-recorder" in result.err
+            dumps = [Path(f"run/flight-recorder/rank-0000{rank}.json") for rank in (0, 1)]
+            begun = [json.loads(x.read_text())["entries"][-1]["record_id"] for x in dumps]
+            assert begun[0] > begun[1]  # rank 0 is in a collective that rank 1 has not reached
     monkeypatch.setenv("FAULT", "1:23:signal")
     left = succeed(*words, "parallel.processes=2")
     assert (left["resumed_from"], left["finished"]) == (20, False) and left["step"] in (24, 25)

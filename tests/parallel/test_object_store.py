@@ -68,6 +68,19 @@ def test_a_run_on_s3_resumes_on_a_bare_machine(s3, corpus, empty_cache):
     assert "is not a folder" in refused("generate", "s3://bucket/typo", "No.")
 
 
+@pytest.mark.parametrize("variable", ["TMPDIR", "PRETRAINER_CACHE"])
+def test_the_disks_that_stage_an_upload_must_have_room(variable, corpus, empty_cache, monkeypatch):
+    usage = shutil.disk_usage
+
+    def nearly_full(path):
+        in_cache = Path(path).is_relative_to(empty_cache)
+        return usage(path)._replace(free=99) if in_cache == (variable != "TMPDIR") else usage(path)
+
+    monkeypatch.setattr(shutil, "disk_usage", nearly_full)
+    message = refused(*train_words(corpus, "memory://bucket/run", "train.steps=2"))
+    assert "99 bytes free" in message and f"Set {variable}" in message
+
+
 def test_a_store_that_fails_to_answer_has_not_lost_the_checkpoint(s3, corpus, monkeypatch):
     words = train_words(corpus, "s3://bucket/run", "train.steps=4", "checkpoint.every=1")
     succeed(*words, "train.stop_at=2")

@@ -24,8 +24,8 @@ def test_nothing_public_is_removed_or_changed(surface):
     fail_on(
         listed() - surface,
         "A program written against a release must keep working in every later one, and these "
-        "lines of tests/release/surface.txt no longer hold. Keep the old name, place or default "
-        "beside the new. Delete a line only if no release has had it.",
+        "lines of tests/release/surface.txt no longer hold. Break one only where users gain: then "
+        "delete it, and give the upgrade step in CHANGELOG.md.",
     )
 
 

@@ -266,7 +266,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
     parser.handle_starttag = lambda tag, attributes: tags.append(tag)
     parser.handle_data = texts.append
     parser.feed(Path("<i>run/report.html").read_text(encoding="utf-8"))
-    assert not {"script", "img", "b", "i", "link"} & set(tags) and tags.count("svg") == 5
+    assert not {"script", "img", "b", "i", "link"} & set(tags) and tags.count("svg") == 8
     assert "<script>" in "".join(texts) and "<b>a.txt" in texts
     assert texts.index("Curves") < texts.index("Samples") < texts.index("Learning rate")
 
@@ -277,6 +277,9 @@ def test_tensorboard_gets_each_step_once(corpus):
     train(corpus, "run", "train.steps=5", "log.tensorboard=true")
     logged = events.EventAccumulator("run/tensorboard").Reload()
     assert [x.value for x in logged.Scalars("train/loss")] == pytest.approx(losses(Path("run")))
+    for name in ("tokens_per_second", "mfu", "peak_memory_bytes", "data_wait_seconds"):
+        wanted = [line[name] for line in step_lines(Path("run"))]
+        assert [x.value for x in logged.Scalars(f"train/{name}")] == pytest.approx(wanted)
     assert logged.Scalars("valid/bits_per_byte")[-1].step == 5
 
 

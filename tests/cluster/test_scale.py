@@ -1,0 +1,139 @@
+"""Open files, requests and reads in jobs far larger than this machine."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from pretrainer.checkpoint import pieces
+from pretrainer.data.shards import SHARD_TOKENS
+from pretrainer.parallel import watch
+from pretrainer.parallel.launchers import Seat
+from pretrainer.parallel.parts import Piece
+from pretrainer.parallel.processes import run_ranks
+from pretrainer.parallel.team import Team
+from pretrainer.training.launch import PRELOAD
+
+from support import stories, succeed, train_words, with_few_open_files
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and rlimits")
+
+
+def under_the_usual_limit(words):
+    """Run a command in another process, with a hard limit of 1,024 open files."""
+    done = run_ranks(partial(with_few_open_files, 1024, words), 1, PRELOAD, needs_main=False)
+    assert done.status == 0, done.err
+    return json.loads(done.out), done.err
+
+
+def inflate(folder, tokens, documents):
+    """Make a prepared corpus hold `tokens`, as zeros in sparse files."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    ends = np.arange(documents + 1) * (tokens // documents)
+    np.stack([ends, 4 * ends], axis=1).astype("<i8").tofile(folder / "main" / "index.bin")
+    for number, start in enumerate(range(0, tokens, SHARD_TOKENS)):
+        with (folder / "main" / f"tokens-{number:05}.bin").open("wb") as shard:
+            shard.truncate(2 * min(SHARD_TOKENS, tokens - start))
+    manifest["main"]["texts"] |= {"documents": documents, "tokens": tokens, "bytes": 4 * tokens}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@linux
+def test_a_corpus_of_over_a_trillion_tokens_trains_under_the_usual_limit(corpus, empty_cache):
+    words = train_words(corpus, "run", "train.steps=3")
+    succeed("prepare", *words[1:])
+    (manifest,) = empty_cache.glob("tokens/*/manifest.json")
+    inflate(manifest.parent, tokens=1_400_000_000_000, documents=1_000_000)
+    assert len(list(manifest.parent.glob("main/tokens-*"))) > 5000
+    result, log = under_the_usual_limit(words)
+    assert result["finished"] and "1,400,000,000," in log
+
+
+@linux
+def test_a_mixture_of_300_sources_trains_under_the_usual_limit():
+    for number in range(300):
+        Path(f"{number}.txt").write_text("\n".join(stories(8, seed=number)))
+    sources = ", ".join(
+        f"{{path: {number}.txt, weight: {1 + number % 3}}}" for number in range(300)
+    )
+    result, log = under_the_usual_limit(train_words(f"[{sources}]", "run", "train.steps=3"))
+    assert result["finished"] and "299.txt" in log
+
+
+class CountingStore:
+    def __init__(self, store, load):
+        self._store, self._load = store, load
+
+    def __getattr__(self, name):
+        def request(keys, *values):
+            self._load.update(requests=1, values=len(keys) if isinstance(keys, list) else 1)
+            return getattr(self._store, name)(keys, *values)
+
+        return request
+
+
+@pytest.mark.parametrize("ranks", [8, 64, 512])
+def test_the_load_on_the_store_grows_no_faster_than_the_ranks(ranks):
+    load, cpu = Counter(), torch.device("cpu")
+    store = CountingStore(dist.HashStore(), load)
+    watches = [watch.Watch(store, Seat(rank, ranks), cpu, 600, print) for rank in range(ranks)]
+    load.clear()
+    for each in watches:
+        each.exchange_beats(1)
+    assert load["requests"] == 2 * ranks and load["values"] <= 6 * ranks
+    assert load["requests"] / watch.beat_seconds(ranks) <= 1024  # a second
+
+
+class OneOfMany(Team):
+    """The ranks take turns, so only the last one receives what all have sent."""
+
+    def __init__(self, rank, size, sent):
+        self.rank, self.size, self._sent = rank, size, sent
+
+    def gather(self, value):
+        self._sent[self.rank] = value
+        return self._sent if all(self._sent) else []
+
+
+@pytest.mark.parametrize("ranks", [8, 64, 512])
+def test_a_rank_reads_as_little_of_a_checkpoint_however_many_wrote_it(ranks, monkeypatch):
+    whole, paths = torch.randn(ranks, 3), [Path(f"rank-{rank}") for rank in range(ranks)]
+    for rank, path in enumerate(paths):
+        box = (range(rank, rank + 1), range(3))
+        pieces.save_pieces({"weight": Piece(whole[rank : rank + 1], (ranks, 3), box)}, path)
+    sent, reads, read = [None] * ranks, [], pieces.read_into
+    monkeypatch.setattr(pieces, "read_into", lambda *args: reads.append(1) or read(*args))
+    for rank in range(ranks):
+        stored = pieces.StoredPieces(paths, OneOfMany(rank, ranks, sent))
+    assert len(reads) == 2 * ranks  # each header's length, and the header
+    assert torch.equal(stored.read("weight", box), whole[-1:]) and len(reads) == 2 * ranks + 1
+    assert torch.equal(stored["weight"], whole)
+
+
+def test_the_modules_that_the_fork_server_loads_never_touch_cuda():
+    """A process that has initialised CUDA cannot fork ranks that use it."""
+    script = f"""
+import importlib, traceback, torch
+calls = []
+def spy(name, answer):
+    def call(*args, **options):
+        caller = traceback.extract_stack()[-2].filename
+        if name in ("_lazy_init", "init") or "/pretrainer/" in caller:
+            calls.append(f"{{name}} from {{caller}}")
+        return answer
+    setattr(torch.cuda, name, call)
+for name, answer in dict(_lazy_init=None, init=None, is_available=False, device_count=0).items():
+    spy(name, answer)
+for name in {[name for name in PRELOAD if "transformers" not in name]}:
+    importlib.import_module(name)
+assert not calls and not torch.cuda.is_initialized(), calls
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

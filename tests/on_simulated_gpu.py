@@ -1,0 +1,93 @@
+"""Running commands with the simulated GPU, in processes that the tests can afford to change."""
+
+import gc
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from io import StringIO
+from multiprocessing import get_context
+
+import torch
+
+from pretrainer.parallel import processes
+from pretrainer.training import launch
+from pretrainer.training.loading import load_config
+
+import simulated_gpu
+from simulated_gpu import state
+from support import command
+
+
+def _start():
+    simulated_gpu.install()
+    gc.freeze()
+
+
+def _observed(hooks, work):
+    """Return what `work` returns, the steps that it took on the device, and their waits."""
+    state.steps, state.hooks = 0, hooks
+    state.waits.clear()
+    return work(), state.steps, dict(state.waits)
+
+
+def _command(folder, environment, words, hooks):
+    os.chdir(folder)
+    os.environ.update(environment)
+    return _observed(hooks, partial(command, *words))
+
+
+@contextmanager
+def one_device():
+    """Yield a function like `command`. Its `hooks` see each operation on the device."""
+    processes._start_server(launch.PRELOAD)
+    with ProcessPoolExecutor(1, get_context("forkserver"), _start) as pool:
+
+        def run(*words, hooks=()):
+            return pool.submit(_command, os.getcwd(), dict(os.environ), words, hooks).result()
+
+        yield run
+
+
+def _rank(words, hooks, seat, *rest):
+    _start()
+    with redirect_stderr(log := StringIO()):
+        work = partial(launch._as_rank, load_config(None, words), seat, *rest)
+        _, steps, waits = _observed(hooks.get(seat.rank, ()), work)
+    assert steps and not waits, f"rank {seat.rank} took {steps} steps, and waited: {waits}"
+    return log.getvalue()
+
+
+def several_devices(count, words, hooks=None):
+    """Train on real ranks over gloo, each with a device of its own, and return rank 0's log."""
+    work = partial(_rank, list(map(str, words[1:])), hooks or {})
+    return processes.run_ranks(work, count, launch.PRELOAD, needs_main=False)
+
+
+def no_more_rows_than(limit, op, args, kwargs):
+    """A hook for a device that runs out of memory once it embeds more than `limit` examples."""
+    if op is torch.ops.aten.embedding.default and len(args[1]) > limit:
+        raise torch.OutOfMemoryError("The simulated GPU is out of memory.")
+
+
+def needs_checkpointing(op, args, kwargs):
+    """A hook for a device on which a training block fits only under activation checkpointing."""
+    frame, names = sys._getframe(), set()
+    while op is torch.ops.aten.mm.default and (frame := frame.f_back):
+        names.add(frame.f_code.co_name)
+    training = state.in_step or "try_a_step" in names
+    if training and "compute" in names and not {"checkpoint", "backward"} & names:
+        raise torch.OutOfMemoryError("The simulated GPU is out of memory.")
+
+
+def no_narrow_gates(op, args, kwargs):
+    """A hook that fails if a recurrent layer's sigmoids run in less than fp32."""
+    if op.overloadpacket in (torch.ops.aten.sigmoid, torch.ops.aten.tanh):
+        assert args[0].dtype == torch.float32, f"{op} in {args[0].dtype}"
+
+
+def reads_a_value(op, args, kwargs):
+    """A hook that plants a wait in each step, to show that one would be seen."""
+    if op is torch.ops.aten.embedding.default:
+        args[1].max().item()

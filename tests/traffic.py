@@ -1,0 +1,92 @@
+"""One rank of a large job on a fake process group, and a record of all that it sends."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pretrainer.objectives.batches import Batches
+from pretrainer.objectives.lm import LanguageModeling
+from pretrainer.parallel.grid import Grid
+from pretrainer.parallel.launchers import Seat
+from pretrainer.parallel.world import World
+from pretrainer.training.clusters import Cluster
+from pretrainer.training.forecast import cluster_hardware
+from pretrainer.training.loading import load_config
+from pretrainer.training.loop import Trainer
+from pretrainer.training.resolve import make_plan
+from pretrainer.training.sketch import Sketch
+from pretrainer.training.weights import from_scratch
+
+KINDS = {
+    "allreduce": "all-reduce",
+    "allgather": "all-gather",
+    "reducescatter": "reduce-scatter",
+    "alltoall": "all-to-all",
+    "broadcast": "broadcast",
+    "send": "send",
+    "recv": "receive",
+}
+
+
+class Collective(NamedTuple):
+    kind: str
+    dtype: torch.dtype
+    bytes: int  # of its whole buffer: what is reduced, or what is gathered
+
+
+class Traffic(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.collectives = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back as local operations and collectives
+        name = op.__name__.replace("_", "")
+        if "c10d" in op.namespace and not name.startswith(("wait", "wrap")):
+            buffers = [[x for x in tree_leaves(arg) if torch.is_tensor(x)] for arg in args]
+            largest = max(buffers, key=lambda tensors: sum(x.nbytes for x in tensors))
+            kind = next((kind for word, kind in KINDS.items() if word in name), name)
+            size = sum(x.nbytes for x in largest)
+            self.collectives.append(Collective(kind, largest[0].dtype, size))
+            if kind == "receive":  # such as the stages' vote that they know their shapes
+                largest[0].detach().fill_(1)
+        return op(*args, **(kwargs or {}))
+
+
+@contextmanager
+def fake_rank(rank, ranks, *keys):
+    """Yield the trainer of one rank. What it receives is meaningless, but the sizes are real."""
+    config = load_config(None, [*keys, f"parallel.processes={ranks}"], data=False)
+    hardware = cluster_hardware(config, Cluster(gpu="h100"), ranks)
+    plan = make_plan(config, Sketch(config), hardware)
+    config, layout = plan.config, hardware.laid_out(config, plan.shape).layout
+    tokenizer = SimpleNamespace(frame=SimpleNamespace(before=(), after=()))
+    length = config.data.seq_len
+    objective = LanguageModeling(LanguageModeling.Options(), tokenizer, length, config.data)
+    windows = [SimpleNamespace(tokens=np.arange(length + 1))] * 4
+    batches = Batches(objective, [windows], None, config.train.batch_size, 0)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        grid = Grid(torch.device("cpu"), layout)
+        placed = from_scratch(plan.shape, grid, config.train.precision, seed=0, bias=None)
+        yield Trainer(config, placed, batches, World(Seat(rank, ranks), group=dist.group.WORLD))
+    finally:
+        dist.destroy_process_group()
+
+
+def traffic_of_a_step(trainer):
+    """Return the collectives of a step that is not the first, which may set things up."""
+    for step in (1, 2):
+        with Traffic() as traffic:
+            trainer.run(step, lambda: False)
+    assert trainer.state.step == 2
+    return traffic.collectives

@@ -1,0 +1,88 @@
+"""The memory formula beside a trace of what a block really saves for its backward pass."""
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.decomposition import select_decomp_table
+from torch._subclasses import FakeTensorMode
+
+from pretrainer.nn.attention import View
+from pretrainer.nn.config import Kernels
+from pretrainer.nn.rows import Rows
+from pretrainer.nn.transformer import Block, Transformer
+from pretrainer.parallel.config import RankLayout
+from pretrainer.parallel.device import autocast
+from pretrainer.training.memory import Footprint
+
+from support import shape_of, succeed, thorough
+
+LENGTH = 4096
+SHAPES = {
+    "llama-7b": ("llama", 4096, {"ffn_width": 11008}),
+    "llama-70b": ("llama", 8192, {"heads": 64, "kv_heads": 8, "ffn_width": 28672}),
+    "qwen3": ("qwen3", 2048, {"kv_heads": 8, "ffn_width": 6144}),
+    "nanochat": ("nanochat", 1280, {}),
+    "gpt2": ("gpt2", 768, {}),
+    "bert": ("bert", 1024, {}),
+    "bart": ("bart", 1024, {}),
+}
+
+
+def saved_bytes(shape, precision, compiled):
+    """Trace a block with fake tensors. Return its bytes for each token, and for its weights."""
+    compute, decodes, cpu = Block.compute, bool(shape.decoder_layers), torch.device("cpu")
+    if compiled:  # with Inductor's choice of what to save, but without generating its kernels
+        torch.compiler.reset()
+        backend = aot_autograd(
+            fw_compiler=lambda graph, _: make_boxed_func(graph),
+            decompositions=select_decomp_table(),
+            partition_fn=min_cut_rematerialization_partition,
+        )
+        compute = torch.compile(compute, backend=backend, dynamic=False)
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage()._cdata] = tensor
+        return tensor
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        stack = Transformer(shape, decodes)
+        view, _ = stack._views(Rows(torch.zeros(3, LENGTH, dtype=torch.long)), 0, "sdpa")
+        hidden = torch.zeros(3, LENGTH, shape.width, requires_grad=True)
+        source = View(False, memory=torch.zeros_like(hidden)) if decodes else None
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), autocast(cpu, precision):
+            compute(stack.blocks[-1], hidden, view, source, None, Kernels())
+    sizes = [
+        (x.shape[0] in (3, 3 * LENGTH), x.untyped_storage().nbytes()) for x in storages.values()
+    ]
+    of_tokens = sum(size for batched, size in sizes if batched)
+    return of_tokens / (3 * LENGTH), sum(size for _, size in sizes) - of_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "compiled"),
+    [
+        *((name, precision, False) for name in SHAPES for precision in ("bf16", "fp32")),
+        *((name, "bf16", True) for name in ("llama-7b", "nanochat")),
+        *thorough(
+            *((name, "bf16", True) for name in ("llama-70b", "qwen3", "gpt2", "bert", "bart"))
+        ),
+        *thorough(*((name, "fp32", True) for name in SHAPES)),
+    ],
+)
+def test_the_formula_is_within_15_percent_of_a_trace(name, precision, compiled):
+    family, width, settings = SHAPES[name]
+    shape = shape_of(family, 2, width, 32000, LENGTH, dropout=0, **settings)
+    footprint = Footprint(shape, RankLayout(), "adamw", precision, cpu=True, compiled=compiled)
+    per_token, of_weights = saved_bytes(shape, precision, compiled)
+    predicted = footprint.block_activations(cross_attention=bool(shape.decoder_layers))
+    assert predicted == pytest.approx(per_token, rel=0.15)
+    if precision == "bf16" and not shape.decoder_layers:  # autocast's copies of the weights
+        copies = footprint.passing(recompute=False) - footprint.passing(recompute=True)
+        assert copies / shape.layers == pytest.approx(of_weights, rel=0.15)
+
+
+def test_the_13b_recipe_needs_no_activation_checkpointing():
+    plan = succeed("plan", "llama-13b", "--gpu", "h100")
+    assert plan["fits"] and not plan["activation_checkpointing"]
