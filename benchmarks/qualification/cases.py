@@ -15,6 +15,7 @@ SIDES = {
     "trainer": "qualification.trainer_side:measure",
 }
 COMPILED_AT_ONCE = 5  # models of one layer, each of which takes up to about 15 GB
+REHEARSAL_SLACK = 4  # a rehearsal may share a few slow cores, so its cases get longer limits
 
 
 def setup(part: int) -> Case:
@@ -59,7 +60,7 @@ def _correctness() -> list[Case]:
         *_tests("objectives/eager", "test_training.py", "every_objective and eager", shards=2),
         *_tests("kernels/compiled", "test_kernels.py", "compiled", shards=3),
         *_tests("gloo", "test_ranks.py", "gloo", shards=2),
-        *_tests("several-gpus", "test_ranks.py", "not (one_rank or fork_server or gloo)"),
+        *_tests("several-gpus", "test_ranks.py", "not (one_rank or fork_server or gloo)", shards=2),
         *_tests(
             "objectives/compiled-bf16",
             "test_training.py",
@@ -149,8 +150,12 @@ def _large_runs() -> list[Case]:
 
 def of_part(part: int, device: str) -> list[Case]:
     if part == 1:
-        return _correctness()
-    return _speed(device) if part == 2 else _large_runs()
+        cases = _correctness()
+    else:
+        cases = _speed(device) if part == 2 else _large_runs()
+    if device == "cpu":
+        return [replace(case, max_seconds=REHEARSAL_SLACK * case.max_seconds) for case in cases]
+    return cases
 
 
 def select(cases: Sequence[Case], patterns: Sequence[str] | None) -> list[Case]:

@@ -61,7 +61,9 @@ def _compile_by_block(model: PreTrainedModel, family: str) -> None:
 
 def _collate(windows: list[np.ndarray]) -> dict[str, Tensor]:
     tokens = torch.from_numpy(np.stack(windows))
-    return {"input_ids": tokens, "labels": tokens}
+    labels = tokens.clone()
+    labels[:, 0] = -100  # it is never predicted, but the Trainer would count it in GPT-2's mean
+    return {"input_ids": tokens, "labels": labels}
 
 
 class _LossKeepingTrainer(Trainer):

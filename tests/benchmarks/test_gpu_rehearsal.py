@@ -37,7 +37,7 @@ def assert_sides_do_the_same_work(lines, model, *baselines):
     assert ours["planned_memory_bytes"] > 0
     for line in [ours, *(lines[f"{model}/{side}"] for side in baselines)]:
         assert (line["parameters"], line["workload"]) == (ours["parameters"], ours["workload"])
-        assert line["losses"][:8] == pytest.approx(ours["losses"][:8], abs=0.15)
+        assert line["losses"][:8] == pytest.approx(ours["losses"][:8], abs=0.1)
         assert len(line["step_seconds"]) == 8 and len(line["top_kernels"]) == 10
         assert line["attention_kernels"] and line["versions"]["torch"] == torch.__version__
 
