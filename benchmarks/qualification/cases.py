@@ -151,8 +151,10 @@ def _large_runs() -> list[Case]:
 def of_part(part: int, device: str) -> list[Case]:
     if part == 1:
         cases = _correctness()
+    elif part == 2:
+        cases = _speed(device)
     else:
-        cases = _speed(device) if part == 2 else _large_runs()
+        cases = _large_runs()
     if device == "cpu":
         return [replace(case, max_seconds=REHEARSAL_SLACK * case.max_seconds) for case in cases]
     return cases
