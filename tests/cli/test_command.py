@@ -59,6 +59,7 @@ def test_a_terminal_gets_a_live_bar(corpus):
             shown += chunk
     assert process.wait() == 0
     assert all(part in shown.decode() for part in ("━", "loss", "lr", "norm", "tokens/s", "left"))
+    assert "…" not in shown.decode()  # nothing is cut off
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,8 @@ import torch
 import pretrainer
 from pretrainer.checkup import cluster, compute, disks
 from pretrainer.checkup.findings import Context, Finding, attempt, combined
-from pretrainer.parallel import network
-from pretrainer.parallel.team import ALONE
+from pretrainer.parallel import network, world
+from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training.loading import load_config
 
 from support import command, succeed
@@ -45,6 +46,47 @@ def test_a_failure_is_printed_with_its_fix_and_exits_with_1():
     assert result.status == 1 and "Error: 1 check failed: out." in result.err
     assert "FAILED  out " in result.out and "Fix: Set `out` to" in result.out
     assert list(failures(pretrainer.doctor(None, *QUICK[1:], "out=file/run"))) == ["out"]
+
+
+def test_a_cache_that_is_a_file_fails_its_own_check_alone(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("PRETRAINER_CACHE", "file")
+    assert list(failures(pretrainer.doctor(None, *QUICK[1:]))) == ["cache"]
+
+
+class SecondRank(Team):
+    """Rank 0 has written the file `probe` into the folder above its `out`."""
+
+    rank, size = 1, 2
+
+    def __init__(self):
+        self._sent = iter(["probe", 1])
+
+    def from_leader(self, make):
+        return next(self._sent)
+
+
+@pytest.mark.parametrize(("out", "ok"), [("shared/run", True), ("own/run", False)])
+def test_each_rank_looks_in_its_own_out(out, ok, monkeypatch):
+    monkeypatch.setattr(disks, "SECONDS_TO_APPEAR", 0)
+    for name in ("shared", "own"):
+        Path(name).mkdir()
+    Path("shared/probe").touch()
+    config = load_config(None, [f"out={out}"], data=False)
+    _, fix, _ = attempt(disks.OUT, Context(config, torch.device("cpu"), SecondRank()))
+    assert fix is None if ok else "all machines share" in fix
+
+
+def test_a_rank_whose_rank_0_never_starts_says_where_it_looked(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    for name, value in {"WORLD_SIZE": 2, "RANK": 1, "MASTER_PORT": port}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(world, "LEAST_TO_JOIN", 0)
+    result = command(*QUICK, "parallel.timeout=1", "--json")
+    ((name, check),) = failures(json.loads(result.out)).items()
+    assert name == "network" and f"127.0.0.1:{port}" in check["detail"] and result.status == 1
+    assert "MASTER_ADDR" in check["fix"] and "a job of 2 ranks" in result.out
 
 
 def test_ranks_that_cannot_connect_still_get_the_other_checks(monkeypatch):

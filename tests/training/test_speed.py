@@ -46,7 +46,7 @@ def test_each_step_has_its_speed_mfu_and_memory(corpus):
     first = f"lr {lines[0]['lr']:.3g}  grad norm {lines[0]['grad_norm']:.3g}"
     assert re.search(rf"step 1/4  loss \S+  {first}", log)
     report = Path("run/report.html").read_text()
-    assert "<dt>MFU</dt>" in report and "waiting for data" in report
+    assert "<dt>MFU, of measured peak</dt>" in report and "waiting for data" in report
 
 
 def test_the_flops_are_those_that_pytorch_counts():
@@ -114,6 +114,7 @@ def test_the_profiler_records_its_steps_across_a_resume_and_changes_nothing(corp
     [
         ("true", "as in log.profile=[10,12]"),
         ("[1,2,3]", "as in log.profile=[10,12]"),
+        ("0", "a step from 1 on"),
         ("[3,2]", "write [2,3]"),
         ("9", "the run ends at step 4"),
     ],

@@ -47,7 +47,7 @@ def _network(context: Context) -> Finding:
 
 
 def _open_files(context: Context) -> Finding:
-    limit, ranks = network.raise_open_file_limit(), context.team.size
+    limit, ranks = network.raise_open_file_limit(), context.ranks
     needed = network.open_files_needed(ranks)
     if limit is None:
         return Finding("no limit")

@@ -17,7 +17,7 @@ from pretrainer.core.config import chosen
 from pretrainer.core.console import byte_size, muted
 from pretrainer.nn.native import library
 from pretrainer.nn.native.attention import attend
-from pretrainer.parallel.device import DTYPES, pick_device, total_memory
+from pretrainer.parallel.device import DTYPES, total_memory
 from pretrainer.training.machine import CLEARLY, device_name, measure, profile
 
 # The largest error that rounding explains, as a share of the result's largest value.
@@ -81,7 +81,12 @@ def _devices(context: Context) -> Finding:
             "`nvidia-smi` shows, and check CUDA_VISIBLE_DEVICES. To use the CPU, set "
             "train.device=cpu.",
         )
-    pick_device(wanted, "train.device")
+    if wanted not in ("auto", device.type):
+        return Finding(
+            f"PyTorch {torch.__version__} finds no {wanted} device; the other checks use the CPU",
+            "Run this where there is one, with its driver and a build of PyTorch for it. To train "
+            "on this CPU, set train.device=cpu.",
+        )
     detail = (
         f"{device_name(device)}, {byte_size(total_memory(device))}; PyTorch {torch.__version__}"
     )
@@ -103,8 +108,7 @@ def _arithmetic(context: Context) -> Finding:
         if error > TOLERANCE[tried]:
             return Finding(f"A matmul in {tried} is wrong by {error:.1%}", BAD_KERNELS)
     machine = measure(device)
-    speeds = (f"{name} {flops / 1e12:.3g}" for name, flops in sorted(machine.flops.items()))
-    detail = f"{precision}; matmuls are right, at {', '.join(speeds)} TFLOP/s"
+    detail = f"matmuls in {precision} are right, at {machine.peak(precision) / 1e12:.3g} TFLOP/s"
     if precision != "fp32" and CLEARLY * machine.flops.get(precision, 0) < machine.flops["fp32"]:
         return Finding(
             f"{precision} is slower than fp32 on this device",

@@ -7,18 +7,20 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 from pretrainer.checkup.findings import Check, Context, Finding
 from pretrainer.core import storage
 from pretrainer.core.console import byte_size
+from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, cache_folder, writable_folder
 from pretrainer.parallel.team import Team
 
 MIN_FREE_BYTES = 1e9
 PROBE_BYTES = 2**24
 SECONDS_TO_APPEAR = 10.0
-CACHE_FIX = "Set PRETRAINER_CACHE to a folder that you can write to, on a disk with more room."
-OUT_FIX = "Set `out` to a folder or a bucket that you can write to, with more room."
+CACHE_FIX = "Set PRETRAINER_CACHE to a folder that you can write to."
+OUT_FIX = "Set `out` to a folder or a bucket that you can write to."
 
 
 def _probe_name(team: Team) -> str:
@@ -55,46 +57,61 @@ def _room(folder: Path, fix: str) -> Finding:
 
 
 def _cache(context: Context) -> Finding:
-    return _room(writable_folder(cache_folder("tokens").parent, CACHE_FIX), CACHE_FIX)
+    fix = "Free some space, or set PRETRAINER_CACHE to a folder on a larger disk."
+    return _room(cache_folder("tokens").parent, fix)
 
 
-def _nearest_existing(folder: Path) -> Path:
-    """A run would create `out`. A check writes to the disk that it would be on."""
-    folder = folder.absolute()
-    return next(path for path in (folder, *folder.parents) if path.exists())
+@contextmanager
+def usable_cache() -> Iterator[None]:
+    """Lend the other checks a temporary cache, if need be, so that only the cache's own fails."""
+    with ExitStack() as cleanup:
+        try:
+            cache_folder("machines")
+        except UserError:
+            lent = cleanup.enter_context(tempfile.TemporaryDirectory())
+            cleanup.enter_context(patch.dict(os.environ, PRETRAINER_CACHE=lent))
+        yield
+
+
+def _folders_up_from(out: Path) -> list[Path]:
+    """A run would create `out`. A check uses the nearest of these folders that exists."""
+    return [out] if storage.is_remote(out) else [out.absolute(), *out.absolute().parents]
 
 
 def _out(context: Context) -> Finding:
     team, out = context.team, context.config.out
     if out is None:
         return Finding("add out=FOLDER to check where a run is saved", skipped=True)
-    name, folder = _probe_name(team), storage.locate(out)
-    remote = storage.is_remote(folder)
+    name, folders = _probe_name(team), _folders_up_from(storage.locate(out))
+    remote = storage.is_remote(folders[0])
     with ExitStack() as cleanup:
-        place, speed = None, 0.0
+        levels_up, speed = None, 0.0
         try:
             if team.leads:
-                disk = folder if remote else writable_folder(_nearest_existing(folder), OUT_FIX)
+                disk = next(folder for folder in folders if remote or folder.exists())
                 speed = cleanup.enter_context(_probe(disk / name))
-                place = str(disk)
+                levels_up = folders.index(disk)
+        except OSError as error:
+            return Finding(f"Cannot create files for {out}: {error.strerror}", OUT_FIX)
         finally:
-            place = team.from_leader(lambda: place)
-        if place is None:
+            levels_up = team.from_leader(lambda: levels_up)
+        if levels_up is None:
             return Finding("rank 0 cannot write there", skipped=True)
+        disk = folders[min(levels_up, len(folders) - 1)]  # as this rank resolves `out`
         try:
-            seen = _appears((disk := storage.locate(place)) / name)
+            seen = _appears(disk / name)
         finally:
             team.add([0])  # rank 0 keeps the file until all have looked
     if not seen:
         return Finding(
-            f"A file that rank 0 wrote to {place} is not there on every machine",
-            "Name a folder on a disk that all machines share, or a URL such as s3://BUCKET/run.",
+            f"{folders[0]} is not the folder that rank 0 writes to",
+            "Name a folder on a disk that all machines share, by its absolute path, or a URL such "
+            "as s3://BUCKET/run.",
         )
-    written = f"{place} takes {byte_size(speed)}/s"
     if remote:
         detail, fix, _ = _room(Path(tempfile.gettempdir()), "Set TMPDIR to a larger disk.")
-        return Finding(f"{written}; for staging, {detail}", fix)
-    room = _room(writable_folder(disk, OUT_FIX), OUT_FIX)
+        return Finding(f"{disk} takes {byte_size(speed)}/s; for staging, {detail}", fix)
+    room = _room(writable_folder(disk, OUT_FIX), "Free some space, or set `out` to a larger disk.")
     return room if room.fix else Finding(f"{room.detail}, and takes {byte_size(speed)}/s")
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -52,11 +53,15 @@ def _device(config: Config) -> torch.device:
 
 
 def _examine(config: Config, team: Team, checks: Sequence[Check] = CHECKS) -> dict[str, Any]:
-    context, hosts, results = Context(config, _device(config), team), host_names(team), []
+    ranks = seat.size if (seat := find_seat()) else config.parallel.processes
+    context, hosts, results = Context(config, _device(config), team, ranks), host_names(team), []
     with reproducible(context.device, deterministic=False):
         for check in checks:
             notice(f"Checking {check.name.replace('_', ' ')}")
-            with team.patiently(TO_COMPILE if check == compute.COMPILATION else 0):
+            with (
+                team.patiently(TO_COMPILE if check == compute.COMPILATION else 0),
+                nullcontext() if check == disks.CACHE else disks.usable_cache(),
+            ):
                 findings = [Finding(*x) for x in team.gather(attempt(check, context))]
             results.append(combined(check.name, findings, hosts))
     return {"ok": all(result["ok"] for result in results), "ranks": team.size, "checks": results}

@@ -17,6 +17,7 @@ class Context:
     config: Config
     device: torch.device
     team: Team
+    ranks: int = 1  # of the job, even if they could not form a team
 
 
 class Finding(NamedTuple):

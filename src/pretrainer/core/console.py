@@ -87,11 +87,10 @@ class Progress:
             if terminal.is_interactive:
                 self._bar = progress.Progress(
                     progress.TextColumn("{task.description}", markup=False),
-                    progress.BarColumn(bar_width=None),
+                    progress.BarColumn(16, table_column=table.Column(no_wrap=True)),
+                    # In a narrow terminal, this goes on in a second line.
                     progress.TextColumn(
-                        "{task.fields[detail]}",
-                        markup=False,
-                        table_column=table.Column(no_wrap=True),
+                        "{task.fields[detail]}", markup=False, table_column=table.Column()
                     ),
                     console=terminal,
                     transient=True,

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pretrainer.core.console import notice
 from pretrainer.core.errors import RESUMES, PretrainerError, UserError, first_line
 from pretrainer.core.files import value_digest
 from pretrainer.parallel import network
@@ -22,6 +24,7 @@ from pretrainer.parallel.team import Team
 from pretrainer.parallel.watch import NEVER, Watch
 
 LEAST_TO_JOIN = 120.0  # seconds; imports from a shared disk are slow
+QUIET_WAIT = 10.0  # seconds after which a rank says that it is waiting for others
 _BROKEN = ("gloo", "NCCL", "Connection", "Broken pipe")
 
 
@@ -102,8 +105,11 @@ def _fresh(store: Any, seat: Seat, seconds: float, route: network.Route | None) 
     """
     name, ranks, deadline = os.urandom(8).hex(), range(seat.size), time.monotonic() + seconds
     store.set(f"name/{seat.rank}", name)
-    absent = [0]
+    absent, told = [0], seat.rank > 0
     while time.monotonic() < deadline:
+        if not told and deadline - time.monotonic() < seconds - QUIET_WAIT:
+            notice(f"Waiting up to {seconds:g} seconds for all {seat.size} ranks to join.")
+            told = True
         if not seat.rank:
             names = [store.compare_set(f"name/{rank}", "", "-").decode() for rank in ranks]
             store.set("roll", json.dumps(names))
@@ -122,8 +128,24 @@ def _fresh(store: Any, seat: Seat, seconds: float, route: network.Route | None) 
         time.sleep(0.02 + seat.size / 1000)
     raise CannotConnect(
         f"Rank {', '.join(map(str, absent[:8]))} of {seat.size} did not join within {seconds:g} "
-        "seconds. See its log, or raise parallel.timeout."
+        "seconds. See its log, or set parallel.timeout higher than that."
     )
+
+
+def _await_store(seat: Seat, seconds: float) -> None:
+    """Wait until the store listens. PyTorch would retry far past its limit, with C++ traces."""
+    started, told = time.monotonic(), seat.local_rank > 0
+    while True:
+        try:
+            socket.create_connection((seat.host, seat.port), timeout=QUIET_WAIT).close()
+            return
+        except OSError:
+            if (waited := time.monotonic() - started) > seconds:
+                raise
+        if not told and waited > QUIET_WAIT:
+            notice(f"Waiting up to {seconds:g} seconds for rank 0 at {seat.host}:{seat.port}.")
+            told = True
+        time.sleep(0.1)
 
 
 def _connect(seat: Seat, seconds: float, listener: int | None) -> tuple[Any, str | None]:
@@ -133,6 +155,8 @@ def _connect(seat: Seat, seconds: float, listener: int | None) -> tuple[Any, str
         return dist.HashStore(), network.choose_interface(route, None, network.interfaces())
     try:
         address, limit = (seat.host, seat.port), timedelta(seconds=seconds)
+        if not seat.hosts_store:
+            _await_store(seat, seconds)
         store = dist.TCPStore(
             *address, None, seat.hosts_store, limit, False, master_listen_fd=listener
         )
@@ -140,7 +164,7 @@ def _connect(seat: Seat, seconds: float, listener: int | None) -> tuple[Any, str
         store = _fresh(dist.PrefixStore("pretrainer", store), seat, seconds, route)
         known = store.get("store_address").decode() if store.check(["store_address"]) else None
         return store, network.choose_interface(route, known, network.interfaces())
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise CannotConnect(
             f"Rank {seat.rank} cannot meet the others at {seat.host}:{seat.port}: "
             f"{first_line(error)}. Check MASTER_ADDR and MASTER_PORT, and the log of rank 0."
@@ -158,11 +182,17 @@ def _require_open_files(seat: Seat) -> None:
 
 def _open_groups(store: Any, seat: Seat, device: torch.device, watch: Watch) -> World:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    interface, known = os.environ.get(network.GLOO_INTERFACE), network.interfaces()
+    if interface and not known.keys() >= set(interface.split(",")):
+        raise CannotConnect(
+            f"The machine of rank {seat.rank} has no network interface {interface}. Set "
+            f"{network.GLOO_INTERFACE} to one of {', '.join(known)}, or unset it."
+        )
     try:
         dist.init_process_group(backend, None, NEVER, seat.size, seat.rank, store)
         world = World(seat, watch)
     except RuntimeError as error:
-        interface = os.environ.get(network.GLOO_INTERFACE, "that its host name resolves to")
+        interface = interface or "that its host name resolves to"
         raise watch.explain() or CannotConnect(
             f"Rank {seat.rank} cannot connect to the others through the network interface "
             f"{interface}: {first_line(error)}. {network.INTERFACE_FIX}"

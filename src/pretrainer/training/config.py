@@ -111,8 +111,10 @@ class LogConfig(Section):
     def _one_step(cls, value: Any) -> Any:
         if value is None or (isinstance(value, list | tuple) and len(value) == 2):
             return value
-        if isinstance(value, bool) or not str(value).isdecimal():
-            raise ValueError("name a step, or the first and the last, as in log.profile=[10,12].")
+        if isinstance(value, bool) or not str(value).isdecimal() or not int(value):
+            raise ValueError(
+                "name a step from 1 on, or the first and the last, as in log.profile=[10,12]."
+            )
         return value, value
 
     @field_validator("profile")

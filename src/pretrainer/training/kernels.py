@@ -20,7 +20,7 @@ def is_deterministic(config: Config, device: torch.device, record: RunRecord | N
     """
     if config.train.deterministic != "auto":
         return config.train.deterministic
-    if record and record.last_ran_on(device_name(device)):
+    if record and record.device_name == device_name(device):
         return record.config["train"]["deterministic"]
     return device.type != "cuda"
 

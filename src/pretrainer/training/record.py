@@ -105,9 +105,10 @@ class RunRecord(Section):
                         f"{new['records']:,} and {new['tokens']:,} now). {_FIX}"
                     )
 
-    def last_ran_on(self, device_name: str) -> bool:
-        """Say whether the run last trained on this kind of device, under any layout."""
-        return self.device.partition("; ")[0] == device_name
+    @property
+    def device_name(self) -> str:
+        """The kind of device that the run last trained on, without its layout."""
+        return self.device.partition("; ")[0]
 
     def continued(self, config: Config, same_device: bool) -> Config:
         """Return the resolved config with the keys that may change taken from `config`."""

@@ -12,6 +12,7 @@ from typing import Any
 from pretrainer.core.console import byte_size, duration, printable, quantity
 from pretrainer.core.files import write_text
 from pretrainer.training.charts import Points, line_chart
+from pretrainer.training.clusters import stated_flops
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.logs import read_metrics
 from pretrainer.training.record import RunRecord
@@ -75,7 +76,7 @@ def _health(curves: Mapping[str, Points]) -> str:
     )
 
 
-def _figures(result: Mapping[str, Any], curves: Mapping[str, Points]) -> str:
+def _figures(record: RunRecord, result: Mapping[str, Any], curves: Mapping[str, Points]) -> str:
     figures = {
         "Held-out loss" if name == "loss" else _title(name): f"{value:.4g}"
         for name, value in (result["valid"] or {}).items()
@@ -88,7 +89,9 @@ def _figures(result: Mapping[str, Any], curves: Mapping[str, Points]) -> str:
         "Tokens/s": quantity(result["tokens_per_second"]),
     }
     if curves["mfu"]:  # an older run has logged neither
-        figures["MFU"] = _percent(statistics.median(y for _, y in curves["mfu"]))
+        stated = stated_flops(record.device_name, record.config["train"]["precision"])
+        name = "MFU" if stated else "MFU, of measured peak"
+        figures[name] = _percent(statistics.median(y for _, y in curves["mfu"]))
         figures["Peak memory"] = byte_size(max(y for _, y in curves["peak_memory_bytes"]))
     figures |= {
         f"Records {fate}": f"{result[fate]:,}" for fate in ("skipped", "truncated") if result[fate]
@@ -164,7 +167,7 @@ def write_report(
     page = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
         name=_text(folder.path.absolute().name),
         status=_text(status),
-        figures=_figures(result, curves),
+        figures=_figures(record, result, curves),
         charts=_charts(curves),
         health=_health(curves),
         data=_data_table(data),
