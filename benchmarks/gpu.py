@@ -65,7 +65,7 @@ def run_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--cases", nargs="+", metavar="PATTERN", help="run only these, as in '1b/*' doctor"
     )
-    parser.add_argument("--list", action="store_true", help="print the cases' names, and stop")
+    parser.add_argument("--list", action="store_true", help="print the names of the part's cases")
     parser.add_argument(
         "--workers", type=int, help="the most cases at once (half of the cores, up to 8)"
     )
@@ -92,6 +92,14 @@ def run(argv: list[str]) -> int:
     workers = environment.default_workers() if args.workers is None else args.workers
     if workers < 1:
         parser.error("--workers must be at least 1")
+    if args.seconds < 0:
+        parser.error("--seconds cannot be negative")
+    if args.teraflops is not None and args.teraflops <= 0:
+        parser.error("--teraflops must be above 0")
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out: cannot create the folder {args.out}: {error.strerror}")
 
     # A job scheduler's SIGTERM is treated like Ctrl-C: stop the cases, and still print the table.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -58,9 +58,12 @@ def report(results: Results) -> str:
     for line in started:
         columns = f"{line['case']:<{width}}  {line['status']:<9} {line['seconds']:4.0f} s"
         text.append(f"{columns}  {_note(line, lines)}".rstrip())
+    if not started:
+        text.append("No case could start in the time. Raise --seconds.")
     if failed := results.names(FAILED):
         text.append(f"{len(failed)} failed. Their output is in {results.log_path}.")
-    if unfinished := [name for name in results.names(UNFINISHED) if name != "setup"]:
+    unfinished = [name for name in results.names(UNFINISHED) if name != "setup"]
+    if unfinished and "setup" not in failed:
         text.append(
             f"{len(unfinished)} did not finish. To run them: --cases {' '.join(unfinished)}"
         )

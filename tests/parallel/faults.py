@@ -1,5 +1,6 @@
 """An objective whose ranks meet with an accident, given as FAULT="RANK:STEP:KIND ..."."""
 
+import importlib
 import os
 import signal
 import sys
@@ -26,9 +27,20 @@ ACCIDENTS = {
 }
 
 
+def compile_only_small_graphs(graph, inputs, **options):
+    """Stand in for a compiler that passes a toy function, and fails on a block."""
+    if len(graph.graph.nodes) > 10:
+        raise RuntimeError("this graph is too hard")
+    return graph
+
+
 @pretrainer.register_objective("faulty")
 class Faulty(LanguageModeling):
     def step(self, *args):
+        if os.environ.get("WEAK_COMPILER"):
+            importlib.import_module(
+                "torch._inductor.compile_fx"
+            ).compile_fx = compile_only_small_graphs
         lines = Path("run/metrics.jsonl").read_text() if Path("run/metrics.jsonl").exists() else ""
         for fault in os.environ.get("FAULT", "").split():
             rank, step, kind = fault.split(":")

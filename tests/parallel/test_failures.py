@@ -74,6 +74,13 @@ def test_a_hang_while_the_steps_are_timed_is_found_too(words, monkeypatch):
     assert "Error: Rank 1 (process " in log and "in sleep_for_ever at" in log
 
 
+def test_sharded_ranks_go_on_when_a_block_fails_to_compile(words, unbroken, monkeypatch):
+    monkeypatch.setenv("WEAK_COMPILER", "1")
+    result = command(*words, "parallel.processes=2", "train.compile=true")
+    assert result.status == 0 and "Compilation failed" in result.err, result.err
+    assert_same_run(Path("run"), unbroken)
+
+
 def test_a_pipeline_does_not_bypass_an_objectives_own_step(words):
     assert "a `step` of its own" in refused(*words, "parallel.processes=2", "parallel.pipeline=2")
 

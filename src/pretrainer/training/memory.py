@@ -9,7 +9,7 @@ from pretrainer.optim.muon import LARGEST_STACK
 from pretrainer.parallel.config import RankLayout
 
 RUNTIME = {"cpu": 0.35e9, "gpu": 2e9}  # the libraries; on a GPU, its context and NCCL's buffers
-HEAP_HOLES = 1.2  # what activations take of a CPU's heap, over their own size, as measured
+HEAP_HOLES = 1.4  # what activations take of a CPU's heap, over their own size, as measured
 
 
 @dataclass(frozen=True)
@@ -152,8 +152,10 @@ class Footprint:
         activations = self.activations(examples, length, recompute)
         runtime = RUNTIME["cpu" if self.cpu else "gpu"]
         held = self.resting - runtime
-        # A step's only pass trades activations for gradients.
-        traded = min(self.gradients, activations) if held and not accumulates else 0
+        # A step's only pass trades activations for gradients. On a CPU, FSDP's gradients are not
+        # on the heap, so they cannot take the activations' place.
+        trades = held and not accumulates and not (self.cpu and self.layout.sharded)
+        traded = min(self.gradients, activations) if trades else 0
         return {
             "weights and optimizer": held - traded,
             "activations": activations,
