@@ -80,6 +80,8 @@ def describe_hang(beats: dict[int, Beat], seconds: float) -> str:
     message = f"{_ranks(stuck, beats)} made no progress {stall}."
     if any(beat.device_marks > first.device_marks for beat in beats.values()):
         message += f" Its device is behind the others, and last finished step {first.device_step}."
+    elif first.device_step:  # the others wait for its host, with nothing more in their queues
+        message += f" It last finished step {first.device_step}."
     return message
 
 
