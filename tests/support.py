@@ -106,6 +106,12 @@ def step_lines(run):
     return [line for line in lines if "loss" in line]
 
 
+def untimed(line):
+    """Return a line of metrics.jsonl without what it measures of the machine."""
+    measured = ("seconds", "tokens_per_second", "mfu", "peak_memory_bytes", "data_wait_seconds")
+    return {key: value for key, value in line.items() if key not in measured}
+
+
 def losses(run):
     return [line["loss"] for line in step_lines(run)]
 

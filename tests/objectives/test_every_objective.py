@@ -32,6 +32,7 @@ from support import (
     tiny,
     train,
     train_words,
+    untimed,
 )
 
 CPU = torch.device("cpu")
@@ -122,13 +123,14 @@ def test_it_resumes_bit_for_bit(name):
 
 def test_neither_accumulation_nor_two_sharded_ranks_change_anything(name):
     words = [f"objective={name}", "train.steps=5", "train.batch_size=8", "model.dropout=0"]
-    words += ["optim.name=adamw", "model.init=normal"]
+    # With its usual epsilon, Adam turns the rounding of a gradient near zero into a whole step.
+    words += ["optim.name=adamw", "optim.eps=1e-5", "model.init=normal"]
     whole = train(corpus_for(name), "whole", *words)
     for out, more in {"split": [], "sharded": ["parallel={processes: 2, shard: true}"]}.items():
         result = train(corpus_for(name), out, *words, "train.micro_batch_size=3", *more)
         assert result["valid"] == pytest.approx(whole["valid"], rel=1e-4)
         for ours, theirs in zip(step_lines(Path(out)), step_lines(Path("whole")), strict=True):
-            assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-4)
+            assert untimed(ours) == pytest.approx(untimed(theirs), rel=1e-4)
 
 
 def test_padding_changes_nothing(name):

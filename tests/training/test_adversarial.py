@@ -4,7 +4,16 @@ import pytest
 import torch
 import transformers
 
-from support import continue_words, continued, refused, step_lines, succeed, their_model, train
+from support import (
+    continue_words,
+    continued,
+    refused,
+    step_lines,
+    succeed,
+    their_model,
+    train,
+    untimed,
+)
 
 STEP = ["train.steps=1", "model.dropout=0"]
 
@@ -51,7 +60,7 @@ def test_neither_accumulation_nor_ranks_change_it(objective, layout, corpus):
         corpus, "split", *keys, "train.micro_batch_size=1", f"parallel={{processes: 2, {layout}}}"
     )
     for ours, theirs in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
-        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-3)
+        assert untimed(ours) == pytest.approx(untimed(theirs), rel=1e-3)
 
 
 def test_frozen_embeddings_are_refused(trained, corpus):

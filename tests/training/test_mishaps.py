@@ -28,7 +28,7 @@ from pretrainer.training import saving
 from pretrainer.training.loop import Trainer
 from pretrainer.training.workers import Loader, auto_workers
 
-from support import assert_same_run, command, refused, spawn, succeed, train, train_words
+from support import assert_same_run, command, refused, spawn, succeed, train, train_words, untimed
 
 RUN = ["train.steps=9", "model.dropout=0.1", "checkpoint.every=3", "validation.every=2"]
 RUN += ["checkpoint.keep_best=true", "checkpoint.keep_weights=true"]
@@ -47,7 +47,7 @@ def unbroken(corpus, tmp_path_factory):
 
 def whole_log(run):
     lines = Path(run, "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) | {"seconds": 0} for line in lines]
+    return [untimed(json.loads(line)) for line in lines]
 
 
 def no_space(*args):
@@ -116,11 +116,11 @@ def test_files_that_vanish_under_a_run_are_missed_only_by_its_resume(
 ):
     update = Trainer.update
 
-    def vanishing(self, step, lr):
-        if step == 2:
+    def vanishing(self, given, lr):
+        if given.step == 2:
             os.unlink("copy.txt")
             shutil.rmtree(empty_cache / "tokens")
-        return update(self, step, lr)
+        return update(self, given, lr)
 
     monkeypatch.setattr(Trainer, "update", vanishing)
     train(shutil.copy(corpus, "copy.txt"), "run", *RUN, "train.stop_at=5")
@@ -184,7 +184,7 @@ def test_a_disk_without_locks_says_how_to_free_a_killed_run(corpus, monkeypatch)
 def test_workers_are_counted_by_the_cores_that_were_granted(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4))
-    assert auto_workers("cuda", 1) == 3
+    assert auto_workers("cuda", 1, decodes_media=True) == 3
 
 
 def test_a_process_that_may_not_have_children_loads_in_threads(monkeypatch):

@@ -31,6 +31,7 @@ from support import (
     their_model,
     train,
     train_words,
+    untimed,
 )
 
 
@@ -93,7 +94,7 @@ def test_splitting_an_update_changes_nothing_even_with_uneven_rows(words):
     train("a.txt", "whole", *uneven)
     train("a.txt", "split", *uneven, *words)
     for ours, theirs in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
-        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-5)
+        assert untimed(ours) == pytest.approx(untimed(theirs), rel=1e-5)
 
 
 def test_budgets_become_steps(corpus):
