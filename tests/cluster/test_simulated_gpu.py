@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import on_simulated_gpu
@@ -129,6 +130,8 @@ def test_the_users_own_micro_batch_is_never_changed(gpu, corpus):
     ["shard=false", "shard=true", *thorough("tensor=2", "pipeline=2")],
 )
 def test_no_rank_waits_and_all_halve_when_one_runs_out_of_memory(layout, corpus):
+    if "shard" in layout and torch.__version__ < "2.11":
+        pytest.skip("the DTensor of torch 2.10 does not take the simulated device's tensors")
     keys = ["train.steps=3", "train.batch_size=8", "model.family=llama"]
     words = train_words(corpus, "gpu", *keys, GPU, "parallel.processes=2", f"parallel.{layout}")
     log = several_devices(2, words, hooks={1: [partial(no_more_rows_than, 2)]})

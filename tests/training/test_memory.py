@@ -72,6 +72,8 @@ def saved_bytes(shape, precision, compiled):
     ],
 )
 def test_the_formula_is_within_15_percent_of_a_trace(name, precision, compiled):
+    if compiled and torch.__version__ < "2.11":
+        pytest.skip("torch 2.10 cannot compile a function of fake tensors")
     family, width, settings = SHAPES[name]
     shape = shape_of(family, 2, width, 32000, LENGTH, dropout=0, **settings)
     footprint = Footprint(shape, RankLayout(), "adamw", precision, cpu=True, compiled=compiled)

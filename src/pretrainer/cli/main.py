@@ -34,8 +34,19 @@ def _run(words: list[str]) -> str:
     return json.dumps(result) if result else ""  # of several ranks, one has it
 
 
+def _reserve_stdout() -> None:
+    """Send to stderr what native code and child processes print, as gloo does in torch 2.10."""
+    with suppress(OSError, AttributeError):  # there may be no stdout
+        if sys.stdout.fileno() == 1:
+            own = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+            os.dup2(2, 1)
+            sys.stdout = sys.__stdout__ = own  # type: ignore[misc]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and "--json" in words:
+        _reserve_stdout()
     result: dict[str, object] = {}
     text = ""
     try:

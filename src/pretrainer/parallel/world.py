@@ -188,6 +188,8 @@ def _open_groups(store: Any, seat: Seat, device: torch.device, watch: Watch) -> 
             f"The machine of rank {seat.rank} has no network interface {interface}. Set "
             f"{network.GLOO_INTERFACE} to one of {', '.join(known)}, or unset it."
         )
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # torch 2.10 keeps no record by default
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     try:
         dist.init_process_group(backend, None, NEVER, seat.size, seat.rank, store)
         world = World(seat, watch)
