@@ -5,7 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from pretrainer.core.files import (
 from pretrainer.parallel.team import ALONE, Team
 
 VERSION = 1
+RUN_VERSION = 2
 MANIFEST = "manifest.json"
 RUN, STATE, TOKENIZER = "run.json", "state.json", "tokenizer"
 REFERENCES = "references.safetensors"
@@ -36,7 +37,11 @@ WEIGHTS, OPTIMIZER = "model", "optimizer"  # how the names of their files begin
 
 def stored_run(folder: Path) -> dict[str, Any]:
     """Read the run.json of a run or a checkpoint. `training.record` says what it holds."""
-    return read_record(folder / RUN, "run", VERSION)
+    record = read_record(folder / RUN, "run", RUN_VERSION)
+    for name in ("requested", "config"):
+        with suppress(KeyError, TypeError, AttributeError):  # parsing the record reports damage
+            record[name]["data"].setdefault("version", 1)  # version 1 did not have this key
+    return record
 
 
 def is_checkpoint(folder: Path) -> bool:

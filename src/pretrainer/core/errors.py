@@ -20,6 +20,10 @@ class UserError(PretrainerError):
     exit_status = 2
 
 
+class Outage(PretrainerError):
+    """A server or a store did not answer, even when asked again. Exits with 1, so jobs requeue."""
+
+
 class Unusable(Exception):
     """One record is at fault. Its reader knows the place, and whether to stop or to skip it."""
 

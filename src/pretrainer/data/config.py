@@ -104,6 +104,9 @@ class Reading(Section):
     """Take at most so many training records; in an entry, of that corpus alone."""
     max_seconds: Annotated[PositiveFloat, Field(le=3600)] = 60.0
     """The longest recording."""
+    version: Annotated[int, Field(ge=1, le=2)] = 2
+    """The [version of the rules](formats.md#data-versions) by which files become examples. A
+    stopped run resumes under its own, whatever this key says."""
 
     def reading(self) -> dict[str, Any]:
         return self.model_dump(mode="json", include=set(Reading.model_fields))

@@ -36,6 +36,13 @@ class Dialogue(NamedTuple):
         return [turn["content"] for side in self.sides for turn in side]
 
     @property
+    def content(self) -> str:
+        """Return all that the record says. Copies are found by it, and tokenizers train on it."""
+        if self.tokens is not None:
+            return str(self.tokens[0].tolist())
+        return "\n".join(f"{x['role']}\n{x['content']}" for side in self.sides for x in side)
+
+    @property
     def size(self) -> int:
         return sum(map(len, self.texts)) if self.tokens is None else len(self.tokens[0])
 

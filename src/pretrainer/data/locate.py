@@ -54,6 +54,8 @@ class Located:
     files: list[File]
     ignored: list[str] = field(default_factory=list)
     left_out: frozenset[str] = frozenset()  # real paths of held-out files, which a table may name
+    split: bool = False  # whether a part of it is held out for validation
+    validation: tuple["Located", ...] = ()  # corpora whose records must not be trained on
 
     @property
     def size(self) -> int:

@@ -11,7 +11,7 @@ from pretrainer.data.cache import cached
 from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Layout
 from pretrainer.data.conversations import ConversationReader
 from pretrainer.data.examples import ExampleReader, ExampleRecords, write_examples
-from pretrainer.data.layouts import entries, open_reader
+from pretrainer.data.layouts import entries, held_out_rows, open_reader
 from pretrainer.data.locate import Located
 from pretrainer.data.media.prepare import prepare_media
 from pretrainer.data.prepared import Prepared, empty_corpus
@@ -43,7 +43,8 @@ def _tokenize(
         if isinstance(reader, ExampleReader):
             found = write_examples(reader, tokenizer, writers, split, labels, advance)
         elif isinstance(reader, ConversationReader):
-            found = write_scored(reader, tokenizer, writers, split, advance)
+            rows = ((side, 0, x) for side, x in held_out_rows(reader, split, lambda x: x.size))
+            found = write_scored(rows, reader, tokenizer, writers, advance)
         else:
             records = entries(reader, layout, tokenizer, split, labels)
             found = write_texts(records, tokenizer, writers, advance)

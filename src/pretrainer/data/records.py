@@ -26,12 +26,17 @@ class RecordsWriter:
         self.pairs = files.enter_context(TokenWriter(folder / "pairs", pair_size))
         self._marks = files.enter_context((folder / MARKS).open("wb"))
         self._digest, self._count = hashlib.sha256(), 0
+        self.digests: list[int] = []
 
     def mark(self, value: int) -> None:
         raw = value.to_bytes(8, "little")
         self._marks.write(raw)
         self._digest.update(raw)
         self._count += 1
+
+    def identify(self, digest: int) -> None:
+        """Note the content digest of the record that is being written."""
+        self.digests.append(digest)
 
     def describe(self) -> dict[str, Any]:
         marks = {"count": self._count, "fingerprint": self._digest.hexdigest()}

@@ -1,12 +1,11 @@
 """Records on disk as runs of tokens, which are in turn only read and also scored."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from pretrainer.data.conversations import ConversationReader, Dialogue
-from pretrainer.data.layouts import held_out_rows
 from pretrainer.data.limits import batches
 from pretrainer.data.records import Records, RecordsWriter
 from pretrainer.data.shards import TokenStore
@@ -14,14 +13,16 @@ from pretrainer.tokenization.chat import Chat, Unrenderable
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 AT_ONCE = 256  # records
+Row = tuple[bool, int, Dialogue]  # whether it is held out, its digest, and the record
 Scored = tuple[np.ndarray, np.ndarray]  # ids, and which of them are scored
 
 
 def _encoded(
-    batch: list[tuple[bool, Dialogue]], chat: Chat, reader: ConversationReader
-) -> Iterator[tuple[bool, Dialogue, list[Scored]]]:
+    batch: list[Row], chat: Chat, reader: ConversationReader
+) -> Iterator[tuple[Row, list[Scored]]]:
     kept, rendered = [], []
-    for held_out, dialogue in batch:
+    for row in batch:
+        dialogue = row[2]
         try:
             sides = list(map(chat.render, dialogue.sides))
         except Unrenderable as error:
@@ -29,18 +30,19 @@ def _encoded(
             reader.tally.reject("refused by the template", dialogue.place, problem)
             reader.records -= 1
             continue
-        kept.append((held_out, dialogue))
+        kept.append(row)
         # A preference is about the last reply alone.
         rendered += [x._replace(replies=x.replies[-1:]) if len(sides) > 1 else x for x in sides]
-    rows = iter(chat.encode(rendered))
-    for held_out, dialogue in kept:
-        yield held_out, dialogue, [next(rows) for _ in dialogue.sides]
+    encoded = iter(chat.encode(rendered))
+    for row in kept:
+        yield row, [next(encoded) for _ in row[2].sides]
 
 
 def _checked(
-    batch: list[tuple[bool, Dialogue]], size: int, reader: ConversationReader
-) -> Iterator[tuple[bool, Dialogue, list[Scored]]]:
-    for held_out, dialogue in batch:
+    batch: list[Row], size: int, reader: ConversationReader
+) -> Iterator[tuple[Row, list[Scored]]]:
+    for row in batch:
+        dialogue = row[2]
         assert dialogue.tokens is not None
         if len(odd := dialogue.tokens[0][(dialogue.tokens[0] < 0) | (dialogue.tokens[0] >= size)]):
             problem = (
@@ -49,23 +51,24 @@ def _checked(
             reader.tally.reject("unknown id", dialogue.place, problem)
             reader.records -= 1
         else:
-            yield held_out, dialogue, [dialogue.tokens]
+            yield row, [dialogue.tokens]
 
 
 def write_scored(
+    rows: Iterable[Row],
     reader: ConversationReader,
     tokenizer: Tokenizer,
     writers: list[RecordsWriter],
-    split: bool,
     advance: Callable[[], None],
 ) -> Counter[str]:
     """A record's mark is its number of runs. Return the counts of characters and unknown tokens."""
     chat = None if reader.layout == "tokens" else Chat(tokenizer)
-    rows, counts = held_out_rows(reader, split, lambda x: x.size), Counter[str]()
-    for batch in batches(rows, AT_ONCE, lambda row: row[1].size):
+    counts = Counter[str]()
+    for batch in batches(rows, AT_ONCE, lambda row: row[2].size):
         found = _encoded(batch, chat, reader) if chat else _checked(batch, tokenizer.size, reader)
-        for held_out, dialogue, sides in found:
+        for (held_out, digest, dialogue), sides in found:
             writer = writers[held_out]
+            writer.identify(digest)
             texts = dialogue.texts or [tokenizer.decode(sides[0][0].tolist())]
             counts["characters"] += sum(map(len, texts))
             size = sum(len(text.encode()) for text in texts)

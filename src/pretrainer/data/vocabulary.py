@@ -62,9 +62,7 @@ def _texts(reader: Reader | TableReader, sides: Sequence[int]) -> Iterable[str]:
     if isinstance(reader, MediaReader):
         return (row.about for row in reader)
     if isinstance(reader, ConversationReader):
-        return (
-            f"{x['role']}\n{x['content']}" for row in reader for side in row.sides for x in side
-        )
+        return (row.content for row in reader)
     return reader if isinstance(reader, Reader) else (str(row[n]) for row in reader for n in sides)
 
 

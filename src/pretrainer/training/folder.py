@@ -34,7 +34,7 @@ SLOWEST_DISK = 65.0  # seconds for which NFS may hide a new file from other mach
 
 
 def write_run(folder: Path, record: RunRecord) -> None:
-    write_record(folder / store.RUN, "run", store.VERSION, record.model_dump(mode="json"))
+    write_record(folder / store.RUN, "run", store.RUN_VERSION, record.model_dump(mode="json"))
 
 
 def read_run(folder: Path) -> RunRecord:

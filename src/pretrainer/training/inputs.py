@@ -162,19 +162,19 @@ def load_inputs(
     if resumed and config.model.path and config.model.trust_remote_code:
         trust_code_of(config.model.path)
     base = None if resumed else _base_model(config)
+    own = [None if valid else own_validation(located.corpus) for located in train]
+    for located, held_out in zip(train, own, strict=True):
+        located.split = not (valid or held_out)
+        located.validation = tuple(valid or filter(None, own))
     tokenizer = tokenizer or run_tokenizer(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
-    own = [None if valid else own_validation(located.corpus) for located in train]
     prepare = partial(
         prepare_corpus, tokenizer=tokenizer, layout=layout, device=config.train.device
     )
     inputs = Inputs(
         tokenizer,
         base,
-        [
-            prepare(located, split=not (valid or held_out))
-            for located, held_out in zip(train, own, strict=True)
-        ],
+        [prepare(located, split=located.split) for located in train],
         [prepare(x, split=False) for x in valid or filter(None, own)],
     )
     for part in inputs.train + inputs.valid:

@@ -74,6 +74,10 @@ class RunRecord(Section):
             found.append(f"the budget was {was} and is {wanted} (train.extend=true allows this)")
         return found
 
+    def with_own_rules(self, config: Config) -> Config:
+        """Return `config` with the version of the data rules that this run began under."""
+        return config.replace(data=config.data.replace(version=self.config["data"]["version"]))
+
     def require_config(self, config: Config) -> None:
         if found := self.differences(config):
             raise UserError(

@@ -59,6 +59,8 @@ def start(config: Config, team: Team) -> dict[str, Any]:
         with team.patiently():
             record, step = folder.inspect(team)
             layouts.require_config(config, team.size, new=not step)  # a store is read only now
+            if record and step:
+                config = record.with_own_rules(config)
             inputs = None
             if team.leads and record and step:
                 inputs = resumed_inputs(config, folder, record, step)
