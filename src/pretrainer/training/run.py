@@ -1,8 +1,6 @@
 """A whole run, from the config to the exported model."""
 
 import math
-import shutil
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,35 +11,24 @@ from pretrainer.checkpoint import store
 from pretrainer.core.allocator import return_freed_memory
 from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
-from pretrainer.core.storage import files_in, reaching
-from pretrainer.evaluation.transcripts import lacking_error_rates
-from pretrainer.hf.export import export_model
-from pretrainer.hf.load import with_adapters_merged
-from pretrainer.hf.stamp import STAMP, describe_training, exported_step
-from pretrainer.inference.prompts import answers
-from pretrainer.models.build import filled, outline
-from pretrainer.objectives.media import OnMedia
-from pretrainer.objectives.tasks.base import Task
+from pretrainer.core.storage import reaching
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.parallel.signals import stop_requests
 from pretrainer.parallel.team import Team
 from pretrainer.training import logs
 from pretrainer.training.config import Config, LogConfig
+from pretrainer.training.exporting import export_run, rehearse_export
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
 from pretrainer.training.kernels import is_deterministic
 from pretrainer.training.loop import Callback, Trainer, diverged
-from pretrainer.training.media_samples import media_samples
 from pretrainer.training.profiling import Profiler
 from pretrainer.training.record import RunRecord
 from pretrainer.training.report import write_report
-from pretrainer.training.samples import samples, task_samples
-from pretrainer.training.saving import Saver, restore_weights, stored
+from pretrainer.training.saving import Saver, restore_weights
 from pretrainer.training.setup import Ready, set_up
 from pretrainer.training.uploads import Uploader
 from pretrainer.training.validation import Validator, figures
-
-LARGEST_SAMPLED = 5 * 10**7  # parameters of a split model that one rank puts together for samples
 
 
 def _checkpoint_interval(ready: Ready) -> int:
@@ -129,42 +116,6 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
         return _Outcome(True, validator.whole(trainer, kept), kept)
 
 
-def _export(
-    ready: Ready, inputs: Inputs, folder: RunFolder, outcome: _Outcome
-) -> list[dict[str, Any]]:
-    """Write `model/` unless it is there already, and return samples. Speech gains error rates."""
-    trainer, state = ready.trainer, ready.trainer.state
-    shape, out = trainer.model.shape, folder.path / "model"
-    weights: Mapping[str, torch.Tensor] = trainer.model.weights()
-    if split := trainer.grid.layout.split:  # its checkpoint has all the pieces
-        weights = stored(folder.checkpoints.path(outcome.kept), store.WEIGHTS)
-    model, read = outline(shape.merged), with_adapters_merged(shape, weights)
-    tokens = state.tokens if outcome.kept == state.step else state.best_tokens
-    training = describe_training(ready.record.config, outcome.kept, tokens)
-    training |= {"valid": outcome.valid, "last_step": state.step}
-    earlier = exported_step(folder.model, "step")
-    if (earlier, exported_step(folder.model)) != (outcome.kept, state.step):
-        folder.set_model_aside(earlier)
-        shutil.rmtree(out, ignore_errors=True)  # a copy whose upload was cut short
-        export_model(model, inputs.tokenizer, out, training, read=read)
-        if folder.remote:
-            folder.publish(*sorted(files_in(out).values(), key=lambda file: file.name == STAMP))
-            shutil.rmtree(out)
-    if split and model.size > LARGEST_SAMPLED:
-        return []
-    model = filled(model.shape, read) if split else trainer.model
-    objective = trainer.batches.objective
-    held_out = inputs.held_out(objective)
-    if outcome.valid:
-        outcome.valid.update(lacking_error_rates(outcome.valid, model, objective, held_out))
-    records = (held_out or inputs.records)[0]
-    if isinstance(objective, OnMedia):
-        return media_samples(model, objective, records)
-    if isinstance(objective, Task):
-        return task_samples(model, objective, records)
-    return samples(model, objective, records, answers(model.shape, training))
-
-
 def _run(
     config: Config,
     inputs: Inputs,
@@ -175,6 +126,7 @@ def _run(
 ) -> dict[str, Any]:
     with team.patiently():
         ready = set_up(config, inputs, folder, record, step, team)
+        rehearse_export(ready, inputs)
         if team.leads:
             folder.write(ready.record)
             with reaching(folder.home):
@@ -213,7 +165,7 @@ def _run(
     return_freed_memory()
     with team.patiently():
         if team.leads:
-            shown = _export(ready, inputs, folder, outcome) if finished else []
+            shown = export_run(ready, inputs, folder, outcome.kept, valid) if finished else []
             write_report(folder, ready.record, result, inputs.summary(), shown)
             folder.publish(folder.metrics, folder.path / "report.html")
             result["url"] = uploader.push_model() if finished else None
