@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+from pretrainer.core.secrets import without_secrets
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 LINE_INTERVAL = 10.0  # seconds between progress lines in a log file
 _muted = False
@@ -43,7 +45,7 @@ def notice(message: str) -> None:
         return
     # A closed terminal or a full log disk must not stop a run from saving.
     with suppress(OSError):
-        print(printable(message), file=sys.stderr, flush=True)
+        print(printable(without_secrets(message)), file=sys.stderr, flush=True)
 
 
 def quantity(number: float) -> str:
@@ -75,7 +77,8 @@ class Progress:
     """Shows how far a job has come, and the time left at its speed so far."""
 
     def __init__(self, title: str, total: float, done: float = 0) -> None:
-        self._title, self._total, self._first = printable(title), max(total, 1), done
+        self._title = printable(without_secrets(title))
+        self._total, self._first = max(total, 1), done
         self._started = self._last_line = time.monotonic()
         self._bar: Any = None
 

@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Iterable
 
+from pretrainer.core.secrets import without_secrets
+
 RESUMES = "The same command resumes from the last checkpoint."
 
 
@@ -12,6 +14,9 @@ class PretrainerError(Exception):
     """A failure that is not the user's mistake, such as a full disk. The command exits with 1."""
 
     exit_status = 1
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
 
 
 class UserError(PretrainerError):
@@ -62,5 +67,5 @@ def missing_extra(purpose: str, extra: str) -> UserError:
 
 def first_line(error: BaseException) -> str:
     """Return the gist of another library's error, to quote inside one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = without_secrets(str(error)).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
