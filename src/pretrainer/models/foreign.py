@@ -230,18 +230,34 @@ class ForeignModel(Network):
             loss = loss + share * balance * (batch["labels"] >= 0).sum()
         return {head: Score(loss, correct)}
 
+    def _trial_tokens(self) -> tuple[Tensor, int]:
+        """Return two rows that differ in every token, and half their length."""
+        half = min(4, self.shape.max_positions // 2)
+        tokens = torch.arange(4 * half, device=self.device).view(2, -1)
+        return (tokens + 5) % self.shape.vocab_size, half
+
     @torch.no_grad()
-    def sees_across(self, isolated: bool) -> bool:
-        """Say whether a token moves logits that it must not: earlier ones, or another text's."""
-        length = min(8, self.shape.max_positions // 2 * 2)
-        places = torch.arange(length, device=self.device).expand(2, -1)
-        tokens = (places + 5) % self.shape.vocab_size
-        half = length // 2
-        changed, watched = (slice(half), slice(half, None))[:: 1 if isolated else -1]
-        tokens[1, changed] = (tokens[1, changed] + length) % self.shape.vocab_size
-        batch = {"inputs": tokens}
-        if isolated:
-            batch |= {"documents": places // half, "positions": places % half}
+    def _trial_logits(self, batch: Batch) -> Tensor:
         with self.evaluating():
-            first, second = self(batch, returns="logits")["lm"][:, watched]
-        return bool((first - second).abs().max() > 1e-4 * first.abs().max())
+            return self(batch, returns="logits")["lm"]
+
+    def sees_across(self, isolated: bool) -> bool:
+        return not self.keeps_documents_apart() if isolated else self.sees_ahead()
+
+    def sees_ahead(self) -> bool:
+        """Say whether a token moves the logits before it."""
+        tokens, half = self._trial_tokens()
+        tokens[1, :half] = tokens[0, :half]
+        return not _alike(*self._trial_logits({"inputs": tokens})[:, :half])
+
+    def keeps_documents_apart(self) -> bool:
+        """Say whether the second document of a row gets the logits that it gets alone."""
+        tokens, half = self._trial_tokens()
+        places = torch.arange(2 * half, device=self.device).expand(2, -1)
+        packed = {"inputs": tokens, "documents": places // half, "positions": places % half}
+        alone = {"inputs": tokens.roll(half, 1)}  # what follows a document does not reach it
+        return _alike(self._trial_logits(packed)[:, half:], self._trial_logits(alone)[:, :half])
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return bool((first - second).abs().max() <= 1e-4 * first.abs().max())

@@ -16,10 +16,12 @@ from pretrainer.core.storage import is_remote
 from pretrainer.data.config import PARTLY_SCORED, TASK_LAYOUTS, Corpus
 from pretrainer.models.compose import adjust, compose, repositioned
 from pretrainer.models.families import SIZES
+from pretrainer.models.isolation import can_isolate
 from pretrainer.nn.config import Architecture
 from pretrainer.nn.native import library
 from pretrainer.objectives.batches import Batches
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.objectives.sources import for_corpora
 from pretrainer.objectives.tasks.base import Task
 from pretrainer.parallel.config import lay_out
@@ -235,10 +237,26 @@ def _with_task_defaults(config: Config) -> Config:
     return config.replace(train=train, optim=optim)
 
 
+def _with_isolation(config: Config, isolate: bool) -> Config:
+    return config.replace(data=config.data.replace(isolate_documents=isolate))
+
+
+def _isolates_by_default(sizer: _Sizer, shape: Architecture) -> bool:
+    """A run that goes on from one without isolation keeps to the examples of that one."""
+    config, objective = sizer.config, sizer.batches(shape.width).objective
+    if config.train.take_over or config.data.version == 1:
+        return False
+    packs = isinstance(objective, LanguageModeling) and objective.options.full_sentences
+    return packs and can_isolate(shape)
+
+
 def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
     config = _with_task_defaults(inputs.with_options(config))
     sizer = _Sizer(config, inputs, hardware)
     shape = sizer.shape()
+    if config.data.isolate_documents == "auto":
+        config = _with_isolation(config, _isolates_by_default(sizer, shape))
+        sizer = _Sizer(config, inputs, hardware)
     hardware = hardware.laid_out(config, shape)
     layouts.require_shape(shape, hardware.layout)
     batches, batch_size = sizer.batches(shape.width), sizer.batch_size(shape)
