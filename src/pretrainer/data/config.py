@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, mode
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "examples"]
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "examples"]
 TaskLayout = Literal[
     "classes", "class_sets", "scores", "rankings", "similar", "tags", "spans", "choices", "blanks",
     "rewrites",
@@ -70,16 +70,27 @@ def _one_character(text: str) -> str:
     return text
 
 
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 class Reading(Section):
     """How files become records. Set under `data` for all files, or in one entry of a list."""
 
     format: Format | Auto = "auto"
     """The files' [format](data.md#formats). `examples` are
     [ready-made](data.md#ready-made-examples)."""
+    exclude: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
+    """Glob patterns of [files to leave out](data.md#folders), as in `[drafts, "*.json"]`."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "auto"
     """Any of Python's, such as `utf-8`, `big5`, `gb18030` or `cp1252`."""
     documents: Literal["auto", "blank_line", "line", "file"] = "auto"
-    """What a document is in plain text."""
+    """What a document is in a text file. `auto` takes markup and source code whole."""
+    special_tokens: Literal["auto", "text", "tokens"] = "auto"
+    """Whether text that [spells a special token](data.md#special-tokens-in-the-text) stays text or
+    becomes that token. `auto` keeps it as text, but refuses a corpus that is full of them."""
+    sheet: str = "auto"
+    """The name of the sheet to read from an `.xlsx` file that has several."""
     text_field: str = "auto"
     """The field or column that holds the text."""
     pair_field: str = "auto"
@@ -139,7 +150,7 @@ class Corpus(Reading, Folds):
 
 
 def _as_entries(value: Any) -> Any:
-    entries = value if isinstance(value, list | tuple) else [value]
+    entries = _as_list(value)
     return [{"path": entry} if isinstance(entry, str | os.PathLike) else entry for entry in entries]
 
 
@@ -161,13 +172,14 @@ Corpora = Annotated[
 class DataConfig(Reading, Folds):
     train: Corpora | None = None
     """A file, folder, glob, URL or `hf://` name, or a list of them. An entry of the list may be a
-    section, with the keys marked `[]` and any of those from `format` to `max_seconds`."""
+    section, with the keys marked `[]` and any of those from `format` to `version`."""
     valid: Corpora | None = None
     """Held-out data, in the same forms. The default is a slice of `data.train`."""
     seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
     """The most tokens in an example, special ones included."""
-    isolate_documents: bool = False
-    """Keep attention and positions inside each document that `lm` packs."""
+    isolate_documents: bool | Auto = "auto"
+    """Keep attention and positions inside each document that `lm` packs. `auto` does so wherever
+    the model allows it."""
     shuffle: bool = True
     """`false` takes each corpus in its own order."""
     workers: Whole | Auto = "auto"

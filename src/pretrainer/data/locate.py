@@ -23,6 +23,7 @@ SUFFIXES: dict[str, Format] = {
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
+    ".xlsx": "xlsx",
     ".arrow": "arrow",
 }
 CONLL_ENDINGS = (".conll", ".bio", ".iob", ".bmes")

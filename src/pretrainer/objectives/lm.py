@@ -33,7 +33,7 @@ class LanguageModeling(Objective):
 
     @property
     def isolates(self) -> bool:
-        return self.data.isolate_documents and self.options.full_sentences
+        return self.data.isolate_documents is True and self.options.full_sentences
 
     @property
     def _markers(self) -> tuple[int, int]:

@@ -101,7 +101,7 @@ def _warn_of_unused_keys(config: Config) -> None:
     for key in unused:
         if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
             notice(f"Warning: data.{key} has no effect under the objective {name}.")
-    if config.data.isolate_documents and "documents" in unused:
+    if config.data.isolate_documents is True and "documents" in unused:
         notice(f"Warning: data.isolate_documents has no effect: each row of {name} stands alone.")
 
 

@@ -61,6 +61,8 @@ class RunRecord(Section):
         requested, resolved = (
             flatten(Config.parse(c).plain()) for c in (self.requested, self.config)
         )
+        if resolved["data.version"] == 1 and not requested["data.isolate_documents"]:
+            requested["data.isolate_documents"] = "auto"  # it was stored as its default of then
         now, found = flatten(config.plain()), []
         for key in sorted(now.keys() | requested.keys()):
             free = key.startswith(MAY_CHANGE) or key in (f"train.{name}" for name in BUDGETS)
@@ -127,7 +129,9 @@ class RunRecord(Section):
         return old.replace(
             train=old.train.replace(**changes),
             model=old.model.replace(trust_remote_code=config.model.trust_remote_code),
-            data=config.data.replace(seq_len=old.data.seq_len),
+            data=config.data.replace(
+                seq_len=old.data.seq_len, isolate_documents=old.data.isolate_documents
+            ),
             **{key: getattr(config, key) for key in sections},
         )
 
