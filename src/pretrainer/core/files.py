@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import sys
 import tempfile
 import time
@@ -15,11 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.retries import retried
+from pretrainer.core.run_files import is_leftover
 from pretrainer.core.texts import MOST_LEVELS, read_text, too_deep
 
 PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
 STALE_SECONDS = 24 * 3600
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_GROUP_FOLDER = stat.S_ISGID | stat.S_IWGRP
 
 
 class DamagedFile(UserError):
@@ -31,16 +35,30 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))
 
 
-def cache_folder(name: str) -> Path:
-    """Return the folder `name` in $PRETRAINER_CACHE, or else in the user's cache folder."""
+def _cache_root() -> Path:
     if named := os.environ.get("PRETRAINER_CACHE"):
-        root = user_path(named)
-    elif base := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
-        root = Path(base, "pretrainer")
-    else:
-        root = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-        root /= "pretrainer"
-    return writable_folder(root / name, "Set PRETRAINER_CACHE to a folder that you can write to.")
+        return user_path(named)
+    if base := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
+        return Path(base, "pretrainer")
+    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "pretrainer"
+
+
+def cache_folder(name: str) -> Path:
+    """Return the folder `name` in $PRETRAINER_CACHE, or else in the user's cache folder.
+
+    The cache holds copies of corpora, so only its owner may enter the folder. A root that was set
+    up for a group, with `chmod g+ws`, lets that group in too.
+    """
+    root = _cache_root()
+    with suppress(OSError):  # which `writable_folder` then explains
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = writable_folder(root / name, "Set PRETRAINER_CACHE to a folder that you can write to.")
+    for_a_group = root.stat().st_mode & _GROUP_FOLDER == _GROUP_FOLDER
+    closed = stat.S_IRWXO if for_a_group else stat.S_IRWXO | stat.S_IRWXG
+    if (mode := folder.stat().st_mode) & closed:
+        with suppress(OSError):  # it may be another user's, or on a disk without modes
+            folder.chmod(stat.S_IMODE(mode) & ~closed)
+    return folder
 
 
 def writable_folder(folder: Path, fix: str) -> Path:
@@ -76,8 +94,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def temporary_name(name: str) -> str:
+    return f"{PARTIAL}{name}-{os.urandom(4).hex()}"
+
+
 def _beside(path: Path) -> Path:
-    return path.with_name(f"{PARTIAL}{path.name}-{os.urandom(4).hex()}")
+    return path.with_name(temporary_name(path.name))
 
 
 def _delete(path: Path) -> None:
@@ -149,10 +171,17 @@ def remove_folder(folder: Path) -> None:
     _delete(folder.rename(_beside(folder)))
 
 
-def remove_partial(folder: Path, name: str = "") -> None:
-    """Delete what killed writers left. The caller must hold the lock that they held."""
+def remove_partial(folder: Path, name: str) -> None:
+    """Delete what killed writers of `name` left. The caller must hold the lock that they held."""
     for path in folder.glob(f"{PARTIAL}{name}*"):
         _delete(path)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what a killed run left in one of its folders, and none of the user's files."""
+    for path in folder.glob(f"{PARTIAL}*"):
+        if is_leftover(path.name):
+            _delete(path)
 
 
 def remove_abandoned(cache: Path) -> None:
@@ -203,7 +232,8 @@ def write_record(path: Path, kind: str, version: int, content: Mapping[str, Any]
 def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Read what `write_record` wrote, refusing a version from the future."""
     try:
-        return parse_record(path.read_bytes(), path, kind, version)
+        content = retried(path, path.read_bytes) if "://" in str(path) else path.read_bytes()
+        return parse_record(content, path, kind, version)
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedFile(f"{path} is missing.") from None
 

@@ -3,7 +3,6 @@
 import errno
 import http.client
 import socket
-import ssl
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ T = TypeVar("T")
 MAX_ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 1.0  # each further wait is twice as long
 
-_PASSING_STATUSES = (408, 425, 429)  # besides every status from 500 on
+_PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
 _PASSING_ERRNOS = (errno.EBUSY, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 _PASSING_TYPES = (ConnectionError, TimeoutError, socket.gaierror, http.client.IncompleteRead)
 # Base classes in httpx, requests, aiohttp and botocore, which need not be installed.
@@ -24,6 +23,12 @@ _PASSING_NAMES = frozenset(
     | {"ConnectionError", "Timeout", "ChunkedEncodingError", "SSLEOFError"}
     | {"ClientConnectionError", "ClientPayloadError", "HTTPClientError", "IncompleteReadError"}
 )
+# These derive from a passing kind, but no second attempt would fare better.
+_LASTING_NAMES = frozenset({"SSLCertVerificationError", "OfflineModeIsEnabled"})
+
+
+def _kinds(error: BaseException) -> set[str]:
+    return {kind.__name__ for kind in type(error).__mro__}
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
@@ -41,7 +46,8 @@ def http_status(error: BaseException) -> int | None:
         if isinstance(response, dict):  # botocore
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
-            status = getattr(response, "status_code", None) or getattr(cause, "status", None)
+            own = (getattr(cause, name, None) for name in ("status", "status_code", "code"))
+            status = getattr(response, "status_code", None) or next(filter(None, own), None)
         if isinstance(status, int):
             return status
     return None
@@ -50,14 +56,14 @@ def http_status(error: BaseException) -> int | None:
 def is_passing(error: BaseException) -> bool:
     """Tell an outage from a refusal, such as 403 or 404, which would only be repeated."""
     if (status := http_status(error)) is not None and status >= 400:
-        return status >= 500 or status in _PASSING_STATUSES
+        return status in _PASSING_STATUSES
     causes = list(_causes(error))
-    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+    if any(_kinds(cause) & _LASTING_NAMES for cause in causes):
         return False
     return any(
         isinstance(cause, (Outage, *_PASSING_TYPES))
         or getattr(cause, "errno", None) in _PASSING_ERRNOS
-        or any(kind.__name__ in _PASSING_NAMES for kind in type(cause).__mro__)
+        or _kinds(cause) & _PASSING_NAMES
         for cause in causes
     )
 

@@ -12,24 +12,27 @@ REDACTED = "REDACTED"
 
 _HARMLESS = re.compile(
     r"(alt|config|dataset|dl|download|export|file|filename|format|generation|gid|id|inline|lang"
-    r"|name|output|page|part|path|raw|ref|rev|revision|shard|sheet|split|version|versionid)=.*",
+    r"|name|output|page|part|path|raw|ref|rev|revision|shard|sheet|split|version|versionid)=.*"
+    r"|\w+=(\d{1,3}|true|false)",
     re.IGNORECASE,
 )
 # The parameters with which S3, CloudFront, Google Cloud, Azure and OSS sign a URL, and API tokens.
 _SIGNING = (
     r"x-(?:amz|goog|oss)-[\w-]+|awsaccesskeyid|googleaccessid|ossaccesskeyid|key-pair-id|policy"
-    r"|expires|[\w-]*(?:signature|token|secret|password)|api[_-]?key|sig|s(?:e|t|p|v|r|i|s|ip|pr|rt)"
-    r"|sk(?:oid|tid|t|e|s|v)"
+    r"|expires|(?!page|next|continuation)[\w-]*(?:signature|token|secret|password)|api[_-]?key|sig"
 )
 _SIGNING_PARAMETER = re.compile(rf"(?:{_SIGNING})=.*", re.IGNORECASE)
+# Only beside `sig` do these short names belong to an Azure signature.
+_AZURE_PARAMETER = re.compile(r"s(?:e|t|p|v|r|i|s|ip|pr|rt|k(?:oid|tid|t|e|s|v))=.*")
 # HTTP clients also quote a request's path alone, with no scheme before it.
 _LOOSE_PARAMETER = re.compile(rf"(?<=[?&])(?:{_SIGNING})=[^\s&\"'<>\\]+", re.IGNORECASE)
 _URL_IN_TEXT = re.compile(r"[A-Za-z]{1,16}\d?://[^\s\"<>\\]*[^\s\"'<>\\.,:;)\]]")
 _URL = re.compile(r"(\w+::)*[a-z][\w+.-]*://", re.IGNORECASE)
-# A password may hold a `/`, as AWS's secret keys do. Digits after the colon are a port, though.
-# Without a password, only HTTP has a secret there: `hf://gpt2@main` names a revision.
 _LOGIN = re.compile(
-    r"(?<=://)[^/:@?\[]*:(?!:|\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?|(?<=://)[^/:@?\[]*:\d*@"
+    # A password may hold a `/`, as AWS's secret keys do. Digits after the colon are a port, though.
+    r"(?<=://)[^/:@?\[]*:(?!:|\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?"
+    r"|(?<=://)[^/?#:]*:[^/?#]*@"
+    # Without a password, only HTTP has a secret there: `hf://gpt2@main` names a revision.
     rf"|(?:(?<=http://)|(?<=https://))[^/?#]+@|(?<=://){REDACTED}@",
     re.IGNORECASE,
 )
@@ -38,10 +41,18 @@ _TOKEN = re.compile(r"\bhf_(?:oauth_[\w.-]{30,}|[A-Za-z0-9]{30,})|(?<=\bBearer )
 
 def _split_query(url: str) -> tuple[str, list[str]]:
     """Return the URL up to its query, and the parameters. On a store, `?` may be a wildcard."""
-    base, _, query = url.partition("?")
-    if "=" not in query and not re.search("https?://", base, re.IGNORECASE):
+    on_the_web = re.search("https?://", url, re.IGNORECASE)
+    base, *query = re.split("[?#]" if on_the_web else "[?]", url, maxsplit=1)
+    if not query or not (on_the_web or "=" in query[0] or query[0] == REDACTED):
         return url, []
-    return base, [parameter for parameter in re.split("[&#]", query) if parameter]
+    return base, [parameter for parameter in re.split("[&#]", query[0]) if parameter]
+
+
+def _is_harmless(parameter: str) -> bool:
+    """A value may itself be a signed URL, encoded or not."""
+    holds_more = re.search(r"[?;@]|%3f|%40", parameter, re.IGNORECASE)
+    signs = _SIGNING_PARAMETER.fullmatch(parameter)
+    return bool(_HARMLESS.fullmatch(parameter)) and not holds_more and not signs
 
 
 def _join_query(base: str, parameters: list[str]) -> str:
@@ -50,7 +61,7 @@ def _join_query(base: str, parameters: list[str]) -> str:
 
 def _redacted_url(url: str) -> str:
     base, parameters = _split_query(_LOGIN.sub(f"{REDACTED}@", url))
-    shown = [x for x in parameters if _HARMLESS.fullmatch(x) and "%3f" not in x.lower()]
+    shown = list(filter(_is_harmless, parameters))
     if len(shown) < len(parameters):
         shown.append(REDACTED)
     return _join_query(base, shown)
@@ -85,4 +96,6 @@ def unsigned(url: str) -> str:
     """
     base, parameters = _split_query(_LOGIN.sub("", url))
     kept = [x for x in parameters if x != REDACTED and not _SIGNING_PARAMETER.fullmatch(x)]
+    if any(parameter.startswith("sig=") for parameter in parameters):
+        kept = [x for x in kept if not _AZURE_PARAMETER.fullmatch(x)]
     return _join_query(base, kept)

@@ -18,7 +18,7 @@ from pretrainer.core.files import (
     DamagedFile,
     cache_folder,
     locked,
-    remove_partial,
+    remove_leftovers,
     sync,
     value_digest,
     writable_folder,
@@ -76,12 +76,12 @@ class RunFolder:
         busy = f"{self.home} is in use by another run. Wait for it, stop it, or name a new `out`."
         with locked(lock, busy, wait=False):
             try:
-                remove_partial(self.path)
+                remove_leftovers(self.path)
                 if self.remote:
                     self._fetch()
                 else:
-                    remove_partial(self.checkpoints.folder)
-                    remove_partial(self.weights)
+                    remove_leftovers(self.checkpoints.folder)
+                    remove_leftovers(self.weights)
                 yield
             finally:
                 with suppress(OSError):
