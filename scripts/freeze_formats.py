@@ -46,7 +46,7 @@ SHAPE = "model.layers=1 model.width=8 model.dropout=0"
 BLOCK = f"{SHAPE} model.heads=2 model.ffn_width=16"
 WORDS = "tokenizer.path=sources/words.txt tokenizer.kind=bert"
 STORY = "data.train=sources/story.txt data.documents=line data.seq_len=16"
-HELD_OUT = f"{STORY} data.valid=sources/story.txt"
+HELD_OUT = f"{STORY} 'data.valid={{path: sources/pairs.tsv, format: text}}'"
 IMAGES = "objective=beit data.train=sources/pictures.tar"
 THEIR_WORDS = "--vocab_path sources/words.txt --data_processor mlm"
 

@@ -75,3 +75,28 @@ def hub(tmp_path):
     from stand_in_hub import serve
 
     yield from serve(tmp_path)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "EC2_METADATA_DISABLED": "true",
+        "DEFAULT_REGION": "us-east-1",
+        **dict.fromkeys(("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"), "test"),
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    system = s3fs.S3FileSystem(use_listings_cache=False)
+    system.mkdir("bucket")
+    yield system
+    for entry in system.call_s3("list_objects_v2", Bucket="bucket").get("Contents", ()):
+        system.call_s3("delete_object", Bucket="bucket", Key=entry["Key"])
+    system.rmdir("bucket")  # moto's buckets belong to the process, not the server
+    server.stop()

@@ -90,7 +90,8 @@ def tiny(*extra):
     """Return the keys of a tiny model, which has heads only if it attends, and then `extra`."""
     unattending = r"objective=bilm|model\.encoder=(?!transformer|dual)"
     headless = ["model.heads=auto"] * any(re.match(unattending, str(word)) for word in extra)
-    return [*TINY, *headless, *extra]
+    cut = ["data.long_records=truncate"] * ("objective=prefixlm" in extra)  # a quarter is too long
+    return [*TINY, *headless, *cut, *extra]
 
 
 def train_words(corpus, out, *extra):

@@ -114,6 +114,7 @@ def _speed(device: str) -> list[Case]:
         *(_compile_ahead(*headline) for headline in headlines),
         *(_timed(*headline) for headline in headlines),
         changed("1b", "deterministic", keys=["train.deterministic=true"]),
+        changed("1b", "isolated", keys=["data.isolate_documents=true"]),  # as by default
         changed("1b", "loss-chunk-4096", loss_chunk_rows=4096),
         attention("flash"),
         changed("1b", "muon", keys=["optim.name=muon"]),

@@ -57,6 +57,7 @@ def config_keys(folder: Path) -> list[str]:
     return [
         f"data.train={folder / TEXT}",
         "data.documents=line",
+        "data.isolate_documents=false",  # the peers attend across documents too
         f"tokenizer.path={folder / TOKENIZER}",
         "tokenizer.vocab_size=auto",
     ]

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pretrainer.objectives.config import register_objective
     from pretrainer.training.config import Config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "Objective",

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pretrainer.checkpoint import pieces
+from pretrainer.data import seals
 from pretrainer.data.shards import SHARD_TOKENS
 from pretrainer.parallel import watch
 from pretrainer.parallel.launchers import Seat
@@ -43,6 +45,8 @@ def inflate(folder, tokens, documents):
             shard.truncate(2 * min(SHARD_TOKENS, tokens - start))
     manifest["main"]["texts"] |= {"documents": documents, "tokens": tokens, "bytes": 4 * tokens}
     (folder / "manifest.json").write_text(json.dumps(manifest))
+    with patch.object(seals, "file_digest", lambda path: "never compared"):  # 2.8 TB
+        seals.write_seal(folder / ".seal", [x for x in folder.rglob("[!.]*") if x.is_file()])
 
 
 @linux

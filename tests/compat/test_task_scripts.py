@@ -159,7 +159,8 @@ def test_its_classifier_predicts_and_is_tuned_further(model):
     assert "--prediction_path" in refused(
         "tencentpretrain", "run_classifier_infer", *files, "a.tsv"
     )
-    data = ["--train_path", "a.tsv", "--dev_path", "a.tsv", "--learning_rate", 1e-9]
+    Path("b.tsv").write_text("label\ttext_a\ttext_b\n0\ta heron\tc\n")
+    data = ["--train_path", "a.tsv", "--dev_path", "b.tsv", "--learning_rate", 1e-9]
     succeed(
         "tencentpretrain",
         "run_classifier",

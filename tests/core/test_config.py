@@ -116,3 +116,12 @@ def test_no_setting_is_silently_dropped_by_a_later_one():
     words = ["train", "data.train=a.txt", "out=run"]
     assert "optim: expected a section" in refused(*words, "optim=adamw", "optim.lr=1e-3")
     assert "only the last data.train counts" in command(*words, "data.train=b.txt").err
+
+
+def test_counts_and_paths_are_read_as_they_are_meant():
+    assert load_config(None, ["data.train=a", "train.tokens=1,000"]).train.tokens == 1000
+    assert load_config(None, ["data.train=a", "out=[run]"]).out == "[run]"
+    wrong = {"train.tokens=10.000": "Write 10000", "train.tokens=1e30": "too large"}
+    for word, message in (wrong | {"out=caf\udce9": "is not UTF-8"}).items():
+        with pytest.raises(UserError, match=message):
+            load_config(None, ["data.train=a", word])

@@ -14,7 +14,7 @@ from pretrainer.cli.talk import converse
 from pretrainer.core.files import read_json
 from pretrainer.core.overrides import read_yaml
 from pretrainer.data.config import Corpus
-from pretrainer.data.layouts import open_reader
+from pretrainer.data.division import open_reader
 from pretrainer.data.locate import locate
 from pretrainer.data.reader import every_line
 from pretrainer.evaluation.benchmarks.items import open_questions, read_items
@@ -88,8 +88,8 @@ def test_tables(layout):
         assert records(layout, save(head, rows), name) == expected, how
     for how, save in BYTES.items():
         assert records(layout, save(plain)) == expected, how
-    with pytest.raises(UserError, match=r"a.csv, line 2: .*not UTF-8"):
-        records(layout, plain.encode("cp1252", "replace"))
+    western = plain.encode("cp1252", "replace")
+    assert records(layout, western) == records(layout, western.decode("cp1252"))
 
 
 TEMPLATE = "{% for m in messages %}é:\n{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -114,7 +114,7 @@ def test_files_that_are_edited(name, text, read, expected, tokenizer):
         Path(name).write_bytes(save(text))
         assert read(name, tokenizer) == expected, how
     Path(name).write_bytes(text.encode("cp1252"))
-    with pytest.raises(UserError, match=rf"{name}, line \d: .*not UTF-8"):
+    with pytest.raises(UserError, match=rf"{name}.*not UTF-8"):
         read(name, tokenizer)
 
 

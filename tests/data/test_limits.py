@@ -18,7 +18,7 @@ from pretrainer.core.files import read_json
 from pretrainer.core.overrides import parse_override, read_yaml
 from pretrainer.data import limits, prepare, streams, tokenizing
 from pretrainer.data.config import Corpus
-from pretrainer.data.layouts import open_reader
+from pretrainer.data.division import open_reader
 from pretrainer.data.locate import locate
 from pretrainer.data.sentences import split_sentences
 from pretrainer.media import audio, images
@@ -121,8 +121,8 @@ def test_a_config_that_expands_or_nests(text, expected):
 def test_aliases_within_the_limit_work():
     Path("a.yaml").write_text("a: &x {b: [c]}\nd: {<<: *x, e: f}\n")
     assert read_yaml(Path("a.yaml")) == {"a": {"b": ["c"]}, "d": {"b": ["c"], "e": "f"}}
-    with pytest.raises(UserError, match=r"out: cannot read"):
-        parse_override("out=[&a [*a]]")
+    with pytest.raises(UserError, match=r"data\.train: cannot read"):
+        parse_override("data.train=[&a [*a]]")
 
 
 def test_settings_that_are_too_deep_or_too_large():

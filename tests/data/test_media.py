@@ -140,13 +140,13 @@ def test_a_remote_folder_goes_by_its_metadata():
     assert read("memory://remote-set", "labelled_images") == LABELLED
 
 
-def test_held_out_files_are_left_out_or_warned_of(folder):
+def test_held_out_files_are_left_out_with_their_copies(folder):
     (folder / "red").mkdir()
     (folder / "red/3.png").write_bytes(FILES["0.png"])
     rows = [[name, label] for name, (label, _) in zip(FILES, LABELLED, strict=True)]
     write_table(folder / "metadata.csv", [["file_name", "label"], *rows, ["red/3.png", "red"]])
     said = command("prepare", "objective=vit", "data.train=set", "data.valid=set/red").err
-    assert "skipped 1: in data.valid" in said and "1 of 1 in set/red are trained on" in said
+    assert "skipped 1: of another split" in said and "skipped 1: copy of a validation" in said
 
 
 def test_audio_as_numbers_in_a_table():

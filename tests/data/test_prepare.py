@@ -6,7 +6,7 @@ import pytest
 
 from pretrainer.data import prepare, shards, tokenizing, vocabulary
 from pretrainer.data.config import Corpus
-from pretrainer.data.holdout import hold_out
+from pretrainer.data.holdout import Candidate, content_digest, hold_out
 from pretrainer.data.locate import locate
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -50,11 +50,9 @@ def test_the_held_out_slice_and_the_rest_are_the_whole_corpus(corpus, tokenizer)
 
 @pytest.mark.parametrize("size", [50, 5_000, 500_000])
 def test_about_two_percent_is_held_out_whatever_the_documents(size):
-    documents = ["word " * (size // 5)] * (500_000 // size)
-    parts = list(hold_out(documents))
-    assert [kept + held for kept, held in parts] == documents
-    assert 0.015 < sum(len(held) for _, held in parts) / 500_000 < 0.04
-    assert any(held for _, held in parts[len(parts) // 2 :])
+    documents = [Candidate(None, content_digest(str(n)), size) for n in range(2_000_000 // size)]
+    held = [count for _, count in hold_out(iter(documents), lambda: 1.0, divisible=True)]
+    assert 0.01 < sum(held) / 2_000_000 < 0.04 and any(held[len(held) // 2 :])
 
 
 def test_the_output_does_not_depend_on_the_workers(tmp_path):
@@ -130,6 +128,6 @@ def test_real_text_gives_the_same_tokens_however_it_was_saved():
 
 def test_a_part_of_the_training_data_leaves_the_held_out_data_whole():
     for name in "ab":
-        Path(f"{name}.txt").write_text("one\ntwo\nthree\n")
+        Path(f"{name}.txt").write_text(f"one {name}\ntwo {name}\nthree {name}\n")
     found = succeed("prepare", "data={train: a.txt, valid: b.txt, skip_records: 1, max_records: 1}")
     assert (found["records"], found["valid"][0]["records"]) == (1, 3)

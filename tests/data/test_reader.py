@@ -21,7 +21,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.locate import locate
 from pretrainer.data.reader import Reader
 
-from support import shared, succeed
+from support import shared, stories, succeed
 
 TEXTS = ["First, plain.", 'She said "no"; twice.\nThen\tleft.', "夜市十點以後最熱鬧。", "NA", "007"]
 CHINESE = [
@@ -133,13 +133,25 @@ def test_an_encoding_is_recognised_after_a_long_stretch_of_ascii():
     ("text", "encoding"),
     [
         ("ok\nThe café’s “crème” is naïve.", "cp1252"),
-        ("ok\n你好", "big5"),
+        ("\n".join(x.replace(" the ", " it’s ") for x in stories(300)).replace("á", "a"), "cp1252"),
         ("ok\n오늘은 날씨가 좋아서 친구들과 함께 공원에 가서 점심을 먹었습니다.", "euc_kr"),
+        ("ok\n今日は天気が良いので、友達と一緒に公園へ行ってお昼を食べました。", "shift_jis"),
+    ],
+    ids=["accents", "only apostrophes", "Korean", "Japanese"],
+)
+def test_a_legacy_encoding_is_recognised(text, encoding):
+    assert read("a.txt", text.encode(encoding)) == text.split("\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("ok\n你好", "big5"),
         ("ok\nСегодня хорошая погода, и мы пошли гулять по набережной до вечера.", "cp1251"),
     ],
 )
 def test_an_ambiguous_encoding_is_refused_and_can_be_named(text, encoding):
-    with pytest.raises(UserError, match=r"a.txt, line 2: .*ambiguous.*data.encoding"):
+    with pytest.raises(UserError, match=r"a.txt .*ambiguous.*data.encoding"):
         read("a.txt", text.encode(encoding))
     assert read("a.txt", encoding=encoding) == text.split("\n")
 
@@ -149,12 +161,12 @@ def test_joined_files_lose_every_byte_order_mark():
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
-@pytest.mark.parametrize("line", [b"plain", "café".encode()])
-def test_a_bad_byte_is_named_by_its_line(line, end, monkeypatch):
+@pytest.mark.parametrize(("line", "encoding"), [(b"plain", "utf-8"), ("café".encode(), "auto")])
+def test_a_bad_byte_is_named_by_its_line(line, encoding, end, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK", 1000)
     content = end.join([line] * 899 + [b"bad \xff byte"] + [line] * 100)
     with pytest.raises(UserError, match=r"a.txt, line 900: byte 0xff"):
-        read("a.txt", content)
+        read("a.txt", content, encoding=encoding)
     lenient = reader("a.txt", on_error="skip", encoding="utf-8")
     assert len(list(lenient)) == 999
     assert lenient.tally.first_skipped == {"undecodable": "a.txt, line 900"}
@@ -227,8 +239,9 @@ def test_what_a_csv_writer_wrote_is_read_back_or_refused_as_ambiguous(texts, del
         ("a.json", '[{"text": "a"},\n', "line 2: not JSON"),
         ("a.jsonl", json.dumps(RECORDS, indent=1), "data.format=json"),
         ("a.txt", JSONL, "data.format=jsonl"),
-        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "line 1"),
-        ("a.xlsx", b"PK\x03\x04rest", "Office"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "If it is text"),
+        ("a.docx", b"PK\x03\x04rest", "Office"),
+        ("a.xlsx", b"PK\x03\x04rest", "save it again"),
         ("a.txt.gz", gzip.compress(JSONL.encode())[:-20], "cut short"),
         ("a.jsonl.zst", zstd(JSONL.encode())[:-20], "cut short"),
         ("a.parquet", FILES["a.parquet"][:-20], "cut short"),

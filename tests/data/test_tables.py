@@ -107,9 +107,9 @@ def test_parquet_and_numbers_as_labels():
             "line 2: 3 columns where 4",
         ),
         (
-            lines([("instruction", "input", "output"), ("Add", "1 2", "3")]),
+            lines([("instruction", "input", "output"), ("Add them", "1 2", "3")]),
             "pairs",
-            "line 1: .*'instruction' would be left",
+            "line 2: .*'instruction' holds text that would be left",
         ),
         (lines([("a", "b", "label"), ("x", "y", "1")]), "labelled", "line 1: .*data.text_field"),
     ],
@@ -157,8 +157,9 @@ def test_string_labels_reach_the_exported_model():
     assert "b.tsv, line 41: the label 'ugly'" in refused("eval", "run", "--data", "b.tsv")
     Path("c.tsv").write_text("0\tSome film\n1\tAnother film")
     assert "Reading 0 as 'bad', 1 as 'good'" in command("eval", "run", "--data", "c.tsv").err
+    Path("b.tsv").write_text(lines([*ROWS[:2], ("ugly", "A third kind")]))
     words = train_words("a.tsv", "other", "objective=cls", "data.valid=b.tsv")
-    assert "b.tsv, line 41: the label 'ugly'" in refused(*words)
+    assert "b.tsv, line 3: the label 'ugly'" in refused(*words)
 
 
 @pytest.mark.parametrize(

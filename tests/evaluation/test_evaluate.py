@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import refused, stories, succeed, train
+from support import command, stories, succeed, train
 
 
 def test_bits_per_byte_follow_their_definition(trained):
@@ -40,6 +40,6 @@ def test_a_runs_validation_is_what_eval_gives(corpus):
         "model.dropout=0.2",
     ]
     valid = train(corpus, "run", *words)["valid"]
-    assert "data.encoding" in refused("eval", "run", "--data", "held.txt")
+    assert "read as cp1252" in command("eval", "run", "--data", "held.txt").err
     scored = succeed("eval", "run", "--data", "held.txt", "data.encoding=cp1252")
     assert scored == pytest.approx(valid, rel=1e-5)

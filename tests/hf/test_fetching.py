@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from stand_in_hub import COMMIT
+from support import continue_words, their_model
+
 FETCH = "from pretrainer.hf.locate import fetch_model as f; print(f('acme/model', True, False))"
 
 
@@ -52,6 +55,19 @@ def test_a_busy_hub_and_a_cache_that_takes_no_files_are_not_blamed_on_the_name(h
     (hub.folder / "tokenizer.json").write_text("{}")
     words = ["prepare", f"data.train={corpus}", "tokenizer.path=acme/model"]
     hub.refusal = 500, ""
-    assert "cannot be reached" in hub.run(*words, status=2)["error"]
+    assert "cannot be reached" in hub.run(*words, status=1)["error"]
     hub.refusal, hub.environment["HF_HUB_CACHE"] = None, str(corpus / "cache")
     assert "Set HF_HOME" in hub.run(*words, status=1)["error"]
+
+
+def test_the_hub_hears_neither_of_a_mistyped_path_nor_from_an_imported_class(hub):
+    assert "does not exist" in hub.run("generate", "runs/x", "Hi", status=2)["error"]
+    sizes = ["model.layers=24", "model.width=32", "model.heads=2", "train.steps=1"]
+    hub.run("plan", "model.family=gpt_neo", *sizes)
+    assert hub.sent == 0
+
+
+def test_a_run_stores_the_commit_of_its_base(hub, corpus, tokenizer):
+    their_model("llama", hub.folder, tokenizer)
+    hub.run(*continue_words("acme/model", corpus, "run", "train.steps=2", "train.stop_at=1"))
+    assert f"path: acme/model@{COMMIT}" in Path("run/config.yaml").read_text()

@@ -46,7 +46,7 @@ def _own_registry(monkeypatch):
 @pytest.mark.parametrize("family", CAUSAL)
 def test_it_trains_as_transformers_would_and_resumes_exactly(family, tokenizer, corpus):
     model = their_model(family, "base", tokenizer, **CAUSAL[family])
-    plain = ["train.steps=1", "model.dropout=0", "optim.clip=null"]
+    plain = ["train.steps=1", "model.dropout=0", "optim.clip=null", "data.isolate_documents=false"]
     continued("base", corpus, "one", *plain)
     examples = succeed("preview", *continue_words("base", corpus, "one", *plain)[1:], "--count", 4)
     inputs, labels = (

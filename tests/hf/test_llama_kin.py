@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from pretrainer.hf.load import load_weights
 from pretrainer.hf.saved import find_model
+from pretrainer.tokenization.pipelines import required_pipeline
+from pretrainer.tokenization.train import train_tokenizer
 
 from support import (
     command,
@@ -17,6 +19,7 @@ from support import (
     logits,
     losses,
     refused,
+    stories,
     succeed,
     their_model,
     train,
@@ -41,7 +44,8 @@ def ours(name, length=200):
 
 
 @pytest.mark.parametrize("family", KIN)
-def test_it_loads_generates_trains_and_exports(family, tokenizer, corpus):
+def test_it_loads_generates_trains_and_exports(family, corpus):
+    tokenizer = train_tokenizer(stories(120), "bpe", 320, pipeline=required_pipeline(family))
     model = their_model(family, "base", tokenizer, **KIN[family])
     torch.testing.assert_close(ours("base", 60), theirs("base", 60), rtol=1e-4, atol=1e-4)
     ids = torch.tensor([tokenizer.encode("The ferry")])

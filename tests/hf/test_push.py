@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, load_file
 
-from support import final_weights, succeed, train_words
+from support import continued, final_weights, succeed, their_model, train_words
 
 
 def test_a_model_goes_up_privately_with_its_card(hub, trained):
@@ -51,18 +51,20 @@ def test_a_model_replaces_an_adapter_and_never_the_other_way(hub, trained):
     assert "a whole model" in hub.run("push", "adapter", "acme/model", status=2)["error"]
 
 
-def test_each_save_is_pushed_and_a_failure_stops_nothing(hub, corpus):
+def test_each_save_is_pushed_and_a_refusal_comes_before_training(hub, corpus):
     shutil.copy(corpus, odd := "a|<b>[c](d).txt")
     words = train_words(odd, "run", "train.steps=6", "hub={repo: acme/model, every_save: true}")
     hub.run(*words, "train.stop_at=2")
     assert json.loads((hub.folder / "pretrainer.json").read_text())["training"]["step"] == 2
     assert hub.private and "a&#124;&#60;b&#62;" in (hub.folder / "README.md").read_text()
     hub.refusal = 403, ""
-    result = hub.run(*words)
-    assert result["finished"] and result["url"] is None
-    assert "was not uploaded" in hub.said and "hf auth login" in hub.said
+    assert "hf auth login" in hub.run(*words, status=2)["error"] and "step 3/" not in hub.said
     hub.refusal = None
-    assert hub.run("push", "run", "acme/model")["url"]
+    (hub.folder / "README.md").write_text("Our own card")
+    (hub.folder / "tf_model.h5").write_text("An older model")
+    assert hub.run(*words)["url"]
+    assert (hub.folder / "README.md").read_text() == "Our own card"
+    assert (hub.folder / "PRETRAINER.md").exists() and not (hub.folder / "tf_model.h5").exists()
     torch.testing.assert_close(
         load_file(hub.folder / "model.safetensors"), final_weights(Path("run"))
     )
@@ -101,3 +103,12 @@ def test_a_mirror_whose_api_names_a_commit_that_it_lacks_still_gives_its_files(h
     torch.testing.assert_close(load_file("copy/model.safetensors"), final_weights(Path("run")))
     hub.environment["HF_HUB_OFFLINE"] = "1"
     assert hub.run("generate", "acme/model", *words)["text"] == here
+
+
+def test_a_pushed_adapter_holds_no_local_path(hub, corpus, tokenizer):
+    their_model("llama", "base", tokenizer)
+    continued(Path("base").absolute(), corpus, "run", "model.lora=2", "train.steps=1")
+    succeed("export", "run", "adapter", "--adapter")
+    hub.run("push", "adapter", "acme/model")
+    sent = hub.commits[-1]["added"]
+    assert "adapter_config.json" in sent and not any(b"pytest-" in x for x in sent.values())

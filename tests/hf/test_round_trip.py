@@ -159,6 +159,7 @@ def test_a_run_continues_from_a_model_folder(family, corpus, tokenizer):
     tokenizer.save(Path("foreign"))
     words = [f"data.train={corpus}", "model.path=foreign", "data.seq_len=32", "model.dropout=0"]
     words += ["train.batch_size=4", "train.steps=3", "train.precision=fp32"]
+    words += ["data.isolate_documents=false"]
     examples = succeed("preview", *words, "--count", 4)["examples"]
     succeed("train", *words, "out=run")
     inputs, labels = (torch.tensor([x[name] for x in examples]) for name in ("inputs", "labels"))

@@ -68,9 +68,10 @@ def test_embeddings_pool_the_states_of_transformers(encoder):
 
 
 def test_a_real_model_without_a_head_embeds():
-    folder = hub_model("sentence-transformers/all-MiniLM-L6-v2")
-    (ours,) = succeed("embed", folder, "The ferry left at dawn.")["embeddings"]
-    np.testing.assert_allclose(ours, states(folder, "The ferry left at dawn.").mean(0), atol=1e-4)
+    folder = hub_model(name := "sentence-transformers/all-MiniLM-L6-v2")
+    (ours,) = succeed("embed", name, "The ferry left at dawn.")["embeddings"]
+    mean = np.asarray(states(folder, "The ferry left at dawn.").mean(0))
+    np.testing.assert_allclose(ours, mean / np.linalg.norm(mean), atol=1e-5)  # as its modules say
 
 
 def test_mistakes(encoder):

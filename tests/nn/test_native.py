@@ -240,3 +240,13 @@ def test_what_the_kernels_cannot_read_is_refused(kernel):
     for unfit in ({"dtype": torch.float16}, {"dtype": torch.float64}, {"device": "meta"}):
         with pytest.raises(TypeError):
             Activation.apply("relu", torch.ones(4, **unfit), None)
+
+
+@pytest.mark.parametrize("harm", [lambda x: x.write_bytes(b""), lambda x: x.chmod(0o666)])
+def test_a_library_that_is_damaged_or_open_to_others_is_built_again(empty_cache, harm):
+    load = library._library.__wrapped__
+    load(torch.float32)
+    (path,) = empty_cache.glob("kernels/*.so")
+    harm(path)
+    harmed = path.stat().st_ino
+    assert load(torch.float32) is not None and path.stat().st_ino != harmed

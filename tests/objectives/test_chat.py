@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from pretrainer.data.packing import Packs
 from pretrainer.tokenization.chat import Chat, with_template
 from pretrainer.tokenization.load import load_tokenizer
+from pretrainer.tokenization.replies import ReplyFinder
 from pretrainer.tokenization.templates import VICUNA_SYSTEM
 from pretrainer.tokenization.train import train_tokenizer
 
@@ -69,9 +70,16 @@ SPELT = {
 def runs_of(tokenizer, messages):
     """Return a conversation's ids, and its runs of text, which are in turn unscored and scored."""
     chat = Chat(tokenizer)
-    ((ids, scored),) = chat.encode([chat.render(messages)])
+    ((ids, scored),) = chat.encode([ReplyFinder(chat).render(messages, {})])
     runs = np.split(ids, np.flatnonzero(np.diff(scored)) + 1)
     return ids.tolist(), [tokenizer.decode(run.tolist()) for run in runs]
+
+
+def elsewhere():
+    """Return validation data that no test trains on, in the fields of every chat objective."""
+    replies = {"completion": "Here.", "chosen": "Here.", "rejected": "There."}
+    record = {"prompt": "Where?", **replies, "input_ids": [9, 9, 9]}
+    return f"data.valid={write_jsonl('elsewhere.jsonl', [record])}"
 
 
 def examples(data, *words, count=1):
@@ -79,7 +87,7 @@ def examples(data, *words, count=1):
         "objective=sft",
         "data.seq_len=400",
         "data.shuffle=false",
-        f"data.valid={data}",
+        elsewhere(),
         *words,
     ]
     return succeed("preview", f"data.train={data}", *words, "--count", count)["examples"]
@@ -153,23 +161,19 @@ def test_a_template_may_drop_the_thoughts_of_earlier_replies(tokenizer):
 def test_every_form_of_a_conversation_reads_alike(plain):
     roles = {"user": "human", "assistant": "gpt"}
     gpt = [{"from": roles[role], "value": text} for role, text in TURNS]
-    stray, unanswered = {"from": "gpt", "value": "Hi."}, {"from": "human", "value": "And?"}
-    Path("share.json").write_text(
-        json.dumps([{"id": 1, "conversations": [stray, *gpt, stray, unanswered]}])
-    )
+    unanswered = {"from": "human", "value": "And?"}
+    Path("share.json").write_text(json.dumps([{"id": 1, "conversations": [*gpt, unanswered]}]))
     Path("one.json").write_text(json.dumps({"messages": MESSAGES}, indent=2))
     history = [[TURNS[0][1], TURNS[1][1]]]
     write_jsonl(
         "alpaca.jsonl",
         [{"instruction": "Sure?", "input": "", "output": "Yes.", "history": history}],
     )
-    write_jsonl("parts.jsonl", [{"prompt": MESSAGES[:3], "completion": MESSAGES[3:]}])
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"messages": MESSAGES}]), "a.parquet")
     (expected,) = examples(write_jsonl("messages.jsonl", [{"messages": MESSAGES}]), plain)
-    for name in ("share.json", "one.json", "alpaca.jsonl", "parts.jsonl", "a.parquet"):
+    for name in ("share.json", "one.json", "alpaca.jsonl", "a.parquet"):
         assert examples(name, plain)[0]["labels"] == expected["labels"], name
-    said = command("prepare", "objective=llm_sft", "data.train=share.json", plain).err
-    assert "left out 2 turn(s)" in said
+    assert succeed("prepare", "objective=llm_sft", "data.train=share.json", plain)["records"] == 1
     Path("sheet.csv").write_text(
         'Instruction;Input;Output\r\nAdd;"1; 2"; 3\r\n', encoding="utf-8-sig"
     )
@@ -183,7 +187,7 @@ def test_every_form_of_a_conversation_reads_alike(plain):
         ({"messages": MESSAGES[:1]}, "nothing is scored"),
         ({"messages": MESSAGES[1:2]}, "nothing is scored"),
         ({"instruction": "a", "output": " "}, "a reply is empty"),
-        ({"text": "a"}, "no conversation among the fields ['text']"),
+        ({"text": "a"}, "no conversation or prompt among the fields ['text']"),
         ({"messages": [{"role": "user", "content": None}]}, "expected a turn's text"),
         ({"messages": ["a", "b"]}, "expected a role and a content"),
         ({"prompt": "a\ufdd3", "completion": "b"}, "not a character"),
@@ -236,7 +240,7 @@ def test_packed_loss_and_gradient_equal_those_of_transformers_on_each_conversati
         total += torch.nn.functional.cross_entropy(model(inputs).logits[0], labels, reduction="sum")
         count += (labels >= 0).sum()
     (total / count).backward()
-    words = ["objective={name: sft, packing: true}", "data.seq_len=512", f"data.valid={data}"]
+    words = ["objective={name: sft, packing: true}", "data.seq_len=512", elsewhere()]
     words += ["train.batch_size=1", "train.epochs=1", f"model.implementation={implementation}"]
     continued("base", data, "run", *words)
     (line,) = step_lines(Path("run"))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -202,7 +203,9 @@ def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
 @on_text
 def test_every_record_is_used_or_counted(name):
     records = distinct_corpus(name)
-    words = [f"objective={name}", *DISTINCT, "data.valid=distinct", "train.steps=1"]
+    Path("held").write_text(re.sub(r"w(?=\d)", "v", Path("distinct").read_text()))
+    words = [f"objective={name}", *DISTINCT, "data.valid=held", "train.steps=1"]
+    words += ["data.long_records=truncate"]
     counted = train("distinct", "run", *words)
     _, objective, source = objective_on("distinct", *TINY, *words)
 

@@ -21,7 +21,13 @@ from support import (
     train_words,
 )
 
-WORDS = ["tokenizer.kind=space", "tokenizer.vocab_size=5000", "data.valid=a.txt"]
+WORDS = ["tokenizer.kind=space", "tokenizer.vocab_size=5000", "data.valid=held.txt"]
+
+
+@pytest.fixture(autouse=True)
+def _held_out():
+    """With this to validate on, all of a.txt is trained on. It can be read as a table too."""
+    Path("held.txt").write_text("yes\tOther words. More words.\n")
 
 
 @pytest.fixture
@@ -133,7 +139,9 @@ def test_prefixlm_scores_exactly_the_target():
 
 def test_mt_keeps_the_sources_end_and_teaches_no_false_one():
     Path("a.txt").write_text("a b c d e f g\tt u v w x y z")
-    (example,), text = read("mt", 1, "objective.target_len=4", seq_len=6)
+    (example,), text = read(
+        "mt", 1, "objective.target_len=4", "data.long_records=truncate", seq_len=6
+    )
     assert text(example["inputs"]) == "a b c d e [SEP]"
     assert (text(example["decoder_inputs"]), text(example["labels"])) == ("[PAD] t u v", "t u v w")
 
@@ -213,6 +221,7 @@ def test_bart_infills_three_tenths_of_shuffled_sentences(documents):
 
 def test_cls_shortens_the_longer_text_and_always_closes():
     Path("a.txt").write_text("0\ta b c d e f g\tx y\n1\tq r")
+    Path("held.txt").write_text("0\tz")
     examples, text = read("cls", 2, seq_len=8)
     assert {x["class"]: text(x["inputs"]) for x in examples} == {
         0: "[CLS] a b c [SEP] x y [SEP]",
@@ -276,7 +285,8 @@ def test_a_key_without_effect_is_not_accepted_in_silence():
 
 
 def test_the_report_counts_cut_records_and_shows_what_was_expected():
-    result = train(corpus_for("mt"), "run", "objective=mt", "data.seq_len=8", "train.steps=1")
+    words = ["objective=mt", "data.seq_len=8", "data.long_records=truncate", "train.steps=1"]
+    result = train(corpus_for("mt"), "run", *words)
     page = Path("run/report.html").read_text("utf-8")
     assert result["truncated"] and f"Records truncated</dt><dd>{result['truncated']}<" in page
     starts = re.findall("Expected: (.+?)<", page)

@@ -140,5 +140,8 @@ def test_preview_shows_the_batch_of_step_one(corpus, monkeypatch):
 
 def test_preview_keeps_characters_whole_and_text_as_text():
     Path("a.jsonl").write_text((json.dumps({"text": "𠊎 \x1b[2J [red] a|b"}) + "\n") * 40)
-    shown = command("preview", "data.train=a.jsonl", "tokenizer.vocab_size=257").out
+    Path("b.txt").write_text("Other text")
+    shown = command(
+        "preview", "data={train: a.jsonl, valid: b.txt}", "tokenizer.vocab_size=257"
+    ).out
     assert "𠊎| |\\x1b|[|2|J| |[|r|e|d|]| |a|\\||b|⟦<\\|endoftext\\|>⟧|" in shown

@@ -6,11 +6,16 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import astuple
 
 import pytest
+import torch
 
+from pretrainer.core.errors import UserError
 from pretrainer.parallel import network
+from pretrainer.parallel.launchers import find_seat
 from pretrainer.parallel.network import Route, choose_interface
+from pretrainer.parallel.world import placed_by_host
 
 from support import COMMAND, command, train_words
 
@@ -125,3 +130,21 @@ def test_two_machines_connect_though_the_first_knows_itself_by_loopback(job, two
     assert [process.returncode for process in ranks] == [0, 0] and not printed[1]
     assert json.loads(printed[0])["ranks"] == 2
     assert job == "train" or "through cable (10.99.0.1)" in printed[0]
+
+
+def test_ranks_count_those_on_their_machine_where_the_launcher_does_not(monkeypatch):
+    for name, value in {"RANK": "2", "WORLD_SIZE": "3", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    store = torch.distributed.HashStore()
+    store.multi_set(["host/0", "host/1"], ["first", "second"])
+    seat = placed_by_host(find_seat(), store, "second")
+    assert (seat.rank, seat.local_rank, seat.local_size) == (2, 1, 2)
+
+
+def test_the_ranks_of_mpirun_are_seen(monkeypatch):
+    for name, value in {"RANK": 5, "SIZE": 8, "LOCAL_RANK": 1, "LOCAL_SIZE": 4}.items():
+        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", str(value))
+    with pytest.raises(UserError, match="MASTER_ADDR"):
+        find_seat()
+    monkeypatch.setenv("MASTER_ADDR", "first")
+    assert astuple(find_seat())[:5] == (5, 8, 1, 4, "first")

@@ -18,31 +18,6 @@ RUN = ["train.steps=9", "model.dropout=0.1", "checkpoint.every=2", "checkpoint.b
 RUN += ["parallel.processes=2", "parallel.shard=true"]
 
 
-@pytest.fixture
-def s3(monkeypatch):
-    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
-    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    settings = {
-        "ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "EC2_METADATA_DISABLED": "true",
-        "DEFAULT_REGION": "us-east-1",
-        **dict.fromkeys(("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"), "test"),
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    s3fs.S3FileSystem.clear_instance_cache()
-    system = s3fs.S3FileSystem(use_listings_cache=False)
-    system.mkdir("bucket")
-    yield system
-    for entry in system.call_s3("list_objects_v2", Bucket="bucket").get("Contents", ()):
-        system.call_s3("delete_object", Bucket="bucket", Key=entry["Key"])
-    system.rmdir("bucket")  # moto's buckets belong to the process, not the server
-    server.stop()
-
-
 def test_a_run_on_s3_resumes_on_a_bare_machine(s3, corpus, empty_cache):
     s3.put_file(str(corpus), "bucket/data/stories.txt")
     words = train_words("s3://bucket/data", "s3://bucket/run", *RUN)

@@ -56,12 +56,18 @@ def assert_still_has(found, stored):
     assert {key: found.get(key) for key in stored} == stored | rounded
 
 
+def under_its_rules(line, release):
+    """A stored run knows its version of the data rules. A line that starts anew must be told."""
+    starts = r"^(preview|train converted)"
+    return re.sub(starts, r"\1 data.version=1", line) if release == "0.1.0" else line
+
+
 @pytest.mark.parametrize(("release", "group"), GROUPS)
 def test_the_samples_give_what_they_gave(copy_of, release, group):
     copy_of(release, with_cache=group == "prepared")
     prepared = set(Path("cache").glob("*/*/manifest.json"))
     for line, stored in RELEASES[release]["commands"][group].items():
-        assert_still_has(outcome(line, list(stored)), stored)
+        assert_still_has(outcome(under_its_rules(line, release), list(stored)), stored)
     if group == "prepared":
         again = set(Path("cache").glob("*/*/manifest.json")) - prepared
         # A catalogue is named after the place of its files, so a copy makes its own.

@@ -21,7 +21,7 @@ from support import corpus_for, refused, succeed, train, train_words
         ("data.media_field=photo", "data.media_field: lm reads only text"),
         ("data.max_seconds=5", "data.max_seconds: lm hears no recordings"),
         ("data.train=[{path:~a.txt,folds:~2}]", "Set data.folds instead"),
-        ("data.train=[{path:~a.txt,split:~test}]", "`split` is for hf://"),
+        ("data.train=[{path:~a.txt,split:~other}]", "files have no split other"),
         ("data.train=[{path:~a.txt,answers:~b.json}]", "`answers` is for cloze"),
     ],
 )

@@ -12,6 +12,7 @@ import pretrainer
 from pretrainer.data.config import Corpus
 from pretrainer.data.locate import locate
 from pretrainer.data.tasks.forms import task_reader
+from pretrainer.objectives.tasks.base import tsv
 
 from support import command, objective_on, refused, shared, succeed, tiny, write_jsonl
 from task_files import table, task_file, task_words
@@ -172,7 +173,8 @@ def test_some_window_holds_the_answer_wherever_it_is(tokenizer):
     write_jsonl(
         "a.jsonl", [{"context": passage, "question": "who", "answers": [x]} for x in answers * 3]
     )
-    keys = ["objective=cmrc", "tokenizer.path=bytes", "data.seq_len=48", "data.valid=a.jsonl"]
+    write_jsonl("b.jsonl", [{"context": passage, "question": "what", "answers": answers[:1]}])
+    keys = ["objective=cmrc", "tokenizer.path=bytes", "data.seq_len=48", "data.valid=b.jsonl"]
     _, task, source = objective_on("a.jsonl", *keys)
     found = {}
     for index in range(len(source)):
@@ -256,3 +258,7 @@ def test_a_folders_splits_stay_apart_and_its_columns_are_remembered(names, bert)
     found = pretrainer.predict("run", "data")["predictions"]
     (alone,) = pretrainer.predict("run", written("a.txt", "dull\n"))["predictions"]
     assert len(found) == 6 and found[1]["logits"] == pytest.approx(alone["logits"], abs=1e-5)
+
+
+def test_text_in_a_prediction_is_no_formula():
+    assert tsv([["=1+1", "@x", "-1.5", "-1 2", "a=b"]]) == "'=1+1\t'@x\t-1.5\t-1 2\ta=b\n"

@@ -51,7 +51,7 @@ def base_of(family, word_pieces, tokenizer):
 )
 def test_a_classifier_of_pairs(family, word_pieces, tokenizer):
     pairs = task_file("siamese")
-    data = [f"data.train={pairs}", f"data.valid={pairs}"]
+    data = [f"data.train={pairs}", "data.valid=null"]
     base = base_of(family, word_pieces, tokenizer)
     model, encode = tuned("classifier", base, "SequenceClassification", *data)
     assert model.config.id2label == {0: "bad", 1: "good"}
@@ -194,7 +194,10 @@ def test_a_new_head_starts_from_the_stored_pooler(word_pieces):
 def test_a_new_regression_head_is_drawn_and_starts_at_the_mean_score_and_an_old_one_is_kept(bert):
     still = ["train.steps=1", "optim.lr=1e-12"]
     succeed(*task_words("regression", "new", f"model.path={bert}", *still))
-    rows = Path("regression/train.tsv").read_text().splitlines()[1:]
+    rows, scored = (
+        Path(f"regression/{x}.tsv").read_text().splitlines()[1:] for x in ("train", "dev")
+    )
+    rows = [row for row in rows if row not in scored]  # such copies are not trained on
     new, mean = final_weights(Path("new")), sum(float(x.split()[0]) for x in rows) / len(rows)
     assert new["classifier.bias"].item() == pytest.approx(mean) and mean > 0.5
     assert new["classifier.weight"].std().item() == pytest.approx(0.02, rel=0.4)

@@ -1,5 +1,6 @@
 import itertools
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,7 +84,8 @@ def test_written_texts_as_sacrebleu_scores_them(tmp_path):
         for x in ("attic", "meadow")
     ]
     (path := tmp_path / "long.tsv").write_text(table("text_a label", rows))
-    words = ["finetune", "text2text", f"data.train={path}", f"data.valid={path}", "out=run"]
+    Path("like.tsv").write_text(table("text_a label", [(f"{x} otter", y) for x, y in rows]))
+    words = ["finetune", "text2text", "data.train=like.tsv", f"data.valid={path}", "out=run"]
     valid = succeed(*words, *tiny("train.steps=40"))["valid"]
     given = [x["label"] for x in pretrainer.predict("run", path)["predictions"]]
     true = [target for _, target in rows]

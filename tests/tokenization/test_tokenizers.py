@@ -1,4 +1,5 @@
 import json
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -205,3 +206,35 @@ def test_a_hub_tokenizer_gets_the_class_that_transformers_picks_by_its_name(toke
     assert theirs.encode(text) != tokenizer.encode(text)
     assert load_tokenizer(str(folder)).encode(text) == theirs.encode(text)
     assert pretrainer.load_tokenizer(folder).encode(text) == theirs.encode(text)
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_a_sentencepiece_model_keeps_combining_marks(kind):
+    texts = [
+        "Tiếng Việt rất đẹp",
+        "한국어 문장",
+        "ｶﾞｷﾞ ﾊﾟﾝ",
+        "مُحَمَّد أَهْلًا",
+        "हिन्दी क़िला",
+        "น้ำ ที่",
+        "ê\u0323",
+    ]
+    texts += [unicodedata.normalize("NFD", text) for text in texts]
+    options = {"vocab_size": 99, "hard_vocab_limit": False, "character_coverage": 1}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_prefix="m", model_type=kind, minloglevel=2, **options
+    )
+    theirs, ours = sentencepiece.SentencePieceProcessor("m.model"), load_tokenizer("m.model")
+    assert list(map(ours.encode, texts)) == theirs.encode(texts)
+
+
+def test_a_huge_vocabulary_takes_only_what_the_text_gives(corpus):
+    assert (
+        "enough for only"
+        in command("prepare", f"data.train={corpus}", "tokenizer.vocab_size=1B").err
+    )
+
+
+def test_a_byte_level_token_is_shown_as_text(tokenizer):
+    assert "".join(map(tokenizer.readable_token, tokenizer.encode(" the tide"))) == " the tide"
+    assert "".join(map(tokenizer.readable_token, tokenizer.encode("山"))) == r"\xe5\xb1\xb1"

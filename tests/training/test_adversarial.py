@@ -24,7 +24,7 @@ def test_the_gradient_is_the_clean_one_and_the_last_perturbed_one(
 ):
     model = their_model("gpt2", "base", tokenizer)
     keys = [*STEP, f"train.adversarial={name}", "train.adversarial.epsilon=0.5", "optim.lr=1e-12"]
-    continued("base", corpus, "run", *keys)
+    continued("base", corpus, "run", *keys, "data.isolate_documents=false")
     examples = succeed("preview", "run", "--count", 4)["examples"]
     inputs, labels = (torch.tensor([x[key] for x in examples]) for key in ("inputs", "labels"))
 

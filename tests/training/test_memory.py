@@ -12,7 +12,7 @@ from pretrainer.nn.config import Kernels
 from pretrainer.nn.rows import Rows
 from pretrainer.nn.transformer import Block, Transformer
 from pretrainer.parallel.config import RankLayout
-from pretrainer.parallel.device import autocast
+from pretrainer.parallel.device import autocast, cgroup_memory_limit
 from pretrainer.training.memory import Footprint
 
 from support import shape_of, succeed, thorough
@@ -88,3 +88,22 @@ def test_the_formula_is_within_15_percent_of_a_trace(name, precision, compiled):
 def test_the_13b_recipe_needs_no_activation_checkpointing():
     plan = succeed("plan", "llama-13b", "--gpu", "h100")
     assert plan["fits"] and not plan["activation_checkpointing"]
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/slurm/job/step", "slurm/job/memory.max"),
+        ("4:memory:/job", "memory/job/memory.limit_in_bytes"),
+    ],
+)
+def test_the_memory_limit_of_a_slurm_job_is_seen(tmp_path, line, file):
+    files = {
+        "proc/self/cgroup": line,
+        "sys/fs/cgroup/memory.max": "max",
+        f"sys/fs/cgroup/{file}": "4096",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_memory_limit(tmp_path) == 4096

@@ -17,8 +17,13 @@ IN_ORDER = [
     "objective=tokenized",
     "data.shuffle=false",
     "data.train=rows.jsonl",
-    "data.valid=rows.jsonl",
+    "data.valid=held.jsonl",
 ]
+
+
+@pytest.fixture(autouse=True)
+def _held_out():
+    write_jsonl("held.jsonl", [{"input_ids": [1, 2, 3]}])
 
 
 @pytest.mark.parametrize("way", ["pickled", "converted", "sharded"])

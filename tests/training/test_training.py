@@ -40,6 +40,7 @@ def test_llama_follows_the_loss_curve_of_transformers(corpus, tokenizer):
     words = [f"data.train={corpus}", "model.path=start", "train.batch_size=4", "train.steps=25"]
     words += ["optim={name: adamw, lr: 0.003, schedule: cosine, warmup: 0.2, betas: [0.9, 0.99]}"]
     words += ["optim.weight_decay=0.1", "train.precision=fp32", "train.micro_batch_size=3"]
+    words += ["data.isolate_documents=false"]
     examples = succeed("preview", *words, "--count", 100)["examples"]
     succeed("train", *words, "out=run")
 
@@ -185,7 +186,7 @@ def test_everything_listed_trains_and_saves_from_any_folder(words):
 @pytest.mark.parametrize("recipe", sorted(x.stem for x in RECIPES.glob("[gl]*.yaml")))
 def test_each_recipe_for_gpus_trains_when_shrunk(recipe, corpus):
     small = ["model.ffn_width=64", "model.kv_heads=2", "model.vocab_size=320", "train.steps=3"]
-    small += ["tokenizer.path=null", "parallel.processes=1"]
+    small += ["tokenizer.path=null", "parallel.processes=1", "optim.lr=0.003"]
     result = succeed("train", recipe, *train_words(corpus, "run", *small)[1:])
     assert result["valid"]["loss"] < math.log(320) and Path("run/model/config.json").exists()
 

@@ -13,7 +13,7 @@ def export(
     run: Name,
     out: Name,
     *,
-    dtype: str = "fp32",
+    dtype: str = "auto",
     adapter: bool = False,
     rope_scaling: Mapping[str, Any] | None = None,
     tokenizer: Name | None = None,
@@ -25,6 +25,7 @@ def export(
     `adapter` writes LoRA's weights alone, for `peft`. `rope_scaling` and `tokenizer` supply what a
     stored model was trained with and does not record. `shard_size` is in bytes, or as in "2GB".
     """
+    from pretrainer.core.config import chosen
     from pretrainer.hf.config import Sharding
     from pretrainer.hf.locate import adapters_of
     from pretrainer.hf.saved import find_model
@@ -46,15 +47,15 @@ def export(
     from pretrainer.models.compose import repositioned
     from pretrainer.parallel.device import DTYPES
 
-    if dtype not in DTYPES:
+    if dtype not in ("auto", *DTYPES):
         raise UserError(f"dtype: {dtype!r} is not a choice. {suggest(dtype, DTYPES)}")
     difference = None
     if adapter:
-        export_adapter(saved, folder, DTYPES[dtype])
+        export_adapter(saved, folder, DTYPES[chosen(dtype, "fp32")])
     else:
         named = saved.own_tokenizer(None if tokenizer is None else os.fspath(tokenizer))
         shape = repositioned(config, saved.shape)
-        difference = export_saved(saved, folder, DTYPES[dtype], shape, named, shard_bytes)
+        difference = export_saved(saved, folder, DTYPES.get(dtype), shape, named, shard_bytes)
     return {"path": str(folder), "step": saved.training.get("step"), "logit_difference": difference}
 
 

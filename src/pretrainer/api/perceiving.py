@@ -10,7 +10,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path, writable_folder
 
 if TYPE_CHECKING:
-    from pretrainer.data.locate import Located
+    from pretrainer.data.files import Located
     from pretrainer.hf.saved import Saved
     from pretrainer.inference.config import Decoding, Predicting
 
@@ -21,11 +21,11 @@ def located_media(
     files: Files, saved: "Saved", key: str, reading: Mapping[str, Any] | None = None
 ) -> list["Located"]:
     from pretrainer.data.config import DataConfig
-    from pretrainer.data.locate import locate
+    from pretrainer.data.locate import for_split, locate
 
     config = DataConfig.parse({"valid": files, **saved.reading, **(reading or {})}, "data.")
     layout: Any = "recordings" if saved.shape.speech else "images"
-    return [locate(corpus, key, layout) for corpus in config.corpora("valid")]
+    return [locate(corpus, key, layout) for corpus in for_split(config.corpora("valid"), "all")]
 
 
 def loaded(saved: "Saved", device: str) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from pretrainer.api import Name, reading_keys
 from pretrainer.api.perceiving import Files, perceive
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_file, write_text
+from pretrainer.core.spreadsheets import guarded
 
 Answers = list[dict[str, Any]]
 Writer = Callable[[Answers, Sequence[str]], str]
@@ -18,7 +19,7 @@ Writer = Callable[[Answers, Sequence[str]], str]
 def _with_sources(answers: Answers, vectors: Sequence[str]) -> str:
     def cell(value: Any) -> str:
         values = value if isinstance(value, list) else [value]
-        return " ".join(f"{x:.4f}" if isinstance(x, float) else x for x in values)
+        return guarded(" ".join(f"{x:.4f}" if isinstance(x, float) else x for x in values))
 
     columns = ["source", *(["text"] if "text" in answers[0] else ["label", "score"]), *vectors]
     rows = [columns, *([cell(answer[key]) for key in columns] for answer in answers)]

@@ -65,7 +65,7 @@ def generate(
     `decoding` takes max_new_tokens, temperature, top_k, top_p, beams, seed and batch_size.
     A model of `dalle` draws each prompt into the folder `out`, or captions each of `images`.
     """
-    from pretrainer.inference.config import Decoding
+    from pretrainer.inference.config import Decoding, with_defaults
 
     options, texts = Decoding.parse(decoding), _texts_or_images(prompts, images)
     saved = _find(model, "lm", trust_remote_code)
@@ -78,6 +78,7 @@ def generate(
     from pretrainer.inference.prompts import answers
 
     answering = answers(saved.shape, saved.training)
+    options = with_defaults(options, saved.generation_defaults)
     texts = continue_texts(network, tokenizer, texts, options, answering)
     return {"text": texts[0], "texts": texts, "continues": not answering}
 
@@ -120,6 +121,7 @@ def embed(
     """
     from pretrainer.core.config import chosen
     from pretrainer.hf.saved import find_model
+    from pretrainer.hf.sentence_modules import read_settings
     from pretrainer.inference.config import Embedding
 
     options = Embedding.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
@@ -131,6 +133,10 @@ def embed(
     )
     if trained := saved.training.get("objective", {}).get("pooling"):
         options = options.replace(pooling=chosen(options.pooling, trained))
+    limit = saved.shape.max_positions
+    if options.pooling == "auto" and (own := read_settings(saved.folder, saved.name)):
+        options = options.replace(pooling=own.pooling, normalize=normalize or own.normalize)
+        limit = min(limit, own.max_length or limit)
     if saved.shape.reads not in (given, "text beside images"):
         raise UserError(
             f"{saved.name} reads {saved.shape.reads}, not {given} alone. Use another model."
@@ -145,7 +151,7 @@ def embed(
     if corpora:
         result["sources"], vectors = embed_images(network, tokenizer, corpora, options)
     else:
-        vectors = embed_texts(network, tokenizer, texts, options)
+        vectors = embed_texts(network, tokenizer, texts, options, limit)
     vectors = whitened(vectors, options.whiten) if options.whiten else vectors
     result |= {"count": len(vectors), "width": vectors.shape[1]}
     if path is None:
@@ -155,15 +161,17 @@ def embed(
 
 
 def _turns(messages: str | Sequence[Mapping[str, str]]) -> Messages:
-    from pretrainer.data.turns import as_turns
+    from pretrainer.data.turns import message_of
+    from pretrainer.tokenization.chat import SCORED
 
     try:
-        turns = as_turns(messages if isinstance(messages, str) else list(messages), "user")
+        given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        turns = [message_of(turn, frozenset()) for turn in given]
     except Unusable as fault:
         raise UserError(f"messages: {fault.problem}.") from None
-    if not turns or turns[-1]["role"] != "user":
+    if not turns or turns[-1]["role"] not in ("user", "tool"):
         raise UserError("messages: there is nothing to reply to. End them with a user's turn.")
-    return turns
+    return [{key: x for key, x in turn.items() if key != SCORED} for turn in turns]
 
 
 def open_chat(
@@ -177,10 +185,12 @@ def open_chat(
     """Load a model once, and return the function that gives its replies."""
     from pretrainer.hf.saved import find_model
     from pretrainer.inference.chat import Partner
-    from pretrainer.inference.config import Decoding
+    from pretrainer.inference.config import Decoding, with_defaults
 
     options = Decoding.parse({"max_new_tokens": LONGEST_REPLY} | decoding)
-    partner = Partner(find_model(os.fspath(model), True, trust_remote_code), template, device)
+    saved = find_model(os.fspath(model), True, trust_remote_code)
+    partner = Partner(saved, template, device)
+    options = with_defaults(options, saved.generation_defaults)
     return lambda messages: partner.reply(_turns(messages), options)
 
 

@@ -1,5 +1,7 @@
 """The `checkpoint` section."""
 
+from typing import Literal
+
 from pretrainer.core.config import Auto, Count, Section
 
 
@@ -14,3 +16,5 @@ class CheckpointConfig(Section):
     """Keep the best one too, and export it. `auto` does so for a task."""
     background: bool | Auto = "auto"
     """Write while training goes on. `auto` does so from 64 MiB, if the host has room for a copy."""
+    export_dtype: Literal["fp32", "bf16", "fp16"] | Auto = "auto"
+    """The dtype of `model/`. `auto` is that of `model.path`, or else fp32."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from pretrainer.core import storage
 from pretrainer.core.console import notice
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import Outage, UserError
 from pretrainer.core.files import (
     PARTIAL,
     DamagedFile,
@@ -45,7 +45,7 @@ def stored_run(folder: Path) -> dict[str, Any]:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / STATE).exists() and (folder / RUN).exists()
+    return storage.is_file(folder / STATE) and storage.is_file(folder / RUN)
 
 
 def file_name(kind: str, rank: int | None) -> str:
@@ -69,7 +69,7 @@ def _damage(path: Path, facts: Any, checksums: bool) -> str | None:
     if not storage.is_file(path):
         return f"{path} is missing."
     size = facts.get("size") if isinstance(facts, dict) else None
-    if size != path.stat().st_size or (checksums and facts != _facts(path)):
+    if size != storage.ask(path, path.stat).st_size or (checksums and facts != _facts(path)):
         return f"{path} does not match its recorded size and checksum."
     return None
 
@@ -91,14 +91,34 @@ def verify(
 
 
 def _facts(path: Path) -> dict[str, int | str]:
-    return {"size": path.stat().st_size, "sha256": file_digest(path)}
+    return storage.ask(path, lambda: {"size": path.stat().st_size, "sha256": file_digest(path)})
+
+
+def _together(work: Callable[[], Any], team: Team) -> list[Any]:
+    """Return each rank's result of `work`. If it fails on one rank, it fails on all."""
+    result, fault = None, None
+    try:
+        result = work()
+    except OSError as error:
+        where = f" (rank {team.rank})" * (team.size > 1)
+        fault = {"errno": error.errno, "message": f"{error.strerror or error}{where}"}
+    except (Outage, UserError) as error:
+        fault = {"outage": isinstance(error, Outage), "message": str(error)}
+    each = team.gather([result, fault])
+    if faults := [fault for _, fault in each if fault]:
+        if "errno" in faults[0]:
+            raise OSError(faults[0]["errno"], faults[0]["message"])
+        raise (Outage if faults[0]["outage"] else UserError)(faults[0]["message"])
+    return [result for result, _ in each]
 
 
 class Checkpoints:
     """On a disk, a step's folder gets its name when it is whole; on a store, its manifest."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, require_owner: Callable[[], None] = lambda: None) -> None:
+        """`require_owner` raises once the run has passed to another job. A save calls it."""
         self.folder, self.remote = run / "checkpoints", storage.is_remote(run)
+        self._require_owner = require_owner
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
@@ -140,11 +160,11 @@ class Checkpoints:
         for later in (number for number in self.steps() if number > step):
             self._remove(aside := self.folder / f"damaged-step-{later}")
             storage.rename(self.path(later), aside, MANIFEST)
-        names = {x.partition("/")[0] for x in storage.files_in(self.folder)} if self.remote else ()
-        for name in {x for x in names if x.startswith("step-")} - {
-            f"step-{n}" for n in self.steps()
-        }:
-            self._remove(self.folder / name)  # a save that never finished
+        if self.remote:
+            whole = {f"step-{number}" for number in self.steps()}
+            for name in storage.names_in(self.folder):
+                if re.fullmatch(r"step-\d+", name) and name not in whole:
+                    self._remove(self.folder / name)  # a save that never finished
 
     def _staging(self, folder: Path, rank: int) -> tempfile.TemporaryDirectory[str]:
         if not self.remote:
@@ -168,41 +188,33 @@ class Checkpoints:
                     path.rename(folder / name)
         return facts
 
-    def _deliver_all(
-        self, write: Callable[[Path], None], folder: Path, team: Team
-    ) -> dict[str, Any]:
-        """All ranks fail together, so that none still writes while the folder is deleted."""
-        facts, fault = {}, None
-        try:
-            facts = self._deliver(write, folder, team.rank)
-        except OSError as error:
-            where = f" (rank {team.rank})" * (team.size > 1)
-            fault = error.errno, f"{error.strerror or error}{where}"
-        each = team.gather([facts, fault])
-        if faults := [fault for _, fault in each if fault]:
-            raise OSError(*faults[0])
-        return dict(sorted(entry for facts, _ in each for entry in facts.items()))
-
     def save(
         self, step: int, write: Callable[[Path], None], keep: int, team: Team, best: int = 0
     ) -> None:
-        """Let each rank `write` its files, publish them as one, and only then delete the oldest."""
-        with storage.reaching(self.folder):
-            with ExitStack() as publishing:
-                folder = self.path(step)
-                if team.leads and not self.remote:
-                    folder = publishing.enter_context(atomic_folder(folder))
-                folder = self.folder / team.from_leader(lambda: folder.name)
-                files = {"files": self._deliver_all(write, folder, team)}
-                if team.leads:
-                    self._deliver(
-                        lambda own: write_record(own / MANIFEST, "checkpoint", VERSION, files),
-                        folder,
-                        team.rank,
-                    )
-            if team.leads:
-                self.prune(keep, best)
-        team.gather(None)
+        """Let each rank `write` its files, publish them as one, and only then delete the oldest.
+
+        All ranks fail together, so that none still writes while the folder is deleted.
+        """
+
+        def complete(files: dict[str, Any]) -> None:
+            self._require_owner()
+            self._deliver(
+                lambda own: write_record(own / MANIFEST, "checkpoint", VERSION, {"files": files}),
+                folder,
+                team.rank,
+            )
+            publishing.close()
+            self.prune(keep, best)
+
+        with storage.reaching(self.folder), ExitStack() as publishing:
+            _together(self._require_owner, team)
+            folder = self.path(step)
+            if team.leads and not self.remote:
+                folder = publishing.enter_context(atomic_folder(folder))
+            folder = self.folder / team.from_leader(lambda: folder.name)
+            each = _together(lambda: self._deliver(write, folder, team.rank), team)
+            files = dict(sorted(entry for facts in each for entry in facts.items()))
+            _together(lambda: complete(files) if team.leads else None, team)
 
     def prune(self, keep: int, best: int = 0) -> None:
         for old in set(self.steps()[:-keep]) - {best}:

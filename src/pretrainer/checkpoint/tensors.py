@@ -22,14 +22,18 @@ def require_finite(name: str, tensor: Tensor) -> None:
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str]) -> None:
-    """Write `tensors`, refusing values that are not finite."""
+    """Write `tensors`, refusing values that are not finite.
+
+    safetensors writes several keys of `metadata` in a random order, so give at most one: equal
+    tensors then have equal checksums.
+    """
     for name, tensor in tensors.items():
         require_finite(name, tensor)
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave the file private to its owner
     try:
         contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        safetensors.torch.save_file(contiguous, path, metadata={"format": "pt", **metadata})
+        safetensors.torch.save_file(contiguous, path, metadata=dict(metadata) or {"format": "pt"})
     except safetensors.SafetensorError as error:
         code = re.search(r"([\w /]+) \(os error (\d+)\)", str(error))
         number, reason = (int(code[2]), code[1].strip()) if code else (errno.EIO, str(error))

@@ -10,6 +10,7 @@ from contextlib import redirect_stdout, suppress
 from pretrainer.cli.parser import parse
 from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError
+from pretrainer.core.secrets import without_secrets
 
 INTERRUPTED = 130
 
@@ -65,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = 1
     except KeyboardInterrupt:
         message, status = "Interrupted. Whatever was saved before is intact.", INTERRUPTED
+    message = without_secrets(message)
     with suppress(OSError):
         if "--json" in words:
             _print(json.dumps(result | {"error": message}))

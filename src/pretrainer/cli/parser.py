@@ -189,7 +189,7 @@ def _add_publishing_commands(commands: Any) -> None:
     export = _command(commands, "export", "write a checkpoint as a model folder")
     export.add_argument("run", metavar="RUN", help=MODEL_HELP + ", or a .ckpt of gpt-pretrain")
     export.add_argument("out", metavar="OUT", help="a new or empty folder")
-    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
+    export.add_argument("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
     export.add_argument(
         "--adapter", action="store_true", help="write only LoRA's weights, for peft"
     )

@@ -1,16 +1,18 @@
 """A Hub model's files at one commit, read by range requests or downloaded whole."""
 
+import re
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from pretrainer.core.errors import PretrainerError, first_line
-from pretrainer.core.hub import at_head, not_given
+from pretrainer.core.errors import Outage, PretrainerError, first_line
+from pretrainer.core.hub import ask_hub, from_hub, not_given
+from pretrainer.core.retries import http_status
 from pretrainer.pickles.sources import File, Source
 
 AHEAD = 2**16  # a request costs more than this many bytes do
-TRIES = 3
 
 
 class RemoteFile(Source):
@@ -37,15 +39,12 @@ class RemoteFile(Source):
             raise ConnectionError(f"only {len(data):,} of {stop - start:,} bytes arrived")
         return bytes(data[: stop - start])
 
-    def _fetch(self, start: int, stop: int, tries: int = TRIES) -> bytes:
+    def _fetch(self, start: int, stop: int) -> bytes:
         try:
-            return self._request(start, stop)
+            return ask_hub(self.model, lambda: self._request(start, stop))
         except Exception as error:  # HTTP clients and the Hub raise many kinds
-            status = getattr(getattr(error, "response", None), "status_code", 500)
-            if status in (401, 403, 404):
+            if isinstance(error, Outage) or http_status(error) in (401, 403, 404):
                 raise not_given(self.model, error) from None
-            if tries > 1:
-                return self._fetch(start, stop, tries - 1)
             raise PretrainerError(
                 f"{self.model}/{self.name} could not be read from the Hub: {first_line(error)}. "
                 "Try again, or download the model and name its folder."
@@ -62,8 +61,11 @@ class RemoteFile(Source):
 
     def downloaded(self) -> File:
         """Return the copy in the Hub client's cache."""
+        download = partial(hub.hf_hub_download, self.model, self.name, revision=self.commit)
         try:
-            return File(Path(hub.hf_hub_download(self.model, self.name, revision=self.commit)))
+            return File(Path(str(ask_hub(self.model, download))))
+        except Outage:
+            raise
         except Exception as error:
             raise PretrainerError(
                 f"{self.model}/{self.name} could not be downloaded: {first_line(error)}. "
@@ -72,13 +74,12 @@ class RemoteFile(Source):
 
 
 def list_files(model: str) -> dict[str, RemoteFile]:
-    def listed(commit: str | None) -> dict[str, RemoteFile]:
-        commit = commit or hub.model_info(model, timeout=60).sha
-        entries = hub.list_repo_tree(model, recursive=True, revision=commit)
+    def listed(repo: str, revision: str | None) -> dict[str, RemoteFile]:
+        commit = revision
+        if not re.fullmatch("[0-9a-f]{40}", revision or ""):
+            commit = hub.model_info(repo, revision=revision, timeout=60).sha
+        entries = hub.list_repo_tree(repo, recursive=True, revision=commit)
         files = (entry for entry in entries if isinstance(entry, hub.hf_api.RepoFile))
-        return {file.path: RemoteFile(model, commit, file.path, file.size) for file in files}
+        return {file.path: RemoteFile(repo, commit, file.path, file.size) for file in files}
 
-    try:
-        return at_head(model, listed)
-    except Exception as error:
-        raise not_given(model, error) from None
+    return from_hub(model, listed)

@@ -1,8 +1,11 @@
 """The base of every config section, and the wording of its errors."""
 
+import math
 import os
+import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -14,20 +17,27 @@ Auto = Literal["auto"]
 
 
 def _count(value: object) -> object:
-    """Accept 1e6 and 2.5M for a count, and refuse `true`, which would pass as 1."""
+    """Accept 1e6, 2.5M and 1,000 for a count, and refuse `true`, which would pass as 1."""
     if isinstance(value, bool):
         raise ValueError("expected a whole number")
     if isinstance(value, str) and not value.isdigit():
+        if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", value):
+            raise ValueError(f"{value} may have a decimal point. Write {value.replace('.', '')}.")
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value):
+            return int(value.replace(",", ""))
         scale = {"k": "e3", "K": "e3", "M": "e6", "B": "e9", "T": "e12"}.get(value[-1:])
-        try:
-            return float(value[:-1] + scale if scale else value)
-        except ValueError:
-            pass
+        with suppress(ValueError):
+            value = float(value[:-1] + scale if scale else value)
+    if isinstance(value, float) and 2**63 <= value < math.inf:
+        raise ValueError(f"{value:g} is too large for a count. Lower it.")
     return value
 
 
 def _text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str) and re.search("[\udc80-\udcff]", value):
+        raise ValueError(f"the name {value!a} is not UTF-8. Rename it, or name its folder.")
+    return value
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(_count)]

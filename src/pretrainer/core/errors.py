@@ -25,6 +25,10 @@ class UserError(PretrainerError):
     exit_status = 2
 
 
+class NotData(UserError):
+    """A whole file is not of the kind that is being read, as a stray one in a folder is not."""
+
+
 class Outage(PretrainerError):
     """A server or a store did not answer, even when asked again. Exits with 1, so jobs requeue."""
 

@@ -22,6 +22,10 @@ from pretrainer.core.texts import MOST_LEVELS, read_text, too_deep
 
 PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
 STALE_SECONDS = 24 * 3600
+CACHE_FOLDERS = (
+    *("datasets", "derived", "digests", "downloads", "kernels", "machines", "media", "models"),
+    *("overlaps", "rehearsals", "runs", "splits", "tasks", "tokenizers", "tokens", "uploads"),
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _GROUP_FOLDER = stat.S_ISGID | stat.S_IWGRP
 
@@ -43,12 +47,19 @@ def _cache_root() -> Path:
     return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "pretrainer"
 
 
+def is_cache_folder(folder: str | Path) -> bool:
+    """Tell whether `folder` is one that `cache_folder` returns. The cache may lie in a corpus."""
+    parent, name = os.path.split(os.path.realpath(folder))
+    return name in CACHE_FOLDERS and parent == os.path.realpath(_cache_root())
+
+
 def cache_folder(name: str) -> Path:
     """Return the folder `name` in $PRETRAINER_CACHE, or else in the user's cache folder.
 
     The cache holds copies of corpora, so only its owner may enter the folder. A root that was set
     up for a group, with `chmod g+ws`, lets that group in too.
     """
+    assert name in CACHE_FOLDERS
     root = _cache_root()
     with suppress(OSError):  # which `writable_folder` then explains
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -265,7 +276,7 @@ def value_digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _has_locks(folder: Path) -> bool:
+def has_locks(folder: Path) -> bool:
     """Lustre, for one, may be mounted without them."""
     if sys.platform != "win32":
         import fcntl
@@ -286,7 +297,7 @@ def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
     from pretrainer.core.console import notice
 
     lock: BaseFileLock = FileLock(path)
-    if not _has_locks(path.parent):
+    if not has_locks(path.parent):
         lock = SoftFileLock(path)
         busy += f" On this disk a lock outlives its process: if that was killed, delete {path}"
     try:

@@ -1,6 +1,11 @@
-"""Finding a folder that may be local or on the Hugging Face Hub."""
+"""Finding a folder that may be local or on the Hugging Face Hub.
 
+A model on the Hub is named `OWNER/NAME`, or `OWNER/NAME@REVISION` for a branch, a tag or a commit.
+"""
+
+import difflib
 import errno
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -10,34 +15,94 @@ from typing import Any, TypeVar
 
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import user_path
+from pretrainer.core.retries import http_status, retried
+from pretrainer.core.secrets import without_secrets
 
 T = TypeVar("T")
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_FILE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".safetensors")
+_WITH_REVISION = re.compile(rf"(?P<repo>{HUB_NAME.pattern})@(?P<revision>\w[\w./-]*)")
+# The Hub gives no new model a name without an owner. These families have kept theirs.
+_WITHOUT_OWNER = re.compile(
+    r"(albert|bert|camembert|ctrl|distil(bert|gpt2|roberta)|gpt2|openai-gpt|roberta|t5|transfo-xl"
+    r"|xlm|xlnet)(-[\w-]+)?"
+)
+_USUAL_FOLDERS = re.compile(
+    r"(checkpoint|ckpt|experiment|export|log|model|out|output|result|run|save|tokenizer|weight)s?"
+    r"|cache|data|home|scratch|tmp|work"
+)
+_FILE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".json", ".model", ".txt")
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    found = _WITH_REVISION.fullmatch(name)
+    return (found["repo"], found["revision"]) if found else (name, None)
+
+
+def _is_cached(repo: str) -> bool:
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    return os.path.isdir(snapshots)
+
+
+def _near_folder(name: str) -> str | None:
+    """Return the folder that `name` would be, but for a slip in its first part."""
+    first, slash, rest = name.partition("/")
+    with suppress(OSError):
+        for near in difflib.get_close_matches(first, os.listdir(), cutoff=0.75):
+            if os.path.isdir(near + slash + rest):
+                return near + slash + rest
+    return None
+
+
+def _looks_like_a_path(name: str) -> bool:
+    owner, slash, _ = name.partition("/")
+    if not slash:
+        return not _WITHOUT_OWNER.fullmatch(name)
+    return bool(os.path.isdir(owner) or _USUAL_FOLDERS.fullmatch(owner) or _near_folder(name))
+
+
+def is_hub_name(name: str) -> bool:
+    """Tell a model's name from a mistyped path, which the Hub must not learn of."""
+    repo, revision = split_revision(name)
+    if not HUB_NAME.fullmatch(repo) or user_path(name).exists():
+        return False
+    if revision:
+        return True
+    return not name.endswith(_FILE_ENDINGS) and (not _looks_like_a_path(name) or _is_cached(name))
 
 
 def require_hub_name(name: str) -> None:
     """Refuse a name that is not here, unless it may be a model's."""
-    # `runs/typo` is a mistyped folder, not a model by the user `runs`.
-    if (
-        not HUB_NAME.fullmatch(name)
-        or ("/" in name and user_path(name).parent.is_dir())
-        or name.endswith(_FILE_ENDINGS)
-    ):
-        raise UserError(f"{name or 'An empty name'} does not exist. Check the path.")
+    if is_hub_name(name):
+        return
+    fix = "Check the path."
+    if HUB_NAME.fullmatch(name) and not name.endswith(_FILE_ENDINGS):
+        fix = f"Check the path, or write {name}@main for a model on the Hugging Face Hub."
+        if near := _near_folder(name):
+            fix = f"Did you mean {near}? {fix}"
+    raise UserError(f"{name or 'An empty name'} does not exist. {fix}")
 
 
 def public_name(name: str) -> str:
-    """Return a Hub name as it is, and of a path or a URL only the end, which tells no secret."""
-    on_hub = name.startswith("hf://") or (HUB_NAME.fullmatch(name) and not user_path(name).exists())
-    if on_hub:
-        return name
-    parts = re.split(
-        r"[/\\]", re.split("[?#]", name)[0].rstrip("/") if "://" in name else os.path.abspath(name)
-    )
-    return parts[-2] if parts[-1] == "model" and len(parts) > 1 else parts[-1].rpartition("@")[2]
+    """Return the last part of a path or a URL, which tells no secret. `hf://` names stay whole."""
+    if name.startswith(("hf://", "builtin://")):
+        return without_secrets(name)
+    path = os.path.abspath(name)
+    if "://" in name:
+        path = re.split("[?#]", without_secrets(name))[0].rstrip("/")
+    *parents, last = re.split(r"[/\\]", path)
+    if last == "model" and parents:
+        last = parents[-1]
+    return last.rpartition("@")[2] if "://" in name else last
+
+
+def public_model_name(name: str) -> str:
+    """Like `public_name`, but a model that is known to be from the Hub keeps its owner."""
+    repo, revision = split_revision(name)
+    return repo if is_hub_name(name) and (revision or _is_cached(repo)) else public_name(name)
 
 
 def cached_name(folder: Path) -> str | None:
@@ -46,9 +111,32 @@ def cached_name(folder: Path) -> str | None:
     return found[1].replace("--", "/") if found else None
 
 
+def pinned(name: str, folder: Path) -> str:
+    """Return a Hub name with the commit that `folder` was fetched at, and any other as it is."""
+    if is_hub_name(name) and cached_name(folder):
+        return f"{split_revision(name)[0]}@{folder.name}"
+    return name
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_secrets(record.getMessage()), None
+    return True
+
+
+def ask_hub(repo: str, request: Callable[[], T]) -> T:
+    """Return `request()`, repeating it through an outage of the Hub."""
+    from huggingface_hub.utils import logging as hub_logging
+
+    for handler in hub_logging.get_logger().handlers:  # it logs signed URLs, and HF_ENDPOINT
+        handler.addFilter(_redact)
+    return retried(f"{repo} on the Hugging Face Hub", request)
+
+
 def not_given(name: str, error: Exception) -> PretrainerError:
     from huggingface_hub import errors
 
+    if isinstance(error, PretrainerError):
+        return error
     if isinstance(error, OSError) and error.errno in _UNWRITABLE:
         return PretrainerError(
             f"{name} cannot be written to the Hub client's cache: {error.strerror}. Set HF_HOME to "
@@ -60,12 +148,10 @@ def not_given(name: str, error: Exception) -> PretrainerError:
             f"{name} is gated. Accept its terms on its page on the Hugging Face Hub, and then log "
             "in with `hf auth login` or set HF_TOKEN."
         )
-    statuses = [x.response.status_code for x in causes if isinstance(x, errors.HfHubHTTPError)]
-    answered = any(status < 500 and status != 429 for status in statuses)
-    if not answered and not isinstance(error, errors.HFValidationError):
+    if http_status(error) is None and not isinstance(error, errors.HFValidationError):
         return UserError(
             f"{name} is not a folder here, nor whole in the cache, and the Hugging Face Hub cannot "
-            f"be reached: {first_line(error.__cause__ or error)}. Check the network, HF_ENDPOINT "
+            f"be asked: {first_line(error.__cause__ or error)}. Check the network, HF_ENDPOINT "
             "and HF_HUB_OFFLINE, or name a folder that holds a copy."
         )
     return UserError(
@@ -74,7 +160,22 @@ def not_given(name: str, error: Exception) -> PretrainerError:
     )
 
 
-def at_head(name: str, ask: Callable[[str | None], T]) -> T:
+def from_hub(name: str, ask: Callable[[str, str | None], T]) -> T:
+    """Return `ask(repo, revision)` for the model `name`, or raise an error that names the fix."""
+    repo, revision = split_revision(name)
+
+    def request() -> T:
+        if revision:
+            return ask(repo, revision)
+        return _at_head(repo, lambda commit: ask(repo, commit))
+
+    try:
+        return ask_hub(repo, request)
+    except Exception as error:  # HTTP clients and the Hub raise many kinds
+        raise not_given(name, error) from None
+
+
+def _at_head(name: str, ask: Callable[[str | None], T]) -> T:
     """Ask for a model's newest commit: first by no name, which leaves it to the Hub's API.
 
     A mirror's API may name a commit that the mirror does not hold. The one that its files come
@@ -121,16 +222,10 @@ def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
     if path.exists():
         raise UserError(f"{name} is a file. Name the folder that holds it.")
     require_hub_name(name)
-    try:
-        return at_head(name, lambda commit: _download(name, commit, patterns, False))
-    except Exception as error:  # HTTP clients and the Hub raise many kinds
-        raise not_given(name, error) from None
+    return from_hub(name, lambda repo, revision: _download(repo, revision, patterns, False))
 
 
 def fetch_more(name: str, folder: Path, patterns: Sequence[str]) -> None:
     """Add files of the same commit to the `folder` that `fetch_folder` gave for `name`."""
     if folder != user_path(name):
-        try:
-            _download(name, folder.name, patterns, True)
-        except Exception as error:
-            raise not_given(name, error) from None
+        from_hub(pinned(name, folder), lambda repo, commit: _download(repo, commit, patterns, True))

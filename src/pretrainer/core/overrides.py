@@ -114,6 +114,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def _value(key: str, text: str) -> Any:
     if re.match(r"\[\w+\].", text):  # a template that begins with a slot
         return text
+    if key.rpartition(".")[2] in ("out", "path") and text != "null":  # never a list
+        return text
     if text in ("null", "true", "false") or re.fullmatch(r"\[.*\]|\{.*\}", text, re.DOTALL):
         try:
             return yaml.load(text, _Loader)

@@ -49,7 +49,9 @@ def reaching(path: Path) -> Iterator[None]:
         if is_passing(error):
             raise outage(path, error) from None
         missing = isinstance(error, FileNotFoundError)
-        raise OSError(errno.ENOENT if missing else errno.EIO, first_line(error), str(path)) from None
+        raise OSError(
+            errno.ENOENT if missing else errno.EIO, first_line(error), str(path)
+        ) from None
 
 
 def ask(path: Path, request: Callable[[], T]) -> T:

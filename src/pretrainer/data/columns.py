@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
+from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
-from pretrainer.core.errors import UserError, suggest
+from pretrainer.core.errors import NotData, UserError, suggest
 from pretrainer.data.config import Layout, Reading
 from pretrainer.data.tally import Tally
 
@@ -43,9 +44,18 @@ def _plain(name: str) -> str:
     return name.strip().casefold()
 
 
+@lru_cache(maxsize=1024)
+def _snake_case(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", _plain(name))
+
+
 def field_name(name: object) -> str:
     """Spell "File Name" as a program would."""
-    return re.sub(r"[\s-]+", "_", _plain(str(name)))
+    return _snake_case(str(name))
+
+
+def ignored_fields(reading: Reading) -> frozenset[str]:
+    return frozenset(map(field_name, reading.ignore_fields))
 
 
 def same_names(cells: Sequence[object], names: Sequence[str]) -> bool:
@@ -76,16 +86,20 @@ def named_columns(
                     f"{place}: there is no field {wanted!r} (data.{key}). {suggest(wanted, names)}"
                 )
             found[key] = plain.index(field_name(wanted))
+    ignored = ignored_fields(reading)
     for key, usual in roles.items():
-        free = [plain.index(name) for name in usual.split() if name in plain]
+        free = [plain.index(x) for x in usual.split() if x in plain and x not in ignored]
         if key not in found and (free := [n for n in free if n not in found.values()]):
             found[key] = free[0]
     missing = [key for key in needed if key not in found]
     others = [n for n, name in enumerate(plain) if name and n not in found.values()]
+    others = [n for n in others if plain[n] not in ignored]
+    if len(others) > len(missing):
+        others = [n for n in others if plain[n] not in ("id", "idx", "index", "unnamed:_0")]
     if len(missing) == len(others) and ("label_field" not in roles or len(missing) == 1):
         found |= dict(zip(missing, others, strict=True))
     elif missing:
-        raise UserError(
+        raise NotData(
             f"{place}: cannot tell which of {[name[:30] for name in names[:20]]} to use. "
             f"Name {' and '.join(f'data.{key}' for key in missing)}."
         )
@@ -93,13 +107,6 @@ def named_columns(
         plain.count(plain[n]) > 1 for n in found.values()
     ):
         raise UserError(f"{place}: two of the columns in use have one name. Rename one.")
-    if reading.text_field == "auto" and (
-        lost := {"instruction", "context"} & {plain[n] for n in others if n not in found.values()}
-    ):
-        raise UserError(
-            f"{place}: the field {lost.pop()!r} would be left out. Join it to the text beforehand, "
-            "or choose with data.text_field."
-        )
     uses = [
         f"data.{key}={names[found[key]].strip()}"
         for key in roles

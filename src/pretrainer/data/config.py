@@ -4,7 +4,14 @@ import codecs
 import os
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    model_validator,
+)
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
@@ -99,6 +106,8 @@ class Reading(Section):
     """That of the label."""
     media_field: str = "auto"
     """That of [the image or the recording](media-data.md)."""
+    ignore_fields: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    """Fields to [leave unread](data.md#other-fields), though they would change what is learnt."""
     header: bool | Auto = "auto"
     """Whether the first row of pairs or labelled texts names its columns."""
     columns: tuple[str, ...] | None = None
@@ -141,10 +150,11 @@ class Folds(Section):
 class Corpus(Reading, Folds):
     path: Location
     """The corpus."""
-    weight: PositiveFloat | None = None
-    """Its share of the tokens. Give one to every entry or to none."""
+    weight: NonNegativeFloat | None = None
+    """Its share of the tokens; 0 leaves it out. Give one to every entry or to none."""
     split: str | None = Field(default=None, pattern=r"^\w+$")
-    """Of an `hf://` dataset: `train`, or `validation` under `data.valid`, unless it is set."""
+    """The [split](data.md#splits) to read, or `all`. The default is `train`, or `validation` under
+    `data.valid`."""
     answers: Location | None = None
     """For `cloze`, a file that holds the answers."""
 
@@ -159,6 +169,8 @@ def _weighted_alike(corpora: tuple[Corpus, ...]) -> tuple[Corpus, ...]:
         raise ValueError("the list is empty. Name at least one file.")
     if len({corpus.weight is None for corpus in corpora}) > 1:
         raise ValueError("give a weight to every entry or to none.")
+    if all(corpus.weight == 0 for corpus in corpora):
+        raise ValueError("every weight is 0. Raise one.")
     if any(corpus.folds for corpus in corpora):
         raise ValueError("folds are drawn over all entries. Set data.folds instead.")
     return corpora
@@ -180,6 +192,9 @@ class DataConfig(Reading, Folds):
     isolate_documents: bool | Auto = "auto"
     """Keep attention and positions inside each document that `lm` packs. `auto` does so wherever
     the model allows it."""
+    long_records: Literal["auto", "skip", "truncate"] = "auto"
+    """What becomes of a conversation or a pair that is [too long](data.md#long-records) for
+    `data.seq_len`. `auto` skips a few, and refuses a corpus that has many."""
     shuffle: bool = True
     """`false` takes each corpus in its own order."""
     workers: Whole | Auto = "auto"
@@ -192,7 +207,8 @@ class DataConfig(Reading, Folds):
             shared |= {"folds": self.folds, "fold": self.fold}
         if part == "valid" and self.train:  # a part of the training data leaves the other whole
             shared |= {"skip_records": 0, "max_records": None}
-        return [Corpus.parse(shared | self._given(corpus)) for corpus in getattr(self, part) or ()]
+        entries = [corpus for corpus in getattr(self, part) or () if corpus.weight != 0]
+        return [Corpus.parse(shared | self._given(corpus)) for corpus in entries]
 
     @staticmethod
     def _given(corpus: Corpus) -> dict[str, Any]:

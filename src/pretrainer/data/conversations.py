@@ -1,27 +1,31 @@
 """Corpora in which only parts of each record are scored: conversations, preferences, token ids."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pretrainer.core.errors import Unusable
+from pretrainer.data import turns_v1
+from pretrainer.data.columns import field_name, ignored_fields
+from pretrainer.data.config import Reading
+from pretrainer.data.dialogues import LISTS, NOTHING_TO_SCORE, RecordParser, Unwanted
 from pretrainer.data.fields import not_a_record
 from pretrainer.data.objects import ObjectReader
-from pretrainer.data.turns import (
-    LISTS,
-    Message,
-    alternating,
-    as_turns,
-    conversation,
-    field,
-    opening,
-    require_encodable,
-    with_system,
-)
+from pretrainer.data.turns import Message, require_encodable, unsupported
 from pretrainer.nn.config import IGNORE
 
-_NOTHING = "nothing to score"
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # of the tokens to score
+
+
+def _said(message: Message) -> str:
+    if "tool_calls" not in message and "reasoning_content" not in message:
+        return message["content"]
+    calls = [json.dumps(x["function"], ensure_ascii=False) for x in message.get("tool_calls", ())]
+    return "\n".join(
+        [*filter(None, [message.get("reasoning_content")]), message["content"], *calls]
+    )
 
 
 class Dialogue(NamedTuple):
@@ -29,18 +33,24 @@ class Dialogue(NamedTuple):
 
     place: str
     sides: Sequence[list[Message]] = ()
+    options: Mapping[str, Any] = {}  # for the template, such as `tools`
     tokens: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def texts(self) -> list[str]:
-        return [turn["content"] for side in self.sides for turn in side]
+        return [_said(turn) for side in self.sides for turn in side] + self._option_texts
+
+    @property
+    def _option_texts(self) -> list[str]:
+        return [json.dumps(self.options, ensure_ascii=False)] if self.options else []
 
     @property
     def content(self) -> str:
         """Return all that the record says. Copies are found by it, and tokenizers train on it."""
         if self.tokens is not None:
             return str(self.tokens[0].tolist())
-        return "\n".join(f"{x['role']}\n{x['content']}" for side in self.sides for x in side)
+        turns = [f"{turn['role']}\n{_said(turn)}" for side in self.sides for turn in side]
+        return "\n".join(turns + self._option_texts)
 
     @property
     def size(self) -> int:
@@ -56,78 +66,69 @@ def _numbers(record: Mapping[str, Any], name: str, default: Any, count: int = 0)
     return np.array(values, np.int64)
 
 
-def _token_row(record: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+def _require_one_sequence(record: Mapping[str, Any], count: int) -> None:
+    if record.get("position_ids") not in (None, list(range(count))):
+        raise unsupported("position_ids", "packs several sequences, which would see each other")
+    if record.get("seq_lengths") not in (None, [count]):
+        raise unsupported("seq_lengths", "packs several sequences, which would see each other")
+
+
+def _token_row(record: Mapping[str, Any], reading: Reading) -> tuple[np.ndarray, np.ndarray]:
+    record = {name: x for name, x in record.items() if name not in ignored_fields(reading)}
     ids = _numbers(record, "input_ids", None)
     labels = _numbers(record, "labels", ids.tolist(), len(ids))
-    real = _numbers(record, "attention_mask", [1] * len(ids), len(ids)) != 0
-    ids, labels = ids[real], labels[real]
+    ones = [1] * len(ids)
+    attended = _numbers(record, "attention_mask", ones, len(ids))
+    if reading.version > 1:
+        if attended.max(initial=0) > 1:
+            raise unsupported("attention_mask", "numbers several sequences in one row")
+        _require_one_sequence(record if attended.all() else {}, len(ids))
+        for name in _MASKS:
+            if isinstance(mask := record.get(name), list):
+                marks = {name: [int(x) if x in (0, 1) else None for x in mask]}
+                labels[_numbers(marks, name, ones, len(ids)) == 0] = IGNORE
+    ids, labels = ids[attended != 0], labels[attended != 0]
     if ((labels != ids) & (labels != IGNORE)).any():
         problem = f"each label must be its input id or {IGNORE}, as for the Trainer. Unshift them"
         raise Unusable("other labels", problem)
     if not (scored := (labels == ids) & (np.arange(len(ids)) > 0)).any():
-        raise Unusable(_NOTHING, "no token after the first has a label. Give it one")
+        raise Unusable(NOTHING_TO_SCORE, "no token after the first has a label. Give it one")
     return ids, scored
 
 
 class ConversationReader(ObjectReader):
     """Yields every record once, in file order. What it leaves out is in `tally`."""
 
-    _dropped, _first_drop = 0, ""
-
-    def _answered(self, turns: list[Message], place: str) -> list[Message]:
-        if len(kept := alternating(turns)) < len(turns):
-            self._dropped += len(turns) - len(kept)
-            self._first_drop = self._first_drop or place
-        kept = kept[:-1] if kept and kept[-1]["role"] == "user" else kept
-        replies = [turn["content"] for turn in kept if turn["role"] == "assistant"]
-        if not replies:
-            raise Unusable(
-                _NOTHING, "no reply follows a user's turn, so nothing is scored. Add one"
-            )
-        if not all(map(str.strip, replies)):
-            raise Unusable("empty reply", "a reply is empty. Fill it in")
-        return kept
-
-    def _preference(self, record: Mapping[str, Any], place: str) -> list[list[Message]]:
-        sides = []
-        for name in ("chosen", "rejected"):
-            if not (turns := as_turns(field(record, (name,)), "assistant")):
-                raise Unusable("missing field", f"the record has no field {name!r}. Add it")
-            alone = all(turn["role"] == "assistant" for turn in turns)
-            turns = opening(record, self.reading) + turns if alone else with_system(record, turns)
-            sides.append(self._answered(turns, place))
-        if sides[0][:-1] != sides[1][:-1]:
-            problem = "chosen and rejected differ before their last replies. Give them one prompt"
-            raise Unusable("two prompts", problem)
-        return sides
+    def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
+        if kind == "csv" and field_name(lines[0][1].strip('"')) in LISTS:  # its only column
+            return ","
+        return super()._delimiter(lines, name, kind)
 
     def _dialogue(self, record: Any, place: str) -> Dialogue:
-        record = {LISTS[0]: record} if isinstance(record, list) else record
+        record, reading = {LISTS[0]: record} if isinstance(record, list) else record, self.reading
         if not isinstance(record, dict):
             raise not_a_record(record)
         if self.layout == "tokens":
-            return Dialogue(place, tokens=_token_row(record))
-        if self.layout == "preferences":
-            return Dialogue(place, self._preference(record, place))
-        return Dialogue(place, [self._answered(conversation(record, self.reading), place)])
+            return Dialogue(place, tokens=_token_row(record, reading))
+        if reading.version == 1 and self.layout == "preferences":
+            return Dialogue(place, turns_v1.preference(record, reading))
+        if reading.version == 1:
+            return Dialogue(place, [turns_v1.conversation(record, reading)])
+        parser = RecordParser(record, reading)
+        sides = parser.preference() if self.layout == "preferences" else [parser.conversation()]
+        return Dialogue(place, sides, parser.template_options())
 
-    def _read(self) -> Iterator[Dialogue]:  # type: ignore[override]
+    def _dialogues(self) -> Iterator[Dialogue]:
         for place, record in self.objects((*LISTS, self.reading.text_field)):
             try:
                 dialogue = self._dialogue(record, place)
                 require_encodable(dialogue.size)
             except Unusable as fault:
                 self.tally.reject_for(fault, place)
-                continue
-            if len(dialogue.sides) == 2 and dialogue.sides[0] == dialogue.sides[1]:
-                self.tally.skip("chosen equals rejected", place)
+            except Unwanted as reason:
+                self.tally.skip(str(reason), place)
             else:
                 yield dialogue
 
     def __iter__(self) -> Iterator[Dialogue]:  # type: ignore[override]
-        yield from self.wanted(self._read())
-        if self._dropped:
-            self.tally.remark(
-                f"left out {self._dropped:,} turn(s) that break the order of user and assistant "
-                f"(first: {self._first_drop})"
-            )
+        return self.wanted(self._dialogues())

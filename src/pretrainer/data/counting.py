@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pretrainer.core.console import Progress
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.data.prepared import empty_corpus
 from pretrainer.data.reader import Reader
 

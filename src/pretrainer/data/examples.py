@@ -1,15 +1,15 @@
 """Ready-made examples: JSON Lines of token ids, which an objective takes as they stand."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pretrainer.core.errors import Unusable, suggest
 from pretrainer.data.fields import not_a_record
+from pretrainer.data.files import Located
 from pretrainer.data.formats.jsons import json_lines
-from pretrainer.data.layouts import held_out_rows
 from pretrainer.data.reader import FileReader
 from pretrainer.data.records import Records, RecordsWriter
 from pretrainer.nn.config import IGNORE
@@ -46,14 +46,14 @@ def _array(record: Row, name: str, size: int) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-def _row(record: Any, tokenizer: Tokenizer) -> Row:
+def _row(record: Any, size: int, target_size: int) -> Row:
     if not isinstance(record, dict):
         raise not_a_record(record)
     for name in record.keys() - {"inputs", "class", *FIELDS}:
         raise Unusable("unknown field", f"there is no field {name!r}. {suggest(name, FIELDS)[:-1]}")
-    sizes = {"inputs": tokenizer.size, "segments": 2}
+    sizes = {"inputs": size, "segments": 2}
     row: Row = {
-        name: _array(record, name, sizes.get(name, tokenizer.target.size))
+        name: _array(record, name, sizes.get(name, target_size))
         for name in ("inputs", *(x for x in FIELDS if x in record))
     }
     for name in row.keys() - {"inputs", "decoder_inputs"}:
@@ -65,39 +65,61 @@ def _row(record: Any, tokenizer: Tokenizer) -> Row:
     return row | {name: record[name] for name in record.keys() & {"class"}}
 
 
+class ReadyExample(NamedTuple):
+    place: str
+    row: Row
+
+    @property
+    def content(self) -> str:
+        return str([self.row[x].tolist() for x in ("inputs", "decoder_inputs") if x in self.row])
+
+    @property
+    def size(self) -> int:
+        return 4 * len(self.row["inputs"])  # about as many characters
+
+    @property
+    def label(self) -> str | None:
+        return str(self.row["class"]) if "class" in self.row else None
+
+
 class ExampleReader(FileReader):
-    def rows(self, tokenizer: Tokenizer) -> Iterator[tuple[str, Row]]:
+    def __init__(self, located: Located, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__(located)
+        self._sizes = (tokenizer.size, tokenizer.target.size) if tokenizer else (2**32, 2**32)
+
+    def __iter__(self) -> Iterator[ReadyExample]:
+        return self.wanted(self._read())
+
+    def _read(self) -> Iterator[ReadyExample]:
         fields = None
         for source, _, text in self.opened():
             assert text is not None
             for number, record in json_lines(text, self.tally):
                 place = f"{source.file.name}, line {number}"
                 try:
-                    row = _row(record, tokenizer)
+                    row = _row(record, *self._sizes)
                     if ("class" in row) != ("class" in (fields := fields or set(row))):
                         raise Unusable("no class", "only some records have a class. Give all one")
                 except Unusable as fault:
                     self.tally.reject_for(fault, place)
                 else:
-                    yield place, row
+                    yield ReadyExample(place, row)
 
 
 def write_examples(
-    reader: ExampleReader,
+    sides: Iterable[tuple[bool, int, ReadyExample]],
     tokenizer: Tokenizer,
     writers: list[RecordsWriter],
-    split: bool,
     labels: dict[str, str],
     advance: Callable[[], None],
 ) -> Counter[str]:
     """`labels` is filled with each class and the place where it first stands."""
     counts, numbers, closes = Counter[str](), dict[int, int](), np.ones(1, bool)
-    rows = reader.wanted(reader.rows(tokenizer))
-    for held_out, (place, row) in held_out_rows(rows, split, lambda x: 4 * len(x[1]["inputs"])):
-        if "class" in row and row["class"] not in numbers:  # its first row is trained on
-            held_out, labels[str(row["class"])] = False, place
+    for held_out, digest, (place, row) in sides:
         writer, inputs = writers[held_out], row["inputs"]
+        writer.identify(digest)
         if "class" in row:
+            labels.setdefault(str(row["class"]), place)
             writer.mark(numbers.setdefault(row["class"], len(numbers)))
         text, parts = tokenizer.decode(inputs.tolist()), [row.get(x, inputs[:0]) for x in FIELDS]
         packed = np.concatenate([list(map(len, parts)), np.concatenate(parts) + SHIFT])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pretrainer.core.errors import Unusable, UserError, suggest
+from pretrainer.core.errors import NotData, Unusable, UserError, suggest
 
 TEXT_FIELDS = ("text", "content", "document", "body", "sentence")
 
@@ -28,12 +28,12 @@ def choose_field(names: Sequence[str], textual: Sequence[str], wanted: str, plac
             raise UserError(f"{place}: two columns are named {found!r}. Rename one.")
         return found
     if wanted != "auto":
-        raise UserError(
+        raise NotData(
             f"{place}: there is no field {wanted!r} (data.text_field). {suggest(wanted, names)}"
         )
     if len(textual) == len(names) == 1:
         return textual[0]
-    raise UserError(
+    raise NotData(
         f"{place}: cannot tell which field holds the text among {list(names)[:20]}. "
         "Name it with data.text_field."
     )

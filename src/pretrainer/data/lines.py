@@ -9,7 +9,7 @@ from itertools import chain
 from pretrainer.core.errors import UserError
 from pretrainer.data import limits
 from pretrainer.data.config import Reading
-from pretrainer.data.encodings import detect
+from pretrainer.data.encodings import encoding_of
 from pretrainer.data.streams import Bytes
 
 BOM = "\ufeff"
@@ -38,10 +38,18 @@ def find_damage(text: str) -> re.Match[str] | None:
 class Text:
     """Decodes a file, as often as asked. Damage stops it, unless `on_error` is `skip`."""
 
+    delimiter: str | None = None  # of its cells, if its format fixes that
+
     def __init__(self, source: Bytes, reading: Reading) -> None:
         self.source, self.name = source, source.file.name
         self.strict = reading.on_error == "stop"
-        self.encoding, self.remark = detect(source, reading.encoding)
+        self.encoding = encoding_of(source, reading.encoding)
+        if self.encoding == "iso8859-1" and reading.version > 1:
+            self.encoding = "cp1252"  # as in browsers: it has text where Latin-1 has control codes
+
+    def start(self) -> str:
+        """Return the first characters that are not white space."""
+        return self.source.head(2**12).decode(self.encoding, "replace").lstrip(BOM).lstrip()
 
     def blocks(self) -> Iterator[str]:
         characters = codecs.getincrementaldecoder(self.encoding)("pretrainer.mark")

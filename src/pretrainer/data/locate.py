@@ -1,102 +1,45 @@
-"""From a file, folder, glob, URL or dataset name to local files, and their content's digest."""
+"""From a file, folder, glob, URL or dataset name to the local files of one split."""
 
-import glob
 import json
 import os
 import re
-import time
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
-from pretrainer.core.files import cache_folder, file_digest, user_path, value_digest, write_text
-from pretrainer.core.storage import is_marker
-from pretrainer.data.config import MEDIA, Corpus, Format, Layout
-from pretrainer.data.download import download_file, download_url
-from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
+from pretrainer.core.console import muted, notice
+from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
+from pretrainer.core.files import cache_folder, user_path, value_digest, write_text
+from pretrainer.core.retries import retried
+from pretrainer.core.secrets import is_redacted
+from pretrainer.data import splits
+from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Corpus, Format, Layout
+from pretrainer.data.download import display_name, download_file, download_url
+from pretrainer.data.files import (
+    ARCHIVE,
+    CONLL_ENDINGS,
+    SUFFIXES,
+    File,
+    Located,
+    suffix_of,
+)
+from pretrainer.data.listing import Entry, Listing, list_local, list_remote, local_matches
 
-SUFFIXES: dict[str, Format] = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".xlsx": "xlsx",
-    ".arrow": "arrow",
-}
-CONLL_ENDINGS = (".conll", ".bio", ".iob", ".bmes")
-_COMPRESSED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
-ARCHIVE = re.compile(r"\.(tgz|tar(\.(gz|zst|zstd|bz2|xz))?)$", re.I)
+MEDIA_LISTING = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)", re.I)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|state)\.json", re.I)
 _DATASET = re.compile(r"hf://(?:datasets/)?((?:[\w.-]+/)?[\w.-]+)(?::([^/]+))?/?")
-REMEMBER_DIGESTS_FROM = 2**24  # bytes
+_PAGES = (".html", ".htm", ".xhtml")
+# The splits that may stand in for the one that is asked for, the best first.
+_PREFERRED = {"validation": ("validation", "test"), "test": ("test", "validation")}
 
 
-def _stamps(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _format_by_name(name: str, corpus: Corpus) -> Format | None:
+    found = SUFFIXES.get(suffix_of(name))
+    return None if found == "xlsx" and corpus.version == 1 else found
 
 
-@dataclass
-class File:
-    path: Path
-    name: str  # as the user knows it
-    format: Format | None  # as its name suggests
-
-    def __post_init__(self) -> None:
-        self.stamps = _stamps(self.path)
-
-
-@dataclass
-class Located:
-    corpus: Corpus
-    files: list[File]
-    ignored: list[str] = field(default_factory=list)
-    left_out: frozenset[str] = frozenset()  # real paths of held-out files, which a table may name
-    split: bool = False  # whether a part of it is held out for validation
-    validation: tuple["Located", ...] = ()  # corpora whose records must not be trained on
-
-    @property
-    def size(self) -> int:
-        return sum(file.path.stat().st_size for file in self.files)
-
-    @cached_property
-    def digest(self) -> str:
-        """A name for the content and the way it is read, but not for where it lies."""
-        files = [(_content_digest(file), file.format) for file in self.files]
-        return value_digest(files, self.corpus.reading())
-
-    def require_unchanged(self) -> None:
-        """Call before caching anything under `digest`, which was taken before the reading."""
-        for file in self.files:
-            if _stamps(file.path) != file.stamps:
-                raise UserError(
-                    f"{file.name} changed while it was read. Run again once it is whole."
-                )
-
-
-def _format_by_name(name: str) -> Format | None:
-    return SUFFIXES.get(os.path.splitext(_COMPRESSED.sub("", name.lower()))[1])
-
-
-def _content_digest(file: File) -> str:
-    """Hash a file. A large one is hashed again only after the file system saw it change."""
-    if file.name.lower().endswith((*IMAGE_ENDINGS, *AUDIO_ENDINGS)):  # there may be millions
-        return value_digest(os.path.abspath(file.name), file.stamps[1:3])
-    try:
-        status = file.path.stat()
-        if status.st_size < REMEMBER_DIGESTS_FROM or time.time() - status.st_ctime < 2:
-            return file_digest(file.path)
-        memo = cache_folder("digests") / value_digest(str(file.path.resolve()), _stamps(file.path))
-        if memo.exists():
-            return memo.read_text()
-        digest = file_digest(file.path)
-    except OSError as error:
-        raise UserError(f"Cannot read {file.name}: {error.strerror}. Check the file.") from None
-    write_text(memo, digest)
-    return digest
+def _file(path: Path, name: str, corpus: Corpus) -> File:
+    return File(path, name, _format_by_name(name, corpus), corpus.version)
 
 
 def _is_data(name: str, corpus: Corpus, layout: Layout) -> bool:
@@ -107,86 +50,146 @@ def _is_data(name: str, corpus: Corpus, layout: Layout) -> bool:
         return True
     if layout == "tags" and name.lower().endswith(CONLL_ENDINGS):
         return True
-    return corpus.format != "auto" or _format_by_name(name) is not None
+    return corpus.format != "auto" or _format_by_name(name, corpus) is not None
 
 
-def _walk(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check the folder.")
-
-    found, seen = [], set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        ours = "pretrainer.json" in names or {"run.json", "config.yaml"} <= set(names)
-        if (real := os.path.realpath(parent)) in seen or ours:  # `out` may lie in the corpus
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(found)
+def _spare_workbooks(entries: list[Entry], layout: Layout) -> set[Entry]:
+    """Return the workbooks that lie among documents, or beside their own export."""
+    workbooks = {x for x in entries if suffix_of(x.path) == ".xlsx" and not x.matched}
+    stems = {os.path.splitext(x.path)[0] for x in entries if workbooks and x not in workbooks}
+    has_prose = any(SUFFIXES.get(suffix_of(x.path)) == "text" for x in entries if workbooks)
+    if has_prose and layout in ("documents", "sentences"):
+        return workbooks
+    return {entry for entry in workbooks if os.path.splitext(entry.path)[0] in stems}
 
 
-def _missing(path: Path, key: str) -> UserError:
-    hint = "Check the path; a Hugging Face dataset is written hf://OWNER/NAME."
-    if glob.has_magic(str(path)):
-        return UserError(f"{key}: no file matches {path}. Check the pattern.")
-    if os.access(path.parent, os.R_OK) and path.parent.is_dir():
-        hint = suggest(path.name, os.listdir(path.parent)[:1000], hint)
-    return UserError(f"{key}: {path} does not exist. {hint}")
+def _without_excluded(entries: list[Entry], located: Located) -> list[Entry]:
+    """A pattern is as in .gitignore. It may also start with the corpus's own path."""
+    from pathspec import GitIgnoreSpec
+
+    spec = GitIgnoreSpec.from_lines(x.removeprefix("./") for x in located.corpus.exclude)
+    kept = []
+    for entry in entries:
+        root = entry.path.removesuffix(entry.relative)
+        starts = ["", *(f"{x}/" for x in (root.rstrip("/"), os.path.relpath(root or ".")))]
+        by_path = (x for x in starts[1:] if any(x in y for y in located.corpus.exclude))
+        if any(spec.match_file(start + entry.relative) for start in ("", *by_path)):
+            located.excluded.append(entry.path)
+        else:
+            kept.append(entry)
+    return kept
 
 
-def _matches(corpus: Corpus, key: str) -> list[Path]:
-    named = user_path(corpus.path)
-    matches = [named]
-    if not os.path.exists(named):
-        matches = sorted(map(Path, glob.glob(str(named), recursive=True)))
-    if not matches:
-        raise _missing(named, key)
-    return matches
+def _data_entries(listing: Listing, located: Located, layout: Layout) -> list[Entry]:
+    corpus, leftovers = located.corpus, listing.leftovers
+    if leftovers is None:
+        return listing.entries
+    entries = _without_excluded(listing.entries, located) if corpus.exclude else listing.entries
+    kept = [x for x in entries if x.matched or _is_data(x.path, corpus, layout)]
+    if corpus.version > 1:
+        kept = [entry for entry in kept if entry.relative not in leftovers]
+    wanted = set(kept) - _spare_workbooks(kept, layout)
+    located.ignored = [entry.path for entry in entries if entry not in wanted]
+    return [entry for entry in kept if entry in wanted]
+
+
+def _splits(entries: list[Entry], corpus: Corpus, layout: Layout) -> splits.Splits:
+    paths, is_task = [entry.relative for entry in entries], layout in TASK_LAYOUTS
+    if corpus.split in (None, "all"):
+        return {}
+    if corpus.version == 1:  # it divided only a task's local folder
+        if not (is_task and user_path(corpus.path).is_dir()):
+            return {}
+        return found if "train" in (found := splits.task_splits_of(paths)) else {}
+    if is_task and "train" in (found := splits.task_splits_of(paths)):
+        return found
+    return splits.splits_of(paths)
+
+
+def _paths_of(name: str, found: splits.Splits, layout: Layout) -> list[str]:
+    """Unmarked files are for training, but a list of images or recordings serves every split."""
+    marked, unmarked = found.get(name, []), found.get(None, [])
+    if layout in TASK_LAYOUTS and marked:
+        return splits.plainest(marked)
+    if layout in MEDIA and marked:
+        if not any(path.lower().endswith(MEDIA[layout].endings) for path in marked):
+            return marked  # these are tables, which name the files of their split
+        if name != "train":
+            return marked + [x for x in unmarked if MEDIA_LISTING.fullmatch(os.path.basename(x))]
+    return marked + unmarked if name == "train" else marked
+
+
+def _of_split(entries: list[Entry], located: Located, layout: Layout, key: str) -> list[Entry]:
+    corpus = located.corpus
+    if len(found := _splits(entries, corpus, layout)) < 2:
+        return entries
+    wanted = _PREFERRED.get(corpus.split or "", ("train",))
+    name = next((x for x in wanted if x in found or (x == "train" and None in found)), None)
+    if name is None and corpus.split == "train":
+        raise UserError(
+            f"{key}: {corpus.path} has validation and test files, and none to train on. Name the "
+            f"files, or take them all with '{key}=[{{path: {corpus.path}, split: all}}]'."
+        )
+    if name is None or len(paths := set(_paths_of(name, found, layout))) == len(entries):
+        return entries
+    by_relative = {entry.relative: entry.path for entry in entries}
+    for other, own in found.items():
+        if rest := [by_relative[path] for path in own if path not in paths]:
+            if other in (None, name):
+                located.ignored += rest
+            else:
+                located.other_splits[other or ""] = rest
+    kept = [entry for entry in entries if entry.relative in paths]
+    shown = ", ".join(entry.path for entry in kept[:3]) + ", ..." * (len(kept) > 3)
+    notice(f"{corpus.path}: using {shown} as its {name} split")
+    return kept
+
+
+def _listed(
+    listing: Listing, corpus: Corpus, key: str, layout: Layout, fetch: Callable[[str], File]
+) -> Located:
+    located = Located(corpus, [])
+    entries = _of_split(_data_entries(listing, located, layout), located, layout, key)
+    located.files = [fetch(entry.path) for entry in entries]
+    if layout in MEDIA:
+        others = (path for paths in located.other_splits.values() for path in paths)
+        located.left_out = frozenset(map(os.path.realpath, others))
+    return located
 
 
 def require_present(corpus: Corpus, key: str) -> None:
     if "://" not in corpus.path:
-        _matches(corpus, key)
+        local_matches(corpus.path, key)
 
 
 def _local(corpus: Corpus, key: str, layout: Layout) -> Located:
-    paths: dict[Path, bool] = {}
-    for match in _matches(corpus, key):
-        if match.is_dir():
-            paths |= {path: _is_data(path.name, corpus, layout) for path in _walk(match)}
-        else:
-            paths[match] = True
-    located = Located(corpus, [], [str(path) for path, wanted in paths.items() if not wanted])
-    for path in (path for path, wanted in paths.items() if wanted):
-        if not path.is_file():
+    def fetch(path: str) -> File:
+        if not os.path.isfile(path):
             raise UserError(f"{key}: {path} is not a regular file. Save the data to a file first.")
-        located.files.append(File(path, str(path), _format_by_name(path.name)))
-    return located
+        return _file(Path(path), path, corpus)
+
+    return _listed(list_local(corpus.path, key, corpus.version), corpus, key, layout, fetch)
 
 
-def _remote(corpus: Corpus, layout: Layout) -> Located:
-    ignored = []
-    if corpus.path.startswith(("http://", "https://")):
-        copies = [download_url(corpus.path)]
-    else:
-        import fsspec
+def _on_the_web(corpus: Corpus) -> Located:
+    name = display_name(corpus.path)
+    allow_page = corpus.format == "text" or corpus.version == 1 or suffix_of(name) in _PAGES
+    return Located(corpus, [_file(download_url(corpus.path, allow_page), name, corpus)])
 
-        system, remote = fsspec.core.url_to_fs(corpus.path)
-        system.invalidate_cache()  # one object serves the whole process, and remembers listings
-        names = [remote]
-        if glob.has_magic(remote) and not system.exists(remote):
-            matches = system.glob(remote, detail=True)  # `isfile` says no when a store fails
-            names = [n for n in sorted(matches) if matches[n]["type"] == "file"]
-            names = [n for n in names if not is_marker(n)]
-        elif system.isdir(remote):
-            found = [n for n in sorted(system.find(remote)) if "/." not in n.removeprefix(remote)]
-            found = [n for n in found if not is_marker(n)]
-            names = [name for name in found if _is_data(name, corpus, layout)]
-            ignored = [name for name in found if not _is_data(name, corpus, layout)]
-        copies = [download_file(system, name) for name in names]
-    files = [File(path, name, _format_by_name(name)) for path, name in copies]
-    return Located(corpus, files, ignored)
+
+def _on_a_store(corpus: Corpus, key: str, layout: Layout) -> Located:
+    import fsspec
+
+    system, remote = fsspec.core.url_to_fs(corpus.path)
+
+    def fetch(path: str) -> File:
+        name = display_name(system.unstrip_protocol(path))
+        return _file(download_file(system, path), name, corpus)
+
+    def attempt() -> Located:
+        return _listed(list_remote(system, remote, corpus.version), corpus, key, layout, fetch)
+
+    return retried(corpus.path, attempt)
 
 
 def _dataset(corpus: Corpus, name: str, subset: str | None) -> Located:
@@ -194,9 +197,10 @@ def _dataset(corpus: Corpus, name: str, subset: str | None) -> Located:
         import datasets
     except ImportError:
         raise missing_extra(f"Reading {corpus.path}", "datasets") from None
-    dataset = datasets.load_dataset(name, subset, split=corpus.split or "train")
-    paths = [Path(entry["filename"]) for entry in dataset.cache_files]
-    return Located(corpus, [File(path, f"{corpus.path} ({path.name})", "arrow") for path in paths])
+    load = partial(datasets.load_dataset, name, subset, split=corpus.split or "train")
+    paths = [Path(entry["filename"]) for entry in retried(corpus.path, load).cache_files]
+    files = [File(path, f"{corpus.path} ({path.name})", "arrow", corpus.version) for path in paths]
+    return Located(corpus, files)
 
 
 def _python_docs(corpus: Corpus) -> Located:
@@ -205,47 +209,77 @@ def _python_docs(corpus: Corpus) -> Located:
 
     text = "".join(json.dumps({"text": topics[name]}) + "\n" for name in sorted(topics))
     path = cache_folder("downloads") / value_digest(text)
-    if not path.exists():
+    if not path.exists() or path.read_bytes() != text.encode():
         write_text(path, text)
-    return Located(corpus, [File(path, corpus.path, "jsonl")])
+    return Located(corpus, [File(path, corpus.path, "jsonl", corpus.version)])
 
 
-def own_validation(corpus: Corpus) -> Located | None:
-    """Return the `validation` split of a Hugging Face dataset whose `train` split is used."""
-    if corpus.split != "train" or not (dataset := _DATASET.fullmatch(corpus.path)):
-        return None
-    whole = corpus.replace(split="validation", weight=None, skip_records=0, max_records=None)
+def _remote(corpus: Corpus, key: str, layout: Layout) -> Located:
+    if is_redacted(corpus.path):
+        raise UserError(
+            f"{key}: a run does not store the credentials of {corpus.path}. Give the whole URL "
+            f"again, as in '{key}=URL'."
+        )
     try:
-        return _dataset(whole, dataset[1], dataset[2])
-    except ValueError:  # it has no such split
-        return None
+        if dataset := _DATASET.fullmatch(corpus.path):
+            return _dataset(corpus, dataset[1], dataset[2])
+        if corpus.path.startswith(("http://", "https://")):
+            return _on_the_web(corpus)
+        return _on_a_store(corpus, key, layout)
+    except PretrainerError:
+        raise
+    except Exception as error:  # every file system and HTTP client has its own kinds
+        if isinstance(error, ImportError) and corpus.path.startswith("s3"):
+            raise missing_extra(f"Reading {corpus.path}", "s3") from None
+        reason = "not found" if isinstance(error, FileNotFoundError) else first_line(error)
+        raise UserError(
+            f"{key}: cannot fetch {corpus.path}: {reason}. Check the name and your access."
+        ) from None
 
 
 def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> Located:
-    """Find the files of one entry of the config key `key`, in a fixed order."""
+    """Find the files of one entry of the config key `key`, in a fixed order.
+
+    Of files that are named after splits, only those of `corpus.split` are taken.
+    """
     if corpus.path == "builtin://python-docs":
-        located = _python_docs(corpus)
-    elif "://" not in corpus.path:
-        located = _local(corpus, key, layout)
-    else:
-        try:
-            dataset = _DATASET.fullmatch(corpus.path)
-            located = (
-                _dataset(corpus, dataset[1], dataset[2]) if dataset else _remote(corpus, layout)
-            )
-        except UserError:
-            raise
-        except Exception as error:  # every file system and HTTP client has its own kinds
-            if isinstance(error, ImportError) and corpus.path.startswith("s3"):
-                raise missing_extra(f"Reading {corpus.path}", "s3") from None
-            reason = "not found" if isinstance(error, FileNotFoundError) else first_line(error)
-            raise UserError(
-                f"{key}: cannot fetch {corpus.path}: {reason}. Check the name and your access."
-            ) from None
-    if not located.files:
-        endings = [*(MEDIA[layout].endings if layout in MEDIA else ()), *SUFFIXES]
-        raise UserError(
-            f"{key}: {corpus.path} holds no data files ({', '.join(endings)}). "
-            "For other endings, set data.format or name the files with a glob."
-        )
-    return located
+        return _python_docs(corpus)
+    located = (_remote if "://" in corpus.path else _local)(corpus, key, layout)
+    if located.files:
+        return located
+    if located.excluded:
+        raise UserError(f"data.exclude leaves no data file of {corpus.path}. Narrow it.")
+    endings = [*(MEDIA[layout].endings if layout in MEDIA else ()), *SUFFIXES]
+    raise UserError(
+        f"{key}: {corpus.path} holds no data files ({', '.join(endings)}). "
+        "For other endings, set data.format or name the files with a glob."
+    )
+
+
+def for_split(corpora: Sequence[Corpus], split: str) -> list[Corpus]:
+    """Ask for another split of files. A dataset of the Hub keeps the one that it has."""
+    return [x if _DATASET.fullmatch(x.path) else x.replace(split=split) for x in corpora]
+
+
+def own_test(located: Located, layout: Layout) -> Located | None:
+    """Return a text corpus's test files, since its other files may hold copies of their records."""
+    if "test" not in located.other_splits or layout in MEDIA or layout in TASK_LAYOUTS:
+        return None
+    keys = {"split": "test", "skip_records": 0, "max_records": None, "on_error": "skip"}
+    with muted(True):
+        return locate(located.corpus.replace(**keys), "data.train", layout)
+
+
+def own_validation(located: Located, layout: Layout) -> Located | None:
+    """Return the validation split of a corpus whose train split is used, if it has one."""
+    if located.corpus.split != "train" or located.corpus.folds:
+        return None
+    whole = located.corpus.replace(split="validation", skip_records=0, max_records=None)
+    if "validation" in located.other_splits:
+        return locate(whole, "data.train", layout)
+    if not (dataset := _DATASET.fullmatch(whole.path)):
+        return None
+    try:
+        return _dataset(whole.replace(weight=None), dataset[1], dataset[2])
+    except ValueError:  # it has no such split
+        return None

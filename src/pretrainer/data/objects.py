@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import NotData
 from pretrainer.data.columns import same_names
+from pretrainer.data.files import File
 from pretrainer.data.lines import Text
-from pretrainer.data.locate import File
 from pretrainer.data.tables import JSON_KINDS, TableReader, first_rows
 
 
@@ -15,7 +15,7 @@ class ObjectReader(TableReader):
     def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
         if kind == "text" and "\t" not in next(iter(text.lines()), ""):
             if any(line.strip() for line in text.lines()):
-                raise UserError(
+                raise NotData(
                     f"{text.name} is plain text, and this objective reads records with fields. "
                     "Save them as JSON Lines, or use objective=lm."
                 )
@@ -51,6 +51,14 @@ class ObjectReader(TableReader):
         self, own_lists: Sequence[str], files: Sequence[File] | None = None
     ) -> Iterator[tuple[str, Any]]:
         """Yield each record with its place. A JSON file with one of `own_lists` is one record."""
+        if files is None:
+            return self.from_files(lambda file: self.objects(own_lists, [file]))
+        found = self._objects(own_lists, files)
+        return (entry for entry in found if self.selection.keeps(entry[1], entry[0]))
+
+    def _objects(
+        self, own_lists: Sequence[str], files: Sequence[File]
+    ) -> Iterator[tuple[str, Any]]:
         for source, kind, text in self.opened(files):
             if text is not None and kind not in JSON_KINDS:
                 yield from self._with_header(text, kind)

@@ -10,27 +10,33 @@ from pretrainer.core.files import read_record, value_digest, write_record
 from pretrainer.data.cache import cached
 from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Layout
 from pretrainer.data.conversations import ConversationReader
+from pretrainer.data.division import divided, open_reader
 from pretrainer.data.examples import ExampleReader, ExampleRecords, write_examples
-from pretrainer.data.layouts import entries, held_out_rows, open_reader
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
+from pretrainer.data.layouts import entries
 from pretrainer.data.media.prepare import prepare_media
 from pretrainer.data.prepared import Prepared, empty_corpus
 from pretrainer.data.records import Records, RecordsWriter
 from pretrainer.data.scored import write_scored
+from pretrainer.data.special_text import with_special_text
 from pretrainer.data.tasks.prepare import prepare_task
 from pretrainer.data.tokenizing import write_texts
 from pretrainer.tokenization.chat import Chat
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-VERSION = 2
+VERSION = 3
 TAKE_EXAMPLES = ("documents", "sentences", "pairs", "labelled")
 
 
-def _tokenize(
-    located: Located, tokenizer: Tokenizer, layout: Layout, split: bool, folder: Path
-) -> None:
+def cache_version(located: Located) -> int:
+    """A stopped run finds its tokens under the key that its version of the data rules gave them."""
+    return 2 if located.corpus.version == 1 else VERSION
+
+
+def _tokenize(located: Located, tokenizer: Tokenizer, layout: Layout, folder: Path) -> None:
     ready, labels = located.corpus.format == "examples", dict[str, str]()
-    reader = ExampleReader(located) if ready else open_reader(located, layout)
+    reader = ExampleReader(located, tokenizer) if ready else open_reader(located, layout)
+    sides = divided(reader, located, layout)
     with ExitStack() as files, Progress("Tokenizing", located.size) as progress:
         main, held_out = writers = [
             RecordsWriter(folder / name, tokenizer, files, 2**32 * ready)
@@ -41,13 +47,13 @@ def _tokenize(
             progress.update(reader.position, f"{quantity(main.texts.tokens)} tokens")
 
         if isinstance(reader, ExampleReader):
-            found = write_examples(reader, tokenizer, writers, split, labels, advance)
+            found = write_examples(sides, tokenizer, writers, labels, advance)
         elif isinstance(reader, ConversationReader):
-            rows = ((side, 0, x) for side, x in held_out_rows(reader, split, lambda x: x.size))
-            found = write_scored(rows, reader, tokenizer, writers, advance)
+            found = write_scored(sides, reader, tokenizer, writers, advance)
         else:
-            records = entries(reader, layout, tokenizer, split, labels)
-            found = write_texts(records, tokenizer, writers, advance)
+            records = entries(sides, layout, tokenizer, labels)
+            checked, encoder = with_special_text(records, located.corpus, tokenizer)
+            found = write_texts(checked, encoder, writers, advance)
     if not main.texts.tokens:
         raise empty_corpus(located, reader)
     located.require_unchanged()
@@ -92,17 +98,20 @@ def prepare_corpus(
     """Return the corpus as tokens, from the cache if it is there. `split` holds a slice out."""
     if located.corpus.format == "examples" and layout not in TAKE_EXAMPLES:
         raise UserError("data.format: examples serve only to pre-train on text. Remove this key.")
+    located.split = split
     if layout in MEDIA:
-        return prepare_media(located, tokenizer, layout, split, device)
+        return prepare_media(located, tokenizer, layout, device)
     if layout in TASK_LAYOUTS:
-        return prepare_task(located, tokenizer, layout, split)
+        return prepare_task(located, tokenizer, layout)
     fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint]
     if layout in ("conversations", "preferences"):
         fingerprints.append(Chat(tokenizer).fingerprint)
+    key = cache_version(located), located.digest, fingerprints, layout, split
     return cached(
         "tokens",
-        value_digest(VERSION, located.digest, fingerprints, layout, split),
+        value_digest(*key, *located.division_key()),
         f"preparing {located.corpus.path}",
-        partial(_tokenize, located, tokenizer, layout, split),
+        partial(_tokenize, located, tokenizer, layout),
         partial(_open, located),
+        Prepared.verify,
     )

@@ -1,27 +1,32 @@
 """A corpus as a stream of documents, whatever the format of its files."""
 
+import copy
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import NotData, UserError
 from pretrainer.data import limits
 from pretrainer.data.config import Corpus, Format
+from pretrainer.data.files import File, Located, is_markup_or_code
 from pretrainer.data.formats.delimited import read_delimited
-from pretrainer.data.formats.jsons import read_json, read_jsonl
+from pretrainer.data.formats.jsons import read_json
 from pretrainer.data.formats.plain import read_plain
 from pretrainer.data.lines import Text, find_damage
-from pretrainer.data.locate import File, Located, locate
+from pretrainer.data.locate import locate
+from pretrainer.data.selection import Selection, Survey, Unmarked
 from pretrainer.data.streams import Bytes
 from pretrainer.data.tally import Tally
 
 T = TypeVar("T")
+Opened = tuple[Bytes, Format, Text | None]
 
 
-def _kind_of_json(text: Text) -> Format | None:
+def _kind_of_json(start: str) -> Format | None:
     """Recognise JSON records by how the file starts, whatever it is called."""
-    start = next(text.blocks(), "").lstrip()
     if re.match(r'\{[ \t]*"[^"\n]*"[ \t]*:', start):
         return "jsonl"
     return "json" if re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', start) else None
@@ -33,9 +38,15 @@ class FileReader:
     def __init__(self, located: Located) -> None:
         self.files, self.reading = located.files, located.corpus
         self.tally = Tally(strict=self.reading.on_error == "stop")
-        self.records = 0
+        self.selection = Selection(self.reading, self.tally, self.named_splits)
+        self.records = self.passed_over = 0
         self._finished = 0
         self._source: Bytes | None = None
+
+    @property
+    def place(self) -> str:
+        """Where the last record stood, for those that do not say so themselves."""
+        return self._source.file.name if self._source else self.reading.path
 
     @property
     def position(self) -> int:
@@ -44,19 +55,46 @@ class FileReader:
 
     def wanted(self, records: Iterable[T]) -> Iterator[T]:
         """Yield and count those in the range that the config asks for."""
-        first, most = self.reading.skip_records, self.reading.max_records
-        for record in islice(records, first, most and first + most):
+        records = iter(records)
+        self.passed_over = sum(1 for _ in islice(records, self.reading.skip_records))
+        for record in islice(records, self.reading.max_records):
             self.records += 1
             yield record
 
-    def opened(
-        self, files: Iterable[File] | None = None
-    ) -> Iterator[tuple[Bytes, Format, Text | None]]:
+    def named_splits(self) -> set[str]:
+        """Return the splits that the records name. Unless an early one does, read no further."""
+        probe: Any = copy.copy(self)
+        probe.tally = Tally(strict=False)
+        probe.selection = Survey(self.reading, probe.tally)
+        with suppress(Unmarked):
+            next(iter(probe), None)  # the survey lets no record with fields through
+        return probe.selection.found
+
+    def opened(self, files: Iterable[File] | None = None) -> Iterator[Opened]:
         """Yield each file with its format and, unless that is binary, its text."""
         for file in self.files if files is None else files:
             self._source = Bytes(file)
             yield self._source, *self._recognise(file, self._source)
             self._finished, self._source = self._finished + file.path.stat().st_size, None
+
+    def from_files(self, read: Callable[[File], Iterable[T]]) -> Iterator[T]:
+        """Yield the records of each file. One that is not data is refused, or skipped whole."""
+        for file in self.files:
+            try:
+                records = iter(read(file))
+                first = list(islice(records, 1))
+            except NotData as error:
+                if len(self.files) == 1:
+                    raise
+                if self.tally.strict:
+                    pattern = re.sub(r"[][*?!#\\]", r"\\\g<0>", os.path.basename(file.name))
+                    raise UserError(
+                        f"{error} If it is not part of the data, set 'data.exclude={pattern}'."
+                    ) from None
+                self.tally.skip("a file that is not data", str(error).partition(". ")[0])
+                continue
+            yield from first
+            yield from records
 
     def _recognise(self, file: File, source: Bytes) -> tuple[Format, Text | None]:
         reading = self.reading
@@ -65,11 +103,22 @@ class FileReader:
             kind = "parquet"
         if kind in ("parquet", "arrow"):
             return kind, None
+        if kind == "xlsx":
+            from pretrainer.data.formats.sheets import Sheet
+
+            return "csv", Sheet(source, reading.sheet)
         text = Text(source, reading)
-        if text.remark:
-            self.tally.remark(text.remark)
-        unsure = reading.format == "auto" and kind in (None, "text")
-        if unsure and (found := _kind_of_json(text)):
+        if text.encoding != "utf-8":
+            self.tally.remark(f"read as {text.encoding}; data.encoding overrides this")
+        if reading.format != "auto" or (reading.version > 1 and is_markup_or_code(file.name)):
+            return kind or "text", text
+        start = text.start()
+        if reading.version > 1 and re.match(r"(?i)<!doctype html|<html[\s>]", start):
+            raise NotData(
+                f"{file.name} is a web page, such as a login or a preview. Fetch the raw file, or "
+                "set data.format=text to train on the page's source."
+            )
+        if kind in (None, "text") and (found := _kind_of_json(start)):
             if kind == "text":
                 raise UserError(
                     f"{file.name}, line 1: this looks like JSON under a plain-text name. "
@@ -82,32 +131,41 @@ class FileReader:
 class Reader(FileReader):
     """Yields every document once, in file order. What it leaves out is in `tally`."""
 
-    def __iter__(self) -> Iterator[str]:
-        return self.wanted(self._read())
+    _unit, _number = "", 0
 
-    def _read(self) -> Iterator[str]:
-        for source, kind, decoded in self.opened():
-            unit = f"{source.file.name}, {'line' if decoded else 'row'}"
+    def __iter__(self) -> Iterator[str]:
+        return self.wanted(self.from_files(self._read))
+
+    @property
+    def place(self) -> str:
+        return f"{self._unit} {self._number}"
+
+    def _read(self, file: File) -> Iterator[str]:
+        for source, kind, decoded in self.opened([file]):
+            self._unit = f"{source.file.name}, {'line' if decoded else 'row'}"
             for number, text in self._texts(source, kind, decoded):
+                self._number = number
                 if not text or text.isspace():
-                    self.tally.skip("empty", f"{unit} {number}")
+                    self.tally.skip("empty", self.place)
                 elif len(text) > limits.MOST_CHARS:
-                    raise limits.too_long(f"{unit} {number}", "document")
+                    raise limits.too_long(self.place, "document")
                 elif damage := find_damage(text):
                     problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
-                    self.tally.reject("undecodable", f"{unit} {number}", problem)
+                    self.tally.reject("undecodable", self.place, problem)
                 else:
                     yield text
 
     def _texts(self, source: Bytes, kind: Format, text: Text | None) -> Iterator[tuple[int, str]]:
-        reading, tally = self.reading, self.tally
+        reading, tally, selection = self.reading, self.tally, self.selection
         if text is None:
             from pretrainer.data.formats.columnar import read_columnar
 
-            return read_columnar(source, reading, tally, kind)
+            return read_columnar(source, reading, tally, selection, kind)
         if kind in ("csv", "tsv"):
-            return read_delimited(text, reading, tally, "," if kind == "csv" else "\t")
-        return {"jsonl": read_jsonl, "json": read_json}.get(kind, read_plain)(text, reading, tally)
+            return read_delimited(text, reading, tally, selection, "," if kind == "csv" else "\t")
+        if kind in ("json", "jsonl"):
+            return read_json(text, reading, tally, selection, kind)
+        return read_plain(text, reading, tally)
 
 
 def every_line(path: str, key: str) -> list[str]:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pretrainer.core.files import value_digest
+from pretrainer.core.files import DamagedFile, value_digest
 from pretrainer.data.shards import TokenStore, TokenWriter, mapped
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 MARKS = "marks.bin"  # an int64 for each record: its number of sentences, or its label's number
+DIGESTS = "digests.bin"  # a uint64 for each record, which its copies share
 
 
 class RecordsWriter:
@@ -26,7 +27,7 @@ class RecordsWriter:
         self.pairs = files.enter_context(TokenWriter(folder / "pairs", pair_size))
         self._marks = files.enter_context((folder / MARKS).open("wb"))
         self._digest, self._count = hashlib.sha256(), 0
-        self.digests: list[int] = []
+        self._digests = files.enter_context((folder / DIGESTS).open("wb"))
 
     def mark(self, value: int) -> None:
         raw = value.to_bytes(8, "little")
@@ -36,7 +37,7 @@ class RecordsWriter:
 
     def identify(self, digest: int) -> None:
         """Note the content digest of the record that is being written."""
-        self.digests.append(digest)
+        self._digests.write(digest.to_bytes(8, "little"))
 
     def describe(self) -> dict[str, Any]:
         marks = {"count": self._count, "fingerprint": self._digest.hexdigest()}
@@ -58,6 +59,7 @@ class Records:
         chinese: bool,
     ) -> None:
         self.name, self.labels, self.chinese = name, labels, chinese
+        self._folder, self._marks_fingerprint = folder, description["marks"]["fingerprint"]
         self.texts = TokenStore(folder, description["texts"])
         self.pairs = TokenStore(folder / "pairs", description["pairs"])
         count = description["marks"]["count"]
@@ -69,6 +71,19 @@ class Records:
 
     def __len__(self) -> int:
         return len(self.marks) or len(self.texts)
+
+    def verify(self) -> None:
+        """Raise `DamagedFile` unless the stored bytes have the manifest's fingerprints."""
+        self.texts.verify()
+        self.pairs.verify()
+        if hashlib.sha256(self.marks.data).hexdigest() != self._marks_fingerprint:
+            raise DamagedFile(f"{self._folder / MARKS} is damaged.")
+
+    @property
+    def digests(self) -> np.ndarray:
+        path = self._folder / DIGESTS
+        count = path.stat().st_size // 8
+        return mapped(path, "<u8", count) if count else np.empty(0, np.uint64)
 
     @cached_property
     def uses(self) -> np.ndarray:

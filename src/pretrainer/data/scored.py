@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 
 from pretrainer.data.conversations import ConversationReader, Dialogue
 from pretrainer.data.limits import batches
 from pretrainer.data.records import Records, RecordsWriter
-from pretrainer.data.shards import TokenStore
-from pretrainer.tokenization.chat import Chat, Unrenderable
+from pretrainer.data.shards import TokenStore, TokenWriter
+from pretrainer.tokenization.chat import Chat, Rendered, Unrenderable
+from pretrainer.tokenization.replies import ReplyFinder
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 AT_ONCE = 256  # records
@@ -17,25 +19,42 @@ Row = tuple[bool, int, Dialogue]  # whether it is held out, its digest, and the 
 Scored = tuple[np.ndarray, np.ndarray]  # ids, and which of them are scored
 
 
-def _encoded(
-    batch: list[Row], chat: Chat, reader: ConversationReader
-) -> Iterator[tuple[Row, list[Scored]]]:
-    kept, rendered = [], []
-    for row in batch:
-        dialogue = row[2]
-        try:
-            sides = list(map(chat.render, dialogue.sides))
-        except Unrenderable as error:
-            problem = f"{error}. Correct it, choose another objective.template"
-            reader.tally.reject("refused by the template", dialogue.place, problem)
-            reader.records -= 1
-            continue
-        kept.append(row)
+def _fix_for(error: Unrenderable) -> str:
+    if error.feature in ("tools", "documents", "reasoning_content"):
+        return f"Set objective.template=chatml, set 'data.ignore_fields=[{error.feature}]'"
+    if error.feature:
+        return "Set objective.template=chatml, which has one"
+    return "Correct it, choose another objective.template"
+
+
+class _Encoder:
+    def __init__(self, chat: Chat, reader: ConversationReader) -> None:
+        self._chat, self._reader, self.finder = chat, reader, ReplyFinder(chat)
+
+    def _rendered(self, dialogue: Dialogue) -> list[Rendered]:
+        if self._reader.reading.version > 1:
+            return [self.finder.render(side, dialogue.options) for side in dialogue.sides]
+        sides = list(map(self._chat.render, dialogue.sides))
         # A preference is about the last reply alone.
-        rendered += [x._replace(replies=x.replies[-1:]) if len(sides) > 1 else x for x in sides]
-    encoded = iter(chat.encode(rendered))
-    for row in kept:
-        yield row, [next(encoded) for _ in row[2].sides]
+        return [x._replace(replies=x.replies[-1:]) if len(sides) > 1 else x for x in sides]
+
+    def __call__(self, batch: list[Row]) -> Iterator[tuple[Row, list[Scored]]]:
+        kept, rendered = [], []
+        for row in batch:
+            try:
+                sides = self._rendered(row[2])
+                if len({len(side.replies) for side in sides}) > 1:
+                    raise Unrenderable("chosen and rejected differ in their number of replies")
+            except Unrenderable as error:
+                problem = f"{error}. {_fix_for(error)}"
+                self._reader.tally.reject("refused by the template", row[2].place, problem)
+                self._reader.records -= 1
+            else:
+                kept.append(row)
+                rendered += sides
+        encoded = iter(self._chat.encode(rendered))
+        for row in kept:
+            yield row, [next(encoded) for _ in row[2].sides]
 
 
 def _checked(
@@ -54,6 +73,39 @@ def _checked(
             yield row, [dialogue.tokens]
 
 
+def _append(store: TokenWriter, sides: list[Scored], byte_counts: list[int]) -> list[int]:
+    """Store one side of some records, and return each one's number of runs."""
+    kept, sizes, counts = [], [], []
+    for (ids, scored), size in zip(sides, byte_counts, strict=True):
+        ends = (np.flatnonzero(scored[1:] != scored[:-1]) + 1).tolist()
+        ends = [0] * bool(scored[0]) + ends + [len(ids)] * bool(scored[-1])
+        kept.append(ids[: ends[-1]])  # what follows the last scored token teaches nothing
+        sizes += [(ends[0], size), *((stop - start, 0) for start, stop in pairwise(ends))]
+        counts.append(len(ends))
+    store.append(np.concatenate(kept), np.array(sizes), np.ones(len(sizes), bool))
+    return counts
+
+
+def _write(
+    records: list[tuple[Row, list[Scored]]], writer: RecordsWriter, tokenizer: Tokenizer
+) -> Counter[str]:
+    texts = [
+        "".join(dialogue.texts) or tokenizer.decode(sides[0][0].tolist())
+        for (_, _, dialogue), sides in records
+    ]
+    first, *second = map(list, zip(*(sides for _, sides in records), strict=True))
+    runs = _append(writer.texts, first, [len(text.encode()) for text in texts])
+    if second:
+        _append(writer.pairs, second[0], [0] * len(records))
+    for ((_, digest, _), _), count in zip(records, runs, strict=True):
+        writer.identify(digest)
+        writer.mark(count)
+    ids = np.concatenate([ids for _, sides in records for ids, _ in sides])
+    return Counter(
+        characters=sum(map(len, texts)), unknown=int((ids == tokenizer.unknown_id).sum())
+    )
+
+
 def write_scored(
     rows: Iterable[Row],
     reader: ConversationReader,
@@ -62,26 +114,16 @@ def write_scored(
     advance: Callable[[], None],
 ) -> Counter[str]:
     """A record's mark is its number of runs. Return the counts of characters and unknown tokens."""
-    chat = None if reader.layout == "tokens" else Chat(tokenizer)
+    encode = None if reader.layout == "tokens" else _Encoder(Chat(tokenizer), reader)
     counts = Counter[str]()
     for batch in batches(rows, AT_ONCE, lambda row: row[2].size):
-        found = _encoded(batch, chat, reader) if chat else _checked(batch, tokenizer.size, reader)
-        for (held_out, digest, dialogue), sides in found:
-            writer = writers[held_out]
-            writer.identify(digest)
-            texts = dialogue.texts or [tokenizer.decode(sides[0][0].tolist())]
-            counts["characters"] += sum(map(len, texts))
-            size = sum(len(text.encode()) for text in texts)
-            for (ids, scored), store in zip(sides, (writer.texts, writer.pairs), strict=False):
-                # What follows the last scored token teaches nothing, and is left out.
-                ends = np.flatnonzero(np.diff(scored, prepend=False, append=False))
-                runs, end = np.diff(ends, prepend=0), ends[-1]
-                sizes = np.stack([runs, np.zeros_like(runs)], axis=1)
-                sizes[0, 1], size = size, 0
-                store.append(ids[:end], sizes, np.ones(len(runs), bool))
-                counts["unknown"] += int((ids == tokenizer.unknown_id).sum())
-            writer.mark(len(runs))
+        found = list(encode(batch) if encode else _checked(batch, tokenizer.size, reader))
+        for held_out, writer in enumerate(writers):
+            if records := [record for record in found if record[0][0] == held_out]:
+                counts.update(_write(records, writer, tokenizer))
         advance()
+    if encode and (count := encode.finder.greetings_dropped):
+        reader.tally.remark(f"the template takes no reply before a prompt: {count:,} left out")
     return counts
 
 

@@ -88,6 +88,7 @@ class TokenStore:
     """Documents by index, memory-mapped. The fingerprint covers the ids and the boundaries."""
 
     def __init__(self, folder: Path, description: Mapping[str, Any]) -> None:
+        self._folder = folder
         self.tokens: int = description["tokens"]
         self.bytes: int = description["bytes"]
         self.fingerprint: str = description["fingerprint"]
@@ -105,6 +106,16 @@ class TokenStore:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def verify(self) -> None:
+        """Compute the fingerprint again, as `TokenWriter` did."""
+        ends, ids = hashlib.sha256(), hashlib.sha256()
+        for start in range(1, len(self.offsets), SHARD_TOKENS):
+            ends.update(self.offsets[start : start + SHARD_TOKENS].tobytes())
+        for shard in self._shards:
+            ids.update(shard.data)
+        if hashlib.sha256(ends.digest() + ids.digest()).hexdigest() != self.fingerprint:
+            raise DamagedFile(f"The tokens in {self._folder} are damaged.")
 
     def __getitem__(self, document: int) -> np.ndarray:
         return self.read(int(self.offsets[document]), int(self.offsets[document + 1]))

@@ -10,6 +10,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.columns import Columns, by_name, by_position, is_header, same_names
 from pretrainer.data.config import Layout
 from pretrainer.data.fields import not_a_record
+from pretrainer.data.files import File, Located
 from pretrainer.data.formats.delimited import (
     Header,
     balanced_rows,
@@ -20,9 +21,9 @@ from pretrainer.data.formats.delimited import (
 from pretrainer.data.formats.jsons import json_lines, json_values
 from pretrainer.data.limits import SAMPLE_CHARS, batches
 from pretrainer.data.lines import Text, find_damage
-from pretrainer.data.locate import Located
 from pretrainer.data.reader import FileReader
 from pretrainer.data.streams import Bytes
+from pretrainer.data.unused import UnusedFields
 
 SAMPLE_ROWS = 400
 JSON_KINDS = ("json", "jsonl")
@@ -78,12 +79,17 @@ class TableReader(FileReader):
         self.layout = layout
 
     def __iter__(self) -> Iterator[Record]:
-        return self.wanted(self._read())
+        return self.wanted(self.from_files(self._records))
 
-    def _read(self) -> Iterator[Record]:
-        for source, kind, text in self.opened():
+    def _records(self, file: File) -> Iterator[Record]:
+        for source, kind, text in self.opened([file]):
             if text is None or kind in JSON_KINDS:
-                rows = self._named(self.values(source, kind, text, self.reading.text_field))
+                values = self.values(source, kind, text, self.reading.text_field)
+                rows = self._named(values)
+                if text is None and self.layout == "labelled" and self.reading.version > 1:
+                    from pretrainer.data.formats.columnar import class_names
+
+                    rows = self._named(values, class_names(source, kind))
             else:
                 rows = self._delimited(text, kind)
             yield from self._checked(rows)
@@ -96,7 +102,7 @@ class TableReader(FileReader):
         if text is None:
             from pretrainer.data.formats.columnar import read_records
 
-            numbered = read_records(source, kind)
+            numbered = read_records(source, kind, self.reading)
         elif kind == "jsonl":
             numbered = json_lines(text, self.tally)
         else:
@@ -136,17 +142,27 @@ class TableReader(FileReader):
                 f"(first: {first_with[True]})"
             )
 
-    def _named(self, values: Iterable[tuple[str, Any]]) -> Cells:
+    def _unused_fields(self, names: Sequence[str], columns: Columns) -> UnusedFields:
+        used = [names[number] for number in columns if number is not None]
+        free_key = "pair_field" if columns.pair is None else ""
+        return UnusedFields(self.reading, names, used, free_key)
+
+    def _named(
+        self, values: Iterable[tuple[str, Any]], classes: Mapping[str, list[str]] | None = None
+    ) -> Cells:
+        """`classes` has the names that a column's numbers stand for."""
         names: list[str] = []
         for place, value in values:
             if not isinstance(value, dict):
                 self.tally.reject_for(not_a_record(value), place)
                 continue
-            record = _flat(value)
+            if not self.selection.keeps(record := _flat(value), place):
+                continue
             if not record.keys() <= set(names):  # a second text may first appear further down
                 names += [name for name in record if name not in names]
                 quiet = type(self.tally)() if len(names) > len(record) else self.tally
                 columns = by_name(names, self.layout, self.reading, place, quiet)
+                unused = self._unused_fields(names, columns)
             if same_names(list(record.values()), list(record)):
                 self.tally.skip("repeated header", place)
                 continue
@@ -154,8 +170,13 @@ class TableReader(FileReader):
             if missing := [names[n] for n in used if n is not None and names[n] not in record]:
                 problem = f"the record has no field {missing[0]!r}. Add it"
                 self.tally.reject("missing field", place, problem)
-            else:
-                yield place, columns, [record.get(name) for name in names]
+                continue
+            unused.check(record, place)
+            cells: list[Any] = [record.get(name) for name in names]
+            if classes and (at := columns.label) is not None and names[at] in classes:
+                known = classes[names[at]]  # `datasets` writes -1 for a missing label
+                cells[at] = known[cells[at]] if cells[at] in range(len(known)) else None
+            yield place, columns, cells
 
     @property
     def row_holds(self) -> str:
@@ -191,7 +212,7 @@ class TableReader(FileReader):
         if not start:
             return
         declared = declared_delimiter(start)
-        delimiter = declared or self._delimiter(start, text.name, kind)
+        delimiter = text.delimiter or declared or self._delimiter(start, text.name, kind)
         widths = {len(line.split(delimiter)) for _, line in start[:1]} | {2, 3}
         table = Header(delimiter, [], start[0][0] if declared else 0, widths=frozenset(widths))
         for number, cells in balanced_rows(text, table, self.reading, self.tally):
@@ -218,6 +239,7 @@ class TableReader(FileReader):
         if names:
             columns = by_name(names, layout, reading, wide[0][0] if wide else text.name, self.tally)
             least = most = len(names)
+            unused = self._unused_fields(names, columns)
         else:
             columns = Columns(0, 1)
             if sample:
@@ -232,6 +254,11 @@ class TableReader(FileReader):
                     f"{len(cells)} column{'s' * (len(cells) > 1)} where {wanted} are expected. "
                     "Correct the row, name the columns with data.columns"
                 )
+                if len(trimmed(cells)) == 1 and wide and place == start[0][0]:
+                    problem = f"{cells[0]!r:.40} looks like a title above the table. Remove it"
                 self.tally.reject("wrong number of columns", place, problem)
-            else:
+            elif not names:
+                yield place, columns, cells
+            elif self.selection.keeps(record := dict(zip(names, cells, strict=False)), place):
+                unused.check(record, place)
                 yield place, columns, cells

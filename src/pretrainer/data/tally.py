@@ -6,6 +6,8 @@ from typing import Any
 
 from pretrainer.core.errors import Unusable, UserError
 
+VALIDATION_COPY = "copy of a validation or test record"
+
 
 @dataclass
 class Tally:

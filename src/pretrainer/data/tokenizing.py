@@ -45,7 +45,8 @@ def _batches(
 ) -> Iterator[_Batch]:
     filling = [_Batch(writer.texts, tokenizer) for writer in writers]
     filling += [_Batch(writer.pairs, tokenizer.target) for writer in writers]
-    for held_out, texts, pair, mark in records:
+    for held_out, digest, texts, pair, mark in records:
+        writers[held_out].identify(digest)
         if mark is not None:
             writers[held_out].mark(mark)
         for number, text in enumerate(texts if pair is None else [*texts, pair]):
@@ -77,6 +78,13 @@ def _encoded(batches: Iterable[_Batch]) -> Iterator[tuple[_Batch, list[Any]]]:
             yield running[0], running[1].result()
 
 
+def _has_chinese(texts: list[str]) -> bool:
+    """Most batches have no two characters from U+2E80 on, which NumPy finds far sooner."""
+    units = np.frombuffer("".join(x for x in texts if not x.isascii()).encode("utf-16-le"), "<u2")
+    high = units >= 0x2E80
+    return bool((high[1:] & high[:-1]).any()) and any(map(CHINESE.search, texts))
+
+
 def write_texts(
     records: Iterable[Entry],
     tokenizer: Tokenizer,
@@ -91,7 +99,7 @@ def write_texts(
         batch.writer.append(ids, sizes, np.array(batch.closes))
         counts["characters"] += batch.characters
         if not counts["chinese"]:
-            counts["chinese"] = any(not x.isascii() and CHINESE.search(x) for x in batch.texts)
+            counts["chinese"] = _has_chinese(batch.texts)
         if batch.tokenizer.unknown_id is not None:
             counts["unknown"] += int((ids == batch.tokenizer.unknown_id).sum())
         advance()

@@ -13,16 +13,20 @@ from pretrainer.core.files import value_digest
 from pretrainer.data.cache import cached
 from pretrainer.data.config import Layout
 from pretrainer.data.conversations import ConversationReader
-from pretrainer.data.layouts import open_reader
-from pretrainer.data.locate import Located
+from pretrainer.data.division import divided, open_reader
+from pretrainer.data.files import Located
+from pretrainer.data.media.catalogue import catalogue
+from pretrainer.data.media.prepare import TRAINED, item_sides
 from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.prepare import VERSION
 from pretrainer.data.prepared import empty_corpus
 from pretrainer.data.reader import Reader
 from pretrainer.data.tables import TableReader
+from pretrainer.data.tasks.prepare import training_items
 from pretrainer.data.tasks.reader import TaskReader
 from pretrainer.tokenization.config import Kind, TokenizerConfig
 from pretrainer.tokenization.lists import virtual
+from pretrainer.tokenization.pipelines import Pipeline
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 
@@ -55,15 +59,23 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
     yield passage
 
 
-def _texts(reader: Reader | TableReader, sides: Sequence[int]) -> Iterable[str]:
+def _texts(
+    reader: Reader | TableReader, located: Located, layout: Layout, sides: Sequence[int]
+) -> Iterable[str]:
+    """Yield the texts that the model will be trained on, and none that it is scored on."""
     if isinstance(reader, TaskReader):
-        both = ((item.texts, [item.target or ""]) for item in reader)
+        both = ((x.texts, [x.target or ""]) for x in training_items(reader, located, layout))
         return (text for texts in both for side in sides for text in texts[side])
     if isinstance(reader, MediaReader):
-        return (row.about for row in reader)
+        if not (located.split or located.validation):  # no file need be opened
+            return (row.about for row in reader)
+        side_of, rows = item_sides(located, layout), catalogue(located, layout).rows()
+        reader.records = len(side_of)
+        return (about for item, about, _ in rows if side_of[item] == TRAINED)
+    records = (x for held_out, _, x in divided(reader, located, layout) if not held_out)
     if isinstance(reader, ConversationReader):
-        return (row.content for row in reader)
-    return reader if isinstance(reader, Reader) else (str(row[n]) for row in reader for n in sides)
+        return (dialogue.content for dialogue in records)
+    return records if isinstance(reader, Reader) else (row[n] for row in records for n in sides)
 
 
 def sample_text(
@@ -74,7 +86,7 @@ def sample_text(
     texts, total = [], 0
     for located, weight in zip(corpora, weights, strict=True):
         reader, lots = open_reader(located, layout), random.Random(0)
-        read = _texts(reader, sides)
+        read = _texts(reader, located, layout, sides)
         kept: list[tuple[float, int, list[str]]] = []
         room = SAMPLE_BYTES * weight / sum(weights)
         with Progress("Reading", located.size) as progress:
@@ -98,6 +110,7 @@ def learn_tokenizer(
     largest_auto: int = LARGEST_AUTO,
     layout: Layout = "documents",
     sides: Sequence[int] = BOTH_SIDES,
+    pipeline: Pipeline | None = None,
 ) -> Tokenizer:
     """Train the tokenizer that `config` describes, with a special token for each of `roles`."""
     kind: Kind = "bpe" if config.kind == "auto" else config.kind
@@ -118,14 +131,18 @@ def learn_tokenizer(
             size = LARGEST_AUTO  # a character that is left out is lost
         sampled = byte_size(sum(len(text.encode()) for text in texts))
         notice(f"Training a {kind} tokenizer of {size:,} tokens on {sampled} of text")
-        tokenizer = train_tokenizer(texts, kind, size, sorted(roles), lowercase)
+        tokenizer = train_tokenizer(texts, kind, size, sorted(roles), lowercase, pipeline)
         if tokenizer.size < size:
             notice(f"  The text is enough for only {tokenizer.size:,} tokens.")
         for located in corpora:
             located.require_unchanged()
         tokenizer.save(folder)
 
-    sources = [(located.digest, located.corpus.weight) for located in corpora]
+    sources = [
+        (x.digest, x.corpus.weight, x.corpus.fold, x.corpus.folds, x.split, x.division_key())
+        for x in corpora
+    ]
     columns = None if layout in ("documents", "sentences") else [layout, list(sides)]
-    key = value_digest(VERSION, sources, kind, lowercase, wanted, sorted({"eos", *roles}), columns)
+    special = sorted({"eos", *roles})
+    key = value_digest(VERSION, sources, kind, lowercase, wanted, special, columns, pipeline)
     return cached("tokenizers", key, "training this tokenizer", build, Tokenizer.read)

@@ -5,10 +5,9 @@ from typing import Any
 
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import TASK_LAYOUTS, DataConfig
+from pretrainer.data.config import DataConfig
 from pretrainer.data.locate import locate
 from pretrainer.data.prepare import prepare_corpus
-from pretrainer.data.tasks.splits import part_of
 from pretrainer.evaluation.saved_objective import SavedObjective
 from pretrainer.hf.saved import Saved, find_model, starting_point
 from pretrainer.objectives.sources import require_examples, review_records
@@ -46,8 +45,6 @@ def evaluate_model(
     if reference and not objective.has_reference:
         raise UserError(f"--reference: {fitted.name} compares with no other model. Remove it.")
     corpora = [locate(corpus, "--data", objective.layout) for corpus in data.corpora("valid")]
-    if objective.layout in TASK_LAYOUTS:
-        corpora = [part_of(located, "valid", "test") or located for located in corpora]
     prepared = [
         prepare_corpus(x, tokenizer, objective.layout, split=False, device=device) for x in corpora
     ]

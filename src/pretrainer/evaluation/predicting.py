@@ -8,9 +8,8 @@ from typing import Any
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
-from pretrainer.data.locate import locate
+from pretrainer.data.locate import for_split, locate
 from pretrainer.data.tasks.prepare import prepare_inputs
-from pretrainer.data.tasks.splits import part_of
 from pretrainer.evaluation.saved_objective import SavedObjective
 from pretrainer.hf.saved import Saved
 from pretrainer.objectives.sources import review_records
@@ -33,8 +32,9 @@ def predict_texts(
         raise UserError("data.on_error: `predict` writes a row for every record. Remove this key.")
     for name in set(vectors) - set(task.vectors):
         raise UserError(f"--{name}: the task {subject.name} has none to write. Remove it.")
-    corpora = [locate(corpus, "--data", task.layout) for corpus in data.corpora("valid")]
-    corpora = [part_of(located, "test", "valid") or located for located in corpora]
+    corpora = [
+        locate(corpus, "--data", task.layout) for corpus in for_split(data.corpora("valid"), "test")
+    ]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         parts = []
         for number, located in enumerate(corpora):

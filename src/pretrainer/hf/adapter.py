@@ -15,6 +15,7 @@ from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_folder, write_json
+from pretrainer.core.hub import split_revision
 from pretrainer.hf.card import adapter_card
 from pretrainer.hf.configs import without_equal
 from pretrainer.hf.saved import Saved, starting_point
@@ -81,10 +82,12 @@ def export_adapter(saved: Saved, out: Path, dtype: torch.dtype) -> None:
     )
     if not (origin := starting_point(saved)):
         notice(f"Warning: {base['path']} no longer has the weights that this adapter goes with.")
+    repo, revision = split_revision(origin) if origin else (None, None)
     config = {
         "peft_type": "LORA",
         "task_type": task,
-        "base_model_name_or_path": origin,
+        "base_model_name_or_path": repo,
+        "revision": revision,
         "r": rank,
         "lora_alpha": scale * rank,
         "lora_dropout": shape.lora.dropout,

@@ -1,18 +1,18 @@
 """The mean of several models of one shape."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from pretrainer.core.errors import UserError
+from pretrainer.hf.configs import OF_TRAINING
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import open_weights
 from pretrainer.hf.saved import Saved
 from pretrainer.models.base import WeightReader
-
-_OF_TRAINING = {"init", "dropout", "first_new_token", "unequal"}
 
 
 def mean_of(readers: Sequence[WeightReader], name: str) -> Tensor:
@@ -24,7 +24,7 @@ def mean_of(readers: Sequence[WeightReader], name: str) -> Tensor:
 
 def export_mean(models: Sequence[Saved], out: Path) -> None:
     first, tokenizer = models[0], models[0].own_tokenizer()
-    fields = first.shape.model_dump(exclude=_OF_TRAINING)
+    fields = first.shape.model_dump(exclude={*OF_TRAINING, "unequal"})
     for other in models[1:]:
         theirs = other.shape.model_dump()
         different = [key for key, value in fields.items() if theirs[key] != value]
@@ -35,4 +35,9 @@ def export_mean(models: Sequence[Saved], out: Path) -> None:
                 "cannot be averaged. Name models that come from one run, or from one base."
             )
     outlines, readers = zip(*map(open_weights, models), strict=True)
-    export_model(outlines[0], tokenizer, out, first.recipe, read=partial(mean_of, readers))
+    base = first.inheritance
+    if any(other.inheritance.dtype != base.dtype for other in models):
+        base = replace(base, dtype="fp32")
+    export_model(
+        outlines[0], tokenizer, out, first.recipe, read=partial(mean_of, readers), base=base
+    )

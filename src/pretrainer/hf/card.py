@@ -1,8 +1,9 @@
 """The model card of an exported folder."""
 
+import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pretrainer.core.config import flatten
@@ -46,6 +47,7 @@ the model that it continues.
 
 {tables}
 """
+_SEAL = "<!-- `pretrainer push` replaces this card only while it has this checksum: "
 _FOLDER = '"path/to/this/folder"'
 _PIPELINE = f'from transformers import pipeline\n\nrun = pipeline("{{}}", {_FOLDER})\nprint({{}})'
 _THEIRS = {
@@ -124,9 +126,18 @@ def _cell(value: Any) -> str:
     return re.sub(r"[^\w ,./=+-]|(?<!\w)_|_(?!\w)", lambda found: f"&#{ord(found[0])};", text)
 
 
-def _table(title: str, rows: Mapping[str, Any]) -> str:
+def _table(title: str, header: str, rows: Mapping[str, Any]) -> str:
     lines = [f"| {_cell(name)} | {_cell(value)} |" for name, value in rows.items()]
-    return "\n".join([f"## {title}\n", "| | |", "|---|---|", *lines]) if lines else ""
+    return "\n".join([f"## {title}\n", f"| {header} |", "|---|---|", *lines]) if lines else ""
+
+
+def _shares(corpora: Sequence[Mapping[str, Any]]) -> list[str]:
+    if len(corpora) == 1:
+        return ["all"]
+    if not all(corpus["weight"] for corpus in corpora):
+        return ["in proportion to its size"] * len(corpora)
+    total = sum(corpus["weight"] for corpus in corpora)
+    return [f"{corpus['weight'] / total:.3g}" for corpus in corpora]
 
 
 def _settings(training: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,18 +151,34 @@ def _settings(training: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _history(training: Mapping[str, Any]) -> list[str]:
-    data = {
-        f"{number}. {x['name']}": f"weight {x['weight']:g}" if x["weight"] else ""
-        for number, x in enumerate(training.get("data", ()), 1)
-    }
+    corpora = training.get("data", ())
+    names = [f"{number}. {corpus['name']}" for number, corpus in enumerate(corpora, 1)]
     valid = (training.get("valid") or {}).items()
     metrics = {name.replace("_", " "): f"{x:.4f}" for name, x in valid if isinstance(x, float)}
-    tables = {"Data": data, "Settings": _settings(training), "Held-out metrics": metrics}
-    return list(filter(None, map(_table, tables, tables.values())))
+    tables = [
+        _table("Data", "Corpus | Share", dict(zip(names, _shares(corpora), strict=True))),
+        _table("Settings", "Setting | Value", _settings(training)),
+        _table("Held-out metrics", "Metric | Value", metrics),
+    ]
+    return list(filter(None, tables))
+
+
+def _sealed(card: str) -> str:
+    """End a card with its checksum, by which `is_generated` sees that nobody has edited it."""
+    return f"{card}\n{_SEAL}{hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
+
+
+def is_generated(card: str) -> bool:
+    """Tell whether a card is one of ours, with nothing in it that a person wrote."""
+    card = card.replace("\r\n", "\n")
+    body, seal, _ = card.rpartition(f"\n{_SEAL}")
+    if seal:
+        return card.rstrip() == _sealed(body).rstrip()
+    return "\nExported by Pretrainer. " in card  # the first cards had no checksum
 
 
 def adapter_card(training: Mapping[str, Any]) -> str:
-    return ADAPTER_CARD.format(tables="\n\n".join(_history(training)))
+    return _sealed(ADAPTER_CARD.format(tables="\n\n".join(_history(training))))
 
 
 def model_card(
@@ -175,12 +202,13 @@ def model_card(
     if not shape.vocab_size:
         del model["Vocabulary"], model["Context"]
     own = f"`transformers` has no class for {reason}, so it loads in Pretrainer:"
-    return CARD.format(
+    card = CARD.format(
         library="pretrainer" if reason else "transformers",
         task=task,
         kind="speech" if shape.speech else "image" if tokenizer.medium else "language",
         parameters=quantity(parameters),
         loading=own if reason else "It loads in `transformers`.",
         example=example,
-        tables="\n\n".join([_table("Model", model), *_history(training)]),
+        tables="\n\n".join([_table("Model", "Property | Value", model), *_history(training)]),
     )
+    return _sealed(card)

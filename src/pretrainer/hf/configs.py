@@ -10,12 +10,15 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import read_json
 from pretrainer.hf.families import HF_FAMILIES
-from pretrainer.hf.families.table import NEEDED, Family, their_value
+from pretrainer.hf.families.table import NEEDED, Family, read_dropouts, their_value, write_dropouts
 from pretrainer.models.families import FAMILIES, READS
-from pretrainer.models.labels import read_labels, write_labels
+from pretrainer.models.foreign_values import RUNTIME_KEYS
+from pretrainer.models.labels import LABEL_KEYS, read_labels, write_labels
 from pretrainer.models.registry import runs_as_foreign
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture, Head
 
+# The fields of an Architecture that change nothing in evaluation mode.
+OF_TRAINING = {"init", "dropout", "site_dropouts", "first_new_token"}
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
 
 
@@ -58,7 +61,7 @@ def to_hf_config(shape: Architecture, ids: Mapping[str, int | None]) -> dict[str
     ours["max_positions"] += _unused_rows(family, ids)
     config = {key: ours[name] for name, (key, _) in family.settings.items()}
     config |= {key: ours[name] for key, name in family.copies.items()} | family.write(shape)
-    config |= write_labels(shape.labels, shape.problem)
+    config |= write_dropouts(family.dropouts, shape) | write_labels(shape.labels, shape.problem)
     config = {"architectures": [class_name(shape)], "model_type": family.model_type, **config}
     return family.with_ids(config, ids)
 
@@ -78,7 +81,7 @@ def _targets(family: Family, config: Mapping[str, Any], names: list[str]) -> lis
 def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Architecture:
     special = family.read(config, names)
     name = special.get("family", family.model_type)
-    values = {"family": name, **FAMILIES[name]}
+    values = {"family": name, **FAMILIES[name], **read_dropouts(family.dropouts, config)}
     values |= {field: config.get(*setting) for field, setting in family.settings.items()} | special
     values["max_positions"] -= _unused_rows(family, config)
     values["kv_heads"] = values.get("kv_heads") or values["heads"]
@@ -94,6 +97,84 @@ def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Archi
     elif values.get("classifier") == "bare":
         values["pooling"] = "last"
     return Architecture.parse(values)
+
+
+def _head_names(shape: Architecture) -> list[str]:
+    """Return weights' names by which `_shape` finds the heads of `shape`."""
+    heads = HF_FAMILIES[shape.family].heads
+    names = [heads[head].marker or "weight" for head in shape.targets]
+    return names + ["lm_head.weight"] * ("lm" in shape.targets and not shape.tie_embeddings)
+
+
+def _overlaid(
+    base: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return `base` with the keys that it lacks, and those that differ from `before` to `after`."""
+    config = dict(base)
+    for key, value in after.items():
+        if key.endswith("_config") and isinstance(base.get(key), dict):
+            config[key] = _overlaid(base[key], before[key], value)
+        elif (key, value) not in before.items() or (key not in base and value is not None):
+            config[key] = value
+    return config
+
+
+def over_base(
+    shape: Architecture,
+    ours: Mapping[str, Any],
+    base: Mapping[str, Any],
+    base_ids: Mapping[str, int | None],
+) -> dict[str, Any]:
+    """Write our config of `shape` over that of its base model, and change only what has changed.
+
+    So the keys that we do not know stay, and the others keep the base's spelling. `base_ids` are
+    the special tokens of the base's tokenizer.
+    """
+    family, names = HF_FAMILIES[shape.family], _head_names(shape)
+    if base.get("model_type") != family.model_type:
+        return dict(ours)
+    base = {key: x for key, x in base.items() if not RUNTIME_KEYS.fullmatch(key)}
+    for side in ("text_config", "vision_config"):  # an older CLIP has both spellings
+        if older := base.pop(f"{side}_dict", None):
+            base[side] = older
+    before = to_hf_config(_shape(family, base, names), base_ids)
+    config = _overlaid(base, before, ours) | {"architectures": ours["architectures"]}
+    if config["architectures"] != base.get("architectures") or any(
+        before.get(key) != ours.get(key) for key in LABEL_KEYS
+    ):
+        config = {key: x for key, x in config.items() if key.lstrip("_") not in LABEL_KEYS}
+        # A causal classifier finds the end of a text by the pad token.
+        config |= {key: ours[key] for key in (*LABEL_KEYS, "pad_token_id") if key in ours}
+    if _shape(family, config, names) != _shape(family, ours, names):
+        config |= ours  # a changed key has given one of the others a new meaning
+    if config.get("max_position_embeddings") != base.get("max_position_embeddings"):
+        config.pop("max_sequence_length", None)
+    return config
+
+
+def with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    """Set the dtype under each name that it has, in the config and in those of its parts."""
+
+    def changed(values: Mapping[str, Any]) -> dict[str, Any]:
+        parts = {k: changed(x) for k, x in values.items() if isinstance(x, dict)}
+        return {**values, **parts} | {k: dtype for k in ("dtype", "torch_dtype") if values.get(k)}
+
+    return changed(config) | {"dtype": dtype}
+
+
+def misread_field(
+    shape: Architecture, stored: Mapping[str, Any], full: Mapping[str, Any]
+) -> str | None:
+    """Name a key that we read otherwise from `stored` than from `full`, if there is one.
+
+    `full` is the same config with the defaults that `transformers` gives to the missing keys.
+    """
+    family, names = HF_FAMILIES[shape.family], _head_names(shape)
+    ours, theirs = _shape(family, stored, names), _shape(family, full, names)
+    for name, (key, _) in family.settings.items():
+        if getattr(ours, name) != getattr(theirs, name):
+            return key
+    return None
 
 
 def _with_scaled_length(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -147,7 +228,7 @@ def without_equal(shape: Architecture) -> str | None:
     """
     family, shape = HF_FAMILIES.get(shape.family), shape.merged
     if shape.foreign:
-        return None
+        return shape.unequal and f"{shape.family} with {shape.unequal}"
     if family is None:
         return f"the encoder {shape.encoder}" if shape.encoder != "transformer" else "this family"
     if shape.reads != READS.get(shape.family, "text"):
@@ -160,18 +241,13 @@ def without_equal(shape: Architecture) -> str | None:
         return f"{shape.family} with the head {strange[0]}"
     if "segments" in family.settings and not shape.segments:  # the class needs a row to look up
         return f"{shape.family} without segments"
-    names = [family.heads[head].marker or "weight" for head in shape.targets]
-    names += ["lm_head.weight"] * ("lm" in shape.targets and not shape.tie_embeddings)
     try:
-        back = _shape(family, to_hf_config(shape, {}), names)
+        back = _shape(family, to_hf_config(shape, {}), _head_names(shape))
     except UserError:
         return f"{shape.family} with these options"
-    theirs: dict[str, Any] = back.model_dump() | {
-        "init": shape.init,
-        "first_new_token": shape.first_new_token,
-    }
+    theirs = back.model_dump() | shape.model_dump(include=OF_TRAINING)
     if shape.second and theirs["second"]:
-        theirs["second"]["init"] = shape.second.init
+        theirs["second"] |= shape.second.model_dump(include=OF_TRAINING)
     if shape.rope_scaling:  # their config may give the length before the scaling
         theirs["max_positions"] = shape.max_positions
     changed = [key for key, value in shape.model_dump().items() if theirs[key] != value]

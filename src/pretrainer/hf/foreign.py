@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import write_json
+from pretrainer.hf.configs import with_dtype
 from pretrainer.hf.weights import OLD_NAMES
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import filled, outline
@@ -87,13 +88,18 @@ def write_foreign(
     folder: Path,
     shard_bytes: int,
 ) -> Any:
-    """Let the class save itself, under the names that it stores. Return the model."""
+    """Let the class save itself, under the names that it stores. Return the rounded model.
+
+    `ids` are the special tokens that its config does not have yet.
+    """
     model: Any = filled(shape, read)
+    exact = list(model.inner._keep_in_fp32_modules_strict or ())  # `transformers` never rounds them
     with quietly():
-        weights = {
-            name: x.to(dtype) if x.is_floating_point() else x
-            for name, x in model.inner.state_dict().items()
-        }
+        weights = model.inner.state_dict()
+        for name, tensor in weights.items():
+            if tensor.is_floating_point() and not any(part in name for part in exact):
+                weights[name] = tensor.to(dtype)
+                tensor.copy_(weights[name])
         for name in model.inner.all_tied_weights_keys:
             weights.pop(name, None)
         stock = type(model.inner).__module__.startswith("transformers.")
@@ -107,6 +113,5 @@ def write_foreign(
     files = {auto: folder / f"{str(x).partition('.')[0]}.py" for auto, x in classes.items()}
     if kept := {auto: classes[auto] for auto, file in files.items() if file.is_file()}:
         config["auto_map"] = kept
-    config["dtype"] = str(dtype).removeprefix("torch.")
-    write_json(folder / "config.json", config)
+    write_json(folder / "config.json", with_dtype(config, str(dtype).removeprefix("torch.")))
     return model.eval()

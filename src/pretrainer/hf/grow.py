@@ -32,7 +32,7 @@ def _export_grown(saved: Saved, first: int, extended: Extended, out: Path) -> No
         rows[first:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.pieces])
         return values
 
-    export_model(model, extended.tokenizer, out, saved.recipe, read=grown)
+    export_model(model, extended.tokenizer, out, saved.recipe, read=grown, base=saved.inheritance)
 
 
 def _per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:

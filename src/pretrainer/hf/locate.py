@@ -9,7 +9,9 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, user_path
 from pretrainer.core.hub import fetch_folder, fetch_more
 from pretrainer.hf.configs import read_config
+from pretrainer.hf.inheritance import LICENSES
 from pretrainer.hf.remote_code import settle_code
+from pretrainer.hf.sentence_modules import MODULE_FILES
 from pretrainer.hf.stamp import STAMP, exported_step, read_stamp
 from pretrainer.hf.stored import PICKLED, SAFE, listed_shards
 from pretrainer.tokenization.load import HUB_FILES
@@ -21,7 +23,7 @@ SEARCH, SEARCH_VERSION = "search.json", 1  # in a folder of trials or of folds
 def _newest(path: Path, name: str) -> Path:
     if store.is_checkpoint(path):
         store.verify(path, weights_only=True)
-    if store.is_checkpoint(path) or not (path / store.RUN).is_file():
+    if store.is_checkpoint(path) or not storage.is_file(path / store.RUN):
         return path
     checkpoints = store.Checkpoints(path)
     if (exported_step(path / "model") or 0) >= max(checkpoints.steps(), default=1):
@@ -48,7 +50,7 @@ def resolve_run(name: str) -> str:
         raise UserError(f"{name} holds a model for each fold. Name one, such as {runs[0]}.")
     path = storage.locate(name := runs[0])
     with storage.reaching(path):
-        if storage.is_remote(path) and not path.is_dir():
+        if storage.is_remote(path) and not storage.is_folder(path):
             raise UserError(f"{name} is not a folder. Check the URL and your credentials.")
         found = storage.local_copy(_newest(path, name), lambda x: not x.startswith(store.OPTIMIZER))
     return name if found == path and not storage.is_remote(name) else str(found)
@@ -70,6 +72,8 @@ def fetch_model(name: str, weights: bool, code: bool) -> Path:
     # The Hub's client warns if nothing matches, so each list has a file that is here.
     if (folder / STAMP).exists():
         fetch_more(named, folder, [STAMP, f"{TARGET}*"])
+    if weights:
+        fetch_more(named, folder, ["config.json", *LICENSES, *MODULE_FILES])
     for whole, index in (SAFE, PICKLED) if weights else ():
         files = [whole, *listed_shards(folder / index)]
         fetch_more(named, folder, ["config.json", *map(glob.escape, files)])
@@ -85,7 +89,7 @@ def base_of(run: Path) -> str | None:
 def adapters_of(name: str) -> str:
     """Return a run's checkpoint that has the weights of its `model/`, or else its newest."""
     run = storage.locate(name)
-    if store.is_checkpoint(run) or not (run / store.RUN).is_file():
+    if store.is_checkpoint(run) or not storage.is_file(run / store.RUN):
         return name
     checkpoints = store.Checkpoints(run)
     if (newest := _newest(run, name)) != run / "model":

@@ -1,4 +1,4 @@
-"""The logit check that import and export both pass before they report success."""
+"""The checks of logits and configs that import and export pass before they report success."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,14 +10,15 @@ from torch import Tensor
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_json
 from pretrainer.hf.blockwise import by_blocks, their_model
-from pretrainer.hf.configs import class_name, refusing_config
+from pretrainer.hf.configs import class_name, misread_field, refusing_config
 from pretrainer.hf.families import HF_FAMILIES
+from pretrainer.hf.generation import GENERATION
 from pretrainer.hf.media_parity import media_outputs
 from pretrainer.hf.stored import FolderWeights
 from pretrainer.hf.weights import todays_names
 from pretrainer.models.base import Network, WeightReader
 from pretrainer.models.build import filled, outline
-from pretrainer.models.foreign import kind_of, model_class, quietly
+from pretrainer.models.foreign import build_config, kind_of, model_class, quietly
 from pretrainer.models.foreign_values import usable
 from pretrainer.models.model import rows_of
 from pretrainer.nn.config import Architecture
@@ -42,6 +43,32 @@ def _probe(shape: Architecture, pad: int | None) -> dict[str, Tensor]:
     return batch | ({"decoder_inputs": written} if shape.decoder_layers else {})
 
 
+def _their_config(shape: Architecture, folder: Path) -> Any:
+    """Let `transformers` read a config.json, and require that it fills any gaps as we do."""
+    stored = read_json(path := folder / "config.json")
+    with refusing_config(path):
+        if shape.foreign:
+            return build_config(stored)
+        import transformers
+
+        config = getattr(transformers, class_name(shape)).config_class.from_dict(usable(stored))
+    if key := misread_field(shape, stored, config.to_dict()):
+        raise PretrainerError(
+            f"{path}: Pretrainer and transformers take different values for {key}. State it there."
+        )
+    return config
+
+
+def check_configs(shape: Architecture, folder: Path) -> Any:
+    """Require that `transformers` takes an export's configs, and return the model's."""
+    from transformers import GenerationConfig
+
+    if (folder / GENERATION).is_file():
+        with refusing_config(Path(GENERATION)):
+            GenerationConfig.from_pretrained(folder)
+    return _their_config(shape, folder)
+
+
 def _theirs(
     shape: Architecture, head: Any, folder: Path, weights: Mapping[str, Tensor] | None
 ) -> Any:
@@ -52,8 +79,7 @@ def _theirs(
         return kind.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
     name = HF_FAMILIES[shape.family].heads[head].class_name if head else class_name(shape)
     kind, weights = getattr(transformers, name), weights or FolderWeights(folder, name)
-    with refusing_config(folder / "config.json"):
-        config = kind.config_class.from_dict(usable(read_json(folder / "config.json")))
+    config = _their_config(shape, folder)
     if shape.reads == "text":
         return their_model(kind, config, weights, todays_names(shape, weights))
     with torch.random.fork_rng(devices=[]):  # these classes rename their weights as they load
@@ -81,7 +107,11 @@ def _outputs(model: Any, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
     outputs = theirs.eval()(**given, return_dict=True)
     batch = {key: tensor.to(model.device) for key, tensor in batch.items()}
     ours = (model(batch, returns="logits")[head] if head else model.encode(rows_of(batch))).cpu()
-    expected = torch.stack(outputs[:2], -1) if head == "span" else outputs[int(head == "sp")]
+    if head == "span":
+        expected = torch.stack([outputs.start_logits, outputs.end_logits], -1)
+    else:  # by name, since a loss that balances experts comes first
+        name = {None: "last_hidden_state", "sp": ""}.get(head, "logits")
+        expected = outputs[name] if name in outputs else outputs[int(head == "sp")]
     return (ours[real], expected[real]) if ours.ndim == 3 else (ours, expected)
 
 

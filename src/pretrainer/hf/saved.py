@@ -1,15 +1,18 @@
 """A stored model: its shape, its tokenizer and its history, before any weight is read."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_record
-from pretrainer.core.hub import public_name
+from pretrainer.core.hub import public_model_name
 from pretrainer.core.texts import require_unmarked
 from pretrainer.hf.configs import from_hf_config, read_config
+from pretrainer.hf.generation import GenerationDefaults, read_generation
+from pretrainer.hf.inheritance import Inheritance
 from pretrainer.hf.locate import base_of, fetch_model, resolve_run, trust_code_of
 from pretrainer.hf.preprocessing import with_preprocessing
 from pretrainer.hf.remote_code import settle_code
@@ -22,7 +25,7 @@ from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.load import has_tokenizer, load_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-ARCHITECTURE_VERSION = 1  # of the config.json of a model that `transformers` has no class for
+ARCHITECTURE_VERSION = 2  # of the config.json of a model that `transformers` has no class for
 LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it was trained at
 
 
@@ -42,7 +45,7 @@ class Saved:
 
     @property
     def origin(self) -> str:
-        return public_name(self.name)
+        return public_model_name(self.name)
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -67,6 +70,23 @@ class Saved:
     @property
     def seq_len(self) -> int:
         return self.training.get("seq_len") or min(self.shape.max_positions, LONGEST_DEFAULT)
+
+    @cached_property
+    def inheritance(self) -> Inheritance:
+        """What a model that is made from this one keeps of its configs and its other files."""
+        if store.is_checkpoint(self.folder):
+            return Inheritance.of_checkpoint(self.folder)
+        try:
+            tokenizer = self.tokenizer()
+        except UserError:  # the user has named another, or has been told
+            tokenizer = None
+        return Inheritance.of_folder(self.folder, self.shape, self.hf_config, tokenizer)
+
+    @property
+    def generation_defaults(self) -> GenerationDefaults:
+        if store.is_checkpoint(self.folder):
+            return self.inheritance.generation_defaults
+        return GenerationDefaults.parse(read_generation(self.folder, self.hf_config or {}))
 
     def tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
         if not self._loaded:

@@ -1,5 +1,7 @@
 """The weights of a model folder, whether they are safetensors or pickles."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -33,6 +35,8 @@ def listed_shards(index: Path) -> list[str]:
 
 def _origin(folder: Path, name: str) -> Origin:
     """Take the first form of the weights of which more than an index is there."""
+    if folder == Path(name) / "model":  # messages name a run's files by their whole paths
+        name = str(folder)
     choices = []
     for first in (x for x in (*SAFE, *PICKLED) if (folder / x).exists()):
         listed = listed_shards(folder / first)
@@ -87,6 +91,16 @@ class FolderWeights(Mapping[str, "Tensor"]):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         findings = self._survey.findings
         return {key: tuple(findings[file].tensors[key].shape) for key, file in self._homes.items()}
+
+    @property
+    def main_dtype(self) -> str:
+        """The name in PyTorch of the dtype that most of the entries have."""
+        entries: Counter[str] = Counter()
+        for key, file in self._homes.items():
+            tensor = self._survey.findings[file].tensors[key]
+            entries[tensor.dtype] += math.prod(tensor.shape)
+        floats = [name for name, _ in entries.most_common() if "float" in name]
+        return floats[0] if floats else "float32"
 
     def pickled_order(self) -> dict[str, tuple[int, ...]]:
         """Return the shapes in the model's own order, which only pickles keep."""

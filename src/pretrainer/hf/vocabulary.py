@@ -49,5 +49,6 @@ def adapt_model(saved: Saved, new: Tokenizer, out: Path) -> int:
         return rows[None] if lying else rows
 
     new = new.framed() if old.frame.after else new
-    export_model(outline(shape), new, out, saved.recipe, read=moved)
+    base = saved.inheritance.renumbered(old, new)
+    export_model(outline(shape), new, out, saved.recipe, read=moved, base=base)
     return len(old.vocabulary.keys() & new.vocabulary.keys())

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Section, Whole
+from pretrainer.hf.generation import GenerationDefaults
 from pretrainer.nn.config import Pooling
 
 
@@ -28,6 +29,26 @@ class Decoding(Section):
         if self.samples and self.beams > 1:
             raise ValueError("beams do not sample. Remove beams, or temperature, top-k and top-p.")
         return self
+
+
+class ModelDecoding(Decoding):
+    """The user's options, together with the model's own generation config."""
+
+    defaults: GenerationDefaults
+
+
+def with_defaults(options: Decoding, defaults: GenerationDefaults) -> ModelDecoding:
+    """Add a model's defaults. The user chooses the method, and `do_sample` does not."""
+    values = options.model_dump(exclude_unset=True)
+    if options.samples:
+        for key in ("temperature", "top_k", "top_p"):
+            if values.get(key) is None and (value := getattr(defaults, key)) and value > 0:
+                values[key] = value
+    return ModelDecoding(**values, defaults=defaults)
+
+
+def defaults_of(options: Decoding) -> GenerationDefaults:
+    return options.defaults if isinstance(options, ModelDecoding) else GenerationDefaults()
 
 
 class Filling(Section):

@@ -47,6 +47,7 @@ class Decoder:
         source: Source | None = None,
     ) -> None:
         self._model, self._allowed, self._new_tokens = model, allowed, new_tokens
+        self.prompts = prompts
         width, device = max(map(len, prompts)), model.device
         padding = [width - len(prompt) for prompt in prompts]
         rows = [[0] * pad + list(prompt) for pad, prompt in zip(padding, prompts, strict=True)]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pretrainer.core.console import notice
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.data.media.derived import open_vqgan
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.decoder import Decoder

@@ -77,12 +77,13 @@ def finished_vectors(pooled: Tensor, options: Embedding) -> np.ndarray:
 
 @torch.no_grad()
 def embed_texts(
-    model: Network, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding
+    model: Network, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding, limit: int
 ) -> np.ndarray:
+    """A text is cut at `limit` tokens."""
     shape, heads = model.shape, getattr(model, "heads", {})
     pooling = chosen(options.pooling, shape.pooling if shape.labels or "clr" in heads else "mean")
     encoded = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
-    rows, done = framed(tokenizer, encoded, model.shape.max_positions), 0
+    rows, done = framed(tokenizer, encoded, limit), 0
     vectors = np.empty((len(rows), shape.feature_size or shape.width), np.float32)
     with Progress("Embedding", len(rows)) as progress:
         for numbers, batch in _batches(model, rows):

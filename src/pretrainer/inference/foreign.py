@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from pretrainer.core.errors import UserError
-from pretrainer.inference.config import Decoding
+from pretrainer.inference.config import Decoding, defaults_of
+from pretrainer.inference.constraints import constraint_settings
 from pretrainer.inference.decoder import Prompts, padded
 from pretrainer.models.foreign import quietly
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -16,7 +17,13 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 def _settings(model: Any, tokenizer: Tokenizer, options: Decoding, ends: Sequence[int]) -> Any:
     from transformers import GenerationConfig
 
+    defaults = defaults_of(options)
+    constraints = constraint_settings(defaults)
+    spare = range(tokenizer.size, model.shape.vocab_size)
+    constraints["suppress_tokens"] = [*constraints.get("suppress_tokens", ()), *spare] or None
+    search = {"length_penalty": defaults.length_penalty, "early_stopping": True}
     sampling = {
+        "min_p": defaults.min_p,
         "temperature": options.temperature or 1.0,
         "top_k": options.top_k or 0,
         "top_p": options.top_p or 1.0,
@@ -27,7 +34,8 @@ def _settings(model: Any, tokenizer: Tokenizer, options: Decoding, ends: Sequenc
         eos_token_id=list(ends) or None,
         pad_token_id=ends[0] if ends else 0,
         decoder_start_token_id=tokenizer.decoder_opening[0] if model.shape.decoder_layers else None,
-        suppress_tokens=list(range(tokenizer.size, model.shape.vocab_size)) or None,
+        **(search if options.beams > 1 else {}),
+        **constraints,
         **(sampling if options.samples else {}),
     )
 
@@ -40,7 +48,7 @@ def by_foreign_class(
     ends: Sequence[int],
     generator: torch.Generator,
 ) -> list[list[int]]:
-    """Return the tokens that it writes for each prompt. Its own generation config has no say."""
+    """Return the tokens that it writes for each prompt."""
     shape, settings = model.shape, _settings(model, tokenizer, options, ends)
     rows = padded([ids if shape.decoder_layers else ids[::-1] for ids in prompts], model.device)
     tokens, real = rows.tokens, rows.steps < rows.lengths[:, None]  # type: ignore[index]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.console import notice
-from pretrainer.inference.config import Decoding
+from pretrainer.inference.config import Decoding, defaults_of
+from pretrainer.inference.constraints import Constraints
 from pretrainer.inference.decoder import Decoder, Prompts, encoded
 from pretrainer.inference.foreign import by_foreign_class
 from pretrainer.inference.prompts import framed, with_blanks
@@ -16,7 +17,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def next_token_distribution(logits: Tensor, options: Decoding) -> Tensor:
-    """Apply the temperature, then top-k, then top-p."""
+    """Apply the temperature, then top-k, then top-p, then the model's min-p."""
     logits = (logits - logits.amax(-1, keepdim=True)) / max(options.temperature or 1.0, 1e-30)
     if options.top_k and options.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(options.top_k).values[:, -1:], -torch.inf)
@@ -24,6 +25,8 @@ def next_token_distribution(logits: Tensor, options: Decoding) -> Tensor:
         ranked, order = logits.softmax(-1).sort(descending=True)
         beyond = ranked.cumsum(-1) - ranked >= options.top_p
         logits = logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
+    if min_p := defaults_of(options).min_p:
+        logits = logits.masked_fill(logits.exp() < min_p, -torch.inf)  # the largest logit is 0
     return logits.softmax(-1)
 
 
@@ -32,10 +35,12 @@ def _one_path(
 ) -> list[list[int]]:
     rows: list[list[int]] = [[] for _ in decoder.logits]
     unfinished = set(range(len(rows)))
+    constrained = Constraints(defaults_of(options), decoder.prompts, ends, decoder.logits.device)
     for length in range(1, options.max_new_tokens + 1):
-        tokens = decoder.logits.argmax(-1)
+        logits = constrained(decoder.logits, rows)
+        tokens = logits.argmax(-1)
         if options.samples:
-            chances = next_token_distribution(decoder.logits, options).cpu()
+            chances = next_token_distribution(logits, options).cpu()
             tokens = torch.multinomial(chances, 1, generator=generator)[:, 0].to(tokens.device)
         for row, token in enumerate(tokens.tolist()):
             if token in ends:
@@ -55,9 +60,12 @@ def _beam_search(decoder: Decoder, options: Decoding, ends: Sequence[int]) -> li
     scores = torch.tensor([-torch.inf if row % beams else 0.0 for row in range(rows)]).to(device)
     paths: list[list[int]] = [[] for _ in range(rows)]
     endings: list[list[tuple[float, list[int]]]] = [[] for _ in range(rows // beams)]
+    defaults = defaults_of(options)
+    constrained = Constraints(defaults, decoder.prompts, ends, decoder.logits.device)
     for length in range(1, options.max_new_tokens + 1):
-        last = length == options.max_new_tokens
-        totals = (scores[:, None] + decoder.logits.log_softmax(-1)).view(len(endings), -1)
+        last, divisor = length == options.max_new_tokens, length**defaults.length_penalty
+        log_probs = constrained(decoder.logits.log_softmax(-1), paths)
+        totals = (scores[:, None] + log_probs).view(len(endings), -1)
         best, places = totals.topk((1 + max(1, len(ends))) * beams)  # enough of them go on
         kept = []
         for prompt, found in enumerate(endings):
@@ -68,7 +76,7 @@ def _beam_search(decoder: Decoder, options: Decoding, ends: Sequence[int]) -> li
                 if token not in ends:
                     alive.append((score, parent, token))
                 if searching and rank < beams and (token in ends or last):
-                    found.append((score / length, paths[parent] + [token] * (token not in ends)))
+                    found.append((score / divisor, paths[parent] + [token] * (token not in ends)))
             kept += alive[:beams]
         if last or all(len(found) >= beams for found in endings):
             break
@@ -114,7 +122,7 @@ def continue_rows(
     """Return what follows each row of tokens, up to the end of the document or of the answer."""
     generator, side = seeded(options), tokenizer.target
     written: list[list[int]] = []
-    ends = stop_ids(side)
+    ends = list(dict.fromkeys([*stop_ids(side), *defaults_of(options).eos_token_id]))
     with model.evaluating():
         for start in range(0, len(prompts), options.batch_size):
             batch = prompts[start : start + options.batch_size]

@@ -10,7 +10,7 @@ from torch import Tensor
 from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Layout
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.data.media.items import decoded
 from pretrainer.data.media.reader import MediaReader
 from pretrainer.media.config import Pictures, Sounds

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.config import chosen
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.inference.config import Embedding, Predicting
 from pretrainer.inference.encoders import embed_texts, finished_vectors
 from pretrainer.inference.inputs import image_batch, in_batches
@@ -58,7 +58,9 @@ def classify_images(
     labels, predictions = options.labels or model.shape.labels, []
     prompts = [options.template.replace("{}", label) for label in options.labels]
     if "clr" in model.heads:
-        texts = torch.from_numpy(embed_texts(model, tokenizer, prompts, Embedding()))
+        texts = torch.from_numpy(
+            embed_texts(model, tokenizer, prompts, Embedding(), model.shape.max_positions)
+        )
         texts = texts.to(model.device) * model.heads["clr"].logit_scale.exp()
     for names, pixels in in_batches(corpora, tokenizer.medium):
         batch = image_batch(pixels, tokenizer.medium, model.device)

@@ -57,7 +57,7 @@ def candidate_ids(tokenizer: Tokenizer, words: Sequence[str] | None) -> list[int
 def _best(tokenizer: Tokenizer, ids: list[int], scores: Tensor, top_k: int) -> Neighbours:
     best, places = scores.topk(min(top_k, len(ids)))
     return [
-        {"token": tokenizer.token(ids[place]), "score": score}
+        {"token": tokenizer.readable_token(ids[place]), "score": score}
         for place, score in zip(places.tolist(), best.tolist(), strict=True)
     ]
 

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -18,12 +19,47 @@ except ImportError:
 
 SHORTEST = 0.05  # seconds, which give three frames
 MOST_SAMPLES = 8 * 192_000  # in a second, over all channels
+MP3_FRAME = 1152  # samples
+SAME_LENGTH = 0.06  # seconds, by which a stated duration may be rounded
 BLOCK = 2**20  # samples
 STREAMED = 0x7FFF0000  # a writer that cannot seek claims at least so many bytes
 _CUT_SHORT = re.compile(r"^\s*(?:data|SSND) *: (\d+) \(should be (\d+)\)", re.M)
 
 
-def decode(data: bytes, most_seconds: float) -> tuple[np.ndarray, int]:
+def _is_cut_short(data: bytes, file: soundfile.SoundFile, samples: int) -> bool:
+    """An Ogg's last page says that it is the last. Most MP3s begin with their length."""
+    if file.format == "OGG":
+        page = data[data.rfind(b"OggS\0") :]
+        sizes = page[27 : 27 + page[26]] if len(page) > 26 else b""
+        return len(page) < 27 + len(sizes) + sum(sizes) or not page[5] & 4
+    states_length = file.format == "MP3" and re.search(rb"\0{4}(Xing|Info)\0\0\0", data)
+    return bool(states_length) and samples < file.frames - 2 * MP3_FRAME
+
+
+def segment(source: bytes | Path, start: float, seconds: float | None, most: float) -> bytes | None:
+    """Return a part of a recording as WAV, or None if the recording is that part already."""
+    try:
+        with soundfile.SoundFile(
+            io.BytesIO(source) if isinstance(source, bytes) else source
+        ) as file:
+            rate, length = file.samplerate, file.frames / file.samplerate
+            if abs(length - (seconds or length - start)) < SAME_LENGTH:
+                return None
+            if start >= length or start + (seconds or 0) > length + 1:
+                problem = (
+                    f"its segment from {start:g} s passes its end, at {length:g} s. Correct it"
+                )
+                raise Unusable("no such segment", problem)
+            if rate * file.channels > MOST_SAMPLES:
+                return None  # which `decode` then refuses
+            file.seek(round(start * rate))
+            count = round(min(seconds or length, most + 1) * rate)
+            return wav(file.read(count, "float32", True).mean(1), rate)
+    except (soundfile.SoundFileError, ValueError):
+        return None  # `decode` says what is wrong
+
+
+def decode(data: bytes, most_seconds: float, version: int = 2) -> tuple[np.ndarray, int]:
     """Return the mean of the channels, from -1 to 1, and its samples per second."""
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
@@ -39,6 +75,9 @@ def decode(data: bytes, most_seconds: float) -> tuple[np.ndarray, int]:
                 parts.append(block.mean(1))
                 left -= len(block)
             samples = np.concatenate(parts)
+            whole = len(samples) <= most_seconds * rate
+            if version > 1 and whole and _is_cut_short(data, file, len(samples)):
+                raise Unusable("corrupt", "it is cut short. Replace it")
     except (soundfile.SoundFileError, ValueError) as error:
         reason = first_line(Exception(getattr(error, "error_string", error)))
         raise Unusable("corrupt", f"it is no readable audio ({reason}). Replace it") from None
@@ -52,7 +91,7 @@ def decode(data: bytes, most_seconds: float) -> tuple[np.ndarray, int]:
     return samples, rate
 
 
-def wav(samples: Sequence[float], rate: int) -> bytes:
+def wav(samples: Sequence[float] | np.ndarray, rate: int) -> bytes:
     """Return nothing if these are no samples, or that is no rate."""
     try:
         values = np.asarray(samples, np.float32)

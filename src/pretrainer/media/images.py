@@ -16,6 +16,8 @@ except ImportError:
     raise missing_extra("Reading images", "images") from None
 
 MOST_PIXELS = 80_000_000
+OVERSHOOT = 0.25  # beyond black and white, as resampling and sharpening leave it
+BITS_PER_SAMPLE = 258  # a tag of TIFF
 # Pillow would hand others, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _TOO_LARGE = "too large", f"it has over {MOST_PIXELS:,} pixels. Scale it down"
@@ -23,12 +25,35 @@ _TOO_LARGE = "too large", f"it has over {MOST_PIXELS:,} pixels. Scale it down"
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
+def _white(image: Image.Image, values: np.ndarray) -> float:
+    """Return the value of white. It follows from the file's type, so a corpus has one scale."""
+    if image.mode == "F":
+        white = 1.0
+    else:  # Pillow widens the samples of a PGM to 16 bits, but not those of a 12-bit TIFF
+        white = 4095 if getattr(image, "tag_v2", {}).get(BITS_PER_SAMPLE) == (12,) else 65535
+    low, high = values.min(), values.max()
+    overshoots = low < -OVERSHOOT * white or high > (1 + OVERSHOOT) * white
+    if overshoots or (image.mode != "F" and low < 0) or (white == 65535 and 0 < high < 4096):
+        raise Unusable(
+            "unclear scale",
+            f"its values run from {low:g} to {high:g} where white is {white:g}, so their scale is "
+            "unclear. Save the images with 8 bits, all scaled alike",
+        )
+    return white
+
+
+def _white_by_brightest(image: Image.Image, values: np.ndarray) -> float:
+    tops = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    return next((x for x in tops if x >= values.max()), values.max())
+
+
+def _eight_bits(image: Image.Image, version: int) -> Image.Image:
     """Pillow would clip deeper values at 255, which leaves the picture white."""
     values = np.nan_to_num(np.asarray(image, np.float32))
-    tops = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    top = next((x for x in tops if x >= values.max()), values.max())
-    return Image.fromarray((values * (255 / top)).clip(0, 255).round().astype(np.uint8))
+    white = (_white if version > 1 else _white_by_brightest)(image, values)
+    scaled = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+    scaled.info["scaled"] = True
+    return scaled
 
 
 def _from_inks(image: Image.Image) -> Image.Image:
@@ -43,10 +68,10 @@ def _from_inks(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _as_seen(image: Image.Image, version: int) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F" or image.mode.startswith("I"):
-        return _eight_bits(image)
+        return _eight_bits(image, version)
     if image.mode == "CMYK":
         return _from_inks(image)
     if image.has_transparency_data:
@@ -55,8 +80,11 @@ def _as_seen(image: Image.Image) -> Image.Image:
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
 
 
-def decode(data: bytes, least: int | None = None) -> Image.Image:
-    """Return the first frame, upright, in RGB or grey. A JPEG may shrink to sides of `least`."""
+def decode(data: bytes, least: int | None = None, version: int = 2) -> Image.Image:
+    """Return the first frame, upright, in RGB or grey. A JPEG may shrink to sides of `least`.
+
+    `version` is that of the data rules.
+    """
     try:
         formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
         with Image.open(io.BytesIO(data), formats=formats) as image:
@@ -65,7 +93,7 @@ def decode(data: bytes, least: int | None = None) -> Image.Image:
             if least:
                 image.draft(None, (least, least))
             image.load()
-            return _as_seen(image)
+            return _as_seen(image, version)
     except Unusable:
         raise
     except Image.DecompressionBombError:

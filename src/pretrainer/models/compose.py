@@ -270,6 +270,8 @@ def _with_heads(
     values: dict[str, Any] = loaded.model_dump() | _for_heads(needs)
     if needs.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
         values["mask"] = needs.mask
+    if changes.get("dropout", loaded.dropout) != loaded.dropout or changes.get("dropout") == 0:
+        changes = changes | {"site_dropouts": ()}  # a new rate replaces the model's own
     values |= changes | _for_media(needs)
     values["patch_mask"] |= loaded.patch_mask
     if loaded.second:

@@ -4,7 +4,7 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from pretrainer.core.errors import UserError
 from pretrainer.models import registry
 from pretrainer.models.base import Batch, Network, Returns, WeightReader
+from pretrainer.models.experts import LoadBalancer, find_routers
 from pretrainer.models.foreign_init import WeightDraws, to_meta
 from pretrainer.models.foreign_values import usable
+from pretrainer.models.hub_kernels import without_hub_kernels
 from pretrainer.models.model import rows_of, where_asked
 from pretrainer.nn.config import TASK_HEADS, Architecture, Kernels
 from pretrainer.nn.loss import Score, plain_score
@@ -79,7 +81,7 @@ def config_of(shape: Architecture) -> Any:
 def weightless(kind: Any, config: Any) -> Any:
     """Build a class with its parameters on the meta device. Its buffers are computed, and real."""
     hook = nn.modules.module.register_module_parameter_registration_hook
-    with quietly(), torch.random.fork_rng(devices=[]), hook(to_meta):
+    with quietly(), torch.random.fork_rng(devices=[]), hook(to_meta), without_hub_kernels():
         return kind(config)
 
 
@@ -112,6 +114,8 @@ class ForeignModel(Network):
         self._tables = self._find_tables()
         lookups = (x for x in self.inner.modules() if isinstance(x, nn.Embedding))
         self._lookups = {id(module.weight) for module in lookups}
+        routers = find_routers(self.inner)
+        self.balancer = LoadBalancer(self.inner, routers) if routers else None
         self.adapt()
 
     def _find_tables(self) -> list[str]:
@@ -168,7 +172,7 @@ class ForeignModel(Network):
         return lambda name: draws.weight(name.removeprefix(INNER))
 
     def _construct(self) -> nn.Module:
-        with quietly():
+        with quietly(), without_hub_kernels():
             return self._class(config_of(self.shape))
 
     def use(self, kernels: Kernels) -> None:
@@ -203,7 +207,16 @@ class ForeignModel(Network):
 
     def encode(self, rows: Rows) -> Tensor:
         stack = self.inner.get_encoder() if self.shape.decoder_layers else self.inner.base_model
-        return stack(input_ids=rows.tokens, attention_mask=rows.real)[0]
+        with self._routing(rows):
+            return stack(input_ids=rows.tokens, attention_mask=rows.real)[0]
+
+    def _routing(self, rows: Rows, written: Tensor | None = None) -> AbstractContextManager[None]:
+        """Let the load balancer see a pass. `written` marks a decoder's real tokens."""
+        if self.balancer is None:
+            return nullcontext()
+        real = torch.ones_like(rows.tokens) if rows.real is None else rows.real
+        decoder = {} if written is None else {"decoder": written}
+        return self.balancer.forward_pass({"encoder": real} | decoder)
 
     def forward(
         self, batch: Batch, smoothing: float = 0.0, returns: Returns = "scores"
@@ -213,7 +226,9 @@ class ForeignModel(Network):
         given, (head,) = self._inputs(batch), self.shape.targets
         if head == "choice":  # each row is a question with one choice
             given = {key: x[:, None] if isinstance(x, Tensor) else x for key, x in given.items()}
-        outputs = self.inner(**given)
+        written = batch["labels"] >= 0 if self.shape.decoder_layers and "labels" in batch else None
+        with self._routing(rows_of(batch), written):
+            outputs = self.inner(**given)
         if head == "span":
             return {head: torch.stack([outputs.start_logits, outputs.end_logits], -1).float()}
         logits = outputs.logits.float()
@@ -225,8 +240,9 @@ class ForeignModel(Network):
         if head == "cls":
             return {head: plain_score(logits, batch["class"], smoothing)}
         loss, correct = plain_score(logits.flatten(0, 1), batch["labels"].flatten(), smoothing)
-        if self.training and (balance := getattr(outputs, "aux_loss", None)) is not None:
-            share = getattr(self.inner.config, "router_aux_loss_coef", 0.0)  # of a mix of experts
+        balance = None if self.balancer else getattr(outputs, "aux_loss", None)
+        if self.training and balance is not None:  # the user's own class of experts
+            share = getattr(self.inner.config, "router_aux_loss_coef", 0.0)
             loss = loss + share * balance * (batch["labels"] >= 0).sum()
         return {head: Score(loss, correct)}
 

@@ -11,6 +11,7 @@ from torch import nn
 from pretrainer.core.errors import UserError, first_line, suggest
 from pretrainer.models import registry
 from pretrainer.models.context import beyond_positions, read_rope, scaled_anew
+from pretrainer.models.experts import find_routers, idle_weights
 from pretrainer.models.fit import Needs, require_fit
 from pretrainer.models.foreign import (
     KINDS,
@@ -116,6 +117,7 @@ def describe(values: dict[str, Any], kind: str) -> Architecture:
                 "config": json.dumps(stored, sort_keys=True, default=str),
                 "weights": sum(weight.numel() for weight in model.parameters()),
                 "block_weights": sum(blocks.values()),
+                "idle_weights": idle_weights(find_routers(model)),
             },
             "vocab_size": len(model.get_input_embeddings().weight),
             "layers": layers,
@@ -169,7 +171,10 @@ def _overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError(
             f"model.config.{key}: {type(config).__name__} has no such key. {suggest(key, known)}"
         )
-    return values
+    floats = {
+        key for key, x in values.items() if type(x) is int and type(vars(config)[key]) is float
+    }
+    return values | {key: float(values[key]) for key in floats}  # a config's types are strict
 
 
 def changed_foreign(
@@ -241,6 +246,16 @@ def _not_its_key(key: str, family: str) -> UserError:
     )
 
 
+def _narrower_experts(values: dict[str, Any], kind: str, ffn_width: int) -> dict[str, int]:
+    """Return the key that divides a dense model's feed-forward weights among the experts."""
+    config = build_config(values)
+    routers = find_routers(weightless(model_class(values["model_type"], kind), config))
+    names = (x for x in ("moe_intermediate_size", "intermediate_size") if x in vars(config))
+    if not routers or not (name := next(names, None)):
+        return {}
+    return {name: 8 * max(1, round(ffn_width / routers[0].experts / 8))}
+
+
 def new_foreign(
     given: dict[str, Any], sizes: dict[str, int], overrides: Mapping[str, Any], needs: Needs
 ) -> Architecture:
@@ -269,7 +284,11 @@ def new_foreign(
     values |= write_labels(needs.labels, needs.problem)
     if "is_decoder" in vars(default) and kind == "causal_lm":
         values["is_decoder"] = True
-    shape = describe(values | _overrides(default, overrides), kind)
+    own = _overrides(default, overrides)
+    shape = describe(values | own, kind)
+    sized = not given.keys() & {"width", "ffn_width"}  # by model.size, or by us
+    if sized and (narrower := _narrower_experts(values | own, kind, ours["ffn_width"])):
+        shape = describe(values | narrower | own, kind)
     wanted = shape.replace(dropout=later.get("dropout", needs.dropout))
     if not shape.positions:
         wanted = wanted.replace(max_positions=needs.positions)

@@ -5,7 +5,7 @@ from typing import Any
 
 # How a class runs is ours to say. An implementation can name code on the Hub, which `transformers`
 # would fetch and import without `trust_remote_code`.
-_NOT_OF_THE_MODEL = re.compile(
+RUNTIME_KEYS = re.compile(
     r"_?(attn|experts)_implementation(_internal)?|return_dict|output_(attentions|hidden_states)"
     r"|transformers_weights|configuration_files"
 )
@@ -17,9 +17,7 @@ def usable(value: Any) -> Any:
         case {"__float__": "Infinity" | "-Infinity" | "NaN" as number}:
             return float(number)
         case dict():
-            return {
-                k: usable(x) for k, x in value.items() if not _NOT_OF_THE_MODEL.fullmatch(str(k))
-            }
+            return {k: usable(x) for k, x in value.items() if not RUNTIME_KEYS.fullmatch(str(k))}
         case list():
             return list(map(usable, value))
     return value

@@ -6,6 +6,7 @@ from typing import Any
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.registry import Registry
 from pretrainer.models.families import FAMILIES
+from pretrainer.models.hub_kernels import without_hub_kernels
 
 CONFIGS: Registry[Any] = Registry("model_config")
 BASE_MODELS: Registry[Any] = Registry("base_model")
@@ -82,9 +83,10 @@ def stock(kind: str, model_type: str) -> Any:
 
     if model_type not in transformers.CONFIG_MAPPING:
         return None
-    found = getattr(transformers, _MAPPINGS[kind]).get(
-        transformers.CONFIG_MAPPING[model_type], None
-    )
+    with without_hub_kernels():  # this imports the class
+        found = getattr(transformers, _MAPPINGS[kind]).get(
+            transformers.CONFIG_MAPPING[model_type], None
+        )
     return found[0] if isinstance(found, tuple | list) else found
 
 

@@ -105,7 +105,7 @@ class Attention(nn.Module):
         self.head_width, self.keeps_scores = shape.head_width, keeps_scores
         self.scale = shape.score_scale
         self.qk_norm_eps = shape.norm_eps if shape.qk_norm else None
-        self.dropout = shape.dropout
+        self.dropout = shape.dropout_at("attention")
         self.mesh: Any = None  # of the ranks that share its heads
         inner, shared = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
         self.query = nn.Linear(shape.width, inner, shape.attention_bias)

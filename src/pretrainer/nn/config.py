@@ -19,6 +19,10 @@ Activation = Literal["gelu", "gelu_fast", "quick_gelu", "relu", "relu2", "silu",
 Pooling = Literal["first", "last", "mean", "max"]
 Sinusoids = Literal["halves", "interleaved", "fairseq"]
 Init = Literal["normal", "scaled", "zero_output"]
+# Where dropout acts. `attention` is on the probabilities, and `activation` inside the feed-forward.
+DropoutSite = Literal[
+    "embedding", "attention", "attention_output", "activation", "ffn_output", "classifier"
+]
 
 
 def _spelt(**others: str) -> BeforeValidator:
@@ -168,6 +172,7 @@ class Foreign(Section):
     config: str  # its config.json, which may hold numbers that JSON lacks
     weights: Whole
     block_weights: Whole
+    idle_weights: Whole = 0  # of the experts that a token is not sent to
 
 
 class Architecture(Section):
@@ -186,6 +191,8 @@ class Architecture(Section):
     head_width: Count
     ffn_width: Count
     dropout: float = Field(default=0.0, ge=0, lt=1)
+    # The sites at which a loaded model's rate is not the one that `dropout` implies.
+    site_dropouts: tuple[tuple[DropoutSite, Annotated[float, Field(ge=0, lt=1)]], ...] = ()
     init: Init = "normal"
     foreign: Foreign | None = None
     lora: Lora | None = None
@@ -302,6 +309,10 @@ class Architecture(Section):
         """The same function, with adapters merged and nothing frozen."""
         return self.replace(lora=None, trainable="all")
 
+    def dropout_at(self, site: DropoutSite) -> float:
+        """Return the dropout rate at one site. `dropout` acts at every site but `activation`."""
+        return dict(self.site_dropouts).get(site, 0.0 if site == "activation" else self.dropout)
+
     @property
     def reads(self) -> Reads:
         if self.second and self.second.patches:
@@ -376,7 +387,8 @@ class Architecture(Section):
     def _encoder_products(self) -> int:
         """Matrix entries that multiply each token in the encoder."""
         if self.foreign:
-            return self.foreign.block_weights // (2 if self.decoder_layers else 1)
+            active = self.foreign.block_weights - self.foreign.idle_weights
+            return active // (2 if self.decoder_layers else 1)
         if self.encoder == "transformer":
             return self.layers * self._layer_weights(1)
         inputs = self.table_width + (self.layers - 1) * self.width

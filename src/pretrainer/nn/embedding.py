@@ -19,7 +19,7 @@ class Embedding(nn.Module):
         self.segments = nn.Embedding(segments, width) if segments else None
         self.norm = make_norm(shape, width) if shape.embedding_norm else nn.Identity()
         self.extra_norm = make_norm(shape, width) if shape.extra_norm else nn.Identity()
-        self.dropout = Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout_at("embedding"))
         factorized = shape.embedding_width and (target or shape.encoder == "transformer")
         self.projection = nn.Linear(width, shape.width) if factorized else nn.Identity()
 

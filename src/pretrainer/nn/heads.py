@@ -101,7 +101,9 @@ class ClassHead(nn.Module):
         inputs, style = shape.width * (4 if shape.dual else 1), shape.classifier
         self.dense = nn.Linear(inputs, shape.width) if style in ("tanh", "score") else None
         self.transform = Transform(shape, inputs, shape.width) if style == "transform" else None
-        self.dropout = Dropout(shape.dropout * (style not in ("linear", "bare")))
+        self.dropout = Dropout(
+            0.0 if style in ("linear", "bare") else shape.dropout_at("classifier")
+        )
         self.fixed = int(style == "score")  # the first class then has the logit 0
         width = inputs if style in ("linear", "bare") else shape.width
         classes = (classes or shape.classes(kind)) - self.fixed
@@ -135,7 +137,7 @@ class TokenHead(nn.Module):
         super().__init__()
         transforms, classes = shape.classifier == "transform", shape.classes(kind)
         self.transform = Transform(shape, shape.width, shape.width) if transforms else None
-        self.dropout = Dropout(shape.dropout * (kind == "tag"))
+        self.dropout = Dropout(shape.dropout_at("classifier") if kind == "tag" else 0.0)
         self.output = nn.Linear(shape.width, classes)
         self.transitions = (
             nn.Parameter(torch.empty(classes + 1, classes + 1)) if shape.crf else None

@@ -52,7 +52,7 @@ class PatchEmbedding(nn.Module):
         self.patches = PatchVectors(shape)
         self.norm = make_norm(shape) if shape.embedding_norm else nn.Identity()
         self.extra_norm = make_norm(shape) if shape.extra_norm else nn.Identity()
-        self.dropout = Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout_at("embedding"))
 
     def forward(self, rows: Rows, kernels: Kernels) -> Tensor:
         hidden = self.patches(rows.media, rows.tokens[:, 1:] > 0, kernels)

@@ -26,7 +26,7 @@ class SpeechEmbedding(nn.Module):
         learned = "learned" in shape.positions
         self.positions = nn.Embedding(shape.max_positions, shape.width) if learned else None
         self.norm = make_norm(shape) if shape.embedding_norm else nn.Identity()
-        self.dropout = Dropout(shape.dropout)
+        self.dropout = Dropout(shape.dropout_at("embedding"))
 
     def forward(self, rows: Rows, kernels: Kernels) -> Tensor:
         hidden, lengths, shape = rows.media, rows.frames, self.shape

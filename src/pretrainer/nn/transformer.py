@@ -32,6 +32,7 @@ class FeedForward(nn.Module):
         self.gate = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias) if shape.gated else None
         self.up = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
         self.output = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
+        self.dropout = Dropout(shape.dropout_at("activation"))
         self.mesh: Any = None  # of the ranks that share its units
 
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
@@ -41,7 +42,7 @@ class FeedForward(nn.Module):
         else:
             gate, up = project(hidden, (self.gate, self.up), kernels)
             inner = activate(self.activation, gate, kernels, up)
-        return leave(self.output, inner, self.mesh, kernels.matmul)
+        return leave(self.output, self.dropout(inner), self.mesh, kernels.matmul)
 
 
 class Block(nn.Module):
@@ -56,7 +57,8 @@ class Block(nn.Module):
             self.cross = Attention(shape)
         self.ffn_norm = make_norm(shape)
         self.ffn = FeedForward(shape)
-        self.dropout = Dropout(shape.dropout)
+        self.attention_dropout = Dropout(shape.dropout_at("attention_output"))
+        self.ffn_dropout = Dropout(shape.dropout_at("ffn_output"))
         self.attention_gain, self.ffn_gain = (
             nn.Parameter(torch.empty(shape.width)) if shape.layer_scale else None for _ in range(2)
         )
@@ -72,17 +74,20 @@ class Block(nn.Module):
         def before(hidden: Tensor, norm: nn.Module) -> Tensor:
             return normed(norm, hidden, kernels) if self.pre_norm else hidden
 
-        def after(hidden: Tensor, branch: Tensor, norm: nn.Module, gain: Tensor | None) -> Tensor:
-            hidden = hidden + self.dropout(branch if gain is None else branch * gain)
+        def after(
+            hidden: Tensor, branch: Tensor, norm: nn.Module, gain: Tensor | None, drop: Dropout
+        ) -> Tensor:
+            hidden = hidden + drop(branch if gain is None else branch * gain)
             return hidden if self.pre_norm else normed(norm, hidden, kernels)
 
         mixed, scores = self.attention(before(hidden, self.attention_norm), own, cache, kernels)
-        hidden = after(own.narrow(hidden), mixed, self.attention_norm, self.attention_gain)
+        drop = self.attention_dropout
+        hidden = after(own.narrow(hidden), mixed, self.attention_norm, self.attention_gain, drop)
         if source is not None:
             mixed, _ = self.cross(before(hidden, self.cross_norm), source, cache, kernels)
-            hidden = after(hidden, mixed, self.cross_norm, None)
+            hidden = after(hidden, mixed, self.cross_norm, None, drop)
         inner = self.ffn(before(hidden, self.ffn_norm), kernels)
-        return after(hidden, inner, self.ffn_norm, self.ffn_gain), scores
+        return after(hidden, inner, self.ffn_norm, self.ffn_gain, self.ffn_dropout), scores
 
     def forward(
         self,

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from pretrainer.tokenization.tokenizer import Tokenizer
 
 Ids = np.ndarray | Sequence[int]
+FEW_LONG = 0.02  # the share of records that may be skipped for their length, without being asked
+LONGEST_NEEDED = 2**15
 LONGEST_AUTO = 512  # tokens, for every objective but causal language modelling
 _DECLARED = ("heads", "decoder", "streams", "family", "encoder", "dropout", "steady", "reads")
 
@@ -51,6 +53,14 @@ class Smoothing(Section):
 
 def joined(*parts: Ids) -> np.ndarray:
     return np.concatenate([np.asarray(part, np.int64) for part in parts])
+
+
+def fitting_length(lengths: Sequence[np.ndarray], usual_limit: int) -> int:
+    """Return a power of two that fits all records, or nearly all if that passes `usual_limit`."""
+    longest = max((int(part.max()) for part in lengths), default=2)
+    most = max((int(np.quantile(x, 1 - FEW_LONG / 2, method="higher")) for x in lengths), default=2)
+    needed = min(longest, max(usual_limit, min(most, LONGEST_NEEDED)))
+    return 1 << (needed - 1).bit_length()
 
 
 class Objective(ABC):
@@ -74,6 +84,7 @@ class Objective(ABC):
     coded: ClassVar[bool] = False  # whether it needs an image tokenizer
     keeps_shapes: ClassVar[bool] = False  # whether an image is cut to a square, and not stretched
     compares: ClassVar[bool] = False  # whether an example's loss depends on the others
+    keeps_whole: ClassVar[bool] = False  # whether `data.long_records` applies
     judged: ClassVar[bool] = False  # whether it is a Task
     rows = 1  # the most that an example takes in a batch
     kept_by_model: ClassVar[tuple[str, ...]] = ()  # options whose effect the export holds
@@ -139,6 +150,11 @@ class Objective(ABC):
     def isolates(self) -> bool:
         """Whether examples have `documents`, which must not see each other."""
         return False
+
+    @property
+    def truncates(self) -> bool:
+        """Whether a conversation or a pair that is too long is cut, and not skipped."""
+        return self.data.long_records == "truncate" or self.data.version == 1
 
     def widths(self) -> dict[str, int]:
         """The most tokens that each of an example's sequences can have."""

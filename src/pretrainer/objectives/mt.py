@@ -7,7 +7,7 @@ from pretrainer.core.config import Auto, Count, Section, chosen
 from pretrainer.data.records import Records
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.collate import Example
-from pretrainer.objectives.rows import OnRows, row_lengths
+from pretrainer.objectives.rows import OnRows, TableRows, row_lengths
 
 
 class Translation(OnRows):
@@ -19,6 +19,7 @@ class Translation(OnRows):
 
     layout = "pairs"
     decoder = True
+    keeps_whole = True
     family = "t5"
     mask = "fully_visible"
 
@@ -29,11 +30,17 @@ class Translation(OnRows):
     def widths(self) -> dict[str, int]:
         return {"inputs": self.seq_len, "decoder_inputs": self._target_len}
 
-    def shortfalls(self, records: Records) -> dict[str, int]:
+    def _too_long(self, records: Records) -> np.ndarray:
         sources, targets = row_lengths(records)
         added = len(self.source_to_target([], [])["labels"])
-        cut = (sources > self.room) | (targets + added > self._target_len)
-        return {"truncated": int(cut.sum())}
+        return (sources > self.room) | (targets + added > self._target_len)
+
+    def source(self, records: Records) -> Source:
+        kept = None if self.truncates else np.flatnonzero(~self._too_long(records))
+        return TableRows(records, kept)
+
+    def shortfalls(self, records: Records) -> dict[str, int]:
+        return {"truncated" if self.truncates else "skipped": int(self._too_long(records).sum())}
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         text, target, _ = source[index]

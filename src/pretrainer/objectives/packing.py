@@ -39,7 +39,7 @@ class Packable(Objective):
         return self.pieces(records, self.room)
 
     def check(self, records: Records) -> None:
-        if self.options.full_sentences and self.data.isolate_documents:
+        if self.options.full_sentences and self.data.isolate_documents is True:
             raise UserError(
                 "data.isolate_documents: objective.full_sentences joins documents. Remove both; "
                 "each example then lies in one document, and its padding is not computed."

@@ -13,14 +13,19 @@ class PrefixModeling(OnRows):
     Options = Smoothing
     layout = "pairs"
     mask = "causal_with_prefix"
+    keeps_whole = True
+
+    def _too_long(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
+        """Mark the rows that are skipped, and those that do not fit."""
+        prefixes, targets = row_lengths(records)
+        cut = prefixes + targets + len(self.frame.after) - 1 > self.room
+        return (prefixes >= self.room) | (cut & (not self.truncates)), cut
 
     def source(self, records: Records) -> Source:
-        return TableRows(records, np.flatnonzero(row_lengths(records)[0] < self.room))
+        return TableRows(records, np.flatnonzero(~self._too_long(records)[0]))
 
     def shortfalls(self, records: Records) -> dict[str, int]:
-        prefixes, targets = row_lengths(records)
-        skipped = prefixes >= self.room
-        cut = prefixes + targets + len(self.frame.after) - 1 > self.room
+        skipped, cut = self._too_long(records)
         return {"skipped": int(skipped.sum()), "truncated": int((cut & ~skipped).sum())}
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:

@@ -9,7 +9,7 @@ from pretrainer.core.config import Location, Section
 from pretrainer.data.records import Records
 from pretrainer.data.scored import ScoredRows
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import Objective
+from pretrainer.objectives.base import Objective, fitting_length
 from pretrainer.objectives.collate import Example
 from pretrainer.tokenization.chat import with_template
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -23,13 +23,17 @@ class Templated(Section):
 
 
 class Replies:
-    """The records with a scored token within `length`, as each side's inputs and labels."""
+    """The records that fit in `length`, as each side's inputs and labels.
 
-    def __init__(self, records: Records, length: int) -> None:
+    If they may be truncated, it is enough that a scored token fits.
+    """
+
+    def __init__(self, records: Records, length: int, truncate: bool = False) -> None:
         stores = [records.texts, records.pairs] if len(records.pairs) else [records.texts]
         self.sides = [ScoredRows(records, store) for store in stores]
         self.length, self.fingerprint = length, records.fingerprint
-        self.kept = np.flatnonzero(np.max([side.prompts for side in self.sides], axis=0) <= length)
+        needed = [side.prompts if truncate else side.lengths - 1 for side in self.sides]
+        self.kept = np.flatnonzero(np.max(needed, axis=0) <= length)
         self.lengths = np.max([side.lengths for side in self.sides], axis=0)[self.kept] - 1
 
     def __len__(self) -> int:
@@ -42,6 +46,7 @@ class Replies:
 
 class OnReplies(Objective):
     frames = False
+    keeps_whole = True
     mask = "causal"
     epochs = 3
     kept_by_model = ("template",)
@@ -58,17 +63,17 @@ class OnReplies(Objective):
 
     @classmethod
     def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
-        longest = max((int(Replies(x, 2**62).lengths.max()) for x in records), default=usual)
-        return min(max(usual, 1 << (longest - 1).bit_length()), LONGEST_AUTO)
+        lengths = [Replies(part, 2**62).lengths for part in records]
+        return max(min(usual, LONGEST_AUTO), fitting_length(lengths, LONGEST_AUTO))
 
     def held_out_source(self, records: Records) -> Any:
-        return Replies(records, self.seq_len)
+        return Replies(records, self.seq_len, self.truncates)
 
     def source(self, records: Records) -> Any:
         return self.held_out_source(records)
 
     def shortfalls(self, records: Records) -> dict[str, int]:
-        rows = Replies(records, self.seq_len)
+        rows = self.held_out_source(records)
         cut = int((rows.lengths > self.seq_len).sum())
         return {"skipped": len(records.marks) - len(rows), "truncated": cut}
 

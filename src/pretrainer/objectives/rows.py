@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pretrainer.data.records import Records
-from pretrainer.objectives.base import LONGEST_AUTO, Objective, Source
+from pretrainer.objectives.base import LONGEST_AUTO, Objective, Source, fitting_length
 
 
 def fitted(first: int, second: int, room: int) -> tuple[int, int]:
@@ -43,8 +43,9 @@ class OnRows(Objective):
     def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
         """Fit the longest row if that is reasonable; padding is not computed."""
         combine = np.maximum if cls.decoder else np.add
-        longest = 4 + max((int(combine(*row_lengths(x)).max()) for x in records), default=0)
-        fitting = min(1 << (longest - 1).bit_length(), LONGEST_AUTO)
+        fitting = fitting_length([4 + combine(*row_lengths(x)) for x in records], LONGEST_AUTO)
+        if not cls.keeps_whole:
+            fitting = min(fitting, LONGEST_AUTO)
         return max(fitting, super().auto_seq_len(usual, records))
 
     def source(self, records: Records) -> Source:

@@ -7,7 +7,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
 from pretrainer.data.records import Records
-from pretrainer.objectives.base import Objective, Source
+from pretrainer.objectives.base import FEW_LONG, Objective, Source
 from pretrainer.objectives.examples import taking_examples
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -33,8 +33,21 @@ def require_one_side(kind: type[Objective], tokenizer: Tokenizer, name: str, pla
 
 def require_examples(source: Source, records: Records, seq_len: int) -> Source:
     if not len(source):
-        raise UserError(f"{records.name}: no record fits in {seq_len} tokens. Raise data.seq_len.")
+        raise UserError(
+            f"{records.name}: no record fits in {seq_len} tokens. Raise data.seq_len, or set "
+            "data.long_records=truncate."
+        )
     return source
+
+
+def _require_few_skipped(objective: Objective, records: Records, skipped: int) -> None:
+    unasked = objective.data.long_records == "auto" and not objective.truncates
+    if objective.keeps_whole and unasked and skipped > FEW_LONG * len(records):
+        raise UserError(
+            f"{records.name}: {skipped:,} of {len(records):,} records are too long for "
+            f"data.seq_len={objective.seq_len}. Raise it, or set data.long_records=skip to leave "
+            "them out, or data.long_records=truncate to train on their beginnings."
+        )
 
 
 def review_records(
@@ -46,6 +59,8 @@ def review_records(
         for warning in objective.review(records):
             notice(f"Warning: {warning}")
         totals.update(counts := objective.shortfalls(records))
+        if use == "training":
+            _require_few_skipped(objective, records, counts.get("skipped", 0))
         if found := " and ".join(f"{count:,} {fate}" for fate, count in counts.items() if count):
             notice(
                 f"Warning: of {len(records):,} {use} records of {records.name}, some are too "

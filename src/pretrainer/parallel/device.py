@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import psutil
@@ -107,6 +107,21 @@ def release_cached_memory(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
+def cgroup_memory_limit(root: Path = Path("/")) -> float:
+    """Return the lowest limit on this process's cgroup and those above it, as Slurm sets one."""
+    groups, limits = [PurePosixPath("/")], [float("inf")]
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "memory" in controllers.split(","):
+                groups += [PurePosixPath(path), *PurePosixPath(path).parents]
+    for group in groups:
+        for name in (f".{group}/memory.max", f"memory{group}/memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int((root / "sys/fs/cgroup" / name).read_text()))
+    return min(limits)
+
+
 def total_memory(device: torch.device) -> float:
     """Bytes that the device has, or that this container may use; infinite if unknown."""
     if device.type == "cuda":
@@ -116,7 +131,4 @@ def total_memory(device: torch.device) -> float:
     limits = [float("inf")]
     with suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+    return min(*limits, cgroup_memory_limit())

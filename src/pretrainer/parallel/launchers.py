@@ -1,4 +1,4 @@
-"""This process's place among the ranks that torchrun or Slurm has started."""
+"""This process's place among the ranks that torchrun, Slurm or mpirun has started."""
 
 import os
 import re
@@ -10,13 +10,19 @@ from dataclasses import dataclass
 
 from pretrainer.core.errors import UserError
 
+# The rank, the size, the local rank and the local size, under Open MPI and under MPICH.
+_MPI_VARIABLES = (
+    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+
 
 @dataclass(frozen=True)
 class Seat:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    local_size: int = 1
+    local_size: int = 1  # 0 if the launcher does not say; the ranks then compare host names
     host: str = "127.0.0.1"  # of the store through which the ranks meet
     port: int = 0
     hosts_store: bool = True  # rank 0 does, unless its launcher has one
@@ -50,6 +56,19 @@ def _tasks_on(node: int, counts: str) -> int:
     return each[node] if node < len(each) else 1
 
 
+def _seat_under_mpi(names: tuple[str, ...]) -> Seat | None:
+    rank, size, local_rank, local_size = map(_number, names)
+    if size < 2:
+        return None
+    if local_size < size and "MASTER_ADDR" not in os.environ:
+        raise UserError(
+            "mpirun has started ranks on several machines. Pass them the address of the first, as "
+            "in `mpirun -x MASTER_ADDR=HOST`."
+        )
+    address = os.environ.get("MASTER_ADDR", "127.0.0.1"), _number("MASTER_PORT", 29_500)
+    return Seat(rank, size, local_rank, local_size, *address, not rank)
+
+
 def find_seat() -> Seat | None:
     """Return None unless a launcher has started several ranks."""
     env = os.environ
@@ -57,9 +76,12 @@ def find_seat() -> Seat | None:
         if (size := _number("WORLD_SIZE")) < 2:
             return None
         rank, agent = _number("RANK"), env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        local = _number("LOCAL_RANK", rank), _number("LOCAL_WORLD_SIZE", size)
+        local = _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 0)
         address = env.get("MASTER_ADDR", "127.0.0.1"), _number("MASTER_PORT")
         return Seat(rank, size, *local, *address, not (rank or agent), "TORCHELASTIC_RUN_ID" in env)
+    for names in _MPI_VARIABLES:
+        if names[-1] in env:
+            return _seat_under_mpi(names)
     # Only srun sets this. A batch script's own shell has SLURM_NTASKS, yet is one process.
     if (size := _number("SLURM_STEP_NUM_TASKS", 1)) < 2:
         return None

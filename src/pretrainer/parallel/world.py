@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -203,6 +204,14 @@ def _open_groups(store: Any, seat: Seat, device: torch.device, watch: Watch) -> 
     return world
 
 
+def placed_by_host(seat: Seat, store: Any, host: str) -> Seat:
+    """Find out which ranks share this machine, where the launcher has not said so."""
+    store.set(f"host/{seat.rank}", host)
+    hosts = store.multi_get([f"host/{rank}" for rank in range(seat.size)])
+    here = [rank for rank, name in enumerate(hosts) if name == host.encode()]
+    return replace(seat, local_rank=seat.local_rank or here.index(seat.rank), local_size=len(here))
+
+
 def _take_device(device: torch.device, seat: Seat) -> None:
     if device.type == "mps":
         raise UserError("parallel: MPS trains in one process. Remove it, or set train.device=cpu.")
@@ -242,6 +251,8 @@ def joined(
         raise UserError("torch.distributed is set up already. Leave that to Pretrainer.")
     _require_open_files(seat)
     store, interface = _connect(seat, max(timeout, LEAST_TO_JOIN), listener)
+    if not seat.local_size:
+        seat = placed_by_host(seat, store, socket.gethostname())
     watch = Watch(dist.PrefixStore("watch", store.clone()), seat, device, timeout, report, dumps)
     watch.start()
     try:

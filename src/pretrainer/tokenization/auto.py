@@ -9,10 +9,13 @@ from pretrainer.tokenization.faults import without_panic
 
 
 def auto_tokenizer(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
     options["trust_remote_code"] = trust_remote_code
-    if name := cached_name(folder):  # it knows by name the models whose files give a wrong class
+    if "config" in options or (folder / "pretrainer.json").is_file():
+        # Our own export has the tokenizer of its training, which no model type may overrule.
+        options.setdefault("config", PreTrainedConfig())
+    elif name := cached_name(folder):  # it knows by name the models whose files give a wrong class
         with suppress(ValueError, OSError):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             config.name_or_path, options["config"] = name, config

@@ -21,7 +21,8 @@ from pretrainer.core.texts import read_text
 from pretrainer.tokenization.templates import TEMPLATES, Template
 from pretrainer.tokenization.tokenizer import Tokenizer, for_plain_text
 
-Messages = Sequence[Mapping[str, str]]  # each with a role and a content
+Messages = Sequence[Mapping[str, Any]]  # each with a role and a content
+SCORED = "_scored"  # the key under which a reply says whether it is learnt
 # Noncharacters, which stand around a reply, in a special token's text, and around its stand-in.
 OPEN, CLOSE, BREAK, STAND_IN = MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"
 # Some templates print today's date, which would give a resumed run other data.
@@ -32,10 +33,18 @@ _PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "H
 class Unrenderable(UserError):
     """The template refuses a conversation, or hides its replies."""
 
+    def __init__(self, message: str = "", feature: str = "") -> None:
+        super().__init__(message)
+        self.feature = feature  # what the template would leave out
+
 
 class Rendered(NamedTuple):
     text: str
     replies: list[tuple[int, int]]  # each with the token that ends it
+
+
+def _strftime_now(pattern: str) -> str:
+    return FIXED_DATE.strftime(str(pattern))
 
 
 def shared_start(*rows: Sequence[Any]) -> int:
@@ -84,18 +93,30 @@ class Chat:
         ids[list(stand_ins)] = list(stand_ins.values())
         return backend, ids
 
-    def _text(self, messages: Messages, prompt: bool = False) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
+    def _escaped(self, value: Any) -> Any:
+        """Break up the special tokens that users' strings spell, at any depth."""
+        if isinstance(value, str):
+            return self._special.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+        if isinstance(value, Mapping):
+            return {self._escaped(key): self._escaped(x) for key, x in value.items()}
+        return list(map(self._escaped, value)) if isinstance(value, list) else value
 
-        def broken(found: re.Match[str]) -> str:
-            return found[0][0] + BREAK + found[0][1:]
+    def text(
+        self, messages: Messages, prompt: bool = False, options: Mapping[str, Any] | None = None
+    ) -> str:
+        """Render messages, with a stand-in for each special token that the template writes."""
+        # The public function takes only plain values, and so cannot be given our clock.
+        from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        safe = [{**x, "content": self._special.sub(broken, x["content"])} for x in messages]
-        options: dict[str, Any] = {"strftime_now": FIXED_DATE.strftime, **self._named}
+        shown = [{key: self._escaped(x[key]) for key in x if key != SCORED} for x in messages]
+        for message in shown:
+            if "reasoning_content" in message:  # under the name that gpt-oss reads, too
+                message["thinking"] = message["reasoning_content"]
+        values = {"tools": None, "documents": None, **self._escaped(options or {}), **self._named}
+        values |= {"messages": shown, "add_generation_prompt": prompt}
         try:
-            (text,), _ = render_jinja_template(
-                [safe], chat_template=self.template, add_generation_prompt=prompt, **options
-            )
+            template = _compile_jinja_template(self.template)
+            text = template.render(values | {"strftime_now": _strftime_now})
         except Exception as error:  # a template is a program
             raise Unrenderable(f"the chat template refuses it: {first_line(error)}") from None
         text = self._special.sub(lambda x: f"{STAND_IN}{self._ids[x[0]]}{STAND_IN}", text)
@@ -104,7 +125,7 @@ class Chat:
     @cached_property
     def _around(self) -> tuple[str, str, int]:
         """What a model writes before a reply and after it, and the token that ends that."""
-        prompt, whole = self._text(_PROBE[:1], True), self._text([_marked(x, OPEN) for x in _PROBE])
+        prompt, whole = self.text(_PROBE[:1], True), self.text([_marked(x, OPEN) for x in _PROBE])
         found = re.search(f"(?s){OPEN}.*{CLOSE}(.*?{STAND_IN}(\\d+){STAND_IN})", whole)
         if not found:
             raise Unrenderable("the chat template does not end a reply with a special token")
@@ -118,7 +139,7 @@ class Chat:
     def _replies(self, messages: Messages, text: str) -> list[tuple[int, int]]:
         turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         for opening in (OPEN, ""):
-            marked = self._text([_marked(message, opening) for message in messages])
+            marked = self.text([_marked(message, opening) for message in messages])
             marks = [x.start() - n for n, x in enumerate(re.finditer(f"[{OPEN}{CLOSE}]", marked))]
             unchanged = marked.replace(OPEN, "").replace(CLOSE, "") == text
             if unchanged and opening and len(marks) == 2 * len(turns):
@@ -127,13 +148,14 @@ class Chat:
                 return list(zip(starts, marks[1::2], strict=True))
             if unchanged and not opening and len(marks) == len(turns):
                 # It rewrites how replies begin, so each starts where its prompt ends.
-                prompts = (self._text(messages[:turn], True) for turn in turns)
+                prompts = (self.text(messages[:turn], True) for turn in turns)
                 starts = [shared_start(text, prompt) for prompt in prompts]
                 return list(zip(starts, marks, strict=True))
         raise Unrenderable("the chat template changes a reply, so that it cannot be found")
 
     def render(self, messages: Messages) -> Rendered:
-        text, replies = self._text(messages), []
+        """Find replies by their own text, as version 1 of the data rules does."""
+        text, replies = self.text(messages), []
         closing = re.compile(r"\s*" + re.escape(self._around[1]))
         for start, stop in self._replies(messages, text):
             replies.append((start, closed.end() if (closed := closing.match(text, stop)) else stop))
@@ -158,7 +180,7 @@ class Chat:
         Even an empty beginning comes after the template's empty thoughts, if it has any.
         """
         plain = [{**x, "content": re.sub(f"[{MARKS}]", "\ufffd", x["content"])} for x in messages]
-        text = self._text(plain, True)
+        text = self.text(plain, True)
         if begun or (begun is not None and self._around[0].strip()):
             text += self._around[0] + begun
         return self.encode([Rendered(text, [])])[0][0].tolist()

@@ -147,7 +147,8 @@ def _words(old: _Vocabulary, count: int) -> Parts:
     runs = old.runs(goes_on & np.append(False, opens[:-1]))
     draft = tokenizers.Tokenizer(models.BPE())
     draft.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    size = len(set().union(*runs)) + 2 * count
+    # The trainer reserves memory for the size that it is given, and each merge shortens the text.
+    size = len(set().union(*runs)) + min(2 * count, sum(map(len, runs)))
     options = {"min_frequency": 2, "max_token_length": LONGEST, "show_progress": False}
     draft.train_from_iterator(runs, trainers.BpeTrainer(vocab_size=size, **options))
     new: Parts = {}

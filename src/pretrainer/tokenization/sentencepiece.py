@@ -1,6 +1,8 @@
 """Reading a SentencePiece model as an equal `tokenizers` one, which `transformers` then loads."""
 
+import unicodedata
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from pretrainer.tokenization.backends import frame_with
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 SPACE = "▁"
+APART = "\U000e0001"  # a disused control character, which ends a grapheme
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 UNIGRAM, BPE = 1, 2
 PROBES = (
@@ -21,6 +24,8 @@ PROBES = (
     "  two  spaces\n\nand\ta tab ",
     "naïve ﬁ ①",
     "滷肉飯，𠊎 😀",
+    unicodedata.normalize("NFD", "Tiếng Việt rất đẹp, 한국어"),
+    "ｶﾞｷﾞ ﾊﾟﾝ مُحَمَّد",
 )
 
 
@@ -49,11 +54,43 @@ def _model(proto: Any) -> models.Model:
     )
 
 
+def _character_map(spec: Any) -> list[Any]:
+    """Return steps that normalize as SentencePiece does.
+
+    `tokenizers` looks up a whole grapheme, and on a match of its first character drops the rest.
+    So marks are kept apart while it works, and then composed where SentencePiece's NFKC would.
+    """
+    lookup = normalizers.Precompiled(spec.precompiled_charsmap)
+    if "nfkc" not in spec.name:
+        return [lookup]
+    seconds, composed = _composing_characters()
+    marks = r"[\p{M}\x{ff9e}\x{ff9f}\x{200c}\x{200d}]"
+    return [
+        normalizers.Replace(Regex(rf"(?<=[\s\S])(?={marks})"), APART),
+        lookup,
+        normalizers.Replace(Regex(rf"(?<![{composed}]){APART}(?=[{seconds}])"), ""),
+        normalizers.NFC(),
+        normalizers.Replace(APART, ""),
+    ]
+
+
+@cache
+def _composing_characters() -> tuple[str, str]:
+    """Return the marks that NFC joins to a letter, and the letters that it makes so."""
+    seconds, composed = set[str](), []
+    for letter in map(chr, range(0x3100)):
+        parts = unicodedata.normalize("NFD", letter)
+        if len(parts) > 1 and unicodedata.normalize("NFC", letter) == letter:
+            seconds.update(parts[1:])
+            composed.append(letter)
+    return "".join(sorted(seconds)), "".join(composed)
+
+
 def _convert(proto: Any) -> tokenizers.Tokenizer:
     spec = proto.normalizer_spec
     steps: list[Any] = []
     if spec.precompiled_charsmap:
-        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+        steps += _character_map(spec)
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if spec.add_dummy_prefix:

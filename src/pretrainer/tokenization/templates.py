@@ -7,7 +7,6 @@ VICUNA_SYSTEM = (
     "A chat between a curious user and an artificial intelligence assistant. The assistant gives "
     "helpful, detailed, and polite answers to the user's questions."
 )
-_HAS_SYSTEM = "messages[0].role == 'system'"
 
 
 class Template(NamedTuple):
@@ -15,47 +14,74 @@ class Template(NamedTuple):
     tokens: tuple[str, ...] = ()  # the special ones that it needs beside BOS and EOS
 
 
+# Tools, calls and thoughts are written as Hermes and Qwen write them, which servers can parse.
+# `system` is the system text or none, and a tool's result is a turn of the user.
+_PREAMBLE = (
+    "{% macro said(turn) %}"
+    r"{{ '<think>\n' ~ turn.reasoning_content ~ '\n</think>\n\n' "
+    "if turn.reasoning_content else '' }}"
+    r"{{ '<tool_response>\n' ~ turn.content ~ '\n</tool_response>' if turn['role'] == 'tool' "
+    "else turn.content or '' }}"
+    "{% for call in turn.tool_calls or [] %}{% set function = call.function or call %}"
+    r"{{ '\n' if turn.content or not loop.first else '' }}"
+    r"""{{ '<tool_call>\n{"name": ' ~ function.name | tojson ~ ', "arguments": ' ~ """
+    "(function.arguments if function.arguments is string else function.arguments | tojson) ~ "
+    r"'}\n</tool_call>' }}{% endfor %}{% endmacro %}"
+    "{% macro with_tools(text) %}{{ text }}{% if tools %}"
+    r"{{ '\n\n' if text else '' }}{{ 'You may call these tools:\n<tools>\n' }}"
+    r"{% for tool in tools %}{{ tool | tojson ~ '\n' }}{% endfor %}{{ '</tools>' }}"
+    "{% endif %}{% endmacro %}"
+    "{% set has_system = messages[0]['role'] == 'system' %}"
+    "{% set system = messages[0].content if has_system else '' %}"
+    "{% set turns = messages[1:] if has_system else messages %}"
+)
+_IS_PLAIN = "turn | length == 2 and turn['role'] != 'tool'"  # and so needs no call of the macro
+_SAID = f"(turn['content'] if {_IS_PLAIN} and 'content' in turn else said(turn))"
+_ROLE = "('user' if turn['role'] == 'tool' else turn['role'])"
+
+
 def _each_turn(opening: str, turn: str, prompt: str) -> str:
     return (
-        f"{{{{ {opening} }}}}{{% for turn in messages %}}{{{{ {turn} }}}}{{% endfor %}}"
+        f"{_PREAMBLE}{{{{ {opening} }}}}{{% for turn in turns %}}{{{{ {turn} }}}}{{% endfor %}}"
         f"{{% if add_generation_prompt %}}{{{{ {prompt} }}}}{{% endif %}}"
+    )
+
+
+def _with_headers(start: str, role: str, end: str, opening: str = "''", trim: str = "") -> str:
+    """Return a template in which every turn, the system's too, is headed by its role."""
+    system = f"'{start}system{role}' ~ with_tools(system){trim} ~ '{end}'"
+    return _each_turn(
+        f"{opening} ~ ({system} if has_system or tools else '')",
+        f"'{start}' ~ {_ROLE} ~ '{role}' ~ {_SAID}{trim} ~ '{end}'",
+        f"'{start}assistant{role}'",
     )
 
 
 TEMPLATES = {
     "vicuna": Template(
         _each_turn(
-            f'bos_token ~ (messages[0].content if {_HAS_SYSTEM} else "{VICUNA_SYSTEM}") ~ " "',
-            "'USER: ' ~ turn.content ~ ' ' if turn.role == 'user' else "
-            "'ASSISTANT: ' ~ turn.content ~ eos_token if turn.role == 'assistant' else ''",
+            f'bos_token ~ with_tools(system if has_system else "{VICUNA_SYSTEM}") ~ " "',
+            f"'ASSISTANT: ' ~ {_SAID} ~ eos_token if turn['role'] == 'assistant' else "
+            f"{_ROLE} | upper ~ ': ' ~ {_SAID} ~ ' '",
             "'ASSISTANT:'",
         )
     ),
     "llama2": Template(
         _each_turn(
             "''",
-            r"bos_token ~ '[INST] ' ~ (('<<SYS>>\n' ~ messages[0].content ~ '\n<</SYS>>\n\n' "
-            f"if loop.index0 == 1 and {_HAS_SYSTEM} else '') ~ turn.content) | trim ~ ' [/INST]' "
-            "if turn.role == 'user' else "
-            "' ' ~ turn.content | trim ~ ' ' ~ eos_token if turn.role == 'assistant' else ''",
+            f"' ' ~ {_SAID} | trim ~ ' ' ~ eos_token if turn['role'] == 'assistant' else "
+            r"bos_token ~ '[INST] ' ~ (('<<SYS>>\n' ~ with_tools(system) ~ '\n<</SYS>>\n\n' "
+            f"if loop.first and (has_system or tools) else '') ~ {_SAID}) | trim ~ ' [/INST]'",
             "''",
         )
     ),
     "llama3": Template(
-        _each_turn(
-            "bos_token",
-            r"'<|start_header_id|>' ~ turn.role ~ '<|end_header_id|>\n\n' ~ turn.content | trim ~ "
-            "'<|eot_id|>'",
-            r"'<|start_header_id|>assistant<|end_header_id|>\n\n'",
+        _with_headers(
+            "<|start_header_id|>", r"<|end_header_id|>\n\n", "<|eot_id|>", "bos_token", " | trim"
         ),
         ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     ),
     "chatml": Template(
-        _each_turn(
-            "''",
-            r"'<|im_start|>' ~ turn.role ~ '\n' ~ turn.content ~ '<|im_end|>\n'",
-            r"'<|im_start|>assistant\n'",
-        ),
-        ("<|im_start|>", "<|im_end|>"),
+        _with_headers("<|im_start|>", r"\n", r"<|im_end|>\n"), ("<|im_start|>", "<|im_end|>")
     ),
 }

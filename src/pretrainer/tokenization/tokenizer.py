@@ -1,5 +1,6 @@
 """A tokenizer, and any preprocessing of images or audio, with the files that describe them."""
 
+import copy
 import hashlib
 import json
 import re
@@ -14,7 +15,7 @@ from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import DamagedFile, parse_record
 from pretrainer.media.config import Codebook, Pictures, Sounds
 from pretrainer.media.processors import PREPROCESSOR, read_settings, write_settings
-from pretrainer.tokenization.backends import frame_with
+from pretrainer.tokenization.backends import frame_with, spelt_bytes
 from pretrainer.tokenization.faults import drops_text, encoding, without_panic
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
@@ -182,8 +183,26 @@ class Tokenizer:
         # Readers older than transformers 4.47 look for it only among the settings.
         return type(self)(files).with_settings(chat_template=template)
 
+    def finding_special_tokens(self) -> Self:
+        """Return a copy that encodes text which spells a special token as that token."""
+        finding = copy.copy(self)
+        description = json.loads(self.files["tokenizer.json"])
+        description |= {"truncation": None, "padding": None, "post_processor": None}
+        if description["model"].get("dropout"):
+            description["model"]["dropout"] = None
+        finding._encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
+        finding.target = finding if self.target is self else self.target.finding_special_tokens()
+        return finding
+
     def token(self, number: int) -> str | None:
         return self._backend.id_to_token(number)
+
+    def readable_token(self, number: int) -> str:
+        """Return a token as text, where a byte-level vocabulary spells `é` as `Ã©`."""
+        token = self.token(number) or ""
+        if "ByteLevel" not in str(self._backend.decoder) or number in self.reserved:
+            return token
+        return spelt_bytes(token).decode(errors="backslashreplace")
 
     @cached_property
     def frame(self) -> Frame:

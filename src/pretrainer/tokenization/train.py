@@ -10,15 +10,21 @@ from tokenizers import AddedToken, models, pre_tokenizers, trainers
 from pretrainer.core.errors import UserError
 from pretrainer.tokenization.backends import byte_level, frame_with, whole_entries, word_pieces
 from pretrainer.tokenization.config import Kind
+from pretrainer.tokenization.pipelines import Pipeline, with_steps
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 END = "<|endoftext|>"
 FRAME_ROLES = ("pad", "cls", "sep")
 MOST_SENTINELS = 100
+MAX_VOCAB_SIZE = 2**24  # the trainers reserve about 70 bytes for each token that is asked for
 
 
-def _bpe(texts: Sequence[str], size: int, special: list[str], spaced: bool) -> tokenizers.Tokenizer:
+def _bpe(
+    texts: Sequence[str], size: int, special: list[str], spaced: bool, pipeline: Pipeline | None
+) -> tokenizers.Tokenizer:
     backend = byte_level(models.BPE(), spaced)
+    if pipeline:
+        backend = with_steps(backend, pipeline)
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=special,
@@ -105,11 +111,12 @@ def train_tokenizer(
     vocab_size: int,
     roles: Sequence[str] = (),
     lowercase: bool = True,
+    pipeline: Pipeline | None = None,
 ) -> Tokenizer:
     """Learn up to `vocab_size` tokens, among them a special one for each of `roles`.
 
     With `sep` among them inputs are closed, and opened only with `cls`.
-    Only `bert` heeds `lowercase`.
+    Only `bert` heeds `lowercase`, and only `bpe` the `pipeline` that a model's type requires.
     """
     special, framed = _special_tokens(kind, roles), "sep" in roles
     tokens = list(dict.fromkeys(special.values()))
@@ -123,8 +130,17 @@ def train_tokenizer(
             f"tokenizer.vocab_size: {vocab_size} has no room for the alphabet and the special "
             f"tokens of {kind}. Set it to {least} or more."
         )
-    if kind in ("bpe", "unigram"):
-        backend = (_bpe if kind == "bpe" else _unigram)(texts, vocab_size, tokens, framed)
+    # No text yields more than this: each byte adds at most two alphabet entries and one merge.
+    vocab_size = min(vocab_size, 2 * least + 4 * sum(len(text.encode()) for text in texts))
+    if vocab_size > MAX_VOCAB_SIZE:
+        raise UserError(
+            f"tokenizer.vocab_size: at most {MAX_VOCAB_SIZE:,} tokens can be learnt. Lower it; "
+            "large models have 32k to 256k."
+        )
+    if kind == "bpe":
+        backend = _bpe(texts, vocab_size, tokens, framed, pipeline)
+    elif kind == "unigram":
+        backend = _unigram(texts, vocab_size, tokens, framed)
     elif kind in ("char", "space"):
         backend = _commonest(texts, vocab_size, tokens, kind)
     else:

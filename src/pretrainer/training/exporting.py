@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from pretrainer.checkpoint import store
+from pretrainer.core.config import chosen
 from pretrainer.core.storage import files_in
 from pretrainer.evaluation.transcripts import lacking_error_rates
-from pretrainer.hf.card import model_card
 from pretrainer.hf.export import export_model
 from pretrainer.hf.load import with_adapters_merged
+from pretrainer.hf.rehearsal import rehearse
 from pretrainer.hf.stamp import STAMP, describe_training, exported_step
 from pretrainer.inference.prompts import answers
 from pretrainer.models.build import filled, outline
 from pretrainer.objectives.media import OnMedia
 from pretrainer.objectives.tasks.base import Task
+from pretrainer.parallel.device import DTYPES
 from pretrainer.training.folder import RunFolder
 from pretrainer.training.inputs import Inputs
 from pretrainer.training.media_samples import media_samples
@@ -27,12 +29,17 @@ from pretrainer.training.setup import Ready
 MAX_SAMPLED = 5 * 10**7  # parameters of a split model that one rank puts together for samples
 
 
+def _dtype(ready: Ready) -> torch.dtype:
+    return DTYPES[chosen(ready.trainer.config.checkpoint.export_dtype, ready.inheritance.dtype)]
+
+
 def rehearse_export(ready: Ready, inputs: Inputs) -> None:
-    """Raise now what the export would raise after the last step. Every rank must call this."""
-    model = ready.trainer.model
-    model_card(
-        model.shape, model.size, describe_training(ready.record.config, 0, 0), inputs.tokenizer
-    )
+    """Raise now what the export would raise after the last step."""
+    trainer = ready.trainer
+    if trainer.state.step < trainer.config.train.steps:
+        training = describe_training(ready.record.config, 0, 0)
+        shape, resumed = trainer.model.shape.merged, ready.record.checkpointed
+        rehearse(shape, inputs.tokenizer, training, ready.inheritance, _dtype(ready), resumed)
 
 
 def export_run(
@@ -49,10 +56,12 @@ def export_run(
     training = describe_training(ready.record.config, kept, tokens)
     training |= {"valid": valid, "last_step": state.step}
     earlier = exported_step(folder.model, "step")
-    if (earlier, exported_step(folder.model)) != (kept, state.step):
+    if (earlier, exported_step(folder.model, thorough=True)) != (kept, state.step):
         folder.set_model_aside(earlier)
         shutil.rmtree(out, ignore_errors=True)  # a copy whose upload was cut short
-        export_model(model, inputs.tokenizer, out, training, read=read)
+        export_model(
+            model, inputs.tokenizer, out, training, _dtype(ready), read, base=ready.inheritance
+        )
         if folder.remote:
             folder.publish(*sorted(files_in(out).values(), key=lambda file: file.name == STAMP))
             shutil.rmtree(out)

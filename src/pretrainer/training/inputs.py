@@ -1,18 +1,21 @@
 """A config's tokenizer and prepared data: everything that comes before the model."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pretrainer.core.console import notice
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import UserError, suggest
 from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Reading
-from pretrainer.data.locate import Located, locate, own_validation
-from pretrainer.data.prepare import prepare_corpus
+from pretrainer.data.division import marked_validation
+from pretrainer.data.files import Located
+from pretrainer.data.locate import locate, own_test, own_validation
+from pretrainer.data.overlap import trained_elsewhere
+from pretrainer.data.prepare import TAKE_EXAMPLES, prepare_corpus
 from pretrainer.data.prepared import Prepared
 from pretrainer.data.records import Records
-from pretrainer.data.tasks.splits import part_of
 from pretrainer.hf.locate import trust_code_of
 from pretrainer.hf.saved import Saved, find_model
 from pretrainer.objectives.base import Objective
@@ -22,6 +25,8 @@ from pretrainer.objectives.sources import for_corpora, require_examples, review_
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.tokenizers import run_tokenizer
+
+SPLITS = ("train", "validation", "test", "all")
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,8 @@ def _warn_of_unused_keys(config: Config) -> None:
     }.get(OBJECTIVES[name].layout, ("label_field", "documents"))
     if OBJECTIVES[name].layout in TASK_LAYOUTS:
         unused = ("documents",)
+    if OBJECTIVES[name].layout not in TAKE_EXAMPLES:
+        unused = (*unused, "special_tokens")
     for key in unused:
         if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
             notice(f"Warning: data.{key} has no effect under the objective {name}.")
@@ -111,8 +118,10 @@ def _refuse_unread_keys(config: Config) -> None:
     for corpus in config.data.train or ():
         if corpus.answers and layout != "blanks":
             raise UserError(f"data.train: `answers` is for cloze, not {name}. Remove it.")
-        if corpus.split and not corpus.path.startswith("hf://"):
-            raise UserError(f"data.train: `split` is for hf://, not {corpus.path}. Remove it.")
+        if corpus.split not in (None, *SPLITS) and not corpus.path.startswith("hf://"):
+            raise UserError(
+                f"data.train: files have no split {corpus.split}. {suggest('', SPLITS)}"
+            )
     for corpus in config.data.corpora("train"):
         if corpus.media_field != "auto" and not media:
             raise UserError(f"data.media_field: {name} reads only text. Remove it.")
@@ -129,31 +138,57 @@ def _require_one_fold(config: Config) -> None:
         raise UserError("data.folds: name one with data.fold, or let `finetune` run them all.")
 
 
+def _without_files_of(valid: list[Located], located: Located) -> None:
+    """A file of both is left to validation, unless it is all there is: its rows may name splits."""
+    held_out = {file.path.resolve() for other in valid for file in other.files}
+    both = [file for file in located.files if file.path.resolve() in held_out]
+    if both and len(both) < len(located.files):
+        if located.corpus.version > 1 and any(x.other_splits for x in valid):
+            return  # they share only a list of images or recordings
+        located.files = [file for file in located.files if file.path.resolve() not in held_out]
+        located.left_out |= {str(file.path.resolve()) for file in both}
+        notice(f"Not training on {len(both)} file(s) of data.valid (first: {both[0].name}).")
+
+
 def _locate(config: Config) -> tuple[list[Located], list[Located]]:
+    """Find the training and the validation data, and say which corpora hold a slice out."""
     layout = OBJECTIVES[config.objective.name].layout
-    train = [locate(corpus, "data.train", layout) for corpus in config.data.corpora("train")]
-    valid = [locate(corpus, "data.valid", layout) for corpus in config.data.corpora("valid")]
     if config.data.folds:
         _require_one_fold(config)
-    if layout in TASK_LAYOUTS:
-        splits = ("valid", "test") if valid else ("valid",)
-        own = [] if config.data.folds else [part_of(x, *splits) for x in valid or train]
-        valid = [x or y for x, y in zip(own, valid, strict=False)] or list(filter(None, own))
-        train = [part_of(located, "train") or located for located in train]
-    held_out = {file.path.resolve() for located in valid for file in located.files}
-    for located in train if held_out else ():
-        both = [file for file in located.files if file.path.resolve() in held_out]
-        if len(both) == len(located.files):
-            notice(f"Warning: {located.corpus.path} is also in data.valid, so it is not held out.")
-        elif both:
-            located.files = [file for file in located.files if file.path.resolve() not in held_out]
-            located.left_out = frozenset(str(file.path.resolve()) for file in both)
-            notice(f"Not training on {len(both)} file(s) of data.valid (first: {both[0].name}).")
-    return train, valid
+    train = [locate(corpus, "data.train", layout) for corpus in config.data.corpora("train")]
+    valid = [locate(corpus, "data.valid", layout) for corpus in config.data.corpora("valid")]
+    if config.data.exclude and not any(located.excluded for located in (*train, *valid)):
+        notice("Warning: data.exclude matches no file.")
+    for located in train if valid else ():
+        _without_files_of(valid, located)
+    own = [
+        None if valid else own_validation(x, layout) or marked_validation(x, layout) for x in train
+    ]
+    tests = [found for located in train if (found := own_test(located, layout))]
+    # Under version 1, one folder's validation files served all the corpora of a task.
+    serves_all = config.data.version == 1 and any(x and x.other_splits for x in own)
+    for located, held_out in zip(train, own, strict=True):
+        located.split = not (valid or held_out or serves_all)
+        located.validation = (*(valid or filter(None, own)), *tests)
+    return train, valid or list(filter(None, own))
+
+
+def _prepare_training_data(
+    train: list[Located], prepare: Callable[..., Prepared]
+) -> list[Prepared]:
+    """A corpus that holds out what another trains on is prepared again, to train on that too."""
+    prepared = [prepare(located, split=located.split) for located in train]
+    if train[0].corpus.version == 1:
+        return prepared
+    for number, digests in enumerate(trained_elsewhere(prepared)):
+        if digests:
+            train[number].trained = digests
+            prepared[number] = prepare(train[number], split=True)
+    return prepared
 
 
 def load_inputs(
-    config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False
+    config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False, quiet: bool = False
 ) -> Inputs:
     """Prepare the data. A `resumed` run has its tokenizer, and no longer needs `model.path`."""
     _refuse_unread_keys(config)
@@ -162,25 +197,13 @@ def load_inputs(
     if resumed and config.model.path and config.model.trust_remote_code:
         trust_code_of(config.model.path)
     base = None if resumed else _base_model(config)
-    own = [None if valid else own_validation(located.corpus) for located in train]
-    for located, held_out in zip(train, own, strict=True):
-        located.split = not (valid or held_out)
-        located.validation = tuple(valid or filter(None, own))
     tokenizer = tokenizer or run_tokenizer(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
     prepare = partial(
         prepare_corpus, tokenizer=tokenizer, layout=layout, device=config.train.device
     )
-    inputs = Inputs(
-        tokenizer,
-        base,
-        [prepare(located, split=located.split) for located in train],
-        [prepare(x, split=False) for x in valid or filter(None, own)],
-    )
-    for part in inputs.train + inputs.valid:
+    held_out = [prepare(located, split=False) for located in valid]
+    inputs = Inputs(tokenizer, base, _prepare_training_data(train, prepare), held_out)
+    for part in [] if quiet else inputs.train + inputs.valid:
         part.announce()
-    if layout in MEDIA:
-        from pretrainer.data.media.prepare import warn_of_overlap
-
-        warn_of_overlap(inputs.records, [part.main for part in inputs.valid])
     return inputs

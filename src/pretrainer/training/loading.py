@@ -5,13 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pretrainer.checkpoint.store import stored_run
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
-from pretrainer.core.files import user_path
+from pretrainer.core.files import DamagedFile, user_path
 from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.training.config import BUDGETS, Config, ConfigSource
 
 RECIPES = Path(__file__).parent / "recipes"
+
+
+def _names_another_out(settings: dict[str, Any], run: Path) -> bool:
+    """Tell whether the user has edited `out` in the config.yaml that a run wrote."""
+    try:
+        return settings.get("out") not in (None, stored_run(run)["config"]["out"])
+    except (DamagedFile, KeyError, TypeError):
+        return False
 
 
 def _read(source: str) -> dict[str, Any]:
@@ -39,7 +48,8 @@ def _read(source: str) -> dict[str, Any]:
     ):
         raise UserError(f"{source} is not a config. To train on it, write data.train={source}")
     settings = read_yaml(path)
-    if path.name == "config.yaml" and path.with_name("run.json").is_file():
+    of_a_run = path.name == "config.yaml" and path.with_name("run.json").is_file()
+    if of_a_run and not _names_another_out(settings, path.parent):
         settings["out"] = str(path.parent)  # the run may have been moved or copied
     return settings
 

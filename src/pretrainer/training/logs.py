@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,6 +13,8 @@ from typing import Any
 from pretrainer.core.console import Progress, notice, quantity
 from pretrainer.core.errors import UserError, first_line, missing_extra
 from pretrainer.core.files import writing
+from pretrainer.core.retries import is_passing, outage
+from pretrainer.core.secrets import without_secrets
 from pretrainer.training.config import LogConfig
 from pretrainer.training.loop import Callback, State
 from pretrainer.training.record import RunRecord
@@ -121,11 +124,16 @@ class TensorBoard(_Tracker):
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
 
+    def flush(self) -> None:
+        self._writer.flush()
+
 
 class WeightsAndBiases(_Tracker):
     def __init__(self, project: str, folder: Path, record: RunRecord, cleanup: ExitStack) -> None:
         import wandb
 
+        # W&B's metadata holds the command line.
+        has_secrets = any(without_secrets(word) != word for word in sys.argv)
         try:
             self._run = wandb.init(
                 project=project,
@@ -134,8 +142,11 @@ class WeightsAndBiases(_Tracker):
                 dir=str(folder),
                 config=record.config,
                 resume="allow",
+                settings=wandb.Settings(x_disable_meta=True) if has_secrets else None,
             )
         except wandb.Error as error:
+            if is_passing(error) or "timed out" in str(error).lower():
+                raise outage("Weights & Biases", error) from None
             raise UserError(
                 f"log.wandb: {first_line(error)}. Run `wandb login`, or set WANDB_MODE=offline."
             ) from None

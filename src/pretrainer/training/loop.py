@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
@@ -38,6 +38,7 @@ from pretrainer.parallel.device import (
 from pretrainer.parallel.hangs import mark_blocks
 from pretrainer.parallel.team import ALONE, Team
 from pretrainer.training.adversarial import Adversary
+from pretrainer.training.balancing import Balancing
 from pretrainer.training.config import Config
 from pretrainer.training.workers import Loader, auto_workers
 
@@ -69,6 +70,9 @@ class Callback:
 
     def on_validation(self, step: int, metrics: dict[str, Any]) -> None:
         """Receive held-out metrics."""
+
+    def flush(self) -> None:
+        """Write out whatever is buffered, since a checkpoint is about to be saved."""
 
     def wants_pause(self, step: int) -> bool:
         return False
@@ -122,6 +126,8 @@ class Trainer:
         self.loader, self._pipeline = Loader(self._load), None
         attack = config.train.adversarial
         self._adversary = Adversary(placed, attack) if attack else None
+        balancer = getattr(self.model, "balancer", None)
+        self._balancing = Balancing(placed, balancer) if balancer else None
         if self.grid.layout.pipeline > 1:
             from pretrainer.training.pipeline import Pipeline
 
@@ -154,20 +160,26 @@ class Trainer:
         totals = Counter(dict(zip(counts, map(sum, columns), strict=True)))
         return StepInput(step, parts, totals, max(waits) / 1e6, any(stops))
 
+    def _backward(self, tokens: int) -> AbstractContextManager[Callable[[Tensor], None]]:
+        if self._balancing:
+            return self._balancing.added_to(self.optimizer.backward, tokens)
+        return nullcontext(self.optimizer.backward)
+
     def _accumulate(self, parts: list[Arrays], counts: Counter[str]) -> dict[str, Tensor]:
         train, objective, device = self.config.train, self.batches.objective, self.model.device
-        batches, backward = (to_device(part, device) for part in parts), self.optimizer.backward
+        batches = (to_device(part, device) for part in parts)
         if self._pipeline:
             return self._pipeline.step(list(batches), counts, self.optimizer.loss_scale)
         most = self.batches.micro_batches(train.micro_batch_size, self.grid.layout.data)
         short = self.grid.layout.sharded and len(parts) < most  # and the others need its shards
         idle = [to_device(parts[-1] | {"idle": np.ones(1, bool)}, device)] if short else []
-        with autocast(device, train.precision):
+        with autocast(device, train.precision), self._backward(counts["tokens"]) as backward:
             if objective.compares:  # all ranks take one step together
                 return objective.step(self.model, [*batches, *idle], counts, backward)
             sums = objective.step(self.model, batches, counts, backward)
             if idle:
-                objective.step(self.model, idle, counts, lambda loss: backward(loss * 0))
+                with self._balancing.paused() if self._balancing else nullcontext():
+                    objective.step(self.model, idle, counts, lambda loss: backward(loss * 0))
         return sums
 
     def gradient(self, given: StepInput) -> dict[str, Tensor]:
@@ -201,6 +213,9 @@ class Trainer:
         # An overflow that a smaller fp16 scale will cure is routine.
         failed = skipped * ~(scaled & loss.isfinite())
         values |= {"loss": loss, "grad_norm": norm, "skipped": skipped, "failed": failed}
+        if self._balancing:
+            speed = lr / self.config.optim.lr if lr else 0.0
+            values |= self._balancing.finish_step(counts["tokens"], speed * (1 - skipped))
         return _Update(lr, counts, given.data_wait_seconds, values)
 
     def seconds_per_step(self, seconds: float) -> float:

@@ -7,8 +7,9 @@ import numpy as np
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.data.media.catalogue import Catalogue, catalogue
+from pretrainer.data.media.prepare import TRAINED, item_sides
 from pretrainer.media.config import (
     BICUBIC,
     ImageConfig,
@@ -106,5 +107,6 @@ def with_media(
         from pretrainer.parallel.device import pick_device
 
         device = pick_device(config.train.device, "train.device")
-        files = learn_image_tokenizer(items, section, pictures, device)
+        trained = [np.flatnonzero(item_sides(x, kind.layout) == TRAINED) for x in corpora]
+        files = learn_image_tokenizer(items, trained, section, pictures, device)
     return tokenizer.with_medium(pictures, files)

@@ -3,8 +3,12 @@
 import json
 from typing import Any, Self
 
+from pydantic import field_validator
+
 from pretrainer.core.config import Section, flatten
 from pretrainer.core.errors import UserError
+from pretrainer.core.hub import split_revision
+from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.config import Reading
 from pretrainer.nn.config import Architecture
 from pretrainer.training.config import BUDGETS, Config
@@ -51,6 +55,11 @@ class RunRecord(Section):
     checkpointed: bool = False
     base_step: int | None = None  # of the model that it began from, if that is one of ours
 
+    @field_validator("requested", "config")
+    @classmethod
+    def _without_credentials(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return without_url_secrets(values)
+
     def same_budget(self, config: Config) -> bool:
         known = (Config.parse(self.requested), Config.parse(self.config))
         return config.train.budget in [other.train.budget for other in known]
@@ -63,7 +72,9 @@ class RunRecord(Section):
         )
         if resolved["data.version"] == 1 and not requested["data.isolate_documents"]:
             requested["data.isolate_documents"] = "auto"  # it was stored as its default of then
-        now, found = flatten(config.plain()), []
+        now, found = flatten(without_url_secrets(config.plain())), []
+        if resolved["data.version"] == 1:  # which always truncates
+            requested["data.long_records"] = "truncate"
         for key in sorted(now.keys() | requested.keys()):
             free = key.startswith(MAY_CHANGE) or key in (f"train.{name}" for name in BUDGETS)
             if not free and now.get(key) not in (requested.get(key), resolved.get(key)):
@@ -80,11 +91,27 @@ class RunRecord(Section):
         """Return `config` with the version of the data rules that this run began under."""
         return config.replace(data=config.data.replace(version=self.config["data"]["version"]))
 
+    def with_own_base(self, config: Config) -> Config:
+        """Return `config` with its model from the Hub at the commit that this run began from."""
+        path = self.config["model"]["path"]
+        if (
+            path
+            and split_revision(path)[1]
+            and config.model.path == self.requested["model"]["path"]
+        ):
+            return config.replace(model=config.model.replace(path=path))
+        return config
+
     def require_config(self, config: Config) -> None:
         if found := self.differences(config):
             raise UserError(
                 f"{config.out} holds a run with another config: {'; '.join(found)}. {_FIX}"
             )
+
+    def _changed_reading(self, config: Config) -> list[str]:
+        was, now = Config.parse(self.config).data.reading(), config.data.reading()
+        changed = [key for key in now if was[key] != now[key]]
+        return [f"data.{key} was {_shown(was[key])} and is {_shown(now[key])}" for key in changed]
 
     def require_data(self, config: Config, inputs: Inputs) -> None:
         now = describe_data(inputs)
@@ -102,6 +129,11 @@ class RunRecord(Section):
                     raise UserError(
                         f"data.{part}: the weight of {name} was {_shown(old['weight'])} and is "
                         f"{_shown(new['weight'])}. {_FIX}"
+                    )
+                if old != new and (keys := self._changed_reading(config)):
+                    raise UserError(
+                        f"{'; '.join(keys)}, so {name} gives other records than when the run in "
+                        f"{config.out} began. {_FIX}"
                     )
                 if old != new:
                     raise UserError(
@@ -138,4 +170,4 @@ class RunRecord(Section):
     def with_config(self, resolved: Config) -> Self:
         """`stop_at` and `extend` belong to one command, not to the run."""
         lasting = resolved.replace(train=resolved.train.replace(stop_at=None, extend=False))
-        return self.replace(config=lasting.plain())
+        return self.replace(config=without_url_secrets(lasting.plain()))

@@ -1,5 +1,10 @@
-"""report.html: one self-contained page about a run. Everything from users is escaped."""
+"""report.html: one self-contained page about a run, made for sharing.
 
+Everything from users is escaped, and of a path or a URL the page holds only the last part.
+"""
+
+import os
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,8 +14,11 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+import yaml
+
 from pretrainer.core.console import byte_size, duration, printable, quantity
-from pretrainer.core.files import write_text
+from pretrainer.core.files import user_path, write_text
+from pretrainer.core.hub import is_hub_name, public_name
 from pretrainer.training.charts import Points, line_chart
 from pretrainer.training.clusters import stated_flops
 from pretrainer.training.folder import RunFolder
@@ -18,11 +26,26 @@ from pretrainer.training.logs import read_metrics
 from pretrainer.training.record import RunRecord
 
 MOST_POINTS = 300
+PATH_KEYS = ("out", "path", "merges", "answers", "exclude", "template")
 JUDGED = ("f1", "spearman", "mrr", "exact_match", "bleu", "wer")  # tasks' metrics with a chart
 
 
 def _text(value: object) -> str:
     return escape(printable(str(value)))
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    """Shorten every path in a config, also under the keys of a user's own objective."""
+    if isinstance(value, Mapping):
+        return {name: _without_paths(inner, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(inner, key) for inner in value]
+    if not isinstance(value, str) or not re.search(r"[/\\].|.[/\\]", value):
+        return value
+    if "@" in value and is_hub_name(value):
+        return value
+    is_path = key in PATH_KEYS or "://" in value or os.path.exists(user_path(value))
+    return public_name(value) if is_path else value
 
 
 def _curves(path: Path, steps: int) -> dict[str, Points]:
@@ -117,7 +140,8 @@ def _data_table(data: Mapping[str, Any]) -> str:
             reasons = ", ".join(f"{n:,} {why}" for why, n in part["skipped_reasons"].items())
             rows.append(
                 [
-                    *(part["path"], use, f"{part['records']:,}", byte_size(part["bytes"])),
+                    public_name(part["path"]),
+                    *(use, f"{part['records']:,}", byte_size(part["bytes"])),
                     *(f"{part['tokens']:,}", f"{part['bytes_per_token']:.2f}"),
                     *(f"{part['unknown_rate']:.2%}", reasons or "0"),
                 ]
@@ -172,6 +196,8 @@ def write_report(
         health=_health(curves),
         data=_data_table(data),
         samples=_samples(samples),
-        config=_text((folder.path / "config.yaml").read_text(encoding="utf-8")),
+        config=_text(
+            yaml.safe_dump(_without_paths(record.config), sort_keys=False, allow_unicode=True)
+        ),
     )
     write_text(folder.path / "report.html", page)

@@ -13,7 +13,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.storage import is_remote
-from pretrainer.data.config import PARTLY_SCORED, TASK_LAYOUTS, Corpus
+from pretrainer.data.config import TASK_LAYOUTS, Corpus
 from pretrainer.models.compose import adjust, compose, repositioned
 from pretrainer.models.families import SIZES
 from pretrainer.models.isolation import can_isolate
@@ -118,10 +118,7 @@ class _Sizer:
             scaling = config.model.rope_scaling
             reach = repositioned(config.model, base.shape).max_positions
             usual = min(reach, round(base.seq_len * scaling.factor)) if scaling else base.seq_len
-            if self.kind.layout in (
-                *PARTLY_SCORED,
-                "transcribed",
-            ):  # its records must fit, whatever came before
+            if self.kind.keeps_whole or self.kind.layout == "transcribed":  # records must fit
                 usual = max(usual, min(reach, self._auto_seq_len(2)))
             if self.kind.layout in TASK_LAYOUTS:
                 usual = min(reach, self._auto_seq_len(2))

@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from pretrainer.checkpoint import store
 from pretrainer.core.allocator import return_freed_memory
 from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
+from pretrainer.core.secrets import without_url_secrets
 from pretrainer.core.storage import reaching
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.parallel.signals import stop_requests
@@ -81,7 +83,12 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
     state, steps = trainer.state, config.train.steps
     background = ready.hardware.saves_in_background(config, trainer.model.shape)
     every, saved = _checkpoint_interval(ready), state.step * ready.record.checkpointed
-    saver = Saver(folder, ready.record, inputs.tokenizer, every, saved, background, uploader.saved)
+
+    def write_companions(checkpoint: Path) -> None:
+        inputs.tokenizer.save(checkpoint / store.TOKENIZER)
+        ready.inheritance.save(checkpoint)
+
+    saver = Saver(folder, ready.record, write_companions, every, saved, background, uploader.saved)
     validator = Validator(trainer, inputs.held_out(trainer.batches.objective), saver.on_pause)
     profiler = Profiler(config, folder)
     progress = Progress("Training", steps, state.step)
@@ -108,7 +115,7 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
         metrics = validator.whole(trainer, state.step)
         if not finished:
             with team.patiently():
-                uploader.finish(wait=True)
+                uploader.require_last_upload()
             return _Outcome(False, metrics)
         for callback in trainer.callbacks if metrics else ():
             callback.on_validation(state.step, figures(metrics or {}))
@@ -126,8 +133,10 @@ def _run(
 ) -> dict[str, Any]:
     with team.patiently():
         ready = set_up(config, inputs, folder, record, step, team)
-        rehearse_export(ready, inputs)
+        uploader = Uploader(ready.trainer.config, folder)
         if team.leads:
+            rehearse_export(ready, inputs)
+            uploader.rehearse(resumed=step > 0)
             folder.write(ready.record)
             with reaching(folder.home):
                 folder.checkpoints.set_aside_after(step)
@@ -139,7 +148,6 @@ def _run(
         notice("This run is finished. To train on, add train.extend=true and a larger budget.")
     elif step:
         notice(f"Resuming from step {step}.")
-    uploader = Uploader(ready.trainer.config, folder)
     outcome = _fit(ready, inputs, folder, uploader)
     state, finished, valid = ready.trainer.state, outcome.finished, outcome.valid
     result = {
@@ -159,7 +167,7 @@ def _run(
         "skipped": inputs.summary()["skipped"] + ready.too_long["skipped"],
         "truncated": ready.too_long["truncated"],
         "valid": valid,
-        "model": str(folder.model) if finished else None,
+        "model": without_url_secrets(str(folder.model)) if finished else None,
     }
     ready.trainer.optimizer.reset()  # its memory now serves the logit check
     return_freed_memory()
@@ -167,7 +175,8 @@ def _run(
         if team.leads:
             shown = export_run(ready, inputs, folder, outcome.kept, valid) if finished else []
             write_report(folder, ready.record, result, inputs.summary(), shown)
-            folder.publish(folder.metrics, folder.path / "report.html")
+            folder.publish_logs()
+            folder.publish(folder.path / "report.html")
             result["url"] = uploader.push_model() if finished else None
     if valid and valid["loss"] > 1.2 * ready.trainer.batches.objective.guessing_loss(
         ready.trainer.model

@@ -16,7 +16,6 @@ from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_record, write_record
 from pretrainer.parallel.parts import Part, Piece
 from pretrainer.parallel.team import ALONE, Team
-from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.folder import RunFolder, write_run
 from pretrainer.training.loop import Callback, State, Trainer
 from pretrainer.training.record import RunRecord
@@ -53,15 +52,15 @@ class Saver(Callback):
         self,
         folder: RunFolder,
         record: RunRecord,
-        tokenizer: Tokenizer,
+        write_companions: Callable[[Path], None],
         every: int,
         saved: int,
         background: bool,
         after: Callable[[int], None],
     ) -> None:
-        """Rank 0 calls `after` with each step that is saved."""
+        """Rank 0 calls `write_companions` with each checkpoint, and `after` with its step."""
         self._after = after
-        self.folder, self.record, self.tokenizer = folder, record, tokenizer
+        self.folder, self.record, self._write_companions = folder, record, write_companions
         self.every, self.saved, self.background = every, saved, background
         self._running: Future[None] | None = None
         self._copies: dict[tuple[str, str], Tensor] = {}
@@ -90,6 +89,8 @@ class Saver(Callback):
                 self._copies.clear()
             if trainer.state.step == self.saved:
                 return
+            for callback in trainer.callbacks:
+                callback.flush()
             tensors = {
                 store.WEIGHTS: trainer.placed.pieces(),
                 store.OPTIMIZER: trainer.optimizer.pieces(),
@@ -145,8 +146,8 @@ class Saver(Callback):
             if team.leads:
                 write_record(folder / store.STATE, "state", store.VERSION, state)
                 write_run(folder, record)
-                self.tokenizer.save(folder / store.TOKENIZER)
-                self.folder.publish(self.folder.metrics)  # a checkpoint is never ahead of the log
+                self._write_companions(folder)
+                self.folder.publish_logs()  # a checkpoint is never ahead of the log
 
         try:
             self.folder.checkpoints.save(

@@ -48,7 +48,9 @@ def _out_of_fold(config: Config) -> Rows:
     )
     task: Any = fitted.objective
     found, placed = Rows(), fitted.placed(device)
-    for number, part in enumerate(load_inputs(config, task.tokenizer, resumed=True).train):
+    for number, part in enumerate(
+        load_inputs(config, task.tokenizer, resumed=True, quiet=True).train
+    ):
         records: Any = part.held_out
         answers = answers_for(placed, task, records, fitted.batch_size(records, device))
         found |= {(number, x): features(y) for x, y in zip(records.rows, answers, strict=True)}

@@ -3,13 +3,20 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from pretrainer.checkpoint import store
+from pretrainer.core import storage
 from pretrainer.core.allocator import keep_only_below
 from pretrainer.core.console import duration
 from pretrainer.core.errors import UserError
+from pretrainer.core.hub import is_hub_name, pinned
+from pretrainer.core.secrets import without_url_secrets
 from pretrainer.evaluation.reference import measure_references
+from pretrainer.hf.inheritance import BASE_FOLDER, Inheritance
 from pretrainer.models.placed import Placed
 from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.objectives.batches import Batches
@@ -30,7 +37,7 @@ from pretrainer.training.resources import Hardware
 from pretrainer.training.saving import read_state, restore
 from pretrainer.training.trial import try_a_step
 from pretrainer.training.validation import with_rules
-from pretrainer.training.weights import from_base, from_scratch
+from pretrainer.training.weights import from_base, from_scratch, require_writable_end
 
 TO_CONNECT, TO_COMPILE = 120, 1800  # seconds beyond parallel.timeout
 
@@ -41,6 +48,7 @@ class Ready:
     record: RunRecord
     hardware: Hardware
     too_long: Counter[str]  # training records, by their fate
+    inheritance: Inheritance
 
 
 def _extended_steps(config: Config, batches: Batches, state: State) -> int:
@@ -132,6 +140,28 @@ def _begin(trainer: Trainer, inputs: Inputs) -> None:
         take_over(trainer, inputs.base)
 
 
+def _with_pinned_base(config: Config, inputs: Inputs) -> Config:
+    """Name a model from the Hub by its commit, so that a resume runs the same code."""
+    if not inputs.base or not is_hub_name(inputs.base.name):
+        return config
+    path = pinned(inputs.base.name, inputs.base.folder)
+    return config.replace(model=config.model.replace(path=path))
+
+
+def _is_branch(config: Config, record: RunRecord, folder: RunFolder) -> bool:
+    """Tell a copy of a run, which trackers must keep apart from it, from a run that was moved."""
+    before = record.config["out"]
+    if storage.is_remote(before) or folder.remote:
+        now = without_url_secrets(str(config.out))
+        return before.rstrip("/") != now.rstrip("/")
+    if os.path.realpath(before) == os.path.realpath(folder.home):
+        return False
+    with suppress(UserError, OSError):
+        if store.stored_run(Path(before))["id"] == record.id:
+            return not os.path.samefile(before, folder.home)  # one disk may be mounted twice
+    return not record.same_budget(config)  # the original may lie on another machine
+
+
 def set_up(
     config: Config,
     inputs: Inputs,
@@ -154,6 +184,8 @@ def set_up(
     if step:
         placed = Placed.allocate(plan.shape, grid, hardware.precision)
     elif inputs.base:
+        if batches.objective.layout in ("conversations", "preferences"):
+            require_writable_end(inputs.base, plan.shape, inputs.tokenizer)
         placed = from_base(
             inputs.base, plan.shape, grid, hardware.precision, seed, bias, team.leads
         )
@@ -167,7 +199,7 @@ def set_up(
         return choose_kernels(config, shape, hardware.device.type, matmul, native, isolated)
 
     placed.model.use(kernels_for(plan.config))
-    resolved = with_rules(plan.config, batches.objective, inputs)
+    resolved = _with_pinned_base(with_rules(plan.config, batches.objective, inputs), inputs)
     deterministic = is_deterministic(config, hardware.device, record)
     resolved = resolved.replace(train=resolved.train.replace(deterministic=deterministic))
     trainer = Trainer(resolved, placed, batches, team, hardware.peak_flops()[0] * team.size)
@@ -185,7 +217,7 @@ def set_up(
     announce(trainer, inputs, hardware)
     base_step = record.base_step if record else None
     record = RunRecord(
-        id=record.id if record else os.urandom(8).hex(),
+        id=record.id if record and not _is_branch(config, record, folder) else os.urandom(8).hex(),
         requested=_requested(config, record),
         config={},
         architecture=shape,
@@ -196,7 +228,11 @@ def set_up(
         checkpointed=step > 0,
         base_step=inputs.base.training.get("step") if inputs.base else base_step,
     )
-    return Ready(trainer, record.with_config(trainer.config), hardware, too_long)
+    inheritance = inputs.base.inheritance if inputs.base else Inheritance()
+    if step and team.leads:  # only rank 0 saves it and exports
+        copy = storage.local_copy(checkpoint, lambda name: name.startswith(f"{BASE_FOLDER}/"))
+        inheritance = Inheritance.of_checkpoint(copy)
+    return Ready(trainer, record.with_config(trainer.config), hardware, too_long, inheritance)
 
 
 def _requested(config: Config, record: RunRecord | None) -> dict[str, object]:

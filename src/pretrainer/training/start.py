@@ -29,7 +29,7 @@ def resumed_inputs(config: Config, folder: RunFolder, record: RunRecord, step: i
             f"tokenizer.path: the vocabulary in {config.tokenizer.path} has changed since the run "
             f"in {folder.path} began. Restore it, or name a new `out` to start another run."
         )
-    inputs = load_inputs(config, tokenizer, resumed=True)
+    inputs = load_inputs(record.with_own_base(config), tokenizer, resumed=True)
     record.require_data(config, inputs)
     return inputs
 
@@ -60,7 +60,7 @@ def start(config: Config, team: Team) -> dict[str, Any]:
             record, step = folder.inspect(team)
             layouts.require_config(config, team.size, new=not step)  # a store is read only now
             if record and step:
-                config = record.with_own_rules(config)
+                config = record.with_own_base(record.with_own_rules(config))
             inputs = None
             if team.leads and record and step:
                 inputs = resumed_inputs(config, folder, record, step)

@@ -6,17 +6,18 @@ from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.data.vocabulary import BOTH_SIDES, learn_tokenizer
 from pretrainer.hf.locate import resolve_run
 from pretrainer.hf.saved import Saved
-from pretrainer.models.families import NEED_PAD
+from pretrainer.models.families import FAMILIES, NEED_PAD
 from pretrainer.models.fit import require_reads
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.sources import require_one_side, translates
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.load import configured_tokenizer, with_roles
+from pretrainer.tokenization.pipelines import required_pipeline
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
 from pretrainer.training.media import require_used_sections, with_media
@@ -59,7 +60,11 @@ def _one_side(
     tokenizer = _of_model(section, base) if base else named_tokenizer(section, key)
     if tokenizer is None:
         largest = min(largest_vocabulary(config), chosen(config.model.vocab_size, 2**31))
-        tokenizer = learn_tokenizer(corpora, section, kind.roles(), largest, kind.layout, sides)
+        family = config.model.family  # of our own, only Qwen2 has a tokenizer imposed on it
+        pipeline = None if family in {"auto", *FAMILIES} - {"qwen2"} else required_pipeline(family)
+        tokenizer = learn_tokenizer(
+            corpora, section, kind.roles(), largest, kind.layout, sides, pipeline
+        )
     loaded_size = tokenizer.size
     tokenizer = with_roles(tokenizer, section, key)
     counts_from_pad = kind.frames and (base.shape if base else config.model).family in NEED_PAD

@@ -1,4 +1,4 @@
-"""Pushing a run's weights to the Hub. Whatever goes wrong there, training goes on."""
+"""Pushing a run's weights to the Hub. A checkpoint's upload may fail without ending the run."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pretrainer.checkpoint import store
 from pretrainer.core.console import notice
-from pretrainer.core.errors import PretrainerError
-from pretrainer.core.files import PARTIAL
+from pretrainer.core.errors import Outage, PretrainerError
+from pretrainer.core.files import temporary_name
 from pretrainer.training.config import Config
 from pretrainer.training.folder import RunFolder
 
@@ -24,7 +24,21 @@ class Uploader:
         self.hub, self.folder, self._trusts = config.hub, folder, config.model.trust_remote_code
         self._running: subprocess.Popen[bytes] | None = None
         self._last = config.train.steps
-        self._pinned = folder.path / f"{PARTIAL}upload"
+        self._pinned = folder.path / temporary_name("upload")
+        self._failure: str | None = None  # of the last upload of a checkpoint
+
+    def rehearse(self, resumed: bool) -> None:
+        """Refuse now a repository that the finished model could not be pushed to."""
+        if self.hub.repo is None:
+            return
+        from pretrainer.hf.push import require_writable
+
+        try:
+            require_writable(self.hub.repo, self.hub.private)
+        except Outage as error:
+            if not resumed:
+                raise
+            notice(f"Warning: {error} Training goes on, since the upload comes later.")
 
     def _pin(self, checkpoint: Path) -> Path:
         """Links keep the files, though the checkpoint may be pruned before they are read."""
@@ -39,6 +53,9 @@ class Uploader:
         if not self.hub.every_save or busy or step == self._last:  # whose model is pushed anyway
             return
         self.finish(wait=True)
+        if self._failure:
+            notice(f"Warning: {self._failure}")
+            self._failure = None
         words = ["push", str(self._pin(self.folder.checkpoints.path(step))), str(self.hub.repo)]
         words += ["--public"] * (not self.hub.private) + ["--trust-remote-code"] * self._trusts
         quiet = {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -52,7 +69,7 @@ class Uploader:
                 env=os.environ | quiet,
             )
         except OSError as error:
-            notice(f"Warning: step {step} was not uploaded: {error.strerror}.")
+            self._failure = f"Step {step} is saved, but was not uploaded: {error.strerror}."
 
     def finish(self, wait: bool) -> None:
         running, self._running = self._running, None
@@ -65,22 +82,29 @@ class Uploader:
             elif running.wait():
                 self._log.seek(0)
                 said = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-                notice(
-                    f"Warning: step {self._step} was not uploaded. {said.removeprefix('Error: ')}"
-                )
+                reason = said.removeprefix("Error: ")
+                self._failure = f"Step {self._step} is saved, but was not uploaded. {reason}"
             self._log.close()
         shutil.rmtree(self._pinned, ignore_errors=True)
 
+    def require_last_upload(self) -> None:
+        """Wait for the upload of a run that stops early, which no later upload makes up for."""
+        self.finish(wait=True)
+        if self._failure:
+            raise PretrainerError(self._failure)
+
     def push_model(self) -> str | None:
-        """Return where the finished model went, if it did."""
+        """Upload the finished model if that is asked for, and return where it went."""
         if self.hub.repo is None:
             return None
         from pretrainer.hf.push import push
 
         try:
             url = push(str(self.folder.model), self.hub.repo, self.hub.private)["url"]
-        except (PretrainerError, OSError) as error:
-            notice(f"Warning: the model was not uploaded. {error}")
-            return None
+        except PretrainerError as error:
+            raise PretrainerError(
+                f"The model is in {self.folder.model}, but was not uploaded. {error} The same "
+                "command uploads it without training again."
+            ) from None
         notice(f"Uploaded: {url}")
         return url

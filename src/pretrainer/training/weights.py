@@ -1,11 +1,13 @@
 """A new run's first weights. They do not depend on the layout, and come one tensor at a time."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pretrainer.core.errors import UserError
 from pretrainer.hf.load import open_weights, unused_pooler
 from pretrainer.hf.saved import Saved
 from pretrainer.models.base import WeightReader
@@ -16,6 +18,10 @@ from pretrainer.models.placed import Placed
 from pretrainer.nn.config import TASK_HEADS, Architecture
 from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.parts import slices
+from pretrainer.tokenization.chat import Chat
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+ALIKE_ROWS = 0.05  # their distance, as a share of a typical row's distance from the mean
 
 
 def _placed(shape: Architecture, read: WeightReader, grid: Grid, precision: str) -> Placed:
@@ -44,6 +50,27 @@ def from_scratch(
     shape: Architecture, grid: Grid, precision: str, seed: int, bias: np.ndarray | None
 ) -> Placed:
     return _placed(shape, _fresh(shape, seed, bias), grid, precision)
+
+
+def require_writable_end(base: Saved, shape: Architecture, tokenizer: Tokenizer) -> None:
+    """Refuse to freeze the row of the token that ends a reply, if it was never trained.
+
+    A base model often has chat tokens that its corpus never held. Their output rows are alike, so
+    no change to the blocks can make the model choose one of them.
+    """
+    end = Chat(tokenizer).stop_id
+    if shape.trainable in ("all", "embeddings") or end >= (shape.first_new_token or math.inf):
+        return
+    old, read = open_weights(replace(base, checked=True))
+    rows = next(x for x in map(read, reversed(old.tables())) if min(x.shape) > 1 and x.ndim == 2)
+    rows = rows[: tokenizer.size].float()
+    nearest = torch.cdist(rows[end][None], rows)[0].topk(2, largest=False).values[1]
+    if nearest < ALIKE_ROWS * (rows - rows.mean(0)).norm(dim=1).median():
+        raise UserError(
+            f"model.lora: {base.name} never learnt to write {tokenizer.token(end)}, which ends a "
+            "reply, and its row would stay untrained. Add model.trainable=embeddings, or set "
+            "objective.template=vicuna."
+        )
 
 
 def from_base(

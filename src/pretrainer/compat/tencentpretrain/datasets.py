@@ -26,7 +26,7 @@ from pretrainer.core.files import (
     write_record,
 )
 from pretrainer.data.cache import cached
-from pretrainer.data.config import MEDIA, Corpus
+from pretrainer.data.config import MEDIA, Corpus, Reading
 from pretrainer.data.locate import locate
 from pretrainer.data.prepare import prepare_corpus
 from pretrainer.objectives.config import OBJECTIVES
@@ -47,6 +47,7 @@ def objective_of(processor: str) -> str:
 class Dataset:
     corpus: dict[str, Any]  # an entry of `data.train`
     settings: Settings  # with the flags of its preprocessing
+    version: int = Reading().version  # of the data rules under which it was preprocessed
 
     @property
     def processor(self) -> str:
@@ -59,6 +60,12 @@ class Dataset:
         if self.processor == "gsg" and self.corpus["format"] == "examples":
             return max(settings.seq_length, settings.tgt_seq_length)
         return settings.seq_length - (self.processor in ("llm_sft", "s2t"))
+
+    def data_keys(self) -> dict[str, Any]:
+        """TencentPretrain cuts a pair that is too long."""
+        keys = {"data.train": [self.corpus], "data.version": self.version}
+        is_paired = OBJECTIVES[objective_of(self.processor)].keeps_whole
+        return keys | ({"data.long_records": "truncate"} if is_paired else {})
 
     def objective(self) -> dict[str, Any]:
         settings, name = self.settings, objective_of(self.processor)
@@ -169,6 +176,7 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[Dataset, di
         "tokenizers": _digests(tokenizer) * (kind.reads != "images"),
         "corpus": str(path.absolute()),
         "digest": files_digest(path),
+        "data_version": dataset.version,
     }
     with (
         atomic(out) as temporary,
@@ -223,7 +231,7 @@ def _ours(path: Path, settings: Settings, tokenizer: Tokenizer) -> Dataset:
         if not (x in _MASKING and settings.given(x))
     }
     settings = settings.overridden(flags)
-    return Dataset(_entry(corpus, settings, tokenizer), settings)
+    return Dataset(_entry(corpus, settings, tokenizer), settings, record.get("data_version", 1))
 
 
 def _theirs(path: Path, settings: Settings, tokenizer: Tokenizer) -> Dataset:

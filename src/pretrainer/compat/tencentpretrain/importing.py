@@ -11,7 +11,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path, value_digest
 from pretrainer.data.cache import cached
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import File, Located
+from pretrainer.data.files import File, Located
 from pretrainer.hf.saved import find_model
 from pretrainer.media.config import Pictures, Sounds
 from pretrainer.nn.config import Architecture
@@ -39,7 +39,9 @@ _MUST_AGREE = (
 
 
 def files_digest(*paths: Path) -> str:
-    return Located(Corpus(path="."), [File(path, str(path), None) for path in paths]).digest
+    """A preprocessed corpus stores this, so it must not change with the data rules."""
+    files = [File(path, str(path), None) for path in paths]
+    return Located(Corpus(path=".", version=1), files).digest
 
 
 def is_ours(name: str) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.data.objects import ObjectReader
 from pretrainer.nn.config import IGNORE
 from pretrainer.tokenization.tokenizer import Tokenizer

@@ -84,7 +84,7 @@ class Dataloader:
         given = {"data_processor": self.processor, "dataset_path": str(dataset_path)}
         dataset = open_dataset(Settings.of(args, _READ.split()).overridden(given), native)
         settings = dataset.settings
-        keys: dict[str, Any] = {"objective": dataset.objective(), "data.train": [dataset.corpus]}
+        keys: dict[str, Any] = {"objective": dataset.objective(), **dataset.data_keys()}
         kind = OBJECTIVES[keys["objective"]["name"]]
         keys |= media_keys(settings, kind, False) | (
             {"objective.caption_rate": 0.0} if self.processor == "dalle" else {}

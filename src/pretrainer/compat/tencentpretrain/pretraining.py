@@ -18,7 +18,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def _data_keys(dataset: Dataset) -> Keys:
-    keys: Keys = {"objective": dataset.objective(), "data.train": [dataset.corpus]}
+    keys: Keys = {"objective": dataset.objective(), **dataset.data_keys()}
     return keys | (
         {} if dataset.processor in ("vit", "beit") else {"data.seq_len": dataset.seq_len}
     )

@@ -156,7 +156,7 @@ def _run_folder(settings: Settings, config: Keys, inputs: Iterable[str]) -> Keys
     fixed = {
         key: x
         for key, x in flatten(config).items()
-        if not key.startswith((*MAY_CHANGE, "model.path"))
+        if not key.startswith((*MAY_CHANGE, "model.path", "data.version", "data.long_records"))
     }
     name = value_digest(fixed, files_digest(*filter(Path.is_file, files)))[:8]
     out, resumed = f"{settings.output_model_path}.runs/{name}", settings.resume_from_checkpoint

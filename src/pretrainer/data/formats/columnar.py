@@ -1,6 +1,7 @@
 """Parquet, and the Arrow files that `datasets` keeps."""
 
 import json
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,13 +10,18 @@ import pyarrow
 import pyarrow.parquet
 
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.fields import choose_field
+from pretrainer.data.formats.arrow_sizes import check_arrow_stream, plan_parquet, small_slices
+from pretrainer.data.selection import Selection
 from pretrainer.data.streams import BLOCK, Bytes
 from pretrainer.data.tally import Tally
 
-ROWS_AT_ONCE, BYTES_AT_ONCE = 256, 2**24
+Choice = Callable[[Any], list[str]]  # picks the columns to read from a schema
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
 
 
 def _is_text(kind: Any) -> bool:
@@ -27,7 +33,7 @@ def _is_text(kind: Any) -> bool:
 def _text_column(schema: Any, wanted: str, name: str, tally: Tally) -> str:
     textual = [column.name for column in schema if _is_text(column.type)]
     field = choose_field(schema.names, textual, wanted, name)
-    if field not in textual:
+    if field not in textual and not _is_json(schema.field(field).type):
         raise UserError(
             f"{name}: the column {field!r} holds {schema.field(field).type}, not text. "
             "Name a column of strings with data.text_field."
@@ -37,48 +43,53 @@ def _text_column(schema: Any, wanted: str, name: str, tally: Tally) -> str:
     return field
 
 
-def _rows_at_once(about: Any, names: list[str], file: str) -> int:
-    """Go by the footer, which says how large each group's columns are once unpacked."""
-    largest, first = 1, 1
-    for group in map(about.row_group, range(about.num_row_groups)):
-        columns = map(group.column, range(group.num_columns))
-        used = (x for x in columns if {x.path_in_schema, x.path_in_schema.split(".")[0]} & {*names})
-        size = sum(x.total_uncompressed_size for x in used) // max(1, group.num_rows)
-        if size > limits.MOST_BYTES:
-            raise UserError(
-                f"{file}, from row {first}: a row has over {limits.MOST_BYTES >> 20} MiB. Split it."
-            )
-        largest, first = max(largest, size), first + group.num_rows
-    return max(1, min(ROWS_AT_ONCE, BYTES_AT_ONCE // largest))
-
-
-def _batches(source: Bytes, kind: str, choose: Callable[[Any], list[str]]) -> Iterator[Any]:
-    """Yield batches of the columns that `choose` picks from the schema."""
-    size = source.file.path.stat().st_size
+def _parquet_batches(source: Bytes, choose: Choice) -> Iterator[Any]:
+    size, done = source.file.path.stat().st_size, 0
     with source.file.path.open("rb") as raw:
-        if kind == "parquet":
-            table = pyarrow.parquet.ParquetFile(raw, buffer_size=BLOCK, pre_buffer=False)
-            names, done = choose(table.schema_arrow), 0
-            rows = _rows_at_once(table.metadata, names, source.file.name)
-            for batch in table.iter_batches(rows, columns=names, use_threads=False):
-                done += len(batch)
-                source.position = size * done // table.metadata.num_rows
-                yield batch
-        else:
-            if raw.peek(6).startswith(b"ARROW1"):
-                raw.seek(8)  # the file form is the stream form between a mark and an index
-            stream = pyarrow.ipc.open_stream(raw)
-            names = choose(stream.schema)
-            for batch in stream:
-                source.position = raw.tell()
-                yield batch.select(names)
+        file = pyarrow.parquet.ParquetFile(raw)
+        names, footer = choose(file.schema_arrow), file.metadata
+        rows, encoded = plan_parquet(raw, footer, names, source.file.name)
+        file = pyarrow.parquet.ParquetFile(
+            raw, metadata=footer, read_dictionary=encoded, buffer_size=BLOCK, pre_buffer=False
+        )
+        for batch in file.iter_batches(rows, columns=names, use_threads=False):
+            done += len(batch)
+            source.position = size * done // footer.num_rows
+            yield batch
+
+
+@contextmanager
+def _arrow_stream(source: Bytes) -> Iterator[Any]:
+    """Open an Arrow file at its stream. The file form has that between a mark and an index."""
+    with source.file.path.open("rb") as raw:
+        raw.seek(8 if raw.read(6) == b"ARROW1" else 0)
+        yield raw
+
+
+def _arrow_batches(source: Bytes, choose: Choice) -> Iterator[Any]:
+    with _arrow_stream(source) as raw:
+        check_arrow_stream(raw, source.file.name)
+    with _arrow_stream(source) as raw:
+        stream = pyarrow.ipc.open_stream(raw)
+        names = choose(stream.schema)
+        for batch in stream:
+            source.position = raw.tell()
+            yield batch.select(names)
+
+
+def _batches(source: Bytes, kind: str, choose: Choice) -> Iterator[Any]:
+    """Yield small batches of the columns that `choose` picks from the schema."""
+    row = 1
+    for batch in (_parquet_batches if kind == "parquet" else _arrow_batches)(source, choose):
+        yield from small_slices(batch, source.file.name, row)
+        row += len(batch)
 
 
 @contextmanager
 def _explained(source: Bytes, kind: str) -> Iterator[None]:
     try:
         yield
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError, struct.error) as error:
         raise UserError(
             f"{source.file.name} cannot be read as {kind}: {first_line(error)}. "
             "If it is cut short, fetch it again; if it is another format, set data.format."
@@ -86,39 +97,104 @@ def _explained(source: Bytes, kind: str) -> Iterator[None]:
 
 
 def read_columnar(
-    source: Bytes, reading: Reading, tally: Tally, kind: str
+    source: Bytes, reading: Reading, tally: Tally, selection: Selection, kind: str
 ) -> Iterator[tuple[int, str]]:
-    def choose(schema: Any) -> list[str]:
-        return [_text_column(schema, reading.text_field, source.file.name, tally)]
+    name, first_row = source.file.name, 1
 
-    row = 0
+    def choose(schema: Any) -> list[str]:
+        text = _text_column(schema, reading.text_field, name, tally)
+        return [text, *(x for x in selection.fields_among(schema.names) if x != text)]
+
     with _explained(source, kind):
         for batch in _batches(source, kind, choose):
-            # As bytes, so that invalid UTF-8 is reported like any other damage.
-            column = batch[0].cast(pyarrow.large_string()).cast(pyarrow.large_binary())
-            for value in column.to_pylist():
-                row += 1
-                yield row, (value or b"").decode(errors="surrogateescape")
+            if _is_json(batch[0].type):
+                texts = _json_texts(batch[0], first_row, name, tally)
+            else:
+                texts = enumerate(_strings(batch[0]), first_row)
+            if batch.num_columns == 1:
+                yield from texts
+            else:
+                marks = batch.select(range(1, batch.num_columns)).to_pylist()
+                for row, text in texts:
+                    if selection.keeps(marks[row - first_row], f"{name}, row {row}"):
+                        yield row, text
+            first_row += len(batch)
 
 
-def read_records(source: Bytes, kind: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _strings(column: Any) -> Iterator[str]:
+    if pyarrow.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    # As bytes, so that invalid UTF-8 is reported like any other damage.
+    for value in column.cast(pyarrow.large_string()).cast("large_binary").to_pylist():
+        yield (value or b"").decode(errors="surrogateescape")
+
+
+def _json_texts(column: Any, first_row: int, name: str, tally: Tally) -> Iterator[tuple[int, str]]:
+    for row, value in enumerate(map(_parsed, column.to_pylist()), first_row):
+        if isinstance(value, str | None):
+            yield row, value or ""
+        else:
+            problem = f"expected text, not {value!r:.40}. Correct it"
+            tally.reject("not text", f"{name}, row {row}", problem)
+
+
+def _parsed(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        raise pyarrow.ArrowInvalid(f"a JSON column holds {text!r:.40}, which is not JSON") from None
+
+
+def _needs_decoding(kind: Any) -> bool:
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    if _is_json(kind) or pyarrow.types.is_map(kind) or pyarrow.types.is_struct(kind):
+        return True
+    return any(map(_needs_decoding, inner))
+
+
+def _decoded(value: Any, kind: Any, nested: bool = False) -> Any:
+    """Return a value as JSON Lines would hold it: JSON text is parsed, and a map is a dict."""
+    if value is None or not _needs_decoding(kind):
+        return value
+    if _is_json(kind):
+        return _parsed(value)
+    if pyarrow.types.is_map(kind):
+        return {str(key): _decoded(item, kind.item_type, True) for key, item in value}
+    if pyarrow.types.is_struct(kind):
+        # Arrow gives every struct of a column the keys of all the others, as nulls.
+        present = (x for x in kind if value[x.name] is not None or not nested)
+        return {x.name: _decoded(value[x.name], x.type, True) for x in present}
+    if isinstance(value, list):
+        return [_decoded(item, kind.value_type, True) for item in value]
+    return value
+
+
+def read_records(
+    source: Bytes, kind: str, reading: Reading
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each row with its number. Version 1 of the data rules leaves JSON columns as text."""
+    row = 0
     with _explained(source, kind):
-        batches = _batches(source, kind, lambda schema: schema.names)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        for batch in _batches(source, kind, lambda schema: schema.names):
+            encoded = [x for x in batch.schema if reading.version > 1 and _needs_decoding(x.type)]
+            for record in batch.to_pylist():
+                row += 1
+                for column in encoded:
+                    record[column.name] = _decoded(record[column.name], column.type)
+                yield row, record
 
 
 def class_names(source: Bytes, kind: str) -> dict[str, list[str]]:
     """Return the names of each column's classes, where `datasets` has noted them."""
-    schemas = []
-
-    def choose(schema: Any) -> list[str]:
-        schemas.append(schema)
-        return []
-
     with _explained(source, kind):
-        next(_batches(source, kind, choose), None)
+        if kind == "parquet":
+            with source.file.path.open("rb") as file:
+                schema = pyarrow.parquet.ParquetFile(file).schema_arrow
+        else:
+            with _arrow_stream(source) as raw:
+                schema = pyarrow.ipc.open_stream(raw).schema
     try:
-        features = json.loads(schemas[0].metadata[b"huggingface"])["info"]["features"]
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         features = {k: x.get("feature", x) for k, x in features.items() if isinstance(x, dict)}
         named = {
             column: x for column, x in features.items() if isinstance(x, dict) and "names" in x

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from pretrainer.core.config import chosen
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import NotData, UserError
 from pretrainer.data import limits
 from pretrainer.data.columns import FEWEST_TO_JUDGE, same_names
 from pretrainer.data.config import Reading
 from pretrainer.data.fields import choose_field, find_field
 from pretrainer.data.lines import Text
+from pretrainer.data.selection import Selection
 from pretrainer.data.tally import Tally
 
 HEADER_WITHIN = 20  # lines
@@ -72,6 +73,8 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> Head
         delimiters, start = [declared], start[1:]
     if reading.delimiter != "auto":
         delimiters = [reading.delimiter]
+    if text.delimiter:
+        delimiters = [text.delimiter]
     if not start:
         return None
     first_number, first = start[0]
@@ -98,7 +101,7 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> Head
                     tally.skip("above the header", f"{text.name}, line {title}")
                 return Header(delimiter, names, number, line)
     names = max((split_row(first, delimiter) for delimiter in delimiters), key=len)
-    raise UserError(
+    raise NotData(
         f"{text.name}, line {first_number}: no text column among {[x[:30] for x in names[:20]]}. "
         "Name it with data.text_field, or, if the file has no header, name all the columns, "
         "as in data.columns=[label,text]."
@@ -169,7 +172,7 @@ def balanced_rows(
     text: Text, header: Header, reading: Reading, tally: Tally
 ) -> Iterator[tuple[int, list[str]]]:
     """Like `read_rows`, but it decides on quoting, and rejects the rows that break it."""
-    quoting = reading.quoting
+    quoting = True if text.delimiter else reading.quoting
     if quoting == "auto":
         quoting = header.delimiter != "\t" or uses_quotes(text, header)
     for number, cells in read_rows(text, header, quoting):
@@ -181,7 +184,7 @@ def balanced_rows(
 
 
 def read_delimited(
-    text: Text, reading: Reading, tally: Tally, usual: str
+    text: Text, reading: Reading, tally: Tally, selection: Selection, usual: str
 ) -> Iterator[tuple[int, str]]:
     header = _find_header(text, reading, usual, tally)
     if header is None:
@@ -191,6 +194,7 @@ def read_delimited(
     if reading.text_field == "auto" and field != "text":
         tally.remark(f"text comes from the column {field!r}")
     column, needed = names.index(field), max(i for i, name in enumerate(names, 1) if name.strip())
+    selects = selection.fields_among(names)
     for number, cells in balanced_rows(text, header, reading, tally):
         place = f"{text.name}, line {number}"
         if not any(cell.strip() for cell in cells):
@@ -200,5 +204,5 @@ def read_delimited(
         elif len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
             problem = f"{len(cells)} columns where {needed} are named. Correct the row"
             tally.reject("wrong number of columns", place, problem)
-        else:
+        elif not selects or selection.keeps(dict(zip(names, cells, strict=False)), place):
             yield number, cells[column]

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import NotData, UserError
 from pretrainer.data import limits
 from pretrainer.data.config import Reading
 from pretrainer.data.fields import choose_field, find_field
 from pretrainer.data.lines import Text
+from pretrainer.data.selection import Selection
 from pretrainer.data.tally import Tally
 
 _NOT_SPACE = re.compile(r"\S")
@@ -45,7 +46,9 @@ def json_lines(text: Text, tally: Tally) -> Iterator[tuple[int, Any]]:
         if not line or line.isspace():
             continue
         try:
-            yield number, _DECODER.decode(line)
+            # `decode` spends as long on the white space around a short record as on the record.
+            value, end = _DECODER.raw_decode(line) if line[0] == "{" else (None, 0)
+            yield number, value if end == len(line) else _DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             reason = "nested too deeply or too long a number"
             if isinstance(error, json.JSONDecodeError):
@@ -56,10 +59,6 @@ def json_lines(text: Text, tally: Tally) -> Iterator[tuple[int, Any]]:
             tally.reject(
                 "broken JSON", f"{text.name}, line {number}", f"not JSON ({reason}). {fix}"
             )
-
-
-def read_jsonl(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
-    return _texts(json_lines(text, tally), text.name, reading.text_field, tally)
 
 
 class _Scanner:
@@ -103,7 +102,7 @@ class _Scanner:
         return found
 
     def refuse(self, reason: str) -> UserError:
-        return UserError(f"{self._name}, line {self.line}: not JSON ({reason}). Correct it there.")
+        return NotData(f"{self._name}, line {self.line}: not JSON ({reason}). Correct it there.")
 
     def value(self) -> tuple[int, Any]:
         self.peek()
@@ -124,10 +123,22 @@ class _Scanner:
             return line, value
 
 
+def _by_columns(value: dict[str, Any]) -> list[Any]:
+    """Return the rows of {"text": {"0": ..., "1": ...}}, as pandas writes a table by default."""
+    if not value or not all(isinstance(column, dict) for column in value.values()):
+        return []
+    index = next(iter(value.values())).keys()
+    if not all(map(str.isdecimal, index)) or any(x.keys() != index for x in value.values()):
+        return []
+    return [{name: column[row] for name, column in value.items()} for row in index]
+
+
 def _unwrapped(value: Any, wanted: str, place: str, tally: Tally) -> list[Any]:
     """Return the records in {"data": [...]} or {"text": [...]}; anything else is one record."""
     if not isinstance(value, dict):
         return [value]
+    if rows := _by_columns(value):
+        return rows
     field = find_field(list(value), wanted)
     if field and isinstance(value[field], list):
         return value[field]
@@ -170,7 +181,9 @@ def json_values(
         first = False
 
 
-def read_json(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
-    return _texts(
-        json_values(text, reading.text_field, tally), text.name, reading.text_field, tally
-    )
+def read_json(
+    text: Text, reading: Reading, tally: Tally, selection: Selection, kind: str
+) -> Iterator[tuple[int, str]]:
+    wanted = reading.text_field
+    values = json_lines(text, tally) if kind == "jsonl" else json_values(text, wanted, tally)
+    return _texts(selection.kept(values, f"{text.name}, line"), text.name, wanted, tally)

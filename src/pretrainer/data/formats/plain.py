@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pretrainer.data import limits
 from pretrainer.data.config import Reading
+from pretrainer.data.files import is_markup_or_code
 from pretrainer.data.lines import Text
 from pretrainer.data.tally import Tally
 
@@ -41,12 +42,17 @@ def _drained(lines: list[str]) -> str:
 
 def read_plain(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
     layout = reading.documents
+    if layout == "auto" and reading.version > 1 and is_markup_or_code(text.name):
+        layout = "file"
+        tally.remark("a file of markup or code is one document; data.documents overrides this")
     if layout == "auto":
         layout = "blank_line" if _has_blank_line(text) else "line"
         rule = "a blank line ends a document" if layout == "blank_line" else "a line is a document"
         tally.remark(f"{rule}; data.documents overrides this")
     if layout == "file":
-        yield 1, _whole(text)
+        whole = _whole(text)
+        blank_end = whole.find("\n", len(whole.rstrip())) if reading.version > 1 else -1
+        yield 1, whole[:blank_end] if blank_end > 0 else whole
         return
     document: list[str] = []
     first = size = 0

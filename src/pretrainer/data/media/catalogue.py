@@ -21,8 +21,8 @@ from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import DamagedFile, read_record, value_digest, write_record
 from pretrainer.data.cache import cached
-from pretrainer.data.config import MEDIA, Layout
-from pretrainer.data.locate import Located
+from pretrainer.data.config import MEDIA, Layout, Reading
+from pretrainer.data.files import Located, file_stamps
 from pretrainer.data.media.items import decoded
 from pretrainer.data.media.reader import MediaReader, Row
 from pretrainer.data.shards import mapped
@@ -35,20 +35,21 @@ MOST_RAW = 128 * 128  # pixels
 Item = tuple[bytes, tuple[int, int, int]]
 
 
-def _decoder(medium: str, most_seconds: float) -> Callable[[bytes], Item]:
+def _decoder(medium: str, reading: Reading) -> Callable[[bytes], Item]:
     if medium == "audio":
         from pretrainer.media import audio
 
         def recording(data: bytes) -> Item:
-            samples, rate = audio.decode(data, most_seconds)
+            samples, rate = audio.decode(data, reading.max_seconds, reading.version)
             return data, (len(samples), rate, 0)
 
         return recording
     from pretrainer.media import images
 
     def picture(data: bytes) -> Item:
-        image = images.decode(data)
-        raw, channels = image.width * image.height <= MOST_RAW, len(image.getbands())
+        image = images.decode(data, version=reading.version)
+        scaled = reading.version > 1 and "scaled" in image.info
+        raw, channels = scaled or image.width * image.height <= MOST_RAW, len(image.getbands())
         sides = image.height, image.width
         return (image.tobytes(), (*sides, channels)) if raw else (data, (*sides, -channels))
 
@@ -57,7 +58,7 @@ def _decoder(medium: str, most_seconds: float) -> Callable[[bytes], Item]:
 
 def _stamp(path: str) -> list[Any]:
     try:
-        return [path, (status := os.stat(path)).st_size, status.st_mtime_ns]
+        return [path, *file_stamps(path)]
     except (OSError, ValueError):
         return [path]
 
@@ -76,7 +77,7 @@ def _write(located: Located, layout: Layout, folder: Path) -> None:
             if isinstance(row.source, Path):
                 files.write(json.dumps(_stamp(os.path.abspath(row.source))).encode() + b"\n")
 
-        count, decode = 0, _decoder(reader.medium, located.corpus.max_seconds)
+        count, decode = 0, _decoder(reader.medium, located.corpus)
         for count, (row, (data, form)) in enumerate(decoded(reader, decode, note), 1):
             if (key := hashlib.sha256(repr(form).encode() + data).digest()) not in known:
                 known[key] = len(known)
@@ -135,7 +136,9 @@ class Catalogue:
 
         height, width, channels = self.index[item, 2:].tolist()
         if channels < 0:
-            return decode(self.data(item), least)
+            return decode(
+                self.data(item), least, version=1
+            )  # only that stores deep images as files
         return Image.frombytes("RGB" if channels == 3 else "L", (width, height), self.data(item))
 
 

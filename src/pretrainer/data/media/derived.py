@@ -64,8 +64,10 @@ def _on_all_cores(make: Callable[[int], np.ndarray], count: int, size: int) -> I
 def frames(items: Catalogue, sounds: Sounds) -> Derived:
     from pretrainer.media import audio
 
-    def one(item: int) -> np.ndarray:
-        return audio.frames(*audio.decode(items.data(item), 2.0**20), sounds).astype("<f2")
+    def one(item: int) -> np.ndarray:  # the catalogue has checked it, under its own version
+        return audio.frames(*audio.decode(items.data(item), 2.0**20, version=1), sounds).astype(
+            "<f2"
+        )
 
     def each() -> Iterator[np.ndarray]:
         return (values for some in _on_all_cores(one, len(items), 64) for values in some)

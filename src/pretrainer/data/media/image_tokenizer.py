@@ -47,11 +47,13 @@ def read_files(folder: Path) -> dict[str, bytes]:
 
 def learn_image_tokenizer(
     corpora: Sequence[Catalogue],
+    trained: Sequence[np.ndarray],
     config: ImageTokenizerConfig,
     pictures: Pictures,
     device: torch.device,
 ) -> dict[str, bytes]:
-    patches, sizes = pictures.patches, list(map(len, corpora))
+    """`trained` has the numbers of each catalogue's items that are not kept for validation."""
+    patches, sizes = pictures.patches, list(map(len, trained))
     batch_size = max(4, PATCHES_AT_ONCE // patches.count)
     steps = chosen(config.steps, min(MOST_AUTO_STEPS, max(30, 20 * sum(sizes) // batch_size)))
     codes = chosen(config.vocab_size, 256 if sum(sizes) < 20_000 else 1024)
@@ -60,7 +62,8 @@ def learn_image_tokenizer(
     def batch(step: int) -> torch.Tensor:
         picks = map(order, range(step * batch_size, (step + 1) * batch_size))
         least = 2 * max(patches.size)
-        pixels = [fitted(corpora[part].image(item, least), pictures) for part, item in picks]
+        images = (corpora[part].image(trained[part][number], least) for part, number in picks)
+        pixels = [fitted(image, pictures) for image in images]
         return torch.from_numpy(np.stack(pixels))
 
     def build(folder: Path) -> None:
@@ -76,7 +79,8 @@ def learn_image_tokenizer(
         for name, content in as_files(vqgan).items():
             (folder / name).write_bytes(content)
 
-    order, sources = Order(sizes, None, 0), [part.fingerprint for part in corpora]
+    order = Order(sizes, None, 0)
+    sources = [(x.fingerprint, own.tolist()) for x, own in zip(corpora, trained, strict=True)]
     key = value_digest(
         "images", CODEBOOK_VERSION, sources, pictures.model_dump(), steps, codes, width
     )

@@ -34,8 +34,13 @@ def _size(row: Row) -> int:
         return 0
 
 
-def _tried(decode: Callable[[bytes], T], row: Row) -> T | Unusable:
+def _tried(decode: Callable[[bytes], T], most_seconds: float, row: Row) -> T | Unusable:
     try:
+        if row.segment:
+            from pretrainer.media.audio import segment
+
+            if part := segment(row.source, *row.segment, most_seconds):
+                return decode(part)
         return decode(_content(row.source))
     except Unusable as fault:
         return fault
@@ -49,7 +54,8 @@ def decoded(
         for some in batches(reader, ROWS_AT_ONCE, _size, MOST_BYTES):
             for row in some if seen else ():
                 seen(row)  # type: ignore[misc]
-            for row, result in zip(some, pool.map(partial(_tried, decode), some), strict=True):
+            results = pool.map(partial(_tried, decode, reader.reading.max_seconds), some)
+            for row, result in zip(some, results, strict=True):
                 if isinstance(result, Unusable):
                     named = f" ({row.name})" * (row.name not in ("", row.place))
                     reader.tally.reject_for(result, row.place + named)

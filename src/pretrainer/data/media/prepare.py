@@ -1,6 +1,6 @@
 """A catalogue's rows as records: their texts tokenized, their labels numbered, a slice held out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,21 +11,24 @@ import numpy as np
 
 from pretrainer.core.console import byte_size, notice
 from pretrainer.core.files import read_record, value_digest, write_record
+from pretrainer.data import holdout_v1
 from pretrainer.data.cache import cached
 from pretrainer.data.config import MEDIA, Layout
+from pretrainer.data.files import Located
 from pretrainer.data.layouts import Entry
-from pretrainer.data.locate import Located
 from pretrainer.data.media import derived
 from pretrainer.data.media.catalogue import Catalogue, catalogue
-from pretrainer.data.prepared import Prepared
+from pretrainer.data.prepared import Prepared, all_in_validation
 from pretrainer.data.records import Records, RecordsWriter
 from pretrainer.data.shards import mapped
+from pretrainer.data.tally import VALIDATION_COPY
 from pretrainer.data.tokenizing import write_texts
 from pretrainer.media.config import STRIDE, Pictures, Sounds
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 VERSION = 1
 SIDES = ("main", "held_out")
+TRAINED, HELD_OUT, LEFT_OUT = range(3)
 ITEMS = "items.bin"  # an int64 for each record: its item in the catalogue
 
 
@@ -44,6 +47,8 @@ class MediaRecords(Records):
         self.derived: Any = None  # the codes or the frames of each item
         self.bytes += int(np.diff(catalogue.index[self.items, :2]).sum())
         self.fingerprint = value_digest(self.fingerprint, catalogue.fingerprint, count)
+        if "items" in manifest[folder.name]:  # which they are
+            self.fingerprint = value_digest(self.fingerprint, manifest[folder.name]["items"])
 
     def __len__(self) -> int:
         return len(self.items)
@@ -67,46 +72,71 @@ class PreparedMedia(Prepared):
         self.explain(facts, f"{len(self.held_out):,} records")
 
 
-def warn_of_overlap(train: Sequence[Any], valid: Sequence[Any]) -> None:
-    for held_out in valid:
-        trained = np.concatenate([part.catalogue.digests for part in train])
-        if count := np.isin(own := held_out.catalogue.digests, trained).sum():
-            notice(f"Warning: {count:,} of {len(own):,} in {held_out.name} are trained on as well.")
+def _held_out_items(items: Catalogue) -> np.ndarray:
+    """Go by the content's hash: a twentieth, and less than that beyond 10,000."""
+    digests = items.digests.view("<u8")
+    held = digests < min(1 / 20, 5 / len(items) ** 0.5) * 2**64
+    held[digests.argmin()] |= len(items) >= 5
+    return held & (len(items) >= 5)
 
 
-def _held_out_items(count: int) -> np.ndarray:
-    """Evenly spaced: a twentieth, and less than that beyond 10,000."""
-    held = np.zeros(count, bool)
-    wanted = max(count >= 5, int(min(count / 20, 5 * count**0.5)))
-    held[(2 * np.arange(wanted) + 1) * count // max(1, 2 * wanted)] = True
-    return held
+def item_sides(located: Located, layout: Layout) -> np.ndarray:
+    """Return whether each item of a corpus's catalogue is TRAINED, HELD_OUT or LEFT_OUT."""
+    items = catalogue(located, layout)
+    sides, is_old = np.full(len(items), TRAINED), located.corpus.version == 1
+    if located.split:
+        held = holdout_v1.held_out_items(len(items)) if is_old else _held_out_items(items)
+        trained = np.array(list(located.trained), np.uint64)
+        sides[held & ~np.isin(items.digests.view("<u8"), trained)] = HELD_OUT
+    for other in () if is_old else located.validation:
+        sides[np.isin(items.digests, catalogue(other, layout).digests)] = LEFT_OUT
+    if (sides == LEFT_OUT).all():
+        raise all_in_validation(located)
+    classes = set()
+    for item, label, _ in items.rows() if MEDIA[layout].companion == "label" else ():
+        if label not in classes and sides[item] != LEFT_OUT:  # a class's first is trained on
+            classes.add(label)
+            sides[item] = TRAINED
+    return sides
 
 
 def _write(
-    items: Catalogue, tokenizer: Tokenizer, companion: str | None, split: bool, folder: Path
+    located: Located, items: Catalogue, tokenizer: Tokenizer, layout: Layout, folder: Path
 ) -> None:
-    held, labels = _held_out_items(len(items)) & split, dict[str, str]()
+    side_of, companion = item_sides(located, layout), MEDIA[layout].companion
+    labels, copies = dict[str, str](), list[str]()
     sides: tuple[list[int], list[int]] = [], []
 
     def entries() -> Iterator[Entry]:
         numbers: dict[str, int] = {}
         for item, about, place in items.rows():
-            mark = None
+            if side_of[item] == LEFT_OUT:
+                copies.append(place)
+                continue
+            mark, held_out = None, bool(side_of[item] == HELD_OUT)
             if companion == "label":
-                if about not in numbers:  # a class keeps its first row to train on
-                    held[item], labels[about] = False, place
+                labels.setdefault(about, place)
                 mark = numbers.setdefault(about, len(numbers))
-            sides[bool(held[item])].append(item)
-            yield Entry(bool(held[item]), [about] * (companion == "text"), mark=mark)
+            sides[held_out].append(item)
+            digest = int(items.digests[item]) % 2**64
+            yield Entry(held_out, digest, [about] * (companion == "text"), mark=mark)
 
     with ExitStack() as files:
         writers = [RecordsWriter(folder / name, tokenizer, files) for name in SIDES]
         found = write_texts(entries(), tokenizer, writers, lambda: None)
     manifest: dict[str, Any] = {"labels": labels, "chinese": bool(found["chinese"])}
     manifest["counts"] = {key: found[key] for key in ("characters", "unknown")}
+    if copies:
+        manifest["counts"] |= {
+            "records": items.counts["records"] - len(copies),
+            "skipped": items.counts["skipped"] | {VALIDATION_COPY: len(copies)},
+            "first_skipped": items.counts["first_skipped"] | {VALIDATION_COPY: copies[0]},
+        }
     for name, writer, own in zip(SIDES, writers, sides, strict=True):
         np.array(own, "<i8").tofile(folder / name / ITEMS)
         manifest[name] = writer.describe() | {"records": len(own)}
+        if located.corpus.version > 1:
+            manifest[name]["items"] = value_digest(own)
     write_record(folder / "manifest.json", "media-records", VERSION, manifest)
 
 
@@ -116,16 +146,19 @@ def _open(located: Located, items: Catalogue, folder: Path) -> PreparedMedia:
     return PreparedMedia(located, main, held_out, items.counts | manifest["counts"])
 
 
-def prepare_media(
-    located: Located, tokenizer: Tokenizer, layout: Layout, split: bool, device: str
-) -> Prepared:
+def prepare_media(located: Located, tokenizer: Tokenizer, layout: Layout, device: str) -> Prepared:
     items, companion, medium = catalogue(located, layout), MEDIA[layout].companion, tokenizer.medium
+    key = ["media", VERSION, items.fingerprint, tokenizer.fingerprint, companion, located.split]
+    if located.corpus.version > 1:
+        others = [catalogue(other, layout).fingerprint for other in located.validation]
+        key += [others, sorted(located.trained)]
     prepared = cached(
         "tokens",
-        value_digest("media", VERSION, items.fingerprint, tokenizer.fingerprint, companion, split),
+        value_digest(*key),
         f"preparing {located.corpus.path}",
-        partial(_write, items, tokenizer, companion, split),
+        partial(_write, located, items, tokenizer, layout),
         partial(_open, located, items),
+        Prepared.verify,
     )
     values = None
     if isinstance(medium, Sounds):

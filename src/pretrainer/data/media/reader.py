@@ -1,23 +1,24 @@
 """Finding each image or recording of a corpus, with its text or its label."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrainer.core.errors import UserError, suggest
+from pretrainer.core.errors import Unusable, UserError, suggest
 from pretrainer.core.files import user_path
-from pretrainer.data.columns import field_name
+from pretrainer.data.columns import field_name, ignored_fields
 from pretrainer.data.config import MEDIA, Layout
 from pretrainer.data.fields import not_a_record
+from pretrainer.data.files import ARCHIVE, File, Located
 from pretrainer.data.lines import Text, find_damage
-from pretrainer.data.locate import ARCHIVE, File, Located
+from pretrainer.data.locate import MEDIA_LISTING
 from pretrainer.data.media.shards import tar_records
 from pretrainer.data.objects import ObjectReader
 from pretrainer.data.streams import Bytes
 from pretrainer.data.tables import first_rows, formula_error, spelt_label
+from pretrainer.data.tasks.item import number
 
 _PATHS = "file_name filename path file filepath file_path"
 USUAL = {
@@ -26,17 +27,28 @@ USUAL = {
     "text": "text caption captions transcription transcript sentence txt normalized_text title",
     "label": "label labels class cls category fine_label target",
 }
-_LISTING = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)", re.I)
+_STARTS = ("offset", "start", "start_time", "begin_time")
+_ENDS = ("end", "end_time")
 _TRANSCRIPTS = ".trans.txt"  # LibriSpeech's
-_SPLITS = re.compile(r"(?:^|[/\\_.-])(train|test|valid|validation|val|dev)(?=[/\\_.-])", re.I)
 
 
 def _is_listing(file: File) -> bool:
-    return bool(_LISTING.fullmatch(os.path.basename(file.name)))
+    return bool(MEDIA_LISTING.fullmatch(os.path.basename(file.name)))
 
 
 def _is_shard(file: File) -> bool:
     return file.format in ("parquet", "arrow") or bool(ARCHIVE.search(file.name))
+
+
+def _folder_name(file: File, level: int) -> str:
+    folders = Path(os.path.abspath(file.name)).parents
+    return folders[level].name if level < len(folders) else ""
+
+
+def _level_of_classes(files: Sequence[File]) -> int:
+    """In cat/images/0.png and dog/images/0.png, the classes are one folder up."""
+    own, above = ({_folder_name(file, level) for file in files} for level in (0, 1))
+    return int(len(own) == 1 and len(above) > 1)
 
 
 class Row(NamedTuple):
@@ -44,6 +56,7 @@ class Row(NamedTuple):
     source: bytes | Path
     name: str  # of its file, if it has one
     about: str = ""  # its text or its label
+    segment: tuple[float, float | None] | None = None  # of a recording: its start and its seconds
 
 
 class MediaReader(ObjectReader):
@@ -66,7 +79,6 @@ class MediaReader(ObjectReader):
     def _read(self) -> Iterator[Row]:  # type: ignore[override]
         loose = [file for file in self.files if self._is_medium(file.name)]
         others = [file for file in self.files if not self._is_medium(file.name)]
-        self._remark_on_splits()
         listings = [x for x in others if _is_listing(x) or x.name.endswith(_TRANSCRIPTS)]
         if loose and not listings:
             for file in filter(_is_shard, others):
@@ -81,7 +93,7 @@ class MediaReader(ObjectReader):
             for row in self._rows_of(file):
                 unlisted.discard(row.source)  # type: ignore[arg-type]
                 if self._left_out and self._is_left_out(row.source):
-                    self.tally.skip("in data.valid", row.place)
+                    self.tally.skip("of another split", row.place)
                 else:
                     yield row
         for path in sorted(unlisted):
@@ -90,16 +102,15 @@ class MediaReader(ObjectReader):
     def _is_left_out(self, source: bytes | Path) -> bool:
         return isinstance(source, Path) and os.path.realpath(source) in self._left_out
 
-    def _remark_on_splits(self) -> None:
-        start = len(os.path.commonpath([file.name for file in self.files])) if self.files else 0
-        found = {x.lower() for file in self.files for x in _SPLITS.findall(file.name[start:])}
-        if "train" in found and len(found) > 1:
-            self.tally.remark(f"Warning: this mixes the splits {', '.join(sorted(found))}")
-
     def _loose(self, files: Sequence[File], others: dict[str, File]) -> Iterator[Row]:
         """The label is the folder's name, and the text is in a .txt file of the same name."""
+        level = (
+            _level_of_classes(files)
+            if self.reading.version > 1 and self.companion == "label"
+            else 0
+        )
         for file in files:
-            about = Path(os.path.abspath(file.name)).parent.name * (self.companion == "label")
+            about = _folder_name(file, level) if self.companion == "label" else ""
             beside = others.pop(os.path.normpath(os.path.splitext(file.name)[0] + ".txt"), None)
             if self.companion == "text" and beside:
                 about = " ".join(Text(Bytes(beside), self.reading).lines()).strip()
@@ -116,14 +127,14 @@ class MediaReader(ObjectReader):
 
     def _transcripts(self, file: File) -> Iterator[tuple[str, dict[str, str]]]:
         for _, _, text in self.opened([file]):
-            for number, line in enumerate(text.lines() if text else (), 1):
+            for count, line in enumerate(text.lines() if text else (), 1):
                 if line.strip():
                     stem, _, said = line.strip().partition(" ")
                     names = (stem + ending for ending in self.endings)
                     name = next(
                         (x for x in names if self._beside(file, x).exists()), f"{stem}.flac"
                     )
-                    yield f"{file.name}, line {number}", {self.medium: name, "text": said.lower()}
+                    yield f"{file.name}, line {count}", {self.medium: name, "text": said.lower()}
 
     def _rows_of(self, file: File) -> Iterator[Row]:
         declared: dict[str, list[str]] = {}
@@ -148,7 +159,29 @@ class MediaReader(ObjectReader):
             if source is None:
                 continue
             abouts = self._abouts(record, keys[-1], declared.get(keys[-1], []), place)
-            yield from (Row(place, source[0], source[1], about) for about in abouts)
+            try:
+                segment = self._segment(record)
+            except Unusable as fault:
+                self.tally.reject_for(fault, place)
+            else:
+                yield from (Row(place, *source, about, segment) for about in abouts)
+
+    def _segment(self, record: Mapping[str, Any]) -> tuple[float, float | None] | None:
+        """Read NeMo's `offset` and `duration`, or a start and an end, in seconds."""
+        if self.medium != "audio" or self.reading.version == 1:
+            return None
+        plain = {field_name(name): x for name, x in record.items() if x not in (None, "")}
+        plain = {name: x for name, x in plain.items() if name not in ignored_fields(self.reading)}
+        start, end, seconds = (
+            next((number(plain[name], name) for name in names if name in plain), None)
+            for names in (_STARTS, _ENDS, ("duration",))
+        )
+        if start is None and (seconds is None or "audio_filepath" not in plain):
+            return None
+        seconds = seconds if end is None else end - (start or 0)
+        if (start or 0) < 0 or (seconds is not None and seconds < 0):
+            raise Unusable("no such segment", "its segment runs backwards. Correct it")
+        return start or 0, seconds
 
     def _columns(self, names: Sequence[str], place: str) -> list[str]:
         plain, found = {field_name(name): name for name in reversed(names)}, []

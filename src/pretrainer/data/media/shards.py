@@ -55,6 +55,8 @@ def _record(
         try:
             if member.size > MOST_BYTES:
                 raise ValueError(f"it is over {MOST_BYTES >> 20} MiB")
+            if member.issparse():  # whose holes would pass the limit on expansion
+                raise ValueError("it is stored as a sparse file")
             data = archive.extractfile(member).read()
             if ending == ".json":
                 described |= about if isinstance(about := json.loads(data), dict) else {}

@@ -1,7 +1,7 @@
 """The reader for each layout of a task."""
 
 from pretrainer.data.config import Layout
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.data.tasks import questions, sentences, tags
 from pretrainer.data.tasks.reader import TaskReader
 

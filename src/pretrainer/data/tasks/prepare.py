@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_record, value_digest, write_record
 from pretrainer.data.cache import cached
 from pretrainer.data.config import Layout
+from pretrainer.data.division import without_validation
+from pretrainer.data.files import Located
 from pretrainer.data.layouts import MOST_LABELS
 from pretrainer.data.limits import batches
-from pretrainer.data.locate import Located
 from pretrainer.data.prepared import Prepared, empty_corpus
 from pretrainer.data.records import RecordsWriter
 from pretrainer.data.shards import TokenWriter
@@ -28,7 +29,7 @@ from pretrainer.data.tasks.forms import task_reader
 from pretrainer.data.tasks.item import Item
 from pretrainer.data.tasks.questions import answers_file
 from pretrainer.data.tasks.reader import TaskReader
-from pretrainer.data.tasks.records import FACTS, INDEX, TaskRecords
+from pretrainer.data.tasks.records import FACTS, INDEX, TaskRecords, deal_folds
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 VERSION = 1
@@ -39,6 +40,38 @@ Rows = list[list[int]]
 
 def _number(value: Any) -> int:
     return int(value_digest(value)[:15], 16)
+
+
+def _group_and_class(item: Item) -> tuple[int, int]:
+    facts = item.facts
+    group = _number(facts.get("group") or facts.get("passage") or list(item.texts))
+    unclassed = "words" in facts or "group" in facts
+    return group, 0 if unclassed else _number(facts.get("labels", ())[:1])
+
+
+def _held_out(located: Located, groups_and_classes: np.ndarray) -> np.ndarray:
+    """Mark the items of the fold `data.fold`, or else of about a tenth."""
+    corpus, (groups, classes) = located.corpus, groups_and_classes.T
+    count = corpus.folds or max(HELD_OUT_FOLDS, len(groups) // MOST_HELD_OUT)
+    folds = deal_folds(groups, classes, count)
+    if corpus.folds and folds.max() + 1 < corpus.folds:
+        raise UserError(
+            f"data.folds: {corpus.path} has only {folds.max() + 1} records that differ. Lower it."
+        )
+    return (folds == (corpus.fold or 0)) & folds.any() & ~np.isin(groups, list(located.trained))
+
+
+def _items(reader: TaskReader, located: Located, layout: Layout) -> Iterator[Item]:
+    return (candidate.record for candidate in without_validation(reader, located, layout))
+
+
+def training_items(reader: TaskReader, located: Located, layout: Layout) -> Iterator[Item]:
+    """Yield the items that will be trained on, for a tokenizer to learn from."""
+    items = _items(reader, located, layout)
+    if not located.split or located.corpus.version == 1:
+        return items
+    numbers = list(map(_group_and_class, _items(task_reader(located, layout), located, layout)))
+    return compress(items, ~_held_out(located, np.array(numbers))) if numbers else items
 
 
 def _encoded(
@@ -107,10 +140,8 @@ class _Writer:
         facts = item.facts
         self.digest.update(json.dumps(facts).encode())  # no place, since a file may be moved
         self.facts.write(json.dumps(facts | {"place": item.place}).encode() + b"\n")
-        group = _number(facts.get("group") or facts.get("passage") or list(item.texts))
-        labels = facts.get("labels", ())
-        stratum = 0 if "words" in facts or "group" in facts else _number(labels[:1])
-        self.index.write(np.array([self.facts.tell(), group, stratum], "<i8").tobytes())
+        numbers = [self.facts.tell(), *_group_and_class(item)]
+        self.index.write(np.array(numbers, "<i8").tobytes())
 
 
 def _build(
@@ -119,7 +150,7 @@ def _build(
     reader = task_reader(located, layout, answered)
     with ExitStack() as files, Progress("Tokenizing", located.size) as progress:
         writer = _Writer(folder, tokenizer, files)
-        for some in batches(reader, AT_ONCE, lambda item: item.size):
+        for some in batches(_items(reader, located, layout), AT_ONCE, lambda item: item.size):
             for item, rows in _encoded(some, tokenizer, reader):
                 writer.add(item, rows)
             progress.update(reader.position)
@@ -145,14 +176,14 @@ def _open(located: Located, folder: Path) -> Prepared:
     return Prepared(located, records, records.part(np.arange(0)), manifest["counts"])
 
 
-def prepare_task(located: Located, tokenizer: Tokenizer, layout: Layout, split: bool) -> Prepared:
-    """If `split`, the fold `data.fold` is held out, or else about a tenth."""
+def prepare_task(located: Located, tokenizer: Tokenizer, layout: Layout) -> Prepared:
     keys = [answers_file(located, file) for file in located.files] if layout == "blanks" else []
     sources = (
         located.digest,
         bool(located.corpus.folds),
         [file.name for file in located.files],
         [x and file_digest(x) for x in keys],
+        *([other.digest for other in located.validation] if located.corpus.version > 1 else []),
     )
     whole = cached(
         "tasks",
@@ -160,17 +191,13 @@ def prepare_task(located: Located, tokenizer: Tokenizer, layout: Layout, split: 
         f"preparing {located.corpus.path}",
         partial(_build, located, tokenizer, layout, True),
         partial(_open, located),
+        Prepared.verify,
     )
-    records, corpus = whole.main, located.corpus
+    records = whole.main
     assert isinstance(records, TaskRecords)
-    if not split:
+    if not located.split:
         return whole
-    folds = records.folds(corpus.folds or max(HELD_OUT_FOLDS, len(records) // MOST_HELD_OUT))
-    if corpus.folds and folds.max() + 1 < corpus.folds:
-        raise UserError(
-            f"data.folds: {corpus.path} has only {folds.max() + 1} records that differ. Lower it."
-        )
-    held_out = (folds == (corpus.fold or 0)) & folds.any()
+    held_out = _held_out(located, records.groups_and_classes)
     main, rest = (records.part(np.flatnonzero(x)) for x in (~held_out, held_out))
     return Prepared(located, main, rest, whole.counts)
 

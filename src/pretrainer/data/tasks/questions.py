@@ -8,7 +8,7 @@ from typing import Any
 
 from pretrainer.core.errors import Unusable, UserError
 from pretrainer.core.files import read_json, user_path
-from pretrainer.data.locate import File, Located
+from pretrainer.data.files import File, Located
 from pretrainer.data.tables import spelt_label
 from pretrainer.data.tasks.item import Item, text
 from pretrainer.data.tasks.reader import Form, Record, TaskReader

@@ -10,13 +10,15 @@ from pretrainer.core.errors import Unusable, UserError
 from pretrainer.data.columns import field_name, is_header, named_columns, same_names
 from pretrainer.data.config import Layout
 from pretrainer.data.fields import not_a_record
+from pretrainer.data.files import File, Located
 from pretrainer.data.lines import Text
-from pretrainer.data.locate import File, Located
 from pretrainer.data.objects import ObjectReader
+from pretrainer.data.selection import Selection
 from pretrainer.data.streams import Bytes
 from pretrainer.data.tables import first_rows, trimmed
 from pretrainer.data.tasks.item import Item
 from pretrainer.data.turns import require_encodable
+from pretrainer.data.unused import UnusedFields
 
 Record = Mapping[str, Any]
 _QUESTION = re.compile(r'(?<!\\)"question"\s*:')
@@ -27,13 +29,14 @@ class Form:
     """How one layout's records look."""
 
     parse: Callable[["TaskReader", Record, str], Iterator[Item]]
-    usual: Mapping[str, str] = field(default_factory=dict)  # for a flat table, each role's names
+    usual: dict[str, str] = field(default_factory=dict)  # for a flat table, each role's names
     needed: tuple[str, ...] = ("text_field", "label_field")
     lists: tuple[str, ...] = ()  # a JSON file with one of these is a record, and no wrapper
     unnest: Callable[[str, Any], Iterator[tuple[str, Any]]] | None = None
     # For a table without a header, a name for each of its columns.
     guess: Callable[[list[list[str]]], list[str] | None] | None = None
     lines: Callable[["TaskReader", Text], Iterator[tuple[str, Any]] | None] | None = None
+    since_version_2: dict[str, str] = field(default_factory=dict)  # replaces some of `usual`
 
 
 class TaskReader(ObjectReader):
@@ -46,9 +49,12 @@ class TaskReader(ObjectReader):
         self.class_names: list[str] = []  # those that the file gives to its numbered labels
         self.notes: dict[str, Any] = {}  # whatever its form keeps about the file at hand
         self._roles: dict[tuple[str, ...], dict[str, str]] = {}
+        self._unused: dict[tuple[str, ...], UnusedFields] = {}
+        if not answered:  # every record gets a prediction
+            self.selection = Selection(self.reading.replace(split=None), self.tally)
 
     def __iter__(self) -> Iterator[Item]:  # type: ignore[override]
-        return self.wanted(chain.from_iterable(map(self._items, self.files)))
+        return self.wanted(self.from_files(self._items))
 
     @property
     def row_holds(self) -> str:
@@ -85,6 +91,7 @@ class TaskReader(ObjectReader):
             if lost := [first[key] for key in self.needed if first and first[key] not in record]:
                 raise Unusable("missing field", f"the record has no field {lost[0]!r}. Add it")
             self._choose(names, place)
+        self._unused[names].check(record, place)
         return {role: record[name] for role, name in self._roles[names].items()}
 
     def _choose(self, names: tuple[str, ...], place: str) -> None:
@@ -94,8 +101,11 @@ class TaskReader(ObjectReader):
             reading = reading.replace(label_field="auto")
         if len(names) == 1 and not self.answered:  # whatever it was called in training
             reading = reading.replace(text_field="auto")
-        found = named_columns(names, self.form.usual, self.needed, reading, place, quiet)
+        usual = self.form.usual | (self.form.since_version_2 if reading.version > 1 else {})
+        found = named_columns(names, usual, self.needed, reading, place, quiet)
         self._roles[names] = roles = {role: names[number] for role, number in found.items()}
+        free_key = "pair_field" if "pair_field" in self.form.usual.keys() - roles.keys() else ""
+        self._unused[names] = UnusedFields(self.reading, names, roles.values(), free_key)
         self.class_names = []
         if self.file.format in ("parquet", "arrow"):
             from pretrainer.data.formats.columnar import class_names

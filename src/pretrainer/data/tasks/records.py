@@ -64,11 +64,19 @@ class TaskRecords(Records):
         part.fingerprint = value_digest(self.fingerprint, part.rows.tolist())
         return part
 
-    def folds(self, count: int) -> np.ndarray:
-        """Return each item's fold. The groups are shuffled, and then dealt out class by class.
+    @property
+    def groups_and_classes(self) -> np.ndarray:
+        return self._index[self.rows, 1:]
 
-        A group's number is a digest, so the folds depend on no seed and on no order of the rows.
-        """
-        groups, classes = self._index[self.rows, 1:].T
-        _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
-        return np.argsort(np.argsort(classes[firsts], kind="stable"))[members] % count
+    @property
+    def digests(self) -> np.ndarray:
+        return self._index[self.rows, 1].astype(np.uint64)
+
+
+def deal_folds(groups: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
+    """Return each item's fold. The groups are shuffled, and then dealt out class by class.
+
+    A group's number is a digest, so the folds depend on no seed and on no order of the rows.
+    """
+    _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(classes[firsts], kind="stable"))[members] % count

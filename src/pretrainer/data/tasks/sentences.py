@@ -24,6 +24,10 @@ _SCORES = {
     **_TEXTS,
     **_ID,
 }
+_RETRIEVAL = {
+    "text_field": f"anchor query {_TEXTS['text_field']}",
+    "pair_field": f"{_TEXTS['pair_field']} positive pos passage document answer text",
+}
 _NUMBERS = re.compile(r"-?\d+([.,] ?\d+)*")
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean|[合總总][計计]|平均):?", re.I)
 _RELEVANT = {"0": "0", "1": "1", "false": "0", "true": "1"}
@@ -144,7 +148,9 @@ FORMS = {
     "classes": Form(partial(_row, _class), _CLASSES | {"logits": "logits"}, guess=_guess),
     "class_sets": Form(partial(_row, _classes), _CLASSES, guess=_guess),
     "scores": Form(partial(_row, _score), _SCORES, guess=_guess),
-    "similar": Form(partial(_row, _score), _SCORES, ("text_field",), guess=_guess),
+    "similar": Form(
+        partial(_row, _score), _SCORES, ("text_field",), guess=_guess, since_version_2=_RETRIEVAL
+    ),
     "rankings": Form(
         partial(_row, _relevance), _CLASSES | _ANSWERS, ("text_field", "pair_field", "label_field")
     ),

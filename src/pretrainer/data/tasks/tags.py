@@ -8,9 +8,9 @@ from typing import Any
 
 from pretrainer.core.errors import Unusable, UserError
 from pretrainer.data.columns import field_name, same_names
+from pretrainer.data.files import CONLL_ENDINGS
 from pretrainer.data.formats.delimited import first_lines
 from pretrainer.data.lines import Text
-from pretrainer.data.locate import CONLL_ENDINGS
 from pretrainer.data.tables import SAMPLE_ROWS
 from pretrainer.data.tasks import item
 from pretrainer.data.tasks.item import Item

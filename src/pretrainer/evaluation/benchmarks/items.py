@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from pretrainer.core.console import notice
 from pretrainer.core.errors import Unusable, UserError
 from pretrainer.data.fields import not_a_record
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.data.objects import ObjectReader
 from pretrainer.data.tasks.item import text
 from pretrainer.data.tasks.questions import answers_of, passage_of, unnested, with_choices

@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_folder
-from pretrainer.data.locate import Located
+from pretrainer.data.files import Located
 from pretrainer.evaluation.benchmarks import harness, items, questions, retrieval
 from pretrainer.evaluation.benchmarks.cases import generate_cases
 from pretrainer.evaluation.benchmarks.heat_map import heat_map

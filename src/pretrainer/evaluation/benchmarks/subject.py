@@ -9,10 +9,11 @@ import torch
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.evaluation.benchmarks.config import Benchmark
+from pretrainer.hf.generation import GenerationDefaults
 from pretrainer.hf.load import load_weights
 from pretrainer.hf.saved import Saved
 from pretrainer.inference.chat import chat_tokenizer
-from pretrainer.inference.config import Decoding
+from pretrainer.inference.config import Decoding, with_defaults
 from pretrainer.inference.generate import continue_rows
 from pretrainer.inference.prompts import like_lengths
 from pretrainer.models.build import reconfigured
@@ -40,6 +41,7 @@ class Subject:
         self.name, self.batch_size = saved.name, options.batch_size
         self.tokenizer, template = saved.own_tokenizer(), options.template
         self.chat = None
+        self._stops = GenerationDefaults(eos_token_id=saved.generation_defaults.eos_token_id)
         if template != "none" and (template != "auto" or self.tokenizer.chat_template):
             self.tokenizer = chat_tokenizer(self.tokenizer, saved.name, template, "task.template")
             self.chat = Chat(self.tokenizer)
@@ -58,9 +60,10 @@ class Subject:
             self.model = reconfigured(self.model, shape.replace(max_positions=length))
 
     def replies(self, prompts: Sequence[list[int]], new_tokens: int) -> list[str]:
-        """Decode greedily, whatever the model's own generation config says."""
+        """Decode greedily. Of the model's generation config, only its stop tokens count."""
         self._reach(max(map(len, prompts)) + new_tokens)
         options = Decoding(max_new_tokens=new_tokens, batch_size=self.batch_size)
+        options = with_defaults(options, self._stops)
         found: dict[int, str] = {}
         with Progress("Answering", len(prompts)) as progress:
             for batch in like_lengths(prompts, MOST_TOKENS, self.batch_size):

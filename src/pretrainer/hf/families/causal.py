@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from pretrainer.hf.families.table import (
+    BRANCHES,
     ENCODER_BLOCK,
     JOINED_QKV,
     NEEDED,
@@ -42,12 +44,13 @@ def _write_rope(shape: Architecture) -> Values:
     return values
 
 
-def _read_rope(config: Mapping[str, Any], names: list[str]) -> Values:
+def _read_rope(length: tuple[str, int], config: Mapping[str, Any], names: list[str]) -> Values:
+    """`length` is their key for the context, with its default."""
     if config.get("use_sliding_window"):
         raise ValueError("It has a sliding window in some layers.")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {"rope_theta": config.get("rope_theta", 10_000.0), **rope}
-    return read_rope(rope, config.get("max_position_embeddings", 2048))
+    return read_rope(rope, config.get(*length))
 
 
 def _rotary(
@@ -58,6 +61,7 @@ def _rotary(
     modules: Values,
     heads: Callable[[str], dict[Head, Output]] = _heads,
 ) -> Family:
+    length = settings.get("max_positions", ("max_position_embeddings", 2048))
     return Family(
         model_type,
         {
@@ -68,9 +72,8 @@ def _rotary(
             "ffn_width": ("intermediate_size", NEEDED),
             "kv_heads": ("num_key_value_heads", None),
             "head_width": ("head_dim", None),
-            "max_positions": ("max_position_embeddings", 2048),
+            "max_positions": length,
             "norm_eps": ("rms_norm_eps", 1e-6),
-            "dropout": ("attention_dropout", 0.0),
             "tie_embeddings": ("tie_word_embeddings", False),
             **settings,
         },
@@ -85,8 +88,9 @@ def _rotary(
         },
         heads(class_name),
         base_prefix="model.",
+        dropouts={"attention_dropout": (0.0, ("attention",))},
         write=_write_rope,
-        read=_read_rope,
+        read=partial(_read_rope, length),
     )
 
 
@@ -109,6 +113,10 @@ def _like_llama(model_type: str, class_name: str, settings: Values, block: Value
 
 
 _BIAS = {"attention_bias": ("attention_bias", False)}
+_QWEN = {
+    "max_positions": ("max_position_embeddings", 32768),
+    "kv_heads": ("num_key_value_heads", 32),
+}
 TABLES = {
     "llama": _like_llama(
         "llama", "LlamaForCausalLM", _BIAS | {"ffn_bias": ("mlp_bias", False)}, {}
@@ -116,14 +124,18 @@ TABLES = {
     "mistral": _like_llama(
         "mistral",
         "MistralForCausalLM",
-        {"window": ("sliding_window", 4096), "kv_heads": ("num_key_value_heads", 8)},
+        {
+            "window": ("sliding_window", 4096),
+            "kv_heads": ("num_key_value_heads", 8),
+            "max_positions": ("max_position_embeddings", 131072),
+        },
         {},
     ),
-    "qwen2": _like_llama("qwen2", "Qwen2ForCausalLM", {}, {}),
+    "qwen2": _like_llama("qwen2", "Qwen2ForCausalLM", _QWEN, {}),
     "qwen3": _like_llama(
         "qwen3",
         "Qwen3ForCausalLM",
-        _BIAS | {"head_width": ("head_dim", 128)},
+        _BIAS | _QWEN | {"head_width": ("head_dim", 128)},
         {"self_attn.q_norm": "attention.query_norm", "self_attn.k_norm": "attention.key_norm"},
     ),
     "nanochat": _rotary(
@@ -146,7 +158,6 @@ TABLES = {
             "max_positions": ("n_positions", 1024),
             "norm_eps": ("layer_norm_epsilon", 1e-5),
             "activation": ("activation_function", "gelu_new"),
-            "dropout": ("resid_pdrop", 0.1),
             "tie_embeddings": ("tie_word_embeddings", True),
         },
         {
@@ -168,7 +179,11 @@ TABLES = {
         },
         _heads("GPT2LMHeadModel", "classifier"),
         base_prefix="transformer.",
-        copies={"embd_pdrop": "dropout", "attn_pdrop": "dropout"},
+        dropouts={
+            "resid_pdrop": (0.1, BRANCHES),
+            "embd_pdrop": (0.1, ("embedding",)),
+            "attn_pdrop": (0.1, ("attention",)),
+        },
         storage={r"\.c_\w+\.weight$": "transposed"},
         unused=r"\.attn\.(masked_)?bias$",
     ),
@@ -181,7 +196,6 @@ TABLES = {
             "heads": ("n_head", 8),
             "max_positions": ("seq_length", 2048),
             "norm_eps": ("layer_norm_epsilon", 1e-5),
-            "dropout": ("hidden_dropout", 0.0),
             "tie_embeddings": ("tie_word_embeddings", True),
         },
         {
@@ -203,7 +217,10 @@ TABLES = {
         },
         _heads("BloomForCausalLM", "classifier"),
         base_prefix="transformer.",
-        copies={"attention_dropout": "dropout"},
+        dropouts={
+            "hidden_dropout": (0.0, (*BRANCHES, "classifier")),
+            "attention_dropout": (0.0, ("attention",)),
+        },
         storage={r"\.query_key_value\.": "by_head"},
         read=_read_bloom,
     ),

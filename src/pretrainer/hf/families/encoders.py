@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from pretrainer.hf.families.table import (
+    BRANCHES,
     ENCODER_BLOCK,
     JOINED_QKV,
+    Dropouts,
     Family,
     Output,
     Values,
@@ -27,9 +29,12 @@ _SIZES = {
 _SETTINGS = _SIZES | {
     "segments": ("type_vocab_size", 2),
     "norm_eps": ("layer_norm_eps", 1e-12),
-    "dropout": ("hidden_dropout_prob", 0.1),
 }
-_COPIES = {"attention_probs_dropout_prob": "dropout"}
+_DROPOUTS: Dropouts = {
+    "hidden_dropout_prob": (0.1, ("embedding", *BRANCHES, "classifier")),
+    "attention_probs_dropout_prob": (0.1, ("attention",)),
+    "classifier_dropout": (None, ("classifier",)),
+}
 _UNUSED = r"\.(position|token_type)_ids$|\.pooler\."  # the pooler, unless a head has a use for it
 
 
@@ -76,10 +81,10 @@ def _transforming(task: str, head: Head) -> Output:
     return Output(f"ModernBertFor{task}", "classifier.", modules)
 
 
-def _roberta(model_type: str, name: str) -> Family:
+def _roberta(model_type: str, name: str, vocab_size: int) -> Family:
     return Family(
         model_type,
-        _SETTINGS,
+        _SETTINGS | {"vocab_size": ("vocab_size", vocab_size)},
         _bert_body("roberta"),
         {
             "mlm": masked(
@@ -92,7 +97,7 @@ def _roberta(model_type: str, name: str) -> Family:
         },
         base_prefix="roberta.",
         objective="mlm",
-        copies=_COPIES,
+        dropouts=_DROPOUTS,
         storage={r"position_embeddings": "offset"},
         twins={"lm_head.decoder.bias": "lm_head.bias"},
         unused=_UNUSED,
@@ -155,19 +160,22 @@ TABLES = {
         base_prefix="bert.",
         pooler="bert.pooler.dense",
         objective="mlm",
-        copies=_COPIES,
+        dropouts=_DROPOUTS,
         twins={"cls.predictions.decoder.bias": "cls.predictions.bias"},
         unused=_UNUSED,
     ),
-    "roberta": _roberta("roberta", "Roberta"),
-    "xlm-roberta": _roberta("xlm-roberta", "XLMRoberta"),
+    "roberta": _roberta("roberta", "Roberta", 50265),
+    "xlm-roberta": _roberta("xlm-roberta", "XLMRoberta", 30522),
     "albert": Family(
         "albert",
         _SETTINGS
         | {
             "activation": ("hidden_act", "gelu_new"),
             "embedding_width": ("embedding_size", 128),
-            "dropout": ("hidden_dropout_prob", 0.0),
+            "vocab_size": ("vocab_size", 30000),
+            "width": ("hidden_size", 4096),
+            "heads": ("num_attention_heads", 64),
+            "ffn_width": ("intermediate_size", 16384),
         },
         {
             **embeddings("albert.embeddings"),
@@ -200,7 +208,11 @@ TABLES = {
         base_prefix="albert.",
         pooler="albert.pooler",
         objective="mlm",
-        copies=_COPIES | {"classifier_dropout_prob": "dropout"},
+        dropouts={
+            "hidden_dropout_prob": (0.0, ("embedding", "attention_output")),
+            "attention_probs_dropout_prob": (0.0, ("attention",)),
+            "classifier_dropout_prob": (0.1, ("classifier",)),
+        },
         twins={"predictions.decoder.bias": "predictions.bias"},
         unused=_UNUSED,
     ),
@@ -218,7 +230,6 @@ TABLES = {
             "attention_bias": ("attention_bias", False),
             "ffn_bias": ("mlp_bias", False),
             "head_bias": ("decoder_bias", True),
-            "dropout": ("attention_dropout", 0.0),
         },
         {
             "model.embeddings.tok_embeddings": "embedding.tokens",
@@ -250,10 +261,12 @@ TABLES = {
         },
         base_prefix="model.",
         objective="mlm",
-        copies={
-            **dict.fromkeys(("embedding_dropout", "mlp_dropout", "classifier_dropout"), "dropout"),
-            "classifier_activation": "activation",
-            "classifier_bias": "ffn_bias",
+        copies={"classifier_activation": "activation", "classifier_bias": "ffn_bias"},
+        dropouts={
+            "embedding_dropout": (0.0, ("embedding",)),
+            "attention_dropout": (0.0, ("attention", "attention_output")),
+            "mlp_dropout": (0.0, ("activation",)),
+            "classifier_dropout": (0.0, ("classifier",)),
         },
         write=_write_modernbert,
         read=_read_modernbert,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pretrainer.hf.families.table import (
+    BRANCHES,
     DECODER_BLOCK,
     ENCODER_BLOCK,
     Family,
@@ -80,12 +81,12 @@ def _t5(up: str) -> Family:
             "relative_buckets": ("relative_attention_num_buckets", 32),
             "relative_distance": ("relative_attention_max_distance", 128),
             "norm_eps": ("layer_norm_epsilon", 1e-6),
-            "dropout": ("dropout_rate", 0.1),
             "tie_embeddings": ("tie_word_embeddings", True),
         },
         modules,
         {"lm": Output("T5ForConditionalGeneration", "", {"lm_head": "heads.lm"})},
         objective="t5",
+        dropouts={"dropout_rate": (0.1, ("embedding", "attention", *BRANCHES))},
         twins={"shared.weight": "encoder.embed_tokens.weight"},
         unused=rf"{_COPIES_OF_SHARED}|EncDecAttention\.relative_attention_bias",
         write=_write_t5,
@@ -115,7 +116,6 @@ def _bart(model_type: str, name: str, objective: str, ends: Values, **more: Any)
             "max_positions": ("max_position_embeddings", 1024),
             "activation": ("activation_function", "gelu"),
             "scale_embeddings": ("scale_embedding", False),
-            "dropout": ("dropout", 0.1),
         },
         {
             "model.shared": "embedding.tokens",
@@ -126,10 +126,11 @@ def _bart(model_type: str, name: str, objective: str, ends: Values, **more: Any)
         {"lm": Output(f"{name}ForConditionalGeneration", "", head)},
         base_prefix="model.",
         objective=objective,
-        copies={
-            "decoder_attention_heads": "heads",
-            "decoder_ffn_dim": "ffn_width",
-            "attention_dropout": "dropout",
+        copies={"decoder_attention_heads": "heads", "decoder_ffn_dim": "ffn_width"},
+        dropouts={
+            "dropout": (0.1, ("embedding", *BRANCHES)),
+            "attention_dropout": (0.0, ("attention",)),
+            "activation_dropout": (0.0, ("activation",)),
         },
         storage={"final_logits_bias": "row", "embed_positions": "offset"},
         twins={"model.shared.weight": "model.decoder.embed_tokens.weight"},

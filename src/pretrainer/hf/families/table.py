@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from pretrainer.nn.config import Architecture, Head
+from pretrainer.nn.config import Architecture, DropoutSite, Head
 
 NEEDED = object()  # stands for the default of a key that a config must have
 Values = dict[str, Any]
@@ -15,6 +15,10 @@ Modules = Mapping[str, str | tuple[str, ...]]
 Storage = Literal["transposed", "by_head", "offset", "row"]
 # By a pattern of their names, the shape in which they store the entries of a weight of ours.
 Forms = Mapping[str, Callable[[Architecture, tuple[int, ...]], tuple[int, ...]]]
+# Their key for a dropout rate: its default, and the sites at which it acts. A later key overrides
+# an earlier one, unless it is null.
+Dropouts = Mapping[str, tuple[float | None, tuple[DropoutSite, ...]]]
+BRANCHES: tuple[DropoutSite, ...] = ("attention_output", "ffn_output")
 QKV = ("query", "key", "value")
 
 
@@ -35,6 +39,7 @@ class Family:
     base_prefix: str = ""  # missing from the names in a checkpoint of the model without its head
     objective: str = "lm"  # what scores a model that does not say how it was trained
     copies: Mapping[str, str] = field(default_factory=dict)  # further keys for a field of ours
+    dropouts: Dropouts = field(default_factory=dict)
     storage: Mapping[str, Storage] = field(default_factory=dict)  # by a pattern of their names
     forms: Forms = field(default_factory=dict)
     twins: Mapping[str, str] = field(default_factory=dict)  # a second name that a weight has
@@ -56,6 +61,29 @@ def their_value(shape: Architecture, name: str) -> Any:
     """Return a field as `transformers` spells it."""
     value = getattr(shape, name)
     return "gelu_new" if value == "gelu_fast" else value
+
+
+def read_dropouts(table: Dropouts, config: Mapping[str, Any]) -> Values:
+    """Return the fields `dropout`, which is the largest rate in the body, and `site_dropouts`."""
+    rates = {site: 0.0 for site in get_args(DropoutSite) if site != "classifier"}
+    for key, (default, sites) in table.items():
+        if (rate := config.get(key, default)) is not None:
+            rates |= dict.fromkeys(sites, float(rate))
+    largest = max(rate for site, rate in rates.items() if site != "classifier")
+    implied = dict.fromkeys(rates, largest) | {"activation": 0.0}
+    differing = tuple((site, rate) for site, rate in rates.items() if rate != implied[site])
+    return {"dropout": largest, "site_dropouts": differing}
+
+
+def write_dropouts(table: Dropouts, shape: Architecture) -> Values:
+    """Return their keys. One that may be null is null if the keys before it imply its rate."""
+    values: Values = {}
+    implied: dict[DropoutSite, float] = {}
+    for key, (default, sites) in table.items():
+        rate = shape.dropout_at(sites[0])
+        values[key] = None if default is None and implied.get(sites[0]) == rate else rate
+        implied |= dict.fromkeys(sites, rate)
+    return values
 
 
 def in_layers(theirs: str, ours: str, modules: Modules) -> dict[str, str | tuple[str, ...]]:

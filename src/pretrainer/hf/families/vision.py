@@ -5,14 +5,18 @@ from typing import Any
 
 from pretrainer.hf.families.encoders import embeddings, masked
 from pretrainer.hf.families.table import (
+    BRANCHES,
     ENCODER_BLOCK,
+    Dropouts,
     Family,
     Forms,
     Output,
     Values,
     attention,
     in_layers,
+    read_dropouts,
     their_value,
+    write_dropouts,
 )
 from pretrainer.media.config import Patches
 from pretrainer.models.families import FAMILIES, IMAGE_STREAM
@@ -27,9 +31,11 @@ _SIZES = {
 _SETTINGS = _SIZES | {
     "activation": ("hidden_act", "gelu"),
     "norm_eps": ("layer_norm_eps", 1e-12),
-    "dropout": ("hidden_dropout_prob", 0.0),
 }
-_COPIES = {"attention_probs_dropout_prob": "dropout"}
+_DROPOUTS: Dropouts = {
+    "hidden_dropout_prob": (0.0, ("embedding", *BRANCHES)),
+    "attention_probs_dropout_prob": (0.0, ("attention",)),
+}
 _BLOCK = attention("attention", "attention.query attention.key attention.value output.dense") | {
     "layernorm_before": "attention_norm",
     "layernorm_after": "ffn_norm",
@@ -139,8 +145,8 @@ def _clip_stream(theirs: str, ours: str) -> Values:
 _CLIP_IMAGE = _SIZES | {
     "activation": ("hidden_act", "quick_gelu"),
     "norm_eps": ("layer_norm_eps", 1e-5),
-    "dropout": ("attention_dropout", 0.0),
 }
+_CLIP_DROPOUTS: Dropouts = {"attention_dropout": (0.0, ("attention",))}
 _CLIP_TEXT = _CLIP_IMAGE | {
     "width": ("hidden_size", 512),
     "heads": ("num_attention_heads", 8),
@@ -154,6 +160,7 @@ def _write_clip(shape: Architecture) -> Values:
     assert shape.second is not None
     text, image = (
         {key: their_value(stream, name) for name, (key, _) in settings.items()}
+        | write_dropouts(_CLIP_DROPOUTS, stream)
         | {"projection_dim": shape.feature_size}
         for stream, settings in ((shape, _CLIP_TEXT), (shape.second, _CLIP_IMAGE))
     )
@@ -167,12 +174,14 @@ def _read_clip(config: Mapping[str, Any], names: list[str]) -> Values:
     )
     second: Values = {name: image.get(*setting) for name, setting in _CLIP_IMAGE.items()}
     second |= {"kv_heads": second["heads"], "head_width": second["width"] // second["heads"]}
+    second |= read_dropouts(_CLIP_DROPOUTS, image)
     second |= {
         "family": "clip",
         "targets": ["clr"],
         "feature_size": config.get("projection_dim", 512),
     }
     return {name: text.get(*setting) for name, setting in _CLIP_TEXT.items()} | {
+        **read_dropouts(_CLIP_DROPOUTS, text),
         "dual": True,
         "pooling": "last",
         "second": FAMILIES["clip"] | IMAGE_STREAM | second | _read_image(image, 32),
@@ -187,7 +196,7 @@ TABLES = {
         {"cls": Output("ViTForImageClassification", "classifier.", _CLASSIFIER)},
         base_prefix="vit.",
         objective="vit",
-        copies=_COPIES,
+        dropouts=_DROPOUTS,
         forms=_FORMS,
         unused=_UNUSED,
         write=_write_patches,
@@ -210,7 +219,7 @@ TABLES = {
         },
         base_prefix="beit.",
         objective="beit",
-        copies=_COPIES,
+        dropouts=_DROPOUTS,
         forms=_FORMS,
         unused=_UNUSED,
         write=_write_beit,
@@ -247,7 +256,7 @@ TABLES = {
         },
         base_prefix="vilt.",
         objective="vilt",
-        copies=_COPIES,
+        dropouts=_DROPOUTS,
         forms=_FORMS,
         twins={"mlm_score.decoder.bias": "mlm_score.bias"},
         keeps_twins=True,

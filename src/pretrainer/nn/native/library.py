@@ -1,10 +1,14 @@
 """Building and calling the kernels. Where that cannot be done, nothing else is affected."""
 
 import ctypes
+import hashlib
 import os
+import platform
 import shlex
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,28 +35,61 @@ def supported(dtype: torch.dtype) -> bool:
     return sys.platform == "linux" and known and dtype in DTYPES
 
 
+def _stored(path: Path) -> bytes | None:
+    """Return a library that this user built, if it still ends in its own SHA-256."""
+    with suppress(OSError), path.open("rb") as file:
+        status, content = os.fstat(file.fileno()), file.read()
+        private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+        if private and hashlib.sha256(content[:-32]).digest() == content[-32:]:
+            return content
+    return None
+
+
+def _build(flags: list[str], path: Path) -> bytes:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    with tempfile.TemporaryDirectory() as private:
+        built = Path(private, path.name)
+        line = [*compiler, *flags, *map(str, sorted(FOLDER.glob("*.c"))), "-lm", "-o", str(built)]
+        subprocess.run(line, check=True, capture_output=True, errors="replace")
+        content = built.read_bytes()
+    content += hashlib.sha256(content).digest()
+    with suppress(OSError), atomic(path) as temporary:  # without it, they are only built again
+        temporary.touch(0o600)
+        temporary.write_bytes(content)
+    return content
+
+
+def _load(content: bytes) -> ctypes.CDLL:
+    """Load from memory, so that these very bytes run, even if the cache is mounted `noexec`."""
+    descriptor = os.memfd_create("pretrainer-kernels")  # it stays open, to keep its name in use
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
 @cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
     if not supported(dtype):
         return None
     instructions = INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]
     flags = [*FLAGS.split(), *instructions, f"-DBF16={int(dtype == torch.bfloat16)}", "-shared"]
-    sources = sorted(FOLDER.glob("*.[ch]"))
-    path = cache_folder("kernels") / f"{value_digest([*map(file_digest, sources)], flags)}.so"
+    sources = list(map(file_digest, sorted(FOLDER.glob("*.[ch]"))))
+    key = value_digest(sources, flags, platform.libc_ver(), os.geteuid())
+    path = cache_folder("kernels") / f"{key}.so"
+    if content := _stored(path):
+        with suppress(OSError):  # it may need a library that this machine lacks
+            return _load(content)
+    fix = "Install gcc, or set CC to a compiler with OpenMP."
     try:
-        if not path.exists():
-            compiler = shlex.split(os.environ.get("CC") or "cc")
-            units = [str(source) for source in sources if source.suffix == ".c"]
-            with atomic(path) as built:
-                line = [*compiler, *flags, *units, "-lm", "-o", str(built)]
-                subprocess.run(line, check=True, capture_output=True, errors="replace")
-        return ctypes.CDLL(str(path.absolute()))
+        content = _build(flags, path)
+        fix = "This system does not let a process load code that it has built."
+        return _load(content)
     except (OSError, subprocess.CalledProcessError) as error:
         said = (getattr(error, "stderr", "") or str(error)).strip().splitlines()
         cause = next((line for line in said if "error" in line), said[0])
         notice(
-            f"The kernels in C could not be built ({cause}), so training on this CPU is slower. "
-            "Install gcc, or set CC to a compiler with OpenMP."
+            f"The kernels in C could not be built ({cause}), so training on this CPU is "
+            f"slower. {fix}"
         )
         return None
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.spreadsheets import guarded
 from pretrainer.data.tasks.records import TaskRecords
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import LONGEST_AUTO, Objective
@@ -32,7 +33,7 @@ def tsv(rows: Iterable[Iterable[Any]]) -> str:
     cells = (
         (re.sub(r"[\t\n\r\v\f\x1c-\x1e\x85\u2028\u2029]", " ", str(x)) for x in row) for row in rows
     )
-    return "".join("\t".join(row) + "\n" for row in cells)
+    return "".join("\t".join(map(guarded, row)) + "\n" for row in cells)
 
 
 def standard(answers: Sequence[Answer], vectors: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
-from pretrainer.data.tasks.splits import task_name
+from pretrainer.data.splits import task_name
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.cls import Numbering, labels_in
 from pretrainer.objectives.collate import Example

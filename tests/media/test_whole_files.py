@@ -1,0 +1,93 @@
+"""Segments of recordings, files that are cut short, deep images, and archives that expand."""
+
+import gzip
+import io
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pretrainer.core.errors import Unusable, UserError
+from pretrainer.data import limits
+from pretrainer.data.config import Corpus
+from pretrainer.data.locate import locate
+from pretrainer.data.media.catalogue import catalogue
+from pretrainer.media import images
+
+from pictures import encoded
+from support import write_jsonl
+
+soundfile = pytest.importorskip("soundfile")
+audio = pytest.importorskip("pretrainer.media.audio")
+SAMPLES = np.random.default_rng(0).uniform(-0.5, 0.5, 30_400).astype(np.float32)  # 1.9 seconds
+
+
+def items(path, layout):
+    return catalogue(locate(Corpus(path=path), "data.train", layout), layout)
+
+
+@pytest.mark.parametrize(
+    ("fields", "part"),
+    [
+        ({"offset": 0, "duration": 1}, slice(0, 16_000)),
+        ({"offset": 1, "duration": 1}, slice(16_000, None)),
+        ({"start": 0.5, "end": 1.5}, slice(8_000, 24_000)),
+        ({"duration": 1.9}, slice(None)),
+        ({"start": 100, "end": 101.9}, slice(None)),  # it was cut from a longer one already
+    ],
+)
+def test_a_row_gets_its_segment(fields, part):
+    soundfile.write("a.wav", SAMPLES, 16_000, "FLOAT")
+    path = write_jsonl("a.jsonl", [{"audio_filepath": "a.wav", "text": "words", **fields}])
+    np.testing.assert_array_equal(
+        audio.decode(items(path, "transcribed").data(0), 60)[0], SAMPLES[part]
+    )
+
+
+@pytest.mark.parametrize("kind", ["MP3", "OGG"])
+def test_a_compressed_recording_that_is_cut_short_is_refused(kind):
+    soundfile.write(file := io.BytesIO(), SAMPLES, 16_000, format=kind)
+    whole = file.getvalue()
+    assert len(audio.decode(whole, 60)[0]) == len(SAMPLES)
+    with pytest.raises(Unusable, match="cut short"):
+        audio.decode(whole[: len(whole) * 3 // 4], 60)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "expected"),
+    [
+        (np.float32([0, 0.5, 1]), "TIFF", [0, 128, 255]),
+        (np.float32([0, 0.5, 1.01]), "TIFF", [0, 128, 255]),
+        (np.uint16([0, 25_700, 32_896]), "PPM", [0, 100, 128]),
+        (np.float32([0, 100, 255]), "TIFF", None),
+        (np.float32([-1, 0, 1]), "TIFF", None),
+        (np.uint16([0, 2000, 4095]), "PNG", None),
+    ],
+)
+def test_a_deep_image_has_the_scale_of_its_type_or_is_refused(values, kind, expected):
+    data = encoded(Image.fromarray(values[None]), kind)
+    if expected:
+        assert np.asarray(images.decode(data))[0].tolist() == expected
+    else:
+        with pytest.raises(Unusable, match="scale is unclear"):
+            images.decode(data)
+
+
+def test_a_compressed_tar_may_not_expand_without_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_BYTES", 2**16)
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        (entry := tarfile.TarInfo("a.png")).size = len(data := encoded(Image.new("L", (8, 8))))
+        archive.addfile(entry, io.BytesIO(data))
+    Path("a.tar.gz").write_bytes(gzip.compress(file.getvalue() + bytes(2**24)))
+    with pytest.raises(UserError, match="unpacks to over 200 times"):
+        items("a.tar.gz", "images")
+
+
+def test_classes_may_lie_above_the_splits():
+    for number, name in enumerate(("cat/train", "cat/test", "dog/train", "dog/test")):
+        Path("c", name).mkdir(parents=True)
+        Image.new("L", (8, 8), number).save(f"c/{name}/0.png")
+    located = locate(Corpus(path="c", split="train"), "data.train", "labelled_images")
+    assert [label for _, label, _ in catalogue(located, "labelled_images").rows()] == ["cat", "dog"]
