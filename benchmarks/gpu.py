@@ -4,7 +4,7 @@
     python benchmarks/gpu.py --part 1 --seconds 540 --out DIR  # on the node; then parts 2 and 3
 
 Part 1 is correctness, part 2 is speed, and part 3 is the large recipes and a real run.
-docs/benchmarks.md describes the cases and the fields of DIR/results.jsonl.
+docs/reference/benchmarks.md describes the cases and the fields of DIR/results.jsonl.
 
 The exit status is 0 if every case passed, 1 if any failed, and 3 if none failed but time ran out.
 """

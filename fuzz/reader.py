@@ -1,4 +1,4 @@
-"""Fuzz the reader of pickles. docs/pickles.md has the command.
+"""Fuzz the reader of pickles. docs/guides/pickles.md has the command.
 
 An input's first byte says whether the rest is a whole file, or the pickle of an otherwise sound
 archive: few mutations of a whole archive get past its checksums.

@@ -1,4 +1,4 @@
-"""Write docs/config.md from the config's classes: python scripts/config_reference.py
+"""Write docs/reference/config.md from the config's classes: python scripts/config_reference.py
 
 A key's description is the string under its field. It is read from the source here, since having
 pydantic read it would slow every command's start.
@@ -25,7 +25,7 @@ from pretrainer.training.config import Config
 from pretrainer.training.record import MAY_CHANGE
 
 Model = type[BaseModel]
-PAGE = Path(__file__).parents[1] / "docs" / "config.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/config.md"
 # The keys that open their section's table. The others keep the order of their class.
 FIRST = {
     "data": ("train", "valid", "seq_len"),
@@ -57,7 +57,7 @@ A value is taken as typed, except `null`, `true`, `false`, `[lists]` and `{secti
 written `2.5e6`, `500k`, `20M` or `3B`. Relative paths start from the working folder. An unknown key
 or value is refused with the nearest match.
 
-Keys marked † may change when a run [resumes](runs.md)."""
+Keys marked † may change when a run [resumes](../guides/runs.md)."""
 
 
 class Undescribed(Exception):
@@ -183,7 +183,10 @@ def page() -> str:
             parts.append(_key_table(list(keys_of(section, f"{name}.", set()))))
         if name == "objective":
             parts.append(_option_table("objective.", objectives()))
-    parts += ["## `task`", "These belong to [`eval --task` and `cases`](evaluation.md#tasks)."]
+    parts += [
+        "## `task`",
+        "These belong to [`eval --task` and `cases`](../guides/evaluation.md#tasks).",
+    ]
     return "\n\n".join([*parts, _option_table("task.", BENCHMARKS)]) + "\n"
 
 

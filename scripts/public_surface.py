@@ -37,7 +37,7 @@ from freeze_formats import FROZEN, PREPARED, RUNS, run
 
 ROOT = Path(__file__).parents[1]
 LISTING = ROOT / "tests" / "release" / "surface.txt"
-# The parts of Objective that docs/custom-objective.md describes. The others are internal.
+# The parts of Objective that docs/guides/custom-objective.md describes. The others are internal.
 OBJECTIVE = (
     "Options layout heads decoder special_tokens family dropout epochs mask labels source pieces "
     "example framed framed_pair source_to_target loss counts"

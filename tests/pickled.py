@@ -27,7 +27,7 @@ class Inert:
 
 
 def decode(tree, tensors):
-    """Follow docs/pickles.md, with none of the product's code."""
+    """Follow docs/guides/pickles.md, with none of the product's code."""
 
     def inner(x):
         return decode(x, tensors)

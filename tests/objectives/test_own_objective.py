@@ -15,7 +15,7 @@ from support import spawn
 
 
 def test_the_page_runs(request):
-    page = (request.config.rootpath / "docs" / "custom-objective.md").read_text(encoding="utf-8")
+    page = (request.config.rootpath / "docs/guides/custom-objective.md").read_text(encoding="utf-8")
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.S))
     assert blocks["python"].count("\n") <= 40
     Path("fim.py").write_text(blocks["python"])

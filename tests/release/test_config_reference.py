@@ -15,7 +15,7 @@ class Sample(Section):
 
 def test_the_page_is_current():
     assert config_reference.PAGE.read_text(encoding="utf-8") == config_reference.page(), (
-        "docs/config.md is generated. Describe a key in the string under its field, and run: "
+        "docs/reference/config.md is generated. Describe a key under its field, and run: "
         "python scripts/config_reference.py"
     )
 

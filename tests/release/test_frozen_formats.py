@@ -131,7 +131,7 @@ def test_the_current_version_of_every_format_has_a_sample():
 
 
 def test_the_manual_lists_every_format_with_its_version(request):
-    manual = (request.config.rootpath / "docs" / "formats.md").read_text(encoding="utf-8")
+    manual = (request.config.rootpath / "docs/reference/formats.md").read_text(encoding="utf-8")
     listed = re.findall(r"^\| `pretrainer-([\w-]+)` \| (\d+) \|", manual, re.MULTILINE)
     assert {kind: int(version) for kind, version in listed} == current_versions()
 

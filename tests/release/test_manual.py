@@ -14,7 +14,7 @@ from pretrainer.evaluation.benchmarks.config import parse_benchmark
 from pretrainer.training.loading import load_config
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 OWN_OBJECTIVES = {"fim", "backwards", "median"}  # pages define these, and other tests run them
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -78,7 +78,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_pages_that_messages_name_exist():
     sources = (path.read_text(encoding="utf-8") for path in ROOT.glob("src/**/*.py"))
-    named = {page for text in sources for page in re.findall(r"docs/[\w-]+\.md", text)}
+    named = {page for text in sources for page in re.findall(r"docs/[\w/-]+\.md", text)}
     assert named and [page for page in named if not (ROOT / page).exists()] == []
 
 

@@ -9,7 +9,7 @@ import bootstrap
 
 
 def test_the_oldest_release_is_the_one_that_the_manual_names(request):
-    manual = (request.config.rootpath / "docs" / "versions.md").read_text(encoding="utf-8")
+    manual = (request.config.rootpath / "docs/reference/versions.md").read_text(encoding="utf-8")
     assert f"| torch | {bootstrap.oldest_torch()} |" in manual
 
 

@@ -38,7 +38,9 @@ def test_every_addition_is_listed(surface):
 
 
 def test_the_manual_names_every_function_and_command(request):
-    pages = (request.config.rootpath / "docs" / name for name in ("commands.md", "python.md"))
+    pages = (
+        request.config.rootpath / "docs/reference" / name for name in ("commands.md", "python.md")
+    )
     manual = "".join(page.read_text(encoding="utf-8") for page in pages)
     lines = "\n".join(listed())
     functions = set(re.findall(r"^python (\w+)\(", lines, re.MULTILINE)) - {"register_objective"}

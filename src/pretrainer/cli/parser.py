@@ -8,7 +8,7 @@ from pretrainer.core.arguments import Parser
 
 MODEL_HELP = "a run folder, a checkpoint, a model folder or a Hub name"
 KEYS = """\
-main keys (docs/config.md has them all):
+main keys (docs/reference/config.md has them all):
   data.train=PATH       a file, folder, glob, URL, hf://OWNER/NAME, or [a, b]
   out=FOLDER            the run's folder
   objective=NAME        lm (default), mlm, bert, albert, bilm, t5, bart, gsg, mt, prefixlm,
@@ -26,7 +26,7 @@ example:
 """
 DOCTOR = """\
 It checks devices, precision, attention kernels, compilation, the network interface, collectives
-and their bandwidth, the limit on open files, the cache and `out` (docs/doctor.md).
+and their bandwidth, the limit on open files, the cache and `out` (docs/guides/doctor.md).
 
 keys that it uses, of a run's config:
   parallel.processes=N  check N GPUs, or N processes, of this machine
@@ -39,7 +39,7 @@ on several machines, start it as you would start `train`:
   srun pretrainer doctor out=/shared/run
 """
 TASKS = """\
-tasks (docs/tasks.md has their files and options):
+tasks (docs/guides/tasks.md has their files and options):
   classifier, multi_label, multi_task, siamese, prompt, regression, ranking, simcse, ner,
   extractive_qa, multiple_choice, cloze, text2text, image_classifier, speech2text
 

@@ -24,7 +24,7 @@ class Unreadable(UserError):
 
 
 class PastLimit(Unreadable):
-    fix = "That is past the limits in docs/limits.md; save the data in smaller, plainer parts."
+    fix = "Save the data in smaller, plainer parts. docs/reference/limits.md lists the limits."
 
 
 class Budget:

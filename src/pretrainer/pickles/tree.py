@@ -1,6 +1,6 @@
 """An interpreted pickle as a tree of JSON values, and its tensors by path.
 
-docs/pickles.md describes the tags, such as {"$tuple": [...]}, for whatever JSON lacks.
+docs/guides/pickles.md describes the tags, such as {"$tuple": [...]}, for whatever JSON lacks.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""The rules behind `auto`. docs/auto.md states them with their evidence."""
+"""The rules behind `auto`. docs/reference/auto.md states them with their evidence."""
 
 import math
 from collections.abc import Callable

@@ -154,7 +154,7 @@ _ELSEWHERE = {
         "every command reads a model of `transformers` as it is, and `pretrainer tencentpretrain "
         "import` makes one."
     ),
-    "run_lgb": "docs/tasks.md shows how to stack the feature files with LightGBM.",
+    "run_lgb": "docs/guides/tasks.md shows how to stack the feature files with LightGBM.",
 }
 
 
@@ -162,7 +162,7 @@ def _usage() -> str:
     return (
         "usage: pretrainer tencentpretrain SCRIPT [its flags]\n"
         "       pretrainer tencentpretrain import FILE.bin OUT --config_path F --vocab_path F\n\n"
-        "Run a command line of TencentPretrain. See docs/tencentpretrain.md.\n\nscripts:\n"
+        "Run a command line of TencentPretrain. See docs/guides/tencentpretrain.md.\n\nscripts:\n"
     ) + "\n".join(f"  {name}" for name in sorted(SCRIPTS))
 
 

@@ -145,7 +145,7 @@ def _parser(script: str, names: Sequence[str], required: Sequence[str]) -> Parse
         prog=f"pretrainer tencentpretrain {script}",
         allow_abbrev=True,
         argument_default=SUPPRESS,
-        epilog="docs/tencentpretrain.md says what differs from TencentPretrain.",
+        epilog="docs/guides/tencentpretrain.md says what differs from TencentPretrain.",
     )
     for name in dict.fromkeys([*required, *names]):
         kind = Flags.model_fields[name].annotation

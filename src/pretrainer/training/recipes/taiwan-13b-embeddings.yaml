@@ -1,4 +1,4 @@
-# The same four stages for Llama 2 13B on 8 GPUs of 80 GB; see docs/recipe.md. Stage 1: the new rows.
+# The same four stages for Llama 2 13B on 8 GPUs of 80 GB; see docs/guides/new-language.md. Stage 1: the new rows.
 out: runs/taiwan-13b-embeddings
 model: {path: runs/taiwan-13b-extended, trainable: new_embeddings}
 data: {train: data/zh-tw/, seq_len: 4096}

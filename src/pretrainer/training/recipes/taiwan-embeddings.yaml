@@ -1,5 +1,5 @@
 # Teaching SmolLM2 Traditional Chinese on a CPU, stage 1 of 4: only the new tokens' rows learn.
-# It follows `pretrainer tokenizer extend`, and docs/recipe.md has the whole recipe.
+# It follows `pretrainer tokenizer extend`, and docs/guides/new-language.md has the whole recipe.
 out: runs/taiwan-embeddings
 model: {path: runs/taiwan-extended, trainable: new_embeddings}
 data: {train: data/zh-tw/train.txt, seq_len: 256}
