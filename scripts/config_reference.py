@@ -7,6 +7,7 @@ pydantic read it would slow every command's start.
 import ast
 import inspect
 import json
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -57,7 +58,7 @@ A value is taken as typed, except `null`, `true`, `false`, `[lists]` and `{secti
 written `2.5e6`, `500k`, `20M` or `3B`. Relative paths start from the working folder. An unknown key
 or value is refused with the nearest match.
 
-Keys marked † may change when a run [resumes](../guides/runs.md)."""
+Keys marked † may change when a run [resumes](runs.md)."""
 
 
 class Undescribed(Exception):
@@ -170,6 +171,12 @@ def _paragraph(text: str) -> str:
     return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)
 
 
+def _relative_link(name: re.Match[str]) -> str:
+    """Return the path of a page of the manual, which a description names without its folder."""
+    (target,) = PAGE.parents[1].rglob(name[0])
+    return name[0] if target.parent == PAGE.parent else f"../{target.parent.name}/{name[0]}"
+
+
 def page() -> str:
     parts, homes = [OPENING], {}
     for name, field in Config.model_fields.items():
@@ -185,9 +192,10 @@ def page() -> str:
             parts.append(_option_table("objective.", objectives()))
     parts += [
         "## `task`",
-        "These belong to [`eval --task` and `cases`](../guides/evaluation.md#tasks).",
+        "These belong to [`eval --task` and `cases`](evaluation.md#tasks).",
     ]
-    return "\n\n".join([*parts, _option_table("task.", BENCHMARKS)]) + "\n"
+    text = "\n\n".join([*parts, _option_table("task.", BENCHMARKS)]) + "\n"
+    return re.sub(r"(?<=\]\()[\w-]+\.md", _relative_link, text)
 
 
 if __name__ == "__main__":

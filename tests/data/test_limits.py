@@ -160,7 +160,7 @@ def test_a_text_without_a_break_is_encoded_in_pieces_and_kept_whole(tokenizer, m
     sizes, encode = [], tokenizer.encode_batch
     monkeypatch.setattr(tokenizer, "encode_batch", lambda x: sizes.extend(map(len, x)) or encode(x))
     Path("a.txt").write_text(text := "ACGT" * 15_000)
-    found = prepare.prepare_corpus(locate(Corpus(path="a.txt"), "data"), tokenizer, split=False)
+    found = prepare.prepare_corpus(locate(Corpus(path="a.txt"), "data"), tokenizer)
     assert max(sizes) == 10_000
     assert tokenizer.decode(found.main.texts[0].tolist()) == text
 

@@ -16,7 +16,9 @@ from support import command, refused, shared, spawn, stories, succeed
 
 
 def prepared(path, tokenizer, split=False):
-    return prepare.prepare_corpus(locate(Corpus(path=path), "data.train"), tokenizer, split=split)
+    located = locate(Corpus(path=path), "data.train")
+    located.split = split
+    return prepare.prepare_corpus(located, tokenizer)
 
 
 def texts(records, tokenizer):

@@ -67,7 +67,8 @@ def test_damaged_tokens_are_prepared_again(
 ):
     def tokens():
         located = locate(Corpus(path=str(corpus)), "data.train")
-        store = prepare_corpus(located, tokenizer, split=True).main.texts
+        located.split = True
+        store = prepare_corpus(located, tokenizer).main.texts
         return [store[number].tolist() for number in range(len(store))]
 
     expected = tokens()

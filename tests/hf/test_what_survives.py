@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from pretrainer.hf import export
@@ -50,6 +51,7 @@ def test_a_continued_model_keeps_what_training_did_not_change(corpus, tokenizer)
     edit("base/generation_config.json", **sampling)
     edit("base/config.json", our_own_key=3)
     Path("base/LICENSE").write_text("Terms")
+    Path("base/README.md").write_text("---\nlicense: other\nlicense_name: 'our: terms'\n---\nHi")
     before = json.loads(Path("base/config.json").read_text())
     continued("base", corpus, "run", "train.steps=2", "train.stop_at=1")
     shutil.rmtree("base")
@@ -61,6 +63,8 @@ def test_a_continued_model_keeps_what_training_did_not_change(corpus, tokenizer)
         )
         assert before.items() <= json.loads((folder / "config.json").read_text()).items()
         assert (folder / "LICENSE").read_text() == "Terms"
+        card = ModelCard.load(folder / "README.md").data
+        assert (card.license, card.license_name) == ("other", "our: terms")
         assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
 
 

@@ -98,7 +98,7 @@ def prepared(tokenizer):
         own = with_template(tokenizer, "own.jinja" if "{" in template else template, "template")
         path = record if isinstance(record, str) else write_jsonl("a.jsonl", [record])
         located = locate(Corpus.parse({"path": path} | keys), "data.train", layout)
-        records, sides = prepare_corpus(located, own, layout, split=False).main, []
+        records, sides = prepare_corpus(located, own, layout).main, []
         for store in [records.texts, records.pairs][: 1 + (layout == "preferences")]:
             ids, scored = ScoredRows(records, store)[0]
             sides += [ids.tolist(), own.decode(ids[scored].tolist())]

@@ -27,7 +27,7 @@ def vocabulary(request):
 
 def setup(documents, tokenizer, seq_len, isolate=False):
     Path("a.txt").write_text("\n".join(documents), encoding="utf-8")
-    store = prepare_corpus(locate(Corpus(path="a.txt"), ""), tokenizer, split=False).main
+    store = prepare_corpus(locate(Corpus(path="a.txt"), ""), tokenizer).main
     data = DataConfig(isolate_documents=isolate)
     return LanguageModeling(LanguageModeling.Options(), tokenizer, seq_len, data), store
 

@@ -74,14 +74,21 @@ def _digests(located: Located, layout: Layout) -> tuple[set[int], set[int]]:
     return located.record_digests[layout]
 
 
-def _without_lines(text: str, scored: set[int], reader: FileReader) -> Candidate[Any]:
-    """One file may have a document on each line, and its copy the same lines as one document."""
+def _without_lines(
+    document: Candidate[str], scored: set[int], reader: FileReader
+) -> Candidate[str]:
+    """Remove the lines of a document that are whole validation records.
+
+    One file may have a document on each line, and its copy the same lines as one document.
+    """
+    text = document.record
     copies = {line for line in _long_lines(text) if content_digest(line) in scored}
-    if copies:
-        kept = [line for line in text.split("\n") if line not in copies]
-        for _ in range(text.count("\n") + 1 - len(kept)):
-            reader.tally.skip(VALIDATION_COPY, reader.place)
-        text = "\n".join(kept)
+    if not copies:
+        return document
+    kept = [line for line in text.split("\n") if line not in copies]
+    for _ in range(text.count("\n") + 1 - len(kept)):
+        reader.tally.skip(VALIDATION_COPY, reader.place)
+    text = "\n".join(kept)
     return Candidate(text, content_digest(text), len(text))
 
 
@@ -93,14 +100,16 @@ def without_validation(
         yield from _candidates(reader)
         return
     found = [_digests(other, layout) for other in located.validation]
-    scored, lines = (set[int]().union(*digests) for digests in zip(*found, strict=True))
+    scored, lines = found[0]
+    for other_records, other_lines in found[1:]:
+        scored, lines = scored | other_records, lines | other_lines
     for candidate in _candidates(reader):
         if candidate.digest in scored or candidate.digest in lines:
             reader.tally.skip(VALIDATION_COPY, getattr(candidate.record, "place", reader.place))
             reader.records -= 1
         elif not isinstance(reader, Reader) or "\n" not in candidate.record:
             yield candidate
-        elif (rest := _without_lines(candidate.record, scored, reader)).record.strip():
+        elif (rest := _without_lines(candidate, scored, reader)).record.strip():
             yield rest
         else:
             reader.records -= 1

@@ -18,6 +18,16 @@ def too_long(place: str, what: str, fix: str = "Split it") -> UserError:
     return UserError(f"{place}: the {what} has over {MOST_CHARS:,} characters. {fix}.")
 
 
+def check_expansion(
+    unpacked: int, packed: int, name: str, fix: str, always_allowed: int | None = None
+) -> None:
+    """Refuse a file that decompresses to more than `MOST_EXPANSION` times its size."""
+    if unpacked > max(always_allowed or MOST_BYTES, MOST_EXPANSION * packed):
+        raise UserError(
+            f"{name} unpacks to over {MOST_EXPANSION} times its size. If it is meant to, {fix}."
+        )
+
+
 def batches(
     items: Iterable[T], most: int, measure: Callable[[T], int], room: int = BATCH_CHARS
 ) -> Iterator[list[T]]:

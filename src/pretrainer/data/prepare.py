@@ -92,13 +92,11 @@ def prepare_corpus(
     tokenizer: Tokenizer,
     layout: Layout = "documents",
     *,
-    split: bool,
     device: str = "auto",
 ) -> Prepared:
-    """Return the corpus as tokens, from the cache if it is there. `split` holds a slice out."""
+    """Return the corpus as tokens, from the cache if it is there."""
     if located.corpus.format == "examples" and layout not in TAKE_EXAMPLES:
         raise UserError("data.format: examples serve only to pre-train on text. Remove this key.")
-    located.split = split
     if layout in MEDIA:
         return prepare_media(located, tokenizer, layout, device)
     if layout in TASK_LAYOUTS:
@@ -106,7 +104,7 @@ def prepare_corpus(
     fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint]
     if layout in ("conversations", "preferences"):
         fingerprints.append(Chat(tokenizer).fingerprint)
-    key = cache_version(located), located.digest, fingerprints, layout, split
+    key = cache_version(located), located.digest, fingerprints, layout, located.split
     return cached(
         "tokens",
         value_digest(*key, *located.division_key()),

@@ -104,11 +104,7 @@ class _Bounded(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._stream.read(min(len(buffer), BLOCK))
         self._given += len(data)
-        if self._given > max(limits.MOST_BYTES, limits.MOST_EXPANSION * self._raw.tell()):
-            raise UserError(
-                f"{self._name} unpacks to over {limits.MOST_EXPANSION} times its size. "
-                "If it is meant to, unpack it yourself."
-            )
+        limits.check_expansion(self._given, self._raw.tell(), self._name, "unpack it yourself")
         buffer[: len(data)] = data
         return len(data)
 

@@ -45,9 +45,7 @@ def evaluate_model(
     if reference and not objective.has_reference:
         raise UserError(f"--reference: {fitted.name} compares with no other model. Remove it.")
     corpora = [locate(corpus, "--data", objective.layout) for corpus in data.corpora("valid")]
-    prepared = [
-        prepare_corpus(x, tokenizer, objective.layout, split=False, device=device) for x in corpora
-    ]
+    prepared = [prepare_corpus(x, tokenizer, objective.layout, device=device) for x in corpora]
     for part in prepared:
         part.announce()
         require_examples(objective.held_out_source(part.main), part.main, objective.seq_len)

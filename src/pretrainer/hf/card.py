@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import yaml
+
 from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
 from pretrainer.hf.configs import class_name, without_equal
@@ -16,7 +18,7 @@ CARD = """\
 ---
 library_name: {library}
 pipeline_tag: {task}
-tags:
+{license}tags:
 - pretrainer
 ---
 
@@ -182,7 +184,11 @@ def adapter_card(training: Mapping[str, Any]) -> str:
 
 
 def model_card(
-    shape: Architecture, parameters: int, training: Mapping[str, Any], tokenizer: Tokenizer
+    shape: Architecture,
+    parameters: int,
+    training: Mapping[str, Any],
+    tokenizer: Tokenizer,
+    license: Mapping[str, Any],
 ) -> str:
     reason = without_equal(shape)
     layers = f"{shape.layers} + {shape.decoder_layers}" if shape.decoder_layers else shape.layers
@@ -205,6 +211,7 @@ def model_card(
     card = CARD.format(
         library="pretrainer" if reason else "transformers",
         task=task,
+        license=yaml.safe_dump(dict(license)) if license else "",
         kind="speech" if shape.speech else "image" if tokenizer.medium else "language",
         parameters=quantity(parameters),
         loading=own if reason else "It loads in `transformers`.",

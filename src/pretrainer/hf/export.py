@@ -174,7 +174,7 @@ def export_model(
         read = _with_zero_biases(old, read, model)
     dtype, shard_bytes = dtype or DTYPES[base.dtype], shard_bytes or shards.SHARD_BYTES
     with new_folder(out) as folder:
-        card = model_card(shape, model.size, training, tokenizer)
+        card = model_card(shape, model.size, training, tokenizer, base.license)
         (folder / "README.md").write_text(card, encoding="utf-8")
         ids = token_ids(shape, tokenizer)
         difference = write_weights(model, read, ids, base, dtype, folder, str(out), shard_bytes)

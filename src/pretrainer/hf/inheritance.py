@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+
 from pretrainer.core.files import read_json, write_json
 from pretrainer.core.storage import files_in
 from pretrainer.hf.configs import class_name, without_equal
@@ -23,6 +25,8 @@ BASE_FOLDER = "base"  # in a checkpoint
 LICENSES = ["LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*"]
 SENTENCEPIECE = "tokenizer.model"  # which llama.cpp reads
 POOLER = "pooler.safetensors"
+CARD = "README.md"
+_LICENSE_KEYS = ("license", "license_name", "license_link")  # of a model card's metadata
 _PROCESSORS = ["*processor_config.json"]  # of a text model's parts for images and audio
 _SETTINGS, _SENTENCE, _OTHER = "settings.json", "sentence_transformers", "files"
 # These name the base's place or code, or are ours to decide.
@@ -43,6 +47,19 @@ def token_ids(shape: Architecture, tokenizer: Tokenizer) -> dict[str, int | None
 def _without_origin(config: Mapping[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key not in _NOT_INHERITED}
     return {key: _without_origin(x) if isinstance(x, dict) else x for key, x in kept.items()}
+
+
+def _license_of(folder: Path) -> dict[str, Any]:
+    """Return the licence that a folder's model card states, if it has a valid card."""
+    from huggingface_hub import metadata_load
+
+    try:
+        metadata = metadata_load(folder / CARD) or {}
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return {
+        key: metadata[key] for key in _LICENSE_KEYS if isinstance(metadata.get(key), str | list)
+    }
 
 
 def _pooler(shape: Architecture, weights: FolderWeights) -> dict[str, bytes]:
@@ -67,6 +84,7 @@ class Inheritance:
     token_ids: dict[str, int | None] = field(default_factory=dict)
     vocab_size: int = 0  # of its tokenizer
     context: int = 0
+    license: dict[str, Any] = field(default_factory=dict)  # from the metadata of its model card
     sentence_files: dict[str, bytes] = field(default_factory=dict)
     other_files: dict[str, bytes] = field(default_factory=dict)
 
@@ -90,6 +108,7 @@ class Inheritance:
             token_ids=token_ids(shape, tokenizer) if tokenizer else {},
             vocab_size=tokenizer.size if tokenizer else 0,
             context=shape.max_positions,
+            license=_license_of(folder),
             sentence_files=read_sentence_files(folder),
             other_files={path.name: path.read_bytes() for path in paths} | pooler,
         )

@@ -9,7 +9,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, user_path
 from pretrainer.core.hub import fetch_folder, fetch_more
 from pretrainer.hf.configs import read_config
-from pretrainer.hf.inheritance import LICENSES
+from pretrainer.hf.inheritance import CARD, LICENSES
 from pretrainer.hf.remote_code import settle_code
 from pretrainer.hf.sentence_modules import MODULE_FILES
 from pretrainer.hf.stamp import STAMP, exported_step, read_stamp
@@ -73,7 +73,7 @@ def fetch_model(name: str, weights: bool, code: bool) -> Path:
     if (folder / STAMP).exists():
         fetch_more(named, folder, [STAMP, f"{TARGET}*"])
     if weights:
-        fetch_more(named, folder, ["config.json", *LICENSES, *MODULE_FILES])
+        fetch_more(named, folder, ["config.json", CARD, *LICENSES, *MODULE_FILES])
     for whole, index in (SAFE, PICKLED) if weights else ():
         files = [whole, *listed_shards(folder / index)]
         fetch_more(named, folder, ["config.json", *map(glob.escape, files)])

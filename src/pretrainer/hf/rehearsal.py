@@ -142,7 +142,7 @@ def rehearse(
             "this one, and would give the finished model other ids. Let a bpe tokenizer be "
             "trained, use that model type's own, or choose another model.family."
         )
-    model_card(shape, shape.weights, training, tokenizer)
+    model_card(shape, shape.weights, training, tokenizer, base.license)
     if without_equal(shape):
         return  # nothing but our own code writes and reads such a model
     ids = token_ids(shape, tokenizer)

@@ -217,7 +217,7 @@ def with_template(tokenizer: Tokenizer, name: str, key: str) -> Tokenizer:
         )
     tokenizer = tokenizer.with_chat_template(*template)
     try:
-        Chat(tokenizer).render(_PROBE)
+        _ = Chat(tokenizer).stop_id  # renders a conversation, and finds the end of its reply
     except Unrenderable as error:
         raise UserError(f"{key}: on a greeting, {error}. {suggest('', TEMPLATES)}") from None
     return tokenizer

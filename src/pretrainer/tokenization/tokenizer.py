@@ -28,16 +28,21 @@ _CUTS = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 _UNREACHABLE = "\U0010fffe"  # a noncharacter
 
 
+def _without_extras(description: dict[str, Any]) -> dict[str, Any]:
+    """Switch off truncation, padding, the added special tokens and BPE dropout, in place."""
+    description |= {"truncation": None, "padding": None, "post_processor": None}
+    if description["model"].get("dropout"):
+        description["model"]["dropout"] = None
+    return description
+
+
 def for_plain_text(description: dict[str, Any]) -> tokenizers.Tokenizer:
     """Build a backend that neither truncates nor finds special tokens in users' text.
 
     `encode_special_tokens` is not enough for models that match whole entries of their vocabulary:
     they would still find `</s>` there, so those entries are renamed.
     """
-    description |= {"truncation": None, "padding": None, "post_processor": None}
-    model = description["model"]
-    if model.get("dropout"):
-        model["dropout"] = None
+    model = _without_extras(description)["model"]
     if model.get("type") in ("Unigram", "WordLevel") or isinstance(model["vocab"], list):
         special = [token for token in description["added_tokens"] if token["special"]]
         hidden = {token["content"]: _UNREACHABLE + token["content"] for token in special}
@@ -186,10 +191,7 @@ class Tokenizer:
     def finding_special_tokens(self) -> Self:
         """Return a copy that encodes text which spells a special token as that token."""
         finding = copy.copy(self)
-        description = json.loads(self.files["tokenizer.json"])
-        description |= {"truncation": None, "padding": None, "post_processor": None}
-        if description["model"].get("dropout"):
-            description["model"]["dropout"] = None
+        description = _without_extras(json.loads(self.files["tokenizer.json"]))
         finding._encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
         finding.target = finding if self.target is self else self.target.finding_special_tokens()
         return finding

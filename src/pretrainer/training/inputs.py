@@ -177,13 +177,13 @@ def _prepare_training_data(
     train: list[Located], prepare: Callable[..., Prepared]
 ) -> list[Prepared]:
     """A corpus that holds out what another trains on is prepared again, to train on that too."""
-    prepared = [prepare(located, split=located.split) for located in train]
+    prepared = [prepare(located) for located in train]
     if train[0].corpus.version == 1:
         return prepared
     for number, digests in enumerate(trained_elsewhere(prepared)):
         if digests:
             train[number].trained = digests
-            prepared[number] = prepare(train[number], split=True)
+            prepared[number] = prepare(train[number])
     return prepared
 
 
@@ -202,7 +202,7 @@ def load_inputs(
     prepare = partial(
         prepare_corpus, tokenizer=tokenizer, layout=layout, device=config.train.device
     )
-    held_out = [prepare(located, split=False) for located in valid]
+    held_out = [prepare(located) for located in valid]
     inputs = Inputs(tokenizer, base, _prepare_training_data(train, prepare), held_out)
     for part in [] if quiet else inputs.train + inputs.valid:
         part.announce()

@@ -162,7 +162,8 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[Dataset, di
 
         counts = {"records": sum(1 for _ in MediaReader(located, kind.layout))}
     else:
-        prepared = prepare_corpus(located, tokenizer, kind.layout, split=True)
+        located.split = True
+        prepared = prepare_corpus(located, tokenizer, kind.layout)
         prepared.announce()
         counts = {key: prepared.summary()[key] for key in ("records", "tokens", "skipped")}
     names = ["data_processor", "json_format_corpus", *(x for x in _OPTIONS if x in options)]

@@ -99,7 +99,7 @@ class Dataloader:
         native = kind.fitted(options, native)
         native = with_media(native, config, None, [located]) if kind.layout in MEDIA else native
         records, kind = (
-            prepare_corpus(located, native, kind.layout, split=False).main,
+            prepare_corpus(located, native, kind.layout).main,
             for_corpora(kind, config.data),
         )
         self._objective = kind(

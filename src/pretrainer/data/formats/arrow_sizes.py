@@ -24,11 +24,7 @@ def _row_too_large(place: str) -> UserError:
 
 
 def _require_modest_expansion(unpacked: int, packed: int, name: str) -> None:
-    if unpacked > max(limits.MOST_BYTES, limits.MOST_EXPANSION * packed):
-        raise UserError(
-            f"{name} unpacks to over {limits.MOST_EXPANSION} times its size. If it is meant to, "
-            "save it without compression."
-        )
+    limits.check_expansion(unpacked, packed, name, "save it without compression")
 
 
 def _longest_in_dictionary(raw: BinaryIO, footer: Any, group: int, column: str) -> int:

@@ -78,11 +78,8 @@ class Sheet(Text):
             ) from None
 
     def _require_modest(self, unpacked: int) -> None:
-        if unpacked > max(ALWAYS_ALLOWED_BYTES, limits.MOST_EXPANSION * self._size):
-            raise UserError(
-                f"{self.name} unpacks to over {limits.MOST_EXPANSION} times its size. "
-                "If it is meant to, save it as CSV."
-            )
+        fix = "save it as CSV"
+        limits.check_expansion(unpacked, self._size, self.name, fix, ALWAYS_ALLOWED_BYTES)
 
     def _workbook(self, values: bool) -> Any:
         book = openpyxl.load_workbook(
