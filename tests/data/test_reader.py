@@ -148,6 +148,9 @@ def test_a_legacy_encoding_is_recognised(text, encoding):
     [
         ("ok\n你好", "big5"),
         ("ok\nСегодня хорошая погода, и мы пошли гулять по набережной до вечера.", "cp1251"),
+        ("Sinoć smo se kasno vratili kući, a djeca su već čekala večeru.", "cp1250"),
+        ("Tegnap késő este értünk haza, és a gyerekek már az első szobában ültek.", "cp1250"),
+        ("Dün akşam eve geç geldik ve çocuklar bizi kapının dışında bekliyordu.", "cp1254"),
     ],
 )
 def test_an_ambiguous_encoding_is_refused_and_can_be_named(text, encoding):

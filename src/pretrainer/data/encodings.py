@@ -40,6 +40,26 @@ def _is_utf8(sample: bytes) -> bool:
     return invalid <= beyond_ascii and 4 * sample.count(0) <= len(sample)
 
 
+def _rival_code_pages(sample: bytes) -> list[str]:
+    """Return the code page that reads a sample clearly better than Windows-1252 does, if any.
+
+    charset_normalizer takes Czech, Croatian, Hungarian or Turkish for Windows-1252 whichever
+    candidates it is given. chardet has a model of each language.
+    """
+    import chardet
+
+    sample, era = sample[: SAMPLE // 8], chardet.EncodingEra.MODERN_WEB
+    scores = [
+        (codecs.lookup(found["encoding"]).name, found["confidence"])
+        for found in chardet.detect_all(sample, ignore_threshold=True, encoding_era=era)
+        if found["encoding"]
+    ]
+    western = max((score for name, score in scores if name == "cp1252"), default=0.0)
+    rivals = [name for name, score in scores[:1] if 0.9 * score > max(western, 0.05)]
+    as_western = sample.decode("cp1252", "replace")
+    return [name for name in rivals if sample.decode(name, "replace") != as_western]
+
+
 def encoding_of(source: Bytes, given: str) -> str:
     """Return the name of a codec. `given` is `data.encoding`, which may cover a mixed folder."""
     from charset_normalizer import from_bytes
@@ -53,6 +73,8 @@ def encoding_of(source: Bytes, given: str) -> str:
     best = [
         x.encoding for x in found if (x.chaos, x.coherence) == (found[0].chaos, found[0].coherence)
     ]
+    if best == ["cp1252"]:
+        best = [*_rival_code_pages(sample), *best]
     if len(best) == 1:
         return codecs.lookup(best[0]).name
     if given == "auto":
