@@ -13,17 +13,17 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from pretrainer.objectives.batches import Batches
+from pretrainer.objectives.batch_sampler import Batches
 from pretrainer.objectives.lm import LanguageModeling
-from pretrainer.parallel.grid import Grid
-from pretrainer.training.clusters import Cluster
-from pretrainer.training.forecast import cluster_hardware
-from pretrainer.training.kernels import choose_kernels
-from pretrainer.training.loading import load_config
-from pretrainer.training.loop import Trainer
-from pretrainer.training.resolve import make_plan
-from pretrainer.training.sketch import Sketch
-from pretrainer.training.weights import from_scratch
+from pretrainer.parallel.mesh import Grid
+from pretrainer.training.initial_weights import from_scratch
+from pretrainer.training.load_config import load_config
+from pretrainer.training.planning.estimate import cluster_hardware
+from pretrainer.training.planning.gpu_specs import Cluster
+from pretrainer.training.planning.kernels import choose_kernels
+from pretrainer.training.planning.resolve import make_plan
+from pretrainer.training.planning.synthetic_data import Sketch
+from pretrainer.training.trainer import Trainer
 
 from common import table
 

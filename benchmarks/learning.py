@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import sacrebleu
 
+from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE, PREDICTIONS
 from pretrainer.objectives.base import Objective
-from pretrainer.objectives.collate import Example
-from pretrainer.training.inputs import load_inputs
-from pretrainer.training.loading import load_config
+from pretrainer.training.inputs.corpora import load_inputs
+from pretrainer.training.load_config import load_config
 
 from common import DATA, machine, pretrainer, run, table
 

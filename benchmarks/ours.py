@@ -12,16 +12,16 @@ from common import wait_for_turn
 
 def measure() -> None:
     from pretrainer.parallel.device import pick_device
-    from pretrainer.training import machine
+    from pretrainer.training.planning import device_profile
 
     keep_freed_memory()
-    print(json.dumps(machine.measure(pick_device("auto", "device")).model_dump()))
+    print(json.dumps(device_profile.measure(pick_device("auto", "device")).model_dump()))
 
 
 def train(words: list[str]) -> None:
     started = time.perf_counter()
-    from pretrainer.api import runs
-    from pretrainer.training.loop import Callback, Trainer
+    from pretrainer.api import training
+    from pretrainer.training.trainer import Callback, Trainer
 
     class Turns(Callback):
         def wants_pause(self, step: int) -> bool:
@@ -30,7 +30,7 @@ def train(words: list[str]) -> None:
         def on_pause(self, trainer: Trainer) -> None:
             wait_for_turn()
 
-    run, train, facts = Trainer.run, runs.train, {}
+    run, train, facts = Trainer.run, training.train, {}
 
     def run_in_turns(trainer: Trainer, *args: object) -> None:
         facts["startup_seconds"] = time.perf_counter() - started
@@ -40,7 +40,7 @@ def train(words: list[str]) -> None:
         run(trainer, *args)
 
     Trainer.run = run_in_turns
-    runs.train = lambda *args: train(*args) | facts
+    training.train = lambda *args: train(*args) | facts
     sys.exit(main(["train", *words, "--json"]))
 
 

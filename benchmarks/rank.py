@@ -9,8 +9,8 @@ from contextlib import redirect_stdout
 import torch
 
 from pretrainer.cli.main import main
-from pretrainer.training.loop import Trainer
-from pretrainer.training.saving import Saver
+from pretrainer.training.callbacks.checkpointer import Saver
+from pretrainer.training.trainer import Trainer
 
 facts = {"stalls": []}
 pause = Saver.on_pause

@@ -16,10 +16,10 @@ import numpy  # noqa: F401  (the reader loads it late, which must not count as a
 import safetensors
 
 with atheris.instrument_imports(include=["pretrainer"]):
-    from pretrainer.conversion.findings import examine
-    from pretrainer.conversion.safe_files import file_bytes
+    from pretrainer.conversion.file_info import examine
+    from pretrainer.conversion.safetensors import file_bytes
+    from pretrainer.pickles.byte_sources import Memory
     from pretrainer.pickles.limits import Unreadable
-    from pretrainer.pickles.sources import Memory
 
 ADDRESS_SPACE = 2 * 2**30
 MOST_COPIED = 2**20  # a view of stride 0 may rightly be far larger than its file

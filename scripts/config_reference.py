@@ -23,7 +23,7 @@ from pretrainer.core.config import inner_sections
 from pretrainer.evaluation.benchmarks.config import BENCHMARKS
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
-from pretrainer.training.record import MAY_CHANGE
+from pretrainer.training.run_dir.manifest import MAY_CHANGE
 
 Model = type[BaseModel]
 PAGE = Path(__file__).parents[1] / "docs/reference/config.md"

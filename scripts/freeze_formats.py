@@ -29,7 +29,7 @@ from PIL import Image
 import pretrainer
 from pretrainer.cli.main import main as command
 from pretrainer.core.files import file_digest, write_json
-from pretrainer.nn.vqgan import new_weights
+from pretrainer.tokenization.image.vqgan import new_weights
 
 FROZEN = Path(__file__).parents[1] / "tests" / "frozen"
 SOURCES = Path(__file__).parent / "frozen_sources"

@@ -25,12 +25,12 @@ from pretrainer.core.config import all_keys
 from pretrainer.data.config import Reading
 from pretrainer.evaluation.benchmarks.config import BENCHMARKS
 from pretrainer.inference.config import Decoding
-from pretrainer.models.families import FAMILIES
+from pretrainer.models.families.presets import FAMILIES
 from pretrainer.objectives.config import ALIASES
 from pretrainer.optim.schedules import SCHEDULES
-from pretrainer.tokenization.templates import TEMPLATES
-from pretrainer.training.clusters import GPUS, Cluster
-from pretrainer.training.loading import RECIPES
+from pretrainer.tokenization.chat_templates import TEMPLATES
+from pretrainer.training.load_config import RECIPES
+from pretrainer.training.planning.gpu_specs import GPUS, Cluster
 
 from config_reference import Model, keys_of, objectives, takes
 from freeze_formats import FROZEN, PREPARED, RUNS, run

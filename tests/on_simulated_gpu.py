@@ -11,9 +11,9 @@ from multiprocessing import get_context
 
 import torch
 
-from pretrainer.parallel import processes
+from pretrainer.parallel import spawn
 from pretrainer.training import launch
-from pretrainer.training.loading import load_config
+from pretrainer.training.load_config import load_config
 
 import simulated_gpu
 from simulated_gpu import state
@@ -41,7 +41,7 @@ def _command(folder, environment, words, hooks):
 @contextmanager
 def one_device():
     """Yield a function like `command`. Its `hooks` see each operation on the device."""
-    processes._start_server(launch.PRELOAD)
+    spawn._start_server(launch.PRELOAD)
     with ProcessPoolExecutor(1, get_context("forkserver"), _start) as pool:
 
         def run(*words, hooks=()):
@@ -62,7 +62,7 @@ def _rank(words, hooks, seat, *rest):
 def several_devices(count, words, hooks=None):
     """Train on real ranks over gloo, each with a device of its own, and return rank 0's log."""
     work = partial(_rank, list(map(str, words[1:])), hooks or {})
-    return processes.run_ranks(work, count, launch.PRELOAD, needs_main=False)
+    return spawn.run_ranks(work, count, launch.PRELOAD, needs_main=False)
 
 
 def no_more_rows_than(limit, op, args, kwargs):

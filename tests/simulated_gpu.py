@@ -234,9 +234,11 @@ def install():
     from torch.distributed.fsdp._fully_shard import _fsdp_param
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-    from pretrainer.evaluation.saved_objective import BATCH_TOKENS
+    from pretrainer.evaluation.load_objective import BATCH_TOKENS
     from pretrainer.parallel import device
-    from pretrainer.training import loop, machine, resolve, samples
+    from pretrainer.training import trainer
+    from pretrainer.training.planning import device_profile, resolve
+    from pretrainer.training.report import samples
 
     _setup_privateuseone_for_python_backend(NAME, device_module())
     torch._C._set_only_lift_cpu_tensors(True)  # or torch.tensor(..., device=) would pass unseen
@@ -259,8 +261,8 @@ def install():
 
     pick, memory, save = device.pick_device, device.total_memory, safetensors.torch.save_file
     facts = {"name": "Simulated GPU", "precision": "bf16", "matmul": "torch"}
-    measured = machine.Machine(**facts, flops={"fp32": 1e12, "bf16": 1e13})
-    measure, name_of = machine.measure, machine.device_name
+    measured = device_profile.Machine(**facts, flops={"fp32": 1e12, "bf16": 1e13})
+    measure, name_of = device_profile.measure, device_profile.device_name
     replace_everywhere(pick, lambda x, key: torch.device(NAME) if x == "auto" else pick(x, key))
     replace_everywhere(memory, lambda x: MEMORY if is_ours(x) else memory(x))
     replace_everywhere(measure, lambda x: measured if is_ours(x) else measure(x))
@@ -273,7 +275,7 @@ def install():
     )
 
     for name in ("step_input", "update"):
-        setattr(loop.Trainer, name, watched(getattr(loop.Trainer, name)))
+        setattr(trainer.Trainer, name, watched(getattr(trainer.Trainer, name)))
     for name in ("SAMPLING", "GREEDY"):  # each of the report's tokens is slow here
         setattr(samples, name, getattr(samples, name).replace(max_new_tokens=3))
 

@@ -20,10 +20,10 @@ from pretrainer.data.config import MEDIA
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.fit import Needs
+from pretrainer.models.requirements import Needs
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.training.inputs import load_inputs
-from pretrainer.training.loading import load_config
+from pretrainer.training.inputs.corpora import load_inputs
+from pretrainer.training.load_config import load_config
 
 from pictures import media_corpus
 

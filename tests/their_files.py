@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from pretrainer.data.counting import RESERVED
+from pretrainer.data.preprocess.count_vocabulary import RESERVED
 from pretrainer.objectives.config import OBJECTIVES
 
 from support import corpus_for, stories

@@ -12,18 +12,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pretrainer.objectives.batches import Batches
+from pretrainer.objectives.batch_sampler import Batches
 from pretrainer.objectives.lm import LanguageModeling
-from pretrainer.parallel.grid import Grid
 from pretrainer.parallel.launchers import Seat
-from pretrainer.parallel.world import World
-from pretrainer.training.clusters import Cluster
-from pretrainer.training.forecast import cluster_hardware
-from pretrainer.training.loading import load_config
-from pretrainer.training.loop import Trainer
-from pretrainer.training.resolve import make_plan
-from pretrainer.training.sketch import Sketch
-from pretrainer.training.weights import from_scratch
+from pretrainer.parallel.mesh import Grid
+from pretrainer.parallel.process_group import World
+from pretrainer.training.initial_weights import from_scratch
+from pretrainer.training.load_config import load_config
+from pretrainer.training.planning.estimate import cluster_hardware
+from pretrainer.training.planning.gpu_specs import Cluster
+from pretrainer.training.planning.resolve import make_plan
+from pretrainer.training.planning.synthetic_data import Sketch
+from pretrainer.training.trainer import Trainer
 
 KINDS = {
     "allreduce": "all-reduce",

@@ -17,10 +17,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import pretrainer
-from pretrainer.models.placed import Placed
-from pretrainer.parallel.team import Team
-from pretrainer.training.loading import load_config
-from pretrainer.training.start import start
+from pretrainer.models.parallelize import Placed
+from pretrainer.parallel.comm import Team
+from pretrainer.training.load_config import load_config
+from pretrainer.training.preflight import start
 
 from qualification.pretrainer_side import measuring_keys, record_choices, record_plan
 from qualification.step_timer import StepTimer

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import pretrainer
-from pretrainer.training.clusters import stated_flops
+from pretrainer.training.planning.gpu_specs import stated_flops
 
 from qualification import corpus
 from qualification.environment import usable_cores

@@ -6,14 +6,14 @@ The names in `__all__` are the public interface. Each is imported on first use.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pretrainer.api.folders import average, convert, export, inspect, push, replace_pickles
-    from pretrainer.api.objects import init_model, load_model, load_tokenizer
-    from pretrainer.api.predicting import predict
-    from pretrainer.api.runs import doctor, finetune, plan, prepare, preview, train
-    from pretrainer.api.scoring import evaluate, write_cases
-    from pretrainer.api.using import chat, embed, fill_mask, generate
-    from pretrainer.api.vocabularies import extend_tokenizer, train_tokenizer
-    from pretrainer.api.words import (
+    from pretrainer.api.checkpoints import average, convert, export, inspect, push, replace_pickles
+    from pretrainer.api.evaluation import evaluate, write_cases
+    from pretrainer.api.inference import chat, embed, fill_mask, generate
+    from pretrainer.api.prediction import predict
+    from pretrainer.api.tokenizers import extend_tokenizer, train_tokenizer
+    from pretrainer.api.training import doctor, finetune, plan, prepare, preview, train
+    from pretrainer.api.transformers import init_model, load_model, load_tokenizer
+    from pretrainer.api.vocab import (
         adapt_vocabulary,
         build_vocabulary,
         compare_vocabularies,
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         write_vectors,
     )
     from pretrainer.core.errors import PretrainerError, UserError
-    from pretrainer.models.registry import register_model
+    from pretrainer.models.hf_wrapper.registry import register_model
     from pretrainer.objectives.base import Objective
     from pretrainer.objectives.config import register_objective
     from pretrainer.training.config import Config
@@ -65,18 +65,18 @@ __all__ = [
     "write_vectors",
 ]
 _HOMES = {
-    "api.folders": "average convert export inspect push replace_pickles",
-    "api.objects": "init_model load_model load_tokenizer",
-    "api.predicting": "predict",
-    "api.runs": "doctor finetune plan prepare preview train",
-    "api.scoring": "evaluate write_cases",
-    "api.using": "chat embed fill_mask generate",
-    "api.vocabularies": "extend_tokenizer train_tokenizer",
-    "api.words": (
+    "api.checkpoints": "average convert export inspect push replace_pickles",
+    "api.transformers": "init_model load_model load_tokenizer",
+    "api.prediction": "predict",
+    "api.training": "doctor finetune plan prepare preview train",
+    "api.evaluation": "evaluate write_cases",
+    "api.inference": "chat embed fill_mask generate",
+    "api.tokenizers": "extend_tokenizer train_tokenizer",
+    "api.vocab": (
         "adapt_vocabulary build_vocabulary compare_vocabularies nearest_words write_vectors"
     ),
     "core.errors": "PretrainerError UserError",
-    "models.registry": "register_model",
+    "models.hf_wrapper.registry": "register_model",
     "objectives.base": "Objective",
     "objectives.config": "register_objective",
     "training.config": "Config",

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import pretrainer
-from pretrainer.checkup import cluster, compute, disks
-from pretrainer.checkup.findings import Context, Finding, attempt, combined
-from pretrainer.parallel import network, world
-from pretrainer.parallel.team import ALONE, Team
-from pretrainer.training.loading import load_config
+from pretrainer.diagnostics import cluster, compute, disks
+from pretrainer.diagnostics.results import Context, Finding, attempt, combined
+from pretrainer.parallel import network, process_group
+from pretrainer.parallel.comm import ALONE, Team
+from pretrainer.training.load_config import load_config
 
 from support import command, succeed
 
@@ -82,7 +82,7 @@ def test_a_rank_whose_rank_0_never_starts_says_where_it_looked(monkeypatch):
         port = unused.getsockname()[1]
     for name, value in {"WORLD_SIZE": 2, "RANK": 1, "MASTER_PORT": port}.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(world, "LEAST_TO_JOIN", 0)
+    monkeypatch.setattr(process_group, "LEAST_TO_JOIN", 0)
     result = command(*QUICK, "parallel.timeout=1", "--json")
     ((name, check),) = failures(json.loads(result.out)).items()
     assert name == "network" and f"127.0.0.1:{port}" in check["detail"] and result.status == 1

@@ -13,14 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pretrainer.checkpoint import pieces
-from pretrainer.data import seals
-from pretrainer.data.shards import SHARD_TOKENS
-from pretrainer.parallel import watch
+from pretrainer.checkpoint import sharded
+from pretrainer.data.store import checksums
+from pretrainer.data.store.token_shards import SHARD_TOKENS
+from pretrainer.parallel import watchdog
+from pretrainer.parallel.comm import Team
 from pretrainer.parallel.launchers import Seat
-from pretrainer.parallel.parts import Piece
-from pretrainer.parallel.processes import run_ranks
-from pretrainer.parallel.team import Team
+from pretrainer.parallel.shard_spec import Piece
+from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
 from support import stories, succeed, train_words, with_few_open_files
@@ -45,8 +45,8 @@ def inflate(folder, tokens, documents):
             shard.truncate(2 * min(SHARD_TOKENS, tokens - start))
     manifest["main"]["texts"] |= {"documents": documents, "tokens": tokens, "bytes": 4 * tokens}
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    with patch.object(seals, "file_digest", lambda path: "never compared"):  # 2.8 TB
-        seals.write_seal(folder / ".seal", [x for x in folder.rglob("[!.]*") if x.is_file()])
+    with patch.object(checksums, "file_digest", lambda path: "never compared"):  # 2.8 TB
+        checksums.write_seal(folder / ".seal", [x for x in folder.rglob("[!.]*") if x.is_file()])
 
 
 @linux
@@ -87,12 +87,12 @@ class CountingStore:
 def test_the_load_on_the_store_grows_no_faster_than_the_ranks(ranks):
     load, cpu = Counter(), torch.device("cpu")
     store = CountingStore(dist.HashStore(), load)
-    watches = [watch.Watch(store, Seat(rank, ranks), cpu, 600, print) for rank in range(ranks)]
+    watches = [watchdog.Watch(store, Seat(rank, ranks), cpu, 600, print) for rank in range(ranks)]
     load.clear()
     for each in watches:
         each.exchange_beats(1)
     assert load["requests"] == 2 * ranks and load["values"] <= 6 * ranks
-    assert load["requests"] / watch.beat_seconds(ranks) <= 1024  # a second
+    assert load["requests"] / watchdog.beat_seconds(ranks) <= 1024  # a second
 
 
 class OneOfMany(Team):
@@ -111,11 +111,11 @@ def test_a_rank_reads_as_little_of_a_checkpoint_however_many_wrote_it(ranks, mon
     whole, paths = torch.randn(ranks, 3), [Path(f"rank-{rank}") for rank in range(ranks)]
     for rank, path in enumerate(paths):
         box = (range(rank, rank + 1), range(3))
-        pieces.save_pieces({"weight": Piece(whole[rank : rank + 1], (ranks, 3), box)}, path)
-    sent, reads, read = [None] * ranks, [], pieces.read_into
-    monkeypatch.setattr(pieces, "read_into", lambda *args: reads.append(1) or read(*args))
+        sharded.save_pieces({"weight": Piece(whole[rank : rank + 1], (ranks, 3), box)}, path)
+    sent, reads, read = [None] * ranks, [], sharded.read_into
+    monkeypatch.setattr(sharded, "read_into", lambda *args: reads.append(1) or read(*args))
     for rank in range(ranks):
-        stored = pieces.StoredPieces(paths, OneOfMany(rank, ranks, sent))
+        stored = sharded.StoredPieces(paths, OneOfMany(rank, ranks, sent))
     assert len(reads) == 2 * ranks  # each header's length, and the header
     assert torch.equal(stored.read("weight", box), whole[-1:]) and len(reads) == 2 * ranks + 1
     assert torch.equal(stored["weight"], whole)

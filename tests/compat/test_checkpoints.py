@@ -7,8 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from pretrainer.hf.load import load_weights
-from pretrainer.hf.saved import find_model
+from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.model_io.load.weights import load_weights
 from pretrainer.models.model import rows_of
 
 from support import command, refused, succeed

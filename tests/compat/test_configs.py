@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from their_files import their_corpus, word_list
 
-from pretrainer.compat.tencentpretrain import shapes
+from pretrainer.compat.tencentpretrain import model_settings
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.media.config import Patches
 from pretrainer.models.build import outline
@@ -65,9 +65,13 @@ def test_every_config_builds_at_its_full_size(theirs):
         needs = replace(needs, dual=processor == "siamese", bins=80 * (processor == "s2t"))
         if "images" in kind.reads:
             needs = replace(
-                needs, patches=Patches.parse(shapes.image_keys(settings)), target_vocab_size=512
+                needs,
+                patches=Patches.parse(model_settings.image_keys(settings)),
+                target_vocab_size=512,
             )
-        model = outline(compose(ModelConfig.parse(shapes.model_keys(settings)), needs, 1, 1))
+        model = outline(
+            compose(ModelConfig.parse(model_settings.model_keys(settings)), needs, 1, 1)
+        )
         assert model.shape.width == config.get("stream_0", config)["hidden_size"], name
         assert not millions or model.size / 1e6 == pytest.approx(millions, abs=0.1), name
 

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from pretrainer.conversion import convert
-from pretrainer.hf.stored import FolderWeights
+from pretrainer.model_io.weight_reader import FolderWeights
 
 from pickled import assert_equal, read_back
 from support import command, refused, succeed

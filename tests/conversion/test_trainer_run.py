@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from pretrainer.hf.load import load_weights
-from pretrainer.hf.saved import find_model
+from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.model_io.load.weights import load_weights
 
 from pickled import Inert, assert_equal, read_back
 from support import logits, shared, succeed

@@ -4,7 +4,7 @@ import pytest
 
 from pretrainer import Config, UserError
 from pretrainer.core.config import flatten
-from pretrainer.training.loading import load_config
+from pretrainer.training.load_config import load_config
 
 from support import command, refused
 

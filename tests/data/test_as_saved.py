@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 
 from pretrainer import UserError
-from pretrainer.cli.talk import converse
+from pretrainer.cli.chat import converse
 from pretrainer.core.files import read_json
 from pretrainer.core.overrides import read_yaml
 from pretrainer.data.config import Corpus
-from pretrainer.data.division import open_reader
-from pretrainer.data.locate import locate
-from pretrainer.data.reader import every_line
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.preprocess.assign_splits import open_reader
+from pretrainer.data.readers.documents import every_line
 from pretrainer.evaluation.benchmarks.items import open_questions, read_items
 from pretrainer.objectives.cls import Classes
 from pretrainer.tokenization.chat import with_template
-from pretrainer.tokenization.lists import read_vocabulary
+from pretrainer.tokenization.vocab_files import read_vocabulary
 
 from support import refused, succeed, write_jsonl
 

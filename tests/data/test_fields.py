@@ -10,10 +10,10 @@ import pytest
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus
-from pretrainer.data.division import open_reader
-from pretrainer.data.locate import locate
-from pretrainer.training.inputs import load_inputs
-from pretrainer.training.loading import load_config
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.preprocess.assign_splits import open_reader
+from pretrainer.training.inputs.corpora import load_inputs
+from pretrainer.training.load_config import load_config
 
 from support import refused, stories, succeed, write_jsonl
 

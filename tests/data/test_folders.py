@@ -11,10 +11,10 @@ import pytest
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
-from pretrainer.data.reader import Reader
-from pretrainer.data.splits import splits_of
-from pretrainer.data.streams import zstd
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.discovery.splits import splits_of
+from pretrainer.data.io.decompress import zstd
+from pretrainer.data.readers.documents import Reader
 
 from support import command, refused, stories, succeed, train, write_jsonl
 

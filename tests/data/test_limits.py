@@ -16,11 +16,12 @@ from pretrainer import UserError
 from pretrainer.core.errors import Unusable
 from pretrainer.core.files import read_json
 from pretrainer.core.overrides import parse_override, read_yaml
-from pretrainer.data import limits, prepare, streams, tokenizing
 from pretrainer.data.config import Corpus
-from pretrainer.data.division import open_reader
-from pretrainer.data.locate import locate
-from pretrainer.data.sentences import split_sentences
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.io import decompress, limits
+from pretrainer.data.preprocess import prepare, tokenize
+from pretrainer.data.preprocess.assign_splits import open_reader
+from pretrainer.data.preprocess.sentence_split import split_sentences
 from pretrainer.media import audio, images
 
 from support import refused
@@ -45,7 +46,7 @@ def read(name, layout="documents", **keys):
 )
 def test_a_long_record(name, before, unit, keys, expected, monkeypatch):
     monkeypatch.setattr(limits, "MOST_CHARS", 10_000)
-    monkeypatch.setattr(streams, "BLOCK", 4096)
+    monkeypatch.setattr(decompress, "BLOCK", 4096)
     Path(name).write_text(before + unit * LONG)
     tracemalloc.start()
     try:
@@ -58,7 +59,7 @@ def test_a_long_record(name, before, unit, keys, expected, monkeypatch):
 
 def test_a_json_list_on_one_line_may_be_longer_than_a_record(monkeypatch):
     monkeypatch.setattr(limits, "MOST_CHARS", 100)
-    monkeypatch.setattr(streams, "BLOCK", 16)
+    monkeypatch.setattr(decompress, "BLOCK", 16)
     Path("a.json").write_text(json.dumps(texts := ["a" * 90] * 50))
     assert read("a.json") == texts
 
@@ -155,8 +156,8 @@ def test_audio_in_blocks_equals_audio_read_whole(monkeypatch):
 
 
 def test_a_text_without_a_break_is_encoded_in_pieces_and_kept_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr(tokenizing, "LONGEST_PIECE", 10_000)
-    monkeypatch.setattr(tokenizing, "BATCH_CHARS", 10_000)
+    monkeypatch.setattr(tokenize, "LONGEST_PIECE", 10_000)
+    monkeypatch.setattr(tokenize, "BATCH_CHARS", 10_000)
     sizes, encode = [], tokenizer.encode_batch
     monkeypatch.setattr(tokenizer, "encode_batch", lambda x: sizes.extend(map(len, x)) or encode(x))
     Path("a.txt").write_text(text := "ACGT" * 15_000)

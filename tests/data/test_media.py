@@ -15,8 +15,8 @@ import pytest
 import soundfile
 
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
-from pretrainer.data.media.catalogue import catalogue
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.media.index import catalogue
 
 from pictures import encoded, media_corpus, picture, recording
 from support import command, refused, shared, succeed, train, train_words, write_jsonl

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from pretrainer.data import prepare, shards, tokenizing, vocabulary
 from pretrainer.data.config import Corpus
-from pretrainer.data.holdout import Candidate, content_digest, hold_out
-from pretrainer.data.locate import locate
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.preprocess import prepare, tokenize
+from pretrainer.data.preprocess import train_tokenizer as learning
+from pretrainer.data.preprocess.validation_split import Candidate, content_digest, hold_out
+from pretrainer.data.store import token_shards
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.train import train_tokenizer
@@ -28,8 +30,8 @@ def texts(records, tokenizer):
 def test_documents_survive_the_edges_of_shards_and_batches(
     corpus, tokenizer, empty_cache, monkeypatch
 ):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 37)
-    monkeypatch.setattr(tokenizing, "BATCH_CHARS", 300)
+    monkeypatch.setattr(token_shards, "SHARD_TOKENS", 37)
+    monkeypatch.setattr(tokenize, "BATCH_CHARS", 300)
     store = prepared(corpus, tokenizer).main
     assert texts(store, tokenizer) == stories(120)
     assert store.bytes == sum(len(text.encode()) for text in stories(120))
@@ -98,9 +100,9 @@ def test_a_cut_shard_is_prepared_again(corpus, tokenizer, empty_cache):
 
 
 def test_the_tokenizers_sample_comes_from_all_through_the_corpus(empty_cache, monkeypatch):
-    monkeypatch.setattr(vocabulary, "SAMPLE_BYTES", 60_000)
+    monkeypatch.setattr(learning, "SAMPLE_BYTES", 60_000)
     Path("a.txt").write_text("early words\n" * 20_000 + "belated phrase\n" * 20_000)
-    learnt = vocabulary.learn_tokenizer([locate(Corpus(path="a.txt"), "")], TokenizerConfig())
+    learnt = learning.learn_tokenizer([locate(Corpus(path="a.txt"), "")], TokenizerConfig())
     assert len(learnt.encode("early")) == len(learnt.encode("belated")) == 1
 
 

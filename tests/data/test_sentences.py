@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrainer.data.sentences import split_sentences
+from pretrainer.data.preprocess.sentence_split import split_sentences
 
 from support import shared
 

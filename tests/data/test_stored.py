@@ -12,11 +12,11 @@ import pytest
 from pretrainer.core import retries
 from pretrainer.core.errors import Outage, UserError
 from pretrainer.core.secrets import without_secrets
-from pretrainer.data import seals
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
-from pretrainer.data.media.catalogue import catalogue
-from pretrainer.data.prepare import prepare_corpus
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.media.index import catalogue
+from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.data.store import checksums
 
 from pictures import picture
 from support import command, refused, succeed, train_words
@@ -73,9 +73,9 @@ def test_damaged_tokens_are_prepared_again(
 
     expected = tokens()
     if state == "large":
-        monkeypatch.setattr(seals, "ALWAYS_HASHED", 0)
+        monkeypatch.setattr(checksums, "ALWAYS_HASHED", 0)
         with monkeypatch.context() as untouched:
-            untouched.delattr(seals, "file_digest")  # a start reads none of a large entry
+            untouched.delattr(checksums, "file_digest")  # a start reads none of a large entry
             assert tokens() == expected
     if state == "without a seal":
         next(empty_cache.glob("tokens/*/.seal")).unlink()

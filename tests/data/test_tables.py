@@ -9,8 +9,8 @@ import pytest
 
 from pretrainer import UserError
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
-from pretrainer.data.tables import TableReader
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.readers.tabular import TableReader
 
 from support import command, refused, shared, succeed, train, train_words
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pretrainer.data.windows import DOCUMENTS_PER_PAGE, PackedWindows
+from pretrainer.data.sampling.windows import DOCUMENTS_PER_PAGE, PackedWindows
 
 
 class Counting:

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from pretrainer.evaluation.benchmarks.matching import character_f1
-from pretrainer.evaluation.benchmarks.subject import Subject
+from pretrainer.evaluation.benchmarks.answer_matching import character_f1
+from pretrainer.evaluation.benchmarks.evaluated_model import Subject
 
 from support import command, refused, shared, succeed, their_model, write_jsonl
 

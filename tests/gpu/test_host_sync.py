@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from pretrainer.training.loop import Trainer
+from pretrainer.training.trainer import Trainer
 
 from every_run import run_words
 from gpu_support import DEVICE, ON_DEVICE, SMALL_RUN, each_objective, needs_cuda, needs_gpu

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pretrainer.parallel.processes import run_ranks
+from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
 import gpu_support

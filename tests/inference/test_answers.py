@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from pretrainer.inference.decoder import Decoder, encoded
+from pretrainer.inference.decode_state import Decoder, encoded
 
 from support import (
     SEQ2SEQ,

@@ -7,7 +7,7 @@ from transformers.generation import logits_process
 
 import pretrainer
 from pretrainer.inference.config import Decoding
-from pretrainer.inference.decoder import Decoder
+from pretrainer.inference.decode_state import Decoder
 from pretrainer.inference.generate import next_token_distribution
 
 from support import FAMILIES, command, logits, random_model, refused, succeed

@@ -10,7 +10,7 @@ from their_files import word_list
 
 import pretrainer
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.lists import load_list
+from pretrainer.tokenization.vocab_files import load_list
 
 from support import command, refused, stories, succeed, their_model, train
 

@@ -11,7 +11,7 @@ from PIL import Image
 from pretrainer.core.errors import Unusable
 from pretrainer.media import audio, images
 from pretrainer.media.config import Patches, Pictures, Sounds
-from pretrainer.media.processors import read_settings, write_settings
+from pretrainer.media.preprocessor_config import read_settings, write_settings
 
 from pictures import encoded, picture, recording
 from support import shared

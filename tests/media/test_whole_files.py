@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from pretrainer.core.errors import Unusable, UserError
-from pretrainer.data import limits
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
-from pretrainer.data.media.catalogue import catalogue
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.io import limits
+from pretrainer.data.media.index import catalogue
 from pretrainer.media import images
 
 from pictures import encoded

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from pretrainer import UserError
+from pretrainer.data.sampling.collate import collate
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.families import FAMILIES, READS
-from pretrainer.models.fit import Needs
+from pretrainer.models.families.presets import FAMILIES, READS
+from pretrainer.models.requirements import Needs
 from pretrainer.nn.config import PREDICTIONS, Activation, Encoder, Kernels
-from pretrainer.objectives.collate import collate
 from pretrainer.parallel.device import to_device
 
 from support import (

@@ -10,8 +10,8 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.fit import Needs
-from pretrainer.models.isolation import can_isolate
+from pretrainer.models.document_isolation import can_isolate
+from pretrainer.models.requirements import Needs
 from pretrainer.nn.config import Workload
 
 from support import final_weights, randomized, shape_of, step_lines, train

@@ -13,7 +13,7 @@ from pretrainer.models.build import initialized
 from pretrainer.nn.activations import ACTIVATIONS
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.positions import sinusoids
-from pretrainer.nn.rows import Rows
+from pretrainer.nn.sequence_batch import Rows
 
 from support import logits, random_model, shape_of
 

@@ -14,11 +14,11 @@ from pretrainer.nn.native import library
 from pretrainer.nn.native.activation import KINDS, Activation
 from pretrainer.nn.native.attention import attend
 from pretrainer.nn.native.loss import score_and_slope
+from pretrainer.nn.native.matmul import multiply
 from pretrainer.nn.native.norm import Norm
-from pretrainer.nn.native.product import multiply
 from pretrainer.nn.native.rotary import Rotate
 from pretrainer.nn.rotary import rotate
-from pretrainer.training.machine import measure
+from pretrainer.training.planning.device_profile import measure
 
 LAYOUTS = ["rows", "columns", "slice", "strided", "broadcast"]
 SIZES = st.integers(0, 40) | st.sampled_from([95, 97, 255, 256, 257, 515, 1030])

@@ -10,11 +10,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from pretrainer.data.packing import Packs
+from pretrainer.data.sampling.bin_packing import Packs
 from pretrainer.tokenization.chat import Chat, with_template
+from pretrainer.tokenization.chat_replies import ReplyFinder
+from pretrainer.tokenization.chat_templates import VICUNA_SYSTEM
 from pretrainer.tokenization.load import load_tokenizer
-from pretrainer.tokenization.replies import ReplyFinder
-from pretrainer.tokenization.templates import VICUNA_SYSTEM
 from pretrainer.tokenization.train import train_tokenizer
 
 from support import (

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
-from pretrainer.data.prepare import prepare_corpus
-from pretrainer.data.scored import ScoredRows
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.data.preprocess.tokenize_chat import ScoredRows
 from pretrainer.tokenization.chat import with_template
 
 from support import continue_words, corpus_for, refused, succeed, their_model, write_jsonl

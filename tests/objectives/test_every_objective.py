@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from pretrainer.data.config import MEDIA
-from pretrainer.data.shards import TokenStore
+from pretrainer.data.store.token_shards import TokenStore
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.nn.config import IGNORE, PREDICTIONS
-from pretrainer.objectives.batches import Batches
+from pretrainer.objectives.batch_sampler import Batches
 from pretrainer.objectives.config import OBJECTIVES, TASKS
 from pretrainer.parallel.device import to_device
 

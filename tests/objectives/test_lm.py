@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from pretrainer.data.config import Corpus, DataConfig
-from pretrainer.data.locate import locate
-from pretrainer.data.prepare import prepare_corpus
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.nn.config import IGNORE, Kernels
-from pretrainer.objectives.batches import Batches
+from pretrainer.objectives.batch_sampler import Batches
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.device import to_device
 from pretrainer.tokenization.train import train_tokenizer

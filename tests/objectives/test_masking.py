@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.masking import Masker, Masking
+from pretrainer.objectives.common.masking import Masker, Masking
 from pretrainer.tokenization.train import FRAME_ROLES, train_tokenizer
-from pretrainer.tokenization.words import WordFinder
+from pretrainer.tokenization.word_boundaries import WordFinder
 
 from support import stories
 

@@ -16,16 +16,16 @@ from safetensors.torch import load_file
 from transformers import CLIPModel
 
 from pretrainer.core.errors import PretrainerError
-from pretrainer.hf.load import load_weights
-from pretrainer.hf.saved import find_model
+from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.model_io.load.weights import load_weights
 from pretrainer.models.build import initialized
 from pretrainer.models.compose import compose
 from pretrainer.nn.config import IGNORE
-from pretrainer.nn.contrast import retrieval_sums
+from pretrainer.nn.contrastive_loss import retrieval_sums
 from pretrainer.objectives.beit import block_mask
 from pretrainer.parallel.device import to_device
-from pretrainer.training.saving import stored
-from pretrainer.training.workers import Loader
+from pretrainer.training.callbacks.checkpointer import stored
+from pretrainer.training.dataloader import Loader
 
 from support import (
     assert_same_run,

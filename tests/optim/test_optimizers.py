@@ -9,7 +9,7 @@ from pretrainer.optim.config import OptimConfig
 from pretrainer.optim.muon import NEWTON_SCHULZ, Muon, orthogonalize
 from pretrainer.optim.optimizer import Optimizer, Trainable
 from pretrainer.optim.schedules import multiplier
-from pretrainer.training.sizing import auto_optim
+from pretrainer.training.planning.scaling_rules import auto_optim
 
 from support import shape_of, shared
 

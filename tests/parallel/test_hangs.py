@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from pretrainer.parallel.hangs import DeviceProgress, mark_blocks
-from pretrainer.parallel.watch import Beat, describe_hang
+from pretrainer.parallel.watchdog import Beat, describe_hang
 
 from support import random_model, train_words
 

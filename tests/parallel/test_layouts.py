@@ -220,7 +220,7 @@ def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, co
     ],
 )
 def test_a_layout_that_does_not_divide_is_refused_before_launch(layout, expected, monkeypatch):
-    monkeypatch.setattr("pretrainer.parallel.processes.run_ranks", None)
+    monkeypatch.setattr("pretrainer.parallel.spawn.run_ranks", None)
     assert expected in refused(*train_words("unread.txt", "run", *keys(layout)))
     assert not Path("run").exists()
 

@@ -15,7 +15,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.parallel import network
 from pretrainer.parallel.launchers import find_seat
 from pretrainer.parallel.network import Route, choose_interface
-from pretrainer.parallel.world import placed_by_host
+from pretrainer.parallel.process_group import placed_by_host
 
 from support import COMMAND, command, train_words
 

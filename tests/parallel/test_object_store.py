@@ -10,7 +10,7 @@ import pytest
 
 from pretrainer.core import storage
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
+from pretrainer.data.discovery.locate import locate
 
 from support import assert_same_run, command, refused, succeed, train, train_words
 

@@ -18,9 +18,9 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from pretrainer.conversion.findings import examine
+from pretrainer.conversion.file_info import examine
 from pretrainer.pickles import limits
-from pretrainer.pickles.sources import Memory
+from pretrainer.pickles.byte_sources import Memory
 
 from pickled import (
     Inert,

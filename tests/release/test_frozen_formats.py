@@ -16,7 +16,7 @@ import pytest
 import pretrainer
 from pretrainer.core.config import flatten
 from pretrainer.core.errors import UserError
-from pretrainer.data.media.catalogue import Catalogue
+from pretrainer.data.media.index import Catalogue
 
 from freeze_formats import FROZEN, PREPARED, RUNS, logits, mend_checksums, outcome
 from support import refused

@@ -11,7 +11,7 @@ from pretrainer.compat.tencentpretrain import scripts
 from pretrainer.core.errors import UserError
 from pretrainer.core.overrides import parse_override
 from pretrainer.evaluation.benchmarks.config import parse_benchmark
-from pretrainer.training.loading import load_config
+from pretrainer.training.load_config import load_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pretrainer.training.loading import load_config
+from pretrainer.training.load_config import load_config
 
 import public_surface
 from public_surface import listed

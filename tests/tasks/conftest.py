@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture(scope="session")
 def word_pieces(tmp_path_factory):
     from pretrainer.tokenization.config import TokenizerConfig
-    from pretrainer.tokenization.lists import load_list
+    from pretrainer.tokenization.vocab_files import load_list
 
     from task_files import WORDS
 

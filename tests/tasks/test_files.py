@@ -10,9 +10,9 @@ import pytest
 
 import pretrainer
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
-from pretrainer.data.tasks.forms import task_reader
-from pretrainer.objectives.tasks.base import tsv
+from pretrainer.data.discovery.locate import locate
+from pretrainer.tasks.base import tsv
+from pretrainer.tasks.data.forms import task_reader
 
 from support import command, objective_on, refused, shared, succeed, tiny, write_jsonl
 from task_files import table, task_file, task_words

@@ -12,7 +12,7 @@ from sklearn import metrics as reference
 
 import pretrainer
 from pretrainer.nn.crf import best_paths, path_loss
-from pretrainer.objectives.tasks import metrics
+from pretrainer.tasks import metrics
 
 from support import succeed, tiny
 from task_files import table, task_file, task_words
@@ -94,7 +94,7 @@ def test_written_texts_as_sacrebleu_scores_them(tmp_path):
 
 
 def test_a_question_has_one_rank_and_a_tie_is_a_loss():
-    from pretrainer.objectives.tasks.classifier import Ranking
+    from pretrainer.tasks.classifier import Ranking
 
     task = Ranking.__new__(Ranking)
     task.options = Ranking.Options(labels=("0", "1"))

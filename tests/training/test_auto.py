@@ -5,14 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pretrainer.models.families import SIZES
+from pretrainer.models.families.presets import SIZES
 from pretrainer.models.model import Model
 from pretrainer.nn.config import Workload
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.tokenization.tokenizer import Frame
-from pretrainer.training import machine, resources, sizing
-from pretrainer.training.loading import load_config
-from pretrainer.training.resolve import make_plan
+from pretrainer.training.load_config import load_config
+from pretrainer.training.planning import device_profile, scaling_rules
+from pretrainer.training.planning.hardware import Hardware
+from pretrainer.training.planning.resolve import make_plan
 
 from support import ENCODERS, FAMILIES, SEQ2SEQ, shape_of
 
@@ -25,7 +26,7 @@ def plan():
         device, precision, flops, memory = computer
         config = load_config(None, ["data.train=a", *words])
         vocabulary = SimpleNamespace(
-            size=sizing.largest_vocabulary(config), frame=Frame([], [], []), config_ids={}
+            size=scaling_rules.largest_vocabulary(config), frame=Frame([], [], []), config_ids={}
         )
         vocabulary.target = vocabulary
 
@@ -42,10 +43,10 @@ def plan():
         inputs = SimpleNamespace(
             base=None, tokenizer=vocabulary, records=[], with_options=lambda x: x, batches=batches
         )
-        speeds = machine.Machine(
+        speeds = device_profile.Machine(
             name="", precision=precision, matmul="torch", flops={precision: flops}
         )
-        hardware = resources.Hardware(torch.device(device), speeds, precision, memory, memory)
+        hardware = Hardware(torch.device(device), speeds, precision, memory, memory)
         made = make_plan(config, inputs, hardware)
         train = made.config.train
         return made, train.steps * train.batch_size * made.config.data.seq_len
@@ -116,6 +117,6 @@ def test_every_preset_builds(family, size):
 
 
 def test_a_machine_is_measured_once(empty_cache, monkeypatch):
-    first = machine.profile(torch.device("cpu"))
-    monkeypatch.delattr(machine, "measure")
-    assert machine.profile(torch.device("cpu")) == first
+    first = device_profile.profile(torch.device("cpu"))
+    monkeypatch.delattr(device_profile, "measure")
+    assert device_profile.profile(torch.device("cpu")) == first

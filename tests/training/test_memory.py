@@ -9,11 +9,11 @@ from torch._subclasses import FakeTensorMode
 
 from pretrainer.nn.attention import View
 from pretrainer.nn.config import Kernels
-from pretrainer.nn.rows import Rows
+from pretrainer.nn.sequence_batch import Rows
 from pretrainer.nn.transformer import Block, Transformer
 from pretrainer.parallel.config import RankLayout
 from pretrainer.parallel.device import autocast, cgroup_memory_limit
-from pretrainer.training.memory import Footprint
+from pretrainer.training.planning.memory import Footprint
 
 from support import shape_of, succeed, thorough
 

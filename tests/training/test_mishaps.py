@@ -22,11 +22,11 @@ import pytest
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.files import locked
-from pretrainer.data.shards import TokenWriter
-from pretrainer.parallel.team import ALONE, Team
-from pretrainer.training import saving
-from pretrainer.training.loop import Trainer
-from pretrainer.training.workers import Loader, auto_workers
+from pretrainer.data.store.token_shards import TokenWriter
+from pretrainer.parallel.comm import ALONE, Team
+from pretrainer.training.callbacks import checkpointer
+from pretrainer.training.dataloader import Loader, auto_workers
+from pretrainer.training.trainer import Trainer
 
 from support import assert_same_run, command, refused, spawn, succeed, train, train_words, untimed
 
@@ -73,10 +73,10 @@ def test_a_log_without_room_is_named_and_the_save_under_way_ends(corpus, unbroke
         fails = mode == "a" and len(whole_log("run")) == 4  # three steps and a validation
         return builtins.open("/dev/full" if fails else path, mode, *args, **options)
 
-    write = saving.save_pieces
+    write = checkpointer.save_pieces
     with monkeypatch.context() as patch:
         patch.setattr(io, "open", full_after_a_save)
-        patch.setattr(saving, "save_pieces", lambda *args: time.sleep(0.1) or write(*args))
+        patch.setattr(checkpointer, "save_pieces", lambda *args: time.sleep(0.1) or write(*args))
         result = command(*train_words(corpus, "run", *RUN, "checkpoint.background=true"))
     assert result.status == 1 and "Error: run/metrics.jsonl: No space left" in result.err
     assert train(corpus, "run", *RUN)["resumed_from"] == 3

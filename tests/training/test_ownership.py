@@ -8,8 +8,8 @@ import pytest
 
 from pretrainer.core import storage
 from pretrainer.core.errors import UserError
-from pretrainer.training import lease
-from pretrainer.training.lease import Lease
+from pretrainer.training.run_dir import lease
+from pretrainer.training.run_dir.lease import Lease
 
 from support import refused, succeed, train, train_words
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from pretrainer.data.windows import PackedWindows
-from pretrainer.training import saving
+from pretrainer.data.sampling.windows import PackedWindows
+from pretrainer.training.callbacks import checkpointer
 
 from support import (
     FAMILIES,
@@ -49,7 +49,7 @@ def counted(*args, **options):
 setattr(owner, name, counted)
 sys.exit(main(words))
 """
-STEP = ("pretrainer.training.loop:Trainer", "update")
+STEP = ("pretrainer.training.trainer:Trainer", "update")
 
 
 def sabotaged(words, owner, name, when, number):
@@ -83,7 +83,7 @@ def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, unbroken):
         ((*STEP, 27), [20, 30]),  # in the second epoch
         (("pretrainer.checkpoint.store", "write_record", 1), [20, 30]),  # before the manifest
         (("pretrainer.checkpoint.store", "remove_folder", 1), [20, 30, 40]),  # before pruning
-        (("pretrainer.hf.export", "check_logits", 1), [50, 60]),  # during the export
+        (("pretrainer.model_io.save.export", "check_logits", 1), [50, 60]),  # during the export
     ]:
         assert sabotaged(words, *moment, signal.SIGKILL).returncode == -signal.SIGKILL
         assert saved_steps("run") == saved
@@ -318,8 +318,8 @@ def test_a_damaged_model_folder_is_exported_again_and_nothing_in_it_is_lost(corp
 def test_a_slow_background_save_holds_the_step_at_which_it_began(corpus, monkeypatch):
     words = ["train.steps=8", "checkpoint.every=2", "checkpoint.keep=4"]
     train(corpus, "blocking", *words, "checkpoint.background=false")
-    write = saving.save_pieces
-    monkeypatch.setattr(saving, "save_pieces", lambda *args: time.sleep(0.2) or write(*args))
+    write = checkpointer.save_pieces
+    monkeypatch.setattr(checkpointer, "save_pieces", lambda *args: time.sleep(0.2) or write(*args))
     train(corpus, "background", *words, "checkpoint.background=true")
     files = sorted(Path("blocking").glob("checkpoints/*/*.safetensors"))
     assert len(files) == 8

@@ -13,13 +13,13 @@ import yaml
 from torch.utils.flop_counter import FlopCounterMode
 
 from pretrainer.nn.config import Kernels, Workload
-from pretrainer.objectives.batches import Batches
-from pretrainer.training import machine
-from pretrainer.training.clusters import stated_flops
-from pretrainer.training.folder import read_run
-from pretrainer.training.kernels import is_deterministic
-from pretrainer.training.loading import load_config
-from pretrainer.training.workers import auto_workers
+from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.training.dataloader import auto_workers
+from pretrainer.training.load_config import load_config
+from pretrainer.training.planning import device_profile
+from pretrainer.training.planning.gpu_specs import stated_flops
+from pretrainer.training.planning.kernels import is_deterministic
+from pretrainer.training.run_dir.directory import read_run
 
 from support import (
     assert_same_run,
@@ -38,7 +38,7 @@ def test_each_step_has_its_speed_mfu_and_memory(corpus):
     # PaLM's count: 6 FLOPs for each weight that multiplies a token, and attention in full.
     weights = shape.block_weights + shape.vocab_size * shape.width
     flops = 6 * weights + 12 * shape.layers * shape.width * 32
-    peak = machine.profile(torch.device("cpu")).flops["fp32"]
+    peak = device_profile.profile(torch.device("cpu")).flops["fp32"]
     for line in lines:
         assert line["mfu"] == pytest.approx(line["tokens_per_second"] * flops / peak, rel=1e-3)
         assert line["peak_memory_bytes"] > psutil.Process().memory_info().rss / 2

@@ -9,11 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import pretrainer
-from pretrainer.hf.export import export_model
+from pretrainer.model_io.save.export import export_model
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.optim.schedules import SCHEDULES
-from pretrainer.training import loop
-from pretrainer.training.loading import RECIPES
+from pretrainer.training import trainer
+from pretrainer.training.load_config import RECIPES
 
 from support import (
     FAMILIES,
@@ -106,11 +106,11 @@ def test_budgets_become_steps(corpus):
 
 
 def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(corpus, monkeypatch):
-    measure = loop.Trainer.seconds_per_step
-    monkeypatch.setattr(loop.Trainer, "seconds_per_step", lambda *args: measure(*args) and 2.0)
+    measure = trainer.Trainer.seconds_per_step
+    monkeypatch.setattr(trainer.Trainer, "seconds_per_step", lambda *args: measure(*args) and 2.0)
     words = ["model.dropout=0.1", "optim={lr: 0.01, warmup: 0, momentum: 0.9, betas: [0.8, 0.9]}"]
     assert train(corpus, "timed", *words, "train.minutes=0.4", "train.stop_at=3")["steps"] == 12
-    monkeypatch.delattr(loop.Trainer, "seconds_per_step")
+    monkeypatch.delattr(trainer.Trainer, "seconds_per_step")
     assert train(corpus, "timed", *words, "train.minutes=0.4")["step"] == 12
     train(corpus, "counted", *words, "train.steps=12")
     assert_same_run(Path("timed"), Path("counted"))

@@ -25,7 +25,7 @@ from pretrainer.core.files import (
     value_digest,
     write_record,
 )
-from pretrainer.parallel.team import ALONE, Team
+from pretrainer.parallel.comm import ALONE, Team
 
 VERSION = 1
 RUN_VERSION = 2

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import pretrainer
-from pretrainer.api.perceiving import save_pictures
-from pretrainer.api.using import open_chat
-from pretrainer.cli.checks import show_checks
-from pretrainer.cli.examples import show_examples
-from pretrainer.cli.findings import objection, show_findings
-from pretrainer.cli.forecast import show_forecast
-from pretrainer.cli.scores import show_scores, show_values
-from pretrainer.cli.talk import converse
+from pretrainer.api.inference import open_chat
+from pretrainer.api.multimodal import save_pictures
+from pretrainer.cli.chat import converse
+from pretrainer.cli.render.doctor import show_checks
+from pretrainer.cli.render.inspect import objection, show_findings
+from pretrainer.cli.render.metrics import show_scores, show_values
+from pretrainer.cli.render.plan import show_forecast
+from pretrainer.cli.render.preview import show_examples
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import byte_size, counted, one_line, printable
 from pretrainer.core.errors import PretrainerError, UserError
@@ -195,7 +195,7 @@ def _fill_mask(args: Namespace) -> Outcome:
 def _embed(args: Namespace) -> Outcome:
     if sum(map(bool, (args.texts, args.lines, args.images))) != 1:
         raise UserError("Give either texts, or --lines FILE, or --images PATH.")
-    from pretrainer.data.reader import every_line
+    from pretrainer.data.readers.documents import every_line
 
     options = _model_options(args, "pooling", "normalize", "whiten", "out", "images")
     texts = every_line(args.lines, "--lines") if args.lines else args.texts
@@ -276,7 +276,7 @@ def _average(args: Namespace) -> Outcome:
 
 def _nearest(args: Namespace) -> Outcome:
     from pretrainer.core.files import user_path
-    from pretrainer.tokenization.lists import read_vocabulary
+    from pretrainer.tokenization.vocab_files import read_vocabulary
 
     listed = list(read_vocabulary(user_path(args.candidates))) if args.candidates else None
     options = _model_options(args, "context", "top_k")

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from pretrainer import __version__
-from pretrainer.core.arguments import Parser
+from pretrainer.core.argparser import Parser
 
 MODEL_HELP = "a run folder, a checkpoint, a model folder or a Hub name"
 KEYS = """\

@@ -11,15 +11,15 @@ from typing import Any
 import safetensors
 from zlib_ng.zlib_ng import crc32
 
-from pretrainer.conversion.blueprint import Blueprint, Output, draw_up
-from pretrainer.conversion.origins import Origin, find_origin
-from pretrainer.conversion.survey import Survey, survey
+from pretrainer.conversion.output_plan import Blueprint, Output, draw_up
+from pretrainer.conversion.scan import Survey, survey
+from pretrainer.conversion.sources import Origin, find_origin
 from pretrainer.core.console import Progress, byte_size, notice, one_line
 from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.core.files import new_folder, require_unused, sync, user_path
+from pretrainer.pickles.byte_sources import Source
 from pretrainer.pickles.data import PIECE
 from pretrainer.pickles.limits import Unreadable, quoted
-from pretrainer.pickles.sources import Source
 from pretrainer.pickles.verdicts import VERDICTS
 
 WRITERS = 4  # checksums, reads and writes release the interpreter's lock

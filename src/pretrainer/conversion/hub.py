@@ -10,7 +10,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from pretrainer.core.errors import Outage, PretrainerError, first_line
 from pretrainer.core.hub import ask_hub, from_hub, not_given
 from pretrainer.core.retries import http_status
-from pretrainer.pickles.sources import File, Source
+from pretrainer.pickles.byte_sources import File, Source
 
 AHEAD = 2**16  # a request costs more than this many bytes do
 

@@ -7,9 +7,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from pretrainer.checkpoint import store
-from pretrainer.conversion.findings import Finding
-from pretrainer.conversion.origins import Origin, find_origin
-from pretrainer.conversion.survey import Survey, survey
+from pretrainer.conversion.file_info import Finding
+from pretrainer.conversion.scan import Survey, survey
+from pretrainer.conversion.sources import Origin, find_origin
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, user_path
 from pretrainer.pickles.verdicts import VERDICTS

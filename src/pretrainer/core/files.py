@@ -18,7 +18,7 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.core.retries import retried
 from pretrainer.core.run_files import is_leftover
-from pretrainer.core.texts import MOST_LEVELS, read_text, too_deep
+from pretrainer.core.text_files import MOST_LEVELS, read_text, too_deep
 
 PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
 STALE_SECONDS = 24 * 3600

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.texts import MOST_LEVELS, read_text
+from pretrainer.core.text_files import MOST_LEVELS, read_text
 
 # `objective: lm` is short for `objective: {name: lm}`.
 NAMED_SECTIONS = ("objective", "adversarial")

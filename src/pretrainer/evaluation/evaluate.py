@@ -6,16 +6,16 @@ from typing import Any
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
-from pretrainer.data.locate import locate
-from pretrainer.data.prepare import prepare_corpus
-from pretrainer.evaluation.saved_objective import SavedObjective
-from pretrainer.hf.saved import Saved, find_model, starting_point
-from pretrainer.objectives.sources import require_examples, review_records
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.evaluation.load_objective import SavedObjective
+from pretrainer.model_io.load.pretrained import Saved, find_model, starting_point
+from pretrainer.objectives.common.data_checks import require_examples, review_records
 
 
 def _reference(saved: Saved, named: str | None, device: Any) -> Any:
     """Return the model that `saved` is compared with: the one that its run began from."""
-    from pretrainer.hf.load import load_weights
+    from pretrainer.model_io.load.weights import load_weights
     from pretrainer.models.build import initialized
 
     training = saved.training
@@ -52,12 +52,12 @@ def evaluate_model(
     review_records(objective, records := [part.main for part in prepared])
     batch_size = fitted.batch_size(records[0], device)
 
-    from pretrainer.evaluation.reference import measure_references
-    from pretrainer.evaluation.score import score
-    from pretrainer.evaluation.transcripts import lacking_error_rates
-    from pretrainer.models.placed import Placed
+    from pretrainer.evaluation.loss import score
+    from pretrainer.evaluation.reference_logprobs import measure_references
+    from pretrainer.evaluation.wer import lacking_error_rates
+    from pretrainer.models.parallelize import Placed
     from pretrainer.parallel.device import pick_device
-    from pretrainer.parallel.grid import Grid
+    from pretrainer.parallel.mesh import Grid
 
     if objective.has_reference:
         grid = Grid(pick_device(device, "device"))

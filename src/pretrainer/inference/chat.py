@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.turns import Message
-from pretrainer.hf.saved import Saved
+from pretrainer.data.readers.chat_turns import Message
 from pretrainer.inference.config import Decoding
+from pretrainer.model_io.load.pretrained import Saved
 from pretrainer.tokenization.chat import Chat, Unrenderable, with_template
-from pretrainer.tokenization.templates import TEMPLATES
+from pretrainer.tokenization.chat_templates import TEMPLATES
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
@@ -33,7 +33,7 @@ class Partner:
         if saved.shape.decoder_layers or "lm" not in saved.shape.targets:
             raise UserError(f"{saved.name} is not a causal language model, as `chat` needs.")
         self._chat = Chat(chat_tokenizer(saved.own_tokenizer(), saved.name, template, "--template"))
-        from pretrainer.hf.load import load_weights
+        from pretrainer.model_io.load.weights import load_weights
         from pretrainer.parallel.device import pick_device
 
         self._model = load_weights(saved, pick_device(device, "device"))

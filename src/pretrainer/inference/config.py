@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Section, Whole
-from pretrainer.hf.generation import GenerationDefaults
+from pretrainer.model_io.generation_config import GenerationDefaults
 from pretrainer.nn.config import Pooling
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrainer.hf.generation import GenerationDefaults
+from pretrainer.model_io.generation_config import GenerationDefaults
 
 _KEYS = {
     *("repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens"),

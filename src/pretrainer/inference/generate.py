@@ -9,8 +9,8 @@ from torch import Tensor
 from pretrainer.core.console import notice
 from pretrainer.inference.config import Decoding, defaults_of
 from pretrainer.inference.constraints import Constraints
-from pretrainer.inference.decoder import Decoder, Prompts, encoded
-from pretrainer.inference.foreign import by_foreign_class
+from pretrainer.inference.decode_state import Decoder, Prompts, encoded
+from pretrainer.inference.hf_generate import by_foreign_class
 from pretrainer.inference.prompts import framed, with_blanks
 from pretrainer.tokenization.chat import stop_ids
 from pretrainer.tokenization.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.nn import lora
 from pretrainer.nn.config import Architecture, Kernels
-from pretrainer.nn.rows import Rows
+from pretrainer.nn.sequence_batch import Rows
 from pretrainer.optim.optimizer import Role
 
 Batch = Mapping[str, Tensor]

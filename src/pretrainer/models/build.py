@@ -17,7 +17,7 @@ Device = torch.device | str
 def outline(shape: Architecture) -> Network:
     """Return a model whose weights have only names and shapes, on the meta device."""
     if shape.foreign:
-        from pretrainer.models.foreign import ForeignModel
+        from pretrainer.models.hf_wrapper.model import ForeignModel
 
         return ForeignModel(shape)
     with torch.device("meta"):

@@ -6,10 +6,10 @@ from typing import Any
 from pretrainer.core.config import chosen
 from pretrainer.core.errors import UserError
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.context import beyond_positions, scaled_anew, stretched, unstretched
-from pretrainer.models.families import FAMILIES, IMAGE_STREAM, READS
-from pretrainer.models.fit import Needs, require_fit, require_used
-from pretrainer.models.registry import runs_as_foreign
+from pretrainer.models.families.presets import FAMILIES, IMAGE_STREAM, READS
+from pretrainer.models.hf_wrapper.registry import runs_as_foreign
+from pretrainer.models.requirements import Needs, require_fit, require_used
+from pretrainer.models.rope_scaling import beyond_positions, scaled_anew, stretched, unstretched
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture
 
 # Keys that a loaded model may change, since its weights keep their shapes.
@@ -159,7 +159,7 @@ def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Archi
     if needs.patches and config.tie_streams:
         raise UserError("model.tie_streams: text and images need a stream each. Remove it.")
     if foreign:
-        from pretrainer.models.foreign_config import new_foreign
+        from pretrainer.models.hf_wrapper.config import new_foreign
 
         given = {"family": needs.family} | given
         sizes = _sizes(given | {"gated": True}, layers, width)
@@ -196,7 +196,7 @@ def repositioned(config: ModelConfig, loaded: Architecture) -> Architecture:
             )
         shape = shape.replace(max_positions=config.max_positions)
     if shape.foreign and shape != loaded:
-        from pretrainer.models.foreign_config import changed_foreign
+        from pretrainer.models.hf_wrapper.config import changed_foreign
 
         return changed_foreign(loaded, shape, {})
     return shape
@@ -219,7 +219,7 @@ def with_rows(shape: Architecture, rows: int) -> Architecture:
         return shape
     if not shape.foreign:
         return shape.replace(vocab_size=rows)
-    from pretrainer.models.foreign_config import changed_foreign
+    from pretrainer.models.hf_wrapper.config import changed_foreign
 
     return changed_foreign(shape, shape.replace(vocab_size=rows), {})
 
@@ -316,7 +316,7 @@ def adjust(
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
     shape = _long_enough(config, needs, repositioned(config, loaded)).replace(**tuned)
     if loaded.foreign:
-        from pretrainer.models.foreign_config import changed_foreign, with_head
+        from pretrainer.models.hf_wrapper.config import changed_foreign, with_head
 
         headed = with_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
         shape = changed_foreign(headed, shape.replace(**changes), config.config or {})

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
-from pretrainer.models.families import FAMILIES
-from pretrainer.models.registry import known_family
+from pretrainer.models.families.presets import FAMILIES
+from pretrainer.models.hf_wrapper.registry import known_family
 from pretrainer.nn.config import (
     Activation,
     Architecture,

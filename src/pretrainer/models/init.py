@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.seeds import derive_seed
-from pretrainer.models import neighbours
+from pretrainer.models import init_local_attention
 from pretrainer.nn.config import Architecture
 from pretrainer.optim.optimizer import Role
 
@@ -93,7 +93,7 @@ def initial_weight(shape: Architecture, name: str, like: Tensor, seed: int) -> T
         return torch.full(like.shape, 0.0 if "bias" in name.rpartition(".")[2] else 1.0)
     generator = torch.Generator().manual_seed(derive_seed(seed, _drawn_as(shape, name)))
     shape, name = _own(shape, name)
-    std, aimed = _std(shape, name, like), neighbours.applies(shape)
+    std, aimed = _std(shape, name, like), init_local_attention.applies(shape)
     # Tokens must stand out beside the code for the neighbours, yet keep tied logits small.
     table_std = max(_table_std(shape), 0.8 * shape.table_width**-0.5)
     if aimed and name == "embedding.tokens.weight":
@@ -104,7 +104,7 @@ def initial_weight(shape: Architecture, name: str, like: Tensor, seed: int) -> T
     if shape.patches and name == "embedding.patches.positions.weight":
         _add_waves(weight[1:], *shape.patches.grid, std)
     if aimed:
-        neighbours.aim(shape, name, weight, table_std, _own_scale(shape, name))
+        init_local_attention.aim(shape, name, weight, table_std, _own_scale(shape, name))
     return weight
 
 

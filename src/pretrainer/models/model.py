@@ -10,10 +10,9 @@ from pretrainer.models.base import Batch, Network, Returns, WeightReader
 from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import initial_weight, rate_scale, role
 from pretrainer.nn.attention import View
-from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import POOLING_HEADS, PREDICTIONS, TASK_HEADS, Architecture, Head, Kernels
-from pretrainer.nn.convolution import GatedCnn
 from pretrainer.nn.embedding import Embedding
+from pretrainer.nn.gated_cnn import GatedCnn
 from pretrainer.nn.heads import (
     ClassHead,
     ClassHeads,
@@ -22,11 +21,12 @@ from pretrainer.nn.heads import (
     VocabularyHead,
     pool,
 )
+from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.loss import Score, plain_score
 from pretrainer.nn.masks import padding_mask
 from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
 from pretrainer.nn.recurrent import Recurrent
-from pretrainer.nn.rows import Rows, restore
+from pretrainer.nn.sequence_batch import Rows, restore
 from pretrainer.nn.speech import SpeechEmbedding
 from pretrainer.nn.transformer import Block, Transformer
 from pretrainer.optim.optimizer import Role

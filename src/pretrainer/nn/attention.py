@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import dropout
+from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.linear import matmul, project, through
 from pretrainer.nn.masks import Mask
 from pretrainer.nn.native.attention import attend
 from pretrainer.nn.norm import RmsNorm, rms_norm
 from pretrainer.nn.rotary import Rotation, rotate
-from pretrainer.nn.rows import Unpadded, restore, strip
-from pretrainer.nn.split import enter, leave
+from pretrainer.nn.sequence_batch import Unpadded, restore, strip
+from pretrainer.nn.tensor_parallel import enter, leave
 
 
 class View(NamedTuple):

@@ -6,7 +6,7 @@ from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.norm import make_norm, normed
 from pretrainer.nn.positions import sinusoids
-from pretrainer.nn.rows import Rows, strip
+from pretrainer.nn.sequence_batch import Rows, strip
 
 
 class Embedding(nn.Module):

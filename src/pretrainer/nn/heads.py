@@ -11,7 +11,7 @@ from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.linear import linear, through
 from pretrainer.nn.loss import ChunkedCrossEntropy, Score, Scoring, chunk_rows, plain_score
 from pretrainer.nn.norm import make_norm, normed
-from pretrainer.nn.rows import Rows
+from pretrainer.nn.sequence_batch import Rows
 
 
 def pool(hidden: Tensor, rows: Rows, how: Pooling) -> Tensor:

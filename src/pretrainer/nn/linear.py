@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pretrainer.nn.config import Kernels
 from pretrainer.nn.lora import adapted
 from pretrainer.nn.native import library
-from pretrainer.nn.native.product import multiply
+from pretrainer.nn.native.matmul import multiply
 
 # Multiply-adds below which a backend's set-up costs more than it saves.
 SMALLEST = {"native": 2**22, "onednn": 2**26}

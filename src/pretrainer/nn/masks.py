@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrainer.nn.rows import Rows
+from pretrainer.nn.sequence_batch import Rows
 
 # Booleans (batch, 1, queries or 1, keys), or flex's BlockMask. None hides nothing, or in a causal
 # stack just the future.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import Dropout
-from pretrainer.nn.rows import Rows, restore, strip
+from pretrainer.nn.sequence_batch import Rows, restore, strip
 
 # cuDNN copies the weights into one buffer for each call, which is the price of `_Unflattened`.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")

@@ -9,7 +9,7 @@ from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.linear import through
 from pretrainer.nn.norm import make_norm
 from pretrainer.nn.positions import sinusoids
-from pretrainer.nn.rows import Rows, strip
+from pretrainer.nn.sequence_batch import Rows, strip
 
 
 class SpeechEmbedding(nn.Module):

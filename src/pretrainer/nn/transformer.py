@@ -10,16 +10,16 @@ from torch.utils.checkpoint import checkpoint
 
 from pretrainer.nn.activations import activate
 from pretrainer.nn.attention import Attention, View
-from pretrainer.nn.cache import LayerCache
 from pretrainer.nn.config import Architecture, Kernels
 from pretrainer.nn.dropout import Dropout
+from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.linear import WIDEST_JOINED, project, through
 from pretrainer.nn.masks import nearby, self_mask
 from pretrainer.nn.norm import make_norm, normed
 from pretrainer.nn.positions import alibi, grid_offsets, relative_buckets
 from pretrainer.nn.rotary import Rotation, rotation
-from pretrainer.nn.rows import Rows, strip
-from pretrainer.nn.split import enter, leave
+from pretrainer.nn.sequence_batch import Rows, strip
+from pretrainer.nn.tensor_parallel import enter, leave
 
 Output = tuple[Tensor, Tensor | None]  # the hidden states, and the scores of residual attention
 KEPT_ACTIVATIONS = 0.6  # measured at width 576: 38% less memory, in the same time

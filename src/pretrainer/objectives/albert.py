@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import joined
 from pretrainer.objectives.bert import SentencePairs
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.sentences import parted
+from pretrainer.objectives.common.sentence_pairs import parted
 
 
 class SentenceOrder(SentencePairs):

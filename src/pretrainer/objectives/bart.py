@@ -5,12 +5,12 @@ from typing import Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
-from pretrainer.data.records import Records
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.dataset import Records
 from pretrainer.objectives.base import Smoothing, Source, joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.masked import Masked
-from pretrainer.objectives.masking import Masking
-from pretrainer.objectives.sentences import OnSentences
+from pretrainer.objectives.common.masked_lm import Masked
+from pretrainer.objectives.common.masking import Masking
+from pretrainer.objectives.common.sentence_pairs import OnSentences
 
 
 class Denoising(Masked, OnSentences):

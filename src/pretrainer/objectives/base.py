@@ -16,17 +16,17 @@ from pydantic import Field
 
 from pretrainer.core.config import Section
 from pretrainer.core.errors import UserError
-from pretrainer.data.pieces import Pieces
-from pretrainer.models.fit import Needs
+from pretrainer.data.sampling.chunks import Pieces
+from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, real_tokens
+from pretrainer.models.requirements import Needs
 from pretrainer.nn.config import IGNORE, PREDICTIONS, Encoder, Head, Reads, Visibility
-from pretrainer.objectives.collate import SEQUENCES, Arrays, Example, collate, real_tokens
 from pretrainer.tokenization.train import FRAME_ROLES
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from pretrainer.data.config import DataConfig, Layout
-    from pretrainer.data.records import Records
+    from pretrainer.data.store.dataset import Records
     from pretrainer.models.base import Batch, Network
     from pretrainer.tokenization.tokenizer import Tokenizer
 

@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.config import Auto, Count, Section, chosen
-from pretrainer.models.fit import Needs
+from pretrainer.data.sampling.collate import Example
+from pretrainer.models.requirements import Needs
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.media import OnImages
+from pretrainer.objectives.common.multimodal import OnImages
 
 FLATTEST = 0.3  # a block's height over its width, or the reverse
 MOST_MISSES = 10

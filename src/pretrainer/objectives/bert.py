@@ -8,14 +8,14 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.pieces import Chunks
-from pretrainer.data.records import Records
+from pretrainer.data.sampling.chunks import Chunks
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.dataset import Records
 from pretrainer.objectives.base import Source, joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.masked import Masked
-from pretrainer.objectives.masking import Masking
-from pretrainer.objectives.rows import fitted
-from pretrainer.objectives.sentences import OnSentences, lone_sentences
+from pretrainer.objectives.common.masked_lm import Masked
+from pretrainer.objectives.common.masking import Masking
+from pretrainer.objectives.common.sentence_pairs import OnSentences, lone_sentences
+from pretrainer.objectives.common.tabular import fitted
 
 MOST_DRAWS = 16
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from pretrainer.data.sampling.collate import Example
 from pretrainer.objectives.base import Objective, joined
-from pretrainer.objectives.collate import Example
 
 
 class BidirectionalModeling(Objective):

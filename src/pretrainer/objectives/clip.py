@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pretrainer.objectives.collate import Arrays, Example, real_tokens
-from pretrainer.objectives.media import Augmentation, OnImages
+from pretrainer.data.sampling.collate import Arrays, Example, real_tokens
+from pretrainer.objectives.common.multimodal import Augmentation, OnImages
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from pretrainer.models.base import Batch, Network
-    from pretrainer.models.fit import Needs
+    from pretrainer.models.requirements import Needs
 
 POOL = 1000  # held-out pairs among which each seeks its own, at most
 MARK = 6  # bytes
@@ -76,7 +76,7 @@ class Contrastive(OnImages):
         counts: Mapping[str, int],
         backward: Callable[[Tensor], None],
     ) -> dict[str, Tensor]:
-        from pretrainer.nn.contrast import contrastive_step
+        from pretrainer.nn.contrastive_loss import contrastive_step
 
         return contrastive_step(
             lambda x: model(x)["clr"], list(micro_batches), counts["loss"], backward
@@ -92,7 +92,7 @@ class Contrastive(OnImages):
     def compared(self, rows: np.ndarray) -> dict[str, float]:
         import torch
 
-        from pretrainer.nn.contrast import retrieval_sums
+        from pretrainer.nn.contrastive_loss import retrieval_sums
 
         values, pools, sums = torch.from_numpy(rows), -(-len(rows) // POOL), Counter[str]()
         for pool in range(pools):

@@ -12,13 +12,13 @@ from pydantic import BeforeValidator, model_validator
 from pretrainer.core.config import Auto, Count, Section
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
-from pretrainer.data.labels import require_classes
-from pretrainer.data.reader import every_line
-from pretrainer.data.records import Records
+from pretrainer.data.readers.documents import every_line
+from pretrainer.data.readers.label_checks import require_classes
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.dataset import Records
 from pretrainer.nn.config import Head
 from pretrainer.objectives.base import Objective, Source
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.rows import OnRows, TableRows, fitted, row_lengths
+from pretrainer.objectives.common.tabular import OnRows, TableRows, fitted, row_lengths
 
 MANY_CLASSES = 16
 LABELS_KEY = "objective.labels"

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from pretrainer.data.sampling.collate import Example
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.cls import Classes, Classification
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.masked import Masked
-from pretrainer.objectives.masking import Masking
+from pretrainer.objectives.common.masked_lm import Masked
+from pretrainer.objectives.common.masking import Masking
 
 
 class MaskedClassification(Masked, Classification):

@@ -25,8 +25,8 @@ TASKS = {
     "multiple_choice": "multiple_choice:MultipleChoice",
     "cloze": "multiple_choice:Cloze",
     "text2text": "text2text:TextToText",
-    "image_classifier": "media:ImageClassifier",
-    "speech2text": "media:SpeechToText",
+    "image_classifier": "multimodal:ImageClassifier",
+    "speech2text": "multimodal:SpeechToText",
 }
 OBJECTIVES: "Registry[type[Objective]]" = Registry(
     "objective",
@@ -51,7 +51,7 @@ OBJECTIVES: "Registry[type[Objective]]" = Registry(
     tokenized="pretrainer.objectives.sft:Tokenized",
     vilt="pretrainer.objectives.vilt:Matching",
     vit="pretrainer.objectives.vit:ImageClassification",
-    **{name: f"pretrainer.objectives.tasks.{place}" for name, place in TASKS.items()},
+    **{name: f"pretrainer.tasks.{place}" for name, place in TASKS.items()},
 )
 ALIASES = {  # TencentPretrain's names
     "llm_pretrain": "lm",

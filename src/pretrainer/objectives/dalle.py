@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from pretrainer.data.sampling.collate import Example
 from pretrainer.media.config import Pictures
-from pretrainer.models.fit import Needs
+from pretrainer.models.requirements import Needs
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Ids, Smoothing, joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.media import OnMedia
+from pretrainer.objectives.common.multimodal import OnMedia
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
@@ -75,7 +75,7 @@ class Drawing(OnMedia):
 
     @cached_property
     def _vqgan(self) -> Any:
-        from pretrainer.data.media.derived import open_vqgan
+        from pretrainer.data.media.features import open_vqgan
 
         return open_vqgan(self.tokenizer)
 

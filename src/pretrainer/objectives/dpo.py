@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import PositiveFloat
 
+from pretrainer.data.sampling.collate import Arrays, Example, real_tokens
 from pretrainer.objectives.base import Objective, Smoothing
-from pretrainer.objectives.collate import Arrays, Example, real_tokens
-from pretrainer.objectives.replies import OnReplies, Templated
+from pretrainer.objectives.common.chat import OnReplies, Templated
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.data.records import Records
+    from pretrainer.data.store.dataset import Records
     from pretrainer.models.base import Batch, Network
 
 _SUMS = ("loss", "acc", "reward_chosen", "reward_rejected")

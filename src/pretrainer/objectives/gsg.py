@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from pretrainer.data.sampling.collate import Example
 from pretrainer.objectives.base import Smoothing, Source, joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.sentences import OnSentences, parted
+from pretrainer.objectives.common.sentence_pairs import OnSentences, parted
 
 
 def rouge_1(sentences: list[np.ndarray]) -> np.ndarray:

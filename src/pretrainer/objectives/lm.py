@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pretrainer.data.records import Records
-from pretrainer.data.windows import DocumentWindows, PackedWindows, Window
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.sampling.windows import DocumentWindows, PackedWindows, Window
+from pretrainer.data.store.dataset import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, Smoothing, Source
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.packing import require_one_window
+from pretrainer.objectives.common.packing import require_one_window
 
 PROMPT_TOKENS = 12
 

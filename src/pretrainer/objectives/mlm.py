@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from pretrainer.data.sampling.collate import Example
 from pretrainer.objectives.base import Source
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.masked import Masked
-from pretrainer.objectives.masking import Masking
-from pretrainer.objectives.packing import Packable, Packing
+from pretrainer.objectives.common.masked_lm import Masked
+from pretrainer.objectives.common.masking import Masking
+from pretrainer.objectives.common.packing import Packable, Packing
 
 
 class MaskedModeling(Masked, Packable):

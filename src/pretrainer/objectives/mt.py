@@ -4,10 +4,10 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.config import Auto, Count, Section, chosen
-from pretrainer.data.records import Records
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.dataset import Records
 from pretrainer.objectives.base import Source
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.rows import OnRows, TableRows, row_lengths
+from pretrainer.objectives.common.tabular import OnRows, TableRows, row_lengths
 
 
 class Translation(OnRows):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from pretrainer.data.records import Records
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.dataset import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Smoothing, Source, joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.rows import OnRows, TableRows, row_lengths
+from pretrainer.objectives.common.tabular import OnRows, TableRows, row_lengths
 
 
 class PrefixModeling(OnRows):

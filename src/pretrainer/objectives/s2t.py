@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.config import Section, Whole
+from pretrainer.data.sampling.collate import Arrays, Example
 from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE, Sounds
-from pretrainer.models.fit import Needs
+from pretrainer.models.requirements import Needs
 from pretrainer.objectives.base import joined
-from pretrainer.objectives.collate import Arrays, Example
-from pretrainer.objectives.media import OnMedia
+from pretrainer.objectives.common.multimodal import OnMedia
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 

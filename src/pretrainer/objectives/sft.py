@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pretrainer.data.packing import Packs
-from pretrainer.data.records import Records
+from pretrainer.data.sampling.bin_packing import Packs
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.dataset import Records
 from pretrainer.objectives.base import Smoothing, Source, joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.replies import OnReplies, Replies, Templated
+from pretrainer.objectives.common.chat import OnReplies, Replies, Templated
 
 
 class RowPacking(Smoothing):

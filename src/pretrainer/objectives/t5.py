@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Smoothing, Source, joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.masked import Masked
-from pretrainer.objectives.masking import Selection
-from pretrainer.objectives.packing import Packable, Packing
+from pretrainer.objectives.common.masked_lm import Masked
+from pretrainer.objectives.common.masking import Selection
+from pretrainer.objectives.common.packing import Packable, Packing
 
 
 def _parts(total: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.records import Records
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.dataset import Records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Source, joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.masked import Masked
-from pretrainer.objectives.masking import Masking
-from pretrainer.objectives.media import Augmentation, MediaRows, OnImages
+from pretrainer.objectives.common.masked_lm import Masked
+from pretrainer.objectives.common.masking import Masking
+from pretrainer.objectives.common.multimodal import Augmentation, MediaRows, OnImages
 
 MOST_DRAWS = 16
 

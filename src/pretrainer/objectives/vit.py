@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from pretrainer.data.records import Records
+from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.dataset import Records
 from pretrainer.objectives.base import Smoothing, Source
 from pretrainer.objectives.cls import Classes, Labelled
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.media import Augmentation, MediaRows, OnImages
+from pretrainer.objectives.common.multimodal import Augmentation, MediaRows, OnImages
 
 
 class ImageClassification(Labelled, OnImages):

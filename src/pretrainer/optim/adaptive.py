@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrainer.parallel.parts import Part
+from pretrainer.parallel.shard_spec import Part
 
 
 class _Gated(torch.optim.Optimizer):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrainer.parallel.parts import Part
+from pretrainer.parallel.shard_spec import Part
 
 # Each step maps a singular value s to a*s + b*s^3 + c*s^5; five of them bring all near 1.
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from pretrainer.optim.adaptive import Adafactor, BertAdam
 from pretrainer.optim.config import DECAYED, OptimConfig
 from pretrainer.optim.muon import Muon, Product
-from pretrainer.parallel.grid import Grid
-from pretrainer.parallel.parts import Box, Part, Piece
+from pretrainer.parallel.mesh import Grid
+from pretrainer.parallel.shard_spec import Box, Part, Piece
 
 # Of a table whose role is `rows`, only some rows learn, and the others must stay as they are.
 Role = Literal["hidden", "embedding", "head", "vector", "rows"]

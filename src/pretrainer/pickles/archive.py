@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pretrainer.pickles import limits
+from pretrainer.pickles.byte_sources import Source
 from pretrainer.pickles.limits import PastLimit, Unreadable, quoted
-from pretrainer.pickles.sources import Source
 from pretrainer.pickles.values import Extent
 
 MAGIC = b"PK\x03\x04"

@@ -4,8 +4,8 @@ import struct
 from dataclasses import replace
 from typing import Any
 
+from pretrainer.pickles.byte_sources import Memory
 from pretrainer.pickles.calls import Builder, Call
-from pretrainer.pickles.sources import Memory
 from pretrainer.pickles.values import DTYPES, Dtype, Extent, Name, Record, Tensor, row_major
 
 # NumPy's code: PyTorch's name, and the format of one element for `struct`

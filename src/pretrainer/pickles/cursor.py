@@ -5,8 +5,8 @@ import re
 import warnings
 
 from pretrainer.pickles import limits
+from pretrainer.pickles.byte_sources import Source
 from pretrainer.pickles.limits import PastLimit, Unreadable, quoted
-from pretrainer.pickles.sources import Source
 
 FIRST_WINDOW, LARGEST_WINDOW = 2**16, 2**22
 LONGEST_LINE = 2**28

@@ -10,8 +10,8 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32  # several times as fast as that of most systems' zlib
 
+from pretrainer.pickles.byte_sources import File, Memory
 from pretrainer.pickles.limits import Unreadable
-from pretrainer.pickles.sources import File, Memory
 from pretrainer.pickles.values import Extent, Tensor
 
 PIECE = 2**20  # it stays in the processor's cache from its read to its write

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pretrainer.pickles import data, limits
+from pretrainer.pickles.allowlist import Interpreter, meaning
 from pretrainer.pickles.archive import Archive, Entry
+from pretrainer.pickles.byte_sources import Memory, Source, cut_short
 from pretrainer.pickles.cursor import Cursor
 from pretrainer.pickles.limits import Budget, PastLimit, Unreadable, quoted
-from pretrainer.pickles.machine import Ledger, Machine
-from pretrainer.pickles.meanings import Interpreter, meaning
 from pretrainer.pickles.sniff import HEAD, PACKED, PICKLES, UNPACK, npy_header, sniff
-from pretrainer.pickles.sources import Memory, Source, cut_short
 from pretrainer.pickles.tensors import LOADER, Storages
 from pretrainer.pickles.tree import Tree
 from pretrainer.pickles.values import Extent, Name, Record
 from pretrainer.pickles.verdicts import judge
+from pretrainer.pickles.vm import Ledger, Machine
 
 STREAM_MAGIC, STREAM_VERSION = 0x1950A86A20F9469CFC6C, 1001
 _MOST_STRANGERS = 2_000  # entries that are opened only to see whether they are pickles

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from pretrainer.pickles import limits
+from pretrainer.pickles.allowlist import meaning
 from pretrainer.pickles.limits import Budget, PastLimit, Unreadable, quoted
-from pretrainer.pickles.meanings import meaning
 from pretrainer.pickles.values import ABSENT, Bag, Device, Name, Record, Table, Tensor
 
 ROOT = "tensor"  # the key of a tensor that is the whole file

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pretrainer.pickles.sources import Source
+from pretrainer.pickles.byte_sources import Source
 
 ABSENT: Any = object()
 

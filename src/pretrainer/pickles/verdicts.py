@@ -7,10 +7,10 @@ with an unknown one is never called plain.
 import builtins
 import sys
 
-from pretrainer.pickles.machine import Ledger
-from pretrainer.pickles.meanings import BUILDERS, is_plain
+from pretrainer.pickles.allowlist import BUILDERS, is_plain
 from pretrainer.pickles.tensors import LOADER
 from pretrainer.pickles.values import Name
+from pretrainer.pickles.vm import Ledger
 
 VERDICTS = {
     "plain": "plain data",

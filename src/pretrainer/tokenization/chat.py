@@ -17,8 +17,8 @@ import tokenizers
 
 from pretrainer.core.errors import UserError, first_line, suggest
 from pretrainer.core.files import user_path, value_digest
-from pretrainer.core.texts import read_text
-from pretrainer.tokenization.templates import TEMPLATES, Template
+from pretrainer.core.text_files import read_text
+from pretrainer.tokenization.chat_templates import TEMPLATES, Template
 from pretrainer.tokenization.tokenizer import Tokenizer, for_plain_text
 
 Messages = Sequence[Mapping[str, Any]]  # each with a role and a content

@@ -10,12 +10,12 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import read_json, user_path
 from pretrainer.core.hub import fetch_folder
-from pretrainer.core.texts import read_text, require_unmarked
-from pretrainer.tokenization.auto import auto_tokenizer
+from pretrainer.core.text_files import read_text, require_unmarked
+from pretrainer.tokenization.auto_tokenizer import auto_tokenizer
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.faults import without_panic
-from pretrainer.tokenization.lists import load_list, usual_roles
+from pretrainer.tokenization.errors import without_panic
 from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, TARGET, Tokenizer
+from pretrainer.tokenization.vocab_files import load_list, usual_roles
 
 HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken", IMAGE_WEIGHTS]
 _EDITED = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.jinja"]

@@ -14,9 +14,9 @@ import tokenizers
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import DamagedFile, parse_record
 from pretrainer.media.config import Codebook, Pictures, Sounds
-from pretrainer.media.processors import PREPROCESSOR, read_settings, write_settings
+from pretrainer.media.preprocessor_config import PREPROCESSOR, read_settings, write_settings
 from pretrainer.tokenization.backends import frame_with, spelt_bytes
-from pretrainer.tokenization.faults import drops_text, encoding, without_panic
+from pretrainer.tokenization.errors import drops_text, encoding, without_panic
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
 TARGET = "target/"  # holds the files of the target side, if that has a tokenizer of its own

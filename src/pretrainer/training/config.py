@@ -10,8 +10,8 @@ from pretrainer.checkpoint.config import CheckpointConfig
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.data.config import DataConfig
 from pretrainer.evaluation.config import ValidationConfig
-from pretrainer.hf.config import HubConfig
 from pretrainer.media.config import ImageConfig, ImageTokenizerConfig, Sounds
+from pretrainer.model_io.config import HubConfig
 from pretrainer.models.config import ModelConfig
 from pretrainer.objectives.config import ObjectiveConfig
 from pretrainer.optim.config import OptimConfig

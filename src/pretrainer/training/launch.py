@@ -10,17 +10,21 @@ from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import PretrainerError, UserError
-from pretrainer.models.registry import CUSTOM
+from pretrainer.models.hf_wrapper.registry import CUSTOM
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.optim.schedules import SCHEDULES
+from pretrainer.parallel.comm import ALONE
 from pretrainer.parallel.launchers import Seat, find_seat, told_once
-from pretrainer.parallel.team import ALONE
-from pretrainer.training import layouts
 from pretrainer.training.config import Config
-from pretrainer.training.start import start
+from pretrainer.training.planning import parallel_checks
+from pretrainer.training.preflight import start
 
 PRELOAD = ["pretrainer.training.launch", "pretrainer.training.run", "torch.distributed.fsdp"]
-PRELOAD += ["pretrainer.training.pipeline", "pretrainer.parallel.world", "torch._dynamo"]
+PRELOAD += [
+    "pretrainer.training.step.pipeline",
+    "pretrainer.parallel.process_group",
+    "torch._dynamo",
+]
 
 
 def _as_rank(
@@ -29,7 +33,7 @@ def _as_rank(
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it traces every closed connection
     from pretrainer.parallel.device import pick_device
     from pretrainer.parallel.hangs import FLIGHT_RECORDER
-    from pretrainer.parallel.world import joined
+    from pretrainer.parallel.process_group import joined
 
     device = pick_device(config.train.device, "train.device")
     dumps = storage.locate(str(config.out)) / FLIGHT_RECORDER
@@ -52,7 +56,7 @@ def _as_child(
 
 
 def _in_processes(config: Config) -> dict[str, Any]:
-    from pretrainer.parallel.processes import run_ranks
+    from pretrainer.parallel.spawn import run_ranks
 
     count = config.parallel.processes
     if config.train.device == "cuda":
@@ -86,7 +90,7 @@ def launch(config: Config) -> dict[str, Any]:
         new = "://" not in config.out and not os.path.exists(
             os.path.expanduser(f"{config.out}/{store.RUN}")
         )
-        layouts.require_config(config, ranks, new)
+        parallel_checks.require_config(config, ranks, new)
     if seat or (ranks == 1 and config.parallel.offload):  # FSDP wants a process group even alone
         return _as_rank(config, seat or Seat(), tell)
     return _in_processes(config) if ranks > 1 else start(config, ALONE)

@@ -14,23 +14,23 @@ from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.core.storage import reaching
+from pretrainer.parallel.comm import Team
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.parallel.signals import stop_requests
-from pretrainer.parallel.team import Team
-from pretrainer.training import logs
+from pretrainer.training.build import Ready, set_up
+from pretrainer.training.callbacks import loggers
+from pretrainer.training.callbacks.checkpointer import Saver, restore_weights
+from pretrainer.training.callbacks.hub_uploader import Uploader
+from pretrainer.training.callbacks.profiler import Profiler
+from pretrainer.training.callbacks.validator import Validator, figures
 from pretrainer.training.config import Config, LogConfig
-from pretrainer.training.exporting import export_run, rehearse_export
-from pretrainer.training.folder import RunFolder
-from pretrainer.training.inputs import Inputs
-from pretrainer.training.kernels import is_deterministic
-from pretrainer.training.loop import Callback, Trainer, diverged
-from pretrainer.training.profiling import Profiler
-from pretrainer.training.record import RunRecord
-from pretrainer.training.report import write_report
-from pretrainer.training.saving import Saver, restore_weights
-from pretrainer.training.setup import Ready, set_up
-from pretrainer.training.uploads import Uploader
-from pretrainer.training.validation import Validator, figures
+from pretrainer.training.final_export import export_run, rehearse_export
+from pretrainer.training.inputs.corpora import Inputs
+from pretrainer.training.planning.kernels import is_deterministic
+from pretrainer.training.report.html import write_report
+from pretrainer.training.run_dir.directory import RunFolder
+from pretrainer.training.run_dir.manifest import RunRecord
+from pretrainer.training.trainer import Callback, Trainer, diverged
 
 
 def _checkpoint_interval(ready: Ready) -> int:
@@ -50,9 +50,9 @@ def _logs(
     config, state = ready.trainer.config, ready.trainer.state
     log = config.log if state.step < last else LogConfig()
     return [
-        logs.MetricsFile(folder.metrics, state.step, last),
-        logs.Terminal(progress, config.train.steps, state),
-        *logs.open_trackers(log, folder.path, ready.record, state.step, cleanup),
+        loggers.MetricsFile(folder.metrics, state.step, last),
+        loggers.Terminal(progress, config.train.steps, state),
+        *loggers.open_trackers(log, folder.path, ready.record, state.step, cleanup),
     ]
 
 
@@ -205,7 +205,7 @@ def run(
     team: Team,
 ) -> dict[str, Any]:
     """Train in a claimed folder: from its checkpoint `step`, or anew if that is 0."""
-    logs.require_trackers(config.log)
+    loggers.require_trackers(config.log)
     device = pick_device(config.train.device, "train.device")
     with reproducible(device, is_deterministic(config, device, record)):
         try:

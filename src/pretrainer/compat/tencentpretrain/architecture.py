@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from pretrainer.compat.tencentpretrain import shapes
+from pretrainer.compat.tencentpretrain import model_settings
+from pretrainer.compat.tencentpretrain.model_settings import Fields
 from pretrainer.compat.tencentpretrain.settings import Settings
-from pretrainer.compat.tencentpretrain.shapes import Fields
 from pretrainer.compat.tencentpretrain.states import State
 from pretrainer.compat.tencentpretrain.weights import OUTPUTS, Home, head_of, homes
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.hf.configs import without_equal
-from pretrainer.models.families import FAMILIES
+from pretrainer.model_io.mapping.hf_config import without_equal
+from pretrainer.models.families.presets import FAMILIES
 from pretrainer.nn.config import POOLING_HEADS, Architecture, Head
 from pretrainer.objectives.cls import Classes
-from pretrainer.objectives.tasks.ner import UNFRAMED
+from pretrainer.tasks.ner import UNFRAMED
 
 _KIN = ("bert", "albert", "gpt2", "llama", "t5", "t5-v1_1", "bart", "pegasus")
 # What a preset may have, and that tool's modules do not.
@@ -32,7 +32,7 @@ _ONE_LAYER: dict[int, Head] = {1: "choice", 2: "span"}  # by its outputs; any mo
 
 
 def _stream(settings: Settings, state: State, home: Home) -> Fields:
-    fields, kind = _PLAIN | shapes.stream_fields(settings), shapes.medium(settings)
+    fields, kind = _PLAIN | model_settings.stream_fields(settings), model_settings.medium(settings)
     fields = {
         "heads": 1,
         "kv_heads": 1,
@@ -63,7 +63,7 @@ def _stream(settings: Settings, state: State, home: Home) -> Fields:
         fields["sinusoids"] = "fairseq" if kind == "speech" else "interleaved"
     fields |= {"positions": positions, "vocab_size": _rows(state, home.words(kind))}
     if kind == "speech":
-        channels, sizes = shapes.speech_keys(settings).values()
+        channels, sizes = model_settings.speech_keys(settings).values()
         fields["speech"] = {
             "bins": settings.audio_feature_size,
             "channels": channels,
@@ -74,7 +74,7 @@ def _stream(settings: Settings, state: State, home: Home) -> Fields:
             settings.image_width // settings.patch_size
         )
         fields |= {
-            "patches": shapes.image_keys(settings),
+            "patches": model_settings.image_keys(settings),
             "patch_bias": state.has(f"{home.patches(kind)}projection.bias"),
         }
         fields |= {
@@ -152,8 +152,8 @@ def _heads(settings: Settings, state: State, fields: Fields, task: str | None) -
     if {"cls", "clr"} & set(found["targets"]):
         found["pooling"] = settings.pooling
     if settings.decoder:
-        found |= {"decoder_layers": shapes.size(settings, "decoder_layers_num")}
-    source = Home().words(shapes.medium(settings))
+        found |= {"decoder_layers": model_settings.size(settings, "decoder_layers_num")}
+    source = Home().words(model_settings.medium(settings))
     table = "tgt_embedding.word.embedding.weight" if settings.decoder else source
     if settings.decoder and fields.get("speech"):
         found["vocab_size"] = _rows(state, table)
@@ -191,12 +191,12 @@ def architecture(settings: Settings, state: State, task: str | None = None) -> A
     """`settings` must have no streams if the checkpoint has none."""
     each = [
         _stream(x, state, home)
-        for x, home in zip(shapes.streams(settings), homes(settings), strict=True)
+        for x, home in zip(model_settings.streams(settings), homes(settings), strict=True)
     ]
     fields = each[0] | _heads(settings, state, each[0], task)
     if len(each) > 1:
         tied = each[0] == each[1] and _tied_streams(state)
-        for own, stream in zip((fields, each[1]), shapes.streams(settings), strict=True):
+        for own, stream in zip((fields, each[1]), model_settings.streams(settings), strict=True):
             own["pooling"] = stream.pooling if "clr" in fields["targets"] else settings.pooling
         second = each[1] | {key: fields[key] for key in fields.keys() & {"targets", "feature_size"}}
         tied &= fields["pooling"] == second["pooling"]
@@ -211,6 +211,6 @@ def architecture(settings: Settings, state: State, task: str | None = None) -> A
             "Warning: TencentPretrain's pooling counts a second text twice. Here each token counts "
             "once."
         )
-    nearest = shapes.family(settings)
+    nearest = model_settings.family(settings)
     kin = [_in_family(name, fields) for name in (nearest, *_KIN * (nearest in _KIN))]
     return next((shape for shape in kin if not without_equal(shape)), kin[0])

@@ -25,10 +25,10 @@ from pretrainer.core.files import (
     value_digest,
     write_record,
 )
-from pretrainer.data.cache import cached
 from pretrainer.data.config import MEDIA, Corpus, Reading
-from pretrainer.data.locate import locate
-from pretrainer.data.prepare import prepare_corpus
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.data.store.cache import cached
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
 

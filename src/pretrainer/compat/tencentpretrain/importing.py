@@ -3,21 +3,21 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pretrainer.compat.tencentpretrain import shapes, vocabulary
+from pretrainer.compat.tencentpretrain import model_settings, vocabulary
 from pretrainer.compat.tencentpretrain.flags import ModelFlags, TextFlags
 from pretrainer.compat.tencentpretrain.settings import NEEDLESS, Settings
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path, value_digest
-from pretrainer.data.cache import cached
 from pretrainer.data.config import Corpus
-from pretrainer.data.files import File, Located
-from pretrainer.hf.saved import find_model
+from pretrainer.data.discovery.corpus_files import File, Located
+from pretrainer.data.store.cache import cached
 from pretrainer.media.config import Pictures, Sounds
+from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.nn.config import Architecture
 from pretrainer.objectives.config import ALIASES, OBJECTIVES
-from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.vocab_files import virtual
 
 if TYPE_CHECKING:
     from pretrainer.compat.tencentpretrain.states import State
@@ -54,10 +54,10 @@ def is_ours(name: str) -> bool:
 
 def _medium(settings: Settings, shape: Architecture, state: "State") -> Pictures | Sounds | None:
     if shape.speech:
-        return Sounds.parse(shapes.audio_keys(settings))
-    if not (shape.image_patches or (shapes.sees(settings) and settings.vqgan_model_path)):
+        return Sounds.parse(model_settings.audio_keys(settings))
+    if not (shape.image_patches or (model_settings.sees(settings) and settings.vqgan_model_path)):
         return None
-    pictures = Pictures.parse({"patches": shapes.image_keys(settings)})
+    pictures = Pictures.parse({"patches": model_settings.image_keys(settings)})
     # Its fine-tuning never normalises.
     raw = state.has("output_layer_2.") or "normalize" not in settings.image_preprocess
     return pictures.replace(mean=(0.0,) * 3, std=(1.0,) * 3) if raw else pictures
@@ -84,7 +84,10 @@ def _tokenizer(settings: Settings, shape: Architecture, state: "State") -> Token
             else tokenizer
         )
         _require_rows(
-            tokenizer, shape.vocab_size, shapes.sees(settings) and not shape.image_patches, state
+            tokenizer,
+            shape.vocab_size,
+            model_settings.sees(settings) and not shape.image_patches,
+            state,
         )
     if shape.decoder_layers and (
         shape.target_vocab_size or settings.tgt_vocab_path or settings.tgt_spm_model_path
@@ -105,9 +108,9 @@ def _tokenizer(settings: Settings, shape: Architecture, state: "State") -> Token
         )
     codes = {}
     if settings.vqgan_model_path and (
-        shape.patch_mask or (shapes.sees(settings) and not shape.image_patches)
+        shape.patch_mask or (model_settings.sees(settings) and not shape.image_patches)
     ):
-        from pretrainer.hf.taming import load_image_tokenizer
+        from pretrainer.model_io.load.vqgan import load_image_tokenizer
 
         codes = load_image_tokenizer(settings.vqgan_model_path)
     return tokenizer.with_medium(_medium(settings, shape, state), codes)
@@ -144,7 +147,7 @@ def import_model(settings: Settings, name: str, flag: str, out: Path, task: str 
     from pretrainer.compat.tencentpretrain.architecture import architecture
     from pretrainer.compat.tencentpretrain.states import State
     from pretrainer.compat.tencentpretrain.weights import reader
-    from pretrainer.hf.export import export_model
+    from pretrainer.model_io.save.export import export_model
     from pretrainer.models.build import outline
 
     state = State(name, flag)
@@ -186,7 +189,8 @@ def _require_agreement(settings: Settings, name: str, trains: bool) -> None:
         ):
             raise UserError(f"{name} was trained with another tokenizer. Give its flags, or none.")
     fields, untyped = (
-        shapes.stream_fields(shapes.streams(x)[0]) for x in (settings, settings.untyped())
+        model_settings.stream_fields(model_settings.streams(x)[0])
+        for x in (settings, settings.untyped())
     )
     compared = [key for key in fields if fields[key] != untyped.get(key)]
     compared += [key for key in _MUST_AGREE if key in fields and "config_path" in settings.typed]

@@ -9,12 +9,12 @@ from typing import Any
 from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic
-from pretrainer.data.examples import Row
+from pretrainer.data.readers.pretokenized import Row
 from pretrainer.nn.config import IGNORE
+from pretrainer.pickles.byte_sources import File
 from pretrainer.pickles.cursor import Cursor
 from pretrainer.pickles.limits import Unreadable
-from pretrainer.pickles.machine import Ledger, Machine
-from pretrainer.pickles.sources import File
+from pretrainer.pickles.vm import Ledger, Machine
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 ON_MEDIA = ("vit", "beit", "vilt", "clip", "s2t", "dalle")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.files import Located
-from pretrainer.data.objects import ObjectReader
+from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.readers.named_fields import ObjectReader
 from pretrainer.nn.config import IGNORE
 from pretrainer.tokenization.tokenizer import Tokenizer
 

@@ -14,13 +14,13 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.compat.tencentpretrain.tuples import Tuples
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import MEDIA
-from pretrainer.data.locate import locate
-from pretrainer.data.prepare import prepare_corpus
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.objectives.common.data_checks import for_corpora, require_examples, review_records
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.objectives.sources import for_corpora, require_examples, review_records
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.training.loading import load_config
-from pretrainer.training.media import with_media
+from pretrainer.training.inputs.processor import with_media
+from pretrainer.training.load_config import load_config
 
 _READ = flags.names_of(flags.ExampleFlags, flags.CorpusFlags) + (
     "seed seq_length tgt_seq_length labels_num vqgan_model_path image_height image_width "

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from pretrainer.api.folders import export
-from pretrainer.api.runs import train
+from pretrainer.api.checkpoints import export
+from pretrainer.api.training import train
 from pretrainer.compat.tencentpretrain import instances, runs, vocabulary
 from pretrainer.compat.tencentpretrain.datasets import Dataset, open_dataset, write_dataset
 from pretrainer.compat.tencentpretrain.importing import import_model, is_ours
@@ -12,7 +12,7 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import new_file, remove_folder, require_unused, user_path
-from pretrainer.hf.saved import find_model
+from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
 from pretrainer.tokenization.tokenizer import Tokenizer
 

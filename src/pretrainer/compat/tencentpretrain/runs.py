@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from pretrainer.checkpoint import store
-from pretrainer.compat.tencentpretrain import shapes, vocabulary
+from pretrainer.compat.tencentpretrain import model_settings, vocabulary
 from pretrainer.compat.tencentpretrain.importing import files_digest, is_ours, model_folder
 from pretrainer.compat.tencentpretrain.launching import Keys
 from pretrainer.compat.tencentpretrain.settings import Settings
@@ -18,13 +18,13 @@ from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import remove_folder, user_path, value_digest
 from pretrainer.core.overrides import assign
-from pretrainer.hf.saved import find_model
-from pretrainer.hf.stamp import STAMP
+from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.model_io.training_metadata import STAMP
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.launchers import find_seat
-from pretrainer.training.loading import load_config
-from pretrainer.training.record import MAY_CHANGE
+from pretrainer.training.load_config import load_config
+from pretrainer.training.run_dir.manifest import MAY_CHANGE
 
 
 def leads() -> bool:
@@ -64,7 +64,9 @@ def _new_keys(settings: Settings, objective: str) -> Keys:
     if settings.decoder and kind.judged and not kind.decoder:
         settings = settings.overridden({"decoder": None})
     keys: Keys = {
-        "model": shapes.model_keys(settings.overridden({"target": ["mlm"] * ("mlm" in kind.heads)}))
+        "model": model_settings.model_keys(
+            settings.overridden({"target": ["mlm"] * ("mlm" in kind.heads)})
+        )
     }
     if not {"lm", "mlm", "bilm"} & set(kind.heads):
         keys["model"] = {
@@ -87,9 +89,9 @@ def media_keys(settings: Settings, kind: type[Objective], loaded: bool) -> Keys:
         keys["data.max_seconds"] = min(
             3600, settings.max_audio_frames / 100 + 0.015
         )  # a window is 25 ms
-        keys |= {} if loaded else {"audio": shapes.audio_keys(settings)}
+        keys |= {} if loaded else {"audio": model_settings.audio_keys(settings)}
     elif (kind.reads != "text" or kind.coded) and not loaded:
-        keys["image"] = shapes.image_keys(settings)
+        keys["image"] = model_settings.image_keys(settings)
     if kind.coded and settings.vqgan_model_path:
         keys["image_tokenizer.path"] = settings.vqgan_model_path
     elif kind.coded and not loaded and (codes := settings.image_tokenizer.get("image_vocab_size")):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_origin
 
 from pretrainer.compat.tencentpretrain.flags import Flags
-from pretrainer.core.arguments import Parser
+from pretrainer.core.argparser import Parser
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path

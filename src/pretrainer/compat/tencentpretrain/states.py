@@ -13,7 +13,7 @@ from pretrainer.checkpoint.tensors import StoredTensors
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
-from pretrainer.hf.unpickled import Unpickled, plain
+from pretrainer.model_io.pickled import Unpickled, plain
 
 _INDEXES = ("tencentpretrain_model.bin.index.json", "model.safetensors.index.json")
 _OLDER = {

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pretrainer.api.predicting import media_writer, predict
-from pretrainer.api.runs import finetune
-from pretrainer.api.scoring import evaluate
+from pretrainer.api.evaluation import evaluate
+from pretrainer.api.prediction import media_writer, predict
+from pretrainer.api.training import finetune
 from pretrainer.compat.tencentpretrain import runs
 from pretrainer.compat.tencentpretrain.datasets import augmentation_keys
 from pretrainer.compat.tencentpretrain.importing import model_folder
@@ -18,8 +18,8 @@ from pretrainer.core.config import flatten
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, user_path, write_text
-from pretrainer.hf.locate import runs_of
-from pretrainer.hf.saved import Saved, find_model
+from pretrainer.model_io.load.locate import runs_of
+from pretrainer.model_io.load.pretrained import Saved, find_model
 from pretrainer.objectives.config import OBJECTIVES
 
 
@@ -239,7 +239,7 @@ def infer(task: str, settings: Settings) -> Keys:
 
 
 def infer_folds(settings: Settings) -> Keys:
-    from pretrainer.evaluation.features import features, save_features
+    from pretrainer.evaluation.stacking_features import features, save_features
 
     path = output_file(settings, "test_features_path")
     names = [_fold_name(settings.load_model_path, fold) for fold in range(settings.folds_num)]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pretrainer.compat.tencentpretrain import vocabulary
 from pretrainer.compat.tencentpretrain.flags import TextFlags
 from pretrainer.compat.tencentpretrain.settings import Settings
-from pretrainer.tokenization.lists import virtual
+from pretrainer.tokenization.vocab_files import virtual
 
 
 class Tokenizer:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from pretrainer.compat.tencentpretrain.settings import Settings
+from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import joined
-from pretrainer.objectives.collate import Example
-from pretrainer.objectives.media import normalization
+from pretrainer.objectives.common.multimodal import normalization
 from pretrainer.objectives.s2t import STRIDE
 
 Examples = Sequence[Example]

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrainer.api import folders, words
-from pretrainer.api.perceiving import loaded
-from pretrainer.api.using import embed
+from pretrainer.api import checkpoints, vocab
+from pretrainer.api.inference import embed
+from pretrainer.api.multimodal import loaded
 from pretrainer.compat.tencentpretrain import vocabulary
 from pretrainer.compat.tencentpretrain.importing import is_ours, model_folder
 from pretrainer.compat.tencentpretrain.launching import Keys
@@ -32,18 +32,18 @@ from pretrainer.core.files import (
     user_path,
     write_text,
 )
-from pretrainer.core.vectors import save_vectors
+from pretrainer.core.npy import save_vectors
 from pretrainer.data.config import Corpus
-from pretrainer.data.locate import locate
-from pretrainer.data.reader import every_line
-from pretrainer.hf.average import mean_of
-from pretrainer.hf.load import open_weights
-from pretrainer.hf.saved import find_model
-from pretrainer.hf.shards import Promised, write_shards
-from pretrainer.hf.vocabulary import moved_rows
-from pretrainer.inference import words as vectors
-from pretrainer.tokenization.lists import read_vocabulary
+from pretrainer.data.discovery.locate import locate
+from pretrainer.data.readers.documents import every_line
+from pretrainer.inference import word_vectors as vectors
+from pretrainer.model_io.edit.average import mean_of
+from pretrainer.model_io.edit.replace_vocabulary import moved_rows
+from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.model_io.load.weights import open_weights
+from pretrainer.model_io.weight_writer import Promised, write_shards
 from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.vocab_files import read_vocabulary
 
 _BY_TOKEN = re.compile(r"\.(word|language_embedding)\.embedding\.weight$")
 
@@ -54,14 +54,14 @@ def build_vocab(settings: Settings) -> Keys:
         {"kind": settings.delimiter, "min_count": settings.min_count},
     )
     with atomic(path) as temporary:
-        result = words.build_vocabulary(
+        result = vocab.build_vocabulary(
             settings.corpus_path, temporary, format="text", documents="line", **options
         )
     return result | {"path": str(path)}
 
 
 def diff_vocab(settings: Settings) -> Keys:
-    return words.compare_vocabularies(settings.vocab_1, settings.vocab_2)
+    return vocab.compare_vocabularies(settings.vocab_1, settings.vocab_2)
 
 
 def _written(name: str, write: Callable[[Path], object]) -> Keys:
@@ -91,7 +91,7 @@ def _sizes(state: State) -> dict[str, tuple[int, ...]]:
 def average_models(settings: Settings) -> Keys:
     names, out = settings.model_list_path, settings.output_model_path
     if all(map(is_ours, names)):
-        return _written(out, partial(folders.average, names))
+        return _written(out, partial(checkpoints.average, names))
     if mixed := [name for name in names if is_ours(name)]:
         raise UserError(
             f"{mixed[0]} is a model folder. Import the others too, with `tencentpretrain import`."
@@ -112,7 +112,7 @@ def into_blocks(settings: Settings) -> Keys:
         (settings.block_size or 10) * 10**9,
     )
     if is_ours(name):
-        return _written(out, partial(folders.export, name, shard_size=most))
+        return _written(out, partial(checkpoints.export, name, shard_size=most))
     state = State(name, "--input_model_path")
     return _tensors(out, _sizes(state), state.__getitem__, most)
 
@@ -129,7 +129,7 @@ def adapt_vocab(settings: Settings) -> Keys:
             )
         kind = settings.tokenizer if settings.given("tokenizer") else _kind_of(own)
         return _written(
-            out, partial(words.adapt_vocabulary, name, settings.new_vocab_path, kind=kind)
+            out, partial(vocab.adapt_vocabulary, name, settings.new_vocab_path, kind=kind)
         )
     state, outputs = State(name, "--old_model_path"), tuple(f"{x}." for x in OUTPUTS.values())
     tables = [key for key in state if _BY_TOKEN.search(key) or key.startswith(outputs)]

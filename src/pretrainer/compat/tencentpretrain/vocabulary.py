@@ -6,9 +6,9 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path, value_digest
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.lists import virtual
 from pretrainer.tokenization.load import configured_tokenizer, with_roles
 from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.vocab_files import virtual
 
 WITHOUT_TEXT = ("image", "vqgan", "virtual")
 WITH_CODES = ("text_image", "multimodal")

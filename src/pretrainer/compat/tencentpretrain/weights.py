@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pretrainer.compat.tencentpretrain import shapes
+from pretrainer.compat.tencentpretrain import model_settings
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.compat.tencentpretrain.states import State
 from pretrainer.core.console import notice
@@ -89,7 +89,7 @@ def _as_transitions(inner: Tensor, start: Tensor, end: Tensor) -> Tensor:
 class _Links:
     def __init__(self, shape: Architecture, settings: Settings, home: Home, state: State) -> None:
         self.shape, self.settings, self.home, self.state = shape, settings, home, state
-        self.medium = shapes.medium(settings)
+        self.medium = model_settings.medium(settings)
 
     def _norm(self, theirs: str, kind: str, width: int, gain: float = 1.0) -> Link:
         """Its own norm divides by the unbiased deviation, which a smaller gain makes up for."""
@@ -279,7 +279,10 @@ def reader(model: Network, settings: Settings, state: State) -> WeightReader:
     """Check every name and shape. Tensors of other heads may be left over, with a notice."""
     shape = model.shape
     sides = zip(
-        (shape, shape.second or shape), shapes.streams(settings), homes(settings), strict=False
+        (shape, shape.second or shape),
+        model_settings.streams(settings),
+        homes(settings),
+        strict=False,
     )
     first, *others = (_Links(*side, state) for side in sides)
     links, likes = {}, model.weights()

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pretrainer.api.perceiving import loaded, located_media
-from pretrainer.api.using import fill_mask, generate
+from pretrainer.api.inference import fill_mask, generate
+from pretrainer.api.multimodal import loaded, located_media
 from pretrainer.compat.tencentpretrain.importing import model_folder
 from pretrainer.compat.tencentpretrain.launching import Keys
 from pretrainer.compat.tencentpretrain.settings import Settings
@@ -16,12 +16,12 @@ from pretrainer.compat.tencentpretrain.tasks import length_for, output_file
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import write_text
-from pretrainer.data.reader import every_line
-from pretrainer.hf.saved import Saved, find_model
+from pretrainer.data.readers.documents import every_line
 from pretrainer.inference.config import Decoding
-from pretrainer.inference.decoder import Decoder
+from pretrainer.inference.decode_state import Decoder
 from pretrainer.inference.generate import as_answers, seeded, write
 from pretrainer.inference.prompts import ANY_MASK
+from pretrainer.model_io.load.pretrained import Saved, find_model
 
 
 def lines_of(settings: Settings, flag: str = "test_path") -> list[str]:
@@ -121,8 +121,8 @@ def _sample(
 @torch.no_grad()
 def talk2face(settings: Settings) -> Keys:
     """Its prefix names the task, and then has a text to draw or an image to describe."""
-    from pretrainer.data.media.derived import open_vqgan
-    from pretrainer.inference.inputs import in_batches
+    from pretrainer.data.media.features import open_vqgan
+    from pretrainer.inference.media_inputs import in_batches
     from pretrainer.media.images import decode, png
 
     model, tokenizer = loaded(

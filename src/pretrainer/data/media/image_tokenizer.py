@@ -12,14 +12,14 @@ from safetensors.torch import save
 from pretrainer.core.config import chosen
 from pretrainer.core.console import notice
 from pretrainer.core.files import DamagedFile, value_digest
-from pretrainer.data.cache import cached
-from pretrainer.data.media.catalogue import Catalogue
-from pretrainer.data.order import Order
+from pretrainer.data.media.index import Catalogue
+from pretrainer.data.sampling.shuffle import Order
+from pretrainer.data.store.cache import cached
 from pretrainer.media.config import Codebook, ImageTokenizerConfig, Pictures
 from pretrainer.media.images import fitted
-from pretrainer.nn.vqgan import Vqgan, new_weights
-from pretrainer.nn.vqgan_training import train_vqgan
 from pretrainer.parallel.device import reproducible
+from pretrainer.tokenization.image.train import train_vqgan
+from pretrainer.tokenization.image.vqgan import Vqgan, new_weights
 from pretrainer.tokenization.tokenizer import CODEBOOK, CODEBOOK_VERSION, IMAGE_WEIGHTS
 
 PATCHES_AT_ONCE = 2048

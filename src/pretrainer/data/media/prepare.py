@@ -11,18 +11,18 @@ import numpy as np
 
 from pretrainer.core.console import byte_size, notice
 from pretrainer.core.files import read_record, value_digest, write_record
-from pretrainer.data import holdout_v1
-from pretrainer.data.cache import cached
 from pretrainer.data.config import MEDIA, Layout
-from pretrainer.data.files import Located
-from pretrainer.data.layouts import Entry
-from pretrainer.data.media import derived
-from pretrainer.data.media.catalogue import Catalogue, catalogue
-from pretrainer.data.prepared import Prepared, all_in_validation
-from pretrainer.data.records import Records, RecordsWriter
-from pretrainer.data.shards import mapped
-from pretrainer.data.tally import VALIDATION_COPY
-from pretrainer.data.tokenizing import write_texts
+from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.io.skip_counter import VALIDATION_COPY
+from pretrainer.data.media import features
+from pretrainer.data.media.index import Catalogue, catalogue
+from pretrainer.data.preprocess import validation_split_v1
+from pretrainer.data.preprocess.entries import Entry
+from pretrainer.data.preprocess.summary import Prepared, all_in_validation
+from pretrainer.data.preprocess.tokenize import write_texts
+from pretrainer.data.store.cache import cached
+from pretrainer.data.store.dataset import Records, RecordsWriter
+from pretrainer.data.store.token_shards import mapped
 from pretrainer.media.config import STRIDE, Pictures, Sounds
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -85,7 +85,7 @@ def item_sides(located: Located, layout: Layout) -> np.ndarray:
     items = catalogue(located, layout)
     sides, is_old = np.full(len(items), TRAINED), located.corpus.version == 1
     if located.split:
-        held = holdout_v1.held_out_items(len(items)) if is_old else _held_out_items(items)
+        held = validation_split_v1.held_out_items(len(items)) if is_old else _held_out_items(items)
         trained = np.array(list(located.trained), np.uint64)
         sides[held & ~np.isin(items.digests.view("<u8"), trained)] = HELD_OUT
     for other in () if is_old else located.validation:
@@ -162,11 +162,11 @@ def prepare_media(located: Located, tokenizer: Tokenizer, layout: Layout, device
     )
     values = None
     if isinstance(medium, Sounds):
-        values = derived.frames(items, medium)
+        values = features.frames(items, medium)
         lengths = -(-np.diff(values.ends) // STRIDE)
     else:
         assert isinstance(medium, Pictures)
-        values = derived.codes(items, tokenizer, medium, device) if tokenizer.codebook else None
+        values = features.codes(items, tokenizer, medium, device) if tokenizer.codebook else None
         lengths = np.full(len(items), medium.patches.count)
     for records in (prepared.main, prepared.held_out):
         assert isinstance(records, MediaRecords)

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from pretrainer.core.errors import Unusable, UserError, suggest
 from pretrainer.core.files import user_path
-from pretrainer.data.columns import field_name, ignored_fields
 from pretrainer.data.config import MEDIA, Layout
-from pretrainer.data.fields import not_a_record
-from pretrainer.data.files import ARCHIVE, File, Located
-from pretrainer.data.lines import Text, find_damage
-from pretrainer.data.locate import MEDIA_LISTING
-from pretrainer.data.media.shards import tar_records
-from pretrainer.data.objects import ObjectReader
-from pretrainer.data.streams import Bytes
-from pretrainer.data.tables import first_rows, formula_error, spelt_label
-from pretrainer.data.tasks.item import number
+from pretrainer.data.discovery.corpus_files import ARCHIVE, File, Located
+from pretrainer.data.discovery.locate import MEDIA_LISTING
+from pretrainer.data.io.columns import field_name, ignored_fields
+from pretrainer.data.io.decompress import Bytes
+from pretrainer.data.io.fields import not_a_record
+from pretrainer.data.io.text_stream import Text, find_damage
+from pretrainer.data.media.webdataset import tar_records
+from pretrainer.data.readers.named_fields import ObjectReader
+from pretrainer.data.readers.tabular import first_rows, formula_error, spelt_label
+from pretrainer.tasks.data.item import number
 
 _PATHS = "file_name filename path file filepath file_path"
 USUAL = {
@@ -146,7 +146,7 @@ class MediaReader(ObjectReader):
         else:
             records = self.objects(USUAL["text"].split(), [file])
             if file.format in ("parquet", "arrow"):
-                from pretrainer.data.formats.columnar import class_names
+                from pretrainer.data.io.parquet import class_names
 
                 declared = class_names(Bytes(file), file.format)
         keys: list[str] = []

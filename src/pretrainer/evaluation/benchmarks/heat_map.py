@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from pretrainer.core.console import one_line
-from pretrainer.evaluation.benchmarks.retrieval import DEPTHS
+from pretrainer.evaluation.benchmarks.longeval import DEPTHS
 
 CELL, ROW, LEFT, TOP = 84, 44, 96, 48
 _LOW, _HIGH = (

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import Unusable, UserError
-from pretrainer.data.fields import not_a_record
-from pretrainer.data.files import Located
-from pretrainer.data.objects import ObjectReader
-from pretrainer.data.tasks.item import text
-from pretrainer.data.tasks.questions import answers_of, passage_of, unnested, with_choices
-from pretrainer.data.turns import field
+from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.io.fields import not_a_record
+from pretrainer.data.readers.chat_turns import field
+from pretrainer.data.readers.named_fields import ObjectReader
+from pretrainer.tasks.data.item import text
+from pretrainer.tasks.data.qa import answers_of, passage_of, unnested, with_choices
 
 T = TypeVar("T")
 

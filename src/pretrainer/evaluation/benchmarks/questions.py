@@ -5,15 +5,15 @@ from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from pretrainer.data.tasks.questions import LETTERS
+from pretrainer.evaluation.benchmarks.answer_matching import character_f1, normalized
 from pretrainer.evaluation.benchmarks.config import Choice, Questions
 from pretrainer.evaluation.benchmarks.items import Question
-from pretrainer.evaluation.benchmarks.matching import character_f1, normalized
+from pretrainer.tasks.data.qa import LETTERS
 from pretrainer.tokenization.chat import shared_start
-from pretrainer.tokenization.words import CHINESE
+from pretrainer.tokenization.word_boundaries import CHINESE
 
 if TYPE_CHECKING:
-    from pretrainer.evaluation.benchmarks.subject import Subject
+    from pretrainer.evaluation.benchmarks.evaluated_model import Subject
 
 Result = tuple[dict[str, Any], list[dict[str, Any]]]  # the summary, and a line for each item
 

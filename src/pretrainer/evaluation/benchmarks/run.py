@@ -7,30 +7,30 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_folder
-from pretrainer.data.files import Located
-from pretrainer.evaluation.benchmarks import harness, items, questions, retrieval
-from pretrainer.evaluation.benchmarks.cases import generate_cases
+from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.evaluation.benchmarks import items, lm_eval, longeval, questions
 from pretrainer.evaluation.benchmarks.heat_map import heat_map
-from pretrainer.hf.saved import Saved
+from pretrainer.evaluation.benchmarks.longeval_data import generate_cases
+from pretrainer.model_io.load.pretrained import Saved
 
-_CASES = {"lines": retrieval.line_case, "topics": retrieval.topic_case}
+_CASES = {"lines": longeval.line_case, "topics": longeval.topic_case}
 _SCORERS: dict[str, Callable[..., questions.Result]] = {
     "choice": questions.choose,
     "qa": questions.answer,
-    **dict.fromkeys(_CASES, retrieval.retrieve),
+    **dict.fromkeys(_CASES, longeval.retrieve),
 }
 
 
-def _cases(name: str, options: Any, corpora: Sequence[Located]) -> list[retrieval.Case]:
+def _cases(name: str, options: Any, corpora: Sequence[Located]) -> list[longeval.Case]:
     parse = _CASES[name]
     if not corpora:
         cases = [case for record in generate_cases(name, options) for case in parse(record)]
-        return retrieval.chosen_cases(cases, options)
+        return longeval.chosen_cases(cases, options)
     for located in corpora:  # LongEval's folders also hold the other task, and past replies
         own = [file for file in located.files if f"_{name}.jsonl" in file.name]
         located.files = own or located.files
     cases = items.read_items(corpora, parse, None)
-    if not (kept := retrieval.chosen_cases(cases, options)):
+    if not (kept := longeval.chosen_cases(cases, options)):
         sizes = sorted({case.size for case in cases})
         raise UserError(f"task.sizes: the files have only the sizes {sizes}. Choose from those.")
     return kept
@@ -69,11 +69,11 @@ def run_benchmark(
     if name == "lm-eval":
         if corpora:
             raise UserError("--data: a task of lm-eval names its own data. Remove --data.")
-        harness.require_harness()
-        summary, lines = harness.run_harness(saved := find(), options, device)
+        lm_eval.require_harness()
+        summary, lines = lm_eval.run_harness(saved := find(), options, device)
     else:
         found = _items(name, options, corpora)
-        from pretrainer.evaluation.benchmarks.subject import Subject
+        from pretrainer.evaluation.benchmarks.evaluated_model import Subject
 
         summary, lines = _SCORERS[name](Subject(saved := find(), options, device), found, options)
     if out:

@@ -1,0 +1,110 @@
+"""Copies of remote files in the cache, fetched again only when they change or are damaged."""
+
+from base64 import b64encode
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from pretrainer.core.console import Progress, byte_size, notice
+from pretrainer.core.errors import Outage, UserError
+from pretrainer.core.files import DamagedFile, atomic, cache_folder, locked, value_digest
+from pretrainer.core.retries import retried
+from pretrainer.core.secrets import unsigned
+from pretrainer.data.store.checksums import sealed_files, verify_seal, write_seal
+
+
+def display_name(url: str) -> str:
+    """Return the URL without its login and query."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _seal_of(url: str) -> Path:
+    """The seal names the last copy of the URL's file, however the URL was signed."""
+    return cache_folder("downloads") / f"{value_digest(unsigned(url))}.seal"
+
+
+def _last_copy(url: str) -> Path | None:
+    with suppress(DamagedFile):
+        verify_seal(seal := _seal_of(url))
+        return sealed_files(seal)[0]
+    return None
+
+
+def _current_copy(
+    url: str, version: Sequence[str], size: int | None, connect: Callable[[], Any]
+) -> Path:
+    path = cache_folder("downloads") / value_digest(unsigned(url), version, size)
+    name = display_name(url)
+    with locked(path.with_suffix(".lock"), f"Waiting for another download of {name}", wait=True):
+        if not version or _last_copy(url) != path:
+            _copy(connect, path, name, size)
+            write_seal(_seal_of(url), [path])
+    return path
+
+
+def _copy(connect: Callable[[], Any], path: Path, name: str, size: int | None) -> None:
+    with (
+        atomic(path) as temporary,
+        connect() as source,
+        temporary.open("wb") as target,
+        Progress(f"Downloading {name}", size or float("inf")) as progress,
+    ):
+        while block := source.read(2**20):
+            target.write(block)
+            progress.update(target.tell(), byte_size(target.tell()))
+        if size is not None and target.tell() != size:
+            raise ConnectionError(f"only {target.tell():,} of {size:,} bytes arrived")
+
+
+def _through_outage(url: str, download: Callable[[], Path]) -> Path:
+    try:
+        return retried(display_name(url), download)
+    except Outage:
+        if not (copy := _last_copy(url)):
+            raise
+        notice(f"{display_name(url)} does not answer, so its copy in the cache is used.")
+        return copy
+
+
+def download_url(url: str, allow_page: bool) -> Path:
+    from urllib.request import Request, urlopen
+
+    parts = urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = Request(parts._replace(netloc=host).geturl(), headers={"User-Agent": "pretrainer"})
+    if login:  # it must not follow a redirect to another host
+        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
+        request.add_unredirected_header("Authorization", f"Basic {b64encode(pair).decode()}")
+
+    def download() -> Path:
+        with urlopen(request, timeout=60) as response:
+            headers = response.headers
+            # Some servers call everything HTML, so the content must look like it too.
+            is_page = headers.get_content_type() in ("text/html", "application/xhtml+xml")
+            start = response.peek(1024).lstrip(b"\xef\xbb\xbf \t\r\n")
+            if is_page and start.startswith(b"<") and not allow_page:
+                raise UserError(
+                    f"{display_name(url)} answers with a web page, such as a login or a preview, "
+                    "and not with the data. Use the link to the raw file, or set data.format=text "
+                    "to train on the page's source."
+                )
+            version = [headers[mark] for mark in ("ETag", "Last-Modified") if mark in headers]
+            return _current_copy(url, version, response.length, lambda: response)
+
+    return _through_outage(url, download)
+
+
+def download_file(system: Any, remote: str) -> Path:
+    """Copy a file from an fsspec file system."""
+    url = system.unstrip_protocol(remote)
+
+    def download() -> Path:
+        info = {key.lower(): value for key, value in system.info(remote).items()}
+        marks = ("etag", "blob_id", "md5hash", "lastmodified", "mtime")
+        version = [str(info[mark]) for mark in marks if mark in info]
+        return _current_copy(url, version, info.get("size"), lambda: system.open(remote, "rb"))
+
+    return _through_outage(url, download)

@@ -1,1 +1,0 @@
-"""One reader per file format. Each yields the text of a record with its line or row."""

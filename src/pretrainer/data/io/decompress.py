@@ -1,0 +1,146 @@
+"""A file's bytes, decompressed if they start like gzip, zstd, bzip2 or xz."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from pretrainer.core.errors import NotData, UserError, first_line
+from pretrainer.data.discovery.corpus_files import File
+from pretrainer.data.io import limits
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+BLOCK = 2**20
+COMPRESSED_BLOCK = 2**16
+LARGEST_ZSTD_WINDOW_LOG = 31  # `zstd --long=31`; only the part of it that is filled takes memory
+_NOT_A_CORPUS = {
+    b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
+    b"\xd0\xcf\x11\xe0": "an Office file. Save it as text, CSV or .xlsx",
+    b"%PDF-": "a PDF. Extract its text first",
+    b"{\\rtf": "an RTF document. Save it as plain text",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+
+
+class _SmallReads:
+    """Reads in blocks of our size, so that the position does not depend on Python's version."""
+
+    def __init__(self, raw: BinaryIO) -> None:
+        self._raw, self._block = raw, io.BytesIO()
+
+    def read(self, count: int) -> bytes:
+        if not (data := self._block.read(count)):
+            self._block = io.BytesIO(self._raw.read(COMPRESSED_BLOCK))
+            data = self._block.read(count)
+        return data
+
+
+class _Streams:
+    """Decompresses one stream after another, up to the end of the file.
+
+    Python's own readers take a later stream that they cannot read for the end, without an error.
+    """
+
+    def __init__(self, raw: BinaryIO, new_decompressor: Callable[[], Any]) -> None:
+        self._raw, self._new = raw, new_decompressor
+        self._decompressor = new_decompressor()
+
+    def read(self, count: int) -> bytes:
+        while True:
+            packed = b""
+            if self._decompressor.eof:
+                packed = self._decompressor.unused_data.lstrip(b"\0")  # padding
+                while not packed:
+                    if not (block := self._raw.read(COMPRESSED_BLOCK)):
+                        return b""
+                    packed = block.lstrip(b"\0")
+                self._decompressor = self._new()
+            elif self._decompressor.needs_input:
+                packed = self._raw.read(COMPRESSED_BLOCK)
+                if not packed:
+                    raise EOFError("it ends in the middle of a compressed stream")
+            if data := self._decompressor.decompress(packed, count):
+                return data
+
+
+def _zstd_decompressor() -> Any:
+    window = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdDecompressor(options={window: LARGEST_ZSTD_WINDOW_LOG})
+
+
+def _unpacked(raw: Any, start: bytes, version: int) -> Any:
+    """Return a reader of the decompressed bytes, or None if the file is not compressed."""
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(_SmallReads(raw))  # type: ignore[call-overload]
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
+        return _Streams(raw, _zstd_decompressor)
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
+        return bz2.open(raw) if version == 1 else _Streams(raw, bz2.BZ2Decompressor)
+    if start.startswith(b"\xfd7zXZ"):
+        return lzma.open(raw) if version == 1 else _Streams(raw, lzma.LZMADecompressor)
+    return None
+
+
+class _Bounded(io.RawIOBase):
+    """Refuses a compressed file once it has given too many times its size."""
+
+    def __init__(self, stream: Any, raw: BinaryIO, name: str) -> None:
+        self._stream, self._raw, self._name = stream, raw, name
+        self._given = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(min(len(buffer), BLOCK))
+        self._given += len(data)
+        limits.check_expansion(self._given, self._raw.tell(), self._name, "unpack it yourself")
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class Bytes:
+    """Reads a file from its start, as often as asked, and knows how far the last reader is."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.position = 0  # in the file on disk
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[Any, BinaryIO]]:
+        """Yield the decompressed stream and the raw one under it."""
+        try:
+            with self.file.path.open("rb") as raw:
+                start = raw.peek(32)[:32]
+                for magic, what in _NOT_A_CORPUS.items():
+                    if start.startswith(magic):
+                        raise NotData(f"{self.file.name} is {what}.")
+                if stream := _unpacked(raw, start, self.file.version):
+                    yield io.BufferedReader(_Bounded(stream, raw, self.file.name)), raw
+                else:
+                    yield raw, raw
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            raise UserError(
+                f"Cannot read {self.file.name}: {first_line(error)}. "
+                "If it is cut short or damaged, fetch it again."
+            ) from None
+
+    def head(self, count: int) -> bytes:
+        with self.open() as (stream, _):
+            return stream.read(count)
+
+    def blocks(self) -> Iterator[bytes]:
+        with self.open() as (stream, raw):
+            while block := stream.read(BLOCK):
+                self.position = raw.tell()
+                yield block

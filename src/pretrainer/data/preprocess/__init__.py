@@ -1,0 +1,1 @@
+"""Turns records into tokens, and splits them into training and validation data."""

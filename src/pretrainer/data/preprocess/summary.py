@@ -1,0 +1,133 @@
+"""A prepared corpus, and what is said about it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pretrainer.core.console import byte_size, counted, notice, quantity
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import value_digest
+from pretrainer.core.secrets import without_url_secrets
+from pretrainer.data.discovery.corpus_files import Located, suffix_of
+from pretrainer.data.io.skip_counter import VALIDATION_COPY
+from pretrainer.data.readers.documents import FileReader
+from pretrainer.data.store.dataset import Records
+
+
+def _by_extension(names: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(suffix_of(name) or "(none)" for name in names).most_common())
+
+
+def _listed(counts: dict[str, int]) -> str:
+    shown = [f"{count:,} {extension}" for extension, count in counts.items()]
+    return ", ".join(shown[:12]) + ", ..." * (len(shown) > 12)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A tokenized corpus. `held_out` is empty unless a slice was asked for."""
+
+    located: Located
+    main: Records
+    held_out: Records
+    counts: dict[str, Any]
+
+    def verify(self) -> None:
+        self.main.verify()
+        if self.held_out.tokens:
+            self.held_out.verify()
+
+    def summary(self) -> dict[str, Any]:
+        tokens = self.main.tokens + self.held_out.tokens
+        size = self.main.bytes + self.held_out.bytes
+        return {
+            "path": without_url_secrets(self.located.corpus.path),
+            "files": len(self.located.files),
+            "ignored_files": self.located.ignored,
+            "read_by_extension": _by_extension(file.name for file in self.located.files),
+            "ignored_by_extension": _by_extension(self.located.ignored),
+            "excluded_files": len(self.located.excluded),
+            "other_split_files": {name: len(x) for name, x in self.located.other_splits.items()},
+            "records": self.counts["records"],
+            "tokens": tokens,
+            "held_out_tokens": self.held_out.tokens,
+            "bytes": size,
+            "bytes_per_token": size / tokens,
+            "tokens_per_character": tokens / max(1, self.counts["characters"]),
+            "unknown_rate": self.counts["unknown"] / tokens,
+            "skipped": sum(self.counts["skipped"].values()),
+            "skipped_reasons": self.counts["skipped"],
+            "fingerprint": value_digest(self.main.fingerprint, self.held_out.fingerprint),
+        }
+
+    def announce(self) -> None:
+        facts = self.summary()
+        notice(
+            f"{facts['path']}: {counted(facts['records'], 'record')}, {byte_size(facts['bytes'])}, "
+            f"{facts['tokens']:,} tokens ({facts['bytes_per_token']:.2f} bytes per token, "
+            f"{facts['tokens_per_character']:.2f} per character, "
+            f"{facts['unknown_rate']:.2%} unknown), {facts['skipped']:,} skipped"
+        )
+        self.explain(facts, f"{quantity(self.held_out.tokens)} tokens")
+
+    def explain(self, facts: dict[str, Any], held_out: str) -> None:
+        for reason, count in self.counts["skipped"].items():
+            notice(f"  skipped {count:,}: {reason} (first: {self.counts['first_skipped'][reason]})")
+        for remark, files in self.counts["remarks"].items():
+            notice(f"  {remark}" + f" (in {counted(files, 'file')})" * (facts["files"] > 1))
+        self._explain_files(facts)
+        if self.held_out.tokens:
+            notice(f"  {held_out} are held out for validation")
+        if facts["unknown_rate"] > 0.01:
+            notice("  Warning: unknown tokens lose text. Byte-level BPE has none.")
+
+    def _explain_files(self, facts: dict[str, Any]) -> None:
+        ignored, excluded = self.located.ignored, self.located.excluded
+        if facts["files"] > 1 or ignored or excluded:
+            notice(
+                f"  read {counted(facts['files'], 'file')}: {_listed(facts['read_by_extension'])}"
+            )
+        if ignored:
+            notice(
+                f"  ignored {counted(len(ignored), 'file')}: "
+                f"{_listed(facts['ignored_by_extension'])} (first: {ignored[0]})"
+            )
+        if excluded:
+            notice(
+                f"  data.exclude left out {counted(len(excluded), 'file')} (first: {excluded[0]})"
+            )
+        for name, paths in self.located.other_splits.items():
+            if self.located.corpus.split == "train":
+                notice(
+                    f"  not trained on: {counted(len(paths), f'{name} file')} (first: {paths[0]})"
+                )
+
+
+def empty_corpus(located: Located, reader: FileReader) -> UserError:
+    path, tally = located.corpus.path, reader.tally
+    if tally.skipped[VALIDATION_COPY]:
+        return all_in_validation(located)
+    if reader.passed_over:
+        return UserError(
+            f"data.skip_records: {path} has only {counted(reader.passed_over, 'record')}. Lower it."
+        )
+    if reader.records:
+        return UserError(f"{path} has too little text to train on. Name a file that holds more.")
+    skipped = "; ".join(
+        f"{count:,} {why}, first {tally.first_skipped[why]}" for why, count in tally.skipped.items()
+    )
+    fix = "Name a file that holds text."
+    if any(why.startswith("of the split") for why in tally.skipped):
+        fix = f"To take every split, write '[{{path: {path}, split: all}}]'."
+    return UserError(
+        f"{path} is empty: it has 0 records with text"
+        f"{f' (skipped: {skipped})' if skipped else ''}, and at least 1 is needed. {fix}"
+    )
+
+
+def all_in_validation(located: Located) -> UserError:
+    return UserError(
+        f"data.valid: every record of {located.corpus.path} is in the validation data too, which "
+        "is never trained on. Name other data, or remove data.valid to have a slice held out."
+    )

@@ -1,0 +1,1 @@
+"""Turns the rows of files into records: documents, conversations and table rows."""

@@ -1,0 +1,1 @@
+"""Turns stored tokens into batches: windows, packing, shuffling and collation."""

@@ -1,0 +1,1 @@
+"""Stores tokenized records on disk, and memory-maps them."""

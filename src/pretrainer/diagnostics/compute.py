@@ -1,0 +1,195 @@
+"""Checks of one rank's device: its arithmetic, its attention kernels and the compiler."""
+
+import shutil
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from pretrainer.core.config import chosen
+from pretrainer.core.console import byte_size, muted
+from pretrainer.diagnostics.results import Check, Context, Finding
+from pretrainer.nn.native import library
+from pretrainer.nn.native.attention import attend
+from pretrainer.parallel.device import DTYPES, total_memory
+from pretrainer.training.planning.device_profile import CLEARLY, device_name, measure, profile
+
+# The largest error that rounding explains, as a share of the result's largest value.
+TOLERANCE = {"fp32": 2e-3, "bf16": 4e-2, "fp16": 1e-2}
+FUSED_ATTENTION = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FlashAttention": SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+BAD_KERNELS = (
+    "Install the PyTorch build that matches the driver, from pytorch.org. If other machines pass "
+    "with the same versions, this device is faulty: leave it out."
+)
+
+
+def _precision(context: Context) -> str:
+    return chosen(context.config.train.precision, profile(context.device).precision)
+
+
+def _outputs(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    """Return a function's result and its gradients, on the host."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    result = function(*leaves)
+    weights = torch.linspace(-1, 1, result.shape[-1]).to(result)
+    gradients = torch.autograd.grad((result * weights).sum(), leaves)
+    return [x.detach().cpu().double() for x in (result, *gradients)]
+
+
+def relative_error(
+    function: Callable[..., Tensor],
+    reference: Callable[..., Tensor],
+    shapes: list[tuple[int, ...]],
+    device: torch.device,
+    precision: str,
+) -> float:
+    """Compare `function` on the device, forward and backward, with `reference` in fp64 on a CPU."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator).to(DTYPES[precision]) for shape in shapes]
+    found = _outputs(function, [x.to(device) for x in inputs])
+    wanted = _outputs(reference, [x.double() for x in inputs])
+    errors = [(x - y).abs().max() / y.abs().max() for x, y in zip(found, wanted, strict=True)]
+    return float(torch.stack(errors).nan_to_num(torch.inf).max())
+
+
+def _unused_gpu() -> str | None:
+    """Return the name of a GPU that the driver lists although PyTorch cannot use it."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    done = subprocess.run(query, capture_output=True, text=True, timeout=30)
+    return done.stdout.partition("\n")[0] if done.returncode == 0 else None
+
+
+def _devices(context: Context) -> Finding:
+    device, wanted = context.device, context.config.train.device
+    if wanted in ("auto", "cuda") and device.type == "cpu" and (gpu := _unused_gpu()):
+        cause = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+        return Finding(
+            f"The driver lists {gpu}, but PyTorch {torch.__version__}, which {cause}, finds no GPU",
+            "Install a CUDA build of PyTorch that is no newer than the CUDA version that "
+            "`nvidia-smi` shows, and check CUDA_VISIBLE_DEVICES. To use the CPU, set "
+            "train.device=cpu.",
+        )
+    if wanted not in ("auto", device.type):
+        return Finding(
+            f"PyTorch {torch.__version__} finds no {wanted} device; the other checks use the CPU",
+            "Run this where there is one, with its driver and a build of PyTorch for it. To train "
+            "on this CPU, set train.device=cpu.",
+        )
+    detail = (
+        f"{device_name(device)}, {byte_size(total_memory(device))}; PyTorch {torch.__version__}"
+    )
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        if free < total / 2:
+            return Finding(
+                f"{detail}; only {byte_size(free)} of it is free",
+                "Stop the other processes that `nvidia-smi` lists, or choose another GPU with "
+                "CUDA_VISIBLE_DEVICES.",
+            )
+    return Finding(detail)
+
+
+def _arithmetic(context: Context) -> Finding:
+    device, precision = context.device, _precision(context)
+    for tried in dict.fromkeys(("fp32", precision)):
+        error = relative_error(torch.mm, torch.mm, [(256, 256)] * 2, device, tried)
+        if error > TOLERANCE[tried]:
+            return Finding(f"A matmul in {tried} is wrong by {error:.1%}", BAD_KERNELS)
+    machine = measure(device)
+    detail = f"matmuls in {precision} are right, at {machine.peak(precision) / 1e12:.3g} TFLOP/s"
+    if precision != "fp32" and CLEARLY * machine.flops.get(precision, 0) < machine.flops["fp32"]:
+        return Finding(
+            f"{precision} is slower than fp32 on this device",
+            f"Set train.precision={machine.precision}, or leave it at auto.",
+        )
+    return Finding(detail)
+
+
+def _plain_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    scores = queries @ keys.mT * queries.shape[-1] ** -0.5
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    return scores.masked_fill(future, -torch.inf).softmax(-1) @ values
+
+
+def _attention_error(kernel: Callable[..., Tensor], context: Context) -> float:
+    shapes: list[tuple[int, ...]] = [(2, 4, 256, 64)] * 3
+    return relative_error(kernel, _plain_attention, shapes, context.device, _precision(context))
+
+
+def _attention(context: Context) -> Finding:
+    device, precision = context.device, _precision(context)
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=True)
+    errors = {"PyTorch's default": _attention_error(sdpa, context)}
+    if device.type == "cuda":
+        for name, backend in FUSED_ATTENTION.items():
+            try:
+                with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
+                    errors[name] = _attention_error(sdpa, context)
+            except RuntimeError:  # this card or this precision has no such kernel
+                continue
+        if len(errors) == 1:
+            return Finding(
+                f"No fused attention kernel runs in {precision}, so memory grows with the square "
+                "of the length",
+                "Leave train.precision at auto, and install a PyTorch build for this GPU.",
+            )
+    elif device.type == "cpu" and library.supported(DTYPES[precision]):
+        with muted(True):
+            built = library.available(DTYPES[precision])
+        if not built:
+            return Finding(
+                "The kernels in C cannot be built, so training on this CPU is slower",
+                "Install gcc, or set CC to a compiler with OpenMP.",
+            )
+        errors["the kernel in C"] = _attention_error(
+            lambda *parts: attend(parts, None, None, True, 64**-0.5, 0.0), context
+        )
+    for name, error in errors.items():
+        if error > TOLERANCE[precision]:
+            return Finding(f"Attention by {name} is wrong by {error:.1%}", BAD_KERNELS)
+    return Finding(f"right in {precision}, forward and backward: {', '.join(errors)}")
+
+
+def _small_layer(hidden: Tensor, gate: Tensor) -> Tensor:
+    return F.rms_norm(hidden, hidden.shape[-1:], eps=1e-6) * F.silu(gate)
+
+
+def _compilation(context: Context) -> Finding:
+    if context.config.train.compile is False or context.device.type == "mps":
+        return Finding("this run does not compile", skipped=True)
+    precision, shapes = _precision(context), [(64, 256)] * 2
+    torch.compiler.reset()
+    compiled = torch.compile(_small_layer, dynamic=False, fullgraph=True)
+    error = relative_error(compiled, _small_layer, list(shapes), context.device, precision)
+    if error > TOLERANCE[precision]:
+        return Finding(
+            f"Compiled code is wrong by {error:.1%}",
+            "Set train.compile=false, and try another release of PyTorch.",
+        )
+    return Finding("torch.compile works, forward and backward")
+
+
+_PYTHON_HEADERS = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
+DEVICES = Check(
+    "devices", _devices, "Check that `nvidia-smi` works, and install a matching PyTorch."
+)
+PRECISION = Check("precision", _arithmetic, f"Leave train.precision at auto. {BAD_KERNELS}")
+ATTENTION = Check("attention", _attention, BAD_KERNELS)
+COMPILATION = Check(
+    "compilation",
+    _compilation,
+    f"Install gcc, g++ and Python's headers ({_PYTHON_HEADERS} on Debian), and on a GPU the Triton "
+    "that comes with PyTorch. Without them, set train.compile=false.",
+)

@@ -1,0 +1,26 @@
+"""What a model makes of each example before it is trained, for an objective that compares."""
+
+from collections.abc import Sequence
+
+from pretrainer.core.console import Progress
+from pretrainer.data.store.dataset import Records
+from pretrainer.evaluation.loss import all_example_rows
+from pretrainer.models.parallelize import Placed
+from pretrainer.objectives.base import Objective
+from pretrainer.parallel.comm import ALONE, Team
+
+
+def measure_references(
+    placed: Placed,
+    objective: Objective,
+    parts: Sequence[Records],
+    batch_size: int,
+    team: Team = ALONE,
+) -> None:
+    with placed.model.evaluating():
+        for records in {part.fingerprint: part for part in parts}.values():
+            source = objective.source(records)
+            picks = [(source, index) for index in range(len(source))]
+            with Progress("Scoring with the reference", 1) as progress:
+                values, _ = all_example_rows(placed, objective, picks, batch_size, team, progress)
+            objective.references[records.fingerprint] = values

@@ -1,0 +1,60 @@
+"""A model with a larger vocabulary, whose new rows start from the pieces that they replace."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.weights import open_weights
+from pretrainer.model_io.save.export import export_model
+from pretrainer.models.build import inherited, outline
+from pretrainer.models.compose import with_rows
+from pretrainer.tokenization.extend import Extended, extend_tokenizer
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+
+def _export_grown(saved: Saved, first: int, extended: Extended, out: Path) -> None:
+    size = extended.tokenizer.size
+    shape = with_rows(saved.shape, size).replace(first_new_token=first)
+    model = outline(shape)
+    tables, read = model.tables(), inherited(*open_weights(saved), shape)
+
+    def grown(name: str) -> Tensor:
+        if name not in tables:
+            return read(name)
+        values = read(name).to(torch.float32, copy=True)
+        rows = values[0] if len(values) == 1 else values
+        rows[first:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.pieces])
+        return values
+
+    export_model(model, extended.tokenizer, out, saved.recipe, read=grown, base=saved.inheritance)
+
+
+def _per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
+    return sum(map(len, tokenizer.encode_batch(texts))) / sum(map(len, texts))
+
+
+def extend_model(saved: Saved, texts: Sequence[str], count: int, out: Path) -> dict[str, Any]:
+    if (old := saved.own_tokenizer()).medium:
+        raise UserError(f"{saved.name} takes images or audio too. Extend a model of text alone.")
+    extended = extend_tokenizer(old, texts, count, saved.name)
+    if not (added := len(extended.pieces)):
+        raise UserError(
+            f"--data: the tokenizer of {saved.name} needs no new token for this text. "
+            "Give it more, or train with the tokenizer as it is."
+        )
+    if added < count:
+        notice(f"The text is enough for only {added:,} new tokens.")
+    _export_grown(saved, old.size, extended, out)
+    return {
+        "path": str(out),
+        "vocab_size": extended.tokenizer.size,
+        "added": added,
+        "tokens_per_character_before": _per_character(old, texts),
+        "tokens_per_character_after": _per_character(extended.tokenizer, texts),
+    }

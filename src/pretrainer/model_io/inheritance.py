@@ -1,0 +1,202 @@
+"""What a model passes on, beside its weights and its tokenizer, to the models made from it.
+
+A run keeps this in each checkpoint, so that neither a resume nor an export needs the base again.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from pretrainer.core.files import read_json, write_json
+from pretrainer.core.storage import files_in
+from pretrainer.model_io.generation_config import GenerationDefaults, read_generation, renumbered
+from pretrainer.model_io.mapping.hf_config import class_name, without_equal
+from pretrainer.model_io.sentence_modules import pooling_files, read_sentence_files
+from pretrainer.model_io.weight_reader import FolderWeights
+from pretrainer.models.families import HF_FAMILIES
+from pretrainer.nn.config import TASK_HEADS, Architecture
+from pretrainer.tokenization.chat import stop_ids
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+BASE_FOLDER = "base"  # in a checkpoint
+LICENSES = ["LICEN[CS]E*", "NOTICE*", "Notice*", "USE_POLICY*"]
+SENTENCEPIECE = "tokenizer.model"  # which llama.cpp reads
+POOLER = "pooler.safetensors"
+CARD = "README.md"
+_LICENSE_KEYS = ("license", "license_name", "license_link")  # of a model card's metadata
+_PROCESSORS = ["*processor_config.json"]  # of a text model's parts for images and audio
+_SETTINGS, _SENTENCE, _OTHER = "settings.json", "sentence_transformers", "files"
+# These name the base's place or code, or are ours to decide.
+_NOT_INHERITED = ("_name_or_path", "name_or_path", "_commit_hash", "auto_map", "custom_pipelines")
+
+
+def token_ids(shape: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
+    """Return the special tokens' ids under their keys in a config.json."""
+    start, end, special = tokenizer.start_id, tokenizer.end_id, tokenizer.special
+    ids = tokenizer.config_ids
+    if (family := HF_FAMILIES.get(shape.family)) and family.names_cls_and_sep:
+        ids |= {"cls_token_id": special.get("cls", start), "sep_token_id": special.get("sep", end)}
+    if shape.decoder_layers:
+        ids["decoder_start_token_id"] = next(iter(tokenizer.decoder_opening), None)
+    return ids
+
+
+def _without_origin(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _NOT_INHERITED}
+    return {key: _without_origin(x) if isinstance(x, dict) else x for key, x in kept.items()}
+
+
+def _license_of(folder: Path) -> dict[str, Any]:
+    """Return the licence that a folder's model card states, if it has a valid card."""
+    from huggingface_hub import metadata_load
+
+    try:
+        metadata = metadata_load(folder / CARD) or {}
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return {
+        key: metadata[key] for key in _LICENSE_KEYS if isinstance(metadata.get(key), str | list)
+    }
+
+
+def _pooler(shape: Architecture, weights: FolderWeights) -> dict[str, bytes]:
+    """A model without a head may have a pooler, which only `transformers` has a use for."""
+    names = [name for name in weights if "pooler" in name.split(".")]
+    if shape.targets or shape.foreign or shape.reads != "text" or not names:
+        return {}
+    from safetensors.torch import save
+
+    prefix = HF_FAMILIES[shape.family].base_prefix
+    return {POOLER: save({prefix + name.removeprefix(prefix): weights[name] for name in names})}
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """The default is that of a model that was trained from scratch."""
+
+    config: dict[str, Any] = field(default_factory=dict)  # its config.json
+    generation: dict[str, Any] = field(default_factory=dict)  # its generation_config.json
+    dtype: str = "fp32"
+    # These three are as Pretrainer read them, and so tell what has changed since.
+    token_ids: dict[str, int | None] = field(default_factory=dict)
+    vocab_size: int = 0  # of its tokenizer
+    context: int = 0
+    license: dict[str, Any] = field(default_factory=dict)  # from the metadata of its model card
+    sentence_files: dict[str, bytes] = field(default_factory=dict)
+    other_files: dict[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def of_folder(
+        cls,
+        folder: Path,
+        shape: Architecture,
+        config: Mapping[str, Any] | None,
+        tokenizer: Tokenizer | None,
+    ) -> Self:
+        """Read a model folder. `config` is None if `transformers` has no class for the model."""
+        weights = FolderWeights(folder, str(folder))
+        patterns = [*LICENSES, SENTENCEPIECE, *(_PROCESSORS if shape.foreign else ())]
+        paths = [x for pattern in patterns for x in sorted(folder.glob(pattern)) if x.is_file()]
+        pooler = _pooler(shape, weights) if config else {}
+        return cls(
+            config=_without_origin(config or {}),
+            generation=_without_origin(read_generation(folder, config or {})),
+            dtype={"bfloat16": "bf16", "float16": "fp16"}.get(weights.main_dtype, "fp32"),
+            token_ids=token_ids(shape, tokenizer) if tokenizer else {},
+            vocab_size=tokenizer.size if tokenizer else 0,
+            context=shape.max_positions,
+            license=_license_of(folder),
+            sentence_files=read_sentence_files(folder),
+            other_files={path.name: path.read_bytes() for path in paths} | pooler,
+        )
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Path) -> Self:
+        """Read what `save` wrote into a local checkpoint, if it wrote anything."""
+        folder = checkpoint / BASE_FOLDER
+        if not (folder / _SETTINGS).is_file():
+            return cls()
+        sentence, other = (
+            {name: path.read_bytes() for name, path in files_in(folder / part).items()}
+            for part in (_SENTENCE, _OTHER)
+        )
+        return cls(**read_json(folder / _SETTINGS), sentence_files=sentence, other_files=other)
+
+    def save(self, checkpoint: Path) -> None:
+        if self == Inheritance():
+            return
+        (folder := checkpoint / BASE_FOLDER).mkdir()
+        write_json(folder / _SETTINGS, {k: x for k, x in vars(self).items() if "files" not in k})
+        write_files(self.sentence_files, folder / _SENTENCE)
+        write_files(self.other_files, folder / _OTHER)
+
+    @property
+    def generation_defaults(self) -> GenerationDefaults:
+        return GenerationDefaults.parse(self.generation)
+
+    def renumbered(self, old: Tokenizer, new: Tokenizer) -> Self:
+        """Return the same for a model that has moved from the vocabulary `old` to `new`."""
+        moved = {n: new.vocabulary[x] for x, n in old.vocabulary.items() if x in new.vocabulary}
+        config, generation = renumbered(self.config, moved), renumbered(self.generation, moved)
+        return replace(self, config=config, generation=generation, token_ids={}, vocab_size=0)
+
+    def changed_ids(self, ids: Mapping[str, int | None]) -> dict[str, int | None]:
+        """Return those of a tokenizer's special ids that the base's tokenizer did not have."""
+        return {key: x for key, x in ids.items() if (key, x) not in self.token_ids.items()}
+
+    def generation_config(
+        self, shape: Architecture, tokenizer: Tokenizer, trained: bool
+    ) -> dict[str, Any]:
+        """Return the base's generation config, with the special tokens of `tokenizer`."""
+        ids = token_ids(shape, tokenizer)
+        values: dict[str, Any] = dict(self.generation)
+        values |= {key: x for key, x in ids.items() if values.get(key) is None}
+        values |= self.changed_ids(ids)
+        if values["pad_token_id"] is None:
+            values["pad_token_id"] = tokenizer.end_id
+        own = self.generation_defaults.eos_token_id
+        if added := [number for number in stop_ids(tokenizer) if number not in own]:
+            stops = [*own, *added]
+            values["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+        elif own:
+            values["eos_token_id"] = self.generation["eos_token_id"]
+        if shape.decoder_layers:
+            keys = ("decoder_start_token_id", "forced_bos_token_id")
+            for key, number in zip(keys, tokenizer.decoder_opening, strict=False):
+                if trained or values.get(key) is None:  # training began each target with these
+                    values[key] = number
+        return values
+
+    def model_max_length(self, shape: Architecture, tokenizer: Tokenizer) -> int | None:
+        """Return the length at which `truncation=True` cuts a text, if the model has one."""
+        stated = tokenizer.settings.get("model_max_length")
+        has_table = bool({"learned", "sinusoidal"} & set(shape.positions))
+        most = shape.max_positions if has_table else 2**31  # `transformers` writes 1e30 for none
+        if self.context == shape.max_positions and isinstance(stated, int) and stated <= most:
+            return stated
+        return None if shape.foreign and not shape.positions else shape.max_positions
+
+    def sentence_modules(
+        self, shape: Architecture, training: Mapping[str, Any]
+    ) -> dict[str, bytes]:
+        """Return the files of sentence-transformers that hold for a model made from this one."""
+        if pooling := training.get("objective", {}).get("pooling"):
+            return pooling_files(pooling, shape.width)
+        has_task = bool(set(shape.targets) & set(TASK_HEADS))
+        classes = self.config.get("architectures") or ()
+        if has_task and (without_equal(shape) or class_name(shape) not in classes):
+            return {}
+        return self.sentence_files
+
+    def copied_files(self, tokenizer: Tokenizer) -> dict[str, bytes]:
+        stale = [POOLER, *([SENTENCEPIECE] if tokenizer.size != self.vocab_size else [])]
+        return {name: x for name, x in self.other_files.items() if name not in stale}
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)

@@ -1,0 +1,1 @@
+"""Finds a stored model and reads it."""

@@ -1,0 +1,187 @@
+"""A stored model: its shape, its tokenizer and its history, before any weight is read."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pretrainer.checkpoint import store
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import file_digest, read_record
+from pretrainer.core.hub import public_model_name
+from pretrainer.core.text_files import require_unmarked
+from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE
+from pretrainer.model_io.generation_config import GenerationDefaults, read_generation
+from pretrainer.model_io.inheritance import Inheritance
+from pretrainer.model_io.load.locate import base_of, fetch_model, resolve_run, trust_code_of
+from pretrainer.model_io.load.processor import with_preprocessing
+from pretrainer.model_io.load.remote_code import settle_code
+from pretrainer.model_io.mapping.hf_config import from_hf_config, read_config
+from pretrainer.model_io.training_metadata import (
+    STAMP,
+    describe_training,
+    exported_step,
+    read_stamp,
+)
+from pretrainer.model_io.weight_reader import FolderWeights
+from pretrainer.nn.config import Architecture
+from pretrainer.objectives.config import known_objective
+from pretrainer.tokenization.load import has_tokenizer, load_tokenizer
+from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.vocab_files import virtual
+
+ARCHITECTURE_VERSION = 2  # of the config.json of a model that `transformers` has no class for
+LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it was trained at
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A stored model whose weights have not been read yet."""
+
+    name: str
+    folder: Path
+    shape: Architecture
+    hf_config: dict[str, Any] | None  # None if the weights have our names
+    checked: bool  # whether it is known to give the logits of `transformers`
+    training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
+    unmerged: Architecture | None = None  # a checkpoint's own, whose adapters `shape` has merged
+    trusted: bool = False  # whether its own code may run
+    _loaded: list[Tokenizer | None] = field(default_factory=list, init=False)
+
+    @property
+    def origin(self) -> str:
+        return public_model_name(self.name)
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The keys of `data` that it brings: its task's columns, or its longest recording."""
+        kind = known_objective(self.training.get("objective", {}).get("name"))
+        if self.shape.reads == "text" and kind and kind.judged:
+            return self.training.get("fields", {})
+        seconds = self.shape.max_positions / (FRAMES_PER_SECOND / STRIDE) - 0.01
+        bounded = self.shape.speech and "learned" in self.shape.positions and seconds < 60
+        return {"max_seconds": seconds} if bounded else {}
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What a model that is made from this one keeps of its `training`."""
+        kept = {
+            key: self.training[key]
+            for key in ("objective", "seq_len", "fields")
+            if key in self.training
+        }
+        return kept | {"base": self.origin}
+
+    @property
+    def seq_len(self) -> int:
+        return self.training.get("seq_len") or min(self.shape.max_positions, LONGEST_DEFAULT)
+
+    @cached_property
+    def inheritance(self) -> Inheritance:
+        """What a model that is made from this one keeps of its configs and its other files."""
+        if store.is_checkpoint(self.folder):
+            return Inheritance.of_checkpoint(self.folder)
+        try:
+            tokenizer = self.tokenizer()
+        except UserError:  # the user has named another, or has been told
+            tokenizer = None
+        return Inheritance.of_folder(self.folder, self.shape, self.hf_config, tokenizer)
+
+    @property
+    def generation_defaults(self) -> GenerationDefaults:
+        if store.is_checkpoint(self.folder):
+            return self.inheritance.generation_defaults
+        return GenerationDefaults.parse(read_generation(self.folder, self.hf_config or {}))
+
+    def tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
+        if not self._loaded:
+            self._loaded.append(self._load_tokenizer(trust_remote_code))
+        return self._loaded[0]
+
+    def _load_tokenizer(self, trust_remote_code: bool) -> Tokenizer | None:
+        if store.is_checkpoint(self.folder):
+            return Tokenizer.read(self.folder / store.TOKENIZER)
+        if not self.shape.vocab_size:
+            tokenizer = virtual()
+        elif has_tokenizer(self.folder):
+            tokenizer = load_tokenizer(str(self.folder), trust_remote_code or self.trusted)
+        else:
+            return None
+        tokenizer = with_preprocessing(tokenizer, self.shape, self.folder, self.name)
+        start = (self.hf_config or {}).get("decoder_start_token_id")
+        if (
+            self.shape.decoder_layers
+            and start is not None
+            and [start] != tokenizer.decoder_opening[:1]
+        ):
+            return tokenizer.with_settings(decoder_start_token=tokenizer.token(start))
+        return tokenizer
+
+    def own_tokenizer(self, named: str | None = None) -> Tokenizer:
+        tokenizer = load_tokenizer(resolve_run(named), self.trusted) if named else self.tokenizer()
+        if tokenizer is None:
+            raise UserError(
+                f"{self.name} has no tokenizer. Give it one with `pretrainer export --tokenizer`."
+            )
+        if named and not store.is_checkpoint(self.folder):
+            tokenizer = with_preprocessing(tokenizer, self.shape, self.folder, self.name)
+        if tokenizer.size > self.shape.vocab_size:
+            raise UserError(
+                f"The vocabulary in {self.name} has {tokenizer.size:,} tokens, but the model has "
+                f"{self.shape.vocab_size:,} rows. Restore the tokenizer that it was trained with."
+            )
+        return tokenizer
+
+
+def starting_point(saved: Saved) -> str | None:
+    """Return what the run of a model began from, if the model still lies in that run's folder.
+
+    Where that is another run, which has trained on since, these are its weights of that time.
+    """
+    runs = [x for x in (saved.folder, saved.folder.parent) if (x / store.RUN).is_file()]
+    if not runs or not (base := base_of(runs[0])):
+        return None
+    step = store.stored_run(runs[0]).get("base_step")
+    home = Path(base).parent if Path(base).name == "model" else Path(base)
+    if not step or store.is_checkpoint(home) or not (home / store.RUN).is_file():
+        return base
+    for folder in (home / "model", home / f"model-step-{step}"):
+        if exported_step(folder, "step") == step:
+            return str(folder)
+    checkpoints = store.Checkpoints(home)
+    return str(checkpoints.path(step)) if step in checkpoints.steps() else None
+
+
+def _checkpoint(name: str, folder: Path) -> Saved:
+    run = store.stored_run(folder)
+    state = read_record(folder / store.STATE, "state", store.VERSION)
+    training = describe_training(run["config"], state["step"], state["tokens"])
+    shape = Architecture.parse(run["architecture"])
+    return Saved(name, folder, shape.merged, None, True, training, shape)
+
+
+def find_model(
+    name: str, weights: bool = True, trust_remote_code: bool = False, implementation: str = "auto"
+) -> Saved:
+    """Without `weights`, only the config is fetched and read."""
+    if trust_remote_code:
+        trust_code_of(name)
+    folder = fetch_model(name, False, False)
+    if store.is_checkpoint(folder):
+        return replace(_checkpoint(name, folder), trusted=trust_remote_code)
+    config = folder / "config.json"
+    stamp = read_stamp(folder) if (folder / STAMP).exists() else {}
+    content, training = read_config(folder), stamp.get("training", {})
+    if not trust_remote_code:
+        settle_code(content, folder, name, False)  # before gigabytes are fetched
+    folder = fetch_model(name, True, False) if weights else folder
+    if content.get("format") == "pretrainer-architecture":
+        fields = read_record(config, "architecture", ARCHITECTURE_VERSION).get("architecture", {})
+        shape = Architecture.parse(fields, f"{config}: ")
+        return Saved(name, folder, shape, None, True, training, trusted=trust_remote_code)
+    require_unmarked(config)
+    names = list(FolderWeights(folder, name)) if weights else []
+    shape = from_hf_config(content, names, str(config), implementation)
+    shape = shape.replace(first_new_token=stamp.get("first_new_token"))
+    checked = bool(shape.foreign) or stamp.get("config_sha256") == file_digest(config)
+    return Saved(name, folder, shape, content, checked, training, trusted=trust_remote_code)

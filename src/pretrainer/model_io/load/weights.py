@@ -1,0 +1,63 @@
+"""Reading a stored model's weights: into a model, or one at a time."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from pretrainer.checkpoint import store
+from pretrainer.checkpoint.sharded import StoredPieces
+from pretrainer.model_io.hf_wrapper import read_foreign
+from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.mapping.state_dict import from_hf_weights, todays_names
+from pretrainer.model_io.parity.logits import check_logits
+from pretrainer.model_io.weight_reader import FolderWeights
+from pretrainer.models.base import Network, WeightReader
+from pretrainer.models.build import filled, inherited, outline
+from pretrainer.models.compose import with_rows
+from pretrainer.models.families import HF_FAMILIES
+from pretrainer.nn.config import Architecture
+from pretrainer.nn.lora import merged
+
+
+def with_adapters_merged(shape: Architecture, stored: Mapping[str, Tensor]) -> WeightReader:
+    """Read the weights of a model of `shape` as those of `shape.merged`."""
+    model = outline(shape)
+    return merged(model, model.checked(stored))
+
+
+def _open(saved: Saved) -> tuple[Mapping[str, Tensor], WeightReader]:
+    if store.is_checkpoint(saved.folder):
+        stored: Mapping[str, Tensor] = StoredPieces(store.tensor_files(saved.folder, store.WEIGHTS))
+    else:
+        stored = FolderWeights(saved.folder, saved.name)
+    if saved.hf_config is None:
+        return stored, with_adapters_merged(saved.unmerged or saved.shape, stored)
+    if saved.shape.foreign:
+        return stored, read_foreign(saved.shape, stored, saved.name)
+    return stored, from_hf_weights(saved.shape, stored, saved.hf_config, saved.name)
+
+
+def open_weights(saved: Saved) -> tuple[Network, WeightReader]:
+    """Return an outline and a reader. Anyone else's model is checked, a block at a time."""
+    model, (stored, read) = outline(saved.shape), _open(saved)
+    if not saved.checked:
+        check_logits(model, saved.folder, saved.name, stored, read)
+    return model, read
+
+
+def unused_pooler(saved: Saved) -> dict[str, Tensor]:
+    """Return the `weight` and `bias` of a pooler that is stored without a head to use it."""
+    pooler = family.pooler if (family := HF_FAMILIES.get(saved.shape.family)) else None
+    used = {"sp", "cls", "choice"} & set(saved.shape.targets)
+    if not pooler or used or saved.hf_config is None or saved.shape.foreign:
+        return {}
+    stored = FolderWeights(saved.folder, saved.name)
+    names = todays_names(saved.shape, stored)
+    return {x: stored[names[key]] for x in ("weight", "bias") if (key := f"{pooler}.{x}") in names}
+
+
+def load_weights(saved: Saved, device: torch.device | str = "cpu", rows: int = 0) -> Network:
+    """Return the model in evaluation mode, with at least `rows` tokens in its vocabulary."""
+    shape = with_rows(saved.shape, rows)
+    return filled(shape, inherited(*open_weights(saved), shape), device).eval()

@@ -1,0 +1,1 @@
+"""Translates configs and weight names between Pretrainer and `transformers`."""

@@ -1,0 +1,1 @@
+"""Checks that `transformers` gives the same token ids and logits as Pretrainer."""

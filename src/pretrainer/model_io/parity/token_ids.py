@@ -1,0 +1,58 @@
+"""The check that `AutoTokenizer` gives an exported model the ids that it was trained on."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.models.hf_wrapper.model import quietly
+from pretrainer.tokenization.auto_tokenizer import auto_tokenizer
+from pretrainer.tokenization.pipelines import imposed_class
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+PROBES = (
+    "The harbour's 12 boats weren't back by 1999, or 3.14159 HOURS later!",
+    "  def f(x):\n\treturn {'a': x}  \n\n\nend ",
+    "Caf\u00e9 cafe\u0301 \ufb01ne \u2460 1999年，滷肉飯 ｶﾞ 한국어 Привет 😀",
+)
+SAMPLED_TOKENS = 400
+
+
+def _probes(tokenizer: Tokenizer) -> list[str]:
+    """Beside the fixed ones, text made of the vocabulary, which is in the corpus's language."""
+    ids = range(0, tokenizer.size, max(1, tokenizer.size // SAMPLED_TOKENS))
+    words = [tokenizer.decode([number]) for number in ids if number not in tokenizer.reserved]
+    special = [name for name in map(tokenizer.token, tokenizer.reserved) if name]
+    texts = [*PROBES, "".join(words), " ".join(words)]
+    return [text for text in texts if not any(name in text for name in special)]
+
+
+def _differing_text(tokenizer: Tokenizer, theirs: Any) -> str | None:
+    for text in _probes(tokenizer):
+        try:
+            ours = tokenizer.encode(text)
+        except UserError:  # it has no token for some of this text
+            continue
+        if theirs(text, add_special_tokens=False)["input_ids"] != ours:
+            return text
+    return None
+
+
+def would_be_replaced(tokenizer: Tokenizer, model_type: str) -> bool:
+    """Say whether `AutoTokenizer` would build another tokenizer for a model of this type."""
+    if not tokenizer.size or (kind := imposed_class(model_type)) is None:
+        return False
+    with tempfile.TemporaryDirectory() as scratch, quietly():
+        tokenizer.save(Path(scratch))
+        try:
+            return _differing_text(tokenizer, kind.from_pretrained(scratch)) is not None
+        except Exception:  # the class cannot even take this vocabulary
+            return True
+
+
+def check_tokenizer(tokenizer: Tokenizer, folder: Path, config: Any, name: str) -> None:
+    if text := _differing_text(tokenizer, auto_tokenizer(folder, False, config=config)):
+        raise PretrainerError(
+            f"transformers would give {name} other ids than its own tokenizer does, as for "
+            f"{text[:40]!r}"
+        )

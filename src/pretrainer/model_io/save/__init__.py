@@ -1,0 +1,1 @@
+"""Writes model folders, and uploads them to the Hugging Face Hub."""

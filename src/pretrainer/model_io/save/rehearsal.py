@@ -1,0 +1,167 @@
+"""Trying an export before a run's first step, at a cost that does not grow with the model.
+
+The configs and the tokenizer are written and checked as they will be. The weights and the logit
+check are those of a miniature with the same options.
+"""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.files import cache_folder, value_digest, write_json
+from pretrainer.model_io.inheritance import Inheritance, token_ids
+from pretrainer.model_io.mapping.hf_config import without_equal
+from pretrainer.model_io.save.export import (
+    exported_config,
+    exported_shape,
+    write_companions,
+    write_weights,
+)
+from pretrainer.model_io.save.model_card import model_card
+from pretrainer.model_io.weight_writer import SHARD_BYTES
+from pretrainer.models.build import drawn, initialized, outline
+from pretrainer.nn.config import Architecture
+from pretrainer.tokenization.tokenizer import Tokenizer
+
+LAYERS, HEADS, HEAD_WIDTH, FFN_WIDTH, VOCAB_SIZE = 4, 2, 8, 16, 256  # at most, in a miniature
+MAX_WEIGHTS = 2 * 10**7  # of the miniature of a model that uses the `transformers` implementation
+_FFN_KEYS = re.compile(r"(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|n_inner)$")
+_LAYER_KEYS = re.compile(r"(num_hidden|num|n|encoder|decoder|num_decoder)_layers?")
+_HEAD_KEYS = re.compile(r"(\w+_attention|num_key_value|num|n)_heads?")
+_WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "word_embed_proj_dim")
+
+
+def _miniature(shape: Architecture) -> Architecture:
+    """Shrink one of our models, keeping the relations between its sizes that a class may need."""
+    kv_heads = min(shape.kv_heads, HEADS)
+    heads = kv_heads * min(shape.heads // shape.kv_heads, 2)
+    width = heads * HEAD_WIDTH * (1 if shape.width == shape.heads * shape.head_width else 2)
+    return shape.replace(
+        layers=min(shape.layers, 2),
+        decoder_layers=min(shape.decoder_layers, 2),
+        local_layers=tuple(layer for layer in shape.local_layers if layer < 2),
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_width=HEAD_WIDTH,
+        ffn_width=4 * width,
+        embedding_width=shape.embedding_width and HEAD_WIDTH,
+        vocab_size=min(shape.vocab_size, VOCAB_SIZE),
+        first_new_token=None,
+        second=shape.second and _miniature(shape.second),
+    )
+
+
+def _shrunk_config(config: Mapping[str, Any], layers: int, head_width: int) -> dict[str, Any]:
+    """Shrink a config of `transformers` by the usual names of its sizes."""
+    values = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            values[key] = _shrunk_config(value, layers, head_width)
+        elif isinstance(value, list) and len(value) == layers and "token" not in key:
+            values[key] = value[:LAYERS]  # it has an entry for each layer
+        elif type(value) is int:
+            limits = [
+                (_FFN_KEYS.search(key), FFN_WIDTH),
+                (_LAYER_KEYS.fullmatch(key), LAYERS),
+                (_HEAD_KEYS.fullmatch(key), HEADS),
+                (key in _WIDTH_KEYS, HEADS * head_width),
+                (key.endswith("vocab_size"), VOCAB_SIZE),
+                (key.endswith("_token_id"), VOCAB_SIZE - 1),
+            ]
+            values[key] = min([value, *(limit for applies, limit in limits if applies)])
+    return values
+
+
+def _foreign_miniature(shape: Architecture) -> Architecture | None:
+    """Return None if the class does not run at a small size, which says nothing of its export."""
+    from pretrainer.models.hf_wrapper.config import describe
+    from pretrainer.models.hf_wrapper.model import kind_of
+
+    assert shape.foreign is not None
+    config = json.loads(shape.foreign.config)
+    try:
+        head_width = shape.width // shape.heads
+        small = describe(_shrunk_config(config, shape.layers, head_width), kind_of(shape))
+        if small.weights > MAX_WEIGHTS:
+            return None
+        tokens = torch.arange(4)[None] % small.vocab_size
+        initialized(small, 0).eval()({"inputs": tokens, "decoder_inputs": tokens}, returns="logits")
+    except Exception:  # each class has rules of its own for its sizes
+        return shape if shape.weights <= MAX_WEIGHTS else None
+    return small
+
+
+def _try_weights(
+    shape: Architecture, ids: Mapping[str, int | None], dtype: torch.dtype, folder: Path
+) -> None:
+    if small := _foreign_miniature(shape) if shape.foreign else shape:
+        model = outline(small)
+        read = drawn(model, 0)
+        write_weights(model, read, ids, Inheritance(), dtype, folder, "the model", SHARD_BYTES)
+
+
+def _once(facts: Any, attempt: Callable[[Path], None]) -> None:
+    """Run `attempt` in a scratch folder, unless it has passed with the same `facts` before."""
+    versions = list(map(version, ("pretrainer", "transformers", "tokenizers", "torch")))
+    passed = cache_folder("rehearsals") / value_digest(versions, facts)
+    if passed.exists():
+        return
+    with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
+        try:
+            with torch.no_grad():
+                attempt(Path(scratch))
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # a class of `transformers` may raise anything
+            reason = first_line(error).replace(scratch, "model").rstrip(".")
+            raise UserError(
+                f"The finished model could not be exported, so training has not begun: {reason}. "
+                "The keys under `model` and `tokenizer` decide what is exported."
+            ) from None
+    passed.touch()
+
+
+def rehearse(
+    shape: Architecture,
+    tokenizer: Tokenizer,
+    training: Mapping[str, Any],
+    base: Inheritance,
+    dtype: torch.dtype,
+    resumed: bool,
+) -> None:
+    """Raise a UserError now if `export_model` would fail on this model once it is trained."""
+    planned, shape = shape, exported_shape(shape, tokenizer)
+    if shape.unequal != planned.unequal and not resumed:
+        raise UserError(
+            f"tokenizer: transformers puts its own tokenizer for {shape.family} in the place of "
+            "this one, and would give the finished model other ids. Let a bpe tokenizer be "
+            "trained, use that model type's own, or choose another model.family."
+        )
+    model_card(shape, shape.weights, training, tokenizer, base.license)
+    if without_equal(shape):
+        return  # nothing but our own code writes and reads such a model
+    ids = token_ids(shape, tokenizer)
+    if shape.foreign:
+        config, small = json.loads(shape.foreign.config), shape
+    else:
+        config, small = exported_config(shape, ids, base, dtype), _miniature(shape)
+
+    def try_companions(folder: Path) -> None:
+        write_json(folder / "config.json", config)
+        write_companions(shape, tokenizer, training, base, folder, "the model")
+
+    files = {name: sha256(content).hexdigest() for name, content in tokenizer.files.items()}
+    _once([json.dumps(config), base.generation, files], try_companions)
+    small_ids = {key: x and min(x, VOCAB_SIZE - 1) for key, x in ids.items()}
+    facts = [small.model_dump(mode="json"), small_ids, str(dtype)]
+    _once(facts, partial(_try_weights, small, small_ids, dtype))

@@ -1,0 +1,75 @@
+"""Whether a model can keep apart the documents that are packed into one row."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pretrainer.models.hf_wrapper.model import ForeignModel, quietly
+from pretrainer.nn.config import Architecture
+
+STAND_IN_VOCABULARY = 32
+
+
+def can_isolate(shape: Architecture) -> bool:
+    """Say whether each document of a packed row can get the outputs that it gets alone.
+
+    Recurrent and convolutional encoders carry their state along the row. A class of
+    `transformers` declares nothing about it, so a cheap stand-in for the model is tried.
+    """
+    if shape.mask != "causal" or shape.decoder_layers or "lm" not in shape.targets:
+        return False
+    if not shape.foreign:
+        return shape.encoder == "transformer"
+    try:
+        with quietly():
+            return _stand_in(shape).keeps_documents_apart()
+    except Exception:  # a class that does not take packed rows may fail in any way
+        return False
+
+
+def _stand_in(shape: Architecture) -> ForeignModel:
+    """Return the model with a few tokens, each kind of block, and random weights that overlap."""
+    assert shape.foreign is not None
+    config = json.dumps(_with_few_tokens(json.loads(shape.foreign.config)))
+    foreign = shape.foreign.replace(config=config)
+    model = ForeignModel(shape.merged.replace(foreign=foreign, vocab_size=STAND_IN_VOCABULARY))
+    model.inner.set_experts_implementation("eager")  # which reads one expert's matrix at a time
+    _drop_repeated_blocks(model.inner)
+    largest = max(weight.shape[-2:].numel() for weight in model.parameters())
+    noise = torch.randn(largest, generator=torch.Generator().manual_seed(0))
+    matrices = noise * shape.width**-0.5
+    for module in model.modules():
+        for name, like in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            values = _view(matrices, like) if like.ndim > 1 else 1 + _view(noise, like) / 10
+            setattr(module, name, nn.Parameter(values, requires_grad=False))
+    return model
+
+
+def _view(numbers: Tensor, like: Tensor) -> Tensor:
+    """Return a tensor of that shape without a copy. A stack of matrices repeats one matrix."""
+    size = like.shape[-2:]
+    return numbers[: size.numel()].view(size).expand(like.shape)
+
+
+def _with_few_tokens(config: dict[str, Any]) -> dict[str, Any]:
+    changed = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            changed[key] = _with_few_tokens(value)
+        elif key == "vocab_size":
+            changed[key] = STAND_IN_VOCABULARY
+        elif key == "pad_token_id" and value is not None and value >= STAND_IN_VOCABULARY:
+            changed[key] = 0
+    return changed
+
+
+def _drop_repeated_blocks(model: Any) -> None:
+    """Cut the stack of blocks after the last one that is of a new kind, and keep two at least."""
+    config = model.config.get_text_config()
+    count = getattr(config, "num_hidden_layers", None)
+    stacks = [x for x in model.modules() if isinstance(x, nn.ModuleList) and len(x) == count]
+    if len(stacks) == 1:
+        kinds = [tuple(map(type, block.modules())) for block in stacks[0]]
+        del stacks[0][max(1, *map(kinds.index, kinds)) + 1 :]

@@ -1,0 +1,227 @@
+"""Llama and its kin, NanoChat, GPT-2 and BLOOM."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from pretrainer.models.families.mapping import (
+    BRANCHES,
+    ENCODER_BLOCK,
+    JOINED_QKV,
+    NEEDED,
+    Family,
+    Output,
+    Values,
+    attention,
+    in_layers,
+    token_heads,
+)
+from pretrainer.models.rope_scaling import read_rope
+from pretrainer.nn.config import Architecture, Head
+
+
+def _lm_head(class_name: str) -> dict[Head, Output]:
+    return {"lm": Output(class_name, "", {"lm_head": "heads.lm"})}
+
+
+def _heads(class_name: str, tags: str = "score") -> dict[Head, Output]:
+    name = re.sub("ForCausalLM|LMHeadModel", "", class_name)
+    classes = Output(f"{name}ForSequenceClassification", "score.", {"score": "heads.cls.output"})
+    return {**_lm_head(class_name), "cls": classes, "tag": token_heads(name, tags)["tag"]}
+
+
+def _write_rope(shape: Architecture) -> Values:
+    scaling = shape.rope_scaling.parameters() if shape.rope_scaling else None
+    values = {
+        "rope_parameters": {"rope_theta": shape.rope_base} | (scaling or {"rope_type": "default"}),
+        # Readers older than transformers 5 know only these two, and would ignore the one above.
+        "rope_theta": shape.rope_base,
+        "rope_scaling": scaling,
+    }
+    if shape.rope_scaling and shape.rope_scaling.type == "dynamic":
+        values["max_position_embeddings"] = shape.rope_scaling.original_max_position_embeddings
+    return values
+
+
+def _read_rope(length: tuple[str, int], config: Mapping[str, Any], names: list[str]) -> Values:
+    """`length` is their key for the context, with its default."""
+    if config.get("use_sliding_window"):
+        raise ValueError("It has a sliding window in some layers.")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = {"rope_theta": config.get("rope_theta", 10_000.0), **rope}
+    return read_rope(rope, config.get(*length))
+
+
+def _rotary(
+    model_type: str,
+    class_name: str,
+    settings: Values,
+    block: Values,
+    modules: Values,
+    heads: Callable[[str], dict[Head, Output]] = _heads,
+) -> Family:
+    length = settings.get("max_positions", ("max_position_embeddings", 2048))
+    return Family(
+        model_type,
+        {
+            "vocab_size": ("vocab_size", NEEDED),
+            "layers": ("num_hidden_layers", NEEDED),
+            "width": ("hidden_size", NEEDED),
+            "heads": ("num_attention_heads", NEEDED),
+            "ffn_width": ("intermediate_size", NEEDED),
+            "kv_heads": ("num_key_value_heads", None),
+            "head_width": ("head_dim", None),
+            "max_positions": length,
+            "norm_eps": ("rms_norm_eps", 1e-6),
+            "tie_embeddings": ("tie_word_embeddings", False),
+            **settings,
+        },
+        {
+            "model.embed_tokens": "embedding.tokens",
+            **in_layers(
+                "model.layers.{}",
+                ENCODER_BLOCK,
+                attention("self_attn", "q_proj k_proj v_proj o_proj") | block,
+            ),
+            **modules,
+        },
+        heads(class_name),
+        base_prefix="model.",
+        dropouts={"attention_dropout": (0.0, ("attention",))},
+        write=_write_rope,
+        read=partial(_read_rope, length),
+    )
+
+
+def _read_bloom(config: Mapping[str, Any], names: list[str]) -> Values:
+    """The first BLOOM configs have other names for two sizes."""
+    older = {"width": config.get("n_embed"), "heads": config.get("num_attention_heads")}
+    return {name: value for name, value in older.items() if value}
+
+
+def _like_llama(model_type: str, class_name: str, settings: Values, block: Values) -> Family:
+    block = block | {
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "mlp.gate_proj": "ffn.gate",
+        "mlp.up_proj": "ffn.up",
+        "mlp.down_proj": "ffn.output",
+    }
+    settings = settings | {"activation": ("hidden_act", "silu")}
+    return _rotary(model_type, class_name, settings, block, {"model.norm": "encoder.norm"})
+
+
+_BIAS = {"attention_bias": ("attention_bias", False)}
+_QWEN = {
+    "max_positions": ("max_position_embeddings", 32768),
+    "kv_heads": ("num_key_value_heads", 32),
+}
+TABLES = {
+    "llama": _like_llama(
+        "llama", "LlamaForCausalLM", _BIAS | {"ffn_bias": ("mlp_bias", False)}, {}
+    ),
+    "mistral": _like_llama(
+        "mistral",
+        "MistralForCausalLM",
+        {
+            "window": ("sliding_window", 4096),
+            "kv_heads": ("num_key_value_heads", 8),
+            "max_positions": ("max_position_embeddings", 131072),
+        },
+        {},
+    ),
+    "qwen2": _like_llama("qwen2", "Qwen2ForCausalLM", _QWEN, {}),
+    "qwen3": _like_llama(
+        "qwen3",
+        "Qwen3ForCausalLM",
+        _BIAS | _QWEN | {"head_width": ("head_dim", 128)},
+        {"self_attn.q_norm": "attention.query_norm", "self_attn.k_norm": "attention.key_norm"},
+    ),
+    "nanochat": _rotary(
+        "nanochat",
+        "NanoChatForCausalLM",
+        _BIAS
+        | {"activation": ("hidden_act", "relu2"), "logit_cap": ("final_logit_softcapping", 15.0)},
+        {"mlp.fc1": "ffn.up", "mlp.fc2": "ffn.output"},
+        {},
+        heads=_lm_head,
+    ),
+    "gpt2": Family(
+        "gpt2",
+        {
+            "vocab_size": ("vocab_size", 50257),
+            "layers": ("n_layer", 12),
+            "width": ("n_embd", 768),
+            "heads": ("n_head", 12),
+            "ffn_width": ("n_inner", None),
+            "max_positions": ("n_positions", 1024),
+            "norm_eps": ("layer_norm_epsilon", 1e-5),
+            "activation": ("activation_function", "gelu_new"),
+            "tie_embeddings": ("tie_word_embeddings", True),
+        },
+        {
+            "transformer.wte": "embedding.tokens",
+            "transformer.wpe": "embedding.positions",
+            **in_layers(
+                "transformer.h.{}",
+                ENCODER_BLOCK,
+                {
+                    "ln_1": "attention_norm",
+                    "attn.c_attn": JOINED_QKV,
+                    "attn.c_proj": "attention.output",
+                    "ln_2": "ffn_norm",
+                    "mlp.c_fc": "ffn.up",
+                    "mlp.c_proj": "ffn.output",
+                },
+            ),
+            "transformer.ln_f": "encoder.norm",
+        },
+        _heads("GPT2LMHeadModel", "classifier"),
+        base_prefix="transformer.",
+        dropouts={
+            "resid_pdrop": (0.1, BRANCHES),
+            "embd_pdrop": (0.1, ("embedding",)),
+            "attn_pdrop": (0.1, ("attention",)),
+        },
+        storage={r"\.c_\w+\.weight$": "transposed"},
+        unused=r"\.attn\.(masked_)?bias$",
+    ),
+    "bloom": Family(
+        "bloom",
+        {
+            "vocab_size": ("vocab_size", 250880),
+            "layers": ("n_layer", 2),
+            "width": ("hidden_size", 64),
+            "heads": ("n_head", 8),
+            "max_positions": ("seq_length", 2048),
+            "norm_eps": ("layer_norm_epsilon", 1e-5),
+            "tie_embeddings": ("tie_word_embeddings", True),
+        },
+        {
+            "transformer.word_embeddings": "embedding.tokens",
+            "transformer.word_embeddings_layernorm": "embedding.norm",
+            **in_layers(
+                "transformer.h.{}",
+                ENCODER_BLOCK,
+                {
+                    "input_layernorm": "attention_norm",
+                    "self_attention.query_key_value": JOINED_QKV,
+                    "self_attention.dense": "attention.output",
+                    "post_attention_layernorm": "ffn_norm",
+                    "mlp.dense_h_to_4h": "ffn.up",
+                    "mlp.dense_4h_to_h": "ffn.output",
+                },
+            ),
+            "transformer.ln_f": "encoder.norm",
+        },
+        _heads("BloomForCausalLM", "classifier"),
+        base_prefix="transformer.",
+        dropouts={
+            "hidden_dropout": (0.0, (*BRANCHES, "classifier")),
+            "attention_dropout": (0.0, ("attention",)),
+        },
+        storage={r"\.query_key_value\.": "by_head"},
+        read=_read_bloom,
+    ),
+}

@@ -1,0 +1,1 @@
+"""Wraps the models that use the `transformers` implementation."""

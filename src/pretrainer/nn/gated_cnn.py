@@ -1,0 +1,43 @@
+"""The gated convolutional encoder (Dauphin et al., 2017)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.linear import project
+from pretrainer.nn.sequence_batch import Rows, restore, strip
+
+
+class GatedConvolution(nn.Module):
+    """A causal convolution as a matrix over each window, so it takes Muon and the fast products."""
+
+    def __init__(self, inputs: int, shape: Architecture) -> None:
+        super().__init__()
+        self.size = shape.kernel_size
+        self.value = nn.Linear(self.size * inputs, shape.width)
+        self.gate = nn.Linear(self.size * inputs, shape.width)
+
+    def forward(self, hidden: Tensor, rows: Rows, kernels: Kernels) -> Tensor:
+        padded = F.pad(restore(hidden, rows.unpadded), (0, 0, self.size - 1, 0))
+        length = rows.tokens.shape[1]
+        windows = torch.cat([padded[:, i : i + length] for i in range(self.size)], dim=-1)
+        windows = strip(windows, rows.unpadded)
+        value, gate = project(windows, (self.value, self.gate), kernels)
+        return value * gate.sigmoid()
+
+
+class GatedCnn(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.block_size = shape.block_size
+        inputs = [shape.table_width, *[shape.width] * (shape.layers - 1)]
+        self.blocks = nn.ModuleList(GatedConvolution(size, shape) for size in inputs)
+
+    def forward(self, hidden: Tensor, rows: Rows, kernels: Kernels) -> Tensor:
+        hidden = skipped = self.blocks[0](hidden, rows, kernels).float()
+        for index in range(1, len(self.blocks)):
+            hidden = self.blocks[index](hidden, rows, kernels)
+            if index % self.block_size == 0:
+                hidden = skipped = hidden + skipped
+        return hidden

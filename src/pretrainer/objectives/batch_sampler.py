@@ -1,0 +1,90 @@
+"""Batches as a pure function of the seed and the step."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from pretrainer.data.sampling.collate import SEQUENCES, TOKEN_LABELS, Arrays, Example
+from pretrainer.data.sampling.shuffle import Order
+from pretrainer.nn.config import IGNORE, Workload
+from pretrainer.objectives.base import Objective, Source
+
+SAMPLE = 256  # examples that stand for a source
+
+
+def workload(objective: Objective, source: Source) -> Workload:
+    """Return what an average example of `source` holds, by a fixed sample."""
+    count = 1 if objective.even else min(SAMPLE, len(source))
+    totals = np.zeros(3)
+    for number in range(count):
+        example = objective.example(
+            source, number * len(source) // count, np.random.default_rng(number)
+        )
+        totals += (
+            sum(len(example.get(name, ())) for name in SEQUENCES),
+            len(example.get("decoder_inputs", ())),
+            sum(np.not_equal(example.get(name, ()), IGNORE).sum() for name in TOKEN_LABELS),
+        )
+    return Workload(*(totals / count).tolist())
+
+
+class Batches:
+    """The global batch is chosen first. Ranks and micro-batches only decide who loads what.
+
+    `weights` are shares of the tokens, so a source of short examples gives more of them.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        sources: Sequence[Source],
+        weights: Sequence[float] | None,
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        self.objective, self.sources = objective, sources
+        self.batch_size, self.seed = batch_size, seed
+        self.workloads = [workload(objective, source) for source in sources]
+        if weights and not objective.even:
+            weights = [x / work.tokens for x, work in zip(weights, self.workloads, strict=True)]
+        self.order = Order(
+            list(map(len, sources)), weights, seed if objective.data.shuffle else None
+        )
+        self.work = Workload(*np.average(self.workloads, 0, self.order.shares).round(6).tolist())
+        names, widths = self.example(0).keys() & SEQUENCES, objective.widths()
+        self.longest = self.work.tokens if objective.even else sum(widths[x] for x in names)
+        self.longest *= objective.rows
+
+    @property
+    def examples(self) -> int:
+        return sum(self.order.sizes)
+
+    def example(self, position: int) -> Example:
+        source, index = self.order(position)
+        rng = np.random.default_rng([self.seed, position])
+        return self.objective.example(self.sources[source], index, rng)
+
+    def counts(self, micro_batches: Sequence[Arrays]) -> Counter[str]:
+        """Return the objective's counts, summed over some micro-batches."""
+        counts: Counter[str] = Counter()
+        for batch in micro_batches:
+            counts.update(self.objective.counts(batch))
+        return counts
+
+    def micro_batches(self, micro_batch_size: int, ranks: int) -> int:
+        """Return the most that any rank has in a step."""
+        return -(-self.batch_size // (ranks * micro_batch_size))
+
+    def load(
+        self, step: int, micro_batch_size: int, rank: int = 0, ranks: int = 1, fixed: bool = False
+    ) -> list[Arrays]:
+        """Return one rank's micro-batches for `step`, which counts from 1."""
+        positions = range((step - 1) * self.batch_size + rank, step * self.batch_size, ranks)
+        examples = [self.example(position) for position in positions]
+        if not fixed:  # attention still pads, so like lengths go together
+            examples.sort(key=lambda example: -len(example["inputs"]))
+        return [
+            self.objective.collate(examples[start : start + micro_batch_size], fixed)
+            for start in range(0, len(examples), micro_batch_size)
+        ]

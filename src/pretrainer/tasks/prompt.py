@@ -1,0 +1,158 @@
+"""Classifying by the word that a masked model puts into a template (Schick and Schütze, 2021)."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from pretrainer.core.config import Section
+from pretrainer.core.errors import UserError, suggest
+from pretrainer.core.files import read_json, user_path
+from pretrainer.data.sampling.collate import Example
+from pretrainer.nn.config import IGNORE
+from pretrainer.objectives.base import joined
+from pretrainer.objectives.common.tabular import fitted
+from pretrainer.tasks.base import TextTask
+from pretrainer.tasks.classifier import Classifying
+
+if TYPE_CHECKING:
+    from pretrainer.models.base import Batch, Network
+    from pretrainer.models.requirements import Needs
+
+FIRST, SECOND, ANSWER = "[TEXT_A]", "[TEXT_B]", "[ANS]"
+_SLOTS = re.compile(r"( ?)(\[TEXT_[AB]\]|\[ANS\])")
+
+
+def _stored_prompt(name: str, key: Any) -> dict[str, Any]:
+    if not (path := user_path(name)).is_file():
+        raise ValueError(f"prompt_path: {path} does not exist. Check the path.")
+    prompts = read_json(path)
+    key = next(iter(prompts)) if key is None and len(prompts) == 1 else key
+    if not isinstance(prompts.get(key), dict):
+        raise ValueError(f"prompt_id: {path} has no prompt {key!r}. {suggest(key, prompts)}")
+    return {own: prompts[key].get(own) for own in ("template", "answer_words")}
+
+
+class Template(Section):
+    template: str = ""
+    """As in `[TEXT_A] It was [ANS].` `prompt_path` and `prompt_id` read it and the words from a
+    file instead."""
+    answer_words: dict[str, str] = {}  # noqa: RUF012
+    """The word for each label, as in `{0: bad, 1: good}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_file(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "prompt_path" not in values:
+            return values
+        rest = {key: x for key, x in values.items() if key not in ("prompt_path", "prompt_id")}
+        whole = rest.keys() >= {"template", "answer_words"}
+        return (
+            rest if whole else _stored_prompt(values["prompt_path"], values.get("prompt_id")) | rest
+        )
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        first, second, answer = map(self.template.count, (FIRST, SECOND, ANSWER))
+        if (first, answer) != (1, 1) or second > 1 or len(self.answer_words) < 2:
+            raise ValueError(
+                f"give a template with {FIRST} and {ANSWER}, and a word for each label, as in "
+                f"'objective.template={FIRST} It was {ANSWER}.' and "
+                "'objective.answer_words={0: bad, 1: good}'."
+            )
+        return self
+
+
+class Prompt(TextTask, Classifying):
+    Options = Template
+    layout = "classes"
+    heads = ("mlm",)
+    special_tokens = ("eos", "mask")
+    mask = "fully_visible"
+
+    @classmethod
+    def resolve(cls, options: Any, records: Sequence[Any], known: Sequence[str]) -> Any:
+        return options
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(self.options.answer_words)
+
+    def needs(self, name: str) -> Needs:
+        return replace(super().needs(name), labels=())
+
+    @cached_property
+    def _parts(self) -> list[tuple[list[int], bool, str]]:
+        """Each is some of the template's own tokens, whether a space follows, and then a slot."""
+        pieces = [*_SLOTS.split(self.options.template), "", ""]
+        return [
+            (self.tokenizer.encode(text), bool(space) and not self.tokenizer.adds_space, slot)
+            for text, space, slot in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True)
+        ]
+
+    @cached_property
+    def _words(self) -> list[int]:
+        spaced = next(spaced for _, spaced, slot in self._parts if slot == ANSWER)
+        found: list[int] = []
+        for word in self.options.answer_words.values():
+            ids = self.tokenizer.encode(" " * spaced + word)
+            if len(ids) != 1 or ids[0] in (*found, self.tokenizer.unknown_id):
+                raise UserError(
+                    f"objective.answer_words: {word!r} is not one token of its own in this "
+                    "vocabulary. Choose a commoner word."
+                )
+            found += ids
+        return found
+
+    @property
+    def _paired(self) -> bool:
+        return SECOND in self.options.template
+
+    @property
+    def _text_room(self) -> int:
+        own = 1 + sum(len(tokens) for tokens, _, _ in self._parts)
+        if (room := (self.pair_room if self._paired else self.room) - own) < 2:
+            raise UserError("data.seq_len: the template leaves no room for the text. Raise it.")
+        return room
+
+    def source(self, records: Any) -> Any:
+        if odd := records.firsts.get("one text" if self._paired else "two texts"):
+            fix = "Give it a second text" if self._paired else f"Add {SECOND} to the template"
+            raise UserError(f"{odd}: this record's texts do not fit objective.template. {fix}.")
+        self.classes(records)
+        assert self._words
+        return super().source(records)
+
+    def shortfalls(self, records: Any) -> dict[str, int]:
+        return {"truncated": int((records.lengths(0) + records.lengths(1) > self._text_room).sum())}
+
+    def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
+        case, tokenizer = source[index], self.tokenizer
+        texts: dict[str, Any] = {SECOND: []} | dict(zip((FIRST, SECOND), case.pieces, strict=False))
+        for _, spaced, slot in self._parts:
+            if spaced and slot in texts:
+                texts[slot] = tokenizer.encode(" " + tokenizer.decode(list(texts[slot])))
+        first, second = fitted(len(texts[FIRST]), len(texts[SECOND]), self._text_room)
+        fillings = {
+            FIRST: joined(texts[FIRST][:first], self.frame.between * self._paired),
+            SECOND: texts[SECOND][:second],
+            ANSWER: [mask := tokenizer.special["mask"]],
+        }
+        inputs = self.framed(
+            joined(*(joined(x, fillings.get(slot, ())) for x, _, slot in self._parts))
+        )
+        label = [*self.numbers(case.facts), IGNORE][0]
+        return {"inputs": inputs, "asked": int(np.argmax(inputs == mask)), "class": label}
+
+    def logits(self, model: Network, batch: Batch) -> Any:
+        import torch
+
+        # A list as an index would be copied to the GPU, and the host would wait for that.
+        logits = super().logits(model, batch)
+        return torch.stack([logits[:, word] for word in self._words], dim=1)

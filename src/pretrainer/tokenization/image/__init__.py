@@ -1,0 +1,1 @@
+"""The VQGAN that turns an image into VQ tokens, and its training."""

@@ -1,0 +1,1 @@
+"""What happens between optimizer steps: logging, validation, checkpoints and uploads."""

@@ -1,0 +1,1 @@
+"""Resumes a run that the `transformers` Trainer started."""

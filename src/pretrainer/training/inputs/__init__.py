@@ -1,0 +1,1 @@
+"""Gives a run its tokenizer, its processor and its prepared corpora."""

@@ -1,0 +1,122 @@
+"""The tokenizer of a new run: the config's, its model's, or one trained on its data."""
+
+from collections.abc import Sequence
+
+from pretrainer.core.config import chosen
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+from pretrainer.data.config import MEDIA
+from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.preprocess.train_tokenizer import BOTH_SIDES, learn_tokenizer
+from pretrainer.model_io.load.locate import resolve_run
+from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.models.families.presets import FAMILIES, NEED_PAD
+from pretrainer.models.requirements import require_reads
+from pretrainer.objectives.common.data_checks import require_one_side, translates
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.load import configured_tokenizer, with_roles
+from pretrainer.tokenization.pipelines import required_pipeline
+from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.vocab_files import virtual
+from pretrainer.training.config import Config
+from pretrainer.training.inputs.processor import require_used_sections, with_media
+from pretrainer.training.planning.scaling_rules import largest_vocabulary
+
+
+def named_tokenizer(section: TokenizerConfig, key: str = "tokenizer") -> Tokenizer | None:
+    if not section.path:
+        return None
+    try:
+        name = resolve_run(section.path)
+    except UserError as error:
+        raise UserError(f"{key}.path: {error}") from None
+    return configured_tokenizer(name, section, key)
+
+
+def _of_model(section: TokenizerConfig, base: Saved) -> Tokenizer:
+    named, own = named_tokenizer(section), base.tokenizer(section.trust_remote_code)
+    if (tokenizer := named or own) is None or not tokenizer.size:
+        raise UserError(f"model.path: {base.name} has no tokenizer. Name it with tokenizer.path.")
+    if tokenizer.size > base.shape.vocab_size:
+        raise UserError(
+            f"tokenizer.path: a vocabulary of {tokenizer.size:,} tokens does not fit the "
+            f"{base.shape.vocab_size:,} rows of {base.name}. Use the model's own tokenizer."
+        )
+    if named and own and not own.vocabulary.items() <= named.vocabulary.items():
+        raise UserError(
+            f"tokenizer.path: its vocabulary gives other ids than the one {base.name} was trained "
+            "with. Remove tokenizer.path, or model.path to train from scratch."
+        )
+    if not named and (section.kind, section.lowercase) != ("auto", "auto"):
+        notice(f"Warning: tokenizer.kind is unused, since {base.name} brings its tokenizer.")
+    return tokenizer
+
+
+def _one_side(
+    config: Config, key: str, base: Saved | None, corpora: Sequence[Located], sides: Sequence[int]
+) -> Tokenizer:
+    section, kind = getattr(config, key), OBJECTIVES[config.objective.name]
+    tokenizer = _of_model(section, base) if base else named_tokenizer(section, key)
+    if tokenizer is None:
+        largest = min(largest_vocabulary(config), chosen(config.model.vocab_size, 2**31))
+        family = config.model.family  # of our own, only Qwen2 has a tokenizer imposed on it
+        pipeline = None if family in {"auto", *FAMILIES} - {"qwen2"} else required_pipeline(family)
+        tokenizer = learn_tokenizer(
+            corpora, section, kind.roles(), largest, kind.layout, sides, pipeline
+        )
+    loaded_size = tokenizer.size
+    tokenizer = with_roles(tokenizer, section, key)
+    counts_from_pad = kind.frames and (base.shape if base else config.model).family in NEED_PAD
+    tokenizer.require(
+        [*kind.special_tokens, *["pad"] * counts_from_pad], config.objective.name, key
+    )
+    tokenizer = kind.fitted(config.objective.options(), tokenizer)
+    if (base or section.path) and section.vocab_size not in ("auto", loaded_size, tokenizer.size):
+        raise UserError(
+            f"{key}.vocab_size: the vocabulary of {section.path or config.model.path} has "
+            f"{loaded_size:,} tokens and cannot be resized here. Remove {key}.vocab_size; "
+            "`pretrainer tokenizer extend` adds tokens."
+        )
+    if tokenizer.size > loaded_size:
+        notice(
+            f"The template adds {tokenizer.size - loaded_size} special tokens to the vocabulary."
+        )
+    return tokenizer
+
+
+def _for_text(config: Config, base: Saved | None, corpora: Sequence[Located]) -> Tokenizer:
+    name, apart = config.objective.name, config.target_tokenizer is not None
+    if apart and not translates(OBJECTIVES[name]):
+        raise UserError(f"target_tokenizer: {name} writes in the tokens that it reads. Remove it.")
+    if apart and base:
+        raise UserError(f"target_tokenizer: {base.name} has its own vocabulary. Remove it.")
+    tokenizer = _one_side(config, "tokenizer", base, corpora, (0,) if apart else BOTH_SIDES)
+    if apart:
+        target = _one_side(config, "target_tokenizer", None, corpora, (1,)).target
+        tokenizer = tokenizer.with_target(target)
+    require_one_side(
+        OBJECTIVES[name], tokenizer, name, str(config.tokenizer.path or config.model.path)
+    )
+    if chosen(config.model.vocab_size, tokenizer.size) < tokenizer.size:
+        raise UserError(
+            f"model.vocab_size: {config.model.vocab_size} rows do not fit a vocabulary of "
+            f"{tokenizer.size:,} tokens. Raise it or remove it."
+        )
+    return tokenizer
+
+
+def run_tokenizer(config: Config, base: Saved | None, corpora: Sequence[Located]) -> Tokenizer:
+    name, kind = config.objective.name, OBJECTIVES[config.objective.name]
+    require_used_sections(config)
+    if base:
+        require_reads(base.shape.reads, kind.reads, name, f"model.path: {base.name}")
+    if kind.reads != "images":
+        tokenizer = _for_text(config, base, corpora)
+    else:
+        tokenizer = virtual()
+        if config.tokenizer.replace(kind="auto") != TokenizerConfig() or config.target_tokenizer:
+            notice(f"Warning: the tokenizer's keys have no effect, since {name} reads no text.")
+    if kind.layout not in MEDIA:
+        return tokenizer.with_medium(None)
+    return with_media(tokenizer, config, base.tokenizer() if base else None, corpora)

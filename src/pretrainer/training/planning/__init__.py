@@ -1,0 +1,1 @@
+"""Decides every `auto` setting, estimates memory and time, and checks the parallel layout."""

@@ -1,0 +1,205 @@
+"""report.html: one self-contained page about a run, made for sharing.
+
+Everything from users is escaped, and of a path or a URL the page holds only the last part.
+"""
+
+import os
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import yaml
+
+from pretrainer.core.console import byte_size, duration, printable, quantity
+from pretrainer.core.files import user_path, write_text
+from pretrainer.core.hub import is_hub_name, public_name
+from pretrainer.training.callbacks.loggers import read_metrics
+from pretrainer.training.planning.gpu_specs import stated_flops
+from pretrainer.training.report.charts import Points, line_chart
+from pretrainer.training.run_dir.directory import RunFolder
+from pretrainer.training.run_dir.manifest import RunRecord
+
+MOST_POINTS = 300
+PATH_KEYS = ("out", "path", "merges", "answers", "exclude", "template")
+JUDGED = ("f1", "spearman", "mrr", "exact_match", "bleu", "wer")  # tasks' metrics with a chart
+
+
+def _text(value: object) -> str:
+    return escape(printable(str(value)))
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    """Shorten every path in a config, also under the keys of a user's own objective."""
+    if isinstance(value, Mapping):
+        return {name: _without_paths(inner, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(inner, key) for inner in value]
+    if not isinstance(value, str) or not re.search(r"[/\\].|.[/\\]", value):
+        return value
+    if "@" in value and is_hub_name(value):
+        return value
+    is_path = key in PATH_KEYS or "://" in value or os.path.exists(user_path(value))
+    return public_name(value) if is_path else value
+
+
+def _curves(path: Path, steps: int) -> dict[str, Points]:
+    """Average neighbouring steps, so that the page's size does not grow with the run."""
+    width = steps // MOST_POINTS + 1
+    sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
+    tokens = seconds = 0
+    for line in read_metrics(path):
+        if "loss" in line:
+            if line["seconds"] > seconds:
+                line["speed"] = (line["tokens"] - tokens) / (line["seconds"] - seconds)
+            tokens, seconds = line["tokens"], line["seconds"]
+        for name, value in line.items():
+            if value is not None:
+                cell = sums[name][line["step"] // width]
+                cell[:] = cell[0] + line["step"], cell[1] + value, cell[2] + 1
+    curves = {name: [(x / n, y / n) for x, y, n in cells.values()] for name, cells in sums.items()}
+    return defaultdict(list, curves)
+
+
+def _title(metric: str) -> str:
+    first, _, rest = metric.partition("_")
+    if first in ("loss", "acc"):
+        return {"loss": "Loss", "acc": "Accuracy"}[first] + f" ({rest})" * bool(rest)
+    return metric.replace("_", " ").capitalize()
+
+
+def _charts(curves: Mapping[str, Points]) -> str:
+    names = ["loss", *(name for name in curves if name.startswith(("loss_", "acc")))]
+    judged = (name.removeprefix("valid_") for name in curves if name.startswith("valid_"))
+    names += [name for name in judged if name in JUDGED]
+    return "".join(
+        line_chart(_title(x), {"training": curves[x], "held out": curves[f"valid_{x}"]})
+        for x in names
+    )
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def _health(curves: Mapping[str, Points]) -> str:
+    chart = partial(line_chart, from_zero=True, small=True)
+    return (
+        chart("Tokens per second", {"": curves["speed"]}, quantity)
+        + chart("MFU", {"": curves["mfu"]}, _percent)
+        + chart("Peak memory", {"": curves["peak_memory_bytes"]}, byte_size)
+        + chart("Seconds waiting for data, per step", {"": curves["data_wait_seconds"]})
+        + chart("Learning rate", {"": curves["lr"]})
+        + chart("Gradient norm", {"": curves["grad_norm"]})
+    )
+
+
+def _figures(record: RunRecord, result: Mapping[str, Any], curves: Mapping[str, Points]) -> str:
+    figures = {
+        "Held-out loss" if name == "loss" else _title(name): f"{value:.4g}"
+        for name, value in (result["valid"] or {}).items()
+        if isinstance(value, float)
+    }
+    figures |= {
+        "Parameters": quantity(result["parameters"]),
+        "Tokens": quantity(result["tokens"]),
+        "Training time": duration(result["seconds"]),
+        "Tokens/s": quantity(result["tokens_per_second"]),
+    }
+    if curves["mfu"]:  # an older run has logged neither
+        stated = stated_flops(record.device_name, record.config["train"]["precision"])
+        name = "MFU" if stated else "MFU, of measured peak"
+        figures[name] = _percent(statistics.median(y for _, y in curves["mfu"]))
+        figures["Peak memory"] = byte_size(max(y for _, y in curves["peak_memory_bytes"]))
+    figures |= {
+        f"Records {fate}": f"{result[fate]:,}" for fate in ("skipped", "truncated") if result[fate]
+    }
+    return "".join(f"<div><dt>{_text(k)}</dt><dd>{v}</dd></div>" for k, v in figures.items())
+
+
+def _data_table(data: Mapping[str, Any]) -> str:
+    rows = [
+        [
+            "Corpus",
+            "Use",
+            "Records",
+            "Size",
+            "Tokens",
+            "Bytes per token",
+            "Unknown",
+            "Skipped on reading",
+        ]
+    ]
+    for use in ("train", "valid"):
+        for part in data[use]:
+            reasons = ", ".join(f"{n:,} {why}" for why, n in part["skipped_reasons"].items())
+            rows.append(
+                [
+                    public_name(part["path"]),
+                    *(use, f"{part['records']:,}", byte_size(part["bytes"])),
+                    *(f"{part['tokens']:,}", f"{part['bytes_per_token']:.2f}"),
+                    *(f"{part['unknown_rate']:.2%}", reasons or "0"),
+                ]
+            )
+    tags = ["th"] + ["td"] * (len(rows) - 1)
+    return "".join(
+        "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in zip(tags, rows, strict=True)
+    )
+
+
+def _pictures(urls: Mapping[str, str]) -> str:
+    figures = "".join(
+        f'<span><img src="{_text(url)}" alt="">{_text(name)}</span>' for name, url in urls.items()
+    )
+    return f'<span class="pictures">{figures}</span>' if figures else ""
+
+
+def _samples(samples: Sequence[Mapping[str, Any]]) -> str:
+    cards = [
+        f'<p class="sample">{_pictures(sample.get("pictures", {}))}'
+        f'<span class="prompt">{_text(sample["prompt"].lstrip())}</span>'
+        + _text(sample["continuation"])
+        + f'\n<span class="soft">Expected: {_text(sample["expected"])}</span>'
+        * bool(sample["expected"])
+        + "</p>"
+        for sample in samples
+    ]
+    legend = '<p class="soft">The model is given the bold text.</p>'
+    heading = "<h2>Samples</h2>" + legend * any(sample["prompt"] for sample in samples)
+    return heading + "".join(cards) if cards else ""
+
+
+def write_report(
+    folder: RunFolder,
+    record: RunRecord,
+    result: Mapping[str, Any],
+    data: Mapping[str, Any],
+    samples: Sequence[Mapping[str, Any]],
+) -> None:
+    shape, curves = record.architecture, _curves(folder.metrics, result["step"])
+    status = (
+        f"{'Finished' if result['finished'] else 'Stopped'} at step {result['step']:,} of "
+        f"{result['steps']:,} · {record.config['objective']['name']} · {shape.summary} · "
+        f"{record.config['train']['precision']} on {record.device}"
+    )
+    page = Template(
+        Path(__file__).with_name("template.html").read_text(encoding="utf-8")
+    ).substitute(
+        name=_text(folder.path.absolute().name),
+        status=_text(status),
+        figures=_figures(record, result, curves),
+        charts=_charts(curves),
+        health=_health(curves),
+        data=_data_table(data),
+        samples=_samples(samples),
+        config=_text(
+            yaml.safe_dump(_without_paths(record.config), sort_keys=False, allow_unicode=True)
+        ),
+    )
+    write_text(folder.path / "report.html", page)

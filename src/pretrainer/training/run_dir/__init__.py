@@ -1,0 +1,1 @@
+"""The run's output folder: its manifest, its lock and its disk space."""

@@ -1,0 +1,1 @@
+"""Variants of the forward and backward pass that the trainer can switch on."""

@@ -1,0 +1,283 @@
+"""Models that run as their own class of `transformers`, and the registry of custom ones."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+
+import pretrainer
+from pretrainer.models.hf_wrapper import registry
+
+from support import (
+    assert_same_run,
+    command,
+    continue_words,
+    continued,
+    corpus_for,
+    hub_model,
+    losses,
+    refused,
+    spawn,
+    succeed,
+    their_model,
+    train,
+    train_words,
+)
+
+CAUSAL = {
+    "gemma2": {"head_dim": 8, "sliding_window": 8, "attention_dropout": 0.1},
+    "mixtral": {"num_local_experts": 4},  # whose class joins the experts as it loads
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "mamba": {"state_size": 4},
+}
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    for table in registry.CUSTOM.values():
+        monkeypatch.setattr(table, "_lazy", {})
+        monkeypatch.setattr(table, "_loaded", {})
+
+
+@pytest.mark.parametrize("family", CAUSAL)
+def test_it_trains_as_transformers_would_and_resumes_exactly(family, tokenizer, corpus):
+    model = their_model(family, "base", tokenizer, **CAUSAL[family])
+    plain = ["train.steps=1", "model.dropout=0", "optim.clip=null", "data.isolate_documents=false"]
+    continued("base", corpus, "one", *plain)
+    examples = succeed("preview", *continue_words("base", corpus, "one", *plain)[1:], "--count", 4)
+    inputs, labels = (
+        torch.tensor([x[k] for x in examples["examples"]]) for k in ("inputs", "labels")
+    )
+    loss = torch.nn.functional.cross_entropy(model(inputs).logits.mT, labels)
+    assert losses(Path("one")) == pytest.approx([loss.item()], rel=1e-5)
+
+    continued("base", corpus, "straight", "train.steps=4")
+    continued("base", corpus, "resumed", "train.steps=4", "train.stop_at=2")
+    Path("base").rename("gone")
+    succeed("train", "resumed/config.yaml")
+    assert_same_run(Path("resumed"), Path("straight"))
+    assert (
+        load_file("straight/model/model.safetensors").keys()
+        == load_file("gone/model.safetensors").keys()
+    )
+    exported, ids = (
+        AutoModelForCausalLM.from_pretrained("straight/model"),
+        tokenizer.encode("A heron"),
+    )
+    written = exported.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0].tolist()
+    texts = succeed(
+        "generate", "straight", "A heron", "The night clerk counts", "--max-new-tokens", 6
+    )
+    assert "A heron" + texts["text"] == tokenizer.decode([x for x in written if x])
+
+
+def test_it_shards_and_resumes_on_another_number_of_ranks(tokenizer, corpus):
+    their_model("gemma2", "base", tokenizer, head_dim=8)
+    words = ["train.steps=6", "optim.lr=0.01", "data.isolate_documents=true"]
+    whole = continued("base", corpus, "whole", *words)
+    sharded = ["parallel={processes: 2, shard: true}", "train.activation_checkpointing=true"]
+    continued("base", corpus, "run", *words, "train.stop_at=2")
+    result = continued("base", corpus, "run", *words, *sharded)
+    assert losses(Path("run")) == pytest.approx(losses(Path("whole")), rel=1e-4)
+    assert result["valid"] == pytest.approx(whole["valid"], rel=1e-4)
+    split = continue_words("base", corpus, "split", "parallel={processes: 2, tensor: 2}")
+    assert "runs as its own class" in refused(*split)
+
+
+def test_both_implementations_of_a_family_train_alike(tokenizer, corpus):
+    their_model("llama", "base", tokenizer, pad_token_id=None)
+    words = ["train.steps=5", "optim.lr=0.01", "data.isolate_documents=true"]
+    continued("base", corpus, "fast", *words)
+    continued("base", corpus, "own", *words, "model.implementation=transformers")
+    assert losses(Path("own")) == pytest.approx(losses(Path("fast")), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "objective", "auto"),
+    [
+        ("gpt_neox", "lm", AutoModelForCausalLM),
+        ("olmo2", "sft", AutoModelForCausalLM),
+        ("distilbert", "mlm", AutoModelForMaskedLM),
+        ("mpnet", "mlm", AutoModelForMaskedLM),
+        ("mbart", "mt", AutoModelForSeq2SeqLM),
+    ],
+)
+def test_any_type_trains_from_scratch_at_a_chosen_size(family, objective, auto):
+    corpus, words = corpus_for(objective), [f"model.family={family}", f"objective={objective}"]
+    result = train(corpus, "run", *words, "train.steps=25", "model.ffn_width=40")
+    config = auto.from_pretrained("run/model").config
+    assert (config.model_type, config.hidden_size, config.num_hidden_layers) == (family, 32, 2)
+    assert result["parameters"] < 60_000 and result["valid"]["loss"] < losses(Path("run"))[0] - 0.3
+    assert succeed("eval", "run", "--data", corpus)["loss"] < losses(Path("run"))[0] - 0.3
+    assert succeed("embed", "run", "A heron")["width"] == 32
+    if objective == "mlm":
+        best = transformers.pipeline("fill-mask", "run/model")("A heron <|mask|> the tide.")[0]
+        guess = succeed("fill-mask", "run", "A heron [MASK] the tide.")["masks"][0][0][0]
+        assert guess["score"] == pytest.approx(best["score"], rel=1e-3)
+
+
+def test_keys_of_its_own_config_are_set_and_checked(corpus):
+    words = train_words(corpus, "run", "model.family=gpt_neox", "train.steps=1")
+    assert "use_parallel_residual?" in refused(*words, "model.config.use_paralel_residual=false")
+    assert "model.norm: gpt_neox runs as its own class" in refused(*words, "model.norm=rms")
+    assert "own families" in refused(*words, "objective=bert")
+    assert "no masked language model" in refused(*words, "objective=mlm")
+    succeed(*words, "model.config={use_parallel_residual: false, layer_norm_eps: 1e-3}")
+    config = json.loads(Path("run/model/config.json").read_text())
+    assert (config["use_parallel_residual"], config["layer_norm_eps"]) == (False, 1e-3)
+
+
+def test_a_class_that_would_leak_is_refused(tokenizer, corpus):
+    their_model("mamba", "mamba", tokenizer)
+    words = continue_words("mamba", corpus, "a", "data.isolate_documents=true")
+    assert "see each other" in refused(*words, "train.steps=1")
+    their_model("electra", "electra", tokenizer)  # a causal class over a config that is not
+    assert "own targets" in refused(*continue_words("electra", corpus, "b", "train.steps=1"))
+
+
+def test_weights_that_do_not_fit_are_named(tokenizer, corpus):
+    their_model("olmo2", "base", tokenizer)
+    weights = load_file("base/model.safetensors")
+    weights["model.stray.weight"] = weights.pop("model.norm.weight")
+    save_file(weights, "base/model.safetensors")
+    assert "lacks model.norm.weight" in refused("eval", "base", "--data", corpus)
+
+
+REMOTE = """
+from pathlib import Path
+from transformers import LlamaConfig, LlamaForCausalLM
+
+Path("ran").touch()
+
+class HeronConfig(LlamaConfig):
+    model_type = "heron"
+
+class HeronForCausalLM(LlamaForCausalLM):
+    config_class = HeronConfig
+"""
+
+
+def test_remote_code_runs_only_when_it_is_trusted(tokenizer, corpus, monkeypatch):
+    their_model("llama", "base", tokenizer)
+    Path("base/heron.py").write_text(REMOTE)
+    classes = {"AutoConfig": "heron.HeronConfig", "AutoModelForCausalLM": "heron.HeronForCausalLM"}
+    config = json.loads(Path("base/config.json").read_text())
+    config |= {"model_type": "heron", "auto_map": classes, "architectures": ["HeronForCausalLM"]}
+    Path("base/config.json").write_text(json.dumps(config))
+    words = continue_words("base", corpus, "run", "train.steps=2")
+    assert "model.trust_remote_code=true" in refused(*words)
+    with pytest.raises(pretrainer.UserError, match="trust_remote_code"):
+        pretrainer.load_model("base")
+    assert not Path("ran").exists()
+    monkeypatch.setenv("HF_MODULES_CACHE", str(Path("modules").absolute()))
+    _, said = (running := spawn(*words, "model.trust_remote_code=true")).communicate()
+    assert running.returncode == 0, said
+    Path("ran").unlink()
+    assert Path("run/model/heron.py").read_text() == REMOTE
+    assert "--trust-remote-code" in refused("generate", "run", "A heron")
+    assert "trust_remote_code" in refused("generate", "run/checkpoints/step-2", "A heron")
+    assert not Path("ran").exists()
+
+
+class SmallConfig(transformers.LlamaConfig):
+    model_type = "small"
+
+    def __init__(self, **given):
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        super().__init__(**sizes | {"intermediate_size": 16, "vocab_size": 320} | given)
+
+
+class SmallModel(transformers.LlamaModel):
+    config_class = SmallConfig
+
+
+class SmallForCausalLM(transformers.LlamaForCausalLM):
+    config_class = SmallConfig
+
+
+class Halved(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, **given):
+        outputs = super().forward(input_ids, **given)
+        outputs.logits = outputs.logits / 2
+        return outputs
+
+
+def test_custom_classes_come_before_stock_ones(tokenizer, corpus):
+    tiny = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    assert type(pretrainer.init_model("llama", **tiny)) is transformers.LlamaForCausalLM
+    assert type(pretrainer.init_model("mpnet", **tiny)) is transformers.MPNetModel
+    with pytest.raises(pretrainer.UserError, match="Did you mean llama"):
+        pretrainer.init_model("llamma")
+    pretrainer.register_model("small", config=SmallConfig, model=SmallModel)
+    assert type(pretrainer.init_model("small")) is SmallModel
+    pretrainer.register_model("small", causal_lm=SmallForCausalLM)
+    train(corpus, "run", "model.family=small", "train.steps=2")
+    assert type(pretrainer.load_model("run")) is SmallForCausalLM
+
+    stock = their_model("llama", "base", tokenizer)
+    before = succeed("eval", "base", "--data", corpus)["loss"]
+    pretrainer.register_model("llama", causal_lm=Halved)
+    ids = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(pretrainer.load_model("base")(ids).logits, stock(ids).logits / 2)
+    assert succeed("eval", "base", "--data", corpus)["loss"] != pytest.approx(before, rel=1e-3)
+
+
+def test_ranks_import_what_was_registered_by_name(corpus):
+    pretrainer.register_model("twin", config="transformers:Olmo2Config")
+    pretrainer.register_model("twin", causal_lm="transformers:Olmo2ForCausalLM")
+    words = ["model.family=twin", "train.steps=2", "train.stop_at=1", "parallel.processes=2"]
+    assert train(corpus, "run", *words)["ranks"] == 2
+
+
+def test_load_tokenizer_pads_on_the_left_with_eos(trained):
+    tokenizer = pretrainer.load_tokenizer(trained)
+    rows = tokenizer(["A", "The night clerk counts"], padding=True)
+    assert rows["input_ids"][0][0] == tokenizer.eos_token_id and rows["attention_mask"][0][0] == 0
+
+
+@torch.no_grad()
+def test_gpt2_takes_a_mask_for_each_query():
+    stock = their_model("gpt2", "base")
+    model, ids = pretrainer.load_model("base"), torch.randint(1, 96, (2, 6))
+    assert isinstance(model, transformers.GPT2LMHeadModel)
+    causal = torch.ones(2, 6, 6).tril()
+    torch.testing.assert_close(model(ids, attention_mask=causal).logits, stock(ids).logits)
+    apart, positions = causal.clone(), torch.tensor([[0, 1, 2, 0, 1, 2]] * 2)
+    apart[:, 3:, :3] = 0
+    together = model(ids, attention_mask=apart, position_ids=positions).logits
+    torch.testing.assert_close(together[:, 3:], stock(ids[:, 3:]).logits)
+    opened = model(ids, attention_mask=torch.ones(2, 6, 6)).logits
+    assert not torch.allclose(opened[:, 0], stock(ids).logits[:, 0], atol=1e-3)
+    for options in ({}, {"num_beams": 3}, {"use_cache": False}):
+        options |= {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None}
+        written = model.generate(ids, attention_mask=apart, position_ids=positions, **options)
+        assert torch.equal(written[:, 3:], stock.generate(ids[:, 3:], **options))
+
+
+def test_a_checkpoint_of_gpt_pretrain_is_imported(trained):
+    pretrainer.register_model("small", config=SmallConfig, causal_lm=SmallForCausalLM)
+    model = pretrainer.init_model("small").eval()
+    weights = {f"llm.{name}": x for name, x in model.state_dict().items()}
+    torch.save({"state_dict": weights, "hyper_parameters": {"model_name": "small"}}, "a.ckpt")
+    assert "--tokenizer" in refused("export", "a.ckpt", "out")
+    succeed("export", "a.ckpt", "out", "--tokenizer", trained)
+    ids = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(pretrainer.load_model("out")(ids).logits, model(ids).logits)
+    torch.save({"state_dict": model.state_dict()}, "b.ckpt")
+    assert "hyper_parameters" in refused("export", "b.ckpt", "other")
+
+
+def test_a_real_model_of_another_family_fills_masks_as_transformers_does():
+    folder, text = (
+        hub_model("distilbert/distilbert-base-uncased"),
+        "The capital of France is [MASK].",
+    )
+    best = transformers.pipeline("fill-mask", str(folder))(text)[0]
+    result = command("fill-mask", folder, text, "--json")
+    assert json.loads(result.out)["masks"][0][0][0]["score"] == pytest.approx(
+        best["score"], rel=1e-3
+    )

@@ -1,0 +1,150 @@
+"""Mistral, Qwen and longer contexts on the fast model, against `transformers`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.model_io.load.weights import load_weights
+from pretrainer.tokenization.pipelines import required_pipeline
+from pretrainer.tokenization.train import train_tokenizer
+
+from support import (
+    command,
+    continue_words,
+    continued,
+    logits,
+    losses,
+    refused,
+    stories,
+    succeed,
+    their_model,
+    train,
+)
+
+TOKENS = torch.randint(1, 96, (2, 200), generator=torch.Generator().manual_seed(0))
+KIN = {
+    "mistral": {"sliding_window": 9},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 16},
+}
+
+
+def theirs(folder, length=200):
+    return AutoModelForCausalLM.from_pretrained(folder)(TOKENS[:, :length]).logits
+
+
+def ours(name, length=200):
+    saved = find_model(name)
+    assert not saved.shape.foreign
+    return logits(load_weights(saved), TOKENS[:, :length])
+
+
+@pytest.mark.parametrize("family", KIN)
+def test_it_loads_generates_trains_and_exports(family, corpus):
+    tokenizer = train_tokenizer(stories(120), "bpe", 320, pipeline=required_pipeline(family))
+    model = their_model(family, "base", tokenizer, **KIN[family])
+    torch.testing.assert_close(ours("base", 60), theirs("base", 60), rtol=1e-4, atol=1e-4)
+    ids = torch.tensor([tokenizer.encode("The ferry")])
+    written = model.generate(ids, max_new_tokens=24, do_sample=False)[0].tolist()
+    text = succeed("generate", "base", "The ferry", "--max-new-tokens", 24)["text"]
+    assert "The ferry" + text == tokenizer.decode([x for x in written if x])
+    continued("base", corpus, "run", "train.steps=3")
+    assert json.loads(Path("run/model/config.json").read_text())["model_type"] == family
+    torch.testing.assert_close(ours("run", 60), theirs("run/model", 60), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.thorough
+def test_the_gains_of_qwen3_learn_alike_when_its_heads_are_split(tokenizer, corpus):
+    their_model("qwen3", "base", tokenizer, head_dim=16)
+    words = ["train.steps=4", "optim.lr=0.02"]
+    continued("base", corpus, "whole", *words)
+    continued("base", corpus, "split", *words, "parallel={processes: 2, tensor: 2}")
+    assert losses(Path("split")) == pytest.approx(losses(Path("whole")), rel=1e-5)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("linear", {"rope_type": "linear", "factor": 4.0}),
+        ("ntk", {"rope_type": "default", "rope_theta": 10_000 * 4 ** (8 / 6)}),
+        ("dynamic", {"rope_type": "dynamic", "factor": 4.0}),
+        ("yarn", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}),
+        ("llama3", {"rope_type": "llama3", "original_max_position_embeddings": 64}),
+    ],
+)
+def test_scaling_is_trained_saved_and_equal_to_transformers(
+    kind, expected, implementation, tokenizer, corpus
+):
+    their_model("llama", "base", tokenizer)
+    words = [
+        f"model.rope_scaling={{type: {kind}, factor: 4}}",
+        "data.seq_len=auto",
+        "train.steps=1",
+    ]
+    words += [f"model.implementation={implementation}", "optim.lr=1e-12"]
+    continued("base", corpus, "run", *words)
+    stored = json.loads(Path("run/model/config.json").read_text())["rope_parameters"]
+    assert {key: stored[key] for key in expected} == pytest.approx(expected)
+    saved = find_model("run")
+    assert saved.seq_len == saved.shape.max_positions == 256
+    torch.testing.assert_close(ours("run"), theirs("run/model"), rtol=1e-4, atol=1e-4)
+    assert (ours("run") - ours("base")).abs().max() > 0.01
+    trained = logits(load_weights(find_model("run/checkpoints/step-1")), TOKENS)
+    torch.testing.assert_close(trained, ours("run"), rtol=1e-4, atol=1e-4)
+
+
+def test_yarn_heeds_its_options(tokenizer):
+    rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
+    rope |= {"beta_fast": 3, "beta_slow": 0.2, "truncate": False, "attention_factor": 1.3}
+    their_model("llama", "base", tokenizer, rope_parameters=rope, max_position_embeddings=256)
+    torch.testing.assert_close(ours("base"), theirs("base"), rtol=1e-4, atol=1e-4)
+
+
+def test_a_ratio_that_a_checkpoint_lacks_can_be_supplied(tokenizer):
+    their_model("llama", "base", tokenizer)
+    rope = {"rope_type": "linear", "factor": 8.0}
+    their_model("llama", "condensed", tokenizer, rope_parameters=rope)
+    succeed("export", "base", "out", "--rope-scaling", "{type: linear, factor: 8}")
+    torch.testing.assert_close(theirs("out"), theirs("condensed"))
+    assert find_model("out").shape.max_positions == 512
+
+
+def test_a_length_beyond_the_positions_names_the_fix(tokenizer, corpus):
+    their_model("llama", "base", tokenizer)
+    words = continue_words("base", corpus, "run", "data.seq_len=200", "train.steps=1")
+    assert "64 positions, not 200" in (message := refused(*words))
+    assert "model.rope_scaling={type: yarn, factor: 4}" in message
+    assert "has 128 positions" in refused(*words, "model.rope_scaling={type: yarn, factor: 2}")
+    assert "goes with the type yarn" in refused(
+        *words, "model.rope_scaling={type: linear, factor: 4, beta_fast: 9}"
+    )
+    succeed(*words, "model.max_positions=200")
+    assert "64 positions" in command("eval", "base", "--data", corpus, "--seq-len", 100).err
+
+
+def test_an_older_linear_scaling_is_not_replaced_by_advice(tokenizer, corpus):
+    their_model("llama", "base", tokenizer)
+    config = json.loads((path := Path("base/config.json")).read_text())
+    config |= {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4.0}}
+    path.write_text(json.dumps(config))
+    message = refused(*continue_words("base", corpus, "run", "data.seq_len=200"))
+    assert "before its scaling" in message and "yarn" not in message
+    path.write_text(json.dumps(config | {"max_sequence_length": 256}))
+    assert find_model("base").shape.max_positions == 256
+
+
+def test_both_streams_of_a_dual_model_are_stretched():
+    words = ["objective=cls", "train.steps=1"]
+    Path("pairs.tsv").write_text("".join(f"{n % 2}\tthe tide\ta blue kite\n" for n in range(9)))
+    train("pairs.tsv", "base", *words, "model.encoder=dual", "tokenizer.vocab_size=270")
+    scaling = "model.rope_scaling={type: linear, factor: 2}"
+    continued("base", "pairs.tsv", "run", *words, scaling, "data.seq_len=64")
+    shape = find_model("run").shape
+    assert [(x.rope_scaling.factor, x.max_positions) for x in (shape, shape.second)] == [
+        (2, 64)
+    ] * 2

@@ -1,0 +1,267 @@
+"""ViT, BEiT, CLIP, ViLT and Speech2Text, against `transformers`, from the raw file."""
+
+import json
+from pathlib import Path
+
+import jiwer
+import numpy as np
+import pytest
+import sentencepiece
+import soundfile
+import torch
+import transformers
+from PIL import Image
+
+from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.tokenization.train import train_tokenizer
+
+from pictures import media_corpus
+from support import (
+    command,
+    continue_words,
+    corpus_for,
+    hub_model,
+    refused,
+    shared,
+    stories,
+    succeed,
+    train,
+)
+
+SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+}
+IMAGES = SIZES | {"image_size": 16, "patch_size": 4}
+LABELS = ["a red square", "a blue ring", "a black bar"]
+
+
+@pytest.fixture
+def photos():
+    """Of another size and shape than any model's."""
+    media_corpus("images", 3, seed=7, size=(37, 22))
+    return sorted(map(str, Path("images-7").iterdir()))
+
+
+def assert_predicts_as(pipeline, model, photos, *words, **options):
+    ours = succeed("predict", model, *(f"--data={photo}" for photo in photos), *words)[
+        "predictions"
+    ]
+    for found, theirs in zip(ours, pipeline(photos, **options), strict=True):
+        expected = {x["label"]: x["score"] for x in theirs}
+        assert {x["label"]: x["score"] for x in found["top"]} == pytest.approx(expected, abs=1e-4)
+    return ours
+
+
+def run(name, *words):
+    train(corpus_for(name), "run", f"objective={name}", "train.steps=30", *words)
+    return "run/model"
+
+
+def test_vit_in_a_pipeline(photos):
+    assert_predicts_as(transformers.pipeline("image-classification", run("vit")), "run", photos)
+    assert not Path("run/model/tokenizer.json").exists()
+
+
+def test_a_grey_vit_has_a_processor_that_runs(photos):
+    folder = run("vit", "image.channels=1", "train.steps=5")
+    given = transformers.AutoImageProcessor.from_pretrained(folder)(
+        Image.open(photos[0]).convert("L"), return_tensors="pt"
+    )
+    theirs = transformers.ViTForImageClassification.from_pretrained(folder)(**given).logits
+    (ours,) = succeed("predict", "run", "--data", photos[0])["predictions"]
+    assert ours["score"] == pytest.approx(theirs.softmax(-1).max().item(), abs=2e-3)
+
+
+def test_clip_in_a_pipeline_and_its_vectors(photos):
+    pipeline = transformers.pipeline("zero-shot-image-classification", run("clip"))
+    words, options = (
+        ["--labels", *LABELS, "--template", "{} again"],
+        {"hypothesis_template": "{} again"},
+    )
+    assert_predicts_as(pipeline, "run", photos, *words, candidate_labels=LABELS, **options)
+    processor = transformers.AutoProcessor.from_pretrained("run/model")
+    given = processor(
+        text=LABELS, images=list(map(Image.open, photos)), padding=True, return_tensors="pt"
+    )
+    theirs = pipeline.model(**given)
+    for words, expected in (
+        (LABELS, theirs.text_embeds),
+        (["--images=images-7"], theirs.image_embeds),
+    ):
+        ours = torch.tensor(succeed("embed", "run", *words)["embeddings"])
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_vilt_matches_as_its_retrieval_class_does(photos):
+    theirs = transformers.ViltForImageAndTextRetrieval.from_pretrained(folder := run("vilt"))
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+
+    def pipeline(photos):
+        for photo in map(Image.open, photos):
+            given = processor(images=[photo] * 3, text=LABELS, padding=True, return_tensors="pt")
+            scores = theirs(**given).logits[:, 0].softmax(0).tolist()
+            yield [{"label": x, "score": y} for x, y in zip(LABELS, scores, strict=True)]
+
+    assert_predicts_as(pipeline, "run", photos, "--labels", *LABELS)
+    _, found = transformers.ViltForMaskedLM.from_pretrained(folder, output_loading_info=True)
+    assert not found["missing_keys"]
+
+
+def test_beit_gives_its_states_and_goes_on_as_a_classifier(photos):
+    theirs = transformers.BeitForMaskedImageModeling.from_pretrained(folder := run("beit"))
+    given = transformers.AutoImageProcessor.from_pretrained(folder)(photos, return_tensors="pt")
+    expected = theirs.layernorm(theirs.beit(**given).last_hidden_state[:, 1:].mean(1))
+    ours = succeed("embed", "run", "--images=images-7", "--pooling=first")["embeddings"]
+    torch.testing.assert_close(torch.tensor(ours), expected, rtol=1e-4, atol=1e-4)
+    succeed(*continue_words("run", corpus_for("vit"), "tuned", "objective=vit", "train.steps=9"))
+    assert_predicts_as(
+        transformers.pipeline("image-classification", "tuned/model"), "tuned", photos
+    )
+
+
+def test_speech_to_text_transcribes_alike_and_the_errors_are_counted():
+    folder, held_out = run("s2t", "train.steps=120", "train.batch_size=8"), corpus_for("s2t", 24, 1)
+    pipeline = transformers.pipeline("automatic-speech-recognition", folder)
+    said, paths = zip(
+        *(line.split("\t") for line in held_out.read_text().splitlines()), strict=True
+    )
+    for beams in (3, 1):
+        ours = succeed("predict", "run", "--data", held_out, "--beams", beams)["predictions"]
+        options = {"generate_kwargs": {"num_beams": beams, "early_stopping": True}}
+        theirs = [
+            pipeline(soundfile.read(x, dtype="float32")[0], **options)["text"].strip()
+            for x in paths
+        ]
+        assert [(x["source"], x["text"]) for x in ours] == list(zip(paths, theirs, strict=True))
+    assert len(set(theirs)) > 1
+    scores = succeed("eval", "run", "--data", held_out)
+    assert scores["wer"] == pytest.approx(jiwer.wer(list(said), theirs))
+
+
+def saved(name, config, processor, tokenizer=None):
+    torch.manual_seed(0)
+    model = getattr(transformers, name)(config)
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn(weight.shape)
+    for part in (model, processor):
+        part.save_pretrained("base")
+    if tokenizer:
+        tokenizer.save(Path("base"))
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("ViTModel", {}),
+        ("ViTForImageClassification", {"image_size": [16, 24], "num_labels": 3}),
+        ("BeitForImageClassification", {"use_relative_position_bias": True}),
+        ("BeitForImageClassification", {"use_mean_pooling": False, "layer_scale_init_value": 0.0}),
+        (
+            "BeitForMaskedImageModeling",
+            {"use_shared_relative_position_bias": True, "use_mask_token": True},
+        ),
+        ("BeitModel", {"use_absolute_position_embeddings": True}),
+    ],
+)
+def test_anyones_image_model_is_checked_in_trains_and_is_checked_out(name, settings, photos):
+    config = getattr(transformers, name).config_class(**IMAGES | settings)
+    size = dict(
+        zip(("height", "width"), np.broadcast_to(config.image_size, 2).tolist(), strict=True)
+    )
+    kind = (
+        transformers.ViTImageProcessorPil if name[0] == "V" else transformers.BeitImageProcessorPil
+    )
+    saved(name, config, kind(size=size))
+    assert succeed("export", "base", "copy")["logit_difference"] < 1e-4
+    if "Classification" in name:
+        assert_predicts_as(transformers.pipeline("image-classification", "base"), "base", photos)
+    succeed(*continue_words("base", corpus_for("vit"), "run", "objective=vit", "train.steps=2"))
+    assert_predicts_as(transformers.pipeline("image-classification", "run/model"), "run", photos)
+
+
+def test_anyones_clip_with_unlike_streams(photos):
+    tokenizer = train_tokenizer(stories(20), "bpe", 300, ["cls", "pad", "sep"])
+    text = (
+        SIZES
+        | {"vocab_size": 300, "num_hidden_layers": 1, "hidden_size": 16}
+        | tokenizer.config_ids
+    )
+    config = transformers.CLIPConfig(text_config=text, vision_config=IMAGES, projection_dim=12)
+    processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    saved("CLIPModel", config, processor, tokenizer)
+    succeed(*continue_words("base", corpus_for("clip"), "run", "objective=clip", "train.steps=2"))
+    for model in ("base", "run/model"):
+        pipeline = transformers.pipeline("zero-shot-image-classification", model)
+        options = {"candidate_labels": LABELS, "hypothesis_template": "{}"}
+        assert_predicts_as(pipeline, model, photos, "--labels", *LABELS, **options)
+
+
+def test_anyones_vilt_gains_a_head_for_matching():
+    tokenizer = train_tokenizer(stories(20), "bert", 200, ["cls", "pad", "sep", "mask"])
+    config = transformers.ViltConfig(**IMAGES, vocab_size=tokenizer.size)
+    saved(
+        "ViltForMaskedLM",
+        config,
+        transformers.ViltImageProcessorPil(size={"shortest_edge": 16}),
+        tokenizer,
+    )
+    words = continue_words("base", corpus_for("vilt"), "run", "objective=vilt", "train.steps=2")
+    assert "has no sp head" in command(*words).err
+    assert find_model("run").hf_config["architectures"] == ["ViltForImageAndTextRetrieval"]
+
+
+def test_anyones_speech_to_text_with_its_own_tokenizer():
+    options = {"model_prefix": "pieces", "vocab_size": 60, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(stories(60)), **options)
+    pieces = [line.split("\t")[0] for line in Path("pieces.vocab").read_text().splitlines()]
+    names = ["<s>", "<pad>", "</s>", "<unk>", *reversed(pieces[3:])]
+    Path("ids.json").write_text(json.dumps({name: number for number, name in enumerate(names)}))
+    tokenizer = transformers.Speech2TextTokenizer("ids.json", "pieces.model")
+    sizes = {
+        f"{stack}_{key}": x
+        for stack in ("encoder", "decoder")
+        for key, x in (("layers", 1), ("ffn_dim", 48))
+    }
+    config = transformers.Speech2TextConfig(vocab_size=61, d_model=32, conv_channels=24, **sizes)
+    processor = transformers.Speech2TextProcessor(
+        transformers.Speech2TextFeatureExtractor(), tokenizer
+    )
+    saved("Speech2TextForConditionalGeneration", config, processor)
+    ours, text = find_model("base").own_tokenizer(), stories(1)[0]
+    assert ours.encode(text) + ours.frame.after == tokenizer(text)["input_ids"]
+    assert ours.decoder_opening == [2]
+    succeed(*continue_words("base", corpus_for("s2t"), "run", "objective=s2t", "train.steps=2"))
+    assert find_model("run").hf_config["model_type"] == "speech_to_text"
+
+
+def test_a_real_vit_sees_what_transformers_sees():
+    folder, photos = hub_model("google/vit-base-patch16-224"), shared("data/images/photos")
+    photos = [str(photos / name) for name in ("chelsea.png", "portrait_6.jpg", "camera.png")]
+    found = assert_predicts_as(
+        transformers.pipeline("image-classification", str(folder)), folder, photos
+    )
+    assert "cat" in found[0]["label"] and len(set(find_model(str(folder)).shape.labels)) == 1000
+
+
+def test_a_model_without_an_equal_class_is_saved_in_our_format(photos):
+    run("vit", "model.positions=rotary", "train.steps=3")
+    assert (
+        json.loads(Path("run/model/config.json").read_text())["format"] == "pretrainer-architecture"
+    )
+    ours, stored = (
+        succeed("predict", x, "--data=images-7") for x in ("run", "run/checkpoints/step-3")
+    )
+    assert ours == stored
+    assert "reads images, and the objective lm" in refused(
+        *continue_words("run", corpus_for("lm"), "b")
+    )
+    assert "`pretrainer predict`" in refused("generate", "run", "A heron")
+    words = ["tokenizer", "extend", "run", "more", "--data", corpus_for("lm"), "--add", 5]
+    assert "a model of text alone" in refused(*words)
+    assert "cannot compare" in refused("predict", "run", "--data=images-7", "--labels", "a", "b")
+    Path("run/model/preprocessor_config.json").unlink()
+    assert "has no preprocessor_config.json" in refused("predict", "run/model", "--data=images-7")

@@ -1,0 +1,63 @@
+"""The initial weights of a `transformers` model come a few blocks at a time."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from pretrainer.models.hf_wrapper import init
+from pretrainer.models.hf_wrapper.init import WeightDraws
+from pretrainer.models.hf_wrapper.model import listed
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 4, "vocab_size": 256, "pad_token_id": 0}
+HEADS = {"num_attention_heads": 4, "intermediate_size": 128, "num_key_value_heads": 4}
+
+
+@pytest.fixture(autouse=True)
+def _one_block_at_a_time(monkeypatch):
+    monkeypatch.setattr(init, "MAX_GROUP_PARAMETERS", 1)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("gpt2", {"n_head": 4}), ("olmo2", HEADS), ("mamba", {})]
+)
+def test_each_weight_is_distributed_as_the_class_has_it(model_type, settings):
+    config, held = transformers.AutoConfig.for_model(model_type, **SIZES, **settings), []
+
+    def construct():
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        held.append(sum(x.numel() for x in model.parameters() if not x.is_meta))
+        return model
+
+    torch.manual_seed(0)
+    whole = construct()
+    blocks = [name for name, _ in listed(whole)]
+    draws = WeightDraws(construct, blocks, seed=0)
+    ours = {name: draws.weight(name) for name, _ in whole.named_parameters()}
+    assert max(held[1:]) < held[0] / 2
+    for name, theirs in whole.named_parameters():
+        spread = float(theirs.detach().std())
+        assert float(ours[name].std()) == pytest.approx(spread, rel=0.3), name
+        assert float(ours[name].mean()) == pytest.approx(
+            theirs.mean().item(), abs=spread / 2 + 1e-6
+        )
+    matrices = [x for x in ours.values() if x.ndim == 2 and x.std(0).all()]
+    assert len({float(x.sum()) for x in matrices}) == len(matrices)  # no two blocks start alike
+    again = WeightDraws(construct, blocks, seed=0)
+    assert all(torch.equal(again.weight(name), ours[name]) for name in reversed(ours))
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_what_only_a_constructor_initialises_is_kept(copied):
+    def block():
+        module = nn.Linear(2, 2)
+        module.scale = nn.Parameter(torch.full((2,), 7.0))
+        return module
+
+    def construct():
+        first = block()
+        return nn.ModuleList([first, copy.deepcopy(first) if copied else block()])
+
+    assert WeightDraws(construct, ["0", "1"], seed=0).weight("1.scale").tolist() == [7, 7]
