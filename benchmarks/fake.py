@@ -1,6 +1,6 @@
 """One step of the large recipes as their rank 0, on fake tensors and a fake process group.
 
-Nothing is computed or sent, but every shape must agree. The arguments are `key=value` overrides.
+Nothing is computed or sent, but every arch must agree. The arguments are `key=value` overrides.
 """
 
 import sys
@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.lm import LanguageModeling
-from pretrainer.parallel.mesh import Grid
+from pretrainer.parallel.mesh import Mesh
 from pretrainer.training.initial_weights import from_scratch
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning.estimate import cluster_hardware
@@ -33,20 +33,20 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
     ranks, started = config.parallel.processes, time.perf_counter()
     hardware = cluster_hardware(config, Cluster(gpu="h100"), ranks)
     plan = make_plan(config, Sketch(config), hardware)
-    config, layout = plan.config, hardware.laid_out(config, plan.shape).layout
+    config, layout = plan.config, hardware.laid_out(config, plan.arch).dims
     vocabulary = SimpleNamespace(frame=SimpleNamespace(before=(), after=()))
     objective = LanguageModeling(
         LanguageModeling.Options(), vocabulary, config.data.seq_len, config.data
     )
     windows = [SimpleNamespace(tokens=np.zeros(config.data.seq_len + 1, np.int64))] * 4
-    size = config.train.micro_batch_size * layout.data  # one round of accumulation stands for all
+    size = config.train.micro_batch_size * layout.dp  # one round of accumulation stands for all
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    grid = Grid(torch.device("cpu"), layout)
+    grid = Mesh(torch.device("cpu"), layout)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        placed = from_scratch(plan.shape, grid, config.train.precision, seed=0, bias=None)
-        placed.model.use(choose_kernels(config, plan.shape, "cuda", "torch", False, False))
-        trainer = Trainer(config, placed, Batches(objective, [windows], None, size, 0))
-        trainer.update(trainer.step_input(1), config.optim.lr)
+        placed = from_scratch(plan.arch, grid, config.train.precision, seed=0, bias=None)
+        placed.model.set_kernels(choose_kernels(config, plan.arch, "cuda", "torch", False, False))
+        trainer = Trainer(config, placed, BatchSampler(objective, [windows], None, size, 0))
+        trainer.train_step(trainer.step_input(1), config.optim.lr)
         state = trainer.optimizer.tensors()
     dist.destroy_process_group()
     assert all(state[f"{name}/exp_avg"].shape == x.shape for name, x in placed.weights.items())
@@ -54,7 +54,7 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
     return {
         "recipe": recipe,
         "layout": layout,
-        "parameters": f"{placed.size / 1e9:.1f}B",
+        "parameters": f"{placed.num_parameters / 1e9:.1f}B",
         "on this rank": f"{held / 1e9:.2f}B",
         "seconds": f"{time.perf_counter() - started:.0f}",
     }

@@ -14,7 +14,7 @@ import sacrebleu
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE, PREDICTIONS
 from pretrainer.objectives.base import Objective
-from pretrainer.training.inputs.corpora import load_inputs
+from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.load_config import load_config
 
 from common import DATA, machine, pretrainer, run, table
@@ -60,11 +60,11 @@ def copied(row: Example, key: str, special: frozenset[int]) -> Iterator[int | No
 def baselines(folder: Path) -> dict[str, tuple[float, str]]:
     """Return the best trivial figure for each metric, and its name."""
     config = load_config(folder)
-    inputs = load_inputs(config)
+    inputs = prepare_data(config)
     batches, found = inputs.batches(config), {}
     objective, tokenizer = batches.objective, inputs.tokenizer
     seen = examples(objective, batches.sources[0])
-    held_out = examples(objective, objective.held_out_source(inputs.valid[0].main))
+    held_out = examples(objective, objective.validation_source(inputs.valid[0].main))
     predictions = {name: key for head in objective.heads for name, key in PREDICTIONS[head].items()}
     for name, key in predictions.items():
         end = f"_{name}" * (len(predictions) > 1)

@@ -6,6 +6,7 @@ import time
 
 from pretrainer.cli.main import main
 from pretrainer.core.allocator import keep_freed_memory
+from pretrainer.models.costs import count_flops
 
 from common import wait_for_turn
 
@@ -35,7 +36,7 @@ def train(words: list[str]) -> None:
     def run_in_turns(trainer: Trainer, *args: object) -> None:
         facts["startup_seconds"] = time.perf_counter() - started
         work = trainer.batches.work
-        facts["flops_per_token"] = trainer.model.shape.flops(work) / work.tokens
+        facts["flops_per_token"] = count_flops(trainer.model.arch, work) / work.tokens
         trainer.callbacks = [*trainer.callbacks, Turns()]
         run(trainer, *args)
 

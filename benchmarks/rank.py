@@ -9,21 +9,21 @@ from contextlib import redirect_stdout
 import torch
 
 from pretrainer.cli.main import main
-from pretrainer.training.callbacks.checkpointer import Saver
+from pretrainer.training.callbacks.checkpointer import Checkpointer
 from pretrainer.training.trainer import Trainer
 
 facts = {"stalls": []}
-pause = Saver.on_pause
+pause = Checkpointer.on_sync
 
 
 def held(trainer: Trainer) -> int:
     """Bytes behind the weights and the optimizer's state, with any padding."""
-    tensors = [*trainer.placed.weights.values(), *trainer.optimizer.tensors().values()]
+    tensors = [*trainer.parallel_model.weights.values(), *trainer.optimizer.tensors().values()]
     storages = (tensor.untyped_storage() for tensor in tensors)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def timed_pause(saver: Saver, trainer: Trainer) -> None:
+def timed_pause(saver: Checkpointer, trainer: Trainer) -> None:
     started = time.perf_counter()
     pause(saver, trainer)
     facts["stalls"].append(time.perf_counter() - started)
@@ -35,7 +35,7 @@ def gpu_peak() -> int:
 
 
 if __name__ == "__main__":
-    Saver.on_pause = timed_pause
+    Checkpointer.on_sync = timed_pause
     with redirect_stdout(io.StringIO()) as printed:  # only the first rank has a result
         status = main(["train", *sys.argv[1:], "--json"])
     print(json.dumps(json.loads(printed.getvalue() or "{}") | facts | {"gpu_mb": gpu_peak() / 1e6}))

@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["pretrainer"]):
     from pretrainer.pickles.limits import Unreadable
 
 ADDRESS_SPACE = 2 * 2**30
-MOST_COPIED = 2**20  # a view of stride 0 may rightly be far larger than its file
+MAX_COPIED = 2**20  # a view of stride 0 may rightly be far larger than its file
 FORBIDDEN = {"import", "exec", "compile", "pickle.find_class", "os.system", "subprocess.Popen"}
 events: list[tuple[str, object]] = []
 
@@ -39,7 +39,7 @@ def read(content: bytes) -> None:
     finding = examine("file.pt", Memory(content))
     assert finding.verdict != "plain" or not finding.error
     tree = finding.pickled.tree if finding.pickled else None
-    if tree and sum(tensor.size for tensor in tree.tensors.values()) <= MOST_COPIED:
+    if tree and sum(tensor.size for tensor in tree.tensors.values()) <= MAX_COPIED:
         json.dumps(tree.value, allow_nan=False)
         with suppress(Unreadable):
             stored = dict(safetensors.deserialize(b"".join(file_bytes(tree.tensors))))

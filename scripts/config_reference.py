@@ -163,7 +163,7 @@ def _option_table(prefix: str, options: Mapping[str, Model]) -> str:
 def objectives() -> dict[str, Model]:
     """Return the options of each objective and task that comes with the package."""
     own = [name for name, place in OBJECTIVES.places().items() if place.startswith("pretrainer.")]
-    in_order = sorted(own, key=lambda name: (OBJECTIVES[name].judged, name))
+    in_order = sorted(own, key=lambda name: (OBJECTIVES[name].is_task, name))
     return {name: OBJECTIVES[name].Options for name in in_order}
 
 

@@ -17,12 +17,12 @@ from safetensors.torch import load_file
 
 from pretrainer.cli.main import main
 from pretrainer.data.config import MEDIA
-from pretrainer.models.build import initialized
+from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.requirements import Needs
+from pretrainer.models.requirements import ModelRequirements
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.training.inputs.corpora import load_inputs
+from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.load_config import load_config
 
 from pictures import media_corpus
@@ -178,7 +178,9 @@ def randomized(model):
 def shape_of(family, layers, width, vocab_size, seq_len, /, targets=None, **settings):
     targets = targets or (("mlm",) if family in ENCODERS else ("lm",))
     labels = ("a", "b", "c") * ("cls" in targets)
-    needs = Needs("test", vocab_size, seq_len, targets, family in SEQ2SEQ, labels, streams=True)
+    needs = ModelRequirements(
+        "test", vocab_size, seq_len, targets, family in SEQ2SEQ, labels, dual_encoder=True
+    )
     if settings.get("mask") == "causal_with_prefix":
         needs = replace(needs, mask="causal_with_prefix")
     return compose(ModelConfig.parse({"family": family} | settings), needs, layers, width)
@@ -187,12 +189,12 @@ def shape_of(family, layers, width, vocab_size, seq_len, /, targets=None, **sett
 def random_model(family, seq_len=48, vocab_size=96, **settings):
     grouped = {"kv_heads": 2} if family in ("nanochat", "llama") else {}
     heads = {"heads": 4} if settings.get("encoder") in (None, "dual") else {}
-    shape = shape_of(family, 2, 32, vocab_size, seq_len, **heads | grouped | settings)
-    return randomized(initialized(shape, seed=0))
+    arch = shape_of(family, 2, 32, vocab_size, seq_len, **heads | grouped | settings)
+    return randomized(build_initialized(arch, seed=0))
 
 
 def logits(model, tokens, head=None, **more):
-    return model({"inputs": tokens, **more}, returns="logits")[head or model.shape.targets[0]]
+    return model({"inputs": tokens, **more}, returns="logits")[head or model.arch.head.kinds[0]]
 
 
 def unavailable(reason):
@@ -225,7 +227,7 @@ def hub_model(name, weights=True):
 def objective_on(corpus, *words):
     """Return the config, the objective and the training source of a run, without training."""
     config = load_config(None, [f"data.train={corpus}", "train.batch_size=1", *words])
-    inputs = load_inputs(config)
+    inputs = prepare_data(config)
     batches = inputs.batches(inputs.with_options(config))
     return config, batches.objective, batches.sources[0]
 

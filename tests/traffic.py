@@ -12,11 +12,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.lm import LanguageModeling
-from pretrainer.parallel.launchers import Seat
-from pretrainer.parallel.mesh import Grid
-from pretrainer.parallel.process_group import World
+from pretrainer.parallel.launchers import RankInfo
+from pretrainer.parallel.mesh import Mesh
+from pretrainer.parallel.process_group import GlooComm
 from pretrainer.training.initial_weights import from_scratch
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning.estimate import cluster_hardware
@@ -68,17 +68,19 @@ def fake_rank(rank, ranks, *keys):
     config = load_config(None, [*keys, f"parallel.processes={ranks}"], data=False)
     hardware = cluster_hardware(config, Cluster(gpu="h100"), ranks)
     plan = make_plan(config, Sketch(config), hardware)
-    config, layout = plan.config, hardware.laid_out(config, plan.shape).layout
+    config, layout = plan.config, hardware.laid_out(config, plan.arch).dims
     tokenizer = SimpleNamespace(frame=SimpleNamespace(before=(), after=()))
     length = config.data.seq_len
     objective = LanguageModeling(LanguageModeling.Options(), tokenizer, length, config.data)
     windows = [SimpleNamespace(tokens=np.arange(length + 1))] * 4
-    batches = Batches(objective, [windows], None, config.train.batch_size, 0)
+    batches = BatchSampler(objective, [windows], None, config.train.batch_size, 0)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
-        grid = Grid(torch.device("cpu"), layout)
-        placed = from_scratch(plan.shape, grid, config.train.precision, seed=0, bias=None)
-        yield Trainer(config, placed, batches, World(Seat(rank, ranks), group=dist.group.WORLD))
+        grid = Mesh(torch.device("cpu"), layout)
+        placed = from_scratch(plan.arch, grid, config.train.precision, seed=0, bias=None)
+        yield Trainer(
+            config, placed, batches, GlooComm(RankInfo(rank, ranks), group=dist.group.WORLD)
+        )
     finally:
         dist.destroy_process_group()
 

@@ -17,8 +17,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import pretrainer
-from pretrainer.models.parallelize import Placed
-from pretrainer.parallel.comm import Team
+from pretrainer.models.parallelize import ParallelModel
+from pretrainer.parallel.comm import Comm
 from pretrainer.training.load_config import load_config
 from pretrainer.training.preflight import start
 
@@ -35,19 +35,19 @@ TINY = [
 ]
 
 
-class _IdenticalRanks(Team):
+class _IdenticalRanks(Comm):
     """Stands in for ranks that all report what rank 0 does."""
 
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         return [value] * self.size
 
-    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        return self.gather(list(numbers))
+    def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
+        return self.all_gather_object(list(numbers))
 
-    def add(self, numbers: Sequence[int]) -> list[int]:
+    def all_reduce(self, numbers: Sequence[int]) -> list[int]:
         return [number * self.size for number in numbers]
 
 
@@ -77,7 +77,7 @@ class _OwnReduceScatter(_LocalCollective):
 
 
 @torch.no_grad()
-def _fill_on_device(placed: Placed, *_: object) -> None:
+def _fill_on_device(placed: ParallelModel, *_: object) -> None:
     """Draw only this rank's shards. A real run draws every weight on the host, for minutes."""
     for weight in placed.weights.values():
         weight.normal_(std=WEIGHT_STD)
@@ -129,7 +129,7 @@ def measure(job: Job, recipe: str, timed_steps: int, profile: bool) -> None:
     # No checkpoint is written, so the run must not be refused for lack of space.
     large_disk = shutil.disk_usage(".")._replace(free=10**15)
     with (
-        mock.patch.object(Placed, "fill", _fill_on_device),
+        mock.patch.object(ParallelModel, "fill", _fill_on_device),
         mock.patch.object(shutil, "disk_usage", return_value=large_disk),
     ):
         timer.run(lambda: start(config, _IdenticalRanks(ranks)))

@@ -15,7 +15,7 @@ import pretrainer
 from pretrainer.diagnostics import cluster, compute, disks
 from pretrainer.diagnostics.results import Context, Finding, attempt, combined
 from pretrainer.parallel import network, process_group
-from pretrainer.parallel.comm import ALONE, Team
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.training.load_config import load_config
 
 from support import command, succeed
@@ -26,7 +26,9 @@ QUICK = ["doctor", "train.compile=false", "train.device=cpu"]
 
 
 def finding(check, *keys):
-    return attempt(check, Context(load_config(None, keys, data=False), torch.device("cpu"), ALONE))
+    return attempt(
+        check, Context(load_config(None, keys, data=False), torch.device("cpu"), SINGLE_PROCESS)
+    )
 
 
 def failures(result):
@@ -54,7 +56,7 @@ def test_a_cache_that_is_a_file_fails_its_own_check_alone(monkeypatch):
     assert list(failures(pretrainer.doctor(None, *QUICK[1:]))) == ["cache"]
 
 
-class SecondRank(Team):
+class SecondRank(Comm):
     """Rank 0 has written the file `probe` into the folder above its `out`."""
 
     rank, size = 1, 2
@@ -62,7 +64,7 @@ class SecondRank(Team):
     def __init__(self):
         self._sent = iter(["probe", 1])
 
-    def from_leader(self, make):
+    def broadcast_object(self, make):
         return next(self._sent)
 
 

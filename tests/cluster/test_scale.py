@@ -17,9 +17,9 @@ from pretrainer.checkpoint import sharded
 from pretrainer.data.store import checksums
 from pretrainer.data.store.token_shards import SHARD_TOKENS
 from pretrainer.parallel import watchdog
-from pretrainer.parallel.comm import Team
-from pretrainer.parallel.launchers import Seat
-from pretrainer.parallel.shard_spec import Piece
+from pretrainer.parallel.comm import Comm
+from pretrainer.parallel.launchers import RankInfo
+from pretrainer.parallel.shard_spec import LocalShard
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
@@ -87,7 +87,9 @@ class CountingStore:
 def test_the_load_on_the_store_grows_no_faster_than_the_ranks(ranks):
     load, cpu = Counter(), torch.device("cpu")
     store = CountingStore(dist.HashStore(), load)
-    watches = [watchdog.Watch(store, Seat(rank, ranks), cpu, 600, print) for rank in range(ranks)]
+    watches = [
+        watchdog.Watchdog(store, RankInfo(rank, ranks), cpu, 600, print) for rank in range(ranks)
+    ]
     load.clear()
     for each in watches:
         each.exchange_beats(1)
@@ -95,13 +97,13 @@ def test_the_load_on_the_store_grows_no_faster_than_the_ranks(ranks):
     assert load["requests"] / watchdog.beat_seconds(ranks) <= 1024  # a second
 
 
-class OneOfMany(Team):
+class OneOfMany(Comm):
     """The ranks take turns, so only the last one receives what all have sent."""
 
     def __init__(self, rank, size, sent):
         self.rank, self.size, self._sent = rank, size, sent
 
-    def gather(self, value):
+    def all_gather_object(self, value):
         self._sent[self.rank] = value
         return self._sent if all(self._sent) else []
 
@@ -111,11 +113,11 @@ def test_a_rank_reads_as_little_of_a_checkpoint_however_many_wrote_it(ranks, mon
     whole, paths = torch.randn(ranks, 3), [Path(f"rank-{rank}") for rank in range(ranks)]
     for rank, path in enumerate(paths):
         box = (range(rank, rank + 1), range(3))
-        sharded.save_pieces({"weight": Piece(whole[rank : rank + 1], (ranks, 3), box)}, path)
+        sharded.save_shards({"weight": LocalShard(whole[rank : rank + 1], (ranks, 3), box)}, path)
     sent, reads, read = [None] * ranks, [], sharded.read_into
     monkeypatch.setattr(sharded, "read_into", lambda *args: reads.append(1) or read(*args))
     for rank in range(ranks):
-        stored = sharded.StoredPieces(paths, OneOfMany(rank, ranks, sent))
+        stored = sharded.StoredShards(paths, OneOfMany(rank, ranks, sent))
     assert len(reads) == 2 * ranks  # each header's length, and the header
     assert torch.equal(stored.read("weight", box), whole[-1:]) and len(reads) == 2 * ranks + 1
     assert torch.equal(stored["weight"], whole)

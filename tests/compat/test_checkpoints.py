@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import load_weights
-from pretrainer.models.model import rows_of
+from pretrainer.models.model import sequence_batch
 
 from support import command, refused, succeed
 
@@ -56,13 +56,13 @@ def test_each_model_gives_that_tools_outputs(theirs, name):
     assert succeed(*import_words(folder), *["--seq_length=24"] * (name == "vilt"))["path"] == "out"
     model, expected = load_weights(find_model("out")), load_file(folder / "expected.safetensors")
     outputs = model(batch := batch_of(expected, name), returns="logits")
-    ours = {"encoder_hidden": model.encode(rows_of(batch))}
+    ours = {"encoder_hidden": model.encode(sequence_batch(batch))}
     names = {"sp": "sp_logits", "backward": "backward_logits"}
     ours |= {names.get(head, "logits"): values for head, values in outputs.items()}
     if name == "clip":
         vectors, scale = ours["logits"]
         ours["logits"] = scale * vectors[:, 0] @ vectors[:, 1].T
-        ours["image_hidden"] = model.encode(rows_of(batch, "pair_inputs"), second=True)
+        ours["image_hidden"] = model.encode(sequence_batch(batch, "pair_inputs"), second=True)
     assert {
         key for key in expected if key.endswith("logits") and "unpadded" not in key
     } <= ours.keys()

@@ -8,7 +8,7 @@ from their_files import their_corpus, word_list
 from pretrainer.compat.tencentpretrain import model_settings
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.media.config import Patches
-from pretrainer.models.build import outline
+from pretrainer.models.build import build_on_meta
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
 from pretrainer.objectives.config import OBJECTIVES
@@ -60,20 +60,20 @@ def test_every_config_builds_at_its_full_size(theirs):
         settings, kind = Settings({}, config), OBJECTIVES[processor := processor_of(config)]
         tokens, millions = PUBLISHED.get(name, (21128, None))
         needs = kind.declared(
-            processor, tokens * (kind.reads != "images"), 50, ("a", "b") * ("cls" in kind.heads)
+            processor, tokens * (kind.modality != "images"), 50, ("a", "b") * ("cls" in kind.heads)
         )
         needs = replace(needs, dual=processor == "siamese", bins=80 * (processor == "s2t"))
-        if "images" in kind.reads:
+        if "images" in kind.modality:
             needs = replace(
                 needs,
                 patches=Patches.parse(model_settings.image_keys(settings)),
                 target_vocab_size=512,
             )
-        model = outline(
+        model = build_on_meta(
             compose(ModelConfig.parse(model_settings.model_keys(settings)), needs, 1, 1)
         )
-        assert model.shape.width == config.get("stream_0", config)["hidden_size"], name
-        assert not millions or model.size / 1e6 == pytest.approx(millions, abs=0.1), name
+        assert model.arch.hidden_size == config.get("stream_0", config)["hidden_size"], name
+        assert not millions or model.num_parameters / 1e6 == pytest.approx(millions, abs=0.1), name
 
 
 def shrunk(config):

@@ -12,7 +12,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.assign_splits import open_reader
-from pretrainer.training.inputs.corpora import load_inputs
+from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.load_config import load_config
 
 from support import refused, stories, succeed, write_jsonl
@@ -132,7 +132,7 @@ def test_a_corpus_full_of_special_tokens_is_refused_until_told(tokenizer):
     assert "data.special_tokens=tokens" in refused("prepare", f"data.train={path}", *words)
     for choice, count in {"tokens": 1, "text": 0}.items():
         config = load_config(None, [f"data.train={path}", *words, f"data.special_tokens={choice}"])
-        first = load_inputs(config).records[0].texts[0]
+        first = prepare_data(config).records[0].texts[0]
         assert (first == tokenizer.end_id).sum() == count
 
 

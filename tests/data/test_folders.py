@@ -14,7 +14,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.discovery.splits import splits_of
 from pretrainer.data.io.decompress import zstd
-from pretrainer.data.readers.documents import Reader
+from pretrainer.data.readers.documents import DocumentReader
 
 from support import command, refused, stories, succeed, train, write_jsonl
 
@@ -26,7 +26,9 @@ def write(files):
 
 
 def read(path, **keys):
-    return list(Reader(locate(Corpus.parse({"path": path, "split": "train"} | keys), "data.train")))
+    return list(
+        DocumentReader(locate(Corpus.parse({"path": path, "split": "train"} | keys), "data.train"))
+    )
 
 
 def record(text):
@@ -149,8 +151,8 @@ def test_a_stray_file_is_named_or_skipped():
     )
     with pytest.raises(UserError, match=r"'data\.exclude=package\.json'"):
         read("c")
-    reader = Reader(locate(Corpus(path="c/*", on_error="skip"), "data.train"))
-    assert list(reader) == ["text"] and reader.tally.skipped == {"a file that is not data": 2}
+    reader = DocumentReader(locate(Corpus(path="c/*", on_error="skip"), "data.train"))
+    assert list(reader) == ["text"] and reader.skips.skipped == {"a file that is not data": 2}
 
 
 def test_a_page_or_a_source_file_is_one_document():

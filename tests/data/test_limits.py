@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from pretrainer import UserError
-from pretrainer.core.errors import Unusable
+from pretrainer.core.errors import BadRecord
 from pretrainer.core.files import read_json
 from pretrainer.core.overrides import parse_override, read_yaml
 from pretrainer.data.config import Corpus
@@ -45,7 +45,7 @@ def read(name, layout="documents", **keys):
     ],
 )
 def test_a_long_record(name, before, unit, keys, expected, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_CHARS", 10_000)
+    monkeypatch.setattr(limits, "MAX_CHARS", 10_000)
     monkeypatch.setattr(decompress, "BLOCK", 4096)
     Path(name).write_text(before + unit * LONG)
     tracemalloc.start()
@@ -58,7 +58,7 @@ def test_a_long_record(name, before, unit, keys, expected, monkeypatch):
 
 
 def test_a_json_list_on_one_line_may_be_longer_than_a_record(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_CHARS", 100)
+    monkeypatch.setattr(limits, "MAX_CHARS", 100)
     monkeypatch.setattr(decompress, "BLOCK", 16)
     Path("a.json").write_text(json.dumps(texts := ["a" * 90] * 50))
     assert read("a.json") == texts
@@ -66,7 +66,7 @@ def test_a_json_list_on_one_line_may_be_longer_than_a_record(monkeypatch):
 
 @pytest.mark.parametrize("layout", ["classes", "conversations"])
 def test_a_record_that_is_encoded_whole(layout, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_ITEM_CHARS", 50)
+    monkeypatch.setattr(limits, "MAX_ITEM_CHARS", 50)
     rows = [{"question": "a" * size, "answer": "b", "label": 1} for size in (49, 51)]
     Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with pytest.raises(UserError, match=r"a.jsonl, line 2: the record has over 50 characters"):
@@ -75,7 +75,7 @@ def test_a_record_that_is_encoded_whole(layout, monkeypatch):
 
 
 def test_files_that_unpack_hugely(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(limits, "MAX_BYTES", 2**20)
     Path("a.txt.gz").write_bytes(gzip.compress(b"a\n" * LONG))
     with pytest.raises(UserError, match=r"a.txt.gz unpacks to over 200 times its size"):
         read("a.txt.gz")
@@ -140,19 +140,21 @@ def test_media_are_refused_by_their_headers():
     data = bytearray(images.png(np.zeros((1, 1, 3), np.uint8)))
     data[16:24] = struct.pack(">II", 9000, 9000)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    with pytest.raises(Unusable, match="over 80,000,000 pixels"):
+    with pytest.raises(BadRecord, match="over 80,000,000 pixels"):
         images.decode(bytes(data))
-    with pytest.raises(Unusable, match="samples a second"):
+    with pytest.raises(BadRecord, match="samples a second"):
         audio.decode(audio.wav([0.0] * 10, 10**8), 60)
 
 
 def test_audio_in_blocks_equals_audio_read_whole(monkeypatch):
-    from pretrainer.media.config import Sounds
+    from pretrainer.media.config import AudioFeatureConfig
 
     data = audio.wav(np.random.default_rng(0).uniform(-0.5, 0.5, (8000, 2)), 16000)
-    whole = audio.frames(*audio.decode(data, 60), Sounds())
+    whole = audio.frames(*audio.decode(data, 60), AudioFeatureConfig())
     monkeypatch.setattr(audio, "BLOCK", 999)
-    np.testing.assert_array_equal(audio.frames(*audio.decode(data, 60), Sounds()), whole)
+    np.testing.assert_array_equal(
+        audio.frames(*audio.decode(data, 60), AudioFeatureConfig()), whole
+    )
 
 
 def test_a_text_without_a_break_is_encoded_in_pieces_and_kept_whole(tokenizer, monkeypatch):

@@ -16,7 +16,7 @@ import soundfile
 
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
-from pretrainer.data.media.index import catalogue
+from pretrainer.data.media.index import media_index
 
 from pictures import encoded, media_corpus, picture, recording
 from support import command, refused, shared, succeed, train, train_words, write_jsonl
@@ -29,7 +29,7 @@ CAPTIONED = [(text, pixels) for text, (_, pixels) in zip(CAPTIONS, LABELLED, str
 
 
 def read(path, layout, **reading):
-    found = catalogue(locate(Corpus(path=str(path), **reading), "data.train", layout), layout)
+    found = media_index(locate(Corpus(path=str(path), **reading), "data.train", layout), layout)
     return [(about, found.data(item)) for item, about, _ in found.rows()]
 
 

@@ -10,7 +10,7 @@ from pretrainer import UserError
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.io import arrow_sizes, limits
-from pretrainer.data.readers.documents import Reader
+from pretrainer.data.readers.documents import DocumentReader
 from pretrainer.data.readers.named_fields import ObjectReader
 
 TURNS = [{"role": "user", "content": "Is the ferry in?"}, {"role": "assistant", "content": "No."}]
@@ -23,7 +23,7 @@ def records(path, **keys):
 
 
 def documents(path):
-    return Reader(locate(Corpus(path=path), ""))
+    return DocumentReader(locate(Corpus(path=path), ""))
 
 
 def write_arrow(table, path, compression=None):
@@ -34,7 +34,7 @@ def write_arrow(table, path, compression=None):
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BYTES", 2**22)
+    monkeypatch.setattr(limits, "MAX_BYTES", 2**22)
     monkeypatch.setattr(arrow_sizes, "MAX_BATCH_BYTES", 2**20)
 
 

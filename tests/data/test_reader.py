@@ -19,7 +19,7 @@ from pretrainer import UserError
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.io import decompress
-from pretrainer.data.readers.documents import Reader
+from pretrainer.data.readers.documents import DocumentReader
 
 from support import shared, stories, succeed
 
@@ -33,7 +33,7 @@ CHINESE = [
 def reader(path, content=None, **keys):
     if content is not None:
         Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
-    return Reader(locate(Corpus.parse({"path": path, **keys}), "data.train"))
+    return DocumentReader(locate(Corpus.parse({"path": path, **keys}), "data.train"))
 
 
 def read(path, content=None, **keys):
@@ -172,7 +172,7 @@ def test_a_bad_byte_is_named_by_its_line(line, encoding, end, monkeypatch):
         read("a.txt", content, encoding=encoding)
     lenient = reader("a.txt", on_error="skip", encoding="utf-8")
     assert len(list(lenient)) == 999
-    assert lenient.tally.first_skipped == {"undecodable": "a.txt, line 900"}
+    assert lenient.skips.first_skipped == {"undecodable": "a.txt, line 900"}
 
 
 GOOD = '{"text": "a"}\n'
@@ -196,13 +196,13 @@ def test_a_broken_record_is_refused_or_counted(name, content, line, reason):
         read(name, content)
     lenient = reader(name, on_error="skip")
     assert list(lenient) == ["a", "a"]
-    assert lenient.tally.skipped == {reason: 1}
+    assert lenient.skips.skipped == {reason: 1}
 
 
 def test_rows_without_text_are_counted():
     rows = reader("a.csv", "My export\n\nid,text\n1,a\n2,\n\nid,text\n3,  \n4,b\n")
     assert list(rows) == ["a", "b"]
-    assert rows.tally.skipped == {"above the header": 1, "empty": 2, "repeated header": 1}
+    assert rows.skips.skipped == {"above the header": 1, "empty": 2, "repeated header": 1}
     assert read("a.parquet", parquet(text=["a", None, ""])) == ["a"]
 
 

@@ -14,7 +14,7 @@ from pretrainer.core.errors import Outage, UserError
 from pretrainer.core.secrets import without_secrets
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
-from pretrainer.data.media.index import catalogue
+from pretrainer.data.media.index import media_index
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.store import checksums
 
@@ -96,7 +96,7 @@ def test_a_replaced_image_is_noticed_though_its_size_and_time_are_the_same():
         located = (
             locate(Corpus(path=name), "data.train", "images") for name in ("a.bmp", "list.tsv")
         )
-        return {catalogue(x, "images").fingerprint for x in located}
+        return {media_index(x, "images").fingerprint for x in located}
 
     assert not fingerprint(0) & fingerprint(1)
 

@@ -23,7 +23,7 @@ def read(name, content, layout="labelled", encoding="utf-8", **keys):
         Path(name).write_text(content, encoding=encoding, newline="")
     reader = TableReader(locate(Corpus(path=str(name), **keys), ""), layout)
     rows = [(x.label, x.text) if layout == "labelled" else (x.text, x.pair) for x in reader]
-    return rows, reader.tally.skipped
+    return rows, reader.skips.skipped
 
 
 def lines(rows, separator="\t", end="\n"):

@@ -9,7 +9,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess import validation_split
 from pretrainer.data.preprocess.assign_splits import divided, open_reader
-from pretrainer.training.inputs.corpora import load_inputs
+from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.load_config import load_config
 
 from pictures import media_corpus
@@ -30,7 +30,7 @@ def sides(path, layout="documents"):
 
 
 def inputs_of(*words):
-    return load_inputs(load_config(None, ["tokenizer.vocab_size=320", *words]))
+    return prepare_data(load_config(None, ["tokenizer.vocab_size=320", *words]))
 
 
 def documents(records):
@@ -101,15 +101,15 @@ def test_copies_of_validation_images_are_left_out():
 
 
 def test_the_image_tokenizer_does_not_see_the_held_out_images(monkeypatch):
-    from pretrainer.data.media.index import Catalogue
+    from pretrainer.data.media.index import MediaIndex
 
-    seen, image = set(), Catalogue.image
+    seen, image = set(), MediaIndex.image
 
     def noting(self, item, least=None):
         seen.update([int(item)] if least else [])  # only its training asks for a size
         return image(self, item, least)
 
-    monkeypatch.setattr(Catalogue, "image", noting)
+    monkeypatch.setattr(MediaIndex, "image", noting)
     small = ["image_tokenizer={steps: 1, width: 32, vocab_size: 8}"]
     (part,) = inputs_of("objective=beit", f"data.train={media_corpus('images', 11)}", *small).train
     assert len(part.held_out) and seen == set(part.main.items.tolist())

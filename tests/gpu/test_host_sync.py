@@ -32,7 +32,7 @@ def waiting_is_an_error():
 @pytest.fixture
 def checked_steps(monkeypatch):
     """Make any wait inside CHECKED_STEPS an error, and list those of them that were taken."""
-    update, taken = Trainer.update, []
+    update, taken = Trainer.train_step, []
 
     def checked_update(trainer, step_input, *args, **kwargs):
         if step_input.step not in CHECKED_STEPS:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pretrainer.models.build import initialized
+from pretrainer.models.build import build_initialized
 from pretrainer.nn.config import Kernels
 
 from gpu_support import DEVICE, eager_and_compiled, needs_cuda, needs_gpu
@@ -47,17 +47,17 @@ def make_batch(*keys):
     return {"inputs": tokens} | {key: extras[key] for key in keys}
 
 
-def states_and_gradients(shape, batch, device, kernels, bf16, loss_scale=1.0):
+def states_and_gradients(arch, batch, device, kernels, bf16, loss_scale=1.0):
     """Return the last hidden states, and the gradients of a fixed random function of them."""
-    model = initialized(shape, seed=0, device=device)
+    model = build_initialized(arch, seed=0, device=device)
     generator = torch.Generator().manual_seed(1)
     for name, weight in model.weights().items():
         if weight.ndim > 1:  # large enough that attention is far from uniform, and matters
             std = 1.0 if "embedding" in name else weight.shape[-1] ** -0.5
-            if name.endswith(".query.weight") and not shape.attention_scale:
-                std *= shape.head_width**-0.5
+            if name.endswith(".query.weight") and not arch.attention.scaled:
+                std *= arch.attention.head_dim**-0.5
             weight.copy_(std * torch.randn(weight.shape, generator=generator))
-    model.train().use(kernels)
+    model.train().set_kernels(kernels)
     with torch.autocast(device, torch.bfloat16, enabled=bf16):
         on_device = {key: value.to(device) for key, value in batch.items()}
         states = model(on_device, returns="states")["states"].float()
@@ -74,11 +74,11 @@ def states_and_gradients(shape, batch, device, kernels, bf16, loss_scale=1.0):
     return {"states": states.detach().cpu(), **gradients}
 
 
-def assert_close_to_fp32(shape, batch, kernels, backends=FUSED, loss_scale=1.0, reference=DEVICE):
-    expected = states_and_gradients(shape, batch, reference, REFERENCE, False, loss_scale)
+def assert_close_to_fp32(arch, batch, kernels, backends=FUSED, loss_scale=1.0, reference=DEVICE):
+    expected = states_and_gradients(arch, batch, reference, REFERENCE, False, loss_scale)
     # On CUDA, falling back to the unfused kernel is an error.
     with sdpa_kernel(backends) if DEVICE == "cuda" else nullcontext():
-        actual = states_and_gradients(shape, batch, DEVICE, kernels, True, loss_scale)
+        actual = states_and_gradients(arch, batch, DEVICE, kernels, True, loss_scale)
     assert actual.keys() == expected.keys() and len(expected) > 2
     errors = {name: float((actual[name] - x).norm() / x.norm()) for name, x in expected.items()}
     assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
@@ -93,8 +93,8 @@ def shape_with(family, head_size, **settings):
 @pytest.mark.parametrize("kv_heads", [4, 1])
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 def test_each_causal_kernel(head_size, kv_heads, backend):
-    shape = shape_with("llama", head_size, kv_heads=kv_heads)
-    assert_close_to_fp32(shape, make_batch(), Kernels(), [backend])
+    arch = shape_with("llama", head_size, kv_heads=kv_heads)
+    assert_close_to_fp32(arch, make_batch(), Kernels(), [backend])
 
 
 @pytest.mark.parametrize("mask", MASKS)
@@ -105,15 +105,15 @@ def test_each_mask(mask, head_size, compiled):
     # A run chooses flex attention in this case. On a CPU, it has no backward pass.
     flex = mask == "documents" and compiled and DEVICE == "cuda"
     kernels = Kernels(attention="flex" if flex else "sdpa", compile=compiled)
-    shape = shape_with(family, head_size, **settings)
+    arch = shape_with(family, head_size, **settings)
     if mask == "local":  # only a pretrained ModernBERT has such layers
-        shape = shape.replace(local_layers=(1,), local_distance=LENGTH // 16)
-    assert_close_to_fp32(shape, make_batch(*keys), kernels)
+        arch = arch.with_settings(local_layers=(1,), local_distance=LENGTH // 16)
+    assert_close_to_fp32(arch, make_batch(*keys), kernels)
 
 
 @pytest.mark.parametrize("encoder", ["rnn", "lstm", "gru", "bilstm"])
 def test_small_recurrent_gradients_survive_bf16(encoder):
     """Under autocast, cuDNN would compute in fp16, where gradients of this size become zero."""
-    shape = shape_of("plain", 2, 128, VOCAB_SIZE, LENGTH, ("cls",), encoder=encoder, dropout=0)
+    arch = shape_of("plain", 2, 128, VOCAB_SIZE, LENGTH, ("cls",), encoder=encoder, dropout=0)
     batch = {"inputs": make_batch()["inputs"][:, :64]}
-    assert_close_to_fp32(shape, batch, Kernels(), loss_scale=2.0**-30, reference="cpu")
+    assert_close_to_fp32(arch, batch, Kernels(), loss_scale=2.0**-30, reference="cpu")

@@ -81,13 +81,13 @@ def test_real_t5_fills_its_sentinels():
 def test_the_cache_gives_the_logits_of_a_full_pass(family, settings):
     model = random_model(family, **settings).eval()
     sources, written = [[3, 4, 5, 6, 7], [3, 4, 5, 6, 7], [8, 9]], [[], [], []]
-    if model.shape.decoder_layers:
+    if model.arch.decoder_layers:
         decoder = Decoder(model, [[1]] * 3, range(96), 20, source=encoded(model, sources))
     else:
         decoder = Decoder(model, sources, range(96), 20, answers=True)
     for token in range(10, 25, 3):
         for source, row, cached in zip(sources, written, decoder.logits, strict=True):
-            if model.shape.decoder_layers:
+            if model.arch.decoder_layers:
                 whole = logits(
                     model, torch.tensor([source]), decoder_inputs=torch.tensor([[1, *row]])
                 )

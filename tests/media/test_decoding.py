@@ -8,9 +8,9 @@ import soundfile
 import transformers
 from PIL import Image
 
-from pretrainer.core.errors import Unusable
+from pretrainer.core.errors import BadRecord
 from pretrainer.media import audio, images
-from pretrainer.media.config import Patches, Pictures, Sounds
+from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig, Patches
 from pretrainer.media.preprocessor_config import read_settings, write_settings
 
 from pictures import encoded, picture, recording
@@ -67,14 +67,14 @@ def test_real_photographs_load_upright_and_with_their_shades():
     ids=range(6),
 )
 def test_a_bad_image_is_refused(data, reason):
-    with pytest.raises(Unusable, match=reason):
+    with pytest.raises(BadRecord, match=reason):
         images.decode(data)
 
 
 @pytest.mark.parametrize("how", [{}, {"edge": 16, "resample": 3}, {"edge": 19}, {"stretch": 21}])
 @pytest.mark.parametrize("size", [(40, 24), (9, 31)])
 def test_fitting_equals_the_processor_that_is_exported(how, size):
-    pictures, image = Pictures(patches=PATCHES, **how), picture(1, RNG, size)[0]
+    pictures, image = ImageProcessorConfig(patches=PATCHES, **how), picture(1, RNG, size)[0]
     settings = write_settings(pictures)
     assert read_settings(settings) == pictures
     kind = getattr(transformers, settings["image_processor_type"] + "Pil")
@@ -85,7 +85,7 @@ def test_fitting_equals_the_processor_that_is_exported(how, size):
 
 def test_a_crop_keeps_the_share_that_is_asked_for():
     ramps = np.dstack([*np.mgrid[:256, :256], np.zeros((256, 256))]).astype(np.uint8)
-    pictures = Pictures(patches=Patches(size=64, patch_size=4))
+    pictures = ImageProcessorConfig(patches=Patches(size=64, patch_size=4))
     crops = (images.cropped(Image.fromarray(ramps), pictures, 0.3, RNG) for _ in range(300))
     shares = [np.ptp(crop[..., 0]) / 252 * np.ptp(crop[..., 1]) / 252 for crop in crops]
     assert 0.29 < min(shares) < 0.33 and 0.9 < max(shares) <= 1.01
@@ -98,9 +98,11 @@ def stored(samples, rate, kind="WAV"):
 
 def test_frames_equal_those_of_speech_to_text():
     samples = recording(RNG)[0].astype(np.float32)
-    extractor = transformers.Speech2TextFeatureExtractor(**write_settings(Sounds()))
+    extractor = transformers.Speech2TextFeatureExtractor(**write_settings(AudioFeatureConfig()))
     theirs = extractor(samples, sampling_rate=16000)["input_features"][0]
-    np.testing.assert_allclose(audio.frames(samples, 16000, Sounds()), theirs, atol=5e-3)
+    np.testing.assert_allclose(
+        audio.frames(samples, 16000, AudioFeatureConfig()), theirs, atol=5e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_a_tone_keeps_its_pitch_and_length_in_any_form(rate, channels, kind):
     def heard(rate, channels, kind):
         tone = 0.4 * np.sin(2 * np.pi * 1000 * np.arange(rate) / rate)
         last_only = np.outer(tone, np.arange(channels) == channels - 1)
-        plain = Sounds(normalize_means=False, normalize_vars=False)
+        plain = AudioFeatureConfig(normalize_means=False, normalize_vars=False)
         return audio.frames(*audio.decode(stored(last_only, rate, kind), 60), plain)
 
     ours, usual = heard(rate, channels, kind), heard(16000, 1, "WAV")
@@ -134,7 +136,7 @@ def test_bad_audio_is_refused():
         (stored(second, 4000), "too long"),
         (audio.wav(second * np.nan, 16000), "not numbers"),
     ):
-        with pytest.raises(Unusable, match=reason):
+        with pytest.raises(BadRecord, match=reason):
             audio.decode(data, 2)
 
 

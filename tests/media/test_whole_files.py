@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pretrainer.core.errors import Unusable, UserError
+from pretrainer.core.errors import BadRecord, UserError
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.io import limits
-from pretrainer.data.media.index import catalogue
+from pretrainer.data.media.index import media_index
 from pretrainer.media import images
 
 from pictures import encoded
@@ -25,7 +25,7 @@ SAMPLES = np.random.default_rng(0).uniform(-0.5, 0.5, 30_400).astype(np.float32)
 
 
 def items(path, layout):
-    return catalogue(locate(Corpus(path=path), "data.train", layout), layout)
+    return media_index(locate(Corpus(path=path), "data.train", layout), layout)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_compressed_recording_that_is_cut_short_is_refused(kind):
     soundfile.write(file := io.BytesIO(), SAMPLES, 16_000, format=kind)
     whole = file.getvalue()
     assert len(audio.decode(whole, 60)[0]) == len(SAMPLES)
-    with pytest.raises(Unusable, match="cut short"):
+    with pytest.raises(BadRecord, match="cut short"):
         audio.decode(whole[: len(whole) * 3 // 4], 60)
 
 
@@ -71,12 +71,12 @@ def test_a_deep_image_has_the_scale_of_its_type_or_is_refused(values, kind, expe
     if expected:
         assert np.asarray(images.decode(data))[0].tolist() == expected
     else:
-        with pytest.raises(Unusable, match="scale is unclear"):
+        with pytest.raises(BadRecord, match="scale is unclear"):
             images.decode(data)
 
 
 def test_a_compressed_tar_may_not_expand_without_limit(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_BYTES", 2**16)
+    monkeypatch.setattr(limits, "MAX_BYTES", 2**16)
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
         (entry := tarfile.TarInfo("a.png")).size = len(data := encoded(Image.new("L", (8, 8))))
         archive.addfile(entry, io.BytesIO(data))
@@ -90,4 +90,7 @@ def test_classes_may_lie_above_the_splits():
         Path("c", name).mkdir(parents=True)
         Image.new("L", (8, 8), number).save(f"c/{name}/0.png")
     located = locate(Corpus(path="c", split="train"), "data.train", "labelled_images")
-    assert [label for _, label, _ in catalogue(located, "labelled_images").rows()] == ["cat", "dog"]
+    assert [label for _, label, _ in media_index(located, "labelled_images").rows()] == [
+        "cat",
+        "dog",
+    ]

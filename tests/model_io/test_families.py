@@ -70,10 +70,10 @@ def theirs(folder):
 
 @torch.no_grad()
 def assert_same_logits(ours, reference, head=None, tolerance=2e-4):
-    shape, given, more = ours.shape, {}, {"inputs.lengths": LENGTHS}
-    if shape.decoder_layers:
+    arch, given, more = ours.arch, {}, {"inputs.lengths": LENGTHS}
+    if arch.decoder_layers:
         given["decoder_input_ids"] = more["decoder_inputs"] = TOKENS.flip(0)
-    if shape.segments > 1:
+    if arch.embedding.segments > 1:
         given["token_type_ids"] = more["segments"] = (TOKENS > 50).long()
     outputs = reference(input_ids=TOKENS, attention_mask=REAL.long(), **given)
     actual, expected = logits(ours.eval(), TOKENS, head, **more), outputs[head == "sp"]
@@ -103,10 +103,10 @@ def test_export_then_import(family, settings, framed):
     assert export_model(model, framed, Path("out"), {}) is not None
     reference, report = theirs("out")
     assert not any(report.values())
-    for head in model.shape.targets:
+    for head in model.arch.head.kinds:
         assert_same_logits(model, reference, head)
     back = load_weights(find_model("out"))
-    assert back.shape == model.shape
+    assert back.arch == model.arch
     torch.testing.assert_close(back.weights(), model.weights(), rtol=0, atol=0)
     outline, read = open_weights(replace(find_model("out"), checked=False))  # block by block
     assert export_model(outline, framed, Path("again"), {}, read=read) < 1e-4
@@ -144,9 +144,9 @@ def test_import(name, settings):
         parameter.data += 0.2 * torch.randn_like(parameter) * parameter.requires_grad
     reference.save_pretrained("foreign")
     ours = load_weights(find_model("foreign"))
-    for head in ours.shape.targets:
+    for head in ours.arch.head.kinds:
         assert_same_logits(ours, reference, head)
-    assert len(ours.shape.targets) == 1 + ("PreTraining" in name)
+    assert len(ours.arch.head.kinds) == 1 + ("PreTraining" in name)
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,8 @@ def test_a_loaded_one_sets_the_patches_travels_with_the_model_and_is_checked(tam
         corpus_for("dalle"), "next", "objective=dalle", "train.steps=1", "image_tokenizer.path=run"
     )
     assert (
-        find_model("next").own_tokenizer().codebook.size
-        == find_model("run").shape.output_size
+        find_model("next").require_tokenizer().codebook.size
+        == find_model("run").arch.output_size
         == 50
     )
     lacking = {key: x for key, x in weights.items() if key != "decoder.mid.block_1.conv2.bias"}

@@ -39,7 +39,7 @@ def theirs(folder, length=200):
 
 def ours(name, length=200):
     saved = find_model(name)
-    assert not saved.shape.foreign
+    assert not saved.arch.hf_model
     return logits(load_weights(saved), TOKENS[:, :length])
 
 
@@ -91,7 +91,7 @@ def test_scaling_is_trained_saved_and_equal_to_transformers(
     stored = json.loads(Path("run/model/config.json").read_text())["rope_parameters"]
     assert {key: stored[key] for key in expected} == pytest.approx(expected)
     saved = find_model("run")
-    assert saved.seq_len == saved.shape.max_positions == 256
+    assert saved.seq_len == saved.arch.max_positions == 256
     torch.testing.assert_close(ours("run"), theirs("run/model"), rtol=1e-4, atol=1e-4)
     assert (ours("run") - ours("base")).abs().max() > 0.01
     trained = logits(load_weights(find_model("run/checkpoints/step-1")), TOKENS)
@@ -111,7 +111,7 @@ def test_a_ratio_that_a_checkpoint_lacks_can_be_supplied(tokenizer):
     their_model("llama", "condensed", tokenizer, rope_parameters=rope)
     succeed("export", "base", "out", "--rope-scaling", "{type: linear, factor: 8}")
     torch.testing.assert_close(theirs("out"), theirs("condensed"))
-    assert find_model("out").shape.max_positions == 512
+    assert find_model("out").arch.max_positions == 512
 
 
 def test_a_length_beyond_the_positions_names_the_fix(tokenizer, corpus):
@@ -135,7 +135,7 @@ def test_an_older_linear_scaling_is_not_replaced_by_advice(tokenizer, corpus):
     message = refused(*continue_words("base", corpus, "run", "data.seq_len=200"))
     assert "before its scaling" in message and "yarn" not in message
     path.write_text(json.dumps(config | {"max_sequence_length": 256}))
-    assert find_model("base").shape.max_positions == 256
+    assert find_model("base").arch.max_positions == 256
 
 
 def test_both_streams_of_a_dual_model_are_stretched():
@@ -144,7 +144,7 @@ def test_both_streams_of_a_dual_model_are_stretched():
     train("pairs.tsv", "base", *words, "model.encoder=dual", "tokenizer.vocab_size=270")
     scaling = "model.rope_scaling={type: linear, factor: 2}"
     continued("base", "pairs.tsv", "run", *words, scaling, "data.seq_len=64")
-    shape = find_model("run").shape
-    assert [(x.rope_scaling.factor, x.max_positions) for x in (shape, shape.second)] == [
+    arch = find_model("run").arch
+    assert [(x.positions.rope_scaling.factor, x.max_positions) for x in (arch, arch.second)] == [
         (2, 64)
     ] * 2

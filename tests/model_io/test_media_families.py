@@ -231,7 +231,7 @@ def test_anyones_speech_to_text_with_its_own_tokenizer():
         transformers.Speech2TextFeatureExtractor(), tokenizer
     )
     saved("Speech2TextForConditionalGeneration", config, processor)
-    ours, text = find_model("base").own_tokenizer(), stories(1)[0]
+    ours, text = find_model("base").require_tokenizer(), stories(1)[0]
     assert ours.encode(text) + ours.frame.after == tokenizer(text)["input_ids"]
     assert ours.decoder_opening == [2]
     succeed(*continue_words("base", corpus_for("s2t"), "run", "objective=s2t", "train.steps=2"))
@@ -244,7 +244,7 @@ def test_a_real_vit_sees_what_transformers_sees():
     found = assert_predicts_as(
         transformers.pipeline("image-classification", str(folder)), folder, photos
     )
-    assert "cat" in found[0]["label"] and len(set(find_model(str(folder)).shape.labels)) == 1000
+    assert "cat" in found[0]["label"] and len(set(find_model(str(folder)).arch.head.labels)) == 1000
 
 
 def test_a_model_without_an_equal_class_is_saved_in_our_format(photos):

@@ -55,7 +55,7 @@ def test_export_then_import(family, tied, tokenizer):
     export.export_model(model, tokenizer, Path("out"), {})
     assert_same_logits(model, theirs("out"))
     back = load_weights(find_model("out"))
-    assert back.shape == model.shape and back.size == theirs("out").num_parameters()
+    assert back.arch == model.arch and back.num_parameters == theirs("out").num_parameters()
     torch.testing.assert_close(back.weights(), model.weights(), rtol=0, atol=0)
 
 
@@ -81,7 +81,7 @@ def test_rotary_scaling_changes_the_logits_and_survives_export(scaling, tokenize
     )
     export.export_model(scaled, tokenizer, Path("out"), {})
     assert_same_logits(scaled, theirs("out"))
-    assert find_model("out").shape == scaled.shape
+    assert find_model("out").arch == scaled.shape
 
 
 def test_shards_and_half_precision(trained, monkeypatch):
@@ -110,7 +110,7 @@ def test_old_names_load():
             lambda w: {k.replace("1.mlp.up", "1.mlp.upp"): v for k, v in w.items()},
             r"lacks model.layers.1.mlp.up_proj.weight.*unexpected model.layers.1.mlp.upp_proj",
         ),
-        (lambda w: w | {"model.norm.weight": torch.ones(1)}, r"model.norm.weight.*shape \(1,\)"),
+        (lambda w: w | {"model.norm.weight": torch.ones(1)}, r"model.norm.weight.*arch \(1,\)"),
     ],
 )
 def test_weights_never_load_loosely(change, expected):
@@ -136,7 +136,7 @@ def test_an_export_that_fails_the_logit_check_leaves_nothing(tokenizer, monkeypa
 
 def test_unsupported_and_weightless_models_are_refused(corpus, tokenizer):
     foreign("llama", hidden_act="mish")
-    assert find_model("foreign").shape.foreign
+    assert find_model("foreign").arch.hf_model
     config = json.loads(Path("foreign/config.json").read_text())
     for change, said in (
         ({"model_type": "heron"}, "no model type 'heron'"),

@@ -9,11 +9,11 @@ import torch
 
 from pretrainer import UserError
 from pretrainer.data.sampling.collate import collate
-from pretrainer.models.build import initialized
+from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.families.presets import FAMILIES, READS
-from pretrainer.models.requirements import Needs
+from pretrainer.models.families.presets import FAMILIES, FAMILY_MODALITIES
+from pretrainer.models.requirements import ModelRequirements
 from pretrainer.nn.config import PREDICTIONS, Activation, Encoder, Kernels
 from pretrainer.parallel.device import to_device
 
@@ -34,7 +34,7 @@ SWITCHES = (
     *("share_embedding", "tie_embeddings", "head_bias"),
 )
 CHOICES = dict.fromkeys(SWITCHES, (False, True)) | {
-    "family": [name for name in FAMILIES if name not in READS],
+    "family": [name for name in FAMILIES if name not in FAMILY_MODALITIES],
     "encoder": get_args(Encoder),
     "activation": get_args(Activation),
     "mask": ["causal", "fully_visible", "prefix"],
@@ -72,10 +72,10 @@ def accepted_models(name, count):
         attends = encoder == "transformer" or "decoder" in NEEDS[name]
         try:
             config = ModelConfig.parse(keys | {"heads": 2 if attends else "auto"})
-            shape = compose(config, Needs(name, 40, 12, **NEEDS[name]), 2, 16)
+            arch = compose(config, ModelRequirements(name, 40, 12, **NEEDS[name]), 2, 16)
         except UserError:
             continue
-        yield keys, randomized(initialized(shape, 0))
+        yield keys, randomized(build_initialized(arch, 0))
         if not (count := count - 1):
             return
     pytest.fail(f"{count} too few combinations are accepted")
@@ -96,7 +96,7 @@ def test_whatever_is_accepted_ignores_padding_uses_every_weight_and_leaks_nothin
     batch = to_device(collate(examples), cpu)
     for keys, model in accepted_models(name, 40):
         alone = [model(to_device(collate([x]), cpu)) for x in examples]
-        model.use(Kernels(attention="products", loss="chunked", recompute=True))
+        model.set_kernels(Kernels(attention="products", loss="chunked", recompute=True))
         together = model(batch)
         for head, score in together.items():
             expected = sum(scores[head].loss for scores in alone)

@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from pretrainer.models.build import initialized
+from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
+from pretrainer.models.costs import Workload
 from pretrainer.models.document_isolation import can_isolate
-from pretrainer.models.requirements import Needs
-from pretrainer.nn.config import Workload
+from pretrainer.models.requirements import ModelRequirements
 
 from support import final_weights, randomized, shape_of, step_lines, train
 
@@ -21,7 +21,7 @@ MIXTRAL = ["model.family=mixtral", "model.config.num_local_experts=4", "train.st
 
 def test_the_loss_of_a_layer_and_a_row_is_that_of_transformers():
     shape = shape_of("mixtral", 1, 32, 96, 16, heads=2, config={"num_local_experts": 4})
-    model, tokens = randomized(initialized(shape, 0)).train(), torch.arange(16)[None]
+    model, tokens = randomized(build_initialized(shape, 0)).train(), torch.arange(16)[None]
     with model.balancer.measuring():
         model({"inputs": tokens}, returns="logits")
         ours = model.balancer.take_loss() / 16
@@ -54,7 +54,7 @@ def test_a_router_with_a_bias_is_balanced_by_it(corpus):
 def test_size_counts_all_experts_and_time_the_active_ones():
     def shape(family, **keys):
         config = ModelConfig.parse({"family": family, "size": "1b"} | keys)
-        return compose(config, Needs("lm", 32_000, 128, ("lm",)), 16, 2048)
+        return compose(config, ModelRequirements("lm", 32_000, 128, ("lm",)), 16, 2048)
 
     assert shape("qwen3_moe").weights == pytest.approx(shape("llama").weights, rel=0.15)
     one, eight = (shape("mixtral", config={"num_experts_per_tok": count}) for count in (1, 8))

@@ -9,16 +9,16 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from transformers.activations import ACT2FN
 
-from pretrainer.models.build import initialized
+from pretrainer.models.build import build_initialized
 from pretrainer.nn.activations import ACTIVATIONS
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.positions import sinusoids
-from pretrainer.nn.sequence_batch import Rows
+from pretrainer.nn.sequence_batch import SequenceBatch
 
 from support import logits, random_model, shape_of
 
 TOKENS = torch.randint(96, (2, 11), generator=torch.Generator().manual_seed(0))
-ROWS = Rows(TOKENS, torch.tensor([11, 6]))
+ROWS = SequenceBatch(TOKENS, torch.tensor([11, 6]))
 CELLS = {"rnn": nn.RNN, "lstm": nn.LSTM, "gru": nn.GRU}
 
 
@@ -128,7 +128,9 @@ def test_interleaved_sinusoids_start_at_position_two():
 )
 def test_each_mask_shows_exactly_its_keys(mask, sees):
     model = encoder(mask=mask, layers=1)
-    rows = Rows(TOKENS[:1], torch.tensor([9]), segments=(torch.arange(11) >= 4).long()[None])
+    rows = SequenceBatch(
+        TOKENS[:1], torch.tensor([9]), segments=(torch.arange(11) >= 4).long()[None]
+    )
     inputs = model.embedding(rows, model.kernels).detach()
     slopes = torch.autograd.functional.jacobian(
         lambda x: model.encoder(x, rows, model.kernels), inputs
@@ -144,10 +146,10 @@ def test_a_dual_model_reads_each_text_in_its_own_stream(tied):
     streams = {"tie_streams": True} if tied else {"stream_1": {"encoder": "gru", "pooling": "mean"}}
     model = random_model("bert", targets=("cls",), encoder="dual", **streams).eval()
     first, second = (
-        model.encode(Rows(TOKENS))[:, 0],
-        model.encode(Rows(TOKENS.flip(1)), second=True),
+        model.encode(SequenceBatch(TOKENS))[:, 0],
+        model.encode(SequenceBatch(TOKENS.flip(1)), second=True),
     )
-    assert torch.equal(second, model.encode(Rows(TOKENS.flip(1)))) == tied
+    assert torch.equal(second, model.encode(SequenceBatch(TOKENS.flip(1)))) == tied
     second, head = second[:, 0] if tied else second.mean(1), model.heads["cls"]
     joined = torch.cat([first, second, (first - second).abs(), first * second], -1)
     expected = head.output(head.dense(joined).tanh())
@@ -165,10 +167,12 @@ def test_label_smoothing_shares_its_probability_among_the_other_tokens():
 @pytest.mark.parametrize("family", ["bert", "albert", "modernbert"])
 @pytest.mark.parametrize("width", [128, 768])
 def test_a_new_masked_model_looks_to_each_side(family, width):
-    model = initialized(shape_of(family, 2, width, 96, 40, residual_attention=True), seed=0)
+    model = build_initialized(shape_of(family, 2, width, 96, 40, residual_attention=True), seed=0)
     scores = []
     model.encoder.blocks[0].register_forward_hook(lambda *args: scores.append(args[2][1]))
-    model.encode(Rows(torch.randint(96, (8, 40), generator=torch.Generator().manual_seed(0))))
+    model.encode(
+        SequenceBatch(torch.randint(96, (8, 40), generator=torch.Generator().manual_seed(0)))
+    )
     right, left = scores[0].softmax(-1).mean(0)[:2, 20]
     assert right[21:24].sum() > 0.25 and left[17:20].sum() > 0.25  # at random it would be 0.075
 
@@ -186,7 +190,7 @@ def test_dropout_drops_its_rate_independently_and_keeps_the_mean():
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_a_new_decoder_attends_to_its_own_token_in_the_source(family):
-    model = initialized(shape_of(family, 2, 128, 500, 32), seed=0)
+    model = build_initialized(shape_of(family, 2, 128, 500, 32), seed=0)
     tokens = torch.randperm(500, generator=torch.Generator().manual_seed(0))[None, :32]
     cross, seen = model.decoder.blocks[0].cross, []
     cross.register_forward_pre_hook(lambda _, args: seen.extend([args[0], args[1].memory]))

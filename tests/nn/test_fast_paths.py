@@ -26,7 +26,7 @@ PATHS = {
 def _small_thresholds(monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST", {"native": 0, "onednn": 0})
     monkeypatch.setattr(loss, "CHUNK_LOGITS", {"cpu": 1})
-    monkeypatch.setattr(loss, "FEWEST_ROWS", 50)
+    monkeypatch.setattr(loss, "MIN_ROWS", 50)
 
 
 def loss_and_gradients(model, kernels, dtype=None):
@@ -36,13 +36,13 @@ def loss_and_gradients(model, kernels, dtype=None):
     tokens, written, labels = torch.randint(96, (3, 2, LENGTH), generator=generator)
     labels[0, 5:60] = IGNORE
     batch = {"inputs": tokens, "decoder_inputs": written, "labels": labels}
-    if model.shape.sees_ahead:
+    if model.arch.sees_ahead:
         batch["inputs.lengths"] = torch.tensor([LENGTH, LENGTH - 9])
-    model.use(kernels)
+    model.set_kernels(kernels)
     model.zero_grad()
     torch.manual_seed(0)
     with torch.autocast("cpu", dtype, enabled=dtype is not None):
-        (score,) = model(batch, smoothing=0.1 * bool(model.shape.decoder_layers)).values()
+        (score,) = model(batch, smoothing=0.1 * bool(model.arch.decoder_layers)).values()
     (score.loss / 105).backward()
     grads = {name: p.grad for name, p in model.named_parameters()}
     return {"loss": score.loss.detach() / 105, **grads} | ({} if dtype else {"hits": score.correct})
@@ -101,8 +101,8 @@ def test_the_last_block_leaves_out_what_no_head_reads(family, targets, unpadded)
     scored = real & (torch.arange(LENGTH) % 7 == 0)  # with the first, which is also pooled
     batch = {"inputs": tokens, "inputs.lengths": lengths, "class": torch.tensor([0, 1])}
     batch |= {"labels": torch.where(scored, tokens, IGNORE)}
-    short = {"labels.places": scored.flatten().nonzero()[:, 0]}
-    short |= {"inputs.places": real.flatten().nonzero()[:, 0]} if unpadded else {}
+    short = {"labels.indices": scored.flatten().nonzero()[:, 0]}
+    short |= {"inputs.indices": real.flatten().nonzero()[:, 0]} if unpadded else {}
     widths, results = [], []
     last = model.encoder.blocks[-1].ffn
     last.register_forward_hook(lambda _, given, out: widths.append(out.shape[:2].numel()))
@@ -126,7 +126,7 @@ def test_a_later_token_never_moves_an_earlier_logit(family, attention):
     model = random_model(family, LENGTH)
     if attention == "native" and not linear.available("native"):
         pytest.skip("needs AVX2 and a C compiler")
-    model.use(Kernels(attention=attention))
+    model.set_kernels(Kernels(attention=attention))
     tokens = torch.randint(96, (1, LENGTH)).repeat(2, 1)
     tokens[1, 70] = (tokens[0, 70] + 1) % 96
     first, second = logits(model, tokens[:1])[0], logits(model, tokens[1:])[0]
@@ -134,10 +134,10 @@ def test_a_later_token_never_moves_an_earlier_logit(family, attention):
 
 
 def test_far_angles_match_float64_under_bf16():
-    shape, positions = random_model("llama").shape, torch.tensor([[0, 4097, 30_001]])
+    arch, positions = random_model("llama").shape, torch.tensor([[0, 4097, 30_001]])
     heads = torch.randn(1, 3, 1, 8)
     with torch.autocast("cpu", torch.bfloat16):
-        ours = rotate(heads, rotation(shape, positions, 10_000))
+        ours = rotate(heads, rotation(arch, positions, 10_000))
     angles = positions[..., None, None] * 10_000 ** (-torch.arange(4).double() / 4)
     turned = torch.complex(*heads.double().chunk(2, -1)) * torch.exp(1j * angles)
     expected = torch.cat([turned.real, turned.imag], -1).float()

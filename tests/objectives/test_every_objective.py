@@ -11,10 +11,10 @@ import torch
 
 from pretrainer.data.config import MEDIA
 from pretrainer.data.store.token_shards import TokenStore
-from pretrainer.models.build import initialized
+from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
 from pretrainer.nn.config import IGNORE, PREDICTIONS
-from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.config import OBJECTIVES, TASKS
 from pretrainer.parallel.device import to_device
 
@@ -78,8 +78,8 @@ def distinct_corpus(name, records=24):
 
 
 def model_for(name, config, objective):
-    shape = compose(config.model, objective.needs(name), 2, 32)
-    return randomized(initialized(shape, 0)).eval()
+    arch = compose(config.model, objective.needs(name), 2, 32)
+    return randomized(build_initialized(arch, 0)).eval()
 
 
 def test_defaults_alone_train_validate_and_export(name):
@@ -98,8 +98,8 @@ def test_defaults_alone_train_validate_and_export(name):
     "name", [x for name in NAMES for x in (thorough(name) if name in KIN else [name])]
 )
 def test_it_overfits_a_tiny_batch(name, monkeypatch):
-    example = Batches.example
-    monkeypatch.setattr(Batches, "example", lambda self, position: example(self, position % 4))
+    example = BatchSampler.example
+    monkeypatch.setattr(BatchSampler, "example", lambda self, position: example(self, position % 4))
     plain = ["objective.label_smoothing=0"] * (
         "label_smoothing" in OBJECTIVES[name].Options.model_fields
     )

@@ -10,7 +10,7 @@ from pretrainer.data.config import Corpus, DataConfig
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.nn.config import IGNORE, Kernels
-from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.device import to_device
 from pretrainer.tokenization.train import train_tokenizer
@@ -56,7 +56,7 @@ def test_isolated_packing_equals_documents_one_by_one(vocabulary, family, attent
     length = sum(len(ids) - (vocabulary.start_id == vocabulary.end_id) for ids in documents)
     objective, store = setup([*stories(5), "more " * 30], vocabulary, length, isolate=True)
     model = random_model(family, length, vocabulary.size)
-    model.use(Kernels(attention=attention))
+    model.set_kernels(Kernels(attention=attention))
     batch = objective.collate([objective.example(objective.source(store), 0, None)])
     alone = sum(
         model({"inputs": torch.tensor([ids[:-1]]), "labels": torch.tensor([ids[1:]])})["lm"].loss
@@ -76,7 +76,7 @@ def test_editing_one_document_leaves_the_next_unchanged(attention, monkeypatch):
     tokens[1, :70] = 5
     documents = (torch.arange(130) >= 70).long().repeat(2, 1)
     plain = logits(model, tokens, documents=documents)
-    model.use(Kernels(attention=attention))
+    model.set_kernels(Kernels(attention=attention))
     ours = logits(model, tokens, documents=documents)
     torch.testing.assert_close(ours[0, 70:], ours[1, 70:], rtol=0, atol=1e-6)
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
@@ -86,7 +86,7 @@ def test_editing_one_document_leaves_the_next_unchanged(attention, monkeypatch):
 def test_padding_is_never_scored_and_every_real_eos_is(tokenizer):
     assert tokenizer.end_id == 0  # also the value that pads
     objective, store = setup(stories(8), tokenizer, 48)
-    model, source = random_model("llama", 48, 320), objective.held_out_source(store)
+    model, source = random_model("llama", 48, 320), objective.validation_source(store)
     examples = [objective.example(source, index, None) for index in range(len(source))]
     together = objective.collate(examples)
     assert objective.counts(together)["loss"] == store.tokens < together["labels"].size
@@ -104,7 +104,7 @@ def test_padding_is_never_scored_and_every_real_eos_is(tokenizer):
 def test_ranks_split_each_batch_without_overlap(tokenizer):
     objective, store = setup(stories(60), tokenizer, 16)
     source = objective.source(store)
-    batches = Batches(objective, [source], None, len(source), seed=3)
+    batches = BatchSampler(objective, [source], None, len(source), seed=3)
 
     def rows(*layout):
         return [tuple(row) for part in batches.load(1, 5, *layout) for row in part["inputs"]]

@@ -18,7 +18,7 @@ from transformers import CLIPModel
 from pretrainer.core.errors import PretrainerError
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import load_weights
-from pretrainer.models.build import initialized
+from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
 from pretrainer.nn.config import IGNORE
 from pretrainer.nn.contrastive_loss import retrieval_sums
@@ -47,7 +47,7 @@ def prepared(name, *words):
     """Return an objective, its source, some examples and a model in which every weight matters."""
     config, objective, source = objective_on(corpus_for(name), *tiny(f"objective={name}", *words))
     examples = [objective.example(source, n, np.random.default_rng(n)) for n in range(len(source))]
-    model = randomized(initialized(compose(config.model, objective.needs(name), 2, 32), 0))
+    model = randomized(build_initialized(compose(config.model, objective.needs(name), 2, 32), 0))
     return objective, source, examples, model
 
 
@@ -176,7 +176,7 @@ def test_vilt_scores_words_only_beside_their_own_image():
         assert np.array_equal(own, example["pixels"]) == example["class"]
         assert (example["labels"] != IGNORE).any() == example["class"]
     assert 0.3 < np.mean([example["class"] for example in examples]) < 0.7
-    held_out, rng = objective.held_out_source(source.records), np.random.default_rng(0)
+    held_out, rng = objective.validation_source(source.records), np.random.default_rng(0)
     some = [objective.example(held_out, n, rng)["class"] for n in range(0, len(held_out), 2)]
     assert np.mean(some) == pytest.approx(0.5, abs=0.05)
 
@@ -201,7 +201,7 @@ def test_what_is_written_is_not_seen_before_its_turn(name):
 )
 def test_only_training_examples_are_augmented(name, key):
     objective, source, _, _ = prepared(name)
-    for rows, same in ((source, False), (objective.held_out_source(source.records), True)):
+    for rows, same in ((source, False), (objective.validation_source(source.records), True)):
         first, second = (objective.example(rows, 0, np.random.default_rng(n))[key] for n in (1, 2))
         assert np.array_equal(first, second) == same
 

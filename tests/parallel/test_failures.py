@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.parallel.launchers import Seat, find_seat
+from pretrainer.parallel.launchers import RankInfo, find_rank_info
 
 from support import assert_same_run, command, refused, spawn, succeed, train, train_words
 
@@ -159,9 +159,9 @@ def test_the_slurm_script_lets_a_cancelled_or_stopped_job_end(cancelled, interru
 
 def test_a_seat_under_slurm(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "20")
-    assert find_seat() is None  # in the batch script itself
+    assert find_rank_info() is None  # in the batch script itself
     given = {"STEP_NUM_TASKS": 20, "PROCID": 17, "LOCALID": 1, "NODEID": 2, "JOB_ID": 123456}
     given |= {"STEP_TASKS_PER_NODE": "8(x2),4", "STEP_NODELIST": "gpu-a[03-04,09],b1"}
     for name, value in given.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert find_seat() == Seat(17, 20, 1, 4, "gpu-a03", 23456, hosts_store=False)
+    assert find_rank_info() == RankInfo(17, 20, 1, 4, "gpu-a03", 23456, hosts_store=False)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from pretrainer.parallel.hangs import DeviceProgress, mark_blocks
-from pretrainer.parallel.watchdog import Beat, describe_hang
+from pretrainer.parallel.watchdog import Heartbeat, describe_hang
 
 from support import random_model, train_words
 
@@ -49,7 +49,9 @@ def test_blocks_are_marked_in_both_passes_of_training_alone():
 def beats(marks):
     """As on GPUs, every host has queued its step and waits at the same line."""
     return {
-        rank: Beat(1, count, 41, False, 90, False, "_report at loop.py:1", f"process 1 on n{rank}")
+        rank: Heartbeat(
+            1, count, 41, False, 90, False, "_report at loop.py:1", f"process 1 on n{rank}"
+        )
         for rank, count in enumerate(marks)
     }
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from pretrainer.parallel.config import ParallelConfig, RankLayout, lay_out
+from pretrainer.parallel.config import ParallelConfig, ParallelDims, build_parallel_dims
 
 from support import (
     assert_same_run,
@@ -236,6 +236,10 @@ def test_preview_does_not_mind_the_layout(corpus):
 
 
 def test_auto_shards_only_a_large_model():
-    assert lay_out(ParallelConfig(), 8) == RankLayout(replicas=8)
-    assert lay_out(ParallelConfig(tensor=2), 8, large=True) == RankLayout(shards=4, tensor=2)
-    assert lay_out(ParallelConfig(replicas=2), 8) == RankLayout(replicas=2, shards=4)
+    assert build_parallel_dims(ParallelConfig(), 8) == ParallelDims(dp_replicate=8)
+    assert build_parallel_dims(ParallelConfig(tensor=2), 8, large=True) == ParallelDims(
+        dp_shard=4, tp=2
+    )
+    assert build_parallel_dims(ParallelConfig(replicas=2), 8) == ParallelDims(
+        dp_replicate=2, dp_shard=4
+    )

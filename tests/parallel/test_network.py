@@ -13,7 +13,7 @@ import torch
 
 from pretrainer.core.errors import UserError
 from pretrainer.parallel import network
-from pretrainer.parallel.launchers import find_seat
+from pretrainer.parallel.launchers import find_rank_info
 from pretrainer.parallel.network import Route, choose_interface
 from pretrainer.parallel.process_group import placed_by_host
 
@@ -137,7 +137,7 @@ def test_ranks_count_those_on_their_machine_where_the_launcher_does_not(monkeypa
         monkeypatch.setenv(name, value)
     store = torch.distributed.HashStore()
     store.multi_set(["host/0", "host/1"], ["first", "second"])
-    seat = placed_by_host(find_seat(), store, "second")
+    seat = placed_by_host(find_rank_info(), store, "second")
     assert (seat.rank, seat.local_rank, seat.local_size) == (2, 1, 2)
 
 
@@ -145,6 +145,6 @@ def test_the_ranks_of_mpirun_are_seen(monkeypatch):
     for name, value in {"RANK": 5, "SIZE": 8, "LOCAL_RANK": 1, "LOCAL_SIZE": 4}.items():
         monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", str(value))
     with pytest.raises(UserError, match="MASTER_ADDR"):
-        find_seat()
+        find_rank_info()
     monkeypatch.setenv("MASTER_ADDR", "first")
-    assert astuple(find_seat())[:5] == (5, 8, 1, 4, "first")
+    assert astuple(find_rank_info())[:5] == (5, 8, 1, 4, "first")

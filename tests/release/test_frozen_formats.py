@@ -16,7 +16,7 @@ import pytest
 import pretrainer
 from pretrainer.core.config import flatten
 from pretrainer.core.errors import UserError
-from pretrainer.data.media.index import Catalogue
+from pretrainer.data.media.index import MediaIndex
 
 from freeze_formats import FROZEN, PREPARED, RUNS, logits, mend_checksums, outcome
 from support import refused
@@ -85,7 +85,7 @@ def test_stored_models_give_their_logits_in_transformers(copy_of, release):
 @pytest.mark.parametrize("release", sorted(RELEASES))
 def test_a_stored_catalogue_holds_its_recordings(release):
     (folder,) = (FROZEN / release / "cache" / "media").iterdir()
-    catalogue = Catalogue(folder)
+    catalogue = MediaIndex(folder)
     with tarfile.open(FROZEN / release / "sources" / "tones.tar") as archive:
         files = [archive.extractfile(entry).read() for entry in archive]
     held = [x for item, text, _ in catalogue.rows() for x in (catalogue.data(item), text.encode())]
@@ -182,4 +182,4 @@ def test_a_newer_catalogue_is_refused(copy_of):
     copy_of(NEWEST)
     from_the_future("media")
     with pytest.raises(UserError, match="format version 99"):
-        Catalogue(next(Path("cache/media").iterdir()))
+        MediaIndex(next(Path("cache/media").iterdir()))

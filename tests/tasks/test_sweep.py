@@ -69,4 +69,4 @@ def test_the_folds_of_other_tasks_are_averaged(task):
 def test_simcse_gives_dropout_to_a_model_without(corpus):
     train(corpus, "encoder", "objective=mlm", "train.steps=1")
     succeed(*task_words("simcse", "run", "model.path=encoder", "train.steps=1"))
-    assert find_model("run").shape.dropout == 0.1
+    assert find_model("run").arch.dropout == 0.1

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pretrainer.models.families.presets import SIZES
-from pretrainer.models.model import Model
-from pretrainer.nn.config import Workload
+from pretrainer.models.costs import Workload
+from pretrainer.models.families.presets import MODEL_SIZES
+from pretrainer.models.model import NativeModel
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.tokenization.tokenizer import Frame
 from pretrainer.training.load_config import load_config
@@ -57,7 +57,7 @@ def plan():
 def test_models_and_batches_grow_and_rates_fall_with_the_budget(plan):
     budgets = [(LAPTOP, 1), (LAPTOP, 10), (LAPTOP, 600), (H100, 10), (H100, 120), (H100, 1440)]
     plans = [plan(computer, 10**12, f"train.minutes={minutes}")[0] for computer, minutes in budgets]
-    sizes = [made.shape.weights for made in plans]
+    sizes = [made.arch.weights for made in plans]
     rates = [made.config.optim.lr for made in plans]
     assert sizes == sorted(sizes) and rates == sorted(rates, reverse=True)
     assert sizes[0] < 3e6 and 2e8 < sizes[-1] < 1e9
@@ -67,7 +67,7 @@ def test_models_and_batches_grow_and_rates_fall_with_the_budget(plan):
 def test_a_gpu_day_lands_near_published_recipes(plan):
     made, tokens = plan(H100, 10**12, "train.minutes=1440")
     batch = made.config.train.batch_size * made.config.data.seq_len
-    assert 15 < tokens / made.shape.weights < 60
+    assert 15 < tokens / made.arch.weights < 60
     assert 2.5e5 < batch < 1.1e6 and 5e-4 < made.config.optim.lr < 4e-3
     assert made.config.train.compile and made.config.train.micro_batch_size < 128
 
@@ -75,7 +75,7 @@ def test_a_gpu_day_lands_near_published_recipes(plan):
 @pytest.mark.parametrize("words", [[], ["train.minutes=1440"]])
 def test_a_small_corpus_is_not_ground_to_dust(plan, words):
     made, tokens = plan(H100, 2_500_000, *words)
-    assert tokens <= 8.1 * 2_500_000 and made.shape.weights < 2e7 and made.config.train.steps > 200
+    assert tokens <= 8.1 * 2_500_000 and made.arch.weights < 2e7 and made.config.train.steps > 200
 
 
 def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes(plan):
@@ -90,10 +90,10 @@ def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes(plan):
     ],
 )
 def test_what_is_given_is_kept_and_the_rest_fits_it(plan, words):
-    shape = plan(LAPTOP, 10**7, "train.steps=100", *words)[0].shape
-    assert shape.heads * shape.head_width == shape.width
+    arch = plan(LAPTOP, 10**7, "train.steps=100", *words)[0].shape
+    assert arch.attention.num_heads * arch.attention.head_dim == arch.hidden_size
     for key, value in (word.removeprefix("model.").split("=") for word in words):
-        assert key == "size" or getattr(shape, key) == int(value)
+        assert key == "size" or getattr(arch, key) == int(value)
 
 
 @pytest.mark.parametrize(
@@ -102,17 +102,17 @@ def test_what_is_given_is_kept_and_the_rest_fits_it(plan, words):
 )
 def test_presets_have_their_published_sizes(family, size, vocab_size, published):
     with torch.device("meta"):
-        model = Model(shape_of(family, *SIZES[size], vocab_size, 1024))
-    assert model.size == published
+        model = NativeModel(shape_of(family, *MODEL_SIZES[size], vocab_size, 1024))
+    assert model.num_parameters == published
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "bloom", *ENCODERS, *SEQ2SEQ])
 @pytest.mark.parametrize("size", ["tiny", "124m", "7b"])
 def test_every_preset_builds(family, size):
-    shape = shape_of(family, *SIZES[size], 32000, 1024)
+    arch = shape_of(family, *MODEL_SIZES[size], 32000, 1024)
     with torch.device("meta"):
-        assert Model(shape).size == pytest.approx(
-            shape.weights, rel=0.01 if family in FAMILIES else 0.1
+        assert NativeModel(arch).num_parameters == pytest.approx(
+            arch.weights, rel=0.01 if family in FAMILIES else 0.1
         )
 
 

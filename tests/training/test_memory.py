@@ -7,11 +7,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses import FakeTensorMode
 
-from pretrainer.nn.attention import View
+from pretrainer.nn.attention import AttentionArgs
 from pretrainer.nn.config import Kernels
-from pretrainer.nn.sequence_batch import Rows
+from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.nn.transformer import Block, Transformer
-from pretrainer.parallel.config import RankLayout
+from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.device import autocast, cgroup_memory_limit
 from pretrainer.training.planning.memory import Footprint
 
@@ -29,9 +29,9 @@ SHAPES = {
 }
 
 
-def saved_bytes(shape, precision, compiled):
+def saved_bytes(arch, precision, compiled):
     """Trace a block with fake tensors. Return its bytes for each token, and for its weights."""
-    compute, decodes, cpu = Block.compute, bool(shape.decoder_layers), torch.device("cpu")
+    compute, decodes, cpu = Block.compute, bool(arch.decoder_layers), torch.device("cpu")
     if compiled:  # with Inductor's choice of what to save, but without generating its kernels
         torch.compiler.reset()
         backend = aot_autograd(
@@ -47,10 +47,10 @@ def saved_bytes(shape, precision, compiled):
         return tensor
 
     with FakeTensorMode(allow_non_fake_inputs=True):
-        stack = Transformer(shape, decodes)
-        view, _ = stack._views(Rows(torch.zeros(3, LENGTH, dtype=torch.long)), 0, "sdpa")
-        hidden = torch.zeros(3, LENGTH, shape.width, requires_grad=True)
-        source = View(False, memory=torch.zeros_like(hidden)) if decodes else None
+        stack = Transformer(arch, decodes)
+        view, _ = stack._views(SequenceBatch(torch.zeros(3, LENGTH, dtype=torch.long)), 0, "sdpa")
+        hidden = torch.zeros(3, LENGTH, arch.hidden_size, requires_grad=True)
+        source = AttentionArgs(False, memory=torch.zeros_like(hidden)) if decodes else None
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), autocast(cpu, precision):
             compute(stack.blocks[-1], hidden, view, source, None, Kernels())
     sizes = [
@@ -75,14 +75,16 @@ def test_the_formula_is_within_15_percent_of_a_trace(name, precision, compiled):
     if compiled and torch.__version__ < "2.11":
         pytest.skip("torch 2.10 cannot compile a function of fake tensors")
     family, width, settings = SHAPES[name]
-    shape = shape_of(family, 2, width, 32000, LENGTH, dropout=0, **settings)
-    footprint = Footprint(shape, RankLayout(), "adamw", precision, cpu=True, compiled=compiled)
-    per_token, of_weights = saved_bytes(shape, precision, compiled)
-    predicted = footprint.block_activations(cross_attention=bool(shape.decoder_layers))
+    arch = shape_of(family, 2, width, 32000, LENGTH, dropout=0, **settings)
+    footprint = Footprint(arch, ParallelDims(), "adamw", precision, cpu=True, compiled=compiled)
+    per_token, of_weights = saved_bytes(arch, precision, compiled)
+    predicted = footprint.block_activations(cross_attention=bool(arch.decoder_layers))
     assert predicted == pytest.approx(per_token, rel=0.15)
-    if precision == "bf16" and not shape.decoder_layers:  # autocast's copies of the weights
-        copies = footprint.passing(recompute=False) - footprint.passing(recompute=True)
-        assert copies / shape.layers == pytest.approx(of_weights, rel=0.15)
+    if precision == "bf16" and not arch.decoder_layers:  # autocast's copies of the weights
+        copies = footprint.forward_buffers(recompute=False) - footprint.forward_buffers(
+            recompute=True
+        )
+        assert copies / arch.layers == pytest.approx(of_weights, rel=0.15)
 
 
 def test_the_13b_recipe_needs_no_activation_checkpointing():

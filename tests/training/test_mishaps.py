@@ -23,7 +23,7 @@ from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.files import locked
 from pretrainer.data.store.token_shards import TokenWriter
-from pretrainer.parallel.comm import ALONE, Team
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.training.callbacks import checkpointer
 from pretrainer.training.dataloader import Loader, auto_workers
 from pretrainer.training.trainer import Trainer
@@ -114,7 +114,7 @@ def test_the_cache_drops_old_halves_of_lone_files(corpus, empty_cache):
 def test_files_that_vanish_under_a_run_are_missed_only_by_its_resume(
     corpus, unbroken, empty_cache, monkeypatch
 ):
-    update = Trainer.update
+    update = Trainer.train_step
 
     def vanishing(self, given, lr):
         if given.step == 2:
@@ -133,7 +133,7 @@ def test_files_that_vanish_under_a_run_are_missed_only_by_its_resume(
 def test_a_save_that_fails_on_one_rank_fails_alike_on_all_and_leaves_nothing(failing):
     meeting, offers = Barrier(2, timeout=20), [None, None]
 
-    class Threads(Team):
+    class Threads(Comm):
         size = 2
 
         def gather(self, value):
@@ -148,9 +148,9 @@ def test_a_save_that_fails_on_one_rank_fails_alike_on_all_and_leaves_nothing(fai
             no_space() if rank == failing else time.sleep(0.1)
             (folder / f"model-{rank}").touch()
 
-        (team := Threads()).rank = rank
+        (comm := Threads()).rank = rank
         with pytest.raises(OSError, match=rf"No space left on device \(rank {failing}\)"):
-            store.Checkpoints(Path("run")).save(1, write, 2, team)
+            store.Checkpoints(Path("run")).save(1, write, 2, comm)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(save, range(2)))
@@ -164,9 +164,9 @@ def test_a_save_to_a_store_drops_the_files_of_a_killed_one(tmp_path, monkeypatch
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     staged, checkpoints = [], store.Checkpoints(storage.locate(f"memory://{tmp_path.name}/run"))
-    checkpoints.save(1, write, 2, ALONE)
+    checkpoints.save(1, write, 2, SINGLE_PROCESS)
     staged[0].mkdir()  # as a kill would have left it
-    checkpoints.save(2, write, 2, ALONE)
+    checkpoints.save(2, write, 2, SINGLE_PROCESS)
     assert checkpoints.steps() == [1, 2] and not staged[0].exists()
 
 

@@ -12,8 +12,9 @@ import torch
 import yaml
 from torch.utils.flop_counter import FlopCounterMode
 
-from pretrainer.nn.config import Kernels, Workload
-from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.models.costs import Workload, count_block_parameters, count_flops
+from pretrainer.nn.config import Kernels
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.training.dataloader import auto_workers
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning import device_profile
@@ -34,10 +35,10 @@ from support import (
 
 def test_each_step_has_its_speed_mfu_and_memory(corpus):
     log = command(*train_words(corpus, "run", "train.steps=4", "model.family=llama")).err
-    lines, shape = step_lines(Path("run")), read_run(Path("run")).architecture
+    lines, arch = step_lines(Path("run")), read_run(Path("run")).architecture
     # PaLM's count: 6 FLOPs for each weight that multiplies a token, and attention in full.
-    weights = shape.block_weights + shape.vocab_size * shape.width
-    flops = 6 * weights + 12 * shape.layers * shape.width * 32
+    weights = count_block_parameters(arch) + arch.vocab_size * arch.hidden_size
+    flops = 6 * weights + 12 * arch.layers * arch.hidden_size * 32
     peak = device_profile.profile(torch.device("cpu")).flops["fp32"]
     for line in lines:
         assert line["mfu"] == pytest.approx(line["tokens_per_second"] * flops / peak, rel=1e-3)
@@ -51,21 +52,24 @@ def test_each_step_has_its_speed_mfu_and_memory(corpus):
 
 def test_the_flops_are_those_that_pytorch_counts():
     model = random_model("llama")
-    model.use(Kernels(attention="products"))
+    model.set_kernels(Kernels(attention="products"))
     tokens = torch.zeros(1, 48, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model({"inputs": tokens, "labels": tokens})["lm"].loss.backward()
-    assert model.shape.flops(Workload(48, 0, 48), full_attention=True) == counter.get_total_flops()
+    assert (
+        count_flops(model.arch, Workload(48, 0, 48), full_attention=True)
+        == counter.get_total_flops()
+    )
 
 
 def test_a_slow_loader_shows_in_the_step_that_it_delays(corpus, monkeypatch):
-    load = Batches.load
+    load = BatchSampler.load
 
     def slow(self, step, *args):
         time.sleep(0.25 if step == 2 else 0)
         return load(self, step, *args)
 
-    monkeypatch.setattr(Batches, "load", slow)
+    monkeypatch.setattr(BatchSampler, "load", slow)
     result = train(corpus, "run", "train.steps=4", "train.stop_at=3")
     waits = [line["data_wait_seconds"] for line in step_lines(Path("run"))]
     assert waits[1] >= 0.25

@@ -25,7 +25,7 @@ def export(
     `adapter` writes LoRA's weights alone, for `peft`. `rope_scaling` and `tokenizer` supply what a
     stored model was trained with and does not record. `shard_size` is in bytes, or as in "2GB".
     """
-    from pretrainer.core.config import chosen
+    from pretrainer.core.config import value_or
     from pretrainer.model_io.config import Sharding
     from pretrainer.model_io.load.locate import adapters_of
     from pretrainer.model_io.load.pretrained import find_model
@@ -51,11 +51,11 @@ def export(
         raise UserError(f"dtype: {dtype!r} is not a choice. {suggest(dtype, DTYPES)}")
     difference = None
     if adapter:
-        export_adapter(saved, folder, DTYPES[chosen(dtype, "fp32")])
+        export_adapter(saved, folder, DTYPES[value_or(dtype, "fp32")])
     else:
-        named = saved.own_tokenizer(None if tokenizer is None else os.fspath(tokenizer))
-        shape = repositioned(config, saved.shape)
-        difference = export_saved(saved, folder, DTYPES.get(dtype), shape, named, shard_bytes)
+        named = saved.require_tokenizer(None if tokenizer is None else os.fspath(tokenizer))
+        arch = repositioned(config, saved.arch)
+        difference = export_saved(saved, folder, DTYPES.get(dtype), arch, named, shard_bytes)
     return {"path": str(folder), "step": saved.training.get("step"), "logit_difference": difference}
 
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
 from pretrainer.api.multimodal import Files, draw_or_caption, loaded, located_media
-from pretrainer.core.errors import Unusable, UserError
+from pretrainer.core.errors import BadRecord, UserError
 from pretrainer.core.files import new_file
 
 if TYPE_CHECKING:
-    from pretrainer.model_io.load.pretrained import Saved
+    from pretrainer.model_io.load.pretrained import PretrainedSource
 
 Messages = list[dict[str, str]]
 USES = {"lm": "generate", "mlm": "fill-mask"}  # the command for each head
@@ -26,17 +26,17 @@ def checked_texts(given: str | Sequence[str]) -> list[str]:
     return texts
 
 
-def _find(name: Name, head: str, trusted: bool) -> "Saved":
+def _find(name: Name, head: str, trusted: bool) -> "PretrainedSource":
     from pretrainer.model_io.load.pretrained import find_model
 
     saved = find_model(os.fspath(name), True, trusted)
-    if saved.shape.reads != "text":
+    if saved.arch.modality != "text":
         raise UserError(
-            f"{saved.name} reads {saved.shape.reads}, and `{USES[head]}` gives text. "
+            f"{saved.name} reads {saved.arch.modality}, and `{USES[head]}` gives text. "
             "Use another model, or `pretrainer predict` or `embed`."
         )
-    if head not in saved.shape.targets:
-        others = [USES[other] for other in saved.shape.targets if other in USES]
+    if head not in saved.arch.head.kinds:
+        others = [USES[other] for other in saved.arch.head.kinds if other in USES]
         raise UserError(
             f"{saved.name} has no {head} head, which `{USES[head]}` needs. "
             f"Use another model, or `pretrainer {[*others, 'embed'][0]}`."
@@ -69,7 +69,7 @@ def generate(
 
     options, texts = Decoding.parse(decoding), _texts_or_images(prompts, images)
     saved = _find(model, "lm", trust_remote_code)
-    if saved.own_tokenizer().codebook:
+    if saved.require_tokenizer().codebook:
         return draw_or_caption(saved, texts, images, out, options, device)
     if images or out:
         raise UserError(f"{saved.name} knows no images. Remove --images and --out.")
@@ -77,7 +77,7 @@ def generate(
     from pretrainer.inference.generate import continue_texts
     from pretrainer.inference.prompts import answers
 
-    answering = answers(saved.shape, saved.training)
+    answering = answers(saved.arch, saved.training)
     options = with_defaults(options, saved.generation_defaults)
     texts = continue_texts(network, tokenizer, texts, options, answering)
     return {"text": texts[0], "texts": texts, "continues": not answering}
@@ -119,7 +119,7 @@ def embed(
     CLIP's are projected, so that the two kinds compare. `whiten` keeps so many decorrelated
     directions of all the vectors. `out` is a .npy file to write.
     """
-    from pretrainer.core.config import chosen
+    from pretrainer.core.config import value_or
     from pretrainer.inference.config import Embedding
     from pretrainer.model_io.load.pretrained import find_model
     from pretrainer.model_io.sentence_modules import read_settings
@@ -132,14 +132,14 @@ def embed(
         "images" if images else "text",
     )
     if trained := saved.training.get("objective", {}).get("pooling"):
-        options = options.replace(pooling=chosen(options.pooling, trained))
-    limit = saved.shape.max_positions
+        options = options.replace(pooling=value_or(options.pooling, trained))
+    limit = saved.arch.max_positions
     if options.pooling == "auto" and (own := read_settings(saved.folder, saved.name)):
         options = options.replace(pooling=own.pooling, normalize=normalize or own.normalize)
         limit = min(limit, own.max_length or limit)
-    if saved.shape.reads not in (given, "text beside images"):
+    if saved.arch.modality not in (given, "text beside images"):
         raise UserError(
-            f"{saved.name} reads {saved.shape.reads}, not {given} alone. Use another model."
+            f"{saved.name} reads {saved.arch.modality}, not {given} alone. Use another model."
         )
     corpora = located_media(images, saved, "--images") if images else []
     network, tokenizer = loaded(saved, device)
@@ -167,7 +167,7 @@ def _turns(messages: str | Sequence[Mapping[str, str]]) -> Messages:
     try:
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         turns = [message_of(turn, frozenset()) for turn in given]
-    except Unusable as fault:
+    except BadRecord as fault:
         raise UserError(f"messages: {fault.problem}.") from None
     if not turns or turns[-1]["role"] not in ("user", "tool"):
         raise UserError("messages: there is nothing to reply to. End them with a user's turn.")

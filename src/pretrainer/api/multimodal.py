@@ -10,37 +10,39 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path, writable_folder
 
 if TYPE_CHECKING:
-    from pretrainer.data.discovery.corpus_files import Located
+    from pretrainer.data.discovery.corpus_files import CorpusFiles
     from pretrainer.inference.config import Decoding, Predicting
-    from pretrainer.model_io.load.pretrained import Saved
+    from pretrainer.model_io.load.pretrained import PretrainedSource
 
 Files = Name | Sequence[Name]
 
 
 def located_media(
-    files: Files, saved: "Saved", key: str, reading: Mapping[str, Any] | None = None
-) -> list["Located"]:
+    files: Files, saved: "PretrainedSource", key: str, reading: Mapping[str, Any] | None = None
+) -> list["CorpusFiles"]:
     from pretrainer.data.config import DataConfig
     from pretrainer.data.discovery.locate import for_split, locate
 
     config = DataConfig.parse({"valid": files, **saved.reading, **(reading or {})}, "data.")
-    layout: Any = "recordings" if saved.shape.speech else "images"
+    layout: Any = "recordings" if saved.arch.embedding.speech else "images"
     return [locate(corpus, key, layout) for corpus in for_split(config.corpora("valid"), "all")]
 
 
-def loaded(saved: "Saved", device: str) -> tuple[Any, Any]:
+def loaded(saved: "PretrainedSource", device: str) -> tuple[Any, Any]:
     """Return the model and its tokenizer."""
-    tokenizer = saved.own_tokenizer()
+    tokenizer = saved.require_tokenizer()
     from pretrainer.model_io.load.weights import load_weights
     from pretrainer.parallel.device import pick_device
 
     return load_weights(saved, pick_device(device, "device")), tokenizer
 
 
-def _require_task(saved: "Saved", labels: Sequence[str]) -> None:
-    shape = saved.shape
-    compares = shape.reads == "text beside images" or (shape.patches and "sp" in shape.targets)
-    if not (compares or shape.speech or (shape.patches and shape.labels)):
+def _require_task(saved: "PretrainedSource", labels: Sequence[str]) -> None:
+    arch = saved.arch
+    compares = arch.modality == "text beside images" or (
+        arch.embedding.patches and "sp" in arch.head.kinds
+    )
+    if not (compares or arch.embedding.speech or (arch.embedding.patches and arch.head.labels)):
         raise UserError(
             f"{saved.name} neither classifies images nor transcribes audio, as `predict` needs. "
             "Use another model, or `pretrainer embed`."
@@ -52,7 +54,7 @@ def _require_task(saved: "Saved", labels: Sequence[str]) -> None:
 
 
 def perceive(
-    saved: "Saved",
+    saved: "PretrainedSource",
     data: Files,
     options: "Predicting",
     beams: int,
@@ -70,7 +72,7 @@ def perceive(
     from pretrainer.inference.transcribe import transcribe
     from pretrainer.inference.vision import classify_images
 
-    if not saved.shape.speech:
+    if not saved.arch.embedding.speech:
         return classify_images(network, tokenizer, corpora, options)
     found = []
     for names, recordings in in_batches(corpora, tokenizer.medium):
@@ -79,7 +81,7 @@ def perceive(
     return found
 
 
-def save_pictures(contents: Sequence[bytes], out: Name, stem: str = "image") -> list[str]:
+def save_images(contents: Sequence[bytes], out: Name, stem: str = "image") -> list[str]:
     """Write PNG files into a folder, under numbers that it does not have yet."""
     folder, paths = writable_folder(user_path(out), "Name another with --out."), []
     names = (folder / f"{stem}-{number}.png" for number in count(1))
@@ -91,7 +93,7 @@ def save_pictures(contents: Sequence[bytes], out: Name, stem: str = "image") -> 
 
 
 def draw_or_caption(
-    saved: "Saved",
+    saved: "PretrainedSource",
     texts: Sequence[str],
     images: Files | None,
     out: Name | None,
@@ -109,5 +111,5 @@ def draw_or_caption(
         written = [found["text"] for found in caption(model, tokenizer, corpora, options)]
         return {"text": written[0], "texts": written, "continues": False}
     drawn = draw(model, tokenizer, list(map(tokenizer.encode, texts)), saved.seq_len, options)
-    paths = save_pictures(list(map(png, drawn)), out or ".")
+    paths = save_images(list(map(png, drawn)), out or ".")
     return {"text": paths[0], "texts": paths, "images": paths, "continues": False}

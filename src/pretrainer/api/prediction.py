@@ -71,9 +71,9 @@ def predict(
     models = [find_model(name, True, trust_remote_code) for name in runs_of(os.fspath(model))]
     given = {"name": objective} if isinstance(objective, str) else objective or {}
     vectors = [name for name, wanted in (("logits", logits), ("prob", prob)) if wanted]
-    if beams > 1 and not (models[0].shape.decoder_layers and "lm" in models[0].shape.targets):
+    if beams > 1 and not (models[0].arch.decoder_layers and "lm" in models[0].arch.head.kinds):
         raise UserError(f"--beams: {models[0].name} writes no text. Remove it.")
-    if (saved := models[0]).shape.reads == "text":
+    if (saved := models[0]).arch.modality == "text":
         from pretrainer.evaluation.predict import predict_texts
 
         if labels:
@@ -87,9 +87,9 @@ def predict(
             answers = list(map(task.merged, zip(*(own for own, _ in each), strict=True)))
         write: Writer = task.written
     else:
-        if given or seq_len or (vectors and saved.shape.speech):
+        if given or seq_len or (vectors and saved.arch.embedding.speech):
             flag = "objective" if given else "seq-len" if seq_len else vectors[0]
-            raise UserError(f"--{flag}: this has no effect on {saved.shape.reads}. Remove it.")
+            raise UserError(f"--{flag}: this has no effect on {saved.arch.modality}. Remove it.")
         answers = perceive(saved, data, options, beams, device, reading)
         write = media_writer(saved.training.get("objective", {}).get("name"))
     if path is None:

@@ -79,9 +79,9 @@ def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict
     from pretrainer.training.planning.gpu_specs import Cluster
 
     settings, machines = load_config(config, overrides, data=False), Cluster.parse(cluster)
-    from pretrainer.training.planning.estimate import forecast
+    from pretrainer.training.planning.estimate import estimate_run
 
-    return forecast(settings, machines)
+    return estimate_run(settings, machines)
 
 
 def doctor(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
@@ -94,17 +94,17 @@ def doctor(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
 
     with told_once():
         settings = load_config(config, overrides, data=False)
-    from pretrainer.diagnostics.run_checks import examine
+    from pretrainer.diagnostics.run_checks import run_checks
 
-    return examine(settings)
+    return run_checks(settings)
 
 
 def prepare(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     """Train or load the tokenizer and tokenize the data, into the cache that `train` uses."""
     settings = _settings(config, overrides)
-    from pretrainer.training.inputs.corpora import load_inputs
+    from pretrainer.training.inputs.corpora import prepare_data
 
-    inputs = load_inputs(settings)
+    inputs = prepare_data(settings)
     inputs.with_options(settings)  # which checks what no length can mend
     return inputs.summary()
 

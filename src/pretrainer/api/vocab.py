@@ -9,7 +9,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_file, require_unused, user_path, write_text
 
 if TYPE_CHECKING:
-    from pretrainer.model_io.load.pretrained import Saved
+    from pretrainer.model_io.load.pretrained import PretrainedSource
 
 
 def build_vocabulary(
@@ -54,12 +54,12 @@ def compare_vocabularies(first: Name, second: Name) -> dict[str, Any]:
     return {name: len(tokens) for name, tokens in (sets | {"both": one & other}).items()}
 
 
-def _with_tokens(model: Name, trusted: bool) -> "Saved":
+def _with_tokens(model: Name, trusted: bool) -> "PretrainedSource":
     from pretrainer.model_io.load.pretrained import find_model
 
     saved = find_model(os.fspath(model), True, trusted)
-    if not saved.shape.vocab_size or saved.shape.speech:
-        raise UserError(f"{saved.name} reads {saved.shape.reads}. Name a model that reads text.")
+    if not saved.arch.vocab_size or saved.arch.embedding.speech:
+        raise UserError(f"{saved.name} reads {saved.arch.modality}. Name a model that reads text.")
     return saved
 
 
@@ -80,11 +80,11 @@ def adapt_vocabulary(
     return {"path": str(folder), "vocab_size": new.size, "kept": adapt_model(saved, new, folder)}
 
 
-def _table(saved: "Saved") -> Any:
+def _table(saved: "PretrainedSource") -> Any:
     from pretrainer.model_io.load.weights import open_weights
 
     model, read = open_weights(saved)
-    return read(model.tables()[0])
+    return read(model.vocab_parameters()[0])
 
 
 def write_vectors(model: Name, out: Name, *, trust_remote_code: bool = False) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def write_vectors(model: Name, out: Name, *, trust_remote_code: bool = False) ->
 
     from pretrainer.inference import word_vectors
 
-    count = word_vectors.write_vectors(table := _table(saved), saved.own_tokenizer(), path)
+    count = word_vectors.write_vectors(table := _table(saved), saved.require_tokenizer(), path)
     return {"path": str(path), "count": count, "width": table.shape[1]}
 
 
@@ -114,12 +114,12 @@ def nearest_words(
 
     top_k, words = Filling.parse({"top_k": top_k}).top_k, checked_texts(words)
     saved = _with_tokens(model, trust_remote_code)
-    if context is not None and saved.shape.reads == "text with images":
+    if context is not None and saved.arch.modality == "text with images":
         raise UserError(f"--context: {saved.name} reads no text without an image. Remove it.")
 
     from pretrainer.inference.word_vectors import candidate_ids, nearest_in_context, nearest_rows
 
-    among = candidate_ids(tokenizer := saved.own_tokenizer(), candidates)
+    among = candidate_ids(tokenizer := saved.require_tokenizer(), candidates)
     if context is None:
         found = list(nearest_rows(_table(saved), tokenizer, words, among, top_k))
     else:

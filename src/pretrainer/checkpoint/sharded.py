@@ -17,13 +17,13 @@ from torch import Tensor
 from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.files import DamagedFile
 from pretrainer.core.storage import read_into
-from pretrainer.parallel.comm import ALONE, Team
-from pretrainer.parallel.shard_spec import Box, Piece, slices, volume, whole_box
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
+from pretrainer.parallel.shard_spec import LocalShard, Slices, slices, volume, whole_box
 
 PLACES = "DCP_SHARDING_INFO"
 
 
-def save_pieces(pieces: Mapping[str, Piece], path: Path) -> None:
+def save_shards(pieces: Mapping[str, LocalShard], path: Path) -> None:
     pieces = {name: piece for name, piece in pieces.items() if piece.values.numel()}
     places = {
         name: {"saved_offsets": [axis.start for axis in piece.box], "shape": piece.shape}
@@ -37,7 +37,7 @@ def save_pieces(pieces: Mapping[str, Piece], path: Path) -> None:
 class _Stored(NamedTuple):
     path: Path
     start: int
-    box: Box
+    box: Slices
 
 
 def _read(path: Path, start: int, buffer: memoryview) -> memoryview:
@@ -46,7 +46,7 @@ def _read(path: Path, start: int, buffer: memoryview) -> memoryview:
     return buffer
 
 
-def _shifted(box: Box, origin: Box) -> tuple[slice, ...]:
+def _shifted(box: Slices, origin: Slices) -> tuple[slice, ...]:
     pairs = zip(box, origin, strict=True)
     return slices(tuple(range(x.start - by.start, x.stop - by.start) for x, by in pairs))
 
@@ -67,22 +67,22 @@ def _contents(path: Path) -> list[list[Any]]:
     return pieces
 
 
-class StoredPieces(Mapping[str, Tensor]):
+class StoredShards(Mapping[str, Tensor]):
     """fp32 tensors in files that have been verified. Only the rows that are asked for are read."""
 
-    def __init__(self, paths: Sequence[Path], team: Team = ALONE) -> None:
-        """All ranks of `team` must make this call. Each header is read by just one of them."""
+    def __init__(self, paths: Sequence[Path], comm: Comm = SINGLE_PROCESS) -> None:
+        """All ranks of `comm` must make this call. Each header is read by just one of them."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._pieces: dict[str, list[_Stored]] = defaultdict(list)
-        shares = team.gather([_contents(path) for path in paths[team.rank :: team.size]])
+        shares = comm.all_gather_object([_contents(path) for path in paths[comm.rank :: comm.size]])
         for rank, share in enumerate(shares):
-            for path, pieces in zip(paths[rank :: team.size], share, strict=True):
+            for path, pieces in zip(paths[rank :: comm.size], share, strict=True):
                 for name, start, offsets, lengths, shape in pieces:
                     box = tuple(range(x, x + n) for x, n in zip(offsets, lengths, strict=True))
                     self.shapes[name] = tuple(shape)
                     self._pieces[name].append(_Stored(path, start, box))
 
-    def read(self, name: str, box: Box) -> Tensor:
+    def read(self, name: str, box: Slices) -> Tensor:
         values, found = torch.empty(tuple(map(len, box))), 0
         for piece in self._pieces.get(name, ()):
             pairs = zip(box, piece.box, strict=True)

@@ -25,7 +25,7 @@ from pretrainer.core.files import (
     value_digest,
     write_record,
 )
-from pretrainer.parallel.comm import ALONE, Team
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 
 VERSION = 1
 RUN_VERSION = 2
@@ -75,18 +75,18 @@ def _damage(path: Path, facts: Any, checksums: bool) -> str | None:
 
 
 def verify(
-    folder: Path, team: Team = ALONE, *, weights_only: bool = False, checksums: bool = True
+    folder: Path, comm: Comm = SINGLE_PROCESS, *, weights_only: bool = False, checksums: bool = True
 ) -> None:
     """Raise DamagedFile unless every file is as it was written. The ranks share the reading."""
     try:
         files = [
             x for x in _listed(folder).items() if not (weights_only and x[0].startswith(OPTIMIZER))
         ]
-        found = (_damage(folder / name, x, checksums) for name, x in files[team.rank :: team.size])
+        found = (_damage(folder / name, x, checksums) for name, x in files[comm.rank :: comm.size])
         damage = next(filter(None, found), None)
     except DamagedFile as error:
         damage = str(error)
-    for damage in filter(None, team.gather(damage)):  # noqa: B020
+    for damage in filter(None, comm.all_gather_object(damage)):  # noqa: B020
         raise DamagedFile(damage)
 
 
@@ -94,17 +94,17 @@ def _facts(path: Path) -> dict[str, int | str]:
     return storage.ask(path, lambda: {"size": path.stat().st_size, "sha256": file_digest(path)})
 
 
-def _together(work: Callable[[], Any], team: Team) -> list[Any]:
+def _together(work: Callable[[], Any], comm: Comm) -> list[Any]:
     """Return each rank's result of `work`. If it fails on one rank, it fails on all."""
     result, fault = None, None
     try:
         result = work()
     except OSError as error:
-        where = f" (rank {team.rank})" * (team.size > 1)
+        where = f" (rank {comm.rank})" * (comm.size > 1)
         fault = {"errno": error.errno, "message": f"{error.strerror or error}{where}"}
     except (Outage, UserError) as error:
         fault = {"outage": isinstance(error, Outage), "message": str(error)}
-    each = team.gather([result, fault])
+    each = comm.all_gather_object([result, fault])
     if faults := [fault for _, fault in each if fault]:
         if "errno" in faults[0]:
             raise OSError(faults[0]["errno"], faults[0]["message"])
@@ -131,12 +131,12 @@ class Checkpoints:
         found = (re.fullmatch(r"step-([1-9]\d*)", name) for name in names)
         return sorted(int(name[1]) for name in found if name)
 
-    def newest(self, team: Team = ALONE, *, weights_only: bool = False) -> int | None:
+    def newest(self, comm: Comm = SINGLE_PROCESS, *, weights_only: bool = False) -> int | None:
         """Return the newest whole step, if there is any, with a notice for each damaged one."""
-        steps = team.from_leader(self.steps)
+        steps = comm.broadcast_object(self.steps)
         for step in reversed(steps):
             try:
-                verify(self.path(step), team, weights_only=weights_only)
+                verify(self.path(step), comm, weights_only=weights_only)
                 return step
             except DamagedFile as damage:
                 if step == steps[0]:
@@ -189,7 +189,7 @@ class Checkpoints:
         return facts
 
     def save(
-        self, step: int, write: Callable[[Path], None], keep: int, team: Team, best: int = 0
+        self, step: int, write: Callable[[Path], None], keep: int, comm: Comm, best: int = 0
     ) -> None:
         """Let each rank `write` its files, publish them as one, and only then delete the oldest.
 
@@ -201,20 +201,20 @@ class Checkpoints:
             self._deliver(
                 lambda own: write_record(own / MANIFEST, "checkpoint", VERSION, {"files": files}),
                 folder,
-                team.rank,
+                comm.rank,
             )
             publishing.close()
             self.prune(keep, best)
 
         with storage.reaching(self.folder), ExitStack() as publishing:
-            _together(self._require_owner, team)
+            _together(self._require_owner, comm)
             folder = self.path(step)
-            if team.leads and not self.remote:
+            if comm.is_main and not self.remote:
                 folder = publishing.enter_context(atomic_folder(folder))
-            folder = self.folder / team.from_leader(lambda: folder.name)
-            each = _together(lambda: self._deliver(write, folder, team.rank), team)
+            folder = self.folder / comm.broadcast_object(lambda: folder.name)
+            each = _together(lambda: self._deliver(write, folder, comm.rank), comm)
             files = dict(sorted(entry for facts in each for entry in facts.items()))
-            _together(lambda: complete(files) if team.leads else None, team)
+            _together(lambda: complete(files) if comm.is_main else None, comm)
 
     def prune(self, keep: int, best: int = 0) -> None:
         for old in set(self.steps()[:-keep]) - {best}:

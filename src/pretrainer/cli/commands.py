@@ -7,7 +7,7 @@ from typing import Any
 
 import pretrainer
 from pretrainer.api.inference import open_chat
-from pretrainer.api.multimodal import save_pictures
+from pretrainer.api.multimodal import save_images
 from pretrainer.cli.chat import converse
 from pretrainer.cli.render.doctor import show_checks
 from pretrainer.cli.render.inspect import objection, show_findings
@@ -78,9 +78,9 @@ def _decoding(args: Namespace) -> dict[str, Any]:
 
 
 def _trained(result: dict[str, Any]) -> Outcome:
-    from pretrainer.parallel.launchers import find_seat
+    from pretrainer.parallel.launchers import find_rank_info
 
-    if (seat := find_seat()) and seat.rank:
+    if (seat := find_rank_info()) and seat.rank:
         return {}, ""
     places = {
         key: result[key] for key in ("test", "settings", "features", "model") if result.get(key)
@@ -110,9 +110,9 @@ def _plan(args: Namespace) -> Outcome:
 
 
 def _doctor(args: Namespace) -> Outcome:
-    from pretrainer.parallel.launchers import find_seat
+    from pretrainer.parallel.launchers import find_rank_info
 
-    result, seat = pretrainer.doctor(*_config(args)), find_seat()
+    result, seat = pretrainer.doctor(*_config(args)), find_rank_info()
     if seat and seat.rank and result["ranks"] > 1:  # rank 0 has the same result, and prints it
         return {}, ""
     outcome = result, show_checks(result)
@@ -134,7 +134,7 @@ def _preview(args: Namespace) -> Outcome:
             raise UserError("--out: these examples have no pictures. Remove it.")
         from pretrainer.media.images import from_url
 
-        example["files"] = save_pictures(
+        example["files"] = save_images(
             list(map(from_url, urls.values())), args.out, f"example-{number}"
         )
     return result, show_examples(result["examples"])

@@ -68,7 +68,7 @@ class Section(BaseModel):
         return self.model_copy(update=changes)
 
 
-def chosen(value: T | Auto | None, default: T) -> T:
+def value_or(value: T | Auto | None, default: T) -> T:
     """Return the user's value, or `default` where they left the choice to us."""
     return default if value is None or value == "auto" else value
 
@@ -124,7 +124,7 @@ def _unknown_key(root: type[BaseModel], location: Sequence[int | str], prefix: s
     return f"{parent}{name}: unknown key. {hint}"
 
 
-def _wrong_value(problems: list[Any]) -> str:
+def wrong_value(problems: list[Any]) -> str:
     """Merge the complaints of every branch of a union into one sentence."""
     for problem in problems:
         if problem["type"] == "value_error":
@@ -155,5 +155,5 @@ def _explain(root: type[BaseModel], error: ValidationError, prefix: str) -> str:
     for key, problems in by_key.items():
         # A misspelt key also shows up as a missing one.
         if not (lines and problems[0]["type"] in ("missing", "too_short")):
-            lines.append(f"{key.rstrip('.')}: {_wrong_value(problems)}".removeprefix(": "))
+            lines.append(f"{key.rstrip('.')}: {wrong_value(problems)}".removeprefix(": "))
     return "\n".join(lines)

@@ -33,7 +33,7 @@ class Outage(PretrainerError):
     """A server or a store did not answer, even when asked again. Exits with 1, so jobs requeue."""
 
 
-class Unusable(Exception):
+class BadRecord(Exception):
     """One record is at fault. Its reader knows the place, and whether to stop or to skip it."""
 
     def __init__(self, reason: str, problem: str) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.core.retries import retried
 from pretrainer.core.run_files import is_leftover
-from pretrainer.core.text_files import MOST_LEVELS, read_text, too_deep
+from pretrainer.core.text_files import MAX_LEVELS, read_text, too_deep
 
 PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
 STALE_SECONDS = 24 * 3600
@@ -224,7 +224,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Correct it.") from None
     except RecursionError:
-        raise UserError(f"{path} is nested over {MOST_LEVELS} levels deep. Check it.") from None
+        raise UserError(f"{path} is nested over {MAX_LEVELS} levels deep. Check it.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object. Restore it.")
     return content

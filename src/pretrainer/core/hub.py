@@ -31,7 +31,17 @@ _USUAL_FOLDERS = re.compile(
     r"(checkpoint|ckpt|experiment|export|log|model|out|output|result|run|save|tokenizer|weight)s?"
     r"|cache|data|home|scratch|tmp|work"
 )
-_FILE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".json", ".model", ".txt")
+_FILE_EXTENSIONS = (
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".pkl",
+    ".safetensors",
+    ".json",
+    ".model",
+    ".txt",
+)
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -71,7 +81,9 @@ def is_hub_name(name: str) -> bool:
         return False
     if revision:
         return True
-    return not name.endswith(_FILE_ENDINGS) and (not _looks_like_a_path(name) or _is_cached(name))
+    return not name.endswith(_FILE_EXTENSIONS) and (
+        not _looks_like_a_path(name) or _is_cached(name)
+    )
 
 
 def require_hub_name(name: str) -> None:
@@ -79,7 +91,7 @@ def require_hub_name(name: str) -> None:
     if is_hub_name(name):
         return
     fix = "Check the path."
-    if HUB_NAME.fullmatch(name) and not name.endswith(_FILE_ENDINGS):
+    if HUB_NAME.fullmatch(name) and not name.endswith(_FILE_EXTENSIONS):
         fix = f"Check the path, or write {name}@main for a model on the Hugging Face Hub."
         if near := _near_folder(name):
             fix = f"Did you mean {near}? {fix}"

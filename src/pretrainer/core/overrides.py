@@ -8,12 +8,12 @@ from typing import Any
 import yaml
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.text_files import MOST_LEVELS, read_text
+from pretrainer.core.text_files import MAX_LEVELS, read_text
 
 # `objective: lm` is short for `objective: {name: lm}`.
 NAMED_SECTIONS = ("objective", "adversarial")
-MOST_BYTES = 2**24
-MOST_REPEATED = 2**20  # characters that all aliases together stand for
+MAX_BYTES = 2**24
+MAX_REPEATED = 2**20  # characters that all aliases together stand for
 _LOOK_ALIKES = {
     "\t": "a tab. Use spaces",
     "\xa0": "a no-break space. Use a plain one",
@@ -39,20 +39,20 @@ class _Loader(yaml.SafeLoader):
         event: Any = self.peek_event()
         mark = event.start_mark
         deep = yaml.MarkedYAMLError(
-            problem=f"this is nested over {MOST_LEVELS} levels deep", problem_mark=mark
+            problem=f"this is nested over {MAX_LEVELS} levels deep", problem_mark=mark
         )
-        if self._level > MOST_LEVELS:
+        if self._level > MAX_LEVELS:
             raise deep
         self._level += 1
         node: Any = super().compose_node(parent, index)
         self._level -= 1
         if isinstance(event, yaml.AliasEvent):
-            size, levels = self._extents.get(node, (0, MOST_LEVELS))  # or it lies inside itself
-            if self._level + levels > MOST_LEVELS:
+            size, levels = self._extents.get(node, (0, MAX_LEVELS))  # or it lies inside itself
+            if self._level + levels > MAX_LEVELS:
                 raise deep
             self._repeated += size
-            if self._repeated > MOST_REPEATED:
-                problem = f"the aliases stand for over {MOST_REPEATED:,} characters"
+            if self._repeated > MAX_REPEATED:
+                problem = f"the aliases stand for over {MAX_REPEATED:,} characters"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
         elif isinstance(node, yaml.ScalarNode):
             self._extents[node] = 1 + len(node.value), 0
@@ -93,7 +93,7 @@ def _fix(text: str, error: yaml.MarkedYAMLError) -> str:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MOST_BYTES)
+    text = read_text(path, MAX_BYTES)
     try:
         values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -129,8 +129,8 @@ def _value(key: str, text: str) -> Any:
 def assign(settings: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key. A section is merged into the one already there."""
     root, (*parents, last) = settings, key.split(".")
-    if len(parents) > MOST_LEVELS:
-        raise UserError(f"{key[:40]}: this is nested over {MOST_LEVELS} levels deep. Check it.")
+    if len(parents) > MAX_LEVELS:
+        raise UserError(f"{key[:40]}: this is nested over {MAX_LEVELS} levels deep. Check it.")
     for parent in parents:
         inner = settings.get(parent)
         if not isinstance(inner, dict):

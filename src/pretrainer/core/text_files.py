@@ -7,11 +7,11 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 
-MOST_BYTES = 2**28
-MOST_LEVELS = 100
+MAX_BYTES = 2**28
+MAX_LEVELS = 100
 
 
-def read_text(path: Path, most: int = MOST_BYTES) -> str:
+def read_text(path: Path, most: int = MAX_BYTES) -> str:
     """Read UTF-8, or UTF-16 with its mark. Every kind of line end becomes a newline."""
     try:
         with path.open("rb") as file:
@@ -41,7 +41,7 @@ def require_unmarked(path: Path) -> None:
 
 def too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MOST_LEVELS):
+    for _ in range(MAX_LEVELS):
         inner = (x.values() if isinstance(x, dict) else x for x in level)
         if not (level := [y for x in inner for y in x if isinstance(y, dict | list)]):
             return False

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
-from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
+from pretrainer.media.config import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "examples"]
 TaskLayout = Literal[
@@ -45,15 +45,15 @@ PARTLY_SCORED = ("conversations", "preferences", "tokens")
 class Media(NamedTuple):
     medium: Literal["image", "audio"]
     companion: Literal["text", "label"] | None
-    endings: tuple[str, ...]
+    extensions: tuple[str, ...]
 
 
 MEDIA = {
-    "images": Media("image", None, IMAGE_ENDINGS),
-    "labelled_images": Media("image", "label", IMAGE_ENDINGS),
-    "captioned_images": Media("image", "text", IMAGE_ENDINGS),
-    "recordings": Media("audio", None, AUDIO_ENDINGS),
-    "transcribed": Media("audio", "text", AUDIO_ENDINGS),
+    "images": Media("image", None, IMAGE_EXTENSIONS),
+    "labelled_images": Media("image", "label", IMAGE_EXTENSIONS),
+    "captioned_images": Media("image", "text", IMAGE_EXTENSIONS),
+    "recordings": Media("audio", None, AUDIO_EXTENSIONS),
+    "transcribed": Media("audio", "text", AUDIO_EXTENSIONS),
 }
 
 

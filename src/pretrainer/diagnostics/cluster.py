@@ -17,7 +17,7 @@ from pretrainer.core.files import file_digest, value_digest
 from pretrainer.diagnostics.results import Check, Context, Finding, host_names
 from pretrainer.parallel import network
 from pretrainer.parallel.device import synchronize
-from pretrainer.parallel.process_group import World
+from pretrainer.parallel.process_group import GlooComm
 from pretrainer.training.planning.device_profile import device_name, measure
 
 ALL_REDUCED_BYTES = {"cpu": 2**24, "cuda": 2**28}
@@ -31,9 +31,9 @@ ALONE = Finding("one rank; add parallel.processes=N, or start it with a launcher
 
 
 def _network(context: Context) -> Finding:
-    if context.team.size == 1:
+    if context.comm.size == 1:
         return ALONE
-    machines = counted(len(set(host_names(context.team))), "machine")
+    machines = counted(len(set(host_names(context.comm))), "machine")
     known = network.interfaces()
     chosen = os.environ.get(network.GLOO_INTERFACE, "")
     addresses = [x for name in chosen.split(",") for x in known.get(name, [])[:1]]
@@ -43,7 +43,7 @@ def _network(context: Context) -> Finding:
         return Finding(
             f"NCCL_SOCKET_IFNAME={nccl} matches none of {', '.join(known)}", network.INTERFACE_FIX
         )
-    return Finding(f"{context.team.size} ranks on {machines} are connected through {through}")
+    return Finding(f"{context.comm.size} ranks on {machines} are connected through {through}")
 
 
 def _open_files(context: Context) -> Finding:
@@ -78,10 +78,10 @@ def _wrong_collectives(device: torch.device, rank: int, size: int) -> list[str]:
 
 
 def _collectives(context: Context) -> Finding:
-    if not isinstance(context.team, World):
+    if not isinstance(context.comm, GlooComm):
         return ALONE
-    team, backend = context.team, "NCCL" if context.device.type == "cuda" else "gloo"
-    if wrong := _wrong_collectives(context.device, team.rank, team.size):
+    comm, backend = context.comm, "NCCL" if context.device.type == "cuda" else "gloo"
+    if wrong := _wrong_collectives(context.device, comm.rank, comm.size):
         return Finding(f"{backend} gives wrong results for {', '.join(wrong)}", COLLECTIVES_FIX)
     return Finding(
         f"all-reduce, all-gather, reduce-scatter, broadcast and all-to-all are right over {backend}"
@@ -89,13 +89,13 @@ def _collectives(context: Context) -> Finding:
 
 
 def _bandwidth(context: Context) -> Finding:
-    device, ranks = context.device, context.team.size
+    device, ranks = context.device, context.comm.size
     if ranks == 1:
         return ALONE
     size = ALL_REDUCED_BYTES[device.type]
     values, times = torch.zeros(size // 4, device=device), []
     for _ in range(4):  # of which the first connects
-        context.team.add([0])
+        context.comm.all_reduce([0])
         started = time.perf_counter()
         dist.all_reduce(values)
         synchronize(device)
@@ -122,16 +122,16 @@ def _source_digest() -> str:
 
 def _alike(context: Context) -> Finding:
     """Compare this rank with the others, since every step waits for the slowest."""
-    device, team = context.device, context.team
-    if team.size == 1:
+    device, comm = context.device, context.comm
+    if comm.size == 1:
         return ALONE
     own = f"PyTorch {torch.__version__} and Pretrainer's source {_source_digest()}"
-    first, speed = team.from_leader(lambda: own), 0.0
+    first, speed = comm.broadcast_object(lambda: own), 0.0
     try:
         if device.type == "cuda":  # ranks on a CPU share its cores, so their speeds say little
             speed = max(measure(device).flops.values())
     finally:
-        usual = median(team.gather(speed))
+        usual = median(comm.all_gather_object(speed))
     if own != first:
         return Finding(f"{own} differ from rank 0's {first}", "Install the same on every machine.")
     if speed < MIN_SHARE_OF_MEDIAN_SPEED * usual:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import byte_size, muted
 from pretrainer.diagnostics.results import Check, Context, Finding
 from pretrainer.nn.native import library
@@ -34,7 +34,7 @@ BAD_KERNELS = (
 
 
 def _precision(context: Context) -> str:
-    return chosen(context.config.train.precision, profile(context.device).precision)
+    return value_or(context.config.train.precision, profile(context.device).precision)
 
 
 def _outputs(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:

@@ -14,7 +14,7 @@ from pretrainer.core.console import byte_size
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, cache_folder, writable_folder
 from pretrainer.diagnostics.results import Check, Context, Finding
-from pretrainer.parallel.comm import Team
+from pretrainer.parallel.comm import Comm
 
 MIN_FREE_BYTES = 1e9
 PROBE_BYTES = 2**24
@@ -23,8 +23,8 @@ CACHE_FIX = "Set PRETRAINER_CACHE to a folder that you can write to."
 OUT_FIX = "Set `out` to a folder or a bucket that you can write to."
 
 
-def _probe_name(team: Team) -> str:
-    return team.from_leader(lambda: f".doctor-{os.urandom(8).hex()}")
+def _probe_name(comm: Comm) -> str:
+    return comm.broadcast_object(lambda: f".doctor-{os.urandom(8).hex()}")
 
 
 @contextmanager
@@ -79,29 +79,29 @@ def _folders_up_from(out: Path) -> list[Path]:
 
 
 def _out(context: Context) -> Finding:
-    team, out = context.team, context.config.out
+    comm, out = context.comm, context.config.out
     if out is None:
         return Finding("add out=FOLDER to check where a run is saved", skipped=True)
-    name, folders = _probe_name(team), _folders_up_from(storage.locate(out))
+    name, folders = _probe_name(comm), _folders_up_from(storage.locate(out))
     remote = storage.is_remote(folders[0])
     with ExitStack() as cleanup:
         levels_up, speed = None, 0.0
         try:
-            if team.leads:
+            if comm.is_main:
                 disk = next(folder for folder in folders if remote or folder.exists())
                 speed = cleanup.enter_context(_probe(disk / name))
                 levels_up = folders.index(disk)
         except OSError as error:
             return Finding(f"Cannot create files for {out}: {error.strerror}", OUT_FIX)
         finally:
-            levels_up = team.from_leader(lambda: levels_up)
+            levels_up = comm.broadcast_object(lambda: levels_up)
         if levels_up is None:
             return Finding("rank 0 cannot write there", skipped=True)
         disk = folders[min(levels_up, len(folders) - 1)]  # as this rank resolves `out`
         try:
             seen = _appears(disk / name)
         finally:
-            team.add([0])  # rank 0 keeps the file until all have looked
+            comm.all_reduce([0])  # rank 0 keeps the file until all have looked
     if not seen:
         return Finding(
             f"{folders[0]} is not the folder that rank 0 writes to",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pretrainer.core.errors import PretrainerError, first_line
-from pretrainer.parallel.comm import Team
+from pretrainer.parallel.comm import Comm
 from pretrainer.training.config import Config
 
 
@@ -16,8 +16,8 @@ from pretrainer.training.config import Config
 class Context:
     config: Config
     device: torch.device
-    team: Team
-    ranks: int = 1  # of the job, even if they could not form a team
+    comm: Comm
+    ranks: int = 1  # of the job, even if they could not form a comm
 
 
 class Finding(NamedTuple):
@@ -51,8 +51,8 @@ def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
     return f"{'ranks' if len(ranks) > 1 else 'rank'} {names}{more}"
 
 
-def host_names(team: Team) -> list[str]:
-    return team.gather(socket.gethostname())
+def host_names(comm: Comm) -> list[str]:
+    return comm.all_gather_object(socket.gethostname())
 
 
 def combined(name: str, findings: Sequence[Finding], hosts: Sequence[str]) -> dict[str, Any]:

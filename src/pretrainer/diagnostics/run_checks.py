@@ -12,10 +12,10 @@ from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import RESUMES, PretrainerError, UserError
 from pretrainer.diagnostics import cluster, compute, disks
 from pretrainer.diagnostics.results import Check, Context, Finding, attempt, combined, host_names
-from pretrainer.parallel.comm import ALONE, Team
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.device import pick_device, reproducible
-from pretrainer.parallel.launchers import Seat, find_seat
-from pretrainer.parallel.process_group import CannotConnect, TooFewOpenFiles, joined
+from pretrainer.parallel.launchers import RankInfo, find_rank_info
+from pretrainer.parallel.process_group import CannotConnect, TooFewOpenFiles, process_group
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.config import Config
 from pretrainer.training.launch import PRELOAD, tell
@@ -52,19 +52,19 @@ def _device(config: Config) -> torch.device:
         return torch.device("cpu")
 
 
-def _examine(config: Config, team: Team, checks: Sequence[Check] = CHECKS) -> dict[str, Any]:
-    ranks = seat.size if (seat := find_seat()) else config.parallel.processes
-    context, hosts, results = Context(config, _device(config), team, ranks), host_names(team), []
+def _examine(config: Config, comm: Comm, checks: Sequence[Check] = CHECKS) -> dict[str, Any]:
+    ranks = seat.size if (seat := find_rank_info()) else config.parallel.processes
+    context, hosts, results = Context(config, _device(config), comm, ranks), host_names(comm), []
     with reproducible(context.device, deterministic=False):
         for check in checks:
             notice(f"Checking {check.name.replace('_', ' ')}")
             with (
-                team.patiently(TO_COMPILE if check == compute.COMPILATION else 0),
+                comm.extend_timeout(TO_COMPILE if check == compute.COMPILATION else 0),
                 nullcontext() if check == disks.CACHE else disks.usable_cache(),
             ):
-                findings = [Finding(*x) for x in team.gather(attempt(check, context))]
+                findings = [Finding(*x) for x in comm.all_gather_object(attempt(check, context))]
             results.append(combined(check.name, findings, hosts))
-    return {"ok": all(result["ok"] for result in results), "ranks": team.size, "checks": results}
+    return {"ok": all(result["ok"] for result in results), "ranks": comm.size, "checks": results}
 
 
 def _examine_alone(config: Config, error: PretrainerError) -> dict[str, Any]:
@@ -79,30 +79,33 @@ def _examine_alone(config: Config, error: PretrainerError) -> dict[str, Any]:
         return Finding("the ranks are not connected", skipped=True)
 
     runs = dict.fromkeys(NEED_THE_OTHERS, skip) | {blamed: fail}
-    return _examine(config, ALONE, [x._replace(run=runs.get(x, x.run)) for x in CHECKS])
+    return _examine(config, SINGLE_PROCESS, [x._replace(run=runs.get(x, x.run)) for x in CHECKS])
 
 
 def _as_rank(
-    settings: dict[str, Any], seat: Seat, report: Callable[[Any], None], listener: int | None = None
+    settings: dict[str, Any],
+    seat: RankInfo,
+    report: Callable[[Any], None],
+    listener: int | None = None,
 ) -> dict[str, Any]:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it traces every closed connection
     config = Config.parse(settings)
     with (
-        joined(seat, _device(config), config.parallel.timeout, report, listener) as team,
+        process_group(seat, _device(config), config.parallel.timeout, report, listener) as comm,
         muted(seat.rank > 0),
     ):
-        return _examine(config, team)
+        return _examine(config, comm)
 
 
-def examine(config: Config) -> dict[str, Any]:
+def run_checks(config: Config) -> dict[str, Any]:
     if "timeout" not in config.parallel.model_fields_set:
         config = config.replace(parallel=config.parallel.replace(timeout=TIMEOUT))
-    seat, count = find_seat(), config.parallel.processes
+    seat, count = find_rank_info(), config.parallel.processes
     try:
         if seat is None and count > 1:
             return run_ranks(partial(_as_rank, config.plain()), count, PRELOAD, needs_main=False)
         if seat or _device(config).type == "cuda":  # NCCL is worth trying even on one GPU
-            return _as_rank(config.plain(), seat or Seat(), tell)
+            return _as_rank(config.plain(), seat or RankInfo(), tell)
     except PretrainerError as error:
         return _examine_alone(config, error)
-    return _examine(config, ALONE)
+    return _examine(config, SINGLE_PROCESS)

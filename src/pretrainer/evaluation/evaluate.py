@@ -9,31 +9,34 @@ from pretrainer.data.config import DataConfig
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.evaluation.load_objective import SavedObjective
-from pretrainer.model_io.load.pretrained import Saved, find_model, starting_point
+from pretrainer.model_io.load.pretrained import PretrainedSource, find_model, starting_point
 from pretrainer.objectives.common.data_checks import require_examples, review_records
 
 
-def _reference(saved: Saved, named: str | None, device: Any) -> Any:
+def _reference(saved: PretrainedSource, named: str | None, device: Any) -> Any:
     """Return the model that `saved` is compared with: the one that its run began from."""
     from pretrainer.model_io.load.weights import load_weights
-    from pretrainer.models.build import initialized
+    from pretrainer.models.build import build_initialized
 
     training = saved.training
     if named is None and "settings" in training and training["base"] is None:
-        return initialized(saved.shape, training["settings"]["train.seed"], device)
+        return build_initialized(saved.arch, training["settings"]["train.seed"], device)
     if named is None and (named := starting_point(saved)) is None:
         raise UserError(
             f"--reference: this objective compares {saved.name} with the model that it was tuned "
             "from. Name that model."
         )
     other = find_model(named, trust_remote_code=saved.trusted)
-    if not other.own_tokenizer().vocabulary.items() <= saved.own_tokenizer().vocabulary.items():
+    if (
+        not other.require_tokenizer().vocabulary.items()
+        <= saved.require_tokenizer().vocabulary.items()
+    ):
         raise UserError(f"--reference: {named} has another vocabulary. Name the right model.")
-    return load_weights(other, device, saved.shape.vocab_size)
+    return load_weights(other, device, saved.arch.vocab_size)
 
 
 def evaluate_model(
-    saved: Saved,
+    saved: PretrainedSource,
     data: DataConfig,
     given: Mapping[str, Any],
     device: str,
@@ -48,20 +51,20 @@ def evaluate_model(
     prepared = [prepare_corpus(x, tokenizer, objective.layout, device=device) for x in corpora]
     for part in prepared:
         part.announce()
-        require_examples(objective.held_out_source(part.main), part.main, objective.seq_len)
+        require_examples(objective.validation_source(part.main), part.main, objective.seq_len)
     review_records(objective, records := [part.main for part in prepared])
     batch_size = fitted.batch_size(records[0], device)
 
     from pretrainer.evaluation.loss import score
     from pretrainer.evaluation.reference_logprobs import measure_references
     from pretrainer.evaluation.wer import lacking_error_rates
-    from pretrainer.models.parallelize import Placed
+    from pretrainer.models.parallelize import ParallelModel
     from pretrainer.parallel.device import pick_device
-    from pretrainer.parallel.mesh import Grid
+    from pretrainer.parallel.mesh import Mesh
 
     if objective.has_reference:
-        grid = Grid(pick_device(device, "device"))
-        other = Placed(_reference(saved, reference, grid.device), grid)
+        grid = Mesh(pick_device(device, "device"))
+        other = ParallelModel(_reference(saved, reference, grid.device), grid)
         measure_references(other, objective, records, batch_size)
         del other
     placed = fitted.placed(device)

@@ -10,14 +10,14 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
 from pretrainer.data.discovery.locate import for_split, locate
 from pretrainer.evaluation.load_objective import SavedObjective
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.objectives.common.data_checks import review_records
 from pretrainer.tasks.base import Answer, Task
 from pretrainer.tasks.data.prepare import prepare_inputs
 
 
 def predict_texts(
-    saved: Saved,
+    saved: PretrainedSource,
     data: DataConfig,
     given: Mapping[str, Any],
     vectors: Sequence[str],
@@ -45,10 +45,10 @@ def predict_texts(
         review_records(task, records, "input")
         batch_size = subject.batch_size(records[0], device)
 
-        from pretrainer.evaluation.task_metrics import answers_for
+        from pretrainer.evaluation.task_metrics import predictions_for
 
         placed, answers = subject.placed(device), []
         for part in records:
             with Progress("Predicting", 1) as progress:
-                answers += answers_for(placed, task, part, batch_size, progress, beams)
+                answers += predictions_for(placed, task, part, batch_size, progress, beams)
     return [{key: x for key, x in answer.items() if key != "truth"} for answer in answers], task

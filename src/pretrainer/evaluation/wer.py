@@ -27,7 +27,7 @@ def lacking_error_rates(
     metrics: Mapping[str, Any], model: Any, objective: Objective, parts: Sequence[Any]
 ) -> dict[str, float]:
     """Transcribing is slow, so only a task does it at each validation, and others at the end."""
-    if objective.reads != "speech" or "wer" in metrics:
+    if objective.modality != "speech" or "wer" in metrics:
         return {}
     return error_rates(model, objective.tokenizer, parts)
 

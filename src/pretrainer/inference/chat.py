@@ -6,7 +6,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.readers.chat_turns import Message
 from pretrainer.inference.config import Decoding
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.tokenization.chat import Chat, Unrenderable, with_template
 from pretrainer.tokenization.chat_templates import TEMPLATES
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -29,10 +29,12 @@ def chat_tokenizer(own: Tokenizer, name: str, template: str, key: str) -> Tokeni
 class Partner:
     """A loaded model that replies to conversations."""
 
-    def __init__(self, saved: Saved, template: str, device: str) -> None:
-        if saved.shape.decoder_layers or "lm" not in saved.shape.targets:
+    def __init__(self, saved: PretrainedSource, template: str, device: str) -> None:
+        if saved.arch.decoder_layers or "lm" not in saved.arch.head.kinds:
             raise UserError(f"{saved.name} is not a causal language model, as `chat` needs.")
-        self._chat = Chat(chat_tokenizer(saved.own_tokenizer(), saved.name, template, "--template"))
+        self._chat = Chat(
+            chat_tokenizer(saved.require_tokenizer(), saved.name, template, "--template")
+        )
         from pretrainer.model_io.load.weights import load_weights
         from pretrainer.parallel.device import pick_device
 
@@ -40,7 +42,7 @@ class Partner:
 
     def _prompt(self, messages: Sequence[Message], room: int) -> list[int]:
         """Forget the oldest exchanges, and never the system's turn, until the rest fits."""
-        kept, limit = list(messages), self._model.shape.max_positions
+        kept, limit = list(messages), self._model.arch.max_positions
         first = int(kept[0]["role"] == "system")
         while len(ids := self._chat.prompt(kept)) > limit - room and len(kept) > first + 2:
             del kept[first : first + 2]
@@ -53,7 +55,7 @@ class Partner:
     def reply(self, messages: Sequence[Message], options: Decoding) -> str:
         from pretrainer.inference.generate import continue_rows
 
-        limit = self._model.shape.max_positions
+        limit = self._model.arch.max_positions
         try:
             ids = self._prompt(messages, min(options.max_new_tokens, limit // 4))
         except Unrenderable as error:

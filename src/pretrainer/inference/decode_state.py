@@ -5,23 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pretrainer.models.model import Model
+from pretrainer.models.model import NativeModel
 from pretrainer.nn.heads import pool
 from pretrainer.nn.kv_cache import LayerCache
-from pretrainer.nn.sequence_batch import Rows
+from pretrainer.nn.sequence_batch import SequenceBatch
 
 Prompts = Sequence[Sequence[int]]
-Source = tuple[Rows, Tensor]  # and the encoder's states
+Source = tuple[SequenceBatch, Tensor]  # and the encoder's states
 
 
-def padded(rows: Prompts, device: torch.device) -> Rows:
+def padded(rows: Prompts, device: torch.device) -> SequenceBatch:
     lengths = [len(row) for row in rows]
     width = max(lengths)
     tokens = [[*row, *[0] * (width - len(row))] for row in rows]
-    return Rows(torch.tensor(tokens, device=device), torch.tensor(lengths, device=device))
+    return SequenceBatch(torch.tensor(tokens, device=device), torch.tensor(lengths, device=device))
 
 
-def encoded(model: Model, sources: Prompts) -> Source:
+def encoded(model: NativeModel, sources: Prompts) -> Source:
     """Beams repeat their source, which is read once."""
     distinct = list(dict.fromkeys(map(tuple, sources)))
     memory = model.encode(padded(distinct, model.device))
@@ -39,7 +39,7 @@ class Decoder:
 
     def __init__(
         self,
-        model: Model,
+        model: NativeModel,
         prompts: Prompts,
         allowed: range,
         new_tokens: int,
@@ -55,13 +55,13 @@ class Decoder:
         self._real = torch.arange(width, device=device) >= torch.tensor(padding).to(device)[:, None]
         self._answers, self._written = answers, 0
         self._source = source
-        self._restart(model.shape.max_positions)
+        self._restart(model.arch.max_positions)
 
     def _restart(self, keep: int) -> None:
         self._tokens, self._real = self._tokens[:, -keep:], self._real[:, -keep:]
-        shape, length = self._model.shape, self._tokens.shape[1]
-        capacity = min(length + self._new_tokens, shape.max_positions)
-        depth = shape.decoder_layers or shape.layers * (shape.encoder == "transformer")
+        arch, length = self._model.arch, self._tokens.shape[1]
+        capacity = min(length + self._new_tokens, arch.max_positions)
+        depth = arch.decoder_layers or arch.layers * (arch.encoder == "transformer")
         self._cache = [LayerCache(capacity) for _ in range(depth)]
         self._predict(length)
 
@@ -71,7 +71,7 @@ class Decoder:
         return (written & self._answers).long().expand_as(self._tokens)
 
     def _mask(self, new: int, segments: Tensor) -> Tensor | None:
-        length, prefixed = self._tokens.shape[1], self._model.shape.mask == "causal_with_prefix"
+        length, prefixed = self._tokens.shape[1], self._model.arch.mask == "causal_with_prefix"
         if new == length and not prefixed and self._real.all():
             return None  # a long prompt's mask would be far larger than its keys
         keys = torch.arange(length, device=self._tokens.device)
@@ -85,7 +85,7 @@ class Decoder:
         mask = self._mask(new, segments)
         positions = (self._real.cumsum(1) - 1).clamp(min=0)[:, -new:]
         tokens, segments = self._tokens[:, -new:], segments[:, -new:]
-        rows = Rows(tokens, segments=segments, positions=positions, mask=mask)
+        rows = SequenceBatch(tokens, segments=segments, positions=positions, mask=mask)
         if self._source:
             return model.decode(rows, *self._source, self._cache)[:, -1]
         return model.encode(rows, self._cache)[:, -1]
@@ -95,7 +95,7 @@ class Decoder:
         lengths, width = self._real.sum(1), self._tokens.shape[1]
         order = (torch.arange(width, device=lengths.device) - lengths[:, None]) % width
         tokens, segments = self._tokens.gather(1, order), self._segments().gather(1, order)
-        rows = Rows(tokens, lengths, segments=segments)
+        rows = SequenceBatch(tokens, lengths, segments=segments)
         return pool(self._model.encode(rows), rows, "last")
 
     def _predict(self, new: int) -> None:
@@ -113,7 +113,7 @@ class Decoder:
         self._tokens = torch.cat([self._tokens, tokens[:, None]], dim=1)
         self._real = torch.cat([self._real, torch.ones_like(self._real[:, :1])], dim=1)
         self._written += 1
-        if self._tokens.shape[1] > (limit := self._model.shape.max_positions):
+        if self._tokens.shape[1] > (limit := self._model.arch.max_positions):
             self._restart(max(1, limit // 2))
         else:
             self._predict(1)

@@ -90,7 +90,7 @@ def _open(
     model: Any, tokenizer: Tokenizer, rows: Prompts, new_tokens: int, answers: bool
 ) -> Decoder:
     side, allowed = tokenizer.target, range(tokenizer.target.size)  # further rows are no text
-    if model.shape.decoder_layers:
+    if model.arch.decoder_layers:
         openings = [side.decoder_opening] * len(rows)
         return Decoder(model, openings, allowed, new_tokens, source=encoded(model, rows))
     return Decoder(model, rows, allowed, new_tokens, answers)
@@ -126,7 +126,7 @@ def continue_rows(
     with model.evaluating():
         for start in range(0, len(prompts), options.batch_size):
             batch = prompts[start : start + options.batch_size]
-            if model.shape.foreign:
+            if model.arch.hf_model:
                 written += by_foreign_class(model, tokenizer, batch, options, ends, generator)
                 continue
             rows = [ids for ids in batch for _ in range(options.beams)]
@@ -142,10 +142,12 @@ def continue_rows(
 def continue_texts(
     model: Any, tokenizer: Tokenizer, prompts: Sequence[str], options: Decoding, answers: bool
 ) -> list[str]:
-    shape, limit = model.shape, model.shape.max_positions
-    if shape.decoder_layers:
+    arch, limit = model.arch, model.arch.max_positions
+    if arch.decoder_layers:
         rows = [with_blanks(tokenizer, prompt) for prompt in prompts]
-        rows = framed(tokenizer.framed(), rows, limit if "learned" in shape.positions else None)
+        rows = framed(
+            tokenizer.framed(), rows, limit if "learned" in arch.positions.kinds else None
+        )
     elif answers:
         rows = framed(tokenizer.framed(), [tokenizer.encode(prompt) for prompt in prompts], limit)
     else:

@@ -19,7 +19,7 @@ def _settings(model: Any, tokenizer: Tokenizer, options: Decoding, ends: Sequenc
 
     defaults = defaults_of(options)
     constraints = constraint_settings(defaults)
-    spare = range(tokenizer.size, model.shape.vocab_size)
+    spare = range(tokenizer.size, model.arch.vocab_size)
     constraints["suppress_tokens"] = [*constraints.get("suppress_tokens", ()), *spare] or None
     search = {"length_penalty": defaults.length_penalty, "early_stopping": True}
     sampling = {
@@ -33,7 +33,7 @@ def _settings(model: Any, tokenizer: Tokenizer, options: Decoding, ends: Sequenc
         num_beams=options.beams,
         eos_token_id=list(ends) or None,
         pad_token_id=ends[0] if ends else 0,
-        decoder_start_token_id=tokenizer.decoder_opening[0] if model.shape.decoder_layers else None,
+        decoder_start_token_id=tokenizer.decoder_opening[0] if model.arch.decoder_layers else None,
         **(search if options.beams > 1 else {}),
         **constraints,
         **(sampling if options.samples else {}),
@@ -49,16 +49,14 @@ def by_foreign_class(
     generator: torch.Generator,
 ) -> list[list[int]]:
     """Return the tokens that it writes for each prompt."""
-    shape, settings = model.shape, _settings(model, tokenizer, options, ends)
-    rows = padded([ids if shape.decoder_layers else ids[::-1] for ids in prompts], model.device)
+    arch, settings = model.arch, _settings(model, tokenizer, options, ends)
+    rows = padded([ids if arch.decoder_layers else ids[::-1] for ids in prompts], model.device)
     tokens, real = rows.tokens, rows.steps < rows.lengths[:, None]  # type: ignore[index]
-    if not shape.decoder_layers:  # so the padding comes first
+    if not arch.decoder_layers:  # so the padding comes first
         tokens, real = tokens.flip(1), real.flip(1)
-    given, room = 1 if shape.decoder_layers else tokens.shape[1], options.max_new_tokens
-    if "learned" in shape.positions and (room := min(room, shape.max_positions - given)) < 1:
-        raise UserError(
-            f"The model has only {shape.max_positions:,} positions. Shorten the prompt."
-        )
+    given, room = 1 if arch.decoder_layers else tokens.shape[1], options.max_new_tokens
+    if "learned" in arch.positions.kinds and (room := min(room, arch.max_positions - given)) < 1:
+        raise UserError(f"The model has only {arch.max_positions:,} positions. Shorten the prompt.")
     settings.max_new_tokens = room
     with quietly(), torch.random.fork_rng(devices=[model.device] * (model.device.type == "cuda")):
         torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pretrainer.core.console import notice
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.media.features import open_vqgan
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.decode_state import Decoder
@@ -53,12 +53,12 @@ def draw(
 
 def caption_codes(model: Any, tokenizer: Any, codes: Sequence[Any], options: Decoding) -> list[str]:
     rows = [before_caption(tokenizer, x).tolist() for x in codes]
-    room = min(options.max_new_tokens, model.shape.max_positions + 1 - len(rows[0]))
+    room = min(options.max_new_tokens, model.arch.max_positions + 1 - len(rows[0]))
     return continue_rows(model, tokenizer, rows, options.replace(max_new_tokens=room), True)
 
 
 def caption(
-    model: Any, tokenizer: Any, corpora: Sequence[Located], options: Decoding
+    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: Decoding
 ) -> list[dict[str, str]]:
     vqgan, found = open_vqgan(tokenizer, model.device), []
     for names, pixels in in_batches(corpora, tokenizer.medium):

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from pretrainer.core.console import notice
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 ANY_MASK = "[MASK]"  # stands for the mask token, whatever a tokenizer calls it
 
 
-def answers(shape: Architecture, training: Mapping[str, Any]) -> bool:
+def answers(arch: Architecture, training: Mapping[str, Any]) -> bool:
     """Whether the model writes a text of its own for a prompt, rather than going on with it."""
     name = training.get("objective", {}).get("name")
     on_pairs = name in OBJECTIVES.names() and OBJECTIVES[name].layout == "pairs"
-    return on_pairs or shape.decoder_layers > 0 or shape.mask == "causal_with_prefix"
+    return on_pairs or arch.decoder_layers > 0 or arch.mask == "causal_with_prefix"
 
 
 def with_blanks(tokenizer: Tokenizer, text: str) -> list[int]:

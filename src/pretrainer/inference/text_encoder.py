@@ -8,21 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.inference.config import Embedding
 from pretrainer.inference.decode_state import padded
 from pretrainer.inference.prompts import ANY_MASK, framed, like_lengths, with_blanks
-from pretrainer.models.base import Network
+from pretrainer.models.base import ModelBase
 from pretrainer.nn.heads import pool
-from pretrainer.nn.sequence_batch import Rows
+from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 BATCH_TOKENS = 4096
 
 
-def _batches(model: Network, rows: Sequence[list[int]]) -> Iterator[tuple[list[int], Rows]]:
+def _batches(
+    model: ModelBase, rows: Sequence[list[int]]
+) -> Iterator[tuple[list[int], SequenceBatch]]:
     for numbers in like_lengths(rows, BATCH_TOKENS):
         yield numbers, padded([rows[number] for number in numbers], model.device)
 
@@ -39,8 +41,8 @@ def _masked_rows(tokenizer: Tokenizer, texts: Sequence[str], limit: int) -> list
     return rows
 
 
-def _logits_at(model: Any, rows: Rows, places: Tensor) -> Tensor:
-    if model.shape.foreign:  # whose head cannot be run apart
+def _logits_at(model: Any, rows: SequenceBatch, places: Tensor) -> Tensor:
+    if model.arch.hf_model:  # whose head cannot be run apart
         batch = {"inputs": rows.tokens, "inputs.lengths": rows.lengths}
         return model(batch, returns="logits")["mlm"][places]
     return model.heads["mlm"](model.encode(rows)[places], model.active_kernels)
@@ -48,10 +50,10 @@ def _logits_at(model: Any, rows: Rows, places: Tensor) -> Tensor:
 
 @torch.no_grad()
 def fill_masks(
-    model: Network, tokenizer: Tokenizer, texts: Sequence[str], top_k: int
+    model: ModelBase, tokenizer: Tokenizer, texts: Sequence[str], top_k: int
 ) -> dict[str, Any]:
     """Return the likeliest tokens at each mask, and the texts with the first of them put in."""
-    rows = _masked_rows(tokenizer, texts, model.shape.max_positions)
+    rows = _masked_rows(tokenizer, texts, model.arch.max_positions)
     guesses: list[list[Any]] = [[] for _ in rows]
     for numbers, batch in _batches(model, rows):
         real: Any = batch.real
@@ -77,14 +79,16 @@ def finished_vectors(pooled: Tensor, options: Embedding) -> np.ndarray:
 
 @torch.no_grad()
 def embed_texts(
-    model: Network, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding, limit: int
+    model: ModelBase, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding, limit: int
 ) -> np.ndarray:
     """A text is cut at `limit` tokens."""
-    shape, heads = model.shape, getattr(model, "heads", {})
-    pooling = chosen(options.pooling, shape.pooling if shape.labels or "clr" in heads else "mean")
+    arch, heads = model.arch, getattr(model, "heads", {})
+    pooling = value_or(
+        options.pooling, arch.head.pooling if arch.head.labels or "clr" in heads else "mean"
+    )
     encoded = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
     rows, done = framed(tokenizer, encoded, limit), 0
-    vectors = np.empty((len(rows), shape.feature_size or shape.width), np.float32)
+    vectors = np.empty((len(rows), arch.head.feature_size or arch.hidden_size), np.float32)
     with Progress("Embedding", len(rows)) as progress:
         for numbers, batch in _batches(model, rows):
             pooled = pool(model.encode(batch), batch, pooling)

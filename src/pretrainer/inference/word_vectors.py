@@ -14,8 +14,8 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic
 from pretrainer.inference.prompts import framed
 from pretrainer.inference.text_encoder import BATCH_TOKENS
-from pretrainer.models.base import Network
-from pretrainer.nn.sequence_batch import Rows
+from pretrainer.models.base import ModelBase
+from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 Neighbours = list[dict[str, Any]]
@@ -77,10 +77,10 @@ def nearest_rows(
 
 @torch.no_grad()
 def nearest_in_context(
-    model: Network, tokenizer: Tokenizer, word: str, text: str, among: list[int], top_k: int
+    model: ModelBase, tokenizer: Tokenizer, word: str, text: str, among: list[int], top_k: int
 ) -> Neighbours:
     """Put each candidate in the word's first place, and compare the encoder's states there."""
-    (row,) = framed(tokenizer, [tokenizer.encode(text)], model.shape.max_positions)
+    (row,) = framed(tokenizer, [tokenizer.encode(text)], model.arch.max_positions)
     spellings = [tokenizer.encode(x) for x in (word, f" {word}")]
     own = {ids[0] for ids in spellings if len(ids) == 1} - {tokenizer.unknown_id}
     if (place := next((n for n, number in enumerate(row) if number in own), None)) is None:
@@ -90,7 +90,9 @@ def nearest_in_context(
         for some in torch.tensor([row[place], *others]).split(max(1, BATCH_TOKENS // len(row))):
             rows = torch.tensor(row).repeat(len(some), 1)
             rows[:, place] = some
-            states.append(normalize(model.encode(Rows(rows.to(model.device)))[:, place]).cpu())
+            states.append(
+                normalize(model.encode(SequenceBatch(rows.to(model.device)))[:, place]).cpu()
+            )
             progress.update(min(len(others), len(states) * len(states[0])))
     vectors = torch.cat(states)
     return _best(tokenizer, others, vectors[1:] @ vectors[0], top_k)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pretrainer.core.errors import Unusable, first_line, missing_extra
-from pretrainer.media.config import Sounds
+from pretrainer.core.errors import BadRecord, first_line, missing_extra
+from pretrainer.media.config import AudioFeatureConfig
 
 try:
     import kaldi_native_fbank
@@ -18,7 +18,7 @@ except ImportError:
     raise missing_extra("Reading audio", "audio") from None
 
 SHORTEST = 0.05  # seconds, which give three frames
-MOST_SAMPLES = 8 * 192_000  # in a second, over all channels
+MAX_SAMPLES = 8 * 192_000  # in a second, over all channels
 MP3_FRAME = 1152  # samples
 SAME_LENGTH = 0.06  # seconds, by which a stated duration may be rounded
 BLOCK = 2**20  # samples
@@ -49,8 +49,8 @@ def segment(source: bytes | Path, start: float, seconds: float | None, most: flo
                 problem = (
                     f"its segment from {start:g} s passes its end, at {length:g} s. Correct it"
                 )
-                raise Unusable("no such segment", problem)
-            if rate * file.channels > MOST_SAMPLES:
+                raise BadRecord("no such segment", problem)
+            if rate * file.channels > MAX_SAMPLES:
                 return None  # which `decode` then refuses
             file.seek(round(start * rate))
             count = round(min(seconds or length, most + 1) * rate)
@@ -65,10 +65,10 @@ def decode(data: bytes, most_seconds: float, version: int = 2) -> tuple[np.ndarr
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             rate, sizes = file.samplerate, _CUT_SHORT.search(file.extra_info)
             if sizes and int(sizes[2]) + 1 < int(sizes[1]) < STREAMED:
-                raise Unusable("corrupt", "it is cut short. Replace it")
-            if rate * file.channels > MOST_SAMPLES:
-                problem = f"its channels have over {MOST_SAMPLES:,} samples a second. Resample it"
-                raise Unusable("too large", problem)
+                raise BadRecord("corrupt", "it is cut short. Replace it")
+            if rate * file.channels > MAX_SAMPLES:
+                problem = f"its channels have over {MAX_SAMPLES:,} samples a second. Resample it"
+                raise BadRecord("too large", problem)
             # A header may claim any length, so go by what is there, and by no more than is allowed.
             left, parts = min(file.frames, int(most_seconds * rate) + 1), [np.empty(0, np.float32)]
             while left and len(block := file.read(min(left, BLOCK), "float32", True)):
@@ -77,17 +77,17 @@ def decode(data: bytes, most_seconds: float, version: int = 2) -> tuple[np.ndarr
             samples = np.concatenate(parts)
             whole = len(samples) <= most_seconds * rate
             if version > 1 and whole and _is_cut_short(data, file, len(samples)):
-                raise Unusable("corrupt", "it is cut short. Replace it")
+                raise BadRecord("corrupt", "it is cut short. Replace it")
     except (soundfile.SoundFileError, ValueError) as error:
         reason = first_line(Exception(getattr(error, "error_string", error)))
-        raise Unusable("corrupt", f"it is no readable audio ({reason}). Replace it") from None
+        raise BadRecord("corrupt", f"it is no readable audio ({reason}). Replace it") from None
     if len(samples) > most_seconds * rate:
         problem = f"it is over {most_seconds:g} seconds long. Split it, raise data.max_seconds"
-        raise Unusable("too long", problem)
+        raise BadRecord("too long", problem)
     if len(samples) < SHORTEST * rate:
-        raise Unusable("too short", f"it is under {SHORTEST} seconds long. Replace it")
+        raise BadRecord("too short", f"it is under {SHORTEST} seconds long. Replace it")
     if not np.isfinite(samples).all():
-        raise Unusable("corrupt", "it has samples that are not numbers. Replace it")
+        raise BadRecord("corrupt", "it has samples that are not numbers. Replace it")
     return samples, rate
 
 
@@ -101,7 +101,7 @@ def wav(samples: Sequence[float] | np.ndarray, rate: int) -> bytes:
     return file.getvalue()
 
 
-def frames(samples: np.ndarray, rate: int, sounds: Sounds) -> np.ndarray:
+def frames(samples: np.ndarray, rate: int, sounds: AudioFeatureConfig) -> np.ndarray:
     """Return (frames, bins): windows of 25 ms, 10 ms apart."""
     if rate != sounds.sampling_rate:
         samples = soxr.resample(samples, rate, sounds.sampling_rate)

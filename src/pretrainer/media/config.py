@@ -7,8 +7,19 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, mode
 
 from pretrainer.core.config import Auto, Count, Location, Section
 
-IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
-AUDIO_ENDINGS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".au", ".sph")
+IMAGE_EXTENSIONS = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".webp",
+    ".gif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".ppm",
+)
+AUDIO_EXTENSIONS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".au", ".sph")
 FRAMES_PER_SECOND = 100
 STRIDE = 4  # frames for each position of a speech encoder
 # CLIP's, which TencentPretrain uses for every model.
@@ -73,7 +84,7 @@ class Patches(Section):
         return math.prod(self.grid)
 
 
-class Pictures(Section):
+class ImageProcessorConfig(Section):
     """An image is resized, to a shorter side of `edge` or to `stretch`, and its middle is cut."""
 
     patches: Patches
@@ -84,7 +95,7 @@ class Pictures(Section):
     std: tuple[PositiveFloat, ...] = STD
 
 
-class Sounds(Section):
+class AudioFeatureConfig(Section):
     """Audio becomes Kaldi's log-mel frames, in which each bin is normalised over the recording."""
 
     sampling_rate: Annotated[Count, Field(ge=4000)] = 16_000

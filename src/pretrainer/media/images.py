@@ -7,20 +7,20 @@ import warnings
 
 import numpy as np
 
-from pretrainer.core.errors import Unusable, first_line, missing_extra
-from pretrainer.media.config import Pictures
+from pretrainer.core.errors import BadRecord, first_line, missing_extra
+from pretrainer.media.config import ImageProcessorConfig
 
 try:
     from PIL import Image, ImageOps
 except ImportError:
     raise missing_extra("Reading images", "images") from None
 
-MOST_PIXELS = 80_000_000
+MAX_PIXELS = 80_000_000
 OVERSHOOT = 0.25  # beyond black and white, as resampling and sharpening leave it
 BITS_PER_SAMPLE = 258  # a tag of TIFF
 # Pillow would hand others, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-_TOO_LARGE = "too large", f"it has over {MOST_PIXELS:,} pixels. Scale it down"
+_TOO_LARGE = "too large", f"it has over {MAX_PIXELS:,} pixels. Scale it down"
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
 
@@ -34,7 +34,7 @@ def _white(image: Image.Image, values: np.ndarray) -> float:
     low, high = values.min(), values.max()
     overshoots = low < -OVERSHOOT * white or high > (1 + OVERSHOOT) * white
     if overshoots or (image.mode != "F" and low < 0) or (white == 65535 and 0 < high < 4096):
-        raise Unusable(
+        raise BadRecord(
             "unclear scale",
             f"its values run from {low:g} to {high:g} where white is {white:g}, so their scale is "
             "unclear. Save the images with 8 bits, all scaled alike",
@@ -88,35 +88,35 @@ def decode(data: bytes, least: int | None = None, version: int = 2) -> Image.Ima
     try:
         formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
         with Image.open(io.BytesIO(data), formats=formats) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise Unusable(*_TOO_LARGE)
+            if image.width * image.height > MAX_PIXELS:
+                raise BadRecord(*_TOO_LARGE)
             if least:
                 image.draft(None, (least, least))
             image.load()
             return _as_seen(image, version)
-    except Unusable:
+    except BadRecord:
         raise
     except Image.DecompressionBombError:
-        raise Unusable(*_TOO_LARGE) from None
+        raise BadRecord(*_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
-        raise Unusable("corrupt", "it is no image in a known format. Replace it") from None
+        raise BadRecord("corrupt", "it is no image in a known format. Replace it") from None
     except Exception as error:  # each decoder raises its own kinds
-        raise Unusable("corrupt", f"it is damaged ({first_line(error)}). Replace it") from None
+        raise BadRecord("corrupt", f"it is damaged ({first_line(error)}). Replace it") from None
 
 
-def _values(image: Image.Image, pictures: Pictures) -> np.ndarray:
+def _values(image: Image.Image, pictures: ImageProcessorConfig) -> np.ndarray:
     mode = "RGB" if pictures.patches.channels == 3 else "L"
     return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
-def _resized_sides(image: Image.Image, pictures: Pictures) -> tuple[int, int]:
+def _resized_sides(image: Image.Image, pictures: ImageProcessorConfig) -> tuple[int, int]:
     if not pictures.edge:
         return pictures.stretch or pictures.patches.size
     short = min(image.size)
     return pictures.edge * image.height // short, pictures.edge * image.width // short
 
 
-def fitted(image: Image.Image, pictures: Pictures) -> np.ndarray:
+def fitted(image: Image.Image, pictures: ImageProcessorConfig) -> np.ndarray:
     """Return (height, width, channels) bytes, as the processors of `transformers` make them."""
     (height, width), (rows, columns) = pictures.patches.size, _resized_sides(image, pictures)
     top, left = (rows - height) // 2, (columns - width) // 2
@@ -131,7 +131,7 @@ def fitted(image: Image.Image, pictures: Pictures) -> np.ndarray:
 
 
 def cropped(
-    image: Image.Image, pictures: Pictures, least: float, rng: np.random.Generator
+    image: Image.Image, pictures: ImageProcessorConfig, least: float, rng: np.random.Generator
 ) -> np.ndarray:
     """Resize a random part, of `least` to all of what `fitted` shows, and of like shape."""
     (height, width), (rows, columns) = pictures.patches.size, _resized_sides(image, pictures)

@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from pretrainer.core.errors import UserError
-from pretrainer.media.config import BICUBIC, BILINEAR, MEAN, STD, Patches, Pictures, Sounds
+from pretrainer.media.config import (
+    BICUBIC,
+    BILINEAR,
+    MEAN,
+    STD,
+    AudioFeatureConfig,
+    ImageProcessorConfig,
+    Patches,
+)
 
 PREPROCESSOR = "preprocessor_config.json"
 Settings = Mapping[str, Any]
@@ -14,8 +22,8 @@ def _sides(height: int, width: int) -> dict[str, int]:
     return {"height": height, "width": width}
 
 
-def write_settings(medium: Pictures | Sounds) -> dict[str, Any]:
-    if isinstance(medium, Sounds):
+def write_settings(medium: ImageProcessorConfig | AudioFeatureConfig) -> dict[str, Any]:
+    if isinstance(medium, AudioFeatureConfig):
         return {
             "feature_extractor_type": "Speech2TextFeatureExtractor",
             **dict.fromkeys(("feature_size", "num_mel_bins"), medium.bins),
@@ -36,16 +44,16 @@ def write_settings(medium: Pictures | Sounds) -> dict[str, Any]:
     }
 
 
-def _sounds(settings: Settings) -> Sounds:
+def _sounds(settings: Settings) -> AudioFeatureConfig:
     normalized = settings.get("do_ceptral_normalize", True)
     values = {
         key: normalized and settings.get(key, True) for key in ("normalize_means", "normalize_vars")
     }
     values |= {"sampling_rate": settings.get("sampling_rate", 16_000)}
-    return Sounds.parse(values | {"bins": settings.get("num_mel_bins", 80)})
+    return AudioFeatureConfig.parse(values | {"bins": settings.get("num_mel_bins", 80)})
 
 
-def _pictures(settings: Settings, patches: Patches, kind: str) -> Pictures:
+def _pictures(settings: Settings, patches: Patches, kind: str) -> ImageProcessorConfig:
     by_edge, size = kind.startswith(("clip", "vilt")), settings.get("size") or patches.size[0]
     if isinstance(size, int):
         size = {"shortest_edge": size} if by_edge else _sides(size, size)
@@ -62,12 +70,12 @@ def _pictures(settings: Settings, patches: Patches, kind: str) -> Pictures:
         numbers = numbers if isinstance(numbers, list | tuple) else [numbers] * patches.channels
         values[key] = [number / round(unit, 9) for number in numbers][: patches.channels]
     values["resample"] = settings.get("resample", BILINEAR if kind[:3] == "vit" else BICUBIC)
-    return Pictures.parse(values)
+    return ImageProcessorConfig.parse(values)
 
 
 def read_settings(
     settings: Settings, patches: Patches | None = None, family: str = ""
-) -> Pictures | Sounds:
+) -> ImageProcessorConfig | AudioFeatureConfig:
     """Anyone else's settings need their model's `patches` and `family`, for what they leave out."""
     kind = settings.get("image_processor_type") or settings.get("feature_extractor_type") or family
     try:

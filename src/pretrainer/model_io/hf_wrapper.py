@@ -13,10 +13,10 @@ from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import write_json
 from pretrainer.model_io.mapping.hf_config import with_dtype
 from pretrainer.model_io.mapping.state_dict import OLD_NAMES
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import WeightReader
-from pretrainer.models.build import filled, outline
+from pretrainer.models.build import build_on_meta, build_with_weights
 from pretrainer.models.hf_wrapper.model import INNER, config_of, kind_of, model_class, quietly
-from pretrainer.nn.config import Architecture
 
 _OTHER_HEADS = re.compile(r"(^|\.)(pooler|seq_relationship)\.")
 
@@ -59,9 +59,9 @@ def from_weights(
     return model
 
 
-def read_foreign(shape: Architecture, stored: Mapping[str, Tensor], place: str) -> WeightReader:
-    kind, model = model_class(shape.family, kind_of(shape)), outline(shape)
-    loaded = from_weights(kind, config_of(shape), stored, place)
+def read_foreign(arch: Architecture, stored: Mapping[str, Tensor], place: str) -> WeightReader:
+    kind, model = model_class(arch.family, kind_of(arch)), build_on_meta(arch)
+    loaded = from_weights(kind, config_of(arch), stored, place)
     weights, ours = loaded.state_dict(), dict(model.named_parameters(remove_duplicate=False))
     first = {id(weight): name.removeprefix(INNER) for name, weight in model.named_parameters()}
     buffers = dict(model.named_buffers())
@@ -81,7 +81,7 @@ def read_foreign(shape: Architecture, stored: Mapping[str, Tensor], place: str) 
 
 
 def write_foreign(
-    shape: Architecture,
+    arch: Architecture,
     read: WeightReader,
     ids: Mapping[str, Any],
     dtype: torch.dtype,
@@ -92,7 +92,7 @@ def write_foreign(
 
     `ids` are the special tokens that its config does not have yet.
     """
-    model: Any = filled(shape, read)
+    model: Any = build_with_weights(arch, read)
     exact = list(model.inner._keep_in_fp32_modules_strict or ())  # `transformers` never rounds them
     with quietly():
         weights = model.inner.state_dict()

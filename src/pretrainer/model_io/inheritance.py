@@ -13,11 +13,12 @@ import yaml
 from pretrainer.core.files import read_json, write_json
 from pretrainer.core.storage import files_in
 from pretrainer.model_io.generation_config import GenerationDefaults, read_generation, renumbered
-from pretrainer.model_io.mapping.hf_config import class_name, without_equal
+from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.model_io.sentence_modules import pooling_files, read_sentence_files
 from pretrainer.model_io.weight_reader import FolderWeights
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import HF_FAMILIES
-from pretrainer.nn.config import TASK_HEADS, Architecture
+from pretrainer.nn.config import TASK_HEADS
 from pretrainer.tokenization.chat import stop_ids
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -33,13 +34,13 @@ _SETTINGS, _SENTENCE, _OTHER = "settings.json", "sentence_transformers", "files"
 _NOT_INHERITED = ("_name_or_path", "name_or_path", "_commit_hash", "auto_map", "custom_pipelines")
 
 
-def token_ids(shape: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
+def token_ids(arch: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
     """Return the special tokens' ids under their keys in a config.json."""
     start, end, special = tokenizer.start_id, tokenizer.end_id, tokenizer.special
     ids = tokenizer.config_ids
-    if (family := HF_FAMILIES.get(shape.family)) and family.names_cls_and_sep:
+    if (family := HF_FAMILIES.get(arch.family)) and family.names_cls_and_sep:
         ids |= {"cls_token_id": special.get("cls", start), "sep_token_id": special.get("sep", end)}
-    if shape.decoder_layers:
+    if arch.decoder_layers:
         ids["decoder_start_token_id"] = next(iter(tokenizer.decoder_opening), None)
     return ids
 
@@ -62,14 +63,14 @@ def _license_of(folder: Path) -> dict[str, Any]:
     }
 
 
-def _pooler(shape: Architecture, weights: FolderWeights) -> dict[str, bytes]:
+def _pooler(arch: Architecture, weights: FolderWeights) -> dict[str, bytes]:
     """A model without a head may have a pooler, which only `transformers` has a use for."""
     names = [name for name in weights if "pooler" in name.split(".")]
-    if shape.targets or shape.foreign or shape.reads != "text" or not names:
+    if arch.head.kinds or arch.hf_model or arch.modality != "text" or not names:
         return {}
     from safetensors.torch import save
 
-    prefix = HF_FAMILIES[shape.family].base_prefix
+    prefix = HF_FAMILIES[arch.family].base_prefix
     return {POOLER: save({prefix + name.removeprefix(prefix): weights[name] for name in names})}
 
 
@@ -92,22 +93,22 @@ class Inheritance:
     def of_folder(
         cls,
         folder: Path,
-        shape: Architecture,
+        arch: Architecture,
         config: Mapping[str, Any] | None,
         tokenizer: Tokenizer | None,
     ) -> Self:
         """Read a model folder. `config` is None if `transformers` has no class for the model."""
         weights = FolderWeights(folder, str(folder))
-        patterns = [*LICENSES, SENTENCEPIECE, *(_PROCESSORS if shape.foreign else ())]
+        patterns = [*LICENSES, SENTENCEPIECE, *(_PROCESSORS if arch.hf_model else ())]
         paths = [x for pattern in patterns for x in sorted(folder.glob(pattern)) if x.is_file()]
-        pooler = _pooler(shape, weights) if config else {}
+        pooler = _pooler(arch, weights) if config else {}
         return cls(
             config=_without_origin(config or {}),
             generation=_without_origin(read_generation(folder, config or {})),
             dtype={"bfloat16": "bf16", "float16": "fp16"}.get(weights.main_dtype, "fp32"),
-            token_ids=token_ids(shape, tokenizer) if tokenizer else {},
+            token_ids=token_ids(arch, tokenizer) if tokenizer else {},
             vocab_size=tokenizer.size if tokenizer else 0,
-            context=shape.max_positions,
+            context=arch.max_positions,
             license=_license_of(folder),
             sentence_files=read_sentence_files(folder),
             other_files={path.name: path.read_bytes() for path in paths} | pooler,
@@ -148,10 +149,10 @@ class Inheritance:
         return {key: x for key, x in ids.items() if (key, x) not in self.token_ids.items()}
 
     def generation_config(
-        self, shape: Architecture, tokenizer: Tokenizer, trained: bool
+        self, arch: Architecture, tokenizer: Tokenizer, trained: bool
     ) -> dict[str, Any]:
         """Return the base's generation config, with the special tokens of `tokenizer`."""
-        ids = token_ids(shape, tokenizer)
+        ids = token_ids(arch, tokenizer)
         values: dict[str, Any] = dict(self.generation)
         values |= {key: x for key, x in ids.items() if values.get(key) is None}
         values |= self.changed_ids(ids)
@@ -163,31 +164,29 @@ class Inheritance:
             values["eos_token_id"] = stops if len(stops) > 1 else stops[0]
         elif own:
             values["eos_token_id"] = self.generation["eos_token_id"]
-        if shape.decoder_layers:
+        if arch.decoder_layers:
             keys = ("decoder_start_token_id", "forced_bos_token_id")
             for key, number in zip(keys, tokenizer.decoder_opening, strict=False):
                 if trained or values.get(key) is None:  # training began each target with these
                     values[key] = number
         return values
 
-    def model_max_length(self, shape: Architecture, tokenizer: Tokenizer) -> int | None:
+    def model_max_length(self, arch: Architecture, tokenizer: Tokenizer) -> int | None:
         """Return the length at which `truncation=True` cuts a text, if the model has one."""
         stated = tokenizer.settings.get("model_max_length")
-        has_table = bool({"learned", "sinusoidal"} & set(shape.positions))
-        most = shape.max_positions if has_table else 2**31  # `transformers` writes 1e30 for none
-        if self.context == shape.max_positions and isinstance(stated, int) and stated <= most:
+        has_table = bool({"learned", "sinusoidal"} & set(arch.positions.kinds))
+        most = arch.max_positions if has_table else 2**31  # `transformers` writes 1e30 for none
+        if self.context == arch.max_positions and isinstance(stated, int) and stated <= most:
             return stated
-        return None if shape.foreign and not shape.positions else shape.max_positions
+        return None if arch.hf_model and not arch.positions.kinds else arch.max_positions
 
-    def sentence_modules(
-        self, shape: Architecture, training: Mapping[str, Any]
-    ) -> dict[str, bytes]:
+    def sentence_modules(self, arch: Architecture, training: Mapping[str, Any]) -> dict[str, bytes]:
         """Return the files of sentence-transformers that hold for a model made from this one."""
         if pooling := training.get("objective", {}).get("pooling"):
-            return pooling_files(pooling, shape.width)
-        has_task = bool(set(shape.targets) & set(TASK_HEADS))
+            return pooling_files(pooling, arch.hidden_size)
+        has_task = bool(set(arch.head.kinds) & set(TASK_HEADS))
         classes = self.config.get("architectures") or ()
-        if has_task and (without_equal(shape) or class_name(shape) not in classes):
+        if has_task and (why_no_hf_class(arch) or class_name(arch) not in classes):
             return {}
         return self.sentence_files
 

@@ -10,27 +10,27 @@ from pretrainer.core.files import file_digest, read_record, write_record
 from pretrainer.core.hub import public_model_name, public_name
 from pretrainer.core.storage import is_remote
 from pretrainer.media.preprocessor_config import PREPROCESSOR
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import known_objective
 
-STAMP = "pretrainer.json"  # in an exported folder: how the model was trained
+METADATA_FILE = "pretrainer.json"  # in an exported folder: how the model was trained
 STAMP_VERSION = 1
 WEIGHTS = "model*.safetensors"
 _FIELDS = ("text_field", "pair_field", "label_field")
 
 
-def read_stamp(folder: Path) -> dict[str, Any]:
-    return read_record(folder / STAMP, "model", STAMP_VERSION)
+def read_metadata(folder: Path) -> dict[str, Any]:
+    return read_record(folder / METADATA_FILE, "model", STAMP_VERSION)
 
 
-def write_stamp(folder: Path, shape: Architecture, training: Mapping[str, Any]) -> None:
+def write_metadata(folder: Path, arch: Architecture, training: Mapping[str, Any]) -> None:
     content = {
-        "config_sha256": None if shape.foreign else file_digest(folder / "config.json"),
+        "config_sha256": None if arch.hf_model else file_digest(folder / "config.json"),
         "weights_sha256": {path.name: file_digest(path) for path in sorted(folder.glob(WEIGHTS))},
-        "first_new_token": shape.first_new_token,
+        "first_new_token": arch.finetuning.first_new_token,
         "training": dict(training),
     }
-    write_record(folder / STAMP, "model", STAMP_VERSION, content)
+    write_record(folder / METADATA_FILE, "model", STAMP_VERSION, content)
 
 
 def _has_its_length(weights: Path) -> bool:
@@ -69,7 +69,7 @@ def exported_step(folder: Path, key: str = "last_step", thorough: bool = False) 
     If `thorough`, local weights are hashed too.
     """
     try:
-        stamp = read_stamp(folder)
+        stamp = read_metadata(folder)
         whole = _is_whole(folder, stamp, thorough)
     except (UserError, ValueError, LookupError, TypeError, AttributeError):
         return None

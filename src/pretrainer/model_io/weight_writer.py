@@ -17,7 +17,7 @@ from pretrainer.pickles.values import DTYPES
 SHARD_BYTES = 5 * 10**9
 
 
-class Promised(NamedTuple):
+class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     make: Callable[[], Tensor]
@@ -27,7 +27,7 @@ class Promised(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def _write(weights: Mapping[str, Promised], path: Path) -> None:
+def _write(weights: Mapping[str, LazyTensor], path: Path) -> None:
     order = sorted(weights, key=lambda name: -weights[name].dtype.itemsize)
     codes = {
         x.dtype: DTYPES[str(x.dtype).removeprefix("torch.")].stored_as for x in weights.values()
@@ -42,8 +42,8 @@ def _write(weights: Mapping[str, Promised], path: Path) -> None:
             file.write(tensor.view(-1).view(torch.uint8).numpy().data)
 
 
-def write_shards(weights: Mapping[str, Promised], folder: Path, most: int | None = None) -> None:
-    shards: list[dict[str, Promised]] = []
+def write_shards(weights: Mapping[str, LazyTensor], folder: Path, most: int | None = None) -> None:
+    shards: list[dict[str, LazyTensor]] = []
     room = -1
     for name, weight in weights.items():
         if weight.size > room:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.core.errors import UserError, suggest
+from pretrainer.models.architecture import Architecture
 from pretrainer.nn import lora
-from pretrainer.nn.config import Architecture, Kernels
-from pretrainer.nn.sequence_batch import Rows
-from pretrainer.optim.optimizer import Role
+from pretrainer.nn.config import Kernels
+from pretrainer.nn.sequence_batch import SequenceBatch
+from pretrainer.optim.optimizer import ParamGroup
 
 Batch = Mapping[str, Tensor]
 WeightReader = Callable[[str], Tensor]  # gives a whole weight by its name
@@ -26,16 +27,16 @@ _LLAMA_NAMES = {
 Returns = Literal["scores", "logits", "log_probs", "states"]
 
 
-class Network(nn.Module):
+class ModelBase(nn.Module):
     """A subclass builds its modules, with their parameters on the meta device, and then `adapt`s.
 
     `forward(batch, smoothing, returns)` gives for each prediction its Score on the labels, its
     logits, or the log-probability of each row's labels. Or else it gives the last `states`.
     """
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.shape = shape
+        self.arch = arch
         self.kernels = Kernels()
         self.computes_on: torch.device | None = None  # if its weights may rest elsewhere
 
@@ -43,11 +44,11 @@ class Network(nn.Module):
         """The layers that repeat, each of which is sharded as a unit."""
         raise NotImplementedError
 
-    def tables(self) -> list[str]:
+    def vocab_parameters(self) -> list[str]:
         """The weights that have a row for each token, the input's first."""
         raise NotImplementedError
 
-    def embeddings(self) -> list[str]:
+    def embedding_parameters(self) -> list[str]:
         """The weights that make the first block's input."""
         raise NotImplementedError
 
@@ -55,19 +56,19 @@ class Network(nn.Module):
         """Say whether a weight is of a head that learns even when the rest is frozen."""
         raise NotImplementedError
 
-    def role(self, name: str, weight: Tensor) -> tuple[Role, float]:
+    def param_group(self, name: str, weight: Tensor) -> tuple[ParamGroup, float]:
         """Say how a weight is optimized, and at what multiple of the rate."""
         raise NotImplementedError
 
-    def first_weights(self, seed: int) -> WeightReader:
+    def init_weights(self, seed: int) -> WeightReader:
         """Return a reader of random weights, which depend on no device or layout."""
         raise NotImplementedError
 
-    def encode(self, rows: Rows) -> Tensor:
+    def encode(self, rows: SequenceBatch) -> Tensor:
         """Return the encoder's last states."""
         raise NotImplementedError
 
-    def use(self, kernels: Kernels) -> None:
+    def set_kernels(self, kernels: Kernels) -> None:
         """Choose the code paths."""
         raise NotImplementedError
 
@@ -93,11 +94,13 @@ class Network(nn.Module):
 
     def adapt(self) -> None:
         """Add the adapters, and freeze what is not to be trained."""
-        shape = self.shape
-        for layer in self._adapter_layers(shape.lora.targets) if shape.lora else ():
-            lora.attach(layer, shape.lora)  # type: ignore[arg-type]
-        if shape.trainable != "all":
-            tables = self.tables() * (shape.trainable != "adapters")
+        arch = self.arch
+        for layer in (
+            self._adapter_layers(arch.finetuning.lora.targets) if arch.finetuning.lora else ()
+        ):
+            lora.attach(layer, arch.finetuning.lora)  # type: ignore[arg-type]
+        if arch.finetuning.trainable != "all":
+            tables = self.vocab_parameters() * (arch.finetuning.trainable != "adapters")
             for name, weight in self.named_parameters():
                 learns = name in tables or lora.is_adapter(name) or self.in_task_head(name)
                 weight.requires_grad_(learns)
@@ -126,7 +129,7 @@ class Network(nn.Module):
         return self.computes_on or next(self.parameters()).device
 
     @property
-    def size(self) -> int:
+    def num_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
     @contextmanager
@@ -142,7 +145,7 @@ class Network(nn.Module):
         """Every parameter by name; a tied one appears once."""
         return {name: parameter.detach() for name, parameter in self.named_parameters()}
 
-    def heirs(self, heir: "Network") -> dict[str, str]:
+    def match_parameters(self, heir: "ModelBase") -> dict[str, str]:
         """Map each weight of `heir` to the one here that it starts from, if any."""
         own = self.weights()
         return {name: name for name in heir.weights() if name in own}

@@ -6,35 +6,35 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.core.seeds import derive_seed
-from pretrainer.models.base import Network, WeightReader
-from pretrainer.models.model import Model
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.base import ModelBase, WeightReader
+from pretrainer.models.model import NativeModel
 from pretrainer.nn import lora
-from pretrainer.nn.config import Architecture
 
 Device = torch.device | str
 
 
-def outline(shape: Architecture) -> Network:
+def build_on_meta(arch: Architecture) -> ModelBase:
     """Return a model whose weights have only names and shapes, on the meta device."""
-    if shape.foreign:
-        from pretrainer.models.hf_wrapper.model import ForeignModel
+    if arch.hf_model:
+        from pretrainer.models.hf_wrapper.model import HFModel
 
-        return ForeignModel(shape)
+        return HFModel(arch)
     with torch.device("meta"):
-        return Model(shape)
+        return NativeModel(arch)
 
 
-def filled(shape: Architecture, read: WeightReader, device: Device = "cpu") -> Network:
-    model = outline(shape)
+def build_with_weights(arch: Architecture, read: WeightReader, device: Device = "cpu") -> ModelBase:
+    model = build_on_meta(arch)
     model.materialize(device)
     for name, weight in model.weights().items():
         weight.copy_(read(name))
     return model
 
 
-def drawn(model: Network, seed: int) -> WeightReader:
+def random_weights(model: ModelBase, seed: int) -> WeightReader:
     """Return a reader of first weights for the outline `model`."""
-    likes, plain = model.weights(), cache(lambda: model.first_weights(seed))
+    likes, plain = model.weights(), cache(lambda: model.init_weights(seed))
 
     def read(name: str) -> Tensor:
         if not lora.is_adapter(name):
@@ -45,20 +45,20 @@ def drawn(model: Network, seed: int) -> WeightReader:
     return read
 
 
-def initialized(shape: Architecture, seed: int, device: Device = "cpu") -> Network:
-    return filled(shape, drawn(outline(shape), seed), device)
+def build_initialized(arch: Architecture, seed: int, device: Device = "cpu") -> ModelBase:
+    return build_with_weights(arch, random_weights(build_on_meta(arch), seed), device)
 
 
-def inherited(
-    old: Network, read: WeightReader, shape: Architecture, fresh: WeightReader | None = None
+def inherited_weights(
+    old: ModelBase, read: WeightReader, arch: Architecture, fresh: WeightReader | None = None
 ) -> WeightReader:
     """Return a reader for `shape` that takes what it can from the weights of `old`.
 
     Rows for further tokens start as the mean row, so that they take little probability. What
     `old` lacks comes from `fresh`, or else is drawn.
     """
-    new = outline(shape)
-    heirs, likes, fresh = old.heirs(new), new.weights(), fresh or drawn(new, 0)
+    new = build_on_meta(arch)
+    heirs, likes, fresh = old.match_parameters(new), new.weights(), fresh or random_weights(new, 0)
 
     def read_new(name: str) -> Tensor:
         if name not in heirs:
@@ -73,9 +73,9 @@ def inherited(
     return read_new
 
 
-def reconfigured(model: Network, shape: Architecture) -> Network:
+def reconfigured(model: ModelBase, arch: Architecture) -> ModelBase:
     """Return a model with these very weights and other settings, in evaluation mode."""
-    new, old = outline(shape), dict(model.named_parameters(remove_duplicate=False))
+    new, old = build_on_meta(arch), dict(model.named_parameters(remove_duplicate=False))
     for name, _ in list(new.named_parameters(remove_duplicate=False)):
         owner, _, key = name.rpartition(".")
         setattr(new.get_submodule(owner), key, nn.Parameter(old[name].detach()))

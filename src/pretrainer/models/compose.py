@@ -3,14 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.families.presets import FAMILIES, IMAGE_STREAM, READS
-from pretrainer.models.hf_wrapper.registry import runs_as_foreign
-from pretrainer.models.requirements import Needs, require_fit, require_used
+from pretrainer.models.families.presets import FAMILIES, FAMILY_MODALITIES, IMAGE_STREAM
+from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
+from pretrainer.models.requirements import ModelRequirements, require_fit, require_used
 from pretrainer.models.rope_scaling import beyond_positions, scaled_anew, stretched, unstretched
-from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture
+from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS
 
 # Keys that a loaded model may change, since its weights keep their shapes.
 ADJUSTABLE = ("dropout", "rope_base", "rope_scaling", "max_positions", "mask", "pooling", "init")
@@ -51,29 +52,31 @@ def _sizes(values: dict[str, Any], layers: int, width: int) -> dict[str, int]:
     }
 
 
-def _pooling(shape: Architecture, preferred: str) -> str:
-    if not POOLING_HEADS & set(shape.targets):
+def _pooling(arch: Architecture, preferred: str) -> str:
+    if not POOLING_HEADS & set(arch.head.kinds):
         return "first"
-    if shape.encoder != "transformer":
+    if arch.encoder != "transformer":
         return "max"
-    return preferred if shape.first_sees_all else "last"
+    return preferred if arch.first_sees_all else "last"
 
 
-def _for_heads(needs: Needs) -> dict[str, Any]:
+def _for_heads(needs: ModelRequirements) -> dict[str, Any]:
     values = {"targets": needs.heads, "labels": needs.labels, "label_groups": needs.groups}
     return values | {"problem": needs.problem, "crf": needs.crf}
 
 
-def _for_media(needs: Needs) -> dict[str, Any]:
+def _for_media(needs: ModelRequirements) -> dict[str, Any]:
     """Return the fields that follow from what the objective gives a model to read."""
-    values: dict[str, Any] = {"unequal": needs.unequal}
-    if needs.reads == "images":
+    values: dict[str, Any] = {"unequal": needs.export_blocker}
+    if needs.modality == "images":
         values |= {"tie_embeddings": False, "segments": 0, "share_embedding": True}
         values |= {"target_vocab_size": needs.target_vocab_size, "patch_mask": "mlm" in needs.heads}
-    return values | ({"patches": needs.patches} if needs.reads != "text beside images" else {})
+    return values | ({"patches": needs.patches} if needs.modality != "text beside images" else {})
 
 
-def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Architecture:
+def _stream(
+    given: dict[str, Any], needs: ModelRequirements, layers: int, width: int
+) -> Architecture:
     """The objective overrides the family, and the user overrides both."""
     encoder = given.get("encoder", needs.encoder)
     own_family = encoder == "transformer" or needs.decoder
@@ -103,33 +106,35 @@ def _stream(given: dict[str, Any], needs: Needs, layers: int, width: int) -> Arc
     if "sinusoidal" in given.get("positions", ()):
         values["scale_embeddings"] = True  # or the sinusoids would drown the tokens
     values |= {key: value for key, value in given.items() if key not in _OF_SPEECH}
-    shape = Architecture.parse(values | {"tie_embeddings": False})
-    if "tie_embeddings" not in given and shape.head_input not in (None, shape.table_width):
+    arch = Architecture.parse(values | {"tie_embeddings": False})
+    if "tie_embeddings" not in given and arch.head_input_size not in (None, arch.embedding_size):
         values["tie_embeddings"] = False
     if not values.get("tie_embeddings"):
         values["scale_outputs"] = False
-    values["pooling"] = given.get("pooling", _pooling(shape, shape.pooling))
-    shape = Architecture.parse(values)
-    return scaled_anew(shape, shape.rope_scaling) if shape.rope_scaling else shape
+    values["pooling"] = given.get("pooling", _pooling(arch, arch.head.pooling))
+    arch = Architecture.parse(values)
+    return scaled_anew(arch, arch.positions.rope_scaling) if arch.positions.rope_scaling else arch
 
 
 def _streams(
-    config: ModelConfig, shared: dict[str, Any], needs: Needs, layers: int, width: int
+    config: ModelConfig, shared: dict[str, Any], needs: ModelRequirements, layers: int, width: int
 ) -> list[Architecture]:
     """A key that both streams get must have an effect on one of them."""
     owns = [stream.given() if stream else {} for stream in (config.stream_0, config.stream_1)]
     first = _stream(shared | owns[0], needs, layers, width)
     if needs.patches:
         count = 1 + needs.patches.count
-        seeing = replace(needs, reads="images", vocab_size=0, positions=count, unequal=None)
+        seeing = replace(
+            needs, modality="images", vocab_size=0, positions=count, export_blocker=None
+        )
         common = {key: value for key, value in shared.items() if key not in _OF_TEXT}
-        given = common | IMAGE_STREAM | owns[1] | {"feature_size": first.feature_size}
+        given = common | IMAGE_STREAM | owns[1] | {"feature_size": first.head.feature_size}
         second = _stream(given, seeing, layers, width)
     else:
         second = _stream(shared | owns[1], needs, layers, width)
     shapes = [first, second]
-    for own, shape in zip(owns, shapes, strict=True):
-        require_used(own, shape)
+    for own, arch in zip(owns, shapes, strict=True):
+        require_used(own, arch)
     for key, value in shared.items():
         try:
             require_used({key: value}, second)
@@ -145,16 +150,19 @@ def _foreign_only() -> UserError:
     )
 
 
-def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Architecture:
+def compose(config: ModelConfig, needs: ModelRequirements, layers: int, width: int) -> Architecture:
     """Describe a new model. `layers` and `width` stand in where the config leaves them open."""
     given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
-    foreign = runs_as_foreign(config.family, config.implementation)
-    if READS.get(config.family, "text" if foreign else needs.reads) != needs.reads:
+    foreign = uses_hf_implementation(config.family, config.implementation)
+    if (
+        FAMILY_MODALITIES.get(config.family, "text" if foreign else needs.modality)
+        != needs.modality
+    ):
         raise UserError(
-            f"model.family: {config.family} cannot read {needs.reads} here, as {needs.objective} "
+            f"model.family: {config.family} cannot read {needs.modality} here, as {needs.objective} "
             f"needs. Use {needs.family}."
         )
-    if needs.reads == "images" and given.get("vocab_size"):
+    if needs.modality == "images" and given.get("vocab_size"):
         raise UserError(f"model.vocab_size: {needs.objective} reads no text. Remove it.")
     if needs.patches and config.tie_streams:
         raise UserError("model.tie_streams: text and images need a stream each. Remove it.")
@@ -169,83 +177,85 @@ def compose(config: ModelConfig, needs: Needs, layers: int, width: int) -> Archi
     if config.encoder == "dual" or "clr" in needs.heads or needs.dual:
         given = {key: value for key, value in given.items() if value != "dual"}
         first, second = _streams(config, given, needs, layers, width)
-        tied = chosen(config.tie_streams, needs.dual and first == second)
-        shape = first.replace(dual=True, second=None if tied else second)
+        tied = value_or(config.tie_streams, needs.dual and first == second)
+        arch = first.with_settings(dual=True, second=None if tied else second)
     else:
-        shape = _stream(given, needs, layers, width)
-        require_used(given, shape)
-    require_fit(shape, needs)
-    return shape
+        arch = _stream(given, needs, layers, width)
+        require_used(given, arch)
+    require_fit(arch, needs)
+    return arch
 
 
 def repositioned(config: ModelConfig, loaded: Architecture) -> Architecture:
     """Apply the keys that change how far a loaded model reaches."""
-    shape = loaded
+    arch = loaded
     if loaded.second:
-        return _both_repositioned(config, loaded.replace(second=None), loaded.second)
+        return _both_repositioned(config, loaded.with_settings(second=None), loaded.second)
     if config.rope_base:
         require_used({"rope_base": config.rope_base}, loaded)
-        shape = shape.replace(rope_base=config.rope_base)
-    if config.rope_scaling and config.rope_scaling != loaded.rope_scaling:
-        shape = shape.replace(**stretched(shape, config.rope_scaling, unstretched(loaded)))
-    if config.max_positions and config.max_positions != shape.max_positions:
-        if "learned" in loaded.positions:
+        arch = arch.with_settings(rope_base=config.rope_base)
+    if config.rope_scaling and config.rope_scaling != loaded.positions.rope_scaling:
+        arch = arch.with_settings(**stretched(arch, config.rope_scaling, unstretched(loaded)))
+    if config.max_positions and config.max_positions != arch.max_positions:
+        if "learned" in loaded.positions.kinds:
             raise UserError(
                 f"model.max_positions: {config.path} has a table of {loaded.max_positions:,}. "
                 "Remove model.max_positions."
             )
-        shape = shape.replace(max_positions=config.max_positions)
-    if shape.foreign and shape != loaded:
-        from pretrainer.models.hf_wrapper.config import changed_foreign
+        arch = arch.with_settings(max_positions=config.max_positions)
+    if arch.hf_model and arch != loaded:
+        from pretrainer.models.hf_wrapper.config import changed_hf_model
 
-        return changed_foreign(loaded, shape, {})
-    return shape
+        return changed_hf_model(loaded, arch, {})
+    return arch
 
 
 def _both_repositioned(config: ModelConfig, *streams: Architecture) -> Architecture:
     """The keys for rotary positions reach each stream that has them."""
     others = config.replace(rope_base=None, rope_scaling=None)
-    rotary = ["rotary" in stream.positions for stream in streams]
+    rotary = ["rotary" in stream.positions.kinds for stream in streams]
     first, second = (
         repositioned(config if has or not any(rotary) else others, stream)
         for stream, has in zip(streams, rotary, strict=True)
     )
-    return first.replace(second=second)
+    return first.with_settings(second=second)
 
 
-def with_rows(shape: Architecture, rows: int) -> Architecture:
+def with_rows(arch: Architecture, rows: int) -> Architecture:
     """Return the same model with room for `rows` tokens."""
-    if rows <= shape.vocab_size:
-        return shape
-    if not shape.foreign:
-        return shape.replace(vocab_size=rows)
-    from pretrainer.models.hf_wrapper.config import changed_foreign
+    if rows <= arch.vocab_size:
+        return arch
+    if not arch.hf_model:
+        return arch.with_settings(vocab_size=rows)
+    from pretrainer.models.hf_wrapper.config import changed_hf_model
 
-    return changed_foreign(shape, shape.replace(vocab_size=rows), {})
+    return changed_hf_model(arch, arch.with_settings(vocab_size=rows), {})
 
 
-def _long_enough(config: ModelConfig, needs: Needs, shape: Architecture) -> Architecture:
-    if problem := beyond_positions(shape, needs.positions, str(config.path)):
+def _long_enough(config: ModelConfig, needs: ModelRequirements, arch: Architecture) -> Architecture:
+    if problem := beyond_positions(arch, needs.positions, str(config.path)):
         fix = "Lower data.seq_len."
-        if "learned" not in shape.positions:
+        if "learned" not in arch.positions.kinds:
             fix = f"Or lower data.seq_len, or set model.max_positions={needs.positions} to insist."
         raise UserError(f"data.seq_len: {problem} {fix}")
-    second = shape.second
-    if second and not second.patches:
+    second = arch.second
+    if second and not second.embedding.patches:
         second = _long_enough(config, needs, second)
-    return shape.replace(max_positions=max(needs.positions, shape.max_positions), second=second)
+    return arch.with_settings(max_positions=max(needs.positions, arch.max_positions), second=second)
 
 
-def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture, known: int) -> dict[str, Any]:
+def _tuned(
+    config: ModelConfig, needs: ModelRequirements, loaded: Architecture, known: int
+) -> dict[str, Any]:
     """Return the fields that say what is trained, and the rows that new special tokens need."""
-    grown, first = needs.vocab_size > known, loaded.first_new_token
-    trainable = chosen(config.trainable, "adapters" if config.lora else "all")
+    grown, first = needs.vocab_size > known, loaded.finetuning.first_new_token
+    trainable = value_or(config.trainable, "adapters" if config.lora else "all")
     if trainable == "adapters" and grown:
         raise UserError(
             f"model.lora: {config.path} gains special tokens, whose rows would stay untrained. Add "
             "model.trainable=new_embeddings, or use a template whose tokens it has."
         )
-    new = set(needs.heads) - {*loaded.targets, "sp", *TASK_HEADS}
+    new = set(needs.heads) - {*loaded.head.kinds, "sp", *TASK_HEADS}
     if trainable != "all" and new:
         raise UserError(
             f"model.{'lora' if config.lora else 'trainable'}: {config.path} has no {min(new)} "
@@ -265,7 +275,7 @@ def _tuned(config: ModelConfig, needs: Needs, loaded: Architecture, known: int) 
 
 
 def _with_heads(
-    config: ModelConfig, needs: Needs, loaded: Architecture, changes: dict[str, Any]
+    config: ModelConfig, needs: ModelRequirements, loaded: Architecture, changes: dict[str, Any]
 ) -> Architecture:
     values: dict[str, Any] = loaded.model_dump() | _for_heads(needs)
     if needs.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
@@ -273,25 +283,28 @@ def _with_heads(
     if changes.get("dropout", loaded.dropout) != loaded.dropout or changes.get("dropout") == 0:
         changes = changes | {"site_dropouts": ()}  # a new rate replaces the model's own
     values |= changes | _for_media(needs)
-    values["patch_mask"] |= loaded.patch_mask
+    values["patch_mask"] |= loaded.embedding.patch_mask
     if loaded.second:
         values["second"] = loaded.second.model_dump() | changes
-    shape = Architecture.parse(values | {"tie_embeddings": False})
-    if shape.head_input not in (None, shape.table_width):
+    arch = Architecture.parse(values | {"tie_embeddings": False})
+    if arch.head_input_size not in (None, arch.embedding_size):
         values["tie_embeddings"] = False
     if needs.dual and not loaded.dual:
-        values |= _SIAMESE | {"pooling": chosen(config.pooling, _pooling(shape, "mean"))}
+        values |= _SIAMESE | {"pooling": value_or(config.pooling, _pooling(arch, "mean"))}
         values |= {"dual": True, "second": values.copy() if config.tie_streams is False else None}
     elif not (
-        POOLING_HEADS & set(needs.heads) and (POOLING_HEADS & set(loaded.targets) or loaded.dual)
+        POOLING_HEADS & set(needs.heads) and (POOLING_HEADS & set(loaded.head.kinds) or loaded.dual)
     ):
         usual = FAMILIES[loaded.family].get("pooling", "first")
-        values["pooling"] = chosen(config.pooling, _pooling(shape, usual))
+        values["pooling"] = value_or(config.pooling, _pooling(arch, usual))
     return Architecture.parse(values)
 
 
 def adjust(
-    config: ModelConfig, needs: Needs, loaded: Architecture, known_tokens: int | None = None
+    config: ModelConfig,
+    needs: ModelRequirements,
+    loaded: Architecture,
+    known_tokens: int | None = None,
 ) -> Architecture:
     """Apply the config to the model at its `path`, refusing what the weights cannot follow.
 
@@ -302,7 +315,9 @@ def adjust(
     stored = (
         loaded.model_dump() | tuned | ({"encoder": "dual"} if loaded.dual or needs.dual else {})
     )
-    stored |= {key: getattr(loaded.speech, field, None) for key, field in _OF_SPEECH.items()}
+    stored |= {
+        key: getattr(loaded.embedding.speech, field, None) for key, field in _OF_SPEECH.items()
+    }
     for key in given.keys() - set(ADJUSTABLE):
         if given[key] != stored[key]:
             raise UserError(
@@ -311,19 +326,19 @@ def adjust(
             )
     if config.stream_0 or config.stream_1:
         raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
-    changes = {"dropout": 0.0} if needs.steady else {}
+    changes = {"dropout": 0.0} if needs.disables_dropout else {}
     changes |= {"dropout": needs.dropout} if needs.noisy and not loaded.dropout else {}
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
-    shape = _long_enough(config, needs, repositioned(config, loaded)).replace(**tuned)
-    if loaded.foreign:
-        from pretrainer.models.hf_wrapper.config import changed_foreign, with_head
+    arch = _long_enough(config, needs, repositioned(config, loaded)).with_settings(**tuned)
+    if loaded.hf_model:
+        from pretrainer.models.hf_wrapper.config import changed_hf_model, with_head
 
         headed = with_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
-        shape = changed_foreign(headed, shape.replace(**changes), config.config or {})
+        arch = changed_hf_model(headed, arch.with_settings(**changes), config.config or {})
     elif config.config:
         raise _foreign_only()
     else:
-        shape = _with_heads(config, needs, shape, changes)
-    require_used(changes, shape)
-    require_fit(shape, needs, config.path)
-    return shape
+        arch = _with_heads(config, needs, arch, changes)
+    require_used(changes, arch)
+    require_fit(arch, needs, config.path)
+    return arch

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families.presets import FAMILIES
 from pretrainer.models.hf_wrapper.registry import known_family
 from pretrainer.nn.config import (
     Activation,
-    Architecture,
     Encoder,
     Init,
     Lora,
@@ -118,10 +118,10 @@ class Stream(Section):
             raise ValueError(f"set model.heads to a divisor of model.width={width}, not {heads}.")
         return self
 
-    def _sized_as(self, shape: Architecture) -> Self:
-        attends = shape.encoder == "transformer" or shape.decoder_layers
+    def _sized_as(self, arch: Architecture) -> Self:
+        attends = arch.encoder == "transformer" or arch.decoder_layers
         keys = [key for key in _SIZES if attends or key not in _ATTENTION_SIZES]
-        return self.replace(**{key: getattr(shape, key) for key in keys})
+        return self.replace(**{key: arch.setting(key) for key in keys})
 
 
 class ModelConfig(Stream):
@@ -194,10 +194,10 @@ class ModelConfig(Stream):
             )
         return self
 
-    def resolved(self, shape: Architecture) -> Self:
-        if shape.dual:  # each stream keeps what it says, and the ladder gives the rest again
-            return self.replace(family=shape.family, encoder="dual")
-        if shape.foreign:  # its class decides what the other keys are
-            return self.replace(family=shape.family, layers=shape.layers, width=shape.width)
+    def resolved(self, arch: Architecture) -> Self:
+        if arch.dual:  # each stream keeps what it says, and the ladder gives the rest again
+            return self.replace(family=arch.family, encoder="dual")
+        if arch.hf_model:  # its class decides what the other keys are
+            return self.replace(family=arch.family, layers=arch.layers, width=arch.hidden_size)
         keys = ("family", "decoder_layers", "vocab_size", "tie_embeddings", "dropout")
-        return self._sized_as(shape).replace(**{key: getattr(shape, key) for key in keys})
+        return self._sized_as(arch).replace(**{key: arch.setting(key) for key in keys})

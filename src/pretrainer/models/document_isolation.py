@@ -6,40 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrainer.models.hf_wrapper.model import ForeignModel, quietly
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.hf_wrapper.model import HFModel, quietly
 
 STAND_IN_VOCABULARY = 32
 
 
-def can_isolate(shape: Architecture) -> bool:
+def can_isolate(arch: Architecture) -> bool:
     """Say whether each document of a packed row can get the outputs that it gets alone.
 
     Recurrent and convolutional encoders carry their state along the row. A class of
     `transformers` declares nothing about it, so a cheap stand-in for the model is tried.
     """
-    if shape.mask != "causal" or shape.decoder_layers or "lm" not in shape.targets:
+    if arch.mask != "causal" or arch.decoder_layers or "lm" not in arch.head.kinds:
         return False
-    if not shape.foreign:
-        return shape.encoder == "transformer"
+    if not arch.hf_model:
+        return arch.encoder == "transformer"
     try:
         with quietly():
-            return _stand_in(shape).keeps_documents_apart()
+            return _stand_in(arch).keeps_documents_apart()
     except Exception:  # a class that does not take packed rows may fail in any way
         return False
 
 
-def _stand_in(shape: Architecture) -> ForeignModel:
+def _stand_in(arch: Architecture) -> HFModel:
     """Return the model with a few tokens, each kind of block, and random weights that overlap."""
-    assert shape.foreign is not None
-    config = json.dumps(_with_few_tokens(json.loads(shape.foreign.config)))
-    foreign = shape.foreign.replace(config=config)
-    model = ForeignModel(shape.merged.replace(foreign=foreign, vocab_size=STAND_IN_VOCABULARY))
+    assert arch.hf_model is not None
+    config = json.dumps(_with_few_tokens(json.loads(arch.hf_model.config)))
+    foreign = arch.hf_model.replace(config=config)
+    model = HFModel(arch.merged.with_settings(foreign=foreign, vocab_size=STAND_IN_VOCABULARY))
     model.inner.set_experts_implementation("eager")  # which reads one expert's matrix at a time
     _drop_repeated_blocks(model.inner)
     largest = max(weight.shape[-2:].numel() for weight in model.parameters())
     noise = torch.randn(largest, generator=torch.Generator().manual_seed(0))
-    matrices = noise * shape.width**-0.5
+    matrices = noise * arch.hidden_size**-0.5
     for module in model.modules():
         for name, like in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             values = _view(matrices, like) if like.ndim > 1 else 1 + _view(noise, like) / 10

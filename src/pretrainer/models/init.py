@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models import init_local_attention
-from pretrainer.nn.config import Architecture
-from pretrainer.optim.optimizer import Role
+from pretrainer.models.architecture import Architecture
+from pretrainer.optim.optimizer import ParamGroup
 
 USUAL_STD = 0.02
 ZERO_HEAD_RATE = 1.5  # a head that starts at zero has further to go
@@ -17,13 +17,13 @@ FIRST_LOGIT_SCALE = math.log(1 / 0.07)
 _TABLES = (".tokens", ".positions", ".segments", ".distances", ".first", ".blank", ".modalities")
 
 
-def _own(shape: Architecture, name: str) -> tuple[Architecture, str]:
-    if shape.second and name.startswith("second."):
-        return shape.second, name.removeprefix("second.")
-    return shape, name
+def _own(arch: Architecture, name: str) -> tuple[Architecture, str]:
+    if arch.second and name.startswith("second."):
+        return arch.second, name.removeprefix("second.")
+    return arch, name
 
 
-def role(name: str, weight: Tensor) -> Role:
+def role(name: str, weight: Tensor) -> ParamGroup:
     """Say what kind of parameter this is, which decides how it is optimized."""
     module = name.rpartition(".")[0]
     if weight.ndim == 1:
@@ -33,47 +33,47 @@ def role(name: str, weight: Tensor) -> Role:
     return "head" if name.startswith("heads.") and not module.endswith("dense") else "hidden"
 
 
-def _table_std(shape: Architecture) -> float:
+def _table_std(arch: Architecture) -> float:
     """Tables start large and learn fast, unless they also make the logits."""
-    if shape.scale_embeddings:
-        return shape.table_width**-0.5
-    also_head = shape.tie_embeddings and not shape.scale_outputs
+    if arch.embedding.scaled:
+        return arch.embedding_size**-0.5
+    also_head = arch.head.tied and not arch.head.scaled
     return USUAL_STD if also_head else 1.0
 
 
-def for_loaded(shape: Architecture, table: Tensor) -> Architecture:
+def for_loaded(arch: Architecture, table: Tensor) -> Architecture:
     """Anyone else's tables may be far smaller than ours start, and must not learn at our rate."""
-    return shape.replace(init="normal") if table.std() < _table_std(shape) / 4 else shape
+    return arch.with_settings(init="normal") if table.std() < _table_std(arch) / 4 else arch
 
 
-def _own_scale(shape: Architecture, name: str) -> float:
+def _own_scale(arch: Architecture, name: str) -> float:
     """Queries take the factor of unscaled attention, and a last convolution undoes its own."""
-    if name == "embedding.convolutions.1.weight" and shape.scale_embeddings:
-        return 3 * shape.width**-0.5
-    unscaled = name.endswith(".query.weight") and not shape.attention_scale
-    return shape.head_width**-0.5 if unscaled else 1.0
+    if name == "embedding.convolutions.1.weight" and arch.embedding.scaled:
+        return 3 * arch.hidden_size**-0.5
+    unscaled = name.endswith(".query.weight") and not arch.attention.scaled
+    return arch.attention.head_dim**-0.5 if unscaled else 1.0
 
 
-def _std(shape: Architecture, name: str, weight: Tensor) -> float:
+def _std(arch: Architecture, name: str, weight: Tensor) -> float:
     kind, ends_branch = role(name, weight), name.endswith(".output.weight")
-    if shape.init == "scaled" and ends_branch:
-        return USUAL_STD / math.sqrt(2 * shape.layers)
-    if shape.init != "zero_output" or name.endswith(".distances.weight") or ".offsets." in name:
+    if arch.init == "scaled" and ends_branch:
+        return USUAL_STD / math.sqrt(2 * arch.layers)
+    if arch.init != "zero_output" or name.endswith(".distances.weight") or ".offsets." in name:
         return USUAL_STD
     if kind == "embedding":
-        return _table_std(shape)
+        return _table_std(arch)
     if ends_branch or kind == "head":
         return 0.0
-    return weight.shape[1] ** -0.5 * _own_scale(shape, name)
+    return weight.shape[1] ** -0.5 * _own_scale(arch, name)
 
 
-def _drawn_as(shape: Architecture, name: str) -> str:
+def _drawn_as(arch: Architecture, name: str) -> str:
     """Cross-attention's queries start as its keys, so a token finds itself in the source.
 
     After Trockman and Kolter (2023). From independent matrices, a decoder learns for minutes as a
     language model before it begins to copy.
     """
-    alike = shape.init == "zero_output" and shape.kv_heads == shape.heads
+    alike = arch.init == "zero_output" and arch.attention.num_kv_heads == arch.attention.num_heads
     return name.replace(".cross.query.", ".cross.key.") if alike else name
 
 
@@ -85,38 +85,38 @@ def _add_waves(table: Tensor, rows: int, columns: int, std: float) -> None:
     table[:, : 4 * count] = std * torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
-def initial_weight(shape: Architecture, name: str, like: Tensor, seed: int) -> Tensor:
+def initial_weight(arch: Architecture, name: str, like: Tensor, seed: int) -> Tensor:
     """Draw a weight from its own CPU generator, so that no device or layout changes it."""
     if name.endswith(".logit_scale"):
         return torch.full(like.shape, FIRST_LOGIT_SCALE)
     if like.ndim == 1:
         return torch.full(like.shape, 0.0 if "bias" in name.rpartition(".")[2] else 1.0)
-    generator = torch.Generator().manual_seed(derive_seed(seed, _drawn_as(shape, name)))
-    shape, name = _own(shape, name)
-    std, aimed = _std(shape, name, like), init_local_attention.applies(shape)
+    generator = torch.Generator().manual_seed(derive_seed(seed, _drawn_as(arch, name)))
+    arch, name = _own(arch, name)
+    std, aimed = _std(arch, name, like), init_local_attention.applies(arch)
     # Tokens must stand out beside the code for the neighbours, yet keep tied logits small.
-    table_std = max(_table_std(shape), 0.8 * shape.table_width**-0.5)
+    table_std = max(_table_std(arch), 0.8 * arch.embedding_size**-0.5)
     if aimed and name == "embedding.tokens.weight":
         std = table_std
     if not std:
         return torch.zeros(like.shape)
     weight = torch.empty(like.shape).normal_(0, std, generator=generator)
-    if shape.patches and name == "embedding.patches.positions.weight":
-        _add_waves(weight[1:], *shape.patches.grid, std)
+    if arch.embedding.patches and name == "embedding.patches.positions.weight":
+        _add_waves(weight[1:], *arch.embedding.patches.grid, std)
     if aimed:
-        init_local_attention.aim(shape, name, weight, table_std, _own_scale(shape, name))
+        init_local_attention.aim(arch, name, weight, table_std, _own_scale(arch, name))
     return weight
 
 
-def rate_scale(shape: Architecture, name: str, weight: Tensor) -> float:
-    shape, name = _own(shape, name)
+def rate_scale(arch: Architecture, name: str, weight: Tensor) -> float:
+    arch, name = _own(arch, name)
     kind = role(name, weight)
     if name.endswith(".distances.weight"):
-        return DISTANCE_RATE * (shape.head_width**0.5 if shape.attention_scale else 1)
+        return DISTANCE_RATE * (arch.attention.head_dim**0.5 if arch.attention.scaled else 1)
     if ".offsets." in name or name.endswith(".transitions"):
         return DISTANCE_RATE
     if kind == "embedding":
-        return _std(shape, name, weight) / USUAL_STD
-    if kind == "head" and shape.init == "zero_output":
+        return _std(arch, name, weight) / USUAL_STD
+    if kind == "head" and arch.init == "zero_output":
         return ZERO_HEAD_RATE
-    return _own_scale(shape, name)
+    return _own_scale(arch, name)

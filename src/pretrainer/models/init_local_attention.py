@@ -12,7 +12,7 @@ import re
 import torch
 from torch import Tensor
 
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
 from pretrainer.nn.rotary import frequencies
 
 # Of the first heads in each of the first two layers.
@@ -23,13 +23,13 @@ _WAVES = [2 * 128 ** (-2 * number / COLUMNS) for number in range(COLUMNS // 2)] 
 _CONSTANT = [1.0, -1.0] * 4  # its mean is zero, so a layer norm keeps it
 
 
-def applies(shape: Architecture) -> bool:
-    restores = "mlm" in shape.targets or shape.decoder_layers > 0
+def applies(arch: Architecture) -> bool:
+    restores = "mlm" in arch.head.kinds or arch.decoder_layers > 0
     return (
-        (shape.init, shape.reads, shape.encoder) == ("zero_output", "text", "transformer")
-        and {"fully_visible": restores, "causal": "lm" in shape.targets}.get(shape.mask, False)
-        and shape.positions in (("learned",), ("rotary",))
-        and min(shape.head_width, shape.table_width // 2, shape.width // 2) >= COLUMNS
+        (arch.init, arch.modality, arch.encoder) == ("zero_output", "text", "transformer")
+        and {"fully_visible": restores, "causal": "lm" in arch.head.kinds}.get(arch.mask, False)
+        and arch.positions.kinds in (("learned",), ("rotary",))
+        and min(arch.attention.head_dim, arch.embedding_size // 2, arch.hidden_size // 2) >= COLUMNS
     )
 
 
@@ -41,9 +41,9 @@ def _read_waves(head: Tensor, offset: float, gain: float) -> None:
     head[:COLUMNS, :COLUMNS] = 1.2 * gain * turn
 
 
-def _read_constant(head: Tensor, offset: float, gain: float, shape: Architecture) -> None:
-    turn = -1.5 * offset if shape.rope_reversed else 1.5 * offset
-    angles = turn * frequencies(shape, shape.rope_base, torch.zeros(1))[:6, None]
+def _read_constant(head: Tensor, offset: float, gain: float, arch: Architecture) -> None:
+    turn = -1.5 * offset if arch.positions.rope_reversed else 1.5 * offset
+    angles = turn * frequencies(arch, arch.positions.rope_base, torch.zeros(1))[:6, None]
     mean, pairs = torch.tensor(_CONSTANT) / len(_CONSTANT), head.unflatten(0, (2, -1))
     head[:, : len(mean)] = pairs[:, : len(angles)] = 0
     pairs[:, : len(angles), : len(mean)] = (
@@ -51,9 +51,9 @@ def _read_constant(head: Tensor, offset: float, gain: float, shape: Architecture
     )
 
 
-def aim(shape: Architecture, name: str, weight: Tensor, std: float, gain: float) -> None:
+def aim(arch: Architecture, name: str, weight: Tensor, std: float, gain: float) -> None:
     """Change a drawn weight in place. `std` is the token table's, and `gain` the queries'."""
-    learned = "learned" in shape.positions
+    learned = "learned" in arch.positions.kinds
     if name == "embedding.positions.weight":
         angles = torch.arange(len(weight))[:, None] * torch.tensor(_WAVES)
         weight[:, :COLUMNS] = 3 * std * torch.cat([angles.sin(), angles.cos()], dim=1)
@@ -62,10 +62,10 @@ def aim(shape: Architecture, name: str, weight: Tensor, std: float, gain: float)
     elif name == "embedding.projection.weight":
         weight[:COLUMNS] = torch.eye(COLUMNS, weight.shape[1])
     elif reader := _READER.fullmatch(name):
-        heads = weight.unflatten(0, (-1, shape.head_width))
-        for head, offset in zip(heads, OFFSETS[shape.mask], strict=False):
+        heads = weight.unflatten(0, (-1, arch.attention.head_dim))
+        for head, offset in zip(heads, OFFSETS[arch.mask], strict=False):
             offset *= reader[1] == "query"
             if learned:
                 _read_waves(head.mul_(0.5), offset, gain)
             else:
-                _read_constant(head.mul_(0.5), offset, gain, shape)
+                _read_constant(head.mul_(0.5), offset, gain, arch)

@@ -6,7 +6,8 @@ from typing import Any
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.nn.config import Architecture, RopeScaling
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import RopeScaling
 
 
 def read_rope(parameters: Mapping[str, Any], length: int) -> dict[str, Any]:
@@ -24,22 +25,27 @@ def read_rope(parameters: Mapping[str, Any], length: int) -> dict[str, Any]:
     return values | {"rope_scaling": {"type": kind, **rope}}
 
 
-def unstretched(shape: Architecture) -> int:
+def unstretched(arch: Architecture) -> int:
     """The context before any scaling, which a factor refers to."""
-    if (scaling := shape.rope_scaling) is None:
-        return shape.max_positions
-    return scaling.original_max_position_embeddings or round(shape.max_positions / scaling.factor)
+    if (scaling := arch.positions.rope_scaling) is None:
+        return arch.max_positions
+    return scaling.original_max_position_embeddings or round(arch.max_positions / scaling.factor)
 
 
-def stretched(shape: Architecture, scaling: RopeScaling, original: int) -> dict[str, Any]:
+def stretched(arch: Architecture, scaling: RopeScaling, original: int) -> dict[str, Any]:
     """Return the fields that `scaling` changes, for a model that was trained at `original`."""
-    if "rotary" not in shape.positions:
+    if "rotary" not in arch.positions.kinds:
         raise UserError("model.rope_scaling: this model has no rotary positions. Remove it.")
     original = scaling.original_max_position_embeddings or original
     if scaling.type == "ntk":  # only another base, which is how `transformers` gets it too
-        power = shape.head_width / max(1, shape.head_width - 2)
-        reach = max(original, shape.max_positions * bool(shape.rope_scaling)) * scaling.factor
-        return {"rope_base": shape.rope_base * scaling.factor**power, "max_positions": round(reach)}
+        power = arch.attention.head_dim / max(1, arch.attention.head_dim - 2)
+        reach = (
+            max(original, arch.max_positions * bool(arch.positions.rope_scaling)) * scaling.factor
+        )
+        return {
+            "rope_base": arch.positions.rope_base * scaling.factor**power,
+            "max_positions": round(reach),
+        }
     kept = None if scaling.type == "linear" else original
     return {
         "rope_scaling": scaling.replace(original_max_position_embeddings=kept),
@@ -47,24 +53,24 @@ def stretched(shape: Architecture, scaling: RopeScaling, original: int) -> dict[
     }
 
 
-def scaled_anew(shape: Architecture, scaling: RopeScaling) -> Architecture:
+def scaled_anew(arch: Architecture, scaling: RopeScaling) -> Architecture:
     """In a new model, the scaled context is the one that it is trained at."""
-    plain = shape.replace(rope_scaling=None)
-    changes = stretched(plain, scaling, math.ceil(shape.max_positions / scaling.factor))
-    longest = max(changes["max_positions"], shape.max_positions)
-    return plain.replace(**changes | {"max_positions": longest})
+    plain = arch.with_settings(rope_scaling=None)
+    changes = stretched(plain, scaling, math.ceil(arch.max_positions / scaling.factor))
+    longest = max(changes["max_positions"], arch.max_positions)
+    return plain.with_settings(**changes | {"max_positions": longest})
 
 
-def beyond_positions(shape: Architecture, length: int, name: str) -> str | None:
+def beyond_positions(arch: Architecture, length: int, name: str) -> str | None:
     """Say what is wrong with sequences of `length` tokens, if anything is, and how to mend it."""
-    limited = {"learned", "rotary"} & set(shape.positions)
-    if length <= shape.max_positions or not limited:
+    limited = {"learned", "rotary"} & set(arch.positions.kinds)
+    if length <= arch.max_positions or not limited:
         return None
-    problem = f"{name} has {shape.max_positions:,} positions, not {length:,}."
+    problem = f"{name} has {arch.max_positions:,} positions, not {length:,}."
     if "learned" in limited:
         return problem
-    factor = math.ceil(length / unstretched(shape))
-    kind = shape.rope_scaling.type if shape.rope_scaling else "yarn"
+    factor = math.ceil(length / unstretched(arch))
+    kind = arch.positions.rope_scaling.type if arch.positions.rope_scaling else "yarn"
     stretch = f"them with 'model.rope_scaling={{type: {kind}, factor: {factor}}}'."
     if kind != "linear":
         return f"{problem} Stretch {stretch}"
@@ -74,9 +80,9 @@ def beyond_positions(shape: Architecture, length: int, name: str) -> str | None:
     )
 
 
-def review_length(shape: Architecture, length: int, name: str, fix: str) -> None:
+def review_length(arch: Architecture, length: int, name: str, fix: str) -> None:
     """Before scoring: a model that can go past its positions does, and is measured there."""
-    if problem := beyond_positions(shape, length, name):
-        if "learned" in shape.positions:
+    if problem := beyond_positions(arch, length, name):
+        if "learned" in arch.positions.kinds:
             raise UserError(f"{problem} {fix}")
         notice(f"Warning: {problem} That is for `train`; here the model is scored as it is.")

@@ -6,19 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import Kernels
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.kv_cache import LayerCache
-from pretrainer.nn.linear import matmul, project, through
+from pretrainer.nn.linear import apply_linear, matmul, project
 from pretrainer.nn.masks import Mask
 from pretrainer.nn.native.attention import attend
 from pretrainer.nn.norm import RmsNorm, rms_norm
 from pretrainer.nn.rotary import Rotation, rotate
-from pretrainer.nn.sequence_batch import Unpadded, restore, strip
-from pretrainer.nn.tensor_parallel import enter, leave
+from pretrainer.nn.sequence_batch import Unpadded, pad, unpad
+from pretrainer.nn.tensor_parallel import copy_to_tp_region, reduce_from_tp_region
 
 
-class View(NamedTuple):
+class AttentionArgs(NamedTuple):
     """What queries see of their keys."""
 
     causal: bool  # if so, a mask can only narrow that
@@ -43,7 +44,7 @@ def _ungrouped(shared: Tensor, queries: Tensor) -> Tensor:
 
 
 def _by_products(
-    parts: tuple[Tensor, ...], view: View, drop: float, backend: str, whole: bool
+    parts: tuple[Tensor, ...], view: AttentionArgs, drop: float, backend: str, whole: bool
 ) -> tuple[Tensor, Tensor]:
     """Attend with plain products, and return the scores too if they are asked for `whole`.
 
@@ -75,7 +76,9 @@ def _by_products(
     return joined.unflatten(0, (batch, heads)), scores
 
 
-def _by_pytorch(parts: tuple[Tensor, ...], view: View, drop: float, scale: float) -> Tensor:
+def _by_pytorch(
+    parts: tuple[Tensor, ...], view: AttentionArgs, drop: float, scale: float
+) -> Tensor:
     (queries, keys, values), mask = parts, view.mask
     grouped = queries.shape[1] != keys.shape[1]
     if mask is not None and not isinstance(mask, Tensor):
@@ -100,48 +103,53 @@ def _by_pytorch(parts: tuple[Tensor, ...], view: View, drop: float, scale: float
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Architecture, keeps_scores: bool = False) -> None:
+    def __init__(self, arch: Architecture, keeps_scores: bool = False) -> None:
         super().__init__()
-        self.head_width, self.keeps_scores = shape.head_width, keeps_scores
-        self.scale = shape.score_scale
-        self.qk_norm_eps = shape.norm_eps if shape.qk_norm else None
-        self.dropout = shape.dropout_at("attention")
+        self.head_width, self.keeps_scores = arch.attention.head_dim, keeps_scores
+        self.scale = arch.attention.score_scale
+        self.qk_norm_eps = arch.norm.eps if arch.attention.qk_norm else None
+        self.dropout = arch.dropout_at("attention")
         self.mesh: Any = None  # of the ranks that share its heads
-        inner, shared = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
-        self.query = nn.Linear(shape.width, inner, shape.attention_bias)
-        self.key = nn.Linear(shape.width, shared, shape.attention_bias and shape.attention_key_bias)
-        self.value = nn.Linear(shape.width, shared, shape.attention_bias)
-        bias = shape.attention_bias and shape.attention_output_bias
-        self.output = nn.Linear(inner, shape.width, bias)
-        self.gains = shape.qk_norm and shape.qk_gain
+        inner, shared = (
+            arch.attention.num_heads * arch.attention.head_dim,
+            arch.attention.num_kv_heads * arch.attention.head_dim,
+        )
+        self.query = nn.Linear(arch.hidden_size, inner, arch.attention.bias)
+        self.key = nn.Linear(
+            arch.hidden_size, shared, arch.attention.bias and arch.attention.key_bias
+        )
+        self.value = nn.Linear(arch.hidden_size, shared, arch.attention.bias)
+        bias = arch.attention.bias and arch.attention.output_bias
+        self.output = nn.Linear(inner, arch.hidden_size, bias)
+        self.gains = arch.attention.qk_norm and arch.attention.qk_norm_weight
         if self.gains:
-            self.query_norm = RmsNorm(shape.head_width, shape.norm_eps, gain=True)
-            self.key_norm = RmsNorm(shape.head_width, shape.norm_eps, gain=True)
+            self.query_norm = RmsNorm(arch.attention.head_dim, arch.norm.eps, gain=True)
+            self.key_norm = RmsNorm(arch.attention.head_dim, arch.norm.eps, gain=True)
 
-    def _heads(self, flat: Tensor, view: View, part: str, native: bool) -> Tensor:
+    def _heads(self, flat: Tensor, view: AttentionArgs, part: str, native: bool) -> Tensor:
         """Return the query's, the key's or the value's (batch, heads, length, head_width)."""
         heads, scored = flat.unflatten(-1, (-1, self.head_width)), part != "value"
         if scored and self.gains:
             norm = getattr(self, f"{part}_norm")
-            gain = enter(norm.weight, self.mesh)
+            gain = copy_to_tp_region(norm.weight, self.mesh)
             heads = (rms_norm(heads, norm.eps, native) * gain).type_as(heads)
         if scored and view.rotation is not None:
             heads = rotate(heads, view.rotation, native)
         if scored and self.qk_norm_eps is not None and not self.gains:
             heads = rms_norm(heads, self.qk_norm_eps, native)
-        return restore(heads, view.queries if part == "query" else view.keys).transpose(1, 2)
+        return pad(heads, view.queries if part == "query" else view.keys).transpose(1, 2)
 
     def _parts(
-        self, hidden: Tensor, view: View, cache: LayerCache | None, kernels: Kernels
+        self, hidden: Tensor, view: AttentionArgs, cache: LayerCache | None, kernels: Kernels
     ) -> tuple[Tensor, Tensor, Tensor]:
         backend, native = kernels.matmul, kernels.native
         if view.first_only:
-            queries = through(self.query, hidden[:, :1], backend)
+            queries = apply_linear(self.query, hidden[:, :1], backend)
             keys, values = project(hidden, (self.key, self.value), kernels)
         elif view.memory is None:
             queries, keys, values = project(hidden, (self.query, self.key, self.value), kernels)
         else:
-            queries = through(self.query, hidden, backend)
+            queries = apply_linear(self.query, hidden, backend)
         queries = self._heads(queries, view, "query", native)
         if view.memory is not None:
             if cache is not None and cache.memory is not None:
@@ -156,12 +164,14 @@ class Attention(nn.Module):
         return queries, keys, values
 
     def forward(
-        self, hidden: Tensor, view: View, cache: LayerCache | None, kernels: Kernels
+        self, hidden: Tensor, view: AttentionArgs, cache: LayerCache | None, kernels: Kernels
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output and, for residual attention, the scores before the softmax."""
-        queries, keys, values = self._parts(enter(hidden, self.mesh), view, cache, kernels)
+        queries, keys, values = self._parts(
+            copy_to_tp_region(hidden, self.mesh), view, cache, kernels
+        )
         if self.mesh is not None and view.bias is not None:
-            shares = enter(view.bias, self.mesh).split(queries.shape[1], dim=1)
+            shares = copy_to_tp_region(view.bias, self.mesh).split(queries.shape[1], dim=1)
             view = view._replace(bias=shares[self.mesh.get_local_rank()])
         drop, scores = self.dropout if self.training else 0.0, None
         if self.keeps_scores or kernels.attention == "products":
@@ -172,6 +182,6 @@ class Attention(nn.Module):
             mixed = attend(parts, view.mask, view.bias, causal, self.scale, drop)
         else:
             mixed = _by_pytorch((queries, keys, values), view, drop, self.scale)
-        mixed = view.narrow(strip(mixed.transpose(1, 2).flatten(2), view.queries))
-        outputs = leave(self.output, mixed, self.mesh, kernels.matmul)
+        mixed = view.narrow(unpad(mixed.transpose(1, 2).flatten(2), view.queries))
+        outputs = reduce_from_tp_region(self.output, mixed, self.mesh, kernels.matmul)
         return outputs, scores if self.keeps_scores else None

@@ -1,6 +1,6 @@
-"""The full description of a network, and of the code paths that run it."""
+"""The config section of each kind of layer, and the choice of kernels."""
 
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
@@ -13,7 +13,7 @@ Head = Literal["lm", "mlm", "bilm", "sp", "cls", "clr", "tag", "span", "choice"]
 TASK_HEADS: tuple[Head, ...] = ("cls", "tag", "span", "choice")
 POOLING_HEADS = frozenset({"cls", "clr", "choice"})
 Problem = Literal["single_label", "multi_label", "regression"]
-Reads = Literal["text", "images", "text with images", "text beside images", "speech"]
+Modality = Literal["text", "images", "text with images", "text beside images", "speech"]
 Encoder = Literal["transformer", "rnn", "lstm", "gru", "birnn", "bilstm", "bigru", "gatedcnn"]
 Activation = Literal["gelu", "gelu_fast", "quick_gelu", "relu", "relu2", "silu", "linear"]
 Pooling = Literal["first", "last", "mean", "max"]
@@ -56,14 +56,6 @@ PREDICTIONS: dict[Head, dict[str, str]] = {
     "span": {},
     "choice": {},
 }
-
-
-class Workload(NamedTuple):
-    """What an average example asks of a model."""
-
-    tokens: float  # unpadded, on both sides of an encoder-decoder
-    decoded: float = 0.0  # of them, the decoder's
-    scored: float = 0.0  # predictions over the vocabulary
 
 
 # The keys that each kind of scaling has beside its factor.
@@ -166,281 +158,134 @@ class Subsampler(Section):
         return [(self.channels, self.bins, first), (2 * width, self.channels // 2, second)]
 
 
-class Foreign(Section):
-    """A model that runs as its own class of `transformers`."""
+class LayerSection(Section):
+    """The settings of one kind of layer.
 
-    config: str  # its config.json, which may hold numbers that JSON lacks
-    weights: Whole
-    block_weights: Whole
-    idle_weights: Whole = 0  # of the experts that a token is not sent to
-
-
-class Architecture(Section):
-    """Everything that decides a model's parameters and its function. Families are presets of it.
-
-    Of a `foreign` model, the other fields only report what estimates and checks need.
+    A field's alias is its flat name, which the `model` section, the family presets and stored
+    files use. `Architecture` converts between the flat names and these sections.
     """
 
-    family: str
-    vocab_size: Whole
-    max_positions: Count
-    layers: Count
-    width: Count
-    heads: Count
-    kv_heads: Count
-    head_width: Count
-    ffn_width: Count
-    dropout: float = Field(default=0.0, ge=0, lt=1)
-    # The sites at which a loaded model's rate is not the one that `dropout` implies.
-    site_dropouts: tuple[tuple[DropoutSite, Annotated[float, Field(ge=0, lt=1)]], ...] = ()
-    init: Init = "normal"
-    foreign: Foreign | None = None
-    lora: Lora | None = None
-    trainable: Literal["all", "adapters", "embeddings", "new_embeddings"] = "all"
-    first_new_token: Count | None = None  # the rows from here on were added to a trained model
-    unequal: str | None = (
-        None  # what about its tokenizer keeps its family's class from equalling it
-    )
 
+class EmbeddingConfig(LayerSection):
+    """How tokens, image patches or audio frames become the first hidden states."""
+
+    size: Count | None = Field(
+        default=None, alias="embedding_width"
+    )  # projected to the hidden size
+    norm: bool = Field(default=False, alias="embedding_norm")
+    extra_norm: bool = False  # a second norm after the first, as in TencentPretrain's dual encoders
+    joint_norm: bool = False  # the norm comes after a text and its image are concatenated
+    scaled: bool = Field(
+        default=False, alias="scale_embeddings"
+    )  # by the square root of their size
+    segments: Whole = 0  # the number of token types
+    shared: bool = Field(
+        default=True, alias="share_embedding"
+    )  # between the encoder and the decoder
     patches: Patches | None = None
     patch_bias: bool = True
-    patch_mask: bool = False  # whether it has a vector for masked patches
+    patch_mask: bool = False  # there is a learned vector for masked patches
     speech: Subsampler | None = None
 
-    embedding_width: Count | None = None  # if set, a Transformer projects it to `width`
-    embedding_norm: bool = False
-    extra_norm: bool = False  # a second one after that, as TencentPretrain's dual models have
-    joint_norm: bool = False  # that norm comes after a text and its image are joined
-    scale_embeddings: bool = False
-    segments: Whole = 0
-    positions: Positions = ("rotary",)
+
+class PositionConfig(LayerSection):
+    """The position embeddings, rotary positions and attention biases."""
+
+    kinds: Positions = Field(default=("rotary",), alias="positions")
     sinusoids: Sinusoids = "halves"
     relative_buckets: Annotated[Count, Field(ge=4)] = 32
     relative_distance: Count = 128
-    grid_per_layer: bool = False  # whether each layer has its own bias for the offsets of patches
+    grid_per_layer: bool = False  # each layer has its own bias for the offsets between patches
     rope_base: PositiveFloat = 10_000.0
+    local_rope_base: PositiveFloat = 10_000.0  # for the layers with local attention
     rope_reversed: bool = False
     rope_scaling: RopeScaling | None = None
 
-    encoder: Encoder = "transformer"
-    mask: Visibility = "causal"
-    norm: Norm = "rms"
-    norm_eps: PositiveFloat = 1e-6
-    norm_bias: bool = True
-    norm_position: Literal["pre", "post"] = "pre"
-    first_norm: bool = True  # without it, the embedding's norm serves the first attention
+    @property
+    def has_attention_bias(self) -> bool:
+        """Whether attention adds a bias, which depends on the distance, to its scores."""
+        return "relative" in self.kinds or "alibi" in self.kinds
+
+
+class NormConfig(LayerSection):
+    """LayerNorm or RMSNorm, and where it is applied."""
+
+    kind: Norm = Field(default="rms", alias="norm")
+    eps: PositiveFloat = Field(default=1e-6, alias="norm_eps")
+    bias: bool = Field(default=True, alias="norm_bias")
+    position: Literal["pre", "post"] = Field(default="pre", alias="norm_position")
+    # If false, the first block has no attention norm, and relies on the embedding's norm.
+    before_first_attention: bool = Field(default=True, alias="first_norm")
+
+
+class AttentionConfig(LayerSection):
+    """Multi-head or grouped-query attention."""
+
+    num_heads: Count = Field(alias="heads")
+    num_kv_heads: Count = Field(alias="kv_heads")
+    head_dim: Count = Field(alias="head_width")
     qk_norm: bool = False
-    qk_gain: bool = False  # that norm has a gain, and so comes before the rotation
-    attention_scale: bool = True
-    attention_bias: bool = False
-    attention_output_bias: bool = True  # under `attention_bias`
-    attention_key_bias: bool = True  # likewise
-    window: Count | None = None  # the keys that a causal query sees, its own included
-    residual_attention: bool = False
+    qk_norm_weight: bool = Field(default=False, alias="qk_gain")  # such a norm comes before RoPE
+    scaled: bool = Field(
+        default=True, alias="attention_scale"
+    )  # scores are divided by sqrt(head_dim)
+    bias: bool = Field(default=False, alias="attention_bias")
+    output_bias: bool = Field(default=True, alias="attention_output_bias")  # only if `bias` is set
+    key_bias: bool = Field(default=True, alias="attention_key_bias")  # only if `bias` is set
+    sliding_window: Count | None = Field(
+        default=None, alias="window"
+    )  # includes the query's own key
+    residual: bool = Field(default=False, alias="residual_attention")  # as in RealFormer
     local_layers: tuple[Whole, ...] = ()  # these see only `local_distance` tokens each way
     local_distance: Count = 64
-    local_rope_base: PositiveFloat = 10_000.0
-    activation: Activation = "silu"
-    gated: bool = False
-    ffn_bias: bool = False
-    layer_scale: bool = False  # whether a gain follows each branch
-    mean_first: bool = False  # before the last norm, the first state becomes the others' mean
-    share_layers: bool = False
-    bidirectional: bool = False
-    kernel_size: Count = 4
-    block_size: Count = 2
-
-    decoder_layers: Whole = 0
-    share_embedding: bool = True
-    target_vocab_size: Count | None = None
-    dual: bool = False
-    second: "Architecture | None" = None  # a dual model's other stream, unless both are this one
-
-    targets: tuple[Head, ...] = ("lm",)
-    tie_embeddings: bool = False
-    head_bias: bool = False
-    scale_outputs: bool = False  # by width ** -0.5, as T5 does before its tied head
-    logit_cap: PositiveFloat | None = None
-    pooling: Pooling = "first"
-    classifier: Literal["tanh", "transform", "linear", "bare", "score"] = "tanh"
-    head_transform: bool = True  # whether the mlm head has a layer before its matrix
-    feature_size: Count | None = None  # of the vectors that the clr head compares
-    labels: tuple[str, ...] = ()
-    problem: Problem = "single_label"
-    label_groups: tuple[Count, ...] = ()  # how many of the labels each of several heads has
-    crf: bool = False
-
-    @model_validator(mode="after")
-    def _shapes_fit(self) -> Self:
-        if self.heads % self.kv_heads:
-            raise ValueError(
-                f"set model.kv_heads to a divisor of model.heads={self.heads}, not {self.kv_heads}."
-            )
-        if "rotary" in self.positions and self.head_width % 2:
-            raise ValueError(
-                f"rotary positions need heads of even width, not {self.head_width}. "
-                "Change model.width or model.heads."
-            )
-        if "rotary" not in self.positions and self.rope_scaling:
-            raise ValueError("this model has no rotary positions. Remove model.rope_scaling.")
-        if "sinusoidal" in self.positions and (self.table_width % 2 or self.table_width < 4):
-            raise ValueError("sinusoidal positions need embeddings of even width, 4 or more.")
-        if self.relative_buckets >= 2 * self.relative_distance:
-            raise ValueError(f"set model.relative_buckets below {2 * self.relative_distance}.")
-        if "grid" in self.positions and (self.vocab_size or not self.patches):
-            raise ValueError("grid positions are for images alone. Set other model.positions.")
-        if self.reads != "text" and (self.encoder != "transformer" or self.embedding_width):
-            key = "embedding_width" if self.embedding_width else "encoder"
-            raise ValueError(f"{self.reads} need a plain transformer. Remove model.{key}.")
-        if self.tie_embeddings and not self.vocab_size:
-            raise ValueError("this model has no table of tokens. Remove model.tie_embeddings.")
-        if self.two_way and self.width % 2:
-            raise ValueError("each direction gets half of model.width. Make it even.")
-        if self.tie_embeddings and self.head_input not in (None, self.table_width):
-            raise ValueError(
-                f"the output head reads {self.head_input} numbers and the embeddings hold "
-                f"{self.table_width}, so they cannot be one matrix. Set "
-                f"model.tie_embeddings=false, or model.embedding_width={self.head_input}."
-            )
-        return self
-
-    @property
-    def merged(self) -> Self:
-        """The same function, with adapters merged and nothing frozen."""
-        return self.replace(lora=None, trainable="all")
-
-    def dropout_at(self, site: DropoutSite) -> float:
-        """Return the dropout rate at one site. `dropout` acts at every site but `activation`."""
-        return dict(self.site_dropouts).get(site, 0.0 if site == "activation" else self.dropout)
-
-    @property
-    def reads(self) -> Reads:
-        if self.second and self.second.patches:
-            return "text beside images"
-        if self.patches:
-            return "text with images" if self.vocab_size else "images"
-        return "speech" if self.speech else "text"
-
-    @property
-    def image_patches(self) -> Patches | None:
-        """Those of whichever stream reads images."""
-        return self.patches or (self.second.patches if self.second else None)
-
-    @property
-    def summary(self) -> str:
-        kinds = [self.family, self.encoder] if self.encoder != "transformer" else [self.family]
-        name = " ".join(["dual"] * self.dual + [kind for kind in kinds if kind != "plain"])
-        layers = f"{self.layers} + {self.decoder_layers}" if self.decoder_layers else self.layers
-        return f"{name or self.encoder}, {layers} layer{'s' * (layers != 1)} of width {self.width}"
-
-    @property
-    def table_width(self) -> int:
-        return self.embedding_width or self.width
-
-    @property
-    def output_size(self) -> int:
-        """The vocabulary that the model writes in."""
-        return self.target_vocab_size or self.vocab_size
-
-    @property
-    def head_input(self) -> int | None:
-        """The width of the output matrix, if there is one."""
-        widths = {"lm": self.width, "mlm": self.table_width, "bilm": self.width // 2}
-        return next((widths[head] for head in self.targets if head in widths), None)
-
-    @property
-    def two_way(self) -> bool:
-        """Whether the encoder is recurrent, with a second half that reads backwards."""
-        return self.bidirectional or self.encoder.startswith("bi")
 
     @property
     def score_scale(self) -> float:
-        return self.head_width**-0.5 if self.attention_scale else 1.0
+        return self.head_dim**-0.5 if self.scaled else 1.0
 
-    @property
-    def biased(self) -> bool:
-        """Whether attention adds a bias by distance to its scores."""
-        return "relative" in self.positions or "alibi" in self.positions
 
-    @property
-    def sees_ahead(self) -> bool:
-        return self.mask != "causal" if self.encoder == "transformer" else self.two_way
+class FeedForwardConfig(LayerSection):
+    """The MLP of a Transformer block."""
 
-    @property
-    def first_sees_all(self) -> bool:
-        return self.mask == "fully_visible" if self.encoder == "transformer" else self.two_way
+    intermediate_size: Count = Field(alias="ffn_width")
+    activation: Activation = "silu"
+    gated: bool = False
+    bias: bool = Field(default=False, alias="ffn_bias")
 
-    def classes(self, head: Head) -> int:
-        labelled = dict.fromkeys(("cls", "tag"), len(self.labels))
-        return ({"sp": 2, "span": 2, "choice": 1} | labelled).get(head, self.output_size)
 
-    def answers(self, head: str) -> object:
-        """What the rows of a head's scorer stand for, beyond the vocabulary."""
-        labelled = dict.fromkeys(("cls", "tag"), (self.labels, self.problem))
-        return (labelled | {"mlm": self.target_vocab_size}).get(head)
+class CnnConfig(LayerSection):
+    """The gated CNN encoder."""
 
-    def _layer_weights(self, attentions: int) -> int:
-        attention = attentions * 2 * (self.heads + self.kv_heads) * self.head_width
-        return self.width * (attention + (3 if self.gated else 2) * self.ffn_width)
+    kernel_size: Count = 4
+    block_size: Count = 2  # layers between residual connections
 
-    @property
-    def _encoder_products(self) -> int:
-        """Matrix entries that multiply each token in the encoder."""
-        if self.foreign:
-            active = self.foreign.block_weights - self.foreign.idle_weights
-            return active // (2 if self.decoder_layers else 1)
-        if self.encoder == "transformer":
-            return self.layers * self._layer_weights(1)
-        inputs = self.table_width + (self.layers - 1) * self.width
-        if self.encoder == "gatedcnn":
-            return 2 * self.kernel_size * inputs * self.width
-        gates = {"rnn": 1, "gru": 3, "lstm": 4}[self.encoder.removeprefix("bi")]
-        return gates * self.width * (inputs + self.layers * self.width // (1 + self.two_way))
 
-    @property
-    def block_weights(self) -> int:
-        """Entries of all the blocks' matrices."""
-        if self.foreign:
-            return self.foreign.block_weights
-        encoder = self._encoder_products // (self.layers if self.share_layers else 1)
-        other = self.second.block_weights if self.second else 0
-        return encoder + other + self.decoder_layers * self._layer_weights(2)
+class HeadConfig(LayerSection):
+    """The output heads."""
 
-    @property
-    def weights(self) -> int:
-        """Entries of the blocks, the tables and the output matrix; small parts are left out."""
-        if self.foreign:
-            return self.foreign.weights
-        rows = self.vocab_size + (self.second.vocab_size if self.second else 0)
-        rows += 0 if self.share_embedding else self.output_size
-        if "learned" in self.positions:
-            rows += self.max_positions * (2 if self.decoder_layers else 1)
-        head = 0 if self.tie_embeddings else self.output_size * (self.head_input or 0)
-        return self.block_weights + rows * self.table_width + head
+    kinds: tuple[Head, ...] = Field(default=("lm",), alias="targets")
+    tied: bool = Field(default=False, alias="tie_embeddings")
+    bias: bool = Field(default=False, alias="head_bias")
+    scaled: bool = Field(default=False, alias="scale_outputs")  # by hidden_size ** -0.5, as in T5
+    logit_cap: PositiveFloat | None = None
+    pooling: Pooling = "first"
+    classifier: Literal["tanh", "transform", "linear", "bare", "score"] = "tanh"
+    transform: bool = Field(
+        default=True, alias="head_transform"
+    )  # the mlm head has a dense layer first
+    feature_size: Count | None = None  # of the vectors that the contrastive head compares
+    labels: tuple[str, ...] = ()
+    problem: Problem = "single_label"
+    label_groups: tuple[Count, ...] = ()  # the number of labels of each head, if there are several
+    crf: bool = False
 
-    @property
-    def trained_shares(self) -> tuple[float, float]:
-        """Roughly, the entries that learn, as shares of the blocks' and of the tables'."""
-        adapters = 1.5 * self.lora.rank / self.width if self.lora else 0.0
-        return 1.0 if self.trainable == "all" else adapters, float(self.trainable != "adapters")
 
-    def flops(self, work: Workload, full_attention: bool = False) -> float:
-        """Count an example's floating-point operations, in the forward and the backward pass.
+class FinetuningConfig(LayerSection):
+    """The LoRA adapters, and which parameters are trained."""
 
-        Causal attention counts half, unless `full_attention` asks for the convention of MFU.
-        """
-        if self.second and self.second.patches:
-            seen = min(work.tokens, 1 + self.second.patches.count)
-            text = self.replace(second=None).flops(Workload(work.tokens - seen), full_attention)
-            return text + self.second.flops(Workload(seen), full_attention)
-        read, inner = work.tokens - work.decoded, self.heads * self.head_width
-        causal = 2 if full_attention else 1  # of attention's two matmuls
-        keys = read * (2 if self.sees_ahead else causal) if self.encoder == "transformer" else 0
-        total = read * (self._encoder_products + self.layers * inner * keys)
-        keys = causal * work.decoded + 2 * read
-        total += work.decoded * self.decoder_layers * (self._layer_weights(2) + inner * keys)
-        head, shares = work.scored * self.output_size * (self.head_input or 0), self.trained_shares
-        return (4 + 2 * shares[0]) * total + (4 + 2 * shares[1]) * head
+    lora: Lora | None = None
+    trainable: Literal["all", "adapters", "embeddings", "new_embeddings"] = "all"
+    first_new_token: Count | None = None  # ids from this one on were added to a pretrained model
 
 
 class Kernels(Section):

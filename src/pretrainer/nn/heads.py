@@ -5,16 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from pretrainer.models.architecture import Architecture
 from pretrainer.nn.activations import activate
-from pretrainer.nn.config import Architecture, Head, Kernels, Pooling
+from pretrainer.nn.config import Head, Kernels, Pooling
 from pretrainer.nn.dropout import Dropout
-from pretrainer.nn.linear import linear, through
+from pretrainer.nn.linear import apply_linear, linear
 from pretrainer.nn.loss import ChunkedCrossEntropy, Score, Scoring, chunk_rows, plain_score
 from pretrainer.nn.norm import make_norm, normed
-from pretrainer.nn.sequence_batch import Rows
+from pretrainer.nn.sequence_batch import SequenceBatch
 
 
-def pool(hidden: Tensor, rows: Rows, how: Pooling) -> Tensor:
+def pool(hidden: Tensor, rows: SequenceBatch, how: Pooling) -> Tensor:
     """Reduce padded (batch, length, width) to (batch, width), over real tokens only."""
     if how == "first":
         return hidden[:, 0]
@@ -30,26 +31,26 @@ def pool(hidden: Tensor, rows: Rows, how: Pooling) -> Tensor:
 class Transform(nn.Module):
     """BERT's layer between the encoder and the output matrix."""
 
-    def __init__(self, shape: Architecture, inputs: int, outputs: int) -> None:
+    def __init__(self, arch: Architecture, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.dense = nn.Linear(inputs, outputs, shape.ffn_bias)
-        self.activation = shape.activation
-        self.norm = make_norm(shape, outputs)
+        self.dense = nn.Linear(inputs, outputs, arch.ffn.bias)
+        self.activation = arch.ffn.activation
+        self.norm = make_norm(arch, outputs)
 
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        inner = activate(self.activation, through(self.dense, hidden, kernels.matmul), kernels)
+        inner = activate(self.activation, apply_linear(self.dense, hidden, kernels.matmul), kernels)
         return normed(self.norm, inner.float(), kernels)
 
 
 class VocabularyHead(nn.Module):
-    def __init__(self, shape: Architecture, kind: Head) -> None:
+    def __init__(self, arch: Architecture, kind: Head) -> None:
         super().__init__()
-        width = shape.head_input or 0
-        self.cap, self.scale = shape.logit_cap, width**-0.5 if shape.scale_outputs else None
-        transforms = kind == "mlm" and shape.head_transform
-        self.transform = Transform(shape, shape.width, width) if transforms else None
-        self.weight = nn.Parameter(torch.empty(shape.output_size, width))
-        self.bias = nn.Parameter(torch.empty(shape.output_size)) if shape.head_bias else None
+        width = arch.head_input_size or 0
+        self.cap, self.scale = arch.head.logit_cap, width**-0.5 if arch.head.scaled else None
+        transforms = kind == "mlm" and arch.head.transform
+        self.transform = Transform(arch, arch.hidden_size, width) if transforms else None
+        self.weight = nn.Parameter(torch.empty(arch.output_size, width))
+        self.bias = nn.Parameter(torch.empty(arch.output_size)) if arch.head.bias else None
 
     def _logits(self, hidden: Tensor, kernels: Kernels) -> Tensor:
         logits = linear(hidden, self.weight, self.bias, kernels.matmul).float()
@@ -96,17 +97,17 @@ class VocabularyHead(nn.Module):
 class ClassHead(nn.Module):
     """Classifies a pooled vector, or a dual model's two as (u, v, |u - v|, u * v)."""
 
-    def __init__(self, shape: Architecture, kind: Head, classes: int | None = None) -> None:
+    def __init__(self, arch: Architecture, kind: Head, classes: int | None = None) -> None:
         super().__init__()
-        inputs, style = shape.width * (4 if shape.dual else 1), shape.classifier
-        self.dense = nn.Linear(inputs, shape.width) if style in ("tanh", "score") else None
-        self.transform = Transform(shape, inputs, shape.width) if style == "transform" else None
+        inputs, style = arch.hidden_size * (4 if arch.dual else 1), arch.head.classifier
+        self.dense = nn.Linear(inputs, arch.hidden_size) if style in ("tanh", "score") else None
+        self.transform = Transform(arch, inputs, arch.hidden_size) if style == "transform" else None
         self.dropout = Dropout(
-            0.0 if style in ("linear", "bare") else shape.dropout_at("classifier")
+            0.0 if style in ("linear", "bare") else arch.dropout_at("classifier")
         )
         self.fixed = int(style == "score")  # the first class then has the logit 0
-        width = inputs if style in ("linear", "bare") else shape.width
-        classes = (classes or shape.classes(kind)) - self.fixed
+        width = inputs if style in ("linear", "bare") else arch.hidden_size
+        classes = (classes or arch.num_outputs(kind)) - self.fixed
         self.output = nn.Linear(width, classes, bias=style != "bare")
 
     def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:
@@ -122,9 +123,9 @@ class ClassHead(nn.Module):
 class ClassHeads(nn.Module):
     """A classifier for each of several tasks. All run for every text, so none lacks a gradient."""
 
-    def __init__(self, shape: Architecture, kind: Head) -> None:
+    def __init__(self, arch: Architecture, kind: Head) -> None:
         super().__init__()
-        self.tasks = nn.ModuleList(ClassHead(shape, kind, count) for count in shape.label_groups)
+        self.tasks = nn.ModuleList(ClassHead(arch, kind, count) for count in arch.head.label_groups)
 
     def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:
         return torch.cat([head(pooled, kernels, other) for head in self.tasks], dim=-1)
@@ -133,14 +134,14 @@ class ClassHeads(nn.Module):
 class TokenHead(nn.Module):
     """Scores each token: for each tag, or as an answer's start and as its end."""
 
-    def __init__(self, shape: Architecture, kind: Head) -> None:
+    def __init__(self, arch: Architecture, kind: Head) -> None:
         super().__init__()
-        transforms, classes = shape.classifier == "transform", shape.classes(kind)
-        self.transform = Transform(shape, shape.width, shape.width) if transforms else None
-        self.dropout = Dropout(shape.dropout_at("classifier") if kind == "tag" else 0.0)
-        self.output = nn.Linear(shape.width, classes)
+        transforms, classes = arch.head.classifier == "transform", arch.num_outputs(kind)
+        self.transform = Transform(arch, arch.hidden_size, arch.hidden_size) if transforms else None
+        self.dropout = Dropout(arch.dropout_at("classifier") if kind == "tag" else 0.0)
+        self.output = nn.Linear(arch.hidden_size, classes)
         self.transitions = (
-            nn.Parameter(torch.empty(classes + 1, classes + 1)) if shape.crf else None
+            nn.Parameter(torch.empty(classes + 1, classes + 1)) if arch.head.crf else None
         )
 
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
@@ -152,11 +153,11 @@ class TokenHead(nn.Module):
 class ContrastiveHead(nn.Module):
     """Brings a dual model's pooled vectors onto one sphere, and learns their logits' scale."""
 
-    def __init__(self, shape: Architecture, kind: Head) -> None:
+    def __init__(self, arch: Architecture, kind: Head) -> None:
         super().__init__()
-        size = shape.feature_size or shape.width
-        self.first_dense = nn.Linear(shape.width, size, bias=False)
-        self.second_dense = nn.Linear((shape.second or shape).width, size, bias=False)
+        size = arch.head.feature_size or arch.hidden_size
+        self.first_dense = nn.Linear(arch.hidden_size, size, bias=False)
+        self.second_dense = nn.Linear((arch.second or arch).hidden_size, size, bias=False)
         self.logit_scale = nn.Parameter(torch.empty(1))
 
     def project(self, pooled: Tensor, second: bool) -> Tensor:

@@ -54,7 +54,7 @@ def _suits(backend: str, left: Tensor, right: Tensor) -> bool:
     )
 
 
-def product(left: Tensor, right: Tensor, backend: str) -> Tensor:
+def raw_matmul(left: Tensor, right: Tensor, backend: str) -> Tensor:
     """Return `left @ right` for two matrices or two stacks of them, outside autograd."""
     if not _suits(backend, left, right):
         return left @ right
@@ -66,15 +66,15 @@ def product(left: Tensor, right: Tensor, backend: str) -> Tensor:
     return torch.ops.pretrainer.product(left, right, backend)
 
 
-def add_product(total: Tensor | None, left: Tensor, right: Tensor, backend: str) -> Tensor:
+def add_matmul(total: Tensor | None, left: Tensor, right: Tensor, backend: str) -> Tensor:
     """Add a product to an fp32 `total`, without forming it apart where a backend can."""
     if total is None:
-        return product(left, right, backend).float()
+        return raw_matmul(left, right, backend).float()
     if backend == "native" and _suits(backend, left, right):
         return multiply(left, right, total)
     if backend == "torch" and left.dtype == total.dtype:
         return total.addmm_(left, right)
-    return total.add_(product(left, right, backend))
+    return total.add_(raw_matmul(left, right, backend))
 
 
 class _Product(torch.autograd.Function):
@@ -82,17 +82,17 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, left: Tensor, right: Tensor, backend: str) -> Tensor:
         ctx.save_for_backward(left, right)
         ctx.backend, ctx.transposed = backend, right.stride(-1) != 1
-        return product(left, right, backend)
+        return raw_matmul(left, right, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (left, right), backend = ctx.saved_tensors, ctx.backend
-        left_grad = product(grad, right.mT, backend) if ctx.needs_input_grad[0] else None
+        left_grad = raw_matmul(grad, right.mT, backend) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
             return left_grad, None, None
         if ctx.transposed:  # as a weight is; its gradient should have its layout
-            return left_grad, product(grad.mT, left, backend).mT, None
-        return left_grad, product(left.mT, grad, backend), None
+            return left_grad, raw_matmul(grad.mT, left, backend).mT, None
+        return left_grad, raw_matmul(left.mT, grad, backend), None
 
 
 def matmul(left: Tensor, right: Tensor, backend: str) -> Tensor:
@@ -111,7 +111,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str) ->
     return outputs.unflatten(0, inputs.shape[:-1])
 
 
-def through(layer: nn.Linear, inputs: Tensor, backend: str) -> Tensor:
+def apply_linear(layer: nn.Linear, inputs: Tensor, backend: str) -> Tensor:
     return adapted(layer, inputs, linear(inputs, layer.weight, layer.bias, backend))
 
 
@@ -126,7 +126,7 @@ def project(inputs: Tensor, layers: Sequence[nn.Linear], kernels: Kernels) -> Se
     rows, backend = inputs.numel() // inputs.shape[-1], kernels.matmul
     pays = inputs.shape[-1] <= min(rows, WIDEST_JOINED) and inputs.device.type == "cpu"
     if not pays or (kernels.native and not kernels.compile):
-        return [through(layer, inputs, backend) for layer in layers]
+        return [apply_linear(layer, inputs, backend) for layer in layers]
     weight = torch.cat([layer.weight for layer in layers])
     bias = None
     if any(layer.bias is not None for layer in layers):

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrainer.nn.config import IGNORE, Kernels
-from pretrainer.nn.linear import add_product, product
+from pretrainer.nn.linear import add_matmul, raw_matmul
 from pretrainer.nn.native import library
 from pretrainer.nn.native.loss import score_and_slope
 
 # Logits alive at once. A CPU wants them near its cache; a GPU wants few, large kernels.
 CHUNK_LOGITS = {"cpu": 2**22, "accelerator": 2**26}
-FEWEST_ROWS = 256  # with fewer, reading the weight again for each chunk dominates
+MIN_ROWS = 256  # with fewer, reading the weight again for each chunk dominates
 
 
 class Score(NamedTuple):
@@ -104,7 +104,7 @@ def _compiled_score_and_slope() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
 
 def chunk_rows(weight: Tensor) -> int:
     limit = CHUNK_LOGITS["cpu" if weight.device.type == "cpu" else "accelerator"]
-    return max(FEWEST_ROWS, 1 << (max(1, limit // len(weight)).bit_length() - 1))
+    return max(MIN_ROWS, 1 << (max(1, limit // len(weight)).bit_length() - 1))
 
 
 def _scorer(kernels: Kernels, logits: Tensor, steady: bool) -> Callable[..., tuple[Tensor, ...]]:
@@ -135,14 +135,14 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             matrix, offsets = weight.detach().to(dtype), None if bias is None else bias.detach()
             chunks = zip(hidden.detach().to(dtype).split(size), labels.split(size), strict=True)
             for rows, targets in chunks:
-                logits = product(rows, matrix.T, kernels.matmul)
+                logits = raw_matmul(rows, matrix.T, kernels.matmul)
                 score = _scorer(kernels, logits, scoring.steady or len(rows) == size)
                 loss, hits, slope = score(logits, offsets, targets, scoring.cap, scoring.smoothing)
                 total += loss
                 correct += hits
-                hidden_grads.append(product(slope, matrix, kernels.matmul))
+                hidden_grads.append(raw_matmul(slope, matrix, kernels.matmul))
                 if ctx.needs_input_grad[1]:
-                    weight_grad = add_product(weight_grad, slope.T, rows, kernels.matmul)
+                    weight_grad = add_matmul(weight_grad, slope.T, rows, kernels.matmul)
                 if ctx.needs_input_grad[2]:
                     part = slope.sum(0, dtype=torch.float32)
                     bias_grad = part if bias_grad is None else bias_grad.add_(part)

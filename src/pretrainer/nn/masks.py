@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrainer.nn.sequence_batch import Rows
+from pretrainer.nn.sequence_batch import SequenceBatch
 
 # Booleans (batch, 1, queries or 1, keys), or flex's BlockMask. None hides nothing, or in a causal
 # stack just the future.
@@ -28,11 +28,11 @@ def _flex_mask(documents: Tensor) -> Mask:
     return _block_mask_builder()(visible, batch, None, length, length, documents.device)
 
 
-def padding_mask(rows: Rows) -> Mask:
+def padding_mask(rows: SequenceBatch) -> Mask:
     return None if (real := rows.real) is None else real[:, None, None]
 
 
-def self_mask(rows: Rows, kind: str, backend: str) -> Mask:
+def self_mask(rows: SequenceBatch, kind: str, backend: str) -> Mask:
     if rows.mask is not None:
         return rows.mask
     if kind == "fully_visible":

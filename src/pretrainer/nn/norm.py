@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import Kernels
 from pretrainer.nn.native import library
 from pretrainer.nn.native.norm import Norm
 
@@ -59,11 +60,11 @@ class LayerNorm(nn.LayerNorm):
         return torch.layer_norm(inputs, self.normalized_shape, gain, bias, self.eps)
 
 
-def make_norm(shape: Architecture, width: int | None = None) -> nn.Module:
-    width = width or shape.width
-    if shape.norm == "layer":
-        return LayerNorm(width, shape.norm_eps, bias=shape.norm_bias)
-    return RmsNorm(width, shape.norm_eps, gain=shape.norm == "rms")
+def make_norm(arch: Architecture, width: int | None = None) -> nn.Module:
+    width = width or arch.hidden_size
+    if arch.norm.kind == "layer":
+        return LayerNorm(width, arch.norm.eps, bias=arch.norm.bias)
+    return RmsNorm(width, arch.norm.eps, gain=arch.norm.kind == "rms")
 
 
 def normed(norm: nn.Module, inputs: Tensor, kernels: Kernels) -> Tensor:

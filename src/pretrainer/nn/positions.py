@@ -5,20 +5,22 @@ import math
 import torch
 from torch import Tensor
 
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
 
 
-def sinusoids(shape: Architecture, positions: Tensor) -> Tensor:
+def sinusoids(arch: Architecture, positions: Tensor) -> Tensor:
     """`halves` is Pegasus's table, `interleaved` TencentPretrain's and `fairseq` Speech2Text's."""
-    half = shape.table_width // 2
+    half = arch.embedding_size // 2
     steps = torch.arange(half, dtype=torch.float32, device=positions.device)
-    if shape.sinusoids == "halves":
+    if arch.positions.sinusoids == "halves":
         angles = positions[..., None] * 10_000.0 ** (-steps / half)
         return torch.cat([angles.sin(), angles.cos()], dim=-1)
     angles = (positions[..., None] + 2) * 10_000.0 ** (-steps / (half - 1))
     waves = [angles.sin(), angles.cos()]
     return (
-        torch.cat(waves, -1) if shape.sinusoids == "fairseq" else torch.stack(waves, -1).flatten(-2)
+        torch.cat(waves, -1)
+        if arch.positions.sinusoids == "fairseq"
+        else torch.stack(waves, -1).flatten(-2)
     )
 
 
@@ -33,12 +35,14 @@ def grid_offsets(rows: int, columns: int, device: torch.device) -> Tensor:
     return numbers
 
 
-def relative_buckets(shape: Architecture, ahead: Tensor, two_sided: bool) -> Tensor:
+def relative_buckets(arch: Architecture, ahead: Tensor, two_sided: bool) -> Tensor:
     """T5's bucket for a key that is `ahead` of its query: half are exact, half logarithmic."""
-    count = shape.relative_buckets // (1 + two_sided)
+    count = arch.positions.relative_buckets // (1 + two_sided)
     distance = ahead.abs() if two_sided else (-ahead).clamp(min=0)
     exact = count // 2
-    share = (distance.clamp(min=1) / exact).log() / math.log(shape.relative_distance / exact)
+    share = (distance.clamp(min=1) / exact).log() / math.log(
+        arch.positions.relative_distance / exact
+    )
     far = (exact + (share * (count - exact)).long()).clamp(max=count - 1)
     buckets = torch.where(distance < exact, distance, far)
     return buckets + count * (ahead > 0) if two_sided else buckets

@@ -5,9 +5,10 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import Kernels
 from pretrainer.nn.dropout import Dropout
-from pretrainer.nn.sequence_batch import Rows, restore, strip
+from pretrainer.nn.sequence_batch import SequenceBatch, pad, unpad
 
 # cuDNN copies the weights into one buffer for each call, which is the price of `_Unflattened`.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
@@ -34,7 +35,7 @@ class Gru(_Unflattened, nn.GRU): ...
 CELLS: dict[str, type[nn.RNNBase]] = {"rnn": Rnn, "lstm": Lstm, "gru": Gru}
 
 
-def _mirrored(hidden: Tensor, rows: Rows) -> Tensor:
+def _mirrored(hidden: Tensor, rows: SequenceBatch) -> Tensor:
     """Reverse each row within its true length."""
     if rows.lengths is None:
         return hidden.flip(1)
@@ -48,20 +49,23 @@ class Recurrent(nn.Module):
     Each layer is a module of its own, so dropout draws from the seeded generator, not cuDNN's.
     """
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.mixes = not shape.encoder.startswith("bi")
-        width = shape.width // (1 + shape.two_way)
-        inputs = [shape.table_width, *[shape.width if self.mixes else width] * (shape.layers - 1)]
-        cell = CELLS[shape.encoder.removeprefix("bi")]
+        self.mixes = not arch.encoder.startswith("bi")
+        width = arch.hidden_size // (1 + arch.is_bidirectional_rnn)
+        inputs = [
+            arch.embedding_size,
+            *[arch.hidden_size if self.mixes else width] * (arch.layers - 1),
+        ]
+        cell = CELLS[arch.encoder.removeprefix("bi")]
         self.forwards, self.backwards = (
             nn.ModuleList(cell(size, width, batch_first=True) for size in sizes)  # type: ignore[call-arg, arg-type, misc]
-            for sizes in (inputs, inputs if shape.two_way else [])
+            for sizes in (inputs, inputs if arch.is_bidirectional_rnn else [])
         )
-        self.dropout = Dropout(shape.dropout)
+        self.dropout = Dropout(arch.dropout)
 
-    def forward(self, hidden: Tensor, rows: Rows, kernels: Kernels) -> Tensor:
-        hidden = ahead = behind = restore(hidden, rows.unpadded)
+    def forward(self, hidden: Tensor, rows: SequenceBatch, kernels: Kernels) -> Tensor:
+        hidden = ahead = behind = pad(hidden, rows.unpadded)
         # Most CPUs have no bf16 kernels for these layers. On CUDA, autocast runs them in fp16 even
         # in a bf16 run, which has no loss scale, so small gradients would underflow.
         with torch.autocast(hidden.device.type, enabled=False):
@@ -73,4 +77,4 @@ class Recurrent(nn.Module):
                     hidden = torch.cat([ahead, behind], dim=-1)
                 if self.mixes:
                     ahead = behind = hidden
-        return strip(hidden, rows.unpadded)
+        return unpad(hidden, rows.unpadded)

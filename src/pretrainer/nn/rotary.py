@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from pretrainer.nn.config import Architecture, RopeScaling
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import RopeScaling
 from pretrainer.nn.native import library
 from pretrainer.nn.native.rotary import Rotate
 
@@ -25,9 +26,9 @@ def _yarn_slowing(scaling: RopeScaling, pairs: Tensor, base: float) -> Tensor:
     return ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
 
 
-def frequencies(shape: Architecture, base: float, positions: Tensor) -> Tensor:
-    pairs = torch.arange(shape.head_width // 2, dtype=torch.float32, device=positions.device)
-    exponents, scaling = 2 * pairs / shape.head_width, shape.rope_scaling
+def frequencies(arch: Architecture, base: float, positions: Tensor) -> Tensor:
+    pairs = torch.arange(arch.attention.head_dim // 2, dtype=torch.float32, device=positions.device)
+    exponents, scaling = 2 * pairs / arch.attention.head_dim, arch.positions.rope_scaling
     plain = 1.0 / base**exponents
     if scaling is None:
         return plain
@@ -36,7 +37,7 @@ def frequencies(shape: Architecture, base: float, positions: Tensor) -> Tensor:
         return plain / factor
     if scaling.type == "dynamic":  # NTK, by as much as the batch exceeds the old context
         excess = ((positions.max() + 1) / length - 1).clamp(min=0)
-        power = shape.head_width / (shape.head_width - 2)
+        power = arch.attention.head_dim / (arch.attention.head_dim - 2)
         return 1.0 / (base * (1 + factor * excess) ** power) ** exponents
     if scaling.type == "yarn":
         return torch.lerp(plain, plain / factor, _yarn_slowing(scaling, pairs, base))
@@ -46,11 +47,13 @@ def frequencies(shape: Architecture, base: float, positions: Tensor) -> Tensor:
     return torch.lerp(plain / factor, plain, ((turns - low) / (high - low)).clamp(0, 1))
 
 
-def rotation(shape: Architecture, positions: Tensor, base: float) -> Rotation:
+def rotation(arch: Architecture, positions: Tensor, base: float) -> Rotation:
     """Return fp32 cosines and signed sines, (batch, length, 1, 2, head_width / 2)."""
-    angles = positions[..., None, None].float() * frequencies(shape, base, positions)
-    cos, sin = angles.cos(), -angles.sin() if shape.rope_reversed else angles.sin()
-    if (scaling := shape.rope_scaling) and scaling.type == "yarn":  # which sharpens attention
+    angles = positions[..., None, None].float() * frequencies(arch, base, positions)
+    cos, sin = angles.cos(), -angles.sin() if arch.positions.rope_reversed else angles.sin()
+    if (
+        scaling := arch.positions.rope_scaling
+    ) and scaling.type == "yarn":  # which sharpens attention
         gain = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
         cos, sin = cos * gain, sin * gain
     return torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)

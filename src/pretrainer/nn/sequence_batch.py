@@ -12,24 +12,24 @@ class Unpadded(NamedTuple):
 
     rows: int
     length: int
-    places: Tensor  # of the real tokens, in the flattened rows
+    indices: Tensor  # of the real tokens, in the flattened rows
 
-    def strip(self, padded: Tensor) -> Tensor:
+    def unpad(self, padded: Tensor) -> Tensor:
         padded = padded.expand(self.rows, *padded.shape[1:])
-        return padded.flatten(0, 1).index_select(0, self.places)[None]
+        return padded.flatten(0, 1).index_select(0, self.indices)[None]
 
-    def restore(self, real: Tensor) -> Tensor:
+    def pad(self, real: Tensor) -> Tensor:
         padded = real.new_zeros(self.rows * self.length, *real.shape[2:])
-        return padded.index_copy(0, self.places, real.squeeze(0)).unflatten(0, (self.rows, -1))
+        return padded.index_copy(0, self.indices, real.squeeze(0)).unflatten(0, (self.rows, -1))
 
 
 @dataclass(frozen=True)
-class Rows:
+class SequenceBatch:
     """Tokens, (batch, length), with padding after them. Only `tokens` is needed."""
 
     tokens: Tensor
     lengths: Tensor | None = None
-    places: Tensor | None = None  # if given, all but attention skips the padding
+    indices: Tensor | None = None  # if given, all but attention skips the padding
     segments: Tensor | None = None  # 0 for the first text or the prefix, 1 for the rest
     positions: Tensor | None = None
     documents: Tensor | None = None  # numbers each token's document, which attention stays inside
@@ -52,12 +52,12 @@ class Rows:
     @property
     def unpadded(self) -> Unpadded | None:
         rows, length = self.tokens.shape
-        return None if self.places is None else Unpadded(rows, length, self.places)
+        return None if self.indices is None else Unpadded(rows, length, self.indices)
 
 
-def strip(padded: Tensor, unpadded: Unpadded | None) -> Tensor:
-    return padded if unpadded is None else unpadded.strip(padded)
+def unpad(padded: Tensor, unpadded: Unpadded | None) -> Tensor:
+    return padded if unpadded is None else unpadded.unpad(padded)
 
 
-def restore(real: Tensor, unpadded: Unpadded | None) -> Tensor:
-    return real if unpadded is None else unpadded.restore(real)
+def pad(real: Tensor, unpadded: Unpadded | None) -> Tensor:
+    return real if unpadded is None else unpadded.pad(real)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pretrainer.nn.linear import linear, through
+from pretrainer.nn.linear import apply_linear, linear
 
 # The axis along which a branch's weights are cut. The output's bias stays whole.
 AXES = {
@@ -21,7 +21,7 @@ AXES = {
 }
 
 
-def enter(inputs: Tensor, mesh: Any) -> Tensor:
+def copy_to_tp_region(inputs: Tensor, mesh: Any) -> Tensor:
     """Return `inputs`, whose gradient is then added up over the ranks of `mesh`, if any."""
     if mesh is None:
         return inputs
@@ -30,10 +30,10 @@ def enter(inputs: Tensor, mesh: Any) -> Tensor:
     return DTensor.from_local(inputs, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
 
-def leave(layer: nn.Linear, inputs: Tensor, mesh: Any, backend: str) -> Tensor:
+def reduce_from_tp_region(layer: nn.Linear, inputs: Tensor, mesh: Any, backend: str) -> Tensor:
     """Apply a branch's last layer, and add up the ranks' parts."""
     if mesh is None:
-        return through(layer, inputs, backend)
+        return apply_linear(layer, inputs, backend)
     from torch.distributed.tensor import DTensor, Partial
 
     part = linear(inputs, layer.weight, None, backend)

@@ -8,66 +8,74 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from pretrainer.models.architecture import Architecture
 from pretrainer.nn.activations import activate
-from pretrainer.nn.attention import Attention, View
-from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.nn.attention import Attention, AttentionArgs
+from pretrainer.nn.config import Kernels
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.kv_cache import LayerCache
-from pretrainer.nn.linear import WIDEST_JOINED, project, through
+from pretrainer.nn.linear import WIDEST_JOINED, apply_linear, project
 from pretrainer.nn.masks import nearby, self_mask
 from pretrainer.nn.norm import make_norm, normed
 from pretrainer.nn.positions import alibi, grid_offsets, relative_buckets
 from pretrainer.nn.rotary import Rotation, rotation
-from pretrainer.nn.sequence_batch import Rows, strip
-from pretrainer.nn.tensor_parallel import enter, leave
+from pretrainer.nn.sequence_batch import SequenceBatch, unpad
+from pretrainer.nn.tensor_parallel import copy_to_tp_region, reduce_from_tp_region
 
 Output = tuple[Tensor, Tensor | None]  # the hidden states, and the scores of residual attention
 KEPT_ACTIVATIONS = 0.6  # measured at width 576: 38% less memory, in the same time
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.activation = shape.activation
-        self.gate = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias) if shape.gated else None
-        self.up = nn.Linear(shape.width, shape.ffn_width, shape.ffn_bias)
-        self.output = nn.Linear(shape.ffn_width, shape.width, shape.ffn_bias)
-        self.dropout = Dropout(shape.dropout_at("activation"))
+        self.activation = arch.ffn.activation
+        self.gate = (
+            nn.Linear(arch.hidden_size, arch.ffn.intermediate_size, arch.ffn.bias)
+            if arch.ffn.gated
+            else None
+        )
+        self.up = nn.Linear(arch.hidden_size, arch.ffn.intermediate_size, arch.ffn.bias)
+        self.output = nn.Linear(arch.ffn.intermediate_size, arch.hidden_size, arch.ffn.bias)
+        self.dropout = Dropout(arch.dropout_at("activation"))
         self.mesh: Any = None  # of the ranks that share its units
 
     def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        hidden = enter(hidden, self.mesh)
+        hidden = copy_to_tp_region(hidden, self.mesh)
         if self.gate is None:
-            inner = activate(self.activation, through(self.up, hidden, kernels.matmul), kernels)
+            inner = activate(
+                self.activation, apply_linear(self.up, hidden, kernels.matmul), kernels
+            )
         else:
             gate, up = project(hidden, (self.gate, self.up), kernels)
             inner = activate(self.activation, gate, kernels, up)
-        return leave(self.output, self.dropout(inner), self.mesh, kernels.matmul)
+        return reduce_from_tp_region(self.output, self.dropout(inner), self.mesh, kernels.matmul)
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Architecture, decodes: bool, first: bool) -> None:
+    def __init__(self, arch: Architecture, decodes: bool, first: bool) -> None:
         super().__init__()
-        self.pre_norm = shape.norm_position == "pre"
-        bare = first and self.pre_norm and not shape.first_norm
-        self.attention_norm = nn.Identity() if bare else make_norm(shape)
-        self.attention = Attention(shape, shape.residual_attention and not decodes)
+        self.pre_norm = arch.norm.position == "pre"
+        bare = first and self.pre_norm and not arch.norm.before_first_attention
+        self.attention_norm = nn.Identity() if bare else make_norm(arch)
+        self.attention = Attention(arch, arch.attention.residual and not decodes)
         if decodes:
-            self.cross_norm = make_norm(shape)
-            self.cross = Attention(shape)
-        self.ffn_norm = make_norm(shape)
-        self.ffn = FeedForward(shape)
-        self.attention_dropout = Dropout(shape.dropout_at("attention_output"))
-        self.ffn_dropout = Dropout(shape.dropout_at("ffn_output"))
+            self.cross_norm = make_norm(arch)
+            self.cross = Attention(arch)
+        self.ffn_norm = make_norm(arch)
+        self.ffn = FeedForward(arch)
+        self.attention_dropout = Dropout(arch.dropout_at("attention_output"))
+        self.ffn_dropout = Dropout(arch.dropout_at("ffn_output"))
         self.attention_gain, self.ffn_gain = (
-            nn.Parameter(torch.empty(shape.width)) if shape.layer_scale else None for _ in range(2)
+            nn.Parameter(torch.empty(arch.hidden_size)) if arch.layer_scale else None
+            for _ in range(2)
         )
 
     def compute(
         self,
         hidden: Tensor,
-        own: View,
-        source: View | None,
+        own: AttentionArgs,
+        source: AttentionArgs | None,
         cache: LayerCache | None,
         kernels: Kernels,
     ) -> Output:
@@ -92,8 +100,8 @@ class Block(nn.Module):
     def forward(
         self,
         hidden: Tensor,
-        own: View,
-        source: View | None,
+        own: AttentionArgs,
+        source: AttentionArgs | None,
         cache: LayerCache | None,
         kernels: Kernels,
     ) -> Output:
@@ -120,7 +128,7 @@ def _lean_block(*inputs: Any) -> Output:
         return _compiled_block()(*inputs)
 
 
-def _narrowed(view: View) -> View:
+def _narrowed(view: AttentionArgs) -> AttentionArgs:
     if view.causal or view.rotation is not None or view.queries is not None:
         return view
     mask, bias = (None if x is None else x[:, :, :1] for x in (view.mask, view.bias))
@@ -137,77 +145,87 @@ def _spread(states: Tensor, places: Tensor, layout: torch.Size) -> Tensor:
 class Transformer(nn.Module):
     """An encoder or, if it `decodes`, a causal stack that also attends to a source."""
 
-    def __init__(self, shape: Architecture, decodes: bool = False) -> None:
+    def __init__(self, arch: Architecture, decodes: bool = False) -> None:
         super().__init__()
-        self.shape = shape
-        self.depth = shape.decoder_layers if decodes else shape.layers
+        self.arch = arch
+        self.depth = arch.decoder_layers if decodes else arch.layers
         self.span = range(self.depth)  # the layers that are here, and not in another stage
-        self.visibility = "causal" if decodes else shape.mask
-        self.local = shape.local_layers if self.visibility == "fully_visible" else ()
-        count = 1 if shape.share_layers and not decodes else self.depth
+        self.visibility = "causal" if decodes else arch.mask
+        self.local = arch.attention.local_layers if self.visibility == "fully_visible" else ()
+        count = 1 if arch.share_layers and not decodes else self.depth
         self.blocks = nn.ModuleList(
-            Block(shape, decodes, first=index == 0 and count == self.depth)
-            for index in range(count)
+            Block(arch, decodes, first=index == 0 and count == self.depth) for index in range(count)
         )
-        relative = "relative" in shape.positions
-        self.distances = nn.Embedding(shape.relative_buckets, shape.heads) if relative else None
+        relative = "relative" in arch.positions.kinds
+        self.distances = (
+            nn.Embedding(arch.positions.relative_buckets, arch.attention.num_heads)
+            if relative
+            else None
+        )
         self.offsets = nn.ModuleList()
-        if shape.patches and "grid" in shape.positions:
-            rows, columns = shape.patches.grid
-            for _ in range(self.depth if shape.grid_per_layer else 1):
+        if arch.embedding.patches and "grid" in arch.positions.kinds:
+            rows, columns = arch.embedding.patches.grid
+            for _ in range(self.depth if arch.positions.grid_per_layer else 1):
                 self.offsets.append(
-                    nn.Embedding((2 * rows - 1) * (2 * columns - 1) + 3, shape.heads)
+                    nn.Embedding((2 * rows - 1) * (2 * columns - 1) + 3, arch.attention.num_heads)
                 )
-        self.norm = make_norm(shape) if shape.norm_position == "pre" else nn.Identity()
+        self.norm = make_norm(arch) if arch.norm.position == "pre" else nn.Identity()
 
     def _bias(self, ahead: Tensor) -> Tensor:
-        shape, biases = self.shape, []
+        arch, biases = self.arch, []
         if self.distances is not None:
-            table = self.distances(relative_buckets(shape, ahead, self.visibility != "causal"))
-            biases.append(table.permute(2, 0, 1) * shape.score_scale)
-        if "alibi" in shape.positions:
-            biases.append(alibi(shape.heads, ahead))
+            table = self.distances(relative_buckets(arch, ahead, self.visibility != "causal"))
+            biases.append(table.permute(2, 0, 1) * arch.attention.score_scale)
+        if "alibi" in arch.positions.kinds:
+            biases.append(alibi(arch.attention.num_heads, ahead))
         return torch.stack(biases).sum(0, keepdim=True).contiguous()
 
-    def _with_offsets(self, view: View, layer: int, device: torch.device) -> View:
-        assert self.shape.patches is not None
+    def _with_offsets(self, view: AttentionArgs, layer: int, device: torch.device) -> AttentionArgs:
+        assert self.arch.embedding.patches is not None
         table = self.offsets[layer % len(self.offsets)]
-        bias = table(grid_offsets(*self.shape.patches.grid, device)).permute(2, 0, 1)[None]
+        bias = table(grid_offsets(*self.arch.embedding.patches.grid, device)).permute(2, 0, 1)[None]
         return view._replace(bias=bias.contiguous() if view.bias is None else bias + view.bias)
 
-    def _rotation(self, rows: Rows, base: float) -> Rotation | None:
-        if "rotary" not in self.shape.positions:
+    def _rotation(self, rows: SequenceBatch, base: float) -> Rotation | None:
+        if "rotary" not in self.arch.positions.kinds:
             return None
-        return rotation(self.shape, strip(rows.position_ids, rows.unpadded), base)
+        return rotation(self.arch, unpad(rows.position_ids, rows.unpadded), base)
 
-    def _views(self, rows: Rows, past: int, backend: str) -> tuple[View, View]:
+    def _views(
+        self, rows: SequenceBatch, past: int, backend: str
+    ) -> tuple[AttentionArgs, AttentionArgs]:
         """Return what the global and the local layers see, after `past` cached tokens."""
-        shape, unpadded = self.shape, rows.unpadded
+        arch, unpadded = self.arch, rows.unpadded
         mask = self_mask(rows, self.visibility, backend)
-        turn = self._rotation(rows, shape.rope_base)
-        view = View(self.visibility == "causal", mask, None, turn, unpadded, unpadded)
-        windowed = shape.window is not None and past + rows.tokens.shape[1] > shape.window
-        if not shape.biased and not self.local and not windowed:
+        turn = self._rotation(rows, arch.positions.rope_base)
+        view = AttentionArgs(self.visibility == "causal", mask, None, turn, unpadded, unpadded)
+        windowed = (
+            arch.attention.sliding_window is not None
+            and past + rows.tokens.shape[1] > arch.attention.sliding_window
+        )
+        if not arch.positions.has_attention_bias and not self.local and not windowed:
             return view, view
         keys = torch.arange(past + rows.tokens.shape[1], device=rows.tokens.device)
         ahead = keys - keys[past:, None]
-        if shape.window is not None and windowed:
+        if arch.attention.sliding_window is not None and windowed:
             earlier = (ahead <= 0)[None, None] if mask is None else mask
-            view = view._replace(mask=nearby(earlier, ahead, shape.window - 1))
-        if shape.biased:
+            view = view._replace(mask=nearby(earlier, ahead, arch.attention.sliding_window - 1))
+        if arch.positions.has_attention_bias:
             view = view._replace(bias=self._bias(ahead))
         if not self.local:
             return view, view
-        turn = self._rotation(rows, shape.local_rope_base)
-        return view, view._replace(mask=nearby(mask, ahead, shape.local_distance), rotation=turn)
+        turn = self._rotation(rows, arch.positions.local_rope_base)
+        return view, view._replace(
+            mask=nearby(mask, ahead, arch.attention.local_distance), rotation=turn
+        )
 
     def forward(
         self,
         hidden: Tensor,
-        rows: Rows,
+        rows: SequenceBatch,
         kernels: Kernels,
         cache: Sequence[LayerCache] | None = None,
-        source: View | None = None,
+        source: AttentionArgs | None = None,
         first_only: bool = False,
         wanted: Tensor | None = None,
     ) -> Tensor:
@@ -224,13 +242,13 @@ class Transformer(nn.Module):
                 view = self._with_offsets(view, index, hidden.device)
             if scores is not None:
                 view = view._replace(bias=scores if view.bias is None else scores + view.bias)
-            if first_only and index == self.depth - 1 and not self.shape.mean_first:
+            if first_only and index == self.depth - 1 and not self.arch.mean_first:
                 view = _narrowed(view)
             if index == self.depth - 1:
                 view = view._replace(wanted=wanted)
             block = self.blocks[index % len(self.blocks)]
             hidden, scores = block(hidden, view, source, cache[index] if cache else None, kernels)
-        if self.shape.mean_first:
+        if self.arch.mean_first:
             hidden = torch.cat([hidden[:, 1:].mean(1, keepdim=True), hidden[:, 1:]], dim=1)
         hidden = normed(self.norm, hidden, kernels)
         return hidden if wanted is None else _spread(hidden, wanted, layout)

@@ -6,7 +6,7 @@ import numpy as np
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import joined
+from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.bert import SentencePairs
 from pretrainer.objectives.common.sentence_pairs import parted
 
@@ -19,7 +19,7 @@ class SentenceOrder(SentencePairs):
         if len(parts) == 1:  # a lone token has no order
             return {**self.masked_pair(parts[0], parts[0][:0], False, rng), "class": IGNORE}
         cut = int(rng.integers(1, len(parts)))
-        first, second = joined(*parts[:cut]), joined(*parts[cut:])
+        first, second = concat_ids(*parts[:cut]), concat_ids(*parts[cut:])
         if rng.random() < 0.5:
             return self.masked_pair(second, first, True, rng)
         return self.masked_pair(first, second, False, rng)

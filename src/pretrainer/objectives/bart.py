@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
-from pretrainer.objectives.base import Smoothing, Source, joined
+from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.objectives.base import Smoothing, Source, concat_ids
 from pretrainer.objectives.common.masked_lm import Masked
 from pretrainer.objectives.common.masking import Masking
 from pretrainer.objectives.common.sentence_pairs import OnSentences
@@ -41,7 +41,7 @@ class Denoising(Masked, OnSentences):
     decoder = True
     family = "bart"
 
-    def check(self, records: Records) -> None:
+    def check(self, records: TokenizedDataset) -> None:
         """Documents of one sentence serve too."""
 
     def _infilled(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -51,7 +51,7 @@ class Denoising(Masked, OnSentences):
         ends = np.cumsum(rng.poisson(self.options.poisson_lambda, len(tokens)))
         # Masks may not touch, and must fit in the example.
         ends = ends[ends < budget][: min(kept, self.room - kept - 1)]
-        lengths = np.diff(joined([0], ends, [budget]))
+        lengths = np.diff(concat_ids([0], ends, [budget]))
         lengths, slots = (
             rng.permutation(lengths),
             np.sort(rng.choice(kept + 1, len(lengths), False)),
@@ -69,8 +69,8 @@ class Denoising(Masked, OnSentences):
         order = (
             rng.permutation(len(sentences)) if options.permute_sentences else range(len(sentences))
         )
-        shuffled = joined(*(sentences[number] for number in order))
-        return self.source_to_target(self._noised(shuffled, rng), joined(*sentences))
+        shuffled = concat_ids(*(sentences[number] for number in order))
+        return self.source_to_target(self._noised(shuffled, rng), concat_ids(*sentences))
 
     def _noised(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return (self._infilled if self.options.infills else self._masked)(tokens, rng)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from pretrainer.data.sampling.collate import SEQUENCES, TOKEN_LABELS, Arrays, Example
-from pretrainer.data.sampling.shuffle import Order
-from pretrainer.nn.config import IGNORE, Workload
+from pretrainer.data.sampling.shuffle import Shuffler
+from pretrainer.models.costs import Workload
+from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, Source
 
 SAMPLE = 256  # examples that stand for a source
@@ -15,7 +16,7 @@ SAMPLE = 256  # examples that stand for a source
 
 def workload(objective: Objective, source: Source) -> Workload:
     """Return what an average example of `source` holds, by a fixed sample."""
-    count = 1 if objective.even else min(SAMPLE, len(source))
+    count = 1 if objective.fixed_length else min(SAMPLE, len(source))
     totals = np.zeros(3)
     for number in range(count):
         example = objective.example(
@@ -29,7 +30,7 @@ def workload(objective: Objective, source: Source) -> Workload:
     return Workload(*(totals / count).tolist())
 
 
-class Batches:
+class BatchSampler:
     """The global batch is chosen first. Ranks and micro-batches only decide who loads what.
 
     `weights` are shares of the tokens, so a source of short examples gives more of them.
@@ -46,14 +47,14 @@ class Batches:
         self.objective, self.sources = objective, sources
         self.batch_size, self.seed = batch_size, seed
         self.workloads = [workload(objective, source) for source in sources]
-        if weights and not objective.even:
+        if weights and not objective.fixed_length:
             weights = [x / work.tokens for x, work in zip(weights, self.workloads, strict=True)]
-        self.order = Order(
+        self.order = Shuffler(
             list(map(len, sources)), weights, seed if objective.data.shuffle else None
         )
         self.work = Workload(*np.average(self.workloads, 0, self.order.shares).round(6).tolist())
         names, widths = self.example(0).keys() & SEQUENCES, objective.widths()
-        self.longest = self.work.tokens if objective.even else sum(widths[x] for x in names)
+        self.longest = self.work.tokens if objective.fixed_length else sum(widths[x] for x in names)
         self.longest *= objective.rows
 
     @property

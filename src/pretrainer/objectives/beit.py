@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from pretrainer.core.config import Auto, Count, Section, chosen
+from pretrainer.core.config import Auto, Count, Section, value_or
 from pretrainer.data.sampling.collate import Example
-from pretrainer.models.requirements import Needs
+from pretrainer.models.requirements import ModelRequirements
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.common.multimodal import OnImages
 
 FLATTEST = 0.3  # a block's height over its width, or the reverse
-MOST_MISSES = 10
+MAX_MISSES = 10
 
 
 def block_mask(
@@ -22,7 +22,7 @@ def block_mask(
 ) -> np.ndarray:
     """Choose `count` patches, in rectangles of about `least` or more while those still fit."""
     mask, misses = np.zeros(grid, bool), 0
-    while (left := count - int(mask.sum())) and misses < MOST_MISSES:
+    while (left := count - int(mask.sum())) and misses < MAX_MISSES:
         size, shape, down, across = rng.random(4).tolist()
         area, aspect = least + size * max(0, left - least), FLATTEST ** (2 * shape - 1)
         sides = (math.sqrt(area * aspect), math.sqrt(area / aspect))
@@ -53,25 +53,27 @@ class MaskedImages(OnImages):
         """The fewest patches in a masked rectangle. `auto` is 16 of 196, in proportion."""
 
     layout = "images"
-    reads = "images"
+    modality = "images"
     heads = ("mlm",)
     special_tokens = ()
-    frames = False
-    coded = True
+    adds_special_tokens = False
+    needs_image_tokenizer = True
     family = "beit"
     epochs = 15
 
     @property
-    def even(self) -> bool:
+    def fixed_length(self) -> bool:
         return True
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         assert self.tokenizer.codebook is not None
         return replace(super().needs(name), target_vocab_size=self.tokenizer.codebook.size)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         item, count = source[index][0], self.patches.count
-        least = chosen(self.options.block_size, max(1, round(count * 16 / 196)))  # as in the paper
+        least = value_or(
+            self.options.block_size, max(1, round(count * 16 / 196))
+        )  # as in the paper
         hidden = max(1, round(self.options.mask_rate * count))
         inputs, labels = self.places.copy(), np.full(1 + count, IGNORE)
         inputs[1:] = mask = block_mask(self.patches.grid, hidden, least, rng)

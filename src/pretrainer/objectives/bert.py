@@ -8,16 +8,16 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.sampling.chunks import Chunks
+from pretrainer.data.sampling.chunks import SentenceChunks
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
-from pretrainer.objectives.base import Source, joined
+from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.objectives.base import Source, concat_ids
 from pretrainer.objectives.common.masked_lm import Masked
 from pretrainer.objectives.common.masking import Masking
 from pretrainer.objectives.common.sentence_pairs import OnSentences, lone_sentences
 from pretrainer.objectives.common.tabular import fitted
 
-MOST_DRAWS = 16
+MAX_DRAWS = 16
 
 
 class SentencePairs(Masked, OnSentences):
@@ -29,8 +29,8 @@ class SentencePairs(Masked, OnSentences):
 
     heads = ("mlm", "sp")
 
-    def source(self, records: Records) -> Source:
-        return Chunks(records, self.room - len(self.frame.between))
+    def source(self, records: TokenizedDataset) -> Source:
+        return SentenceChunks(records, self.room - len(self.frame.between))
 
     def shortened(
         self, sentences: list[np.ndarray], room: int, rng: np.random.Generator
@@ -54,7 +54,9 @@ class NextSentence(SentencePairs):
     family = "bert"
 
     @classmethod
-    def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
+    def resolve(
+        cls, options: Any, records: Sequence[TokenizedDataset], known: Sequence[str]
+    ) -> Any:
         for part in records:
             if len(part.marks) < 2:
                 raise UserError(
@@ -66,7 +68,7 @@ class NextSentence(SentencePairs):
                 raise UserError(f"{problem} Or use the objective mlm, which needs no next one.")
         return options
 
-    def review(self, records: Records) -> list[str]:
+    def review(self, records: TokenizedDataset) -> list[str]:
         alone = f"{records.name} has one document held out, so acc_sp there is not comparable."
         return super().review(records) + [alone] * (len(records.marks) < 2)
 
@@ -75,12 +77,12 @@ class NextSentence(SentencePairs):
         if len(sentences) == 1:
             sentences = [*sentences, source.sequel(index)]
         cut = int(rng.integers(1, len(sentences)))
-        texts = [joined(*sentences[:cut]), joined(*sentences[cut:])]
+        texts = [concat_ids(*sentences[:cut]), concat_ids(*sentences[cut:])]
         if changed := not len(texts[1]) or rng.random() < 0.5:
             # It is to fit just if the true one does, or a cut would give the class away.
             left = room - len(texts[0])
             fits = len(texts[1]) <= left
-            for _ in range(MOST_DRAWS):
+            for _ in range(MAX_DRAWS):
                 texts[1] = source.elsewhere(index, left * fits, rng)
                 if (len(texts[1]) <= left) == fits:
                     break

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from pretrainer.data.sampling.collate import Example
-from pretrainer.objectives.base import Objective, joined
+from pretrainer.objectives.base import Objective, concat_ids
 
 
 class BidirectionalModeling(Objective):
     heads = ("bilm",)
-    frames = False
+    adds_special_tokens = False
     encoder = "bilstm"
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
@@ -19,5 +19,5 @@ class BidirectionalModeling(Objective):
         ids = source.store.read(max(start - 1, first), min(stop + 1, end))
         opening: Any = [self.tokenizer.start_id] * (start == first)
         closing: Any = [self.tokenizer.end_id] * (stop == end)
-        row = joined(opening, ids, closing)
+        row = concat_ids(opening, ids, closing)
         return {"inputs": row[1:-1], "labels": row[2:], "backward_labels": row[:-2]}

@@ -17,8 +17,8 @@ from pretrainer.objectives.common.multimodal import Augmentation, OnImages
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.models.base import Batch, Network
-    from pretrainer.models.requirements import Needs
+    from pretrainer.models.base import Batch, ModelBase
+    from pretrainer.models.requirements import ModelRequirements
 
 POOL = 1000  # held-out pairs among which each seeks its own, at most
 MARK = 6  # bytes
@@ -33,11 +33,11 @@ def _marks(*sides: np.ndarray) -> np.ndarray:
 class Contrastive(OnImages):
     Options = Augmentation
     layout = "captioned_images"
-    reads = "text beside images"
+    modality = "text beside images"
     heads = ("clr",)
-    streams = True
-    compares = True
-    keeps_shapes = True
+    dual_encoder = True
+    is_contrastive = True
+    keeps_aspect_ratio = True
     longest_text = 77
     family = "clip"
     epochs = 40
@@ -45,11 +45,11 @@ class Contrastive(OnImages):
     def widths(self) -> dict[str, int]:
         return {"inputs": self.seq_len, "pair_inputs": len(self.places)}
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         """CLIPModel reads a text at its first closing token, and takes the id 2 for the largest."""
         before, _, after = self.frame
         found = after == [self.tokenizer.end_id] != [2] and after[0] not in before
-        return replace(super().needs(name), unequal=None if found else "this closing token")
+        return replace(super().needs(name), export_blocker=None if found else "this closing token")
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         item, text, _ = source[index]
@@ -71,7 +71,7 @@ class Contrastive(OnImages):
 
     def step(
         self,
-        model: Network,
+        model: ModelBase,
         micro_batches: Iterable[Batch],
         counts: Mapping[str, int],
         backward: Callable[[Tensor], None],
@@ -82,7 +82,7 @@ class Contrastive(OnImages):
             lambda x: model(x)["clr"], list(micro_batches), counts["loss"], backward
         )
 
-    def example_rows(self, model: Network, batch: Batch) -> Tensor:
+    def example_rows(self, model: ModelBase, batch: Batch) -> Tensor:
         """Each row is the text's vector, the image's, the scale, and the marks."""
         import torch
 
@@ -102,6 +102,6 @@ class Contrastive(OnImages):
         means = {name: total / len(rows) for name, total in sums.items()}
         return means | {"candidates": round(means["candidates"])}
 
-    def guessing_loss(self, model: Network) -> float:
+    def uniform_loss(self, model: ModelBase) -> float:
         """A confident model's held-out loss passes a guess's while it still ranks far better."""
         return math.inf

@@ -15,7 +15,7 @@ from pretrainer.core.files import read_json, user_path
 from pretrainer.data.readers.documents import every_line
 from pretrainer.data.readers.label_checks import require_classes
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import Head
 from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.common.tabular import OnRows, TableRows, fitted, row_lengths
@@ -68,7 +68,7 @@ class Numbering:
         numbered = self._takes_numbers and label.isdecimal()
         return int(label) if numbered and int(label) < len(self.names) else None
 
-    def classes_of(self, records: Records, key: str = LABELS_KEY) -> list[int]:
+    def classes_of(self, records: TokenizedDataset, key: str = LABELS_KEY) -> list[int]:
         classes = []
         for label, place in records.labels.items():
             if (number := self.class_of(label)) is None:
@@ -87,7 +87,10 @@ def _found_labels(places: dict[str, str], key: str) -> tuple[str, ...]:
 
 
 def labels_in(
-    records: Sequence[Records], known: Sequence[str], count: int | None, key: str = LABELS_KEY
+    records: Sequence[TokenizedDataset],
+    known: Sequence[str],
+    count: int | None,
+    key: str = LABELS_KEY,
 ) -> tuple[str, ...]:
     """Return the data's classes, or the `known` ones if they fit. `key` is where to list others."""
     places = {label: place for part in records for label, place in part.labels.items()}
@@ -124,7 +127,9 @@ class Labelled(Objective):
     heads: ClassVar[tuple[Head, ...]] = ("cls",)
 
     @classmethod
-    def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
+    def resolve(
+        cls, options: Any, records: Sequence[TokenizedDataset], known: Sequence[str]
+    ) -> Any:
         if options.labels != "auto":
             return options
         return options.replace(labels=labels_in(records, known, options.labels_num))
@@ -137,11 +142,11 @@ class Labelled(Objective):
     def numbering(self) -> Numbering:
         return Numbering(self.labels)
 
-    def classes(self, records: Records) -> list[int]:
+    def classes(self, records: TokenizedDataset) -> list[int]:
         """Return the class of each of the records' labels."""
         return self.numbering.classes_of(records)
 
-    def review(self, records: Records) -> list[str]:
+    def review(self, records: TokenizedDataset) -> list[str]:
         numbers = sorted(set(records.labels) - set(self.labels), key=int)[:12]
         reading = ", ".join(f"{number} as {self.labels[int(number)]!r}" for number in numbers)
         warnings = [f"{records.name} numbers the classes. Reading {reading}."] * bool(numbers)
@@ -155,11 +160,11 @@ class Labelled(Objective):
 class Classification(Labelled, OnRows):
     Options: ClassVar[type[Section]] = Classes
     layout = "labelled"
-    streams = True
+    dual_encoder = True
     family = "modernbert"
     epochs = 3
 
-    def source(self, records: Records) -> Source:
+    def source(self, records: TokenizedDataset) -> Source:
         if self.dual and not (lengths := row_lengths(records)[1]).all():
             raise UserError(
                 f"{records.name}: model.encoder=dual compares two texts, and "
@@ -167,7 +172,7 @@ class Classification(Labelled, OnRows):
             )
         return TableRows(records, classes=self.classes(records))
 
-    def shortfalls(self, records: Records) -> dict[str, int]:
+    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
         first, second = row_lengths(records)
         joint = first + second + len(self.frame.between) * (second > 0)
         lengths = np.maximum(first, second) if self.dual else joint

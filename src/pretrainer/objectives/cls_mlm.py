@@ -14,7 +14,7 @@ class MaskedClassification(Masked, Classification):
         pass
 
     heads = ("mlm", "cls")
-    streams = False
+    dual_encoder = False
     epochs = 6
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:

@@ -20,8 +20,8 @@ from pretrainer.objectives.common.chat import OnReplies, Templated
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.data.store.dataset import Records
-    from pretrainer.models.base import Batch, Network
+    from pretrainer.data.store.dataset import TokenizedDataset
+    from pretrainer.models.base import Batch, ModelBase
 
 _SUMS = ("loss", "acc", "reward_chosen", "reward_rejected")
 
@@ -33,8 +33,8 @@ class Preferences(OnReplies):
 
     layout = "preferences"
     epochs = 1
-    steady = True
-    continued_rate = 0.05
+    disables_dropout = True
+    pretrained_lr_factor = 0.05
     has_reference = True
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
@@ -65,10 +65,10 @@ class Preferences(OnReplies):
         pairs = len(batch["inputs"]) // 2
         return {"tokens": real_tokens(batch, "inputs"), **dict.fromkeys(_SUMS, pairs)}
 
-    def example_rows(self, model: Network, batch: Batch) -> Tensor:
+    def example_rows(self, model: ModelBase, batch: Batch) -> Tensor:
         return model(batch, returns="log_probs")["lm"].view(-1, 2)
 
-    def loss(self, model: Network, batch: Batch) -> dict[str, Tensor]:
+    def loss(self, model: ModelBase, batch: Batch) -> dict[str, Tensor]:
         from torch.nn.functional import softplus
 
         gains = self.example_rows(model, batch) - batch["reference"].view(-1, 2)
@@ -79,9 +79,12 @@ class Preferences(OnReplies):
         return {name: value.sum() for name, value in zip(_SUMS, values, strict=True)}
 
     def metrics(
-        self, sums: Mapping[str, float], counts: Mapping[str, int], records: Sequence[Records]
+        self,
+        sums: Mapping[str, float],
+        counts: Mapping[str, int],
+        records: Sequence[TokenizedDataset],
     ) -> dict[str, float]:
         return {name: total / max(counts[name], 1) for name, total in sums.items()}
 
-    def guessing_loss(self, model: Network) -> float:
+    def uniform_loss(self, model: ModelBase) -> float:
         return math.log(2)

@@ -7,14 +7,14 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.data.sampling.collate import Example
-from pretrainer.objectives.base import Smoothing, Source, joined
+from pretrainer.objectives.base import Smoothing, Source, concat_ids
 from pretrainer.objectives.common.sentence_pairs import OnSentences, parted
 
 
 def rouge_1(sentences: list[np.ndarray]) -> np.ndarray:
     """Return each sentence's F1 against the rest, over tokens."""
     counts = [Counter(sentence.tolist()) for sentence in sentences]
-    everything = Counter(joined(*sentences).tolist())
+    everything = Counter(concat_ids(*sentences).tolist())
     shared = [sum(min(n, everything[token] - n) for token, n in own.items()) for own in counts]
     return 2 * np.array(shared) / everything.total()
 
@@ -42,5 +42,5 @@ class GapSentences(OnSentences):
             ranks = np.argsort(-rouge_1(sentences) * rng.uniform(0.8, 1.2, len(ranks)), stable=True)
         count = max(1, min(round(self.options.gap_rate * len(ranks)), len(ranks) - 1))
         gaps, mask = sorted(ranks[:count]), [self.tokenizer.special["mask"]]
-        kept = joined(*(mask if n in gaps else ids for n, ids in enumerate(sentences)))
-        return self.source_to_target(kept, joined(*(sentences[n] for n in gaps)))
+        kept = concat_ids(*(mask if n in gaps else ids for n, ids in enumerate(sentences)))
+        return self.source_to_target(kept, concat_ids(*(sentences[n] for n in gaps)))

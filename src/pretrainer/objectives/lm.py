@@ -7,7 +7,7 @@ import numpy as np
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.sampling.windows import DocumentWindows, PackedWindows, Window
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, Smoothing, Source
 from pretrainer.objectives.common.packing import require_one_window
@@ -20,15 +20,15 @@ class LanguageModeling(Objective):
         full_sentences: bool = True
         """Pack documents end to end. With `false`, each example lies in one document."""
 
-    frames = False
+    adds_special_tokens = False
     mask = "causal"
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
+    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
         return usual
 
     @property
-    def even(self) -> bool:
+    def fixed_length(self) -> bool:
         return self.options.full_sentences
 
     @property
@@ -41,14 +41,14 @@ class LanguageModeling(Objective):
         assert start is not None and end is not None  # checked through `special_tokens`
         return start, end
 
-    def source(self, records: Records) -> Source:
+    def source(self, records: TokenizedDataset) -> Source:
         windows = PackedWindows if self.options.full_sentences else DocumentWindows
         return windows(records.texts, self.seq_len, *self._markers)
 
-    def held_out_source(self, records: Records) -> Source:
+    def validation_source(self, records: TokenizedDataset) -> Source:
         return DocumentWindows(records.texts, self.seq_len, self._markers[0])
 
-    def check(self, records: Records) -> None:
+    def check(self, records: TokenizedDataset) -> None:
         if self.options.full_sentences:
             require_one_window(records, self.seq_len)
 
@@ -72,7 +72,10 @@ class LanguageModeling(Objective):
         return ids
 
     def metrics(
-        self, sums: Mapping[str, float], counts: Mapping[str, int], records: Sequence[Records]
+        self,
+        sums: Mapping[str, float],
+        counts: Mapping[str, int],
+        records: Sequence[TokenizedDataset],
     ) -> dict[str, float]:
         means = super().metrics(sums, counts, records)
         tokens, size = sum(part.tokens for part in records), sum(part.bytes for part in records)

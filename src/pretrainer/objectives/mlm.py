@@ -17,7 +17,7 @@ class MaskedModeling(Masked, Packable):
     family = "modernbert"
 
     @property
-    def even(self) -> bool:
+    def fixed_length(self) -> bool:
         return self.options.full_sentences
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:

@@ -3,9 +3,9 @@
 import numpy as np
 from pydantic import Field
 
-from pretrainer.core.config import Auto, Count, Section, chosen
+from pretrainer.core.config import Auto, Count, Section, value_or
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.common.tabular import OnRows, TableRows, row_lengths
 
@@ -19,27 +19,27 @@ class Translation(OnRows):
 
     layout = "pairs"
     decoder = True
-    keeps_whole = True
+    keeps_records_whole = True
     family = "t5"
     mask = "fully_visible"
 
     @property
     def _target_len(self) -> int:
-        return chosen(self.options.target_len, self.seq_len)
+        return value_or(self.options.target_len, self.seq_len)
 
     def widths(self) -> dict[str, int]:
         return {"inputs": self.seq_len, "decoder_inputs": self._target_len}
 
-    def _too_long(self, records: Records) -> np.ndarray:
+    def _too_long(self, records: TokenizedDataset) -> np.ndarray:
         sources, targets = row_lengths(records)
         added = len(self.source_to_target([], [])["labels"])
         return (sources > self.room) | (targets + added > self._target_len)
 
-    def source(self, records: Records) -> Source:
+    def source(self, records: TokenizedDataset) -> Source:
         kept = None if self.truncates else np.flatnonzero(~self._too_long(records))
         return TableRows(records, kept)
 
-    def shortfalls(self, records: Records) -> dict[str, int]:
+    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
         return {"truncated" if self.truncates else "skipped": int(self._too_long(records).sum())}
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:

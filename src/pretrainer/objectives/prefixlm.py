@@ -3,9 +3,9 @@
 import numpy as np
 
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import Smoothing, Source, joined
+from pretrainer.objectives.base import Smoothing, Source, concat_ids
 from pretrainer.objectives.common.tabular import OnRows, TableRows, row_lengths
 
 
@@ -13,25 +13,25 @@ class PrefixModeling(OnRows):
     Options = Smoothing
     layout = "pairs"
     mask = "causal_with_prefix"
-    keeps_whole = True
+    keeps_records_whole = True
 
-    def _too_long(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
+    def _too_long(self, records: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
         """Mark the rows that are skipped, and those that do not fit."""
         prefixes, targets = row_lengths(records)
         cut = prefixes + targets + len(self.frame.after) - 1 > self.room
         return (prefixes >= self.room) | (cut & (not self.truncates)), cut
 
-    def source(self, records: Records) -> Source:
+    def source(self, records: TokenizedDataset) -> Source:
         return TableRows(records, np.flatnonzero(~self._too_long(records)[0]))
 
-    def shortfalls(self, records: Records) -> dict[str, int]:
+    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
         skipped, cut = self._too_long(records)
         return {"skipped": int(skipped.sum()), "truncated": int((cut & ~skipped).sum())}
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         text, target, _ = source[index]
         prefix = self.framed(text)
-        row = joined(prefix, target, self.frame.after)[: self.seq_len + 1]
+        row = concat_ids(prefix, target, self.frame.after)[: self.seq_len + 1]
         written = np.arange(len(row)) >= len(prefix)
         return {
             "inputs": row[:-1],

@@ -9,10 +9,10 @@ from pydantic import Field
 
 from pretrainer.core.config import Section, Whole
 from pretrainer.data.sampling.collate import Arrays, Example
-from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE, Sounds
-from pretrainer.models.requirements import Needs
-from pretrainer.objectives.base import joined
-from pretrainer.objectives.common.multimodal import OnMedia
+from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE, AudioFeatureConfig
+from pretrainer.models.requirements import ModelRequirements
+from pretrainer.objectives.base import concat_ids
+from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
@@ -29,7 +29,7 @@ def places_of(frames: np.ndarray) -> np.ndarray:
     return np.zeros(-(-len(frames) // STRIDE), np.int64)
 
 
-class Transcription(OnMedia):
+class Transcription(MultimodalObjective):
     class Options(Section):
         label_smoothing: float = Field(default=0.1, ge=0, lt=0.5)
         """The probability that the other tokens share."""
@@ -45,7 +45,7 @@ class Transcription(OnMedia):
         """Each is also shorter than this share of the recording."""
 
     layout = "transcribed"
-    reads = "speech"
+    modality = "speech"
     decoder = True
     longest_text = 1024
     family = "speech_to_text"
@@ -73,14 +73,14 @@ class Transcription(OnMedia):
             "decoder_inputs": self.seq_len,
         }
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         """Speech2Text takes the id 1 for padding, whatever its config says."""
         sounds = self.tokenizer.medium
-        assert isinstance(sounds, Sounds)
+        assert isinstance(sounds, AudioFeatureConfig)
         written = {*self.tokenizer.decoder_opening, *self.frame.after, self.tokenizer.unknown_id}
         spare = 1 in self.tokenizer.reserved - written
         unequal = None if spare else "a token other than padding at the id 1"
-        return replace(super().needs(name), bins=sounds.bins, unequal=unequal)
+        return replace(super().needs(name), bins=sounds.bins, export_blocker=unequal)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         from pretrainer.media.audio import with_bands_hidden
@@ -95,7 +95,7 @@ class Transcription(OnMedia):
             )
             frames = with_bands_hidden(frames, bands, rng)
         # A text that is cut gets no closing token, which would teach a false end.
-        row = joined(self.tokenizer.decoder_opening, text, self.frame.after)[: self.seq_len + 1]
+        row = concat_ids(self.tokenizer.decoder_opening, text, self.frame.after)[: self.seq_len + 1]
         return {
             "inputs": places_of(frames),
             "frames": frames,

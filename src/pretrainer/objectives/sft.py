@@ -6,8 +6,8 @@ import numpy as np
 
 from pretrainer.data.sampling.bin_packing import Packs
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
-from pretrainer.objectives.base import Smoothing, Source, joined
+from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.objectives.base import Smoothing, Source, concat_ids
 from pretrainer.objectives.common.chat import OnReplies, Replies, Templated
 
 
@@ -37,16 +37,16 @@ class Tokenized(OnReplies):
     def isolates(self) -> bool:
         return self.options.packing
 
-    def source(self, records: Records) -> Source:
-        rows = self.held_out_source(records)
+    def source(self, records: TokenizedDataset) -> Source:
+        rows = self.validation_source(records)
         return _PackedRows(rows) if self.options.packing else rows
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         inputs, labels = zip(*source[index], strict=True)
-        example = {"inputs": joined(*inputs), "labels": joined(*labels)}
+        example = {"inputs": concat_ids(*inputs), "labels": concat_ids(*labels)}
         if self.isolates:
             example["documents"] = np.repeat(np.arange(len(inputs)), list(map(len, inputs)))
-            example["positions"] = joined(*(np.arange(len(part)) for part in inputs))
+            example["positions"] = concat_ids(*(np.arange(len(part)) for part in inputs))
         return example
 
 

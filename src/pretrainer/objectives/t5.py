@@ -7,7 +7,7 @@ from pydantic import Field
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import Smoothing, Source, joined
+from pretrainer.objectives.base import Smoothing, Source, concat_ids
 from pretrainer.objectives.common.masked_lm import Masked
 from pretrainer.objectives.common.masking import Selection
 from pretrainer.objectives.common.packing import Packable, Packing
@@ -16,7 +16,7 @@ from pretrainer.objectives.common.packing import Packable, Packing
 def _parts(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
     """Return `count` positive numbers that add up to `total`; every way is as likely."""
     cuts = np.sort(rng.choice(total - 1, count - 1, replace=False)) + 1
-    return np.diff(joined([0], cuts, [total]))
+    return np.diff(concat_ids([0], cuts, [total]))
 
 
 class SpanCorruption(Masked, Packable):
@@ -80,7 +80,7 @@ class SpanCorruption(Masked, Packable):
         self, tokens: np.ndarray, chosen: np.ndarray, rng: np.random.Generator
     ) -> Example:
         sentinels = np.array(self.tokenizer.sentinels)
-        opens = chosen & ~joined([0], chosen[:-1]).astype(bool)
+        opens = chosen & ~concat_ids([0], chosen[:-1]).astype(bool)
         if opens.sum() >= len(sentinels):
             spans = rng.choice(opens.sum(), len(sentinels) - 1, replace=False) + 1
             chosen &= np.isin(np.cumsum(opens), spans)

@@ -6,14 +6,14 @@ import numpy as np
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import Source, joined
+from pretrainer.objectives.base import Source, concat_ids
 from pretrainer.objectives.common.masked_lm import Masked
 from pretrainer.objectives.common.masking import Masking
 from pretrainer.objectives.common.multimodal import Augmentation, MediaRows, OnImages
 
-MOST_DRAWS = 16
+MAX_DRAWS = 16
 
 
 class _Twice(MediaRows):
@@ -30,9 +30,9 @@ class Matching(Masked, OnImages):
         pass
 
     layout = "captioned_images"
-    reads = "text with images"
+    modality = "text with images"
     heads = ("mlm", "sp")
-    keeps_shapes = True
+    keeps_aspect_ratio = True
     family = "vilt"
     epochs = 60
 
@@ -42,7 +42,7 @@ class Matching(Masked, OnImages):
     def _predictions(self) -> list[tuple[str, str, str]]:
         return [("mlm", "labels", "_mlm"), ("sp", "class", "_match")]
 
-    def held_out_source(self, records: Records) -> Source:
+    def validation_source(self, records: TokenizedDataset) -> Source:
         return _Twice(records, training=False)
 
     def check(self, records: Any) -> None:
@@ -52,7 +52,7 @@ class Matching(Masked, OnImages):
     def _other_image(
         self, source: Any, item: int, text: np.ndarray, rng: np.random.Generator
     ) -> int:
-        for row in rng.integers(len(source.records), size=MOST_DRAWS):
+        for row in rng.integers(len(source.records), size=MAX_DRAWS):
             other, its_text, _ = source[row]
             if other != item and not np.array_equal(text, its_text):
                 return other
@@ -64,10 +64,10 @@ class Matching(Masked, OnImages):
         item, text, _ = source[row]
         words = self.masker.mask(self.framed(text[: self.room]), rng)
         item = item if matches else self._other_image(source, item, text, rng)
-        labels = joined(words["labels"], self.places + IGNORE)
+        labels = concat_ids(words["labels"], self.places + IGNORE)
         return {
-            "inputs": joined(words["inputs"], self.places),
-            "segments": joined(0 * words["inputs"], self.places + 1),
+            "inputs": concat_ids(words["inputs"], self.places),
+            "segments": concat_ids(0 * words["inputs"], self.places + 1),
             "pixels": self.pixels(source, item, rng),
             "labels": labels if matches else np.full_like(labels, IGNORE),
             "class": int(matches),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Smoothing, Source
 from pretrainer.objectives.cls import Classes, Labelled
 from pretrainer.objectives.common.multimodal import Augmentation, MediaRows, OnImages
@@ -14,18 +14,18 @@ class ImageClassification(Labelled, OnImages):
         pass
 
     layout = "labelled_images"
-    reads = "images"
+    modality = "images"
     special_tokens = ()
-    frames = False
+    adds_special_tokens = False
     family = "vit"
     mask = "fully_visible"
     epochs = 30
 
     @property
-    def even(self) -> bool:
+    def fixed_length(self) -> bool:
         return True
 
-    def source(self, records: Records) -> Source:
+    def source(self, records: TokenizedDataset) -> Source:
         return MediaRows(records, True, self.classes(records))
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrainer.parallel.shard_spec import Part
+from pretrainer.parallel.shard_spec import ShardSpec
 
 
 class _Gated(torch.optim.Optimizer):
@@ -69,7 +69,7 @@ class Adafactor(_Gated):
     TINY = 1e-30
 
     def __init__(
-        self, params: Iterable[Any], lr: float, parts: Mapping[Tensor, Part] | None = None
+        self, params: Iterable[Any], lr: float, parts: Mapping[Tensor, ShardSpec] | None = None
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": 0.0})
         self.parts = parts or {}
@@ -79,7 +79,7 @@ class Adafactor(_Gated):
 
     def _update(self, weight: Tensor, grad: Tensor, live: Tensor, group: dict[str, Any]) -> None:
         pull, square = live * self._steps(weight) ** -0.8, grad.square().add_(self.TINY)
-        part = self.parts.get(weight) or Part.whole(weight.shape)
+        part = self.parts.get(weight) or ShardSpec.whole(weight.shape)
         if weight.ndim < 2:
             update = grad * self._mean(weight, "squares", square, pull).rsqrt()
         else:

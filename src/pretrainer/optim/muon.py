@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrainer.parallel.shard_spec import Part
+from pretrainer.parallel.shard_spec import ShardSpec
 
 # Each step maps a singular value s to a*s + b*s^3 + c*s^5; five of them bring all near 1.
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
@@ -71,7 +71,7 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         dtype: torch.dtype = torch.float32,
         times: Product = torch.bmm,
-        parts: Mapping[Tensor, Part] | None = None,
+        parts: Mapping[Tensor, ShardSpec] | None = None,
         device: torch.device | None = None,
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
@@ -84,7 +84,7 @@ class Muon(torch.optim.Optimizer):
             alike = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    alike[self.parts.get(parameter) or Part.whole(parameter.shape)].append(
+                    alike[self.parts.get(parameter) or ShardSpec.whole(parameter.shape)].append(
                         parameter
                     )
             for part, parameters in alike.items():
@@ -92,7 +92,7 @@ class Muon(torch.optim.Optimizer):
                 for start in range(0, len(parameters), count):
                     self._update(parameters[start : start + count], part, group)
 
-    def _update(self, parameters: list[Any], part: Part, group: dict[str, Any]) -> None:
+    def _update(self, parameters: list[Any], part: ShardSpec, group: dict[str, Any]) -> None:
         grads = torch.stack([parameter.grad for parameter in parameters]).nan_to_num_(0, 0, 0)
         live = grads.new_ones(()) if self.found_inf is None else 1 - self.found_inf
         pull = live * (1 - group["momentum"])

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from pretrainer.optim.adaptive import Adafactor, BertAdam
 from pretrainer.optim.config import DECAYED, OptimConfig
 from pretrainer.optim.muon import Muon, Product
-from pretrainer.parallel.mesh import Grid
-from pretrainer.parallel.shard_spec import Box, Part, Piece
+from pretrainer.parallel.mesh import Mesh
+from pretrainer.parallel.shard_spec import LocalShard, ShardSpec, Slices
 
 # Of a table whose role is `rows`, only some rows learn, and the others must stay as they are.
-Role = Literal["hidden", "embedding", "head", "vector", "rows"]
+ParamGroup = Literal["hidden", "embedding", "head", "vector", "rows"]
 FIRST_LOSS_SCALE = 2.0**16
 STEPS_BEFORE_GROWTH = 1000
 WHOLE_SLOTS = ("step", "rows", "columns")  # the others are cut as their parameter is
@@ -25,9 +25,9 @@ WHOLE_SLOTS = ("step", "rows", "columns")  # the others are cut as their paramet
 class Trainable:
     name: str
     parameter: Tensor  # or this rank's part of it
-    role: Role
+    role: ParamGroup
     lr_scale: float = 1.0
-    part: Part | None = None
+    part: ShardSpec | None = None
 
 
 def _groups(items: Sequence[Trainable], settings: Any) -> list[dict[str, Any]]:
@@ -44,7 +44,7 @@ def _groups(items: Sequence[Trainable], settings: Any) -> list[dict[str, Any]]:
 
 
 def _elementwise(
-    groups: list[dict[str, Any]], settings: Any, parts: Mapping[Tensor, Part]
+    groups: list[dict[str, Any]], settings: Any, parts: Mapping[Tensor, ShardSpec]
 ) -> torch.optim.Optimizer:
     if settings.name == "adafactor":
         return Adafactor(groups, settings.lr, parts)
@@ -66,14 +66,14 @@ class Optimizer:
         config: OptimConfig,
         precision: str,
         times: Product = torch.bmm,
-        grid: Grid | None = None,
+        grid: Mesh | None = None,
     ) -> None:
         settings: Any = config  # resolved: no key is `auto` any more
         self._clip = config.clip
         self._parameters = {item.name: item.parameter for item in items}
         self._device = items[0].parameter.device
-        self._grid = grid or Grid(self._device)
-        self._places = {x.parameter: x.part or Part.whole(x.parameter.shape) for x in items}
+        self._grid = grid or Mesh(self._device)
+        self._places = {x.parameter: x.part or ShardSpec.whole(x.parameter.shape) for x in items}
         matrices = [item for item in items if config.name == "muon" and item.role == "hidden"]
         others = [item for item in items if config.name != "muon" or item.role != "hidden"]
         groups = _groups(others, settings)
@@ -104,7 +104,9 @@ class Optimizer:
         counted = [x.grad for x, part in self._places.items() if part.first and x.grad is not None]
         # A further replica counts nothing. PyTorch's zero would be on the host, and need a copy.
         norm = nn.utils.get_total_norm(counted) if counted else torch.zeros((), device=self._device)
-        return self._grid.total(norm.square()).sqrt() if self._grid.layout.ranks > 1 else norm
+        return (
+            self._grid.global_sum(norm.square()).sqrt() if self._grid.dims.world_size > 1 else norm
+        )
 
     @torch.no_grad()
     def step(self, lr: float, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,24 +140,24 @@ class Optimizer:
                 state |= {f"{name}/{slot}": value for slot, value in slots.items()}
         return state
 
-    def _part(self, key: str, shape: tuple[int, ...]) -> Part:
+    def _part(self, key: str, shape: tuple[int, ...]) -> ShardSpec:
         name, _, slot = key.rpartition("/")
         if not name:
             grid = self._grid
             return replace(
-                Part.whole(shape), first=not (grid.stage or grid.data_rank or grid.tensor)
+                ShardSpec.whole(shape), first=not (grid.pp_rank or grid.dp_rank or grid.tp_rank)
             )
         part = self._places[self._parameters[name]]
-        whole = replace(Part.whole(shape), first=part.first and not part.index)
+        whole = replace(ShardSpec.whole(shape), first=part.first and not part.index)
         return whole if slot in WHOLE_SLOTS else part
 
-    def pieces(self) -> dict[str, Piece]:
+    def pieces(self) -> dict[str, LocalShard]:
         """Return what this rank is to save."""
         found = ((key, self._part(key, x.shape), x) for key, x in self.tensors().items())
         return {key: part.piece(values) for key, part, values in found if part.first}
 
     def load(
-        self, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str, Box], Tensor]
+        self, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str, Slices], Tensor]
     ) -> None:
         """Take this rank's parts of the state, whose keys and whole shapes are `shapes`."""
         owners = {p: part for part in self._parts for g in part.param_groups for p in g["params"]}

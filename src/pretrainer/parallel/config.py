@@ -35,39 +35,49 @@ class ParallelConfig(Section):
 
 
 @dataclass(frozen=True)
-class RankLayout:
+class ParallelDims:
     """The ranks as a grid. Its last axes vary fastest, so they stay within a machine."""
 
-    pipeline: int = 1
-    replicas: int = 1
-    shards: int = 1
-    tensor: int = 1
+    pp: int = 1
+    dp_replicate: int = 1
+    dp_shard: int = 1
+    tp: int = 1
     offload: bool = False
 
     @property
-    def data(self) -> int:
+    def dp(self) -> int:
         """The ranks that read different examples."""
-        return self.replicas * self.shards
+        return self.dp_replicate * self.dp_shard
 
     @property
-    def ranks(self) -> int:
-        return self.pipeline * self.data * self.tensor
+    def world_size(self) -> int:
+        return self.pp * self.dp * self.tp
 
     @property
     def sharded(self) -> bool:
-        return self.shards > 1 or self.offload
+        return self.dp_shard > 1 or self.offload
 
     @property
     def split(self) -> bool:
         """Whether no rank has the whole model at hand."""
-        return self.sharded or self.pipeline * self.tensor > 1
+        return self.sharded or self.pp * self.tp > 1
+
+    def as_config_keys(self) -> dict[str, int | bool]:
+        """Return the sizes under the names that `plan --json` shows."""
+        return {
+            "pipeline": self.pp,
+            "replicas": self.dp_replicate,
+            "shards": self.dp_shard,
+            "tensor": self.tp,
+            "offload": self.offload,
+        }
 
     def __str__(self) -> str:
         words = {
-            "replicas": self.replicas,
-            "shards": self.shards,
-            "tensor-parallel": self.tensor,
-            "pipeline stages": self.pipeline,
+            "replicas": self.dp_replicate,
+            "shards": self.dp_shard,
+            "tensor-parallel": self.tp,
+            "pipeline stages": self.pp,
         }
         parts = " x ".join(f"{count} {name}" for name, count in words.items() if count > 1)
         return (parts or "1 process") + ", offloaded" * self.offload
@@ -89,7 +99,7 @@ def multiples_near(wanted: int, unit: int) -> str:
     return nearest(wanted, (x * unit for x in (wanted // unit, wanted // unit + 1) if x))
 
 
-def lay_out(config: ParallelConfig, ranks: int, large: bool = False) -> RankLayout:
+def build_parallel_dims(config: ParallelConfig, ranks: int, large: bool = False) -> ParallelDims:
     """`large` says whether the model is worth sharding, where the config leaves that open."""
     left, whole = ranks, config.tensor * config.pipeline * config.replicas
     for key in ("tensor", "pipeline", "replicas"):
@@ -105,4 +115,4 @@ def lay_out(config: ParallelConfig, ranks: int, large: bool = False) -> RankLayo
     implied = large or config.offload or config.replicas > 1
     shards = left if (implied if config.shard == "auto" else config.shard) else 1
     replicas = left * config.replicas // shards
-    return RankLayout(config.pipeline, replicas, shards, config.tensor, config.offload)
+    return ParallelDims(config.pipeline, replicas, shards, config.tensor, config.offload)

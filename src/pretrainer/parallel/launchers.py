@@ -18,7 +18,7 @@ _MPI_VARIABLES = (
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -56,7 +56,7 @@ def _tasks_on(node: int, counts: str) -> int:
     return each[node] if node < len(each) else 1
 
 
-def _seat_under_mpi(names: tuple[str, ...]) -> Seat | None:
+def _seat_under_mpi(names: tuple[str, ...]) -> RankInfo | None:
     rank, size, local_rank, local_size = map(_number, names)
     if size < 2:
         return None
@@ -66,10 +66,10 @@ def _seat_under_mpi(names: tuple[str, ...]) -> Seat | None:
             "in `mpirun -x MASTER_ADDR=HOST`."
         )
     address = os.environ.get("MASTER_ADDR", "127.0.0.1"), _number("MASTER_PORT", 29_500)
-    return Seat(rank, size, local_rank, local_size, *address, not rank)
+    return RankInfo(rank, size, local_rank, local_size, *address, not rank)
 
 
-def find_seat() -> Seat | None:
+def find_rank_info() -> RankInfo | None:
     """Return None unless a launcher has started several ranks."""
     env = os.environ
     if "WORLD_SIZE" in env:
@@ -78,7 +78,9 @@ def find_seat() -> Seat | None:
         rank, agent = _number("RANK"), env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         local = _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 0)
         address = env.get("MASTER_ADDR", "127.0.0.1"), _number("MASTER_PORT")
-        return Seat(rank, size, *local, *address, not (rank or agent), "TORCHELASTIC_RUN_ID" in env)
+        return RankInfo(
+            rank, size, *local, *address, not (rank or agent), "TORCHELASTIC_RUN_ID" in env
+        )
     for names in _MPI_VARIABLES:
         if names[-1] in env:
             return _seat_under_mpi(names)
@@ -89,7 +91,7 @@ def find_seat() -> Seat | None:
     local = _number("SLURM_LOCALID"), _tasks_on(_number("SLURM_NODEID", 0), tasks)
     host = env.get("MASTER_ADDR") or first_host(env.get("SLURM_STEP_NODELIST", "127.0.0.1"))
     port = _number("MASTER_PORT", 20_000 + _number("SLURM_JOB_ID", 0) % 10_000)
-    return Seat(rank, size, *local, host, port, not rank)
+    return RankInfo(rank, size, *local, host, port, not rank)
 
 
 @contextmanager
@@ -98,6 +100,6 @@ def told_once() -> Iterator[None]:
     try:
         yield
     except UserError:
-        seat = find_seat()
+        seat = find_rank_info()
         time.sleep(3 if seat and seat.dies_with_parent and seat.local_rank else 0)
         raise

@@ -19,10 +19,10 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import RESUMES, PretrainerError, UserError, first_line
 from pretrainer.core.files import value_digest
 from pretrainer.parallel import network
-from pretrainer.parallel.comm import Team
+from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.hangs import DeviceProgress
-from pretrainer.parallel.launchers import Seat
-from pretrainer.parallel.watchdog import NEVER, Watch
+from pretrainer.parallel.launchers import RankInfo
+from pretrainer.parallel.watchdog import NEVER, Watchdog
 
 LEAST_TO_JOIN = 120.0  # seconds; imports from a shared disk are slow
 QUIET_WAIT = 10.0  # seconds after which a rank says that it is waiting for others
@@ -37,16 +37,16 @@ class TooFewOpenFiles(UserError):
     """The limit on open files leaves no room for the sockets between the ranks."""
 
 
-class World(Team):
+class GlooComm(Comm):
     """It talks over gloo whatever the device, so that the host never waits for a GPU."""
 
-    def __init__(self, seat: Seat, watch: Watch | None = None, group: Any = None) -> None:
+    def __init__(self, seat: RankInfo, watch: Watchdog | None = None, group: Any = None) -> None:
         """Without a `group` it uses the default one, and opens one more for another thread."""
         self.rank, self.size, self.local_size = seat.rank, seat.size, seat.local_size
         self._group, self._watch = group, watch
-        self._other = self if group else World(seat, None, dist.new_group(None, NEVER, "gloo"))
+        self._other = self if group else GlooComm(seat, None, dist.new_group(None, NEVER, "gloo"))
 
-    def tick(self) -> None:
+    def heartbeat(self) -> None:
         if self._watch:
             self._watch.tick()
 
@@ -54,49 +54,49 @@ class World(Team):
         if self._watch and self._watch.device_progress:
             self._watch.device_progress.mark(finished_step)
 
-    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        self.tick()
+    def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
+        self.heartbeat()
         found = torch.zeros(self.size, len(numbers), dtype=torch.int64)
         dist.all_gather(list(found), torch.tensor(numbers, dtype=torch.int64), self._group)
         return found.tolist()
 
-    def add(self, numbers: Sequence[int]) -> list[int]:
-        self.tick()
+    def all_reduce(self, numbers: Sequence[int]) -> list[int]:
+        self.heartbeat()
         dist.all_reduce(totals := torch.tensor(numbers, dtype=torch.int64), group=self._group)
         return totals.tolist()
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         data = json.dumps(value).encode()
-        sizes = self.add([len(data) * (rank == self.rank) for rank in range(self.size)])
+        sizes = self.all_reduce([len(data) * (rank == self.rank) for rank in range(self.size)])
         own = torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8)
         dist.all_gather(found := [torch.empty_like(own) for _ in sizes], own, self._group)
         return [json.loads(x.numpy().tobytes()) for x in found]
 
-    def from_leader(self, make: Callable[[], Any]) -> Any:
-        data = json.dumps(make()).encode() if self.leads else b""
-        (size,) = self.add([len(data)])
+    def broadcast_object(self, make: Callable[[], Any]) -> Any:
+        data = json.dumps(make()).encode() if self.is_main else b""
+        (size,) = self.all_reduce([len(data)])
         shared = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
         dist.broadcast(shared, 0, self._group)
         return json.loads(shared.numpy().tobytes())
 
     @contextmanager
-    def patiently(self, seconds: float = math.inf) -> Iterator[None]:
+    def extend_timeout(self, seconds: float = math.inf) -> Iterator[None]:
         assert self._watch is not None
         before = self._watch.patience
         if seconds < before:  # the clock starts when the slowest is here
-            self.add([0])
-            self.tick()
+            self.all_reduce([0])
+            self.heartbeat()
         self._watch.patience = seconds
         yield
-        self.add([0])
-        self.tick()
+        self.all_reduce([0])
+        self.heartbeat()
         self._watch.patience = before
 
-    def background(self) -> Team:
+    def background(self) -> Comm:
         return self._other
 
 
-def _fresh(store: Any, seat: Seat, seconds: float, route: network.Route | None) -> Any:
+def _fresh(store: Any, seat: RankInfo, seconds: float, route: network.Route | None) -> Any:
     """Return a part of the store that is this attempt's alone.
 
     After a restart, torchrun's store still holds the addresses of dead ranks, and its agents do
@@ -133,7 +133,7 @@ def _fresh(store: Any, seat: Seat, seconds: float, route: network.Route | None) 
     )
 
 
-def _await_store(seat: Seat, seconds: float) -> None:
+def _await_store(seat: RankInfo, seconds: float) -> None:
     """Wait until the store listens. PyTorch would retry far past its limit, with C++ traces."""
     started, told = time.monotonic(), seat.local_rank > 0
     while True:
@@ -149,7 +149,7 @@ def _await_store(seat: Seat, seconds: float) -> None:
         time.sleep(0.1)
 
 
-def _connect(seat: Seat, seconds: float, listener: int | None) -> tuple[Any, str | None]:
+def _connect(seat: RankInfo, seconds: float, listener: int | None) -> tuple[Any, str | None]:
     """Return the job's store, and the network interface that leads to the other ranks."""
     if seat.size == 1:
         route = network.route_to("127.0.0.1", 1)
@@ -172,7 +172,7 @@ def _connect(seat: Seat, seconds: float, listener: int | None) -> tuple[Any, str
         ) from None
 
 
-def _require_open_files(seat: Seat) -> None:
+def _require_open_files(seat: RankInfo) -> None:
     limit = network.raise_open_file_limit()
     if limit is not None and limit < network.open_files_needed(seat.size):
         raise TooFewOpenFiles(
@@ -181,7 +181,7 @@ def _require_open_files(seat: Seat) -> None:
         )
 
 
-def _open_groups(store: Any, seat: Seat, device: torch.device, watch: Watch) -> World:
+def _open_groups(store: Any, seat: RankInfo, device: torch.device, watch: Watchdog) -> GlooComm:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     interface, known = os.environ.get(network.GLOO_INTERFACE), network.interfaces()
     if interface and not known.keys() >= set(interface.split(",")):
@@ -193,7 +193,7 @@ def _open_groups(store: Any, seat: Seat, device: torch.device, watch: Watch) -> 
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     try:
         dist.init_process_group(backend, None, NEVER, seat.size, seat.rank, store)
-        world = World(seat, watch)
+        world = GlooComm(seat, watch)
     except RuntimeError as error:
         interface = interface or "that its host name resolves to"
         raise watch.explain() or CannotConnect(
@@ -204,7 +204,7 @@ def _open_groups(store: Any, seat: Seat, device: torch.device, watch: Watch) -> 
     return world
 
 
-def placed_by_host(seat: Seat, store: Any, host: str) -> Seat:
+def placed_by_host(seat: RankInfo, store: Any, host: str) -> RankInfo:
     """Find out which ranks share this machine, where the launcher has not said so."""
     store.set(f"host/{seat.rank}", host)
     hosts = store.multi_get([f"host/{rank}" for rank in range(seat.size)])
@@ -212,7 +212,7 @@ def placed_by_host(seat: Seat, store: Any, host: str) -> Seat:
     return replace(seat, local_rank=seat.local_rank or here.index(seat.rank), local_size=len(here))
 
 
-def _take_device(device: torch.device, seat: Seat) -> None:
+def _take_device(device: torch.device, seat: RankInfo) -> None:
     if device.type == "mps":
         raise UserError("parallel: MPS trains in one process. Remove it, or set train.device=cpu.")
     if device.type == "cuda":
@@ -234,14 +234,14 @@ def _is_broken_connection(error: BaseException | None) -> bool:
 
 
 @contextmanager
-def joined(
-    seat: Seat,
+def process_group(
+    seat: RankInfo,
     device: torch.device,
     timeout: float,
     report: Callable[[PretrainerError], None],
     listener: int | None = None,
     dumps: Path | None = None,
-) -> Iterator[Team]:
+) -> Iterator[Comm]:
     """Work as one of several ranks. Of a failure, exactly one of them tells.
 
     `report` is called, just before the process is ended, for one that cannot be raised. If the
@@ -253,14 +253,14 @@ def joined(
     store, interface = _connect(seat, max(timeout, LEAST_TO_JOIN), listener)
     if not seat.local_size:
         seat = placed_by_host(seat, store, socket.gethostname())
-    watch = Watch(dist.PrefixStore("watch", store.clone()), seat, device, timeout, report, dumps)
+    watch = Watchdog(dist.PrefixStore("watch", store.clone()), seat, device, timeout, report, dumps)
     watch.start()
     try:
         _take_device(device, seat)
         watch.device_progress = DeviceProgress(device)
         with network.gloo_interface(interface):  # the device mesh opens further groups
             yield (world := _open_groups(store, seat, device, watch))
-        world.add([0])
+        world.all_reduce([0])
     except Exception as error:
         if _is_broken_connection(error):
             lost = f"Rank {seat.rank} lost its connection to the others: {first_line(error)}."
@@ -272,7 +272,7 @@ def joined(
         raise
     else:
         watch.stop()
-        world.add([0])  # rank 0's store must outlast the others' last beat
+        world.all_reduce([0])  # rank 0's store must outlast the others' last beat
     finally:
         watch.stop()
         if seat.size == 1 and dist.is_initialized():  # with peers gone, it could hang

@@ -9,54 +9,54 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Box = tuple[range, ...]  # the indexes along each axis
+Slices = tuple[range, ...]  # the indexes along each axis
 
 
-def whole_box(shape: tuple[int, ...]) -> Box:
+def whole_box(shape: tuple[int, ...]) -> Slices:
     return tuple(map(range, shape))
 
 
-def slices(box: Box) -> tuple[slice, ...]:
+def slices(box: Slices) -> tuple[slice, ...]:
     return tuple(slice(axis.start, axis.stop) for axis in box)
 
 
-def volume(box: Box) -> int:
+def volume(box: Slices) -> int:
     return math.prod(map(len, box))
 
 
-def cut(box: Box, axis: int, index: int, count: int) -> Box:
+def cut(box: Slices, axis: int, index: int, count: int) -> Slices:
     """Return one of `count` chunks, as FSDP cuts them: the last may be short or empty."""
     span, size = box[axis], -(-len(box[axis]) // count)
     return (*box[:axis], span[index * size : (index + 1) * size], *box[axis + 1 :])
 
 
-class Piece(NamedTuple):
+class LocalShard(NamedTuple):
     """The values in `box` of a tensor of `shape`."""
 
     values: Tensor
     shape: tuple[int, ...]
-    box: Box
+    box: Slices
 
 
 @dataclass(frozen=True)
-class Part:
+class ShardSpec:
     shape: tuple[int, ...]  # of the whole
-    boxes: tuple[Box, ...]  # of each rank in `group`
+    boxes: tuple[Slices, ...]  # of each rank in `group`
     index: int = 0
     group: Any = None  # the ranks that together hold it once
     copies: Any = None  # the ranks that hold this very part, and share the work on it
     first: bool = True  # whether this is the copy that is counted and saved
 
     @classmethod
-    def whole(cls, shape: tuple[int, ...]) -> "Part":
+    def whole(cls, shape: tuple[int, ...]) -> "ShardSpec":
         return cls(tuple(shape), (whole_box(shape),))
 
     @property
-    def box(self) -> Box:
+    def box(self) -> Slices:
         return self.boxes[self.index]
 
-    def piece(self, values: Tensor) -> Piece:
-        return Piece(values, self.shape, self.box)
+    def piece(self, values: Tensor) -> LocalShard:
+        return LocalShard(values, self.shape, self.box)
 
     def of(self, whole: Tensor) -> Tensor:
         """Return this part of `whole`, whose axes of length 1 may stand for longer ones."""

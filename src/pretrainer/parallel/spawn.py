@@ -16,11 +16,11 @@ from typing import Any
 
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.errors import RESUMES, PretrainerError
-from pretrainer.parallel.launchers import Seat, usable_cores
+from pretrainer.parallel.launchers import RankInfo, usable_cores
 from pretrainer.parallel.signals import declare_last_run, stop_requests
 
 # A rank's work gets its seat, a function that reports a failure, and the store's listening socket.
-Work = Callable[[Seat, Callable[[BaseException], None], int | None], Any]
+Work = Callable[[RankInfo, Callable[[BaseException], None], int | None], Any]
 
 
 class _Line(io.TextIOBase):
@@ -44,7 +44,12 @@ class _Line(io.TextIOBase):
 
 
 def _rank(
-    work: Work, seat: Seat, pipe: Connection, listener: Any, environment: dict[str, str], tty: bool
+    work: Work,
+    seat: RankInfo,
+    pipe: Connection,
+    listener: Any,
+    environment: dict[str, str],
+    tty: bool,
 ) -> None:
     line = _Line(pipe)
     threading.Thread(target=line.die_with_parent, daemon=True).start()
@@ -160,7 +165,7 @@ def run_ranks(work: Work, count: int, preload: list[str], needs_main: bool) -> A
                 _start_server(preload)
             host, port = listener.getsockname()
             for rank in range(count):
-                seat = Seat(rank, count, rank, count, host, port, not rank)
+                seat = RankInfo(rank, count, rank, count, host, port, not rank)
                 ours, theirs = context.Pipe()
                 handed = None if rank else listener, _environment(count), sys.stderr.isatty()
                 process = context.Process(target=_rank, args=(work, seat, theirs, *handed))

@@ -23,7 +23,7 @@ import torch
 
 from pretrainer.core.errors import RESUMES, PretrainerError
 from pretrainer.parallel.hangs import DeviceProgress, dump_flight_recorder
-from pretrainer.parallel.launchers import Seat
+from pretrainer.parallel.launchers import RankInfo
 from pretrainer.parallel.network import INTERFACE_FIX
 
 TICK = 0.25  # seconds between two looks at the time limits, and between a small job's heartbeats
@@ -36,7 +36,7 @@ _TORCH, _DISTRIBUTED = (os.sep.join(["", *x, ""]) for x in (["torch"], ["torch",
 _NO_VERDICT = "null"
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
     number: int
     device_marks: int  # see DeviceProgress
     device_step: int
@@ -59,13 +59,13 @@ def beat_seconds(ranks: int) -> float:
     return TICK * max(1, ranks / RANKS_AT_FULL_RATE)
 
 
-def _ranks(numbers: list[int], beats: dict[int, Beat]) -> str:
+def _ranks(numbers: list[int], beats: dict[int, Heartbeat]) -> str:
     names = [f"{n} ({beats[n].process})" if n in beats else str(n) for n in numbers[:8]]
     more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
     return f"{'Ranks' if len(numbers) > 1 else 'Rank'} {', '.join(names)}{more}"
 
 
-def describe_hang(beats: dict[int, Beat], seconds: float) -> str:
+def describe_hang(beats: dict[int, Heartbeat], seconds: float) -> str:
     """Name the ranks that the others are waiting for, given every rank's heartbeat."""
     lag = {rank: (beat.device_marks, beat.waiting, beat.ticks) for rank, beat in beats.items()}
     least = min(lag.values())
@@ -85,11 +85,11 @@ def describe_hang(beats: dict[int, Beat], seconds: float) -> str:
     return message
 
 
-class Watch:
+class Watchdog:
     def __init__(
         self,
         store: Any,
-        seat: Seat,
+        seat: RankInfo,
         device: torch.device,
         timeout: float,
         report: Callable[[PretrainerError], None],
@@ -111,7 +111,7 @@ class Watch:
         self._now = self._progressed = self._answered = 0.0
         self._ticks, self._lost, self._broken = 0, False, False
         self._heard = dict.fromkeys(self._watched, 0.0)
-        self._beats: dict[int, Beat] = {}
+        self._beats: dict[int, Heartbeat] = {}
         self._verdict: Verdict | None = None  # the first that any rank has given
         self._stopped, self._ending = threading.Event(), threading.Lock()
         self._threads = [threading.Thread(target=x, daemon=True) for x in (self._beat, self._judge)]
@@ -130,7 +130,7 @@ class Watch:
         for thread in self._threads:
             thread.join(self._dead_after)
 
-    def _own_beat(self, number: int) -> Beat:
+    def _own_beat(self, number: int) -> Heartbeat:
         waiting, place = False, ""
         if self._now - self._progressed > 2 * TICK:
             frames = list(traceback.walk_stack(sys._current_frames().get(self._thread)))
@@ -144,7 +144,7 @@ class Watch:
         with suppress(RuntimeError):  # a failed GPU raises the same error in the training thread
             marks, step = self.device_progress.poll() if self.device_progress else (0, 0)
         process = f"process {os.getpid()} on {socket.gethostname()}"
-        return Beat(number, marks, step, waiting, self._ticks, self._broken, place, process)
+        return Heartbeat(number, marks, step, waiting, self._ticks, self._broken, place, process)
 
     def exchange_beats(self, number: int) -> None:
         """Write this rank's heartbeat, and read those that it watches: two requests in all."""
@@ -153,7 +153,9 @@ class Watch:
         verdict, *found = map(json.loads, self._store.multi_get(keys))
         if verdict:
             self._verdict = Verdict(*verdict)
-        beats = {rank: Beat(*values) for rank, values in zip(self._watched, found, strict=True)}
+        beats = {
+            rank: Heartbeat(*values) for rank, values in zip(self._watched, found, strict=True)
+        }
         for rank, beat in beats.items():
             if beat != self._beats.get(rank):
                 self._heard[rank] = self._now

@@ -18,7 +18,7 @@ from pretrainer.pickles.verdicts import judge
 from pretrainer.pickles.vm import Ledger, Machine
 
 STREAM_MAGIC, STREAM_VERSION = 0x1950A86A20F9469CFC6C, 1001
-_MOST_STRANGERS = 2_000  # entries that are opened only to see whether they are pickles
+_MAX_STRANGERS = 2_000  # entries that are opened only to see whether they are pickles
 
 
 @dataclass
@@ -137,8 +137,8 @@ class _Reader:
 
     def _refuse_pickles(self, archive: Archive, entries: list[Entry], fix: str) -> None:
         """Refuse a pickle among entries that PyTorch would not load, once its imports are noted."""
-        if len(entries) > _MOST_STRANGERS:
-            raise PastLimit(f"its zip archive has over {_MOST_STRANGERS:,} entries of other kinds")
+        if len(entries) > _MAX_STRANGERS:
+            raise PastLimit(f"its zip archive has over {_MAX_STRANGERS:,} entries of other kinds")
         for extent in map(archive.extent, entries):
             head = data.head(extent, HEAD)
             if (kind := sniff(head, extent.size)) in (*PICKLES, *PACKED):

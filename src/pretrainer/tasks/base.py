@@ -15,13 +15,13 @@ from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import LONGEST_AUTO, Objective
 from pretrainer.objectives.common.tabular import fitted
-from pretrainer.tasks.data.dataset import TaskRecords
+from pretrainer.tasks.data.dataset import TaskDataset
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.data.store.dataset import Records
-    from pretrainer.models.base import Batch, Network
+    from pretrainer.data.store.dataset import TokenizedDataset
+    from pretrainer.models.base import Batch, ModelBase
     from pretrainer.tokenization.tokenizer import Tokenizer
 
 # What a model makes of one record. Under `truth` is what its file says, if that was read.
@@ -44,18 +44,18 @@ def standard(answers: Sequence[Answer], vectors: Sequence[str]) -> str:
 class Task(Objective):
     """One forward pass gives `logits`, and those the `sums` and each example's `outputs`."""
 
-    judged = True
+    is_task = True
     measures: ClassVar[tuple[str, ...]] = ()  # the first one chooses the best step
     vectors: ClassVar[tuple[str, ...]] = ()  # of a prediction, which `predict` adds if asked
     tuning_epochs: ClassVar[int] = 3  # for a loaded model
     tuning_batch: ClassVar[int] = 32
-    continued_rate = 0.4
+    pretrained_lr_factor = 0.4
 
-    def measured(self, parts: Sequence[Records]) -> tuple[str, ...]:
+    def measured(self, parts: Sequence[TokenizedDataset]) -> tuple[str, ...]:
         """Name the metrics that these held-out records will have."""
         return (*self.measures, "loss")
 
-    def logits(self, model: Network, batch: Batch) -> Any:
+    def logits(self, model: ModelBase, batch: Batch) -> Any:
         return model(batch, returns="logits")[self.heads[0]]
 
     def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
@@ -86,14 +86,14 @@ class Task(Objective):
         """Return the answer and the truth as the report shows them."""
         return answer["label"], answer["truth"]
 
-    def loss(self, model: Network, batch: Batch) -> dict[str, Tensor]:
+    def loss(self, model: ModelBase, batch: Batch) -> dict[str, Tensor]:
         return self.sums(self.logits(model, batch), batch)
 
     def counts(self, batch: Arrays) -> dict[str, int]:
         tokens = sum(real_tokens(batch, name) for name in SEQUENCES)
         return {"tokens": tokens} | dict.fromkeys(("loss", "acc"), len(batch["class"]))
 
-    def guessing_loss(self, model: Network) -> float:
+    def uniform_loss(self, model: ModelBase) -> float:
         """A confident model's held-out loss may pass a guess's while it answers far better."""
         return math.inf
 
@@ -107,8 +107,8 @@ class Case(NamedTuple):
 class Cases:
     """Each record once or, given how many `windows` each has, once for each of those."""
 
-    def __init__(self, records: Records, windows: Sequence[int] | None = None) -> None:
-        assert isinstance(records, TaskRecords)
+    def __init__(self, records: TokenizedDataset, windows: Sequence[int] | None = None) -> None:
+        assert isinstance(records, TaskDataset)
         self.records, self.held_out = records, False
         counts = np.ones(len(records), np.int64) if windows is None else windows
         self._before = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
@@ -153,14 +153,14 @@ class TextTask(Task):
         return tokenizer.framed() if cls.decoder else tokenizer.separating()
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
+    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
         """Padding is not computed, so room for later, longer inputs costs nothing."""
         return LONGEST_AUTO
 
-    def source(self, records: Records) -> Any:
+    def source(self, records: TokenizedDataset) -> Any:
         return Cases(records)
 
-    def held_out_source(self, records: Records) -> Any:
+    def validation_source(self, records: TokenizedDataset) -> Any:
         source = self.source(records)
         source.held_out = True
         return source
@@ -181,7 +181,7 @@ class TextTask(Task):
         inputs = inputs if len(inputs) else np.array([self.tokenizer.end_id or 0])
         return {"inputs": inputs, "segments": np.zeros_like(inputs)}
 
-    def shortfalls(self, records: Any) -> dict[str, int]:
+    def truncation_counts(self, records: Any) -> dict[str, int]:
         first, second = records.lengths(0), records.lengths(1)
         joint = first + second + len(self.frame.between) * (second > 0)
         return {

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from pretrainer.data.config import Layout
     from pretrainer.models.base import Batch
-    from pretrainer.models.requirements import Needs
+    from pretrainer.models.requirements import ModelRequirements
 
 
 def chosen_class(labels: Sequence[str], logits: Sequence[float]) -> Answer:
@@ -116,7 +116,7 @@ class Classifier(OnTexts, Classifying):
             return self
 
     layout: ClassVar[Layout] = "classes"
-    streams = True
+    dual_encoder = True
     stacked: ClassVar[tuple[str, ...]] = ("soft",)
 
     def source(self, records: Any) -> Any:
@@ -157,7 +157,7 @@ class Siamese(Classifier):
         super().__init__(*args)
         self.dual = True
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         return replace(super().needs(name), dual=True)
 
 

@@ -17,7 +17,7 @@ from pretrainer.tasks.metrics import answer_scores
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.models.base import Batch, Network
+    from pretrainer.models.base import Batch, ModelBase
 
 
 def by_id(answers: Sequence[Answer], key: str) -> str:
@@ -60,7 +60,7 @@ class ExtractiveQa(TextTask):
         )
         return [about] * bool(count)
 
-    def shortfalls(self, records: Any) -> dict[str, int]:
+    def truncation_counts(self, records: Any) -> dict[str, int]:
         size, _, counts = self._windows(questions := records.lengths(0), records.lengths(1))
         cut = questions + size > self.pair_room
         return {"windowed": int((counts > 1).sum()), "truncated": int(cut.sum())}
@@ -88,10 +88,10 @@ class ExtractiveQa(TextTask):
     def counts(self, batch: Arrays) -> dict[str, int]:
         return super().counts(batch | {"class": batch["start"]})
 
-    def logits(self, model: Network, batch: Batch) -> Any:
-        from pretrainer.models.model import rows_of
+    def logits(self, model: ModelBase, batch: Batch) -> Any:
+        from pretrainer.models.model import sequence_batch
 
-        logits, real = super().logits(model, batch), rows_of(batch).real
+        logits, real = super().logits(model, batch), sequence_batch(batch).real
         return logits if real is None else logits.masked_fill(~real[..., None], -np.inf)
 
     def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:

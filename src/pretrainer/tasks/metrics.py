@@ -12,7 +12,7 @@ import numpy as np
 
 from pretrainer.tokenization.word_boundaries import HAN
 
-MOST_CONFUSED = 100  # classes
+MAX_CONFUSED = 100  # classes
 _CHUNKED = re.compile(r"([BIMESLU])(?:[-_](.*))?", re.DOTALL)
 
 
@@ -49,7 +49,7 @@ def class_scores(
     scores = {"acc": found["f1"], "macro_f1": found["macro_f1"]}
     scores["mcc"] = excess / ((spreads[0] * spreads[1]) ** 0.5 or 1.0)
     scores["by_label"] = {x: found["by_label"][x] for x in labels if x in found["by_label"]}
-    if len(labels) <= MOST_CONFUSED:
+    if len(labels) <= MAX_CONFUSED:
         pairs = Counter(zip(given, true, strict=True))
         scores["confusion"] = [[pairs[row, column] for column in labels] for row in labels]
     return scores

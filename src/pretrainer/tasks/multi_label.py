@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pretrainer.models.base import Batch
-    from pretrainer.models.requirements import Needs
+    from pretrainer.models.requirements import ModelRequirements
 
 
 class MultiLabel(Classifier):
@@ -31,7 +31,7 @@ class MultiLabel(Classifier):
     measures = ("f1", "acc", "macro_f1", "precision", "recall")
     stacked = ("marks",)
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         return replace(super().needs(name), problem="multi_label")
 
     def first_bias(self, records: Sequence[Any]) -> np.ndarray:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pretrainer.models.base import Batch
-    from pretrainer.models.requirements import Needs
+    from pretrainer.models.requirements import ModelRequirements
 
 TASKS_KEY = "objective.tasks"
 
@@ -66,7 +66,7 @@ class MultiTask(TextTask):
     def _edges(self) -> list[int]:
         return [0, *accumulate(len(task.labels) for task in self.options.tasks)]
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         return replace(super().needs(name), groups=tuple(np.diff(self._edges).tolist()))
 
     def measured(self, parts: Sequence[Any]) -> tuple[str, ...]:

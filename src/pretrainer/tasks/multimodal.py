@@ -15,11 +15,11 @@ from pretrainer.tasks.text2text import Writing
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.models.base import Batch, Network
+    from pretrainer.models.base import Batch, ModelBase
 
 
 class ImageClassifier(ImageClassification, Classifying):
-    def loss(self, model: Network, batch: Batch) -> dict[str, Tensor]:
+    def loss(self, model: ModelBase, batch: Batch) -> dict[str, Tensor]:
         return Objective.loss(self, model, batch)
 
     def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:

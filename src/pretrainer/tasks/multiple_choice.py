@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from pretrainer.core.config import Auto, Count, Section, chosen
+from pretrainer.core.config import Auto, Count, Section, value_or
 from pretrainer.data.config import Layout
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import joined
+from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.common.tabular import fitted
 from pretrainer.tasks.base import Answer, Case, SeveralRows, about
 from pretrainer.tasks.classifier import chosen_class, mean_class
 from pretrainer.tasks.extractive_qa import by_id
 
 if TYPE_CHECKING:
-    from pretrainer.models.base import Batch, Network
+    from pretrainer.models.base import Batch, ModelBase
 
 
 class MultipleChoice(SeveralRows):
@@ -37,7 +37,7 @@ class MultipleChoice(SeveralRows):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.rows = chosen(self.options.choices, 1)
+        self.rows = value_or(self.options.choices, 1)
 
     @classmethod
     def resolve(cls, options: Any, records: Sequence[Any], known: Sequence[str]) -> Any:
@@ -48,13 +48,13 @@ class MultipleChoice(SeveralRows):
         question, *passage = case.pieces[case.facts["choices"] :]
         if not passage:
             return question, choice
-        return joined(choice, self.frame.between, question), passage[0]
+        return concat_ids(choice, self.frame.between, question), passage[0]
 
     def _is_cut(self, case: Case) -> bool:
         longest = max(case.pieces[: case.facts["choices"]], key=len)
         return sum(map(len, self.texts(case, longest))) > self.pair_room
 
-    def shortfalls(self, records: Any) -> dict[str, int]:
+    def truncation_counts(self, records: Any) -> dict[str, int]:
         source, totals = self.source(records), np.diff(records.texts.offsets[records.documents])
         long = np.flatnonzero(totals[records.rows] > self.pair_room - len(self.frame.between))
         return {"truncated": sum(self._is_cut(source[index]) for index in long)}
@@ -65,7 +65,7 @@ class MultipleChoice(SeveralRows):
         correct = case.facts.get("correct")
         return self.end_to_end(rows) | {"class": IGNORE if correct is None else correct}
 
-    def logits(self, model: Network, batch: Batch) -> Any:
+    def logits(self, model: ModelBase, batch: Batch) -> Any:
         logits = super().logits(model, batch).view_as(batch["sizes"])
         return logits.masked_fill(batch["sizes"] == 0, -np.inf)
 
@@ -105,7 +105,7 @@ class Cloze(MultipleChoice):
     def _sides(self, case: Case) -> list[np.ndarray]:
         parts, mask = case.pieces[case.facts["choices"] :], [self.tokenizer.special["mask"]]
         sides = parts[: case.facts["blank"] + 1], parts[case.facts["blank"] + 1 :]
-        return [joined(*(joined(mask, part) for part in side))[1:] for side in sides]
+        return [concat_ids(*(concat_ids(mask, part) for part in side))[1:] for side in sides]
 
     def _room(self, choice: np.ndarray) -> int:
         return max(0, self.pair_room - len(choice) - len(self.frame.between))
@@ -117,7 +117,7 @@ class Cloze(MultipleChoice):
     def texts(self, case: Case, choice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         left, right = self._sides(case)
         before, after = fitted(len(left), len(right), self._room(choice))
-        return choice, joined(left[len(left) - before :], self.frame.between, right[:after])
+        return choice, concat_ids(left[len(left) - before :], self.frame.between, right[:after])
 
     def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
         """The likeliest pairs are settled first, and a record uses each candidate once."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from pretrainer.data.sampling.collate import Arrays, Example, real_tokens
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import joined
+from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.cls import Classes
 from pretrainer.tasks.base import Answer, Cases, TextTask, about, sampled, tsv
 from pretrainer.tasks.classifier import Classifying
@@ -21,8 +21,8 @@ from pretrainer.tasks.metrics import chunked, entities, set_scores
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.models.base import Batch, Network
-    from pretrainer.models.requirements import Needs
+    from pretrainer.models.base import Batch, ModelBase
+    from pretrainer.models.requirements import ModelRequirements
 
 
 UNFRAMED = "no special tokens around its words"
@@ -41,9 +41,9 @@ class Tagging(TextTask, Classifying):
     heads = ("tag",)
     vectors = ()
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         unequal = None if self.options.framed else UNFRAMED
-        return replace(super().needs(name), crf=self.options.crf, unequal=unequal)
+        return replace(super().needs(name), crf=self.options.crf, export_blocker=unequal)
 
     def measured(self, parts: Sequence[Any]) -> tuple[str, ...]:
         spans = ("f1", "precision", "recall", "macro_f1") * chunked(self.labels)
@@ -71,7 +71,7 @@ class Tagging(TextTask, Classifying):
             windows[index] = len(self._cuts(records.facts(index)["starts"], lengths[index])) - 1
         return Cases(records, windows)
 
-    def shortfalls(self, records: Any) -> dict[str, int]:
+    def truncation_counts(self, records: Any) -> dict[str, int]:
         return {"windowed": int((records.lengths(0) > self.room).sum())}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
@@ -80,7 +80,7 @@ class Tagging(TextTask, Classifying):
         first, end = self._cuts(starts, len(tokens))[window : window + 2]
         own = tokens[starts[first] : [*starts, len(tokens)][end]][: self.room]
         before, _, after = self.frame if self.options.framed else ([], [], [])
-        inputs = joined(before, own, after)
+        inputs = concat_ids(before, own, after)
         labels = np.full(len(inputs), IGNORE)
         labels[np.add(starts[first:end], len(before) - starts[first])] = tags[first:end]
         return {"inputs": inputs, "labels": labels}
@@ -89,7 +89,7 @@ class Tagging(TextTask, Classifying):
         words = int((batch["labels"] != IGNORE).sum())
         return {"tokens": real_tokens(batch, "inputs"), "loss": words, "acc": words}
 
-    def logits(self, model: Network, batch: Batch) -> Any:
+    def logits(self, model: ModelBase, batch: Batch) -> Any:
         """Return the words' logits and tags, each row's at its start, and any transitions."""
         results, unscored = model(batch, returns="logits"), batch["labels"] == IGNORE
         order = unscored.byte().argsort(dim=1, stable=True)

@@ -16,14 +16,14 @@ from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import read_json, user_path
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import joined
+from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.common.tabular import fitted
 from pretrainer.tasks.base import TextTask
 from pretrainer.tasks.classifier import Classifying
 
 if TYPE_CHECKING:
-    from pretrainer.models.base import Batch, Network
-    from pretrainer.models.requirements import Needs
+    from pretrainer.models.base import Batch, ModelBase
+    from pretrainer.models.requirements import ModelRequirements
 
 FIRST, SECOND, ANSWER = "[TEXT_A]", "[TEXT_B]", "[ANS]"
 _SLOTS = re.compile(r"( ?)(\[TEXT_[AB]\]|\[ANS\])")
@@ -84,7 +84,7 @@ class Prompt(TextTask, Classifying):
     def labels(self) -> tuple[str, ...]:
         return tuple(self.options.answer_words)
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         return replace(super().needs(name), labels=())
 
     @cached_property
@@ -129,7 +129,7 @@ class Prompt(TextTask, Classifying):
         assert self._words
         return super().source(records)
 
-    def shortfalls(self, records: Any) -> dict[str, int]:
+    def truncation_counts(self, records: Any) -> dict[str, int]:
         return {"truncated": int((records.lengths(0) + records.lengths(1) > self._text_room).sum())}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
@@ -140,17 +140,17 @@ class Prompt(TextTask, Classifying):
                 texts[slot] = tokenizer.encode(" " + tokenizer.decode(list(texts[slot])))
         first, second = fitted(len(texts[FIRST]), len(texts[SECOND]), self._text_room)
         fillings = {
-            FIRST: joined(texts[FIRST][:first], self.frame.between * self._paired),
+            FIRST: concat_ids(texts[FIRST][:first], self.frame.between * self._paired),
             SECOND: texts[SECOND][:second],
             ANSWER: [mask := tokenizer.special["mask"]],
         }
         inputs = self.framed(
-            joined(*(joined(x, fillings.get(slot, ())) for x, _, slot in self._parts))
+            concat_ids(*(concat_ids(x, fillings.get(slot, ())) for x, _, slot in self._parts))
         )
         label = [*self.numbers(case.facts), IGNORE][0]
         return {"inputs": inputs, "asked": int(np.argmax(inputs == mask)), "class": label}
 
-    def logits(self, model: Network, batch: Batch) -> Any:
+    def logits(self, model: ModelBase, batch: Batch) -> Any:
         import torch
 
         # A list as an index would be copied to the GPU, and the host would wait for that.

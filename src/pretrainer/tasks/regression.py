@@ -17,21 +17,21 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pretrainer.models.base import Batch
-    from pretrainer.models.requirements import Needs
+    from pretrainer.models.requirements import ModelRequirements
 
 
 class Regression(OnTexts):
     Options = Pairs
     layout = "scores"
     heads = ("cls",)
-    streams = True
+    dual_encoder = True
     measures = ("spearman", "pearson")
 
     @property
     def labels(self) -> tuple[str, ...]:
         return ("score",)
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         return replace(super().needs(name), problem="regression")
 
     def first_bias(self, records: Sequence[Any]) -> np.ndarray:

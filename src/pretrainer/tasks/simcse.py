@@ -21,8 +21,8 @@ from pretrainer.tasks.metrics import correlations
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.models.base import Batch, Network
-    from pretrainer.models.requirements import Needs
+    from pretrainer.models.base import Batch, ModelBase
+    from pretrainer.models.requirements import ModelRequirements
 
 POOL = 64  # held-out pairs among which each seeks its own
 
@@ -36,11 +36,11 @@ class SimCse(SeveralRows):
 
     layout = "similar"
     heads = ()
-    compares = True
+    is_contrastive = True
     rows = 2
     tuning_epochs, tuning_batch = 1, 64
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         return replace(super().needs(name), noisy=True)
 
     def measured(self, parts: Sequence[Any]) -> tuple[str, ...]:
@@ -63,7 +63,7 @@ class SimCse(SeveralRows):
                 "its label. Keep only such pairs, or use the task regression."
             )
 
-    def shortfalls(self, records: Any) -> dict[str, int]:
+    def truncation_counts(self, records: Any) -> dict[str, int]:
         longest = np.maximum(records.lengths(0), records.lengths(1))
         return {"truncated": int((longest > self.room).sum())}
 
@@ -71,20 +71,20 @@ class SimCse(SeveralRows):
         pieces = source[index].pieces
         return self.end_to_end([self.row(pieces[0]), self.row(pieces[-1])])
 
-    def logits(self, model: Network, batch: Batch) -> Any:
+    def logits(self, model: ModelBase, batch: Batch) -> Any:
         """Return the vectors, (batch, 2, width), and the scale."""
         from torch.nn.functional import normalize
 
-        from pretrainer.models.model import rows_of
+        from pretrainer.models.model import sequence_batch
         from pretrainer.nn.heads import pool
 
         states = model(batch, returns="states")["states"]
-        vectors = normalize(pool(states, rows_of(batch), self.options.pooling).float())
+        vectors = normalize(pool(states, sequence_batch(batch), self.options.pooling).float())
         return vectors.unflatten(0, (-1, 2)), vectors.new_full((1,), 1 / self.options.temperature)
 
     def step(
         self,
-        model: Network,
+        model: ModelBase,
         micro_batches: Iterable[Batch],
         counts: Mapping[str, int],
         backward: Callable[[Tensor], None],

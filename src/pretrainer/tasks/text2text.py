@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pretrainer.core.config import Auto, Count, chosen
+from pretrainer.core.config import Auto, Count, value_or
 from pretrainer.data.sampling.collate import Arrays, Example
 from pretrainer.objectives.base import Objective, Smoothing
 from pretrainer.tasks.base import Answer, Task, about
@@ -18,16 +18,16 @@ from pretrainer.tokenization.word_boundaries import CHINESE
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pretrainer.models.base import Batch, Network
+    from pretrainer.models.base import Batch, ModelBase
 
 
 class Writing(Task):
     """Its loss is the decoder's. Its outputs are texts, which come from greedy decoding."""
 
     decoder = True
-    continued_rate = 1.0
+    pretrained_lr_factor = 1.0
 
-    def logits(self, model: Network, batch: Batch) -> Any:
+    def logits(self, model: ModelBase, batch: Batch) -> Any:
         return Objective.loss(self, model, batch)
 
     def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
@@ -60,7 +60,7 @@ class TextToText(OnTexts, Writing):
     def widths(self) -> dict[str, int]:
         return {
             "inputs": self.seq_len,
-            "decoder_inputs": chosen(self.options.target_len, self.seq_len),
+            "decoder_inputs": value_or(self.options.target_len, self.seq_len),
         }
 
     def longest_answer(self, records: Any) -> int:
@@ -69,7 +69,7 @@ class TextToText(OnTexts, Writing):
         most = self.widths()["decoder_inputs"] - len(self.tokenizer.target.decoder_opening) + 1
         return max(1, min(longest, most) if records.answered else most)
 
-    def shortfalls(self, records: Any) -> dict[str, int]:
+    def truncation_counts(self, records: Any) -> dict[str, int]:
         first, second = records.lengths(0), records.lengths(1)
         cut = first + second + len(self.frame.between) * (second > 0) > self.room
         if records.answered:

@@ -13,7 +13,7 @@ import tokenizers
 
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import DamagedFile, parse_record
-from pretrainer.media.config import Codebook, Pictures, Sounds
+from pretrainer.media.config import AudioFeatureConfig, Codebook, ImageProcessorConfig
 from pretrainer.media.preprocessor_config import PREPROCESSOR, read_settings, write_settings
 from pretrainer.tokenization.backends import frame_with, spelt_bytes
 from pretrainer.tokenization.errors import drops_text, encoding, without_panic
@@ -147,7 +147,7 @@ class Tokenizer:
         return type(self)(self.files | {"tokenizer_config.json": text})
 
     @cached_property
-    def medium(self) -> Pictures | Sounds | None:
+    def medium(self) -> ImageProcessorConfig | AudioFeatureConfig | None:
         """How its model takes images or audio, if it does."""
         found = self.files.get(PREPROCESSOR)
         return read_settings(json.loads(found)) if found else None
@@ -160,7 +160,9 @@ class Tokenizer:
         return Codebook.parse(record, f"{CODEBOOK}: ")
 
     def with_medium(
-        self, medium: Pictures | Sounds | None, image_tokenizer: Mapping[str, bytes] | None = None
+        self,
+        medium: ImageProcessorConfig | AudioFeatureConfig | None,
+        image_tokenizer: Mapping[str, bytes] | None = None,
     ) -> Self:
         """Replace all that is not for text. `image_tokenizer` has the files of one."""
         files = {name: x for name, x in self.files.items() if name not in MEDIA_FILES}

@@ -15,7 +15,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 END = "<|endoftext|>"
 FRAME_ROLES = ("pad", "cls", "sep")
-MOST_SENTINELS = 100
+MAX_SENTINELS = 100
 MAX_VOCAB_SIZE = 2**24  # the trainers reserve about 70 bytes for each token that is asked for
 
 
@@ -123,7 +123,7 @@ def train_tokenizer(
     if "decoder_start" in roles:  # as in Speech2Text, which takes the id 1 for padding
         tokens.insert(1, tokens.pop(tokens.index(special["pad"])))
     if "sentinel" in roles:
-        count = min(MOST_SENTINELS, max(8, (vocab_size - 256) // 4))
+        count = min(MAX_SENTINELS, max(8, (vocab_size - 256) // 4))
         tokens += [f"<extra_id_{number}>" for number in range(count)]
     if vocab_size < (least := len(tokens) + {"bpe": 256, "unigram": 257}.get(kind, 16)):
         raise UserError(

@@ -10,7 +10,7 @@ from pretrainer.checkpoint.config import CheckpointConfig
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.data.config import DataConfig
 from pretrainer.evaluation.config import ValidationConfig
-from pretrainer.media.config import ImageConfig, ImageTokenizerConfig, Sounds
+from pretrainer.media.config import AudioFeatureConfig, ImageConfig, ImageTokenizerConfig
 from pretrainer.model_io.config import HubConfig
 from pretrainer.models.config import ModelConfig
 from pretrainer.objectives.config import ObjectiveConfig
@@ -143,7 +143,7 @@ class Config(Section):
     """What the model sees. See [images.md](images.md#size-and-preprocessing)."""
     image_tokenizer: ImageTokenizerConfig = Field(default_factory=ImageTokenizerConfig)
     """For `beit` and `dalle`. See [images.md](images.md#the-image-tokenizer)."""
-    audio: Sounds | None = None
+    audio: AudioFeatureConfig | None = None
     """The [frames](speech.md) that a new model hears."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     """See [models.md](models.md). A key whose default is not given here is as the family has it."""

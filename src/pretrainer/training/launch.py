@@ -13,8 +13,8 @@ from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.models.hf_wrapper.registry import CUSTOM
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.optim.schedules import SCHEDULES
-from pretrainer.parallel.comm import ALONE
-from pretrainer.parallel.launchers import Seat, find_seat, told_once
+from pretrainer.parallel.comm import SINGLE_PROCESS
+from pretrainer.parallel.launchers import RankInfo, find_rank_info, told_once
 from pretrainer.training.config import Config
 from pretrainer.training.planning import parallel_checks
 from pretrainer.training.preflight import start
@@ -28,20 +28,20 @@ PRELOAD += [
 
 
 def _as_rank(
-    config: Config, seat: Seat, report: Callable[[Any], None], listener: int | None = None
+    config: Config, seat: RankInfo, report: Callable[[Any], None], listener: int | None = None
 ) -> dict[str, Any]:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it traces every closed connection
     from pretrainer.parallel.device import pick_device
     from pretrainer.parallel.hangs import FLIGHT_RECORDER
-    from pretrainer.parallel.process_group import joined
+    from pretrainer.parallel.process_group import process_group
 
     device = pick_device(config.train.device, "train.device")
     dumps = storage.locate(str(config.out)) / FLIGHT_RECORDER
     with (
-        joined(seat, device, config.parallel.timeout, report, listener, dumps) as team,
+        process_group(seat, device, config.parallel.timeout, report, listener, dumps) as comm,
         muted(seat.rank > 0),
     ):
-        return start(config, team)
+        return start(config, comm)
 
 
 def _as_child(
@@ -84,7 +84,7 @@ def tell(error: PretrainerError) -> None:
 
 def launch(config: Config) -> dict[str, Any]:
     assert config.out is not None
-    seat = find_seat()
+    seat = find_rank_info()
     ranks = seat.size if seat else config.parallel.processes
     with told_once():
         new = "://" not in config.out and not os.path.exists(
@@ -92,5 +92,5 @@ def launch(config: Config) -> dict[str, Any]:
         )
         parallel_checks.require_config(config, ranks, new)
     if seat or (ranks == 1 and config.parallel.offload):  # FSDP wants a process group even alone
-        return _as_rank(config, seat or Seat(), tell)
-    return _in_processes(config) if ranks > 1 else start(config, ALONE)
+        return _as_rank(config, seat or RankInfo(), tell)
+    return _in_processes(config) if ranks > 1 else start(config, SINGLE_PROCESS)

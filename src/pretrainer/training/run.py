@@ -14,22 +14,22 @@ from pretrainer.core.console import Progress, duration, notice, quantity
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.core.storage import reaching
-from pretrainer.parallel.comm import Team
+from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.parallel.signals import stop_requests
 from pretrainer.training.build import Ready, set_up
 from pretrainer.training.callbacks import loggers
-from pretrainer.training.callbacks.checkpointer import Saver, restore_weights
-from pretrainer.training.callbacks.hub_uploader import Uploader
+from pretrainer.training.callbacks.checkpointer import Checkpointer, restore_weights
+from pretrainer.training.callbacks.hub_uploader import HubUploader
 from pretrainer.training.callbacks.profiler import Profiler
 from pretrainer.training.callbacks.validator import Validator, figures
 from pretrainer.training.config import Config, LogConfig
 from pretrainer.training.final_export import export_run, rehearse_export
-from pretrainer.training.inputs.corpora import Inputs
+from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning.kernels import is_deterministic
 from pretrainer.training.report.html import write_report
-from pretrainer.training.run_dir.directory import RunFolder
-from pretrainer.training.run_dir.manifest import RunRecord
+from pretrainer.training.run_dir.directory import RunDir
+from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.trainer import Callback, Trainer, diverged
 
 
@@ -38,13 +38,13 @@ def _checkpoint_interval(ready: Ready) -> int:
     config = ready.trainer.config
     if config.checkpoint.every != "auto":
         return config.checkpoint.every
-    each = ready.hardware.seconds_for(ready.trainer.model.shape, ready.trainer.batches.work)
+    each = ready.hardware.seconds_for(ready.trainer.model.arch, ready.trainer.batches.work)
     per_step = each * config.train.batch_size + 0.005
     return math.ceil(min(max(config.train.steps / 5, 20 / per_step), 600 / per_step))
 
 
 def _logs(
-    ready: Ready, folder: RunFolder, progress: Progress, last: int, cleanup: ExitStack
+    ready: Ready, folder: RunDir, progress: Progress, last: int, cleanup: ExitStack
 ) -> list[Callback]:
     """`last` is the step that the run ends at, as far as is known."""
     config, state = ready.trainer.config, ready.trainer.state
@@ -63,39 +63,41 @@ class _Outcome:
     kept: int = 0  # the step whose weights the trainer now has
 
 
-def _take_the_best(trainer: Trainer, folder: RunFolder) -> int:
+def _take_the_best(trainer: Trainer, folder: RunDir) -> int:
     """Load the best step's weights if they are wanted, and return the step that is in place."""
     state = trainer.state
     if not trainer.config.checkpoint.keep_best or state.best_step in (0, state.step):
         return state.step
-    if state.best_step not in trainer.team.from_leader(folder.checkpoints.steps):
+    if state.best_step not in trainer.comm.broadcast_object(folder.checkpoints.steps):
         notice(f"Warning: the best step, {state.best_step}, is not saved, so the last one is used.")
         return state.step
-    store.verify(best := folder.checkpoints.path(state.best_step), trainer.team, weights_only=True)
+    store.verify(best := folder.checkpoints.path(state.best_step), trainer.comm, weights_only=True)
     notice(f"Keeping step {state.best_step}, whose {trainer.config.validation.metric} was best.")
     restore_weights(trainer, best)
     return state.best_step
 
 
-def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) -> _Outcome:
+def _fit(ready: Ready, inputs: PreparedData, folder: RunDir, uploader: HubUploader) -> _Outcome:
     """Train, save and validate. A run that a signal cuts short is not validated."""
-    trainer, config, team = ready.trainer, ready.trainer.config, ready.trainer.team
+    trainer, config, comm = ready.trainer, ready.trainer.config, ready.trainer.comm
     state, steps = trainer.state, config.train.steps
-    background = ready.hardware.saves_in_background(config, trainer.model.shape)
+    background = ready.hardware.saves_in_background(config, trainer.model.arch)
     every, saved = _checkpoint_interval(ready), state.step * ready.record.checkpointed
 
     def write_companions(checkpoint: Path) -> None:
         inputs.tokenizer.save(checkpoint / store.TOKENIZER)
         ready.inheritance.save(checkpoint)
 
-    saver = Saver(folder, ready.record, write_companions, every, saved, background, uploader.saved)
-    validator = Validator(trainer, inputs.held_out(trainer.batches.objective), saver.on_pause)
+    saver = Checkpointer(
+        folder, ready.record, write_companions, every, saved, background, uploader.saved
+    )
+    validator = Validator(trainer, inputs.held_out(trainer.batches.objective), saver.on_sync)
     profiler = Profiler(config, folder)
     progress = Progress("Training", steps, state.step)
     with ExitStack() as cleanup:
         cleanup.callback(uploader.finish, wait=False)
         last = state.step if validator.stopped else steps
-        trainer.callbacks = _logs(ready, folder, progress, last, cleanup) if team.leads else []
+        trainer.callbacks = _logs(ready, folder, progress, last, cleanup) if comm.is_main else []
         trainer.callbacks = [*trainer.callbacks, profiler, validator, saver]
         with stop_requests() as signalled:
             try:
@@ -109,12 +111,12 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
                 raise
             saver.save(trainer)
             finished = state.step == steps or validator.stopped
-            interrupted = team.add([signalled()]) != [0]
+            interrupted = comm.all_reduce([signalled()]) != [0]
             if interrupted and not finished:
                 return _Outcome(False)
         metrics = validator.whole(trainer, state.step)
         if not finished:
-            with team.patiently():
+            with comm.extend_timeout():
                 uploader.require_last_upload()
             return _Outcome(False, metrics)
         for callback in trainer.callbacks if metrics else ():
@@ -125,16 +127,16 @@ def _fit(ready: Ready, inputs: Inputs, folder: RunFolder, uploader: Uploader) ->
 
 def _run(
     config: Config,
-    inputs: Inputs,
-    folder: RunFolder,
-    record: RunRecord | None,
+    inputs: PreparedData,
+    folder: RunDir,
+    record: RunManifest | None,
     step: int,
-    team: Team,
+    comm: Comm,
 ) -> dict[str, Any]:
-    with team.patiently():
-        ready = set_up(config, inputs, folder, record, step, team)
-        uploader = Uploader(ready.trainer.config, folder)
-        if team.leads:
+    with comm.extend_timeout():
+        ready = set_up(config, inputs, folder, record, step, comm)
+        uploader = HubUploader(ready.trainer.config, folder)
+        if comm.is_main:
             rehearse_export(ready, inputs)
             uploader.rehearse(resumed=step > 0)
             folder.write(ready.record)
@@ -161,9 +163,9 @@ def _run(
         "seconds": state.seconds,
         "tokens_per_second": state.tokens / state.seconds if state.seconds else 0.0,
         "seconds_waiting_for_data": ready.trainer.loader.waited,
-        "ranks": team.size,
+        "ranks": comm.size,
         "resumed_from": step or state.first_step,
-        "parameters": ready.trainer.placed.size,
+        "parameters": ready.trainer.parallel_model.num_parameters,
         "skipped": inputs.summary()["skipped"] + ready.too_long["skipped"],
         "truncated": ready.too_long["truncated"],
         "valid": valid,
@@ -171,14 +173,14 @@ def _run(
     }
     ready.trainer.optimizer.reset()  # its memory now serves the logit check
     return_freed_memory()
-    with team.patiently():
-        if team.leads:
+    with comm.extend_timeout():
+        if comm.is_main:
             shown = export_run(ready, inputs, folder, outcome.kept, valid) if finished else []
             write_report(folder, ready.record, result, inputs.summary(), shown)
             folder.publish_logs()
             folder.publish(folder.path / "report.html")
             result["url"] = uploader.push_model() if finished else None
-    if valid and valid["loss"] > 1.2 * ready.trainer.batches.objective.guessing_loss(
+    if valid and valid["loss"] > 1.2 * ready.trainer.batches.objective.uniform_loss(
         ready.trainer.model
     ):
         notice(
@@ -198,18 +200,18 @@ def _run(
 
 def run(
     config: Config,
-    inputs: Inputs,
-    folder: RunFolder,
-    record: RunRecord | None,
+    inputs: PreparedData,
+    folder: RunDir,
+    record: RunManifest | None,
     step: int,
-    team: Team,
+    comm: Comm,
 ) -> dict[str, Any]:
     """Train in a claimed folder: from its checkpoint `step`, or anew if that is 0."""
     loggers.require_trackers(config.log)
     device = pick_device(config.train.device, "train.device")
     with reproducible(device, is_deterministic(config, device, record)):
         try:
-            return _run(config, inputs, folder, record, step, team)
+            return _run(config, inputs, folder, record, step, comm)
         except (torch.OutOfMemoryError, MemoryError):
             raise PretrainerError(
                 "The device ran out of memory. Lower train.micro_batch_size or set "

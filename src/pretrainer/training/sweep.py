@@ -17,9 +17,9 @@ from pretrainer.evaluation.load_objective import SavedObjective
 from pretrainer.evaluation.stacking_features import features, save_features
 from pretrainer.model_io.load.locate import SEARCH, SEARCH_VERSION
 from pretrainer.model_io.load.pretrained import find_model
-from pretrainer.parallel.launchers import find_seat
+from pretrainer.parallel.launchers import find_rank_info
 from pretrainer.training.config import Config
-from pretrainer.training.inputs.corpora import load_inputs
+from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.launch import launch
 from pretrainer.training.load_config import load_config
 
@@ -28,7 +28,7 @@ Rows = dict[tuple[int, int], list[float] | None]
 
 
 def _folder(config: Config) -> Path:
-    if find_seat() or "://" in str(config.out):
+    if find_rank_info() or "://" in str(config.out):
         raise UserError(
             "A grid or data.folds needs a local `out` and no launcher. Use parallel.processes, or "
             "start each run by itself, with data.fold or its own keys."
@@ -40,7 +40,7 @@ def _folder(config: Config) -> Path:
 
 def _out_of_fold(config: Config) -> Rows:
     """Return the features of a finished fold's held-out records, by their corpus and row."""
-    from pretrainer.evaluation.task_metrics import answers_for
+    from pretrainer.evaluation.task_metrics import predictions_for
 
     fitted, device = (
         SavedObjective(find_model(str(config.out)), config.data, {}),
@@ -49,10 +49,10 @@ def _out_of_fold(config: Config) -> Rows:
     task: Any = fitted.objective
     found, placed = Rows(), fitted.placed(device)
     for number, part in enumerate(
-        load_inputs(config, task.tokenizer, resumed=True, quiet=True).train
+        prepare_data(config, task.tokenizer, resumed=True, quiet=True).train
     ):
         records: Any = part.held_out
-        answers = answers_for(placed, task, records, fitted.batch_size(records, device))
+        answers = predictions_for(placed, task, records, fitted.batch_size(records, device))
         found |= {(number, x): features(y) for x, y in zip(records.rows, answers, strict=True)}
     return found
 

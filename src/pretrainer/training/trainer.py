@@ -15,19 +15,20 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.seeds import derive_seed
-from pretrainer.data.config import MEDIA
 from pretrainer.data.sampling.collate import Arrays
-from pretrainer.models.parallelize import Placed
-from pretrainer.nn.linear import product
+from pretrainer.data.schemas import schema_of
+from pretrainer.models.costs import count_flops
+from pretrainer.models.parallelize import ParallelModel
+from pretrainer.nn.linear import raw_matmul
 from pretrainer.objectives.base import mean_loss
-from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.optim.schedules import multiplier
-from pretrainer.parallel.comm import ALONE, Team
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.device import (
     autocast,
     peak_memory,
@@ -42,8 +43,8 @@ from pretrainer.training.dataloader import Loader, auto_workers
 from pretrainer.training.step.adversarial import Adversary
 from pretrainer.training.step.load_balancing import Balancing
 
-MOST_SKIPS = 5  # updates in a row whose loss or gradient is not finite
-MOST_TIMED = 200  # steps
+MAX_SKIPS = 5  # updates in a row whose loss or gradient is not finite
+MAX_TIMED = 200  # steps
 GPU_RUNS_AHEAD = 8  # steps queued before the host waits to read their results
 
 
@@ -74,10 +75,10 @@ class Callback:
     def flush(self) -> None:
         """Write out whatever is buffered, since a checkpoint is about to be saved."""
 
-    def wants_pause(self, step: int) -> bool:
+    def should_sync(self, step: int) -> bool:
         return False
 
-    def on_pause(self, trainer: "Trainer") -> None:
+    def on_sync(self, trainer: "Trainer") -> None:
         """Work on the trainer as it stands after a step. The clock is stopped."""
 
 
@@ -104,44 +105,50 @@ class Trainer:
     def __init__(
         self,
         config: Config,
-        placed: Placed,
-        batches: Batches,
-        team: Team = ALONE,
+        parallel_model: ParallelModel,
+        batches: BatchSampler,
+        comm: Comm = SINGLE_PROCESS,
         peak_flops: float = math.inf,
     ) -> None:
         """`peak_flops` is the FLOP/s of all the ranks together, which MFU is a share of."""
         self.config: Any = config  # resolved: no key is `auto`
-        self.placed, self.model, self.grid = placed, placed.model.train(), placed.grid
-        self.batches, self.team = batches, team
+        self.parallel_model, self.model, self.mesh = (
+            parallel_model,
+            parallel_model.model.train(),
+            parallel_model.mesh,
+        )
+        self.batches, self.comm = batches, comm
         precision, times = (
             config.train.precision,
-            partial(product, backend=self.model.kernels.matmul),
+            partial(raw_matmul, backend=self.model.kernels.matmul),
         )
-        self.optimizer = Optimizer(placed.trainables(), config.optim, precision, times, self.grid)
+        self.optimizer = Optimizer(
+            parallel_model.trainables(), config.optim, precision, times, self.mesh
+        )
         self.state = State()
-        flops = placed.shape.flops(batches.work, full_attention=True)
+        flops = count_flops(parallel_model.arch, batches.work, full_attention=True)
         self._peak_tokens_per_second = peak_flops * batches.work.tokens / flops
         self.peak_memory_bytes = 0  # of the fullest rank
         self.callbacks: Sequence[Callback] = ()
         self.loader, self._pipeline = Loader(self._load), None
         attack = config.train.adversarial
-        self._adversary = Adversary(placed, attack) if attack else None
+        self._adversary = Adversary(parallel_model, attack) if attack else None
         balancer = getattr(self.model, "balancer", None)
-        self._balancing = Balancing(placed, balancer) if balancer else None
-        if self.grid.layout.pipeline > 1:
+        self._balancing = Balancing(parallel_model, balancer) if balancer else None
+        if self.mesh.dims.pp > 1:
             from pretrainer.training.step.pipeline import Pipeline
 
-            self._pipeline = Pipeline(placed, batches.objective, precision)
-        elif self.grid.layout.split:  # these ranks wait for each other in every block
-            mark_blocks(self.model.blocks().values(), team.mark_device)
+            self._pipeline = Pipeline(parallel_model, batches.objective, precision)
+        elif self.mesh.dims.split:  # these ranks wait for each other in every block
+            mark_blocks(self.model.blocks().values(), comm.mark_device)
 
-    def rate(self, step: int) -> float:
+    def lr(self, step: int) -> float:
         return self.config.optim.lr * multiplier(self.config.optim, step, self.config.train.steps)
 
     def _load(self, step: int) -> list[Arrays]:
-        fixed, grid = self.model.kernels.compile or self._pipeline is not None, self.grid
+        fixed, mesh = self.model.kernels.compile or self._pipeline is not None, self.mesh
         size = self.config.train.micro_batch_size
-        return self.batches.load(step, size, grid.data_rank, grid.layout.data, fixed)
+        return self.batches.load(step, size, mesh.dp_rank, mesh.dims.dp, fixed)
 
     def mfu(self, tokens_per_second: float) -> float:
         return tokens_per_second / self._peak_tokens_per_second
@@ -153,9 +160,9 @@ class Trainer:
             parts = self.loader(step)
         microseconds = round((self.loader.waited - waited) * 1e6)
         counts = self.batches.counts(parts)
-        own = [count if self.grid.scores else 0 for count in counts.values()]
+        own = [count if self.mesh.is_loss_rank else 0 for count in counts.values()]
         own += [int(interrupted()), microseconds, peak_memory(self.model.device)]
-        *columns, stops, waits, peaks = zip(*self.team.gather_numbers(own), strict=True)
+        *columns, stops, waits, peaks = zip(*self.comm.all_gather_ints(own), strict=True)
         self.peak_memory_bytes = max(self.peak_memory_bytes, *peaks)
         totals = Counter(dict(zip(counts, map(sum, columns), strict=True)))
         return StepInput(step, parts, totals, max(waits) / 1e6, any(stops))
@@ -170,11 +177,11 @@ class Trainer:
         batches = (to_device(part, device) for part in parts)
         if self._pipeline:
             return self._pipeline.step(list(batches), counts, self.optimizer.loss_scale)
-        most = self.batches.micro_batches(train.micro_batch_size, self.grid.layout.data)
-        short = self.grid.layout.sharded and len(parts) < most  # and the others need its shards
+        most = self.batches.micro_batches(train.micro_batch_size, self.mesh.dims.dp)
+        short = self.mesh.dims.sharded and len(parts) < most  # and the others need its shards
         idle = [to_device(parts[-1] | {"idle": np.ones(1, bool)}, device)] if short else []
         with autocast(device, train.precision), self._backward(counts["tokens"]) as backward:
-            if objective.compares:  # all ranks take one step together
+            if objective.is_contrastive:  # all ranks take one step together
                 return objective.step(self.model, [*batches, *idle], counts, backward)
             sums = objective.step(self.model, batches, counts, backward)
             if idle:
@@ -182,33 +189,33 @@ class Trainer:
                     objective.step(self.model, idle, counts, lambda loss: backward(loss * 0))
         return sums
 
-    def gradient(self, given: StepInput) -> dict[str, Tensor]:
+    def forward_backward(self, given: StepInput) -> dict[str, Tensor]:
         """Accumulate the gradient of a step, and return the objective's sums over all ranks."""
-        train, grid = self.config.train, self.grid
+        train, mesh = self.config.train, self.mesh
         # Ranks that share the same examples and layers must drop the same units.
-        own = (grid.data_rank, grid.stage) if grid.data_rank or grid.stage else ()
-        seed_device(grid.device, derive_seed(train.seed, "dropout", given.step, *own))
+        own = (mesh.dp_rank, mesh.pp_rank) if mesh.dp_rank or mesh.pp_rank else ()
+        seed_device(mesh.device, derive_seed(train.seed, "dropout", given.step, *own))
 
         def once() -> dict[str, Tensor]:
             with record_function("forward and backward"):
                 sums = self._accumulate(given.micro_batches, given.counts)
-            self.team.mark_device()
+            self.comm.mark_device()
             with record_function("all-reduce gradients"):
-                self.placed.collect_gradients()
+                self.parallel_model.collect_gradients()
             return sums
 
         sums = once()
         if self._adversary:
             self._adversary.add_gradient(once)
-        totals = grid.total(torch.stack(list(sums.values())), grid.scores)
+        totals = mesh.global_sum(torch.stack(list(sums.values())), mesh.is_loss_rank)
         return dict(zip(sums, totals, strict=True))
 
-    def update(self, given: StepInput, lr: float) -> _Update:
-        sums, counts = self.gradient(given), given.counts
+    def train_step(self, given: StepInput, lr: float) -> _Update:
+        sums, counts = self.forward_backward(given), given.counts
         loss, scaled = mean_loss(sums, counts), self.optimizer.loss_scale > 1
         with record_function("optimizer"):
             norm, skipped = self.optimizer.step(lr, loss)
-        self.team.mark_device(finished_step=given.step)
+        self.comm.mark_device(finished_step=given.step)
         values = {name: total / max(counts[name], 1) for name, total in sums.items()}
         # An overflow that a smaller fp16 scale will cure is routine.
         failed = skipped * ~(scaled & loss.isfinite())
@@ -221,12 +228,12 @@ class Trainer:
     def seconds_per_step(self, seconds: float) -> float:
         """Time real steps at a rate of zero for about `seconds`, leaving no trace of them."""
         times: list[float] = []
-        with self._loading(MOST_TIMED):
-            while len(times) < 3 or (sum(times[1:]) < seconds and len(times) < MOST_TIMED):
+        with self._loading(MAX_TIMED):
+            while len(times) < 3 or (sum(times[1:]) < seconds and len(times) < MAX_TIMED):
                 started = time.perf_counter()
-                self.update(self.step_input(len(times) + 1), 0.0)
+                self.train_step(self.step_input(len(times) + 1), 0.0)
                 synchronize(self.model.device)
-                times.append(self.team.gather(time.perf_counter() - started)[0])
+                times.append(self.comm.all_gather_object(time.perf_counter() - started)[0])
         self.optimizer.reset()
         return median(times[1:])
 
@@ -238,9 +245,9 @@ class Trainer:
             self._run(last, interrupted)
 
     def _loading(self, last: int) -> AbstractContextManager[None]:
-        decodes = self.batches.objective.layout in MEDIA
-        usual = auto_workers(self.model.device.type, self.team.local_size, decodes)
-        return self.loader.ahead(chosen(self.config.data.workers, usual), last)
+        decodes = schema_of(self.batches.objective.layout).is_media
+        usual = auto_workers(self.model.device.type, self.comm.local_size, decodes)
+        return self.loader.ahead(value_or(self.config.data.workers, usual), last)
 
     def _run(self, last: int, interrupted: Callable[[], bool]) -> None:
         ahead = 1 if self.model.device.type == "cpu" else GPU_RUNS_AHEAD
@@ -255,12 +262,12 @@ class Trainer:
                     given = self.step_input(step, interrupted)
                     if stop := given.stop:
                         break
-                    updates.append(self.update(given, self.rate(step)))
-                pausing = [callback for callback in self.callbacks if callback.wants_pause(step)]
+                    updates.append(self.train_step(given, self.lr(step)))
+                pausing = [callback for callback in self.callbacks if callback.should_sync(step)]
             if updates:
                 self._report(updates, started)
             for callback in pausing:
-                callback.on_pause(self)
+                callback.on_sync(self)
 
     def _report(self, updates: list[_Update], started: float) -> None:
         """Wait for the device, and log the steps since `started`, which share their timing."""
@@ -293,7 +300,7 @@ class Trainer:
                 callback.on_step(line)
             if failed:
                 notice(f"Step {state.step}: the loss or its gradient is not finite; skipped.")
-            if state.skips_in_a_row >= MOST_SKIPS:
+            if state.skips_in_a_row >= MAX_SKIPS:
                 raise diverged(state)
         state.seconds = before + time.perf_counter() - started  # logging counts too
 

@@ -13,8 +13,8 @@ from torch import nn
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import first_line
-from pretrainer.models.base import Network
-from pretrainer.models.build import outline
+from pretrainer.models.base import ModelBase
+from pretrainer.models.build import build_on_meta
 from pretrainer.models.parallelize import gathered_dtype
 from pretrainer.nn.config import Kernels
 from pretrainer.parallel.device import autocast, release_cached_memory, synchronize, to_device
@@ -31,18 +31,18 @@ class Failure(NamedTuple):
     message: str
 
 
-def stand_in(trainer: Trainer) -> Network:
+def stand_in(trainer: Trainer) -> ModelBase:
     """Build an unsharded model that has the activations of this rank's part of the real one.
 
     Its blocks share one set of weights, so it takes little memory. It has all the layers, since
     the first stage of a pipeline holds as many micro-batches as there are stages.
     """
-    shape, layout = trainer.placed.shape, trainer.grid.layout
-    if layout.tensor > 1:
+    arch, layout = trainer.parallel_model.arch, trainer.mesh.dims
+    if layout.tp > 1:
         sizes = ("heads", "kv_heads", "ffn_width")
-        shape = shape.replace(**{key: getattr(shape, key) // layout.tensor for key in sizes})
-    model = outline(shape)
-    dtype = gathered_dtype(shape, trainer.config.train.precision) if layout.sharded else None
+        arch = arch.with_settings(**{key: arch.setting(key) // layout.tp for key in sizes})
+    model = build_on_meta(arch)
+    dtype = gathered_dtype(arch, trainer.config.train.precision) if layout.sharded else None
     shared: dict[tuple[str, torch.Size], nn.Parameter] = {}
     for block in model.blocks().values():
         for name, weight in list(block.named_parameters()):
@@ -52,32 +52,32 @@ def stand_in(trainer: Trainer) -> Network:
     model.materialize(trainer.model.device)
     for values in model.weights().values():
         values.normal_(0, 0.02)
-    model.use(trainer.model.kernels)
+    model.set_kernels(trainer.model.kernels)
     return model.train()
 
 
-def _memory_to_reserve(trainer: Trainer, hardware: Hardware, model: Network) -> int:
+def _memory_to_reserve(trainer: Trainer, hardware: Hardware, model: ModelBase) -> int:
     """Return the bytes that real steps will hold on a GPU, beyond what the trial allocates."""
     if hardware.device.type == "cpu":
         return 0
-    footprint = hardware.footprint(trainer.config, trainer.placed.shape)
+    footprint = hardware.footprint(trainer.config, trainer.parallel_model.arch)
     needed = SAFETY_MARGIN * hardware.memory
-    if not hardware.layout.offload:
+    if not hardware.dims.offload:
         loaded = sum(tensor.nbytes for tensor in trainer.optimizer.tensors().values())
         needed += footprint.optimizer_state - loaded
     if model is not trainer.model:
-        needed += footprint.gathered + (0 if hardware.layout.offload else footprint.gradients)
+        needed += footprint.gathered + (0 if hardware.dims.offload else footprint.gradients)
         needed -= sum(x.nbytes * (2 if x.requires_grad else 1) for x in model.parameters())
     return max(0, int(needed))
 
 
 def _run_passes(trainer: Trainer, hardware: Hardware) -> None:
     """Take the next step's first and last micro-batch forward and backward, at full length."""
-    train, grid, batches = trainer.config.train, trainer.grid, trainer.batches
-    model = stand_in(trainer) if grid.layout.split else trainer.model
+    train, mesh, batches = trainer.config.train, trainer.mesh, trainer.batches
+    model = stand_in(trainer) if mesh.dims.split else trainer.model
     size = _memory_to_reserve(trainer, hardware, model)
     reserved = torch.empty(size, dtype=torch.uint8, device=model.device)
-    step, place = trainer.state.step + 1, (grid.data_rank, grid.layout.data)
+    step, place = trainer.state.step + 1, (mesh.dp_rank, mesh.dims.dp)
     parts = batches.load(step, train.micro_batch_size, *place, fixed=True)
     parts = parts[:1] + parts[1:][-1:]
     with autocast(model.device, train.precision):
@@ -98,7 +98,7 @@ def _attempt(trainer: Trainer, hardware: Hardware) -> Failure | None:
         inner = getattr(error, "inner_exception", None)  # tuning a kernel allocates memory too
         return Failure(isinstance(inner, torch.OutOfMemoryError), first_line(error))
     finally:
-        trainer.placed.zero_grad()
+        trainer.parallel_model.zero_grad()
     return None
 
 
@@ -133,9 +133,9 @@ def try_a_step(
             torch.compiler.reset()  # past its limit of variants, the compiler would quietly give up
             limit = torch._dynamo.config.recompile_limit
             torch._dynamo.config.recompile_limit = max(limit, MAX_VARIANTS)
-        outcomes = trainer.team.gather(_attempt(trainer, hardware))
+        outcomes = trainer.comm.all_gather_object(_attempt(trainer, hardware))
         failures = [Failure(*outcome) for outcome in outcomes if outcome]
-        if failures or hardware.layout.split:  # a traceback or the stand-in may be in a cycle
+        if failures or hardware.dims.split:  # a traceback or the stand-in may be in a cycle
             gc.collect()
         release_cached_memory(hardware.device)
         if not failures:
@@ -148,4 +148,4 @@ def try_a_step(
             trainer.config = smaller
         else:
             return  # without the margin a real step may fit; if not, its error names the fix
-        trainer.model.use(kernels_for(trainer.config))
+        trainer.model.set_kernels(kernels_for(trainer.config))

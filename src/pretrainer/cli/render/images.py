@@ -2,14 +2,14 @@
 
 import io
 
-MOST_COLUMNS, MOST_ROWS = 64, 32  # of pixels
+MAX_COLUMNS, MAX_ROWS = 64, 32  # of pixels
 
 
 def in_colours(url: str) -> str:
     from pretrainer.media.images import Image, from_url
 
     image = Image.open(io.BytesIO(from_url(url))).convert("RGB")
-    image.thumbnail((MOST_COLUMNS, MOST_ROWS))
+    image.thumbnail((MAX_COLUMNS, MAX_ROWS))
 
     def colour(layer: int, x: int, y: int) -> str:
         red, green, blue = image.getpixel((x, min(y, image.height - 1)))  # type: ignore[misc]

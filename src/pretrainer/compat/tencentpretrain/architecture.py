@@ -9,9 +9,10 @@ from pretrainer.compat.tencentpretrain.states import State
 from pretrainer.compat.tencentpretrain.weights import OUTPUTS, Home, head_of, homes
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.model_io.mapping.hf_config import without_equal
+from pretrainer.model_io.mapping.hf_config import why_no_hf_class
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families.presets import FAMILIES
-from pretrainer.nn.config import POOLING_HEADS, Architecture, Head
+from pretrainer.nn.config import POOLING_HEADS, Head
 from pretrainer.objectives.cls import Classes
 from pretrainer.tasks.ner import UNFRAMED
 
@@ -213,4 +214,4 @@ def architecture(settings: Settings, state: State, task: str | None = None) -> A
         )
     nearest = model_settings.family(settings)
     kin = [_in_family(name, fields) for name in (nearest, *_KIN * (nearest in _KIN))]
-    return next((shape for shape in kin if not without_equal(shape)), kin[0])
+    return next((arch for arch in kin if not why_no_hf_class(arch)), kin[0])

@@ -25,9 +25,10 @@ from pretrainer.core.files import (
     value_digest,
     write_record,
 )
-from pretrainer.data.config import MEDIA, Corpus, Reading
+from pretrainer.data.config import Corpus, Reading
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -64,7 +65,7 @@ class Dataset:
     def data_keys(self) -> dict[str, Any]:
         """TencentPretrain cuts a pair that is too long."""
         keys = {"data.train": [self.corpus], "data.version": self.version}
-        is_paired = OBJECTIVES[objective_of(self.processor)].keeps_whole
+        is_paired = OBJECTIVES[objective_of(self.processor)].keeps_records_whole
         return keys | ({"data.long_records": "truncate"} if is_paired else {})
 
     def objective(self) -> dict[str, Any]:
@@ -118,7 +119,7 @@ def _entry(path: Path, settings: Settings, tokenizer: Tokenizer) -> dict[str, An
             "path": cached("datasets", key, f"reading {path}", build, lambda x: str(x / ROWS)),
             "format": "examples",
         }
-    if layout in MEDIA:
+    if schema_of(layout).is_media:
         return entry | {"format": "tsv"}
     if layout in ("pairs", "labelled"):  # that tool drops a malformed line; we count it too
         return entry | {"format": "tsv", "header": False, "quoting": False, "on_error": "skip"}
@@ -155,9 +156,9 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[Dataset, di
     located = locate(
         Corpus.parse(dataset.corpus | {"split": "train"}), "--corpus_path", kind.layout
     )
-    if kind.reads != "images":
+    if kind.modality != "images":
         tokenizer.require(kind.special_tokens, options["name"])
-    if kind.layout in MEDIA:
+    if schema_of(kind.layout).is_media:
         from pretrainer.data.media.reader import MediaReader
 
         counts = {"records": sum(1 for _ in MediaReader(located, kind.layout))}
@@ -167,14 +168,14 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[Dataset, di
         prepared.announce()
         counts = {key: prepared.summary()[key] for key in ("records", "tokens", "skipped")}
     names = ["data_processor", "json_format_corpus", *(x for x in _OPTIONS if x in options)]
-    names += ["seq_length"] * (kind.reads != "images") + ["tgt_seq_length"] * (
+    names += ["seq_length"] * (kind.modality != "images") + ["tgt_seq_length"] * (
         "target_len" in options
     )
     record = {
         "format": f"pretrainer-{KIND}",
         "version": VERSION,
         "flags": {name: getattr(settings, name) for name in names},
-        "tokenizers": _digests(tokenizer) * (kind.reads != "images"),
+        "tokenizers": _digests(tokenizer) * (kind.modality != "images"),
         "corpus": str(path.absolute()),
         "digest": files_digest(path),
         "data_version": dataset.version,

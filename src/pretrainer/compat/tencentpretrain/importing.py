@@ -10,11 +10,11 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path, value_digest
 from pretrainer.data.config import Corpus
-from pretrainer.data.discovery.corpus_files import File, Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles, File
 from pretrainer.data.store.cache import cached
-from pretrainer.media.config import Pictures, Sounds
+from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig
 from pretrainer.model_io.load.pretrained import find_model
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import ALIASES, OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.vocab_files import virtual
@@ -41,7 +41,7 @@ _MUST_AGREE = (
 def files_digest(*paths: Path) -> str:
     """A preprocessed corpus stores this, so it must not change with the data rules."""
     files = [File(path, str(path), None) for path in paths]
-    return Located(Corpus(path=".", version=1), files).digest
+    return CorpusFiles(Corpus(path=".", version=1), files).digest
 
 
 def is_ours(name: str) -> bool:
@@ -52,12 +52,14 @@ def is_ours(name: str) -> bool:
     return marked and not any(user_path(name).glob("tencentpretrain_model*"))
 
 
-def _medium(settings: Settings, shape: Architecture, state: "State") -> Pictures | Sounds | None:
-    if shape.speech:
-        return Sounds.parse(model_settings.audio_keys(settings))
-    if not (shape.image_patches or (model_settings.sees(settings) and settings.vqgan_model_path)):
+def _medium(
+    settings: Settings, arch: Architecture, state: "State"
+) -> ImageProcessorConfig | AudioFeatureConfig | None:
+    if arch.embedding.speech:
+        return AudioFeatureConfig.parse(model_settings.audio_keys(settings))
+    if not (arch.image_patches or (model_settings.sees(settings) and settings.vqgan_model_path)):
         return None
-    pictures = Pictures.parse({"patches": model_settings.image_keys(settings)})
+    pictures = ImageProcessorConfig.parse({"patches": model_settings.image_keys(settings)})
     # Its fine-tuning never normalises.
     raw = state.has("output_layer_2.") or "normalize" not in settings.image_preprocess
     return pictures.replace(mean=(0.0,) * 3, std=(1.0,) * 3) if raw else pictures
@@ -74,33 +76,33 @@ def _require_rows(
         )
 
 
-def _tokenizer(settings: Settings, shape: Architecture, state: "State") -> Tokenizer:
+def _tokenizer(settings: Settings, arch: Architecture, state: "State") -> Tokenizer:
     tokenizer = virtual()
-    if shape.vocab_size:
+    if arch.vocab_size:
         tokenizer = vocabulary.load(settings)
         tokenizer = (
             tokenizer.framed()
-            if shape.sees_ahead or shape.labels or "cls" in tokenizer.special
+            if arch.sees_ahead or arch.head.labels or "cls" in tokenizer.special
             else tokenizer
         )
         _require_rows(
             tokenizer,
-            shape.vocab_size,
-            model_settings.sees(settings) and not shape.image_patches,
+            arch.vocab_size,
+            model_settings.sees(settings) and not arch.image_patches,
             state,
         )
-    if shape.decoder_layers and (
-        shape.target_vocab_size or settings.tgt_vocab_path or settings.tgt_spm_model_path
+    if arch.decoder_layers and (
+        arch.target_vocab_size or settings.tgt_vocab_path or settings.tgt_spm_model_path
     ):
         beside = user_path(settings.vocab_path or "").with_name("tgt_vocab.txt")
         if not (settings.tgt_vocab_path or settings.tgt_spm_model_path) and beside.is_file():
             notice(f"Taking {beside} for --tgt_vocab_path.")
             settings = settings.overridden({"tgt_vocab_path": str(beside)})
         target = vocabulary.load(settings, "tgt_").framed()
-        _require_rows(target, shape.output_size, False, state, "tgt_")
-        tokenizer = tokenizer.with_target(target) if not shape.share_embedding else tokenizer
-    if "sinusoidal" in shape.positions and (pad := vocabulary.pad_id(tokenizer)) in range(
-        2, shape.max_positions
+        _require_rows(target, arch.output_size, False, state, "tgt_")
+        tokenizer = tokenizer.with_target(target) if not arch.embedding.shared else tokenizer
+    if "sinusoidal" in arch.positions.kinds and (pad := vocabulary.pad_id(tokenizer)) in range(
+        2, arch.max_positions
     ):
         notice(
             f"Warning: with the pad id {pad}, TencentPretrain gives token {pad - 1} no position. "
@@ -108,36 +110,36 @@ def _tokenizer(settings: Settings, shape: Architecture, state: "State") -> Token
         )
     codes = {}
     if settings.vqgan_model_path and (
-        shape.patch_mask or (model_settings.sees(settings) and not shape.image_patches)
+        arch.embedding.patch_mask or (model_settings.sees(settings) and not arch.image_patches)
     ):
         from pretrainer.model_io.load.vqgan import load_image_tokenizer
 
         codes = load_image_tokenizer(settings.vqgan_model_path)
-    return tokenizer.with_medium(_medium(settings, shape, state), codes)
+    return tokenizer.with_medium(_medium(settings, arch, state), codes)
 
 
 def _objective(
-    settings: Settings, shape: Architecture, state: "State", task: str | None
+    settings: Settings, arch: Architecture, state: "State", task: str | None
 ) -> dict[str, Any] | None:
     """Say what `eval` and `predict` take the model for."""
-    if shape.label_groups:
-        each = enumerate(shape.label_groups)
+    if arch.head.label_groups:
+        each = enumerate(arch.head.label_groups)
         return {
             "name": "multi_task",
             "tasks": [{"name": f"task{n}", "labels": list(map(str, range(x)))} for n, x in each],
         }
-    if shape.targets == ("tag",):
+    if arch.head.kinds == ("tag",):
         return {"name": "ner", "framed": False}
-    usual = next((_TASKS[head] for head in shape.targets if head in _TASKS), None)
+    usual = next((_TASKS[head] for head in arch.head.kinds if head in _TASKS), None)
     if state.has(("output_layer_2.", "classifier.")):
-        usual = "siamese" if shape.dual else "image_classifier" if shape.patches else None
+        usual = "siamese" if arch.dual else "image_classifier" if arch.embedding.patches else None
     for name in (task, usual, ALIASES.get(settings.data_processor, settings.data_processor)):
         # These need options that no checkpoint has.
         if (
             name
             and name not in ("prompt", "sft")
-            and OBJECTIVES[name].heads == shape.targets
-            and OBJECTIVES[name].decoder == bool(shape.decoder_layers)
+            and OBJECTIVES[name].heads == arch.head.kinds
+            and OBJECTIVES[name].decoder == bool(arch.decoder_layers)
         ):
             return {"name": name}
     return None
@@ -148,7 +150,7 @@ def import_model(settings: Settings, name: str, flag: str, out: Path, task: str 
     from pretrainer.compat.tencentpretrain.states import State
     from pretrainer.compat.tencentpretrain.weights import reader
     from pretrainer.model_io.save.export import export_model
-    from pretrainer.models.build import outline
+    from pretrainer.models.build import build_on_meta
 
     state = State(name, flag)
     state.merge(state, settings.lora_alpha)
@@ -160,16 +162,19 @@ def import_model(settings: Settings, name: str, flag: str, out: Path, task: str 
         settings = settings.overridden({"decoder": None})
     if task in (None, "ner") and not settings.given("tokenizer") and settings.label2id_path:
         settings = settings.overridden({"tokenizer": "space"})
-    shape = architecture(settings, state, task)
-    read, tokenizer = reader(outline(shape), settings, state), _tokenizer(settings, shape, state)
+    arch = architecture(settings, state, task)
+    read, tokenizer = (
+        reader(build_on_meta(arch), settings, state),
+        _tokenizer(settings, arch, state),
+    )
     if tokenizer.target is not tokenizer:
-        shape = shape.replace(target_vocab_size=tokenizer.target.size)
+        arch = arch.with_settings(target_vocab_size=tokenizer.target.size)
     training = {
-        "objective": _objective(settings, shape, state, task),
-        "seq_len": settings.given("seq_length") and min(settings.seq_length, shape.max_positions),
+        "objective": _objective(settings, arch, state, task),
+        "seq_len": settings.given("seq_length") and min(settings.seq_length, arch.max_positions),
     }
     export_model(
-        outline(shape), tokenizer, out, {k: x for k, x in training.items() if x}, read=read
+        build_on_meta(arch), tokenizer, out, {k: x for k, x in training.items() if x}, read=read
     )
 
 
@@ -181,8 +186,8 @@ def _require_agreement(settings: Settings, name: str, trains: bool) -> None:
             f"{name} is a model folder. Import its .bin file with the adapters instead.",
         )
     saved = find_model(name, False)
-    if saved.shape.vocab_size and vocabulary.tokenizer_keys(settings):
-        given, own = vocabulary.load(settings), saved.own_tokenizer()
+    if saved.arch.vocab_size and vocabulary.tokenizer_keys(settings):
+        given, own = vocabulary.load(settings), saved.require_tokenizer()
         splits = not trains and {"tokenizer", "do_lower_case"} & settings.typed.keys()
         if not given.vocabulary.items() <= own.vocabulary.items() or (
             splits and vocabulary.digest(given) != vocabulary.digest(own)
@@ -196,7 +201,7 @@ def _require_agreement(settings: Settings, name: str, trains: bool) -> None:
     compared += [key for key in _MUST_AGREE if key in fields and "config_path" in settings.typed]
     for key in compared:
         if key not in ("dropout", "mask" * trains) and fields[key] != (
-            has := getattr(saved.shape, key)
+            has := saved.arch.setting(key)
         ):
             raise UserError(
                 f"{name} has the {key} {has}, and the config or the flags give {fields[key]}. Give "

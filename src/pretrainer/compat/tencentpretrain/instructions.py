@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.readers.named_fields import ObjectReader
 from pretrainer.nn.config import IGNORE
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def write_examples(located: Located, tokenizer: Tokenizer, length: int, out: Path) -> None:
+def write_examples(located: CorpusFiles, tokenizer: Tokenizer, length: int, out: Path) -> None:
     """Only the answer is scored. `length` counts the last token too."""
     tokenizer.require(["eos"], "llm_sft")
     kept = skipped = cut = 0

@@ -10,7 +10,7 @@ from pretrainer.core.config import flatten
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
-from pretrainer.parallel.launchers import find_seat
+from pretrainer.parallel.launchers import find_rank_info
 
 Keys = dict[str, Any]
 _REFUSED = {
@@ -96,7 +96,7 @@ def _on_this_machine(settings: Settings, size: int) -> None:
 
 def _ranks(settings: Settings) -> tuple[int, Keys]:
     size, ranks, _ = settings.world_size, settings.gpu_ranks, settings.master_ip
-    if seat := find_seat():
+    if seat := find_rank_info():
         if settings.given("world_size") and size != seat.size:
             raise settings.refusal("world_size", f"the launcher has started {seat.size} ranks.")
         return seat.size, {}

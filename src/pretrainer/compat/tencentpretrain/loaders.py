@@ -13,9 +13,9 @@ from pretrainer.compat.tencentpretrain.runs import media_keys
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.compat.tencentpretrain.tuples import Tuples
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import MEDIA
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.data.schemas import schema_of
 from pretrainer.objectives.common.data_checks import for_corpora, require_examples, review_records
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -94,10 +94,14 @@ class Dataloader:
             locate(config.data.corpora("train")[0], "dataset_path", kind.layout),
             config.objective.options(),
         )
-        if kind.reads != "images":
+        if kind.modality != "images":
             native.require(kind.special_tokens, config.objective.name)
         native = kind.fitted(options, native)
-        native = with_media(native, config, None, [located]) if kind.layout in MEDIA else native
+        native = (
+            with_media(native, config, None, [located])
+            if schema_of(kind.layout).is_media
+            else native
+        )
         records, kind = (
             prepare_corpus(located, native, kind.layout).main,
             for_corpora(kind, config.data),

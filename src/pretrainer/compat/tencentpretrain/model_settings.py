@@ -5,8 +5,8 @@ from typing import Any
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.compat.tencentpretrain.vocabulary import WITH_CODES
 from pretrainer.core.errors import UserError
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families.presets import FAMILIES, IMAGE_STREAM
-from pretrainer.nn.config import Architecture
 
 Fields = dict[str, Any]
 _MEDIA = {"patch": "vit", "masked_patch": "beit", "word_patch": "vilt", "speech": "speech_to_text"}
@@ -134,7 +134,7 @@ def family(settings: Settings) -> str:
 
 def _beyond(fields: Fields, preset: Fields) -> Fields:
     """Leave out what the preset says anyway, unless an objective would overrule that."""
-    usual = {name: field.default for name, field in Architecture.model_fields.items()} | preset
+    usual = Architecture.default_settings() | preset
     usual |= {
         "kv_heads": fields.get("heads"),
         "head_width": fields["width"] / fields.get("heads", 1),

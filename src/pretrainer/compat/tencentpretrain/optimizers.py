@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers.optimization import Adafactor  # which that tool's is a copy of
 
 from pretrainer.optim.adaptive import BertAdam
-from pretrainer.optim.schedules import SCHEDULES, Moment
+from pretrainer.optim.schedules import SCHEDULES, ScheduleState
 
 Optimizer = torch.optim.Optimizer
 
@@ -60,7 +60,7 @@ def _schedule(
             return first + (1 - first) * done / rising
         if after is not None and done > steps - (name == "cosine_with_restarts"):
             return after
-        return max(0.0, SCHEDULES[name](Moment(done, max(steps, 1), optim)))  # type: ignore[arg-type]
+        return max(0.0, SCHEDULES[name](ScheduleState(done, max(steps, 1), optim)))  # type: ignore[arg-type]
 
     return LambdaLR(optimizer, share, last_epoch)
 

@@ -40,7 +40,7 @@ def preprocess(settings: Settings) -> Keys:
 def _tokenizer(settings: Settings) -> Tokenizer:
     base = settings.pretrained_model_path
     if base and is_ours(base) and not vocabulary.tokenizer_keys(settings):
-        return find_model(base, False).own_tokenizer()
+        return find_model(base, False).require_tokenizer()
     return vocabulary.both_sides(settings)
 
 

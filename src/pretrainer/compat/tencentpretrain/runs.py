@@ -19,16 +19,16 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import remove_folder, user_path, value_digest
 from pretrainer.core.overrides import assign
 from pretrainer.model_io.load.pretrained import find_model
-from pretrainer.model_io.training_metadata import STAMP
+from pretrainer.model_io.training_metadata import METADATA_FILE
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.parallel.launchers import find_seat
+from pretrainer.parallel.launchers import find_rank_info
 from pretrainer.training.load_config import load_config
 from pretrainer.training.run_dir.manifest import MAY_CHANGE
 
 
 def leads() -> bool:
-    seat = find_seat()
+    seat = find_rank_info()
     return not (seat and seat.rank)
 
 
@@ -61,7 +61,7 @@ def _new_keys(settings: Settings, objective: str) -> Keys:
         raise settings.refusal(
             "use_lora", "it would freeze random weights. Give --pretrained_model_path."
         )
-    if settings.decoder and kind.judged and not kind.decoder:
+    if settings.decoder and kind.is_task and not kind.decoder:
         settings = settings.overridden({"decoder": None})
     keys: Keys = {
         "model": model_settings.model_keys(
@@ -74,7 +74,7 @@ def _new_keys(settings: Settings, objective: str) -> Keys:
             for x, value in keys["model"].items()
             if x not in ("tie_embeddings", "head_bias")
         }
-    if kind.reads != "images":
+    if kind.modality != "images":
         vocabulary.load(settings)  # which says what is missing
         keys["tokenizer"] = vocabulary.tokenizer_keys(settings)
     if objective == "mt" and vocabulary.target_keys(settings):
@@ -85,16 +85,20 @@ def _new_keys(settings: Settings, objective: str) -> Keys:
 def media_keys(settings: Settings, kind: type[Objective], loaded: bool) -> Keys:
     """A `loaded` model brings its own preprocessing."""
     keys: Keys = {}
-    if kind.reads == "speech":
+    if kind.modality == "speech":
         keys["data.max_seconds"] = min(
             3600, settings.max_audio_frames / 100 + 0.015
         )  # a window is 25 ms
         keys |= {} if loaded else {"audio": model_settings.audio_keys(settings)}
-    elif (kind.reads != "text" or kind.coded) and not loaded:
+    elif (kind.modality != "text" or kind.needs_image_tokenizer) and not loaded:
         keys["image"] = model_settings.image_keys(settings)
-    if kind.coded and settings.vqgan_model_path:
+    if kind.needs_image_tokenizer and settings.vqgan_model_path:
         keys["image_tokenizer.path"] = settings.vqgan_model_path
-    elif kind.coded and not loaded and (codes := settings.image_tokenizer.get("image_vocab_size")):
+    elif (
+        kind.needs_image_tokenizer
+        and not loaded
+        and (codes := settings.image_tokenizer.get("image_vocab_size"))
+    ):
         keys["image_tokenizer.vocab_size"] = codes
     return keys
 
@@ -104,7 +108,7 @@ def model_keys(settings: Settings, objective: str) -> Keys:
     kind = OBJECTIVES[objective]
     loaded = settings.pretrained_model_path
     keys = (
-        _loaded_keys(settings, objective if kind.judged else None)
+        _loaded_keys(settings, objective if kind.is_task else None)
         if loaded
         else _new_keys(settings, objective)
     )
@@ -165,7 +169,7 @@ def _run_folder(settings: Settings, config: Keys, inputs: Iterable[str]) -> Keys
     if resumed and (user_path(resumed) / "config.yaml").is_file():
         return {"out": resumed, "train.extend": True}
     if resumed and not (
-        (user_path(resumed) / STAMP).is_file() and store.Checkpoints(user_path(out)).steps()
+        (user_path(resumed) / METADATA_FILE).is_file() and store.Checkpoints(user_path(out)).steps()
     ):
         raise settings.refusal(
             "resume_from_checkpoint",
@@ -231,7 +235,7 @@ def is_spare(path: Path) -> bool:
     """Say whether this is an output of ours, each of whose files its run holds too."""
     files = [file for file in path.rglob("*") if not file.is_dir()]
     linked = all(file.lstat().st_nlink > 1 for file in files)
-    return linked and (path / STAMP).is_file() and not path.is_symlink()
+    return linked and (path / METADATA_FILE).is_file() and not path.is_symlink()
 
 
 def make_room(path: Path) -> Path:

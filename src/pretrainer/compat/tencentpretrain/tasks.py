@@ -19,7 +19,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, user_path, write_text
 from pretrainer.model_io.load.locate import runs_of
-from pretrainer.model_io.load.pretrained import Saved, find_model
+from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
 from pretrainer.objectives.config import OBJECTIVES
 
 
@@ -116,7 +116,7 @@ def _zero_shot(settings: Settings, task: str) -> Keys:
     model = model_folder(settings, "pretrained_model_path", task)
     options: Keys = {
         "objective": {"name": task} | _options(settings, task),
-        "seq_len": length_for(settings, find_model(model).shape.max_positions),
+        "seq_len": length_for(settings, find_model(model).arch.max_positions),
     }
     parts = {"valid": settings.dev_path, "test": settings.test_path}
     return {"finished": True} | {
@@ -148,9 +148,9 @@ def tune(task: str, settings: Settings, grid: bool = False) -> Keys:
     keys["train.epochs"], base = settings.epochs_num, keys.get("model.path")
     if task == "speech2text":
         keys["data.seq_len"] = settings.tgt_seq_length
-    elif OBJECTIVES[task].reads == "text":
+    elif OBJECTIVES[task].modality == "text":
         keys["data.seq_len"] = length_for(
-            settings, find_model(base).shape.max_positions if base else settings.max_seq_length
+            settings, find_model(base).arch.max_positions if base else settings.max_seq_length
         )
     if (
         task == "ner"
@@ -181,16 +181,19 @@ def search_grid(settings: Settings) -> Keys:
     return tune("classifier", settings, grid=True)
 
 
-def _require_labels(settings: Settings, saved: Saved) -> None:
-    shape = saved.shape
-    for flag, own in (("labels_num", len(shape.labels)), ("labels_num_list", shape.label_groups)):
+def _require_labels(settings: Settings, saved: PretrainedSource) -> None:
+    arch = saved.arch
+    for flag, own in (
+        ("labels_num", len(arch.head.labels)),
+        ("labels_num_list", arch.head.label_groups),
+    ):
         if settings.given(flag) and getattr(settings, flag) != own:
             raise UserError(
                 f"--{flag}: the model has {own}. Remove the flag, or name another model."
             )
-    if "crf_target" in settings.typed and settings.crf_target != shape.crf:
+    if "crf_target" in settings.typed and settings.crf_target != arch.head.crf:
         raise UserError(
-            f"--crf_target: the model has {'a' if shape.crf else 'no'} CRF. Remove the flag."
+            f"--crf_target: the model has {'a' if arch.head.crf else 'no'} CRF. Remove the flag."
         )
 
 
@@ -200,14 +203,14 @@ def _predictions(settings: Settings, task: str, name: str | None = None) -> Keys
     options: dict[str, Any] = {
         x: True for x in ("logits", "prob") if getattr(settings, f"output_{x}")
     }
-    if OBJECTIVES[task].reads == "text":
+    if OBJECTIVES[task].modality == "text":
         own = saved.training.get("objective", {}).get("name")
         objective = {"name": own if (task, own) == ("classifier", "ranking") else task} | _options(
             settings, task
         )
         options |= {
             "objective": objective,
-            "seq_len": length_for(settings, saved.shape.max_positions),
+            "seq_len": length_for(settings, saved.arch.max_positions),
         }
     elif task == "speech2text":
         options["beams"] = settings.beam_width
@@ -219,7 +222,7 @@ def _predictions(settings: Settings, task: str, name: str | None = None) -> Keys
         )
     notice(f"The same: {shlex.join(words)}")
     result = predict(model, settings.test_path, quoting=False, **options)
-    if saved.shape.reads != "text":  # whatever the model was trained as
+    if saved.arch.modality != "text":  # whatever the model was trained as
         result["text"] = media_writer(task)(
             result["predictions"], [x for x in ("logits", "prob") if x in options]
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import joined
+from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.common.multimodal import normalization
 from pretrainer.objectives.s2t import STRIDE
 
@@ -52,7 +52,7 @@ class Tuples:
 
     def _written(self, examples: Examples, name: str, width: int) -> tuple[Tensor, Tensor, Tensor]:
         """Return the inputs, which there include the closing token, their targets and segments."""
-        rows = [joined(x[name], x["labels"][-1:]) for x in examples]
+        rows = [concat_ids(x[name], x["labels"][-1:]) for x in examples]
         inputs, targets = (_padded([row[n:] for row in rows], width, self.pad) for n in range(2))
         return inputs, targets, _padded(list(map(np.ones_like, rows)), width)
 
@@ -94,7 +94,7 @@ class Tuples:
         )
 
     def prefixlm(self, examples: Examples) -> tuple[Any, ...]:
-        segments = _padded([joined(_segments(x), [2]) for x in examples], self.width)
+        segments = _padded([concat_ids(_segments(x), [2]) for x in examples], self.width)
         return self.lm(examples)[0], _labels(examples, self.width, filler=self.pad), segments
 
     def bilm(self, examples: Examples) -> tuple[Any, ...]:
@@ -164,9 +164,9 @@ class Tuples:
         """There, the padding follows the codes, and is not inside the text."""
         count, rows, segments = self.medium.patches.count, [], []
         for example in examples:
-            whole = joined(example["inputs"], example["labels"][-1:])
+            whole = concat_ids(example["inputs"], example["labels"][-1:])
             text = whole[:-count][whole[:-count] != self.pad]
-            rows.append(joined(text, whole[-count:], text[-1:]))
+            rows.append(concat_ids(text, whole[-count:], text[-1:]))
             segments.append([1] * len(text) + [2] * count)
         inputs, targets = (
             _padded([x[part] for x in rows], self.width + count, self.pad)

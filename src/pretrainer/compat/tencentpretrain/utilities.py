@@ -41,7 +41,7 @@ from pretrainer.model_io.edit.average import mean_of
 from pretrainer.model_io.edit.replace_vocabulary import moved_rows
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import open_weights
-from pretrainer.model_io.weight_writer import Promised, write_shards
+from pretrainer.model_io.weight_writer import LazyTensor, write_shards
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.vocab_files import read_vocabulary
 
@@ -79,7 +79,7 @@ def _tensors(
 ) -> Keys:
     """Write safetensors under that tool's names, which every flag here takes for a .bin file."""
     promised = {
-        key: Promised(size, torch.float32, partial(read, key)) for key, size in sizes.items()
+        key: LazyTensor(size, torch.float32, partial(read, key)) for key, size in sizes.items()
     }
     return _written(name, lambda folder: write_shards(promised, folder, most))
 
@@ -123,7 +123,7 @@ def adapt_vocab(settings: Settings) -> Keys:
         read_vocabulary(user_path(x)) for x in (settings.old_vocab_path, settings.new_vocab_path)
     )
     if is_ours(name):
-        if (own := find_model(name, False).own_tokenizer()).vocabulary != old:
+        if (own := find_model(name, False).require_tokenizer()).vocabulary != old:
             raise UserError(
                 f"--old_vocab_path: {name} was trained with another vocabulary. Name that."
             )
@@ -153,7 +153,7 @@ def _kind_of(tokenizer: Tokenizer) -> str:
 def _table(settings: Settings) -> tuple[Tensor, Tokenizer]:
     if is_ours(name := settings.load_model_path):
         model, read = open_weights(saved := find_model(model_folder(settings, "load_model_path")))
-        return read(model.tables()[0]), saved.own_tokenizer()
+        return read(model.vocab_parameters()[0]), saved.require_tokenizer()
     state, tokenizer, key = (
         State(name, "--load_model_path"),
         vocabulary.load(settings),

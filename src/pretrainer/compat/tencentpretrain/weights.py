@@ -13,8 +13,8 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.compat.tencentpretrain.states import State
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.models.base import Network, WeightReader
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.base import ModelBase, WeightReader
 
 OUTPUTS = {
     "mlm": "target.mlm.linear_2",
@@ -87,13 +87,13 @@ def _as_transitions(inner: Tensor, start: Tensor, end: Tensor) -> Tensor:
 
 
 class _Links:
-    def __init__(self, shape: Architecture, settings: Settings, home: Home, state: State) -> None:
-        self.shape, self.settings, self.home, self.state = shape, settings, home, state
+    def __init__(self, arch: Architecture, settings: Settings, home: Home, state: State) -> None:
+        self.arch, self.settings, self.home, self.state = arch, settings, home, state
         self.medium = model_settings.medium(settings)
 
     def _norm(self, theirs: str, kind: str, width: int, gain: float = 1.0) -> Link:
         """Its own norm divides by the unbiased deviation, which a smaller gain makes up for."""
-        if self.shape.norm == "layer":
+        if self.arch.norm.kind == "layer":
             gain *= ((width - 1) / width) ** 0.5 if kind == "weight" else 1
             kind = {"weight": "gamma", "bias": "beta"}[kind]
         elif f"{theirs}.gamma" in self.state:
@@ -112,7 +112,7 @@ class _Links:
         if self.medium == "word_patch":  # they go on from those of the padded text
             first = self.settings.seq_length
             if not self.settings.given("seq_length"):
-                first = min(first, self.shape.max_positions - len(like))
+                first = min(first, self.arch.max_positions - len(like))
                 notice(
                     f"Taking texts of {first} tokens before each image. Give --seq_length, if that "
                     "was another."
@@ -122,7 +122,7 @@ class _Links:
         )
 
     def embedding(self, name: str, like: Tensor, stem: str) -> Link:
-        (part, *rest, kind), width = name.split("."), self.shape.table_width
+        (part, *rest, kind), width = name.split("."), self.arch.embedding_size
         if part == "patches":
             return self._patches(rest[0], kind, like)
         if part in ("norm", "extra_norm"):
@@ -147,7 +147,7 @@ class _Links:
 
     def _recurrent(self, direction: str, layer: str, kind: str) -> Link:
         own = f"{kind.removesuffix('0')}{layer}"
-        if self.shape.encoder.startswith("bi"):
+        if self.arch.encoder.startswith("bi"):
             return Link([f"{self.home.encoder}rnn_{direction[:-1]}.{own}"])
         return Link([f"{self.home.encoder}rnn.{own}{'_reverse' * (direction == 'backwards')}"])
 
@@ -163,25 +163,29 @@ class _Links:
         return Link([f"{own}.weight"], lambda x: x.transpose(1, 2).flatten(1))
 
     def _block(self, stem: str, part: str, kind: str, decodes: bool, like: Tensor) -> Link:
-        shape = self.shape
+        arch = self.arch
         if part.endswith("_norm"):
             number = {"attention_norm": 1, "cross_norm": 2, "ffn_norm": 2 + decodes}[part]
-            return self._norm(f"{stem}layer_norm_{number}", kind, shape.width)
+            return self._norm(f"{stem}layer_norm_{number}", kind, arch.hidden_size)
         if kind == "bias" and self.settings.remove_transformer_bias:
             return Link([], lambda: torch.zeros(like.shape))
         keys = [f"{stem}{_IN_BLOCKS[part]}.{kind}"]
-        rotated = "rotary" in shape.positions and part.endswith(("query", "key"))
-        return Link(keys, partial(_paired_by_halves, shape.head_width)) if rotated else Link(keys)
+        rotated = "rotary" in arch.positions.kinds and part.endswith(("query", "key"))
+        return (
+            Link(keys, partial(_paired_by_halves, arch.attention.head_dim))
+            if rotated
+            else Link(keys)
+        )
 
     def stack(self, name: str, like: Tensor, decodes: bool) -> Link:
-        (part, *rest, kind), shape = name.split("."), self.shape
+        (part, *rest, kind), arch = name.split("."), self.arch
         stem = "decoder." if decodes else self.home.encoder
         if part == "norm":
             return self._norm(
                 f"{stem}layer_norm",
                 kind,
-                shape.width,
-                shape.width ** (0.5 * decodes * shape.scale_outputs),
+                arch.hidden_size,
+                arch.hidden_size ** (0.5 * decodes * arch.head.scaled),
             )
         if part == "distances":  # where a layer has the table too, the stack's own is not used
             owners = (
@@ -192,18 +196,18 @@ class _Links:
             keys = [f"{stem}{owner}pos_emb.relative_attention_bias.weight" for owner in owners]
             found, half = (
                 [key for key in keys if key in self.state] or keys,
-                not decodes and shape.mask == "causal",
+                not decodes and arch.mask == "causal",
             )
             return Link(found[:1], lambda table: table[: len(table) // (1 + half)])
         if part != "blocks":
             return self._recurrent(part, rest[0], kind)
-        if shape.encoder == "gatedcnn" and not decodes:
+        if arch.encoder == "gatedcnn" and not decodes:
             return self._convolution(int(rest[0]), rest[1], kind)
         layer = (
             f"transformer_decoder.{rest[0]}."
             if decodes
             else "transformer."
-            if shape.share_layers
+            if arch.share_layers
             else f"transformer.{rest[0]}."
         )
         return self._block(stem + layer, ".".join(rest[1:]), kind, decodes, like)
@@ -225,7 +229,7 @@ class _Links:
         if kind == "transitions":
             return Link([f"crf.{x}transitions" for x in ("", "start_", "end_")], _as_transitions)
         if rest[-1:] == ["norm"]:
-            return self._norm("target.mlm.layer_norm", kind, self.shape.table_width)
+            return self._norm("target.mlm.layer_norm", kind, self.arch.embedding_size)
         if head in OUTPUTS:
             output = OUTPUTS[head] if self.state.has(OUTPUTS[head]) else OUTPUTS["lm"]
             return Link([f"{'target.mlm.linear_1' if rest else output}.{kind}"])
@@ -275,11 +279,11 @@ def _require_shape(link: Link, like: Tensor, state: State, fix: str) -> None:
         raise UserError(f"{state.name} does not match its config: {about}, and {fault}. {fix}")
 
 
-def reader(model: Network, settings: Settings, state: State) -> WeightReader:
+def reader(model: ModelBase, settings: Settings, state: State) -> WeightReader:
     """Check every name and shape. Tensors of other heads may be left over, with a notice."""
-    shape = model.shape
+    arch = model.arch
     sides = zip(
-        (shape, shape.second or shape),
+        (arch, arch.second or arch),
         model_settings.streams(settings),
         homes(settings),
         strict=False,
@@ -292,7 +296,7 @@ def reader(model: Network, settings: Settings, state: State) -> WeightReader:
     wanted = [key for link in links.values() for key in link.keys]
     missing, used = [key for key in wanted if key not in state], {*wanted, *state.compared}
     unused = [key for key in state if key not in used and ".relative_pos_emb." not in key]
-    body = "(embedding|encoder" + "|decoder|tgt_embedding" * bool(shape.decoder_layers) + r")\."
+    body = "(embedding|encoder" + "|decoder|tgt_embedding" * bool(arch.decoder_layers) + r")\."
     fix = "Give the --config_path and the flags that it was trained with."
     stray = [key for key in unused if re.match(body, key)]
     if faults := [

@@ -21,7 +21,7 @@ from pretrainer.inference.config import Decoding
 from pretrainer.inference.decode_state import Decoder
 from pretrainer.inference.generate import as_answers, seeded, write
 from pretrainer.inference.prompts import ANY_MASK
-from pretrainer.model_io.load.pretrained import Saved, find_model
+from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
 
 
 def lines_of(settings: Settings, flag: str = "test_path") -> list[str]:
@@ -32,11 +32,11 @@ def lines_of(settings: Settings, flag: str = "test_path") -> list[str]:
     return lines
 
 
-def shortened(settings: Settings, saved: Saved, texts: Sequence[str]) -> list[str]:
+def shortened(settings: Settings, saved: PretrainedSource, texts: Sequence[str]) -> list[str]:
     """Keep what fits in --seq_length, with the two special tokens."""
     tokenizer, room = (
-        saved.own_tokenizer(),
-        max(1, length_for(settings, saved.shape.max_positions) - 2),
+        saved.require_tokenizer(),
+        max(1, length_for(settings, saved.arch.max_positions) - 2),
     )
     ends = [tokenizer.encode_with_offsets(text)[1][room:] for text in texts]
     if count := sum(map(bool, ends)):
@@ -60,11 +60,11 @@ def generate_text(settings: Settings) -> Keys:
         )
     path, prompts = output_file(settings, "prediction_path"), lines_of(settings)
     saved = find_model(model := model_folder(settings, "load_model_path"))
-    if saved.shape.decoder_layers:
+    if saved.arch.decoder_layers:
         prompts, room = shortened(settings, saved, prompts), max(1, settings.tgt_seq_length - 1)
     else:
-        longest = max(len(saved.own_tokenizer().encode_prompt(prompt)) for prompt in prompts)
-        if (room := length_for(settings, saved.shape.max_positions) - longest) < 1:
+        longest = max(len(saved.require_tokenizer().encode_prompt(prompt)) for prompt in prompts)
+        if (room := length_for(settings, saved.arch.max_positions) - longest) < 1:
             raise UserError(
                 f"--seq_length: a prompt has {longest} tokens, which leaves no room. Raise it."
             )
@@ -85,7 +85,7 @@ def cloze_test(settings: Settings) -> Keys:
         [],
     )
     saved = find_model(model := model_folder(settings, "load_model_path"))
-    tokenizer, room = saved.own_tokenizer(), length_for(settings, saved.shape.max_positions) - 2
+    tokenizer, room = saved.require_tokenizer(), length_for(settings, saved.arch.max_positions) - 2
     for line in lines_of(settings):
         spans = [] if ANY_MASK in line else tokenizer.encode_with_offsets(line)[1][:room]
         start, stop = lots.choice(spans) if spans else (0, 0)
@@ -145,7 +145,7 @@ def talk2face(settings: Settings) -> Keys:
             )
         )
         row += [*(first + vqgan.encode(torch.tensor(pixels[0])[None])).flatten().tolist(), end]
-        if (room := min(settings.seq_length, model.shape.max_positions) - len(row) - len(text)) < 1:
+        if (room := min(settings.seq_length, model.arch.max_positions) - len(row) - len(text)) < 1:
             raise UserError(
                 f"--seq_length: the prefix has {len(row) + len(text)} tokens, which leaves no "
                 "room. Raise it."

@@ -10,7 +10,7 @@ from pathlib import Path
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import cache_folder, file_digest, value_digest, write_text
 from pretrainer.data.config import Corpus, Format
-from pretrainer.media.config import AUDIO_ENDINGS, IMAGE_ENDINGS
+from pretrainer.media.config import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS
 
 SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw"), "text"),
@@ -22,7 +22,7 @@ SUFFIXES: dict[str, Format] = {
     ".xlsx": "xlsx",
     ".arrow": "arrow",
 }
-CONLL_ENDINGS = (".conll", ".bio", ".iob", ".bmes")
+CONLL_EXTENSIONS = (".conll", ".bio", ".iob", ".bmes")
 ARCHIVE = re.compile(r"\.(tgz|tar(\.(gz|zst|zstd|bz2|xz))?)$", re.I)
 REMEMBER_DIGESTS_FROM = 2**24  # bytes
 _COMPRESSED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
@@ -64,7 +64,7 @@ class File:
 
 
 @dataclass
-class Located:
+class CorpusFiles:
     """The files of one corpus, and what a run does with their records."""
 
     corpus: Corpus
@@ -74,7 +74,7 @@ class Located:
     other_splits: dict[str, list[str]] = field(default_factory=dict)  # the files of each
     left_out: frozenset[str] = frozenset()  # real paths of held-out files, which a table may name
     split: bool = False  # whether a part of it is held out for validation
-    validation: tuple["Located", ...] = ()  # corpora whose records must not be trained on
+    validation: tuple["CorpusFiles", ...] = ()  # corpora whose records must not be trained on
     trained: frozenset[int] = frozenset()  # digests of records that another corpus trains on
     record_digests: dict[str, tuple[set[int], set[int]]] = field(
         default_factory=dict
@@ -112,7 +112,7 @@ class Located:
 
 def _content_digest(file: File) -> str:
     """Hash a file. A large one is hashed again only after the file system saw it change."""
-    if file.name.lower().endswith((*IMAGE_ENDINGS, *AUDIO_ENDINGS)):  # there may be millions
+    if file.name.lower().endswith((*IMAGE_EXTENSIONS, *AUDIO_EXTENSIONS)):  # there may be millions
         return value_digest(os.path.abspath(file.name), file.stamps)
     try:
         status = file.path.stat()

@@ -16,10 +16,10 @@ from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Corpus, Format, Layout
 from pretrainer.data.discovery import splits
 from pretrainer.data.discovery.corpus_files import (
     ARCHIVE,
-    CONLL_ENDINGS,
+    CONLL_EXTENSIONS,
     SUFFIXES,
+    CorpusFiles,
     File,
-    Located,
     suffix_of,
 )
 from pretrainer.data.discovery.download import display_name, download_file, download_url
@@ -46,9 +46,11 @@ def _is_data(name: str, corpus: Corpus, layout: Layout) -> bool:
     """Say whether a file found in a folder, and not named by the user, is part of the corpus."""
     if _ABOUT_THE_DATA.fullmatch(os.path.basename(name)):
         return False
-    if layout in MEDIA and (name.lower().endswith(MEDIA[layout].endings) or ARCHIVE.search(name)):
+    if layout in MEDIA and (
+        name.lower().endswith(MEDIA[layout].extensions) or ARCHIVE.search(name)
+    ):
         return True
-    if layout == "tags" and name.lower().endswith(CONLL_ENDINGS):
+    if layout == "tags" and name.lower().endswith(CONLL_EXTENSIONS):
         return True
     return corpus.format != "auto" or _format_by_name(name, corpus) is not None
 
@@ -63,7 +65,7 @@ def _spare_workbooks(entries: list[Entry], layout: Layout) -> set[Entry]:
     return {entry for entry in workbooks if os.path.splitext(entry.path)[0] in stems}
 
 
-def _without_excluded(entries: list[Entry], located: Located) -> list[Entry]:
+def _without_excluded(entries: list[Entry], located: CorpusFiles) -> list[Entry]:
     """A pattern is as in .gitignore. It may also start with the corpus's own path."""
     from pathspec import GitIgnoreSpec
 
@@ -80,7 +82,7 @@ def _without_excluded(entries: list[Entry], located: Located) -> list[Entry]:
     return kept
 
 
-def _data_entries(listing: Listing, located: Located, layout: Layout) -> list[Entry]:
+def _data_entries(listing: Listing, located: CorpusFiles, layout: Layout) -> list[Entry]:
     corpus, leftovers = located.corpus, listing.leftovers
     if leftovers is None:
         return listing.entries
@@ -112,14 +114,14 @@ def _paths_of(name: str, found: splits.Splits, layout: Layout) -> list[str]:
     if layout in TASK_LAYOUTS and marked:
         return splits.plainest(marked)
     if layout in MEDIA and marked:
-        if not any(path.lower().endswith(MEDIA[layout].endings) for path in marked):
+        if not any(path.lower().endswith(MEDIA[layout].extensions) for path in marked):
             return marked  # these are tables, which name the files of their split
         if name != "train":
             return marked + [x for x in unmarked if MEDIA_LISTING.fullmatch(os.path.basename(x))]
     return marked + unmarked if name == "train" else marked
 
 
-def _of_split(entries: list[Entry], located: Located, layout: Layout, key: str) -> list[Entry]:
+def _of_split(entries: list[Entry], located: CorpusFiles, layout: Layout, key: str) -> list[Entry]:
     corpus = located.corpus
     if len(found := _splits(entries, corpus, layout)) < 2:
         return entries
@@ -147,8 +149,8 @@ def _of_split(entries: list[Entry], located: Located, layout: Layout, key: str) 
 
 def _listed(
     listing: Listing, corpus: Corpus, key: str, layout: Layout, fetch: Callable[[str], File]
-) -> Located:
-    located = Located(corpus, [])
+) -> CorpusFiles:
+    located = CorpusFiles(corpus, [])
     entries = _of_split(_data_entries(listing, located, layout), located, layout, key)
     located.files = [fetch(entry.path) for entry in entries]
     if layout in MEDIA:
@@ -162,7 +164,7 @@ def require_present(corpus: Corpus, key: str) -> None:
         local_matches(corpus.path, key)
 
 
-def _local(corpus: Corpus, key: str, layout: Layout) -> Located:
+def _local(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
     def fetch(path: str) -> File:
         if not os.path.isfile(path):
             raise UserError(f"{key}: {path} is not a regular file. Save the data to a file first.")
@@ -171,13 +173,13 @@ def _local(corpus: Corpus, key: str, layout: Layout) -> Located:
     return _listed(list_local(corpus.path, key, corpus.version), corpus, key, layout, fetch)
 
 
-def _on_the_web(corpus: Corpus) -> Located:
+def _on_the_web(corpus: Corpus) -> CorpusFiles:
     name = display_name(corpus.path)
     allow_page = corpus.format == "text" or corpus.version == 1 or suffix_of(name) in _PAGES
-    return Located(corpus, [_file(download_url(corpus.path, allow_page), name, corpus)])
+    return CorpusFiles(corpus, [_file(download_url(corpus.path, allow_page), name, corpus)])
 
 
-def _on_a_store(corpus: Corpus, key: str, layout: Layout) -> Located:
+def _on_a_store(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
     import fsspec
 
     system, remote = fsspec.core.url_to_fs(corpus.path)
@@ -186,13 +188,13 @@ def _on_a_store(corpus: Corpus, key: str, layout: Layout) -> Located:
         name = display_name(system.unstrip_protocol(path))
         return _file(download_file(system, path), name, corpus)
 
-    def attempt() -> Located:
+    def attempt() -> CorpusFiles:
         return _listed(list_remote(system, remote, corpus.version), corpus, key, layout, fetch)
 
     return retried(corpus.path, attempt)
 
 
-def _dataset(corpus: Corpus, name: str, subset: str | None) -> Located:
+def _dataset(corpus: Corpus, name: str, subset: str | None) -> CorpusFiles:
     try:
         import datasets
     except ImportError:
@@ -200,10 +202,10 @@ def _dataset(corpus: Corpus, name: str, subset: str | None) -> Located:
     load = partial(datasets.load_dataset, name, subset, split=corpus.split or "train")
     paths = [Path(entry["filename"]) for entry in retried(corpus.path, load).cache_files]
     files = [File(path, f"{corpus.path} ({path.name})", "arrow", corpus.version) for path in paths]
-    return Located(corpus, files)
+    return CorpusFiles(corpus, files)
 
 
-def _python_docs(corpus: Corpus) -> Located:
+def _python_docs(corpus: Corpus) -> CorpusFiles:
     """The help topics that come with Python: a corpus of about 500 kB that needs no download."""
     from pydoc_data.topics import topics
 
@@ -211,10 +213,10 @@ def _python_docs(corpus: Corpus) -> Located:
     path = cache_folder("downloads") / value_digest(text)
     if not path.exists() or path.read_bytes() != text.encode():
         write_text(path, text)
-    return Located(corpus, [File(path, corpus.path, "jsonl", corpus.version)])
+    return CorpusFiles(corpus, [File(path, corpus.path, "jsonl", corpus.version)])
 
 
-def _remote(corpus: Corpus, key: str, layout: Layout) -> Located:
+def _remote(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
     if is_redacted(corpus.path):
         raise UserError(
             f"{key}: a run does not store the credentials of {corpus.path}. Give the whole URL "
@@ -237,7 +239,7 @@ def _remote(corpus: Corpus, key: str, layout: Layout) -> Located:
         ) from None
 
 
-def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> Located:
+def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> CorpusFiles:
     """Find the files of one entry of the config key `key`, in a fixed order.
 
     Of files that are named after splits, only those of `corpus.split` are taken.
@@ -249,10 +251,10 @@ def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> Located:
         return located
     if located.excluded:
         raise UserError(f"data.exclude leaves no data file of {corpus.path}. Narrow it.")
-    endings = [*(MEDIA[layout].endings if layout in MEDIA else ()), *SUFFIXES]
+    extensions = [*(MEDIA[layout].extensions if layout in MEDIA else ()), *SUFFIXES]
     raise UserError(
-        f"{key}: {corpus.path} holds no data files ({', '.join(endings)}). "
-        "For other endings, set data.format or name the files with a glob."
+        f"{key}: {corpus.path} holds no data files ({', '.join(extensions)}). "
+        "For other extensions, set data.format or name the files with a glob."
     )
 
 
@@ -261,7 +263,7 @@ def for_split(corpora: Sequence[Corpus], split: str) -> list[Corpus]:
     return [x if _DATASET.fullmatch(x.path) else x.replace(split=split) for x in corpora]
 
 
-def own_test(located: Located, layout: Layout) -> Located | None:
+def own_test(located: CorpusFiles, layout: Layout) -> CorpusFiles | None:
     """Return a text corpus's test files, since its other files may hold copies of their records."""
     if "test" not in located.other_splits or layout in MEDIA or layout in TASK_LAYOUTS:
         return None
@@ -270,7 +272,7 @@ def own_test(located: Located, layout: Layout) -> Located | None:
         return locate(located.corpus.replace(**keys), "data.train", layout)
 
 
-def own_validation(located: Located, layout: Layout) -> Located | None:
+def own_validation(located: CorpusFiles, layout: Layout) -> CorpusFiles | None:
     """Return the validation split of a corpus whose train split is used, if it has one."""
     if located.corpus.split != "train" or located.corpus.folds:
         return None

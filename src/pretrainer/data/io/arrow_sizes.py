@@ -20,7 +20,7 @@ VALUE_BYTES = 8  # what even an empty value takes
 
 
 def _row_too_large(place: str) -> UserError:
-    return UserError(f"{place}: a row has over {limits.MOST_BYTES >> 20} MiB. Split it.")
+    return UserError(f"{place}: a row has over {limits.MAX_BYTES >> 20} MiB. Split it.")
 
 
 def _require_modest_expansion(unpacked: int, packed: int, name: str) -> None:
@@ -59,21 +59,21 @@ def plan_parquet(
             continue
         unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
         row_bytes = (unpacked + VALUE_BYTES * sum(x.num_values for x in chunks)) // group.num_rows
-        if row_bytes > limits.MOST_BYTES:
+        if row_bytes > limits.MAX_BYTES:
             raise _row_too_large(f"{name}, from row {first}")
         _require_modest_expansion(unpacked, sum(x.total_compressed_size for x in chunks), name)
         rows = min(rows, MAX_BATCH_BYTES // max(1, row_bytes))
         for chunk in (x for x in chunks if x.physical_type == "BYTE_ARRAY"):
             longest, per_row = chunk.total_uncompressed_size, -(-chunk.num_values // group.num_rows)
-            if longest * per_row * min(rows, group.num_rows) <= limits.MOST_BYTES // 4:
+            if longest * per_row * min(rows, group.num_rows) <= limits.MAX_BYTES // 4:
                 continue
             if "DELTA_BYTE_ARRAY" not in chunk.encodings:
                 if not chunk.has_dictionary_page:
                     continue
                 longest = _longest_in_dictionary(raw, footer, number, chunk.path_in_schema)
-                if longest * per_row > limits.MOST_BYTES:
+                if longest * per_row > limits.MAX_BYTES:
                     encoded.add(chunk.path_in_schema)
-            rows = min(rows, limits.MOST_BYTES // 4 // max(1, longest * per_row))
+            rows = min(rows, limits.MAX_BYTES // 4 // max(1, longest * per_row))
         first += group.num_rows
     return max(1, rows), sorted(encoded)
 
@@ -154,7 +154,7 @@ def value_sizes(array: Any) -> np.ndarray:
 def small_slices(batch: Any, name: str, first_row: int) -> Iterator[Any]:
     """Cut a batch into slices that are small enough to be turned into Python values."""
     sizes = sum(map(value_sizes, batch.columns), np.full(len(batch), VALUE_BYTES))
-    if (too_large := np.flatnonzero(sizes > limits.MOST_BYTES)).size:
+    if (too_large := np.flatnonzero(sizes > limits.MAX_BYTES)).size:
         raise _row_too_large(f"{name}, row {first_row + too_large[0]}")
     ends, start = sizes.cumsum(), 0
     while start < len(batch):

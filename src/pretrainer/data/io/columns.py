@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pretrainer.core.errors import NotData, UserError, suggest
 from pretrainer.data.config import Layout, Reading
-from pretrainer.data.io.skip_counter import Tally
+from pretrainer.data.io.skip_counter import SkipCounter
 
 USUAL = {
     "pairs": {
@@ -31,7 +31,7 @@ deutsch englisch 中文 英文"""
 _HEADER_WORDS = {"sentence", "text", "translation", "id", *_LANGUAGES.split()}
 _NAME = re.compile(r"[^\W\d][\w-]{0,23}")
 _SERIAL = re.compile(r"[\w.:/-]*\d[\w.:/-]*", re.ASCII)
-FEWEST_TO_JUDGE = 8  # rows
+MIN_TO_JUDGE = 8  # rows
 
 
 class Columns(NamedTuple):
@@ -75,7 +75,7 @@ def named_columns(
     needed: Sequence[str],
     reading: Reading,
     place: str,
-    tally: Tally,
+    tally: SkipCounter,
 ) -> dict[str, int]:
     """Find each role's column: by its key of `data`, by a usual name, or as the one left over."""
     plain, found = [field_name(name) for name in names], {}
@@ -120,7 +120,7 @@ def named_columns(
 
 
 def by_name(
-    names: Sequence[str], layout: Layout, reading: Reading, place: str, tally: Tally
+    names: Sequence[str], layout: Layout, reading: Reading, place: str, tally: SkipCounter
 ) -> Columns:
     needed = ["text_field", "pair_field" if layout == "pairs" else "label_field"]
     found = named_columns(names, USUAL[layout], needed, reading, place, tally)
@@ -158,7 +158,7 @@ def _stands_out(
         and all(row[0].strip().isdigit() for row in rest)
     ):
         return True
-    if len(rest) < FEWEST_TO_JUDGE:
+    if len(rest) < MIN_TO_JUDGE:
         return False
     for test in (_name_like, *[_brief] * named):
         if test(first) and 20 * sum(map(test, rest)) < len(rest):
@@ -183,7 +183,7 @@ def is_header(rows: Sequence[Sequence[str]], layout: Layout, reading: Reading, p
         return True
     named = all(known) or bool(usual.intersection(plain) and _brief(plain) and not recurs)
     # In a list of words, `it` and `question` may be entries.
-    glossary = layout == "pairs" and 2 * sum(map(_brief, rest)) > len(rest) >= FEWEST_TO_JUDGE
+    glossary = layout == "pairs" and 2 * sum(map(_brief, rest)) > len(rest) >= MIN_TO_JUDGE
     if named and (usual.issuperset(plain) or not glossary):
         return True
     if named or (not recurs and _stands_out(first, rest, layout, any(known))):
@@ -196,7 +196,7 @@ def is_header(rows: Sequence[Sequence[str]], layout: Layout, reading: Reading, p
 
 def _label_like(values: Sequence[str]) -> bool:
     """Labels are short and, given enough rows, they repeat."""
-    many = len(values) >= 4 * FEWEST_TO_JUDGE
+    many = len(values) >= 4 * MIN_TO_JUDGE
     short = all(len(value.split()) <= 3 + 3 * many and len(value) <= 60 for value in values)
     return short and (not many or 2 * len(set(values)) <= len(values))
 
@@ -215,7 +215,9 @@ def _suggestion(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def by_position(rows: Sequence[Sequence[str]], layout: Layout, place: str, tally: Tally) -> Columns:
+def by_position(
+    rows: Sequence[Sequence[str]], layout: Layout, place: str, tally: SkipCounter
+) -> Columns:
     """A table without names holds a source and a target, or a label and one or two texts."""
     thirds = [row[2].strip() for row in rows if len(row) > 2]
     if layout == "pairs":
@@ -231,7 +233,7 @@ def by_position(rows: Sequence[Sequence[str]], layout: Layout, place: str, tally
             f"{place}: the first column, with {rows[0][0][:30]!r}, does not look like labels. "
             f"Name the columns, as in 'data.columns=[{_suggestion(rows)}]'."
         )
-    if len(thirds) >= FEWEST_TO_JUDGE and all(map(_SERIAL.fullmatch, thirds)):
+    if len(thirds) >= MIN_TO_JUDGE and all(map(_SERIAL.fullmatch, thirds)):
         raise UserError(
             f"{place}: the third column, with {thirds[0][:30]!r}, does not look like a second "
             "text. Set 'data.columns=[label, text, other]', or [label, text, text_b] if it is one."

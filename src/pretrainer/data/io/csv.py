@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.errors import NotData, UserError
 from pretrainer.data.config import Reading
 from pretrainer.data.io import limits
-from pretrainer.data.io.columns import FEWEST_TO_JUDGE, same_names
+from pretrainer.data.io.columns import MIN_TO_JUDGE, same_names
 from pretrainer.data.io.fields import choose_field, find_field
-from pretrainer.data.io.skip_counter import Tally
+from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.io.text_stream import Text
 from pretrainer.data.readers.record_filter import Selection
 
@@ -55,7 +55,7 @@ def declared_delimiter(start: Sequence[tuple[int, str]]) -> str | None:
 
 
 def split_row(line: str, delimiter: str) -> list[str]:
-    csv.field_size_limit(limits.MOST_CHARS)
+    csv.field_size_limit(limits.MAX_CHARS)
     with suppress(csv.Error):
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [line]
@@ -65,7 +65,7 @@ def _plain(names: Sequence[str]) -> list[str]:
     return [name.strip().casefold() for name in names]
 
 
-def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> Header | None:
+def _find_header(text: Text, reading: Reading, usual: str, tally: SkipCounter) -> Header | None:
     """Find the first line that names the text column, and the delimiter that shows it."""
     delimiters = [usual, *(other for other in ",;\t|" if other != usual)]
     start = first_lines(text, HEADER_WITHIN)
@@ -83,7 +83,9 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: Tally) -> Head
         delimiter = (fitting if len(reading.columns) > 1 and fitting else delimiters)[0]
         repeated = _plain(split_row(first, delimiter)) == _plain(reading.columns)
         return Header(
-            delimiter, list(reading.columns), first_number - (not chosen(reading.header, repeated))
+            delimiter,
+            list(reading.columns),
+            first_number - (not value_or(reading.header, repeated)),
         )
     for index, (number, line) in enumerate(start):
         for delimiter in delimiters:
@@ -114,7 +116,7 @@ def read_rows(text: Text, header: Header, quoting: bool) -> Iterator[tuple[int, 
     if not quoting:
         yield from enumerate((line.split(header.delimiter) for line in lines), header.line + 1)
         return
-    csv.field_size_limit(limits.MOST_CHARS)  # a quote that is never closed swallows no more
+    csv.field_size_limit(limits.MAX_CHARS)  # a quote that is never closed swallows no more
     reader = csv.reader(
         (line + "\n" for line in lines),
         delimiter=header.delimiter,
@@ -156,7 +158,7 @@ def uses_quotes(text: Text, header: Header) -> bool:
         cells is not None and header.fits(cells)
         for _, cells in read_rows(text, header, quoting=True)
     )
-    throughout = enclosed >= FEWEST_TO_JUDGE and not bare
+    throughout = enclosed >= MIN_TO_JUDGE and not bare
     if parses and (escaped or header.quoted or throughout or not regular):
         return True
     if regular and not parses and not escaped:
@@ -169,7 +171,7 @@ def uses_quotes(text: Text, header: Header) -> bool:
 
 
 def balanced_rows(
-    text: Text, header: Header, reading: Reading, tally: Tally
+    text: Text, header: Header, reading: Reading, tally: SkipCounter
 ) -> Iterator[tuple[int, list[str]]]:
     """Like `read_rows`, but it decides on quoting, and rejects the rows that break it."""
     quoting = True if text.delimiter else reading.quoting
@@ -184,7 +186,7 @@ def balanced_rows(
 
 
 def read_delimited(
-    text: Text, reading: Reading, tally: Tally, selection: Selection, usual: str
+    text: Text, reading: Reading, tally: SkipCounter, selection: Selection, usual: str
 ) -> Iterator[tuple[int, str]]:
     header = _find_header(text, reading, usual, tally)
     if header is None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from pretrainer.core.errors import NotData, Unusable, UserError, suggest
+from pretrainer.core.errors import BadRecord, NotData, UserError, suggest
 
 TEXT_FIELDS = ("text", "content", "document", "body", "sentence")
 
 
-def not_a_record(value: object) -> Unusable:
+def not_a_record(value: object) -> BadRecord:
     problem = f"expected an object with named fields, not {value!r:.40}. Correct it"
-    return Unusable("not a record", problem)
+    return BadRecord("not a record", problem)
 
 
 def find_field(names: Sequence[str], wanted: str) -> str | None:

@@ -9,7 +9,7 @@ from pretrainer.core.errors import NotData, UserError
 from pretrainer.data.config import Reading
 from pretrainer.data.io import limits
 from pretrainer.data.io.fields import choose_field, find_field
-from pretrainer.data.io.skip_counter import Tally
+from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.io.text_stream import Text
 from pretrainer.data.readers.record_filter import Selection
 
@@ -18,7 +18,7 @@ _DECODER = json.JSONDecoder()
 
 
 def _texts(
-    values: Iterable[tuple[int, Any]], name: str, wanted: str, tally: Tally
+    values: Iterable[tuple[int, Any]], name: str, wanted: str, tally: SkipCounter
 ) -> Iterator[tuple[int, str]]:
     """Take each record's text from the field that the first record shows."""
     field = None
@@ -41,7 +41,7 @@ def _texts(
             tally.reject("not text", f"{name}, line {line}", problem)
 
 
-def json_lines(text: Text, tally: Tally) -> Iterator[tuple[int, Any]]:
+def json_lines(text: Text, tally: SkipCounter) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(text.lines(), 1):
         if not line or line.isspace():
             continue
@@ -71,11 +71,11 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         parts = [self._buffer[self._at :]]
-        if len(parts[0]) > limits.MOST_CHARS:
+        if len(parts[0]) > limits.MAX_CHARS:
             fix = "Save the records as JSON Lines or as a bare list, and split any long one"
             raise limits.too_long(f"{self._name}, line {self.line}", "value", fix)
         # Doubling keeps the retries on one long value linear.
-        wanted = min(len(parts[0]), limits.MOST_CHARS - len(parts[0]))
+        wanted = min(len(parts[0]), limits.MAX_CHARS - len(parts[0]))
         for block in self._blocks:
             parts.append(block)
             if (wanted := wanted - len(block)) <= 0:
@@ -133,7 +133,7 @@ def _by_columns(value: dict[str, Any]) -> list[Any]:
     return [{name: column[row] for name, column in value.items()} for row in index]
 
 
-def _unwrapped(value: Any, wanted: str, place: str, tally: Tally) -> list[Any]:
+def _unwrapped(value: Any, wanted: str, place: str, tally: SkipCounter) -> list[Any]:
     """Return the records in {"data": [...]} or {"text": [...]}; anything else is one record."""
     if not isinstance(value, dict):
         return [value]
@@ -161,7 +161,7 @@ def _unwrapped(value: Any, wanted: str, place: str, tally: Tally) -> list[Any]:
 
 
 def json_values(
-    text: Text, wanted: str, tally: Tally, own_lists: Sequence[str] = ()
+    text: Text, wanted: str, tally: SkipCounter, own_lists: Sequence[str] = ()
 ) -> Iterator[tuple[int, Any]]:
     """An object that has one of `own_lists` is a record, and not a wrapper of records."""
     scanner, first = _Scanner(text), True
@@ -182,7 +182,7 @@ def json_values(
 
 
 def read_json(
-    text: Text, reading: Reading, tally: Tally, selection: Selection, kind: str
+    text: Text, reading: Reading, tally: SkipCounter, selection: Selection, kind: str
 ) -> Iterator[tuple[int, str]]:
     wanted = reading.text_field
     values = json_lines(text, tally) if kind == "jsonl" else json_values(text, wanted, tally)

@@ -5,26 +5,26 @@ from typing import TypeVar
 
 from pretrainer.core.errors import UserError
 
-MOST_CHARS = 2**27  # of a line, a document or a JSON value
-MOST_ITEM_CHARS = 2**22  # of a task's item or a conversation, which is encoded whole
-MOST_BYTES = 2**28  # of an image, a recording, or a row of Parquet
-MOST_EXPANSION = 200  # of a compressed file, once it has given MOST_BYTES
+MAX_CHARS = 2**27  # of a line, a document or a JSON value
+MAX_ITEM_CHARS = 2**22  # of a task's item or a conversation, which is encoded whole
+MAX_BYTES = 2**28  # of an image, a recording, or a row of Parquet
+MAX_EXPANSION = 200  # of a compressed file, once it has given MAX_BYTES
 BATCH_CHARS = 2**20
 SAMPLE_CHARS = 2**22  # of the rows by which a table is judged
 T = TypeVar("T")
 
 
 def too_long(place: str, what: str, fix: str = "Split it") -> UserError:
-    return UserError(f"{place}: the {what} has over {MOST_CHARS:,} characters. {fix}.")
+    return UserError(f"{place}: the {what} has over {MAX_CHARS:,} characters. {fix}.")
 
 
 def check_expansion(
     unpacked: int, packed: int, name: str, fix: str, always_allowed: int | None = None
 ) -> None:
-    """Refuse a file that decompresses to more than `MOST_EXPANSION` times its size."""
-    if unpacked > max(always_allowed or MOST_BYTES, MOST_EXPANSION * packed):
+    """Refuse a file that decompresses to more than `MAX_EXPANSION` times its size."""
+    if unpacked > max(always_allowed or MAX_BYTES, MAX_EXPANSION * packed):
         raise UserError(
-            f"{name} unpacks to over {MOST_EXPANSION} times its size. If it is meant to, {fix}."
+            f"{name} unpacks to over {MAX_EXPANSION} times its size. If it is meant to, {fix}."
         )
 
 

@@ -14,7 +14,7 @@ from pretrainer.data.config import Reading
 from pretrainer.data.io.arrow_sizes import check_arrow_stream, plan_parquet, small_slices
 from pretrainer.data.io.decompress import BLOCK, Bytes
 from pretrainer.data.io.fields import choose_field
-from pretrainer.data.io.skip_counter import Tally
+from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.readers.record_filter import Selection
 
 Choice = Callable[[Any], list[str]]  # picks the columns to read from a schema
@@ -30,7 +30,7 @@ def _is_text(kind: Any) -> bool:
     return kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.string_view())
 
 
-def _text_column(schema: Any, wanted: str, name: str, tally: Tally) -> str:
+def _text_column(schema: Any, wanted: str, name: str, tally: SkipCounter) -> str:
     textual = [column.name for column in schema if _is_text(column.type)]
     field = choose_field(schema.names, textual, wanted, name)
     if field not in textual and not _is_json(schema.field(field).type):
@@ -97,7 +97,7 @@ def _explained(source: Bytes, kind: str) -> Iterator[None]:
 
 
 def read_columnar(
-    source: Bytes, reading: Reading, tally: Tally, selection: Selection, kind: str
+    source: Bytes, reading: Reading, tally: SkipCounter, selection: Selection, kind: str
 ) -> Iterator[tuple[int, str]]:
     name, first_row = source.file.name, 1
 
@@ -129,7 +129,9 @@ def _strings(column: Any) -> Iterator[str]:
         yield (value or b"").decode(errors="surrogateescape")
 
 
-def _json_texts(column: Any, first_row: int, name: str, tally: Tally) -> Iterator[tuple[int, str]]:
+def _json_texts(
+    column: Any, first_row: int, name: str, tally: SkipCounter
+) -> Iterator[tuple[int, str]]:
     for row, value in enumerate(map(_parsed, column.to_pylist()), first_row):
         if isinstance(value, str | None):
             yield row, value or ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pretrainer.data.config import Reading
 from pretrainer.data.discovery.corpus_files import is_markup_or_code
 from pretrainer.data.io import limits
-from pretrainer.data.io.skip_counter import Tally
+from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.io.text_stream import Text
 
 _SHORTER = "Split it, or set data.documents=line"
@@ -27,7 +27,7 @@ def _has_blank_line(text: Text) -> bool:
 def _whole(text: Text) -> str:
     blocks, size = [], 0
     for block in text.blocks():
-        if (size := size + len(block)) > limits.MOST_CHARS:
+        if (size := size + len(block)) > limits.MAX_CHARS:
             raise limits.too_long(text.name, "document", _SHORTER)
         blocks.append(block)
     return "".join(blocks).strip("\n")
@@ -40,7 +40,7 @@ def _drained(lines: list[str]) -> str:
     return document
 
 
-def read_plain(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int, str]]:
+def read_plain(text: Text, reading: Reading, tally: SkipCounter) -> Iterator[tuple[int, str]]:
     layout = reading.documents
     if layout == "auto" and reading.version > 1 and is_markup_or_code(text.name):
         layout = "file"
@@ -65,7 +65,7 @@ def read_plain(text: Text, reading: Reading, tally: Tally) -> Iterator[tuple[int
         else:
             if not document:
                 first, size = number, -1
-            if (size := size + len(line) + 1) > limits.MOST_CHARS:
+            if (size := size + len(line) + 1) > limits.MAX_CHARS:
                 raise limits.too_long(f"{text.name}, line {first}", "document", _SHORTER)
             document.append(line)
     if document:

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from pretrainer.core.errors import Unusable, UserError
+from pretrainer.core.errors import BadRecord, UserError
 
 VALIDATION_COPY = "copy of a validation or test record"
 
 
 @dataclass
-class Tally:
+class SkipCounter:
     """Every record is either yielded or counted here."""
 
     strict: bool = True
@@ -28,7 +28,7 @@ class Tally:
             raise UserError(f"{place}: {problem}, or set data.on_error=skip to leave it out.")
         self.skip(reason, place)
 
-    def reject_for(self, fault: Unusable, place: str) -> None:
+    def reject_for(self, fault: BadRecord, place: str) -> None:
         self.reject(fault.reason, place, fault.problem)
 
     def remark(self, text: str) -> None:

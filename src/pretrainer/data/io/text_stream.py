@@ -72,7 +72,7 @@ class Text:
         for block in self.blocks():
             *whole, rest = block.split("\n")
             size += len(whole[0] if whole else rest)
-            if size > limits.MOST_CHARS:
+            if size > limits.MAX_CHARS:
                 raise limits.too_long(f"{self.name}, line {line}", "line")
             if whole:
                 line, size = line + len(whole), len(rest)

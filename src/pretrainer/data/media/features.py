@@ -11,10 +11,10 @@ import numpy as np
 
 from pretrainer.core.console import Progress
 from pretrainer.core.files import read_record, value_digest, write_record
-from pretrainer.data.media.index import Catalogue
+from pretrainer.data.media.index import MediaIndex
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.token_shards import mapped
-from pretrainer.media.config import Pictures, Sounds
+from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig
 from pretrainer.parallel.launchers import usable_cores
 from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, Tokenizer
 
@@ -25,7 +25,7 @@ VERSION = 1
 PIXELS_AT_ONCE = 2**19
 
 
-class Derived:
+class FeatureCache:
     """`values.bin` has the rows of all the items, and `ends.bin` where each item's end."""
 
     def __init__(self, folder: Path) -> None:
@@ -50,9 +50,11 @@ def _write(title: str, count: int, each: Callable[[], Iterable[np.ndarray]], fol
     write_record(folder / "manifest.json", "derived", VERSION, about)
 
 
-def _derived(items: Catalogue, how: Any, title: str, each: Callable[[], Any]) -> Derived:
+def _derived(items: MediaIndex, how: Any, title: str, each: Callable[[], Any]) -> FeatureCache:
     key = value_digest(VERSION, items.fingerprint, how)
-    return cached("derived", key, title.lower(), partial(_write, title, len(items), each), Derived)
+    return cached(
+        "derived", key, title.lower(), partial(_write, title, len(items), each), FeatureCache
+    )
 
 
 def _on_all_cores(make: Callable[[int], np.ndarray], count: int, size: int) -> Iterator[list[Any]]:
@@ -61,7 +63,7 @@ def _on_all_cores(make: Callable[[int], np.ndarray], count: int, size: int) -> I
             yield list(pool.map(make, range(start, min(start + size, count))))
 
 
-def frames(items: Catalogue, sounds: Sounds) -> Derived:
+def frames(items: MediaIndex, sounds: AudioFeatureConfig) -> FeatureCache:
     from pretrainer.media import audio
 
     def one(item: int) -> np.ndarray:  # the catalogue has checked it, under its own version
@@ -83,7 +85,9 @@ def open_vqgan(tokenizer: Tokenizer, device: Any = "cpu") -> "Vqgan":
     return Vqgan({k: x.to(device) for k, x in load(tokenizer.files[IMAGE_WEIGHTS]).items()})
 
 
-def codes(items: Catalogue, tokenizer: Tokenizer, pictures: Pictures, device: str) -> Derived:
+def codes(
+    items: MediaIndex, tokenizer: Tokenizer, pictures: ImageProcessorConfig, device: str
+) -> FeatureCache:
     def each() -> Iterator[np.ndarray]:
         import torch
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from safetensors.torch import save
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import notice
 from pretrainer.core.files import DamagedFile, value_digest
-from pretrainer.data.media.index import Catalogue
-from pretrainer.data.sampling.shuffle import Order
+from pretrainer.data.media.index import MediaIndex
+from pretrainer.data.sampling.shuffle import Shuffler
 from pretrainer.data.store.cache import cached
-from pretrainer.media.config import Codebook, ImageTokenizerConfig, Pictures
+from pretrainer.media.config import Codebook, ImageProcessorConfig, ImageTokenizerConfig
 from pretrainer.media.images import fitted
 from pretrainer.parallel.device import reproducible
 from pretrainer.tokenization.image.train import train_vqgan
@@ -23,7 +23,7 @@ from pretrainer.tokenization.image.vqgan import Vqgan, new_weights
 from pretrainer.tokenization.tokenizer import CODEBOOK, CODEBOOK_VERSION, IMAGE_WEIGHTS
 
 PATCHES_AT_ONCE = 2048
-MOST_AUTO_STEPS = 1000
+MAX_AUTO_STEPS = 1000
 
 
 def as_files(vqgan: Vqgan) -> dict[str, bytes]:
@@ -46,18 +46,18 @@ def read_files(folder: Path) -> dict[str, bytes]:
 
 
 def learn_image_tokenizer(
-    corpora: Sequence[Catalogue],
+    corpora: Sequence[MediaIndex],
     trained: Sequence[np.ndarray],
     config: ImageTokenizerConfig,
-    pictures: Pictures,
+    pictures: ImageProcessorConfig,
     device: torch.device,
 ) -> dict[str, bytes]:
     """`trained` has the numbers of each catalogue's items that are not kept for validation."""
     patches, sizes = pictures.patches, list(map(len, trained))
     batch_size = max(4, PATCHES_AT_ONCE // patches.count)
-    steps = chosen(config.steps, min(MOST_AUTO_STEPS, max(30, 20 * sum(sizes) // batch_size)))
-    codes = chosen(config.vocab_size, 256 if sum(sizes) < 20_000 else 1024)
-    width = chosen(config.width, 64 if patches.patch_size <= 8 else 128)
+    steps = value_or(config.steps, min(MAX_AUTO_STEPS, max(30, 20 * sum(sizes) // batch_size)))
+    codes = value_or(config.vocab_size, 256 if sum(sizes) < 20_000 else 1024)
+    width = value_or(config.width, 64 if patches.patch_size <= 8 else 128)
 
     def batch(step: int) -> torch.Tensor:
         picks = map(order, range(step * batch_size, (step + 1) * batch_size))
@@ -79,7 +79,7 @@ def learn_image_tokenizer(
         for name, content in as_files(vqgan).items():
             (folder / name).write_bytes(content)
 
-    order = Order(sizes, None, 0)
+    order = Shuffler(sizes, None, 0)
     sources = [(x.fingerprint, own.tolist()) for x, own in zip(corpora, trained, strict=True)]
     key = value_digest(
         "images", CODEBOOK_VERSION, sources, pictures.model_dump(), steps, codes, width

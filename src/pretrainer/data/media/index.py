@@ -21,7 +21,7 @@ from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import DamagedFile, read_record, value_digest, write_record
 from pretrainer.data.config import MEDIA, Layout, Reading
-from pretrainer.data.discovery.corpus_files import Located, file_stamps
+from pretrainer.data.discovery.corpus_files import CorpusFiles, file_stamps
 from pretrainer.data.media.decode import decoded
 from pretrainer.data.media.reader import MediaReader, Row
 from pretrainer.data.store.cache import cached
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 VERSION = 1
-MOST_RAW = 128 * 128  # pixels
+MAX_RAW = 128 * 128  # pixels
 Item = tuple[bytes, tuple[int, int, int]]
 
 
@@ -49,7 +49,7 @@ def _decoder(medium: str, reading: Reading) -> Callable[[bytes], Item]:
     def picture(data: bytes) -> Item:
         image = images.decode(data, version=reading.version)
         scaled = reading.version > 1 and "scaled" in image.info
-        raw, channels = scaled or image.width * image.height <= MOST_RAW, len(image.getbands())
+        raw, channels = scaled or image.width * image.height <= MAX_RAW, len(image.getbands())
         sides = image.height, image.width
         return (image.tobytes(), (*sides, channels)) if raw else (data, (*sides, -channels))
 
@@ -63,7 +63,7 @@ def _stamp(path: str) -> list[Any]:
         return [path]
 
 
-def _write(located: Located, layout: Layout, folder: Path) -> None:
+def _write(located: CorpusFiles, layout: Layout, folder: Path) -> None:
     reader, content = MediaReader(located, layout), hashlib.sha256()
     known: dict[bytes, int] = {}
     with ExitStack() as stack:
@@ -89,7 +89,7 @@ def _write(located: Located, layout: Layout, folder: Path) -> None:
         size = items.tell()
     (folder / "digests.bin").write_bytes(b"".join(key[:8] for key in known))
     if not count:
-        skipped = ", ".join(f"{n} {why}" for why, n in reader.tally.skipped.items())
+        skipped = ", ".join(f"{n} {why}" for why, n in reader.skips.skipped.items())
         raise UserError(
             f"{located.corpus.path} is empty: it has no {reader.medium} to use"
             f"{f' (skipped: {skipped})' if skipped else ''}. Name files that hold some."
@@ -97,11 +97,11 @@ def _write(located: Located, layout: Layout, folder: Path) -> None:
     located.require_unchanged()
     manifest = {"items": len(known), "bytes": size, "fingerprint": content.hexdigest()}
     manifest |= {"classes": reader.classes, "cwd": os.getcwd() if reader.used_cwd else None}
-    counts = {"records": count, **reader.tally.counts()}
+    counts = {"records": count, **reader.skips.counts()}
     write_record(folder / "manifest.json", "media", VERSION, manifest | {"counts": counts})
 
 
-class Catalogue:
+class MediaIndex:
     def __init__(self, folder: Path) -> None:
         manifest = read_record(folder / "manifest.json", "media", VERSION)
         self.folder, self.fingerprint = folder, manifest["fingerprint"]
@@ -142,9 +142,9 @@ class Catalogue:
         return Image.frombytes("RGB" if channels == 3 else "L", (width, height), self.data(item))
 
 
-def catalogue(located: Located, layout: Layout) -> Catalogue:
+def media_index(located: CorpusFiles, layout: Layout) -> MediaIndex:
     """Where a table lies matters too, since its paths start from there."""
     places = [os.path.abspath(file.path) for file in located.files]
     key = value_digest(VERSION, located.digest, places, sorted(located.left_out), MEDIA[layout][:2])
     doing = f"preparing {located.corpus.path}"
-    return cached("media", key, doing, partial(_write, located, layout), Catalogue)
+    return cached("media", key, doing, partial(_write, located, layout), MediaIndex)

@@ -12,18 +12,18 @@ import numpy as np
 from pretrainer.core.console import byte_size, notice
 from pretrainer.core.files import read_record, value_digest, write_record
 from pretrainer.data.config import MEDIA, Layout
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.skip_counter import VALIDATION_COPY
 from pretrainer.data.media import features
-from pretrainer.data.media.index import Catalogue, catalogue
+from pretrainer.data.media.index import MediaIndex, media_index
 from pretrainer.data.preprocess import validation_split_v1
 from pretrainer.data.preprocess.entries import Entry
-from pretrainer.data.preprocess.summary import Prepared, all_in_validation
+from pretrainer.data.preprocess.summary import PreparedCorpus, all_in_validation
 from pretrainer.data.preprocess.tokenize import write_texts
 from pretrainer.data.store.cache import cached
-from pretrainer.data.store.dataset import Records, RecordsWriter
+from pretrainer.data.store.dataset import DatasetWriter, TokenizedDataset
 from pretrainer.data.store.token_shards import mapped
-from pretrainer.media.config import STRIDE, Pictures, Sounds
+from pretrainer.media.config import STRIDE, AudioFeatureConfig, ImageProcessorConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 VERSION = 1
@@ -32,11 +32,11 @@ TRAINED, HELD_OUT, LEFT_OUT = range(3)
 ITEMS = "items.bin"  # an int64 for each record: its item in the catalogue
 
 
-class MediaRecords(Records):
+class MediaDataset(TokenizedDataset):
     """Beside any text or label, each record has an item. Its patches or frames count as tokens."""
 
     def __init__(
-        self, folder: Path, manifest: Mapping[str, Any], name: str, catalogue: Catalogue
+        self, folder: Path, manifest: Mapping[str, Any], name: str, catalogue: MediaIndex
     ) -> None:
         super().__init__(
             folder, manifest[folder.name], name, manifest["labels"], manifest["chinese"]
@@ -55,7 +55,7 @@ class MediaRecords(Records):
 
 
 @dataclass(frozen=True)
-class PreparedMedia(Prepared):
+class PreparedMedia(PreparedCorpus):
     def summary(self) -> dict[str, Any]:
         texts = self.main.texts.tokens + self.held_out.texts.tokens
         return super().summary() | {
@@ -72,7 +72,7 @@ class PreparedMedia(Prepared):
         self.explain(facts, f"{len(self.held_out):,} records")
 
 
-def _held_out_items(items: Catalogue) -> np.ndarray:
+def _held_out_items(items: MediaIndex) -> np.ndarray:
     """Go by the content's hash: a twentieth, and less than that beyond 10,000."""
     digests = items.digests.view("<u8")
     held = digests < min(1 / 20, 5 / len(items) ** 0.5) * 2**64
@@ -80,16 +80,16 @@ def _held_out_items(items: Catalogue) -> np.ndarray:
     return held & (len(items) >= 5)
 
 
-def item_sides(located: Located, layout: Layout) -> np.ndarray:
+def item_sides(located: CorpusFiles, layout: Layout) -> np.ndarray:
     """Return whether each item of a corpus's catalogue is TRAINED, HELD_OUT or LEFT_OUT."""
-    items = catalogue(located, layout)
+    items = media_index(located, layout)
     sides, is_old = np.full(len(items), TRAINED), located.corpus.version == 1
     if located.split:
         held = validation_split_v1.held_out_items(len(items)) if is_old else _held_out_items(items)
         trained = np.array(list(located.trained), np.uint64)
         sides[held & ~np.isin(items.digests.view("<u8"), trained)] = HELD_OUT
     for other in () if is_old else located.validation:
-        sides[np.isin(items.digests, catalogue(other, layout).digests)] = LEFT_OUT
+        sides[np.isin(items.digests, media_index(other, layout).digests)] = LEFT_OUT
     if (sides == LEFT_OUT).all():
         raise all_in_validation(located)
     classes = set()
@@ -101,7 +101,7 @@ def item_sides(located: Located, layout: Layout) -> np.ndarray:
 
 
 def _write(
-    located: Located, items: Catalogue, tokenizer: Tokenizer, layout: Layout, folder: Path
+    located: CorpusFiles, items: MediaIndex, tokenizer: Tokenizer, layout: Layout, folder: Path
 ) -> None:
     side_of, companion = item_sides(located, layout), MEDIA[layout].companion
     labels, copies = dict[str, str](), list[str]()
@@ -122,7 +122,7 @@ def _write(
             yield Entry(held_out, digest, [about] * (companion == "text"), mark=mark)
 
     with ExitStack() as files:
-        writers = [RecordsWriter(folder / name, tokenizer, files) for name in SIDES]
+        writers = [DatasetWriter(folder / name, tokenizer, files) for name in SIDES]
         found = write_texts(entries(), tokenizer, writers, lambda: None)
     manifest: dict[str, Any] = {"labels": labels, "chinese": bool(found["chinese"])}
     manifest["counts"] = {key: found[key] for key in ("characters", "unknown")}
@@ -140,17 +140,23 @@ def _write(
     write_record(folder / "manifest.json", "media-records", VERSION, manifest)
 
 
-def _open(located: Located, items: Catalogue, folder: Path) -> PreparedMedia:
+def _open(located: CorpusFiles, items: MediaIndex, folder: Path) -> PreparedMedia:
     manifest = read_record(folder / "manifest.json", "media-records", VERSION)
-    main, held_out = (MediaRecords(folder / x, manifest, located.corpus.path, items) for x in SIDES)
+    main, held_out = (MediaDataset(folder / x, manifest, located.corpus.path, items) for x in SIDES)
     return PreparedMedia(located, main, held_out, items.counts | manifest["counts"])
 
 
-def prepare_media(located: Located, tokenizer: Tokenizer, layout: Layout, device: str) -> Prepared:
-    items, companion, medium = catalogue(located, layout), MEDIA[layout].companion, tokenizer.medium
+def prepare_media(
+    located: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
+) -> PreparedCorpus:
+    items, companion, medium = (
+        media_index(located, layout),
+        MEDIA[layout].companion,
+        tokenizer.medium,
+    )
     key = ["media", VERSION, items.fingerprint, tokenizer.fingerprint, companion, located.split]
     if located.corpus.version > 1:
-        others = [catalogue(other, layout).fingerprint for other in located.validation]
+        others = [media_index(other, layout).fingerprint for other in located.validation]
         key += [others, sorted(located.trained)]
     prepared = cached(
         "tokens",
@@ -158,18 +164,18 @@ def prepare_media(located: Located, tokenizer: Tokenizer, layout: Layout, device
         f"preparing {located.corpus.path}",
         partial(_write, located, items, tokenizer, layout),
         partial(_open, located, items),
-        Prepared.verify,
+        PreparedCorpus.verify,
     )
     values = None
-    if isinstance(medium, Sounds):
+    if isinstance(medium, AudioFeatureConfig):
         values = features.frames(items, medium)
         lengths = -(-np.diff(values.ends) // STRIDE)
     else:
-        assert isinstance(medium, Pictures)
+        assert isinstance(medium, ImageProcessorConfig)
         values = features.codes(items, tokenizer, medium, device) if tokenizer.codebook else None
         lengths = np.full(len(items), medium.patches.count)
     for records in (prepared.main, prepared.held_out):
-        assert isinstance(records, MediaRecords)
+        assert isinstance(records, MediaDataset)
         records.derived = values
         records.tokens += int(lengths[records.items].sum())
     return prepared

@@ -6,10 +6,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrainer.core.errors import Unusable, UserError, suggest
+from pretrainer.core.errors import BadRecord, UserError, suggest
 from pretrainer.core.files import user_path
 from pretrainer.data.config import MEDIA, Layout
-from pretrainer.data.discovery.corpus_files import ARCHIVE, File, Located
+from pretrainer.data.discovery.corpus_files import ARCHIVE, CorpusFiles, File
 from pretrainer.data.discovery.locate import MEDIA_LISTING
 from pretrainer.data.io.columns import field_name, ignored_fields
 from pretrainer.data.io.decompress import Bytes
@@ -62,9 +62,9 @@ class Row(NamedTuple):
 class MediaReader(ObjectReader):
     """Yields every row once, in order, and opens no file that a row only names."""
 
-    def __init__(self, located: Located, layout: Layout) -> None:
+    def __init__(self, located: CorpusFiles, layout: Layout) -> None:
         super().__init__(located, layout)
-        self.medium, self.companion, self.endings = self._media = MEDIA[layout]
+        self.medium, self.companion, self.extensions = self._media = MEDIA[layout]
         self._left_out = located.left_out
         self.classes: list[str] = []  # in the order that the files declare
         self.used_cwd = False
@@ -74,7 +74,7 @@ class MediaReader(ObjectReader):
         return self.wanted(self._read())
 
     def _is_medium(self, name: str) -> bool:
-        return name.strip().lower().endswith(self.endings)
+        return name.strip().lower().endswith(self.extensions)
 
     def _read(self) -> Iterator[Row]:  # type: ignore[override]
         loose = [file for file in self.files if self._is_medium(file.name)]
@@ -93,11 +93,11 @@ class MediaReader(ObjectReader):
             for row in self._rows_of(file):
                 unlisted.discard(row.source)  # type: ignore[arg-type]
                 if self._left_out and self._is_left_out(row.source):
-                    self.tally.skip("of another split", row.place)
+                    self.skips.skip("of another split", row.place)
                 else:
                     yield row
         for path in sorted(unlisted):
-            self.tally.skip("not listed", str(path))
+            self.skips.skip("not listed", str(path))
 
     def _is_left_out(self, source: bytes | Path) -> bool:
         return isinstance(source, Path) and os.path.realpath(source) in self._left_out
@@ -117,20 +117,20 @@ class MediaReader(ObjectReader):
             self._finished += file.stamps[1]
             if self.companion == "text" and not about:
                 problem = "it has no text. Add a .txt file of its name, name a table that lists it"
-                self.tally.reject("no text", file.name, problem)
+                self.skips.reject("no text", file.name, problem)
             else:
                 yield Row(file.name, file.path, file.name, about)
         if self.companion == "label":
-            self.tally.remark("each file's folder is its class")
+            self.skips.remark("each file's folder is its class")
         if others:
-            self.tally.remark(f"Warning: {min(others)} is not used. To go by a table, name it")
+            self.skips.remark(f"Warning: {min(others)} is not used. To go by a table, name it")
 
     def _transcripts(self, file: File) -> Iterator[tuple[str, dict[str, str]]]:
         for _, _, text in self.opened([file]):
             for count, line in enumerate(text.lines() if text else (), 1):
                 if line.strip():
                     stem, _, said = line.strip().partition(" ")
-                    names = (stem + ending for ending in self.endings)
+                    names = (stem + ending for ending in self.extensions)
                     name = next(
                         (x for x in names if self._beside(file, x).exists()), f"{stem}.flac"
                     )
@@ -140,7 +140,7 @@ class MediaReader(ObjectReader):
         declared: dict[str, list[str]] = {}
         if ARCHIVE.search(file.name):
             self._source = Bytes(file)
-            records = tar_records(self._source, self._media, self.reading.media_field, self.tally)
+            records = tar_records(self._source, self._media, self.reading.media_field, self.skips)
         elif file.name.endswith(_TRANSCRIPTS):
             records = self._transcripts(file)
         else:
@@ -152,7 +152,7 @@ class MediaReader(ObjectReader):
         keys: list[str] = []
         for place, record in records:
             if not isinstance(record, dict):
-                self.tally.reject_for(not_a_record(record), place)
+                self.skips.reject_for(not_a_record(record), place)
                 continue
             keys = keys or self._columns(list(record), place)
             source = self._source_of(record.get(keys[0]), file, place)
@@ -161,8 +161,8 @@ class MediaReader(ObjectReader):
             abouts = self._abouts(record, keys[-1], declared.get(keys[-1], []), place)
             try:
                 segment = self._segment(record)
-            except Unusable as fault:
-                self.tally.reject_for(fault, place)
+            except BadRecord as fault:
+                self.skips.reject_for(fault, place)
             else:
                 yield from (Row(place, *source, about, segment) for about in abouts)
 
@@ -180,7 +180,7 @@ class MediaReader(ObjectReader):
             return None
         seconds = seconds if end is None else end - (start or 0)
         if (start or 0) < 0 or (seconds is not None and seconds < 0):
-            raise Unusable("no such segment", "its segment runs backwards. Correct it")
+            raise BadRecord("no such segment", "its segment runs backwards. Correct it")
         return start or 0, seconds
 
     def _columns(self, names: Sequence[str], place: str) -> list[str]:
@@ -202,7 +202,7 @@ class MediaReader(ObjectReader):
                 )
             found.append((choices or left)[0])
         uses = (f"data.{key}={name}" for key, name in zip(wanted, found, strict=True))
-        self.tally.remark(f"read with {' '.join(uses)}")
+        self.skips.remark(f"read with {' '.join(uses)}")
         return found
 
     def _beside(self, table: File, name: str) -> Path:
@@ -236,7 +236,7 @@ class MediaReader(ObjectReader):
         problem = (
             f"expected the {self.medium} or the path of its file, not {value!r:.40}. Correct it"
         )
-        self.tally.reject(f"no {self.medium}", place, problem)
+        self.skips.reject(f"no {self.medium}", place, problem)
         return None
 
     def _abouts(
@@ -259,7 +259,7 @@ class MediaReader(ObjectReader):
         if found and all(isinstance(x, str) and x.strip() and not find_damage(x) for x in found):
             return [text.strip() for text in found]
         problem = f"expected a {self.companion} in {key}, not {value!r:.40}. Correct it"
-        self.tally.reject(f"no {self.companion}", place, problem)
+        self.skips.reject(f"no {self.companion}", place, problem)
         return ()
 
     def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
@@ -288,7 +288,7 @@ class MediaReader(ObjectReader):
             raise UserError(f"{start[header][0]}: expected {self.row_holds}. Remove this row.")
         if header is not None and start:
             for place, _ in start[:header]:
-                self.tally.skip("above the header", place)
+                self.skips.skip("above the header", place)
             names, start = names or start[header][1], start[header + 1 :]
         elif not names and start:
             names = self._by_position(*start[min(first, len(start) - 1)])

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from pretrainer.core.errors import Unusable, UserError, first_line
+from pretrainer.core.errors import BadRecord, UserError, first_line
 from pretrainer.data.config import Media
 from pretrainer.data.io.decompress import Bytes
-from pretrainer.data.io.limits import MOST_BYTES
-from pretrainer.data.io.skip_counter import Tally
+from pretrainer.data.io.limits import MAX_BYTES
+from pretrainer.data.io.skip_counter import SkipCounter
 
 _TEXTS = (".txt", ".text", ".caption", ".transcript", ".cls", ".label")
 
@@ -45,16 +45,16 @@ def _record(
     record, described = dict[str, Any](), dict[str, Any]()
     for member in members:
         field, ending = _parts(member)[1], posixpath.splitext(member.name.lower())[1]
-        is_medium = ending in media.endings and wanted in (None, field)
+        is_medium = ending in media.extensions and wanted in (None, field)
         if not is_medium and ending not in (*_TEXTS, ".json"):
             continue
         key = (wanted or media.medium) if is_medium else field
         if key in record:
             problem = f"{member.name} is its second {media.medium if is_medium else key}"
-            raise Unusable("ambiguous", f"{problem}. Name one, as in data.media_field={field}")
+            raise BadRecord("ambiguous", f"{problem}. Name one, as in data.media_field={field}")
         try:
-            if member.size > MOST_BYTES:
-                raise ValueError(f"it is over {MOST_BYTES >> 20} MiB")
+            if member.size > MAX_BYTES:
+                raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
             if member.issparse():  # whose holes would pass the limit on expansion
                 raise ValueError("it is stored as a sparse file")
             data = archive.extractfile(member).read()
@@ -64,12 +64,12 @@ def _record(
                 record[key] = data if is_medium else data.decode("utf-8-sig").strip()
         except (ValueError, RecursionError) as error:
             problem = f"{member.name} cannot be read: {first_line(error)}. Replace it"
-            raise Unusable("corrupt", problem) from None
+            raise BadRecord("corrupt", problem) from None
     return described | record
 
 
 def tar_records(
-    source: Bytes, media: Media, field: str, tally: Tally
+    source: Bytes, media: Media, field: str, tally: SkipCounter
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Nothing is unpacked onto the disk. `field` is `data.media_field`."""
     name, wanted = source.file.name, None if field in ("auto", media.medium) else field.lower()
@@ -80,7 +80,7 @@ def tar_records(
             for stem, members in groupby(files, lambda member: _parts(member)[0]):
                 try:
                     record = _record(archive, members, media, wanted)
-                except Unusable as fault:
+                except BadRecord as fault:
                     tally.reject_for(fault, f"{name}, {stem}")
                     continue
                 source.position = raw.tell()

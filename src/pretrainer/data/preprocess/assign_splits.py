@@ -11,7 +11,7 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.data.config import MEDIA, PARTLY_SCORED, TASK_LAYOUTS, Layout
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.skip_counter import VALIDATION_COPY
 from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.preprocess import validation_split_v1
@@ -22,8 +22,8 @@ from pretrainer.data.preprocess.validation_split import (
     split_tail,
 )
 from pretrainer.data.readers.chat import ConversationReader
-from pretrainer.data.readers.documents import FileReader, Reader
-from pretrainer.data.readers.pretokenized import ExampleReader
+from pretrainer.data.readers.documents import DocumentReader, FileReader
+from pretrainer.data.readers.pretokenized import PretokenizedReader
 from pretrainer.data.readers.tabular import TableReader
 from pretrainer.data.store.cache import cached
 from pretrainer.tasks.data.forms import task_reader
@@ -33,21 +33,23 @@ SHORTEST_LINE = 20  # characters; a shorter line within a document is no copy, b
 Side = tuple[bool, int, Any]  # whether a record is held out, its digest, and the record
 
 
-def open_reader(located: Located, layout: Layout) -> Reader | TableReader:
+def open_reader(located: CorpusFiles, layout: Layout) -> DocumentReader | TableReader:
     if layout in MEDIA:
         return MediaReader(located, layout)
     if layout in TASK_LAYOUTS:
         return task_reader(located, layout)
     if layout in PARTLY_SCORED:
         return ConversationReader(located, layout)
-    return TableReader(located, layout) if layout in ("pairs", "labelled") else Reader(located)
+    return (
+        TableReader(located, layout) if layout in ("pairs", "labelled") else DocumentReader(located)
+    )
 
 
 def _candidates(reader: Any) -> Iterator[Candidate[Any]]:
     """A label is no part of a digest, so that a text with two labels stays on one side."""
-    if isinstance(reader, Reader):
+    if isinstance(reader, DocumentReader):
         return (Candidate(text, content_digest(text), len(text)) for text in reader)
-    if isinstance(reader, ExampleReader):
+    if isinstance(reader, PretokenizedReader):
         return (Candidate(x, content_digest(x.content), x.size, x.label) for x in reader)
     if isinstance(reader, ConversationReader):
         return (Candidate(x, content_digest(x.content), x.size) for x in reader)
@@ -63,17 +65,17 @@ def _long_lines(text: str) -> list[str]:
     return [line for line in text.split("\n") if len(line) >= SHORTEST_LINE] if "\n" in text else []
 
 
-def _digests(located: Located, layout: Layout) -> tuple[set[int], set[int]]:
+def _digests(located: CorpusFiles, layout: Layout) -> tuple[set[int], set[int]]:
     """Return the digests of a corpus's records, and of the lines within its documents."""
     if layout not in located.record_digests:
         ready = located.corpus.format == "examples"
-        reader = ExampleReader(located) if ready else open_reader(located, layout)
+        reader = PretokenizedReader(located) if ready else open_reader(located, layout)
         records, lines = set[int](), set[int]()
         # A test file often lacks its answers. That must not stop a run, which only avoids it.
         with suppress(UserError) if located.corpus.split == "test" else nullcontext():
             for candidate in _candidates(reader):
                 records.add(candidate.digest)
-                if isinstance(reader, Reader):
+                if isinstance(reader, DocumentReader):
                     lines.update(map(content_digest, _long_lines(candidate.record)))
         located.record_digests[layout] = records, lines
     return located.record_digests[layout]
@@ -92,13 +94,13 @@ def _without_lines(
         return document
     kept = [line for line in text.split("\n") if line not in copies]
     for _ in range(text.count("\n") + 1 - len(kept)):
-        reader.tally.skip(VALIDATION_COPY, reader.place)
+        reader.skips.skip(VALIDATION_COPY, reader.place)
     text = "\n".join(kept)
     return Candidate(text, content_digest(text), len(text))
 
 
 def without_validation(
-    reader: FileReader, located: Located, layout: Layout
+    reader: FileReader, located: CorpusFiles, layout: Layout
 ) -> Iterator[Candidate[Any]]:
     """Yield the records that are no copies of a record of `located.validation`."""
     if not located.validation or located.corpus.version == 1:
@@ -110,9 +112,9 @@ def without_validation(
         scored, lines = scored | other_records, lines | other_lines
     for candidate in _candidates(reader):
         if candidate.digest in scored or candidate.digest in lines:
-            reader.tally.skip(VALIDATION_COPY, getattr(candidate.record, "place", reader.place))
+            reader.skips.skip(VALIDATION_COPY, getattr(candidate.record, "place", reader.place))
             reader.records -= 1
-        elif not isinstance(reader, Reader) or "\n" not in candidate.record:
+        elif not isinstance(reader, DocumentReader) or "\n" not in candidate.record:
             yield candidate
         elif (rest := _without_lines(candidate, scored, reader)).record.strip():
             yield rest
@@ -120,7 +122,7 @@ def without_validation(
             reader.records -= 1
 
 
-def marked_validation(located: Located, layout: Layout) -> Located | None:
+def marked_validation(located: CorpusFiles, layout: Layout) -> CorpusFiles | None:
     """Return the records that a field of theirs marks for validation, if a corpus has any."""
     corpus = located.corpus
     if (
@@ -143,12 +145,15 @@ def marked_validation(located: Located, layout: Layout) -> Located | None:
     if "validation" not in cached("splits", key, f"reading {corpus.path}", build, read):
         return None
     whole = corpus.replace(split="validation", skip_records=0, max_records=None)
-    return Located(whole, located.files)
+    return CorpusFiles(whole, located.files)
 
 
-def divided(reader: FileReader, located: Located, layout: Layout) -> Iterator[Side]:
+def divided(reader: FileReader, located: CorpusFiles, layout: Layout) -> Iterator[Side]:
     """Yield each record with its side. A long document may come as two, one on each side."""
-    candidates, divisible = without_validation(reader, located, layout), isinstance(reader, Reader)
+    candidates, divisible = (
+        without_validation(reader, located, layout),
+        isinstance(reader, DocumentReader),
+    )
     if not located.split:
         yield from ((False, x.digest, x.record) for x in candidates)
         return

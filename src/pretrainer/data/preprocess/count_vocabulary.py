@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pretrainer.core.console import Progress
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.preprocess.summary import empty_corpus
-from pretrainer.data.readers.documents import Reader
+from pretrainer.data.readers.documents import DocumentReader
 
 # As in BERT's vocabularies.
 RESERVED = ["[PAD]", *(f"[unused{n}]" for n in range(1, 100)), "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
-def counted_tokens(corpora: Sequence[Located], kind: str, min_count: int) -> list[str]:
+def counted_tokens(corpora: Sequence[CorpusFiles], kind: str, min_count: int) -> list[str]:
     """Return the reserved tokens and then the others, the commonest first."""
     counts = Counter[str]()
     for located in corpora:
-        reader = Reader(located)
+        reader = DocumentReader(located)
         with Progress("Counting", located.size) as progress:
             for text in reader:
                 for line in text.replace("\r", "\n").split("\n"):

@@ -8,7 +8,7 @@ from pretrainer.data.config import Layout
 from pretrainer.data.preprocess.sentence_split import spaced, split_sentences
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-MOST_LABELS = 100_000
+MAX_LABELS = 100_000
 
 
 class Entry(NamedTuple):
@@ -39,9 +39,9 @@ def entries(
             yield Entry(held_out, digest, [record.text], record.pair)
         else:
             labels.setdefault(record.label, record.place)
-            if (mark := numbers.setdefault(record.label, len(numbers))) >= MOST_LABELS:
+            if (mark := numbers.setdefault(record.label, len(numbers))) >= MAX_LABELS:
                 raise UserError(
-                    f"{record.place}: there are over {MOST_LABELS:,} different labels. "
+                    f"{record.place}: there are over {MAX_LABELS:,} different labels. "
                     "Name the right column with data.label_field."
                 )
             yield Entry(held_out, digest, [record.text], record.pair, mark)

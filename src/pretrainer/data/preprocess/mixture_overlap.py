@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from pretrainer.core.files import value_digest
-from pretrainer.data.preprocess.summary import Prepared
+from pretrainer.data.preprocess.summary import PreparedCorpus
 from pretrainer.data.store.cache import cached
 
 AT_ONCE = 2**22  # digests
 
 
-def trained_elsewhere(corpora: Sequence[Prepared]) -> list[frozenset[int]]:
+def trained_elsewhere(corpora: Sequence[PreparedCorpus]) -> list[frozenset[int]]:
     """Return, for each corpus, the digests of its held-out records that some corpus trains on.
 
     Corpora of different sizes hold out different shares, so a copy may fall on either side.

@@ -11,7 +11,7 @@ from pretrainer.data.preprocess.entries import Entry
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 SAMPLE_RECORDS = 1000
-FEWEST_RECORDS = 3  # fewer may only be speaking of such tokens
+MIN_RECORDS = 3  # fewer may only be speaking of such tokens
 
 
 def _refuse_if_full(sample: list[Entry], corpus: Corpus, tokenizer: Tokenizer) -> None:
@@ -22,8 +22,8 @@ def _refuse_if_full(sample: list[Entry], corpus: Corpus, tokenizer: Tokenizer) -
     spelling = list(filter(None, map(re.compile(pattern).search, texts)))
     # One that stands alone on its line separates documents, as in TinyStories.
     alone = sum(len(re.findall(f"(?m)^(?:{pattern})$", found.string)) for found in spelling)
-    if len(spelling) >= max(FEWEST_RECORDS, len(texts) / 2) or alone >= max(
-        FEWEST_RECORDS, len(texts) / 100
+    if len(spelling) >= max(MIN_RECORDS, len(texts) / 2) or alone >= max(
+        MIN_RECORDS, len(texts) / 100
     ):
         raise UserError(
             f"{corpus.path}: {len(spelling):,} of its first {len(texts):,} records spell special "

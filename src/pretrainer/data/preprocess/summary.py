@@ -9,10 +9,10 @@ from pretrainer.core.console import byte_size, counted, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.core.secrets import without_url_secrets
-from pretrainer.data.discovery.corpus_files import Located, suffix_of
+from pretrainer.data.discovery.corpus_files import CorpusFiles, suffix_of
 from pretrainer.data.io.skip_counter import VALIDATION_COPY
 from pretrainer.data.readers.documents import FileReader
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 
 
 def _by_extension(names: Iterable[str]) -> dict[str, int]:
@@ -25,12 +25,12 @@ def _listed(counts: dict[str, int]) -> str:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedCorpus:
     """A tokenized corpus. `held_out` is empty unless a slice was asked for."""
 
-    located: Located
-    main: Records
-    held_out: Records
+    located: CorpusFiles
+    main: TokenizedDataset
+    held_out: TokenizedDataset
     counts: dict[str, Any]
 
     def verify(self) -> None:
@@ -104,8 +104,8 @@ class Prepared:
                 )
 
 
-def empty_corpus(located: Located, reader: FileReader) -> UserError:
-    path, tally = located.corpus.path, reader.tally
+def empty_corpus(located: CorpusFiles, reader: FileReader) -> UserError:
+    path, tally = located.corpus.path, reader.skips
     if tally.skipped[VALIDATION_COPY]:
         return all_in_validation(located)
     if reader.passed_over:
@@ -126,7 +126,7 @@ def empty_corpus(located: Located, reader: FileReader) -> UserError:
     )
 
 
-def all_in_validation(located: Located) -> UserError:
+def all_in_validation(located: CorpusFiles) -> UserError:
     return UserError(
         f"data.valid: every record of {located.corpus.path} is in the validation data too, which "
         "is never trained on. Name other data, or remove data.valid to have a slice held out."

@@ -11,7 +11,7 @@ import numpy as np
 
 from pretrainer.data.io.limits import BATCH_CHARS
 from pretrainer.data.preprocess.entries import Entry
-from pretrainer.data.store.dataset import RecordsWriter
+from pretrainer.data.store.dataset import DatasetWriter
 from pretrainer.data.store.token_shards import TokenWriter
 from pretrainer.tokenization.tokenizer import PIECE_CHARS, Tokenizer
 from pretrainer.tokenization.word_boundaries import CHINESE
@@ -41,7 +41,7 @@ def _pieces(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
 
 
 def _batches(
-    records: Iterable[Entry], writers: list[RecordsWriter], tokenizer: Tokenizer
+    records: Iterable[Entry], writers: list[DatasetWriter], tokenizer: Tokenizer
 ) -> Iterator[_Batch]:
     filling = [_Batch(writer.texts, tokenizer) for writer in writers]
     filling += [_Batch(writer.pairs, tokenizer.target) for writer in writers]
@@ -88,7 +88,7 @@ def _has_chinese(texts: list[str]) -> bool:
 def write_texts(
     records: Iterable[Entry],
     tokenizer: Tokenizer,
-    writers: list[RecordsWriter],
+    writers: list[DatasetWriter],
     advance: Callable[[], None],
 ) -> Counter[str]:
     counts: Counter[str] = Counter()

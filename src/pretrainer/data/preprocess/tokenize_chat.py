@@ -8,7 +8,7 @@ import numpy as np
 
 from pretrainer.data.io.limits import batches
 from pretrainer.data.readers.chat import ConversationReader, Dialogue
-from pretrainer.data.store.dataset import Records, RecordsWriter
+from pretrainer.data.store.dataset import DatasetWriter, TokenizedDataset
 from pretrainer.data.store.token_shards import TokenStore, TokenWriter
 from pretrainer.tokenization.chat import Chat, Rendered, Unrenderable
 from pretrainer.tokenization.chat_replies import ReplyFinder
@@ -47,7 +47,7 @@ class _Encoder:
                     raise Unrenderable("chosen and rejected differ in their number of replies")
             except Unrenderable as error:
                 problem = f"{error}. {_fix_for(error)}"
-                self._reader.tally.reject("refused by the template", row[2].place, problem)
+                self._reader.skips.reject("refused by the template", row[2].place, problem)
                 self._reader.records -= 1
             else:
                 kept.append(row)
@@ -67,7 +67,7 @@ def _checked(
             problem = (
                 f"the vocabulary of {size:,} has no id {odd[0]}. Use the tokenizer that made it"
             )
-            reader.tally.reject("unknown id", dialogue.place, problem)
+            reader.skips.reject("unknown id", dialogue.place, problem)
             reader.records -= 1
         else:
             yield row, [dialogue.tokens]
@@ -87,7 +87,7 @@ def _append(store: TokenWriter, sides: list[Scored], byte_counts: list[int]) -> 
 
 
 def _write(
-    records: list[tuple[Row, list[Scored]]], writer: RecordsWriter, tokenizer: Tokenizer
+    records: list[tuple[Row, list[Scored]]], writer: DatasetWriter, tokenizer: Tokenizer
 ) -> Counter[str]:
     texts = [
         "".join(dialogue.texts) or tokenizer.decode(sides[0][0].tolist())
@@ -110,7 +110,7 @@ def write_scored(
     rows: Iterable[Row],
     reader: ConversationReader,
     tokenizer: Tokenizer,
-    writers: list[RecordsWriter],
+    writers: list[DatasetWriter],
     advance: Callable[[], None],
 ) -> Counter[str]:
     """A record's mark is its number of runs. Return the counts of characters and unknown tokens."""
@@ -123,14 +123,14 @@ def write_scored(
                 counts.update(_write(records, writer, tokenizer))
         advance()
     if encode and (count := encode.finder.greetings_dropped):
-        reader.tally.remark(f"the template takes no reply before a prompt: {count:,} left out")
+        reader.skips.remark(f"the template takes no reply before a prompt: {count:,} left out")
     return counts
 
 
 class ScoredRows:
     """One side of each record: `store` is the `texts` or the `pairs` of `records`."""
 
-    def __init__(self, records: Records, store: TokenStore) -> None:
+    def __init__(self, records: TokenizedDataset, store: TokenStore) -> None:
         self._firsts, self._store = records.documents, store
         starts = store.offsets[self._firsts]
         self.lengths = np.diff(starts)

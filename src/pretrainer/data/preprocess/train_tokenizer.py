@@ -6,20 +6,20 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import Progress, byte_size, notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.data.config import Layout
-from pretrainer.data.discovery.corpus_files import Located
-from pretrainer.data.media.index import catalogue
+from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.media.index import media_index
 from pretrainer.data.media.prepare import TRAINED, item_sides
 from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.preprocess.assign_splits import divided, open_reader
 from pretrainer.data.preprocess.prepare import VERSION
 from pretrainer.data.preprocess.summary import empty_corpus
 from pretrainer.data.readers.chat import ConversationReader
-from pretrainer.data.readers.documents import Reader
+from pretrainer.data.readers.documents import DocumentReader
 from pretrainer.data.readers.tabular import TableReader
 from pretrainer.data.store.cache import cached
 from pretrainer.tasks.data.prepare import training_items
@@ -60,7 +60,7 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _texts(
-    reader: Reader | TableReader, located: Located, layout: Layout, sides: Sequence[int]
+    reader: DocumentReader | TableReader, located: CorpusFiles, layout: Layout, sides: Sequence[int]
 ) -> Iterable[str]:
     """Yield the texts that the model will be trained on, and none that it is scored on."""
     if isinstance(reader, TaskReader):
@@ -69,17 +69,21 @@ def _texts(
     if isinstance(reader, MediaReader):
         if not (located.split or located.validation):  # no file need be opened
             return (row.about for row in reader)
-        side_of, rows = item_sides(located, layout), catalogue(located, layout).rows()
+        side_of, rows = item_sides(located, layout), media_index(located, layout).rows()
         reader.records = len(side_of)
         return (about for item, about, _ in rows if side_of[item] == TRAINED)
     records = (x for held_out, _, x in divided(reader, located, layout) if not held_out)
     if isinstance(reader, ConversationReader):
         return (dialogue.content for dialogue in records)
-    return records if isinstance(reader, Reader) else (row[n] for row in records for n in sides)
+    return (
+        records
+        if isinstance(reader, DocumentReader)
+        else (row[n] for row in records for n in sides)
+    )
 
 
 def sample_text(
-    corpora: Sequence[Located], layout: Layout = "documents", sides: Sequence[int] = BOTH_SIDES
+    corpora: Sequence[CorpusFiles], layout: Layout = "documents", sides: Sequence[int] = BOTH_SIDES
 ) -> tuple[list[str], int]:
     """Read everything once, in bounded memory. Return a sample, and the bytes of all the text."""
     weights = [located.corpus.weight or located.size + 1 for located in corpora]
@@ -104,7 +108,7 @@ def sample_text(
 
 
 def learn_tokenizer(
-    corpora: Sequence[Located],
+    corpora: Sequence[CorpusFiles],
     config: TokenizerConfig,
     roles: Sequence[str] = (),
     largest_auto: int = LARGEST_AUTO,
@@ -114,7 +118,7 @@ def learn_tokenizer(
 ) -> Tokenizer:
     """Train the tokenizer that `config` describes, with a special token for each of `roles`."""
     kind: Kind = "bpe" if config.kind == "auto" else config.kind
-    lowercase = chosen(config.lowercase, True)
+    lowercase = value_or(config.lowercase, True)
     if kind == "virtual":
         return virtual()
     if layout == "tokens" or any(located.corpus.format == "examples" for located in corpora):

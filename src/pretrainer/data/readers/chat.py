@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pretrainer.core.errors import Unusable
+from pretrainer.core.errors import BadRecord
 from pretrainer.data.config import Reading
 from pretrainer.data.io.columns import field_name, ignored_fields
 from pretrainer.data.io.fields import not_a_record
@@ -62,7 +62,9 @@ def _numbers(record: Mapping[str, Any], name: str, default: Any, count: int = 0)
     whole = isinstance(values, list) and all(type(x) is int and abs(x) < 2**32 for x in values)
     if not whole or len(values) != (count or len(values)):
         many = f"{count} " * bool(count)
-        raise Unusable("not token ids", f"expected a list of {many}whole numbers in {name}. Add it")
+        raise BadRecord(
+            "not token ids", f"expected a list of {many}whole numbers in {name}. Add it"
+        )
     return np.array(values, np.int64)
 
 
@@ -90,9 +92,9 @@ def _token_row(record: Mapping[str, Any], reading: Reading) -> tuple[np.ndarray,
     ids, labels = ids[attended != 0], labels[attended != 0]
     if ((labels != ids) & (labels != IGNORE)).any():
         problem = f"each label must be its input id or {IGNORE}, as for the Trainer. Unshift them"
-        raise Unusable("other labels", problem)
+        raise BadRecord("other labels", problem)
     if not (scored := (labels == ids) & (np.arange(len(ids)) > 0)).any():
-        raise Unusable(NOTHING_TO_SCORE, "no token after the first has a label. Give it one")
+        raise BadRecord(NOTHING_TO_SCORE, "no token after the first has a label. Give it one")
     return ids, scored
 
 
@@ -123,10 +125,10 @@ class ConversationReader(ObjectReader):
             try:
                 dialogue = self._dialogue(record, place)
                 require_encodable(dialogue.size)
-            except Unusable as fault:
-                self.tally.reject_for(fault, place)
+            except BadRecord as fault:
+                self.skips.reject_for(fault, place)
             except Unwanted as reason:
-                self.tally.skip(str(reason), place)
+                self.skips.skip(str(reason), place)
             else:
                 yield dialogue
 

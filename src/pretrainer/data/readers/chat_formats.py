@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pretrainer.core.errors import Unusable
+from pretrainer.core.errors import BadRecord
 from pretrainer.data.config import Reading
 from pretrainer.data.io.columns import field_name, ignored_fields
 from pretrainer.data.readers.chat_turns import (
@@ -87,7 +87,7 @@ class RecordParser:
             not isinstance(pair, list) or len(pair) != 2 for pair in history
         ):
             problem = "expected [question, reply] pairs in `history`. Correct it"
-            raise Unusable("not a turn", problem)
+            raise BadRecord("not a turn", problem)
         pairs = (self._turns(ask, "user") + self._turns(x, "assistant") for ask, x in history)
         return [message for pair in pairs for message in pair]
 
@@ -132,10 +132,10 @@ class RecordParser:
                     f"the field {name!r} would be left out. Join it to the prompt or the reply, "
                     f"name the reply with data.pair_field, set 'data.ignore_fields=[{name}]'"
                 )
-                raise Unusable(f"has {name}", problem)
+                raise BadRecord(f"has {name}", problem)
 
-    def _no_prompt(self) -> Unusable:
-        return Unusable(
+    def _no_prompt(self) -> BadRecord:
+        return BadRecord(
             "no conversation",
             f"there is no conversation or prompt among the fields {list(self._record)[:12]}. Use "
             "messages, conversations, or a field of its own for the prompt, which data.text_field "
@@ -149,11 +149,11 @@ class RecordParser:
         replies = [n for n, x in enumerate(turns) if x["role"] == "assistant" and n > first_prompt]
         if not replies:
             problem = "no reply follows a user's turn, so nothing is scored. Add one"
-            raise Unusable(NOTHING_TO_SCORE, problem)
+            raise BadRecord(NOTHING_TO_SCORE, problem)
         if not (scored := [number for number in replies if turns[number][SCORED]]):
             raise Unwanted("no reply is marked to be learnt")
         if not all(_says_anything(turns[number]) for number in scored):
-            raise Unusable("empty reply", "a reply is empty. Fill it in")
+            raise BadRecord("empty reply", "a reply is empty. Fill it in")
         return [*_unscored(turns[:first_prompt]), *turns[first_prompt : scored[-1] + 1]]
 
     def conversation(self) -> list[Message]:
@@ -184,7 +184,7 @@ class RecordParser:
                 {"role": x, "content": y} for x, y in zip(parts[1::2], parts[2::2], strict=True)
             ]
         if not (turns := self._turns(value, "assistant")):
-            raise Unusable("missing field", f"the record has no field {name!r}. Add it")
+            raise BadRecord("missing field", f"the record has no field {name!r}. Add it")
         if turns[0]["role"] in ("system", "user"):
             return self._finished(self._with_system(turns))
         is_a_side = any(field_name(self._reading.text_field) in names for names in _SIDES.values())
@@ -207,7 +207,7 @@ class RecordParser:
             x["role"] in ("system", "user") for y in sides for x in y[shared:]
         ):
             problem = "chosen and rejected differ before their last replies. Give them one prompt"
-            raise Unusable("two prompts", problem)
+            raise BadRecord("two prompts", problem)
         return [_unscored(side[:shared]) + side[shared:] for side in sides]
 
     def template_options(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from pretrainer.core.errors import Unusable
+from pretrainer.core.errors import BadRecord
 from pretrainer.core.text_files import too_deep
 from pretrainer.data.io import limits
 from pretrainer.data.io.fields import find_field
@@ -44,8 +44,8 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def require_encodable(characters: int) -> None:
-    if characters > (most := limits.MOST_ITEM_CHARS):
-        raise Unusable("too long", f"the record has over {most:,} characters. Shorten it")
+    if characters > (most := limits.MAX_ITEM_CHARS):
+        raise BadRecord("too long", f"the record has over {most:,} characters. Shorten it")
 
 
 @lru_cache(maxsize=1024)
@@ -61,19 +61,19 @@ def field(record: Mapping[str, Any], names: tuple[str, ...], wanted: str = "auto
     return None
 
 
-def unsupported(name: str, why: str = "cannot be trained on") -> Unusable:
+def unsupported(name: str, why: str = "cannot be trained on") -> BadRecord:
     problem = f"the field {name!r} {why}. Remove it, set 'data.ignore_fields=[{name}]'"
-    return Unusable(f"has {name}", problem)
+    return BadRecord(f"has {name}", problem)
 
 
 def text_of(content: Any) -> str:
     if isinstance(content, list) and all(isinstance(x, dict) and x.get("text") for x in content):
         content = "".join(str(part["text"]) for part in content)
     if not isinstance(content, str | int | float) or isinstance(content, bool):
-        raise Unusable("not text", f"expected a turn's text, not {content!r:.40}. Correct it")
+        raise BadRecord("not text", f"expected a turn's text, not {content!r:.40}. Correct it")
     text = str(content)
     if bad := find_damage(text) or _MARK.search(text):
-        raise Unusable("undecodable", f"the text holds {bad[0]!a}, not a character. Remove it")
+        raise BadRecord("undecodable", f"the text holds {bad[0]!a}, not a character. Remove it")
     return text
 
 
@@ -92,7 +92,7 @@ def json_of(value: Any, name: str) -> Any:
             raise ValueError
         text_of(json.dumps(parsed, ensure_ascii=False))
     except (ValueError, TypeError, RecursionError, SyntaxError, MemoryError):
-        raise Unusable(
+        raise BadRecord(
             "not JSON", f"expected JSON in {name}, not {value!r:.40}. Correct it"
         ) from None
     return parsed
@@ -110,7 +110,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         problem = f"expected a tool call with a name and arguments, not {call!r:.40}. Correct it"
-        raise Unusable("not a tool call", problem)
+        raise BadRecord("not a tool call", problem)
     arguments = json_of(
         field(function, ("arguments", "parameters", "input")) or {}, "a call's arguments"
     )
@@ -159,7 +159,7 @@ def _opened(turn: Mapping[str, Any]) -> dict[str, Any]:
             return dict(turn)
         else:
             problem = f"a turn has a part of the type {part['type']!r:.30}, not text. Remove it"
-            raise Unusable("not text", problem)
+            raise BadRecord("not text", problem)
     found = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
     return {**turn, "content": "".join(texts)} | {key: x for key, x in found.items() if x}
 
@@ -181,11 +181,13 @@ def _is_learnt(turn: Mapping[str, Any]) -> bool:
 
 def message_of(turn: Any, ignored: frozenset[str]) -> Message:
     if not isinstance(turn, dict):
-        raise Unusable("not a turn", f"expected a role and a content, not {turn!r:.40}. Correct it")
+        raise BadRecord(
+            "not a turn", f"expected a role and a content, not {turn!r:.40}. Correct it"
+        )
     turn = {name: value for name, value in _opened(turn).items() if name not in ignored}
     spelt, content = field(turn, ("role", "from")), field(turn, ("content", "value"))
     if (role := ROLES.get(str(spelt).strip().lower())) is None:
-        raise Unusable(
+        raise BadRecord(
             "unknown role",
             f"the role {spelt!r:.40} is unknown. Use system, user (or human), assistant (or gpt) "
             "or tool",

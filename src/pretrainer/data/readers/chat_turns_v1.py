@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pretrainer.core.errors import Unusable
+from pretrainer.core.errors import BadRecord
 from pretrainer.data.config import Reading
 from pretrainer.data.readers.chat_formats import LISTS, NOTHING_TO_SCORE, PROMPTS, REPLIES, Unwanted
 from pretrainer.data.readers.chat_turns import Message, field, text_of
@@ -17,15 +17,17 @@ _ROLES = {
 
 def _turn(turn: Any) -> Message:
     if not isinstance(turn, dict):
-        raise Unusable("not a turn", f"expected a role and a content, not {turn!r:.40}. Correct it")
+        raise BadRecord(
+            "not a turn", f"expected a role and a content, not {turn!r:.40}. Correct it"
+        )
     role = field(turn, ("role", "from"))
     if (known := _ROLES.get(str(role).strip().lower())) is None:
-        raise Unusable(
+        raise BadRecord(
             "unknown role",
             f"the role {role!r:.40} is unknown. Use system, user (or human) or assistant (or gpt)",
         )
     if turn.get("tool_calls"):
-        raise Unusable("tool calls", "a turn has tool_calls. Write them into its content")
+        raise BadRecord("tool calls", "a turn has tool_calls. Write them into its content")
     return {"role": known, "content": text_of(field(turn, ("content", "value")))}
 
 
@@ -45,7 +47,7 @@ def opening(record: Mapping[str, Any], reading: Reading) -> list[Message]:
     if not isinstance(history, list) or any(
         not isinstance(x, list) or len(x) != 2 for x in history
     ):
-        raise Unusable("not a turn", "expected [question, reply] pairs in `history`. Correct it")
+        raise BadRecord("not a turn", "expected [question, reply] pairs in `history`. Correct it")
     earlier = [
         x for ask, reply in history for x in as_turns(ask, "user") + as_turns(reply, "assistant")
     ]
@@ -61,7 +63,7 @@ def with_system(record: Mapping[str, Any], turns: list[Message]) -> list[Message
 
 def _conversation(record: Mapping[str, Any], reading: Reading) -> list[Message]:
     if not (turns := opening(record, reading)):
-        raise Unusable(
+        raise BadRecord(
             "no conversation",
             f"there is no conversation among the fields {list(record)[:12]}. Use messages, "
             "conversations, or instruction and output; name others with data.text_field and "
@@ -87,9 +89,9 @@ def _answered(turns: list[Message]) -> list[Message]:
     kept = kept[:-1] if kept and kept[-1]["role"] == "user" else kept
     if not (replies := [turn["content"] for turn in kept if turn["role"] == "assistant"]):
         problem = "no reply follows a user's turn, so nothing is scored. Add one"
-        raise Unusable(NOTHING_TO_SCORE, problem)
+        raise BadRecord(NOTHING_TO_SCORE, problem)
     if not all(map(str.strip, replies)):
-        raise Unusable("empty reply", "a reply is empty. Fill it in")
+        raise BadRecord("empty reply", "a reply is empty. Fill it in")
     return kept
 
 
@@ -101,13 +103,13 @@ def preference(record: Mapping[str, Any], reading: Reading) -> list[list[Message
     sides = []
     for name in ("chosen", "rejected"):
         if not (turns := as_turns(field(record, (name,)), "assistant")):
-            raise Unusable("missing field", f"the record has no field {name!r}. Add it")
+            raise BadRecord("missing field", f"the record has no field {name!r}. Add it")
         alone = all(turn["role"] == "assistant" for turn in turns)
         turns = opening(record, reading) + turns if alone else with_system(record, turns)
         sides.append(_answered(turns))
     if sides[0][:-1] != sides[1][:-1]:
         problem = "chosen and rejected differ before their last replies. Give them one prompt"
-        raise Unusable("two prompts", problem)
+        raise BadRecord("two prompts", problem)
     if sides[0] == sides[1]:
         raise Unwanted("chosen equals rejected")
     return sides

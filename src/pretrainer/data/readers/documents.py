@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 from pretrainer.core.errors import NotData, UserError
 from pretrainer.data.config import Corpus, Format
-from pretrainer.data.discovery.corpus_files import File, Located, is_markup_or_code
+from pretrainer.data.discovery.corpus_files import CorpusFiles, File, is_markup_or_code
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.io import limits
 from pretrainer.data.io.csv import read_delimited
 from pretrainer.data.io.decompress import Bytes
 from pretrainer.data.io.json import read_json
 from pretrainer.data.io.plain_text import read_plain
-from pretrainer.data.io.skip_counter import Tally
+from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.io.text_stream import Text, find_damage
 from pretrainer.data.readers.record_filter import Selection, Survey, Unmarked
 
@@ -35,10 +35,10 @@ def _kind_of_json(start: str) -> Format | None:
 class FileReader:
     """Opens a corpus file by file, and keeps the counts."""
 
-    def __init__(self, located: Located) -> None:
+    def __init__(self, located: CorpusFiles) -> None:
         self.files, self.reading = located.files, located.corpus
-        self.tally = Tally(strict=self.reading.on_error == "stop")
-        self.selection = Selection(self.reading, self.tally, self.named_splits)
+        self.skips = SkipCounter(strict=self.reading.on_error == "stop")
+        self.selection = Selection(self.reading, self.skips, self.named_splits)
         self.records = self.passed_over = 0
         self._finished = 0
         self._source: Bytes | None = None
@@ -64,8 +64,8 @@ class FileReader:
     def named_splits(self) -> set[str]:
         """Return the splits that the records name. Unless an early one does, read no further."""
         probe: Any = copy.copy(self)
-        probe.tally = Tally(strict=False)
-        probe.selection = Survey(self.reading, probe.tally)
+        probe.skips = SkipCounter(strict=False)
+        probe.selection = Survey(self.reading, probe.skips)
         with suppress(Unmarked):
             next(iter(probe), None)  # the survey lets no record with fields through
         return probe.selection.found
@@ -86,12 +86,12 @@ class FileReader:
             except NotData as error:
                 if len(self.files) == 1:
                     raise
-                if self.tally.strict:
+                if self.skips.strict:
                     pattern = re.sub(r"[][*?!#\\]", r"\\\g<0>", os.path.basename(file.name))
                     raise UserError(
                         f"{error} If it is not part of the data, set 'data.exclude={pattern}'."
                     ) from None
-                self.tally.skip("a file that is not data", str(error).partition(". ")[0])
+                self.skips.skip("a file that is not data", str(error).partition(". ")[0])
                 continue
             yield from first
             yield from records
@@ -109,7 +109,7 @@ class FileReader:
             return "csv", Sheet(source, reading.sheet)
         text = Text(source, reading)
         if text.encoding != "utf-8":
-            self.tally.remark(f"read as {text.encoding}; data.encoding overrides this")
+            self.skips.remark(f"read as {text.encoding}; data.encoding overrides this")
         if reading.format != "auto" or (reading.version > 1 and is_markup_or_code(file.name)):
             return kind or "text", text
         start = text.start()
@@ -128,7 +128,7 @@ class FileReader:
         return kind or "text", text
 
 
-class Reader(FileReader):
+class DocumentReader(FileReader):
     """Yields every document once, in file order. What it leaves out is in `tally`."""
 
     _unit, _number = "", 0
@@ -146,17 +146,17 @@ class Reader(FileReader):
             for number, text in self._texts(source, kind, decoded):
                 self._number = number
                 if not text or text.isspace():
-                    self.tally.skip("empty", self.place)
-                elif len(text) > limits.MOST_CHARS:
+                    self.skips.skip("empty", self.place)
+                elif len(text) > limits.MAX_CHARS:
                     raise limits.too_long(self.place, "document")
                 elif damage := find_damage(text):
                     problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
-                    self.tally.reject("undecodable", self.place, problem)
+                    self.skips.reject("undecodable", self.place, problem)
                 else:
                     yield text
 
     def _texts(self, source: Bytes, kind: Format, text: Text | None) -> Iterator[tuple[int, str]]:
-        reading, tally, selection = self.reading, self.tally, self.selection
+        reading, tally, selection = self.reading, self.skips, self.selection
         if text is None:
             from pretrainer.data.io.parquet import read_columnar
 

@@ -25,7 +25,7 @@ class ObjectReader(TableReader):
         wide = [n for n, (_, cells) in enumerate(start) if sum(bool(x.strip()) for x in cells) > 1]
         titles = wide[0] if wide and not self.reading.columns else 0  # each is a lone cell
         for place, _ in start[:titles]:
-            self.tally.skip("above the header", place)
+            self.skips.skip("above the header", place)
         yield from self._under(list(self.reading.columns or ()), chain(start[titles:], rows))
 
     @property
@@ -40,10 +40,10 @@ class ObjectReader(TableReader):
             if not names:
                 names = cells
             elif same_names(cells, names):
-                self.tally.skip("repeated header", place)
+                self.skips.skip("repeated header", place)
             elif any(cell.strip() for cell in cells[len(names) :]):
                 problem = f"{len(cells)} columns where {len(names)} are expected. Correct the row"
-                self.tally.reject("wrong number of columns", place, problem)
+                self.skips.reject("wrong number of columns", place, problem)
             else:
                 yield place, dict(zip(names, map(str.strip, cells), strict=False))
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pretrainer.core.errors import Unusable, suggest
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.core.errors import BadRecord, suggest
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.fields import not_a_record
 from pretrainer.data.io.json import json_lines
 from pretrainer.data.readers.documents import FileReader
-from pretrainer.data.store.dataset import Records, RecordsWriter
+from pretrainer.data.store.dataset import DatasetWriter, TokenizedDataset
 from pretrainer.nn.config import IGNORE
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -21,7 +21,7 @@ SHIFT = -IGNORE
 Row = dict[str, Any]
 
 
-class ExampleRecords(Records):
+class PretokenizedDataset(TokenizedDataset):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.tokens = self.texts.tokens
@@ -36,10 +36,10 @@ class ExampleRecords(Records):
 def _array(record: Row, name: str, size: int) -> np.ndarray:
     values = record.get(name)
     if not (isinstance(values, list) and values and all(type(x) is int for x in values)):
-        raise Unusable("not token ids", f"expected a list of whole numbers in {name}. Correct it")
+        raise BadRecord("not token ids", f"expected a list of whole numbers in {name}. Correct it")
     for value in values:
         if not (0 <= value < size or (value == IGNORE and name.endswith("labels"))):
-            raise Unusable(
+            raise BadRecord(
                 "unknown id",
                 f"{name} has {value}, outside 0 to {size - 1:,}. Use the tokenizer that made it",
             )
@@ -50,7 +50,9 @@ def _row(record: Any, size: int, target_size: int) -> Row:
     if not isinstance(record, dict):
         raise not_a_record(record)
     for name in record.keys() - {"inputs", "class", *FIELDS}:
-        raise Unusable("unknown field", f"there is no field {name!r}. {suggest(name, FIELDS)[:-1]}")
+        raise BadRecord(
+            "unknown field", f"there is no field {name!r}. {suggest(name, FIELDS)[:-1]}"
+        )
     sizes = {"inputs": size, "segments": 2}
     row: Row = {
         name: _array(record, name, sizes.get(name, target_size))
@@ -59,9 +61,9 @@ def _row(record: Any, size: int, target_size: int) -> Row:
     for name in row.keys() - {"inputs", "decoder_inputs"}:
         side = "decoder_inputs" if name == "labels" and "decoder_inputs" in row else "inputs"
         if len(row[name]) != len(row[side]):
-            raise Unusable("unequal lengths", f"{name} and {side} differ in length. Correct them")
+            raise BadRecord("unequal lengths", f"{name} and {side} differ in length. Correct them")
     if "class" in record and (type(record["class"]) is not int or record["class"] < 0):
-        raise Unusable("not a class", "expected a whole number in class. Correct it")
+        raise BadRecord("not a class", "expected a whole number in class. Correct it")
     return row | {name: record[name] for name in record.keys() & {"class"}}
 
 
@@ -82,8 +84,8 @@ class ReadyExample(NamedTuple):
         return str(self.row["class"]) if "class" in self.row else None
 
 
-class ExampleReader(FileReader):
-    def __init__(self, located: Located, tokenizer: Tokenizer | None = None) -> None:
+class PretokenizedReader(FileReader):
+    def __init__(self, located: CorpusFiles, tokenizer: Tokenizer | None = None) -> None:
         super().__init__(located)
         self._sizes = (tokenizer.size, tokenizer.target.size) if tokenizer else (2**32, 2**32)
 
@@ -94,14 +96,14 @@ class ExampleReader(FileReader):
         fields = None
         for source, _, text in self.opened():
             assert text is not None
-            for number, record in json_lines(text, self.tally):
+            for number, record in json_lines(text, self.skips):
                 place = f"{source.file.name}, line {number}"
                 try:
                     row = _row(record, *self._sizes)
                     if ("class" in row) != ("class" in (fields := fields or set(row))):
-                        raise Unusable("no class", "only some records have a class. Give all one")
-                except Unusable as fault:
-                    self.tally.reject_for(fault, place)
+                        raise BadRecord("no class", "only some records have a class. Give all one")
+                except BadRecord as fault:
+                    self.skips.reject_for(fault, place)
                 else:
                     yield ReadyExample(place, row)
 
@@ -109,7 +111,7 @@ class ExampleReader(FileReader):
 def write_examples(
     sides: Iterable[tuple[bool, int, ReadyExample]],
     tokenizer: Tokenizer,
-    writers: list[RecordsWriter],
+    writers: list[DatasetWriter],
     labels: dict[str, str],
     advance: Callable[[], None],
 ) -> Counter[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrainer.data.config import Corpus
 from pretrainer.data.io.columns import field_name, ignored_fields
-from pretrainer.data.io.skip_counter import Tally
+from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.readers.unused_fields import left_out
 
 SURVEYED = 1000  # records, of which one must name a split
@@ -42,7 +42,7 @@ class Selection:
     """
 
     def __init__(
-        self, corpus: Corpus, tally: Tally, find_splits: Callable[[], Collection[str]] = tuple
+        self, corpus: Corpus, tally: SkipCounter, find_splits: Callable[[], Collection[str]] = tuple
     ) -> None:
         self._corpus, self._tally, self._find_splits = corpus, tally, find_splits
         self._wanted = "train" if corpus.split == "train" else None
@@ -132,7 +132,7 @@ class Unmarked(Exception):
 class Survey(Selection):
     """Keeps no record, and notes the splits that they name."""
 
-    def __init__(self, corpus: Corpus, tally: Tally) -> None:
+    def __init__(self, corpus: Corpus, tally: SkipCounter) -> None:
         super().__init__(corpus, tally)
         self.found: set[str] = set()
         self._seen = 0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Layout
-from pretrainer.data.discovery.corpus_files import File, Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles, File
 from pretrainer.data.io.columns import Columns, by_name, by_position, is_header, same_names
 from pretrainer.data.io.csv import (
     Header,
@@ -74,7 +74,7 @@ def first_rows(rows: Iterator[tuple[str, list[str]]]) -> list[tuple[str, list[st
 class TableReader(FileReader):
     """Yields every record once, in file order. What it leaves out is in `tally`."""
 
-    def __init__(self, located: Located, layout: Layout) -> None:
+    def __init__(self, located: CorpusFiles, layout: Layout) -> None:
         super().__init__(located)
         self.layout = layout
 
@@ -104,9 +104,9 @@ class TableReader(FileReader):
 
             numbered = read_records(source, kind, self.reading)
         elif kind == "jsonl":
-            numbered = json_lines(text, self.tally)
+            numbered = json_lines(text, self.skips)
         else:
-            numbered = json_values(text, field, self.tally, own_lists)
+            numbered = json_values(text, field, self.skips, own_lists)
         unit = f"{source.file.name}, {'row' if text is None else 'line'}"
         return ((f"{unit} {number}", value) for number, value in numbered)
 
@@ -123,21 +123,21 @@ class TableReader(FileReader):
             )
             if not isinstance(text, str) or not isinstance(pair, str):
                 shown = repr(pair if isinstance(text, str) else text)[:40]
-                self.tally.reject("not text", place, f"expected text, not {shown}. Correct it")
+                self.skips.reject("not text", place, f"expected text, not {shown}. Correct it")
             elif damage := find_damage(text + pair + (label or "")):
                 problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
-                self.tally.reject("undecodable", place, problem)
+                self.skips.reject("undecodable", place, problem)
             elif not text.strip() or (self.layout == "pairs" and not pair.strip()):
-                self.tally.skip("empty", place)
+                self.skips.skip("empty", place)
             elif self.layout == "labelled" and label is None:
-                self.tally.reject("no label", place, "the record needs one label. Give it one")
+                self.skips.reject("no label", place, "the record needs one label. Give it one")
             elif complaint := formula_error(label):
-                self.tally.reject("no label", place, complaint)
+                self.skips.reject("no label", place, complaint)
             else:
                 first_with.setdefault(bool(pair.strip()), place)
                 yield Record(text.strip(), pair.strip(), label or "", place)
         if len(first_with) == 2:
-            self.tally.remark(
+            self.skips.remark(
                 f"some records have one text (first: {first_with[False]}) and some two "
                 f"(first: {first_with[True]})"
             )
@@ -154,22 +154,22 @@ class TableReader(FileReader):
         names: list[str] = []
         for place, value in values:
             if not isinstance(value, dict):
-                self.tally.reject_for(not_a_record(value), place)
+                self.skips.reject_for(not_a_record(value), place)
                 continue
             if not self.selection.keeps(record := _flat(value), place):
                 continue
             if not record.keys() <= set(names):  # a second text may first appear further down
                 names += [name for name in record if name not in names]
-                quiet = type(self.tally)() if len(names) > len(record) else self.tally
+                quiet = type(self.skips)() if len(names) > len(record) else self.skips
                 columns = by_name(names, self.layout, self.reading, place, quiet)
                 unused = self._unused_fields(names, columns)
             if same_names(list(record.values()), list(record)):
-                self.tally.skip("repeated header", place)
+                self.skips.skip("repeated header", place)
                 continue
             used = columns[:2] if self.layout == "pairs" else (columns.text, columns.label)
             if missing := [names[n] for n in used if n is not None and names[n] not in record]:
                 problem = f"the record has no field {missing[0]!r}. Add it"
-                self.tally.reject("missing field", place, problem)
+                self.skips.reject("missing field", place, problem)
                 continue
             unused.check(record, place)
             cells: list[Any] = [record.get(name) for name in names]
@@ -215,7 +215,7 @@ class TableReader(FileReader):
         delimiter = text.delimiter or declared or self._delimiter(start, text.name, kind)
         widths = {len(line.split(delimiter)) for _, line in start[:1]} | {2, 3}
         table = Header(delimiter, [], start[0][0] if declared else 0, widths=frozenset(widths))
-        for number, cells in balanced_rows(text, table, self.reading, self.tally):
+        for number, cells in balanced_rows(text, table, self.reading, self.skips):
             place = f"{text.name}, line {number}"
             if trimmed(cells):
                 yield from [*blanks, (place, cells)]
@@ -232,22 +232,22 @@ class TableReader(FileReader):
         if sample and is_header(sample, layout, reading, wide[0][0]):
             header = sample.pop(0)
             while (place := start.pop(0)[0]) != wide[0][0]:
-                self.tally.skip("above the header", place)
+                self.skips.skip("above the header", place)
             names = names or header
             if reading.header == "auto":
-                self.tally.remark("the first row is taken as a header; data.header overrides this")
+                self.skips.remark("the first row is taken as a header; data.header overrides this")
         if names:
-            columns = by_name(names, layout, reading, wide[0][0] if wide else text.name, self.tally)
+            columns = by_name(names, layout, reading, wide[0][0] if wide else text.name, self.skips)
             least = most = len(names)
             unused = self._unused_fields(names, columns)
         else:
             columns = Columns(0, 1)
             if sample:
-                columns = by_position(sample, layout, wide[0][0], self.tally)
+                columns = by_position(sample, layout, wide[0][0], self.skips)
             least, most = 2, 2 if layout == "pairs" else 3
         for place, cells in chain(start, rows):
             if any(same_names(cells, x) for x in (header, names) if x):
-                self.tally.skip("repeated header", place)
+                self.skips.skip("repeated header", place)
             elif len(cells) < least or len(trimmed(cells)) > most:
                 wanted = f"{least} or {most}" if least < most else most
                 problem = (
@@ -256,7 +256,7 @@ class TableReader(FileReader):
                 )
                 if len(trimmed(cells)) == 1 and wide and place == start[0][0]:
                     problem = f"{cells[0]!r:.40} looks like a title above the table. Remove it"
-                self.tally.reject("wrong number of columns", place, problem)
+                self.skips.reject("wrong number of columns", place, problem)
             elif not names:
                 yield place, columns, cells
             elif self.selection.keeps(record := dict(zip(names, cells, strict=False)), place):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.data.store.token_shards import TokenStore
 
 
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     end: int
 
 
-class Pieces:
+class TokenChunks:
     """Each document in consecutive pieces of up to `length` tokens.
 
     `extra` counts as that many more tokens in each, such as an end that has yet to be added.
@@ -44,10 +44,10 @@ class Pieces:
         return self.store.read(*self.span(index)[:2])
 
 
-class Chunks:
+class SentenceChunks:
     """Runs of whole sentences of one document, up to `length` tokens. A longer sentence is cut."""
 
-    def __init__(self, records: Records, length: int) -> None:
+    def __init__(self, records: TokenizedDataset, length: int) -> None:
         self.store, self.length = records.texts, length
         self._firsts, offsets = records.documents, self.store.offsets
         self.borders = offsets[self._firsts]  # in tokens

@@ -44,7 +44,7 @@ def collate(examples: Sequence[Example], widths: Mapping[str, int] | None = None
             real = batch[name] != IGNORE
         skippable = name in TOKEN_LABELS or (name in SEQUENCES and not widths)
         if skippable and real.mean() < WORTH_SKIPPING:
-            batch[f"{name}.places"] = np.flatnonzero(real)
+            batch[f"{name}.indices"] = np.flatnonzero(real)
     return batch
 
 

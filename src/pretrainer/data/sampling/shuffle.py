@@ -26,7 +26,7 @@ def permute(index: int, size: int, key: int) -> int:
             return index
 
 
-class Order:
+class Shuffler:
     """Interleaves sources evenly in the given proportions, each reshuffled at each of its epochs.
 
     Without weights the proportions are the sizes, so an epoch holds every example once.

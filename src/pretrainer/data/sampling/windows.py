@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from pretrainer.data.sampling.chunks import Pieces
+from pretrainer.data.sampling.chunks import TokenChunks
 from pretrainer.data.store.token_shards import TokenStore
 
 DOCUMENTS_PER_PAGE = 256  # entries of the document index in 4 KiB
@@ -105,7 +105,7 @@ class DocumentWindows:
         self, store: TokenStore, length: int, start_id: int, end_id: int | None = None
     ) -> None:
         self.store, self.length, self.start_id, self.end_id = store, length, start_id, end_id
-        self._pieces = Pieces(store, length, extra=end_id is not None)
+        self._pieces = TokenChunks(store, length, extra=end_id is not None)
 
     def __len__(self) -> int:
         return len(self._pieces)

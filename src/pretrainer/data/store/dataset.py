@@ -17,7 +17,7 @@ MARKS = "marks.bin"  # an int64 for each record: its number of sentences, or its
 DIGESTS = "digests.bin"  # a uint64 for each record, which its copies share
 
 
-class RecordsWriter:
+class DatasetWriter:
     def __init__(
         self, folder: Path, tokenizer: Tokenizer, files: ExitStack, pair_size: int = 0
     ) -> None:
@@ -44,7 +44,7 @@ class RecordsWriter:
         return {"texts": self.texts.describe(), "pairs": self.pairs.describe(), "marks": marks}
 
 
-class Records:
+class TokenizedDataset:
     """`texts` holds documents, sentences or first columns, and `pairs` any second columns.
 
     `labels` names each number in `marks`, with the place in the files where it first stands.

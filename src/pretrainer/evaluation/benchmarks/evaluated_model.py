@@ -15,7 +15,7 @@ from pretrainer.inference.config import Decoding, with_defaults
 from pretrainer.inference.generate import continue_rows
 from pretrainer.inference.prompts import like_lengths
 from pretrainer.model_io.generation_config import GenerationDefaults
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import load_weights
 from pretrainer.models.build import reconfigured
 from pretrainer.models.rope_scaling import review_length
@@ -23,7 +23,7 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.parallel.device import pick_device, to_device
 from pretrainer.tokenization.chat import Chat
 
-MOST_TOKENS = 8192  # of the prompts in one batch
+MAX_TOKENS = 8192  # of the prompts in one batch
 
 
 def _scored_from(start: int, row: list[int]) -> dict[str, Any]:
@@ -31,15 +31,15 @@ def _scored_from(start: int, row: list[int]) -> dict[str, Any]:
 
 
 class Subject:
-    def __init__(self, saved: Saved, options: Benchmark, device: str) -> None:
+    def __init__(self, saved: PretrainedSource, options: Benchmark, device: str) -> None:
         if (
-            saved.shape.decoder_layers
-            or saved.shape.mask != "causal"
-            or "lm" not in saved.shape.targets
+            saved.arch.decoder_layers
+            or saved.arch.mask != "causal"
+            or "lm" not in saved.arch.head.kinds
         ):
             raise UserError(f"{saved.name} is not a causal language model, as this task needs.")
         self.name, self.batch_size = saved.name, options.batch_size
-        self.tokenizer, template = saved.own_tokenizer(), options.template
+        self.tokenizer, template = saved.require_tokenizer(), options.template
         self.chat = None
         self._stops = GenerationDefaults(eos_token_id=saved.generation_defaults.eos_token_id)
         if template != "none" and (template != "auto" or self.tokenizer.chat_template):
@@ -54,10 +54,10 @@ class Subject:
         return self.tokenizer.encode_prompt(text + cue + (begun and f" {begun}"))
 
     def _reach(self, length: int) -> None:
-        shape = self.model.shape
-        review_length(shape, length, self.name, "Use shorter items, or lower task.max_new_tokens.")
-        if length > shape.max_positions:
-            self.model = reconfigured(self.model, shape.replace(max_positions=length))
+        arch = self.model.arch
+        review_length(arch, length, self.name, "Use shorter items, or lower task.max_new_tokens.")
+        if length > arch.max_positions:
+            self.model = reconfigured(self.model, arch.with_settings(max_positions=length))
 
     def replies(self, prompts: Sequence[list[int]], new_tokens: int) -> list[str]:
         """Decode greedily. Of the model's generation config, only its stop tokens count."""
@@ -66,7 +66,7 @@ class Subject:
         options = with_defaults(options, self._stops)
         found: dict[int, str] = {}
         with Progress("Answering", len(prompts)) as progress:
-            for batch in like_lengths(prompts, MOST_TOKENS, self.batch_size):
+            for batch in like_lengths(prompts, MAX_TOKENS, self.batch_size):
                 rows = [prompts[index] for index in batch]
                 texts = continue_rows(self.model, self.tokenizer, rows, options, False)
                 found |= dict(zip(batch, map(str.strip, texts), strict=True))
@@ -79,7 +79,7 @@ class Subject:
         self._reach(max(map(len, rows)) - 1)
         found: dict[int, float] = {}
         with Progress("Scoring", len(rows)) as progress:
-            for batch in like_lengths(rows, MOST_TOKENS, self.batch_size):
+            for batch in like_lengths(rows, MAX_TOKENS, self.batch_size):
                 examples = [_scored_from(starts[n], rows[n]) for n in batch]
                 sums = self.model(
                     to_device(collate(examples), self.model.device), returns="log_probs"

@@ -5,8 +5,8 @@ from itertools import chain, islice, starmap
 from typing import Any, NamedTuple, TypeVar
 
 from pretrainer.core.console import notice
-from pretrainer.core.errors import Unusable, UserError
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.core.errors import BadRecord, UserError
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.fields import not_a_record
 from pretrainer.data.readers.chat_turns import field
 from pretrainer.data.readers.named_fields import ObjectReader
@@ -24,7 +24,9 @@ class Question(NamedTuple):
 
 
 def read_items(
-    corpora: Sequence[Located], parse: Callable[[Mapping[str, Any]], Iterator[T]], most: int | None
+    corpora: Sequence[CorpusFiles],
+    parse: Callable[[Mapping[str, Any]], Iterator[T]],
+    most: int | None,
 ) -> list[T]:
     def each() -> Iterator[T]:
         for located in corpora:
@@ -35,9 +37,9 @@ def read_items(
                     if not isinstance(record, dict):
                         raise not_a_record(record)
                     yield from parse(record)
-                except Unusable as fault:
-                    reader.tally.reject("unusable", place, fault.problem)
-            if count := reader.tally.skipped.total():
+                except BadRecord as fault:
+                    reader.skips.reject("unusable", place, fault.problem)
+            if count := reader.skips.skipped.total():
                 notice(f"{located.corpus.path}: skipped {count:,} records.")
 
     if not (items := list(islice(each(), most))):

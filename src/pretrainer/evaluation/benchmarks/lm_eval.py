@@ -9,7 +9,7 @@ from pretrainer.core.errors import UserError, first_line, missing_extra, suggest
 from pretrainer.core.files import read_json, user_path
 from pretrainer.evaluation.benchmarks.config import Harness
 from pretrainer.evaluation.benchmarks.questions import Result
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 
 
 def require_harness() -> None:
@@ -32,29 +32,33 @@ def _manager(options: Harness) -> Any:
     raise UserError(f"task.tasks: lm-eval has no task {name}. {hint}")
 
 
-def run_harness(saved: Saved, options: Harness, device: str) -> Result:
+def run_harness(saved: PretrainedSource, options: Harness, device: str) -> Result:
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
     from pretrainer.model_io.load.auto_classes import load_tokenizer
-    from pretrainer.model_io.mapping.hf_config import without_equal
+    from pretrainer.model_io.mapping.hf_config import why_no_hf_class
     from pretrainer.model_io.save.export import export_saved
     from pretrainer.models.hf_wrapper.model import kind_of, model_class
     from pretrainer.parallel.device import pick_device
 
-    if without_equal(saved.shape) or "lm" not in saved.shape.targets or saved.shape.speech:
+    if (
+        why_no_hf_class(saved.arch)
+        or "lm" not in saved.arch.head.kinds
+        or saved.arch.embedding.speech
+    ):
         raise UserError(f"{saved.name} is not a model of transformers that continues text.")
-    if options.chat and not saved.own_tokenizer().chat_template:
+    if options.chat and not saved.require_tokenizer().chat_template:
         raise UserError(f"task.chat: {saved.name} has no chat template. Remove task.chat.")
     manager = _manager(options)
     with tempfile.TemporaryDirectory() as scratch:
         export_saved(saved, folder := Path(scratch) / "model")  # so that it opens no pickle
         model = model_class(
-            read_json(folder / "config.json")["model_type"], kind_of(saved.shape)
+            read_json(folder / "config.json")["model_type"], kind_of(saved.arch)
         ).from_pretrained(folder)
         subject = HFLM(
             model.to(pick_device(device, "device")),
-            backend="seq2seq" if saved.shape.decoder_layers else "causal",
+            backend="seq2seq" if saved.arch.decoder_layers else "causal",
             tokenizer=load_tokenizer(str(folder), False),
             batch_size=options.batch_size,
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pretrainer.core.errors import Unusable
+from pretrainer.core.errors import BadRecord
 from pretrainer.evaluation.benchmarks.answer_matching import normalized
 from pretrainer.evaluation.benchmarks.config import Retrieval
 from pretrainer.evaluation.benchmarks.questions import Result
@@ -36,13 +36,15 @@ def line_case(record: Mapping[str, Any]) -> Iterator[Case]:
             yield Case(text(record.get("prompt"), "prompt"), size, index, str(value))
         case _:
             fields = "prompt, expected_number, random_idx and num_lines"
-            raise Unusable("", f"expected a case of line retrieval, with {fields}. Correct it")
+            raise BadRecord("", f"expected a case of line retrieval, with {fields}. Correct it")
 
 
 def topic_case(record: Mapping[str, Any]) -> Iterator[Case]:
     topics, index = record.get("topics"), record.get("asked", 0)
     if not isinstance(topics, list) or index not in range(len(topics)):
-        raise Unusable("", "expected a case of topic retrieval, with prompt and topics. Correct it")
+        raise BadRecord(
+            "", "expected a case of topic retrieval, with prompt and topics. Correct it"
+        )
     names = [text(topic, "topics") for topic in topics]
     expected = names.pop(index)
     yield Case(text(record.get("prompt"), "prompt"), len(topics), index, expected, names)

@@ -7,11 +7,11 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_folder
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.evaluation.benchmarks import items, lm_eval, longeval, questions
 from pretrainer.evaluation.benchmarks.heat_map import heat_map
 from pretrainer.evaluation.benchmarks.longeval_data import generate_cases
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 
 _CASES = {"lines": longeval.line_case, "topics": longeval.topic_case}
 _SCORERS: dict[str, Callable[..., questions.Result]] = {
@@ -21,7 +21,7 @@ _SCORERS: dict[str, Callable[..., questions.Result]] = {
 }
 
 
-def _cases(name: str, options: Any, corpora: Sequence[Located]) -> list[longeval.Case]:
+def _cases(name: str, options: Any, corpora: Sequence[CorpusFiles]) -> list[longeval.Case]:
     parse = _CASES[name]
     if not corpora:
         cases = [case for record in generate_cases(name, options) for case in parse(record)]
@@ -36,7 +36,7 @@ def _cases(name: str, options: Any, corpora: Sequence[Located]) -> list[longeval
     return kept
 
 
-def _items(name: str, options: Any, corpora: Sequence[Located]) -> Sequence[Any]:
+def _items(name: str, options: Any, corpora: Sequence[CorpusFiles]) -> Sequence[Any]:
     if name in _CASES:
         return _cases(name, options, corpora)
     if not corpora:
@@ -45,7 +45,9 @@ def _items(name: str, options: Any, corpora: Sequence[Located]) -> Sequence[Any]
     return items.read_items(corpora, parse, options.limit)
 
 
-def _write(out: Path, name: str, saved: Saved, summary: Any, lines: Sequence[Any]) -> None:
+def _write(
+    out: Path, name: str, saved: PretrainedSource, summary: Any, lines: Sequence[Any]
+) -> None:
     with new_folder(out) as folder:
         files = {"summary.json": json.dumps(summary, indent=2) + "\n"}
         if lines:
@@ -58,10 +60,10 @@ def _write(out: Path, name: str, saved: Saved, summary: Any, lines: Sequence[Any
 
 
 def run_benchmark(
-    find: Callable[[], Saved],
+    find: Callable[[], PretrainedSource],
     name: str,
     options: Any,
-    corpora: Sequence[Located],
+    corpora: Sequence[CorpusFiles],
     device: str,
     out: Path | None,
 ) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from pretrainer.core.errors import UserError
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.mapping.hf_config import OF_TRAINING
 from pretrainer.model_io.save.export import export_model
@@ -22,13 +22,14 @@ def mean_of(readers: Sequence[WeightReader], name: str) -> Tensor:
     return (total / len(readers)).float()
 
 
-def export_mean(models: Sequence[Saved], out: Path) -> None:
-    first, tokenizer = models[0], models[0].own_tokenizer()
-    fields = first.shape.model_dump(exclude={*OF_TRAINING, "unequal"})
+def export_mean(models: Sequence[PretrainedSource], out: Path) -> None:
+    first, tokenizer = models[0], models[0].require_tokenizer()
+    ignored = {*OF_TRAINING, "unequal"}
+    fields = {key: x for key, x in first.arch.model_dump().items() if key not in ignored}
     for other in models[1:]:
-        theirs = other.shape.model_dump()
+        theirs = other.arch.model_dump()
         different = [key for key, value in fields.items() if theirs[key] != value]
-        different += ["vocabulary"] * (other.own_tokenizer().vocabulary != tokenizer.vocabulary)
+        different += ["vocabulary"] * (other.require_tokenizer().vocabulary != tokenizer.vocabulary)
         if different:
             raise UserError(
                 f"{other.name} and {first.name} differ in their {different[0]}, so their weights "

@@ -9,20 +9,20 @@ from torch import Tensor
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.save.export import export_model
-from pretrainer.models.build import inherited, outline
+from pretrainer.models.build import build_on_meta, inherited_weights
 from pretrainer.models.compose import with_rows
 from pretrainer.tokenization.extend import Extended, extend_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def _export_grown(saved: Saved, first: int, extended: Extended, out: Path) -> None:
+def _export_grown(saved: PretrainedSource, first: int, extended: Extended, out: Path) -> None:
     size = extended.tokenizer.size
-    shape = with_rows(saved.shape, size).replace(first_new_token=first)
-    model = outline(shape)
-    tables, read = model.tables(), inherited(*open_weights(saved), shape)
+    arch = with_rows(saved.arch, size).with_settings(first_new_token=first)
+    model = build_on_meta(arch)
+    tables, read = model.vocab_parameters(), inherited_weights(*open_weights(saved), arch)
 
     def grown(name: str) -> Tensor:
         if name not in tables:
@@ -39,8 +39,10 @@ def _per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
     return sum(map(len, tokenizer.encode_batch(texts))) / sum(map(len, texts))
 
 
-def extend_model(saved: Saved, texts: Sequence[str], count: int, out: Path) -> dict[str, Any]:
-    if (old := saved.own_tokenizer()).medium:
+def extend_model(
+    saved: PretrainedSource, texts: Sequence[str], count: int, out: Path
+) -> dict[str, Any]:
+    if (old := saved.require_tokenizer()).medium:
         raise UserError(f"{saved.name} takes images or audio too. Extend a model of text alone.")
     extended = extend_tokenizer(old, texts, count, saved.name)
     if not (added := len(extended.pieces)):

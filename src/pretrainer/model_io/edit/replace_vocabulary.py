@@ -8,10 +8,10 @@ from torch import Tensor
 
 from pretrainer.core.errors import UserError
 from pretrainer.core.seeds import derive_seed
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.save.export import export_model
-from pretrainer.models.build import outline
+from pretrainer.models.build import build_on_meta
 from pretrainer.models.init import USUAL_STD
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -27,19 +27,19 @@ def moved_rows(table: Tensor, old: Mapping[str, int], new: Mapping[str, int]) ->
     return rows
 
 
-def adapt_model(saved: Saved, new: Tokenizer, out: Path) -> int:
+def adapt_model(saved: PretrainedSource, new: Tokenizer, out: Path) -> int:
     """Return the number of tokens that keep their rows."""
-    if (old := saved.own_tokenizer()).medium or old.target is not old:
+    if (old := saved.require_tokenizer()).medium or old.target is not old:
         raise UserError(f"{saved.name} has more than one vocabulary of text. Adapt another model.")
-    shape = saved.shape.replace(vocab_size=new.size, first_new_token=None)
-    if shape.second:
-        shape = shape.replace(second=shape.second.replace(vocab_size=new.size))
-    if shape.foreign:
-        from pretrainer.models.hf_wrapper.config import changed_foreign
+    arch = saved.arch.with_settings(vocab_size=new.size, first_new_token=None)
+    if arch.second:
+        arch = arch.with_settings(second=arch.second.with_settings(vocab_size=new.size))
+    if arch.hf_model:
+        from pretrainer.models.hf_wrapper.config import changed_hf_model
 
-        shape = changed_foreign(saved.shape, shape, {})
+        arch = changed_hf_model(saved.arch, arch, {})
     model, read = open_weights(saved)
-    tables = model.tables()
+    tables = model.vocab_parameters()
 
     def moved(name: str) -> Tensor:
         if name not in tables:
@@ -50,5 +50,5 @@ def adapt_model(saved: Saved, new: Tokenizer, out: Path) -> int:
 
     new = new.framed() if old.frame.after else new
     base = saved.inheritance.renumbered(old, new)
-    export_model(outline(shape), new, out, saved.recipe, read=moved, base=base)
+    export_model(build_on_meta(arch), new, out, saved.recipe, read=moved, base=base)
     return len(old.vocabulary.keys() & new.vocabulary.keys())

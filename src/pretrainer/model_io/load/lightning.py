@@ -8,7 +8,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, value_digest
 from pretrainer.data.store.cache import cached
 from pretrainer.model_io.pickled import Unpickled, plain
-from pretrainer.model_io.weight_writer import Promised, write_shards
+from pretrainer.model_io.weight_writer import LazyTensor, write_shards
 from pretrainer.models.hf_wrapper import registry
 from pretrainer.tokenization.load import load_tokenizer
 
@@ -32,7 +32,7 @@ def _write(path: Path, folder: Path) -> None:
             f"or no weights under {PREFIX} in its state_dict. See `pretrainer inspect`."
         )
     promised = {
-        key: Promised(
+        key: LazyTensor(
             tuple(x["shape"]), getattr(torch, x["dtype"]), partial(stored.tensor, x["$tensor"])
         )
         for key, x in weights.items()

@@ -12,7 +12,7 @@ from pretrainer.model_io.inheritance import CARD, LICENSES
 from pretrainer.model_io.load.remote_code import settle_code
 from pretrainer.model_io.mapping.hf_config import read_config
 from pretrainer.model_io.sentence_modules import MODULE_FILES
-from pretrainer.model_io.training_metadata import STAMP, exported_step, read_stamp
+from pretrainer.model_io.training_metadata import METADATA_FILE, exported_step, read_metadata
 from pretrainer.model_io.weight_reader import PICKLED, SAFE, listed_shards
 from pretrainer.tokenization.load import HUB_FILES
 from pretrainer.tokenization.tokenizer import TARGET
@@ -70,8 +70,8 @@ def fetch_model(name: str, weights: bool, code: bool) -> Path:
             raise UserError(f"{name} is only an adapter. Name a model that it is merged into.")
         raise UserError(f"{name} has no config.json. Name a run, a checkpoint or a model folder.")
     # The Hub's client warns if nothing matches, so each list has a file that is here.
-    if (folder / STAMP).exists():
-        fetch_more(named, folder, [STAMP, f"{TARGET}*"])
+    if (folder / METADATA_FILE).exists():
+        fetch_more(named, folder, [METADATA_FILE, f"{TARGET}*"])
     if weights:
         fetch_more(named, folder, ["config.json", CARD, *LICENSES, *MODULE_FILES])
     for whole, index in (SAFE, PICKLED) if weights else ():
@@ -94,7 +94,7 @@ def adapters_of(name: str) -> str:
     checkpoints = store.Checkpoints(run)
     if (newest := _newest(run, name)) != run / "model":
         return str(newest)
-    return str(checkpoints.path(read_stamp(newest)["training"]["step"]))
+    return str(checkpoints.path(read_metadata(newest)["training"]["step"]))
 
 
 def trust_code_of(name: str) -> None:

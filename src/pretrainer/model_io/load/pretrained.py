@@ -18,13 +18,13 @@ from pretrainer.model_io.load.processor import with_preprocessing
 from pretrainer.model_io.load.remote_code import settle_code
 from pretrainer.model_io.mapping.hf_config import from_hf_config, read_config
 from pretrainer.model_io.training_metadata import (
-    STAMP,
+    METADATA_FILE,
     describe_training,
     exported_step,
-    read_stamp,
+    read_metadata,
 )
 from pretrainer.model_io.weight_reader import FolderWeights
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import known_objective
 from pretrainer.tokenization.load import has_tokenizer, load_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -35,12 +35,12 @@ LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it 
 
 
 @dataclass(frozen=True)
-class Saved:
+class PretrainedSource:
     """A stored model whose weights have not been read yet."""
 
     name: str
     folder: Path
-    shape: Architecture
+    arch: Architecture
     hf_config: dict[str, Any] | None  # None if the weights have our names
     checked: bool  # whether it is known to give the logits of `transformers`
     training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
@@ -56,10 +56,12 @@ class Saved:
     def reading(self) -> dict[str, Any]:
         """The keys of `data` that it brings: its task's columns, or its longest recording."""
         kind = known_objective(self.training.get("objective", {}).get("name"))
-        if self.shape.reads == "text" and kind and kind.judged:
+        if self.arch.modality == "text" and kind and kind.is_task:
             return self.training.get("fields", {})
-        seconds = self.shape.max_positions / (FRAMES_PER_SECOND / STRIDE) - 0.01
-        bounded = self.shape.speech and "learned" in self.shape.positions and seconds < 60
+        seconds = self.arch.max_positions / (FRAMES_PER_SECOND / STRIDE) - 0.01
+        bounded = (
+            self.arch.embedding.speech and "learned" in self.arch.positions.kinds and seconds < 60
+        )
         return {"max_seconds": seconds} if bounded else {}
 
     @property
@@ -74,7 +76,7 @@ class Saved:
 
     @property
     def seq_len(self) -> int:
-        return self.training.get("seq_len") or min(self.shape.max_positions, LONGEST_DEFAULT)
+        return self.training.get("seq_len") or min(self.arch.max_positions, LONGEST_DEFAULT)
 
     @cached_property
     def inheritance(self) -> Inheritance:
@@ -85,7 +87,7 @@ class Saved:
             tokenizer = self.tokenizer()
         except UserError:  # the user has named another, or has been told
             tokenizer = None
-        return Inheritance.of_folder(self.folder, self.shape, self.hf_config, tokenizer)
+        return Inheritance.of_folder(self.folder, self.arch, self.hf_config, tokenizer)
 
     @property
     def generation_defaults(self) -> GenerationDefaults:
@@ -101,39 +103,39 @@ class Saved:
     def _load_tokenizer(self, trust_remote_code: bool) -> Tokenizer | None:
         if store.is_checkpoint(self.folder):
             return Tokenizer.read(self.folder / store.TOKENIZER)
-        if not self.shape.vocab_size:
+        if not self.arch.vocab_size:
             tokenizer = virtual()
         elif has_tokenizer(self.folder):
             tokenizer = load_tokenizer(str(self.folder), trust_remote_code or self.trusted)
         else:
             return None
-        tokenizer = with_preprocessing(tokenizer, self.shape, self.folder, self.name)
+        tokenizer = with_preprocessing(tokenizer, self.arch, self.folder, self.name)
         start = (self.hf_config or {}).get("decoder_start_token_id")
         if (
-            self.shape.decoder_layers
+            self.arch.decoder_layers
             and start is not None
             and [start] != tokenizer.decoder_opening[:1]
         ):
             return tokenizer.with_settings(decoder_start_token=tokenizer.token(start))
         return tokenizer
 
-    def own_tokenizer(self, named: str | None = None) -> Tokenizer:
+    def require_tokenizer(self, named: str | None = None) -> Tokenizer:
         tokenizer = load_tokenizer(resolve_run(named), self.trusted) if named else self.tokenizer()
         if tokenizer is None:
             raise UserError(
                 f"{self.name} has no tokenizer. Give it one with `pretrainer export --tokenizer`."
             )
         if named and not store.is_checkpoint(self.folder):
-            tokenizer = with_preprocessing(tokenizer, self.shape, self.folder, self.name)
-        if tokenizer.size > self.shape.vocab_size:
+            tokenizer = with_preprocessing(tokenizer, self.arch, self.folder, self.name)
+        if tokenizer.size > self.arch.vocab_size:
             raise UserError(
                 f"The vocabulary in {self.name} has {tokenizer.size:,} tokens, but the model has "
-                f"{self.shape.vocab_size:,} rows. Restore the tokenizer that it was trained with."
+                f"{self.arch.vocab_size:,} rows. Restore the tokenizer that it was trained with."
             )
         return tokenizer
 
 
-def starting_point(saved: Saved) -> str | None:
+def starting_point(saved: PretrainedSource) -> str | None:
     """Return what the run of a model began from, if the model still lies in that run's folder.
 
     Where that is another run, which has trained on since, these are its weights of that time.
@@ -152,17 +154,17 @@ def starting_point(saved: Saved) -> str | None:
     return str(checkpoints.path(step)) if step in checkpoints.steps() else None
 
 
-def _checkpoint(name: str, folder: Path) -> Saved:
+def _checkpoint(name: str, folder: Path) -> PretrainedSource:
     run = store.stored_run(folder)
     state = read_record(folder / store.STATE, "state", store.VERSION)
     training = describe_training(run["config"], state["step"], state["tokens"])
-    shape = Architecture.parse(run["architecture"])
-    return Saved(name, folder, shape.merged, None, True, training, shape)
+    arch = Architecture.parse(run["architecture"])
+    return PretrainedSource(name, folder, arch.merged, None, True, training, arch)
 
 
 def find_model(
     name: str, weights: bool = True, trust_remote_code: bool = False, implementation: str = "auto"
-) -> Saved:
+) -> PretrainedSource:
     """Without `weights`, only the config is fetched and read."""
     if trust_remote_code:
         trust_code_of(name)
@@ -170,18 +172,20 @@ def find_model(
     if store.is_checkpoint(folder):
         return replace(_checkpoint(name, folder), trusted=trust_remote_code)
     config = folder / "config.json"
-    stamp = read_stamp(folder) if (folder / STAMP).exists() else {}
+    stamp = read_metadata(folder) if (folder / METADATA_FILE).exists() else {}
     content, training = read_config(folder), stamp.get("training", {})
     if not trust_remote_code:
         settle_code(content, folder, name, False)  # before gigabytes are fetched
     folder = fetch_model(name, True, False) if weights else folder
     if content.get("format") == "pretrainer-architecture":
         fields = read_record(config, "architecture", ARCHITECTURE_VERSION).get("architecture", {})
-        shape = Architecture.parse(fields, f"{config}: ")
-        return Saved(name, folder, shape, None, True, training, trusted=trust_remote_code)
+        arch = Architecture.parse(fields, f"{config}: ")
+        return PretrainedSource(name, folder, arch, None, True, training, trusted=trust_remote_code)
     require_unmarked(config)
     names = list(FolderWeights(folder, name)) if weights else []
-    shape = from_hf_config(content, names, str(config), implementation)
-    shape = shape.replace(first_new_token=stamp.get("first_new_token"))
-    checked = bool(shape.foreign) or stamp.get("config_sha256") == file_digest(config)
-    return Saved(name, folder, shape, content, checked, training, trusted=trust_remote_code)
+    arch = from_hf_config(content, names, str(config), implementation)
+    arch = arch.with_settings(first_new_token=stamp.get("first_new_token"))
+    checked = bool(arch.hf_model) or stamp.get("config_sha256") == file_digest(config)
+    return PretrainedSource(
+        name, folder, arch, content, checked, training, trusted=trust_remote_code
+    )

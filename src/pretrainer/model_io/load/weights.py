@@ -6,58 +6,60 @@ import torch
 from torch import Tensor
 
 from pretrainer.checkpoint import store
-from pretrainer.checkpoint.sharded import StoredPieces
+from pretrainer.checkpoint.sharded import StoredShards
 from pretrainer.model_io.hf_wrapper import read_foreign
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.mapping.state_dict import from_hf_weights, todays_names
 from pretrainer.model_io.parity.logits import check_logits
 from pretrainer.model_io.weight_reader import FolderWeights
-from pretrainer.models.base import Network, WeightReader
-from pretrainer.models.build import filled, inherited, outline
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.base import ModelBase, WeightReader
+from pretrainer.models.build import build_on_meta, build_with_weights, inherited_weights
 from pretrainer.models.compose import with_rows
 from pretrainer.models.families import HF_FAMILIES
-from pretrainer.nn.config import Architecture
 from pretrainer.nn.lora import merged
 
 
-def with_adapters_merged(shape: Architecture, stored: Mapping[str, Tensor]) -> WeightReader:
+def with_adapters_merged(arch: Architecture, stored: Mapping[str, Tensor]) -> WeightReader:
     """Read the weights of a model of `shape` as those of `shape.merged`."""
-    model = outline(shape)
+    model = build_on_meta(arch)
     return merged(model, model.checked(stored))
 
 
-def _open(saved: Saved) -> tuple[Mapping[str, Tensor], WeightReader]:
+def _open(saved: PretrainedSource) -> tuple[Mapping[str, Tensor], WeightReader]:
     if store.is_checkpoint(saved.folder):
-        stored: Mapping[str, Tensor] = StoredPieces(store.tensor_files(saved.folder, store.WEIGHTS))
+        stored: Mapping[str, Tensor] = StoredShards(store.tensor_files(saved.folder, store.WEIGHTS))
     else:
         stored = FolderWeights(saved.folder, saved.name)
     if saved.hf_config is None:
-        return stored, with_adapters_merged(saved.unmerged or saved.shape, stored)
-    if saved.shape.foreign:
-        return stored, read_foreign(saved.shape, stored, saved.name)
-    return stored, from_hf_weights(saved.shape, stored, saved.hf_config, saved.name)
+        return stored, with_adapters_merged(saved.unmerged or saved.arch, stored)
+    if saved.arch.hf_model:
+        return stored, read_foreign(saved.arch, stored, saved.name)
+    return stored, from_hf_weights(saved.arch, stored, saved.hf_config, saved.name)
 
 
-def open_weights(saved: Saved) -> tuple[Network, WeightReader]:
+def open_weights(saved: PretrainedSource) -> tuple[ModelBase, WeightReader]:
     """Return an outline and a reader. Anyone else's model is checked, a block at a time."""
-    model, (stored, read) = outline(saved.shape), _open(saved)
+    model, (stored, read) = build_on_meta(saved.arch), _open(saved)
     if not saved.checked:
         check_logits(model, saved.folder, saved.name, stored, read)
     return model, read
 
 
-def unused_pooler(saved: Saved) -> dict[str, Tensor]:
+def unused_pooler(saved: PretrainedSource) -> dict[str, Tensor]:
     """Return the `weight` and `bias` of a pooler that is stored without a head to use it."""
-    pooler = family.pooler if (family := HF_FAMILIES.get(saved.shape.family)) else None
-    used = {"sp", "cls", "choice"} & set(saved.shape.targets)
-    if not pooler or used or saved.hf_config is None or saved.shape.foreign:
+    pooler = family.pooler if (family := HF_FAMILIES.get(saved.arch.family)) else None
+    used = {"sp", "cls", "choice"} & set(saved.arch.head.kinds)
+    if not pooler or used or saved.hf_config is None or saved.arch.hf_model:
         return {}
     stored = FolderWeights(saved.folder, saved.name)
-    names = todays_names(saved.shape, stored)
+    names = todays_names(saved.arch, stored)
     return {x: stored[names[key]] for x in ("weight", "bias") if (key := f"{pooler}.{x}") in names}
 
 
-def load_weights(saved: Saved, device: torch.device | str = "cpu", rows: int = 0) -> Network:
+def load_weights(
+    saved: PretrainedSource, device: torch.device | str = "cpu", rows: int = 0
+) -> ModelBase:
     """Return the model in evaluation mode, with at least `rows` tokens in its vocabulary."""
-    shape = with_rows(saved.shape, rows)
-    return filled(shape, inherited(*open_weights(saved), shape), device).eval()
+    arch = with_rows(saved.arch, rows)
+    return build_with_weights(arch, inherited_weights(*open_weights(saved), arch), device).eval()

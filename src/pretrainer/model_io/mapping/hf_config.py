@@ -9,19 +9,20 @@ from typing import Any
 from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import read_json
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import HF_FAMILIES
 from pretrainer.models.families.mapping import (
     NEEDED,
     Family,
+    hf_value,
     read_dropouts,
-    their_value,
     write_dropouts,
 )
-from pretrainer.models.families.presets import FAMILIES, READS
-from pretrainer.models.hf_wrapper.registry import runs_as_foreign
+from pretrainer.models.families.presets import FAMILIES, FAMILY_MODALITIES
+from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
 from pretrainer.models.hf_wrapper.sanitize import RUNTIME_KEYS
 from pretrainer.models.labels import LABEL_KEYS, read_labels, write_labels
-from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Architecture, Head
+from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Head
 
 # The fields of an Architecture that change nothing in evaluation mode.
 OF_TRAINING = {"init", "dropout", "site_dropouts", "first_new_token"}
@@ -46,13 +47,13 @@ def refusing_config(path: Path) -> Iterator[None]:
         raise UserError(f"transformers does not take {path}: {reason}. Correct it.") from None
 
 
-def class_name(shape: Architecture) -> str:
+def class_name(arch: Architecture) -> str:
     """Name the class of the model's last head. Others load the rest from the same folder."""
-    if shape.foreign:
-        return json.loads(shape.foreign.config)["architectures"][0]
-    heads = HF_FAMILIES[shape.family].heads
-    if shape.targets:
-        return heads[shape.targets[-1]].class_name
+    if arch.hf_model:
+        return json.loads(arch.hf_model.config)["architectures"][0]
+    heads = HF_FAMILIES[arch.family].heads
+    if arch.head.kinds:
+        return heads[arch.head.kinds[-1]].class_name
     return next(iter(heads.values())).class_name.partition("For")[0] + "Model"
 
 
@@ -60,15 +61,17 @@ def _unused_rows(family: Family, config: Mapping[str, Any]) -> int:
     return family.offset(config) if family.counts_offset else 0
 
 
-def to_hf_config(shape: Architecture, ids: Mapping[str, int | None]) -> dict[str, Any]:
+def to_hf_config(arch: Architecture, ids: Mapping[str, int | None]) -> dict[str, Any]:
     """`ids` are the config's keys for special tokens."""
-    family, ours = HF_FAMILIES[shape.family], shape.model_dump()
-    ours["activation"] = their_value(shape, "activation")
+    family, ours = HF_FAMILIES[arch.family], arch.model_dump()
+    ours["activation"] = hf_value(arch, "activation")
     ours["max_positions"] += _unused_rows(family, ids)
     config = {key: ours[name] for name, (key, _) in family.settings.items()}
-    config |= {key: ours[name] for key, name in family.copies.items()} | family.write(shape)
-    config |= write_dropouts(family.dropouts, shape) | write_labels(shape.labels, shape.problem)
-    config = {"architectures": [class_name(shape)], "model_type": family.model_type, **config}
+    config |= {key: ours[name] for key, name in family.copies.items()} | family.write(arch)
+    config |= write_dropouts(family.dropouts, arch) | write_labels(
+        arch.head.labels, arch.head.problem
+    )
+    config = {"architectures": [class_name(arch)], "model_type": family.model_type, **config}
     return family.with_ids(config, ids)
 
 
@@ -105,11 +108,11 @@ def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Archi
     return Architecture.parse(values)
 
 
-def _head_names(shape: Architecture) -> list[str]:
+def _head_names(arch: Architecture) -> list[str]:
     """Return weights' names by which `_shape` finds the heads of `shape`."""
-    heads = HF_FAMILIES[shape.family].heads
-    names = [heads[head].marker or "weight" for head in shape.targets]
-    return names + ["lm_head.weight"] * ("lm" in shape.targets and not shape.tie_embeddings)
+    heads = HF_FAMILIES[arch.family].heads
+    names = [heads[head].marker or "weight" for head in arch.head.kinds]
+    return names + ["lm_head.weight"] * ("lm" in arch.head.kinds and not arch.head.tied)
 
 
 def _overlaid(
@@ -126,7 +129,7 @@ def _overlaid(
 
 
 def over_base(
-    shape: Architecture,
+    arch: Architecture,
     ours: Mapping[str, Any],
     base: Mapping[str, Any],
     base_ids: Mapping[str, int | None],
@@ -136,7 +139,7 @@ def over_base(
     So the keys that we do not know stay, and the others keep the base's spelling. `base_ids` are
     the special tokens of the base's tokenizer.
     """
-    family, names = HF_FAMILIES[shape.family], _head_names(shape)
+    family, names = HF_FAMILIES[arch.family], _head_names(arch)
     if base.get("model_type") != family.model_type:
         return dict(ours)
     base = {key: x for key, x in base.items() if not RUNTIME_KEYS.fullmatch(key)}
@@ -169,16 +172,16 @@ def with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 
 
 def misread_field(
-    shape: Architecture, stored: Mapping[str, Any], full: Mapping[str, Any]
+    arch: Architecture, stored: Mapping[str, Any], full: Mapping[str, Any]
 ) -> str | None:
     """Name a key that we read otherwise from `stored` than from `full`, if there is one.
 
     `full` is the same config with the defaults that `transformers` gives to the missing keys.
     """
-    family, names = HF_FAMILIES[shape.family], _head_names(shape)
+    family, names = HF_FAMILIES[arch.family], _head_names(arch)
     ours, theirs = _shape(family, stored, names), _shape(family, full, names)
     for name, (key, _) in family.settings.items():
-        if getattr(ours, name) != getattr(theirs, name):
+        if ours.setting(name) != theirs.setting(name):
             return key
     return None
 
@@ -206,14 +209,14 @@ def from_hf_config(
     if any(isinstance(x, Mapping) and x.get("quantization_config") for x in parts):
         raise UserError(f"{place}: the model is quantized. Use the one that it was made from.")
     config = _with_scaled_length(config)
-    if kind in HF_FAMILIES and not runs_as_foreign(kind, implementation):
+    if kind in HF_FAMILIES and not uses_hf_implementation(kind, implementation):
         for key, default in HF_FAMILIES[kind].settings.values():
             if default is NEEDED and key not in config:
                 raise UserError(f"{place} has no {key}. Restore the file.")
         try:
             return _shape(HF_FAMILIES[kind], config, names)
         except (UserError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-            if kind in READS:
+            if kind in FAMILY_MODALITIES:
                 raise UserError(f"{place} has an option that is not supported. {error}") from None
             notice(f"{place} is beyond the fast model, so it runs as its own class. {error}")
     from pretrainer.models.hf_wrapper.config import describe, stored_kind
@@ -227,39 +230,43 @@ def from_hf_config(
 _KEYS = {"dual": "encoder", "second": "encoder"}  # fields that the config spells otherwise
 
 
-def without_equal(shape: Architecture) -> str | None:
+def _training_settings(arch: Architecture) -> dict[str, Any]:
+    return {key: value for key, value in arch.model_dump().items() if key in OF_TRAINING}
+
+
+def why_no_hf_class(arch: Architecture) -> str | None:
     """Say why no class of `transformers` computes this model, if none does.
 
     One does exactly if the model's config survives the way there and back.
     """
-    family, shape = HF_FAMILIES.get(shape.family), shape.merged
-    if shape.foreign:
-        return shape.unequal and f"{shape.family} with {shape.unequal}"
+    family, arch = HF_FAMILIES.get(arch.family), arch.merged
+    if arch.hf_model:
+        return arch.export_blocker and f"{arch.family} with {arch.export_blocker}"
     if family is None:
-        return f"the encoder {shape.encoder}" if shape.encoder != "transformer" else "this family"
-    if shape.reads != READS.get(shape.family, "text"):
-        return f"{shape.family} over {shape.reads}"
-    if shape.unequal:
-        return f"{shape.family} with {shape.unequal}"
-    if shape.crf or shape.label_groups:
-        return "a CRF" if shape.crf else "a head for each of several tasks"
-    if strange := [head for head in shape.targets if head not in family.heads]:
-        return f"{shape.family} with the head {strange[0]}"
-    if "segments" in family.settings and not shape.segments:  # the class needs a row to look up
-        return f"{shape.family} without segments"
+        return f"the encoder {arch.encoder}" if arch.encoder != "transformer" else "this family"
+    if arch.modality != FAMILY_MODALITIES.get(arch.family, "text"):
+        return f"{arch.family} over {arch.modality}"
+    if arch.export_blocker:
+        return f"{arch.family} with {arch.export_blocker}"
+    if arch.head.crf or arch.head.label_groups:
+        return "a CRF" if arch.head.crf else "a head for each of several tasks"
+    if strange := [head for head in arch.head.kinds if head not in family.heads]:
+        return f"{arch.family} with the head {strange[0]}"
+    if (
+        "segments" in family.settings and not arch.embedding.segments
+    ):  # the class needs a row to look up
+        return f"{arch.family} without segments"
     try:
-        back = _shape(family, to_hf_config(shape, {}), _head_names(shape))
+        back = _shape(family, to_hf_config(arch, {}), _head_names(arch))
     except UserError:
-        return f"{shape.family} with these options"
-    theirs = back.model_dump() | shape.model_dump(include=OF_TRAINING)
-    if shape.second and theirs["second"]:
-        theirs["second"] |= shape.second.model_dump(include=OF_TRAINING)
-    if shape.rope_scaling:  # their config may give the length before the scaling
-        theirs["max_positions"] = shape.max_positions
-    changed = [key for key, value in shape.model_dump().items() if theirs[key] != value]
-    if "target_vocab_size" in changed and shape.decoder_layers:
+        return f"{arch.family} with these options"
+    theirs = back.model_dump() | _training_settings(arch)
+    if arch.second and theirs["second"]:
+        theirs["second"] |= _training_settings(arch.second)
+    if arch.positions.rope_scaling:  # their config may give the length before the scaling
+        theirs["max_positions"] = arch.max_positions
+    changed = [key for key, value in arch.model_dump().items() if theirs[key] != value]
+    if "target_vocab_size" in changed and arch.decoder_layers:
         return "two vocabularies"
     changed = sorted(changed, key=lambda key: key == "family")
-    return (
-        f"{shape.family} with this model.{_KEYS.get(changed[0], changed[0])}" if changed else None
-    )
+    return f"{arch.family} with this model.{_KEYS.get(changed[0], changed[0])}" if changed else None

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.errors import PretrainerError, UserError
-from pretrainer.model_io.weight_writer import Promised
+from pretrainer.model_io.weight_writer import LazyTensor
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import WeightReader
-from pretrainer.models.build import outline
+from pretrainer.models.build import build_on_meta
 from pretrainer.models.families import HF_FAMILIES
 from pretrainer.models.families.mapping import Storage
-from pretrainer.nn.config import Architecture
 from pretrainer.nn.positions import sinusoids
 
 OLD_NAMES = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}
@@ -61,11 +61,11 @@ class Link:
         return dict(zip(self.parts, tensor.split(list(map(len, self.parts.values()))), strict=True))
 
 
-def weight_links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[Link]:
-    left, family = outline(shape).weights(), HF_FAMILIES[shape.family]
-    tables = [family.modules, family.more_modules(shape)]
-    tables += [family.heads[head].modules for head in shape.targets]
-    depth = max(2, shape.layers, shape.decoder_layers, shape.second.layers if shape.second else 0)
+def weight_links(arch: Architecture, config: Mapping[str, Any]) -> Iterator[Link]:
+    left, family = build_on_meta(arch).weights(), HF_FAMILIES[arch.family]
+    tables = [family.modules, family.more_modules(arch)]
+    tables += [family.heads[head].modules for head in arch.head.kinds]
+    depth = max(2, arch.layers, arch.decoder_layers, arch.second.layers if arch.second else 0)
     for theirs, ours in (pair for table in tables for pair in table.items()):
         for layer in range(depth if "{}" in theirs else 1):
             for kind in (".weight", ".bias", ""):
@@ -76,40 +76,41 @@ def weight_links(shape: Architecture, config: Mapping[str, Any]) -> Iterator[Lin
                     ways = (way for x, way in family.storage.items() if re.search(x, name))
                     parts = {own: left.pop(own) for own in names}
                     size = tuple(parts[names[0]].shape)
-                    forms = (
-                        of(shape, size) for x, of in family.forms.items() if re.search(x, name)
+                    forms = (of(arch, size) for x, of in family.forms.items() if re.search(x, name))
+                    how = (
+                        next(ways, None),
+                        arch.attention.num_heads,
+                        family.offset(config),
+                        next(forms, None),
                     )
-                    how = next(ways, None), shape.heads, family.offset(config), next(forms, None)
                     yield Link(name, parts, *how)
     if left:
-        raise PretrainerError(f"{shape.family} has no place for the weight {next(iter(left))}.")
+        raise PretrainerError(f"{arch.family} has no place for the weight {next(iter(left))}.")
 
 
 def to_hf_weights(
-    shape: Architecture, config: Mapping[str, Any], read: WeightReader, dtype: torch.dtype
-) -> dict[str, Promised]:
+    arch: Architecture, config: Mapping[str, Any], read: WeightReader, dtype: torch.dtype
+) -> dict[str, LazyTensor]:
     weights = {
-        x.name: Promised(x.shape, dtype, partial(x.theirs, read))
-        for x in weight_links(shape, config)
+        x.name: LazyTensor(x.shape, dtype, partial(x.theirs, read))
+        for x in weight_links(arch, config)
     }
-    family = HF_FAMILIES[shape.family]
+    family = HF_FAMILIES[arch.family]
     for name, twin in family.twins.items():
         if name in weights and name.endswith("bias"):  # only a tied head finds one by the other
             weights[twin] = (
-                weights.pop(name)
-                if shape.tie_embeddings and not family.keeps_twins
-                else weights[name]
+                weights.pop(name) if arch.head.tied and not family.keeps_twins else weights[name]
             )
     if family.sinusoid_tables:
-        table = sinusoids(shape, torch.arange(shape.max_positions))
-        promise = Promised(tuple(table.shape), table.dtype, lambda: table)  # it stays exact
+        table = sinusoids(arch, torch.arange(arch.max_positions))
+        promise = LazyTensor(tuple(table.shape), table.dtype, lambda: table)  # it stays exact
         weights |= dict.fromkeys(family.sinusoid_tables, promise)
     return weights
 
 
-def todays_names(shape: Architecture, stored: Iterable[str]) -> dict[str, str]:
+def todays_names(arch: Architecture, stored: Iterable[str]) -> dict[str, str]:
     """Map today's name of each stored weight to the name it is stored under."""
-    family, keys = HF_FAMILIES[shape.family], list(stored)
+    family, keys = HF_FAMILIES[arch.family], list(stored)
     outside = tuple(x.partition(".")[0] for head in family.heads.values() for x in head.modules)
     bare = not any(key.startswith(family.base_prefix) for key in keys)
     names = {}
@@ -121,18 +122,18 @@ def todays_names(shape: Architecture, stored: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def _their_names(shape: Architecture, stored: Iterable[str], expected: set[str]) -> dict[str, str]:
-    family, names = HF_FAMILIES[shape.family], todays_names(shape, stored)
+def _their_names(arch: Architecture, stored: Iterable[str], expected: set[str]) -> dict[str, str]:
+    family, names = HF_FAMILIES[arch.family], todays_names(arch, stored)
     for name, twin in family.twins.items():
         if twin in names and name in expected:
             names.setdefault(name, names.pop(twin))
     return {x: key for x, key in names.items() if x in expected or not re.search(family.unused, x)}
 
 
-def _tied_head(shape: Architecture, names: dict[str, str]) -> str | None:
+def _tied_head(arch: Architecture, names: dict[str, str]) -> str | None:
     """Take out the copy of the embeddings that a checkpoint may hold under its head's name."""
-    heads = HF_FAMILIES[shape.family].heads
-    for head in ("lm", "mlm") if shape.tie_embeddings else ():
+    heads = HF_FAMILIES[arch.family].heads
+    for head in ("lm", "mlm") if arch.head.tied else ():
         for theirs, ours in heads[head].modules.items() if head in heads else ():  # type: ignore[index]
             if ours in (f"heads.{head}", f"heads.{head}.weight"):
                 return names.pop(theirs.removesuffix(".weight") + ".weight", None)
@@ -140,12 +141,12 @@ def _tied_head(shape: Architecture, names: dict[str, str]) -> str | None:
 
 
 def from_hf_weights(
-    shape: Architecture, stored: Mapping[str, Tensor], config: Mapping[str, Any], place: str
+    arch: Architecture, stored: Mapping[str, Tensor], config: Mapping[str, Any], place: str
 ) -> WeightReader:
     """Check the names of `stored`, and return a reader that checks each shape as it goes."""
-    links = list(weight_links(shape, config))
-    names = _their_names(shape, stored, {link.name for link in links})
-    head = _tied_head(shape, names)
+    links = list(weight_links(arch, config))
+    names = _their_names(arch, stored, {link.name for link in links})
+    head = _tied_head(arch, names)
     expected = {link.name for link in links if link.storage != "row" or link.name in names}
     missing, extra = expected - names.keys(), {names[name] for name in names.keys() - expected}
     if missing or extra:
@@ -175,7 +176,7 @@ def from_hf_weights(
     def read(name: str) -> Tensor:
         return parts(homes[name])[name]
 
-    table = f"{'target_' * bool(shape.speech)}embedding.tokens.weight"
+    table = f"{'target_' * bool(arch.embedding.speech)}embedding.tokens.weight"
     if head and not torch.equal(stored[head].float(), read(table).float()):
         raise UserError(
             f"{place}: config.json ties {head} to the embeddings, but they differ. "

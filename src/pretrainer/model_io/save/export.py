@@ -17,19 +17,24 @@ from pretrainer.model_io import weight_writer
 from pretrainer.model_io.generation_config import GENERATION
 from pretrainer.model_io.hf_wrapper import write_foreign
 from pretrainer.model_io.inheritance import POOLER, Inheritance, token_ids, write_files
-from pretrainer.model_io.load.pretrained import ARCHITECTURE_VERSION, Saved
+from pretrainer.model_io.load.pretrained import ARCHITECTURE_VERSION, PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
-from pretrainer.model_io.mapping.hf_config import over_base, to_hf_config, with_dtype, without_equal
+from pretrainer.model_io.mapping.hf_config import (
+    over_base,
+    to_hf_config,
+    why_no_hf_class,
+    with_dtype,
+)
 from pretrainer.model_io.mapping.state_dict import to_hf_weights
 from pretrainer.model_io.parity.logits import check_configs, check_logits
 from pretrainer.model_io.parity.token_ids import check_tokenizer, would_be_replaced
 from pretrainer.model_io.save.model_card import model_card
-from pretrainer.model_io.training_metadata import write_stamp
-from pretrainer.model_io.weight_writer import Promised, write_shards
-from pretrainer.models.base import Network, WeightReader
-from pretrainer.models.build import outline
+from pretrainer.model_io.training_metadata import write_metadata
+from pretrainer.model_io.weight_writer import LazyTensor, write_shards
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.base import ModelBase, WeightReader
+from pretrainer.models.build import build_on_meta
 from pretrainer.models.hf_wrapper.model import quietly
-from pretrainer.nn.config import Architecture
 from pretrainer.parallel.device import DTYPES
 from pretrainer.tokenization.tokenizer import MEDIA_FILES, Tokenizer
 
@@ -38,28 +43,32 @@ Ids = Mapping[str, int | None]  # of special tokens, under their keys in a confi
 _LOCAL_PATHS = re.compile(r"name_or_path|\w+_file")
 
 
-def exported_shape(shape: Architecture, tokenizer: Tokenizer) -> Architecture:
+def exported_shape(arch: Architecture, tokenizer: Tokenizer) -> Architecture:
     """Return the same function in a form whose tokenizer `AutoTokenizer` leaves as it is.
 
     A Qwen2 is a Llama with biases in attention, of which the output's is zero. Any other model
     whose tokenizer would be replaced is written for Pretrainer alone.
     """
-    if without_equal(shape) or not would_be_replaced(tokenizer, shape.family):
-        return shape
-    if shape.family == "qwen2" and not shape.foreign and not shape.width % shape.heads:
+    if why_no_hf_class(arch) or not would_be_replaced(tokenizer, arch.family):
+        return arch
+    if (
+        arch.family == "qwen2"
+        and not arch.hf_model
+        and not arch.hidden_size % arch.attention.num_heads
+    ):
         notice(
             "transformers would replace this tokenizer with Qwen2's, so the model is exported as "
             "the equal LlamaForCausalLM."
         )
-        return shape.replace(family="llama", attention_output_bias=True)
-    return shape.replace(unequal="this tokenizer")
+        return arch.with_settings(family="llama", attention_output_bias=True)
+    return arch.with_settings(unequal="this tokenizer")
 
 
-def _exported_tokenizer(shape: Architecture, tokenizer: Tokenizer, base: Inheritance) -> Tokenizer:
+def _exported_tokenizer(arch: Architecture, tokenizer: Tokenizer, base: Inheritance) -> Tokenizer:
     settings = {key: x for key, x in tokenizer.settings.items() if not _LOCAL_PATHS.fullmatch(key)}
-    segments = ["token_type_ids"] if shape.segments > 1 else []
+    segments = ["token_type_ids"] if arch.embedding.segments > 1 else []
     settings["model_input_names"] = ["input_ids", *segments, "attention_mask"]
-    if length := base.model_max_length(shape, tokenizer):
+    if length := base.model_max_length(arch, tokenizer):
         settings["model_max_length"] = length
     files = tokenizer.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
     description = json.loads(files["tokenizer.json"])
@@ -70,7 +79,7 @@ def _exported_tokenizer(shape: Architecture, tokenizer: Tokenizer, base: Inherit
 
 
 def write_companions(
-    shape: Architecture,
+    arch: Architecture,
     tokenizer: Tokenizer,
     training: Mapping[str, Any],
     base: Inheritance,
@@ -82,27 +91,27 @@ def write_companions(
     Then check that `transformers` reads them, and that config, as we do.
     """
     exported, for_transformers = (
-        _exported_tokenizer(shape, tokenizer, base),
-        not without_equal(shape),
+        _exported_tokenizer(arch, tokenizer, base),
+        not why_no_hf_class(arch),
     )
     files = {x: y for x, y in exported.files.items() if tokenizer.size or x in MEDIA_FILES}
-    modules = base.sentence_modules(shape, training) if for_transformers else {}
+    modules = base.sentence_modules(arch, training) if for_transformers else {}
     write_files(base.copied_files(tokenizer) | modules | files, folder)
-    if "lm" in shape.targets and (for_transformers or base.generation):
-        generation = base.generation_config(shape, tokenizer, trained="step" in training)
+    if "lm" in arch.head.kinds and (for_transformers or base.generation):
+        generation = base.generation_config(arch, tokenizer, trained="step" in training)
         write_json(folder / GENERATION, generation)
     if for_transformers:
         with quietly():
-            config = check_configs(shape, folder)
+            config = check_configs(arch, folder)
             if tokenizer.size:
                 check_tokenizer(tokenizer, folder, config, name)
 
 
 def exported_config(
-    shape: Architecture, ids: Ids, base: Inheritance, dtype: torch.dtype
+    arch: Architecture, ids: Ids, base: Inheritance, dtype: torch.dtype
 ) -> dict[str, Any]:
     """Return the config.json of one of our families, with the base's keys that still hold."""
-    config = over_base(shape, to_hf_config(shape, ids), base.config, base.token_ids)
+    config = over_base(arch, to_hf_config(arch, ids), base.config, base.token_ids)
     return with_dtype(config, str(dtype).removeprefix("torch."))
 
 
@@ -111,7 +120,7 @@ def _rounded(read: WeightReader, dtype: torch.dtype, name: str) -> Tensor:
 
 
 def write_weights(
-    model: Network,
+    model: ModelBase,
     read: WeightReader,
     ids: Ids,
     base: Inheritance,
@@ -124,37 +133,37 @@ def write_weights(
 
     Return the logit check's largest difference, if `transformers` has a class to check with.
     """
-    shape, rounded = model.shape, partial(_rounded, read, dtype)
-    if without_equal(shape):
+    arch, rounded = model.arch, partial(_rounded, read, dtype)
+    if why_no_hf_class(arch):
         likes = model.weights().items()
         write_shards(
-            {k: Promised(tuple(x.shape), dtype, partial(read, k)) for k, x in likes},
+            {k: LazyTensor(tuple(x.shape), dtype, partial(read, k)) for k, x in likes},
             folder,
             shard_bytes,
         )
-        content = {"architecture": shape.model_dump(mode="json")}
+        content = {"architecture": arch.model_dump(mode="json")}
         write_record(folder / "config.json", "architecture", ARCHITECTURE_VERSION, content)
         return None
-    if shape.foreign:
-        written = write_foreign(shape, read, base.changed_ids(ids), dtype, folder, shard_bytes)
+    if arch.hf_model:
+        written = write_foreign(arch, read, base.changed_ids(ids), dtype, folder, shard_bytes)
         return check_logits(written, folder, name)
-    config = exported_config(shape, ids, base, dtype)
-    weights = to_hf_weights(shape, config, rounded, dtype)
-    if POOLER in base.other_files and not shape.targets:
+    config = exported_config(arch, ids, base, dtype)
+    weights = to_hf_weights(arch, config, rounded, dtype)
+    if POOLER in base.other_files and not arch.head.kinds:
         pooler = load(base.other_files[POOLER]).items()
-        weights |= {key: Promised(tuple(x.shape), dtype, x.clone) for key, x in pooler}
+        weights |= {key: LazyTensor(tuple(x.shape), dtype, x.clone) for key, x in pooler}
     write_shards(weights, folder, shard_bytes)
     write_json(folder / "config.json", config)
     return check_logits(model, folder, name, read=rounded)
 
 
-def _with_zero_biases(old: Network, read: WeightReader, new: Network) -> WeightReader:
+def _with_zero_biases(old: ModelBase, read: WeightReader, new: ModelBase) -> WeightReader:
     known, likes = old.weights(), new.weights()
     return lambda name: read(name) if name in known else torch.zeros(likes[name].shape)
 
 
 def export_model(
-    model: Network,
+    model: ModelBase,
     tokenizer: Tokenizer,
     out: Path,
     training: Mapping[str, Any],
@@ -169,31 +178,31 @@ def export_model(
     what it inherits from the model that it was made from, such as the default for `dtype`.
     """
     base, read = base or Inheritance(), read or model.weights().__getitem__
-    if (shape := exported_shape(model.shape, tokenizer)) != model.shape:
-        old, model = model, outline(shape)
+    if (arch := exported_shape(model.arch, tokenizer)) != model.arch:
+        old, model = model, build_on_meta(arch)
         read = _with_zero_biases(old, read, model)
     dtype, shard_bytes = dtype or DTYPES[base.dtype], shard_bytes or weight_writer.SHARD_BYTES
     with new_folder(out) as folder:
-        card = model_card(shape, model.size, training, tokenizer, base.license)
+        card = model_card(arch, model.num_parameters, training, tokenizer, base.license)
         (folder / "README.md").write_text(card, encoding="utf-8")
-        ids = token_ids(shape, tokenizer)
+        ids = token_ids(arch, tokenizer)
         difference = write_weights(model, read, ids, base, dtype, folder, str(out), shard_bytes)
-        write_companions(shape, tokenizer, training, base, folder, str(out))
-        write_stamp(folder, shape, training)
+        write_companions(arch, tokenizer, training, base, folder, str(out))
+        write_metadata(folder, arch, training)
     return difference
 
 
 def export_saved(
-    saved: Saved,
+    saved: PretrainedSource,
     out: Path,
     dtype: torch.dtype | None = None,
-    shape: Architecture | None = None,
+    arch: Architecture | None = None,
     tokenizer: Tokenizer | None = None,
     shard_bytes: int | None = None,
 ) -> float | None:
     """Export a stored model, perhaps under another `shape` of the same weights."""
-    tokenizer, (model, read) = tokenizer or saved.own_tokenizer(), open_weights(saved)
-    model = outline(shape) if shape else model
+    tokenizer, (model, read) = tokenizer or saved.require_tokenizer(), open_weights(saved)
+    model = build_on_meta(arch) if arch else model
     return export_model(
         model, tokenizer, out, saved.training, dtype, read, shard_bytes, saved.inheritance
     )

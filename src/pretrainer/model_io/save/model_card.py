@@ -10,8 +10,9 @@ import yaml
 
 from pretrainer.core.config import flatten
 from pretrainer.core.console import quantity
-from pretrainer.model_io.mapping.hf_config import class_name, without_equal
-from pretrainer.nn.config import TASK_HEADS, Architecture
+from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import TASK_HEADS
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 CARD = """\
@@ -90,33 +91,31 @@ _ON_MEDIA: dict[tuple[str, str | None], tuple[str, str, str | None]] = {
 }
 
 
-def _task(shape: Architecture) -> str:
+def _task(arch: Architecture) -> str:
     tasks = {"lm": "text-generation", "cls": "text-classification", "mlm": "fill-mask"}
     tasks |= {
         "tag": "token-classification",
         "span": "question-answering",
         "choice": "multiple-choice",
     }
-    return next((tasks[head] for head in tasks if head in shape.targets), "feature-extraction")
+    return next((tasks[head] for head in tasks if head in arch.head.kinds), "feature-extraction")
 
 
-def _example(shape: Architecture, ours: bool, chats: bool) -> str:
-    if (ours and set(TASK_HEADS) & set(shape.targets)) or _task(shape) not in _THEIRS:
+def _example(arch: Architecture, ours: bool, chats: bool) -> str:
+    if (ours and set(TASK_HEADS) & set(arch.head.kinds)) or _task(arch) not in _THEIRS:
         return f'import pretrainer\n\nprint(pretrainer.predict({_FOLDER}, "inputs.jsonl"))'
     if ours:
-        call = "generate" if "lm" in shape.targets else "embed"
+        call = "generate" if "lm" in arch.head.kinds else "embed"
         return f'import pretrainer\n\nprint(pretrainer.{call}({_FOLDER}, "It was a dark night"))'
-    if chats and _task(shape) == "text-generation" and not shape.decoder_layers:
-        return _PIPELINE.format(_task(shape), _CHAT)
-    return (
-        _SEQ2SEQ if shape.decoder_layers else _PIPELINE.format(_task(shape), _THEIRS[_task(shape)])
-    )
+    if chats and _task(arch) == "text-generation" and not arch.decoder_layers:
+        return _PIPELINE.format(_task(arch), _CHAT)
+    return _SEQ2SEQ if arch.decoder_layers else _PIPELINE.format(_task(arch), _THEIRS[_task(arch)])
 
 
-def _for_media(shape: Architecture, theirs: bool) -> tuple[str, str]:
+def _for_media(arch: Architecture, theirs: bool) -> tuple[str, str]:
     """Return the task, and an example."""
-    head = shape.targets[-1] if shape.targets else None
-    task, call, piped = _ON_MEDIA.get((shape.reads, head), _ON_MEDIA["images", "mlm"])
+    head = arch.head.kinds[-1] if arch.head.kinds else None
+    task, call, piped = _ON_MEDIA.get((arch.modality, head), _ON_MEDIA["images", "mlm"])
     if theirs and piped:
         return task, _PIPELINE.format(task, piped)
     return task, f"import pretrainer\n\nprint(pretrainer.{call.format(_FOLDER)})"
@@ -184,35 +183,35 @@ def adapter_card(training: Mapping[str, Any]) -> str:
 
 
 def model_card(
-    shape: Architecture,
+    arch: Architecture,
     parameters: int,
     training: Mapping[str, Any],
     tokenizer: Tokenizer,
     license: Mapping[str, Any],
 ) -> str:
-    reason = without_equal(shape)
-    layers = f"{shape.layers} + {shape.decoder_layers}" if shape.decoder_layers else shape.layers
+    reason = why_no_hf_class(arch)
+    layers = f"{arch.layers} + {arch.decoder_layers}" if arch.decoder_layers else arch.layers
     model = {
-        "Architecture": f"{shape.family}, {shape.encoder}" if reason else class_name(shape),
-        "Layers, width": f"{layers}, {shape.width}",
-        "Vocabulary": f"{shape.vocab_size:,}",
-        "Context": f"{shape.max_positions:,} tokens",
+        "Architecture": f"{arch.family}, {arch.encoder}" if reason else class_name(arch),
+        "Layers, width": f"{layers}, {arch.hidden_size}",
+        "Vocabulary": f"{arch.vocab_size:,}",
+        "Context": f"{arch.max_positions:,} tokens",
     }
-    task, example = _task(shape), _example(shape, bool(reason), tokenizer.chat_template is not None)
+    task, example = _task(arch), _example(arch, bool(reason), tokenizer.chat_template is not None)
     if tokenizer.medium:
-        task, example = _for_media(shape, reason is None)
-    if patches := shape.image_patches:
+        task, example = _for_media(arch, reason is None)
+    if patches := arch.image_patches:
         model["Images"] = (
             f"{patches.size[0]} by {patches.size[1]}, in patches of {patches.patch_size}"
         )
-    if not shape.vocab_size:
+    if not arch.vocab_size:
         del model["Vocabulary"], model["Context"]
     own = f"`transformers` has no class for {reason}, so it loads in Pretrainer:"
     card = CARD.format(
         library="pretrainer" if reason else "transformers",
         task=task,
         license=yaml.safe_dump(dict(license)) if license else "",
-        kind="speech" if shape.speech else "image" if tokenizer.medium else "language",
+        kind="speech" if arch.embedding.speech else "image" if tokenizer.medium else "language",
         parameters=quantity(parameters),
         loading=own if reason else "It loads in `transformers`.",
         example=example,

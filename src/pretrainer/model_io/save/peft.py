@@ -10,34 +10,35 @@ import torch
 from torch import Tensor
 
 from pretrainer.checkpoint import store
-from pretrainer.checkpoint.sharded import StoredPieces
+from pretrainer.checkpoint.sharded import StoredShards
 from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_folder, write_json
 from pretrainer.core.hub import split_revision
-from pretrainer.model_io.load.pretrained import Saved, starting_point
-from pretrainer.model_io.mapping.hf_config import without_equal
+from pretrainer.model_io.load.pretrained import PretrainedSource, starting_point
+from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.model_io.mapping.state_dict import weight_links
 from pretrainer.model_io.save.model_card import adapter_card
-from pretrainer.models.build import outline
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.build import build_on_meta
 from pretrainer.models.hf_wrapper.model import INNER
-from pretrainer.nn.config import TASK_HEADS, Architecture
+from pretrainer.nn.config import TASK_HEADS
 from pretrainer.nn.lora import DOWN, UP, transposed
 
 Adapter = tuple[str, Tensor, Tensor, bool]  # their module, both matrices, and if it is transposed
 
 
-def _of_foreign(shape: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
-    for name, layer in outline(shape).named_modules():
+def _of_foreign(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
+    for name, layer in build_on_meta(arch).named_modules():
         if f"{name}.{DOWN}" in stored:
             matrices = stored[f"{name}.{DOWN}"], stored[f"{name}.{UP}"]
             yield name.removeprefix(INNER), *matrices, transposed(layer)
 
 
-def _of_ours(shape: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
+def _of_ours(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
     """Where their layer joins several of ours, the adapters lie side by side in a wider one."""
-    for link in weight_links(shape.merged, {}):
+    for link in weight_links(arch.merged, {}):
         layers = {name: name.removesuffix("weight") for name in link.parts}
         downs = [stored[key] for layer in layers.values() if (key := layer + DOWN) in stored]
         if not downs:
@@ -53,32 +54,36 @@ def _of_ours(shape: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adap
         yield link.name.removesuffix(".weight"), torch.cat(downs), up, flipped
 
 
-def _require_adapter_alone(saved: Saved, base: Mapping[str, Any]) -> Architecture:
-    shape = saved.unmerged
-    if shape is None or shape.lora is None:
+def _require_adapter_alone(saved: PretrainedSource, base: Mapping[str, Any]) -> Architecture:
+    arch = saved.unmerged
+    if arch is None or arch.finetuning.lora is None:
         raise UserError(f"--adapter: {saved.name} is no run or checkpoint with model.lora.")
     changed = any(base[key] for key in ("rope_scaling", "rope_base", "mask", "config"))
-    if shape.trainable != "adapters" or {"sp", *TASK_HEADS} & set(shape.targets) or changed:
+    if (
+        arch.finetuning.trainable != "adapters"
+        or {"sp", *TASK_HEADS} & set(arch.head.kinds)
+        or changed
+    ):
         raise UserError(
             f"--adapter: {saved.name} differs from its base in more than its adapters. "
             "Export it merged, without --adapter."
         )
-    if reason := without_equal(shape):
+    if reason := why_no_hf_class(arch):
         raise UserError(f"--adapter: transformers has no class for {reason}. Export it merged.")
-    return shape
+    return arch
 
 
-def export_adapter(saved: Saved, out: Path, dtype: torch.dtype) -> None:
+def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> None:
     is_run = store.is_checkpoint(saved.folder)
     base = store.stored_run(saved.folder)["config"]["model"] if is_run else {}
-    shape = _require_adapter_alone(saved, base)
-    assert shape.lora is not None
-    stored = StoredPieces(store.tensor_files(saved.folder, store.WEIGHTS))
-    adapters = list((_of_foreign if shape.foreign else _of_ours)(shape, stored))
-    rank, scale = shape.lora.rank, shape.lora.scale
+    arch = _require_adapter_alone(saved, base)
+    assert arch.finetuning.lora is not None
+    stored = StoredShards(store.tensor_files(saved.folder, store.WEIGHTS))
+    adapters = list((_of_foreign if arch.hf_model else _of_ours)(arch, stored))
+    rank, scale = arch.finetuning.lora.rank, arch.finetuning.lora.scale
     wider = {re.escape(name): len(down) for name, down, _, _ in adapters if len(down) != rank}
     task = (
-        "SEQ_2_SEQ_LM" if shape.decoder_layers else "CAUSAL_LM" if "lm" in shape.targets else None
+        "SEQ_2_SEQ_LM" if arch.decoder_layers else "CAUSAL_LM" if "lm" in arch.head.kinds else None
     )
     if not (origin := starting_point(saved)):
         notice(f"Warning: {base['path']} no longer has the weights that this adapter goes with.")
@@ -90,7 +95,7 @@ def export_adapter(saved: Saved, out: Path, dtype: torch.dtype) -> None:
         "revision": revision,
         "r": rank,
         "lora_alpha": scale * rank,
-        "lora_dropout": shape.lora.dropout,
+        "lora_dropout": arch.finetuning.lora.dropout,
         "target_modules": [name for name, *_ in adapters],
         "rank_pattern": wider,
         "alpha_pattern": {name: scale * width for name, width in wider.items()},
@@ -104,6 +109,6 @@ def export_adapter(saved: Saved, out: Path, dtype: torch.dtype) -> None:
     }
     with new_folder(out) as folder:
         save_tensors(tensors, folder / "adapter_model.safetensors", {})
-        saved.own_tokenizer().save(folder)
+        saved.require_tokenizer().save(folder)
         (folder / "README.md").write_text(adapter_card(saved.training), encoding="utf-8")
         write_json(folder / "adapter_config.json", config)

@@ -23,7 +23,7 @@ from pretrainer.model_io.load.locate import fetch_model
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.processor import NESTED
 from pretrainer.model_io.save.model_card import is_generated
-from pretrainer.model_io.training_metadata import STAMP
+from pretrainer.model_io.training_metadata import METADATA_FILE
 from pretrainer.tokenization.tokenizer import MEDIA_FILES, TARGET, TEMPLATE
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def _exported(name: str, trust_remote_code: bool) -> Iterator[Path]:
     folder = user_path(name) if adapter else fetch_model(name, False, False)
     if adapter and not (folder / "adapter_model.safetensors").is_file():
         raise UserError(f"{name} has no adapter_model.safetensors. Try `pretrainer convert` on it.")
-    if adapter or (folder / STAMP).is_file():
+    if adapter or (folder / METADATA_FILE).is_file():
         yield folder if adapter else fetch_model(name, True, False)
         return
     from pretrainer.model_io.save.export import export_saved

@@ -19,7 +19,7 @@ import torch
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import cache_folder, value_digest, write_json
 from pretrainer.model_io.inheritance import Inheritance, token_ids
-from pretrainer.model_io.mapping.hf_config import without_equal
+from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.model_io.save.export import (
     exported_config,
     exported_shape,
@@ -28,8 +28,9 @@ from pretrainer.model_io.save.export import (
 )
 from pretrainer.model_io.save.model_card import model_card
 from pretrainer.model_io.weight_writer import SHARD_BYTES
-from pretrainer.models.build import drawn, initialized, outline
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.build import build_initialized, build_on_meta, random_weights
+from pretrainer.models.costs import count_parameters
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 LAYERS, HEADS, HEAD_WIDTH, FFN_WIDTH, VOCAB_SIZE = 4, 2, 8, 16, 256  # at most, in a miniature
@@ -40,24 +41,28 @@ _HEAD_KEYS = re.compile(r"(\w+_attention|num_key_value|num|n)_heads?")
 _WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "word_embed_proj_dim")
 
 
-def _miniature(shape: Architecture) -> Architecture:
+def _miniature(arch: Architecture) -> Architecture:
     """Shrink one of our models, keeping the relations between its sizes that a class may need."""
-    kv_heads = min(shape.kv_heads, HEADS)
-    heads = kv_heads * min(shape.heads // shape.kv_heads, 2)
-    width = heads * HEAD_WIDTH * (1 if shape.width == shape.heads * shape.head_width else 2)
-    return shape.replace(
-        layers=min(shape.layers, 2),
-        decoder_layers=min(shape.decoder_layers, 2),
-        local_layers=tuple(layer for layer in shape.local_layers if layer < 2),
+    kv_heads = min(arch.attention.num_kv_heads, HEADS)
+    heads = kv_heads * min(arch.attention.num_heads // arch.attention.num_kv_heads, 2)
+    width = (
+        heads
+        * HEAD_WIDTH
+        * (1 if arch.hidden_size == arch.attention.num_heads * arch.attention.head_dim else 2)
+    )
+    return arch.with_settings(
+        layers=min(arch.layers, 2),
+        decoder_layers=min(arch.decoder_layers, 2),
+        local_layers=tuple(layer for layer in arch.attention.local_layers if layer < 2),
         width=width,
         heads=heads,
         kv_heads=kv_heads,
         head_width=HEAD_WIDTH,
         ffn_width=4 * width,
-        embedding_width=shape.embedding_width and HEAD_WIDTH,
-        vocab_size=min(shape.vocab_size, VOCAB_SIZE),
+        embedding_width=arch.embedding.size and HEAD_WIDTH,
+        vocab_size=min(arch.vocab_size, VOCAB_SIZE),
         first_new_token=None,
-        second=shape.second and _miniature(shape.second),
+        second=arch.second and _miniature(arch.second),
     )
 
 
@@ -82,31 +87,33 @@ def _shrunk_config(config: Mapping[str, Any], layers: int, head_width: int) -> d
     return values
 
 
-def _foreign_miniature(shape: Architecture) -> Architecture | None:
+def _foreign_miniature(arch: Architecture) -> Architecture | None:
     """Return None if the class does not run at a small size, which says nothing of its export."""
     from pretrainer.models.hf_wrapper.config import describe
     from pretrainer.models.hf_wrapper.model import kind_of
 
-    assert shape.foreign is not None
-    config = json.loads(shape.foreign.config)
+    assert arch.hf_model is not None
+    config = json.loads(arch.hf_model.config)
     try:
-        head_width = shape.width // shape.heads
-        small = describe(_shrunk_config(config, shape.layers, head_width), kind_of(shape))
-        if small.weights > MAX_WEIGHTS:
+        head_width = arch.hidden_size // arch.attention.num_heads
+        small = describe(_shrunk_config(config, arch.layers, head_width), kind_of(arch))
+        if count_parameters(small) > MAX_WEIGHTS:
             return None
         tokens = torch.arange(4)[None] % small.vocab_size
-        initialized(small, 0).eval()({"inputs": tokens, "decoder_inputs": tokens}, returns="logits")
+        build_initialized(small, 0).eval()(
+            {"inputs": tokens, "decoder_inputs": tokens}, returns="logits"
+        )
     except Exception:  # each class has rules of its own for its sizes
-        return shape if shape.weights <= MAX_WEIGHTS else None
+        return arch if count_parameters(arch) <= MAX_WEIGHTS else None
     return small
 
 
 def _try_weights(
-    shape: Architecture, ids: Mapping[str, int | None], dtype: torch.dtype, folder: Path
+    arch: Architecture, ids: Mapping[str, int | None], dtype: torch.dtype, folder: Path
 ) -> None:
-    if small := _foreign_miniature(shape) if shape.foreign else shape:
-        model = outline(small)
-        read = drawn(model, 0)
+    if small := _foreign_miniature(arch) if arch.hf_model else arch:
+        model = build_on_meta(small)
+        read = random_weights(model, 0)
         write_weights(model, read, ids, Inheritance(), dtype, folder, "the model", SHARD_BYTES)
 
 
@@ -132,7 +139,7 @@ def _once(facts: Any, attempt: Callable[[Path], None]) -> None:
 
 
 def rehearse(
-    shape: Architecture,
+    arch: Architecture,
     tokenizer: Tokenizer,
     training: Mapping[str, Any],
     base: Inheritance,
@@ -140,25 +147,25 @@ def rehearse(
     resumed: bool,
 ) -> None:
     """Raise a UserError now if `export_model` would fail on this model once it is trained."""
-    planned, shape = shape, exported_shape(shape, tokenizer)
-    if shape.unequal != planned.unequal and not resumed:
+    planned, arch = arch, exported_shape(arch, tokenizer)
+    if arch.export_blocker != planned.export_blocker and not resumed:
         raise UserError(
-            f"tokenizer: transformers puts its own tokenizer for {shape.family} in the place of "
+            f"tokenizer: transformers puts its own tokenizer for {arch.family} in the place of "
             "this one, and would give the finished model other ids. Let a bpe tokenizer be "
             "trained, use that model type's own, or choose another model.family."
         )
-    model_card(shape, shape.weights, training, tokenizer, base.license)
-    if without_equal(shape):
+    model_card(arch, count_parameters(arch), training, tokenizer, base.license)
+    if why_no_hf_class(arch):
         return  # nothing but our own code writes and reads such a model
-    ids = token_ids(shape, tokenizer)
-    if shape.foreign:
-        config, small = json.loads(shape.foreign.config), shape
+    ids = token_ids(arch, tokenizer)
+    if arch.hf_model:
+        config, small = json.loads(arch.hf_model.config), arch
     else:
-        config, small = exported_config(shape, ids, base, dtype), _miniature(shape)
+        config, small = exported_config(arch, ids, base, dtype), _miniature(arch)
 
     def try_companions(folder: Path) -> None:
         write_json(folder / "config.json", config)
-        write_companions(shape, tokenizer, training, base, folder, "the model")
+        write_companions(arch, tokenizer, training, base, folder, "the model")
 
     files = {name: sha256(content).hexdigest() for name, content in tokenizer.files.items()}
     _once([json.dumps(config), base.generation, files], try_companions)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families.mapping import (
     BRANCHES,
     ENCODER_BLOCK,
@@ -18,7 +19,7 @@ from pretrainer.models.families.mapping import (
     token_heads,
 )
 from pretrainer.models.rope_scaling import read_rope
-from pretrainer.nn.config import Architecture, Head
+from pretrainer.nn.config import Head
 
 
 def _lm_head(class_name: str) -> dict[Head, Output]:
@@ -31,16 +32,19 @@ def _heads(class_name: str, tags: str = "score") -> dict[Head, Output]:
     return {**_lm_head(class_name), "cls": classes, "tag": token_heads(name, tags)["tag"]}
 
 
-def _write_rope(shape: Architecture) -> Values:
-    scaling = shape.rope_scaling.parameters() if shape.rope_scaling else None
+def _write_rope(arch: Architecture) -> Values:
+    scaling = arch.positions.rope_scaling.parameters() if arch.positions.rope_scaling else None
     values = {
-        "rope_parameters": {"rope_theta": shape.rope_base} | (scaling or {"rope_type": "default"}),
+        "rope_parameters": {"rope_theta": arch.positions.rope_base}
+        | (scaling or {"rope_type": "default"}),
         # Readers older than transformers 5 know only these two, and would ignore the one above.
-        "rope_theta": shape.rope_base,
+        "rope_theta": arch.positions.rope_base,
         "rope_scaling": scaling,
     }
-    if shape.rope_scaling and shape.rope_scaling.type == "dynamic":
-        values["max_position_embeddings"] = shape.rope_scaling.original_max_position_embeddings
+    if arch.positions.rope_scaling and arch.positions.rope_scaling.type == "dynamic":
+        values["max_position_embeddings"] = (
+            arch.positions.rope_scaling.original_max_position_embeddings
+        )
     return values
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families.mapping import (
     BRANCHES,
     ENCODER_BLOCK,
@@ -15,7 +16,7 @@ from pretrainer.models.families.mapping import (
     in_layers,
     token_heads,
 )
-from pretrainer.nn.config import Architecture, Head
+from pretrainer.nn.config import Head
 
 _SIZES = {
     "vocab_size": ("vocab_size", 30522),
@@ -106,18 +107,21 @@ def _roberta(model_type: str, name: str, vocab_size: int) -> Family:
     )
 
 
-def _write_modernbert(shape: Architecture) -> Values:
-    bases = {"full_attention": shape.rope_base, "sliding_attention": shape.local_rope_base}
-    kinds = [list(bases)[layer in shape.local_layers] for layer in range(shape.layers)]
+def _write_modernbert(arch: Architecture) -> Values:
+    bases = {
+        "full_attention": arch.positions.rope_base,
+        "sliding_attention": arch.positions.local_rope_base,
+    }
+    kinds = [list(bases)[layer in arch.attention.local_layers] for layer in range(arch.layers)]
     return {
         "layer_types": kinds,
-        "local_attention": 2 * shape.local_distance,
+        "local_attention": 2 * arch.attention.local_distance,
         "rope_parameters": {x: {"rope_type": "default", "rope_theta": bases[x]} for x in bases},
-        "classifier_pooling": "mean" if shape.pooling == "mean" else "cls",
+        "classifier_pooling": "mean" if arch.head.pooling == "mean" else "cls",
         # Readers older than transformers 5 know only these.
-        "global_attn_every_n_layers": 3 if shape.local_layers else 1,
-        "global_rope_theta": shape.rope_base,
-        "local_rope_theta": shape.local_rope_base,
+        "global_attn_every_n_layers": 3 if arch.attention.local_layers else 1,
+        "global_rope_theta": arch.positions.rope_base,
+        "local_rope_theta": arch.positions.local_rope_base,
     }
 
 

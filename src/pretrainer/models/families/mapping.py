@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from pretrainer.nn.config import Architecture, DropoutSite, Head
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import DropoutSite, Head
 
 NEEDED = object()  # stands for the default of a key that a config must have
 Values = dict[str, Any]
@@ -51,15 +52,15 @@ class Family:
     pooler: str | None = None  # one that checkpoints hold even if no head uses it
     names_cls_and_sep: bool = False  # whether their config has the ids of these tokens
     # For what no pair of keys expresses:
-    write: Callable[[Architecture], Values] = lambda shape: {}
+    write: Callable[[Architecture], Values] = lambda arch: {}
     read: Callable[[Mapping[str, Any], list[str]], Values] = lambda config, names: {}
-    more_modules: Callable[[Architecture], Modules] = lambda shape: {}
+    more_modules: Callable[[Architecture], Modules] = lambda arch: {}
     with_ids: Callable[[Values, Mapping[str, Any]], Values] = lambda config, ids: {**config, **ids}
 
 
-def their_value(shape: Architecture, name: str) -> Any:
+def hf_value(arch: Architecture, name: str) -> Any:
     """Return a field as `transformers` spells it."""
-    value = getattr(shape, name)
+    value = arch.setting(name)
     return "gelu_new" if value == "gelu_fast" else value
 
 
@@ -75,12 +76,12 @@ def read_dropouts(table: Dropouts, config: Mapping[str, Any]) -> Values:
     return {"dropout": largest, "site_dropouts": differing}
 
 
-def write_dropouts(table: Dropouts, shape: Architecture) -> Values:
+def write_dropouts(table: Dropouts, arch: Architecture) -> Values:
     """Return their keys. One that may be null is null if the keys before it imply its rate."""
     values: Values = {}
     implied: dict[DropoutSite, float] = {}
     for key, (default, sites) in table.items():
-        rate = shape.dropout_at(sites[0])
+        rate = arch.dropout_at(sites[0])
         values[key] = None if default is None and implied.get(sites[0]) == rate else rate
         implied |= dict.fromkeys(sites, rate)
     return values

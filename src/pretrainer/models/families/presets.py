@@ -109,7 +109,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 # What the stream for images changes in a model that has one beside its text.
 IMAGE_STREAM = {"mask": "fully_visible", "embedding_norm": True, "patch_bias": False}
 # These serve nothing else.
-READS = {
+FAMILY_MODALITIES = {
     "vit": "images",
     "beit": "images",
     "vilt": "text with images",
@@ -120,7 +120,7 @@ READS = {
 NEED_PAD = ("roberta", "xlm-roberta")
 
 # (layers, width)
-SIZES = {
+MODEL_SIZES = {
     "tiny": (2, 128),
     "mini": (4, 256),
     "small": (8, 512),

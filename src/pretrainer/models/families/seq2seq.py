@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pretrainer.media.config import STRIDE
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families.mapping import (
     BRANCHES,
     DECODER_BLOCK,
@@ -13,10 +14,9 @@ from pretrainer.models.families.mapping import (
     Output,
     Values,
     attention,
+    hf_value,
     in_layers,
-    their_value,
 )
-from pretrainer.nn.config import Architecture
 
 _COPIES_OF_SHARED = r"(en|de)coder\.embed_tokens\.weight$"
 _POSITIONS = tuple(f"model.{stack}.embed_positions.weight" for stack in ("encoder", "decoder"))
@@ -36,10 +36,10 @@ def _t5_block(decodes: bool) -> Values:
     }
 
 
-def _write_t5(shape: Architecture) -> Values:
-    name = their_value(shape, "activation")
-    if shape.gated:
-        name = "gated-gelu" if shape.activation == "gelu_fast" else f"gated-{name}"
+def _write_t5(arch: Architecture) -> Values:
+    name = hf_value(arch, "activation")
+    if arch.ffn.gated:
+        name = "gated-gelu" if arch.ffn.activation == "gelu_fast" else f"gated-{name}"
     return {"feed_forward_proj": name, "is_encoder_decoder": True}
 
 
@@ -135,17 +135,17 @@ def _bart(model_type: str, name: str, objective: str, ends: Values, **more: Any)
         storage={"final_logits_bias": "row", "embed_positions": "offset"},
         twins={"model.shared.weight": "model.decoder.embed_tokens.weight"},
         unused=rf"{_COPIES_OF_SHARED}|\.version$|embed_positions",
-        write=lambda shape: {"is_encoder_decoder": True, "forced_eos_token_id": None},
+        write=lambda arch: {"is_encoder_decoder": True, "forced_eos_token_id": None},
         **more,
     )
 
 
-def _write_speech(shape: Architecture) -> Values:
-    speech = shape.speech
+def _write_speech(arch: Architecture) -> Values:
+    speech = arch.embedding.speech
     assert speech is not None
     return {
         "is_encoder_decoder": True,
-        "max_source_positions": STRIDE * shape.max_positions,
+        "max_source_positions": STRIDE * arch.max_positions,
         "input_feat_per_channel": speech.bins,
         "conv_channels": speech.channels,
         "conv_kernel_sizes": speech.kernel_sizes,
@@ -167,7 +167,7 @@ def _speech_to_text() -> Family:
     modules = {theirs: ours for theirs, ours in like.modules.items() if theirs != "model.shared"}
 
     def form(number: int) -> Any:
-        return lambda shape, _: shape.speech.forms(shape.width)[number]
+        return lambda arch, _: arch.embedding.speech.forms(arch.hidden_size)[number]
 
     return replace(
         like,

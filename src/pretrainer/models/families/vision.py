@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pretrainer.media.config import Patches
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.families.encoders import embeddings, masked
 from pretrainer.models.families.mapping import (
     BRANCHES,
@@ -14,13 +15,12 @@ from pretrainer.models.families.mapping import (
     Output,
     Values,
     attention,
+    hf_value,
     in_layers,
     read_dropouts,
-    their_value,
     write_dropouts,
 )
 from pretrainer.models.families.presets import FAMILIES, IMAGE_STREAM
-from pretrainer.nn.config import Architecture
 
 _SIZES = {
     "layers": ("num_hidden_layers", 12),
@@ -47,8 +47,8 @@ _UNUSED = r"\.(position|token_type)_ids$|pooler\.dense\.|\.relative_position_ind
 _OFFSETS = "relative_position_bias.relative_position_bias_table"
 
 
-def _kernel(shape: Architecture, size: tuple[int, ...]) -> tuple[int, ...]:
-    patches = shape.image_patches
+def _kernel(arch: Architecture, size: tuple[int, ...]) -> tuple[int, ...]:
+    patches = arch.image_patches
     assert patches is not None
     return size[0], patches.channels, patches.patch_size, patches.patch_size
 
@@ -71,9 +71,9 @@ def _body(prefix: str) -> Values:
     }
 
 
-def _write_patches(shape: Architecture, square: bool = False) -> Values:
+def _write_patches(arch: Architecture, square: bool = False) -> Values:
     """A class that takes only `square` images then reads back as another model."""
-    patches = shape.patches
+    patches = arch.embedding.patches
     assert patches is not None
     height, width = patches.size
     size = height if square or height == width else [height, width]
@@ -95,14 +95,14 @@ def _read_image(config: Mapping[str, Any], patch_size: int = 16) -> Values:
     return values | {"vocab_size": 0, "max_positions": 1 + count}
 
 
-def _write_beit(shape: Architecture) -> Values:
-    grid = "grid" in shape.positions
-    return _write_patches(shape, square=True) | {
-        "vocab_size": shape.target_vocab_size or 8192,
-        "use_absolute_position_embeddings": "learned" in shape.positions,
-        "use_relative_position_bias": grid and shape.grid_per_layer,
-        "use_shared_relative_position_bias": grid and not shape.grid_per_layer,
-        "layer_scale_init_value": float(shape.layer_scale),
+def _write_beit(arch: Architecture) -> Values:
+    grid = "grid" in arch.positions.kinds
+    return _write_patches(arch, square=True) | {
+        "vocab_size": arch.target_vocab_size or 8192,
+        "use_absolute_position_embeddings": "learned" in arch.positions.kinds,
+        "use_relative_position_bias": grid and arch.positions.grid_per_layer,
+        "use_shared_relative_position_bias": grid and not arch.positions.grid_per_layer,
+        "layer_scale_init_value": float(arch.layer_scale),
         "drop_path_rate": 0.0,
     }
 
@@ -122,13 +122,15 @@ def _read_beit(config: Mapping[str, Any], names: list[str]) -> Values:
     }
 
 
-def _beit_ends(shape: Architecture) -> Values:
+def _beit_ends(arch: Architecture) -> Values:
     """Its last norm has three homes, and its offsets two."""
-    norm = "layernorm" if "mlm" in shape.targets else "beit.pooler.layernorm"
+    norm = "layernorm" if "mlm" in arch.head.kinds else "beit.pooler.layernorm"
     table = f"beit.encoder.layer.{{}}.attention.attention.{_OFFSETS}"
     return {
-        norm if shape.mean_first else "beit.layernorm": "encoder.norm",
-        table if shape.grid_per_layer else f"beit.encoder.{_OFFSETS}": "encoder.offsets.{}.weight",
+        norm if arch.mean_first else "beit.layernorm": "encoder.norm",
+        table
+        if arch.positions.grid_per_layer
+        else f"beit.encoder.{_OFFSETS}": "encoder.offsets.{}.weight",
     }
 
 
@@ -156,15 +158,15 @@ _CLIP_TEXT = _CLIP_IMAGE | {
 }
 
 
-def _write_clip(shape: Architecture) -> Values:
-    assert shape.second is not None
+def _write_clip(arch: Architecture) -> Values:
+    assert arch.second is not None
     text, image = (
-        {key: their_value(stream, name) for name, (key, _) in settings.items()}
+        {key: hf_value(stream, name) for name, (key, _) in settings.items()}
         | write_dropouts(_CLIP_DROPOUTS, stream)
-        | {"projection_dim": shape.feature_size}
-        for stream, settings in ((shape, _CLIP_TEXT), (shape.second, _CLIP_IMAGE))
+        | {"projection_dim": arch.head.feature_size}
+        for stream, settings in ((arch, _CLIP_TEXT), (arch.second, _CLIP_IMAGE))
     )
-    return {"text_config": text, "vision_config": image | _write_patches(shape.second, square=True)}
+    return {"text_config": text, "vision_config": image | _write_patches(arch.second, square=True)}
 
 
 def _read_clip(config: Mapping[str, Any], names: list[str]) -> Values:
@@ -261,7 +263,7 @@ TABLES = {
         twins={"mlm_score.decoder.bias": "mlm_score.bias"},
         keeps_twins=True,
         unused=_UNUSED,
-        write=lambda shape: _write_patches(shape, square=True),
+        write=lambda arch: _write_patches(arch, square=True),
         read=lambda config, names: _read_patches(config, 384, 32),
     ),
     "clip": Family(

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from pretrainer.core.errors import UserError, first_line, suggest
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.hf_wrapper import registry
 from pretrainer.models.hf_wrapper.experts import find_routers, idle_weights
 from pretrainer.models.hf_wrapper.model import (
@@ -22,9 +23,9 @@ from pretrainer.models.hf_wrapper.model import (
     weightless,
 )
 from pretrainer.models.labels import LABEL_KEYS, read_labels, write_labels
-from pretrainer.models.requirements import Needs, require_fit
+from pretrainer.models.requirements import ModelRequirements, require_fit
 from pretrainer.models.rope_scaling import beyond_positions, read_rope, scaled_anew
-from pretrainer.nn.config import Architecture, RopeScaling
+from pretrainer.nn.config import RopeScaling
 
 UNLIMITED = 2048  # the length that stands for the context of a model without positions
 SPARE_POSITIONS = 2  # RoBERTa's kin count theirs from the pad token
@@ -177,12 +178,12 @@ def _overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return values | {key: float(values[key]) for key in floats}  # a config's types are strict
 
 
-def changed_foreign(
+def changed_hf_model(
     old: Architecture, wanted: Architecture, overrides: Mapping[str, Any]
 ) -> Architecture:
     """Write into the config of `old` the fields that `wanted` has otherwise, and `overrides`."""
-    assert old.foreign is not None
-    values = json.loads(old.foreign.config)
+    assert old.hf_model is not None
+    values = json.loads(old.hf_model.config)
     whole = build_config(values)
     text = values.get("text_config") or values
     config = whole.get_text_config() if text is not values else whole
@@ -190,23 +191,23 @@ def changed_foreign(
         text |= dict.fromkeys(_spelt(config, "vocab_size"), wanted.vocab_size)
     if wanted.dropout != old.dropout:
         text |= dict.fromkeys(_dropouts(text), wanted.dropout)
-    scaling, length = wanted.rope_scaling, wanted.max_positions
+    scaling, length = wanted.positions.rope_scaling, wanted.max_positions
     if (rope := _global_rope(text)) is not None:
-        if scaling and scaling != old.rope_scaling:
+        if scaling and scaling != old.positions.rope_scaling:
             for key in rope.keys() - {"partial_rotary_factor"}:
                 del rope[key]
             rope |= scaling.parameters()
-        rope["rope_theta"] = wanted.rope_base
+        rope["rope_theta"] = wanted.positions.rope_base
     if scaling and scaling.type == "dynamic":
         length = scaling.original_max_position_embeddings or length
     if wanted.max_positions != old.max_positions:
         text |= dict.fromkeys(_spelt(config, "max_positions"), length)
-    shape = describe(values | _overrides(whole, overrides), kind_of(old))
+    arch = describe(values | _overrides(whole, overrides), kind_of(old))
     kept = ("lora", "trainable", "first_new_token", "max_positions")
-    return shape.replace(**{key: getattr(wanted, key) for key in kept})
+    return arch.with_settings(**{key: getattr(wanted, key) for key in kept})
 
 
-def _needed_kind(needs: Needs) -> str:
+def _needed_kind(needs: ModelRequirements) -> str:
     kinds = {tuple(_TARGETS.get(kind, [kind])): kind for kind in KINDS if kind != "seq2seq_lm"}
     special = needs.crf or needs.groups or needs.dual or needs.mask == "causal_with_prefix"
     if needs.heads not in kinds or special:
@@ -218,7 +219,7 @@ def _needed_kind(needs: Needs) -> str:
 
 
 def with_head(
-    loaded: Architecture, needs: Needs, changed: Collection[str], path: str
+    loaded: Architecture, needs: ModelRequirements, changed: Collection[str], path: str
 ) -> Architecture:
     """Return the same body under the class that the objective needs."""
     for key in changed:
@@ -231,8 +232,8 @@ def with_head(
         )
     if kind in LANGUAGE_MODELS:
         return loaded
-    assert loaded.foreign is not None
-    stored = json.loads(loaded.foreign.config)
+    assert loaded.hf_model is not None
+    stored = json.loads(loaded.hf_model.config)
     values = {key: x for key, x in stored.items() if key not in LABEL_KEYS}
     if loaded.mask == "causal":  # its class finds a text's end by this
         values["pad_token_id"] = needs.token_ids["pad_token_id"]
@@ -257,7 +258,10 @@ def _narrower_experts(values: dict[str, Any], kind: str, ffn_width: int) -> dict
 
 
 def new_foreign(
-    given: dict[str, Any], sizes: dict[str, int], overrides: Mapping[str, Any], needs: Needs
+    given: dict[str, Any],
+    sizes: dict[str, int],
+    overrides: Mapping[str, Any],
+    needs: ModelRequirements,
 ) -> Architecture:
     """Describe a new model. `sizes` stand in for the keys that are not `given`."""
     family, kind = given.pop("family"), _needed_kind(needs)
@@ -285,20 +289,20 @@ def new_foreign(
     if "is_decoder" in vars(default) and kind == "causal_lm":
         values["is_decoder"] = True
     own = _overrides(default, overrides)
-    shape = describe(values | own, kind)
+    arch = describe(values | own, kind)
     sized = not given.keys() & {"width", "ffn_width"}  # by model.size, or by us
     if sized and (narrower := _narrower_experts(values | own, kind, ours["ffn_width"])):
-        shape = describe(values | narrower | own, kind)
-    wanted = shape.replace(dropout=later.get("dropout", needs.dropout))
-    if not shape.positions:
-        wanted = wanted.replace(max_positions=needs.positions)
-    if later.keys() - {"dropout"} and "rotary" not in shape.positions:
+        arch = describe(values | narrower | own, kind)
+    wanted = arch.with_settings(dropout=later.get("dropout", needs.dropout))
+    if not arch.positions.kinds:
+        wanted = wanted.with_settings(max_positions=needs.positions)
+    if later.keys() - {"dropout"} and "rotary" not in arch.positions.kinds:
         raise UserError(f"model: {family} has no rotary positions. Remove the keys for them.")
-    wanted = wanted.replace(rope_base=later.get("rope_base", shape.rope_base))
+    wanted = wanted.with_settings(rope_base=later.get("rope_base", arch.positions.rope_base))
     if scaling := later.get("rope_scaling"):
         wanted = scaled_anew(wanted, scaling)
-    shape = changed_foreign(shape, wanted, overrides)
-    if problem := beyond_positions(shape, needs.positions, family):
+    arch = changed_hf_model(arch, wanted, overrides)
+    if problem := beyond_positions(arch, needs.positions, family):
         raise UserError(f"model.max_positions: {problem} Raise it.")
-    require_fit(shape, needs)
-    return shape
+    require_fit(arch, needs)
+    return arch

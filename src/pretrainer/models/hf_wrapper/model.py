@@ -12,17 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrainer.core.errors import UserError
-from pretrainer.models.base import Batch, Network, Returns, WeightReader
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.base import Batch, ModelBase, Returns, WeightReader
 from pretrainer.models.hf_wrapper import registry
 from pretrainer.models.hf_wrapper.experts import LoadBalancer, find_routers
 from pretrainer.models.hf_wrapper.hub_kernels import without_hub_kernels
 from pretrainer.models.hf_wrapper.init import WeightDraws, to_meta
 from pretrainer.models.hf_wrapper.sanitize import usable
-from pretrainer.models.model import rows_of, where_asked
-from pretrainer.nn.config import TASK_HEADS, Architecture, Kernels
+from pretrainer.models.model import sequence_batch, where_asked
+from pretrainer.nn.config import TASK_HEADS, Kernels
 from pretrainer.nn.loss import Score, plain_score
-from pretrainer.nn.sequence_batch import Rows
-from pretrainer.optim.optimizer import Role
+from pretrainer.nn.sequence_batch import SequenceBatch
+from pretrainer.optim.optimizer import ParamGroup
 
 INNER = "inner."  # before the names that its class gives the weights
 LANGUAGE_MODELS = {"causal_lm": "causal", "masked_lm": "masked", "seq2seq_lm": "encoder-decoder"}
@@ -51,10 +52,10 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def kind_of(shape: Architecture) -> str:
-    if shape.decoder_layers:
+def kind_of(arch: Architecture) -> str:
+    if arch.decoder_layers:
         return "seq2seq_lm"
-    head = shape.targets[0] if shape.targets else "model"
+    head = arch.head.kinds[0] if arch.head.kinds else "model"
     return {"mlm": "masked_lm", "lm": "causal_lm"}.get(head, head)
 
 
@@ -73,9 +74,9 @@ def build_config(values: dict[str, Any]) -> Any:
         return registry.config_class(values["model_type"]).from_dict(usable(values))
 
 
-def config_of(shape: Architecture) -> Any:
-    assert shape.foreign is not None
-    return build_config(json.loads(shape.foreign.config))
+def config_of(arch: Architecture) -> Any:
+    assert arch.hf_model is not None
+    return build_config(json.loads(arch.hf_model.config))
 
 
 def weightless(kind: Any, config: Any) -> Any:
@@ -103,11 +104,11 @@ def _freeze_stored_buffers(model: nn.Module) -> None:
             setattr(model.get_submodule(owner), key, frozen)
 
 
-class ForeignModel(Network):
-    def __init__(self, shape: Architecture) -> None:
-        super().__init__(shape)
-        self._class = model_class(shape.family, kind_of(shape))
-        self.inner = weightless(self._class, config_of(shape)).float()
+class HFModel(ModelBase):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__(arch)
+        self._class = model_class(arch.family, kind_of(arch))
+        self.inner = weightless(self._class, config_of(arch)).float()
         _freeze_stored_buffers(self.inner)
         self._takes = set(inspect.signature(self.inner.forward).parameters)
         self._weight_ids = {name: id(weight) for name, weight in self.named_parameters()}
@@ -125,7 +126,7 @@ class ForeignModel(Network):
         names = {number: name for name, number in self._weight_ids.items()}
         return list(dict.fromkeys(names[id(weight)] for weight in own))
 
-    def tables(self) -> list[str]:
+    def vocab_parameters(self) -> list[str]:
         return self._tables
 
     def blocks(self) -> dict[str, nn.Module]:
@@ -143,29 +144,29 @@ class ForeignModel(Network):
         prefix = INNER if bare else f"{INNER}{self.inner.base_model_prefix}."
         return name.removeprefix(prefix) if name.startswith(prefix) else None
 
-    def embeddings(self) -> list[str]:
+    def embedding_parameters(self) -> list[str]:
         inside = tuple(f"{name}." for name in self.blocks())
         tables = (name for name, x in self._weight_ids.items() if x in self._lookups)
         return [name for name in tables if not name.startswith(inside)]
 
     def in_task_head(self, name: str) -> bool:
-        return kind_of(self.shape) in TASK_HEADS and (".pooler." in name or not self._in_body(name))
+        return kind_of(self.arch) in TASK_HEADS and (".pooler." in name or not self._in_body(name))
 
-    def heirs(self, heir: Any) -> dict[str, str]:
-        facts = [(kind_of(x.shape), x.shape.labels, x.shape.problem) for x in (self, heir)]
+    def match_parameters(self, heir: Any) -> dict[str, str]:
+        facts = [(kind_of(x.arch), x.arch.head.labels, x.arch.head.problem) for x in (self, heir)]
         if facts[0] == facts[1]:
-            return super().heirs(heir)
+            return super().match_parameters(heir)
         body = {self._in_body(name): name for name in self.weights()}
         return {x: body[key] for x in heir.weights() if (key := heir._in_body(x)) and key in body}
 
-    def role(self, name: str, weight: Tensor) -> tuple[Role, float]:
+    def param_group(self, name: str, weight: Tensor) -> tuple[ParamGroup, float]:
         if weight.ndim < 2:
             return "vector", 1.0
         if self._weight_ids.get(name) in self._lookups:
             return "embedding", 1.0
         return "hidden" if weight.ndim == 2 and name not in self._tables else "head", 1.0
 
-    def first_weights(self, seed: int) -> WeightReader:
+    def init_weights(self, seed: int) -> WeightReader:
         """Let the `transformers` class draw the weights, a few blocks at a time."""
         blocks = [name.removeprefix(INNER) for name in self.blocks()]
         draws = WeightDraws(self._construct, blocks, seed)
@@ -173,9 +174,9 @@ class ForeignModel(Network):
 
     def _construct(self) -> nn.Module:
         with quietly(), without_hub_kernels():
-            return self._class(config_of(self.shape))
+            return self._class(config_of(self.arch))
 
-    def use(self, kernels: Kernels) -> None:
+    def set_kernels(self, kernels: Kernels) -> None:
         if kernels.recompute and not self.inner.supports_gradient_checkpointing:
             raise UserError(
                 f"train.activation_checkpointing: {self._class.__name__} has none. Set it to false."
@@ -190,27 +191,29 @@ class ForeignModel(Network):
         self.kernels = kernels
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
-        rows = rows_of(batch)
+        rows = sequence_batch(batch)
         given: dict[str, Any] = {"input_ids": rows.tokens}
         if rows.documents is not None:  # its class tells the documents by where positions restart
             given["position_ids"] = rows.positions
         elif rows.real is not None:
             given["attention_mask"] = rows.real.long()
             pad = getattr(self.inner.config, "pad_token_id", None)
-            if pad is not None and 0 <= pad < self.shape.vocab_size:  # a classifier looks for it
+            if pad is not None and 0 <= pad < self.arch.vocab_size:  # a classifier looks for it
                 given["input_ids"] = rows.tokens.masked_fill(~rows.real, pad)
-        if rows.segments is not None and self.shape.segments > 1:
+        if rows.segments is not None and self.arch.embedding.segments > 1:
             given["token_type_ids"] = rows.segments
-        if self.shape.decoder_layers:
+        if self.arch.decoder_layers:
             given["decoder_input_ids"] = batch["decoder_inputs"]
         return given | ({"use_cache": False} if "use_cache" in self._takes else {})
 
-    def encode(self, rows: Rows) -> Tensor:
-        stack = self.inner.get_encoder() if self.shape.decoder_layers else self.inner.base_model
+    def encode(self, rows: SequenceBatch) -> Tensor:
+        stack = self.inner.get_encoder() if self.arch.decoder_layers else self.inner.base_model
         with self._routing(rows):
             return stack(input_ids=rows.tokens, attention_mask=rows.real)[0]
 
-    def _routing(self, rows: Rows, written: Tensor | None = None) -> AbstractContextManager[None]:
+    def _routing(
+        self, rows: SequenceBatch, written: Tensor | None = None
+    ) -> AbstractContextManager[None]:
         """Let the load balancer see a pass. `written` marks a decoder's real tokens."""
         if self.balancer is None:
             return nullcontext()
@@ -222,12 +225,12 @@ class ForeignModel(Network):
         self, batch: Batch, smoothing: float = 0.0, returns: Returns = "scores"
     ) -> dict[str, Any]:
         if returns == "states":
-            return {"states": self.encode(rows_of(batch))}
-        given, (head,) = self._inputs(batch), self.shape.targets
+            return {"states": self.encode(sequence_batch(batch))}
+        given, (head,) = self._inputs(batch), self.arch.head.kinds
         if head == "choice":  # each row is a question with one choice
             given = {key: x[:, None] if isinstance(x, Tensor) else x for key, x in given.items()}
-        written = batch["labels"] >= 0 if self.shape.decoder_layers and "labels" in batch else None
-        with self._routing(rows_of(batch), written):
+        written = batch["labels"] >= 0 if self.arch.decoder_layers and "labels" in batch else None
+        with self._routing(sequence_batch(batch), written):
             outputs = self.inner(**given)
         if head == "span":
             return {head: torch.stack([outputs.start_logits, outputs.end_logits], -1).float()}
@@ -248,9 +251,9 @@ class ForeignModel(Network):
 
     def _trial_tokens(self) -> tuple[Tensor, int]:
         """Return two rows that differ in every token, and half their length."""
-        half = min(4, self.shape.max_positions // 2)
+        half = min(4, self.arch.max_positions // 2)
         tokens = torch.arange(4 * half, device=self.device).view(2, -1)
-        return (tokens + 5) % self.shape.vocab_size, half
+        return (tokens + 5) % self.arch.vocab_size, half
 
     @torch.no_grad()
     def _trial_logits(self, batch: Batch) -> Tensor:

@@ -44,7 +44,7 @@ def custom(kind: str, model_type: str) -> Any:
     return table[model_type] if table and model_type in table.names() else None
 
 
-def runs_as_foreign(model_type: str, implementation: str) -> bool:
+def uses_hf_implementation(model_type: str, implementation: str) -> bool:
     ours = model_type in ("auto", *FAMILIES) and model_type not in CAUSAL_LMS.names()
     return implementation == "transformers" or not ours
 

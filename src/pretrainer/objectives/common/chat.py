@@ -8,7 +8,7 @@ import numpy as np
 from pretrainer.core.config import Location, Section
 from pretrainer.data.preprocess.tokenize_chat import ScoredRows
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, fitting_length
 from pretrainer.tokenization.chat import with_template
@@ -28,7 +28,7 @@ class Replies:
     If they may be truncated, it is enough that a scored token fits.
     """
 
-    def __init__(self, records: Records, length: int, truncate: bool = False) -> None:
+    def __init__(self, records: TokenizedDataset, length: int, truncate: bool = False) -> None:
         stores = [records.texts, records.pairs] if len(records.pairs) else [records.texts]
         self.sides = [ScoredRows(records, store) for store in stores]
         self.length, self.fingerprint = length, records.fingerprint
@@ -45,8 +45,8 @@ class Replies:
 
 
 class OnReplies(Objective):
-    frames = False
-    keeps_whole = True
+    adds_special_tokens = False
+    keeps_records_whole = True
     mask = "causal"
     epochs = 3
     kept_by_model = ("template",)
@@ -62,18 +62,18 @@ class OnReplies(Objective):
         return with_template(tokenizer, options.template, "objective.template")
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
+    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
         lengths = [Replies(part, 2**62).lengths for part in records]
         return max(min(usual, LONGEST_AUTO), fitting_length(lengths, LONGEST_AUTO))
 
-    def held_out_source(self, records: Records) -> Any:
+    def validation_source(self, records: TokenizedDataset) -> Any:
         return Replies(records, self.seq_len, self.truncates)
 
-    def source(self, records: Records) -> Any:
-        return self.held_out_source(records)
+    def source(self, records: TokenizedDataset) -> Any:
+        return self.validation_source(records)
 
-    def shortfalls(self, records: Records) -> dict[str, int]:
-        rows = self.held_out_source(records)
+    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
+        rows = self.validation_source(records)
         cut = int((rows.lengths > self.seq_len).sum())
         return {"skipped": len(records.marks) - len(rows), "truncated": cut}
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import FEW_LONG, Objective, Source
 from pretrainer.objectives.common.pretokenized import taking_examples
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ def require_one_side(kind: type[Objective], tokenizer: Tokenizer, name: str, pla
         )
 
 
-def require_examples(source: Source, records: Records, seq_len: int) -> Source:
+def require_examples(source: Source, records: TokenizedDataset, seq_len: int) -> Source:
     if not len(source):
         raise UserError(
             f"{records.name}: no record fits in {seq_len} tokens. Raise data.seq_len, or set "
@@ -40,9 +40,9 @@ def require_examples(source: Source, records: Records, seq_len: int) -> Source:
     return source
 
 
-def _require_few_skipped(objective: Objective, records: Records, skipped: int) -> None:
+def _require_few_skipped(objective: Objective, records: TokenizedDataset, skipped: int) -> None:
     unasked = objective.data.long_records == "auto" and not objective.truncates
-    if objective.keeps_whole and unasked and skipped > FEW_LONG * len(records):
+    if objective.keeps_records_whole and unasked and skipped > FEW_LONG * len(records):
         raise UserError(
             f"{records.name}: {skipped:,} of {len(records):,} records are too long for "
             f"data.seq_len={objective.seq_len}. Raise it, or set data.long_records=skip to leave "
@@ -51,14 +51,14 @@ def _require_few_skipped(objective: Objective, records: Records, skipped: int) -
 
 
 def review_records(
-    objective: Objective, parts: Sequence[Records], use: str = "held-out"
+    objective: Objective, parts: Sequence[TokenizedDataset], use: str = "held-out"
 ) -> Counter[str]:
     """Give the objective's warnings. Return how many records are too long, by their fate."""
     totals: Counter[str] = Counter()
     for records in parts:
         for warning in objective.review(records):
             notice(f"Warning: {warning}")
-        totals.update(counts := objective.shortfalls(records))
+        totals.update(counts := objective.truncation_counts(records))
         if use == "training":
             _require_few_skipped(objective, records, counts.get("skipped", 0))
         if found := " and ".join(f"{count:,} {fate}" for fate, count in counts.items() if count):

@@ -7,7 +7,7 @@ import numpy as np
 
 from pretrainer.core.console import notice
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.common.masking import Masker
 from pretrainer.tokenization.word_boundaries import chinese_words
@@ -30,7 +30,7 @@ class Masked(Objective):
     def completed(self, ready: Example, rng: np.random.Generator) -> Example:
         return ready if "labels" in ready else {**ready, **self.masker.mask(ready["inputs"], rng)}
 
-    def review(self, records: Records) -> list[str]:
+    def review(self, records: TokenizedDataset) -> list[str]:
         if records.chinese and self.options.unit in ("word", "ngram"):
             chinese_words()  # so that a missing extra does not stop the run half-way
         return super().review(records)

@@ -10,12 +10,12 @@ from pydantic import Field
 
 from pretrainer.core.config import Section
 from pretrainer.core.console import notice
-from pretrainer.data.config import MEDIA
-from pretrainer.data.media.prepare import MediaRecords
+from pretrainer.data.media.prepare import MediaDataset
 from pretrainer.data.sampling.collate import Arrays, Example
-from pretrainer.data.store.dataset import Records
-from pretrainer.media.config import Pictures
-from pretrainer.models.requirements import Needs
+from pretrainer.data.schemas import schema_of
+from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.media.config import ImageProcessorConfig
+from pretrainer.models.requirements import ModelRequirements
 from pretrainer.objectives.base import Objective, Source
 
 LONGEST_CAPTION = 128
@@ -31,8 +31,10 @@ class Augmentation(Section):
 class MediaRows:
     """Each row is (item, text, number of its label)."""
 
-    def __init__(self, records: Records, training: bool, classes: Sequence[int] = ()) -> None:
-        assert isinstance(records, MediaRecords)
+    def __init__(
+        self, records: TokenizedDataset, training: bool, classes: Sequence[int] = ()
+    ) -> None:
+        assert isinstance(records, MediaDataset)
         self.records, self.training, self.classes = records, training, classes
 
     def __len__(self) -> int:
@@ -44,27 +46,27 @@ class MediaRows:
         return int(records.items[row]), text, self.classes and self.classes[records.marks[row]]
 
 
-def text_lengths(records: Records) -> np.ndarray:
+def text_lengths(records: TokenizedDataset) -> np.ndarray:
     return np.diff(records.texts.offsets)
 
 
-class OnMedia(Objective):
+class MultimodalObjective(Objective):
     longest_text: ClassVar[int] = LONGEST_CAPTION  # under `auto`
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
+    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
         longest = max((text_lengths(x).max(initial=0) for x in records), default=cls.longest_text)
         return min(-(-int(longest + 5) // 8) * 8, cls.longest_text)
 
-    def source(self, records: Records) -> Source:
+    def source(self, records: TokenizedDataset) -> Source:
         return MediaRows(records, training=True)
 
-    def held_out_source(self, records: Records) -> Source:
+    def validation_source(self, records: TokenizedDataset) -> Source:
         source: Any = self.source(records)
         source.training = False
         return source
 
-    def shortfalls(self, records: Records) -> dict[str, int]:
+    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
         return {"truncated": int((text_lengths(records) > self.room).sum())}
 
     def text_of(self, example: Example) -> dict[str, Any]:
@@ -76,23 +78,23 @@ class OnMedia(Objective):
         return {"image": example["pixels"]}
 
 
-class OnImages(OnMedia):
+class OnImages(MultimodalObjective):
     """Examples have `pixels`, as bytes, and a token for the class vector and for each patch."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         pictures = self.tokenizer.medium
-        assert isinstance(pictures, Pictures)
+        assert isinstance(pictures, ImageProcessorConfig)
         self.pictures, self.patches = pictures, pictures.patches
         self.places = np.zeros(1 + self.patches.count, np.int64)
-        if MEDIA[self.layout].companion != "text":
+        if schema_of(self.layout).companion != "text":
             self.seq_len = len(self.places)
 
-    def check(self, records: Records) -> None:
+    def check(self, records: TokenizedDataset) -> None:
         if self.data.seq_len not in ("auto", self.seq_len):
             notice("Warning: data.seq_len has no effect. image.size and patch_size set the length.")
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         return replace(super().needs(name), positions=self.seq_len, patches=self.patches)
 
     def pixels(self, source: Any, item: int, rng: np.random.Generator) -> np.ndarray:
@@ -117,7 +119,7 @@ class OnImages(OnMedia):
         return super().collate(rest, fixed) | {"pixels": pixels} | self.normalization
 
 
-def normalization(pictures: Pictures) -> Arrays:
+def normalization(pictures: ImageProcessorConfig) -> Arrays:
     """Return the entries of a batch with which a model normalises its bytes."""
     mean, std = (np.array(x[: pictures.patches.channels]) for x in (pictures.mean, pictures.std))
     return {

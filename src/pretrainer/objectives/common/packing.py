@@ -5,7 +5,7 @@ import numpy as np
 from pretrainer.core.config import Section
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.windows import PackedWindows
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective, Source
 
 
@@ -17,7 +17,7 @@ class Packing(Section):
 class _Packed:
     """Documents end to end, with the closing token between them."""
 
-    def __init__(self, records: Records, length: int, separator: int) -> None:
+    def __init__(self, records: TokenizedDataset, length: int, separator: int) -> None:
         self._windows = PackedWindows(records.texts, length, separator, separator)
 
     def __len__(self) -> int:
@@ -30,15 +30,15 @@ class _Packed:
 class Packable(Objective):
     """Reads documents in pieces, which may cross documents if the options, a Packing, say so."""
 
-    def source(self, records: Records) -> Source:
+    def source(self, records: TokenizedDataset) -> Source:
         if not self.options.full_sentences:
-            return self.held_out_source(records)
+            return self.validation_source(records)
         return _Packed(records, self.room, self.frame.after[-1])
 
-    def held_out_source(self, records: Records) -> Source:
+    def validation_source(self, records: TokenizedDataset) -> Source:
         return self.pieces(records, self.room)
 
-    def check(self, records: Records) -> None:
+    def check(self, records: TokenizedDataset) -> None:
         if self.options.full_sentences and self.data.isolate_documents is True:
             raise UserError(
                 "data.isolate_documents: objective.full_sentences joins documents. Remove both; "
@@ -48,7 +48,7 @@ class Packable(Objective):
             require_one_window(records, self.room)
 
 
-def require_one_window(records: Records, length: int) -> None:
+def require_one_window(records: TokenizedDataset, length: int) -> None:
     if records.tokens <= length:
         raise UserError(
             f"{records.name} is too small: it has {records.tokens:,} tokens to train on, and one "

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.readers.pretokenized import FIELDS, ExampleRecords
+from pretrainer.data.readers.pretokenized import FIELDS, PretokenizedDataset
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import PREDICTIONS
 from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.cls import Labelled, Numbering
 
 
 class _Stored:
-    def __init__(self, records: ExampleRecords, classes: Sequence[int]) -> None:
+    def __init__(self, records: PretokenizedDataset, classes: Sequence[int]) -> None:
         self.records, self.classes = records, classes
 
     def __len__(self) -> int:
@@ -31,7 +31,7 @@ class _Stored:
         )
 
 
-def _longest(records: Records) -> int:
+def _longest(records: TokenizedDataset) -> int:
     return int(np.diff(records.texts.offsets).max(initial=2))
 
 
@@ -39,40 +39,44 @@ class _ReadyMade(Objective):
     """It stands before the objective's own class."""
 
     @classmethod
-    def resolve(cls, options: Any, records: Sequence[Records], known: Sequence[str]) -> Any:
+    def resolve(
+        cls, options: Any, records: Sequence[TokenizedDataset], known: Sequence[str]
+    ) -> Any:
         if not issubclass(cls, Labelled):
-            records = [part for part in records if not isinstance(part, ExampleRecords)]
+            records = [part for part in records if not isinstance(part, PretokenizedDataset)]
         return super().resolve(options, records, known)
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
-        return max((_longest(x) for x in records if isinstance(x, ExampleRecords)), default=usual)
+    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
+        return max(
+            (_longest(x) for x in records if isinstance(x, PretokenizedDataset)), default=usual
+        )
 
     @property
-    def even(self) -> bool:
+    def fixed_length(self) -> bool:
         return False
 
     def widths(self) -> dict[str, int]:
         return {name: max(self.seq_len, width) for name, width in super().widths().items()}
 
-    def _stored(self, records: ExampleRecords) -> Source:
+    def _stored(self, records: PretokenizedDataset) -> Source:
         names = ("0", "1") if "sp" in self.heads else self.labels
         return _Stored(records, Numbering(names).classes_of(records) if names else ())
 
-    def source(self, records: Records) -> Source:
-        ready = isinstance(records, ExampleRecords)
+    def source(self, records: TokenizedDataset) -> Source:
+        ready = isinstance(records, PretokenizedDataset)
         return self._stored(records) if ready else super().source(records)  # type: ignore[arg-type]
 
-    def held_out_source(self, records: Records) -> Source:
-        ready = isinstance(records, ExampleRecords)
-        return self._stored(records) if ready else super().held_out_source(records)  # type: ignore[arg-type]
+    def validation_source(self, records: TokenizedDataset) -> Source:
+        ready = isinstance(records, PretokenizedDataset)
+        return self._stored(records) if ready else super().validation_source(records)  # type: ignore[arg-type]
 
-    def check(self, records: Records) -> None:
-        if not isinstance(records, ExampleRecords):
+    def check(self, records: TokenizedDataset) -> None:
+        if not isinstance(records, PretokenizedDataset):
             super().check(records)
 
-    def review(self, records: Records) -> list[str]:
-        if not isinstance(records, ExampleRecords):
+    def review(self, records: TokenizedDataset) -> list[str]:
+        if not isinstance(records, PretokenizedDataset):
             return super().review(records)
         starts = records.pairs.offsets[:-1] + FIELDS.index("decoder_inputs")
         decoded = (
@@ -87,8 +91,10 @@ class _ReadyMade(Objective):
                 )
         return []
 
-    def shortfalls(self, records: Records) -> dict[str, int]:
-        return {} if isinstance(records, ExampleRecords) else super().shortfalls(records)
+    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
+        return (
+            {} if isinstance(records, PretokenizedDataset) else super().truncation_counts(records)
+        )
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         if not isinstance(source, _Stored):
@@ -107,9 +113,14 @@ class _ReadyMade(Objective):
         return {"segments": np.zeros_like(example["inputs"]), **example}
 
     def metrics(
-        self, sums: Mapping[str, float], counts: Mapping[str, int], records: Sequence[Records]
+        self,
+        sums: Mapping[str, float],
+        counts: Mapping[str, int],
+        records: Sequence[TokenizedDataset],
     ) -> dict[str, float]:
-        ready = any(isinstance(part, ExampleRecords) for part in records)  # these have no bytes
+        ready = any(
+            isinstance(part, PretokenizedDataset) for part in records
+        )  # these have no bytes
         return (
             Objective.metrics(self, sums, counts, records)
             if ready

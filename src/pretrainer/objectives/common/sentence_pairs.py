@@ -3,23 +3,23 @@
 import numpy as np
 
 from pretrainer.core.console import notice
-from pretrainer.data.sampling.chunks import Chunks
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.sampling.chunks import SentenceChunks
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective, Source
 
 
 class OnSentences(Objective):
     layout = "sentences"
 
-    def source(self, records: Records) -> Source:
-        return Chunks(records, self.room)
+    def source(self, records: TokenizedDataset) -> Source:
+        return SentenceChunks(records, self.room)
 
-    def check(self, records: Records) -> None:
+    def check(self, records: TokenizedDataset) -> None:
         if problem := lone_sentences(records):
             notice(f"Warning: {problem}")
 
 
-def lone_sentences(records: Records) -> str | None:
+def lone_sentences(records: TokenizedDataset) -> str | None:
     alone = int((records.marks == 1).sum())
     if alone <= 0.8 * len(records.marks):
         return None

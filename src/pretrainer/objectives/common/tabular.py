@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import LONGEST_AUTO, Objective, Source, fitting_length
 
 
@@ -18,7 +18,7 @@ class TableRows:
     """Some rows of a table, each as (text, second text, mark)."""
 
     def __init__(
-        self, records: Records, kept: np.ndarray | None = None, classes: Sequence[int] = ()
+        self, records: TokenizedDataset, kept: np.ndarray | None = None, classes: Sequence[int] = ()
     ) -> None:
         self.records, self.kept, self.classes = records, kept, classes
 
@@ -31,7 +31,7 @@ class TableRows:
         return records.texts[row], records.pairs[row], label
 
 
-def row_lengths(records: Records) -> tuple[np.ndarray, np.ndarray]:
+def row_lengths(records: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
     return np.diff(records.texts.offsets), np.diff(records.pairs.offsets)
 
 
@@ -40,13 +40,13 @@ class OnRows(Objective):
     dropout = 0.1
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[Records]) -> int:
+    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
         """Fit the longest row if that is reasonable; padding is not computed."""
         combine = np.maximum if cls.decoder else np.add
         fitting = fitting_length([4 + combine(*row_lengths(x)) for x in records], LONGEST_AUTO)
-        if not cls.keeps_whole:
+        if not cls.keeps_records_whole:
             fitting = min(fitting, LONGEST_AUTO)
         return max(fitting, super().auto_seq_len(usual, records))
 
-    def source(self, records: Records) -> Source:
+    def source(self, records: TokenizedDataset) -> Source:
         return TableRows(records)

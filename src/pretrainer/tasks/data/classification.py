@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from pretrainer.core.errors import Unusable
-from pretrainer.data.io.columns import FEWEST_TO_JUDGE, USUAL
+from pretrainer.core.errors import BadRecord
+from pretrainer.data.io.columns import MIN_TO_JUDGE, USUAL
 from pretrainer.tasks.data import item
 from pretrainer.tasks.data.item import Item
 from pretrainer.tasks.data.reader import Form, Record, TaskReader
@@ -42,7 +42,7 @@ def _guess(sample: list[list[str]]) -> list[str] | None:
         return sum(bool(test(cell)) for cell in cells) / len(sample)
 
     def repeats(cells: list[str]) -> bool:
-        return len(sample) < 4 * FEWEST_TO_JUDGE or 2 * len(set(cells)) <= len(cells)
+        return len(sample) < 4 * MIN_TO_JUDGE or 2 * len(set(cells)) <= len(cells)
 
     numeric = [n for n, x in enumerate(columns) if share(_NUMBERS.fullmatch, x) > 0.9]
     wordy = partial(share, lambda cell: " " in cell or (len(cell) > 4 and not cell.isascii()))
@@ -74,11 +74,11 @@ def _row(
 ) -> Iterator[Item]:
     first, second = (item.text(record.get(x), "a text", blank=True).strip() for x in _TEXTS)
     if not first and reader.answered and not reader.reading.folds:  # whose features need each row
-        reader.tally.skip("empty", place)
+        reader.skips.skip("empty", place)
         return
     facts = answer(reader, record) if reader.answered else {}
     if "score" in facts and _is_total(reader, first, facts["score"]):
-        reader.tally.skip("a total of the scores", place)
+        reader.skips.skip("a total of the scores", place)
         return
     if record.get("id") not in (None, ""):
         facts["id"] = item.text(record["id"], "the id")
@@ -89,7 +89,7 @@ def named(reader: TaskReader, value: Any) -> str:
     """Return a label, by its name if the file has one for its number."""
     spelt, names = item.label(value), reader.class_names
     if names and not (spelt.isdecimal() and int(spelt) < len(names)):
-        raise Unusable("no label", f"the label {spelt} is none of the file's classes. Correct it")
+        raise BadRecord("no label", f"the label {spelt} is none of the file's classes. Correct it")
     return names[int(spelt)] if names else spelt
 
 
@@ -112,7 +112,7 @@ def _classes(reader: TaskReader, record: Record) -> dict[str, Any]:
     marks = [item.label(label).removesuffix(".") for label in labels]
     if {*marks} <= {"0", "1"} and len(marks) > len({*marks}):
         if len(marks) == 2:
-            raise Unusable("no label", "two marks cannot be told from two labels. List the labels")
+            raise BadRecord("no label", "two marks cannot be told from two labels. List the labels")
         labels = [number for number, mark in enumerate(marks) if mark == "1"]
     return {"labels": list(dict.fromkeys(named(reader, label) for label in labels))}
 
@@ -124,7 +124,7 @@ def _score(reader: TaskReader, record: Record) -> dict[str, Any]:
 
 def _relevance(reader: TaskReader, record: Record) -> dict[str, Any]:
     if (label := item.label(record["label_field"]).lower()) not in _RELEVANT:
-        raise Unusable("no label", f"the label {label!r:.40} is neither 0 nor 1. Correct it")
+        raise BadRecord("no label", f"the label {label!r:.40} is neither 0 nor 1. Correct it")
     question = item.label(record["qid"]) if "qid" in record else record["text_field"].strip()
     return {"labels": [_RELEVANT[label]], "group": question} | _logits(record)
 

@@ -9,14 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from pretrainer.core.files import value_digest
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.data.store.token_shards import mapped
 
 FACTS = "facts.jsonl"  # a line for each item
 INDEX = "items.bin"  # int64: where its line ends, a number for its group, and one for its class
 
 
-class TaskRecords(Records):
+class TaskDataset(TokenizedDataset):
     """Some or all of the items. Each has as many entries in `texts` as its mark says.
 
     `firsts` gives the first place of each kind of item: with one text, with a score, and so on.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pretrainer.core.errors import Unusable
+from pretrainer.core.errors import BadRecord
 from pretrainer.data.io.text_stream import find_damage
 from pretrainer.data.readers.tabular import formula_error, spelt_label
 
@@ -29,21 +29,21 @@ def text(value: Any, name: str, *, blank: bool = False) -> str:
     if value is None:
         if blank:
             return ""
-        raise Unusable("missing field", f"{name} is missing. Add it")
+        raise BadRecord("missing field", f"{name} is missing. Add it")
     plain = isinstance(value, str | int | float) and not isinstance(value, bool)
     if not plain or not (blank or str(value).strip()):
-        raise Unusable("not text", f"expected text in {name}, not {value!r:.40}. Correct it")
+        raise BadRecord("not text", f"expected text in {name}, not {value!r:.40}. Correct it")
     if damage := find_damage(str(value)):
         problem = f"{name} holds {damage[0]!a}, which is not a character. Remove it"
-        raise Unusable("undecodable", problem)
+        raise BadRecord("undecodable", problem)
     return str(value)
 
 
 def label(value: Any) -> str:
     if (spelt := spelt_label(value)) is None:
-        raise Unusable("no label", "the record needs one label. Give it one")
+        raise BadRecord("no label", "the record needs one label. Give it one")
     if problem := formula_error(spelt):
-        raise Unusable("no label", problem)
+        raise BadRecord("no label", problem)
     return text(spelt, "the label")
 
 
@@ -56,7 +56,7 @@ def number(value: Any, name: str) -> float:
             return found
     except (TypeError, ValueError, OverflowError):
         pass
-    raise Unusable("not a number", f"expected a number in {name}, not {value!r:.40}. Correct it")
+    raise BadRecord("not a number", f"expected a number in {name}, not {value!r:.40}. Correct it")
 
 
 def listed(value: Any, separator: str | None = None) -> list[Any]:

@@ -16,16 +16,16 @@ from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_record, value_digest, write_record
 from pretrainer.data.config import Layout
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.limits import batches
 from pretrainer.data.preprocess.assign_splits import without_validation
-from pretrainer.data.preprocess.entries import MOST_LABELS
-from pretrainer.data.preprocess.summary import Prepared, empty_corpus
+from pretrainer.data.preprocess.entries import MAX_LABELS
+from pretrainer.data.preprocess.summary import PreparedCorpus, empty_corpus
 from pretrainer.data.store.cache import cached
-from pretrainer.data.store.dataset import RecordsWriter
+from pretrainer.data.store.dataset import DatasetWriter
 from pretrainer.data.store.token_shards import TokenWriter
 from pretrainer.tasks.data.alignment import by_word, covering
-from pretrainer.tasks.data.dataset import FACTS, INDEX, TaskRecords, deal_folds
+from pretrainer.tasks.data.dataset import FACTS, INDEX, TaskDataset, deal_folds
 from pretrainer.tasks.data.forms import task_reader
 from pretrainer.tasks.data.item import Item
 from pretrainer.tasks.data.qa import answers_file
@@ -34,7 +34,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 VERSION = 1
 AT_ONCE = 512  # items
-HELD_OUT_FOLDS, MOST_HELD_OUT = 10, 5000  # without data.valid, one fold validates
+HELD_OUT_FOLDS, MAX_HELD_OUT = 10, 5000  # without data.valid, one fold validates
 Rows = list[list[int]]
 
 
@@ -49,10 +49,10 @@ def _group_and_class(item: Item) -> tuple[int, int]:
     return group, 0 if unclassed else _number(facts.get("labels", ())[:1])
 
 
-def _held_out(located: Located, groups_and_classes: np.ndarray) -> np.ndarray:
+def _held_out(located: CorpusFiles, groups_and_classes: np.ndarray) -> np.ndarray:
     """Mark the items of the fold `data.fold`, or else of about a tenth."""
     corpus, (groups, classes) = located.corpus, groups_and_classes.T
-    count = corpus.folds or max(HELD_OUT_FOLDS, len(groups) // MOST_HELD_OUT)
+    count = corpus.folds or max(HELD_OUT_FOLDS, len(groups) // MAX_HELD_OUT)
     folds = deal_folds(groups, classes, count)
     if corpus.folds and folds.max() + 1 < corpus.folds:
         raise UserError(
@@ -61,11 +61,11 @@ def _held_out(located: Located, groups_and_classes: np.ndarray) -> np.ndarray:
     return (folds == (corpus.fold or 0)) & folds.any() & ~np.isin(groups, list(located.trained))
 
 
-def _items(reader: TaskReader, located: Located, layout: Layout) -> Iterator[Item]:
+def _items(reader: TaskReader, located: CorpusFiles, layout: Layout) -> Iterator[Item]:
     return (candidate.record for candidate in without_validation(reader, located, layout))
 
 
-def training_items(reader: TaskReader, located: Located, layout: Layout) -> Iterator[Item]:
+def training_items(reader: TaskReader, located: CorpusFiles, layout: Layout) -> Iterator[Item]:
     """Yield the items that will be trained on, for a tokenizer to learn from."""
     items = _items(reader, located, layout)
     if not located.split or located.corpus.version == 1:
@@ -88,7 +88,7 @@ def _encoded(
             facts["span"] = covering(offsets, *facts.pop("characters"))
             if facts["span"] is None:
                 problem = "the tokenizer drops all of the answer. Correct it"
-                reader.tally.reject("answer not in its passage", item.place, problem)
+                reader.skips.reject("answer not in its passage", item.place, problem)
                 reader.records -= 1
                 continue
         yield item, rows
@@ -96,7 +96,7 @@ def _encoded(
 
 class _Writer:
     def __init__(self, folder: Path, tokenizer: Tokenizer, files: ExitStack) -> None:
-        self.tokenizer, self.main = tokenizer, RecordsWriter(folder / "main", tokenizer, files)
+        self.tokenizer, self.main = tokenizer, DatasetWriter(folder / "main", tokenizer, files)
         self.facts, self.index = (
             files.enter_context((folder / x).open("wb")) for x in (FACTS, INDEX)
         )
@@ -119,9 +119,9 @@ class _Writer:
         ):
             self.labels.setdefault(label, place)
         self.uses.update(labels)
-        if len(self.labels) > MOST_LABELS:
+        if len(self.labels) > MAX_LABELS:
             raise UserError(
-                f"{item.place}: there are over {MOST_LABELS:,} different labels. "
+                f"{item.place}: there are over {MAX_LABELS:,} different labels. "
                 "Name the right column with data.label_field."
             )
         kinds = ["one text" if len(item.texts) == 1 else "two texts", *facts.keys() & {"score"}]
@@ -145,7 +145,7 @@ class _Writer:
 
 
 def _build(
-    located: Located, tokenizer: Tokenizer, layout: Layout, answered: bool, folder: Path
+    located: CorpusFiles, tokenizer: Tokenizer, layout: Layout, answered: bool, folder: Path
 ) -> None:
     reader = task_reader(located, layout, answered)
     with ExitStack() as files, Progress("Tokenizing", located.size) as progress:
@@ -160,7 +160,7 @@ def _build(
     content = {
         "main": writer.main.describe(),
         "facts": writer.digest.hexdigest(),
-        "counts": {"records": reader.records, **writer.counts, **reader.tally.counts()},
+        "counts": {"records": reader.records, **writer.counts, **reader.skips.counts()},
         "answered": answered,
         "labels": writer.labels,
         "uses": list(writer.uses.values()),
@@ -170,13 +170,13 @@ def _build(
     write_record(folder / "manifest.json", "task", VERSION, content)
 
 
-def _open(located: Located, folder: Path) -> Prepared:
+def _open(located: CorpusFiles, folder: Path) -> PreparedCorpus:
     manifest = read_record(folder / "manifest.json", "task", VERSION)
-    records = TaskRecords(folder, manifest, located.corpus.path)
-    return Prepared(located, records, records.part(np.arange(0)), manifest["counts"])
+    records = TaskDataset(folder, manifest, located.corpus.path)
+    return PreparedCorpus(located, records, records.part(np.arange(0)), manifest["counts"])
 
 
-def prepare_task(located: Located, tokenizer: Tokenizer, layout: Layout) -> Prepared:
+def prepare_task(located: CorpusFiles, tokenizer: Tokenizer, layout: Layout) -> PreparedCorpus:
     keys = [answers_file(located, file) for file in located.files] if layout == "blanks" else []
     sources = (
         located.digest,
@@ -191,20 +191,20 @@ def prepare_task(located: Located, tokenizer: Tokenizer, layout: Layout) -> Prep
         f"preparing {located.corpus.path}",
         partial(_build, located, tokenizer, layout, True),
         partial(_open, located),
-        Prepared.verify,
+        PreparedCorpus.verify,
     )
     records = whole.main
-    assert isinstance(records, TaskRecords)
+    assert isinstance(records, TaskDataset)
     if not located.split:
         return whole
     held_out = _held_out(located, records.groups_and_classes)
     main, rest = (records.part(np.flatnonzero(x)) for x in (~held_out, held_out))
-    return Prepared(located, main, rest, whole.counts)
+    return PreparedCorpus(located, main, rest, whole.counts)
 
 
 def prepare_inputs(
-    located: Located, tokenizer: Tokenizer, layout: Layout, folder: Path
-) -> Prepared:
+    located: CorpusFiles, tokenizer: Tokenizer, layout: Layout, folder: Path
+) -> PreparedCorpus:
     """Read what is to be predicted, without any labels, into an empty `folder`."""
     _build(located, tokenizer, layout, False, folder)
     return _open(located, folder)

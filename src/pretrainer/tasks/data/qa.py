@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pretrainer.core.errors import Unusable, UserError
+from pretrainer.core.errors import BadRecord, UserError
 from pretrainer.core.files import read_json, user_path
-from pretrainer.data.discovery.corpus_files import File, Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles, File
 from pretrainer.data.readers.chat_turns import field
 from pretrainer.data.readers.tabular import spelt_label
 from pretrainer.tasks.data.item import Item, text
@@ -52,11 +52,11 @@ def answers_of(record: Record) -> list[tuple[str, Any]]:
         given = [{"text": x, "answer_start": at} for x, at in zip(texts, starts, strict=False)]
     entries = [] if given in (None, "") else given if isinstance(given, list) else [given]
     if not entries and record.get("is_impossible"):
-        raise Unusable(
+        raise BadRecord(
             "no answer", "SQuAD 2's questions without an answer are not supported. Remove it"
         )
     if not entries:
-        raise Unusable("no answer", "the question has no answer. Add one")
+        raise BadRecord("no answer", "the question has no answer. Add one")
     return [
         (text(x.get("text"), "the answer"), x.get("answer_start"))
         if isinstance(x, dict)
@@ -71,10 +71,10 @@ def _found(reader: TaskReader, passage: str, answer: str, said: Any) -> int:
         return start
     if not (places := [match.start() for match in re.finditer(re.escape(answer), passage)]):
         problem = f"the answer {answer!r:.60} is not in its passage. Copy it from there"
-        raise Unusable("answer not in its passage", problem)
+        raise BadRecord("answer not in its passage", problem)
     if start is not None and not reader.notes.get("moved"):
         reader.notes["moved"] = True
-        reader.tally.remark(
+        reader.skips.remark(
             f"Warning: {answer!r:.40} is not at its answer_start. Each such answer is taken where "
             "it stands nearest to that."
         )
@@ -84,7 +84,7 @@ def _found(reader: TaskReader, passage: str, answer: str, said: Any) -> int:
 def _extractive(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:
     asked = text(field(record, ("question", "query"), reader.reading.text_field), "the question")
     if not (passage := passage_of(record)):
-        raise Unusable("missing field", "the question has no passage. Add it as `context`")
+        raise BadRecord("missing field", "the question has no passage. Add it as `context`")
     facts = _identified(record) | {"passage": passage}
     if reader.answered:
         answers = answers_of(record)
@@ -122,7 +122,7 @@ def _correct(record: Record, choices: list[str], labels: list[str]) -> int:
     places = [way.index(named) for way in ways if named in way][:1] + by_text
     if not places or (len(set(places)) > 1 and not labels):
         problem = "may mean two choices" if places else "is none of the choices"
-        raise Unusable("no answer", f"the answer {answer!r:.40} {problem}. Give its letter")
+        raise BadRecord("no answer", f"the answer {answer!r:.40} {problem}. Give its letter")
     return places[0]
 
 
@@ -134,7 +134,7 @@ def with_choices(record: Record, answered: bool = True) -> tuple[str, list[str],
     found, labels = _choices(record)
     if not 2 <= len(choices := [text(x, "a choice") for x in found]) <= len(LETTERS):
         problem = "expected 2 to 26 choices, in `choices` or in A, B and so on. Add them"
-        raise Unusable("no choices", problem)
+        raise BadRecord("no choices", problem)
     correct = _correct(record, choices, labels) if answered else None
     return text(asked, "the question"), choices, correct
 
@@ -147,9 +147,9 @@ def _multiple_choice(reader: TaskReader, record: Record, place: str) -> Iterator
     yield Item(place, [*choices, asked, *[passage] * bool(passage)], facts)
 
 
-def answers_file(located: Located | TaskReader, file: File) -> Path | None:
+def answers_file(located: CorpusFiles | TaskReader, file: File) -> Path | None:
     """ChID keeps the answers of NAME.json apart, in NAME_answer.json."""
-    corpus = located.corpus if isinstance(located, Located) else located.reading
+    corpus = located.corpus if isinstance(located, CorpusFiles) else located.reading
     if corpus.answers:
         if not (path := user_path(corpus.answers)).is_file():
             raise UserError(f"answers: {path} does not exist. Check the path.")
@@ -174,18 +174,18 @@ def _key(reader: TaskReader, record: Record) -> Record:
 def _blanks(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:
     content, candidates = field(record, ("content",)), field(record, ("candidates",))
     if not isinstance(candidates, list) or len(candidates) < 2:
-        raise Unusable("no choices", "expected two `candidates` or more. Add them")
+        raise BadRecord("no choices", "expected two `candidates` or more. Add them")
     choices = [text(x, "a candidate") for x in candidates]
     passages = [text(x, "content") for x in (content if isinstance(content, list) else [content])]
     if not (blanks := [(x, *blank) for x in passages for blank in enumerate(BLANK.findall(x))]):
-        raise Unusable("no blank", "the content has no blank such as #idiom000001#. Add one")
+        raise BadRecord("no blank", "the content has no blank such as #idiom000001#. Add one")
     for passage, number, blank in blanks:
         facts = {"id": blank, "choices": len(choices), "blank": number, "group": blanks[0][2]}
         if reader.answered:
             facts["correct"] = correct = _key(reader, record).get(blank)
             if type(correct) is not int or not 0 <= correct < len(choices):
                 problem = f"the answer of {blank} is {correct!r:.20}, and no candidate's number"
-                raise Unusable("no answer", f"{problem}. Correct it")
+                raise BadRecord("no answer", f"{problem}. Correct it")
         yield Item(place, [*choices, *BLANK.split(passage)], facts)
 
 

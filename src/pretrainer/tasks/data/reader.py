@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from pretrainer.core.errors import Unusable, UserError
+from pretrainer.core.errors import BadRecord, UserError
 from pretrainer.data.config import Layout
-from pretrainer.data.discovery.corpus_files import File, Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles, File
 from pretrainer.data.io.columns import field_name, is_header, named_columns, same_names
 from pretrainer.data.io.decompress import Bytes
 from pretrainer.data.io.fields import not_a_record
@@ -42,7 +42,7 @@ class Form:
 class TaskReader(ObjectReader):
     """Yields every item once, in file order. If not `answered`, labels are not read."""
 
-    def __init__(self, located: Located, layout: Layout, form: Form, answered: bool) -> None:
+    def __init__(self, located: CorpusFiles, layout: Layout, form: Form, answered: bool) -> None:
         super().__init__(located, layout)
         self.form, self.answered = form, answered
         self.file: File = self.files[0]
@@ -51,7 +51,7 @@ class TaskReader(ObjectReader):
         self._roles: dict[tuple[str, ...], dict[str, str]] = {}
         self._unused: dict[tuple[str, ...], UnusedFields] = {}
         if not answered:  # every record gets a prediction
-            self.selection = Selection(self.reading.replace(split=None), self.tally)
+            self.selection = Selection(self.reading.replace(split=None), self.skips)
 
     def __iter__(self) -> Iterator[Item]:  # type: ignore[override]
         return self.wanted(self.from_files(self._items))
@@ -76,26 +76,26 @@ class TaskReader(ObjectReader):
                 if not isinstance(record, dict):
                     raise not_a_record(record)
                 if len(record) > 1 and same_names(list(record.values()), list(record)):
-                    self.tally.skip("repeated header", place)
+                    self.skips.skip("repeated header", place)
                     continue
                 named = self._by_role(record, place) if self.form.usual else record
                 items = list(self.form.parse(self, named, place))
                 require_encodable(max((item.size for item in items), default=0))
                 yield from items
-            except Unusable as fault:
-                self.tally.reject_for(fault, self._exactly(place, questions * asks))
+            except BadRecord as fault:
+                self.skips.reject_for(fault, self._exactly(place, questions * asks))
 
     def _by_role(self, record: Record, place: str) -> Record:
         if (names := tuple(record)) not in self._roles:
             first = next(iter(self._roles.values()), {})
             if lost := [first[key] for key in self.needed if first and first[key] not in record]:
-                raise Unusable("missing field", f"the record has no field {lost[0]!r}. Add it")
+                raise BadRecord("missing field", f"the record has no field {lost[0]!r}. Add it")
             self._choose(names, place)
         self._unused[names].check(record, place)
         return {role: record[name] for role, name in self._roles[names].items()}
 
     def _choose(self, names: tuple[str, ...], place: str) -> None:
-        quiet = type(self.tally)() if self._roles else self.tally
+        quiet = type(self.skips)() if self._roles else self.skips
         reading = self.reading
         if not self.answered and field_name(reading.label_field) not in map(field_name, names):
             reading = reading.replace(label_field="auto")
@@ -115,7 +115,7 @@ class TaskReader(ObjectReader):
 
     def _exactly(self, place: str, number: int) -> str:
         """In nested JSON a place has the line of the outermost record. Find this question's."""
-        if not (self.tally.strict and self.form.unnest and self.file.format == "json" and number):
+        if not (self.skips.strict and self.form.unnest and self.file.format == "json" and number):
             return place
         for line, text in enumerate(Text(Bytes(self.file), self.reading).lines(), 1):
             if (number := number - len(_QUESTION.findall(text))) <= 0:
@@ -158,7 +158,7 @@ class TaskReader(ObjectReader):
                 f"{place}: there is no header, and the columns do not speak for themselves. Add "
                 f"one, or name them in their order, as in 'data.columns=[{example}]'."
             )
-        self.tally.remark(f"no header, so read with 'data.columns=[{', '.join(names)}]'")
+        self.skips.remark(f"no header, so read with 'data.columns=[{', '.join(names)}]'")
         return names
 
     def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
@@ -180,17 +180,17 @@ class TaskReader(ObjectReader):
         header = sample[0] if self._has_header(place, sample) else None
         while header and (above := start.pop(0))[0] != place:
             if trimmed(above[1]):
-                self.tally.skip("above the header", above[0])
+                self.skips.skip("above the header", above[0])
         names = list(self.reading.columns or header or self._unnamed(place, sample))
         self._choose(tuple(names), place)
         last = max(map(names.index, (self._roles[tuple(names)][key] for key in self.needed)))
         for place, cells in chain(start, rows):
             if header and same_names(trimmed(cells), header) and (self.answered or len(names) > 1):
-                self.tally.skip("repeated header", place)
+                self.skips.skip("repeated header", place)
             elif not trimmed(cells) and len(names) > 1:
                 continue
             elif len(trimmed(cells)) > len(names) or 0 < len(cells) <= last:
                 problem = f"{len(cells)} column(s) where {len(names)} are expected. Correct the row"
-                self.tally.reject("wrong number of columns", place, problem)
+                self.skips.reject("wrong number of columns", place, problem)
             else:
                 yield place, dict(zip(names, chain(cells, [""] * len(names)), strict=False))

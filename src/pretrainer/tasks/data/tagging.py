@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
-from pretrainer.core.errors import Unusable, UserError
-from pretrainer.data.discovery.corpus_files import CONLL_ENDINGS
+from pretrainer.core.errors import BadRecord, UserError
+from pretrainer.data.discovery.corpus_files import CONLL_EXTENSIONS
 from pretrainer.data.io.columns import field_name, same_names
 from pretrainer.data.io.csv import first_lines
 from pretrainer.data.io.text_stream import Text
@@ -43,9 +43,9 @@ def _sentence(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:
         facts["labels"] = [named(reader, tag) for tag in item.listed(record["label_field"])]
         if len(facts["labels"]) != len(words):
             problem = f"{len(words)} words have {len(facts['labels'])} tags. Give each word one"
-            raise Unusable("wrong number of tags", problem)
+            raise BadRecord("wrong number of tags", problem)
         if not words:
-            reader.tally.skip("empty", place)
+            reader.skips.skip("empty", place)
             return
     if "tag_lines" in reader.notes:
         facts["lines"] = reader.notes["tag_lines"]
@@ -76,7 +76,7 @@ def _numbered(reader: TaskReader, text: Text) -> Iterator[tuple[str, Any]]:
     for place, names in rows:
         if _numbers_sentences(names):
             break
-        reader.tally.skip("above the header", place)
+        reader.skips.skip("above the header", place)
     else:
         raise UserError(f"{text.name}: cannot split its header. Set data.delimiter.")
     (word, tag), current = _columns(names, len(names)), ""
@@ -114,7 +114,7 @@ def _sentences(reader: TaskReader, text: Text, width: int) -> Iterator[tuple[str
             rows.append((number, cells))
         elif odd := next(((n, x) for n, x in rows if len(x) != width), None):
             problem = f"{len(odd[1])} column(s) where {width} are expected. Give the word one tag"
-            reader.tally.reject("wrong number of tags", f"{text.name}, line {odd[0]}", problem)
+            reader.skips.reject("wrong number of tags", f"{text.name}, line {odd[0]}", problem)
             rows = []
         elif rows:
             reader.notes["tag_lines"] = [f"{text.name}, line {n}" for n, _ in rows]
@@ -152,7 +152,7 @@ def _conll(reader: TaskReader, text: Text) -> Iterator[tuple[str, Any]] | None:
             f"{text.name}: the first column has numbers, and not words. Name the columns in their "
             "order, as in 'data.columns=[number, word, tag]'."
         )
-    by_name = not reader.answered and text.name.lower().endswith(CONLL_ENDINGS)
+    by_name = not reader.answered and text.name.lower().endswith(CONLL_EXTENSIONS)
     return _sentences(reader, text, width) if columns or by_name else None
 
 

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.config import CheckpointConfig
-from pretrainer.checkpoint.sharded import StoredPieces, save_pieces
+from pretrainer.checkpoint.sharded import StoredShards, save_shards
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_record, write_record
-from pretrainer.parallel.comm import ALONE, Team
-from pretrainer.parallel.shard_spec import Part, Piece
-from pretrainer.training.run_dir.directory import RunFolder, write_run
-from pretrainer.training.run_dir.manifest import RunRecord
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
+from pretrainer.parallel.shard_spec import LocalShard, ShardSpec
+from pretrainer.training.run_dir.directory import RunDir, write_run
+from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.trainer import Callback, State, Trainer
 
 TO_SAVE = 7200  # seconds beyond parallel.timeout
@@ -27,31 +27,31 @@ def read_state(checkpoint: Path) -> State:
     return State(**read_record(checkpoint / store.STATE, "state", store.VERSION))
 
 
-def stored(checkpoint: Path, kind: str, team: Team = ALONE) -> StoredPieces:
-    return StoredPieces(store.tensor_files(checkpoint, kind), team)
+def stored(checkpoint: Path, kind: str, comm: Comm = SINGLE_PROCESS) -> StoredShards:
+    return StoredShards(store.tensor_files(checkpoint, kind), comm)
 
 
 def restore_weights(trainer: Trainer, checkpoint: Path) -> None:
-    weights = stored(checkpoint, store.WEIGHTS, trainer.team)
-    trainer.placed.fill(lambda name, part: weights.read(name, part.box))
+    weights = stored(checkpoint, store.WEIGHTS, trainer.comm)
+    trainer.parallel_model.fill(lambda name, part: weights.read(name, part.box))
 
 
 def restore(trainer: Trainer, checkpoint: Path) -> None:
     restore_weights(trainer, checkpoint)
-    slots = stored(checkpoint, store.OPTIMIZER, trainer.team)
-    references = stored(checkpoint, store.REFERENCES, trainer.team)
+    slots = stored(checkpoint, store.OPTIMIZER, trainer.comm)
+    references = stored(checkpoint, store.REFERENCES, trainer.comm)
     trainer.optimizer.load(slots.shapes, slots.read)
     trainer.batches.objective.references = {name: x.numpy() for name, x in references.items()}
     trainer.state = read_state(checkpoint)
 
 
-class Saver(Callback):
+class Checkpointer(Callback):
     """In the `background`, training waits only for a copy, and for the save before."""
 
     def __init__(
         self,
-        folder: RunFolder,
-        record: RunRecord,
+        folder: RunDir,
+        record: RunManifest,
         write_companions: Callable[[Path], None],
         every: int,
         saved: int,
@@ -65,12 +65,12 @@ class Saver(Callback):
         self._running: Future[None] | None = None
         self._copies: dict[tuple[str, str], Tensor] = {}
 
-    def wants_pause(self, step: int) -> bool:
+    def should_sync(self, step: int) -> bool:
         if self._running and self._running.done():
             self.wait()  # which tells of a failure at once
         return step % self.every == 0
 
-    def on_pause(self, trainer: Trainer) -> None:
+    def on_sync(self, trainer: Trainer) -> None:
         # Weights that give no finite loss must not push good ones out.
         if not trainer.state.skips_in_a_row:
             train = trainer.config.train  # after the last step there is nothing to overlap with
@@ -83,7 +83,7 @@ class Saver(Callback):
             running.result()
 
     def save(self, trainer: Trainer, background: bool = False) -> None:
-        with trainer.team.patiently(TO_SAVE):
+        with trainer.comm.extend_timeout(TO_SAVE):
             self.wait()
             if not background:
                 self._copies.clear()
@@ -92,26 +92,26 @@ class Saver(Callback):
             for callback in trainer.callbacks:
                 callback.flush()
             tensors = {
-                store.WEIGHTS: trainer.placed.pieces(),
+                store.WEIGHTS: trainer.parallel_model.local_shards(),
                 store.OPTIMIZER: trainer.optimizer.pieces(),
             }
             if background:
                 tensors = {kind: self._copied(kind, pieces) for kind, pieces in tensors.items()}
-            layout = trainer.placed.grid.layout
-            rank = trainer.team.rank if layout.ranks > layout.replicas else None
+            layout = trainer.parallel_model.mesh.dims
+            rank = trainer.comm.rank if layout.world_size > layout.dp_replicate else None
             files = {store.file_name(kind, rank): x for kind, x in tensors.items() if x}
-            if trainer.team.leads and (known := trainer.batches.objective.references):
+            if trainer.comm.is_main and (known := trainer.batches.objective.references):
                 values = {name: torch.from_numpy(x) for name, x in known.items()}
                 files[store.REFERENCES] = {
-                    k: Part.whole(x.shape).piece(x) for k, x in values.items()
+                    k: ShardSpec.whole(x.shape).piece(x) for k, x in values.items()
                 }
             state, keep = asdict(trainer.state), trainer.config.checkpoint
             if background:
-                self._start(files, state, keep, trainer.team.background())
+                self._start(files, state, keep, trainer.comm.background())
             else:
-                self._write(files, state, keep, trainer.team)
+                self._write(files, state, keep, trainer.comm)
 
-    def _copied(self, kind: str, pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+    def _copied(self, kind: str, pieces: Mapping[str, LocalShard]) -> dict[str, LocalShard]:
         """Reuse the last save's memory, since page faults on new memory cost more than the copy."""
         for name, piece in pieces.items():
             if (kind, name) in self._copies:
@@ -133,17 +133,17 @@ class Saver(Callback):
 
     def _write(
         self,
-        files: dict[str, dict[str, Piece]],
+        files: dict[str, dict[str, LocalShard]],
         state: dict[str, int],
         keep: CheckpointConfig,
-        team: Team,
+        comm: Comm,
     ) -> None:
         step, record = state["step"], self.record.replace(checkpointed=True)
 
         def write(folder: Path) -> None:
             for name, pieces in files.items():
-                save_pieces(pieces, folder / name)
-            if team.leads:
+                save_shards(pieces, folder / name)
+            if comm.is_main:
                 write_record(folder / store.STATE, "state", store.VERSION, state)
                 write_run(folder, record)
                 self._write_companions(folder)
@@ -151,7 +151,7 @@ class Saver(Callback):
 
         try:
             self.folder.checkpoints.save(
-                step, write, keep.keep, team, state["best_step"] * (keep.keep_best is True)
+                step, write, keep.keep, comm, state["best_step"] * (keep.keep_best is True)
             )
         except OSError as error:
             kept = f"The checkpoint of step {self.saved} is intact. " if self.saved else ""
@@ -159,10 +159,10 @@ class Saver(Callback):
                 f"Cannot save step {step} in {self.folder.checkpoints.folder}: {error.strerror}. "
                 f"{kept}Free some space or repair the disk, then run the same command again."
             ) from None
-        if team.leads and not self.record.checkpointed:
+        if comm.is_main and not self.record.checkpointed:
             self.folder.write(record)
         self.record, self.saved = record, step
-        if team.leads and keep.keep_weights:
+        if comm.is_main and keep.keep_weights:
             self.folder.keep_weights(step)
-        if team.leads:
+        if comm.is_main:
             self._after(step)

@@ -14,13 +14,13 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import Outage, PretrainerError
 from pretrainer.core.files import temporary_name
 from pretrainer.training.config import Config
-from pretrainer.training.run_dir.directory import RunFolder
+from pretrainer.training.run_dir.directory import RunDir
 
 
-class Uploader:
+class HubUploader:
     """A checkpoint is exported and sent by a process of its own, one at a time."""
 
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, config: Config, folder: RunDir) -> None:
         self.hub, self.folder, self._trusts = config.hub, folder, config.model.trust_remote_code
         self._running: subprocess.Popen[bytes] | None = None
         self._last = config.train.steps

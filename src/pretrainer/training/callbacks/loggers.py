@@ -16,7 +16,7 @@ from pretrainer.core.files import writing
 from pretrainer.core.retries import is_passing, outage
 from pretrainer.core.secrets import without_secrets
 from pretrainer.training.config import LogConfig
-from pretrainer.training.run_dir.manifest import RunRecord
+from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.trainer import Callback, State
 
 
@@ -129,7 +129,7 @@ class TensorBoard(_Tracker):
 
 
 class WeightsAndBiases(_Tracker):
-    def __init__(self, project: str, folder: Path, record: RunRecord, cleanup: ExitStack) -> None:
+    def __init__(self, project: str, folder: Path, record: RunManifest, cleanup: ExitStack) -> None:
         import wandb
 
         # W&B's metadata holds the command line.
@@ -164,7 +164,7 @@ def require_trackers(log: LogConfig) -> None:
 
 
 def open_trackers(
-    log: LogConfig, folder: Path, record: RunRecord, step: int, cleanup: ExitStack
+    log: LogConfig, folder: Path, record: RunManifest, step: int, cleanup: ExitStack
 ) -> Iterator[Callback]:
     if log.tensorboard:
         yield TensorBoard(folder, step, cleanup)

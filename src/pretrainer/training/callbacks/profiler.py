@@ -9,7 +9,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic
 from pretrainer.training.config import Config
-from pretrainer.training.run_dir.directory import RunFolder
+from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.trainer import Callback, Trainer
 
 TO_EXPORT = 1800  # seconds beyond parallel.timeout
@@ -18,7 +18,7 @@ TO_EXPORT = 1800  # seconds beyond parallel.timeout
 class Profiler(Callback):
     """Writes a Chrome trace of the steps in `log.profile` for each rank, into `profile/`."""
 
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, config: Config, folder: RunDir) -> None:
         self._folder = folder
         self._first, self._last = config.log.profile or (0, 0)
         self._recording: torch.profiler.profile | None = None
@@ -28,10 +28,10 @@ class Profiler(Callback):
                 "Name earlier steps."
             )
 
-    def wants_pause(self, step: int) -> bool:
+    def should_sync(self, step: int) -> bool:
         return step in (self._first - 1, self._last)
 
-    def on_pause(self, trainer: Trainer) -> None:
+    def on_sync(self, trainer: Trainer) -> None:
         if self._recording:
             self._write(trainer)
         else:
@@ -68,9 +68,9 @@ class Profiler(Callback):
         recording, last = self._stop(), trainer.state.step
         if recording is None or last < self._first:
             return
-        name = f"steps-{self._first}-{last}-rank-{trainer.team.rank:05}.json.gz"
+        name = f"steps-{self._first}-{last}-rank-{trainer.comm.rank:05}.json.gz"
         path = self._folder.path / "profile" / name
-        with trainer.team.patiently(TO_EXPORT):
+        with trainer.comm.extend_timeout(TO_EXPORT):
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic(path) as temporary:
                 named = temporary.with_suffix(".json.gz")  # PyTorch compresses by the extension

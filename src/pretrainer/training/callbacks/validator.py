@@ -5,25 +5,25 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError, missing_extra, suggest
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.evaluation.config import better_low
 from pretrainer.evaluation.loss import score
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.device import autocast
 from pretrainer.tasks.base import Task
 from pretrainer.training.config import Config
-from pretrainer.training.inputs.corpora import Inputs
+from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.trainer import Callback, Trainer, diverged
 
 TIMES = 10
-FEWEST_JUDGED = 256  # examples, where the best step or the end of the run depends on them
-MOST_FOR_A_TASK = 30  # validations, however many its epochs
+MIN_JUDGED = 256  # examples, where the best step or the end of the run depends on them
+MAX_FOR_A_TASK = 30  # validations, however many its epochs
 
 
-def with_rules(config: Config, objective: Objective, inputs: Inputs) -> Config:
+def with_rules(config: Config, objective: Objective, inputs: PreparedData) -> Config:
     """Settle which metric counts, and whether the best step is kept."""
     rules, metric, keeps = config.validation, "loss", False
     if isinstance(objective, Task):
@@ -33,8 +33,10 @@ def with_rules(config: Config, objective: Objective, inputs: Inputs) -> Config:
         # A fold's predictions stay honest only if nothing is chosen by them.
         keeps = bool(held_out and rules.every and metric != "loss" and not config.data.folds)
     return config.replace(
-        validation=rules.replace(metric=chosen(rules.metric, metric)),
-        checkpoint=config.checkpoint.replace(keep_best=chosen(config.checkpoint.keep_best, keeps)),
+        validation=rules.replace(metric=value_or(rules.metric, metric)),
+        checkpoint=config.checkpoint.replace(
+            keep_best=value_or(config.checkpoint.keep_best, keeps)
+        ),
     )
 
 
@@ -47,15 +49,15 @@ class Validator(Callback):
     """During the run it scores a fixed part of the data, at about 3% of the training's cost."""
 
     def __init__(
-        self, trainer: Trainer, records: Sequence[Records], save: Callable[[Trainer], None]
+        self, trainer: Trainer, records: Sequence[TokenizedDataset], save: Callable[[Trainer], None]
     ) -> None:
         config = trainer.config
         self.records, self.steps, self.state = records, config.train.steps, trainer.state
         every, tokens = config.validation.every, config.validation.tokens
-        usual, self.task = max(10, math.ceil(self.steps / TIMES)), trainer.batches.objective.judged
+        usual, self.task = max(10, math.ceil(self.steps / TIMES)), trainer.batches.objective.is_task
         if self.task:
             epoch = trainer.batches.examples / config.train.batch_size
-            usual = math.ceil(max(epoch, self.steps / MOST_FOR_A_TASK))
+            usual = math.ceil(max(epoch, self.steps / MAX_FOR_A_TASK))
         self.every = usual if every == "auto" else every
         self._wholes: dict[int, dict[str, Any]] = {}  # by step
         between = (self.every or 0) * int(config.train.batch_size * trainer.batches.work.tokens)
@@ -65,8 +67,8 @@ class Validator(Callback):
             save,
         )
         self.judges = self.keeps_best or self.rules.patience is not None
-        many = self.judges or trainer.batches.objective.compares
-        least = max(4096, round(FEWEST_JUDGED * trainer.batches.work.tokens) * many)
+        many = self.judges or trainer.batches.objective.is_contrastive
+        least = max(4096, round(MIN_JUDGED * trainer.batches.work.tokens) * many)
         self.tokens = max(least, between // 10) if tokens == "auto" else tokens
         if self.judges:
             self._prepare_to_judge(trainer)
@@ -96,7 +98,7 @@ class Validator(Callback):
         perfect = self.rules.metric.startswith("acc") and self.state.best_value == 1
         return perfect or self.state.stale >= self.rules.patience
 
-    def wants_pause(self, step: int) -> bool:
+    def should_sync(self, step: int) -> bool:
         if step == self.steps:  # the whole data follows, but only the same part compares
             return self.judges
         return bool(self.records and self.every and step % self.every == 0)
@@ -105,7 +107,7 @@ class Validator(Callback):
         size, objective = trainer.config.train.micro_batch_size, trainer.batches.objective
         with autocast(trainer.model.device, precision):
             return score(
-                trainer.placed, objective, self.records, size, team=trainer.team, **options
+                trainer.parallel_model, objective, self.records, size, comm=trainer.comm, **options
             )
 
     def _judge(self, value: float, loss: float) -> None:
@@ -120,7 +122,7 @@ class Validator(Callback):
                 f"Stopping early: {self.rules.metric} was at its best at step {state.best_step}."
             )
 
-    def on_pause(self, trainer: Trainer) -> None:
+    def on_sync(self, trainer: Trainer) -> None:
         if self.task:
             metrics = self._whole(trainer, self.state.step)
         else:
@@ -139,7 +141,7 @@ class Validator(Callback):
         if step not in self._wholes:
             precision = "fp32"
             if trainer.config.train.precision == "bf16" and (
-                trainer.grid.layout.sharded or trainer.model.device.type != "cpu"
+                trainer.mesh.dims.sharded or trainer.model.device.type != "cpu"
             ):
                 precision = "bf16"
             with Progress("Validating", 1) as progress:

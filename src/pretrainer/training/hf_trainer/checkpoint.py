@@ -61,12 +61,12 @@ class TrainerRun:
 
     def _todays_order(self) -> dict[str, Any]:
         """Safetensors keep no order, so take that of the class. Every shape is checked after."""
-        from pretrainer.models.build import outline
+        from pretrainer.models.build import build_on_meta
         from pretrainer.models.hf_wrapper.config import describe, stored_kind
         from pretrainer.models.hf_wrapper.model import INNER
 
         config = read_json(self.folder / "config.json")
-        model = outline(describe(config, stored_kind(config)))
+        model = build_on_meta(describe(config, stored_kind(config)))
         names = (
             name.removeprefix(INNER) for name, x in model.named_parameters() if x.requires_grad
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrainer.checkpoint import store
-from pretrainer.core.config import chosen, flatten
+from pretrainer.core.config import flatten, value_or
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.overrides import assign
@@ -143,7 +143,7 @@ def _laid_over(keys: dict[str, Any], settings: dict[str, Any], config: Config) -
         keys.pop("train.steps", None)
     if config.optim.name not in ("auto", "adamw"):
         keys.pop("optim.correct_bias", None)
-    if chosen(config.optim.name, keys.get("optim.name")) == "adafactor":
+    if value_or(config.optim.name, keys.get("optim.name")) == "adafactor":
         keys = {key: x for key, x in keys.items() if key not in ("optim.betas", "optim.eps")}
     merged: dict[str, Any] = {}
     for key, value in [*keys.items(), *(x for x in settings.items() if x[1] not in ({}, None))]:

@@ -8,18 +8,19 @@ from typing import Any
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
-from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Reading
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.config import Reading
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.discovery.locate import locate, own_test, own_validation
 from pretrainer.data.preprocess.assign_splits import marked_validation
 from pretrainer.data.preprocess.mixture_overlap import trained_elsewhere
-from pretrainer.data.preprocess.prepare import TAKE_EXAMPLES, prepare_corpus
-from pretrainer.data.preprocess.summary import Prepared
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.data.preprocess.summary import PreparedCorpus
+from pretrainer.data.schemas import schema_of
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.model_io.load.locate import trust_code_of
-from pretrainer.model_io.load.pretrained import Saved, find_model
+from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
 from pretrainer.objectives.base import Objective
-from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.common.data_checks import for_corpora, require_examples, review_records
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -30,14 +31,14 @@ SPLITS = ("train", "validation", "test", "all")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PreparedData:
     tokenizer: Tokenizer
-    base: Saved | None  # the model to start from
-    train: list[Prepared]
-    valid: list[Prepared]
+    base: PretrainedSource | None  # the model to start from
+    train: list[PreparedCorpus]
+    valid: list[PreparedCorpus]
 
     @property
-    def records(self) -> list[Records]:
+    def records(self) -> list[TokenizedDataset]:
         return [part.main for part in self.train]
 
     @property
@@ -46,9 +47,9 @@ class Inputs:
         own = self.base.tokenizer() if self.base else None
         return own.size + (own.codebook.size if own.codebook else 0) if own else None
 
-    def held_out(self, objective: Objective) -> list[Records]:
+    def held_out(self, objective: Objective) -> list[TokenizedDataset]:
         parts = [part.main for part in self.valid] + [part.held_out for part in self.train]
-        return [part for part in parts if part.tokens and len(objective.held_out_source(part))]
+        return [part for part in parts if part.tokens and len(objective.validation_source(part))]
 
     def summary(self) -> dict[str, Any]:
         train = [part.summary() for part in self.train]
@@ -58,35 +59,37 @@ class Inputs:
 
     def with_options(self, config: Config) -> Config:
         """Spell out every option of the objective, so that no later default changes the run."""
-        section, known = config.objective, self.base.shape.labels if self.base else ()
+        section, known = config.objective, self.base.arch.head.labels if self.base else ()
         options = for_corpora(OBJECTIVES[section.name], config.data).resolve(
             section.options(), self.records, known
         )
         return config.replace(objective=section.with_options(options))
 
-    def batches(self, config: Config) -> Batches:
+    def batches(self, config: Config) -> BatchSampler:
         """`config` must have its options, its length and its batch size."""
         kind, seq_len = (
             for_corpora(OBJECTIVES[config.objective.name], config.data),
             int(config.data.seq_len),
         )
-        dual = self.base.shape.dual if self.base else config.model.encoder == "dual"
+        dual = self.base.arch.dual if self.base else config.model.encoder == "dual"
         objective = kind(config.objective.options(), self.tokenizer, seq_len, config.data, dual)
         sources = [require_examples(objective.source(x), x, seq_len) for x in self.records]
         weights = [weight for part in self.train if (weight := part.located.corpus.weight)]
-        return Batches(objective, sources, weights, int(config.train.batch_size), config.train.seed)
+        return BatchSampler(
+            objective, sources, weights, int(config.train.batch_size), config.train.seed
+        )
 
     def check(self, objective: Objective) -> Counter[str]:
         """Refuse data that cannot serve. Return the training records that are too long, by fate."""
         for records in self.records:
             objective.check(records)
         for part in self.valid:
-            require_examples(objective.held_out_source(part.main), part.main, objective.seq_len)
+            require_examples(objective.validation_source(part.main), part.main, objective.seq_len)
         review_records(objective, self.held_out(objective))
         return review_records(objective, self.records, "training")
 
 
-def _base_model(config: Config) -> Saved | None:
+def _base_model(config: Config) -> PretrainedSource | None:
     if not (model := config.model).path:
         return None
     try:
@@ -101,9 +104,9 @@ def _warn_of_unused_keys(config: Config) -> None:
         **dict.fromkeys(("documents", "sentences"), ("pair_field", "label_field")),
         **dict.fromkeys(("labelled", "labelled_images"), ("documents",)),
     }.get(OBJECTIVES[name].layout, ("label_field", "documents"))
-    if OBJECTIVES[name].layout in TASK_LAYOUTS:
+    if schema_of(OBJECTIVES[name].layout).is_task:
         unused = ("documents",)
-    if OBJECTIVES[name].layout not in TAKE_EXAMPLES:
+    if not schema_of(OBJECTIVES[name].layout).accepts_pretokenized:
         unused = (*unused, "special_tokens")
     for key in unused:
         if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
@@ -114,7 +117,7 @@ def _warn_of_unused_keys(config: Config) -> None:
 
 def _refuse_unread_keys(config: Config) -> None:
     name = config.objective.name
-    media = MEDIA.get(layout := OBJECTIVES[name].layout)
+    schema = schema_of(layout := OBJECTIVES[name].layout)
     for corpus in config.data.train or ():
         if corpus.answers and layout != "blanks":
             raise UserError(f"data.train: `answers` is for cloze, not {name}. Remove it.")
@@ -123,14 +126,14 @@ def _refuse_unread_keys(config: Config) -> None:
                 f"data.train: files have no split {corpus.split}. {suggest('', SPLITS)}"
             )
     for corpus in config.data.corpora("train"):
-        if corpus.media_field != "auto" and not media:
+        if corpus.media_field != "auto" and not schema.is_media:
             raise UserError(f"data.media_field: {name} reads only text. Remove it.")
-        if corpus.max_seconds != Reading().max_seconds and not (media and media.medium == "audio"):
+        if corpus.max_seconds != Reading().max_seconds and schema.modality != "audio":
             raise UserError(f"data.max_seconds: {name} hears no recordings. Remove it.")
 
 
 def _require_one_fold(config: Config) -> None:
-    if OBJECTIVES[config.objective.name].layout not in TASK_LAYOUTS:
+    if not schema_of(OBJECTIVES[config.objective.name].layout).is_task:
         raise UserError("data.folds: only a task on text is cross-validated. Remove it.")
     if config.data.valid:
         raise UserError("data.folds: each fold is validated on its own part. Remove data.valid.")
@@ -138,7 +141,7 @@ def _require_one_fold(config: Config) -> None:
         raise UserError("data.folds: name one with data.fold, or let `finetune` run them all.")
 
 
-def _without_files_of(valid: list[Located], located: Located) -> None:
+def _without_files_of(valid: list[CorpusFiles], located: CorpusFiles) -> None:
     """A file of both is left to validation, unless it is all there is: its rows may name splits."""
     held_out = {file.path.resolve() for other in valid for file in other.files}
     both = [file for file in located.files if file.path.resolve() in held_out]
@@ -150,7 +153,7 @@ def _without_files_of(valid: list[Located], located: Located) -> None:
         notice(f"Not training on {len(both)} file(s) of data.valid (first: {both[0].name}).")
 
 
-def _locate(config: Config) -> tuple[list[Located], list[Located]]:
+def _locate(config: Config) -> tuple[list[CorpusFiles], list[CorpusFiles]]:
     """Find the training and the validation data, and say which corpora hold a slice out."""
     layout = OBJECTIVES[config.objective.name].layout
     if config.data.folds:
@@ -174,8 +177,8 @@ def _locate(config: Config) -> tuple[list[Located], list[Located]]:
 
 
 def _prepare_training_data(
-    train: list[Located], prepare: Callable[..., Prepared]
-) -> list[Prepared]:
+    train: list[CorpusFiles], prepare: Callable[..., PreparedCorpus]
+) -> list[PreparedCorpus]:
     """A corpus that holds out what another trains on is prepared again, to train on that too."""
     prepared = [prepare(located) for located in train]
     if train[0].corpus.version == 1:
@@ -187,9 +190,9 @@ def _prepare_training_data(
     return prepared
 
 
-def load_inputs(
+def prepare_data(
     config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False, quiet: bool = False
-) -> Inputs:
+) -> PreparedData:
     """Prepare the data. A `resumed` run has its tokenizer, and no longer needs `model.path`."""
     _refuse_unread_keys(config)
     train, valid = _locate(config)
@@ -203,7 +206,7 @@ def load_inputs(
         prepare_corpus, tokenizer=tokenizer, layout=layout, device=config.train.device
     )
     held_out = [prepare(located) for located in valid]
-    inputs = Inputs(tokenizer, base, _prepare_training_data(train, prepare), held_out)
+    inputs = PreparedData(tokenizer, base, _prepare_training_data(train, prepare), held_out)
     for part in [] if quiet else inputs.train + inputs.valid:
         part.announce()
     return inputs

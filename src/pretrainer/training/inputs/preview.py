@@ -7,24 +7,24 @@ import numpy as np
 from pretrainer.data.sampling.collate import SEQUENCES
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective
-from pretrainer.objectives.common.multimodal import OnMedia
+from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.parallel.config import ParallelConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
-from pretrainer.training.inputs.corpora import Inputs, load_inputs
+from pretrainer.training.inputs.corpora import PreparedData, prepare_data
 from pretrainer.training.preflight import resumed_inputs
-from pretrainer.training.run_dir.directory import RunFolder
+from pretrainer.training.run_dir.directory import RunDir
 
 LONGEST_CHARACTER = 4  # in byte-level tokens
 
 
-def _resolve(config: Config) -> tuple[Config, Inputs]:
-    folder = RunFolder(config.out) if config.out else None
+def _resolve(config: Config) -> tuple[Config, PreparedData]:
+    folder = RunDir(config.out) if config.out else None
     if folder and folder.checkpoints.steps():
         record, step = folder.inspect()
         assert record is not None
         return record.continued(config, True), resumed_inputs(config, folder, record, step)
-    inputs = load_inputs(config)
+    inputs = prepare_data(config)
     if config.data.seq_len != "auto":  # the order of examples does not depend on the batch
         return inputs.with_options(config).replace(train=config.train.replace(batch_size=1)), inputs
     from pretrainer.training.planning.resolve import find_hardware, make_plan
@@ -78,13 +78,15 @@ def preview(config: Config, count: int) -> dict[str, Any]:
         example = {
             k: np.asarray(x).tolist() for k, x in whole.items() if k not in ("pixels", "frames")
         }
-        texts = objective.text_of(example) if isinstance(objective, OnMedia) else example
+        texts = (
+            objective.text_of(example) if isinstance(objective, MultimodalObjective) else example
+        )
         about = {
             "source": inputs.train[batches.order(position)[0]].located.corpus.path,
             "text": inputs.tokenizer.decode(texts.get("inputs", texts.get("decoder_inputs", []))),
             "pieces": _rows(objective, texts),
         }
-        if isinstance(objective, OnMedia):
+        if isinstance(objective, MultimodalObjective):
             from pretrainer.media.images import as_url
 
             about["pictures"] = {

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import MEDIA
-from pretrainer.data.discovery.corpus_files import Located
-from pretrainer.data.media.index import Catalogue, catalogue
+from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.media.index import MediaIndex, media_index
 from pretrainer.data.media.prepare import TRAINED, item_sides
+from pretrainer.data.schemas import schema_of
 from pretrainer.media.config import (
     BICUBIC,
+    AudioFeatureConfig,
     ImageConfig,
+    ImageProcessorConfig,
     ImageTokenizerConfig,
     Patches,
-    Pictures,
-    Sounds,
 )
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS, Tokenizer
@@ -29,11 +29,12 @@ USUAL_SIDE = 224
 
 def require_used_sections(config: Config) -> None:
     name, kind = config.objective.name, OBJECTIVES[config.objective.name]
-    sees = kind.layout in MEDIA and MEDIA[kind.layout].medium == "image"
+    sees = schema_of(kind.layout).modality == "image"
     unused = {
         "image": not sees and config.image != ImageConfig(),
-        "image_tokenizer": not kind.coded and config.image_tokenizer != ImageTokenizerConfig(),
-        "audio": kind.reads != "speech" and config.audio is not None,
+        "image_tokenizer": not kind.needs_image_tokenizer
+        and config.image_tokenizer != ImageTokenizerConfig(),
+        "audio": kind.modality != "speech" and config.audio is not None,
     }
     for key in filter(unused.get, unused):
         raise UserError(f"{key}: the objective {name} has no use for this section. Remove it.")
@@ -43,25 +44,27 @@ def patches_for(config: ImageConfig, side: int = USUAL_SIDE, fixed: int | None =
     """`side` suits the data, and an image tokenizer has `fixed` the size of a patch."""
     short = side if config.size == "auto" else min(config.size)
     usual = min(16, max(4, 1 << (-(-short // 8) - 1).bit_length()))  # up to 8 by 8 of them
-    patch = chosen(config.patch_size, fixed or usual)
+    patch = value_or(config.patch_size, fixed or usual)
     if fixed and patch != fixed:
         raise UserError(f"image.patch_size: the image tokenizer's is {fixed}. Remove this key.")
-    size = chosen(config.size, (max(2, side // patch) * patch,) * 2)
+    size = value_or(config.size, (max(2, side // patch) * patch,) * 2)
     if any(length % patch for length in size):
         raise UserError(
             f"image.size: {size[0]} by {size[1]} does not divide into patches of {patch}. "
             "Change it, or image.patch_size."
         )
-    return Patches(size=size, patch_size=patch, channels=chosen(config.channels, 3))
+    return Patches(size=size, patch_size=patch, channels=value_or(config.channels, 3))
 
 
-def _suitable_side(corpora: Sequence[Catalogue]) -> int:
+def _suitable_side(corpora: Sequence[MediaIndex]) -> int:
     sides = np.concatenate([part.index[:, 2:4].min(1) for part in corpora])
     largest = next((side for count, side in SIDES.items() if len(sides) < count), USUAL_SIDE)
     return min(int(np.median(sides)), largest)
 
 
-def _kept(config: Config, pictures: Pictures, fixed: int | None) -> Pictures:
+def _kept(
+    config: Config, pictures: ImageProcessorConfig, fixed: int | None
+) -> ImageProcessorConfig:
     has = pictures.patches.model_dump()
     for key, value in config.image.model_dump().items():
         if value not in ("auto", has[key]):
@@ -75,34 +78,36 @@ def _kept(config: Config, pictures: Pictures, fixed: int | None) -> Pictures:
 
 
 def with_media(
-    tokenizer: Tokenizer, config: Config, own: Tokenizer | None, corpora: Sequence[Located]
+    tokenizer: Tokenizer, config: Config, own: Tokenizer | None, corpora: Sequence[CorpusFiles]
 ) -> Tokenizer:
     """`own` is the tokenizer of the model that the run starts from."""
     kind, section = OBJECTIVES[config.objective.name], config.image_tokenizer
-    items, known = [catalogue(x, kind.layout) for x in corpora], own.medium if own else None
-    if MEDIA[kind.layout].medium == "audio":
+    items, known = [media_index(x, kind.layout) for x in corpora], own.medium if own else None
+    if schema_of(kind.layout).modality == "audio":
         if known and config.audio not in (None, known):
             raise UserError(f"audio: {config.model.path} has its own settings. Remove these.")
-        return tokenizer.with_medium(known or config.audio or Sounds())
+        return tokenizer.with_medium(known or config.audio or AudioFeatureConfig())
     files = {}
     if section.path:
         from pretrainer.model_io.load.vqgan import load_image_tokenizer
 
         files = load_image_tokenizer(section.path)
-    elif kind.coded and own and own.codebook and section == ImageTokenizerConfig():
+    elif kind.needs_image_tokenizer and own and own.codebook and section == ImageTokenizerConfig():
         files = {name: own.files[name] for name in (IMAGE_WEIGHTS, CODEBOOK)}
     codebook = tokenizer.with_medium(None, files).codebook
     fixed = codebook.patch_size if codebook else None
-    if isinstance(known, Pictures):
+    if isinstance(known, ImageProcessorConfig):
         pictures = _kept(config, known, fixed)
     else:
-        pictures = Pictures(patches=patches_for(config.image, _suitable_side(items), fixed))
+        pictures = ImageProcessorConfig(
+            patches=patches_for(config.image, _suitable_side(items), fixed)
+        )
         height, width = pictures.patches.size
-        if kind.keeps_shapes and height == width:
+        if kind.keeps_aspect_ratio and height == width:
             pictures = pictures.replace(edge=height, resample=BICUBIC)
     if codebook and codebook.channels != pictures.patches.channels:
         raise UserError(f"image.channels: the image tokenizer has {codebook.channels}. Set that.")
-    if kind.coded and not files:
+    if kind.needs_image_tokenizer and not files:
         from pretrainer.data.media.image_tokenizer import learn_image_tokenizer
         from pretrainer.parallel.device import pick_device
 

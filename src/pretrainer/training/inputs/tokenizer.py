@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import MEDIA
-from pretrainer.data.discovery.corpus_files import Located
+from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.preprocess.train_tokenizer import BOTH_SIDES, learn_tokenizer
+from pretrainer.data.schemas import schema_of
 from pretrainer.model_io.load.locate import resolve_run
-from pretrainer.model_io.load.pretrained import Saved
+from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.models.families.presets import FAMILIES, NEED_PAD
-from pretrainer.models.requirements import require_reads
+from pretrainer.models.requirements import require_modality
 from pretrainer.objectives.common.data_checks import require_one_side, translates
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.config import TokenizerConfig
@@ -34,14 +34,14 @@ def named_tokenizer(section: TokenizerConfig, key: str = "tokenizer") -> Tokeniz
     return configured_tokenizer(name, section, key)
 
 
-def _of_model(section: TokenizerConfig, base: Saved) -> Tokenizer:
+def _of_model(section: TokenizerConfig, base: PretrainedSource) -> Tokenizer:
     named, own = named_tokenizer(section), base.tokenizer(section.trust_remote_code)
     if (tokenizer := named or own) is None or not tokenizer.size:
         raise UserError(f"model.path: {base.name} has no tokenizer. Name it with tokenizer.path.")
-    if tokenizer.size > base.shape.vocab_size:
+    if tokenizer.size > base.arch.vocab_size:
         raise UserError(
             f"tokenizer.path: a vocabulary of {tokenizer.size:,} tokens does not fit the "
-            f"{base.shape.vocab_size:,} rows of {base.name}. Use the model's own tokenizer."
+            f"{base.arch.vocab_size:,} rows of {base.name}. Use the model's own tokenizer."
         )
     if named and own and not own.vocabulary.items() <= named.vocabulary.items():
         raise UserError(
@@ -54,12 +54,16 @@ def _of_model(section: TokenizerConfig, base: Saved) -> Tokenizer:
 
 
 def _one_side(
-    config: Config, key: str, base: Saved | None, corpora: Sequence[Located], sides: Sequence[int]
+    config: Config,
+    key: str,
+    base: PretrainedSource | None,
+    corpora: Sequence[CorpusFiles],
+    sides: Sequence[int],
 ) -> Tokenizer:
     section, kind = getattr(config, key), OBJECTIVES[config.objective.name]
     tokenizer = _of_model(section, base) if base else named_tokenizer(section, key)
     if tokenizer is None:
-        largest = min(largest_vocabulary(config), chosen(config.model.vocab_size, 2**31))
+        largest = min(largest_vocabulary(config), value_or(config.model.vocab_size, 2**31))
         family = config.model.family  # of our own, only Qwen2 has a tokenizer imposed on it
         pipeline = None if family in {"auto", *FAMILIES} - {"qwen2"} else required_pipeline(family)
         tokenizer = learn_tokenizer(
@@ -67,7 +71,9 @@ def _one_side(
         )
     loaded_size = tokenizer.size
     tokenizer = with_roles(tokenizer, section, key)
-    counts_from_pad = kind.frames and (base.shape if base else config.model).family in NEED_PAD
+    counts_from_pad = (
+        kind.adds_special_tokens and (base.arch if base else config.model).family in NEED_PAD
+    )
     tokenizer.require(
         [*kind.special_tokens, *["pad"] * counts_from_pad], config.objective.name, key
     )
@@ -85,7 +91,9 @@ def _one_side(
     return tokenizer
 
 
-def _for_text(config: Config, base: Saved | None, corpora: Sequence[Located]) -> Tokenizer:
+def _for_text(
+    config: Config, base: PretrainedSource | None, corpora: Sequence[CorpusFiles]
+) -> Tokenizer:
     name, apart = config.objective.name, config.target_tokenizer is not None
     if apart and not translates(OBJECTIVES[name]):
         raise UserError(f"target_tokenizer: {name} writes in the tokens that it reads. Remove it.")
@@ -98,7 +106,7 @@ def _for_text(config: Config, base: Saved | None, corpora: Sequence[Located]) ->
     require_one_side(
         OBJECTIVES[name], tokenizer, name, str(config.tokenizer.path or config.model.path)
     )
-    if chosen(config.model.vocab_size, tokenizer.size) < tokenizer.size:
+    if value_or(config.model.vocab_size, tokenizer.size) < tokenizer.size:
         raise UserError(
             f"model.vocab_size: {config.model.vocab_size} rows do not fit a vocabulary of "
             f"{tokenizer.size:,} tokens. Raise it or remove it."
@@ -106,17 +114,19 @@ def _for_text(config: Config, base: Saved | None, corpora: Sequence[Located]) ->
     return tokenizer
 
 
-def run_tokenizer(config: Config, base: Saved | None, corpora: Sequence[Located]) -> Tokenizer:
+def run_tokenizer(
+    config: Config, base: PretrainedSource | None, corpora: Sequence[CorpusFiles]
+) -> Tokenizer:
     name, kind = config.objective.name, OBJECTIVES[config.objective.name]
     require_used_sections(config)
     if base:
-        require_reads(base.shape.reads, kind.reads, name, f"model.path: {base.name}")
-    if kind.reads != "images":
+        require_modality(base.arch.modality, kind.modality, name, f"model.path: {base.name}")
+    if kind.modality != "images":
         tokenizer = _for_text(config, base, corpora)
     else:
         tokenizer = virtual()
         if config.tokenizer.replace(kind="auto") != TokenizerConfig() or config.target_tokenizer:
             notice(f"Warning: the tokenizer's keys have no effect, since {name} reads no text.")
-    if kind.layout not in MEDIA:
+    if not schema_of(kind.layout).is_media:
         return tokenizer.with_medium(None)
     return with_media(tokenizer, config, base.tokenizer() if base else None, corpora)

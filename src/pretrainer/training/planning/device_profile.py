@@ -21,7 +21,7 @@ from pretrainer.core.files import (
     write_record,
 )
 from pretrainer.nn.config import Matmul
-from pretrainer.nn.linear import available, product
+from pretrainer.nn.linear import available, raw_matmul
 from pretrainer.parallel.device import DTYPES, synchronize
 from pretrainer.training.config import Precision
 
@@ -79,7 +79,7 @@ def _measure_cpu(name: str) -> Machine:
 
     def three_products(backend: str, inputs: Tensor, weight: Tensor, grad: Tensor) -> None:
         for left, right in ((inputs, weight.T), (grad, weight), (grad.T, inputs)):
-            product(left, right, backend)
+            raw_matmul(left, right, backend)
 
     expected = _expected_matmul(name)
     backends = [kind for kind in dict.fromkeys((expected, "torch", "onednn")) if available(kind)]

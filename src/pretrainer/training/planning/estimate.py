@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import torch
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
-from pretrainer.models.build import outline
-from pretrainer.parallel.comm import Team
-from pretrainer.parallel.config import ParallelConfig, divisors, lay_out
+from pretrainer.models.build import build_on_meta
+from pretrainer.parallel.comm import Comm
+from pretrainer.parallel.config import ParallelConfig, build_parallel_dims, divisors
 from pretrainer.training.config import Config
 from pretrainer.training.planning import parallel_checks
 from pretrainer.training.planning.device_profile import Machine
@@ -28,7 +28,7 @@ SAFE = 0.92  # of a device's memory; its allocator wastes some
 CLEARLY = 1.15
 
 
-class _Imagined(Team):
+class _Imagined(Comm):
     def __init__(self, size: int) -> None:
         self.size = self.local_size = size
 
@@ -47,8 +47,8 @@ def cluster_hardware(config: Config, cluster: Cluster, ranks: int) -> Hardware:
             "flops": speeds,
         }
         precision, layout = (
-            chosen(config.train.precision, gpu.precision),
-            lay_out(config.parallel, ranks),
+            value_or(config.train.precision, gpu.precision),
+            build_parallel_dims(config.parallel, ranks),
         )
         memories = gpu.gigabytes * 2**30, HOST_MEMORY
         found = Hardware(torch.device("cuda"), Machine.parse(facts), precision, *memories, layout)
@@ -66,13 +66,13 @@ def cluster_hardware(config: Config, cluster: Cluster, ranks: int) -> Hardware:
 def _step_seconds(plan: Plan, hardware: Hardware, work: Any, per_node: int) -> float:
     """Products, the pipeline's bubble, and the traffic that computing does not hide."""
     train: Any = plan.config.train
-    shape, layout, own = plan.shape, hardware.layout, -(-train.batch_size // hardware.layout.data)
+    arch, layout, own = plan.arch, hardware.dims, -(-train.batch_size // hardware.dims.dp)
     rounds = -(-own // train.micro_batch_size)
-    seconds = train.batch_size * hardware.seconds_for(shape, work)
+    seconds = train.batch_size * hardware.seconds_for(arch, work)
     seconds *= 4 / 3 if train.activation_checkpointing else 1
     if hardware.device.type == "cuda":
-        footprint = hardware.footprint(plan.config, shape)
-        weights = footprint.gradients * layout.shards
+        footprint = hardware.footprint(plan.config, arch)
+        weights = footprint.gradients * layout.dp_shard
 
         def moving(size: float, ranks: int, stride: int) -> float:
             """A ring that spans machines uses the network cards of all its GPUs."""
@@ -80,34 +80,34 @@ def _step_seconds(plan: Plan, hardware: Hardware, work: Any, per_node: int) -> f
             speed = WITHIN_NODE if ranks <= near else min(WITHIN_NODE, near * BETWEEN_NODES)
             return size * (ranks - 1) / ranks / speed
 
-        gathering = rounds * moving(2 * weights, layout.shards, layout.tensor)
+        gathering = rounds * moving(2 * weights, layout.dp_shard, layout.tp)
         seconds = max(seconds, gathering) + 0.1 * min(seconds, gathering)
-        states = 16 * own * work.tokens * shape.width * shape.layers / layout.pipeline
-        seconds += moving(states, layout.tensor, 1)
-        seconds += moving(2 * footprint.gradients, layout.replicas, layout.shards * layout.tensor)
+        states = 16 * own * work.tokens * arch.hidden_size * arch.layers / layout.pp
+        seconds += moving(states, layout.tp, 1)
+        seconds += moving(2 * footprint.gradients, layout.dp_replicate, layout.dp_shard * layout.tp)
         seconds += layout.offload * 3 * rounds * footprint.gradients / BETWEEN_NODES
-    return seconds * (1 + (layout.pipeline - 1) / rounds)
+    return seconds * (1 + (layout.pp - 1) / rounds)
 
 
 def _forecast(config: Config, sketch: Any, hardware: Hardware, per_node: int) -> dict[str, Any]:
-    parallel_checks.require_config(config, hardware.layout.ranks, new=True)
+    parallel_checks.require_config(config, hardware.dims.world_size, new=True)
     plan = make_plan(config, sketch, hardware)
-    config, shape, hardware = plan.config, plan.shape, hardware.laid_out(config, plan.shape)
+    config, arch, hardware = plan.config, plan.arch, hardware.laid_out(config, plan.arch)
     train: Any = config.train
-    batches, footprint = sketch.batches(config), hardware.footprint(config, shape)
-    background = hardware.saves_in_background(config, shape)
+    batches, footprint = sketch.batches(config), hardware.footprint(config, arch)
+    background = hardware.saves_in_background(config, arch)
     micro, recompute = train.micro_batch_size, train.activation_checkpointing
-    accumulates = train.batch_size > micro * hardware.layout.data
+    accumulates = train.batch_size > micro * hardware.dims.dp
     memory = footprint.peak(micro, batches.longest, recompute, accumulates, background)
     each = _step_seconds(plan, hardware, batches.work, per_node)
     return {
-        "model": shape.summary,
-        "parameters": shape,
-        "vocab_size": shape.vocab_size,
+        "model": arch.summary,
+        "parameters": arch,
+        "vocab_size": arch.vocab_size,
         "device": hardware.machine.name,
-        "ranks": hardware.layout.ranks,
-        "layout": asdict(hardware.layout),
-        "layout_text": str(hardware.layout),
+        "ranks": hardware.dims.world_size,
+        "layout": hardware.dims.as_config_keys(),
+        "layout_text": str(hardware.dims),
         "precision": hardware.precision,
         "optimizer": config.optim.name,
         "seq_len": config.data.seq_len,
@@ -118,7 +118,7 @@ def _forecast(config: Config, sketch: Any, hardware: Hardware, per_node: int) ->
         "memory_per_device": round(sum(memory.values())),
         "device_memory": round(hardware.memory),
         "fits": sum(memory.values()) <= SAFE * hardware.memory
-        and footprint.state * hardware.layout.offload <= SAFE * hardware.host_memory,
+        and footprint.state * hardware.dims.offload <= SAFE * hardware.host_memory,
         "checkpoint_bytes": round(footprint.checkpoint),
         "seconds": each * train.steps,
         "tokens_per_second": train.batch_size * batches.work.tokens / each,
@@ -143,10 +143,10 @@ def _suggestion(
 ) -> dict[str, Any] | None:
     """A more involved layout must promise clearly more than a simpler one that fits."""
     best: dict[str, Any] | None = None
-    ranks = hardware.layout.ranks
+    ranks = hardware.dims.world_size
     for parallel in _candidates(ranks, per_node):
         with suppress(UserError):
-            placed = replace(hardware, layout=lay_out(parallel, ranks))
+            placed = replace(hardware, dims=build_parallel_dims(parallel, ranks))
             found = _forecast(config.replace(parallel=parallel), sketch, placed, per_node)
             if found["fits"] and found["tokens_per_second"] > CLEARLY * (best or {}).get(
                 "tokens_per_second", 0
@@ -160,10 +160,13 @@ def _suggestion(
     return best
 
 
-def forecast(config: Config, cluster: Cluster) -> dict[str, Any]:
+def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
     sketch = Sketch(config)
     hardware = cluster_hardware(config, cluster, cluster.devices or config.parallel.processes)
     result = _forecast(config, sketch, hardware, cluster.per_node)
     with muted(True):  # each candidate would repeat the config's warnings
         suggested = _suggestion(config, sketch, hardware, cluster.per_node)
-    return result | {"parameters": outline(result["parameters"]).size, "suggested": suggested}
+    return result | {
+        "parameters": build_on_meta(result["parameters"]).num_parameters,
+        "suggested": suggested,
+    }

@@ -6,12 +6,13 @@ from typing import Self
 
 import torch
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import byte_size, quantity
 from pretrainer.core.errors import UserError
-from pretrainer.nn.config import Architecture, Workload
-from pretrainer.objectives.batch_sampler import Batches
-from pretrainer.parallel.config import RankLayout, divisors, lay_out
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.costs import Workload, count_flops, count_parameters
+from pretrainer.objectives.batch_sampler import BatchSampler
+from pretrainer.parallel.config import ParallelDims, build_parallel_dims, divisors
 from pretrainer.training.config import Config
 from pretrainer.training.planning.device_profile import Machine
 from pretrainer.training.planning.gpu_specs import stated_flops
@@ -39,38 +40,38 @@ class Hardware:
     precision: str
     memory: float  # of the device, or this rank's share of it
     host_memory: float  # this rank's share
-    layout: RankLayout = field(default_factory=RankLayout)
+    dims: ParallelDims = field(default_factory=ParallelDims)
     native: bool = False  # whether every rank has the kernels in C, in this precision
 
     @property
     def name(self) -> str:
         """A run keeps its choices of speed while this stays the same."""
-        return self.machine.name + (f"; {self.layout}" if self.layout != RankLayout() else "")
+        return self.machine.name + (f"; {self.dims}" if self.dims != ParallelDims() else "")
 
-    def seconds_for(self, shape: Architecture, work: Workload) -> float:
+    def seconds_for(self, arch: Architecture, work: Workload) -> float:
         """A rough time for one example. A budget in minutes is then timed on real steps."""
         if self.device.type == "cpu":
             share = 0.6 if self.precision == "fp32" else 0.35
         else:
-            share = 0.45 * min(1, shape.width / 1024)  # narrow products leave a GPU idle
-        return shape.flops(work) / (share * self.machine.peak(self.precision) * self.layout.ranks)
-
-    def holds(self, shape: Architecture) -> bool:
-        return 16 * shape.weights <= 0.6 * self.memory * self.layout.ranks
-
-    def laid_out(self, config: Config, shape: Architecture) -> Self:
-        """Settle `parallel.shard=auto`, now that the model is known."""
-        layout = self.layout
-        large = (
-            16 * shape.weights / (layout.tensor * layout.pipeline) > WORTH_SHARDING * self.memory
+            share = 0.45 * min(1, arch.hidden_size / 1024)  # narrow products leave a GPU idle
+        return count_flops(arch, work) / (
+            share * self.machine.peak(self.precision) * self.dims.world_size
         )
-        return replace(self, layout=lay_out(config.parallel, layout.ranks, large))
 
-    def footprint(self, config: Config, shape: Architecture) -> Footprint:
+    def holds(self, arch: Architecture) -> bool:
+        return 16 * count_parameters(arch) <= 0.6 * self.memory * self.dims.world_size
+
+    def laid_out(self, config: Config, arch: Architecture) -> Self:
+        """Settle `parallel.shard=auto`, now that the model is known."""
+        layout = self.dims
+        large = 16 * count_parameters(arch) / (layout.tp * layout.pp) > WORTH_SHARDING * self.memory
+        return replace(self, dims=build_parallel_dims(config.parallel, layout.world_size, large))
+
+    def footprint(self, config: Config, arch: Architecture) -> Footprint:
         cpu, compiled = self.device.type == "cpu", config.train.compile is True
-        native = self.native and not shape.foreign
+        native = self.native and not arch.hf_model
         optimizer = str(config.optim.name)
-        return Footprint(shape, self.layout, optimizer, self.precision, cpu, compiled, native)
+        return Footprint(arch, self.dims, optimizer, self.precision, cpu, compiled, native)
 
     def peak_flops(self) -> tuple[float, str]:
         """Return the FLOP/s of one rank that MFU is a share of, and where that figure is from."""
@@ -82,47 +83,51 @@ class Hardware:
 
     def micro_batch(self, config: Config, most: float) -> int:
         """Return the user's micro-batch size, or one of up to `most` that splits a step evenly."""
-        train, stages = config.train, self.layout.pipeline
-        own = -(-int(train.batch_size) // self.layout.data)
+        train, stages = config.train, self.dims.pp
+        own = -(-int(train.batch_size) // self.dims.dp)
         if stages > 1:  # equal ones, and enough of them to keep the stages busy
-            most = chosen(train.micro_batch_size, min(most, own / (4 * stages)))
+            most = value_or(train.micro_batch_size, min(most, own / (4 * stages)))
             return max(n for n in divisors(own) if n == 1 or n <= min(most, own / stages))
         even = max(n for n in divisors(own) if n == 1 or n <= most)
         return min(
-            own, chosen(train.micro_batch_size, even if even >= min(most, own) / 2 else int(most))
+            own, value_or(train.micro_batch_size, even if even >= min(most, own) / 2 else int(most))
         )
 
-    def _worth_compiling(self, config: Config, shape: Architecture, batches: Batches) -> bool:
-        if self.device.type == "mps" or shape.encoder != "transformer":
+    def _worth_compiling(self, config: Config, arch: Architecture, batches: BatchSampler) -> bool:
+        if self.device.type == "mps" or arch.encoder != "transformer":
             return False
-        if shape.foreign:  # nobody knows whether it compiles
+        if arch.hf_model:  # nobody knows whether it compiles
             return False
-        if self.device.type == "cpu" and "relative" in shape.positions:
+        if self.device.type == "cpu" and "relative" in arch.positions.kinds:
             return False  # its backward pass compiles badly
         if self.native and self.precision == "fp32":
             return False  # little is left to fuse
         train, work = config.train, batches.work
-        seconds = (train.steps or 0) * int(train.batch_size) * self.seconds_for(shape, work)
+        seconds = (train.steps or 0) * int(train.batch_size) * self.seconds_for(arch, work)
         filled = work.tokens >= COMPILE_FILL * batches.longest
         return filled and seconds >= COMPILE_FROM[self.precision]
 
-    def choose_speed(self, config: Config, shape: Architecture, batches: Batches) -> Config:
+    def choose_speed(self, config: Config, arch: Architecture, batches: BatchSampler) -> Config:
         """Fill in the keys that change speed and rounding, but not the result."""
-        compiled = chosen(config.train.compile, self._worth_compiling(config, shape, batches))
+        compiled = value_or(config.train.compile, self._worth_compiling(config, arch, batches))
         train, longest = config.train.replace(compile=compiled), batches.longest
-        footprint = self.footprint(config.replace(train=train), shape)
+        footprint = self.footprint(config.replace(train=train), arch)
 
         def examples_that_fit(recompute: bool) -> float:
-            room = USABLE_MEMORY * self.memory - footprint.resting - footprint.passing(recompute)
+            room = (
+                USABLE_MEMORY * self.memory
+                - footprint.static
+                - footprint.forward_buffers(recompute)
+            )
             return room / footprint.activations(1, longest, recompute)
 
-        too_large = examples_that_fit(False) < chosen(train.micro_batch_size, 1)
-        recompute = chosen(train.activation_checkpointing, too_large)
+        too_large = examples_that_fit(False) < value_or(train.micro_batch_size, 1)
+        recompute = value_or(train.activation_checkpointing, too_large)
         tokens: float = GPU_MICRO_TOKENS
         if footprint.cpu:
             fitting = CPU_ACTIVATIONS / footprint.activations(1, 1, recompute)
             tokens = min(max(fitting, CPU_MICRO_TOKENS[0]), CPU_MICRO_TOKENS[1])
-        if batches.objective.compares:  # in several parts, each would go forward twice
+        if batches.objective.is_contrastive:  # in several parts, each would go forward twice
             tokens = math.inf
         most = min(tokens / batches.work.tokens, examples_that_fit(recompute)) // 1
         size = self.micro_batch(config, most)
@@ -130,19 +135,19 @@ class Hardware:
             train=train.replace(micro_batch_size=size, activation_checkpointing=recompute)
         )
 
-    def saves_in_background(self, config: Config, shape: Architecture) -> bool:
-        footprint = self.footprint(config, shape)
-        taken = footprint.state if footprint.cpu or self.layout.offload else 0
+    def saves_in_background(self, config: Config, arch: Architecture) -> bool:
+        footprint = self.footprint(config, arch)
+        taken = footprint.state if footprint.cpu or self.dims.offload else 0
         fits = taken + footprint.snapshot < 0.5 * self.host_memory
-        return chosen(
+        return value_or(
             config.checkpoint.background, fits and footprint.checkpoint >= BACKGROUND_FROM
         )
 
-    def require_memory(self, config: Config, shape: Architecture) -> None:
-        offload, ranks = self.layout.offload, self.layout.ranks
+    def require_memory(self, config: Config, arch: Architecture) -> None:
+        offload, ranks = self.dims.offload, self.dims.world_size
         memory, needed = (
             self.host_memory if offload else self.memory,
-            self.footprint(config, shape).state,
+            self.footprint(config, arch).state,
         )
         if needed > memory:
             where = (
@@ -150,7 +155,7 @@ class Hardware:
             )
             more = "more ranks with parallel.shard=true, or " * (self.device.type == "cuda")
             raise UserError(
-                f"model: {quantity(shape.weights)} parameters need at least {byte_size(needed)} to "
+                f"model: {quantity(count_parameters(arch))} parameters need at least {byte_size(needed)} to "
                 f"train, and {where} has {byte_size(memory)}. "
                 f"Choose {more}a smaller model.size, model.layers or model.width."
             )

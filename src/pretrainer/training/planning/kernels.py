@@ -3,17 +3,18 @@
 import torch
 
 from pretrainer.core.console import notice
-from pretrainer.nn.config import Architecture, Kernels
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import Kernels
 from pretrainer.nn.linear import available
 from pretrainer.training.config import Config
 from pretrainer.training.planning.device_profile import device_name
 from pretrainer.training.planning.hardware import Hardware
-from pretrainer.training.run_dir.manifest import RunRecord
+from pretrainer.training.run_dir.manifest import RunManifest
 
 LONGEST_PRODUCTS = 1024  # beyond this length attention needs the linear memory of PyTorch's kernel
 
 
-def is_deterministic(config: Config, device: torch.device, record: RunRecord | None) -> bool:
+def is_deterministic(config: Config, device: torch.device, record: RunManifest | None) -> bool:
     """Resolve `train.deterministic`. A run that resumes on the same kind of device keeps its own.
 
     On CUDA, determinism rules out cuDNN's attention and slows FlashAttention's backward pass.
@@ -25,7 +26,7 @@ def is_deterministic(config: Config, device: torch.device, record: RunRecord | N
     return device.type != "cuda"
 
 
-def backends(hardware: Hardware, record: RunRecord | None) -> tuple[str, bool]:
+def backends(hardware: Hardware, record: RunManifest | None) -> tuple[str, bool]:
     """Return what multiplies matrices, and whether the other kernels in C are used."""
     matmul, native = str(hardware.machine.matmul), hardware.native
     if record and record.device == hardware.name:
@@ -35,23 +36,23 @@ def backends(hardware: Hardware, record: RunRecord | None) -> tuple[str, bool]:
     return matmul if available(matmul) else "torch", native and hardware.native
 
 
-def _attention(config: Config, shape: Architecture, device: str, isolated: bool) -> str:
+def _attention(config: Config, arch: Architecture, device: str, isolated: bool) -> str:
     compiled, length = config.train.compile is True, int(config.data.seq_len)
-    unfused = shape.dropout or "relative" in shape.positions  # the CPU's kernel takes neither
+    unfused = arch.dropout or "relative" in arch.positions.kinds  # the CPU's kernel takes neither
     if (compiled or unfused) and device == "cpu" and length <= LONGEST_PRODUCTS:
         return "products"
-    plain = not (shape.dropout or shape.biased or shape.residual_attention)
-    plain &= not shape.window or shape.window >= length
+    plain = not (arch.dropout or arch.positions.has_attention_bias or arch.attention.residual)
+    plain &= not arch.attention.sliding_window or arch.attention.sliding_window >= length
     return "flex" if compiled and device == "cuda" and isolated and plain else "sdpa"
 
 
 def choose_kernels(
-    config: Config, shape: Architecture, device: str, matmul: str, native: bool, isolated: bool
+    config: Config, arch: Architecture, device: str, matmul: str, native: bool, isolated: bool
 ) -> Kernels:
     return Kernels.parse(
         {
             "matmul": matmul if config.train.precision == "fp32" else "torch",
-            "attention": "native" if native else _attention(config, shape, device, isolated),
+            "attention": "native" if native else _attention(config, arch, device, isolated),
             "native": native,
             "loss": "chunked",
             "compile": config.train.compile is True,

@@ -8,33 +8,34 @@ from typing import Any, Self
 
 import torch
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.storage import is_remote
-from pretrainer.data.config import TASK_LAYOUTS, Corpus
+from pretrainer.data.config import Corpus
+from pretrainer.data.schemas import schema_of
+from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust, compose, repositioned
 from pretrainer.models.document_isolation import can_isolate
-from pretrainer.models.families.presets import SIZES
-from pretrainer.nn.config import Architecture
+from pretrainer.models.families.presets import MODEL_SIZES
 from pretrainer.nn.native import library
-from pretrainer.objectives.batch_sampler import Batches
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.common.data_checks import for_corpora
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.lm import LanguageModeling
-from pretrainer.parallel.comm import ALONE, Team
-from pretrainer.parallel.config import lay_out
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
+from pretrainer.parallel.config import build_parallel_dims
 from pretrainer.parallel.device import DTYPES, pick_device, total_memory
 from pretrainer.tasks.base import Task
 from pretrainer.training.config import Config, TrainConfig
-from pretrainer.training.inputs.corpora import Inputs
+from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning import parallel_checks, scaling_rules
 from pretrainer.training.planning.device_profile import Machine, profile
 from pretrainer.training.planning.hardware import Hardware
 
 DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
-FEWEST_COMPARED = 32
+MIN_COMPARED = 32
 
 
 def most_epochs(config: Config) -> int:
@@ -46,14 +47,14 @@ class Plan:
     """A resolved config. While `minutes` is set, `train.steps` is an estimate yet to be timed."""
 
     config: Config
-    shape: Architecture
+    arch: Architecture
     minutes: float | None = None
     most_steps: float = math.inf
 
     def plain(self) -> list[Any]:
         return [
             self.config.plain(),
-            self.shape.model_dump(mode="json"),
+            self.arch.model_dump(mode="json"),
             self.minutes,
             self.most_steps,
         ]
@@ -72,26 +73,28 @@ class Plan:
                 "memorise this little text. Add data, or set train.epochs to insist."
             )
         train = self.config.train.with_steps(steps)
-        return type(self)(self.config.replace(train=train), self.shape)
+        return type(self)(self.config.replace(train=train), self.arch)
 
 
-def find_hardware(config: Config, team: Team = ALONE) -> Hardware:
+def find_hardware(config: Config, comm: Comm = SINGLE_PROCESS) -> Hardware:
     """Every rank goes by what the first one finds, so that all choose alike."""
     device, cpu = pick_device(config.train.device, "train.device"), torch.device("cpu")
-    machine, memory, host = team.from_leader(
+    machine, memory, host = comm.broadcast_object(
         lambda: [
             profile(device).model_dump(),
-            total_memory(device) / (team.local_size if device == cpu else 1),
-            total_memory(cpu) / team.local_size,
+            total_memory(device) / (comm.local_size if device == cpu else 1),
+            total_memory(cpu) / comm.local_size,
         ]
     )
-    machine, layout = Machine.parse(machine), lay_out(config.parallel, team.size)
-    precision = chosen(config.train.precision, machine.precision)
+    machine, layout = Machine.parse(machine), build_parallel_dims(config.parallel, comm.size)
+    precision = value_or(config.train.precision, machine.precision)
     native = device == cpu and all(map(library.available, (torch.float32, DTYPES[precision])))
-    return Hardware(device, machine, precision, memory, host, layout, all(team.gather(native)))
+    return Hardware(
+        device, machine, precision, memory, host, layout, all(comm.all_gather_object(native))
+    )
 
 
-def budget_steps(train: TrainConfig, batch_size: int, batches: Batches) -> int | None:
+def budget_steps(train: TrainConfig, batch_size: int, batches: BatchSampler) -> int | None:
     """Return the steps of a budget that is not in minutes, rounded up."""
     if train.tokens:
         return math.ceil(train.tokens / (batch_size * batches.work.tokens))
@@ -101,71 +104,73 @@ def budget_steps(train: TrainConfig, batch_size: int, batches: Batches) -> int |
 class _Sizer:
     """Answers, for a candidate model, what its examples are like and how many tokens it gets."""
 
-    def __init__(self, config: Config, inputs: Inputs, hardware: Hardware) -> None:
+    def __init__(self, config: Config, inputs: PreparedData, hardware: Hardware) -> None:
         self.config, self.inputs, self.hardware = config, inputs, hardware
         self.kind = for_corpora(OBJECTIVES[config.objective.name], config.data)
         # An objective may scan every record for this.
         self._auto_seq_len = cache(lambda usual: self.kind.auto_seq_len(usual, inputs.records))
-        self._by_length: dict[int, Batches] = {}
+        self._by_length: dict[int, BatchSampler] = {}
         self.minutes = config.train.minutes
         if not config.train.budget:
             self.minutes = DEFAULT_MINUTES[hardware.device.type]
 
-    def batches(self, width: int) -> Batches:
+    def batches(self, width: int) -> BatchSampler:
         config, base = self.config, self.inputs.base
         usual = scaling_rules.auto_seq_len(width)
         if base:  # a longer context is learnt on longer examples
             scaling = config.model.rope_scaling
-            reach = repositioned(config.model, base.shape).max_positions
+            reach = repositioned(config.model, base.arch).max_positions
             usual = min(reach, round(base.seq_len * scaling.factor)) if scaling else base.seq_len
-            if self.kind.keeps_whole or self.kind.layout == "transcribed":  # records must fit
+            if (
+                self.kind.keeps_records_whole or self.kind.layout == "transcribed"
+            ):  # records must fit
                 usual = max(usual, min(reach, self._auto_seq_len(2)))
-            if self.kind.layout in TASK_LAYOUTS:
+            if schema_of(self.kind.layout).is_task:
                 usual = min(reach, self._auto_seq_len(2))
             earlier = base.training.get("objective", {}).get("name")
-            if self.kind.coded and earlier != config.objective.name:
+            if self.kind.needs_image_tokenizer and earlier != config.objective.name:
                 usual = self._auto_seq_len(2)  # the codes need the rest of its positions
-        seq_len = chosen(config.data.seq_len, usual if base else self._auto_seq_len(usual))
+        seq_len = value_or(config.data.seq_len, usual if base else self._auto_seq_len(usual))
         if seq_len not in self._by_length:
             data, train = config.data.replace(seq_len=seq_len), config.train.replace(batch_size=1)
             self._by_length[seq_len] = self.inputs.batches(config.replace(data=data, train=train))
         return self._by_length[seq_len]
 
-    def epoch(self, shape: Architecture) -> float:
-        batches = self.batches(shape.width)
+    def epoch(self, arch: Architecture) -> float:
+        batches = self.batches(arch.hidden_size)
         return batches.examples * batches.work.tokens
 
-    def tokens_in_time(self, shape: Architecture) -> float:
-        work = self.batches(shape.width).work
-        return 60 * (self.minutes or 0) * work.tokens / self.hardware.seconds_for(shape, work)
+    def tokens_in_time(self, arch: Architecture) -> float:
+        work = self.batches(arch.hidden_size).work
+        return 60 * (self.minutes or 0) * work.tokens / self.hardware.seconds_for(arch, work)
 
-    def tokens(self, shape: Architecture) -> float:
+    def tokens(self, arch: Architecture) -> float:
         train = self.config.train
         if train.steps:
-            return train.steps * self.batch_size(shape) * self.batches(shape.width).work.tokens
+            return train.steps * self.batch_size(arch) * self.batches(arch.hidden_size).work.tokens
         if self.minutes:
-            most = math.inf if train.minutes else self.kind.epochs * self.epoch(shape)
-            return min(self.tokens_in_time(shape), most)
-        return train.tokens or (train.epochs or 0) * self.epoch(shape)
+            most = math.inf if train.minutes else self.kind.epochs * self.epoch(arch)
+            return min(self.tokens_in_time(arch), most)
+        return train.tokens or (train.epochs or 0) * self.epoch(arch)
 
-    def fresh_tokens(self, shape: Architecture) -> float:
+    def fresh_tokens(self, arch: Architecture) -> float:
         """The tokens of the budget that come before the corpus is worn out."""
-        return min(self.tokens(shape), most_epochs(self.config) * self.epoch(shape))
+        return min(self.tokens(arch), most_epochs(self.config) * self.epoch(arch))
 
-    def best_batch_size(self, shape: Architecture) -> int:
-        train, length = self.config.train, self.batches(shape.width).work.tokens
+    def best_batch_size(self, arch: Architecture) -> int:
+        train, length = self.config.train, self.batches(arch.hidden_size).work.tokens
         count = self.fresh_tokens if self.shortens else self.tokens
-        tokens = None if train.steps else count(shape)
-        usual = scaling_rules.auto_batch_size(tokens, train.steps, shape.width, length)
+        tokens = None if train.steps else count(arch)
+        usual = scaling_rules.auto_batch_size(tokens, train.steps, arch.hidden_size, length)
         if issubclass(self.kind, Task) and self.inputs.base:
             usual = self.kind.tuning_batch
-        if self.kind.compares and train.batch_size == 1:
+        if self.kind.is_contrastive and train.batch_size == 1:
             raise UserError("train.batch_size: one example has none to contrast with. Raise it.")
-        return chosen(train.batch_size, max(usual, FEWEST_COMPARED * self.kind.compares))
+        return value_or(train.batch_size, max(usual, MIN_COMPARED * self.kind.is_contrastive))
 
-    def batch_size(self, shape: Architecture) -> int:
-        fitted = parallel_checks.fitted_batch(self.best_batch_size(shape), self.hardware.layout)
-        return chosen(self.config.train.batch_size, fitted)
+    def batch_size(self, arch: Architecture) -> int:
+        fitted = parallel_checks.fitted_batch(self.best_batch_size(arch), self.hardware.dims)
+        return value_or(self.config.train.batch_size, fitted)
 
     @property
     def shortens(self) -> bool:
@@ -174,20 +179,23 @@ class _Sizer:
         sized = model.path or (model.size, model.layers, model.width) != ("auto",) * 3
         return bool(self.minutes) and not sized
 
-    def shape(self) -> Architecture:
+    def architecture(self) -> Architecture:
         model, base, name = self.config.model, self.inputs.base, self.config.objective.name
         if base:
-            needs = self.batches(base.shape.width).objective.needs(name)
-            return adjust(model, needs, base.shape, self.inputs.known_tokens)
+            needs = self.batches(base.arch.hidden_size).objective.needs(name)
+            return adjust(model, needs, base.arch, self.inputs.known_tokens)
 
         def build(layers: int, width: int) -> Architecture:
-            needs = self.batches(chosen(model.width, width)).objective.needs(name)
+            needs = self.batches(value_or(model.width, width)).objective.needs(name)
             return compose(model, needs, layers, width)
 
         if model.size != "auto":
-            if "auto" not in (given := (model.layers, model.width)) and given != SIZES[model.size]:
+            if (
+                "auto" not in (given := (model.layers, model.width))
+                and given != MODEL_SIZES[model.size]
+            ):
                 notice("Warning: model.size is unused, since model.layers and width override it.")
-            return build(*SIZES[model.size])
+            return build(*MODEL_SIZES[model.size])
         if model.width != "auto":  # keep the ladder's proportions
             width = model.width
             return build(
@@ -232,7 +240,7 @@ def _with_task_defaults(config: Config) -> Config:
     if config.model.path and optim.name != "muon":
         usual = {"schedule": "linear", "weight_decay": 0.01}
         usual |= {} if optim.name == "adafactor" else {"betas": (0.9, 0.999)}
-        optim = optim.replace(**{key: chosen(getattr(optim, key), x) for key, x in usual.items()})
+        optim = optim.replace(**{key: value_or(getattr(optim, key), x) for key, x in usual.items()})
     return config.replace(train=train, optim=optim)
 
 
@@ -240,46 +248,46 @@ def _with_isolation(config: Config, isolate: bool) -> Config:
     return config.replace(data=config.data.replace(isolate_documents=isolate))
 
 
-def _isolates_by_default(sizer: _Sizer, shape: Architecture) -> bool:
+def _isolates_by_default(sizer: _Sizer, arch: Architecture) -> bool:
     """A run that goes on from one without isolation keeps to the examples of that one."""
-    config, objective = sizer.config, sizer.batches(shape.width).objective
+    config, objective = sizer.config, sizer.batches(arch.hidden_size).objective
     if config.train.take_over or config.data.version == 1:
         return False
     packs = isinstance(objective, LanguageModeling) and objective.options.full_sentences
-    return packs and can_isolate(shape)
+    return packs and can_isolate(arch)
 
 
-def make_plan(config: Config, inputs: Inputs, hardware: Hardware) -> Plan:
+def make_plan(config: Config, inputs: PreparedData, hardware: Hardware) -> Plan:
     config = _with_task_defaults(inputs.with_options(config))
     sizer = _Sizer(config, inputs, hardware)
-    shape = sizer.shape()
+    arch = sizer.architecture()
     if config.data.isolate_documents == "auto":
-        config = _with_isolation(config, _isolates_by_default(sizer, shape))
+        config = _with_isolation(config, _isolates_by_default(sizer, arch))
         sizer = _Sizer(config, inputs, hardware)
-    hardware = hardware.laid_out(config, shape)
-    parallel_checks.require_shape(shape, hardware.layout)
-    batches, batch_size = sizer.batches(shape.width), sizer.batch_size(shape)
-    if batch_size != (best := sizer.best_batch_size(shape)):
+    hardware = hardware.laid_out(config, arch)
+    parallel_checks.require_shape(arch, hardware.dims)
+    batches, batch_size = sizer.batches(arch.hidden_size), sizer.batch_size(arch)
+    if batch_size != (best := sizer.best_batch_size(arch)):
         notice(f"The batch is {batch_size}, to suit the ranks; one process would take {best}.")
     train, minutes = config.train, sizer.minutes
-    if not train.budget and sizer.tokens(shape) < sizer.tokens_in_time(shape):
+    if not train.budget and sizer.tokens(arch) < sizer.tokens_in_time(arch):
         train, minutes = train.replace(epochs=sizer.kind.epochs), None
     most = most_epochs(config) * batches.examples / batch_size if sizer.shortens else math.inf
-    estimate = math.ceil(min(sizer.tokens(shape) / (batch_size * batches.work.tokens), most))
+    estimate = math.ceil(min(sizer.tokens(arch) / (batch_size * batches.work.tokens), most))
     steps = budget_steps(train, batch_size, batches) or estimate
     resolved = portable(config).replace(
         optim=scaling_rules.auto_optim(
             config.optim,
-            shape,
+            arch,
             steps,
-            sizer.kind.continued_rate * bool(inputs.base),
+            sizer.kind.pretrained_lr_factor * bool(inputs.base),
             issubclass(sizer.kind, Task),
         ),
         train=train.with_steps(steps).replace(batch_size=batch_size, precision=hardware.precision),
     )
     resolved = resolved.replace(
         data=resolved.data.replace(seq_len=batches.objective.seq_len),
-        model=resolved.model.resolved(shape),
+        model=resolved.model.resolved(arch),
         tokenizer=resolved.tokenizer.replace(vocab_size=inputs.tokenizer.size or "auto"),
     )
-    return Plan(hardware.choose_speed(resolved, shape, batches), shape, minutes, most)
+    return Plan(hardware.choose_speed(resolved, arch, batches), arch, minutes, most)

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
-from pretrainer.core.config import chosen
-from pretrainer.nn.config import Architecture
+from pretrainer.core.config import value_or
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.costs import count_block_parameters
 from pretrainer.optim.config import OptimConfig
 from pretrainer.training.config import Config
 
@@ -29,18 +30,18 @@ def largest_vocabulary(config: Config) -> int:
     train = config.train
     if train.epochs:
         return 2**15
-    per_step = chosen(train.batch_size, 64) * chosen(config.data.seq_len, 512)
+    per_step = value_or(train.batch_size, 64) * value_or(config.data.seq_len, 512)
     tokens = train.tokens or (train.steps or 0) * per_step or (train.minutes or 0) * 1e6
     return 2**13 if tokens < 1e8 else 2**14 if tokens < 1e9 else 2**15
 
 
-def tokens_wanted(shape: Architecture) -> float:
+def tokens_wanted(arch: Architecture) -> float:
     """Return the tokens from which a model is worth its cost.
 
     Large models want 20 per weight of their blocks (Hoffmann et al., 2022). Small ones want
     fewer, because so much of their work and their knowledge is in the vocabulary's tables.
     """
-    weights = shape.block_weights
+    weights = count_block_parameters(arch)
     return weights * min(20, 7 * (weights / 4e5) ** 0.2)
 
 
@@ -52,11 +53,11 @@ def pick_shape(
     """Return the largest rung that the budget, the corpus and the memory can all feed."""
     best = build(*LADDER[0])
     for rung in LADDER[1:]:
-        shape = build(*rung)
-        if not fits(shape) or 8 * tokens_for(shape) < tokens_wanted(shape):
+        arch = build(*rung)
+        if not fits(arch) or 8 * tokens_for(arch) < tokens_wanted(arch):
             break
-        if tokens_for(shape) >= tokens_wanted(shape):
-            best = shape
+        if tokens_for(arch) >= tokens_wanted(arch):
+            best = arch
     return best
 
 
@@ -77,31 +78,31 @@ def auto_batch_size(tokens: float | None, steps: int | None, width: int, length:
 
 
 def auto_optim(
-    config: OptimConfig, shape: Architecture, steps: int, continued: float, task: bool = False
+    config: OptimConfig, arch: Architecture, steps: int, continued: float, task: bool = False
 ) -> OptimConfig:
     """`continued` is 0 for a new model, and else the objective's multiple of the usual rate."""
-    name = chosen(config.name, "adamw" if continued else "muon")
+    name = value_or(config.name, "adamw" if continued else "muon")
     # Under post-norm, a few large steps drown the tokens, and the model predicts frequencies.
-    fragile = shape.norm_position == "post"
+    fragile = arch.norm.position == "post"
     if continued:
-        rate = min(3e-4, 1e-4 * 768 / shape.width) * continued
+        rate = min(3e-4, 1e-4 * 768 / arch.hidden_size) * continued
         if task:  # in its few steps, a narrow model would hardly move
-            rate = min(1e-3, rate * max(1, 320 / shape.width) ** 2)
-        rate *= PARTIAL_RATES[shape.trainable]
+            rate = min(1e-3, rate * max(1, 320 / arch.hidden_size) ** 2)
+        rate *= PARTIAL_RATES[arch.finetuning.trainable]
     elif name == "muon":
-        rate = 0.008 * math.sqrt(128 / shape.width) * min(1, (1000 / steps) ** 0.25)
+        rate = 0.008 * math.sqrt(128 / arch.hidden_size) * min(1, (1000 / steps) ** 0.25)
         rate /= 1 + fragile
     else:
-        rate = 0.002 * min(1.5, (256 / shape.width) ** 0.75)
+        rate = 0.002 * min(1.5, (256 / arch.hidden_size) ** 0.75)
     # Zero-initialised outputs and normalised queries make a warm-up needless under Muon.
     steady = (
         config.schedule not in BUILT_ON_WARMUP
         and name == "muon"
-        and shape.init == "zero_output"
+        and arch.init == "zero_output"
         and not fragile
         and not continued
     )
-    schedule, rate = chosen(config.schedule, "wsd"), chosen(config.lr, float(f"{rate:.2g}"))
+    schedule, rate = value_or(config.schedule, "wsd"), value_or(config.lr, float(f"{rate:.2g}"))
     # A warm-up spends its first step at zero, which a handful of steps cannot spare.
     warmup = (
         0.0 if steady or schedule == "constant" or steps < 10 else min(0.1, max(0.01, 100 / steps))
@@ -118,11 +119,11 @@ def auto_optim(
         name=name,
         lr=rate,
         schedule=schedule,
-        warmup=chosen(config.warmup, round(warmup, 3)),
-        decay=chosen(config.decay, 0.5 if schedule == "tri_stage" else 0.7),
-        lr_floor=chosen(config.lr_floor, floor),
-        weight_decay=chosen(config.weight_decay, 0.1),
-        betas=chosen(config.betas, betas),
-        eps=chosen(config.eps, eps),
-        momentum=chosen(config.momentum, round(min(0.95, max(0.7, 1 - 4 / math.sqrt(steps))), 2)),
+        warmup=value_or(config.warmup, round(warmup, 3)),
+        decay=value_or(config.decay, 0.5 if schedule == "tri_stage" else 0.7),
+        lr_floor=value_or(config.lr_floor, floor),
+        weight_decay=value_or(config.weight_decay, 0.1),
+        betas=value_or(config.betas, betas),
+        eps=value_or(config.eps, eps),
+        momentum=value_or(config.momentum, round(min(0.95, max(0.7, 1 - 4 / math.sqrt(steps))), 2)),
     )

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from pretrainer.core.config import chosen
+from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
-from pretrainer.data.config import MEDIA
-from pretrainer.media.config import FRAMES_PER_SECOND, Patches, Sounds
-from pretrainer.model_io.load.pretrained import Saved, find_model
-from pretrainer.models.requirements import Needs, require_reads
-from pretrainer.nn.config import Workload
+from pretrainer.data.schemas import schema_of
+from pretrainer.media.config import FRAMES_PER_SECOND, AudioFeatureConfig, Patches
+from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
+from pretrainer.models.costs import Workload
+from pretrainer.models.requirements import ModelRequirements, require_modality
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.objectives.s2t import STRIDE
 from pretrainer.training.config import Config
@@ -33,15 +33,15 @@ class _Objective:
 
     @property
     def compares(self) -> bool:
-        return self.kind.compares
+        return self.kind.is_contrastive
 
-    def needs(self, name: str) -> Needs:
+    def needs(self, name: str) -> ModelRequirements:
         labels = ("first", "second") * bool({"cls", "tag"} & set(self.kind.heads))
         needs = self.kind.declared(name, self.vocab_size, self.seq_len, labels)
         if needs.reads == "images":
-            codes = self.vocab_size if self.kind.coded else None
+            codes = self.vocab_size if self.kind.needs_image_tokenizer else None
             needs = replace(needs, vocab_size=0, target_vocab_size=codes)
-        bins = Sounds().bins if needs.reads == "speech" else None
+        bins = AudioFeatureConfig().bins if needs.reads == "speech" else None
         return replace(needs, patches=self.patches if "images" in needs.reads else None, bins=bins)
 
 
@@ -52,12 +52,12 @@ class _Batches(NamedTuple):
     examples: int = ENDLESS
 
 
-def _with_heads(base: Saved, wanted: tuple[str, ...]) -> Saved:
+def _with_heads(base: PretrainedSource, wanted: tuple[str, ...]) -> PretrainedSource:
     """Only its weights, which are not fetched, would show a model's heads: assume the usual."""
-    if base.hf_config is None or base.shape.targets:
+    if base.hf_config is None or base.arch.head.kinds:
         return base
     heads = tuple(head for head in wanted if head in ("lm", "mlm"))
-    return replace(base, shape=base.shape.replace(targets=heads))
+    return replace(base, arch=base.arch.with_settings(targets=heads))
 
 
 class Sketch:
@@ -68,15 +68,15 @@ class Sketch:
     def __init__(self, config: Config) -> None:
         if config.train.epochs:
             raise UserError("train.epochs: `plan` reads no data. Give train.tokens instead.")
-        self.base: Saved | None = None
+        self.base: PretrainedSource | None = None
         if (model := config.model).path:
             base = find_model(model.path, False, model.trust_remote_code, model.implementation)
             kind = OBJECTIVES[name := config.objective.name]
-            require_reads(base.shape.reads, kind.reads, name, f"model.path: {base.name}")
+            require_modality(base.arch.modality, kind.modality, name, f"model.path: {base.name}")
             self.base = _with_heads(base, kind.heads)
-        size = chosen(config.model.vocab_size, chosen(config.tokenizer.vocab_size, 0))
+        size = value_or(config.model.vocab_size, value_or(config.tokenizer.vocab_size, 0))
         if self.base:
-            size = self.base.shape.vocab_size
+            size = self.base.arch.vocab_size
         elif not size and (named := named_tokenizer(config.tokenizer)):
             size = named.size
         self.tokenizer = _Vocabulary(size or largest_vocabulary(config))
@@ -89,10 +89,10 @@ class Sketch:
         shares = {"lm": 1, "mlm": 0.15, "bilm": 2}
         scored = length * sum(shares.get(head, 0) for head in kind.heads)
         patches, read = None, length
-        if kind.layout in MEDIA and MEDIA[kind.layout].medium == "image":
-            patches = (self.base and self.base.shape.image_patches) or patches_for(config.image)
-            read = length * (kind.reads != "images") + 1 + patches.count
-        elif kind.layout in MEDIA:
+        if schema_of(kind.layout).modality == "image":
+            patches = (self.base and self.base.arch.image_patches) or patches_for(config.image)
+            read = length * (kind.modality != "images") + 1 + patches.count
+        elif schema_of(kind.layout).is_media:
             read = round(config.data.max_seconds * FRAMES_PER_SECOND / STRIDE)
         work = Workload(read + length * kind.decoder, length * kind.decoder, scored)
         return _Batches(_Objective(kind, self.tokenizer.size, length, patches), work, work.tokens)

@@ -22,10 +22,10 @@ from pretrainer.core.hub import is_hub_name, public_name
 from pretrainer.training.callbacks.loggers import read_metrics
 from pretrainer.training.planning.gpu_specs import stated_flops
 from pretrainer.training.report.charts import Points, line_chart
-from pretrainer.training.run_dir.directory import RunFolder
-from pretrainer.training.run_dir.manifest import RunRecord
+from pretrainer.training.run_dir.directory import RunDir
+from pretrainer.training.run_dir.manifest import RunManifest
 
-MOST_POINTS = 300
+MAX_POINTS = 300
 PATH_KEYS = ("out", "path", "merges", "answers", "exclude", "template")
 JUDGED = ("f1", "spearman", "mrr", "exact_match", "bleu", "wer")  # tasks' metrics with a chart
 
@@ -50,7 +50,7 @@ def _without_paths(value: Any, key: str = "") -> Any:
 
 def _curves(path: Path, steps: int) -> dict[str, Points]:
     """Average neighbouring steps, so that the page's size does not grow with the run."""
-    width = steps // MOST_POINTS + 1
+    width = steps // MAX_POINTS + 1
     sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
     tokens = seconds = 0
     for line in read_metrics(path):
@@ -99,7 +99,7 @@ def _health(curves: Mapping[str, Points]) -> str:
     )
 
 
-def _figures(record: RunRecord, result: Mapping[str, Any], curves: Mapping[str, Points]) -> str:
+def _figures(record: RunManifest, result: Mapping[str, Any], curves: Mapping[str, Points]) -> str:
     figures = {
         "Held-out loss" if name == "loss" else _title(name): f"{value:.4g}"
         for name, value in (result["valid"] or {}).items()
@@ -176,16 +176,16 @@ def _samples(samples: Sequence[Mapping[str, Any]]) -> str:
 
 
 def write_report(
-    folder: RunFolder,
-    record: RunRecord,
+    folder: RunDir,
+    record: RunManifest,
     result: Mapping[str, Any],
     data: Mapping[str, Any],
     samples: Sequence[Mapping[str, Any]],
 ) -> None:
-    shape, curves = record.architecture, _curves(folder.metrics, result["step"])
+    arch, curves = record.architecture, _curves(folder.metrics, result["step"])
     status = (
         f"{'Finished' if result['finished'] else 'Stopped'} at step {result['step']:,} of "
-        f"{result['steps']:,} · {record.config['objective']['name']} · {shape.summary} · "
+        f"{result['steps']:,} · {record.config['objective']['name']} · {arch.summary} · "
         f"{record.config['train']['precision']} on {record.device}"
     )
     page = Template(

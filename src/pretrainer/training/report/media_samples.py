@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from pretrainer.data.media.features import open_vqgan
-from pretrainer.data.store.dataset import Records
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.image_generation import caption_codes, draw
 from pretrainer.inference.transcribe import transcribe
-from pretrainer.models.base import Network
+from pretrainer.models.base import ModelBase
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.common.multimodal import OnMedia
+from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.parallel.device import to_device
 
 COUNT = 6
@@ -22,7 +22,7 @@ Shown = tuple[str, str, str, dict[str, np.ndarray]]  # given, written, expected,
 
 
 class _Cases:
-    def __init__(self, model: Any, objective: Any, records: Records) -> None:
+    def __init__(self, model: Any, objective: Any, records: TokenizedDataset) -> None:
         self.model, self.objective, self.tokenizer = model, objective, objective.tokenizer
         self.source = objective.held_out_source(records)
 
@@ -42,7 +42,7 @@ class _Cases:
 
 
 def _classified(cases: _Cases) -> list[Shown]:
-    labels, shown = cases.model.shape.labels, []
+    labels, shown = cases.model.arch.head.labels, []
     for example in map(cases.example, cases.spread(COUNT)):
         chance, guess = cases.outputs(example)["cls"][0].softmax(-1).max(-1)
         said = f"{labels[guess]} ({chance:.0%})"
@@ -125,10 +125,12 @@ _BY_HEAD: dict[tuple[str, str], Callable[[_Cases], list[Shown]]] = {
 
 
 @torch.no_grad()
-def media_samples(model: Network, objective: OnMedia, records: Records) -> list[dict[str, Any]]:
+def media_samples(
+    model: ModelBase, objective: MultimodalObjective, records: TokenizedDataset
+) -> list[dict[str, Any]]:
     from pretrainer.media.images import as_url
 
-    show = _BY_HEAD.get((objective.reads, objective.heads[-1]))
+    show = _BY_HEAD.get((objective.modality, objective.heads[-1]))
     with model.evaluating():
         shown = show(_Cases(model, objective, records)) if show else []
     return [

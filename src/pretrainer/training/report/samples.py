@@ -6,16 +6,16 @@ import numpy as np
 import torch
 
 from pretrainer.data.sampling.collate import Example
-from pretrainer.data.store.dataset import Records
-from pretrainer.evaluation.task_metrics import answers_for
+from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.evaluation.task_metrics import predictions_for
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.generate import continue_rows
-from pretrainer.models.base import Network
-from pretrainer.models.parallelize import Placed
+from pretrainer.models.base import ModelBase
+from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.device import to_device
-from pretrainer.parallel.mesh import Grid
+from pretrainer.parallel.mesh import Mesh
 from pretrainer.tasks.base import Task
 
 COUNT = 3
@@ -24,12 +24,12 @@ GREEDY = Decoding(max_new_tokens=80)
 
 
 @torch.no_grad()
-def _predicted(model: Network, objective: Objective, example: Example) -> str:
+def _predicted(model: ModelBase, objective: Objective, example: Example) -> str:
     with model.evaluating():
         logits = model(to_device(objective.collate([example]), model.device), returns="logits")
     tokenizer, parts = objective.tokenizer, []
     if "cls" in logits:
-        parts.append(model.shape.labels[int(logits["cls"].argmax())])
+        parts.append(model.arch.head.labels[int(logits["cls"].argmax())])
     if "mlm" in logits:
         guesses = logits["mlm"][0, :, : tokenizer.size].argmax(-1).cpu().numpy()
         filled = np.where(np.equal(example["labels"], IGNORE), example["inputs"], guesses)
@@ -37,9 +37,9 @@ def _predicted(model: Network, objective: Objective, example: Example) -> str:
     return "\n".join(parts)
 
 
-def _expected(model: Network, objective: Objective, example: Example) -> str:
+def _expected(model: ModelBase, objective: Objective, example: Example) -> str:
     tokenizer = objective.tokenizer
-    parts = [model.shape.labels[int(example["class"])]] if "cls" in objective.heads else []
+    parts = [model.arch.head.labels[int(example["class"])]] if "cls" in objective.heads else []
     if "labels" in example:
         ids = np.asarray(example["labels"])
         if "mlm" in objective.heads:
@@ -51,9 +51,9 @@ def _expected(model: Network, objective: Objective, example: Example) -> str:
 
 
 def samples(
-    model: Network, objective: Objective, records: Records, answers: bool
+    model: ModelBase, objective: Objective, records: TokenizedDataset, answers: bool
 ) -> list[dict[str, str]]:
-    source, tokenizer = objective.held_out_source(records), objective.tokenizer
+    source, tokenizer = objective.validation_source(records), objective.tokenizer
     picks = sorted({number * len(source) // COUNT for number in range(COUNT)})
     examples = [objective.example(source, index, np.random.default_rng(index)) for index in picks]
     prompts: list[Any] = [objective.prompt(example) for example in examples]
@@ -74,9 +74,9 @@ def samples(
     ]
 
 
-def task_samples(model: Network, task: Task, records: Any) -> list[dict[str, str]]:
+def task_samples(model: ModelBase, task: Task, records: Any) -> list[dict[str, str]]:
     some = records.part(np.unique(np.arange(COUNT) * len(records) // COUNT))
-    found = answers_for(Placed(model, Grid(model.device)), task, some, 1)
+    found = predictions_for(ParallelModel(model, Mesh(model.device)), task, some, 1)
     return [
         {
             "prompt": "\n".join(task.tokenizer.decode(x.tolist()) for x in some.pieces(number)),

@@ -29,25 +29,25 @@ from pretrainer.core.files import (
     write_text,
 )
 from pretrainer.core.run_files import LOCK, is_owned
-from pretrainer.model_io.training_metadata import STAMP
-from pretrainer.parallel.comm import ALONE, Team
+from pretrainer.model_io.training_metadata import METADATA_FILE
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.training.run_dir.lease import Lease
-from pretrainer.training.run_dir.manifest import RunRecord
+from pretrainer.training.run_dir.manifest import RunManifest
 
 SLOWEST_DISK = 65.0  # seconds for which NFS may hide a new file from other machines
 # What trackers write for later reading. W&B sends the rest to its own server.
 TRACKER_FILES = ("tensorboard/events.*", "wandb/offline-run-*/*.wandb")
 
 
-def write_run(folder: Path, record: RunRecord) -> None:
+def write_run(folder: Path, record: RunManifest) -> None:
     write_record(folder / store.RUN, "run", store.RUN_VERSION, record.model_dump(mode="json"))
 
 
-def read_run(folder: Path) -> RunRecord:
-    return RunRecord.parse(store.stored_run(folder), f"{store.RUN}: ")
+def read_run(folder: Path) -> RunManifest:
+    return RunManifest.parse(store.stored_run(folder), f"{store.RUN}: ")
 
 
-class RunFolder:
+class RunDir:
     """For a run on an object store, `path` is a working folder whose files are published there."""
 
     def __init__(self, out: str) -> None:
@@ -124,14 +124,14 @@ class RunFolder:
             "another folder, or move that away."
         )
 
-    def _require_shared(self, team: Team) -> None:
-        mark = self.path / team.from_leader(lambda: temporary_name("shared"))
-        team.from_leader(mark.touch)
+    def _require_shared(self, comm: Comm) -> None:
+        mark = self.path / comm.broadcast_object(lambda: temporary_name("shared"))
+        comm.broadcast_object(mark.touch)
         deadline = time.monotonic() + SLOWEST_DISK
         while not mark.exists() and time.monotonic() < deadline:
             time.sleep(0.2)
-        seen = team.gather(mark.exists())
-        team.from_leader(mark.unlink)
+        seen = comm.all_gather_object(mark.exists())
+        comm.broadcast_object(mark.unlink)
         if not all(seen):
             raise UserError(
                 f"out: rank {seen.index(False)} does not see the {self.path} that rank 0 does. "
@@ -139,14 +139,14 @@ class RunFolder:
             )
 
     @contextmanager
-    def claimed(self, team: Team) -> Iterator[None]:
-        with self._locked() if team.leads else nullcontext():
-            if team.size > 1 and not self.remote:
-                with team.patiently():
-                    self._require_shared(team)
+    def claimed(self, comm: Comm) -> Iterator[None]:
+        with self._locked() if comm.is_main else nullcontext():
+            if comm.size > 1 and not self.remote:
+                with comm.extend_timeout():
+                    self._require_shared(comm)
             yield
 
-    def _record(self, step: int) -> RunRecord | None:
+    def _record(self, step: int) -> RunManifest | None:
         try:
             record = read_run(self.home)
         except DamagedFile as damage:
@@ -163,14 +163,14 @@ class RunFolder:
             )
         return record
 
-    def inspect(self, team: Team = ALONE) -> tuple[RunRecord | None, int]:
+    def inspect(self, comm: Comm = SINGLE_PROCESS) -> tuple[RunManifest | None, int]:
         """Return the run that is here, if any, and its newest whole checkpoint's step, or 0."""
         with storage.reaching(self.home):
-            step = self.checkpoints.newest(team) or 0
-            found = team.from_leader(
+            step = self.checkpoints.newest(comm) or 0
+            found = comm.broadcast_object(
                 lambda: (x := self._record(step)) and x.model_dump(mode="json")
             )
-        return found and RunRecord.parse(found), step
+        return found and RunManifest.parse(found), step
 
     def keep_weights(self, step: int, replace: bool = True) -> None:
         kept = self.weights / (checkpoint := self.checkpoints.path(step)).name
@@ -184,7 +184,7 @@ class RunFolder:
             stem = f"model-step-{step}" if step else "model-old"
             names = (self.home / (f"{stem}-{n}" if n else stem) for n in count())
             aside = next(name for name in names if not storage.exists(name))
-            storage.rename(self.model, aside, STAMP)
+            storage.rename(self.model, aside, METADATA_FILE)
             notice(f"The earlier model is now in {aside}")
 
     def publish(self, *files: Path) -> None:
@@ -204,7 +204,7 @@ class RunFolder:
         self.publish(self.metrics, *grown)
         self._published_sizes = sizes
 
-    def write(self, record: RunRecord) -> None:
+    def write(self, record: RunManifest) -> None:
         """run.json comes first in a new folder, since it marks the folder as a run's.
 
         Later it comes last: an `out` in config.yaml that is not run.json's counts as edited, and

@@ -5,13 +5,14 @@ import tempfile
 
 from pretrainer.core.console import byte_size, notice
 from pretrainer.core.errors import UserError
-from pretrainer.parallel.comm import Team
+from pretrainer.models.costs import count_parameters
+from pretrainer.parallel.comm import Comm
 from pretrainer.training.config import Config
 from pretrainer.training.planning.memory import Footprint
-from pretrainer.training.run_dir.directory import RunFolder
+from pretrainer.training.run_dir.directory import RunDir
 
 
-def _require_room_in_out(config: Config, footprint: Footprint, folder: RunFolder) -> None:
+def _require_room_in_out(config: Config, footprint: Footprint, folder: RunDir) -> None:
     one, free = footprint.checkpoint, shutil.disk_usage(folder.path).free
     if free < one:
         raise UserError(
@@ -25,23 +26,23 @@ def _require_room_in_out(config: Config, footprint: Footprint, folder: RunFolder
         )
 
 
-def _require_room_for_staging(footprint: Footprint, folder: RunFolder, team: Team) -> None:
+def _require_room_for_staging(footprint: Footprint, folder: RunDir, comm: Comm) -> None:
     """Files go to an object store by way of local disks.
 
     Each rank's part of a checkpoint passes through the temporary folder, and the exported model
     through rank 0's cache.
     """
     layout, temporary = footprint.layout, tempfile.gettempdir()
-    writes = team.rank // (layout.shards * layout.tensor) % layout.replicas == 0  # the first copy
-    needed = min(footprint.snapshot * team.local_size, footprint.checkpoint) if writes else 0
+    writes = comm.rank // (layout.dp_shard * layout.tp) % layout.dp_replicate == 0  # the first copy
+    needed = min(footprint.snapshot * comm.local_size, footprint.checkpoint) if writes else 0
     if (free := shutil.disk_usage(temporary).free) < needed:
         raise UserError(
             f"out: on its way to {folder.home}, a checkpoint needs {byte_size(needed)} in "
-            f"{temporary} on the machine of rank {team.rank}, which has {byte_size(free)} free. "
+            f"{temporary} on the machine of rank {comm.rank}, which has {byte_size(free)} free. "
             "Set TMPDIR to a folder on a larger disk."
         )
-    model = 4 * footprint.shape.weights
-    if team.leads and (free := shutil.disk_usage(folder.path).free) < model:
+    model = 4 * count_parameters(footprint.arch)
+    if comm.is_main and (free := shutil.disk_usage(folder.path).free) < model:
         raise UserError(
             f"out: on its way to {folder.home}, the finished model needs {byte_size(model)} in "
             f"{folder.path}, which has {byte_size(free)} free. Set PRETRAINER_CACHE to a folder "
@@ -49,8 +50,8 @@ def _require_room_for_staging(footprint: Footprint, folder: RunFolder, team: Tea
         )
 
 
-def require_disk_space(config: Config, footprint: Footprint, folder: RunFolder, team: Team) -> None:
+def require_disk_space(config: Config, footprint: Footprint, folder: RunDir, comm: Comm) -> None:
     if folder.remote:
-        _require_room_for_staging(footprint, folder, team)
-    elif team.leads:
+        _require_room_for_staging(footprint, folder, comm)
+    elif comm.is_main:
         _require_room_in_out(config, footprint, folder)

@@ -10,9 +10,9 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.hub import split_revision
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.config import Reading
-from pretrainer.nn.config import Architecture
+from pretrainer.models.architecture import Architecture
 from pretrainer.training.config import BUDGETS, Config
-from pretrainer.training.inputs.corpora import Inputs
+from pretrainer.training.inputs.corpora import PreparedData
 
 # Where and how files are read may change too: the tokens that result are compared instead.
 MAY_CHANGE = (
@@ -26,7 +26,7 @@ MAY_CHANGE = (
 _FIX = "Undo the change, or name a new `out` to start another run."
 
 
-def describe_data(inputs: Inputs) -> dict[str, list[dict[str, Any]]]:
+def describe_data(inputs: PreparedData) -> dict[str, list[dict[str, Any]]]:
     return {
         part: [
             {"weight": prepared.located.corpus.weight}
@@ -41,7 +41,7 @@ def _shown(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-class RunRecord(Section):
+class RunManifest(Section):
     """Stored as run.json, in the run folder and in each checkpoint."""
 
     id: str
@@ -113,7 +113,7 @@ class RunRecord(Section):
         changed = [key for key in now if was[key] != now[key]]
         return [f"data.{key} was {_shown(was[key])} and is {_shown(now[key])}" for key in changed]
 
-    def require_data(self, config: Config, inputs: Inputs) -> None:
+    def require_data(self, config: Config, inputs: PreparedData) -> None:
         now = describe_data(inputs)
         for part in ("valid", "train"):
             if len(now[part]) != len(self.data[part]):

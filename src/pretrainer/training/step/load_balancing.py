@@ -8,15 +8,15 @@ from torch import Tensor
 
 from pretrainer.models.hf_wrapper.experts import LoadBalancer, bias_change
 from pretrainer.models.hf_wrapper.model import INNER
-from pretrainer.models.parallelize import Placed
+from pretrainer.models.parallelize import ParallelModel
 from pretrainer.parallel.shard_spec import slices
 
 Backward = Callable[[Tensor], None]
 
 
 class Balancing:
-    def __init__(self, placed: Placed, balancer: LoadBalancer) -> None:
-        self._placed, self._balancer = placed, balancer
+    def __init__(self, parallel_model: ParallelModel, balancer: LoadBalancer) -> None:
+        self._placed, self._balancer = parallel_model, balancer
 
     @contextmanager
     def added_to(self, backward: Backward, tokens: int) -> Iterator[Backward]:
@@ -30,13 +30,13 @@ class Balancing:
     @torch.no_grad()
     def finish_step(self, tokens: int, rate: Tensor) -> dict[str, Tensor]:
         """Move the routers' biases at `rate` times the full speed, and return the metrics."""
-        placed, (loss, loads) = self._placed, self._balancer.totals()
-        totals = placed.grid.total(torch.cat([loss[None], *loads]))
+        parallel_model, (loss, loads) = self._placed, self._balancer.totals()
+        totals = parallel_model.mesh.global_sum(torch.cat([loss[None], *loads]))
         loads = list(totals[1:].split([len(load) for load in loads]))
         for router, load in zip(self._balancer.routers, loads, strict=True):
-            if router.bias and placed.shape.trainable == "all":
+            if router.bias and parallel_model.arch.finetuning.trainable == "all":
                 name = INNER + router.bias
-                weight, part = placed.weights[name], placed.parts[name]
+                weight, part = parallel_model.weights[name], parallel_model.shard_specs[name]
                 change = (rate * bias_change(load)).view(part.shape)[slices(part.box)]
                 weight += change.to(weight.device)
         busiest = torch.stack([load.max() / load.mean() for load in loads]).max()
