@@ -274,7 +274,7 @@ def install():
         {key: x.cpu() for key, x in tensors.items()}, *args, **options
     )
 
-    for name in ("step_input", "update"):
+    for name in ("step_input", "train_step"):
         setattr(trainer.Trainer, name, watched(getattr(trainer.Trainer, name)))
     for name in ("SAMPLING", "GREEDY"):  # each of the report's tokens is slow here
         setattr(samples, name, getattr(samples, name).replace(max_new_tokens=3))
@@ -284,7 +284,7 @@ def watched(method):
     @wraps(method)
     def in_a_step(trainer, *args):
         state.in_step = is_ours(trainer.model.device)
-        state.steps += state.in_step and method.__name__ == "update"
+        state.steps += state.in_step and method.__name__ == "train_step"
         try:
             return method(trainer, *args)
         finally:

@@ -42,7 +42,7 @@ def checked_steps(monkeypatch):
         taken.append(step_input.step)
         return result
 
-    monkeypatch.setattr(Trainer, "update", checked_update)
+    monkeypatch.setattr(Trainer, "train_step", checked_update)
     return taken
 
 

@@ -81,7 +81,7 @@ def test_rotary_scaling_changes_the_logits_and_survives_export(scaling, tokenize
     )
     export.export_model(scaled, tokenizer, Path("out"), {})
     assert_same_logits(scaled, theirs("out"))
-    assert find_model("out").arch == scaled.shape
+    assert find_model("out").arch == scaled.arch
 
 
 def test_shards_and_half_precision(trained, monkeypatch):

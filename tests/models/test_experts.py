@@ -10,7 +10,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.costs import Workload
+from pretrainer.models.costs import Workload, count_flops, count_parameters
 from pretrainer.models.document_isolation import can_isolate
 from pretrainer.models.requirements import ModelRequirements
 
@@ -56,11 +56,13 @@ def test_size_counts_all_experts_and_time_the_active_ones():
         config = ModelConfig.parse({"family": family, "size": "1b"} | keys)
         return compose(config, ModelRequirements("lm", 32_000, 128, ("lm",)), 16, 2048)
 
-    assert shape("qwen3_moe").weights == pytest.approx(shape("llama").weights, rel=0.15)
-    one, eight = (shape("mixtral", config={"num_experts_per_tok": count}) for count in (1, 8))
-    assert one.weights == eight.weights and eight.flops(Workload(128)) > 2 * one.flops(
-        Workload(128)
+    assert count_parameters(shape("qwen3_moe")) == pytest.approx(
+        count_parameters(shape("llama")), rel=0.15
     )
+    one, eight = (shape("mixtral", config={"num_experts_per_tok": count}) for count in (1, 8))
+    assert count_parameters(one) == count_parameters(eight) and count_flops(
+        eight, Workload(128)
+    ) > 2 * count_flops(one, Workload(128))
 
 
 @pytest.mark.parametrize(

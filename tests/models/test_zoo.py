@@ -112,7 +112,7 @@ def test_residual_attention_adds_the_previous_layers_scores(position):
 
 
 def test_interleaved_sinusoids_start_at_position_two():
-    shape = encoder(positions="sinusoidal", sinusoids="interleaved").shape
+    shape = encoder(positions="sinusoidal", sinusoids="interleaved").arch
     angles = [(5 + 2) * 10_000 ** (-i / 15) for i in range(16)]
     expected = [wave(angle) for angle in angles for wave in (math.sin, math.cos)]
     torch.testing.assert_close(sinusoids(shape, torch.tensor(5)), torch.tensor(expected))

@@ -134,7 +134,7 @@ def test_a_later_token_never_moves_an_earlier_logit(family, attention):
 
 
 def test_far_angles_match_float64_under_bf16():
-    arch, positions = random_model("llama").shape, torch.tensor([[0, 4097, 30_001]])
+    arch, positions = random_model("llama").arch, torch.tensor([[0, 4097, 30_001]])
     heads = torch.randn(1, 3, 1, 8)
     with torch.autocast("cpu", torch.bfloat16):
         ours = rotate(heads, rotation(arch, positions, 10_000))

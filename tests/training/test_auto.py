@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pretrainer.models.costs import Workload
+from pretrainer.models.costs import Workload, count_parameters
 from pretrainer.models.families.presets import MODEL_SIZES
 from pretrainer.models.model import NativeModel
 from pretrainer.objectives.lm import LanguageModeling
@@ -57,7 +57,7 @@ def plan():
 def test_models_and_batches_grow_and_rates_fall_with_the_budget(plan):
     budgets = [(LAPTOP, 1), (LAPTOP, 10), (LAPTOP, 600), (H100, 10), (H100, 120), (H100, 1440)]
     plans = [plan(computer, 10**12, f"train.minutes={minutes}")[0] for computer, minutes in budgets]
-    sizes = [made.arch.weights for made in plans]
+    sizes = [count_parameters(made.arch) for made in plans]
     rates = [made.config.optim.lr for made in plans]
     assert sizes == sorted(sizes) and rates == sorted(rates, reverse=True)
     assert sizes[0] < 3e6 and 2e8 < sizes[-1] < 1e9
@@ -67,7 +67,7 @@ def test_models_and_batches_grow_and_rates_fall_with_the_budget(plan):
 def test_a_gpu_day_lands_near_published_recipes(plan):
     made, tokens = plan(H100, 10**12, "train.minutes=1440")
     batch = made.config.train.batch_size * made.config.data.seq_len
-    assert 15 < tokens / made.arch.weights < 60
+    assert 15 < tokens / count_parameters(made.arch) < 60
     assert 2.5e5 < batch < 1.1e6 and 5e-4 < made.config.optim.lr < 4e-3
     assert made.config.train.compile and made.config.train.micro_batch_size < 128
 
@@ -75,7 +75,11 @@ def test_a_gpu_day_lands_near_published_recipes(plan):
 @pytest.mark.parametrize("words", [[], ["train.minutes=1440"]])
 def test_a_small_corpus_is_not_ground_to_dust(plan, words):
     made, tokens = plan(H100, 2_500_000, *words)
-    assert tokens <= 8.1 * 2_500_000 and made.arch.weights < 2e7 and made.config.train.steps > 200
+    assert (
+        tokens <= 8.1 * 2_500_000
+        and count_parameters(made.arch) < 2e7
+        and made.config.train.steps > 200
+    )
 
 
 def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes(plan):
@@ -90,10 +94,10 @@ def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes(plan):
     ],
 )
 def test_what_is_given_is_kept_and_the_rest_fits_it(plan, words):
-    arch = plan(LAPTOP, 10**7, "train.steps=100", *words)[0].shape
+    arch = plan(LAPTOP, 10**7, "train.steps=100", *words)[0].arch
     assert arch.attention.num_heads * arch.attention.head_dim == arch.hidden_size
     for key, value in (word.removeprefix("model.").split("=") for word in words):
-        assert key == "size" or getattr(arch, key) == int(value)
+        assert key == "size" or arch.setting(key) == int(value)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +116,7 @@ def test_every_preset_builds(family, size):
     arch = shape_of(family, *MODEL_SIZES[size], 32000, 1024)
     with torch.device("meta"):
         assert NativeModel(arch).num_parameters == pytest.approx(
-            arch.weights, rel=0.01 if family in FAMILIES else 0.1
+            count_parameters(arch), rel=0.01 if family in FAMILIES else 0.1
         )
 
 

@@ -73,10 +73,10 @@ def test_a_log_without_room_is_named_and_the_save_under_way_ends(corpus, unbroke
         fails = mode == "a" and len(whole_log("run")) == 4  # three steps and a validation
         return builtins.open("/dev/full" if fails else path, mode, *args, **options)
 
-    write = checkpointer.save_pieces
+    write = checkpointer.save_shards
     with monkeypatch.context() as patch:
         patch.setattr(io, "open", full_after_a_save)
-        patch.setattr(checkpointer, "save_pieces", lambda *args: time.sleep(0.1) or write(*args))
+        patch.setattr(checkpointer, "save_shards", lambda *args: time.sleep(0.1) or write(*args))
         result = command(*train_words(corpus, "run", *RUN, "checkpoint.background=true"))
     assert result.status == 1 and "Error: run/metrics.jsonl: No space left" in result.err
     assert train(corpus, "run", *RUN)["resumed_from"] == 3
@@ -122,7 +122,7 @@ def test_files_that_vanish_under_a_run_are_missed_only_by_its_resume(
             shutil.rmtree(empty_cache / "tokens")
         return update(self, given, lr)
 
-    monkeypatch.setattr(Trainer, "update", vanishing)
+    monkeypatch.setattr(Trainer, "train_step", vanishing)
     train(shutil.copy(corpus, "copy.txt"), "run", *RUN, "train.stop_at=5")
     assert "copy.txt does not exist" in refused(*train_words("copy.txt", "run", *RUN))
     assert train(shutil.copy(corpus, "copy.txt"), "run", *RUN)["resumed_from"] == 5
@@ -136,7 +136,7 @@ def test_a_save_that_fails_on_one_rank_fails_alike_on_all_and_leaves_nothing(fai
     class Threads(Comm):
         size = 2
 
-        def gather(self, value):
+        def all_gather_object(self, value):
             offers[self.rank] = value
             meeting.wait()
             found = list(offers)

@@ -49,7 +49,7 @@ def counted(*args, **options):
 setattr(owner, name, counted)
 sys.exit(main(words))
 """
-STEP = ("pretrainer.training.trainer:Trainer", "update")
+STEP = ("pretrainer.training.trainer:Trainer", "train_step")
 
 
 def sabotaged(words, owner, name, when, number):
@@ -318,8 +318,8 @@ def test_a_damaged_model_folder_is_exported_again_and_nothing_in_it_is_lost(corp
 def test_a_slow_background_save_holds_the_step_at_which_it_began(corpus, monkeypatch):
     words = ["train.steps=8", "checkpoint.every=2", "checkpoint.keep=4"]
     train(corpus, "blocking", *words, "checkpoint.background=false")
-    write = checkpointer.save_pieces
-    monkeypatch.setattr(checkpointer, "save_pieces", lambda *args: time.sleep(0.2) or write(*args))
+    write = checkpointer.save_shards
+    monkeypatch.setattr(checkpointer, "save_shards", lambda *args: time.sleep(0.2) or write(*args))
     train(corpus, "background", *words, "checkpoint.background=true")
     files = sorted(Path("blocking").glob("checkpoints/*/*.safetensors"))
     assert len(files) == 8

@@ -146,7 +146,7 @@ def _beyond(fields: Fields, preset: Fields) -> Fields:
     return {
         key: value
         for key, value in fields.items()
-        if value != usual[key] or key in ("encoder", "mask")
+        if key not in usual or value != usual[key] or key in ("encoder", "mask")
     }
 
 

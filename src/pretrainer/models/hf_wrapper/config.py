@@ -204,7 +204,7 @@ def changed_hf_model(
         text |= dict.fromkeys(_spelt(config, "max_positions"), length)
     arch = describe(values | _overrides(whole, overrides), kind_of(old))
     kept = ("lora", "trainable", "first_new_token", "max_positions")
-    return arch.with_settings(**{key: getattr(wanted, key) for key in kept})
+    return arch.with_settings(**{key: wanted.setting(key) for key in kept})
 
 
 def _needed_kind(needs: ModelRequirements) -> str:

@@ -32,17 +32,19 @@ class _Objective:
     patches: Patches | None = None
 
     @property
-    def compares(self) -> bool:
+    def is_contrastive(self) -> bool:
         return self.kind.is_contrastive
 
     def needs(self, name: str) -> ModelRequirements:
         labels = ("first", "second") * bool({"cls", "tag"} & set(self.kind.heads))
         needs = self.kind.declared(name, self.vocab_size, self.seq_len, labels)
-        if needs.reads == "images":
+        if needs.modality == "images":
             codes = self.vocab_size if self.kind.needs_image_tokenizer else None
             needs = replace(needs, vocab_size=0, target_vocab_size=codes)
-        bins = AudioFeatureConfig().bins if needs.reads == "speech" else None
-        return replace(needs, patches=self.patches if "images" in needs.reads else None, bins=bins)
+        bins = AudioFeatureConfig().bins if needs.modality == "speech" else None
+        return replace(
+            needs, patches=self.patches if "images" in needs.modality else None, bins=bins
+        )
 
 
 class _Batches(NamedTuple):

@@ -24,7 +24,7 @@ Shown = tuple[str, str, str, dict[str, np.ndarray]]  # given, written, expected,
 class _Cases:
     def __init__(self, model: Any, objective: Any, records: TokenizedDataset) -> None:
         self.model, self.objective, self.tokenizer = model, objective, objective.tokenizer
-        self.source = objective.held_out_source(records)
+        self.source = objective.validation_source(records)
 
     def spread(self, count: int) -> list[int]:
         return sorted({number * len(self.source) // count for number in range(count)})
