@@ -20,7 +20,7 @@ BLOCK, EMBEDDINGS, HIDDEN = 4 * 7 * WIDTH**2, 4 * 2 * VOCABULARY * WIDTH, 4 * LE
 SLACK = 1.01
 
 
-def budget(layout, muon, gathered_size=1.0):
+def budget(dims, muon, gathered_size=1.0):
     """Return the most calls and bytes for each kind of collective."""
     calls, sizes = Counter(), Counter()
 
@@ -28,25 +28,25 @@ def budget(layout, muon, gathered_size=1.0):
         calls[kind] += count
         sizes[kind] += SLACK * size
 
-    layers = LAYERS // layout.pipeline
-    blocks, embeddings = layers * BLOCK / layout.tensor, EMBEDDINGS / layout.pipeline
+    layers = LAYERS // dims.pp
+    blocks, embeddings = layers * BLOCK / dims.tp, EMBEDDINGS / dims.pp
     allow("all-reduce", 2, 64)  # the metrics and the gradient norm
-    if layout.sharded:  # a block is gathered for each pass, and the embeddings once for both
+    if dims.sharded:  # a block is gathered for each pass, and the embeddings once for both
         gathered = 2 * blocks * gathered_size + 2 * embeddings
         allow("all-gather", MICRO_BATCHES * 2 * (layers + 1), MICRO_BATCHES * gathered)
         allow("reduce-scatter", MICRO_BATCHES * (layers + 1), MICRO_BATCHES * (blocks + embeddings))
-    if layout.replicas > 1:
-        allow("all-reduce", 1, (blocks + embeddings) / layout.shards)
-    if layout.tensor > 1:  # each branch in both passes, and the gradients that are not split
+    if dims.dp_replicate > 1:
+        allow("all-reduce", 1, (blocks + embeddings) / dims.dp_shard)
+    if dims.tp > 1:  # each branch in both passes, and the gradients that are not split
         allow("all-reduce", MICRO_BATCHES * 4 * layers, MICRO_BATCHES * 4 * layers * HIDDEN)
-        allow("all-reduce", 1, embeddings / layout.shards)
-    if layout.pipeline > 1:
+        allow("all-reduce", 1, embeddings / dims.dp_shard)
+    if dims.pp > 1:
         for kind in ("send", "receive"):
             allow(kind, MICRO_BATCHES, MICRO_BATCHES * HIDDEN)
-    if muon and layout.shards > 1:  # its own shards or whole matrices, there and back
-        allow("all-to-all", 2, 2 * max(2 * blocks / layout.shards, BLOCK / 7))
-    if muon and layout.replicas > 1:  # the updates, with at most as much again in padding
-        allow("all-gather" if layout.replicas <= 4 * 7 * layers else "all-reduce", 1, 2 * blocks)
+    if muon and dims.dp_shard > 1:  # its own shards or whole matrices, there and back
+        allow("all-to-all", 2, 2 * max(2 * blocks / dims.dp_shard, BLOCK / 7))
+    if muon and dims.dp_replicate > 1:  # the updates, with at most as much again in padding
+        allow("all-gather" if dims.dp_replicate <= 4 * 7 * layers else "all-reduce", 1, 2 * blocks)
     return calls, sizes
 
 
