@@ -136,7 +136,7 @@ class Folds(Section):
     """For cross-validation: the number of folds, and which one is held out."""
 
     folds: Annotated[Count, Field(ge=2)] | None = None
-    """[Cross-validate](tasks.md#searches-and-folds) a task in so many folds."""
+    """[Cross-validate](tasks.md#grid-search-and-cross-validation) a task in so many folds."""
     fold: Whole | None = None
     """Run only this fold, counting from 0."""
 

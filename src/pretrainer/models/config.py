@@ -137,7 +137,7 @@ class ModelConfig(Stream):
     trust_remote_code: bool = False
     """Let the model's own Python code run, and its tokenizer's."""
     lora: Lora | None = None
-    """Train [adapters](continuing.md#training-a-part). A rank alone is short for the section."""
+    """Train [adapters](continuing.md#lora-and-frozen-weights). A rank alone is short for the section."""
     trainable: Literal["auto", "embeddings", "new_embeddings"] = "auto"
     """Train only these, and freeze the rest."""
     size: Size | Auto = "auto"

@@ -62,7 +62,7 @@ class TrainConfig(Section):
     extend: bool = False
     """Let a new budget replace the run's."""
     take_over: bool = False
-    """Go on with [the Trainer's run](continuing.md#taking-over-a-run-of-the-trainer) at
+    """Go on with [the Trainer's run](continuing.md#resuming-a-transformers-trainer-run) at
     `model.path`."""
     seed: Whole = 0
     """Decides the initial weights, the order of the data and dropout."""
@@ -153,7 +153,7 @@ class Config(Section):
     """Give at most one of the four budgets. It becomes a number of steps once, rounded up, which
     the run records. A step is one update."""
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
-    """See [evaluation.md](evaluation.md#held-out-loss)."""
+    """See [evaluation.md](evaluation.md#validation-loss)."""
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     """See [runs.md](runs.md)."""
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
