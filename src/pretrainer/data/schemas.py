@@ -12,6 +12,7 @@ class DataSchema:
 
     modality: Literal["text", "image", "audio"] = "text"
     companion: Literal["text", "label"] | None = None  # what comes with each image or audio file
+    extensions: tuple[str, ...] = ()  # of its image or audio files
     is_task: bool = False  # the records are the items of a fine-tuning task on text
     is_chat: bool = False  # the records go through a chat template
     accepts_pretokenized: bool = False  # `data.format=examples` can stand in for the records
@@ -26,6 +27,7 @@ def schema_of(layout: Layout) -> DataSchema:
     return DataSchema(
         media.medium if media else "text",
         media.companion if media else None,
+        media.extensions if media else (),
         layout in TASK_LAYOUTS,
         layout in ("conversations", "preferences"),
         layout in ("documents", "sentences", "pairs", "labelled"),
