@@ -49,10 +49,13 @@ class _Handler(BaseHTTPRequestHandler):
         name = re.sub(r"^/acme/model/resolve/\w+/", "", path)
         if name not in files:
             return self._send(404, b"{}", X_Error_Code="RepoNotFound")
-        body, wanted = files[name].read_bytes(), re.findall(r"\d+", self.headers.get("Range", ""))
+        body, byte_range = (
+            files[name].read_bytes(),
+            re.findall(r"\d+", self.headers.get("Range", "")),
+        )
         headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X_Repo_Commit": COMMIT}
-        if len(wanted) == 2 and self.server.serves_ranges:
-            return self._send(206, body[int(wanted[0]) : int(wanted[1]) + 1], **headers)
+        if len(byte_range) == 2 and self.server.serves_ranges:
+            return self._send(206, body[int(byte_range[0]) : int(byte_range[1]) + 1], **headers)
         return self._send(200, body, **headers)
 
     do_HEAD = do_GET
@@ -92,12 +95,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def serve(tmp_path):
-    """A stand-in Hub on loopback, whose one model, acme/model, is the folder `source`."""
+    """Serve a stand-in Hub on loopback. Its one model, acme/model, is the folder `source`."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.folder, server.sent, server.serves_ranges = tmp_path / "source", 0, True
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.private, server.refusal, server.commits = False, None, []
-    server.head = COMMIT  # as the API names it, whichever commit the files are from
+    server.head = COMMIT  # the commit that the API reports, even if the files are from another
     server.handle_error = lambda *args: None  # a client may hang up early
     environment = {x: value for x, value in os.environ.items() if not x.startswith("HF_")} | {
         "HF_ENDPOINT": server.url,
@@ -108,11 +111,11 @@ def serve(tmp_path):
         "NO_PROXY": "127.0.0.1",
     }
 
-    def run(*words, status=0):
-        line = [*COMMAND, *map(str, words), "--json"]
+    def run(*arguments, status=0):
+        line = [*COMMAND, *map(str, arguments), "--json"]
         done = subprocess.run(line, env=environment, capture_output=True, text=True)
         assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-        server.said = done.stderr
+        server.stderr = done.stderr
         return json.loads(done.stdout)
 
     server.run, server.environment = run, environment

@@ -1,4 +1,4 @@
-"""What a stranger's config.json may hold, beside the sizes of its model."""
+"""Unusual and unsafe contents of a third-party config.json."""
 
 import json
 from pathlib import Path
@@ -24,8 +24,8 @@ def edit_config(folder, **changes):
 
 def assert_same_logits(folder, reference):
     expected = reference(TOKENS).logits
-    ours = logits(load_weights(find_model(folder)), TOKENS)
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    actual = logits(load_weights(find_model(folder)), TOKENS)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(pretrainer.load_model(folder)(TOKENS).logits, expected)
 
 

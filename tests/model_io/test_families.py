@@ -1,4 +1,4 @@
-"""Encoders, encoder-decoders and BLOOM, both ways between us and `transformers`."""
+"""Import and export of encoders, encoder-decoders and BLOOM, compared with `transformers`."""
 
 import json
 import re
@@ -58,25 +58,25 @@ MODERN = BERT | {
 
 
 @pytest.fixture(scope="module")
-def framed():
+def tokenizer_with_cls():
     return train_tokenizer(stories(50), "bpe", 300, ["mask", *FRAME_ROLES])
 
 
-def theirs(folder):
+def load_reference(folder):
     (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
     model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
     return model.eval(), report
 
 
 @torch.no_grad()
-def assert_same_logits(ours, reference, head=None, tolerance=2e-4):
-    arch, given, more = ours.arch, {}, {"inputs.lengths": LENGTHS}
+def assert_same_logits(native, reference, head=None, tolerance=2e-4):
+    arch, given, more = native.arch, {}, {"inputs.lengths": LENGTHS}
     if arch.decoder_layers:
         given["decoder_input_ids"] = more["decoder_inputs"] = TOKENS.flip(0)
     if arch.embedding.segments > 1:
         given["token_type_ids"] = more["segments"] = (TOKENS > 50).long()
     outputs = reference(input_ids=TOKENS, attention_mask=REAL.long(), **given)
-    actual, expected = logits(ours.eval(), TOKENS, head, **more), outputs[head == "sp"]
+    actual, expected = logits(native.eval(), TOKENS, head, **more), outputs[head == "sp"]
     if actual.ndim == 3:
         actual, expected = actual[REAL], expected[REAL]
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
@@ -98,19 +98,19 @@ def assert_same_logits(ours, reference, head=None, tolerance=2e-4):
     ],
     ids=str,
 )
-def test_export_then_import(family, settings, framed):
+def test_export_then_import(family, settings, tokenizer_with_cls):
     model = random_model(family, vocab_size=300, **settings)
-    assert export_model(model, framed, Path("out"), {}) is not None
-    reference, report = theirs("out")
+    assert export_model(model, tokenizer_with_cls, Path("out"), {}) is not None
+    reference, report = load_reference("out")
     assert not any(report.values())
     for head in model.arch.head.kinds:
         assert_same_logits(model, reference, head)
     back = load_weights(find_model("out"))
     assert back.arch == model.arch
     torch.testing.assert_close(back.weights(), model.weights(), rtol=0, atol=0)
-    outline, read = open_weights(replace(find_model("out"), checked=False))  # block by block
-    assert export_model(outline, framed, Path("again"), {}, read=read) < 1e-4
-    assert all(weight.is_meta for weight in outline.weights().values())
+    meta_model, read = open_weights(replace(find_model("out"), checked=False))  # block by block
+    assert export_model(meta_model, tokenizer_with_cls, Path("again"), {}, read=read) < 1e-4
+    assert all(weight.is_meta for weight in meta_model.weights().values())
     assert (
         Path("again/model.safetensors").read_bytes() == Path("out/model.safetensors").read_bytes()
     )
@@ -142,11 +142,11 @@ def test_import(name, settings):
     reference = kind(kind.config_class(vocab_size=96, **settings)).eval()
     for parameter in reference.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter) * parameter.requires_grad
-    reference.save_pretrained("foreign")
-    ours = load_weights(find_model("foreign"))
-    for head in ours.arch.head.kinds:
-        assert_same_logits(ours, reference, head)
-    assert len(ours.arch.head.kinds) == 1 + ("PreTraining" in name)
+    reference.save_pretrained("hf_model")
+    native = load_weights(find_model("hf_model"))
+    for head in native.arch.head.kinds:
+        assert_same_logits(native, reference, head)
+    assert len(native.arch.head.kinds) == 1 + ("PreTraining" in name)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_import(name, settings):
 )
 def test_defaults_load_in_transformers_and_the_cards_example_runs(name, expected, capsys):
     train(corpus_for(name), "run", f"objective={name}", "train.steps=3")
-    model, report = theirs("run/model")
+    model, report = load_reference("run/model")
     assert type(model).__name__ == expected and not any(report.values())
     card = Path("run/model/README.md").read_text()
     exec(
@@ -179,8 +179,8 @@ def test_a_model_without_an_equal_class_says_so_and_loads_here():
     words = ["model.family=bert", "model.residual_attention=true", "objective=mlm", "train.steps=3"]
     result = command("train", f"data.train={corpus_for('mlm')}", "out=run", *words)
     assert "no class for bert with this model.residual_attention" in result.err
-    ours, stored = (load_weights(find_model(x)) for x in ("run/model", "run/checkpoints/step-3"))
-    assert torch.equal(logits(ours, TOKENS), logits(stored, TOKENS))
+    native, stored = (load_weights(find_model(x)) for x in ("run/model", "run/checkpoints/step-3"))
+    assert torch.equal(logits(native, TOKENS), logits(stored, TOKENS))
     with pytest.raises(ValueError, match="model_type"):
         transformers.AutoModel.from_pretrained("run/model")
 
@@ -190,7 +190,7 @@ def test_a_new_objective_keeps_the_body_and_gets_a_new_head():
     words = [f"data.train={corpus_for('cls')}", "model.path=base", "objective=cls", "out=run"]
     log = command("train", *words, "train.steps=1", "optim.lr=1e-9").err
     assert "no cls head" in log and "The mlm head of" in log and "The sp head of" in log
-    before, after = (theirs(f"{run}/model")[0].bert.state_dict() for run in ("base", "run"))
+    before, after = (load_reference(f"{run}/model")[0].bert.state_dict() for run in ("base", "run"))
     torch.testing.assert_close(after, before)
 
 
@@ -203,23 +203,23 @@ def test_a_new_objective_keeps_the_body_and_gets_a_new_head():
 )
 def test_real_weights_come_in_and_go_out(name):
     folder = hub_model(name)
-    reference = theirs(folder)[0]
+    reference = load_reference(folder)[0]
     assert_same_logits(load_weights(find_model(name)), reference, tolerance=2e-3)
     succeed("export", name, "out")
-    back, report = theirs("out")
+    back, report = load_reference("out")
     assert not report["missing_keys"]
     given = {"decoder_input_ids": TOKENS} if reference.config.is_encoder_decoder else {}
     with torch.no_grad():
         torch.testing.assert_close(back(TOKENS, **given)[0], reference(TOKENS, **given)[0])
     texts = stories(2)
-    ours, original = (transformers.AutoTokenizer.from_pretrained(x) for x in ("out", folder))
-    assert ours(*texts)["input_ids"] == original(*texts)["input_ids"]
+    native, original = (transformers.AutoTokenizer.from_pretrained(x) for x in ("out", folder))
+    assert native(*texts)["input_ids"] == original(*texts)["input_ids"]
 
 
 @pytest.mark.thorough
 def test_real_t5_goes_on_training_from_the_loss_of_transformers(corpus):
     name = "google-t5/t5-small"
-    reference = theirs(hub_model(name))[0]
+    reference = load_reference(hub_model(name))[0]
     words = [f"data.train={corpus}", f"model.path={name}", "objective=t5", "model.dropout=0"]
     words += ["train.batch_size=1", "train.steps=1", "train.precision=fp32"]
     (example,) = succeed("preview", *words, "--count", 1)["examples"]
@@ -237,18 +237,22 @@ def test_transformers_gives_our_loss_from_plain_labels(family):
     Path("one.tsv").write_text("A heron counts the tide\ttide the counts heron A")
     source, target = Path("one.tsv").read_text().split("\t")
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/model")
-    loss = theirs("run/model")[0](**tokenizer(source, text_target=target, return_tensors="pt")).loss
+    loss = load_reference("run/model")[0](
+        **tokenizer(source, text_target=target, return_tensors="pt")
+    ).loss
     assert succeed("eval", "run", "--data", "one.tsv")["loss"] == pytest.approx(loss.item(), 1e-4)
     assert succeed("export", "run", "half", "--dtype", "bf16")["logit_difference"] < 1e-3
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_anyone_elses_small_tables_learn_at_the_plain_rate(tied, framed):
+def test_pretrained_embeddings_of_the_usual_scale_train_at_the_base_lr(tied, tokenizer_with_cls):
     config = transformers.BertConfig(vocab_size=300, tie_word_embeddings=tied, **BERT)
     (base := transformers.BertForMaskedLM(config)).save_pretrained("base")
-    framed.save(Path("base"))
+    tokenizer_with_cls.save(Path("base"))
     words = [f"data.train={corpus_for('cls')}", "model.path=base", "out=run", "train.steps=2"]
     assert "Set objective=mlm" in command("train", *words).err
     succeed("train", *words, "objective=cls", "optim.lr=1e-4")
-    before, after = (x.get_input_embeddings().weight for x in (base, theirs("run/model")[0]))
+    before, after = (
+        x.get_input_embeddings().weight for x in (base, load_reference("run/model")[0])
+    )
     assert 2e-5 < (after - before).abs().max().item() < 2.1e-4

@@ -1,4 +1,4 @@
-"""Models that run as their own class of `transformers`, and the registry of custom ones."""
+"""Models that use the `transformers` implementation, and the registry of custom classes."""
 
 import json
 from pathlib import Path
@@ -38,9 +38,9 @@ CAUSAL = {
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
-    for table in registry.CUSTOM.values():
-        monkeypatch.setattr(table, "_lazy", {})
-        monkeypatch.setattr(table, "_loaded", {})
+    for classes in registry.CUSTOM.values():
+        monkeypatch.setattr(classes, "_lazy", {})
+        monkeypatch.setattr(classes, "_loaded", {})
 
 
 @pytest.mark.parametrize("family", CAUSAL)
@@ -123,7 +123,9 @@ def test_any_type_trains_from_scratch_at_a_chosen_size(family, objective, auto):
 def test_keys_of_its_own_config_are_set_and_checked(corpus):
     words = train_words(corpus, "run", "model.family=gpt_neox", "train.steps=1")
     assert "use_parallel_residual?" in refused(*words, "model.config.use_paralel_residual=false")
-    assert "model.norm: gpt_neox runs as its own class" in refused(*words, "model.norm=rms")
+    assert "model.norm: gpt_neox uses the transformers implementation" in refused(
+        *words, "model.norm=rms"
+    )
     assert "own families" in refused(*words, "objective=bert")
     assert "no masked language model" in refused(*words, "objective=mlm")
     succeed(*words, "model.config={use_parallel_residual: false, layer_norm_eps: 1e-3}")

@@ -1,4 +1,4 @@
-"""VQGANs from taming-transformers' checkpoints, training one, and drawing with it."""
+"""Loading VQGANs from taming-transformers checkpoints, training one, and generating images."""
 
 import base64
 import re
@@ -48,18 +48,25 @@ def loaded(weights):
 @torch.no_grad()
 def test_a_checkpoint_codes_and_decodes_as_its_network_does(taming, form):
     coder, decoder, weights = taming
-    found, table = coder.encode(PIXELS.movedim(-1, 1) / 127.5 - 1), coder.quantize.embedding.weight
-    codes = found.image_tokens.view(12, 4, 4)
+    encoded, codebook = (
+        coder.encode(PIXELS.movedim(-1, 1) / 127.5 - 1),
+        coder.quantize.embedding.weight,
+    )
+    codes = encoded.image_tokens.view(12, 4, 4)
     if form == "gumbel":
-        judge = torch.nn.Conv2d(8, 50, 1)
+        to_logits = torch.nn.Conv2d(8, 50, 1)
         weights["quantize.embed.weight"] = weights.pop("quantize.embedding.weight")
-        weights |= judge.state_dict(prefix="quantize.proj.")
-        codes = judge(coder.quant_conv(found.last_hidden_state)).argmax(1)
+        weights |= to_logits.state_dict(prefix="quantize.proj.")
+        codes = to_logits(coder.quant_conv(encoded.last_hidden_state)).argmax(1)
     if form == "first stage":
-        weights = {f"first_stage_model.{k}": x for k, x in weights.items()} | {"encoder.x": table}
+        weights = {f"first_stage_model.{k}": x for k, x in weights.items()} | {
+            "encoder.x": codebook
+        }
     vqgan = loaded(weights)
     assert torch.equal(vqgan.encode(PIXELS), codes) and len(codes.unique()) > 3
-    image = decoder(coder.post_quant_conv(table[codes].movedim(-1, 1))).clamp(-1, 1).movedim(1, -1)
+    image = (
+        decoder(coder.post_quant_conv(codebook[codes].movedim(-1, 1))).clamp(-1, 1).movedim(1, -1)
+    )
     torch.testing.assert_close(vqgan.decode(codes).float(), 127.5 * (image + 1), rtol=0, atol=0.51)
 
 
@@ -88,7 +95,7 @@ def test_a_loaded_one_sets_the_patches_travels_with_the_model_and_is_checked(tam
         assert message in refused(*words, "out=other", "image_tokenizer.path=bad.ckpt")
 
 
-def test_one_that_is_trained_here_restores_new_images_even_beside_its_critic(monkeypatch):
+def test_one_that_is_trained_here_restores_new_images_even_with_a_discriminator(monkeypatch):
     monkeypatch.setattr(vqgan_training, "CRITIC_FROM", 50)
     words = tiny("objective=beit", "image_tokenizer={steps: 70, vocab_size: 64, width: 32}")
     vqgan = open_vqgan(objective_on(corpus_for("beit"), *words)[1].tokenizer)

@@ -1,4 +1,4 @@
-"""Mistral, Qwen and longer contexts on the fast model, against `transformers`."""
+"""Mistral, Qwen and RoPE scaling in the native implementation, compared with `transformers`."""
 
 import json
 from pathlib import Path
@@ -26,39 +26,43 @@ from support import (
 )
 
 TOKENS = torch.randint(1, 96, (2, 200), generator=torch.Generator().manual_seed(0))
-KIN = {
+LLAMA_LIKE = {
     "mistral": {"sliding_window": 9},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 16},
 }
 
 
-def theirs(folder, length=200):
+def hf_logits(folder, length=200):
     return AutoModelForCausalLM.from_pretrained(folder)(TOKENS[:, :length]).logits
 
 
-def ours(name, length=200):
+def native_logits(name, length=200):
     saved = find_model(name)
     assert not saved.arch.hf_model
     return logits(load_weights(saved), TOKENS[:, :length])
 
 
-@pytest.mark.parametrize("family", KIN)
+@pytest.mark.parametrize("family", LLAMA_LIKE)
 def test_it_loads_generates_trains_and_exports(family, corpus):
     tokenizer = train_tokenizer(stories(120), "bpe", 320, pipeline=required_pipeline(family))
-    model = their_model(family, "base", tokenizer, **KIN[family])
-    torch.testing.assert_close(ours("base", 60), theirs("base", 60), rtol=1e-4, atol=1e-4)
+    model = their_model(family, "base", tokenizer, **LLAMA_LIKE[family])
+    torch.testing.assert_close(
+        native_logits("base", 60), hf_logits("base", 60), rtol=1e-4, atol=1e-4
+    )
     ids = torch.tensor([tokenizer.encode("The ferry")])
     written = model.generate(ids, max_new_tokens=24, do_sample=False)[0].tolist()
     text = succeed("generate", "base", "The ferry", "--max-new-tokens", 24)["text"]
     assert "The ferry" + text == tokenizer.decode([x for x in written if x])
     continued("base", corpus, "run", "train.steps=3")
     assert json.loads(Path("run/model/config.json").read_text())["model_type"] == family
-    torch.testing.assert_close(ours("run", 60), theirs("run/model", 60), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        native_logits("run", 60), hf_logits("run/model", 60), rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.thorough
-def test_the_gains_of_qwen3_learn_alike_when_its_heads_are_split(tokenizer, corpus):
+def test_qwen3_norm_weights_train_alike_under_tensor_parallelism(tokenizer, corpus):
     their_model("qwen3", "base", tokenizer, head_dim=16)
     words = ["train.steps=4", "optim.lr=0.02"]
     continued("base", corpus, "whole", *words)
@@ -92,17 +96,17 @@ def test_scaling_is_trained_saved_and_equal_to_transformers(
     assert {key: stored[key] for key in expected} == pytest.approx(expected)
     saved = find_model("run")
     assert saved.seq_len == saved.arch.max_positions == 256
-    torch.testing.assert_close(ours("run"), theirs("run/model"), rtol=1e-4, atol=1e-4)
-    assert (ours("run") - ours("base")).abs().max() > 0.01
+    torch.testing.assert_close(native_logits("run"), hf_logits("run/model"), rtol=1e-4, atol=1e-4)
+    assert (native_logits("run") - native_logits("base")).abs().max() > 0.01
     trained = logits(load_weights(find_model("run/checkpoints/step-1")), TOKENS)
-    torch.testing.assert_close(trained, ours("run"), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(trained, native_logits("run"), rtol=1e-4, atol=1e-4)
 
 
 def test_yarn_heeds_its_options(tokenizer):
     rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
     rope |= {"beta_fast": 3, "beta_slow": 0.2, "truncate": False, "attention_factor": 1.3}
     their_model("llama", "base", tokenizer, rope_parameters=rope, max_position_embeddings=256)
-    torch.testing.assert_close(ours("base"), theirs("base"), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(native_logits("base"), hf_logits("base"), rtol=1e-4, atol=1e-4)
 
 
 def test_a_ratio_that_a_checkpoint_lacks_can_be_supplied(tokenizer):
@@ -110,7 +114,7 @@ def test_a_ratio_that_a_checkpoint_lacks_can_be_supplied(tokenizer):
     rope = {"rope_type": "linear", "factor": 8.0}
     their_model("llama", "condensed", tokenizer, rope_parameters=rope)
     succeed("export", "base", "out", "--rope-scaling", "{type: linear, factor: 8}")
-    torch.testing.assert_close(theirs("out"), theirs("condensed"))
+    torch.testing.assert_close(hf_logits("out"), hf_logits("condensed"))
     assert find_model("out").arch.max_positions == 512
 
 

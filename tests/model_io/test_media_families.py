@@ -1,4 +1,4 @@
-"""ViT, BEiT, CLIP, ViLT and Speech2Text, against `transformers`, from the raw file."""
+"""ViT, BEiT, CLIP, ViLT and Speech2Text, compared with `transformers` from the raw file on."""
 
 import json
 from pathlib import Path
@@ -40,19 +40,19 @@ LABELS = ["a red square", "a blue ring", "a black bar"]
 
 @pytest.fixture
 def photos():
-    """Of another size and shape than any model's."""
+    """Images whose size and aspect ratio differ from every model's."""
     media_corpus("images", 3, seed=7, size=(37, 22))
     return sorted(map(str, Path("images-7").iterdir()))
 
 
 def assert_predicts_as(pipeline, model, photos, *words, **options):
-    ours = succeed("predict", model, *(f"--data={photo}" for photo in photos), *words)[
+    native = succeed("predict", model, *(f"--data={photo}" for photo in photos), *words)[
         "predictions"
     ]
-    for found, theirs in zip(ours, pipeline(photos, **options), strict=True):
-        expected = {x["label"]: x["score"] for x in theirs}
-        assert {x["label"]: x["score"] for x in found["top"]} == pytest.approx(expected, abs=1e-4)
-    return ours
+    for result, reference in zip(native, pipeline(photos, **options), strict=True):
+        expected = {x["label"]: x["score"] for x in reference}
+        assert {x["label"]: x["score"] for x in result["top"]} == pytest.approx(expected, abs=1e-4)
+    return native
 
 
 def run(name, *words):
@@ -70,9 +70,9 @@ def test_a_grey_vit_has_a_processor_that_runs(photos):
     given = transformers.AutoImageProcessor.from_pretrained(folder)(
         Image.open(photos[0]).convert("L"), return_tensors="pt"
     )
-    theirs = transformers.ViTForImageClassification.from_pretrained(folder)(**given).logits
-    (ours,) = succeed("predict", "run", "--data", photos[0])["predictions"]
-    assert ours["score"] == pytest.approx(theirs.softmax(-1).max().item(), abs=2e-3)
+    reference = transformers.ViTForImageClassification.from_pretrained(folder)(**given).logits
+    (native,) = succeed("predict", "run", "--data", photos[0])["predictions"]
+    assert native["score"] == pytest.approx(reference.softmax(-1).max().item(), abs=2e-3)
 
 
 def test_clip_in_a_pipeline_and_its_vectors(photos):
@@ -86,36 +86,36 @@ def test_clip_in_a_pipeline_and_its_vectors(photos):
     given = processor(
         text=LABELS, images=list(map(Image.open, photos)), padding=True, return_tensors="pt"
     )
-    theirs = pipeline.model(**given)
+    reference = pipeline.model(**given)
     for words, expected in (
-        (LABELS, theirs.text_embeds),
-        (["--images=images-7"], theirs.image_embeds),
+        (LABELS, reference.text_embeds),
+        (["--images=images-7"], reference.image_embeds),
     ):
-        ours = torch.tensor(succeed("embed", "run", *words)["embeddings"])
-        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+        native = torch.tensor(succeed("embed", "run", *words)["embeddings"])
+        torch.testing.assert_close(native, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_vilt_matches_as_its_retrieval_class_does(photos):
-    theirs = transformers.ViltForImageAndTextRetrieval.from_pretrained(folder := run("vilt"))
+    reference = transformers.ViltForImageAndTextRetrieval.from_pretrained(folder := run("vilt"))
     processor = transformers.AutoProcessor.from_pretrained(folder)
 
     def pipeline(photos):
         for photo in map(Image.open, photos):
             given = processor(images=[photo] * 3, text=LABELS, padding=True, return_tensors="pt")
-            scores = theirs(**given).logits[:, 0].softmax(0).tolist()
+            scores = reference(**given).logits[:, 0].softmax(0).tolist()
             yield [{"label": x, "score": y} for x, y in zip(LABELS, scores, strict=True)]
 
     assert_predicts_as(pipeline, "run", photos, "--labels", *LABELS)
-    _, found = transformers.ViltForMaskedLM.from_pretrained(folder, output_loading_info=True)
-    assert not found["missing_keys"]
+    _, result = transformers.ViltForMaskedLM.from_pretrained(folder, output_loading_info=True)
+    assert not result["missing_keys"]
 
 
 def test_beit_gives_its_states_and_goes_on_as_a_classifier(photos):
-    theirs = transformers.BeitForMaskedImageModeling.from_pretrained(folder := run("beit"))
+    reference = transformers.BeitForMaskedImageModeling.from_pretrained(folder := run("beit"))
     given = transformers.AutoImageProcessor.from_pretrained(folder)(photos, return_tensors="pt")
-    expected = theirs.layernorm(theirs.beit(**given).last_hidden_state[:, 1:].mean(1))
-    ours = succeed("embed", "run", "--images=images-7", "--pooling=first")["embeddings"]
-    torch.testing.assert_close(torch.tensor(ours), expected, rtol=1e-4, atol=1e-4)
+    expected = reference.layernorm(reference.beit(**given).last_hidden_state[:, 1:].mean(1))
+    native = succeed("embed", "run", "--images=images-7", "--pooling=first")["embeddings"]
+    torch.testing.assert_close(torch.tensor(native), expected, rtol=1e-4, atol=1e-4)
     succeed(*continue_words("run", corpus_for("vit"), "tuned", "objective=vit", "train.steps=9"))
     assert_predicts_as(
         transformers.pipeline("image-classification", "tuned/model"), "tuned", photos
@@ -125,20 +125,22 @@ def test_beit_gives_its_states_and_goes_on_as_a_classifier(photos):
 def test_speech_to_text_transcribes_alike_and_the_errors_are_counted():
     folder, held_out = run("s2t", "train.steps=120", "train.batch_size=8"), corpus_for("s2t", 24, 1)
     pipeline = transformers.pipeline("automatic-speech-recognition", folder)
-    said, paths = zip(
+    transcripts, paths = zip(
         *(line.split("\t") for line in held_out.read_text().splitlines()), strict=True
     )
     for beams in (3, 1):
-        ours = succeed("predict", "run", "--data", held_out, "--beams", beams)["predictions"]
+        native = succeed("predict", "run", "--data", held_out, "--beams", beams)["predictions"]
         options = {"generate_kwargs": {"num_beams": beams, "early_stopping": True}}
-        theirs = [
+        reference = [
             pipeline(soundfile.read(x, dtype="float32")[0], **options)["text"].strip()
             for x in paths
         ]
-        assert [(x["source"], x["text"]) for x in ours] == list(zip(paths, theirs, strict=True))
-    assert len(set(theirs)) > 1
+        assert [(x["source"], x["text"]) for x in native] == list(
+            zip(paths, reference, strict=True)
+        )
+    assert len(set(reference)) > 1
     scores = succeed("eval", "run", "--data", held_out)
-    assert scores["wer"] == pytest.approx(jiwer.wer(list(said), theirs))
+    assert scores["wer"] == pytest.approx(jiwer.wer(list(transcripts), reference))
 
 
 def saved(name, config, processor, tokenizer=None):
@@ -167,7 +169,7 @@ def saved(name, config, processor, tokenizer=None):
         ("BeitModel", {"use_absolute_position_embeddings": True}),
     ],
 )
-def test_anyones_image_model_is_checked_in_trains_and_is_checked_out(name, settings, photos):
+def test_third_party_image_model_is_checked_in_trains_and_is_checked_out(name, settings, photos):
     config = getattr(transformers, name).config_class(**IMAGES | settings)
     size = dict(
         zip(("height", "width"), np.broadcast_to(config.image_size, 2).tolist(), strict=True)
@@ -183,7 +185,7 @@ def test_anyones_image_model_is_checked_in_trains_and_is_checked_out(name, setti
     assert_predicts_as(transformers.pipeline("image-classification", "run/model"), "run", photos)
 
 
-def test_anyones_clip_with_unlike_streams(photos):
+def test_third_party_clip_with_unlike_streams(photos):
     tokenizer = train_tokenizer(stories(20), "bpe", 300, ["cls", "pad", "sep"])
     text = (
         SIZES
@@ -200,7 +202,7 @@ def test_anyones_clip_with_unlike_streams(photos):
         assert_predicts_as(pipeline, model, photos, "--labels", *LABELS, **options)
 
 
-def test_anyones_vilt_gains_a_head_for_matching():
+def test_third_party_vilt_gains_a_head_for_matching():
     tokenizer = train_tokenizer(stories(20), "bert", 200, ["cls", "pad", "sep", "mask"])
     config = transformers.ViltConfig(**IMAGES, vocab_size=tokenizer.size)
     saved(
@@ -214,7 +216,7 @@ def test_anyones_vilt_gains_a_head_for_matching():
     assert find_model("run").hf_config["architectures"] == ["ViltForImageAndTextRetrieval"]
 
 
-def test_anyones_speech_to_text_with_its_own_tokenizer():
+def test_third_party_speech_to_text_with_its_own_tokenizer():
     options = {"model_prefix": "pieces", "vocab_size": 60, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(stories(60)), **options)
     pieces = [line.split("\t")[0] for line in Path("pieces.vocab").read_text().splitlines()]
@@ -231,9 +233,9 @@ def test_anyones_speech_to_text_with_its_own_tokenizer():
         transformers.Speech2TextFeatureExtractor(), tokenizer
     )
     saved("Speech2TextForConditionalGeneration", config, processor)
-    ours, text = find_model("base").require_tokenizer(), stories(1)[0]
-    assert ours.encode(text) + ours.frame.after == tokenizer(text)["input_ids"]
-    assert ours.decoder_opening == [2]
+    native, text = find_model("base").require_tokenizer(), stories(1)[0]
+    assert native.encode(text) + native.frame.after == tokenizer(text)["input_ids"]
+    assert native.decoder_opening == [2]
     succeed(*continue_words("base", corpus_for("s2t"), "run", "objective=s2t", "train.steps=2"))
     assert find_model("run").hf_config["model_type"] == "speech_to_text"
 
@@ -241,10 +243,12 @@ def test_anyones_speech_to_text_with_its_own_tokenizer():
 def test_a_real_vit_sees_what_transformers_sees():
     folder, photos = hub_model("google/vit-base-patch16-224"), shared("data/images/photos")
     photos = [str(photos / name) for name in ("chelsea.png", "portrait_6.jpg", "camera.png")]
-    found = assert_predicts_as(
+    result = assert_predicts_as(
         transformers.pipeline("image-classification", str(folder)), folder, photos
     )
-    assert "cat" in found[0]["label"] and len(set(find_model(str(folder)).arch.head.labels)) == 1000
+    assert (
+        "cat" in result[0]["label"] and len(set(find_model(str(folder)).arch.head.labels)) == 1000
+    )
 
 
 def test_a_model_without_an_equal_class_is_saved_in_our_format(photos):
@@ -252,10 +256,10 @@ def test_a_model_without_an_equal_class_is_saved_in_our_format(photos):
     assert (
         json.loads(Path("run/model/config.json").read_text())["format"] == "pretrainer-architecture"
     )
-    ours, stored = (
+    native, stored = (
         succeed("predict", x, "--data=images-7") for x in ("run", "run/checkpoints/step-3")
     )
-    assert ours == stored
+    assert native == stored
     assert "reads images, and the objective lm" in refused(
         *continue_words("run", corpus_for("lm"), "b")
     )

@@ -1,4 +1,4 @@
-"""Publishing, and what the Hub may refuse, against a stand-in on loopback."""
+"""Uploads to the Hub and its refusals, tested against a stand-in on loopback."""
 
 import json
 import shutil
@@ -47,7 +47,7 @@ def test_a_model_replaces_an_adapter_and_never_the_other_way(hub, trained):
         "adapter_config.json",
         "adapter_model.safetensors",
     ]
-    assert "stays private" in hub.said
+    assert "stays private" in hub.stderr
     assert "a whole model" in hub.run("push", "adapter", "acme/model", status=2)["error"]
 
 
@@ -58,7 +58,7 @@ def test_each_save_is_pushed_and_a_refusal_comes_before_training(hub, corpus):
     assert json.loads((hub.folder / "pretrainer.json").read_text())["training"]["step"] == 2
     assert hub.private and "a&#124;&#60;b&#62;" in (hub.folder / "README.md").read_text()
     hub.refusal = 403, ""
-    assert "hf auth login" in hub.run(*words, status=2)["error"] and "step 3/" not in hub.said
+    assert "hf auth login" in hub.run(*words, status=2)["error"] and "step 3/" not in hub.stderr
     hub.refusal = None
     (hub.folder / "README.md").write_text("Our own card")
     (hub.folder / "tf_model.h5").write_text("An older model")

@@ -18,19 +18,19 @@ LLAMA3 = {"type": "llama3", "factor": 8, "original_max_position_embeddings": 24}
 SMALL = {"vocab_size": 320, "num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
 
 
-def theirs(folder):
+def load_reference(folder):
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return model.eval()
 
 
-def assert_same_logits(ours, reference):
+def assert_same_logits(native, reference):
     torch.testing.assert_close(
-        logits(ours.eval(), TOKENS), reference(TOKENS).logits, rtol=1e-4, atol=1e-4
+        logits(native.eval(), TOKENS), reference(TOKENS).logits, rtol=1e-4, atol=1e-4
     )
 
 
-def foreign(family, folder="foreign", **settings):
+def save_hf_model(family, folder="foreign", **settings):
     torch.manual_seed(0)
     rotary = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 64}
     sizes = SMALL | ({"n_positions": 64} if family == "gpt2" else rotary)
@@ -53,9 +53,9 @@ def rewrite(change, folder="foreign"):
 def test_export_then_import(family, tied, tokenizer):
     model = random_model(family, tie_embeddings=tied)
     export.export_model(model, tokenizer, Path("out"), {})
-    assert_same_logits(model, theirs("out"))
+    assert_same_logits(model, load_reference("out"))
     back = load_weights(find_model("out"))
-    assert back.arch == model.arch and back.num_parameters == theirs("out").num_parameters()
+    assert back.arch == model.arch and back.num_parameters == load_reference("out").num_parameters()
     torch.testing.assert_close(back.weights(), model.weights(), rtol=0, atol=0)
 
 
@@ -69,7 +69,7 @@ def test_export_then_import(family, tied, tokenizer):
     ],
 )
 def test_import(family, settings):
-    reference = foreign(family, **settings)
+    reference = save_hf_model(family, **settings)
     assert_same_logits(load_weights(find_model("foreign")), reference)
 
 
@@ -80,7 +80,7 @@ def test_rotary_scaling_changes_the_logits_and_survives_export(scaling, tokenize
         logits(scaled, TOKENS), logits(random_model("llama"), TOKENS), atol=1e-2
     )
     export.export_model(scaled, tokenizer, Path("out"), {})
-    assert_same_logits(scaled, theirs("out"))
+    assert_same_logits(scaled, load_reference("out"))
     assert find_model("out").arch == scaled.arch
 
 
@@ -88,12 +88,14 @@ def test_shards_and_half_precision(trained, monkeypatch):
     monkeypatch.setattr("pretrainer.model_io.weight_writer.SHARD_BYTES", 30_000)
     succeed("export", trained, "out", "--dtype", "bf16")
     assert len(list(Path("out").glob("model-*.safetensors"))) > 1
-    assert theirs("out").dtype == torch.bfloat16
-    assert_same_logits(load_weights(find_model("out")), theirs("out").float().to(torch.float32))
+    assert load_reference("out").dtype == torch.bfloat16
+    assert_same_logits(
+        load_weights(find_model("out")), load_reference("out").float().to(torch.float32)
+    )
 
 
 def test_old_names_load():
-    reference = foreign("gpt2")
+    reference = save_hf_model("gpt2")
 
     def old(name):
         name = name.removeprefix("transformer.")
@@ -114,14 +116,14 @@ def test_old_names_load():
     ],
 )
 def test_weights_never_load_loosely(change, expected):
-    foreign("llama")
+    save_hf_model("llama")
     rewrite(change)
     with pytest.raises(UserError, match=expected):
         load_weights(find_model("foreign"))
 
 
 def test_an_option_that_we_would_ignore_fails_the_logit_check():
-    foreign("gpt2", scale_attn_by_inverse_layer_idx=True)
+    save_hf_model("gpt2", scale_attn_by_inverse_layer_idx=True)
     with pytest.raises(PretrainerError, match="logits of foreign differ"):
         load_weights(find_model("foreign"))
 
@@ -135,7 +137,7 @@ def test_an_export_that_fails_the_logit_check_leaves_nothing(tokenizer, monkeypa
 
 
 def test_unsupported_and_weightless_models_are_refused(corpus, tokenizer):
-    foreign("llama", hidden_act="mish")
+    save_hf_model("llama", hidden_act="mish")
     assert find_model("foreign").arch.hf_model
     config = json.loads(Path("foreign/config.json").read_text())
     for change, said in (
@@ -145,7 +147,7 @@ def test_unsupported_and_weightless_models_are_refused(corpus, tokenizer):
     ):
         Path("foreign/config.json").write_text(json.dumps(config | change))
         assert said in refused("eval", "foreign", "--data", corpus)
-    foreign("llama")
+    save_hf_model("llama")
     tokenizer.save(Path("foreign"))
     Path("foreign/model.safetensors").rename("foreign/tf_model.h5")
     assert "neither model.safetensors nor pytorch_model.bin" in refused(
@@ -155,7 +157,7 @@ def test_unsupported_and_weightless_models_are_refused(corpus, tokenizer):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_run_continues_from_a_model_folder(family, corpus, tokenizer):
-    reference = foreign(family)
+    reference = save_hf_model(family)
     tokenizer.save(Path("foreign"))
     words = [f"data.train={corpus}", "model.path=foreign", "data.seq_len=32", "model.dropout=0"]
     words += ["train.batch_size=4", "train.steps=3", "train.precision=fp32"]
@@ -165,7 +167,7 @@ def test_a_run_continues_from_a_model_folder(family, corpus, tokenizer):
     inputs, labels = (torch.tensor([x[name] for x in examples]) for name in ("inputs", "labels"))
     first = torch.nn.functional.cross_entropy(reference(inputs).logits.mT, labels)
     assert losses(Path("run"))[0] == pytest.approx(first.item(), abs=1e-4)
-    assert type(theirs("run/model")) is type(reference)
+    assert type(load_reference("run/model")) is type(reference)
     assert "model.layers: foreign has 2, not 3" in refused(
         "train", *words, "out=b", "model.layers=3"
     )
@@ -183,9 +185,11 @@ def test_a_vocabulary_that_does_not_fit_is_refused(corpus, trained):
 def test_any_checkpoint_exports_and_nothing_is_overwritten(trained):
     assert succeed("export", trained / "checkpoints" / "step-100", "early")["step"] == 100
     assert succeed("export", trained, "late")["path"] == "late"
-    assert not torch.equal(theirs("early")(TOKENS).logits, theirs("late")(TOKENS).logits)
+    assert not torch.equal(
+        load_reference("early")(TOKENS).logits, load_reference("late")(TOKENS).logits
+    )
     assert_same_logits(
-        load_weights(find_model(str(trained / "checkpoints/step-150"))), theirs("late")
+        load_weights(find_model(str(trained / "checkpoints/step-150"))), load_reference("late")
     )
     assert "already exists" in refused("export", trained, "late")
 
@@ -200,8 +204,8 @@ def test_the_model_cards_example_runs(corpus):
 def test_real_gpt2_weights():
     name = "distilbert/distilgpt2"
     folder = hub_model(name)
-    reference, tokenizer = theirs(folder), AutoTokenizer.from_pretrained(folder)
+    reference, tokenizer = load_reference(folder), AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer("The capital of France is", return_tensors="pt")
     expected = reference.generate(**prompt, max_new_tokens=8, do_sample=False)[0, -8:]
-    ours = succeed("generate", name, "The capital of France is", "--max-new-tokens", 8)
-    assert ours["text"] == tokenizer.decode(expected)
+    native = succeed("generate", name, "The capital of France is", "--max-new-tokens", 8)
+    assert native["text"] == tokenizer.decode(expected)

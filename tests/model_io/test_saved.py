@@ -1,4 +1,4 @@
-"""What a stored model brings along."""
+"""The trust flag and the data settings that a `PretrainedSource` carries."""
 
 from dataclasses import replace
 from pathlib import Path

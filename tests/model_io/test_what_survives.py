@@ -1,4 +1,4 @@
-"""An export is the model that was trained: its tokenizer, configs and dtype, in `transformers`."""
+"""An export keeps the trained model's tokenizer, configs and dtype in `transformers`."""
 
 import json
 import shutil

@@ -20,13 +20,13 @@ MIXTRAL = ["model.family=mixtral", "model.config.num_local_experts=4", "train.st
 
 
 def test_the_loss_of_a_layer_and_a_row_is_that_of_transformers():
-    shape = shape_of("mixtral", 1, 32, 96, 16, heads=2, config={"num_local_experts": 4})
-    model, tokens = randomized(build_initialized(shape, 0)).train(), torch.arange(16)[None]
+    arch = shape_of("mixtral", 1, 32, 96, 16, heads=2, config={"num_local_experts": 4})
+    model, tokens = randomized(build_initialized(arch, 0)).train(), torch.arange(16)[None]
     with model.balancer.measuring():
         model({"inputs": tokens}, returns="logits")
-        ours = model.balancer.take_loss() / 16
+        actual = model.balancer.take_loss() / 16
     logits = model.inner(tokens, output_router_logits=True).router_logits
-    torch.testing.assert_close(ours, 0.001 * load_balancing_loss_func(logits, 4, 2))
+    torch.testing.assert_close(actual, 0.001 * load_balancing_loss_func(logits, 4, 2))
 
 
 def test_balancing_is_on_and_does_not_depend_on_the_split(corpus):
@@ -52,17 +52,18 @@ def test_a_router_with_a_bias_is_balanced_by_it(corpus):
 
 
 def test_size_counts_all_experts_and_time_the_active_ones():
-    def shape(family, **keys):
+    def architecture(family, **keys):
         config = ModelConfig.parse({"family": family, "size": "1b"} | keys)
         return compose(config, ModelRequirements("lm", 32_000, 128, ("lm",)), 16, 2048)
 
-    assert count_parameters(shape("qwen3_moe")) == pytest.approx(
-        count_parameters(shape("llama")), rel=0.15
+    assert count_parameters(architecture("qwen3_moe")) == pytest.approx(
+        count_parameters(architecture("llama")), rel=0.15
     )
-    one, eight = (shape("mixtral", config={"num_experts_per_tok": count}) for count in (1, 8))
-    assert count_parameters(one) == count_parameters(eight) and count_flops(
-        eight, Workload(128)
-    ) > 2 * count_flops(one, Workload(128))
+    one, eight = (
+        architecture("mixtral", config={"num_experts_per_tok": count}) for count in (1, 8)
+    )
+    assert count_parameters(one) == count_parameters(eight)
+    assert count_flops(eight, Workload(128)) > 2 * count_flops(one, Workload(128))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The initial weights of a `transformers` model come a few blocks at a time."""
+"""A `transformers` model's initial weights are created a few blocks at a time."""
 
 import copy
 

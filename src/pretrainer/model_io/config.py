@@ -1,4 +1,4 @@
-"""The `hub` section."""
+"""The `hub` section of the config, and the shard size of an export."""
 
 import re
 from typing import Annotated, Self
@@ -9,31 +9,36 @@ from pretrainer.core.config import Count, Section
 from pretrainer.core.hub import HUB_NAME
 
 
-def _repository(name: str) -> str:
+def _check_repo_name(name: str) -> str:
     if not HUB_NAME.fullmatch(name) or "--" in name or ".." in name:
         raise ValueError(f"{name!r} cannot name a repository. Write OWNER/NAME.")
     return name
 
 
 class HubConfig(Section):
-    repo: Annotated[str, AfterValidator(_repository)] | None = None
-    """Upload the finished model to this repository."""
+    repo: Annotated[str, AfterValidator(_check_repo_name)] | None = None
+    """The Hub repository, as OWNER/NAME, to upload the finished model to."""
     private: bool = True
-    """Hide it."""
+    """Make the repository private."""
     every_save: bool = False
-    """Upload at each checkpoint too."""
+    """Also upload the model at each checkpoint."""
 
     @model_validator(mode="after")
-    def _has_a_repository(self) -> Self:
+    def _require_repo(self) -> Self:
         if self.repo is None and (self.every_save or not self.private):
             raise ValueError("name the repository with hub.repo.")
         return self
 
 
-def _bytes(value: object) -> object:
-    found = isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*) ?([kmg]?)b", value.lower())
-    return round(float(found[1]) * 1000 ** " kmg".index(found[2] or " ")) if found else value
+def _parse_bytes(value: object) -> object:
+    """Convert a size such as "500MB" to bytes, and return any other value unchanged."""
+    match = isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*) ?([kmg]?)b", value.lower())
+    if not match:
+        return value
+    return round(float(match[1]) * {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}[match[2]])
 
 
 class Sharding(Section):
-    shard_size: Annotated[Count, BeforeValidator(_bytes)] | None = None
+    """Validates the largest size of an exported weight file."""
+
+    shard_size: Annotated[Count, BeforeValidator(_parse_bytes)] | None = None

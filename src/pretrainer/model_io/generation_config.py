@@ -1,4 +1,4 @@
-"""A model's generation_config.json: its stop tokens, and its defaults for decoding."""
+"""Reads a model's generation_config.json, which holds its stop tokens and decoding defaults."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, mo
 from pretrainer.core.config import Section, Whole
 from pretrainer.core.files import read_json
 
-GENERATION = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 # Older models have no such file, and keep these keys in their config.json.
-_OF_OLDER_CONFIGS = (
+_LEGACY_KEYS = (
     *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
     *("max_length", "min_length", "num_beams", "early_stopping", "length_penalty"),
     *("do_sample", "temperature", "top_k", "top_p", "typical_p"),
@@ -20,7 +20,9 @@ _OF_OLDER_CONFIGS = (
     *("forced_bos_token_id", "forced_eos_token_id"),
 )
 
-Ids = Annotated[tuple[int, ...], BeforeValidator(lambda x: [x] if isinstance(x, int) else x)]
+Ids = Annotated[
+    tuple[int, ...], BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids)
+]
 
 
 class GenerationDefaults(Section, extra="ignore"):
@@ -47,30 +49,32 @@ class GenerationDefaults(Section, extra="ignore"):
         return {key: value for key, value in values.items() if value is not None}
 
 
-def read_generation(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the generation config of a model folder, whose config.json is `config`."""
-    if (path := folder / GENERATION).is_file():
+def read_generation_config(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Read and validate the generation config of a folder whose config.json is `config`."""
+    if (path := folder / GENERATION_CONFIG).is_file():
         values = read_json(path)
     else:
-        path, flat = folder / "config.json", {**(config.get("text_config") or {}), **config}
-        values = {key: flat[key] for key in _OF_OLDER_CONFIGS if flat.get(key) is not None}
+        path = folder / "config.json"
+        flat = {**(config.get("text_config") or {}), **config}
+        values = {key: flat[key] for key in _LEGACY_KEYS if flat.get(key) is not None}
     GenerationDefaults.parse(values, f"{path}: ")
     return values
 
 
-def renumbered(values: Mapping[str, Any], moved: Mapping[int, int]) -> dict[str, Any]:
-    """Return a config or a generation config for another vocabulary.
+def remap_token_ids(config: Mapping[str, Any], new_ids: Mapping[int, int]) -> dict[str, Any]:
+    """Translate the token ids in a model config or generation config to another vocabulary.
 
-    `moved` maps old ids to new ones. Whatever names a token that is gone is left out.
+    `new_ids` maps old ids to new ones. Entries for tokens that no longer exist are dropped.
     """
     result: dict[str, Any] = {}
-    for key, value in values.items():
+    for key, value in config.items():
         if key == "bad_words_ids" and value:
-            result[key] = [[moved[x] for x in ids] for ids in value if set(ids) <= moved.keys()]
-        elif key.endswith(("_token_id", "suppress_tokens")) and isinstance(value, list):
-            result[key] = [moved[x] for x in value if x in moved]
+            words = [word for word in value if set(word) <= new_ids.keys()]
+            result[key] = [[new_ids[old] for old in word] for word in words] or None
+        elif key.endswith(("_token_id", "suppress_tokens")) and isinstance(value, list) and value:
+            result[key] = [new_ids[old] for old in value if old in new_ids] or None
         elif key.endswith("_token_id") and isinstance(value, int):
-            result[key] = moved.get(value)
+            result[key] = new_ids.get(value)
         elif key not in ("sequence_bias", "force_words_ids"):
             result[key] = value
-    return {key: None if x == [] and values[key] else x for key, x in result.items()}
+    return result

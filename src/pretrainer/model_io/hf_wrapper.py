@@ -1,4 +1,4 @@
-"""Reading and writing the folder of a model that runs as its own class."""
+"""Reads and writes the weights of a model that uses the `transformers` implementation."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from torch import Tensor
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import write_json
 from pretrainer.model_io.mapping.hf_config import with_dtype
-from pretrainer.model_io.mapping.state_dict import OLD_NAMES
+from pretrainer.model_io.mapping.state_dict import OLD_NAMES, list_names
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import build_on_meta, build_with_weights
@@ -21,58 +21,64 @@ from pretrainer.models.hf_wrapper.model import INNER, config_of, kind_of, model_
 _OTHER_HEADS = re.compile(r"(^|\.)(pooler|seq_relationship)\.")
 
 
-def from_weights(
-    kind: Any, config: Any, stored: Mapping[str, Tensor], place: str, dtype: Any = None
+def load_hf_model(
+    hf_class: Any, config: Any, stored: Mapping[str, Tensor], place: str, dtype: Any = None
 ) -> Any:
-    """Let a class load `stored`, which it may rename and join, and refuse a loose fit.
+    """Load `stored` into a `transformers` class, and raise a UserError unless they match.
 
-    In their own dtype, weights from safetensors stay mapped from their files.
+    The class may rename and fuse weights as it loads them. Without a `dtype`, safetensors weights
+    keep theirs and stay memory-mapped. `place` names the model in errors.
     """
     weights = dict(stored)
     dtype = dtype or next(
-        (x.dtype for x in weights.values() if x.is_floating_point()), torch.float32
+        (weight.dtype for weight in weights.values() if weight.is_floating_point()), torch.float32
     )
     options = {"dtype": dtype, "key_mapping": OLD_NAMES, "ignore_mismatched_sizes": True}
     try:
         with quietly(), torch.random.fork_rng(devices=[]):
-            model, found = kind.from_pretrained(
+            model, info = hf_class.from_pretrained(
                 None, config=config, state_dict=weights, output_loading_info=True, **options
             )
-    except Exception as error:  # each class has checks of its own
+    except Exception as error:  # each class raises its own kinds of error
         raise UserError(
-            f"{kind.__name__} cannot load {place}: {first_line(error)}. Check its files."
+            f"{hf_class.__name__} cannot load {place}: {first_line(error)}. Check its files."
         ) from None
     faults = {
-        "it lacks": found["missing_keys"],
-        "it has another shape of": [entry[0] for entry in found["mismatched_keys"]],
+        "it lacks": info["missing_keys"],
+        "it has another shape of": [entry[0] for entry in info["mismatched_keys"]],
         "it has the unexpected": [
-            x for x in found["unexpected_keys"] if not _OTHER_HEADS.search(x)
+            key for key in info["unexpected_keys"] if not _OTHER_HEADS.search(key)
         ],
     }
     for fault, names in faults.items():
         if names:
             raise UserError(
-                f"{place} does not match its config.json: {fault} {', '.join(sorted(names)[:3])}"
-                f"{' and more' * (len(names) > 3)}. Use the config and the weights of one and the "
-                "same language model."
+                f"{place} does not match its config.json: {fault} {list_names(names)}. Use the "
+                "config and the weights of one and the same language model."
             )
     return model
 
 
-def read_foreign(arch: Architecture, stored: Mapping[str, Tensor], place: str) -> WeightReader:
-    kind, model = model_class(arch.family, kind_of(arch)), build_on_meta(arch)
-    loaded = from_weights(kind, config_of(arch), stored, place)
-    weights, ours = loaded.state_dict(), dict(model.named_parameters(remove_duplicate=False))
-    first = {id(weight): name.removeprefix(INNER) for name, weight in model.named_parameters()}
+def read_wrapped_weights(
+    arch: Architecture, stored: Mapping[str, Tensor], place: str
+) -> WeightReader:
+    """Return a reader of a wrapped model's weights, after checking its buffers and ties."""
+    model = build_on_meta(arch)
+    hf_class = model_class(arch.family, kind_of(arch))
+    weights = load_hf_model(hf_class, config_of(arch), stored, place).state_dict()
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    # A tied weight has several names, of which `named_parameters` yields the first.
+    first_name = {id(weight): name.removeprefix(INNER) for name, weight in model.named_parameters()}
     buffers = dict(model.named_buffers())
     for name, tensor in weights.items():
-        if INNER + name not in ours and not torch.equal(tensor, buffers.get(INNER + name, tensor)):
+        parameter = parameters.get(INNER + name)
+        if parameter is None and not torch.equal(tensor, buffers.get(INNER + name, tensor)):
             raise UserError(
-                f"{place} stores whole numbers in {name}, which Pretrainer's checkpoints cannot "
+                f"{place} stores integers in {name}, which Pretrainer's checkpoints cannot "
                 "hold. Use another model."
             )
-        twin = weights[first[id(ours[INNER + name])]] if INNER + name in ours else tensor
-        if twin.data_ptr() != tensor.data_ptr() and not torch.equal(twin, tensor):
+        tied = tensor if parameter is None else weights[first_name[id(parameter)]]
+        if tied.data_ptr() != tensor.data_ptr() and not torch.equal(tied, tensor):
             raise UserError(
                 f"{place}: config.json ties {name} to the embeddings, but they differ. "
                 "Set tie_word_embeddings to false there."
@@ -80,7 +86,7 @@ def read_foreign(arch: Architecture, stored: Mapping[str, Tensor], place: str) -
     return lambda name: weights[name.removeprefix(INNER)]
 
 
-def write_foreign(
+def write_wrapped_model(
     arch: Architecture,
     read: WeightReader,
     ids: Mapping[str, Any],
@@ -88,29 +94,31 @@ def write_foreign(
     folder: Path,
     shard_bytes: int,
 ) -> Any:
-    """Let the class save itself, under the names that it stores. Return the rounded model.
+    """Save a wrapped model with `save_pretrained`, and return it with weights rounded to `dtype`.
 
-    `ids` are the special tokens that its config does not have yet.
+    `ids` are the special token ids that its config does not have yet.
     """
     model: Any = build_with_weights(arch, read)
-    exact = list(model.inner._keep_in_fp32_modules_strict or ())  # `transformers` never rounds them
+    fp32_modules = list(model.inner._keep_in_fp32_modules_strict or ())  # these are never cast
     with quietly():
         weights = model.inner.state_dict()
         for name, tensor in weights.items():
-            if tensor.is_floating_point() and not any(part in name for part in exact):
+            if tensor.is_floating_point() and not any(part in name for part in fp32_modules):
                 weights[name] = tensor.to(dtype)
                 tensor.copy_(weights[name])
         for name in model.inner.all_tied_weights_keys:
             weights.pop(name, None)
-        stock = type(model.inner).__module__.startswith("transformers.")
-        if "auto_map" in vars(model.inner.config) and not stock:  # its code goes with it
+        is_stock = type(model.inner).__module__.startswith("transformers.")
+        if "auto_map" in vars(model.inner.config) and not is_stock:  # also save its Python code
             type(model.inner).register_for_auto_class("AutoModelForCausalLM")
         model.inner.save_pretrained(folder, state_dict=weights, max_shard_size=shard_bytes)
     config = json.loads((folder / "config.json").read_bytes())
-    # Its pad token may decide the positions, so it stays the one that it was trained with.
+    # The pad token may determine the positions, so keep the one that the model was trained with.
     config |= {key: ids[key] for key in ids.keys() & config.keys() - {"pad_token_id"}}
     classes = config.pop("auto_map", None) or {}
-    files = {auto: folder / f"{str(x).partition('.')[0]}.py" for auto, x in classes.items()}
+    files = {
+        auto: folder / f"{str(target).partition('.')[0]}.py" for auto, target in classes.items()
+    }
     if kept := {auto: classes[auto] for auto, file in files.items() if file.is_file()}:
         config["auto_map"] = kept
     write_json(folder / "config.json", with_dtype(config, str(dtype).removeprefix("torch.")))

@@ -1,6 +1,7 @@
-"""What a model passes on, beside its weights and its tokenizer, to the models made from it.
+"""What a base model passes on to the models made from it, besides weights and tokenizer.
 
-A run keeps this in each checkpoint, so that neither a resume nor an export needs the base again.
+That is its configs, dtype, licence and other files. A run stores them in each checkpoint, so that
+neither resuming nor exporting needs the base model again.
 """
 
 from collections.abc import Mapping
@@ -12,7 +13,11 @@ import yaml
 
 from pretrainer.core.files import read_json, write_json
 from pretrainer.core.storage import files_in
-from pretrainer.model_io.generation_config import GenerationDefaults, read_generation, renumbered
+from pretrainer.model_io.generation_config import (
+    GenerationDefaults,
+    read_generation_config,
+    remap_token_ids,
+)
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.model_io.sentence_modules import pooling_files, read_sentence_files
 from pretrainer.model_io.weight_reader import FolderWeights
@@ -28,29 +33,32 @@ SENTENCEPIECE = "tokenizer.model"  # which llama.cpp reads
 POOLER = "pooler.safetensors"
 CARD = "README.md"
 _LICENSE_KEYS = ("license", "license_name", "license_link")  # of a model card's metadata
-_PROCESSORS = ["*processor_config.json"]  # of a text model's parts for images and audio
+_PROCESSORS = ["*processor_config.json"]  # for a wrapped model's image and audio parts
 _SETTINGS, _SENTENCE, _OTHER = "settings.json", "sentence_transformers", "files"
-# These name the base's place or code, or are ours to decide.
+# These config keys point to the base model's location or code.
 _NOT_INHERITED = ("_name_or_path", "name_or_path", "_commit_hash", "auto_map", "custom_pipelines")
 
 
 def token_ids(arch: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
-    """Return the special tokens' ids under their keys in a config.json."""
-    start, end, special = tokenizer.start_id, tokenizer.end_id, tokenizer.special
+    """Return the special token ids, by their keys in a config.json."""
     ids = tokenizer.config_ids
     if (family := HF_FAMILIES.get(arch.family)) and family.names_cls_and_sep:
-        ids |= {"cls_token_id": special.get("cls", start), "sep_token_id": special.get("sep", end)}
+        ids["cls_token_id"] = tokenizer.special.get("cls", tokenizer.start_id)
+        ids["sep_token_id"] = tokenizer.special.get("sep", tokenizer.end_id)
     if arch.decoder_layers:
         ids["decoder_start_token_id"] = next(iter(tokenizer.decoder_opening), None)
     return ids
 
 
 def _without_origin(config: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if key not in _NOT_INHERITED}
-    return {key: _without_origin(x) if isinstance(x, dict) else x for key, x in kept.items()}
+    return {
+        key: _without_origin(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _NOT_INHERITED
+    }
 
 
-def _license_of(folder: Path) -> dict[str, Any]:
+def _read_license(folder: Path) -> dict[str, Any]:
     """Return the licence that a folder's model card states, if it has a valid card."""
     from huggingface_hub import metadata_load
 
@@ -63,8 +71,8 @@ def _license_of(folder: Path) -> dict[str, Any]:
     }
 
 
-def _pooler(arch: Architecture, weights: FolderWeights) -> dict[str, bytes]:
-    """A model without a head may have a pooler, which only `transformers` has a use for."""
+def _pooler_file(arch: Architecture, weights: FolderWeights) -> dict[str, bytes]:
+    """Return a headless model's pooler as a file. Only `transformers` uses the pooler."""
     names = [name for name in weights if "pooler" in name.split(".")]
     if arch.head.kinds or arch.hf_model or arch.modality != "text" or not names:
         return {}
@@ -76,12 +84,12 @@ def _pooler(arch: Architecture, weights: FolderWeights) -> dict[str, bytes]:
 
 @dataclass(frozen=True)
 class Inheritance:
-    """The default is that of a model that was trained from scratch."""
+    """The configs and files of a base model. The defaults stand for a model without a base."""
 
     config: dict[str, Any] = field(default_factory=dict)  # its config.json
     generation: dict[str, Any] = field(default_factory=dict)  # its generation_config.json
     dtype: str = "fp32"
-    # These three are as Pretrainer read them, and so tell what has changed since.
+    # The next three fields are the base's values, by which an export sees what has changed.
     token_ids: dict[str, int | None] = field(default_factory=dict)
     vocab_size: int = 0  # of its tokenizer
     context: int = 0
@@ -90,7 +98,7 @@ class Inheritance:
     other_files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def of_folder(
+    def from_folder(
         cls,
         folder: Path,
         arch: Architecture,
@@ -100,18 +108,18 @@ class Inheritance:
         """Read a model folder. `config` is None if `transformers` has no class for the model."""
         weights = FolderWeights(folder, str(folder))
         patterns = [*LICENSES, SENTENCEPIECE, *(_PROCESSORS if arch.hf_model else ())]
-        paths = [x for pattern in patterns for x in sorted(folder.glob(pattern)) if x.is_file()]
-        pooler = _pooler(arch, weights) if config else {}
+        paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+        pooler = _pooler_file(arch, weights) if config else {}
         return cls(
             config=_without_origin(config or {}),
-            generation=_without_origin(read_generation(folder, config or {})),
+            generation=_without_origin(read_generation_config(folder, config or {})),
             dtype={"bfloat16": "bf16", "float16": "fp16"}.get(weights.main_dtype, "fp32"),
             token_ids=token_ids(arch, tokenizer) if tokenizer else {},
             vocab_size=tokenizer.size if tokenizer else 0,
             context=arch.max_positions,
-            license=_license_of(folder),
+            license=_read_license(folder),
             sentence_files=read_sentence_files(folder),
-            other_files={path.name: path.read_bytes() for path in paths} | pooler,
+            other_files={path.name: path.read_bytes() for path in paths if path.is_file()} | pooler,
         )
 
     @classmethod
@@ -127,10 +135,13 @@ class Inheritance:
         return cls(**read_json(folder / _SETTINGS), sentence_files=sentence, other_files=other)
 
     def save(self, checkpoint: Path) -> None:
+        """Write this into a checkpoint folder, unless there is nothing to inherit."""
         if self == Inheritance():
             return
-        (folder := checkpoint / BASE_FOLDER).mkdir()
-        write_json(folder / _SETTINGS, {k: x for k, x in vars(self).items() if "files" not in k})
+        folder = checkpoint / BASE_FOLDER
+        folder.mkdir()
+        settings = {name: value for name, value in vars(self).items() if "files" not in name}
+        write_json(folder / _SETTINGS, settings)
         write_files(self.sentence_files, folder / _SENTENCE)
         write_files(self.other_files, folder / _OTHER)
 
@@ -138,15 +149,20 @@ class Inheritance:
     def generation_defaults(self) -> GenerationDefaults:
         return GenerationDefaults.parse(self.generation)
 
-    def renumbered(self, old: Tokenizer, new: Tokenizer) -> Self:
-        """Return the same for a model that has moved from the vocabulary `old` to `new`."""
-        moved = {n: new.vocabulary[x] for x, n in old.vocabulary.items() if x in new.vocabulary}
-        config, generation = renumbered(self.config, moved), renumbered(self.generation, moved)
+    def with_vocabulary(self, old: Tokenizer, new: Tokenizer) -> Self:
+        """Return a copy whose token ids are translated from the vocabulary `old` to `new`."""
+        new_ids = {
+            old_id: new.vocabulary[token]
+            for token, old_id in old.vocabulary.items()
+            if token in new.vocabulary
+        }
+        config = remap_token_ids(self.config, new_ids)
+        generation = remap_token_ids(self.generation, new_ids)
         return replace(self, config=config, generation=generation, token_ids={}, vocab_size=0)
 
     def changed_ids(self, ids: Mapping[str, int | None]) -> dict[str, int | None]:
-        """Return those of a tokenizer's special ids that the base's tokenizer did not have."""
-        return {key: x for key, x in ids.items() if (key, x) not in self.token_ids.items()}
+        """Return the special token ids in `ids` that differ from those of the base's tokenizer."""
+        return {key: id_ for key, id_ in ids.items() if (key, id_) not in self.token_ids.items()}
 
     def generation_config(
         self, arch: Architecture, tokenizer: Tokenizer, trained: bool
@@ -154,34 +170,34 @@ class Inheritance:
         """Return the base's generation config, with the special tokens of `tokenizer`."""
         ids = token_ids(arch, tokenizer)
         values: dict[str, Any] = dict(self.generation)
-        values |= {key: x for key, x in ids.items() if values.get(key) is None}
+        values |= {key: id_ for key, id_ in ids.items() if values.get(key) is None}
         values |= self.changed_ids(ids)
         if values["pad_token_id"] is None:
             values["pad_token_id"] = tokenizer.end_id
-        own = self.generation_defaults.eos_token_id
-        if added := [number for number in stop_ids(tokenizer) if number not in own]:
-            stops = [*own, *added]
+        base_stops = self.generation_defaults.eos_token_id
+        if added := [id_ for id_ in stop_ids(tokenizer) if id_ not in base_stops]:
+            stops = [*base_stops, *added]
             values["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-        elif own:
+        elif base_stops:
             values["eos_token_id"] = self.generation["eos_token_id"]
         if arch.decoder_layers:
             keys = ("decoder_start_token_id", "forced_bos_token_id")
-            for key, number in zip(keys, tokenizer.decoder_opening, strict=False):
+            for key, id_ in zip(keys, tokenizer.decoder_opening, strict=False):
                 if trained or values.get(key) is None:  # training began each target with these
-                    values[key] = number
+                    values[key] = id_
         return values
 
     def model_max_length(self, arch: Architecture, tokenizer: Tokenizer) -> int | None:
-        """Return the length at which `truncation=True` cuts a text, if the model has one."""
+        """Return the length at which `truncation=True` cuts a text, or None for no limit."""
         stated = tokenizer.settings.get("model_max_length")
-        has_table = bool({"learned", "sinusoidal"} & set(arch.positions.kinds))
-        most = arch.max_positions if has_table else 2**31  # `transformers` writes 1e30 for none
-        if self.context == arch.max_positions and isinstance(stated, int) and stated <= most:
+        has_absolute = bool({"learned", "sinusoidal"} & set(arch.positions.kinds))
+        limit = arch.max_positions if has_absolute else 2**31  # `transformers` writes 1e30 for none
+        if self.context == arch.max_positions and isinstance(stated, int) and stated <= limit:
             return stated
         return None if arch.hf_model and not arch.positions.kinds else arch.max_positions
 
     def sentence_modules(self, arch: Architecture, training: Mapping[str, Any]) -> dict[str, bytes]:
-        """Return the files of sentence-transformers that hold for a model made from this one."""
+        """Return the sentence-transformers files that apply to the exported model."""
         if pooling := training.get("objective", {}).get("pooling"):
             return pooling_files(pooling, arch.hidden_size)
         has_task = bool(set(arch.head.kinds) & set(TASK_HEADS))
@@ -191,8 +207,11 @@ class Inheritance:
         return self.sentence_files
 
     def copied_files(self, tokenizer: Tokenizer) -> dict[str, bytes]:
-        stale = [POOLER, *([SENTENCEPIECE] if tokenizer.size != self.vocab_size else [])]
-        return {name: x for name, x in self.other_files.items() if name not in stale}
+        """Return the base's files that an export copies unchanged."""
+        skipped = [POOLER]  # it is written with the weights
+        if tokenizer.size != self.vocab_size:
+            skipped.append(SENTENCEPIECE)
+        return {name: content for name, content in self.other_files.items() if name not in skipped}
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:

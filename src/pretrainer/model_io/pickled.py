@@ -1,4 +1,4 @@
-"""Another tool's pickle, read without running it, or as `convert` wrote it."""
+"""Reads another tool's pickle without executing it, or the files that `convert` made from it."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,14 +8,17 @@ from pretrainer.conversion.output_plan import VERSION
 from pretrainer.conversion.sources import opened
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record
-from pretrainer.model_io.weight_reader import pickled_tensor
+from pretrainer.model_io.weight_reader import read_pickled_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 def plain(value: Any) -> Any:
-    """Take the tags off a pickle's tree: an enum becomes its value, and an object its fields."""
+    """Convert a pickle's tagged tree to plain values.
+
+    An enum becomes its value, and an object its fields. References to tensors stay as they are.
+    """
     if isinstance(value, list):
         return list(map(plain, value))
     if not isinstance(value, dict) or "$tensor" in value:
@@ -29,10 +32,15 @@ def plain(value: Any) -> Any:
 
 
 class Unpickled:
-    """One pickle's tree of values, and its tensors."""
+    """The values and tensors of the pickle at `path`, or of its converted copy beside it.
+
+    `value` is None if neither exists.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.tree, self.extras = path, None, {}
+        self.path = path
+        self.tree = None
+        self.extras = {}
         if path.is_file():
             finding = examine(path.name, opened(path), expected=True)
             if finding.error or not finding.pickled or not finding.pickled.tree:
@@ -46,8 +54,9 @@ class Unpickled:
             self.value = None
 
     def tensor(self, key: str) -> "Tensor":
+        """Read the tensor that `value` refers to as `{"$tensor": key}`."""
         if self.tree:
-            return pickled_tensor(self.tree.tensors[key], str(self.path))
+            return read_pickled_tensor(self.tree.tensors[key], str(self.path))
         from pretrainer.checkpoint.tensors import StoredTensors
 
         return StoredTensors([self.path.with_suffix(".safetensors")])[key]

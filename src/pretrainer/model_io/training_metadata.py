@@ -1,4 +1,4 @@
-"""The file in which an exported model says how it was trained."""
+"""Reads and writes pretrainer.json, in which an exported model records how it was trained."""
 
 import json
 from collections.abc import Mapping
@@ -13,39 +13,44 @@ from pretrainer.media.preprocessor_config import PREPROCESSOR
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import known_objective
 
-METADATA_FILE = "pretrainer.json"  # in an exported folder: how the model was trained
-STAMP_VERSION = 1
+METADATA_FILE = "pretrainer.json"
+METADATA_VERSION = 1
 WEIGHTS = "model*.safetensors"
 _FIELDS = ("text_field", "pair_field", "label_field")
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
-    return read_record(folder / METADATA_FILE, "model", STAMP_VERSION)
+    return read_record(folder / METADATA_FILE, "model", METADATA_VERSION)
 
 
 def write_metadata(folder: Path, arch: Architecture, training: Mapping[str, Any]) -> None:
+    """Write pretrainer.json, with checksums of the config and weights already in `folder`."""
     content = {
         "config_sha256": None if arch.hf_model else file_digest(folder / "config.json"),
         "weights_sha256": {path.name: file_digest(path) for path in sorted(folder.glob(WEIGHTS))},
         "first_new_token": arch.finetuning.first_new_token,
         "training": dict(training),
     }
-    write_record(folder / METADATA_FILE, "model", STAMP_VERSION, content)
+    write_record(folder / METADATA_FILE, "model", METADATA_VERSION, content)
 
 
-def _has_its_length(weights: Path) -> bool:
-    """Compare a safetensors file's size with what its header says."""
+def _has_expected_size(weights: Path) -> bool:
+    """Return whether a safetensors file has the size that its header implies."""
     size = weights.stat().st_size
     with weights.open("rb") as file:
         if (length := int.from_bytes(file.read(8), "little")) > size:
             return False
         entries = json.loads(file.read(length)).values()
-    return size == 8 + length + max(x["data_offsets"][1] for x in entries if "data_offsets" in x)
+    ends = [entry["data_offsets"][1] for entry in entries if "data_offsets" in entry]
+    return size == 8 + length + max(ends)
 
 
-def _is_whole(folder: Path, stamp: Mapping[str, Any], thorough: bool) -> bool:
-    """Users may edit an export's other files, so those need only be there, and be JSON."""
-    digests = stamp.get("weights_sha256", {})
+def _is_intact(folder: Path, metadata: Mapping[str, Any], thorough: bool) -> bool:
+    """Return whether an export's weights are intact and its other main files exist.
+
+    Users may edit the other files, so those are only required to be valid JSON.
+    """
+    digests = metadata.get("weights_sha256", {})
     weights = {path.name for path in folder.glob(WEIGHTS)}
     if (index := folder / "model.safetensors.index.json").exists():
         digests = dict.fromkeys(json.loads(index.read_bytes())["weight_map"].values()) | digests
@@ -53,42 +58,48 @@ def _is_whole(folder: Path, stamp: Mapping[str, Any], thorough: bool) -> bool:
         return False
     if not (folder / "tokenizer.json").exists() and not (folder / PREPROCESSOR).exists():
         return False
-    if not all(_has_its_length(folder / name) for name in weights):
+    if not all(_has_expected_size(folder / name) for name in weights):
         return False
     if not thorough or is_remote(folder):
         return True
     for path in folder.glob("*.json"):
         json.loads(path.read_bytes())
-    return all(file_digest(folder / name) == x for name, x in digests.items() if x)
+    return all(file_digest(folder / name) == digest for name, digest in digests.items() if digest)
 
 
 def exported_step(folder: Path, key: str = "last_step", thorough: bool = False) -> int | None:
-    """Return the step that `folder` was exported at, if its main files are still whole.
+    """Return the step at which `folder` was exported, or None if it is missing or damaged.
 
-    Under the `key` "step" it is that of the weights, which may be an earlier and better one.
-    If `thorough`, local weights are hashed too.
+    With `key="step"`, return the step of the weights, which may be an earlier and better one. If
+    `thorough`, also verify the checksums of local weights.
     """
     try:
-        stamp = read_metadata(folder)
-        whole = _is_whole(folder, stamp, thorough)
+        metadata = read_metadata(folder)
+        intact = _is_intact(folder, metadata, thorough)
     except (UserError, ValueError, LookupError, TypeError, AttributeError):
         return None
-    return stamp["training"].get(key, stamp["training"].get("step")) if whole else None
+    return metadata["training"].get(key, metadata["training"].get("step")) if intact else None
 
 
 def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[str, Any]:
-    """Say how a model was trained. It travels with the model, so it holds no one's folders."""
-    model, corpora = config["model"], config["data"]["train"]
-    name, read = config["objective"]["name"], config["data"] | corpora[0]
-    kept = kind.kept_by_model if (kind := known_objective(name)) else ()
+    """Summarise a run's config for the exported model. The summary holds no local paths."""
+    model = config["model"]
+    corpora = config["data"]["train"]
+    objective = config["objective"]
+    objective_class = known_objective(objective["name"])
+    in_model = objective_class.kept_by_model if objective_class else ()
+    data = config["data"] | corpora[0]
     return {
-        "objective": {k: v for k, v in config["objective"].items() if k not in kept},
+        "objective": {key: value for key, value in objective.items() if key not in in_model},
         "seq_len": config["data"]["seq_len"],
-        "fields": {key: x for key, x in read.items() if key in _FIELDS and x != "auto"},
+        "fields": {key: value for key, value in data.items() if key in _FIELDS and value != "auto"},
         "step": step,
         "tokens": tokens,
         "base": model["path"] and public_model_name(model["path"]),
-        "data": [{"name": public_name(x["path"]), "weight": x.get("weight")} for x in corpora],
+        "data": [
+            {"name": public_name(corpus["path"]), "weight": corpus.get("weight")}
+            for corpus in corpora
+        ],
         "settings": {
             **{f"optim.{key}": config["optim"][key] for key in ("name", "lr", "schedule")},
             **{f"train.{key}": config["train"][key] for key in ("batch_size", "precision", "seed")},

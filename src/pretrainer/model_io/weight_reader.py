@@ -1,4 +1,4 @@
-"""The weights of a model folder, whether they are safetensors or pickles."""
+"""Reads the weights of a model folder, from safetensors or from pickles."""
 
 import math
 from collections import Counter
@@ -26,22 +26,30 @@ PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def listed_shards(index: Path) -> list[str]:
-    """A file that is no index lists none. If it should be one, the survey says what is wrong."""
+    """Return the shard files that an index lists, or none if it is missing or unreadable.
+
+    The error for a damaged index comes later, from `survey`.
+    """
     if shard_index.INDEX.search(index.name) and isinstance(source := opened(index), Source):
         with suppress(Unreadable):
             return shard_index.read_index(index.name, source).shards
     return []
 
 
-def _origin(folder: Path, name: str) -> Origin:
-    """Take the first form of the weights of which more than an index is there."""
-    if folder == Path(name) / "model":  # messages name a run's files by their whole paths
+def _weight_files(folder: Path, name: str) -> Origin:
+    """Choose the files to read: safetensors before pickles, and an index without shards last."""
+    if folder == Path(name) / "model":  # messages name a run's files by their full paths
         name = str(folder)
     choices = []
-    for first in (x for x in (*SAFE, *PICKLED) if (folder / x).exists()):
-        listed = listed_shards(folder / first)
-        files = {x: opened(folder / x) for x in (first, *listed) if (folder / x).exists()}
-        choices.append((bool(listed) and len(files) == 1, files))
+    for first in (*SAFE, *PICKLED):
+        if not (folder / first).exists():
+            continue
+        shards = listed_shards(folder / first)
+        files = {
+            file: opened(folder / file) for file in (first, *shards) if (folder / file).exists()
+        }
+        only_index = bool(shards) and len(files) == 1
+        choices.append((only_index, files))
     if not choices:
         raise UserError(
             f"{name} has neither {SAFE[0]} nor {PICKLED[0]}, nor an index of either. "
@@ -50,65 +58,74 @@ def _origin(folder: Path, name: str) -> Origin:
     return Origin(name, "folder", min(choices, key=lambda choice: choice[0])[1])
 
 
-def pickled_tensor(view: Any, place: str) -> "Tensor":
+def read_pickled_tensor(view: Any, place: str) -> "Tensor":
+    """Read one tensor's bytes out of a pickle. `place` names the file in errors."""
     import torch
 
     tensor = torch.empty(view.shape, dtype=getattr(torch, view.dtype.name))
     if view.size:
-        target, at = tensor.reshape(-1).view(torch.uint8).numpy().data, 0
+        target = tensor.reshape(-1).view(torch.uint8).numpy().data
+        offset = 0
         try:
-            for piece in tensor_bytes(view):
-                target[at : at + len(piece)], at = piece, at + len(piece)
+            for chunk in tensor_bytes(view):
+                target[offset : offset + len(chunk)] = chunk
+                offset += len(chunk)
         except Unreadable as error:
             raise UserError(f"{place}: {error}") from None
     return tensor
 
 
 class FolderWeights(Mapping[str, "Tensor"]):
-    """Only the lists of tensors are read at first, which needs no torch; then one at a time."""
+    """A lazy state dict over a model folder, which reads each tensor when it is looked up.
+
+    Listing the names and shapes does not import torch.
+    """
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._survey = folder, survey(_origin(folder, name))
+        self._folder = folder
+        self._survey = survey(_weight_files(folder, name))
         self._survey.require_readable()
         findings = self._survey.findings
-        self._homes = {  # a key with a slash is that of something attached to a weight
-            key: file for file, found in findings.items() for key in found.tensors if "/" not in key
+        self._file_of = {  # a key with a slash names an attribute of a weight, not a weight
+            key: file for file, info in findings.items() for key in info.tensors if "/" not in key
         }
-        self._safe: dict[str, Mapping[str, Tensor]] = {}
+        self._safetensors: dict[str, Mapping[str, Tensor]] = {}
 
     def __getitem__(self, key: str) -> "Tensor":
         from pretrainer.checkpoint.tensors import StoredTensors
 
-        file = self._homes[key]
+        file = self._file_of[key]
         pickled = self._survey.findings[file].pickled
         if pickled is None or pickled.tree is None:
-            if file not in self._safe:
-                self._safe[file] = StoredTensors([self._folder / file])
-            return self._safe[file][key]
-        return pickled_tensor(pickled.tree.tensors[key], self._survey.origin.place(file))
+            if file not in self._safetensors:
+                self._safetensors[file] = StoredTensors([self._folder / file])
+            return self._safetensors[file][key]
+        return read_pickled_tensor(pickled.tree.tensors[key], self._survey.origin.place(file))
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         findings = self._survey.findings
-        return {key: tuple(findings[file].tensors[key].shape) for key, file in self._homes.items()}
+        return {
+            key: tuple(findings[file].tensors[key].shape) for key, file in self._file_of.items()
+        }
 
     @property
     def main_dtype(self) -> str:
-        """The name in PyTorch of the dtype that most of the entries have."""
-        entries: Counter[str] = Counter()
-        for key, file in self._homes.items():
+        """The PyTorch name of the floating-point dtype that most parameters have."""
+        counts: Counter[str] = Counter()
+        for key, file in self._file_of.items():
             tensor = self._survey.findings[file].tensors[key]
-            entries[tensor.dtype] += math.prod(tensor.shape)
-        floats = [name for name, _ in entries.most_common() if "float" in name]
+            counts[tensor.dtype] += math.prod(tensor.shape)
+        floats = [name for name, _ in counts.most_common() if "float" in name]
         return floats[0] if floats else "float32"
 
     def pickled_order(self) -> dict[str, tuple[int, ...]]:
-        """Return the shapes in the model's own order, which only pickles keep."""
+        """Return the shapes in the order of the model's parameters, which only pickles keep."""
         pickles = (finding.pickled for finding in self._survey.findings.values())
-        return float_shapes(x.tree for x in pickles if x and x.tree)
+        return float_shapes(pickle.tree for pickle in pickles if pickle and pickle.tree)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._file_of)
 
     def __len__(self) -> int:
-        return len(self._homes)
+        return len(self._file_of)

@@ -1,1 +1,1 @@
-"""Whole models, their families and their sizes."""
+"""Whole models: how they are described, built, initialised and parallelised."""

@@ -1,4 +1,8 @@
-"""From the `model` section and an objective's needs to an Architecture."""
+"""Builds an `Architecture` from the `model` section and the objective's requirements.
+
+`compose` describes a new model, and `adjust` adapts a pretrained one. A *stream* is one embedding
+layer with its encoder. A dual encoder has two.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -7,52 +11,62 @@ from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.families.presets import FAMILIES, FAMILY_MODALITIES, IMAGE_STREAM
+from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES, IMAGE_STREAM
 from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
-from pretrainer.models.requirements import ModelRequirements, require_fit, require_used
-from pretrainer.models.rope_scaling import beyond_positions, scaled_anew, stretched, unstretched
+from pretrainer.models.requirements import ModelRequirements, require_effective_keys, require_fit
+from pretrainer.models.rope_scaling import (
+    explain_length_overflow,
+    scale_new_model,
+    scaled_settings,
+    unscaled_length,
+)
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS
 
-# Keys that a loaded model may change, since its weights keep their shapes.
+# Keys that may change in a pretrained model, since they change no weight's shape.
 ADJUSTABLE = ("dropout", "rope_base", "rope_scaling", "max_positions", "mask", "pooling", "init")
-_NOT_FIELDS = (
+# Keys of the `model` section that are not copied to the Architecture as they are.
+_NOT_SETTINGS = (
     *("path", "size", "stream_0", "stream_1", "tie_streams"),
     *("implementation", "config", "trust_remote_code", "lora", "trainable"),
 )
 _SIAMESE = {"classifier": "linear", "pooling": "mean"}
-_OF_SPEECH = {"speech_channels": "channels", "speech_kernels": "kernel_sizes"}
-_OF_TEXT = ("vocab_size", "max_positions", "segments", "pooling")  # an image stream has its own
+_SPEECH_KEYS = {"speech_channels": "channels", "speech_kernels": "kernel_sizes"}
+_TEXT_KEYS = ("vocab_size", "max_positions", "segments", "pooling")  # not for an image stream
 
 
-def _head_count(width: int, group: int) -> int:
-    """Aim at heads 64 wide (32 below a width of 128, 128 from 2,048 on)."""
-    wanted = 128 if width >= 2048 else 64 if width >= 128 else 32
-    counts = [n for n in range(group, width + 1, group) if width % (2 * n) == 0] or [1]
-    return min(counts, key=lambda count: abs(width / count - wanted))
+def _default_num_heads(width: int, kv_heads: int) -> int:
+    """Choose a number of attention heads that is a multiple of `kv_heads`.
+
+    It aims at a head size of 64 (32 below a hidden size of 128, and 128 from 2,048 on).
+    """
+    head_dim = 128 if width >= 2048 else 64 if width >= 128 else 32
+    counts = [n for n in range(kv_heads, width + 1, kv_heads) if width % (2 * n) == 0] or [1]
+    return min(counts, key=lambda count: abs(width / count - head_dim))
 
 
-def _gated_width(width: int) -> int:
-    """Two thirds of the usual 4 * width, rounded up as Llama does."""
+def _gated_ffn_size(width: int) -> int:
+    """Return two thirds of the usual 4 * `width`, rounded up as Llama does."""
     unit = 256 if width >= 256 else 32
     return -(-8 * width // (3 * unit)) * unit
 
 
-def _sizes(values: dict[str, Any], layers: int, width: int) -> dict[str, int]:
-    group = values.get("kv_heads", 1)
-    unit = 2 * values.get("heads", group)
+def _default_sizes(values: dict[str, Any], layers: int, width: int) -> dict[str, int]:
+    """Derive the default sizes from `layers` and `width`, so that they suit those in `values`."""
+    kv_heads = values.get("kv_heads", 1)
+    unit = 2 * values.get("heads", kv_heads)
     width = values.get("width", -(-width // unit) * unit)
-    heads = values.get("heads", _head_count(width, group))
+    heads = values.get("heads", _default_num_heads(width, kv_heads))
     return {
         "layers": layers,
         "width": width,
         "heads": heads,
         "kv_heads": heads,
         "head_width": width // heads,
-        "ffn_width": _gated_width(width) if values.get("gated") else 4 * width,
+        "ffn_width": _gated_ffn_size(width) if values.get("gated") else 4 * width,
     }
 
 
-def _pooling(arch: Architecture, preferred: str) -> str:
+def _default_pooling(arch: Architecture, preferred: str) -> str:
     if not POOLING_HEADS & set(arch.head.kinds):
         return "first"
     if arch.encoder != "transformer":
@@ -60,13 +74,13 @@ def _pooling(arch: Architecture, preferred: str) -> str:
     return preferred if arch.first_sees_all else "last"
 
 
-def _for_heads(needs: ModelRequirements) -> dict[str, Any]:
+def _head_settings(needs: ModelRequirements) -> dict[str, Any]:
     values = {"targets": needs.heads, "labels": needs.labels, "label_groups": needs.groups}
     return values | {"problem": needs.problem, "crf": needs.crf}
 
 
-def _for_media(needs: ModelRequirements) -> dict[str, Any]:
-    """Return the fields that follow from what the objective gives a model to read."""
+def _modality_settings(needs: ModelRequirements) -> dict[str, Any]:
+    """Return the settings that follow from the kind of input that the objective provides."""
     values: dict[str, Any] = {"unequal": needs.export_blocker}
     if needs.modality == "images":
         values |= {"tie_embeddings": False, "segments": 0, "share_embedding": True}
@@ -74,27 +88,28 @@ def _for_media(needs: ModelRequirements) -> dict[str, Any]:
     return values | ({"patches": needs.patches} if needs.modality != "text beside images" else {})
 
 
-def _stream(
+def _compose_stream(
     given: dict[str, Any], needs: ModelRequirements, layers: int, width: int
 ) -> Architecture:
-    """The objective overrides the family, and the user overrides both."""
+    """Describe one stream. The objective overrides the family, and the user overrides both."""
     encoder = given.get("encoder", needs.encoder)
-    own_family = encoder == "transformer" or needs.decoder
-    family = given.get("family", needs.family if own_family else "plain")
+    has_transformer = encoder == "transformer" or needs.decoder
+    family = given.get("family", needs.family if has_transformer else "plain")
     values = FAMILIES[family] | {"family": family, "encoder": encoder, "dropout": needs.dropout}
-    values |= (
-        _for_heads(needs) | {"vocab_size": needs.vocab_size} | (_SIAMESE if needs.dual else {})
-    )
-    values |= {"mask": needs.mask} if needs.mask else {}
-    values |= {"max_positions": needs.positions}
-    values = _sizes(values | given, layers, width) | values
+    values |= _head_settings(needs)
+    values |= {"vocab_size": needs.vocab_size, "max_positions": needs.positions}
+    if needs.dual:
+        values |= _SIAMESE
+    if needs.mask:
+        values["mask"] = needs.mask
+    values = _default_sizes(values | given, layers, width) | values
     if "embedding_width" in values:
         values["embedding_width"] = min(values["embedding_width"], values["width"])
     if needs.decoder:
         values["decoder_layers"] = given.get("layers", layers)
     if needs.target_vocab_size and needs.decoder:
         values |= {"target_vocab_size": needs.target_vocab_size, "share_embedding": False}
-    values |= _for_media(needs)
+    values |= _modality_settings(needs)
     if needs.bins:
         values["speech"] = {
             "bins": needs.bins,
@@ -105,102 +120,106 @@ def _stream(
         values["feature_size"] = values["width"]
     if "sinusoidal" in given.get("positions", ()):
         values["scale_embeddings"] = True  # or the sinusoids would drown the tokens
-    values |= {key: value for key, value in given.items() if key not in _OF_SPEECH}
+    values |= {key: value for key, value in given.items() if key not in _SPEECH_KEYS}
     arch = Architecture.parse(values | {"tie_embeddings": False})
     if "tie_embeddings" not in given and arch.head_input_size not in (None, arch.embedding_size):
         values["tie_embeddings"] = False
     if not values.get("tie_embeddings"):
         values["scale_outputs"] = False
-    values["pooling"] = given.get("pooling", _pooling(arch, arch.head.pooling))
+    values["pooling"] = given.get("pooling", _default_pooling(arch, arch.head.pooling))
     arch = Architecture.parse(values)
-    return scaled_anew(arch, arch.positions.rope_scaling) if arch.positions.rope_scaling else arch
+    return (
+        scale_new_model(arch, arch.positions.rope_scaling) if arch.positions.rope_scaling else arch
+    )
 
 
-def _streams(
+def _compose_dual(
     config: ModelConfig, shared: dict[str, Any], needs: ModelRequirements, layers: int, width: int
 ) -> list[Architecture]:
-    """A key that both streams get must have an effect on one of them."""
-    owns = [stream.given() if stream else {} for stream in (config.stream_0, config.stream_1)]
-    first = _stream(shared | owns[0], needs, layers, width)
+    """Describe both streams of a dual encoder. Each `shared` key must affect at least one."""
+    stream_keys = [
+        stream.given() if stream else {} for stream in (config.stream_0, config.stream_1)
+    ]
+    first = _compose_stream(shared | stream_keys[0], needs, layers, width)
     if needs.patches:
         count = 1 + needs.patches.count
-        seeing = replace(
+        image_needs = replace(
             needs, modality="images", vocab_size=0, positions=count, export_blocker=None
         )
-        common = {key: value for key, value in shared.items() if key not in _OF_TEXT}
-        given = common | IMAGE_STREAM | owns[1] | {"feature_size": first.head.feature_size}
-        second = _stream(given, seeing, layers, width)
+        common = {key: value for key, value in shared.items() if key not in _TEXT_KEYS}
+        given = common | IMAGE_STREAM | stream_keys[1] | {"feature_size": first.head.feature_size}
+        second = _compose_stream(given, image_needs, layers, width)
     else:
-        second = _stream(shared | owns[1], needs, layers, width)
-    shapes = [first, second]
-    for own, arch in zip(owns, shapes, strict=True):
-        require_used(own, arch)
+        second = _compose_stream(shared | stream_keys[1], needs, layers, width)
+    streams = [first, second]
+    for keys, arch in zip(stream_keys, streams, strict=True):
+        require_effective_keys(keys, arch)
     for key, value in shared.items():
         try:
-            require_used({key: value}, second)
+            require_effective_keys({key: value}, second)
         except UserError:
-            require_used({key: value}, first)
-    return shapes
+            require_effective_keys({key: value}, first)
+    return streams
 
 
-def _foreign_only() -> UserError:
+def _hf_config_error() -> UserError:
     return UserError(
-        "model.config: these keys are for a model that runs as its own class. Use the keys of "
-        "`model` instead, or set model.implementation=transformers."
+        "model.config: these keys are for a model that uses the transformers implementation. "
+        "Use the keys of `model` instead, or set model.implementation=transformers."
     )
 
 
 def compose(config: ModelConfig, needs: ModelRequirements, layers: int, width: int) -> Architecture:
-    """Describe a new model. `layers` and `width` stand in where the config leaves them open."""
-    given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
-    foreign = uses_hf_implementation(config.family, config.implementation)
-    if (
-        FAMILY_MODALITIES.get(config.family, "text" if foreign else needs.modality)
-        != needs.modality
-    ):
+    """Describe a new model. `layers` and `width` apply unless the config sets them."""
+    given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
+    uses_hf = uses_hf_implementation(config.family, config.implementation)
+    modality = FAMILY_MODALITIES.get(config.family, "text" if uses_hf else needs.modality)
+    if modality != needs.modality:
         raise UserError(
-            f"model.family: {config.family} cannot read {needs.modality} here, as {needs.objective} "
-            f"needs. Use {needs.family}."
+            f"model.family: {config.family} cannot read {needs.modality} here, as "
+            f"{needs.objective} needs. Use {needs.family}."
         )
     if needs.modality == "images" and given.get("vocab_size"):
         raise UserError(f"model.vocab_size: {needs.objective} reads no text. Remove it.")
     if needs.patches and config.tie_streams:
         raise UserError("model.tie_streams: text and images need a stream each. Remove it.")
-    if foreign:
-        from pretrainer.models.hf_wrapper.config import new_foreign
+    if uses_hf:
+        from pretrainer.models.hf_wrapper.config import compose_hf_model
 
         given = {"family": needs.family} | given
-        sizes = _sizes(given | {"gated": True}, layers, width)
-        return new_foreign(given, sizes, config.config or {}, needs)
+        sizes = _default_sizes(given | {"gated": True}, layers, width)
+        return compose_hf_model(given, sizes, config.config or {}, needs)
     if config.config:
-        raise _foreign_only()
+        raise _hf_config_error()
     if config.encoder == "dual" or "clr" in needs.heads or needs.dual:
         given = {key: value for key, value in given.items() if value != "dual"}
-        first, second = _streams(config, given, needs, layers, width)
+        first, second = _compose_dual(config, given, needs, layers, width)
         tied = value_or(config.tie_streams, needs.dual and first == second)
         arch = first.with_settings(dual=True, second=None if tied else second)
     else:
-        arch = _stream(given, needs, layers, width)
-        require_used(given, arch)
+        arch = _compose_stream(given, needs, layers, width)
+        require_effective_keys(given, arch)
     require_fit(arch, needs)
     return arch
 
 
 def repositioned(config: ModelConfig, loaded: Architecture) -> Architecture:
-    """Apply the keys that change how far a loaded model reaches."""
+    """Apply `rope_base`, `rope_scaling` and `max_positions` to a pretrained model."""
     arch = loaded
     if loaded.second:
-        return _both_repositioned(config, loaded.with_settings(second=None), loaded.second)
+        return _apply_to_both_streams(config, loaded.with_settings(second=None), loaded.second)
     if config.rope_base:
-        require_used({"rope_base": config.rope_base}, loaded)
+        require_effective_keys({"rope_base": config.rope_base}, loaded)
         arch = arch.with_settings(rope_base=config.rope_base)
     if config.rope_scaling and config.rope_scaling != loaded.positions.rope_scaling:
-        arch = arch.with_settings(**stretched(arch, config.rope_scaling, unstretched(loaded)))
+        arch = arch.with_settings(
+            **scaled_settings(arch, config.rope_scaling, unscaled_length(loaded))
+        )
     if config.max_positions and config.max_positions != arch.max_positions:
         if "learned" in loaded.positions.kinds:
             raise UserError(
-                f"model.max_positions: {config.path} has a table of {loaded.max_positions:,}. "
-                "Remove model.max_positions."
+                f"model.max_positions: {config.path} has {loaded.max_positions:,} learned "
+                "positions. Remove model.max_positions."
             )
         arch = arch.with_settings(max_positions=config.max_positions)
     if arch.hf_model and arch != loaded:
@@ -210,19 +229,19 @@ def repositioned(config: ModelConfig, loaded: Architecture) -> Architecture:
     return arch
 
 
-def _both_repositioned(config: ModelConfig, *streams: Architecture) -> Architecture:
-    """The keys for rotary positions reach each stream that has them."""
-    others = config.replace(rope_base=None, rope_scaling=None)
+def _apply_to_both_streams(config: ModelConfig, *streams: Architecture) -> Architecture:
+    """Apply the position keys to a dual encoder. The RoPE keys skip a stream without RoPE."""
+    without_rope = config.replace(rope_base=None, rope_scaling=None)
     rotary = ["rotary" in stream.positions.kinds for stream in streams]
     first, second = (
-        repositioned(config if has or not any(rotary) else others, stream)
-        for stream, has in zip(streams, rotary, strict=True)
+        repositioned(config if has_rope or not any(rotary) else without_rope, stream)
+        for stream, has_rope in zip(streams, rotary, strict=True)
     )
     return first.with_settings(second=second)
 
 
-def with_rows(arch: Architecture, rows: int) -> Architecture:
-    """Return the same model with room for `rows` tokens."""
+def with_vocab_size(arch: Architecture, rows: int) -> Architecture:
+    """Return the architecture with a vocabulary of at least `rows` tokens."""
     if rows <= arch.vocab_size:
         return arch
     if not arch.hf_model:
@@ -232,36 +251,39 @@ def with_rows(arch: Architecture, rows: int) -> Architecture:
     return changed_hf_model(arch, arch.with_settings(vocab_size=rows), {})
 
 
-def _long_enough(config: ModelConfig, needs: ModelRequirements, arch: Architecture) -> Architecture:
-    if problem := beyond_positions(arch, needs.positions, str(config.path)):
+def _fit_context(config: ModelConfig, needs: ModelRequirements, arch: Architecture) -> Architecture:
+    """Extend the context to the examples' length, or raise if the positions do not allow it."""
+    if problem := explain_length_overflow(arch, needs.positions, str(config.path)):
         fix = "Lower data.seq_len."
         if "learned" not in arch.positions.kinds:
             fix = f"Or lower data.seq_len, or set model.max_positions={needs.positions} to insist."
         raise UserError(f"data.seq_len: {problem} {fix}")
     second = arch.second
     if second and not second.embedding.patches:
-        second = _long_enough(config, needs, second)
+        second = _fit_context(config, needs, second)
     return arch.with_settings(max_positions=max(needs.positions, arch.max_positions), second=second)
 
 
-def _tuned(
-    config: ModelConfig, needs: ModelRequirements, loaded: Architecture, known: int
+def _finetuning_settings(
+    config: ModelConfig, needs: ModelRequirements, loaded: Architecture, known_tokens: int
 ) -> dict[str, Any]:
-    """Return the fields that say what is trained, and the rows that new special tokens need."""
-    grown, first = needs.vocab_size > known, loaded.finetuning.first_new_token
+    """Return the settings for which weights train, and the vocabulary size with any new tokens."""
+    grown = needs.vocab_size > known_tokens
+    first_new_token = loaded.finetuning.first_new_token
     trainable = value_or(config.trainable, "adapters" if config.lora else "all")
     if trainable == "adapters" and grown:
         raise UserError(
             f"model.lora: {config.path} gains special tokens, whose rows would stay untrained. Add "
             "model.trainable=new_embeddings, or use a template whose tokens it has."
         )
-    new = set(needs.heads) - {*loaded.head.kinds, "sp", *TASK_HEADS}
-    if trainable != "all" and new:
+    new_heads = set(needs.heads) - {*loaded.head.kinds, "sp", *TASK_HEADS}
+    if trainable != "all" and new_heads:
+        key = "lora" if config.lora else "trainable"
         raise UserError(
-            f"model.{'lora' if config.lora else 'trainable'}: {config.path} has no {min(new)} "
-            "head, and a new one would stay untrained. Remove this key."
+            f"model.{key}: {config.path} has no {min(new_heads)} head, and a new one would stay "
+            "untrained. Remove this key."
         )
-    if trainable == "new_embeddings" and not (first or grown):
+    if trainable == "new_embeddings" and not (first_new_token or grown):
         raise UserError(
             f"model.trainable: {config.path} has no new tokens. Add some with `pretrainer "
             "tokenizer extend`, or set model.trainable=embeddings."
@@ -270,19 +292,20 @@ def _tuned(
         "lora": config.lora,
         "trainable": trainable,
         "vocab_size": max(needs.vocab_size, loaded.vocab_size),
-        "first_new_token": first or (known if grown else None),
+        "first_new_token": first_new_token or (known_tokens if grown else None),
     }
 
 
 def _with_heads(
     config: ModelConfig, needs: ModelRequirements, loaded: Architecture, changes: dict[str, Any]
 ) -> Architecture:
-    values: dict[str, Any] = loaded.model_dump() | _for_heads(needs)
+    """Give a pretrained native model the objective's output heads, and apply `changes`."""
+    values: dict[str, Any] = loaded.model_dump() | _head_settings(needs)
     if needs.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
         values["mask"] = needs.mask
     if changes.get("dropout", loaded.dropout) != loaded.dropout or changes.get("dropout") == 0:
-        changes = changes | {"site_dropouts": ()}  # a new rate replaces the model's own
-    values |= changes | _for_media(needs)
+        changes = changes | {"site_dropouts": ()}  # a new probability applies to every site
+    values |= changes | _modality_settings(needs)
     values["patch_mask"] |= loaded.embedding.patch_mask
     if loaded.second:
         values["second"] = loaded.second.model_dump() | changes
@@ -290,13 +313,13 @@ def _with_heads(
     if arch.head_input_size not in (None, arch.embedding_size):
         values["tie_embeddings"] = False
     if needs.dual and not loaded.dual:
-        values |= _SIAMESE | {"pooling": value_or(config.pooling, _pooling(arch, "mean"))}
+        values |= _SIAMESE | {"pooling": value_or(config.pooling, _default_pooling(arch, "mean"))}
         values |= {"dual": True, "second": values.copy() if config.tie_streams is False else None}
     elif not (
         POOLING_HEADS & set(needs.heads) and (POOLING_HEADS & set(loaded.head.kinds) or loaded.dual)
     ):
-        usual = FAMILIES[loaded.family].get("pooling", "first")
-        values["pooling"] = value_or(config.pooling, _pooling(arch, usual))
+        default = FAMILIES[loaded.family].get("pooling", "first")
+        values["pooling"] = value_or(config.pooling, _default_pooling(arch, default))
     return Architecture.parse(values)
 
 
@@ -306,18 +329,17 @@ def adjust(
     loaded: Architecture,
     known_tokens: int | None = None,
 ) -> Architecture:
-    """Apply the config to the model at its `path`, refusing what the weights cannot follow.
+    """Apply the config to the pretrained model `loaded`. Raise if its weights cannot follow.
 
-    A table may have spare rows beyond its `known_tokens`.
+    `known_tokens` is the size of its tokenizer, since the embeddings may have spare rows.
     """
-    given = {key: value for key, value in config.given().items() if key not in _NOT_FIELDS}
-    tuned = _tuned(config, needs, loaded, known_tokens or loaded.vocab_size)
-    stored = (
-        loaded.model_dump() | tuned | ({"encoder": "dual"} if loaded.dual or needs.dual else {})
-    )
-    stored |= {
-        key: getattr(loaded.embedding.speech, field, None) for key, field in _OF_SPEECH.items()
-    }
+    given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
+    finetuning = _finetuning_settings(config, needs, loaded, known_tokens or loaded.vocab_size)
+    stored = loaded.model_dump() | finetuning
+    if loaded.dual or needs.dual:
+        stored["encoder"] = "dual"
+    speech = loaded.embedding.speech
+    stored |= {key: getattr(speech, field, None) for key, field in _SPEECH_KEYS.items()}
     for key in given.keys() - set(ADJUSTABLE):
         if given[key] != stored[key]:
             raise UserError(
@@ -327,18 +349,19 @@ def adjust(
     if config.stream_0 or config.stream_1:
         raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
     changes = {"dropout": 0.0} if needs.disables_dropout else {}
-    changes |= {"dropout": needs.dropout} if needs.noisy and not loaded.dropout else {}
+    if needs.noisy and not loaded.dropout:
+        changes["dropout"] = needs.dropout
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
-    arch = _long_enough(config, needs, repositioned(config, loaded)).with_settings(**tuned)
+    arch = _fit_context(config, needs, repositioned(config, loaded)).with_settings(**finetuning)
     if loaded.hf_model:
         from pretrainer.models.hf_wrapper.config import changed_hf_model, with_head
 
-        headed = with_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
-        arch = changed_hf_model(headed, arch.with_settings(**changes), config.config or {})
+        with_new_head = with_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
+        arch = changed_hf_model(with_new_head, arch.with_settings(**changes), config.config or {})
     elif config.config:
-        raise _foreign_only()
+        raise _hf_config_error()
     else:
         arch = _with_heads(config, needs, arch, changes)
-    require_used(changes, arch)
+    require_effective_keys(changes, arch)
     require_fit(arch, needs, config.path)
     return arch

@@ -1,4 +1,4 @@
-"""The `model` section."""
+"""The `model` section of the config."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,8 +6,8 @@ from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.families.presets import FAMILIES
-from pretrainer.models.hf_wrapper.registry import known_family
+from pretrainer.models.families import FAMILIES
+from pretrainer.models.hf_wrapper.registry import check_family
 from pretrainer.nn.config import (
     Activation,
     Encoder,
@@ -27,87 +27,94 @@ _ATTENTION_SIZES = _SIZES[2:]
 
 
 class Stream(Section):
-    """An embedding and an encoder. A key that is left out is as the family has it."""
+    """The keys that describe one embedding layer and encoder. An omitted key follows the family.
+
+    A dual encoder has two such streams, `model.stream_0` and `model.stream_1`.
+    """
 
     layers: Count | Auto = "auto"
-    """Overrides the size's depth."""
+    """The number of layers. It overrides `model.size`."""
     width: Count | Auto = "auto"
-    """Overrides the size's width."""
+    """The hidden size (`hidden_size`). It overrides `model.size`."""
     heads: Count | Auto = "auto"
-    """Attention heads."""
+    """The number of attention heads."""
     kv_heads: Count | Auto = "auto"
-    """As many as `heads` by default. Fewer gives grouped-query attention."""
+    """The number of key and value heads, `heads` by default. Fewer give grouped-query attention."""
     ffn_width: Count | Auto = "auto"
-    """The feed-forward's inner width."""
+    """The inner size of the feed-forward layers (`intermediate_size`)."""
     head_width: Count | None = None
-    """`width` / `heads` by default."""
+    """The size of each attention head (`head_dim`). The default is `width` / `heads`."""
     dropout: float | None = Field(default=None, ge=0, lt=1)
-    """On embeddings, attention and each branch's output. The default is the objective's, or the
-    loaded model's."""
+    """The dropout probability for embeddings, attention and each residual branch. The default
+    comes from the objective, or from the pretrained model."""
     init: Init | None = None
-    """A deviation of 0.02; GPT-2's; or by fan-in, with each branch and an untied head at zero."""
+    """The weight initialisation. `normal` has a standard deviation of 0.02, and `scaled` is
+    GPT-2's. `zero_output` scales by fan-in, and starts each branch and an untied head at zero."""
 
     embedding_width: Count | None = None
-    """Narrower tables, projected to the width (ALBERT's factorization)."""
+    """The size of factorised embeddings, which are projected to the hidden size as in ALBERT."""
     embedding_norm: bool | None = None
-    """Normalise the summed embedding."""
+    """Normalise the sum of the embeddings."""
     scale_embeddings: bool | None = None
-    """Multiply the token's embedding by √width."""
+    """Multiply the token embeddings by √`width`."""
     segments: Annotated[Whole, Field(le=2)] | None = None
-    """Rows of the segment table: 0, 1 or 2."""
+    """The number of segment embeddings (`type_vocab_size`): 0, 1 or 2."""
     positions: Positions | None = None
-    """One kind, several, or `none`. `grid` is BEiT's bias by the offset of patches."""
+    """The position encoding: one kind, a list, or `none`. `grid` is BEiT's 2-D relative bias."""
     max_positions: Count | None = None
-    """The context, and the rows of a learned table. `data.seq_len` by default."""
+    """The context length (`max_position_embeddings`). The default is `data.seq_len`."""
     sinusoids: Sinusoids | None = None
-    """Sines then cosines, as in `transformers` (the default); interleaved from position 2, as in
-    TencentPretrain; or as in Speech2Text."""
+    """The variant of sinusoidal positions: sines then cosines, as in `transformers` (the default);
+    interleaved from position 2, as in TencentPretrain; or `fairseq`, as in Speech2Text."""
     relative_buckets: Annotated[Count, Field(ge=4)] | None = None
-    """Of T5's bias by distance (32)."""
+    """The number of buckets in T5's relative position bias. The default is 32."""
     rope_base: PositiveFloat | None = None
-    """The rotary base (10000)."""
+    """The RoPE base (`rope_theta`). The default is 10000."""
     rope_scaling: RopeScaling | None = None
-    """[A longer context](continuing.md#a-longer-context), as in `{type: yarn, factor: 8}`."""
+    """The RoPE scaling for [a longer context](continuing.md#a-longer-context), such as
+    `{type: yarn, factor: 8}`."""
 
     encoder: Encoder | None = None
-    """What reads this stream."""
+    """The type of this stream's encoder."""
     mask: Visibility | None = None
-    """What each token sees. The default is the objective's. `prefix` means `causal_with_prefix`."""
+    """The attention mask. The default comes from the objective. `prefix` means
+    `causal_with_prefix`."""
     norm: Norm | None = None
-    """`plain_rms` has no gain. `normal` means `layer`, and `t5` means `rms`."""
+    """The type of norm. `plain_rms` has no weight. `normal` means `layer`, and `t5` means `rms`."""
     norm_eps: PositiveFloat | None = None
-    """The norm's epsilon."""
+    """The epsilon of the norms."""
     norm_position: Literal["pre", "post"] | None = None
-    """`pre` adds a final norm."""
+    """The norms come before (`pre`) or after (`post`) each branch. `pre` adds a final norm."""
     window: Count | None = None
-    """The keys that a causal query sees, its own included."""
+    """The number of tokens that a causal query attends to, itself included (`sliding_window`)."""
     qk_norm: bool | None = None
     """Normalise queries and keys."""
     attention_scale: bool | None = None
-    """Divide scores by √head width."""
+    """Divide attention scores by √`head_width`."""
     attention_bias: bool | None = None
-    """Biases in attention's layers."""
+    """Add biases to the attention projections."""
     residual_attention: bool | None = None
-    """Each encoder layer adds the scores of the one before (RealFormer). Off by default."""
+    """Add the previous encoder layer's attention scores (RealFormer). It is off by default."""
     activation: Activation | None = None
-    """`gelu_fast` is the tanh form."""
+    """The activation function (`hidden_act`). `gelu_fast` is GELU's tanh approximation."""
     gated: bool | None = None
-    """A gated feed-forward."""
+    """Use a gated feed-forward layer, such as SwiGLU."""
     ffn_bias: bool | None = None
-    """Biases in the feed-forward."""
+    """Add biases to the feed-forward layers."""
     share_layers: bool | None = None
-    """One encoder layer, applied `layers` times."""
+    """Apply one encoder layer `layers` times, as ALBERT does."""
     bidirectional: bool | None = None
-    """For `rnn`, `lstm` and `gru`: two directions, mixed after each layer. Off by default."""
+    """Run an `rnn`, `lstm` or `gru` in both directions, which are mixed after each layer. It is
+    off by default."""
     kernel_size: Count | None = None
-    """The window of `gatedcnn` (4)."""
+    """The kernel size of the `gatedcnn` encoder. The default is 4."""
     block_size: Count | None = None
-    """The layers inside each residual of `gatedcnn` (2)."""
+    """The number of layers in each residual block of the `gatedcnn` encoder. The default is 2."""
     pooling: Pooling | None = None
-    """What a classifier reads. The default fits the encoder."""
+    """The pooling of hidden states for a classifier. The default depends on the encoder."""
 
     def given(self) -> dict[str, Any]:
-        """Return the keys that the user has chosen."""
+        """Return the keys that are neither `auto` nor None, with their values."""
         values = {key: getattr(self, key) for key in type(self).model_fields}
         return {key: value for key, value in values.items() if value not in ("auto", None)}
 
@@ -118,65 +125,57 @@ class Stream(Section):
             raise ValueError(f"set model.heads to a divisor of model.width={width}, not {heads}.")
         return self
 
-    def _sized_as(self, arch: Architecture) -> Self:
-        attends = arch.encoder == "transformer" or arch.decoder_layers
-        keys = [key for key in _SIZES if attends or key not in _ATTENTION_SIZES]
+    def _with_sizes_of(self, arch: Architecture) -> Self:
+        has_attention = arch.encoder == "transformer" or arch.decoder_layers
+        keys = [key for key in _SIZES if has_attention or key not in _ATTENTION_SIZES]
         return self.replace(**{key: arch.setting(key) for key in keys})
 
 
 class ModelConfig(Stream):
     path: Location | None = None
-    """[Start from](continuing.md) this run, checkpoint, model folder or Hub name."""
-    family: Annotated[str, AfterValidator(known_family)] = "auto"
-    """A preset of the keys below, or any model type of `transformers`. `auto` is the
-    objective's."""
+    """The run, checkpoint, model folder or Hub name to [start from](continuing.md)."""
+    family: Annotated[str, AfterValidator(check_family)] = "auto"
+    """The model family: a built-in preset of the `model` keys, or any model type of
+    `transformers`. With `auto`, the objective chooses."""
     implementation: Literal["auto", "transformers"] = "auto"
-    """`transformers` runs one of our families as its own class too."""
+    """Set this to `transformers` to use that implementation even for a built-in family."""
     config: dict[str, Any] | None = None
-    """Keys of the config of such a class."""
+    """These keys override the config of a model that uses the `transformers` implementation."""
     trust_remote_code: bool = False
-    """Let the model's own Python code run, and its tokenizer's."""
+    """Run the Python code that comes with the model and its tokenizer."""
     lora: Lora | None = None
-    """Train [adapters](continuing.md#lora-and-frozen-weights). A rank alone is short for the section."""
+    """Train [LoRA adapters](continuing.md#lora-and-frozen-weights). A bare number is the rank."""
     trainable: Literal["auto", "embeddings", "new_embeddings"] = "auto"
-    """Train only these, and freeze the rest."""
+    """Train only the embeddings, or only those of new tokens, and freeze the other weights."""
     size: Size | Auto = "auto"
-    """A depth and a width. `auto` fits the budget."""
+    """The model size, which sets `layers` and `width`. `auto` fits it to the training budget."""
     encoder: Encoder | Literal["dual"] | None = None  # type: ignore[assignment]
-    """The default is the objective's."""
+    """The type of encoder. The default comes from the objective."""
     stream_0: Stream | None = None
-    """For `dual`: the first stream's own embedding and encoder keys, from `layers` to `pooling`."""
+    """These keys, from `layers` to `pooling`, apply only to a `dual` model's first encoder."""
     stream_1: Stream | None = None
-    """Those of the second stream."""
+    """These keys, from `layers` to `pooling`, apply only to a `dual` model's second encoder."""
     tie_streams: bool | None = None
-    """For `dual`: one network for both streams."""
+    """Use one encoder for both inputs of a `dual` model."""
     decoder_layers: Whole | Auto = "auto"
-    """For objectives with a decoder. `auto` is as many as `layers`."""
+    """The number of decoder layers in an encoder-decoder model. `auto` means `layers`."""
     share_embedding: bool | None = None
-    """Share the source's and the target's tables, if they have one tokenizer. On by default."""
+    """Share the source and target embeddings if they have one tokenizer. It is on by default."""
     vocab_size: Whole | Auto = "auto"
-    """Rows of the embeddings. `auto` is the tokenizer's size, and it may be larger."""
+    """The number of token embeddings. `auto` is the tokenizer's size, which is the minimum."""
     tie_embeddings: bool | Auto = "auto"
-    """Share the input and output tables."""
+    """Tie the output head to the input embeddings (`tie_word_embeddings`)."""
     head_bias: bool | None = None
-    """A bias on the logits."""
+    """Add a bias to the output head."""
     feature_size: Count | None = None
-    """Of the vectors that `clip` compares. The width by default."""
+    """The size of the vectors that `clip` compares (`projection_dim`). The default is `width`."""
     speech_channels: Count | None = None
-    """The outputs of the first convolution over speech (4 times the width)."""
+    """The number of output channels of the first speech convolution. The default is 4 * `width`."""
     speech_kernels: tuple[Count, ...] | None = None
-    """The sizes of both convolutions (`[5, 5]`)."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _causal_anyway(cls, values: Any) -> Any:
-        """gpt-pretrain's explicit triangular mask changes nothing in a causal model."""
-        if isinstance(values, dict):
-            return {k: v for k, v in values.items() if k != "use_tril_attention_mask"}
-        return values
+    """The kernel sizes of the two speech convolutions. The default is `[5, 5]`."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.path and self.size != "auto":
             raise ValueError("model.path brings its own size. Remove model.size.")
         if not self.path and (self.lora or self.trainable != "auto"):
@@ -195,9 +194,10 @@ class ModelConfig(Stream):
         return self
 
     def resolved(self, arch: Architecture) -> Self:
-        if arch.dual:  # each stream keeps what it says, and the ladder gives the rest again
+        """Return this section with its `auto` keys set to the values that `arch` has."""
+        if arch.dual:  # each stream keeps its keys, and `model.size` gives the rest again
             return self.replace(family=arch.family, encoder="dual")
-        if arch.hf_model:  # its class decides what the other keys are
+        if arch.hf_model:  # the `transformers` class decides the other keys
             return self.replace(family=arch.family, layers=arch.layers, width=arch.hidden_size)
         keys = ("family", "decoder_layers", "vocab_size", "tie_embeddings", "dropout")
-        return self._sized_as(arch).replace(**{key: arch.setting(key) for key in keys})
+        return self._with_sizes_of(arch).replace(**{key: arch.setting(key) for key in keys})

@@ -1,4 +1,4 @@
-"""Whether a model can keep apart the documents that are packed into one row."""
+"""Finds out whether a model can isolate the documents that are packed into one sequence."""
 
 import json
 from typing import Any
@@ -13,10 +13,10 @@ STAND_IN_VOCABULARY = 32
 
 
 def can_isolate(arch: Architecture) -> bool:
-    """Say whether each document of a packed row can get the outputs that it gets alone.
+    """Return whether each packed document can get the same outputs as it would alone.
 
-    Recurrent and convolutional encoders carry their state along the row. A class of
-    `transformers` declares nothing about it, so a cheap stand-in for the model is tried.
+    Recurrent and convolutional encoders carry their state along the sequence. A `transformers`
+    class does not declare whether it can, so a cheap stand-in for the model is tested.
     """
     if arch.mask != "causal" or arch.decoder_layers or "lm" not in arch.head.kinds:
         return False
@@ -30,25 +30,28 @@ def can_isolate(arch: Architecture) -> bool:
 
 
 def _stand_in(arch: Architecture) -> HFModel:
-    """Return the model with a few tokens, each kind of block, and random weights that overlap."""
+    """Build a cheap version of the model, with a tiny vocabulary and each type of block.
+
+    All its weights are views of the same random numbers, so they take little memory.
+    """
     assert arch.hf_model is not None
     config = json.dumps(_with_few_tokens(json.loads(arch.hf_model.config)))
-    foreign = arch.hf_model.replace(config=config)
-    model = HFModel(arch.merged.with_settings(foreign=foreign, vocab_size=STAND_IN_VOCABULARY))
+    spec = arch.hf_model.replace(config=config)
+    model = HFModel(arch.merged.with_settings(foreign=spec, vocab_size=STAND_IN_VOCABULARY))
     model.inner.set_experts_implementation("eager")  # which reads one expert's matrix at a time
     _drop_repeated_blocks(model.inner)
     largest = max(weight.shape[-2:].numel() for weight in model.parameters())
     noise = torch.randn(largest, generator=torch.Generator().manual_seed(0))
     matrices = noise * arch.hidden_size**-0.5
     for module in model.modules():
-        for name, like in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            values = _view(matrices, like) if like.ndim > 1 else 1 + _view(noise, like) / 10
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            values = _view(matrices, weight) if weight.ndim > 1 else 1 + _view(noise, weight) / 10
             setattr(module, name, nn.Parameter(values, requires_grad=False))
     return model
 
 
 def _view(numbers: Tensor, like: Tensor) -> Tensor:
-    """Return a tensor of that shape without a copy. A stack of matrices repeats one matrix."""
+    """View `numbers` in the shape of `like`. A stack of matrices repeats one matrix."""
     size = like.shape[-2:]
     return numbers[: size.numel()].view(size).expand(like.shape)
 
@@ -66,10 +69,14 @@ def _with_few_tokens(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _drop_repeated_blocks(model: Any) -> None:
-    """Cut the stack of blocks after the last one that is of a new kind, and keep two at least."""
+    """Delete the blocks after the last one of a new type, but keep at least two."""
     config = model.config.get_text_config()
     count = getattr(config, "num_hidden_layers", None)
-    stacks = [x for x in model.modules() if isinstance(x, nn.ModuleList) and len(x) == count]
+    stacks = [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.ModuleList) and len(module) == count
+    ]
     if len(stacks) == 1:
-        kinds = [tuple(map(type, block.modules())) for block in stacks[0]]
-        del stacks[0][max(1, *map(kinds.index, kinds)) + 1 :]
+        block_types = [tuple(map(type, block.modules())) for block in stacks[0]]
+        del stacks[0][max(1, *map(block_types.index, block_types)) + 1 :]

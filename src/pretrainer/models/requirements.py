@@ -1,4 +1,4 @@
-"""What an objective needs of a model, and the combinations that are refused."""
+"""What an objective requires of a model, and the checks that reject unworkable combinations."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,41 +18,45 @@ _BLOCK_KEYS = (
 
 @dataclass(frozen=True)
 class ModelRequirements:
+    """What an objective and its data require of the model, and the defaults that they suggest."""
+
     objective: str
     vocab_size: int
-    positions: int
-    heads: tuple[Head, ...] = ("lm",)
-    decoder: bool = False
+    positions: int  # the length of the longest example
+    heads: tuple[Head, ...] = ("lm",)  # the output heads
+    decoder: bool = False  # the model must be an encoder-decoder
     labels: tuple[str, ...] = ()
     target_vocab_size: int | None = None
-    isolated: bool = False  # whether rows hold several documents that must not see each other
-    dual_encoder: bool = False  # whether examples can come as two texts, for a dual model
-    token_ids: Mapping[str, int | None] = field(default_factory=dict)  # as a config.json has them
-    disables_dropout: bool = False  # whether dropout must be off, unless the user asks for it
-    noisy: bool = False  # whether it must be on
+    isolated: bool = False  # sequences pack several documents that must not attend to each other
+    dual_encoder: bool = False  # examples can come as two texts, so a dual encoder is allowed
+    token_ids: Mapping[str, int | None] = field(default_factory=dict)  # by their config.json keys
+    disables_dropout: bool = False  # dropout is off, unless the user asks for it
+    noisy: bool = False  # dropout must be on
     modality: Modality = "text"
     patches: Patches | None = None
-    bins: int | None = None  # of each frame of speech
-    dual: bool = False  # whether it must read them apart
-    # As in Architecture:
+    bins: int | None = None  # the number of features in each audio frame
+    dual: bool = False  # the two texts must be encoded separately
+    # These are copied to the Architecture:
     export_blocker: str | None = None
     problem: Problem = "single_label"
     groups: tuple[int, ...] = ()
     crf: bool = False
-    # What the config's `auto` means:
+    # These are the defaults for keys that the `model` section leaves open:
     family: str = "nanochat"
     encoder: Encoder = "transformer"
     mask: Visibility | None = None
     dropout: float = 0.0
 
 
-def require_used(given: Mapping[str, Any], arch: Architecture) -> None:
-    """Refuse a key that this composition would ignore."""
-    transformer, positions = arch.encoder == "transformer", arch.positions.kinds
-    attends = transformer or arch.decoder_layers > 0
-    wants = {
+def require_effective_keys(given: Mapping[str, Any], arch: Architecture) -> None:
+    """Raise a UserError if a `given` key of the `model` section has no effect on `arch`."""
+    transformer = arch.encoder == "transformer"
+    positions = arch.positions.kinds
+    has_attention = transformer or arch.decoder_layers > 0
+    # key -> (whether it has an effect, what it would need to have one)
+    conditions = {
         **dict.fromkeys(_ENCODER_KEYS, (transformer, "model.encoder=transformer")),
-        **dict.fromkeys(_BLOCK_KEYS, (attends, "model.encoder=transformer")),
+        **dict.fromkeys(_BLOCK_KEYS, (has_attention, "model.encoder=transformer")),
         **dict.fromkeys(
             ("kernel_size", "block_size"), (arch.encoder == "gatedcnn", "model.encoder=gatedcnn")
         ),
@@ -63,7 +67,7 @@ def require_used(given: Mapping[str, Any], arch: Architecture) -> None:
         "rope_base": ("rotary" in positions, "model.positions=rotary"),
         "share_embedding": (arch.decoder_layers > 0, "an objective with a decoder"),
         "activation": (
-            attends or bool({"mlm", "cls"} & set(arch.head.kinds)),
+            has_attention or bool({"mlm", "cls"} & set(arch.head.kinds)),
             "model.encoder=transformer",
         ),
         "pooling": (bool(POOLING_HEADS & set(arch.head.kinds)), "an objective that classifies"),
@@ -73,21 +77,22 @@ def require_used(given: Mapping[str, Any], arch: Architecture) -> None:
         ),
         "segments": (arch.vocab_size > 0 and not arch.embedding.speech, "a text to read"),
     }
-    for key, (used, what) in wants.items():
+    for key, (used, prerequisite) in conditions.items():
         on_by_default = Architecture.default_settings().get(key) is True
         if (given.get(key) or (on_by_default and key in given)) and not used:
-            raise UserError(f"model.{key}: this has no effect without {what}. Remove it.")
-    inside = [
+            raise UserError(f"model.{key}: this has no effect without {prerequisite}. Remove it.")
+    in_attention = [
         name for name in given.get("positions", ()) if name in ("relative", "rotary", "alibi")
     ]
-    if inside and not attends:
+    if in_attention and not has_attention:
         raise UserError(
-            f"model.positions: {inside[0]} positions act inside attention, and {arch.encoder} has "
-            "none. Use learned, sinusoidal or none."
+            f"model.positions: {in_attention[0]} positions act inside attention, and "
+            f"{arch.encoder} has none. Use learned, sinusoidal or none."
         )
 
 
-def _leak(arch: Architecture, needs: ModelRequirements, path: str | None) -> str | None:
+def _explain_leak(arch: Architecture, needs: ModelRequirements, path: str | None) -> str | None:
+    """Explain how the model would see its own targets, or return None if it would not."""
     if "bilm" in needs.heads:
         fix = "Set model.encoder to bilstm, bigru or birnn."
         if not arch.is_bidirectional_rnn:
@@ -121,15 +126,17 @@ def _leak(arch: Architecture, needs: ModelRequirements, path: str | None) -> str
     )
 
 
-def require_modality(reads: Modality, wanted: Modality, objective: str, path: str) -> None:
-    if reads != wanted:
+def require_modality(actual: Modality, required: Modality, objective: str, path: str) -> None:
+    """Raise a UserError if the model at `path` takes other inputs than the objective provides."""
+    if actual != required:
         raise UserError(
-            f"{path} reads {reads}, and the objective {objective} gives {wanted}. "
+            f"{path} reads {actual}, and the objective {objective} gives {required}. "
             "Name another objective, or another model."
         )
 
 
-def _misfit(arch: Architecture, needs: ModelRequirements, path: str | None) -> str | None:
+def _explain_mismatch(arch: Architecture, needs: ModelRequirements, path: str | None) -> str | None:
+    """Explain why the model cannot serve the objective, or return None if it can."""
     name = needs.objective
     if needs.decoder != (arch.decoder_layers > 0):
         wants = f"{name} {'needs a' if needs.decoder else 'trains no'} decoder"
@@ -137,12 +144,13 @@ def _misfit(arch: Architecture, needs: ModelRequirements, path: str | None) -> s
             has = "none" if needs.decoder else "one"
             return f"model.path: {wants}, and {path} has {has}. Use another model or objective."
         return f"model.decoder_layers: {wants}. Remove model.decoder_layers."
-    if "cls" in needs.heads and len(needs.labels) < 1 + (needs.problem != "regression"):
+    min_labels = 1 if needs.problem == "regression" else 2
+    if "cls" in needs.heads and len(needs.labels) < min_labels:
         return f"objective: {name} has a cls head and no classes. Give it the property `labels`."
     if arch.embedding.shared and needs.target_vocab_size and needs.decoder:
         return (
             "model.share_embedding: the two sides have different tokenizers, so they cannot share "
-            f"a table. Remove {'model.path' if path else 'it'}, or target_tokenizer."
+            f"embeddings. Remove {'model.path' if path else 'it'}, or target_tokenizer."
         )
     if arch.vocab_size < needs.vocab_size:
         return f"model.vocab_size: {name} needs {needs.vocab_size:,} rows. Raise it or remove it."
@@ -179,6 +187,9 @@ def _misfit(arch: Architecture, needs: ModelRequirements, path: str | None) -> s
 
 
 def require_fit(arch: Architecture, needs: ModelRequirements, path: str | None = None) -> None:
-    """Refuse a model that leaks its targets or cannot work. `path` is where it was loaded from."""
-    if reason := _misfit(arch, needs, path) or _leak(arch, needs, path):
+    """Raise a UserError if the model cannot serve the objective or would see its own targets.
+
+    `path` is where a pretrained model was loaded from.
+    """
+    if reason := _explain_mismatch(arch, needs, path) or _explain_leak(arch, needs, path):
         raise UserError(reason)

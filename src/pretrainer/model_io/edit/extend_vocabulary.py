@@ -1,4 +1,4 @@
-"""A model with a larger vocabulary, whose new rows start from the pieces that they replace."""
+"""Adds tokens to a model. Each new embedding is the mean of the subwords that it replaces."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,35 +13,42 @@ from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.save.export import export_model
 from pretrainer.models.build import build_on_meta, inherited_weights
-from pretrainer.models.compose import with_rows
+from pretrainer.models.compose import with_vocab_size
 from pretrainer.tokenization.extend import Extended, extend_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def _export_grown(saved: PretrainedSource, first: int, extended: Extended, out: Path) -> None:
+def _export_extended(
+    saved: PretrainedSource, first_new: int, extended: Extended, out: Path
+) -> None:
+    """Export the model with embeddings for the new tokens, whose ids start at `first_new`."""
     size = extended.tokenizer.size
-    arch = with_rows(saved.arch, size).with_settings(first_new_token=first)
+    arch = with_vocab_size(saved.arch, size).with_settings(first_new_token=first_new)
     model = build_on_meta(arch)
-    tables, read = model.vocab_parameters(), inherited_weights(*open_weights(saved), arch)
+    vocab_parameters = model.vocab_parameters()
+    read = inherited_weights(*open_weights(saved), arch)
 
-    def grown(name: str) -> Tensor:
-        if name not in tables:
+    def read_extended(name: str) -> Tensor:
+        if name not in vocab_parameters:
             return read(name)
         values = read(name).to(torch.float32, copy=True)
-        rows = values[0] if len(values) == 1 else values
-        rows[first:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.pieces])
+        rows = values[0] if len(values) == 1 else values  # BART's bias is (1, vocab)
+        rows[first_new:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.pieces])
         return values
 
-    export_model(model, extended.tokenizer, out, saved.recipe, read=grown, base=saved.inheritance)
+    export_model(
+        model, extended.tokenizer, out, saved.recipe, read=read_extended, base=saved.inheritance
+    )
 
 
-def _per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
+def _tokens_per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
     return sum(map(len, tokenizer.encode_batch(texts))) / sum(map(len, texts))
 
 
 def extend_model(
     saved: PretrainedSource, texts: Sequence[str], count: int, out: Path
 ) -> dict[str, Any]:
+    """Learn up to `count` new tokens from `texts`, export the model, and return a summary."""
     if (old := saved.require_tokenizer()).medium:
         raise UserError(f"{saved.name} takes images or audio too. Extend a model of text alone.")
     extended = extend_tokenizer(old, texts, count, saved.name)
@@ -52,11 +59,11 @@ def extend_model(
         )
     if added < count:
         notice(f"The text is enough for only {added:,} new tokens.")
-    _export_grown(saved, old.size, extended, out)
+    _export_extended(saved, old.size, extended, out)
     return {
         "path": str(out),
         "vocab_size": extended.tokenizer.size,
         "added": added,
-        "tokens_per_character_before": _per_character(old, texts),
-        "tokens_per_character_after": _per_character(extended.tokenizer, texts),
+        "tokens_per_character_before": _tokens_per_character(old, texts),
+        "tokens_per_character_after": _tokens_per_character(extended.tokenizer, texts),
     }

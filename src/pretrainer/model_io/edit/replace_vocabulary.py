@@ -1,4 +1,4 @@
-"""A model under another vocabulary, which keeps the rows of the tokens that both have."""
+"""Gives a model another vocabulary, and keeps the embeddings of the tokens that both share."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,19 +16,22 @@ from pretrainer.models.init import USUAL_STD
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def moved_rows(table: Tensor, old: Mapping[str, int], new: Mapping[str, int]) -> Tensor:
-    """New rows are random, and the same for every table of one shape, so ties hold."""
-    size = 1 + max(new.values()), *table.shape[1:]
-    rows = USUAL_STD * torch.randn(
-        size, generator=torch.Generator().manual_seed(derive_seed(0, "rows"))
-    )
+def moved_rows(matrix: Tensor, old: Mapping[str, int], new: Mapping[str, int]) -> Tensor:
+    """Rearrange an embedding matrix from the vocabulary `old` to `new`.
+
+    New tokens get random rows. These are the same for all matrices of one shape, so weights that
+    were equal stay equal.
+    """
+    shape = 1 + max(new.values()), *matrix.shape[1:]
+    generator = torch.Generator().manual_seed(derive_seed(0, "rows"))
+    rows = USUAL_STD * torch.randn(shape, generator=generator)
     shared = [token for token in new if token in old]
-    rows[[new[token] for token in shared]] = table[[old[token] for token in shared]].float()
+    rows[[new[token] for token in shared]] = matrix[[old[token] for token in shared]].float()
     return rows
 
 
 def adapt_model(saved: PretrainedSource, new: Tokenizer, out: Path) -> int:
-    """Return the number of tokens that keep their rows."""
+    """Export the model with the tokenizer `new`. Return how many tokens keep their embeddings."""
     if (old := saved.require_tokenizer()).medium or old.target is not old:
         raise UserError(f"{saved.name} has more than one vocabulary of text. Adapt another model.")
     arch = saved.arch.with_settings(vocab_size=new.size, first_new_token=None)
@@ -39,16 +42,17 @@ def adapt_model(saved: PretrainedSource, new: Tokenizer, out: Path) -> int:
 
         arch = changed_hf_model(saved.arch, arch, {})
     model, read = open_weights(saved)
-    tables = model.vocab_parameters()
+    vocab_parameters = model.vocab_parameters()
 
-    def moved(name: str) -> Tensor:
-        if name not in tables:
+    def read_remapped(name: str) -> Tensor:
+        if name not in vocab_parameters:
             return read(name)
-        lying = len(values := read(name)) == 1  # BART's bias
-        rows = moved_rows(values[0] if lying else values, old.vocabulary, new.vocabulary)
-        return rows[None] if lying else rows
+        values = read(name)
+        is_row = len(values) == 1  # BART's bias is (1, vocab)
+        rows = moved_rows(values[0] if is_row else values, old.vocabulary, new.vocabulary)
+        return rows[None] if is_row else rows
 
     new = new.framed() if old.frame.after else new
-    base = saved.inheritance.renumbered(old, new)
-    export_model(build_on_meta(arch), new, out, saved.recipe, read=moved, base=base)
+    base = saved.inheritance.with_vocabulary(old, new)
+    export_model(build_on_meta(arch), new, out, saved.recipe, read=read_remapped, base=base)
     return len(old.vocabulary.keys() & new.vocabulary.keys())

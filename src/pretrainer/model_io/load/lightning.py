@@ -1,4 +1,4 @@
-"""A `.ckpt` file of gpt-pretrain as a model folder in the cache."""
+"""Imports a Lightning `.ckpt` file of gpt-pretrain as a model folder in the cache."""
 
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,18 @@ PREFIX = "llm."
 _TOKENIZERS = {"gpt2": "openai-community/gpt2"}
 
 
-def _write(path: Path, folder: Path) -> None:
+def _convert(path: Path, folder: Path) -> None:
     import torch
 
     stored = Unpickled(path)
     content = plain(stored.value)
     try:
-        name, weights = content["hyper_parameters"]["model_name"], content["state_dict"]
-        weights = {k.removeprefix(PREFIX): x for k, x in weights.items() if k.startswith(PREFIX)}
+        model_type = content["hyper_parameters"]["model_name"]
+        weights = {
+            key.removeprefix(PREFIX): entry
+            for key, entry in content["state_dict"].items()
+            if key.startswith(PREFIX)
+        }
     except (KeyError, TypeError, AttributeError):
         weights = None
     if not weights:
@@ -31,22 +35,27 @@ def _write(path: Path, folder: Path) -> None:
             f"{path} is not a checkpoint of gpt-pretrain: it has no hyper_parameters.model_name, "
             f"or no weights under {PREFIX} in its state_dict. See `pretrainer inspect`."
         )
-    promised = {
+    tensors = {
         key: LazyTensor(
-            tuple(x["shape"]), getattr(torch, x["dtype"]), partial(stored.tensor, x["$tensor"])
+            tuple(entry["shape"]),
+            getattr(torch, entry["dtype"]),
+            partial(stored.tensor, entry["$tensor"]),
         )
-        for key, x in weights.items()
+        for key, entry in weights.items()
     }
-    write_shards(promised, folder)
-    config = registry.config_class(name)()  # that tool knows only each type's default
-    config.architectures = [registry.any_class(name).__name__]
+    write_shards(tensors, folder)
+    config = registry.config_class(model_type)()  # gpt-pretrain uses each type's default
+    config.architectures = [registry.default_model_class(model_type).__name__]
     config.save_pretrained(folder)
-    try:  # the tool's default, since the file does not record another
-        load_tokenizer(_TOKENIZERS[name]).save(folder)
+    try:  # the file records no tokenizer, so take gpt-pretrain's default
+        load_tokenizer(_TOKENIZERS[model_type]).save(folder)
     except (KeyError, UserError):
         notice(f"{path} holds no tokenizer, so one must be named.")
 
 
 def lightning_folder(path: Path) -> Path:
+    """Return the cached model folder for a `.ckpt` file, converting the file on first use."""
     key = value_digest(file_digest(path), registry.CONFIGS.places())
-    return cached("models", key, f"importing {path}", partial(_write, path), lambda folder: folder)
+    return cached(
+        "models", key, f"importing {path}", partial(_convert, path), lambda folder: folder
+    )

@@ -1,4 +1,4 @@
-"""What MODEL names: a run folder, one of its checkpoints, a model folder or a Hub name."""
+"""Resolves a MODEL argument (a run, checkpoint, model folder or Hub name) to a local folder."""
 
 import glob
 from pathlib import Path
@@ -9,7 +9,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, user_path
 from pretrainer.core.hub import fetch_folder, fetch_more
 from pretrainer.model_io.inheritance import CARD, LICENSES
-from pretrainer.model_io.load.remote_code import settle_code
+from pretrainer.model_io.load.remote_code import resolve_remote_code
 from pretrainer.model_io.mapping.hf_config import read_config
 from pretrainer.model_io.sentence_modules import MODULE_FILES
 from pretrainer.model_io.training_metadata import METADATA_FILE, exported_step, read_metadata
@@ -17,10 +17,11 @@ from pretrainer.model_io.weight_reader import PICKLED, SAFE, listed_shards
 from pretrainer.tokenization.load import HUB_FILES
 from pretrainer.tokenization.tokenizer import TARGET
 
-SEARCH, SEARCH_VERSION = "search.json", 1  # in a folder of trials or of folds
+SEARCH, SEARCH_VERSION = "search.json", 1  # in the folder of a grid search or cross-validation
 
 
-def _newest(path: Path, name: str) -> Path:
+def _latest_weights(path: Path, name: str) -> Path:
+    """Return a run's export, or its latest checkpoint if that is newer, or else `path`."""
     if store.is_checkpoint(path):
         store.verify(path, weights_only=True)
     if store.is_checkpoint(path) or not storage.is_file(path / store.RUN):
@@ -38,70 +39,79 @@ def runs_of(name: str) -> list[str]:
     if "://" in name or not (path := user_path(name) / SEARCH).is_file():
         return [name]
     chosen = read_record(path, "search", SEARCH_VERSION)["chosen"]
-    return [run for own in chosen for run in runs_of(str(path.parent / own))]
+    return [run for subfolder in chosen for run in runs_of(str(path.parent / subfolder))]
 
 
 def resolve_run(name: str) -> str:
-    """Return a run folder's newest weights, as a model folder or a checkpoint; else `name`.
+    """Return the folder with a run's latest weights, or `name` if it is not a run.
 
-    What lies on an object store is copied into the cache.
+    A folder on an object store is copied into the cache, without its optimizer state.
     """
     if len(runs := runs_of(name)) > 1:
         raise UserError(f"{name} holds a model for each fold. Name one, such as {runs[0]}.")
-    path = storage.locate(name := runs[0])
+    name = runs[0]
+    path = storage.locate(name)
     with storage.reaching(path):
         if storage.is_remote(path) and not storage.is_folder(path):
             raise UserError(f"{name} is not a folder. Check the URL and your credentials.")
-        found = storage.local_copy(_newest(path, name), lambda x: not x.startswith(store.OPTIMIZER))
-    return name if found == path and not storage.is_remote(name) else str(found)
+        local = storage.local_copy(
+            _latest_weights(path, name), lambda file: not file.startswith(store.OPTIMIZER)
+        )
+    return name if local == path and not storage.is_remote(name) else str(local)
 
 
 def fetch_model(name: str, weights: bool, code: bool) -> Path:
-    """Return the folder of what `name` names, with its `weights` and its `code` if they are due."""
+    """Return a model's local folder, downloading its `weights` and Python `code` if asked to."""
     if name.endswith(".ckpt") and user_path(name).is_file():
         from pretrainer.model_io.load.lightning import lightning_folder
 
         return lightning_folder(user_path(name))
-    folder = fetch_folder(named := resolve_run(name), [*HUB_FILES, *["*.py"] * code])
+    resolved = resolve_run(name)
+    folder = fetch_folder(resolved, [*HUB_FILES, "*.py"] if code else HUB_FILES)
     if store.is_checkpoint(folder):
         return folder
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise UserError(f"{name} is only an adapter. Name a model that it is merged into.")
         raise UserError(f"{name} has no config.json. Name a run, a checkpoint or a model folder.")
-    # The Hub's client warns if nothing matches, so each list has a file that is here.
+    # The Hub's client warns if nothing matches, so each list includes a file that exists.
     if (folder / METADATA_FILE).exists():
-        fetch_more(named, folder, [METADATA_FILE, f"{TARGET}*"])
-    if weights:
-        fetch_more(named, folder, ["config.json", CARD, *LICENSES, *MODULE_FILES])
-    for whole, index in (SAFE, PICKLED) if weights else ():
-        files = [whole, *listed_shards(folder / index)]
-        fetch_more(named, folder, ["config.json", *map(glob.escape, files)])
+        fetch_more(resolved, folder, [METADATA_FILE, f"{TARGET}*"])
+    if not weights:
+        return folder
+    fetch_more(resolved, folder, ["config.json", CARD, *LICENSES, *MODULE_FILES])
+    for single_file, index in (SAFE, PICKLED):
+        files = [single_file, *listed_shards(folder / index)]
+        fetch_more(resolved, folder, ["config.json", *map(glob.escape, files)])
         if any((folder / file).exists() for file in files):
             break
     return folder
 
 
-def base_of(run: Path) -> str | None:
+def base_model_of(run: Path) -> str | None:
+    """Return the `model.path` that a run or checkpoint started from, if any."""
     return store.stored_run(run)["config"]["model"]["path"]
 
 
 def adapters_of(name: str) -> str:
-    """Return a run's checkpoint that has the weights of its `model/`, or else its newest."""
+    """Return the checkpoint that holds a run's unmerged LoRA adapters.
+
+    That is the one from which the run's `model/` was exported, or else the latest one.
+    """
     run = storage.locate(name)
     if store.is_checkpoint(run) or not storage.is_file(run / store.RUN):
         return name
     checkpoints = store.Checkpoints(run)
-    if (newest := _newest(run, name)) != run / "model":
+    if (newest := _latest_weights(run, name)) != run / "model":
         return str(newest)
     return str(checkpoints.path(read_metadata(newest)["training"]["step"]))
 
 
 def trust_code_of(name: str) -> None:
-    """Register the classes that come with the model `name`."""
+    """Import and register the Python classes that come with the model `name`."""
     folder = fetch_model(name, False, True)
-    if store.is_checkpoint(folder):  # its code stays with the model that it began from
-        if base := base_of(folder):
+    if store.is_checkpoint(folder):  # the code is in the folder of the run's base model
+        if base := base_model_of(folder):
             trust_code_of(base)
     else:
-        settle_code(read_config(folder), folder, name, True)
+        resolve_remote_code(read_config(folder), folder, name, True)

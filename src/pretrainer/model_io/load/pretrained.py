@@ -1,4 +1,4 @@
-"""A stored model: its shape, its tokenizer and its history, before any weight is read."""
+"""Finds a stored model, and reads its architecture, tokenizer and training metadata."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,11 +11,11 @@ from pretrainer.core.files import file_digest, read_record
 from pretrainer.core.hub import public_model_name
 from pretrainer.core.text_files import require_unmarked
 from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE
-from pretrainer.model_io.generation_config import GenerationDefaults, read_generation
+from pretrainer.model_io.generation_config import GenerationDefaults, read_generation_config
 from pretrainer.model_io.inheritance import Inheritance
-from pretrainer.model_io.load.locate import base_of, fetch_model, resolve_run, trust_code_of
+from pretrainer.model_io.load.locate import base_model_of, fetch_model, resolve_run, trust_code_of
 from pretrainer.model_io.load.processor import with_preprocessing
-from pretrainer.model_io.load.remote_code import settle_code
+from pretrainer.model_io.load.remote_code import resolve_remote_code
 from pretrainer.model_io.mapping.hf_config import from_hf_config, read_config
 from pretrainer.model_io.training_metadata import (
     METADATA_FILE,
@@ -31,7 +31,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.vocab_files import virtual
 
 ARCHITECTURE_VERSION = 2  # of the config.json of a model that `transformers` has no class for
-LONGEST_DEFAULT = 2048  # the length used for a model that does not say what it was trained at
+MAX_DEFAULT_SEQ_LEN = 2048  # caps `seq_len` for a model that does not record its training length
 
 
 @dataclass(frozen=True)
@@ -41,61 +41,60 @@ class PretrainedSource:
     name: str
     folder: Path
     arch: Architecture
-    hf_config: dict[str, Any] | None  # None if the weights have our names
+    hf_config: dict[str, Any] | None  # None if the weights are stored under their native names
     checked: bool  # whether it is known to give the logits of `transformers`
     training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
-    unmerged: Architecture | None = None  # a checkpoint's own, whose adapters `shape` has merged
-    trusted: bool = False  # whether its own code may run
-    _loaded: list[Tokenizer | None] = field(default_factory=list, init=False)
+    unmerged: Architecture | None = None  # for a checkpoint: `arch` before LoRA was merged
+    trusted: bool = False  # whether the Python code that comes with it may run
+    _loaded: list[Tokenizer | None] = field(
+        default_factory=list, init=False
+    )  # caches the tokenizer
 
     @property
     def origin(self) -> str:
+        """The model's name, without any local path."""
         return public_model_name(self.name)
 
     @property
     def reading(self) -> dict[str, Any]:
-        """The keys of `data` that it brings: its task's columns, or its longest recording."""
-        kind = known_objective(self.training.get("objective", {}).get("name"))
-        if self.arch.modality == "text" and kind and kind.is_task:
+        """The `data` keys that the model implies: its task's columns, or the longest audio."""
+        objective = known_objective(self.training.get("objective", {}).get("name"))
+        if self.arch.modality == "text" and objective and objective.is_task:
             return self.training.get("fields", {})
         seconds = self.arch.max_positions / (FRAMES_PER_SECOND / STRIDE) - 0.01
-        bounded = (
-            self.arch.embedding.speech and "learned" in self.arch.positions.kinds and seconds < 60
-        )
-        return {"max_seconds": seconds} if bounded else {}
+        bounded = self.arch.embedding.speech and "learned" in self.arch.positions.kinds
+        return {"max_seconds": seconds} if bounded and seconds < 60 else {}
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """What a model that is made from this one keeps of its `training`."""
-        kept = {
-            key: self.training[key]
-            for key in ("objective", "seq_len", "fields")
-            if key in self.training
-        }
+        """The training metadata for a model that is derived from this one without training."""
+        keys = ("objective", "seq_len", "fields")
+        kept = {key: self.training[key] for key in keys if key in self.training}
         return kept | {"base": self.origin}
 
     @property
     def seq_len(self) -> int:
-        return self.training.get("seq_len") or min(self.arch.max_positions, LONGEST_DEFAULT)
+        return self.training.get("seq_len") or min(self.arch.max_positions, MAX_DEFAULT_SEQ_LEN)
 
     @cached_property
     def inheritance(self) -> Inheritance:
-        """What a model that is made from this one keeps of its configs and its other files."""
+        """The configs and files that a model made from this one inherits."""
         if store.is_checkpoint(self.folder):
             return Inheritance.of_checkpoint(self.folder)
         try:
             tokenizer = self.tokenizer()
-        except UserError:  # the user has named another, or has been told
+        except UserError:  # the user has named another tokenizer, or has seen this error
             tokenizer = None
-        return Inheritance.of_folder(self.folder, self.arch, self.hf_config, tokenizer)
+        return Inheritance.from_folder(self.folder, self.arch, self.hf_config, tokenizer)
 
     @property
     def generation_defaults(self) -> GenerationDefaults:
         if store.is_checkpoint(self.folder):
             return self.inheritance.generation_defaults
-        return GenerationDefaults.parse(read_generation(self.folder, self.hf_config or {}))
+        return GenerationDefaults.parse(read_generation_config(self.folder, self.hf_config or {}))
 
     def tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
+        """Load the model's own tokenizer on first use. Return None if it has none."""
         if not self._loaded:
             self._loaded.append(self._load_tokenizer(trust_remote_code))
         return self._loaded[0]
@@ -111,15 +110,13 @@ class PretrainedSource:
             return None
         tokenizer = with_preprocessing(tokenizer, self.arch, self.folder, self.name)
         start = (self.hf_config or {}).get("decoder_start_token_id")
-        if (
-            self.arch.decoder_layers
-            and start is not None
-            and [start] != tokenizer.decoder_opening[:1]
-        ):
+        has_start = self.arch.decoder_layers and start is not None
+        if has_start and [start] != tokenizer.decoder_opening[:1]:
             return tokenizer.with_settings(decoder_start_token=tokenizer.token(start))
         return tokenizer
 
     def require_tokenizer(self, named: str | None = None) -> Tokenizer:
+        """Return the `named` tokenizer or the model's own. Raise if it is missing or too big."""
         tokenizer = load_tokenizer(resolve_run(named), self.trusted) if named else self.tokenizer()
         if tokenizer is None:
             raise UserError(
@@ -136,25 +133,28 @@ class PretrainedSource:
 
 
 def starting_point(saved: PretrainedSource) -> str | None:
-    """Return what the run of a model began from, if the model still lies in that run's folder.
+    """Return the base model of the run that holds `saved`, or None if that is unknown or gone.
 
-    Where that is another run, which has trained on since, these are its weights of that time.
+    If the base is another run that has trained on since, return its weights at the step that was
+    used.
     """
-    runs = [x for x in (saved.folder, saved.folder.parent) if (x / store.RUN).is_file()]
-    if not runs or not (base := base_of(runs[0])):
+    runs = [
+        folder for folder in (saved.folder, saved.folder.parent) if (folder / store.RUN).is_file()
+    ]
+    if not runs or not (base := base_model_of(runs[0])):
         return None
     step = store.stored_run(runs[0]).get("base_step")
-    home = Path(base).parent if Path(base).name == "model" else Path(base)
-    if not step or store.is_checkpoint(home) or not (home / store.RUN).is_file():
+    base_run = Path(base).parent if Path(base).name == "model" else Path(base)
+    if not step or store.is_checkpoint(base_run) or not (base_run / store.RUN).is_file():
         return base
-    for folder in (home / "model", home / f"model-step-{step}"):
+    for folder in (base_run / "model", base_run / f"model-step-{step}"):
         if exported_step(folder, "step") == step:
             return str(folder)
-    checkpoints = store.Checkpoints(home)
+    checkpoints = store.Checkpoints(base_run)
     return str(checkpoints.path(step)) if step in checkpoints.steps() else None
 
 
-def _checkpoint(name: str, folder: Path) -> PretrainedSource:
+def _from_checkpoint(name: str, folder: Path) -> PretrainedSource:
     run = store.stored_run(folder)
     state = read_record(folder / store.STATE, "state", store.VERSION)
     training = describe_training(run["config"], state["step"], state["tokens"])
@@ -165,27 +165,33 @@ def _checkpoint(name: str, folder: Path) -> PretrainedSource:
 def find_model(
     name: str, weights: bool = True, trust_remote_code: bool = False, implementation: str = "auto"
 ) -> PretrainedSource:
-    """Without `weights`, only the config is fetched and read."""
+    """Open a run, checkpoint, model folder or Hub model, without loading its weights.
+
+    If `weights` is false, the weight files are neither downloaded nor listed.
+    """
     if trust_remote_code:
         trust_code_of(name)
     folder = fetch_model(name, False, False)
     if store.is_checkpoint(folder):
-        return replace(_checkpoint(name, folder), trusted=trust_remote_code)
-    config = folder / "config.json"
-    stamp = read_metadata(folder) if (folder / METADATA_FILE).exists() else {}
-    content, training = read_config(folder), stamp.get("training", {})
+        return replace(_from_checkpoint(name, folder), trusted=trust_remote_code)
+    config_path = folder / "config.json"
+    metadata = read_metadata(folder) if (folder / METADATA_FILE).exists() else {}
+    config = read_config(folder)
+    training = metadata.get("training", {})
     if not trust_remote_code:
-        settle_code(content, folder, name, False)  # before gigabytes are fetched
+        resolve_remote_code(config, folder, name, False)  # before gigabytes are fetched
     folder = fetch_model(name, True, False) if weights else folder
-    if content.get("format") == "pretrainer-architecture":
-        fields = read_record(config, "architecture", ARCHITECTURE_VERSION).get("architecture", {})
-        arch = Architecture.parse(fields, f"{config}: ")
+    if config.get("format") == "pretrainer-architecture":
+        fields = read_record(config_path, "architecture", ARCHITECTURE_VERSION).get(
+            "architecture", {}
+        )
+        arch = Architecture.parse(fields, f"{config_path}: ")
         return PretrainedSource(name, folder, arch, None, True, training, trusted=trust_remote_code)
-    require_unmarked(config)
+    require_unmarked(config_path)
     names = list(FolderWeights(folder, name)) if weights else []
-    arch = from_hf_config(content, names, str(config), implementation)
-    arch = arch.with_settings(first_new_token=stamp.get("first_new_token"))
-    checked = bool(arch.hf_model) or stamp.get("config_sha256") == file_digest(config)
+    arch = from_hf_config(config, names, str(config_path), implementation)
+    arch = arch.with_settings(first_new_token=metadata.get("first_new_token"))
+    checked = bool(arch.hf_model) or metadata.get("config_sha256") == file_digest(config_path)
     return PretrainedSource(
-        name, folder, arch, content, checked, training, trusted=trust_remote_code
+        name, folder, arch, config, checked, training, trusted=trust_remote_code
     )

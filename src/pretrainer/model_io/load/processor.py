@@ -1,4 +1,4 @@
-"""Reading what a model folder says about its images or its audio."""
+"""Reads a model folder's settings for preprocessing images or audio."""
 
 from pathlib import Path
 from typing import Any
@@ -10,33 +10,34 @@ from pretrainer.media.preprocessor_config import PREPROCESSOR, read_settings
 from pretrainer.models.architecture import Architecture
 from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS, Tokenizer
 
-NESTED = "processor_config.json"  # where transformers 5 keeps the settings of a whole processor
+PROCESSOR_CONFIG = (
+    "processor_config.json"  # where transformers 5 keeps the settings of a whole processor
+)
 
 
-def _settings(folder: Path) -> dict[str, Any] | None:
-    nested = read_json(folder / NESTED) if (folder / NESTED).is_file() else {}
-    if found := nested.get("image_processor") or nested.get("feature_extractor"):
-        return found
+def _read_processor_config(folder: Path) -> dict[str, Any] | None:
+    nested = read_json(folder / PROCESSOR_CONFIG) if (folder / PROCESSOR_CONFIG).is_file() else {}
+    if settings := nested.get("image_processor") or nested.get("feature_extractor"):
+        return settings
     return read_json(folder / PREPROCESSOR) if (folder / PREPROCESSOR).is_file() else None
 
 
 def with_preprocessing(
     tokenizer: Tokenizer, arch: Architecture, folder: Path, name: str
 ) -> Tokenizer:
-    coded = (folder / CODEBOOK).is_file()
-    if arch.modality == "text" and not coded:
+    """Attach the folder's image or audio settings, and any image tokenizer, to `tokenizer`."""
+    has_vqgan = (folder / CODEBOOK).is_file()
+    if arch.modality == "text" and not has_vqgan:
         return tokenizer
-    if (settings := _settings(folder)) is None or (
-        coded and not (folder / IMAGE_WEIGHTS).is_file()
-    ):
+    settings = _read_processor_config(folder)
+    if settings is None or (has_vqgan and not (folder / IMAGE_WEIGHTS).is_file()):
         raise UserError(
             f"{name} has no {PREPROCESSOR if settings is None else IMAGE_WEIGHTS}, so its inputs "
             "cannot be made as they were in training. Copy that file into it."
         )
-    medium = read_settings(settings, arch.image_patches, arch.family)
-    if isinstance(medium, AudioFeatureConfig) and (
-        not arch.embedding.speech or medium.bins != arch.embedding.speech.bins
-    ):
+    processor = read_settings(settings, arch.image_patches, arch.family)
+    speech = arch.embedding.speech
+    if isinstance(processor, AudioFeatureConfig) and (not speech or processor.bins != speech.bins):
         raise UserError(f"{name}: {PREPROCESSOR} does not match config.json. Restore it.")
-    files = {file: (folder / file).read_bytes() for file in (CODEBOOK, IMAGE_WEIGHTS) if coded}
-    return tokenizer.with_medium(medium, files)
+    files = {file: (folder / file).read_bytes() for file in (CODEBOOK, IMAGE_WEIGHTS) if has_vqgan}
+    return tokenizer.with_medium(processor, files)

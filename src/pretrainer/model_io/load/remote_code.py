@@ -1,4 +1,4 @@
-"""Classes that come with a model. They are imported only where the user has asked for it."""
+"""Imports the Python classes that come with a model, but only under `trust_remote_code`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,10 +10,14 @@ from pretrainer.models.hf_wrapper import registry
 _KINDS = {"AutoConfig": "config", "AutoModel": "model", "AutoModelForCausalLM": "causal_lm"}
 
 
-def settle_code(config: Mapping[str, Any], folder: Path, name: str, trusted: bool) -> None:
-    """Register a model's own classes if they are `trusted`; else it must do without them."""
-    classes, model_type = config.get("auto_map"), str(config.get("model_type"))
-    if not isinstance(classes, dict):
+def resolve_remote_code(config: Mapping[str, Any], folder: Path, name: str, trusted: bool) -> None:
+    """Register the classes in a config's `auto_map` if `trusted`.
+
+    Otherwise, raise a UserError if the model type cannot be loaded without them.
+    """
+    auto_map = config.get("auto_map")
+    model_type = str(config.get("model_type"))
+    if not isinstance(auto_map, dict):
         return
     if not trusted:
         if model_type not in registry.model_types():
@@ -26,16 +30,16 @@ def settle_code(config: Mapping[str, Any], folder: Path, name: str, trusted: boo
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     try:
-        found = {
-            kind: get_class_from_dynamic_module(classes[auto], str(folder))
+        classes = {
+            kind: get_class_from_dynamic_module(auto_map[auto], str(folder))
             for auto, kind in _KINDS.items()
-            if auto in classes
+            if auto in auto_map
         }
-    except Exception as error:  # it is anyone's code
+    except Exception as error:  # third-party code may raise anything
         raise UserError(
             f"The code of {name} does not load: {first_line(error)}. It may need other packages, "
             "or another version of transformers."
         ) from None
-    if "config" in found:
-        found["config"].register_for_auto_class()
-    registry.register_model(model_type, **found)
+    if "config" in classes:
+        classes["config"].register_for_auto_class()
+    registry.register_model(model_type, **classes)

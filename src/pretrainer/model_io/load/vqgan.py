@@ -1,4 +1,4 @@
-"""Anyone's image tokenizer: a checkpoint of taming-transformers, or that of a model of ours."""
+"""Loads an image tokenizer, from a taming-transformers checkpoint or from an exported model."""
 
 import torch
 from torch import Tensor
@@ -12,23 +12,32 @@ from pretrainer.model_io.pickled import Unpickled, plain
 from pretrainer.tokenization.image.vqgan import PARTS, Vqgan
 from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS
 
-INNER = "first_stage_model."  # in the checkpoint of a Transformer over the codes
+INNER = "first_stage_model."  # the VQGAN's prefix in a checkpoint of a Transformer over VQ tokens
 
 
-def _weights(name: str) -> dict[str, Tensor]:
+def _read_weights(name: str) -> dict[str, Tensor]:
+    """Read the VQGAN's own weights from a safetensors file or a pickle, in float32."""
     if (path := user_path(name)).suffix == ".safetensors":
         stored = StoredTensors([path])
-        keys, read = {key.removeprefix("state_dict/"): key for key in stored}, stored.__getitem__
+        keys = {key.removeprefix("state_dict/"): key for key in stored}
+        read = stored.__getitem__
     else:
-        content = plain((pickled := Unpickled(path)).value)
+        pickled = Unpickled(path)
+        content = plain(pickled.value)
         content = content.get("state_dict", content) if isinstance(content, dict) else {}
-        tensors = {k: x for k, x in content.items() if isinstance(x, dict) and "$tensor" in x}
-        keys, read = {str(k): x["$tensor"] for k, x in tensors.items()}, pickled.tensor
-    inner = {key.removeprefix(INNER): x for key, x in keys.items() if key.startswith(INNER)}
-    return {key: read(x).float() for key, x in (inner or keys).items() if key.startswith(PARTS)}
+        keys = {
+            str(key): entry["$tensor"]
+            for key, entry in content.items()
+            if isinstance(entry, dict) and "$tensor" in entry
+        }
+        read = pickled.tensor
+    keys = {key.removeprefix(INNER): keys[key] for key in keys if key.startswith(INNER)} or keys
+    return {key: read(keys[key]).float() for key in keys if key.startswith(PARTS)}
 
 
-class _Watched(dict[str, Tensor]):
+class _TrackedWeights(dict[str, Tensor]):
+    """A state dict that records which weights have not been read."""
+
     def __init__(self, weights: dict[str, Tensor]) -> None:
         super().__init__(weights)
         self.unused = set(weights)
@@ -38,15 +47,18 @@ class _Watched(dict[str, Tensor]):
         return super().__getitem__(name)
 
 
-def _checked(name: str) -> Vqgan:
-    """Take an image there and back, which must use every weight."""
+def _load_vqgan(name: str) -> Vqgan:
+    """Load a VQGAN, and check that encoding and decoding an image uses every weight."""
     try:
-        vqgan = Vqgan(weights := _Watched(_weights(name)))
+        weights = _TrackedWeights(_read_weights(name))
+        vqgan = Vqgan(weights)
         vqgan.weights = weights
         blank = torch.zeros(1, *[2 * vqgan.patch_size] * 2, vqgan.channels, dtype=torch.uint8)
-        back = vqgan.decode(vqgan.encode(blank))
+        decoded = vqgan.decode(vqgan.encode(blank))
         fault = f"it has the unexpected {min(weights.unused)}" if weights.unused else None
-        fault = fault or ("its decoder gives another size" if back.shape != blank.shape else None)
+        fault = fault or (
+            "its decoder gives another size" if decoded.shape != blank.shape else None
+        )
     except KeyError as error:
         fault = f"it lacks {error.args[0]}"
     except (RuntimeError, ZeroDivisionError) as error:
@@ -57,9 +69,10 @@ def _checked(name: str) -> Vqgan:
 
 
 def load_image_tokenizer(name: str) -> dict[str, bytes]:
+    """Return the files of the image tokenizer in a checkpoint file or a model."""
     try:
         if user_path(name).is_file():
-            return as_files(_checked(name))
+            return as_files(_load_vqgan(name))
         tokenizer = find_model(name, False).tokenizer()
         if tokenizer is None or tokenizer.codebook is None:
             raise UserError(

@@ -1,4 +1,4 @@
-"""Reading a stored model's weights: into a model, or one at a time."""
+"""Reads a stored model's weights, either into a model or one tensor at a time."""
 
 from collections.abc import Mapping
 
@@ -7,26 +7,27 @@ from torch import Tensor
 
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.sharded import StoredShards
-from pretrainer.model_io.hf_wrapper import read_foreign
+from pretrainer.model_io.hf_wrapper import read_wrapped_weights
 from pretrainer.model_io.load.pretrained import PretrainedSource
-from pretrainer.model_io.mapping.state_dict import from_hf_weights, todays_names
+from pretrainer.model_io.mapping.state_dict import current_names, from_hf_weights
 from pretrainer.model_io.parity.logits import check_logits
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import ModelBase, WeightReader
 from pretrainer.models.build import build_on_meta, build_with_weights, inherited_weights
-from pretrainer.models.compose import with_rows
+from pretrainer.models.compose import with_vocab_size
 from pretrainer.models.families import HF_FAMILIES
 from pretrainer.nn.lora import merged
 
 
 def with_adapters_merged(arch: Architecture, stored: Mapping[str, Tensor]) -> WeightReader:
-    """Read the weights of a model of `shape` as those of `shape.merged`."""
+    """Return a reader of `stored` that merges any LoRA adapters into their base weights."""
     model = build_on_meta(arch)
     return merged(model, model.checked(stored))
 
 
 def _open(saved: PretrainedSource) -> tuple[Mapping[str, Tensor], WeightReader]:
+    """Return the tensors as they are stored, and a reader of them under their native names."""
     if store.is_checkpoint(saved.folder):
         stored: Mapping[str, Tensor] = StoredShards(store.tensor_files(saved.folder, store.WEIGHTS))
     else:
@@ -34,13 +35,17 @@ def _open(saved: PretrainedSource) -> tuple[Mapping[str, Tensor], WeightReader]:
     if saved.hf_config is None:
         return stored, with_adapters_merged(saved.unmerged or saved.arch, stored)
     if saved.arch.hf_model:
-        return stored, read_foreign(saved.arch, stored, saved.name)
+        return stored, read_wrapped_weights(saved.arch, stored, saved.name)
     return stored, from_hf_weights(saved.arch, stored, saved.hf_config, saved.name)
 
 
 def open_weights(saved: PretrainedSource) -> tuple[ModelBase, WeightReader]:
-    """Return an outline and a reader. Anyone else's model is checked, a block at a time."""
-    model, (stored, read) = build_on_meta(saved.arch), _open(saved)
+    """Return a meta model and a reader of its weights.
+
+    A model that Pretrainer did not export is first compared with `transformers`, block by block.
+    """
+    model = build_on_meta(saved.arch)
+    stored, read = _open(saved)
     if not saved.checked:
         check_logits(model, saved.folder, saved.name, stored, read)
     return model, read
@@ -48,18 +53,20 @@ def open_weights(saved: PretrainedSource) -> tuple[ModelBase, WeightReader]:
 
 def unused_pooler(saved: PretrainedSource) -> dict[str, Tensor]:
     """Return the `weight` and `bias` of a pooler that is stored without a head to use it."""
-    pooler = family.pooler if (family := HF_FAMILIES.get(saved.arch.family)) else None
+    family = HF_FAMILIES.get(saved.arch.family)
+    pooler = family.pooler if family else None
     used = {"sp", "cls", "choice"} & set(saved.arch.head.kinds)
     if not pooler or used or saved.hf_config is None or saved.arch.hf_model:
         return {}
     stored = FolderWeights(saved.folder, saved.name)
-    names = todays_names(saved.arch, stored)
-    return {x: stored[names[key]] for x in ("weight", "bias") if (key := f"{pooler}.{x}") in names}
+    names = current_names(saved.arch, stored)
+    keys = {part: f"{pooler}.{part}" for part in ("weight", "bias")}
+    return {part: stored[names[key]] for part, key in keys.items() if key in names}
 
 
 def load_weights(
     saved: PretrainedSource, device: torch.device | str = "cpu", rows: int = 0
 ) -> ModelBase:
     """Return the model in evaluation mode, with at least `rows` tokens in its vocabulary."""
-    arch = with_rows(saved.arch, rows)
+    arch = with_vocab_size(saved.arch, rows)
     return build_with_weights(arch, inherited_weights(*open_weights(saved), arch), device).eval()

@@ -1,4 +1,4 @@
-"""Between an Architecture and a config.json, through its family's table."""
+"""Converts between an `Architecture` and a config.json, using the family's `HFMapping`."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -10,45 +10,48 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import read_json
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.families import HF_FAMILIES
+from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES, HF_FAMILIES
 from pretrainer.models.families.mapping import (
-    NEEDED,
-    Family,
+    REQUIRED,
+    HFMapping,
     hf_value,
     read_dropouts,
     write_dropouts,
 )
-from pretrainer.models.families.presets import FAMILIES, FAMILY_MODALITIES
 from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
 from pretrainer.models.hf_wrapper.sanitize import RUNTIME_KEYS
 from pretrainer.models.labels import LABEL_KEYS, read_labels, write_labels
 from pretrainer.nn.config import POOLING_HEADS, TASK_HEADS, Head
 
-# The fields of an Architecture that change nothing in evaluation mode.
-OF_TRAINING = {"init", "dropout", "site_dropouts", "first_new_token"}
+# The settings that change nothing in evaluation mode.
+TRAINING_SETTINGS = {"init", "dropout", "site_dropouts", "first_new_token"}
 _ACTIVATIONS = {"gelu_new": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "swish": "silu"}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Read a config.json, with the type that `AutoConfig` would give it."""
+    """Read a folder's config.json, with the `model_type` that `AutoConfig` would choose."""
     config = read_json(folder / "config.json")
     alternates = config.get("model_type") == "mistral" and "layer_types" in config
     return config | {"model_type": "ministral"} if alternates else config
 
 
 @contextmanager
-def refusing_config(path: Path) -> Iterator[None]:
+def hf_config_errors(path: Path) -> Iterator[None]:
+    """Turn any error that `transformers` raises about the config at `path` into a UserError."""
     try:
         yield
     except PretrainerError:
         raise
-    except Exception as error:  # each class has checks of its own
+    except Exception as error:  # each class validates its config in its own way
         reason = first_line(error.__cause__ or error)
         raise UserError(f"transformers does not take {path}: {reason}. Correct it.") from None
 
 
 def class_name(arch: Architecture) -> str:
-    """Name the class of the model's last head. Others load the rest from the same folder."""
+    """Return the name of the HF class for the model's last head.
+
+    The classes for its other heads can load the same folder.
+    """
     if arch.hf_model:
         return json.loads(arch.hf_model.config)["architectures"][0]
     heads = HF_FAMILIES[arch.family].heads
@@ -57,137 +60,157 @@ def class_name(arch: Architecture) -> str:
     return next(iter(heads.values())).class_name.partition("For")[0] + "Model"
 
 
-def _unused_rows(family: Family, config: Mapping[str, Any]) -> int:
+def _unused_rows(family: HFMapping, config: Mapping[str, Any]) -> int:
+    """Return how many rows of the HF context length lie before the first position."""
     return family.offset(config) if family.counts_offset else 0
 
 
 def to_hf_config(arch: Architecture, ids: Mapping[str, int | None]) -> dict[str, Any]:
-    """`ids` are the config's keys for special tokens."""
-    family, ours = HF_FAMILIES[arch.family], arch.model_dump()
-    ours["activation"] = hf_value(arch, "activation")
-    ours["max_positions"] += _unused_rows(family, ids)
-    config = {key: ours[name] for name, (key, _) in family.settings.items()}
-    config |= {key: ours[name] for key, name in family.copies.items()} | family.write(arch)
-    config |= write_dropouts(family.dropouts, arch) | write_labels(
-        arch.head.labels, arch.head.problem
+    """Return the config.json for `arch`. `ids` are the special token ids, by config key."""
+    family = HF_FAMILIES[arch.family]
+    settings = arch.model_dump()
+    settings["activation"] = hf_value(arch, "activation")
+    settings["max_positions"] += _unused_rows(family, ids)
+    config = {key: settings[name] for name, (key, _) in family.settings.items()}
+    config |= {key: settings[name] for key, name in family.duplicate_keys.items()} | family.write(
+        arch
     )
+    config |= write_dropouts(family.dropouts, arch)
+    config |= write_labels(arch.head.labels, arch.head.problem)
     config = {"architectures": [class_name(arch)], "model_type": family.model_type, **config}
     return family.with_ids(config, ids)
 
 
-def _targets(family: Family, config: Mapping[str, Any], names: list[str]) -> list[Head]:
-    """Several heads of tasks store a `classifier`, so the class that was saved tells them apart."""
-    marked = [
-        h for h, x in family.heads.items() if any(name.startswith(x.marker) for name in names)
-    ]
+def _detect_heads(family: HFMapping, config: Mapping[str, Any], names: list[str]) -> list[Head]:
+    """Return the output heads of a checkpoint with these weight `names`.
+
+    Several task heads store a `classifier`, so the config's class name tells them apart.
+    """
+    heads = family.heads
+    stored = [head for head in heads if any(name.startswith(heads[head].marker) for name in names)]
     classes = config.get("architectures") or ()
-    saved = [x for x in TASK_HEADS if x in family.heads and family.heads[x].class_name in classes]
-    saved = [x for x in saved if x in marked or not names]
-    task = (saved or [x for x in TASK_HEADS if x in marked])[:1]
-    return [x for x in marked if x not in TASK_HEADS and not (task and x == "lm")] + task
+    by_class = [head for head in TASK_HEADS if head in heads and heads[head].class_name in classes]
+    if names:
+        by_class = [head for head in by_class if head in stored]
+    tasks = by_class or [head for head in TASK_HEADS if head in stored]
+    others = [head for head in stored if head not in TASK_HEADS]
+    if not tasks:
+        return others
+    return [*(head for head in others if head != "lm"), tasks[0]]
 
 
-def _shape(family: Family, config: Mapping[str, Any], names: list[str]) -> Architecture:
-    special = family.read(config, names)
-    name = special.get("family", family.model_type)
+def _to_architecture(
+    family: HFMapping, config: Mapping[str, Any], names: list[str]
+) -> Architecture:
+    """Return the native `Architecture` for an HF config and the stored weight `names`."""
+    extra = family.read(config, names)
+    name = extra.get("family", family.model_type)
     values = {"family": name, **FAMILIES[name], **read_dropouts(family.dropouts, config)}
-    values |= {field: config.get(*setting) for field, setting in family.settings.items()} | special
+    values |= {field: config.get(*setting) for field, setting in family.settings.items()} | extra
     values["max_positions"] -= _unused_rows(family, config)
     values["kv_heads"] = values.get("kv_heads") or values["heads"]
     values["head_width"] = values.get("head_width") or values["width"] // values["heads"]
     values["ffn_width"] = values.get("ffn_width") or 4 * values["width"]
     for stream in filter(None, (values, values.get("second"))):
         stream["activation"] = _ACTIVATIONS.get(stream["activation"], stream["activation"])
-    targets = values["targets"] = _targets(family, config, names)
-    if {"cls", "tag"} & set(targets):
-        values |= read_labels(config, targets[-1])
-    if not POOLING_HEADS & set(targets):
+    heads = values["targets"] = _detect_heads(family, config, names)
+    if {"cls", "tag"} & set(heads):
+        values |= read_labels(config, heads[-1])
+    if not POOLING_HEADS & set(heads):
         values["pooling"] = "first"
     elif values.get("classifier") == "bare":
         values["pooling"] = "last"
     return Architecture.parse(values)
 
 
-def _head_names(arch: Architecture) -> list[str]:
-    """Return weights' names by which `_shape` finds the heads of `shape`."""
+def _head_markers(arch: Architecture) -> list[str]:
+    """Return stand-in weight names from which `_to_architecture` detects the heads of `arch`."""
     heads = HF_FAMILIES[arch.family].heads
     names = [heads[head].marker or "weight" for head in arch.head.kinds]
-    return names + ["lm_head.weight"] * ("lm" in arch.head.kinds and not arch.head.tied)
+    if "lm" in arch.head.kinds and not arch.head.tied:
+        names.append("lm_head.weight")
+    return names
 
 
-def _overlaid(
+def _apply_changes(
     base: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return `base` with the keys that it lacks, and those that differ from `before` to `after`."""
+    """Return `base` with the keys of `after` that differ from `before`, or that `base` lacks."""
     config = dict(base)
     for key, value in after.items():
         if key.endswith("_config") and isinstance(base.get(key), dict):
-            config[key] = _overlaid(base[key], before[key], value)
+            config[key] = _apply_changes(base[key], before[key], value)
         elif (key, value) not in before.items() or (key not in base and value is not None):
             config[key] = value
     return config
 
 
-def over_base(
+def merge_into_base(
     arch: Architecture,
-    ours: Mapping[str, Any],
+    generated: Mapping[str, Any],
     base: Mapping[str, Any],
     base_ids: Mapping[str, int | None],
 ) -> dict[str, Any]:
-    """Write our config of `shape` over that of its base model, and change only what has changed.
+    """Merge the `generated` config of `arch` into its base model's, changing as little as possible.
 
-    So the keys that we do not know stay, and the others keep the base's spelling. `base_ids` are
-    the special tokens of the base's tokenizer.
+    Unknown keys stay, and unchanged values keep the base's spelling. `base_ids` are the special
+    token ids of the base's tokenizer.
     """
-    family, names = HF_FAMILIES[arch.family], _head_names(arch)
+    family = HF_FAMILIES[arch.family]
+    names = _head_markers(arch)
     if base.get("model_type") != family.model_type:
-        return dict(ours)
-    base = {key: x for key, x in base.items() if not RUNTIME_KEYS.fullmatch(key)}
+        return dict(generated)
+    base = {key: value for key, value in base.items() if not RUNTIME_KEYS.fullmatch(key)}
     for side in ("text_config", "vision_config"):  # an older CLIP has both spellings
         if older := base.pop(f"{side}_dict", None):
             base[side] = older
-    before = to_hf_config(_shape(family, base, names), base_ids)
-    config = _overlaid(base, before, ours) | {"architectures": ours["architectures"]}
-    if config["architectures"] != base.get("architectures") or any(
-        before.get(key) != ours.get(key) for key in LABEL_KEYS
-    ):
-        config = {key: x for key, x in config.items() if key.lstrip("_") not in LABEL_KEYS}
+    before = to_hf_config(_to_architecture(family, base, names), base_ids)
+    config = _apply_changes(base, before, generated) | {"architectures": generated["architectures"]}
+    new_labels = any(before.get(key) != generated.get(key) for key in LABEL_KEYS)
+    if new_labels or config["architectures"] != base.get("architectures"):
+        config = {key: value for key, value in config.items() if key.lstrip("_") not in LABEL_KEYS}
         # A causal classifier finds the end of a text by the pad token.
-        config |= {key: ours[key] for key in (*LABEL_KEYS, "pad_token_id") if key in ours}
-    if _shape(family, config, names) != _shape(family, ours, names):
-        config |= ours  # a changed key has given one of the others a new meaning
+        config |= {key: generated[key] for key in (*LABEL_KEYS, "pad_token_id") if key in generated}
+    if _to_architecture(family, config, names) != _to_architecture(family, generated, names):
+        config |= generated  # a changed key has given one of the others a new meaning
     if config.get("max_position_embeddings") != base.get("max_position_embeddings"):
         config.pop("max_sequence_length", None)
     return config
 
 
 def with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
-    """Set the dtype under each name that it has, in the config and in those of its parts."""
+    """Set `dtype` in a config, and update any `dtype` or `torch_dtype` in it or its sub-configs."""
 
-    def changed(values: Mapping[str, Any]) -> dict[str, Any]:
-        parts = {k: changed(x) for k, x in values.items() if isinstance(x, dict)}
-        return {**values, **parts} | {k: dtype for k in ("dtype", "torch_dtype") if values.get(k)}
+    def update(values: Mapping[str, Any]) -> dict[str, Any]:
+        parts = {key: update(value) for key, value in values.items() if isinstance(value, dict)}
+        return {**values, **parts} | {
+            key: dtype for key in ("dtype", "torch_dtype") if values.get(key)
+        }
 
-    return changed(config) | {"dtype": dtype}
+    return update(config) | {"dtype": dtype}
 
 
-def misread_field(
+def find_misread_key(
     arch: Architecture, stored: Mapping[str, Any], full: Mapping[str, Any]
 ) -> str | None:
-    """Name a key that we read otherwise from `stored` than from `full`, if there is one.
+    """Return a key that is read differently from `stored` and from `full`, or None.
 
-    `full` is the same config with the defaults that `transformers` gives to the missing keys.
+    `full` is the same config with the missing keys set to the defaults of `transformers`.
     """
-    family, names = HF_FAMILIES[arch.family], _head_names(arch)
-    ours, theirs = _shape(family, stored, names), _shape(family, full, names)
+    family = HF_FAMILIES[arch.family]
+    names = _head_markers(arch)
+    from_stored, from_full = (
+        _to_architecture(family, stored, names),
+        _to_architecture(family, full, names),
+    )
     for name, (key, _) in family.settings.items():
-        if ours.setting(name) != theirs.setting(name):
+        if from_stored.setting(name) != from_full.setting(name):
             return key
     return None
 
 
 def _with_scaled_length(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """FastChat's models give the length that a linear scaling reaches under a key of its own."""
+    """Take the context length from `max_sequence_length`, as FastChat's scaled models need."""
     match config:
         case {
             "rope_scaling": {"type": "linear"},
@@ -201,24 +224,31 @@ def _with_scaled_length(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def from_hf_config(
     config: Mapping[str, Any], names: list[str], place: str, implementation: str = "auto"
 ) -> Architecture:
-    """`names` are those of the stored weights, which show what heads the model has."""
-    kind = config.get("model_type")
-    if not isinstance(kind, str):
+    """Return the `Architecture` for a config.json: a native one if possible, else a wrapped one.
+
+    `names` are the stored weight names, which show the model's heads. `place` names the file in
+    errors.
+    """
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
         raise UserError(f"{place} has no model_type. Restore the file.")
     parts = (config, config.get("text_config"))
-    if any(isinstance(x, Mapping) and x.get("quantization_config") for x in parts):
+    if any(isinstance(part, Mapping) and part.get("quantization_config") for part in parts):
         raise UserError(f"{place}: the model is quantized. Use the one that it was made from.")
     config = _with_scaled_length(config)
-    if kind in HF_FAMILIES and not uses_hf_implementation(kind, implementation):
-        for key, default in HF_FAMILIES[kind].settings.values():
-            if default is NEEDED and key not in config:
+    if model_type in HF_FAMILIES and not uses_hf_implementation(model_type, implementation):
+        for key, default in HF_FAMILIES[model_type].settings.values():
+            if default is REQUIRED and key not in config:
                 raise UserError(f"{place} has no {key}. Restore the file.")
         try:
-            return _shape(HF_FAMILIES[kind], config, names)
+            return _to_architecture(HF_FAMILIES[model_type], config, names)
         except (UserError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-            if kind in FAMILY_MODALITIES:
+            if model_type in FAMILY_MODALITIES:
                 raise UserError(f"{place} has an option that is not supported. {error}") from None
-            notice(f"{place} is beyond the fast model, so it runs as its own class. {error}")
+            notice(
+                f"{place} has options that the built-in family lacks, so it uses the transformers "
+                f"implementation. {error}"
+            )
     from pretrainer.models.hf_wrapper.config import describe, stored_kind
 
     try:
@@ -227,19 +257,21 @@ def from_hf_config(
         raise UserError(f"{place}: {str(error).removeprefix('model: ')}") from None
 
 
-_KEYS = {"dual": "encoder", "second": "encoder"}  # fields that the config spells otherwise
+_CONFIG_KEYS = {"dual": "encoder", "second": "encoder"}  # setting -> key in the `model` section
 
 
 def _training_settings(arch: Architecture) -> dict[str, Any]:
-    return {key: value for key, value in arch.model_dump().items() if key in OF_TRAINING}
+    return {key: value for key, value in arch.model_dump().items() if key in TRAINING_SETTINGS}
 
 
 def why_no_hf_class(arch: Architecture) -> str | None:
-    """Say why no class of `transformers` computes this model, if none does.
+    """Describe what no `transformers` class can compute about this model, or return None.
 
-    One does exactly if the model's config survives the way there and back.
+    An equivalent class exists exactly if the architecture survives a round trip through an HF
+    config. The result completes the sentence "transformers has no class for ...".
     """
-    family, arch = HF_FAMILIES.get(arch.family), arch.merged
+    family = HF_FAMILIES.get(arch.family)
+    arch = arch.merged
     if arch.hf_model:
         return arch.export_blocker and f"{arch.family} with {arch.export_blocker}"
     if family is None:
@@ -250,23 +282,25 @@ def why_no_hf_class(arch: Architecture) -> str | None:
         return f"{arch.family} with {arch.export_blocker}"
     if arch.head.crf or arch.head.label_groups:
         return "a CRF" if arch.head.crf else "a head for each of several tasks"
-    if strange := [head for head in arch.head.kinds if head not in family.heads]:
-        return f"{arch.family} with the head {strange[0]}"
-    if (
-        "segments" in family.settings and not arch.embedding.segments
-    ):  # the class needs a row to look up
+    if unsupported := [head for head in arch.head.kinds if head not in family.heads]:
+        return f"{arch.family} with the head {unsupported[0]}"
+    if "segments" in family.settings and not arch.embedding.segments:  # the class needs one
         return f"{arch.family} without segments"
     try:
-        back = _shape(family, to_hf_config(arch, {}), _head_names(arch))
+        read_back = _to_architecture(family, to_hf_config(arch, {}), _head_markers(arch))
     except UserError:
         return f"{arch.family} with these options"
-    theirs = back.model_dump() | _training_settings(arch)
-    if arch.second and theirs["second"]:
-        theirs["second"] |= _training_settings(arch.second)
-    if arch.positions.rope_scaling:  # their config may give the length before the scaling
-        theirs["max_positions"] = arch.max_positions
-    changed = [key for key, value in arch.model_dump().items() if theirs[key] != value]
+    round_trip = read_back.model_dump() | _training_settings(arch)
+    if arch.second and round_trip["second"]:
+        round_trip["second"] |= _training_settings(arch.second)
+    if arch.positions.rope_scaling:  # the HF config may give the length before the scaling
+        round_trip["max_positions"] = arch.max_positions
+    changed = [key for key, value in arch.model_dump().items() if round_trip[key] != value]
     if "target_vocab_size" in changed and arch.decoder_layers:
         return "two vocabularies"
     changed = sorted(changed, key=lambda key: key == "family")
-    return f"{arch.family} with this model.{_KEYS.get(changed[0], changed[0])}" if changed else None
+    return (
+        f"{arch.family} with this model.{_CONFIG_KEYS.get(changed[0], changed[0])}"
+        if changed
+        else None
+    )

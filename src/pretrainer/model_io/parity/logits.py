@@ -1,4 +1,7 @@
-"""The checks of logits and configs that import and export pass before they report success."""
+"""Checks that `transformers` reads a model's config and computes its logits as Pretrainer does.
+
+Both import and export must pass these checks before they report success.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +12,11 @@ from torch import Tensor
 
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.files import read_json
-from pretrainer.model_io.generation_config import GENERATION
-from pretrainer.model_io.mapping.hf_config import class_name, misread_field, refusing_config
-from pretrainer.model_io.mapping.state_dict import todays_names
-from pretrainer.model_io.parity.layerwise import by_blocks, their_model
-from pretrainer.model_io.parity.multimodal import media_outputs
+from pretrainer.model_io.generation_config import GENERATION_CONFIG
+from pretrainer.model_io.mapping.hf_config import class_name, find_misread_key, hf_config_errors
+from pretrainer.model_io.mapping.state_dict import current_names
+from pretrainer.model_io.parity.layerwise import layerwise_hf_model, load_blocks_on_demand
+from pretrainer.model_io.parity.multimodal import multimodal_outputs
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import ModelBase, WeightReader
@@ -24,39 +27,41 @@ from pretrainer.models.hf_wrapper.sanitize import usable
 from pretrainer.models.model import sequence_batch
 
 PROBE_LENGTH = 64
-LONGEST_PROBED_WINDOW = 256
-TOLERANCE = 1e-3  # of the largest logit; rounding alone stays a hundred times below
+MAX_PROBED_WINDOW = 256
+TOLERANCE = 1e-3  # relative to the largest logit; rounding errors are a hundred times smaller
 
 
-def _probe(arch: Architecture, pad: int | None) -> dict[str, Tensor]:
-    """Two rows of random tokens, of which the second is padded."""
-    length = PROBE_LENGTH + arch.attention.local_distance * bool(arch.attention.local_layers)
-    length += (
-        arch.attention.sliding_window
-        if arch.attention.sliding_window and arch.attention.sliding_window <= LONGEST_PROBED_WINDOW
-        else 0
-    )
-    size, generator = (2, min(length, arch.max_positions)), torch.Generator().manual_seed(0)
-    inputs, written = torch.randint(arch.vocab_size, (2, *size), generator=generator)
+def _probe_batch(arch: Architecture, pad: int | None) -> dict[str, Tensor]:
+    """Return two random sequences, the second one padded, that exceed any short window."""
+    attention = arch.attention
+    length = PROBE_LENGTH
+    if attention.local_layers:
+        length += attention.local_distance
+    if attention.sliding_window and attention.sliding_window <= MAX_PROBED_WINDOW:
+        length += attention.sliding_window
+    length = min(length, arch.max_positions)
+    generator = torch.Generator().manual_seed(0)
+    inputs, decoder_inputs = torch.randint(arch.vocab_size, (2, 2, length), generator=generator)
     if pad is not None:
         inputs[inputs == pad] = (pad + 1) % arch.vocab_size  # RoBERTa gives it no position
-        inputs[1, size[1] // 2 + 1 :] = pad % arch.vocab_size
-    batch = {"inputs": inputs, "inputs.lengths": torch.tensor([size[1], size[1] // 2 + 1])}
+        inputs[1, length // 2 + 1 :] = pad % arch.vocab_size
+    batch = {"inputs": inputs, "inputs.lengths": torch.tensor([length, length // 2 + 1])}
     if arch.embedding.segments > 1:
-        batch["segments"] = (torch.arange(size[1]) > size[1] // 3).long().expand(size)
-    return batch | ({"decoder_inputs": written} if arch.decoder_layers else {})
+        batch["segments"] = (torch.arange(length) > length // 3).long().expand(2, length)
+    return batch | ({"decoder_inputs": decoder_inputs} if arch.decoder_layers else {})
 
 
-def _their_config(arch: Architecture, folder: Path) -> Any:
-    """Let `transformers` read a config.json, and require that it fills any gaps as we do."""
-    stored = read_json(path := folder / "config.json")
-    with refusing_config(path):
+def _load_hf_config(arch: Architecture, folder: Path) -> Any:
+    """Load a config.json in `transformers`, and check that its defaults agree with Pretrainer's."""
+    path = folder / "config.json"
+    stored = read_json(path)
+    with hf_config_errors(path):
         if arch.hf_model:
             return build_config(stored)
         import transformers
 
         config = getattr(transformers, class_name(arch)).config_class.from_dict(usable(stored))
-    if key := misread_field(arch, stored, config.to_dict()):
+    if key := find_misread_key(arch, stored, config.to_dict()):
         raise PretrainerError(
             f"{path}: Pretrainer and transformers take different values for {key}. State it there."
         )
@@ -64,61 +69,63 @@ def _their_config(arch: Architecture, folder: Path) -> Any:
 
 
 def check_configs(arch: Architecture, folder: Path) -> Any:
-    """Require that `transformers` takes an export's configs, and return the model's."""
+    """Check that `transformers` accepts an export's configs, and return the model config."""
     from transformers import GenerationConfig
 
-    if (folder / GENERATION).is_file():
-        with refusing_config(Path(GENERATION)):
+    if (folder / GENERATION_CONFIG).is_file():
+        with hf_config_errors(Path(GENERATION_CONFIG)):
             GenerationConfig.from_pretrained(folder)
-    return _their_config(arch, folder)
+    return _load_hf_config(arch, folder)
 
 
-def _theirs(
+def _load_reference(
     arch: Architecture, head: Any, folder: Path, weights: Mapping[str, Tensor] | None
 ) -> Any:
+    """Load the folder as the HF class that has `head`."""
     import transformers
 
     if arch.hf_model:
-        kind = model_class(arch.family, kind_of(arch))
-        return kind.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
+        hf_class = model_class(arch.family, kind_of(arch))
+        return hf_class.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
     name = HF_FAMILIES[arch.family].heads[head].class_name if head else class_name(arch)
-    kind, weights = getattr(transformers, name), weights or FolderWeights(folder, name)
-    config = _their_config(arch, folder)
+    hf_class = getattr(transformers, name)
+    weights = weights or FolderWeights(folder, name)
+    config = _load_hf_config(arch, folder)
     if arch.modality == "text":
-        return their_model(kind, config, weights, todays_names(arch, weights))
+        return layerwise_hf_model(hf_class, config, weights, current_names(arch, weights))
     with torch.random.fork_rng(devices=[]):  # these classes rename their weights as they load
-        return kind.from_pretrained(
+        return hf_class.from_pretrained(
             None, config=config, state_dict=dict(weights), dtype=torch.float32
         )
 
 
-def _outputs(model: Any, theirs: Any, head: Any) -> tuple[Tensor, Tensor]:
-    """Return our logits of `head` and theirs; without a head, the hidden states."""
+def _outputs(model: Any, reference: Any, head: Any) -> tuple[Tensor, Tensor]:
+    """Return the logits of `head` from both models, or the hidden states if `head` is None."""
     if (arch := model.arch).modality != "text":
-        return media_outputs(model, theirs, head)
-    if head == "cls" and getattr(theirs.config, "pad_token_id", None) is None:
-        theirs.config.pad_token_id = 0  # by which a causal classifier finds the end of a row
-    batch = _probe(arch, getattr(theirs.config, "pad_token_id", None))
+        return multimodal_outputs(model, reference, head)
+    if head == "cls" and getattr(reference.config, "pad_token_id", None) is None:
+        reference.config.pad_token_id = 0  # a causal classifier finds a text's end by this
+    batch = _probe_batch(arch, getattr(reference.config, "pad_token_id", None))
     real: Any = sequence_batch(batch).real
     names = {
         "inputs": "input_ids",
         "segments": "token_type_ids",
         "decoder_inputs": "decoder_input_ids",
     }
-    given = {names[key]: batch[key] for key in batch.keys() & names.keys()}
-    given["attention_mask"] = real.long()
-    given = {key: x[:, None] for key, x in given.items()} if head == "choice" else given
-    outputs = theirs.eval()(**given, return_dict=True)
+    kwargs = {names[key]: batch[key] for key in batch.keys() & names.keys()}
+    kwargs["attention_mask"] = real.long()
+    if head == "choice":
+        kwargs = {key: tensor[:, None] for key, tensor in kwargs.items()}
+    outputs = reference.eval()(**kwargs, return_dict=True)
     batch = {key: tensor.to(model.device) for key, tensor in batch.items()}
-    ours = (
-        model(batch, returns="logits")[head] if head else model.encode(sequence_batch(batch))
-    ).cpu()
+    actual = model(batch, returns="logits")[head] if head else model.encode(sequence_batch(batch))
+    actual = actual.cpu()
     if head == "span":
         expected = torch.stack([outputs.start_logits, outputs.end_logits], -1)
-    else:  # by name, since a loss that balances experts comes first
+    else:  # by name where possible, since a load-balancing loss would come first
         name = {None: "last_hidden_state", "sp": ""}.get(head, "logits")
         expected = outputs[name] if name in outputs else outputs[int(head == "sp")]
-    return (ours[real], expected[real]) if ours.ndim == 3 else (ours, expected)
+    return (actual[real], expected[real]) if actual.ndim == 3 else (actual, expected)
 
 
 @torch.no_grad()
@@ -129,20 +136,23 @@ def check_logits(
     weights: Mapping[str, Tensor] | None = None,
     read: WeightReader | None = None,
 ) -> float:
-    """Load `folder` in plain `transformers`, and return the largest difference from `model`.
+    """Compare `model` with `folder` in plain `transformers`, and return the largest difference.
 
-    Given `weights`, it reads only the config there, and so never opens a pickle. Given `read`,
-    `model` is only an outline, and both sides run a block at a time.
+    Raise if it exceeds `TOLERANCE`. With `weights`, only the config is read from the folder, so
+    `transformers` never opens a pickle. With `read`, `model` is a meta model, and text models run
+    block by block on both sides.
     """
     if read and model.arch.modality != "text":
         model = build_with_weights(model.arch, read)
     elif read:
-        model = by_blocks(build_on_meta(model.arch), lambda _, names: names[0], read)
+        model = load_blocks_on_demand(build_on_meta(model.arch), lambda _, names: names[0], read)
     largest = 0.0
     for head in model.arch.head.kinds or [None]:
         with quietly(), model.evaluating():
-            ours, expected = _outputs(model, _theirs(model.arch, head, folder, weights), head)
-        difference = (ours - expected).abs().max().item()
+            actual, expected = _outputs(
+                model, _load_reference(model.arch, head, folder, weights), head
+            )
+        difference = (actual - expected).abs().max().item()
         if not difference <= TOLERANCE * max(1.0, expected.abs().max().item()):
             raise PretrainerError(
                 f"The logits of {name} differ by {difference:.3g} between Pretrainer and "

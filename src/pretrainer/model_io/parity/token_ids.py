@@ -1,4 +1,4 @@
-"""The check that `AutoTokenizer` gives an exported model the ids that it was trained on."""
+"""Checks that `AutoTokenizer` gives an exported model the token ids that it was trained on."""
 
 import tempfile
 from pathlib import Path
@@ -19,38 +19,40 @@ SAMPLED_TOKENS = 400
 
 
 def _probes(tokenizer: Tokenizer) -> list[str]:
-    """Beside the fixed ones, text made of the vocabulary, which is in the corpus's language."""
+    """Return the fixed test texts, and text in the corpus's language made from the vocabulary."""
     ids = range(0, tokenizer.size, max(1, tokenizer.size // SAMPLED_TOKENS))
-    words = [tokenizer.decode([number]) for number in ids if number not in tokenizer.reserved]
+    words = [tokenizer.decode([id_]) for id_ in ids if id_ not in tokenizer.reserved]
     special = [name for name in map(tokenizer.token, tokenizer.reserved) if name]
     texts = [*PROBES, "".join(words), " ".join(words)]
     return [text for text in texts if not any(name in text for name in special)]
 
 
-def _differing_text(tokenizer: Tokenizer, theirs: Any) -> str | None:
+def _differing_text(tokenizer: Tokenizer, hf_tokenizer: Any) -> str | None:
+    """Return a test text that the two tokenizers encode differently, or None."""
     for text in _probes(tokenizer):
         try:
-            ours = tokenizer.encode(text)
+            ids = tokenizer.encode(text)
         except UserError:  # it has no token for some of this text
             continue
-        if theirs(text, add_special_tokens=False)["input_ids"] != ours:
+        if hf_tokenizer(text, add_special_tokens=False)["input_ids"] != ids:
             return text
     return None
 
 
 def would_be_replaced(tokenizer: Tokenizer, model_type: str) -> bool:
-    """Say whether `AutoTokenizer` would build another tokenizer for a model of this type."""
-    if not tokenizer.size or (kind := imposed_class(model_type)) is None:
+    """Return whether `AutoTokenizer` would impose a class that gives this model type other ids."""
+    if not tokenizer.size or (hf_class := imposed_class(model_type)) is None:
         return False
     with tempfile.TemporaryDirectory() as scratch, quietly():
         tokenizer.save(Path(scratch))
         try:
-            return _differing_text(tokenizer, kind.from_pretrained(scratch)) is not None
+            return _differing_text(tokenizer, hf_class.from_pretrained(scratch)) is not None
         except Exception:  # the class cannot even take this vocabulary
             return True
 
 
 def check_tokenizer(tokenizer: Tokenizer, folder: Path, config: Any, name: str) -> None:
+    """Raise if `AutoTokenizer`, loaded from `folder`, encodes text differently from `tokenizer`."""
     if text := _differing_text(tokenizer, auto_tokenizer(folder, False, config=config)):
         raise PretrainerError(
             f"transformers would give {name} other ids than its own tokenizer does, as for "

@@ -1,4 +1,7 @@
-"""Writing a model folder: for plain `transformers` if that has an equal class, else for us."""
+"""Exports a model folder, in the `transformers` format if an equivalent class exists.
+
+Any other model is written in Pretrainer's own format.
+"""
 
 import json
 import re
@@ -14,13 +17,13 @@ from torch import Tensor
 from pretrainer.core.console import notice
 from pretrainer.core.files import new_folder, write_json, write_record
 from pretrainer.model_io import weight_writer
-from pretrainer.model_io.generation_config import GENERATION
-from pretrainer.model_io.hf_wrapper import write_foreign
+from pretrainer.model_io.generation_config import GENERATION_CONFIG
+from pretrainer.model_io.hf_wrapper import write_wrapped_model
 from pretrainer.model_io.inheritance import POOLER, Inheritance, token_ids, write_files
 from pretrainer.model_io.load.pretrained import ARCHITECTURE_VERSION, PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.mapping.hf_config import (
-    over_base,
+    merge_into_base,
     to_hf_config,
     why_no_hf_class,
     with_dtype,
@@ -38,24 +41,21 @@ from pretrainer.models.hf_wrapper.model import quietly
 from pretrainer.parallel.device import DTYPES
 from pretrainer.tokenization.tokenizer import MEDIA_FILES, Tokenizer
 
-Ids = Mapping[str, int | None]  # of special tokens, under their keys in a config.json
+Ids = Mapping[str, int | None]  # special token ids, by their keys in a config.json
 # `save_pretrained` records under these keys where it found a tokenizer's files.
 _LOCAL_PATHS = re.compile(r"name_or_path|\w+_file")
 
 
-def exported_shape(arch: Architecture, tokenizer: Tokenizer) -> Architecture:
-    """Return the same function in a form whose tokenizer `AutoTokenizer` leaves as it is.
+def exported_architecture(arch: Architecture, tokenizer: Tokenizer) -> Architecture:
+    """Return an equivalent architecture for which `AutoTokenizer` keeps `tokenizer` unchanged.
 
-    A Qwen2 is a Llama with biases in attention, of which the output's is zero. Any other model
-    whose tokenizer would be replaced is written for Pretrainer alone.
+    A Qwen2 is exported as a Llama with attention biases, whose output bias is zero. Any other model
+    whose tokenizer would be replaced is marked for export in Pretrainer's own format.
     """
     if why_no_hf_class(arch) or not would_be_replaced(tokenizer, arch.family):
         return arch
-    if (
-        arch.family == "qwen2"
-        and not arch.hf_model
-        and not arch.hidden_size % arch.attention.num_heads
-    ):
+    heads_divide = arch.hidden_size % arch.attention.num_heads == 0  # as LlamaConfig requires
+    if arch.family == "qwen2" and not arch.hf_model and heads_divide:
         notice(
             "transformers would replace this tokenizer with Qwen2's, so the model is exported as "
             "the equal LlamaForCausalLM."
@@ -65,7 +65,10 @@ def exported_shape(arch: Architecture, tokenizer: Tokenizer) -> Architecture:
 
 
 def _exported_tokenizer(arch: Architecture, tokenizer: Tokenizer, base: Inheritance) -> Tokenizer:
-    settings = {key: x for key, x in tokenizer.settings.items() if not _LOCAL_PATHS.fullmatch(key)}
+    """Return the tokenizer with the model's input names and length, and without local paths."""
+    settings = {
+        key: value for key, value in tokenizer.settings.items() if not _LOCAL_PATHS.fullmatch(key)
+    }
     segments = ["token_type_ids"] if arch.embedding.segments > 1 else []
     settings["model_input_names"] = ["input_ids", *segments, "attention_mask"]
     if length := base.model_max_length(arch, tokenizer):
@@ -78,7 +81,7 @@ def _exported_tokenizer(arch: Architecture, tokenizer: Tokenizer, base: Inherita
     return Tokenizer(files)
 
 
-def write_companions(
+def write_auxiliary_files(
     arch: Architecture,
     tokenizer: Tokenizer,
     training: Mapping[str, Any],
@@ -88,18 +91,17 @@ def write_companions(
 ) -> None:
     """Write the tokenizer, the generation config and the base's files beside a config.json.
 
-    Then check that `transformers` reads them, and that config, as we do.
+    Then check that `transformers` reads the configs and the tokenizer as Pretrainer does.
     """
-    exported, for_transformers = (
-        _exported_tokenizer(arch, tokenizer, base),
-        not why_no_hf_class(arch),
-    )
-    files = {x: y for x, y in exported.files.items() if tokenizer.size or x in MEDIA_FILES}
+    for_transformers = not why_no_hf_class(arch)
+    files = _exported_tokenizer(arch, tokenizer, base).files
+    if not tokenizer.size:  # the model reads no text
+        files = {file: content for file, content in files.items() if file in MEDIA_FILES}
     modules = base.sentence_modules(arch, training) if for_transformers else {}
     write_files(base.copied_files(tokenizer) | modules | files, folder)
     if "lm" in arch.head.kinds and (for_transformers or base.generation):
         generation = base.generation_config(arch, tokenizer, trained="step" in training)
-        write_json(folder / GENERATION, generation)
+        write_json(folder / GENERATION_CONFIG, generation)
     if for_transformers:
         with quietly():
             config = check_configs(arch, folder)
@@ -110,8 +112,8 @@ def write_companions(
 def exported_config(
     arch: Architecture, ids: Ids, base: Inheritance, dtype: torch.dtype
 ) -> dict[str, Any]:
-    """Return the config.json of one of our families, with the base's keys that still hold."""
-    config = over_base(arch, to_hf_config(arch, ids), base.config, base.token_ids)
+    """Return a native model's config.json, with the base's keys that still apply."""
+    config = merge_into_base(arch, to_hf_config(arch, ids), base.config, base.token_ids)
     return with_dtype(config, str(dtype).removeprefix("torch."))
 
 
@@ -133,33 +135,34 @@ def write_weights(
 
     Return the logit check's largest difference, if `transformers` has a class to check with.
     """
-    arch, rounded = model.arch, partial(_rounded, read, dtype)
+    arch = model.arch
+    rounded = partial(_rounded, read, dtype)
     if why_no_hf_class(arch):
-        likes = model.weights().items()
-        write_shards(
-            {k: LazyTensor(tuple(x.shape), dtype, partial(read, k)) for k, x in likes},
-            folder,
-            shard_bytes,
-        )
+        weights = {
+            key: LazyTensor(tuple(weight.shape), dtype, partial(read, key))
+            for key, weight in model.weights().items()
+        }
+        write_shards(weights, folder, shard_bytes)
         content = {"architecture": arch.model_dump(mode="json")}
         write_record(folder / "config.json", "architecture", ARCHITECTURE_VERSION, content)
         return None
     if arch.hf_model:
-        written = write_foreign(arch, read, base.changed_ids(ids), dtype, folder, shard_bytes)
+        written = write_wrapped_model(arch, read, base.changed_ids(ids), dtype, folder, shard_bytes)
         return check_logits(written, folder, name)
     config = exported_config(arch, ids, base, dtype)
     weights = to_hf_weights(arch, config, rounded, dtype)
     if POOLER in base.other_files and not arch.head.kinds:
         pooler = load(base.other_files[POOLER]).items()
-        weights |= {key: LazyTensor(tuple(x.shape), dtype, x.clone) for key, x in pooler}
+        weights |= {key: LazyTensor(tuple(part.shape), dtype, part.clone) for key, part in pooler}
     write_shards(weights, folder, shard_bytes)
     write_json(folder / "config.json", config)
     return check_logits(model, folder, name, read=rounded)
 
 
 def _with_zero_biases(old: ModelBase, read: WeightReader, new: ModelBase) -> WeightReader:
-    known, likes = old.weights(), new.weights()
-    return lambda name: read(name) if name in known else torch.zeros(likes[name].shape)
+    """Extend `read` with zeros for the biases that `new` has and `old` lacks."""
+    old_weights, new_weights = old.weights(), new.weights()
+    return lambda name: read(name) if name in old_weights else torch.zeros(new_weights[name].shape)
 
 
 def export_model(
@@ -172,22 +175,24 @@ def export_model(
     shard_bytes: int | None = None,
     base: Inheritance | None = None,
 ) -> float | None:
-    """Write `out` whole or not at all, and return the logit check's largest difference, if any.
+    """Write the folder `out` atomically, and return the logit check's largest difference, if any.
 
-    Given `read`, `model` is only an outline. One of our own is then never held whole. `base` is
-    what it inherits from the model that it was made from, such as the default for `dtype`.
+    With `read`, `model` is a meta model, and a native text model is never held in memory whole.
+    `base` is what the model inherits from its base model, including the default `dtype`.
     """
-    base, read = base or Inheritance(), read or model.weights().__getitem__
-    if (arch := exported_shape(model.arch, tokenizer)) != model.arch:
+    base = base or Inheritance()
+    read = read or model.weights().__getitem__
+    if (arch := exported_architecture(model.arch, tokenizer)) != model.arch:
         old, model = model, build_on_meta(arch)
         read = _with_zero_biases(old, read, model)
-    dtype, shard_bytes = dtype or DTYPES[base.dtype], shard_bytes or weight_writer.SHARD_BYTES
+    dtype = dtype or DTYPES[base.dtype]
+    shard_bytes = shard_bytes or weight_writer.SHARD_BYTES
     with new_folder(out) as folder:
         card = model_card(arch, model.num_parameters, training, tokenizer, base.license)
         (folder / "README.md").write_text(card, encoding="utf-8")
         ids = token_ids(arch, tokenizer)
         difference = write_weights(model, read, ids, base, dtype, folder, str(out), shard_bytes)
-        write_companions(arch, tokenizer, training, base, folder, str(out))
+        write_auxiliary_files(arch, tokenizer, training, base, folder, str(out))
         write_metadata(folder, arch, training)
     return difference
 
@@ -200,8 +205,9 @@ def export_saved(
     tokenizer: Tokenizer | None = None,
     shard_bytes: int | None = None,
 ) -> float | None:
-    """Export a stored model, perhaps under another `shape` of the same weights."""
-    tokenizer, (model, read) = tokenizer or saved.require_tokenizer(), open_weights(saved)
+    """Export a stored model, optionally with another `arch` that has the same weights."""
+    tokenizer = tokenizer or saved.require_tokenizer()
+    model, read = open_weights(saved)
     model = build_on_meta(arch) if arch else model
     return export_model(
         model, tokenizer, out, saved.training, dtype, read, shard_bytes, saved.inheritance

@@ -1,4 +1,4 @@
-"""The model card of an exported folder."""
+"""Writes the model card (README.md) of an exported model or adapter."""
 
 import hashlib
 import json
@@ -50,10 +50,10 @@ the model that it continues.
 
 {tables}
 """
-_SEAL = "<!-- `pretrainer push` replaces this card only while it has this checksum: "
+_CHECKSUM_PREFIX = "<!-- `pretrainer push` replaces this card only while it has this checksum: "
 _FOLDER = '"path/to/this/folder"'
 _PIPELINE = f'from transformers import pipeline\n\nrun = pipeline("{{}}", {_FOLDER})\nprint({{}})'
-_THEIRS = {
+_PIPELINE_CALLS = {
     "text-generation": 'run("Once upon a time")[0]["generated_text"]',
     "fill-mask": 'run(f"It was a dark {run.tokenizer.mask_token} and we left.")',
     "text-classification": 'run("It was a dark night.")',
@@ -71,17 +71,17 @@ inputs = tokenizer("It was a dark night.", return_tensors="pt")
 written = model.generate(**inputs, max_new_tokens=20)
 print(tokenizer.decode(written[0], skip_special_tokens=True))"""
 _LABELS = '["a cat", "a dog"]'
-_CHOOSES = f'predict({{}}, "photo.jpg", labels={_LABELS})'
-# The task, a call of ours, and one of a pipeline's if that serves.
-_ON_MEDIA: dict[tuple[str, str | None], tuple[str, str, str | None]] = {
+_ZERO_SHOT = f'predict({{}}, "photo.jpg", labels={_LABELS})'
+# (modality, head) -> (pipeline tag, Pretrainer call, `transformers` pipeline call if one works)
+_MULTIMODAL: dict[tuple[str, str | None], tuple[str, str, str | None]] = {
     ("images", "cls"): ("image-classification", 'predict({}, "photo.jpg")', 'run("photo.jpg")'),
     ("images", "mlm"): ("image-feature-extraction", 'embed({}, images="photo.jpg")', None),
     ("text beside images", "clr"): (
         "zero-shot-image-classification",
-        _CHOOSES,
+        _ZERO_SHOT,
         f'run("photo.jpg", candidate_labels={_LABELS})',
     ),
-    ("text with images", "sp"): ("zero-shot-image-classification", _CHOOSES, None),
+    ("text with images", "sp"): ("zero-shot-image-classification", _ZERO_SHOT, None),
     ("text", "lm"): ("text-to-image", 'generate({}, "a cat")', None),
     ("speech", "lm"): (
         "automatic-speech-recognition",
@@ -91,9 +91,11 @@ _ON_MEDIA: dict[tuple[str, str | None], tuple[str, str, str | None]] = {
 }
 
 
-def _task(arch: Architecture) -> str:
-    tasks = {"lm": "text-generation", "cls": "text-classification", "mlm": "fill-mask"}
-    tasks |= {
+def _pipeline_tag(arch: Architecture) -> str:
+    tasks = {
+        "lm": "text-generation",
+        "cls": "text-classification",
+        "mlm": "fill-mask",
         "tag": "token-classification",
         "span": "question-answering",
         "choice": "multiple-choice",
@@ -101,38 +103,40 @@ def _task(arch: Architecture) -> str:
     return next((tasks[head] for head in tasks if head in arch.head.kinds), "feature-extraction")
 
 
-def _example(arch: Architecture, ours: bool, chats: bool) -> str:
-    if (ours and set(TASK_HEADS) & set(arch.head.kinds)) or _task(arch) not in _THEIRS:
+def _text_example(arch: Architecture, native_only: bool, has_chat_template: bool) -> str:
+    """Return example code for a text model. With `native_only`, it uses Pretrainer."""
+    task = _pipeline_tag(arch)
+    if (native_only and set(TASK_HEADS) & set(arch.head.kinds)) or task not in _PIPELINE_CALLS:
         return f'import pretrainer\n\nprint(pretrainer.predict({_FOLDER}, "inputs.jsonl"))'
-    if ours:
+    if native_only:
         call = "generate" if "lm" in arch.head.kinds else "embed"
         return f'import pretrainer\n\nprint(pretrainer.{call}({_FOLDER}, "It was a dark night"))'
-    if chats and _task(arch) == "text-generation" and not arch.decoder_layers:
-        return _PIPELINE.format(_task(arch), _CHAT)
-    return _SEQ2SEQ if arch.decoder_layers else _PIPELINE.format(_task(arch), _THEIRS[_task(arch)])
+    if has_chat_template and task == "text-generation" and not arch.decoder_layers:
+        return _PIPELINE.format(task, _CHAT)
+    return _SEQ2SEQ if arch.decoder_layers else _PIPELINE.format(task, _PIPELINE_CALLS[task])
 
 
-def _for_media(arch: Architecture, theirs: bool) -> tuple[str, str]:
-    """Return the task, and an example."""
+def _multimodal_example(arch: Architecture, has_hf_class: bool) -> tuple[str, str]:
+    """Return the pipeline tag and example code for an image or speech model."""
     head = arch.head.kinds[-1] if arch.head.kinds else None
-    task, call, piped = _ON_MEDIA.get((arch.modality, head), _ON_MEDIA["images", "mlm"])
-    if theirs and piped:
-        return task, _PIPELINE.format(task, piped)
+    task, call, pipeline_call = _MULTIMODAL.get((arch.modality, head), _MULTIMODAL["images", "mlm"])
+    if has_hf_class and pipeline_call:
+        return task, _PIPELINE.format(task, pipeline_call)
     return task, f"import pretrainer\n\nprint(pretrainer.{call.format(_FOLDER)})"
 
 
-def _cell(value: Any) -> str:
-    """Spell a value so that a page shows it as it is, whatever it holds."""
+def _escape(value: Any) -> str:
+    """Escape a value so that a Markdown table shows it literally."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return re.sub(r"[^\w ,./=+-]|(?<!\w)_|_(?!\w)", lambda found: f"&#{ord(found[0])};", text)
+    return re.sub(r"[^\w ,./=+-]|(?<!\w)_|_(?!\w)", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _table(title: str, header: str, rows: Mapping[str, Any]) -> str:
-    lines = [f"| {_cell(name)} | {_cell(value)} |" for name, value in rows.items()]
+def _markdown_table(title: str, header: str, rows: Mapping[str, Any]) -> str:
+    lines = [f"| {_escape(name)} | {_escape(value)} |" for name, value in rows.items()]
     return "\n".join([f"## {title}\n", f"| {header} |", "|---|---|", *lines]) if lines else ""
 
 
-def _shares(corpora: Sequence[Mapping[str, Any]]) -> list[str]:
+def _corpus_shares(corpora: Sequence[Mapping[str, Any]]) -> list[str]:
     if len(corpora) == 1:
         return ["all"]
     if not all(corpus["weight"] for corpus in corpora):
@@ -141,7 +145,7 @@ def _shares(corpora: Sequence[Mapping[str, Any]]) -> list[str]:
     return [f"{corpus['weight'] / total:.3g}" for corpus in corpora]
 
 
-def _settings(training: Mapping[str, Any]) -> dict[str, Any]:
+def _setting_rows(training: Mapping[str, Any]) -> dict[str, Any]:
     rows = {"Continued from": training.get("base")}
     if "step" in training:
         rows["Objective"] = training["objective"]["name"]
@@ -151,35 +155,39 @@ def _settings(training: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in rows.items() if value not in (None, "auto", [])}
 
 
-def _history(training: Mapping[str, Any]) -> list[str]:
+def _training_tables(training: Mapping[str, Any]) -> list[str]:
     corpora = training.get("data", ())
     names = [f"{number}. {corpus['name']}" for number, corpus in enumerate(corpora, 1)]
     valid = (training.get("valid") or {}).items()
-    metrics = {name.replace("_", " "): f"{x:.4f}" for name, x in valid if isinstance(x, float)}
+    metrics = {
+        name.replace("_", " "): f"{value:.4f}" for name, value in valid if isinstance(value, float)
+    }
     tables = [
-        _table("Data", "Corpus | Share", dict(zip(names, _shares(corpora), strict=True))),
-        _table("Settings", "Setting | Value", _settings(training)),
-        _table("Held-out metrics", "Metric | Value", metrics),
+        _markdown_table(
+            "Data", "Corpus | Share", dict(zip(names, _corpus_shares(corpora), strict=True))
+        ),
+        _markdown_table("Settings", "Setting | Value", _setting_rows(training)),
+        _markdown_table("Held-out metrics", "Metric | Value", metrics),
     ]
     return list(filter(None, tables))
 
 
-def _sealed(card: str) -> str:
-    """End a card with its checksum, by which `is_generated` sees that nobody has edited it."""
-    return f"{card}\n{_SEAL}{hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
+def _with_checksum(card: str) -> str:
+    """Append a card's checksum, by which `is_generated` sees that nobody has edited it."""
+    return f"{card}\n{_CHECKSUM_PREFIX}{hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
 
 
 def is_generated(card: str) -> bool:
-    """Tell whether a card is one of ours, with nothing in it that a person wrote."""
+    """Return whether Pretrainer generated this card and nobody has edited it."""
     card = card.replace("\r\n", "\n")
-    body, seal, _ = card.rpartition(f"\n{_SEAL}")
-    if seal:
-        return card.rstrip() == _sealed(body).rstrip()
+    body, marker, _ = card.rpartition(f"\n{_CHECKSUM_PREFIX}")
+    if marker:
+        return card.rstrip() == _with_checksum(body).rstrip()
     return "\nExported by Pretrainer. " in card  # the first cards had no checksum
 
 
 def adapter_card(training: Mapping[str, Any]) -> str:
-    return _sealed(ADAPTER_CARD.format(tables="\n\n".join(_history(training))))
+    return _with_checksum(ADAPTER_CARD.format(tables="\n\n".join(_training_tables(training))))
 
 
 def model_card(
@@ -189,6 +197,7 @@ def model_card(
     tokenizer: Tokenizer,
     license: Mapping[str, Any],
 ) -> str:
+    """Return a model's card. `license` holds the licence keys of its base model's card."""
     reason = why_no_hf_class(arch)
     layers = f"{arch.layers} + {arch.decoder_layers}" if arch.decoder_layers else arch.layers
     model = {
@@ -197,24 +206,26 @@ def model_card(
         "Vocabulary": f"{arch.vocab_size:,}",
         "Context": f"{arch.max_positions:,} tokens",
     }
-    task, example = _task(arch), _example(arch, bool(reason), tokenizer.chat_template is not None)
+    task = _pipeline_tag(arch)
+    example = _text_example(arch, bool(reason), tokenizer.chat_template is not None)
     if tokenizer.medium:
-        task, example = _for_media(arch, reason is None)
+        task, example = _multimodal_example(arch, reason is None)
     if patches := arch.image_patches:
-        model["Images"] = (
-            f"{patches.size[0]} by {patches.size[1]}, in patches of {patches.patch_size}"
-        )
+        height, width = patches.size
+        model["Images"] = f"{height} by {width}, in patches of {patches.patch_size}"
     if not arch.vocab_size:
         del model["Vocabulary"], model["Context"]
-    own = f"`transformers` has no class for {reason}, so it loads in Pretrainer:"
+    native_note = f"`transformers` has no class for {reason}, so it loads in Pretrainer:"
     card = CARD.format(
         library="pretrainer" if reason else "transformers",
         task=task,
         license=yaml.safe_dump(dict(license)) if license else "",
         kind="speech" if arch.embedding.speech else "image" if tokenizer.medium else "language",
         parameters=quantity(parameters),
-        loading=own if reason else "It loads in `transformers`.",
+        loading=native_note if reason else "It loads in `transformers`.",
         example=example,
-        tables="\n\n".join([_table("Model", "Property | Value", model), *_history(training)]),
+        tables="\n\n".join(
+            [_markdown_table("Model", "Property | Value", model), *_training_tables(training)]
+        ),
     )
-    return _sealed(card)
+    return _with_checksum(card)

@@ -1,4 +1,4 @@
-"""Writing a checkpoint's LoRA weights as a folder that `peft` loads."""
+"""Exports a checkpoint's LoRA weights as a folder that `peft` loads."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,44 +26,51 @@ from pretrainer.models.hf_wrapper.model import INNER
 from pretrainer.nn.config import TASK_HEADS
 from pretrainer.nn.lora import DOWN, UP, transposed
 
-Adapter = tuple[str, Tensor, Tensor, bool]  # their module, both matrices, and if it is transposed
+# The HF module's name, the down and up matrices, and whether the module's weight is transposed.
+Adapter = tuple[str, Tensor, Tensor, bool]
 
 
-def _of_foreign(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
+def _wrapped_adapters(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
     for name, layer in build_on_meta(arch).named_modules():
         if f"{name}.{DOWN}" in stored:
             matrices = stored[f"{name}.{DOWN}"], stored[f"{name}.{UP}"]
             yield name.removeprefix(INNER), *matrices, transposed(layer)
 
 
-def _of_ours(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
-    """Where their layer joins several of ours, the adapters lie side by side in a wider one."""
+def _native_adapters(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
+    """Yield a native model's adapters under their HF names.
+
+    Where an HF layer fuses several native ones, their adapters become one of a higher rank.
+    """
     for link in weight_links(arch.merged, {}):
         layers = {name: name.removesuffix("weight") for name in link.parts}
         downs = [stored[key] for layer in layers.values() if (key := layer + DOWN) in stored]
         if not downs:
             continue
         ups = [
-            stored.get(layers[name] + UP, torch.empty(len(like), 0))
-            for name, like in link.parts.items()
+            stored.get(layers[name] + UP, torch.empty(len(weight), 0))
+            for name, weight in link.parts.items()
         ]
         rows = torch.block_diag(*ups).split([len(up) for up in ups])
-        flipped = link.storage == "transposed"
-        unflipped = replace(link, storage=None) if flipped else link
-        up = unflipped.theirs(dict(zip(link.parts, rows, strict=True)).__getitem__)
-        yield link.name.removesuffix(".weight"), torch.cat(downs), up, flipped
+        is_transposed = link.storage == "transposed"
+        untransposed = replace(link, storage=None) if is_transposed else link
+        up = untransposed.to_hf(dict(zip(link.parts, rows, strict=True)).__getitem__)
+        yield link.name.removesuffix(".weight"), torch.cat(downs), up, is_transposed
 
 
-def _require_adapter_alone(saved: PretrainedSource, base: Mapping[str, Any]) -> Architecture:
+def _require_adapter_alone(
+    saved: PretrainedSource, model_config: Mapping[str, Any]
+) -> Architecture:
+    """Return the unmerged architecture, or raise if more than the adapters differs from the base.
+
+    `model_config` is the run's `model` section.
+    """
     arch = saved.unmerged
     if arch is None or arch.finetuning.lora is None:
         raise UserError(f"--adapter: {saved.name} is no run or checkpoint with model.lora.")
-    changed = any(base[key] for key in ("rope_scaling", "rope_base", "mask", "config"))
-    if (
-        arch.finetuning.trainable != "adapters"
-        or {"sp", *TASK_HEADS} & set(arch.head.kinds)
-        or changed
-    ):
+    changed = any(model_config[key] for key in ("rope_scaling", "rope_base", "mask", "config"))
+    trains_head = {"sp", *TASK_HEADS} & set(arch.head.kinds)
+    if arch.finetuning.trainable != "adapters" or trains_head or changed:
         raise UserError(
             f"--adapter: {saved.name} differs from its base in more than its adapters. "
             "Export it merged, without --adapter."
@@ -74,19 +81,24 @@ def _require_adapter_alone(saved: PretrainedSource, base: Mapping[str, Any]) -> 
 
 
 def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> None:
+    """Write a checkpoint's adapters, their `peft` config, the tokenizer and a card to `out`."""
     is_run = store.is_checkpoint(saved.folder)
-    base = store.stored_run(saved.folder)["config"]["model"] if is_run else {}
-    arch = _require_adapter_alone(saved, base)
-    assert arch.finetuning.lora is not None
+    model_config = store.stored_run(saved.folder)["config"]["model"] if is_run else {}
+    arch = _require_adapter_alone(saved, model_config)
+    lora = arch.finetuning.lora
+    assert lora is not None
     stored = StoredShards(store.tensor_files(saved.folder, store.WEIGHTS))
-    adapters = list((_of_foreign if arch.hf_model else _of_ours)(arch, stored))
-    rank, scale = arch.finetuning.lora.rank, arch.finetuning.lora.scale
-    wider = {re.escape(name): len(down) for name, down, _, _ in adapters if len(down) != rank}
-    task = (
-        "SEQ_2_SEQ_LM" if arch.decoder_layers else "CAUSAL_LM" if "lm" in arch.head.kinds else None
-    )
+    adapters = list((_wrapped_adapters if arch.hf_model else _native_adapters)(arch, stored))
+    rank, scale = lora.rank, lora.scale
+    fused_ranks = {re.escape(name): len(down) for name, down, _, _ in adapters if len(down) != rank}
+    task = None
+    if arch.decoder_layers:
+        task = "SEQ_2_SEQ_LM"
+    elif "lm" in arch.head.kinds:
+        task = "CAUSAL_LM"
     if not (origin := starting_point(saved)):
-        notice(f"Warning: {base['path']} no longer has the weights that this adapter goes with.")
+        base = model_config["path"]
+        notice(f"Warning: {base} no longer has the weights that this adapter goes with.")
     repo, revision = split_revision(origin) if origin else (None, None)
     config = {
         "peft_type": "LORA",
@@ -95,17 +107,17 @@ def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> No
         "revision": revision,
         "r": rank,
         "lora_alpha": scale * rank,
-        "lora_dropout": arch.finetuning.lora.dropout,
+        "lora_dropout": lora.dropout,
         "target_modules": [name for name, *_ in adapters],
-        "rank_pattern": wider,
-        "alpha_pattern": {name: scale * width for name, width in wider.items()},
-        "fan_in_fan_out": any(flipped for *_, flipped in adapters),
+        "rank_pattern": fused_ranks,
+        "alpha_pattern": {name: scale * fused_rank for name, fused_rank in fused_ranks.items()},
+        "fan_in_fan_out": any(is_transposed for *_, is_transposed in adapters),
         "inference_mode": True,
     }
     tensors = {
-        f"base_model.model.{name}.{kind}.weight": matrix.to(dtype)
+        f"base_model.model.{name}.{part}.weight": matrix.to(dtype)
         for name, down, up, _ in adapters
-        for kind, matrix in ((DOWN, down), (UP, up))
+        for part, matrix in ((DOWN, down), (UP, up))
     }
     with new_folder(out) as folder:
         save_tensors(tensors, folder / "adapter_model.safetensors", {})

@@ -1,4 +1,4 @@
-"""Sending a model to the Hugging Face Hub, and proposing safe copies of a repository's pickles."""
+"""Uploads a model to the Hugging Face Hub, or proposes safe copies of a repository's pickles."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from pretrainer.core.retries import http_status
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.model_io.load.locate import fetch_model
 from pretrainer.model_io.load.pretrained import find_model
-from pretrainer.model_io.load.processor import NESTED
+from pretrainer.model_io.load.processor import PROCESSOR_CONFIG
 from pretrainer.model_io.save.model_card import is_generated
 from pretrainer.model_io.training_metadata import METADATA_FILE
 from pretrainer.tokenization.tokenizer import MEDIA_FILES, TARGET, TEMPLATE
@@ -30,25 +31,26 @@ T = TypeVar("T")
 
 CARD, SECOND_CARD = "README.md", "PRETRAINER.md"
 PICKLES = ["*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle"]
-# An earlier upload's weights would be loaded instead of ours, or beside them.
+# An upload deletes earlier weights, which would be loaded instead of the new ones or beside them.
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*"]
 WEIGHTS += ["tf_model*.h5*", "flax_model*.msgpack*", "rust_model.ot", "model.ckpt*", "model.onnx*"]
 WEIGHTS += ["consolidated*.safetensors*", "consolidated*.pth"]
 ADAPTER = ["adapter_config.json", "adapter_model.*"]
-# These would overrule the files that we write, or be read where we write none.
+# It also deletes earlier files of these names, which would override or add to the new settings.
 SETTINGS = ["special_tokens_map.json", "added_tokens.json", "generation_config.json", TEMPLATE]
-SETTINGS += [NESTED, *MEDIA_FILES, f"{TARGET}tokenizer.json"]
+SETTINGS += [PROCESSOR_CONFIG, *MEDIA_FILES, f"{TARGET}tokenizer.json"]
 SETTINGS += ["tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "tekken.json"]
 SETTINGS += ["vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece*.model"]
 SETTINGS += ["spm.model", "chat_template.json", "additional_chat_templates/*.jinja"]
 SETTINGS += ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
-_PROPOSAL = (
+_PR_DESCRIPTION = (
     "Loading a pickle can run any code. This replaces each one with its contents in safetensors "
     "and JSON, which `pretrainer convert` read without executing anything."
 )
 
 
-def _ask(repo: str, request: Callable[[], T]) -> T:
+def _request(repo: str, request: Callable[[], T]) -> T:
+    """Run a Hub request, and turn its failures into errors that name the fix."""
     try:
         return ask_hub(repo, request)
     except PretrainerError:
@@ -73,14 +75,17 @@ def _ask(repo: str, request: Callable[[], T]) -> T:
 
 
 @contextmanager
-def _scratch() -> Iterator[Path]:
+def _scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=cache_folder("uploads")) as folder:
         yield Path(folder) / "model"
 
 
 @contextmanager
-def _exported(name: str, trust_remote_code: bool) -> Iterator[Path]:
-    """Yield a folder of ours as it is, with whatever its user has added, and export all else."""
+def _folder_to_upload(name: str, trust_remote_code: bool) -> Iterator[Path]:
+    """Yield the folder to upload, exporting the model to a temporary folder if necessary.
+
+    An adapter or a Pretrainer export is uploaded as it is, with any files that its user has added.
+    """
     adapter = (user_path(name) / "adapter_config.json").is_file()
     folder = user_path(name) if adapter else fetch_model(name, False, False)
     if adapter and not (folder / "adapter_model.safetensors").is_file():
@@ -90,22 +95,28 @@ def _exported(name: str, trust_remote_code: bool) -> Iterator[Path]:
         return
     from pretrainer.model_io.save.export import export_saved
 
-    with _scratch() as out:
+    with _scratch_folder() as out:
         export_saved(find_model(name, True, trust_remote_code), out)
         yield out
 
 
 def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """To the Hub's client, `model*.safetensors` would match `model-v1/model.safetensors` too."""
-    pairs = ((x, y) for x in names for y in patterns if x.count("/") == y.count("/"))
-    return [name for name, pattern in pairs if fnmatchcase(name, pattern)]
+    """Return the names that match a pattern at the same folder depth.
+
+    The Hub's client would also match `model-v1/model.safetensors` to `model*.safetensors`.
+    """
+    return [
+        name
+        for name, pattern in product(names, patterns)
+        if name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+    ]
 
 
-def _opened(repo: str, private: bool) -> tuple[str, bool, list[str]]:
+def _open_repo(repo: str, private: bool) -> tuple[str, bool, list[str]]:
     """Create the repository if need be. Return its name, whether it is private, and its files."""
     hub = HfApi()
-    name = _ask(repo, lambda: hub.create_repo(repo, private=private, exist_ok=True)).repo_id
-    info = _ask(name, lambda: hub.model_info(name))
+    name = _request(repo, lambda: hub.create_repo(repo, private=private, exist_ok=True)).repo_id
+    info = _request(name, lambda: hub.model_info(name))
     if private and not info.private:
         raise UserError(
             f"{name} exists and is public. Add --public (hub.private=false) to publish there, "
@@ -115,18 +126,21 @@ def _opened(repo: str, private: bool) -> tuple[str, bool, list[str]]:
 
 
 def require_writable(repo: str, private: bool) -> None:
-    """Take every step of an upload before the commit, so that a refusal comes now."""
-    name, _, _ = _opened(repo, private)
-    _ask(name, lambda: HfApi().preupload_lfs_files(name, [CommitOperationAdd(CARD, b"\n")]))
+    """Raise now if an upload would be refused, by trying every step before the commit."""
+    name, _, _ = _open_repo(repo, private)
+    _request(name, lambda: HfApi().preupload_lfs_files(name, [CommitOperationAdd(CARD, b"\n")]))
 
 
-def _is_sent(name: str) -> bool:
+def _should_upload(name: str) -> bool:
     hidden = any(part.startswith(".") for part in name.split("/"))
     return not hidden and not any(fnmatchcase(name, pattern) for pattern in PICKLES)
 
 
 def _without_local_base(files: dict[str, Path]) -> dict[str, bytes]:
-    """Return an adapter's config and card, if they name its base by a local path."""
+    """Return an adapter's config and card with the base model's local path removed.
+
+    The result is empty if the adapter names no local path.
+    """
     config = read_json(files[ADAPTER[0]])
     base = config.get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
@@ -143,65 +157,67 @@ def _without_local_base(files: dict[str, Path]) -> dict[str, bytes]:
         )
     changed = {ADAPTER[0]: json.dumps(config, indent=2).encode()}
     if CARD in files:  # peft names the base in the card's metadata and in its tags
-        metadata = (
-            rb"(?m)^(base_model: |- base_model:adapter:)" + re.escape(base.encode()) + rb"\r?\n"
-        )
+        local_path = re.escape(base.encode())
+        metadata = rb"(?m)^(base_model: |- base_model:adapter:)" + local_path + rb"\r?\n"
         card = re.sub(metadata, b"", files[CARD].read_bytes())
         changed[CARD] = card.replace(base.encode(), (repo or public_name(base)).encode())
     return changed
 
 
-def _keeps_its_card(repo: str, ours: Path | bytes) -> bool:
-    """Tell whether a person wrote the repository's card, and only a program ours."""
-    content = ours if isinstance(ours, bytes) else ours.read_bytes()
+def _should_keep_card(repo: str, new_card: Path | bytes) -> bool:
+    """Return whether a person wrote the repository's card, while `new_card` is only generated."""
+    content = new_card if isinstance(new_card, bytes) else new_card.read_bytes()
     if not is_generated(content.decode(errors="replace")):
         return False
-    with _scratch() as folder:
-        theirs = _ask(repo, lambda: HfApi().hf_hub_download(repo, CARD, local_dir=folder))
-        text = Path(str(theirs)).read_text(encoding="utf-8", errors="replace")
+    with _scratch_folder() as folder:
+        downloaded = _request(repo, lambda: HfApi().hf_hub_download(repo, CARD, local_dir=folder))
+        text = Path(str(downloaded)).read_text(encoding="utf-8", errors="replace")
     return bool(text.strip()) and not is_generated(text)
 
 
 def _commit(
     repo: str, files: dict[str, Path | bytes], removed: Sequence[str], **options: Any
 ) -> Any:
-    def request() -> Any:  # the client uses its operations up, so each attempt has new ones
+    def request() -> Any:  # the client consumes the operations, so each retry needs new ones
         operations: list[Any] = [CommitOperationDelete(name, is_folder=False) for name in removed]
         operations += [CommitOperationAdd(name, content) for name, content in files.items()]
         return HfApi().create_commit(repo, operations, **options)
 
-    return _ask(repo, request)
+    return _request(repo, request)
 
 
 def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -> dict[str, Any]:
-    with _exported(name, trust_remote_code) as folder:
-        found = {x: path for x, path in storage.files_in(folder).items() if _is_sent(x)}
-        adapter = ADAPTER[0] in found
-        files: dict[str, Path | bytes] = {
-            **found,
-            **(_without_local_base(found) if adapter else {}),
+    """Upload a model or an adapter in one commit, which also deletes the files that it replaces."""
+    with _folder_to_upload(name, trust_remote_code) as folder:
+        local = {
+            file: path for file, path in storage.files_in(folder).items() if _should_upload(file)
         }
-        repo, hidden, there = _opened(repo, private)
-        if adapter and _matching(there, WEIGHTS):
+        adapter = ADAPTER[0] in local
+        files: dict[str, Path | bytes] = dict(local)
+        if adapter:
+            files |= _without_local_base(local)
+        repo, is_private, remote = _open_repo(repo, private)
+        if adapter and _matching(remote, WEIGHTS):
             raise UserError(f"{repo} holds a whole model. Name another repository for an adapter.")
-        if hidden and not private:
+        if is_private and not private:
             notice(
                 f"Warning: {repo} exists and stays private. Its settings on the Hub change that."
             )
-        if CARD in there and CARD in files and _keeps_its_card(repo, files[CARD]):
+        if CARD in remote and CARD in files and _should_keep_card(repo, files[CARD]):
             files[SECOND_CARD] = files.pop(CARD)
             notice(f"{repo} keeps its own {CARD}. The new model's card is {SECOND_CARD}.")
-        replaced = _matching(there, [*WEIGHTS, *ADAPTER, *SETTINGS, SECOND_CARD])
+        replaced = _matching(remote, [*WEIGHTS, *ADAPTER, *SETTINGS, SECOND_CARD])
         removed = sorted(set(replaced) - files.keys())
         commit = _commit(repo, files, removed, commit_message="Upload a model from Pretrainer")
-    return {"repo": repo, "private": hidden, "url": without_url_secrets(str(commit.commit_url))}
+    return {"repo": repo, "private": is_private, "url": without_url_secrets(str(commit.commit_url))}
 
 
 def replace_pickles(repo: str) -> dict[str, Any]:
+    """Open a pull request that replaces a repository's pickles with safetensors and JSON."""
     if user_path(repo).exists():
         raise UserError(f"{repo} is also a path here, which would be read. Run this elsewhere.")
-    with _scratch() as out:
-        head = _ask(repo, lambda: HfApi().model_info(repo)).sha
+    with _scratch_folder() as out:
+        head = _request(repo, lambda: HfApi().model_info(repo)).sha
         result = convert(repo, out, [])
         changed = {old: new for old, new in result["files"].items() if new != [old]}
         if not result["pickles"]:
@@ -213,7 +229,7 @@ def replace_pickles(repo: str) -> dict[str, Any]:
             {name: out / name for name in added},
             removed,
             commit_message="Replace pickles with safetensors and JSON",
-            commit_description=_PROPOSAL,
+            commit_description=_PR_DESCRIPTION,
             create_pr=True,
             parent_commit=head,
         )

@@ -1,7 +1,7 @@
-"""Trying an export before a run's first step, at a cost that does not grow with the model.
+"""A dry run of the export before training starts, at a cost that does not grow with the model.
 
-The configs and the tokenizer are written and checked as they will be. The weights and the logit
-check are those of a miniature with the same options.
+The configs and the tokenizer are written and checked in full. The weights and the logit check use a
+miniature model with the same options.
 """
 
 import json
@@ -21,9 +21,9 @@ from pretrainer.core.files import cache_folder, value_digest, write_json
 from pretrainer.model_io.inheritance import Inheritance, token_ids
 from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.model_io.save.export import (
+    exported_architecture,
     exported_config,
-    exported_shape,
-    write_companions,
+    write_auxiliary_files,
     write_weights,
 )
 from pretrainer.model_io.save.model_card import model_card
@@ -33,45 +33,44 @@ from pretrainer.models.build import build_initialized, build_on_meta, random_wei
 from pretrainer.models.costs import count_parameters
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-LAYERS, HEADS, HEAD_WIDTH, FFN_WIDTH, VOCAB_SIZE = 4, 2, 8, 16, 256  # at most, in a miniature
-MAX_WEIGHTS = 2 * 10**7  # of the miniature of a model that uses the `transformers` implementation
+LAYERS, HEADS, HEAD_DIM, FFN_WIDTH, VOCAB_SIZE = 4, 2, 8, 16, 256  # a miniature's upper limits
+MAX_PARAMETERS = 2 * 10**7  # a wrapped model's miniature is skipped above this size
 _FFN_KEYS = re.compile(r"(intermediate_size|ffn_dim|ffn_hidden_size|d_ff|n_inner)$")
 _LAYER_KEYS = re.compile(r"(num_hidden|num|n|encoder|decoder|num_decoder)_layers?")
 _HEAD_KEYS = re.compile(r"(\w+_attention|num_key_value|num|n)_heads?")
 _WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "word_embed_proj_dim")
 
 
-def _miniature(arch: Architecture) -> Architecture:
-    """Shrink one of our models, keeping the relations between its sizes that a class may need."""
-    kv_heads = min(arch.attention.num_kv_heads, HEADS)
-    heads = kv_heads * min(arch.attention.num_heads // arch.attention.num_kv_heads, 2)
-    width = (
-        heads
-        * HEAD_WIDTH
-        * (1 if arch.hidden_size == arch.attention.num_heads * arch.attention.head_dim else 2)
-    )
+def _native_miniature(arch: Architecture) -> Architecture:
+    """Shrink a native model, keeping the relations between sizes that an HF class may require."""
+    attention = arch.attention
+    kv_heads = min(attention.num_kv_heads, HEADS)
+    heads = kv_heads * min(attention.num_heads // attention.num_kv_heads, 2)
+    width = heads * HEAD_DIM
+    if arch.hidden_size != attention.num_heads * attention.head_dim:
+        width *= 2
     return arch.with_settings(
         layers=min(arch.layers, 2),
         decoder_layers=min(arch.decoder_layers, 2),
-        local_layers=tuple(layer for layer in arch.attention.local_layers if layer < 2),
+        local_layers=tuple(layer for layer in attention.local_layers if layer < 2),
         width=width,
         heads=heads,
         kv_heads=kv_heads,
-        head_width=HEAD_WIDTH,
+        head_width=HEAD_DIM,
         ffn_width=4 * width,
-        embedding_width=arch.embedding.size and HEAD_WIDTH,
+        embedding_width=arch.embedding.size and HEAD_DIM,
         vocab_size=min(arch.vocab_size, VOCAB_SIZE),
         first_new_token=None,
-        second=arch.second and _miniature(arch.second),
+        second=arch.second and _native_miniature(arch.second),
     )
 
 
-def _shrunk_config(config: Mapping[str, Any], layers: int, head_width: int) -> dict[str, Any]:
-    """Shrink a config of `transformers` by the usual names of its sizes."""
+def _shrink_config(config: Mapping[str, Any], layers: int, head_dim: int) -> dict[str, Any]:
+    """Shrink an HF config, recognising its sizes by their usual key names."""
     values = dict(config)
     for key, value in config.items():
         if isinstance(value, dict) and key.endswith("_config"):
-            values[key] = _shrunk_config(value, layers, head_width)
+            values[key] = _shrink_config(value, layers, head_dim)
         elif isinstance(value, list) and len(value) == layers and "token" not in key:
             values[key] = value[:LAYERS]  # it has an entry for each layer
         elif type(value) is int:
@@ -79,7 +78,7 @@ def _shrunk_config(config: Mapping[str, Any], layers: int, head_width: int) -> d
                 (_FFN_KEYS.search(key), FFN_WIDTH),
                 (_LAYER_KEYS.fullmatch(key), LAYERS),
                 (_HEAD_KEYS.fullmatch(key), HEADS),
-                (key in _WIDTH_KEYS, HEADS * head_width),
+                (key in _WIDTH_KEYS, HEADS * head_dim),
                 (key.endswith("vocab_size"), VOCAB_SIZE),
                 (key.endswith("_token_id"), VOCAB_SIZE - 1),
             ]
@@ -87,40 +86,42 @@ def _shrunk_config(config: Mapping[str, Any], layers: int, head_width: int) -> d
     return values
 
 
-def _foreign_miniature(arch: Architecture) -> Architecture | None:
-    """Return None if the class does not run at a small size, which says nothing of its export."""
+def _wrapped_miniature(arch: Architecture) -> Architecture | None:
+    """Shrink a wrapped model, or return None if no small enough version of it runs.
+
+    A class that fails at a small size may still export correctly, so that is not an error.
+    """
     from pretrainer.models.hf_wrapper.config import describe
     from pretrainer.models.hf_wrapper.model import kind_of
 
     assert arch.hf_model is not None
     config = json.loads(arch.hf_model.config)
     try:
-        head_width = arch.hidden_size // arch.attention.num_heads
-        small = describe(_shrunk_config(config, arch.layers, head_width), kind_of(arch))
-        if count_parameters(small) > MAX_WEIGHTS:
+        head_dim = arch.hidden_size // arch.attention.num_heads
+        small = describe(_shrink_config(config, arch.layers, head_dim), kind_of(arch))
+        if count_parameters(small) > MAX_PARAMETERS:
             return None
         tokens = torch.arange(4)[None] % small.vocab_size
-        build_initialized(small, 0).eval()(
-            {"inputs": tokens, "decoder_inputs": tokens}, returns="logits"
-        )
+        model = build_initialized(small, 0).eval()
+        model({"inputs": tokens, "decoder_inputs": tokens}, returns="logits")
     except Exception:  # each class has rules of its own for its sizes
-        return arch if count_parameters(arch) <= MAX_WEIGHTS else None
+        return arch if count_parameters(arch) <= MAX_PARAMETERS else None
     return small
 
 
 def _try_weights(
     arch: Architecture, ids: Mapping[str, int | None], dtype: torch.dtype, folder: Path
 ) -> None:
-    if small := _foreign_miniature(arch) if arch.hf_model else arch:
+    if small := _wrapped_miniature(arch) if arch.hf_model else arch:
         model = build_on_meta(small)
         read = random_weights(model, 0)
         write_weights(model, read, ids, Inheritance(), dtype, folder, "the model", SHARD_BYTES)
 
 
-def _once(facts: Any, attempt: Callable[[Path], None]) -> None:
-    """Run `attempt` in a scratch folder, unless it has passed with the same `facts` before."""
+def _try_once(cache_key: Any, attempt: Callable[[Path], None]) -> None:
+    """Run `attempt` in a scratch folder, unless it has passed with this `cache_key` before."""
     versions = list(map(version, ("pretrainer", "transformers", "tokenizers", "torch")))
-    passed = cache_folder("rehearsals") / value_digest(versions, facts)
+    passed = cache_folder("rehearsals") / value_digest(versions, cache_key)
     if passed.exists():
         return
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]):
@@ -147,7 +148,8 @@ def rehearse(
     resumed: bool,
 ) -> None:
     """Raise a UserError now if `export_model` would fail on this model once it is trained."""
-    planned, arch = arch, exported_shape(arch, tokenizer)
+    planned = arch
+    arch = exported_architecture(arch, tokenizer)
     if arch.export_blocker != planned.export_blocker and not resumed:
         raise UserError(
             f"tokenizer: transformers puts its own tokenizer for {arch.family} in the place of "
@@ -156,19 +158,19 @@ def rehearse(
         )
     model_card(arch, count_parameters(arch), training, tokenizer, base.license)
     if why_no_hf_class(arch):
-        return  # nothing but our own code writes and reads such a model
+        return  # only Pretrainer reads this format, so there is nothing to compare
     ids = token_ids(arch, tokenizer)
     if arch.hf_model:
         config, small = json.loads(arch.hf_model.config), arch
     else:
-        config, small = exported_config(arch, ids, base, dtype), _miniature(arch)
+        config, small = exported_config(arch, ids, base, dtype), _native_miniature(arch)
 
     def try_companions(folder: Path) -> None:
         write_json(folder / "config.json", config)
-        write_companions(arch, tokenizer, training, base, folder, "the model")
+        write_auxiliary_files(arch, tokenizer, training, base, folder, "the model")
 
     files = {name: sha256(content).hexdigest() for name, content in tokenizer.files.items()}
-    _once([json.dumps(config), base.generation, files], try_companions)
-    small_ids = {key: x and min(x, VOCAB_SIZE - 1) for key, x in ids.items()}
-    facts = [small.model_dump(mode="json"), small_ids, str(dtype)]
-    _once(facts, partial(_try_weights, small, small_ids, dtype))
+    _try_once([json.dumps(config), base.generation, files], try_companions)
+    small_ids = {key: id_ and min(id_, VOCAB_SIZE - 1) for key, id_ in ids.items()}
+    cache_key = [small.model_dump(mode="json"), small_ids, str(dtype)]
+    _try_once(cache_key, partial(_try_weights, small, small_ids, dtype))

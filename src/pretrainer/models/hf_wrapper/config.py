@@ -1,4 +1,8 @@
-"""Between the `model` section and the config of a model that runs as its own class."""
+"""Builds and changes the `Architecture` of a model that uses the `transformers` implementation.
+
+The HF config is the source of truth: a change is written into it, and the `Architecture` is then
+derived again. A *kind* is a key of `KINDS`, and says which class of a model type is used.
+"""
 
 import json
 import re
@@ -11,7 +15,7 @@ from torch import nn
 from pretrainer.core.errors import UserError, first_line, suggest
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.hf_wrapper import registry
-from pretrainer.models.hf_wrapper.experts import find_routers, idle_weights
+from pretrainer.models.hf_wrapper.experts import count_inactive_parameters, find_routers
 from pretrainer.models.hf_wrapper.model import (
     KINDS,
     LANGUAGE_MODELS,
@@ -24,15 +28,15 @@ from pretrainer.models.hf_wrapper.model import (
 )
 from pretrainer.models.labels import LABEL_KEYS, read_labels, write_labels
 from pretrainer.models.requirements import ModelRequirements, require_fit
-from pretrainer.models.rope_scaling import beyond_positions, read_rope, scaled_anew
+from pretrainer.models.rope_scaling import explain_length_overflow, read_rope, scale_new_model
 from pretrainer.nn.config import RopeScaling
 
-UNLIMITED = 2048  # the length that stands for the context of a model without positions
-SPARE_POSITIONS = 2  # RoBERTa's kin count theirs from the pad token
+UNLIMITED = 2048  # the nominal context length of a model without position embeddings
+SPARE_POSITIONS = 2  # RoBERTa-like models count positions from the pad token's id
 _DROPOUT = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
-_TARGETS = {"causal_lm": ["lm"], "seq2seq_lm": ["lm"], "masked_lm": ["mlm"], "model": []}
-# Each of our keys under the names that their configs give it.
-_NAMES = {
+_HEADS = {"causal_lm": ["lm"], "seq2seq_lm": ["lm"], "masked_lm": ["mlm"], "model": []}
+# setting -> the keys that HF configs use for it
+_HF_KEYS = {
     "layers": ("num_hidden_layers", "decoder_layers", "num_decoder_layers"),
     "decoder_layers": ("decoder_layers", "num_decoder_layers"),
     "width": ("hidden_size", "word_embed_proj_dim"),
@@ -49,53 +53,65 @@ _NAMES = {
 }
 
 
-def _size(config: Any, key: str, default: int) -> int:
-    found = (getattr(config, name, None) for name in _NAMES[key])
-    return next((x for x in found if isinstance(x, int) and x > 0), default)
+def _read_size(config: Any, key: str, default: int) -> int:
+    """Return the positive integer that an HF config has for the setting `key`, or `default`."""
+    sizes = (getattr(config, name, None) for name in _HF_KEYS[key])
+    return next((size for size in sizes if isinstance(size, int) and size > 0), default)
 
 
-def _spelt(config: Any, key: str) -> list[str]:
-    names = (config.attribute_map.get(name, name) for name in _NAMES[key])
+def _hf_keys(config: Any, key: str) -> list[str]:
+    """Return the keys under which this HF config stores the setting `key`."""
+    names = (config.attribute_map.get(name, name) for name in _HF_KEYS[key])
     return [name for name in names if name in vars(config)]
 
 
-def _dropouts(values: Mapping[str, Any]) -> list[str]:
-    return [k for k, v in values.items() if _DROPOUT.search(k) and type(v) in (int, float)]
+def _dropout_keys(values: Mapping[str, Any]) -> list[str]:
+    return [
+        key for key, value in values.items() if _DROPOUT.search(key) and type(value) in (int, float)
+    ]
 
 
 def _global_rope(values: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Of a model with local layers too, only the others reach further."""
+    """Return a config's RoPE parameters. With local layers, return those of the global layers.
+
+    Only the global layers attend further when the context is extended.
+    """
     rope = values.get("rope_parameters") or {}
     return rope if "rope_theta" in rope else rope.get("full_attention")
 
 
-def _positions(text: Any, model: nn.Module) -> dict[str, Any]:
-    length = _size(text, "max_positions", 0)
+def _position_settings(text: Any, model: nn.Module) -> dict[str, Any]:
+    """Return the settings for positions, given the model and its text config."""
+    length = _read_size(text, "max_positions", 0)
     if rope := _global_rope(vars(text)):
-        plain = {"rope_base": rope["rope_theta"], "max_positions": length or UNLIMITED}
-        with suppress(UserError):  # a scaling that only its class knows
-            own = {key: value for key, value in rope.items() if key != "partial_rotary_factor"}
-            fields = read_rope(own, length or UNLIMITED)
-            plain = fields | {
-                "rope_scaling": (x := fields["rope_scaling"]) and RopeScaling.parse(x)
-            }
-        width = _size(text, "head_width", _size(text, "width", 2) // _size(text, "heads", 1))
-        turned = int(width * rope.get("partial_rotary_factor", 1.0))
-        return plain | {"positions": "rotary", "head_width": max(2, turned // 2 * 2)}
-    for name, table in model.named_modules():
-        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
-            length = max(1, length - table.padding_idx - 1)
+        settings = {"rope_base": rope["rope_theta"], "max_positions": length or UNLIMITED}
+        with suppress(UserError):  # a type of scaling that only the HF class implements
+            parameters = {key: rope[key] for key in rope if key != "partial_rotary_factor"}
+            scaled = read_rope(parameters, length or UNLIMITED)
+            if scaled["rope_scaling"]:
+                scaled["rope_scaling"] = RopeScaling.parse(scaled["rope_scaling"])
+            settings = scaled
+        default_head_dim = _read_size(text, "width", 2) // _read_size(text, "heads", 1)
+        head_dim = _read_size(text, "head_width", default_head_dim)
+        rotary_dim = int(head_dim * rope.get("partial_rotary_factor", 1.0))
+        return settings | {"positions": "rotary", "head_width": max(2, rotary_dim // 2 * 2)}
+    for name, module in model.named_modules():
+        if (
+            name.endswith("position_embeddings")
+            and getattr(module, "padding_idx", None) is not None
+        ):
+            length = max(1, length - module.padding_idx - 1)
     return {"positions": "learned" if length else "none", "max_positions": length or UNLIMITED}
 
 
-def _causal(family: str, kind: str) -> bool:
+def _is_causal(family: str, kind: str) -> bool:
     if kind in LANGUAGE_MODELS:
         return kind == "causal_lm"
     return bool(registry.stock("causal_lm", family)) and not registry.stock("masked_lm", family)
 
 
 def describe(values: dict[str, Any], kind: str) -> Architecture:
-    """Return what a model of this config and of this one of KINDS is like."""
+    """Return the `Architecture` for the HF config `values` and the given kind of class."""
     family = values["model_type"]
     class_ = model_class(family, kind)
     try:
@@ -103,14 +119,19 @@ def describe(values: dict[str, Any], kind: str) -> Architecture:
         config.architectures = [class_.__name__]
         stored = config.to_dict() | {"model_type": family, "dtype": "float32"}
         stored.pop("_name_or_path", None)
-        model, text = weightless(class_, config), config.get_text_config()
-    except Exception as error:  # each class has checks of its own
+        model = weightless(class_, config)
+        text = config.get_text_config()
+    except Exception as error:  # each class validates its config in its own way
         raise UserError(
             f"model: {class_.__name__} does not take this config: {first_line(error)}. "
             "Set the key that it names under model.config."
         ) from None
-    blocks = {id(x): x.numel() for _, block in listed(model) for x in block.parameters()}
-    layers, width = _size(text, "layers", 1), model.get_input_embeddings().weight.shape[1]
+    blocks = {
+        id(weight): weight.numel() for _, block in listed(model) for weight in block.parameters()
+    }
+    layers = _read_size(text, "layers", 1)
+    decoder_layers = _read_size(text, "decoder_layers", layers) if kind == "seq2seq_lm" else 0
+    width = model.get_input_embeddings().weight.shape[1]
     return Architecture.parse(
         {
             "family": family,
@@ -118,101 +139,116 @@ def describe(values: dict[str, Any], kind: str) -> Architecture:
                 "config": json.dumps(stored, sort_keys=True, default=str),
                 "weights": sum(weight.numel() for weight in model.parameters()),
                 "block_weights": sum(blocks.values()),
-                "idle_weights": idle_weights(find_routers(model)),
+                "idle_weights": count_inactive_parameters(find_routers(model)),
             },
             "vocab_size": len(model.get_input_embeddings().weight),
             "layers": layers,
-            "decoder_layers": _size(text, "decoder_layers", layers) * (kind == "seq2seq_lm"),
-            "width": _size(text, "width", width),
-            **dict.fromkeys(("heads", "kv_heads"), _size(text, "heads", 1)),
-            "head_width": max(1, width // _size(text, "heads", 1)),
-            "ffn_width": _size(text, "ffn_width", 4 * width),
-            "dropout": max((vars(text)[key] for key in _dropouts(vars(text))), default=0.0),
+            "decoder_layers": decoder_layers,
+            "width": _read_size(text, "width", width),
+            **dict.fromkeys(("heads", "kv_heads"), _read_size(text, "heads", 1)),
+            "head_width": max(1, width // _read_size(text, "heads", 1)),
+            "ffn_width": _read_size(text, "ffn_width", 4 * width),
+            "dropout": max((vars(text)[key] for key in _dropout_keys(vars(text))), default=0.0),
             "segments": min(2, getattr(text, "type_vocab_size", 0)),
-            "mask": "causal" if _causal(family, kind) else "fully_visible",
-            "targets": _TARGETS.get(kind, [kind]),
+            "mask": "causal" if _is_causal(family, kind) else "fully_visible",
+            "targets": _HEADS.get(kind, [kind]),
             **(read_labels(stored, kind) if kind in ("cls", "tag") else {}),
-            "pooling": "last" if _causal(family, kind) else "first",
+            "pooling": "last" if _is_causal(family, kind) else "first",
             "tie_embeddings": bool(getattr(config, "tie_word_embeddings", False)),
-            **_positions(text, model),
+            **_position_settings(text, model),
         }
     )
 
 
 def stored_kind(values: Mapping[str, Any]) -> str:
-    """Say which of KINDS a stored config was saved from."""
+    """Return the kind of class that a stored config was saved from."""
     family = values["model_type"]
-    registry.config_class(family)
-    classes = {
-        x: c for x in KINDS if (c := registry.custom(x, family) or registry.stock(x, family))
-    }
-    if "seq2seq_lm" in classes or not classes.keys() - {"model"}:  # which is no plain encoder
-        classes = {x: classes[x] for x in classes if x in LANGUAGE_MODELS}
-    named = [x for x in classes if classes[x].__name__ in (values.get("architectures") or ())]
-    if not (found := named or [x for x in classes if x in LANGUAGE_MODELS]):
+    registry.config_class(family)  # raises for an unknown model type
+    classes = {}
+    for kind in KINDS:
+        if class_ := registry.custom(kind, family) or registry.stock(kind, family):
+            classes[kind] = class_
+    language_models = [kind for kind in classes if kind in LANGUAGE_MODELS]
+    # The base model of an encoder-decoder, or of a type without any head, is no text encoder.
+    only_lms = "seq2seq_lm" in classes or classes.keys() <= {"model"}
+    allowed = language_models if only_lms else list(classes)
+    saved_as = values.get("architectures") or ()
+    kinds = [kind for kind in allowed if classes[kind].__name__ in saved_as] or language_models
+    if not kinds:
         raise UserError(f"transformers has no language model of the type {family}. Use another.")
-    return found[-1]
+    return kinds[-1]
 
 
-def _typed(value: Any) -> Any:
-    """A config's scalars reach us as text, since only their keys say what they are."""
+def _parse_numbers(value: Any) -> Any:
+    """Convert numeric strings to numbers. `model.config` has no schema, so they arrive as text."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: _parse_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_typed, value))
+        return list(map(_parse_numbers, value))
     with suppress(ValueError, TypeError):
-        return number if isinstance(number := json.loads(value), int | float) else value
+        if isinstance(number := json.loads(value), int | float):
+            return number
     return value
 
 
-def _overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    values = {config.attribute_map.get(key, key): _typed(x) for key, x in given.items()}
+def _parse_overrides(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the keys of `model.config` against an HF config, and convert their values."""
+    values = {
+        config.attribute_map.get(key, key): _parse_numbers(value) for key, value in given.items()
+    }
     known = [key for key in vars(config) if not key.startswith("_")]
     for key in values.keys() - set(known):
         raise UserError(
             f"model.config.{key}: {type(config).__name__} has no such key. {suggest(key, known)}"
         )
-    floats = {
-        key for key, x in values.items() if type(x) is int and type(vars(config)[key]) is float
-    }
-    return values | {key: float(values[key]) for key in floats}  # a config's types are strict
+    for key, value in values.items():
+        if type(value) is int and type(vars(config)[key]) is float:
+            values[key] = float(value)  # HF configs check types strictly
+    return values
 
 
 def changed_hf_model(
-    old: Architecture, wanted: Architecture, overrides: Mapping[str, Any]
+    old: Architecture, target: Architecture, overrides: Mapping[str, Any]
 ) -> Architecture:
-    """Write into the config of `old` the fields that `wanted` has otherwise, and `overrides`."""
+    """Rewrite the HF config of `old` to match `target`, and return the new `Architecture`.
+
+    The vocabulary size, dropout and positions are taken from `target`. `overrides` are the keys of
+    `model.config`, and are applied last.
+    """
     assert old.hf_model is not None
     values = json.loads(old.hf_model.config)
-    whole = build_config(values)
+    full_config = build_config(values)
     text = values.get("text_config") or values
-    config = whole.get_text_config() if text is not values else whole
-    if wanted.vocab_size != old.vocab_size:
-        text |= dict.fromkeys(_spelt(config, "vocab_size"), wanted.vocab_size)
-    if wanted.dropout != old.dropout:
-        text |= dict.fromkeys(_dropouts(text), wanted.dropout)
-    scaling, length = wanted.positions.rope_scaling, wanted.max_positions
+    config = full_config.get_text_config() if text is not values else full_config
+    if target.vocab_size != old.vocab_size:
+        text |= dict.fromkeys(_hf_keys(config, "vocab_size"), target.vocab_size)
+    if target.dropout != old.dropout:
+        text |= dict.fromkeys(_dropout_keys(text), target.dropout)
+    scaling = target.positions.rope_scaling
+    length = target.max_positions
     if (rope := _global_rope(text)) is not None:
         if scaling and scaling != old.positions.rope_scaling:
             for key in rope.keys() - {"partial_rotary_factor"}:
                 del rope[key]
             rope |= scaling.parameters()
-        rope["rope_theta"] = wanted.positions.rope_base
+        rope["rope_theta"] = target.positions.rope_base
     if scaling and scaling.type == "dynamic":
         length = scaling.original_max_position_embeddings or length
-    if wanted.max_positions != old.max_positions:
-        text |= dict.fromkeys(_spelt(config, "max_positions"), length)
-    arch = describe(values | _overrides(whole, overrides), kind_of(old))
+    if target.max_positions != old.max_positions:
+        text |= dict.fromkeys(_hf_keys(config, "max_positions"), length)
+    arch = describe(values | _parse_overrides(full_config, overrides), kind_of(old))
     kept = ("lora", "trainable", "first_new_token", "max_positions")
-    return arch.with_settings(**{key: wanted.setting(key) for key in kept})
+    return arch.with_settings(**{key: target.setting(key) for key in kept})
 
 
-def _needed_kind(needs: ModelRequirements) -> str:
-    kinds = {tuple(_TARGETS.get(kind, [kind])): kind for kind in KINDS if kind != "seq2seq_lm"}
-    special = needs.crf or needs.groups or needs.dual or needs.mask == "causal_with_prefix"
-    if needs.heads not in kinds or special:
+def _required_kind(needs: ModelRequirements) -> str:
+    """Return the kind of HF class that the objective needs, or raise if there is none."""
+    kinds = {tuple(_HEADS.get(kind, [kind])): kind for kind in KINDS if kind != "seq2seq_lm"}
+    native_only = needs.crf or needs.groups or needs.dual or needs.mask == "causal_with_prefix"
+    if needs.heads not in kinds or native_only:
+        objective = f"{needs.objective} with a CRF" if needs.crf else needs.objective
         raise UserError(
-            f"objective: {needs.objective}{' with a CRF' * needs.crf} needs a model of one of "
+            f"objective: {objective} needs a model of one of "
             "Pretrainer's own families. Use one, or an objective such as lm, mlm or classifier."
         )
     return "seq2seq_lm" if needs.decoder else kinds[needs.heads]
@@ -221,88 +257,100 @@ def _needed_kind(needs: ModelRequirements) -> str:
 def with_head(
     loaded: Architecture, needs: ModelRequirements, changed: Collection[str], path: str
 ) -> Architecture:
-    """Return the same body under the class that the objective needs."""
+    """Return the `Architecture` of the same base model with the head that the objective needs.
+
+    `changed` lists settings that the user has changed and that an HF class cannot follow. Any entry
+    is an error.
+    """
     for key in changed:
-        raise _not_its_key(key, loaded.family)
-    kind, had = _needed_kind(needs), kind_of(loaded)
-    if kind != had and (kind in LANGUAGE_MODELS or had == "seq2seq_lm"):
+        raise _unknown_key_error(key, loaded.family)
+    kind, current = _required_kind(needs), kind_of(loaded)
+    if kind != current and (kind in LANGUAGE_MODELS or current == "seq2seq_lm"):
         raise UserError(
-            f"objective: {needs.objective} needs a {KINDS[kind]}, and {path} is a {KINDS[had]} "
-            "that runs as its own class. Name an objective for that."
+            f"objective: {needs.objective} needs a {KINDS[kind]}, and {path} is a {KINDS[current]} "
+            "that uses the transformers implementation. Name an objective for that."
         )
     if kind in LANGUAGE_MODELS:
         return loaded
     assert loaded.hf_model is not None
     stored = json.loads(loaded.hf_model.config)
-    values = {key: x for key, x in stored.items() if key not in LABEL_KEYS}
-    if loaded.mask == "causal":  # its class finds a text's end by this
+    values = {key: value for key, value in stored.items() if key not in LABEL_KEYS}
+    if loaded.mask == "causal":  # a causal classifier finds a text's end by the pad token
         values["pad_token_id"] = needs.token_ids["pad_token_id"]
     return describe(values | write_labels(needs.labels, needs.problem), kind)
 
 
-def _not_its_key(key: str, family: str) -> UserError:
+def _unknown_key_error(key: str, family: str) -> UserError:
     return UserError(
-        f"model.{key}: {family} runs as its own class, which has no such key. Remove it; "
-        "model.config takes the keys of that class."
+        f"model.{key}: {family} uses the transformers implementation, which has no such key. "
+        "Remove it; model.config takes the keys of the transformers config."
     )
 
 
 def _narrower_experts(values: dict[str, Any], kind: str, ffn_width: int) -> dict[str, int]:
-    """Return the key that divides a dense model's feed-forward weights among the experts."""
+    """Return the config override that splits `ffn_width` among the experts, if there are any."""
     config = build_config(values)
     routers = find_routers(weightless(model_class(values["model_type"], kind), config))
-    names = (x for x in ("moe_intermediate_size", "intermediate_size") if x in vars(config))
-    if not routers or not (name := next(names, None)):
+    keys = [key for key in ("moe_intermediate_size", "intermediate_size") if key in vars(config)]
+    if not routers or not keys:
         return {}
-    return {name: 8 * max(1, round(ffn_width / routers[0].experts / 8))}
+    return {keys[0]: 8 * max(1, round(ffn_width / routers[0].experts / 8))}
 
 
-def new_foreign(
+def compose_hf_model(
     given: dict[str, Any],
     sizes: dict[str, int],
     overrides: Mapping[str, Any],
     needs: ModelRequirements,
 ) -> Architecture:
-    """Describe a new model. `sizes` stand in for the keys that are not `given`."""
-    family, kind = given.pop("family"), _needed_kind(needs)
+    """Describe a new model that uses the `transformers` implementation.
+
+    `given` holds the user's `model` keys, `sizes` the defaults for those, and `overrides` the keys
+    of `model.config`.
+    """
+    family = given.pop("family")
+    kind = _required_kind(needs)
     with quietly():
         default = registry.config_class(family)()
     if "text_config" in vars(default):
         raise UserError(
             f"model.family: {family} reads more than text. Use {default.text_config.model_type}."
         )
-    later = {
+    deferred = {
         key: given.pop(key) for key in ("dropout", "rope_base", "rope_scaling") if key in given
     }
     for key in given:
-        if key not in _NAMES or not (_spelt(default, key) or given[key] == 0):
-            raise _not_its_key(key, family)
-    length = needs.positions + SPARE_POSITIONS * (kind not in ("causal_lm", "seq2seq_lm"))
+        if key not in _HF_KEYS or not (_hf_keys(default, key) or given[key] == 0):
+            raise _unknown_key_error(key, family)
+    length = needs.positions
+    if kind not in ("causal_lm", "seq2seq_lm"):
+        length += SPARE_POSITIONS
     values: dict[str, Any] = {"model_type": family}
-    ours = sizes | {"vocab_size": needs.vocab_size, "max_positions": length} | given
-    for key, size in ours.items():
-        values |= dict.fromkeys(
-            _spelt(default, key) if size or key == "tie_embeddings" else (), size
-        )
-    values |= {key: number for key, number in needs.token_ids.items() if key in vars(default)}
+    settings = sizes | {"vocab_size": needs.vocab_size, "max_positions": length} | given
+    for key, size in settings.items():
+        if size or key == "tie_embeddings":
+            values |= dict.fromkeys(_hf_keys(default, key), size)
+    values |= {key: token_id for key, token_id in needs.token_ids.items() if key in vars(default)}
     values |= write_labels(needs.labels, needs.problem)
     if "is_decoder" in vars(default) and kind == "causal_lm":
         values["is_decoder"] = True
-    own = _overrides(default, overrides)
-    arch = describe(values | own, kind)
-    sized = not given.keys() & {"width", "ffn_width"}  # by model.size, or by us
-    if sized and (narrower := _narrower_experts(values | own, kind, ours["ffn_width"])):
-        arch = describe(values | narrower | own, kind)
-    wanted = arch.with_settings(dropout=later.get("dropout", needs.dropout))
+    user_keys = _parse_overrides(default, overrides)
+    arch = describe(values | user_keys, kind)
+    auto_sized = not given.keys() & {"width", "ffn_width"}  # so model.size or `auto` decides
+    if auto_sized and (
+        narrower := _narrower_experts(values | user_keys, kind, settings["ffn_width"])
+    ):
+        arch = describe(values | narrower | user_keys, kind)
+    target = arch.with_settings(dropout=deferred.get("dropout", needs.dropout))
     if not arch.positions.kinds:
-        wanted = wanted.with_settings(max_positions=needs.positions)
-    if later.keys() - {"dropout"} and "rotary" not in arch.positions.kinds:
+        target = target.with_settings(max_positions=needs.positions)
+    if deferred.keys() - {"dropout"} and "rotary" not in arch.positions.kinds:
         raise UserError(f"model: {family} has no rotary positions. Remove the keys for them.")
-    wanted = wanted.with_settings(rope_base=later.get("rope_base", arch.positions.rope_base))
-    if scaling := later.get("rope_scaling"):
-        wanted = scaled_anew(wanted, scaling)
-    arch = changed_hf_model(arch, wanted, overrides)
-    if problem := beyond_positions(arch, needs.positions, family):
+    target = target.with_settings(rope_base=deferred.get("rope_base", arch.positions.rope_base))
+    if scaling := deferred.get("rope_scaling"):
+        target = scale_new_model(target, scaling)
+    arch = changed_hf_model(arch, target, overrides)
+    if problem := explain_length_overflow(arch, needs.positions, family):
         raise UserError(f"model.max_positions: {problem} Raise it.")
     require_fit(arch, needs)
     return arch

@@ -1,4 +1,4 @@
-"""Keeping `transformers` from downloading kernels, which are code, and running them."""
+"""Stops `transformers` from downloading kernels from the Hub, since they are executable code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +13,10 @@ def _unavailable(name: str, *arguments: Any, **options: Any) -> None:
 
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
-    """Make the Hub's kernels seem absent, so that a class takes its PyTorch code.
+    """Make Hub kernels seem unavailable, so that a class falls back to its PyTorch code.
 
-    GPT-Neo asks for one as it is imported, and RWKV, YOSO and MRA as they are built on a GPU.
-    None of them heeds `USE_HUB_KERNELS`.
+    GPT-Neo requests one on import, and RWKV, YOSO and MRA when they are built on a GPU. None of
+    them respects `USE_HUB_KERNELS`.
     """
     if find_spec("kernels") is None:
         yield

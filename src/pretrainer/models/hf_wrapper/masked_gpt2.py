@@ -1,4 +1,4 @@
-"""GPT-2 with its weights unchanged, which also takes a (batch, query, key) mask."""
+"""A GPT-2 subclass that also accepts a (batch, query, key) attention mask."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import transformers
 from torch import Tensor
 
 
-def _whole_mask(prompt: Tensor, length: int) -> Tensor:
-    """Extend a prompt's mask to the tokens after it, which see what its last one does."""
+def _extend_prompt_mask(prompt: Tensor, length: int) -> Tensor:
+    """Extend a prompt's mask to the generated tokens, which see what its last token sees."""
     size = prompt.shape[1]
     keys = torch.cat([prompt[:, -1], prompt.new_ones(len(prompt), length - size)], dim=1)
     mask = keys.bool()[:, None].expand(-1, length, -1).tril()
@@ -17,7 +17,10 @@ def _whole_mask(prompt: Tensor, length: int) -> Tensor:
 
 
 class GPT2LMHeadModel(transformers.GPT2LMHeadModel):
-    """Such a mask says all that a query sees, so it can also open a prefix in both directions."""
+    """GPT-2, with the same weights, in which a 3-D attention mask replaces the causal mask.
+
+    Such a mask can make a prefix bidirectional, for example.
+    """
 
     def forward(
         self,
@@ -32,10 +35,10 @@ class GPT2LMHeadModel(transformers.GPT2LMHeadModel):
     ) -> Any:
         tokens: Any = inputs_embeds if input_ids is None else input_ids
         if prompt_mask is not None and tokens.shape[1] >= prompt_mask.shape[1] > 1:  # not cached
-            attention_mask = _whole_mask(prompt_mask, tokens.shape[1])
+            attention_mask = _extend_prompt_mask(prompt_mask, tokens.shape[1])
         if attention_mask is not None and attention_mask.ndim == 3:
-            hidden = ~attention_mask.bool()[:, None]
-            attention_mask = hidden.to(self.dtype) * torch.finfo(self.dtype).min
+            masked = ~attention_mask.bool()[:, None]
+            attention_mask = masked.to(self.dtype) * torch.finfo(self.dtype).min
         return super().forward(
             input_ids,
             attention_mask=attention_mask,
@@ -46,7 +49,8 @@ class GPT2LMHeadModel(transformers.GPT2LMHeadModel):
         )
 
     def generate(self, *inputs: Any, attention_mask: Tensor | None = None, **options: Any) -> Any:
-        """After the prompt, the last row of its mask says which of its tokens are seen."""
+        """Generate text. New tokens attend to the prompt as the last row of a 3-D mask says."""
         if attention_mask is not None and attention_mask.ndim == 3:
-            options["prompt_mask"], attention_mask = attention_mask, attention_mask[:, -1].long()
+            options["prompt_mask"] = attention_mask
+            attention_mask = attention_mask[:, -1].long()
         return super().generate(*inputs, attention_mask=attention_mask, **options)

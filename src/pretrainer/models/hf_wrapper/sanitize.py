@@ -1,10 +1,10 @@
-"""The values of anyone's config.json, as a config class of `transformers` may be given them."""
+"""Makes the values of an untrusted config.json safe to pass to a `transformers` config class."""
 
 import re
 from typing import Any
 
-# How a class runs is ours to say. An implementation can name code on the Hub, which `transformers`
-# would fetch and import without `trust_remote_code`.
+# Pretrainer decides how a class runs, so these keys are dropped. An `*_implementation` can name
+# code on the Hub, which `transformers` would fetch and import without `trust_remote_code`.
 RUNTIME_KEYS = re.compile(
     r"_?(attn|experts)_implementation(_internal)?|return_dict|output_(attentions|hidden_states)"
     r"|transformers_weights|configuration_files"
@@ -12,12 +12,16 @@ RUNTIME_KEYS = re.compile(
 
 
 def usable(value: Any) -> Any:
-    """Return a copy without those keys, in which a number that JSON cannot spell is a number."""
+    """Return a copy without the `RUNTIME_KEYS`, and with encoded infinities and NaNs as floats."""
     match value:
         case {"__float__": "Infinity" | "-Infinity" | "NaN" as number}:
             return float(number)
         case dict():
-            return {k: usable(x) for k, x in value.items() if not RUNTIME_KEYS.fullmatch(str(k))}
+            return {
+                key: usable(item)
+                for key, item in value.items()
+                if not RUNTIME_KEYS.fullmatch(str(key))
+            }
         case list():
             return list(map(usable, value))
     return value
