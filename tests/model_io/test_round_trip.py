@@ -112,7 +112,7 @@ def test_old_names_load():
             lambda w: {k.replace("1.mlp.up", "1.mlp.upp"): v for k, v in w.items()},
             r"lacks model.layers.1.mlp.up_proj.weight.*unexpected model.layers.1.mlp.upp_proj",
         ),
-        (lambda w: w | {"model.norm.weight": torch.ones(1)}, r"model.norm.weight.*arch \(1,\)"),
+        (lambda w: w | {"model.norm.weight": torch.ones(1)}, r"model.norm.weight.*shape \(1,\)"),
     ],
 )
 def test_weights_never_load_loosely(change, expected):

@@ -42,7 +42,7 @@ _NOT_INHERITED = ("_name_or_path", "name_or_path", "_commit_hash", "auto_map", "
 def token_ids(arch: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
     """Return the special token ids, by their keys in a config.json."""
     ids = tokenizer.config_ids
-    if (family := HF_FAMILIES.get(arch.family)) and family.names_cls_and_sep:
+    if (family := HF_FAMILIES.get(arch.family)) and family.has_cls_and_sep_ids:
         ids["cls_token_id"] = tokenizer.special.get("cls", tokenizer.start_id)
         ids["sep_token_id"] = tokenizer.special.get("sep", tokenizer.end_id)
     if arch.decoder_layers:

@@ -110,10 +110,13 @@ class PretrainedSource:
             return None
         tokenizer = with_preprocessing(tokenizer, self.arch, self.folder, self.name)
         start = (self.hf_config or {}).get("decoder_start_token_id")
-        has_start = self.arch.decoder_layers and start is not None
-        if has_start and [start] != tokenizer.decoder_opening[:1]:
-            return tokenizer.with_settings(decoder_start_token=tokenizer.token(start))
-        return tokenizer
+        if (
+            not self.arch.decoder_layers
+            or start is None
+            or [start] == tokenizer.decoder_opening[:1]
+        ):
+            return tokenizer
+        return tokenizer.with_settings(decoder_start_token=tokenizer.token(start))
 
     def require_tokenizer(self, named: str | None = None) -> Tokenizer:
         """Return the `named` tokenizer or the model's own. Raise if it is missing or too big."""
