@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 import pretrainer
+from pretrainer.cli.parser import build_parser
 
 from support import COMMAND, refused, spawn, train_words
 
@@ -65,7 +66,12 @@ def test_a_terminal_gets_a_live_bar(corpus):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        (["trian"], "Did you mean train?"),
+        (["trian"], "COMMAND: 'trian' is not a choice. Did you mean train?"),
+        (["vocab", "biuld"], "Did you mean build?"),
+        (
+            ["embed", "run", "--device", "cdua"],
+            "--device: 'cdua' is not a choice. Did you mean cuda?",
+        ),
         (["train", "dem0"], "Did you mean demo?"),
         (["train", "demo", "--steps", "3"], "--steps"),
         (["eval", "run"], "--data"),
@@ -75,6 +81,21 @@ def test_a_terminal_gets_a_live_bar(corpus):
 )
 def test_a_wrong_command_line_gets_one_message(words, expected):
     assert expected in refused(*words)
+
+
+def parsers(parser):
+    yield parser
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for inner in action.choices.values():
+                yield from parsers(inner)
+
+
+def test_every_argument_has_help():
+    for parser in parsers(build_parser()):
+        assert parser.format_help()
+        for action in parser._actions:
+            assert action.help or isinstance(action.choices, dict), (parser.prog, action.dest)
 
 
 def test_every_public_name_resolves():

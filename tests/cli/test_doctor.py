@@ -13,7 +13,7 @@ import torch
 
 import pretrainer
 from pretrainer.diagnostics import cluster, compute, disks
-from pretrainer.diagnostics.results import Context, Finding, attempt, combined
+from pretrainer.diagnostics.results import Context, Finding, merge_findings, run_check
 from pretrainer.parallel import network, process_group
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.training.load_config import load_config
@@ -26,7 +26,7 @@ QUICK = ["doctor", "train.compile=false", "train.device=cpu"]
 
 
 def finding(check, *keys):
-    return attempt(
+    return run_check(
         check, Context(load_config(None, keys, data=False), torch.device("cpu"), SINGLE_PROCESS)
     )
 
@@ -75,7 +75,7 @@ def test_each_rank_looks_in_its_own_out(out, ok, monkeypatch):
         Path(name).mkdir()
     Path("shared/probe").touch()
     config = load_config(None, [f"out={out}"], data=False)
-    _, fix, _ = attempt(disks.OUT, Context(config, torch.device("cpu"), SecondRank()))
+    _, fix, _ = run_check(disks.OUT, Context(config, torch.device("cpu"), SecondRank()))
     assert fix is None if ok else "all machines share" in fix
 
 
@@ -84,7 +84,7 @@ def test_a_rank_whose_rank_0_never_starts_says_where_it_looked(monkeypatch):
         port = unused.getsockname()[1]
     for name, value in {"WORLD_SIZE": 2, "RANK": 1, "MASTER_PORT": port}.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr(process_group, "LEAST_TO_JOIN", 0)
+    monkeypatch.setattr(process_group, "MIN_JOIN_SECONDS", 0)
     result = command(*QUICK, "parallel.timeout=1", "--json")
     ((name, check),) = failures(json.loads(result.out)).items()
     assert name == "network" and f"127.0.0.1:{port}" in check["detail"] and result.status == 1
@@ -161,6 +161,6 @@ def test_a_full_disk_is_found(check, out, expected, monkeypatch):
 
 def test_the_ranks_that_fail_are_named_with_their_machines():
     found = [Finding("fine"), Finding("slow", "Mend it."), Finding("fine")]
-    result = combined("ranks", found, ["a", "b", "c"])
+    result = merge_findings("ranks", found, ["a", "b", "c"])
     assert (result["ok"], result["failed_ranks"]) == (False, [1])
     assert (result["detail"], result["fix"]) == ("slow (rank 1 on b)", "Mend it.")

@@ -55,7 +55,7 @@ def test_every_misspelt_choice_is_refused_with_the_right_one(key, choice):
         ("train.steps=1.5", "train.steps: expected a valid integer"),
         ("train.batch_size=many", "a valid integer or 'auto', not 'many'"),
         ("optim.lr=nan", "optim.lr: expected a finite number"),
-        ("train=5", "train: expected a section of keys"),
+        ("train=5", "train: expected a mapping"),
         ("data.encoding=utf-9", "data.encoding: there is no encoding"),
         ("data.train=[{path: a, wieght: 2}]", "Did you mean data.train.0.weight?"),
         ("data.train=[{path: a, weight: 2}, b]", "a weight to every entry or to none"),
@@ -114,7 +114,7 @@ def test_bad_yaml_names_its_line(text, expected, tmp_path):
 
 def test_no_setting_is_silently_dropped_by_a_later_one():
     words = ["train", "data.train=a.txt", "out=run"]
-    assert "optim: expected a section" in refused(*words, "optim=adamw", "optim.lr=1e-3")
+    assert "optim: expected a mapping" in refused(*words, "optim=adamw", "optim.lr=1e-3")
     assert "only the last data.train counts" in command(*words, "data.train=b.txt").err
 
 

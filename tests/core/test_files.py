@@ -1,8 +1,11 @@
+import stat
+import sys
+
 import pytest
 
 from pretrainer import UserError
 from pretrainer.core.console import Progress, printable
-from pretrainer.core.files import atomic_folder, read_record, write_record
+from pretrainer.core.files import atomic_folder, cache_folder, read_record, write_record
 from pretrainer.core.registry import Registry
 
 
@@ -14,6 +17,26 @@ def test_a_failed_write_leaves_the_old_folder_and_nothing_else(tmp_path):
         raise RuntimeError
     assert (tmp_path / "out" / "a").read_text() == "old"
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="checks Linux's locations")
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ([], ".cache/pretrainer"),
+        (["XDG_CACHE_HOME"], "XDG_CACHE_HOME/pretrainer"),
+        (["XDG_CACHE_HOME", "PRETRAINER_CACHE"], "PRETRAINER_CACHE"),
+    ],
+)
+def test_the_cache_is_private_and_in_the_usual_place(variables, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("XDG_CACHE_HOME", "PRETRAINER_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    for name in variables:
+        monkeypatch.setenv(name, str(tmp_path / name))
+    folder = cache_folder("tokens")
+    assert folder == tmp_path / expected / "tokens"
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder.parent)] == [0o700] * 2
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -1,4 +1,4 @@
-"""An objective whose ranks meet with an accident, given as FAULT="RANK:STEP:KIND ..."."""
+"""An objective that injects faults into its ranks, given as FAULT="RANK:STEP:KIND ..."."""
 
 import importlib
 import os
@@ -17,7 +17,7 @@ def sleep_for_ever():
     time.sleep(600)
 
 
-ACCIDENTS = {
+FAULTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "signal": lambda: os.kill(os.getpid(), signal.SIGUSR1),
@@ -47,7 +47,7 @@ class Faulty(LanguageModeling):
             due = lines.count('"loss"') >= int(step) and not Path(fault).exists()
             if due and dist.get_rank() == int(rank):
                 Path(fault).touch()  # each happens once
-                ACCIDENTS[kind]()
+                FAULTS[kind]()
         return super().step(*args)
 
 

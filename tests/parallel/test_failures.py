@@ -157,7 +157,7 @@ def test_the_slurm_script_lets_a_cancelled_or_stopped_job_end(cancelled, interru
     assert not Path("requeued").exists()
 
 
-def test_a_seat_under_slurm(monkeypatch):
+def test_the_rank_is_read_from_slurm(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "20")
     assert find_rank_info() is None  # in the batch script itself
     given = {"STEP_NUM_TASKS": 20, "PROCID": 17, "LOCALID": 1, "NODEID": 2, "JOB_ID": 123456}

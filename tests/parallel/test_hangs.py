@@ -1,4 +1,4 @@
-"""Naming the rank whose GPU hangs, or which has died, among ranks that are not judges."""
+"""The watchdog names the rank that has died or whose GPU hangs, even if it is not a monitor."""
 
 import os
 import socket
@@ -66,7 +66,7 @@ def test_the_gpu_that_is_behind_is_named_though_all_hosts_look_alike():
 @pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals")
 @pytest.mark.parametrize("fault", ["kill", "freeze", "hang"])
-def test_the_judges_name_a_rank_between_them(fault, corpus):
+def test_the_monitors_name_a_rank_between_them(fault, corpus):
     """The ranks are started as under Slurm, where no launcher says which of them has died."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         shared = {"MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "4"}

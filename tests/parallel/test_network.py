@@ -15,7 +15,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.parallel import network
 from pretrainer.parallel.launchers import find_rank_info
 from pretrainer.parallel.network import Route, choose_interface
-from pretrainer.parallel.process_group import placed_by_host
+from pretrainer.parallel.process_group import infer_local_ranks
 
 from support import COMMAND, command, train_words
 
@@ -137,8 +137,8 @@ def test_ranks_count_those_on_their_machine_where_the_launcher_does_not(monkeypa
         monkeypatch.setenv(name, value)
     store = torch.distributed.HashStore()
     store.multi_set(["host/0", "host/1"], ["first", "second"])
-    seat = placed_by_host(find_rank_info(), store, "second")
-    assert (seat.rank, seat.local_rank, seat.local_size) == (2, 1, 2)
+    rank_info = infer_local_ranks(find_rank_info(), store, "second")
+    assert (rank_info.rank, rank_info.local_rank, rank_info.local_size) == (2, 1, 2)
 
 
 def test_the_ranks_of_mpirun_are_seen(monkeypatch):

@@ -1,6 +1,6 @@
-"""The commands as functions. Each returns what its command prints with `--json`.
+"""The Python function behind each command. Each returns what its command prints with `--json`.
 
-Imports are inside the functions, so that a mistake is reported before torch has loaded.
+Imports are inside the functions, so that a wrong argument is reported before torch has loaded.
 """
 
 import os
@@ -12,9 +12,10 @@ Name = str | os.PathLike[str]
 
 
 def reading_keys(given: dict[str, Any]) -> dict[str, Any]:
-    """Return `given`, unless it has a key of `data` that does not say how to read a file."""
+    """Return `given`, after rejecting `data` keys that are not options for reading files."""
     from pretrainer.data.config import DataConfig, Reading
 
-    for key in given.keys() & DataConfig.model_fields.keys() - Reading.model_fields.keys():
-        raise UserError(f"data.{key}: this takes only the data.* keys that say how to read.")
+    for key in given:
+        if key in DataConfig.model_fields and key not in Reading.model_fields:
+            raise UserError(f"data.{key}: this takes only the data.* keys that say how to read.")
     return given

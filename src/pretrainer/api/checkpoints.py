@@ -1,4 +1,4 @@
-"""Writing, examining and publishing models and checkpoints."""
+"""Exporting, averaging, inspecting, converting and uploading models and checkpoints."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -20,10 +20,22 @@ def export(
     shard_size: int | str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Write a run's newest weights, or any checkpoint, as a folder that `transformers` loads.
+    """Write a run's latest weights, or any checkpoint, as a folder that `transformers` loads.
 
-    `adapter` writes LoRA's weights alone, for `peft`. `rope_scaling` and `tokenizer` supply what a
-    stored model was trained with and does not record. `shard_size` is in bytes, or as in "2GB".
+    Args:
+        run: A run folder, a checkpoint, a model folder or a Hub name.
+        out: A new or empty folder.
+        dtype: "fp32", "bf16" or "fp16". "auto" is the base model's dtype, or else fp32.
+        adapter: Write only the LoRA weights, in the format of `peft`.
+        rope_scaling: The RoPE scaling that the model was trained with, if its config omits it, such
+            as `{"type": "linear", "factor": 8}`.
+        tokenizer: The tokenizer to include, for a model that was saved without one.
+        shard_size: The maximum size of a weights file, in bytes or as a string such as "2GB".
+        trust_remote_code: Allow running the Python code that comes with the model.
+
+    Returns:
+        A dict with `path`, the training `step`, and `logit_difference`, which measures how far the
+            exported model's logits are from the original's, or is None if they were not compared.
     """
     from pretrainer.core.config import value_or
     from pretrainer.model_io.config import Sharding
@@ -31,7 +43,8 @@ def export(
     from pretrainer.model_io.load.pretrained import find_model
     from pretrainer.models.config import ModelConfig
 
-    name, folder = os.fspath(run), user_path(out)
+    name = os.fspath(run)
+    folder = user_path(out)
     config = ModelConfig.parse({"path": name, "rope_scaling": rope_scaling}, "model.")
     shard_bytes = Sharding.parse({"shard_size": shard_size}).shard_size
     if adapter and shard_bytes:
@@ -40,7 +53,7 @@ def export(
         raise UserError(
             "--adapter leaves the base as it is. Remove --rope-scaling and --tokenizer."
         )
-    saved = find_model(adapters_of(name) if adapter else name, True, trust_remote_code)
+    source = find_model(adapters_of(name) if adapter else name, True, trust_remote_code)
     require_unused(folder)
     from pretrainer.model_io.save.export import export_saved
     from pretrainer.model_io.save.peft import export_adapter
@@ -51,29 +64,38 @@ def export(
         raise UserError(f"dtype: {dtype!r} is not a choice. {suggest(dtype, DTYPES)}")
     difference = None
     if adapter:
-        export_adapter(saved, folder, DTYPES[value_or(dtype, "fp32")])
+        export_adapter(source, folder, DTYPES[value_or(dtype, "fp32")])
     else:
-        named = saved.require_tokenizer(None if tokenizer is None else os.fspath(tokenizer))
-        arch = repositioned(config, saved.arch)
-        difference = export_saved(saved, folder, DTYPES.get(dtype), arch, named, shard_bytes)
-    return {"path": str(folder), "step": saved.training.get("step"), "logit_difference": difference}
+        tokenizer_name = None if tokenizer is None else os.fspath(tokenizer)
+        loaded_tokenizer = source.require_tokenizer(tokenizer_name)
+        arch = repositioned(config, source.arch)
+        difference = export_saved(
+            source, folder, DTYPES.get(dtype), arch, loaded_tokenizer, shard_bytes
+        )
+    step = source.training.get("step")
+    return {"path": str(folder), "step": step, "logit_difference": difference}
 
 
 def average(
     models: Sequence[Name], out: Name, *, trust_remote_code: bool = False
 ) -> dict[str, Any]:
-    """Write the model whose every weight is the mean of those of `models`."""
+    """Average the weights of two or more models, and write the result to the new folder `out`.
+
+    The models must have the same architecture and vocabulary. Returns a dict with `path`, and the
+    number of `models`.
+    """
     from pretrainer.model_io.load.pretrained import find_model
 
     if isinstance(models, str | os.PathLike) or len(models) < 2:
         raise UserError("Name two models or more to average.")
-    found = [find_model(os.fspath(name), True, trust_remote_code) for name in models]
-    require_unused(folder := user_path(out))
+    sources = [find_model(os.fspath(name), True, trust_remote_code) for name in models]
+    folder = user_path(out)
+    require_unused(folder)
 
     from pretrainer.model_io.edit.average import export_mean
 
-    export_mean(found, folder)
-    return {"path": str(folder), "models": len(found)}
+    export_mean(sources, folder)
+    return {"path": str(folder), "models": len(sources)}
 
 
 def _patterns(exclude: str | Sequence[str]) -> list[str]:
@@ -83,9 +105,16 @@ def _patterns(exclude: str | Sequence[str]) -> list[str]:
 def inspect(
     path: Name, *, verify: bool = False, exclude: str | Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Say what a file, a folder or a Hub model holds and imports, without executing any of it.
+    """List the tensors and pickle imports of a checkpoint, without running any of its code.
 
-    An unreadable file is a finding and not an exception: `error` then says what is wrong.
+    Args:
+        path: A file, a folder or a Hub name.
+        verify: Also verify the tensor checksums of local files larger than 128 MiB.
+        exclude: Glob patterns of files or folders to skip.
+
+    Returns:
+        A dict with the overall `verdict`, the number of `pickles`, and details under `files`. An
+            unreadable file does not raise an exception: `error` then says what is wrong.
     """
     from pretrainer.conversion import inspection
 
@@ -93,7 +122,17 @@ def inspect(
 
 
 def convert(source: Name, out: Name, *, exclude: str | Sequence[str] = ()) -> dict[str, Any]:
-    """Copy a file, a folder or a Hub model into `out`, its pickles as safetensors and JSON."""
+    """Copy a checkpoint, converting its pickles to safetensors and JSON without executing them.
+
+    Args:
+        source: A file, a folder or a Hub name.
+        out: A new or empty folder.
+        exclude: Glob patterns of files or folders to skip.
+
+    Returns:
+        A dict with `path`, `files` (what each source file became), `notes`, and the numbers of
+            `pickles`, `tensors` and `bytes`.
+    """
     from pretrainer.conversion import convert
 
     return convert.convert(os.fspath(source), user_path(out), _patterns(exclude))
@@ -102,7 +141,11 @@ def convert(source: Name, out: Name, *, exclude: str | Sequence[str] = ()) -> di
 def push(
     model: Name, repo: str, *, private: bool = True, trust_remote_code: bool = False
 ) -> dict[str, Any]:
-    """Upload a model with its card to the repository `repo` on the Hugging Face Hub."""
+    """Upload a model and its model card to the Hugging Face Hub repository `repo` ("OWNER/NAME").
+
+    `model` is a run folder, a checkpoint, a model folder or a Hub name. An existing private
+    repository stays private. Returns a dict with `repo`, `url` and `private`.
+    """
     from pretrainer.model_io.config import HubConfig
 
     HubConfig.parse({"repo": repo})
@@ -112,7 +155,10 @@ def push(
 
 
 def replace_pickles(repo: str) -> dict[str, Any]:
-    """Open a pull request on the Hub that replaces the pickles of `repo` with converted copies."""
+    """Open a pull request that replaces the pickles in a Hub repository with converted files.
+
+    Returns a dict with `repo`, the pull request's `url`, and the files `added` and `removed`.
+    """
     from pretrainer.model_io.config import HubConfig
 
     HubConfig.parse({"repo": repo})

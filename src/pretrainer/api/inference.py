@@ -1,4 +1,4 @@
-"""Using a model: text in, and text or vectors out."""
+"""Generating text, chatting, filling masks and computing embeddings with a trained model."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from pretrainer.model_io.load.pretrained import PretrainedSource
 
 Messages = list[dict[str, str]]
-USES = {"lm": "generate", "mlm": "fill-mask"}  # the command for each head
-LONGEST_REPLY = 512  # tokens, unless max_new_tokens says otherwise
+COMMAND_FOR_HEAD = {"lm": "generate", "mlm": "fill-mask"}
+MAX_REPLY_TOKENS = 512  # the default max_new_tokens of `chat`
 
 
-def checked_texts(given: str | Sequence[str]) -> list[str]:
+def check_texts(given: str | Sequence[str]) -> list[str]:
+    """Return one or more texts as a list, rejecting an empty list and badly decoded text."""
     from pretrainer.data.io.text_stream import find_damage
 
     texts = [given] if isinstance(given, str) else list(given)
@@ -26,28 +27,31 @@ def checked_texts(given: str | Sequence[str]) -> list[str]:
     return texts
 
 
-def _find(name: Name, head: str, trusted: bool) -> "PretrainedSource":
+def _find_text_model(name: Name, head: str, trust_remote_code: bool) -> "PretrainedSource":
+    """Locate a model, and check that it takes text and has the output head `head`."""
     from pretrainer.model_io.load.pretrained import find_model
 
-    saved = find_model(os.fspath(name), True, trusted)
-    if saved.arch.modality != "text":
+    source = find_model(os.fspath(name), True, trust_remote_code)
+    command = COMMAND_FOR_HEAD[head]
+    if source.arch.modality != "text":
         raise UserError(
-            f"{saved.name} reads {saved.arch.modality}, and `{USES[head]}` gives text. "
+            f"{source.name} reads {source.arch.modality}, and `{command}` gives text. "
             "Use another model, or `pretrainer predict` or `embed`."
         )
-    if head not in saved.arch.head.kinds:
-        others = [USES[other] for other in saved.arch.head.kinds if other in USES]
+    heads = source.arch.head.kinds
+    if head not in heads:
+        usable = (COMMAND_FOR_HEAD[other] for other in heads if other in COMMAND_FOR_HEAD)
         raise UserError(
-            f"{saved.name} has no {head} head, which `{USES[head]}` needs. "
-            f"Use another model, or `pretrainer {[*others, 'embed'][0]}`."
+            f"{source.name} has no {head} head, which `{command}` needs. "
+            f"Use another model, or `pretrainer {next(usable, 'embed')}`."
         )
-    return saved
+    return source
 
 
 def _texts_or_images(texts: str | Sequence[str], images: Files | None) -> list[str]:
     if images and texts:
         raise UserError("Give either texts or --images.")
-    return [] if images else checked_texts(texts)
+    return [] if images else check_texts(texts)
 
 
 def generate(
@@ -60,27 +64,42 @@ def generate(
     trust_remote_code: bool = False,
     **decoding: Any,
 ) -> dict[str, Any]:
-    """Continue, translate or answer each prompt. `texts` holds the results, and `text` the first.
+    """Generate text for each prompt, or with a `dalle` model generate or caption images.
 
-    `decoding` takes max_new_tokens, temperature, top_k, top_p, beams, seed and batch_size.
-    A model of `dalle` draws each prompt into the folder `out`, or captions each of `images`.
+    A decoder-only model continues the prompt. An encoder-decoder or prefix model answers it.
+
+    Args:
+        model: A run folder, a checkpoint, a model folder or a Hub name.
+        prompts: One prompt or several.
+        images: Images for a `dalle` model to caption, instead of prompts: files, folders or tables.
+        out: The folder for generated images. The default is the current folder.
+        device: "auto", "cpu", "cuda" or "mps".
+        trust_remote_code: Allow running the Python code that comes with the model.
+        **decoding: `max_new_tokens` (100), `temperature`, `top_k`, `top_p`, `beams` (1), `seed` and
+            `batch_size` (16). Decoding is greedy unless a sampling option or `beams` is given.
+
+    Returns:
+        A dict with `texts` (the results, without their prompts), `text` (the first result) and
+            `continues` (false if the results are answers). For generated images, these hold file
+            paths, which are also in `images`.
     """
     from pretrainer.inference.config import Decoding, with_defaults
 
-    options, texts = Decoding.parse(decoding), _texts_or_images(prompts, images)
-    saved = _find(model, "lm", trust_remote_code)
-    if saved.require_tokenizer().codebook:
-        return draw_or_caption(saved, texts, images, out, options, device)
+    options = Decoding.parse(decoding)
+    texts = _texts_or_images(prompts, images)
+    source = _find_text_model(model, "lm", trust_remote_code)
+    if source.require_tokenizer().codebook:
+        return draw_or_caption(source, texts, images, out, options, device)
     if images or out:
-        raise UserError(f"{saved.name} knows no images. Remove --images and --out.")
-    network, tokenizer = loaded(saved, device)
+        raise UserError(f"{source.name} knows no images. Remove --images and --out.")
+    module, tokenizer = loaded(source, device)
     from pretrainer.inference.generate import continue_texts
     from pretrainer.inference.prompts import answers
 
-    answering = answers(saved.arch, saved.training)
-    options = with_defaults(options, saved.generation_defaults)
-    texts = continue_texts(network, tokenizer, texts, options, answering)
-    return {"text": texts[0], "texts": texts, "continues": not answering}
+    is_answer = answers(source.arch, source.training)
+    options = with_defaults(options, source.generation_defaults)
+    texts = continue_texts(module, tokenizer, texts, options, is_answer)
+    return {"text": texts[0], "texts": texts, "continues": not is_answer}
 
 
 def fill_mask(
@@ -91,15 +110,23 @@ def fill_mask(
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Guess the token behind each `[MASK]`. `masks[text][mask]` lists the `top_k` guesses."""
+    """Predict the token at each `[MASK]` in one or more texts, with a masked language model.
+
+    `model` is a run folder, a checkpoint, a model folder or a Hub name.
+
+    Returns a dict with `texts` (with the masks filled in), `text` (the first of them) and `masks`.
+    `masks[i][j]` lists the `top_k` candidates for mask j of text i, each with `token`, `id` and
+    `score`.
+    """
     from pretrainer.inference.config import Filling
 
-    options, texts = Filling.parse({"top_k": top_k}), checked_texts(texts)
-    network, tokenizer = loaded(_find(model, "mlm", trust_remote_code), device)
+    options = Filling.parse({"top_k": top_k})
+    texts = check_texts(texts)
+    module, tokenizer = loaded(_find_text_model(model, "mlm", trust_remote_code), device)
     tokenizer.require(["mask"], "mlm")
     from pretrainer.inference.text_encoder import fill_masks
 
-    return fill_masks(network, tokenizer, texts, options.top_k)
+    return fill_masks(module, tokenizer, texts, options.top_k)
 
 
 def embed(
@@ -114,10 +141,25 @@ def embed(
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Pool the encoder's last states into a vector for each text or image.
+    """Compute an embedding for each text or image by pooling the encoder's last hidden states.
 
-    CLIP's are projected, so that the two kinds compare. `whiten` keeps so many decorrelated
-    directions of all the vectors. `out` is a .npy file to write.
+    CLIP's embeddings are also projected, so that texts and images can be compared.
+
+    Args:
+        model: A run folder, a checkpoint, a model folder or a Hub name.
+        texts: One text or several.
+        images: Images to embed instead of texts: files, folders or tables.
+        pooling: "mean", "first", "last" or "max". "auto" is the model's own pooling, or the mean.
+        normalize: Scale each embedding to unit length.
+        whiten: Reduce the embeddings to this many dimensions by PCA whitening, fitted on this
+            call's inputs, and then normalize them.
+        out: A new .npy file to write the embeddings to.
+        device: "auto", "cpu", "cuda" or "mps".
+        trust_remote_code: Allow running the Python code that comes with the model.
+
+    Returns:
+        A dict with `count`, `width` (the embedding size), and either `embeddings` (a list of lists)
+            or, with `out`, `path`. For images, `sources` names each one.
     """
     from pretrainer.core.config import value_or
     from pretrainer.inference.config import Embedding
@@ -127,32 +169,32 @@ def embed(
     options = Embedding.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
     texts = _texts_or_images(texts, images)
     path = None if out is None else new_file(out, "--out", ".npy")
-    saved, given = (
-        find_model(os.fspath(model), True, trust_remote_code),
-        "images" if images else "text",
-    )
-    if trained := saved.training.get("objective", {}).get("pooling"):
-        options = options.replace(pooling=value_or(options.pooling, trained))
-    limit = saved.arch.max_positions
-    if options.pooling == "auto" and (own := read_settings(saved.folder, saved.name)):
-        options = options.replace(pooling=own.pooling, normalize=normalize or own.normalize)
-        limit = min(limit, own.max_length or limit)
-    if saved.arch.modality not in (given, "text beside images"):
+    source = find_model(os.fspath(model), True, trust_remote_code)
+    modality = "images" if images else "text"
+    if trained_pooling := source.training.get("objective", {}).get("pooling"):
+        options = options.replace(pooling=value_or(options.pooling, trained_pooling))
+    max_length = source.arch.max_positions
+    if options.pooling == "auto" and (settings := read_settings(source.folder, source.name)):
+        normalize = normalize or settings.normalize
+        options = options.replace(pooling=settings.pooling, normalize=normalize)
+        max_length = min(max_length, settings.max_length or max_length)
+    if source.arch.modality not in (modality, "text beside images"):
         raise UserError(
-            f"{saved.name} reads {saved.arch.modality}, not {given} alone. Use another model."
+            f"{source.name} reads {source.arch.modality}, not {modality} alone. Use another model."
         )
-    corpora = located_media(images, saved, "--images") if images else []
-    network, tokenizer = loaded(saved, device)
+    corpora = located_media(images, source, "--images") if images else []
+    module, tokenizer = loaded(source, device)
     from pretrainer.core.npy import save_vectors
     from pretrainer.inference.text_encoder import embed_texts, whitened
     from pretrainer.inference.vision import embed_images
 
     result: dict[str, Any] = {}
     if corpora:
-        result["sources"], vectors = embed_images(network, tokenizer, corpora, options)
+        result["sources"], vectors = embed_images(module, tokenizer, corpora, options)
     else:
-        vectors = embed_texts(network, tokenizer, texts, options, limit)
-    vectors = whitened(vectors, options.whiten) if options.whiten else vectors
+        vectors = embed_texts(module, tokenizer, texts, options, max_length)
+    if options.whiten:
+        vectors = whitened(vectors, options.whiten)
     result |= {"count": len(vectors), "width": vectors.shape[1]}
     if path is None:
         return result | {"embeddings": vectors.tolist()}
@@ -160,7 +202,8 @@ def embed(
     return result | {"path": str(path)}
 
 
-def _turns(messages: str | Sequence[Mapping[str, str]]) -> Messages:
+def _check_messages(messages: str | Sequence[Mapping[str, str]]) -> Messages:
+    """Convert a text or a conversation to messages that end with a user's or a tool's turn."""
     from pretrainer.data.readers.chat_turns import message_of
     from pretrainer.tokenization.chat import SCORED
 
@@ -171,7 +214,7 @@ def _turns(messages: str | Sequence[Mapping[str, str]]) -> Messages:
         raise UserError(f"messages: {fault.problem}.") from None
     if not turns or turns[-1]["role"] not in ("user", "tool"):
         raise UserError("messages: there is nothing to reply to. End them with a user's turn.")
-    return [{key: x for key, x in turn.items() if key != SCORED} for turn in turns]
+    return [{key: value for key, value in turn.items() if key != SCORED} for turn in turns]
 
 
 def open_chat(
@@ -182,16 +225,16 @@ def open_chat(
     trust_remote_code: bool = False,
     **decoding: Any,
 ) -> Callable[[Messages], str]:
-    """Load a model once, and return the function that gives its replies."""
+    """Load a model once, and return a function that maps a conversation to the model's reply."""
     from pretrainer.inference.chat import Partner
     from pretrainer.inference.config import Decoding, with_defaults
     from pretrainer.model_io.load.pretrained import find_model
 
-    options = Decoding.parse({"max_new_tokens": LONGEST_REPLY} | decoding)
-    saved = find_model(os.fspath(model), True, trust_remote_code)
-    partner = Partner(saved, template, device)
-    options = with_defaults(options, saved.generation_defaults)
-    return lambda messages: partner.reply(_turns(messages), options)
+    options = Decoding.parse({"max_new_tokens": MAX_REPLY_TOKENS} | decoding)
+    source = find_model(os.fspath(model), True, trust_remote_code)
+    partner = Partner(source, template, device)
+    options = with_defaults(options, source.generation_defaults)
+    return lambda messages: partner.reply(_check_messages(messages), options)
 
 
 def chat(
@@ -203,12 +246,22 @@ def chat(
     trust_remote_code: bool = False,
     **decoding: Any,
 ) -> dict[str, Any]:
-    """Reply to a text or to a conversation. `messages` in the result has the reply at its end.
+    """Generate the assistant's reply to a message or a conversation, using a chat template.
 
-    `decoding` is as for `generate`.
+    Args:
+        model: A run folder, a checkpoint, a model folder or a Hub name.
+        messages: The user's message, or a list of dicts with `role` and `content`.
+        template: "vicuna", "llama2", "llama3", "chatml" or a Jinja file. "auto" is the model's own.
+        device: "auto", "cpu", "cuda" or "mps".
+        trust_remote_code: Allow running the Python code that comes with the model.
+        **decoding: The decoding options of `generate`. `max_new_tokens` is 512 by default.
+
+    Returns:
+        A dict with `text` (the reply) and `messages` (the conversation, ending with the reply).
     """
-    turns = _turns(messages)
-    text = open_chat(
+    turns = _check_messages(messages)
+    reply = open_chat(
         model, template=template, device=device, trust_remote_code=trust_remote_code, **decoding
-    )(turns)
+    )
+    text = reply(turns)
     return {"text": text, "messages": [*turns, {"role": "assistant", "content": text}]}

@@ -1,4 +1,4 @@
-"""Building and growing a vocabulary."""
+"""Training a tokenizer, and extending a model's vocabulary."""
 
 import os
 from collections.abc import Sequence
@@ -17,23 +17,36 @@ def train_tokenizer(
     objective: str = "lm",
     **reading: Any,
 ) -> dict[str, Any]:
-    """Train a tokenizer into the folder `out`, with the special tokens that `objective` needs.
+    """Train a tokenizer that `transformers` loads.
 
-    `reading` takes the keys of `data`.
+    Args:
+        data: The text to train on: one or more files, folders, globs or URLs.
+        out: A new or empty folder.
+        kind: "bpe", "wordpiece", "unigram", "bert", "char" or "space".
+        vocab_size: The number of tokens. "auto" chooses it from the size of the data.
+        objective: The training objective, which decides the special tokens.
+        **reading: Options for reading the data, from the config's `data` section, such as
+            `encoding` or `text_field`.
+
+    Returns:
+        A dict with `path` and `vocab_size`.
     """
     from pretrainer.data.config import DataConfig
     from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
     from pretrainer.tokenization.config import TokenizerConfig
 
     config = TokenizerConfig.parse({"kind": kind, "vocab_size": vocab_size}, "tokenizer.")
-    served = OBJECTIVES[ObjectiveConfig.parse({"name": objective}, "objective.").name]
+    objective_class = OBJECTIVES[ObjectiveConfig.parse({"name": objective}, "objective.").name]
     corpora = DataConfig.parse({"train": data, **reading_keys(reading)}, "data.").corpora("train")
     from pretrainer.data.discovery.locate import locate
     from pretrainer.data.preprocess.train_tokenizer import learn_tokenizer
 
-    located = [locate(corpus, "data", served.layout) for corpus in corpora]
-    require_unused(folder := user_path(out))
-    tokenizer = learn_tokenizer(located, config, served.roles(), layout=served.layout)
+    files = [locate(corpus, "data", objective_class.layout) for corpus in corpora]
+    folder = user_path(out)
+    require_unused(folder)
+    tokenizer = learn_tokenizer(
+        files, config, objective_class.roles(), layout=objective_class.layout
+    )
     with new_folder(folder) as temporary:
         tokenizer.save(temporary)
     return {"path": str(folder), "vocab_size": tokenizer.size}
@@ -48,9 +61,19 @@ def extend_tokenizer(
     trust_remote_code: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Write to `out` the model with up to `add` more tokens, which shorten the text in `data`.
+    """Add tokens to a model's tokenizer and embeddings, so that new text needs fewer tokens.
 
-    `reading` takes the keys of `data`.
+    Args:
+        model: A run folder, a checkpoint, a model folder or a Hub name.
+        data: The text to learn the new tokens from: one or more files, folders, globs or URLs.
+        out: A new or empty folder for the extended model.
+        add: The maximum number of tokens to add.
+        trust_remote_code: Allow running the Python code that comes with the model.
+        **reading: Options for reading the data, as for `train_tokenizer`.
+
+    Returns:
+        A dict with `path`, `vocab_size`, the number of tokens `added`, and
+            `tokens_per_character_before` and `tokens_per_character_after`.
     """
     from pretrainer.data.config import DataConfig
     from pretrainer.tokenization.config import Extension
@@ -61,9 +84,10 @@ def extend_tokenizer(
     from pretrainer.data.preprocess.train_tokenizer import sample_text
     from pretrainer.model_io.load.pretrained import find_model
 
-    located = [locate(corpus, "data") for corpus in corpora]
-    require_unused(folder := user_path(out))
-    saved = find_model(os.fspath(model), trust_remote_code=trust_remote_code)
+    files = [locate(corpus, "data") for corpus in corpora]
+    folder = user_path(out)
+    require_unused(folder)
+    source = find_model(os.fspath(model), trust_remote_code=trust_remote_code)
     from pretrainer.model_io.edit.extend_vocabulary import extend_model
 
-    return extend_model(saved, sample_text(located)[0], count, folder)
+    return extend_model(source, sample_text(files)[0], count, folder)

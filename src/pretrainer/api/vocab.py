@@ -1,4 +1,4 @@
-"""Vocabulary lists, and the vectors of their tokens."""
+"""Building, comparing and replacing vocabularies, and examining token embeddings."""
 
 import os
 from collections.abc import Sequence
@@ -20,7 +20,20 @@ def build_vocabulary(
     min_count: int = 1,
     **reading: Any,
 ) -> dict[str, Any]:
-    """List every word (`space`) or character (`char`) of `data`, after BERT's reserved tokens."""
+    """Write the words or characters of a corpus as a vocabulary file, with one token per line.
+
+    The file starts with BERT's reserved tokens.
+
+    Args:
+        data: The text: one or more files, folders, globs or URLs.
+        out: A new text file.
+        kind: "space" for whitespace-separated words, or "char" for characters.
+        min_count: Omit tokens that occur fewer times than this.
+        **reading: Options for reading the data, as for `train_tokenizer`.
+
+    Returns:
+        A dict with `path` and `vocab_size`.
+    """
     from pretrainer.data.config import DataConfig
     from pretrainer.tokenization.config import Counting
 
@@ -30,13 +43,14 @@ def build_vocabulary(
     from pretrainer.data.discovery.locate import locate
     from pretrainer.data.preprocess.count_vocabulary import counted_tokens
 
-    located, path = [locate(corpus, "--data") for corpus in corpora], new_file(out, "OUT")
-    tokens = counted_tokens(located, options.kind, options.min_count)
+    files = [locate(corpus, "--data") for corpus in corpora]
+    path = new_file(out, "OUT")
+    tokens = counted_tokens(files, options.kind, options.min_count)
     write_text(path, "".join(f"{token}\n" for token in tokens))
     return {"path": str(path), "vocab_size": len(tokens)}
 
 
-def _tokens(name: str) -> set[str]:
+def _read_tokens(name: str) -> set[str]:
     from pretrainer.model_io.load.locate import resolve_run
     from pretrainer.tokenization.load import load_tokenizer
     from pretrainer.tokenization.vocab_files import read_vocabulary
@@ -48,53 +62,83 @@ def _tokens(name: str) -> set[str]:
 
 
 def compare_vocabularies(first: Name, second: Name) -> dict[str, Any]:
-    """Count the tokens of two lists, tokenizers or models, and those that they share."""
-    one, other = _tokens(os.fspath(first)), _tokens(os.fspath(second))
-    sets = {"first": one, "second": other, "only_first": one - other, "only_second": other - one}
-    return {name: len(tokens) for name, tokens in (sets | {"both": one & other}).items()}
+    """Count the tokens of two vocabularies, each a vocabulary file, a tokenizer or a model.
+
+    Returns a dict with the counts `first`, `second`, `only_first`, `only_second` and `both`.
+    """
+    first_tokens = _read_tokens(os.fspath(first))
+    second_tokens = _read_tokens(os.fspath(second))
+    return {
+        "first": len(first_tokens),
+        "second": len(second_tokens),
+        "only_first": len(first_tokens - second_tokens),
+        "only_second": len(second_tokens - first_tokens),
+        "both": len(first_tokens & second_tokens),
+    }
 
 
-def _with_tokens(model: Name, trusted: bool) -> "PretrainedSource":
+def _find_text_model(model: Name, trust_remote_code: bool) -> "PretrainedSource":
     from pretrainer.model_io.load.pretrained import find_model
 
-    saved = find_model(os.fspath(model), True, trusted)
-    if not saved.arch.vocab_size or saved.arch.embedding.speech:
-        raise UserError(f"{saved.name} reads {saved.arch.modality}. Name a model that reads text.")
-    return saved
+    source = find_model(os.fspath(model), True, trust_remote_code)
+    if not source.arch.vocab_size or source.arch.embedding.speech:
+        modality = source.arch.modality
+        raise UserError(f"{source.name} reads {modality}. Name a model that reads text.")
+    return source
 
 
 def adapt_vocabulary(
     model: Name, vocabulary: Name, out: Name, *, kind: str = "auto", trust_remote_code: bool = False
 ) -> dict[str, Any]:
-    """Write `model` with another list or tokenizer. The tokens that both have keep their rows."""
+    """Replace a model's vocabulary. Tokens that both vocabularies have keep their embeddings.
+
+    Args:
+        model: A run folder, a checkpoint, a model folder or a Hub name.
+        vocabulary: The new vocabulary: a vocabulary file, a tokenizer or a model.
+        out: A new or empty folder for the adapted model.
+        kind: How a vocabulary file tokenizes text: "bert", "char" or "space".
+        trust_remote_code: Allow running the Python code that comes with the model.
+
+    Returns:
+        A dict with `path`, `vocab_size`, and the number of tokens `kept`.
+    """
     from pretrainer.tokenization.config import TokenizerConfig
     from pretrainer.training.inputs.tokenizer import named_tokenizer
 
-    new = named_tokenizer(TokenizerConfig.parse({"path": vocabulary, "kind": kind}, "tokenizer."))
-    saved = _with_tokens(model, trust_remote_code)
-    require_unused(folder := user_path(out))
+    config = TokenizerConfig.parse({"path": vocabulary, "kind": kind}, "tokenizer.")
+    tokenizer = named_tokenizer(config)
+    source = _find_text_model(model, trust_remote_code)
+    folder = user_path(out)
+    require_unused(folder)
 
     from pretrainer.model_io.edit.replace_vocabulary import adapt_model
 
-    assert new is not None
-    return {"path": str(folder), "vocab_size": new.size, "kept": adapt_model(saved, new, folder)}
+    assert tokenizer is not None
+    kept = adapt_model(source, tokenizer, folder)
+    return {"path": str(folder), "vocab_size": tokenizer.size, "kept": kept}
 
 
-def _table(saved: "PretrainedSource") -> Any:
+def _table(source: "PretrainedSource") -> Any:
+    """Read a model's input embedding matrix, without loading its other weights."""
     from pretrainer.model_io.load.weights import open_weights
 
-    model, read = open_weights(saved)
+    model, read = open_weights(source)
     return read(model.vocab_parameters()[0])
 
 
 def write_vectors(model: Name, out: Name, *, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Write the table of a model's input tokens in word2vec's text format."""
-    saved, path = _with_tokens(model, trust_remote_code), new_file(out, "OUT")
+    """Write a model's input embeddings to the new file `out`, in word2vec's text format.
+
+    Returns a dict with `path`, `count` (the number of tokens) and `width` (the embedding size).
+    """
+    source = _find_text_model(model, trust_remote_code)
+    path = new_file(out, "OUT")
 
     from pretrainer.inference import word_vectors
 
-    count = word_vectors.write_vectors(table := _table(saved), saved.require_tokenizer(), path)
-    return {"path": str(path), "count": count, "width": table.shape[1]}
+    embeddings = _table(source)
+    count = word_vectors.write_vectors(embeddings, source.require_tokenizer(), path)
+    return {"path": str(path), "count": count, "width": embeddings.shape[1]}
 
 
 def nearest_words(
@@ -107,22 +151,40 @@ def nearest_words(
     device: str = "auto",
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Rank tokens by their cosine with each word: in the input table, or inside a `context`."""
-    from pretrainer.api.inference import checked_texts
+    """Find the tokens with the highest cosine similarity to each word.
+
+    Args:
+        model: A run folder, a checkpoint, a model folder or a Hub name.
+        words: One word or several.
+        context: A text that contains the words. With it, each candidate is put in the word's place
+            and the hidden states there are compared. Without it, input embeddings are
+            compared.
+        candidates: The tokens to choose from. The default is the whole vocabulary.
+        top_k: The number of tokens to return for each word.
+        device: "auto", "cpu", "cuda" or "mps".
+        trust_remote_code: Allow running the Python code that comes with the model.
+
+    Returns:
+        A dict with `words` and `nearest`, which has a list of `token` and `score` for each word.
+    """
+    from pretrainer.api.inference import check_texts
     from pretrainer.api.multimodal import loaded
     from pretrainer.inference.config import Filling
 
-    top_k, words = Filling.parse({"top_k": top_k}).top_k, checked_texts(words)
-    saved = _with_tokens(model, trust_remote_code)
-    if context is not None and saved.arch.modality == "text with images":
-        raise UserError(f"--context: {saved.name} reads no text without an image. Remove it.")
+    top_k = Filling.parse({"top_k": top_k}).top_k
+    words = check_texts(words)
+    source = _find_text_model(model, trust_remote_code)
+    if context is not None and source.arch.modality == "text with images":
+        raise UserError(f"--context: {source.name} reads no text without an image. Remove it.")
 
     from pretrainer.inference.word_vectors import candidate_ids, nearest_in_context, nearest_rows
 
-    among = candidate_ids(tokenizer := saved.require_tokenizer(), candidates)
+    tokenizer = source.require_tokenizer()
+    ids = candidate_ids(tokenizer, candidates)
     if context is None:
-        found = list(nearest_rows(_table(saved), tokenizer, words, among, top_k))
+        nearest = list(nearest_rows(_table(source), tokenizer, words, ids, top_k))
     else:
-        network, (text,) = loaded(saved, device)[0], checked_texts(context)
-        found = [nearest_in_context(network, tokenizer, x, text, among, top_k) for x in words]
-    return {"words": words, "nearest": found}
+        module, _ = loaded(source, device)
+        (text,) = check_texts(context)
+        nearest = [nearest_in_context(module, tokenizer, word, text, ids, top_k) for word in words]
+    return {"words": words, "nearest": nearest}

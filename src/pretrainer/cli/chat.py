@@ -1,4 +1,4 @@
-"""`chat` without a message: a turn for each line of standard input."""
+"""The interactive loop of `pretrainer chat`."""
 
 import sys
 from collections.abc import Callable
@@ -18,22 +18,27 @@ def _next_line() -> str:
 def converse(
     reply: Callable[[Messages], str], opening: Messages, show: Callable[[str], None]
 ) -> Messages:
-    messages, typing = list(opening), sys.stdin.isatty()
-    if typing:
+    """Reply to each line of standard input, and return the conversation when the input ends.
+
+    `opening` holds the initial messages, such as a system prompt. `show` prints each reply.
+    """
+    messages = list(opening)
+    interactive = sys.stdin.isatty()
+    if interactive:
         notice("Type a message. /reset starts again, and Ctrl-D leaves.")
     while True:
-        if typing:
+        if interactive:
             print("> ", end="", file=sys.stderr, flush=True)
         if not (line := _next_line()):
             return messages
-        if typing and line.strip() == "/reset":
+        if interactive and line.strip() == "/reset":
             messages = list(opening)
         elif line.strip():
-            asked = [*messages, {"role": "user", "content": line.strip()}]
+            prompt = [*messages, {"role": "user", "content": line.strip()}]
             try:
-                messages = [*asked, {"role": "assistant", "content": reply(asked)}]
+                messages = [*prompt, {"role": "assistant", "content": reply(prompt)}]
             except UserError as error:
-                if not typing:
+                if not interactive:
                     raise
                 notice(str(error))
                 continue

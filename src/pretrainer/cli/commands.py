@@ -1,50 +1,52 @@
-"""Each command: its call into the Python API, and its result as a person reads it."""
+"""Runs each command: calls the Python API, and formats the result for the terminal."""
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pretrainer
 from pretrainer.api.inference import open_chat
 from pretrainer.api.multimodal import save_images
 from pretrainer.cli.chat import converse
-from pretrainer.cli.render.doctor import show_checks
-from pretrainer.cli.render.inspect import objection, show_findings
-from pretrainer.cli.render.metrics import show_scores, show_values
-from pretrainer.cli.render.plan import show_forecast
-from pretrainer.cli.render.preview import show_examples
+from pretrainer.cli.render.doctor import format_checks
+from pretrainer.cli.render.inspect import fail_on_message, format_inspection
+from pretrainer.cli.render.metrics import format_scores, format_values
+from pretrainer.cli.render.plan import format_plan
+from pretrainer.cli.render.preview import format_examples
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import byte_size, counted, one_line, printable
 from pretrainer.core.errors import PretrainerError, UserError
 
-Outcome = tuple[dict[str, Any], str]
+Outcome = tuple[dict[str, Any], str]  # a command's result for --json, and as text
 
 
-class Failed(PretrainerError):
-    """A failure whose result is printed all the same."""
+class FailedWithResult(PretrainerError):
+    """A failure whose result is still printed, such as the findings of `doctor`."""
 
     def __init__(self, message: str, exit_status: int, outcome: Outcome) -> None:
         super().__init__(message)
         self.exit_status, self.outcome = exit_status, outcome
 
 
-def _config(args: Namespace) -> list[Any]:
-    """Return the recipe or file, or None, and then the overrides."""
-    words = args.words
-    named = words and ("=" not in words[0] or words[0].endswith("/config.yaml"))
-    return words if named else [None, *words]
+def _config_args(args: Namespace) -> list[Any]:
+    """Return the recipe or config file (None if there is none), followed by the overrides."""
+    if args.words and ("=" not in args.words[0] or args.words[0].endswith("/config.yaml")):
+        return args.words
+    return [None, *args.words]
 
 
-def _reading(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the keys that say how to read the data, and those of the objective."""
+def _split_overrides(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split the overrides into options for reading the data, and options of the objective."""
     from pretrainer.core.overrides import parse_override
 
-    reading, objective = {}, {"name": name} if (name := getattr(args, "objective", None)) else {}
+    reading = {}
+    objective = {"name": args.objective} if getattr(args, "objective", None) else {}
     for key, value in map(parse_override, args.words):
         section, _, name = key.partition(".")
-        named = key == "objective" and hasattr(args, "objective")
-        if named or (section == "objective" and args.command in ("eval", "predict")):
+        if key == "objective" and hasattr(args, "objective"):
+            objective |= value if isinstance(value, dict) else {"name": value}
+        elif section == "objective" and args.command in ("eval", "predict"):
             objective |= value if isinstance(value, dict) and not name else {name or "name": value}
         elif section == "data" and name not in ("", "train", "valid", "seq_len"):
             reading[name] = value
@@ -53,16 +55,21 @@ def _reading(args: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     return reading, objective
 
 
-def _task(args: Namespace) -> dict[str, Any]:
-    """Take the `task.KEY=VALUE` words out of the arguments."""
+def _pop_task(args: Namespace) -> dict[str, Any]:
+    """Remove the `task.KEY=VALUE` overrides from `args`, and return the task's settings."""
     from pretrainer.core.overrides import parse_override
 
-    own = [word for word in args.words if word.startswith("task.")]
-    args.words = [word for word in args.words if word not in own]
-    if own and not args.task:
-        raise UserError(f"{own[0]} goes with --task.")
-    keys = {key.removeprefix("task."): value for key, value in map(parse_override, own)}
+    overrides = [arg for arg in args.words if arg.startswith("task.")]
+    args.words = [arg for arg in args.words if arg not in overrides]
+    if overrides and not args.task:
+        raise UserError(f"{overrides[0]} goes with --task.")
+    keys = {key.removeprefix("task."): value for key, value in map(parse_override, overrides)}
     return {"name": args.task, **keys} if args.task else {}
+
+
+def _given(args: Namespace, keys: Iterable[str]) -> dict[str, Any]:
+    """Return the options among `keys` that the user has set."""
+    return {key: getattr(args, key) for key in keys if getattr(args, key, None) is not None}
 
 
 def _model_options(args: Namespace, *keys: str) -> dict[str, Any]:
@@ -72,25 +79,30 @@ def _model_options(args: Namespace, *keys: str) -> dict[str, Any]:
 def _decoding(args: Namespace) -> dict[str, Any]:
     from pretrainer.inference.config import Decoding
 
-    return {
-        x: value for x in Decoding.model_fields if (value := getattr(args, x, None)) is not None
-    }
+    return _given(args, Decoding.model_fields)
 
 
-def _trained(result: dict[str, Any]) -> Outcome:
+def _is_main_rank() -> bool:
     from pretrainer.parallel.launchers import find_rank_info
 
-    if (seat := find_rank_info()) and seat.rank:
+    rank_info = find_rank_info()
+    return rank_info is None or rank_info.rank == 0
+
+
+def _training_outcome(result: dict[str, Any]) -> Outcome:
+    if not _is_main_rank():
         return {}, ""
-    places = {
+    if not result["finished"]:
+        return result, ""
+    extras = {
         key: result[key] for key in ("test", "settings", "features", "model") if result.get(key)
     }
-    return result, show_scores((result["valid"] or {}) | places) * result["finished"]
+    return result, format_scores((result["valid"] or {}) | extras)
 
 
 def _train(args: Namespace) -> Outcome:
     keep_freed_memory()
-    return _trained(pretrainer.train(*_config(args)))
+    return _training_outcome(pretrainer.train(*_config_args(args)))
 
 
 def _finetune(args: Namespace) -> Outcome:
@@ -98,89 +110,86 @@ def _finetune(args: Namespace) -> Outcome:
 
     keep_freed_memory()
     grid = dict(map(parse_override, args.grid))
-    return _trained(pretrainer.finetune(args.task, *_config(args), grid=grid))
+    return _training_outcome(pretrainer.finetune(args.task, *_config_args(args), grid=grid))
 
 
 def _plan(args: Namespace) -> Outcome:
-    keys = ("devices", "gpu", "per_node", "memory", "teraflops")
-    result = pretrainer.plan(
-        *_config(args), **{x: v for x in keys if (v := getattr(args, x)) is not None}
-    )
-    return result, show_forecast(result)
+    cluster = _given(args, ("devices", "gpu", "per_node", "memory", "teraflops"))
+    result = pretrainer.plan(*_config_args(args), **cluster)
+    return result, format_plan(result)
 
 
 def _doctor(args: Namespace) -> Outcome:
-    from pretrainer.parallel.launchers import find_rank_info
-
-    result, seat = pretrainer.doctor(*_config(args)), find_rank_info()
-    if seat and seat.rank and result["ranks"] > 1:  # rank 0 has the same result, and prints it
+    result = pretrainer.doctor(*_config_args(args))
+    if not _is_main_rank() and result["ranks"] > 1:  # rank 0 has the same result, and prints it
         return {}, ""
-    outcome = result, show_checks(result)
+    outcome = result, format_checks(result)
     if failed := [check["name"] for check in result["checks"] if not check["ok"]]:
         message = f"{counted(len(failed), 'check')} failed: {', '.join(failed)}."
-        raise Failed(message, PretrainerError.exit_status, outcome)
+        raise FailedWithResult(message, PretrainerError.exit_status, outcome)
     return outcome
 
 
 def _prepare(args: Namespace) -> Outcome:
-    result = pretrainer.prepare(*_config(args))
-    return result, show_values({key: result[key] for key in ("records", "tokens", "skipped")})
+    result = pretrainer.prepare(*_config_args(args))
+    return result, format_values({key: result[key] for key in ("records", "tokens", "skipped")})
 
 
 def _preview(args: Namespace) -> Outcome:
-    result = pretrainer.preview(*_config(args), count=args.count)
-    for number, example in enumerate(result["examples"] if args.out else (), 1):
-        if not (urls := example.get("pictures")):
-            raise UserError("--out: these examples have no pictures. Remove it.")
-        from pretrainer.media.images import from_url
+    result = pretrainer.preview(*_config_args(args), count=args.count)
+    if args.out:
+        for number, example in enumerate(result["examples"], 1):
+            if not example.get("pictures"):
+                raise UserError("--out: these examples have no images. Remove it.")
+            from pretrainer.media.images import from_url
 
-        example["files"] = save_images(
-            list(map(from_url, urls.values())), args.out, f"example-{number}"
-        )
-    return result, show_examples(result["examples"])
+            images = [from_url(url) for url in example["pictures"].values()]
+            example["files"] = save_images(images, args.out, f"example-{number}")
+    return result, format_examples(result["examples"])
 
 
 def _eval(args: Namespace) -> Outcome:
     keep_freed_memory()
-    task, (reading, objective) = _task(args), _reading(args)
+    task = _pop_task(args)
+    reading, objective = _split_overrides(args)
     options = _model_options(args, "seq_len", "reference", "out") | reading
     result = pretrainer.evaluate(args.model, args.data, objective=objective, task=task, **options)
-    return result, show_scores(result)
+    return result, format_scores(result)
 
 
 def _cases(args: Namespace) -> Outcome:
-    task = _task(args)
+    task = _pop_task(args)
     if args.words:
         raise UserError(f"{args.words[0]}: this command takes only task.KEY=VALUE.")
     result = pretrainer.write_cases(task, args.out)
-    return result, show_values(result)
+    return result, format_values(result)
 
 
 def _for_terminal(text: str) -> str:
+    """Escape control characters in a model's output, unless it goes to a file or a pipe."""
     return printable(text) if sys.stdout.isatty() else text
 
 
 def _generate(args: Namespace) -> Outcome:
     options = _model_options(args, "images", "out") | _decoding(args)
     result = pretrainer.generate(args.model, args.prompts, **options)
-    pairs = zip(args.prompts or [""] * len(result["texts"]), result["texts"], strict=True)
-    texts = (prompt * result["continues"] + written for prompt, written in pairs)
-    return result, _for_terminal(("\n\n" if result["continues"] else "\n").join(texts))
+    if not result["continues"]:
+        return result, _for_terminal("\n".join(result["texts"]))
+    pairs = zip(args.prompts, result["texts"], strict=True)
+    return result, _for_terminal("\n\n".join(prompt + text for prompt, text in pairs))
 
 
 def _chat(args: Namespace) -> Outcome:
     options = _model_options(args, "template") | _decoding(args)
     opening = [{"role": "system", "content": args.system}] if args.system else []
     if args.message is not None:
-        asked = [*opening, {"role": "user", "content": args.message}]
-        result = pretrainer.chat(args.model, asked, **options)
+        messages = [*opening, {"role": "user", "content": args.message}]
+        result = pretrainer.chat(args.model, messages, **options)
         return result, _for_terminal(result["text"])
     reply = open_chat(args.model, **options)
     messages = converse(reply, opening, lambda text: print(_for_terminal(text), flush=True))
-    return {
-        "text": messages[-1]["content"] if messages != opening else "",
-        "messages": messages,
-    }, ""
+    last_reply = messages[-1]["content"] if messages != opening else ""
+    return {"text": last_reply, "messages": messages}, ""
 
 
 def _fill_mask(args: Namespace) -> Outcome:
@@ -188,7 +197,9 @@ def _fill_mask(args: Namespace) -> Outcome:
     lines = []
     for text, masks in zip(result["texts"], result["masks"], strict=True):
         lines.append(text)
-        lines += ["  " + ", ".join(f"{x['token']!r} {x['score']:.1%}" for x in xs) for xs in masks]
+        for guesses in masks:
+            scored = (f"{guess['token']!r} {guess['score']:.1%}" for guess in guesses)
+            lines.append("  " + ", ".join(scored))
     return result, _for_terminal("\n".join(lines))
 
 
@@ -201,18 +212,18 @@ def _embed(args: Namespace) -> Outcome:
     texts = every_line(args.lines, "--lines") if args.lines else args.texts
     result = pretrainer.embed(args.model, texts, **options)
     rows = (" ".join(f"{number:.6g}" for number in row) for row in result.get("embeddings", ()))
-    about = {key: value for key, value in result.items() if key != "sources"}
-    return result, show_values(about) if args.out else "\n".join(rows)
+    summary = {key: value for key, value in result.items() if key != "sources"}
+    return result, format_values(summary) if args.out else "\n".join(rows)
 
 
 def _predict(args: Namespace) -> Outcome:
     keep_freed_memory()
     keys = ("out", "logits", "prob", "seq_len", "labels", "template", "top_k", "beams")
-    reading, objective = _reading(args)
+    reading, objective = _split_overrides(args)
     options = _model_options(args, *keys) | reading
     result = pretrainer.predict(args.model, args.data, objective=objective, **options)
     if args.out:
-        return result, show_values({"path": result["path"], "count": len(result["predictions"])})
+        return result, format_values({"path": result["path"], "count": len(result["predictions"])})
     return result, _for_terminal(result["text"].removesuffix("\n"))
 
 
@@ -224,29 +235,28 @@ def _export(args: Namespace) -> Outcome:
     if args.rope_scaling:
         options["rope_scaling"] = parse_override(f"--rope-scaling={args.rope_scaling}")[1]
     result = pretrainer.export(args.run, args.out, **options)
-    return result, show_values({"path": result["path"]})
+    return result, format_values({"path": result["path"]})
 
 
 def _push(args: Namespace) -> Outcome:
-    if len(args.names) != (1 if args.replace_pickles else 2) or (
-        args.replace_pickles and (args.public or args.trust_remote_code)
-    ):
-        raise UserError("Write `push MODEL REPO [--public]`, or `push --replace-pickles REPO`.")
-    if args.replace_pickles:
+    has_upload_options = args.public or args.trust_remote_code
+    if args.replace_pickles and len(args.names) == 1 and not has_upload_options:
         result = pretrainer.replace_pickles(args.names[0])
-    else:
+    elif not args.replace_pickles and len(args.names) == 2:
         options = {"private": not args.public, "trust_remote_code": args.trust_remote_code}
         result = pretrainer.push(*args.names, **options)
-    return result, show_values({key: result[key] for key in result.keys() & {"url", "private"}})
+    else:
+        raise UserError("Write `push MODEL REPO [--public]`, or `push --replace-pickles REPO`.")
+    return result, format_values({key: result[key] for key in result.keys() & {"url", "private"}})
 
 
 def _inspect(args: Namespace) -> Outcome:
     result = pretrainer.inspect(args.path, verify=args.verify, exclude=args.exclude)
-    outcome = result, show_findings(result, args.tensors)
+    outcome = result, format_inspection(result, args.tensors)
     if result["error"]:
-        raise Failed(one_line(result["error"]), UserError.exit_status, outcome)
-    if args.fail_on and (message := objection(result, args.fail_on)):
-        raise Failed(one_line(message), PretrainerError.exit_status, outcome)
+        raise FailedWithResult(one_line(result["error"]), UserError.exit_status, outcome)
+    if args.fail_on and (message := fail_on_message(result, args.fail_on)):
+        raise FailedWithResult(one_line(message), PretrainerError.exit_status, outcome)
     return outcome
 
 
@@ -257,33 +267,33 @@ def _convert(args: Namespace) -> Outcome:
 
 
 def _tokenizer(args: Namespace) -> Outcome:
-    reading, objective = _reading(args)
+    reading, objective = _split_overrides(args)
     if args.action == "extend":
         options = {"add": args.add, "trust_remote_code": args.trust_remote_code, **reading}
         result = pretrainer.extend_tokenizer(args.model, args.data, args.out, **options)
-        return result, show_values(result)
+        return result, format_values(result)
     options = {"kind": args.kind, "vocab_size": args.vocab_size, **reading}
     result = pretrainer.train_tokenizer(
         args.data, args.out, objective=objective.get("name", "lm"), **options
     )
-    return result, show_values(result)
+    return result, format_values(result)
 
 
 def _average(args: Namespace) -> Outcome:
     result = pretrainer.average(args.models, args.out, trust_remote_code=args.trust_remote_code)
-    return result, show_values(result)
+    return result, format_values(result)
 
 
 def _nearest(args: Namespace) -> Outcome:
     from pretrainer.core.files import user_path
     from pretrainer.tokenization.vocab_files import read_vocabulary
 
-    listed = list(read_vocabulary(user_path(args.candidates))) if args.candidates else None
+    candidates = list(read_vocabulary(user_path(args.candidates))) if args.candidates else None
     options = _model_options(args, "context", "top_k")
-    result = pretrainer.nearest_words(args.model, args.texts, candidates=listed, **options)
+    result = pretrainer.nearest_words(args.model, args.texts, candidates=candidates, **options)
     lines = []
-    for word, found in zip(result["words"], result["nearest"], strict=True):
-        lines += [word, *(f"  {x['token']}\t{x['score']:.4f}" for x in found)]
+    for word, neighbours in zip(result["words"], result["nearest"], strict=True):
+        lines += [word, *(f"  {entry['token']}\t{entry['score']:.4f}" for entry in neighbours)]
     return result, _for_terminal("\n".join(lines))
 
 
@@ -292,7 +302,7 @@ def _vocab(args: Namespace) -> Outcome:
     if args.action == "nearest":
         return _nearest(args)
     if args.action == "build":
-        options = {"kind": args.kind, "min_count": args.min_count, **_reading(args)[0]}
+        options = {"kind": args.kind, "min_count": args.min_count, **_split_overrides(args)[0]}
         result = pretrainer.build_vocabulary(args.data, args.out, **options)
     elif args.action == "compare":
         result = pretrainer.compare_vocabularies(*args.names)
@@ -302,7 +312,7 @@ def _vocab(args: Namespace) -> Outcome:
         )
     else:
         result = pretrainer.write_vectors(args.model, args.out, **trust)
-    return result, show_values(result)
+    return result, format_values(result)
 
 
 def _tencentpretrain(args: Namespace) -> Outcome:
@@ -313,9 +323,9 @@ def _tencentpretrain(args: Namespace) -> Outcome:
     if "text" in result:
         return result, _for_terminal(result["text"])
     if "finished" in result:
-        return _trained(result)
-    shown = {key: x for key, x in result.items() if isinstance(x, str | int | float)}
-    return result, show_values(shown)
+        return _training_outcome(result)
+    scalars = {key: value for key, value in result.items() if isinstance(value, str | int | float)}
+    return result, format_values(scalars)
 
 
 COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {

@@ -1,4 +1,4 @@
-"""The entry point: one result on standard output, or one message and an exit status."""
+"""The entry point. It prints a result on stdout, or an error on stderr with an exit status."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 
 from pretrainer.cli.parser import parse
-from pretrainer.core.console import notice
+from pretrainer.core.console import log_only_to, notice
 from pretrainer.core.errors import PretrainerError
 from pretrainer.core.secrets import without_secrets
 
@@ -20,47 +20,53 @@ def _print(text: str) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(text, flush=True)
-    except BrokenPipeError:  # the reader, such as `head`, has what it wanted
+    except BrokenPipeError:  # the reader, such as `head`, has stopped reading
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _run(words: list[str]) -> str:
-    args = parse(words or ["--help"])
+def _run(arguments: list[str]) -> str:
+    """Run a command, and return the text to print on stdout."""
+    args = parse(arguments or ["--help"])
     from pretrainer.cli.commands import COMMANDS
 
     if not args.json:
         return COMMANDS[args.command](args)[1]
-    with redirect_stdout(sys.stderr):  # whatever a library prints
+    with redirect_stdout(sys.stderr):  # keep libraries' output out of the JSON
         result = COMMANDS[args.command](args)[0]
-    return json.dumps(result) if result else ""  # of several ranks, one has it
+    return json.dumps(result) if result else ""  # only rank 0 has a result
 
 
 def _reserve_stdout() -> None:
-    """Send to stderr what native code and child processes print, as gloo does in torch 2.10."""
+    """Reserve stdout for the JSON result, by pointing file descriptor 1 at stderr.
+
+    Native code and child processes write to that descriptor directly, as gloo does in torch 2.10.
+    """
     with suppress(OSError, AttributeError):  # there may be no stdout
         if sys.stdout.fileno() == 1:
-            own = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+            stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
             os.dup2(2, 1)
-            sys.stdout = sys.__stdout__ = own  # type: ignore[misc]
+            sys.stdout = sys.__stdout__ = stdout  # type: ignore[misc]
 
 
+@log_only_to()
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if argv is None and "--json" in words:
+    """Run the command line `argv`, by default this process's own, and return the exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and "--json" in arguments:
         _reserve_stdout()
     result: dict[str, object] = {}
     text = ""
     try:
-        if text := _run(words):
+        if text := _run(arguments):
             _print(text)
         return 0
     except PretrainerError as error:
         message, status = str(error), error.exit_status
         result, text = getattr(error, "outcome", (result, text))
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
+        prefix = f"{error.filename}: " if error.filename else ""
         message = (
-            f"{place}{error.strerror or error}. Whatever was saved before is intact; "
+            f"{prefix}{error.strerror or error}. Whatever was saved before is intact; "
             "once this is mended, run the same command again."
         )
         status = 1
@@ -68,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, status = "Interrupted. Whatever was saved before is intact.", INTERRUPTED
     message = without_secrets(message)
     with suppress(OSError):
-        if "--json" in words:
+        if "--json" in arguments:
             _print(json.dumps(result | {"error": message}))
         elif result:
             _print(text)

@@ -1,348 +1,417 @@
-"""The command line's grammar. It uses argparse, which starts far faster than its alternatives."""
+"""Defines the commands, their arguments and their help texts.
+
+It uses argparse, which starts far faster than its alternatives.
+"""
 
 import argparse
+from functools import partial
 from typing import Any
 
 from pretrainer import __version__
 from pretrainer.core.argparser import Parser
 
 MODEL_HELP = "a run folder, a checkpoint, a model folder or a Hub name"
-KEYS = """\
-main keys (docs/reference/config.md has them all):
-  data.train=PATH       a file, folder, glob, URL, hf://OWNER/NAME, or [a, b]
-  out=FOLDER            the run's folder
-  objective=NAME        lm (default), mlm, bert, albert, bilm, t5, bart, gsg, mt, prefixlm,
-                        cls, cls_mlm, sft, dpo, tokenized, vit, beit, clip, vilt, dalle, s2t
-  train.minutes=N       the budget; or train.steps, train.tokens, train.epochs
-  model.size=NAME       tiny, mini, small, 124m, 350m, 1b, 3b, 7b (default: fits the budget)
-  model.family=NAME     llama, gpt2, bert, t5, bart, ... (default: fits the objective)
-  model.path=MODEL      continue from this model
+OUT_FOLDER_HELP = "the output folder, which must be new or empty"
+OUT_FILE_HELP = "the output file, which must not exist yet"
+SEQ_LEN_HELP = "the sequence length in tokens (default: the one used in training)"
+TRAIN_EPILOG = """\
+Settings come from an optional built-in recipe, such as `demo`, or a YAML file.
+key=value arguments override them.
+
+main keys (docs/reference/config.md lists them all):
+  data.train=PATH       the training data: a file, folder, glob, URL,
+                        hf://OWNER/NAME, or a list such as [a, b]
+  out=FOLDER            the folder for checkpoints, logs and the final model
+  objective=NAME        the training objective: lm (default), mlm, bert, albert,
+                        bilm, t5, bart, gsg, mt, prefixlm, cls, cls_mlm, sft,
+                        dpo, tokenized, vit, beit, clip, vilt, dalle or s2t
+  train.minutes=N       how long to train; or set train.steps, train.tokens or
+                        train.epochs
+  model.size=NAME       tiny, mini, small, 124m, 350m, 1b, 3b or 7b
+                        (default: chosen to fit the training budget)
+  model.family=NAME     the architecture: llama, gpt2, bert, t5, bart, ...
+                        (default: chosen to fit the objective)
+  model.path=MODEL      continue training this model
   tokenizer.path=NAME   use this tokenizer instead of training one
-  data.valid=PATH       held-out text (default: a slice of data.train)
-  parallel.processes=N  train on N GPUs, or in N processes, of this machine
+  data.valid=PATH       the validation data (default: a slice of data.train)
+  parallel.processes=N  train on N GPUs, or in N CPU processes, on this machine
 
 example:
-  pretrainer train data.train=books.txt out=runs/books train.minutes=2
 """
-DOCTOR = """\
-It checks devices, precision, attention kernels, compilation, the network interface, collectives
-and their bandwidth, the limit on open files, the cache and `out` (docs/guides/doctor.md).
+EXAMPLES = {
+    "train": "data.train=books.txt out=runs/books train.minutes=2",
+    "plan": "gpt2-124m --gpu h100 --devices 8",
+    "prepare": "data.train=books.txt",
+    "preview": "data.train=books.txt objective=mlm",
+}
+DOCTOR_EPILOG = """\
+It checks devices, precision, attention kernels, compilation, the network
+interface, collectives and their bandwidth, the limit on open files, the cache
+and `out` (see docs/guides/doctor.md). It exits with 1 if a check fails.
 
-keys that it uses, of a run's config:
-  parallel.processes=N  check N GPUs, or N processes, of this machine
+It takes the same config as `train`. Its main keys:
+  parallel.processes=N  check N GPUs, or N CPU processes, on this machine
   out=FOLDER            also check this folder or bucket
-  train.device=NAME     cpu, cuda or mps (default: the first GPU that is present)
-  train.precision=NAME  fp32, bf16 or fp16 (default: as a run would choose)
-  train.compile=false   leave out compilation, which takes longest
+  train.device=NAME     cpu, cuda or mps (default: a GPU if there is one)
+  train.precision=NAME  fp32, bf16 or fp16 (default: what `train` would choose)
+  train.compile=false   skip the compilation check, which takes longest
 
-on several machines, start it as you would start `train`:
+On several machines, start it as you would start `train`:
   srun pretrainer doctor out=/shared/run
 """
-TASKS = """\
-tasks (docs/guides/tasks.md has their files and options):
-  classifier, multi_label, multi_task, siamese, prompt, regression, ranking, simcse, ner,
-  extractive_qa, multiple_choice, cloze, text2text, image_classifier, speech2text
+FINETUNE_EPILOG = """\
+tasks (docs/guides/tasks.md describes their file formats and options):
+  classifier, multi_label, multi_task, siamese, prompt, regression, ranking,
+  simcse, ner, extractive_qa, multiple_choice, cloze, text2text,
+  image_classifier, speech2text
 
-main keys, beside those of `train`:
-  model.path=MODEL      the model to start from
-  data.folds=N          cross-validate, and write out-of-fold features
-  train.adversarial=X   fgm or pgd
+main keys, in addition to those of `pretrainer train --help`:
+  model.path=MODEL      the pretrained model to start from
+  data.folds=N          cross-validate on N folds; writes out-of-fold features
+  train.adversarial=X   train adversarially, with fgm or pgd
 
 example:
   pretrainer finetune classifier model.path=runs/encoder data.train=train.tsv \\
       data.valid=dev.tsv out=runs/reviews
 """
+MAIN_EPILOG = """\
+`pretrainer COMMAND --help` describes a command's arguments.
+
+first run:
+  pretrainer train demo
+  pretrainer generate runs/demo 'A function'
+"""
 
 
-def _command(group: Any, name: str, purpose: str, **options: Any) -> Parser:
-    parser = group.add_parser(
-        name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", **options
-    )
-    parser.add_argument(
-        "--json", action="store_true", help="print one JSON object on standard output"
-    )
-    parser.set_defaults(leaf=parser)
+def _add_command(group: Any, name: str, summary: str, epilog: str | None = None) -> Parser:
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser = group.add_parser(name, help=summary, description=description, epilog=epilog)
+    _switch(parser, "--json", "print the result as one JSON object")
+    parser.set_defaults(command_parser=parser)
     return parser
 
 
-def _configured(group: Any, name: str, purpose: str, keys: str = KEYS) -> Parser:
-    parser = _command(group, name, purpose, epilog=keys)
+def _add_config_command(group: Any, name: str, summary: str, epilog: str = "") -> Parser:
+    """Add a command that takes a recipe or a YAML file, and `key=value` overrides."""
+    epilog = epilog or f"{TRAIN_EPILOG}  pretrainer {name} {EXAMPLES[name]}"
+    parser = _add_command(group, name, summary, epilog)
     parser.usage = "%(prog)s [RECIPE or FILE.yaml] [key=value ...] [options]"
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     return parser
 
 
-def _reads_data(parser: Parser, required: bool = True, what: str = "the text") -> None:
-    purpose = f"{what}; may be repeated"
-    parser.add_argument("--data", action="append", required=required, metavar="FILE", help=purpose)
-    parser.add_argument(
-        "words", nargs="*", metavar="data.KEY=VALUE", help="how to read it: data.encoding=big5, ..."
-    )
+def _add_group(commands: Any, name: str, summary: str) -> Any:
+    """Add a command with subcommands, such as `vocab`, and return the group to add them to."""
+    parser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+    return parser.add_subparsers(dest="action", metavar="ACTION", required=True)
 
 
-def _may_trust(parser: Parser) -> None:
-    purpose = "run the Python code that comes with the model"
-    parser.add_argument("--trust-remote-code", action="store_true", help=purpose)
+def _argument(parser: Parser, name: str, metavar: str | None, text: str, **options: Any) -> None:
+    """Add an argument, and mention its default value, if it has one, in the help text."""
+    if options.get("default") and "(default" not in text:
+        text += " (default: %(default)s)"
+    parser.add_argument(name, metavar=metavar, help=text, **options)
 
 
-def _uses_model(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    _may_trust(parser)
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+def _switch(parser: Parser, name: str, text: str) -> None:
+    parser.add_argument(name, action="store_true", help=text)
 
 
-def _takes_images(parser: Parser, verb: str) -> None:
-    purpose = f"{verb} these: a file, a folder or a table; may be repeated"
-    parser.add_argument("--images", action="append", metavar="PATH", help=purpose)
+def _add_data(parser: Parser, text: str, required: bool = True) -> None:
+    text = f"{text}: a file, folder, glob or URL; may be repeated"
+    _argument(parser, "--data", "FILE", text, action="append", required=required)
+    text = "options for reading the data, such as data.encoding=big5"
+    _argument(parser, "words", "data.KEY=VALUE", text, nargs="*")
 
 
-def _add_predict(commands: Any) -> None:
-    parser = _command(commands, "predict", "answer a task, classify images, or transcribe audio")
-    _uses_model(parser)
-    _reads_data(parser, what="a file, a folder or a table")
-    parser.add_argument("--out", metavar="FILE", help="write here; FILE.npy gets the probabilities")
-    parser.add_argument("--logits", action="store_true", help="add each class's logit")
-    parser.add_argument("--prob", action="store_true", help="add each class's probability")
-    purpose = "default: the model's own; objective.KEY=VALUE sets its options"
-    parser.add_argument("--objective", metavar="TASK", help=purpose)
-    parser.add_argument("--seq-len", type=int, metavar="N", help="default: as in training")
-    purpose = "for CLIP and ViLT, the texts to choose among"
-    parser.add_argument("--labels", nargs="+", default=(), metavar="LABEL", help=purpose)
-    parser.add_argument("--template", default="{}", metavar="TEXT", help="as in 'a photo of a {}'")
-    parser.add_argument("--top-k", type=int, default=5, metavar="N", help="classes in --json")
-    parser.add_argument(
-        "--beams", type=int, default=1, metavar="N", help="for a text that is written"
-    )
+def _add_trust(parser: Parser) -> None:
+    _switch(parser, "--trust-remote-code", "allow running Python code that comes with the model")
 
 
-def _add_finetune(commands: Any) -> None:
-    parser = _command(commands, "finetune", "train a model for a task", epilog=TASKS)
+def _add_model(parser: Parser, device: bool = True) -> None:
+    _argument(parser, "model", "MODEL", MODEL_HELP)
+    _add_trust(parser)
+    if device:
+        text = "where to run the model (default: a GPU if there is one)"
+        choices = ["auto", "cpu", "cuda", "mps"]
+        _argument(parser, "--device", None, text, choices=choices, default="auto")
+
+
+def _add_images(parser: Parser, verb: str) -> None:
+    text = f"the images to {verb}: a file, a folder or a table; may be repeated"
+    _argument(parser, "--images", "PATH", text, action="append")
+
+
+def _add_objective(parser: Parser, metavar: str, text: str) -> None:
+    text += " (default: the model's own); set its options with objective.KEY=VALUE"
+    _argument(parser, "--objective", metavar, text)
+
+
+def _add_decoding(parser: Parser, max_new_tokens: int) -> None:
+    add = partial(_argument, parser)
+    add("--max-new-tokens", "N", f"stop after N tokens (default: {max_new_tokens})", type=int)
+    add("--temperature", "T", "sample at this temperature (default: greedy decoding)", type=float)
+    add("--top-k", "N", "sample from the N likeliest tokens", type=int)
+    add("--top-p", "P", "sample from the likeliest tokens whose probabilities sum to P", type=float)
+    add("--beams", "N", "use beam search with N beams, instead of sampling", type=int)
+    add("--seed", "N", "the random seed, which makes sampling repeatable", type=int)
+
+
+def _add_training_commands(commands: Any) -> None:
+    _add_config_command(commands, "train", "train a model; repeat the same command to resume")
+
+    parser = _add_command(commands, "finetune", "fine-tune a model for a task", FINETUNE_EPILOG)
     parser.usage = "%(prog)s TASK [FILE.yaml] [key=value ...] [options]"
     parser.add_argument("task", metavar="TASK", help=argparse.SUPPRESS)
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-    purpose = "try each value and keep the best run; may be repeated"
-    parser.add_argument("--grid", action="append", default=[], metavar="KEY=[A,B]", help=purpose)
+    text = "train once with each value and keep the best run; may be repeated"
+    _argument(parser, "--grid", "KEY=[A,B]", text, action="append", default=[])
+
+    summary = "estimate a run's memory and time; suggest its parallelism"
+    add = partial(_argument, _add_config_command(commands, "plan", summary))
+    add("--devices", "N", "the total number of devices (default: parallel.processes)", type=int)
+    add("--gpu", "NAME", "the GPU model, such as h100 or a100 (default: this machine's device)")
+    add("--per-node", "N", "the number of GPUs in each machine (default: 8)", type=int)
+    add("--memory", "GB", "the memory of each device (default: the GPU model's)", type=float)
+    add("--teraflops", "N", "each device's peak TFLOP/s (default: the GPU model's)", type=float)
+
+    summary = "check that this machine or cluster can train"
+    _add_config_command(commands, "doctor", summary, DOCTOR_EPILOG)
+    _add_config_command(commands, "prepare", "tokenize the data into the cache, without training")
+
+    summary = "show training examples as the model receives them"
+    add = partial(_argument, _add_config_command(commands, "preview", summary))
+    add("--count", "N", "the number of examples to show", type=int, default=3)
+    add("--out", "FOLDER", "save the examples' images in this folder")
 
 
-def _add_plan(commands: Any) -> None:
-    parser = _configured(commands, "plan", "forecast a run's memory and time, and suggest a layout")
-    for flag, kind, name, purpose in (
-        ("devices", int, "N", "in all (default: parallel.processes)"),
-        ("gpu", str, "NAME", "h100, a100, ... (default: this machine's device)"),
-        ("per-node", int, "N", "GPUs in each machine (default: 8)"),
-        ("memory", float, "GB", "of each device"),
-        ("teraflops", float, "N", "each device's peak"),
-    ):
-        parser.add_argument(f"--{flag}", type=kind, metavar=name, help=purpose)
-
-
-def _decodes(parser: Parser, longest: int) -> None:
-    for flag, kind, purpose in (
-        ("max-new-tokens", int, f"stop after this many tokens (default: {longest})"),
-        ("temperature", float, "sample; lower is safer"),
-        ("top-k", int, "sample from the N likeliest tokens"),
-        ("top-p", float, "sample from the likeliest tokens that add up to this probability"),
-        ("beams", int, "search with this many beams"),
-        ("seed", int, "make sampling repeatable"),
-    ):
-        parser.add_argument(f"--{flag}", type=kind, metavar="N", help=purpose)
-
-
-def _add_writing_commands(commands: Any) -> None:
-    parser = _command(commands, "generate", "continue, translate, answer, draw or caption")
-    _uses_model(parser)
-    parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="several run as a batch")
-    _takes_images(parser, "caption")
-    parser.add_argument("--out", metavar="FOLDER", help="for images that are drawn (default: .)")
-    _decodes(parser, 100)
-    parser.add_argument("--batch-size", type=int, metavar="N", help="prompts at once (default: 16)")
-
-    chat = _command(commands, "chat", "talk with a model through its chat template")
-    _uses_model(chat)
-    chat.add_argument("message", nargs="?", metavar="MESSAGE", help="default: each line of input")
-    chat.add_argument("--system", metavar="TEXT", help="the system's turn")
-    purpose = "vicuna, llama2, llama3, chatml or a Jinja file (default: the model's own)"
-    chat.add_argument("--template", default="auto", metavar="NAME", help=purpose)
-    _decodes(chat, 512)
-
-
-def _add_scoring_commands(commands: Any) -> None:
-    score = _command(commands, "eval", "score a model on held-out data, or on a task")
-    _uses_model(score)
-    _reads_data(score, required=False)
-    for flag, name, purpose in (
-        ("objective", "NAME", "default: the model's own; objective.KEY=VALUE sets its options"),
-        ("reference", "MODEL", "what dpo compares with (default: what its run began from)"),
-        ("task", "NAME", "lines, topics, choice, qa or lm-eval; task.KEY=VALUE sets its options"),
-        ("out", "FOLDER", "write a task's replies and heat map here"),
-    ):
-        score.add_argument(f"--{flag}", metavar=name, help=purpose)
-    score.add_argument("--seq-len", type=int, metavar="N", help="default: as in training")
-
-    cases = _command(commands, "cases", "generate retrieval cases, to score or to train on")
-    cases.add_argument("task", choices=["lines", "topics"], metavar="TASK", help="lines or topics")
-    cases.add_argument("out", metavar="OUT.jsonl", help="a new file")
-    cases.add_argument("words", nargs="*", metavar="task.KEY=VALUE", help="sizes, cases, seed, ...")
-
-
-def _add_publishing_commands(commands: Any) -> None:
-    export = _command(commands, "export", "write a checkpoint as a model folder")
-    export.add_argument("run", metavar="RUN", help=MODEL_HELP + ", or a .ckpt of gpt-pretrain")
-    export.add_argument("out", metavar="OUT", help="a new or empty folder")
-    export.add_argument("--dtype", choices=["auto", "fp32", "bf16", "fp16"], default="auto")
-    export.add_argument(
-        "--adapter", action="store_true", help="write only LoRA's weights, for peft"
+def _add_evaluation_commands(commands: Any) -> None:
+    parser = _add_command(commands, "eval", "evaluate a model on validation data or a benchmark")
+    add = partial(_argument, parser)
+    _add_model(parser)
+    _add_data(parser, "the data to evaluate on", required=False)
+    _add_objective(parser, "NAME", "the objective whose loss is computed")
+    add(
+        "--reference",
+        "MODEL",
+        "DPO's reference model (default: the model that training began from)",
     )
-    purpose = "record what it was trained with, as in '{type: linear, factor: 8}'"
-    export.add_argument("--rope-scaling", metavar="KEYS", help=purpose)
-    export.add_argument("--tokenizer", metavar="NAME", help="for a model that has none")
-    export.add_argument("--shard-size", metavar="SIZE", help="of each file (default: 5GB)")
-    _may_trust(export)
+    text = "run the benchmark lines, topics, choice, qa or lm-eval; task.KEY=VALUE sets its options"
+    add("--task", "NAME", text)
+    add("--out", "FOLDER", "with --task, write the model's replies and a heat map to this folder")
+    add("--seq-len", "N", SEQ_LEN_HELP, type=int)
 
-    average = _command(commands, "average", "write the mean of several models or checkpoints")
-    average.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
-    average.add_argument("--out", required=True, metavar="OUT", help="a new or empty folder")
-    _may_trust(average)
+    summary = "generate long-context retrieval cases to test or train on"
+    add = partial(_argument, _add_command(commands, "cases", summary))
+    add("task", "TASK", "the retrieval task: lines or topics", choices=["lines", "topics"])
+    add("out", "OUT.jsonl", OUT_FILE_HELP)
+    text = "the task's options, such as task.sizes=200,400 task.cases=50 task.seed=1"
+    add("words", "task.KEY=VALUE", text, nargs="*")
 
-    push = _command(commands, "push", "upload a model and its card to the Hub, privately")
-    push.usage = "%(prog)s MODEL REPO [--public]\n       %(prog)s --replace-pickles REPO"
-    push.add_argument("names", nargs="+", help=argparse.SUPPRESS)
-    push.add_argument("--public", action="store_true", help="let anyone see it")
-    purpose = "open a pull request that replaces the pickles of REPO with converted copies"
-    push.add_argument("--replace-pickles", action="store_true", help=purpose)
-    _may_trust(push)
+
+def _add_generation_commands(commands: Any) -> None:
+    summary = "generate text from prompts, or generate or caption images"
+    parser = _add_command(commands, "generate", summary)
+    add = partial(_argument, parser)
+    _add_model(parser)
+    text = "the texts to continue or answer; put -- before one that starts with a dash"
+    add("prompts", "PROMPT", text, nargs="*")
+    _add_images(parser, "caption")
+    add("--out", "FOLDER", "the folder for generated images (default: the current folder)")
+    _add_decoding(parser, max_new_tokens=100)
+    add("--batch-size", "N", "the number of prompts in each batch (default: 16)", type=int)
+
+    parser = _add_command(commands, "chat", "chat with a model, using its chat template")
+    add = partial(_argument, parser)
+    _add_model(parser)
+    text = "the message to reply to (default: reply to each line of standard input)"
+    add("message", "MESSAGE", text, nargs="?")
+    add("--system", "TEXT", "the system prompt")
+    text = "the chat template: vicuna, llama2, llama3, chatml or a Jinja file"
+    add("--template", "NAME", f"{text} (default: the model's own)", default="auto")
+    _add_decoding(parser, max_new_tokens=512)
+
+
+def _add_predict_command(commands: Any) -> None:
+    summary = "run a fine-tuned model on texts, images or audio"
+    parser = _add_command(commands, "predict", summary)
+    add = partial(_argument, parser)
+    _add_model(parser)
+    _add_data(parser, "the inputs")
+    add("--out", "FILE", "write the predictions to this new file; a .npy file gets probabilities")
+    _switch(parser, "--logits", "also output each class's logit")
+    _switch(parser, "--prob", "also output each class's probability")
+    _add_objective(parser, "TASK", "the task to predict")
+    add("--seq-len", "N", SEQ_LEN_HELP, type=int)
+    add("--labels", "LABEL", "for CLIP and ViLT, the labels to choose among", nargs="+", default=())
+    text = "a sentence to put each label in, such as 'a photo of a {}' (default: the label alone)"
+    add("--template", "TEXT", text, default="{}")
+    add("--top-k", "N", "the number of classes that --json lists per image", type=int, default=5)
+    add("--beams", "N", "the number of beams, for a model that outputs text", type=int, default=1)
 
 
 def _add_encoder_commands(commands: Any) -> None:
-    fill = _command(commands, "fill-mask", "guess the masked tokens of a text")
-    _uses_model(fill)
-    fill.add_argument("texts", nargs="+", metavar="TEXT", help="with [MASK] for each hidden token")
-    fill.add_argument("--top-k", type=int, default=5, metavar="N", help="guesses (default: 5)")
+    parser = _add_command(commands, "fill-mask", "predict the masked tokens of a text")
+    add = partial(_argument, parser)
+    _add_model(parser)
+    add("texts", "TEXT", "a text with [MASK] in place of each token to predict", nargs="+")
+    add("--top-k", "N", "the number of candidates for each mask", type=int, default=5)
 
-    embed = _command(commands, "embed", "turn each text or image into a vector")
-    _uses_model(embed)
-    embed.add_argument("texts", nargs="*", metavar="TEXT")
-    embed.add_argument("--lines", metavar="FILE", help="take a text from each line of this file")
-    _takes_images(embed, "embed")
-    embed.add_argument("--out", metavar="FILE.npy", help="write the vectors here")
-    embed.add_argument(
-        "--pooling", choices=["auto", "mean", "first", "last", "max"], default="auto"
-    )
-    embed.add_argument("--normalize", action="store_true", help="give each vector the length 1")
-    embed.add_argument("--whiten", type=int, metavar="N", help="keep N decorrelated directions")
+    parser = _add_command(commands, "embed", "compute an embedding for each text or image")
+    add = partial(_argument, parser)
+    _add_model(parser)
+    add("texts", "TEXT", "the texts to embed, unless --lines or --images is given", nargs="*")
+    add("--lines", "FILE", "embed each line of this file")
+    _add_images(parser, "embed")
+    add("--out", "FILE.npy", "write the embeddings to this new file instead of printing them")
+    text = "how to pool the last hidden states (default: the model's own method, or mean)"
+    add("--pooling", None, text, choices=["auto", "mean", "first", "last", "max"], default="auto")
+    _switch(parser, "--normalize", "scale each embedding to unit length")
+    add("--whiten", "N", "reduce the embeddings to N dimensions by PCA whitening", type=int)
+
+
+def _add_publishing_commands(commands: Any) -> None:
+    summary = "write a checkpoint as a folder that transformers loads"
+    parser = _add_command(commands, "export", summary)
+    add = partial(_argument, parser)
+    add("run", "RUN", MODEL_HELP + ", or a .ckpt file from gpt-pretrain")
+    add("out", "OUT", OUT_FOLDER_HELP)
+    text = "the dtype of the weights (default: the base model's, or fp32)"
+    add("--dtype", None, text, choices=["auto", "fp32", "bf16", "fp16"], default="auto")
+    _switch(parser, "--adapter", "write only the LoRA weights, in the format of peft")
+    text = "the RoPE scaling used in training, if the model's config omits it"
+    add("--rope-scaling", "KEYS", text + ", such as '{type: linear, factor: 8}'")
+    add("--tokenizer", "NAME", "the tokenizer to include, for a model that was saved without one")
+    add("--shard-size", "SIZE", "the maximum size of each weights file (default: 5GB)")
+    _add_trust(parser)
+
+    summary = "average the weights of several models or checkpoints"
+    parser = _add_command(commands, "average", summary)
+    _argument(parser, "models", "MODEL", f"two or more models, each {MODEL_HELP}", nargs="+")
+    _argument(parser, "--out", "OUT", OUT_FOLDER_HELP, required=True)
+    _add_trust(parser)
+
+    epilog = f"MODEL is {MODEL_HELP}.\nREPO is a Hub repository, as OWNER/NAME."
+    parser = _add_command(commands, "push", "upload a model to the Hugging Face Hub", epilog)
+    parser.usage = "%(prog)s MODEL REPO [--public]\n       %(prog)s --replace-pickles REPO"
+    parser.add_argument("names", nargs="+", help=argparse.SUPPRESS)
+    _switch(parser, "--public", "make a new repository public (default: private)")
+    text = "open a pull request that replaces the pickles in REPO with converted files"
+    _switch(parser, "--replace-pickles", text)
+    _add_trust(parser)
 
 
 def _add_pickle_commands(commands: Any) -> None:
-    inspect = _command(commands, "inspect", "say what a checkpoint holds and imports, safely")
-    inspect.add_argument("path", metavar="PATH", help="a file, a folder or a Hub name")
-    inspect.add_argument("--tensors", action="store_true", help="list every tensor")
-    inspect.add_argument("--verify", action="store_true", help="check all checksums, however large")
-    inspect.add_argument(
-        "--fail-on",
-        choices=["pickle", "unknown", "code"],
-        help="exit with 1 on any pickle, on any import but plain data's, or on known code alone",
+    summary = "safely list a checkpoint's tensors and pickle imports"
+    inspect = _add_command(commands, "inspect", summary)
+    _argument(inspect, "path", "PATH", "a file, a folder or a Hub name")
+    _switch(inspect, "--tensors", "list every tensor")
+    _switch(inspect, "--verify", "also verify the checksums of local files over 128 MiB")
+    text = (
+        "exit with 1 if a file is a pickle (pickle), imports more than plain data (unknown), or "
+        "imports a name that is known to run code (code)"
     )
-    convert = _command(commands, "convert", "copy a checkpoint with safetensors for its pickles")
-    convert.add_argument("source", metavar="SOURCE", help="a file, a folder or a Hub name")
-    convert.add_argument("out", metavar="OUT", help="a new or empty folder")
+    _argument(inspect, "--fail-on", None, text, choices=["pickle", "unknown", "code"])
+
+    summary = "convert a checkpoint's pickles to safetensors and JSON"
+    convert = _add_command(commands, "convert", summary)
+    _argument(convert, "source", "SOURCE", "a file, a folder or a Hub name")
+    _argument(convert, "out", "OUT", OUT_FOLDER_HELP)
     for parser in (inspect, convert):
-        purpose = "leave these files or folders out; may be repeated"
-        parser.add_argument("--exclude", action="append", default=[], metavar="GLOB", help=purpose)
+        text = "skip the files or folders that match; may be repeated"
+        _argument(parser, "--exclude", "GLOB", text, action="append", default=[])
 
 
 def _add_tokenizer_commands(commands: Any) -> None:
-    tokenizer = commands.add_parser("tokenizer", help="build or grow a vocabulary")
-    actions = tokenizer.add_subparsers(dest="action", metavar="ACTION", required=True)
-    learn = _command(actions, "train", "train a tokenizer that transformers loads")
-    learn.add_argument("out", metavar="OUT", help="a new or empty folder")
-    _reads_data(learn)
-    learn.add_argument(
-        "--objective", metavar="NAME", help="whose special tokens it gets (default: lm)"
-    )
+    actions = _add_group(commands, "tokenizer", "train a tokenizer, or add tokens to a model")
+
+    parser = _add_command(actions, "train", "train a tokenizer that transformers loads")
+    add = partial(_argument, parser)
+    add("out", "OUT", OUT_FOLDER_HELP)
+    _add_data(parser, "the text to train on")
+    add("--objective", "NAME", "include the special tokens of this objective (default: lm)")
     kinds = ["bpe", "wordpiece", "unigram", "bert", "char", "space"]
-    learn.add_argument("--kind", choices=kinds, default="bpe")
-    learn.add_argument("--vocab-size", default="auto", metavar="N", help="default: fits the data")
-    extend = _command(actions, "extend", "add tokens for a new text to a model and its tokenizer")
-    extend.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    extend.add_argument("out", metavar="OUT", help="a new or empty folder")
-    _reads_data(extend)
-    extend.add_argument("--add", required=True, metavar="N", help="the most tokens to add")
-    _may_trust(extend)
+    add("--kind", None, "the tokenization algorithm", choices=kinds, default="bpe")
+    add("--vocab-size", "N", "the number of tokens (default: chosen from the data)", default="auto")
+
+    parser = _add_command(actions, "extend", "add tokens to a model's tokenizer and embeddings")
+    _add_model(parser, device=False)
+    _argument(parser, "out", "OUT", OUT_FOLDER_HELP)
+    _add_data(parser, "the text to learn new tokens from")
+    _argument(parser, "--add", "N", "the maximum number of tokens to add", required=True)
 
 
 def _add_vocab_commands(commands: Any) -> None:
-    vocab = commands.add_parser("vocab", help="vocabulary lists, and the vectors of tokens")
-    actions = vocab.add_subparsers(dest="action", metavar="ACTION", required=True)
-    listed = "a list of tokens, a tokenizer or a model"
+    actions = _add_group(commands, "vocab", "work with vocabulary files and token embeddings")
+    vocabulary_help = "a file with one token per line, a tokenizer or a model"
 
-    build = _command(actions, "build", "list every word or character of a text, by its count")
-    build.add_argument("out", metavar="OUT.txt", help="a new file")
-    _reads_data(build)
-    build.add_argument("--kind", choices=["space", "char"], default="space")
-    build.add_argument("--min-count", type=int, default=1, metavar="N", help="default: 1")
+    parser = _add_command(actions, "build", "list a corpus's words or characters by frequency")
+    add = partial(_argument, parser)
+    add("out", "OUT.txt", OUT_FILE_HELP)
+    _add_data(parser, "the text to count")
+    text = "count whitespace-separated words, or characters"
+    add("--kind", None, text, choices=["space", "char"], default="space")
+    add("--min-count", "N", "omit tokens that occur fewer than N times", type=int, default=1)
 
-    compare = _command(actions, "compare", "count the tokens that two vocabularies share")
-    compare.add_argument("names", nargs=2, metavar="VOCABULARY", help=listed)
+    parser = _add_command(actions, "compare", "count the tokens that two vocabularies share")
+    _argument(parser, "names", "VOCABULARY", vocabulary_help, nargs=2)
 
-    adapt = _command(actions, "adapt", "give a model another vocabulary, keeping the shared rows")
-    vectors = _command(actions, "vectors", "write a model's input table in word2vec's text format")
-    for parser in (adapt, vectors):
-        parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-        _may_trust(parser)
-    adapt.add_argument("vocabulary", metavar="VOCABULARY", help=listed)
-    adapt.add_argument("out", metavar="OUT", help="a new or empty folder")
-    adapt.add_argument("--kind", default="auto", help="how a list splits text: bert, char, space")
-    vectors.add_argument("out", metavar="OUT.txt", help="a new file")
+    summary = "replace a model's vocabulary, keeping the embeddings of shared tokens"
+    parser = _add_command(actions, "adapt", summary)
+    add = partial(_argument, parser)
+    _add_model(parser, device=False)
+    add("vocabulary", "VOCABULARY", f"the new vocabulary: {vocabulary_help}")
+    add("out", "OUT", OUT_FOLDER_HELP)
+    add("--kind", "KIND", "how a file of tokens splits text: bert, char or space", default="auto")
 
-    nearest = _command(actions, "nearest", "find the tokens whose vectors are nearest a word's")
-    _uses_model(nearest)
-    nearest.add_argument("texts", nargs="+", metavar="WORD")
-    nearest.add_argument("--context", metavar="TEXT", help="compare them inside this text")
-    nearest.add_argument("--candidates", metavar="FILE", help="a list (default: every token)")
-    nearest.add_argument("--top-k", type=int, default=15, metavar="N", help="default: 15")
+    summary = "write a model's input embeddings in word2vec's text format"
+    parser = _add_command(actions, "vectors", summary)
+    _add_model(parser, device=False)
+    _argument(parser, "out", "OUT.txt", OUT_FILE_HELP)
+
+    parser = _add_command(actions, "nearest", "find the tokens most similar to a word, by cosine")
+    add = partial(_argument, parser)
+    _add_model(parser)
+    add("texts", "WORD", "the words to look up", nargs="+")
+    text = "compare hidden states at the word's position in this text, not input embeddings"
+    add("--context", "TEXT", text)
+    add("--candidates", "FILE", "the tokens to choose from, one per line (default: all tokens)")
+    add("--top-k", "N", "the number of tokens to show for each word", type=int, default=15)
 
 
 def build_parser() -> Parser:
     parser = Parser(
         prog="pretrainer",
-        description="Raw files go in, and a model that transformers loads comes out.",
-        epilog="first run:\n  pretrainer train demo\n  pretrainer generate runs/demo 'A function'",
+        description="Pre-train a model on raw files, and export it for transformers.",
+        epilog=MAIN_EPILOG,
     )
     parser.add_argument("--version", action="version", version=f"pretrainer {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _configured(commands, "train", "prepare, train, validate and export; the same line resumes")
-    _add_finetune(commands)
-    _add_plan(commands)
-    _configured(commands, "doctor", "check that this machine or cluster can train", DOCTOR)
-    _configured(commands, "prepare", "tokenize the data, without training")
-    preview = _configured(commands, "preview", "show examples as the model gets them")
-    preview.add_argument("--count", type=int, default=3, metavar="N", help="examples (default: 3)")
-    preview.add_argument("--out", metavar="FOLDER", help="write their pictures here")
-
-    _add_scoring_commands(commands)
-    _add_writing_commands(commands)
-    _add_predict(commands)
+    _add_training_commands(commands)
+    _add_evaluation_commands(commands)
+    _add_generation_commands(commands)
+    _add_predict_command(commands)
     _add_encoder_commands(commands)
     _add_publishing_commands(commands)
     _add_pickle_commands(commands)
-
     _add_tokenizer_commands(commands)
     _add_vocab_commands(commands)
-    commands.add_parser("tencentpretrain", help="run a command line of TencentPretrain")
+    commands.add_parser("tencentpretrain", help="run a TencentPretrain script's command line")
     return parser
 
 
-def parse(words: list[str]) -> argparse.Namespace:
-    """Parse a command line whose flags and `key=value` words may come in any order."""
-    if words[0] == "tencentpretrain":  # which has a grammar of its own
-        rest = [word for word in words[1:] if word != "--json"]
-        return argparse.Namespace(command=words[0], json="--json" in words, words=rest)
+def parse(argv: list[str]) -> argparse.Namespace:
+    """Parse a command line whose flags and `key=value` arguments may come in any order."""
+    if argv[0] == "tencentpretrain":  # its scripts parse their own arguments
+        rest = [argument for argument in argv[1:] if argument != "--json"]
+        return argparse.Namespace(command=argv[0], json="--json" in argv, words=rest)
     parser = build_parser()
-    first, _ = parser.parse_known_args(words)
-    depth = 2 if first.command in ("tokenizer", "vocab") else 1
-    if words[0] != first.command:
-        parser.error(f"{words[0]} goes after the command")
-    if "--" in words:  # intermixed parsing would read a prompt such as "-x" as a flag again
-        return parser.parse_args(words)
-    names = argparse.Namespace(command=first.command, action=getattr(first, "action", None))
-    return first.leaf.parse_intermixed_args(words[depth:], names)
+    # Intermixed parsing does not support subcommands, so a first pass finds the command's parser.
+    known, _ = parser.parse_known_args(argv)
+    if argv[0] != known.command:
+        parser.error(f"{argv[0]} goes after the command")
+    if "--" in argv:  # intermixed parsing would read a prompt such as "-x" as a flag again
+        return parser.parse_args(argv)
+    action = getattr(known, "action", None)
+    namespace = argparse.Namespace(command=known.command, action=action)
+    return known.command_parser.parse_intermixed_args(argv[2:] if action else argv[1:], namespace)

@@ -1,1 +1,1 @@
-"""Errors, registries, config loading, files and the terminal: what every layer uses."""
+"""Utilities that every layer uses: errors, registries, config parsing, files and logging."""

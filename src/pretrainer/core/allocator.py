@@ -1,32 +1,36 @@
-"""Process-wide memory settings, which a command may make and a library may not."""
+"""Tunes glibc's memory allocator.
+
+The settings affect the whole process, so the command applies them and the Python API does not.
+"""
 
 import ctypes
 import sys
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_LARGEST_KEPT = 2**28
-_keeping = False
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of mallopt(3)
+_MAX_KEPT_BYTES = 2**28
+_keeps_freed_memory = False
 
 
-def _glibc(name: str, *values: int) -> bool:
+def _call_glibc(name: str, *values: int) -> bool:
+    """Call a glibc function, and return whether it exists and returned a nonzero value."""
     function = getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
     return bool(function and function(*values))
 
 
 def keep_freed_memory() -> None:
-    """Make glibc reuse large blocks, since page faults on fresh ones slow every matrix product."""
-    global _keeping
-    _keeping = _glibc("mallopt", _TRIM_THRESHOLD, 2**30)
-    if not _glibc("mallopt", _MMAP_THRESHOLD, _LARGEST_KEPT):
-        _glibc("mallopt", _MMAP_THRESHOLD, 2**25)  # the most that older versions take
+    """Make glibc reuse large freed blocks, since page faults on fresh memory slow every matmul."""
+    global _keeps_freed_memory
+    _keeps_freed_memory = _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2**30)
+    if not _call_glibc("mallopt", _M_MMAP_THRESHOLD, _MAX_KEPT_BYTES):
+        _call_glibc("mallopt", _M_MMAP_THRESHOLD, 2**25)  # the maximum in older versions of glibc
 
 
 def keep_only_below(size: int) -> None:
-    """Limit `keep_freed_memory`, if it is in force, to blocks of under `size` bytes."""
-    if _keeping and size < _LARGEST_KEPT:
-        _glibc("mallopt", _MMAP_THRESHOLD, size)
+    """Limit `keep_freed_memory`, if it is active, to blocks smaller than `size` bytes."""
+    if _keeps_freed_memory and size < _MAX_KEPT_BYTES:
+        _call_glibc("mallopt", _M_MMAP_THRESHOLD, size)
 
 
 def return_freed_memory() -> None:
-    """Hand glibc's free pages back, since imports and mapped files cannot reuse them."""
-    _glibc("malloc_trim", 0)
+    """Return glibc's free pages to the system, since imports and mapped files cannot reuse them."""
+    _call_glibc("malloc_trim", 0)

@@ -1,4 +1,4 @@
-"""The base of every config section, and the wording of its errors."""
+"""The base class of config sections, their field types, and their error messages."""
 
 import math
 import os
@@ -16,8 +16,8 @@ T = TypeVar("T")
 Auto = Literal["auto"]
 
 
-def _count(value: object) -> object:
-    """Accept 1e6, 2.5M and 1,000 for a count, and refuse `true`, which would pass as 1."""
+def _parse_count(value: object) -> object:
+    """Accept 1e6, 2.5M and 1,000 as counts. Reject `true`, which would otherwise pass as 1."""
     if isinstance(value, bool):
         raise ValueError("expected a whole number")
     if isinstance(value, str) and not value.isdigit():
@@ -33,20 +33,22 @@ def _count(value: object) -> object:
     return value
 
 
-def _text(value: object) -> object:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+def _parse_path(value: object) -> object:
+    """Convert a path object to a string, and reject a file name that is not valid UTF-8."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if isinstance(value, str) and re.search("[\udc80-\udcff]", value):
         raise ValueError(f"the name {value!a} is not UTF-8. Rename it, or name its folder.")
     return value
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_count)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_count)]
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_parse_count)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_parse_count)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_parse_path)]
 
 
 class Section(BaseModel):
-    """A frozen group of settings that refuses keys it does not know."""
+    """The base class of config sections: an immutable pydantic model that rejects unknown keys."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -58,18 +60,19 @@ class Section(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
-        """Build the section, or raise a UserError that names each wrong key."""
+        """Build the section, or raise a `UserError` that names each wrong key after `prefix`."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise UserError(_explain(cls, error, prefix)) from None
+            raise UserError(_describe_error(cls, error, prefix)) from None
 
     def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
 
 def value_or(value: T | Auto | None, default: T) -> T:
-    """Return the user's value, or `default` where they left the choice to us."""
+    """Return `value`, or `default` if the value is None or "auto"."""
     return default if value is None or value == "auto" else value
 
 
@@ -85,6 +88,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def inner_sections(annotation: object) -> Iterator[type[BaseModel]]:
+    """Yield the section classes in a type annotation, looking inside unions and containers."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
@@ -92,14 +96,18 @@ def inner_sections(annotation: object) -> Iterator[type[BaseModel]]:
 
 
 def all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted name of every key in `section`, including those of nested sections."""
     for name, field in section.model_fields.items():
         yield prefix + name
         for inner in inner_sections(field.annotation):
             yield from all_keys(inner, f"{prefix}{name}.")
 
 
-def _locate(root: type[BaseModel], location: Sequence[int | str]) -> tuple[str, list[str]]:
-    """Return the dotted key of an error without pydantic's union labels, and the keys below it."""
+def _dotted_key(root: type[BaseModel], location: Sequence[int | str]) -> tuple[str, list[str]]:
+    """Convert a pydantic error location to a dotted key, dropping the labels of union members.
+
+    If the key is a section, also return the names of its fields.
+    """
     section: type[BaseModel] | None = root
     parts = []
     for part in location:
@@ -111,21 +119,23 @@ def _locate(root: type[BaseModel], location: Sequence[int | str]) -> tuple[str, 
     return ".".join(parts), list(section.model_fields) if section else []
 
 
-def _unknown_key(root: type[BaseModel], location: Sequence[int | str], prefix: str) -> str:
-    parent, siblings = _locate(root, location[:-1])
+def _describe_unknown_key(root: type[BaseModel], location: Sequence[int | str], prefix: str) -> str:
+    """Name an unknown key, and suggest the same name in another section or a similar name."""
+    parent, siblings = _dotted_key(root, location[:-1])
     parent = prefix + (f"{parent}." if parent else "")
     name = str(location[-1])
-    found = [key for key in all_keys(root) if key.rpartition(".")[2] == name]
-    elsewhere = [prefix + x for x in found if x.count(".") == min(y.count(".") for y in found)]
-    elsewhere.sort(key=len)  # the likelier section has the shorter name
-    hint = suggest(name, siblings).replace("mean ", f"mean {parent}")
-    if elsewhere:
+    if matches := [key for key in all_keys(root) if key.rpartition(".")[2] == name]:
+        min_depth = min(key.count(".") for key in matches)
+        elsewhere = [prefix + key for key in matches if key.count(".") == min_depth]
+        elsewhere.sort(key=len)  # the likelier section has the shorter name
         hint = f"Did you mean {' or '.join(elsewhere)}?"
+    else:
+        hint = suggest(name, siblings).replace("mean ", f"mean {parent}")
     return f"{parent}{name}: unknown key. {hint}"
 
 
 def wrong_value(problems: list[Any]) -> str:
-    """Merge the complaints of every branch of a union into one sentence."""
+    """Merge pydantic's errors for one key, one for each member of a union, into a sentence."""
     for problem in problems:
         if problem["type"] == "value_error":
             return str(problem["ctx"]["error"])
@@ -135,23 +145,24 @@ def wrong_value(problems: list[Any]) -> str:
     if all(problem["type"] == "literal_error" for problem in problems):
         choices = [word for p in problems for word in p["ctx"]["expected"].split("'")[1::2]]
         return f"{value!r:.200} is not a choice. {suggest(value, choices)}"
-    wanted = [
-        "a section of keys"
+    expected = [
+        "a mapping"
         if problem["type"] == "model_type"
         else problem["msg"].removeprefix("Input should be ").split(", ")[0]
         for problem in problems
     ]
-    return f"expected {' or '.join(dict.fromkeys(wanted))}, not {value!r:.200}."
+    return f"expected {' or '.join(dict.fromkeys(expected))}, not {value!r:.200}."
 
 
-def _explain(root: type[BaseModel], error: ValidationError, prefix: str) -> str:
+def _describe_error(root: type[BaseModel], error: ValidationError, prefix: str) -> str:
+    """Turn a `ValidationError` into a message with one line for each wrong key."""
     lines = []
     by_key: dict[str, list[Any]] = {}
     for problem in error.errors():
         if problem["type"] == "extra_forbidden":
-            lines.append(_unknown_key(root, problem["loc"], prefix))
+            lines.append(_describe_unknown_key(root, problem["loc"], prefix))
         else:
-            by_key.setdefault(prefix + _locate(root, problem["loc"])[0], []).append(problem)
+            by_key.setdefault(prefix + _dotted_key(root, problem["loc"])[0], []).append(problem)
     for key, problems in by_key.items():
         # A misspelt key also shows up as a missing one.
         if not (lines and problems[0]["type"] in ("missing", "too_short")):

@@ -1,5 +1,10 @@
-"""Notices and progress, all on standard error: a live bar on a terminal, plain lines elsewhere."""
+"""Log messages, progress bars and the formatting of numbers.
 
+Messages go to the logger `pretrainer`, whose level is INFO by default. They are printed on stderr
+unless the program has installed a handler of its own.
+"""
+
+import logging
 import math
 import re
 import sys
@@ -11,45 +16,94 @@ from typing import Any, Self
 from pretrainer.core.secrets import without_secrets
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LEVELS = {"Warning:": logging.WARNING, "Error:": logging.ERROR}
 LINE_INTERVAL = 10.0  # seconds between progress lines in a log file
 _muted = False
 
 
+class _StderrHandler(logging.Handler):
+    """Prints messages on the current `sys.stderr`, unless another handler receives them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if sys.stderr and not has_custom_handler():
+            # A closed terminal or a full log disk must not stop a run from saving.
+            with suppress(OSError, ValueError):
+                print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+logger = logging.getLogger("pretrainer")
+logger.setLevel(logger.level or logging.INFO)  # the program may have set it before this import
+logger.addHandler(_StderrHandler())
+
+
+def has_custom_handler() -> bool:
+    """Return whether messages reach a handler that the program has installed."""
+    if logger.propagate and logging.root.handlers:
+        return True
+    return any(not isinstance(handler, _StderrHandler) for handler in logger.handlers)
+
+
+@contextmanager
+def log_only_to(
+    handler: logging.Handler | None = None, level: int = logging.INFO
+) -> Iterator[None]:
+    """Send messages only to `handler`, by default stderr, however logging is configured.
+
+    The command uses this, so that a library that calls `logging.basicConfig` cannot reformat or
+    redirect its output.
+    """
+    handlers, previous_level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers = [handler or _StderrHandler()]
+    logger.setLevel(level)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(previous_level)
+        logger.propagate = propagate
+
+
 def printable(text: str) -> str:
-    """Spell out control characters, so that users' text cannot drive the terminal."""
+    """Escape control characters, so that text from a user's files cannot control the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:
-    """Like `printable`, for a name that must not start a line or turn the writing around either."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
-    )
+    """Escape all unprintable characters, including newlines and right-to-left overrides."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 @contextmanager
 def muted(mute: bool) -> Iterator[None]:
-    """Of several ranks, one speaks."""
+    """Silence messages and progress bars if `mute` is true, as it is on every rank but rank 0."""
     global _muted
-    before, _muted = _muted, mute
+    previous, _muted = _muted, mute
     try:
         yield
     finally:
-        _muted = before
+        _muted = previous
 
 
 def notice(message: str) -> None:
-    if _muted:
-        return
-    # A closed terminal or a full log disk must not stop a run from saving.
-    with suppress(OSError):
-        print(printable(without_secrets(message)), file=sys.stderr, flush=True)
+    """Log a message, with credentials redacted and control characters escaped.
+
+    The level is WARNING or ERROR if it starts with "Warning: " or "Error: ", and otherwise INFO.
+    """
+    if not _muted:
+        level = _LEVELS.get(message.lstrip().partition(" ")[0], logging.INFO)
+        logger.log(level, printable(without_secrets(message)))
+
+
+def warn(message: str) -> None:
+    """Log a message at the level WARNING, with the prefix "Warning: "."""
+    notice(f"Warning: {message}")
 
 
 def quantity(number: float) -> str:
-    """Return 1234567 as 1.23M."""
+    """Format a number with a suffix, such as 1234567 as "1.23M"."""
     for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if number >= unit * 0.9995:
             return f"{number / unit:.3g}{suffix}"
@@ -57,10 +111,12 @@ def quantity(number: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Format a count with its noun, such as "1 file" or "1,200 files"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def byte_size(count: float) -> str:
+    """Format a number of bytes in decimal units, such as "1.5 GB"."""
     for suffix, unit in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= unit * 0.9995:
             return f"{count / unit:.3g} {suffix}"
@@ -68,43 +124,49 @@ def byte_size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a time span as M:SS or H:MM:SS."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
 class Progress:
-    """Shows how far a job has come, and the time left at its speed so far."""
+    """Shows a job's progress and remaining time: a live bar on a terminal, or else log lines."""
 
     def __init__(self, title: str, total: float, done: float = 0) -> None:
         self._title = printable(without_secrets(title))
-        self._total, self._first = max(total, 1), done
+        self._total = max(total, 1)
+        self._initial = done
         self._started = self._last_line = time.monotonic()
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty() and not _muted:
-            from rich import console, progress, table
-
-            terminal = console.Console(stderr=True, soft_wrap=True)
-            if terminal.is_interactive:
-                self._bar = progress.Progress(
-                    progress.TextColumn("{task.description}", markup=False),
-                    progress.BarColumn(16, table_column=table.Column(no_wrap=True)),
-                    # In a narrow terminal, this goes on in a second line.
-                    progress.TextColumn(
-                        "{task.fields[detail]}", markup=False, table_column=table.Column()
-                    ),
-                    console=terminal,
-                    transient=True,
-                    redirect_stdout=False,
-                    refresh_per_second=2,
-                )
-                self._task = self._bar.add_task(
-                    self._title, total=self._total, completed=self._first, detail=""
-                )
-                self._bar.start()
+        if _muted or not logger.isEnabledFor(logging.INFO) or has_custom_handler():
+            return self
+        if sys.stderr and not getattr(sys.stderr, "closed", False) and sys.stderr.isatty():
+            self._start_bar()
         return self
+
+    def _start_bar(self) -> None:
+        from rich import console, progress, table
+
+        terminal = console.Console(stderr=True, soft_wrap=True)
+        if not terminal.is_interactive:
+            return
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(16, table_column=table.Column(no_wrap=True)),
+            # In a narrow terminal, this column wraps onto a second line.
+            progress.TextColumn("{task.fields[detail]}", markup=False, table_column=table.Column()),
+            console=terminal,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task(
+            self._title, total=self._total, completed=self._initial, detail=""
+        )
+        self._bar.start()
 
     def __exit__(self, *error: object) -> None:
         if self._bar:
@@ -112,13 +174,13 @@ class Progress:
                 self._bar.stop()
 
     def update(self, done: float, detail: str = "", *, milestone: bool = False) -> None:
-        """Record progress. A `milestone` reaches a log file however recent its last line is."""
+        """Report progress. With no bar, log every `LINE_INTERVAL` seconds and at a `milestone`."""
         now = time.monotonic()
         if not (self._bar or milestone or now - self._last_line >= LINE_INTERVAL):
             return
         parts = [f"{min(done / self._total, 1):.0%}", detail]
-        if self._first < done < self._total < math.inf:
-            left = (now - self._started) * (self._total - done) / (done - self._first)
+        if self._initial < done < self._total < math.inf:
+            left = (now - self._started) * (self._total - done) / (done - self._initial)
             parts.append(f"{duration(left)} left")
         line = "  ".join(filter(None, parts))
         if self._bar:

@@ -1,4 +1,4 @@
-"""The two kinds of failure that reach users as a message, without a traceback."""
+"""The exceptions that users see as a message without a traceback, and helpers to word them."""
 
 import difflib
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from pretrainer.core.secrets import without_secrets
 
-RESUMES = "The same command resumes from the last checkpoint."
+RESUME_HINT = "The same command resumes from the last checkpoint."
 
 
 class PretrainerError(Exception):
@@ -20,38 +20,51 @@ class PretrainerError(Exception):
 
 
 class UserError(PretrainerError):
-    """A mistake in a config or an input. The message names its place and the fix. Exits with 2."""
+    """A mistake in a config or an input. The command exits with 2.
+
+    The message names the file, line or key, and the fix.
+    """
 
     exit_status = 2
 
 
 class NotData(UserError):
-    """A whole file is not of the kind that is being read, as a stray one in a folder is not."""
+    """A whole file is not in the expected format, such as a stray file in a corpus folder."""
 
 
 class Outage(PretrainerError):
-    """A server or a store did not answer, even when asked again. Exits with 1, so jobs requeue."""
+    """A server or an object store did not answer, even after retries.
+
+    The command exits with 1, so that a scheduler can requeue the job.
+    """
 
 
 class BadRecord(Exception):
-    """One record is at fault. Its reader knows the place, and whether to stop or to skip it."""
+    """One data record is invalid. The reader adds its location, and either skips it or fails."""
 
     def __init__(self, reason: str, problem: str) -> None:
         super().__init__(reason, problem)
-        self.reason = reason  # a few words to count it under
-        self.problem = problem  # with its fix
+        self.reason = reason  # a short label under which skipped records are counted
+        self.problem = problem  # the full description, including the fix
 
 
 def suggest(word: object, choices: Iterable[str], otherwise: str = "") -> str:
-    """Return a sentence that offers the nearest choice. If none is near: `otherwise`, or all."""
+    """Return "Did you mean X?" for the choice closest to `word`.
+
+    If no choice is close, return `otherwise`, or by default a sentence that lists them all.
+    """
     options = list(choices)
-    if near := difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.6):
-        return f"Did you mean {near[0]}?"
+    if closest := difflib.get_close_matches(str(word).lower(), options, n=1, cutoff=0.6):
+        return f"Did you mean {closest[0]}?"
     return otherwise or (f"Choose from: {', '.join(options)}." if options else "It takes none.")
 
 
 def _install_command(extra: str) -> str:
-    """Name the extra's own packages: `pretrainer[extra]` would look for that name on PyPI."""
+    """Return a sentence with the pip command that installs an optional extra.
+
+    It lists the extra's packages, since `pip install pretrainer[extra]` would look for that name on
+    PyPI.
+    """
     from importlib.metadata import PackageNotFoundError, requires
 
     try:
@@ -66,10 +79,11 @@ def _install_command(extra: str) -> str:
 
 
 def missing_extra(purpose: str, extra: str) -> UserError:
+    """Return the error for a feature whose optional dependencies are not installed."""
     return UserError(f"{purpose} needs the '{extra}' extra. {_install_command(extra)}")
 
 
 def first_line(error: BaseException) -> str:
-    """Return the gist of another library's error, to quote inside one of ours."""
+    """Return the first line of another library's error, redacted and shortened for quoting."""
     lines = without_secrets(str(error)).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__

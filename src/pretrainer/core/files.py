@@ -15,23 +15,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.retries import retried
 from pretrainer.core.run_files import is_leftover
 from pretrainer.core.text_files import MAX_LEVELS, read_text, too_deep
 
-PARTIAL = ".partial-"  # in the name of everything that is not yet, or no longer, whole
+PARTIAL = ".partial-"  # the prefix of files and folders that are being written or deleted
 STALE_SECONDS = 24 * 3600
 CACHE_FOLDERS = (
     *("datasets", "derived", "digests", "downloads", "kernels", "machines", "media", "models"),
     *("overlaps", "rehearsals", "runs", "splits", "tasks", "tokenizers", "tokens", "uploads"),
 )
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_GROUP_FOLDER = stat.S_ISGID | stat.S_IWGRP
+_DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_GROUP_SHARED_MODE = stat.S_ISGID | stat.S_IWGRP
 
 
 class DamagedFile(UserError):
-    """Something that we stored no longer reads as it was written."""
+    """A file that Pretrainer wrote is missing or corrupt."""
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
@@ -40,40 +41,40 @@ def user_path(name: str | os.PathLike[str]) -> Path:
 
 
 def _cache_root() -> Path:
-    if named := os.environ.get("PRETRAINER_CACHE"):
-        return user_path(named)
-    if base := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
-        return Path(base, "pretrainer")
-    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "pretrainer"
+    if override := os.environ.get("PRETRAINER_CACHE"):
+        return user_path(override)
+    from platformdirs import user_cache_path
+
+    return user_cache_path("pretrainer", appauthor=False, opinion=False)
 
 
 def is_cache_folder(folder: str | Path) -> bool:
-    """Tell whether `folder` is one that `cache_folder` returns. The cache may lie in a corpus."""
+    """Return whether `folder` belongs to the cache, which may be inside a corpus folder."""
     parent, name = os.path.split(os.path.realpath(folder))
     return name in CACHE_FOLDERS and parent == os.path.realpath(_cache_root())
 
 
 def cache_folder(name: str) -> Path:
-    """Return the folder `name` in $PRETRAINER_CACHE, or else in the user's cache folder.
+    """Create and return the subfolder `name` of $PRETRAINER_CACHE or of the user's cache folder.
 
-    The cache holds copies of corpora, so only its owner may enter the folder. A root that was set
-    up for a group, with `chmod g+ws`, lets that group in too.
+    The cache holds copies of corpora, so only its owner may access the subfolder. If the cache root
+    was shared with `chmod g+ws`, its group keeps access too.
     """
     assert name in CACHE_FOLDERS
     root = _cache_root()
-    with suppress(OSError):  # which `writable_folder` then explains
+    with suppress(OSError):  # `writable_folder` reports the failure below
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = writable_folder(root / name, "Set PRETRAINER_CACHE to a folder that you can write to.")
-    for_a_group = root.stat().st_mode & _GROUP_FOLDER == _GROUP_FOLDER
-    closed = stat.S_IRWXO if for_a_group else stat.S_IRWXO | stat.S_IRWXG
-    if (mode := folder.stat().st_mode) & closed:
-        with suppress(OSError):  # it may be another user's, or on a disk without modes
-            folder.chmod(stat.S_IMODE(mode) & ~closed)
+    group_shared = root.stat().st_mode & _GROUP_SHARED_MODE == _GROUP_SHARED_MODE
+    forbidden = stat.S_IRWXO if group_shared else stat.S_IRWXO | stat.S_IRWXG
+    if (mode := folder.stat().st_mode) & forbidden:
+        with suppress(OSError):  # it may be another user's, or on a disk without permissions
+            folder.chmod(stat.S_IMODE(mode) & ~forbidden)
     return folder
 
 
 def writable_folder(folder: Path, fix: str) -> Path:
-    """Create `folder` and prove that it takes files."""
+    """Create `folder` and test that it is writable. If not, raise an error that ends with `fix`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, prefix=PARTIAL):
@@ -84,15 +85,15 @@ def writable_folder(folder: Path, fix: str) -> Path:
 
 
 def require_unused(folder: Path) -> None:
-    """Refuse to replace anything: `folder` must be new or empty, in a place that takes files."""
+    """Raise a `UserError` unless `folder` is new or empty, and can be written."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Name a new or empty folder.")
-    home = folder if folder.exists() else folder.absolute().parent
-    writable_folder(home, "Name a folder that you can write to.")
+    container = folder if folder.exists() else folder.absolute().parent
+    writable_folder(container, "Name a folder that you can write to.")
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
+    """Flush a file, or a folder's entries, to the disk."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -109,7 +110,7 @@ def temporary_name(name: str) -> str:
     return f"{PARTIAL}{name}-{os.urandom(4).hex()}"
 
 
-def _beside(path: Path) -> Path:
+def _temporary_sibling(path: Path) -> Path:
     return path.with_name(temporary_name(path.name))
 
 
@@ -123,20 +124,22 @@ def _delete(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Say which disk is full: the error of a failed write names no file."""
+    """Add `path` to a disk-full error, which otherwise names no file or a temporary one."""
     try:
         yield
     except OSError as error:
-        if error.errno in _NO_ROOM and (not error.filename or PARTIAL in str(error.filename)):
+        if error.errno in _DISK_FULL_ERRNOS and (
+            not error.filename or PARTIAL in str(error.filename)
+        ):
             error.filename = str(path)
         raise
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary name. The file or folder written there then becomes `path`, whole."""
+    """Yield a temporary path. On success, the file or folder there atomically replaces `path`."""
     path = path.resolve()
-    temporary, old = _beside(path), _beside(path)
+    temporary, old = _temporary_sibling(path), _temporary_sibling(path)
     try:
         with writing(path):
             yield temporary
@@ -155,6 +158,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a new temporary folder, which on success atomically replaces `path`."""
     with atomic(path) as temporary:
         temporary.mkdir(parents=True)
         yield temporary
@@ -162,41 +166,46 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Like `atomic_folder`, but an empty folder is filled: it may be a mount or someone's `.`."""
+    """Yield a temporary folder whose contents end up in `path`, which must be new or empty.
+
+    Unlike `atomic_folder`, this fills an existing folder instead of replacing it, because that
+    folder may be a mount point or a shell's working directory.
+    """
     if not path.exists():
         with atomic_folder(path) as temporary:
             yield temporary
         return
-    staged = _beside(path / "new")
+    staged = _temporary_sibling(path / "new")
     try:
         with atomic_folder(staged) as temporary:
             yield temporary
+        # Move config.json last, since it makes the folder look like a complete model.
         for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == "config.json"):
-            entry.rename(path / entry.name)  # the file that makes it loadable comes last
+            entry.rename(path / entry.name)
     finally:
         _delete(staged)
 
 
 def remove_folder(folder: Path) -> None:
-    """Delete a folder so that a kill never leaves half of it under its own name."""
-    _delete(folder.rename(_beside(folder)))
+    """Delete a folder, renaming it first so that a crash cannot leave part of it under its name."""
+    _delete(folder.rename(_temporary_sibling(folder)))
 
 
 def remove_partial(folder: Path, name: str) -> None:
-    """Delete what killed writers of `name` left. The caller must hold the lock that they held."""
+    """Delete temporary files left by killed writers of `name`. The caller must hold their lock."""
     for path in folder.glob(f"{PARTIAL}{name}*"):
         _delete(path)
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete what a killed run left in one of its folders, and none of the user's files."""
+    """Delete the temporary files that a killed run left in `folder`, sparing the user's files."""
     for path in folder.glob(f"{PARTIAL}*"):
         if is_leftover(path.name):
             _delete(path)
 
 
 def remove_abandoned(cache: Path) -> None:
-    """Delete what killed writers left of every entry whose lock, `KEY.lock`, nobody holds."""
+    """Delete the temporary files of every cache entry whose lock, `KEY.lock`, is not held."""
     for path in cache.glob(f"{PARTIAL}*"):
         if key := re.fullmatch(rf"{PARTIAL}(.+)-[0-9a-f]{{8}}", path.name):
             with suppress(UserError, OSError), locked(cache / f"{key[1]}.lock", "", wait=False):
@@ -204,7 +213,11 @@ def remove_abandoned(cache: Path) -> None:
 
 
 def remove_stale(folder: Path) -> None:
-    """Where writers hold no lock, only its age shows that a file was left by a killed one."""
+    """Delete temporary files older than `STALE_SECONDS`.
+
+    This is for folders whose writers hold no lock, where only its age shows that a file was
+    abandoned.
+    """
     for path in folder.glob(f"{PARTIAL}*"):
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > STALE_SECONDS:
@@ -212,11 +225,13 @@ def remove_stale(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically."""
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds a JSON object, or raise a `UserError` that says what is wrong."""
     try:
         content = json.loads(read_text(path))
         if isinstance(content, dict) and too_deep(content):
@@ -231,17 +246,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Write a file of another tool's format, in a folder that is not yet under its own name."""
+    """Write plain JSON, such as a `transformers` config, without a format name or version.
+
+    The write is not atomic, so use it inside a temporary folder.
+    """
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_record(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
-    record = {"format": f"pretrainer-{kind}", "version": version, **content}
-    write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n")
+    """Write JSON atomically, tagged with the format name `pretrainer-<kind>` and a version."""
+    tagged = {"format": f"pretrainer-{kind}", "version": version, **content}
+    write_text(path, json.dumps(tagged, indent=2, allow_nan=False) + "\n")
 
 
 def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """Read what `write_record` wrote, refusing a version from the future."""
+    """Read a file written by `write_versioned`. Reject a format version newer than `version`."""
     try:
         content = retried(path, path.read_bytes) if "://" in str(path) else path.read_bytes()
         return parse_record(content, path, kind, version)
@@ -250,20 +269,22 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 
 def parse_record(content: bytes, path: object, kind: str, version: int) -> dict[str, Any]:
+    """Parse versioned JSON, and check and remove its tags. `path` is only for error messages."""
     try:
-        record = json.loads(content)
+        fields = json.loads(content)
     except ValueError:
         raise DamagedFile(f"{path} is not valid JSON.") from None
-    if not isinstance(record, dict) or record.pop("format", None) != f"pretrainer-{kind}":
+    if not isinstance(fields, dict) or fields.pop("format", None) != f"pretrainer-{kind}":
         raise DamagedFile(f"{path} is not a Pretrainer {kind} file.")
-    if not isinstance(found := record.pop("version", None), int):
+    stored_version = fields.pop("version", None)
+    if not isinstance(stored_version, int):
         raise DamagedFile(f"{path} has no format version.")
-    if found > version:
+    if stored_version > version:
         raise UserError(
-            f"{path} has format version {found}, and this Pretrainer reads up to {version}. "
-            "Upgrade Pretrainer."
+            f"{path} has format version {stored_version}, and this Pretrainer reads up to "
+            f"{version}. Upgrade Pretrainer."
         )
-    return record
+    return fields
 
 
 def file_digest(path: Path) -> str:
@@ -272,12 +293,12 @@ def file_digest(path: Path) -> str:
 
 
 def value_digest(*values: object) -> str:
-    """Return a short name for JSON-like values."""
+    """Return a 32-character hash of JSON-serializable values, for use as a cache key."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def has_locks(folder: Path) -> bool:
-    """Lustre, for one, may be mounted without them."""
+    """Return whether the folder's file system supports `flock`, which some Lustre mounts do not."""
     if sys.platform != "win32":
         import fcntl
 
@@ -291,10 +312,12 @@ def has_locks(folder: Path) -> bool:
 
 @contextmanager
 def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
-    """Hold a lock that the system frees when we die. If taken, say `busy` and wait or fail."""
-    from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
+    """Hold a file lock, which the operating system releases if this process dies.
 
-    from pretrainer.core.console import notice
+    If another process holds the lock, log the message `busy` and wait, or without `wait` raise it
+    as a `UserError`.
+    """
+    from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
     lock: BaseFileLock = FileLock(path)
     if not has_locks(path.parent):
@@ -314,8 +337,12 @@ def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
 
 
 def new_file(name: str | os.PathLike[str], key: str, suffix: str = "") -> Path:
-    """Refuse to replace anything: the file must be new, in a folder that exists."""
-    path, kind = user_path(name), f"{suffix} file".strip()
+    """Return the path of an output file, after checking that it is new and its folder exists.
+
+    `key` names the option in the error message. `suffix` is the required file extension, if any.
+    """
+    path = user_path(name)
     if path.exists() or not path.parent.is_dir() or suffix not in ("", path.suffix):
-        raise UserError(f"{key}: cannot write {path}. Name a new {kind} in a folder that exists.")
+        noun = f"{suffix} file".strip()
+        raise UserError(f"{key}: cannot write {path}. Name a new {noun} in a folder that exists.")
     return path

@@ -1,4 +1,4 @@
-"""Writing a matrix for NumPy."""
+"""Writes NumPy files."""
 
 from pathlib import Path
 
@@ -8,5 +8,6 @@ from pretrainer.core.files import atomic
 
 
 def save_vectors(vectors: np.ndarray, path: Path) -> None:
+    """Write an array atomically as a .npy file, without pickle."""
     with atomic(path) as temporary, temporary.open("wb") as file:
         np.save(file, vectors, allow_pickle=False)

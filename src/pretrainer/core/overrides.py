@@ -1,4 +1,4 @@
-"""Settings from a YAML file and from `key=value` words."""
+"""Reads settings from a YAML file and from `key=value` arguments."""
 
 import re
 from itertools import chain
@@ -13,7 +13,7 @@ from pretrainer.core.text_files import MAX_LEVELS, read_text
 # `objective: lm` is short for `objective: {name: lm}`.
 NAMED_SECTIONS = ("objective", "adversarial")
 MAX_BYTES = 2**24
-MAX_REPEATED = 2**20  # characters that all aliases together stand for
+MAX_ALIAS_CHARS = 2**20  # the total size to which a file's YAML aliases may expand
 _LOOK_ALIKES = {
     "\t": "a tab. Use spaces",
     "\xa0": "a no-break space. Use a plain one",
@@ -23,43 +23,44 @@ _LOOK_ALIKES = {
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves scalars as text for the config to convert, and refuses a key given twice.
+    """A YAML loader that leaves scalars as strings for pydantic, and rejects duplicate keys.
 
-    YAML's own guesses turn `out: 2026_01` into 202601, `text_field: no` into False and `010`
-    into 8.
+    YAML's own type inference would turn `out: 2026_01` into 202601, `text_field: no` into False and
+    `010` into 8.
     """
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._level = self._repeated = 0
-        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # characters and levels, expanded
+        self._level = self._alias_chars = 0
+        self._expanded: dict[yaml.Node, tuple[int, int]] = {}  # each node's characters and depth
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Bound the nesting and the aliases before anything is built from them."""
+        """Limit the nesting depth and the expansion of aliases, before any object is built."""
         event: Any = self.peek_event()
         mark = event.start_mark
-        deep = yaml.MarkedYAMLError(
+        too_deep = yaml.MarkedYAMLError(
             problem=f"this is nested over {MAX_LEVELS} levels deep", problem_mark=mark
         )
         if self._level > MAX_LEVELS:
-            raise deep
+            raise too_deep
         self._level += 1
         node: Any = super().compose_node(parent, index)
         self._level -= 1
         if isinstance(event, yaml.AliasEvent):
-            size, levels = self._extents.get(node, (0, MAX_LEVELS))  # or it lies inside itself
+            # A node that is not finished yet contains an alias to itself, so its depth is infinite.
+            size, levels = self._expanded.get(node, (0, MAX_LEVELS))
             if self._level + levels > MAX_LEVELS:
-                raise deep
-            self._repeated += size
-            if self._repeated > MAX_REPEATED:
-                problem = f"the aliases stand for over {MAX_REPEATED:,} characters"
+                raise too_deep
+            self._alias_chars += size
+            if self._alias_chars > MAX_ALIAS_CHARS:
+                problem = f"the aliases stand for over {MAX_ALIAS_CHARS:,} characters"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
         elif isinstance(node, yaml.ScalarNode):
-            self._extents[node] = 1 + len(node.value), 0
+            self._expanded[node] = 1 + len(node.value), 0
         else:
-            inner = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
-            sizes, depths = zip((1, 0), *(self._extents[x] for x in inner), strict=True)
-            self._extents[node] = sum(sizes), 1 + max(depths)
+            children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            sizes, depths = zip((1, 0), *(self._expanded[child] for child in children), strict=True)
+            self._expanded[node] = sum(sizes), 1 + max(depths)
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -81,24 +82,30 @@ _Loader.add_constructor(
 )
 
 
-def _fix(text: str, error: yaml.MarkedYAMLError) -> str:
-    """YAML stumbles on the line of a character that only looks right, or on the next."""
+def _suggest_fix(text: str, error: yaml.MarkedYAMLError) -> str:
+    """Suggest a fix for a YAML syntax error.
+
+    PyYAML reports a look-alike character, such as a tab, on its own line or on the next, so both
+    lines are searched.
+    """
     if "escape" in str(error.problem):
         return "Put a path with backslashes in single quotes"
     last = error.problem_mark.line + 1 if error.problem_mark else 0
     for number, line in list(enumerate(text.split("\n"), 1))[max(0, last - 2) : last]:
-        for char in filter(line.partition("#")[0].__contains__, _LOOK_ALIKES):
-            return f"Line {number} has {_LOOK_ALIKES[char]}"
+        for char, description in _LOOK_ALIKES.items():
+            if char in line.partition("#")[0]:
+                return f"Line {number} has {description}"
     return "Correct the YAML there"
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a YAML config as nested dictionaries, expanding dotted keys."""
     text = read_text(path, MAX_BYTES)
     try:
         values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{place}: {error.problem}. {_fix(text, error)}.") from None
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {error.problem}. {_suggest_fix(text, error)}.") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not YAML text. Name a YAML file.") from None
     if not isinstance(values, dict | None):
@@ -111,8 +118,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _value(key: str, text: str) -> Any:
-    if re.match(r"\[\w+\].", text):  # a template that begins with a slot
+def _parse_value(key: str, text: str) -> Any:
+    """Parse an override's value as YAML if it is a list, mapping, boolean or null."""
+    if re.match(r"\[\w+\].", text):  # a template that begins with a placeholder, such as [TEXT]
         return text
     if key.rpartition(".")[2] in ("out", "path") and text != "null":  # never a list
         return text
@@ -121,14 +129,15 @@ def _value(key: str, text: str) -> Any:
             return yaml.load(text, _Loader)
         except yaml.YAMLError:
             raise UserError(
-                f"{key}: cannot read {text!r}. Write a list as [a, b] and a section as {{a: 1}}."
+                f"{key}: cannot read {text!r}. Write a list as [a, b] and a mapping as {{a: 1}}."
             ) from None
     return text
 
 
 def assign(settings: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key. A section is merged into the one already there."""
-    root, (*parents, last) = settings, key.split(".")
+    """Set a dotted key in nested settings. A mapping is merged into the existing one."""
+    root = settings
+    *parents, last = key.split(".")
     if len(parents) > MAX_LEVELS:
         raise UserError(f"{key[:40]}: this is nested over {MAX_LEVELS} levels deep. Check it.")
     for parent in parents:
@@ -136,7 +145,7 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(inner, dict):
             if inner is not None and parent not in NAMED_SECTIONS:
                 raise UserError(
-                    f"{parent}: expected a section of keys, not {inner!r}. "
+                    f"{parent}: expected a mapping, not {inner!r}. "
                     f"Name the key that it is for, as in {parent}.KEY={inner}"
                 )
             settings[parent] = {} if inner is None else {"name": inner}
@@ -150,8 +159,11 @@ def assign(settings: dict[str, Any], key: str, value: Any) -> None:
         settings[last] = value
 
 
-def parse_override(word: str) -> tuple[str, Any]:
-    key, equals, text = word.partition("=")
+def parse_override(argument: str) -> tuple[str, Any]:
+    """Split a `key=value` argument into its key and its parsed value."""
+    key, equals, text = argument.partition("=")
     if not equals or not key:
-        raise UserError(f"{word!r} is not a setting. Write key=value, with no spaces around the =.")
-    return key, _value(key, text)
+        raise UserError(
+            f"{argument!r} is not a setting. Write key=value, with no spaces around the =."
+        )
+    return key, _parse_value(key, text)

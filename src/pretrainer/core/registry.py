@@ -1,4 +1,4 @@
-"""Names that configs can refer to, extensible by decorator or entry point."""
+"""Registries that map the names used in configs to classes and functions."""
 
 import pkgutil
 import sys
@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 
 @cache
-def _installed(group: str, searched: tuple[str, ...]) -> dict[str, str]:
+def _entry_points(group: str, sys_path: tuple[str, ...]) -> dict[str, str]:
+    """Return the installed entry points of a group. `sys_path` is only part of the cache key."""
     from importlib.metadata import entry_points
 
     return {point.name: point.value for point in entry_points(group=group)}
@@ -30,6 +31,8 @@ class Registry(Generic[T]):
         self._loaded: dict[str, T] = {}
 
     def register(self, name: str) -> Callable[[T], T]:
+        """Return a decorator that registers an object under `name`."""
+
         def add(entry: T) -> T:
             self._loaded[name] = entry
             return entry
@@ -37,6 +40,7 @@ class Registry(Generic[T]):
         return add
 
     def add(self, name: str, entry: T | str) -> None:
+        """Add or replace an entry, given as an object or as a `module:attribute` string."""
         self._loaded.pop(name, None)
         if isinstance(entry, str):
             self._lazy[name] = entry
@@ -44,17 +48,19 @@ class Registry(Generic[T]):
             self._loaded[name] = entry
 
     def places(self) -> dict[str, str]:
-        """Say where another process can import each entry from."""
+        """Return each entry's `module:attribute` path, so that another process can import it."""
         loaded: dict[str, Any] = self._loaded
-        return self._lazy | {k: f"{x.__module__}:{x.__qualname__}" for k, x in loaded.items()}
+        paths = {name: f"{entry.__module__}:{entry.__qualname__}" for name, entry in loaded.items()}
+        return self._lazy | paths
 
     def names(self) -> list[str]:
-        for name, place in _installed(f"pretrainer.{self.kind}s", tuple(sys.path)).items():
-            self._lazy.setdefault(name, place)
+        """Return all names, including those from installed packages."""
+        for name, path in _entry_points(f"pretrainer.{self.kind}s", tuple(sys.path)).items():
+            self._lazy.setdefault(name, path)
         return sorted({*self._lazy, *self._loaded})
 
     def check(self, name: str) -> str:
-        """Return `name`, or raise the ValueError that a config validator reports."""
+        """Return `name` if it is registered, or raise a `ValueError` for pydantic to report."""
         if name not in self._lazy and name not in self._loaded and name not in self.names():
             raise ValueError(f"there is no {self.kind} {name!r}. {suggest(name, self.names())}")
         return name

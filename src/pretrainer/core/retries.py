@@ -1,4 +1,4 @@
-"""Asking a server again when it fails in a way that may pass."""
+"""Retries network requests after transient failures."""
 
 import errno
 import http.client
@@ -14,25 +14,25 @@ T = TypeVar("T")
 MAX_ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 1.0  # each further wait is twice as long
 
-_PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
-_PASSING_ERRNOS = (errno.EBUSY, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
-_PASSING_TYPES = (ConnectionError, TimeoutError, socket.gaierror, http.client.IncompleteRead)
+_TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
+_TRANSIENT_ERRNOS = (errno.EBUSY, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_TRANSIENT_TYPES = (ConnectionError, TimeoutError, socket.gaierror, http.client.IncompleteRead)
 # Base classes in httpx, requests, aiohttp and botocore, which need not be installed.
-_PASSING_NAMES = frozenset(
+_TRANSIENT_NAMES = frozenset(
     {"NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError"}
     | {"ConnectionError", "Timeout", "ChunkedEncodingError", "SSLEOFError"}
     | {"ClientConnectionError", "ClientPayloadError", "HTTPClientError", "IncompleteReadError"}
 )
-# These derive from a passing kind, but no second attempt would fare better.
-_LASTING_NAMES = frozenset({"SSLCertVerificationError", "OfflineModeIsEnabled"})
+# These are subclasses of transient errors, but a retry would fail in the same way.
+_PERMANENT_NAMES = frozenset({"SSLCertVerificationError", "OfflineModeIsEnabled"})
 
 
-def _kinds(error: BaseException) -> set[str]:
-    return {kind.__name__ for kind in type(error).__mro__}
+def _class_names(error: BaseException) -> set[str]:
+    return {cls.__name__ for cls in type(error).__mro__}
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    """Yield an error and those that it wraps, as urllib does under `reason`."""
+    """Yield an error and the errors that it wraps, through `__cause__` or urllib's `reason`."""
     cause: object = error
     while isinstance(cause, BaseException):
         yield cause
@@ -40,35 +40,36 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def http_status(error: BaseException) -> int | None:
-    """Return the status with which a server answered, whichever client raised `error`."""
+    """Return the HTTP status code behind `error`, whichever client library raised it."""
     for cause in _causes(error):
         response: Any = getattr(cause, "response", None)
         if isinstance(response, dict):  # botocore
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
-            own = (getattr(cause, name, None) for name in ("status", "status_code", "code"))
-            status = getattr(response, "status_code", None) or next(filter(None, own), None)
+            codes = (getattr(cause, name, None) for name in ("status", "status_code", "code"))
+            status = getattr(response, "status_code", None) or next(filter(None, codes), None)
         if isinstance(status, int):
             return status
     return None
 
 
 def is_passing(error: BaseException) -> bool:
-    """Tell an outage from a refusal, such as 403 or 404, which would only be repeated."""
+    """Return whether a retry could succeed, as after a timeout but not after a 403 or 404."""
     if (status := http_status(error)) is not None and status >= 400:
-        return status in _PASSING_STATUSES
+        return status in _TRANSIENT_STATUSES
     causes = list(_causes(error))
-    if any(_kinds(cause) & _LASTING_NAMES for cause in causes):
+    if any(_class_names(cause) & _PERMANENT_NAMES for cause in causes):
         return False
     return any(
-        isinstance(cause, (Outage, *_PASSING_TYPES))
-        or getattr(cause, "errno", None) in _PASSING_ERRNOS
-        or _kinds(cause) & _PASSING_NAMES
+        isinstance(cause, (Outage, *_TRANSIENT_TYPES))
+        or getattr(cause, "errno", None) in _TRANSIENT_ERRNOS
+        or _class_names(cause) & _TRANSIENT_NAMES
         for cause in causes
     )
 
 
 def outage(name: object, error: BaseException) -> Outage:
+    """Return the error that says that the server `name` cannot be reached."""
     return Outage(
         f"{name} cannot be reached: {first_line(error)}. Check the network and the address. Once "
         "it answers, run the same command again."
@@ -76,9 +77,10 @@ def outage(name: object, error: BaseException) -> Outage:
 
 
 def retried(name: object, request: Callable[[], T]) -> T:
-    """Return `request()`, repeating it through an outage of `name`. If that lasts, raise `Outage`.
+    """Return `request()`, retrying transient failures with exponential backoff.
 
-    Any other error is raised as it is, at once.
+    After `MAX_ATTEMPTS`, raise an `Outage` that names the server `name`. Other errors propagate at
+    once.
     """
     import tenacity
 

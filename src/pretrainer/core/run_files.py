@@ -1,17 +1,17 @@
-"""The names that a run writes in its `out`, which may hold its user's files too."""
+"""The names of the files that a run writes in `out`, which may also hold the user's files."""
 
 import re
 from collections.abc import Collection
 
 LOCK = ".lock"
-LEASE = ".lease"  # a folder, which stands in for the lock on an object store
+LEASE = ".lease"  # a folder that replaces the lock on an object store
 
-# A run owns these files and folders whole. It does not begin in a folder that has one of them.
+# A run may overwrite these files and folders, so a new run refuses a folder that has any of them.
 _OWNED = (
     r"run\.json|config\.yaml|metrics\.jsonl|report\.html|checkpoints|weights"
     r"|model|model-(?:old|step-\d+)(?:-\d+)?"
 )
-# It only adds files to these folders, and overwrites none.
+# A run adds these files to folders that it may share with the user, and overwrites nothing there.
 _ADDED = (
     r"tensorboard/events\.out\.tfevents\.[^/]+",
     r"wandb/(?:(?:offline-)?run-\d+_\d+-[^/]+|latest-run|debug[\w.-]*\.log)",
@@ -25,23 +25,23 @@ _LEFTOVER = re.compile(
 
 
 def is_run_folder(names: Collection[str]) -> bool:
-    """Tell from the names of a folder's files whether it is a run's `out`."""
+    """Return whether a folder with these file names is a run's `out`."""
     return "run.json" in names and "config.yaml" in names
 
 
 def is_run_file(path: str) -> bool:
-    """Tell whether a run wrote the file or folder at `path`, which is relative to its `out`.
+    """Return whether a run, and not the user, wrote the file or folder at `path`.
 
-    The parts of `path` are joined by `/`. Whatever else lies in `out` is the user's.
+    `path` is relative to the run's `out`, with `/` as the separator.
     """
     return bool(_RUN_FILE.fullmatch(path)) or is_leftover(path.partition("/")[0])
 
 
 def is_owned(name: str) -> bool:
-    """Tell whether a run would take over the entry of its `out` that has this name."""
+    """Return whether a run would overwrite the file or folder `name` in its `out`."""
     return bool(re.fullmatch(_OWNED, name))
 
 
 def is_leftover(name: str) -> bool:
-    """Tell whether `name` is that of a file or folder that a killed run did not finish."""
+    """Return whether `name` is a temporary file or folder that a killed run left behind."""
     return bool(_LEFTOVER.fullmatch(name))

@@ -1,7 +1,7 @@
-"""Keeping credentials out of everything that is stored, shown or sent.
+"""Removes credentials from everything that is stored, printed or uploaded.
 
-A URL may carry one before its host (`user:password@`) or in its query, as a presigned URL does.
-Any parameter of a query may be a credential, so only those known to be harmless are shown.
+A URL may carry a credential before its host (`user:password@`), or in its query as a presigned URL
+does. Any query parameter may be one, so only those known to be harmless are shown.
 """
 
 import re
@@ -22,7 +22,7 @@ _SIGNING = (
     r"|expires|(?!page|next|continuation)[\w-]*(?:signature|token|secret|password)|api[_-]?key|sig"
 )
 _SIGNING_PARAMETER = re.compile(rf"(?:{_SIGNING})=.*", re.IGNORECASE)
-# Only beside `sig` do these short names belong to an Azure signature.
+# These short names are part of an Azure signature only if the query also has `sig`.
 _AZURE_PARAMETER = re.compile(r"s(?:e|t|p|v|r|i|s|ip|pr|rt|k(?:oid|tid|t|e|s|v))=.*")
 # HTTP clients also quote a request's path alone, with no scheme before it.
 _LOOSE_PARAMETER = re.compile(rf"(?<=[?&])(?:{_SIGNING})=[^\s&\"'<>\\]+", re.IGNORECASE)
@@ -32,7 +32,7 @@ _LOGIN = re.compile(
     # A password may hold a `/`, as AWS's secret keys do. Digits after the colon are a port, though.
     r"(?<=://)[^/:@?\[]*:(?!:|\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?"
     r"|(?<=://)[^/?#:]*:[^/?#]*@"
-    # Without a password, only HTTP has a secret there: `hf://gpt2@main` names a revision.
+    # A user name alone is a secret only in HTTP URLs: `hf://gpt2@main` names a revision.
     rf"|(?:(?<=http://)|(?<=https://))[^/?#]+@|(?<=://){REDACTED}@",
     re.IGNORECASE,
 )
@@ -40,26 +40,26 @@ _TOKEN = re.compile(r"\bhf_(?:oauth_[\w.-]{30,}|[A-Za-z0-9]{30,})|(?<=\bBearer )
 
 
 def _split_query(url: str) -> tuple[str, list[str]]:
-    """Return the URL up to its query, and the parameters. On a store, `?` may be a wildcard."""
-    on_the_web = re.search("https?://", url, re.IGNORECASE)
-    base, *query = re.split("[?#]" if on_the_web else "[?]", url, maxsplit=1)
-    if not query or not (on_the_web or "=" in query[0] or query[0] == REDACTED):
+    """Split a URL into its base and query parameters. In object store URLs, `?` may be a glob."""
+    is_http = re.search("https?://", url, re.IGNORECASE)
+    base, *query = re.split("[?#]" if is_http else "[?]", url, maxsplit=1)
+    if not query or not (is_http or "=" in query[0] or query[0] == REDACTED):
         return url, []
     return base, [parameter for parameter in re.split("[&#]", query[0]) if parameter]
 
 
 def _is_harmless(parameter: str) -> bool:
-    """A value may itself be a signed URL, encoded or not."""
-    holds_more = re.search(r"[?;@]|%3f|%40", parameter, re.IGNORECASE)
-    signs = _SIGNING_PARAMETER.fullmatch(parameter)
-    return bool(_HARMLESS.fullmatch(parameter)) and not holds_more and not signs
+    """Return whether a query parameter is safe to show. Its value may itself be a signed URL."""
+    may_embed_url = re.search(r"[?;@]|%3f|%40", parameter, re.IGNORECASE)
+    is_signature = _SIGNING_PARAMETER.fullmatch(parameter)
+    return bool(_HARMLESS.fullmatch(parameter)) and not may_embed_url and not is_signature
 
 
 def _join_query(base: str, parameters: list[str]) -> str:
     return f"{base}?{'&'.join(parameters)}" if parameters else base
 
 
-def _redacted_url(url: str) -> str:
+def _redact_url(url: str) -> str:
     base, parameters = _split_query(_LOGIN.sub(f"{REDACTED}@", url))
     shown = list(filter(_is_harmless, parameters))
     if len(shown) < len(parameters):
@@ -68,34 +68,37 @@ def _redacted_url(url: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Return any text with `REDACTED` in place of the credentials of its URLs, and of tokens."""
-    text = _URL_IN_TEXT.sub(lambda found: _redacted_url(found[0]), text)
+    """Replace the URL credentials and API tokens in any text with `REDACTED`."""
+    text = _URL_IN_TEXT.sub(lambda match: _redact_url(match[0]), text)
     return _TOKEN.sub(REDACTED, _LOOSE_PARAMETER.sub(REDACTED, text))
 
 
 def without_url_secrets(value: Any) -> Any:
-    """Redact the strings of a JSON-like value that are URLs. Prompts and the like stay whole."""
+    """Redact the URLs in a JSON-like value. Other strings, such as prompts, are unchanged."""
     if isinstance(value, str):
-        return _redacted_url(value) if _URL.match(value) else value
+        return _redact_url(value) if _URL.match(value) else value
     if isinstance(value, Mapping):
-        return {without_url_secrets(key): without_url_secrets(x) for key, x in value.items()}
+        return {without_url_secrets(key): without_url_secrets(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_url_secrets(x) for x in value]
+        return [without_url_secrets(item) for item in value]
     return value
 
 
 def is_redacted(url: str) -> bool:
-    """Tell whether a URL, as from a run's stored config, has lost a credential."""
+    """Return whether a credential was removed from a URL, as it is in a run's stored config."""
     return f"://{REDACTED}@" in url or REDACTED in _split_query(url)[1]
 
 
 def unsigned(url: str) -> str:
-    """Return what names a URL's file, however it is signed. It is a valid URL, but not for display.
+    """Remove a URL's login and signature, so that it identifies the file however it was signed.
 
-    Unlike `without_secrets`, this keeps unknown parameters, since they may choose the file.
+    The result is a valid URL, but is not safe to display. Unlike `without_secrets`, this keeps
+    unknown parameters, since they may select the file.
     """
     base, parameters = _split_query(_LOGIN.sub("", url))
-    kept = [x for x in parameters if x != REDACTED and not _SIGNING_PARAMETER.fullmatch(x)]
+    kept = [
+        item for item in parameters if item != REDACTED and not _SIGNING_PARAMETER.fullmatch(item)
+    ]
     if any(parameter.startswith("sig=") for parameter in parameters):
-        kept = [x for x in kept if not _AZURE_PARAMETER.fullmatch(x)]
+        kept = [item for item in kept if not _AZURE_PARAMETER.fullmatch(item)]
     return _join_query(base, kept)

@@ -1,4 +1,4 @@
-"""Seeds derived from what they are for, so that no random state has to be stored."""
+"""Derives seeds from labels such as the step, so that no random state has to be stored."""
 
 import hashlib
 

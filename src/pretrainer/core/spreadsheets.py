@@ -1,7 +1,4 @@
-"""Keeping a spreadsheet from running the text in our tables as a formula.
-
-A cell that would start one gets an apostrophe in front, as OWASP advises.
-"""
+"""Prevents spreadsheets from running the text in exported tables as formulas."""
 
 import re
 
@@ -12,5 +9,6 @@ _HARMLESS = re.compile(rf"[-+]|{_NUMBER}([ |]{_NUMBER})*")  # a sign, a number o
 
 
 def guarded(cell: str) -> str:
+    """Put an apostrophe before a cell that would start a formula, as OWASP advises."""
     is_formula = _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

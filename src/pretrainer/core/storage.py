@@ -1,4 +1,7 @@
-"""Paths that may lie on an object store, which has no folders to rename and may fail to answer."""
+"""File operations that work on both local paths and object stores, such as S3.
+
+An object store cannot rename folders and may fail to answer, so its requests are retried.
+"""
 
 import errno
 import glob
@@ -20,7 +23,7 @@ def is_remote(path: Path | str) -> bool:
 
 
 def locate(name: str) -> Path:
-    """Return a local path or, for a URL, one with the same methods that goes through fsspec."""
+    """Return a `Path` for a local name, or an fsspec-backed `UPath` for a URL."""
     if not is_remote(name):
         return user_path(name)
     if name.startswith("file://"):
@@ -28,7 +31,7 @@ def locate(name: str) -> Path:
     from upath import UPath
 
     try:
-        # Other ranks write there, so a remembered listing would be wrong.
+        # Other ranks write there, so a cached listing would be stale.
         path = UPath(name.rstrip("/"), use_listings_cache=False)
         path.fs  # noqa: B018
     except (ImportError, ValueError) as error:
@@ -40,7 +43,7 @@ def locate(name: str) -> Path:
 
 @contextmanager
 def reaching(path: Path) -> Iterator[None]:
-    """Turn whatever a store's client raises into an `Outage`, or else into an OSError."""
+    """Convert an object store client's errors to `Outage` if transient, or else to `OSError`."""
     try:
         yield
     except Exception as error:
@@ -55,15 +58,18 @@ def reaching(path: Path) -> Iterator[None]:
 
 
 def ask(path: Path, request: Callable[[], T]) -> T:
-    """Return `request()`. If `path` is on a store, it is repeated through an outage."""
+    """Return `request()`. If `path` is remote, retry transient failures and translate errors."""
     if not is_remote(path):
         return request()
     with reaching(path):
         return retried(path, request)
 
 
-def _kind(path: Any) -> str | None:
-    """Return "file" or "directory". fsspec's own tests say no when a store fails to answer."""
+def _entry_type(path: Any) -> str | None:
+    """Return "file", "directory" or None for a remote path.
+
+    fsspec's own `isfile` and `exists` return False when the store fails to answer.
+    """
     try:
         return ask(path, partial(path.fs.info, path.path))["type"]
     except FileNotFoundError:
@@ -71,15 +77,15 @@ def _kind(path: Any) -> str | None:
 
 
 def is_file(path: Any) -> bool:
-    return _kind(path) == "file" if is_remote(path) else path.is_file()
+    return _entry_type(path) == "file" if is_remote(path) else path.is_file()
 
 
 def is_folder(path: Any) -> bool:
-    return _kind(path) == "directory" if is_remote(path) else path.is_dir()
+    return _entry_type(path) == "directory" if is_remote(path) else path.is_dir()
 
 
 def exists(path: Any) -> bool:
-    return _kind(path) is not None if is_remote(path) else path.exists()
+    return _entry_type(path) is not None if is_remote(path) else path.exists()
 
 
 def names_in(folder: Any) -> list[str]:
@@ -95,7 +101,7 @@ def names_in(folder: Any) -> list[str]:
 
 
 def read_into(buffer: memoryview, path: Any, start: int) -> int:
-    """Fill `buffer` from byte `start` on, and return how many there were."""
+    """Fill `buffer` from the file's byte `start` onwards, and return the number of bytes read."""
     if is_remote(path):
         data = ask(path, partial(path.fs.cat_file, path.path, start=start, end=start + len(buffer)))
         buffer[: len(data)] = data
@@ -106,25 +112,31 @@ def read_into(buffer: memoryview, path: Any, start: int) -> int:
 
 
 def is_marker(name: str) -> bool:
-    """Consoles and mounts stand for a folder by an empty object, which fsspec lists as a file."""
+    """Return whether `name` is an empty object that stands for a folder.
+
+    Web consoles and mounts create such objects, and fsspec lists them as files.
+    """
     return not name.rpartition("/")[2]
 
 
-def _find(folder: Any) -> list[str]:
+def _list_objects(folder: Any) -> list[str]:
     return folder.fs.find(folder.path)
 
 
 def files_in(folder: Any) -> dict[str, Any]:
-    """Return every file below `folder` by its path from there, with `/`."""
+    """Return all files below `folder`, keyed by their relative paths with `/` as the separator."""
     if is_remote(folder):
-        found = ask(folder, partial(_find, folder))
-        names = [name.removeprefix(folder.path).lstrip("/") for name in found]
+        objects = ask(folder, partial(_list_objects, folder))
+        names = [name.removeprefix(folder.path).lstrip("/") for name in objects]
     else:
-        names = [x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()]
+        names = [
+            path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
+        ]
     return {name: folder / name for name in sorted(names) if not is_marker(name)}
 
 
 def upload(file: Path, target: Any) -> None:
+    """Copy a local file to an object store."""
     if file.stat().st_size < 2**28:  # read at once, since a log may grow meanwhile
         ask(target, partial(target.fs.pipe_file, target.path, file.read_bytes()))
     else:
@@ -132,31 +144,33 @@ def upload(file: Path, target: Any) -> None:
 
 
 def remove_file(path: Any) -> None:
-    """`unlink` would take a name with `[` or `*` for a pattern, and delete what that matches."""
+    """Delete a remote file if it exists. `unlink` would treat a name with `[` or `*` as a glob."""
     with suppress(FileNotFoundError):
         ask(path, partial(path.fs.rm_file, path.path))
 
 
-def remove_remote(folder: Any, first: str) -> None:
-    """Delete a folder, beginning with the file that says that it is whole."""
+def remove_remote(folder: Any, commit_file: str) -> None:
+    """Delete a remote folder, starting with `commit_file`, which marks the folder as complete."""
 
     def remove_the_rest() -> None:
-        names = _find(folder)
+        names = _list_objects(folder)
         for name in filter(glob.has_magic, names):
             folder.fs.rm_file(name)
         if plain := [name for name in names if not glob.has_magic(name)]:
-            folder.fs.rm(plain)  # in few requests
+            folder.fs.rm(plain)  # a bulk delete needs few requests
 
-    remove_file(folder / first)
+    remove_file(folder / commit_file)
     ask(folder, remove_the_rest)
 
 
-def local_copy(folder: Any, wanted: Callable[[str], bool] = bool) -> Path:
-    """Return `folder`, or a copy in the cache of its `wanted` files."""
+def local_copy(folder: Any, include: Callable[[str], bool] = bool) -> Path:
+    """Return a local `folder` unchanged, or cache the remote files that pass `include`."""
     if not is_remote(folder):
         return folder
-    files = {name: path for name, path in files_in(folder).items() if wanted(name)}
-    versions = {name: str(ask(x, partial(x.fs.checksum, x.path))) for name, x in files.items()}
+    files = {name: path for name, path in files_in(folder).items() if include(name)}
+    versions = {
+        name: str(ask(path, partial(path.fs.checksum, path.path))) for name, path in files.items()
+    }
     copy = cache_folder("downloads") / value_digest(str(folder), versions)
     if not copy.exists():
         with atomic_folder(copy) as temporary:
@@ -167,11 +181,14 @@ def local_copy(folder: Any, wanted: Callable[[str], bool] = bool) -> Path:
     return copy
 
 
-def rename(folder: Any, target: Any, first: str) -> None:
-    """On a store, `first` is the file that says that the folder is whole."""
+def rename(folder: Any, target: Any, commit_file: str) -> None:
+    """Rename a folder. On an object store, copy its files and delete the originals.
+
+    `commit_file` marks a folder as complete, so it is copied last and deleted first.
+    """
     if not is_remote(folder):
         folder.rename(target)
         return
-    for name, file in sorted(files_in(folder).items(), key=lambda item: item[0] == first):
+    for name, file in sorted(files_in(folder).items(), key=lambda item: item[0] == commit_file):
         ask(file, partial(folder.fs.cp_file, file.path, (target / name).path))
-    remove_remote(folder, first)
+    remove_remote(folder, commit_file)

@@ -1,7 +1,8 @@
-"""Small files that people edit, read whole: configs, vocabularies and templates."""
+"""Reads small text files that people edit, such as configs, vocabularies and templates."""
 
 import codecs
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,38 +12,41 @@ MAX_BYTES = 2**28
 MAX_LEVELS = 100
 
 
-def read_text(path: Path, most: int = MAX_BYTES) -> str:
-    """Read UTF-8, or UTF-16 with its mark. Every kind of line end becomes a newline."""
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    """Read a file in UTF-8, or in UTF-16 with a byte-order mark, and normalize its newlines."""
     try:
         with path.open("rb") as file:
-            size = path.stat().st_size  # which a pipe does not have
-            raw = b"" if size > most else file.read(size or most + 1)
+            size = path.stat().st_size  # 0 for a pipe
+            raw = b"" if size > max_bytes else file.read(size or max_bytes + 1)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if max(size, len(raw)) > most:
-        raise UserError(f"{path} is over {most >> 20} MiB, too large for its kind. Check the path.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if max(size, len(raw)) > max_bytes:
+        limit = f"{max_bytes >> 20} MiB"
+        raise UserError(f"{path} is over {limit}, too large for its kind. Check the path.")
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    if "\0" in text[:2]:  # further on, a list of characters may well hold one
+    if "\0" in text[:2]:  # a character vocabulary may have a NUL further on
         raise UserError(f"{path} is binary, or UTF-16 without its mark. Save it as UTF-8.")
     return re.sub(r"\r\n?", "\n", text)
 
 
 def require_unmarked(path: Path) -> None:
-    """Other libraries stumble on a byte-order mark, or take it for a part of the first token."""
+    """Reject a byte-order mark, which other libraries fail on or read into the first token."""
     with path.open("rb") as file:
         if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UserError(f"{path} starts with a byte-order mark. Save it as UTF-8 without one.")
 
 
 def too_deep(value: Any) -> bool:
+    """Return whether a list or dictionary is nested more than `MAX_LEVELS` levels deep."""
     level = [value]
     for _ in range(MAX_LEVELS):
-        inner = (x.values() if isinstance(x, dict) else x for x in level)
-        if not (level := [y for x in inner for y in x if isinstance(y, dict | list)]):
+        contents = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for child in chain.from_iterable(contents) if isinstance(child, dict | list)]
+        if not level:
             return False
     return True

@@ -1,1 +1,1 @@
-"""`pretrainer doctor`: checking in about a minute that a machine or a cluster can train."""
+"""`pretrainer doctor`, which checks in about a minute that a machine or a cluster can train."""

@@ -1,4 +1,4 @@
-"""Checks of one rank's device: its arithmetic, its attention kernels and the compiler."""
+"""Checks of one rank's device: matmuls, attention kernels and `torch.compile`."""
 
 import shutil
 import subprocess
@@ -20,14 +20,14 @@ from pretrainer.nn.native.attention import attend
 from pretrainer.parallel.device import DTYPES, total_memory
 from pretrainer.training.planning.device_profile import CLEARLY, device_name, measure, profile
 
-# The largest error that rounding explains, as a share of the result's largest value.
+# The largest error that rounding explains, as a fraction of the result's largest value.
 TOLERANCE = {"fp32": 2e-3, "bf16": 4e-2, "fp16": 1e-2}
 FUSED_ATTENTION = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "FlashAttention": SDPBackend.FLASH_ATTENTION,
     "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-BAD_KERNELS = (
+BAD_KERNELS_FIX = (
     "Install the PyTorch build that matches the driver, from pytorch.org. If other machines pass "
     "with the same versions, this device is faulty: leave it out."
 )
@@ -37,13 +37,13 @@ def _precision(context: Context) -> str:
     return value_or(context.config.train.precision, profile(context.device).precision)
 
 
-def _outputs(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
+def _forward_backward(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
     """Return a function's result and its gradients, on the host."""
-    leaves = [x.detach().requires_grad_() for x in inputs]
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     result = function(*leaves)
     weights = torch.linspace(-1, 1, result.shape[-1]).to(result)
     gradients = torch.autograd.grad((result * weights).sum(), leaves)
-    return [x.detach().cpu().double() for x in (result, *gradients)]
+    return [tensor.detach().cpu().double() for tensor in (result, *gradients)]
 
 
 def relative_error(
@@ -53,12 +53,18 @@ def relative_error(
     device: torch.device,
     precision: str,
 ) -> float:
-    """Compare `function` on the device, forward and backward, with `reference` in fp64 on a CPU."""
+    """Return the largest relative error in the output and gradients of `function` on `device`.
+
+    The inputs are random tensors of the given `shapes`, and `reference` runs in fp64 on the CPU.
+    """
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).to(DTYPES[precision]) for shape in shapes]
-    found = _outputs(function, [x.to(device) for x in inputs])
-    wanted = _outputs(reference, [x.double() for x in inputs])
-    errors = [(x - y).abs().max() / y.abs().max() for x, y in zip(found, wanted, strict=True)]
+    results = _forward_backward(function, [tensor.to(device) for tensor in inputs])
+    references = _forward_backward(reference, [tensor.double() for tensor in inputs])
+    errors = [
+        (actual - expected).abs().max() / expected.abs().max()
+        for actual, expected in zip(results, references, strict=True)
+    ]
     return float(torch.stack(errors).nan_to_num(torch.inf).max())
 
 
@@ -71,9 +77,9 @@ def _unused_gpu() -> str | None:
     return done.stdout.partition("\n")[0] if done.returncode == 0 else None
 
 
-def _devices(context: Context) -> Finding:
-    device, wanted = context.device, context.config.train.device
-    if wanted in ("auto", "cuda") and device.type == "cpu" and (gpu := _unused_gpu()):
+def _check_devices(context: Context) -> Finding:
+    device, requested = context.device, context.config.train.device
+    if requested in ("auto", "cuda") and device.type == "cpu" and (gpu := _unused_gpu()):
         cause = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
         return Finding(
             f"The driver lists {gpu}, but PyTorch {torch.__version__}, which {cause}, finds no GPU",
@@ -81,9 +87,10 @@ def _devices(context: Context) -> Finding:
             "`nvidia-smi` shows, and check CUDA_VISIBLE_DEVICES. To use the CPU, set "
             "train.device=cpu.",
         )
-    if wanted not in ("auto", device.type):
+    if requested not in ("auto", device.type):
         return Finding(
-            f"PyTorch {torch.__version__} finds no {wanted} device; the other checks use the CPU",
+            f"PyTorch {torch.__version__} finds no {requested} device; the other checks use the "
+            "CPU",
             "Run this where there is one, with its driver and a build of PyTorch for it. To train "
             "on this CPU, set train.device=cpu.",
         )
@@ -101,12 +108,12 @@ def _devices(context: Context) -> Finding:
     return Finding(detail)
 
 
-def _arithmetic(context: Context) -> Finding:
+def _check_precision(context: Context) -> Finding:
     device, precision = context.device, _precision(context)
-    for tried in dict.fromkeys(("fp32", precision)):
-        error = relative_error(torch.mm, torch.mm, [(256, 256)] * 2, device, tried)
-        if error > TOLERANCE[tried]:
-            return Finding(f"A matmul in {tried} is wrong by {error:.1%}", BAD_KERNELS)
+    for tested in dict.fromkeys(("fp32", precision)):
+        error = relative_error(torch.mm, torch.mm, [(256, 256)] * 2, device, tested)
+        if error > TOLERANCE[tested]:
+            return Finding(f"A matmul in {tested} is wrong by {error:.1%}", BAD_KERNELS_FIX)
     machine = measure(device)
     detail = f"matmuls in {precision} are right, at {machine.peak(precision) / 1e12:.3g} TFLOP/s"
     if precision != "fp32" and CLEARLY * machine.flops.get(precision, 0) < machine.flops["fp32"]:
@@ -117,7 +124,7 @@ def _arithmetic(context: Context) -> Finding:
     return Finding(detail)
 
 
-def _plain_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _reference_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     scores = queries @ keys.mT * queries.shape[-1] ** -0.5
     future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
     return scores.masked_fill(future, -torch.inf).softmax(-1) @ values
@@ -125,10 +132,10 @@ def _plain_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 def _attention_error(kernel: Callable[..., Tensor], context: Context) -> float:
     shapes: list[tuple[int, ...]] = [(2, 4, 256, 64)] * 3
-    return relative_error(kernel, _plain_attention, shapes, context.device, _precision(context))
+    return relative_error(kernel, _reference_attention, shapes, context.device, _precision(context))
 
 
-def _attention(context: Context) -> Finding:
+def _check_attention(context: Context) -> Finding:
     device, precision = context.device, _precision(context)
     sdpa = partial(F.scaled_dot_product_attention, is_causal=True)
     errors = {"PyTorch's default": _attention_error(sdpa, context)}
@@ -158,7 +165,7 @@ def _attention(context: Context) -> Finding:
         )
     for name, error in errors.items():
         if error > TOLERANCE[precision]:
-            return Finding(f"Attention by {name} is wrong by {error:.1%}", BAD_KERNELS)
+            return Finding(f"Attention by {name} is wrong by {error:.1%}", BAD_KERNELS_FIX)
     return Finding(f"right in {precision}, forward and backward: {', '.join(errors)}")
 
 
@@ -166,13 +173,13 @@ def _small_layer(hidden: Tensor, gate: Tensor) -> Tensor:
     return F.rms_norm(hidden, hidden.shape[-1:], eps=1e-6) * F.silu(gate)
 
 
-def _compilation(context: Context) -> Finding:
+def _check_compilation(context: Context) -> Finding:
     if context.config.train.compile is False or context.device.type == "mps":
         return Finding("this run does not compile", skipped=True)
-    precision, shapes = _precision(context), [(64, 256)] * 2
+    precision = _precision(context)
     torch.compiler.reset()
     compiled = torch.compile(_small_layer, dynamic=False, fullgraph=True)
-    error = relative_error(compiled, _small_layer, list(shapes), context.device, precision)
+    error = relative_error(compiled, _small_layer, [(64, 256)] * 2, context.device, precision)
     if error > TOLERANCE[precision]:
         return Finding(
             f"Compiled code is wrong by {error:.1%}",
@@ -183,13 +190,15 @@ def _compilation(context: Context) -> Finding:
 
 _PYTHON_HEADERS = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
 DEVICES = Check(
-    "devices", _devices, "Check that `nvidia-smi` works, and install a matching PyTorch."
+    "devices", _check_devices, "Check that `nvidia-smi` works, and install a matching PyTorch."
 )
-PRECISION = Check("precision", _arithmetic, f"Leave train.precision at auto. {BAD_KERNELS}")
-ATTENTION = Check("attention", _attention, BAD_KERNELS)
+PRECISION = Check(
+    "precision", _check_precision, f"Leave train.precision at auto. {BAD_KERNELS_FIX}"
+)
+ATTENTION = Check("attention", _check_attention, BAD_KERNELS_FIX)
 COMPILATION = Check(
     "compilation",
-    _compilation,
+    _check_compilation,
     f"Install gcc, g++ and Python's headers ({_PYTHON_HEADERS} on Debian), and on a GPU the Triton "
     "that comes with PyTorch. Without them, set train.compile=false.",
 )

@@ -1,4 +1,4 @@
-"""Checks of the cache and of `out`. They leave nothing behind, and do not disturb a running job."""
+"""Checks of the cache and of `out`. They leave no files, and do not disturb a running job."""
 
 import os
 import shutil
@@ -28,9 +28,10 @@ def _probe_name(comm: Comm) -> str:
 
 
 @contextmanager
-def _probe(path: Path) -> Iterator[float]:
-    """Write a file as a checkpoint is written, and yield the bytes a second."""
-    content, started = os.urandom(PROBE_BYTES), time.perf_counter()
+def _write_probe(path: Path) -> Iterator[float]:
+    """Write a temporary file in the way a checkpoint is written, and yield the bytes per second."""
+    content = os.urandom(PROBE_BYTES)
+    started = time.perf_counter()
     try:
         if storage.is_remote(path):
             with storage.reaching(path):
@@ -41,55 +42,61 @@ def _probe(path: Path) -> Iterator[float]:
         yield PROBE_BYTES / (time.perf_counter() - started)
     finally:
         with suppress(Exception):
-            (storage.remove_file if storage.is_remote(path) else Path.unlink)(path)
+            if storage.is_remote(path):
+                storage.remove_file(path)
+            else:
+                path.unlink()
 
 
-def _appears(path: Path) -> bool:
+def _wait_for_file(path: Path) -> bool:
     deadline = time.monotonic() + SECONDS_TO_APPEAR
     while not (seen := storage.is_file(path)) and time.monotonic() < deadline:
         time.sleep(0.2)
     return seen
 
 
-def _room(folder: Path, fix: str) -> Finding:
+def _free_space(folder: Path, fix: str) -> Finding:
     free = shutil.disk_usage(folder).free
     return Finding(f"{folder} has {byte_size(free)} free", fix if free < MIN_FREE_BYTES else None)
 
 
-def _cache(context: Context) -> Finding:
+def _check_cache(context: Context) -> Finding:
     fix = "Free some space, or set PRETRAINER_CACHE to a folder on a larger disk."
-    return _room(cache_folder("tokens").parent, fix)
+    return _free_space(cache_folder("tokens").parent, fix)
 
 
 @contextmanager
 def usable_cache() -> Iterator[None]:
-    """Lend the other checks a temporary cache, if need be, so that only the cache's own fails."""
+    """Use a temporary cache if the real one is unusable, so that only the cache check fails."""
     with ExitStack() as cleanup:
         try:
             cache_folder("machines")
         except UserError:
-            lent = cleanup.enter_context(tempfile.TemporaryDirectory())
-            cleanup.enter_context(patch.dict(os.environ, PRETRAINER_CACHE=lent))
+            temporary = cleanup.enter_context(tempfile.TemporaryDirectory())
+            cleanup.enter_context(patch.dict(os.environ, PRETRAINER_CACHE=temporary))
         yield
 
 
-def _folders_up_from(out: Path) -> list[Path]:
-    """A run would create `out`. A check uses the nearest of these folders that exists."""
+def _out_and_parents(out: Path) -> list[Path]:
+    """Return `out` and its parents. The check uses the first that exists, and creates none."""
     return [out] if storage.is_remote(out) else [out.absolute(), *out.absolute().parents]
 
 
-def _out(context: Context) -> Finding:
+def _check_out(context: Context) -> Finding:
+    """Check that rank 0 can write to `out`, and that every rank sees the file that it wrote."""
     comm, out = context.comm, context.config.out
     if out is None:
         return Finding("add out=FOLDER to check where a run is saved", skipped=True)
-    name, folders = _probe_name(comm), _folders_up_from(storage.locate(out))
+    name = _probe_name(comm)
+    folders = _out_and_parents(storage.locate(out))
     remote = storage.is_remote(folders[0])
     with ExitStack() as cleanup:
-        levels_up, speed = None, 0.0
+        levels_up = None
+        speed = 0.0
         try:
             if comm.is_main:
                 disk = next(folder for folder in folders if remote or folder.exists())
-                speed = cleanup.enter_context(_probe(disk / name))
+                speed = cleanup.enter_context(_write_probe(disk / name))
                 levels_up = folders.index(disk)
         except OSError as error:
             return Finding(f"Cannot create files for {out}: {error.strerror}", OUT_FIX)
@@ -99,7 +106,7 @@ def _out(context: Context) -> Finding:
             return Finding("rank 0 cannot write there", skipped=True)
         disk = folders[min(levels_up, len(folders) - 1)]  # as this rank resolves `out`
         try:
-            seen = _appears(disk / name)
+            seen = _wait_for_file(disk / name)
         finally:
             comm.all_reduce([0])  # rank 0 keeps the file until all have looked
     if not seen:
@@ -109,11 +116,12 @@ def _out(context: Context) -> Finding:
             "as s3://BUCKET/run.",
         )
     if remote:
-        detail, fix, _ = _room(Path(tempfile.gettempdir()), "Set TMPDIR to a larger disk.")
+        detail, fix, _ = _free_space(Path(tempfile.gettempdir()), "Set TMPDIR to a larger disk.")
         return Finding(f"{disk} takes {byte_size(speed)}/s; for staging, {detail}", fix)
-    room = _room(writable_folder(disk, OUT_FIX), "Free some space, or set `out` to a larger disk.")
-    return room if room.fix else Finding(f"{room.detail}, and takes {byte_size(speed)}/s")
+    writable_folder(disk, OUT_FIX)
+    space = _free_space(disk, "Free some space, or set `out` to a larger disk.")
+    return space if space.fix else Finding(f"{space.detail}, and takes {byte_size(speed)}/s")
 
 
-CACHE = Check("cache", _cache, CACHE_FIX)
-OUT = Check("out", _out, OUT_FIX)
+CACHE = Check("cache", _check_cache, CACHE_FIX)
+OUT = Check("out", _check_out, OUT_FIX)

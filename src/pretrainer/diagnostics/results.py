@@ -1,4 +1,4 @@
-"""What a check is given and what it finds, and how the findings of all ranks become one result."""
+"""The input and the result of a check, and the merging of all ranks' results."""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -14,14 +14,16 @@ from pretrainer.training.config import Config
 
 @dataclass(frozen=True)
 class Context:
+    """What a check runs with: the run's config, and this rank's device and communicator."""
+
     config: Config
     device: torch.device
     comm: Comm
-    ranks: int = 1  # of the job, even if they could not form a comm
+    ranks: int = 1  # the job's world size, even if its ranks could not connect
 
 
 class Finding(NamedTuple):
-    """What one rank has found. A failure is a finding with a fix."""
+    """The result of a check on one rank. The check has failed if `fix` is set."""
 
     detail: str
     fix: str | None = None
@@ -31,14 +33,14 @@ class Finding(NamedTuple):
 class Check(NamedTuple):
     name: str
     run: Callable[[Context], Finding]
-    fix: str  # for any error that `run` raises
+    fix: str  # the advice to show if `run` raises an exception
 
 
-def attempt(check: Check, context: Context) -> Finding:
+def run_check(check: Check, context: Context) -> Finding:
     """Run a check on this rank, and turn any error into a finding."""
     try:
         return check.run(context)
-    except PretrainerError as error:  # which ends with its own fix
+    except PretrainerError as error:  # its last sentence is the fix
         detail, _, fix = str(error).rpartition(". ")
         return Finding(detail, fix) if detail else Finding(str(error), check.fix)
     except Exception as error:
@@ -55,8 +57,8 @@ def host_names(comm: Comm) -> list[str]:
     return comm.all_gather_object(socket.gethostname())
 
 
-def combined(name: str, findings: Sequence[Finding], hosts: Sequence[str]) -> dict[str, Any]:
-    """Return a check's result: that of the first rank that failed, or else that of rank 0."""
+def merge_findings(name: str, findings: Sequence[Finding], hosts: Sequence[str]) -> dict[str, Any]:
+    """Merge all ranks' findings, showing the first failure or else the finding of rank 0."""
     failed = [rank for rank, finding in enumerate(findings) if finding.fix]
     detail, fix, skipped = findings[failed[0] if failed else 0]
     if 0 < len(failed) < len(findings):

@@ -1,4 +1,4 @@
-"""Running the checks in this process, in several that it starts, or as one rank of a launcher's."""
+"""Runs the checks: in this process, in ranks that it starts, or as one rank under a launcher."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,9 +9,16 @@ from typing import Any
 import torch
 
 from pretrainer.core.console import muted, notice
-from pretrainer.core.errors import RESUMES, PretrainerError, UserError
+from pretrainer.core.errors import RESUME_HINT, PretrainerError, UserError
 from pretrainer.diagnostics import cluster, compute, disks
-from pretrainer.diagnostics.results import Check, Context, Finding, attempt, combined, host_names
+from pretrainer.diagnostics.results import (
+    Check,
+    Context,
+    Finding,
+    host_names,
+    merge_findings,
+    run_check,
+)
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.device import pick_device, reproducible
 from pretrainer.parallel.launchers import RankInfo, find_rank_info
@@ -33,44 +40,49 @@ CHECKS = (
     disks.CACHE,
     disks.OUT,
 )
-NEED_THE_OTHERS = (cluster.NETWORK, cluster.COLLECTIVES, cluster.BANDWIDTH, cluster.RANKS)
-BLAMED = {  # the check that fails, by the error that has ended the job
+MULTI_RANK_CHECKS = (cluster.NETWORK, cluster.COLLECTIVES, cluster.BANDWIDTH, cluster.RANKS)
+CHECK_FOR_ERROR = {  # which check is marked as failed when this error ends the job
     CannotConnect: cluster.NETWORK,
     TooFewOpenFiles: cluster.OPEN_FILES,
     UserError: compute.DEVICES,
     PretrainerError: cluster.COLLECTIVES,
 }
 TIMEOUT = 60.0  # seconds without progress, unless parallel.timeout is given
-TO_COMPILE = 300.0  # seconds beyond that
+COMPILE_TIMEOUT = 300.0  # extra seconds for the compilation check
 
 
 def _device(config: Config) -> torch.device:
-    """Without the device that is asked for, its check fails and the others use the CPU."""
+    """Return the configured device, or the CPU if it is missing. The device check reports that."""
     try:
         return pick_device(config.train.device, "train.device")
     except UserError:
         return torch.device("cpu")
 
 
-def _examine(config: Config, comm: Comm, checks: Sequence[Check] = CHECKS) -> dict[str, Any]:
-    ranks = seat.size if (seat := find_rank_info()) else config.parallel.processes
-    context, hosts, results = Context(config, _device(config), comm, ranks), host_names(comm), []
+def _run_all(config: Config, comm: Comm, checks: Sequence[Check] = CHECKS) -> dict[str, Any]:
+    """Run each check on every rank, and return the merged results."""
+    rank_info = find_rank_info()
+    ranks = rank_info.size if rank_info else config.parallel.processes
+    context = Context(config, _device(config), comm, ranks)
+    hosts = host_names(comm)
+    results = []
     with reproducible(context.device, deterministic=False):
         for check in checks:
             notice(f"Checking {check.name.replace('_', ' ')}")
             with (
-                comm.extend_timeout(TO_COMPILE if check == compute.COMPILATION else 0),
+                comm.extend_timeout(COMPILE_TIMEOUT if check == compute.COMPILATION else 0),
                 nullcontext() if check == disks.CACHE else disks.usable_cache(),
             ):
-                findings = [Finding(*x) for x in comm.all_gather_object(attempt(check, context))]
-            results.append(combined(check.name, findings, hosts))
+                gathered = comm.all_gather_object(run_check(check, context))
+            findings = [Finding(*fields) for fields in gathered]
+            results.append(merge_findings(check.name, findings, hosts))
     return {"ok": all(result["ok"] for result in results), "ranks": comm.size, "checks": results}
 
 
-def _examine_alone(config: Config, error: PretrainerError) -> dict[str, Any]:
-    """The ranks could not work together. Report why, and all that this process can check."""
-    message = str(error).removesuffix(f" {RESUMES}")
-    blamed = next(check for kind, check in BLAMED.items() if isinstance(error, kind))
+def _run_without_peers(config: Config, error: PretrainerError) -> dict[str, Any]:
+    """Report the error that ended the job as a failed check, and run the single-rank checks."""
+    message = str(error).removesuffix(f" {RESUME_HINT}")
+    failed = next(check for cls, check in CHECK_FOR_ERROR.items() if isinstance(error, cls))
 
     def fail(context: Context) -> Finding:
         raise PretrainerError(message)
@@ -78,34 +90,39 @@ def _examine_alone(config: Config, error: PretrainerError) -> dict[str, Any]:
     def skip(context: Context) -> Finding:
         return Finding("the ranks are not connected", skipped=True)
 
-    runs = dict.fromkeys(NEED_THE_OTHERS, skip) | {blamed: fail}
-    return _examine(config, SINGLE_PROCESS, [x._replace(run=runs.get(x, x.run)) for x in CHECKS])
+    runs = dict.fromkeys(MULTI_RANK_CHECKS, skip) | {failed: fail}
+    checks = [check._replace(run=runs.get(check, check.run)) for check in CHECKS]
+    return _run_all(config, SINGLE_PROCESS, checks)
 
 
-def _as_rank(
+def _run_as_rank(
     settings: dict[str, Any],
-    seat: RankInfo,
+    rank_info: RankInfo,
     report: Callable[[Any], None],
     listener: int | None = None,
 ) -> dict[str, Any]:
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it traces every closed connection
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or torch logs every closed connection
     config = Config.parse(settings)
+    device = _device(config)
     with (
-        process_group(seat, _device(config), config.parallel.timeout, report, listener) as comm,
-        muted(seat.rank > 0),
+        process_group(rank_info, device, config.parallel.timeout, report, listener) as comm,
+        muted(rank_info.rank > 0),
     ):
-        return _examine(config, comm)
+        return _run_all(config, comm)
 
 
 def run_checks(config: Config) -> dict[str, Any]:
+    """Run all checks on the ranks that `config` would train on, and return the `doctor` result."""
     if "timeout" not in config.parallel.model_fields_set:
         config = config.replace(parallel=config.parallel.replace(timeout=TIMEOUT))
-    seat, count = find_rank_info(), config.parallel.processes
+    rank_info = find_rank_info()
+    count = config.parallel.processes
     try:
-        if seat is None and count > 1:
-            return run_ranks(partial(_as_rank, config.plain()), count, PRELOAD, needs_main=False)
-        if seat or _device(config).type == "cuda":  # NCCL is worth trying even on one GPU
-            return _as_rank(config.plain(), seat or RankInfo(), tell)
+        if rank_info is None and count > 1:
+            work = partial(_run_as_rank, config.plain())
+            return run_ranks(work, count, PRELOAD, needs_main=False)
+        if rank_info or _device(config).type == "cuda":  # NCCL is worth trying even on one GPU
+            return _run_as_rank(config.plain(), rank_info or RankInfo(), tell)
     except PretrainerError as error:
-        return _examine_alone(config, error)
-    return _examine(config, SINGLE_PROCESS)
+        return _run_without_peers(config, error)
+    return _run_all(config, SINGLE_PROCESS)

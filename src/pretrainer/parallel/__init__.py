@@ -1,1 +1,1 @@
-"""How a run is laid out over processes."""
+"""Distributed training: starting ranks, process groups, the device mesh and failure detection."""

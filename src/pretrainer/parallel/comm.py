@@ -1,4 +1,4 @@
-"""The ranks of a run, as the code around the training sees them. This one is alone."""
+"""Host-side collectives for control messages between ranks."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,42 +7,52 @@ from typing import Any
 
 
 class Comm:
-    """Every rank must make the same calls in the same order. Values travel as JSON."""
+    """The interface for host-side collectives. This base class is the single-process no-op.
 
-    rank, size = 0, 1
-    local_size = 1  # the ranks on this machine
+    Every rank must make the same calls in the same order. Objects are sent as JSON.
+    """
+
+    rank = 0
+    size = 1  # the world size
+    local_size = 1  # the number of ranks on this machine
 
     @property
     def is_main(self) -> bool:
-        """Rank 0 holds the run's folder, speaks, and decides whatever is measured."""
+        """Whether this is rank 0, which locks the run folder, logs and makes timed decisions."""
         return self.rank == 0
 
     def all_gather_object(self, value: Any) -> list[Any]:
+        """Return every rank's `value`, in rank order."""
         return [value]
 
     def broadcast_object(self, make: Callable[[], Any]) -> Any:
+        """Call `make` on rank 0 only, and return its result on every rank."""
         return self.all_gather_object(make() if self.is_main else None)[0]
 
     def all_reduce(self, numbers: Sequence[int]) -> list[int]:
+        """Return the elementwise sum of `numbers` over all ranks. This also serves as a barrier."""
         return list(numbers)
 
     def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Return every rank's `numbers`, in a single collective. All ranks give equally many."""
+        """Return every rank's `numbers` in one collective. All ranks must pass the same count."""
         return [list(numbers)]
 
     def heartbeat(self) -> None:
-        """Note that this rank is getting on, as the calls above do."""
+        """Tell the watchdog that this rank is making progress. Each collective does so too."""
 
     def mark_device(self, finished_step: int | None = None) -> None:
-        """Mark a point in the device's queue, by which a hung device is told from the others."""
+        """Record an event on the device's stream, so that the watchdog can identify a hung GPU."""
 
     @contextmanager
     def extend_timeout(self, seconds: float = math.inf) -> Iterator[None]:
-        """Add `seconds` to the time limit, in place of any outer call's. All leave together."""
+        """Add `seconds` to the hang timeout inside this block, replacing any outer extension.
+
+        The block ends with a barrier.
+        """
         yield
 
     def background(self) -> "Comm":
-        """Return the same ranks, for one other thread."""
+        """Return a separate communicator over the same ranks, for use by one background thread."""
         return self
 
 

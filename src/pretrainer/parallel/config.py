@@ -1,4 +1,4 @@
-"""The `parallel` section, and the layout of the ranks that follows from it."""
+"""The `parallel` config section, and the parallel dimensions that follow from it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,28 +6,28 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from pretrainer.core.config import Auto, Count, Section
+from pretrainer.core.config import Auto, Count, Section, value_or
 from pretrainer.core.errors import UserError
 
 
 class ParallelConfig(Section):
     processes: Count = 1
-    """Ranks to start on this machine, unless a launcher has started them."""
+    """The number of ranks to start on this machine, unless a launcher has started them."""
     shard: bool | Auto = "auto"
-    """Divide weights and optimizer state among the data-parallel ranks."""
+    """Whether to shard weights and optimizer state with FSDP. `false` uses DDP."""
     replicas: Count = 1
-    """Groups of ranks that each shard a copy of their own."""
+    """The number of HSDP replicas. Each is a group of ranks that shards one copy of the model."""
     tensor: Count = 1
-    """Ranks that divide each block."""
+    """The tensor-parallel size: the number of ranks that split each Transformer block."""
     pipeline: Count = 1
-    """Ranks that divide the layers."""
+    """The pipeline-parallel size: the number of stages that the layers are split into."""
     offload: bool = False
-    """Keep the shards and run the optimizer on the host."""
+    """Whether to offload the FSDP shards and the optimizer step to the CPU."""
     timeout: float = Field(default=600, ge=1)
-    """Seconds without progress after which a rank counts as hung."""
+    """The number of seconds without progress after which a rank counts as hung."""
 
     @model_validator(mode="after")
-    def _sharded_where_needed(self) -> Self:
+    def _check_sharding(self) -> Self:
         if self.shard is False and (self.offload or self.replicas > 1):
             key = "offload" if self.offload else "replicas"
             raise ValueError(f"parallel.{key} is a way of sharding. Remove parallel.shard=false.")
@@ -36,7 +36,10 @@ class ParallelConfig(Section):
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """The ranks as a grid. Its last axes vary fastest, so they stay within a machine."""
+    """The size of each parallel dimension.
+
+    The last dimensions vary fastest over the ranks, so their groups stay within a machine.
+    """
 
     pp: int = 1
     dp_replicate: int = 1
@@ -46,7 +49,7 @@ class ParallelDims:
 
     @property
     def dp(self) -> int:
-        """The ranks that read different examples."""
+        """The data-parallel size: the number of ranks that read different examples."""
         return self.dp_replicate * self.dp_shard
 
     @property
@@ -55,11 +58,12 @@ class ParallelDims:
 
     @property
     def sharded(self) -> bool:
+        """Whether the model is wrapped in FSDP."""
         return self.dp_shard > 1 or self.offload
 
     @property
     def split(self) -> bool:
-        """Whether no rank has the whole model at hand."""
+        """Whether FSDP, tensor or pipeline parallelism leaves no rank with the whole model."""
         return self.sharded or self.pp * self.tp > 1
 
     def as_config_keys(self) -> dict[str, int | bool]:
@@ -73,46 +77,57 @@ class ParallelDims:
         }
 
     def __str__(self) -> str:
-        words = {
+        """Describe the dimensions. run.json stores this text, and resuming compares it."""
+        sizes = {
             "replicas": self.dp_replicate,
             "shards": self.dp_shard,
             "tensor-parallel": self.tp,
             "pipeline stages": self.pp,
         }
-        parts = " x ".join(f"{count} {name}" for name, count in words.items() if count > 1)
-        return (parts or "1 process") + ", offloaded" * self.offload
+        parts = [f"{size} {name}" for name, size in sizes.items() if size > 1]
+        text = " x ".join(parts) or "1 process"
+        return f"{text}, offloaded" if self.offload else text
 
 
-def nearest(wanted: int, choices: Iterable[int]) -> str:
-    """Return the choices on either side of `wanted`."""
+def nearest(target: int, choices: Iterable[int]) -> str:
+    """Format the closest choices on either side of `target`, such as "2 or 4"."""
     options = sorted(choices)
-    near = [*[x for x in options if x < wanted][-1:], *[x for x in options if x >= wanted][:1]]
-    return " or ".join(map(str, near))
+    below = [option for option in options if option < target]
+    above = [option for option in options if option >= target]
+    return " or ".join(map(str, below[-1:] + above[:1]))
 
 
 def divisors(number: int) -> list[int]:
-    small = [x for x in range(1, int(number**0.5) + 1) if number % x == 0]
-    return sorted({*small, *(number // x for x in small)})
+    small = [factor for factor in range(1, int(number**0.5) + 1) if number % factor == 0]
+    return sorted({*small, *(number // factor for factor in small)})
 
 
-def multiples_near(wanted: int, unit: int) -> str:
-    return nearest(wanted, (x * unit for x in (wanted // unit, wanted // unit + 1) if x))
+def multiples_near(target: int, unit: int) -> str:
+    """Format the positive multiples of `unit` on either side of `target`, such as "8 or 16"."""
+    below = target // unit * unit
+    return nearest(target, [below, below + unit] if below else [unit])
 
 
 def build_parallel_dims(config: ParallelConfig, ranks: int, large: bool = False) -> ParallelDims:
-    """`large` says whether the model is worth sharding, where the config leaves that open."""
-    left, whole = ranks, config.tensor * config.pipeline * config.replicas
+    """Divide `ranks` among the parallel dimensions, or raise an error if they do not divide.
+
+    `large` says whether the model is big enough for `parallel.shard=auto` to choose FSDP.
+    """
+    remaining = ranks
     for key in ("tensor", "pipeline", "replicas"):
-        if left % (count := getattr(config, key)):
-            rest = f"{ranks} rank{'s' * (ranks > 1)}"
-            rest = rest if left == ranks else f"the {left} groups that {rest} leave"
+        size = getattr(config, key)
+        if remaining % size:
+            available = "1 rank" if ranks == 1 else f"{ranks} ranks"
+            if remaining != ranks:
+                available = f"the {remaining} groups that {available} leave"
+            unit = config.tensor * config.pipeline * config.replicas
             raise UserError(
-                f"parallel.{key}: {count} does not divide {rest}. Set it to "
-                f"{nearest(count, divisors(left))}, or run {multiples_near(ranks, whole)} ranks "
+                f"parallel.{key}: {size} does not divide {available}. Set it to "
+                f"{nearest(size, divisors(remaining))}, or run {multiples_near(ranks, unit)} ranks "
                 "with parallel.processes or your launcher."
             )
-        left //= count
-    implied = large or config.offload or config.replicas > 1
-    shards = left if (implied if config.shard == "auto" else config.shard) else 1
-    replicas = left * config.replicas // shards
-    return ParallelDims(config.pipeline, replicas, shards, config.tensor, config.offload)
+        remaining //= size
+    use_fsdp = value_or(config.shard, large or config.offload or config.replicas > 1)
+    dp_shard = remaining if use_fsdp else 1
+    dp_replicate = remaining * config.replicas // dp_shard
+    return ParallelDims(config.pipeline, dp_replicate, dp_shard, config.tensor, config.offload)

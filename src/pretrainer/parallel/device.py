@@ -1,4 +1,4 @@
-"""The device that this process computes on."""
+"""Device selection, autocast, random state and memory statistics for CPU, CUDA and MPS."""
 
 import os
 import sys
@@ -17,10 +17,11 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def pick_device(name: str, key: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    """Return the device `name`, or the best available for "auto". `key` is named in errors."""
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if name == "auto":
-        name = next(kind for kind, found in present.items() if found)
-    if not present.get(name):
+        name = next(backend for backend, is_available in available.items() if is_available)
+    if not available.get(name):
         raise UserError(
             f"{key}: PyTorch {torch.__version__} finds no {name} device. Use auto or cpu."
         )
@@ -28,7 +29,7 @@ def pick_device(name: str, key: str) -> torch.device:
 
 
 def to_device(batch: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """Copies to a GPU go through pinned memory, so the host loads on while the GPU computes."""
+    """Move a batch to `device`. GPU copies use pinned memory, so they do not block the host."""
     tensors = {name: torch.from_numpy(array) for name, array in batch.items()}
     if device.type not in ("cpu", "mps"):  # MPS shares the host's memory
         return {name: t.pin_memory().to(device, non_blocking=True) for name, t in tensors.items()}
@@ -36,6 +37,7 @@ def to_device(batch: Mapping[str, np.ndarray], device: torch.device) -> dict[str
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Return the autocast context for `precision`. It is disabled for fp32."""
     mixed = precision != "fp32"
     dtype = DTYPES[precision] if mixed else None
     return torch.autocast(device.type, dtype, enabled=mixed, cache_enabled=False)
@@ -47,7 +49,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """Seed the one generator that dropout on `device` draws from."""
+    """Seed only the default generator of `device`, which is the one that dropout uses."""
     if device.type == "cpu":
         torch.default_generator.manual_seed(seed)
     else:
@@ -64,10 +66,13 @@ def set_random_state(device: torch.device, state: Tensor) -> None:
 
 @contextmanager
 def reproducible(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """Ask a GPU for deterministic kernels, then restore the caller's settings and generators."""
-    before = torch.are_deterministic_algorithms_enabled()
-    asked = deterministic and device.type == "cuda" and not before
-    if asked:
+    """Fork the random state, and enable deterministic CUDA kernels if `deterministic` is true.
+
+    The caller's generators and deterministic mode are restored on exit.
+    """
+    already_enabled = torch.are_deterministic_algorithms_enabled()
+    enable = deterministic and device.type == "cuda" and not already_enabled
+    if enable:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -75,14 +80,14 @@ def reproducible(device: torch.device, deterministic: bool) -> Iterator[None]:
         with torch.random.fork_rng([torch.cuda.current_device()] if device.type == "cuda" else []):
             yield
     finally:
-        if asked:
+        if enable:
             torch.use_deterministic_algorithms(False)
 
 
 def peak_memory(device: torch.device) -> int:
-    """Return the most bytes that tensors have taken on a GPU, or this process on a CPU.
+    """Return the peak bytes allocated to tensors on a GPU, or the process's peak RSS on a CPU.
 
-    MPS keeps no peak, so there it is what the driver holds now.
+    MPS tracks no peak, so there this returns the driver's current allocation.
     """
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
@@ -102,14 +107,18 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Hand the blocks that a GPU's allocator is not using back to the driver."""
+    """Return the GPU allocator's unused cached blocks to the driver."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
 
 def cgroup_memory_limit(root: Path = Path("/")) -> float:
-    """Return the lowest limit on this process's cgroup and those above it, as Slurm sets one."""
-    groups, limits = [PurePosixPath("/")], [float("inf")]
+    """Return the lowest memory limit of this process's cgroup and its ancestors, in bytes.
+
+    Slurm may set the limit on an ancestor. The result is infinite if there is no limit.
+    """
+    groups = [PurePosixPath("/")]
+    limits = [float("inf")]
     with suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -123,7 +132,7 @@ def cgroup_memory_limit(root: Path = Path("/")) -> float:
 
 
 def total_memory(device: torch.device) -> float:
-    """Bytes that the device has, or that this container may use; infinite if unknown."""
+    """Return the device's memory in bytes, or infinity if unknown. A CPU's is capped by cgroups."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":

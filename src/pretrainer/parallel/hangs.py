@@ -1,4 +1,4 @@
-"""Evidence for finding a hung GPU: how far each device has come, and the flight recorder.
+"""Tools for finding a hung GPU: per-device progress marks, and PyTorch's flight recorder.
 
 The host only queues a GPU's work, so the Python stacks of all ranks look alike when one GPU hangs.
 """
@@ -32,17 +32,20 @@ class DeviceProgress:
         self._marks = self._step = 0
 
     def mark(self, finished_step: int | None = None) -> None:
-        """Record an event behind the work that is queued so far."""
+        """Record an event after the work that is queued so far."""
         event = self._module.Event()
         event.record()
         self._pending.append((event, finished_step))
 
     def _on_device(self) -> AbstractContextManager[Any]:
-        """A new thread starts on GPU 0, and would otherwise create a context there."""
+        """Select this rank's GPU. A new thread would otherwise create a CUDA context on GPU 0."""
         return nullcontext() if self._index is None else torch.cuda.device(self._index)
 
     def poll(self) -> tuple[int, int]:
-        """Return the number of finished marks, and the last finished step. For one other thread."""
+        """Return the number of finished marks and the last finished step.
+
+        One thread other than the training thread may call this.
+        """
         if self._pending:
             with self._on_device():
                 while self._pending and self._pending[0][0].query():
@@ -66,13 +69,14 @@ def mark_blocks(blocks: Iterable[nn.Module], mark: Callable[[], None]) -> None:
 
 
 def dump_flight_recorder(folder: Path, rank: int, device: torch.device) -> None:
-    """Write this rank's recent collectives and their states, as PyTorch has recorded them.
+    """Write PyTorch's log of this rank's recent collectives and their states as JSON.
 
-    PyTorch's own dump is a pickle, and comes only when one of its timeouts ends.
+    PyTorch's own dump is a pickle, and is written only when one of its own timeouts expires.
     """
     c10d: Any = torch._C._distributed_c10d
     dump = c10d._dump_nccl_trace_json if device.type == "cuda" else c10d._dump_fr_trace_json
-    path, content = folder / f"rank-{rank:05}.json", dump()
+    path = folder / f"rank-{rank:05}.json"
+    content = dump()
     if storage.is_remote(folder):
         path.write_bytes(content)
     else:

@@ -1,4 +1,4 @@
-"""This process's place among the ranks that torchrun, Slurm or mpirun has started."""
+"""Reads this process's rank from the environment that torchrun, Slurm or mpirun has set."""
 
 import os
 import re
@@ -19,22 +19,24 @@ _MPI_VARIABLES = (
 
 @dataclass(frozen=True)
 class RankInfo:
+    """A process's rank in the job, and the address of the job's rendezvous store."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1  # 0 if the launcher does not say; the ranks then compare host names
-    host: str = "127.0.0.1"  # of the store through which the ranks meet
+    host: str = "127.0.0.1"  # the address of the rendezvous store
     port: int = 0
-    hosts_store: bool = True  # rank 0 does, unless its launcher has one
-    dies_with_parent: bool = False
+    hosts_store: bool = True  # true on rank 0, unless the launcher provides the store
+    dies_with_parent: bool = False  # true under torchrun, whose workers must not outlive the agent
 
 
 def usable_cores() -> int:
-    """A scheduler may grant only some of the machine's."""
+    """Return the number of CPU cores that this process may use, which a scheduler may limit."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _number(name: str, default: int | None = None) -> int:
+def _env_int(name: str, default: int | None = None) -> int:
     value = os.environ.get(name, str(default))
     if not value.isdecimal():
         raise UserError(
@@ -49,15 +51,46 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-def _tasks_on(node: int, counts: str) -> int:
-    """Read a list such as `8(x3),4`."""
+def _tasks_on_node(node: int, counts: str) -> int:
+    """Return a node's number of tasks from a Slurm list such as `8(x3),4`."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
-    each = [int(tasks) for tasks, times in groups for _ in range(int(times or 1))]
-    return each[node] if node < len(each) else 1
+    per_node = [int(tasks) for tasks, times in groups for _ in range(int(times or 1))]
+    return per_node[node] if node < len(per_node) else 1
 
 
-def _seat_under_mpi(names: tuple[str, ...]) -> RankInfo | None:
-    rank, size, local_rank, local_size = map(_number, names)
+def _torchrun_rank_info() -> RankInfo | None:
+    if (size := _env_int("WORLD_SIZE")) < 2:
+        return None
+    rank = _env_int("RANK")
+    return RankInfo(
+        rank,
+        size,
+        local_rank=_env_int("LOCAL_RANK", 0),
+        local_size=_env_int("LOCAL_WORLD_SIZE", 0),
+        host=os.environ.get("MASTER_ADDR", "127.0.0.1"),
+        port=_env_int("MASTER_PORT"),
+        hosts_store=rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+        dies_with_parent="TORCHELASTIC_RUN_ID" in os.environ,
+    )
+
+
+def _slurm_rank_info() -> RankInfo | None:
+    # Only srun sets this. A batch script's own shell has SLURM_NTASKS, yet is one process.
+    if (size := _env_int("SLURM_STEP_NUM_TASKS", 1)) < 2:
+        return None
+    env = os.environ
+    rank = _env_int("SLURM_PROCID")
+    local_rank = _env_int("SLURM_LOCALID")
+    local_size = _tasks_on_node(
+        _env_int("SLURM_NODEID", 0), env.get("SLURM_STEP_TASKS_PER_NODE", "")
+    )
+    host = env.get("MASTER_ADDR") or first_host(env.get("SLURM_STEP_NODELIST", "127.0.0.1"))
+    port = _env_int("MASTER_PORT", 20_000 + _env_int("SLURM_JOB_ID", 0) % 10_000)
+    return RankInfo(rank, size, local_rank, local_size, host, port, hosts_store=rank == 0)
+
+
+def _mpi_rank_info(names: tuple[str, ...]) -> RankInfo | None:
+    rank, size, local_rank, local_size = map(_env_int, names)
     if size < 2:
         return None
     if local_size < size and "MASTER_ADDR" not in os.environ:
@@ -65,41 +98,31 @@ def _seat_under_mpi(names: tuple[str, ...]) -> RankInfo | None:
             "mpirun has started ranks on several machines. Pass them the address of the first, as "
             "in `mpirun -x MASTER_ADDR=HOST`."
         )
-    address = os.environ.get("MASTER_ADDR", "127.0.0.1"), _number("MASTER_PORT", 29_500)
-    return RankInfo(rank, size, local_rank, local_size, *address, not rank)
+    host = os.environ.get("MASTER_ADDR", "127.0.0.1")
+    port = _env_int("MASTER_PORT", 29_500)
+    return RankInfo(rank, size, local_rank, local_size, host, port, hosts_store=rank == 0)
 
 
 def find_rank_info() -> RankInfo | None:
-    """Return None unless a launcher has started several ranks."""
-    env = os.environ
-    if "WORLD_SIZE" in env:
-        if (size := _number("WORLD_SIZE")) < 2:
-            return None
-        rank, agent = _number("RANK"), env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        local = _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 0)
-        address = env.get("MASTER_ADDR", "127.0.0.1"), _number("MASTER_PORT")
-        return RankInfo(
-            rank, size, *local, *address, not (rank or agent), "TORCHELASTIC_RUN_ID" in env
-        )
+    """Return this process's rank, or None unless a launcher has started several ranks."""
+    if "WORLD_SIZE" in os.environ:
+        return _torchrun_rank_info()
     for names in _MPI_VARIABLES:
-        if names[-1] in env:
-            return _seat_under_mpi(names)
-    # Only srun sets this. A batch script's own shell has SLURM_NTASKS, yet is one process.
-    if (size := _number("SLURM_STEP_NUM_TASKS", 1)) < 2:
-        return None
-    rank, tasks = _number("SLURM_PROCID"), env.get("SLURM_STEP_TASKS_PER_NODE", "")
-    local = _number("SLURM_LOCALID"), _tasks_on(_number("SLURM_NODEID", 0), tasks)
-    host = env.get("MASTER_ADDR") or first_host(env.get("SLURM_STEP_NODELIST", "127.0.0.1"))
-    port = _number("MASTER_PORT", 20_000 + _number("SLURM_JOB_ID", 0) % 10_000)
-    return RankInfo(rank, size, *local, host, port, not rank)
+        if names[-1] in os.environ:
+            return _mpi_rank_info(names)
+    return _slurm_rank_info()
 
 
 @contextmanager
 def told_once() -> Iterator[None]:
-    """Every rank finds the same mistake. A machine's first tells, and the launcher ends all."""
+    """Let only one rank on each machine report a `UserError` that all ranks raise.
+
+    Under torchrun, the other local ranks wait, and are killed once local rank 0 has exited.
+    """
     try:
         yield
     except UserError:
-        seat = find_rank_info()
-        time.sleep(3 if seat and seat.dies_with_parent and seat.local_rank else 0)
+        rank_info = find_rank_info()
+        if rank_info and rank_info.dies_with_parent and rank_info.local_rank > 0:
+            time.sleep(3)
         raise

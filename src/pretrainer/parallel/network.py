@@ -1,7 +1,7 @@
-"""Choosing the network interface that gloo listens on, and making room for its sockets.
+"""Chooses the network interface for gloo, and raises the open-file limit for its sockets.
 
-Left alone, gloo listens on whatever the host name resolves to. In containers, and with Debian's
-/etc/hosts, that is a loopback address, which no other machine can reach.
+By default, gloo listens on the address that the host name resolves to. In containers, and with
+Debian's /etc/hosts, that is a loopback address, which no other machine can reach.
 """
 
 import ipaddress
@@ -37,11 +37,12 @@ class Route(NamedTuple):
 
 
 def route_to(host: str, port: int) -> Route | None:
-    """Ask the kernel how it would reach `host`. Connecting a UDP socket sends nothing."""
+    """Return the route that the kernel would use to `host`. The UDP probe sends no packet."""
     with suppress(OSError):
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
-        for family, kind, _, _, address in sorted(found, key=lambda x: x[0] != socket.AF_INET):
-            with suppress(OSError), socket.socket(family, kind) as probe:
+        entries = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+        ipv4_first = sorted(entries, key=lambda entry: entry[0] != socket.AF_INET)
+        for family, socket_type, _, _, address in ipv4_first:
+            with suppress(OSError), socket.socket(family, socket_type) as probe:
                 probe.connect(address)
                 return Route(probe.getsockname()[0], str(address[0]))
     return None
@@ -66,8 +67,8 @@ def choose_interface(
     """
     if route is None:
         return None
-    wanted = store_address if route.is_loopback and store_address else route.local
-    return next((name for name, own in addresses.items() if wanted in own), None)
+    address = store_address if route.is_loopback and store_address else route.local
+    return next((name for name, assigned in addresses.items() if address in assigned), None)
 
 
 @contextmanager
@@ -84,14 +85,17 @@ def gloo_interface(name: str | None) -> Iterator[None]:
 
 
 def nccl_interfaces(setting: str, names: Sequence[str]) -> list[str]:
-    """Return the interfaces that NCCL_SOCKET_IFNAME allows.
+    """Return the interfaces among `names` that a value of NCCL_SOCKET_IFNAME allows.
 
-    It lists prefixes. A leading `^` excludes them, and a leading `=` makes them whole names.
+    The value lists prefixes. A leading `^` excludes them, and a leading `=` requires exact names.
     """
-    excludes, listed = setting.startswith("^"), setting.removeprefix("^")
-    parts = tuple(listed.removeprefix("=").split(","))
-    exact = listed.startswith("=")
-    return [x for x in names if (x in parts if exact else x.startswith(parts)) != excludes]
+    listed = setting.removeprefix("^")
+    patterns = tuple(listed.removeprefix("=").split(","))
+    if listed.startswith("="):
+        matches = [name for name in names if name in patterns]
+    else:
+        matches = [name for name in names if name.startswith(patterns)]
+    return [name for name in names if name not in matches] if setting.startswith("^") else matches
 
 
 def open_files_needed(ranks: int) -> int:
@@ -99,7 +103,7 @@ def open_files_needed(ranks: int) -> int:
 
 
 def raise_open_file_limit() -> int | None:
-    """Raise the soft limit on open files to the hard limit, and return it if there is one."""
+    """Raise the soft limit on open files to the hard limit. Return it, or None if unlimited."""
     if sys.platform == "win32":
         return None
     import resource

@@ -1,4 +1,4 @@
-"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a request to save and leave."""
+"""Turns SIGTERM, SIGUSR1, SIGHUP and Ctrl-C into a request to save a checkpoint and exit."""
 
 import signal
 import threading
@@ -9,31 +9,40 @@ _last_run = False
 
 
 def declare_last_run() -> None:
-    """In a process that ends with its run, a request that comes again must not kill it later."""
+    """Declare that this process exits when its run ends.
+
+    After a first stop signal, later ones then stay ignored, so that they cannot kill the process
+    while it finishes.
+    """
     global _last_run
     _last_run = True
 
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yield a function that says whether a signal has come. A second Ctrl-C leaves at once."""
+    """Catch stop signals, and yield a function that returns whether one has arrived.
+
+    A second Ctrl-C raises `KeyboardInterrupt` at once.
+    """
     received: list[int] = []
 
-    def note(number: int, frame: object) -> None:
+    def on_signal(number: int, frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
     numbers = [signal.SIGINT, signal.SIGTERM]
-    # A closed terminal, unless under nohup; and a scheduler's warning, unless the host takes it.
-    others = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name)]
-    numbers += [number for number in others if signal.getsignal(number) == signal.SIG_DFL]
+    # SIGHUP means a closed terminal, and SIGUSR1 is a scheduler's warning. Leave them alone if
+    # nohup or the calling program has already set a handler.
+    optional = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+    numbers += [number for number in optional if signal.getsignal(number) == signal.SIG_DFL]
     if threading.current_thread() is not threading.main_thread():
         numbers = []
-    before = {number: signal.signal(number, note) for number in numbers}
+    previous = {number: signal.signal(number, on_signal) for number in numbers}
     try:
         yield lambda: bool(received)
     finally:
-        for number, handler in before.items():
-            handler = signal.SIG_IGN if received and _last_run else handler
+        for number, handler in previous.items():
+            if received and _last_run:
+                handler = signal.SIG_IGN
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,11 +1,11 @@
-"""The result of `doctor` as a person reads it."""
+"""Formats the result of `doctor`."""
 
 from typing import Any
 
 from pretrainer.core.console import printable
 
 
-def show_checks(result: dict[str, Any]) -> str:
+def format_checks(result: dict[str, Any]) -> str:
     lines = []
     for check in result["checks"]:
         status = "FAILED" if not check["ok"] else "skipped" if check["skipped"] else "ok"

@@ -1,11 +1,12 @@
-"""A picture in a terminal's colours, two pixels to each character."""
+"""Draws an image in a terminal with ANSI colours."""
 
 import io
 
-MAX_COLUMNS, MAX_ROWS = 64, 32  # of pixels
+MAX_COLUMNS, MAX_ROWS = 64, 32  # in pixels
 
 
-def in_colours(url: str) -> str:
+def format_image(url: str) -> str:
+    """Return the image in a data URL as coloured half blocks, two pixels per character."""
     from pretrainer.media.images import Image, from_url
 
     image = Image.open(io.BytesIO(from_url(url))).convert("RGB")

@@ -1,4 +1,4 @@
-"""The result of `inspect` as a person reads it, and the gate that it can be."""
+"""Formats the result of `inspect`, and applies its `--fail-on` option."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from pretrainer.core.console import byte_size, counted, one_line, quantity
 
-_FORMATS = {
+_FORMAT_NAMES = {
     "zip": "PyTorch zip archive",
     "stream": "PyTorch stream from before 1.6",
     "npy": "NumPy file of objects",
@@ -14,56 +14,57 @@ _FORMATS = {
     "lfs": "Git LFS pointer",
     "unknown": "unknown format",
 }
-_SHOWN = 12  # tensors of a lone file
+_MAX_TENSORS_SHOWN = 12  # for a single file without --tensors
 
 
-def _tensors(file: dict[str, Any], most: int | None) -> Iterator[str]:
+def _tensor_lines(file: dict[str, Any], limit: int | None) -> Iterator[str]:
     tensors, ties = file["tensors"], file["ties"]
-    dtypes = ", ".join(x for x, _ in Counter(x["dtype"] for x in tensors.values()).most_common())
-    tied = f"; {len(ties)} tied" * bool(ties)
+    dtype_counts = Counter(tensor["dtype"] for tensor in tensors.values())
+    dtypes = ", ".join(dtype for dtype, _ in dtype_counts.most_common())
+    tied = f"; {len(ties)} tied" if ties else ""
     elements = quantity(file["elements"])
     yield f"  tensors: {len(tensors):,}, with {elements} elements ({dtypes}{tied})"
-    shown = list(tensors.items())[:most]
+    shown = list(tensors.items())[:limit]
     for key, tensor in shown:
-        yield f"    {key}  {tensor['dtype']} {tensor['shape']}" + (
-            f" = {ties[key]}" if key in ties else ""
-        )
+        tied_to = f" = {ties[key]}" if key in ties else ""
+        yield f"    {key}  {tensor['dtype']} {tensor['shape']}{tied_to}"
     if 0 < len(shown) < len(tensors):
         yield f"    and {len(tensors) - len(shown):,} more, which --tensors lists"
 
 
-def _file(name: str, file: dict[str, Any], most: int | None) -> Iterator[str]:
+def _file_lines(name: str, file: dict[str, Any], limit: int | None) -> Iterator[str]:
     size = [] if file["bytes"] is None else [byte_size(file["bytes"])]
-    facts = ", ".join([_FORMATS.get(file["format"], file["format"]), *size])
+    facts = ", ".join([_FORMAT_NAMES.get(file["format"], file["format"]), *size])
     yield f"{name} ({facts}): {file['verdict']}"
     if file["error"]:
         yield f"  {file['error'][0].upper()}{file['error'][1:]}"
     marks = dict.fromkeys(file["unknown"], " (unknown)") | dict.fromkeys(file["code"], " (code)")
     if file["pickle"]:
-        names = ", ".join(x + marks.get(x, "") for x in file["imports"]) or "none"
+        names = ", ".join(item + marks.get(item, "") for item in file["imports"]) or "none"
         yield f"  imports{'' if file['imports_complete'] else ' so far'}: {names}"
     if file["tensors"]:
-        yield from _tensors(file, most)
+        yield from _tensor_lines(file, limit)
     if file["format"] == "zip" and file["checksums"] == "absent" and not file["error"]:
-        yield "  It was saved without checksums, so its bytes are unchecked."
+        yield "  It was checkpoint without checksums, so its bytes are unchecked."
 
 
-def _run(run: dict[str, Any]) -> Iterator[str]:
-    model = "; its model is exported" * run["exported"]
+def _run_lines(run: dict[str, Any]) -> Iterator[str]:
+    model = "; its model is exported" if run["exported"] else ""
     yield f"A Pretrainer run of {run['steps']} steps: {run['objective']}, {run['family']}{model}"
-    for saved in run["checkpoints"]:
-        state = f"step {saved['step']}, {saved['tokens']} tokens, checksums {saved['checksums']}"
-        yield f"  {saved['path']}: {saved['error'] or state}"
+    for checkpoint in run["checkpoints"]:
+        state = "step {step}, {tokens} tokens, checksums {checksums}".format_map(checkpoint)
+        yield f"  {checkpoint['path']}: {checkpoint['error'] or state}"
 
 
 def _lines(result: dict[str, Any], every_tensor: bool) -> Iterator[str]:
     files = result["files"]
+    limit = _MAX_TENSORS_SHOWN if len(files) == 1 else 0
     for name, file in files.items():
-        yield from _file(name, file, None if every_tensor else _SHOWN * (len(files) == 1))
+        yield from _file_lines(name, file, None if every_tensor else limit)
     if files:
         yield ""
     if result["run"]:
-        yield from _run(result["run"])
+        yield from _run_lines(result["run"])
     count = len(files) + len(result["other_files"])
     pickles = counted(result["pickles"], "pickle") if result["pickles"] else "no pickle found"
     yield f"{counted(count, 'file')}, {pickles}: {result['verdict']}."
@@ -77,15 +78,17 @@ def _lines(result: dict[str, Any], every_tensor: bool) -> Iterator[str]:
         yield f"For a copy without pickles, run: {result['fix']}"
 
 
-def show_findings(result: dict[str, Any], every_tensor: bool) -> str:
+def format_inspection(result: dict[str, Any], every_tensor: bool) -> str:
     return "\n".join(map(one_line, _lines(result, every_tensor)))
 
 
-def objection(result: dict[str, Any], level: str) -> str | None:
-    """Say why the gate `--fail-on LEVEL` stays shut, if it does."""
+def fail_on_message(result: dict[str, Any], level: str) -> str | None:
+    """Return the error message if any file meets `--fail-on LEVEL`, and otherwise None."""
     keys = {"pickle": ["pickle"], "unknown": ["unknown", "code"], "code": ["code"]}[level]
     failing = [name for name, file in result["files"].items() if any(map(file.get, keys))]
     if not failing:
         return None
-    names = ", ".join(failing[:3]) + f" and {len(failing) - 3} more" * (len(failing) > 3)
+    names = ", ".join(failing[:3])
+    if len(failing) > 3:
+        names += f" and {len(failing) - 3} more"
     return f"--fail-on {level} is met by {names}. For a copy without pickles, run: {result['fix']}"

@@ -1,46 +1,53 @@
-"""A task's result as a person reads it."""
+"""Formats metrics and other results as `name: value` lines and tables."""
 
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-
-def show_values(values: Mapping[str, Any]) -> str:
-    shown = {name: f"{v:.4f}" if isinstance(v, float) else v for name, v in values.items()}
-    return "\n".join(f"{name}: {value}" for name, value in shown.items())
+from pretrainer.core.console import one_line
 
 
-def _cell(found: Mapping[str, Any] | None) -> str:
-    text = f"{found['acc']:>8.0%} " if found else f"{'':>9}"
-    if found and sys.stdout.isatty():
-        return (
-            f"\x1b[30;48;5;{(210, 216, 222, 186, 150, 114)[round(5 * found['acc'])]}m{text}\x1b[0m"
-        )
-    return text
+def format_values(values: Mapping[str, Any]) -> str:
+    """Format one `name: value` line for each entry, with floats to four decimal places."""
+    return "\n".join(
+        f"{name}: {value:.4f}" if isinstance(value, float) else f"{name}: {value}"
+        for name, value in values.items()
+    )
 
 
-def _by_label(scores: Mapping[str, Mapping[str, float]]) -> str:
-    from pretrainer.core.console import one_line
+def _accuracy_cell(scores: Mapping[str, Any] | None) -> str:
+    """Format an accuracy as a table cell, which on a terminal is coloured from red to green."""
+    if not scores:
+        return " " * 9
+    text = f"{scores['acc']:>8.0%} "
+    if not sys.stdout.isatty():
+        return text
+    colour = (210, 216, 222, 186, 150, 114)[round(5 * scores["acc"])]
+    return f"\x1b[30;48;5;{colour}m{text}\x1b[0m"
 
+
+def _label_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     lines = ["precision  recall      f1  support  label"]
-    for label, x in scores.items():
-        figures = f"{x['precision']:>9.4f}{x['recall']:>8.4f}{x['f1']:>8.4f}{x['support']:>9,}"
-        lines.append(f"{figures}  {one_line(label)}")
+    for label, row in scores.items():
+        numbers = "{precision:>9.4f}{recall:>8.4f}{f1:>8.4f}{support:>9,}".format_map(row)
+        lines.append(f"{numbers}  {one_line(label)}")
     return "\n".join(lines)
 
 
-def show_scores(result: Mapping[str, Any]) -> str:
+def format_scores(result: Mapping[str, Any]) -> str:
+    """Format metrics, after a table by label or by context size if the result has one."""
     from pretrainer.core.config import flatten
 
     tables = ("by_", "confusion")
-    plain = show_values(flatten({k: v for k, v in result.items() if not k.startswith(tables)}))
+    scalars = {key: value for key, value in result.items() if not key.startswith(tables)}
+    plain = format_values(flatten(scalars))
     if "by_label" in result:
-        return f"{_by_label(result['by_label'])}\n\n{plain}"
+        return f"{_label_table(result['by_label'])}\n\n{plain}"
     if "by_size" not in result:
         return plain
     depths = list(result["by_depth"])
     rows = ["".join(f"{name:>8} " for name in ("size", "tokens", "all", *depths))]
     for row in result["by_size"]:
         cells = [row, *map(row["by_depth"].get, depths)]
-        rows.append(f"{row['size']:>8,} {row['tokens']:>8,} " + "".join(map(_cell, cells)))
+        rows.append(f"{row['size']:>8,} {row['tokens']:>8,} " + "".join(map(_accuracy_cell, cells)))
     return "\n".join([*rows, "", plain])

@@ -1,13 +1,13 @@
-"""`preview`'s examples as a person reads them."""
+"""Formats the training examples that `preview` shows."""
 
 import sys
 from typing import Any
 
-from pretrainer.cli.render.images import in_colours
+from pretrainer.cli.render.images import format_image
 from pretrainer.core.console import printable
 
 LEGEND = "| marks a token where a prediction is scored, · any other, ⟦ ⟧ a special token."
-NAMES = {
+PREFIXES = {
     "inputs": "",
     "decoder_inputs": "decoder: ",
     "pair_inputs": "second: ",
@@ -15,7 +15,8 @@ NAMES = {
 }
 
 
-def _marked(pieces: list[dict[str, Any]]) -> str:
+def _mark_tokens(pieces: list[dict[str, Any]]) -> str:
+    """Join the tokens, following each with a mark that says whether it counts in the loss."""
     colour = sys.stdout.isatty()
     parts = []
     for piece in pieces:
@@ -29,20 +30,21 @@ def _marked(pieces: list[dict[str, Any]]) -> str:
     return "".join(parts)
 
 
-def show_examples(examples: list[dict[str, Any]]) -> str:
+def format_examples(examples: list[dict[str, Any]]) -> str:
     blocks = [LEGEND]
     for number, example in enumerate(examples, 1):
-        facts = [f"{sum(len(example.get(name, ())) for name in NAMES)} tokens"]
+        facts = [f"{sum(len(example.get(name, ())) for name in PREFIXES)} tokens"]
         if "labels" in example:
             facts.append(f"{sum(label >= 0 for label in example['labels'])} scored")
         if "class" in example:
             facts.append(f"class {example.get('label', example['class'])}")
         heading = printable(f"Example {number}, from {example['source']}: {', '.join(facts)}")
-        rows = [NAMES[name] + _marked(pieces) for name, pieces in example["pieces"].items()]
-        for name, url in example.get("pictures", {}).items() if sys.stdout.isatty() else ():
-            rows += [f"{name}:", in_colours(url)]
+        rows = [PREFIXES[name] + _mark_tokens(pieces) for name, pieces in example["pieces"].items()]
         if "pictures" in example:
+            if sys.stdout.isatty():
+                for name, url in example["pictures"].items():
+                    rows += [f"{name}:", format_image(url)]
             files = ", ".join(example.get("files", ["--out FOLDER writes them"]))
-            rows.append(printable(f"pictures: {files}"))
+            rows.append(printable(f"images: {files}"))
         blocks.append("\n".join([heading, *rows]))
     return "\n\n".join(blocks)
