@@ -31,7 +31,6 @@ def export(
             as `{"type": "linear", "factor": 8}`.
         tokenizer: The tokenizer to include, for a model that was saved without one.
         shard_size: The maximum size of a weights file, in bytes or as a string such as "2GB".
-        trust_remote_code: Allow running the Python code that comes with the model.
 
     Returns:
         A dict with `path`, the training `step`, and `logit_difference`, which measures how far the

@@ -73,8 +73,6 @@ def generate(
         prompts: One prompt or several.
         images: Images for a `dalle` model to caption, instead of prompts: files, folders or tables.
         out: The folder for generated images. The default is the current folder.
-        device: "auto", "cpu", "cuda" or "mps".
-        trust_remote_code: Allow running the Python code that comes with the model.
         **decoding: `max_new_tokens` (100), `temperature`, `top_k`, `top_p`, `beams` (1), `seed` and
             `batch_size` (16). Decoding is greedy unless a sampling option or `beams` is given.
 
@@ -154,8 +152,6 @@ def embed(
         whiten: Reduce the embeddings to this many dimensions by PCA whitening, fitted on this
             call's inputs, and then normalize them.
         out: A new .npy file to write the embeddings to.
-        device: "auto", "cpu", "cuda" or "mps".
-        trust_remote_code: Allow running the Python code that comes with the model.
 
     Returns:
         A dict with `count`, `width` (the embedding size), and either `embeddings` (a list of lists)
@@ -252,8 +248,6 @@ def chat(
         model: A run folder, a checkpoint, a model folder or a Hub name.
         messages: The user's message, or a list of dicts with `role` and `content`.
         template: "vicuna", "llama2", "llama3", "chatml" or a Jinja file. "auto" is the model's own.
-        device: "auto", "cpu", "cuda" or "mps".
-        trust_remote_code: Allow running the Python code that comes with the model.
         **decoding: The decoding options of `generate`. `max_new_tokens` is 512 by default.
 
     Returns:

@@ -68,7 +68,6 @@ def extend_tokenizer(
         data: The text to learn the new tokens from: one or more files, folders, globs or URLs.
         out: A new or empty folder for the extended model.
         add: The maximum number of tokens to add.
-        trust_remote_code: Allow running the Python code that comes with the model.
         **reading: Options for reading the data, as for `train_tokenizer`.
 
     Returns:

@@ -97,7 +97,6 @@ def adapt_vocabulary(
         vocabulary: The new vocabulary: a vocabulary file, a tokenizer or a model.
         out: A new or empty folder for the adapted model.
         kind: How a vocabulary file tokenizes text: "bert", "char" or "space".
-        trust_remote_code: Allow running the Python code that comes with the model.
 
     Returns:
         A dict with `path`, `vocab_size`, and the number of tokens `kept`.
@@ -161,8 +160,6 @@ def nearest_words(
             compared.
         candidates: The tokens to choose from. The default is the whole vocabulary.
         top_k: The number of tokens to return for each word.
-        device: "auto", "cpu", "cuda" or "mps".
-        trust_remote_code: Allow running the Python code that comes with the model.
 
     Returns:
         A dict with `words` and `nearest`, which has a list of `token` and `score` for each word.

@@ -82,7 +82,7 @@ class GlooComm(Comm):
         return [json.loads(tensor.numpy().tobytes()) for tensor in gathered]
 
     def broadcast_object(self, make: Callable[[], Any]) -> Any:
-        data = json.dump_folder(make()).encode() if self.is_main else b""
+        data = json.dumps(make()).encode() if self.is_main else b""
         (size,) = self.all_reduce([len(data)])
         shared = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
         dist.broadcast(shared, 0, self._group)

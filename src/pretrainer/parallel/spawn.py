@@ -121,7 +121,7 @@ def _parent_settings(count: int) -> _ParentSettings:
 def _hide_main_script() -> Iterator[None]:
     """Keep multiprocessing from running the user's script again in each rank."""
     main = vars(sys.modules["__main__"])
-    hidden = {key: main[key] for key in ("__file__", "__spec__") if key in main}
+    hidden: dict[str, Any] = {key: main[key] for key in ("__file__", "__spec__") if key in main}
     main.update(dict.fromkeys(hidden))
     try:
         yield

@@ -45,7 +45,7 @@ def _file_lines(name: str, file: dict[str, Any], limit: int | None) -> Iterator[
     if file["tensors"]:
         yield from _tensor_lines(file, limit)
     if file["format"] == "zip" and file["checksums"] == "absent" and not file["error"]:
-        yield "  It was checkpoint without checksums, so its bytes are unchecked."
+        yield "  It was saved without checksums, so its bytes are unchecked."
 
 
 def _run_lines(run: dict[str, Any]) -> Iterator[str]:
