@@ -1,7 +1,7 @@
-"""Fuzz the reader of pickles. docs/guides/pickles.md has the command.
+"""Fuzz the pickle reader. CONTRIBUTING.md has the command.
 
-An input's first byte says whether the rest is a whole file, or the pickle of an otherwise sound
-archive: few mutations of a whole archive get past its checksums.
+An input's first byte says whether the rest is a whole file, or the pickle inside an otherwise valid
+zip archive. The second mode is needed because few mutations of a whole archive pass its checksums.
 """
 
 import io
@@ -36,15 +36,15 @@ def archive(pickled: bytes, byteorder: bytes) -> bytes:
 
 
 def read(content: bytes) -> None:
-    finding = examine("file.pt", Memory(content))
-    assert finding.verdict != "plain" or not finding.error
-    tree = finding.pickled.tree if finding.pickled else None
+    info = examine("file.pt", Memory(content))
+    assert info.verdict != "plain" or not info.error
+    tree = info.pickled.tree if info.pickled else None
     if tree and sum(tensor.size for tensor in tree.tensors.values()) <= MAX_COPIED:
         json.dumps(tree.value, allow_nan=False)
         with suppress(Unreadable):
             stored = dict(safetensors.deserialize(b"".join(file_bytes(tree.tensors))))
             assert stored.keys() == tree.tensors.keys()
-    finding.verify()
+    info.verify()
 
 
 def try_input(data: bytes) -> None:
@@ -55,7 +55,7 @@ def try_input(data: bytes) -> None:
     assert not events, events
 
 
-def watch(event: str, args: tuple[object, ...]) -> None:
+def record_forbidden(event: str, args: tuple[object, ...]) -> None:
     if event in FORBIDDEN:
         events.append((event, args[0]))
 
@@ -63,6 +63,6 @@ def watch(event: str, args: tuple[object, ...]) -> None:
 if __name__ == "__main__":
     "".encode("raw-unicode-escape")  # loads the one codec that Python has not loaded yet
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
-    sys.addaudithook(watch)
+    sys.addaudithook(record_forbidden)
     atheris.Setup(sys.argv, try_input)
     atheris.Fuzz()

@@ -1,4 +1,4 @@
-"""Write the files that fuzzing starts from into a folder, each after the byte of its mode."""
+"""Write the fuzzer's seed inputs to a folder. Each begins with the mode byte of reader.py."""
 
 import argparse
 import collections

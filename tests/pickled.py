@@ -1,4 +1,4 @@
-"""What the tests of pickled files share: making them, and reading a conversion back."""
+"""Helpers for the tests of pickled files: building such files, and reading a conversion back."""
 
 import base64
 import io
@@ -27,7 +27,7 @@ class Inert:
 
 
 def decode(tree, tensors):
-    """Follow docs/guides/pickles.md, with none of the product's code."""
+    """Decode a conversion's JSON as docs/guides/pickles.md describes, without Pretrainer's code."""
 
     def inner(x):
         return decode(x, tensors)
@@ -61,13 +61,14 @@ def decode(tree, tensors):
 
 def read_back(folder, stem):
     """Return a converted file's object, its JSON and its tensors."""
-    record = json.loads(Path(folder, f"{stem}.json").read_text())
+    metadata = json.loads(Path(folder, f"{stem}.json").read_text())
     path = Path(folder, f"{stem}.safetensors")
     tensors = load_file(path) if path.exists() else {}
-    return decode(record["value"], tensors), record, tensors
+    return decode(metadata["value"], tensors), metadata, tensors
 
 
 def converted(content, name="file.pt"):
+    """Convert a file with this content, and return what `read_back` gives for the result."""
     with tempfile.TemporaryDirectory(dir=".") as folder:
         Path(folder, name).write_bytes(content)
         succeed("convert", Path(folder, name), Path(folder, "out"))
@@ -75,6 +76,7 @@ def converted(content, name="file.pt"):
 
 
 def inspected(content, name="file.pt"):
+    """Write `content` to a file, and return that file's entry in `inspect --json`."""
     Path(name).write_bytes(content)
     result = command("inspect", name, "--json")
     file = json.loads(result.out)["files"][name]
@@ -83,7 +85,7 @@ def inspected(content, name="file.pt"):
 
 
 def unreadable(content, name="file.pt"):
-    """Return the message of a file that both commands must refuse, leaving nothing."""
+    """Check that `inspect` and `convert` refuse a file and leave no output. Return the error."""
     file = inspected(content, name)
     assert file["error"] and file["verdict"] in ("unreadable", "would run code if unpickled")
     before = set(Path().iterdir())
@@ -122,11 +124,13 @@ def ops(value):
 
 
 def storage(count=4, kind="Float", key="0", device="cpu"):
+    """Return the opcodes that push a storage's persistent id, as `torch.save` writes them."""
     name = f"ctorch\n{kind}Storage\n".encode()
     return b"(" + ops("storage") + name + ops(key) + ops(device) + ops(count) + b"tQ"
 
 
 def view(offset=0, shape=(4,), strides=(1,), of=None):
+    """Return the opcodes that build a tensor as a view of the storage `of`."""
     rest = ops(offset) + ops(shape) + ops(strides) + b"\x89}"
     return b"ctorch._utils\n_rebuild_tensor_v2\n(" + (of or storage()) + rest + b"tR"
 
@@ -145,22 +149,28 @@ def bits(tensor):
     return flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
 
 
-def assert_equal(found, wanted):
-    """Equal in type, order and every bit."""
-    if isinstance(wanted, torch.Tensor):
-        assert (found.dtype, found.shape, bits(found)) == (wanted.dtype, wanted.shape, bits(wanted))
-    elif isinstance(wanted, np.ndarray):
-        native = wanted.astype(wanted.dtype.newbyteorder("="))
-        assert (found.dtype, found.shape) == (native.dtype, native.shape)
-        assert found.tobytes() == native.tobytes()
-    elif isinstance(wanted, dict):
-        assert_equal(list(found.items()), list(wanted.items()))
-    elif isinstance(wanted, list | tuple):
-        assert isinstance(found, list) == isinstance(wanted, list) and len(found) == len(wanted)
-        for pair in zip(found, wanted, strict=True):
+def assert_equal(actual, expected):
+    """Assert that two nested values are equal in type, in order and bit for bit."""
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape, bits(actual)) == (
+            expected.dtype,
+            expected.shape,
+            bits(expected),
+        )
+    elif isinstance(expected, np.ndarray):
+        native = expected.astype(expected.dtype.newbyteorder("="))
+        assert (actual.dtype, actual.shape) == (native.dtype, native.shape)
+        assert actual.tobytes() == native.tobytes()
+    elif isinstance(expected, dict):
+        assert_equal(list(actual.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        assert isinstance(actual, list) == isinstance(expected, list) and len(actual) == len(
+            expected
+        )
+        for pair in zip(actual, expected, strict=True):
             assert_equal(*pair)
-    elif isinstance(wanted, set | frozenset):
-        assert type(found) is type(wanted) and found == wanted
+    elif isinstance(expected, set | frozenset):
+        assert type(actual) is type(expected) and actual == expected
     else:
-        wanted = wanted.item() if isinstance(wanted, np.generic) else wanted
-        assert type(found) is type(wanted) and repr(found) == repr(wanted)
+        expected = expected.item() if isinstance(expected, np.generic) else expected
+        assert type(actual) is type(expected) and repr(actual) == repr(expected)

@@ -20,14 +20,14 @@ FIRST, SECOND = (f"pytorch_model-0000{n}-of-00002.bin" for n in (1, 2))
 INDEX = "pytorch_model.bin.index.json"
 
 
-def contents(folder):
+def read_files(folder):
     return {
         x.relative_to(folder).as_posix(): x.read_bytes() for x in folder.rglob("*") if x.is_file()
     }
 
 
-def refusal(folder):
-    """Both commands must refuse the folder, and leave nothing."""
+def assert_refused(folder):
+    """Check that `inspect` and `convert` refuse the folder and leave no file. Return the error."""
     before = set(Path().iterdir())
     inspection = command("inspect", folder, "--json")
     assert inspection.status == 2 and json.loads(inspection.out)["verdict"] == "unreadable"
@@ -42,10 +42,10 @@ def test_a_folder_stays_a_folder_and_its_source_is_untouched(sharded):
     (sharded / ".git").mkdir()
     (sharded / ".git" / "object").write_bytes(pickle.dumps(1))
     (sharded / "last").symlink_to("step-1")
-    before = contents(sharded)
+    before = read_files(sharded)
     result = succeed("convert", sharded, "out")
-    assert contents(sharded) == before and "Left out: " in result["notes"][0]
-    assert set(contents(Path("out"))) == {
+    assert read_files(sharded) == before and "Left out: " in result["notes"][0]
+    assert set(read_files(Path("out"))) == {
         *("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "README.md"),
         *("model.safetensors.index.json", "pytorch_model.json", "step-1/notes.json"),
     }
@@ -78,7 +78,7 @@ def test_ties_are_kept(kind):
     copies = sum(
         x.shape[0] == 20 and x.ndim == 2 for x in load_file("out/model.safetensors").values()
     )
-    assert copies == (2 if kind == "biogpt" else 1)  # whose head has a name of its own
+    assert copies == (2 if kind == "biogpt" else 1)  # BioGPT's head has an unusual name
 
 
 def test_a_tie_that_the_config_denies_is_stored_twice():
@@ -126,16 +126,16 @@ def test_no_file_takes_the_name_of_another():
 
 def test_a_missing_shard(sharded):
     (sharded / SECOND).unlink()
-    assert f"{SECOND}: it is missing, though {INDEX} lists it" in refusal(sharded)
+    assert f"{SECOND}: it is missing, though {INDEX} lists it" in assert_refused(sharded)
     (sharded / INDEX).unlink()
-    assert f"{SECOND}: it is missing" in refusal(sharded)
+    assert f"{SECOND}: it is missing" in assert_refused(sharded)
 
 
 @pytest.mark.parametrize("shard", ["../outside.bin", "/outside.bin", "..\\outside.bin", 7])
 def test_an_index_that_leaves_the_folder(sharded, shard):
     torch.save({"w": torch.ones(1)}, "outside.bin")
     (sharded / INDEX).write_text(json.dumps({"weight_map": {"w": shard}}))
-    assert "not a file inside its folder" in refusal(sharded)
+    assert "not a file inside its folder" in assert_refused(sharded)
 
 
 @pytest.mark.parametrize("target", ["secret", "elsewhere"])
@@ -143,28 +143,28 @@ def test_a_link_that_leaves_the_folder(sharded, target):
     Path("secret").write_text("mine")
     Path("elsewhere").mkdir()
     (sharded / "link").symlink_to(f"../{target}")
-    assert "source/link: it is a link that leaves the folder" in refusal(sharded)
+    assert "source/link: it is a link that leaves the folder" in assert_refused(sharded)
     succeed("convert", sharded, "out", "--exclude", "link")
     assert not os.path.lexists("out/link")
 
 
 def test_shards_that_contradict_their_index(sharded):
     torch.save({"w1": torch.ones(1), "w2": torch.ones(1)}, sharded / SECOND)
-    assert f"'w1' is in both {FIRST} and {SECOND}" in refusal(sharded)
+    assert f"'w1' is in both {FIRST} and {SECOND}" in assert_refused(sharded)
     torch.save({"w3": torch.ones(1)}, sharded / SECOND)
-    assert f"puts the tensor 'w2' in {SECOND}, which lacks it" in refusal(sharded)
+    assert f"puts the tensor 'w2' in {SECOND}, which lacks it" in assert_refused(sharded)
 
 
 def test_a_pipe_or_an_empty_checkpoint_is_never_passed(sharded):
     os.mkfifo(sharded / "pipe")
     (sharded / "optimizer.pt").touch()
-    assert "optimizer.pt: it is empty" in (message := refusal(sharded)) and "pipe" in message
+    assert "optimizer.pt: it is empty" in (message := assert_refused(sharded)) and "pipe" in message
 
 
 def test_damage_that_only_the_copy_meets_leaves_nothing(sharded):
     content = (sharded / SECOND).read_bytes()
     (sharded / SECOND).write_bytes(content.replace(b"\0\0\0@" * 3, b"\0\0\0A" * 3))
-    assert f"{SECOND}: it is corrupt" in refusal(sharded)
+    assert f"{SECOND}: it is corrupt" in assert_refused(sharded)
 
 
 def test_out_must_be_new_and_outside_the_source(sharded):
@@ -184,11 +184,14 @@ def test_a_full_or_faulty_disk_leaves_nothing(sharded, monkeypatch):
         path.write_bytes(path.read_bytes()[:-1] + b"?")
         return reads_back(path, *more)
 
-    for name, fault, words in (("sync", full, "No space"), ("_reads_back", flipped, "read back")):
+    for name, fault, fragment in (
+        ("sync", full, "No space"),
+        ("_reads_back", flipped, "read back"),
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(convert, name, fault)
             result = command("convert", sharded, "out")
-        assert result.status == 1 and words in result.err and os.listdir() == ["source"]
+        assert result.status == 1 and fragment in result.err and os.listdir() == ["source"]
     usage = shutil.disk_usage(".")._replace(free=10)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     assert "has 10 bytes free" in refused("convert", sharded, "out")
@@ -208,13 +211,13 @@ def trainer_folder(model, groups):
 
 def test_optimizer_slots_get_their_names_when_norms_are_not_decayed():
     model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
-    note, record = trainer_folder(model, [[model[0].weight], list(model.parameters())[1:]])
-    assert record["parameters"] == [["0.weight"], ["0.bias", "1.weight", "1.bias"]]
+    note, metadata = trainer_folder(model, [[model[0].weight], list(model.parameters())[1:]])
+    assert metadata["parameters"] == [["0.weight"], ["0.bias", "1.weight", "1.bias"]]
     assert "optimizer" not in note and "the random states" in note
 
 
 def test_the_flat_state_of_one_rank_is_not_given_names():
-    note, record = trainer_folder(
+    note, metadata = trainer_folder(
         torch.nn.Linear(2, 3, False), [[torch.nn.Parameter(torch.ones(3))]]
     )
-    assert "parameters" not in record and "one FSDP rank" in note
+    assert "parameters" not in metadata and "one FSDP rank" in note

@@ -24,9 +24,9 @@ def test_the_report_gives_a_command_that_works(sharded):
     assert (
         "00002.bin (PyTorch zip archive, " in report and "4 files, 2 pickles: plain data" in report
     )
-    words = shlex.split(report.rpartition("run: ")[2])
-    assert command(*words[1:]).status == 0
-    assert pretrainer.inspect(words[-1])["pickles"] == 0
+    args = shlex.split(report.rpartition("run: ")[2])
+    assert command(*args[1:]).status == 0
+    assert pretrainer.inspect(args[-1])["pickles"] == 0
 
 
 def test_tensors_are_listed():
@@ -34,14 +34,14 @@ def test_tensors_are_listed():
     assert "w3  bfloat16 [2, 3]" in (short := command("inspect", "a.pt").out) and "8 more" in short
     assert "w19  bfloat16 [2, 19]" in command("inspect", "a.pt", "--tensors").out
     pretrainer.convert("a.pt", "out")
-    ours, theirs = (
+    converted, original = (
         pretrainer.inspect(x)["files"][Path(x).name] for x in ("out/a.safetensors", "a.pt")
     )
-    assert ours["format"] == "safetensors" and ours["tensors"] == theirs["tensors"]
-    assert ours["elements"] == 380
+    assert converted["format"] == "safetensors" and converted["tensors"] == original["tensors"]
+    assert converted["elements"] == 380
 
 
-def test_the_gate():
+def test_fail_on_sets_the_exit_status():
     files = {"plain": saved(1), "unknown": saved(argparse.Namespace()), "code": saved(os.getcwd)}
     statuses = {}
     for name, content in (files | {"cut": saved(1)[:-1]}).items():
@@ -82,10 +82,10 @@ def test_our_own_run(trained):
 
 
 @pytest.mark.parametrize("words", [["inspect", "source"], ["convert", "source", "out"]])
-def test_no_heavy_library_is_loaded_and_nothing_is_unpickled(sharded, words):
+def test_no_heavy_library_is_loaded_and_nothing_is_unpickled(sharded, args):
     program = (
         "import sys; events = []; sys.addaudithook(lambda event, args: events.append(event));"
-        f"from pretrainer.cli.main import main; assert main({words}) == 0;"
+        f"from pretrainer.cli.main import main; assert main({args}) == 0;"
         "assert not {'torch', 'transformers', 'pydantic'} & sys.modules.keys();"
         "assert 'open' in events and 'pickle.find_class' not in events"
     )

@@ -1,4 +1,4 @@
-"""A real checkpoint of the Trainer, against the figures that were recorded when it was made."""
+"""Converting a real `transformers` Trainer checkpoint, checked against its recorded values."""
 
 import hashlib
 import json
@@ -51,8 +51,8 @@ def test_no_pickle_is_left_and_other_files_are_carried_over(source, out):
 
 
 def test_tensor_hashes(out, expected):
-    homes = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
-    tensors = {key: load_file(out / name)[key].numpy() for key, name in homes.items()}
+    weight_map = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    tensors = {key: load_file(out / name)[key].numpy() for key, name in weight_map.items()}
     assert expected["tensors"] == {
         key: {"shape": [*x.shape], "dtype": x.dtype.name, "sha256": hashlib.sha256(x).hexdigest()}
         for key, x in tensors.items()
@@ -62,10 +62,10 @@ def test_tensor_hashes(out, expected):
 @torch.no_grad()
 def test_logits_in_transformers_and_straight_from_the_pickles(source, out, expected):
     forward = expected["forward"]
-    tokens, wanted = torch.tensor([forward["input_ids"]]), torch.tensor([forward["logits"]])
-    theirs = AutoModelForCausalLM.from_pretrained(out, use_safetensors=True)(tokens).logits
-    for found in (theirs, logits(load_weights(find_model(str(source))), tokens)):
-        torch.testing.assert_close(found, wanted, rtol=0, atol=forward["atol"])
+    tokens, reference = torch.tensor([forward["input_ids"]]), torch.tensor([forward["logits"]])
+    hf_logits = AutoModelForCausalLM.from_pretrained(out, use_safetensors=True)(tokens).logits
+    for found in (hf_logits, logits(load_weights(find_model(str(source))), tokens)):
+        torch.testing.assert_close(found, reference, rtol=0, atol=forward["atol"])
 
 
 def test_arguments(out, expected):
@@ -74,16 +74,16 @@ def test_arguments(out, expected):
             return list(map(plain, value))
         return value.args[0] if isinstance(value, Inert) else value
 
-    arguments, wanted = read_back(out, "training_args")[0], expected["training_args"]
-    assert arguments.name == wanted["class"]
-    assert arguments.state["__cached__setup_devices"] == torch.device(wanted["device"])
-    assert {key: plain(arguments.state[key]) for key in wanted["values"]} == wanted["values"]
+    arguments, reference = read_back(out, "training_args")[0], expected["training_args"]
+    assert arguments.name == reference["class"]
+    assert arguments.state["__cached__setup_devices"] == torch.device(reference["device"])
+    assert {key: plain(arguments.state[key]) for key in reference["values"]} == reference["values"]
 
 
 def test_optimizer_and_scheduler(source, out, expected):
     for name in ("optimizer", "scheduler"):
-        wanted = torch.load(source / f"{name}.pt", map_location="cpu", weights_only=True)
-        assert_equal(read_back(out, name)[0], wanted)
+        reference = torch.load(source / f"{name}.pt", map_location="cpu", weights_only=True)
+        assert_equal(read_back(out, name)[0], reference)
     assert read_back(out, "optimizer")[1]["parameters"] == expected["optimizer_param_groups"]
 
 

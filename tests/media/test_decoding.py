@@ -1,4 +1,4 @@
-"""Images as a person sees them, and audio as Kaldi hears it."""
+"""Decoding and preprocessing images and audio, checked against `transformers`."""
 
 import io
 
@@ -21,15 +21,15 @@ UPRIGHT = picture(0, RNG, (40, 24))[0]
 PATCHES = Patches(size=(16, 16), patch_size=4)
 
 
-def seen(data):
+def decode_rgb(data):
     return np.asarray(images.decode(data).convert("RGB")).astype(int)
 
 
-def test_every_mode_and_turn_gives_the_same_picture():
+def test_every_mode_and_orientation_gives_the_same_image():
     (exif := Image.Exif())[0x0112] = 6
     grey = np.asarray(UPRIGHT.convert("L"))
     hidden = np.dstack([UPRIGHT, np.where(grey > 200, 0, 255)]).astype(np.uint8)
-    hidden[grey > 200, :3] = 0  # black, under no opacity
+    hidden[grey > 200, :3] = 0  # black, but fully transparent
     in_colour = [
         encoded(UPRIGHT.convert("CMYK"), "TIFF"),
         encoded(UPRIGHT.convert("CMYK"), "JPEG", quality=100),
@@ -38,16 +38,19 @@ def test_every_mode_and_turn_gives_the_same_picture():
         encoded(UPRIGHT, "WEBP", lossless=True),
     ]
     for data in in_colour:
-        assert np.abs(seen(data) - UPRIGHT).mean() < 3
+        assert np.abs(decode_rgb(data) - UPRIGHT).mean() < 3
     assert (
-        seen(encoded(Image.fromarray(hidden))) == np.where(grey[..., None] > 200, 255, UPRIGHT)
+        decode_rgb(encoded(Image.fromarray(hidden)))
+        == np.where(grey[..., None] > 200, 255, UPRIGHT)
     ).all()
     for deep, kind in ((grey.astype(np.uint16) * 257, "PNG"), (grey / np.float32(255), "TIFF")):
-        assert (seen(encoded(Image.fromarray(deep), kind))[..., 0] == grey).all()
+        assert (decode_rgb(encoded(Image.fromarray(deep), kind))[..., 0] == grey).all()
 
 
 def test_real_photographs_load_upright_and_with_their_shades():
-    found = {path.name: seen(path.read_bytes()) for path in shared("data/images/photos").iterdir()}
+    found = {
+        path.name: decode_rgb(path.read_bytes()) for path in shared("data/images/photos").iterdir()
+    }
     assert len(found) == 40 and all(x.std() > 5 and 15 < x.mean() < 240 for x in found.values())
     assert found["portrait_6.jpg"].shape[0] > found["portrait_6.jpg"].shape[1]
     red, _, blue = found["coffee_cmyk.jpg"].mean((0, 1))
@@ -73,25 +76,27 @@ def test_a_bad_image_is_refused(data, reason):
 
 @pytest.mark.parametrize("how", [{}, {"edge": 16, "resample": 3}, {"edge": 19}, {"stretch": 21}])
 @pytest.mark.parametrize("size", [(40, 24), (9, 31)])
-def test_fitting_equals_the_processor_that_is_exported(how, size):
-    pictures, image = ImageProcessorConfig(patches=PATCHES, **how), picture(1, RNG, size)[0]
-    settings = write_settings(pictures)
-    assert read_settings(settings) == pictures
-    kind = getattr(transformers, settings["image_processor_type"] + "Pil")
-    theirs = kind(**settings)(image, return_tensors="np")["pixel_values"][0].transpose(1, 2, 0)
-    ours = (images.fitted(image, pictures) / 255 - pictures.mean) / pictures.std
-    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+def test_resizing_matches_the_exported_processor(options, size):
+    config, image = ImageProcessorConfig(patches=PATCHES, **options), picture(1, RNG, size)[0]
+    settings = write_settings(config)
+    assert read_settings(settings) == config
+    processor_class = getattr(transformers, settings["image_processor_type"] + "Pil")
+    expected = processor_class(**settings)(image, return_tensors="np")["pixel_values"][0].transpose(
+        1, 2, 0
+    )
+    actual = (images.fitted(image, config) / 255 - config.mean) / config.std
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_a_crop_keeps_the_share_that_is_asked_for():
     ramps = np.dstack([*np.mgrid[:256, :256], np.zeros((256, 256))]).astype(np.uint8)
-    pictures = ImageProcessorConfig(patches=Patches(size=64, patch_size=4))
-    crops = (images.cropped(Image.fromarray(ramps), pictures, 0.3, RNG) for _ in range(300))
+    config = ImageProcessorConfig(patches=Patches(size=64, patch_size=4))
+    crops = (images.cropped(Image.fromarray(ramps), config, 0.3, RNG) for _ in range(300))
     shares = [np.ptp(crop[..., 0]) / 252 * np.ptp(crop[..., 1]) / 252 for crop in crops]
     assert 0.29 < min(shares) < 0.33 and 0.9 < max(shares) <= 1.01
 
 
-def stored(samples, rate, kind="WAV"):
+def encode_audio(samples, rate, kind="WAV"):
     soundfile.write(file := io.BytesIO(), samples, rate, format=kind)
     return file.getvalue()
 
@@ -99,9 +104,9 @@ def stored(samples, rate, kind="WAV"):
 def test_frames_equal_those_of_speech_to_text():
     samples = recording(RNG)[0].astype(np.float32)
     extractor = transformers.Speech2TextFeatureExtractor(**write_settings(AudioFeatureConfig()))
-    theirs = extractor(samples, sampling_rate=16000)["input_features"][0]
+    expected = extractor(samples, sampling_rate=16000)["input_features"][0]
     np.testing.assert_allclose(
-        audio.frames(samples, 16000, AudioFeatureConfig()), theirs, atol=5e-3
+        audio.frames(samples, 16000, AudioFeatureConfig()), expected, atol=5e-3
     )
 
 
@@ -116,24 +121,24 @@ def test_frames_equal_those_of_speech_to_text():
     ],
 )
 def test_a_tone_keeps_its_pitch_and_length_in_any_form(rate, channels, kind):
-    def heard(rate, channels, kind):
+    def features(rate, channels, kind):
         tone = 0.4 * np.sin(2 * np.pi * 1000 * np.arange(rate) / rate)
         last_only = np.outer(tone, np.arange(channels) == channels - 1)
         plain = AudioFeatureConfig(normalize_means=False, normalize_vars=False)
-        return audio.frames(*audio.decode(stored(last_only, rate, kind), 60), plain)
+        return audio.frames(*audio.decode(encode_audio(last_only, rate, kind), 60), plain)
 
-    ours, usual = heard(rate, channels, kind), heard(16000, 1, "WAV")
-    assert len(ours) == len(usual) == 98 and ours.mean(0).argmax() == usual.mean(0).argmax()
+    actual, usual = features(rate, channels, kind), features(16000, 1, "WAV")
+    assert len(actual) == len(usual) == 98 and actual.mean(0).argmax() == usual.mean(0).argmax()
 
 
 def test_bad_audio_is_refused():
     second = RNG.uniform(-0.5, 0.5, 16000)
     for data, reason in (
         (b"not audio", "corrupt"),
-        (stored(second, 16000)[:9000], "cut short"),
-        (stored(second, 16000, "FLAC")[:9000], "corrupt"),
-        (stored(second[:100], 16000), "too short"),
-        (stored(second, 4000), "too long"),
+        (encode_audio(second, 16000)[:9000], "cut short"),
+        (encode_audio(second, 16000, "FLAC")[:9000], "corrupt"),
+        (encode_audio(second[:100], 16000), "too short"),
+        (encode_audio(second, 4000), "too long"),
         (audio.wav(second * np.nan, 16000), "not numbers"),
     ):
         with pytest.raises(BadRecord, match=reason):

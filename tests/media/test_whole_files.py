@@ -1,4 +1,4 @@
-"""Segments of recordings, files that are cut short, deep images, and archives that expand."""
+"""Audio segments, truncated files, images with over 8 bits, and archives that expand."""
 
 import gzip
 import io
@@ -24,7 +24,7 @@ audio = pytest.importorskip("pretrainer.media.audio")
 SAMPLES = np.random.default_rng(0).uniform(-0.5, 0.5, 30_400).astype(np.float32)  # 1.9 seconds
 
 
-def items(path, layout):
+def index_media(path, layout):
     return media_index(locate(Corpus(path=path), "data.train", layout), layout)
 
 
@@ -42,12 +42,12 @@ def test_a_row_gets_its_segment(fields, part):
     soundfile.write("a.wav", SAMPLES, 16_000, "FLOAT")
     path = write_jsonl("a.jsonl", [{"audio_filepath": "a.wav", "text": "words", **fields}])
     np.testing.assert_array_equal(
-        audio.decode(items(path, "transcribed").data(0), 60)[0], SAMPLES[part]
+        audio.decode(index_media(path, "transcribed").data(0), 60)[0], SAMPLES[part]
     )
 
 
 @pytest.mark.parametrize("kind", ["MP3", "OGG"])
-def test_a_compressed_recording_that_is_cut_short_is_refused(kind):
+def test_truncated_compressed_audio_is_refused(kind):
     soundfile.write(file := io.BytesIO(), SAMPLES, 16_000, format=kind)
     whole = file.getvalue()
     assert len(audio.decode(whole, 60)[0]) == len(SAMPLES)
@@ -82,15 +82,15 @@ def test_a_compressed_tar_may_not_expand_without_limit(monkeypatch):
         archive.addfile(entry, io.BytesIO(data))
     Path("a.tar.gz").write_bytes(gzip.compress(file.getvalue() + bytes(2**24)))
     with pytest.raises(UserError, match="unpacks to over 200 times"):
-        items("a.tar.gz", "images")
+        index_media("a.tar.gz", "images")
 
 
 def test_classes_may_lie_above_the_splits():
     for number, name in enumerate(("cat/train", "cat/test", "dog/train", "dog/test")):
         Path("c", name).mkdir(parents=True)
         Image.new("L", (8, 8), number).save(f"c/{name}/0.png")
-    located = locate(Corpus(path="c", split="train"), "data.train", "labelled_images")
-    assert [label for _, label, _ in media_index(located, "labelled_images").rows()] == [
+    files = locate(Corpus(path="c", split="train"), "data.train", "labelled_images")
+    assert [label for _, label, _ in media_index(files, "labelled_images").rows()] == [
         "cat",
         "dog",
     ]

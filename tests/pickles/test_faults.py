@@ -1,4 +1,4 @@
-"""Hostile and damaged files end in a clear error or an inert record, and nothing is run.
+"""Hostile and damaged files end in a clear error or an inert call, and nothing is run.
 
 The payloads are harmless: importing `tripwire`, or calling `os.mkdir`, leaves a folder behind.
 """
@@ -50,7 +50,7 @@ def tripwire(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.parametrize("opcodes", [MKDIR, b"ctripwire\nTrap\n"])
-def test_the_markers_do_go_off_under_torch(opcodes):
+def test_the_payloads_do_run_under_torch_load(opcodes):
     torch.load(io.BytesIO(archive(opcodes)), weights_only=False)
     Path("tripped").rmdir()
     sys.modules.pop("tripwire", None)
@@ -89,7 +89,7 @@ def test_any_other_name_is_listed_as_spelled_and_kept_inert(case):
         assert converted(content)[0].name == name
 
 
-def test_a_record_keeps_its_arguments_and_state():
+def test_an_inert_call_keeps_its_arguments_and_state():
     opcodes = b"ctripwire\nTrap\n)R" + ops((1,)) + b"R" + ops({"a": 2}) + b"bK\x03aK\x04K\x05s"
     assert converted(archive(opcodes))[0] == Inert(
         Inert("tripwire.Trap"), [1], {"a": 2}, {4: 5}, [3]
@@ -217,8 +217,8 @@ def test_a_bad_pickle_is_refused_with_its_reason(case):
 def test_the_number_of_opcodes_and_of_imports_is_capped(monkeypatch):
     packed = zipped(unzipped(archive(b"(" + b"}" * 10**6 + b"l")), zipfile.ZIP_DEFLATED)
     assert f"over {10_000 + 16 * len(packed):,} opcodes" in unreadable(packed)
-    monkeypatch.setattr(limits, "OPCODES", 1000)
-    monkeypatch.setattr(limits, "IMPORTS", 10)
+    monkeypatch.setattr(limits, "MAX_OPCODES", 1000)
+    monkeypatch.setattr(limits, "MAX_IMPORTS", 10)
     assert "over 1,000 opcodes" in unreadable(archive(b"N" + b"N0" * 500))
     names = b"".join(b"ca\nb%d\n0" % number for number in range(11))
     assert "over 10 names" in unreadable(archive(names + b"N"))

@@ -1,4 +1,4 @@
-"""Whatever PyTorch, NumPy and pickle write comes back equal."""
+"""Whatever PyTorch, NumPy and pickle write is equal after it is converted and read back."""
 
 import argparse
 import collections
@@ -44,7 +44,7 @@ def noise(dtype, count, seed=0):
 
 @st.composite
 def tensors(draw):
-    """Any view of a storage: gaps, overlaps, repeats, and no elements or dimensions."""
+    """Draw any view of a storage, including gaps, overlaps, repeats, empty tensors and scalars."""
     shape = draw(st.lists(st.integers(0, 4), max_size=4))
     strides, offset = [draw(st.integers(0, 9)) for _ in shape], draw(st.integers(0, 3))
     count = offset + 1 + sum(max(n - 1, 0) * x for n, x in zip(shape, strides, strict=True))
@@ -112,10 +112,10 @@ def test_random_objects_come_back_equal(stream, protocol):
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_dense_dtype_is_copied_bit_for_bit(stream):
     value = {name: noise(getattr(torch, name), 6).view(2, 3) for name in DTYPES}
-    found = converted(saved(value, stream))[0]
+    actual = converted(saved(value, stream))[0]
     for name, tensor in value.items():
-        assert found[name].dtype == tensor.dtype
-        assert torch.equal(found[name].view(torch.uint8), tensor.view(torch.uint8))
+        assert actual[name].dtype == tensor.dtype
+        assert torch.equal(actual[name].view(torch.uint8), tensor.view(torch.uint8))
 
 
 @pytest.mark.parametrize("protocol", range(6))
@@ -131,9 +131,9 @@ def test_bare_pickles_of_every_protocol(protocol):
 def test_keys_are_paths_and_ties_are_recorded():
     weight = torch.randn(3, 2)
     value = {"a": {"w": weight}, "b": [0, weight.view(3, 2)], 7: argparse.Namespace(x=weight.T)}
-    _, record, found = converted(saved(value | {"n": np.ones(2)}))
-    assert found.keys() == {"a/w", "b/1", "7/x", "n"} and record["ties"] == {"b/1": "a/w"}
-    assert_equal([found["b/1"], found["7/x"]], [weight, weight.T])
+    _, metadata, actual = converted(saved(value | {"n": np.ones(2)}))
+    assert actual.keys() == {"a/w", "b/1", "7/x", "n"} and metadata["ties"] == {"b/1": "a/w"}
+    assert_equal([actual["b/1"], actual["7/x"]], [weight, weight.T])
     assert converted(saved(weight))[2].keys() == {"tensor"}
 
 
@@ -156,8 +156,8 @@ def test_lazy_signs_are_applied():
     assert_equal(converted(saved(value))[0], value)
 
 
-def test_views_longer_than_a_piece(monkeypatch):
-    monkeypatch.setattr(data, "PIECE", 64)
+def test_views_longer_than_a_chunk(monkeypatch):
+    monkeypatch.setattr(data, "CHUNK_BYTES", 64)
     base = torch.randn(30, 20, dtype=torch.cfloat)
     value = [base, base.T, base[3:], base[::2, 5:], base.conj(), base[0].expand(9, 20)]
     assert_equal(converted(saved(value))[0], value)
@@ -172,20 +172,20 @@ def test_parameters_attributes_and_subclasses():
     plain, parameter = torch.ones(2), torch.nn.Parameter(torch.zeros(2))
     plain.extra, parameter.data_note = torch.arange(2), "kept"
     value = [plain, parameter, torch.ones(1).as_subclass(Marked), torch.ones(3).untyped_storage()]
-    found, record, stored = converted(saved(value))
-    assert_equal([*found[:2], stored["0/extra"]], [plain, parameter, plain.extra])
-    kinds = [x.get("kind", "").rpartition(".")[2] for x in record["value"]]
+    actual, metadata, stored = converted(saved(value))
+    assert_equal([*actual[:2], stored["0/extra"]], [plain, parameter, plain.extra])
+    kinds = [x.get("kind", "").rpartition(".")[2] for x in metadata["value"]]
     assert kinds == ["", "parameter", "Marked", "storage"]
-    assert record["value"][1]["state"] == {"data_note": "kept"}
+    assert metadata["value"][1]["state"] == {"data_note": "kept"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_whole_module(stream):
     module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
     module[0].owner = [module]
-    found, _, stored = converted(saved(module, stream))
-    assert found.name == "torch.nn.modules.container.Sequential"
-    assert found.state["_modules"]["0"].state["owner"] == [{"$ref": ""}]
+    actual, _, stored = converted(saved(module, stream))
+    assert actual.name == "torch.nn.modules.container.Sequential"
+    assert actual.state["_modules"]["0"].state["owner"] == [{"$ref": ""}]
     names = {key.replace("_modules/", "").split("/")[::2][-1] for key in stored}
     assert len(stored) == len(module.state_dict()) and "running_var" in names
     assert_equal(stored["_modules/0/_parameters/weight"], module[0].weight)
@@ -207,18 +207,18 @@ def test_a_lightning_checkpoint():
         "callbacks": {"ModelCheckpoint{'monitor': 'val/loss'}": {"best": torch.tensor(0.5)}},
     }
     options = AttributeDict(lr=0.1, dtype=torch.half, day=datetime.date(2020, 1, 2), path=Path("a"))
-    found, record, stored = converted(saved(value | {"hyper_parameters": options}), "last.ckpt")
-    given = found.pop("hyper_parameters").entries
-    assert_equal(found, value)
+    actual, metadata, stored = converted(saved(value | {"hyper_parameters": options}), "last.ckpt")
+    given = actual.pop("hyper_parameters").entries
+    assert_equal(actual, value)
     assert {"state_dict/weight", "optimizer_states/0/state/1/exp_avg"} <= stored.keys()
-    assert record["value"]["state_dict"]["$state"] == {"_metadata": {"": {"version": 1}}}
+    assert metadata["value"]["state_dict"]["$state"] == {"_metadata": {"": {"version": 1}}}
     assert given["dtype"] == {"$name": "torch.float16"}
     assert given["day"] == Inert("datetime.date", [b"\x07\xe4\x01\x02"])
 
 
 def test_storages_from_a_gpu_or_a_big_endian_machine():
-    found, record, _ = converted(archive(view(of=storage(device="cuda:3"))))
-    assert found.tolist() == [0, 1, 2, 3] and record["value"]["device"] == "cuda:3"
+    actual, metadata, _ = converted(archive(view(of=storage(device="cuda:3"))))
+    assert actual.tolist() == [0, 1, 2, 3] and metadata["value"]["device"] == "cuda:3"
     swapped = {"data/0": np.arange(4, dtype=">f4").tobytes(), "byteorder": b"big"}
     for opcodes in (view(), view(0, (2,), (1,), storage(2, "ComplexFloat")), view(1, (2,), (2,))):
         content = archive(opcodes, **swapped)
@@ -228,13 +228,13 @@ def test_storages_from_a_gpu_or_a_big_endian_machine():
 def test_a_python_2_stream_with_a_view_of_a_storage():
     part = b"(U\x07storagectorch\nFloatStorage\nU\x010U\x03cpuK\x04" + ops(("v", 1, 2)) + b"tQ"
     tensor = b"ctorch._utils\n_rebuild_tensor\n(" + part + b"K\x00K\x02\x85K\x01\x85tR"
-    table = b"ccollections\nOrderedDict\n]](S'caf\\xc3\\xa9'\n" + tensor + b"ea\x85R"
-    pickles = [ops(0x1950A86A20F9469CFC6C), ops(1001), b"}", table, ops(["0"])]
+    ordered_dict = b"ccollections\nOrderedDict\n]](S'caf\\xc3\\xa9'\n" + tensor + b"ea\x85R"
+    pickles = [ops(0x1950A86A20F9469CFC6C), ops(1001), b"}", ordered_dict, ops(["0"])]
     content = b"".join(b"\x80\x02" + x + b"." for x in pickles) + (4).to_bytes(8, "little")
     content += np.arange(4, dtype="<f4").tobytes()
-    wanted = torch.load(io.BytesIO(content), weights_only=False)
-    assert wanted["café"].tolist() == [1, 2]
-    assert_equal(converted(content)[0], wanted)
+    expected = torch.load(io.BytesIO(content), weights_only=False)
+    assert expected["café"].tolist() == [1, 2]
+    assert_equal(converted(content)[0], expected)
 
 
 def test_zip64_records(monkeypatch):
@@ -256,7 +256,7 @@ def test_an_archive_without_checksums_is_unchecked_and_not_corrupt():
 
 def test_a_numpy_file_of_objects_and_arrays_of_text():
     np.save("objects.npy", np.array([{"a": np.arange(2)}, np.array(["x"])], dtype=object))
-    found, _, stored = converted(Path("objects.npy").read_bytes(), "objects.npy")
-    first, second = found.state[-1]
+    actual, _, stored = converted(Path("objects.npy").read_bytes(), "objects.npy")
+    first, second = actual.state[-1]
     assert first["a"].tolist() == [0, 1] and len(stored) == 1
     assert "x".encode("utf-32-le") in (*second.args, *(second.state or ()))

@@ -1,4 +1,4 @@
-"""Growing a vocabulary and its model, through the command and as `transformers` then sees it."""
+"""Extending a model's vocabulary with the command, and loading the result in `transformers`."""
 
 import json
 import random
@@ -47,7 +47,7 @@ WORDS = [
 KINDS = ["bpe", "unigram", "wordpiece", "sentencepiece-bpe", "sentencepiece-unigram"]
 
 
-def foreign_text(count, seed):
+def new_language_text(count, seed):
     rng = random.Random(seed)
     greek = ["θάλασσα", "βουνό", "καράβι", "φως", "θάλασσες"]
     return [
@@ -74,13 +74,15 @@ def base_tokenizer(kind):
 
 @pytest.fixture
 def text():
-    Path("new.txt").write_text("\n".join(foreign_text(200, 0)), encoding="utf-8")
+    Path("new.txt").write_text("\n".join(new_language_text(200, 0)), encoding="utf-8")
     return "new.txt"
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_old_ids_stay_and_every_new_token_is_reached(kind, text):
-    tokenizer = base_tokenizer(kind).with_chat_template("{{ 1 }}", ["<|late|>"])  # after the rest
+    tokenizer = base_tokenizer(kind).with_chat_template(
+        "{{ 1 }}", ["<|late|>"]
+    )  # takes the last id
     model = their_model("llama", "base", tokenizer)
     result = succeed("tokenizer", "extend", "base", "out", "--data", text, "--add", 120)
     old, new = AutoTokenizer.from_pretrained("base"), AutoTokenizer.from_pretrained("out")
@@ -89,18 +91,18 @@ def test_old_ids_stay_and_every_new_token_is_reached(kind, text):
     for english in stories(5, seed=3):
         assert new.encode(english) == old.encode(english)
 
-    held_out = foreign_text(50, 1)
+    held_out = new_language_text(50, 1)
     rows = new(held_out, add_special_tokens=False)["input_ids"]
     spaceless = (lambda x: x.replace(" ", "")) if kind == "wordpiece" else str
     assert [spaceless(new.decode(row)) for row in rows] == list(map(spaceless, held_out))
-    if kind != "wordpiece":  # which had one unknown token for each word
+    if kind != "wordpiece":  # WordPiece had one unknown token for each word
         assert 2 * sum(map(len, rows)) < sum(map(len, old(held_out)["input_ids"]))
         assert result["tokens_per_character_before"] > 2 * result["tokens_per_character_after"]
-    seen = {x for row in new(foreign_text(200, 0))["input_ids"] for x in row}
-    for number in set(range(len(old), len(new))) - seen:  # then it is a step to a longer one
-        token = new.convert_ids_to_tokens(number)
+    seen = {x for row in new(new_language_text(200, 0))["input_ids"] for x in row}
+    for token_id in set(range(len(old), len(new))) - seen:  # an unused token is part of a merge
+        token = new.convert_ids_to_tokens(token_id)
         assert "bpe" in kind and [x.id for x in new.backend_tokenizer.model.tokenize(token)] == [
-            number
+            token_id
         ]
 
     ids = torch.tensor([old.encode(stories(1)[0])[:40]])
@@ -110,23 +112,25 @@ def test_old_ids_stay_and_every_new_token_is_reached(kind, text):
 
 @pytest.mark.parametrize("family", ["llama", "olmo2"])
 def test_new_rows_start_from_their_pieces_and_can_learn_alone(family, tokenizer, text):
-    their_model(family, "base", tokenizer, vocab_size=330)  # with rows to spare
+    their_model(family, "base", tokenizer, vocab_size=330)  # has unused embedding rows
     succeed("tokenizer", "extend", "base", "out", "--data", text, "--add", 100)
-    (number,) = load_tokenizer("out").encode("臺灣")
+    (token_id,) = load_tokenizer("out").encode("臺灣")
     old, new = load_file("base/model.safetensors"), load_file("out/model.safetensors")
-    tables = ["model.embed_tokens.weight", "lm_head.weight"]
-    for name in tables:
-        torch.testing.assert_close(new[name][number], old[name][tokenizer.encode("臺灣")].mean(0))
-    sharded = ["parallel={processes: 2, shard: true}"] * (family == "llama")
+    embeddings = ["model.embed_tokens.weight", "lm_head.weight"]
+    for name in embeddings:
+        torch.testing.assert_close(new[name][token_id], old[name][tokenizer.encode("臺灣")].mean(0))
+    sharded = ["parallel={processes: 2, shard: true}"] if family == "llama" else []
     continued("out", text, "run", "model.trainable=new_embeddings", "train.steps=4", *sharded)
     for name, weight in final_weights(Path("run")).items():
-        kept = slice(tokenizer.size if name in tables else None)
+        kept = slice(tokenizer.size if name in embeddings else None)
         assert torch.equal(weight[kept], new[name][kept])
-        assert name not in tables or not torch.equal(weight[number], new[name][number])
+        assert name not in embeddings or not torch.equal(weight[token_id], new[name][token_id])
 
 
 def test_the_result_is_the_same_every_time(tokenizer):
-    first, second = (extend_tokenizer(tokenizer, foreign_text(99, 0), 80, "x") for _ in range(2))
+    first, second = (
+        extend_tokenizer(tokenizer, new_language_text(99, 0), 80, "x") for _ in range(2)
+    )
     assert first.tokenizer.files == second.tokenizer.files and len(first.pieces) == 80
 
 
@@ -134,10 +138,10 @@ def test_what_cannot_be_extended_is_refused(tokenizer, text):
     their_model("llama", "base", tokenizer)
     their_model("llama", "words", train_tokenizer(stories(20), "space", 100))
     Path("digits.txt").write_text("1 2 3")
-    words = ["tokenizer", "extend", "base", "out", "--data"]
-    assert "needs no new token" in refused(*words, "digits.txt", "--add", 5)
-    assert "add:" in refused(*words, text, "--add", 0)
-    assert "cannot be extended" in refused(*words[:2], "words", *words[3:], text, "--add", 5)
+    args = ["tokenizer", "extend", "base", "out", "--data"]
+    assert "needs no new token" in refused(*args, "digits.txt", "--add", 5)
+    assert "add:" in refused(*args, text, "--add", 0)
+    assert "cannot be extended" in refused(*args[:2], "words", *args[3:], text, "--add", 5)
     assert not Path("out").exists()
 
 

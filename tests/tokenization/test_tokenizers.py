@@ -18,7 +18,7 @@ RARE = "滷肉飯，“𠊎”ㄅㄆ……"
 SAMPLES = [*stories(20, seed=5), RARE, "  spaced   out \n\n\tcode()", "Ünïcödé ﬁ ① 😀"]
 
 
-def spm(kind, **options):
+def train_sentencepiece(kind, **options):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(stories(300)),
         model_prefix="spm",
@@ -36,12 +36,12 @@ def test_a_trained_tokenizer_is_the_same_in_transformers(kind, corpus):
     result = succeed(
         "tokenizer", "train", "out", "--data", corpus, "--kind", kind, "--vocab-size", 300
     )
-    theirs, ours = AutoTokenizer.from_pretrained("out"), load_tokenizer("out")
-    assert result["vocab_size"] == len(theirs) <= 300
-    assert (theirs.bos_token_id, theirs.eos_token_id) == (ours.start_id, ours.end_id)
+    hf_tokenizer, ours = AutoTokenizer.from_pretrained("out"), load_tokenizer("out")
+    assert result["vocab_size"] == len(hf_tokenizer) <= 300
+    assert (hf_tokenizer.bos_token_id, hf_tokenizer.eos_token_id) == (ours.start_id, ours.end_id)
     for text in SAMPLES:
-        assert theirs.encode(text, add_special_tokens=False) == ours.encode(text)
-        assert theirs.encode(text) == ours.encode_prompt(text)
+        assert hf_tokenizer.encode(text, add_special_tokens=False) == ours.encode(text)
+        assert hf_tokenizer.encode(text) == ours.encode_prompt(text)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -58,8 +58,8 @@ def test_byte_level_tokenizers_lose_nothing(kind):
 def test_wordpiece_reports_its_unknowns(corpus):
     succeed("tokenizer", "train", "out", "--data", corpus, "--kind", "wordpiece")
     Path("a.txt").write_text("the 滷肉飯\n" * 10, encoding="utf-8")
-    (facts,) = succeed("prepare", "data.train=a.txt", "tokenizer.path=out")["train"]
-    assert (facts["unknown_rate"], facts["tokens_per_character"]) == (3 / 4, 4 / 7)
+    (summary,) = succeed("prepare", "data.train=a.txt", "tokenizer.path=out")["train"]
+    assert (summary["unknown_rate"], summary["tokens_per_character"]) == (3 / 4, 4 / 7)
 
 
 def test_wordpiece_keeps_to_its_size_when_the_alphabet_is_larger():
@@ -72,7 +72,7 @@ def test_wordpiece_keeps_to_its_size_when_the_alphabet_is_larger():
 def test_text_that_spells_a_special_token_stays_text(kind):
     text = "a <|endoftext|> b [SEP] c </s> <s> [CLS]"
     if kind == "sentencepiece":
-        spm("unigram", byte_fallback=True)
+        train_sentencepiece("unigram", byte_fallback=True)
         tokenizer = load_tokenizer("spm.model")
     else:
         tokenizer = train_tokenizer([text] * 50 + stories(50), kind, 400)
@@ -91,13 +91,13 @@ LLAMA = {
     "options", [{}, LLAMA, {"add_dummy_prefix": False, "user_defined_symbols": ["code()"]}]
 )
 def test_a_sentencepiece_model_gives_its_own_ids_here_and_in_transformers(kind, options, tmp_path):
-    original = spm(kind, **options)
+    original = train_sentencepiece(kind, **options)
     ours = load_tokenizer("spm.model")
     ours.save(tmp_path / "saved")
-    theirs = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    hf_tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
     for text in SAMPLES:
         assert ours.encode(text) == original.encode(text)
-        assert theirs.encode(text) == [original.bos_id(), *original.encode(text)]
+        assert hf_tokenizer.encode(text) == [original.bos_id(), *original.encode(text)]
 
 
 def test_a_real_sentencepiece_model_on_real_text():
@@ -110,33 +110,33 @@ def test_a_real_sentencepiece_model_on_real_text():
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "sentencepiece"])
-def test_a_long_text_in_pieces_gives_the_ids_of_the_whole(kind, monkeypatch):
+def test_a_long_text_in_chunks_gives_the_ids_of_the_whole(kind, monkeypatch):
     monkeypatch.setattr(module, "PIECE_CHARS", 5000)
     text = "\n".join(stories(300)) + RARE * 1500
     if kind == "sentencepiece":
-        spm("bpe", **LLAMA)
+        train_sentencepiece("bpe", **LLAMA)
         tokenizer = load_tokenizer("spm.model")
     else:
         tokenizer = train_tokenizer([text], kind, 400)
-    pieces = list(tokenizer.pieces(text))
-    assert len(pieces) > 5 and "".join(piece + " " * spaces for piece, spaces in pieces) == text
-    assert [i for piece, _ in pieces for i in tokenizer.encode(piece)] == tokenizer.encode(text)
+    chunks = list(tokenizer.pieces(text))
+    assert len(chunks) > 5 and "".join(chunk + " " * spaces for chunk, spaces in chunks) == text
+    assert [i for chunk, _ in chunks for i in tokenizer.encode(chunk)] == tokenizer.encode(text)
 
 
 @pytest.mark.parametrize(
     "name", ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"]
 )
 def test_hub_tokenizers_give_the_ids_of_transformers_before_and_after_saving(name, tmp_path):
-    theirs = AutoTokenizer.from_pretrained(hub_model(name, weights=False))
+    hf_tokenizer = AutoTokenizer.from_pretrained(hub_model(name, weights=False))
     ours = load_tokenizer(name)
     ours.save(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path)
-    assert saved.eos_token_id == theirs.eos_token_id
-    assert set(saved.all_special_tokens) == set(theirs.all_special_tokens)
+    assert saved.eos_token_id == hf_tokenizer.eos_token_id
+    assert set(saved.all_special_tokens) == set(hf_tokenizer.all_special_tokens)
     assert isinstance(ours.settings.get("extra_special_tokens", {}), dict)  # for transformers 4
     for text in [*SAMPLES, " ".join(stories(100))]:
-        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
-        assert saved.encode(text) == theirs.encode(text)
+        assert ours.encode(text) == hf_tokenizer.encode(text, add_special_tokens=False)
+        assert saved.encode(text) == hf_tokenizer.encode(text)
     assert ours.end_id not in ours.encode("a </s> [SEP] <|endoftext|>")
 
 
@@ -168,27 +168,27 @@ def test_something_that_is_no_tokenizer_is_named(name, corpus):
     assert message.startswith(f"tokenizer.path: {name}")
 
 
-def edited(tokenizer, folder, **parts):
+def save_edited(tokenizer, folder, **parts):
     tokenizer.save(Path(folder))
     path = Path(folder, "tokenizer.json")
     path.write_text(json.dumps(json.loads(path.read_bytes()) | parts))
 
 
 def test_a_file_on_which_the_library_panics_is_named(tokenizer, corpus):
-    edited(tokenizer, "odd", normalizer={"type": "Precompiled", "precompiled_charsmap": None})
+    save_edited(tokenizer, "odd", normalizer={"type": "Precompiled", "precompiled_charsmap": None})
     Path("lone.json").write_bytes(Path("odd/tokenizer.json").read_bytes())
     for name in ("odd", "lone.json"):
         assert name in refused("prepare", f"data.train={corpus}", f"tokenizer.path={name}")
 
 
 def test_a_tokenizer_without_an_unknown_token_loses_no_text_in_silence(tokenizer, corpus):
-    words = ["prepare", f"data.train={corpus}", "data.seq_len=8", "tokenizer.path=own"]
+    args = ["prepare", f"data.train={corpus}", "data.seq_len=8", "tokenizer.path=own"]
     tokenizer.save(Path("own"))
-    assert "leaves out" not in command(*words).err
-    edited(tokenizer, "own", model={"type": "BPE", "vocab": {"a": 0, "e": 1}, "merges": []})
-    assert "leaves out" in command(*words).err
-    edited(tokenizer, "own", model={"type": "Unigram", "vocab": [["a", 0.0]], "unk_id": None})
-    assert "no unknown token" in refused(*words)
+    assert "leaves out" not in command(*args).err
+    save_edited(tokenizer, "own", model={"type": "BPE", "vocab": {"a": 0, "e": 1}, "merges": []})
+    assert "leaves out" in command(*args).err
+    save_edited(tokenizer, "own", model={"type": "Unigram", "vocab": [["a", 0.0]], "unk_id": None})
+    assert "no unknown token" in refused(*args)
 
 
 def test_a_hub_tokenizer_gets_the_class_that_transformers_picks_by_its_name(tokenizer):
@@ -196,16 +196,18 @@ def test_a_hub_tokenizer_gets_the_class_that_transformers_picks_by_its_name(toke
     split = {"type": "FixedLength", "length": 3}
     stored = json.loads(tokenizer.files["tokenizer.json"])["pre_tokenizer"]
     folder = home / "snapshots" / ("c0" * 20)
-    edited(tokenizer, folder, pre_tokenizer={"type": "Sequence", "pretokenizers": [split, stored]})
+    save_edited(
+        tokenizer, folder, pre_tokenizer={"type": "Sequence", "pretokenizers": [split, stored]}
+    )
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     (folder / "config.json").write_text('{"model_type": "gpt2"}')
     (home / "refs").mkdir()
     (home / "refs/main").write_text(folder.name)
-    theirs = AutoTokenizer.from_pretrained(name, cache_dir="cache", local_files_only=True)
+    hf_tokenizer = AutoTokenizer.from_pretrained(name, cache_dir="cache", local_files_only=True)
     text = " ".join(stories(20))
-    assert theirs.encode(text) != tokenizer.encode(text)
-    assert load_tokenizer(str(folder)).encode(text) == theirs.encode(text)
-    assert pretrainer.load_tokenizer(folder).encode(text) == theirs.encode(text)
+    assert hf_tokenizer.encode(text) != tokenizer.encode(text)
+    assert load_tokenizer(str(folder)).encode(text) == hf_tokenizer.encode(text)
+    assert pretrainer.load_tokenizer(folder).encode(text) == hf_tokenizer.encode(text)
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])
@@ -224,8 +226,8 @@ def test_a_sentencepiece_model_keeps_combining_marks(kind):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(texts), model_prefix="m", model_type=kind, minloglevel=2, **options
     )
-    theirs, ours = sentencepiece.SentencePieceProcessor("m.model"), load_tokenizer("m.model")
-    assert list(map(ours.encode, texts)) == theirs.encode(texts)
+    original, ours = sentencepiece.SentencePieceProcessor("m.model"), load_tokenizer("m.model")
+    assert list(map(ours.encode, texts)) == original.encode(texts)
 
 
 def test_a_huge_vocabulary_takes_only_what_the_text_gives(corpus):

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from pretrainer import UserError
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.load import configured_tokenizer
+from pretrainer.tokenization.tokenizer import Tokenizer
 
 from support import hub_model, refused, shared, stories, succeed, train_words
 
@@ -16,7 +17,7 @@ SAMPLES = [*stories(8), "Ünïcödé ΟΔΟΣ, 滷肉飯！ don't 1,000.5"]
 SPECIAL = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
 
 
-def load(path, **keys):
+def load(path, **keys) -> Tokenizer:
     return configured_tokenizer(str(path), TokenizerConfig(path=path, **keys), "tokenizer")
 
 
@@ -47,11 +48,21 @@ def test_ids_are_tencentpretrains(name):
 )
 def test_real_vocabulary_files_give_the_ids_of_transformers(name, file, keys):
     folder = hub_model(name, weights=False)
-    ours, theirs = load(folder / file, **keys).framed(), AutoTokenizer.from_pretrained(folder)
-    assert (ours.size, ours.special["mask"]) == (len(theirs), theirs.mask_token_id)
+    tokenizer, hf_tokenizer = (
+        load(folder / file, **keys).framed(),
+        AutoTokenizer.from_pretrained(folder),
+    )
+    assert (tokenizer.size, tokenizer.special["mask"]) == (
+        len(hf_tokenizer),
+        hf_tokenizer.mask_token_id,
+    )
     for text in SAMPLES:
-        expected = theirs.encode(text.replace("ΟΔΟΣ", "οδος") if "uncased" in name else text)
-        assert [*ours.frame.before, *ours.encode(text), *ours.frame.after] == expected
+        expected = hf_tokenizer.encode(text.replace("ΟΔΟΣ", "οδος") if "uncased" in name else text)
+        assert [
+            *tokenizer.frame.before,
+            *tokenizer.encode(text),
+            *tokenizer.frame.after,
+        ] == expected
 
 
 @pytest.mark.parametrize(
@@ -72,14 +83,14 @@ def test_one_added_name_does_not_make_a_vocabulary_cased(capsys):
 def test_special_tokens_can_be_named_and_travel_with_the_model():
     Path("v.txt").write_text("<0>\n<odd>\n<go>\n<stop>\n<gap>\na\nb\n")
     Path("a.txt").write_text("a b a b\n" * 20)
-    words = ["train", "objective=mlm", "data.train=a.txt", "out=run", "train.steps=1"]
-    words += ["tokenizer={path: v.txt, kind: space}"]
-    assert "has no [UNK]" in refused(*words)
+    args = ["train", "objective=mlm", "data.train=a.txt", "out=run", "train.steps=1"]
+    args += ["tokenizer={path: v.txt, kind: space}"]
+    assert "has no [UNK]" in refused(*args)
     roles = "tokenizer.special_tokens={unk_token: <odd>, cls: <go>, sep: <stop>, mask: MASK}"
-    assert "special_tokens.mask: 'MASK' is not in the vocabulary" in refused(*words, roles)
-    succeed(*words, roles.replace("MASK", "<gap>"))
-    theirs = AutoTokenizer.from_pretrained("run/model")
-    assert theirs.encode(f"a {theirs.mask_token} b") == [2, 5, 4, 6, 3]
+    assert "special_tokens.mask: 'MASK' is not in the vocabulary" in refused(*args, roles)
+    succeed(*args, roles.replace("MASK", "<gap>"))
+    hf_tokenizer = AutoTokenizer.from_pretrained("run/model")
+    assert hf_tokenizer.encode(f"a {hf_tokenizer.mask_token} b") == [2, 5, 4, 6, 3]
 
 
 def test_files_that_would_be_misread_are_refused(corpus):

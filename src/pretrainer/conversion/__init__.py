@@ -1,1 +1,1 @@
-"""Inspecting anyone's checkpoint, and copying it without its pickles. None of it needs torch."""
+"""Inspecting any tool's checkpoint, and converting its pickles to safetensors, without torch."""

@@ -1,4 +1,4 @@
-"""A Hub model's files at one commit, read by range requests or downloaded whole."""
+"""Reading a Hub model's files at one commit, by HTTP range requests or by downloading them."""
 
 import re
 from functools import partial
@@ -12,10 +12,12 @@ from pretrainer.core.hub import ask_hub, from_hub, not_given
 from pretrainer.core.retries import http_status
 from pretrainer.pickles.byte_sources import File, Source
 
-AHEAD = 2**16  # a request costs more than this many bytes do
+READ_AHEAD = 2**16  # fetching this many extra bytes is cheaper than another request
 
 
 class RemoteFile(Source):
+    """A file on the Hub, read by range requests. The last few small blocks are cached."""
+
     remote = True
 
     def __init__(self, model: str, commit: str | None, name: str, size: int) -> None:
@@ -24,16 +26,16 @@ class RemoteFile(Source):
 
     def _request(self, start: int, stop: int) -> bytes:
         url = hub.hf_hub_url(self.model, self.name, revision=self.commit)
-        wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        options = {"headers": build_hf_headers() | wanted, "follow_redirects": True, "timeout": 60}
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        options = {"headers": build_hf_headers() | headers, "follow_redirects": True, "timeout": 60}
         with hub.get_session().stream("GET", url, **options) as response:  # type: ignore[arg-type]
             hf_raise_for_status(response)
             if response.status_code != 206 and start:
                 raise ValueError("the server does not serve parts of files")
             data = bytearray()
-            for piece in response.iter_bytes():
-                data += piece
-                if len(data) > stop - start:  # it has ignored the range
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) > stop - start:  # the server ignored the range
                     break
         if len(data) < stop - start:
             raise ConnectionError(f"only {len(data):,} of {stop - start:,} bytes arrived")
@@ -42,7 +44,7 @@ class RemoteFile(Source):
     def _fetch(self, start: int, stop: int) -> bytes:
         try:
             return ask_hub(self.model, lambda: self._request(start, stop))
-        except Exception as error:  # HTTP clients and the Hub raise many kinds
+        except Exception as error:  # HTTP clients and the Hub raise many exception types
             if isinstance(error, Outage) or http_status(error) in (401, 403, 404):
                 raise not_given(self.model, error) from None
             raise PretrainerError(
@@ -54,16 +56,16 @@ class RemoteFile(Source):
         for first, block in self._blocks:
             if first <= start and start + length <= first + len(block):
                 return block[start - first : start - first + length]
-        block = self._fetch(start, min(self.size, start + max(length, AHEAD)))
-        if len(block) <= 2 * AHEAD:
+        block = self._fetch(start, min(self.size, start + max(length, READ_AHEAD)))
+        if len(block) <= 2 * READ_AHEAD:
             self._blocks = [(start, block), *self._blocks[:3]]
         return block[:length]
 
-    def downloaded(self) -> File:
-        """Return the copy in the Hub client's cache."""
-        download = partial(hub.hf_hub_download, self.model, self.name, revision=self.commit)
+    def download(self) -> File:
+        """Download the file into the Hub client's cache, and return that copy."""
+        fetch = partial(hub.hf_hub_download, self.model, self.name, revision=self.commit)
         try:
-            return File(Path(str(ask_hub(self.model, download))))
+            return File(Path(str(ask_hub(self.model, fetch))))
         except Outage:
             raise
         except Exception as error:
@@ -74,7 +76,9 @@ class RemoteFile(Source):
 
 
 def list_files(model: str) -> dict[str, RemoteFile]:
-    def listed(repo: str, revision: str | None) -> dict[str, RemoteFile]:
+    """List a Hub model's files, pinned to one commit so that they cannot change between reads."""
+
+    def list_at(repo: str, revision: str | None) -> dict[str, RemoteFile]:
         commit = revision
         if not re.fullmatch("[0-9a-f]{40}", revision or ""):
             commit = hub.model_info(repo, revision=revision, timeout=60).sha
@@ -82,4 +86,4 @@ def list_files(model: str) -> dict[str, RemoteFile]:
         files = (entry for entry in entries if isinstance(entry, hub.hf_api.RepoFile))
         return {file.path: RemoteFile(repo, commit, file.path, file.size) for file in files}
 
-    return from_hub(model, listed)
+    return from_hub(model, list_at)

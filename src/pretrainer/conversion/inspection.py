@@ -1,4 +1,4 @@
-"""The result of `inspect`."""
+"""The `inspect` command, which reports each file's format, tensors and pickle imports."""
 
 import math
 import shlex
@@ -7,65 +7,69 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from pretrainer.checkpoint import store
-from pretrainer.conversion.file_info import Finding
-from pretrainer.conversion.scan import Survey, survey
+from pretrainer.conversion.file_info import FileInfo
+from pretrainer.conversion.scan import Scan, survey
 from pretrainer.conversion.sources import Origin, find_origin
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, user_path
 from pretrainer.pickles.verdicts import VERDICTS
 
-ALWAYS_VERIFIED = 128 * 2**20  # reading this much is not felt
-_ORDER = ("code", "unreadable", "unknown", "plain")
+ALWAYS_VERIFIED = 128 * 2**20  # bytes; checksums are verified unasked up to this total
+_WORST_FIRST = ("code", "unreadable", "unknown", "plain")
 
 
-def _checksums(finding: Finding, verified: bool) -> str:
-    if not finding.pickled or not finding.pickled.has_checksums:
+def _checksum_status(info: FileInfo, verified: bool) -> str:
+    if not info.pickled or not info.pickled.has_checksums:
         return "absent"
-    return "verified" if verified and not finding.error else "unchecked"
+    return "verified" if verified and not info.error else "unchecked"
 
 
-def _file(finding: Finding, verified: bool) -> dict[str, Any]:
-    pickled = finding.pickled
+def _describe_file(info: FileInfo, verified: bool) -> dict[str, Any]:
+    pickled = info.pickled
     return {
-        "format": finding.format,
-        "bytes": finding.source.size if finding.source else None,
+        "format": info.format,
+        "bytes": info.source.size if info.source else None,
         "pickle": pickled is not None,
-        "verdict": VERDICTS[finding.verdict],
+        "verdict": VERDICTS[info.verdict],
         "imports": list(pickled.imports) if pickled else [],
-        "imports_complete": pickled.complete if pickled else not finding.error,
-        "unknown": pickled.named("unknown") if pickled else [],
-        "code": pickled.named("code") if pickled else [],
-        "checksums": _checksums(finding, verified),
-        "elements": sum(math.prod(listed.shape) for listed in finding.tensors.values()),
+        "imports_complete": pickled.complete if pickled else not info.error,
+        "unknown": pickled.imports_with("unknown") if pickled else [],
+        "code": pickled.imports_with("code") if pickled else [],
+        "checksums": _checksum_status(info, verified),
+        "elements": sum(math.prod(tensor.shape) for tensor in info.tensors.values()),
         "tensors": {
-            key: {"dtype": listed.dtype, "shape": list(listed.shape)}
-            for key, listed in finding.tensors.items()
+            key: {"dtype": tensor.dtype, "shape": list(tensor.shape)}
+            for key, tensor in info.tensors.items()
         },
         "ties": pickled.tree.ties if pickled and pickled.tree else {},
-        "error": finding.error,
+        "error": info.error,
     }
 
 
-def _fix(origin: Origin, exclude: Sequence[str]) -> str:
+def _convert_command(origin: Origin, exclude: Sequence[str]) -> str:
+    """Return the `pretrainer convert` command line to suggest for a source that has pickles."""
     local = user_path(origin.name)
     path = PurePath(origin.name) if origin.kind == "hub" else local.absolute()
     stem = path.stem if origin.kind == "file" else local.resolve().name
-    source, out = origin.name if origin.kind == "hub" else str(local), f"{stem}-safetensors"
+    source = origin.name if origin.kind == "hub" else str(local)
+    out = f"{stem}-safetensors"
     if origin.kind == "folder" and Path.cwd().is_relative_to(local.resolve()):
         out = str(local.resolve().parent / out)
-    words = [f"./{word}" if word.startswith("-") else word for word in (source, out)]
-    return shlex.join(["pretrainer", "convert", *words, *(f"--exclude={x}" for x in exclude)])
+    paths = [f"./{arg}" if arg.startswith("-") else arg for arg in (source, out)]
+    options = [f"--exclude={pattern}" for pattern in exclude]
+    return shlex.join(["pretrainer", "convert", *paths, *options])
 
 
-def _run(folder: Path, verified: bool) -> dict[str, Any] | None:
-    """Summarise a run or a checkpoint of ours."""
+def _describe_run(folder: Path, verified: bool) -> dict[str, Any] | None:
+    """Summarise a Pretrainer run or checkpoint. Return None if the folder is neither."""
     try:
         config = store.stored_run(folder)["config"]
-        facts = {"objective": config["objective"]["name"], "steps": config["train"]["steps"]}
-        facts["family"] = config["model"]["family"]
+        summary = {"objective": config["objective"]["name"], "steps": config["train"]["steps"]}
+        summary["family"] = config["model"]["family"]
     except (UserError, OSError, KeyError, TypeError):
         return None
-    checkpoints, saved = store.Checkpoints(folder), []
+    checkpoints = store.Checkpoints(folder)
+    saved = []
     paths = [folder] if store.is_checkpoint(folder) else map(checkpoints.path, checkpoints.steps())
     for path in paths:
         entry: dict[str, Any] = {"path": str(path), "step": None, "tokens": None, "error": None}
@@ -76,40 +80,45 @@ def _run(folder: Path, verified: bool) -> dict[str, Any] | None:
         except UserError as error:
             entry["error"] = str(error)
         saved.append(entry | {"checksums": "verified" if verified else "unchecked"})
-    return facts | {"checkpoints": saved, "exported": (folder / "model" / "config.json").is_file()}
+    exported = (folder / "model" / "config.json").is_file()
+    return summary | {"checkpoints": saved, "exported": exported}
 
 
-def _verifies(found: Survey, asked: bool) -> bool:
-    if found.origin.kind == "hub":
-        if asked:
+def _should_verify(scan: Scan, requested: bool) -> bool:
+    if scan.origin.kind == "hub":
+        if requested:
             raise UserError("--verify reads every byte. Download the model, and name its folder.")
         return False
-    held = (x.source.size for x in found.findings.values() if x.source and x.tensors)
-    return asked or sum(held) <= ALWAYS_VERIFIED
+    sizes = (x.source.size for x in scan.findings.values() if x.source and x.tensors)
+    return requested or sum(sizes) <= ALWAYS_VERIFIED
 
 
 def inspect(name: str, verify: bool, exclude: Sequence[str]) -> dict[str, Any]:
-    found = survey(origin := find_origin(name, exclude))
-    if not found.findings:
+    """Describe the file, folder or Hub model `name`, as `pretrainer inspect --json` prints it."""
+    origin = find_origin(name, exclude)
+    scan = survey(origin)
+    if not scan.findings:
         raise UserError(f"{name} holds no file. Name a checkpoint, or a folder that holds one.")
-    if verified := _verifies(found, verify):
-        for finding in found.findings.values():
-            finding.verify()
-    files = {name: x for name, x in found.findings.items() if x.format != "other"}
-    verdicts = {finding.verdict for finding in files.values()}
-    pickles = sum(finding.pickled is not None for finding in files.values())
-    run = _run(user_path(name), verified) if origin.kind == "folder" else None
-    damage = (x["error"] for x in run["checkpoints"] if x["error"]) if run else iter(())
-    error = found.complaint() or next(damage, None)
+    verified = _should_verify(scan, verify)
+    if verified:
+        for info in scan.findings.values():
+            info.verify()
+    files = {name: info for name, info in scan.findings.items() if info.format != "other"}
+    verdicts = {info.verdict for info in files.values()}
+    pickles = sum(info.pickled is not None for info in files.values())
+    run = _describe_run(user_path(name), verified) if origin.kind == "folder" else None
+    error = scan.error_message()
+    if run and not error:
+        error = next((saved["error"] for saved in run["checkpoints"] if saved["error"]), None)
     verdicts |= {"unreadable" if error else "plain"}
     return {
         "source": name,
-        "verdict": VERDICTS[min(verdicts, key=_ORDER.index)],
+        "verdict": VERDICTS[min(verdicts, key=_WORST_FIRST.index)],
         "pickles": pickles,
-        "files": {name: _file(finding, verified) for name, finding in files.items()},
-        "other_files": [name for name in found.findings if name not in files],
+        "files": {name: _describe_file(info, verified) for name, info in files.items()},
+        "other_files": [name for name in scan.findings if name not in files],
         "left_out": origin.left_out,
         "run": run,
-        "fix": _fix(origin, exclude) if pickles and not error else None,
+        "fix": _convert_command(origin, exclude) if pickles and not error else None,
         "error": error,
     }

@@ -1,4 +1,4 @@
-"""Weights that are split over several files, and the index that lists them."""
+"""Reading and checking the index of sharded weights, such as model.safetensors.index.json."""
 
 import json
 import posixpath
@@ -7,37 +7,38 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pretrainer.conversion.file_info import Finding
-from pretrainer.conversion.sources import is_inner
+from pretrainer.conversion.file_info import FileInfo
+from pretrainer.conversion.sources import is_inside_folder
 from pretrainer.pickles.byte_sources import Source
 from pretrainer.pickles.limits import Unreadable, quoted
 
 INDEX = re.compile(r"\.(bin|safetensors)\.index(\.\w+)?\.json$")
 WEIGHTS = re.compile(r"(^|/)(pytorch_)?model[^/]*\.(bin|safetensors)$")
 _NUMBERED = re.compile(r"(.*[-_])(\d{5})(-of-(\d{5})\.(?:bin|safetensors))")
-_LONGEST_INDEX = 2**27
+_MAX_JSON_BYTES = 2**27
 
 
 @dataclass(frozen=True)
 class Index:
+    """A parsed shard index, and the folder to which its file names are relative."""
+
     folder: str
     content: dict[str, Any]
 
     @property
-    def homes(self) -> dict[str, str]:
-        """The path of each tensor's file."""
-        return {
-            key: posixpath.join(self.folder, x) for key, x in self.content["weight_map"].items()
-        }
+    def tensor_files(self) -> dict[str, str]:
+        """The path of each tensor's shard, by the tensor's name."""
+        weight_map = self.content["weight_map"]
+        return {key: posixpath.join(self.folder, shard) for key, shard in weight_map.items()}
 
     @property
     def shards(self) -> list[str]:
-        return sorted(set(self.homes.values()))
+        return sorted(set(self.tensor_files.values()))
 
 
-def read_object(source: Source) -> dict[str, Any]:
+def read_json_object(source: Source) -> dict[str, Any]:
     try:
-        content = json.loads(source.upto(0, _LONGEST_INDEX))
+        content = json.loads(source.read_up_to(0, _MAX_JSON_BYTES))
     except (ValueError, RecursionError) as error:
         raise Unreadable(
             f"it is not valid JSON ({error})", "Correct it, or fetch it again."
@@ -46,11 +47,11 @@ def read_object(source: Source) -> dict[str, Any]:
 
 
 def read_index(name: str, source: Source) -> Index:
-    content = read_object(source)
+    content = read_json_object(source)
     if not isinstance(content.get("weight_map"), dict) or not content["weight_map"]:
         raise Unreadable("it is not a JSON object with a weight_map")
     for shard in content["weight_map"].values():
-        if not is_inner(shard):
+        if not is_inside_folder(shard):
             raise Unreadable(
                 f"it names {quoted(str(shard))}, which is not a file inside its folder",
                 "Correct it, or fetch it again.",
@@ -58,12 +59,12 @@ def read_index(name: str, source: Source) -> Index:
     return Index(posixpath.dirname(name), content)
 
 
-def missing(why: str) -> Finding:
-    return Finding("missing", error=f"it is missing, though {why}. Fetch it.")
+def missing(why: str) -> FileInfo:
+    return FileInfo("missing", error=f"it is missing, though {why}. Fetch it.")
 
 
-def numbered_siblings(names: Iterable[str]) -> Iterator[str]:
-    """Yield the names that a name such as `model-00002-of-00006.bin` implies."""
+def missing_shards(names: Iterable[str]) -> Iterator[str]:
+    """Yield the absent shards, up to 20 per set, that names like `x-00002-of-00006.bin` imply."""
     matches = filter(None, map(_NUMBERED.fullmatch, names))
     groups: dict[tuple[str, str, int], set[int]] = {}
     for match in matches:
@@ -74,16 +75,16 @@ def numbered_siblings(names: Iterable[str]) -> Iterator[str]:
         yield from (f"{start}{number:05}{end}" for number in absent[:20])
 
 
-def disagreement(index: Index, findings: Mapping[str, Finding]) -> str | None:
-    """Say how an index and those of its shards that could be read contradict one another."""
-    holders: dict[str, str] = {}
-    readable = {name for name in index.shards if name in findings and not findings[name].error}
+def find_mismatch(index: Index, infos: Mapping[str, FileInfo]) -> str | None:
+    """Describe how an index contradicts its readable shards, or return None if it does not."""
+    file_of: dict[str, str] = {}
+    readable = {name for name in index.shards if name in infos and not infos[name].error}
     fix = "Fetch the index and its shards from one and the same model."
     for name in sorted(readable):
-        for key in findings[name].tensors:
-            if holders.setdefault(key, name) != name:
-                return f"the tensor {quoted(key)} is in both {holders[key]} and {name}. {fix}"
-    for key, name in index.homes.items():
-        if name in readable and holders.get(key) != name:
+        for key in infos[name].tensors:
+            if file_of.setdefault(key, name) != name:
+                return f"the tensor {quoted(key)} is in both {file_of[key]} and {name}. {fix}"
+    for key, name in index.tensor_files.items():
+        if name in readable and file_of.get(key) != name:
             return f"it puts the tensor {quoted(key)} in {name}, which lacks it. {fix}"
     return None

@@ -1,1 +1,1 @@
-"""Images and audio as arrays. Nothing here needs torch."""
+"""Decoding and preprocessing images and audio as NumPy arrays, without torch."""

@@ -1,4 +1,4 @@
-"""The sections `image` and `image_tokenizer`, and how a model takes its images or its audio."""
+"""The `image` and `image_tokenizer` config sections, and image and audio preprocessing settings."""
 
 import math
 from typing import Annotated, Any, Self
@@ -8,68 +8,60 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, mode
 from pretrainer.core.config import Auto, Count, Location, Section
 
 IMAGE_EXTENSIONS = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".webp",
-    ".gif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".ppm",
+    *(".jpg", ".jpeg", ".png", ".webp", ".gif"),
+    *(".bmp", ".tif", ".tiff", ".avif", ".ppm"),
 )
 AUDIO_EXTENSIONS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".au", ".sph")
 FRAMES_PER_SECOND = 100
-STRIDE = 4  # frames for each position of a speech encoder
-# CLIP's, which TencentPretrain uses for every model.
+STRIDE = 4  # audio frames per position of a speech encoder, which subsamples them
+# CLIP's image mean and standard deviation, which TencentPretrain uses for every model.
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-BILINEAR, BICUBIC = 2, 3  # as Pillow and `transformers` number them
+BILINEAR, BICUBIC = 2, 3  # the resampling codes of Pillow and `transformers`
 
 
-def _both_sides(value: Any) -> Any:
+def _as_pair(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value, value)
 
 
-def _grey_or_colour(count: int) -> int:
+def _check_channels(count: int) -> int:
     if count not in (1, 3):
         raise ValueError(f"expected 1 for grey or 3 for colour, not {count}.")
     return count
 
 
-Sides = Annotated[tuple[Count, Count], BeforeValidator(_both_sides)]  # height, width
-Channels = Annotated[Count, AfterValidator(_grey_or_colour)]
+Sides = Annotated[tuple[Count, Count], BeforeValidator(_as_pair)]  # height, width
+Channels = Annotated[Count, AfterValidator(_check_channels)]
 
 
 class ImageConfig(Section):
     size: Auto | Sides = "auto"
-    """A side, or `[height, width]`, in pixels."""
+    """The model's image size in pixels: one number for a square, or `[height, width]`."""
     patch_size: Count | Auto = "auto"
-    """The side of a patch, in pixels."""
+    """The side length of an image patch, in pixels."""
     channels: Channels | Auto = "auto"
-    """1 for grey, or 3 for colour."""
+    """The number of image channels (`num_channels`): 1 for grey, or 3 for colour."""
 
 
 class ImageTokenizerConfig(Section):
     path: Location | None = None
-    """A checkpoint of taming-transformers, or a model that has one. The default is the model's own,
-    or else one is trained."""
+    """The VQGAN to load: a taming-transformers checkpoint, or a model that includes one. By default
+    the model's own VQGAN is used, or else one is trained."""
     vocab_size: Annotated[Count, Field(ge=2)] | Auto = "auto"
-    """The codes of one that is trained."""
+    """The codebook size (the number of distinct VQ tokens) when a VQGAN is trained."""
     steps: Count | Auto = "auto"
-    """The updates that train it."""
+    """The number of optimizer steps for training the VQGAN."""
     width: Annotated[Count, Field(multiple_of=32)] | Auto = "auto"
-    """Its width, a multiple of 32."""
+    """The number of hidden channels when a VQGAN is trained. It must be a multiple of 32."""
 
     @model_validator(mode="after")
-    def _loaded_or_trained(self) -> Self:
+    def _check_loaded_or_trained(self) -> Self:
         if self.path and (self.vocab_size, self.steps, self.width) != ("auto",) * 3:
-            raise ValueError("path names one that is trained already. Remove the other keys.")
+            raise ValueError("path names a VQGAN that is already trained. Remove the other keys.")
         return self
 
 
 class Patches(Section):
-    """The squares that an image is cut into."""
+    """The size of a model's input images, and of the square patches that they are cut into."""
 
     size: Sides
     patch_size: Count
@@ -85,33 +77,33 @@ class Patches(Section):
 
 
 class ImageProcessorConfig(Section):
-    """An image is resized, to a shorter side of `edge` or to `stretch`, and its middle is cut."""
+    """How an image is prepared: resized, centre-cropped to `patches.size`, and normalised."""
 
     patches: Patches
-    edge: Count | None = None
-    stretch: Sides | None = None  # the size of `patches`, if it is left out
+    edge: Count | None = None  # resize the shortest edge to this, keeping the aspect ratio
+    stretch: Sides | None = None  # without `edge`, resize to this; the default is `patches.size`
     resample: int = Field(default=BILINEAR, ge=0, le=5)
-    mean: tuple[float, ...] = MEAN  # of values from 0 to 1
+    mean: tuple[float, ...] = MEAN  # for pixel values in [0, 1]
     std: tuple[PositiveFloat, ...] = STD
 
 
 class AudioFeatureConfig(Section):
-    """Audio becomes Kaldi's log-mel frames, in which each bin is normalised over the recording."""
+    """How audio is converted to Kaldi's log-mel features."""
 
     sampling_rate: Annotated[Count, Field(ge=4000)] = 16_000
-    """In hertz."""
+    """The sampling rate to which audio is resampled, in hertz."""
     bins: Count = 80
-    """Mel bins in a frame."""
+    """The number of mel bins in each frame (`num_mel_bins`)."""
     normalize_means: bool = True
-    """Centre each bin over the recording."""
+    """Whether to subtract each mel bin's mean over the utterance."""
     normalize_vars: bool = True
-    """Scale each bin to a variance of 1 over the recording."""
+    """Whether to scale each mel bin to unit variance over the utterance."""
 
 
 class Codebook(Section):
-    """What an image tokenizer turns each square of `patch_size` pixels into."""
+    """Describes an image tokenizer, which maps each patch to one of `size` VQ tokens."""
 
     size: Count
     patch_size: Count
     channels: Channels
-    digest: str  # of its weights
+    digest: str  # a hash of the image tokenizer's weights

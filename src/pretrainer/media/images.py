@@ -1,4 +1,4 @@
-"""Decoding an image as a person sees it, and fitting or cropping it for a model."""
+"""Decoding images as a viewer would show them, and resizing or cropping them for a model."""
 
 import base64
 import io
@@ -16,17 +16,20 @@ except ImportError:
     raise missing_extra("Reading images", "images") from None
 
 MAX_PIXELS = 80_000_000
-OVERSHOOT = 0.25  # beyond black and white, as resampling and sharpening leave it
-BITS_PER_SAMPLE = 258  # a tag of TIFF
-# Pillow would hand others, such as EPS, to outside programs.
+OVERSHOOT = 0.25  # the fraction by which resampling or sharpening may exceed black or white
+BITS_PER_SAMPLE = 258  # a TIFF tag
+# Only these formats are opened, because Pillow runs external programs for others, such as EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _TOO_LARGE = "too large", f"it has over {MAX_PIXELS:,} pixels. Scale it down"
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
 
 
-def _white(image: Image.Image, values: np.ndarray) -> float:
-    """Return the value of white. It follows from the file's type, so a corpus has one scale."""
+def _white_level(image: Image.Image, values: np.ndarray) -> float:
+    """Return the value of white in an image with over 8 bits per sample.
+
+    It depends on the file's type and not on its content, so that a whole corpus has one scale.
+    """
     if image.mode == "F":
         white = 1.0
     else:  # Pillow widens the samples of a PGM to 16 bits, but not those of a 12-bit TIFF
@@ -42,111 +45,125 @@ def _white(image: Image.Image, values: np.ndarray) -> float:
     return white
 
 
-def _white_by_brightest(image: Image.Image, values: np.ndarray) -> float:
-    tops = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    return next((x for x in tops if x >= values.max()), values.max())
+def _white_level_v1(image: Image.Image, values: np.ndarray) -> float:
+    """Guess the value of white from the brightest pixel, as data version 1 does."""
+    levels = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    return next((x for x in levels if x >= values.max()), values.max())
 
 
-def _eight_bits(image: Image.Image, version: int) -> Image.Image:
-    """Pillow would clip deeper values at 255, which leaves the picture white."""
+def _to_8_bit(image: Image.Image, version: int) -> Image.Image:
+    """Rescale a deep image to 8 bits. Pillow would clip it at 255, leaving it almost white."""
     values = np.nan_to_num(np.asarray(image, np.float32))
-    white = (_white if version > 1 else _white_by_brightest)(image, values)
+    white = _white_level(image, values) if version > 1 else _white_level_v1(image, values)
     scaled = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
     scaled.info["scaled"] = True
     return scaled
 
 
-def _from_inks(image: Image.Image) -> Image.Image:
+def _cmyk_to_rgb(image: Image.Image) -> Image.Image:
     if profile := image.info.get("icc_profile"):
         from PIL import ImageCms
 
         try:
-            screen = ImageCms.createProfile("sRGB")
-            return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")  # type: ignore[return-value]
+            srgb = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")  # type: ignore[return-value]
         except ImageCms.PyCMSError:
             pass
     return image.convert("RGB")
 
 
-def _as_seen(image: Image.Image, version: int) -> Image.Image:
+def _to_displayed(image: Image.Image, version: int) -> Image.Image:
+    """Apply the EXIF orientation, and convert to 8-bit grey or RGB on a white background."""
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F" or image.mode.startswith("I"):
-        return _eight_bits(image, version)
+        return _to_8_bit(image, version)
     if image.mode == "CMYK":
-        return _from_inks(image)
+        return _cmyk_to_rgb(image)
     if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+        background = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
 
 
-def decode(data: bytes, least: int | None = None, version: int = 2) -> Image.Image:
-    """Return the first frame, upright, in RGB or grey. A JPEG may shrink to sides of `least`.
+def decode(data: bytes, min_side: int | None = None, version: int = 2) -> Image.Image:
+    """Decode an image file, or the first image of an animation, to upright RGB or grey.
 
-    `version` is that of the data rules.
+    With `min_side`, a JPEG may be decoded at a lower resolution, though not below that many pixels
+    on a side. `version` is the data version.
     """
     try:
         formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
         with Image.open(io.BytesIO(data), formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise BadRecord(*_TOO_LARGE)
-            if least:
-                image.draft(None, (least, least))
+            if min_side:
+                image.draft(None, (min_side, min_side))
             image.load()
-            return _as_seen(image, version)
+            return _to_displayed(image, version)
     except BadRecord:
         raise
     except Image.DecompressionBombError:
         raise BadRecord(*_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
         raise BadRecord("corrupt", "it is no image in a known format. Replace it") from None
-    except Exception as error:  # each decoder raises its own kinds
+    except Exception as error:  # each decoder raises its own exception types
         raise BadRecord("corrupt", f"it is damaged ({first_line(error)}). Replace it") from None
 
 
-def _values(image: Image.Image, pictures: ImageProcessorConfig) -> np.ndarray:
-    mode = "RGB" if pictures.patches.channels == 3 else "L"
+def _to_array(image: Image.Image, config: ImageProcessorConfig) -> np.ndarray:
+    mode = "RGB" if config.patches.channels == 3 else "L"
     return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
-def _resized_sides(image: Image.Image, pictures: ImageProcessorConfig) -> tuple[int, int]:
-    if not pictures.edge:
-        return pictures.stretch or pictures.patches.size
+def _resized_size(image: Image.Image, config: ImageProcessorConfig) -> tuple[int, int]:
+    """Return the (height, width) to which an image is resized before it is cropped."""
+    if not config.edge:
+        return config.stretch or config.patches.size
     short = min(image.size)
-    return pictures.edge * image.height // short, pictures.edge * image.width // short
+    return config.edge * image.height // short, config.edge * image.width // short
 
 
-def fitted(image: Image.Image, pictures: ImageProcessorConfig) -> np.ndarray:
-    """Return (height, width, channels) bytes, as the processors of `transformers` make them."""
-    (height, width), (rows, columns) = pictures.patches.size, _resized_sides(image, pictures)
+def fitted(image: Image.Image, config: ImageProcessorConfig) -> np.ndarray:
+    """Resize and centre-crop as `transformers` does, to uint8 (height, width, channels)."""
+    height, width = config.patches.size
+    rows, columns = _resized_size(image, config)
     top, left = (rows - height) // 2, (columns - width) // 2
-    if rows * columns > 64 * height * width:  # a long strip would be huge before it is cut
+    if (
+        rows * columns > 64 * height * width
+    ):  # resizing all of a long strip would take too much memory
         scale = image.width / columns
         box = left * scale, top * scale, (left + width) * scale, (top + height) * scale
-        return _values(image.resize((width, height), pictures.resample, box), pictures)
-    image = image.resize((columns, rows), pictures.resample)
+        return _to_array(image.resize((width, height), config.resample, box), config)
+    image = image.resize((columns, rows), config.resample)
     if (rows, columns) != (height, width):
         image = image.crop((left, top, left + width, top + height))
-    return _values(image, pictures)
+    return _to_array(image, config)
 
 
 def cropped(
-    image: Image.Image, pictures: ImageProcessorConfig, least: float, rng: np.random.Generator
+    image: Image.Image, config: ImageProcessorConfig, min_area: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """Resize a random part, of `least` to all of what `fitted` shows, and of like shape."""
-    (height, width), (rows, columns) = pictures.patches.size, _resized_sides(image, pictures)
-    share, skew, across, down = rng.random(4).tolist()
-    side, skew = math.sqrt(least + (1 - least) * share), (4 / 3) ** (skew - 0.5)
-    wide = image.width * min(1.0, width / columns * side * skew)
-    high = image.height * min(1.0, height / rows * side / skew)
-    left, top = across * (image.width - wide), down * (image.height - high)
-    box = left, top, min(left + wide, image.width), min(top + high, image.height)
-    return _values(image.resize((width, height), pictures.resample, box), pictures)
+    """Crop at random and resize, like torchvision's `RandomResizedCrop`.
+
+    The crop has between `min_area` and 1 times the area of the centre crop, and a similar aspect
+    ratio.
+    """
+    height, width = config.patches.size
+    rows, columns = _resized_size(image, config)
+    area_draw, skew_draw, x_draw, y_draw = rng.random(4).tolist()
+    side = math.sqrt(min_area + (1 - min_area) * area_draw)
+    skew = (4 / 3) ** (skew_draw - 0.5)
+    crop_width = image.width * min(1.0, width / columns * side * skew)
+    crop_height = image.height * min(1.0, height / rows * side / skew)
+    left, top = x_draw * (image.width - crop_width), y_draw * (image.height - crop_height)
+    box = left, top, min(left + crop_width, image.width), min(top + crop_height, image.height)
+    return _to_array(image.resize((width, height), config.resample, box), config)
 
 
 def png(pixels: np.ndarray) -> bytes:
     grey = pixels.shape[-1] == 1
-    Image.fromarray(pixels[..., 0] if grey else pixels).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if grey else pixels).save(file, "PNG")
     return file.getvalue()
 
 

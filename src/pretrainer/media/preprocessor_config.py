@@ -1,4 +1,4 @@
-"""Between our preprocessing and the `preprocessor_config.json` of `transformers`."""
+"""Converting image and audio settings to and from `transformers`' preprocessor_config.json."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,69 +18,80 @@ PREPROCESSOR = "preprocessor_config.json"
 Settings = Mapping[str, Any]
 
 
-def _sides(height: int, width: int) -> dict[str, int]:
+def _size_dict(height: int, width: int) -> dict[str, int]:
     return {"height": height, "width": width}
 
 
-def write_settings(medium: ImageProcessorConfig | AudioFeatureConfig) -> dict[str, Any]:
-    if isinstance(medium, AudioFeatureConfig):
+def write_settings(config: ImageProcessorConfig | AudioFeatureConfig) -> dict[str, Any]:
+    """Return the content of the preprocessor_config.json for these settings."""
+    if isinstance(config, AudioFeatureConfig):
         return {
             "feature_extractor_type": "Speech2TextFeatureExtractor",
-            **dict.fromkeys(("feature_size", "num_mel_bins"), medium.bins),
-            **medium.model_dump(exclude={"bins"}),
+            **dict.fromkeys(("feature_size", "num_mel_bins"), config.bins),
+            **config.model_dump(exclude={"bins"}),
         }
-    patches = medium.patches
-    cuts = bool(medium.edge or medium.stretch)
-    resized = _sides(*medium.stretch or patches.size)
+    patches = config.patches
+    crops = bool(config.edge or config.stretch)
+    resized = _size_dict(*config.stretch or patches.size)
     return {
-        "image_processor_type": "CLIPImageProcessor" if cuts else "ViTImageProcessor",
-        "size": {"shortest_edge": medium.edge} if medium.edge else resized,
-        **({"do_center_crop": True, "crop_size": _sides(*patches.size)} if cuts else {}),
-        "resample": medium.resample,
-        "image_mean": medium.mean[: patches.channels],
-        "image_std": medium.std[: patches.channels],
+        "image_processor_type": "CLIPImageProcessor" if crops else "ViTImageProcessor",
+        "size": {"shortest_edge": config.edge} if config.edge else resized,
+        **({"do_center_crop": True, "crop_size": _size_dict(*patches.size)} if crops else {}),
+        "resample": config.resample,
+        "image_mean": config.mean[: patches.channels],
+        "image_std": config.std[: patches.channels],
         "do_convert_rgb": patches.channels == 3,
-        "patches": patches.model_dump(),  # a key of our own
+        "patches": patches.model_dump(),  # transformers ignores this key
     }
 
 
-def _sounds(settings: Settings) -> AudioFeatureConfig:
-    normalized = settings.get("do_ceptral_normalize", True)
+def _read_audio_settings(settings: Settings) -> AudioFeatureConfig:
+    normalize = settings.get("do_ceptral_normalize", True)  # misspelt in transformers
     values = {
-        key: normalized and settings.get(key, True) for key in ("normalize_means", "normalize_vars")
+        "normalize_means": normalize and settings.get("normalize_means", True),
+        "normalize_vars": normalize and settings.get("normalize_vars", True),
+        "sampling_rate": settings.get("sampling_rate", 16_000),
+        "bins": settings.get("num_mel_bins", 80),
     }
-    values |= {"sampling_rate": settings.get("sampling_rate", 16_000)}
-    return AudioFeatureConfig.parse(values | {"bins": settings.get("num_mel_bins", 80)})
+    return AudioFeatureConfig.parse(values)
 
 
-def _pictures(settings: Settings, patches: Patches, kind: str) -> ImageProcessorConfig:
-    by_edge, size = kind.startswith(("clip", "vilt")), settings.get("size") or patches.size[0]
+def _read_image_settings(settings: Settings, patches: Patches, name: str) -> ImageProcessorConfig:
+    """Parse image settings. `name`, the processor's class or the family, decides the defaults."""
+    is_clip = name.startswith("clip")
+    size = settings.get("size") or patches.size[0]
     if isinstance(size, int):
-        size = {"shortest_edge": size} if by_edge else _sides(size, size)
+        by_edge = is_clip or name.startswith("vilt")
+        size = {"shortest_edge": size} if by_edge else _size_dict(size, size)
     values: dict[str, Any] = {"patches": patches, "edge": size.get("shortest_edge")}
-    if not values["edge"] and settings.get("do_center_crop", kind.startswith("clip")):
+    if not values["edge"] and settings.get("do_center_crop", is_clip):
         values["stretch"] = size["height"], size["width"]
-    usual = (MEAN, STD) if kind.startswith("clip") else (0.5, 0.5)
-    given = settings.get("image_mean", usual[0]), settings.get("image_std", usual[1])
-    unit = (
-        settings.get("rescale_factor", 1 / 255) * 255 if settings.get("do_rescale", True) else 255
-    )
-    for key, numbers, plain in zip(("mean", "std"), given, (0, 1), strict=True):
-        numbers = numbers if settings.get("do_normalize", True) else plain
-        numbers = numbers if isinstance(numbers, list | tuple) else [numbers] * patches.channels
-        values[key] = [number / round(unit, 9) for number in numbers][: patches.channels]
-    values["resample"] = settings.get("resample", BILINEAR if kind[:3] == "vit" else BICUBIC)
+    mean = settings.get("image_mean", MEAN if is_clip else 0.5)
+    std = settings.get("image_std", STD if is_clip else 0.5)
+    if not settings.get("do_normalize", True):
+        mean, std = 0, 1
+    rescale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    white = round(rescale * 255, 9)  # `ImageProcessorConfig` expects white to be 1
+    for key, value in (("mean", mean), ("std", std)):
+        per_channel = value if isinstance(value, list | tuple) else [value] * patches.channels
+        values[key] = [number / white for number in per_channel][: patches.channels]
+    values["resample"] = settings.get("resample", BILINEAR if name.startswith("vit") else BICUBIC)
     return ImageProcessorConfig.parse(values)
 
 
 def read_settings(
     settings: Settings, patches: Patches | None = None, family: str = ""
 ) -> ImageProcessorConfig | AudioFeatureConfig:
-    """Anyone else's settings need their model's `patches` and `family`, for what they leave out."""
-    kind = settings.get("image_processor_type") or settings.get("feature_extractor_type") or family
+    """Parse the content of a preprocessor_config.json.
+
+    A file that another tool wrote leaves some settings out, so it needs its model's `patches` and
+    `family`.
+    """
+    name = settings.get("image_processor_type") or settings.get("feature_extractor_type") or family
     try:
         if patches is None and "patches" not in settings:
-            return _sounds(settings)
-        return _pictures(settings, patches or Patches.parse(settings["patches"]), kind.lower())
+            return _read_audio_settings(settings)
+        patches = patches or Patches.parse(settings["patches"])
+        return _read_image_settings(settings, patches, name.lower())
     except (UserError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{PREPROCESSOR} cannot be followed: {error}. Restore it.") from None

@@ -1,1 +1,1 @@
-"""Reading other tools' pickles as data. Nothing that a file names is imported or called."""
+"""Reading untrusted pickles as data. Nothing that a file names is ever imported or called."""

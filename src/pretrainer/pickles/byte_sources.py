@@ -1,4 +1,4 @@
-"""Bytes by position, wherever they lie."""
+"""Bounds-checked random access to bytes, whether they are in memory, in a file or remote."""
 
 import os
 import stat
@@ -8,26 +8,28 @@ from pretrainer.pickles.limits import Unreadable
 
 
 class Source:
+    """A sequence of `size` bytes that can be read at any offset."""
+
     size: int
     remote = False  # if so, each read is a request
 
     def read(self, start: int, length: int) -> bytes:
-        """Return exactly these bytes. The length is checked before anything is allocated."""
+        """Return exactly `length` bytes. The range is checked before anything is allocated."""
         if start < 0 or length < 0 or start + length > self.size:
-            raise cut_short(start + length, self.size)
+            raise truncated_error(start + length, self.size)
         data = self._read(start, length) if length else b""
         if len(data) != length:
             raise Unreadable("it changed while it was read", "Wait until it is whole.")
         return data
 
-    def upto(self, start: int, length: int) -> bytes:
+    def read_up_to(self, start: int, length: int) -> bytes:
         return self.read(start, min(length, self.size - start))
 
     def _read(self, start: int, length: int) -> bytes:
         raise NotImplementedError
 
 
-def cut_short(needed: int, size: int) -> Unreadable:
+def truncated_error(needed: int, size: int) -> Unreadable:
     return Unreadable(f"it is cut short: it needs {needed:,} bytes where there are {size:,}")
 
 
@@ -40,18 +42,22 @@ class Memory(Source):
 
 
 class File(Source):
-    """It holds no descriptor, so a folder may have any number of files."""
+    """A regular file, whose reads fail if it has changed since this object was made.
+
+    It is reopened for each read, so a folder of any size stays within the limit on open files.
+    """
 
     def __init__(self, path: Path) -> None:
-        facts = os.stat(path)
-        if not stat.S_ISREG(facts.st_mode):
+        info = os.stat(path)
+        if not stat.S_ISREG(info.st_mode):
             raise Unreadable("it is a pipe or a device", "Save its content as a file.")
-        self.path, self.size = path, facts.st_size
-        self._stamp = facts.st_ino, facts.st_size, facts.st_mtime_ns
+        self.path = path
+        self.size = info.st_size
+        self._identity = info.st_ino, info.st_size, info.st_mtime_ns
 
     def _read(self, start: int, length: int) -> bytes:
         with self.path.open("rb") as file:
-            facts = os.fstat(file.fileno())
+            info = os.fstat(file.fileno())
             file.seek(start)
-            same = self._stamp == (facts.st_ino, facts.st_size, facts.st_mtime_ns)
-            return file.read(length) if same else b""
+            unchanged = self._identity == (info.st_ino, info.st_size, info.st_mtime_ns)
+            return file.read(length) if unchanged else b""

@@ -1,4 +1,4 @@
-"""The bytes of extents and tensors, in pieces, so that memory does not grow with their size."""
+"""Streaming the bytes of extents and tensors in chunks, so that memory use stays constant."""
 
 import mmap
 import tempfile
@@ -8,127 +8,144 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32  # several times as fast as that of most systems' zlib
+from zlib_ng.zlib_ng import crc32  # several times faster than most systems' zlib.crc32
 
 from pretrainer.pickles.byte_sources import File, Memory
 from pretrainer.pickles.limits import Unreadable
-from pretrainer.pickles.values import Extent, Tensor
+from pretrainer.pickles.values import Extent, TensorView
 
-PIECE = 2**20  # it stays in the processor's cache from its read to its write
-
-
-def _stored(extent: Extent, start: int, length: int) -> Iterator[bytes]:
-    for at in range(start, start + length, PIECE):
-        yield extent.source.read(extent.start + at, min(PIECE, start + length - at))
+CHUNK_BYTES = 2**20  # small enough to stay in the CPU cache between the read and the write
 
 
-def _inflated(extent: Extent, packed: int) -> Iterator[bytes]:
-    """Yield pieces of any length, and never more than the extent's size."""
-    inflater, left = zlib.decompressobj(-zlib.MAX_WBITS), extent.size
-    wrong = Unreadable(f"its entry {extent.label} does not unpack to its stated size")
-    for data in _stored(extent, 0, packed):
+def _read_stored(extent: Extent, start: int, length: int) -> Iterator[bytes]:
+    for at in range(start, start + length, CHUNK_BYTES):
+        yield extent.source.read(extent.start + at, min(CHUNK_BYTES, start + length - at))
+
+
+def _inflate(extent: Extent, compressed_size: int) -> Iterator[bytes]:
+    """Decompress an extent in chunks of any length, never yielding more than its stated size."""
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    remaining = extent.size
+    size_error = Unreadable(f"its entry {extent.label} does not unpack to its stated size")
+    for data in _read_stored(extent, 0, compressed_size):
         while True:
             try:
-                piece = inflater.decompress(data, PIECE)
+                chunk = inflater.decompress(data, CHUNK_BYTES)
             except zlib.error:
-                raise wrong from None
-            data, left = inflater.unconsumed_tail, left - len(piece)
-            if left < 0 or inflater.unused_data:
-                raise wrong
-            if not piece:
+                raise size_error from None
+            data = inflater.unconsumed_tail
+            remaining -= len(chunk)
+            if remaining < 0 or inflater.unused_data:
+                raise size_error
+            if not chunk:
                 break
-            yield piece
-    if left or not inflater.eof:
-        raise wrong
+            yield chunk
+    if remaining or not inflater.eof:
+        raise size_error
 
 
-def whole(extent: Extent) -> Iterator[bytes]:
-    """Yield all of an extent. Its checksum is compared after the last piece."""
-    crc, expected, packed = 0, extent.crc, extent.deflated
-    for piece in _stored(extent, 0, extent.size) if packed is None else _inflated(extent, packed):
+def read_extent(extent: Extent) -> Iterator[bytes]:
+    """Yield all of an extent's bytes. A wrong checksum raises only after the last chunk."""
+    crc = 0
+    expected = extent.crc
+    if extent.deflated is None:
+        chunks = _read_stored(extent, 0, extent.size)
+    else:
+        chunks = _inflate(extent, extent.deflated)
+    for chunk in chunks:
         if expected is not None:
-            crc = crc32(piece, crc)
-        yield piece
+            crc = crc32(chunk, crc)
+        yield chunk
     if expected not in (None, crc):
         raise Unreadable(f"it is corrupt: its entry {extent.label} fails its checksum")
     extent.crc = None
 
 
 def verify(extent: Extent) -> None:
+    """Read a whole extent to check its checksum and its decompressed size, if it has either."""
     if extent.crc is not None or extent.deflated is not None:
-        for _ in whole(extent):
+        for _ in read_extent(extent):
             pass
 
 
-def head(extent: Extent, length: int) -> bytes:
+def read_head(extent: Extent, length: int) -> bytes:
     if extent.deflated is None:
         return extent.source.read(extent.start, min(length, extent.size))
-    return next(_inflated(extent, extent.deflated), b"")[:length]
+    return next(_inflate(extent, extent.deflated), b"")[:length]
 
 
-class _Unpacked(File):
-    """A deflated extent's bytes, in a file that lasts as long as this object."""
+class _InflatedFile(File):
+    """A temporary file with a compressed extent's bytes, which is deleted with this object."""
 
     def __init__(self, extent: Extent) -> None:
         self._folder = tempfile.TemporaryDirectory()
         path = Path(self._folder.name, "unpacked")
         with path.open("wb") as file:
-            file.writelines(whole(extent))
+            file.writelines(read_extent(extent))
         super().__init__(path)
 
 
-def _prepare(extent: Extent) -> None:
-    """Make an extent fit to be read in any order."""
+def _make_seekable(extent: Extent) -> None:
+    """Verify an extent, and decompress it if necessary, so that it can be read in any order."""
     if extent.deflated is not None:
-        extent.source, extent.start, extent.deflated = _Unpacked(extent), 0, None
+        extent.source = _InflatedFile(extent)
+        extent.start = 0
+        extent.deflated = None
     verify(extent)
 
 
 @contextmanager
-def _mapped(extent: Extent) -> Iterator[Any]:
+def _memory_map(extent: Extent) -> Iterator[Any]:
     if isinstance(extent.source, Memory):
         yield extent.source.data
         return
     assert isinstance(extent.source, File)
-    extent.source.read(extent.start, 1)  # which fails if the file has changed
+    extent.source.read(extent.start, 1)  # raises if the file has changed
     with extent.source.path.open("rb") as file:
         yield mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # unmapped with its last view
 
 
-def _gathered(tensor: Tensor) -> Iterator[bytes]:
+def _gather_strided(tensor: TensorView) -> Iterator[bytes]:
+    """Yield the elements of a non-contiguous tensor in row-major order."""
     import numpy as np
 
-    size, start = tensor.dtype.size, tensor.extent.start + tensor.start
-    strides = [size * x * (n > 1) for x, n in zip(tensor.strides, tensor.shape, strict=True)]
-    with _mapped(tensor.extent) as buffer:
+    size = tensor.dtype.size
+    start = tensor.extent.start + tensor.start
+    axes = zip(tensor.strides, tensor.shape, strict=True)
+    strides = [size * stride if length > 1 else 0 for stride, length in axes]
+    with _memory_map(tensor.extent) as buffer:
         view = np.ndarray(tensor.shape, f"u{size}" if size < 16 else "V16", buffer, start, strides)
         flags: Any = ["external_loop", "buffered"]
-        pieces: Any = np.nditer(view, flags, order="C", buffersize=PIECE // size)
-        yield from (piece.tobytes() for piece in pieces)
+        chunks: Any = np.nditer(view, flags, order="C", buffersize=CHUNK_BYTES // size)
+        yield from (chunk.tobytes() for chunk in chunks)
 
 
-def _resolved(piece: bytes, tensor: Tensor) -> bytes:
-    """Make each number little-endian, and flip the signs that the file leaves to a flag."""
+def _apply_flags(chunk: bytes, tensor: TensorView) -> bytes:
+    """Convert a chunk to little-endian, and apply the tensor's lazy negation and conjugation."""
     import numpy as np
 
     parts, size = tensor.dtype.parts, tensor.dtype.size
-    octets = np.frombuffer(piece, np.uint8).reshape(-1, parts, size // parts)
+    octets = np.frombuffer(chunk, np.uint8).reshape(-1, parts, size // parts)
     octets = (octets[..., ::-1] if tensor.big_endian else octets).copy()
     for part, flipped in enumerate((tensor.negated, tensor.negated != tensor.conjugated)[:parts]):
-        octets[:, part, -1] ^= 0x80 * flipped
+        if flipped:
+            octets[:, part, -1] ^= 0x80  # the sign bit
     return octets.tobytes()
 
 
-def tensor_bytes(tensor: Tensor) -> Iterator[bytes]:
-    """Yield a tensor's elements by rows, as safetensors holds them."""
+def tensor_bytes(tensor: TensorView) -> Iterator[bytes]:
+    """Yield a tensor's bytes as safetensors stores them: row-major and little-endian."""
     extent = tensor.extent
     if not tensor.size:
         return
     if tensor.contiguous and tensor.size == extent.size and extent.deflated is None:
-        pieces = whole(extent)
+        chunks = read_extent(extent)
     else:
-        _prepare(extent)
-        contiguous = tensor.contiguous
-        pieces = _stored(extent, tensor.start, tensor.size) if contiguous else _gathered(tensor)
-    plain = not (tensor.big_endian or tensor.conjugated or tensor.negated)
-    yield from pieces if plain else (_resolved(piece, tensor) for piece in pieces)
+        _make_seekable(extent)
+        if tensor.contiguous:
+            chunks = _read_stored(extent, tensor.start, tensor.size)
+        else:
+            chunks = _gather_strided(tensor)
+    if tensor.big_endian or tensor.conjugated or tensor.negated:
+        chunks = (_apply_flags(chunk, tensor) for chunk in chunks)
+    yield from chunks

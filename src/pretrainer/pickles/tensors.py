@@ -1,4 +1,4 @@
-"""PyTorch's storages and tensors, from the calls that would rebuild them."""
+"""Builders for PyTorch's storages and tensors, which mirror `torch._utils._rebuild_*`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,9 +6,18 @@ from typing import Any
 
 from pretrainer.pickles.calls import Builder, Call
 from pretrainer.pickles.limits import Unreadable, quoted
-from pretrainer.pickles.values import DTYPES, Device, Dtype, Extent, Name, Record, Table, Tensor
+from pretrainer.pickles.values import (
+    DTYPES,
+    Device,
+    Dtype,
+    Extent,
+    GlobalName,
+    InertCall,
+    PickleDict,
+    TensorView,
+)
 
-_OLD_NAMES = {
+_STORAGE_DTYPES = {
     "Double": "float64",
     "Float": "float32",
     "Half": "float16",
@@ -25,15 +34,15 @@ _OLD_NAMES = {
 STORAGES = {
     f"{module}.{old}Storage": DTYPES[name]
     for module in ("torch", "torch.cuda")
-    for old, name in _OLD_NAMES.items()
+    for old, name in _STORAGE_DTYPES.items()
 } | {f"{module}.UntypedStorage": DTYPES["uint8"] for module in ("torch", "torch.storage")}
 _CLASSES = {"torch.Tensor": "tensor", "torch.nn.parameter.Parameter": "parameter"}
-VALUES = {*STORAGES, *_CLASSES, *(f"torch.{name}" for name in DTYPES)}  # named, but not called
-LOADER = "torch.storage._load_from_bytes"  # it unpickles its argument
-_LONGEST_KEY = 100
+VALUES = {*STORAGES, *_CLASSES, *(f"torch.{name}" for name in DTYPES)}  # used as arguments only
+LOADER = "torch.storage._load_from_bytes"  # in PyTorch, this unpickles its argument
+_MAX_KEY_LENGTH = 100
 
 # Finds a storage by its key and its size in bytes, and says whether it is big-endian.
-Storages = Callable[[str, int], tuple[Extent, bool]]
+StorageLookup = Callable[[str, int], tuple[Extent, bool]]
 
 
 def _unsupported(what: str, remedy: str) -> Unreadable:
@@ -44,104 +53,114 @@ def _quantized() -> Unreadable:
     return _unsupported("a quantized tensor", "after `dequantize()`")
 
 
-def persistent(call: Call, storages: Storages) -> Any:
-    """Return what a persistent id stands for: a storage, or a class that came with its source."""
+def resolve_persistent_id(call: Call, storages: StorageLookup) -> Any:
+    """Resolve a persistent id to a storage, or to the name of a class saved with its source."""
     (saved,) = call.args(Any)
     kind = saved[0] if isinstance(saved, tuple) and saved else None
     if kind == "module":
-        return call.unpack(saved, str, Name, Any, Any)[1]
+        return call.unpack(saved, str, GlobalName, Any, Any)[1]
     if kind != "storage":
         raise Unreadable(
             "it refers to data outside itself, in a way that torch.save does not",
             "Save it with torch.save.",
         )
-    _, name, key, device, count, part = call.unpack(
-        saved, str, Name, str, str, int, tuple | None, optional=1
+    _, name, key, device, count, view_spec = call.unpack(
+        saved, str, GlobalName, str, str, int, tuple | None, optional=1
     )
     if name.attribute.startswith(("QInt", "QUInt")):
         raise _quantized()
-    if str(name) not in STORAGES or max(len(key), len(device)) > _LONGEST_KEY:
+    if str(name) not in STORAGES or max(len(key), len(device)) > _MAX_KEY_LENGTH:
         raise Unreadable(f"it has a storage of the unknown kind {quoted(str(name))}")
-    dtype, (count,) = STORAGES[str(name)], call.indexes((count,))
+    dtype = STORAGES[str(name)]
+    (count,) = call.indexes((count,))
     extent, big_endian = storages(key, count * dtype.size)
-    first, count = call.indexes(tuple(call.unpack(part, Any, int, int)[1:])) if part else (0, count)
-    view = Tensor(extent, dtype, first * dtype.size, (count,), (1,), "storage", device, big_endian)
+    first = 0
+    if view_spec:  # old versions of PyTorch saved views of storages
+        first, count = call.indexes(tuple(call.unpack(view_spec, Any, int, int)[1:]))
+    start = first * dtype.size
+    view = TensorView(extent, dtype, start, (count,), (1,), "storage", device, big_endian)
     return call.checked(view, extent.size)
 
 
-def _view(call: Call, values: list[Any], dtype: Dtype | None, flags: Table | None) -> Tensor:
+def _view(
+    call: Call, values: list[Any], dtype: Dtype | None, flags: PickleDict | None
+) -> TensorView:
+    """Build a tensor from (storage, offset, shape, strides), checked to lie within the storage."""
     storage, offset, shape, strides = values
     if storage.kind != "storage":
-        raise call.wrong()
-    dtype, signs = dtype or storage.dtype, {}
-    for key, value in flags.pairs if flags and len(flags.flat) <= 4 else ():
-        signs[{"conj": "conjugated", "neg": "negated"}.get(call.expect(key, str), "")] = (
-            call.expect(value, bool)
-        )
+        raise call.error()
+    dtype = dtype or storage.dtype
+    signs = {}
+    if flags and len(flags.flat) <= 4:
+        for key, value in flags.pairs:
+            is_set = call.expect(value, bool)
+            signs[{"conj": "conjugated", "neg": "negated"}.get(call.expect(key, str), "")] = is_set
     signed = dtype.name.startswith(("float", "bfloat", "complex")) and dtype.size > 1
     if flags and flags.flat and (not signs or "" in signs or not signed):
-        raise call.wrong("flags that it does not know")
+        raise call.error("flags that it does not know")
     start = storage.start + call.indexes((offset,))[0] * dtype.size
     view = {"start": start, "shape": call.indexes(shape), "strides": call.indexes(strides)}
     tensor = replace(storage, dtype=dtype, kind="tensor", **view, **signs)
     return call.checked(tensor, storage.start + storage.size)
 
 
-def _tensor(call: Call) -> Tensor:
-    return _view(call, call.args(Tensor, int, tuple, tuple), None, None)
+def _tensor(call: Call) -> TensorView:
+    return _view(call, call.args(TensorView, int, tuple, tuple), None, None)
 
 
-def _tensor_v2(call: Call) -> Tensor:
-    *view, _, _, flags = call.args(Tensor, int, tuple, tuple, Any, Any, Table | None, optional=1)
+def _tensor_v2(call: Call) -> TensorView:
+    *view, _, _, flags = call.args(
+        TensorView, int, tuple, tuple, Any, Any, PickleDict | None, optional=1
+    )
     return _view(call, view, None, flags)
 
 
-def _tensor_v3(call: Call) -> Tensor:
-    kinds = Tensor, int, tuple, tuple, Any, Any, Name, Table | None
-    *view, _, _, name, flags = call.args(*kinds, optional=1)
+def _tensor_v3(call: Call) -> TensorView:
+    types = TensorView, int, tuple, tuple, Any, Any, GlobalName, PickleDict | None
+    *view, _, _, name, flags = call.args(*types, optional=1)
     if name.module != "torch" or name.attribute not in DTYPES:
         raise _unsupported(f"a tensor of the dtype {quoted(str(name))}", "in a plain dtype")
     return _view(call, view, DTYPES[name.attribute], flags)
 
 
-def _dressed(tensor: Tensor, kind: str, state: Any) -> Tensor:
-    bare = state is None or (isinstance(state, Table) and not state.flat)
+def _with_kind(tensor: TensorView, kind: str, state: Any) -> TensorView:
+    bare = state is None or (isinstance(state, PickleDict) and not state.flat)
     return replace(tensor, kind=kind) if bare else replace(tensor, kind=kind, state=state)
 
 
-def _parameter(call: Call) -> Tensor:
-    tensor, _, _, state = call.args(Tensor, Any, Any, Any, optional=1)
-    return _dressed(tensor, "parameter", state)
+def _parameter(call: Call) -> TensorView:
+    tensor, _, _, state = call.args(TensorView, Any, Any, Any, optional=1)
+    return _with_kind(tensor, "parameter", state)
 
 
-def _old_parameter(call: Call) -> Tensor:
-    return _dressed(call.args(Tensor, bool, optional=1)[0], "parameter", None)
+def _old_parameter(call: Call) -> TensorView:
+    return _with_kind(call.args(TensorView, bool, optional=1)[0], "parameter", None)
 
 
-def _from_type(call: Call) -> Tensor:
-    rebuild, kind, args, state = call.args(Name, Name, tuple, Any)
+def _from_type(call: Call) -> TensorView:
+    rebuild, tensor_class, args, state = call.args(GlobalName, GlobalName, tuple, Any)
     if str(rebuild) not in BUILDERS:
-        raise call.wrong(f"{quoted(str(rebuild))} to build its tensor with")
-    tensor = call.expect(Record(rebuild, args), Tensor)
-    return _dressed(tensor, _CLASSES.get(str(kind), str(kind)), state)
+        raise call.error(f"{quoted(str(rebuild))} to build its tensor with")
+    tensor = call.expect(InertCall(rebuild, args), TensorView)
+    return _with_kind(tensor, _CLASSES.get(str(tensor_class), str(tensor_class)), state)
 
 
-def _from_accelerator(call: Call) -> Tensor:
-    """A TPU's tensors are saved through a copy on the host."""
-    tensor, _, device, _ = call.args(Tensor, Name, str, Any)
-    return replace(tensor, kind="tensor", device=device[:_LONGEST_KEY])
+def _from_accelerator(call: Call) -> TensorView:
+    """Build a tensor that was saved from a device such as a TPU, through a copy on the host."""
+    tensor, _, device, _ = call.args(TensorView, GlobalName, str, Any)
+    return replace(tensor, kind="tensor", device=device[:_MAX_KEY_LENGTH])
 
 
-def _nested_stream(call: Call) -> Tensor:
-    """Plain `pickle.dump` saves a storage as a whole stream file within its own."""
-    return call.expect(call.load(call.args(bytes)[0]), Tensor)
+def _nested_stream(call: Call) -> TensorView:
+    """Build a storage that plain `pickle.dump` saved as a whole, nested PyTorch stream."""
+    return call.expect(call.load(call.args(bytes)[0]), TensorView)
 
 
 def _device(call: Call) -> Device:
-    kind, index = call.args(str, int, optional=1)
-    if len(kind) > _LONGEST_KEY:
-        raise call.wrong()
-    return Device(kind if index is None else f"{kind}:{call.indexes((index,))[0]}")
+    device_type, index = call.args(str, int, optional=1)
+    if len(device_type) > _MAX_KEY_LENGTH:
+        raise call.error()
+    return Device(device_type if index is None else f"{device_type}:{call.indexes((index,))[0]}")
 
 
 def _refuse(error: Callable[[], Unreadable]) -> Builder:

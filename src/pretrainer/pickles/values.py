@@ -1,6 +1,7 @@
-"""What a pickle is read into, beside None, numbers, strings, bytes, lists and tuples.
+"""The types that a pickle is read into, besides None, numbers, strings, bytes, lists and tuples.
 
-No value of a file is ever hashed or compared, since either can take exponential time.
+Values from a file are never hashed or compared, since either can take exponential time. That is why
+dicts and sets have their own types here.
 """
 
 import math
@@ -13,8 +14,8 @@ ABSENT: Any = object()
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
-    """An import, as the file spells it."""
+class GlobalName:
+    """A global that the file asks to import, exactly as the file spells it."""
 
     module: str
     attribute: str
@@ -24,8 +25,8 @@ class Name:
 
 
 @dataclass(eq=False, slots=True)
-class Table:
-    """A dictionary, as keys and values in turn."""
+class PickleDict:
+    """A dict, stored as a flat list of alternating keys and values."""
 
     flat: list[Any] = field(default_factory=list)
     state: Any = ABSENT
@@ -36,22 +37,24 @@ class Table:
 
 
 @dataclass(eq=False, slots=True)
-class Bag:
+class PickleSet:
+    """A set or a frozenset, stored as a list of its members."""
+
     kind: str  # set or frozenset
     members: list[Any]
 
 
 @dataclass(eq=False, slots=True)
-class Record:
-    """A call that the file asks for, which is noted and never made."""
+class InertCall:
+    """A call that the file asks for. It is recorded, and never made."""
 
-    callee: Any  # a Name, another Record, or None for a persistent id
+    callee: Any  # a GlobalName, another InertCall, or None for a persistent id
     args: tuple[Any, ...]
-    keywords: Table | None = None
+    keywords: PickleDict | None = None
     state: Any = ABSENT
-    entries: Table | None = None  # set on the result, as on a dictionary
-    items: list[Any] | None = None  # appended to it
-    meaning: Any = ABSENT  # the plain value or the tensor that it stands for, or else itself
+    entries: PickleDict | None = None  # what SETITEM stores in the result
+    items: list[Any] | None = None  # what APPEND adds to the result
+    resolved: Any = ABSENT  # the value or tensor that an allowed call builds, or else this object
 
 
 class Device(NamedTuple):
@@ -59,9 +62,9 @@ class Device(NamedTuple):
 
 
 class Dtype(NamedTuple):
-    name: str  # PyTorch's
+    name: str  # as in PyTorch
     size: int
-    stored_as: str  # in safetensors
+    stored_as: str  # the safetensors dtype code
     parts: int = 1  # 2 for a complex number
 
 
@@ -91,19 +94,19 @@ DTYPES = {
 
 @dataclass(eq=False, slots=True)
 class Extent:
-    """A run of bytes in a source, such as a storage."""
+    """A range of bytes in a source, such as one tensor storage."""
 
     label: str
     source: Source
     start: int
     size: int
-    crc: int | None = None  # None if there is none, or once it has been found right
-    deflated: int | None = None  # its size in the source, if it is compressed
+    crc: int | None = None  # the expected CRC-32; None if there is none or it has been verified
+    deflated: int | None = None  # the compressed size, if the bytes are compressed
 
 
 @dataclass(eq=False, slots=True)
-class Tensor:
-    """A view of an extent. Its bytes have not been read."""
+class TensorView:
+    """A tensor described as a strided view of an extent. Its bytes have not been read."""
 
     extent: Extent
     dtype: Dtype
@@ -115,7 +118,7 @@ class Tensor:
     big_endian: bool = False
     conjugated: bool = False  # PyTorch applies these two lazily, and saves them as flags
     negated: bool = False
-    state: Any = ABSENT  # its Python attributes
+    state: Any = ABSENT  # the tensor's Python attributes
 
     @property
     def count(self) -> int:
@@ -132,15 +135,17 @@ class Tensor:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
+        """The shape in safetensors, where most complex dtypes become pairs of floats."""
         in_pairs = self.dtype.parts == 2 and self.dtype.stored_as != "C64"
         return (*self.shape, 2) if in_pairs else self.shape
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """Equal for tied tensors."""
+        """A key that is equal for tied tensors, which view the same bytes in the same way."""
         view = self.dtype, self.start, self.shape, self.contiguous or self.strides
         return self.extent, *view, self.conjugated, self.negated
 
 
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides, in elements, of a contiguous tensor of this shape."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,6 +1,6 @@
-"""Pickle's stack machine, for protocols 0 to 5, with every import and call only noted.
+"""Pickle's stack machine for protocols 0 to 5, which only records imports and calls.
 
-It knows no name. What the few trusted ones mean is decided afterwards, in `meanings`.
+It treats all globals alike. The allowed ones are resolved afterwards, in `allowlist`.
 """
 
 import struct
@@ -9,41 +9,54 @@ from collections.abc import Callable
 from typing import Any
 
 from pretrainer.pickles import limits
-from pretrainer.pickles.cursor import Cursor, decimal, old_literal, old_string, real, text
-from pretrainer.pickles.limits import Budget, PastLimit, Unreadable
-from pretrainer.pickles.values import ABSENT, Bag, Name, Record, Table
+from pretrainer.pickles.cursor import (
+    Cursor,
+    decode_py2_literal,
+    decode_py2_string,
+    decode_text,
+    parse_decimal,
+    parse_float,
+)
+from pretrainer.pickles.limits import Budget, LimitExceeded, Unreadable
+from pretrainer.pickles.values import ABSENT, GlobalName, InertCall, PickleDict, PickleSet
 
 EXTENSION = "<extension>"  # the module of a name that is given by its number in copyreg
 STOP = b"."
-_HEAVY = b"}]dl\x8f\x91R\x81\x92ioQP"  # these make an object, and count as four
+_COSTLY_OPCODES = b"}]dl\x8f\x91R\x81\x92ioQP"  # each allocates an object, and counts as four
 
 
 class Ledger:
-    """What all the pickles of one file have named so far. It outlives an error."""
+    """Tracks the imports and the opcode budget across all the pickles of one file.
+
+    It outlives a parse error, so the imports before the error can still be reported.
+    """
 
     def __init__(self, size: int) -> None:
-        """`size` is that of the file, whose pickle may be compressed."""
-        self.imports: dict[Name, Name] = {}
-        self.taken: Counter[Name] = Counter()  # how often each has come onto the stack
-        self.called: Counter[Name] = Counter()
-        most = min(limits.OPCODES, 10_000 + limits.GROWTH * size)
-        self.opcodes = Budget(most, "it has over {:,} opcodes")
+        """Derive the opcode budget from the file's `size`, as a pickle in it may be compressed."""
+        self.imports: dict[GlobalName, GlobalName] = {}
+        self.pushed: Counter[GlobalName] = Counter()  # how often each was pushed on the stack
+        self.called: Counter[GlobalName] = Counter()
+        limit = min(limits.MAX_OPCODES, 10_000 + limits.MAX_GROWTH * size)
+        self.opcodes = Budget(limit, "it has over {:,} opcodes")
 
-    def name(self, module: Any, attribute: Any) -> Name:
+    def name(self, module: Any, attribute: Any) -> GlobalName:
         if not (isinstance(module, str) and isinstance(attribute, str)):
             raise Unreadable("it computes the name of an import, which pickle never does")
-        if len(module) + len(attribute) > limits.NAME_LENGTH:
-            raise PastLimit(f"it imports a name of over {limits.NAME_LENGTH:,} characters")
-        name = Name(module, attribute)
-        if name not in self.imports and len(self.imports) >= limits.IMPORTS:
-            raise PastLimit(f"it imports over {limits.IMPORTS:,} names")
+        if len(module) + len(attribute) > limits.MAX_NAME_LENGTH:
+            raise LimitExceeded(f"it imports a name of over {limits.MAX_NAME_LENGTH:,} characters")
+        name = GlobalName(module, attribute)
+        if name not in self.imports and len(self.imports) >= limits.MAX_IMPORTS:
+            raise LimitExceeded(f"it imports over {limits.MAX_IMPORTS:,} names")
         return self.imports.setdefault(name, name)
 
 
 class Machine:
+    """Runs the opcodes of one pickle, building inert values in place of objects."""
+
     def __init__(self, cursor: Cursor, ledger: Ledger) -> None:
-        self.cursor, self.ledger = cursor, ledger
-        self.records: list[Record] = []  # all of them, even those that the result does not hold
+        self.cursor = cursor
+        self.ledger = ledger
+        self.records: list[InertCall] = []  # every call, even those that the result drops
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -55,12 +68,12 @@ class Machine:
         while True:
             start, frame_end = cursor.position, self.frame_end
             opcode = cursor.take(1)
-            spend(4 if opcode in _HEAVY else 1)
-            if make := _VALUES.get(opcode):
+            spend(4 if opcode in _COSTLY_OPCODES else 1)
+            if make := _PUSH_OPCODES.get(opcode):
                 self.stack.append(value := make(self))
-                if isinstance(value, Name):
-                    self.ledger.taken[value] += 1
-            elif action := _ACTIONS.get(opcode):
+                if isinstance(value, GlobalName):
+                    self.ledger.pushed[value] += 1
+            elif action := _OTHER_OPCODES.get(opcode):
                 action(self)
             elif opcode == STOP:
                 if self.marks or len(self.stack) != 1 or cursor.position < frame_end:
@@ -68,7 +81,7 @@ class Machine:
                 return self.stack.pop()
             else:
                 raise Unreadable(f"byte {start:,} of its pickle, 0x{opcode.hex()}, is no opcode")
-            if start < frame_end < cursor.position:  # loaders differ on what follows
+            if start < frame_end < cursor.position:  # unpicklers disagree on what follows
                 raise Unreadable(f"the opcode at byte {start:,} runs over the end of its frame")
 
     def top(self) -> Any:
@@ -97,8 +110,8 @@ class Machine:
             self.pop()
 
     def put(self, index: int) -> None:
-        if not 0 <= index < limits.OPCODES:
-            raise PastLimit(f"it has a memo index outside 0 to {limits.OPCODES:,}")
+        if not 0 <= index < limits.MAX_OPCODES:
+            raise LimitExceeded(f"it has a memo index outside 0 to {limits.MAX_OPCODES:,}")
         self.memo[index] = self.top()
 
     def get(self, index: int) -> Any:
@@ -111,70 +124,76 @@ class Machine:
             raise Unreadable(f"it uses pickle protocol {number}, and the newest known is 5")
 
     def frame(self) -> None:
-        inside, length = self.cursor.position <= self.frame_end, self.cursor.integer(8)
+        inside = self.cursor.position <= self.frame_end
+        length = self.cursor.integer(8)
         if inside or length > self.cursor.left:
             raise Unreadable("it is cut short, or a frame of its pickle has a wrong length")
         self.frame_end = self.cursor.position + length
 
-    def named_by_lines(self) -> Name:
-        return self.ledger.name(text(self.cursor.line()), text(self.cursor.line()))
+    def read_global(self) -> GlobalName:
+        return self.ledger.name(decode_text(self.cursor.line()), decode_text(self.cursor.line()))
 
-    def old_instance(self) -> Record:
-        self.ledger.taken[name := self.named_by_lines()] += 1
+    def read_instance(self) -> InertCall:
+        name = self.read_global()
+        self.ledger.pushed[name] += 1
         return self.instance(name, *self.pop_marked())
 
-    def extension(self, size: int) -> Name:
+    def extension(self, size: int) -> GlobalName:
         return self.ledger.name(EXTENSION, str(self.cursor.integer(size)))
 
-    def call(self, callee: Any, args: Any, keywords: Any = ABSENT) -> Record:
-        if not isinstance(callee, Name | Record):
+    def call(self, callee: Any, args: Any, keywords: Any = ABSENT) -> InertCall:
+        if not isinstance(callee, GlobalName | InertCall):
             raise Unreadable("its pickle calls a plain value")
-        if isinstance(callee, Name):
+        if isinstance(callee, GlobalName):
             self.ledger.called[callee] += 1
-        if not isinstance(args, tuple) or not (keywords is ABSENT or isinstance(keywords, Table)):
+        if not isinstance(args, tuple) or not (
+            keywords is ABSENT or isinstance(keywords, PickleDict)
+        ):
             raise Unreadable("its pickle makes a call whose arguments are not a tuple")
-        return self.note(Record(callee, args, None if keywords is ABSENT else keywords))
+        return self.log_call(InertCall(callee, args, None if keywords is ABSENT else keywords))
 
-    def instance(self, callee: Any = None, *args: Any) -> Record:
+    def instance(self, callee: Any = None, *args: Any) -> InertCall:
         return self.call(callee, args)
 
-    def note(self, record: Record) -> Record:
-        self.records.append(record)
-        return record
+    def log_call(self, call: InertCall) -> InertCall:
+        self.records.append(call)
+        return call
 
     def build(self) -> None:
-        state, target = self.pop(), self.top()
-        if not isinstance(target, Record) or target.state is not ABSENT:
+        state = self.pop()
+        target = self.top()
+        if not isinstance(target, InertCall) or target.state is not ABSENT:
             raise Unreadable("it sets the state of something that is not a new object")
         target.state = state
 
     def set_items(self, flat: list[Any]) -> None:
         target = self.top()
-        if isinstance(target, Record):
-            target.entries = target.entries or Table()
+        if isinstance(target, InertCall):
+            target.entries = target.entries or PickleDict()
             target = target.entries
-        if not isinstance(target, Table):
+        if not isinstance(target, PickleDict):
             raise Unreadable("it sets an item of something that is not a dictionary")
-        target.flat += _paired(flat)
+        target.flat += _check_pairs(flat)
 
-    def append(self, values: list[Any], kind: type = list) -> None:
+    def append(self, values: list[Any], container_type: type = list) -> None:
         target = self.top()
-        if isinstance(target, Record):
+        if isinstance(target, InertCall):
             target.items = target.items or []
             target = target.items
-        elif not isinstance(target, kind):
+        elif not isinstance(target, container_type):
             raise Unreadable("it adds an item to something that is not a list or a set")
-        (target.members if isinstance(target, Bag) else target).extend(values)
+        (target.members if isinstance(target, PickleSet) else target).extend(values)
 
 
-def _paired(flat: list[Any]) -> list[Any]:
+def _check_pairs(flat: list[Any]) -> list[Any]:
     if len(flat) % 2:
         raise Unreadable("it has a dictionary with a key but no value")
     return flat
 
 
-def _int(line: bytes) -> int:
-    return line == b"01" if line in (b"00", b"01") else decimal(line)
+def _parse_int(line: bytes) -> int:
+    """Parse the argument of INT, with which protocol 0 also writes False (00) and True (01)."""
+    return line == b"01" if line in (b"00", b"01") else parse_decimal(line)
 
 
 def _out_of_band(_: Machine) -> None:
@@ -182,30 +201,30 @@ def _out_of_band(_: Machine) -> None:
 
 
 # Opcodes that push one value. The comments give their names in `pickletools`.
-_VALUES: dict[bytes, Callable[[Machine], Any]] = {
+_PUSH_OPCODES: dict[bytes, Callable[[Machine], Any]] = {
     b"N": lambda m: None,
     b"\x88": lambda m: True,
     b"\x89": lambda m: False,
-    b"I": lambda m: _int(m.cursor.line()),  # INT
-    b"L": lambda m: decimal(m.cursor.line().removesuffix(b"L")),  # LONG
+    b"I": lambda m: _parse_int(m.cursor.line()),  # INT
+    b"L": lambda m: parse_decimal(m.cursor.line().removesuffix(b"L")),  # LONG
     b"K": lambda m: m.cursor.take(1)[0],  # BININT1
     b"M": lambda m: m.cursor.integer(2),  # BININT2
     b"J": lambda m: m.cursor.integer(4, signed=True),  # BININT
     b"\x8a": lambda m: m.cursor.long(1),  # LONG1
     b"\x8b": lambda m: m.cursor.long(4),  # LONG4
-    b"F": lambda m: real(m.cursor.line()),  # FLOAT
+    b"F": lambda m: parse_float(m.cursor.line()),  # FLOAT
     b"G": lambda m: struct.unpack(">d", m.cursor.take(8))[0],  # BINFLOAT
-    b"S": lambda m: old_literal(m.cursor.line()),  # STRING
-    b"U": lambda m: old_string(m.cursor.counted(1)),  # SHORT_BINSTRING
-    b"T": lambda m: old_string(m.cursor.counted(4, signed=True)),  # BINSTRING
-    b"V": lambda m: text(m.cursor.line(), "raw-unicode-escape"),  # UNICODE
-    b"\x8c": lambda m: text(m.cursor.counted(1)),  # SHORT_BINUNICODE
-    b"X": lambda m: text(m.cursor.counted(4)),  # BINUNICODE
-    b"\x8d": lambda m: text(m.cursor.counted(8)),  # BINUNICODE8
-    b"C": lambda m: m.cursor.counted(1),  # SHORT_BINBYTES
-    b"B": lambda m: m.cursor.counted(4),  # BINBYTES
-    b"\x8e": lambda m: m.cursor.counted(8),  # BINBYTES8
-    b"\x96": lambda m: bytearray(m.cursor.counted(8)),  # BYTEARRAY8
+    b"S": lambda m: decode_py2_literal(m.cursor.line()),  # STRING
+    b"U": lambda m: decode_py2_string(m.cursor.take_sized(1)),  # SHORT_BINSTRING
+    b"T": lambda m: decode_py2_string(m.cursor.take_sized(4, signed=True)),  # BINSTRING
+    b"V": lambda m: decode_text(m.cursor.line(), "raw-unicode-escape"),  # UNICODE
+    b"\x8c": lambda m: decode_text(m.cursor.take_sized(1)),  # SHORT_BINUNICODE
+    b"X": lambda m: decode_text(m.cursor.take_sized(4)),  # BINUNICODE
+    b"\x8d": lambda m: decode_text(m.cursor.take_sized(8)),  # BINUNICODE8
+    b"C": lambda m: m.cursor.take_sized(1),  # SHORT_BINBYTES
+    b"B": lambda m: m.cursor.take_sized(4),  # BINBYTES
+    b"\x8e": lambda m: m.cursor.take_sized(8),  # BINBYTES8
+    b"\x96": lambda m: bytearray(m.cursor.take_sized(8)),  # BYTEARRAY8
     b")": lambda m: (),
     b"\x85": lambda m: (m.pop(),),  # TUPLE1
     b"\x86": lambda m: tuple(m.pop_several(2)),  # TUPLE2
@@ -213,15 +232,15 @@ _VALUES: dict[bytes, Callable[[Machine], Any]] = {
     b"t": lambda m: tuple(m.pop_marked()),  # TUPLE
     b"]": lambda m: [],
     b"l": Machine.pop_marked,  # LIST
-    b"}": lambda m: Table(),
-    b"d": lambda m: Table(_paired(m.pop_marked())),  # DICT
-    b"\x8f": lambda m: Bag("set", []),
-    b"\x91": lambda m: Bag("frozenset", m.pop_marked()),
+    b"}": lambda m: PickleDict(),
+    b"d": lambda m: PickleDict(_check_pairs(m.pop_marked())),  # DICT
+    b"\x8f": lambda m: PickleSet("set", []),
+    b"\x91": lambda m: PickleSet("frozenset", m.pop_marked()),
     b"2": Machine.top,  # DUP
-    b"g": lambda m: m.get(decimal(m.cursor.line())),  # GET
+    b"g": lambda m: m.get(parse_decimal(m.cursor.line())),  # GET
     b"h": lambda m: m.get(m.cursor.take(1)[0]),  # BINGET
     b"j": lambda m: m.get(m.cursor.integer(4)),  # LONG_BINGET
-    b"c": Machine.named_by_lines,  # GLOBAL
+    b"c": Machine.read_global,  # GLOBAL
     b"\x93": lambda m: m.ledger.name(*m.pop_several(2)),  # STACK_GLOBAL
     b"\x82": lambda m: m.extension(1),  # EXT1
     b"\x83": lambda m: m.extension(2),  # EXT2
@@ -229,24 +248,24 @@ _VALUES: dict[bytes, Callable[[Machine], Any]] = {
     b"R": lambda m: m.call(*m.pop_several(2)),  # REDUCE
     b"\x81": lambda m: m.call(*m.pop_several(2)),  # NEWOBJ
     b"\x92": lambda m: m.call(*m.pop_several(3)),  # NEWOBJ_EX
-    b"i": Machine.old_instance,  # INST
+    b"i": Machine.read_instance,  # INST
     b"o": lambda m: m.instance(*m.pop_marked()),  # OBJ
-    b"P": lambda m: m.note(Record(None, (text(m.cursor.line()),))),  # PERSID
-    b"Q": lambda m: m.note(Record(None, (m.pop(),))),  # BINPERSID
+    b"P": lambda m: m.log_call(InertCall(None, (decode_text(m.cursor.line()),))),  # PERSID
+    b"Q": lambda m: m.log_call(InertCall(None, (m.pop(),))),  # BINPERSID
 }
-_ACTIONS: dict[bytes, Callable[[Machine], object]] = {
+_OTHER_OPCODES: dict[bytes, Callable[[Machine], object]] = {
     b"\x80": Machine.protocol,
     b"\x95": Machine.frame,
     b"(": lambda m: m.marks.append(len(m.stack)),  # MARK
     b"0": Machine.discard,  # POP
     b"1": Machine.pop_marked,  # POP_MARK
-    b"p": lambda m: m.put(decimal(m.cursor.line())),  # PUT
+    b"p": lambda m: m.put(parse_decimal(m.cursor.line())),  # PUT
     b"q": lambda m: m.put(m.cursor.take(1)[0]),  # BINPUT
     b"r": lambda m: m.put(m.cursor.integer(4)),  # LONG_BINPUT
     b"\x94": lambda m: m.put(len(m.memo)),  # MEMOIZE
     b"a": lambda m: m.append([m.pop()]),  # APPEND
     b"e": lambda m: m.append(m.pop_marked()),  # APPENDS
-    b"\x90": lambda m: m.append(m.pop_marked(), Bag),  # ADDITEMS
+    b"\x90": lambda m: m.append(m.pop_marked(), PickleSet),  # ADDITEMS
     b"s": lambda m: m.set_items(m.pop_several(2)),  # SETITEM
     b"u": lambda m: m.set_items(m.pop_marked()),  # SETITEMS
     b"b": Machine.build,

@@ -1,39 +1,43 @@
-"""The pipelines around a vocabulary, shared by the tokenizers that we train and that we read."""
+"""Builders of `tokenizers` pipelines, shared by trained tokenizers and vocabulary files."""
 
 from collections.abc import Mapping
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-_BLANK = r"[\s\x1c-\x1f]"  # as Python trims
-_TRIM = normalizers.Replace(Regex(rf"\A{_BLANK}+|{_BLANK}+\z"), "")
-_WIDE = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}"
+_WHITESPACE = r"[\s\x1c-\x1f]"  # what Python's `str.strip` removes
+_TRIM = normalizers.Replace(Regex(rf"\A{_WHITESPACE}+|{_WHITESPACE}+\z"), "")
+_CJK = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}"
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# Byte-level vocabularies spell the other bytes as the characters from 256 on.
+# Byte-level vocabularies write the unprintable bytes as the characters from 256 upwards.
 _BYTES = {256 + n: b for n, b in enumerate(b for b in range(256) if b not in _PRINTABLE)}
 
 
-def spelt_bytes(token: str) -> bytes:
+def byte_level_bytes(token: str) -> bytes:
     """Return the bytes that a token of a byte-level vocabulary stands for."""
     return token.translate(_BYTES).encode("latin-1", "replace")
 
 
-def byte_level(model: models.Model, spaced: bool = False) -> tokenizers.Tokenizer:
-    """GPT-2's. If `spaced`, a word at the start is spelt as it is after a space."""
+def byte_level_backend(model: models.Model, prefix_space: bool = False) -> tokenizers.Tokenizer:
+    """Build GPT-2's byte-level pipeline around `model`.
+
+    With `prefix_space`, a word at the start of the text gets the same tokens as it would after a
+    space.
+    """
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    if spaced:
-        no_word = Regex(rf"\A (?![\p{{L}}\p{{N}}\"“‘(])|\A (?=[{_WIDE}])")
+    if prefix_space:
+        needless_space = Regex(rf"\A (?![\p{{L}}\p{{N}}\"“‘(])|\A (?=[{_CJK}])")
         backend.normalizer = normalizers.Sequence(
-            [normalizers.Prepend(" "), normalizers.Replace(no_word, "")]
+            [normalizers.Prepend(" "), normalizers.Replace(needless_space, "")]
         )
         backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
     return backend
 
 
-def word_pieces(model: models.Model, clean: bool, lowercase: bool) -> tokenizers.Tokenizer:
-    """BERT's. `clean` drops control and format characters."""
+def wordpiece_backend(model: models.Model, clean: bool, lowercase: bool) -> tokenizers.Tokenizer:
+    """Build BERT's pipeline around `model`. `clean` drops control and format characters."""
     steps = []
     if clean:  # the library's own cleaning would drop private-use characters too
         steps.append(normalizers.Replace(Regex(r"[\x{fffd}\p{Cf}]|(?![\t\n\r])\p{Cc}"), ""))
@@ -47,8 +51,13 @@ def word_pieces(model: models.Model, clean: bool, lowercase: bool) -> tokenizers
     return backend
 
 
-def whole_entries(kind: str, vocabulary: Mapping[str, int], unknown: str) -> tokenizers.Tokenizer:
-    """One token per character (`char`), or per run between spaces and line ends (`space`)."""
+def word_level_backend(
+    kind: str, vocabulary: Mapping[str, int], unknown: str
+) -> tokenizers.Tokenizer:
+    """Build a tokenizer with one token per character (`char`) or per word (`space`).
+
+    Words are separated by spaces and newlines.
+    """
     backend = tokenizers.Tokenizer(models.WordLevel(dict(vocabulary), unk_token=unknown))
     backend.normalizer = _TRIM
     if kind == "char":
@@ -59,16 +68,23 @@ def whole_entries(kind: str, vocabulary: Mapping[str, int], unknown: str) -> tok
     return backend
 
 
-def frame_with(
-    backend: tokenizers.Tokenizer, start: str | None, end: str | None, closes: bool = True
+def set_special_template(
+    backend: tokenizers.Tokenizer, start: str | None, end: str | None, append_end: bool = True
 ) -> None:
-    """Make `transformers` put these tokens around its inputs, as they stand in training."""
+    """Set the post-processor, so that `transformers` adds the same special tokens as training.
+
+    Without `append_end`, the `end` token only separates the two texts of a pair.
+    """
     named = {name: token for name, token in (("start", start), ("end", end)) if token}
-    opened, closed = ["start"] * bool(start), ["end"] * bool(end)
-    second = ["$B:1", *["end:1"] * closes] if end else [*opened, "$B"]
+    prefix = ["start"] if start else []
+    single = [*prefix, "$A"]
+    pair = [*single, "end", "$B:1"] if end else [*single, *prefix, "$B"]
+    if end and append_end:
+        single.append("end")
+        pair.append("end:1")
     backend.post_processor = processors.TemplateProcessing(
-        single=[*opened, "$A", *closed * closes],
-        pair=[*opened, "$A", *closed, *second],
+        single=single,
+        pair=pair,
         special_tokens=[
             {"id": name, "ids": [backend.token_to_id(token)], "tokens": [token]}
             for name, token in named.items()

@@ -1,8 +1,8 @@
-"""Finding the replies in the text that a chat template makes of a conversation.
+"""Locating the assistant's replies in the text that a chat template renders.
 
-A template is a program, which may wrap a reply in thoughts and tool calls. So a reply is found by
-its neighbours: it starts where the prompt for it would end, and ends with the last token that ends
-a reply before the next turn.
+A template may wrap a reply in reasoning and tool calls, so a reply is located from the turns around
+it. It starts where its generation prompt would end, and it ends with the last end-of-reply token
+before the next turn.
 """
 
 import json
@@ -27,13 +27,13 @@ from pretrainer.tokenization.chat import (
 Options = Mapping[str, Any]
 _MARK = re.compile(rf"{OPEN}(\d+){CLOSE}")
 _SPECIAL = re.compile(rf"{STAND_IN}\d+{STAND_IN}")
-_BLANKS = re.compile(r"\s*")
-_WORD = "Zyzzyva"  # which no template has of its own
+_WHITESPACE = re.compile(r"\s*")
+_PROBE_WORD = "Zyzzyva"  # no template contains this word
 _ASK, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 _FUNCTION = {"description": "Looks.", "parameters": {"type": "object", "properties": {}}}
 
 
-def _call(name: str, content: str = "") -> dict[str, Any]:
+def _tool_call(name: str, content: str = "") -> dict[str, Any]:
     call = {"id": "call00000", "type": "function", "function": {"name": name, "arguments": {}}}
     return {"role": "assistant", "content": content, "tool_calls": [call]}
 
@@ -42,18 +42,19 @@ def _tools(name: str) -> dict[str, Any]:
     return {"tools": [{"type": "function", "function": {"name": name, **_FUNCTION}}]}
 
 
-# For each thing that a template may pass over, a conversation that has _WORD only there.
+# For each feature that a template may drop, a conversation with _PROBE_WORD only in that feature.
 _PROBES: dict[str, tuple[Messages, Options]] = {
-    "tools": ([_ASK, _ANSWER], _tools(_WORD)),
-    "documents": ([_ASK, _ANSWER], {"documents": [{"title": _WORD, "text": _WORD}]}),
-    "tool_calls": ([_ASK, _call(_WORD)], _tools("look")),
-    "text beside tool_calls": ([_ASK, _call("look", _WORD)], _tools("look")),
-    "reasoning_content": ([_ASK, _ANSWER | {"reasoning_content": _WORD}], {}),
-    "<think>": ([_ASK, _ANSWER | {"content": f"<think>\n{_WORD}\n</think>\n\nHello"}], {}),
+    "tools": ([_ASK, _ANSWER], _tools(_PROBE_WORD)),
+    "documents": ([_ASK, _ANSWER], {"documents": [{"title": _PROBE_WORD, "text": _PROBE_WORD}]}),
+    "tool_calls": ([_ASK, _tool_call(_PROBE_WORD)], _tools("look")),
+    "text beside tool_calls": ([_ASK, _tool_call("look", _PROBE_WORD)], _tools("look")),
+    "reasoning_content": ([_ASK, _ANSWER | {"reasoning_content": _PROBE_WORD}], {}),
+    "<think>": ([_ASK, _ANSWER | {"content": f"<think>\n{_PROBE_WORD}\n</think>\n\nHello"}], {}),
 }
 
 
-def _features(messages: Messages, options: Options) -> Iterator[str]:
+def _used_features(messages: Messages, options: Options) -> Iterator[str]:
+    """Yield the keys of `_PROBES` that a conversation uses."""
     yield from (name for name in ("tools", "documents") if options.get(name))
     for message in (x for x in messages if x["role"] == "assistant"):
         yield from (name for name in ("tool_calls", "reasoning_content") if message.get(name))
@@ -63,28 +64,28 @@ def _features(messages: Messages, options: Options) -> Iterator[str]:
             yield "<think>"
 
 
-def _marked(messages: Messages) -> Messages:
-    """Number each turn but the replies, inside any white space, which a template may trim."""
-
-    def mark(number: int, text: str) -> str:
-        end = len(text.rstrip())
-        return f"{text[:end]}{OPEN}{number}{CLOSE}{text[end:]}"
-
-    return [
-        x if x["role"] == "assistant" or not x["content"].strip() else
-        {**x, "content": mark(number, x["content"])}
-        for number, x in enumerate(messages)
-    ]  # fmt: skip
+def _mark_turns(messages: Messages) -> Messages:
+    """Append its index to each non-assistant turn, inside whitespace that a template may trim."""
+    marked = list(messages)
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant" and message["content"].strip():
+            text = message["content"]
+            end = len(text.rstrip())
+            marked[index] = {**message, "content": f"{text[:end]}{OPEN}{index}{CLOSE}{text[end:]}"}
+    return marked
 
 
 def _with_call_ids(messages: Messages) -> Messages:
-    """Mistral's templates want nine letters or digits on each call, and on its result."""
-    result, waiting, count = [], list[str](), 0
+    """Give each tool call and its result a nine-character id, which Mistral's templates require."""
+    result = []
+    waiting: list[str] = []  # ids of the calls that have no result yet
+    count = 0
     for message in messages:
         if calls := message.get("tool_calls"):
             waiting = [f"call{count + number:05}" for number in range(len(calls))]
             named = [call | {"id": name} for call, name in zip(calls, waiting, strict=True)]
-            message, count = {**message, "tool_calls": named}, count + len(calls)
+            message = {**message, "tool_calls": named}
+            count += len(calls)
         elif message["role"] == "tool" and waiting:
             message = {**message, "tool_call_id": waiting.pop(0)}
         result.append(message)
@@ -92,102 +93,120 @@ def _with_call_ids(messages: Messages) -> Messages:
 
 
 def _without_greeting(messages: Messages) -> Messages:
-    first = next(number for number, x in enumerate(messages) if x["role"] == "user")
-    return [x for number, x in enumerate(messages) if number >= first or x["role"] == "system"]
+    """Drop the turns before the first user turn, except for system turns."""
+    first = next(n for n, turn in enumerate(messages) if turn["role"] == "user")
+    return [turn for n, turn in enumerate(messages) if n >= first or turn["role"] == "system"]
 
 
 class ReplyFinder:
+    """Renders conversations and locates their replies, including reasoning and tool calls."""
+
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
-        self._keeps = cache(self._probe)
-        self._openings: dict[str, str] = {}
+        self._supports = cache(self._probe)
+        self._generation_prompts: dict[str, str] = {}
         self.greetings_dropped = 0
 
     def _probe(self, feature: str) -> bool:
+        """Return whether the template renders `feature`, a key of `_PROBES`."""
         messages, options = _PROBES[feature]
         with suppress(Unrenderable):
-            return _WORD in self._chat.text(messages, options=options)
+            return _PROBE_WORD in self._chat.text(messages, options=options)
         return False
 
     @cached_property
-    def _ending(self) -> re.Pattern[str]:
-        """Matches the tokens that end a last reply, an earlier one and a tool call."""
+    def _end_pattern(self) -> re.Pattern[str]:
+        """A pattern for the tokens that end the last reply, an earlier reply or a tool call."""
         endings = {f"{STAND_IN}{self._chat.stop_id}{STAND_IN}"}
-        earlier: tuple[Messages, Options] = [_ASK, _ANSWER | {"content": _WORD}, _ASK, _ANSWER], {}
-        for messages, options in (earlier, _PROBES["tool_calls"]):
+        two_replies: Messages = [_ASK, _ANSWER | {"content": _PROBE_WORD}, _ASK, _ANSWER]
+        probes: list[tuple[Messages, Options]] = [(two_replies, {}), _PROBES["tool_calls"]]
+        for messages, options in probes:
             with suppress(Unrenderable):
-                rest = self._chat.text(messages, options=options).partition(_WORD)[2]
-                found = _SPECIAL.findall(rest)
+                rest = self._chat.text(messages, options=options).partition(_PROBE_WORD)[2]
+                tokens = _SPECIAL.findall(rest)
                 if "tools" not in options:
-                    endings.update(found[:1])
-                elif not endings.intersection(found):
-                    endings.update(found[-1:])
+                    endings.update(tokens[:1])
+                elif not endings.intersection(tokens):
+                    endings.update(tokens[-1:])
         ending = f"(?:{'|'.join(endings)})"
-        if (end := f"{STAND_IN}{self._chat.tokenizer.end_id}{STAND_IN}") in endings:
-            return re.compile(f"(?<!{end}){ending}")  # a second one opens the next turn
+        end = f"{STAND_IN}{self._chat.tokenizer.end_id}{STAND_IN}"
+        if end in endings:
+            return re.compile(f"(?<!{end}){ending}")  # a second EOS opens the next turn
         return re.compile(f"{ending}(?:{end})?")
 
-    def _opening(self, marked: Messages, number: int, options: Options) -> str:
-        """Return what a prompt has after the text of turn `number`, for a model to go on from."""
+    def _generation_prompt(self, marked: Messages, index: int, options: Options) -> str:
+        """Return the text that a generation prompt has after the content of turn `index`."""
         system = marked[0]["content"] if marked[0]["role"] == "system" else None
-        key = json.dumps([marked[number]["role"], number > 1, system, options])
-        if key not in self._openings:
-            if len(self._openings) > 64:
-                self._openings.clear()
-            prompt = self._chat.text(marked[: number + 1], True, options)
-            self._openings[key] = prompt.rpartition(f"{OPEN}{number}{CLOSE}")[2].lstrip()
-        return self._openings[key]
+        key = json.dumps([marked[index]["role"], index > 1, system, options])
+        if key not in self._generation_prompts:
+            if len(self._generation_prompts) > 64:
+                self._generation_prompts.clear()
+            prompt = self._chat.text(marked[: index + 1], True, options)
+            self._generation_prompts[key] = prompt.rpartition(f"{OPEN}{index}{CLOSE}")[2].lstrip()
+        return self._generation_prompts[key]
 
-    def _places(self, messages: Messages, marked_text: str) -> dict[int, int]:
-        """Return where each marked turn's text ends, in the text without marks."""
-        places, removed = {}, 0
-        for found in _MARK.finditer(marked_text):
-            places[int(found[1])] = found.start() - removed
-            removed += len(found[0])
-        for number, message in enumerate(messages):
-            if (
-                message["role"] != "assistant"
-                and message["content"].strip()
-                and number not in places
-            ):
+    def _find_turn_ends(self, messages: Messages, marked_text: str) -> dict[int, int]:
+        """Map the index of each marked turn to where its content ends in the unmarked text."""
+        turn_ends = {}
+        removed = 0
+        for match in _MARK.finditer(marked_text):
+            turn_ends[int(match[1])] = match.start() - removed
+            removed += len(match[0])
+        for index, message in enumerate(messages):
+            is_marked = message["role"] != "assistant" and message["content"].strip()
+            if is_marked and index not in turn_ends:
                 raise Unrenderable(f"the chat template leaves out its {message['role']} turn")
-        return places
+        return turn_ends
 
-    def _end(self, text: str, start: int, limit: int, said: str, alone: bool) -> int:
-        """Return where a reply ends. It is `alone` if no other turn lies before `limit`."""
-        if (at := text.find(said, start, limit)) < 0:
+    def _find_reply_end(self, text: str, start: int, limit: int, anchor: str, alone: bool) -> int:
+        """Return the end offset of the reply that contains `anchor` between `start` and `limit`.
+
+        `alone` says that no other turn lies before `limit`, so the last end token there is the
+        reply's.
+        """
+        at = text.find(anchor, start, limit)
+        if at < 0:
             raise Unrenderable("the chat template changes a reply, so that it cannot be found")
-        ends = [found.end() for found in self._ending.finditer(text, at + len(said), limit)]
+        ends = [match.end() for match in self._end_pattern.finditer(text, at + len(anchor), limit)]
         if not ends:
-            return text.rfind(said, start, limit) + len(said)
+            return text.rfind(anchor, start, limit) + len(anchor)
         return ends[-1] if alone else ends[0]
 
     def _render(self, messages: Messages, options: Options) -> Rendered:
-        marked, text = _marked(messages), self._chat.text(messages, options=options)
+        marked = _mark_turns(messages)
+        text = self._chat.text(messages, options=options)
         marked_text = self._chat.text(marked, options=options)
         if _MARK.sub("", marked_text) != text:
             raise Unrenderable("the chat template changes a turn, so that it cannot be found")
-        places, replies, end = self._places(messages, marked_text), [], 0
-        for number, message in enumerate(messages):
+        turn_ends = self._find_turn_ends(messages, marked_text)
+        replies = []
+        end = 0
+        for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            said = message["content"].rpartition("</think>")[2].strip()
+            anchor = message["content"].rpartition("</think>")[2].strip()
             if calls := message.get("tool_calls"):
-                said = calls[-1]["function"]["name"]
-            limit = min((at for n, at in places.items() if n > number), default=len(text))
-            if number - 1 in places:
-                start = _after(text, places[number - 1], self._opening(marked, number - 1, options))
-            else:  # it follows another reply or an empty turn, so go by its own text
-                start = max(end, text.rfind(message["content"].strip() or said, end, limit))
+                anchor = calls[-1]["function"]["name"]
+            limit = min((at for n, at in turn_ends.items() if n > index), default=len(text))
+            if index - 1 in turn_ends:
+                prompt = self._generation_prompt(marked, index - 1, options)
+                start = _skip_prompt(text, turn_ends[index - 1], prompt)
+            else:  # the reply follows another reply or an empty turn, so search for its content
+                start = max(end, text.rfind(message["content"].strip() or anchor, end, limit))
             if message.get(SCORED, True):
-                alone = number + 1 in places or number + 1 == len(messages)
-                replies.append((start, end := self._end(text, start, limit, said, alone)))
+                alone = index + 1 in turn_ends or index + 1 == len(messages)
+                end = self._find_reply_end(text, start, limit, anchor, alone)
+                replies.append((start, end))
         return Rendered(text, replies)
 
     def render(self, messages: Messages, options: Options) -> Rendered:
-        """Render a conversation, or say what of it the template would lose."""
-        for feature in _features(messages, options):
-            if not self._keeps(feature):
+        """Render a conversation, or raise Unrenderable if the template would drop a part of it.
+
+        After a failure it retries with ids on the tool calls, and then without the assistant's
+        opening greeting.
+        """
+        for feature in _used_features(messages, options):
+            if not self._supports(feature):
                 raise Unrenderable(f"the chat template has no place for its {feature}", feature)
         try:
             return self._render(messages, options)
@@ -195,17 +214,21 @@ class ReplyFinder:
             if any(message.get("tool_calls") for message in messages):
                 with suppress(Unrenderable):
                     return self._render(_with_call_ids(messages), options)
-            if len(shorter := _without_greeting(messages)) == len(messages):
+            shorter = _without_greeting(messages)
+            if len(shorter) == len(messages):
                 raise
         self.greetings_dropped += 1
         return self.render(shorter, options)
 
 
-def _after(text: str, at: int, opening: str) -> int:
-    """Return where `text` goes beyond the prompt's `opening`, which follows blanks from `at` on."""
-    if opening:
-        at = _BLANKS.match(text, at).end()  # type: ignore[union-attr]
-    shared = opening[: shared_start(text[at : at + len(opening)], opening)]
-    if shared != opening and shared.count(STAND_IN) % 2:  # they part inside a special token
+def _skip_prompt(text: str, at: int, prompt: str) -> int:
+    """Return the offset at which `text` stops matching `prompt`, starting from `at`.
+
+    Whitespace at `at` is skipped first. The result never falls inside a special token or a `<tag>`.
+    """
+    if prompt:
+        at = _WHITESPACE.match(text, at).end()  # type: ignore[union-attr]
+    shared = prompt[: shared_start(text[at : at + len(prompt)], prompt)]
+    if shared != prompt and shared.count(STAND_IN) % 2:  # they diverge inside a special token
         return at + shared.rindex(STAND_IN)
-    return at + len(shared if shared == opening else re.sub(r"<[^<>\s]*$", "", shared))
+    return at + len(shared if shared == prompt else re.sub(r"<[^<>\s]*$", "", shared))

@@ -1,4 +1,4 @@
-"""The chat templates that have names, in the Jinja of `transformers`."""
+"""The built-in chat templates, written in the Jinja dialect of `transformers`."""
 
 from typing import NamedTuple
 
@@ -10,12 +10,15 @@ VICUNA_SYSTEM = (
 
 
 class Template(NamedTuple):
+    """A chat template's Jinja source, with the special tokens that it needs."""
+
     source: str
-    tokens: tuple[str, ...] = ()  # the special ones that it needs beside BOS and EOS
+    tokens: tuple[str, ...] = ()  # besides BOS and EOS
 
 
-# Tools, calls and thoughts are written as Hermes and Qwen write them, which servers can parse.
-# `system` is the system text or none, and a tool's result is a turn of the user.
+# Tools, tool calls and reasoning use the format of Hermes and Qwen, which inference servers parse.
+# `system` is the system message or "", and a tool's result is rendered as a user turn.
+# The template text is stored with tokenizers and hashed into cache keys, so it must not change.
 _PREAMBLE = (
     "{% macro said(turn) %}"
     r"{{ '<think>\n' ~ turn.reasoning_content ~ '\n</think>\n\n' "
@@ -35,12 +38,13 @@ _PREAMBLE = (
     "{% set system = messages[0].content if has_system else '' %}"
     "{% set turns = messages[1:] if has_system else messages %}"
 )
-_IS_PLAIN = "turn | length == 2 and turn['role'] != 'tool'"  # and so needs no call of the macro
-_SAID = f"(turn['content'] if {_IS_PLAIN} and 'content' in turn else said(turn))"
+_IS_PLAIN = "turn | length == 2 and turn['role'] != 'tool'"  # such a turn skips the macro
+_CONTENT = f"(turn['content'] if {_IS_PLAIN} and 'content' in turn else said(turn))"
 _ROLE = "('user' if turn['role'] == 'tool' else turn['role'])"
 
 
 def _each_turn(opening: str, turn: str, prompt: str) -> str:
+    """Build a template from Jinja expressions for its start, a turn and the generation prompt."""
     return (
         f"{_PREAMBLE}{{{{ {opening} }}}}{{% for turn in turns %}}{{{{ {turn} }}}}{{% endfor %}}"
         f"{{% if add_generation_prompt %}}{{{{ {prompt} }}}}{{% endif %}}"
@@ -48,11 +52,11 @@ def _each_turn(opening: str, turn: str, prompt: str) -> str:
 
 
 def _with_headers(start: str, role: str, end: str, opening: str = "''", trim: str = "") -> str:
-    """Return a template in which every turn, the system's too, is headed by its role."""
+    """Build a template in which every turn, including the system message, has a role header."""
     system = f"'{start}system{role}' ~ with_tools(system){trim} ~ '{end}'"
     return _each_turn(
         f"{opening} ~ ({system} if has_system or tools else '')",
-        f"'{start}' ~ {_ROLE} ~ '{role}' ~ {_SAID}{trim} ~ '{end}'",
+        f"'{start}' ~ {_ROLE} ~ '{role}' ~ {_CONTENT}{trim} ~ '{end}'",
         f"'{start}assistant{role}'",
     )
 
@@ -61,17 +65,17 @@ TEMPLATES = {
     "vicuna": Template(
         _each_turn(
             f'bos_token ~ with_tools(system if has_system else "{VICUNA_SYSTEM}") ~ " "',
-            f"'ASSISTANT: ' ~ {_SAID} ~ eos_token if turn['role'] == 'assistant' else "
-            f"{_ROLE} | upper ~ ': ' ~ {_SAID} ~ ' '",
+            f"'ASSISTANT: ' ~ {_CONTENT} ~ eos_token if turn['role'] == 'assistant' else "
+            f"{_ROLE} | upper ~ ': ' ~ {_CONTENT} ~ ' '",
             "'ASSISTANT:'",
         )
     ),
     "llama2": Template(
         _each_turn(
             "''",
-            f"' ' ~ {_SAID} | trim ~ ' ' ~ eos_token if turn['role'] == 'assistant' else "
+            f"' ' ~ {_CONTENT} | trim ~ ' ' ~ eos_token if turn['role'] == 'assistant' else "
             r"bos_token ~ '[INST] ' ~ (('<<SYS>>\n' ~ with_tools(system) ~ '\n<</SYS>>\n\n' "
-            f"if loop.first and (has_system or tools) else '') ~ {_SAID}) | trim ~ ' [/INST]'",
+            f"if loop.first and (has_system or tools) else '') ~ {_CONTENT}) | trim ~ ' [/INST]'",
             "''",
         )
     ),

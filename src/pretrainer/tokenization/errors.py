@@ -1,4 +1,4 @@
-"""The ways in which `tokenizers` fails: by a panic, by a bare Exception, and in silence."""
+"""Handling three failures of `tokenizers`: Rust panics, bare Exceptions and dropped text."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +8,16 @@ from tokenizers import models
 
 from pretrainer.core.errors import UserError, first_line
 
-_RARE = "Zé滷😀"
+_RARE_CHARACTERS = "Zé滷😀"
 
 
 @contextmanager
-def without_panic() -> Iterator[None]:
-    """Its panic on some bad files is no Exception, and has no class to import."""
+def convert_panics() -> Iterator[None]:
+    """Re-raise a Rust panic, which some bad tokenizer files cause, as a ValueError.
+
+    `PanicException` does not derive from Exception and cannot be imported, so it is matched by
+    name.
+    """
     try:
         yield
     except BaseException as error:
@@ -23,7 +27,8 @@ def without_panic() -> Iterator[None]:
 
 
 @contextmanager
-def encoding() -> Iterator[None]:
+def explain_missing_unk() -> Iterator[None]:
+    """Turn the library's bare Exception about a missing unknown token into a UserError."""
     try:
         yield
     except Exception as error:
@@ -36,10 +41,15 @@ def encoding() -> Iterator[None]:
 
 
 def drops_text(backend: tokenizers.Tokenizer) -> bool:
-    """A BPE model without an unknown token leaves out the characters that it lacks."""
-    if not isinstance(model := backend.model, models.BPE) or model.unk_token:
+    """Return whether the backend silently drops characters, as BPE without an unknown token can."""
+    model = backend.model
+    if not isinstance(model, models.BPE) or model.unk_token:
         return False
-    text = backend.normalizer.normalize_str(_RARE) if backend.normalizer else _RARE
+    text = (
+        backend.normalizer.normalize_str(_RARE_CHARACTERS)
+        if backend.normalizer
+        else _RARE_CHARACTERS
+    )
     if backend.pre_tokenizer:
         text = "".join(word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text))
     return not all(map(model.tokenize, text))

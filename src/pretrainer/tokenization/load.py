@@ -1,4 +1,4 @@
-"""Loading anyone's tokenizer: a folder, a Hub name, a tokenizer.json or a SentencePiece model."""
+"""Loading a tokenizer from a folder, the Hub, a tokenizer.json or a SentencePiece model."""
 
 import json
 import tempfile
@@ -13,12 +13,12 @@ from pretrainer.core.hub import fetch_folder
 from pretrainer.core.text_files import read_text, require_unmarked
 from pretrainer.tokenization.auto_tokenizer import auto_tokenizer
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.errors import without_panic
+from pretrainer.tokenization.errors import convert_panics
 from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, TARGET, Tokenizer
-from pretrainer.tokenization.vocab_files import load_list, usual_roles
+from pretrainer.tokenization.vocab_files import guess_special_tokens, load_list
 
 HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken", IMAGE_WEIGHTS]
-_EDITED = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.jinja"]
+_TEXT_FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.jinja"]
 _SPEECH_TO_TEXT = ("sentencepiece.bpe.model", "vocab.json", "tokenizer_config.json")
 
 
@@ -28,16 +28,16 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _from_json(path: Path) -> Tokenizer:
-    """A lone tokenizer.json does not say which token ends a text, so go by the usual names."""
+    """Load a lone tokenizer.json. It does not give special tokens' roles, so they are guessed."""
     text = read_text(path)
     try:
-        with without_panic():
+        with convert_panics():
             backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # `tokenizers` raises plain Exceptions
         raise UserError(
             f"{path} is not a tokenizer.json: {first_line(error)}. Name the tokenizer's folder."
         ) from None
-    special = usual_roles(backend.get_vocab())
+    special = guess_special_tokens(backend.get_vocab())
     backend.add_special_tokens(list(special.values()))
     return Tokenizer.from_backend(backend, special)
 
@@ -48,8 +48,8 @@ def _from_sentencepiece(path: Path, xlm_roberta: bool = False) -> Tokenizer:
     return load_sentencepiece(path, xlm_roberta)
 
 
-def _renumbered(folder: Path) -> Tokenizer:
-    """Speech2Text splits with SentencePiece, and takes the ids from a vocabulary of fairseq's."""
+def _from_speech_to_text(folder: Path) -> Tokenizer:
+    """Load Speech2Text's tokenizer: SentencePiece pieces, with ids from a fairseq vocabulary."""
     from pretrainer.tokenization.sentencepiece import load_sentencepiece
 
     model, vocabulary, settings = (folder / name for name in _SPEECH_TO_TEXT)
@@ -59,7 +59,7 @@ def _renumbered(folder: Path) -> Tokenizer:
 
 
 def _is_generic(folder: Path) -> bool:
-    """Say whether the files describe the tokenizer fully, so that `transformers` is not needed."""
+    """Return whether the files fully describe the tokenizer, so `transformers` is not needed."""
     try:
         settings = json.loads((folder / "tokenizer_config.json").read_bytes())
         return (
@@ -72,23 +72,24 @@ def _is_generic(folder: Path) -> bool:
         return False
 
 
-def _through_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
-    for path in (path for pattern in _EDITED for path in folder.glob(pattern)):
+def _from_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    """Load a tokenizer with `AutoTokenizer`, and convert it to a `PreTrainedTokenizerFast`."""
+    for path in (path for pattern in _TEXT_FILES for path in folder.glob(pattern)):
         require_unmarked(path)
         if path.name.endswith(("config.json", "map.json")):
-            read_json(path)  # its message has the file's name
+            read_json(path)  # unlike transformers, this names the file if it is invalid
     loaded = auto_tokenizer(folder, trust_remote_code)
     with tempfile.TemporaryDirectory() as scratch:
         loaded.save_pretrained(scratch)
         saved = Path(scratch)
         if not (saved / "tokenizer.json").exists():
             raise ValueError(f"{type(loaded).__name__} has no form in the `tokenizers` library")
-        # A class of its own would rebuild the pipeline on load, and may need remote code.
+        # A model-specific class would rebuild the pipeline on load, and may need remote code.
         settings = json.loads((saved / "tokenizer_config.json").read_bytes())
         for key in ("auto_map", "is_local", "local_files_only", "name_or_path"):
             settings.pop(key, None)
         settings |= loaded.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        if isinstance(settings.get("extra_special_tokens"), list):  # on which transformers 4 fails
+        if isinstance(settings.get("extra_special_tokens"), list):  # a list breaks transformers 4
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         settings["model_input_names"] = ["input_ids", "attention_mask"]
         (saved / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
@@ -101,22 +102,22 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
     if not any(folder.glob("*config.json")):
         if (folder / "tokenizer.json").exists():
             return _from_json(folder / "tokenizer.json")
-        for path in sorted(folder.glob("*.model")):
-            return _from_sentencepiece(path)
+        if models := sorted(folder.glob("*.model")):
+            return _from_sentencepiece(models[0])
     try:
         if all((folder / name).exists() for name in _SPEECH_TO_TEXT):
-            return _renumbered(folder)
+            return _from_speech_to_text(folder)
         if _is_generic(folder) and (folder / "tokenizer.json").exists():
             names = ["tokenizer.json", "tokenizer_config.json"]
             tokenizer = Tokenizer({name: read_text(folder / name).encode() for name in names})
         else:
-            tokenizer = _through_transformers(folder, trust_remote_code)
+            tokenizer = _from_transformers(folder, trust_remote_code)
         if (folder / TARGET / "tokenizer.json").exists():
             return tokenizer.with_target(Tokenizer.read(folder / TARGET))
         return tokenizer
     except UserError:
         raise
-    except Exception as error:  # both libraries raise many kinds for a bad file
+    except Exception as error:  # both libraries raise many exception types for a bad file
         fix = "Check its files."
         if "trust_remote_code" in str(error):
             fix = "If you trust its code, set tokenizer.trust_remote_code=true."
@@ -138,7 +139,9 @@ def _load(name: str, trust_remote_code: bool) -> Tokenizer:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
-    if (tokenizer := _load(name, trust_remote_code)).drops_text:
+    """Load the tokenizer at a path or Hub name, and warn if it silently drops characters."""
+    tokenizer = _load(name, trust_remote_code)
+    if tokenizer.drops_text:
         notice(
             f"Warning: the tokenizer {name} has no unknown token, so it leaves out any character "
             "that it lacks."
@@ -146,8 +149,9 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     return tokenizer
 
 
-def _is_list(path: Path, config: TokenizerConfig) -> bool:
-    if (suffix := path.suffix.lower()) == ".json":
+def _is_vocab_file(path: Path, config: TokenizerConfig) -> bool:
+    suffix = path.suffix.lower()
+    if suffix == ".json":
         return bool(config.merges) or "vocab" in path.stem.lower()
     return suffix in (".txt", ".tsv", ".vocab") or (
         suffix != ".model" and (config.kind in ("char", "space", "bert") or bool(config.merges))
@@ -155,6 +159,7 @@ def _is_list(path: Path, config: TokenizerConfig) -> bool:
 
 
 def with_roles(tokenizer: Tokenizer, config: TokenizerConfig, key: str) -> Tokenizer:
+    """Return the tokenizer with the special tokens that `config.special_tokens` assigns."""
     for role, token in (config.special_tokens or {}).items():
         if token not in tokenizer.vocabulary:
             raise UserError(
@@ -166,10 +171,10 @@ def with_roles(tokenizer: Tokenizer, config: TokenizerConfig, key: str) -> Token
 
 
 def configured_tokenizer(name: str, config: TokenizerConfig, key: str) -> Tokenizer:
-    """Load `name`, which is what the section `key` has under `path`."""
+    """Load the tokenizer `name` with the options of `config`, the config section named `key`."""
     path = user_path(name)
     try:
-        if path.is_file() and _is_list(path, config):
+        if path.is_file() and _is_vocab_file(path, config):
             return load_list(path, config)
         if config.lowercase != "auto":
             raise UserError(f"{name} has its own casing. Remove {key}.lowercase.")

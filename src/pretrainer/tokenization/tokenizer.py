@@ -1,4 +1,4 @@
-"""A tokenizer, and any preprocessing of images or audio, with the files that describe them."""
+"""The `Tokenizer`: a `tokenizers` backend with its files, and any image or audio settings."""
 
 import copy
 import hashlib
@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,51 +16,53 @@ from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import DamagedFile, parse_record
 from pretrainer.media.config import AudioFeatureConfig, Codebook, ImageProcessorConfig
 from pretrainer.media.preprocessor_config import PREPROCESSOR, read_settings, write_settings
-from pretrainer.tokenization.backends import frame_with, spelt_bytes
-from pretrainer.tokenization.errors import drops_text, encoding, without_panic
+from pretrainer.tokenization.backends import byte_level_bytes, set_special_template
+from pretrainer.tokenization.errors import convert_panics, drops_text, explain_missing_unk
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
-TARGET = "target/"  # holds the files of the target side, if that has a tokenizer of its own
+TARGET = "target/"  # the subfolder for the decoder's tokenizer, if that is a separate one
 TEMPLATE = "chat_template.jinja"
-IMAGE_WEIGHTS, CODEBOOK, CODEBOOK_VERSION = "image_tokenizer.safetensors", "image_tokenizer.json", 1
+IMAGE_WEIGHTS = "image_tokenizer.safetensors"
+CODEBOOK, CODEBOOK_VERSION = "image_tokenizer.json", 1
 MEDIA_FILES = (PREPROCESSOR, IMAGE_WEIGHTS, CODEBOOK)
-PIECE_CHARS = 2**15  # encoding needs about 200 bytes per character, so long texts go in pieces
-_CUTS = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
-_UNREACHABLE = "\U0010fffe"  # a noncharacter
+PIECE_CHARS = 2**15  # encoding needs about 200 bytes per character, so long texts are split
+_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
+_UNREACHABLE = "\U0010fffe"  # a Unicode noncharacter, which real text does not contain
 
 
-def _without_extras(description: dict[str, Any]) -> dict[str, Any]:
-    """Switch off truncation, padding, the added special tokens and BPE dropout, in place."""
-    description |= {"truncation": None, "padding": None, "post_processor": None}
-    if description["model"].get("dropout"):
-        description["model"]["dropout"] = None
-    return description
+def _disable_extras(spec: dict[str, Any]) -> dict[str, Any]:
+    """Turn off truncation, padding, post-processing and BPE dropout in a parsed tokenizer.json."""
+    spec |= {"truncation": None, "padding": None, "post_processor": None}
+    if spec["model"].get("dropout"):
+        spec["model"]["dropout"] = None
+    return spec
 
 
-def for_plain_text(description: dict[str, Any]) -> tokenizers.Tokenizer:
-    """Build a backend that neither truncates nor finds special tokens in users' text.
+def plain_text_backend(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Build a backend that never truncates, and never parses special tokens in the text.
 
-    `encode_special_tokens` is not enough for models that match whole entries of their vocabulary:
-    they would still find `</s>` there, so those entries are renamed.
+    `spec` is a parsed tokenizer.json, and is modified in place. `encode_special_tokens` is not
+    enough for Unigram and WordLevel models, which would still match `</s>` as an ordinary
+    vocabulary entry, so those entries are renamed.
     """
-    model = _without_extras(description)["model"]
+    model = _disable_extras(spec)["model"]
     if model.get("type") in ("Unigram", "WordLevel") or isinstance(model["vocab"], list):
-        special = [token for token in description["added_tokens"] if token["special"]]
-        hidden = {token["content"]: _UNREACHABLE + token["content"] for token in special}
+        special = [token for token in spec["added_tokens"] if token["special"]]
+        renamed = {token["content"]: _UNREACHABLE + token["content"] for token in special}
         for token in special:
-            token["content"] = hidden[token["content"]]
+            token["content"] = renamed[token["content"]]
         if isinstance(model["vocab"], list):
-            model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+            model["vocab"] = [[renamed.get(piece, piece), score] for piece, score in model["vocab"]]
         else:
-            model["vocab"] = {hidden.get(word, word): i for word, i in model["vocab"].items()}
-            model["unk_token"] = hidden.get(model["unk_token"], model["unk_token"])
-    backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+            model["vocab"] = {renamed.get(word, word): i for word, i in model["vocab"].items()}
+            model["unk_token"] = renamed.get(model["unk_token"], model["unk_token"])
+    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
     backend.encode_special_tokens = True
     return backend
 
 
 class Frame(NamedTuple):
-    """The special tokens before a text, between two, and after the last."""
+    """The ids of the special tokens before a text, between two texts, and after the last."""
 
     before: list[int]
     between: list[int]
@@ -67,32 +70,37 @@ class Frame(NamedTuple):
 
 
 class Tokenizer:
-    """Turns text into ids and back. Text that spells a special token stays ordinary text."""
+    """Converts between text and token ids, and keeps the files from which it was built.
+
+    Text that spells a special token, such as `</s>`, is encoded as ordinary text. The `with_*`
+    methods never modify the tokenizer; they return one with the change.
+    """
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = dict(files)
-        with without_panic():
+        with convert_panics():
             self._backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
         self._backend.no_padding()
         self._backend.no_truncation()
-        description = json.loads(files["tokenizer.json"])
+        spec = json.loads(files["tokenizer.json"])
         self.settings = settings = json.loads(files["tokenizer_config.json"])
-        self.special: dict[str, int] = {}
+        self.special: dict[str, int] = {}  # by role, such as "eos"
         for role in ROLES:
             token = settings.get(f"{role}_token")
             token = token["content"] if isinstance(token, dict) else token
-            if token and (found := self._backend.token_to_id(token)) is not None:
-                self.special[role] = found
-        model = description["model"]
+            if token and (token_id := self._backend.token_to_id(token)) is not None:
+                self.special[role] = token_id
+        model = spec["model"]
         unknown = model.get("unk_token")
         self.unknown_id: int | None = (
             self._backend.token_to_id(unknown) if unknown else model.get("unk_id")
         )
-        added = [token["id"] for token in description["added_tokens"] if token["special"]]
+        added = [token["id"] for token in spec["added_tokens"] if token["special"]]
         self.reserved = frozenset([*added, *self.special.values()])  # never ordinary text
-        self._encoder = for_plain_text(description)
-        # It names the ids that text gets, so the frame, which is gone by now, is no part of it.
-        self.fingerprint = hashlib.sha256(json.dumps(description).encode()).hexdigest()
+        self._encoder = plain_text_backend(spec)
+        # The fingerprint identifies how text maps to ids. It does not cover the post-processor,
+        # which the line above has removed from `spec`.
+        self.fingerprint = hashlib.sha256(json.dumps(spec).encode()).hexdigest()
 
     @classmethod
     def from_backend(cls, backend: tokenizers.Tokenizer, special: Mapping[str, str]) -> Self:
@@ -112,7 +120,7 @@ class Tokenizer:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Open a folder that holds what `save` wrote, and nothing else."""
+        """Load a tokenizer from a folder that holds only the files that `save` wrote."""
         try:
             paths = [path for path in folder.rglob("[!.]*") if path.is_file()]
             return cls({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
@@ -130,42 +138,44 @@ class Tokenizer:
 
     @cached_property
     def size(self) -> int:
-        """The rows that an embedding table needs: the largest id plus one."""
+        """The number of rows that an embedding matrix needs: the largest id plus one."""
         return max(self.vocabulary.values(), default=-1) + 1
 
     @cached_property
     def target(self) -> "Tokenizer":
-        """The tokenizer of what a decoder writes: this one, unless that side has its own."""
-        own = {k.removeprefix(TARGET): v for k, v in self.files.items() if k.startswith(TARGET)}
-        return Tokenizer(own) if own else self
+        """The tokenizer for the decoder's text: this one, unless the target side has its own."""
+        files = {k.removeprefix(TARGET): v for k, v in self.files.items() if k.startswith(TARGET)}
+        return Tokenizer(files) if files else self
 
     def with_target(self, target: "Tokenizer") -> Self:
         return type(self)(self.files | {TARGET + name: v for name, v in target.files.items()})
 
     def with_settings(self, **changes: Any) -> Self:
+        """Return a tokenizer with these keys of tokenizer_config.json changed."""
         text = json.dumps(self.settings | changes, indent=2).encode()
         return type(self)(self.files | {"tokenizer_config.json": text})
 
     @cached_property
     def medium(self) -> ImageProcessorConfig | AudioFeatureConfig | None:
-        """How its model takes images or audio, if it does."""
-        found = self.files.get(PREPROCESSOR)
-        return read_settings(json.loads(found)) if found else None
+        """The model's image or audio preprocessing settings, or None for a text-only model."""
+        content = self.files.get(PREPROCESSOR)
+        return read_settings(json.loads(content)) if content else None
 
     @cached_property
     def codebook(self) -> Codebook | None:
+        """The description of the image tokenizer's codebook, or None if there is no such model."""
         if CODEBOOK not in self.files:
             return None
-        record = parse_record(self.files[CODEBOOK], CODEBOOK, "codebook", CODEBOOK_VERSION)
-        return Codebook.parse(record, f"{CODEBOOK}: ")
+        fields = parse_record(self.files[CODEBOOK], CODEBOOK, "codebook", CODEBOOK_VERSION)
+        return Codebook.parse(fields, f"{CODEBOOK}: ")
 
     def with_medium(
         self,
         medium: ImageProcessorConfig | AudioFeatureConfig | None,
         image_tokenizer: Mapping[str, bytes] | None = None,
     ) -> Self:
-        """Replace all that is not for text. `image_tokenizer` has the files of one."""
-        files = {name: x for name, x in self.files.items() if name not in MEDIA_FILES}
+        """Return a tokenizer with other image or audio settings and image tokenizer files."""
+        files = {name: data for name, data in self.files.items() if name not in MEDIA_FILES}
         if medium:
             files[PREPROCESSOR] = json.dumps(write_settings(medium), indent=2).encode()
         files |= image_tokenizer or {}
@@ -181,108 +191,114 @@ class Tokenizer:
         return template
 
     def with_chat_template(self, template: str, tokens: Sequence[str]) -> Self:
-        """`tokens` become special, with new ids if they have none."""
+        """Return a tokenizer with this chat template, adding `tokens` as special tokens."""
         files = self.files | {TEMPLATE: template.encode()}
-        if plain := [x for x in tokens if self.vocabulary.get(x) not in self.reserved]:
+        new = [token for token in tokens if self.vocabulary.get(token) not in self.reserved]
+        if new:
             backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
-            backend.add_special_tokens([tokenizers.AddedToken(x, normalized=False) for x in plain])
+            backend.add_special_tokens([tokenizers.AddedToken(x, normalized=False) for x in new])
             files["tokenizer.json"] = backend.to_str().encode()
-        # Readers older than transformers 4.47 look for it only among the settings.
+        # Before version 4.47, transformers looks for the template only in tokenizer_config.json.
         return type(self)(files).with_settings(chat_template=template)
 
     def finding_special_tokens(self) -> Self:
-        """Return a copy that encodes text which spells a special token as that token."""
-        finding = copy.copy(self)
-        description = _without_extras(json.loads(self.files["tokenizer.json"]))
-        finding._encoder = tokenizers.Tokenizer.from_str(json.dumps(description))
-        finding.target = finding if self.target is self else self.target.finding_special_tokens()
-        return finding
+        """Return a copy that parses special tokens in the text, as `transformers` does."""
+        clone = copy.copy(self)
+        spec = _disable_extras(json.loads(self.files["tokenizer.json"]))
+        clone._encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        clone.target = clone if self.target is self else self.target.finding_special_tokens()
+        return clone
 
-    def token(self, number: int) -> str | None:
-        return self._backend.id_to_token(number)
+    def token(self, token_id: int) -> str | None:
+        return self._backend.id_to_token(token_id)
 
-    def readable_token(self, number: int) -> str:
-        """Return a token as text, where a byte-level vocabulary spells `é` as `Ã©`."""
-        token = self.token(number) or ""
-        if "ByteLevel" not in str(self._backend.decoder) or number in self.reserved:
+    def readable_token(self, token_id: int) -> str:
+        """Return a token for display, undoing the byte-level encoding that shows `é` as `Ã©`."""
+        token = self.token(token_id) or ""
+        if "ByteLevel" not in str(self._backend.decoder) or token_id in self.reserved:
             return token
-        return spelt_bytes(token).decode(errors="backslashreplace")
+        return byte_level_bytes(token).decode(errors="backslashreplace")
 
     @cached_property
     def frame(self) -> Frame:
-        """What `transformers` puts around inputs with this tokenizer."""
+        """The special tokens that `transformers` adds to inputs with `add_special_tokens=True`."""
         if not self.size:
             return Frame([], [], [])
         single, pair = self._backend.encode("a"), self._backend.encode("a", "a")
-        size, start = len(self.encode("a")), [*single.special_tokens_mask, 0].index(0)
-        before, after = single.ids[:start], single.ids[start + size :]
-        return Frame(before, pair.ids[start + size : len(pair.ids) - size - len(after)], after)
+        length = len(self.encode("a"))
+        start = [*single.special_tokens_mask, 0].index(0)
+        before, after = single.ids[:start], single.ids[start + length :]
+        return Frame(before, pair.ids[start + length : len(pair.ids) - length - len(after)], after)
 
     def framed(self) -> Self:
-        """Return a tokenizer that closes its inputs: this one, if it does so already."""
+        """Return a tokenizer that appends EOS or SEP to inputs: this one, if it already does."""
         if self.frame.after or self.end_id is None:
             return self
         backend = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode())
         start = self.special.get("cls", self.special.get("bos"))
-        frame_with(backend, None if start is None else self.token(start), self.token(self.end_id))
+        start_token = None if start is None else self.token(start)
+        set_special_template(backend, start_token, self.token(self.end_id))
         return type(self)(self.files | {"tokenizer.json": backend.to_str().encode()})
 
     def separating(self) -> Self:
-        """Return a tokenizer that can join two texts and pad them, but gains no closing token."""
+        """Return a tokenizer that has a separator for text pairs and a padding token.
+
+        EOS fills either role if it is vacant, but is not appended to inputs. A tokenizer with both
+        CLS and SEP gets BERT's template instead.
+        """
         if self.frame.after or self.end_id is None or {"cls", "sep"} <= self.special.keys():
             return self.framed()
-        files, end = self.files, self.token(self.end_id)
+        files = self.files
         if not self.frame.between:
             backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
-            frame_with(backend, next(map(self.token, self.frame.before), None), end, closes=False)
+            start = self.token(self.frame.before[0]) if self.frame.before else None
+            set_special_template(backend, start, self.token(self.end_id), append_end=False)
             files = files | {"tokenizer.json": backend.to_str().encode()}
-        return type(self)(files).with_settings(
-            pad_token=self.token(self.special.get("pad", self.end_id))
-        )
+        pad_id = self.special.get("pad", self.end_id)
+        return type(self)(files).with_settings(pad_token=self.token(pad_id))
 
     @property
     def decoder_opening(self) -> list[int]:
-        """The tokens that a decoder is given before it writes."""
-        before, start = self.frame.before, self.special.get("decoder_start")
+        """The token ids with which the decoder's input begins in an encoder-decoder model."""
+        before = self.frame.before
+        start = self.special.get("decoder_start")
         if start is None and not before:
             start = self.special.get("pad", self.end_id)
         return before if start is None or before[:1] == [start] else [start, *before]
 
     @cached_property
     def sentinels(self) -> list[int]:
-        """T5's placeholders, looked up by name, since their ids may rise or fall."""
-        named = self.token(self.special["sentinel"]) if "sentinel" in self.special else None
-        parts = re.fullmatch(r"(.*?)(\d+)(\D*)", named or "<extra_id_0>")
-        found: list[int] = []
-        while (
-            parts
-            and (name := f"{parts[1]}{int(parts[2]) + len(found)}{parts[3]}") in self.vocabulary
-        ):
-            found.append(self.vocabulary[name])
-        return found
+        """The ids of T5's `<extra_id_N>` tokens, looked up by name since ids may rise or fall."""
+        first = self.token(self.special["sentinel"]) if "sentinel" in self.special else None
+        match = re.fullmatch(r"(.*?)(\d+)(\D*)", first or "<extra_id_0>")
+        if not match:
+            return []
+        names = (f"{match[1]}{number}{match[3]}" for number in count(int(match[2])))
+        return [self.vocabulary[name] for name in takewhile(self.vocabulary.__contains__, names)]
 
     @cached_property
     def adds_space(self) -> bool:
-        """Whether texts that are encoded apart decode with a space between them."""
+        """Whether decoding puts a space between two texts that were encoded separately."""
         return " " in self.decode(self.encode("a") * 2).strip()
 
     @property
     def end_id(self) -> int | None:
-        """The token that closes a document. BERT's tokenizers call it the separator."""
+        """The id of the token that ends a document: EOS, or else SEP as in BERT."""
         return self.special.get("eos", self.special.get("sep"))
 
     @property
     def start_id(self) -> int | None:
-        """The token that opens a document: BOS, or else the previous document's end."""
+        """The id of the token that starts a document: BOS, CLS, or else the end token."""
         return self.special.get("bos", self.special.get("cls", self.end_id))
 
     @property
     def config_ids(self) -> dict[str, int | None]:
-        """The special tokens, under their keys in a model's config.json."""
+        """The `bos_token_id`, `eos_token_id` and `pad_token_id` for a model's config.json."""
         ids = {"bos": self.start_id, "eos": self.end_id, "pad": self.special.get("pad")}
-        return {f"{role}_token_id": number for role, number in ids.items()}
+        return {f"{role}_token_id": token_id for role, token_id in ids.items()}
 
     def require(self, roles: Sequence[str], objective: str, key: str = "tokenizer") -> None:
+        """Raise a UserError unless there is a special token for each of the objective's `roles`."""
         if not self.size:
             raise UserError(
                 f"{key}.kind: {objective} reads text, and virtual has no tokens for it."
@@ -294,10 +310,8 @@ class Tokenizer:
                     f"<extra_id_0> or from {key}.special_tokens.sentinel, and this tokenizer lacks "
                     "them. Use one that has them, or let one be trained."
                 )
-            if (
-                role != "sentinel"
-                and (self.end_id if role == "eos" else self.special.get(role)) is None
-            ):
+            token_id = self.end_id if role == "eos" else self.special.get(role)
+            if role != "sentinel" and token_id is None:
                 raise UserError(
                     f"{key}.path: the objective {objective} needs the {role} token, and this "
                     f"tokenizer names none. Name one of its tokens with {key}.special_tokens."
@@ -308,42 +322,47 @@ class Tokenizer:
     def drops_text(self) -> bool:
         return drops_text(self._encoder)
 
-    @encoding()
+    @explain_missing_unk()
     def encode(self, text: str) -> list[int]:
         return self._encoder.encode(text, add_special_tokens=False).ids
 
-    @encoding()
+    @explain_missing_unk()
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        found = self._encoder.encode(text, add_special_tokens=False)
-        return found.ids, found.offsets
+        encoding = self._encoder.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Encode as `transformers` starts an input; an empty prompt starts a document."""
-        start = [] if self.start_id is None else [self.start_id]
-        return start * (self.frame.before[:1] == start) + self.encode(text) or start
+        """Encode a prompt, with BOS if `transformers` would add it or if the prompt is empty."""
+        ids = self.encode(text)
+        if self.start_id is not None and (not ids or self.frame.before[:1] == [self.start_id]):
+            return [self.start_id, *ids]
+        return ids
 
     def encode_around(self, text: str, ids: Sequence[int]) -> list[int]:
-        """Encode a prompt in which the names of the special tokens `ids` stand for themselves."""
-        named = {self.token(number) or "": number for number in ids}
-        if not named:
+        """Encode a prompt in which only the special tokens `ids`, such as the mask, are parsed."""
+        placeholders = {self.token(token_id) or "": token_id for token_id in ids}
+        if not placeholders:
             return self.encode(text)
         # A special token takes the place of a word together with the space before it.
-        parts = re.split(f" ?({'|'.join(map(re.escape, named))})", text)
-        rows = ([named[part]] if n % 2 else self.encode(part) for n, part in enumerate(parts))
-        return [number for row in rows for number in row]
+        parts = re.split(f" ?({'|'.join(map(re.escape, placeholders))})", text)
+        rows = (
+            [placeholders[part]] if n % 2 else self.encode(part) for n, part in enumerate(parts)
+        )
+        return [token_id for row in rows for token_id in row]
 
-    @encoding()
+    @explain_missing_unk()
     def encode_batch(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
-        """Encode on all cores, without holding the interpreter's lock."""
+        """Encode several texts in parallel on all cores, without holding the GIL."""
         return self._encoder.encode_batch_fast(texts, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
     def pieces(self, text: str) -> Iterator[tuple[str, int]]:
-        """Split a long text only where the parts encode to the same ids as the whole.
+        """Split a long text into chunks that encode to the same ids as the whole text.
 
-        Each part comes with the number of spaces after it that the tokenizer itself restores.
+        Each chunk is yielded with the number of spaces that were dropped after it, because the
+        tokenizer adds them back as a prefix of the next chunk.
         """
         start = 0
         for near in range(PIECE_CHARS, len(text) - PIECE_CHARS // 2, PIECE_CHARS):
@@ -353,12 +372,14 @@ class Tokenizer:
         yield text[start:], 0
 
     def _safe_cut(self, text: str, near: int) -> tuple[int, int] | None:
-        for match, _ in zip(_CUTS.finditer(text, near, near + 4096), range(8), strict=False):
+        """Find a cut soon after `near` that changes no id: a chunk's end, and the next's start."""
+        for match in islice(_WORD_END.finditer(text, near, near + 4096), 8):
             at = match.start()
             before, after = text[at - 64 : at], text[at : at + 64]
             whole, left = self.encode(before + after), self.encode(before)
-            # A tokenizer that puts a space in front of its input restores one that we leave out.
-            for skip in (0, 1) if after[0] == " " else (0,):
-                if left + self.encode(after[skip:]) == whole:
-                    return at, at + skip
+            if left + self.encode(after) == whole:
+                return at, at
+            # A tokenizer that adds a prefix space restores the one that is dropped here.
+            if after[0] == " " and left + self.encode(after[1:]) == whole:
+                return at, at + 1
         return None
