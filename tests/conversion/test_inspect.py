@@ -81,7 +81,7 @@ def test_our_own_run(trained):
     assert damaged.status == 2 and "does not match its recorded" in damaged.out
 
 
-@pytest.mark.parametrize("words", [["inspect", "source"], ["convert", "source", "out"]])
+@pytest.mark.parametrize("args", [["inspect", "source"], ["convert", "source", "out"]])
 def test_no_heavy_library_is_loaded_and_nothing_is_unpickled(sharded, args):
     program = (
         "import sys; events = []; sys.addaudithook(lambda event, args: events.append(event));"

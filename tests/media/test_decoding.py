@@ -74,7 +74,9 @@ def test_a_bad_image_is_refused(data, reason):
         images.decode(data)
 
 
-@pytest.mark.parametrize("how", [{}, {"edge": 16, "resample": 3}, {"edge": 19}, {"stretch": 21}])
+@pytest.mark.parametrize(
+    "options", [{}, {"edge": 16, "resample": 3}, {"edge": 19}, {"stretch": 21}]
+)
 @pytest.mark.parametrize("size", [(40, 24), (9, 31)])
 def test_resizing_matches_the_exported_processor(options, size):
     config, image = ImageProcessorConfig(patches=PATCHES, **options), picture(1, RNG, size)[0]

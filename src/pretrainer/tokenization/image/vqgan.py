@@ -91,7 +91,7 @@ class Vqgan:
             name = f"encoder.down.{level}"
             hidden = self._level(name, hidden)
             if level < self._num_levels - 1:
-                hidden = self._conv(f"{name}.downsample.conv", hidden, halves=True)
+                hidden = self._conv(f"{name}.downsample.conv", hidden, downsample=True)
         hidden = self._output_layers("encoder", self._middle("encoder", hidden))
         return self._conv("quant_conv", hidden)
 
