@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pretrainer.evaluation.benchmarks.answer_matching import character_f1
-from pretrainer.evaluation.benchmarks.evaluated_model import Subject
+from pretrainer.evaluation.benchmarks.evaluated_model import EvaluatedModel
 
 from support import command, refused, shared, succeed, their_model, write_jsonl
 
@@ -34,13 +34,13 @@ def model(tokenizer):
 
 @pytest.fixture
 def replying(monkeypatch):
-    """Let a function of each prompt's text stand in for what the model writes."""
+    """Replace generation by a function of each prompt's text."""
 
     def use(reply):
         def replies(self, prompts, _):
             return [reply(self.tokenizer.decode(ids)) for ids in prompts]
 
-        monkeypatch.setattr(Subject, "replies", replies)
+        monkeypatch.setattr(EvaluatedModel, "replies", replies)
 
     return use
 
@@ -112,7 +112,7 @@ def test_topics_match_loosely_but_listing_them_all_is_wrong(model, replying):
     assert result["acc"] == 1 and len(result["by_depth"]) == 5
 
 
-def test_an_unanswerable_question_takes_no_other_with_it(model, replying):
+def test_skipping_an_unanswerable_question_keeps_its_neighbours(model, replying):
     replying(lambda prompt: "tide")
     qas = [{"question": "What?", "answers": [{"text": "tide"}] * n} for n in (1, 0, 1)]
     squad = {"data": [{"paragraphs": [{"context": "The tide.", "qas": qas}]}]}
@@ -122,7 +122,7 @@ def test_an_unanswerable_question_takes_no_other_with_it(model, replying):
     assert succeed(*words, "data.on_error=skip")["count"] == 2
 
 
-def test_thinking_is_left_empty_and_is_no_part_of_a_choice(model, replying):
+def test_the_thinking_block_is_empty_and_is_not_scored_with_a_choice(model, replying):
     turns = "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}(hm) {% endif %}"
     ends = "{{ m.content }}{{ eos_token }}{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
     Path("thinks.jinja").write_text(turns + ends)
@@ -222,7 +222,7 @@ def test_real_task_files_are_read_whole(model, replying):
     assert (result["count"], result["chance"]) == (500, 0.25)
 
 
-def test_a_wrong_task_is_refused_before_the_model_is_sought():
+def test_a_wrong_task_is_refused_before_the_model_is_fetched():
     assert "Did you mean lines?" in refused("eval", "nowhere/at/all", "--task", "line")
     assert "task.size: unknown key" in refused("eval", "x", "--task", "lines", "task.size=3")
     assert "--data" in refused("eval", "nowhere/at/all", "--task", "qa")

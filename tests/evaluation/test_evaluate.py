@@ -32,7 +32,7 @@ def test_bits_per_byte_follow_their_definition(trained):
         assert succeed("eval", name, "--data", "held.txt") == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_runs_validation_is_what_eval_gives(corpus):
+def test_validation_during_training_matches_eval(corpus):
     Path("held.txt").write_text("\n".join(stories(9, seed=4)), encoding="cp1252")
     words = [
         "data.valid=[{path: held.txt, encoding: cp1252}]",

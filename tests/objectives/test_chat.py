@@ -68,7 +68,7 @@ SPELT = {
 
 
 def runs_of(tokenizer, messages):
-    """Return a conversation's ids, and its runs of text, which are in turn unscored and scored."""
+    """Return a conversation's ids, and its text as alternating unscored and scored runs."""
     chat = Chat(tokenizer)
     ((ids, scored),) = chat.encode([ReplyFinder(chat).render(messages, {})])
     runs = np.split(ids, np.flatnonzero(np.diff(scored)) + 1)
@@ -100,7 +100,7 @@ def plain(tokenizer):
 
 
 @pytest.mark.parametrize("name", SPELT)
-def test_each_template_spells_and_scores_as_its_makers_do(name, tokenizer):
+def test_each_template_renders_and_masks_like_its_original(name, tokenizer):
     _, runs = runs_of(with_template(tokenizer, name, ""), SYSTEM + MESSAGES)
     assert "".join(f"[{run}]" if n % 2 else run for n, run in enumerate(runs)) == SPELT[name]
 
@@ -322,7 +322,7 @@ def test_preferences_read_as_texts_or_as_whole_conversations(plain):
     assert "one prompt" in refused("prepare", "objective=dpo", "data.train=b.jsonl", plain)
 
 
-def test_token_ids_are_trained_on_as_they_stand(plain):
+def test_token_ids_are_trained_on_unchanged(plain):
     rows = [
         {"input_ids": [5, 6, 7, 8, 0], "labels": [-100, -100, 7, 8, -100]},
         {"input_ids": [9, 3]},

@@ -119,7 +119,7 @@ def test_calls_and_reasoning_are_scored_in_the_ids_of_transformers(prepared, tem
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_spelling_gives_the_same_tokens(prepared, form):
+def test_every_record_format_gives_the_same_tokens(prepared, form):
     assert prepared(FORMS[form])[:2] == prepared(FORMS["transformers"])[:2]
 
 
@@ -147,7 +147,7 @@ def test_a_special_token_in_a_call_stays_text(prepared):
         ({"messages": [user("<image>"), reply("A cat.")], "images": ["a.jpg"]}, "'images'"),
     ],
 )
-def test_what_cannot_be_followed_is_refused_by_its_name(prepared, record, name):
+def test_an_unsupported_field_is_refused_by_name(prepared, record, name):
     with pytest.raises(UserError, match=f"a.jsonl, line 1: .*{name}"):
         prepared(record, BARE)
 
@@ -155,7 +155,7 @@ def test_what_cannot_be_followed_is_refused_by_its_name(prepared, record, name):
 @pytest.mark.parametrize(
     "mark", [{"weight": 0}, {"train": False}, {"loss": False}, {"loss_weight": 0.0}, {"mask": True}]
 )
-def test_a_reply_that_is_marked_stays_as_context(prepared, mark):
+def test_a_reply_marked_as_unscored_stays_as_context(prepared, mark):
     turns = [user("Hi"), reply("WRONG", **mark), user("Again"), reply("Right")]
     ids, scored, own = prepared({"messages": turns}, BARE)
     assert scored.strip() == f"Right{END}" and "WRONG" in own.decode(ids)

@@ -37,13 +37,21 @@ from support import (
 )
 
 CPU = torch.device("cpu")
-# The share of its targets that an objective leaves in sight by design. For all others it is none.
+# The fraction of targets that stays visible by design. Other objectives hide them all.
 SHOWN = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
 DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
-# `tokenized` is sft without text, and tests/tasks holds the tasks to the like standard.
+# `tokenized` is sft without text, and tests/tasks has the same tests for the tasks.
 NAMES = [x for x in OBJECTIVES.names() if x not in ("tokenized", *TASKS)]
-KIN = ("mlm", "albert", "cls", "gsg", "mt", "prefixlm", "vit")  # another has their heads
-# tests/objectives/test_media.py has the like tests for the others.
+KIN = (
+    "mlm",
+    "albert",
+    "cls",
+    "gsg",
+    "mt",
+    "prefixlm",
+    "vit",
+)  # their heads are tested through others
+# tests/objectives/test_media.py has the same tests for image and audio objectives.
 on_text = pytest.mark.parametrize("name", [x for x in NAMES if OBJECTIVES[x].layout not in MEDIA])
 
 
@@ -78,8 +86,16 @@ def distinct_corpus(name, records=24):
 
 
 def model_for(name, config, objective):
-    arch = compose(config.model, objective.needs(name), 2, 32)
+    arch = compose(config.model, objective.model_requirements(name), 2, 32)
     return randomized(build_initialized(arch, 0)).eval()
+
+
+@pytest.mark.parametrize("group", ["requirements", "defaults"])
+def test_no_base_class_hides_the_settings_of_an_unrelated_one(group):
+    """A group is inherited whole, so of two mixins that set it, one would silently lose."""
+    for name in OBJECTIVES.names():
+        winner, *hidden = (base for base in OBJECTIVES[name].__mro__ if group in vars(base))
+        assert all(issubclass(winner, base) for base in hidden), name
 
 
 def test_defaults_alone_train_validate_and_export(name):
@@ -153,7 +169,7 @@ def test_padding_changes_nothing(name):
         torch.testing.assert_close(together, alone, rtol=1e-3, atol=1e-4)
 
 
-def test_every_example_fits_the_one_shape_of_a_compiled_run(name):
+def test_every_example_fits_the_fixed_shape_of_a_compiled_run(name):
     if OBJECTIVES[name].layout in MEDIA:
         _, objective, source = objective_on(corpus_for(name), f"objective={name}", *TINY)
     else:
@@ -186,7 +202,7 @@ def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
     predictions = [pair for head in objective.heads for pair in PREDICTIONS[head].items()]
     for index, (head, key) in itertools.product(range(len(source)), predictions):
         example, before = predict(index)
-        if key == "class":  # the label is no part of what the model computes with
+        if key == "class":  # the logits must not depend on the label
             other = objective.collate([{**example, "class": 1 - example["class"]}])
             assert torch.equal(model(to_device(other, CPU), returns="logits")[head], before[head])
             continue

@@ -26,7 +26,7 @@ WORDS = ["tokenizer.kind=space", "tokenizer.vocab_size=5000", "data.valid=held.t
 
 @pytest.fixture(autouse=True)
 def _held_out():
-    """With this to validate on, all of a.txt is trained on. It can be read as a table too."""
+    """Write validation data, so that all of a.txt is trained on. It also parses as a table."""
     Path("held.txt").write_text("yes\tOther words. More words.\n")
 
 
@@ -80,7 +80,7 @@ def test_bert_pairs_a_text_with_its_sequel_or_with_another_document(documents):
     assert min(len(example["inputs"]) for example in examples if not example["class"]) < 30
 
 
-def test_neither_length_nor_a_cut_tells_berts_classes_apart():
+def test_neither_length_nor_truncation_reveals_berts_class():
     lengths = np.random.default_rng(0).integers(2, 40, (20, 60))
     sentences = [
         [" ".join(f"d{d}s{s}w{w}" for w in range(n)) for s, n in enumerate(row)]
@@ -105,7 +105,7 @@ def test_albert_swaps_adjacent_texts_and_cuts_a_lone_sentence(documents):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_every_mlm_example_is_framed(packed, documents):
+def test_every_mlm_example_has_special_tokens(packed, documents):
     examples, text = read("mlm", 90, f"objective.full_sentences={str(packed).lower()}", seq_len=18)
     rows = [text(unmasked(example)).split() for example in examples]
     assert all((row[0], row[-1]) == ("[CLS]", "[SEP]") for row in rows)
@@ -113,7 +113,7 @@ def test_every_mlm_example_is_framed(packed, documents):
     assert any("[SEP]" in row[:-1] for row in rows) == packed
 
 
-def test_bilm_has_real_neighbours_at_a_cut():
+def test_bilm_has_real_neighbours_at_chunk_boundaries():
     Path("a.txt").write_text("a b c d e")
     examples, text = read("bilm", 2, seq_len=3)
     keys = ("inputs", "labels", "backward_labels")
@@ -137,7 +137,7 @@ def test_prefixlm_scores_exactly_the_target():
     assert example["segments"] == [0, 0, 0, 0, 1, 1, 1]
 
 
-def test_mt_keeps_the_sources_end_and_teaches_no_false_one():
+def test_mt_truncation_keeps_the_sources_eos_and_drops_the_targets():
     Path("a.txt").write_text("a b c d e f g\tt u v w x y z")
     (example,), text = read(
         "mt", 1, "objective.target_len=4", "data.long_records=truncate", seq_len=6
@@ -176,13 +176,13 @@ def test_t5s_target_restores_its_source(words, documents):
     assert words or np.mean(lengths) == 3
 
 
-def test_packed_t5_fits_its_widths_however_many_separators_part_its_spans():
+def test_packed_t5_fits_its_max_lengths_when_separators_split_spans():
     Path("a.txt").write_text("a b\nc\n" * 400)
     words = ["objective=t5", "objective.full_sentences=true", "data.seq_len=64", *WORDS]
     _, objective, source = objective_on("a.txt", *words)
     rng = np.random.default_rng(0)
     examples = [objective.example(source, n % len(source), rng) for n in range(300)]
-    widths = objective.widths()
+    widths = objective.max_lengths()
     assert max(len(x["inputs"]) for x in examples) <= widths["inputs"] == 64
     assert max(len(x["decoder_inputs"]) for x in examples) == widths["decoder_inputs"]
 
@@ -284,7 +284,7 @@ def test_a_key_without_effect_is_not_accepted_in_silence():
         assert "has no effect without" in refused(*train_words(corpus_for("lm"), "run", *keys))
 
 
-def test_the_report_counts_cut_records_and_shows_what_was_expected():
+def test_the_report_counts_truncated_records_and_shows_the_targets():
     words = ["objective=mt", "data.seq_len=8", "data.long_records=truncate", "train.steps=1"]
     result = train(corpus_for("mt"), "run", *words)
     page = Path("run/report.html").read_text("utf-8")

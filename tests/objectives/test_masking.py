@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.common.masking import Masker, Masking
+from pretrainer.objectives.common.masking import Masker, MaskingOptions
 from pretrainer.tokenization.train import FRAME_ROLES, train_tokenizer
 from pretrainer.tokenization.word_boundaries import WordFinder
 
@@ -21,7 +21,7 @@ def draws(tokenizer, text, count=300, **options):
     before, between, after = tokenizer.frame
     ids = tokenizer.encode(text)
     tokens = np.array([*before, *ids, *between, *ids, *after])
-    masker = Masker(tokenizer, Masking(**options))
+    masker = Masker(tokenizer, MaskingOptions(**options))
     return tokens, [masker.mask(tokens, np.random.default_rng(seed)) for seed in range(count)]
 
 
@@ -79,6 +79,8 @@ def test_whole_words_are_masked_together():
 def test_lengths_follow_their_papers(option, chances):
     tokenizer = vocabulary("space")
     tokens = np.array(tokenizer.encode("the " * 30_000))
-    units = Masker(tokenizer, Masking(**{option: True})).select(tokens, np.random.default_rng(0))[1]
+    units = Masker(tokenizer, MaskingOptions(**{option: True})).select(
+        tokens, np.random.default_rng(0)
+    )[1]
     lengths = np.bincount(np.bincount(units))[1:]
     assert lengths / lengths.sum() == pytest.approx(chances / chances.sum(), abs=0.015)

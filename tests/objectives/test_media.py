@@ -1,4 +1,4 @@
-"""What is particular to the objectives on images and audio."""
+"""Tests that are specific to the image and audio objectives."""
 
 import multiprocessing
 import os
@@ -47,7 +47,9 @@ def prepared(name, *words):
     """Return an objective, its source, some examples and a model in which every weight matters."""
     config, objective, source = objective_on(corpus_for(name), *tiny(f"objective={name}", *words))
     examples = [objective.example(source, n, np.random.default_rng(n)) for n in range(len(source))]
-    model = randomized(build_initialized(compose(config.model, objective.needs(name), 2, 32), 0))
+    model = randomized(
+        build_initialized(compose(config.model, objective.model_requirements(name), 2, 32), 0)
+    )
     return objective, source, examples, model
 
 
@@ -82,7 +84,7 @@ def test_clips_loss_and_gradients_in_micro_batches_are_those_of_transformers_in_
         )
 
 
-def test_clips_second_pass_drops_the_units_of_its_first():
+def test_clips_two_forward_passes_use_the_same_dropout():
     objective, _, examples, model = prepared("clip", "model.dropout=0.3")
     parts = [examples[:3], examples[3:6], examples[6:8]]
     torch.manual_seed(0)
@@ -145,7 +147,7 @@ def test_a_perfect_clip_finds_images_that_have_several_texts():
     assert retrieval_sums(0 * vectors, torch.tensor(10.0), marks)["acc"] == 0
 
 
-def test_blocks_cover_their_share_and_hang_together():
+def test_block_masks_have_the_right_size_and_are_contiguous():
     masks = [
         block_mask((14, 14), 78, 16, np.random.default_rng(n)).reshape(14, 14) for n in range(200)
     ]
@@ -155,12 +157,12 @@ def test_blocks_cover_their_share_and_hang_together():
 
 
 @torch.no_grad()
-def test_beit_sees_nothing_of_a_masked_patch_and_predicts_its_code():
+def test_beit_sees_nothing_of_a_masked_patch_and_predicts_its_vq_token():
     objective, source, examples, model = prepared("beit")
-    example, codes = examples[0], source.records.derived[source[0][0]]
+    example, codes = examples[0], source.dataset.derived[source[0][0]]
     masked = example["inputs"][1:] > 0
     assert (example["labels"][1:] == np.where(masked, codes, IGNORE)).all() and masked.sum() == 6
-    greyed = example | {"pixels": objective.pictures_of(example)["masked"]}
+    greyed = example | {"pixels": objective.display_images(example)["masked"]}
     inverted = example | {"pixels": 255 - example["pixels"]}
     found = model(to_device(objective.collate([example, greyed, inverted]), CPU), returns="logits")[
         "mlm"
@@ -176,14 +178,14 @@ def test_vilt_scores_words_only_beside_their_own_image():
         assert np.array_equal(own, example["pixels"]) == example["class"]
         assert (example["labels"] != IGNORE).any() == example["class"]
     assert 0.3 < np.mean([example["class"] for example in examples]) < 0.7
-    held_out, rng = objective.validation_source(source.records), np.random.default_rng(0)
+    held_out, rng = objective.validation_source(source.dataset), np.random.default_rng(0)
     some = [objective.example(held_out, n, rng)["class"] for n in range(0, len(held_out), 2)]
     assert np.mean(some) == pytest.approx(0.5, abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["dalle", "s2t"])
 @torch.no_grad()
-def test_what_is_written_is_not_seen_before_its_turn(name):
+def test_generated_tokens_are_hidden_from_earlier_positions(name):
     objective, _, examples, model = prepared(name)
     key = "decoder_inputs" if name == "s2t" else "inputs"
     for example in examples[:8]:
@@ -201,7 +203,7 @@ def test_what_is_written_is_not_seen_before_its_turn(name):
 )
 def test_only_training_examples_are_augmented(name, key):
     objective, source, _, _ = prepared(name)
-    for rows, same in ((source, False), (objective.validation_source(source.records), True)):
+    for rows, same in ((source, False), (objective.validation_source(source.dataset), True)):
         first, second = (objective.example(rows, 0, np.random.default_rng(n))[key] for n in (1, 2))
         assert np.array_equal(first, second) == same
 
@@ -215,7 +217,7 @@ def test_workers_change_nothing_and_do_not_outlive_a_killed_run():
     while "step 1/" not in (line := process.stderr.readline()):
         assert line
     process.send_signal(signal.SIGKILL)
-    process.communicate(timeout=30)  # which waits for all that hold its pipes
+    process.communicate(timeout=30)  # waits for every process that holds the pipes
     assert train(corpus, "killed", *words)["finished"]
 
 

@@ -1,4 +1,4 @@
-"""The manual's page on adding an objective, run as it stands."""
+"""Runs the code of the manual's page on custom objectives."""
 
 import json
 import math

@@ -103,7 +103,7 @@ def test_multiple_choice(family, word_pieces, tokenizer):
     assert ours[0]["logits"] == pytest.approx(theirs, abs=1e-5)
 
 
-def test_a_prompt_needs_no_training_and_weighs_only_its_words(bert):
+def test_a_prompt_needs_no_training_and_scores_only_its_answer_words(bert):
     Path("inputs.txt").write_text(TEXTS[0])
     stored = {"template": "[TEXT_A] it was [ANS]", "answer_words": {"good": "fine", "bad": "dull"}}
     Path("prompts.json").write_text(json.dumps({"mood": stored}))
@@ -191,7 +191,7 @@ def test_a_new_head_starts_from_the_stored_pooler(word_pieces):
         torch.testing.assert_close(pooler, stored.pooler.dense.weight.detach())
 
 
-def test_a_new_regression_head_is_drawn_and_starts_at_the_mean_score_and_an_old_one_is_kept(bert):
+def test_a_new_regression_head_starts_at_the_mean_score_and_an_old_one_is_kept(bert):
     still = ["train.steps=1", "optim.lr=1e-12"]
     succeed(*task_words("regression", "new", f"model.path={bert}", *still))
     rows, scored = (
@@ -213,7 +213,7 @@ def test_a_new_multi_label_head_starts_at_how_often_each_label_is_given(bert):
     still = ["train.steps=1", "optim.lr=1e-12", "data.train=sets.tsv", "data.valid=null"]
     succeed("finetune", "multi_label", f"model.path={bert}", *still, "out=run")
     chances = final_weights(Path("run"))["classifier.bias"].sigmoid()
-    assert chances.tolist() == pytest.approx([0.9, 0.19])  # one more record with it, one without
+    assert chances.tolist() == pytest.approx([0.9, 0.19])  # with add-one smoothing
 
 
 def test_a_new_tagging_head_starts_at_how_often_each_tag_is_given(bert):
@@ -221,10 +221,10 @@ def test_a_new_tagging_head_starts_at_how_often_each_tag_is_given(bert):
     still = ["train.steps=1", "optim.lr=1e-12", "data.train=tags.tsv", "data.valid=null"]
     succeed("finetune", "ner", f"model.path={bert}", *still, "out=run")
     chances = final_weights(Path("run"))["classifier.bias"].softmax(0)
-    assert chances.tolist() == pytest.approx([34 / 134, 100 / 134])  # one more of each
+    assert chances.tolist() == pytest.approx([34 / 134, 100 / 134])  # with add-one smoothing
 
 
-def test_one_stream_fills_both_of_a_siamese_model(bert):
+def test_one_encoder_initialises_both_encoders_of_a_siamese_model(bert):
     keys = ["model.encoder=dual", "model.tie_streams=false", "train.steps=1", "optim.lr=1e-12"]
     succeed(*task_words("siamese", "run", f"model.path={bert}", *keys))
     stored = load_file(bert / "model.safetensors")["bert.embeddings.word_embeddings.weight"]
@@ -234,7 +234,7 @@ def test_one_stream_fills_both_of_a_siamese_model(bert):
         )
 
 
-def test_their_own_classifier_is_scored_and_predicts(word_pieces):
+def test_a_transformers_classifier_is_scored_and_predicts(word_pieces):
     labels = {"id2label": {0: "bad", 1: "good"}, "label2id": {"bad": 0, "good": 1}}
     their_model("distilbert", "run", word_pieces, "SequenceClassification", hidden_dim=48, **labels)
     rows = [line.split("\t") for line in task_file("classifier").read_text().splitlines()[1:]]

@@ -54,7 +54,7 @@ def test_every_short_sequence_of_tags_has_seqevals_entities():
     tags = ["O", "B-x", "I-x", "I-y", "E-x", "S-x", "B-creative-work"]
     for sequence in map(list, itertools.product(tags, repeat=4)):
         theirs = seqeval.metrics.sequence_labeling.get_entities(sequence)
-        assert metrics.entities(sequence) == [(a, b + 1, kind) for kind, a, b in theirs]
+        assert metrics.find_spans(sequence) == [(a, b + 1, kind) for kind, a, b in theirs]
 
 
 def test_a_tagger_is_scored_as_seqeval_scores_its_predictions():
@@ -77,7 +77,7 @@ def test_sets_of_labels_as_scikit_learn_scores_them():
         assert valid[key] == pytest.approx(reference.f1_score(true, given, average=mean))
 
 
-def test_written_texts_as_sacrebleu_scores_them(tmp_path):
+def test_generated_texts_as_sacrebleu_scores_them(tmp_path):
     rows = [
         (f"{n} otter", f"we saw the otter in the {x}")
         for n in range(9)
@@ -93,7 +93,7 @@ def test_written_texts_as_sacrebleu_scores_them(tmp_path):
     assert valid["exact_match"] == np.mean(np.equal(given, true))
 
 
-def test_a_question_has_one_rank_and_a_tie_is_a_loss():
+def test_mrr_ranks_each_question_once_and_counts_ties_against_the_model():
     from pretrainer.tasks.classifier import Ranking
 
     task = Ranking.__new__(Ranking)
@@ -108,7 +108,7 @@ def test_a_question_has_one_rank_and_a_tie_is_a_loss():
     ]
     rows += [("c", "0", 5), ("d", "1", -1)]
     answers = [{"group": q, "truth": y, "label": y, "logits": [9, 9 + x]} for q, y, x in rows]
-    assert task.measure(answers)["mrr"] == pytest.approx((1 / 2 + 1 / 3 + 1) / 3)
+    assert task.compute_metrics(answers)["mrr"] == pytest.approx((1 / 2 + 1 / 3 + 1) / 3)
 
 
 @pytest.mark.parametrize(
@@ -145,5 +145,9 @@ def test_the_crf_against_a_sum_over_every_path():
 
 
 def test_bilou_marks_spans_and_parts_of_speech_do_not():
-    assert metrics.entities(["U-a", "U-a", "B-b", "L-b"]) == [(0, 1, "a"), (1, 2, "a"), (2, 4, "b")]
-    assert metrics.chunked(["B", "M", "E", "S"]) and not metrics.chunked(["NN", "M", "S"])
+    assert metrics.find_spans(["U-a", "U-a", "B-b", "L-b"]) == [
+        (0, 1, "a"),
+        (1, 2, "a"),
+        (2, 4, "b"),
+    ]
+    assert metrics.marks_spans(["B", "M", "E", "S"]) and not metrics.marks_spans(["NN", "M", "S"])

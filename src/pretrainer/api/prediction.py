@@ -1,37 +1,14 @@
-"""A fine-tuned model's answers for new files."""
+"""`predict`: running a fine-tuned model on new files."""
 
-import csv
-import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from pretrainer.api import Name, reading_keys
 from pretrainer.api.multimodal import Files, perceive
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import new_file, write_text
-from pretrainer.core.spreadsheets import guarded
-
-Answers = list[dict[str, Any]]
-Writer = Callable[[Answers, Sequence[str]], str]
-
-
-def _with_sources(answers: Answers, vectors: Sequence[str]) -> str:
-    def cell(value: Any) -> str:
-        values = value if isinstance(value, list) else [value]
-        return guarded(" ".join(f"{x:.4f}" if isinstance(x, float) else x for x in values))
-
-    columns = ["source", *(["text"] if "text" in answers[0] else ["label", "score"]), *vectors]
-    rows = [columns, *([cell(answer[key]) for key in columns] for answer in answers)]
-    csv.writer(table := io.StringIO(), "excel-tab", lineterminator="\n").writerows(rows)
-    return table.getvalue()
-
-
-def media_writer(objective: str | None) -> Writer:
-    """The objective that a model was trained with may have a file format of its own."""
-    from pretrainer.objectives.config import known_objective
-
-    return getattr(known_objective(objective), "predictions_file", _with_sources)
+from pretrainer.core.files import new_file
 
 
 def predict(
@@ -51,54 +28,38 @@ def predict(
     trust_remote_code: bool = False,
     **reading: Any,
 ) -> dict[str, Any]:
-    """Answer for each record, image or recording. `predictions` has them in order.
+    """Predict for each record, image or audio file in `data`.
 
-    `text` has them in the task's format, unless they go to the file `out`; a .npy file gets the
-    probabilities. CLIP and ViLT choose among `labels`, each put into `template`. The folds of a
-    cross-validation are averaged. `reading` takes keys of `data`.
+    The result has the `predictions` in input order, and as `text` in the task's file format. With
+    `out`, the text is written to that file instead; a .npy file gets the probabilities. CLIP and
+    ViLT choose among `labels`, each inserted into `template`. The folds of a cross-validation are
+    averaged. `reading` takes keys of the `data` config section.
     """
-    from pretrainer.data.config import DataConfig
+    from pretrainer.evaluation.predict import PredictRequest, predict_files
     from pretrainer.inference.config import Decoding, Predicting
     from pretrainer.model_io.load.locate import runs_of
     from pretrainer.model_io.load.pretrained import find_model
 
     reading = reading_keys(reading)
     options = Predicting.parse({"labels": labels, "template": template, "top_k": top_k})
-    beams, path = (
-        Decoding.parse({"beams": beams}).beams,
-        None if out is None else new_file(out, "--out"),
-    )
+    beams = Decoding.parse({"beams": beams}).beams
+    path = None if out is None else new_file(out, "--out")
     models = [find_model(name, True, trust_remote_code) for name in runs_of(os.fspath(model))]
-    given = {"name": objective} if isinstance(objective, str) else objective or {}
-    vectors = [name for name, wanted in (("logits", logits), ("prob", prob)) if wanted]
-    if beams > 1 and not (models[0].arch.decoder_layers and "lm" in models[0].arch.head.kinds):
-        raise UserError(f"--beams: {models[0].name} writes no text. Remove it.")
-    if (saved := models[0]).arch.modality == "text":
-        from pretrainer.evaluation.predict import predict_texts
+    overrides = {"name": objective} if isinstance(objective, str) else objective or {}
+    columns = [name for name, requested in (("logits", logits), ("prob", prob)) if requested]
 
+    saved = models[0]
+    arch = saved.arch
+    if beams > 1 and not (arch.decoder_layers and "lm" in arch.head.kinds):
+        raise UserError(f"--beams: {saved.name} writes no text. Remove it.")
+    if arch.modality == "text":
         if labels:
             raise UserError(f"--labels: {saved.name} cannot compare images with texts. Remove it.")
-        config = DataConfig.parse(
-            {"valid": data, "seq_len": seq_len or "auto", **saved.reading, **reading}, "data."
-        )
-        each = [predict_texts(own, config, given, vectors, device, beams) for own in models]
-        answers, task = each[0]
-        if len(each) > 1:
-            answers = list(map(task.merged, zip(*(own for own, _ in each), strict=True)))
-        write: Writer = task.written
-    else:
-        if given or seq_len or (vectors and saved.arch.embedding.speech):
-            flag = "objective" if given else "seq-len" if seq_len else vectors[0]
-            raise UserError(f"--{flag}: this has no effect on {saved.arch.modality}. Remove it.")
-        answers = perceive(saved, data, options, beams, device, reading)
-        write = media_writer(saved.training.get("objective", {}).get("name"))
-    if path is None:
-        return {"predictions": answers, "text": write(answers, vectors)}
-    if path.suffix == ".npy":
-        from pretrainer.evaluation.stacking_features import features, save_features
+    elif overrides or seq_len or (columns and arch.embedding.speech):
+        flag = "objective" if overrides else "seq-len" if seq_len else columns[0]
+        raise UserError(f"--{flag}: this has no effect on {arch.modality}. Remove it.")
 
-        if not save_features(list(map(features, answers)), path):
-            raise UserError(f"--out: these answers make no matrix for {path}. Name a text file.")
-    else:
-        write_text(path, write(answers, vectors))
-    return {"predictions": answers, "path": str(path)}
+    data_keys = {"valid": data, "seq_len": seq_len or "auto", **saved.reading, **reading}
+    request = PredictRequest(data_keys, overrides, columns, beams, device, path)
+    predict_media = partial(perceive, saved, data, options, beams, device, reading)
+    return predict_files(models, request, predict_media)

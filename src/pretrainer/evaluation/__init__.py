@@ -1,1 +1,1 @@
-"""Scoring a model on held-out data."""
+"""Scoring a model on validation data and benchmarks, and predicting with a fine-tuned model."""

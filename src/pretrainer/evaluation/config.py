@@ -1,4 +1,4 @@
-"""The `validation` section."""
+"""The `validation` config section."""
 
 from typing import Self
 
@@ -9,21 +9,21 @@ from pretrainer.core.config import Auto, Count, Section
 
 class ValidationConfig(Section):
     every: Count | Auto | None = "auto"
-    """Steps between validations, or `null` for the last alone. `auto` is a tenth of the run, or a
-    task's epoch."""
+    """The number of steps between validations, or `null` to validate only at the end. `auto` is a
+    tenth of the run, or one epoch for a task."""
     tokens: Count | Auto = "auto"
-    """Tokens scored each time. `auto` is 256 examples or more, if the run is judged by them. The
-    last validation scores them all."""
+    """The number of tokens scored in each validation. `auto` covers at least 256 examples if
+    validation chooses the best step. The final validation scores all the data."""
     metric: str = "auto"
-    """What [the best step](runs.md#the-best-step-and-stopping-early) is judged by. `auto` is
-    `loss`, or a task's first."""
+    """The metric that chooses [the best step](runs.md#the-best-step-and-stopping-early). `auto` is
+    `loss`, or a task's first metric."""
     patience: Count | None = None
-    """Stop after so many validations without a gain."""
+    """Training stops early after this many validations without improvement."""
     min_delta: NonNegativeFloat = 0.0
-    """The gain that `patience` asks for must be larger than this."""
+    """An improvement must be larger than this to count for `patience`."""
 
     @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
+    def _refuse_unused_keys(self) -> Self:
         if self.min_delta and self.patience is None:
             raise ValueError("min_delta has no effect without patience. Add that, or remove it.")
         return self

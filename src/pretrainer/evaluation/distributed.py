@@ -1,4 +1,4 @@
-"""Dividing held-out examples among the ranks, and adding up what they find."""
+"""Splitting validation examples among the data-parallel ranks, and summing their results."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,27 +11,30 @@ from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.mesh import Mesh
 
 
-def own_batches(
+def local_batches(
     picks: Sequence[tuple[Any, int]], objective: Objective, batch_size: int, mesh: Mesh, comm: Comm
 ) -> Iterator[tuple[range, Any]]:
-    """Yield this rank's batches of (source, index), each with the places in `picks` that count.
+    """Yield this rank's batches, each with the positions in `picks` that it should score.
 
-    Each example has the same noise every time.
+    `picks` lists (source, index). An example is seeded by its index, so every validation sees the
+    same noise.
     """
-    places, ranks = range(len(picks)), mesh.dims.dp
-    for start in places[:: batch_size * ranks]:
-        own = places[start + mesh.dp_rank : start + batch_size * ranks : ranks]
-        # A rank that has run out goes on unscored, since the others need its shards.
+    all_positions = range(len(picks))
+    ranks = mesh.dims.dp
+    for start in all_positions[:: batch_size * ranks]:
+        positions = all_positions[start + mesh.dp_rank : start + batch_size * ranks : ranks]
+        # A rank without examples runs an unscored one, since FSDP's all-gathers need every rank.
         examples = [
-            objective.example(*picks[place], np.random.default_rng(picks[place][1]))
-            for place in own or [0]
+            objective.example(*picks[position], np.random.default_rng(picks[position][1]))
+            for position in positions or [0]
         ]
-        yield own if mesh.is_loss_rank else range(0), objective.collate(examples)
+        yield positions if mesh.is_loss_rank else range(0), objective.collate(examples)
         comm.all_reduce([0])
 
 
-def totals(own: Counter[str], comm: Comm) -> Counter[str]:
-    found: Counter[str] = Counter()
-    for part in comm.all_gather_object(own):
-        found.update(part)
-    return found
+def sum_over_ranks(local: Counter[str], comm: Comm) -> Counter[str]:
+    """Sum the counters of all ranks."""
+    total: Counter[str] = Counter()
+    for part in comm.all_gather_object(local):
+        total.update(part)
+    return total

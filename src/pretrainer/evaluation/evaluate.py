@@ -1,4 +1,4 @@
-"""Scoring a stored model on files."""
+"""`pretrainer eval`: scoring a saved model on files, with an objective."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +13,8 @@ from pretrainer.model_io.load.pretrained import PretrainedSource, find_model, st
 from pretrainer.objectives.common.data_checks import require_examples, review_records
 
 
-def _reference(saved: PretrainedSource, named: str | None, device: Any) -> Any:
-    """Return the model that `saved` is compared with: the one that its run began from."""
+def _load_reference(saved: PretrainedSource, named: str | None, device: Any) -> Any:
+    """Load the reference model: the `named` one, or else the one that the run started from."""
     from pretrainer.model_io.load.weights import load_weights
     from pretrainer.models.build import build_initialized
 
@@ -26,34 +26,38 @@ def _reference(saved: PretrainedSource, named: str | None, device: Any) -> Any:
             f"--reference: this objective compares {saved.name} with the model that it was tuned "
             "from. Name that model."
         )
-    other = find_model(named, trust_remote_code=saved.trusted)
-    if (
-        not other.require_tokenizer().vocabulary.items()
-        <= saved.require_tokenizer().vocabulary.items()
-    ):
+    reference_model = find_model(named, trust_remote_code=saved.trusted)
+    vocabulary = saved.require_tokenizer().vocabulary
+    if not reference_model.require_tokenizer().vocabulary.items() <= vocabulary.items():
         raise UserError(f"--reference: {named} has another vocabulary. Name the right model.")
-    return load_weights(other, device, saved.arch.vocab_size)
+    return load_weights(reference_model, device, saved.arch.vocab_size)
 
 
 def evaluate_model(
     saved: PretrainedSource,
     data: DataConfig,
-    given: Mapping[str, Any],
+    overrides: Mapping[str, Any],
     device: str,
     reference: str | None,
 ) -> dict[str, Any]:
-    """`given` holds keys of the section `objective`."""
-    fitted = SavedObjective(saved, data, given)
-    objective, tokenizer = fitted.objective, fitted.objective.tokenizer
-    if reference and not objective.has_reference:
-        raise UserError(f"--reference: {fitted.name} compares with no other model. Remove it.")
+    """Return the objective's metrics on `data.valid`. `overrides` holds `objective.*` keys."""
+    saved_objective = SavedObjective(saved, data, overrides)
+    objective = saved_objective.objective
+    if reference and not objective.requirements.has_reference:
+        raise UserError(
+            f"--reference: {saved_objective.name} compares with no other model. Remove it."
+        )
     corpora = [locate(corpus, "--data", objective.layout) for corpus in data.corpora("valid")]
-    prepared = [prepare_corpus(x, tokenizer, objective.layout, device=device) for x in corpora]
-    for part in prepared:
-        part.announce()
-        require_examples(objective.validation_source(part.main), part.main, objective.seq_len)
-    review_records(objective, records := [part.main for part in prepared])
-    batch_size = fitted.batch_size(records[0], device)
+    prepared = [
+        prepare_corpus(files, objective.tokenizer, objective.layout, device=device)
+        for files in corpora
+    ]
+    for corpus in prepared:
+        corpus.announce()
+        require_examples(objective.validation_source(corpus.main), corpus.main, objective.seq_len)
+    datasets = [corpus.main for corpus in prepared]
+    review_records(objective, datasets)
+    batch_size = saved_objective.batch_size(datasets[0], device)
 
     from pretrainer.evaluation.loss import score
     from pretrainer.evaluation.reference_logprobs import measure_references
@@ -62,12 +66,12 @@ def evaluate_model(
     from pretrainer.parallel.device import pick_device
     from pretrainer.parallel.mesh import Mesh
 
-    if objective.has_reference:
-        grid = Mesh(pick_device(device, "device"))
-        other = ParallelModel(_reference(saved, reference, grid.device), grid)
-        measure_references(other, objective, records, batch_size)
-        del other
-    placed = fitted.placed(device)
+    if objective.requirements.has_reference:
+        mesh = Mesh(pick_device(device, "device"))
+        reference_model = ParallelModel(_load_reference(saved, reference, mesh.device), mesh)
+        measure_references(reference_model, objective, datasets, batch_size)
+        del reference_model
+    parallel_model = saved_objective.placed(device)
     with Progress("Scoring", 1) as progress:
-        metrics = score(placed, objective, records, batch_size, None, progress)
-    return metrics | lacking_error_rates(metrics, placed.model, objective, records)
+        metrics = score(parallel_model, objective, datasets, batch_size, None, progress)
+    return metrics | lacking_error_rates(metrics, parallel_model.model, objective, datasets)

@@ -1,4 +1,4 @@
-"""The objective that a stored model is scored by, or predicts with."""
+"""Rebuilding the objective with which a saved model is evaluated or makes predictions."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
-from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.models.architecture import Architecture
@@ -16,44 +15,61 @@ from pretrainer.models.rope_scaling import review_length
 from pretrainer.objectives.batch_sampler import workload
 from pretrainer.objectives.common.data_checks import for_corpora, require_one_side
 from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
+from pretrainer.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from pretrainer.models.parallelize import ParallelModel
 
 BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 16384}
-_TASKS = {"tag": "ner", "span": "extractive_qa", "choice": "multiple_choice"}
+_TASK_BY_HEAD = {"tag": "ner", "span": "extractive_qa", "choice": "multiple_choice"}
 
 
 def _task_of(arch: Architecture) -> str | None:
+    """Infer the task from the model's head, or return None if it has no task head."""
     if "cls" not in arch.head.kinds:
-        return next((_TASKS[head] for head in arch.head.kinds if head in _TASKS), None)
+        return next(
+            (_TASK_BY_HEAD[head] for head in arch.head.kinds if head in _TASK_BY_HEAD), None
+        )
     if arch.embedding.patches:
         return "vit"
     return "classifier" if arch.head.problem == "single_label" else arch.head.problem
+
+
+def _usual_objective(arch: Architecture, for_task: bool) -> str:
+    if not for_task and (family := HF_FAMILIES.get(arch.family)):
+        return family.objective
+    if arch.decoder_layers:
+        return "text2text" if for_task else "mt"
+    return "mlm" if "mlm" in arch.head.kinds else "lm"
 
 
 def _is_task(name: str) -> bool:
     return name in OBJECTIVES.names() and OBJECTIVES[name].is_task
 
 
-def _config(saved: PretrainedSource, given: Mapping[str, Any], for_task: bool) -> ObjectiveConfig:
-    """Return what the model was trained on, or else its kind's usual objective, unless `given`."""
-    arch, own = saved.arch, saved.training.get("objective")
-    if not own or (for_task and not _is_task(own["name"])):
-        family = HF_FAMILIES.get(arch.family)
-        usual = "mt" if arch.decoder_layers else "mlm" if "mlm" in arch.head.kinds else "lm"
-        usual = "text2text" if for_task and arch.decoder_layers else usual
-        own = {"name": _task_of(arch) or (family.objective if family and not for_task else usual)}
-    name = ObjectiveConfig.parse({"name": given.get("name", own["name"])}, "objective.").name
-    config = ObjectiveConfig.parse({**own, **given} if name == own["name"] else given, "objective.")
-    kind = OBJECTIVES[config.name]
-    require_modality(arch.modality, kind.modality, config.name, saved.name)
-    if for_task and not kind.is_task:
+def _objective_config(
+    saved: PretrainedSource, overrides: Mapping[str, Any], for_task: bool
+) -> ObjectiveConfig:
+    """Return the objective's config, and check that the model has the heads for it.
+
+    It is the objective that `overrides` names, or else the one that the model was trained with, or
+    else the usual one for the architecture.
+    """
+    arch = saved.arch
+    stored = saved.training.get("objective")
+    if not stored or (for_task and not _is_task(stored["name"])):
+        stored = {"name": _task_of(arch) or _usual_objective(arch, for_task)}
+    name = ObjectiveConfig.parse({"name": overrides.get("name", stored["name"])}, "objective.").name
+    values = {**stored, **overrides} if name == stored["name"] else overrides
+    config = ObjectiveConfig.parse(values, "objective.")
+    objective_class = OBJECTIVES[config.name]
+    require_modality(arch.modality, objective_class.requirements.modality, config.name, saved.name)
+    if for_task and not objective_class.is_task:
         raise UserError(
             f"{saved.name} is not fine-tuned for a task, as `predict` needs. Run `pretrainer "
             "finetune` on it, or use `generate`, `fill-mask` or `embed`."
         )
-    if missing := [head for head in kind.heads if head not in arch.head.kinds]:
+    if missing := [head for head in objective_class.heads if head not in arch.head.kinds]:
         raise UserError(
             f"objective: {config.name} needs the {missing[0]} head, and {saved.name} has "
             f"{' and '.join(arch.head.kinds) or 'none'}. Name an objective that it was trained on."
@@ -61,67 +77,81 @@ def _config(saved: PretrainedSource, given: Mapping[str, Any], for_task: bool) -
     return config
 
 
+def _tokenizer_for(saved: PretrainedSource, config: ObjectiveConfig) -> Tokenizer:
+    """Return the model's tokenizer as the objective uses it, or refuse one that cannot serve."""
+    objective_class = OBJECTIVES[config.name]
+    requirements = objective_class.requirements
+    tokenizer = saved.require_tokenizer()
+    if requirements.modality != "images":
+        tokenizer.require(objective_class.special_tokens, config.name)
+    if requirements.needs_image_tokenizer and not tokenizer.codebook:
+        raise UserError(
+            f"{saved.name} has no image tokenizer, so {config.name} has no VQ tokens to score."
+        )
+    if tokenizer.codebook and not requirements.needs_image_tokenizer:
+        tokenizer = tokenizer.with_medium(tokenizer.medium)  # avoids computing unused VQ tokens
+    require_one_side(objective_class, tokenizer, config.name, saved.name)
+    tokenizer = objective_class.adapt_tokenizer(config.options(), tokenizer)
+    if tokenizer.size > saved.arch.vocab_size:
+        raise UserError(f"objective.template: {saved.name} lacks its special tokens. Name another.")
+    return tokenizer
+
+
 class SavedObjective:
-    """Everything is checked here that needs no data and no torch."""
+    """A saved model with its objective, checked as far as possible without data or torch."""
 
     def __init__(
         self,
         saved: PretrainedSource,
         data: DataConfig,
-        given: Mapping[str, Any],
+        overrides: Mapping[str, Any],
         for_task: bool = False,
     ) -> None:
-        """`given` holds keys of the section `objective`."""
-        name, arch, seq_len = saved.name, saved.arch, value_or(data.seq_len, saved.seq_len)
+        """`overrides` holds `objective.*` keys. With `for_task`, the objective must be a task."""
+        name, arch = saved.name, saved.arch
+        seq_len = value_or(data.seq_len, saved.seq_len)
         review_length(arch, seq_len, name, "Lower --seq-len.")
-        config = _config(saved, given, for_task)
-        kind, tokenizer, options = (
-            OBJECTIVES[config.name],
-            saved.require_tokenizer(),
-            config.options(),
+        config = _objective_config(saved, overrides, for_task)
+        objective_class = OBJECTIVES[config.name]
+        tokenizer = _tokenizer_for(saved, config)
+        options = config.options()
+        from_model = [key for key in ("labels", "crf") if key in type(options).model_fields]
+        options = options.replace(**{key: arch.setting(key) for key in from_model})
+        self.saved = saved
+        self.name = config.name
+        self.objective = for_corpora(objective_class, data)(
+            options, tokenizer, seq_len, data, arch.dual
         )
-        if kind.modality != "images":
-            tokenizer.require(kind.special_tokens, config.name)
-        if kind.needs_image_tokenizer and not tokenizer.codebook:
-            raise UserError(
-                f"{name} has no image tokenizer, so {config.name} has no codes to score."
-            )
-        if (
-            tokenizer.codebook and not kind.needs_image_tokenizer
-        ):  # which would be computed for nothing
-            tokenizer = tokenizer.with_medium(tokenizer.medium)
-        require_one_side(kind, tokenizer, config.name, name)
-        if (tokenizer := kind.fitted(options, tokenizer)).size > arch.vocab_size:
-            raise UserError(f"objective.template: {name} lacks its special tokens. Name another.")
-        own = {key: arch.setting(key) for key in ("labels", "crf")}
-        options = options.replace(
-            **{k: x for k, x in own.items() if k in type(options).model_fields}
+        required = self.objective.model_requirements(config.name)
+        other_head = (
+            required.problem != arch.head.problem or required.groups != arch.head.label_groups
         )
-        self.saved, self.name = saved, config.name
-        self.objective = for_corpora(kind, data)(options, tokenizer, seq_len, data, arch.dual)
-        needs = self.objective.needs(config.name)
-        other = needs.problem != arch.head.problem or needs.groups != arch.head.label_groups
-        if "cls" in kind.heads and (other or needs.dual > arch.dual):
+        if "cls" in objective_class.heads and (other_head or (required.dual and not arch.dual)):
             raise UserError(f"objective: {name} has the head of another task than {config.name}.")
-        longest = arch.max_positions if "learned" in arch.positions.kinds else needs.positions
-        targets = arch.head.kinds if arch.hf_model else kind.heads
-        self.arch = arch.with_settings(targets=targets, max_positions=longest)
-        require_fit(self.arch, needs, name)
+        max_positions = (
+            arch.max_positions if "learned" in arch.positions.kinds else required.positions
+        )
+        targets = arch.head.kinds if arch.hf_model else objective_class.heads
+        self.arch = arch.with_settings(targets=targets, max_positions=max_positions)
+        require_fit(self.arch, required, name)
 
-    def batch_size(self, records: TokenizedDataset, device: str) -> int:
+    def batch_size(self, dataset: TokenizedDataset, device: str) -> int:
+        """Return a batch size that holds about the device's `BATCH_TOKENS`."""
         from pretrainer.parallel.device import pick_device
 
-        objective, length = self.objective, float(self.objective.seq_len)
-        if schema_of(objective.layout).is_media or objective.is_task:
-            length = workload(objective, objective.validation_source(records)).tokens
+        objective = self.objective
+        length = float(objective.seq_len)
+        if objective.schema.is_media or objective.is_task:
+            length = workload(objective, objective.validation_source(dataset)).tokens
         return int(min(max(1, BATCH_TOKENS[pick_device(device, "device").type] // length), 256))
 
     def placed(self, device: str) -> "ParallelModel":
+        """Load the weights onto `device`, with only the heads that the objective uses."""
         from pretrainer.model_io.load.weights import load_weights
         from pretrainer.models.build import reconfigured
         from pretrainer.models.parallelize import ParallelModel
         from pretrainer.parallel.device import pick_device
         from pretrainer.parallel.mesh import Mesh
 
-        grid = Mesh(pick_device(device, "device"))
-        return ParallelModel(reconfigured(load_weights(self.saved, grid.device), self.arch), grid)
+        mesh = Mesh(pick_device(device, "device"))
+        return ParallelModel(reconfigured(load_weights(self.saved, mesh.device), self.arch), mesh)

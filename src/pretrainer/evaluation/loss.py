@@ -1,4 +1,4 @@
-"""An objective's metrics on held-out data."""
+"""Computing an objective's loss and metrics on validation data."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import torch
 
 from pretrainer.core.console import Progress
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.evaluation.distributed import own_batches, totals
-from pretrainer.evaluation.task_metrics import judge
+from pretrainer.evaluation.distributed import local_batches, sum_over_ranks
+from pretrainer.evaluation.task_metrics import evaluate_task
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
@@ -20,63 +20,74 @@ from pretrainer.tasks.base import Task
 
 
 @torch.no_grad()
-def all_example_rows(
-    placed: ParallelModel,
+def gather_example_outputs(
+    parallel_model: ParallelModel,
     objective: Objective,
     picks: Sequence[tuple[Any, int]],
     batch_size: int,
     comm: Comm,
     progress: Progress | None,
 ) -> tuple[np.ndarray, int]:
-    """Return the objective's row for each pick, on every rank, and all their tokens."""
-    model, tokens = placed.model, 0
-    found: list[tuple[int, list[float]]] = []
-    for own, batch in own_batches(picks, objective, batch_size, placed.mesh, comm):
+    """Return the `per_example_outputs` of all `picks`, in order, and their number of tokens.
+
+    Every rank gets the whole result.
+    """
+    model = parallel_model.model
+    tokens = 0
+    local: list[tuple[int, list[float]]] = []
+    for positions, batch in local_batches(picks, objective, batch_size, parallel_model.mesh, comm):
         on_device = to_device(batch, model.device)
-        values = placed.relay(on_device, lambda x: {"": objective.example_rows(model, x)})
-        if own:
-            found += zip(own, values[""].tolist(), strict=True)
+        values = parallel_model.relay(
+            on_device, lambda inputs: {"": objective.per_example_outputs(model, inputs)}
+        )
+        if positions:
+            local += zip(positions, values[""].tolist(), strict=True)
             tokens += objective.counts(batch)["tokens"]
             if progress:
-                progress.update(own[0] / len(picks))
-    everyone = sorted(tuple(entry) for part in comm.all_gather_object(found) for entry in part)
-    return np.array([values for _, values in everyone], np.float32), comm.all_reduce([tokens])[0]
+                progress.update(positions[0] / len(picks))
+    gathered = sorted(tuple(entry) for part in comm.all_gather_object(local) for entry in part)
+    return np.array([values for _, values in gathered], np.float32), comm.all_reduce([tokens])[0]
 
 
 @torch.no_grad()
 def score(
-    placed: ParallelModel,
+    parallel_model: ParallelModel,
     objective: Objective,
-    records: Sequence[TokenizedDataset],
+    datasets: Sequence[TokenizedDataset],
     batch_size: int,
-    most_tokens: int | None = None,
+    max_tokens: int | None = None,
     progress: Progress | None = None,
     comm: Comm = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """Score every example once or, given `most_tokens`, a fixed and evenly spaced part of them.
+    """Return the objective's metrics, and the number of `tokens` that were scored.
 
-    `progress` counts from 0 to 1.
+    With `max_tokens`, only a fixed, evenly spaced subset is scored. A task always scores every
+    example. `progress` counts from 0 to 1.
     """
     if isinstance(objective, Task):
-        return judge(placed, objective, records, batch_size, progress, comm)
-    sources = [objective.validation_source(part) for part in records]
-    available = sum(part.tokens for part in records)
-    stride = -(-available // most_tokens) if most_tokens else 1
+        return evaluate_task(parallel_model, objective, datasets, batch_size, progress, comm)
+    sources = [objective.validation_source(dataset) for dataset in datasets]
+    available = sum(dataset.tokens for dataset in datasets)
+    stride = -(-available // max_tokens) if max_tokens else 1
     picks = [(source, index) for source in sources for index in range(0, len(source), stride)]
-    model = placed.model
-    if objective.is_contrastive:
+    model = parallel_model.model
+    if objective.requirements.is_contrastive:
         with model.evaluating():
-            rows, tokens = all_example_rows(placed, objective, picks, batch_size, comm, progress)
-        return objective.compared(rows) | {"tokens": tokens}
+            outputs, tokens = gather_example_outputs(
+                parallel_model, objective, picks, batch_size, comm, progress
+            )
+        return objective.contrastive_metrics(outputs) | {"tokens": tokens}
     sums: Any = Counter()
     counts: Counter[str] = Counter()
+    batches = local_batches(picks, objective, batch_size, parallel_model.mesh, comm)
     with model.evaluating():
-        for own, batch in own_batches(picks, objective, batch_size, placed.mesh, comm):
-            found = placed.relay(to_device(batch, model.device), partial(objective.loss, model))
-            if own:
+        for positions, batch in batches:
+            on_device = to_device(batch, model.device)
+            batch_sums = parallel_model.relay(on_device, partial(objective.loss, model))
+            if positions:
                 counts.update(objective.counts(batch))
-                sums.update({name: value.item() for name, value in found.items()})
+                sums.update({name: value.item() for name, value in batch_sums.items()})
                 if progress:
-                    progress.update(own[0] / len(picks))
-    sums, counts = totals(sums, comm), totals(counts, comm)
-    return objective.metrics(sums, counts, records) | {"tokens": counts["tokens"]}
+                    progress.update(positions[0] / len(picks))
+    sums, counts = sum_over_ranks(sums, comm), sum_over_ranks(counts, comm)
+    return objective.metrics(sums, counts, datasets) | {"tokens": counts["tokens"]}

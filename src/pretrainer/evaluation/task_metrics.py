@@ -1,4 +1,4 @@
-"""A task's answers for every record, and its metrics."""
+"""Running a task over a dataset, to get its predictions and metrics."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,25 +8,29 @@ import numpy as np
 import torch
 
 from pretrainer.core.console import Progress
-from pretrainer.evaluation.distributed import own_batches, totals
+from pretrainer.evaluation.distributed import local_batches, sum_over_ranks
 from pretrainer.evaluation.wer import error_rates
 from pretrainer.inference.config import Decoding
 from pretrainer.inference.generate import continue_rows
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.device import to_device
-from pretrainer.tasks.base import Answer, Task
+from pretrainer.tasks.base import Task
+from pretrainer.tasks.formats import Prediction
 
-WRITTEN_AT_ONCE = 32
+GENERATION_BATCH_SIZE = 32
 
 
-def _in_order(found: list[tuple[int, Any]], comm: Comm) -> list[Any]:
-    everyone = {place: output for part in comm.all_gather_object(found) for place, output in part}
-    return [everyone[place] for place in range(len(everyone))]
+def _gather_in_order(local: list[tuple[int, Any]], comm: Comm) -> list[Any]:
+    """All-gather the ranks' (position, output) pairs, and return the outputs in order."""
+    gathered = {
+        position: output for part in comm.all_gather_object(local) for position, output in part
+    }
+    return [gathered[position] for position in range(len(gathered))]
 
 
 def _forward(
-    placed: ParallelModel,
+    parallel_model: ParallelModel,
     task: Task,
     source: Any,
     batch_size: int,
@@ -34,75 +38,92 @@ def _forward(
     progress: Progress | None,
 ) -> tuple[list[Any], Counter[str], Counter[str]]:
     """Return every example's output, and this rank's sums and counts."""
-    model, picks = placed.model, [(source, index) for index in range(len(source))]
-    found, sums, counts = list[tuple[int, Any]](), Counter[str](), Counter[str]()
-    for own, batch in own_batches(picks, task, batch_size, placed.mesh, comm):
-        logits = task.logits(model, on_device := to_device(batch, model.device))
-        if own:
-            found += zip(own, task.outputs(logits, on_device), strict=True)
+    model = parallel_model.model
+    picks = [(source, index) for index in range(len(source))]
+    outputs: list[tuple[int, Any]] = []
+    sums, counts = Counter[str](), Counter[str]()
+    for positions, batch in local_batches(picks, task, batch_size, parallel_model.mesh, comm):
+        on_device = to_device(batch, model.device)
+        logits = task.logits(model, on_device)
+        if positions:
+            outputs += zip(positions, task.example_outputs(logits, on_device), strict=True)
             counts.update(task.counts(batch))
-            sums.update({name: x.item() for name, x in task.sums(logits, on_device).items()})
+            batch_sums = task.loss_sums(logits, on_device)
+            sums.update({name: value.item() for name, value in batch_sums.items()})
             if progress:
-                progress.update(own[0] / len(picks))
-    return _in_order(found, comm), sums, counts
+                progress.update(positions[0] / len(picks))
+    return _gather_in_order(outputs, comm), sums, counts
 
 
-def _written(model: Any, task: Any, source: Any, beams: int, comm: Comm) -> list[str]:
-    places, rng = range(comm.rank, len(source), comm.size), np.random.default_rng(0)
-    rows = {place: task.example(source, place, rng)["inputs"].tolist() for place in places}
-    order, most = sorted(rows, key=lambda x: len(rows[x])), task.longest_answer(source.records)
-    options = Decoding(max_new_tokens=most, beams=beams, batch_size=WRITTEN_AT_ONCE)
+def _generate(model: Any, task: Any, source: Any, beams: int, comm: Comm) -> list[str]:
+    """Generate a text for each example. The ranks share the work, and all get every text."""
+    rng = np.random.default_rng(0)
+    positions = range(comm.rank, len(source), comm.size)
+    rows = {
+        position: task.example(source, position, rng)["inputs"].tolist() for position in positions
+    }
+    order = sorted(rows, key=lambda position: len(rows[position]))
+    limit = task.max_new_tokens(source.dataset)
+    options = Decoding(max_new_tokens=limit, beams=beams, batch_size=GENERATION_BATCH_SIZE)
     with comm.extend_timeout():
-        texts = continue_rows(model, task.tokenizer, [rows[x] for x in order], options, True)
-    return _in_order(list(zip(order, texts, strict=True)), comm)
+        prompts = [rows[position] for position in order]
+        texts = continue_rows(model, task.tokenizer, prompts, options, True)
+    return _gather_in_order(list(zip(order, texts, strict=True)), comm)
 
 
 @torch.no_grad()
 def predictions_for(
-    placed: ParallelModel,
+    parallel_model: ParallelModel,
     task: Task,
-    records: Any,
+    dataset: Any,
     batch_size: int,
     progress: Progress | None = None,
     beams: int = 1,
-) -> list[Answer]:
-    source = task.validation_source(records)
-    with placed.model.evaluating():
+) -> list[Prediction]:
+    """Return the task's prediction for each record, computed in this process alone."""
+    source = task.validation_source(dataset)
+    with parallel_model.model.evaluating():
         if task.decoder:
-            return task.answers(source, _written(placed.model, task, source, beams, SINGLE_PROCESS))
-        return task.answers(
-            source, _forward(placed, task, source, batch_size, SINGLE_PROCESS, progress)[0]
-        )
+            outputs = _generate(parallel_model.model, task, source, beams, SINGLE_PROCESS)
+        else:
+            outputs, _, _ = _forward(
+                parallel_model, task, source, batch_size, SINGLE_PROCESS, progress
+            )
+        return task.predictions(source, outputs)
 
 
 @torch.no_grad()
-def judge(
-    placed: ParallelModel,
+def evaluate_task(
+    parallel_model: ParallelModel,
     task: Task,
-    parts: Sequence[Any],
+    datasets: Sequence[Any],
     batch_size: int,
     progress: Progress | None = None,
     comm: Comm = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """A decoder writes with the whole model, which each rank puts together for that."""
-    answers, sums, counts = list[Answer](), Counter[str](), Counter[str]()
-    whole = placed.whole() if task.decoder else None
-    for source in map(task.validation_source, parts):
-        with placed.model.evaluating():
-            outputs, own_sums, own_counts = _forward(
-                placed, task, source, batch_size, comm, progress
+    """Return the task's metrics over all the datasets, in the order of its metric names.
+
+    Generation needs the unsharded model, so each rank gathers a copy if the task has a decoder.
+    """
+    predictions: list[Prediction] = []
+    sums, counts = Counter[str](), Counter[str]()
+    unsharded = parallel_model.whole() if task.decoder else None
+    for source in map(task.validation_source, datasets):
+        with parallel_model.model.evaluating():
+            outputs, local_sums, local_counts = _forward(
+                parallel_model, task, source, batch_size, comm, progress
             )
-        sums.update(own_sums)
-        counts.update(own_counts)
-        if task.modality != "speech":
-            outputs = _written(whole, task, source, 1, comm) if whole else outputs
-            answers += task.answers(source, outputs)
-    sums, counts = totals(sums, comm), totals(counts, comm)
-    names = task.measured(parts)
+        sums.update(local_sums)
+        counts.update(local_counts)
+        if task.requirements.modality != "speech":
+            outputs = _generate(unsharded, task, source, 1, comm) if unsharded else outputs
+            predictions += task.predictions(source, outputs)
+    sums, counts = sum_over_ranks(sums, comm), sum_over_ranks(counts, comm)
+    names = task.reported_metrics(datasets)
     means = {name: total / max(counts[name], 1) for name, total in sums.items() if name in names}
-    if task.modality == "speech":
+    if task.requirements.modality == "speech":
         with comm.extend_timeout():
-            means |= comm.broadcast_object(lambda: error_rates(whole, task.tokenizer, parts))
+            means |= comm.broadcast_object(lambda: error_rates(unsharded, task.tokenizer, datasets))
     else:
-        means |= task.measure(answers)
+        means |= task.compute_metrics(predictions)
     return {name: means[name] for name in names} | means | {"tokens": counts["tokens"]}

@@ -1,4 +1,4 @@
-"""The share of words, and of characters, that a model's transcripts get wrong."""
+"""Word and character error rates of a speech recognition model."""
 
 import re
 import unicodedata
@@ -13,39 +13,47 @@ from pretrainer.inference.transcribe import transcribe
 from pretrainer.objectives.base import Objective
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-AT_ONCE = 256
+CHUNK_SIZE = 256
 
 
-def _spoken(text: str) -> str:
-    """Neither case nor punctuation can be heard. An apostrophe is a part of its word."""
+def _normalize_transcript(text: str) -> str:
+    """Remove case and punctuation, which cannot be heard. Keep apostrophes inside words."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
-    kept = (" " if unicodedata.category(x)[0] == "P" and x != "'" else x for x in text)
+    kept = (" " if unicodedata.category(char)[0] == "P" and char != "'" else char for char in text)
     return " ".join(re.sub(r"(?<!\w)'|'(?!\w)", " ", "".join(kept)).split())
 
 
 def lacking_error_rates(
-    metrics: Mapping[str, Any], model: Any, objective: Objective, parts: Sequence[Any]
+    metrics: Mapping[str, Any], model: Any, objective: Objective, datasets: Sequence[Any]
 ) -> dict[str, float]:
-    """Transcribing is slow, so only a task does it at each validation, and others at the end."""
-    if objective.modality != "speech" or "wer" in metrics:
+    """Return WER and CER if the objective is on speech and `metrics` lacks them.
+
+    Transcribing is slow, so only a task does it at every validation. Other objectives get the error
+    rates from here, at the end.
+    """
+    if objective.requirements.modality != "speech" or "wer" in metrics:
         return {}
-    return error_rates(model, objective.tokenizer, parts)
+    return error_rates(model, objective.tokenizer, datasets)
 
 
-def error_rates(model: Any, tokenizer: Tokenizer, parts: Sequence[Any]) -> dict[str, float]:
-    """Decoding is greedy."""
+def error_rates(model: Any, tokenizer: Tokenizer, datasets: Sequence[Any]) -> dict[str, float]:
+    """Transcribe the datasets greedily, and return the WER and the CER."""
     try:
         import jiwer
     except ImportError:
         raise missing_extra("A word error rate", "audio") from None
-    said, heard = list[str](), list[str]()
-    with Progress("Transcribing", sum(map(len, parts))) as progress:
-        for records in parts:
-            own = set(records.items.tolist())
-            rows = (row for row in records.catalogue.rows() if row[0] in own)
-            while some := list(islice(rows, AT_ONCE)):
-                recordings = [records.derived[item] for item, _, _ in some]
-                heard += map(_spoken, transcribe(model, tokenizer, recordings, Decoding()))
-                said += [_spoken(text) for _, text, _ in some]
-                progress.update(len(said))
-    return {"wer": float(jiwer.wer(said, heard)), "cer": float(jiwer.cer(said, heard))}
+    references, hypotheses = list[str](), list[str]()
+    with Progress("Transcribing", sum(map(len, datasets))) as progress:
+        for dataset in datasets:
+            items = set(dataset.items.tolist())
+            rows = (row for row in dataset.catalogue.rows() if row[0] in items)
+            while chunk := list(islice(rows, CHUNK_SIZE)):
+                features = [dataset.derived[item] for item, _, _ in chunk]
+                transcripts = transcribe(model, tokenizer, features, Decoding())
+                hypotheses += map(_normalize_transcript, transcripts)
+                references += [_normalize_transcript(text) for _, text, _ in chunk]
+                progress.update(len(references))
+    return {
+        "wer": float(jiwer.wer(references, hypotheses)),
+        "cer": float(jiwer.cer(references, hypotheses)),
+    }

@@ -1,1 +1,1 @@
-"""What a model is trained to do. One file per objective."""
+"""Training objectives, one per file. `base.py` has the interface."""

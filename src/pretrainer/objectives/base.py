@@ -1,4 +1,4 @@
-"""What the trainer asks of an objective.
+"""The base class of all objectives.
 
 Batches are NumPy arrays until the trainer moves them, so `prepare` and `preview` need no torch.
 """
@@ -12,14 +12,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
-from pydantic import Field
 
 from pretrainer.core.config import Section
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.chunks import TokenChunks
 from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, real_tokens
+from pretrainer.data.schemas import DataSchema, schema_of
 from pretrainer.models.requirements import ModelRequirements
-from pretrainer.nn.config import IGNORE, PREDICTIONS, Encoder, Head, Modality, Visibility
+from pretrainer.nn.config import IGNORE, PREDICTIONS, Head, Visibility
+from pretrainer.objectives.traits import Defaults, Requirements
 from pretrainer.tokenization.train import FRAME_ROLES
 
 if TYPE_CHECKING:
@@ -31,132 +32,165 @@ if TYPE_CHECKING:
     from pretrainer.tokenization.tokenizer import Tokenizer
 
 Ids = np.ndarray | Sequence[int]
-FEW_LONG = 0.02  # the share of records that may be skipped for their length, without being asked
-LONGEST_NEEDED = 2**15
-LONGEST_AUTO = 512  # tokens, for every objective but causal language modelling
-_DECLARED = (
-    "heads",
-    "decoder",
-    "dual_encoder",
-    "family",
-    "encoder",
-    "dropout",
-    "disables_dropout",
-    "modality",
-)
+MAX_AUTO_SEQ_LEN = 512  # for every objective but causal language modelling
 
 
 class Source(Protocol):
-    """Records by index."""
+    """A map-style dataset, from which an objective builds its examples."""
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class Smoothing(Section):
-    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
-    """The probability that the other answers share. Under `dpo`, the chance that a label is
-    wrong."""
-
-
-def concat_ids(*parts: Ids) -> np.ndarray:
-    return np.concatenate([np.asarray(part, np.int64) for part in parts])
-
-
-def fitting_length(lengths: Sequence[np.ndarray], usual_limit: int) -> int:
-    """Return a power of two that fits all records, or nearly all if that passes `usual_limit`."""
-    longest = max((int(part.max()) for part in lengths), default=2)
-    most = max((int(np.quantile(x, 1 - FEW_LONG / 2, method="higher")) for x in lengths), default=2)
-    needed = min(longest, max(usual_limit, min(most, LONGEST_NEEDED)))
-    return 1 << (needed - 1).bit_length()
-
-
 class Objective(ABC):
-    """Turns records into examples, and batches into named sums. Only `example` is required.
+    """Turns records into examples, and batches into losses. Only `example` must be overridden.
 
-    A loss or a metric is a sum from `loss` and a count from `counts`, under one name. The counts
-    of a whole update are known before its first backward pass, so splitting it changes nothing.
-    The names that start with `loss` are averaged, added up and minimised.
+    Each loss or metric is a sum from `loss` divided by the count of the same name from `counts`.
+    The counts of a whole optimizer step are known before its first backward pass, so gradient
+    accumulation does not change the result. The means whose names start with `loss` are added up
+    and minimised.
     """
 
+    # Public, and described in docs/guides/custom-objective.md:
     Options: ClassVar[type[Section]] = Section
     layout: ClassVar[Layout] = "documents"
     heads: ClassVar[tuple[Head, ...]] = ("lm",)
     decoder: ClassVar[bool] = False
     special_tokens: ClassVar[tuple[str, ...]] = ("eos",)  # roles, such as "mask" or "sentinel"
-    adds_special_tokens: ClassVar[bool] = (
-        True  # whether inputs stand between an opening and a closing token
-    )
-    dual_encoder: ClassVar[bool] = False  # whether it gives `pair_inputs` to a dual model
-    disables_dropout: ClassVar[bool] = False  # whether a loaded model's dropout is turned off
-    has_reference: ClassVar[bool] = False  # whether it compares with the model as the run began
-    modality: ClassVar[Modality] = "text"  # of which an image's codes are a part
-    needs_image_tokenizer: ClassVar[bool] = False  # whether it needs an image tokenizer
-    keeps_aspect_ratio: ClassVar[bool] = (
-        False  # whether an image is cut to a square, and not stretched
-    )
-    is_contrastive: ClassVar[bool] = False  # whether an example's loss depends on the others
-    keeps_records_whole: ClassVar[bool] = False  # whether `data.long_records` applies
-    is_task: ClassVar[bool] = False  # whether it is a Task
-    rows = 1  # the most that an example takes in a batch
-    kept_by_model: ClassVar[tuple[str, ...]] = ()  # options whose effect the export holds
-
-    # What `auto` means:
     family: ClassVar[str] = "nanochat"
-    encoder: ClassVar[Encoder] = "transformer"
     mask: ClassVar[Visibility | None] = None
     dropout: ClassVar[float] = 0.0
-    epochs: ClassVar[int] = 4  # for how many repeated text is nearly as good as new
-    pretrained_lr_factor: ClassVar[float] = 1.0  # times the usual one for a loaded model
+    epochs: ClassVar[int] = 4  # up to this many, repeated text is nearly as good as new text
+
+    # Internal:
+    schema: ClassVar[DataSchema] = schema_of(layout)
+    requirements: ClassVar[Requirements] = Requirements()
+    defaults: ClassVar[Defaults] = Defaults()
+    is_task: ClassVar[bool] = False  # true for `Task`, which lower layers cannot import
+    options_stored_in_model: ClassVar[tuple[str, ...]] = ()  # the export holds their effect
+    rows_per_example = 1  # the most batch rows that one example takes
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.schema = schema_of(cls.layout)
 
     def __init__(
         self, options: Any, tokenizer: Tokenizer, seq_len: int, data: DataConfig, dual: bool = False
     ) -> None:
-        self.options, self.tokenizer, self.seq_len = options, tokenizer, seq_len
-        self.data, self.dual = data, dual
-        self.references: dict[str, np.ndarray] = {}  # a row for each example, by its records
-        self.frame = tokenizer.frame
-        self.room = (
-            seq_len - (len(self.frame.before) + len(self.frame.after)) * self.adds_special_tokens
-        )
-        if self.adds_special_tokens and self.room - len(self.frame.between) < 2:
-            raise UserError(
-                f"data.seq_len: {seq_len} leaves no room for text beside the special tokens. "
-                f"Set it to {seq_len - self.room + len(self.frame.between) + 2} or more."
-            )
+        self.options = options
+        self.tokenizer = tokenizer
+        self.seq_len = seq_len
+        self.data = data
+        self.dual = dual  # whether the model encodes the two texts of a pair separately
+        # The reference model's `per_example_outputs`, by dataset fingerprint.
+        self.reference_outputs: dict[str, np.ndarray] = {}
+        self.frame = tokenizer.frame  # the special tokens before, between and after texts
+        self.room = seq_len  # the tokens that are left for text
+        if self.requirements.adds_special_tokens:
+            self.room -= len(self.frame.before) + len(self.frame.after)
+            if self.room - len(self.frame.between) < 2:
+                raise UserError(
+                    f"data.seq_len: {seq_len} leaves no room for text beside the special tokens. "
+                    f"Set it to {seq_len - self.room + len(self.frame.between) + 2} or more."
+                )
+
+    # Setting up the tokenizer, the options and the model
 
     @classmethod
-    def roles(cls) -> list[str]:
-        """The special tokens of a tokenizer that is trained for this objective."""
-        # With no opening token, `transformers` makes our decoder's input from `labels`, as for T5.
-        frame = set(FRAME_ROLES * cls.adds_special_tokens) - ({"cls"} if cls.decoder else set())
-        return sorted({*cls.special_tokens, *frame})
+    def tokenizer_roles(cls) -> list[str]:
+        """Return the roles of the special tokens that a newly trained tokenizer should have."""
+        roles = set(FRAME_ROLES) if cls.requirements.adds_special_tokens else set()
+        if cls.decoder:
+            # Without `cls`, `transformers` can derive the decoder's input from `labels`, as for T5.
+            roles.discard("cls")
+        return sorted({*cls.special_tokens, *roles})
 
     @classmethod
-    def fitted(cls, options: Any, tokenizer: Tokenizer) -> Tokenizer:
-        """Return the tokenizer as this objective uses it, and as it is exported."""
-        return tokenizer.framed() if cls.adds_special_tokens else tokenizer
+    def adapt_tokenizer(cls, options: Any, tokenizer: Tokenizer) -> Tokenizer:
+        """Return the tokenizer as this objective uses it, which is also how it is exported."""
+        return tokenizer.framed() if cls.requirements.adds_special_tokens else tokenizer
 
     @classmethod
-    def resolve(
-        cls, options: Any, records: Sequence[TokenizedDataset], known: Sequence[str]
+    def resolve_options(
+        cls, options: Any, datasets: Sequence[TokenizedDataset], model_labels: Sequence[str]
     ) -> Any:
-        """Complete the options from the training data, and from a loaded model's `known` labels.
+        """Fill in the `auto` options from the training data and a pretrained model's labels.
 
-        `prepare` calls it too, so refuse here the data that can serve at no length.
+        `prepare` calls this too, so refuse here any data that is unusable at every length.
         """
         return options
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
-        """`usual` is what a causal language model of this size gets."""
-        return min(usual // 2, LONGEST_AUTO)
+    def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
+        """Choose `data.seq_len`, given the length that a causal LM of this size would get."""
+        return min(lm_seq_len // 2, MAX_AUTO_SEQ_LEN)
+
+    @classmethod
+    def static_model_requirements(
+        cls, name: str, vocab_size: int, positions: int, labels: tuple[str, ...]
+    ) -> ModelRequirements:
+        """Return what the model must have, as far as is known without options or data.
+
+        `name` is the objective's registered name, for error messages.
+        """
+        return ModelRequirements(
+            name,
+            vocab_size,
+            positions,
+            labels=labels,
+            heads=cls.heads,
+            decoder=cls.decoder,
+            family=cls.family,
+            mask=cls.mask or ("fully_visible" if {"mlm", "sp"} & set(cls.heads) else None),
+            dropout=cls.dropout,
+            encoder=cls.defaults.encoder,
+            modality=cls.requirements.modality,
+            dual_encoder=cls.requirements.dual_encoder,
+            disables_dropout=cls.requirements.disables_dropout,
+        )
+
+    def model_requirements(self, name: str) -> ModelRequirements:
+        """Return what the model must have, given this run's options, tokenizer and data."""
+        tokenizer = self.tokenizer
+        positions = max(self.seq_len, *self.max_lengths().values())
+        ends_in_pad = "cls" in self.heads and self.frame.after[-1:] == [
+            tokenizer.special.get("pad")
+        ]
+        return replace(
+            self.static_model_requirements(name, tokenizer.size, positions, self.labels),
+            target_vocab_size=None if tokenizer.target is tokenizer else tokenizer.target.size,
+            isolated=self.isolates_documents,
+            export_blocker="a closing token that is also padding" if ends_in_pad else None,
+            token_ids=tokenizer.config_ids,
+        )
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The names of the classes of a `cls` head."""
+        """The class names of a `cls` head."""
         return ()
+
+    def initial_head_bias(self, datasets: Sequence[TokenizedDataset]) -> np.ndarray | None:
+        """Return the initial bias of a task's new output layer, from the training data.
+
+        With a bias of zero, a short run would be spent on learning the label distribution.
+        """
+        return None
+
+    # Checking the data
+
+    def check_training_data(self, dataset: TokenizedDataset) -> None:  # noqa: B027
+        """Refuse, or warn about, a training corpus that does not suit this objective."""
+
+    def data_warnings(self, dataset: TokenizedDataset) -> list[str]:
+        """Return warnings about a training or validation dataset, before it is used."""
+        return []
+
+    def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
+        """Count the records that are `skipped`, `truncated` or `windowed` at this length."""
+        return {}
+
+    # Building examples and batches
 
     @property
     def fixed_length(self) -> bool:
@@ -164,123 +198,87 @@ class Objective(ABC):
         return False
 
     @property
-    def isolates(self) -> bool:
-        """Whether examples have `documents`, which must not see each other."""
+    def isolates_documents(self) -> bool:
+        """Whether an example packs several `documents`, which must not attend to each other."""
         return False
 
     @property
-    def truncates(self) -> bool:
-        """Whether a conversation or a pair that is too long is cut, and not skipped."""
+    def truncates_long_records(self) -> bool:
+        """Whether a conversation or a pair that is too long is truncated instead of skipped."""
         return self.data.long_records == "truncate" or self.data.version == 1
 
-    def widths(self) -> dict[str, int]:
-        """The most tokens that each of an example's sequences can have."""
+    def max_lengths(self) -> dict[str, int]:
+        """Return the maximum length of each token sequence in an example."""
         return dict.fromkeys(SEQUENCES, self.seq_len)
 
-    @classmethod
-    def declared(
-        cls, name: str, vocab_size: int, positions: int, labels: tuple[str, ...]
-    ) -> ModelRequirements:
-        """Say what a model must have to be trained on this objective, registered as `name`."""
-        mask = cls.mask or ("fully_visible" if {"mlm", "sp"} & set(cls.heads) else None)
-        given = {key: getattr(cls, key) for key in _DECLARED}
-        return ModelRequirements(name, vocab_size, positions, labels=labels, mask=mask, **given)
-
-    def needs(self, name: str) -> ModelRequirements:
-        """Add to that what the data and the options ask."""
-        side, positions = self.tokenizer.target, max(self.seq_len, *self.widths().values())
-        pads = "cls" in self.heads and self.frame.after[-1:] == [self.tokenizer.special.get("pad")]
-        return replace(
-            self.declared(name, self.tokenizer.size, positions, self.labels),
-            target_vocab_size=None if side is self.tokenizer else side.size,
-            isolated=self.isolates,
-            export_blocker="a closing token that is also padding" if pads else None,
-            token_ids=self.tokenizer.config_ids,
-        )
-
     def source(self, records: TokenizedDataset) -> Source:
-        """Return what `example` reads: by default, each document in pieces that fit."""
+        """Return the dataset that `example` reads: by default, documents in chunks that fit."""
         return self.pieces(records, self.room)
 
-    def pieces(self, records: TokenizedDataset, length: int) -> Source:
-        return TokenChunks(records.texts, length)
-
-    def validation_source(self, records: TokenizedDataset) -> Source:
-        return self.source(records)
-
-    def check(self, records: TokenizedDataset) -> None:  # noqa: B027
-        """Refuse a training corpus that cannot teach this objective."""
-
-    def review(self, records: TokenizedDataset) -> list[str]:
-        """Return warnings about training or held-out records, before they are used."""
-        return []
-
-    def first_bias(self, records: Sequence[TokenizedDataset]) -> np.ndarray | None:
-        """Return what the bias of a task's new scorer is to start at, given the training records.
-
-        From zero, a short run would be spent on learning how the answers are spread.
-        """
-        return None
-
-    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
-        """Count the records that are `skipped`, `truncated` or `windowed` at this length."""
-        return {}
+    def validation_source(self, dataset: TokenizedDataset) -> Source:
+        """Return the dataset that `example` reads during validation."""
+        return self.source(dataset)
 
     @abstractmethod
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
-        """Make one example. `rng` is the only randomness that it may use."""
+        """Build one example. Draw all randomness from `rng`, so that resuming is exact."""
 
-    def completed(self, ready: Example, rng: np.random.Generator) -> Example:
-        """Add to a ready-made example the noise that it does not have yet."""
-        return ready
+    def complete_pretokenized(self, example: Example, rng: np.random.Generator) -> Example:
+        """Apply this objective's noise to a pretokenized example that has none yet."""
+        return example
+
+    def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
+        """Pad and stack examples. With `fixed`, every batch gets the same shape."""
+        return collate(examples, self.max_lengths() if fixed and not self.fixed_length else None)
+
+    def sample_prompt(self, example: Example) -> list[int] | None:
+        """Return the prompt for a sample in the report, or None if the model generates no text."""
+        return list(map(int, example["inputs"])) if self.decoder else None
+
+    # Public helpers for `source` and `example`
+
+    def pieces(self, records: TokenizedDataset, length: int) -> Source:
+        """Return a source that splits each document into chunks of at most `length` tokens."""
+        return TokenChunks(records.texts, length)
 
     def framed(self, ids: Ids) -> np.ndarray:
+        """Add the special tokens around a text, as in `[CLS] ids [SEP]`."""
         return concat_ids(self.frame.before, ids, self.frame.after)
 
     def framed_pair(self, first: Ids, second: Ids) -> dict[str, np.ndarray]:
+        """Join two texts with special tokens, and return their `inputs` and `segments`."""
         before, between, after = self.frame
         inputs = concat_ids(before, first, between, second, after)
         segments = np.arange(len(inputs)) >= len(before) + len(first) + len(between)
         return {"inputs": inputs, "segments": segments.astype(np.int64)}
 
     def source_to_target(self, source: Ids, target: Ids) -> dict[str, np.ndarray]:
-        """Return an encoder-decoder's example. Both sides come without special tokens."""
-        side = self.tokenizer.target
-        row = concat_ids(side.decoder_opening, target, side.frame.after)
+        """Build an encoder-decoder example from two texts that have no special tokens yet."""
+        tokenizer = self.tokenizer.target
+        row = concat_ids(tokenizer.decoder_opening, target, tokenizer.frame.after)
         return {"inputs": self.framed(source), "decoder_inputs": row[:-1], "labels": row[1:]}
 
-    def prompt(self, example: Example) -> list[int] | None:
-        """Return what the report asks the trained model to go on from, if it writes text."""
-        return list(map(int, example["inputs"])) if self.decoder else None
+    # Losses and metrics
 
-    def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
-        """If `fixed`, every batch must have the same shape."""
-        return collate(examples, self.widths() if fixed and not self.fixed_length else None)
-
-    def _predictions(self) -> list[tuple[str, str, str]]:
-        """Each prediction's name, the key of its labels, and the suffix of its metrics."""
+    def _scored_outputs(self) -> list[tuple[str, str, str]]:
+        """Return (name, batch key of its labels, suffix of its metrics) for each model output."""
         keys = {name: key for head in self.heads for name, key in PREDICTIONS[head].items()}
-        return [(name, key, f"_{name}" * (len(keys) > 1)) for name, key in keys.items()]
+        return [(name, key, f"_{name}" if len(keys) > 1 else "") for name, key in keys.items()]
 
     def counts(self, batch: Arrays) -> dict[str, int]:
-        """Return the count behind each of `loss`'s sums, and under `tokens` the unpadded input."""
+        """Return the denominator of each sum from `loss`, and the number of unpadded `tokens`."""
         counts = {"tokens": sum(real_tokens(batch, name) for name in SEQUENCES)}
-        for _, key, suffix in self._predictions():
+        for _, key, suffix in self._scored_outputs():
             counts[f"loss{suffix}"] = counts[f"acc{suffix}"] = int((batch[key] != IGNORE).sum())
         return counts
 
     def loss(self, model: ModelBase, batch: Batch) -> dict[str, Tensor]:
-        scores = model(batch, getattr(self.options, "label_smoothing", 0.0) * model.training)
-        sums = {f"loss{end}": scores[name].loss for name, _, end in self._predictions()}
-        return sums | {f"acc{end}": scores[name].correct for name, _, end in self._predictions()}
-
-    def example_rows(self, model: ModelBase, batch: Batch) -> Tensor:
-        """Return a row of numbers for each example, to be kept in `references` or `compared`."""
-        raise NotImplementedError
-
-    def compared(self, rows: np.ndarray) -> dict[str, float]:
-        """Return the held-out metrics of an objective that `compares`, from every example's row."""
-        raise NotImplementedError
+        """Run the model, and return each loss and metric summed over the batch."""
+        smoothing = getattr(self.options, "label_smoothing", 0.0) if model.training else 0.0
+        scores = model(batch, smoothing)
+        by_suffix = {suffix: scores[name] for name, _, suffix in self._scored_outputs()}
+        sums = {f"loss{suffix}": score.loss for suffix, score in by_suffix.items()}
+        return sums | {f"acc{suffix}": score.correct for suffix, score in by_suffix.items()}
 
     def step(
         self,
@@ -289,7 +287,10 @@ class Objective(ABC):
         counts: Mapping[str, int],
         backward: Callable[[Tensor], None],
     ) -> dict[str, Tensor]:
-        """Accumulate the gradient of one update and return its sums. Override for more passes."""
+        """Accumulate the gradients of one optimizer step, and return the totals of `loss`.
+
+        Override this if a micro-batch needs more than one forward and one backward pass.
+        """
         totals: dict[str, Tensor] = {}
         for batch in micro_batches:
             sums = self.loss(model, batch)
@@ -302,19 +303,40 @@ class Objective(ABC):
         self,
         sums: Mapping[str, float],
         counts: Mapping[str, int],
-        records: Sequence[TokenizedDataset],
+        datasets: Sequence[TokenizedDataset],
     ) -> dict[str, float]:
-        """Turn the sums over held-out data into what users read."""
+        """Turn the sums and counts over the validation data into the reported metrics."""
         means = {"loss": mean_loss(sums, counts)}
         means |= {name: total / max(counts[name], 1) for name, total in sums.items()}
         if self.heads == ("lm",):
             means["perplexity"] = math.exp(min(means["loss"], 700))
         return means
 
+    def per_example_outputs(self, model: ModelBase, batch: Batch) -> Tensor:
+        """Return one vector per example, for `reference_outputs` or `contrastive_metrics`."""
+        raise NotImplementedError
+
+    def contrastive_metrics(self, outputs: np.ndarray) -> dict[str, float]:
+        """Compute a contrastive objective's validation metrics from all `per_example_outputs`."""
+        raise NotImplementedError
+
     def uniform_loss(self, model: ModelBase) -> float:
-        """The loss of a model that finds every answer equally likely."""
-        return sum(len(PREDICTIONS[x]) * math.log(model.arch.num_outputs(x)) for x in self.heads)
+        """Return the loss of uniform guessing. A run that ends well above it has diverged."""
+        return sum(
+            len(PREDICTIONS[head]) * math.log(model.arch.num_outputs(head)) for head in self.heads
+        )
+
+
+def concat_ids(*parts: Ids) -> np.ndarray:
+    return np.concatenate([np.asarray(part, np.int64) for part in parts])
+
+
+def without_keys(example: Example, *keys: str) -> Example:
+    return {key: value for key, value in example.items() if key not in keys}
 
 
 def mean_loss(sums: Mapping[str, Any], counts: Mapping[str, int]) -> Any:
-    return sum(value / max(counts[name], 1) for name, value in sums.items() if name[:4] == "loss")
+    """Return the loss to minimise: the total of the means whose names start with `loss`."""
+    return sum(
+        value / max(counts[name], 1) for name, value in sums.items() if name.startswith("loss")
+    )

@@ -11,12 +11,12 @@ from pretrainer.models.costs import Workload
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, Source
 
-SAMPLE = 256  # examples that stand for a source
+WORKLOAD_SAMPLES = 256
 
 
 def workload(objective: Objective, source: Source) -> Workload:
-    """Return what an average example of `source` holds, by a fixed sample."""
-    count = 1 if objective.fixed_length else min(SAMPLE, len(source))
+    """Estimate the token counts of an average example, from an evenly spaced sample."""
+    count = 1 if objective.fixed_length else min(WORKLOAD_SAMPLES, len(source))
     totals = np.zeros(3)
     for number in range(count):
         example = objective.example(
@@ -31,9 +31,10 @@ def workload(objective: Objective, source: Source) -> Workload:
 
 
 class BatchSampler:
-    """The global batch is chosen first. Ranks and micro-batches only decide who loads what.
+    """Builds the global batch of any step, and splits it among ranks and micro-batches.
 
-    `weights` are shares of the tokens, so a source of short examples gives more of them.
+    The split decides only who loads an example, never what the batch holds. `weights` are the
+    sources' shares of the tokens, so a source of short examples contributes more examples.
     """
 
     def __init__(
@@ -44,24 +45,31 @@ class BatchSampler:
         batch_size: int,
         seed: int,
     ) -> None:
-        self.objective, self.sources = objective, sources
-        self.batch_size, self.seed = batch_size, seed
+        self.objective = objective
+        self.sources = sources
+        self.batch_size = batch_size
+        self.seed = seed
         self.workloads = [workload(objective, source) for source in sources]
         if weights and not objective.fixed_length:
-            weights = [x / work.tokens for x, work in zip(weights, self.workloads, strict=True)]
+            pairs = zip(weights, self.workloads, strict=True)
+            weights = [weight / work.tokens for weight, work in pairs]
         self.order = Shuffler(
             list(map(len, sources)), weights, seed if objective.data.shuffle else None
         )
         self.work = Workload(*np.average(self.workloads, 0, self.order.shares).round(6).tolist())
-        names, widths = self.example(0).keys() & SEQUENCES, objective.widths()
-        self.longest = self.work.tokens if objective.fixed_length else sum(widths[x] for x in names)
-        self.longest *= objective.rows
+        sequences = self.example(0).keys() & SEQUENCES
+        max_lengths = objective.max_lengths()
+        max_tokens = sum(max_lengths[name] for name in sequences)
+        self.longest = self.work.tokens if objective.fixed_length else max_tokens
+        self.longest *= objective.rows_per_example
 
     @property
     def examples(self) -> int:
+        """The number of examples in all sources together."""
         return sum(self.order.sizes)
 
     def example(self, position: int) -> Example:
+        """Build the example at `position` in the run's stream of examples."""
         source, index = self.order(position)
         rng = np.random.default_rng([self.seed, position])
         return self.objective.example(self.sources[source], index, rng)
@@ -74,7 +82,7 @@ class BatchSampler:
         return counts
 
     def micro_batches(self, micro_batch_size: int, ranks: int) -> int:
-        """Return the most that any rank has in a step."""
+        """Return the largest number of micro-batches that any rank has in one step."""
         return -(-self.batch_size // (ranks * micro_batch_size))
 
     def load(
@@ -83,7 +91,7 @@ class BatchSampler:
         """Return one rank's micro-batches for `step`, which counts from 1."""
         positions = range((step - 1) * self.batch_size + rank, step * self.batch_size, ranks)
         examples = [self.example(position) for position in positions]
-        if not fixed:  # attention still pads, so like lengths go together
+        if not fixed:  # attention still computes padding, so group similar lengths
             examples.sort(key=lambda example: -len(example["inputs"]))
         return [
             self.objective.collate(examples[start : start + micro_batch_size], fixed)

@@ -1,4 +1,4 @@
-"""Bringing each image's vector near its text's, and far from the others' (Radford et al., 2021)."""
+"""CLIP: a contrastive loss between image and text embeddings (Radford et al., 2021)."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pretrainer.data.sampling.collate import Arrays, Example, real_tokens
-from pretrainer.objectives.common.multimodal import Augmentation, OnImages
+from pretrainer.objectives.common.multimodal import AugmentationOptions, ImageObjective
+from pretrainer.objectives.traits import Requirements
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,44 +21,49 @@ if TYPE_CHECKING:
     from pretrainer.models.base import Batch, ModelBase
     from pretrainer.models.requirements import ModelRequirements
 
-POOL = 1000  # held-out pairs among which each seeks its own, at most
-MARK = 6  # bytes
+MAX_CANDIDATES = 1000  # validation ranks each pair among at most this many
+DIGEST_BYTES = 6
 
 
-def _marks(*sides: np.ndarray) -> np.ndarray:
-    """These tell which examples share a text, and which an image."""
-    digests = (hashlib.sha256(side.tobytes()).digest()[:MARK] for side in sides)
+def _digests(*sides: np.ndarray) -> np.ndarray:
+    """Hash the text and the image, so that validation can recognise duplicates of either."""
+    digests = (hashlib.sha256(side.tobytes()).digest()[:DIGEST_BYTES] for side in sides)
     return np.frombuffer(b"".join(digests), np.uint8)
 
 
-class Contrastive(OnImages):
-    Options = Augmentation
+class Contrastive(ImageObjective):
+    Options = AugmentationOptions
     layout = "captioned_images"
-    modality = "text beside images"
     heads = ("clr",)
-    dual_encoder = True
-    is_contrastive = True
-    keeps_aspect_ratio = True
-    longest_text = 77
+    requirements = Requirements(
+        modality="text beside images",
+        dual_encoder=True,
+        is_contrastive=True,
+        keeps_aspect_ratio=True,
+    )
+    max_auto_seq_len = 77
     family = "clip"
     epochs = 40
 
-    def widths(self) -> dict[str, int]:
-        return {"inputs": self.seq_len, "pair_inputs": len(self.places)}
+    def max_lengths(self) -> dict[str, int]:
+        return {"inputs": self.seq_len, "pair_inputs": len(self.image_ids)}
 
-    def needs(self, name: str) -> ModelRequirements:
-        """CLIPModel reads a text at its first closing token, and takes the id 2 for the largest."""
+    def model_requirements(self, name: str) -> ModelRequirements:
+        # CLIPModel pools at the first EOS token, or at the largest id if the EOS id is 2.
         before, _, after = self.frame
-        found = after == [self.tokenizer.end_id] != [2] and after[0] not in before
-        return replace(super().needs(name), export_blocker=None if found else "this closing token")
+        eos = self.tokenizer.end_id
+        pools_at_end = after == [eos] and eos != 2 and eos not in before
+        blocker = None if pools_at_end else "this closing token"
+        return replace(super().model_requirements(name), export_blocker=blocker)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         item, text, _ = source[index]
-        inputs, pixels = self.framed(text[: self.room]), self.pixels(source, item, rng)
-        example = {"inputs": inputs, "pair_inputs": self.places, "pixels": pixels}
-        return example if source.training else example | {"marks": _marks(inputs, pixels)}
+        inputs = self.framed(text[: self.room])
+        pixels = self.pixels(source, item, rng)
+        example = {"inputs": inputs, "pair_inputs": self.image_ids, "pixels": pixels}
+        return example if source.training else example | {"marks": _digests(inputs, pixels)}
 
-    def text_of(self, example: Example) -> dict[str, Any]:
+    def text_part(self, example: Example) -> dict[str, Any]:
         return {"inputs": example["inputs"]}
 
     def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
@@ -79,29 +85,33 @@ class Contrastive(OnImages):
         from pretrainer.nn.contrastive_loss import contrastive_step
 
         return contrastive_step(
-            lambda x: model(x)["clr"], list(micro_batches), counts["loss"], backward
+            lambda batch: model(batch)["clr"], list(micro_batches), counts["loss"], backward
         )
 
-    def example_rows(self, model: ModelBase, batch: Batch) -> Tensor:
-        """Each row is the text's vector, the image's, the scale, and the marks."""
+    def per_example_outputs(self, model: ModelBase, batch: Batch) -> Tensor:
+        """Concatenate each example's text embedding, image embedding, logit scale and digests."""
         import torch
 
         vectors, scale = model(batch)["clr"]
         return torch.cat([vectors.flatten(1), scale.expand(len(vectors), 1), batch["marks"]], 1)
 
-    def compared(self, rows: np.ndarray) -> dict[str, float]:
+    def contrastive_metrics(self, outputs: np.ndarray) -> dict[str, float]:
         import torch
 
         from pretrainer.nn.contrastive_loss import retrieval_sums
 
-        values, pools, sums = torch.from_numpy(rows), -(-len(rows) // POOL), Counter[str]()
-        for pool in range(pools):
-            vectors, scales, marks = values[pool::pools].tensor_split([-2 * MARK - 1, -2 * MARK], 1)
-            vectors, marks = (x.unflatten(1, (2, -1)) for x in (vectors, marks))
-            sums.update(retrieval_sums(vectors, scales[0, 0], marks))
-        means = {name: total / len(rows) for name, total in sums.items()}
+        num_pools = -(-len(outputs) // MAX_CANDIDATES)
+        sums = Counter[str]()
+        for start in range(num_pools):
+            pool = torch.from_numpy(outputs)[start::num_pools]
+            vectors, scales, digests = pool.tensor_split(
+                [-2 * DIGEST_BYTES - 1, -2 * DIGEST_BYTES], 1
+            )
+            vectors, digests = vectors.unflatten(1, (2, -1)), digests.unflatten(1, (2, -1))
+            sums.update(retrieval_sums(vectors, scales[0, 0], digests))
+        means = {name: total / len(outputs) for name, total in sums.items()}
         return means | {"candidates": round(means["candidates"])}
 
     def uniform_loss(self, model: ModelBase) -> float:
-        """A confident model's held-out loss passes a guess's while it still ranks far better."""
+        """Return no bound: an overconfident model can rank well with a worse loss than guessing."""
         return math.inf

@@ -1,4 +1,4 @@
-"""Classifying one text or a pair."""
+"""Classification of a text or a pair, and the handling of class labels that tasks share."""
 
 import os
 import re
@@ -18,32 +18,34 @@ from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import Head
 from pretrainer.objectives.base import Objective, Source
-from pretrainer.objectives.common.tabular import OnRows, TableRows, fitted, row_lengths
+from pretrainer.objectives.common.lengths import truncated_pair_lengths
+from pretrainer.objectives.common.tabular import TableRows, TabularObjective, row_lengths
+from pretrainer.objectives.traits import Requirements
 
 MANY_CLASSES = 16
 LABELS_KEY = "objective.labels"
 
 
-def _listed_in(value: Any) -> Any:
-    """Read the labels from a file: one on each line, or JSON that gives each its number."""
+def _read_labels(value: Any) -> Any:
+    """Read `labels` from a file if it is a path: one label per line, or a JSON `label2id`."""
     if not isinstance(value, str | os.PathLike) or value == "auto":
         return value
     if not (path := user_path(value)).is_file():
         raise ValueError(f"{value} is no file of labels. Name one, or list them as [a, b].")
     if path.suffix.lower() != ".json":
         return [line.strip() for line in every_line(str(path), LABELS_KEY) if line.strip()]
-    numbers = read_json(path)
-    if sorted(map(str, numbers.values())) != sorted(map(str, range(len(numbers)))):
+    label2id = read_json(path)
+    if sorted(map(str, label2id.values())) != sorted(map(str, range(len(label2id)))):
         raise ValueError(f"{value} must give its labels the numbers from 0 on, each once.")
-    return sorted(numbers, key=lambda label: int(numbers[label]))
+    return sorted(label2id, key=lambda label: int(label2id[label]))
 
 
 class Classes(Section):
-    labels: Annotated[tuple[str, ...] | Auto, BeforeValidator(_listed_in)] = "auto"
-    """The classes: a list, a file with one on each line, or JSON that numbers them. `auto` takes
-    them from the data."""
+    labels: Annotated[tuple[str, ...] | Auto, BeforeValidator(_read_labels)] = "auto"
+    """The class names: a list, a file with one per line, or a JSON file that maps them to ids.
+    `auto` takes them from the data."""
     labels_num: Count | None = None
-    """How many classes there are."""
+    """The number of classes (`num_labels`)."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
@@ -54,113 +56,123 @@ class Classes(Section):
         return self
 
 
-class Numbering:
-    """Finds a label's class. Where the classes have names, a number stands for the one there."""
+class LabelEncoder:
+    """Maps labels to class indices.
+
+    If no class name is a number, a numeric label is read as a class index.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        self._places = {name: place for place, name in reversed(list(enumerate(names)))}
+        self._indices = {name: index for index, name in reversed(list(enumerate(names)))}
         self._takes_numbers = not any(name.isdecimal() for name in names)
 
     def class_of(self, label: str) -> int | None:
-        if label in self._places:
-            return self._places[label]
+        if label in self._indices:
+            return self._indices[label]
         numbered = self._takes_numbers and label.isdecimal()
         return int(label) if numbered and int(label) < len(self.names) else None
 
-    def classes_of(self, records: TokenizedDataset, key: str = LABELS_KEY) -> list[int]:
+    def classes_of(self, dataset: TokenizedDataset, key: str = LABELS_KEY) -> list[int]:
+        """Return the class index of each of the dataset's labels, or refuse an unknown label."""
         classes = []
-        for label, place in records.labels.items():
+        for label, location in dataset.labels.items():
             if (number := self.class_of(label)) is None:
                 raise UserError(
-                    f"{place}: the label {label!r} is not among {list(self.names[:12])}. "
+                    f"{location}: the label {label!r} is not among {list(self.names[:12])}. "
                     f"Correct it, or list all the classes in {key}."
                 )
             classes.append(number)
         return classes
 
 
-def _found_labels(places: dict[str, str], key: str) -> tuple[str, ...]:
-    require_classes(places, key)
-    numbers = all(re.fullmatch(r"-?\d{1,18}", label) for label in places)
-    return tuple(sorted(places, key=int) if numbers else sorted(places))
+def _sorted_labels(locations: dict[str, str], key: str) -> tuple[str, ...]:
+    """Return the labels sorted, numerically if all are integers. `locations` is for errors."""
+    require_classes(locations, key)
+    all_integers = all(re.fullmatch(r"-?\d{1,18}", label) for label in locations)
+    return tuple(sorted(locations, key=int) if all_integers else sorted(locations))
 
 
-def labels_in(
-    records: Sequence[TokenizedDataset],
-    known: Sequence[str],
+def infer_labels(
+    datasets: Sequence[TokenizedDataset],
+    model_labels: Sequence[str],
     count: int | None,
     key: str = LABELS_KEY,
 ) -> tuple[str, ...]:
-    """Return the data's classes, or the `known` ones if they fit. `key` is where to list others."""
-    places = {label: place for part in records for label, place in part.labels.items()}
-    rows = sum(map(len, records))
-    if not count and len(places) > max(MANY_CLASSES, rows / 2):
-        counting = "objective.labels_num" if key == LABELS_KEY else key
+    """Choose the class names: the pretrained model's if they fit the data, or else the data's.
+
+    `count` is the number of classes, if the user gave it. `key` is the config key that errors name.
+    """
+    locations = dict(item for dataset in datasets for item in dataset.labels.items())
+    rows = sum(map(len, datasets))
+    if not count and len(locations) > max(MANY_CLASSES, rows / 2):
+        count_key = "objective.labels_num" if key == LABELS_KEY else key
         raise UserError(
-            f"{records[0].name} has {len(places):,} labels for {rows:,} records, such as "
-            f"{next(iter(places))[:30]!r}, so they are hardly classes. Name the right column "
-            f"with data.label_field, or insist with {counting}."
+            f"{datasets[0].name} has {len(locations):,} labels for {rows:,} records, such as "
+            f"{next(iter(locations))[:30]!r}, so they are hardly classes. Name the right column "
+            f"with data.label_field, or insist with {count_key}."
         )
-    declared = getattr(records[0], "class_names", ())  # these keep the file's own order
-    known = known if {*declared} <= {*known} else declared
-    classes = set(map(Numbering(known).class_of, places))
+    declared = getattr(datasets[0], "class_names", ())  # in the order that the file declares
+    known = model_labels if {*declared} <= {*model_labels} else declared
+    classes = set(map(LabelEncoder(known).class_of, locations))
     if count:
         labels = tuple(map(str, range(count)))
-        if not any(label.isdecimal() for label in places) and len(places) == len(labels):
-            labels = _found_labels(places, key)
-    elif None not in classes and (len(classes) == len(known) or places.keys() <= set(known)):
+        if not any(label.isdecimal() for label in locations) and len(locations) == len(labels):
+            labels = _sorted_labels(locations, key)
+    elif None not in classes and (len(classes) == len(known) or locations.keys() <= set(known)):
         labels = tuple(known)
     else:
-        labels = _found_labels(places, key)
+        labels = _sorted_labels(locations, key)
     if len(labels) < 2:
         raise UserError(
-            f"{records[0].name} has only the label {labels[0]!r}, so there is nothing to tell "
+            f"{datasets[0].name} has only the label {labels[0]!r}, so there is nothing to tell "
             "apart. Add records of another class, or name the column with data.label_field."
         )
     return labels
 
 
-class Labelled(Objective):
-    """Its options must be Classes."""
+class LabelledObjective(Objective):
+    """An objective with a classification head. `Options` must derive from `ClassOptions`."""
 
     heads: ClassVar[tuple[Head, ...]] = ("cls",)
 
     @classmethod
-    def resolve(
-        cls, options: Any, records: Sequence[TokenizedDataset], known: Sequence[str]
+    def resolve_options(
+        cls, options: Any, datasets: Sequence[TokenizedDataset], model_labels: Sequence[str]
     ) -> Any:
         if options.labels != "auto":
             return options
-        return options.replace(labels=labels_in(records, known, options.labels_num))
+        return options.replace(labels=infer_labels(datasets, model_labels, options.labels_num))
 
     @property
     def labels(self) -> tuple[str, ...]:
         return self.options.labels
 
     @cached_property
-    def numbering(self) -> Numbering:
-        return Numbering(self.labels)
+    def label_encoder(self) -> LabelEncoder:
+        return LabelEncoder(self.labels)
 
-    def classes(self, records: TokenizedDataset) -> list[int]:
-        """Return the class of each of the records' labels."""
-        return self.numbering.classes_of(records)
+    def class_ids(self, dataset: TokenizedDataset) -> list[int]:
+        """Return the class index of each of the dataset's labels, or refuse an unknown label."""
+        return self.label_encoder.classes_of(dataset)
 
-    def review(self, records: TokenizedDataset) -> list[str]:
-        numbers = sorted(set(records.labels) - set(self.labels), key=int)[:12]
-        reading = ", ".join(f"{number} as {self.labels[int(number)]!r}" for number in numbers)
-        warnings = [f"{records.name} numbers the classes. Reading {reading}."] * bool(numbers)
-        counts = records.uses
-        if counts.sum() >= 10 * len(counts) and (lone := np.flatnonzero(counts == 1)).size:
-            label, place = list(records.labels.items())[lone[0]]
-            warnings.append(f"{place}: no other record has the label {label!r}. Is it a slip?")
+    def data_warnings(self, dataset: TokenizedDataset) -> list[str]:
+        warnings = []
+        if numbers := sorted(set(dataset.labels) - set(self.labels), key=int)[:12]:
+            reading = ", ".join(f"{number} as {self.labels[int(number)]!r}" for number in numbers)
+            warnings.append(f"{dataset.name} numbers the classes. Reading {reading}.")
+        counts = dataset.uses
+        used_once = np.flatnonzero(counts == 1)
+        if counts.sum() >= 10 * len(counts) and used_once.size:
+            label, location = list(dataset.labels.items())[used_once[0]]
+            warnings.append(f"{location}: no other record has the label {label!r}. Is it a slip?")
         return warnings
 
 
-class Classification(Labelled, OnRows):
+class Classification(LabelledObjective, TabularObjective):
     Options: ClassVar[type[Section]] = Classes
     layout = "labelled"
-    dual_encoder = True
+    requirements = Requirements(dual_encoder=True)
     family = "modernbert"
     epochs = 3
 
@@ -170,11 +182,11 @@ class Classification(Labelled, OnRows):
                 f"{records.name}: model.encoder=dual compares two texts, and "
                 f"{(lengths == 0).sum():,} records have one. Add it, or use another encoder."
             )
-        return TableRows(records, classes=self.classes(records))
+        return TableRows(records, classes=self.class_ids(records))
 
-    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
-        first, second = row_lengths(records)
-        joint = first + second + len(self.frame.between) * (second > 0)
+    def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
+        first, second = row_lengths(dataset)
+        joint = first + second + np.where(second > 0, len(self.frame.between), 0)
         lengths = np.maximum(first, second) if self.dual else joint
         return {"truncated": int((lengths > self.room).sum())}
 
@@ -184,7 +196,8 @@ class Classification(Labelled, OnRows):
         if self.dual:
             texts = {"inputs": inputs, "pair_inputs": self.framed(second[: self.room])}
         elif len(second):
-            lengths = fitted(len(first), len(second), self.room - len(self.frame.between))
+            room = self.room - len(self.frame.between)
+            lengths = truncated_pair_lengths(len(first), len(second), room)
             texts = self.framed_pair(first[: lengths[0]], second[: lengths[1]])
         else:
             texts = {"inputs": inputs, "segments": np.zeros_like(inputs)}

@@ -1,20 +1,21 @@
-"""Classifying a text while restoring its masked tokens."""
+"""Classification and masked language modelling on the same input."""
 
 import numpy as np
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.objectives.base import Source
 from pretrainer.objectives.cls import Classes, Classification
-from pretrainer.objectives.common.masked_lm import Masked
-from pretrainer.objectives.common.masking import Masking
+from pretrainer.objectives.common.masked_lm import MaskedLMObjective
+from pretrainer.objectives.common.masking import MaskingOptions
+from pretrainer.objectives.traits import Requirements
 
 
-class MaskedClassification(Masked, Classification):
-    class Options(Masking, Classes):
+class MaskedClassification(MaskedLMObjective, Classification):
+    class Options(MaskingOptions, Classes):
         pass
 
     heads = ("mlm", "cls")
-    dual_encoder = False
+    requirements = Requirements(dual_encoder=False)
     epochs = 6
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:

@@ -1,9 +1,9 @@
-"""The `objective` section, and the registry that it chooses from."""
+"""The `objective` config section, and the registry of objectives and tasks."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from pretrainer.core.config import Section
 from pretrainer.core.registry import Registry
@@ -38,7 +38,7 @@ OBJECTIVES: "Registry[type[Objective]]" = Registry(
     clip="pretrainer.objectives.clip:Contrastive",
     cls="pretrainer.objectives.cls:Classification",
     cls_mlm="pretrainer.objectives.cls_mlm:MaskedClassification",
-    dalle="pretrainer.objectives.dalle:Drawing",
+    dalle="pretrainer.objectives.dalle:TextToImage",
     dpo="pretrainer.objectives.dpo:Preferences",
     gsg="pretrainer.objectives.gsg:GapSentences",
     lm="pretrainer.objectives.lm:LanguageModeling",
@@ -49,9 +49,9 @@ OBJECTIVES: "Registry[type[Objective]]" = Registry(
     sft="pretrainer.objectives.sft:ChatTuning",
     t5="pretrainer.objectives.t5:SpanCorruption",
     tokenized="pretrainer.objectives.sft:Tokenized",
-    vilt="pretrainer.objectives.vilt:Matching",
+    vilt="pretrainer.objectives.vilt:ImageTextMatching",
     vit="pretrainer.objectives.vit:ImageClassification",
-    **{name: f"pretrainer.tasks.{place}" for name, place in TASKS.items()},
+    **{name: f"pretrainer.tasks.{path}" for name, path in TASKS.items()},
 )
 ALIASES = {  # TencentPretrain's names
     "llm_pretrain": "lm",
@@ -65,13 +65,18 @@ ALIASES = {  # TencentPretrain's names
 }
 
 
+class SmoothingOptions(Section):
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+    """The label smoothing. For `dpo`, it is the probability that a preference is wrong."""
+
+
 class ObjectiveConfig(Section):
-    """A name, and beside it the options that the objective of that name declares."""
+    """An objective's name. The other keys are the options that this objective declares."""
 
     model_config = ConfigDict(extra="allow")
 
     name: Annotated[str, AfterValidator(OBJECTIVES.check)] = "lm"
-    """What to learn. `objective: lm` is short for it."""
+    """The training objective. `objective: lm` is short for `objective.name: lm`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -81,10 +86,11 @@ class ObjectiveConfig(Section):
         return value | {"name": alias} if alias else value
 
     def model_post_init(self, context: Any) -> None:
-        if self.model_extra:  # as their own types, so that two spellings compare equal
+        if self.model_extra:  # normalise the values, so that two spellings compare equal
             self.model_extra.update(self.options().model_dump(mode="json", exclude_unset=True))
 
     def options(self) -> Section:
+        """Parse the other keys with the objective's `Options` class."""
         return OBJECTIVES[self.name].Options.parse(self.model_extra or {}, "objective.")
 
     def with_options(self, options: Section) -> "ObjectiveConfig":
@@ -92,7 +98,10 @@ class ObjectiveConfig(Section):
 
 
 def known_objective(name: str | None) -> "type[Objective] | None":
-    """A stored model may name none, or one that only its maker's program registered."""
+    """Return the objective that a saved model names, or None.
+
+    The model may name none, or a custom one that this process has not registered.
+    """
     return OBJECTIVES[name] if name and name in OBJECTIVES.names() else None
 
 

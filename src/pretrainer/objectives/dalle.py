@@ -1,4 +1,4 @@
-"""One stack that writes an image's codes after its text, or the reverse (Ramesh et al., 2021)."""
+"""DALL-E: a decoder that generates VQ tokens from text, or the reverse (Ramesh et al., 2021)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,65 +12,70 @@ from pretrainer.data.sampling.collate import Example
 from pretrainer.media.config import ImageProcessorConfig
 from pretrainer.models.requirements import ModelRequirements
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import Ids, Smoothing, concat_ids
+from pretrainer.objectives.base import Ids, concat_ids
 from pretrainer.objectives.common.multimodal import MultimodalObjective
+from pretrainer.objectives.config import SmoothingOptions
+from pretrainer.objectives.traits import Requirements
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def before_codes(tokenizer: Tokenizer, text: Ids, length: int) -> np.ndarray:
-    """The text is padded to `length`, so that each patch always has the same position."""
+    """Return the prompt from which an image is generated.
+
+    The text is padded to `length`, so that each patch always has the same position.
+    """
     before, _, after = tokenizer.frame
-    text = text[: (room := length - len(before) - len(after))]
-    return concat_ids(
-        before, text, [tokenizer.special.get("pad", after[-1])] * (room - len(text)), after
-    )
+    room = length - len(before) - len(after)
+    text = text[:room]
+    padding = [tokenizer.special.get("pad", after[-1])] * (room - len(text))
+    return concat_ids(before, text, padding, after)
 
 
-def before_caption(tokenizer: Tokenizer, codes: Ids) -> np.ndarray:
-    """Code c has the id that comes c after the text's last."""
-    return concat_ids(tokenizer.frame.before, np.add(codes, tokenizer.size), tokenizer.frame.after)
+def before_caption(tokenizer: Tokenizer, vq_tokens: Ids) -> np.ndarray:
+    """Return the prompt for captioning an image. VQ token ids follow the text vocabulary."""
+    before, _, after = tokenizer.frame
+    return concat_ids(before, np.add(vq_tokens, tokenizer.size), after)
 
 
-class Drawing(MultimodalObjective):
-    """Only what is written is scored. Held out, that is always the image."""
+class TextToImage(MultimodalObjective):
+    """A prefix LM on text and VQ tokens. Validation always scores the image, given the text."""
 
-    class Options(Smoothing):
+    class Options(SmoothingOptions):
         caption_rate: float = Field(default=0.25, ge=0, lt=1)
-        """The share of the examples that go from codes to text."""
+        """The fraction of examples that generate the text from the image."""
 
     layout = "captioned_images"
-    needs_image_tokenizer = True
-    keeps_aspect_ratio = True
+    requirements = Requirements(needs_image_tokenizer=True, keeps_aspect_ratio=True)
     family = "dalle"
     mask = "causal_with_prefix"
     epochs = 20
     dropout = 0.1
 
-    def widths(self) -> dict[str, int]:
+    def max_lengths(self) -> dict[str, int]:
         assert isinstance(self.tokenizer.medium, ImageProcessorConfig)
         return {"inputs": self.seq_len + self.tokenizer.medium.patches.count}
 
-    def needs(self, name: str) -> ModelRequirements:
+    def model_requirements(self, name: str) -> ModelRequirements:
         assert self.tokenizer.codebook is not None
         size = self.tokenizer.size + self.tokenizer.codebook.size
-        return replace(super().needs(name), vocab_size=size)
+        return replace(super().model_requirements(name), vocab_size=size)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
-        (item, text, _), tokenizer = source[index], self.tokenizer
-        codes = source.records.derived[item]
+        item, text, _ = source[index]
+        tokenizer = self.tokenizer
+        vq_tokens = source.dataset.derived[item]
         if source.training and rng.random() < self.options.caption_rate:
-            given, rest = (
-                before_caption(tokenizer, codes),
-                concat_ids(text[: self.room], self.frame.after),
-            )
+            prefix = before_caption(tokenizer, vq_tokens)
+            target = concat_ids(text[: self.room], self.frame.after)
         else:
-            given, rest = before_codes(tokenizer, text, self.seq_len), codes + tokenizer.size
-        row = concat_ids(given, rest)[: self.widths()["inputs"] + 1]
-        written = np.arange(len(row)) >= len(given)
+            prefix = before_codes(tokenizer, text, self.seq_len)
+            target = vq_tokens + tokenizer.size
+        row = concat_ids(prefix, target)[: self.max_lengths()["inputs"] + 1]
+        is_target = np.arange(len(row)) >= len(prefix)
         return {
             "inputs": row[:-1],
-            "segments": written[:-1].astype(np.int64),
-            "labels": np.where(written, row, IGNORE)[1:],
+            "segments": is_target[:-1].astype(np.int64),
+            "labels": np.where(is_target, row, IGNORE)[1:],
         }
 
     @cached_property
@@ -79,19 +84,19 @@ class Drawing(MultimodalObjective):
 
         return open_vqgan(self.tokenizer)
 
-    def drawn(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        """Return the image whose codes are among `ids`."""
+    def decode_image(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Decode the VQ tokens among `ids` into an image."""
         import torch
 
         assert isinstance(self.tokenizer.medium, ImageProcessorConfig)
-        codes = torch.tensor(ids) - self.tokenizer.size
-        return self._vqgan.decode(codes[codes >= 0].view(1, *self.tokenizer.medium.patches.grid))[
-            0
-        ].numpy()
+        vq_tokens = torch.tensor(ids) - self.tokenizer.size
+        grid = vq_tokens[vq_tokens >= 0].view(1, *self.tokenizer.medium.patches.grid)
+        return self._vqgan.decode(grid)[0].numpy()
 
-    def text_of(self, example: Example) -> dict[str, Any]:
+    def text_part(self, example: Example) -> dict[str, Any]:
         kept = np.less(example["inputs"], self.tokenizer.size)
         return {key: np.compress(kept, example[key]).tolist() for key in ("inputs", "labels")}
 
-    def pictures_of(self, example: Example) -> dict[str, np.ndarray]:
-        return {"its codes": self.drawn(concat_ids(example["inputs"], example["labels"][-1:]))}
+    def display_images(self, example: Example) -> dict[str, np.ndarray]:
+        ids = concat_ids(example["inputs"], example["labels"][-1:])
+        return {"its codes": self.decode_image(ids)}

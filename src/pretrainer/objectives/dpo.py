@@ -1,21 +1,24 @@
 """Direct preference optimization (Rafailov et al., 2023).
 
-The reference is the model as the run began. It scores every pair once, before the first step, so
-no second model is held.
+The reference is the model at step 0. It scores every pair once, before training, so no second model
+is kept in memory.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import PositiveFloat
 
 from pretrainer.data.sampling.collate import Arrays, Example, real_tokens
-from pretrainer.objectives.base import Objective, Smoothing
-from pretrainer.objectives.common.chat import OnReplies, Templated
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.common.chat import ChatObjective, TemplateOptions
+from pretrainer.objectives.config import SmoothingOptions
+from pretrainer.objectives.traits import Defaults
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,30 +29,30 @@ if TYPE_CHECKING:
 _SUMS = ("loss", "acc", "reward_chosen", "reward_rejected")
 
 
-class Preferences(OnReplies):
-    class Options(Smoothing, Templated):
+class Preferences(ChatObjective):
+    class Options(SmoothingOptions, TemplateOptions):
         beta: PositiveFloat = 0.1
-        """Scales the log ratios against the reference model. Higher keeps closer to it."""
+        """The DPO beta, which scales the log-ratios. A higher value stays closer to the reference
+        model."""
 
     layout = "preferences"
     epochs = 1
-    disables_dropout = True
-    pretrained_lr_factor = 0.05
-    has_reference = True
+    requirements = replace(ChatObjective.requirements, disables_dropout=True, has_reference=True)
+    defaults = Defaults(pretrained_lr_factor=0.05)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         (inputs, labels), (rejected, rejected_labels) = source[index]
-        known = self.references.get(source.fingerprint)
+        reference = self.reference_outputs.get(source.fingerprint)
         return {
             "inputs": inputs,
             "labels": labels,
             "pair_inputs": rejected,
             "pair_labels": rejected_labels,
-            "reference": np.zeros(2, np.float32) if known is None else known[index],
+            "reference": np.zeros(2, np.float32) if reference is None else reference[index],
         }
 
     def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
-        """Each chosen row is followed by its rejected one."""
+        """Build a batch in which each chosen row is followed by its rejected row."""
         rows = [
             {
                 "inputs": example[f"{side}inputs"],
@@ -65,16 +68,19 @@ class Preferences(OnReplies):
         pairs = len(batch["inputs"]) // 2
         return {"tokens": real_tokens(batch, "inputs"), **dict.fromkeys(_SUMS, pairs)}
 
-    def example_rows(self, model: ModelBase, batch: Batch) -> Tensor:
+    def per_example_outputs(self, model: ModelBase, batch: Batch) -> Tensor:
+        """Return the log-probabilities of the chosen and the rejected reply, as (pairs, 2)."""
         return model(batch, returns="log_probs")["lm"].view(-1, 2)
 
     def loss(self, model: ModelBase, batch: Batch) -> dict[str, Tensor]:
         from torch.nn.functional import softplus
 
-        gains = self.example_rows(model, batch) - batch["reference"].view(-1, 2)
-        chosen, rejected = (self.options.beta * gains).unbind(1)
-        doubt = self.options.label_smoothing * model.training  # that a label is wrong
-        losses = (1 - doubt) * softplus(rejected - chosen) + doubt * softplus(chosen - rejected)
+        log_ratios = self.per_example_outputs(model, batch) - batch["reference"].view(-1, 2)
+        chosen, rejected = (self.options.beta * log_ratios).unbind(1)
+        smoothing = self.options.label_smoothing if model.training else 0.0
+        losses = (1 - smoothing) * softplus(rejected - chosen) + smoothing * softplus(
+            chosen - rejected
+        )
         values = losses, (chosen > rejected).float(), chosen.detach(), rejected.detach()
         return {name: value.sum() for name, value in zip(_SUMS, values, strict=True)}
 
@@ -82,7 +88,7 @@ class Preferences(OnReplies):
         self,
         sums: Mapping[str, float],
         counts: Mapping[str, int],
-        records: Sequence[TokenizedDataset],
+        datasets: Sequence[TokenizedDataset],
     ) -> dict[str, float]:
         return {name: total / max(counts[name], 1) for name, total in sums.items()}
 

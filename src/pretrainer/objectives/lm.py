@@ -9,74 +9,80 @@ from pretrainer.data.sampling.collate import Example
 from pretrainer.data.sampling.windows import DocumentWindows, PackedWindows, Window
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import Objective, Smoothing, Source
+from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.common.packing import require_one_window
+from pretrainer.objectives.config import SmoothingOptions
+from pretrainer.objectives.traits import Requirements
 
 PROMPT_TOKENS = 12
 
 
 class LanguageModeling(Objective):
-    class Options(Smoothing):
-        full_sentences: bool = True
-        """Pack documents end to end. With `false`, each example lies in one document."""
+    """Next-token prediction on windows of documents."""
 
-    adds_special_tokens = False
+    class Options(SmoothingOptions):
+        full_sentences: bool = True
+        """Whether to pack documents end to end. With `false`, each example comes from one
+        document."""
+
+    requirements = Requirements(adds_special_tokens=False)
     mask = "causal"
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
-        return usual
+    def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
+        return lm_seq_len
 
     @property
     def fixed_length(self) -> bool:
         return self.options.full_sentences
 
     @property
-    def isolates(self) -> bool:
+    def isolates_documents(self) -> bool:
         return self.data.isolate_documents is True and self.options.full_sentences
 
     @property
-    def _markers(self) -> tuple[int, int]:
+    def _bos_and_eos(self) -> tuple[int, int]:
         start, end = self.tokenizer.start_id, self.tokenizer.end_id
         assert start is not None and end is not None  # checked through `special_tokens`
         return start, end
 
     def source(self, records: TokenizedDataset) -> Source:
         windows = PackedWindows if self.options.full_sentences else DocumentWindows
-        return windows(records.texts, self.seq_len, *self._markers)
+        return windows(records.texts, self.seq_len, *self._bos_and_eos)
 
-    def validation_source(self, records: TokenizedDataset) -> Source:
-        return DocumentWindows(records.texts, self.seq_len, self._markers[0])
+    def validation_source(self, dataset: TokenizedDataset) -> Source:
+        return DocumentWindows(dataset.texts, self.seq_len, self._bos_and_eos[0])
 
-    def check(self, records: TokenizedDataset) -> None:
+    def check_training_data(self, dataset: TokenizedDataset) -> None:
         if self.options.full_sentences:
-            require_one_window(records, self.seq_len)
+            require_one_window(dataset, self.seq_len)
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         window: Window = source[index]
         example = {"inputs": window.tokens[:-1], "labels": window.tokens[1:].copy()}
-        if self.isolates:
-            places = np.arange(len(window.tokens) - 1)
-            opens = window.opens[:-1]
-            example["documents"] = np.cumsum(opens)
-            example["positions"] = places - np.maximum.accumulate(places * opens)
-            # Where one token both closes a document and opens the next, it stays a target.
-            if len(set(self._markers)) == 2:
+        if self.isolates_documents:
+            indices = np.arange(len(window.tokens) - 1)
+            is_start = window.opens[:-1]
+            example["documents"] = np.cumsum(is_start)
+            example["positions"] = indices - np.maximum.accumulate(indices * is_start)
+            # A BOS token is not predicted, unless the same token is also the EOS token.
+            if len(set(self._bos_and_eos)) == 2:
                 example["labels"][window.opens[1:]] = IGNORE
         return example
 
-    def prompt(self, example: Example) -> list[int]:
+    def sample_prompt(self, example: Example) -> list[int]:
         ids = example["inputs"][: 1 + min(PROMPT_TOKENS, self.seq_len // 4)].tolist()
         while len(ids) > 1 and self.tokenizer.decode(ids).endswith("\ufffd"):
-            ids.pop()  # a character cut in two
+            ids.pop()  # the prompt ends inside a multi-byte character
         return ids
 
     def metrics(
         self,
         sums: Mapping[str, float],
         counts: Mapping[str, int],
-        records: Sequence[TokenizedDataset],
+        datasets: Sequence[TokenizedDataset],
     ) -> dict[str, float]:
-        means = super().metrics(sums, counts, records)
-        tokens, size = sum(part.tokens for part in records), sum(part.bytes for part in records)
+        means = super().metrics(sums, counts, datasets)
+        tokens = sum(dataset.tokens for dataset in datasets)
+        size = sum(dataset.bytes for dataset in datasets)
         return means | {"bits_per_byte": means["loss"] / math.log(2) * tokens / size}

@@ -1,16 +1,16 @@
-"""Masked language modelling: restore hidden tokens from both sides (Liu et al., 2019)."""
+"""Masked language modelling without a sentence task, as in RoBERTa (Liu et al., 2019)."""
 
 import numpy as np
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.objectives.base import Source
-from pretrainer.objectives.common.masked_lm import Masked
-from pretrainer.objectives.common.masking import Masking
-from pretrainer.objectives.common.packing import Packable, Packing
+from pretrainer.objectives.common.masked_lm import MaskedLMObjective
+from pretrainer.objectives.common.masking import MaskingOptions
+from pretrainer.objectives.common.packing import PackingObjective, PackingOptions
 
 
-class MaskedModeling(Masked, Packable):
-    class Options(Masking, Packing):
+class MaskedModeling(MaskedLMObjective, PackingObjective):
+    class Options(MaskingOptions, PackingOptions):
         pass
 
     heads = ("mlm",)

@@ -1,43 +1,48 @@
-"""One stack that reads a source both ways and then writes its target (Dong et al., 2019)."""
+"""Prefix LM: attend to the source bidirectionally, then generate the target (Dong et al., 2019)."""
 
 import numpy as np
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import Smoothing, Source, concat_ids
-from pretrainer.objectives.common.tabular import OnRows, TableRows, row_lengths
+from pretrainer.objectives.base import Source, concat_ids
+from pretrainer.objectives.common.tabular import TableRows, TabularObjective, row_lengths
+from pretrainer.objectives.config import SmoothingOptions
+from pretrainer.objectives.traits import Requirements
 
 
-class PrefixModeling(OnRows):
-    Options = Smoothing
+class PrefixModeling(TabularObjective):
+    Options = SmoothingOptions
     layout = "pairs"
     mask = "causal_with_prefix"
-    keeps_records_whole = True
+    requirements = Requirements(keeps_records_whole=True)
 
-    def _too_long(self, records: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
-        """Mark the rows that are skipped, and those that do not fit."""
-        prefixes, targets = row_lengths(records)
-        cut = prefixes + targets + len(self.frame.after) - 1 > self.room
-        return (prefixes >= self.room) | (cut & (not self.truncates)), cut
+    def _too_long(self, dataset: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
+        """Return two masks over the rows: those that are skipped, and those that do not fit."""
+        prefixes, targets = row_lengths(dataset)
+        too_long = prefixes + targets + len(self.frame.after) - 1 > self.room
+        skipped = prefixes >= self.room
+        if not self.truncates_long_records:
+            skipped |= too_long
+        return skipped, too_long
 
     def source(self, records: TokenizedDataset) -> Source:
         return TableRows(records, np.flatnonzero(~self._too_long(records)[0]))
 
-    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
-        skipped, cut = self._too_long(records)
-        return {"skipped": int(skipped.sum()), "truncated": int((cut & ~skipped).sum())}
+    def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
+        skipped, too_long = self._too_long(dataset)
+        return {"skipped": int(skipped.sum()), "truncated": int((too_long & ~skipped).sum())}
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         text, target, _ = source[index]
         prefix = self.framed(text)
         row = concat_ids(prefix, target, self.frame.after)[: self.seq_len + 1]
-        written = np.arange(len(row)) >= len(prefix)
+        is_target = np.arange(len(row)) >= len(prefix)
         return {
             "inputs": row[:-1],
-            "segments": written[:-1].astype(np.int64),
-            "labels": np.where(written, row, IGNORE)[1:],
+            "segments": is_target[:-1].astype(np.int64),
+            "labels": np.where(is_target, row, IGNORE)[1:],
         }
 
-    def prompt(self, example: Example) -> list[int]:
+    def sample_prompt(self, example: Example) -> list[int]:
         return example["inputs"][example["segments"] == 0].tolist()

@@ -1,22 +1,23 @@
-"""Classifying an image from its patches (Dosovitskiy et al., 2021)."""
+"""ViT: image classification from patches (Dosovitskiy et al., 2021)."""
 
 import numpy as np
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.objectives.base import Smoothing, Source
-from pretrainer.objectives.cls import Classes, Labelled
-from pretrainer.objectives.common.multimodal import Augmentation, MediaRows, OnImages
+from pretrainer.objectives.base import Source
+from pretrainer.objectives.cls import Classes, LabelledObjective
+from pretrainer.objectives.common.multimodal import AugmentationOptions, ImageObjective, MediaRows
+from pretrainer.objectives.config import SmoothingOptions
+from pretrainer.objectives.traits import Requirements
 
 
-class ImageClassification(Labelled, OnImages):
-    class Options(Classes, Augmentation, Smoothing):
+class ImageClassification(LabelledObjective, ImageObjective):
+    class Options(Classes, AugmentationOptions, SmoothingOptions):
         pass
 
     layout = "labelled_images"
-    modality = "images"
     special_tokens = ()
-    adds_special_tokens = False
+    requirements = Requirements(modality="images", adds_special_tokens=False)
     family = "vit"
     mask = "fully_visible"
     epochs = 30
@@ -26,8 +27,8 @@ class ImageClassification(Labelled, OnImages):
         return True
 
     def source(self, records: TokenizedDataset) -> Source:
-        return MediaRows(records, True, self.classes(records))
+        return MediaRows(records, True, self.class_ids(records))
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         item, _, label = source[index]
-        return {"inputs": self.places, "pixels": self.pixels(source, item, rng), "class": label}
+        return {"inputs": self.image_ids, "pixels": self.pixels(source, item, rng), "class": label}

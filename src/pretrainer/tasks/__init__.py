@@ -1,1 +1,1 @@
-"""Downstream tasks: objectives whose answers are judged, and written out by `predict`."""
+"""Fine-tuning tasks: objectives that also make predictions and compute metrics from them."""

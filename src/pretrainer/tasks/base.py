@@ -1,21 +1,21 @@
-"""What a task adds to an objective."""
+"""The base classes of the fine-tuning tasks."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.spreadsheets import guarded
 from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, real_tokens
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.base import LONGEST_AUTO, Objective
-from pretrainer.objectives.common.tabular import fitted
+from pretrainer.objectives.base import MAX_AUTO_SEQ_LEN, Objective, without_keys
+from pretrainer.objectives.common.lengths import truncated_pair_lengths
+from pretrainer.objectives.traits import Defaults
 from pretrainer.tasks.data.dataset import TaskDataset
+from pretrainer.tasks.formats import Prediction, label_tsv
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,198 +24,209 @@ if TYPE_CHECKING:
     from pretrainer.models.base import Batch, ModelBase
     from pretrainer.tokenization.tokenizer import Tokenizer
 
-# What a model makes of one record. Under `truth` is what its file says, if that was read.
-Answer = dict[str, Any]
-
-
-def tsv(rows: Iterable[Iterable[Any]]) -> str:
-    """Nothing is quoted, so a tab or a line end inside a cell becomes a space."""
-    cells = (
-        (re.sub(r"[\t\n\r\v\f\x1c-\x1e\x85\u2028\u2029]", " ", str(x)) for x in row) for row in rows
-    )
-    return "".join("\t".join(map(guarded, row)) + "\n" for row in cells)
-
-
-def standard(answers: Sequence[Answer], vectors: Sequence[str]) -> str:
-    rows = ([x["label"], *(" ".join(map(str, x[key])) for key in vectors)] for x in answers)
-    return tsv([["label", *vectors], *rows])
-
 
 class Task(Objective):
-    """One forward pass gives `logits`, and those the `sums` and each example's `outputs`."""
+    """An objective that also turns logits into predictions, scores them and formats them.
+
+    One forward pass gives `logits`. From those come the `loss_sums` and the `example_outputs`. The
+    outputs of a whole dataset then become `predictions`, one per record.
+    """
 
     is_task = True
-    measures: ClassVar[tuple[str, ...]] = ()  # the first one chooses the best step
-    vectors: ClassVar[tuple[str, ...]] = ()  # of a prediction, which `predict` adds if asked
-    tuning_epochs: ClassVar[int] = 3  # for a loaded model
-    tuning_batch: ClassVar[int] = 32
-    pretrained_lr_factor = 0.4
+    defaults = Defaults(pretrained_lr_factor=0.4)
+    metric_names: ClassVar[tuple[str, ...]] = ()  # the first one chooses the best step
+    optional_columns: ClassVar[tuple[str, ...]] = ()  # for `predict --logits` and `--prob`
 
-    def measured(self, parts: Sequence[TokenizedDataset]) -> tuple[str, ...]:
-        """Name the metrics that these held-out records will have."""
-        return (*self.measures, "loss")
+    def reported_metrics(self, datasets: Sequence[TokenizedDataset]) -> tuple[str, ...]:
+        """Return the names of the metrics that validation on these datasets will report."""
+        return (*self.metric_names, "loss")
 
     def logits(self, model: ModelBase, batch: Batch) -> Any:
+        """Run the model. The result is passed on to `loss_sums` and `example_outputs`."""
         return model(batch, returns="logits")[self.heads[0]]
 
-    def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
+    def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
+        """Return each loss and metric summed over the batch."""
         from pretrainer.nn.loss import plain_score
 
         return dict(zip(("loss", "acc"), plain_score(logits, batch["class"]), strict=True))
 
-    def outputs(self, logits: Any, batch: Batch) -> list[Any]:
-        """Return, as JSON, what `answers` needs of each example."""
+    def example_outputs(self, logits: Any, batch: Batch) -> list[Any]:
+        """Return what `predictions` needs from each example, as JSON that ranks can exchange."""
         return logits.tolist()
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
-        """Return one for each record, given the outputs of all the source's examples."""
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
+        """Return one prediction per record, given the outputs of all examples of `source`."""
         raise NotImplementedError
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        """Compute the task's metrics by comparing each prediction with its `truth`."""
         raise NotImplementedError
 
-    def written(self, answers: Sequence[Answer], vectors: Sequence[str]) -> str:
-        """Return the file of predictions."""
-        return standard(answers, vectors)
+    def format_predictions(self, predictions: Sequence[Prediction], columns: Sequence[str]) -> str:
+        """Return the contents of the file that `predict` writes."""
+        return label_tsv(predictions, columns)
 
-    def merged(self, answers: Sequence[Answer]) -> Answer:
-        """Join the answers that several models give for one record."""
+    def average_predictions(self, predictions: Sequence[Prediction]) -> Prediction:
+        """Combine the predictions that several models make for one record."""
         raise UserError("The answers of this task's folds cannot be averaged. Name one fold's run.")
 
-    def said(self, answer: Answer) -> tuple[Any, Any]:
-        """Return the answer and the truth as the report shows them."""
-        return answer["label"], answer["truth"]
+    def format_sample(self, prediction: Prediction) -> tuple[Any, Any]:
+        """Return the prediction and the truth as the report shows them."""
+        return prediction["label"], prediction["truth"]
 
     def loss(self, model: ModelBase, batch: Batch) -> dict[str, Tensor]:
-        return self.sums(self.logits(model, batch), batch)
+        return self.loss_sums(self.logits(model, batch), batch)
 
     def counts(self, batch: Arrays) -> dict[str, int]:
         tokens = sum(real_tokens(batch, name) for name in SEQUENCES)
         return {"tokens": tokens} | dict.fromkeys(("loss", "acc"), len(batch["class"]))
 
     def uniform_loss(self, model: ModelBase) -> float:
-        """A confident model's held-out loss may pass a guess's while it answers far better."""
+        """Return no bound: an overconfident model can be accurate despite a high loss."""
         return math.inf
 
 
 class Case(NamedTuple):
-    pieces: list[np.ndarray]  # the tokens of each text
-    facts: dict[str, Any]
+    """One window of one record, from which a task builds an example."""
+
+    texts: list[np.ndarray]  # the token ids of each text
+    facts: dict[str, Any]  # the record's other fields, such as its labels
     window: int
 
 
 class Cases:
-    """Each record once or, given how many `windows` each has, once for each of those."""
+    """A source with one entry per record, or per window if each record's `windows` are counted."""
 
-    def __init__(self, records: TokenizedDataset, windows: Sequence[int] | None = None) -> None:
-        assert isinstance(records, TaskDataset)
-        self.records, self.held_out = records, False
-        counts = np.ones(len(records), np.int64) if windows is None else windows
-        self._before = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+    def __init__(self, dataset: TokenizedDataset, windows: Sequence[int] | None = None) -> None:
+        assert isinstance(dataset, TaskDataset)
+        self.dataset = dataset
+        self.held_out = False
+        counts = np.ones(len(dataset), np.int64) if windows is None else windows
+        self._offsets = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
     def __len__(self) -> int:
-        return int(self._before[-1])
+        return int(self._offsets[-1])
 
     def __getitem__(self, index: int) -> Case:
-        record = int(np.searchsorted(self._before, index, side="right")) - 1
-        window = index - int(self._before[record])
-        return Case(self.records.pieces(record), self.records.facts(record), window)
+        record = int(np.searchsorted(self._offsets, index, side="right")) - 1
+        window = index - int(self._offsets[record])
+        return Case(self.dataset.pieces(record), self.dataset.facts(record), window)
 
     def by_record(self, outputs: Sequence[Any]) -> Iterable[tuple[dict[str, Any], Sequence[Any]]]:
-        """Yield each record's facts with the outputs of its windows."""
-        for record in range(len(self.records)):
-            yield self.records.facts(record), outputs[slice(*self._before[record : record + 2])]
+        """Yield each record's fields together with the outputs of its windows."""
+        for record in range(len(self.dataset)):
+            yield self.dataset.facts(record), outputs[slice(*self._offsets[record : record + 2])]
 
 
-def sampled(records: Sequence[Any], most: int = 4096) -> list[dict[str, Any]]:
-    """Return the facts of up to `most` records of each corpus, the same ones every time."""
+def sample_facts(datasets: Sequence[Any], limit: int = 4096) -> list[dict[str, Any]]:
+    """Return the fields of up to `limit` records of each dataset, the same ones every time."""
     rng = np.random.default_rng(0)
     return [
-        part.facts(index)
-        for part in records
-        for index in rng.choice(len(part), min(most, len(part)), replace=False)
+        dataset.facts(index)
+        for dataset in datasets
+        for index in rng.choice(len(dataset), min(limit, len(dataset)), replace=False)
     ]
 
 
-def about(facts: dict[str, Any]) -> Answer:
+def record_ids(facts: dict[str, Any]) -> Prediction:
+    """Return the entries of a prediction that identify its record."""
     return {"source": facts["place"]} | ({"id": facts["id"]} if "id" in facts else {})
 
 
 class TextTask(Task):
+    """A task on text, whose data is a `TaskDataset`."""
+
     family = "modernbert"
     epochs = 3
     dropout = 0.1
-    stacked: ClassVar[tuple[str, ...]] = ()  # an example's arrays that have no entry for each token
+    unpadded_keys: ClassVar[tuple[str, ...]] = ()  # arrays that are not per token: never padded
 
     @classmethod
-    def fitted(cls, options: Any, tokenizer: Tokenizer) -> Tokenizer:
-        """`transformers` reads a causal classifier at its last token that is not padding."""
+    def adapt_tokenizer(cls, options: Any, tokenizer: Tokenizer) -> Tokenizer:
+        """Give the tokenizer a separator and padding. Only an encoder-decoder gains an EOS token.
+
+        `transformers` pools a causal classifier at the last token that is not padding, which a
+        closing token that doubles as padding would shift.
+        """
         return tokenizer.framed() if cls.decoder else tokenizer.separating()
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
-        """Padding is not computed, so room for later, longer inputs costs nothing."""
-        return LONGEST_AUTO
+    def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
+        """Leave room for longer inputs at prediction time, since padding is not computed."""
+        return MAX_AUTO_SEQ_LEN
 
     def source(self, records: TokenizedDataset) -> Any:
         return Cases(records)
 
-    def validation_source(self, records: TokenizedDataset) -> Any:
-        source = self.source(records)
+    def validation_source(self, dataset: TokenizedDataset) -> Any:
+        source = self.source(dataset)
         source.held_out = True
         return source
 
-    def prompt(self, example: Example) -> None:
+    def sample_prompt(self, example: Example) -> None:
         return None
 
     @property
     def pair_room(self) -> int:
+        """The number of tokens that two texts can have together."""
         return self.room - len(self.frame.between)
 
-    def row(self, first: np.ndarray, second: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """Frame a text or a pair, the longer of which loses its end if they do not fit."""
+    def encode_row(
+        self, first: np.ndarray, second: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """Add special tokens to a text or a pair, truncating the longer text if needed."""
         if second is not None:
-            lengths = fitted(len(first), len(second), self.pair_room)
+            lengths = truncated_pair_lengths(len(first), len(second), self.pair_room)
             return self.framed_pair(first[: lengths[0]], second[: lengths[1]])
         inputs = self.framed(first[: self.room])
         inputs = inputs if len(inputs) else np.array([self.tokenizer.end_id or 0])
         return {"inputs": inputs, "segments": np.zeros_like(inputs)}
 
-    def truncation_counts(self, records: Any) -> dict[str, int]:
-        first, second = records.lengths(0), records.lengths(1)
-        joint = first + second + len(self.frame.between) * (second > 0)
-        return {
-            "truncated": int(
-                ((np.maximum(first, second) if self.dual else joint) > self.room).sum()
-            )
-        }
+    def joined_lengths(self, dataset: TaskDataset) -> np.ndarray:
+        """Return the length of each record's texts, with the separator between a pair."""
+        first, second = dataset.lengths(0), dataset.lengths(1)
+        return first + second + np.where(second > 0, len(self.frame.between), 0)
+
+    def truncation_counts(self, dataset: Any) -> dict[str, int]:
+        if self.dual:
+            lengths = np.maximum(dataset.lengths(0), dataset.lengths(1))
+        else:
+            lengths = self.joined_lengths(dataset)
+        return {"truncated": int((lengths > self.room).sum())}
 
     def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
-        keys = [key for key in self.stacked if key in examples[0]]
-        rest = [{key: x for key, x in example.items() if key not in keys} for example in examples]
+        keys = [key for key in self.unpadded_keys if key in examples[0]]
+        rest = [without_keys(example, *keys) for example in examples]
         return super().collate(rest, fixed) | {
             key: np.array([example[key] for example in examples], np.float32) for key in keys
         }
 
 
-class SeveralRows(TextTask):
-    """An example's rows stand end to end, with their `sizes`, until a batch takes them apart."""
+class MultiRowTask(TextTask):
+    """A task whose examples take several batch rows each, such as one row per choice.
+
+    An example holds its rows concatenated, with their `sizes`. `collate` splits them again.
+    """
 
     @staticmethod
-    def end_to_end(rows: Sequence[dict[str, np.ndarray]]) -> dict[str, Any]:
-        whole = {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
-        return whole | {"sizes": np.array([len(row["inputs"]) for row in rows])}
+    def concat_rows(rows: Sequence[dict[str, np.ndarray]]) -> dict[str, Any]:
+        joined = {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
+        return joined | {"sizes": np.array([len(row["inputs"]) for row in rows])}
 
     def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
-        most = max(self.rows * fixed, *(len(example["sizes"]) for example in examples))
-        sizes, rows = np.zeros((len(examples), most), np.int64), []
-        for own, example in zip(sizes, examples, strict=True):
-            own[: len(example["sizes"])] = example["sizes"]
-            for stop, size in zip(np.cumsum(own), own, strict=True):  # a spare row has one token
-                part = slice(stop - max(size, 1), stop)
-                rows.append({key: example[key][part] for key in ("inputs", "segments")})
+        max_rows = max(len(example["sizes"]) for example in examples)
+        if fixed:
+            max_rows = max(max_rows, self.rows_per_example)
+        sizes = np.zeros((len(examples), max_rows), np.int64)
+        rows = []
+        for row_sizes, example in zip(sizes, examples, strict=True):
+            row_sizes[: len(example["sizes"])] = example["sizes"]
+            for stop, size in zip(np.cumsum(row_sizes), row_sizes, strict=True):
+                span = slice(stop - max(size, 1), stop)  # an unused row gets one token
+                rows.append({key: example[key][span] for key in ("inputs", "segments")})
         classes = np.array([example.get("class", IGNORE) for example in examples])
-        return collate(rows, self.widths() if fixed else None) | {"sizes": sizes, "class": classes}
-
-    def counts(self, batch: Arrays) -> dict[str, int]:
+        batch = collate(rows, self.max_lengths() if fixed else None)
+        return batch | {"sizes": sizes, "class": classes}
+        # X counts(self, batch: Arrays) -> dict[str, int]:
         return super().counts(batch) | {"tokens": int(batch["sizes"].sum())}

@@ -1,4 +1,4 @@
-"""One class for a text or a pair: read together or apart, or ranked among a question's answers."""
+"""Tasks that assign one class to a text or a pair: `classifier`, `siamese` and `ranking`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.cls import Classes, Labelled
-from pretrainer.tasks.base import Answer, Case, Task, TextTask, about
+from pretrainer.objectives.cls import Classes, LabelledObjective
+from pretrainer.objectives.traits import Requirements
+from pretrainer.tasks.base import Case, Task, TextTask, record_ids
+from pretrainer.tasks.formats import Prediction
 from pretrainer.tasks.metrics import class_scores
 
 if TYPE_CHECKING:
@@ -26,124 +28,141 @@ if TYPE_CHECKING:
     from pretrainer.models.requirements import ModelRequirements
 
 
-def chosen_class(labels: Sequence[str], logits: Sequence[float]) -> Answer:
+def predict_class(labels: Sequence[Any], logits: Sequence[float]) -> Prediction:
+    """Return the prediction of the most likely class, with the softmax of the logits."""
     weights = np.exp(np.subtract(logits, max(logits)))
-    chances, best = (weights / weights.sum()).tolist(), int(np.argmax(logits))
-    return {"label": labels[best], "score": chances[best], "logits": list(logits), "prob": chances}
+    probs = (weights / weights.sum()).tolist()
+    best = int(np.argmax(logits))
+    return {"label": labels[best], "score": probs[best], "logits": list(logits), "prob": probs}
 
 
-def mean_class(labels: Sequence[Any], answers: Sequence[Answer]) -> Answer:
-    chances = np.mean([answer["prob"] for answer in answers], 0)
-    return answers[0] | chosen_class(labels, np.log(chances + 1e-300).tolist())
+def average_classes(labels: Sequence[Any], predictions: Sequence[Prediction]) -> Prediction:
+    """Average several models' probabilities for one record, and choose the class again."""
+    probs = np.mean([prediction["prob"] for prediction in predictions], 0)
+    return predictions[0] | predict_class(labels, np.log(probs + 1e-300).tolist())
 
 
-class Pairs(Section):
+class PairOptions(Section):
     pairs: bool | Auto = "auto"
-    """Whether records have a second text."""
+    """Whether records have a second text. `auto` finds out from the data."""
 
 
-class OnTexts(TextTask):
-    """Reads one text or two. Its options must be Pairs."""
+class TextOrPairTask(TextTask):
+    """A task on one text or a pair. `Options` must derive from `PairOptions`."""
 
     @classmethod
-    def resolve(cls, options: Any, records: Sequence[Any], known: Sequence[str]) -> Any:
-        options = super().resolve(options, records, known)
-        paired = any("two texts" in part.firsts for part in records)
+    def resolve_options(
+        cls, options: Any, datasets: Sequence[Any], model_labels: Sequence[str]
+    ) -> Any:
+        options = super().resolve_options(options, datasets, model_labels)
+        paired = any("two texts" in dataset.firsts for dataset in datasets)
         return options.replace(pairs=paired) if options.pairs == "auto" else options
 
-    def review(self, records: Any) -> list[str]:
-        one, two = map(records.firsts.get, ("one text", "two texts"))
-        if one and (self.dual or (self.options.pairs is True and not two)):
+    def data_warnings(self, dataset: Any) -> list[str]:
+        # The location of the first record of each kind, if there is one.
+        single, pair = map(dataset.firsts.get, ("one text", "two texts"))
+        if single and (self.dual or (self.options.pairs is True and not pair)):
             raise UserError(
-                f"{one}: the model takes two texts, and this record has one. Add the column "
+                f"{single}: the model takes two texts, and this record has one. Add the column "
                 "text_b, or name the second with data.pair_field."
             )
-        warnings = super().review(records)
-        if two and self.options.pairs is False:
-            warnings.append(f"{two}: this record has two texts, and the model was trained on one.")
-        elif one and two:
-            warnings.append(f"some records have one text (first: {one}) and some two ({two}).")
+        warnings = super().data_warnings(dataset)
+        if pair and self.options.pairs is False:
+            warnings.append(f"{pair}: this record has two texts, and the model was trained on one.")
+        elif single and pair:
+            warnings.append(f"some records have one text (first: {single}) and some two ({pair}).")
         return warnings
 
-    def texts(self, case: Case) -> dict[str, Any]:
+    def model_inputs(self, case: Case) -> dict[str, Any]:
+        """Return the example's token ids: as one sequence, or as two for a dual encoder."""
         if not self.dual:
-            return self.row(*case.pieces)
-        first, second = (self.row(piece)["inputs"] for piece in case.pieces)
+            return self.encode_row(*case.texts)
+        first, second = (self.encode_row(text)["inputs"] for text in case.texts)
         return {"inputs": first, "pair_inputs": second}
 
 
-class Classifying(Labelled, Task):
-    """Its options must be Classes."""
+class ClassificationTask(LabelledObjective, Task):
+    """A task that predicts classes. `Options` must derive from `ClassOptions`."""
 
-    measures: ClassVar[tuple[str, ...]] = ("acc", "macro_f1", "mcc")
-    vectors: ClassVar[tuple[str, ...]] = ("logits", "prob")
+    metric_names: ClassVar[tuple[str, ...]] = ("acc", "macro_f1", "mcc")
+    optional_columns: ClassVar[tuple[str, ...]] = ("logits", "prob")
 
-    def numbers(self, facts: dict[str, Any]) -> list[Any]:
-        return [self.numbering.class_of(label) for label in facts.get("labels", ())]
+    def label_ids(self, facts: dict[str, Any]) -> list[Any]:
+        return [self.label_encoder.class_of(label) for label in facts.get("labels", ())]
 
-    def names(self, facts: dict[str, Any]) -> list[str]:
-        return [self.labels[number] for number in self.numbers(facts)]
+    def first_label_id(self, facts: dict[str, Any]) -> int:
+        """Return the record's class index, or IGNORE if the record has no label."""
+        return next(iter(self.label_ids(facts)), IGNORE)
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
-        return [
-            about(facts)
-            | chosen_class(self.labels, own[0])
-            | {"truth": [*self.names(facts), None][0]}
-            for facts, own in source.by_record(outputs)
-        ]
+    def label_names(self, facts: dict[str, Any]) -> list[str]:
+        return [self.labels[number] for number in self.label_ids(facts)]
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        given, true = ([answer[key] for answer in answers] for key in ("label", "truth"))
-        return class_scores(given, true, self.labels)
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
+        predictions = []
+        for facts, (logits,) in source.by_record(outputs):
+            truth = next(iter(self.label_names(facts)), None)
+            predictions.append(
+                record_ids(facts) | predict_class(self.labels, logits) | {"truth": truth}
+            )
+        return predictions
 
-    def merged(self, answers: Sequence[Answer]) -> Answer:
-        if "score" not in answers[0]:  # then it is not one class that was chosen
-            return super().merged(answers)
-        return mean_class(self.labels, answers)
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        predicted = [prediction["label"] for prediction in predictions]
+        true = [prediction["truth"] for prediction in predictions]
+        return class_scores(predicted, true, self.labels)
+
+    def average_predictions(self, predictions: Sequence[Prediction]) -> Prediction:
+        if "score" not in predictions[0]:  # a subclass whose prediction is not a single class
+            return super().average_predictions(predictions)
+        return average_classes(self.labels, predictions)
 
 
-class Classifier(OnTexts, Classifying):
-    class Options(Classes, Pairs):
+class Classifier(TextOrPairTask, ClassificationTask):
+    class Options(Classes, PairOptions):
         soft_targets: bool = False
-        """Also learn from the column `logits`."""
+        """Whether to also distil from a teacher's logits, in the column `logits`."""
         soft_alpha: float = Field(default=0.5, ge=0, le=1)
-        """This share of the loss is then the squared error against that column."""
+        """The weight of the mean squared error against the teacher's logits in the loss."""
 
         @model_validator(mode="after")
-        def _nothing_ignored(self) -> Self:
+        def _refuse_unused_keys(self) -> Self:
             if self.soft_alpha != 0.5 and not self.soft_targets:
                 raise ValueError("soft_alpha goes with soft_targets=true. Add that, or remove it.")
             return self
 
     layout: ClassVar[Layout] = "classes"
-    dual_encoder = True
-    stacked: ClassVar[tuple[str, ...]] = ("soft",)
+    requirements = Requirements(dual_encoder=True)
+    unpadded_keys: ClassVar[tuple[str, ...]] = ("soft",)
 
     def source(self, records: Any) -> Any:
-        self.classes(records)
+        self.class_ids(records)  # refuses unknown labels
         return super().source(records)
 
-    def check(self, records: Any) -> None:
-        wanted = f"{len(self.labels)} logits"
-        for kind, place in records.firsts.items() if self._softens else ():
-            if kind.endswith(" logits") and kind != wanted:
+    def check_training_data(self, dataset: Any) -> None:
+        if not self._uses_soft_targets:
+            return
+        expected = f"{len(self.labels)} logits"
+        for description, location in dataset.firsts.items():
+            if description.endswith(" logits") and description != expected:
                 raise UserError(
-                    f"{place}: objective.soft_targets needs {wanted} in the column `logits`, and "
-                    f"this record has {kind}. Add them, as `predict --logits` writes them."
+                    f"{location}: objective.soft_targets needs {expected} in the column `logits`, "
+                    f"and this record has {description}. Add them, as `predict --logits` writes "
+                    "them."
                 )
 
     @property
-    def _softens(self) -> bool:
+    def _uses_soft_targets(self) -> bool:
         return getattr(self.options, "soft_targets", False)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case = source[index]
-        example = self.texts(case) | {"class": [*self.numbers(case.facts), IGNORE][0]}
-        soft = self._softens and not source.held_out
-        return example | {"soft": np.array(case.facts.get("logits", ()))} if soft else example
+        example = self.model_inputs(case) | {"class": self.first_label_id(case.facts)}
+        if self._uses_soft_targets and not source.held_out:
+            return example | {"soft": np.array(case.facts.get("logits", ()))}
+        return example
 
-    def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
-        sums = super().sums(logits, batch)
+    def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
+        sums = super().loss_sums(logits, batch)
         if "soft" in batch:
             distance = (logits - batch["soft"]).square().mean(1).sum()
             sums["loss"] = sums["loss"].lerp(distance, self.options.soft_alpha)
@@ -151,41 +170,49 @@ class Classifier(OnTexts, Classifying):
 
 
 class Siamese(Classifier):
-    """Sentence-BERT's classifier (Reimers and Gurevych, 2019)."""
+    """Sentence-BERT's classifier, which encodes two texts apart (Reimers and Gurevych, 2019)."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.dual = True
 
-    def needs(self, name: str) -> ModelRequirements:
-        return replace(super().needs(name), dual=True)
+    def model_requirements(self, name: str) -> ModelRequirements:
+        return replace(super().model_requirements(name), dual=True)
 
 
 class Ranking(Classifier):
-    """Whether a text answers a question, judged by where it puts the first right one."""
+    """Classifies whether a text answers a question, and is scored by mean reciprocal rank."""
 
     layout = "rankings"
-    measures = ("mrr", *Classifier.measures)
+    metric_names = ("mrr", *Classifier.metric_names)
 
     @classmethod
-    def resolve(cls, options: Any, records: Sequence[Any], known: Sequence[str]) -> Any:
-        options = super().resolve(options, records, ())
+    def resolve_options(
+        cls, options: Any, datasets: Sequence[Any], model_labels: Sequence[str]
+    ) -> Any:
+        options = super().resolve_options(options, datasets, ())
         if len(options.labels) != 2:
             raise UserError("objective.labels: an answer is wrong or right. Remove this key.")
         return options
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
-        found = zip(super().answers(source, outputs), source.by_record(outputs), strict=True)
-        return [x | {"group": facts["group"]} if "group" in facts else x for x, (facts, _) in found]
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
+        predictions = super().predictions(source, outputs)
+        for prediction, (facts, _) in zip(predictions, source.by_record(outputs), strict=True):
+            if "group" in facts:
+                prediction["group"] = facts["group"]
+        return predictions
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        """A tie counts against the model, and a question with no right answer is left out."""
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        """Add the MRR. Ties count against the model, and unanswerable questions are left out."""
+        # For each question, the log-odds of its wrong and of its right answers.
         groups: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-        for answer in answers:
-            odds = answer["logits"][1] - answer["logits"][0]
-            groups[answer["group"]][self.labels.index(answer["truth"])].append(odds)
+        for prediction in predictions:
+            log_odds = prediction["logits"][1] - prediction["logits"][0]
+            groups[prediction["group"]][self.labels.index(prediction["truth"])].append(log_odds)
         ranks = [
-            1 + sum(x >= max(right) for x in wrong) for wrong, right in groups.values() if right
+            1 + sum(other >= max(right) for other in wrong)
+            for wrong, right in groups.values()
+            if right
         ]
-        mean = sum(1 / rank for rank in ranks) / max(len(ranks), 1)
-        return {"mrr": mean, "questions": len(ranks)} | super().measure(answers)
+        mrr = sum(1 / rank for rank in ranks) / max(len(ranks), 1)
+        return {"mrr": mrr, "questions": len(ranks)} | super().compute_metrics(predictions)

@@ -1,17 +1,16 @@
-"""Finding a question's answer inside its passage."""
+"""Extractive question answering: finding the answer as a span of the passage."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pretrainer.core.config import Count, Section
-from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Arrays, Example
-from pretrainer.tasks.base import Answer, Cases, TextTask, about
+from pretrainer.tasks.base import Cases, TextTask, record_ids
+from pretrainer.tasks.formats import Prediction, json_by_id
 from pretrainer.tasks.metrics import answer_scores
 
 if TYPE_CHECKING:
@@ -20,31 +19,24 @@ if TYPE_CHECKING:
     from pretrainer.models.base import Batch, ModelBase
 
 
-def by_id(answers: Sequence[Answer], key: str) -> str:
-    """Return a JSON object. A record without an id goes by its number, from 0."""
-    found: dict[str, Any] = {}
-    for number, answer in enumerate(answers):
-        if (name := str(answer.get("id", number))) in found:
-            raise UserError(f"{answer['source']}: the id {name!r} is used twice. Change one.")
-        found[name] = answer[key]
-    return json.dumps(found, indent=2, ensure_ascii=False) + "\n"
-
-
 class ExtractiveQa(TextTask):
-    """A long passage is read in windows. One without the whole answer points at its first token."""
+    """Predicts the answer's start and end. A long passage is read in overlapping windows.
+
+    In a window that lacks the answer, both labels point at the row's first token.
+    """
 
     class Options(Section):
         doc_stride: Count = 128
-        """The most tokens from one window's start to the next one's."""
+        """The maximum number of tokens between the starts of two windows."""
         max_answer_length: Count = 64
-        """The most tokens in an answer."""
+        """The maximum number of tokens in an answer."""
 
     layout = "spans"
     heads = ("span",)
-    measures = ("em_f1", "exact_match", "f1")
+    metric_names = ("em_f1", "exact_match", "f1")
 
     def _windows(self, question: Any, passage: Any) -> tuple[Any, Any, Any]:
-        """Given lengths, return the windows' size, their stride and their number."""
+        """Return the windows' size, stride and number, given question and passage lengths."""
         size = np.maximum(self.pair_room - question, np.minimum(passage, self.pair_room // 2))
         stride = np.clip(size * 3 // 4, 1, self.options.doc_stride)
         return size, stride, 1 + -(-np.maximum(passage - size, 0) // stride)
@@ -52,38 +44,37 @@ class ExtractiveQa(TextTask):
     def source(self, records: Any) -> Any:
         return Cases(records, self._windows(records.lengths(0), records.lengths(1))[2])
 
-    def review(self, records: Any) -> list[str]:
-        spans = (records.facts(index).get("span", (0, 0)) for index in range(len(records)))
+    def data_warnings(self, dataset: Any) -> list[str]:
+        spans = (dataset.facts(index).get("span", (0, 0)) for index in range(len(dataset)))
         count = sum(last - first >= self.options.max_answer_length for first, last in spans)
-        about = (
-            f"{count:,} answer(s) of {records.name} are longer than objective.max_answer_length."
-        )
-        return [about] * bool(count)
+        if not count:
+            return []
+        return [
+            f"{count:,} answer(s) of {dataset.name} are longer than objective.max_answer_length."
+        ]
 
-    def truncation_counts(self, records: Any) -> dict[str, int]:
-        size, _, counts = self._windows(questions := records.lengths(0), records.lengths(1))
-        cut = questions + size > self.pair_room
-        return {"windowed": int((counts > 1).sum()), "truncated": int(cut.sum())}
+    def truncation_counts(self, dataset: Any) -> dict[str, int]:
+        questions = dataset.lengths(0)
+        size, _, counts = self._windows(questions, dataset.lengths(1))
+        truncated = questions + size > self.pair_room
+        return {"windowed": int((counts > 1).sum()), "truncated": int(truncated.sum())}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         (question, passage), facts, window = source[index]
         size, stride, count = map(int, self._windows(len(question), len(passage)))
-        shown = passage[(offset := window * stride) :][:size]
+        offset = window * stride
+        shown = passage[offset : offset + size]
         row = self.framed_pair(question[: self.pair_room - size], shown)
-        place = len(row["inputs"]) - len(self.frame.after) - len(shown)
+        passage_start = len(row["inputs"]) - len(self.frame.after) - len(shown)
         first, last = np.subtract(facts.get("span", (-1, -1)), offset)
-        if 0 <= first < stride or (
-            first >= 0 and window == count - 1
-        ):  # no later window has it all
-            last = min(last, len(shown) - 1) if first < len(shown) else last
-        start, end = (place + first, place + last) if first >= 0 and last < len(shown) else (0, 0)
-        return row | {
-            "start": start,
-            "end": end,
-            "place": place,
-            "size": len(shown),
-            "offset": offset,
-        }
+        # If no later window holds more of the answer, label the part that this window has.
+        is_best_window = first < stride or window == count - 1
+        if is_best_window and 0 <= first < len(shown):
+            last = min(last, len(shown) - 1)
+        has_answer = first >= 0 and last < len(shown)
+        start, end = (passage_start + first, passage_start + last) if has_answer else (0, 0)
+        window_info = {"passage_start": passage_start, "size": len(shown), "offset": offset}
+        return row | {"start": start, "end": end} | window_info
 
     def counts(self, batch: Arrays) -> dict[str, int]:
         return super().counts(batch | {"class": batch["start"]})
@@ -91,44 +82,51 @@ class ExtractiveQa(TextTask):
     def logits(self, model: ModelBase, batch: Batch) -> Any:
         from pretrainer.models.model import sequence_batch
 
-        logits, real = super().logits(model, batch), sequence_batch(batch).real
+        logits = super().logits(model, batch)
+        real = sequence_batch(batch).real
         return logits if real is None else logits.masked_fill(~real[..., None], -np.inf)
 
-    def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
+    def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
         from pretrainer.nn.loss import plain_score
 
-        start, end = (plain_score(logits[..., n], batch[x]) for n, x in enumerate(("start", "end")))
+        start = plain_score(logits[..., 0], batch["start"])
+        end = plain_score(logits[..., 1], batch["end"])
         return {"loss": (start.loss + end.loss) / 2, "acc": (start.correct + end.correct) / 2}
 
-    def outputs(self, logits: Any, batch: Batch) -> list[Any]:
-        """Each is the best span's score, and its first and last token in the passage."""
-        found, layouts = [], (batch[key].tolist() for key in ("place", "size", "offset"))
-        for row, place, size, offset in zip(logits, *layouts, strict=True):
-            starts, ends = row[place : place + size].T
-            sums = starts[:, None] + ends
-            allowed = sums.new_ones(size, size).triu().tril(self.options.max_answer_length - 1)
-            best = sums.masked_fill(allowed == 0, -np.inf).flatten()
+    def example_outputs(self, logits: Any, batch: Batch) -> list[Any]:
+        """Return each window's best span, as its score and its first and last passage token."""
+        spans = []
+        columns = (batch[key].tolist() for key in ("passage_start", "size", "offset"))
+        for row, passage_start, size, offset in zip(logits, *columns, strict=True):
+            starts, ends = row[passage_start : passage_start + size].T
+            scores = starts[:, None] + ends
+            allowed = scores.new_ones(size, size).triu().tril(self.options.max_answer_length - 1)
+            best = scores.masked_fill(allowed == 0, -np.inf).flatten()
             first, last = divmod(int(best.argmax()), size) if size else (0, -1)
-            found.append([float(best.max()) if size else 0.0, offset + first, offset + last])
-        return found
+            spans.append([float(best.max()) if size else 0.0, offset + first, offset + last])
+        return spans
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
-        found = []
-        for facts, own in source.by_record(outputs):
-            (_, first, last), passage = max(own), facts["passage"]
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
+        predictions = []
+        for facts, windows in source.by_record(outputs):
+            _, first, last = max(windows)
+            passage = facts["passage"]
             offsets = self.tokenizer.encode_with_offsets(passage)[1]
             start, stop = (offsets[first][0], offsets[last][1]) if offsets else (0, 0)
             start = stop - len(passage[start:stop].lstrip())
-            answer = {"answer": passage[start:stop].rstrip(), "start": start}
-            found.append(about(facts) | answer | {"truth": facts.get("answers")})
-        return found
+            prediction = {"answer": passage[start:stop].rstrip(), "start": start}
+            predictions.append(record_ids(facts) | prediction | {"truth": facts.get("answers")})
+        return predictions
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        exact, f1 = np.mean([answer_scores(x["answer"], x["truth"]) for x in answers], 0).tolist()
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        scores = [
+            answer_scores(prediction["answer"], prediction["truth"]) for prediction in predictions
+        ]
+        exact, f1 = np.mean(scores, 0).tolist()
         return {"em_f1": (exact + f1) / 2, "exact_match": exact, "f1": f1}
 
-    def said(self, answer: Answer) -> tuple[Any, Any]:
-        return answer["answer"], answer["truth"][0]
+    def format_sample(self, prediction: Prediction) -> tuple[Any, Any]:
+        return prediction["answer"], prediction["truth"][0]
 
-    def written(self, answers: Sequence[Answer], vectors: Sequence[str]) -> str:
-        return by_id(answers, "answer")
+    def format_predictions(self, predictions: Sequence[Prediction], columns: Sequence[str]) -> str:
+        return json_by_id(predictions, "answer")

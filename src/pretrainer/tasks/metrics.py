@@ -1,4 +1,4 @@
-"""The figures of tasks. The tests compare them with scikit-learn's, SciPy's and seqeval's."""
+"""Task metrics. The tests compare them with those of scikit-learn, SciPy and seqeval."""
 
 import re
 import string
@@ -12,110 +12,138 @@ import numpy as np
 
 from pretrainer.tokenization.word_boundaries import HAN
 
-MAX_CONFUSED = 100  # classes
-_CHUNKED = re.compile(r"([BIMESLU])(?:[-_](.*))?", re.DOTALL)
+MAX_CONFUSION_CLASSES = 100
+_SPAN_TAG = re.compile(r"([BIMESLU])(?:[-_](.*))?", re.DOTALL)
 
 
-def _scores(right: int, given: int, true: int) -> dict[str, float]:
+def _scores(correct: int, predicted: int, true: int) -> dict[str, float]:
     return {
-        "precision": right / max(given, 1),
-        "recall": right / max(true, 1),
-        "f1": 2 * right / max(given + true, 1),
+        "precision": correct / max(predicted, 1),
+        "recall": correct / max(true, 1),
+        "f1": 2 * correct / max(predicted + true, 1),
     }
 
 
 def set_scores(
-    given: Iterable[tuple[Hashable, str]], true: Iterable[tuple[Hashable, str]]
+    predicted: Iterable[tuple[Hashable, str]], true: Iterable[tuple[Hashable, str]]
 ) -> dict[str, Any]:
-    """Compare two sets of (where, label): over all, as a mean over the labels, and for each."""
-    given, true = set(given), set(true)
-    counts = [Counter(label for _, label in found) for found in (given & true, given, true)]
-    each = {
+    """Compare two sets of (position, label): micro-averaged, macro-averaged and per label."""
+    predicted, true = set(predicted), set(true)
+    counts = [Counter(label for _, label in items) for items in (predicted & true, predicted, true)]
+    by_label = {
         label: _scores(*(count[label] for count in counts)) | {"support": counts[2][label]}
         for label in sorted(counts[1] | counts[2])
     }
-    macro = float(np.mean([scores["f1"] for scores in each.values()] or [0.0]))
-    return _scores(*(count.total() for count in counts)) | {"macro_f1": macro, "by_label": each}
+    macro = float(np.mean([scores["f1"] for scores in by_label.values()] or [0.0]))
+    return _scores(*(count.total() for count in counts)) | {"macro_f1": macro, "by_label": by_label}
 
 
 def class_scores(
-    given: Sequence[str], true: Sequence[str], labels: Sequence[str]
+    predicted: Sequence[str], true: Sequence[str], labels: Sequence[str]
 ) -> dict[str, Any]:
-    """The confusion matrix has a row for each predicted class, in the order of `labels`."""
-    found, count = set_scores(enumerate(given), enumerate(true)), len(true)
-    said, had = Counter(given), Counter(true)
-    spreads = [count**2 - sum(n**2 for n in counts.values()) for counts in (said, had)]
-    excess = round(found["f1"] * count) * count - sum(n * had[label] for label, n in said.items())
-    scores = {"acc": found["f1"], "macro_f1": found["macro_f1"]}
-    scores["mcc"] = excess / ((spreads[0] * spreads[1]) ** 0.5 or 1.0)
-    scores["by_label"] = {x: found["by_label"][x] for x in labels if x in found["by_label"]}
-    if len(labels) <= MAX_CONFUSED:
-        pairs = Counter(zip(given, true, strict=True))
+    """Return the accuracy, macro F1, Matthews correlation and per-label scores.
+
+    The confusion matrix has a row for each predicted class, in the order of `labels`.
+    """
+    overall = set_scores(enumerate(predicted), enumerate(true))
+    accuracy = overall["f1"]  # micro F1 equals accuracy when each record has one label
+    count = len(true)
+    predicted_counts, true_counts = Counter(predicted), Counter(true)
+    variances = [
+        count**2 - sum(n**2 for n in counts.values()) for counts in (predicted_counts, true_counts)
+    ]
+    by_chance = sum(n * true_counts[label] for label, n in predicted_counts.items())
+    covariance = round(accuracy * count) * count - by_chance
+    by_label = overall["by_label"]
+    scores = {
+        "acc": accuracy,
+        "macro_f1": overall["macro_f1"],
+        "mcc": covariance / ((variances[0] * variances[1]) ** 0.5 or 1.0),
+        "by_label": {label: by_label[label] for label in labels if label in by_label},
+    }
+    if len(labels) <= MAX_CONFUSION_CLASSES:
+        pairs = Counter(zip(predicted, true, strict=True))
         scores["confusion"] = [[pairs[row, column] for column in labels] for row in labels]
     return scores
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - counts / 2)[places]
+    """Return the ranks of the values, up to a constant. Ties get their average rank."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[inverse]
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """It is 0 where one side is constant."""
+    """Return Pearson's correlation, or 0 if either input is constant."""
     first, second = first - first.mean(), second - second.mean()
     spread = np.linalg.norm(first) * np.linalg.norm(second)
     return float(first @ second / spread) if spread > 1e-20 else 0.0
 
 
-def correlations(given: Sequence[float], true: Sequence[float]) -> dict[str, float]:
-    sides = np.array([given, true], np.float64)
+def correlations(predicted: Sequence[float], true: Sequence[float]) -> dict[str, float]:
+    sides = np.array([predicted, true], np.float64)
     return {"spearman": _correlation(*map(_ranks, sides)), "pearson": _correlation(*sides)}
 
 
-def chunked(tags: Sequence[str]) -> bool:
-    """Say whether these mark spans. Among parts of speech, a bare M or S does not."""
-    marks = [_CHUNKED.fullmatch(tag) for tag in tags if tag != "O"]
-    return bool(marks) and (all(marks) or any(x and x[1] in "BI" and x[2] for x in marks))
+def marks_spans(tags: Sequence[str]) -> bool:
+    """Return whether the tag set marks spans, as BIO does.
+
+    A bare M or S among part-of-speech tags does not count.
+    """
+    matches = [_SPAN_TAG.fullmatch(tag) for tag in tags if tag != "O"]
+    return bool(matches) and (
+        all(matches) or any(match and match[1] in "BI" and match[2] for match in matches)
+    )
 
 
-def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """Return each (start, stop, kind) of IOB1, IOB2, IOBES, BILOU or BMES, as conlleval would."""
-    found: list[tuple[int, int, str]] = []
-    open_kind = None
-    for place, tag in enumerate(tags):
-        if not (parts := _CHUNKED.fullmatch(tag)):
-            open_kind = None
+def find_spans(tags: Sequence[str]) -> list[tuple[int, int, str]]:
+    """Return the (start, stop, label) of each span, as conlleval finds them.
+
+    The tags may be IOB1, IOB2, IOBES, BILOU or BMES.
+    """
+    spans: list[tuple[int, int, str]] = []
+    open_label = None
+    for index, tag in enumerate(tags):
+        if not (match := _SPAN_TAG.fullmatch(tag)):
+            open_label = None
             continue
-        kind = parts[2] or "_"
-        start = found.pop()[0] if kind == open_kind and parts[1] not in "BSU" else place
-        found.append((start, place + 1, kind))
-        open_kind = None if parts[1] in "ESLU" else kind
-    return found
+        label = match[2] or "_"
+        start = spans.pop()[0] if label == open_label and match[1] not in "BSU" else index
+        spans.append((start, index + 1, label))
+        open_label = None if match[1] in "ESLU" else label
+    return spans
 
 
 def _characters(text: str) -> list[str]:
-    """CMRC's units: no case, punctuation or blanks."""
+    """Split a text as CMRC does: into characters, without case, punctuation or spaces."""
     plain = unicodedata.normalize("NFKC", text).casefold()
     return [char for char in plain if unicodedata.category(char)[0] not in "PZC"]
 
 
 def _words(text: str) -> list[str]:
-    """SQuAD's units: no case, ASCII punctuation or articles."""
+    """Split a text as SQuAD does: into words, without case, ASCII punctuation or articles."""
     bare = "".join(char for char in text.lower() if char not in string.punctuation)
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
-def _against(given: str, reference: str) -> tuple[float, float]:
-    if re.search(f"[{HAN}]", given + reference):
-        ours, theirs = _characters(given), _characters(reference)
-        common = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match().size
+def _exact_match_and_f1(predicted: str, reference: str) -> tuple[float, float]:
+    if re.search(f"[{HAN}]", predicted + reference):
+        predicted_units, reference_units = _characters(predicted), _characters(reference)
+        common = (
+            SequenceMatcher(None, predicted_units, reference_units, autojunk=False)
+            .find_longest_match()
+            .size
+        )
     else:
-        ours, theirs = _words(given), _words(reference)
-        common = (Counter(ours) & Counter(theirs)).total()
-    return float(ours == theirs), 2 * common / len(ours + theirs) if ours or theirs else 1.0
+        predicted_units, reference_units = _words(predicted), _words(reference)
+        common = (Counter(predicted_units) & Counter(reference_units)).total()
+    total = len(predicted_units) + len(reference_units)
+    return float(predicted_units == reference_units), 2 * common / total if total else 1.0
 
 
-def answer_scores(given: str, references: Sequence[str]) -> tuple[float, float]:
-    """Return the exact match and the F1, each at its best reference."""
-    exact, overlap = zip(*(_against(given, reference) for reference in references), strict=True)
+def answer_scores(predicted: str, references: Sequence[str]) -> tuple[float, float]:
+    """Return the best exact match and the best F1 over the references."""
+    exact, overlap = zip(
+        *(_exact_match_and_f1(predicted, reference) for reference in references), strict=True
+    )
     return max(exact), max(overlap)

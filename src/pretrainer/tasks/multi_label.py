@@ -1,4 +1,4 @@
-"""Any number of classes for a text or a pair, each decided by itself."""
+"""Multi-label classification of a text or a pair, with a sigmoid for each class."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from pydantic import Field
 
 from pretrainer.data.sampling.collate import Arrays, Example
 from pretrainer.objectives.cls import Classes
-from pretrainer.tasks.base import Answer, about, sampled
-from pretrainer.tasks.classifier import Classifier, Pairs
+from pretrainer.tasks.base import record_ids, sample_facts
+from pretrainer.tasks.classifier import Classifier, PairOptions
+from pretrainer.tasks.formats import Prediction
 from pretrainer.tasks.metrics import set_scores
 
 if TYPE_CHECKING:
@@ -23,65 +24,72 @@ if TYPE_CHECKING:
 
 
 class MultiLabel(Classifier):
-    class Options(Classes, Pairs):  # type: ignore[override]
+    class Options(Classes, PairOptions):  # type: ignore[override]
         threshold: float = Field(default=0.5, gt=0, lt=1)
-        """The least probability of a label that is given."""
+        """The probability above which a label is predicted."""
 
     layout = "class_sets"
-    measures = ("f1", "acc", "macro_f1", "precision", "recall")
-    stacked = ("marks",)
+    metric_names = ("f1", "acc", "macro_f1", "precision", "recall")
+    unpadded_keys = ("multi_hot",)
 
-    def needs(self, name: str) -> ModelRequirements:
-        return replace(super().needs(name), problem="multi_label")
+    def model_requirements(self, name: str) -> ModelRequirements:
+        return replace(super().model_requirements(name), problem="multi_label")
 
-    def first_bias(self, records: Sequence[Any]) -> np.ndarray:
-        """Each label's log odds, counting one more record with it and one without."""
-        sets = [set(self.numbers(facts)) for facts in sampled(records)]
-        given = np.bincount([n for own in sets for n in own], minlength=len(self.labels))
-        return np.log((given + 1) / (len(sets) - given + 1))
+    def initial_head_bias(self, datasets: Sequence[Any]) -> np.ndarray:
+        """Return each label's log-odds in the training data, with add-one smoothing."""
+        label_sets = [set(self.label_ids(facts)) for facts in sample_facts(datasets)]
+        frequencies = np.bincount(
+            [n for label_ids in label_sets for n in label_ids], minlength=len(self.labels)
+        )
+        return np.log((frequencies + 1) / (len(label_sets) - frequencies + 1))
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
-        case, marks = source[index], np.zeros(len(self.labels))
-        marks[self.numbers(case.facts)] = 1
-        return self.texts(case) | {"marks": marks}
+        case = source[index]
+        multi_hot = np.zeros(len(self.labels))
+        multi_hot[self.label_ids(case.facts)] = 1
+        return self.model_inputs(case) | {"multi_hot": multi_hot}
 
     def counts(self, batch: Arrays) -> dict[str, int]:
-        return super().counts(batch | {"class": batch["marks"]})
+        return super().counts(batch | {"class": batch["multi_hot"]})
 
-    def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
+    def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
         from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
-        right = (logits.sigmoid() > self.options.threshold) == (batch["marks"] > 0)
-        loss = cross_entropy(logits, batch["marks"], reduction="sum") / logits.shape[1]
-        return {"loss": loss, "acc": right.all(1).sum().float()}
+        correct = (logits.sigmoid() > self.options.threshold) == (batch["multi_hot"] > 0)
+        loss = cross_entropy(logits, batch["multi_hot"], reduction="sum") / logits.shape[1]
+        return {"loss": loss, "acc": correct.all(1).sum().float()}
 
-    def _decided(self, logits: Any) -> Answer:
-        chances = (1 + np.tanh(np.divide(logits, 2))) / 2
-        labels = [self.labels[n] for n in np.flatnonzero(chances > self.options.threshold)]
+    def _threshold(self, logits: Any) -> Prediction:
+        probs = (1 + np.tanh(np.divide(logits, 2))) / 2  # a sigmoid that cannot overflow
+        labels = [self.labels[n] for n in np.flatnonzero(probs > self.options.threshold)]
         return {
             "label": ",".join(labels),
             "labels": labels,
             "logits": logits,
-            "prob": chances.tolist(),
+            "prob": probs.tolist(),
         }
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
         return [
-            about(facts) | self._decided(logits) | {"truth": self.names(facts)}
+            record_ids(facts) | self._threshold(logits) | {"truth": self.label_names(facts)}
             for facts, (logits,) in source.by_record(outputs)
         ]
 
-    def merged(self, answers: Sequence[Answer]) -> Answer:
-        chances = np.mean([answer["prob"] for answer in answers], 0).clip(1e-15, 1 - 1e-15)
-        return answers[0] | self._decided(np.log(chances / (1 - chances)).tolist())
+    def average_predictions(self, predictions: Sequence[Prediction]) -> Prediction:
+        probs = np.mean([prediction["prob"] for prediction in predictions], 0).clip(
+            1e-15, 1 - 1e-15
+        )
+        return predictions[0] | self._threshold(np.log(probs / (1 - probs)).tolist())
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        given, true = (
-            [(n, label) for n, answer in enumerate(answers) for label in answer[key]]
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        predicted, true = (
+            [(n, label) for n, prediction in enumerate(predictions) for label in prediction[key]]
             for key in ("labels", "truth")
         )
-        exact = np.mean([set(answer["labels"]) == set(answer["truth"]) for answer in answers])
-        return {"acc": float(exact)} | set_scores(given, true)
+        exact = np.mean(
+            [set(prediction["labels"]) == set(prediction["truth"]) for prediction in predictions]
+        )
+        return {"acc": float(exact)} | set_scores(predicted, true)
 
-    def said(self, answer: Answer) -> tuple[Any, Any]:
-        return answer["label"], ",".join(answer["truth"])
+    def format_sample(self, prediction: Prediction) -> tuple[Any, Any]:
+        return prediction["label"], ",".join(prediction["truth"])

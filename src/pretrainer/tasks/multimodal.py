@@ -1,4 +1,4 @@
-"""`vit` and `s2t` as tasks: with a task's defaults, metrics and predictions."""
+"""The objectives `vit` and `s2t` as tasks, with a task's defaults, metrics and predictions."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.s2t import Transcription
 from pretrainer.objectives.vit import ImageClassification
-from pretrainer.tasks.base import Answer, standard, tsv
-from pretrainer.tasks.classifier import Classifying, chosen_class
-from pretrainer.tasks.text2text import Writing
+from pretrainer.tasks.classifier import ClassificationTask, predict_class
+from pretrainer.tasks.formats import Prediction, label_tsv, tsv
+from pretrainer.tasks.text2text import GenerationTask
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,24 +18,24 @@ if TYPE_CHECKING:
     from pretrainer.models.base import Batch, ModelBase
 
 
-class ImageClassifier(ImageClassification, Classifying):
+class ImageClassifier(ImageClassification, ClassificationTask):
     def loss(self, model: ModelBase, batch: Batch) -> dict[str, Tensor]:
         return Objective.loss(self, model, batch)
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
         return [
-            chosen_class(self.labels, logits) | {"truth": self.labels[source[index][2]]}
+            predict_class(self.labels, logits) | {"truth": self.labels[source[index][2]]}
             for index, logits in enumerate(outputs)
         ]
 
     @staticmethod
-    def predictions_file(answers: Sequence[Answer], vectors: Sequence[str]) -> str:
-        return standard(answers, vectors)
+    def predictions_file(predictions: Sequence[Prediction], columns: Sequence[str]) -> str:
+        return label_tsv(predictions, columns)
 
 
-class SpeechToText(Transcription, Writing):
-    measures = ("wer", "cer", "acc")
+class SpeechToText(Transcription, GenerationTask):
+    metric_names = ("wer", "cer", "acc")
 
     @staticmethod
-    def predictions_file(answers: Sequence[Answer], vectors: Sequence[str]) -> str:
-        return tsv([answer["text"]] for answer in answers)
+    def predictions_file(predictions: Sequence[Prediction], columns: Sequence[str]) -> str:
+        return tsv([prediction["text"]] for prediction in predictions)

@@ -1,4 +1,4 @@
-"""Choosing among a question's answers, or among the candidates for a blank."""
+"""Multiple-choice questions, and cloze tests with candidates for each blank."""
 
 from __future__ import annotations
 
@@ -14,124 +14,145 @@ from pretrainer.data.config import Layout
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import concat_ids
-from pretrainer.objectives.common.tabular import fitted
-from pretrainer.tasks.base import Answer, Case, SeveralRows, about
-from pretrainer.tasks.classifier import chosen_class, mean_class
-from pretrainer.tasks.extractive_qa import by_id
+from pretrainer.objectives.common.lengths import truncated_pair_lengths
+from pretrainer.tasks.base import Case, MultiRowTask, record_ids
+from pretrainer.tasks.classifier import average_classes, predict_class
+from pretrainer.tasks.formats import Prediction, json_by_id
 
 if TYPE_CHECKING:
     from pretrainer.models.base import Batch, ModelBase
 
 
-class MultipleChoice(SeveralRows):
-    """Each choice is read with its question, and gets a logit. Any number of them compete."""
+class MultipleChoice(MultiRowTask):
+    """Scores each choice together with its question, and takes a softmax over the choices.
+
+    Records may have different numbers of choices.
+    """
 
     class Options(Section):
         choices: Count | Auto = "auto"
-        """The most choices that a training record has."""
+        """The largest number of choices in a training record."""
 
     layout: ClassVar[Layout] = "choices"
     heads = ("choice",)
-    measures = ("acc",)
-    vectors: ClassVar[tuple[str, ...]] = ("logits", "prob")
+    metric_names = ("acc",)
+    optional_columns: ClassVar[tuple[str, ...]] = ("logits", "prob")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.rows = value_or(self.options.choices, 1)
+        self.rows_per_example = value_or(self.options.choices, 1)
 
     @classmethod
-    def resolve(cls, options: Any, records: Sequence[Any], known: Sequence[str]) -> Any:
-        kinds = (kind for part in records for kind in part.firsts if kind.endswith(" choices"))
-        return options.replace(choices=max(int(kind.split()[0]) for kind in kinds))
+    def resolve_options(
+        cls, options: Any, datasets: Sequence[Any], model_labels: Sequence[str]
+    ) -> Any:
+        descriptions = (
+            text for dataset in datasets for text in dataset.firsts
+        )  # such as "4 choices"
+        counts = (int(text.split()[0]) for text in descriptions if text.endswith(" choices"))
+        return options.replace(choices=max(counts))
 
-    def texts(self, case: Case, choice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        question, *passage = case.pieces[case.facts["choices"] :]
+    def model_inputs(self, case: Case, choice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the pair of texts from which one choice is scored."""
+        question, *passage = case.texts[case.facts["choices"] :]
         if not passage:
             return question, choice
         return concat_ids(choice, self.frame.between, question), passage[0]
 
-    def _is_cut(self, case: Case) -> bool:
-        longest = max(case.pieces[: case.facts["choices"]], key=len)
-        return sum(map(len, self.texts(case, longest))) > self.pair_room
+    def _is_truncated(self, case: Case) -> bool:
+        longest = max(case.texts[: case.facts["choices"]], key=len)
+        return sum(map(len, self.model_inputs(case, longest))) > self.pair_room
 
-    def truncation_counts(self, records: Any) -> dict[str, int]:
-        source, totals = self.source(records), np.diff(records.texts.offsets[records.documents])
-        long = np.flatnonzero(totals[records.rows] > self.pair_room - len(self.frame.between))
-        return {"truncated": sum(self._is_cut(source[index]) for index in long)}
+    def truncation_counts(self, dataset: Any) -> dict[str, int]:
+        source = self.source(dataset)
+        totals = np.diff(dataset.texts.offsets[dataset.documents])
+        long = np.flatnonzero(totals[dataset.rows] > self.pair_room - len(self.frame.between))
+        return {"truncated": sum(self._is_truncated(source[index]) for index in long)}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case = source[index]
-        rows = [self.row(*self.texts(case, x)) for x in case.pieces[: case.facts["choices"]]]
+        choices = case.texts[: case.facts["choices"]]
+        rows = [self.encode_row(*self.model_inputs(case, choice)) for choice in choices]
         correct = case.facts.get("correct")
-        return self.end_to_end(rows) | {"class": IGNORE if correct is None else correct}
+        return self.concat_rows(rows) | {"class": IGNORE if correct is None else correct}
 
     def logits(self, model: ModelBase, batch: Batch) -> Any:
         logits = super().logits(model, batch).view_as(batch["sizes"])
         return logits.masked_fill(batch["sizes"] == 0, -np.inf)
 
-    def outputs(self, logits: Any, batch: Batch) -> list[Any]:
-        return [[x for x in row if x != -np.inf] for row in logits.tolist()]
+    def example_outputs(self, logits: Any, batch: Batch) -> list[Any]:
+        return [[logit for logit in row if logit != -np.inf] for row in logits.tolist()]
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
-        numbers: Any = range(10**6)
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
         return [
-            about(facts) | chosen_class(numbers, own[0]) | {"truth": facts.get("correct")}
-            for facts, own in source.by_record(outputs)
+            record_ids(facts)
+            | predict_class(range(len(logits)), logits)
+            | {"truth": facts.get("correct")}
+            for facts, (logits,) in source.by_record(outputs)
         ]
 
-    def merged(self, answers: Sequence[Answer]) -> Answer:
-        if self.layout != "choices":  # blanks are filled together
-            return super().merged(answers)
-        return mean_class(range(len(answers[0]["prob"])), answers)
+    def average_predictions(self, predictions: Sequence[Prediction]) -> Prediction:
+        if self.layout != "choices":  # a cloze prediction depends on the other blanks
+            return super().average_predictions(predictions)
+        return average_classes(range(len(predictions[0]["prob"])), predictions)
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        return {"acc": float(np.mean([x["label"] == x["truth"] for x in answers]))}
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        hits = [prediction["label"] == prediction["truth"] for prediction in predictions]
+        return {"acc": float(np.mean(hits))}
 
-    def written(self, answers: Sequence[Answer], vectors: Sequence[str]) -> str:
+    def format_predictions(self, predictions: Sequence[Prediction], columns: Sequence[str]) -> str:
         rows = (
-            {"id": answer.get("id", number)} | {key: answer[key] for key in ("label", *vectors)}
-            for number, answer in enumerate(answers)
+            {"id": prediction.get("id", number)}
+            | {key: prediction[key] for key in ("label", *columns)}
+            for number, prediction in enumerate(predictions)
         )
         return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 class Cloze(MultipleChoice):
-    """Reads a candidate, and then the text on each side of its blank. Other blanks are masked."""
+    """Scores a candidate from the text on each side of its blank. Other blanks are masked."""
 
     layout = "blanks"
     special_tokens = ("eos", "mask")
-    vectors = ()
+    optional_columns = ()
 
     def _sides(self, case: Case) -> list[np.ndarray]:
-        parts, mask = case.pieces[case.facts["choices"] :], [self.tokenizer.special["mask"]]
+        """Return the tokens to the left and to the right of the blank."""
+        parts = case.texts[case.facts["choices"] :]
+        mask = [self.tokenizer.special["mask"]]
         sides = parts[: case.facts["blank"] + 1], parts[case.facts["blank"] + 1 :]
         return [concat_ids(*(concat_ids(mask, part) for part in side))[1:] for side in sides]
 
     def _room(self, choice: np.ndarray) -> int:
         return max(0, self.pair_room - len(choice) - len(self.frame.between))
 
-    def _is_cut(self, case: Case) -> bool:
-        longest = max(case.pieces[: case.facts["choices"]], key=len)
+    def _is_truncated(self, case: Case) -> bool:
+        longest = max(case.texts[: case.facts["choices"]], key=len)
         return sum(map(len, self._sides(case))) > self._room(longest)
 
-    def texts(self, case: Case, choice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def model_inputs(self, case: Case, choice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         left, right = self._sides(case)
-        before, after = fitted(len(left), len(right), self._room(choice))
+        before, after = truncated_pair_lengths(len(left), len(right), self._room(choice))
         return choice, concat_ids(left[len(left) - before :], self.frame.between, right[:after])
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
-        """The likeliest pairs are settled first, and a record uses each candidate once."""
-        answers, records = super().answers(source, outputs), defaultdict(list)
-        for answer in answers:
-            records[answer["source"]].append(answer)
-        for blanks in records.values():
-            offers = [(p, n, c) for n, x in enumerate(blanks) for c, p in enumerate(x["prob"])]
-            taken: dict[int, int] = {}
-            for chance, number, candidate in sorted(offers, reverse=True):
-                if number not in taken and candidate not in taken.values():
-                    taken[number] = candidate
-                    blanks[number] |= {"label": candidate, "score": chance}
-        return answers
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
+        """Assign candidates to blanks greedily by probability, using each once per record."""
+        predictions = super().predictions(source, outputs)
+        by_record = defaultdict(list)
+        for prediction in predictions:
+            by_record[prediction["source"]].append(prediction)
+        for blanks in by_record.values():
+            pairings = [
+                (prob, blank, candidate)
+                for blank, prediction in enumerate(blanks)
+                for candidate, prob in enumerate(prediction["prob"])
+            ]
+            assigned: dict[int, int] = {}
+            for prob, blank, candidate in sorted(pairings, reverse=True):
+                if blank not in assigned and candidate not in assigned.values():
+                    assigned[blank] = candidate
+                    blanks[blank] |= {"label": candidate, "score": prob}
+        return predictions
 
-    def written(self, answers: Sequence[Answer], vectors: Sequence[str]) -> str:
-        return by_id(answers, "label")
+    def format_predictions(self, predictions: Sequence[Prediction], columns: Sequence[str]) -> str:
+        return json_by_id(predictions, "label")

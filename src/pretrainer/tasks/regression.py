@@ -1,4 +1,4 @@
-"""A number for a text or a pair."""
+"""Regression on a text or a pair, with a mean squared error."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pretrainer.data.sampling.collate import Arrays, Example
-from pretrainer.tasks.base import Answer, about, sampled
-from pretrainer.tasks.classifier import OnTexts, Pairs
+from pretrainer.objectives.traits import Requirements
+from pretrainer.tasks.base import record_ids, sample_facts
+from pretrainer.tasks.classifier import PairOptions, TextOrPairTask
+from pretrainer.tasks.formats import Prediction
 from pretrainer.tasks.metrics import correlations
 
 if TYPE_CHECKING:
@@ -20,42 +22,46 @@ if TYPE_CHECKING:
     from pretrainer.models.requirements import ModelRequirements
 
 
-class Regression(OnTexts):
-    Options = Pairs
+class Regression(TextOrPairTask):
+    Options = PairOptions
     layout = "scores"
     heads = ("cls",)
-    dual_encoder = True
-    measures = ("spearman", "pearson")
+    requirements = Requirements(dual_encoder=True)
+    metric_names = ("spearman", "pearson")
 
     @property
     def labels(self) -> tuple[str, ...]:
         return ("score",)
 
-    def needs(self, name: str) -> ModelRequirements:
-        return replace(super().needs(name), problem="regression")
+    def model_requirements(self, name: str) -> ModelRequirements:
+        return replace(super().model_requirements(name), problem="regression")
 
-    def first_bias(self, records: Sequence[Any]) -> np.ndarray:
-        scores = [[facts["score"]] for facts in sampled(records)]
+    def initial_head_bias(self, datasets: Sequence[Any]) -> np.ndarray:
+        scores = [[facts["score"]] for facts in sample_facts(datasets)]
         return np.mean(scores, 0)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case = source[index]
-        return self.texts(case) | {"score": float(case.facts.get("score", 0))}
+        return self.model_inputs(case) | {"score": float(case.facts.get("score", 0))}
 
     def counts(self, batch: Arrays) -> dict[str, int]:
         return super().counts(batch | {"class": batch["score"]})
 
-    def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
+    def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
         return {"loss": (logits[:, 0] - batch["score"]).square().sum()}
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
         return [
-            about(facts) | {"label": own[0][0], "truth": facts.get("score")}
-            for facts, own in source.by_record(outputs)
+            record_ids(facts) | {"label": logits[0], "truth": facts.get("score")}
+            for facts, (logits,) in source.by_record(outputs)
         ]
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        return correlations(*([answer[key] for answer in answers] for key in ("label", "truth")))
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        return correlations(
+            *([prediction[key] for prediction in predictions] for key in ("label", "truth"))
+        )
 
-    def merged(self, answers: Sequence[Answer]) -> Answer:
-        return answers[0] | {"label": float(np.mean([answer["label"] for answer in answers]))}
+    def average_predictions(self, predictions: Sequence[Prediction]) -> Prediction:
+        return predictions[0] | {
+            "label": float(np.mean([prediction["label"] for prediction in predictions]))
+        }

@@ -1,4 +1,4 @@
-"""Vectors by which a text finds its paraphrase, or itself under dropout (Gao et al., 2021)."""
+"""SimCSE: contrastive training of sentence embeddings (Gao et al., 2021)."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import Pooling
-from pretrainer.tasks.base import Answer, SeveralRows, about
+from pretrainer.objectives.traits import Requirements
+from pretrainer.tasks.base import MultiRowTask, record_ids
+from pretrainer.tasks.formats import Prediction
 from pretrainer.tasks.metrics import correlations
 
 if TYPE_CHECKING:
@@ -24,55 +26,58 @@ if TYPE_CHECKING:
     from pretrainer.models.base import Batch, ModelBase
     from pretrainer.models.requirements import ModelRequirements
 
-POOL = 64  # held-out pairs among which each seeks its own
+MAX_CANDIDATES = 64  # validation ranks each pair among at most this many
 
 
-class SimCse(SeveralRows):
+class SimCse(MultiRowTask):
+    """A text's positive is its paraphrase or, if it has none, itself with other dropout."""
+
     class Options(Section):
         temperature: float = Field(default=0.05, ge=0.01)
-        """Divides the cosines."""
+        """The temperature that divides the cosine similarities."""
         pooling: Pooling = "mean"
-        """Which states make a text's vector."""
+        """How the hidden states are pooled into a text's embedding."""
 
     layout = "similar"
     heads = ()
-    is_contrastive = True
-    rows = 2
-    tuning_epochs, tuning_batch = 1, 64
+    requirements = Requirements(is_contrastive=True)
+    defaults = replace(MultiRowTask.defaults, task_epochs=1, task_batch_size=64)
+    rows_per_example = 2
 
-    def needs(self, name: str) -> ModelRequirements:
-        return replace(super().needs(name), noisy=True)
+    def model_requirements(self, name: str) -> ModelRequirements:
+        return replace(super().model_requirements(name), noisy=True)
 
-    def measured(self, parts: Sequence[Any]) -> tuple[str, ...]:
-        scored = all("score" in part.firsts for part in parts)
-        return (*("spearman", "pearson") * scored, "loss", "acc")
+    def reported_metrics(self, datasets: Sequence[Any]) -> tuple[str, ...]:
+        if all("score" in dataset.firsts for dataset in datasets):
+            return ("spearman", "pearson", "loss", "acc")
+        return ("loss", "acc")
 
     def source(self, records: Any) -> Any:
         source = super().source(records)
-        if (lone := records.firsts.get("one text")) and not records.answered:
+        if (location := records.firsts.get("one text")) and not records.answered:
             raise UserError(
-                f"{lone}: a similarity needs two texts. Add the column text_b, or get each text's "
-                "vector from `pretrainer embed`."
+                f"{location}: a similarity needs two texts. Add the column text_b, or get each "
+                "text's vector from `pretrainer embed`."
             )
         return source
 
-    def check(self, records: Any) -> None:
-        if {"score", "two texts"} <= records.firsts.keys():
+    def check_training_data(self, dataset: Any) -> None:
+        if {"score", "two texts"} <= dataset.firsts.keys():
             notice(
-                f"Warning: training takes every pair of {records.name} for a paraphrase, whatever "
+                f"Warning: training takes every pair of {dataset.name} for a paraphrase, whatever "
                 "its label. Keep only such pairs, or use the task regression."
             )
 
-    def truncation_counts(self, records: Any) -> dict[str, int]:
-        longest = np.maximum(records.lengths(0), records.lengths(1))
+    def truncation_counts(self, dataset: Any) -> dict[str, int]:
+        longest = np.maximum(dataset.lengths(0), dataset.lengths(1))
         return {"truncated": int((longest > self.room).sum())}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
-        pieces = source[index].pieces
-        return self.end_to_end([self.row(pieces[0]), self.row(pieces[-1])])
+        texts = source[index].pieces
+        return self.concat_rows([self.encode_row(texts[0]), self.encode_row(texts[-1])])
 
     def logits(self, model: ModelBase, batch: Batch) -> Any:
-        """Return the vectors, (batch, 2, width), and the scale."""
+        """Return the normalised embeddings, as (batch, 2, hidden size), and the logit scale."""
         from torch.nn.functional import normalize
 
         from pretrainer.models.model import sequence_batch
@@ -91,31 +96,36 @@ class SimCse(SeveralRows):
     ) -> dict[str, Tensor]:
         from pretrainer.nn.contrastive_loss import contrastive_step
 
-        encode, batches = partial(self.logits, model), list(micro_batches)
+        encode = partial(self.logits, model)
+        batches = list(micro_batches)
         return contrastive_step(encode, batches, counts["loss"], backward, both_ways=False)
 
-    def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
-        return {}  # `measure` has the loss, which must not depend on the batches
+    def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
+        return {}  # `compute_metrics` computes the loss, so that batch size does not affect it
 
-    def outputs(self, logits: Any, batch: Batch) -> list[Any]:
+    def example_outputs(self, logits: Any, batch: Batch) -> list[Any]:
         return logits[0].tolist()
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
-        found = [
-            about(facts) | {"label": float(np.dot(*own[0])), "truth": facts.get("score")}
-            for facts, own in source.by_record(outputs)
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
+        predictions = [
+            record_ids(facts) | {"label": float(np.dot(*pair)), "truth": facts.get("score")}
+            for facts, (pair,) in source.by_record(outputs)
         ]
-        for start in range(0, len(found) * source.records.answered, POOL):
-            first, second = np.array(outputs[start : start + POOL]).swapaxes(0, 1)
+        if not source.dataset.answered:
+            return predictions
+        for start in range(0, len(predictions), MAX_CANDIDATES):
+            first, second = np.array(outputs[start : start + MAX_CANDIDATES]).swapaxes(0, 1)
             logits = first @ second.T / self.options.temperature
             losses = np.logaddexp.reduce(logits, axis=1) - logits.diagonal()
-            for n, answer in enumerate(found[start : start + POOL]):
-                answer |= {"loss": float(losses[n]), "acc": bool(logits[n].argmax() == n)}
-        return found
+            for n, prediction in enumerate(predictions[start : start + MAX_CANDIDATES]):
+                prediction |= {"loss": float(losses[n]), "acc": bool(logits[n].argmax() == n)}
+        return predictions
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
         scores = {
-            key: float(np.mean([answer[key] for answer in answers])) for key in ("loss", "acc")
+            key: float(np.mean([prediction[key] for prediction in predictions]))
+            for key in ("loss", "acc")
         }
-        pairs = [(x["label"], x["truth"]) for x in answers if x["truth"] is not None]
+        scored = [prediction for prediction in predictions if prediction["truth"] is not None]
+        pairs = [(prediction["label"], prediction["truth"]) for prediction in scored]
         return scores | (correlations(*zip(*pairs, strict=True)) if pairs else {})

@@ -1,18 +1,21 @@
-"""Writing a text for a text or a pair, with an encoder-decoder."""
+"""Generating a text from a text or a pair, with an encoder-decoder."""
 
 from __future__ import annotations
 
 import importlib.util
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pretrainer.core.config import Auto, Count, value_or
 from pretrainer.data.sampling.collate import Arrays, Example
-from pretrainer.objectives.base import Objective, Smoothing
-from pretrainer.tasks.base import Answer, Task, about
-from pretrainer.tasks.classifier import OnTexts, Pairs
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.config import SmoothingOptions
+from pretrainer.tasks.base import Task, record_ids
+from pretrainer.tasks.classifier import PairOptions, TextOrPairTask
+from pretrainer.tasks.formats import Prediction
 from pretrainer.tokenization.word_boundaries import CHINESE
 
 if TYPE_CHECKING:
@@ -21,19 +24,20 @@ if TYPE_CHECKING:
     from pretrainer.models.base import Batch, ModelBase
 
 
-class Writing(Task):
-    """Its loss is the decoder's. Its outputs are texts, which come from greedy decoding."""
+class GenerationTask(Task):
+    """A task that is trained on the decoder's loss, and predicts by generating text."""
 
     decoder = True
-    pretrained_lr_factor = 1.0
+    defaults = replace(Task.defaults, pretrained_lr_factor=1.0)
 
     def logits(self, model: ModelBase, batch: Batch) -> Any:
+        """Return the loss sums. Predictions come from generation, so no logits are needed."""
         return Objective.loss(self, model, batch)
 
-    def sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
+    def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
         return logits
 
-    def outputs(self, logits: Any, batch: Batch) -> list[Any]:
+    def example_outputs(self, logits: Any, batch: Batch) -> list[Any]:
         return [None] * len(batch["inputs"])
 
     def counts(self, batch: Arrays) -> dict[str, int]:
@@ -44,64 +48,81 @@ def _has_sacrebleu() -> bool:
     return importlib.util.find_spec("sacrebleu") is not None
 
 
-class TextToText(OnTexts, Writing):
-    class Options(Pairs, Smoothing):
+class TextToText(TextOrPairTask, GenerationTask):
+    class Options(PairOptions, SmoothingOptions):
         target_len: Count | Auto = "auto"
-        """The most tokens in a target. `auto` is `data.seq_len`."""
+        """The maximum number of tokens in a target. `auto` is `data.seq_len`."""
 
     layout = "rewrites"
     family = "t5"
     epochs = 10
     mask = "fully_visible"
 
-    def measured(self, parts: Sequence[Any]) -> tuple[str, ...]:
-        return ("exact_match", *("bleu", "chrf") * _has_sacrebleu(), "acc", "loss")
+    def reported_metrics(self, datasets: Sequence[Any]) -> tuple[str, ...]:
+        if _has_sacrebleu():
+            return ("exact_match", "bleu", "chrf", "acc", "loss")
+        return ("exact_match", "acc", "loss")
 
-    def widths(self) -> dict[str, int]:
+    def max_lengths(self) -> dict[str, int]:
         return {
             "inputs": self.seq_len,
             "decoder_inputs": value_or(self.options.target_len, self.seq_len),
         }
 
-    def longest_answer(self, records: Any) -> int:
-        """While judging, a model that never ends gets twice the longest target."""
-        longest = 8 + 2 * int(np.diff(records.pairs.offsets).max(initial=0))
-        most = self.widths()["decoder_inputs"] - len(self.tokenizer.target.decoder_opening) + 1
-        return max(1, min(longest, most) if records.answered else most)
+    def max_new_tokens(self, dataset: Any) -> int:
+        """Return the limit on generated tokens.
 
-    def truncation_counts(self, records: Any) -> dict[str, int]:
-        first, second = records.lengths(0), records.lengths(1)
-        cut = first + second + len(self.frame.between) * (second > 0) > self.room
-        if records.answered:
-            room = self.widths()["decoder_inputs"] - len(self.source_to_target([], [])["labels"])
-            cut |= np.diff(records.pairs.offsets)[records.rows] > room
-        return {"truncated": int(cut.sum())}
+        With references, it is about twice the longest one, in case the model never stops.
+        """
+        by_references = 8 + 2 * int(np.diff(dataset.pairs.offsets).max(initial=0))
+        limit = (
+            self.max_lengths()["decoder_inputs"] - len(self.tokenizer.target.decoder_opening) + 1
+        )
+        return max(1, min(by_references, limit) if dataset.answered else limit)
+
+    def truncation_counts(self, dataset: Any) -> dict[str, int]:
+        truncated = self.joined_lengths(dataset) > self.room
+        if dataset.answered:
+            room = self.max_lengths()["decoder_inputs"] - len(
+                self.source_to_target([], [])["labels"]
+            )
+            truncated |= np.diff(dataset.pairs.offsets)[dataset.rows] > room
+        return {"truncated": int(truncated.sum())}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
-        written, most = self.source_to_target([], source.records.target(index)), self.widths()
-        # A target that is cut gets no closing token, which would teach a false end.
-        sides = {
-            key: written[key][: most["decoder_inputs"]] for key in ("decoder_inputs", "labels")
-        }
-        return sides | {"inputs": self.texts(source[index])["inputs"]}
+        example = self.source_to_target([], source.dataset.target(index))
+        limit = self.max_lengths()["decoder_inputs"]
+        # A truncated target loses its EOS token, which would teach the model to stop early.
+        target = {key: example[key][:limit] for key in ("decoder_inputs", "labels")}
+        return target | {"inputs": self.model_inputs(source[index])["inputs"]}
 
-    def answers(self, source: Any, outputs: Sequence[Any]) -> list[Answer]:
+    def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
         return [
-            about(facts) | {"label": own[0], "truth": facts.get("target")}
-            for facts, own in source.by_record(outputs)
+            record_ids(facts) | {"label": text, "truth": facts.get("target")}
+            for facts, (text,) in source.by_record(outputs)
         ]
 
-    def measure(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        """Spaces do not count in an exact match, nor does case where the tokenizer has none."""
-        side = self.tokenizer.target
-        spelt = str.lower if side.encode("A") == side.encode("a") else str
-        given, true = ([spelt(answer[key]) for answer in answers] for key in ("label", "truth"))
-        same = ["".join(a.split()) == "".join(b.split()) for a, b in zip(given, true, strict=True)]
+    def compute_metrics(self, predictions: Sequence[Prediction]) -> dict[str, Any]:
+        """Return the exact match, and BLEU and chrF if `sacrebleu` is installed.
+
+        The exact match ignores spaces. All three ignore case if the tokenizer is uncased.
+        """
+        tokenizer = self.tokenizer.target
+        normalize = str.lower if tokenizer.encode("A") == tokenizer.encode("a") else str
+        predicted, true = (
+            [normalize(prediction[key]) for prediction in predictions] for key in ("label", "truth")
+        )
+        same = [
+            "".join(a.split()) == "".join(b.split()) for a, b in zip(predicted, true, strict=True)
+        ]
         scores = {"exact_match": float(np.mean(same))}
         if _has_sacrebleu():
             import sacrebleu
 
-            words = "zh" if 2 * sum(bool(CHINESE.search(x)) for x in true) > len(true) else "13a"
-            scores["bleu"] = sacrebleu.corpus_bleu(given, [true], tokenize=words, force=True).score
-            scores["chrf"] = sacrebleu.corpus_chrf(given, [true]).score
+            is_chinese = 2 * sum(bool(CHINESE.search(text)) for text in true) > len(true)
+            tokenize = "zh" if is_chinese else "13a"
+            scores["bleu"] = sacrebleu.corpus_bleu(
+                predicted, [true], tokenize=tokenize, force=True
+            ).score
+            scores["chrf"] = sacrebleu.corpus_chrf(predicted, [true]).score
         return scores

@@ -1,1 +1,1 @@
-"""Measuring what a language model can do: retrieval, multiple choice, questions, `lm-eval`."""
+"""Benchmarks for language models: retrieval, multiple choice, open questions and `lm-eval`."""

@@ -1,17 +1,17 @@
-"""Comparing a reply with a reference, in any script."""
+"""Comparing a model's reply with a reference answer, in any writing system."""
 
 import re
 import unicodedata
 from collections import Counter
 
 
-def normalized(text: str) -> str:
-    """Drop case, width, punctuation, white space and English articles."""
+def normalize_answer(text: str) -> str:
+    """Remove case, full-width forms, punctuation, white space and English articles."""
     text = unicodedata.normalize("NFKC", text).casefold()
     kept = "".join(char for char in text if not unicodedata.category(char).startswith("P"))
     return "".join(re.sub(r"\b(a|an|the)\b", " ", kept).split()) or "".join(text.split())
 
 
 def character_f1(reply: str, reference: str) -> float:
-    ours, theirs = Counter(normalized(reply)), Counter(normalized(reference))
-    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+    predicted, true = Counter(normalize_answer(reply)), Counter(normalize_answer(reference))
+    return 2 * (predicted & true).total() / max(1, predicted.total() + true.total())

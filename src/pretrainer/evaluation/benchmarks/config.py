@@ -9,13 +9,13 @@ from pretrainer.core.config import Count, Location, Section, Whole
 from pretrainer.core.errors import UserError, suggest
 
 
-def _several(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
     return [value] if isinstance(value, int) else value
 
 
-Sizes = Annotated[tuple[Count, ...], BeforeValidator(_several), Field(min_length=1)]
+Sizes = Annotated[tuple[Count, ...], BeforeValidator(_as_list), Field(min_length=1)]
 _LONGEVAL_KEYS = {
     "LRT": "numbers",
     "LRT-ABCindex": "letters",
@@ -26,20 +26,21 @@ _LONGEVAL_KEYS = {
 
 class Benchmark(Section):
     template: Location = "auto"
-    """[A chat template](chat.md#templates), or `none` for a model that only continues text."""
+    """The [chat template](chat.md#templates), or `none` for a model that only continues text."""
     batch_size: Count = 8
-    """Items at once."""
+    """The number of items in a batch."""
     limit: Count | None = None
-    """Take only the first items or, in retrieval, evenly spaced ones of each size."""
+    """The maximum number of items. Retrieval takes this many evenly spaced cases of each size;
+    other benchmarks take the first ones."""
 
 
 class Retrieval(Benchmark):
     sizes: Sizes | None = None
-    """The lines or topics in a case. LongEval's by default."""
+    """The numbers of lines or topics in a case. The default is LongEval's sizes."""
     cases: Count = 50
-    """Cases of each size, when they are generated."""
+    """The number of cases to generate for each size."""
     seed: Whole = 0
-    """Decides the generated cases."""
+    """The random seed for generated cases."""
 
 
 class Lines(Retrieval):
@@ -47,41 +48,42 @@ class Lines(Retrieval):
         Literal["words", "similar", "numbers", "letters", "uuid"],
         BeforeValidator(lambda name: _LONGEVAL_KEYS.get(str(name), name)),
     ] = "words"
-    """What names a line in generated cases. LongEval's names for these serve too."""
+    """The style of the keys that name the lines in generated cases. LongEval's names for the styles
+    also work."""
     questions: Count = 1
-    """Questions about each record, in cases to train on."""
+    """The number of questions in each case that is generated for training."""
     max_new_tokens: Count = 100
-    """The longest reply."""
+    """The maximum number of tokens in a reply."""
 
 
 class Topics(Retrieval):
     max_new_tokens: Count = 50
-    """The longest reply."""
+    """The maximum number of tokens in a reply."""
 
 
 class Choice(Benchmark):
     style: Literal["text", "letters"] = "text"
-    """Score each choice's text, or list the choices and score their letters."""
+    """Whether to score each choice's text, or to list the choices and score their letters."""
 
 
 class Questions(Benchmark):
     max_new_tokens: Count = 128
-    """The longest reply."""
+    """The maximum number of tokens in a reply."""
 
 
 class Harness(Section):
-    tasks: Annotated[tuple[str, ...], BeforeValidator(_several), Field(min_length=1)]
-    """The names of the harness's tasks."""
+    tasks: Annotated[tuple[str, ...], BeforeValidator(_as_list), Field(min_length=1)]
+    """The names of the `lm-eval` tasks to run."""
     include_path: Location | None = None
-    """A folder of further tasks."""
+    """A folder of additional `lm-eval` task definitions."""
     shots: Whole | None = None
-    """Solved examples before each item. The default is the task's own."""
+    """The number of few-shot examples (`num_fewshot`). The default is set by each task."""
     chat: bool = False
-    """Put each item through the model's chat template."""
+    """Whether to apply the model's chat template to each item."""
     batch_size: Count = 8
-    """Items at once."""
+    """The number of items in a batch."""
     limit: Count | None = None
-    """Take only the first items."""
+    """The maximum number of items, taken from the start of each task."""
 
 
 BENCHMARKS: dict[str, type[Section]] = {
@@ -93,8 +95,9 @@ BENCHMARKS: dict[str, type[Section]] = {
 }
 
 
-def parse_benchmark(given: str | Mapping[str, Any], names: Any = BENCHMARKS) -> tuple[str, Any]:
-    values = {"name": given} if isinstance(given, str) else dict(given)
+def parse_benchmark(task: str | Mapping[str, Any], names: Any = BENCHMARKS) -> tuple[str, Any]:
+    """Return the benchmark's name, which must be among `names`, and its parsed options."""
+    values = {"name": task} if isinstance(task, str) else dict(task)
     if (name := values.pop("name", "")) not in names:
         raise UserError(f"task: {name!r} is not a choice. {suggest(name, names)}")
     return name, BENCHMARKS[name].parse(values, "task.")

@@ -1,4 +1,4 @@
-"""The model under test: asking it, and weighing its answers."""
+"""The model under evaluation, with the two operations that benchmarks need."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,23 +23,25 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.parallel.device import pick_device, to_device
 from pretrainer.tokenization.chat import Chat
 
-MAX_TOKENS = 8192  # of the prompts in one batch
+MAX_BATCH_TOKENS = 8192  # counting only the prompts
 
 
-def _scored_from(start: int, row: list[int]) -> dict[str, Any]:
+def _example_scored_from(start: int, row: list[int]) -> dict[str, Any]:
+    """Return an example in which only the tokens from `start` on have labels."""
     return {"inputs": row[:-1], "labels": np.where(np.arange(len(row)) < start, IGNORE, row)[1:]}
 
 
-class Subject:
+class EvaluatedModel:
+    """A causal language model that generates replies and computes log-likelihoods."""
+
     def __init__(self, saved: PretrainedSource, options: Benchmark, device: str) -> None:
-        if (
-            saved.arch.decoder_layers
-            or saved.arch.mask != "causal"
-            or "lm" not in saved.arch.head.kinds
-        ):
+        arch = saved.arch
+        if arch.decoder_layers or arch.mask != "causal" or "lm" not in arch.head.kinds:
             raise UserError(f"{saved.name} is not a causal language model, as this task needs.")
-        self.name, self.batch_size = saved.name, options.batch_size
-        self.tokenizer, template = saved.require_tokenizer(), options.template
+        self.name = saved.name
+        self.batch_size = options.batch_size
+        self.tokenizer = saved.require_tokenizer()
+        template = options.template
         self.chat = None
         self._stops = GenerationDefaults(eos_token_id=saved.generation_defaults.eos_token_id)
         if template != "none" and (template != "auto" or self.tokenizer.chat_template):
@@ -47,43 +49,47 @@ class Subject:
             self.chat = Chat(self.tokenizer)
         self.model = load_weights(saved, pick_device(device, "device"))
 
-    def prompt(self, text: str, cue: str, begun: str = "") -> list[int]:
-        """Ask as a user's turn or, without a template, as a text that ends in `cue`."""
-        if self.chat:
-            return self.chat.prompt([{"role": "user", "content": text}], begun)
-        return self.tokenizer.encode_prompt(text + cue + (begun and f" {begun}"))
+    def prompt(self, text: str, cue: str, reply_start: str = "") -> list[int]:
+        """Encode `text` as a user turn or, without a chat template, as plain text plus `cue`.
 
-    def _reach(self, length: int) -> None:
+        `reply_start` is appended as the beginning of the reply.
+        """
+        if self.chat:
+            return self.chat.prompt([{"role": "user", "content": text}], reply_start)
+        return self.tokenizer.encode_prompt(text + cue + (f" {reply_start}" if reply_start else ""))
+
+    def _extend_to(self, length: int) -> None:
+        """Let the model take `length` tokens. That warns, or fails if positions are learned."""
         arch = self.model.arch
         review_length(arch, length, self.name, "Use shorter items, or lower task.max_new_tokens.")
         if length > arch.max_positions:
             self.model = reconfigured(self.model, arch.with_settings(max_positions=length))
 
     def replies(self, prompts: Sequence[list[int]], new_tokens: int) -> list[str]:
-        """Decode greedily. Of the model's generation config, only its stop tokens count."""
-        self._reach(max(map(len, prompts)) + new_tokens)
+        """Generate replies greedily. Only the stop tokens of the generation config are used."""
+        self._extend_to(max(map(len, prompts)) + new_tokens)
         options = Decoding(max_new_tokens=new_tokens, batch_size=self.batch_size)
         options = with_defaults(options, self._stops)
-        found: dict[int, str] = {}
+        replies: dict[int, str] = {}
         with Progress("Answering", len(prompts)) as progress:
-            for batch in like_lengths(prompts, MAX_TOKENS, self.batch_size):
+            for batch in like_lengths(prompts, MAX_BATCH_TOKENS, self.batch_size):
                 rows = [prompts[index] for index in batch]
                 texts = continue_rows(self.model, self.tokenizer, rows, options, False)
-                found |= dict(zip(batch, map(str.strip, texts), strict=True))
-                progress.update(len(found))
-        return [found[index] for index in range(len(prompts))]
+                replies |= dict(zip(batch, map(str.strip, texts), strict=True))
+                progress.update(len(replies))
+        return [replies[index] for index in range(len(prompts))]
 
     @torch.no_grad()
     def log_likelihoods(self, rows: Sequence[list[int]], starts: Sequence[int]) -> list[float]:
-        """Return the log-probability of each row's tokens from its start on."""
-        self._reach(max(map(len, rows)) - 1)
-        found: dict[int, float] = {}
+        """Return the total log-probability of each row's tokens, from its entry in `starts` on."""
+        self._extend_to(max(map(len, rows)) - 1)
+        totals: dict[int, float] = {}
         with Progress("Scoring", len(rows)) as progress:
-            for batch in like_lengths(rows, MAX_TOKENS, self.batch_size):
-                examples = [_scored_from(starts[n], rows[n]) for n in batch]
+            for batch in like_lengths(rows, MAX_BATCH_TOKENS, self.batch_size):
+                examples = [_example_scored_from(starts[index], rows[index]) for index in batch]
                 sums = self.model(
                     to_device(collate(examples), self.model.device), returns="log_probs"
                 )
-                found |= dict(zip(batch, sums["lm"].tolist(), strict=True))
-                progress.update(len(found))
-        return [found[index] for index in range(len(rows))]
+                totals |= dict(zip(batch, sums["lm"].tolist(), strict=True))
+                progress.update(len(totals))
+        return [totals[index] for index in range(len(rows))]

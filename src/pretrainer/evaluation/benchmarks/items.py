@@ -1,4 +1,4 @@
-"""Reading the items of a task from its usual files."""
+"""Reading benchmark items from files."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice, starmap
@@ -19,30 +19,32 @@ T = TypeVar("T")
 class Question(NamedTuple):
     passage: str
     question: str
-    answers: list[str]  # any of which is right or, given `correct`, the choices
+    answers: list[str]  # the accepted answers or, if `correct` is set, the choices
     correct: int | None = None
 
 
 def read_items(
     corpora: Sequence[CorpusFiles],
     parse: Callable[[Mapping[str, Any]], Iterator[T]],
-    most: int | None,
+    limit: int | None,
 ) -> list[T]:
-    def each() -> Iterator[T]:
-        for located in corpora:
-            reader = ObjectReader(located, "conversations")
+    """Parse the corpora's records into at most `limit` items."""
+
+    def parse_all() -> Iterator[T]:
+        for corpus_files in corpora:
+            reader = ObjectReader(corpus_files, "conversations")
             records = reader.wanted(reader.objects(("choices", "paragraphs")))
             for place, record in chain.from_iterable(starmap(unnested, records)):
                 try:
                     if not isinstance(record, dict):
                         raise not_a_record(record)
                     yield from parse(record)
-                except BadRecord as fault:
-                    reader.skips.reject("unusable", place, fault.problem)
+                except BadRecord:
+                    reader.skips.reject("unusable", place, error.problem)
             if count := reader.skips.skipped.total():
-                notice(f"{located.corpus.path}: skipped {count:,} records.")
+                notice(f"{corpus_files.corpus.path}: skipped {count:,} records.")
 
-    if not (items := list(islice(each(), most))):
+    if not (items := list(islice(parse_all(), limit))):
         raise UserError(f"{corpora[0].corpus.path} is empty. Name a file that holds the items.")
     return items
 
@@ -52,5 +54,5 @@ def multiple_choice(record: Mapping[str, Any]) -> Iterator[Question]:
 
 
 def open_questions(record: Mapping[str, Any]) -> Iterator[Question]:
-    asked = text(field(record, ("question", "examples", "query", "prompt")), "the question")
-    yield Question(passage_of(record), asked, [answer for answer, _ in answers_of(record)])
+    question = text(field(record, ("question", "examples", "query", "prompt")), "the question")
+    yield Question(passage_of(record), question, [answer for answer, _ in answers_of(record)])

@@ -1,4 +1,4 @@
-"""Tasks of EleutherAI's `lm-eval`, run on a model that we load."""
+"""Running tasks of EleutherAI's `lm-eval` harness on a model that Pretrainer loads."""
 
 import importlib.util
 import tempfile
@@ -17,22 +17,31 @@ def require_harness() -> None:
         raise missing_extra("The task lm-eval", "eval")
 
 
-def _manager(options: Harness) -> Any:
-    """The index of the shipped tasks takes long to build, so try the user's own first."""
+def _task_manager(options: Harness) -> Any:
+    """Return a TaskManager that has the requested tasks.
+
+    Indexing the harness's built-in tasks is slow, so the user's folder is first tried alone.
+    """
     from lm_eval.tasks import TaskManager
 
-    own = options.include_path and user_path(options.include_path)
-    if own and not own.is_dir():
-        raise UserError(f"task.include_path: {own} is not a folder. Name that of the YAML files.")
-    for shipped in (False, True) if own else (True,):
-        manager = TaskManager(include_path=str(own) if own else None, include_defaults=shipped)
+    folder = options.include_path and user_path(options.include_path)
+    if folder and not folder.is_dir():
+        raise UserError(
+            f"task.include_path: {folder} is not a folder. Name that of the YAML files."
+        )
+    for built_in in (False, True) if folder else (True,):
+        manager = TaskManager(
+            include_path=str(folder) if folder else None, include_defaults=built_in
+        )
         if not (missing := set(options.tasks) - set(manager.all_tasks)):
             return manager
-    hint = suggest(name := min(missing), manager.all_tasks, "`lm-eval ls tasks` lists them.")
+    name = min(missing)
+    hint = suggest(name, manager.all_tasks, "`lm-eval ls tasks` lists them.")
     raise UserError(f"task.tasks: lm-eval has no task {name}. {hint}")
 
 
 def run_harness(saved: PretrainedSource, options: Harness, device: str) -> Result:
+    """Export the model as a `transformers` class, and run the harness on it."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
@@ -42,29 +51,26 @@ def run_harness(saved: PretrainedSource, options: Harness, device: str) -> Resul
     from pretrainer.models.hf_wrapper.model import kind_of, model_class
     from pretrainer.parallel.device import pick_device
 
-    if (
-        why_no_hf_class(saved.arch)
-        or "lm" not in saved.arch.head.kinds
-        or saved.arch.embedding.speech
-    ):
+    arch = saved.arch
+    if why_no_hf_class(arch) or "lm" not in arch.head.kinds or arch.embedding.speech:
         raise UserError(f"{saved.name} is not a model of transformers that continues text.")
     if options.chat and not saved.require_tokenizer().chat_template:
         raise UserError(f"task.chat: {saved.name} has no chat template. Remove task.chat.")
-    manager = _manager(options)
+    manager = _task_manager(options)
     with tempfile.TemporaryDirectory() as scratch:
-        export_saved(saved, folder := Path(scratch) / "model")  # so that it opens no pickle
-        model = model_class(
-            read_json(folder / "config.json")["model_type"], kind_of(saved.arch)
-        ).from_pretrained(folder)
-        subject = HFLM(
+        folder = Path(scratch) / "model"
+        export_saved(saved, folder)  # so that `transformers` never opens a pickle
+        model_type = read_json(folder / "config.json")["model_type"]
+        model = model_class(model_type, kind_of(arch)).from_pretrained(folder)
+        wrapped = HFLM(
             model.to(pick_device(device, "device")),
             backend="seq2seq" if saved.arch.decoder_layers else "causal",
             tokenizer=load_tokenizer(str(folder), False),
             batch_size=options.batch_size,
         )
         try:
-            found = simple_evaluate(
-                subject,
+            output = simple_evaluate(
+                wrapped,
                 tasks=list(options.tasks),
                 num_fewshot=options.shots,
                 limit=options.limit,
@@ -72,16 +78,16 @@ def run_harness(saved: PretrainedSource, options: Harness, device: str) -> Resul
                 task_manager=manager,
                 log_samples=False,
             )
-        except Exception as error:  # it fetches data, and runs each task's own code
+        except Exception as error:  # the harness downloads data and runs each task's code
             raise UserError(
                 f"lm-eval failed: {first_line(error)}. Check the task and the access to its data."
             ) from None
     results = {
         task: {
-            k.removesuffix(",none"): float(v)
-            for k, v in values.items()
-            if "," in k and not isinstance(v, str)
+            key.removesuffix(",none"): float(value)
+            for key, value in values.items()
+            if "," in key and not isinstance(value, str)
         }
-        for task, values in found["results"].items()
+        for task, values in output["results"].items()
     }
     return {"results": results}, []

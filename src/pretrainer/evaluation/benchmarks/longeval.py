@@ -1,4 +1,4 @@
-"""LongEval's line and topic retrieval, by length and by the depth of what is asked for."""
+"""LongEval's line and topic retrieval, scored by context size and by the depth of the answer."""
 
 import re
 from collections import defaultdict
@@ -7,18 +7,20 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pretrainer.core.errors import BadRecord
-from pretrainer.evaluation.benchmarks.answer_matching import normalized
+from pretrainer.evaluation.benchmarks.answer_matching import normalize_answer
 from pretrainer.evaluation.benchmarks.config import Retrieval
 from pretrainer.evaluation.benchmarks.questions import Result
 from pretrainer.tasks.data.item import text
 
 if TYPE_CHECKING:
-    from pretrainer.evaluation.benchmarks.evaluated_model import Subject
+    from pretrainer.evaluation.benchmarks.evaluated_model import EvaluatedModel
 
 DEPTHS = ("0-20%", "20-40%", "40-60%", "60-80%", "80-100%")
 
 
 class Case(NamedTuple):
+    """One retrieval question: the answer is at `index` among `size` lines or topics."""
+
     prompt: str
     size: int
     index: int  # type: ignore[assignment]
@@ -26,7 +28,7 @@ class Case(NamedTuple):
     others: Sequence[str] | None = None  # the topics that are not asked for
 
 
-def line_case(record: Mapping[str, Any]) -> Iterator[Case]:
+def parse_line_case(record: Mapping[str, Any]) -> Iterator[Case]:
     match record:
         case {
             "expected_number": int(value),
@@ -39,7 +41,7 @@ def line_case(record: Mapping[str, Any]) -> Iterator[Case]:
             raise BadRecord("", f"expected a case of line retrieval, with {fields}. Correct it")
 
 
-def topic_case(record: Mapping[str, Any]) -> Iterator[Case]:
+def parse_topic_case(record: Mapping[str, Any]) -> Iterator[Case]:
     topics, index = record.get("topics"), record.get("asked", 0)
     if not isinstance(topics, list) or index not in range(len(topics)):
         raise BadRecord(
@@ -50,60 +52,67 @@ def topic_case(record: Mapping[str, Any]) -> Iterator[Case]:
     yield Case(text(record.get("prompt"), "prompt"), len(topics), index, expected, names)
 
 
-def chosen_cases(cases: Sequence[Case], options: Retrieval) -> list[Case]:
-    """A limit takes evenly spaced cases, since they may be in the order of their depths."""
+def select_cases(cases: Sequence[Case], options: Retrieval) -> list[Case]:
+    """Keep the cases of the requested sizes, and at most `options.limit` of each.
+
+    The kept cases are evenly spaced, since a file may be sorted by depth.
+    """
     by_size = defaultdict(list)
     for case in cases:
         if case.size in (options.sizes or [case.size]):
             by_size[case.size].append(case)
     kept = []
-    for some in by_size.values():
-        count = min(len(some), options.limit or len(some))
-        kept += [some[int((n + 0.5) * len(some) / count)] for n in range(count)]
+    for group in by_size.values():
+        count = min(len(group), options.limit or len(group))
+        kept += [group[int((n + 0.5) * len(group) / count)] for n in range(count)]
     return kept
 
 
-def is_right(case: Case, reply: str) -> bool:
+def is_correct(case: Case, reply: str) -> bool:
     if case.others is None:
-        return [x.lstrip("0") for x in re.findall("[0-9]+", reply)[-1:]] == [case.expected]
-    # A reply may repeat the topic before, which the question names, but not list any other.
-    ours, expected = normalized(reply), normalized(case.expected)
-    rivals = (normalized(x) for n, x in enumerate(case.others) if n != case.index - 1)
-    return expected in ours and not any(x in ours and x not in expected for x in rivals)
+        numbers = re.findall("[0-9]+", reply)
+        return bool(numbers) and numbers[-1].lstrip("0") == case.expected
+    # The reply may repeat the preceding topic, which the question names, but no other topic.
+    normalized_reply, expected = normalize_answer(reply), normalize_answer(case.expected)
+    rivals = (normalize_answer(topic) for n, topic in enumerate(case.others) if n != case.index - 1)
+    return expected in normalized_reply and not any(
+        topic in normalized_reply and topic not in expected for topic in rivals
+    )
 
 
-def _grouped(lines: Sequence[dict[str, Any]], key: str) -> dict[Any, list[dict[str, Any]]]:
+def _group_by(results: Sequence[dict[str, Any]], key: str) -> dict[Any, list[dict[str, Any]]]:
     groups = defaultdict(list)
-    for line in sorted(lines, key=lambda line: line[key]):
-        groups[line[key]].append(line)
+    for result in sorted(results, key=lambda result: result[key]):
+        groups[result[key]].append(result)
     return groups
 
 
-def _accuracy(lines: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    return {"acc": fmean(line["correct"] for line in lines), "count": len(lines)}
+def _accuracy(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {"acc": fmean(result["correct"] for result in results), "count": len(results)}
 
 
-def retrieve(subject: "Subject", cases: Sequence[Case], options: Any) -> Result:
-    prompts = [subject.prompt(case.prompt, "\n") for case in cases]
-    replies = subject.replies(prompts, options.max_new_tokens)
-    lines = [
+def score_retrieval(model: "EvaluatedModel", cases: Sequence[Case], options: Any) -> Result:
+    """Generate a reply to each case, and return the accuracy by size and by depth."""
+    prompts = [model.prompt(case.prompt, "\n") for case in cases]
+    replies = model.replies(prompts, options.max_new_tokens)
+    results = [
         {
             "size": case.size,
             "depth": DEPTHS[len(DEPTHS) * case.index // case.size],
             "tokens": len(prompt),
             "expected": case.expected,
             "reply": reply,
-            "correct": is_right(case, reply),
+            "correct": is_correct(case, reply),
         }
         for case, prompt, reply in zip(cases, prompts, replies, strict=True)
     ]
 
     def by_depth(part: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        return {depth: _accuracy(some) for depth, some in _grouped(part, "depth").items()}
+        return {depth: _accuracy(group) for depth, group in _group_by(part, "depth").items()}
 
     by_size = [
         {"size": size, "tokens": round(fmean(x["tokens"] for x in part)), **_accuracy(part)}
         | {"by_depth": by_depth(part)}
-        for size, part in _grouped(lines, "size").items()
+        for size, part in _group_by(results, "size").items()
     ]
-    return _accuracy(lines) | {"by_size": by_size, "by_depth": by_depth(lines)}, lines
+    return _accuracy(results) | {"by_size": by_size, "by_depth": by_depth(results)}, results

@@ -1,6 +1,6 @@
-"""Retrieval cases with the fields of LongEval's (Li et al., 2023), in our own wording.
+"""Generating retrieval cases in LongEval's format (Li et al., 2023), with original wording.
 
-A case depends only on the seed, its size and its number. Its depth is spread evenly.
+A case depends only on the seed, its size and its number. The answers' depths are spread evenly.
 """
 
 import math
@@ -15,7 +15,7 @@ from pretrainer.core.seeds import derive_seed
 from pretrainer.evaluation.benchmarks.config import Lines, Retrieval
 
 SIZES = {"lines": (200, 300, 400, 500, 600, 680), "topics": (5, 10, 15, 20, 25)}
-LARGEST_VALUE = 50_000
+MAX_VALUE = 50_000
 _ADJECTIVES = """amber brave brisk calm clever crisp dusty eager faint fancy fierce gentle giddy
 glossy grand hasty hollow humble icy jolly keen lofty lucky mellow misty modest noble odd pale
 plain polite proud quiet rapid rough rusty salty sharp shy silent sleepy smooth snug solemn steep
@@ -76,10 +76,12 @@ _EXCHANGES = (
 
 
 def _keys(style: str, count: int, rng: random.Random) -> list[str]:
+    """Return `count` distinct line names in the given style."""
     if style == "numbers":
         return [str(number) for number in range(1, count + 1)]
-    adjectives, nouns, keys = _ADJECTIVES.split(), _NOUNS.split(), dict[str, None]()
-    if style == "similar" and count < len(nouns) ** 2:  # neither word alone finds a line
+    adjectives, nouns = _ADJECTIVES.split(), _NOUNS.split()
+    keys: dict[str, None] = {}  # an ordered set
+    if style == "similar" and count < len(nouns) ** 2:  # neither word alone identifies a line
         side = math.isqrt(count) + 1
         pairs = product(rng.sample(adjectives, side), rng.sample(nouns, side))
         return rng.sample(list(map("-".join, pairs)), count)
@@ -89,15 +91,15 @@ def _keys(style: str, count: int, rng: random.Random) -> list[str]:
         elif style == "letters":
             key = "".join(rng.choices("ABCDEF", k=max(6, 2 * len(str(count)))))
         else:
-            more = max(1, len(str(count)) - 2)  # so that there are always names to spare
-            key = "-".join([*rng.choices(adjectives, k=more), rng.choice(nouns)])
+            num_adjectives = max(1, len(str(count)) - 2)  # enough for `count` distinct names
+            key = "-".join([*rng.choices(adjectives, k=num_adjectives), rng.choice(nouns)])
         keys[key] = None
     return list(keys)
 
 
 def _lines(size: int, asked: int, options: Lines, rng: random.Random) -> dict[str, Any]:
     keys = _keys(options.keys, size, rng)
-    values = [rng.randint(1, LARGEST_VALUE) for _ in keys]
+    values = [rng.randint(1, MAX_VALUE) for _ in keys]
     lines = [f"line {k}: REGISTER_CONTENT is <{v}>" for k, v in zip(keys, values, strict=True)]
     others = [n for n in range(size) if n != asked]
     turns = []
@@ -119,7 +121,8 @@ def _topics(size: int, asked: int, rng: random.Random) -> dict[str, Any]:
     pool = [" ".join(topic.split()) for topic in _TOPICS.split(";")]
     if size > len(pool):
         raise UserError(f"task.sizes: there are {len(pool)} topics, not {size}. Lower it.")
-    topics, parts = rng.sample(pool, size), ["Here is a record of our talks. Remember their order."]
+    topics = rng.sample(pool, size)
+    parts = ["Here is a record of our talks. Remember their order."]
     for topic in topics:
         parts += [f"USER: Our next topic is {topic}.", f"ASSISTANT: Gladly. Ask me about {topic}."]
         for question, answer in rng.sample(_EXCHANGES, len(_EXCHANGES)):
@@ -131,7 +134,7 @@ def _topics(size: int, asked: int, rng: random.Random) -> dict[str, Any]:
 
 
 def generate_cases(name: str, options: Retrieval) -> Iterator[dict[str, Any]]:
-    """Each also has `messages`, so that `sft` can train on it."""
+    """Yield the cases of `lines` or `topics`. Each has `messages`, so `sft` can train on it."""
     for size in options.sizes or SIZES[name]:
         for number in range(options.cases):
             rng = random.Random(derive_seed(options.seed, name, size, number))

@@ -1,4 +1,4 @@
-"""Running one benchmark on a stored model, and writing what it found."""
+"""Running one benchmark on a saved model, and writing the results."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -13,11 +13,11 @@ from pretrainer.evaluation.benchmarks.heat_map import heat_map
 from pretrainer.evaluation.benchmarks.longeval_data import generate_cases
 from pretrainer.model_io.load.pretrained import PretrainedSource
 
-_CASES = {"lines": longeval.line_case, "topics": longeval.topic_case}
+_CASES = {"lines": longeval.parse_line_case, "topics": longeval.parse_topic_case}
 _SCORERS: dict[str, Callable[..., questions.Result]] = {
-    "choice": questions.choose,
-    "qa": questions.answer,
-    **dict.fromkeys(_CASES, longeval.retrieve),
+    "choice": questions.score_choices,
+    "qa": questions.score_replies,
+    **dict.fromkeys(_CASES, longeval.score_retrieval),
 }
 
 
@@ -25,12 +25,12 @@ def _cases(name: str, options: Any, corpora: Sequence[CorpusFiles]) -> list[long
     parse = _CASES[name]
     if not corpora:
         cases = [case for record in generate_cases(name, options) for case in parse(record)]
-        return longeval.chosen_cases(cases, options)
-    for located in corpora:  # LongEval's folders also hold the other task, and past replies
-        own = [file for file in located.files if f"_{name}.jsonl" in file.name]
-        located.files = own or located.files
+        return longeval.select_cases(cases, options)
+    for corpus_files in corpora:  # LongEval's folders also hold the other task and old replies
+        matching = [file for file in corpus_files.files if f"_{name}.jsonl" in file.name]
+        corpus_files.files = matching or corpus_files.files
     cases = items.read_items(corpora, parse, None)
-    if not (kept := longeval.chosen_cases(cases, options)):
+    if not (kept := longeval.select_cases(cases, options)):
         sizes = sorted({case.size for case in cases})
         raise UserError(f"task.sizes: the files have only the sizes {sizes}. Choose from those.")
     return kept
@@ -51,7 +51,9 @@ def _write(
     with new_folder(out) as folder:
         files = {"summary.json": json.dumps(summary, indent=2) + "\n"}
         if lines:
-            files["items.jsonl"] = "".join(json.dumps(x, ensure_ascii=False) + "\n" for x in lines)
+            files["items.jsonl"] = "".join(
+                json.dumps(line, ensure_ascii=False) + "\n" for line in lines
+            )
         if name in _CASES:
             title = f"{saved.origin}: accuracy of {name[:-1]} retrieval"
             files["heat-map.svg"] = heat_map(title, summary["by_size"], name)
@@ -60,24 +62,31 @@ def _write(
 
 
 def run_benchmark(
-    find: Callable[[], PretrainedSource],
+    find_model: Callable[[], PretrainedSource],
     name: str,
     options: Any,
     corpora: Sequence[CorpusFiles],
     device: str,
     out: Path | None,
 ) -> dict[str, Any]:
-    """The data is checked before `find` fetches the model."""
+    """Return the benchmark's summary, and write the details to the folder `out`.
+
+    `find_model` may download the model, so it is called only after the data is checked.
+    """
     if name == "lm-eval":
         if corpora:
             raise UserError("--data: a task of lm-eval names its own data. Remove --data.")
         lm_eval.require_harness()
-        summary, lines = lm_eval.run_harness(saved := find(), options, device)
+        saved = find_model()
+        summary, lines = lm_eval.run_harness(saved, options, device)
     else:
-        found = _items(name, options, corpora)
-        from pretrainer.evaluation.benchmarks.evaluated_model import Subject
+        benchmark_items = _items(name, options, corpora)
+        from pretrainer.evaluation.benchmarks.evaluated_model import EvaluatedModel
 
-        summary, lines = _SCORERS[name](Subject(saved := find(), options, device), found, options)
+        saved = find_model()
+        summary, lines = _SCORERS[name](
+            EvaluatedModel(saved, options, device), benchmark_items, options
+        )
     if out:
         _write(out, name, saved, summary, lines)
     return summary | ({"path": str(out)} if out else {})

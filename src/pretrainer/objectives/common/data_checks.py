@@ -1,4 +1,4 @@
-"""The checks on an objective's data that training and scoring share."""
+"""Checks on an objective's data, shared by training and evaluation."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,63 +7,80 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.objectives.base import FEW_LONG, Objective, Source
-from pretrainer.objectives.common.pretokenized import taking_examples
+from pretrainer.objectives.base import Objective, Source
+from pretrainer.objectives.common.lengths import MAX_SKIPPED_SHARE
+from pretrainer.objectives.common.pretokenized import with_pretokenized_input
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def for_corpora(kind: type[Objective], data: DataConfig) -> type[Objective]:
-    """Return the class that takes this data, some of which may be ready-made examples."""
-    ready = any(x.format == "examples" for x in [*data.corpora("train"), *data.corpora("valid")])
-    return taking_examples(kind) if ready else kind
+def for_corpora(objective_class: type[Objective], data: DataConfig) -> type[Objective]:
+    """Return the objective's class, extended to read pretokenized examples if a corpus has them."""
+    corpora = [*data.corpora("train"), *data.corpora("valid")]
+    pretokenized = any(corpus.format == "examples" for corpus in corpora)
+    return with_pretokenized_input(objective_class) if pretokenized else objective_class
 
 
-def translates(kind: type[Objective]) -> bool:
-    """Whether a decoder writes a second column, which can then have a tokenizer of its own."""
-    return kind.decoder and kind.layout in ("pairs", "rewrites")
+def translates(objective_class: type[Objective]) -> bool:
+    """Return whether a decoder generates a second column, which may have its own tokenizer."""
+    return objective_class.decoder and objective_class.layout in ("pairs", "rewrites")
 
 
-def require_one_side(kind: type[Objective], tokenizer: Tokenizer, name: str, place: str) -> None:
-    if tokenizer.target is not tokenizer and not translates(kind):
+def require_one_side(
+    objective_class: type[Objective], tokenizer: Tokenizer, name: str, origin: str
+) -> None:
+    """Refuse a separate target tokenizer if the objective cannot use one."""
+    if tokenizer.target is not tokenizer and not translates(objective_class):
         raise UserError(
-            f"{place} has a second tokenizer for translations, which the objective {name} cannot "
+            f"{origin} has a second tokenizer for translations, which the objective {name} cannot "
             "use. Use the objective mt, or a model with one tokenizer."
         )
 
 
-def require_examples(source: Source, records: TokenizedDataset, seq_len: int) -> Source:
+def require_examples(source: Source, dataset: TokenizedDataset, seq_len: int) -> Source:
+    """Return `source`, or raise an error if every record was too long."""
     if not len(source):
         raise UserError(
-            f"{records.name}: no record fits in {seq_len} tokens. Raise data.seq_len, or set "
+            f"{dataset.name}: no record fits in {seq_len} tokens. Raise data.seq_len, or set "
             "data.long_records=truncate."
         )
     return source
 
 
-def _require_few_skipped(objective: Objective, records: TokenizedDataset, skipped: int) -> None:
-    unasked = objective.data.long_records == "auto" and not objective.truncates
-    if objective.keeps_records_whole and unasked and skipped > FEW_LONG * len(records):
+def _require_few_skipped(objective: Objective, dataset: TokenizedDataset, skipped: int) -> None:
+    skips_by_default = (
+        objective.data.long_records == "auto" and not objective.truncates_long_records
+    )
+    if (
+        objective.requirements.keeps_records_whole
+        and skips_by_default
+        and skipped > MAX_SKIPPED_SHARE * len(dataset)
+    ):
         raise UserError(
-            f"{records.name}: {skipped:,} of {len(records):,} records are too long for "
+            f"{dataset.name}: {skipped:,} of {len(dataset):,} records are too long for "
             f"data.seq_len={objective.seq_len}. Raise it, or set data.long_records=skip to leave "
             "them out, or data.long_records=truncate to train on their beginnings."
         )
 
 
 def review_records(
-    objective: Objective, parts: Sequence[TokenizedDataset], use: str = "held-out"
+    objective: Objective, datasets: Sequence[TokenizedDataset], use: str = "held-out"
 ) -> Counter[str]:
-    """Give the objective's warnings. Return how many records are too long, by their fate."""
+    """Print the objective's warnings, and return its truncation counts summed over the datasets.
+
+    If `use` is "training", skipping many records is an error unless the user asked for it.
+    """
     totals: Counter[str] = Counter()
-    for records in parts:
-        for warning in objective.review(records):
+    for dataset in datasets:
+        for warning in objective.data_warnings(dataset):
             notice(f"Warning: {warning}")
-        totals.update(counts := objective.truncation_counts(records))
+        counts = objective.truncation_counts(dataset)
+        totals.update(counts)
         if use == "training":
-            _require_few_skipped(objective, records, counts.get("skipped", 0))
-        if found := " and ".join(f"{count:,} {fate}" for fate, count in counts.items() if count):
+            _require_few_skipped(objective, dataset, counts.get("skipped", 0))
+        summary = " and ".join(f"{count:,} {action}" for action, count in counts.items() if count)
+        if summary:
             notice(
-                f"Warning: of {len(records):,} {use} records of {records.name}, some are too "
-                f"long for data.seq_len={objective.seq_len}: {found}."
+                f"Warning: of {len(dataset):,} {use} records of {dataset.name}, some are too "
+                f"long for data.seq_len={objective.seq_len}: {summary}."
             )
     return totals

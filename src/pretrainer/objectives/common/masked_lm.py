@@ -1,4 +1,4 @@
-"""What the objectives that restore masked tokens have in common."""
+"""The mixin for objectives that predict masked tokens."""
 
 from functools import cached_property
 from typing import ClassVar
@@ -13,12 +13,12 @@ from pretrainer.objectives.common.masking import Masker
 from pretrainer.tokenization.word_boundaries import chinese_words
 
 
-class Masked(Objective):
-    """Its options must be a Selection."""
+class MaskedLMObjective(Objective):
+    """Adds a `masker`. The subclass's `Options` must derive from `SelectionOptions`."""
 
     special_tokens: ClassVar[tuple[str, ...]] = ("eos", "mask")
     mask = "fully_visible"
-    epochs = 20  # new noise makes old text new
+    epochs = 20  # each epoch draws new masks, so text can be repeated more often
 
     @cached_property
     def masker(self) -> Masker:
@@ -27,10 +27,14 @@ class Masked(Objective):
             notice("Warning: objective.span_masking is unused, since whole_word_masking wins.")
         return Masker(self.tokenizer, options)
 
-    def completed(self, ready: Example, rng: np.random.Generator) -> Example:
-        return ready if "labels" in ready else {**ready, **self.masker.mask(ready["inputs"], rng)}
+    def complete_pretokenized(self, example: Example, rng: np.random.Generator) -> Example:
+        return (
+            example
+            if "labels" in example
+            else {**example, **self.masker.mask(example["inputs"], rng)}
+        )
 
-    def review(self, records: TokenizedDataset) -> list[str]:
-        if records.chinese and self.options.unit in ("word", "ngram"):
-            chinese_words()  # so that a missing extra does not stop the run half-way
-        return super().review(records)
+    def data_warnings(self, dataset: TokenizedDataset) -> list[str]:
+        if dataset.chinese and self.options.unit in ("word", "ngram"):
+            chinese_words()  # fail now, and not mid-run, if the `chinese` extra is missing
+        return super().data_warnings(dataset)

@@ -1,4 +1,4 @@
-"""Choosing tokens to hide: singly, by whole words, by n-grams of words or by spans."""
+"""Selecting tokens to mask: singly, by whole words, by n-grams of words or by spans."""
 
 from functools import cached_property
 from typing import Self
@@ -12,27 +12,31 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.word_boundaries import WordFinder
 
 
-class Selection(Section):
+class SelectionOptions(Section):
     mask_rate: float = Field(default=0.15, gt=0, lt=1)
-    """The share of the tokens that is [selected](objectives.md#masking)."""
+    """The fraction of tokens that is [selected for masking](objectives.md#masking)."""
     whole_word_masking: bool = False
-    """Select whole words, found over the tokens as they are. Chinese needs the `chinese` extra.
-    It overrides `span_masking`."""
+    """Whether to mask whole words, which are found from the tokens. Chinese needs the `chinese`
+    extra. It overrides `span_masking`."""
     ngram_masking: bool = False
-    """Select runs of *k* words, with a chance in proportion to 1 / *k*, as in ALBERT."""
+    """Whether to mask n-grams of *k* words, with probability proportional to 1 / *k*, as in
+    ALBERT."""
     ngram_max_length: Count = 3
-    """The most words in such a run."""
+    """The maximum number of words in a masked n-gram."""
     span_masking: bool = False
-    """Select runs of tokens of geometric length, each replaced as one, as in SpanBERT."""
+    """Whether to mask token spans of geometric length, each replaced as a unit, as in SpanBERT."""
     span_geo_prob: float = Field(default=0.2, gt=0, lt=1)
-    """The chance that such a run ends at each token."""
+    """The probability that a masked span ends at each token."""
     span_max_length: Count = 10
-    """The most tokens in such a run."""
+    """The maximum number of tokens in a masked span."""
 
     @property
     def unit(self) -> str:
-        chosen = {"ngram": self.ngram_masking, "word": self.whole_word_masking}
-        return next((x for x in chosen if chosen[x]), "span" if self.span_masking else "token")
+        if self.ngram_masking:
+            return "ngram"
+        if self.whole_word_masking:
+            return "word"
+        return "span" if self.span_masking else "token"
 
     @model_validator(mode="after")
     def _one_length_rule(self) -> Self:
@@ -40,19 +44,19 @@ class Selection(Section):
             raise ValueError("ngram_masking and span_masking each draw lengths. Keep one.")
         for key in ("ngram_max_length", "span_geo_prob", "span_max_length"):
             mode = f"{key.partition('_')[0]}_masking"
-            usual = type(self).model_fields[key].default
-            if getattr(self, key) != usual and not getattr(self, mode):
+            default = type(self).model_fields[key].default
+            if getattr(self, key) != default and not getattr(self, mode):
                 raise ValueError(
                     f"{key} has no effect without {mode}=true. Add that, or remove it."
                 )
         return self
 
 
-class Masking(Selection):
+class MaskingOptions(SelectionOptions):
     mask_share: float = Field(default=0.8, ge=0, le=1)
-    """The share of the selected tokens that becomes the mask."""
+    """The fraction of the selected tokens that is replaced by the mask token."""
     random_share: float = Field(default=0.1, ge=0, le=1)
-    """The share of them that becomes a random token."""
+    """The fraction of the selected tokens that is replaced by a random token."""
 
     @model_validator(mode="after")
     def _shares_fit(self) -> Self:
@@ -61,22 +65,26 @@ class Masking(Selection):
         return self
 
 
-def _runs(count: int, chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Cut range(count) into runs, of length k with the chance chances[k - 1]. Return the starts."""
-    ends = np.cumsum(rng.choice(len(chances), count, p=chances / chances.sum()) + 1)
+def _random_run_starts(count: int, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Split range(count) into random runs, and return their starts.
+
+    A run has length k with probability proportional to weights[k - 1].
+    """
+    ends = np.cumsum(rng.choice(len(weights), count, p=weights / weights.sum()) + 1)
     return np.concatenate([[0], ends[ends < count]])
 
 
 class Masker:
-    """Special tokens are never selected, and never put in at random."""
+    """Selects and masks tokens. Special tokens are never selected or used as random tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, options: Selection) -> None:
-        self.tokenizer, self.options = tokenizer, options
+    def __init__(self, tokenizer: Tokenizer, options: SelectionOptions) -> None:
+        self.tokenizer = tokenizer
+        self.options = options
         self.special = np.zeros(tokenizer.size, bool)
         self.special[list(tokenizer.reserved)] = True
         self._ordinary = np.flatnonzero(~self.special[1:]) + 1
         if tokenizer.unknown_id is not None:
-            self.special[tokenizer.unknown_id] = False  # it stands for text
+            self.special[tokenizer.unknown_id] = False  # the unknown token stands for real text
 
     @cached_property
     def _word_starts(self) -> WordFinder:
@@ -88,43 +96,49 @@ class Masker:
             return np.arange(len(tokens))
         if options.unit == "span":
             lengths = np.arange(min(options.span_max_length, len(tokens)))
-            return _runs(len(tokens), (1 - options.span_geo_prob) ** lengths, rng)
+            return _random_run_starts(len(tokens), (1 - options.span_geo_prob) ** lengths, rng)
         words = np.flatnonzero(self._word_starts(tokens))
         if options.unit == "word":
             return words
         lengths = np.arange(min(options.ngram_max_length, len(words))) + 1
-        return words[_runs(len(words), 1 / lengths, rng)]
+        return words[_random_run_starts(len(words), 1 / lengths, rng)]
 
     def select(self, tokens: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Return which tokens are chosen, and the number of each token's unit."""
+        """Return a boolean mask of the selected tokens, and the index of each token's unit.
+
+        A unit is a token, word, n-gram or span, and is selected as a whole.
+        """
         special = self.special[tokens]
-        opens = special | np.roll(special, 1)
-        opens[self._unit_starts(tokens, rng)] = True
-        units = np.cumsum(opens) - 1
+        is_start = special | np.roll(special, 1)
+        is_start[self._unit_starts(tokens, rng)] = True
+        units = np.cumsum(is_start) - 1
         sizes = np.bincount(units, ~special).astype(np.int64)
         order = rng.permutation(np.flatnonzero(sizes))
-        left, taken = (
-            max(1, round(self.options.mask_rate * len(tokens))),
-            np.zeros(len(sizes), bool),
-        )
+        budget = max(1, round(self.options.mask_rate * len(tokens)))
+        taken = np.zeros(len(sizes), bool)
         for unit, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
-            if size <= left:
-                taken[unit], left = True, left - size
-                if not left:
+            if size <= budget:
+                taken[unit] = True
+                budget -= size
+                if not budget:
                     break
-        if not taken.any():  # a short text of long words must teach something too
+        if not taken.any():  # every unit exceeds the budget, but the example needs a label
             taken[order[:1]] = True
         return taken[units], units
 
     def mask(self, tokens: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """Return BERT's `inputs` and `labels`. A span shares one draw; other tokens have theirs."""
+        """Return BERT's `inputs` and `labels`.
+
+        The choice to mask, replace or keep is drawn per span under span masking, and otherwise per
+        token.
+        """
         options = self.options
-        assert isinstance(options, Masking)
-        chosen, units = self.select(tokens, rng)
+        assert isinstance(options, MaskingOptions)
+        selected, units = self.select(tokens, rng)
         draws = rng.random(len(tokens))
         draws = draws[units] if options.unit == "span" else draws
         inputs = tokens.copy()
-        replaced = chosen & (draws >= 1 - options.random_share)
+        replaced = selected & (draws >= 1 - options.random_share)
         inputs[replaced] = self._ordinary[rng.integers(len(self._ordinary), size=replaced.sum())]
-        inputs[chosen & (draws < options.mask_share)] = self.tokenizer.special["mask"]
-        return {"inputs": inputs, "labels": np.where(chosen, tokens, IGNORE)}
+        inputs[selected & (draws < options.mask_share)] = self.tokenizer.special["mask"]
+        return {"inputs": inputs, "labels": np.where(selected, tokens, IGNORE)}

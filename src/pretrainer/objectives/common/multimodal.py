@@ -1,4 +1,4 @@
-"""What the objectives on images and audio have in common."""
+"""The base classes of the objectives on images and audio."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,116 +12,128 @@ from pretrainer.core.config import Section
 from pretrainer.core.console import notice
 from pretrainer.data.media.prepare import MediaDataset
 from pretrainer.data.sampling.collate import Arrays, Example
-from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.media.config import ImageProcessorConfig
 from pretrainer.models.requirements import ModelRequirements
-from pretrainer.objectives.base import Objective, Source
-
-LONGEST_CAPTION = 128
+from pretrainer.objectives.base import Objective, Source, without_keys
 
 
-class Augmentation(Section):
+class AugmentationOptions(Section):
     crop: float = Field(default=0.6, gt=0, le=1)
-    """The least share of an image's area that a random crop keeps. 1 turns it off."""
+    """The minimum fraction of an image's area that a random crop keeps. 1 turns cropping off."""
     flip: bool = False
-    """Mirror half of the images."""
+    """Whether to flip half of the images horizontally."""
 
 
 class MediaRows:
-    """Each row is (item, text, number of its label)."""
+    """A source of (index of the image or audio file, text token ids, class index)."""
 
     def __init__(
-        self, records: TokenizedDataset, training: bool, classes: Sequence[int] = ()
+        self, dataset: TokenizedDataset, training: bool, classes: Sequence[int] = ()
     ) -> None:
-        assert isinstance(records, MediaDataset)
-        self.records, self.training, self.classes = records, training, classes
+        assert isinstance(dataset, MediaDataset)
+        self.dataset = dataset
+        self.training = training
+        self.class_ids = classes
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self.dataset)
 
     def __getitem__(self, row: int) -> tuple[int, Any, Any]:
-        records = self.records
-        text = records.texts[row] if len(records.texts) else None
-        return int(records.items[row]), text, self.classes and self.classes[records.marks[row]]
+        dataset = self.dataset
+        text = dataset.texts[row] if len(dataset.texts) else None
+        return int(dataset.items[row]), text, self.class_ids and self.class_ids[dataset.marks[row]]
 
 
-def text_lengths(records: TokenizedDataset) -> np.ndarray:
-    return np.diff(records.texts.offsets)
+def text_lengths(dataset: TokenizedDataset) -> np.ndarray:
+    return np.diff(dataset.texts.offsets)
 
 
 class MultimodalObjective(Objective):
-    longest_text: ClassVar[int] = LONGEST_CAPTION  # under `auto`
+    """An objective whose records are images or audio files, each with an optional text or label."""
+
+    max_auto_seq_len: ClassVar[int] = 128  # the limit on `data.seq_len=auto`
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
-        longest = max((text_lengths(x).max(initial=0) for x in records), default=cls.longest_text)
-        return min(-(-int(longest + 5) // 8) * 8, cls.longest_text)
+    def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
+        lengths = (text_lengths(dataset).max(initial=0) for dataset in datasets)
+        longest = max(lengths, default=cls.max_auto_seq_len)
+        # Leave room for special tokens, and round up to a multiple of 8.
+        return min(-(-int(longest + 5) // 8) * 8, cls.max_auto_seq_len)
 
     def source(self, records: TokenizedDataset) -> Source:
         return MediaRows(records, training=True)
 
-    def validation_source(self, records: TokenizedDataset) -> Source:
-        source: Any = self.source(records)
+    def validation_source(self, dataset: TokenizedDataset) -> Source:
+        source: Any = self.source(dataset)
         source.training = False
         return source
 
-    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
-        return {"truncated": int((text_lengths(records) > self.room).sum())}
+    def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
+        return {"truncated": int((text_lengths(dataset) > self.room).sum())}
 
-    def text_of(self, example: Example) -> dict[str, Any]:
-        """Return an example's tokens and labels, without those that are no text."""
+    def text_part(self, example: Example) -> dict[str, Any]:
+        """Return an example's tokens and labels, without the image or audio positions."""
         return {}
 
-    def pictures_of(self, example: Example) -> dict[str, np.ndarray]:
-        """Return what `preview` and the report show of an example, as pixels."""
+    def display_images(self, example: Example) -> dict[str, np.ndarray]:
+        """Return the images that `preview` and the report show for an example, by caption."""
         return {"image": example["pixels"]}
 
 
-class OnImages(MultimodalObjective):
-    """Examples have `pixels`, as bytes, and a token for the class vector and for each patch."""
+class ImageObjective(MultimodalObjective):
+    """An objective on images. Examples have uint8 `pixels`.
+
+    `image_ids` are placeholder token ids: one for the class token and one for each patch.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        pictures = self.tokenizer.medium
-        assert isinstance(pictures, ImageProcessorConfig)
-        self.pictures, self.patches = pictures, pictures.patches
-        self.places = np.zeros(1 + self.patches.count, np.int64)
-        if schema_of(self.layout).companion != "text":
-            self.seq_len = len(self.places)
+        image_config = self.tokenizer.medium
+        assert isinstance(image_config, ImageProcessorConfig)
+        self.image_config = image_config
+        self.patches = image_config.patches
+        self.image_ids = np.zeros(1 + self.patches.count, np.int64)
+        if self.schema.companion != "text":
+            self.seq_len = len(self.image_ids)
 
-    def check(self, records: TokenizedDataset) -> None:
+    def check_training_data(self, dataset: TokenizedDataset) -> None:
         if self.data.seq_len not in ("auto", self.seq_len):
             notice("Warning: data.seq_len has no effect. image.size and patch_size set the length.")
 
-    def needs(self, name: str) -> ModelRequirements:
-        return replace(super().needs(name), positions=self.seq_len, patches=self.patches)
+    def model_requirements(self, name: str) -> ModelRequirements:
+        required = super().model_requirements(name)
+        return replace(required, positions=self.seq_len, patches=self.patches)
 
     def pixels(self, source: Any, item: int, rng: np.random.Generator) -> np.ndarray:
+        """Load and resize an image, with random cropping and flipping during training."""
         from pretrainer.media.images import cropped, fitted
 
-        least, items = getattr(self.options, "crop", 1), source.records.catalogue
-        if source.training and least < 1:
-            sharp = round(max(self.patches.size) / max(least, 0.25) ** 0.5)
-            pixels = cropped(items.image(item, sharp), self.pictures, least, rng)
+        min_area = getattr(self.options, "crop", 1)
+        index = source.dataset.catalogue
+        if source.training and min_area < 1:
+            # Load the image large enough that a small crop is still sharp.
+            size = round(max(self.patches.size) / max(min_area, 0.25) ** 0.5)
+            pixels = cropped(index.image(item, size), self.image_config, min_area, rng)
         else:
-            pixels = fitted(items.image(item), self.pictures)
-        flips = source.training and getattr(self.options, "flip", False) and rng.random() < 0.5
-        return pixels[:, ::-1] if flips else pixels
+            pixels = fitted(index.image(item), self.image_config)
+        flip = source.training and getattr(self.options, "flip", False) and rng.random() < 0.5
+        return pixels[:, ::-1] if flip else pixels
 
     @cached_property
     def normalization(self) -> Arrays:
-        return normalization(self.pictures)
+        return normalization(self.image_config)
 
     def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
-        rest = [{key: x for key, x in example.items() if key != "pixels"} for example in examples]
+        rest = [without_keys(example, "pixels") for example in examples]
         pixels = np.stack([example["pixels"] for example in examples])
         return super().collate(rest, fixed) | {"pixels": pixels} | self.normalization
 
 
-def normalization(pictures: ImageProcessorConfig) -> Arrays:
-    """Return the entries of a batch with which a model normalises its bytes."""
-    mean, std = (np.array(x[: pictures.patches.channels]) for x in (pictures.mean, pictures.std))
+def normalization(image_config: ImageProcessorConfig) -> Arrays:
+    """Return the batch entries with which the model normalises uint8 pixels."""
+    channels = image_config.patches.channels
+    mean, std = np.array(image_config.mean[:channels]), np.array(image_config.std[:channels])
     return {
         "pixels.scale": (1 / 255 / std).astype(np.float32),
         "pixels.shift": (-mean / std).astype(np.float32),

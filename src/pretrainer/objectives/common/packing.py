@@ -1,4 +1,4 @@
-"""Documents in pieces, or end to end so that every example is full."""
+"""Optional packing of documents, for objectives that otherwise split them into chunks."""
 
 import numpy as np
 
@@ -9,16 +9,17 @@ from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective, Source
 
 
-class Packing(Section):
+class PackingOptions(Section):
     full_sentences: bool = False
-    """Pack documents, with the closing token between them, so that every example is full."""
+    """Whether to pack documents end to end, with a separator token between them, so that every
+    example is full."""
 
 
-class _Packed:
-    """Documents end to end, with the closing token between them."""
+class _PackedDocuments:
+    """Windows of `length` tokens over the documents, joined by `separator`."""
 
-    def __init__(self, records: TokenizedDataset, length: int, separator: int) -> None:
-        self._windows = PackedWindows(records.texts, length, separator, separator)
+    def __init__(self, dataset: TokenizedDataset, length: int, separator: int) -> None:
+        self._windows = PackedWindows(dataset.texts, length, separator, separator)
 
     def __len__(self) -> int:
         return len(self._windows)
@@ -27,30 +28,31 @@ class _Packed:
         return self._windows[index].tokens[1:]
 
 
-class Packable(Objective):
-    """Reads documents in pieces, which may cross documents if the options, a Packing, say so."""
+class PackingObjective(Objective):
+    """Reads chunks of documents, or packed windows. `Options` must derive from `PackingOptions`."""
 
     def source(self, records: TokenizedDataset) -> Source:
         if not self.options.full_sentences:
             return self.validation_source(records)
-        return _Packed(records, self.room, self.frame.after[-1])
+        return _PackedDocuments(records, self.room, self.frame.after[-1])
 
-    def validation_source(self, records: TokenizedDataset) -> Source:
-        return self.pieces(records, self.room)
+    def validation_source(self, dataset: TokenizedDataset) -> Source:
+        return self.pieces(dataset, self.room)
 
-    def check(self, records: TokenizedDataset) -> None:
+    def check_training_data(self, dataset: TokenizedDataset) -> None:
         if self.options.full_sentences and self.data.isolate_documents is True:
             raise UserError(
                 "data.isolate_documents: objective.full_sentences joins documents. Remove both; "
                 "each example then lies in one document, and its padding is not computed."
             )
         if self.options.full_sentences:
-            require_one_window(records, self.room)
+            require_one_window(dataset, self.room)
 
 
-def require_one_window(records: TokenizedDataset, length: int) -> None:
-    if records.tokens <= length:
+def require_one_window(dataset: TokenizedDataset, length: int) -> None:
+    """Refuse a corpus that is too small to fill one packed example."""
+    if dataset.tokens <= length:
         raise UserError(
-            f"{records.name} is too small: it has {records.tokens:,} tokens to train on, and one "
+            f"{dataset.name} is too small: it has {dataset.tokens:,} tokens to train on, and one "
             f"example needs {length + 1:,}. Add text, or lower data.seq_len."
         )

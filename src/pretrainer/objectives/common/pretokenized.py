@@ -1,4 +1,4 @@
-"""Any objective on text, fed with ready-made examples where a corpus holds those."""
+"""Lets any text objective read pretokenized examples (`data.format=examples`)."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,102 +12,105 @@ from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import PREDICTIONS
 from pretrainer.objectives.base import Objective, Source
-from pretrainer.objectives.cls import Labelled, Numbering
+from pretrainer.objectives.cls import LabelEncoder, LabelledObjective
 
 
-class _Stored:
-    def __init__(self, records: PretokenizedDataset, classes: Sequence[int]) -> None:
-        self.records, self.classes = records, classes
+class _PretokenizedRows:
+    def __init__(self, dataset: PretokenizedDataset, classes: Sequence[int]) -> None:
+        self.dataset = dataset
+        self.class_ids = classes
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self.dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        example = self.records.example(index)
-        return (
-            example | {"class": self.classes[self.records.marks[index]]}
-            if self.classes
-            else example
-        )
+        example = self.dataset.example(index)
+        if not self.class_ids:
+            return example
+        return example | {"class": self.class_ids[self.dataset.marks[index]]}
 
 
-def _longest(records: TokenizedDataset) -> int:
-    return int(np.diff(records.texts.offsets).max(initial=2))
+def _longest(dataset: TokenizedDataset) -> int:
+    return int(np.diff(dataset.texts.offsets).max(initial=2))
 
 
-class _ReadyMade(Objective):
-    """It stands before the objective's own class."""
+class _PretokenizedMixin(Objective):
+    """Handles pretokenized datasets, and passes all others on to the next class in the MRO."""
 
     @classmethod
-    def resolve(
-        cls, options: Any, records: Sequence[TokenizedDataset], known: Sequence[str]
+    def resolve_options(
+        cls, options: Any, datasets: Sequence[TokenizedDataset], model_labels: Sequence[str]
     ) -> Any:
-        if not issubclass(cls, Labelled):
-            records = [part for part in records if not isinstance(part, PretokenizedDataset)]
-        return super().resolve(options, records, known)
+        if not issubclass(cls, LabelledObjective):
+            datasets = [
+                dataset for dataset in datasets if not isinstance(dataset, PretokenizedDataset)
+            ]
+        return super().resolve_options(options, datasets, model_labels)
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
-        return max(
-            (_longest(x) for x in records if isinstance(x, PretokenizedDataset)), default=usual
-        )
+    def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
+        pretokenized = [dataset for dataset in datasets if isinstance(dataset, PretokenizedDataset)]
+        return max(map(_longest, pretokenized), default=lm_seq_len)
 
     @property
     def fixed_length(self) -> bool:
         return False
 
-    def widths(self) -> dict[str, int]:
-        return {name: max(self.seq_len, width) for name, width in super().widths().items()}
+    def max_lengths(self) -> dict[str, int]:
+        return {name: max(self.seq_len, length) for name, length in super().max_lengths().items()}
 
-    def _stored(self, records: PretokenizedDataset) -> Source:
+    def _pretokenized_source(self, dataset: PretokenizedDataset) -> Source:
         names = ("0", "1") if "sp" in self.heads else self.labels
-        return _Stored(records, Numbering(names).classes_of(records) if names else ())
+        return _PretokenizedRows(dataset, LabelEncoder(names).classes_of(dataset) if names else ())
 
     def source(self, records: TokenizedDataset) -> Source:
-        ready = isinstance(records, PretokenizedDataset)
-        return self._stored(records) if ready else super().source(records)  # type: ignore[arg-type]
+        if isinstance(records, PretokenizedDataset):
+            return self._pretokenized_source(records)
+        return super().source(records)
 
-    def validation_source(self, records: TokenizedDataset) -> Source:
-        ready = isinstance(records, PretokenizedDataset)
-        return self._stored(records) if ready else super().validation_source(records)  # type: ignore[arg-type]
+    def validation_source(self, dataset: TokenizedDataset) -> Source:
+        if isinstance(dataset, PretokenizedDataset):
+            return self._pretokenized_source(dataset)
+        return super().validation_source(dataset)
 
-    def check(self, records: TokenizedDataset) -> None:
-        if not isinstance(records, PretokenizedDataset):
-            super().check(records)
+    def check_training_data(self, dataset: TokenizedDataset) -> None:
+        if not isinstance(dataset, PretokenizedDataset):
+            super().check_training_data(dataset)
 
-    def review(self, records: TokenizedDataset) -> list[str]:
-        if not isinstance(records, PretokenizedDataset):
-            return super().review(records)
-        starts = records.pairs.offsets[:-1] + FIELDS.index("decoder_inputs")
-        decoded = (
-            int(records.pairs.read(x, x + 1)[0]) for x in starts[: len(starts) * self.decoder]
-        )
-        longest = {"inputs": _longest(records), "decoder_inputs": max(decoded, default=0)}
+    def data_warnings(self, dataset: TokenizedDataset) -> list[str]:
+        if not isinstance(dataset, PretokenizedDataset):
+            return super().data_warnings(dataset)
+        longest = {"inputs": _longest(dataset)}
+        if self.decoder:
+            starts = dataset.pairs.offsets[:-1] + FIELDS.index("decoder_inputs")
+            lengths = (int(dataset.pairs.read(start, start + 1)[0]) for start in starts)
+            longest["decoder_inputs"] = max(lengths, default=0)
         for name, length in longest.items():
-            if length > self.widths()[name]:
+            if length > self.max_lengths()[name]:
                 raise UserError(
-                    f"{records.name} has {name} of {length} tokens, and ready-made examples are "
+                    f"{dataset.name} has {name} of {length} tokens, and ready-made examples are "
                     f"not cut. Set data.seq_len={length}."
                 )
         return []
 
-    def truncation_counts(self, records: TokenizedDataset) -> dict[str, int]:
-        return (
-            {} if isinstance(records, PretokenizedDataset) else super().truncation_counts(records)
-        )
+    def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
+        if isinstance(dataset, PretokenizedDataset):
+            return {}
+        return super().truncation_counts(dataset)
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
-        if not isinstance(source, _Stored):
+        if not isinstance(source, _PretokenizedRows):
             example = super().example(source, index, rng)  # type: ignore[safe-super]
         else:
-            example = self.completed(source[index], rng)
+            example = self.complete_pretokenized(source[index], rng)
             needed = {key for head in self.heads for key in PREDICTIONS[head].values()}
-            needed |= {"decoder_inputs"} if self.decoder else set()
+            if self.decoder:
+                needed.add("decoder_inputs")
             optional = {"inputs"} if self.mask == "causal_with_prefix" else {"inputs", "segments"}
             for name in ((needed | {"segments"}) ^ example.keys()) - optional:
                 verb = "has no use for" if name in example else "needs"
                 raise UserError(
-                    f"{source.records.name}: this objective {verb} the "
+                    f"{source.dataset.name}: this objective {verb} the "
                     f"field {name} in each example. Name the objective that they were made for."
                 )
         return {"segments": np.zeros_like(example["inputs"]), **example}
@@ -116,18 +119,15 @@ class _ReadyMade(Objective):
         self,
         sums: Mapping[str, float],
         counts: Mapping[str, int],
-        records: Sequence[TokenizedDataset],
+        datasets: Sequence[TokenizedDataset],
     ) -> dict[str, float]:
-        ready = any(
-            isinstance(part, PretokenizedDataset) for part in records
-        )  # these have no bytes
-        return (
-            Objective.metrics(self, sums, counts, records)
-            if ready
-            else super().metrics(sums, counts, records)
-        )
+        if any(isinstance(dataset, PretokenizedDataset) for dataset in datasets):
+            # The size of the original text is unknown, so there are no bits per byte.
+            return Objective.metrics(self, sums, counts, datasets)
+        return super().metrics(sums, counts, datasets)
 
 
 @cache
-def taking_examples(kind: type[Objective]) -> type[Objective]:
-    return type(kind.__name__, (_ReadyMade, kind), {})
+def with_pretokenized_input(objective_class: type[Objective]) -> type[Objective]:
+    """Return a subclass of the objective that also accepts pretokenized examples."""
+    return type(objective_class.__name__, (_PretokenizedMixin, objective_class), {})

@@ -1,4 +1,4 @@
-"""What the objectives on runs of sentences have in common."""
+"""The base class of the objectives that read runs of consecutive sentences."""
 
 import numpy as np
 
@@ -8,29 +8,32 @@ from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective, Source
 
 
-class OnSentences(Objective):
+class SentenceObjective(Objective):
     layout = "sentences"
 
     def source(self, records: TokenizedDataset) -> Source:
         return SentenceChunks(records, self.room)
 
-    def check(self, records: TokenizedDataset) -> None:
-        if problem := lone_sentences(records):
+    def check_training_data(self, dataset: TokenizedDataset) -> None:
+        if problem := single_sentence_warning(dataset):
             notice(f"Warning: {problem}")
 
 
-def lone_sentences(records: TokenizedDataset) -> str | None:
-    alone = int((records.marks == 1).sum())
-    if alone <= 0.8 * len(records.marks):
+def single_sentence_warning(dataset: TokenizedDataset) -> str | None:
+    """Return a warning if most documents have one sentence, which suggests a wrong file format."""
+    single = int((dataset.marks == 1).sum())
+    if single <= 0.8 * len(dataset.marks):
         return None
     return (
-        f"{records.name}: {alone:,} of its {len(records.marks):,} documents have one sentence. "
+        f"{dataset.name}: {single:,} of its {len(dataset.marks):,} documents have one sentence. "
         "If each line is a sentence, put a blank line between documents."
     )
 
 
-def parted(sentences: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
-    """Cut a lone sentence in two, if it has two tokens."""
+def split_single_sentence(
+    sentences: list[np.ndarray], rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Split a single sentence in two at a random token. Return any other input unchanged."""
     if len(sentences) > 1 or len(sentences[0]) < 2:
         return sentences
     return np.split(sentences[0], [rng.integers(1, len(sentences[0]))])

@@ -1,52 +1,53 @@
-"""What the objectives on rows of tables have in common."""
+"""The base class of the objectives that read the rows of a table."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.objectives.base import LONGEST_AUTO, Objective, Source, fitting_length
-
-
-def fitted(first: int, second: int, room: int) -> tuple[int, int]:
-    """Return the lengths left when the longer text, or on a tie the second, loses tokens."""
-    first = min(first, max(room - second, (room + 1) // 2))
-    return first, min(second, room - first)
+from pretrainer.objectives.base import MAX_AUTO_SEQ_LEN, Objective, Source
+from pretrainer.objectives.common.lengths import fitting_length
 
 
 class TableRows:
-    """Some rows of a table, each as (text, second text, mark)."""
+    """A source of (text, second text, class index). `kept` selects rows, and None keeps all."""
 
     def __init__(
-        self, records: TokenizedDataset, kept: np.ndarray | None = None, classes: Sequence[int] = ()
+        self, dataset: TokenizedDataset, kept: np.ndarray | None = None, classes: Sequence[int] = ()
     ) -> None:
-        self.records, self.kept, self.classes = records, kept, classes
+        self.dataset = dataset
+        self.kept = kept
+        self.class_ids = classes
 
     def __len__(self) -> int:
-        return len(self.records.texts if self.kept is None else self.kept)
+        return len(self.dataset.texts if self.kept is None else self.kept)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray, int | None]:
-        records, row = self.records, index if self.kept is None else int(self.kept[index])
-        label = self.classes[records.marks[row]] if self.classes else None
-        return records.texts[row], records.pairs[row], label
+        dataset = self.dataset
+        row = index if self.kept is None else int(self.kept[index])
+        label = self.class_ids[dataset.marks[row]] if self.class_ids else None
+        return dataset.texts[row], dataset.pairs[row], label
 
 
-def row_lengths(records: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
-    return np.diff(records.texts.offsets), np.diff(records.pairs.offsets)
+def row_lengths(dataset: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
+    """Return the token counts of the first and of the second text of every row."""
+    return np.diff(dataset.texts.offsets), np.diff(dataset.pairs.offsets)
 
 
-class OnRows(Objective):
+class TabularObjective(Objective):
     epochs = 10
     dropout = 0.1
 
     @classmethod
-    def auto_seq_len(cls, usual: int, records: Sequence[TokenizedDataset]) -> int:
-        """Fit the longest row if that is reasonable; padding is not computed."""
+    def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
+        """Fit the longest row, within limits. Spare length is free, as padding is not computed."""
         combine = np.maximum if cls.decoder else np.add
-        fitting = fitting_length([4 + combine(*row_lengths(x)) for x in records], LONGEST_AUTO)
-        if not cls.keeps_records_whole:
-            fitting = min(fitting, LONGEST_AUTO)
-        return max(fitting, super().auto_seq_len(usual, records))
+        fitting = fitting_length(
+            [4 + combine(*row_lengths(dataset)) for dataset in datasets], MAX_AUTO_SEQ_LEN
+        )
+        if not cls.requirements.keeps_records_whole:
+            fitting = min(fitting, MAX_AUTO_SEQ_LEN)
+        return max(fitting, super().auto_seq_len(lm_seq_len, datasets))
 
     def source(self, records: TokenizedDataset) -> Source:
         return TableRows(records)
