@@ -228,5 +228,6 @@ class MultiRowTask(TextTask):
         classes = np.array([example.get("class", IGNORE) for example in examples])
         batch = collate(rows, self.max_lengths() if fixed else None)
         return batch | {"sizes": sizes, "class": classes}
-        # X counts(self, batch: Arrays) -> dict[str, int]:
+
+    def counts(self, batch: Arrays) -> dict[str, int]:
         return super().counts(batch) | {"tokens": int(batch["sizes"].sum())}

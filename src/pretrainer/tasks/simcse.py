@@ -73,7 +73,7 @@ class SimCse(MultiRowTask):
         return {"truncated": int((longest > self.room).sum())}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
-        texts = source[index].pieces
+        texts = source[index].texts
         return self.concat_rows([self.encode_row(texts[0]), self.encode_row(texts[-1])])
 
     def logits(self, model: ModelBase, batch: Batch) -> Any:

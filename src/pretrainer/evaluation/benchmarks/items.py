@@ -39,7 +39,7 @@ def read_items(
                     if not isinstance(record, dict):
                         raise not_a_record(record)
                     yield from parse(record)
-                except BadRecord:
+                except BadRecord as error:
                     reader.skips.reject("unusable", place, error.problem)
             if count := reader.skips.skipped.total():
                 notice(f"{corpus_files.corpus.path}: skipped {count:,} records.")
