@@ -105,7 +105,7 @@ class Writer:
 
 
 def task_file(task, split="train", count=96):
-    """Write a task's data into the current folder, and return it as a key of `data` takes it."""
+    """Write a task's data into the current folder, and return the value for `data.train`."""
     writer = Writer(count, seed := int(split != "train"))
     if task in ("image_classifier", "speech2text"):
         return media_corpus(
@@ -120,6 +120,6 @@ def task_file(task, split="train", count=96):
 
 
 def task_words(task, out="run", *extra):
-    """Return the command that tunes on a task's files."""
+    """Return the command that fine-tunes on a task's files."""
     data = [f"data.train={task_file(task)}", f"data.valid={task_file(task, 'dev', 24)}"]
     return ["finetune", task, *data, f"out={out}", *PROMPT * (task == "prompt"), *extra]

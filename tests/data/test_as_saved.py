@@ -1,4 +1,4 @@
-"""Every reader gives the same result for a file as people, Windows and spreadsheets save it."""
+"""Every reader gives the same result however an editor or a spreadsheet saved the file."""
 
 import csv
 import io

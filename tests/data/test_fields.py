@@ -1,4 +1,4 @@
-"""A field that changes what is learnt is followed, or refused by its name."""
+"""A field that affects training is either applied, or refused in an error that names it."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""A corpus is exactly the user's records: which files are read, and how they are cut."""
+"""Which files of a folder are read, and how they are split into documents."""
 
 import bz2
 import json
@@ -12,7 +12,7 @@ import pytest
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
-from pretrainer.data.discovery.splits import splits_of
+from pretrainer.data.discovery.splits import group_by_split
 from pretrainer.data.io.decompress import zstd
 from pretrainer.data.readers.documents import DocumentReader
 
@@ -37,7 +37,7 @@ def record(text):
 
 @pytest.fixture(params=["folder", "glob", "store", "glob on a store"])
 def named(request, tmp_path):
-    """Name the folder `c` in each of the ways that list its files."""
+    """Return each way to name the files of the folder `c`."""
 
     def name():
         root = "c"
@@ -91,7 +91,7 @@ def test_each_command_takes_its_own_split(named):
     ],
 )
 def test_a_splits_name_is_told_from_a_word_in_a_title(paths, expected):
-    found = {path: name for name, own in splits_of(paths.split()).items() for path in own}
+    found = {path: name for name, own in group_by_split(paths.split()).items() for path in own}
     assert [found[path] or "-" for path in paths.split()] == expected.split()
 
 

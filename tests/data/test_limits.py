@@ -1,4 +1,4 @@
-"""Input past a limit is refused with its place, and before it is held in memory."""
+"""Input over a limit is refused with its location, before it is loaded into memory."""
 
 import gzip
 import json
@@ -46,7 +46,7 @@ def read(name, layout="documents", **keys):
 )
 def test_a_long_record(name, before, unit, keys, expected, monkeypatch):
     monkeypatch.setattr(limits, "MAX_CHARS", 10_000)
-    monkeypatch.setattr(decompress, "BLOCK", 4096)
+    monkeypatch.setattr(decompress, "BLOCK_BYTES", 4096)
     Path(name).write_text(before + unit * LONG)
     tracemalloc.start()
     try:
@@ -59,7 +59,7 @@ def test_a_long_record(name, before, unit, keys, expected, monkeypatch):
 
 def test_a_json_list_on_one_line_may_be_longer_than_a_record(monkeypatch):
     monkeypatch.setattr(limits, "MAX_CHARS", 100)
-    monkeypatch.setattr(decompress, "BLOCK", 16)
+    monkeypatch.setattr(decompress, "BLOCK_BYTES", 16)
     Path("a.json").write_text(json.dumps(texts := ["a" * 90] * 50))
     assert read("a.json") == texts
 
@@ -158,7 +158,7 @@ def test_audio_in_blocks_equals_audio_read_whole(monkeypatch):
 
 
 def test_a_text_without_a_break_is_encoded_in_pieces_and_kept_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr(tokenize, "LONGEST_PIECE", 10_000)
+    monkeypatch.setattr(tokenize, "MAX_CHUNK_CHARS", 10_000)
     monkeypatch.setattr(tokenize, "BATCH_CHARS", 10_000)
     sizes, encode = [], tokenizer.encode_batch
     monkeypatch.setattr(tokenizer, "encode_batch", lambda x: sizes.extend(map(len, x)) or encode(x))

@@ -1,4 +1,4 @@
-"""Every layout of a corpus of images or audio gives the same rows."""
+"""Every way to store a corpus of images or audio gives the same rows."""
 
 import csv
 import io

@@ -8,7 +8,8 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess import prepare, tokenize
 from pretrainer.data.preprocess import train_tokenizer as learning
-from pretrainer.data.preprocess.validation_split import Candidate, content_digest, hold_out
+from pretrainer.data.preprocess.validation_split import hold_out
+from pretrainer.data.readers.base import Candidate, content_digest
 from pretrainer.data.store import token_shards
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -18,9 +19,9 @@ from support import command, refused, shared, spawn, stories, succeed
 
 
 def prepared(path, tokenizer, split=False):
-    located = locate(Corpus(path=path), "data.train")
-    located.split = split
-    return prepare.prepare_corpus(located, tokenizer)
+    corpus_files = locate(Corpus(path=path), "data.train")
+    corpus_files.split = split
+    return prepare.prepare_corpus(corpus_files, tokenizer)
 
 
 def texts(records, tokenizer):

@@ -84,17 +84,17 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("block", [7, decompress.BLOCK])
+@pytest.mark.parametrize("block", [7, decompress.BLOCK_BYTES])
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_the_same_documents(name, block, monkeypatch):
-    monkeypatch.setattr(decompress, "BLOCK", block)
+    monkeypatch.setattr(decompress, "BLOCK_BYTES", block)
     assert read(name, FILES[name]) == TEXTS
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("last", [0, 1, 3])
 def test_no_text_vanishes_at_the_edges(end, last, monkeypatch):
-    monkeypatch.setattr(decompress, "BLOCK", 5)
+    monkeypatch.setattr(decompress, "BLOCK_BYTES", 5)
     lines = [f"marker {number}" for number in range(9)]
     assert read("a.txt", end + end.join(lines) + end * last) == lines
     blocks = f"a{end}b{end} \t{end}{end}c{end * last}"
@@ -166,7 +166,7 @@ def test_joined_files_lose_every_byte_order_mark():
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
 @pytest.mark.parametrize(("line", "encoding"), [(b"plain", "utf-8"), ("café".encode(), "auto")])
 def test_a_bad_byte_is_named_by_its_line(line, encoding, end, monkeypatch):
-    monkeypatch.setattr(decompress, "BLOCK", 1000)
+    monkeypatch.setattr(decompress, "BLOCK_BYTES", 1000)
     content = end.join([line] * 899 + [b"bad \xff byte"] + [line] * 100)
     with pytest.raises(UserError, match=r"a.txt, line 900: byte 0xff"):
         read("a.txt", content, encoding=encoding)

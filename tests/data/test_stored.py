@@ -1,4 +1,4 @@
-"""What lies in the cache or comes from a server is checked, and no credential is kept."""
+"""Cached and downloaded files are verified, and credentials are never stored."""
 
 import os
 import stat
@@ -24,7 +24,7 @@ from support import command, refused, succeed, train_words
 
 @pytest.fixture
 def server(corpus, monkeypatch):
-    """It serves the corpus, after answering with each status in `failures`."""
+    """A local server that answers with each status in `failures`, and then with the corpus."""
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *args):
@@ -66,16 +66,16 @@ def test_damaged_tokens_are_prepared_again(
     corpus, tokenizer, empty_cache, monkeypatch, name, state
 ):
     def tokens():
-        located = locate(Corpus(path=str(corpus)), "data.train")
-        located.split = True
-        store = prepare_corpus(located, tokenizer).main.texts
+        corpus_files = locate(Corpus(path=str(corpus)), "data.train")
+        corpus_files.split = True
+        store = prepare_corpus(corpus_files, tokenizer).main.texts
         return [store[number].tolist() for number in range(len(store))]
 
     expected = tokens()
     if state == "large":
         monkeypatch.setattr(checksums, "ALWAYS_HASHED", 0)
         with monkeypatch.context() as untouched:
-            untouched.delattr(checksums, "file_digest")  # a start reads none of a large entry
+            untouched.delattr(checksums, "file_digest")  # a large entry is not hashed again
             assert tokens() == expected
     if state == "without a seal":
         next(empty_cache.glob("tokens/*/.seal")).unlink()
@@ -93,10 +93,10 @@ def test_a_replaced_image_is_noticed_though_its_size_and_time_are_the_same():
         picture(0, np.random.default_rng(seed))[0].save("a.bmp")
         os.utime("a.bmp", (0, 0))
         Path("list.tsv").write_text("a.bmp\n")
-        located = (
+        corpora = (
             locate(Corpus(path=name), "data.train", "images") for name in ("a.bmp", "list.tsv")
         )
-        return {media_index(x, "images").fingerprint for x in located}
+        return {media_index(x, "images").fingerprint for x in corpora}
 
     assert not fingerprint(0) & fingerprint(1)
 

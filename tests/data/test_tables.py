@@ -1,4 +1,4 @@
-"""Pairs and labelled texts, as people save them: read correctly, or refused with file and line."""
+"""Tables of pairs and labelled texts are read correctly, or refused with the file and line."""
 
 import json
 from pathlib import Path

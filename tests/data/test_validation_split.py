@@ -1,4 +1,4 @@
-"""Nothing that a run is scored on is trained on, by the model or by a tokenizer."""
+"""Neither the model nor a tokenizer is trained on validation data."""
 
 import random
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess import validation_split
-from pretrainer.data.preprocess.assign_splits import divided, open_reader
+from pretrainer.data.preprocess.assign_splits import assign_splits, open_reader
 from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.load_config import load_config
 
@@ -22,9 +22,11 @@ def write(name, lines):
 
 
 def sides(path, layout="documents"):
-    located = locate(Corpus(path=path), "data.train", layout)
-    located.split, found = True, ([], [])
-    for held_out, _, record in divided(open_reader(located, layout), located, layout):
+    corpus_files = locate(Corpus(path=path), "data.train", layout)
+    corpus_files.split, found = True, ([], [])
+    for held_out, _, record in assign_splits(
+        open_reader(corpus_files, layout), corpus_files, layout
+    ):
         found[held_out].append(record if layout == "documents" else record.text)
     return found
 
@@ -84,7 +86,7 @@ def test_the_tokenizer_does_not_see_the_held_out_records(objective):
 
 
 def test_what_one_corpus_trains_on_no_other_holds_out(monkeypatch):
-    monkeypatch.setattr(validation_split, "HALVED_FROM", 2**16)
+    monkeypatch.setattr(validation_split, "HALVE_SHARE_FROM", 2**16)
     lines = stories(3000)
     train = f"data.train=[{write('small.txt', lines[:500])}, {write('large.txt', lines)}]"
     small, large = inputs_of(train).train
@@ -106,7 +108,7 @@ def test_the_image_tokenizer_does_not_see_the_held_out_images(monkeypatch):
     seen, image = set(), MediaIndex.image
 
     def noting(self, item, least=None):
-        seen.update([int(item)] if least else [])  # only its training asks for a size
+        seen.update([int(item)] if least else [])  # only VQGAN training passes a size
         return image(self, item, least)
 
     monkeypatch.setattr(MediaIndex, "image", noting)

@@ -1,4 +1,4 @@
-"""Packed windows beside a plain concatenation, and the pages of the index that they read."""
+"""Packed windows match a plain concatenation, and read few pages of the index."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from pretrainer.data.sampling.windows import DOCUMENTS_PER_PAGE, PackedWindows
 
 
 class Counting:
-    """A store whose tokens are their own places. It notes which pages of its index are read."""
+    """A store whose token ids equal their positions. It records which index pages are read."""
 
     def __init__(self, lengths):
         self._offsets = np.concatenate([[0], np.cumsum(lengths)])

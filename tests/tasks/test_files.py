@@ -1,4 +1,4 @@
-"""What the tasks read, what they refuse, and what becomes of long records."""
+"""Which files the tasks read or refuse, and how they handle long records."""
 
 import csv
 import json
@@ -12,7 +12,7 @@ import pretrainer
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.tasks.base import tsv
-from pretrainer.tasks.data.forms import task_reader
+from pretrainer.tasks.data.parsers import task_reader
 
 from support import command, objective_on, refused, shared, succeed, tiny, write_jsonl
 from task_files import table, task_file, task_words
@@ -21,8 +21,8 @@ ROWS = [("good", 'a "fine" day, we saw'), ("bad", "dull; awful"), ("good", "çœŸå
 
 
 def items(path, layout, answered=True, **reading):
-    located = locate(Corpus(path=str(path), **reading), "data", layout)
-    return list(task_reader(located, layout, answered))
+    corpus_files = locate(Corpus(path=str(path), **reading), "data", layout)
+    return list(task_reader(corpus_files, layout, answered))
 
 
 def written(name, text):

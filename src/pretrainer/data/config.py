@@ -1,8 +1,8 @@
-"""The `data` section."""
+"""The `data` section of the config."""
 
 import codecs
 import os
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,15 +14,14 @@ from pydantic import (
 )
 
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
-from pretrainer.media.config import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS
 
+# Each format has an entry in `data.io.formats.FORMATS`.
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "examples"]
 TaskLayout = Literal[
     "classes", "class_sets", "scores", "rankings", "similar", "tags", "spans", "choices", "blanks",
     "rewrites",
 ]  # fmt: skip
-# What an objective reads: whole documents, their sentences, the rows of a table, records that
-# are only partly scored, images or recordings, or a task's items.
+# The name of the data schema that an objective reads. `data.schemas.SCHEMAS` describes each one.
 Layout = Literal[
     "documents",
     "sentences",
@@ -38,26 +37,9 @@ Layout = Literal[
     "transcribed",
     TaskLayout,
 ]
-TASK_LAYOUTS = get_args(TaskLayout)
-PARTLY_SCORED = ("conversations", "preferences", "tokens")
 
 
-class Media(NamedTuple):
-    medium: Literal["image", "audio"]
-    companion: Literal["text", "label"] | None
-    extensions: tuple[str, ...]
-
-
-MEDIA = {
-    "images": Media("image", None, IMAGE_EXTENSIONS),
-    "labelled_images": Media("image", "label", IMAGE_EXTENSIONS),
-    "captioned_images": Media("image", "text", IMAGE_EXTENSIONS),
-    "recordings": Media("audio", None, AUDIO_EXTENSIONS),
-    "transcribed": Media("audio", "text", AUDIO_EXTENSIONS),
-}
-
-
-def _known_encoding(name: str) -> str:
+def _check_encoding(name: str) -> str:
     try:
         if name != "auto":
             "a".encode(name)
@@ -70,7 +52,7 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-def _one_character(text: str) -> str:
+def _check_delimiter(text: str) -> str:
     text = "\t" if text in ("tab", r"\t") else text
     if text != "auto" and (len(text) != 1 or text in '"\r\n'):
         raise ValueError(f"expected one character, tab or auto, not {text!r}.")
@@ -82,63 +64,64 @@ def _as_list(value: Any) -> Any:
 
 
 class Reading(Section):
-    """How files become records. Set under `data` for all files, or in one entry of a list."""
+    """The options for reading files, set under `data` for all corpora or in one corpus's entry."""
 
     format: Format | Auto = "auto"
-    """The files' [format](data.md#formats). `examples` are
-    [ready-made](data.md#ready-made-examples)."""
+    """The [format](data.md#formats) of the files. `examples` means
+    [pretokenized examples](data.md#ready-made-examples)."""
     exclude: Annotated[tuple[Location, ...], BeforeValidator(_as_list)] = ()
     """Glob patterns of [files to leave out](data.md#folders), as in `[drafts, "*.json"]`."""
-    encoding: Annotated[str, AfterValidator(_known_encoding)] = "auto"
-    """Any of Python's, such as `utf-8`, `big5`, `gb18030` or `cp1252`."""
+    encoding: Annotated[str, AfterValidator(_check_encoding)] = "auto"
+    """The text encoding of the files, such as `utf-8`, `big5`, `gb18030` or `cp1252`."""
     documents: Literal["auto", "blank_line", "line", "file"] = "auto"
-    """What a document is in a text file. `auto` takes markup and source code whole."""
+    """How a text file is split into documents. `auto` keeps markup and source code whole."""
     special_tokens: Literal["auto", "text", "tokens"] = "auto"
-    """Whether text that [spells a special token](data.md#special-tokens-in-the-text) stays text or
-    becomes that token. `auto` keeps it as text, but refuses a corpus that is full of them."""
+    """Whether a [special token in the text](data.md#special-tokens-in-the-text) is encoded as
+    ordinary text or as that token. `auto` uses text, but refuses a corpus that is full of them."""
     sheet: str = "auto"
     """The name of the sheet to read from an `.xlsx` file that has several."""
     text_field: str = "auto"
     """The field or column that holds the text."""
     pair_field: str = "auto"
-    """That of the second text or the target."""
+    """The field or column that holds the second text or the target."""
     label_field: str = "auto"
-    """That of the label."""
+    """The field or column that holds the label."""
     media_field: str = "auto"
-    """That of [the image or the recording](media-data.md)."""
+    """The field or column that holds [the image or the audio](media-data.md)."""
     ignore_fields: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
-    """Fields to [leave unread](data.md#other-fields), though they would change what is learnt."""
+    """The fields to [ignore](data.md#other-fields), even if they would affect training."""
     header: bool | Auto = "auto"
-    """Whether the first row of pairs or labelled texts names its columns."""
+    """Whether the first row of a table of pairs or labelled texts is a header."""
     columns: tuple[str, ...] | None = None
-    """Names for a table without a header, such as `[label, text]`."""
-    delimiter: Annotated[str, AfterValidator(_one_character)] = "auto"
-    """One character, or `tab`."""
+    """The column names of a table that has no header, such as `[label, text]`."""
+    delimiter: Annotated[str, AfterValidator(_check_delimiter)] = "auto"
+    """The column delimiter of a table: one character, or `tab`."""
     quoting: bool | Auto = "auto"
-    """Whether `"` encloses cells or is ordinary text."""
+    """Whether `"` quotes the cells of a table or is ordinary text."""
     on_error: Literal["stop", "skip"] = "stop"
-    """`skip` leaves broken records out and counts them."""
+    """What to do with a broken record: `stop` raises an error, and `skip` drops and counts it."""
     skip_records: Whole = 0
-    """Pass over so many training records first; in an entry, of that corpus alone."""
+    """The number of training records to skip at the start of each corpus."""
     max_records: Count | None = None
-    """Take at most so many training records; in an entry, of that corpus alone."""
+    """The maximum number of training records to read from each corpus."""
     max_seconds: Annotated[PositiveFloat, Field(le=3600)] = 60.0
-    """The longest recording."""
+    """The maximum length of an audio clip, in seconds."""
     version: Annotated[int, Field(ge=1, le=2)] = 2
-    """The [version of the rules](formats.md#data-versions) by which files become examples. A
-    stopped run resumes under its own, whatever this key says."""
+    """The [version of the rules](formats.md#data-versions) that turn files into examples. A
+    resumed run keeps the version that it started with."""
 
     def reading(self) -> dict[str, Any]:
+        """Return only the reading options, without the keys that a subclass adds."""
         return self.model_dump(mode="json", include=set(Reading.model_fields))
 
 
 class Folds(Section):
-    """For cross-validation: the number of folds, and which one is held out."""
+    """The options for k-fold cross-validation."""
 
     folds: Annotated[Count, Field(ge=2)] | None = None
-    """[Cross-validate](tasks.md#grid-search-and-cross-validation) a task in so many folds."""
+    """The number of folds for [cross-validation](tasks.md#grid-search-and-cross-validation)."""
     fold: Whole | None = None
-    """Run only this fold, counting from 0."""
+    """The one fold to run, counted from 0."""
 
     @model_validator(mode="after")
     def _fold_exists(self) -> Self:
@@ -148,15 +131,17 @@ class Folds(Section):
 
 
 class Corpus(Reading, Folds):
+    """One entry of `data.train` or `data.valid`."""
+
     path: Location
-    """The corpus."""
+    """The file, folder, glob, URL or `hf://` name of the corpus."""
     weight: NonNegativeFloat | None = None
-    """Its share of the tokens; 0 leaves it out. Give one to every entry or to none."""
+    """The corpus's share of the tokens; 0 leaves it out. Give a weight to every entry or none."""
     split: str | None = Field(default=None, pattern=r"^\w+$")
     """The [split](data.md#splits) to read, or `all`. The default is `train`, or `validation` under
     `data.valid`."""
     answers: Location | None = None
-    """For `cloze`, a file that holds the answers."""
+    """The file that holds the answers for `cloze`."""
 
 
 def _as_entries(value: Any) -> Any:
@@ -164,7 +149,7 @@ def _as_entries(value: Any) -> Any:
     return [{"path": entry} if isinstance(entry, str | os.PathLike) else entry for entry in entries]
 
 
-def _weighted_alike(corpora: tuple[Corpus, ...]) -> tuple[Corpus, ...]:
+def _check_corpora(corpora: tuple[Corpus, ...]) -> tuple[Corpus, ...]:
     if not corpora:
         raise ValueError("the list is empty. Name at least one file.")
     if len({corpus.weight is None for corpus in corpora}) > 1:
@@ -177,39 +162,41 @@ def _weighted_alike(corpora: tuple[Corpus, ...]) -> tuple[Corpus, ...]:
 
 
 Corpora = Annotated[
-    tuple[Corpus, ...], BeforeValidator(_as_entries), AfterValidator(_weighted_alike)
+    tuple[Corpus, ...], BeforeValidator(_as_entries), AfterValidator(_check_corpora)
 ]
 
 
 class DataConfig(Reading, Folds):
+    """The training and validation corpora, and how they are cut into examples."""
+
     train: Corpora | None = None
-    """A file, folder, glob, URL or `hf://` name, or a list of them. An entry of the list may be a
-    section, with the keys marked `[]` and any of those from `format` to `version`."""
+    """The training data: a file, folder, glob, URL or `hf://` name, or a list of them. An entry may
+    be a mapping with the keys marked `[]` and any of the keys from `format` to `version`."""
     valid: Corpora | None = None
-    """Held-out data, in the same forms. The default is a slice of `data.train`."""
+    """The validation data, written like `data.train`. The default is a slice of `data.train`."""
     seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
-    """The most tokens in an example, special ones included."""
+    """The maximum sequence length in tokens, including special tokens."""
     isolate_documents: bool | Auto = "auto"
-    """Keep attention and positions inside each document that `lm` packs. `auto` does so wherever
-    the model allows it."""
+    """Whether attention and positions stay inside each document that `lm` packs into a sequence.
+    `auto` isolates documents if the model supports it."""
     long_records: Literal["auto", "skip", "truncate"] = "auto"
-    """What becomes of a conversation or a pair that is [too long](data.md#long-records) for
+    """What to do with a conversation or a pair that is [too long](data.md#long-records) for
     `data.seq_len`. `auto` skips a few, and refuses a corpus that has many."""
     shuffle: bool = True
-    """`false` takes each corpus in its own order."""
+    """Whether to shuffle the examples. `false` reads each corpus in file order."""
     workers: Whole | Auto = "auto"
-    """Processes that make batches ahead of the model."""
+    """The number of data loader processes (`num_workers` in PyTorch)."""
 
     def corpora(self, part: Literal["train", "valid"]) -> list[Corpus]:
         """Return the entries of `train` or `valid`, with this section's settings filled in."""
         shared = self.reading() | {"split": "train" if part == "train" else "validation"}
         if part == "train":
             shared |= {"folds": self.folds, "fold": self.fold}
-        if part == "valid" and self.train:  # a part of the training data leaves the other whole
+        if part == "valid" and self.train:  # these two limit only the training data
             shared |= {"skip_records": 0, "max_records": None}
         entries = [corpus for corpus in getattr(self, part) or () if corpus.weight != 0]
-        return [Corpus.parse(shared | self._given(corpus)) for corpus in entries]
+        return [Corpus.parse(shared | self._explicit_keys(corpus)) for corpus in entries]
 
     @staticmethod
-    def _given(corpus: Corpus) -> dict[str, Any]:
+    def _explicit_keys(corpus: Corpus) -> dict[str, Any]:
         return corpus.model_dump(exclude_unset=True, exclude_none=True)

@@ -1,4 +1,4 @@
-"""Copies of remote files in the cache, fetched again only when they change or are damaged."""
+"""Downloads remote files into the cache, and again only when they change or the copy is damaged."""
 
 from base64 import b64encode
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from pretrainer.core.errors import Outage, UserError
 from pretrainer.core.files import DamagedFile, atomic, cache_folder, locked, value_digest
 from pretrainer.core.retries import retried
 from pretrainer.core.secrets import unsigned
-from pretrainer.data.store.checksums import sealed_files, verify_seal, write_seal
+from pretrainer.data.store.checksums import checksummed_files, verify_checksums, write_seal
 
 
 def display_name(url: str) -> str:
@@ -21,27 +21,30 @@ def display_name(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def _seal_of(url: str) -> Path:
-    """The seal names the last copy of the URL's file, however the URL was signed."""
+def _checksum_file(url: str) -> Path:
+    """Return the checksum file that names a URL's latest copy. URL signatures are ignored."""
     return cache_folder("downloads") / f"{value_digest(unsigned(url))}.seal"
 
 
 def _last_copy(url: str) -> Path | None:
+    """Return the latest cached copy of a URL, or None if it is missing or damaged."""
     with suppress(DamagedFile):
-        verify_seal(seal := _seal_of(url))
-        return sealed_files(seal)[0]
+        checksums = _checksum_file(url)
+        verify_checksums(checksums)
+        return checksummed_files(checksums)[0]
     return None
 
 
-def _current_copy(
+def _ensure_copy(
     url: str, version: Sequence[str], size: int | None, connect: Callable[[], Any]
 ) -> Path:
+    """Return the cached copy of this version of a file, downloading it first if needed."""
     path = cache_folder("downloads") / value_digest(unsigned(url), version, size)
     name = display_name(url)
     with locked(path.with_suffix(".lock"), f"Waiting for another download of {name}", wait=True):
         if not version or _last_copy(url) != path:
             _copy(connect, path, name, size)
-            write_seal(_seal_of(url), [path])
+            write_seal(_checksum_file(url), [path])
     return path
 
 
@@ -59,7 +62,8 @@ def _copy(connect: Callable[[], Any], path: Path, name: str, size: int | None) -
             raise ConnectionError(f"only {target.tell():,} of {size:,} bytes arrived")
 
 
-def _through_outage(url: str, download: Callable[[], Path]) -> Path:
+def _download_or_use_cache(url: str, download: Callable[[], Path]) -> Path:
+    """Download with retries, and fall back on the cached copy if the server stays down."""
     try:
         return retried(display_name(url), download)
     except Outage:
@@ -70,14 +74,15 @@ def _through_outage(url: str, download: Callable[[], Path]) -> Path:
 
 
 def download_url(url: str, allow_page: bool) -> Path:
+    """Download an HTTP URL and return the local path. A web page is refused unless `allow_page`."""
     from urllib.request import Request, urlopen
 
     parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
     request = Request(parts._replace(netloc=host).geturl(), headers={"User-Agent": "pretrainer"})
-    if login:  # it must not follow a redirect to another host
-        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
-        request.add_unredirected_header("Authorization", f"Basic {b64encode(pair).decode()}")
+    if login:  # credentials must not follow a redirect to another host
+        credentials = unquote_to_bytes(login if ":" in login else f"{login}:")
+        request.add_unredirected_header("Authorization", f"Basic {b64encode(credentials).decode()}")
 
     def download() -> Path:
         with urlopen(request, timeout=60) as response:
@@ -91,20 +96,20 @@ def download_url(url: str, allow_page: bool) -> Path:
                     "and not with the data. Use the link to the raw file, or set data.format=text "
                     "to train on the page's source."
                 )
-            version = [headers[mark] for mark in ("ETag", "Last-Modified") if mark in headers]
-            return _current_copy(url, version, response.length, lambda: response)
+            version = [headers[name] for name in ("ETag", "Last-Modified") if name in headers]
+            return _ensure_copy(url, version, response.length, lambda: response)
 
-    return _through_outage(url, download)
+    return _download_or_use_cache(url, download)
 
 
-def download_file(system: Any, remote: str) -> Path:
-    """Copy a file from an fsspec file system."""
-    url = system.unstrip_protocol(remote)
+def download_file(filesystem: Any, remote: str) -> Path:
+    """Download a file from an fsspec file system and return the local path."""
+    url = filesystem.unstrip_protocol(remote)
 
     def download() -> Path:
-        info = {key.lower(): value for key, value in system.info(remote).items()}
-        marks = ("etag", "blob_id", "md5hash", "lastmodified", "mtime")
-        version = [str(info[mark]) for mark in marks if mark in info]
-        return _current_copy(url, version, info.get("size"), lambda: system.open(remote, "rb"))
+        info = {key.lower(): value for key, value in filesystem.info(remote).items()}
+        version_keys = ("etag", "blob_id", "md5hash", "lastmodified", "mtime")
+        version = [str(info[key]) for key in version_keys if key in info]
+        return _ensure_copy(url, version, info.get("size"), lambda: filesystem.open(remote, "rb"))
 
-    return _through_outage(url, download)
+    return _download_or_use_cache(url, download)

@@ -1,4 +1,4 @@
-"""The files that a path or a glob names, on a disk or on an object store."""
+"""Lists the files that a path or a glob names, on a disk or on an object store."""
 
 import glob
 import os
@@ -16,43 +16,50 @@ from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import is_cache_folder, user_path
 from pretrainer.core.run_files import is_run_folder
 from pretrainer.core.storage import is_marker
-from pretrainer.data.discovery.ignored_files import TOOL_FOLDERS, Leftovers
+from pretrainer.data.discovery.ignored_files import TOOL_FOLDERS, IgnoredFiles
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
+    """A file that a listing found, before it is known to be data."""
+
     path: str
-    relative: str  # from the listing's root, with `/`
-    matched: bool  # whether the user's name or glob matches it, and not only a folder above it
+    relative: str  # the path from the listing's root, with `/` as the separator
+    matched: bool  # the user's name or glob matches this file itself, not only a parent folder
 
 
 @dataclass
 class Listing:
-    entries: list[Entry]
-    leftovers: Leftovers | None = None  # None if the user has named one file
+    """The files that a path names, and the test for which of them are not data."""
+
+    entries: list[ListedFile]
+    ignored_files: IgnoredFiles | None = None  # None if the user named a single file
 
 
 def _walk(folder: Path, version: int) -> list[Path]:
+    """List the files below a folder, except hidden files, tool folders and Pretrainer's cache."""
+
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check the folder.")
 
-    found, seen = [], set()
-    passed_over = (".", "__MACOSX") if version == 1 else (".", *TOOL_FOLDERS)
+    paths = []
+    seen = set()
+    skipped_prefixes = (".", "__MACOSX") if version == 1 else (".", *TOOL_FOLDERS)
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         real = os.path.realpath(parent)
         if version == 1:
-            ours = "pretrainer.json" in names or is_run_folder(names)
+            is_own_output = "pretrainer.json" in names or is_run_folder(names)
         else:
-            ours = parent != str(folder) and is_cache_folder(real)
-        if real in seen or ours:
+            is_own_output = parent != str(folder) and is_cache_folder(real)
+        if real in seen or is_own_output:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(passed_over))
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(found)
+        folders[:] = sorted(name for name in folders if not name.startswith(skipped_prefixes))
+        paths += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(paths)
 
 
-def _missing(path: Path, key: str) -> UserError:
+def _missing_error(path: Path, key: str) -> UserError:
     hint = "Check the path; a Hugging Face dataset is written hf://OWNER/NAME."
     if glob.has_magic(str(path)):
         return UserError(f"{key}: no file matches {path}. Check the pattern.")
@@ -62,21 +69,22 @@ def _missing(path: Path, key: str) -> UserError:
 
 
 def local_matches(name: str, key: str) -> tuple[Path, list[Path]]:
-    """Return the longest start of `name` that exists as it is written, and what `name` matches."""
-    named = user_path(name)
-    root = next((x for x in (named, *named.parents) if os.path.exists(x)), Path())
-    if root == named:
-        return root, [named]
-    pattern = Path(glob.escape(str(root)), *named.parts[len(root.parts) :])
+    """Return the longest prefix of `name` that exists literally, and all that `name` matches."""
+    path = user_path(name)
+    root = next((prefix for prefix in (path, *path.parents) if os.path.exists(prefix)), Path())
+    if root == path:
+        return root, [path]
+    pattern = Path(glob.escape(str(root)), *path.parts[len(root.parts) :])
     if matches := sorted(map(Path, glob.glob(str(pattern), recursive=True))):
         return root, matches
-    raise _missing(named, key)
+    raise _missing_error(path, key)
 
 
 def list_local(name: str, key: str, version: int) -> Listing:
+    """List a local file, folder or glob. `key` is the config key, for error messages."""
     root, matches = local_matches(name, key)
     if matches == [root] and not root.is_dir():
-        return Listing([Entry(str(root), root.name, True)])
+        return Listing([ListedFile(str(root), root.name, True)])
 
     @cache
     def in_our_cache(folder: Path) -> bool:
@@ -97,8 +105,10 @@ def list_local(name: str, key: str, version: int) -> Listing:
         else:
             paths[match] = True
     start = len(root.parts)
-    entries = [Entry(str(x), "/".join(x.parts[start:]), matched) for x, matched in paths.items()]
-    return Listing(entries, Leftovers(str(root), names_in, lambda x: (root / x).read_bytes()))
+    entries = [
+        ListedFile(str(x), "/".join(x.parts[start:]), matched) for x, matched in paths.items()
+    ]
+    return Listing(entries, IgnoredFiles(str(root), names_in, lambda x: (root / x).read_bytes()))
 
 
 def _ancestors(path: str) -> Iterator[tuple[str, str]]:
@@ -107,19 +117,19 @@ def _ancestors(path: str) -> Iterator[tuple[str, str]]:
         yield path, name
 
 
-def list_remote(system: Any, remote: str, version: int) -> Listing:
-    """List through an fsspec file system."""
-    system.invalidate_cache()  # one object serves the whole process, and remembers listings
-    matched = glob.has_magic(remote) and not system.exists(remote)
+def list_remote(filesystem: Any, remote: str, version: int) -> Listing:
+    """List a file, folder or glob on an fsspec file system."""
+    filesystem.invalidate_cache()  # fsspec shares one instance per process, which caches listings
+    matched = glob.has_magic(remote) and not filesystem.exists(remote)
     if matched:
         root = posixpath.dirname(re.split(r"[*?[]", remote)[0])
-        matches = system.glob(remote, detail=True)  # `isfile` says no when a store fails
+        matches = filesystem.glob(remote, detail=True)  # `isfile` would hide a failure as False
         paths = [path for path in sorted(matches) if matches[path]["type"] == "file"]
-    elif system.info(remote)["type"] == "directory":
-        root, paths = remote.rstrip("/"), sorted(system.find(remote))
+    elif filesystem.info(remote)["type"] == "directory":
+        root, paths = remote.rstrip("/"), sorted(filesystem.find(remote))
     else:
-        return Listing([Entry(remote, posixpath.basename(remote), True)])
-    entries = [Entry(x, x.removeprefix(root).lstrip("/"), matched) for x in paths]
+        return Listing([ListedFile(remote, posixpath.basename(remote), True)])
+    entries = [ListedFile(x, x.removeprefix(root).lstrip("/"), matched) for x in paths]
     entries = [entry for entry in entries if not is_marker(entry.path)]
     children: dict[str, set[str]] = defaultdict(set)
     for entry in entries:
@@ -131,10 +141,10 @@ def list_remote(system: Any, remote: str, version: int) -> Listing:
     def names_in(folder: str) -> set[str]:
         if not matched:
             return children[folder]
-        listed = system.ls(posixpath.join(root, folder).rstrip("/"), detail=False)
-        return {posixpath.basename(path.rstrip("/")) for path in listed}
+        parse_list = filesystem.ls(posixpath.join(root, folder).rstrip("/"), detail=False)
+        return {posixpath.basename(path.rstrip("/")) for path in parse_list}
 
     def read(path: str) -> bytes:
-        return system.cat_file(posixpath.join(root, path))
+        return filesystem.cat_file(posixpath.join(root, path))
 
-    return Listing(entries, Leftovers(system.unstrip_protocol(root), names_in, read))
+    return Listing(entries, IgnoredFiles(filesystem.unstrip_protocol(root), names_in, read))

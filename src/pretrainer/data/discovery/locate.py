@@ -1,4 +1,4 @@
-"""From a file, folder, glob, URL or dataset name to the local files of one split."""
+"""Resolves a file, folder, glob, URL or dataset name to the local files of one split."""
 
 import json
 import os
@@ -12,189 +12,228 @@ from pretrainer.core.errors import PretrainerError, UserError, first_line, missi
 from pretrainer.core.files import cache_folder, user_path, value_digest, write_text
 from pretrainer.core.retries import retried
 from pretrainer.core.secrets import is_redacted
-from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Corpus, Format, Layout
+from pretrainer.data.config import Corpus, Format, Layout
 from pretrainer.data.discovery import splits
-from pretrainer.data.discovery.corpus_files import (
+from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.discovery.download import display_name, download_file, download_url
+from pretrainer.data.discovery.listing import (
+    ListedFile,
+    Listing,
+    list_local,
+    list_remote,
+    local_matches,
+)
+from pretrainer.data.io.formats import (
     ARCHIVE,
     CONLL_EXTENSIONS,
-    SUFFIXES,
-    CorpusFiles,
+    FORMAT_BY_EXTENSION,
     File,
-    suffix_of,
+    extension_of,
 )
-from pretrainer.data.discovery.download import display_name, download_file, download_url
-from pretrainer.data.discovery.listing import Entry, Listing, list_local, list_remote, local_matches
+from pretrainer.data.schemas import schema_of
 
-MEDIA_LISTING = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)", re.I)
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|state)\.json", re.I)
-_DATASET = re.compile(r"hf://(?:datasets/)?((?:[\w.-]+/)?[\w.-]+)(?::([^/]+))?/?")
-_PAGES = (".html", ".htm", ".xhtml")
-# The splits that may stand in for the one that is asked for, the best first.
+MEDIA_METADATA = re.compile(r"metadata\.(csv|tsv|jsonl|parquet)", re.I)
+_METADATA_FILES = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|state)\.json", re.I)
+_HUB_DATASET = re.compile(r"hf://(?:datasets/)?((?:[\w.-]+/)?[\w.-]+)(?::([^/]+))?/?")
+_HTML_EXTENSIONS = (".html", ".htm", ".xhtml")
+# For each requested split, the splits that can serve as it, in order of preference.
 _PREFERRED = {"validation": ("validation", "test"), "test": ("test", "validation")}
 
 
 def _format_by_name(name: str, corpus: Corpus) -> Format | None:
-    found = SUFFIXES.get(suffix_of(name))
-    return None if found == "xlsx" and corpus.version == 1 else found
+    file_format = FORMAT_BY_EXTENSION.get(extension_of(name))
+    return None if file_format == "xlsx" and corpus.version == 1 else file_format
 
 
-def _file(path: Path, name: str, corpus: Corpus) -> File:
+def _make_file(path: Path, name: str, corpus: Corpus) -> File:
     return File(path, name, _format_by_name(name, corpus), corpus.version)
 
 
 def _is_data(name: str, corpus: Corpus, layout: Layout) -> bool:
-    """Say whether a file found in a folder, and not named by the user, is part of the corpus."""
-    if _ABOUT_THE_DATA.fullmatch(os.path.basename(name)):
+    """Return whether a file that was found in a folder, and not named by the user, is data."""
+    if _METADATA_FILES.fullmatch(os.path.basename(name)):
         return False
-    if layout in MEDIA and (
-        name.lower().endswith(MEDIA[layout].extensions) or ARCHIVE.search(name)
-    ):
+    schema = schema_of(layout)
+    if schema.is_media and (name.lower().endswith(schema.extensions) or ARCHIVE.search(name)):
         return True
     if layout == "tags" and name.lower().endswith(CONLL_EXTENSIONS):
         return True
     return corpus.format != "auto" or _format_by_name(name, corpus) is not None
 
 
-def _spare_workbooks(entries: list[Entry], layout: Layout) -> set[Entry]:
-    """Return the workbooks that lie among documents, or beside their own export."""
-    workbooks = {x for x in entries if suffix_of(x.path) == ".xlsx" and not x.matched}
-    stems = {os.path.splitext(x.path)[0] for x in entries if workbooks and x not in workbooks}
-    has_prose = any(SUFFIXES.get(suffix_of(x.path)) == "text" for x in entries if workbooks)
+def _redundant_workbooks(entries: list[ListedFile], layout: Layout) -> set[ListedFile]:
+    """Return the workbooks to ignore: those among text documents, or beside their own export."""
+    workbooks = {x for x in entries if extension_of(x.path) == ".xlsx" and not x.matched}
+    if not workbooks:
+        return workbooks
+    stems = {os.path.splitext(x.path)[0] for x in entries if x not in workbooks}
+    has_prose = any(FORMAT_BY_EXTENSION.get(extension_of(x.path)) == "text" for x in entries)
     if has_prose and layout in ("documents", "sentences"):
         return workbooks
     return {entry for entry in workbooks if os.path.splitext(entry.path)[0] in stems}
 
 
-def _without_excluded(entries: list[Entry], located: CorpusFiles) -> list[Entry]:
-    """A pattern is as in .gitignore. It may also start with the corpus's own path."""
+def _without_excluded(entries: list[ListedFile], corpus_files: CorpusFiles) -> list[ListedFile]:
+    """Apply `data.exclude`: .gitignore patterns, which may start with the corpus's path."""
     from pathspec import GitIgnoreSpec
 
-    spec = GitIgnoreSpec.from_lines(x.removeprefix("./") for x in located.corpus.exclude)
+    spec = GitIgnoreSpec.from_lines(x.removeprefix("./") for x in corpus_files.corpus.exclude)
     kept = []
     for entry in entries:
         root = entry.path.removesuffix(entry.relative)
-        starts = ["", *(f"{x}/" for x in (root.rstrip("/"), os.path.relpath(root or ".")))]
-        by_path = (x for x in starts[1:] if any(x in y for y in located.corpus.exclude))
-        if any(spec.match_file(start + entry.relative) for start in ("", *by_path)):
-            located.excluded.append(entry.path)
+        prefixes = [f"{root.rstrip('/')}/", f"{os.path.relpath(root or '.')}/"]
+        prefixes = [
+            x for x in prefixes if any(x in pattern for pattern in corpus_files.corpus.exclude)
+        ]
+        if any(spec.match_file(prefix + entry.relative) for prefix in ("", *prefixes)):
+            corpus_files.excluded.append(entry.path)
         else:
             kept.append(entry)
     return kept
 
 
-def _data_entries(listing: Listing, located: CorpusFiles, layout: Layout) -> list[Entry]:
-    corpus, leftovers = located.corpus, listing.leftovers
-    if leftovers is None:
+def _data_entries(listing: Listing, corpus_files: CorpusFiles, layout: Layout) -> list[ListedFile]:
+    """Return the listed files that are data, and record the others in `corpus_files`."""
+    corpus, ignored_files = corpus_files.corpus, listing.ignored_files
+    if ignored_files is None:
         return listing.entries
-    entries = _without_excluded(listing.entries, located) if corpus.exclude else listing.entries
+    entries = (
+        _without_excluded(listing.entries, corpus_files) if corpus.exclude else listing.entries
+    )
     kept = [x for x in entries if x.matched or _is_data(x.path, corpus, layout)]
     if corpus.version > 1:
-        kept = [entry for entry in kept if entry.relative not in leftovers]
-    wanted = set(kept) - _spare_workbooks(kept, layout)
-    located.ignored = [entry.path for entry in entries if entry not in wanted]
-    return [entry for entry in kept if entry in wanted]
+        kept = [entry for entry in kept if entry.relative not in ignored_files]
+    data_files = set(kept) - _redundant_workbooks(kept, layout)
+    corpus_files.ignored = [entry.path for entry in entries if entry not in data_files]
+    return [entry for entry in kept if entry in data_files]
 
 
-def _splits(entries: list[Entry], corpus: Corpus, layout: Layout) -> splits.Splits:
-    paths, is_task = [entry.relative for entry in entries], layout in TASK_LAYOUTS
+def _find_splits(entries: list[ListedFile], corpus: Corpus, layout: Layout) -> splits.Splits:
+    """Group the files by the split in their names. An empty result means that all are used."""
     if corpus.split in (None, "all"):
         return {}
-    if corpus.version == 1:  # it divided only a task's local folder
-        if not (is_task and user_path(corpus.path).is_dir()):
-            return {}
-        return found if "train" in (found := splits.task_splits_of(paths)) else {}
-    if is_task and "train" in (found := splits.task_splits_of(paths)):
-        return found
-    return splits.splits_of(paths)
+    paths = [entry.relative for entry in entries]
+    is_task = schema_of(layout).is_task
+    if corpus.version == 1 and not (is_task and user_path(corpus.path).is_dir()):
+        return {}  # version 1 recognized splits only in a task's local folder
+    if is_task:
+        by_split = splits.group_task_files(paths)
+        if "train" in by_split:
+            return by_split
+    if corpus.version == 1:
+        return {}
+    return splits.group_by_split(paths)
 
 
-def _paths_of(name: str, found: splits.Splits, layout: Layout) -> list[str]:
-    """Unmarked files are for training, but a list of images or recordings serves every split."""
-    marked, unmarked = found.get(name, []), found.get(None, [])
-    if layout in TASK_LAYOUTS and marked:
-        return splits.plainest(marked)
-    if layout in MEDIA and marked:
-        if not any(path.lower().endswith(MEDIA[layout].extensions) for path in marked):
+def _paths_of_split(name: str, by_split: splits.Splits, layout: Layout) -> list[str]:
+    """Return the paths of one split.
+
+    Files with no split in their name are training data, except that a metadata table of images or
+    audio serves every split.
+    """
+    marked, unmarked = by_split.get(name, []), by_split.get(None, [])
+    schema = schema_of(layout)
+    if schema.is_task and marked:
+        return splits.main_task_files(marked)
+    if schema.is_media and marked:
+        if not any(path.lower().endswith(schema.extensions) for path in marked):
             return marked  # these are tables, which name the files of their split
         if name != "train":
-            return marked + [x for x in unmarked if MEDIA_LISTING.fullmatch(os.path.basename(x))]
+            return marked + [x for x in unmarked if MEDIA_METADATA.fullmatch(os.path.basename(x))]
     return marked + unmarked if name == "train" else marked
 
 
-def _of_split(entries: list[Entry], located: CorpusFiles, layout: Layout, key: str) -> list[Entry]:
-    corpus = located.corpus
-    if len(found := _splits(entries, corpus, layout)) < 2:
+def _select_split(
+    entries: list[ListedFile], corpus_files: CorpusFiles, layout: Layout, key: str
+) -> list[ListedFile]:
+    """Return the files of the requested split, and record the others in `corpus_files`."""
+    corpus = corpus_files.corpus
+    by_split = _find_splits(entries, corpus, layout)
+    if len(by_split) < 2:
         return entries
-    wanted = _PREFERRED.get(corpus.split or "", ("train",))
-    name = next((x for x in wanted if x in found or (x == "train" and None in found)), None)
+    preferred = _PREFERRED.get(corpus.split or "", ("train",))
+    name = next(
+        (x for x in preferred if x in by_split or (x == "train" and None in by_split)), None
+    )
     if name is None and corpus.split == "train":
         raise UserError(
             f"{key}: {corpus.path} has validation and test files, and none to train on. Name the "
             f"files, or take them all with '{key}=[{{path: {corpus.path}, split: all}}]'."
         )
-    if name is None or len(paths := set(_paths_of(name, found, layout))) == len(entries):
+    if name is None:
+        return entries
+    paths = set(_paths_of_split(name, by_split, layout))
+    if len(paths) == len(entries):
         return entries
     by_relative = {entry.relative: entry.path for entry in entries}
-    for other, own in found.items():
-        if rest := [by_relative[path] for path in own if path not in paths]:
+    for other, split_paths in by_split.items():
+        if rest := [by_relative[path] for path in split_paths if path not in paths]:
             if other in (None, name):
-                located.ignored += rest
+                corpus_files.ignored += rest
             else:
-                located.other_splits[other or ""] = rest
+                corpus_files.other_splits[other or ""] = rest
     kept = [entry for entry in entries if entry.relative in paths]
-    shown = ", ".join(entry.path for entry in kept[:3]) + ", ..." * (len(kept) > 3)
+    shown = ", ".join(entry.path for entry in kept[:3])
+    if len(kept) > 3:
+        shown += ", ..."
     notice(f"{corpus.path}: using {shown} as its {name} split")
     return kept
 
 
-def _listed(
+def _from_listing(
     listing: Listing, corpus: Corpus, key: str, layout: Layout, fetch: Callable[[str], File]
 ) -> CorpusFiles:
-    located = CorpusFiles(corpus, [])
-    entries = _of_split(_data_entries(listing, located, layout), located, layout, key)
-    located.files = [fetch(entry.path) for entry in entries]
-    if layout in MEDIA:
-        others = (path for paths in located.other_splits.values() for path in paths)
-        located.left_out = frozenset(map(os.path.realpath, others))
-    return located
+    """Select the corpus's files from a listing, and make each one local with `fetch`."""
+    corpus_files = CorpusFiles(corpus, [])
+    entries = _select_split(_data_entries(listing, corpus_files, layout), corpus_files, layout, key)
+    corpus_files.files = [fetch(entry.path) for entry in entries]
+    if schema_of(layout).is_media:
+        others = (path for paths in corpus_files.other_splits.values() for path in paths)
+        corpus_files.left_out = frozenset(map(os.path.realpath, others))
+    return corpus_files
 
 
 def require_present(corpus: Corpus, key: str) -> None:
+    """Raise an error if a local corpus does not exist. Remote corpora are not checked."""
     if "://" not in corpus.path:
         local_matches(corpus.path, key)
 
 
-def _local(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
+def _locate_local(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
     def fetch(path: str) -> File:
         if not os.path.isfile(path):
             raise UserError(f"{key}: {path} is not a regular file. Save the data to a file first.")
-        return _file(Path(path), path, corpus)
+        return _make_file(Path(path), path, corpus)
 
-    return _listed(list_local(corpus.path, key, corpus.version), corpus, key, layout, fetch)
+    return _from_listing(list_local(corpus.path, key, corpus.version), corpus, key, layout, fetch)
 
 
-def _on_the_web(corpus: Corpus) -> CorpusFiles:
+def _locate_url(corpus: Corpus) -> CorpusFiles:
     name = display_name(corpus.path)
-    allow_page = corpus.format == "text" or corpus.version == 1 or suffix_of(name) in _PAGES
-    return CorpusFiles(corpus, [_file(download_url(corpus.path, allow_page), name, corpus)])
+    allow_page = (
+        corpus.format == "text" or corpus.version == 1 or extension_of(name) in _HTML_EXTENSIONS
+    )
+    return CorpusFiles(corpus, [_make_file(download_url(corpus.path, allow_page), name, corpus)])
 
 
-def _on_a_store(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
+def _locate_on_store(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
     import fsspec
 
-    system, remote = fsspec.core.url_to_fs(corpus.path)
+    filesystem, remote = fsspec.core.url_to_fs(corpus.path)
 
     def fetch(path: str) -> File:
-        name = display_name(system.unstrip_protocol(path))
-        return _file(download_file(system, path), name, corpus)
+        name = display_name(filesystem.unstrip_protocol(path))
+        return _make_file(download_file(filesystem, path), name, corpus)
 
     def attempt() -> CorpusFiles:
-        return _listed(list_remote(system, remote, corpus.version), corpus, key, layout, fetch)
+        return _from_listing(
+            list_remote(filesystem, remote, corpus.version), corpus, key, layout, fetch
+        )
 
     return retried(corpus.path, attempt)
 
 
-def _dataset(corpus: Corpus, name: str, subset: str | None) -> CorpusFiles:
+def _locate_hub_dataset(corpus: Corpus, name: str, subset: str | None) -> CorpusFiles:
     try:
         import datasets
     except ImportError:
@@ -206,7 +245,7 @@ def _dataset(corpus: Corpus, name: str, subset: str | None) -> CorpusFiles:
 
 
 def _python_docs(corpus: Corpus) -> CorpusFiles:
-    """The help topics that come with Python: a corpus of about 500 kB that needs no download."""
+    """Return Python's built-in help topics, a corpus of about 500 kB that needs no download."""
     from pydoc_data.topics import topics
 
     text = "".join(json.dumps({"text": topics[name]}) + "\n" for name in sorted(topics))
@@ -216,21 +255,21 @@ def _python_docs(corpus: Corpus) -> CorpusFiles:
     return CorpusFiles(corpus, [File(path, corpus.path, "jsonl", corpus.version)])
 
 
-def _remote(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
+def _locate_remote(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
     if is_redacted(corpus.path):
         raise UserError(
             f"{key}: a run does not store the credentials of {corpus.path}. Give the whole URL "
             f"again, as in '{key}=URL'."
         )
     try:
-        if dataset := _DATASET.fullmatch(corpus.path):
-            return _dataset(corpus, dataset[1], dataset[2])
+        if dataset := _HUB_DATASET.fullmatch(corpus.path):
+            return _locate_hub_dataset(corpus, dataset[1], dataset[2])
         if corpus.path.startswith(("http://", "https://")):
-            return _on_the_web(corpus)
-        return _on_a_store(corpus, key, layout)
+            return _locate_url(corpus)
+        return _locate_on_store(corpus, key, layout)
     except PretrainerError:
         raise
-    except Exception as error:  # every file system and HTTP client has its own kinds
+    except Exception as error:  # every file system and HTTP client has its own exception types
         if isinstance(error, ImportError) and corpus.path.startswith("s3"):
             raise missing_extra(f"Reading {corpus.path}", "s3") from None
         reason = "not found" if isinstance(error, FileNotFoundError) else first_line(error)
@@ -240,18 +279,20 @@ def _remote(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
 
 
 def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> CorpusFiles:
-    """Find the files of one entry of the config key `key`, in a fixed order.
+    """Find the files of a corpus, in a fixed order, and download them if they are remote.
 
-    Of files that are named after splits, only those of `corpus.split` are taken.
+    If files are named after splits, only those of `corpus.split` are returned. `key` is the config
+    key, for error messages.
     """
     if corpus.path == "builtin://python-docs":
         return _python_docs(corpus)
-    located = (_remote if "://" in corpus.path else _local)(corpus, key, layout)
-    if located.files:
-        return located
-    if located.excluded:
+    find = _locate_remote if "://" in corpus.path else _locate_local
+    corpus_files = find(corpus, key, layout)
+    if corpus_files.files:
+        return corpus_files
+    if corpus_files.excluded:
         raise UserError(f"data.exclude leaves no data file of {corpus.path}. Narrow it.")
-    extensions = [*(MEDIA[layout].extensions if layout in MEDIA else ()), *SUFFIXES]
+    extensions = [*schema_of(layout).extensions, *FORMAT_BY_EXTENSION]
     raise UserError(
         f"{key}: {corpus.path} holds no data files ({', '.join(extensions)}). "
         "For other extensions, set data.format or name the files with a glob."
@@ -259,29 +300,30 @@ def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> CorpusFile
 
 
 def for_split(corpora: Sequence[Corpus], split: str) -> list[Corpus]:
-    """Ask for another split of files. A dataset of the Hub keeps the one that it has."""
-    return [x if _DATASET.fullmatch(x.path) else x.replace(split=split) for x in corpora]
+    """Return the corpora with `split` selected. A Hub dataset keeps the split that it has."""
+    return [x if _HUB_DATASET.fullmatch(x.path) else x.replace(split=split) for x in corpora]
 
 
-def own_test(located: CorpusFiles, layout: Layout) -> CorpusFiles | None:
-    """Return a text corpus's test files, since its other files may hold copies of their records."""
-    if "test" not in located.other_splits or layout in MEDIA or layout in TASK_LAYOUTS:
+def own_test(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
+    """Return a text corpus's test split, so that duplicates of its records are not trained on."""
+    schema = schema_of(layout)
+    if "test" not in corpus_files.other_splits or schema.is_media or schema.is_task:
         return None
     keys = {"split": "test", "skip_records": 0, "max_records": None, "on_error": "skip"}
     with muted(True):
-        return locate(located.corpus.replace(**keys), "data.train", layout)
+        return locate(corpus_files.corpus.replace(**keys), "data.train", layout)
 
 
-def own_validation(located: CorpusFiles, layout: Layout) -> CorpusFiles | None:
-    """Return the validation split of a corpus whose train split is used, if it has one."""
-    if located.corpus.split != "train" or located.corpus.folds:
+def own_validation(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
+    """Return the validation split of a corpus whose train split is in use, if it has one."""
+    if corpus_files.corpus.split != "train" or corpus_files.corpus.folds:
         return None
-    whole = located.corpus.replace(split="validation", skip_records=0, max_records=None)
-    if "validation" in located.other_splits:
-        return locate(whole, "data.train", layout)
-    if not (dataset := _DATASET.fullmatch(whole.path)):
+    validation = corpus_files.corpus.replace(split="validation", skip_records=0, max_records=None)
+    if "validation" in corpus_files.other_splits:
+        return locate(validation, "data.train", layout)
+    if not (dataset := _HUB_DATASET.fullmatch(validation.path)):
         return None
     try:
-        return _dataset(whole.replace(weight=None), dataset[1], dataset[2])
+        return _locate_hub_dataset(validation.replace(weight=None), dataset[1], dataset[2])
     except ValueError:  # it has no such split
         return None

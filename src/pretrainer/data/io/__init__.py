@@ -1,1 +1,1 @@
-"""Turns the bytes of a file into rows: decompression, decoding and file formats."""
+"""Parses the bytes of a file into rows: decompression, text decoding and the file formats."""

@@ -1,6 +1,6 @@
-"""How much memory Parquet and Arrow data takes once it is decoded, found before decoding it.
+"""Estimates the decoded size of Parquet and Arrow data before decoding it.
 
-A small file can stand for gigabytes, through compression or by referring to one value many times.
+A small file can expand to gigabytes, through compression or by referring to one value many times.
 """
 
 import struct
@@ -16,14 +16,14 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.io import limits
 
 MAX_BATCH_ROWS, MAX_BATCH_BYTES = 256, 2**24
-VALUE_BYTES = 8  # what even an empty value takes
+VALUE_BYTES = 8  # the size that is counted for even an empty value
 
 
 def _row_too_large(place: str) -> UserError:
     return UserError(f"{place}: a row has over {limits.MAX_BYTES >> 20} MiB. Split it.")
 
 
-def _require_modest_expansion(unpacked: int, packed: int, name: str) -> None:
+def _check_expansion(unpacked: int, packed: int, name: str) -> None:
     limits.check_expansion(unpacked, packed, name, "save it without compression")
 
 
@@ -33,10 +33,11 @@ def _longest_in_dictionary(raw: BinaryIO, footer: Any, group: int, column: str) 
         raw, metadata=footer, read_dictionary=[column], buffer_size=2**16, pre_buffer=False
     )
     arrays = next(file.iter_batches(1, [group], [column], use_threads=False)).columns
-    while not pyarrow.types.is_dictionary((array := arrays[0]).type):
-        if not (arrays := _children(array)):
+    while not pyarrow.types.is_dictionary(arrays[0].type):
+        arrays = _children(arrays[0])
+        if not arrays:
             return footer.row_group(group).total_byte_size
-    return int(value_sizes(array.dictionary).max(initial=0))
+    return int(value_sizes(arrays[0].dictionary).max(initial=0))
 
 
 def plan_parquet(
@@ -47,7 +48,9 @@ def plan_parquet(
     The footer gives each column's size after decompression. That counts a dictionary's entry, or
     a shared prefix, only once, however many rows repeat it.
     """
-    rows, encoded, first = MAX_BATCH_ROWS, set[str](), 1
+    batch_rows = MAX_BATCH_ROWS
+    keep_encoded: set[str] = set()
+    first_row = 1
     for number in range(footer.num_row_groups):
         group = footer.row_group(number)
         chunks = [
@@ -60,25 +63,26 @@ def plan_parquet(
         unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
         row_bytes = (unpacked + VALUE_BYTES * sum(x.num_values for x in chunks)) // group.num_rows
         if row_bytes > limits.MAX_BYTES:
-            raise _row_too_large(f"{name}, from row {first}")
-        _require_modest_expansion(unpacked, sum(x.total_compressed_size for x in chunks), name)
-        rows = min(rows, MAX_BATCH_BYTES // max(1, row_bytes))
+            raise _row_too_large(f"{name}, from row {first_row}")
+        _check_expansion(unpacked, sum(x.total_compressed_size for x in chunks), name)
+        batch_rows = min(batch_rows, MAX_BATCH_BYTES // max(1, row_bytes))
         for chunk in (x for x in chunks if x.physical_type == "BYTE_ARRAY"):
-            longest, per_row = chunk.total_uncompressed_size, -(-chunk.num_values // group.num_rows)
-            if longest * per_row * min(rows, group.num_rows) <= limits.MAX_BYTES // 4:
+            longest = chunk.total_uncompressed_size
+            per_row = -(-chunk.num_values // group.num_rows)
+            if longest * per_row * min(batch_rows, group.num_rows) <= limits.MAX_BYTES // 4:
                 continue
             if "DELTA_BYTE_ARRAY" not in chunk.encodings:
                 if not chunk.has_dictionary_page:
                     continue
                 longest = _longest_in_dictionary(raw, footer, number, chunk.path_in_schema)
                 if longest * per_row > limits.MAX_BYTES:
-                    encoded.add(chunk.path_in_schema)
-            rows = min(rows, limits.MAX_BYTES // 4 // max(1, longest * per_row))
-        first += group.num_rows
-    return max(1, rows), sorted(encoded)
+                    keep_encoded.add(chunk.path_in_schema)
+            batch_rows = min(batch_rows, limits.MAX_BYTES // 4 // max(1, longest * per_row))
+        first_row += group.num_rows
+    return max(1, batch_rows), sorted(keep_encoded)
 
 
-def _field(data: bytes, table: int, number: int) -> int | None:
+def _field_position(data: bytes, table: int, number: int) -> int | None:
     """Return the position of a field of a FlatBuffers table, or None if it is absent."""
     index = table - struct.unpack_from("<i", data, table)[0]
     if 4 + 2 * number >= struct.unpack_from("<H", data, index)[0]:
@@ -87,34 +91,36 @@ def _field(data: bytes, table: int, number: int) -> int | None:
     return table + offset if offset else None
 
 
-def _follow(data: bytes, table: int | None, number: int) -> int | None:
+def _follow_field(data: bytes, table: int | None, number: int) -> int | None:
     """Return the position of the table or vector that a field points to."""
-    position = None if table is None else _field(data, table, number)
+    position = None if table is None else _field_position(data, table, number)
     return position and position + struct.unpack_from("<I", data, position)[0]
 
 
 def _unpacked_size(message: Any) -> int:
-    """Sum the sizes that the buffers of a compressed batch declare, which pyarrow does not show.
+    """Return the decompressed size of a batch, as its buffers declare it.
 
-    The field numbers are those of `Message.fbs` in the Arrow format.
+    pyarrow does not expose this size. The field numbers come from Arrow's `Message.fbs`.
     """
     data = message.metadata.to_pybytes()
-    batch = _follow(data, struct.unpack_from("<I", data)[0], 2)
+    batch = _follow_field(data, struct.unpack_from("<I", data)[0], 2)
     if message.type == "dictionary":
-        batch = _follow(data, batch, 1)
-    buffers, compression = _follow(data, batch, 2), _follow(data, batch, 3)
+        batch = _follow_field(data, batch, 1)
+    buffers, compression = _follow_field(data, batch, 2), _follow_field(data, batch, 3)
     if buffers is None or compression is None:
         return 0
     count = struct.unpack_from("<I", data, buffers)[0]
     spans = struct.iter_unpack("<qq", data[buffers + 4 : buffers + 4 + 16 * count])
-    return sum(max(0, struct.unpack_from("<q", message.body, at)[0]) for at, size in spans if size)
+    return sum(
+        max(0, struct.unpack_from("<q", message.body, offset)[0]) for offset, size in spans if size
+    )
 
 
 def check_arrow_stream(stream: Any, name: str) -> None:
-    """Refuse an Arrow stream with a batch that unpacks hugely. A batch can only be read whole."""
+    """Refuse an Arrow stream if a batch expands too much, since a batch can only be read whole."""
     for message in pyarrow.ipc.MessageReader.open_stream(stream):
         if message.type in ("record batch", "dictionary"):
-            _require_modest_expansion(_unpacked_size(message), message.body.size, name)
+            _check_expansion(_unpacked_size(message), message.body.size, name)
 
 
 def _children(array: Any) -> list[Any]:
@@ -126,39 +132,46 @@ def _children(array: Any) -> list[Any]:
 
 
 def value_sizes(array: Any) -> np.ndarray:
-    """Return about how many bytes each value of an array has once nothing in it is shared."""
-    kind, types = array.type, pyarrow.types
+    """Estimate each value's size in bytes, counting a shared value at each of its uses."""
+    dtype = array.type
+    types = pyarrow.types
     if isinstance(array, pyarrow.ExtensionArray):
         return value_sizes(array.storage)
-    if types.is_dictionary(kind):
+    if types.is_dictionary(dtype):
         sizes = pyarrow.array(value_sizes(array.dictionary)).take(array.indices)
         return sizes.fill_null(VALUE_BYTES).to_numpy()
-    if types.is_struct(kind):
+    if types.is_struct(dtype):
         return sum(map(value_sizes, array.flatten()), np.full(len(array), VALUE_BYTES))
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_map(kind):
+    if types.is_list(dtype) or types.is_large_list(dtype) or types.is_map(dtype):
         offsets = array.offsets.to_numpy().astype(np.int64)
         items = array.values[offsets[0] : offsets[-1]]
         if types.is_primitive(items.type):
             return VALUE_BYTES * (1 + np.diff(offsets))
         ends = np.concatenate([[0], value_sizes(items).cumsum()])
         return VALUE_BYTES + np.diff(ends[offsets - offsets[0]])
-    if kind in (pyarrow.string_view(), pyarrow.binary_view()):
+    if dtype in (pyarrow.string_view(), pyarrow.binary_view()):
         views = np.frombuffer(array.buffers()[1], "<i4", 4 * (array.offset + len(array)))
         return VALUE_BYTES + views[4 * array.offset :: 4].astype(np.int64)
-    if kind in (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary()):
+    if dtype in (
+        pyarrow.string(),
+        pyarrow.large_string(),
+        pyarrow.binary(),
+        pyarrow.large_binary(),
+    ):
         lengths = pyarrow.compute.binary_length(array).fill_null(0)
         return VALUE_BYTES + lengths.to_numpy().astype(np.int64)
     return np.full(len(array), VALUE_BYTES)
 
 
-def small_slices(batch: Any, name: str, first_row: int) -> Iterator[Any]:
+def slice_by_size(batch: Any, name: str, first_row: int) -> Iterator[Any]:
     """Cut a batch into slices that are small enough to be turned into Python values."""
     sizes = sum(map(value_sizes, batch.columns), np.full(len(batch), VALUE_BYTES))
     if (too_large := np.flatnonzero(sizes > limits.MAX_BYTES)).size:
         raise _row_too_large(f"{name}, row {first_row + too_large[0]}")
-    ends, start = sizes.cumsum(), 0
+    ends = sizes.cumsum()
+    start = 0
     while start < len(batch):
-        room = ends[start] - sizes[start] + MAX_BATCH_BYTES
-        stop = max(start + 1, int(ends.searchsorted(room, "right")))
+        limit = ends[start] - sizes[start] + MAX_BATCH_BYTES
+        stop = max(start + 1, int(ends.searchsorted(limit, "right")))
         yield batch.slice(start, stop - start)
         start = stop

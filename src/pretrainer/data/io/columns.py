@@ -1,4 +1,4 @@
-"""Which columns of a table hold its texts and its label, and whether its first row names them."""
+"""Finds a table's text and label columns, and decides whether its first row is a header."""
 
 import re
 from collections import Counter
@@ -11,7 +11,8 @@ from pretrainer.core.errors import NotData, UserError, suggest
 from pretrainer.data.config import Layout, Reading
 from pretrainer.data.io.skip_counter import SkipCounter
 
-USUAL = {
+# For each layout and config key, the column names to look for, in order of preference.
+USUAL_COLUMNS = {
     "pairs": {
         "text_field": "source src input inputs prompt question text_a sentence1 text article "
         "document",
@@ -31,126 +32,150 @@ deutsch englisch 中文 英文"""
 _HEADER_WORDS = {"sentence", "text", "translation", "id", *_LANGUAGES.split()}
 _NAME = re.compile(r"[^\W\d][\w-]{0,23}")
 _SERIAL = re.compile(r"[\w.:/-]*\d[\w.:/-]*", re.ASCII)
-MIN_TO_JUDGE = 8  # rows
+MIN_SAMPLE_ROWS = 8  # with fewer rows, statistics about a column are not trusted
 
 
 class Columns(NamedTuple):
+    """The positions of the columns in use."""
+
     text: int
     pair: int | None = None
     label: int | None = None
 
 
-def _plain(name: str) -> str:
+def _fold_case(name: str) -> str:
     return name.strip().casefold()
 
 
 @lru_cache(maxsize=1024)
 def _snake_case(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", _plain(name))
+    return re.sub(r"[\s-]+", "_", _fold_case(name))
 
 
-def field_name(name: object) -> str:
-    """Spell "File Name" as a program would."""
+def normalize_name(name: object) -> str:
+    """Normalize the name of a field, so that "File Name" becomes `file_name`."""
     return _snake_case(str(name))
 
 
 def ignored_fields(reading: Reading) -> frozenset[str]:
-    return frozenset(map(field_name, reading.ignore_fields))
+    """Return the normalized names in `data.ignore_fields`."""
+    return frozenset(map(normalize_name, reading.ignore_fields))
 
 
-def same_names(cells: Sequence[object], names: Sequence[str]) -> bool:
-    """Whether a row repeats the header, perhaps as another program spells it."""
-    if len(names) < 2:  # a lone word may well be a record
+def repeats_header(cells: Sequence[object], names: Sequence[str]) -> bool:
+    """Return whether a row repeats the header, ignoring case, spaces and hyphens."""
+    if len(names) < 2:  # a single word could be a real record, so it must match exactly
         return cells == names
     pairs = zip_longest(cells, names, fillvalue="")
     return all(
-        isinstance(x, str) and len(x) < 2 * len(name) + 9 and field_name(x) == field_name(name)
-        for x, name in pairs
+        isinstance(cell, str)
+        and len(cell) < 2 * len(name) + 9
+        and normalize_name(cell) == normalize_name(name)
+        for cell, name in pairs
     )
 
 
-def named_columns(
+def find_columns(
     names: Sequence[str],
     roles: Mapping[str, str],
-    needed: Sequence[str],
+    required: Sequence[str],
     reading: Reading,
     place: str,
-    tally: SkipCounter,
+    skips: SkipCounter,
 ) -> dict[str, int]:
-    """Find each role's column: by its key of `data`, by a usual name, or as the one left over."""
-    plain, found = [field_name(name) for name in names], {}
+    """Return the column position for each role, such as `text_field`.
+
+    `roles` maps each role to its usual column names. A column is chosen by the role's config key,
+    then by a usual name, and then, for a `required` role, by being the only column left.
+    """
+    normalized = [normalize_name(name) for name in names]
+    positions: dict[str, int] = {}
     for key in roles:
-        if (wanted := getattr(reading, key, "auto")) != "auto":
-            if field_name(wanted) not in plain:
+        if (requested := getattr(reading, key, "auto")) != "auto":
+            if normalize_name(requested) not in normalized:
                 raise UserError(
-                    f"{place}: there is no field {wanted!r} (data.{key}). {suggest(wanted, names)}"
+                    f"{place}: there is no field {requested!r} (data.{key}). "
+                    f"{suggest(requested, names)}"
                 )
-            found[key] = plain.index(field_name(wanted))
+            positions[key] = normalized.index(normalize_name(requested))
     ignored = ignored_fields(reading)
     for key, usual in roles.items():
-        free = [plain.index(x) for x in usual.split() if x in plain and x not in ignored]
-        if key not in found and (free := [n for n in free if n not in found.values()]):
-            found[key] = free[0]
-    missing = [key for key in needed if key not in found]
-    others = [n for n, name in enumerate(plain) if name and n not in found.values()]
-    others = [n for n in others if plain[n] not in ignored]
+        matches = [
+            normalized.index(x) for x in usual.split() if x in normalized and x not in ignored
+        ]
+        matches = [i for i in matches if i not in positions.values()]
+        if key not in positions and matches:
+            positions[key] = matches[0]
+    missing = [key for key in required if key not in positions]
+    others = [i for i, name in enumerate(normalized) if name and i not in positions.values()]
+    others = [i for i in others if normalized[i] not in ignored]
     if len(others) > len(missing):
-        others = [n for n in others if plain[n] not in ("id", "idx", "index", "unnamed:_0")]
+        others = [i for i in others if normalized[i] not in ("id", "idx", "index", "unnamed:_0")]
     if len(missing) == len(others) and ("label_field" not in roles or len(missing) == 1):
-        found |= dict(zip(missing, others, strict=True))
+        positions |= dict(zip(missing, others, strict=True))
     elif missing:
         raise NotData(
             f"{place}: cannot tell which of {[name[:30] for name in names[:20]]} to use. "
             f"Name {' and '.join(f'data.{key}' for key in missing)}."
         )
-    if len(set(found.values())) < len(found) or any(
-        plain.count(plain[n]) > 1 for n in found.values()
-    ):
+    is_shared = len(set(positions.values())) < len(positions)
+    if is_shared or any(normalized.count(normalized[i]) > 1 for i in positions.values()):
         raise UserError(f"{place}: two of the columns in use have one name. Rename one.")
     uses = [
-        f"data.{key}={names[found[key]].strip()}"
+        f"data.{key}={names[positions[key]].strip()}"
         for key in roles
-        if key in found and hasattr(reading, key)
+        if key in positions and hasattr(reading, key)
     ]
-    unused = [name.strip() for n, name in enumerate(names) if plain[n] and n not in found.values()]
-    tally.remark(
-        f"read with {' '.join(uses)}" + f"; unused: {', '.join(unused[:9])}" * bool(unused)
-    )
-    return found
+    unused = [
+        name.strip()
+        for i, name in enumerate(names)
+        if normalized[i] and i not in positions.values()
+    ]
+    remark = f"read with {' '.join(uses)}"
+    if unused:
+        remark += f"; unused: {', '.join(unused[:9])}"
+    skips.remark(remark)
+    return positions
 
 
-def by_name(
-    names: Sequence[str], layout: Layout, reading: Reading, place: str, tally: SkipCounter
+def columns_by_name(
+    names: Sequence[str], layout: Layout, reading: Reading, place: str, skips: SkipCounter
 ) -> Columns:
-    needed = ["text_field", "pair_field" if layout == "pairs" else "label_field"]
-    found = named_columns(names, USUAL[layout], needed, reading, place, tally)
-    return Columns(found["text_field"], found.get("pair_field"), found.get("label_field"))
+    """Find the columns of a `pairs` or `labelled` table from their names."""
+    required = ["text_field", "pair_field" if layout == "pairs" else "label_field"]
+    positions = find_columns(names, USUAL_COLUMNS[layout], required, reading, place, skips)
+    return Columns(
+        positions["text_field"], positions.get("pair_field"), positions.get("label_field")
+    )
 
 
-def _name_like(row: Sequence[str]) -> bool:
+def _looks_like_names(row: Sequence[str]) -> bool:
     return all(_NAME.fullmatch(cell.strip()) for cell in row)
 
 
-def _usual_name(cell: str, usual: Container[str]) -> bool:
-    """In a phrase, `it` or `es` is a word and not a language."""
+def _is_usual_name(cell: str, usual: Container[str]) -> bool:
+    """Return whether a cell is a usual column name, or names a language as parallel corpora do.
+
+    Inside a phrase, a two-letter code such as `it` or `es` counts as an ordinary word.
+    """
     words = re.findall(r"[^\W_]+", cell)
-    found = [
-        x
-        for x in _HEADER_WORDS.intersection(words)
-        if len(x) > 2 or " " not in cell or not x.isascii()
+    header_words = [
+        word
+        for word in _HEADER_WORDS.intersection(words)
+        if len(word) > 2 or " " not in cell or not word.isascii()
     ]
-    others = [x for x in words if x not in found and x not in usual]
-    return cell in usual or bool(found and len(others) <= 1 and cell[-1].isalnum())
+    others = [word for word in words if word not in header_words and word not in usual]
+    return cell in usual or bool(header_words and len(others) <= 1 and cell[-1].isalnum())
 
 
-def _brief(row: Sequence[str]) -> bool:
+def _has_short_cells(row: Sequence[str]) -> bool:
     return all(len(x.split()) <= 3 and len(x) <= 30 and x.strip()[-1:] not in ".!?。" for x in row)
 
 
 def _stands_out(
-    first: Sequence[str], rest: Sequence[Sequence[str]], layout: Layout, named: bool
+    first: Sequence[str], rest: Sequence[Sequence[str]], layout: Layout, has_usual_name: bool
 ) -> bool:
-    """Whether a first row is unlike the rest in the way that a header would be."""
+    """Return whether the first row differs from the other rows as a header would."""
     if (
         layout == "labelled"
         and rest
@@ -158,35 +183,42 @@ def _stands_out(
         and all(row[0].strip().isdigit() for row in rest)
     ):
         return True
-    if len(rest) < MIN_TO_JUDGE:
+    if len(rest) < MIN_SAMPLE_ROWS:
         return False
-    for test in (_name_like, *[_brief] * named):
+    tests = [_looks_like_names, _has_short_cells] if has_usual_name else [_looks_like_names]
+    for test in tests:
         if test(first) and 20 * sum(map(test, rest)) < len(rest):
             return True
     columns = (Counter(column) for column in zip(*rest, strict=False))
-    classes = any(20 * list(counts.values()).count(1) < len(rest) for counts in columns)
-    return layout == "labelled" and classes and _brief(first)
+    has_class_column = any(20 * list(counts.values()).count(1) < len(rest) for counts in columns)
+    return layout == "labelled" and has_class_column and _has_short_cells(first)
 
 
 def is_header(rows: Sequence[Sequence[str]], layout: Layout, reading: Reading, place: str) -> bool:
-    """Judge the first of some rows, or refuse if it could be either."""
+    """Return whether the first of `rows` is a header. Raise an error if that is ambiguous."""
     if reading.header != "auto":
         return reading.header
     first, rest = rows[0], [row for row in rows[1:] if row != rows[0]]
-    plain = [_plain(cell) for cell in first if cell.strip()]
-    usual = {name for names in USUAL[layout].values() for name in names.split()}
-    known = [_usual_name(cell, usual) for cell in plain]
+    cells = [_fold_case(cell) for cell in first if cell.strip()]
+    usual = {name for names in USUAL_COLUMNS[layout].values() for name in names.split()}
+    is_usual = [_is_usual_name(cell, usual) for cell in cells]
     recurs = any(a == b for row in rest for a, b in zip(first, row, strict=False))
-    if reading.columns and plain == [_plain(name) for name in reading.columns]:
+    if reading.columns and cells == [_fold_case(name) for name in reading.columns]:
         return True
-    if not reading.columns and any(getattr(reading, key) != "auto" for key in USUAL[layout]):
+    if not reading.columns and any(
+        getattr(reading, key) != "auto" for key in USUAL_COLUMNS[layout]
+    ):
         return True
-    named = all(known) or bool(usual.intersection(plain) and _brief(plain) and not recurs)
-    # In a list of words, `it` and `question` may be entries.
-    glossary = layout == "pairs" and 2 * sum(map(_brief, rest)) > len(rest) >= MIN_TO_JUDGE
-    if named and (usual.issuperset(plain) or not glossary):
+    names_columns = all(is_usual) or bool(
+        usual.intersection(cells) and _has_short_cells(cells) and not recurs
+    )
+    # In a word list, `it` and `question` could be ordinary entries.
+    is_word_list = (
+        layout == "pairs" and 2 * sum(map(_has_short_cells, rest)) > len(rest) >= MIN_SAMPLE_ROWS
+    )
+    if names_columns and (usual.issuperset(cells) or not is_word_list):
         return True
-    if named or (not recurs and _stands_out(first, rest, layout, any(known))):
+    if names_columns or (not recurs and _stands_out(first, rest, layout, any(is_usual))):
         raise UserError(
             f"{place}: it is ambiguous whether {[cell[:30] for cell in first]} is a header. "
             "Set data.header=true or data.header=false."
@@ -194,18 +226,23 @@ def is_header(rows: Sequence[Sequence[str]], layout: Layout, reading: Reading, p
     return False
 
 
-def _label_like(values: Sequence[str]) -> bool:
-    """Labels are short and, given enough rows, they repeat."""
-    many = len(values) >= 4 * MIN_TO_JUDGE
-    short = all(len(value.split()) <= 3 + 3 * many and len(value) <= 60 for value in values)
+def _looks_like_labels(values: Sequence[str]) -> bool:
+    """Return whether a column looks like labels: short values that repeat, given enough rows."""
+    many = len(values) >= 4 * MIN_SAMPLE_ROWS
+    max_words = 6 if many else 3
+    short = all(len(value.split()) <= max_words and len(value) <= 60 for value in values)
     return short and (not many or 2 * len(set(values)) <= len(values))
 
 
-def _suggestion(rows: Sequence[Sequence[str]]) -> str:
-    """Take the longest column for the text, and the one with the fewest values for the label."""
+def _suggest_columns(rows: Sequence[Sequence[str]]) -> str:
+    """Suggest a value for `data.columns`, for use in an error message.
+
+    The longest column is taken as the text, and the one with the fewest distinct values as the
+    label.
+    """
     columns = [[row[n] for row in rows if n < len(row)] for n in range(len(rows[0]))]
     text = max(columns, key=lambda cells: sum(map(len, cells)))
-    likely = [cells for cells in columns if cells is not text and _label_like(cells)]
+    likely = [cells for cells in columns if cells is not text and _looks_like_labels(cells)]
     if not likely:
         return "label, text"
     label = min(likely, key=lambda cells: len(set(cells)))
@@ -215,10 +252,10 @@ def _suggestion(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def by_position(
-    rows: Sequence[Sequence[str]], layout: Layout, place: str, tally: SkipCounter
+def columns_by_position(
+    rows: Sequence[Sequence[str]], layout: Layout, place: str, skips: SkipCounter
 ) -> Columns:
-    """A table without names holds a source and a target, or a label and one or two texts."""
+    """Find the columns of a table with no header: source and target, or label and 1 or 2 texts."""
     thirds = [row[2].strip() for row in rows if len(row) > 2]
     if layout == "pairs":
         if len(thirds) == len(rows) and len({len(row) for row in rows}) == 1:
@@ -228,16 +265,16 @@ def by_position(
                 f"'data.columns=[source, target{others}]'."
             )
         return Columns(0, 1)
-    if not _label_like([row[0] for row in rows]):
+    if not _looks_like_labels([row[0] for row in rows]):
         raise UserError(
             f"{place}: the first column, with {rows[0][0][:30]!r}, does not look like labels. "
-            f"Name the columns, as in 'data.columns=[{_suggestion(rows)}]'."
+            f"Name the columns, as in 'data.columns=[{_suggest_columns(rows)}]'."
         )
-    if len(thirds) >= MIN_TO_JUDGE and all(map(_SERIAL.fullmatch, thirds)):
+    if len(thirds) >= MIN_SAMPLE_ROWS and all(map(_SERIAL.fullmatch, thirds)):
         raise UserError(
             f"{place}: the third column, with {thirds[0][:30]!r}, does not look like a second "
             "text. Set 'data.columns=[label, text, other]', or [label, text, text_b] if it is one."
         )
     if thirds:
-        tally.remark("the third column is read as a second text; data.columns overrides this")
+        skips.remark("the third column is read as a second text; data.columns overrides this")
     return Columns(1, 2, 0)

@@ -1,4 +1,4 @@
-"""CSV and TSV, as programs and spreadsheets write them."""
+"""Reads CSV and TSV files, detecting their delimiter, header and quoting."""
 
 import csv
 import re
@@ -9,27 +9,30 @@ from itertools import islice
 
 from pretrainer.core.config import value_or
 from pretrainer.core.errors import NotData, UserError
-from pretrainer.data.config import Reading
+from pretrainer.data.config import Format, Reading
 from pretrainer.data.io import limits
-from pretrainer.data.io.columns import MIN_TO_JUDGE, same_names
+from pretrainer.data.io.columns import MIN_SAMPLE_ROWS, repeats_header
 from pretrainer.data.io.fields import choose_field, find_field
+from pretrainer.data.io.record_filter import RecordFilter
 from pretrainer.data.io.skip_counter import SkipCounter
-from pretrainer.data.io.text_stream import Text
-from pretrainer.data.readers.record_filter import Selection
+from pretrainer.data.io.text_stream import TextSource
 
-HEADER_WITHIN = 20  # lines
-_NUMBER = re.compile(r"[-+.\deE]*")  # which R and Python leave outside quotes
+MAX_HEADER_LINE = 20
+_NUMBER = re.compile(r"[-+.\deE]*")  # R and Python do not quote numbers
 
 
 @dataclass(frozen=True)
 class Header:
+    """The delimiter and the column names of a table."""
+
     delimiter: str
     names: list[str]
-    line: int  # rows start below it
-    text: str = ""
-    widths: frozenset[int] = frozenset()  # of rows that have no names
+    line: int  # the header's line number; rows start on the next line
+    text: str = ""  # the header line as written
+    widths: frozenset[int] = frozenset()  # the other column counts that a row may have
 
     def fits(self, cells: list[str]) -> bool:
+        """Return whether a row is blank or has an expected number of cells."""
         return len(cells) in (len(self.names), *self.widths) or not "".join(cells).strip()
 
     @property
@@ -38,37 +41,43 @@ class Header:
 
     @property
     def padded(self) -> bool:
-        """Whether a space follows each delimiter, as in files typed by hand."""
+        """Whether a space follows the delimiter, as in files typed by hand."""
         return f"{self.delimiter} " in self.text
 
 
-def first_lines(text: Text, most: int) -> list[tuple[int, str]]:
-    """Return, with their numbers, those of the first lines that are not blank. Fewer, if long."""
-    lines = next(limits.batches(text.lines(), most, len, limits.SAMPLE_CHARS), [])
+def first_lines(text: TextSource, count: int) -> list[tuple[int, str]]:
+    """Return (line number, line) for the non-blank lines among the first `count`.
+
+    Fewer lines are read if they are very long.
+    """
+    lines = next(limits.batched(text.lines(), count, len, limits.SAMPLE_CHARS), [])
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
 def declared_delimiter(start: Sequence[tuple[int, str]]) -> str | None:
-    """Excel reads and writes a first line such as `sep=;`."""
+    """Return the delimiter from a first line such as `sep=;`, which Excel reads and writes."""
     declared = re.fullmatch(r'"?sep=(.)"?', start[0][1]) if start else None
     return declared[1] if declared else None
 
 
 def split_row(line: str, delimiter: str) -> list[str]:
+    """Split one line into cells. A line that is not valid CSV becomes a single cell."""
     csv.field_size_limit(limits.MAX_CHARS)
     with suppress(csv.Error):
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [line]
 
 
-def _plain(names: Sequence[str]) -> list[str]:
+def _fold_case(names: Sequence[str]) -> list[str]:
     return [name.strip().casefold() for name in names]
 
 
-def _find_header(text: Text, reading: Reading, usual: str, tally: SkipCounter) -> Header | None:
-    """Find the first line that names the text column, and the delimiter that shows it."""
-    delimiters = [usual, *(other for other in ",;\t|" if other != usual)]
-    start = first_lines(text, HEADER_WITHIN)
+def _find_header(
+    text: TextSource, reading: Reading, default_delimiter: str, skips: SkipCounter
+) -> Header | None:
+    """Find the first line that names the text column, and its delimiter; None if empty."""
+    delimiters = [default_delimiter, *(other for other in ",;\t|" if other != default_delimiter)]
+    start = first_lines(text, MAX_HEADER_LINE)
     if declared := declared_delimiter(start):
         delimiters, start = [declared], start[1:]
     if reading.delimiter != "auto":
@@ -81,26 +90,24 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: SkipCounter) -
     if reading.columns:
         fitting = [d for d in delimiters if len(split_row(first, d)) == len(reading.columns)]
         delimiter = (fitting if len(reading.columns) > 1 and fitting else delimiters)[0]
-        repeated = _plain(split_row(first, delimiter)) == _plain(reading.columns)
-        return Header(
-            delimiter,
-            list(reading.columns),
-            first_number - (not value_or(reading.header, repeated)),
-        )
+        repeated = _fold_case(split_row(first, delimiter)) == _fold_case(reading.columns)
+        has_header = value_or(reading.header, repeated)
+        header_line = first_number if has_header else first_number - 1
+        return Header(delimiter, list(reading.columns), header_line)
     for index, (number, line) in enumerate(start):
         for delimiter in delimiters:
             names = split_row(line, delimiter)
-            # A title is a lone cell; a row with more cells above this one makes this one data.
+            # Only one-cell titles may precede a header. Below a wider row, this row is data.
             above = [
                 (n, [x for x in split_row(row, delimiter) if x.strip()]) for n, row in start[:index]
             ]
-            named = find_field(names, reading.text_field) is not None
-            # In a table of several columns, a lone "content" below is a line of some cell.
+            names_text = find_field(names, reading.text_field) is not None
+            # In a table of several columns, a line with only "content" is part of a cell.
             if index and len(names) == 1 and any(len(split_row(first, d)) > 1 for d in delimiters):
                 continue
-            if named and all(len(cells) < max(2, len(names)) for _, cells in above):
+            if names_text and all(len(cells) < max(2, len(names)) for _, cells in above):
                 for title in (n for n, cells in above if cells):
-                    tally.skip("above the header", f"{text.name}, line {title}")
+                    skips.skip("above the header", f"{text.name}, line {title}")
                 return Header(delimiter, names, number, line)
     names = max((split_row(first, delimiter) for delimiter in delimiters), key=len)
     raise NotData(
@@ -110,13 +117,15 @@ def _find_header(text: Text, reading: Reading, usual: str, tally: SkipCounter) -
     )
 
 
-def read_rows(text: Text, header: Header, quoting: bool) -> Iterator[tuple[int, list[str] | None]]:
-    """Yield each row below the header with its first line; None stands for unbalanced quotes."""
+def read_rows(
+    text: TextSource, header: Header, quoting: bool
+) -> Iterator[tuple[int, list[str] | None]]:
+    """Yield (line number, cells) for each row below the header. Unbalanced quotes give None."""
     lines = islice(text.lines(), header.line, None)
     if not quoting:
         yield from enumerate((line.split(header.delimiter) for line in lines), header.line + 1)
         return
-    csv.field_size_limit(limits.MAX_CHARS)  # a quote that is never closed swallows no more
+    csv.field_size_limit(limits.MAX_CHARS)  # this also bounds what an unclosed quote swallows
     reader = csv.reader(
         (line + "\n" for line in lines),
         delimiter=header.delimiter,
@@ -136,75 +145,84 @@ def read_rows(text: Text, header: Header, quoting: bool) -> Iterator[tuple[int, 
                 yield lost, None
 
 
-def uses_quotes(text: Text, header: Header) -> bool:
-    """Tell a TSV whose writer quoted cells from one in which a quote is an ordinary character."""
-    opened = 0  # the first line on which a cell starts with a quote
-    escaped, regular, enclosed = False, True, 0
-    bare = False  # whether any text stands outside quotes
+def uses_quotes(text: TextSource, header: Header) -> bool:
+    """Return whether a TSV file quotes its cells, or uses `"` as an ordinary character."""
+    first_quoted_line = 0  # the first line on which a cell starts with a quote
+    rows_fit = True  # without quoting, every row has the right number of cells
+    has_escapes = False
+    has_bare_text = False  # some text is outside quotes
+    enclosed = 0
     for number, cells in read_rows(text, header, quoting=False):
         cells = cells or []
-        regular = regular and header.fits(cells)
+        rows_fit = rows_fit and header.fits(cells)
         for cell in cells:
             closed = len(cell) > 1 and cell[0] == cell[-1] == '"'
-            enclosed, bare = enclosed + closed, bare or not (closed or _NUMBER.fullmatch(cell))
+            enclosed += closed
+            has_bare_text = has_bare_text or not (closed or _NUMBER.fullmatch(cell))
             if cell.startswith('"'):
-                opened = opened or number
-                escaped = escaped or '""' in cell[1:-1]
-            elif regular and not opened and '"' in cell:
+                first_quoted_line = first_quoted_line or number
+                has_escapes = has_escapes or '""' in cell[1:-1]
+            elif rows_fit and not first_quoted_line and '"' in cell:
                 return False  # a writer that quotes would have quoted this cell
-    if not opened:
+    if not first_quoted_line:
         return False
     parses = all(
         cells is not None and header.fits(cells)
         for _, cells in read_rows(text, header, quoting=True)
     )
-    throughout = enclosed >= MIN_TO_JUDGE and not bare
-    if parses and (escaped or header.quoted or throughout or not regular):
+    quoted_throughout = enclosed >= MIN_SAMPLE_ROWS and not has_bare_text
+    if parses and (has_escapes or header.quoted or quoted_throughout or not rows_fit):
         return True
-    if regular and not parses and not escaped:
+    if rows_fit and not parses and not has_escapes:
         return False
     raise UserError(
-        f"{text.name}, line {opened}: it is ambiguous whether these quotes enclose a cell or "
-        "belong to the text. Set data.quoting=true if a spreadsheet or a CSV library wrote the "
-        "file, else data.quoting=false."
+        f"{text.name}, line {first_quoted_line}: it is ambiguous whether these quotes enclose a "
+        "cell or belong to the text. Set data.quoting=true if a spreadsheet or a CSV library "
+        "wrote the file, else data.quoting=false."
     )
 
 
-def balanced_rows(
-    text: Text, header: Header, reading: Reading, tally: SkipCounter
+def read_valid_rows(
+    text: TextSource, header: Header, reading: Reading, skips: SkipCounter
 ) -> Iterator[tuple[int, list[str]]]:
-    """Like `read_rows`, but it decides on quoting, and rejects the rows that break it."""
+    """Yield the rows as `read_rows` does, but detect the quoting and reject unbalanced quotes."""
     quoting = True if text.delimiter else reading.quoting
     if quoting == "auto":
         quoting = header.delimiter != "\t" or uses_quotes(text, header)
     for number, cells in read_rows(text, header, quoting):
         if cells is None:
             problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
-            tally.reject("unbalanced quotes", f"{text.name}, line {number}", problem)
+            skips.reject("unbalanced quotes", f"{text.name}, line {number}", problem)
         else:
             yield number, cells
 
 
-def read_delimited(
-    text: Text, reading: Reading, tally: SkipCounter, selection: Selection, usual: str
+def read_texts(
+    text: TextSource,
+    file_format: Format,
+    reading: Reading,
+    skips: SkipCounter,
+    record_filter: RecordFilter,
 ) -> Iterator[tuple[int, str]]:
-    header = _find_header(text, reading, usual, tally)
+    """Yield (line number, text) from the text column of each row."""
+    header = _find_header(text, reading, "," if file_format == "csv" else "\t", skips)
     if header is None:
         return
     names = header.names
     field = choose_field(names, names, reading.text_field, f"{text.name}, line {header.line or 1}")
     if reading.text_field == "auto" and field != "text":
-        tally.remark(f"text comes from the column {field!r}")
-    column, needed = names.index(field), max(i for i, name in enumerate(names, 1) if name.strip())
-    selects = selection.fields_among(names)
-    for number, cells in balanced_rows(text, header, reading, tally):
+        skips.remark(f"text comes from the column {field!r}")
+    column = names.index(field)
+    num_columns = max(i for i, name in enumerate(names, 1) if name.strip())
+    filter_fields = record_filter.filter_fields(names)
+    for number, cells in read_valid_rows(text, header, reading, skips):
         place = f"{text.name}, line {number}"
         if not any(cell.strip() for cell in cells):
             continue
-        if same_names(cells, names):
-            tally.skip("repeated header", place)
-        elif len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
-            problem = f"{len(cells)} columns where {needed} are named. Correct the row"
-            tally.reject("wrong number of columns", place, problem)
-        elif not selects or selection.keeps(dict(zip(names, cells, strict=False)), place):
+        if repeats_header(cells, names):
+            skips.skip("repeated header", place)
+        elif len(cells) < num_columns or any(cell.strip() for cell in cells[num_columns:]):
+            problem = f"{len(cells)} columns where {num_columns} are named. Correct the row"
+            skips.reject("wrong number of columns", place, problem)
+        elif not filter_fields or record_filter.keeps(dict(zip(names, cells, strict=False)), place):
             yield number, cells[column]

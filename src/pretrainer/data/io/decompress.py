@@ -1,4 +1,4 @@
-"""A file's bytes, decompressed if they start like gzip, zstd, bzip2 or xz."""
+"""Reads a file's bytes, and decompresses gzip, zstd, bzip2 and xz, which it detects by content."""
 
 import bz2
 import gzip
@@ -12,17 +12,17 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from pretrainer.core.errors import NotData, UserError, first_line
-from pretrainer.data.discovery.corpus_files import File
 from pretrainer.data.io import limits
+from pretrainer.data.io.formats import File
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-BLOCK = 2**20
-COMPRESSED_BLOCK = 2**16
-LARGEST_ZSTD_WINDOW_LOG = 31  # `zstd --long=31`; only the part of it that is filled takes memory
+BLOCK_BYTES = 2**20
+COMPRESSED_BLOCK_BYTES = 2**16
+MAX_ZSTD_WINDOW_LOG = 31  # as in `zstd --long=31`; only the filled part takes memory
 _NOT_A_CORPUS = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as text or CSV",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as text, CSV or .xlsx",
@@ -32,27 +32,27 @@ _NOT_A_CORPUS = {
 }
 
 
-class _SmallReads:
-    """Reads in blocks of our size, so that the position does not depend on Python's version."""
+class _FixedBlockReader:
+    """Reads in blocks of a fixed size, so the file position does not depend on Python's version."""
 
     def __init__(self, raw: BinaryIO) -> None:
         self._raw, self._block = raw, io.BytesIO()
 
     def read(self, count: int) -> bytes:
         if not (data := self._block.read(count)):
-            self._block = io.BytesIO(self._raw.read(COMPRESSED_BLOCK))
+            self._block = io.BytesIO(self._raw.read(COMPRESSED_BLOCK_BYTES))
             data = self._block.read(count)
         return data
 
 
-class _Streams:
-    """Decompresses one stream after another, up to the end of the file.
+class _MultiStreamReader:
+    """Decompresses concatenated streams, up to the end of the file.
 
-    Python's own readers take a later stream that they cannot read for the end, without an error.
+    Python's own readers silently treat a damaged later stream as the end of the file.
     """
 
     def __init__(self, raw: BinaryIO, new_decompressor: Callable[[], Any]) -> None:
-        self._raw, self._new = raw, new_decompressor
+        self._raw, self._new_decompressor = raw, new_decompressor
         self._decompressor = new_decompressor()
 
     def read(self, count: int) -> bytes:
@@ -61,12 +61,12 @@ class _Streams:
             if self._decompressor.eof:
                 packed = self._decompressor.unused_data.lstrip(b"\0")  # padding
                 while not packed:
-                    if not (block := self._raw.read(COMPRESSED_BLOCK)):
+                    if not (block := self._raw.read(COMPRESSED_BLOCK_BYTES)):
                         return b""
                     packed = block.lstrip(b"\0")
-                self._decompressor = self._new()
+                self._decompressor = self._new_decompressor()
             elif self._decompressor.needs_input:
-                packed = self._raw.read(COMPRESSED_BLOCK)
+                packed = self._raw.read(COMPRESSED_BLOCK_BYTES)
                 if not packed:
                     raise EOFError("it ends in the middle of a compressed stream")
             if data := self._decompressor.decompress(packed, count):
@@ -75,58 +75,58 @@ class _Streams:
 
 def _zstd_decompressor() -> Any:
     window = zstd.DecompressionParameter.window_log_max
-    return zstd.ZstdDecompressor(options={window: LARGEST_ZSTD_WINDOW_LOG})
+    return zstd.ZstdDecompressor(options={window: MAX_ZSTD_WINDOW_LOG})
 
 
-def _unpacked(raw: Any, start: bytes, version: int) -> Any:
+def _open_compressed(raw: Any, start: bytes, version: int) -> Any:
     """Return a reader of the decompressed bytes, or None if the file is not compressed."""
     if start.startswith(b"\x1f\x8b"):
-        return gzip.open(_SmallReads(raw))  # type: ignore[call-overload]
+        return gzip.open(_FixedBlockReader(raw))  # type: ignore[call-overload]
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):
-        return _Streams(raw, _zstd_decompressor)
+        return _MultiStreamReader(raw, _zstd_decompressor)
     if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
-        return bz2.open(raw) if version == 1 else _Streams(raw, bz2.BZ2Decompressor)
+        return bz2.open(raw) if version == 1 else _MultiStreamReader(raw, bz2.BZ2Decompressor)
     if start.startswith(b"\xfd7zXZ"):
-        return lzma.open(raw) if version == 1 else _Streams(raw, lzma.LZMADecompressor)
+        return lzma.open(raw) if version == 1 else _MultiStreamReader(raw, lzma.LZMADecompressor)
     return None
 
 
-class _Bounded(io.RawIOBase):
-    """Refuses a compressed file once it has given too many times its size."""
+class _ExpansionGuard(io.RawIOBase):
+    """Raises an error once a compressed file has expanded to too many times its size."""
 
     def __init__(self, stream: Any, raw: BinaryIO, name: str) -> None:
         self._stream, self._raw, self._name = stream, raw, name
-        self._given = 0
+        self._bytes_read = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(min(len(buffer), BLOCK))
-        self._given += len(data)
-        limits.check_expansion(self._given, self._raw.tell(), self._name, "unpack it yourself")
+        data = self._stream.read(min(len(buffer), BLOCK_BYTES))
+        self._bytes_read += len(data)
+        limits.check_expansion(self._bytes_read, self._raw.tell(), self._name, "unpack it yourself")
         buffer[: len(data)] = data
         return len(data)
 
 
-class Bytes:
-    """Reads a file from its start, as often as asked, and knows how far the last reader is."""
+class ByteSource:
+    """The decompressed bytes of a file. They can be read any number of times."""
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.position = 0  # in the file on disk
+        self.position = 0  # how far the latest read has got, in bytes on disk
 
     @contextmanager
     def open(self) -> Iterator[tuple[Any, BinaryIO]]:
-        """Yield the decompressed stream and the raw one under it."""
+        """Yield the decompressed stream and the raw file under it."""
         try:
             with self.file.path.open("rb") as raw:
                 start = raw.peek(32)[:32]
-                for magic, what in _NOT_A_CORPUS.items():
+                for magic, description in _NOT_A_CORPUS.items():
                     if start.startswith(magic):
-                        raise NotData(f"{self.file.name} is {what}.")
-                if stream := _unpacked(raw, start, self.file.version):
-                    yield io.BufferedReader(_Bounded(stream, raw, self.file.name)), raw
+                        raise NotData(f"{self.file.name} is {description}.")
+                if stream := _open_compressed(raw, start, self.file.version):
+                    yield io.BufferedReader(_ExpansionGuard(stream, raw, self.file.name)), raw
                 else:
                     yield raw, raw
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
@@ -141,6 +141,6 @@ class Bytes:
 
     def blocks(self) -> Iterator[bytes]:
         with self.open() as (stream, raw):
-            while block := stream.read(BLOCK):
+            while block := stream.read(BLOCK_BYTES):
                 self.position = raw.tell()
                 yield block

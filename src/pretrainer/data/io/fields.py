@@ -1,4 +1,4 @@
-"""Records with named fields, and the choice of the one that holds the text."""
+"""Chooses the field of a record that holds the text."""
 
 from collections.abc import Sequence
 
@@ -12,27 +12,36 @@ def not_a_record(value: object) -> BadRecord:
     return BadRecord("not a record", problem)
 
 
-def find_field(names: Sequence[str], wanted: str) -> str | None:
-    """Return the name that `data.text_field` means, ignoring case and spaces if need be."""
-    if wanted in names:
-        return wanted
-    plain = {name.strip().casefold(): name for name in reversed(names)}
-    usual = TEXT_FIELDS if wanted == "auto" else (wanted.strip().casefold(),)
-    return next((plain[name] for name in usual if name in plain), None)
+def find_field(names: Sequence[str], requested: str) -> str | None:
+    """Return the name that matches `requested`, ignoring case and surrounding spaces if needed.
+
+    `auto` matches the usual names of a text field.
+    """
+    if requested in names:
+        return requested
+    by_folded_name = {name.strip().casefold(): name for name in reversed(names)}
+    usual = TEXT_FIELDS if requested == "auto" else (requested.strip().casefold(),)
+    return next((by_folded_name[name] for name in usual if name in by_folded_name), None)
 
 
-def choose_field(names: Sequence[str], textual: Sequence[str], wanted: str, place: str) -> str:
-    """Like `find_field`, but the only field that holds text will do, and failure is explained."""
-    if (found := find_field(names, wanted)) is not None:
-        if names.count(found) > 1:
-            raise UserError(f"{place}: two columns are named {found!r}. Rename one.")
-        return found
-    if wanted != "auto":
+def choose_field(
+    names: Sequence[str], string_fields: Sequence[str], requested: str, place: str
+) -> str:
+    """Return the text field as `find_field` does, or the record's only field if it is a string.
+
+    Raise an error that says how to name the field if there is no match.
+    """
+    if (field := find_field(names, requested)) is not None:
+        if names.count(field) > 1:
+            raise UserError(f"{place}: two columns are named {field!r}. Rename one.")
+        return field
+    if requested != "auto":
         raise NotData(
-            f"{place}: there is no field {wanted!r} (data.text_field). {suggest(wanted, names)}"
+            f"{place}: there is no field {requested!r} (data.text_field). "
+            f"{suggest(requested, names)}"
         )
-    if len(textual) == len(names) == 1:
-        return textual[0]
+    if len(string_fields) == len(names) == 1:
+        return string_fields[0]
     raise NotData(
         f"{place}: cannot tell which field holds the text among {list(names)[:20]}. "
         "Name it with data.text_field."

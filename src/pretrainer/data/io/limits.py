@@ -1,16 +1,16 @@
-"""How large a record may be, and how many are held at once."""
+"""Limits on the size of a record, and on how many records are held in memory at once."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from pretrainer.core.errors import UserError
 
-MAX_CHARS = 2**27  # of a line, a document or a JSON value
-MAX_ITEM_CHARS = 2**22  # of a task's item or a conversation, which is encoded whole
-MAX_BYTES = 2**28  # of an image, a recording, or a row of Parquet
-MAX_EXPANSION = 200  # of a compressed file, once it has given MAX_BYTES
+MAX_CHARS = 2**27  # per line, document or JSON value
+MAX_ITEM_CHARS = 2**22  # per task item or conversation, which is tokenized in one call
+MAX_BYTES = 2**28  # per image, audio file or Parquet row
+MAX_EXPANSION = 200  # the decompression ratio, checked once the output exceeds MAX_BYTES
 BATCH_CHARS = 2**20
-SAMPLE_CHARS = 2**22  # of the rows by which a table is judged
+SAMPLE_CHARS = 2**22  # for the rows that are sampled to detect a table's structure
 T = TypeVar("T")
 
 
@@ -28,15 +28,16 @@ def check_expansion(
         )
 
 
-def batches(
-    items: Iterable[T], most: int, measure: Callable[[T], int], room: int = BATCH_CHARS
+def batched(
+    items: Iterable[T], max_items: int, size_of: Callable[[T], int], max_size: int = BATCH_CHARS
 ) -> Iterator[list[T]]:
-    """Yield lists of `most` items, or of fewer once their measures fill `room`."""
+    """Yield lists of `max_items` items, or of fewer once their total size reaches `max_size`."""
     batch: list[T] = []
     size = 0
     for item in items:
         batch.append(item)
-        if (size := size + measure(item)) >= room or len(batch) == most:
+        size += size_of(item)
+        if size >= max_size or len(batch) == max_items:
             yield batch
             batch, size = [], 0
     if batch:

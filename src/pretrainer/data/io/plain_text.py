@@ -1,18 +1,19 @@
-"""Plain text."""
+"""Splits plain-text files into documents."""
 
 from collections.abc import Iterator
 
-from pretrainer.data.config import Reading
-from pretrainer.data.discovery.corpus_files import is_markup_or_code
+from pretrainer.data.config import Format, Reading
 from pretrainer.data.io import limits
+from pretrainer.data.io.formats import is_markup_or_code
+from pretrainer.data.io.record_filter import RecordFilter
 from pretrainer.data.io.skip_counter import SkipCounter
-from pretrainer.data.io.text_stream import Text
+from pretrainer.data.io.text_stream import TextSource
 
-_SHORTER = "Split it, or set data.documents=line"
+_TOO_LONG_FIX = "Split it, or set data.documents=line"
 
 
-def _has_blank_line(text: Text) -> bool:
-    """Look between lines of text only: blank lines at either end of a file separate nothing."""
+def _has_blank_line(text: TextSource) -> bool:
+    """Return whether a blank line separates two lines of text, and not just pads the file."""
     started = gap = False
     for line in text.lines():
         if not line or line.isspace():
@@ -24,49 +25,60 @@ def _has_blank_line(text: Text) -> bool:
     return False
 
 
-def _whole(text: Text) -> str:
-    blocks, size = [], 0
+def _read_whole(text: TextSource) -> str:
+    blocks = []
+    size = 0
     for block in text.blocks():
-        if (size := size + len(block)) > limits.MAX_CHARS:
-            raise limits.too_long(text.name, "document", _SHORTER)
+        size += len(block)
+        if size > limits.MAX_CHARS:
+            raise limits.too_long(text.name, "document", _TOO_LONG_FIX)
         blocks.append(block)
     return "".join(blocks).strip("\n")
 
 
-def _drained(lines: list[str]) -> str:
-    """The lines are let go before the document is worked on."""
+def _join_and_clear(lines: list[str]) -> str:
+    """Join the lines and empty the list, to free its memory before the document is processed."""
     document = "\n".join(lines)
     lines.clear()
     return document
 
 
-def read_plain(text: Text, reading: Reading, tally: SkipCounter) -> Iterator[tuple[int, str]]:
-    layout = reading.documents
-    if layout == "auto" and reading.version > 1 and is_markup_or_code(text.name):
-        layout = "file"
-        tally.remark("a file of markup or code is one document; data.documents overrides this")
-    if layout == "auto":
-        layout = "blank_line" if _has_blank_line(text) else "line"
-        rule = "a blank line ends a document" if layout == "blank_line" else "a line is a document"
-        tally.remark(f"{rule}; data.documents overrides this")
-    if layout == "file":
-        whole = _whole(text)
+def read_texts(
+    text: TextSource,
+    file_format: Format,
+    reading: Reading,
+    skips: SkipCounter,
+    record_filter: RecordFilter,
+) -> Iterator[tuple[int, str]]:
+    """Yield (first line number, document), splitting the file as `data.documents` says."""
+    unit = reading.documents
+    if unit == "auto" and reading.version > 1 and is_markup_or_code(text.name):
+        unit = "file"
+        skips.remark("a file of markup or code is one document; data.documents overrides this")
+    if unit == "auto":
+        unit = "blank_line" if _has_blank_line(text) else "line"
+        rule = "a blank line ends a document" if unit == "blank_line" else "a line is a document"
+        skips.remark(f"{rule}; data.documents overrides this")
+    if unit == "file":
+        whole = _read_whole(text)
         blank_end = whole.find("\n", len(whole.rstrip())) if reading.version > 1 else -1
         yield 1, whole[:blank_end] if blank_end > 0 else whole
         return
     document: list[str] = []
-    first = size = 0
+    first_line = size = 0
     for number, line in enumerate(text.lines(), 1):
         if not line or line.isspace():
             if document:
-                yield first, _drained(document)
-        elif layout == "line":
+                yield first_line, _join_and_clear(document)
+        elif unit == "line":
             yield number, line
         else:
             if not document:
-                first, size = number, -1
-            if (size := size + len(line) + 1) > limits.MAX_CHARS:
-                raise limits.too_long(f"{text.name}, line {first}", "document", _SHORTER)
+                first_line = number
+                size = -1
+            size += len(line) + 1
+            if size > limits.MAX_CHARS:
+                raise limits.too_long(f"{text.name}, line {first_line}", "document", _TOO_LONG_FIX)
             document.append(line)
     if document:
-        yield first, _drained(document)
+        yield first_line, _join_and_clear(document)

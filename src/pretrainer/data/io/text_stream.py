@@ -1,4 +1,4 @@
-"""A file's text, with every kind of line end turned into a newline."""
+"""Decodes a file into text, with every kind of line ending converted to a newline."""
 
 import codecs
 import io
@@ -9,15 +9,15 @@ from itertools import chain
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Reading
 from pretrainer.data.io import limits
-from pretrainer.data.io.decompress import Bytes
-from pretrainer.data.io.encodings import encoding_of
+from pretrainer.data.io.decompress import ByteSource
+from pretrainer.data.io.encodings import detect_encoding
 
 BOM = "\ufeff"
 _DAMAGE = re.compile("[\0\ud800-\udfff]")
 
 
 def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
-    """Stand in a lone surrogate, which no valid text holds, for what cannot be decoded."""
+    """Replace undecodable bytes with a lone surrogate, which valid text never contains."""
     assert isinstance(error, UnicodeDecodeError)
     return chr(0xDC00 + error.object[error.start]), error.end
 
@@ -26,7 +26,7 @@ codecs.register_error("pretrainer.mark", _mark_bad_bytes)
 
 
 def find_damage(text: str) -> re.Match[str] | None:
-    """Find a zero byte or an undecodable one, without the cost of a search in clean text."""
+    """Find a zero byte or an undecodable byte. Clean text is recognized without a regex search."""
     try:
         if not text.isascii():
             text.encode()
@@ -35,55 +35,63 @@ def find_damage(text: str) -> re.Match[str] | None:
     return _DAMAGE.search(text) if "\0" in text else None
 
 
-class Text:
-    """Decodes a file, as often as asked. Damage stops it, unless `on_error` is `skip`."""
+class TextSource:
+    """The decoded text of a file. It can be read any number of times.
 
-    delimiter: str | None = None  # of its cells, if its format fixes that
+    Undecodable bytes raise an error. Under `data.on_error=skip`, they are marked for `find_damage`
+    instead.
+    """
 
-    def __init__(self, source: Bytes, reading: Reading) -> None:
+    delimiter: str | None = None  # set by a subclass whose format fixes the cell delimiter
+
+    def __init__(self, source: ByteSource, reading: Reading) -> None:
         self.source, self.name = source, source.file.name
         self.strict = reading.on_error == "stop"
-        self.encoding = encoding_of(source, reading.encoding)
+        self.encoding = detect_encoding(source, reading.encoding)
         if self.encoding == "iso8859-1" and reading.version > 1:
             self.encoding = "cp1252"  # as in browsers: it has text where Latin-1 has control codes
 
     def start(self) -> str:
-        """Return the first characters that are not white space."""
+        """Return the start of the text, without leading whitespace."""
         return self.source.head(2**12).decode(self.encoding, "replace").lstrip(BOM).lstrip()
 
     def blocks(self) -> Iterator[str]:
         characters = codecs.getincrementaldecoder(self.encoding)("pretrainer.mark")
         decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-        line, previous = 1, "\n"
+        line = 1
+        previous = "\n"
         for block in chain(self.source.blocks(), [b""]):
             text = decoder.decode(block, final=not block)
-            if BOM in text:  # files joined with `cat` keep a mark at each joint
+            if BOM in text:  # files joined with `cat` keep a byte order mark at each joint
                 text = (previous + text).replace("\n" + BOM, "\n")[1:]
             if self.strict and (damage := find_damage(text)):
-                raise self._refusal(line + text.count("\n", 0, damage.start()), damage[0])
+                raise self._damage_error(line + text.count("\n", 0, damage.start()), damage[0])
             if text:
-                line, previous = line + text.count("\n"), text[-1]
+                line += text.count("\n")
+                previous = text[-1]
                 yield text
 
     def lines(self) -> Iterator[str]:
-        """Yield each line without its end. Only newlines split: U+2028 and form feeds are text."""
+        """Yield each line without its newline. U+2028 and form feeds do not end a line."""
         unfinished: list[str] = []
-        line, size = 1, 0
+        line = 1
+        size = 0
         for block in self.blocks():
-            *whole, rest = block.split("\n")
-            size += len(whole[0] if whole else rest)
+            *complete, rest = block.split("\n")
+            size += len(complete[0] if complete else rest)
             if size > limits.MAX_CHARS:
                 raise limits.too_long(f"{self.name}, line {line}", "line")
-            if whole:
-                line, size = line + len(whole), len(rest)
-                whole[0] = "".join([*unfinished, whole[0]])
+            if complete:
+                line += len(complete)
+                size = len(rest)
+                complete[0] = "".join([*unfinished, complete[0]])
                 unfinished.clear()
-                yield from whole
+                yield from complete
             unfinished.append(rest)
         if last := "".join(unfinished):
             yield last
 
-    def _refusal(self, line: int, char: str) -> UserError:
+    def _damage_error(self, line: int, char: str) -> UserError:
         if char == "\0":
             problem = "a zero byte, so this is a binary file, a damaged one, or UTF-16"
         else:

@@ -1,4 +1,4 @@
-"""A sheet of an Excel workbook, read as the CSV file that holds the same cells."""
+"""Reads a sheet of an Excel workbook as if it were a CSV file with the same cells."""
 
 import csv
 import datetime
@@ -18,8 +18,8 @@ from openpyxl.cell.read_only import EMPTY_CELL
 
 from pretrainer.core.errors import NotData, UserError, first_line, suggest
 from pretrainer.data.io import limits
-from pretrainer.data.io.decompress import Bytes
-from pretrainer.data.io.text_stream import Text
+from pretrainer.data.io.decompress import ByteSource
+from pretrainer.data.io.text_stream import TextSource
 
 MAX_ROWS = 2**20  # as in Excel
 # A workbook of any size may unpack to this much. It is lower than for text, since XML is slow to
@@ -32,7 +32,7 @@ warnings.filterwarnings("ignore", module="openpyxl")  # about styles and other p
 
 
 def _cell_text(cell: Any) -> str:
-    """Spell a value as a CSV file would, but with dates in ISO 8601 and numbers unrounded."""
+    """Format a cell as a CSV export would, but with dates in ISO 8601 and numbers unrounded."""
     match value := cell.value:
         case None:
             return ""
@@ -50,23 +50,23 @@ def _cell_text(cell: Any) -> str:
     return str(value)
 
 
-class Sheet(Text):
-    """Each of its lines is one row in CSV, even if a cell holds a line break."""
+class Sheet(TextSource):
+    """One worksheet as CSV text. Each "line" is one row, even if a cell contains a line break."""
 
     delimiter = ","
 
-    def __init__(self, source: Bytes, wanted: str) -> None:
+    def __init__(self, source: ByteSource, sheet_name: str) -> None:
         self.source, self.name = source, source.file.name
         self._size = source.file.path.stat().st_size
-        with self._explained():
+        with self._translate_errors():
             self._file = source.file.path.open("rb")
             weakref.finalize(self, self._file.close)
             with zipfile.ZipFile(self._file) as archive:
-                self._require_modest(sum(entry.file_size for entry in archive.infolist()))
-            self._sheet = self._choose(self._workbook(values=True), wanted)
+                self._check_expansion(sum(entry.file_size for entry in archive.infolist()))
+            self._sheet = self._choose_sheet(self._open_workbook(values=True), sheet_name)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except UserError:
@@ -77,11 +77,11 @@ class Sheet(Text):
                 "a password, or is damaged or of another format, save it again as .xlsx or CSV."
             ) from None
 
-    def _require_modest(self, unpacked: int) -> None:
+    def _check_expansion(self, unpacked: int) -> None:
         fix = "save it as CSV"
         limits.check_expansion(unpacked, self._size, self.name, fix, ALWAYS_ALLOWED_BYTES)
 
-    def _workbook(self, values: bool) -> Any:
+    def _open_workbook(self, values: bool) -> Any:
         book = openpyxl.load_workbook(
             self._file, read_only=True, data_only=values, keep_links=False
         )
@@ -89,38 +89,41 @@ class Sheet(Text):
             sheet.reset_dimensions()  # some writers state too few rows, and the rest would be lost
         return book
 
-    def _choose(self, book: Any, wanted: str) -> Any:
+    def _choose_sheet(self, book: Any, sheet_name: str) -> Any:
+        """Return the sheet that `data.sheet` names, or else the only visible sheet with content."""
         sheets = {sheet.title: sheet for sheet in book.worksheets}
-        if wanted != "auto":
-            if wanted not in sheets:
+        if sheet_name != "auto":
+            if sheet_name not in sheets:
                 raise UserError(
-                    f"{self.name} has no sheet {wanted!r} (data.sheet). {suggest(wanted, sheets)}"
+                    f"{self.name} has no sheet {sheet_name!r} (data.sheet). "
+                    f"{suggest(sheet_name, sheets)}"
                 )
-            return sheets[wanted]
-        filled = [
+            return sheets[sheet_name]
+        non_empty = [
             name
             for name, sheet in sheets.items()
             if sheet.sheet_state == "visible"
             and any(cell.value is not None for row in self._rows(sheet) for cell in row)
         ]
-        if len(filled) > 1:
+        if len(non_empty) > 1:
             raise UserError(
-                f"{self.name} has several sheets: {filled[:20]}. Name one, as in "
-                f"'data.sheet={filled[0]}'."
+                f"{self.name} has several sheets: {non_empty[:20]}. Name one, as in "
+                f"'data.sheet={non_empty[0]}'."
             )
-        return sheets[filled[0]] if filled else book.worksheets[0]
+        return sheets[non_empty[0]] if non_empty else book.worksheets[0]
 
     def _rows(self, sheet: Any) -> Iterator[Any]:
         cells = 0
         for number, row in enumerate(sheet.iter_rows(), 1):
             if number > MAX_ROWS:
                 raise UserError(f"{self.name} has over {MAX_ROWS:,} rows. Save it as CSV.")
-            self._require_modest(cells := cells + len(row))  # the gaps in a row are filled in
+            cells += len(row)  # openpyxl fills in the gaps of a row, so they count too
+            self._check_expansion(cells)
             yield row
 
     @cached_property
     def _uncomputed_values(self) -> tuple[Any, ...]:
-        """What a formula's result is in a file that no spreadsheet program has calculated."""
+        """The values that a formula has in a file that no spreadsheet program has calculated."""
         with zipfile.ZipFile(self._file) as archive:
             names = [name for name in archive.namelist() if name.endswith("/workbook.xml")]
             placeholders = any(_NEVER_CALCULATED.search(archive.read(name)) for name in names)
@@ -128,23 +131,25 @@ class Sheet(Text):
 
     @cached_property
     def _formulas(self) -> Any:
-        return self._workbook(values=False)[self._sheet.title]
+        return self._open_workbook(values=False)[self._sheet.title]
 
     def _computed_rows(self) -> Iterator[Any]:
-        """Yield the rows, and refuse a formula whose result the file does not hold."""
-        formula_rows, passed = None, 0
+        """Yield the rows, and raise an error at a formula whose result is not stored."""
+        formula_rows = None
+        rows_read = 0
         for number, row in enumerate(self._rows(self._sheet), 1):
-            doubtful = [
+            suspect_columns = [
                 column
                 for column, cell in enumerate(row)
                 if cell is not EMPTY_CELL
                 and cell.data_type == "n"
                 and cell.value in self._uncomputed_values
             ]
-            if doubtful:
+            if suspect_columns:
                 formula_rows = formula_rows or self._formulas.iter_rows()
-                formulas, passed = next(islice(formula_rows, number - passed - 1, None)), number
-                for cell in (formulas[n] for n in doubtful if formulas[n].data_type == "f"):
+                formulas = next(islice(formula_rows, number - rows_read - 1, None))
+                rows_read = number
+                for cell in (formulas[n] for n in suspect_columns if formulas[n].data_type == "f"):
                     raise UserError(
                         f"{self.name}, cell {cell.coordinate}: the formula {cell.value!r:.40} has "
                         "no stored result. Open the file in a spreadsheet program and save it."
@@ -153,18 +158,20 @@ class Sheet(Text):
 
     def lines(self) -> Iterator[str]:
         width = characters = 0
-        with self._explained():
+        with self._translate_errors():
             for row in self._computed_rows():
                 cells = [_cell_text(cell) for cell in row]
                 while cells and not cells[-1]:
                     cells.pop()
-                width, line = max(width, len(cells)), io.StringIO()
+                width = max(width, len(cells))
+                line = io.StringIO()
                 if cells:
                     csv.writer(line, lineterminator="\n").writerow(
                         cells + [""] * (width - len(cells))
                     )
                 # Many cells may refer to one long string.
-                self._require_modest(characters := characters + line.tell())
+                characters += line.tell()
+                self._check_expansion(characters)
                 yield line.getvalue().removesuffix("\n")
 
     def blocks(self) -> Iterator[str]:

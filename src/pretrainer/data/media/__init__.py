@@ -1,1 +1,1 @@
-"""Corpora of images or audio, each perhaps with a text or a label."""
+"""Reads and prepares corpora of images or audio, with optional texts or labels."""

@@ -1,4 +1,4 @@
-"""Opening the image or the recording of each row, and saying what is wrong with one."""
+"""Decodes the image or audio of each row in parallel, and rejects the broken ones."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from pretrainer.core.errors import BadRecord
-from pretrainer.data.io.limits import MAX_BYTES, batches
-from pretrainer.data.media.reader import MediaReader, Row
+from pretrainer.data.io.limits import MAX_BYTES, batched
+from pretrainer.data.media.reader import MediaReader, MediaRow
 from pretrainer.parallel.launchers import usable_cores
 
 T = TypeVar("T")
-ROWS_AT_ONCE = 64
+BATCH_ROWS = 64
 
 
-def _content(source: bytes | Path) -> bytes:
+def _read_bytes(source: bytes | Path) -> bytes:
     try:
         if isinstance(source, Path) and not source.is_file():
             raise BadRecord("missing", f"there is no file {source}. Correct the path")
@@ -27,37 +27,43 @@ def _content(source: bytes | Path) -> bytes:
         raise BadRecord("unreadable", f"it cannot be read: {reason}. Check the file") from None
 
 
-def _size(row: Row) -> int:
+def _size(row: MediaRow) -> int:
     try:
         return len(row.source) if isinstance(row.source, bytes) else row.source.stat().st_size
     except (OSError, ValueError):
         return 0
 
 
-def _tried(decode: Callable[[bytes], T], most_seconds: float, row: Row) -> T | BadRecord:
+def _try_decode(decode: Callable[[bytes], T], max_seconds: float, row: MediaRow) -> T | BadRecord:
+    """Decode a row. An error is returned and not raised, so the caller can report it in order."""
     try:
         if row.segment:
             from pretrainer.media.audio import segment
 
-            if part := segment(row.source, *row.segment, most_seconds):
+            if part := segment(row.source, *row.segment, max_seconds):
                 return decode(part)
-        return decode(_content(row.source))
-    except BadRecord as fault:
-        return fault
+        return decode(_read_bytes(row.source))
+    except BadRecord as error:
+        return error
 
 
 def decoded(
-    reader: MediaReader, decode: Callable[[bytes], T], seen: Callable[[Row], None] | None = None
-) -> Iterator[tuple[Row, T]]:
-    """Decode on all cores, in order. `seen` gets every row, also one that is then left out."""
+    reader: MediaReader,
+    decode: Callable[[bytes], T],
+    on_row: Callable[[MediaRow], None] | None = None,
+) -> Iterator[tuple[MediaRow, T]]:
+    """Yield (row, decoded value) in order. `on_row` sees every row, even a rejected one."""
     with ThreadPoolExecutor(min(16, usable_cores())) as pool:
-        for some in batches(reader, ROWS_AT_ONCE, _size, MAX_BYTES):
-            for row in some if seen else ():
-                seen(row)  # type: ignore[misc]
-            results = pool.map(partial(_tried, decode, reader.reading.max_seconds), some)
-            for row, result in zip(some, results, strict=True):
+        for batch in batched(reader, BATCH_ROWS, _size, MAX_BYTES):
+            if on_row:
+                for row in batch:
+                    on_row(row)
+            results = pool.map(partial(_try_decode, decode, reader.reading.max_seconds), batch)
+            for row, result in zip(batch, results, strict=True):
                 if isinstance(result, BadRecord):
-                    named = f" ({row.name})" * (row.name not in ("", row.place))
-                    reader.skips.reject_for(result, row.place + named)
+                    place = (
+                        row.place if row.name in ("", row.place) else f"{row.place} ({row.name})"
+                    )
+                    reader.skips.reject_for(result, place)
                 else:
                     yield row, result

@@ -1,4 +1,4 @@
-"""What is computed once for each item of a catalogue: an image's codes, or a recording's frames."""
+"""Caches the features that are computed once per media item: VQ tokens or audio frames."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ from pretrainer.core.console import Progress
 from pretrainer.core.files import read_record, value_digest, write_record
 from pretrainer.data.media.index import MediaIndex
 from pretrainer.data.store.cache import cached
-from pretrainer.data.store.token_shards import mapped
+from pretrainer.data.store.token_shards import memory_map
 from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig
 from pretrainer.parallel.launchers import usable_cores
 from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, Tokenizer
@@ -22,84 +22,100 @@ if TYPE_CHECKING:
     from pretrainer.tokenization.image.vqgan import Vqgan
 
 VERSION = 1
-PIXELS_AT_ONCE = 2**19
+BATCH_PIXELS = 2**19
 
 
 class FeatureCache:
-    """`values.bin` has the rows of all the items, and `ends.bin` where each item's end."""
+    """Memory-mapped features by item. `values.bin` has all rows, and `ends.bin` the boundaries."""
 
     def __init__(self, folder: Path) -> None:
-        about = read_record(folder / "manifest.json", "derived", VERSION)
-        self.ends = mapped(folder / "ends.bin", "<i8", about["items"] + 1)
-        size = int(self.ends[-1]), *about["row"]
-        self._values = mapped(folder / "values.bin", about["dtype"], math.prod(size)).reshape(size)
+        manifest = read_record(folder / "manifest.json", "derived", VERSION)
+        self.ends = memory_map(folder / "ends.bin", "<i8", manifest["items"] + 1)
+        shape = int(self.ends[-1]), *manifest["row"]
+        self._values = memory_map(
+            folder / "values.bin", manifest["dtype"], math.prod(shape)
+        ).reshape(shape)
 
     def __getitem__(self, item: int) -> np.ndarray:
         return self._values[self.ends[item] : self.ends[item + 1]]
 
 
-def _write(title: str, count: int, each: Callable[[], Iterable[np.ndarray]], folder: Path) -> None:
+def _write(
+    title: str, count: int, compute_all: Callable[[], Iterable[np.ndarray]], folder: Path
+) -> None:
     ends = [0]
     with (folder / "values.bin").open("wb") as file, Progress(title, count) as progress:
-        for values in each():
+        for values in compute_all():
             file.write(values.tobytes())
             ends.append(ends[-1] + len(values))
             progress.update(len(ends) - 1)
     np.array(ends, "<i8").tofile(folder / "ends.bin")
-    about = {"items": count, "row": values.shape[1:], "dtype": values.dtype.str}
-    write_record(folder / "manifest.json", "derived", VERSION, about)
+    manifest = {"items": count, "row": values.shape[1:], "dtype": values.dtype.str}
+    write_record(folder / "manifest.json", "derived", VERSION, manifest)
 
 
-def _derived(items: MediaIndex, how: Any, title: str, each: Callable[[], Any]) -> FeatureCache:
-    key = value_digest(VERSION, items.fingerprint, how)
+def _cached_features(
+    index: MediaIndex, settings: Any, title: str, compute_all: Callable[[], Any]
+) -> FeatureCache:
+    key = value_digest(VERSION, index.fingerprint, settings)
     return cached(
-        "derived", key, title.lower(), partial(_write, title, len(items), each), FeatureCache
+        "derived", key, title.lower(), partial(_write, title, len(index), compute_all), FeatureCache
     )
 
 
-def _on_all_cores(make: Callable[[int], np.ndarray], count: int, size: int) -> Iterator[list[Any]]:
+def _parallel_batches(
+    compute: Callable[[int], np.ndarray], count: int, batch_size: int
+) -> Iterator[list[Any]]:
     with ThreadPoolExecutor(min(16, usable_cores())) as pool:
-        for start in range(0, count, size):
-            yield list(pool.map(make, range(start, min(start + size, count))))
+        for start in range(0, count, batch_size):
+            yield list(pool.map(compute, range(start, min(start + batch_size, count))))
 
 
-def frames(items: MediaIndex, sounds: AudioFeatureConfig) -> FeatureCache:
+def audio_features(index: MediaIndex, config: AudioFeatureConfig) -> FeatureCache:
+    """Return the log-mel frames of every audio item, computing them if they are not cached."""
     from pretrainer.media import audio
 
-    def one(item: int) -> np.ndarray:  # the catalogue has checked it, under its own version
-        return audio.frames(*audio.decode(items.data(item), 2.0**20, version=1), sounds).astype(
-            "<f2"
-        )
+    def compute(item: int) -> np.ndarray:
+        # The index has already validated the audio, so decode it with the most lenient settings.
+        samples, rate = audio.decode(index.data(item), 2.0**20, version=1)
+        return audio.frames(samples, rate, config).astype("<f2")
 
-    def each() -> Iterator[np.ndarray]:
-        return (values for some in _on_all_cores(one, len(items), 64) for values in some)
+    def compute_all() -> Iterator[np.ndarray]:
+        return (values for batch in _parallel_batches(compute, len(index), 64) for values in batch)
 
-    return _derived(items, sounds.model_dump(), "Computing spectrograms", each)
+    return _cached_features(index, config.model_dump(), "Computing spectrograms", compute_all)
 
 
 def open_vqgan(tokenizer: Tokenizer, device: Any = "cpu") -> "Vqgan":
+    """Load the VQGAN whose weights are among a tokenizer's files."""
     from safetensors.torch import load
 
     from pretrainer.tokenization.image.vqgan import Vqgan
 
-    return Vqgan({k: x.to(device) for k, x in load(tokenizer.files[IMAGE_WEIGHTS]).items()})
+    return Vqgan(
+        {name: weight.to(device) for name, weight in load(tokenizer.files[IMAGE_WEIGHTS]).items()}
+    )
 
 
-def codes(
-    items: MediaIndex, tokenizer: Tokenizer, pictures: ImageProcessorConfig, device: str
+def vq_tokens(
+    index: MediaIndex, tokenizer: Tokenizer, config: ImageProcessorConfig, device: str
 ) -> FeatureCache:
-    def each() -> Iterator[np.ndarray]:
+    """Return the VQ tokens of every image, computing them if they are not cached."""
+
+    def compute_all() -> Iterator[np.ndarray]:
         import torch
 
         from pretrainer.media.images import fitted
         from pretrainer.parallel.device import pick_device
 
         vqgan = open_vqgan(tokenizer, pick_device(device, "device"))
-        size = max(1, PIXELS_AT_ONCE // math.prod(pictures.patches.size))
-        for some in _on_all_cores(lambda n: fitted(items.image(n), pictures), len(items), size):
-            found = vqgan.encode(torch.from_numpy(np.stack(some))).flatten(1)
-            yield from found.cpu().numpy().astype("<i4")
+        batch_size = max(1, BATCH_PIXELS // math.prod(config.patches.size))
+        for batch in _parallel_batches(
+            lambda item: fitted(index.image(item), config), len(index), batch_size
+        ):
+            tokens = vqgan.encode(torch.from_numpy(np.stack(batch))).flatten(1)
+            yield from tokens.cpu().numpy().astype("<i4")
 
     assert tokenizer.codebook is not None
-    how = tokenizer.codebook.digest, pictures.model_dump(exclude={"mean", "std"})
-    return _derived(items, how, "Computing image codes", each)
+    settings = tokenizer.codebook.digest, config.model_dump(exclude={"mean", "std"})
+    return _cached_features(index, settings, "Computing VQ tokens", compute_all)

@@ -1,4 +1,4 @@
-"""An image tokenizer as a tokenizer's files, and training one on a run's images."""
+"""Trains a VQGAN image tokenizer on a run's images, and serializes it."""
 
 import hashlib
 import json
@@ -22,23 +22,30 @@ from pretrainer.tokenization.image.train import train_vqgan
 from pretrainer.tokenization.image.vqgan import Vqgan, new_weights
 from pretrainer.tokenization.tokenizer import CODEBOOK, CODEBOOK_VERSION, IMAGE_WEIGHTS
 
-PATCHES_AT_ONCE = 2048
+BATCH_PATCHES = 2048
 MAX_AUTO_STEPS = 1000
 
 
 def as_files(vqgan: Vqgan) -> dict[str, bytes]:
-    weights = save({k: x.detach().cpu().contiguous() for k, x in vqgan.weights.items()})
-    about = Codebook(
+    """Serialize a VQGAN to the files that a tokenizer stores it in."""
+    weights = save(
+        {name: weight.detach().cpu().contiguous() for name, weight in vqgan.weights.items()}
+    )
+    codebook = Codebook(
         size=len(vqgan.table),
         patch_size=vqgan.patch_size,
         channels=vqgan.channels,
         digest=hashlib.sha256(weights).hexdigest(),
     )
-    record = {"format": "pretrainer-codebook", "version": CODEBOOK_VERSION, **about.model_dump()}
-    return {IMAGE_WEIGHTS: weights, CODEBOOK: json.dumps(record, indent=2).encode()}
+    description = {
+        "format": "pretrainer-codebook",
+        "version": CODEBOOK_VERSION,
+        **codebook.model_dump(),
+    }
+    return {IMAGE_WEIGHTS: weights, CODEBOOK: json.dumps(description, indent=2).encode()}
 
 
-def read_files(folder: Path) -> dict[str, bytes]:
+def _read_files(folder: Path) -> dict[str, bytes]:
     try:
         return {name: (folder / name).read_bytes() for name in (IMAGE_WEIGHTS, CODEBOOK)}
     except FileNotFoundError as error:
@@ -49,39 +56,43 @@ def learn_image_tokenizer(
     corpora: Sequence[MediaIndex],
     trained: Sequence[np.ndarray],
     config: ImageTokenizerConfig,
-    pictures: ImageProcessorConfig,
+    processor_config: ImageProcessorConfig,
     device: torch.device,
 ) -> dict[str, bytes]:
-    """`trained` has the numbers of each catalogue's items that are not kept for validation."""
-    patches, sizes = pictures.patches, list(map(len, trained))
-    batch_size = max(4, PATCHES_AT_ONCE // patches.count)
-    steps = value_or(config.steps, min(MAX_AUTO_STEPS, max(30, 20 * sum(sizes) // batch_size)))
-    codes = value_or(config.vocab_size, 256 if sum(sizes) < 20_000 else 1024)
-    width = value_or(config.width, 64 if patches.patch_size <= 8 else 128)
+    """Train a VQGAN, or find it in the cache, and return its files.
 
-    def batch(step: int) -> torch.Tensor:
+    `trained` has, for each corpus, the numbers of the items that are not held out.
+    """
+    patches = processor_config.patches
+    sizes = list(map(len, trained))
+    batch_size = max(4, BATCH_PATCHES // patches.count)
+    steps = value_or(config.steps, min(MAX_AUTO_STEPS, max(30, 20 * sum(sizes) // batch_size)))
+    vocab_size = value_or(config.vocab_size, 256 if sum(sizes) < 20_000 else 1024)
+    hidden_size = value_or(config.width, 64 if patches.patch_size <= 8 else 128)
+
+    def load_batch(step: int) -> torch.Tensor:
         picks = map(order, range(step * batch_size, (step + 1) * batch_size))
-        least = 2 * max(patches.size)
-        images = (corpora[part].image(trained[part][number], least) for part, number in picks)
-        pixels = [fitted(image, pictures) for image in images]
+        min_size = 2 * max(patches.size)
+        images = (corpora[part].image(trained[part][number], min_size) for part, number in picks)
+        pixels = [fitted(image, processor_config) for image in images]
         return torch.from_numpy(np.stack(pixels))
 
     def build(folder: Path) -> None:
-        notice(f"Training an image tokenizer of {codes:,} codes, in {steps:,} steps")
+        notice(f"Training an image tokenizer of {vocab_size:,} VQ tokens, in {steps:,} steps")
         generator = torch.Generator().manual_seed(0)
-        weights = new_weights(
-            torch.cat(list(map(batch, range(8)))), patches.patch_size, codes, width, generator
-        )
+        sample = torch.cat(list(map(load_batch, range(8))))
+        weights = new_weights(sample, patches.patch_size, vocab_size, hidden_size, generator)
         vqgan = Vqgan({name: weight.to(device) for name, weight in weights.items()})
         with reproducible(device, True):
             torch.default_generator.manual_seed(0)
-            train_vqgan(vqgan, batch, steps, generator)
+            train_vqgan(vqgan, load_batch, steps, generator)
         for name, content in as_files(vqgan).items():
             (folder / name).write_bytes(content)
 
     order = Shuffler(sizes, None, 0)
-    sources = [(x.fingerprint, own.tolist()) for x, own in zip(corpora, trained, strict=True)]
-    key = value_digest(
-        "images", CODEBOOK_VERSION, sources, pictures.model_dump(), steps, codes, width
-    )
-    return cached("tokenizers", key, "training this image tokenizer", build, read_files)
+    sources = [
+        (index.fingerprint, items.tolist()) for index, items in zip(corpora, trained, strict=True)
+    ]
+    settings = processor_config.model_dump(), steps, vocab_size, hidden_size
+    key = value_digest("images", CODEBOOK_VERSION, sources, *settings)
+    return cached("tokenizers", key, "training this image tokenizer", build, _read_files)

@@ -1,6 +1,6 @@
-"""A catalogue's rows as records: their texts tokenized, their labels numbered, a slice held out."""
+"""Prepares a media corpus: tokenizes its texts, numbers its labels and holds out a slice."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,43 +11,48 @@ import numpy as np
 
 from pretrainer.core.console import byte_size, notice
 from pretrainer.core.files import read_record, value_digest, write_record
-from pretrainer.data.config import MEDIA, Layout
+from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.skip_counter import VALIDATION_COPY
 from pretrainer.data.media import features
 from pretrainer.data.media.index import MediaIndex, media_index
+from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.preprocess import validation_split_v1
 from pretrainer.data.preprocess.entries import Entry
-from pretrainer.data.preprocess.summary import PreparedCorpus, all_in_validation
+from pretrainer.data.preprocess.summary import PreparedCorpus, all_in_validation_error
 from pretrainer.data.preprocess.tokenize import write_texts
+from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
-from pretrainer.data.store.dataset import DatasetWriter, TokenizedDataset
-from pretrainer.data.store.token_shards import mapped
+from pretrainer.data.store.dataset import PARTS, DatasetWriter, TokenizedDataset
+from pretrainer.data.store.token_shards import memory_map
 from pretrainer.media.config import STRIDE, AudioFeatureConfig, ImageProcessorConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 VERSION = 1
-SIDES = ("main", "held_out")
 TRAINED, HELD_OUT, LEFT_OUT = range(3)
-ITEMS = "items.bin"  # an int64 for each record: its item in the catalogue
+ITEMS = "items.bin"  # an int64 per record: the number of its item in the media index
 
 
 class MediaDataset(TokenizedDataset):
-    """Beside any text or label, each record has an item. Its patches or frames count as tokens."""
+    """Records that each have a media item, and an optional text or label.
+
+    An item's image patches or audio frames are counted in `tokens`.
+    """
 
     def __init__(
-        self, folder: Path, manifest: Mapping[str, Any], name: str, catalogue: MediaIndex
+        self, folder: Path, manifest: Mapping[str, Any], name: str, index: MediaIndex
     ) -> None:
         super().__init__(
             folder, manifest[folder.name], name, manifest["labels"], manifest["chinese"]
         )
         count = manifest[folder.name]["records"]
-        self.items = mapped(folder / ITEMS, "<i8", count) if count else np.empty(0, np.int64)
-        self.catalogue, self.class_names = catalogue, catalogue.classes
-        self.derived: Any = None  # the codes or the frames of each item
-        self.bytes += int(np.diff(catalogue.index[self.items, :2]).sum())
-        self.fingerprint = value_digest(self.fingerprint, catalogue.fingerprint, count)
-        if "items" in manifest[folder.name]:  # which they are
+        self.items = memory_map(folder / ITEMS, "<i8", count) if count else np.empty(0, np.int64)
+        self.catalogue = index
+        self.class_names = index.classes
+        self.derived: Any = None  # the `FeatureCache` of VQ tokens or audio frames, if any
+        self.bytes += int(np.diff(index.index[self.items, :2]).sum())
+        self.fingerprint = value_digest(self.fingerprint, index.fingerprint, count)
+        if "items" in manifest[folder.name]:  # a digest of the item numbers, since data version 2
             self.fingerprint = value_digest(self.fingerprint, manifest[folder.name]["items"])
 
     def __len__(self) -> int:
@@ -56,6 +61,8 @@ class MediaDataset(TokenizedDataset):
 
 @dataclass(frozen=True)
 class PreparedMedia(PreparedCorpus):
+    """A prepared media corpus, whose summary counts records and not tokens."""
+
     def summary(self) -> dict[str, Any]:
         texts = self.main.texts.tokens + self.held_out.texts.tokens
         return super().summary() | {
@@ -64,118 +71,168 @@ class PreparedMedia(PreparedCorpus):
         }
 
     def announce(self) -> None:
-        facts = self.summary()
+        summary = self.summary()
         notice(
-            f"{facts['path']}: {facts['records']:,} records, {byte_size(facts['bytes'])}, "
-            f"{facts['skipped']:,} skipped"
+            f"{summary['path']}: {summary['records']:,} records, {byte_size(summary['bytes'])}, "
+            f"{summary['skipped']:,} skipped"
         )
-        self.explain(facts, f"{len(self.held_out):,} records")
+        self._print_details(summary, f"{len(self.held_out):,} records")
 
 
-def _held_out_items(items: MediaIndex) -> np.ndarray:
-    """Go by the content's hash: a twentieth, and less than that beyond 10,000."""
-    digests = items.digests.view("<u8")
-    held = digests < min(1 / 20, 5 / len(items) ** 0.5) * 2**64
-    held[digests.argmin()] |= len(items) >= 5
-    return held & (len(items) >= 5)
+def _held_out_items(index: MediaIndex) -> np.ndarray:
+    """Return a mask of the items to hold out, chosen by hash: 5%, or less beyond 10,000 items."""
+    if len(index) < 5:
+        return np.zeros(len(index), bool)
+    digests = index.digests.view("<u8")
+    held = digests < min(1 / 20, 5 / len(index) ** 0.5) * 2**64
+    held[digests.argmin()] = True
+    return held
 
 
-def item_sides(located: CorpusFiles, layout: Layout) -> np.ndarray:
-    """Return whether each item of a corpus's catalogue is TRAINED, HELD_OUT or LEFT_OUT."""
-    items = media_index(located, layout)
-    sides, is_old = np.full(len(items), TRAINED), located.corpus.version == 1
-    if located.split:
-        held = validation_split_v1.held_out_items(len(items)) if is_old else _held_out_items(items)
-        trained = np.array(list(located.trained), np.uint64)
-        sides[held & ~np.isin(items.digests.view("<u8"), trained)] = HELD_OUT
-    for other in () if is_old else located.validation:
-        sides[np.isin(items.digests, media_index(other, layout).digests)] = LEFT_OUT
-    if (sides == LEFT_OUT).all():
-        raise all_in_validation(located)
-    classes = set()
-    for item, label, _ in items.rows() if MEDIA[layout].companion == "label" else ():
-        if label not in classes and sides[item] != LEFT_OUT:  # a class's first is trained on
-            classes.add(label)
-            sides[item] = TRAINED
-    return sides
+def _validation_indexes(corpus_files: CorpusFiles, layout: Layout) -> list[MediaIndex]:
+    """Open the indexes whose items must not be trained on. Data version 1 does not check this."""
+    if corpus_files.corpus.version == 1:
+        return []
+    return [media_index(other, layout) for other in corpus_files.validation]
+
+
+def _assign_items(
+    corpus_files: CorpusFiles, layout: Layout, index: MediaIndex, validation: Sequence[MediaIndex]
+) -> np.ndarray:
+    splits = np.full(len(index), TRAINED)
+    if corpus_files.split:
+        if corpus_files.corpus.version == 1:
+            held = validation_split_v1.held_out_items(len(index))
+        else:
+            held = _held_out_items(index)
+        trained = np.array(list(corpus_files.trained), np.uint64)
+        splits[held & ~np.isin(index.digests.view("<u8"), trained)] = HELD_OUT
+    for other in validation:
+        splits[np.isin(index.digests, other.digests)] = LEFT_OUT
+    if (splits == LEFT_OUT).all():
+        raise all_in_validation_error(corpus_files)
+    if schema_of(layout).companion == "label":
+        classes = set()
+        for item, label, _ in index.rows():
+            if label not in classes and splits[item] != LEFT_OUT:  # train on each class's first
+                classes.add(label)
+                splits[item] = TRAINED
+    return splits
+
+
+def item_sides(
+    corpus_files: CorpusFiles, layout: Layout, index: MediaIndex | None = None
+) -> np.ndarray:
+    """Return TRAINED, HELD_OUT or LEFT_OUT for each item. Pass `index` if it is already open.
+
+    An item is left out if it is also in the validation data.
+    """
+    if index is None:
+        index = media_index(corpus_files, layout)
+    return _assign_items(corpus_files, layout, index, _validation_indexes(corpus_files, layout))
+
+
+def training_annotations(
+    reader: MediaReader, corpus_files: CorpusFiles, layout: Layout
+) -> Iterator[str]:
+    """Yield the text or the label of each row that is trained on."""
+    # All rows are, so no image need be opened.
+    if not (corpus_files.split or corpus_files.validation):
+        return (row.about for row in reader)
+    index = media_index(corpus_files, layout)
+    splits = item_sides(corpus_files, layout, index)
+    reader.records = len(splits)
+    return (annotation for item, annotation, _ in index.rows() if splits[item] == TRAINED)
 
 
 def _write(
-    located: CorpusFiles, items: MediaIndex, tokenizer: Tokenizer, layout: Layout, folder: Path
+    corpus_files: CorpusFiles,
+    index: MediaIndex,
+    validation: Sequence[MediaIndex],
+    tokenizer: Tokenizer,
+    layout: Layout,
+    folder: Path,
 ) -> None:
-    side_of, companion = item_sides(located, layout), MEDIA[layout].companion
-    labels, copies = dict[str, str](), list[str]()
-    sides: tuple[list[int], list[int]] = [], []
+    """Write the training and the validation records to `folder`."""
+    splits = _assign_items(corpus_files, layout, index, validation)
+    companion = schema_of(layout).companion
+    labels: dict[str, str] = {}
+    copies: list[str] = []  # the places of the rows that are also in the validation data
+    item_numbers: tuple[list[int], list[int]] = [], []
 
     def entries() -> Iterator[Entry]:
-        numbers: dict[str, int] = {}
-        for item, about, place in items.rows():
-            if side_of[item] == LEFT_OUT:
+        label_ids: dict[str, int] = {}
+        for item, annotation, place in index.rows():
+            if splits[item] == LEFT_OUT:
                 copies.append(place)
                 continue
-            mark, held_out = None, bool(side_of[item] == HELD_OUT)
+            held_out = bool(splits[item] == HELD_OUT)
+            mark = None
             if companion == "label":
-                labels.setdefault(about, place)
-                mark = numbers.setdefault(about, len(numbers))
-            sides[held_out].append(item)
-            digest = int(items.digests[item]) % 2**64
-            yield Entry(held_out, digest, [about] * (companion == "text"), mark=mark)
+                labels.setdefault(annotation, place)
+                mark = label_ids.setdefault(annotation, len(label_ids))
+            item_numbers[held_out].append(item)
+            digest = int(index.digests[item]) % 2**64
+            yield Entry(held_out, digest, [annotation] if companion == "text" else [], mark=mark)
 
     with ExitStack() as files:
-        writers = [DatasetWriter(folder / name, tokenizer, files) for name in SIDES]
-        found = write_texts(entries(), tokenizer, writers, lambda: None)
-    manifest: dict[str, Any] = {"labels": labels, "chinese": bool(found["chinese"])}
-    manifest["counts"] = {key: found[key] for key in ("characters", "unknown")}
+        writers = [DatasetWriter(folder / name, tokenizer, files) for name in PARTS]
+        totals = write_texts(entries(), tokenizer, writers, lambda: None)
+    manifest: dict[str, Any] = {"labels": labels, "chinese": bool(totals["chinese"])}
+    manifest["counts"] = {key: totals[key] for key in ("characters", "unknown")}
     if copies:
         manifest["counts"] |= {
-            "records": items.counts["records"] - len(copies),
-            "skipped": items.counts["skipped"] | {VALIDATION_COPY: len(copies)},
-            "first_skipped": items.counts["first_skipped"] | {VALIDATION_COPY: copies[0]},
+            "records": index.counts["records"] - len(copies),
+            "skipped": index.counts["skipped"] | {VALIDATION_COPY: len(copies)},
+            "first_skipped": index.counts["first_skipped"] | {VALIDATION_COPY: copies[0]},
         }
-    for name, writer, own in zip(SIDES, writers, sides, strict=True):
-        np.array(own, "<i8").tofile(folder / name / ITEMS)
-        manifest[name] = writer.describe() | {"records": len(own)}
-        if located.corpus.version > 1:
-            manifest[name]["items"] = value_digest(own)
+    for name, writer, part_items in zip(PARTS, writers, item_numbers, strict=True):
+        np.array(part_items, "<i8").tofile(folder / name / ITEMS)
+        manifest[name] = writer.describe() | {"records": len(part_items)}
+        if corpus_files.corpus.version > 1:
+            manifest[name]["items"] = value_digest(part_items)
     write_record(folder / "manifest.json", "media-records", VERSION, manifest)
 
 
-def _open(located: CorpusFiles, items: MediaIndex, folder: Path) -> PreparedMedia:
+def _open(corpus_files: CorpusFiles, index: MediaIndex, folder: Path) -> PreparedMedia:
     manifest = read_record(folder / "manifest.json", "media-records", VERSION)
-    main, held_out = (MediaDataset(folder / x, manifest, located.corpus.path, items) for x in SIDES)
-    return PreparedMedia(located, main, held_out, items.counts | manifest["counts"])
+    main, held_out = (
+        MediaDataset(folder / x, manifest, corpus_files.corpus.path, index) for x in PARTS
+    )
+    return PreparedMedia(corpus_files, main, held_out, index.counts | manifest["counts"])
 
 
 def prepare_media(
-    located: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
+    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
 ) -> PreparedCorpus:
-    items, companion, medium = (
-        media_index(located, layout),
-        MEDIA[layout].companion,
-        tokenizer.medium,
-    )
-    key = ["media", VERSION, items.fingerprint, tokenizer.fingerprint, companion, located.split]
-    if located.corpus.version > 1:
-        others = [media_index(other, layout).fingerprint for other in located.validation]
-        key += [others, sorted(located.trained)]
+    """Prepare a corpus of images or audio, and attach its VQ tokens or audio frames."""
+    index = media_index(corpus_files, layout)
+    validation = _validation_indexes(corpus_files, layout)
+    companion = schema_of(layout).companion
+    config = tokenizer.medium
+    key = ["media", VERSION, index.fingerprint, tokenizer.fingerprint]
+    key += [companion, corpus_files.split]
+    if corpus_files.corpus.version > 1:
+        key += [[other.fingerprint for other in validation], sorted(corpus_files.trained)]
     prepared = cached(
         "tokens",
         value_digest(*key),
-        f"preparing {located.corpus.path}",
-        partial(_write, located, items, tokenizer, layout),
-        partial(_open, located, items),
+        f"preparing {corpus_files.corpus.path}",
+        partial(_write, corpus_files, index, validation, tokenizer, layout),
+        partial(_open, corpus_files, index),
         PreparedCorpus.verify,
     )
-    values = None
-    if isinstance(medium, AudioFeatureConfig):
-        values = features.frames(items, medium)
-        lengths = -(-np.diff(values.ends) // STRIDE)
+    cache = None
+    if isinstance(config, AudioFeatureConfig):
+        cache = features.audio_features(index, config)
+        lengths = -(-np.diff(cache.ends) // STRIDE)
     else:
-        assert isinstance(medium, ImageProcessorConfig)
-        values = features.codes(items, tokenizer, medium, device) if tokenizer.codebook else None
-        lengths = np.full(len(items), medium.patches.count)
-    for records in (prepared.main, prepared.held_out):
-        assert isinstance(records, MediaDataset)
-        records.derived = values
-        records.tokens += int(lengths[records.items].sum())
+        assert isinstance(config, ImageProcessorConfig)
+        if tokenizer.codebook:
+            cache = features.vq_tokens(index, tokenizer, config, device)
+        lengths = np.full(len(index), config.patches.count)
+    for dataset in (prepared.main, prepared.held_out):
+        assert isinstance(dataset, MediaDataset)
+        dataset.derived = cache
+        dataset.tokens += int(lengths[dataset.items].sum())
     return prepared

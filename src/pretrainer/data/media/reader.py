@@ -1,4 +1,4 @@
-"""Finding each image or recording of a corpus, with its text or its label."""
+"""Finds each image or audio clip of a corpus, with its text or its label."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,36 +8,42 @@ from typing import Any, NamedTuple
 
 from pretrainer.core.errors import BadRecord, UserError, suggest
 from pretrainer.core.files import user_path
-from pretrainer.data.config import MEDIA, Layout
-from pretrainer.data.discovery.corpus_files import ARCHIVE, CorpusFiles, File
-from pretrainer.data.discovery.locate import MEDIA_LISTING
-from pretrainer.data.io.columns import field_name, ignored_fields
-from pretrainer.data.io.decompress import Bytes
+from pretrainer.data.config import Layout
+from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.discovery.locate import MEDIA_METADATA
+from pretrainer.data.io.columns import ignored_fields, normalize_name
+from pretrainer.data.io.decompress import ByteSource
 from pretrainer.data.io.fields import not_a_record
-from pretrainer.data.io.text_stream import Text, find_damage
+from pretrainer.data.io.formats import ARCHIVE, ARROW_FORMATS, File
+from pretrainer.data.io.text_stream import TextSource, find_damage
 from pretrainer.data.media.webdataset import tar_records
 from pretrainer.data.readers.named_fields import ObjectReader
-from pretrainer.data.readers.tabular import first_rows, formula_error, spelt_label
-from pretrainer.tasks.data.item import number
+from pretrainer.data.readers.tabular import (
+    formula_error,
+    normalize_label,
+    parse_number,
+    sample_rows,
+)
+from pretrainer.data.schemas import schema_of
 
 _PATHS = "file_name filename path file filepath file_path"
-USUAL = {
+USUAL_FIELDS = {
     "image": f"image img image_path img_path image_file jpg png {_PATHS}",
     "audio": f"audio speech wav_path audio_path audio_filepath wav flac mp3 {_PATHS}",
     "text": "text caption captions transcription transcript sentence txt normalized_text title",
     "label": "label labels class cls category fine_label target",
 }
-_STARTS = ("offset", "start", "start_time", "begin_time")
-_ENDS = ("end", "end_time")
-_TRANSCRIPTS = ".trans.txt"  # LibriSpeech's
+_START_FIELDS = ("offset", "start", "start_time", "begin_time")
+_END_FIELDS = ("end", "end_time")
+_TRANSCRIPT_SUFFIX = ".trans.txt"  # as in LibriSpeech
 
 
-def _is_listing(file: File) -> bool:
-    return bool(MEDIA_LISTING.fullmatch(os.path.basename(file.name)))
+def _is_metadata(file: File) -> bool:
+    return bool(MEDIA_METADATA.fullmatch(os.path.basename(file.name)))
 
 
 def _is_shard(file: File) -> bool:
-    return file.format in ("parquet", "arrow") or bool(ARCHIVE.search(file.name))
+    return file.format in ARROW_FORMATS or bool(ARCHIVE.search(file.name))
 
 
 def _folder_name(file: File, level: int) -> str:
@@ -45,52 +51,63 @@ def _folder_name(file: File, level: int) -> str:
     return folders[level].name if level < len(folders) else ""
 
 
-def _level_of_classes(files: Sequence[File]) -> int:
-    """In cat/images/0.png and dog/images/0.png, the classes are one folder up."""
-    own, above = ({_folder_name(file, level) for file in files} for level in (0, 1))
-    return int(len(own) == 1 and len(above) > 1)
+def _class_folder_level(files: Sequence[File]) -> int:
+    """Return 0 if the files' folders name the classes, or 1 as in `cat/images/0.png`."""
+    parents, grandparents = ({_folder_name(file, level) for file in files} for level in (0, 1))
+    return int(len(parents) == 1 and len(grandparents) > 1)
 
 
-class Row(NamedTuple):
+class MediaRow(NamedTuple):
+    """One image or audio clip, with its text or its label."""
+
     place: str
-    source: bytes | Path
-    name: str  # of its file, if it has one
+    source: bytes | Path  # the file's content, or its path
+    name: str  # the file's name, if it has one
     about: str = ""  # its text or its label
-    segment: tuple[float, float | None] | None = None  # of a recording: its start and its seconds
+    segment: tuple[float, float | None] | None = None  # a part of an audio file: (start, duration)
 
 
 class MediaReader(ObjectReader):
-    """Yields every row once, in order, and opens no file that a row only names."""
+    """Yields a `MediaRow` for each row, in order, without opening the files that rows refer to.
 
-    def __init__(self, located: CorpusFiles, layout: Layout) -> None:
-        super().__init__(located, layout)
-        self.medium, self.companion, self.extensions = self._media = MEDIA[layout]
-        self._left_out = located.left_out
-        self.classes: list[str] = []  # in the order that the files declare
-        self.used_cwd = False
-        self._copies = {os.path.normpath(file.name): file.path for file in self.files}
+    A corpus is loose files, tables that list or contain files, or WebDataset archives.
+    """
 
-    def __iter__(self) -> Iterator[Row]:  # type: ignore[override]
+    def __init__(self, corpus_files: CorpusFiles, layout: Layout) -> None:
+        super().__init__(corpus_files, layout)
+        self._schema = schema_of(layout)
+        self.medium = self._schema.modality
+        self.companion = self._schema.companion
+        self.extensions = self._schema.extensions
+        self._left_out = corpus_files.left_out
+        self.classes: list[str] = []  # the class names, in the order that the files declare
+        self.used_cwd = False  # whether a path was resolved from the working directory
+        self._local_paths = {os.path.normpath(file.name): file.path for file in self.files}
+
+    def __iter__(self) -> Iterator[MediaRow]:  # type: ignore[override]
         return self.wanted(self._read())
 
-    def _is_medium(self, name: str) -> bool:
+    def tokenizer_texts(self, records: Iterable[Any], columns: Sequence[int]) -> Iterable[str]:
+        return records  # `training_annotations` yields the texts themselves
+
+    def _is_media_file(self, name: str) -> bool:
         return name.strip().lower().endswith(self.extensions)
 
-    def _read(self) -> Iterator[Row]:  # type: ignore[override]
-        loose = [file for file in self.files if self._is_medium(file.name)]
-        others = [file for file in self.files if not self._is_medium(file.name)]
-        listings = [x for x in others if _is_listing(x) or x.name.endswith(_TRANSCRIPTS)]
-        if loose and not listings:
-            for file in filter(_is_shard, others):
+    def _read(self) -> Iterator[MediaRow]:  # type: ignore[override]
+        loose = [file for file in self.files if self._is_media_file(file.name)]
+        others = [file for file in self.files if not self._is_media_file(file.name)]
+        metadata = [x for x in others if _is_metadata(x) or x.name.endswith(_TRANSCRIPT_SUFFIX)]
+        if loose and not metadata:
+            if shard := next(filter(_is_shard, others), None):
                 raise UserError(
-                    f"{file.name} lies beside loose files, such as {loose[0].name}. Name one kind "
+                    f"{shard.name} lies beside loose files, such as {loose[0].name}. Name one kind "
                     "with a pattern, or move the other."
                 )
-            yield from self._loose(loose, {os.path.normpath(x.name): x for x in others})
+            yield from self._read_loose_files(loose, {os.path.normpath(x.name): x for x in others})
             return
         unlisted = {file.path for file in loose}
-        for file in listings if loose else others:
-            for row in self._rows_of(file):
+        for file in metadata if loose else others:
+            for row in self._read_rows(file):
                 unlisted.discard(row.source)  # type: ignore[arg-type]
                 if self._left_out and self._is_left_out(row.source):
                     self.skips.skip("of another split", row.place)
@@ -102,127 +119,146 @@ class MediaReader(ObjectReader):
     def _is_left_out(self, source: bytes | Path) -> bool:
         return isinstance(source, Path) and os.path.realpath(source) in self._left_out
 
-    def _loose(self, files: Sequence[File], others: dict[str, File]) -> Iterator[Row]:
-        """The label is the folder's name, and the text is in a .txt file of the same name."""
-        level = (
-            _level_of_classes(files)
-            if self.reading.version > 1 and self.companion == "label"
-            else 0
-        )
+    def _read_loose_files(
+        self, files: Sequence[File], others: dict[str, File]
+    ) -> Iterator[MediaRow]:
+        """Yield a row per file. Its label is its folder's name, and its text is in `NAME.txt`."""
+        level = 0
+        if self.reading.version > 1 and self.companion == "label":
+            level = _class_folder_level(files)
         for file in files:
-            about = _folder_name(file, level) if self.companion == "label" else ""
-            beside = others.pop(os.path.normpath(os.path.splitext(file.name)[0] + ".txt"), None)
-            if self.companion == "text" and beside:
-                about = " ".join(Text(Bytes(beside), self.reading).lines()).strip()
-            self._finished += file.stamps[1]
-            if self.companion == "text" and not about:
+            annotation = _folder_name(file, level) if self.companion == "label" else ""
+            text_file = others.pop(os.path.normpath(os.path.splitext(file.name)[0] + ".txt"), None)
+            if self.companion == "text" and text_file:
+                lines = TextSource(ByteSource(text_file), self.reading).lines()
+                annotation = " ".join(lines).strip()
+            self._finished_bytes += file.signature[1]
+            if self.companion == "text" and not annotation:
                 problem = "it has no text. Add a .txt file of its name, name a table that lists it"
                 self.skips.reject("no text", file.name, problem)
             else:
-                yield Row(file.name, file.path, file.name, about)
+                yield MediaRow(file.name, file.path, file.name, annotation)
         if self.companion == "label":
             self.skips.remark("each file's folder is its class")
         if others:
             self.skips.remark(f"Warning: {min(others)} is not used. To go by a table, name it")
 
-    def _transcripts(self, file: File) -> Iterator[tuple[str, dict[str, str]]]:
-        for _, _, text in self.opened([file]):
-            for count, line in enumerate(text.lines() if text else (), 1):
+    def _read_transcripts(self, file: File) -> Iterator[tuple[str, dict[str, str]]]:
+        """Yield records from a LibriSpeech transcript file, whose lines are `ID TEXT`."""
+        for _, _, text in self.open_files([file]):
+            if text is None:
+                continue
+            for count, line in enumerate(text.lines(), 1):
                 if line.strip():
-                    stem, _, said = line.strip().partition(" ")
-                    names = (stem + ending for ending in self.extensions)
+                    stem, _, transcript = line.strip().partition(" ")
+                    names = (stem + extension for extension in self.extensions)
                     name = next(
-                        (x for x in names if self._beside(file, x).exists()), f"{stem}.flac"
+                        (x for x in names if self._path_beside(file, x).exists()), f"{stem}.flac"
                     )
-                    yield f"{file.name}, line {count}", {self.medium: name, "text": said.lower()}
+                    place = f"{file.name}, line {count}"
+                    yield place, {self.medium: name, "text": transcript.lower()}
 
-    def _rows_of(self, file: File) -> Iterator[Row]:
-        declared: dict[str, list[str]] = {}
+    def _read_rows(self, file: File) -> Iterator[MediaRow]:
+        """Yield the rows of one archive, transcript file or table."""
+        label_names: dict[str, list[str]] = {}
         if ARCHIVE.search(file.name):
-            self._source = Bytes(file)
-            records = tar_records(self._source, self._media, self.reading.media_field, self.skips)
-        elif file.name.endswith(_TRANSCRIPTS):
-            records = self._transcripts(file)
+            self._source = ByteSource(file)
+            records = tar_records(self._source, self._schema, self.reading.media_field, self.skips)
+        elif file.name.endswith(_TRANSCRIPT_SUFFIX):
+            records = self._read_transcripts(file)
         else:
-            records = self.objects(USUAL["text"].split(), [file])
-            if file.format in ("parquet", "arrow"):
-                from pretrainer.data.io.parquet import class_names
+            records = self.objects(USUAL_FIELDS["text"].split(), [file])
+            if file.format in ARROW_FORMATS:
+                from pretrainer.data.io.parquet import read_class_names
 
-                declared = class_names(Bytes(file), file.format)
+                label_names = read_class_names(ByteSource(file), file.format)
         keys: list[str] = []
         for place, record in records:
             if not isinstance(record, dict):
                 self.skips.reject_for(not_a_record(record), place)
                 continue
-            keys = keys or self._columns(list(record), place)
-            source = self._source_of(record.get(keys[0]), file, place)
+            keys = keys or self._find_fields(list(record), place)
+            source = self._parse_source(record.get(keys[0]), file, place)
             if source is None:
                 continue
-            abouts = self._abouts(record, keys[-1], declared.get(keys[-1], []), place)
+            annotations = self._parse_annotations(
+                record, keys[-1], label_names.get(keys[-1], []), place
+            )
             try:
-                segment = self._segment(record)
-            except BadRecord as fault:
-                self.skips.reject_for(fault, place)
+                segment = self._parse_segment(record)
+            except BadRecord as error:
+                self.skips.reject_for(error, place)
             else:
-                yield from (Row(place, *source, about, segment) for about in abouts)
+                for annotation in annotations:
+                    yield MediaRow(place, *source, annotation, segment)
 
-    def _segment(self, record: Mapping[str, Any]) -> tuple[float, float | None] | None:
-        """Read NeMo's `offset` and `duration`, or a start and an end, in seconds."""
+    def _parse_segment(self, record: Mapping[str, Any]) -> tuple[float, float | None] | None:
+        """Return (start, duration) in seconds, from NeMo's fields or a start and an end."""
         if self.medium != "audio" or self.reading.version == 1:
             return None
-        plain = {field_name(name): x for name, x in record.items() if x not in (None, "")}
-        plain = {name: x for name, x in plain.items() if name not in ignored_fields(self.reading)}
+        ignored = ignored_fields(self.reading)
+        fields = {normalize_name(name): x for name, x in record.items() if x not in (None, "")}
+        fields = {name: value for name, value in fields.items() if name not in ignored}
         start, end, seconds = (
-            next((number(plain[name], name) for name in names if name in plain), None)
-            for names in (_STARTS, _ENDS, ("duration",))
+            next((parse_number(fields[name], name) for name in names if name in fields), None)
+            for names in (_START_FIELDS, _END_FIELDS, ("duration",))
         )
-        if start is None and (seconds is None or "audio_filepath" not in plain):
+        if start is None and (seconds is None or "audio_filepath" not in fields):
             return None
         seconds = seconds if end is None else end - (start or 0)
         if (start or 0) < 0 or (seconds is not None and seconds < 0):
             raise BadRecord("no such segment", "its segment runs backwards. Correct it")
         return start or 0, seconds
 
-    def _columns(self, names: Sequence[str], place: str) -> list[str]:
-        plain, found = {field_name(name): name for name in reversed(names)}, []
-        wanted = {"media_field": self.medium} | {f"{x}_field": x for x in [self.companion] if x}
-        for key, role in wanted.items():
+    def _find_fields(self, names: Sequence[str], place: str) -> list[str]:
+        """Return the name of the media field, and then of any text or label field."""
+        by_normalized = {normalize_name(name): name for name in reversed(names)}
+        fields: list[str] = []
+        roles: dict[str, str] = {"media_field": self.medium}
+        if self.companion:
+            roles[f"{self.companion}_field"] = self.companion
+        for key, role in roles.items():
             given = getattr(self.reading, key)
-            usual = USUAL[role].split() if given == "auto" else [field_name(given)]
-            choices = [plain[x] for x in usual if x in plain and plain[x] not in found]
+            usual = USUAL_FIELDS[role].split() if given == "auto" else [normalize_name(given)]
+            choices = [by_normalized[name] for name in usual if name in by_normalized]
+            choices = [name for name in choices if name not in fields]
             if given != "auto" and not choices:
                 raise UserError(
                     f"{place}: there is no field {given!r} (data.{key}). {suggest(given, names)}"
                 )
-            left = [name for name in names if name not in found and str(name).strip()]
-            if not choices and len(left) != 1:
+            remaining = [name for name in names if name not in fields and str(name).strip()]
+            if not choices and len(remaining) != 1:
                 raise UserError(
                     f"{place}: cannot tell which of {[x[:30] for x in names[:20]]} holds the "
-                    f"{role}. " + (f"Name it with data.{key}." if left else "Add a column for it.")
+                    f"{role}. "
+                    + (f"Name it with data.{key}." if remaining else "Add a column for it.")
                 )
-            found.append((choices or left)[0])
-        uses = (f"data.{key}={name}" for key, name in zip(wanted, found, strict=True))
+            fields.append((choices or remaining)[0])
+        uses = (f"data.{key}={name}" for key, name in zip(roles, fields, strict=True))
         self.skips.remark(f"read with {' '.join(uses)}")
-        return found
+        return fields
 
-    def _beside(self, table: File, name: str) -> Path:
-        there = os.path.normpath(os.path.join(os.path.dirname(table.name), name))
-        return self._copies.get(there) or Path(there)
+    def _path_beside(self, table: File, name: str) -> Path:
+        """Resolve `name` from the table's folder, using the downloaded copy of a remote file."""
+        path = os.path.normpath(os.path.join(os.path.dirname(table.name), name))
+        return self._local_paths.get(path) or Path(path)
 
-    def _path(self, name: str, table: File, place: str) -> Path:
-        """A list's paths start from its own folder or, as in TencentPretrain, the working one."""
+    def _resolve_path(self, name: str, table: File, place: str) -> Path:
+        """Resolve a path from the table's folder, or the working directory (TencentPretrain)."""
         name = name.replace("\\", "/") if os.sep == "/" else name
-        near, here = self._beside(table, str(user_path(name))), user_path(name)
-        if _is_listing(table) or here.is_absolute() or not os.path.exists(here):
-            return near
-        if os.path.exists(near) and not os.path.samefile(near, here):
+        from_cwd = user_path(name)
+        from_table = self._path_beside(table, str(from_cwd))
+        if _is_metadata(table) or from_cwd.is_absolute() or not os.path.exists(from_cwd):
+            return from_table
+        if os.path.exists(from_table) and not os.path.samefile(from_table, from_cwd):
             raise UserError(
-                f"{place}: {name} may be {near} or {here.absolute()}. Write it in full."
+                f"{place}: {name} may be {from_table} or {from_cwd.absolute()}. Write it in full."
             )
-        self.used_cwd |= not os.path.exists(near)
-        return near if os.path.exists(near) else here
+        self.used_cwd |= not os.path.exists(from_table)
+        return from_table if os.path.exists(from_table) else from_cwd
 
-    def _source_of(self, value: Any, table: File, place: str) -> tuple[bytes | Path, str] | None:
+    def _parse_source(self, value: Any, table: File, place: str) -> tuple[bytes | Path, str] | None:
+        """Return (content or path, file name) for a media field, or None if it is rejected."""
         match value:
             case {"bytes": bytes(data)} | bytes(data):
                 return data, (isinstance(value, dict) and value.get("path")) or ""
@@ -232,76 +268,85 @@ class MediaReader(ObjectReader):
                 if data := wav(samples, rate):
                     return data, ""
             case {"path": str(name)} | str(name) if name.strip() and "://" not in name:
-                return self._path(name.strip(), table, place), name.strip()
+                return self._resolve_path(name.strip(), table, place), name.strip()
         problem = (
             f"expected the {self.medium} or the path of its file, not {value!r:.40}. Correct it"
         )
         self.skips.reject(f"no {self.medium}", place, problem)
         return None
 
-    def _abouts(
-        self, record: Mapping[str, Any], key: str, names: list[str], place: str
+    def _parse_annotations(
+        self, record: Mapping[str, Any], key: str, label_names: list[str], place: str
     ) -> Iterable[str]:
-        """An image with a list of captions is a row for each."""
+        """Return a record's label or texts. An image with several captions gives a row for each."""
         if not self.companion:
             return [""]
         value: Any = record.get(key)
-        found: list[Any]
-        if names and type(value) is int:
-            self.classes = self.classes or names
-            found = names[value : value + 1] * (value >= 0)
+        values: list[Any]
+        if label_names and type(value) is int:
+            self.classes = self.classes or label_names
+            values = label_names[value : value + 1] if value >= 0 else []
         elif self.companion == "text":
-            found = value if isinstance(value, list) else [value]
-            if self.reading.text_field != "auto" or key.lower() in USUAL["text"].split():
-                found = [str(x) if type(x) in (int, float) else x for x in found]
+            values = value if isinstance(value, list) else [value]
+            if self.reading.text_field != "auto" or key.lower() in USUAL_FIELDS["text"].split():
+                values = [str(x) if type(x) in (int, float) else x for x in values]
         else:
-            found = [None if formula_error(label := spelt_label(value)) else label]
-        if found and all(isinstance(x, str) and x.strip() and not find_damage(x) for x in found):
-            return [text.strip() for text in found]
+            values = [None if formula_error(label := normalize_label(value)) else label]
+        if values and all(isinstance(x, str) and x.strip() and not find_damage(x) for x in values):
+            return [text.strip() for text in values]
         problem = f"expected a {self.companion} in {key}, not {value!r:.40}. Correct it"
         self.skips.reject(f"no {self.companion}", place, problem)
         return ()
 
-    def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
-        if self.companion or kind == "csv" or self.reading.delimiter != "auto":
+    def _detect_delimiter(self, lines: list[tuple[int, str]], name: str, file_format: str) -> str:
+        if self.companion or file_format == "csv" or self.reading.delimiter != "auto":
             try:
-                return super()._delimiter(lines, name, kind)
+                return super()._detect_delimiter(lines, name, file_format)
             except UserError:
                 if self.companion:
                     raise
-        return "\t"  # a list of paths alone
+        return "\t"  # a list of paths, with only one column
 
     @property
-    def row_holds(self) -> str:
+    def row_description(self) -> str:
         return f"a {self.companion} and the path of a file"
 
-    def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
-        """The header is the last row before the first that names a file, if it has usual names."""
-        rows, reading = self.rows(text, kind), self.reading
-        start = first_rows(rows)
-        known = {*USUAL[self.medium].split(), "text", field_name(reading.media_field)}
-        first = next((n for n, (_, x) in enumerate(start) if any(map(self._is_medium, x))), 1)
-        named = [n for n, (_, x) in enumerate(start[:first]) if known & set(map(field_name, x))]
+    def _read_table(self, text: TextSource, file_format: str) -> Iterator[tuple[str, Any]]:
+        """Read a table of files.
+
+        The header is the last row that has a usual column name and is above any media file's name.
+        """
+        rows, reading = self.rows(text, file_format), self.reading
+        start = sample_rows(rows)
+        known = {*USUAL_FIELDS[self.medium].split(), "text", normalize_name(reading.media_field)}
+        first = next((n for n, (_, x) in enumerate(start) if any(map(self._is_media_file, x))), 1)
+        named = [n for n, (_, x) in enumerate(start[:first]) if known & set(map(normalize_name, x))]
         header = {True: 0, False: None, "auto": max(named, default=None)}[reading.header]
         names = list(reading.columns or ())
         if header is not None and start and len(start[header][1]) < 2 and self.companion:
-            raise UserError(f"{start[header][0]}: expected {self.row_holds}. Remove this row.")
+            raise UserError(
+                f"{start[header][0]}: expected {self.row_description}. Remove this row."
+            )
         if header is not None and start:
             for place, _ in start[:header]:
                 self.skips.skip("above the header", place)
             names, start = names or start[header][1], start[header + 1 :]
         elif not names and start:
-            names = self._by_position(*start[min(first, len(start) - 1)])
-        return self._under(names, chain(start, rows))
+            names = self._names_by_position(*start[min(first, len(start) - 1)])
+        return self._rows_to_records(names, chain(start, rows))
 
-    def _by_position(self, place: str, cells: list[str]) -> list[str]:
+    def _names_by_position(self, place: str, cells: list[str]) -> list[str]:
+        """Name the columns of a table with no header, going by which cell names a media file."""
         cells = cells[: max(n for n, cell in enumerate(cells, 1) if cell.strip())]
-        at = max((n for n, x in enumerate(cells) if self._is_medium(x)), default=len(cells) - 1)
+        media_column = max(
+            (n for n, x in enumerate(cells) if self._is_media_file(x)), default=len(cells) - 1
+        )
         if self.companion and len(cells) > 2:
             raise UserError(
                 f"{place}: {len(cells)} columns where 2 are expected. Name them, as in "
                 f"'data.columns=[{self.companion}, {self.medium}, other]'."
             )
         return [
-            self.medium if n == at else self.companion or f"other{n}" for n in range(len(cells))
+            self.medium if n == media_column else self.companion or f"other{n}"
+            for n in range(len(cells))
         ]

@@ -1,4 +1,4 @@
-"""WebDataset's tar files, where neighbours whose names agree up to the first dot are a record."""
+"""Reads WebDataset tar files, in which consecutive members with the same stem form a record."""
 
 import json
 import posixpath
@@ -8,84 +8,92 @@ from itertools import groupby
 from typing import Any
 
 from pretrainer.core.errors import BadRecord, UserError, first_line
-from pretrainer.data.config import Media
-from pretrainer.data.io.decompress import Bytes
+from pretrainer.data.io.decompress import ByteSource
 from pretrainer.data.io.limits import MAX_BYTES
 from pretrainer.data.io.skip_counter import SkipCounter
+from pretrainer.data.schemas import DataSchema
 
-_TEXTS = (".txt", ".text", ".caption", ".transcript", ".cls", ".label")
+_TEXT_EXTENSIONS = (".txt", ".text", ".caption", ".transcript", ".cls", ".label")
 
 
-class _Header(tarfile.TarInfo):
-    """Left alone, `tarfile` takes a damaged or missing header for the end of the archive."""
+class _StrictTarInfo(tarfile.TarInfo):
+    """Raises an error for a damaged or missing header, which `tarfile` would take for the end."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
-        closed, archive.after_zeros = getattr(archive, "after_zeros", False), False
+        closed = getattr(archive, "after_zeros", False)  # zero blocks mark a proper end
+        archive.after_zeros = False
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            kind = type(error).__name__
-            archive.after_zeros = kind == "EOFHeaderError"
-            if archive.after_zeros or (closed and kind == "EmptyHeaderError"):
+            error_name = type(error).__name__
+            archive.after_zeros = error_name == "EOFHeaderError"
+            if archive.after_zeros or (closed and error_name == "EmptyHeaderError"):
                 raise
             raise tarfile.ReadError(f"{error} at byte {archive.offset:,}") from None
 
 
-def _parts(member: tarfile.TarInfo) -> tuple[str, str]:
-    """Return the name of its record, and of its field."""
+def _split_name(member: tarfile.TarInfo) -> tuple[str, str]:
+    """Split a member's name at its first dot, into the record's name and the field's name."""
     folder, name = posixpath.split(member.name)
     stem, _, field = name.partition(".")
     return posixpath.join(folder, stem), field.lower()
 
 
-def _record(
-    archive: Any, members: Iterable[tarfile.TarInfo], media: Media, wanted: str | None
+def _read_record(
+    archive: Any, members: Iterable[tarfile.TarInfo], schema: DataSchema, media_field: str | None
 ) -> dict[str, Any]:
-    record, described = dict[str, Any](), dict[str, Any]()
+    """Read one record's members. The fields of a JSON member are merged into the record."""
+    record: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
     for member in members:
-        field, ending = _parts(member)[1], posixpath.splitext(member.name.lower())[1]
-        is_medium = ending in media.extensions and wanted in (None, field)
-        if not is_medium and ending not in (*_TEXTS, ".json"):
+        field = _split_name(member)[1]
+        extension = posixpath.splitext(member.name.lower())[1]
+        is_media = extension in schema.extensions and media_field in (None, field)
+        if not is_media and extension not in (*_TEXT_EXTENSIONS, ".json"):
             continue
-        key = (wanted or media.medium) if is_medium else field
+        key = (media_field or schema.modality) if is_media else field
         if key in record:
-            problem = f"{member.name} is its second {media.medium if is_medium else key}"
+            problem = f"{member.name} is its second {schema.modality if is_media else key}"
             raise BadRecord("ambiguous", f"{problem}. Name one, as in data.media_field={field}")
         try:
             if member.size > MAX_BYTES:
                 raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
-            if member.issparse():  # whose holes would pass the limit on expansion
+            if member.issparse():  # its holes would get around the limit on expansion
                 raise ValueError("it is stored as a sparse file")
             data = archive.extractfile(member).read()
-            if ending == ".json":
-                described |= about if isinstance(about := json.loads(data), dict) else {}
+            if extension == ".json":
+                parsed = json.loads(data)
+                if isinstance(parsed, dict):
+                    metadata |= parsed
             else:
-                record[key] = data if is_medium else data.decode("utf-8-sig").strip()
+                record[key] = data if is_media else data.decode("utf-8-sig").strip()
         except (ValueError, RecursionError) as error:
             problem = f"{member.name} cannot be read: {first_line(error)}. Replace it"
             raise BadRecord("corrupt", problem) from None
-    return described | record
+    return metadata | record
 
 
 def tar_records(
-    source: Bytes, media: Media, field: str, tally: SkipCounter
+    source: ByteSource, schema: DataSchema, field: str, skips: SkipCounter
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Nothing is unpacked onto the disk. `field` is `data.media_field`."""
-    name, wanted = source.file.name, None if field in ("auto", media.medium) else field.lower()
-    options: Any = {"mode": "r|", "tarinfo": _Header, "ignore_zeros": True}  # as `cat` joins them
+    """Yield (place, record) without unpacking to disk. `field` is `data.media_field`."""
+    name = source.file.name
+    media_field = None if field in ("auto", schema.modality) else field.lower()
+    # `ignore_zeros` reads on through archives that were joined with `cat`.
+    options: Any = {"mode": "r|", "tarinfo": _StrictTarInfo, "ignore_zeros": True}
     try:
         with source.open() as (stream, raw), tarfile.open(fileobj=stream, **options) as archive:
             files = (x for x in archive if x.isfile() and posixpath.basename(x.name)[:1] != ".")
-            for stem, members in groupby(files, lambda member: _parts(member)[0]):
+            for stem, members in groupby(files, lambda member: _split_name(member)[0]):
                 try:
-                    record = _record(archive, members, media, wanted)
-                except BadRecord as fault:
-                    tally.reject_for(fault, f"{name}, {stem}")
+                    record = _read_record(archive, members, schema, media_field)
+                except BadRecord as error:
+                    skips.reject_for(error, f"{name}, {stem}")
                     continue
                 source.position = raw.tell()
                 if record:
-                    yield f"{name}, {stem}", {wanted or media.medium: None} | record
+                    yield f"{name}, {stem}", {media_field or schema.modality: None} | record
     except tarfile.TarError as error:
         raise UserError(
             f"Cannot read {name}: {first_line(error)}. If it is cut short, fetch it again."

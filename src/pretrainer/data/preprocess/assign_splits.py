@@ -1,6 +1,7 @@
-"""Dividing a corpus's records between training and validation.
+"""Assigns each record of a corpus to training or validation.
 
-Preparation and the training of a tokenizer both read through `divided`, so they agree on the sides.
+Tokenizing the data and training a tokenizer both read through `assign_splits`, so a tokenizer never
+sees validation data.
 """
 
 from collections.abc import Iterator
@@ -10,86 +11,59 @@ from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
-from pretrainer.data.config import MEDIA, PARTLY_SCORED, TASK_LAYOUTS, Layout
+from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.skip_counter import VALIDATION_COPY
-from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.preprocess import validation_split_v1
-from pretrainer.data.preprocess.validation_split import (
-    Candidate,
-    content_digest,
-    hold_out,
-    split_tail,
-)
-from pretrainer.data.readers.chat import ConversationReader
-from pretrainer.data.readers.documents import DocumentReader, FileReader
+from pretrainer.data.preprocess.validation_split import hold_out, split_tail
+from pretrainer.data.readers.base import Candidate, FileReader, content_digest
 from pretrainer.data.readers.pretokenized import PretokenizedReader
-from pretrainer.data.readers.tabular import TableReader
+from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
-from pretrainer.tasks.data.forms import task_reader
-from pretrainer.tasks.data.reader import TaskReader
 
-SHORTEST_LINE = 20  # characters; a shorter line within a document is no copy, but a commonplace
-Side = tuple[bool, int, Any]  # whether a record is held out, its digest, and the record
+MIN_LINE_CHARS = 20  # a shorter line in a document is too common to count as a duplicate
+AssignedRecord = tuple[bool, int, Any]  # (whether it is held out, its digest, the record)
 
 
-def open_reader(located: CorpusFiles, layout: Layout) -> DocumentReader | TableReader:
-    if layout in MEDIA:
-        return MediaReader(located, layout)
-    if layout in TASK_LAYOUTS:
-        return task_reader(located, layout)
-    if layout in PARTLY_SCORED:
-        return ConversationReader(located, layout)
-    return (
-        TableReader(located, layout) if layout in ("pairs", "labelled") else DocumentReader(located)
-    )
-
-
-def _candidates(reader: Any) -> Iterator[Candidate[Any]]:
-    """A label is no part of a digest, so that a text with two labels stays on one side."""
-    if isinstance(reader, DocumentReader):
-        return (Candidate(text, content_digest(text), len(text)) for text in reader)
-    if isinstance(reader, PretokenizedReader):
-        return (Candidate(x, content_digest(x.content), x.size, x.label) for x in reader)
-    if isinstance(reader, ConversationReader):
-        return (Candidate(x, content_digest(x.content), x.size) for x in reader)
-    if isinstance(reader, TaskReader):
-        return (Candidate(x, content_digest(*x.texts, x.target or ""), x.size) for x in reader)
-    return (
-        Candidate(x, content_digest(x.text, x.pair), len(x.text) + len(x.pair), x.label or None)
-        for x in reader
-    )
+def open_reader(corpus_files: CorpusFiles, layout: Layout) -> FileReader:
+    """Create the reader that the layout's schema names."""
+    return schema_of(layout).load("reader")(corpus_files, layout)
 
 
 def _long_lines(text: str) -> list[str]:
-    return [line for line in text.split("\n") if len(line) >= SHORTEST_LINE] if "\n" in text else []
+    if "\n" not in text:
+        return []
+    return [line for line in text.split("\n") if len(line) >= MIN_LINE_CHARS]
 
 
-def _digests(located: CorpusFiles, layout: Layout) -> tuple[set[int], set[int]]:
-    """Return the digests of a corpus's records, and of the lines within its documents."""
-    if layout not in located.record_digests:
-        ready = located.corpus.format == "examples"
-        reader = PretokenizedReader(located) if ready else open_reader(located, layout)
+def _corpus_digests(corpus_files: CorpusFiles, layout: Layout) -> tuple[set[int], set[int]]:
+    """Return the digests of a corpus's records, and of the long lines within its documents."""
+    if layout not in corpus_files.digest_cache:
+        reader: FileReader
+        if corpus_files.corpus.format == "examples":
+            reader = PretokenizedReader(corpus_files)
+        else:
+            reader = open_reader(corpus_files, layout)
         records, lines = set[int](), set[int]()
-        # A test file often lacks its answers. That must not stop a run, which only avoids it.
-        with suppress(UserError) if located.corpus.split == "test" else nullcontext():
-            for candidate in _candidates(reader):
+        # A test file often has no labels. It is only read to find duplicates, so ignore errors.
+        with suppress(UserError) if corpus_files.corpus.split == "test" else nullcontext():
+            for candidate in reader.candidates():
                 records.add(candidate.digest)
-                if isinstance(reader, DocumentReader):
+                if reader.yields_documents:
                     lines.update(map(content_digest, _long_lines(candidate.record)))
-        located.record_digests[layout] = records, lines
-    return located.record_digests[layout]
+        corpus_files.digest_cache[layout] = records, lines
+    return corpus_files.digest_cache[layout]
 
 
-def _without_lines(
-    document: Candidate[str], scored: set[int], reader: FileReader
+def _drop_validation_lines(
+    document: Candidate[str], validation_digests: set[int], reader: FileReader
 ) -> Candidate[str]:
     """Remove the lines of a document that are whole validation records.
 
-    One file may have a document on each line, and its copy the same lines as one document.
+    One file may have a document per line, while a copy has the same lines as a single document.
     """
     text = document.record
-    copies = {line for line in _long_lines(text) if content_digest(line) in scored}
+    copies = {line for line in _long_lines(text) if content_digest(line) in validation_digests}
     if not copies:
         return document
     kept = [line for line in text.split("\n") if line not in copies]
@@ -99,32 +73,32 @@ def _without_lines(
     return Candidate(text, content_digest(text), len(text))
 
 
-def without_validation(
-    reader: FileReader, located: CorpusFiles, layout: Layout
+def drop_validation_copies(
+    reader: FileReader, corpus_files: CorpusFiles, layout: Layout
 ) -> Iterator[Candidate[Any]]:
-    """Yield the records that are no copies of a record of `located.validation`."""
-    if not located.validation or located.corpus.version == 1:
-        yield from _candidates(reader)
+    """Yield the records that do not also occur in `corpus_files.validation`."""
+    if not corpus_files.validation or corpus_files.corpus.version == 1:
+        yield from reader.candidates()
         return
-    found = [_digests(other, layout) for other in located.validation]
-    scored, lines = found[0]
-    for other_records, other_lines in found[1:]:
-        scored, lines = scored | other_records, lines | other_lines
-    for candidate in _candidates(reader):
-        if candidate.digest in scored or candidate.digest in lines:
+    digests = [_corpus_digests(other, layout) for other in corpus_files.validation]
+    record_digests, line_digests = digests[0]
+    for other_records, other_lines in digests[1:]:
+        record_digests, line_digests = record_digests | other_records, line_digests | other_lines
+    for candidate in reader.candidates():
+        if candidate.digest in record_digests or candidate.digest in line_digests:
             reader.skips.skip(VALIDATION_COPY, getattr(candidate.record, "place", reader.place))
             reader.records -= 1
-        elif not isinstance(reader, DocumentReader) or "\n" not in candidate.record:
+        elif not reader.yields_documents or "\n" not in candidate.record:
             yield candidate
-        elif (rest := _without_lines(candidate, scored, reader)).record.strip():
+        elif (rest := _drop_validation_lines(candidate, record_digests, reader)).record.strip():
             yield rest
         else:
             reader.records -= 1
 
 
-def marked_validation(located: CorpusFiles, layout: Layout) -> CorpusFiles | None:
-    """Return the records that a field of theirs marks for validation, if a corpus has any."""
-    corpus = located.corpus
+def marked_validation(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
+    """Return the corpus as validation data, if a split field marks some of its records as such."""
+    corpus = corpus_files.corpus
     if (
         corpus.version == 1
         or corpus.split != "train"
@@ -132,43 +106,53 @@ def marked_validation(located: CorpusFiles, layout: Layout) -> CorpusFiles | Non
         or corpus.format == "examples"
     ):
         return None
-    if layout in MEDIA or all(file.format == "text" for file in located.files):
+    if schema_of(layout).is_media or all(file.format == "text" for file in corpus_files.files):
         return None
 
     def build(folder: Path) -> None:
-        (folder / "splits.txt").write_text(" ".join(open_reader(located, layout).named_splits()))
+        (folder / "splits.txt").write_text(
+            " ".join(open_reader(corpus_files, layout).find_splits())
+        )
 
     def read(folder: Path) -> list[str]:
         return (folder / "splits.txt").read_text().split()
 
-    key = value_digest(located.digest, layout)
+    key = value_digest(corpus_files.digest, layout)
     if "validation" not in cached("splits", key, f"reading {corpus.path}", build, read):
         return None
-    whole = corpus.replace(split="validation", skip_records=0, max_records=None)
-    return CorpusFiles(whole, located.files)
+    validation = corpus.replace(split="validation", skip_records=0, max_records=None)
+    return CorpusFiles(validation, corpus_files.files)
 
 
-def divided(reader: FileReader, located: CorpusFiles, layout: Layout) -> Iterator[Side]:
-    """Yield each record with its side. A long document may come as two, one on each side."""
-    candidates, divisible = (
-        without_validation(reader, located, layout),
-        isinstance(reader, DocumentReader),
-    )
-    if not located.split:
-        yield from ((False, x.digest, x.record) for x in candidates)
+def assign_splits(
+    reader: FileReader, corpus_files: CorpusFiles, layout: Layout
+) -> Iterator[AssignedRecord]:
+    """Yield (held out, digest, record). A long document may be cut, with its end held out."""
+    candidates = drop_validation_copies(reader, corpus_files, layout)
+    divisible = reader.yields_documents
+    if not corpus_files.split:
+        yield from ((False, candidate.digest, candidate.record) for candidate in candidates)
         return
-    if located.corpus.version == 1:
-        yield from validation_split_v1.divided(candidates, divisible)
+    if corpus_files.corpus.version == 1:
+        yield from validation_split_v1.assign_splits(candidates, divisible)
         return
-    total = max(1, located.size)
-    sides = hold_out(candidates, lambda: reader.position / total, divisible)
-    for (record, digest, size, _), held in sides:
-        if not held or digest in located.trained:
+    total = max(1, corpus_files.size)
+    decisions = hold_out(candidates, lambda: reader.position / total, divisible)
+    for (record, digest, size, _), held_chars in decisions:
+        if not held_chars or digest in corpus_files.trained:
             yield False, digest, record
-        elif held >= size:
+        elif held_chars >= size:
             yield True, digest, record
         else:
-            start, end = split_tail(record, held)
-            # The start has another digest, so that only a whole copy counts as trained on.
+            start, end = split_tail(record, held_chars)
+            # The start gets another digest, so only a whole duplicate counts as trained on.
             yield False, digest ^ 1, start
             yield True, digest, end
+
+
+def training_records(
+    reader: FileReader, corpus_files: CorpusFiles, layout: Layout
+) -> Iterator[Any]:
+    """Yield the records that are not held out."""
+    assigned = assign_splits(reader, corpus_files, layout)
+    return (record for held_out, _, record in assigned if not held_out)

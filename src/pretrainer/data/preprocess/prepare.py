@@ -1,5 +1,7 @@
-"""Tokenizing a corpus once, into a cache that is keyed by content."""
+"""Tokenizes a corpus once, into a cache that is keyed by its content."""
 
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -7,113 +9,149 @@ from pathlib import Path
 from pretrainer.core.console import Progress, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_record, value_digest, write_record
-from pretrainer.data.config import MEDIA, TASK_LAYOUTS, Layout
+from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
-from pretrainer.data.media.prepare import prepare_media
-from pretrainer.data.preprocess.assign_splits import divided, open_reader
-from pretrainer.data.preprocess.entries import entries
-from pretrainer.data.preprocess.special_tokens import with_special_text
-from pretrainer.data.preprocess.summary import PreparedCorpus, empty_corpus
+from pretrainer.data.preprocess.assign_splits import AssignedRecord, assign_splits, open_reader
+from pretrainer.data.preprocess.entries import to_entries
+from pretrainer.data.preprocess.special_tokens import apply_special_tokens
+from pretrainer.data.preprocess.summary import PreparedCorpus, empty_corpus_error
 from pretrainer.data.preprocess.tokenize import write_texts
-from pretrainer.data.preprocess.tokenize_chat import write_scored
-from pretrainer.data.readers.chat import ConversationReader
+from pretrainer.data.preprocess.tokenize_chat import write_chat_records
+from pretrainer.data.readers.base import FileReader
 from pretrainer.data.readers.pretokenized import (
     PretokenizedDataset,
     PretokenizedReader,
     write_examples,
 )
+from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
-from pretrainer.data.store.dataset import DatasetWriter, TokenizedDataset
-from pretrainer.tasks.data.prepare import prepare_task
+from pretrainer.data.store.dataset import PARTS, DatasetWriter, TokenizedDataset
 from pretrainer.tokenization.chat import Chat
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 VERSION = 3
-TAKE_EXAMPLES = ("documents", "sentences", "pairs", "labelled")
-
-
-def cache_version(located: CorpusFiles) -> int:
-    """A stopped run finds its tokens under the key that its version of the data rules gave them."""
-    return 2 if located.corpus.version == 1 else VERSION
-
-
-def _tokenize(located: CorpusFiles, tokenizer: Tokenizer, layout: Layout, folder: Path) -> None:
-    ready, labels = located.corpus.format == "examples", dict[str, str]()
-    reader = PretokenizedReader(located, tokenizer) if ready else open_reader(located, layout)
-    sides = divided(reader, located, layout)
-    with ExitStack() as files, Progress("Tokenizing", located.size) as progress:
-        main, held_out = writers = [
-            DatasetWriter(folder / name, tokenizer, files, 2**32 * ready)
-            for name in ("main", "held_out")
-        ]
-
-        def advance() -> None:
-            progress.update(reader.position, f"{quantity(main.texts.tokens)} tokens")
-
-        if isinstance(reader, PretokenizedReader):
-            found = write_examples(sides, tokenizer, writers, labels, advance)
-        elif isinstance(reader, ConversationReader):
-            found = write_scored(sides, reader, tokenizer, writers, advance)
-        else:
-            records = entries(sides, layout, tokenizer, labels)
-            checked, encoder = with_special_text(records, located.corpus, tokenizer)
-            found = write_texts(checked, encoder, writers, advance)
-    if not main.texts.tokens:
-        raise empty_corpus(located, reader)
-    located.require_unchanged()
-    counts = {
-        "records": reader.records,
-        "characters": found["characters"],
-        "unknown": found["unknown"],
-        **reader.skips.counts(),
-    }
-    content = {"main": main.describe(), "held_out": held_out.describe(), "counts": counts}
-    write_record(
-        folder / "manifest.json",
-        "tokens",
-        VERSION,
-        content | {"labels": labels, "chinese": bool(found["chinese"])},
-    )
-
-
-def _open(located: CorpusFiles, folder: Path) -> PreparedCorpus:
-    manifest = read_record(folder / "manifest.json", "tokens", VERSION)
-    main, held_out = (
-        (PretokenizedDataset if located.corpus.format == "examples" else TokenizedDataset)(
-            folder / name,
-            manifest[name],
-            located.corpus.path,
-            manifest["labels"],
-            manifest["chinese"],
-        )
-        for name in ("main", "held_out")
-    )
-    return PreparedCorpus(located, main, held_out, manifest["counts"])
+# Stores the records and returns counts. It is called with (assigned records, reader, tokenizer,
+# writers, labels to fill in, progress callback).
+WriteRecords = Callable[..., Counter[str]]
 
 
 def prepare_corpus(
-    located: CorpusFiles,
+    corpus_files: CorpusFiles,
     tokenizer: Tokenizer,
     layout: Layout = "documents",
     *,
     device: str = "auto",
 ) -> PreparedCorpus:
-    """Return the corpus as tokens, from the cache if it is there."""
-    if located.corpus.format == "examples" and layout not in TAKE_EXAMPLES:
+    """Return a corpus as tokens, from the cache if it is there.
+
+    `device` runs the image tokenizer, if there is one.
+    """
+    schema = schema_of(layout)
+    if corpus_files.corpus.format == "examples" and not schema.accepts_pretokenized:
         raise UserError("data.format: examples serve only to pre-train on text. Remove this key.")
-    if layout in MEDIA:
-        return prepare_media(located, tokenizer, layout, device)
-    if layout in TASK_LAYOUTS:
-        return prepare_task(located, tokenizer, layout)
-    fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint]
-    if layout in ("conversations", "preferences"):
-        fingerprints.append(Chat(tokenizer).fingerprint)
-    key = cache_version(located), located.digest, fingerprints, layout, located.split
+    return schema.load("prepare")(corpus_files, tokenizer, layout, device)
+
+
+def prepare_text(
+    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
+) -> PreparedCorpus:
+    """Prepare documents, table rows, or the pretokenized examples that stand in for them."""
+    if corpus_files.corpus.format == "examples":
+        return _prepare(corpus_files, tokenizer, layout, write_examples)
+    return _prepare(corpus_files, tokenizer, layout, _write_text_records)
+
+
+def prepare_chat(
+    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
+) -> PreparedCorpus:
+    """Prepare records that have a loss mask: conversations, preferences or token ids."""
+    template = [Chat(tokenizer).fingerprint] if schema_of(layout).is_chat else []
+    return _prepare(corpus_files, tokenizer, layout, write_chat_records, template)
+
+
+def _prepare(
+    corpus_files: CorpusFiles,
+    tokenizer: Tokenizer,
+    layout: Layout,
+    write: WriteRecords,
+    extra_fingerprints: Sequence[str] = (),
+) -> PreparedCorpus:
+    fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint, *extra_fingerprints]
+    # A run under data version 1 must find its tokens under the key that they were stored with.
+    version = 2 if corpus_files.corpus.version == 1 else VERSION
+    key = version, corpus_files.digest, fingerprints, layout, corpus_files.split
     return cached(
         "tokens",
-        value_digest(*key, *located.division_key()),
-        f"preparing {located.corpus.path}",
-        partial(_tokenize, located, tokenizer, layout),
-        partial(_open, located),
+        value_digest(*key, *corpus_files.split_key()),
+        f"preparing {corpus_files.corpus.path}",
+        partial(_build, corpus_files, tokenizer, layout, write),
+        partial(_open, corpus_files),
         PreparedCorpus.verify,
     )
+
+
+def _write_text_records(
+    assigned: Iterable[AssignedRecord],
+    reader: FileReader,
+    tokenizer: Tokenizer,
+    writers: list[DatasetWriter],
+    labels: dict[str, str],
+    report_progress: Callable[[], None],
+) -> Counter[str]:
+    entries = to_entries(assigned, reader.layout, tokenizer, labels)
+    checked, encoder = apply_special_tokens(entries, reader.reading, tokenizer)
+    return write_texts(checked, encoder, writers, report_progress)
+
+
+def _build(
+    corpus_files: CorpusFiles,
+    tokenizer: Tokenizer,
+    layout: Layout,
+    write: WriteRecords,
+    folder: Path,
+) -> None:
+    """Tokenize a corpus into `folder`, and write the manifest."""
+    reader: FileReader
+    if corpus_files.corpus.format == "examples":
+        reader = PretokenizedReader(corpus_files, tokenizer)
+        pair_size = 2**32  # `pairs` holds lengths and labels, and not only token ids
+    else:
+        reader = open_reader(corpus_files, layout)
+        pair_size = 0
+    labels: dict[str, str] = {}
+    with ExitStack() as files, Progress("Tokenizing", corpus_files.size) as progress:
+        writers = [DatasetWriter(folder / name, tokenizer, files, pair_size) for name in PARTS]
+        main, held_out = writers
+
+        def report_progress() -> None:
+            progress.update(reader.position, f"{quantity(main.texts.tokens)} tokens")
+
+        assigned = assign_splits(reader, corpus_files, layout)
+        totals = write(assigned, reader, tokenizer, writers, labels, report_progress)
+    if not main.texts.tokens:
+        raise empty_corpus_error(corpus_files, reader)
+    corpus_files.require_unchanged()
+    manifest = {
+        "main": main.describe(),
+        "held_out": held_out.describe(),
+        "counts": {
+            "records": reader.records,
+            "characters": totals["characters"],
+            "unknown": totals["unknown"],
+            **reader.skips.counts(),
+        },
+        "labels": labels,
+        "chinese": bool(totals["chinese"]),
+    }
+    write_record(folder / "manifest.json", "tokens", VERSION, manifest)
+
+
+def _open(corpus_files: CorpusFiles, folder: Path) -> PreparedCorpus:
+    manifest = read_record(folder / "manifest.json", "tokens", VERSION)
+    corpus = corpus_files.corpus
+    dataset = PretokenizedDataset if corpus.format == "examples" else TokenizedDataset
+    main, held_out = (
+        dataset(folder / name, manifest[name], corpus.path, manifest["labels"], manifest["chinese"])
+        for name in PARTS
+    )
+    return PreparedCorpus(corpus_files, main, held_out, manifest["counts"])

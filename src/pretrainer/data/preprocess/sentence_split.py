@@ -1,6 +1,6 @@
-"""Splitting documents into sentences, in scripts like English and like Chinese.
+"""Splits documents into sentences, for scripts like English and scripts like Chinese.
 
-These few rules are our own because a run's data must not change when a library is upgraded.
+The rules are implemented here so that upgrading a library never changes a run's data.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 _CLOSERS = "\"'”’»)\\]」』）》】"
 _END = re.compile(
     r"[。！？]+[”’」』）》】]*|(?<=[\u3400-\u9fff])[!?]+"
-    # Trying from every dot of a long row of them would take quadratic time.
+    # The lookbehind avoids quadratic time on a long row of dots.
     rf"|[.!?…](?<![.!?…]{{9}})[.!?…]*+[{_CLOSERS}]*+(?=\s++[\"'“‘«(\[¿¡]*+(\w))"
 )
 _ABBREVIATION = re.compile(
@@ -19,12 +19,13 @@ _ABBREVIATION = re.compile(
 _BEFORE_NUMBER = re.compile(
     r"\b(?:nos?|fig|vol|ch|art|sec|eq|jan|feb|aug|sept?|oct|nov|dec)$", re.I
 )
-_WIDE = re.compile("[\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]")
-# Text wrapped at a margin: a long line that stops at a word, before one in lower case.
+_CJK = re.compile("[\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]")
+# A hard-wrapped line break: a long line that ends mid-sentence, followed by lower case.
 _WRAP = re.compile(r"\n(?<=[^\n]{40}[a-z,;]\n)(?=[a-z])")
 
 
-def _ends_here(line: str, end: re.Match[str]) -> bool:
+def _is_sentence_end(line: str, end: re.Match[str]) -> bool:
+    """Return whether matched punctuation ends a sentence, and not an abbreviation or a number."""
     following = end[1]
     if following is None:
         return True
@@ -34,24 +35,24 @@ def _ends_here(line: str, end: re.Match[str]) -> bool:
     if end[0] != ".":
         return True
     numbered = following.isdigit() and _BEFORE_NUMBER.search(before)
-    listed = end.start() < 4 and before.isdigit()  # "1. Preheat the oven."
-    return not (numbered or listed or _ABBREVIATION.search(before))
+    parse_list = end.start() < 4 and before.isdigit()  # "1. Preheat the oven."
+    return not (numbered or parse_list or _ABBREVIATION.search(before))
 
 
 def split_sentences(document: str) -> Iterator[str]:
-    """Yield the sentences without the space around them. The end of a line also ends one."""
+    """Yield the sentences without surrounding whitespace. A line break also ends a sentence."""
     if re.search(r"[a-z]\. [A-Z]", document):
         document = _WRAP.sub(" ", document)
     for line in document.split("\n"):
         start = 0
         for end in _END.finditer(line):
-            if _ends_here(line, end):
+            if _is_sentence_end(line, end):
                 yield line[start : end.end()].strip()
                 start = end.end()
         if rest := line[start:].strip():
             yield rest
 
 
-def spaced(sentence: str) -> str:
-    """Give a sentence the space that it has in running text, so that it fits in any order."""
-    return sentence if _WIDE.match(sentence) else f" {sentence}"
+def with_leading_space(sentence: str) -> str:
+    """Prefix a non-CJK sentence with a space, so that it can follow any other sentence."""
+    return sentence if _CJK.match(sentence) else f" {sentence}"

@@ -1,4 +1,4 @@
-"""A prepared corpus, and what is said about it."""
+"""A prepared corpus, its printed summary, and the errors for a corpus that turns out empty."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,24 +9,25 @@ from pretrainer.core.console import byte_size, counted, notice, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.core.secrets import without_url_secrets
-from pretrainer.data.discovery.corpus_files import CorpusFiles, suffix_of
+from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.io.formats import extension_of
 from pretrainer.data.io.skip_counter import VALIDATION_COPY
-from pretrainer.data.readers.documents import FileReader
+from pretrainer.data.readers.base import FileReader
 from pretrainer.data.store.dataset import TokenizedDataset
 
 
 def _by_extension(names: Iterable[str]) -> dict[str, int]:
-    return dict(Counter(suffix_of(name) or "(none)" for name in names).most_common())
+    return dict(Counter(extension_of(name) or "(none)" for name in names).most_common())
 
 
-def _listed(counts: dict[str, int]) -> str:
+def _format_counts(counts: dict[str, int]) -> str:
     shown = [f"{count:,} {extension}" for extension, count in counts.items()]
-    return ", ".join(shown[:12]) + ", ..." * (len(shown) > 12)
+    return ", ".join(shown if len(shown) <= 12 else [*shown[:12], "..."])
 
 
 @dataclass(frozen=True)
 class PreparedCorpus:
-    """A tokenized corpus. `held_out` is empty unless a slice was asked for."""
+    """A tokenized corpus. `held_out` is its validation slice, which is empty if none was taken."""
 
     located: CorpusFiles
     main: TokenizedDataset
@@ -39,6 +40,7 @@ class PreparedCorpus:
             self.held_out.verify()
 
     def summary(self) -> dict[str, Any]:
+        """Return the corpus's statistics, as `prepare --json` prints them."""
         tokens = self.main.tokens + self.held_out.tokens
         size = self.main.bytes + self.held_out.bytes
         return {
@@ -62,63 +64,71 @@ class PreparedCorpus:
         }
 
     def announce(self) -> None:
-        facts = self.summary()
+        """Print the corpus's statistics and everything that was skipped."""
+        summary = self.summary()
         notice(
-            f"{facts['path']}: {counted(facts['records'], 'record')}, {byte_size(facts['bytes'])}, "
-            f"{facts['tokens']:,} tokens ({facts['bytes_per_token']:.2f} bytes per token, "
-            f"{facts['tokens_per_character']:.2f} per character, "
-            f"{facts['unknown_rate']:.2%} unknown), {facts['skipped']:,} skipped"
+            f"{summary['path']}: {counted(summary['records'], 'record')}, "
+            f"{byte_size(summary['bytes'])}, {summary['tokens']:,} tokens "
+            f"({summary['bytes_per_token']:.2f} bytes per token, "
+            f"{summary['tokens_per_character']:.2f} per character, "
+            f"{summary['unknown_rate']:.2%} unknown), {summary['skipped']:,} skipped"
         )
-        self.explain(facts, f"{quantity(self.held_out.tokens)} tokens")
+        self._print_details(summary, f"{quantity(self.held_out.tokens)} tokens")
 
-    def explain(self, facts: dict[str, Any], held_out: str) -> None:
+    def _print_details(self, summary: dict[str, Any], held_out: str) -> None:
         for reason, count in self.counts["skipped"].items():
             notice(f"  skipped {count:,}: {reason} (first: {self.counts['first_skipped'][reason]})")
         for remark, files in self.counts["remarks"].items():
-            notice(f"  {remark}" + f" (in {counted(files, 'file')})" * (facts["files"] > 1))
-        self._explain_files(facts)
+            where = f" (in {counted(files, 'file')})" if summary["files"] > 1 else ""
+            notice(f"  {remark}{where}")
+        self._print_files(summary)
         if self.held_out.tokens:
             notice(f"  {held_out} are held out for validation")
-        if facts["unknown_rate"] > 0.01:
+        if summary["unknown_rate"] > 0.01:
             notice("  Warning: unknown tokens lose text. Byte-level BPE has none.")
 
-    def _explain_files(self, facts: dict[str, Any]) -> None:
+    def _print_files(self, summary: dict[str, Any]) -> None:
         ignored, excluded = self.located.ignored, self.located.excluded
-        if facts["files"] > 1 or ignored or excluded:
+        if summary["files"] > 1 or ignored or excluded:
             notice(
-                f"  read {counted(facts['files'], 'file')}: {_listed(facts['read_by_extension'])}"
+                f"  read {counted(summary['files'], 'file')}: "
+                f"{_format_counts(summary['read_by_extension'])}"
             )
         if ignored:
             notice(
                 f"  ignored {counted(len(ignored), 'file')}: "
-                f"{_listed(facts['ignored_by_extension'])} (first: {ignored[0]})"
+                f"{_format_counts(summary['ignored_by_extension'])} (first: {ignored[0]})"
             )
         if excluded:
             notice(
                 f"  data.exclude left out {counted(len(excluded), 'file')} (first: {excluded[0]})"
             )
-        for name, paths in self.located.other_splits.items():
-            if self.located.corpus.split == "train":
+        if self.located.corpus.split == "train":
+            for name, paths in self.located.other_splits.items():
                 notice(
                     f"  not trained on: {counted(len(paths), f'{name} file')} (first: {paths[0]})"
                 )
 
 
-def empty_corpus(located: CorpusFiles, reader: FileReader) -> UserError:
-    path, tally = located.corpus.path, reader.skips
-    if tally.skipped[VALIDATION_COPY]:
-        return all_in_validation(located)
-    if reader.passed_over:
+def empty_corpus_error(corpus_files: CorpusFiles, reader: FileReader) -> UserError:
+    """Return the error for a corpus that gave no tokens, with the most likely cause."""
+    path = corpus_files.corpus.path
+    skips = reader.skips
+    if skips.skipped[VALIDATION_COPY]:
+        return all_in_validation_error(corpus_files)
+    if reader.num_passed_over:
         return UserError(
-            f"data.skip_records: {path} has only {counted(reader.passed_over, 'record')}. Lower it."
+            f"data.skip_records: {path} has only {counted(reader.num_passed_over, 'record')}. "
+            "Lower it."
         )
     if reader.records:
         return UserError(f"{path} has too little text to train on. Name a file that holds more.")
     skipped = "; ".join(
-        f"{count:,} {why}, first {tally.first_skipped[why]}" for why, count in tally.skipped.items()
+        f"{count:,} {reason}, first {skips.first_skipped[reason]}"
+        for reason, count in skips.skipped.items()
     )
     fix = "Name a file that holds text."
-    if any(why.startswith("of the split") for why in tally.skipped):
+    if any(reason.startswith("of the split") for reason in skips.skipped):
         fix = f"To take every split, write '[{{path: {path}, split: all}}]'."
     return UserError(
         f"{path} is empty: it has 0 records with text"
@@ -126,8 +136,9 @@ def empty_corpus(located: CorpusFiles, reader: FileReader) -> UserError:
     )
 
 
-def all_in_validation(located: CorpusFiles) -> UserError:
+def all_in_validation_error(corpus_files: CorpusFiles) -> UserError:
     return UserError(
-        f"data.valid: every record of {located.corpus.path} is in the validation data too, which "
-        "is never trained on. Name other data, or remove data.valid to have a slice held out."
+        f"data.valid: every record of {corpus_files.corpus.path} is in the validation data "
+        "too, which is never trained on. Name other data, or remove data.valid to have a slice "
+        "held out."
     )

@@ -1,4 +1,4 @@
-"""Texts into token stores, in batches of bounded size on all cores."""
+"""Tokenizes texts into token stores, in batches of bounded size and on all cores."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -16,60 +16,67 @@ from pretrainer.data.store.token_shards import TokenWriter
 from pretrainer.tokenization.tokenizer import PIECE_CHARS, Tokenizer
 from pretrainer.tokenization.word_boundaries import CHINESE
 
-BATCH_PIECES = 2**13
-LONGEST_PIECE = 2**20  # characters
+BATCH_CHUNKS = 2**13
+MAX_CHUNK_CHARS = 2**20
 
 
 @dataclass
 class _Batch:
-    """Pieces of documents on their way to one writer."""
+    """Chunks of text to tokenize together, all for the same writer."""
 
     writer: TokenWriter
     tokenizer: Tokenizer
     texts: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # in bytes
-    closes: list[bool] = field(default_factory=list)  # whether each ends its document
+    ends_document: list[bool] = field(default_factory=list)  # whether each chunk ends its document
     characters: int = 0
 
 
-def _pieces(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
-    """A stretch with no safe place to cut is cut all the same, or it could take gigabytes."""
-    for piece, spaces in tokenizer.pieces(text):
-        for start in range(0, len(piece), LONGEST_PIECE):
-            stop = start + LONGEST_PIECE
-            yield piece[start:stop], spaces * (stop >= len(piece))
+def _split_long_text(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
+    """Yield (chunk, spaces after it that the tokenizer restores).
+
+    Cuts are placed so that the tokens do not change. A stretch with no safe cut is cut anyway,
+    since tokenizing it whole could take gigabytes.
+    """
+    for chunk, spaces in tokenizer.pieces(text):
+        for start in range(0, len(chunk), MAX_CHUNK_CHARS):
+            stop = start + MAX_CHUNK_CHARS
+            yield chunk[start:stop], spaces if stop >= len(chunk) else 0
 
 
-def _batches(
-    records: Iterable[Entry], writers: list[DatasetWriter], tokenizer: Tokenizer
+def _fill_batches(
+    entries: Iterable[Entry], writers: list[DatasetWriter], tokenizer: Tokenizer
 ) -> Iterator[_Batch]:
-    filling = [_Batch(writer.texts, tokenizer) for writer in writers]
-    filling += [_Batch(writer.pairs, tokenizer.target) for writer in writers]
-    for held_out, digest, texts, pair, mark in records:
-        writers[held_out].identify(digest)
+    """Sort texts into batches by their writer, and yield each batch when it is full."""
+    open_batches = [_Batch(writer.texts, tokenizer) for writer in writers]
+    open_batches += [_Batch(writer.pairs, tokenizer.target) for writer in writers]
+    for held_out, digest, texts, pair, mark in entries:
+        writers[held_out].add_digest(digest)
         if mark is not None:
-            writers[held_out].mark(mark)
+            writers[held_out].add_mark(mark)
         for number, text in enumerate(texts if pair is None else [*texts, pair]):
-            lane = held_out + 2 * (number == len(texts))
-            batch = filling[lane]
-            long = len(text) > PIECE_CHARS
-            for piece, spaces in _pieces(text, batch.tokenizer) if long else [(text, 0)]:
-                if batch.characters >= BATCH_CHARS or len(batch.texts) >= BATCH_PIECES:
+            slot = held_out + (2 if number == len(texts) else 0)  # the pairs' batches come last
+            batch = open_batches[slot]
+            is_long = len(text) > PIECE_CHARS
+            for chunk, spaces in (
+                _split_long_text(text, batch.tokenizer) if is_long else [(text, 0)]
+            ):
+                if batch.characters >= BATCH_CHARS or len(batch.texts) >= BATCH_CHUNKS:
                     yield batch
-                    batch = filling[lane] = _Batch(batch.writer, batch.tokenizer)
-                batch.texts.append(piece)
-                batch.closes.append(False)
-                batch.sizes.append(len(piece.encode()) + spaces)
-                batch.characters += len(piece) + spaces
-            batch.closes[-1] = True
-    yield from (batch for batch in filling if batch.texts)
+                    batch = open_batches[slot] = _Batch(batch.writer, batch.tokenizer)
+                batch.texts.append(chunk)
+                batch.ends_document.append(False)
+                batch.sizes.append(len(chunk.encode()) + spaces)
+                batch.characters += len(chunk) + spaces
+            batch.ends_document[-1] = True
+    yield from (batch for batch in open_batches if batch.texts)
 
 
-def _encoded(batches: Iterable[_Batch]) -> Iterator[tuple[_Batch, list[Any]]]:
-    """Encode one batch on all cores while this thread reads the next and stores the last."""
+def _encode_batches(text_batches: Iterable[_Batch]) -> Iterator[tuple[_Batch, list[Any]]]:
+    """Tokenize one batch in a thread, while the caller stores the last and reads the next."""
     with ThreadPoolExecutor(1) as pool:
         running: tuple[_Batch, Future[list[Any]]] | None = None
-        for batch in batches:
+        for batch in text_batches:
             encoding = pool.submit(batch.tokenizer.encode_batch, batch.texts)
             finished, running = running, (batch, encoding)
             if finished:
@@ -79,28 +86,29 @@ def _encoded(batches: Iterable[_Batch]) -> Iterator[tuple[_Batch, list[Any]]]:
 
 
 def _has_chinese(texts: list[str]) -> bool:
-    """Most batches have no two characters from U+2E80 on, which NumPy finds far sooner."""
+    """Return whether any text has Chinese. NumPy rules out most batches before the regex."""
     units = np.frombuffer("".join(x for x in texts if not x.isascii()).encode("utf-16-le"), "<u2")
     high = units >= 0x2E80
     return bool((high[1:] & high[:-1]).any()) and any(map(CHINESE.search, texts))
 
 
 def write_texts(
-    records: Iterable[Entry],
+    entries: Iterable[Entry],
     tokenizer: Tokenizer,
     writers: list[DatasetWriter],
-    advance: Callable[[], None],
+    report_progress: Callable[[], None],
 ) -> Counter[str]:
+    """Tokenize and store the entries. Return the counts `characters`, `unknown` and `chinese`."""
     counts: Counter[str] = Counter()
-    for batch, encodings in _encoded(_batches(records, writers, tokenizer)):
+    for batch, encodings in _encode_batches(_fill_batches(entries, writers, tokenizer)):
         rows = [encoding.ids for encoding in encodings]
         sizes = np.array([list(map(len, rows)), batch.sizes]).T
         ids = np.fromiter(chain.from_iterable(rows), np.uint32, sizes[:, 0].sum())
-        batch.writer.append(ids, sizes, np.array(batch.closes))
+        batch.writer.append(ids, sizes, np.array(batch.ends_document))
         counts["characters"] += batch.characters
         if not counts["chinese"]:
             counts["chinese"] = _has_chinese(batch.texts)
         if batch.tokenizer.unknown_id is not None:
             counts["unknown"] += int((ids == batch.tokenizer.unknown_id).sum())
-        advance()
+        report_progress()
     return counts

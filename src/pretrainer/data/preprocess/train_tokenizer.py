@@ -1,4 +1,4 @@
-"""Training a tokenizer on an even sample of the corpora, cached by content."""
+"""Trains a tokenizer on a uniform sample of the corpora, and caches it by content."""
 
 import heapq
 import math
@@ -12,98 +12,80 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
-from pretrainer.data.media.index import media_index
-from pretrainer.data.media.prepare import TRAINED, item_sides
-from pretrainer.data.media.reader import MediaReader
-from pretrainer.data.preprocess.assign_splits import divided, open_reader
+from pretrainer.data.preprocess.assign_splits import open_reader
 from pretrainer.data.preprocess.prepare import VERSION
-from pretrainer.data.preprocess.summary import empty_corpus
-from pretrainer.data.readers.chat import ConversationReader
-from pretrainer.data.readers.documents import DocumentReader
-from pretrainer.data.readers.tabular import TableReader
+from pretrainer.data.preprocess.summary import empty_corpus_error
+from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
-from pretrainer.tasks.data.prepare import training_items
-from pretrainer.tasks.data.reader import TaskReader
 from pretrainer.tokenization.config import Kind, TokenizerConfig
 from pretrainer.tokenization.pipelines import Pipeline
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 from pretrainer.tokenization.vocab_files import virtual
 
-BOTH_SIDES = (0, 1)  # the texts of a table's row
-SAMPLE_BYTES = 2**25  # the trainers need some 100 bytes of memory per byte of distinct words
-PASSAGE = 2**13  # characters
-LARGEST_AUTO = 2**15
+BOTH_SIDES = (0, 1)  # the source and the target column
+SAMPLE_BYTES = 2**25  # the trainers need about 100 bytes of memory per byte of distinct words
+PASSAGE_CHARS = 2**13
+MAX_AUTO_VOCAB_SIZE = 2**15
 
 
 def auto_vocab_size(text_bytes: float) -> int:
     """Return the power of two nearest 3 * sqrt(bytes): 2,048 for 500 kB, 8,192 for 10 MB."""
-    return min(LARGEST_AUTO, 2 ** max(9, round(math.log2(3 * math.sqrt(max(text_bytes, 1))))))
+    return min(
+        MAX_AUTO_VOCAB_SIZE, 2 ** max(9, round(math.log2(3 * math.sqrt(max(text_bytes, 1)))))
+    )
 
 
 def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Cut long documents and gather short ones, so that sampling is by the amount of text."""
+    """Yield passages of similar length, so that each character is equally likely to be sampled."""
     passage: list[str] = []
     size = 0
     for text in texts:
         start = 0
         while start < len(text):
-            stop = start + PASSAGE
+            stop = start + PASSAGE_CHARS
             if stop < len(text) and (space := text.rfind(" ", stop - 64, stop)) > 0:
                 stop = space
             passage.append(text[start:stop])
-            size, start = size + len(passage[-1]), stop
-            if size >= PASSAGE // 2:
+            size += len(passage[-1])
+            start = stop
+            if size >= PASSAGE_CHARS // 2:
                 yield passage
                 passage, size = [], 0
     yield passage
 
 
-def _texts(
-    reader: DocumentReader | TableReader, located: CorpusFiles, layout: Layout, sides: Sequence[int]
-) -> Iterable[str]:
-    """Yield the texts that the model will be trained on, and none that it is scored on."""
-    if isinstance(reader, TaskReader):
-        both = ((x.texts, [x.target or ""]) for x in training_items(reader, located, layout))
-        return (text for texts in both for side in sides for text in texts[side])
-    if isinstance(reader, MediaReader):
-        if not (located.split or located.validation):  # no file need be opened
-            return (row.about for row in reader)
-        side_of, rows = item_sides(located, layout), media_index(located, layout).rows()
-        reader.records = len(side_of)
-        return (about for item, about, _ in rows if side_of[item] == TRAINED)
-    records = (x for held_out, _, x in divided(reader, located, layout) if not held_out)
-    if isinstance(reader, ConversationReader):
-        return (dialogue.content for dialogue in records)
-    return (
-        records
-        if isinstance(reader, DocumentReader)
-        else (row[n] for row in records for n in sides)
-    )
-
-
 def sample_text(
-    corpora: Sequence[CorpusFiles], layout: Layout = "documents", sides: Sequence[int] = BOTH_SIDES
+    corpora: Sequence[CorpusFiles],
+    layout: Layout = "documents",
+    columns: Sequence[int] = BOTH_SIDES,
 ) -> tuple[list[str], int]:
-    """Read everything once, in bounded memory. Return a sample, and the bytes of all the text."""
-    weights = [located.corpus.weight or located.size + 1 for located in corpora]
-    texts, total = [], 0
-    for located, weight in zip(corpora, weights, strict=True):
-        reader, lots = open_reader(located, layout), random.Random(0)
-        read = _texts(reader, located, layout, sides)
-        kept: list[tuple[float, int, list[str]]] = []
-        room = SAMPLE_BYTES * weight / sum(weights)
-        with Progress("Reading", located.size) as progress:
-            for passage in _passages(read):
+    """Return a random sample of the training text, and the total size of that text in bytes.
+
+    This reads every corpus once, in bounded memory. Validation data is left out.
+    """
+    weights = [corpus_files.corpus.weight or corpus_files.size + 1 for corpus_files in corpora]
+    texts = []
+    total = 0
+    training_records = schema_of(layout).load("training_records")
+    for corpus_files, weight in zip(corpora, weights, strict=True):
+        reader = open_reader(corpus_files, layout)
+        records = training_records(reader, corpus_files, layout)
+        rng = random.Random(0)
+        heap: list[tuple[float, int, list[str]]] = []
+        budget = SAMPLE_BYTES * weight / sum(weights)
+        with Progress("Reading", corpus_files.size) as progress:
+            for passage in _passages(reader.tokenizer_texts(records, columns)):
                 size = sum(len(text.encode()) for text in passage)
-                heapq.heappush(kept, (lots.random(), size, passage))
-                total, room = total + size, room - size
-                while room < 0 and len(kept) > 1:
-                    room += heapq.heappop(kept)[1]
+                heapq.heappush(heap, (rng.random(), size, passage))
+                total += size
+                budget -= size
+                while budget < 0 and len(heap) > 1:
+                    budget += heapq.heappop(heap)[1]
                 progress.update(reader.position)
         if not reader.records:
-            raise empty_corpus(located, reader)
-        texts += [text for _, _, passage in kept for text in passage]
+            raise empty_corpus_error(corpus_files, reader)
+        texts += [text for _, _, passage in heap for text in passage]
     return texts, total
 
 
@@ -111,9 +93,9 @@ def learn_tokenizer(
     corpora: Sequence[CorpusFiles],
     config: TokenizerConfig,
     roles: Sequence[str] = (),
-    largest_auto: int = LARGEST_AUTO,
+    max_auto_size: int = MAX_AUTO_VOCAB_SIZE,
     layout: Layout = "documents",
-    sides: Sequence[int] = BOTH_SIDES,
+    columns: Sequence[int] = BOTH_SIDES,
     pipeline: Pipeline | None = None,
 ) -> Tokenizer:
     """Train the tokenizer that `config` describes, with a special token for each of `roles`."""
@@ -121,32 +103,36 @@ def learn_tokenizer(
     lowercase = value_or(config.lowercase, True)
     if kind == "virtual":
         return virtual()
-    if layout == "tokens" or any(located.corpus.format == "examples" for located in corpora):
+    if layout == "tokens" or any(
+        corpus_files.corpus.format == "examples" for corpus_files in corpora
+    ):
         raise UserError(
             "tokenizer.path: the data is token ids. Name the tokenizer that made them, or a "
             "model.path that has it."
         )
-    wanted = f"auto-{largest_auto}" if config.vocab_size == "auto" else config.vocab_size
+    requested_size = f"auto-{max_auto_size}" if config.vocab_size == "auto" else config.vocab_size
 
     def build(folder: Path) -> None:
-        texts, total = sample_text(corpora, layout, sides)
-        size = wanted if isinstance(wanted, int) else min(auto_vocab_size(total), largest_auto)
+        texts, total = sample_text(corpora, layout, columns)
+        size = value_or(config.vocab_size, min(auto_vocab_size(total), max_auto_size))
         if kind == "char" and config.vocab_size == "auto":
-            size = LARGEST_AUTO  # a character that is left out is lost
+            size = MAX_AUTO_VOCAB_SIZE  # a character that is left out would become unknown
         sampled = byte_size(sum(len(text.encode()) for text in texts))
         notice(f"Training a {kind} tokenizer of {size:,} tokens on {sampled} of text")
         tokenizer = train_tokenizer(texts, kind, size, sorted(roles), lowercase, pipeline)
         if tokenizer.size < size:
             notice(f"  The text is enough for only {tokenizer.size:,} tokens.")
-        for located in corpora:
-            located.require_unchanged()
+        for corpus_files in corpora:
+            corpus_files.require_unchanged()
         tokenizer.save(folder)
 
     sources = [
-        (x.digest, x.corpus.weight, x.corpus.fold, x.corpus.folds, x.split, x.division_key())
+        (x.digest, x.corpus.weight, x.corpus.fold, x.corpus.folds, x.split, x.split_key())
         for x in corpora
     ]
-    columns = None if layout in ("documents", "sentences") else [layout, list(sides)]
+    column_key = None if layout in ("documents", "sentences") else [layout, list(columns)]
     special = sorted({"eos", *roles})
-    key = value_digest(VERSION, sources, kind, lowercase, wanted, special, columns, pipeline)
+    key = value_digest(
+        VERSION, sources, kind, lowercase, requested_size, special, column_key, pipeline
+    )
     return cached("tokenizers", key, "training this tokenizer", build, Tokenizer.read)

@@ -1,7 +1,7 @@
-"""Which records validate a run that has no `data.valid`: those whose content has a low hash.
+"""Chooses the validation slice of a run without `data.valid`: the records with a low hash.
 
-A record's side depends on its content and on the share alone. So copies fall on one side, the order
-of the records does not matter, and each file could be divided by itself.
+A record's split depends only on its content and on the share to hold out. So duplicates land in the
+same split, the order of records does not matter, and files could be split independently.
 """
 
 import math
@@ -9,59 +9,47 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
-from xxhash import xxh3_64_intdigest
+from pretrainer.data.readers.base import Candidate
 
 T = TypeVar("T")
 
-LARGEST_SHARE = 0.02
-HALVED_FROM = 2**24  # characters; the share halves here, and again at each fourfold size
+MAX_SHARE = 0.02
+HALVE_SHARE_FROM = 2**24  # characters; the share halves here, and again at each fourfold size
 LOOKAHEAD_CHARS, LOOKAHEAD_RECORDS = 2**22, 2**15
-LONG_DOCUMENT = 2**15  # characters; a longer document gives only its end
-SHORTEST_TAIL = 2**13
-
-
-def content_digest(*texts: str) -> int:
-    """Return 64 bits that are the same for copies, whatever white space surrounds them."""
-    content = texts[0].strip() if len(texts) == 1 else "\0".join(text.strip() for text in texts)
-    return xxh3_64_intdigest(content.encode(errors="surrogatepass"))
+LONG_DOCUMENT_CHARS = 2**15  # of a longer document, only the end is held out
+MIN_TAIL_CHARS = 2**13
 
 
 def is_held_out(digest: int, share: float) -> bool:
     return digest < share * 2**64
 
 
-def share_of(characters: float) -> float:
+def validation_share(characters: float) -> float:
     """Return the share to hold out, which shrinks with the square root of a large corpus's size."""
-    if characters < HALVED_FROM:
-        return LARGEST_SHARE
-    return LARGEST_SHARE / 2 ** (1 + int(math.log(characters / HALVED_FROM, 4)))
+    if characters < HALVE_SHARE_FROM:
+        return MAX_SHARE
+    return MAX_SHARE / 2 ** (1 + int(math.log(characters / HALVE_SHARE_FROM, 4)))
 
 
 def split_tail(text: str, size: int) -> tuple[str, str]:
     """Cut about `size` characters from the end of a document, between words if possible."""
-    at = len(text) - size
-    space = re.compile(r"\s\S").search(text, at, at + size // 2)
-    at = space.start() if space else at
-    return text[:at], text[at:]
-
-
-class Candidate(NamedTuple, Generic[T]):
-    record: T
-    digest: int
-    size: int  # in characters
-    label: str | None = None
+    cut = len(text) - size
+    space = re.compile(r"\s\S").search(text, cut, cut + size // 2)
+    cut = space.start() if space else cut
+    return text[:cut], text[cut:]
 
 
 def _look_ahead(
     candidates: Iterator[Candidate[T]], fraction_read: Callable[[], float]
 ) -> tuple[list[Candidate[T]], float]:
-    """Take the first records, and estimate the characters of the whole corpus from them."""
+    """Consume the first records. Return them, and an estimate of the corpus's total characters."""
     head: list[Candidate[T]] = []
-    characters, fraction, estimate = 0, 0.0, 0.0
+    characters = 0
+    fraction = estimate = 0.0
     for candidate in candidates:
-        # Files are read in blocks. Only when a new block is begun is the last one used up.
+        # Files are read in blocks, and a block is only known to be used up when the next starts.
         if (now := fraction_read()) != fraction:
             estimate = characters / fraction if fraction else 0.0
             fraction = now
@@ -72,67 +60,71 @@ def _look_ahead(
     return head, characters
 
 
-class _Rule:
-    """Says how many characters at the end of each record are held out."""
+class _HoldOutRule:
+    """Decides how many characters at the end of each record are held out."""
 
     def __init__(self, share: float, divisible: bool) -> None:
         self.share, self.divisible = share, divisible
-        self.exceptions: dict[int, int] = {}  # by digest
+        self.exceptions: dict[int, int] = {}  # characters to hold out, by digest
         self._classes: set[str | None] = set()
         self._held_out_digests: set[int] = set()
 
-    def usual(self, candidate: Candidate[T]) -> int:
+    def by_hash(self, candidate: Candidate[T]) -> int:
+        """Return the characters to hold out of a record, going by its hash alone."""
         size = candidate.size
-        if self.divisible and size > LONG_DOCUMENT:
-            tail = max(SHORTEST_TAIL, int(self.share * size))
+        if self.divisible and size > LONG_DOCUMENT_CHARS:
+            tail = max(MIN_TAIL_CHARS, int(self.share * size))
             return tail if is_held_out(candidate.digest, self.share * size / tail) else 0
         return size if is_held_out(candidate.digest, self.share) else 0
 
     def decide(self, candidate: Candidate[T]) -> int:
+        """Return the characters to hold out, keeping each class's first record for training."""
         digest, label = candidate.digest, candidate.label
         is_first = label is not None and label not in self._classes
-        if is_first and digest not in self._held_out_digests:  # each class has one to train on
+        if is_first and digest not in self._held_out_digests:
             self._classes.add(label)
             self.exceptions[digest] = 0
-        held = self.exceptions[digest] if digest in self.exceptions else self.usual(candidate)
-        if held and label is not None:
+        held_chars = (
+            self.exceptions[digest] if digest in self.exceptions else self.by_hash(candidate)
+        )
+        if held_chars and label is not None:
             self._held_out_digests.add(digest)
-        return held
+        return held_chars
 
     def fit_small_corpus(self, head: list[Candidate[T]]) -> None:
-        """By chance, a few records may give nothing to validate on, or too much."""
-        sizes, firsts = Counter[int](), dict[str, int]()
+        """Add exceptions, since hashing may hold out none of a small corpus, or too much of it."""
+        sizes, first_digests = Counter[int](), dict[str, int]()
         for candidate in head:
             sizes[candidate.digest] += candidate.size
             if candidate.label is not None:
-                firsts.setdefault(candidate.label, candidate.digest)
-        total, barred = sizes.total(), set(firsts.values())
-        free = sorted((x for x in head if x.digest not in barred), key=lambda x: x.digest)
-        small = [x for x in free if 5 * sizes[x.digest] <= total]
-        for candidate in free:
-            if 5 * sizes[candidate.digest] > total and self.usual(candidate) == candidate.size:
+                first_digests.setdefault(candidate.label, candidate.digest)
+        total, first_of_class = sizes.total(), set(first_digests.values())
+        eligible = sorted(
+            (x for x in head if x.digest not in first_of_class), key=lambda x: x.digest
+        )
+        small = [x for x in eligible if 5 * sizes[x.digest] <= total]
+        for candidate in eligible:
+            if 5 * sizes[candidate.digest] > total and self.by_hash(candidate) == candidate.size:
                 self.exceptions[candidate.digest] = 0
-        if any(self.usual(x) for x in free if x.digest not in self.exceptions):
+        if any(self.by_hash(x) for x in eligible if x.digest not in self.exceptions):
             return
         if small:
             self.exceptions[small[0].digest] = small[0].size
-        elif free and self.divisible:
-            self.exceptions[free[0].digest] = free[0].size // 10
+        elif eligible and self.divisible:
+            self.exceptions[eligible[0].digest] = eligible[0].size // 10
 
 
 def hold_out(
-    candidates: Iterator[Candidate[T]],
-    fraction_read: Callable[[], float],
-    divisible: bool = False,
+    candidates: Iterator[Candidate[T]], fraction_read: Callable[[], float], divisible: bool = False
 ) -> Iterator[tuple[Candidate[T], int]]:
     """Yield each record with the number of characters at its end that are held out.
 
-    That is none or all, unless the records are `divisible`. `fraction_read` tells how far through
-    its files the reader is.
+    That is none or all of them, unless the records are `divisible`. `fraction_read` returns the
+    fraction of its files that the reader has consumed.
     """
     head, characters = _look_ahead(candidates, fraction_read)
-    rule = _Rule(share_of(characters), divisible)
-    if rule.share == LARGEST_SHARE:
+    rule = _HoldOutRule(validation_share(characters), divisible)
+    if rule.share == MAX_SHARE:
         rule.fit_small_corpus(head)
     stream = chain(head, candidates)
     del head

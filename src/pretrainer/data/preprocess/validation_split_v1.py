@@ -1,39 +1,36 @@
-"""The held-out slice under version 1 of the data rules, which goes by a record's position."""
+"""Chooses the validation slice under data version 1, which goes by a record's position."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from pretrainer.data.preprocess.validation_split import Candidate
+from pretrainer.data.preprocess.validation_split import split_tail
+from pretrainer.data.readers.base import Candidate
 
-LONG = 2048  # characters; a shorter document is never cut
+MIN_CUT_CHARS = 2048  # a shorter document is never cut
 
 
-def _due(seen: int) -> float:
-    """Characters to hold out of the first `seen`: 2%, and less than that beyond 9 million."""
+def _quota(seen: int) -> float:
+    """Return how many of the first `seen` characters to hold out: 2%, or less beyond 9 million."""
     return min(0.02 * seen, 60 * math.sqrt(seen))
 
 
-def is_due(seen: int, held: int, size: int) -> bool:
-    """Whether to hold out a record of `size` characters, which `seen` includes."""
-    return _due(seen) > held and size <= 2 * _due(seen)
+def _should_hold_out(seen: int, held: int, size: int) -> bool:
+    """Return whether to hold out a record of `size` characters, which `seen` already includes."""
+    return _quota(seen) > held and size <= 2 * _quota(seen)
 
 
 def _cut(text: str, tail: int) -> tuple[str, str]:
-    at = len(text) - max(tail, 1)
-    space = re.compile(r"\s\S").search(text, at, at + tail // 2)
-    at = space.start() if space else at
-    return text[:at], text[at:]
+    return split_tail(text, max(tail, 1))
 
 
-def hold_out(documents: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Yield each document as (text to train on, text held out); one of the two is usually empty.
+def _split_documents(documents: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield each document as (training text, validation text). One of the two is usually empty.
 
-    Documents are taken from all through the corpus, in one pass and whatever its size. One that
-    would be too large a share of it gives only its end.
+    Validation documents are spread over the whole corpus, in one pass. If a document would be too
+    large a share, only its end is held out.
     """
     seen = held = 0
     previous = None
@@ -41,53 +38,56 @@ def hold_out(documents: Iterable[str]) -> Iterator[tuple[str, str]]:
         if previous:
             yield previous
         seen += len(text)
-        owed = _due(seen) - held
-        if is_due(seen, held, len(text)):
+        shortfall = _quota(seen) - held
+        if _should_hold_out(seen, held, len(text)):
             previous = "", text
-        elif owed > LONG / 4 and len(text) > LONG:
-            previous = _cut(text, int(owed))
+        elif shortfall > MIN_CUT_CHARS / 4 and len(text) > MIN_CUT_CHARS:
+            previous = _cut(text, int(shortfall))
         else:
             previous = text, ""
         held += len(previous[1])
     if previous:
         last = previous[0]
-        if not held:  # a tiny corpus
-            previous = (
-                ("", last) if 5 * len(last) <= seen else _cut(last, min(len(last), seen) // 10)
-            )
+        if not held and 5 * len(last) <= seen:  # a tiny corpus has held out nothing so far
+            previous = "", last
+        elif not held:
+            previous = _cut(last, min(len(last), seen) // 10)
         yield previous
 
 
-def _rows(candidates: Iterable[Candidate[Any]]) -> Iterator[tuple[bool, Candidate[Any]]]:
-    """Hold out whole rows, evenly spread; of a tiny table, its last."""
+def _split_rows(candidates: Iterable[Candidate[Any]]) -> Iterator[tuple[bool, Candidate[Any]]]:
+    """Yield (held out, row), holding out evenly spaced rows, or the last row of a tiny table."""
     seen = held = count = 0
     previous = None
     for row in candidates:
         if previous:
             yield previous
-        seen, count = seen + row.size, count + 1
-        previous = is_due(seen, held, row.size), row
-        held += row.size * previous[0]
+        seen += row.size
+        count += 1
+        previous = _should_hold_out(seen, held, row.size), row
+        if previous[0]:
+            held += row.size
     if previous:
         yield previous[0] or (not held and count >= 5), previous[1]
 
 
-def divided(
+def assign_splits(
     candidates: Iterable[Candidate[Any]], divisible: bool
 ) -> Iterator[tuple[bool, int, Any]]:
+    """Yield (held out, 0, record). Version 1 stores no digests."""
     if divisible:
-        for parts in hold_out(candidate.record for candidate in candidates):
+        for parts in _split_documents(candidate.record for candidate in candidates):
             yield from ((bool(side), 0, text) for side, text in enumerate(parts) if text)
         return
     classes: set[str | None] = {None}
-    for held_out, row in _rows(candidates):
-        yield held_out and row.label in classes, 0, row.record  # a class's first is trained on
+    for held_out, row in _split_rows(candidates):
+        yield held_out and row.label in classes, 0, row.record  # train on each class's first row
         classes.add(row.label)
 
 
 def held_out_items(count: int) -> np.ndarray:
-    """Of images or recordings, evenly spaced: a twentieth, and less than that beyond 10,000."""
+    """Return a mask of evenly spaced media items to hold out: 5%, or less beyond 10,000 items."""
     held = np.zeros(count, bool)
-    wanted = max(count >= 5, int(min(count / 20, 5 * count**0.5)))
-    held[(2 * np.arange(wanted) + 1) * count // max(1, 2 * wanted)] = True
+    num_held = max(count >= 5, int(min(count / 20, 5 * count**0.5)))
+    held[(2 * np.arange(num_held) + 1) * count // max(1, 2 * num_held)] = True
     return held

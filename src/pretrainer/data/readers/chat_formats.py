@@ -1,4 +1,4 @@
-"""The forms in which a record holds a conversation: `messages`, ShareGPT, Alpaca, or a pair."""
+"""Parses the record formats that hold a conversation: `messages`, ShareGPT, Alpaca and others."""
 
 import re
 from collections.abc import Mapping
@@ -6,35 +6,35 @@ from typing import Any
 
 from pretrainer.core.errors import BadRecord
 from pretrainer.data.config import Reading
-from pretrainer.data.io.columns import field_name, ignored_fields
+from pretrainer.data.io.columns import ignored_fields, normalize_name
 from pretrainer.data.readers.chat_turns import (
     REASONING_FIELDS,
     ROLES,
     Message,
     field,
-    json_of,
+    merge_consecutive,
     message_of,
-    text_of,
-    truth_of,
-    unsupported,
-    with_neighbours_joined,
+    parse_bool,
+    parse_json,
+    parse_text,
+    field_error,
 )
 from pretrainer.tokenization.chat import SCORED
 
-LISTS = ("messages", "conversations", "conversation")
-PROMPTS = ("instruction", "prompt", "question")
-REPLIES = ("output", "completion", "response", "answer")
+MESSAGE_FIELDS = ("messages", "conversations", "conversation")
+PROMPT_FIELDS = ("instruction", "prompt", "question")
+REPLY_FIELDS = ("output", "completion", "response", "answer")
 NOTHING_TO_SCORE = "nothing to score"
-_OTHER_PROMPTS = ("query", "problem", "input")
-_SIDES = {
+_FALLBACK_PROMPT_FIELDS = ("query", "problem", "input")
+_PREFERENCE_FIELDS = {
     "chosen": ("chosen", "chosen_messages", "chosen_response", "preferred_output"),
     "rejected": ("rejected", "rejected_messages", "rejected_response", "non_preferred_output"),
 }
-_THOUGHTS = (*REASONING_FIELDS, "complex_cot", "cot", "chain_of_thought")
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
-# Parts of a prompt or a reply that have no agreed place in it.
-_LOOSE_PARTS = re.compile(
+_THOUGHT_FIELDS = (*REASONING_FIELDS, "complex_cot", "cot", "chain_of_thought")
+_MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
+_SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction")
+# Fields that belong to a prompt or a reply, but have no standard position in it.
+_UNPLACED_FIELDS = re.compile(
     r"passages?|paragraph|article|document|story|premise|evidence|options|choices|schema|table"
     r"|solution|rationale|explanation"
 )
@@ -46,95 +46,113 @@ _TURNS_AS_TEXT = re.compile(
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):[ ]?")  # as in Anthropic's HH-RLHF
 
 
-class Unwanted(Exception):
-    """The record itself says that it is not to be learnt. The message is the reason to count."""
+class SkipRecord(Exception):
+    """The record marks itself as not for training. The message is the reason for the skip count."""
 
 
-def _says_anything(message: Message) -> bool:
+def _has_content(message: Message) -> bool:
     return bool(message["content"].strip() or message.get("tool_calls"))
 
 
-class RecordParser:
-    """Reads the conversations of one record."""
+class ChatParser:
+    """Extracts the conversation, or the preference pair, from one record."""
 
     def __init__(self, record: Mapping[str, Any], reading: Reading) -> None:
-        self._reading, self._ignored = reading, ignored_fields(reading)
+        self._reading = reading
+        self._ignored = ignored_fields(reading)
         if isinstance(inner := record.get("input"), dict) and "messages" in inner:  # OpenAI's DPO
             record = {**record, "input": None, **inner}
-        self._record = {k: x for k, x in record.items() if field_name(k) not in self._ignored}
-        self._plain = {field_name(k): x for k, x in self._record.items() if x not in (None, "", [])}
-        for name in _MEDIA:
-            if name in self._plain:
-                raise unsupported(name, "holds media, and a chat is trained on text alone")
+        self._record = {
+            key: value for key, value in record.items() if normalize_name(key) not in self._ignored
+        }
+        # The non-empty fields, by normalized name.
+        self._fields = {
+            normalize_name(key): value
+            for key, value in self._record.items()
+            if value not in (None, "", [])
+        }
+        for name in _MEDIA_FIELDS:
+            if name in self._fields:
+                raise field_error(name, "holds media, and a chat is trained on text alone")
 
-    def _first(self, names: tuple[str, ...]) -> Any:
-        return next((self._plain[name] for name in names if name in self._plain), None)
+    def _lookup(self, names: tuple[str, ...]) -> Any:
+        return next((self._fields[name] for name in names if name in self._fields), None)
 
-    def _turns(self, value: Any, role: str) -> list[Message]:
-        """Read a list of turns, one turn, or a bare text, which is then of this `role`."""
+    def _parse_turns(self, value: Any, role: str) -> list[Message]:
+        """Parse a list of turns, one turn, or a bare text, which gets the given `role`."""
         if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
-            value = json_of(value, "a list of turns")
+            value = parse_json(value, "a list of turns")
         if value is not None and not isinstance(value, list | dict):
             value = {"role": role, "content": value}
-        turns = value if isinstance(value, list) else [value] if value else []
-        return [message_of(turn, self._ignored) for turn in turns]
+        if not isinstance(value, list):
+            value = [value] if value else []
+        return [message_of(turn, self._ignored) for turn in value]
 
     def _history(self) -> list[Message]:
-        history = json_of(self._first(("history",)) or [], "history")
+        """Parse the `history` field, a list of turns or of [question, reply] pairs."""
+        history = parse_json(self._lookup(("history",)) or [], "history")
         if isinstance(history, list) and all(isinstance(x, dict) for x in history):
-            return self._turns(history, "user")
+            return self._parse_turns(history, "user")
         if not isinstance(history, list) or any(
             not isinstance(pair, list) or len(pair) != 2 for pair in history
         ):
             problem = "expected [question, reply] pairs in `history`. Correct it"
             raise BadRecord("not a turn", problem)
-        pairs = (self._turns(ask, "user") + self._turns(x, "assistant") for ask, x in history)
-        return [message for pair in pairs for message in pair]
+        messages = []
+        for question, reply in history:
+            messages += self._parse_turns(question, "user") + self._parse_turns(reply, "assistant")
+        return messages
 
     def _with_system(self, turns: list[Message]) -> list[Message]:
-        """Put the record's system text first, unless the turns have their own."""
+        """Prepend the record's system prompt, unless the turns already start with one."""
         if not turns or turns[0]["role"] == "system":
             return turns
-        return self._turns(self._first(_SYSTEMS), "system") + turns
+        return self._parse_turns(self._lookup(_SYSTEM_FIELDS), "system") + turns
 
-    def _opening(self) -> list[Message]:
-        """Return the turns, but for any reply that has a field of its own."""
-        given = field(self._record, (*LISTS, *PROMPTS), self._reading.text_field)
-        additions = [x for x in ("context", "input") if x in self._plain]
+    def _prompt_turns(self) -> list[Message]:
+        """Return the record's turns, except for a reply that is in a separate field."""
+        given = field(self._record, (*MESSAGE_FIELDS, *PROMPT_FIELDS), self._reading.text_field)
+        additions = [name for name in ("context", "input") if name in self._fields]
         if given is None and self._reading.text_field == "auto":
-            given = self._first(_OTHER_PROMPTS)
-        turns = self._turns(given, "user")
+            given = self._lookup(_FALLBACK_PROMPT_FIELDS)
+        turns = self._parse_turns(given, "user")
         if len(turns) == 1:
-            more = [text_of(self._plain[x]) for x in additions[::-1] if self._plain[x] is not given]
-            turns[0]["content"] = "\n\n".join(filter(None, [turns[0]["content"], *more]))
+            extra_texts = [
+                parse_text(self._fields[name])
+                for name in additions[::-1]
+                if self._fields[name] is not given
+            ]
+            turns[0]["content"] = "\n\n".join(filter(None, [turns[0]["content"], *extra_texts]))
         return self._with_system(self._history() + turns) if turns else []
 
     def _with_thought(self, replies: list[Message]) -> list[Message]:
-        thought = self._first(_THOUGHTS)
+        """Attach the record's reasoning field to the last reply, unless it is already there."""
+        thought = self._lookup(_THOUGHT_FIELDS)
         if isinstance(thought, str) and thought.strip() and replies:
             last = replies[-1]
             if "reasoning_content" not in last and thought.strip() not in last["content"]:
-                return [*replies[:-1], last | {"reasoning_content": text_of(thought)}]
+                return [*replies[:-1], last | {"reasoning_content": parse_text(thought)}]
         return replies
 
-    def _require_no_loose_part(self, turns: list[Message]) -> None:
-        """Refuse a field that a reply may depend on, unless the turns have its text already."""
+    def _check_unplaced_fields(self, turns: list[Message]) -> None:
+        """Reject a field that the reply may depend on, unless its text is already in the turns."""
         if (self._reading.text_field, self._reading.pair_field) != ("auto", "auto"):
             return
-        if self._first(LISTS) is not None:  # such a record has been put together by its makers
+        # A list of messages is taken to be complete.
+        if self._lookup(MESSAGE_FIELDS) is not None:
             return
-        for name in filter(_LOOSE_PARTS.fullmatch, self._plain):
-            value = self._plain[name]
+        for name in filter(_UNPLACED_FIELDS.fullmatch, self._fields):
+            value = self._fields[name]
             parts = value if isinstance(value, list) else [value]
-            said = "".join(turn["content"] for turn in turns)
-            if not all(str(part).strip() in said for part in parts):
+            text = "".join(turn["content"] for turn in turns)
+            if not all(str(part).strip() in text for part in parts):
                 problem = (
                     f"the field {name!r} would be left out. Join it to the prompt or the reply, "
                     f"name the reply with data.pair_field, set 'data.ignore_fields=[{name}]'"
                 )
                 raise BadRecord(f"has {name}", problem)
 
-    def _no_prompt(self) -> BadRecord:
+    def _no_prompt_error(self) -> BadRecord:
         return BadRecord(
             "no conversation",
             f"there is no conversation or prompt among the fields {list(self._record)[:12]}. Use "
@@ -142,94 +160,102 @@ class RecordParser:
             "can name",
         )
 
-    def _finished(self, turns: list[Message]) -> list[Message]:
-        """Drop what follows the last scored reply, since it teaches nothing."""
-        self._require_no_loose_part(turns := with_neighbours_joined(turns))
-        first_prompt = next((n for n, x in enumerate(turns) if x["role"] == "user"), len(turns))
-        replies = [n for n, x in enumerate(turns) if x["role"] == "assistant" and n > first_prompt]
+    def _finish(self, turns: list[Message]) -> list[Message]:
+        """Validate the turns, and drop those after the last reply that has a loss."""
+        turns = merge_consecutive(turns)
+        self._check_unplaced_fields(turns)
+        first_prompt = next(
+            (i for i, turn in enumerate(turns) if turn["role"] == "user"), len(turns)
+        )
+        replies = [
+            i for i, turn in enumerate(turns) if turn["role"] == "assistant" and i > first_prompt
+        ]
         if not replies:
             problem = "no reply follows a user's turn, so nothing is scored. Add one"
             raise BadRecord(NOTHING_TO_SCORE, problem)
         if not (scored := [number for number in replies if turns[number][SCORED]]):
-            raise Unwanted("no reply is marked to be learnt")
-        if not all(_says_anything(turns[number]) for number in scored):
+            raise SkipRecord("no reply is marked to be learnt")
+        if not all(_has_content(turns[number]) for number in scored):
             raise BadRecord("empty reply", "a reply is empty. Fill it in")
-        return [*_unscored(turns[:first_prompt]), *turns[first_prompt : scored[-1] + 1]]
+        return [*_without_loss(turns[:first_prompt]), *turns[first_prompt : scored[-1] + 1]]
 
     def conversation(self) -> list[Message]:
-        for name in ("label", "kto_tag"):  # of KTO; any other value is a category
-            if str(self._plain.get(name)).lower() in ("false", "0", "0.0"):
-                if name == "label" and str(self._plain[name]).lower() != "false":
-                    raise unsupported(name, "is 0, which may be a category or mark a bad reply")
-                raise Unwanted(f"its {name} is false")
-        if "labels" in self._plain and "completions" in self._plain:
-            raise unsupported("labels", "rates each step of a reply, which is for a reward model")
-        if not (turns := self._opening()):
-            raise self._no_prompt()
-        replies = self._turns(
-            field(self._record, (*REPLIES, "solution"), self._reading.pair_field), "assistant"
+        """Return the messages of a record for supervised fine-tuning."""
+        for name in ("label", "kto_tag"):  # KTO's fields; any other value is a category
+            if str(self._fields.get(name)).lower() in ("false", "0", "0.0"):
+                if name == "label" and str(self._fields[name]).lower() != "false":
+                    raise field_error(name, "is 0, which may be a category or mark a bad reply")
+                raise SkipRecord(f"its {name} is false")
+        if "labels" in self._fields and "completions" in self._fields:
+            raise field_error("labels", "rates each step of a reply, which is for a reward model")
+        if not (turns := self._prompt_turns()):
+            raise self._no_prompt_error()
+        replies = self._parse_turns(
+            field(self._record, (*REPLY_FIELDS, "solution"), self._reading.pair_field), "assistant"
         )
-        is_whole = self._reading.text_field != "auto" or self._first(LISTS) is not None
-        if turns[-1]["role"] == "assistant" and (is_whole or not replies):
-            return self._finished(self._with_thought(turns))
-        prompt = self._first(("prompt",)) if self._first(LISTS) is None else None
+        is_complete = self._reading.text_field != "auto" or self._lookup(MESSAGE_FIELDS) is not None
+        if turns[-1]["role"] == "assistant" and (is_complete or not replies):
+            return self._finish(self._with_thought(turns))
+        prompt = self._lookup(("prompt",)) if self._lookup(MESSAGE_FIELDS) is None else None
         if isinstance(prompt, list) or _TURNS_AS_TEXT.match(str(prompt)):
-            turns = _unscored(turns)  # as in TRL, only the completion is learnt
-        return self._finished(turns + self._with_thought(replies))
+            turns = _without_loss(turns)  # as in TRL, only the completion has a loss
+        return self._finish(turns + self._with_thought(replies))
 
-    def _side(self, name: str) -> list[Message]:
-        value = self._first(_SIDES[name])
+    def _preference_side(self, name: str) -> list[Message]:
+        """Return the `chosen` or the `rejected` conversation, including its prompt."""
+        value = self._lookup(_PREFERENCE_FIELDS[name])
         if isinstance(value, str) and (parts := _SPEAKER.split(value))[:2] == ["", "Human"]:
-            value = [
-                {"role": x, "content": y} for x, y in zip(parts[1::2], parts[2::2], strict=True)
-            ]
-        if not (turns := self._turns(value, "assistant")):
+            turn_pairs = zip(parts[1::2], parts[2::2], strict=True)
+            value = [{"role": role, "content": content} for role, content in turn_pairs]
+        if not (turns := self._parse_turns(value, "assistant")):
             raise BadRecord("missing field", f"the record has no field {name!r}. Add it")
         if turns[0]["role"] in ("system", "user"):
-            return self._finished(self._with_system(turns))
-        is_a_side = any(field_name(self._reading.text_field) in names for names in _SIDES.values())
-        if is_a_side or not (opening := self._opening()):
-            raise self._no_prompt()
-        while (
-            opening and opening[-1]["role"] == "assistant"
-        ):  # `messages` may repeat the chosen one
+            return self._finish(self._with_system(turns))
+        is_a_side = any(
+            normalize_name(self._reading.text_field) in names
+            for names in _PREFERENCE_FIELDS.values()
+        )
+        if is_a_side or not (opening := self._prompt_turns()):
+            raise self._no_prompt_error()
+        # `messages` may end with a copy of the chosen reply.
+        while opening and opening[-1]["role"] == "assistant":
             opening.pop()
-        return self._finished(_unscored(opening) + turns)
+        return self._finish(_without_loss(opening) + turns)
 
     def preference(self) -> list[list[Message]]:
-        """Return the chosen and the rejected conversation, scored from where they differ."""
-        chosen, rejected = sides = [self._side(name) for name in _SIDES]
-        if _unscored(chosen) == _unscored(rejected):
-            raise Unwanted("chosen equals rejected")
-        pairs = zip(_unscored(chosen), _unscored(rejected), strict=False)
+        """Return the chosen and the rejected conversation, with a loss only where they differ."""
+        chosen, rejected = sides = [self._preference_side(name) for name in _PREFERENCE_FIELDS]
+        if _without_loss(chosen) == _without_loss(rejected):
+            raise SkipRecord("chosen equals rejected")
+        pairs = zip(_without_loss(chosen), _without_loss(rejected), strict=False)
         shared = next((n for n, (one, other) in enumerate(pairs) if one != other), None)
         if shared is None or any(
-            x["role"] in ("system", "user") for y in sides for x in y[shared:]
+            turn["role"] in ("system", "user") for side in sides for turn in side[shared:]
         ):
             problem = "chosen and rejected differ before their last replies. Give them one prompt"
             raise BadRecord("two prompts", problem)
-        return [_unscored(side[:shared]) + side[shared:] for side in sides]
+        return [_without_loss(side[:shared]) + side[shared:] for side in sides]
 
     def template_options(self) -> dict[str, Any]:
-        """Return what `apply_chat_template` takes beside the messages."""
-        options = json_of(self._first(("chat_template_kwargs",)) or {}, "chat_template_kwargs")
+        """Return the keyword arguments for `apply_chat_template`, such as `tools`."""
+        options = parse_json(self._lookup(("chat_template_kwargs",)) or {}, "chat_template_kwargs")
         if not isinstance(options, dict):
-            raise unsupported("chat_template_kwargs", "is not an object")
-        if "enable_thinking" in self._plain:
+            raise field_error("chat_template_kwargs", "is not an object")
+        if "enable_thinking" in self._fields:
             options = options | {
-                "enable_thinking": truth_of(self._plain["enable_thinking"], "enable_thinking")
+                "enable_thinking": parse_bool(self._fields["enable_thinking"], "enable_thinking")
             }
         for key, names in {"tools": ("tools", "functions"), "documents": ("documents",)}.items():
-            if entries := json_of(self._first(names) or [], key):
+            if entries := parse_json(self._lookup(names) or [], key):
                 if not isinstance(entries, list) or not all(isinstance(x, dict) for x in entries):
-                    raise unsupported(key, "is not a list of objects")
+                    raise field_error(key, "is not a list of objects")
                 options = options | {key: entries}
         # ShareGPT's and OpenAI's older form list bare functions.
-        if "tools" in options and ("functions" in self._plain or "conversations" in self._plain):
+        if "tools" in options and ("functions" in self._fields or "conversations" in self._fields):
             bare = [x.get("function", x) for x in options["tools"]]
             options["tools"] = [{"type": "function", "function": function} for function in bare]
         return options
 
 
-def _unscored(turns: list[Message]) -> list[Message]:
+def _without_loss(turns: list[Message]) -> list[Message]:
     return [turn | {SCORED: False} if SCORED in turn else turn for turn in turns]

@@ -1,12 +1,18 @@
-"""How version 1 of the data rules reads a conversation: only each turn's role and text."""
+"""Parses conversations under data version 1, which reads only the role and text of each turn."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from pretrainer.core.errors import BadRecord
 from pretrainer.data.config import Reading
-from pretrainer.data.readers.chat_formats import LISTS, NOTHING_TO_SCORE, PROMPTS, REPLIES, Unwanted
-from pretrainer.data.readers.chat_turns import Message, field, text_of
+from pretrainer.data.readers.chat_formats import (
+    MESSAGE_FIELDS,
+    NOTHING_TO_SCORE,
+    PROMPT_FIELDS,
+    REPLY_FIELDS,
+    SkipRecord,
+)
+from pretrainer.data.readers.chat_turns import Message, field, parse_text
 
 _ROLES = {
     "system": "system",
@@ -15,54 +21,57 @@ _ROLES = {
 }
 
 
-def _turn(turn: Any) -> Message:
+def _parse_turn(turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise BadRecord(
             "not a turn", f"expected a role and a content, not {turn!r:.40}. Correct it"
         )
     role = field(turn, ("role", "from"))
-    if (known := _ROLES.get(str(role).strip().lower())) is None:
+    if (standard_role := _ROLES.get(str(role).strip().lower())) is None:
         raise BadRecord(
             "unknown role",
             f"the role {role!r:.40} is unknown. Use system, user (or human) or assistant (or gpt)",
         )
     if turn.get("tool_calls"):
         raise BadRecord("tool calls", "a turn has tool_calls. Write them into its content")
-    return {"role": known, "content": text_of(field(turn, ("content", "value")))}
+    return {"role": standard_role, "content": parse_text(field(turn, ("content", "value")))}
 
 
-def as_turns(value: Any, role: str) -> list[Message]:
-    """Read a list of turns, one turn, or a bare text, which is then of this `role`."""
+def _parse_turns(value: Any, role: str) -> list[Message]:
+    """Parse a list of turns, one turn, or a bare text, which gets the given `role`."""
     if isinstance(value, list | dict):
-        return list(map(_turn, value if isinstance(value, list) else [value]))
-    return [] if value is None else [{"role": role, "content": text_of(value)}]
+        return list(map(_parse_turn, value if isinstance(value, list) else [value]))
+    return [] if value is None else [{"role": role, "content": parse_text(value)}]
 
 
-def opening(record: Mapping[str, Any], reading: Reading) -> list[Message]:
-    """Return a record's turns, but for any reply that has a field of its own."""
-    turns = as_turns(field(record, (*LISTS, *PROMPTS), reading.text_field), "user")
+def _prompt_turns(record: Mapping[str, Any], reading: Reading) -> list[Message]:
+    """Return a record's turns, except for a reply that is in a separate field."""
+    turns = _parse_turns(
+        field(record, (*MESSAGE_FIELDS, *PROMPT_FIELDS), reading.text_field), "user"
+    )
     if len(turns) == 1 and (more := field(record, ("input", "context"))):
-        turns[0]["content"] += "\n\n" * bool(turns[0]["content"]) + text_of(more)
+        separator = "\n\n" if turns[0]["content"] else ""
+        turns[0]["content"] += separator + parse_text(more)
     history = field(record, ("history",)) or []
     if not isinstance(history, list) or any(
         not isinstance(x, list) or len(x) != 2 for x in history
     ):
         raise BadRecord("not a turn", "expected [question, reply] pairs in `history`. Correct it")
-    earlier = [
-        x for ask, reply in history for x in as_turns(ask, "user") + as_turns(reply, "assistant")
-    ]
-    return with_system(record, earlier + turns)
+    earlier = []
+    for question, reply in history:
+        earlier += _parse_turns(question, "user") + _parse_turns(reply, "assistant")
+    return _with_system(record, earlier + turns)
 
 
-def with_system(record: Mapping[str, Any], turns: list[Message]) -> list[Message]:
-    """Put a record's field for the system's turn first, unless the turns have their own."""
+def _with_system(record: Mapping[str, Any], turns: list[Message]) -> list[Message]:
+    """Prepend the record's system prompt, unless the turns already have one."""
     if not turns or any(turn["role"] == "system" for turn in turns):
         return turns
-    return as_turns(field(record, ("system", "system_prompt")) or None, "system") + turns
+    return _parse_turns(field(record, ("system", "system_prompt")) or None, "system") + turns
 
 
 def _conversation(record: Mapping[str, Any], reading: Reading) -> list[Message]:
-    if not (turns := opening(record, reading)):
+    if not (turns := _prompt_turns(record, reading)):
         raise BadRecord(
             "no conversation",
             f"there is no conversation among the fields {list(record)[:12]}. Use messages, "
@@ -71,11 +80,11 @@ def _conversation(record: Mapping[str, Any], reading: Reading) -> list[Message]:
         )
     if turns[-1]["role"] == "assistant":
         return turns
-    return turns + as_turns(field(record, REPLIES, reading.pair_field), "assistant")
+    return turns + _parse_turns(field(record, REPLY_FIELDS, reading.pair_field), "assistant")
 
 
-def alternating(turns: list[Message]) -> list[Message]:
-    """Keep a leading system turn, and then those that go user, assistant, user, and so on."""
+def _keep_alternating(turns: list[Message]) -> list[Message]:
+    """Keep a leading system turn, and then only turns that alternate between user and assistant."""
     first = int(bool(turns) and turns[0]["role"] == "system")
     kept: list[Message] = []
     for turn in turns[first:]:
@@ -84,8 +93,9 @@ def alternating(turns: list[Message]) -> list[Message]:
     return turns[:first] + kept
 
 
-def _answered(turns: list[Message]) -> list[Message]:
-    kept = alternating(turns)
+def _finish(turns: list[Message]) -> list[Message]:
+    """Keep the alternating turns up to the last reply, and check that no reply is empty."""
+    kept = _keep_alternating(turns)
     kept = kept[:-1] if kept and kept[-1]["role"] == "user" else kept
     if not (replies := [turn["content"] for turn in kept if turn["role"] == "assistant"]):
         problem = "no reply follows a user's turn, so nothing is scored. Add one"
@@ -96,20 +106,24 @@ def _answered(turns: list[Message]) -> list[Message]:
 
 
 def conversation(record: Mapping[str, Any], reading: Reading) -> list[Message]:
-    return _answered(_conversation(record, reading))
+    """Return the messages of a record for supervised fine-tuning."""
+    return _finish(_conversation(record, reading))
 
 
 def preference(record: Mapping[str, Any], reading: Reading) -> list[list[Message]]:
+    """Return the chosen and the rejected conversation, which may differ only in the last reply."""
     sides = []
     for name in ("chosen", "rejected"):
-        if not (turns := as_turns(field(record, (name,)), "assistant")):
+        if not (turns := _parse_turns(field(record, (name,)), "assistant")):
             raise BadRecord("missing field", f"the record has no field {name!r}. Add it")
-        alone = all(turn["role"] == "assistant" for turn in turns)
-        turns = opening(record, reading) + turns if alone else with_system(record, turns)
-        sides.append(_answered(turns))
+        replies_only = all(turn["role"] == "assistant" for turn in turns)
+        turns = (
+            _prompt_turns(record, reading) + turns if replies_only else _with_system(record, turns)
+        )
+        sides.append(_finish(turns))
     if sides[0][:-1] != sides[1][:-1]:
         problem = "chosen and rejected differ before their last replies. Give them one prompt"
         raise BadRecord("two prompts", problem)
     if sides[0] == sides[1]:
-        raise Unwanted("chosen equals rejected")
+        raise SkipRecord("chosen equals rejected")
     return sides

@@ -1,4 +1,4 @@
-"""Telling a file's classes from the slips and the blanks among its labels."""
+"""Checks a dataset's labels for misspellings, missing values and stray headers."""
 
 import re
 import unicodedata
@@ -6,16 +6,17 @@ from collections.abc import Mapping
 
 from pretrainer.core.errors import UserError
 
-# Not NA or none, which are often classes.
+# "NA" and "none" are not listed, since they are often real classes.
 _BLANKS = ("n/a", "nan", "null", "<na>", "\\n")
 _HEADERS = ("label", "labels", "gold_label")
 
 
-def _plain(label: str) -> str:
+def _canonical(label: str) -> str:
+    """Fold case, Unicode variants and a trailing period, so that near-duplicates compare equal."""
     return re.sub(r"(?<=[^\W\d]{3})\.$", "", unicodedata.normalize("NFKC", label).casefold())
 
 
-def _doubt(label: str, among_numbers: bool) -> str | None:
+def _find_problem(label: str, among_numbers: bool) -> str | None:
     if re.fullmatch(r"-?\d*\.\d+|\d+(, ?\d+)+", label):
         return "looks like a score or a list, not one class. Name another data.label_field"
     if label.casefold() in _BLANKS:
@@ -32,18 +33,22 @@ def _is_number(label: str) -> bool:
 
 
 def require_classes(places: Mapping[str, str], key: str) -> None:
-    """`places` has each label with the place where it first stands. `key` can list them instead."""
+    """Raise an error if a label looks like a mistake.
+
+    `places` maps each label to where it first occurs. `key` is the config key with which the user
+    can list the classes instead.
+    """
     among_numbers = 2 * sum(map(_is_number, places)) > len(places)
     spellings: dict[str, str] = {}
     for label, place in places.items():
-        if (other := spellings.setdefault(_plain(label), label)) != label:
+        if (other := spellings.setdefault(_canonical(label), label)) != label:
             alike = unicodedata.normalize("NFC", label) == unicodedata.normalize("NFC", other)
             shown = ascii if alike else repr
             raise UserError(
                 f"{place}: the label {shown(label)} is {shown(other)} in {places[other]}. Spell "
                 f"them alike, or list both in {key}."
             )
-        if doubt := _doubt(label, among_numbers):
+        if problem := _find_problem(label, among_numbers):
             raise UserError(
-                f"{place}: the label {label!r:.60} {doubt}, or list the classes in {key}."
+                f"{place}: the label {label!r:.60} {problem}, or list the classes in {key}."
             )

@@ -1,45 +1,51 @@
-"""Files whose records have named fields, whatever their format."""
+"""Reads records with named fields from any format, as dictionaries."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 from pretrainer.core.errors import NotData
-from pretrainer.data.discovery.corpus_files import File
-from pretrainer.data.io.columns import same_names
-from pretrainer.data.io.text_stream import Text
-from pretrainer.data.readers.tabular import JSON_KINDS, TableReader, first_rows
+from pretrainer.data.io.columns import repeats_header
+from pretrainer.data.io.formats import FORMATS, File
+from pretrainer.data.io.text_stream import TextSource
+from pretrainer.data.readers.tabular import TableReader, sample_rows
 
 
 class ObjectReader(TableReader):
-    def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
-        if kind == "text" and "\t" not in next(iter(text.lines()), ""):
+    """The base class of readers that parse dictionaries: conversations, media and task items."""
+
+    def _read_table(self, text: TextSource, file_format: str) -> Iterator[tuple[str, Any]]:
+        """Yield (place, record) from a delimited table, skipping any titles above its header."""
+        if file_format == "text" and "\t" not in next(iter(text.lines()), ""):
             if any(line.strip() for line in text.lines()):
                 raise NotData(
                     f"{text.name} is plain text, and this objective reads records with fields. "
                     "Save them as JSON Lines, or use objective=lm."
                 )
             return
-        rows = self.rows(text, kind)
-        start = first_rows(rows)
+        rows = self.rows(text, file_format)
+        start = sample_rows(rows)
         wide = [n for n, (_, cells) in enumerate(start) if sum(bool(x.strip()) for x in cells) > 1]
-        titles = wide[0] if wide and not self.reading.columns else 0  # each is a lone cell
-        for place, _ in start[:titles]:
+        # A title has only one cell.
+        num_titles = wide[0] if wide and not self.reading.columns else 0
+        for place, _ in start[:num_titles]:
             self.skips.skip("above the header", place)
-        yield from self._under(list(self.reading.columns or ()), chain(start[titles:], rows))
+        yield from self._rows_to_records(
+            list(self.reading.columns or ()), chain(start[num_titles:], rows)
+        )
 
     @property
-    def row_holds(self) -> str:
+    def row_description(self) -> str:
         return "several columns"
 
-    def _under(
+    def _rows_to_records(
         self, names: list[str], rows: Iterable[tuple[str, list[str]]]
     ) -> Iterator[tuple[str, Any]]:
-        """Without `names`, the first row has them."""
+        """Turn rows into dictionaries. If `names` is empty, the first row is the header."""
         for place, cells in rows:
             if not names:
                 names = cells
-            elif same_names(cells, names):
+            elif repeats_header(cells, names):
                 self.skips.skip("repeated header", place)
             elif any(cell.strip() for cell in cells[len(names) :]):
                 problem = f"{len(cells)} columns where {len(names)} are expected. Correct the row"
@@ -48,22 +54,26 @@ class ObjectReader(TableReader):
                 yield place, dict(zip(names, map(str.strip, cells), strict=False))
 
     def objects(
-        self, own_lists: Sequence[str], files: Sequence[File] | None = None
+        self, list_fields: Sequence[str], files: Sequence[File] | None = None
     ) -> Iterator[tuple[str, Any]]:
-        """Yield each record with its place. A JSON file with one of `own_lists` is one record."""
+        """Yield (place, record) for `files`, or for the whole corpus.
+
+        A JSON object that has one of `list_fields` is a record itself, and not a wrapper of
+        records.
+        """
         if files is None:
-            return self.from_files(lambda file: self.objects(own_lists, [file]))
-        found = self._objects(own_lists, files)
-        return (entry for entry in found if self.selection.keeps(entry[1], entry[0]))
+            return self.read_files(lambda file: self.objects(list_fields, [file]))
+        records = self._objects(list_fields, files)
+        return (entry for entry in records if self.record_filter.keeps(entry[1], entry[0]))
 
     def _objects(
-        self, own_lists: Sequence[str], files: Sequence[File]
+        self, list_fields: Sequence[str], files: Sequence[File]
     ) -> Iterator[tuple[str, Any]]:
-        for source, kind, text in self.opened(files):
-            if text is not None and kind not in JSON_KINDS:
-                yield from self._with_header(text, kind)
+        for source, file_format, text in self.open_files(files):
+            if text is not None and not FORMATS[file_format].has_records:
+                yield from self._read_table(text, file_format)
                 continue
-            values = self.values(source, kind, text, "auto", own_lists)
+            values = self.values(source, file_format, text, "auto", list_fields)
             for count, (place, value) in enumerate(values, 1):
                 # A whole JSON list may stand on one line.
-                yield place + f", record {count}" * (kind == "json"), value
+                yield f"{place}, record {count}" if file_format == "json" else place, value

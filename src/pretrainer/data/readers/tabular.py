@@ -1,126 +1,153 @@
-"""Corpora whose records have several fields: a source and a target, or a label and its texts."""
+"""Reads records with several columns: a source and a target, or a label and its texts."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from pretrainer.core.errors import UserError
-from pretrainer.data.config import Layout
-from pretrainer.data.discovery.corpus_files import CorpusFiles, File
-from pretrainer.data.io.columns import Columns, by_name, by_position, is_header, same_names
+from pretrainer.core.errors import BadRecord, UserError
+from pretrainer.data.config import Format
+from pretrainer.data.io.columns import (
+    Columns,
+    columns_by_name,
+    columns_by_position,
+    is_header,
+    repeats_header,
+)
 from pretrainer.data.io.csv import (
     Header,
-    balanced_rows,
     declared_delimiter,
     first_lines,
+    read_valid_rows,
     split_row,
 )
-from pretrainer.data.io.decompress import Bytes
+from pretrainer.data.io.decompress import ByteSource
 from pretrainer.data.io.fields import not_a_record
-from pretrainer.data.io.json import json_lines, json_values
-from pretrainer.data.io.limits import SAMPLE_CHARS, batches
-from pretrainer.data.io.text_stream import Text, find_damage
-from pretrainer.data.readers.documents import FileReader
+from pretrainer.data.io.formats import ARROW_FORMATS, FORMATS, File
+from pretrainer.data.io.limits import SAMPLE_CHARS, batched
+from pretrainer.data.io.skip_counter import SkipCounter
+from pretrainer.data.io.text_stream import TextSource, find_damage
+from pretrainer.data.readers.base import Candidate, FileReader, content_digest
 from pretrainer.data.readers.unused_fields import UnusedFields
 
 SAMPLE_ROWS = 400
-JSON_KINDS = ("json", "jsonl")
-_ERROR = re.compile(r"#(N/A|N/D|NV|DIV/0!|[A-ZÀ-Ý¡¿]{3,}[!?])|Err:5\d\d")  # in several languages
-Cells = Iterator[tuple[str, Columns, Sequence[Any]]]  # with the place of the row
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,000 could be a thousand
+# In several languages.
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|N/D|NV|DIV/0!|[A-ZÀ-Ý¡¿]{3,}[!?])|Err:5\d\d")
+RowCells = Iterator[tuple[str, Columns, Sequence[Any]]]  # (place, the columns in use, cells)
 
 
-class Record(NamedTuple):
+class TableRecord(NamedTuple):
+    """One row of a `pairs` or `labelled` corpus."""
+
     text: str
-    pair: str  # may be empty beside a label
+    pair: str  # may be empty in a labelled record
     label: str
     place: str
 
 
-def spelt_label(value: Any) -> str | None:
-    """Spell a label one way, whether a program or a spreadsheet wrote it."""
+def normalize_label(value: Any) -> str | None:
+    """Return a label as a string, so that `1`, `1.0` and `" 1"` are equal. None means missing."""
     if not isinstance(value, str | int | float) or value != value:
         return None
     text = json.dumps(value) if isinstance(value, bool) else str(value).strip()
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text) or None
 
 
+def parse_number(value: Any, name: str) -> float:
+    """Parse a finite number, which a spreadsheet may have written with a decimal comma."""
+    if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value.strip()):
+        value = value.replace(",", ".")
+    try:
+        if not isinstance(value, bool) and math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BadRecord("not a number", f"expected a number in {name}, not {value!r:.40}. Correct it")
+
+
 def formula_error(label: str | None) -> str | None:
-    """Return the problem, if a spreadsheet left its complaint where a label should be."""
-    if label and _ERROR.fullmatch(label):
+    """Return an error message if a label is a spreadsheet error such as `#N/A`."""
+    if label and _SPREADSHEET_ERROR.fullmatch(label):
         return f"the label {label} is a spreadsheet's error. Correct the cell"
     return None
 
 
-def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Open {"translation": {"en": ..., "de": ...}}, as `datasets` stores parallel text."""
+def _flatten_translation(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten {"translation": {"en": ..., "de": ...}}, the parallel text of `datasets`."""
     inner = record.get("translation")
     if not isinstance(inner, dict):
         return dict(record)
     return {key: value for key, value in record.items() if key != "translation"} | inner
 
 
-def trimmed(cells: list[str]) -> list[str]:
+def trim_row(cells: list[str]) -> list[str]:
     """Drop the empty columns that a spreadsheet adds on the right."""
     return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
 
 
-def first_rows(rows: Iterator[tuple[str, list[str]]]) -> list[tuple[str, list[str]]]:
-    """Take the rows by which a table is judged."""
-    return next(batches(rows, SAMPLE_ROWS, lambda row: sum(map(len, row[1])), SAMPLE_CHARS), [])
+def sample_rows(rows: Iterator[tuple[str, list[str]]]) -> list[tuple[str, list[str]]]:
+    """Consume and return the first rows, from which a table's structure is detected."""
+    return next(batched(rows, SAMPLE_ROWS, lambda row: sum(map(len, row[1])), SAMPLE_CHARS), [])
 
 
 class TableReader(FileReader):
-    """Yields every record once, in file order. What it leaves out is in `tally`."""
+    """Yields a `TableRecord` for each row of a `pairs` or `labelled` corpus, in file order."""
 
-    def __init__(self, located: CorpusFiles, layout: Layout) -> None:
-        super().__init__(located)
-        self.layout = layout
+    def __iter__(self) -> Iterator[TableRecord]:
+        return self.wanted(self.read_files(self._read_file))
 
-    def __iter__(self) -> Iterator[Record]:
-        return self.wanted(self.from_files(self._records))
+    def candidates(self) -> Iterator[Candidate[Any]]:
+        """The digest leaves out the label, so a text with two labels stays in one split."""
+        for row in self:
+            size = len(row.text) + len(row.pair)
+            yield Candidate(row, content_digest(row.text, row.pair), size, row.label or None)
 
-    def _records(self, file: File) -> Iterator[Record]:
-        for source, kind, text in self.opened([file]):
-            if text is None or kind in JSON_KINDS:
-                values = self.values(source, kind, text, self.reading.text_field)
-                rows = self._named(values)
-                if text is None and self.layout == "labelled" and self.reading.version > 1:
-                    from pretrainer.data.io.parquet import class_names
+    def tokenizer_texts(self, records: Iterable[Any], columns: Sequence[int]) -> Iterable[str]:
+        return (row[column] for row in records for column in columns)
 
-                    rows = self._named(values, class_names(source, kind))
+    def _read_file(self, file: File) -> Iterator[TableRecord]:
+        for source, file_format, text in self.open_files([file]):
+            if text is None or FORMATS[file_format].has_records:
+                values = self.values(source, file_format, text, self.reading.text_field)
+                rows = self._cells_by_name(values)
+                is_arrow = file_format in ARROW_FORMATS
+                if is_arrow and self.layout == "labelled" and self.reading.version > 1:
+                    from pretrainer.data.io.parquet import read_class_names
+
+                    rows = self._cells_by_name(values, read_class_names(source, file_format))
             else:
-                rows = self._delimited(text, kind)
-            yield from self._checked(rows)
+                rows = self._delimited_cells(text, file_format)
+            yield from self._to_records(rows)
 
     def values(
-        self, source: Bytes, kind: str, text: Text | None, field: str, own_lists: Sequence[str] = ()
+        self,
+        source: ByteSource,
+        file_format: Format,
+        text: TextSource | None,
+        field: str,
+        list_fields: Sequence[str] = (),
     ) -> Iterator[tuple[str, Any]]:
-        """Yield the records of a JSON or columnar file, each with its place."""
-        numbered: Iterable[tuple[int, Any]]
-        if text is None:
-            from pretrainer.data.io.parquet import read_records
-
-            numbered = read_records(source, kind, self.reading)
-        elif kind == "jsonl":
-            numbered = json_lines(text, self.skips)
-        else:
-            numbered = json_values(text, field, self.skips, own_lists)
+        """Yield (place, record) from a file whose format has named fields."""
+        read_records = FORMATS[file_format].parser().read_records
+        numbered = read_records(
+            text or source, file_format, self.reading, self.skips, field, list_fields
+        )
         unit = f"{source.file.name}, {'row' if text is None else 'line'}"
         return ((f"{unit} {number}", value) for number, value in numbered)
 
-    def _checked(self, rows: Cells) -> Iterator[Record]:
-        first_with: dict[bool, str] = {}
+    def _to_records(self, rows: RowCells) -> Iterator[TableRecord]:
+        """Validate the cells of each row, and yield them as records."""
+        first_place: dict[bool, str] = {}  # by whether the record has a second text
         for place, columns, cells in rows:
-            text, pair, label = (
+            text, pair, label_cell = (
                 cells[n] if n is not None and n < len(cells) else None for n in columns
             )
-            text, pair, label = (
-                "" if text is None else text,
-                "" if pair is None else pair,
-                spelt_label(label),
-            )
+            text = "" if text is None else text
+            pair = "" if pair is None else pair
+            label = normalize_label(label_cell)
             if not isinstance(text, str) or not isinstance(pair, str):
                 shown = repr(pair if isinstance(text, str) else text)[:40]
                 self.skips.reject("not text", place, f"expected text, not {shown}. Correct it")
@@ -131,15 +158,15 @@ class TableReader(FileReader):
                 self.skips.skip("empty", place)
             elif self.layout == "labelled" and label is None:
                 self.skips.reject("no label", place, "the record needs one label. Give it one")
-            elif complaint := formula_error(label):
-                self.skips.reject("no label", place, complaint)
+            elif label_problem := formula_error(label):
+                self.skips.reject("no label", place, label_problem)
             else:
-                first_with.setdefault(bool(pair.strip()), place)
-                yield Record(text.strip(), pair.strip(), label or "", place)
-        if len(first_with) == 2:
+                first_place.setdefault(bool(pair.strip()), place)
+                yield TableRecord(text.strip(), pair.strip(), label or "", place)
+        if len(first_place) == 2:
             self.skips.remark(
-                f"some records have one text (first: {first_with[False]}) and some two "
-                f"(first: {first_with[True]})"
+                f"some records have one text (first: {first_place[False]}) and some two "
+                f"(first: {first_place[True]})"
             )
 
     def _unused_fields(self, names: Sequence[str], columns: Columns) -> UnusedFields:
@@ -147,23 +174,24 @@ class TableReader(FileReader):
         free_key = "pair_field" if columns.pair is None else ""
         return UnusedFields(self.reading, names, used, free_key)
 
-    def _named(
-        self, values: Iterable[tuple[str, Any]], classes: Mapping[str, list[str]] | None = None
-    ) -> Cells:
-        """`classes` has the names that a column's numbers stand for."""
+    def _cells_by_name(
+        self, values: Iterable[tuple[str, Any]], label_names: Mapping[str, list[str]] | None = None
+    ) -> RowCells:
+        """Yield the cells of dictionary records. `label_names` names each column's class ids."""
         names: list[str] = []
         for place, value in values:
             if not isinstance(value, dict):
                 self.skips.reject_for(not_a_record(value), place)
                 continue
-            if not self.selection.keeps(record := _flat(value), place):
+            if not self.record_filter.keeps(record := _flatten_translation(value), place):
                 continue
             if not record.keys() <= set(names):  # a second text may first appear further down
                 names += [name for name in record if name not in names]
-                quiet = type(self.skips)() if len(names) > len(record) else self.skips
-                columns = by_name(names, self.layout, self.reading, place, quiet)
+                # Report the choice of columns only the first time.
+                remarks = SkipCounter() if len(names) > len(record) else self.skips
+                columns = columns_by_name(names, self.layout, self.reading, place, remarks)
                 unused = self._unused_fields(names, columns)
-            if same_names(list(record.values()), list(record)):
+            if repeats_header(list(record.values()), list(record)):
                 self.skips.skip("repeated header", place)
                 continue
             used = columns[:2] if self.layout == "pairs" else (columns.text, columns.label)
@@ -173,19 +201,22 @@ class TableReader(FileReader):
                 continue
             unused.check(record, place)
             cells: list[Any] = [record.get(name) for name in names]
-            if classes and (at := columns.label) is not None and names[at] in classes:
-                known = classes[names[at]]  # `datasets` writes -1 for a missing label
-                cells[at] = known[cells[at]] if cells[at] in range(len(known)) else None
+            at = columns.label
+            if label_names and at is not None and names[at] in label_names:
+                classes = label_names[names[at]]  # `datasets` writes -1 for a missing label
+                cells[at] = classes[cells[at]] if cells[at] in range(len(classes)) else None
             yield place, columns, cells
 
     @property
-    def row_holds(self) -> str:
+    def row_description(self) -> str:
+        """What a row should contain, for error messages."""
         return "a source and a target" if self.layout == "pairs" else "a label and a text"
 
-    def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
+    def _detect_delimiter(self, lines: list[tuple[int, str]], name: str, file_format: str) -> str:
+        """Return the delimiter of a table, or raise an error that suggests one."""
         if self.reading.delimiter != "auto":
             return self.reading.delimiter
-        if any("\t" in line for _, line in lines) and kind != "csv":
+        if any("\t" in line for _, line in lines) and file_format != "csv":
             return "\t"
 
         def regular_rows(delimiter: str) -> int:
@@ -193,41 +224,51 @@ class TableReader(FileReader):
             return max((widths.count(width) for width in set(widths) - {1}), default=0)
 
         best = max("\t;,|", key=regular_rows)
-        if kind == "csv" and regular_rows(best):
+        if file_format == "csv" and regular_rows(best):
             return best
         likely = 2 * regular_rows(best) > len(lines)
         fix = f"If another character separates them, set 'data.delimiter={best if likely else 'X'}'"
         if run := likely and re.search(f"{re.escape(best)}{{2,}}", lines[0][1]):
             fix = f"If {run[0]} separates them, replace it with a tab"
-        mark = "comma" if kind == "csv" else "tab"
+        expected = "comma" if file_format == "csv" else "tab"
         raise UserError(
-            f"{name}, line {lines[0][0]}: expected {self.row_holds} with a {mark} between them, "
-            f"and there is no {mark}. {fix}."
+            f"{name}, line {lines[0][0]}: expected {self.row_description} with a {expected} "
+            f"between them, and there is no {expected}. {fix}."
         )
 
-    def rows(self, text: Text, kind: str, gaps: bool = False) -> Iterator[tuple[str, list[str]]]:
-        """Yield the rows that are not blank and, given `gaps`, the blank ones before them."""
+    def rows(
+        self, text: TextSource, file_format: str, keep_blank: bool = False
+    ) -> Iterator[tuple[str, list[str]]]:
+        """Yield (place, cells) for each row.
+
+        `keep_blank` keeps blank rows, except trailing ones.
+        """
         blanks: list[tuple[str, list[str]]] = []
         start = first_lines(text, SAMPLE_ROWS)
         if not start:
             return
         declared = declared_delimiter(start)
-        delimiter = text.delimiter or declared or self._delimiter(start, text.name, kind)
+        delimiter = (
+            text.delimiter or declared or self._detect_delimiter(start, text.name, file_format)
+        )
         widths = {len(line.split(delimiter)) for _, line in start[:1]} | {2, 3}
-        table = Header(delimiter, [], start[0][0] if declared else 0, widths=frozenset(widths))
-        for number, cells in balanced_rows(text, table, self.reading, self.skips):
+        header = Header(delimiter, [], start[0][0] if declared else 0, widths=frozenset(widths))
+        for number, cells in read_valid_rows(text, header, self.reading, self.skips):
             place = f"{text.name}, line {number}"
-            if trimmed(cells):
+            if trim_row(cells):
                 yield from [*blanks, (place, cells)]
                 blanks = []
-            elif gaps:
+            elif keep_blank:
                 blanks.append((place, cells))
 
-    def _delimited(self, text: Text, kind: str) -> Cells:
-        rows, layout, reading = self.rows(text, kind), self.layout, self.reading
-        start = first_rows(rows)
-        wide = [(place, trimmed(cells)) for place, cells in start if len(trimmed(cells)) > 1]
-        sample, names = [cells for _, cells in wide], list(reading.columns or ())
+    def _delimited_cells(self, text: TextSource, file_format: str) -> RowCells:
+        """Yield the cells of a delimited table, after finding its header and its columns."""
+        layout, reading = self.layout, self.reading
+        rows = self.rows(text, file_format)
+        start = sample_rows(rows)
+        wide = [(place, trim_row(cells)) for place, cells in start if len(trim_row(cells)) > 1]
+        sample = [cells for _, cells in wide]
+        names = list(reading.columns or ())
         header = None
         if sample and is_header(sample, layout, reading, wide[0][0]):
             header = sample.pop(0)
@@ -237,28 +278,34 @@ class TableReader(FileReader):
             if reading.header == "auto":
                 self.skips.remark("the first row is taken as a header; data.header overrides this")
         if names:
-            columns = by_name(names, layout, reading, wide[0][0] if wide else text.name, self.skips)
-            least = most = len(names)
+            columns = columns_by_name(
+                names, layout, reading, wide[0][0] if wide else text.name, self.skips
+            )
+            min_columns = max_columns = len(names)
             unused = self._unused_fields(names, columns)
         else:
             columns = Columns(0, 1)
             if sample:
-                columns = by_position(sample, layout, wide[0][0], self.skips)
-            least, most = 2, 2 if layout == "pairs" else 3
+                columns = columns_by_position(sample, layout, wide[0][0], self.skips)
+            min_columns = 2
+            max_columns = 2 if layout == "pairs" else 3
         for place, cells in chain(start, rows):
-            if any(same_names(cells, x) for x in (header, names) if x):
+            if any(repeats_header(cells, x) for x in (header, names) if x):
                 self.skips.skip("repeated header", place)
-            elif len(cells) < least or len(trimmed(cells)) > most:
-                wanted = f"{least} or {most}" if least < most else most
+            elif len(cells) < min_columns or len(trim_row(cells)) > max_columns:
+                expected = (
+                    f"{min_columns} or {max_columns}" if min_columns < max_columns else max_columns
+                )
+                noun = "columns" if len(cells) > 1 else "column"
                 problem = (
-                    f"{len(cells)} column{'s' * (len(cells) > 1)} where {wanted} are expected. "
+                    f"{len(cells)} {noun} where {expected} are expected. "
                     "Correct the row, name the columns with data.columns"
                 )
-                if len(trimmed(cells)) == 1 and wide and place == start[0][0]:
+                if len(trim_row(cells)) == 1 and wide and place == start[0][0]:
                     problem = f"{cells[0]!r:.40} looks like a title above the table. Remove it"
                 self.skips.reject("wrong number of columns", place, problem)
             elif not names:
                 yield place, columns, cells
-            elif self.selection.keeps(record := dict(zip(names, cells, strict=False)), place):
+            elif self.record_filter.keeps(record := dict(zip(names, cells, strict=False)), place):
                 unused.check(record, place)
                 yield place, columns, cells

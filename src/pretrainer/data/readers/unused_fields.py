@@ -1,15 +1,15 @@
-"""The check that a field which a reader has no use for is only metadata."""
+"""Checks that the fields which a reader does not use hold only metadata."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus
-from pretrainer.data.io.columns import field_name, ignored_fields
+from pretrainer.data.io.columns import ignored_fields, normalize_name
+from pretrainer.data.io.record_filter import unused_field_error
 
-SAMPLE_VALUES = 400  # of each field, by which it is judged to be text
+SAMPLE_VALUES = 400  # the values per field that are sampled to decide whether it holds text
 MIN_DISTINCT_TEXTS = 3
 _NEGATIVES = re.compile(r"(hard_?)?neg(ative)?s?(_?(\d+|texts?|captions?|passages?|ctxs?|docs?))?")
 _REJECTED = re.compile(r"rejected(_\w+)?")
@@ -29,14 +29,6 @@ _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}")  # Thai,
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}")
 
 
-def left_out(place: str, name: str, why: str, fix: str = "") -> UserError:
-    """Return the refusal of a field that would change what is learnt if it were read."""
-    return UserError(
-        f"{place}: the field {name.strip()!r} {why}. {f'{fix}, or set' if fix else 'Set'} "
-        f"'data.ignore_fields=[{name.strip()}]' to train without it."
-    )
-
-
 def _is_prose(value: Any) -> bool:
     if isinstance(value, list) and value:
         value = value[0]
@@ -51,32 +43,32 @@ def _is_blank(value: Any) -> bool:
 
 
 class UnusedFields:
-    """Refuses training data that has negatives or a further text in a field that is not read.
+    """Raises an error if an unused field of the training data holds negatives or more text.
 
-    A text is known by its field's name or by its values. If the user has named
-    the text's field, then the other texts are left out on purpose.
+    A text field is recognized by its name or by its values. If the user has named the text field,
+    other texts are assumed to be left out on purpose.
     """
 
     def __init__(
-        self, corpus: Corpus, names: Iterable[str], used: Collection[str], free_key: str = ""
+        self, corpus: Corpus, names: Iterable[str], used: Collection[str], pair_key: str = ""
     ) -> None:
-        """`free_key` is the key of `data` that could name a further text."""
-        self._free_key = free_key
-        self._values = Counter[str]()
-        self._texts: dict[str, set[str]] = defaultdict(set)
-        self._watched: dict[str, str] = {}
+        """`pair_key` is the key of `data`, if any, with which the user could read a second text."""
+        self._pair_key = pair_key
+        self._num_values = Counter[str]()
+        self._distinct_texts: dict[str, set[str]] = defaultdict(set)
+        self._watched: dict[str, str] = {}  # the suspected content of each field to check
         if corpus.version == 1 or corpus.split in ("validation", "test"):
             return
         ignored = {"", *ignored_fields(corpus)}
-        chosen = corpus.text_field != "auto" or corpus.pair_field != "auto"
+        user_named_fields = corpus.text_field != "auto" or corpus.pair_field != "auto"
         for name in names:
-            if name in used or (plain := field_name(name)) in ignored:
+            if name in used or (normalized := normalize_name(name)) in ignored:
                 continue
-            if _NEGATIVES.fullmatch(plain) or _REJECTED.fullmatch(plain):
+            if _NEGATIVES.fullmatch(normalized) or _REJECTED.fullmatch(normalized):
                 self._watched[name] = "negatives"
-            elif not chosen and _TEXTS.fullmatch(plain):
+            elif not user_named_fields and _TEXTS.fullmatch(normalized):
                 self._watched[name] = "text"
-            elif not (chosen or corpus.columns or _METADATA.search(plain)):
+            elif not (user_named_fields or corpus.columns or _METADATA.search(normalized)):
                 self._watched[name] = "unknown"
 
     def check(self, record: Mapping[str, Any], place: str) -> None:
@@ -84,20 +76,24 @@ class UnusedFields:
             self._check_value(name, record.get(name), place)
 
     def _check_value(self, name: str, value: Any, place: str) -> None:
-        kind = self._watched[name]
-        if (kind == "unknown" and self._values[name] >= SAMPLE_VALUES) or _is_blank(value):
+        suspected = self._watched[name]
+        if (suspected == "unknown" and self._num_values[name] >= SAMPLE_VALUES) or _is_blank(value):
             return
-        if kind == "unknown":
-            self._values[name] += 1
+        if suspected == "unknown":
+            self._num_values[name] += 1
             if _is_prose(value):
-                self._texts[name].add(str(value)[:200])
-            if len(self._texts[name]) < max(MIN_DISTINCT_TEXTS, self._values[name] / 2):
+                self._distinct_texts[name].add(str(value)[:200])
+            if len(self._distinct_texts[name]) < max(
+                MIN_DISTINCT_TEXTS, self._num_values[name] / 2
+            ):
                 return
         elif isinstance(value, int | float) or re.fullmatch(r"[-+.,\d]+", str(value)[:40]):
-            return  # a count or a score under such a name
-        if kind == "negatives":
-            raise left_out(place, name, "holds negatives, which this objective cannot use")
+            return  # a count or a score, despite its name
+        if suspected == "negatives":
+            raise unused_field_error(
+                place, name, "holds negatives, which this objective cannot use"
+            )
         fix = "Join it to the text beforehand"
-        if self._free_key:
-            fix = f"Read it with 'data.{self._free_key}={name.strip()}'"
-        raise left_out(place, name, "holds text that would be left out", fix)
+        if self._pair_key:
+            fix = f"Read it with 'data.{self._pair_key}={name.strip()}'"
+        raise unused_field_error(place, name, "holds text that would be left out", fix)

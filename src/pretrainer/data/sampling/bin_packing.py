@@ -1,4 +1,4 @@
-"""Filling rows with whole records."""
+"""Packs whole records into rows of a fixed length."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -7,26 +7,35 @@ import numpy as np
 
 
 class Packs:
-    """Longest first, each record goes into the fullest row that has room for it."""
+    """Best-fit-decreasing bin packing. `packs[row]` holds the indices of the records in a row.
 
-    def __init__(self, lengths: np.ndarray, room: int) -> None:
-        homes, count = np.empty(len(lengths), np.int64), 0
-        rooms: list[int] = []  # the distinct rooms that rows have left, in order
-        rows: dict[int, list[int]] = defaultdict(list)
+    Starting with the longest, each record goes into the fullest row that has room for it.
+    """
+
+    def __init__(self, lengths: np.ndarray, capacity: int) -> None:
+        row_of = np.empty(len(lengths), np.int64)
+        num_rows = 0
+        free_sizes: list[int] = []  # the distinct amounts of free space in rows, sorted
+        rows_by_free: dict[int, list[int]] = defaultdict(list)
         order = np.argsort(-lengths, kind="stable")
         for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-            if (at := bisect_left(rooms, length)) == len(rooms):
-                row, left, count = count, room, count + 1
+            position = bisect_left(free_sizes, length)
+            if position == len(free_sizes):
+                row = num_rows
+                free = capacity
+                num_rows += 1
             else:
-                row, left = rows[rooms[at]].pop(), rooms[at]
-                if not rows[left]:
-                    del rooms[at]
-            homes[index], left = row, left - length
-            if not rows[left]:
-                insort(rooms, left)
-            rows[left].append(row)
-        self._members = np.argsort(homes, kind="stable")
-        self._starts = np.concatenate([[0], np.cumsum(np.bincount(homes))])
+                free = free_sizes[position]
+                row = rows_by_free[free].pop()
+                if not rows_by_free[free]:
+                    del free_sizes[position]
+            row_of[index] = row
+            free -= length
+            if not rows_by_free[free]:
+                insort(free_sizes, free)
+            rows_by_free[free].append(row)
+        self._members = np.argsort(row_of, kind="stable")
+        self._starts = np.concatenate([[0], np.cumsum(np.bincount(row_of))])
 
     def __len__(self) -> int:
         return len(self._starts) - 1

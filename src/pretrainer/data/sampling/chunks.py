@@ -1,4 +1,4 @@
-"""Documents cut into examples that stay inside them: at any token, or between sentences."""
+"""Cuts documents into chunks that never cross a document boundary."""
 
 from array import array
 from bisect import bisect_right
@@ -12,32 +12,32 @@ from pretrainer.data.store.token_shards import TokenStore
 
 
 class Span(NamedTuple):
-    """A range of the flat tokens, and that of its document."""
+    """A chunk's range in the flat token sequence, and the range of its document."""
 
     start: int
     stop: int
-    first: int
-    end: int
+    first: int  # where the document starts
+    end: int  # where the document ends
 
 
 class TokenChunks:
-    """Each document in consecutive pieces of up to `length` tokens.
+    """Cuts each document into consecutive chunks of up to `length` tokens.
 
-    `extra` counts as that many more tokens in each, such as an end that has yet to be added.
+    `extra` reserves room for that many more tokens per document, such as an EOS token.
     """
 
     def __init__(self, store: TokenStore, length: int, extra: int = 0) -> None:
         self.store, self.length = store, length
         counts = -(-(np.diff(store.offsets) + extra) // length)
-        self._before = np.concatenate([[0], np.cumsum(counts)])
+        self._chunks_before = np.concatenate([[0], np.cumsum(counts)])
 
     def __len__(self) -> int:
-        return int(self._before[-1])
+        return int(self._chunks_before[-1])
 
     def span(self, index: int) -> Span:
-        document = int(np.searchsorted(self._before, index, side="right")) - 1
+        document = int(np.searchsorted(self._chunks_before, index, side="right")) - 1
         first, end = (int(offset) for offset in self.store.offsets[document : document + 2])
-        start = first + (index - int(self._before[document])) * self.length
+        start = first + (index - int(self._chunks_before[document])) * self.length
         return Span(start, min(start + self.length, end), first, end)
 
     def __getitem__(self, index: int) -> np.ndarray:
@@ -45,14 +45,14 @@ class TokenChunks:
 
 
 class SentenceChunks:
-    """Runs of whole sentences of one document, up to `length` tokens. A longer sentence is cut."""
+    """Groups a document's sentences into chunks of up to `length` tokens, cutting longer ones."""
 
-    def __init__(self, records: TokenizedDataset, length: int) -> None:
-        self.store, self.length = records.texts, length
-        self._firsts, offsets = records.documents, self.store.offsets
-        self.borders = offsets[self._firsts]  # in tokens
+    def __init__(self, dataset: TokenizedDataset, length: int) -> None:
+        self.store, self.length = dataset.texts, length
+        self._first_sentences, offsets = dataset.documents, self.store.offsets
+        self.borders = offsets[self._first_sentences]  # the document boundaries, in tokens
         self._cuts = array("q", [0])
-        for first, last in pairwise(self._firsts.tolist()):
+        for first, last in pairwise(self._first_sentences.tolist()):
             ends = offsets[first : last + 1].tolist()
             while (start := self._cuts[-1]) < ends[-1]:
                 stop = ends[bisect_right(ends, start + length) - 1]
@@ -70,28 +70,27 @@ class SentenceChunks:
         return self._sentences(self._cuts[index], self._cuts[index + 1])
 
     def sequel(self, index: int) -> np.ndarray:
-        """Return the sentence after a run, which is empty at its document's end."""
-        start, end = (
-            self._cuts[index + 1],
-            self.borders[bisect_right(self.borders, self._cuts[index])],
-        )
+        """Return the sentence after a chunk, or an empty array at the end of the document."""
+        start = self._cuts[index + 1]
+        end = self.borders[bisect_right(self.borders, self._cuts[index])]
         return self[index + 1][0] if start < end else self[index][0][:0]
 
-    def elsewhere(self, index: int, room: int, rng: np.random.Generator) -> np.ndarray:
-        """Return sentences of another document: as many as fit in `room`, and at least one.
+    def elsewhere(self, index: int, max_tokens: int, rng: np.random.Generator) -> np.ndarray:
+        """Sample consecutive sentences from another document: at least one, up to `max_tokens`.
 
-        Every sentence is as likely to be the first. A lone document has to lend its own.
+        The first sentence is drawn uniformly. If there is only one document, it is used itself.
         """
         offsets, total = self.store.offsets, len(self.store)
-        own = bisect_right(self.borders, self._cuts[index]) - 1
-        first, last = (int(number) for number in self._firsts[own : own + 2])
+        document = bisect_right(self.borders, self._cuts[index]) - 1
+        first, last = (int(number) for number in self._first_sentences[document : document + 2])
         if offsets[last] - offsets[first] == self.store.tokens:
             first = last = 0
         while True:
             sentence = int(rng.integers(total - (last - first)))
-            sentence += (last - first) * (sentence >= first)
+            if sentence >= first:  # skip the chunk's own document
+                sentence += last - first
             if (start := int(offsets[sentence])) < offsets[sentence + 1]:
                 break
         end = int(self.borders[bisect_right(self.borders, start)])
-        stop = offsets[max(bisect_right(offsets, min(start + room, end)) - 1, sentence + 1)]
+        stop = offsets[max(bisect_right(offsets, min(start + max_tokens, end)) - 1, sentence + 1)]
         return self.store.read(start, min(int(stop), start + self.length))

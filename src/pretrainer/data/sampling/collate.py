@@ -1,4 +1,4 @@
-"""Stacking examples into a batch, and noting where its real and its scored positions are."""
+"""Pads examples into a batch, and records which positions hold real tokens and labels."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,25 +11,27 @@ Arrays = dict[str, np.ndarray]
 Example = Mapping[str, Any]
 SEQUENCES = ("inputs", "decoder_inputs", "pair_inputs")
 TOKEN_LABELS = ("labels", "backward_labels", "pair_labels")
-WORTH_SKIPPING = 0.92  # below this share of useful positions, the others are not computed
+UNPAD_BELOW = 0.92  # if a smaller share of the positions is in use, the model skips the rest
 
 
 def _aligned_with(name: str, example: Example) -> str:
+    """Return the name of the input sequence whose length the field `name` shares."""
     if name in SEQUENCES:
         return name
     return "decoder_inputs" if name in TOKEN_LABELS and "decoder_inputs" in example else "inputs"
 
 
 def collate(examples: Sequence[Example], widths: Mapping[str, int] | None = None) -> Arrays:
-    """Pad on the right: to the longest, or to `widths`, since compiled code needs one shape.
+    """Stack examples, padding on the right to the longest one or to `widths`.
 
-    The places are found here, on the host, so that a GPU is never waited for.
+    Compiled models need the fixed shapes that `widths` gives. `NAME.lengths` and `NAME.indices` are
+    computed here on the CPU, so that the model needs no GPU synchronization to find them.
     """
     batch: Arrays = {}
     for name, first in examples[0].items():
         values = [example[name] for example in examples]
-        ids = name in (*SEQUENCES, *TOKEN_LABELS) or np.asarray(first).dtype.kind != "f"
-        dtype = np.int64 if ids else np.float32
+        is_integer = name in (*SEQUENCES, *TOKEN_LABELS) or np.asarray(first).dtype.kind != "f"
+        dtype = np.int64 if is_integer else np.float32
         if np.ndim(first) == 0:
             batch[name] = np.array(values, dtype)
             continue
@@ -43,12 +45,13 @@ def collate(examples: Sequence[Example], widths: Mapping[str, int] | None = None
         if name in TOKEN_LABELS:
             real = batch[name] != IGNORE
         skippable = name in TOKEN_LABELS or (name in SEQUENCES and not widths)
-        if skippable and real.mean() < WORTH_SKIPPING:
+        if skippable and real.mean() < UNPAD_BELOW:
             batch[f"{name}.indices"] = np.flatnonzero(real)
     return batch
 
 
 def real_tokens(batch: Arrays, name: str) -> int:
+    """Count the tokens of the sequence `name` in a batch, without padding."""
     if name not in batch:
         return 0
     return int(batch[f"{name}.lengths"].sum() if f"{name}.lengths" in batch else batch[name].size)

@@ -1,4 +1,4 @@
-"""Which example stands at each position of a run. Nothing here has state."""
+"""Maps each position of a run to an example. The mapping is stateless, so a run resumes exactly."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,17 +9,19 @@ from pretrainer.core.seeds import derive_seed
 
 
 def permute(index: int, size: int, key: int) -> int:
-    """Return element `index` of the permutation of range(size) that `key` names.
+    """Return element `index` of the pseudorandom permutation of `range(size)` for the seed `key`.
 
-    A Feistel network permutes the smallest range of 4^k numbers that holds `size`, and is applied
-    again until the result falls inside. Time and memory do not depend on `size`.
+    A Feistel network permutes the smallest range of 4^k numbers that covers `size`, and is applied
+    again until the result is below `size`. Time and memory do not depend on `size`.
     """
     half = max(1, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
-        for turn in range(6):
-            mixed = hashlib.blake2b(b"%d %d %d" % (key, turn, right), digest_size=8).digest()
+        for round_number in range(6):
+            mixed = hashlib.blake2b(
+                b"%d %d %d" % (key, round_number, right), digest_size=8
+            ).digest()
             left, right = right, left ^ (int.from_bytes(mixed, "little") & mask)
         index = left << half | right
         if index < size:
@@ -27,21 +29,21 @@ def permute(index: int, size: int, key: int) -> int:
 
 
 class Shuffler:
-    """Interleaves sources evenly in the given proportions, each reshuffled at each of its epochs.
+    """Interleaves sources evenly in proportion to their weights, and reshuffles each per epoch.
 
-    Without weights the proportions are the sizes, so an epoch holds every example once.
+    Without weights, the proportions are the sizes, so an epoch has every example exactly once.
     """
 
     def __init__(
         self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int | None
     ) -> None:
-        """Without a `seed`, each source stays in its own order."""
+        """Without a `seed`, the sources are interleaved but not shuffled."""
         self.sizes, self.seed = list(sizes), seed
         parts = [Fraction(str(weight)) for weight in weights or sizes]
-        left = list(accumulate(reversed(parts)))[::-1]
-        self.shares = [float(part / left[0]) for part in parts]
+        remaining = list(accumulate(reversed(parts)))[::-1]
+        self.shares = [float(part / remaining[0]) for part in parts]
         # Each source takes its fraction of the positions that the ones before it leave.
-        fractions = (part / rest for part, rest in zip(parts, left, strict=True))
+        fractions = (part / rest for part, rest in zip(parts, remaining, strict=True))
         self._fractions = [fraction.as_integer_ratio() for fraction in fractions]
 
     def drawn(self, positions: int) -> list[int]:
@@ -53,7 +55,7 @@ class Shuffler:
         return counts
 
     def __call__(self, position: int) -> tuple[int, int]:
-        """Return the source and the index in it of the example at `position`."""
+        """Return (source, index within the source) for the example at `position`."""
         before, after = self.drawn(position), self.drawn(position + 1)
         source = next(number for number, count in enumerate(after) if count > before[number])
         epoch, index = divmod(before[source], self.sizes[source])

@@ -1,4 +1,4 @@
-"""Fixed-length views of tokenized documents: packed for training, one by one for scoring."""
+"""Fixed-length windows over documents: packed for training, or one document each for evaluation."""
 
 from dataclasses import dataclass
 from itertools import count
@@ -8,55 +8,57 @@ import numpy as np
 from pretrainer.data.sampling.chunks import TokenChunks
 from pretrainer.data.store.token_shards import TokenStore
 
-DOCUMENTS_PER_PAGE = 256  # entries of the document index in 4 KiB
+DOCUMENTS_PER_PAGE = 256  # the index entries in a 4 KiB page
 MAX_INTERPOLATED_RANGE = 2**18  # documents
 MAX_INTERPOLATIONS = 8
 
 
 @dataclass(frozen=True)
 class Window:
-    """Inputs and, one place later, their targets. `opens` marks the tokens that open a document."""
+    """The tokens of one example. `tokens[:-1]` are the inputs and `tokens[1:]` the targets."""
 
     tokens: np.ndarray
-    opens: np.ndarray
+    opens: np.ndarray  # True at the first token of each document
 
 
 class PackedWindows:
-    """All documents end to end, cut into windows of `length` targets with no padding.
+    """Concatenates all documents and cuts them into windows of `length` targets, with no padding.
 
-    Each document follows `start_id` and, if that is another token, is closed by `end_id`.
-    Neighbouring windows share one token, so every token is a target once. The sequence is a ring:
-    the last window is completed from the beginning.
+    Each document starts with `start_id`, and ends with `end_id` if that is a different token.
+    Neighbouring windows share one token, so every token is a target once. The last window wraps
+    around to the start of the data.
     """
 
     def __init__(self, store: TokenStore, length: int, start_id: int, end_id: int) -> None:
         self.store, self.length = store, length
         self.start_id, self.end_id = start_id, end_id
-        self._markers = 1 if start_id == end_id else 2
-        self.tokens = store.tokens + self._markers * len(store)
+        self._num_special = 1 if start_id == end_id else 2
+        self.tokens = store.tokens + self._num_special * len(store)
 
     def __len__(self) -> int:
         return -(-self.tokens // self.length)
 
     def __getitem__(self, index: int) -> Window:
         parts = []
-        start, missing = index * self.length, self.length + 1
+        start = index * self.length
+        missing = self.length + 1
         while missing:
             stop = min(start + missing, self.tokens)
             parts.append(self._read(start, stop))
-            start, missing = 0, missing - (stop - start)
+            missing -= stop - start
+            start = 0
         tokens, opens = (np.concatenate(column) for column in zip(*parts, strict=True))
         return Window(tokens, opens)
 
     def _start_of(self, document: int) -> int:
-        return int(self.store.offsets[document]) + self._markers * document
+        return int(self.store.offsets[document]) + self._num_special * document
 
     def _starts(self, first: int, last: int) -> np.ndarray:
         """Return where the documents `first` to `last`, inclusive, begin in the packed sequence."""
-        return self.store.offsets[first : last + 1] + self._markers * np.arange(first, last + 1)
+        return self.store.offsets[first : last + 1] + self._num_special * np.arange(first, last + 1)
 
-    def _document_at(self, place: int) -> int:
-        """Find the document that holds `place`, reading few pages of the memory-mapped index.
+    def _document_at(self, position: int) -> int:
+        """Find the document that holds `position`, reading few pages of the memory-mapped index.
 
         Every search starts with the same bisections, so their pages stay in the page cache. The
         rest of a large index may not. There, interpolation finds the right page in two or three
@@ -65,24 +67,25 @@ class PackedWindows:
         low, high = 0, len(self.store)
         while high - low > MAX_INTERPOLATED_RANGE:
             middle = (low + high) // 2
-            low, high = (middle, high) if self._start_of(middle) <= place else (low, middle)
+            low, high = (middle, high) if self._start_of(middle) <= position else (low, middle)
         for attempt in count():
             if attempt < MAX_INTERPOLATIONS:
                 begin, end = self._start_of(low), self._start_of(high)
-                guess = low + (high - low) * (place - begin) // (end - begin)
+                guess = low + (high - low) * (position - begin) // (end - begin)
             else:  # very uneven lengths defeat interpolation
                 guess = (low + high) // 2
             first = guess - guess % DOCUMENTS_PER_PAGE
             last = min(first + DOCUMENTS_PER_PAGE, len(self.store))
-            if place < self._start_of(first):
+            if position < self._start_of(first):
                 high = first
-            elif place >= self._start_of(last):
+            elif position >= self._start_of(last):
                 low = last
             else:
                 break
-        return first + int(np.searchsorted(self._starts(first, last), place, side="right")) - 1
+        return first + int(np.searchsorted(self._starts(first, last), position, side="right")) - 1
 
     def _read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return a range of the packed sequence, and a mask of the tokens that start a document."""
         first = self._document_at(start)
         last = first + 1
         while self._start_of(last) < stop:
@@ -90,28 +93,31 @@ class PackedWindows:
         borders = self._starts(first, last)
         is_border = np.zeros(stop - start + 1, bool)
         is_border[borders[(borders >= start) & (borders <= stop)] - start] = True
-        opens, closes = is_border[:-1], is_border[1:]
-        text = ~opens if self._markers == 1 else ~opens & ~closes
+        opens, ends = is_border[:-1], is_border[1:]
+        is_text = ~opens if self._num_special == 1 else ~opens & ~ends
         tokens = np.where(opens, self.start_id, self.end_id)
         skipped = int(self.store.offsets[first]) + max(start - int(borders[0]) - 1, 0)
-        tokens[text] = self.store.read(skipped, skipped + int(text.sum()))
+        tokens[is_text] = self.store.read(skipped, skipped + int(is_text.sum()))
         return tokens, opens
 
 
 class DocumentWindows:
-    """Each document after `start_id`, and before any `end_id`, in windows of `length` targets."""
+    """Cuts each document into its own windows of up to `length` targets.
+
+    A document starts with `start_id`, and ends with `end_id` if one is given.
+    """
 
     def __init__(
         self, store: TokenStore, length: int, start_id: int, end_id: int | None = None
     ) -> None:
         self.store, self.length, self.start_id, self.end_id = store, length, start_id, end_id
-        self._pieces = TokenChunks(store, length, extra=end_id is not None)
+        self._chunks = TokenChunks(store, length, extra=end_id is not None)
 
     def __len__(self) -> int:
-        return len(self._pieces)
+        return len(self._chunks)
 
     def __getitem__(self, index: int) -> Window:
-        start, stop, first, _ = self._pieces.span(index)
+        start, stop, first, _ = self._chunks.span(index)
         tokens = self.store.read(max(start - 1, first), stop)
         if start == first:
             tokens = np.concatenate([[self.start_id], tokens])

@@ -1,4 +1,4 @@
-"""Folders that are built once, whole, and then shared by every run that asks for their key."""
+"""A cache of folders that are built once, atomically, and shared by all runs with the same key."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,29 +15,34 @@ from pretrainer.core.files import (
     remove_partial,
     remove_stale,
 )
-from pretrainer.data.store.checksums import verify_seal, write_seal
+from pretrainer.data.store.checksums import verify_checksums, write_seal
 
 T = TypeVar("T")
-OF_LONE_FILES = ("digests", "kernels", "machines")  # the cache's other folders
-SEAL = ".seal"
+# Cache folders that hold files, not folders.
+SINGLE_FILE_CACHES = ("digests", "kernels", "machines")
+CHECKSUM_FILE = ".seal"
 
 
-def _seal(folder: Path) -> None:
-    write_seal(folder / SEAL, [path for path in sorted(folder.rglob("*")) if path.is_file()])
+def _write_folder_checksums(folder: Path) -> None:
+    write_seal(
+        folder / CHECKSUM_FILE, [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    )
 
 
-def _verified(folder: Path, read: Callable[[Path], T], check: Callable[[T], None] | None) -> T:
-    if not (folder / SEAL).exists():
-        found = read(folder)
+def _verify_and_read(
+    folder: Path, read: Callable[[Path], T], check: Callable[[T], None] | None
+) -> T:
+    if not (folder / CHECKSUM_FILE).exists():
+        result = read(folder)
         if check:
-            check(found)
-        _seal(folder)
-        return found
+            check(result)
+        _write_folder_checksums(folder)
+        return result
     try:
-        verify_seal(folder / SEAL)
+        verify_checksums(folder / CHECKSUM_FILE)
     except DamagedFile:
         with suppress(DamagedFile, LookupError, TypeError, ValueError):
-            read(folder)  # which refuses what a newer version wrote, rather than replace it
+            read(folder)  # this raises an error for a newer version's folder, so that it is kept
         raise
     return read(folder)
 
@@ -45,27 +50,30 @@ def _verified(folder: Path, read: Callable[[Path], T], check: Callable[[T], None
 def cached(
     kind: str,
     key: str,
-    doing: str,
+    activity: str,
     build: Callable[[Path], None],
     read: Callable[[Path], T],
     check: Callable[[T], None] | None = None,
 ) -> T:
-    """Return `read` of the folder for `key`. One that is missing or damaged is built first.
+    """Return `read(folder)` for the cache entry `key`, building it first if missing or damaged.
 
-    Version 0.1 stored no checksums. `check` verifies such a folder from its own fingerprints.
+    `activity` describes the build in messages, as in "preparing a.txt". Release 0.1 stored no
+    checksums, so `check` verifies such an entry from its own fingerprints.
     """
     cache = cache_folder(kind)
-    with locked(cache / f"{key}.lock", f"Waiting for another process that is {doing}.", wait=True):
+    with locked(
+        cache / f"{key}.lock", f"Waiting for another process that is {activity}.", wait=True
+    ):
         if (cache / key).exists():
             try:
-                return _verified(cache / key, read, check)
+                return _verify_and_read(cache / key, read, check)
             except DamagedFile as damage:
-                notice(f"{damage} {doing[0].upper()}{doing[1:]} again.")
+                notice(f"{damage} {activity[0].upper()}{activity[1:]} again.")
         remove_partial(cache, key)
         remove_abandoned(cache)
-        for name in OF_LONE_FILES:
+        for name in SINGLE_FILE_CACHES:
             remove_stale(cache.with_name(name))
         with atomic_folder(cache / key) as folder:
             build(folder)
-            _seal(folder)
+            _write_folder_checksums(folder)
         return read(cache / key)

@@ -1,4 +1,4 @@
-"""Checksums of files in the cache, verified at a cost that does not grow with the files."""
+"""Checksums of cached files. Verifying an unchanged large file does not read it."""
 
 import json
 from collections.abc import Sequence
@@ -6,40 +6,46 @@ from pathlib import Path
 
 from pretrainer.core.files import DamagedFile, file_digest, write_text
 
-ALWAYS_HASHED = 2**22  # bytes in all; more are hashed only after the file system saw a change
+ALWAYS_HASHED = 2**22  # total bytes; larger entries are hashed only if a size or time changed
 
 
-def _stamps(path: Path) -> list[int]:
+def _size_and_times(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def write_seal(seal: Path, files: Sequence[Path]) -> None:
-    """Record the SHA-256, size and times of `files`, which lie below the folder of `seal`."""
-    entries = {
-        file.relative_to(seal.parent).as_posix(): [file_digest(file), *_stamps(file)]
-        for file in files
-    }
-    write_text(seal, json.dumps(entries))
+def write_seal(checksum_file: Path, files: Sequence[Path]) -> None:
+    """Store the SHA-256, size and times of `files`, which are below `checksum_file`'s folder."""
+    entries = {}
+    for file in files:
+        name = file.relative_to(checksum_file.parent).as_posix()
+        entries[name] = [file_digest(file), *_size_and_times(file)]
+    write_text(checksum_file, json.dumps(entries))
 
 
-def verify_seal(seal: Path) -> None:
-    """Raise `DamagedFile` unless the sealed files are as they were."""
+def verify_checksums(checksum_file: Path) -> None:
+    """Raise `DamagedFile` unless every file in `checksum_file` still has its stored content."""
     try:
-        entries = {name: (x[0], x[1:]) for name, x in json.loads(seal.read_bytes()).items()}
+        entries = {
+            name: (x[0], x[1:]) for name, x in json.loads(checksum_file.read_bytes()).items()
+        }
         small = sum(stamps[0] for _, stamps in entries.values()) <= ALWAYS_HASHED
     except (OSError, ValueError, AttributeError, TypeError, LookupError):
-        raise DamagedFile(f"{seal} is damaged.") from None
+        raise DamagedFile(f"{checksum_file} is damaged.") from None
     current = {}
     for name, (digest, stamps) in entries.items():
-        if not (file := seal.parent / name).is_file():
+        file = checksum_file.parent / name
+        if not file.is_file():
             raise DamagedFile(f"{file} is missing.")
-        current[name] = (digest, _stamps(file))
+        current[name] = (digest, _size_and_times(file))
         if (small or current[name][1] != stamps) and file_digest(file) != digest:
             raise DamagedFile(f"{file} is damaged.")
-    if current != entries and not small:  # it was copied or touched, and need not be hashed again
-        write_text(seal, json.dumps({name: [x, *stamps] for name, (x, stamps) in current.items()}))
+    # Copied or touched: store the new times, to hash only once.
+    if current != entries and not small:
+        write_text(
+            checksum_file, json.dumps({name: [x, *stamps] for name, (x, stamps) in current.items()})
+        )
 
 
-def sealed_files(seal: Path) -> list[Path]:
-    return [seal.parent / name for name in json.loads(seal.read_bytes())]
+def checksummed_files(checksum_file: Path) -> list[Path]:
+    return [checksum_file.parent / name for name in json.loads(checksum_file.read_bytes())]

@@ -1,4 +1,4 @@
-"""The training or the held-out part of a prepared corpus, on disk."""
+"""Writes and reads the training or the validation part of a tokenized corpus."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,44 +10,52 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.files import DamagedFile, value_digest
-from pretrainer.data.store.token_shards import TokenStore, TokenWriter, mapped
+from pretrainer.data.store.token_shards import TokenStore, TokenWriter, memory_map
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-MARKS = "marks.bin"  # an int64 for each record: its number of sentences, or its label's number
-DIGESTS = "digests.bin"  # a uint64 for each record, which its copies share
+PARTS = ("main", "held_out")  # the folders of a prepared corpus: training and validation
+MARKS = "marks.bin"  # an int64 per record: its number of sentences or spans, or its label id
+DIGESTS = "digests.bin"  # a uint64 per record: a digest of its content, equal for duplicates
 
 
 class DatasetWriter:
+    """Writes the folder that `TokenizedDataset` reads. `files` closes the open files."""
+
     def __init__(
         self, folder: Path, tokenizer: Tokenizer, files: ExitStack, pair_size: int = 0
     ) -> None:
-        """`pair_size` bounds the numbers in `pairs`, if they are not tokens of the target."""
+        """`pair_size` bounds the values in `pairs`. The default is the target vocabulary's size."""
         pair_size = pair_size or tokenizer.target.size
         self.texts = files.enter_context(TokenWriter(folder, tokenizer.size))
         self.pairs = files.enter_context(TokenWriter(folder / "pairs", pair_size))
         self._marks = files.enter_context((folder / MARKS).open("wb"))
-        self._digest, self._count = hashlib.sha256(), 0
+        self._digest = hashlib.sha256()
+        self._count = 0
         self._digests = files.enter_context((folder / DIGESTS).open("wb"))
 
-    def mark(self, value: int) -> None:
+    def add_mark(self, value: int) -> None:
+        """Store the next record's value in `TokenizedDataset.marks`."""
         raw = value.to_bytes(8, "little")
         self._marks.write(raw)
         self._digest.update(raw)
         self._count += 1
 
-    def identify(self, digest: int) -> None:
-        """Note the content digest of the record that is being written."""
+    def add_digest(self, digest: int) -> None:
+        """Store the content digest of the next record."""
         self._digests.write(digest.to_bytes(8, "little"))
 
     def describe(self) -> dict[str, Any]:
+        """Return this dataset's entry for the manifest."""
         marks = {"count": self._count, "fingerprint": self._digest.hexdigest()}
         return {"texts": self.texts.describe(), "pairs": self.pairs.describe(), "marks": marks}
 
 
 class TokenizedDataset:
-    """`texts` holds documents, sentences or first columns, and `pairs` any second columns.
+    """The memory-mapped records of a corpus, as token ids without special tokens.
 
-    `labels` names each number in `marks`, with the place in the files where it first stands.
+    `texts` holds the documents, sentences or first columns, and `pairs` holds any second columns.
+    `marks` has an integer per record: its number of sentences, or its label id. `labels` maps each
+    label, in id order, to the file and line where it first occurs.
     """
 
     def __init__(
@@ -63,7 +71,7 @@ class TokenizedDataset:
         self.texts = TokenStore(folder, description["texts"])
         self.pairs = TokenStore(folder / "pairs", description["pairs"])
         count = description["marks"]["count"]
-        self.marks = mapped(folder / MARKS, "<i8", count) if count else np.empty(0, np.int64)
+        self.marks = memory_map(folder / MARKS, "<i8", count) if count else np.empty(0, np.int64)
         self.tokens = self.texts.tokens + self.pairs.tokens
         self.bytes = self.texts.bytes + self.pairs.bytes
         parts = (description[part]["fingerprint"] for part in ("texts", "pairs", "marks"))
@@ -83,14 +91,14 @@ class TokenizedDataset:
     def digests(self) -> np.ndarray:
         path = self._folder / DIGESTS
         count = path.stat().st_size // 8
-        return mapped(path, "<u8", count) if count else np.empty(0, np.uint64)
+        return memory_map(path, "<u8", count) if count else np.empty(0, np.uint64)
 
     @cached_property
     def uses(self) -> np.ndarray:
-        """How often each of `labels` stands."""
+        """The number of records with each label."""
         return np.bincount(self.marks)
 
     @cached_property
     def documents(self) -> np.ndarray:
-        """Among sentences: the first of each document, and then their total."""
+        """The index in `texts` of each record's first sentence or span, and then the total."""
         return np.concatenate([[0], np.cumsum(self.marks)])

@@ -1,4 +1,4 @@
-"""Tokenized documents on disk: flat shards of ids, and an index of where each document ends."""
+"""Tokenized documents on disk: flat shards of token ids, and an index of document boundaries."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from pretrainer.core.files import DamagedFile
 
 SHARD_TOKENS = 2**28
-INDEX = "index.bin"  # int64 pairs: the tokens and the UTF-8 bytes before each document, then in all
+INDEX = "index.bin"  # int64 pairs: the (tokens, UTF-8 bytes) before each document, then the totals
 
 
 def _shard_name(number: int) -> str:
@@ -18,7 +18,7 @@ def _shard_name(number: int) -> str:
 
 
 class TokenWriter:
-    """Appends documents to a folder. No special tokens are stored, so all objectives share it."""
+    """Appends documents to a folder. No special tokens are stored, so objectives can share it."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         folder.mkdir()
@@ -38,10 +38,14 @@ class TokenWriter:
             if self._shard:
                 self._shard.close()
 
-    def append(self, ids: np.ndarray, sizes: np.ndarray, closes: np.ndarray) -> None:
-        """Add pieces of text: their `ids`, (tokens, bytes) each, and which ones end a document."""
+    def append(self, ids: np.ndarray, sizes: np.ndarray, ends_document: np.ndarray) -> None:
+        """Append the token `ids` of several chunks of text.
+
+        `sizes` has shape (chunks, 2), with each chunk's tokens and bytes. `ends_document` marks the
+        chunks that are the last of their document.
+        """
         ends = np.cumsum(sizes, axis=0) + np.array([self.tokens, self.bytes])
-        entries = ends[closes].astype("<i8")
+        entries = ends[ends_document].astype("<i8")
         self._index.write(entries.tobytes())
         self._digests[0].update(entries[:, 0].tobytes())
         self.documents += len(entries)
@@ -49,16 +53,17 @@ class TokenWriter:
         ids = ids.astype(self._dtype)
         self._digests[1].update(ids.tobytes())
         while len(ids):
-            number, filled = divmod(self.tokens, SHARD_TOKENS)
-            if self._shard is None or not filled:
+            number, used = divmod(self.tokens, SHARD_TOKENS)
+            if self._shard is None or not used:
                 if self._shard:
                     self._shard.close()
                 self._shard = (self._folder / _shard_name(number)).open("wb")
-            part, ids = np.split(ids, [SHARD_TOKENS - filled])
+            part, ids = np.split(ids, [SHARD_TOKENS - used])
             self._shard.write(part.tobytes())
             self.tokens += len(part)
 
     def describe(self) -> dict[str, Any]:
+        """Return this store's entry for the manifest."""
         both = b"".join(digest.digest() for digest in self._digests)
         return {
             "dtype": self._dtype,
@@ -70,7 +75,7 @@ class TokenWriter:
         }
 
 
-def mapped(path: Path, dtype: str, count: int) -> np.ndarray:
+def memory_map(path: Path, dtype: str, count: int) -> np.ndarray:
     """Memory-map a file of `count` values, and close its file descriptor.
 
     NumPy's and Python's memory maps each keep a descriptor open, and a large corpus or a mixture
@@ -85,7 +90,7 @@ def mapped(path: Path, dtype: str, count: int) -> np.ndarray:
 
 
 class TokenStore:
-    """Documents by index, memory-mapped. The fingerprint covers the ids and the boundaries."""
+    """The token ids of documents, by index. The fingerprint covers the ids and the boundaries."""
 
     def __init__(self, folder: Path, description: Mapping[str, Any]) -> None:
         self._folder = folder
@@ -93,10 +98,10 @@ class TokenStore:
         self.bytes: int = description["bytes"]
         self.fingerprint: str = description["fingerprint"]
         self._shard_tokens: int = description["shard_tokens"]
-        index = mapped(folder / INDEX, "<i8", 2 * (description["documents"] + 1))
+        index = memory_map(folder / INDEX, "<i8", 2 * (description["documents"] + 1))
         self.offsets = index[::2]  # document i is tokens offsets[i] to offsets[i + 1]
         self._shards = [
-            mapped(
+            memory_map(
                 folder / _shard_name(number),
                 description["dtype"],
                 min(self._shard_tokens, self.tokens - start),
@@ -108,7 +113,7 @@ class TokenStore:
         return len(self.offsets) - 1
 
     def verify(self) -> None:
-        """Compute the fingerprint again, as `TokenWriter` did."""
+        """Recompute the fingerprint, and raise `DamagedFile` if it differs from the stored one."""
         ends, ids = hashlib.sha256(), hashlib.sha256()
         for start in range(1, len(self.offsets), SHARD_TOKENS):
             ends.update(self.offsets[start : start + SHARD_TOKENS].tobytes())
@@ -121,7 +126,7 @@ class TokenStore:
         return self.read(int(self.offsets[document]), int(self.offsets[document + 1]))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Return ids from the flat sequence of all documents."""
+        """Return the ids from `start` to `stop` in the concatenation of all documents."""
         parts = [np.empty(0, np.int64)]
         while start < stop:
             number, first = divmod(start, self._shard_tokens)

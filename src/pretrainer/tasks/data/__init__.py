@@ -1,1 +1,1 @@
-"""The files of downstream tasks, as items: texts to tokenize, and facts about them."""
+"""Reads the files of fine-tuning tasks as items: texts to tokenize, and their labels."""

@@ -1,4 +1,4 @@
-"""Which tokens a word, or an answer, has become."""
+"""Aligns words and answer spans with tokens."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -6,27 +6,30 @@ from itertools import accumulate
 
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-Offsets = Sequence[tuple[int, int]]  # each token's characters
+Offsets = Sequence[tuple[int, int]]  # the (start, stop) character offsets of each token
 
 
-def by_word(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[list[int], list[int]]:
-    """Return the tokens of the words as running text, and where each word's begin.
+def tokenize_words(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[list[int], list[int]]:
+    """Tokenize words as one sentence. Return the token ids, and each word's first token index.
 
-    A word that the tokenizer drops, such as a lone control character, still gets a token.
+    A word that the tokenizer drops, such as a lone control character, gets the unknown token.
     """
-    sentence, ends = " ".join(words), list(accumulate(len(word) + 1 for word in words))
-    own: list[list[int]] = [[] for _ in words]
+    sentence = " ".join(words)
+    ends = list(accumulate(len(word) + 1 for word in words))
+    word_tokens: list[list[int]] = [[] for _ in words]
     for token, (start, stop) in zip(*tokenizer.encode_with_offsets(sentence), strict=True):
-        gap = sentence[start:stop] == " "  # it belongs to the word after it
-        if not (gap and token == tokenizer.unknown_id):
-            own[min(bisect_right(ends, max(start, stop - 1) + gap), len(words) - 1)].append(token)
-    spare = tokenizer.end_id if tokenizer.unknown_id is None else tokenizer.unknown_id
-    own = [tokens or [spare or 0] for tokens in own]
-    return [x for tokens in own for x in tokens], [0, *accumulate(map(len, own))][:-1]
+        is_space = sentence[start:stop] == " "  # a space token belongs to the next word
+        if not (is_space and token == tokenizer.unknown_id):
+            last_char = max(start, stop - 1) + (1 if is_space else 0)
+            word_tokens[min(bisect_right(ends, last_char), len(words) - 1)].append(token)
+    fallback = tokenizer.end_id if tokenizer.unknown_id is None else tokenizer.unknown_id
+    word_tokens = [tokens or [fallback or 0] for tokens in word_tokens]
+    starts = [0, *accumulate(map(len, word_tokens))][:-1]
+    return [token for tokens in word_tokens for token in tokens], starts
 
 
-def covering(offsets: Offsets, start: int, stop: int) -> tuple[int, int] | None:
-    """Return the first and the last token that hold any of these characters."""
+def token_span(offsets: Offsets, start: int, stop: int) -> tuple[int, int] | None:
+    """Return the first and last token that overlap a range of characters, or None if none does."""
     first = bisect_right(offsets, start, key=lambda span: span[1])
     last = bisect_left(offsets, stop, key=lambda span: span[0]) - 1
     return (first, last) if first <= last else None

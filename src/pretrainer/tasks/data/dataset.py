@@ -1,4 +1,4 @@
-"""A task's items on disk, and the folds that they fall into."""
+"""A task's tokenized items on disk, and their assignment to cross-validation folds."""
 
 import copy
 import json
@@ -10,16 +10,17 @@ import numpy as np
 
 from pretrainer.core.files import value_digest
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.data.store.token_shards import mapped
+from pretrainer.data.store.token_shards import memory_map
 
-FACTS = "facts.jsonl"  # a line for each item
-INDEX = "items.bin"  # int64: where its line ends, a number for its group, and one for its class
+FACTS = "facts.jsonl"  # one line of JSON per item
+INDEX = "items.bin"  # three int64 per item: the end of its line, its group's hash, its class's
 
 
 class TaskDataset(TokenizedDataset):
-    """Some or all of the items. Each has as many entries in `texts` as its mark says.
+    """A task's items, or a subset of them. An item's mark is its number of texts in `texts`.
 
-    `firsts` gives the first place of each kind of item: with one text, with a score, and so on.
+    `firsts` maps each kind of item, such as "one text" or "score", to where it first occurs. `rows`
+    has the numbers of the items in this subset.
     """
 
     def __init__(self, folder: Path, manifest: Mapping[str, Any], name: str) -> None:
@@ -28,8 +29,8 @@ class TaskDataset(TokenizedDataset):
         self.class_names: list[str] = manifest["class_names"]
         self.answered: bool = manifest["answered"]
         self.uses = np.array(manifest["uses"], np.int64)
-        self._index = mapped(folder / INDEX, "<i8", 3 * len(self.marks)).reshape(-1, 3)
-        self._facts = mapped(folder / FACTS, "u1", int(self._index[-1, 0]))
+        self._index = memory_map(folder / INDEX, "<i8", 3 * len(self.marks)).reshape(-1, 3)
+        self._facts = memory_map(folder / FACTS, "u1", int(self._index[-1, 0]))
         self.fingerprint = value_digest(self.fingerprint, manifest["facts"])
         self.rows = np.arange(len(self.marks))
 
@@ -37,24 +38,30 @@ class TaskDataset(TokenizedDataset):
         return len(self.rows)
 
     def facts(self, index: int) -> dict[str, Any]:
+        """Return an item's labels and other metadata, as in `Item.facts`."""
         row = self.rows[index]
         start = self._index[row - 1, 0] if row else 0
         return json.loads(self._facts[start : self._index[row, 0]].tobytes())
 
     def pieces(self, index: int) -> list[np.ndarray]:
+        """Return the token ids of each of an item's texts."""
         first, end = self.documents[self.rows[index] : self.rows[index] + 2]
         return [self.texts[number] for number in range(first, end)]
 
     def target(self, index: int) -> np.ndarray:
+        """Return the token ids of an item's target, which are empty if the task has no targets."""
         return self.pairs[self.rows[index]] if len(self.pairs) else np.empty(0, np.int64)
 
-    def lengths(self, piece: int) -> np.ndarray:
-        """Return the tokens in each item's text of this number, which is 0 where it has none."""
+    def lengths(self, text_index: int) -> np.ndarray:
+        """Return the token count of each item's text number `text_index`, or 0 if it has none."""
         firsts, offsets = self.documents[self.rows], self.texts.offsets
-        numbers = np.minimum(firsts + piece, len(self.texts) - 1)
-        return (offsets[numbers + 1] - offsets[numbers]) * (piece < self.marks[self.rows])
+        numbers = np.minimum(firsts + text_index, len(self.texts) - 1)
+        return np.where(
+            text_index < self.marks[self.rows], offsets[numbers + 1] - offsets[numbers], 0
+        )
 
     def part(self, indexes: np.ndarray) -> Self:
+        """Return the subset with the given items. It shares the files of this dataset."""
         part = copy.copy(self)
         part.rows = self.rows[indexes]
         tokens = np.diff(self.texts.offsets[self.documents])
@@ -73,10 +80,10 @@ class TaskDataset(TokenizedDataset):
         return self._index[self.rows, 1].astype(np.uint64)
 
 
-def deal_folds(groups: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
-    """Return each item's fold. The groups are shuffled, and then dealt out class by class.
+def assign_folds(groups: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
+    """Return each item's fold, keeping groups together and stratifying by class.
 
-    A group's number is a digest, so the folds depend on no seed and on no order of the rows.
+    Groups are ordered by their hash, so the folds do not depend on a seed or on the row order.
     """
     _, firsts, members = np.unique(groups, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(classes[firsts], kind="stable"))[members] % count

@@ -1,22 +1,25 @@
-"""Reading a task's files, whatever their format, into items."""
+"""Reads a task's files, in any format, as items."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from pretrainer.core.errors import BadRecord, UserError
 from pretrainer.data.config import Layout
-from pretrainer.data.discovery.corpus_files import CorpusFiles, File
-from pretrainer.data.io.columns import field_name, is_header, named_columns, same_names
-from pretrainer.data.io.decompress import Bytes
+from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.io.columns import find_columns, is_header, normalize_name, repeats_header
+from pretrainer.data.io.decompress import ByteSource
 from pretrainer.data.io.fields import not_a_record
-from pretrainer.data.io.text_stream import Text
-from pretrainer.data.readers.chat_turns import require_encodable
+from pretrainer.data.io.formats import ARROW_FORMATS, File
+from pretrainer.data.io.record_filter import RecordFilter
+from pretrainer.data.io.skip_counter import SkipCounter
+from pretrainer.data.io.text_stream import TextSource
+from pretrainer.data.readers.base import Candidate, content_digest
+from pretrainer.data.readers.chat_turns import check_record_size
 from pretrainer.data.readers.named_fields import ObjectReader
-from pretrainer.data.readers.record_filter import Selection
-from pretrainer.data.readers.tabular import first_rows, trimmed
+from pretrainer.data.readers.tabular import sample_rows, trim_row
 from pretrainer.data.readers.unused_fields import UnusedFields
 from pretrainer.tasks.data.item import Item
 
@@ -25,135 +28,180 @@ _QUESTION = re.compile(r'(?<!\\)"question"\s*:')
 
 
 @dataclass(frozen=True)
-class Form:
-    """How one layout's records look."""
+class TaskParser:
+    """Describes how the records of one task layout are parsed."""
 
+    # Turns (reader, record, place) into items.
     parse: Callable[["TaskReader", Record, str], Iterator[Item]]
-    usual: dict[str, str] = field(default_factory=dict)  # for a flat table, each role's names
-    needed: tuple[str, ...] = ("text_field", "label_field")
-    lists: tuple[str, ...] = ()  # a JSON file with one of these is a record, and no wrapper
+    # For a flat table, the usual column names of each role. `parse` then gets the values by role.
+    usual_columns: dict[str, str] = field(default_factory=dict)
+    required_roles: tuple[str, ...] = ("text_field", "label_field")
+    # A JSON object with one of these fields is a record, and not a wrapper of records.
+    list_fields: tuple[str, ...] = ()
+    # Flattens a nested record into (place, record) pairs.
     unnest: Callable[[str, Any], Iterator[tuple[str, Any]]] | None = None
-    # For a table without a header, a name for each of its columns.
-    guess: Callable[[list[list[str]]], list[str] | None] | None = None
-    lines: Callable[["TaskReader", Text], Iterator[tuple[str, Any]] | None] | None = None
-    since_version_2: dict[str, str] = field(default_factory=dict)  # replaces some of `usual`
+    # Names the columns of a table with no header, given some of its rows.
+    guess_columns: Callable[[list[list[str]]], list[str] | None] | None = None
+    # Reads a line-based format such as CoNLL, or returns None if the file is not in it.
+    read_lines: Callable[["TaskReader", TextSource], Iterator[tuple[str, Any]] | None] | None = None
+    # Overrides some of `usual_columns` from data version 2 on.
+    columns_since_v2: dict[str, str] = field(default_factory=dict)
+
+
+def guess_text_and_label(sample: list[list[str]]) -> list[str] | None:
+    return ["text", "label"] if max(map(len, sample)) == 2 else None
 
 
 class TaskReader(ObjectReader):
-    """Yields every item once, in file order. If not `answered`, labels are not read."""
+    """Yields an `Item` for each record, in file order. Labels are read only if `answered`."""
 
-    def __init__(self, located: CorpusFiles, layout: Layout, form: Form, answered: bool) -> None:
-        super().__init__(located, layout)
-        self.form, self.answered = form, answered
+    def __init__(
+        self, corpus_files: CorpusFiles, layout: Layout, parser: TaskParser, answered: bool
+    ) -> None:
+        super().__init__(corpus_files, layout)
+        self.parser, self.answered = parser, answered
         self.file: File = self.files[0]
-        self.class_names: list[str] = []  # those that the file gives to its numbered labels
-        self.notes: dict[str, Any] = {}  # whatever its form keeps about the file at hand
+        self.class_names: list[str] = []  # the names that the file gives its class ids
+        self.file_state: dict[str, Any] = {}  # what the parser remembers about the current file
+        # Role -> field, for each set of fields.
         self._roles: dict[tuple[str, ...], dict[str, str]] = {}
         self._unused: dict[tuple[str, ...], UnusedFields] = {}
-        if not answered:  # every record gets a prediction
-            self.selection = Selection(self.reading.replace(split=None), self.skips)
+        if not answered:  # every record gets a prediction, whatever its split
+            self.record_filter = RecordFilter(self.reading.replace(split=None), self.skips)
 
     def __iter__(self) -> Iterator[Item]:  # type: ignore[override]
-        return self.wanted(self.from_files(self._items))
+        return self.wanted(self.read_files(self._read_items))
+
+    def candidates(self) -> Iterator[Candidate[Any]]:
+        return (Candidate(x, content_digest(*x.texts, x.target or ""), x.size) for x in self)
+
+    def tokenizer_texts(self, records: Iterable[Any], columns: Sequence[int]) -> Iterable[str]:
+        for item in records:
+            texts = item.texts, [item.target or ""]
+            for column in columns:
+                yield from texts[column]
 
     @property
-    def row_holds(self) -> str:
-        return "a label and a text" if self.form.usual else super().row_holds
+    def row_description(self) -> str:
+        return "a label and a text" if self.parser.usual_columns else super().row_description
 
     @property
-    def needed(self) -> list[str]:
-        return [key for key in self.form.needed if self.answered or key != "label_field"]
+    def required_roles(self) -> list[str]:
+        return [key for key in self.parser.required_roles if self.answered or key != "label_field"]
 
-    def _items(self, file: File) -> Iterator[Item]:
-        self.file, self._roles, self.notes = file, {}, {}
-        records = self.objects(self.form.lists, [file])
-        if unnest := self.form.unnest:
+    def _read_items(self, file: File) -> Iterator[Item]:
+        self.file = file
+        self._roles = {}
+        self.file_state = {}
+        records = self.objects(self.parser.list_fields, [file])
+        if unnest := self.parser.unnest:
             records = chain.from_iterable(unnest(*entry) for entry in records)
         questions = 0
         for place, record in records:
-            questions += (asks := isinstance(record, dict) and "question" in record)
+            question_number = 0
+            if isinstance(record, dict) and "question" in record:
+                questions += 1
+                question_number = questions
             try:
                 if not isinstance(record, dict):
                     raise not_a_record(record)
-                if len(record) > 1 and same_names(list(record.values()), list(record)):
+                if len(record) > 1 and repeats_header(list(record.values()), list(record)):
                     self.skips.skip("repeated header", place)
                     continue
-                named = self._by_role(record, place) if self.form.usual else record
-                items = list(self.form.parse(self, named, place))
-                require_encodable(max((item.size for item in items), default=0))
+                values = self._by_role(record, place) if self.parser.usual_columns else record
+                items = list(self.parser.parse(self, values, place))
+                check_record_size(max((item.size for item in items), default=0))
                 yield from items
-            except BadRecord as fault:
-                self.skips.reject_for(fault, self._exactly(place, questions * asks))
+            except BadRecord as error:
+                self.skips.reject_for(error, self._question_place(place, question_number))
 
     def _by_role(self, record: Record, place: str) -> Record:
+        """Return a record's values keyed by role, such as `text_field`."""
         if (names := tuple(record)) not in self._roles:
             first = next(iter(self._roles.values()), {})
-            if lost := [first[key] for key in self.needed if first and first[key] not in record]:
-                raise BadRecord("missing field", f"the record has no field {lost[0]!r}. Add it")
-            self._choose(names, place)
+            if missing := [
+                first[key] for key in self.required_roles if first and first[key] not in record
+            ]:
+                raise BadRecord("missing field", f"the record has no field {missing[0]!r}. Add it")
+            self._choose_columns(names, place)
         self._unused[names].check(record, place)
         return {role: record[name] for role, name in self._roles[names].items()}
 
-    def _choose(self, names: tuple[str, ...], place: str) -> None:
-        quiet = type(self.skips)() if self._roles else self.skips
+    def _choose_columns(self, names: tuple[str, ...], place: str) -> None:
+        """Decide which field has each role, for records with these field names."""
+        remarks = SkipCounter() if self._roles else self.skips  # report only the first choice
         reading = self.reading
-        if not self.answered and field_name(reading.label_field) not in map(field_name, names):
+        if not self.answered and normalize_name(reading.label_field) not in map(
+            normalize_name, names
+        ):
             reading = reading.replace(label_field="auto")
-        if len(names) == 1 and not self.answered:  # whatever it was called in training
+        if len(names) == 1 and not self.answered:  # a single column is the text, whatever its name
             reading = reading.replace(text_field="auto")
-        usual = self.form.usual | (self.form.since_version_2 if reading.version > 1 else {})
-        found = named_columns(names, usual, self.needed, reading, place, quiet)
-        self._roles[names] = roles = {role: names[number] for role, number in found.items()}
-        free_key = "pair_field" if "pair_field" in self.form.usual.keys() - roles.keys() else ""
-        self._unused[names] = UnusedFields(self.reading, names, roles.values(), free_key)
+        usual = self.parser.usual_columns | (
+            self.parser.columns_since_v2 if reading.version > 1 else {}
+        )
+        positions = find_columns(names, usual, self.required_roles, reading, place, remarks)
+        self._roles[names] = roles = {role: names[number] for role, number in positions.items()}
+        pair_key = (
+            "pair_field" if "pair_field" in self.parser.usual_columns.keys() - roles.keys() else ""
+        )
+        self._unused[names] = UnusedFields(self.reading, names, roles.values(), pair_key)
         self.class_names = []
-        if self.file.format in ("parquet", "arrow"):
-            from pretrainer.data.io.parquet import class_names
+        if self.file.format in ARROW_FORMATS:
+            from pretrainer.data.io.parquet import read_class_names
 
-            known = class_names(Bytes(self.file), self.file.format)
+            known = read_class_names(ByteSource(self.file), self.file.format)
             self.class_names = known.get(roles.get("label_field", ""), [])
 
-    def _exactly(self, place: str, number: int) -> str:
-        """In nested JSON a place has the line of the outermost record. Find this question's."""
-        if not (self.skips.strict and self.form.unnest and self.file.format == "json" and number):
+    def _question_place(self, place: str, number: int) -> str:
+        """Return the place of the file's question `number`, with its exact line.
+
+        In nested JSON, `place` only has the line of the outermost record.
+        """
+        if not (self.skips.strict and self.parser.unnest and self.file.format == "json" and number):
             return place
-        for line, text in enumerate(Text(Bytes(self.file), self.reading).lines(), 1):
-            if (number := number - len(_QUESTION.findall(text))) <= 0:
+        for line, text in enumerate(TextSource(ByteSource(self.file), self.reading).lines(), 1):
+            number -= len(_QUESTION.findall(text))
+            if number <= 0:
                 return re.sub(r"(?<=, line )\d+", str(line), place)
         return place
 
-    def _delimiter(self, lines: list[tuple[int, str]], name: str, kind: str) -> str:
-        usual = "," if kind == "csv" else "\t"
+    def _detect_delimiter(self, lines: list[tuple[int, str]], name: str, file_format: str) -> str:
+        usual = "," if file_format == "csv" else "\t"
         if self._names_columns([lines[0][1].strip('"')]):
             return usual
         try:
-            return super()._delimiter(lines, name, kind)
+            return super()._detect_delimiter(lines, name, file_format)
         except UserError:
-            if len(self.needed) > 1:
+            if len(self.required_roles) > 1:
                 raise
             return usual
 
     def _names_columns(self, cells: list[str]) -> bool:
-        usual = " ".join(self.form.usual.values()).split()
-        given = [field_name(getattr(self.reading, key, "auto")) for key in self.form.usual]
-        return bool({*usual, *given} - {"auto"} & set(map(field_name, cells)))
+        """Return whether any cell is a usual column name, or one that the config gives."""
+        usual = " ".join(self.parser.usual_columns.values()).split()
+        given = [
+            normalize_name(getattr(self.reading, key, "auto")) for key in self.parser.usual_columns
+        ]
+        return bool(({*usual, *given} - {"auto"}) & set(map(normalize_name, cells)))
 
     def _has_header(self, place: str, sample: list[list[str]]) -> bool:
         first, reading = sample[0], self.reading
         if reading.header != "auto":
             return reading.header
         if reading.columns:
-            return list(map(field_name, first)) == list(map(field_name, reading.columns))
+            return list(map(normalize_name, first)) == list(map(normalize_name, reading.columns))
         if self._names_columns(first) and all(len(cell.split()) <= 3 for cell in first):
             return True
         return len(first) > 1 and is_header(sample, "labelled", reading, place)
 
-    def _unnamed(self, place: str, sample: list[list[str]]) -> list[str]:
-        width = max(map(len, sample))
-        if width == len(self.needed) == 1:
+    def _guess_names(self, place: str, sample: list[list[str]]) -> list[str]:
+        """Name the columns of a table with no header, or raise an error that asks for the names."""
+        num_columns = max(map(len, sample))
+        if num_columns == len(self.required_roles) == 1:
             return ["text"]
-        if not (names := self.form.guess and self.form.guess(sample)):
-            example = ", ".join(["text", "label", *(f"other{n}" for n in range(2, width))])
+        if not (names := self.parser.guess_columns and self.parser.guess_columns(sample)):
+            example = ", ".join(["text", "label", *(f"other{n}" for n in range(2, num_columns))])
             raise UserError(
                 f"{place}: there is no header, and the columns do not speak for themselves. Add "
                 f"one, or name them in their order, as in 'data.columns=[{example}]'."
@@ -161,35 +209,43 @@ class TaskReader(ObjectReader):
         self.skips.remark(f"no header, so read with 'data.columns=[{', '.join(names)}]'")
         return names
 
-    def _with_header(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
-        if own := self.form.lines and self.form.lines(self, text):
-            yield from own
-        elif not self.form.usual:
-            yield from super()._with_header(text, kind)
+    def _read_table(self, text: TextSource, file_format: str) -> Iterator[tuple[str, Any]]:
+        if records := self.parser.read_lines and self.parser.read_lines(self, text):
+            yield from records
+        elif not self.parser.usual_columns:
+            yield from super()._read_table(text, file_format)
         else:
-            yield from self._table(text, kind)
+            yield from self._read_columns(text, file_format)
 
-    def _table(self, text: Text, kind: str) -> Iterator[tuple[str, Any]]:
-        rows = self.rows(text, kind, gaps=not self.answered)
-        start = first_rows(rows)
-        if not (filled := [(place, cells) for place, row in start if (cells := trimmed(row))]):
+    def _read_columns(self, text: TextSource, file_format: str) -> Iterator[tuple[str, Any]]:
+        """Yield (place, record) from a flat table, with or without a header."""
+        rows = self.rows(text, file_format, keep_blank=not self.answered)
+        start = sample_rows(rows)
+        if not (filled := [(place, cells) for place, row in start if (cells := trim_row(row))]):
             return
         wide = [(place, cells) for place, cells in filled if len(cells) > 1]
-        filled = wide if 2 * len(wide) > len(filled) else filled  # a title is a lone cell
-        place, sample = filled[0][0], [cells for _, cells in filled]
+        filled = wide if 2 * len(wide) > len(filled) else filled  # a title has only one cell
+        place = filled[0][0]
+        sample = [cells for _, cells in filled]
         header = sample[0] if self._has_header(place, sample) else None
         while header and (above := start.pop(0))[0] != place:
-            if trimmed(above[1]):
+            if trim_row(above[1]):
                 self.skips.skip("above the header", above[0])
-        names = list(self.reading.columns or header or self._unnamed(place, sample))
-        self._choose(tuple(names), place)
-        last = max(map(names.index, (self._roles[tuple(names)][key] for key in self.needed)))
+        names = list(self.reading.columns or header or self._guess_names(place, sample))
+        self._choose_columns(tuple(names), place)
+        last = max(
+            map(names.index, (self._roles[tuple(names)][key] for key in self.required_roles))
+        )
         for place, cells in chain(start, rows):
-            if header and same_names(trimmed(cells), header) and (self.answered or len(names) > 1):
+            if (
+                header
+                and repeats_header(trim_row(cells), header)
+                and (self.answered or len(names) > 1)
+            ):
                 self.skips.skip("repeated header", place)
-            elif not trimmed(cells) and len(names) > 1:
+            elif not trim_row(cells) and len(names) > 1:
                 continue
-            elif len(trimmed(cells)) > len(names) or 0 < len(cells) <= last:
+            elif len(trim_row(cells)) > len(names) or 0 < len(cells) <= last:
                 problem = f"{len(cells)} column(s) where {len(names)} are expected. Correct the row"
                 self.skips.reject("wrong number of columns", place, problem)
             else:

@@ -1,0 +1,186 @@
+"""Filters records by their own split and weight fields, such as `"split": "test"`."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from pretrainer.core.errors import UserError
+from pretrainer.data.config import Corpus
+from pretrainer.data.io.columns import ignored_fields, normalize_name
+from pretrainer.data.io.skip_counter import SkipCounter
+
+MAX_SURVEYED = 1000  # if none of this many records names a split, the corpus has no splits
+_SPLIT_FIELD = re.compile(r"((data|dataset)_?)?split(_name)?|subset|set|partition|usage|data_type")
+_FLAG_FIELD = re.compile(r"is_(train|training|test|val|valid|validation|dev)")
+_WEIGHT_FIELD = re.compile(r"((sample|example|instance|loss)_?)?weights?")
+# The names of each split that count both in a file's name and in a record's field.
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("dev", "val", "valid", "validation", "eval", "evaluation"),
+    "test": ("test", "testing"),
+}
+# Fields have more: Karpathy's COCO has restval, and FER2013 has PublicTest.
+_FIELD_ONLY_PATTERNS = {
+    "train": "restval",
+    "validation": "development",
+    "test": "(public|private)_?test(ing)?|h[eo]ld_?out$",
+}
+# A suffix may follow the name, as in MNLI's test_matched.
+_SPLIT_PATTERNS = {
+    split: re.compile(rf"({'|'.join(names)}|{_FIELD_ONLY_PATTERNS[split]})(?![a-z])")
+    for split, names in SPLIT_NAMES.items()
+}
+
+
+def unused_field_error(place: str, name: str, why: str, fix: str = "") -> UserError:
+    """Return the error for a field that is not read but would affect training."""
+    advice = f"{fix}, or set" if fix else "Set"
+    return UserError(
+        f"{place}: the field {name.strip()!r} {why}. {advice} "
+        f"'data.ignore_fields=[{name.strip()}]' to train without it."
+    )
+
+
+@lru_cache(maxsize=256)
+def _standard_name(name: str) -> str | None:
+    """Return "train", "validation" or "test" for a split's name in a record, or None."""
+    name = normalize_name(name)
+    return next((split for split, regex in _SPLIT_PATTERNS.items() if regex.match(name)), None)
+
+
+def _parse_weight(value: Any) -> float | None:
+    try:
+        return float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+class RecordFilter:
+    """Drops, and counts, the records that belong to another split or have a weight of 0.
+
+    `find_splits` returns the splits in the whole corpus. That takes an extra pass over the files,
+    so it is called only for validation or test data whose records have a split field.
+    """
+
+    def __init__(
+        self, corpus: Corpus, skips: SkipCounter, find_splits: Callable[[], Collection[str]] = tuple
+    ) -> None:
+        self._corpus = corpus
+        self._skips = skips
+        self._find_splits = find_splits
+        self._wanted_split = "train" if corpus.split == "train" else None
+        self._classified: set[str] = set()
+        self._neutral: set[str] = set()  # the classified fields that are not a split or a weight
+        self._split_fields: list[str] = []
+        self._weight_fields: list[str] = []
+
+    def filter_fields(self, names: Collection[str]) -> list[str]:
+        """Return the columns among `names` that decide whether a record is kept."""
+        self._classify_fields(names)
+        return [name for name in (*self._split_fields, *self._weight_fields) if name in names]
+
+    def _classify_fields(self, names: Collection[str]) -> None:
+        """Find the split and weight fields among the names that have not been seen before."""
+        corpus = self._corpus
+        in_use = map(normalize_name, (corpus.text_field, corpus.pair_field, corpus.label_field))
+        exempt = ignored_fields(corpus).union(in_use)
+        for name in [name for name in names if name not in self._classified]:
+            self._classified.add(name)
+            normalized = normalize_name(name)
+            if normalized in exempt or corpus.version == 1 or not corpus.split:
+                continue
+            if _SPLIT_FIELD.fullmatch(normalized) or _FLAG_FIELD.fullmatch(normalized):
+                if corpus.split in _SPLIT_PATTERNS:
+                    self._split_fields.append(name)
+            elif _WEIGHT_FIELD.fullmatch(normalized) and corpus.split != "validation":
+                self._weight_fields.append(name)
+        self._neutral = self._classified - {*self._split_fields, *self._weight_fields}
+
+    def split_of(self, record: Mapping[str, Any]) -> str | None:
+        """Return the split that a record names, in the record's own spelling.
+
+        Values of a split field that name no split, such as `code` or `chat`, are ignored.
+        """
+        for name in self._split_fields:
+            value = str(record.get(name)).strip()
+            if (flag := _FLAG_FIELD.fullmatch(normalize_name(name))) is None:
+                if _standard_name(value):
+                    return value
+            elif value.lower() in ("true", "1", "1.0", "yes"):
+                return flag[1]
+            elif value.lower() in ("false", "0", "0.0", "no"):
+                return "test" if flag[1].startswith("train") else "train"
+        return None
+
+    def _in_split(self, split: str | None) -> bool:
+        if self._wanted_split is None:
+            present = self._find_splits()
+            self._wanted_split = next(
+                (x for x in (self._corpus.split, "test") if x in present), "all"
+            )
+        if self._wanted_split == "all":
+            return True
+        if split is None:  # an unmarked record is training data
+            return self._wanted_split == "train"
+        return self._wanted_split == _standard_name(split)
+
+    def keeps(self, record: Any, place: str) -> bool:
+        """Return whether to keep a record. Raise an error for a weight other than 0 or 1."""
+        if not isinstance(record, dict):
+            return True
+        if not record.keys() <= self._classified:
+            self._classify_fields(record)
+        if self._split_fields and not self._in_split(split := self.split_of(record)):
+            self._skips.skip(f"of the split {split[:30]!r}" if split else "of no split", place)
+            return False
+        for name in self._weight_fields:
+            weight = _parse_weight(record.get(name))
+            if weight == 0:
+                self._skips.skip(f"with a {name.strip()} of 0", place)
+                return False
+            is_nan = weight != weight
+            if weight is not None and not is_nan and weight != 1:
+                raise unused_field_error(
+                    place, name, f"is {weight:g}, and a record can only have a weight of 0 or 1"
+                )
+        return True
+
+    def filter_numbered(
+        self, numbered: Iterable[tuple[int, Any]], unit: str
+    ) -> Iterator[tuple[int, Any]]:
+        """Filter (number, record) pairs. `unit` prefixes the number, as in `a.jsonl, line`."""
+        for entry in numbered:
+            record = entry[1]
+            is_neutral = isinstance(record, dict) and record.keys() <= self._neutral
+            if is_neutral or self.keeps(record, f"{unit} {entry[0]}"):
+                yield entry
+
+
+class NoSplitField(Exception):
+    """Raised to end a `SplitSurvey` early, when the records name no splits."""
+
+
+class SplitSurvey(RecordFilter):
+    """A filter that keeps no record, and collects the splits that the records name."""
+
+    def __init__(self, corpus: Corpus, skips: SkipCounter) -> None:
+        super().__init__(corpus, skips)
+        self.splits: set[str] = set()
+        self._seen = 0
+
+    def keeps(self, record: Any, place: str) -> bool:
+        if isinstance(record, dict):
+            self._classify_fields(record)
+            if name := _standard_name(self.split_of(record) or ""):
+                self.splits.add(name)
+        self._seen += 1
+        if not self.splits and (self._seen >= MAX_SURVEYED or not self._split_fields):
+            raise NoSplitField
+        return False
+
+    def filter_numbered(
+        self, numbered: Iterable[tuple[int, Any]], unit: str
+    ) -> Iterator[tuple[int, Any]]:
+        """Pass every record to `keeps`, without the base class's shortcut for neutral records."""
+        return (entry for entry in numbered if self.keeps(entry[1], unit))

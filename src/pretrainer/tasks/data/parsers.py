@@ -1,0 +1,13 @@
+"""Maps each task layout to its parser."""
+
+from pretrainer.data.config import Layout
+from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.tasks.data import classification, qa, tagging
+from pretrainer.tasks.data.reader import TaskReader
+
+PARSERS = classification.PARSERS | qa.PARSERS | {"tags": tagging.PARSER}
+
+
+def task_reader(corpus_files: CorpusFiles, layout: Layout, answered: bool = True) -> TaskReader:
+    """Create the reader for a task layout. With `answered=False`, labels are not read."""
+    return TaskReader(corpus_files, layout, PARSERS[layout], answered)
