@@ -59,7 +59,7 @@ def group_by_split(paths: Sequence[str]) -> Splits:
             prefix_is_enough = is_table or all_marked or mark.on_folder
             has_twin = (mark.before, mark.after) in training
             has_twin = has_twin or (prefix_is_enough and mark.before in prefixes)
-            # Not test.jpg.
+            # A file like test.jpg is one record, and not a split.
             is_corpus = extension_of(path) in FORMAT_BY_EXTENSION or bool(ARCHIVE.search(path))
             is_whole_name = is_corpus and not (mark.before or mark.after or mark.on_folder)
             if has_twin or is_whole_name or (is_table and (training or not mark.after)):

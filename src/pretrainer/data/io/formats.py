@@ -48,7 +48,7 @@ FORMATS: dict[Format, FileFormat] = {
 FORMAT_BY_EXTENSION = {
     extension: name for name, entry in FORMATS.items() for extension in entry.extensions
 }
-# Their metadata may hold the class names from `datasets`.
+# The formats whose metadata may hold the class names from `datasets`.
 ARROW_FORMATS: Final = ("parquet", "arrow")
 CONLL_EXTENSIONS = (".conll", ".bio", ".iob", ".bmes")
 ARCHIVE = re.compile(r"\.(tgz|tar(\.(gz|zst|zstd|bz2|xz))?)$", re.I)

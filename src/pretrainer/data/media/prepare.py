@@ -136,7 +136,7 @@ def training_annotations(
     reader: MediaReader, corpus_files: CorpusFiles, layout: Layout
 ) -> Iterator[str]:
     """Yield the text or the label of each row that is trained on."""
-    # All rows are, so no image need be opened.
+    # If nothing is held out, no media file needs to be opened.
     if not (corpus_files.split or corpus_files.validation):
         return (row.about for row in reader)
     index = media_index(corpus_files, layout)

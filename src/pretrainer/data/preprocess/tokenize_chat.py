@@ -158,7 +158,7 @@ class ScoredRows:
         self._first_spans, self._store = dataset.documents, store
         starts = store.offsets[self._first_spans]
         self.lengths = np.diff(starts)
-        # Tokens before the first reply.
+        # The number of tokens before the first reply.
         self.prompts = store.offsets[self._first_spans[:-1] + 1] - starts[:-1]
 
     def __getitem__(self, index: int) -> MaskedIds:

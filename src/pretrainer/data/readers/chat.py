@@ -122,7 +122,7 @@ class ConversationReader(ObjectReader):
     """Yields a `ChatRecord` for each record, in file order."""
 
     def _detect_delimiter(self, lines: list[tuple[int, str]], name: str, file_format: str) -> str:
-        # Its only column.
+        # A CSV file whose only column holds the messages has no delimiter to detect.
         if file_format == "csv" and normalize_name(lines[0][1].strip('"')) in MESSAGE_FIELDS:
             return ","
         return super()._detect_delimiter(lines, name, file_format)

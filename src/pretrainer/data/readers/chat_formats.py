@@ -12,12 +12,12 @@ from pretrainer.data.readers.chat_turns import (
     ROLES,
     Message,
     field,
+    field_error,
     merge_consecutive,
     message_of,
     parse_bool,
     parse_json,
     parse_text,
-    field_error,
 )
 from pretrainer.tokenization.chat import SCORED
 

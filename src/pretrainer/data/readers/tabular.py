@@ -34,7 +34,7 @@ from pretrainer.data.readers.unused_fields import UnusedFields
 
 SAMPLE_ROWS = 400
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,000 could be a thousand
-# In several languages.
+# Errors such as #N/A and #REF!, in several languages.
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|N/D|NV|DIV/0!|[A-ZÀ-Ý¡¿]{3,}[!?])|Err:5\d\d")
 RowCells = Iterator[tuple[str, Columns, Sequence[Any]]]  # (place, the columns in use, cells)
 

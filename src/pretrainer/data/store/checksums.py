@@ -40,7 +40,7 @@ def verify_checksums(checksum_file: Path) -> None:
         current[name] = (digest, _size_and_times(file))
         if (small or current[name][1] != stamps) and file_digest(file) != digest:
             raise DamagedFile(f"{file} is damaged.")
-    # Copied or touched: store the new times, to hash only once.
+    # The files were copied or touched. Store their new times, so they are hashed only once.
     if current != entries and not small:
         write_text(
             checksum_file, json.dumps({name: [x, *stamps] for name, (x, stamps) in current.items()})

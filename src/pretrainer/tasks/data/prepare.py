@@ -151,7 +151,7 @@ class _Writer:
             )
         self.main.add_mark(len(token_lists))
         facts = item.facts
-        # Without the place, since a file may be moved.
+        # The digest leaves out the place, since a file may be moved.
         self.digest.update(json.dumps(facts).encode())
         self.facts.write(json.dumps(facts | {"place": item.place}).encode() + b"\n")
         numbers = [self.facts.tell(), *_group_and_class(item)]

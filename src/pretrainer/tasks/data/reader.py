@@ -63,7 +63,7 @@ class TaskReader(ObjectReader):
         self.file: File = self.files[0]
         self.class_names: list[str] = []  # the names that the file gives its class ids
         self.file_state: dict[str, Any] = {}  # what the parser remembers about the current file
-        # Role -> field, for each set of fields.
+        # For each set of field names, the field that has each role.
         self._roles: dict[tuple[str, ...], dict[str, str]] = {}
         self._unused: dict[tuple[str, ...], UnusedFields] = {}
         if not answered:  # every record gets a prediction, whatever its split

@@ -154,7 +154,7 @@ def _read_word_per_line(reader: TaskReader, text: TextSource) -> Iterator[tuple[
         has_spaces = [any(" " in x.strip() for x in cells[1:]) for cells in split[header + 1 :]]
         if 10 * sum(has_spaces) <= len(has_spaces):
             return _read_by_sentence_id(reader, text)
-    # A table with another delimiter.
+    # A header that only another delimiter splits belongs to an ordinary table.
     if rows and len(rows[0]) < len(split[0]) and _is_header(split[0]):
         return None
     if not rows or reader.file.format == "csv" or "text_a" in map(normalize_name, rows[0]):
