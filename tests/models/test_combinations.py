@@ -1,4 +1,4 @@
-"""Options combine freely from the config. What leaks or cannot work is refused with its reason."""
+"""Model options combine freely. A combination that leaks labels or cannot work is refused."""
 
 import random
 from pathlib import Path
@@ -55,7 +55,7 @@ CHOICES = dict.fromkeys(SWITCHES, (False, True)) | {
     "kv_heads": [1],
     "segments": [0, 2],
 }
-NEEDS = {
+REQUIREMENTS = {
     "lm": {"mask": "causal"},
     "bilm": {"heads": ("bilm",), "encoder": "bilstm"},
     "bert": {"heads": ("mlm", "sp"), "family": "bert", "mask": "fully_visible"},
@@ -68,28 +68,29 @@ def accepted_models(name, count):
     rng = random.Random(0)
     for _ in range(100_000):
         keys = {key: rng.choice(CHOICES[key]) for key in rng.sample(sorted(CHOICES), 6)}
-        encoder = keys.get("encoder", NEEDS[name].get("encoder", "transformer"))
-        attends = encoder == "transformer" or "decoder" in NEEDS[name]
+        encoder = keys.get("encoder", REQUIREMENTS[name].get("encoder", "transformer"))
+        attends = encoder == "transformer" or "decoder" in REQUIREMENTS[name]
         try:
             config = ModelConfig.parse(keys | {"heads": 2 if attends else "auto"})
-            arch = compose(config, ModelRequirements(name, 40, 12, **NEEDS[name]), 2, 16)
+            arch = compose(config, ModelRequirements(name, 40, 12, **REQUIREMENTS[name]), 2, 16)
         except UserError:
             continue
         yield keys, randomized(build_initialized(arch, 0))
-        if not (count := count - 1):
+        count -= 1
+        if not count:
             return
     pytest.fail(f"{count} too few combinations are accepted")
 
 
 def example(length, decoder):
     rows = torch.randint(40, (4, length), generator=torch.Generator().manual_seed(length)).numpy()
-    made = {"inputs": rows[0], "labels": rows[1], "backward_labels": rows[2], "class": length % 2}
+    arrays = {"inputs": rows[0], "labels": rows[1], "backward_labels": rows[2], "class": length % 2}
     if decoder:
-        return made | {"inputs": rows[0, 2:], "decoder_inputs": rows[3]}
-    return made | {"segments": rows[3] * 0}
+        return arrays | {"inputs": rows[0, 2:], "decoder_inputs": rows[3]}
+    return arrays | {"segments": rows[3] * 0}
 
 
-@pytest.mark.parametrize("name", NEEDS)
+@pytest.mark.parametrize("name", REQUIREMENTS)
 def test_whatever_is_accepted_ignores_padding_uses_every_weight_and_leaks_nothing(name):
     cpu, decoder = torch.device("cpu"), name == "mt"
     examples = [example(length, decoder) for length in (12, 5, 8)]

@@ -1,4 +1,4 @@
-"""Where a new model's first heads look, as `transformers` reports it."""
+"""A new model's first attention heads look at nearby tokens, also in `transformers`."""
 
 import pytest
 import torch

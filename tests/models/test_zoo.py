@@ -1,4 +1,4 @@
-"""The modules that `transformers` has no class for, against PyTorch's own or a formula."""
+"""Compares the layers that `transformers` lacks with PyTorch's modules or with a formula."""
 
 import math
 
@@ -18,7 +18,7 @@ from pretrainer.nn.sequence_batch import SequenceBatch
 from support import logits, random_model, shape_of
 
 TOKENS = torch.randint(96, (2, 11), generator=torch.Generator().manual_seed(0))
-ROWS = SequenceBatch(TOKENS, torch.tensor([11, 6]))
+SEQUENCES = SequenceBatch(TOKENS, torch.tensor([11, 6]))
 CELLS = {"rnn": nn.RNN, "lstm": nn.LSTM, "gru": nn.GRU}
 
 
@@ -28,7 +28,7 @@ def encoder(**settings):
 
 def assert_encodes(model, expected):
     torch.testing.assert_close(
-        model.encode(ROWS)[ROWS.real], expected[ROWS.real], rtol=1e-4, atol=1e-4
+        model.encode(SEQUENCES)[SEQUENCES.real], expected[SEQUENCES.real], rtol=1e-4, atol=1e-4
     )
 
 
@@ -54,9 +54,7 @@ def test_recurrent_encoders_are_pytorchs_on_packed_rows(name, both):
     reference.load_state_dict(
         stacked(model.encoder.forwards) | stacked(model.encoder.backwards, "_reverse")
     )
-    packed = pack_padded_sequence(
-        model.embedding(ROWS, model.kernels), ROWS.lengths, batch_first=True
-    )
+    packed = pack_padded_sequence(model.embedding(SEQUENCES), SEQUENCES.lengths, batch_first=True)
     assert_encodes(model, pad_packed_sequence(reference(packed)[0], batch_first=True)[0])
 
 
@@ -67,8 +65,8 @@ def test_two_stacks_meet_only_at_the_top(name):
     ahead.load_state_dict(stacked(model.encoder.forwards))
     behind.load_state_dict(stacked(model.encoder.backwards))
     expected = torch.zeros(2, 11, 32)
-    for row, length in enumerate(ROWS.lengths):
-        inputs = model.embedding(ROWS, model.kernels)[row, :length]
+    for row, length in enumerate(SEQUENCES.lengths):
+        inputs = model.embedding(SEQUENCES)[row, :length]
         expected[row, :length] = torch.cat(
             [ahead(inputs)[0], behind(inputs.flip(0))[0].flip(0)], -1
         )
@@ -86,7 +84,7 @@ def test_the_gated_cnn_is_a_causal_convolution():
         )
         return value * gate.sigmoid()
 
-    first = layer(0, model.embedding(ROWS, model.kernels).mT)
+    first = layer(0, model.embedding(SEQUENCES).mT)
     assert_encodes(model, layer(3, layer(2, layer(1, first)) + first).mT)
 
 
@@ -94,14 +92,14 @@ def test_the_gated_cnn_is_a_causal_convolution():
 def test_residual_attention_adds_the_previous_layers_scores(position):
     settings = {"residual_attention": True, "mask": "fully_visible", "norm_position": position}
     model = encoder(**settings, layers=3, share_layers=True)
-    (block,), hidden, scores = model.encoder.blocks, model.embedding(ROWS, model.kernels), 0
+    (block,), hidden, scores = model.encoder.blocks, model.embedding(SEQUENCES), 0
     attention, pre = block.attention, position == "pre"
     for _ in range(3):
         inputs = block.attention_norm(hidden) if pre else hidden
         parts = (attention.query, attention.key, attention.value)
         query, key, value = (x(inputs).unflatten(-1, (4, 8)).transpose(1, 2) for x in parts)
         scores = scores + query @ key.mT / math.sqrt(8)
-        weights = scores.masked_fill(~ROWS.real[:, None, None], -math.inf).softmax(-1)
+        weights = scores.masked_fill(~SEQUENCES.real[:, None, None], -math.inf).softmax(-1)
         hidden = hidden + attention.output((weights @ value).transpose(1, 2).flatten(2))
         hidden = hidden if pre else block.attention_norm(hidden)
         hidden = hidden + block.ffn.output(
@@ -112,10 +110,11 @@ def test_residual_attention_adds_the_previous_layers_scores(position):
 
 
 def test_interleaved_sinusoids_start_at_position_two():
-    shape = encoder(positions="sinusoidal", sinusoids="interleaved").arch
     angles = [(5 + 2) * 10_000 ** (-i / 15) for i in range(16)]
     expected = [wave(angle) for angle in angles for wave in (math.sin, math.cos)]
-    torch.testing.assert_close(sinusoids(shape, torch.tensor(5)), torch.tensor(expected))
+    torch.testing.assert_close(
+        sinusoids(torch.tensor(5), 32, "interleaved"), torch.tensor(expected)
+    )
 
 
 @pytest.mark.parametrize(
@@ -131,10 +130,8 @@ def test_each_mask_shows_exactly_its_keys(mask, sees):
     rows = SequenceBatch(
         TOKENS[:1], torch.tensor([9]), segments=(torch.arange(11) >= 4).long()[None]
     )
-    inputs = model.embedding(rows, model.kernels).detach()
-    slopes = torch.autograd.functional.jacobian(
-        lambda x: model.encoder(x, rows, model.kernels), inputs
-    )
+    inputs = model.embedding(rows).detach()
+    slopes = torch.autograd.functional.jacobian(lambda x: model.encoder(x, rows), inputs)
     seen = slopes[0, :9, :, 0].abs().sum((1, 3)) > 0
     assert seen.tolist() == [
         [key < 9 and sees(query, key) for key in range(11)] for query in range(9)

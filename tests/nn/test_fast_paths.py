@@ -1,4 +1,4 @@
-"""Every fast path gives the loss and the gradients of the plain one."""
+"""Every fast path gives the loss and the gradients of plain PyTorch."""
 
 import pytest
 import torch
@@ -24,14 +24,14 @@ PATHS = {
 
 @pytest.fixture(autouse=True)
 def _small_thresholds(monkeypatch):
-    monkeypatch.setattr(linear, "SMALLEST", {"native": 0, "onednn": 0})
+    monkeypatch.setattr(linear, "MIN_MULTIPLY_ADDS", {"native": 0, "onednn": 0})
     monkeypatch.setattr(loss, "CHUNK_LOGITS", {"cpu": 1})
     monkeypatch.setattr(loss, "MIN_ROWS", 50)
 
 
 def loss_and_gradients(model, kernels, dtype=None):
     if not linear.available(kernels.matmul):
-        pytest.skip(f"this machine has no {kernels.matmul} products")
+        pytest.skip(f"this machine has no {kernels.matmul} matmul")
     generator = torch.Generator().manual_seed(0)
     tokens, written, labels = torch.randint(96, (3, 2, LENGTH), generator=generator)
     labels[0, 5:60] = IGNORE
@@ -115,9 +115,11 @@ def test_the_last_block_leaves_out_what_no_head_reads(family, targets, unpadded)
 
 def test_rms_norm_has_pytorchs_gradient():
     inputs, upstream = torch.randn(5, 16, requires_grad=True), torch.randn(5, 16)
-    ours, theirs = rms_norm(inputs, 1e-2), torch.rms_norm(inputs, (16,), eps=1e-2)
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, theirs)))
+    ours, reference = rms_norm(inputs, 1e-2), torch.rms_norm(inputs, (16,), eps=1e-2)
+    torch.testing.assert_close(ours, reference)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, inputs, upstream) for y in (ours, reference))
+    )
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "products", "native"])
@@ -137,7 +139,7 @@ def test_far_angles_match_float64_under_bf16():
     arch, positions = random_model("llama").arch, torch.tensor([[0, 4097, 30_001]])
     heads = torch.randn(1, 3, 1, 8)
     with torch.autocast("cpu", torch.bfloat16):
-        ours = rotate(heads, rotation(arch, positions, 10_000))
+        ours = rotate(heads, rotation(arch.positions, 8, 10_000, positions))
     angles = positions[..., None, None] * 10_000 ** (-torch.arange(4).double() / 4)
     turned = torch.complex(*heads.double().chunk(2, -1)) * torch.exp(1j * angles)
     expected = torch.cat([turned.real, turned.imag], -1).float()

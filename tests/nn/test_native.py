@@ -1,4 +1,4 @@
-"""Each kernel in C, against PyTorch in float64."""
+"""Compares each C kernel with PyTorch in float64."""
 
 from functools import cache
 
@@ -13,7 +13,7 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.nn.native import library
 from pretrainer.nn.native.activation import KINDS, Activation
 from pretrainer.nn.native.attention import attend
-from pretrainer.nn.native.loss import score_and_slope
+from pretrainer.nn.native.loss import cross_entropy_with_grad
 from pretrainer.nn.native.matmul import multiply
 from pretrainer.nn.native.norm import Norm
 from pretrainer.nn.native.rotary import Rotate
@@ -50,15 +50,15 @@ def with_gradients(function, inputs):
     return output.detach(), *torch.autograd.grad(output, given, upstream.type_as(output))
 
 
-def assert_near(found, wanted, dtype):
-    limit = (3e-6 if dtype == torch.float32 else 0.012) * (1 + wanted.abs().max())
-    assert found.shape == wanted.shape and (found - wanted).abs().max() <= limit
+def assert_near(actual, expected, dtype):
+    limit = (3e-6 if dtype == torch.float32 else 0.012) * (1 + expected.abs().max())
+    assert actual.shape == expected.shape and (actual - expected).abs().max() <= limit
 
 
-def assert_same_function(ours, theirs, *inputs):
-    exact = with_gradients(theirs, [None if x is None else x.double() for x in inputs])
-    for found, wanted in zip(with_gradients(ours, inputs), exact, strict=True):
-        assert_near(found, wanted, inputs[0].dtype)
+def assert_same_function(ours, reference, *inputs):
+    exact = with_gradients(reference, [None if x is None else x.double() for x in inputs])
+    for actual, expected in zip(with_gradients(ours, inputs), exact, strict=True):
+        assert_near(actual, expected, inputs[0].dtype)
 
 
 def factor(layout, *shape):
@@ -88,8 +88,8 @@ def test_every_shape_and_layout_gives_pytorchs_product(kernel):
 def test_a_product_is_added_in_place(kernel):
     left, right = factor("columns", 37, 300), factor("rows", 300, 21)
     total = factor("rows", 37, 21)
-    wanted = total + left @ right
-    assert multiply(left, right, total) is total and torch.equal(total, wanted)
+    expected = total + left @ right
+    assert multiply(left, right, total) is total and torch.equal(total, expected)
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -112,8 +112,8 @@ def test_activation(kind, gated, dtype):
 @pytest.mark.parametrize("weights", [0, 1, 2])
 @pytest.mark.parametrize("centre", [False, True])
 def test_norm(centre, weights, width, dtype):
-    def plain(x, gain, bias):
-        x = (F.layer_norm if centre else F.rms_norm)(x, (width,), gain, eps=0.01)
+    def plain(x, weight, bias):
+        x = (F.layer_norm if centre else F.rms_norm)(x, (width,), weight, eps=0.01)
         return x if bias is None else x + bias
 
     inputs = (2 + torch.randn(3, 91, width + 2)).to(dtype)[..., 1:-1]
@@ -139,16 +139,17 @@ def test_cross_entropy(cap, smoothing, classes, dtype):
     exact = logits.double().requires_grad_()
     scores = cap * ((exact + bias) / cap).tanh() if cap else exact + bias
     share = smoothing * classes / (classes - 1)
-    wanted = F.cross_entropy(scores, labels, reduction="sum", label_smoothing=share)
-    loss, hits, slope = score_and_slope(logits, bias, labels, cap, smoothing)
-    assert_near(loss, wanted, torch.float32)
-    assert_near(slope, torch.autograd.grad(wanted, exact)[0], dtype)
+    expected = F.cross_entropy(scores, labels, reduction="sum", label_smoothing=share)
+    loss, hits, grad = cross_entropy_with_grad(logits, bias, labels, cap, smoothing)
+    assert_near(loss, expected, torch.float32)
+    assert_near(grad, torch.autograd.grad(expected, exact)[0], dtype)
     assert cap == 3 or hits == (scores.argmax(1) == labels).sum()  # so low a cap makes ties
 
 
 def test_cross_entropy_at_its_edges(kernel):
     def score(*logits, label=0, cap=None):
-        return score_and_slope(torch.tensor([logits]), None, torch.tensor([label]), cap, 0)[:2]
+        inputs = torch.tensor([logits]), None, torch.tensor([label])
+        return cross_entropy_with_grad(*inputs, cap, 0)[:2]
 
     assert score(1.0, 1.0, 0.0)[1] == 0, "a tie is no hit"
     assert score(0.0, 500.0, -torch.inf)[0] == 500
@@ -218,14 +219,16 @@ def test_attention_drops_each_weight_independently_and_alike_in_both_passes(kern
 
 
 def test_no_result_depends_on_the_threads(kernel, monkeypatch):
-    def everything(left, right, gain):
+    def everything(left, right, weight):
         mixed = attend(3 * (left.view(2, 7, 50, 600),), None, None, True, 0.01, 0).flatten(0, 2)
-        return Norm.apply(mixed, gain, None, True, 0.1) + multiply(left, right)[:, :600].detach()
+        return Norm.apply(mixed, weight, None, True, 0.1) + multiply(left, right)[:, :600].detach()
 
     inputs, results = (torch.randn(700, 600), torch.randn(600, 1100), torch.randn(600)), []
     for threads in (1, 2, 7):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        results.append(with_gradients(lambda x, gain: everything(x, inputs[1], gain), inputs[::2]))
+        results.append(
+            with_gradients(lambda x, weight: everything(x, inputs[1], weight), inputs[::2])
+        )
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 

@@ -7,14 +7,14 @@ from pretrainer.core.config import Auto, Count, Section
 
 class CheckpointConfig(Section):
     every: Count | Auto = "auto"
-    """Steps between saves. `auto` is a fifth of the run, within about 20 seconds to 10 minutes."""
+    """The steps between checkpoints. `auto` is a fifth of the run, kept within 20 s to 10 min."""
     keep: Count = 2
-    """Checkpoints kept."""
+    """The number of most recent checkpoints to keep."""
     keep_weights: bool = False
-    """Keep the weights of every checkpoint, in `weights/`."""
+    """Whether to keep the weights of every checkpoint, in `weights/`."""
     keep_best: bool | Auto = "auto"
-    """Keep the best one too, and export it. `auto` does so for a task."""
+    """Whether to keep and export the best checkpoint. `auto` does so for a fine-tuning task."""
     background: bool | Auto = "auto"
-    """Write while training goes on. `auto` does so from 64 MiB, if the host has room for a copy."""
+    """Whether to save asynchronously. `auto` does so from 64 MiB, if host memory fits a copy."""
     export_dtype: Literal["fp32", "bf16", "fp16"] | Auto = "auto"
-    """The dtype of `model/`. `auto` is that of `model.path`, or else fp32."""
+    """The dtype of the exported `model/`. `auto` is the dtype of `model.path`, or else fp32."""

@@ -1,7 +1,7 @@
-"""Tensors that are stored in pieces, by any number of ranks, and read in any other pieces.
+"""Saves tensors as shards from any number of ranks, and reads them back in any other sharding.
 
-The files are safetensors, with each piece's offsets where PyTorch's Distributed Checkpoint looks
-for them. Its own reader leaves unfilled what no file holds, so this one counts what it finds.
+The files are safetensors, with each shard's offsets where PyTorch's Distributed Checkpoint looks
+for them. That library's reader silently leaves missing values unfilled, so this one counts them.
 """
 
 import json
@@ -20,88 +20,106 @@ from pretrainer.core.storage import read_into
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.shard_spec import LocalShard, Slices, slices, volume, whole_box
 
-PLACES = "DCP_SHARDING_INFO"
+SHARDING_KEY = "DCP_SHARDING_INFO"
+DTYPES = {  # by their names in safetensors
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": torch.bool,
+}
 
 
-def save_shards(pieces: Mapping[str, LocalShard], path: Path) -> None:
-    pieces = {name: piece for name, piece in pieces.items() if piece.values.numel()}
-    places = {
-        name: {"saved_offsets": [axis.start for axis in piece.box], "shape": piece.shape}
-        for name, piece in pieces.items()
+def save_shards(shards: Mapping[str, LocalShard], path: Path) -> None:
+    """Write one rank's shards to a file, each in its own dtype. Empty shards are left out."""
+    shards = {name: shard for name, shard in shards.items() if shard.values.numel()}
+    sharding = {
+        name: {"saved_offsets": [axis.start for axis in shard.box], "shape": shard.shape}
+        for name, shard in shards.items()
     }
-    whole = all(piece.values.shape == piece.shape for piece in pieces.values())
-    tensors = {name: piece.values for name, piece in pieces.items()}
-    save_tensors(tensors, path, {} if whole else {PLACES: json.dumps(places)})
+    unsharded = all(shard.values.shape == shard.shape for shard in shards.values())
+    tensors = {name: shard.values for name, shard in shards.items()}
+    save_tensors(tensors, path, {} if unsharded else {SHARDING_KEY: json.dumps(sharding)})
 
 
-class _Stored(NamedTuple):
+class _StoredShard(NamedTuple):
     path: Path
-    start: int
+    start: int  # its first byte in the file
     box: Slices
 
 
-def _read(path: Path, start: int, buffer: memoryview) -> memoryview:
+def _read_exactly(path: Path, start: int, buffer: memoryview) -> memoryview:
     if read_into(buffer, path, start) != len(buffer):
         raise DamagedFile(f"{path} is cut short.")
     return buffer
 
 
-def _shifted(box: Slices, origin: Slices) -> tuple[slice, ...]:
+def _relative_slices(box: Slices, origin: Slices) -> tuple[slice, ...]:
+    """Return the slices that select `box` from a tensor that holds the box `origin`."""
     pairs = zip(box, origin, strict=True)
     return slices(tuple(range(x.start - by.start, x.stop - by.start) for x, by in pairs))
 
 
-def _contents(path: Path) -> list[list[Any]]:
-    """Read a file's header: each piece's name, first byte, offsets, lengths and whole shape."""
-    size = int.from_bytes(_read(path, 0, memoryview(bytearray(8))), "little")
-    header = json.loads(bytes(_read(path, 8, memoryview(bytearray(size)))))
-    places = json.loads(header.pop("__metadata__", {}).get(PLACES, "{}"))
-    pieces = []
+def _read_header(path: Path) -> list[list[Any]]:
+    """List each shard's name, dtype, first byte, offsets and lengths, and its tensor's shape."""
+    size = int.from_bytes(_read_exactly(path, 0, memoryview(bytearray(8))), "little")
+    header = json.loads(bytes(_read_exactly(path, 8, memoryview(bytearray(size)))))
+    sharding = json.loads(header.pop("__metadata__", {}).get(SHARDING_KEY, "{}"))
+    shards = []
     for name, entry in header.items():
-        if entry["dtype"] != "F32":
-            raise DamagedFile(f"{path} holds {name} as {entry['dtype']}, not as F32.")
-        place, lengths = places.get(name, {}), entry["shape"]
-        offsets = place.get("saved_offsets", [0] * len(lengths))
+        dtype, lengths = entry["dtype"], entry["shape"]
+        if dtype not in DTYPES:
+            raise DamagedFile(f"{path} holds {name} in the unknown dtype {dtype}.")
+        placement = sharding.get(name, {})
+        offsets = placement.get("saved_offsets", [0] * len(lengths))
         start = 8 + size + entry["data_offsets"][0]
-        pieces.append([name, start, offsets, lengths, place.get("shape", lengths)])
-    return pieces
+        shards.append([name, dtype, start, offsets, lengths, placement.get("shape", lengths)])
+    return shards
 
 
 class StoredShards(Mapping[str, Tensor]):
-    """fp32 tensors in files that have been verified. Only the rows that are asked for are read."""
+    """The tensors in a checkpoint's verified files. Only the rows that are asked for are read."""
 
     def __init__(self, paths: Sequence[Path], comm: Comm = SINGLE_PROCESS) -> None:
-        """All ranks of `comm` must make this call. Each header is read by just one of them."""
+        """Index the files. All ranks of `comm` must call this, and each reads only some headers."""
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._pieces: dict[str, list[_Stored]] = defaultdict(list)
-        shares = comm.all_gather_object([_contents(path) for path in paths[comm.rank :: comm.size]])
-        for rank, share in enumerate(shares):
-            for path, pieces in zip(paths[rank :: comm.size], share, strict=True):
-                for name, start, offsets, lengths, shape in pieces:
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._shards: dict[str, list[_StoredShard]] = defaultdict(list)
+        local_headers = [_read_header(path) for path in paths[comm.rank :: comm.size]]
+        for rank, headers in enumerate(comm.all_gather_object(local_headers)):
+            for path, header in zip(paths[rank :: comm.size], headers, strict=True):
+                for name, dtype, start, offsets, lengths, shape in header:
                     box = tuple(range(x, x + n) for x, n in zip(offsets, lengths, strict=True))
                     self.shapes[name] = tuple(shape)
-                    self._pieces[name].append(_Stored(path, start, box))
+                    self._dtypes[name] = DTYPES[dtype]
+                    self._shards[name].append(_StoredShard(path, start, box))
 
     def read(self, name: str, box: Slices) -> Tensor:
-        values, found = torch.empty(tuple(map(len, box))), 0
-        for piece in self._pieces.get(name, ()):
-            pairs = zip(box, piece.box, strict=True)
-            common = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
-            if not volume(common):
+        """Return the part `box` of a tensor in its stored dtype, from every shard it overlaps."""
+        values = torch.empty(tuple(map(len, box)), dtype=self._dtypes.get(name))
+        num_read = 0
+        for shard in self._shards.get(name, ()):
+            pairs = zip(box, shard.box, strict=True)
+            overlap = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+            if not volume(overlap):
                 continue
-            band = (*common[:1], *piece.box[1:])  # whole rows lie together
-            rows = values if band == box else torch.empty(tuple(map(len, band)))
-            skipped = (band[0].start - piece.box[0].start) * math.prod(rows.shape[1:]) if box else 0
-            _read(
-                piece.path, piece.start + 4 * skipped, rows.view(-1).view(torch.uint8).numpy().data
-            )
+            band = (*overlap[:1], *shard.box[1:])  # whole rows are contiguous in the file
+            rows = values if band == box else values.new_empty(tuple(map(len, band)))
+            first_row = band[0].start - shard.box[0].start if box else 0
+            start = shard.start + first_row * math.prod(rows.shape[1:]) * rows.itemsize
+            _read_exactly(shard.path, start, rows.view(-1).view(torch.uint8).numpy().data)
             if rows is not values:
-                values[_shifted(common, box)] = rows[_shifted(common, band)]
-            found += volume(common)
-        if found != volume(box):
-            folder = next(x for pieces in self._pieces.values() for x in pieces).path.parent
+                values[_relative_slices(overlap, box)] = rows[_relative_slices(overlap, band)]
+            num_read += volume(overlap)
+        if num_read != volume(box):
+            folder = next(x for shards in self._shards.values() for x in shards).path.parent
             raise DamagedFile(
-                f"{folder} holds {found:,} of {volume(box):,} values of {name}, so a file is "
+                f"{folder} holds {num_read:,} of {volume(box):,} values of {name}, so a file is "
                 "missing from it and from its manifest. Restore the checkpoint, or delete it."
             )
         return values

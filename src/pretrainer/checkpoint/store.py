@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder: whole, verified steps, of which the newest few are kept."""
+"""Manages a run's `checkpoints/` folder: atomic saves, verification and retention."""
 
 import os
 import re
@@ -32,16 +32,16 @@ RUN_VERSION = 2
 MANIFEST = "manifest.json"
 RUN, STATE, TOKENIZER = "run.json", "state.json", "tokenizer"
 REFERENCES = "references.safetensors"
-WEIGHTS, OPTIMIZER = "model", "optimizer"  # how the names of their files begin
+WEIGHTS, OPTIMIZER = "model", "optimizer"  # the prefixes of the tensor files' names
 
 
 def stored_run(folder: Path) -> dict[str, Any]:
-    """Read the run.json of a run or a checkpoint. `training.record` says what it holds."""
-    record = read_record(folder / RUN, "run", RUN_VERSION)
+    """Read the `run.json` of a run or a checkpoint. `RunManifest` describes its fields."""
+    manifest = read_record(folder / RUN, "run", RUN_VERSION)
     for name in ("requested", "config"):
-        with suppress(KeyError, TypeError, AttributeError):  # parsing the record reports damage
-            record[name]["data"].setdefault("version", 1)  # version 1 did not have this key
-    return record
+        with suppress(KeyError, TypeError, AttributeError):  # parsing it later reports any damage
+            manifest[name]["data"].setdefault("version", 1)  # version 1 did not have this key
+    return manifest
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -49,27 +49,32 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def file_name(kind: str, rank: int | None) -> str:
-    """`rank` is None where one rank has everything."""
+    """Return a tensor file's name. `rank` is None if one rank holds all the tensors."""
     return f"{kind}.safetensors" if rank is None else f"{kind}-rank-{rank:05}.safetensors"
 
 
-def _listed(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    """Return the size and the checksum that the manifest lists for each file."""
     files = read_record(folder / MANIFEST, "checkpoint", VERSION).get("files")
-    kinds = (RUN, STATE, WEIGHTS, OPTIMIZER)
-    if not isinstance(files, dict) or not all(any(x.startswith(k) for x in files) for k in kinds):
+    prefixes = (RUN, STATE, WEIGHTS, OPTIMIZER)
+    names = files if isinstance(files, dict) else {}
+    if not all(any(name.startswith(prefix) for name in names) for prefix in prefixes):
         raise DamagedFile(f"{folder / MANIFEST} does not list every file.")
-    return files
+    return names
 
 
 def tensor_files(folder: Path, kind: str) -> list[Path]:
-    return [folder / name for name in _listed(folder) if name.startswith(kind)]
+    return [folder / name for name in _read_manifest(folder) if name.startswith(kind)]
 
 
-def _damage(path: Path, facts: Any, checksums: bool) -> str | None:
+def _find_damage(path: Path, entry: Any, checksums: bool) -> str | None:
+    """Describe how a file differs from its manifest entry, or return None if it is intact."""
     if not storage.is_file(path):
         return f"{path} is missing."
-    size = facts.get("size") if isinstance(facts, dict) else None
-    if size != storage.ask(path, path.stat).st_size or (checksums and facts != _facts(path)):
+    size = entry.get("size") if isinstance(entry, dict) else None
+    if size != storage.ask(path, path.stat).st_size or (
+        checksums and entry != _manifest_entry(path)
+    ):
         return f"{path} does not match its recorded size and checksum."
     return None
 
@@ -79,60 +84,68 @@ def verify(
 ) -> None:
     """Raise DamagedFile unless every file is as it was written. The ranks share the reading."""
     try:
-        files = [
-            x for x in _listed(folder).items() if not (weights_only and x[0].startswith(OPTIMIZER))
-        ]
-        found = (_damage(folder / name, x, checksums) for name, x in files[comm.rank :: comm.size])
-        damage = next(filter(None, found), None)
+        files = list(_read_manifest(folder).items())
+        if weights_only:
+            files = [(name, entry) for name, entry in files if not name.startswith(OPTIMIZER)]
+        findings = (
+            _find_damage(folder / name, x, checksums) for name, x in files[comm.rank :: comm.size]
+        )
+        damage = next(filter(None, findings), None)
     except DamagedFile as error:
         damage = str(error)
-    for damage in filter(None, comm.all_gather_object(damage)):  # noqa: B020
-        raise DamagedFile(damage)
+    if reports := list(filter(None, comm.all_gather_object(damage))):
+        raise DamagedFile(reports[0])
 
 
-def _facts(path: Path) -> dict[str, int | str]:
+def _manifest_entry(path: Path) -> dict[str, int | str]:
     return storage.ask(path, lambda: {"size": path.stat().st_size, "sha256": file_digest(path)})
 
 
-def _together(work: Callable[[], Any], comm: Comm) -> list[Any]:
-    """Return each rank's result of `work`. If it fails on one rank, it fails on all."""
-    result, fault = None, None
+def _run_on_all_ranks(work: Callable[[], Any], comm: Comm) -> list[Any]:
+    """Run `work` on every rank and return all results. If one rank fails, all of them raise."""
+    result = fault = None
     try:
         result = work()
     except OSError as error:
-        where = f" (rank {comm.rank})" * (comm.size > 1)
+        where = f" (rank {comm.rank})" if comm.size > 1 else ""
         fault = {"errno": error.errno, "message": f"{error.strerror or error}{where}"}
     except (Outage, UserError) as error:
         fault = {"outage": isinstance(error, Outage), "message": str(error)}
-    each = comm.all_gather_object([result, fault])
-    if faults := [fault for _, fault in each if fault]:
+    outcomes = comm.all_gather_object([result, fault])
+    if faults := [fault for _, fault in outcomes if fault]:
         if "errno" in faults[0]:
             raise OSError(faults[0]["errno"], faults[0]["message"])
         raise (Outage if faults[0]["outage"] else UserError)(faults[0]["message"])
-    return [result for result, _ in each]
+    return [result for result, _ in outcomes]
 
 
 class Checkpoints:
-    """On a disk, a step's folder gets its name when it is whole; on a store, its manifest."""
+    """A run's checkpoints, one folder for each saved step.
+
+    A checkpoint counts only once it is complete. On a disk its folder is then renamed into place.
+    On an object store, which cannot rename, its manifest is uploaded last.
+    """
 
     def __init__(self, run: Path, require_owner: Callable[[], None] = lambda: None) -> None:
-        """`require_owner` raises once the run has passed to another job. A save calls it."""
-        self.folder, self.remote = run / "checkpoints", storage.is_remote(run)
+        """Each save calls `require_owner`, which raises if another job has taken over the run."""
+        self.folder = run / "checkpoints"
+        self.remote = storage.is_remote(run)
         self._require_owner = require_owner
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
+        """Return the steps of the complete checkpoints in order, without verifying them."""
         if self.remote:
             names = (x.removesuffix(f"/{MANIFEST}") for x in storage.files_in(self.folder))
         else:
             names = (path.name for path in self.folder.glob("step-*"))
-        found = (re.fullmatch(r"step-([1-9]\d*)", name) for name in names)
-        return sorted(int(name[1]) for name in found if name)
+        matches = (re.fullmatch(r"step-([1-9]\d*)", name) for name in names)
+        return sorted(int(match[1]) for match in matches if match)
 
     def newest(self, comm: Comm = SINGLE_PROCESS, *, weights_only: bool = False) -> int | None:
-        """Return the newest whole step, if there is any, with a notice for each damaged one."""
+        """Return the step of the newest intact checkpoint, if any. Warn of newer damaged ones."""
         steps = comm.broadcast_object(self.steps)
         for step in reversed(steps):
             try:
@@ -156,29 +169,33 @@ class Checkpoints:
             remove_folder(folder)
 
     def set_aside_after(self, step: int) -> None:
-        """Rename the damaged steps after `step`, so that retention never counts them as good."""
+        """Rename the damaged checkpoints after `step`, so retention never counts them as good."""
         for later in (number for number in self.steps() if number > step):
-            self._remove(aside := self.folder / f"damaged-step-{later}")
+            aside = self.folder / f"damaged-step-{later}"
+            self._remove(aside)
             storage.rename(self.path(later), aside, MANIFEST)
         if self.remote:
-            whole = {f"step-{number}" for number in self.steps()}
+            complete = {f"step-{number}" for number in self.steps()}
             for name in storage.names_in(self.folder):
-                if re.fullmatch(r"step-\d+", name) and name not in whole:
+                if re.fullmatch(r"step-\d+", name) and name not in complete:
                     self._remove(self.folder / name)  # a save that never finished
 
     def _staging(self, folder: Path, rank: int) -> tempfile.TemporaryDirectory[str]:
+        """Return a local temporary folder for one rank's files."""
         if not self.remote:
             return tempfile.TemporaryDirectory(None, PARTIAL, folder)
         name = value_digest(str(cache_folder("runs")), str(self.folder), rank)
-        remove_partial(Path(tempfile.gettempdir()), name)  # of a save that was killed
+        remove_partial(Path(tempfile.gettempdir()), name)  # left by a save that was killed
         return tempfile.TemporaryDirectory(None, PARTIAL + name)
 
-    def _deliver(self, write: Callable[[Path], None], folder: Path, rank: int) -> dict[str, Any]:
-        """Let `write` make some files, move them into `folder`, and return their facts."""
-        with self._staging(folder, rank) as own:
-            write(Path(own))
-            files = storage.files_in(Path(own))
-            facts = {name: _facts(path) for name, path in files.items()}
+    def _write_files(
+        self, write: Callable[[Path], None], folder: Path, rank: int
+    ) -> dict[str, Any]:
+        """Let `write` create files, move them into `folder`, and return their manifest entries."""
+        with self._staging(folder, rank) as staging:
+            write(Path(staging))
+            files = storage.files_in(Path(staging))
+            entries = {name: _manifest_entry(path) for name, path in files.items()}
             for name, path in files.items():
                 if self.remote:
                     storage.upload(path, folder / name)
@@ -186,7 +203,7 @@ class Checkpoints:
                     sync(path)
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     path.rename(folder / name)
-        return facts
+        return entries
 
     def save(
         self, step: int, write: Callable[[Path], None], keep: int, comm: Comm, best: int = 0
@@ -198,8 +215,10 @@ class Checkpoints:
 
         def complete(files: dict[str, Any]) -> None:
             self._require_owner()
-            self._deliver(
-                lambda own: write_record(own / MANIFEST, "checkpoint", VERSION, {"files": files}),
+            self._write_files(
+                lambda staging: write_record(
+                    staging / MANIFEST, "checkpoint", VERSION, {"files": files}
+                ),
                 folder,
                 comm.rank,
             )
@@ -207,22 +226,23 @@ class Checkpoints:
             self.prune(keep, best)
 
         with storage.reaching(self.folder), ExitStack() as publishing:
-            _together(self._require_owner, comm)
+            _run_on_all_ranks(self._require_owner, comm)
             folder = self.path(step)
             if comm.is_main and not self.remote:
                 folder = publishing.enter_context(atomic_folder(folder))
             folder = self.folder / comm.broadcast_object(lambda: folder.name)
-            each = _together(lambda: self._deliver(write, folder, comm.rank), comm)
-            files = dict(sorted(entry for facts in each for entry in facts.items()))
-            _together(lambda: complete(files) if comm.is_main else None, comm)
+            by_rank = _run_on_all_ranks(lambda: self._write_files(write, folder, comm.rank), comm)
+            files = dict(sorted(item for entries in by_rank for item in entries.items()))
+            _run_on_all_ranks(lambda: complete(files) if comm.is_main else None, comm)
 
     def prune(self, keep: int, best: int = 0) -> None:
+        """Delete all checkpoints but the newest `keep` and the one of step `best`."""
         for old in set(self.steps()[:-keep]) - {best}:
             self._remove(self.path(old))
 
 
 def link_weights(checkpoint: Path, folder: Path) -> Path:
-    """Keep all of a checkpoint but its optimizer, in no more room if the disk has hard links."""
+    """Copy a checkpoint without its optimizer state to `folder`, by hard links where possible."""
 
     def link(source: str, target: str) -> None:
         try:

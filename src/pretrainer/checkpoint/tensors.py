@@ -1,4 +1,4 @@
-"""Tensors in safetensors files."""
+"""Writes and reads safetensors files."""
 
 import errno
 import re
@@ -15,7 +15,12 @@ from pretrainer.core.files import DamagedFile
 
 
 def require_finite(name: str, tensor: Tensor) -> None:
-    if tensor.numel() and not all(bound.isfinite() for bound in tensor.aminmax()):
+    """Raise an error if a tensor that is about to be saved holds an infinity or a NaN."""
+    if not tensor.numel() or not tensor.is_floating_point():
+        return
+    if tensor.itemsize == 1:  # float8 has no `aminmax`
+        tensor = tensor.float()
+    if not all(bound.isfinite() for bound in tensor.aminmax()):
         raise PretrainerError(
             f"{name} is not finite, so it was not saved. Train again with a lower optim.lr."
         )
@@ -42,7 +47,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[st
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """The tensors of one or more files, read one at a time."""
+    """The tensors in some safetensors files, each of which is read only when it is asked for."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: dict[str, Any] = {}

@@ -1,1 +1,1 @@
-"""Using a trained model."""
+"""Runs a trained model on new inputs: generation, mask filling, embeddings and predictions."""

@@ -1,4 +1,4 @@
-"""Talking with a model through its chat template."""
+"""Chats with a model through its chat template."""
 
 from collections.abc import Sequence
 
@@ -12,13 +12,15 @@ from pretrainer.tokenization.chat_templates import TEMPLATES
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def chat_tokenizer(own: Tokenizer, name: str, template: str, key: str) -> Tokenizer:
-    if template == "auto" and not own.chat_template:
+def chat_tokenizer(original: Tokenizer, name: str, template: str, key: str) -> Tokenizer:
+    """Return the model's tokenizer with a chat template. `key` is the option that errors cite."""
+    if template == "auto" and not original.chat_template:
         raise UserError(
             f"{name} has no chat template. Tune it with objective=sft or, if it was tuned "
             f"elsewhere, set {key} to one of {', '.join(TEMPLATES)}."
         )
-    if (tokenizer := with_template(own, template, key)).size > own.size:
+    tokenizer = with_template(original, template, key)
+    if tokenizer.size > original.size:
         raise UserError(
             f"{key}: {name} lacks the special tokens of {template}, so it was not tuned with "
             "that template. Name the one that it was."
@@ -29,23 +31,28 @@ def chat_tokenizer(own: Tokenizer, name: str, template: str, key: str) -> Tokeni
 class Partner:
     """A loaded model that replies to conversations."""
 
-    def __init__(self, saved: PretrainedSource, template: str, device: str) -> None:
-        if saved.arch.decoder_layers or "lm" not in saved.arch.head.kinds:
-            raise UserError(f"{saved.name} is not a causal language model, as `chat` needs.")
-        self._chat = Chat(
-            chat_tokenizer(saved.require_tokenizer(), saved.name, template, "--template")
-        )
+    def __init__(self, source: PretrainedSource, template: str, device: str) -> None:
+        if source.arch.decoder_layers or "lm" not in source.arch.head.kinds:
+            raise UserError(f"{source.name} is not a causal language model, as `chat` needs.")
+        tokenizer = chat_tokenizer(source.require_tokenizer(), source.name, template, "--template")
+        self._chat = Chat(tokenizer)
         from pretrainer.model_io.load.weights import load_weights
         from pretrainer.parallel.device import pick_device
 
-        self._model = load_weights(saved, pick_device(device, "device"))
+        self._model = load_weights(source, pick_device(device, "device"))
 
-    def _prompt(self, messages: Sequence[Message], room: int) -> list[int]:
-        """Forget the oldest exchanges, and never the system's turn, until the rest fits."""
-        kept, limit = list(messages), self._model.arch.max_positions
-        first = int(kept[0]["role"] == "system")
-        while len(ids := self._chat.prompt(kept)) > limit - room and len(kept) > first + 2:
+    def _prompt(self, messages: Sequence[Message], reserve: int) -> list[int]:
+        """Encode a conversation, dropping its oldest exchanges to leave `reserve` tokens free.
+
+        The system message is always kept.
+        """
+        kept = list(messages)
+        limit = self._model.arch.max_positions
+        first = 1 if kept[0]["role"] == "system" else 0
+        ids = self._chat.prompt(kept)
+        while len(ids) > limit - reserve and len(kept) > first + 2:
             del kept[first : first + 2]
+            ids = self._chat.prompt(kept)
         if len(ids) >= limit:
             raise UserError(f"The message takes {len(ids):,} of {limit:,} positions. Shorten it.")
         if len(kept) < len(messages):

@@ -1,4 +1,4 @@
-"""How text is generated, filled in and embedded, and how images are classified."""
+"""The options of generation, mask filling, embedding and image classification."""
 
 from typing import Annotated, Self
 
@@ -10,7 +10,7 @@ from pretrainer.nn.config import Pooling
 
 
 class Decoding(Section):
-    """Greedy, unless a sampling option or more than one beam is given."""
+    """Generation options. Decoding is greedy without a sampling option or several beams."""
 
     max_new_tokens: Count = 100
     temperature: NonNegativeFloat | None = None
@@ -22,10 +22,12 @@ class Decoding(Section):
 
     @property
     def samples(self) -> bool:
-        return self.temperature != 0 and (self.temperature, self.top_k, self.top_p) != (None,) * 3
+        """Whether tokens are sampled. A temperature of 0 means greedy decoding."""
+        sampling = self.temperature, self.top_k, self.top_p
+        return self.temperature != 0 and any(value is not None for value in sampling)
 
     @model_validator(mode="after")
-    def _one_method(self) -> Self:
+    def _check_method(self) -> Self:
         if self.samples and self.beams > 1:
             raise ValueError("beams do not sample. Remove beams, or temperature, top-k and top-p.")
         return self
@@ -38,11 +40,12 @@ class ModelDecoding(Decoding):
 
 
 def with_defaults(options: Decoding, defaults: GenerationDefaults) -> ModelDecoding:
-    """Add a model's defaults. The user chooses the method, and `do_sample` does not."""
+    """Add a model's generation config. Its `do_sample` is ignored: the user picks the method."""
     values = options.model_dump(exclude_unset=True)
     if options.samples:
         for key in ("temperature", "top_k", "top_p"):
-            if values.get(key) is None and (value := getattr(defaults, key)) and value > 0:
+            value = getattr(defaults, key)
+            if values.get(key) is None and value and value > 0:
                 values[key] = value
     return ModelDecoding(**values, defaults=defaults)
 
@@ -52,21 +55,27 @@ def defaults_of(options: Decoding) -> GenerationDefaults:
 
 
 class Filling(Section):
+    """The options of mask filling."""
+
     top_k: Count = 5
 
 
 class Predicting(Filling):
+    """The options of image classification. `labels` and `template` are for zero-shot use."""
+
     labels: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     template: str = "{}"
 
     @model_validator(mode="after")
-    def _template_used(self) -> Self:
+    def _check_template(self) -> Self:
         if "{}" not in self.template or (self.template != "{}" and not self.labels):
             raise ValueError("a template needs labels, and {} where each goes.")
         return self
 
 
 class Embedding(Section):
+    """The options for embedding texts and images."""
+
     pooling: Pooling | Auto = "auto"
     normalize: bool = False
     whiten: Count | None = None

@@ -1,4 +1,4 @@
-"""Generation by a model that runs as its own class, which alone knows its kind of cache."""
+"""Generation through `transformers`, which alone knows the KV cache of a wrapped model."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -9,18 +9,20 @@ import torch
 from pretrainer.core.errors import UserError
 from pretrainer.inference.config import Decoding, defaults_of
 from pretrainer.inference.constraints import constraint_settings
-from pretrainer.inference.decode_state import Prompts, padded
+from pretrainer.inference.decode_state import Prompts, pad_prompts
 from pretrainer.models.hf_wrapper.model import quietly
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def _settings(model: Any, tokenizer: Tokenizer, options: Decoding, ends: Sequence[int]) -> Any:
+def _generation_config(
+    model: Any, tokenizer: Tokenizer, options: Decoding, eos_ids: Sequence[int]
+) -> Any:
     from transformers import GenerationConfig
 
     defaults = defaults_of(options)
     constraints = constraint_settings(defaults)
-    spare = range(tokenizer.size, model.arch.vocab_size)
-    constraints["suppress_tokens"] = [*constraints.get("suppress_tokens", ()), *spare] or None
+    unused_ids = range(tokenizer.size, model.arch.vocab_size)
+    constraints["suppress_tokens"] = [*constraints.get("suppress_tokens", ()), *unused_ids] or None
     search = {"length_penalty": defaults.length_penalty, "early_stopping": True}
     sampling = {
         "min_p": defaults.min_p,
@@ -31,8 +33,8 @@ def _settings(model: Any, tokenizer: Tokenizer, options: Decoding, ends: Sequenc
     return GenerationConfig(
         do_sample=options.samples,
         num_beams=options.beams,
-        eos_token_id=list(ends) or None,
-        pad_token_id=ends[0] if ends else 0,
+        eos_token_id=list(eos_ids) or None,
+        pad_token_id=eos_ids[0] if eos_ids else 0,
         decoder_start_token_id=tokenizer.decoder_opening[0] if model.arch.decoder_layers else None,
         **(search if options.beams > 1 else {}),
         **constraints,
@@ -40,26 +42,36 @@ def _settings(model: Any, tokenizer: Tokenizer, options: Decoding, ends: Sequenc
     )
 
 
-def by_foreign_class(
+def hf_generate(
     model: Any,
     tokenizer: Tokenizer,
     prompts: Prompts,
     options: Decoding,
-    ends: Sequence[int],
+    eos_ids: Sequence[int],
     generator: torch.Generator,
 ) -> list[list[int]]:
-    """Return the tokens that it writes for each prompt."""
-    arch, settings = model.arch, _settings(model, tokenizer, options, ends)
-    rows = padded([ids if arch.decoder_layers else ids[::-1] for ids in prompts], model.device)
-    tokens, real = rows.tokens, rows.steps < rows.lengths[:, None]  # type: ignore[index]
-    if not arch.decoder_layers:  # so the padding comes first
+    """Return the token ids that the wrapped model's `generate` produces for each prompt."""
+    arch = model.arch
+    config = _generation_config(model, tokenizer, options, eos_ids)
+    left_padded = not arch.decoder_layers  # done by reversing, padding and reversing again
+    sequences = pad_prompts([ids[::-1] if left_padded else ids for ids in prompts], model.device)
+    tokens, real = sequences.tokens, sequences.real
+    assert real is not None
+    if left_padded:
         tokens, real = tokens.flip(1), real.flip(1)
-    given, room = 1 if arch.decoder_layers else tokens.shape[1], options.max_new_tokens
-    if "learned" in arch.positions.kinds and (room := min(room, arch.max_positions - given)) < 1:
+    prompt_length = 1 if arch.decoder_layers else tokens.shape[1]
+    max_new_tokens = options.max_new_tokens
+    if "learned" in arch.positions.kinds:
+        max_new_tokens = min(max_new_tokens, arch.max_positions - prompt_length)
+    if max_new_tokens < 1:
         raise UserError(f"The model has only {arch.max_positions:,} positions. Shorten the prompt.")
-    settings.max_new_tokens = room
-    with quietly(), torch.random.fork_rng(devices=[model.device] * (model.device.type == "cuda")):
+    cuda_devices = [model.device] if model.device.type == "cuda" else []
+    config.max_new_tokens = max_new_tokens
+    with quietly(), torch.random.fork_rng(devices=cuda_devices):
         torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
-        model.inner.generation_config = settings
-        written = model.inner.generate(input_ids=tokens, attention_mask=real.long())
-    return [list(takewhile(lambda x: x not in ends, row)) for row in written[:, given:].tolist()]
+        model.inner.generation_config = config
+        outputs = model.inner.generate(input_ids=tokens, attention_mask=real.long())
+    return [
+        list(takewhile(lambda x: x not in eos_ids, row))
+        for row in outputs[:, prompt_length:].tolist()
+    ]

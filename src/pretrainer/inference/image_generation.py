@@ -1,4 +1,4 @@
-"""Drawing an image for a text, and writing a caption for an image."""
+"""Generates an image for a text, or a caption for an image, with a model over VQ tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,44 +15,44 @@ from pretrainer.inference.generate import continue_rows, seeded, write
 from pretrainer.inference.media_inputs import in_batches
 from pretrainer.objectives.dalle import before_caption, before_codes
 
-TEMPERATURE = 0.8  # the likeliest code at every patch is mostly the background
+TEMPERATURE = 0.8  # greedy decoding would mostly pick the background's VQ token
 
 
 @torch.no_grad()
 def draw(
     model: Any, tokenizer: Any, texts: Sequence[list[int]], length: int, options: Decoding
 ) -> list[np.ndarray]:
-    """`length` is the one that texts had in training. Only codes can be written."""
-    patches, first, generator = tokenizer.medium.patches, tokenizer.size, seeded(options)
-    if long := sum(
-        len(x) > length - len(tokenizer.frame.before + tokenizer.frame.after) for x in texts
-    ):
-        notice(f"Warning: {long:,} text(s) exceed the model's {length:,} tokens and are cut there.")
+    """Generate an image for each encoded text. `length` is the text length used in training."""
+    patches = tokenizer.medium.patches
+    first_vq_id = tokenizer.size  # VQ tokens come after the text vocabulary
+    generator = seeded(options)
+    room = length - len(tokenizer.frame.before + tokenizer.frame.after)
+    if num_long := sum(len(ids) > room for ids in texts):
+        notice(
+            f"Warning: {num_long:,} text(s) exceed the model's {length:,} tokens and are cut there."
+        )
     if options.temperature is None and options.beams == 1:
         options = options.replace(temperature=TEMPERATURE)
-    options, vqgan = (
-        options.replace(max_new_tokens=patches.count),
-        open_vqgan(tokenizer, model.device),
-    )
+    options = options.replace(max_new_tokens=patches.count)
+    vqgan = open_vqgan(tokenizer, model.device)
+    allowed = range(first_vq_id, first_vq_id + len(vqgan.table))
     images: list[np.ndarray] = []
     with model.evaluating():
         for start in range(0, len(texts), options.batch_size):
-            some = texts[start : start + options.batch_size]
-            rows = [
-                before_codes(tokenizer, x, length).tolist()
-                for x in some
-                for _ in range(options.beams)
-            ]
-            decoder = Decoder(
-                model, rows, range(first, first + len(vqgan.table)), patches.count, True
-            )
-            codes = torch.tensor(write(decoder, options, [], generator)) - first
-            images += list(vqgan.decode(codes.view(-1, *patches.grid)).cpu().numpy())
+            batch = texts[start : start + options.batch_size]
+            prompts = [before_codes(tokenizer, ids, length).tolist() for ids in batch]
+            rows = [prompt for prompt in prompts for _ in range(options.beams)]
+            decoder = Decoder(model, rows, allowed, patches.count, answers=True)
+            vq_tokens = torch.tensor(write(decoder, options, [], generator)) - first_vq_id
+            images += list(vqgan.decode(vq_tokens.view(-1, *patches.grid)).cpu().numpy())
     return images
 
 
-def caption_codes(model: Any, tokenizer: Any, codes: Sequence[Any], options: Decoding) -> list[str]:
-    rows = [before_caption(tokenizer, x).tolist() for x in codes]
+def caption_codes(
+    model: Any, tokenizer: Any, vq_tokens: Sequence[Any], options: Decoding
+) -> list[str]:
+    """Generate a caption for each image, given as VQ tokens."""
+    rows = [before_caption(tokenizer, x).tolist() for x in vq_tokens]
     room = min(options.max_new_tokens, model.arch.max_positions + 1 - len(rows[0]))
     return continue_rows(model, tokenizer, rows, options.replace(max_new_tokens=room), True)
 
@@ -60,9 +60,11 @@ def caption_codes(model: Any, tokenizer: Any, codes: Sequence[Any], options: Dec
 def caption(
     model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: Decoding
 ) -> list[dict[str, str]]:
-    vqgan, found = open_vqgan(tokenizer, model.device), []
+    """Generate a caption for each image in `corpora`."""
+    vqgan = open_vqgan(tokenizer, model.device)
+    captions = []
     for names, pixels in in_batches(corpora, tokenizer.medium):
-        codes = vqgan.encode(torch.from_numpy(np.stack(pixels))).flatten(1).tolist()
-        texts = caption_codes(model, tokenizer, codes, options)
-        found += [{"source": name, "text": x} for name, x in zip(names, texts, strict=True)]
-    return found
+        vq_tokens = vqgan.encode(torch.from_numpy(np.stack(pixels))).flatten(1).tolist()
+        texts = caption_codes(model, tokenizer, vq_tokens, options)
+        captions += [{"source": name, "text": x} for name, x in zip(names, texts, strict=True)]
+    return captions

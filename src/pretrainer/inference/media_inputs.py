@@ -1,4 +1,4 @@
-"""Users' images and recordings, in order, as a model takes them."""
+"""Reads users' images and audio files in order, and turns them into a model's inputs."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -17,47 +17,50 @@ from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig
 from pretrainer.objectives.common.multimodal import normalization
 from pretrainer.parallel.device import to_device
 
-AT_ONCE = 32
+BATCH_SIZE = 32
 
 
-def _decoder(medium: ImageProcessorConfig | AudioFeatureConfig, most_seconds: float) -> Any:
-    if isinstance(medium, AudioFeatureConfig):
+def _media_decoder(processor: ImageProcessorConfig | AudioFeatureConfig, max_seconds: float) -> Any:
+    """Return a function from a file's bytes to its audio frames or its resized pixels."""
+    if isinstance(processor, AudioFeatureConfig):
         from pretrainer.media import audio
 
-        return lambda data: audio.frames(*audio.decode(data, most_seconds), medium)
+        return lambda data: audio.frames(*audio.decode(data, max_seconds), processor)
     from pretrainer.media import images
 
-    return lambda data: images.fitted(images.decode(data), medium)
+    return lambda data: images.fitted(images.decode(data), processor)
 
 
-def layout_of(medium: ImageProcessorConfig | AudioFeatureConfig) -> Layout:
-    return "recordings" if isinstance(medium, AudioFeatureConfig) else "images"
+def _layout(processor: ImageProcessorConfig | AudioFeatureConfig) -> Layout:
+    return "recordings" if isinstance(processor, AudioFeatureConfig) else "images"
 
 
 def in_batches(
-    corpora: Sequence[CorpusFiles], medium: ImageProcessorConfig | AudioFeatureConfig
+    corpora: Sequence[CorpusFiles], processor: ImageProcessorConfig | AudioFeatureConfig
 ) -> Iterator[tuple[list[str], list[np.ndarray]]]:
-    """Yield pixels or frames, a few at a time, each with its file's name or else its row's."""
-    for located in corpora:
-        reader = MediaReader(located, layout_of(medium))
-        rows, count = decoded(reader, _decoder(medium, located.corpus.max_seconds)), 0
-        with Progress("Reading", located.size) as progress:
-            while some := list(islice(rows, AT_ONCE)):
-                yield [row.name or row.place for row, _ in some], [values for _, values in some]
-                progress.update(reader.position, f"{(count := count + len(some)):,} rows")
+    """Yield batches of names and of pixels or audio frames. A name is a file's or a row's."""
+    for files in corpora:
+        reader = MediaReader(files, _layout(processor))
+        rows = decoded(reader, _media_decoder(processor, files.corpus.max_seconds))
+        count = 0
+        with Progress("Reading", files.size) as progress:
+            while batch := list(islice(rows, BATCH_SIZE)):
+                yield [row.name or row.place for row, _ in batch], [values for _, values in batch]
+                count += len(batch)
+                progress.update(reader.position, f"{count:,} rows")
         for reason, skipped in reader.skips.skipped.items():
             notice(f"Skipped {skipped:,}: {reason} (first: {reader.skips.first_skipped[reason]})")
         for remark in reader.skips.remarks:
             if remark.startswith("Warning"):
                 notice(remark)
         if not count:
-            raise UserError(f"{located.corpus.path} has no {reader.medium}. Name files that do.")
+            raise UserError(f"{files.corpus.path} has no {reader.medium}. Name files that do.")
 
 
 def image_batch(
-    pixels: Sequence[np.ndarray], pictures: ImageProcessorConfig, device: Any
+    pixels: Sequence[np.ndarray], processor: ImageProcessorConfig, device: Any
 ) -> dict[str, Tensor]:
-    places = np.zeros((len(pixels), 1 + pictures.patches.count), np.int64)
-    return to_device(
-        {"inputs": places, "pixels": np.stack(pixels)} | normalization(pictures), device
-    )
+    """Return the batch that an image model reads, with a placeholder token for each patch."""
+    placeholders = np.zeros((len(pixels), 1 + processor.patches.count), np.int64)
+    arrays = {"inputs": placeholders, "pixels": np.stack(pixels)}
+    return to_device(arrays | normalization(processor), device)

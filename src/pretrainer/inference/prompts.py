@@ -1,4 +1,4 @@
-"""Users' texts as the tokens that a model expects."""
+"""Encodes users' texts as the token ids that a model expects, and batches them."""
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -12,36 +12,39 @@ ANY_MASK = "[MASK]"  # stands for the mask token, whatever a tokenizer calls it
 
 
 def answers(arch: Architecture, training: Mapping[str, Any]) -> bool:
-    """Whether the model writes a text of its own for a prompt, rather than going on with it."""
+    """Return whether the model answers a prompt with a separate text, rather than continuing it."""
     name = training.get("objective", {}).get("name")
     on_pairs = name in OBJECTIVES.names() and OBJECTIVES[name].layout == "pairs"
     return on_pairs or arch.decoder_layers > 0 or arch.mask == "causal_with_prefix"
 
 
-def with_blanks(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Encode a text in which the mask and the sentinels stand for themselves."""
-    blanks = list(tokenizer.sentinels)
+def encode_with_masks(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encode a text, and turn any mask or sentinel token written in it into that token's id."""
+    special_ids = list(tokenizer.sentinels)
     if (mask := tokenizer.special.get("mask")) is not None:
         text = text.replace(ANY_MASK, tokenizer.token(mask) or "")
-        blanks.append(mask)
-    return tokenizer.encode_around(text, blanks)
+        special_ids.append(mask)
+    return tokenizer.encode_around(text, special_ids)
 
 
 def framed(tokenizer: Tokenizer, rows: Sequence[list[int]], limit: int | None) -> list[list[int]]:
-    """Put the special tokens around each row, and cut it on the right to `limit` with them."""
+    """Add the special tokens to each row, truncating it so that the total is at most `limit`."""
     before, _, after = tokenizer.frame
     room = limit and limit - len(before) - len(after)
-    if room and (long := sum(len(row) > room for row in rows)):
-        notice(f"Warning: {long:,} text(s) exceed the model's {limit:,} tokens and are cut there.")
+    if room and (num_long := sum(len(row) > room for row in rows)):
+        notice(
+            f"Warning: {num_long:,} text(s) exceed the model's {limit:,} tokens and are cut there."
+        )
     return [[*before, *row[:room], *after] or [tokenizer.start_id or 0] for row in rows]
 
 
 def like_lengths(
-    rows: Sequence[Sized], most_tokens: int, most_rows: int | None = None
+    rows: Sequence[Sized], max_tokens: int, max_rows: int | None = None
 ) -> Iterator[list[int]]:
-    """Yield the rows' numbers in batches that need little padding, the longest first."""
-    order, start = sorted(range(len(rows)), key=lambda number: -len(rows[number])), 0
+    """Yield batches of row indices, longest rows first, so that they need little padding."""
+    order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+    start = 0
     while start < len(order):
-        count = max(1, min(most_tokens // len(rows[order[start]]), most_rows or len(rows)))
+        count = max(1, min(max_tokens // len(rows[order[start]]), max_rows or len(rows)))
         yield order[start : start + count]
         start += count

@@ -1,4 +1,4 @@
-"""Transcribing recordings."""
+"""Transcribes audio with a speech-to-text model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,27 +24,31 @@ SPARE_TOKENS = 16
 
 @torch.no_grad()
 def transcribe(
-    model: Any, tokenizer: Tokenizer, recordings: Sequence[np.ndarray], options: Decoding
+    model: Any, tokenizer: Tokenizer, clips: Sequence[np.ndarray], options: Decoding
 ) -> list[str]:
-    """Unless `max_new_tokens` is given, a text may have a token for each 40 ms, and a few more."""
-    texts, generator, opening = dict[int, str](), seeded(options), tokenizer.decoder_opening
+    """Return the transcript of each clip, given as log-mel frames.
+
+    Unless `max_new_tokens` is given, a transcript may have one token per 40 ms, and a few more.
+    """
+    texts: dict[int, str] = {}
+    generator = seeded(options)
+    opening = tokenizer.decoder_opening
     with model.evaluating():
-        for numbers in like_lengths(recordings, MAX_FRAMES, options.batch_size):
-            some = [recordings[number] for number in numbers]
-            batch = with_frames(collate([{"inputs": places_of(x)} for x in some]), some)
-            rows = sequence_batch(to_device(batch, model.device))
-            memory = pad(model.encode(rows), rows.unpadded)
-            copies = torch.arange(len(some), device=model.device).repeat_interleave(options.beams)
-            lengths = None if rows.lengths is None else rows.lengths[copies]
-            source, decoding = (
-                (SequenceBatch(rows.tokens[copies], lengths), memory[copies]),
-                options,
-            )
+        for indices in like_lengths(clips, MAX_FRAMES, options.batch_size):
+            frames = [clips[index] for index in indices]
+            batch = with_frames(collate([{"inputs": places_of(x)} for x in frames]), frames)
+            sequences = sequence_batch(to_device(batch, model.device))
+            memory = pad(model.encode(sequences), sequences.unpadded)
+            copies = torch.arange(len(frames), device=model.device).repeat_interleave(options.beams)
+            lengths = None if sequences.lengths is None else sequences.lengths[copies]
+            source = SequenceBatch(sequences.tokens[copies], lengths), memory[copies]
+            decoding = options
             if "max_new_tokens" not in options.model_fields_set:
-                most = min(memory.shape[1] + SPARE_TOKENS, model.arch.max_positions - len(opening))
-                decoding = options.replace(max_new_tokens=most)
-            prompts, allowed = [opening] * len(copies), range(tokenizer.size)
+                room = model.arch.max_positions - len(opening)
+                decoding = options.replace(max_new_tokens=min(memory.shape[1] + SPARE_TOKENS, room))
+            prompts = [opening] * len(copies)
+            allowed = range(tokenizer.size)
             decoder = Decoder(model, prompts, allowed, decoding.max_new_tokens, source=source)
-            written = write(decoder, decoding, stop_ids(tokenizer), generator)
-            texts |= dict(zip(numbers, as_answers(tokenizer, written), strict=True))
-    return [texts[number] for number in range(len(recordings))]
+            generated = write(decoder, decoding, stop_ids(tokenizer), generator)
+            texts |= dict(zip(indices, as_answers(tokenizer, generated), strict=True))
+    return [texts[index] for index in range(len(clips))]

@@ -1,7 +1,7 @@
 """The complete description of a model: everything that decides its weights and its function."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field, ValidationError, model_serializer, model_validator
 
@@ -10,6 +10,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.media.config import Patches
 from pretrainer.nn.config import (
     AttentionConfig,
+    BlockConfig,
     CnnConfig,
     DropoutSite,
     EmbeddingConfig,
@@ -19,10 +20,14 @@ from pretrainer.nn.config import (
     Head,
     HeadConfig,
     Init,
+    InputConfig,
     LayerSection,
     Modality,
     NormConfig,
+    OutputConfig,
     PositionConfig,
+    RecurrentConfig,
+    StackConfig,
     Visibility,
 )
 
@@ -41,7 +46,8 @@ class Architecture(Section):
     """Describes a model, with a section for each kind of layer. A family is a preset of it.
 
     Code reads it by section, as in `arch.attention.num_heads`. It is built, changed and stored as
-    flat *settings*, which have the names of the `model` config keys, as in `heads`.
+    flat *settings*, which have the names of the `model` config keys, as in `heads`. The layers
+    never see it: its `*_config` methods give each module only what that module needs.
 
     If `hf_model` is set, `transformers` builds the model from that config. The other fields then
     only report the sizes that estimates and checks need.
@@ -49,7 +55,7 @@ class Architecture(Section):
 
     family: str
     vocab_size: Whole
-    target_vocab_size: Count | None = None  # if the model writes in another vocabulary
+    target_vocab_size: Count | None = None  # if the output has a vocabulary of its own
     max_positions: Count
     hidden_size: Count = Field(alias="width")
     layers: Count
@@ -62,7 +68,7 @@ class Architecture(Section):
     mean_first: bool = False  # before the last norm, the first state becomes the others' mean
     init: Init = "normal"
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    # The places where a pretrained model's dropout probability differs from `dropout`.
+    # The sites where a pretrained model's dropout probability differs from `dropout`.
     site_dropouts: tuple[tuple[DropoutSite, Annotated[float, Field(ge=0, lt=1)]], ...] = ()
 
     embedding: EmbeddingConfig
@@ -88,8 +94,11 @@ class Architecture(Section):
         sections: dict[str, Any] = {section: {} for section in _SECTIONS}
         others: dict[str, Any] = {}
         for key, value in settings.items():
-            section = _PLACES.get(key, (None, key))[0]
-            (sections[section] if section else others)[key] = value
+            section = _FLAT_FIELDS.get(key, (None, key))[0]
+            if section:
+                sections[section][key] = value
+            else:
+                others[key] = value
         return sections | others
 
     @model_serializer
@@ -106,7 +115,7 @@ class Architecture(Section):
             return cls.model_validate(values)
         except ValidationError as error:
             problem = error.errors()[0]
-            key = next((x for x in reversed(problem["loc"]) if x in _PLACES), "")
+            key = next((x for x in reversed(problem["loc"]) if x in _FLAT_FIELDS), "")
             if problem["type"] == "extra_forbidden":
                 raise UserError(f"{prefix}{problem['loc'][-1]}: unknown key.") from None
             message = f"{prefix}{key}".rstrip(": .") + f": {wrong_value([problem])}"
@@ -116,24 +125,25 @@ class Architecture(Section):
     def default_settings(cls) -> dict[str, Any]:
         """Return the default of each flat setting that has one."""
         fields = {
-            key: _OWNERS[section].model_fields[name] for key, (section, name) in _PLACES.items()
+            key: _OWNERS[section].model_fields[name]
+            for key, (section, name) in _FLAT_FIELDS.items()
         }
         return {key: field.default for key, field in fields.items() if not field.is_required()}
 
     def setting(self, key: str) -> Any:
         """Return one setting by its flat name."""
-        section, name = _PLACES[key]
+        section, name = _FLAT_FIELDS[key]
         return getattr(getattr(self, section) if section else self, name)
 
     def settings(self) -> dict[str, Any]:
         """Return every setting by its flat name."""
-        return {key: self.setting(key) for key in _PLACES}
+        return {key: self.setting(key) for key in _FLAT_FIELDS}
 
     def with_settings(self, **changes: Any) -> Self:
         """Return a copy in which some flat settings are changed. They are not validated."""
         fields: dict[str, Any] = {}
         for key, value in changes.items():
-            section, name = _PLACES[key]
+            section, name = _FLAT_FIELDS[key]
             if section:
                 current = fields.get(section, getattr(self, section))
                 fields[section] = current.replace(**{name: value})
@@ -155,9 +165,8 @@ class Architecture(Section):
             )
         if "rotary" not in self.positions.kinds and self.positions.rope_scaling:
             raise ValueError("this model has no rotary positions. Remove model.rope_scaling.")
-        if "sinusoidal" in self.positions.kinds and (
-            self.embedding_size % 2 or self.embedding_size < 4
-        ):
+        size = self.embedding_size
+        if "sinusoidal" in self.positions.kinds and (size % 2 or size < 4):
             raise ValueError("sinusoidal positions need embeddings of even width, 4 or more.")
         if self.positions.relative_buckets >= 2 * self.positions.relative_distance:
             raise ValueError(
@@ -169,7 +178,7 @@ class Architecture(Section):
             key = "embedding_width" if self.embedding.size else "encoder"
             raise ValueError(f"{self.modality} need a plain transformer. Remove model.{key}.")
         if self.head.tied and not self.vocab_size:
-            raise ValueError("this model has no table of tokens. Remove model.tie_embeddings.")
+            raise ValueError("this model has no token embeddings. Remove model.tie_embeddings.")
         if self.is_bidirectional_rnn and self.hidden_size % 2:
             raise ValueError("each direction gets half of model.width. Make it even.")
         if self.head.tied and self.head_input_size not in (None, self.embedding_size):
@@ -182,12 +191,87 @@ class Architecture(Section):
 
     @property
     def merged(self) -> Self:
-        """The same function, with adapters merged and nothing frozen."""
+        """This architecture with its LoRA adapters merged and nothing frozen."""
         return self.with_settings(lora=None, trainable="all")
 
     def dropout_at(self, site: DropoutSite) -> float:
-        """Return the dropout rate at one site. `dropout` acts at every site but `activation`."""
+        """Return one site's dropout probability. `dropout` applies everywhere but `activation`."""
         return dict(self.site_dropouts).get(site, 0.0 if site == "activation" else self.dropout)
+
+    def input_config(self, decoder: bool = False) -> InputConfig:
+        """Return the config of the encoder's embedding module, or of the decoder's."""
+        # Recurrent and convolutional encoders read embeddings of any size.
+        projected = self.embedding.size and (decoder or self.encoder == "transformer")
+        return InputConfig(
+            size=self.embedding_size,
+            projected_size=self.hidden_size if projected else None,
+            vocab_size=self.output_size if decoder else self.vocab_size,
+            max_positions=self.max_positions,
+            embedding=self.embedding.replace(segments=0) if decoder else self.embedding,
+            positions=self.positions,
+            norm=self.norm,
+            dropout=self.dropout_at("embedding"),
+        )
+
+    def block_config(self, layer: int, decoder: bool = False) -> BlockConfig:
+        """Return the config of one layer's block. Differences between layers are decided here."""
+        local = (
+            not decoder and self.mask == "fully_visible" and layer in self.attention.local_layers
+        )
+        shared = self.share_layers and not decoder and self.layers > 1
+        has_norm = self.norm.before_first_attention or self.norm.position == "post"
+        return BlockConfig(
+            hidden_size=self.hidden_size,
+            attention=self.attention,
+            ffn=self.ffn,
+            norm=self.norm,
+            dropout={site: self.dropout_at(site) for site in get_args(DropoutSite)},
+            rope_base=self.positions.local_rope_base if local else self.positions.rope_base,
+            local_distance=self.attention.local_distance if local else None,
+            attention_norm=has_norm or layer > 0 or shared,
+            cross_attention=decoder,
+            layer_scale=self.layer_scale,
+        )
+
+    def stack_config(self, decoder: bool = False) -> StackConfig:
+        """Return the config of the Transformer encoder, or of the decoder."""
+        depth = self.decoder_layers if decoder else self.layers
+        patches = self.embedding.patches
+        return StackConfig(
+            blocks=tuple(self.block_config(layer, decoder) for layer in range(depth)),
+            hidden_size=self.hidden_size,
+            mask="causal" if decoder else self.mask,
+            positions=self.positions,
+            norm=self.norm,
+            patch_grid=patches.grid if patches and "grid" in self.positions.kinds else None,
+            share_layers=self.share_layers and not decoder,
+            mean_first=self.mean_first,
+        )
+
+    def recurrent_config(self) -> RecurrentConfig:
+        return RecurrentConfig(
+            cell=self.encoder.removeprefix("bi"),
+            input_size=self.embedding_size,
+            hidden_size=self.hidden_size,
+            layers=self.layers,
+            bidirectional=self.is_bidirectional_rnn,
+            mix_directions=not self.encoder.startswith("bi"),
+            dropout=self.dropout,
+        )
+
+    def output_config(self, head: Head) -> OutputConfig:
+        return OutputConfig(
+            kind=head,
+            num_outputs=self.num_outputs(head),
+            hidden_size=self.hidden_size,
+            vocab_input_size=self.head_input_size or 0,
+            dual=self.dual,
+            second_hidden_size=(self.second or self).hidden_size,
+            head=self.head,
+            ffn=self.ffn,
+            norm=self.norm,
+            dropout=self.dropout_at("classifier"),
+        )
 
     @property
     def modality(self) -> Modality:
@@ -199,15 +283,20 @@ class Architecture(Section):
 
     @property
     def image_patches(self) -> Patches | None:
-        """Those of whichever stream reads images."""
+        """The patch settings of whichever encoder reads images."""
         return self.embedding.patches or (self.second.embedding.patches if self.second else None)
 
     @property
     def summary(self) -> str:
-        kinds = [self.family, self.encoder] if self.encoder != "transformer" else [self.family]
-        name = " ".join(["dual"] * self.dual + [kind for kind in kinds if kind != "plain"])
+        """A short description for users, such as "llama, 12 layers of width 768"."""
+        words = ["dual"] if self.dual else []
+        if self.family != "plain":
+            words.append(self.family)
+        if self.encoder != "transformer":
+            words.append(self.encoder)
         layers = f"{self.layers} + {self.decoder_layers}" if self.decoder_layers else self.layers
-        return f"{name or self.encoder}, {layers} layer{'s' * (layers != 1)} of width {self.hidden_size}"
+        noun = "layer" if layers == 1 else "layers"
+        return f"{' '.join(words) or self.encoder}, {layers} {noun} of width {self.hidden_size}"
 
     @property
     def embedding_size(self) -> int:
@@ -215,14 +304,14 @@ class Architecture(Section):
 
     @property
     def output_size(self) -> int:
-        """The vocabulary that the model writes in."""
+        """The size of the output vocabulary."""
         return self.target_vocab_size or self.vocab_size
 
     @property
     def head_input_size(self) -> int | None:
-        """The width of the output matrix, if there is one."""
-        widths = {"lm": self.hidden_size, "mlm": self.embedding_size, "bilm": self.hidden_size // 2}
-        return next((widths[head] for head in self.head.kinds if head in widths), None)
+        """The input size of the head over the vocabulary, or None if there is no such head."""
+        sizes = {"lm": self.hidden_size, "mlm": self.embedding_size, "bilm": self.hidden_size // 2}
+        return next((sizes[head] for head in self.head.kinds if head in sizes), None)
 
     @property
     def is_bidirectional_rnn(self) -> bool:
@@ -231,24 +320,27 @@ class Architecture(Section):
 
     @property
     def sees_ahead(self) -> bool:
+        """Whether any token's hidden state can depend on later tokens."""
         return self.mask != "causal" if self.encoder == "transformer" else self.is_bidirectional_rnn
 
     @property
     def first_sees_all(self) -> bool:
-        return (
-            self.mask == "fully_visible"
-            if self.encoder == "transformer"
-            else self.is_bidirectional_rnn
-        )
+        """Whether the first token's hidden state depends on the whole sequence."""
+        if self.encoder == "transformer":
+            return self.mask == "fully_visible"
+        return self.is_bidirectional_rnn
 
     def num_outputs(self, head: Head) -> int:
-        labelled = dict.fromkeys(("cls", "tag"), len(self.head.labels))
-        return ({"sp": 2, "span": 2, "choice": 1} | labelled).get(head, self.output_size)
+        """Return the number of logits that a head gives for each prediction."""
+        if head in ("cls", "tag"):
+            return len(self.head.labels)
+        return {"sp": 2, "span": 2, "choice": 1}.get(head, self.output_size)
 
     def head_outputs(self, head: str) -> object:
-        """What the rows of a head's scorer stand for, beyond the vocabulary."""
-        labelled = dict.fromkeys(("cls", "tag"), (self.head.labels, self.head.problem))
-        return (labelled | {"mlm": self.target_vocab_size}).get(head)
+        """Return what a head's logits mean. Models can share its last layer if this is equal."""
+        if head in ("cls", "tag"):
+            return self.head.labels, self.head.problem
+        return self.target_vocab_size if head == "mlm" else None
 
 
 _SECTIONS: dict[str, type[LayerSection]] = {
@@ -259,7 +351,7 @@ _SECTIONS: dict[str, type[LayerSection]] = {
 _OWNERS: dict[str | None, type[Section]] = {None: Architecture}
 _OWNERS.update(_SECTIONS.items())
 # For each flat name, the section that holds it (None at the top level) and the field's name.
-_PLACES: dict[str, tuple[str | None, str]] = {
+_FLAT_FIELDS: dict[str, tuple[str | None, str]] = {
     field.alias or name: (section, name)
     for section, owner in _OWNERS.items()
     for name, field in owner.model_fields.items()

@@ -1,8 +1,8 @@
-"""What the trainer asks of a model, whether it is ours or a class of `transformers`."""
+"""The interface that native models and wrapped `transformers` models share."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +10,19 @@ from torch import Tensor, nn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn import lora
+from pretrainer.nn.aux_loss import AuxLossCollector
 from pretrainer.nn.config import Kernels
+from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.optim.optimizer import ParamGroup
 
 Batch = Mapping[str, Tensor]
-WeightReader = Callable[[str], Tensor]  # gives a whole weight by its name
-# Users know a block's layers by Llama's names.
+WeightReader = Callable[[str], Tensor]  # returns an unsharded weight, given its name
+# `model.lora.targets` also accepts Llama's names for a block's layers.
 _LLAMA_NAMES = {
-    **{f"{part[0]}_proj": part for part in ("query", "key", "value")},
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
     "o_proj": "attention.output",
     "gate_proj": "gate",
     "up_proj": "up",
@@ -28,85 +32,108 @@ Returns = Literal["scores", "logits", "log_probs", "states"]
 
 
 class ModelBase(nn.Module):
-    """A subclass builds its modules, with their parameters on the meta device, and then `adapt`s.
+    """A model as the trainer, the objectives and inference use it.
 
-    `forward(batch, smoothing, returns)` gives for each prediction its Score on the labels, its
-    logits, or the log-probability of each row's labels. Or else it gives the last `states`.
+    A subclass builds its modules with their parameters on the meta device, and then calls
+    `prepare_finetuning`. `forward(batch, smoothing, returns)` returns a dict with an entry for each
+    prediction: its `Score`, its logits, or the log-probability of each row's labels. With
+    `returns="states"` it returns the last hidden states instead.
     """
+
+    may_skip_parameters: ClassVar[bool] = False  # a trained parameter may get no gradient in a step
+    uses_hf_generate: ClassVar[bool] = False  # only `transformers` can manage its KV cache
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.arch = arch
-        self.kernels = Kernels()
-        self.computes_on: torch.device | None = None  # if its weights may rest elsewhere
+        self.kernels = Kernels()  # those for training
+        self.aux_losses = AuxLossCollector()
+        self.compute_device: torch.device | None = None  # its weights may be offloaded from there
 
     def blocks(self) -> dict[str, nn.Module]:
-        """The layers that repeat, each of which is sharded as a unit."""
+        """Return the repeated layers by name. FSDP shards each as a unit."""
         raise NotImplementedError
 
     def vocab_parameters(self) -> list[str]:
-        """The weights that have a row for each token, the input's first."""
+        """Return the names of the parameters with a row per token, the input embeddings first."""
         raise NotImplementedError
 
     def embedding_parameters(self) -> list[str]:
-        """The weights that make the first block's input."""
+        """Return the names of the parameters that produce the first block's input."""
         raise NotImplementedError
 
     def in_task_head(self, name: str) -> bool:
-        """Say whether a weight is of a head that learns even when the rest is frozen."""
-        raise NotImplementedError
-
-    def param_group(self, name: str, weight: Tensor) -> tuple[ParamGroup, float]:
-        """Say how a weight is optimized, and at what multiple of the rate."""
+        """Return whether a parameter is in a head that trains even when the rest is frozen."""
         raise NotImplementedError
 
     def init_weights(self, seed: int) -> WeightReader:
-        """Return a reader of random weights, which depend on no device or layout."""
+        """Return a reader of random initial weights, which depend on neither device nor mesh."""
         raise NotImplementedError
 
-    def encode(self, rows: SequenceBatch) -> Tensor:
-        """Return the encoder's last states."""
+    def encode(self, sequences: SequenceBatch) -> Tensor:
+        """Return the encoder's last hidden states."""
+        raise NotImplementedError
+
+    def masked_logits(self, sequences: SequenceBatch, masked: Tensor) -> Tensor:
+        """Return the masked LM's logits at the tokens where `masked` is true."""
         raise NotImplementedError
 
     def set_kernels(self, kernels: Kernels) -> None:
-        """Choose the code paths."""
+        """Choose the implementations of the layers, compilation and activation checkpointing."""
         raise NotImplementedError
 
-    def _adapter_layers(self, targets: tuple[str, ...]) -> list[nn.Module]:
+    def partly_trained_parameters(self) -> list[str]:
+        """Return the names of the parameters in which only the new tokens' rows are trained."""
+        return self.vocab_parameters() if self.arch.finetuning.trainable == "new_embeddings" else []
+
+    def param_group(self, name: str, weight: Tensor) -> tuple[ParamGroup, float]:
+        """Return a parameter's optimizer group and its multiple of the learning rate.
+
+        Both follow from the `ParamSpec` that a module declares for it.
+        """
+        spec = find_param_spec(self, name, weight)
+        scale = self._lr_scale(name, spec, weight)
+        return "rows" if name in self.partly_trained_parameters() else spec.group, scale
+
+    def _lr_scale(self, name: str, spec: ParamSpec, weight: Tensor) -> float:
+        return 1.0
+
+    def _lora_layers(self, targets: tuple[str, ...]) -> list[nn.Module]:
+        """Return the blocks' linear layers that `targets` names, or all if it is empty."""
         layers = {
             f"{prefix}.{name}.": (name, layer)
             for prefix, block in self.blocks().items()
             for name, layer in block.named_modules()
             if isinstance(layer, nn.Linear) or lora.transposed(layer)
         }
-        found = {} if targets else layers
+        selected = {} if targets else layers
         for target in targets:
-            spelt = (f".{target}.", f".{_LLAMA_NAMES.get(target, target)}.")
-            if not (named := {k: v for k, v in layers.items() if any(x in k for x in spelt)}):
+            spellings = (f".{target}.", f".{_LLAMA_NAMES.get(target, target)}.")
+            paths = [path for path in layers if any(spelling in path for spelling in spellings)]
+            if not paths:
                 names = dict.fromkeys(name for name, _ in layers.values())
                 raise UserError(
                     f"model.lora.targets: no layer is called {target}. {suggest(target, names)}"
                 )
-            found |= named
-        if not found:
+            selected |= {path: layers[path] for path in paths}
+        if not selected:
             raise UserError("model.lora: this model has no blocks with linear layers. Remove it.")
-        return [layer for _, layer in found.values()]
+        return [layer for _, layer in selected.values()]
 
-    def adapt(self) -> None:
-        """Add the adapters, and freeze what is not to be trained."""
-        arch = self.arch
-        for layer in (
-            self._adapter_layers(arch.finetuning.lora.targets) if arch.finetuning.lora else ()
-        ):
-            lora.attach(layer, arch.finetuning.lora)  # type: ignore[arg-type]
-        if arch.finetuning.trainable != "all":
-            tables = self.vocab_parameters() * (arch.finetuning.trainable != "adapters")
+    def prepare_finetuning(self) -> None:
+        """Add the LoRA adapters, and freeze the parameters that are not trained."""
+        finetuning = self.arch.finetuning
+        if finetuning.lora:
+            for layer in self._lora_layers(finetuning.lora.targets):
+                lora.attach_adapter(layer, finetuning.lora)
+        if finetuning.trainable != "all":
+            vocab_names = [] if finetuning.trainable == "adapters" else self.vocab_parameters()
             for name, weight in self.named_parameters():
-                learns = name in tables or lora.is_adapter(name) or self.in_task_head(name)
-                weight.requires_grad_(learns)
+                trained = name in vocab_names or lora.is_adapter(name) or self.in_task_head(name)
+                weight.requires_grad_(trained)
 
     def materialize(self, device: torch.device | str) -> None:
-        """Like `to_empty`, which would undo the ties and lose the buffers."""
+        """Allocate the parameters on `device`. Unlike `to_empty`, this keeps ties and buffers."""
         new = {
             id(x): nn.Parameter(torch.empty_like(x, device=device), x.requires_grad)
             for x in self.parameters()
@@ -117,6 +144,7 @@ class ModelBase(nn.Module):
         self.place_buffers(self.buffer_values(), device)
 
     def buffer_values(self) -> list[tuple[nn.Module, str, Tensor]]:
+        """List each buffer with its module and its name there, for `place_buffers`."""
         return [(x, *entry) for x in self.modules() for entry in x.named_buffers(recurse=False)]
 
     @staticmethod
@@ -126,7 +154,7 @@ class ModelBase(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.computes_on or next(self.parameters()).device
+        return self.compute_device or next(self.parameters()).device
 
     @property
     def num_parameters(self) -> int:
@@ -134,6 +162,7 @@ class ModelBase(nn.Module):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Switch to evaluation mode, and restore the previous mode afterwards."""
         training = self.training
         self.eval()
         try:
@@ -142,23 +171,33 @@ class ModelBase(nn.Module):
             self.train(training)
 
     def weights(self) -> dict[str, Tensor]:
-        """Every parameter by name; a tied one appears once."""
+        """Return every parameter by name, detached. A tied one appears once."""
         return {name: parameter.detach() for name, parameter in self.named_parameters()}
 
-    def match_parameters(self, heir: "ModelBase") -> dict[str, str]:
-        """Map each weight of `heir` to the one here that it starts from, if any."""
-        own = self.weights()
-        return {name: name for name in heir.weights() if name in own}
+    def persistent_buffers(self) -> dict[str, Tensor]:
+        """Return the buffers that belong in a checkpoint, by name."""
+        return {
+            f"{prefix}.{name}".removeprefix("."): buffer
+            for prefix, module in self.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        }
+
+    def match_parameters(self, new: "ModelBase") -> dict[str, str]:
+        """Map each parameter name of `new` to the parameter of this model that initialises it."""
+        weights = self.weights()
+        return {name: name for name in new.weights() if name in weights}
 
     def checked(self, weights: Mapping[str, Tensor]) -> WeightReader:
-        """Return a reader of `weights`, which must be under this model's names and shapes."""
-        own = {name: weight.shape for name, weight in self.named_parameters()}
-        if wrong := sorted(own.keys() ^ set(weights)):
-            state = "is missing" if wrong[0] in own else "belongs to no layer"
+        """Return a reader of `weights` that requires this model's parameter names and shapes."""
+        shapes = {name: weight.shape for name, weight in self.named_parameters()}
+        stored_names = set(weights) - self.persistent_buffers().keys()
+        if wrong := sorted(shapes.keys() ^ stored_names):
+            state = "is missing" if wrong[0] in shapes else "belongs to no layer"
             raise UserError(f"The weight {wrong[0]} {state}, so these are another model's weights.")
 
         def read(name: str) -> Tensor:
-            if (tensor := weights[name]).shape != own[name]:
+            if (tensor := weights[name]).shape != shapes[name]:
                 raise UserError(f"The weight {name} has another shape than the config gives it.")
             return tensor
 

@@ -1,4 +1,4 @@
-"""Making the model of an Architecture: as an outline, at random, or from another's weights."""
+"""Builds a model: on the meta device, with random weights, or from another model's weights."""
 
 from functools import cache
 
@@ -15,7 +15,10 @@ Device = torch.device | str
 
 
 def build_on_meta(arch: Architecture) -> ModelBase:
-    """Return a model whose weights have only names and shapes, on the meta device."""
+    """Build a model whose parameters are on the meta device, and so take no memory.
+
+    Buffers keep their initial values, so a native layer must create them with `device="cpu"`.
+    """
     if arch.hf_model:
         from pretrainer.models.hf_wrapper.model import HFModel
 
@@ -25,6 +28,7 @@ def build_on_meta(arch: Architecture) -> ModelBase:
 
 
 def build_with_weights(arch: Architecture, read: WeightReader, device: Device = "cpu") -> ModelBase:
+    """Build a model on `device`, and copy each parameter from `read`."""
     model = build_on_meta(arch)
     model.materialize(device)
     for name, weight in model.weights().items():
@@ -33,49 +37,55 @@ def build_with_weights(arch: Architecture, read: WeightReader, device: Device = 
 
 
 def random_weights(model: ModelBase, seed: int) -> WeightReader:
-    """Return a reader of first weights for the outline `model`."""
-    likes, plain = model.weights(), cache(lambda: model.init_weights(seed))
+    """Return a reader of initial weights for `model`, including its LoRA adapters."""
+    meta_weights = model.weights()
+    base_reader = cache(lambda: model.init_weights(seed))
 
     def read(name: str) -> Tensor:
         if not lora.is_adapter(name):
-            return plain()(name)
+            return base_reader()(name)
         generator = torch.Generator().manual_seed(derive_seed(seed, name))
-        return lora.first_values(name, likes[name], generator)
+        return lora.initial_adapter_weight(name, meta_weights[name], generator)
 
     return read
 
 
 def build_initialized(arch: Architecture, seed: int, device: Device = "cpu") -> ModelBase:
+    """Build a model with random initial weights."""
     return build_with_weights(arch, random_weights(build_on_meta(arch), seed), device)
 
 
 def inherited_weights(
     old: ModelBase, read: WeightReader, arch: Architecture, fresh: WeightReader | None = None
 ) -> WeightReader:
-    """Return a reader for `shape` that takes what it can from the weights of `old`.
+    """Return a reader of weights for `arch` that reuses those of `old`, which `read` gives.
 
-    Rows for further tokens start as the mean row, so that they take little probability. What
-    `old` lacks comes from `fresh`, or else is drawn.
+    The rows of added tokens start as the mean row, so those tokens get little probability. A
+    parameter that `old` lacks comes from `fresh`, or else is random.
     """
     new = build_on_meta(arch)
-    heirs, likes, fresh = old.match_parameters(new), new.weights(), fresh or random_weights(new, 0)
+    matches = old.match_parameters(new)
+    meta_weights = new.weights()
+    fresh = fresh or random_weights(new, 0)
 
     def read_new(name: str) -> Tensor:
-        if name not in heirs:
+        if name not in matches:
             return fresh(name)
-        values, size = read(heirs[name]), likes[name].shape
-        for axis in (axis for axis, count in enumerate(size) if count > values.shape[axis]):
-            mean = values.float().mean(axis, keepdim=True)
-            more = mean.repeat_interleave(size[axis] - values.shape[axis], axis)
-            values = torch.cat([values.float(), more], axis)
+        values = read(matches[name])
+        for axis, size in enumerate(meta_weights[name].shape):
+            if size > values.shape[axis]:
+                mean = values.float().mean(axis, keepdim=True)
+                added = mean.repeat_interleave(size - values.shape[axis], axis)
+                values = torch.cat([values.float(), added], axis)
         return values
 
     return read_new
 
 
 def reconfigured(model: ModelBase, arch: Architecture) -> ModelBase:
-    """Return a model with these very weights and other settings, in evaluation mode."""
-    new, old = build_on_meta(arch), dict(model.named_parameters(remove_duplicate=False))
+    """Build a model of `arch` that shares the weights of `model`, in evaluation mode."""
+    new = build_on_meta(arch)
+    old = dict(model.named_parameters(remove_duplicate=False))
     for name, _ in list(new.named_parameters(remove_duplicate=False)):
         owner, _, key = name.rpartition(".")
         setattr(new.get_submodule(owner), key, nn.Parameter(old[name].detach()))

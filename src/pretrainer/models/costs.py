@@ -9,14 +9,15 @@ from pretrainer.models.architecture import Architecture
 
 
 class Workload(NamedTuple):
-    """The tokens of an average example."""
+    """The token counts of an average example."""
 
     tokens: float  # without padding, and on both sides of an encoder-decoder
-    decoded: float = 0.0  # those of them that go through the decoder
+    decoded: float = 0.0  # the tokens that go through the decoder
     scored: float = 0.0  # predictions over the vocabulary
 
 
 def _layer_parameters(arch: Architecture, attentions: int) -> int:
+    """Count one block's parameters. A decoder block has two attention modules."""
     attention, ffn = arch.attention, arch.ffn
     projections = 2 * (attention.num_heads + attention.num_kv_heads) * attention.head_dim
     matrices = 3 if ffn.gated else 2
@@ -24,7 +25,7 @@ def _layer_parameters(arch: Architecture, attentions: int) -> int:
 
 
 def _active_encoder_parameters(arch: Architecture) -> int:
-    """Count the matrix entries that multiply each token in the encoder."""
+    """Count the encoder's parameters that each token is multiplied by."""
     if arch.hf_model:
         active = arch.hf_model.num_block_parameters - arch.hf_model.num_inactive_parameters
         return active // (2 if arch.decoder_layers else 1)

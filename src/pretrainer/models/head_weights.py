@@ -1,4 +1,4 @@
-"""What a weight of one of our heads is for, which its name says."""
+"""Parses the name of a parameter in a native model's output head."""
 
 import re
 from typing import NamedTuple
@@ -9,13 +9,13 @@ _PARTS |= dict.fromkeys(("output", "transitions", "weight", "bias"), "scorer")
 
 
 class HeadWeight(NamedTuple):
-    """All three are empty for a weight outside the heads."""
+    """The parts of a parameter's name. All three are empty for a parameter outside the heads."""
 
     head: str = ""
-    part: str = ""  # a scorer has a row for each answer; a pooler or a transform comes before it
-    key: str = ""  # its name within its layer, if it has one
+    part: str = ""  # `scorer` gives the logits; a `pooler` or a `transform` comes before it
+    key: str = ""  # the name within that part, such as `weight`, if there is one
 
     @classmethod
     def named(cls, name: str) -> "HeadWeight":
-        found = _NAME.fullmatch(name)
-        return cls(found[1], _PARTS.get(found[2], ""), found[3] or "") if found else cls()
+        match = _NAME.fullmatch(name)
+        return cls(match[1], _PARTS.get(match[2], ""), match[3] or "") if match else cls()

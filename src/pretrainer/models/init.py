@@ -1,4 +1,9 @@
-"""Initial weights, and the rates that go with their sizes."""
+"""Turns each parameter's `ParamSpec` into its initial values and its learning-rate scale.
+
+`arch.init` picks the scheme. `normal` draws everything at `USUAL_STD`. `scaled` also shrinks the
+output layers by depth, as GPT-2 does. `zero_output` starts output layers at zero, embeddings large
+and the other matrices by their fan-in.
+"""
 
 import math
 
@@ -8,115 +13,97 @@ from torch import Tensor
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models import init_local_attention
 from pretrainer.models.architecture import Architecture
-from pretrainer.optim.optimizer import ParamGroup
+from pretrainer.nn.param_spec import ParamSpec
 
 USUAL_STD = 0.02
-ZERO_HEAD_RATE = 1.5  # a head that starts at zero has further to go
-DISTANCE_RATE = 20.0  # biases by distance act on scores, which are of the order of 1
-FIRST_LOGIT_SCALE = math.log(1 / 0.07)
-_TABLES = (".tokens", ".positions", ".segments", ".distances", ".first", ".blank", ".modalities")
+ZERO_HEAD_LR_SCALE = 1.5  # a head that starts at zero has further to go
 
 
-def _own(arch: Architecture, name: str) -> tuple[Architecture, str]:
+def _encoder_of(arch: Architecture, name: str) -> tuple[Architecture, str]:
+    """Return the architecture of the encoder that holds a parameter, and its name within it."""
     if arch.second and name.startswith("second."):
         return arch.second, name.removeprefix("second.")
     return arch, name
 
 
-def role(name: str, weight: Tensor) -> ParamGroup:
-    """Say what kind of parameter this is, which decides how it is optimized."""
-    module = name.rpartition(".")[0]
-    if weight.ndim == 1:
-        return "vector"
-    if module.endswith(_TABLES) or ".offsets." in name:
-        return "embedding"
-    return "head" if name.startswith("heads.") and not module.endswith("dense") else "hidden"
+def _embedding_std(arch: Architecture) -> float:
+    """Return the embeddings' standard deviation under `zero_output`.
 
-
-def _table_std(arch: Architecture) -> float:
-    """Tables start large and learn fast, unless they also make the logits."""
+    Embeddings start large and learn fast, unless they are also the output head.
+    """
     if arch.embedding.scaled:
         return arch.embedding_size**-0.5
     also_head = arch.head.tied and not arch.head.scaled
     return USUAL_STD if also_head else 1.0
 
 
-def for_loaded(arch: Architecture, table: Tensor) -> Architecture:
-    """Anyone else's tables may be far smaller than ours start, and must not learn at our rate."""
-    return arch.with_settings(init="normal") if table.std() < _table_std(arch) / 4 else arch
+def for_loaded(arch: Architecture, embeddings: Tensor) -> Architecture:
+    """Return the architecture to continue training pretrained `embeddings` with.
 
-
-def _own_scale(arch: Architecture, name: str) -> float:
-    """Queries take the factor of unscaled attention, and a last convolution undoes its own."""
-    if name == "embedding.convolutions.1.weight" and arch.embedding.scaled:
-        return 3 * arch.hidden_size**-0.5
-    unscaled = name.endswith(".query.weight") and not arch.attention.scaled
-    return arch.attention.head_dim**-0.5 if unscaled else 1.0
-
-
-def _std(arch: Architecture, name: str, weight: Tensor) -> float:
-    kind, ends_branch = role(name, weight), name.endswith(".output.weight")
-    if arch.init == "scaled" and ends_branch:
-        return USUAL_STD / math.sqrt(2 * arch.layers)
-    if arch.init != "zero_output" or name.endswith(".distances.weight") or ".offsets." in name:
-        return USUAL_STD
-    if kind == "embedding":
-        return _table_std(arch)
-    if ends_branch or kind == "head":
-        return 0.0
-    return weight.shape[1] ** -0.5 * _own_scale(arch, name)
-
-
-def _drawn_as(arch: Architecture, name: str) -> str:
-    """Cross-attention's queries start as its keys, so a token finds itself in the source.
-
-    After Trockman and Kolter (2023). From independent matrices, a decoder learns for minutes as a
-    language model before it begins to copy.
+    If they are far smaller than `zero_output` would make them, they must not get its high learning
+    rate, so the result has `init=normal`.
     """
-    alike = arch.init == "zero_output" and arch.attention.num_kv_heads == arch.attention.num_heads
-    return name.replace(".cross.query.", ".cross.key.") if alike else name
+    if embeddings.std() < _embedding_std(arch) / 4:
+        return arch.with_settings(init="normal")
+    return arch
 
 
-def _add_waves(table: Tensor, rows: int, columns: int, std: float) -> None:
-    """Give near patches like vectors, which a model would need many images to find."""
-    count, places = table.shape[1] // 4, torch.arange(rows * columns)[:, None]
+def _std(arch: Architecture, spec: ParamSpec, like: Tensor) -> float:
+    if arch.init == "scaled" and spec.is_output:
+        return USUAL_STD / math.sqrt(2 * arch.layers)
+    if arch.init != "zero_output" or spec.is_score_bias:
+        return USUAL_STD
+    if spec.group == "embedding":
+        return _embedding_std(arch)
+    if spec.is_output or spec.group == "head":
+        return 0.0
+    return like.shape[1] ** -0.5 * spec.scale
+
+
+def _fill_2d_sinusoids(positions: Tensor, rows: int, columns: int, std: float) -> None:
+    """Give nearby patches similar position embeddings, which would take many images to learn."""
+    count = positions.shape[1] // 4
+    patches = torch.arange(rows * columns)[:, None]
     speeds = (math.pi / 2) * (2 * max(rows, columns)) ** -torch.linspace(0, 1, count)
-    angles = torch.cat([places // columns * speeds, places % columns * speeds], dim=1)
-    table[:, : 4 * count] = std * torch.cat([angles.sin(), angles.cos()], dim=1)
+    angles = torch.cat([patches // columns * speeds, patches % columns * speeds], dim=1)
+    positions[:, : 4 * count] = std * torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
-def initial_weight(arch: Architecture, name: str, like: Tensor, seed: int) -> Tensor:
-    """Draw a weight from its own CPU generator, so that no device or layout changes it."""
-    if name.endswith(".logit_scale"):
-        return torch.full(like.shape, FIRST_LOGIT_SCALE)
-    if like.ndim == 1:
-        return torch.full(like.shape, 0.0 if "bias" in name.rpartition(".")[2] else 1.0)
-    generator = torch.Generator().manual_seed(derive_seed(seed, _drawn_as(arch, name)))
-    arch, name = _own(arch, name)
-    std, aimed = _std(arch, name, like), init_local_attention.applies(arch)
-    # Tokens must stand out beside the code for the neighbours, yet keep tied logits small.
-    table_std = max(_table_std(arch), 0.8 * arch.embedding_size**-0.5)
-    if aimed and name == "embedding.tokens.weight":
-        std = table_std
+def initial_weight(
+    arch: Architecture, name: str, spec: ParamSpec, like: Tensor, seed: int
+) -> Tensor:
+    """Draw a weight from a CPU generator seeded by its name, so device and mesh do not matter."""
+    if spec.constant is not None:
+        return torch.full(like.shape, spec.constant)
+    seed_name = name
+    if spec.seeded_as and arch.init == "zero_output":
+        parent, _, key = name.rsplit(".", 2)
+        seed_name = f"{parent}.{spec.seeded_as}.{key}"
+    generator = torch.Generator().manual_seed(derive_seed(seed, seed_name))
+    arch, name = _encoder_of(arch, name)
+    std = _std(arch, spec, like)
+    local_attention = init_local_attention.applies(arch)
+    # Tokens must stand out beside the position signal, yet keep tied logits small.
+    token_std = max(_embedding_std(arch), 0.8 * arch.embedding_size**-0.5)
+    if local_attention and name == "embedding.tokens.weight":
+        std = token_std
     if not std:
         return torch.zeros(like.shape)
     weight = torch.empty(like.shape).normal_(0, std, generator=generator)
     if arch.embedding.patches and name == "embedding.patches.positions.weight":
-        _add_waves(weight[1:], *arch.embedding.patches.grid, std)
-    if aimed:
-        init_local_attention.aim(arch, name, weight, table_std, _own_scale(arch, name))
+        _fill_2d_sinusoids(weight[1:], *arch.embedding.patches.grid, std)
+    if local_attention:
+        init_local_attention.adjust_weight(arch, name, weight, token_std, spec.scale)
     return weight
 
 
-def rate_scale(arch: Architecture, name: str, weight: Tensor) -> float:
-    arch, name = _own(arch, name)
-    kind = role(name, weight)
-    if name.endswith(".distances.weight"):
-        return DISTANCE_RATE * (arch.attention.head_dim**0.5 if arch.attention.scaled else 1)
-    if ".offsets." in name or name.endswith(".transitions"):
-        return DISTANCE_RATE
-    if kind == "embedding":
-        return _std(arch, name, weight) / USUAL_STD
-    if kind == "head" and arch.init == "zero_output":
-        return ZERO_HEAD_RATE
-    return _own_scale(arch, name)
+def lr_scale(arch: Architecture, name: str, spec: ParamSpec, like: Tensor) -> float:
+    """Return a parameter's multiple of the learning rate, which follows its initial size."""
+    arch, _ = _encoder_of(arch, name)
+    if spec.lr_scale is not None:
+        return spec.lr_scale
+    if spec.group == "embedding":
+        return _std(arch, spec, like) / USUAL_STD
+    if spec.group == "head" and arch.init == "zero_output":
+        return ZERO_HEAD_LR_SCALE
+    return spec.scale

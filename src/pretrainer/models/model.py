@@ -1,4 +1,4 @@
-"""A whole model: embedding, encoder, decoder and heads, composed from an Architecture."""
+"""The native model: embeddings, an encoder, a decoder and heads, built from an `Architecture`."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -9,277 +9,282 @@ from torch import Tensor, nn
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import Batch, ModelBase, Returns, WeightReader
 from pretrainer.models.head_weights import HeadWeight
-from pretrainer.models.init import initial_weight, rate_scale, role
+from pretrainer.models.init import initial_weight, lr_scale
 from pretrainer.nn.attention import AttentionArgs
 from pretrainer.nn.config import POOLING_HEADS, PREDICTIONS, TASK_HEADS, Head, Kernels
 from pretrainer.nn.embedding import Embedding
 from pretrainer.nn.gated_cnn import GatedCnn
-from pretrainer.nn.heads import (
-    ClassHead,
-    ClassHeads,
-    ContrastiveHead,
-    TokenHead,
-    VocabularyHead,
-    pool,
-)
+from pretrainer.nn.heads import ContrastiveHead, TokenHead, VocabularyHead, build_head, pool
+from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.loss import Score, plain_score
 from pretrainer.nn.masks import padding_mask
+from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
 from pretrainer.nn.recurrent import Recurrent
 from pretrainer.nn.sequence_batch import SequenceBatch, pad
 from pretrainer.nn.speech import SpeechEmbedding
 from pretrainer.nn.transformer import Block, Transformer
-from pretrainer.optim.optimizer import ParamGroup
 
 Cache = Sequence[LayerCache] | None
-_HEADS: dict[str, Any] = {"clr": ContrastiveHead}
-_HEADS |= dict.fromkeys(("sp", "cls", "choice"), ClassHead) | {"tag": TokenHead, "span": TokenHead}
 
 
-def _head(arch: Architecture, kind: Head) -> nn.Module:
-    several = kind == "cls" and arch.head.label_groups
-    return (ClassHeads if several else _HEADS.get(kind, VocabularyHead))(arch, kind)
-
-
-def _embedding(arch: Architecture) -> Any:
+def _build_embedding(arch: Architecture) -> Any:
+    config = arch.input_config()
     if arch.embedding.patches:
-        return WordPatchEmbedding(arch) if arch.vocab_size else PatchEmbedding(arch)
-    return SpeechEmbedding(arch) if arch.embedding.speech else Embedding(arch)
-
-
-def _encoder(arch: Architecture) -> nn.Module:
-    return {"transformer": Transformer, "gatedcnn": GatedCnn}.get(arch.encoder, Recurrent)(arch)
+        return WordPatchEmbedding(config) if arch.vocab_size else PatchEmbedding(config)
+    return SpeechEmbedding(config) if arch.embedding.speech else Embedding(config)
 
 
 def _media(batch: Batch) -> Tensor | None:
-    """Pixels travel as bytes, and are normalised here."""
+    """Return a batch's pixels or audio frames. Pixels arrive as bytes, and are normalised here."""
     if "pixels.scale" in batch:
         return torch.addcmul(batch["pixels.shift"], batch["pixels"].float(), batch["pixels.scale"])
     return batch.get("pixels", batch.get("frames"))
 
 
 def sequence_batch(batch: Batch, name: str = "inputs") -> SequenceBatch:
-    """Gather one of a batch's sequences, with what is known of its layout."""
-    extras = ("segments", "positions", "documents") if name == "inputs" else ()
-    layout = {key: batch.get(f"{name}.{key}") for key in ("lengths", "indices")}
+    """Collect the tokens `batch[name]` and the arrays that describe them."""
+    fields = {key: batch.get(f"{name}.{key}") for key in ("lengths", "indices")}
+    if name == "inputs":
+        fields |= {key: batch.get(key) for key in ("segments", "positions", "documents")}
     if name == ("pair_inputs" if "pair_inputs" in batch else "inputs"):
-        layout |= {"media": _media(batch), "frames": batch.get("frames.lengths")}
-    return SequenceBatch(batch[name], **layout, **{key: batch.get(key) for key in extras})
+        fields |= {"media": _media(batch), "frame_lengths": batch.get("frames.lengths")}
+    return SequenceBatch(batch[name], **fields)
 
 
-def where_asked(values: Tensor, batch: Batch) -> Tensor:
-    """Keep each row's one position that the batch asks about, if it does."""
+def select_asked(values: Tensor, batch: Batch) -> Tensor:
+    """Keep only the position `batch["asked"]` of each row, if the batch has that key."""
     if "asked" not in batch:
         return values
     return values.take_along_dim(batch["asked"][:, None, None], 1)[:, 0]
 
 
 class NativeModel(ModelBase):
-    """Our own. `models.build` makes one."""
+    """A model made of the layers in `pretrainer.nn`. Use `models.build` to create one."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__(arch)
-        self.passes_on = False  # whether it is a stage of a pipeline, and not the last
-        self.embedding = _embedding(arch)
-        self.encoder = _encoder(arch)
+        self.returns_hidden = False  # true on every pipeline stage but the last
+        self.embedding = _build_embedding(arch)
+        self.encoder = self._build_encoder(arch)
         if arch.decoder_layers:
-            self.target_embedding = Embedding(arch, target=True)
-            self.decoder = Transformer(arch, decodes=True)
+            self.target_embedding = Embedding(arch.input_config(decoder=True))
+            self.decoder = Transformer(arch.stack_config(decoder=True), self.aux_losses)
         if arch.second:
-            parts = {"embedding": _embedding(arch.second), "encoder": _encoder(arch.second)}
-            self.second = nn.ModuleDict(parts)
-        self.heads: Any = nn.ModuleDict({kind: _head(arch, kind) for kind in arch.head.kinds})
-        self._tie()
-        self.adapt()
+            self.second = nn.ModuleDict({"embedding": _build_embedding(arch.second)})
+            self.second["encoder"] = self._build_encoder(arch.second)
+        heads: dict[str, nn.Module] = {
+            kind: build_head(arch.output_config(kind)) for kind in arch.head.kinds
+        }
+        self.heads: Any = nn.ModuleDict(heads)
+        self._tie_weights()
+        self.prepare_finetuning()
         self.set_kernels(Kernels(loss="chunked"))
 
-    def _tie(self) -> None:
+    def _build_encoder(self, arch: Architecture) -> nn.Module:
+        if arch.encoder == "transformer":
+            return Transformer(arch.stack_config(), self.aux_losses)
+        if arch.encoder == "gatedcnn":
+            return GatedCnn(arch.cnn, arch.embedding_size, arch.hidden_size, arch.layers)
+        return Recurrent(arch.recurrent_config())
+
+    def _tie_weights(self) -> None:
         arch = self.arch
-        table: Any = getattr(self.embedding, "tokens", None)
+        tokens: Any = getattr(self.embedding, "tokens", None)
         if arch.decoder_layers:
-            if arch.embedding.shared and table:
-                self.target_embedding.tokens.weight = table.weight
-            table = self.target_embedding.tokens
+            if arch.embedding.shared and tokens:
+                self.target_embedding.tokens.weight = tokens.weight
+            tokens = self.target_embedding.tokens
         for head in self.heads.values():
             if arch.head.tied and isinstance(head, VocabularyHead):
-                head.weight = cast(nn.Parameter, table.weight)
+                head.weight = cast(nn.Parameter, tokens.weight)
         both = {"mlm", "cls"} <= set(arch.head.kinds)
         if both and arch.head.classifier == "transform" and arch.embedding_size == arch.hidden_size:
             self.heads["cls"].transform = self.heads["mlm"].transform
 
     def set_kernels(self, kernels: Kernels) -> None:
-        """Choose the code paths. Evaluation sees many shapes, so it is never compiled."""
         self.kernels = kernels
-        attention = "native" if kernels.attention == "native" else "sdpa"
-        self._eval_kernels = kernels.replace(compile=False, attention=attention, recompute=False)
-
-    @property
-    def active_kernels(self) -> Kernels:
-        return self.kernels if self.training else self._eval_kernels
+        set_kernels(self, kernels)
 
     def encode(
-        self, rows: SequenceBatch, cache: Cache = None, second: bool = False, pooled: bool = False
+        self,
+        sequences: SequenceBatch,
+        cache: Cache = None,
+        second: bool = False,
+        pooled: bool = False,
     ) -> Tensor:
-        """Return the states in the layout of `rows`, or at least those that will be `pooled`."""
-        stream: Any = self.second if second and self.arch.second else self
-        kept, kernels = (cache,) if cache else (), self.active_kernels
-        hidden, arch = (
-            stream.embedding(rows, kernels),
-            (second and self.arch.second) or self.arch,
-        )
-        if pooled and arch.head.pooling == "first" and arch.encoder == "transformer":
-            return stream.encoder(hidden, rows, kernels, first_only=True)
-        return stream.encoder(hidden, rows, kernels, *kept)
+        """Return the encoder's last hidden states, unpadded if `sequences` is.
+
+        `second` picks a dual encoder's second encoder. With `pooled`, the states that pooling does
+        not read may be left out.
+        """
+        stream: Any = self
+        arch = self.arch
+        if second and arch.second:
+            stream, arch = self.second, arch.second
+        hidden = stream.embedding(sequences)
+        if arch.encoder != "transformer":
+            return stream.encoder(hidden, sequences)
+        first_only = pooled and arch.head.pooling == "first"
+        return stream.encoder(hidden, sequences, cache, first_only=first_only)
 
     def decode(
-        self, rows: SequenceBatch, source: SequenceBatch, memory: Tensor, cache: Cache = None
+        self, sequences: SequenceBatch, source: SequenceBatch, memory: Tensor, cache: Cache = None
     ) -> Tensor:
-        view = AttentionArgs(
-            False, padding_mask(source), None, None, rows.unpadded, source.unpadded, memory
+        """Return the decoder's last hidden states. `memory` is the encoded `source`."""
+        cross_args = AttentionArgs(
+            causal=False,
+            mask=padding_mask(source),
+            unpadded_queries=sequences.unpadded,
+            unpadded_keys=source.unpadded,
+            memory=memory,
         )
-        kernels = self.active_kernels
-        return self.decoder(self.target_embedding(rows, kernels), rows, kernels, cache, view)
+        return self.decoder(self.target_embedding(sequences), sequences, cache, cross_args)
+
+    def masked_logits(self, sequences: SequenceBatch, masked: Tensor) -> Tensor:
+        return self.heads["mlm"](self.encode(sequences)[masked])
 
     def forward(
         self, batch: Batch, smoothing: float = 0.0, returns: Returns = "scores"
     ) -> dict[str, Any]:
-        rows = sequence_batch(batch)
-        hidden = self._encoded(batch, rows, returns)
-        if self.passes_on:
+        sequences = sequence_batch(batch)
+        hidden = self._run_encoder(batch, sequences, returns)
+        if self.returns_hidden:
             return {"hidden": hidden}
         if self.arch.decoder_layers:
-            source, rows = rows, sequence_batch(batch, "decoder_inputs")
-            hidden = self.decode(rows, source, hidden)
-        hidden, results = pad(hidden, rows.unpadded), dict[str, Any]()
+            source, sequences = sequences, sequence_batch(batch, "decoder_inputs")
+            hidden = self.decode(sequences, source, hidden)
+        hidden = pad(hidden, sequences.unpadded)
         if returns == "states":
             return {"states": hidden}
+        results: dict[str, Any] = {}
         for kind, head in self.heads.items():
             if isinstance(head, TokenHead):
-                results |= self._tags(kind, hidden)
+                results[kind] = head(hidden)
+                if head.transitions is not None:  # copied, since FSDP frees it after this pass
+                    results["transitions"] = head.transitions.clone()
             elif isinstance(head, VocabularyHead):
-                results |= self._words(kind, hidden, batch, smoothing, returns)
+                results |= self._run_vocab_head(kind, hidden, batch, smoothing, returns)
             else:
-                pooled = pool(hidden, rows, self.arch.head.pooling)
-                results[kind] = self._whole_rows(head, pooled, batch, smoothing, returns)
+                pooled = pool(hidden, sequences, self.arch.head.pooling)
+                results[kind] = head(pooled, self._pooled_pair(batch))
+                if returns != "logits" and not isinstance(head, ContrastiveHead):
+                    results[kind] = plain_score(results[kind], batch["class"], smoothing)
         return results
 
-    def _encoded(self, batch: Batch, rows: SequenceBatch, returns: Returns) -> Tensor:
+    def _run_encoder(self, batch: Batch, sequences: SequenceBatch, returns: Returns) -> Tensor:
         """Run the encoder, whose last block may leave out the states that no head reads."""
-        arch, kernels = self.arch, self.active_kernels
-        if "hidden" in batch:
-            return self.encoder(batch["hidden"], rows, kernels)
-        if returns == "states" or self.passes_on or arch.decoder_layers:
-            return self.encode(rows)
-        if returns != "logits" and (wanted := self._wanted(batch, rows)) is not None:
-            return self.encoder(self.embedding(rows, kernels), rows, kernels, wanted=wanted)
-        return self.encode(rows, pooled=set(arch.head.kinds) <= {"sp", *POOLING_HEADS})
+        if "hidden" in batch:  # from the previous pipeline stage
+            return self.encoder(batch["hidden"], sequences)
+        if returns == "states" or self.returns_hidden or self.arch.decoder_layers:
+            return self.encode(sequences)
+        indices = None if returns == "logits" else self._head_indices(batch, sequences)
+        if indices is not None:
+            return self.encoder(self.embedding(sequences), sequences, output_indices=indices)
+        return self.encode(sequences, pooled=set(self.arch.head.kinds) <= {"sp", *POOLING_HEADS})
 
-    def _tags(self, kind: Head, hidden: Tensor) -> dict[str, Tensor]:
-        head = self.heads[kind]
-        results: dict[str, Tensor] = {kind: head(hidden, self.active_kernels)}
-        if head.transitions is not None:  # a copy, since a sharded one is gathered only now
-            results["transitions"] = head.transitions.clone()
-        return results
-
-    def _whole_rows(
-        self, head: nn.Module, pooled: Tensor, batch: Batch, smoothing: float, returns: Returns
-    ) -> Any:
-        if isinstance(head, ContrastiveHead):
-            return head(pooled, self._pooled_pair(batch))
-        logits = head(pooled, self.active_kernels, self._pooled_pair(batch))
-        return logits if returns == "logits" else plain_score(logits, batch["class"], smoothing)
-
-    def _words(
-        self, kind: Head, hidden: Tensor, batch: Batch, smoothing: float, returns: Returns
-    ) -> dict[str, Any]:
-        head, results = self.heads[kind], dict[str, Any]()
-        halves = hidden.chunk(2, dim=-1) if kind == "bilm" else [hidden]
-        for (name, key), states in zip(PREDICTIONS[kind].items(), halves, strict=True):
-            if returns == "log_probs":
-                results[name] = self._by_row(head, states, batch, key)
-            elif returns == "scores":
-                results[name] = self._score(head, states, batch, key, smoothing)
-            else:
-                results[name] = head(where_asked(states, batch), self.active_kernels)
-        return results
-
-    def _wanted(self, batch: Batch, rows: SequenceBatch) -> Tensor | None:
-        """Return where the heads read the encoder, if its last block may leave out the rest."""
-        arch, places = self.arch, batch.get("labels.indices")
-        pooling = set(arch.head.kinds) - {"lm", "mlm"}
-        fits = not pooling or (pooling <= {"sp", "cls"} and arch.head.pooling == "first")
-        fits &= arch.encoder == "transformer" and not arch.mean_first
-        fits &= not self.active_kernels.compile  # which needs one shape
-        if places is None or not len(places) or not fits:
+    def _head_indices(self, batch: Batch, sequences: SequenceBatch) -> Tensor | None:
+        """Return the indices of the states that the heads read, or None to compute all states."""
+        arch, indices = self.arch, batch.get("labels.indices")
+        if indices is None or not len(indices) or arch.encoder != "transformer" or arch.mean_first:
             return None
-        if pooling:
-            count, length = rows.tokens.shape
-            places = torch.cat([places, torch.arange(count, device=places.device) * length])
-        return places if rows.indices is None else torch.searchsorted(rows.indices, places)
+        if self.training and self.kernels.compile:  # a compiled block needs fixed shapes
+            return None
+        if other_heads := set(arch.head.kinds) - {"lm", "mlm"}:
+            if not other_heads <= {"sp", "cls"} or arch.head.pooling != "first":
+                return None
+            count, length = sequences.tokens.shape
+            indices = torch.cat([indices, torch.arange(count, device=indices.device) * length])
+        if sequences.indices is None:
+            return indices
+        return torch.searchsorted(sequences.indices, indices)
 
     def _pooled_pair(self, batch: Batch) -> Tensor | None:
+        """Return the pooled vectors of a dual encoder's second input."""
         if not self.arch.dual:
             return None
-        rows = sequence_batch(batch, "pair_inputs")
-        hidden = pad(self.encode(rows, second=True, pooled=True), rows.unpadded)
-        return pool(hidden, rows, (self.arch.second or self.arch).head.pooling)
+        sequences = sequence_batch(batch, "pair_inputs")
+        hidden = pad(self.encode(sequences, second=True, pooled=True), sequences.unpadded)
+        return pool(hidden, sequences, (self.arch.second or self.arch).head.pooling)
 
-    def _score(
-        self, head: nn.Module, states: Tensor, batch: Batch, key: str, smoothing: float
-    ) -> Score:
-        """The head runs on the scored positions alone, if the batch lists them."""
-        states, labels = states.flatten(0, 1), batch[key].flatten()
-        if (places := batch.get(f"{key}.indices")) is not None:
-            states, labels = states.index_select(0, places), labels[places]
-        return head(states, self.active_kernels, labels, smoothing, steady=places is None)
-
-    def _by_row(self, head: VocabularyHead, states: Tensor, batch: Batch, key: str) -> Tensor:
-        states, labels = states.flatten(0, 1), batch[key].flatten()
-        places = batch.get(f"{key}.indices", torch.arange(len(labels), device=labels.device))
-        each = head.log_probs(states.index_select(0, places), labels[places], self.active_kernels)
-        return each.new_zeros(len(labels)).index_copy(0, places, each).view_as(batch[key]).sum(1)
+    def _run_vocab_head(
+        self, kind: Head, hidden: Tensor, batch: Batch, smoothing: float, returns: Returns
+    ) -> dict[str, Any]:
+        head = self.heads[kind]
+        directions = hidden.chunk(2, dim=-1) if kind == "bilm" else [hidden]
+        results: dict[str, Any] = {}
+        for (name, key), states in zip(PREDICTIONS[kind].items(), directions, strict=True):
+            if returns == "log_probs":
+                results[name] = _row_log_probs(head, states, batch, key)
+            elif returns == "scores":
+                results[name] = _score(head, states, batch, key, smoothing)
+            else:
+                results[name] = head(select_asked(states, batch))
+        return results
 
     def blocks(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Block)}
 
     def vocab_parameters(self) -> list[str]:
         heads = (name for name, head in self.heads.items() if isinstance(head, VocabularyHead))
-        ends = (".tokens.weight", *(f"heads.{x}.{y}" for x in heads for y in ("weight", "bias")))
-        return [name for name, _ in self.named_parameters() if name.endswith(ends)]
+        in_heads = (f"heads.{head}.{key}" for head in heads for key in ("weight", "bias"))
+        suffixes = (".tokens.weight", *in_heads)
+        return [name for name, _ in self.named_parameters() if name.endswith(suffixes)]
 
     def embedding_parameters(self) -> list[str]:
-        blocks = ("embedding.", "target_embedding.", "second.embedding.")
-        return [name for name, _ in self.named_parameters() if name.startswith(blocks)]
+        prefixes = ("embedding.", "target_embedding.", "second.embedding.")
+        return [name for name, _ in self.named_parameters() if name.startswith(prefixes)]
 
     def in_task_head(self, name: str) -> bool:
         return HeadWeight.named(name).head in ("sp", *TASK_HEADS)
 
-    def param_group(self, name: str, weight: Tensor) -> tuple[ParamGroup, float]:
-        return role(name, weight), rate_scale(self.arch, name, weight)
+    def _lr_scale(self, name: str, spec: ParamSpec, weight: Tensor) -> float:
+        return lr_scale(self.arch, name, spec, weight)
 
     def init_weights(self, seed: int) -> WeightReader:
-        likes = self.weights()
-        return lambda name: initial_weight(self.arch, name, likes[name], seed)
+        weights = self.weights()
 
-    def match_parameters(self, heir: ModelBase) -> dict[str, str]:
-        first = {id(weight): name for name, weight in self.named_parameters()}
-        old, found, tables = (
-            dict(self.named_parameters(remove_duplicate=False)),
-            {},
-            heir.vocab_parameters(),
-        )
-        parts = {name: HeadWeight.named(name) for name in old}
-        for name, (head, part, _) in parts.items():
-            if part == "scorer" and self.arch.head_outputs(head) != heir.arch.head_outputs(head):
+        def read(name: str) -> Tensor:
+            spec = find_param_spec(self, name, weights[name])
+            return initial_weight(self.arch, name, spec, weights[name], seed)
+
+        return read
+
+    def match_parameters(self, new: ModelBase) -> dict[str, str]:
+        first_names = {id(weight): name for name, weight in self.named_parameters()}
+        old = dict(self.named_parameters(remove_duplicate=False))
+        old_heads = {name: HeadWeight.named(name) for name in old}
+        for name, (head, part, _) in old_heads.items():
+            if part == "scorer" and self.arch.head_outputs(head) != new.arch.head_outputs(head):
                 del old[name]
-        for name, like in heir.named_parameters():
-            names, own = [name, name.removeprefix("second.")], HeadWeight.named(name)
-            if own.part in ("pooler", "transform"):  # as in `transformers`, any old head's serves
-                names += [other for other, theirs in parts.items() if theirs[1:] == own[1:]]
-            same = slice(name in tables, None)  # a table may gain rows
-            if alike := [
-                old[x] for x in names if x in old and old[x].shape[same] == like.shape[same]
-            ]:
-                found[name] = first[id(alike[0])]
-        return found
+        vocab_names = new.vocab_parameters()
+        matches = {}
+        for name, weight in new.named_parameters():
+            candidates = [name, name.removeprefix("second.")]
+            in_head = HeadWeight.named(name)
+            if in_head.part in ("pooler", "transform"):  # any old head's, as in `transformers`
+                candidates += [key for key, other in old_heads.items() if other[1:] == in_head[1:]]
+            start = 1 if name in vocab_names else 0  # the vocabulary may grow
+            for candidate in candidates:
+                if candidate in old and old[candidate].shape[start:] == weight.shape[start:]:
+                    matches[name] = first_names[id(old[candidate])]
+                    break
+        return matches
+
+
+def _score(head: nn.Module, states: Tensor, batch: Batch, key: str, smoothing: float) -> Score:
+    """Score the labels `batch[key]`. If the batch lists their indices, the head runs only there."""
+    states, labels = states.flatten(0, 1), batch[key].flatten()
+    if (indices := batch.get(f"{key}.indices")) is not None:
+        states, labels = states.index_select(0, indices), labels[indices]
+    return head(states, labels, smoothing, fixed_rows=indices is None)
+
+
+def _row_log_probs(head: VocabularyHead, states: Tensor, batch: Batch, key: str) -> Tensor:
+    """Return the summed log-probability of each row of the labels `batch[key]`."""
+    states, labels = states.flatten(0, 1), batch[key].flatten()
+    indices = batch.get(f"{key}.indices", torch.arange(len(labels), device=labels.device))
+    scored = head.log_probs(states.index_select(0, indices), labels[indices])
+    log_probs = scored.new_zeros(len(labels)).index_copy(0, indices, scored)
+    return log_probs.view_as(batch[key]).sum(1)

@@ -1,4 +1,4 @@
-"""A model as one rank holds it: its stage, its heads and its shards, and where they belong."""
+"""Applies pipeline parallelism, tensor parallelism and FSDP to a model, and tracks its shards."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,55 +7,53 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pretrainer.checkpoint.sharded import StoredShards
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import Batch, ModelBase
 from pretrainer.models.build import build_on_meta, build_with_weights
 from pretrainer.models.model import sequence_batch
-from pretrainer.nn.lora import is_adapter
-from pretrainer.nn.tensor_parallel import AXES
+from pretrainer.nn.tensor_parallel import split_module
 from pretrainer.optim.optimizer import Trainable
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.parallel.shard_spec import LocalShard, ShardSpec
 
-TABLE = "embedding.tokens.weight"
+TOKEN_EMBEDDINGS = "embedding.tokens.weight"
 
 
 def stage_layers(layers: int, stage: int, stages: int) -> range:
-    """Later stages get fewer, where they differ, since the last one also has the head."""
-    return range(*(-(-layers * edge // stages) for edge in (stage, stage + 1)))
+    """Return a pipeline stage's layers. Later stages may get fewer, as the last has the head."""
+    start, stop = (-(-layers * edge // stages) for edge in (stage, stage + 1))
+    return range(start, stop)
 
 
 def _keep_stage(model: Any, mesh: Mesh) -> None:
-    """Drop the other stages' modules. The remaining weights keep their names."""
+    """Drop the modules of other pipeline stages. The remaining parameters keep their names."""
     encoder = model.encoder
-    encoder.span = stage_layers(encoder.depth, mesh.pp_rank, mesh.dims.pp)
-    for index in set(range(encoder.depth)) - set(encoder.span):
+    encoder.stage_layers = stage_layers(encoder.depth, mesh.pp_rank, mesh.dims.pp)
+    for index in set(range(encoder.depth)) - set(encoder.stage_layers):
         encoder.blocks[index] = nn.Identity()
     if mesh.pp_rank:
         tied = mesh.is_last_stage and model.arch.head.tied
         model.embedding = nn.ModuleDict({"tokens": model.embedding.tokens} if tied else {})
     if not mesh.is_last_stage:
-        encoder.norm, model.heads, model.passes_on = nn.Identity(), nn.ModuleDict(), True
+        encoder.norm = nn.Identity()
+        model.heads = nn.ModuleDict()
+        model.returns_hidden = True
 
 
-def _split_blocks(model: Any, mesh: Mesh) -> dict[str, int]:
-    """Give this rank its share of each branch, and return the axis that each weight is cut on."""
-    axes = {}
+def _apply_tensor_parallel(model: Any, mesh: Mesh) -> dict[str, int]:
+    """Apply tensor parallelism to each block, and return the axis of each split parameter."""
+    axes: dict[str, int] = {}
     for prefix, block in model.blocks().items():
-        for kind, branch in (("attention", block.attention), ("ffn", block.ffn)):
-            branch.mesh = mesh.device_mesh["tp"]
-            for name, weight in list(branch.named_parameters()):
-                if name in AXES:
-                    layer, key = name.split(".")
-                    share = weight.chunk(mesh.dims.tp, AXES[name])[0].contiguous()
-                    setattr(getattr(branch, layer), key, nn.Parameter(share, weight.requires_grad))
-                    axes[f"{prefix}.{kind}.{name}"] = AXES[name]
+        for part in ("attention", "ffn"):
+            split = split_module(getattr(block, part), mesh.device_mesh["tp"])
+            axes |= {f"{prefix}.{part}.{name}": axis for name, axis in split.items()}
     return axes
 
 
 def gathered_dtype(arch: Architecture, precision: str) -> torch.dtype | None:
-    """Return the dtype in which FSDP all-gathers a block, or None for its own.
+    """Return the dtype in which FSDP all-gathers a block, or None for the parameters' dtype.
 
     Matmuls round the weights to bf16 anyway, so sending them in bf16 halves the traffic.
     """
@@ -63,12 +61,12 @@ def gathered_dtype(arch: Architecture, precision: str) -> torch.dtype | None:
 
 
 def _shard(model: ModelBase, mesh: Mesh, precision: str) -> None:
-    """Each block is gathered for its own turn. The rest, which may be tied, is one unit."""
+    """Wrap each block in FSDP. Embeddings and head share the root unit, since they may be tied."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-    if lone := [name for name, weight in model.named_parameters() if not weight.ndim]:
+    if scalars := [name for name, weight in model.named_parameters() if not weight.ndim]:
         raise UserError(
-            f"parallel.shard: {lone[0]} is a single number, which PyTorch cannot shard. "
+            f"parallel.shard: {scalars[0]} is a scalar, which PyTorch cannot shard. "
             "Set parallel.shard=false."
         )
     options: dict[str, Any] = {"mesh": mesh.device_mesh["dp_shard"]}
@@ -89,85 +87,100 @@ def _local(tensor: Any) -> Tensor:
 
 
 class ParallelModel:
-    """The optimizer and checkpoints see plain local tensors, each with its Part."""
+    """One rank's share of a model.
+
+    The optimizer and the checkpoints see each parameter as a plain local tensor in `weights`, with
+    a `ShardSpec` that locates it in the whole tensor.
+    """
 
     def __init__(
-        self, model: ModelBase, mesh: Mesh, parts: dict[str, ShardSpec] | None = None
+        self, model: ModelBase, mesh: Mesh, shard_specs: dict[str, ShardSpec] | None = None
     ) -> None:
-        """Without `parts`, `model` is whole."""
-        self.model, self.mesh, self.arch = model, mesh, model.arch
+        """Wrap `model`, which is unsharded if there are no `shard_specs`."""
+        self.model = model
+        self.mesh = mesh
+        self.arch = model.arch
         self._parameters = dict(model.named_parameters())  # FSDP swaps them during a pass
-        self.shard_specs = parts or {
+        self.shard_specs = shard_specs or {
             name: mesh.shard_spec(x.shape, None) for name, x in self._parameters.items()
         }
         self.weights = {name: _local(weight) for name, weight in self._parameters.items()}
-        # With only their new rows to learn, these must keep the others as they are.
-        self._growing = model.vocab_parameters() * (
-            self.arch.finetuning.trainable == "new_embeddings"
-        )
-        self.num_parameters = (
-            build_on_meta(self.arch).num_parameters if parts else model.num_parameters
-        )
+        self._partly_trained = model.partly_trained_parameters()
+        self.num_parameters = (build_on_meta(self.arch) if shard_specs else model).num_parameters
 
     @classmethod
     def allocate(cls, arch: Architecture, mesh: Mesh, precision: str) -> "ParallelModel":
-        """Return this rank's share with its weights unset. No rank ever holds the others'."""
-        model, layout = build_on_meta(arch), mesh.dims
-        wholes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
-        if layout.pp > 1:
+        """Allocate this rank's share with uninitialised weights. No rank holds another's share."""
+        model, dims = build_on_meta(arch), mesh.dims
+        shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+        if dims.pp > 1:
             _keep_stage(model, mesh)
-        axes = _split_blocks(model, mesh) if layout.tp > 1 else {}
-        if layout.sharded:
+        tp_axes = _apply_tensor_parallel(model, mesh) if dims.tp > 1 else {}
+        if dims.sharded:
             _shard(model, mesh, precision)
             buffers = model.buffer_values()
-            model.to_empty(device="cpu" if layout.offload else mesh.device)
+            model.to_empty(device="cpu" if dims.offload else mesh.device)
             model.place_buffers(buffers, mesh.device)
         else:
             model.materialize(mesh.device)
-        model.computes_on = mesh.device
-        parts = {
-            name: mesh.shard_spec(
-                wholes[name], axes.get(name), first=name != TABLE or not mesh.pp_rank
-            )
-            for name, _ in model.named_parameters()
-        }
-        return cls(model, mesh, parts)
+        model.compute_device = mesh.device
+        shard_specs = {}
+        for name, _ in model.named_parameters():
+            tied_copy = name == TOKEN_EMBEDDINGS and mesh.pp_rank > 0
+            shard_specs[name] = mesh.shard_spec(shapes[name], tp_axes.get(name), not tied_copy)
+        return cls(model, mesh, shard_specs)
 
     @torch.no_grad()
     def fill(self, values: Callable[[str, ShardSpec], Tensor]) -> None:
-        """Set each weight to the `values` of its part."""
-        if self.mesh.dims.sharded:  # a pass without a backward one leaves the tables gathered
+        """Set each local weight to `values(name, shard_spec)`."""
+        if self.mesh.dims.sharded:  # a forward pass alone leaves the root unit all-gathered
             self.model.reshard()  # type: ignore[operator]
         for name, weight in self.weights.items():
             weight.copy_(values(name, self.shard_specs[name]))
 
     @torch.no_grad()
+    def restore(self, stored: StoredShards) -> None:
+        """Load this rank's share of a checkpoint. A buffer that it lacks keeps its values."""
+        self.fill(lambda name, spec: stored.read(name, spec.box))
+        for name, buffer in self.model.persistent_buffers().items():
+            if name in stored.shapes:
+                buffer.copy_(stored[name])
+
+    @torch.no_grad()
     def whole(self) -> ModelBase:
-        """Return the model with all its weights at hand. If it is sharded, that is a copy."""
+        """Return the model without FSDP. If it is sharded, that is an all-gathered copy."""
         if not self.mesh.dims.sharded:
             return self.model
         shards: dict[str, Any] = self._parameters
         device = self.mesh.device
-        return build_with_weights(
-            self.arch, lambda name: shards[name].to(device).full_tensor(), device
-        )
+        copy = build_with_weights(self.arch, lambda x: shards[x].to(device).full_tensor(), device)
+        for name, buffer in self.model.persistent_buffers().items():
+            copy.get_buffer(name).copy_(buffer)
+        return copy
 
     def local_shards(self) -> dict[str, LocalShard]:
-        """Return what this rank is to save."""
-        parts = self.shard_specs.items()
-        return {name: part.piece(self.weights[name].detach()) for name, part in parts if part.first}
+        """Return the parameters and persistent buffers that this rank saves in a checkpoint.
+
+        Buffers must be equal on all ranks of a pipeline stage, since only its first saves them.
+        """
+        shards = {
+            name: spec.piece(self.weights[name].detach())
+            for name, spec in self.shard_specs.items()
+            if spec.first
+        }
+        if not self.mesh.dp_rank and not self.mesh.tp_rank:
+            for name, buffer in self.model.persistent_buffers().items():
+                shards[name] = ShardSpec.whole(buffer.shape).piece(buffer.detach())
+        return shards
 
     def trainables(self) -> list[Trainable]:
-        found = []
-        for name, part in self.shard_specs.items():
+        """Return the local weights that are trained, with how each is optimized."""
+        trainables = []
+        for name, spec in self.shard_specs.items():
             if self._parameters[name].requires_grad:
-                role, scale = self.model.param_group(name, torch.empty(part.shape, device="meta"))
-                if name in self._growing:
-                    role = "rows"
-                elif is_adapter(name):  # too narrow for Muon
-                    role = "vector"
-                found.append(Trainable(name, self.weights[name], role, scale, part))
-        return found
+                group, scale = self.model.param_group(name, torch.empty(spec.shape, device="meta"))
+                trainables.append(Trainable(name, self.weights[name], group, scale, spec))
+        return trainables
 
     def zero_grad(self) -> None:
         for weight in (*self._parameters.values(), *self.weights.values()):
@@ -175,43 +188,46 @@ class ParallelModel:
 
     @torch.no_grad()
     def collect_gradients(self) -> None:
-        """After an update's last backward pass, give each local weight its total gradient."""
-        mesh, grads = self.mesh, {}
+        """All-reduce the gradients into the local weights, after a step's last backward pass."""
+        mesh = self.mesh
+        grads = {}
         for name, parameter in self._parameters.items():
             weight = self.weights[name]
             if weight is not parameter and parameter.grad is not None:
-                weight.grad, parameter.grad = _local(parameter.grad), None
-            if weight.grad is None and parameter.requires_grad and self.arch.hf_model:
+                weight.grad = _local(parameter.grad)
+                parameter.grad = None
+            if weight.grad is None and parameter.requires_grad and self.model.may_skip_parameters:
                 weight.grad = torch.zeros_like(weight)  # another rank may have used this layer
             if weight.grad is not None:
                 grads[name] = weight.grad
-        for name in filter(grads.__contains__, self._growing):
-            first = (self.arch.finetuning.first_new_token or 0) - self.shard_specs[name].box[
-                0
-            ].start
-            grads[name][: max(0, first)] = 0
+        first_new_token = self.arch.finetuning.first_new_token or 0
+        for name in self._partly_trained:
+            if name in grads:  # the rows of the original vocabulary must not change
+                num_old_rows = first_new_token - self.shard_specs[name].box[0].start
+                grads[name][: max(0, num_old_rows)] = 0
         mesh.all_reduce_(list(grads.values()), "dp_replicate")
-        if self.arch.head.tied and TABLE in grads:
-            mesh.all_reduce_([grads[TABLE]], "pp_ends")
-        if (ways := mesh.dims.tp) > 1:
-            # These are equal already, unless a GPU's kernels are left free to round differently.
-            whole = [
-                x
-                for name, x in grads.items()
-                if self.shard_specs[name].group is not mesh.groups["model"]
+        if self.arch.head.tied and TOKEN_EMBEDDINGS in grads:
+            mesh.all_reduce_([grads[TOKEN_EMBEDDINGS]], "pp_ends")
+        if mesh.dims.tp > 1:
+            # Replicated gradients are equal already, unless GPU kernels are nondeterministic.
+            tp_group = mesh.groups["dp_shard_tp"]
+            replicated = [
+                x for name, x in grads.items() if self.shard_specs[name].group is not tp_group
             ]
-            mesh.all_reduce_(whole, "tp")
-            for gradient in whole:
-                gradient /= ways
+            mesh.all_reduce_(replicated, "tp")
+            for grad in replicated:
+                grad /= mesh.dims.tp
 
     def relay(
         self, batch: Batch, finish: Callable[[Batch], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
-        """Take a batch through this stage, without gradients. The last stage calls `finish`."""
-        mesh, rows = self.mesh, sequence_batch(batch)
+        """Evaluate a batch on this pipeline stage, and pass it on. The last one calls `finish`."""
+        mesh = self.mesh
         if mesh.pp_rank:
-            tokens = rows.tokens.shape if rows.indices is None else (1, len(rows.indices))
-            hidden = torch.empty(*tokens, self.arch.hidden_size, device=mesh.device)
+            sequences = sequence_batch(batch)
+            indices = sequences.indices
+            shape = sequences.tokens.shape if indices is None else (1, len(indices))
+            hidden = torch.empty(*shape, self.arch.hidden_size, device=mesh.device)
             dist.recv(hidden, group=mesh.groups["pp"], group_src=mesh.pp_rank - 1)
             batch = {**batch, "hidden": hidden}
         if mesh.is_last_stage:

@@ -1,1 +1,1 @@
-"""The layers that models are composed from, with their fast paths."""
+"""The layers that models are composed from. Each is built from its own config in `nn.config`."""

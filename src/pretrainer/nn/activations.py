@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrainer.nn.config import Kernels
-from pretrainer.nn.native import library
-from pretrainer.nn.native.activation import KINDS, Activation
+from pretrainer.nn.kernels import C_ACTIVATIONS, c_activation, use_c_kernel
 
 
 def _relu2(inputs: Tensor) -> Tensor:
@@ -35,8 +34,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def activate(name: str, inputs: Tensor, kernels: Kernels, up: Tensor | None = None) -> Tensor:
-    """Given `up`, the activation is its gate."""
-    if kernels.native and name in KINDS and library.takes(inputs):
-        return Activation.apply(name, inputs, up)
+    """Apply the activation `name`. Given `up`, return `activation(inputs) * up`, as in SwiGLU."""
+    if name in C_ACTIVATIONS and use_c_kernel(kernels, inputs):
+        return c_activation(name, inputs, up)
     outputs = ACTIVATIONS[name](inputs)
     return outputs if up is None else outputs * up

@@ -1,5 +1,11 @@
-"""The config section of each kind of layer, and the choice of kernels."""
+"""The configs that layers are built from, and the choice of kernels. This does not import torch.
 
+The sections are the parts of an `Architecture`. The dataclasses at the end combine the sections and
+sizes that one module needs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
@@ -8,7 +14,7 @@ from pretrainer.core.config import Count, Section, Whole
 from pretrainer.media.config import Patches
 
 IGNORE = -100  # the label of a position that is not scored
-Matmul = Literal["torch", "onednn", "native"]  # what multiplies fp32 matrices on a CPU
+Matmul = Literal["torch", "onednn", "native"]  # the backend for fp32 matmuls on a CPU
 Head = Literal["lm", "mlm", "bilm", "sp", "cls", "clr", "tag", "span", "choice"]
 TASK_HEADS: tuple[Head, ...] = ("cls", "tag", "span", "choice")
 POOLING_HEADS = frozenset({"cls", "clr", "choice"})
@@ -25,26 +31,26 @@ DropoutSite = Literal[
 ]
 
 
-def _spelt(**others: str) -> BeforeValidator:
-    return BeforeValidator(lambda name: others.get(name, name) if isinstance(name, str) else name)
+def _aliases(**aliases: str) -> BeforeValidator:
+    return BeforeValidator(lambda name: aliases.get(name, name) if isinstance(name, str) else name)
 
 
-def _listed(names: Any) -> Any:
+def _as_tuple(names: Any) -> Any:
     if isinstance(names, str):
         return () if names == "none" else (names,)
     return names
 
 
 Visibility = Annotated[
-    Literal["causal", "fully_visible", "causal_with_prefix"], _spelt(prefix="causal_with_prefix")
+    Literal["causal", "fully_visible", "causal_with_prefix"], _aliases(prefix="causal_with_prefix")
 ]
-# plain_rms has no gain.
-Norm = Annotated[Literal["layer", "rms", "plain_rms"], _spelt(normal="layer", t5="rms")]
+# `plain_rms` is RMSNorm without a weight.
+Norm = Annotated[Literal["layer", "rms", "plain_rms"], _aliases(normal="layer", t5="rms")]
 Positions = Annotated[
     tuple[Literal["learned", "sinusoidal", "relative", "rotary", "alibi", "grid"], ...],
-    BeforeValidator(_listed),
+    BeforeValidator(_as_tuple),
 ]
-# Each prediction of each head, and the array of a batch that holds its labels.
+# For each head, the name of each prediction and the batch key that holds its labels.
 PREDICTIONS: dict[Head, dict[str, str]] = {
     "lm": {"lm": "labels"},
     "mlm": {"mlm": "labels"},
@@ -69,63 +75,64 @@ ROPE_KEYS = {
 
 
 class RopeScaling(Section):
-    """Stretches rotary positions over a longer context. The keys are those of `transformers`."""
+    """RoPE scaling, which extends the context. The keys have the same names in `transformers`."""
 
     type: Literal["linear", "ntk", "dynamic", "yarn", "llama3"]
-    """How positions are stretched."""
+    """The method of RoPE scaling."""
     factor: float = Field(ge=1)
-    """How many times longer the context becomes."""
+    """The factor by which the context grows."""
     original_max_position_embeddings: Count | None = None
-    """The context before any scaling. The default is the model's own."""
+    """The context length before any scaling. The default is the model's own."""
     low_freq_factor: PositiveFloat = 1.0
-    """For `llama3`: pairs that turn fewer times than this in the old context are slowed."""
+    """`llama3` scales the frequencies with fewer rotations than this in the original context."""
     high_freq_factor: PositiveFloat = 4.0
-    """For `llama3`: pairs that turn more often than this are kept."""
+    """`llama3` keeps the frequencies with more rotations than this in the original context."""
     beta_fast: PositiveFloat = 32.0
-    """For `yarn`: pairs that turn more often than this in the old context are kept."""
+    """`yarn` keeps the frequencies with more rotations than this in the original context."""
     beta_slow: PositiveFloat = 1.0
-    """For `yarn`: pairs that turn fewer times than this are slowed."""
+    """`yarn` scales the frequencies with fewer rotations than this in the original context."""
     attention_factor: PositiveFloat | None = None
-    """For `yarn`: multiplies queries and keys. The default follows from `factor`."""
+    """`yarn` multiplies queries and keys by this factor. The default follows from `factor`."""
     truncate: bool = True
-    """For `yarn`: round the ends of the blended range to whole pairs."""
+    """Whether `yarn` rounds the ends of its interpolated range to whole dimensions."""
 
     @model_validator(mode="before")
     @classmethod
-    def _other_name_of_type(cls, values: Any) -> Any:
+    def _accept_rope_type(cls, values: Any) -> Any:
         if isinstance(values, dict):
             return {"type" if key == "rope_type" else key: value for key, value in values.items()}
         return values
 
     @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
+    def _check_keys(self) -> Self:
         for kind, keys in ROPE_KEYS.items():
-            for key in keys if kind != self.type else ():
-                if getattr(self, key) != type(self).model_fields[key].default:
+            for key in keys:
+                if kind != self.type and getattr(self, key) != type(self).model_fields[key].default:
                     raise ValueError(f"{key} goes with the type {kind}. Remove it.")
         if self.high_freq_factor <= self.low_freq_factor or self.beta_fast < self.beta_slow:
             raise ValueError(
-                "set high_freq_factor above low_freq_factor, and beta_fast above slow."
+                "set high_freq_factor above low_freq_factor, and beta_fast above beta_slow."
             )
         return self
 
     def parameters(self) -> dict[str, Any]:
-        """Return it as a config of `transformers` has it."""
+        """Return these settings as the `rope_parameters` of a `transformers` config."""
         keys = ["factor", *ROPE_KEYS[self.type]]
-        keys += ["original_max_position_embeddings"] * (self.type in ("yarn", "llama3"))
-        values = {key: value for key in keys if (value := getattr(self, key)) is not None}
+        if self.type in ("yarn", "llama3"):
+            keys.append("original_max_position_embeddings")
+        values = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
         return {"rope_type": self.type, **values}
 
 
 class Lora(Section):
     rank: Count = 16
-    """Of each adapter."""
+    """The LoRA rank."""
     alpha: PositiveFloat | None = None
-    """An adapter's output is scaled by this over the rank. Twice the rank by default."""
+    """The LoRA alpha, which scales an adapter by `alpha / rank`. The default is twice the rank."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """On an adapter's input."""
-    targets: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    """Parts of the names of the layers to adapt. With none, every linear layer of the blocks."""
+    """The dropout probability on each LoRA adapter's input."""
+    targets: Annotated[tuple[str, ...], BeforeValidator(_as_tuple)] = ()
+    """The layers that get an adapter, such as `q_proj`. By default, all linear layers in blocks."""
 
     @model_validator(mode="before")
     @classmethod
@@ -140,22 +147,22 @@ class Lora(Section):
 
 
 class Subsampler(Section):
-    """The convolutions before a speech encoder. Gating halves each one's channels."""
+    """The convolutions before a speech encoder. A GLU halves each one's output channels."""
 
     bins: Count
     channels: Count
     kernel_sizes: tuple[Count, ...] = (5, 5)
 
     @model_validator(mode="after")
-    def _two_odd_kernels(self) -> Self:
+    def _check_kernel_sizes(self) -> Self:
         if len(self.kernel_sizes) != 2 or not all(size % 2 for size in self.kernel_sizes):
             raise ValueError("speech needs two convolutions, each of an odd size.")
         return self
 
-    def forms(self, width: int) -> list[tuple[int, int, int]]:
-        """Return each one's outputs, inputs and size."""
+    def forms(self, hidden_size: int) -> list[tuple[int, int, int]]:
+        """Return each convolution's output channels, input channels and kernel size."""
         first, second = self.kernel_sizes
-        return [(self.channels, self.bins, first), (2 * width, self.channels // 2, second)]
+        return [(self.channels, self.bins, first), (2 * hidden_size, self.channels // 2, second)]
 
 
 class LayerSection(Section):
@@ -169,19 +176,13 @@ class LayerSection(Section):
 class EmbeddingConfig(LayerSection):
     """How tokens, image patches or audio frames become the first hidden states."""
 
-    size: Count | None = Field(
-        default=None, alias="embedding_width"
-    )  # projected to the hidden size
+    size: Count | None = Field(default=None, alias="embedding_width")  # if not the hidden size
     norm: bool = Field(default=False, alias="embedding_norm")
     extra_norm: bool = False  # a second norm after the first, as in TencentPretrain's dual encoders
     joint_norm: bool = False  # the norm comes after a text and its image are concatenated
-    scaled: bool = Field(
-        default=False, alias="scale_embeddings"
-    )  # by the square root of their size
+    scaled: bool = Field(default=False, alias="scale_embeddings")  # by sqrt(size)
     segments: Whole = 0  # the number of token types
-    shared: bool = Field(
-        default=True, alias="share_embedding"
-    )  # between the encoder and the decoder
+    shared: bool = Field(default=True, alias="share_embedding")  # by the encoder and the decoder
     patches: Patches | None = None
     patch_bias: bool = True
     patch_mask: bool = False  # there is a learned vector for masked patches
@@ -226,15 +227,11 @@ class AttentionConfig(LayerSection):
     head_dim: Count = Field(alias="head_width")
     qk_norm: bool = False
     qk_norm_weight: bool = Field(default=False, alias="qk_gain")  # such a norm comes before RoPE
-    scaled: bool = Field(
-        default=True, alias="attention_scale"
-    )  # scores are divided by sqrt(head_dim)
+    scaled: bool = Field(default=True, alias="attention_scale")  # by 1 / sqrt(head_dim)
     bias: bool = Field(default=False, alias="attention_bias")
     output_bias: bool = Field(default=True, alias="attention_output_bias")  # only if `bias` is set
     key_bias: bool = Field(default=True, alias="attention_key_bias")  # only if `bias` is set
-    sliding_window: Count | None = Field(
-        default=None, alias="window"
-    )  # includes the query's own key
+    sliding_window: Count | None = Field(default=None, alias="window")  # counts the query itself
     residual: bool = Field(default=False, alias="residual_attention")  # as in RealFormer
     local_layers: tuple[Whole, ...] = ()  # these see only `local_distance` tokens each way
     local_distance: Count = 64
@@ -270,9 +267,7 @@ class HeadConfig(LayerSection):
     logit_cap: PositiveFloat | None = None
     pooling: Pooling = "first"
     classifier: Literal["tanh", "transform", "linear", "bare", "score"] = "tanh"
-    transform: bool = Field(
-        default=True, alias="head_transform"
-    )  # the mlm head has a dense layer first
+    transform: bool = Field(default=True, alias="head_transform")  # a dense layer in the mlm head
     feature_size: Count | None = None  # of the vectors that the contrastive head compares
     labels: tuple[str, ...] = ()
     problem: Problem = "single_label"
@@ -288,12 +283,88 @@ class FinetuningConfig(LayerSection):
     first_new_token: Count | None = None  # ids from this one on were added to a pretrained model
 
 
+@dataclass(frozen=True)
+class InputConfig:
+    """What an embedding module is built from."""
+
+    size: int  # of the embeddings
+    projected_size: int | None  # the hidden size, if a linear layer projects the embeddings to it
+    vocab_size: int
+    max_positions: int
+    embedding: EmbeddingConfig
+    positions: PositionConfig
+    norm: NormConfig
+    dropout: float
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    """What one Transformer block is built from. The blocks of a stack may differ."""
+
+    hidden_size: int
+    attention: AttentionConfig
+    ffn: FeedForwardConfig
+    norm: NormConfig
+    dropout: Mapping[DropoutSite, float]
+    rope_base: float
+    local_distance: int | None = None  # if set, a query sees only this many tokens each way
+    attention_norm: bool = True  # whether self-attention has a norm
+    cross_attention: bool = False
+    layer_scale: bool = False
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    """What a stack of Transformer blocks is built from."""
+
+    blocks: tuple[BlockConfig, ...]  # one for each layer
+    hidden_size: int
+    mask: Visibility
+    positions: PositionConfig  # with an attention bias, all layers need the same heads
+    norm: NormConfig
+    patch_grid: tuple[int, int] | None = None  # rows and columns, for `grid` positions
+    share_layers: bool = False  # all layers use the first block's weights
+    mean_first: bool = False  # before the last norm, the first state becomes the others' mean
+
+
+@dataclass(frozen=True)
+class RecurrentConfig:
+    """What a recurrent encoder is built from."""
+
+    cell: str  # rnn, lstm or gru
+    input_size: int
+    hidden_size: int  # of both directions together
+    layers: int
+    bidirectional: bool
+    mix_directions: bool  # each layer reads both directions; if false, they meet only at the top
+    dropout: float
+
+
+@dataclass(frozen=True)
+class OutputConfig:
+    """What one output head is built from."""
+
+    kind: Head
+    num_outputs: int
+    hidden_size: int
+    vocab_input_size: int  # the input size of a head over the vocabulary
+    dual: bool  # it reads the two vectors of a dual encoder
+    second_hidden_size: int
+    head: HeadConfig
+    ffn: FeedForwardConfig  # gives a `Transform` its activation and its bias
+    norm: NormConfig
+    dropout: float
+
+
 class Kernels(Section):
-    """Code paths that change speed and rounding, never the function. The defaults are plain."""
+    """The choice of implementations, which affects only speed, memory and rounding.
+
+    The defaults are plain PyTorch.
+    """
 
     matmul: Matmul = "torch"
-    attention: Literal["sdpa", "products", "flex", "native"] = "sdpa"
+    attention: Literal["sdpa", "products", "flex", "native"] = "sdpa"  # `products` is eager
     native: bool = False  # whether norms, activations, rotations and the loss run in C
     loss: Literal["whole", "chunked"] = "whole"
     compile: bool = False
-    recompute: bool = False
+    recompute: bool = False  # activation checkpointing

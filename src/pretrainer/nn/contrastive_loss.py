@@ -1,7 +1,8 @@
 """The contrastive loss (Radford et al., 2021), with negatives from every rank and micro-batch.
 
-An update takes two passes, as in Gao et al. (2021). The first finds all the vectors, and from them
-each one's gradient. The second, a micro-batch at a time, takes those back through the model.
+An optimizer step takes two passes, as in GradCache (Gao et al., 2021). The first computes all the
+vectors and the loss's gradient for each. The second backpropagates those gradients through the
+model, one micro-batch at a time.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,68 +15,76 @@ from torch import Tensor
 
 from pretrainer.parallel.device import random_state, set_random_state
 
-LARGEST_SCALE = 100.0
-RECALLS = (5, 10)
+MAX_LOGIT_SCALE = 100.0
+RECALL_CUTOFFS = (5, 10)
 
 
-def _both_ways(own: Tensor, everyone: Tensor, scale: Tensor) -> list[Tensor]:
-    """Vectors are (examples, 2, width). Return the texts' logits, and the images'."""
-    return [scale * own[:, side] @ everyone[:, 1 - side].T for side in (0, 1)]
+def _similarity_logits(local: Tensor, gathered: Tensor, scale: Tensor) -> list[Tensor]:
+    """Return the text-to-image and the image-to-text logits of (examples, 2, size) vectors."""
+    return [scale * local[:, side] @ gathered[:, 1 - side].T for side in (0, 1)]
 
 
-def _loss(logits: Sequence[Tensor], truth: Tensor) -> Tensor:
-    return torch.stack([F.cross_entropy(x, truth, reduction="sum") for x in logits]).mean()
+def _loss(logits: Sequence[Tensor], labels: Tensor) -> Tensor:
+    return torch.stack([F.cross_entropy(x, labels, reduction="sum") for x in logits]).mean()
 
 
-def _ranks(logits: Tensor, seekers: Tensor, sought: Tensor) -> Tensor:
-    """Count the distinct wrong answers that score as well as the best true one, or better."""
-    true = torch.zeros(int(seekers.max()) + 1, int(sought.max()) + 1, dtype=torch.bool)
-    true[seekers, sought] = True
-    one_each = sought.new_zeros(true.shape[1]).scatter_reduce(
-        0, sought, torch.arange(len(sought)), "amax"
+def _retrieval_ranks(logits: Tensor, query_ids: Tensor, candidate_ids: Tensor) -> Tensor:
+    """For each query, count the distinct wrong candidates that tie or beat its best true one."""
+    true = torch.zeros(int(query_ids.max()) + 1, int(candidate_ids.max()) + 1, dtype=torch.bool)
+    true[query_ids, candidate_ids] = True
+    representatives = candidate_ids.new_zeros(true.shape[1]).scatter_reduce(
+        0, candidate_ids, torch.arange(len(candidate_ids)), "amax"
     )
-    logits, true = logits[:, one_each], true[seekers]
+    logits = logits[:, representatives]
+    true = true[query_ids]
     best = logits.masked_fill(~true, -torch.inf).amax(1, keepdim=True)
     return (~true & ~(logits < best)).sum(1)
 
 
-def retrieval_sums(vectors: Tensor, scale: Tensor, marks: Tensor) -> dict[str, float]:
-    """Let each text seek its image among all of these, and each image its text.
+def retrieval_sums(vectors: Tensor, scale: Tensor, fingerprints: Tensor) -> dict[str, float]:
+    """Return the sums of the retrieval metrics, from text to image and back, among these examples.
 
-    `marks` is (examples, 2, any), and is equal for equal texts, and for equal images.
+    `fingerprints` is (examples, 2, any). It identifies texts and images, so that a duplicate
+    counts once.
     """
-    logits = _both_ways(vectors, vectors, scale.clamp(max=LARGEST_SCALE))
-    texts, images = (side.unique(dim=0, return_inverse=True)[1] for side in marks.unbind(1))
-    of_texts, of_images = _ranks(logits[0], texts, images), _ranks(logits[1], images, texts)
-    sums = {"loss": _loss(logits, torch.arange(len(vectors))), "acc": (of_texts < 1).sum()}
-    sums |= {f"recall_at_{k}": (of_texts < k).sum() for k in RECALLS}
-    sums["acc_image_to_text"] = (of_images < 1).sum()
+    logits = _similarity_logits(vectors, vectors, scale.clamp(max=MAX_LOGIT_SCALE))
+    texts, images = (side.unique(dim=0, return_inverse=True)[1] for side in fingerprints.unbind(1))
+    text_ranks = _retrieval_ranks(logits[0], texts, images)
+    image_ranks = _retrieval_ranks(logits[1], images, texts)
+    sums = {"loss": _loss(logits, torch.arange(len(vectors))), "acc": (text_ranks < 1).sum()}
+    sums |= {f"recall_at_{k}": (text_ranks < k).sum() for k in RECALL_CUTOFFS}
+    sums["acc_image_to_text"] = (image_ranks < 1).sum()
     sums["candidates"] = (images.max() + 1) * len(vectors)
     return {name: float(value) for name, value in sums.items()}
 
 
-def _slopes(
-    own: Tensor, scale: Tensor, total: int, ways: int
+def _loss_gradients(
+    local: Tensor, scale: Tensor, total: int, directions: int
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Return the gradient of the update's mean loss for `own` and for the scale, and our sums.
+    """Return the gradients of the step's mean loss for `local` and `scale`, and this rank's sums.
 
-    A rank holds every n-th example, and forms only the logits of those.
+    Each of n ranks holds every n-th example, and computes only the logits of those.
     """
-    shared = len(own) < total
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
-    everyone = own.new_zeros(total, *own.shape[1:])
-    everyone[rank::ranks] = own
-    if shared:
-        dist.all_reduce(everyone)
-    leaves = everyone.requires_grad_(), scale.clamp(max=LARGEST_SCALE).requires_grad_()
-    truth = torch.arange(rank, total, ranks, device=own.device)
-    loss = _loss(logits := _both_ways(everyone[rank::ranks], *leaves)[:ways], truth)
-    of_vectors, of_scale = torch.autograd.grad(loss / total, leaves)
-    for slope in (of_vectors, of_scale) if shared else ():
-        dist.all_reduce(slope)
-    of_scale = of_scale * ((scale < LARGEST_SCALE) | (of_scale > 0)) / ranks  # it may only fall
-    hits = (logits[0].argmax(1) == truth).sum().float()
-    return of_vectors[rank::ranks], of_scale, {"loss": loss.detach(), "acc": hits}
+    distributed = len(local) < total
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+    gathered = local.new_zeros(total, *local.shape[1:])
+    gathered[rank::ranks] = local
+    if distributed:
+        dist.all_reduce(gathered)
+    leaves = gathered.requires_grad_(), scale.clamp(max=MAX_LOGIT_SCALE).requires_grad_()
+    labels = torch.arange(rank, total, ranks, device=local.device)
+    logits = _similarity_logits(gathered[rank::ranks], *leaves)[:directions]
+    loss = _loss(logits, labels)
+    vector_grads, scale_grad = torch.autograd.grad(loss / total, leaves)
+    if distributed:
+        dist.all_reduce(vector_grads)
+        dist.all_reduce(scale_grad)
+    may_change = (scale < MAX_LOGIT_SCALE) | (
+        scale_grad > 0
+    )  # at its limit, the scale may only fall
+    scale_grad = scale_grad * may_change / ranks
+    hits = (logits[0].argmax(1) == labels).sum().float()
+    return vector_grads[rank::ranks], scale_grad, {"loss": loss.detach(), "acc": hits}
 
 
 def contrastive_step(
@@ -85,20 +94,25 @@ def contrastive_step(
     backward: Callable[[Tensor], None],
     both_ways: bool = True,
 ) -> dict[str, Tensor]:
-    """Accumulate the gradient of an update of `total` examples. An `idle` batch adds nothing."""
-    states, found, device = [], [], batches[0]["inputs"].device
+    """Accumulate the gradient of a step of `total` examples. An `idle` batch adds nothing."""
+    device = batches[0]["inputs"].device
+    rng_states, outputs = [], []
     for batch in batches:
-        states.append(random_state(device))
+        rng_states.append(random_state(device))
         with torch.set_grad_enabled(batch is batches[-1]):  # the last needs no second pass
             vectors, scale = encode(batch)
-        found.append(vectors.detach()[: 0 if "idle" in batch else None])
+        outputs.append(vectors.detach()[: 0 if "idle" in batch else None])
+    directions = 2 if both_ways else 1
     with torch.autocast(device.type, enabled=False):
-        of_vectors, of_scale, sums = _slopes(torch.cat(found), scale.detach(), total, 1 + both_ways)
-    slopes = of_vectors.split(list(map(len, found)))
-    for number in reversed(range(len(batches))):
-        if number < len(batches) - 1:
-            set_random_state(device, states[number])  # so that dropout drops the same units
-            (vectors, scale), of_scale = encode(batches[number]), of_scale * 0
-        slope = slopes[number]
-        backward((vectors[: len(slope)] * slope).sum() + (scale * of_scale).sum())
+        vector_grads, scale_grad, sums = _loss_gradients(
+            torch.cat(outputs), scale.detach(), total, directions
+        )
+    batch_grads = vector_grads.split(list(map(len, outputs)))
+    for index in reversed(range(len(batches))):
+        if index < len(batches) - 1:
+            set_random_state(device, rng_states[index])  # so that dropout drops the same units
+            vectors, scale = encode(batches[index])
+            scale_grad = scale_grad * 0  # the last micro-batch has applied it
+        grad = batch_grads[index]
+        backward((vectors[: len(grad)] * grad).sum() + (scale * scale_grad).sum())
     return sums

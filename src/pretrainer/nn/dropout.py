@@ -1,18 +1,19 @@
-"""Dropout whose masks cost a CPU a third of PyTorch's: each random number serves four entries."""
+"""Dropout. On a CPU its mask costs a third of PyTorch's: each random number serves 4 entries."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LEVELS = 2**16  # a rate is rounded to this many steps
+LEVELS = 2**16  # on a CPU, the probability is rounded to a multiple of 1 / LEVELS
 
 
-def dropout(inputs: Tensor, rate: float) -> Tensor:
-    if not rate:
+def dropout(inputs: Tensor, p: float) -> Tensor:
+    if not p:
         return inputs
     if inputs.device.type != "cpu" or torch.compiler.is_compiling():
-        return F.dropout(inputs, rate)
-    count, dropped = inputs.numel(), min(round(rate * LEVELS), LEVELS - 1)
+        return F.dropout(inputs, p)
+    count = inputs.numel()
+    dropped = min(round(p * LEVELS), LEVELS - 1)
     bits = torch.empty(-(-count // 4), dtype=torch.int64).random_(-(2**63), None)
     draws = bits.view(torch.int16)[:count].view(inputs.shape)
     kept = torch.ge(draws, dropped - LEVELS // 2, out=torch.empty_like(draws))
@@ -20,9 +21,9 @@ def dropout(inputs: Tensor, rate: float) -> Tensor:
 
 
 class Dropout(nn.Module):
-    def __init__(self, rate: float) -> None:
+    def __init__(self, p: float) -> None:
         super().__init__()
-        self.rate = rate
+        self.p = p
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return dropout(inputs, self.rate * self.training)
+        return dropout(inputs, self.p if self.training else 0.0)

@@ -4,41 +4,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrainer.models.architecture import Architecture
-from pretrainer.nn.config import Kernels
-from pretrainer.nn.linear import project
+from pretrainer.nn.config import CnnConfig
+from pretrainer.nn.linear import Linear, project
 from pretrainer.nn.sequence_batch import SequenceBatch, pad, unpad
 
 
 class GatedConvolution(nn.Module):
-    """A causal convolution as a matrix over each window, so it takes Muon and the fast products."""
+    """A causal gated convolution, as linear layers so that Muon and the CPU matmuls apply."""
 
-    def __init__(self, inputs: int, arch: Architecture) -> None:
+    def __init__(self, kernel_size: int, input_size: int, hidden_size: int) -> None:
         super().__init__()
-        self.size = arch.cnn.kernel_size
-        self.value = nn.Linear(self.size * inputs, arch.hidden_size)
-        self.gate = nn.Linear(self.size * inputs, arch.hidden_size)
+        self.kernel_size = kernel_size
+        self.value = Linear(kernel_size * input_size, hidden_size)
+        self.gate = Linear(kernel_size * input_size, hidden_size)
 
-    def forward(self, hidden: Tensor, rows: SequenceBatch, kernels: Kernels) -> Tensor:
-        padded = F.pad(pad(hidden, rows.unpadded), (0, 0, self.size - 1, 0))
-        length = rows.tokens.shape[1]
-        windows = torch.cat([padded[:, i : i + length] for i in range(self.size)], dim=-1)
-        windows = unpad(windows, rows.unpadded)
-        value, gate = project(windows, (self.value, self.gate), kernels)
+    def forward(self, hidden: Tensor, sequences: SequenceBatch) -> Tensor:
+        padded = F.pad(pad(hidden, sequences.unpadded), (0, 0, self.kernel_size - 1, 0))
+        length = sequences.tokens.shape[1]
+        windows = torch.cat([padded[:, i : i + length] for i in range(self.kernel_size)], dim=-1)
+        value, gate = project(unpad(windows, sequences.unpadded), (self.value, self.gate))
         return value * gate.sigmoid()
 
 
 class GatedCnn(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
-        super().__init__()
-        self.block_size = arch.cnn.block_size
-        inputs = [arch.embedding_size, *[arch.hidden_size] * (arch.layers - 1)]
-        self.blocks = nn.ModuleList(GatedConvolution(size, arch) for size in inputs)
+    """A stack of gated convolutions, with a residual connection every `block_size` layers."""
 
-    def forward(self, hidden: Tensor, rows: SequenceBatch, kernels: Kernels) -> Tensor:
-        hidden = skipped = self.blocks[0](hidden, rows, kernels).float()
+    def __init__(self, config: CnnConfig, input_size: int, hidden_size: int, layers: int) -> None:
+        super().__init__()
+        self.block_size = config.block_size
+        input_sizes = [input_size] + [hidden_size] * (layers - 1)
+        self.blocks = nn.ModuleList(
+            GatedConvolution(config.kernel_size, size, hidden_size) for size in input_sizes
+        )
+
+    def forward(self, hidden: Tensor, sequences: SequenceBatch) -> Tensor:
+        hidden = residual = self.blocks[0](hidden, sequences).float()
         for index in range(1, len(self.blocks)):
-            hidden = self.blocks[index](hidden, rows, kernels)
+            hidden = self.blocks[index](hidden, sequences)
             if index % self.block_size == 0:
-                hidden = skipped = hidden + skipped
+                hidden = residual = hidden + residual
         return hidden

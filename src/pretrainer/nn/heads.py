@@ -1,169 +1,199 @@
-"""Output heads: over the vocabulary for each token, and over classes for a whole text."""
+"""Output heads: over the vocabulary, over classes or tags, and for contrastive learning."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrainer.models.architecture import Architecture
 from pretrainer.nn.activations import activate
-from pretrainer.nn.config import Head, Kernels, Pooling
+from pretrainer.nn.config import OutputConfig, Pooling
 from pretrainer.nn.dropout import Dropout
-from pretrainer.nn.linear import apply_linear, linear
-from pretrainer.nn.loss import ChunkedCrossEntropy, Score, Scoring, chunk_rows, plain_score
-from pretrainer.nn.norm import make_norm, normed
+from pretrainer.nn.kernels import KernelModule
+from pretrainer.nn.linear import Linear, linear
+from pretrainer.nn.loss import ChunkedCrossEntropy, LossOptions, Score, chunk_rows, plain_score
+from pretrainer.nn.norm import build_norm
+from pretrainer.nn.param_spec import BIAS_TABLE_LR_SCALE, ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
 
+INITIAL_LOGIT_SCALE = math.log(1 / 0.07)  # as in CLIP
 
-def pool(hidden: Tensor, rows: SequenceBatch, how: Pooling) -> Tensor:
-    """Reduce padded (batch, length, width) to (batch, width), over real tokens only."""
-    if how == "first":
+
+def pool(hidden: Tensor, sequences: SequenceBatch, pooling: Pooling) -> Tensor:
+    """Reduce padded (batch, length, hidden) states to (batch, hidden), ignoring the padding."""
+    if pooling == "first":
         return hidden[:, 0]
-    real = rows.real
-    real = (torch.ones_like(rows.tokens, dtype=torch.bool) if real is None else real)[..., None]
-    if how == "last":
+    real = sequences.real
+    if real is None:
+        real = torch.ones_like(sequences.tokens, dtype=torch.bool)
+    real = real[..., None]
+    if pooling == "last":
         return hidden.gather(1, (real.sum(1, keepdim=True) - 1).expand_as(hidden[:, :1]))[:, 0]
-    if how == "mean":
+    if pooling == "mean":
         return (hidden * real).sum(1) / real.sum(1)
     return hidden.masked_fill(~real, -torch.inf).amax(1)
 
 
-class Transform(nn.Module):
-    """BERT's layer between the encoder and the output matrix."""
+class Transform(KernelModule):
+    """BERT's dense layer, activation and norm between the encoder and the output matrix."""
 
-    def __init__(self, arch: Architecture, inputs: int, outputs: int) -> None:
+    def __init__(self, config: OutputConfig, input_size: int, output_size: int) -> None:
         super().__init__()
-        self.dense = nn.Linear(inputs, outputs, arch.ffn.bias)
-        self.activation = arch.ffn.activation
-        self.norm = make_norm(arch, outputs)
+        self.dense = Linear(input_size, output_size, config.ffn.bias)
+        self.activation = config.ffn.activation
+        self.norm = build_norm(config.norm, output_size)
 
-    def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        inner = activate(self.activation, apply_linear(self.dense, hidden, kernels.matmul), kernels)
-        return normed(self.norm, inner.float(), kernels)
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.norm(activate(self.activation, self.dense(hidden), self.kernels).float())
 
 
-class VocabularyHead(nn.Module):
-    def __init__(self, arch: Architecture, kind: Head) -> None:
+class VocabularyHead(KernelModule):
+    """The language modelling head. It also computes the loss, so that it can chunk the logits."""
+
+    def __init__(self, config: OutputConfig) -> None:
         super().__init__()
-        width = arch.head_input_size or 0
-        self.cap, self.scale = arch.head.logit_cap, width**-0.5 if arch.head.scaled else None
-        transforms = kind == "mlm" and arch.head.transform
-        self.transform = Transform(arch, arch.hidden_size, width) if transforms else None
-        self.weight = nn.Parameter(torch.empty(arch.output_size, width))
-        self.bias = nn.Parameter(torch.empty(arch.output_size)) if arch.head.bias else None
+        head, size = config.head, config.vocab_input_size
+        self.logit_cap = head.logit_cap
+        self.scale = size**-0.5 if head.scaled else None
+        has_transform = config.kind == "mlm" and head.transform
+        self.transform = Transform(config, config.hidden_size, size) if has_transform else None
+        self.weight = nn.Parameter(torch.empty(config.num_outputs, size))
+        self.bias = nn.Parameter(torch.empty(config.num_outputs)) if head.bias else None
+        self.param_specs = {"weight": ParamSpec("head")}
 
-    def _logits(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        logits = linear(hidden, self.weight, self.bias, kernels.matmul).float()
-        return self.cap * (logits / self.cap).tanh() if self.cap else logits
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = linear(hidden, self.weight, self.bias, self.kernels.matmul).float()
+        return self.logit_cap * (logits / self.logit_cap).tanh() if self.logit_cap else logits
 
-    def _log_probs(self, hidden: Tensor, labels: Tensor, kernels: Kernels) -> Tensor:
-        return -F.cross_entropy(self(hidden, kernels), labels, reduction="none")
+    def _log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return -F.cross_entropy(self(hidden), labels, reduction="none")
 
-    def log_probs(self, hidden: Tensor, labels: Tensor, kernels: Kernels) -> Tensor:
-        """Return each label's. A chunk's logits are formed again for the backward pass."""
+    def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Return each label's log-probability. The backward pass recomputes the logits by chunk."""
         size = chunk_rows(self.weight)
         chunks = zip(hidden.split(size), labels.split(size), strict=True)
-        return torch.cat(
-            [checkpoint(self._log_probs, *chunk, kernels, use_reentrant=False) for chunk in chunks]
-        )
+        return torch.cat([checkpoint(self._log_probs, *x, use_reentrant=False) for x in chunks])
 
     def forward(
         self,
         hidden: Tensor,
-        kernels: Kernels,
         labels: Tensor | None = None,
         smoothing: float = 0.0,
-        steady: bool = True,
+        fixed_rows: bool = True,
     ) -> Tensor | Score:
-        """Return fp32 logits or, given a label for each row of `hidden`, their score."""
+        """Return fp32 logits or, given a label for each row of `hidden`, their `Score`.
+
+        `fixed_rows` says that every batch has the same number of rows.
+        """
         if self.transform is not None:
-            hidden = self.transform(hidden, kernels)
+            hidden = self.transform(hidden)
         if self.scale:
             hidden = hidden * self.scale
         if labels is None:
-            return self._logits(hidden, kernels)
-        if kernels.loss == "chunked" and torch.is_grad_enabled():
-            scoring = Scoring(self.cap, smoothing, steady)
-            inputs = hidden, self.weight, self.bias, labels, scoring, kernels
-            return Score(*ChunkedCrossEntropy.apply(*inputs))
-        size = chunk_rows(self.weight) if kernels.loss == "chunked" else max(1, len(hidden))
+            return self._logits(hidden)
+        chunked = self.kernels.loss == "chunked"
+        if chunked and torch.is_grad_enabled():
+            options = LossOptions(self.logit_cap, smoothing, fixed_rows, self.kernels)
+            return Score(
+                *ChunkedCrossEntropy.apply(hidden, self.weight, self.bias, labels, options)
+            )
+        size = chunk_rows(self.weight) if chunked else max(1, len(hidden))
         scores = [
-            plain_score(self._logits(rows, kernels), targets, smoothing)
+            plain_score(self._logits(rows), targets, smoothing)
             for rows, targets in zip(hidden.split(size), labels.split(size), strict=True)
         ]
         return Score(*(torch.stack(sums).sum() for sums in zip(*scores, strict=True)))
 
 
 class ClassHead(nn.Module):
-    """Classifies a pooled vector, or a dual model's two as (u, v, |u - v|, u * v)."""
+    """Classifies a pooled vector, or a dual encoder's two vectors as (u, v, |u - v|, u * v)."""
 
-    def __init__(self, arch: Architecture, kind: Head, classes: int | None = None) -> None:
+    def __init__(self, config: OutputConfig, num_classes: int | None = None) -> None:
         super().__init__()
-        inputs, style = arch.hidden_size * (4 if arch.dual else 1), arch.head.classifier
-        self.dense = nn.Linear(inputs, arch.hidden_size) if style in ("tanh", "score") else None
-        self.transform = Transform(arch, inputs, arch.hidden_size) if style == "transform" else None
-        self.dropout = Dropout(
-            0.0 if style in ("linear", "bare") else arch.dropout_at("classifier")
+        style, hidden_size = config.head.classifier, config.hidden_size
+        input_size = 4 * hidden_size if config.dual else hidden_size
+        self.dense = nn.Linear(input_size, hidden_size) if style in ("tanh", "score") else None
+        self.transform = (
+            Transform(config, input_size, hidden_size) if style == "transform" else None
         )
-        self.fixed = int(style == "score")  # the first class then has the logit 0
-        width = inputs if style in ("linear", "bare") else arch.hidden_size
-        classes = (classes or arch.num_outputs(kind)) - self.fixed
-        self.output = nn.Linear(width, classes, bias=style != "bare")
+        single_layer = style in ("linear", "bare")
+        self.dropout = Dropout(0.0 if single_layer else config.dropout)
+        self.num_zero_logits = 1 if style == "score" else 0  # the first class's logit is then 0
+        num_logits = (num_classes or config.num_outputs) - self.num_zero_logits
+        output_inputs = input_size if single_layer else hidden_size
+        self.output = nn.Linear(output_inputs, num_logits, bias=style != "bare")
+        self.param_specs = {"output.weight": ParamSpec("head", is_output=True)}
 
-    def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:
-        if other is not None:
-            pooled = torch.cat([pooled, other, (pooled - other).abs(), pooled * other], dim=-1)
+    def forward(self, pooled: Tensor, pair: Tensor | None = None) -> Tensor:
+        if pair is not None:
+            pooled = torch.cat([pooled, pair, (pooled - pair).abs(), pooled * pair], dim=-1)
         if self.dense is not None:
             pooled = self.dense(pooled).tanh()
         if self.transform is not None:
-            pooled = self.transform(pooled, kernels)
-        return F.pad(self.output(self.dropout(pooled)).float(), (self.fixed, 0))
+            pooled = self.transform(pooled)
+        return F.pad(self.output(self.dropout(pooled)).float(), (self.num_zero_logits, 0))
 
 
-class ClassHeads(nn.Module):
-    """A classifier for each of several tasks. All run for every text, so none lacks a gradient."""
+class MultiTaskHead(nn.Module):
+    """A classifier for each of several tasks. All run on every text, so none lacks a gradient."""
 
-    def __init__(self, arch: Architecture, kind: Head) -> None:
+    def __init__(self, config: OutputConfig) -> None:
         super().__init__()
-        self.tasks = nn.ModuleList(ClassHead(arch, kind, count) for count in arch.head.label_groups)
+        self.tasks = nn.ModuleList(ClassHead(config, count) for count in config.head.label_groups)
 
-    def forward(self, pooled: Tensor, kernels: Kernels, other: Tensor | None = None) -> Tensor:
-        return torch.cat([head(pooled, kernels, other) for head in self.tasks], dim=-1)
+    def forward(self, pooled: Tensor, pair: Tensor | None = None) -> Tensor:
+        return torch.cat([head(pooled, pair) for head in self.tasks], dim=-1)
 
 
 class TokenHead(nn.Module):
-    """Scores each token: for each tag, or as an answer's start and as its end."""
+    """Gives each token a logit for each tag, or one for an answer's start and one for its end."""
 
-    def __init__(self, arch: Architecture, kind: Head) -> None:
+    def __init__(self, config: OutputConfig) -> None:
         super().__init__()
-        transforms, classes = arch.head.classifier == "transform", arch.num_outputs(kind)
-        self.transform = Transform(arch, arch.hidden_size, arch.hidden_size) if transforms else None
-        self.dropout = Dropout(arch.dropout_at("classifier") if kind == "tag" else 0.0)
-        self.output = nn.Linear(arch.hidden_size, classes)
-        self.transitions = (
-            nn.Parameter(torch.empty(classes + 1, classes + 1)) if arch.head.crf else None
-        )
+        size, num_tags = config.hidden_size, config.num_outputs
+        has_transform = config.head.classifier == "transform"
+        self.transform = Transform(config, size, size) if has_transform else None
+        self.dropout = Dropout(config.dropout if config.kind == "tag" else 0.0)
+        self.output = nn.Linear(size, num_tags)
+        crf = config.head.crf
+        self.transitions = nn.Parameter(torch.empty(num_tags + 1, num_tags + 1)) if crf else None
+        self.param_specs = {
+            "output.weight": ParamSpec("head", is_output=True),
+            "transitions": ParamSpec("head", lr_scale=BIAS_TABLE_LR_SCALE),
+        }
 
-    def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+    def forward(self, hidden: Tensor) -> Tensor:
         if self.transform is not None:
-            hidden = self.transform(hidden, kernels)
+            hidden = self.transform(hidden)
         return self.output(self.dropout(hidden)).float()
 
 
 class ContrastiveHead(nn.Module):
-    """Brings a dual model's pooled vectors onto one sphere, and learns their logits' scale."""
+    """Projects a dual encoder's pooled vectors to unit vectors, and learns the logit scale."""
 
-    def __init__(self, arch: Architecture, kind: Head) -> None:
+    def __init__(self, config: OutputConfig) -> None:
         super().__init__()
-        size = arch.head.feature_size or arch.hidden_size
-        self.first_dense = nn.Linear(arch.hidden_size, size, bias=False)
-        self.second_dense = nn.Linear((arch.second or arch).hidden_size, size, bias=False)
+        size = config.head.feature_size or config.hidden_size
+        self.first_dense = nn.Linear(config.hidden_size, size, bias=False)
+        self.second_dense = nn.Linear(config.second_hidden_size, size, bias=False)
         self.logit_scale = nn.Parameter(torch.empty(1))
+        self.param_specs = {"logit_scale": ParamSpec("vector", constant=INITIAL_LOGIT_SCALE)}
 
     def project(self, pooled: Tensor, second: bool) -> Tensor:
         return F.normalize((self.second_dense if second else self.first_dense)(pooled).float())
 
-    def forward(self, pooled: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the vectors, (batch, 2, size), and the scale."""
-        vectors = torch.stack([self.project(pooled, False), self.project(other, True)], dim=1)
+    def forward(self, pooled: Tensor, pair: Tensor) -> tuple[Tensor, Tensor]:
+        """Return both unit vectors as (batch, 2, size), and the logit scale."""
+        vectors = torch.stack([self.project(pooled, False), self.project(pair, True)], dim=1)
         return vectors, self.logit_scale.float().exp()
+
+
+def build_head(config: OutputConfig) -> nn.Module:
+    if config.kind == "clr":
+        return ContrastiveHead(config)
+    if config.kind in ("tag", "span"):
+        return TokenHead(config)
+    if config.kind == "cls" and config.head.label_groups:
+        return MultiTaskHead(config)
+    return ClassHead(config) if config.kind in ("sp", "cls", "choice") else VocabularyHead(config)

@@ -1,28 +1,31 @@
-"""Keys and values of earlier tokens, kept during generation."""
+"""The KV cache for generation."""
 
 from torch import Tensor
 
 
 class LayerCache:
-    """One layer's keys and values, (batch, heads, capacity, head_width), allocated once."""
+    """One layer's keys and values, (batch, heads, capacity, head_dim), allocated once."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
-        self.memory: tuple[Tensor, Tensor] | None = None  # of the source; one prompt's beams agree
-        self._stores: list[Tensor] = []
+        # For cross-attention. It is the same for all beams of a prompt, so it is never reordered.
+        self.cross_kv: tuple[Tensor, Tensor] | None = None
+        self._buffers: list[Tensor] = []
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Append the new tokens and return everything so far."""
-        batch, heads, count, width = keys.shape
-        if not self._stores:
-            self._stores = [keys.new_empty(batch, heads, self.capacity, width) for _ in range(2)]
-        start, self.length = self.length, self.length + count
-        for store, new in zip(self._stores, (keys, values), strict=True):
-            store[:, :, start : self.length] = new
-        return self._stores[0][:, :, : self.length], self._stores[1][:, :, : self.length]
+        """Append the keys and values of new tokens, and return those of all tokens so far."""
+        batch, heads, count, head_dim = keys.shape
+        if not self._buffers:
+            shape = batch, heads, self.capacity, head_dim
+            self._buffers = [keys.new_empty(shape), keys.new_empty(shape)]
+        start = self.length
+        self.length += count
+        for buffer, new in zip(self._buffers, (keys, values), strict=True):
+            buffer[:, :, start : self.length] = new
+        return self._buffers[0][:, :, : self.length], self._buffers[1][:, :, : self.length]
 
-    def select(self, rows: Tensor) -> None:
-        """Make each row a copy of the row that `rows` names, as beam search needs."""
-        for store in self._stores:
-            store[:, :, : self.length] = store[rows, :, : self.length]
+    def reorder(self, rows: Tensor) -> None:
+        """Replace row `i` with a copy of row `rows[i]`, for beam search."""
+        for buffer in self._buffers:
+            buffer[:, :, : self.length] = buffer[rows, :, : self.length]

@@ -1,4 +1,4 @@
-"""Low-rank adapters on linear layers (Hu et al., 2021)."""
+"""LoRA: low-rank adapters on linear layers (Hu et al., 2021)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from pretrainer.nn.config import Lora
 from pretrainer.nn.dropout import dropout
+from pretrainer.nn.param_spec import ParamSpec
 
-DOWN, UP = "lora_A", "lora_B"  # a layer's two new parameters, under peft's names
+DOWN, UP = "lora_A", "lora_B"  # an adapter's two parameters, named as in peft
 
 
 def is_adapter(name: str) -> bool:
@@ -18,46 +19,49 @@ def is_adapter(name: str) -> bool:
 
 
 def transposed(layer: nn.Module) -> bool:
-    """GPT-2's layers in `transformers` hold their weight as (inputs, outputs)."""
+    """Return whether `layer` stores its weight as (inputs, outputs), as GPT-2's `Conv1D` does."""
     return type(layer).__name__ == "Conv1D"
 
 
-def adapted(layer: Any, inputs: Tensor, outputs: Tensor) -> Tensor:
-    """Add to a layer's outputs those of its adapter, if it has one."""
+def add_adapter(layer: Any, inputs: Tensor, outputs: Tensor) -> Tensor:
+    """Add the output of the layer's adapter, if it has one, to the layer's `outputs`."""
     if (lora := getattr(layer, "lora", None)) is None:
         return outputs
-    scale, rate = lora
-    narrow = F.linear(dropout(inputs, rate * layer.training), getattr(layer, DOWN))
-    return outputs + F.linear(narrow * scale, getattr(layer, UP))
+    scale, dropout_p = lora
+    low_rank = F.linear(dropout(inputs, dropout_p if layer.training else 0.0), getattr(layer, DOWN))
+    return outputs + F.linear(low_rank * scale, getattr(layer, UP))
 
 
-def _after_forward(layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
-    return adapted(layer, inputs[0], outputs)
+def _adapter_hook(layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+    return add_adapter(layer, inputs[0], outputs)
 
 
-def attach(layer: Any, lora: Lora) -> None:
-    outputs, inputs = layer.weight.shape[:: -1 if transposed(layer) else 1]
+def attach_adapter(layer: Any, lora: Lora) -> None:
+    """Give a linear layer an uninitialised adapter."""
+    outputs, inputs = layer.weight.T.shape if transposed(layer) else layer.weight.shape
     for name, size in ((DOWN, (lora.rank, inputs)), (UP, (outputs, lora.rank))):
         layer.register_parameter(name, nn.Parameter(torch.empty(size, device=layer.weight.device)))
     layer.lora = lora.scale, lora.dropout
-    layer.register_forward_hook(_after_forward)
+    layer.param_specs = dict.fromkeys((DOWN, UP), ParamSpec("vector"))  # too narrow for Muon
+    if not getattr(layer, "applies_adapter", False):
+        layer.register_forward_hook(_adapter_hook)
 
 
-def first_values(name: str, like: Tensor, generator: torch.Generator) -> Tensor:
-    """As in peft, an adapter starts with no effect."""
-    bound = like.shape[1] ** -0.5 * name.endswith(DOWN)
+def initial_adapter_weight(name: str, like: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw an adapter's matrix. As in peft, `lora_B` is zero, so the adapter has no effect yet."""
+    bound = like.shape[1] ** -0.5 if name.endswith(DOWN) else 0.0
     return torch.empty(like.shape).uniform_(-bound, bound, generator=generator)
 
 
 def merged(model: nn.Module, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
-    """Turn a reader of the weights of `model` into one of an equal model without adapters."""
+    """Wrap a reader of the weights of `model`, so that it merges each adapter into its layer."""
     layers: dict[str, Any] = {name: x for name, x in model.named_modules() if hasattr(x, "lora")}
 
     def read_merged(name: str) -> Tensor:
         owner = name.removesuffix(".weight")
         if owner not in layers:
             return read(name)
-        change = read(f"{owner}.{UP}") @ read(f"{owner}.{DOWN}") * layers[owner].lora[0]
-        return read(name) + (change.T if transposed(layers[owner]) else change)
+        delta = read(f"{owner}.{UP}") @ read(f"{owner}.{DOWN}") * layers[owner].lora[0]
+        return read(name) + (delta.T if transposed(layers[owner]) else delta)
 
     return read_merged

@@ -1,4 +1,4 @@
-"""Which keys each query may see."""
+"""Attention masks."""
 
 from functools import cache
 from typing import Any
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pretrainer.nn.sequence_batch import SequenceBatch
 
-# Booleans (batch, 1, queries or 1, keys), or flex's BlockMask. None hides nothing, or in a causal
-# stack just the future.
+# A boolean (batch, 1, queries or 1, keys) tensor that is true for a visible key, or a BlockMask of
+# FlexAttention. None hides nothing or, in a causal stack, only the future.
 Mask = Any
 
 
@@ -28,30 +28,35 @@ def _flex_mask(documents: Tensor) -> Mask:
     return _block_mask_builder()(visible, batch, None, length, length, documents.device)
 
 
-def padding_mask(rows: SequenceBatch) -> Mask:
-    return None if (real := rows.real) is None else real[:, None, None]
+def padding_mask(sequences: SequenceBatch) -> Mask:
+    real = sequences.real
+    return None if real is None else real[:, None, None]
 
 
-def self_mask(rows: SequenceBatch, kind: str, backend: str) -> Mask:
-    if rows.mask is not None:
-        return rows.mask
-    if kind == "fully_visible":
-        return padding_mask(rows)
+def self_attention_mask(sequences: SequenceBatch, visibility: str, backend: str) -> Mask:
+    """Return the self-attention mask for a `Visibility`, in the form that `backend` takes."""
+    if sequences.mask is not None:
+        return sequences.mask
+    if visibility == "fully_visible":
+        return padding_mask(sequences)
     # Padding follows the text, so no real query of a causal stack sees it.
-    if rows.documents is not None and backend == "flex":
-        return _flex_mask(rows.documents)
-    if rows.documents is not None:
-        return (rows.documents[:, None, :, None] == rows.documents[:, None, None, :]).tril()
-    if kind == "causal":
+    if sequences.documents is not None and backend == "flex":
+        return _flex_mask(sequences.documents)
+    if sequences.documents is not None:
+        documents = sequences.documents
+        return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
+    if visibility == "causal":
         return None
-    earlier = (rows.steps[:, None] >= rows.steps)[None, None]
-    if rows.segments is None:
-        return earlier
-    prefix = rows.segments == 0 if (real := rows.real) is None else (rows.segments == 0) & real
-    return earlier | prefix[:, None, None]
+    causal = (sequences.token_indices[:, None] >= sequences.token_indices)[None, None]
+    if sequences.segments is None:
+        return causal
+    prefix = sequences.segments == 0
+    if (real := sequences.real) is not None:
+        prefix = prefix & real
+    return causal | prefix[:, None, None]
 
 
-def nearby(mask: Mask, ahead: Tensor, distance: int) -> Mask:
-    """Narrow `mask` to a window. Padding sees itself, so that no row is left with nothing."""
-    window = (ahead.abs() <= distance)[None, None]
-    return window if mask is None else (mask & window) | (ahead == 0)
+def window_mask(mask: Mask, distances: Tensor, max_distance: int) -> Mask:
+    """Restrict `mask` to keys near their query. Padding sees itself, so that no row is empty."""
+    window = (distances.abs() <= max_distance)[None, None]
+    return window if mask is None else (mask & window) | (distances == 0)

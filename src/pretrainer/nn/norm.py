@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrainer.models.architecture import Architecture
-from pretrainer.nn.config import Kernels
-from pretrainer.nn.native import library
-from pretrainer.nn.native.norm import Norm
+from pretrainer.nn.config import NormConfig
+from pretrainer.nn.kernels import KernelModule, c_norm, use_c_kernel
+from pretrainer.nn.tensor_parallel import copy_to_tp_region
 
 
 class _RmsNorm(torch.autograd.Function):
-    """On a CPU, autograd's derivative of this makes twice as many passes over memory."""
+    """RMSNorm for a CPU, whose backward pass reads memory half as often as autograd's does."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, eps: float) -> Tensor:
@@ -25,26 +24,40 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         outputs, scale = ctx.saved_tensors
-        along = (grad * outputs).mean(-1, keepdim=True)
-        return torch.addcmul(grad, outputs, along, value=-1).mul_(scale), None
+        projection = (grad * outputs).mean(-1, keepdim=True)
+        return torch.addcmul(grad, outputs, projection, value=-1).mul_(scale), None
 
 
-def rms_norm(inputs: Tensor, eps: float, native: bool = False) -> Tensor:
-    if native and library.takes(inputs):
-        return Norm.apply(inputs, None, None, False, eps)
-    wide = inputs.float()
+def rms_norm(inputs: Tensor, eps: float) -> Tensor:
+    """Apply RMSNorm without a weight, and return the dtype of `inputs`."""
+    fp32 = inputs.float()
     if torch.compiler.is_compiling() or inputs.device.type != "cpu":
-        return torch.rms_norm(wide, wide.shape[-1:], eps=eps).type_as(inputs)
-    return _RmsNorm.apply(wide, eps).type_as(inputs)
+        return torch.rms_norm(fp32, fp32.shape[-1:], eps=eps).type_as(inputs)
+    return _RmsNorm.apply(fp32, eps).type_as(inputs)
 
 
-class RmsNorm(nn.Module):
-    def __init__(self, width: int, eps: float, gain: bool) -> None:
+def _in_fp32(parameter: Tensor | None) -> Tensor | None:
+    """Upcast a weight or a bias, which FSDP may have all-gathered in bf16."""
+    return None if parameter is None else parameter.float()
+
+
+class _Norm(KernelModule):
+    c_kernel = True  # whether this layer may use the C kernel
+
+    def _runs_in_c(self, inputs: Tensor) -> bool:
+        allowed = self.c_kernel and inputs.dtype == torch.float32
+        return allowed and use_c_kernel(self.kernels, inputs)
+
+
+class RmsNorm(_Norm):
+    def __init__(self, size: int, eps: float, has_weight: bool) -> None:
         super().__init__()
         self.eps = eps
-        self.weight = nn.Parameter(torch.ones(width)) if gain else None
+        self.weight = nn.Parameter(torch.ones(size)) if has_weight else None
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self._runs_in_c(inputs):
+            return c_norm(inputs, _in_fp32(self.weight), None, False, self.eps)
         if self.weight is not None and not inputs.is_cpu and inputs.dtype == torch.float32:
             # Given the weight, a GPU's fused kernel saves only its input for the backward pass.
             return torch.rms_norm(inputs, inputs.shape[-1:], self.weight.float(), self.eps)
@@ -52,25 +65,35 @@ class RmsNorm(nn.Module):
         return outputs if self.weight is None else outputs * self.weight
 
 
-class LayerNorm(nn.LayerNorm):
-    """Sharding may hand it its gain and bias in bf16."""
+class QKNorm(RmsNorm):
+    """RMSNorm over each head of the queries or the keys, which keeps their dtype."""
+
+    tp_mesh: Any = None  # its ranks have different heads, so they all-reduce the weight's gradient
 
     def forward(self, inputs: Tensor) -> Tensor:
-        gain, bias = (x if x is None else x.float() for x in (self.weight, self.bias))
-        return torch.layer_norm(inputs, self.normalized_shape, gain, bias, self.eps)
+        if use_c_kernel(self.kernels, inputs):
+            outputs = c_norm(inputs, None, None, False, self.eps)
+        else:
+            outputs = rms_norm(inputs, self.eps)
+        if self.weight is None:
+            return outputs
+        return (outputs * copy_to_tp_region(self.weight, self.tp_mesh)).type_as(inputs)
 
 
-def make_norm(arch: Architecture, width: int | None = None) -> nn.Module:
-    width = width or arch.hidden_size
-    if arch.norm.kind == "layer":
-        return LayerNorm(width, arch.norm.eps, bias=arch.norm.bias)
-    return RmsNorm(width, arch.norm.eps, gain=arch.norm.kind == "rms")
+class LayerNorm(nn.LayerNorm, _Norm):
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight, bias = _in_fp32(self.weight), _in_fp32(self.bias)
+        if self._runs_in_c(inputs):
+            return c_norm(inputs, weight, bias, True, self.eps)
+        return torch.layer_norm(inputs, self.normalized_shape, weight, bias, self.eps)
 
 
-def normed(norm: nn.Module, inputs: Tensor, kernels: Kernels) -> Tensor:
-    """Apply one of these layers, or the identity in its place."""
-    native = kernels.native and library.takes(inputs) and inputs.dtype == torch.float32
-    if not native or not isinstance(norm, RmsNorm | LayerNorm):
-        return norm(inputs)
-    weights = (x if x is None else x.float() for x in (norm.weight, getattr(norm, "bias", None)))
-    return Norm.apply(inputs, *weights, isinstance(norm, LayerNorm), norm.eps)
+def build_norm(config: NormConfig, size: int, c_kernel: bool = True) -> nn.Module:
+    """Build the norm that `config` describes. Without `c_kernel` it always runs in PyTorch."""
+    norm: _Norm
+    if config.kind == "layer":
+        norm = LayerNorm(size, config.eps, bias=config.bias)
+    else:
+        norm = RmsNorm(size, config.eps, has_weight=config.kind == "rms")
+    norm.c_kernel = c_kernel
+    return norm

@@ -1,68 +1,69 @@
-"""Rotary positions, in the Hugging Face layout: dimension i is paired with i + width / 2."""
+"""Rotary positions (RoPE). As in `transformers`, dimension i pairs with i + head_dim / 2."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from pretrainer.models.architecture import Architecture
-from pretrainer.nn.config import RopeScaling
-from pretrainer.nn.native import library
-from pretrainer.nn.native.rotary import Rotate
+from pretrainer.nn.config import PositionConfig, RopeScaling
+from pretrainer.nn.kernels import c_rotate
 
 Rotation = tuple[Tensor, Tensor]
 
 
-def _yarn_slowing(scaling: RopeScaling, pairs: Tensor, base: float) -> Tensor:
-    """Return how far each pair is slowed, from 0 to 1 (Peng et al., 2023)."""
-    length, width = scaling.original_max_position_embeddings or 0, 2 * len(pairs)
+def _yarn_ramp(scaling: RopeScaling, pairs: Tensor, base: float) -> Tensor:
+    """Return YaRN's weight of interpolation for each pair, from 0 to 1 (Peng et al., 2023)."""
+    length = scaling.original_max_position_embeddings or 0
     first, last = (
         len(pairs) * math.log(length / (2 * math.pi * turns), base)
         for turns in (scaling.beta_fast, scaling.beta_slow)
     )
     if scaling.truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, width - 1)
+    first, last = max(first, 0), min(last, 2 * len(pairs) - 1)
     return ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
 
 
-def frequencies(arch: Architecture, base: float, positions: Tensor) -> Tensor:
-    pairs = torch.arange(arch.attention.head_dim // 2, dtype=torch.float32, device=positions.device)
-    exponents, scaling = 2 * pairs / arch.attention.head_dim, arch.positions.rope_scaling
-    plain = 1.0 / base**exponents
+def frequencies(config: PositionConfig, head_dim: int, base: float, positions: Tensor) -> Tensor:
+    """Return each pair's angle per token, after any RoPE scaling."""
+    pairs = torch.arange(head_dim // 2, dtype=torch.float32, device=positions.device)
+    exponents = 2 * pairs / head_dim
+    scaling = config.rope_scaling
+    unscaled = 1.0 / base**exponents
     if scaling is None:
-        return plain
-    factor, length = scaling.factor, scaling.original_max_position_embeddings or 0
+        return unscaled
+    factor = scaling.factor
+    length = scaling.original_max_position_embeddings or 0
     if scaling.type == "linear":
-        return plain / factor
+        return unscaled / factor
     if scaling.type == "dynamic":  # NTK, by as much as the batch exceeds the old context
         excess = ((positions.max() + 1) / length - 1).clamp(min=0)
-        power = arch.attention.head_dim / (arch.attention.head_dim - 2)
+        power = head_dim / (head_dim - 2)
         return 1.0 / (base * (1 + factor * excess) ** power) ** exponents
     if scaling.type == "yarn":
-        return torch.lerp(plain, plain / factor, _yarn_slowing(scaling, pairs, base))
+        return torch.lerp(unscaled, unscaled / factor, _yarn_ramp(scaling, pairs, base))
     # Llama 3 keeps the pairs that turn often within the old context and slows the others.
-    turns = plain * length / (2 * math.pi)
+    turns = unscaled * length / (2 * math.pi)
     low, high = scaling.low_freq_factor, scaling.high_freq_factor
-    return torch.lerp(plain / factor, plain, ((turns - low) / (high - low)).clamp(0, 1))
+    return torch.lerp(unscaled / factor, unscaled, ((turns - low) / (high - low)).clamp(0, 1))
 
 
-def rotation(arch: Architecture, positions: Tensor, base: float) -> Rotation:
-    """Return fp32 cosines and signed sines, (batch, length, 1, 2, head_width / 2)."""
-    angles = positions[..., None, None].float() * frequencies(arch, base, positions)
-    cos, sin = angles.cos(), -angles.sin() if arch.positions.rope_reversed else angles.sin()
-    if (
-        scaling := arch.positions.rope_scaling
-    ) and scaling.type == "yarn":  # which sharpens attention
-        gain = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
-        cos, sin = cos * gain, sin * gain
+def rotation(config: PositionConfig, head_dim: int, base: float, positions: Tensor) -> Rotation:
+    """Return fp32 cosines and signed sines, each (batch, length, 1, 2, head_dim / 2)."""
+    angles = positions[..., None, None].float() * frequencies(config, head_dim, base, positions)
+    cos = angles.cos()
+    sin = -angles.sin() if config.rope_reversed else angles.sin()
+    scaling = config.rope_scaling
+    if scaling and scaling.type == "yarn":  # YaRN also sharpens attention
+        factor = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
+        cos, sin = cos * factor, sin * factor
     return torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)
 
 
-def rotate(heads: Tensor, by: Rotation, native: bool = False) -> Tensor:
-    """Rotate (batch, length, heads, head_width)."""
-    cos, sin = by
-    if native and library.takes(heads):
-        return Rotate.apply(heads, cos, sin)
+def rotate(heads: Tensor, angles: Rotation, c_kernel: bool = False) -> Tensor:
+    """Apply RoPE to (batch, length, heads, head_dim) queries or keys."""
+    cos, sin = angles
+    if c_kernel:
+        return c_rotate(heads, cos, sin)
     halves = heads.unflatten(-1, (2, -1))
     return torch.addcmul(halves * cos, halves.flip(-2), sin).flatten(-2).type_as(heads)

@@ -1,41 +1,62 @@
-"""Tensor parallelism (Shoeybi et al., 2019): each rank computes some heads or hidden units.
+"""Tensor parallelism (Shoeybi et al., 2019): each rank computes some heads or some MLP units.
 
-A branch takes the same input on every rank and gives each a part of a sum. Between these two ends
-all tensors are plain and local, so every fast path serves unchanged.
+An attention or feed-forward module gets the same input on every rank, and its last layer
+all-reduces the ranks' partial sums. In between all tensors are plain local ones, so every kernel
+works unchanged.
 """
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from pretrainer.nn.linear import apply_linear, linear
+from pretrainer.nn.linear import Linear, linear
 
-# The axis along which a branch's weights are cut. The output's bias stays whole.
-AXES = {
-    **{
-        f"{x}.{kind}": 0
-        for x in ("query", "key", "value", "gate", "up")
-        for kind in ("weight", "bias")
-    },
-    "output.weight": 1,
+# The axis along which each weight is split. The output layer's bias is replicated.
+_SPLIT_AXES = {"output.weight": 1} | {
+    f"{layer}.{key}": 0
+    for layer in ("query", "key", "value", "gate", "up")
+    for key in ("weight", "bias")
 }
 
 
-def copy_to_tp_region(inputs: Tensor, mesh: Any) -> Tensor:
-    """Return `inputs`, whose gradient is then added up over the ranks of `mesh`, if any."""
-    if mesh is None:
+def copy_to_tp_region(inputs: Tensor, tp_mesh: Any) -> Tensor:
+    """Return `inputs` unchanged, but all-reduce their gradient over `tp_mesh` if there is one."""
+    if tp_mesh is None:
         return inputs
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    return DTensor.from_local(inputs, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    replicated = DTensor.from_local(inputs, tp_mesh, [Replicate()])
+    return replicated.to_local(grad_placements=[Partial()])
 
 
-def reduce_from_tp_region(layer: nn.Linear, inputs: Tensor, mesh: Any, backend: str) -> Tensor:
-    """Apply a branch's last layer, and add up the ranks' parts."""
-    if mesh is None:
-        return apply_linear(layer, inputs, backend)
-    from torch.distributed.tensor import DTensor, Partial
+class RowParallelLinear(Linear):
+    """A linear layer that holds some input columns, and all-reduces its partial outputs."""
 
-    part = linear(inputs, layer.weight, None, backend)
-    outputs = DTensor.from_local(part, mesh, [Partial()]).full_tensor()
-    return outputs if layer.bias is None else outputs + layer.bias
+    tp_mesh: Any = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor, Partial
+
+        partial = linear(inputs, self.weight, None, self.kernels.matmul)
+        outputs = DTensor.from_local(partial, self.tp_mesh, [Partial()]).full_tensor()
+        return outputs if self.bias is None else outputs + self.bias
+
+
+def split_module(module: Any, tp_mesh: Any) -> dict[str, int]:
+    """Shrink an attention or feed-forward module on the meta device to one rank's share.
+
+    Return the axis along which each split parameter is cut.
+    """
+    whole = module.output
+    module.output = RowParallelLinear(whole.in_features, whole.out_features, device="meta")
+    module.output.weight, module.output.bias = whole.weight, whole.bias
+    for child in module.modules():
+        if hasattr(child, "tp_mesh"):
+            child.tp_mesh = tp_mesh
+    axes = {name: _SPLIT_AXES[name] for name, _ in module.named_parameters() if name in _SPLIT_AXES}
+    for name, axis in axes.items():
+        weight = module.get_parameter(name)
+        shard = weight.chunk(tp_mesh.size(), axis)[0].contiguous()
+        layer, key = name.split(".")
+        setattr(getattr(module, layer), key, nn.Parameter(shard, weight.requires_grad))
+    return axes

@@ -1,254 +1,297 @@
-"""The Transformer block, and a stack of them."""
+"""The Transformer block, and a stack of blocks."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrainer.models.architecture import Architecture
 from pretrainer.nn.activations import activate
 from pretrainer.nn.attention import Attention, AttentionArgs
-from pretrainer.nn.config import Kernels
+from pretrainer.nn.aux_loss import AuxLoss, AuxLossCollector
+from pretrainer.nn.config import AttentionConfig, BlockConfig, FeedForwardConfig, StackConfig
 from pretrainer.nn.dropout import Dropout
+from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.kv_cache import LayerCache
-from pretrainer.nn.linear import WIDEST_JOINED, apply_linear, project
-from pretrainer.nn.masks import nearby, self_mask
-from pretrainer.nn.norm import make_norm, normed
+from pretrainer.nn.linear import MAX_FUSED_INPUT_SIZE, Linear, project
+from pretrainer.nn.masks import self_attention_mask, window_mask
+from pretrainer.nn.norm import build_norm
+from pretrainer.nn.param_spec import BIAS_TABLE_LR_SCALE, ParamSpec
 from pretrainer.nn.positions import alibi, grid_offsets, relative_buckets
-from pretrainer.nn.rotary import Rotation, rotation
+from pretrainer.nn.rotary import rotation
 from pretrainer.nn.sequence_batch import SequenceBatch, unpad
-from pretrainer.nn.tensor_parallel import copy_to_tp_region, reduce_from_tp_region
+from pretrainer.nn.tensor_parallel import copy_to_tp_region
 
-Output = tuple[Tensor, Tensor | None]  # the hidden states, and the scores of residual attention
-KEPT_ACTIVATIONS = 0.6  # measured at width 576: 38% less memory, in the same time
+ACTIVATION_MEMORY_BUDGET = 0.6  # measured at hidden size 576: 38% less memory, in the same time
 
 
-class FeedForward(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
+class FeedForward(KernelModule):
+    """The MLP of a block, which may be gated as in SwiGLU."""
+
+    def __init__(self, config: BlockConfig) -> None:
         super().__init__()
-        self.activation = arch.ffn.activation
-        self.gate = (
-            nn.Linear(arch.hidden_size, arch.ffn.intermediate_size, arch.ffn.bias)
-            if arch.ffn.gated
-            else None
-        )
-        self.up = nn.Linear(arch.hidden_size, arch.ffn.intermediate_size, arch.ffn.bias)
-        self.output = nn.Linear(arch.ffn.intermediate_size, arch.hidden_size, arch.ffn.bias)
-        self.dropout = Dropout(arch.dropout_at("activation"))
-        self.mesh: Any = None  # of the ranks that share its units
+        ffn, hidden_size = config.ffn, config.hidden_size
+        self.activation = ffn.activation
+        self.gate = Linear(hidden_size, ffn.intermediate_size, ffn.bias) if ffn.gated else None
+        self.up = Linear(hidden_size, ffn.intermediate_size, ffn.bias)
+        self.output = Linear(ffn.intermediate_size, hidden_size, ffn.bias)
+        self.dropout = Dropout(config.dropout["activation"])
+        self.tp_mesh: Any = None
+        self.param_specs = {"output.weight": ParamSpec("hidden", is_output=True)}
 
-    def forward(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        hidden = copy_to_tp_region(hidden, self.mesh)
+    def forward(self, hidden: Tensor) -> Tensor:
+        hidden = copy_to_tp_region(hidden, self.tp_mesh)
         if self.gate is None:
-            inner = activate(
-                self.activation, apply_linear(self.up, hidden, kernels.matmul), kernels
-            )
+            inner = activate(self.activation, self.up(hidden), self.kernels)
         else:
-            gate, up = project(hidden, (self.gate, self.up), kernels)
-            inner = activate(self.activation, gate, kernels, up)
-        return reduce_from_tp_region(self.output, self.dropout(inner), self.mesh, kernels.matmul)
+            gate, up = project(hidden, (self.gate, self.up))
+            inner = activate(self.activation, gate, self.kernels, up)
+        return self.output(self.dropout(inner))
 
 
-class Block(nn.Module):
-    def __init__(self, arch: Architecture, decodes: bool, first: bool) -> None:
+# The module for each class of config section. A new kind of layer goes here.
+# An attention module is built and called like `Attention`. A feed-forward module returns its
+# output, or a pair of its output and a dict of named `AuxLoss` values.
+ATTENTION_MODULES: dict[type, Callable[..., nn.Module]] = {AttentionConfig: Attention}
+FFN_MODULES: dict[type, Callable[[BlockConfig], nn.Module]] = {FeedForwardConfig: FeedForward}
+
+
+class BlockOutput(NamedTuple):
+    hidden: Tensor
+    scores: Tensor | None  # for residual attention
+    aux_losses: dict[str, AuxLoss]
+
+
+class Block(KernelModule):
+    """One layer: self-attention, cross-attention in a decoder, and a feed-forward module."""
+
+    def __init__(self, config: BlockConfig) -> None:
         super().__init__()
-        self.pre_norm = arch.norm.position == "pre"
-        bare = first and self.pre_norm and not arch.norm.before_first_attention
-        self.attention_norm = nn.Identity() if bare else make_norm(arch)
-        self.attention = Attention(arch, arch.attention.residual and not decodes)
-        if decodes:
-            self.cross_norm = make_norm(arch)
-            self.cross = Attention(arch)
-        self.ffn_norm = make_norm(arch)
-        self.ffn = FeedForward(arch)
-        self.attention_dropout = Dropout(arch.dropout_at("attention_output"))
-        self.ffn_dropout = Dropout(arch.dropout_at("ffn_output"))
-        self.attention_gain, self.ffn_gain = (
-            nn.Parameter(torch.empty(arch.hidden_size)) if arch.layer_scale else None
+        new_norm = partial(build_norm, config.norm, config.hidden_size)
+        new_attention = ATTENTION_MODULES[type(config.attention)]
+        self.pre_norm = config.norm.position == "pre"
+        self.attention_norm = new_norm() if config.attention_norm else nn.Identity()
+        self.attention = new_attention(config)
+        if config.cross_attention:
+            self.cross_norm = new_norm()
+            self.cross = new_attention(config, cross=True)
+        self.ffn_norm = new_norm()
+        self.ffn = FFN_MODULES[type(config.ffn)](config)
+        self.attention_dropout = Dropout(config.dropout["attention_output"])
+        self.ffn_dropout = Dropout(config.dropout["ffn_output"])
+        self.attention_gain, self.ffn_gain = (  # LayerScale
+            nn.Parameter(torch.empty(config.hidden_size)) if config.layer_scale else None
             for _ in range(2)
         )
 
     def compute(
         self,
         hidden: Tensor,
-        own: AttentionArgs,
-        source: AttentionArgs | None,
+        self_args: AttentionArgs,
+        cross_args: AttentionArgs | None,
         cache: LayerCache | None,
-        kernels: Kernels,
-    ) -> Output:
-        def before(hidden: Tensor, norm: nn.Module) -> Tensor:
-            return normed(norm, hidden, kernels) if self.pre_norm else hidden
+    ) -> BlockOutput:
+        """Run the block itself. `forward` adds compilation and activation checkpointing."""
 
-        def after(
-            hidden: Tensor, branch: Tensor, norm: nn.Module, gain: Tensor | None, drop: Dropout
+        def branch_input(hidden: Tensor, norm: nn.Module) -> Tensor:
+            return norm(hidden) if self.pre_norm else hidden
+
+        def add_branch(
+            hidden: Tensor, branch: Tensor, norm: nn.Module, scale: Tensor | None, drop: Dropout
         ) -> Tensor:
-            hidden = hidden + drop(branch if gain is None else branch * gain)
-            return hidden if self.pre_norm else normed(norm, hidden, kernels)
+            hidden = hidden + drop(branch if scale is None else branch * scale)
+            return hidden if self.pre_norm else norm(hidden)
 
-        mixed, scores = self.attention(before(hidden, self.attention_norm), own, cache, kernels)
+        branch, scores = self.attention(branch_input(hidden, self.attention_norm), self_args, cache)
+        hidden = self_args.select_outputs(hidden)
         drop = self.attention_dropout
-        hidden = after(own.narrow(hidden), mixed, self.attention_norm, self.attention_gain, drop)
-        if source is not None:
-            mixed, _ = self.cross(before(hidden, self.cross_norm), source, cache, kernels)
-            hidden = after(hidden, mixed, self.cross_norm, None, drop)
-        inner = self.ffn(before(hidden, self.ffn_norm), kernels)
-        return after(hidden, inner, self.ffn_norm, self.ffn_gain, self.ffn_dropout), scores
+        hidden = add_branch(hidden, branch, self.attention_norm, self.attention_gain, drop)
+        if cross_args is not None:
+            branch, _ = self.cross(branch_input(hidden, self.cross_norm), cross_args, cache)
+            hidden = add_branch(hidden, branch, self.cross_norm, None, drop)
+        outputs = self.ffn(branch_input(hidden, self.ffn_norm))
+        branch, aux_losses = outputs if isinstance(outputs, tuple) else (outputs, {})
+        hidden = add_branch(hidden, branch, self.ffn_norm, self.ffn_gain, self.ffn_dropout)
+        return BlockOutput(hidden, scores, aux_losses)
 
     def forward(
         self,
         hidden: Tensor,
-        own: AttentionArgs,
-        source: AttentionArgs | None,
-        cache: LayerCache | None,
-        kernels: Kernels,
-    ) -> Output:
-        compute = _compiled_block() if kernels.compile else Block.compute
-        wide = hidden.shape[-1] > WIDEST_JOINED and hidden.device.type == "cpu"
-        if kernels.compile and wide and not kernels.recompute:
-            compute = _lean_block
+        self_args: AttentionArgs,
+        cross_args: AttentionArgs | None = None,
+        cache: LayerCache | None = None,
+    ) -> BlockOutput:
+        kernels = self.kernels
+        compute: Callable[..., BlockOutput] = Block.compute
+        if kernels.compile:
+            wide = hidden.shape[-1] > MAX_FUSED_INPUT_SIZE and hidden.device.type == "cpu"
+            compute = _compiled_block(save_memory=wide and not kernels.recompute)
         if kernels.recompute:
             compute = partial(checkpoint, compute, use_reentrant=False)
-        return compute(self, hidden, own, source, cache, kernels)
+        return compute(self, hidden, self_args, cross_args, cache)
 
 
 @cache
-def _compiled_block() -> Callable[..., Output]:
-    """One compiled graph serves every block, so compilation time does not grow with depth."""
-    return torch.compile(Block.compute, dynamic=False)
+def _compiled_block(save_memory: bool) -> Callable[..., BlockOutput]:
+    """Compile `Block.compute`. Blocks that are alike share one graph, whatever the depth.
+
+    With `save_memory`, the backward pass recomputes what is cheap beside a wide block's matmuls.
+    """
+    from torch._dynamo import config as dynamo_config
+    from torch._functorch import config as functorch_config
+
+    compiled = torch.compile(Block.compute, dynamic=False)
+    # Without guards on hooks, a block that has a hook would reuse a graph traced without it.
+    compiled = dynamo_config.patch(skip_nnmodule_hook_guards=False)(compiled)
+    if save_memory:
+        return functorch_config.patch(activation_memory_budget=ACTIVATION_MEMORY_BUDGET)(compiled)
+    return compiled
 
 
-def _lean_block(*inputs: Any) -> Output:
-    """Let the compiler recompute what is cheap beside a wide block's products."""
-    from torch._functorch import config
-
-    with config.patch(activation_memory_budget=KEPT_ACTIVATIONS):
-        return _compiled_block()(*inputs)
-
-
-def _narrowed(view: AttentionArgs) -> AttentionArgs:
-    if view.causal or view.rotation is not None or view.queries is not None:
-        return view
-    mask, bias = (None if x is None else x[:, :, :1] for x in (view.mask, view.bias))
-    return view._replace(mask=mask, bias=bias, first_only=True)
+def _first_query_only(args: AttentionArgs) -> AttentionArgs:
+    """Restrict attention to each row's first query, in the cases that support it."""
+    if args.causal or args.rotation is not None or args.unpadded_queries is not None:
+        return args
+    mask, bias = (None if x is None else x[:, :, :1] for x in (args.mask, args.bias))
+    return args._replace(mask=mask, bias=bias, first_only=True)
 
 
-def _spread(states: Tensor, places: Tensor, layout: torch.Size) -> Tensor:
-    """Put each state at its place, which may be named twice."""
-    order = torch.arange(len(places), device=places.device)
-    sources = places.new_zeros(layout[:2].numel()).scatter_reduce(0, places, order, "amax")
-    return states[0].index_select(0, sources).view(layout)
+def _scatter_states(states: Tensor, indices: Tensor, shape: torch.Size) -> Tensor:
+    """Put each state at its index in a tensor of `shape`. An index may occur twice."""
+    order = torch.arange(len(indices), device=indices.device)
+    sources = indices.new_zeros(shape[:2].numel()).scatter_reduce(0, indices, order, "amax")
+    return states[0].index_select(0, sources).view(shape)
 
 
-class Transformer(nn.Module):
-    """An encoder or, if it `decodes`, a causal stack that also attends to a source."""
+class Transformer(KernelModule):
+    """A stack of blocks, which also builds their attention masks, biases and rotary angles."""
 
-    def __init__(self, arch: Architecture, decodes: bool = False) -> None:
+    def __init__(self, config: StackConfig, aux_losses: AuxLossCollector | None = None) -> None:
         super().__init__()
-        self.arch = arch
-        self.depth = arch.decoder_layers if decodes else arch.layers
-        self.span = range(self.depth)  # the layers that are here, and not in another stage
-        self.visibility = "causal" if decodes else arch.mask
-        self.local = arch.attention.local_layers if self.visibility == "fully_visible" else ()
-        count = 1 if arch.share_layers and not decodes else self.depth
-        self.blocks = nn.ModuleList(
-            Block(arch, decodes, first=index == 0 and count == self.depth) for index in range(count)
-        )
-        relative = "relative" in arch.positions.kinds
-        self.distances = (
-            nn.Embedding(arch.positions.relative_buckets, arch.attention.num_heads)
-            if relative
-            else None
-        )
-        self.offsets = nn.ModuleList()
-        if arch.embedding.patches and "grid" in arch.positions.kinds:
-            rows, columns = arch.embedding.patches.grid
-            for _ in range(self.depth if arch.positions.grid_per_layer else 1):
-                self.offsets.append(
-                    nn.Embedding((2 * rows - 1) * (2 * columns - 1) + 3, arch.attention.num_heads)
-                )
-        self.norm = make_norm(arch) if arch.norm.position == "pre" else nn.Identity()
+        self.config = config
+        self.aux_losses = aux_losses or AuxLossCollector()
+        self.depth = len(config.blocks)
+        self.stage_layers = range(self.depth)  # the layers of this pipeline stage
+        distinct = config.blocks[:1] if config.share_layers else config.blocks
+        self.blocks = nn.ModuleList(map(Block, distinct))
 
-    def _bias(self, ahead: Tensor) -> Tensor:
-        arch, biases = self.arch, []
+        positions, attention = config.positions, config.blocks[0].attention
+        bias_spec = partial(ParamSpec, "embedding", is_score_bias=True)
+        self.param_specs = {}
+        self.distances = None  # T5's relative position bias
+        if "relative" in positions.kinds:
+            self.distances = nn.Embedding(positions.relative_buckets, attention.num_heads)
+            undo_scale = attention.head_dim**0.5 if attention.scaled else 1
+            self.param_specs["distances.weight"] = bias_spec(BIAS_TABLE_LR_SCALE * undo_scale)
+        self.offsets = nn.ModuleList()  # BEiT's bias for the offset between two patches
+        if config.patch_grid:
+            rows, columns = config.patch_grid
+            num_offsets = (2 * rows - 1) * (2 * columns - 1) + 3
+            for index in range(self.depth if positions.grid_per_layer else 1):
+                self.offsets.append(nn.Embedding(num_offsets, attention.num_heads))
+                self.param_specs[f"offsets.{index}.weight"] = bias_spec(BIAS_TABLE_LR_SCALE)
+        pre_norm = config.norm.position == "pre"
+        self.norm = build_norm(config.norm, config.hidden_size) if pre_norm else nn.Identity()
+
+    def _distance_bias(self, distances: Tensor) -> Tensor:
+        """Return the sum of the relative position bias and ALiBi, (1, heads, queries, keys)."""
+        positions, attention = self.config.positions, self.config.blocks[0].attention
+        biases = []
         if self.distances is not None:
-            table = self.distances(relative_buckets(arch, ahead, self.visibility != "causal"))
-            biases.append(table.permute(2, 0, 1) * arch.attention.score_scale)
-        if "alibi" in arch.positions.kinds:
-            biases.append(alibi(arch.attention.num_heads, ahead))
+            buckets = relative_buckets(positions, distances, self.config.mask != "causal")
+            biases.append(self.distances(buckets).permute(2, 0, 1) * attention.score_scale)
+        if "alibi" in positions.kinds:
+            biases.append(alibi(attention.num_heads, distances))
         return torch.stack(biases).sum(0, keepdim=True).contiguous()
 
-    def _with_offsets(self, view: AttentionArgs, layer: int, device: torch.device) -> AttentionArgs:
-        assert self.arch.embedding.patches is not None
-        table = self.offsets[layer % len(self.offsets)]
-        bias = table(grid_offsets(*self.arch.embedding.patches.grid, device)).permute(2, 0, 1)[None]
-        return view._replace(bias=bias.contiguous() if view.bias is None else bias + view.bias)
+    def _add_grid_bias(
+        self, args: AttentionArgs, layer: int, device: torch.device
+    ) -> AttentionArgs:
+        assert self.config.patch_grid is not None
+        embedding = self.offsets[layer % len(self.offsets)]
+        bias = embedding(grid_offsets(*self.config.patch_grid, device)).permute(2, 0, 1)[None]
+        return args._replace(bias=bias.contiguous() if args.bias is None else bias + args.bias)
 
-    def _rotation(self, rows: SequenceBatch, base: float) -> Rotation | None:
-        if "rotary" not in self.arch.positions.kinds:
-            return None
-        return rotation(self.arch, unpad(rows.position_ids, rows.unpadded), base)
+    def attention_args(self, sequences: SequenceBatch, past: int = 0) -> list[AttentionArgs]:
+        """Return each layer's self-attention arguments, after `past` tokens in the KV cache.
 
-    def _views(
-        self, rows: SequenceBatch, past: int, backend: str
-    ) -> tuple[AttentionArgs, AttentionArgs]:
-        """Return what the global and the local layers see, after `past` cached tokens."""
-        arch, unpadded = self.arch, rows.unpadded
-        mask = self_mask(rows, self.visibility, backend)
-        turn = self._rotation(rows, arch.positions.rope_base)
-        view = AttentionArgs(self.visibility == "causal", mask, None, turn, unpadded, unpadded)
-        windowed = (
-            arch.attention.sliding_window is not None
-            and past + rows.tokens.shape[1] > arch.attention.sliding_window
-        )
-        if not arch.positions.has_attention_bias and not self.local and not windowed:
-            return view, view
-        keys = torch.arange(past + rows.tokens.shape[1], device=rows.tokens.device)
-        ahead = keys - keys[past:, None]
-        if arch.attention.sliding_window is not None and windowed:
-            earlier = (ahead <= 0)[None, None] if mask is None else mask
-            view = view._replace(mask=nearby(earlier, ahead, arch.attention.sliding_window - 1))
-        if arch.positions.has_attention_bias:
-            view = view._replace(bias=self._bias(ahead))
-        if not self.local:
-            return view, view
-        turn = self._rotation(rows, arch.positions.local_rope_base)
-        return view, view._replace(
-            mask=nearby(mask, ahead, arch.attention.local_distance), rotation=turn
-        )
+        Layers with the same window or the same rotary positions share those tensors.
+        """
+        config, unpadded = self.config, sequences.unpadded
+        num_keys = past + sequences.tokens.shape[1]
+        full_mask = self_attention_mask(sequences, config.mask, self.kernels.attention)
+
+        @cache
+        def distances() -> Tensor:  # (queries, keys), positive for a key after its query
+            keys = torch.arange(num_keys, device=sequences.tokens.device)
+            return keys - keys[past:, None]
+
+        @cache
+        def mask_for(sliding_window: int | None, local_distance: int | None) -> Any:
+            if local_distance is not None:
+                return window_mask(full_mask, distances(), local_distance)
+            if sliding_window is None or num_keys <= sliding_window:
+                return full_mask
+            causal = (distances() <= 0)[None, None] if full_mask is None else full_mask
+            return window_mask(causal, distances(), sliding_window - 1)
+
+        @cache
+        def rotation_for(head_dim: int, base: float) -> Any:
+            if "rotary" not in config.positions.kinds:
+                return None
+            position_ids = unpad(sequences.position_ids, unpadded)
+            return rotation(config.positions, head_dim, base, position_ids)
+
+        bias = self._distance_bias(distances()) if config.positions.has_attention_bias else None
+        return [
+            AttentionArgs(
+                causal=config.mask == "causal",
+                mask=mask_for(block.attention.sliding_window, block.local_distance),
+                bias=bias,
+                rotation=rotation_for(block.attention.head_dim, block.rope_base),
+                unpadded_queries=unpadded,
+                unpadded_keys=unpadded,
+            )
+            for block in config.blocks
+        ]
 
     def forward(
         self,
         hidden: Tensor,
-        rows: SequenceBatch,
-        kernels: Kernels,
+        sequences: SequenceBatch,
         cache: Sequence[LayerCache] | None = None,
-        source: AttentionArgs | None = None,
+        cross_args: AttentionArgs | None = None,
         first_only: bool = False,
-        wanted: Tensor | None = None,
+        output_indices: Tensor | None = None,
     ) -> Tensor:
-        """Under `first_only`, the last block may leave out every state but each row's first.
+        """Return the last hidden states. The last block may skip those that nobody reads.
 
-        Given the `wanted` places in the flattened `hidden`, the states at the others mean nothing.
+        With `first_only`, only each row's first state may be returned. With `output_indices` into
+        the flattened `hidden`, the states at all other indices are meaningless.
         """
-        layout = hidden.shape
-        views = self._views(rows, cache[0].length if cache else 0, kernels.attention)
+        shape = hidden.shape
+        layer_args = self.attention_args(sequences, cache[0].length if cache else 0)
         scores = None
-        for index in self.span:
-            view = views[index in self.local]
+        for index in self.stage_layers:
+            args = layer_args[index]
             if self.offsets:
-                view = self._with_offsets(view, index, hidden.device)
+                args = self._add_grid_bias(args, index, hidden.device)
             if scores is not None:
-                view = view._replace(bias=scores if view.bias is None else scores + view.bias)
-            if first_only and index == self.depth - 1 and not self.arch.mean_first:
-                view = _narrowed(view)
+                args = args._replace(bias=scores if args.bias is None else scores + args.bias)
             if index == self.depth - 1:
-                view = view._replace(wanted=wanted)
+                if first_only and not self.config.mean_first:
+                    args = _first_query_only(args)
+                args = args._replace(output_indices=output_indices)
             block = self.blocks[index % len(self.blocks)]
-            hidden, scores = block(hidden, view, source, cache[index] if cache else None, kernels)
-        if self.arch.mean_first:
+            hidden, scores, losses = block(
+                hidden, args, cross_args, cache[index] if cache else None
+            )
+            if losses and len(self.stage_layers) < self.depth:
+                raise NotImplementedError("pipeline parallelism does not support auxiliary losses")
+            self.aux_losses.add(losses)
+        if self.config.mean_first:
             hidden = torch.cat([hidden[:, 1:].mean(1, keepdim=True), hidden[:, 1:]], dim=1)
-        hidden = normed(self.norm, hidden, kernels)
-        return hidden if wanted is None else _spread(hidden, wanted, layout)
+        hidden = self.norm(hidden)
+        return hidden if output_indices is None else _scatter_states(hidden, output_indices, shape)

@@ -1,4 +1,4 @@
-"""A layout as a device mesh, and this rank's place in it."""
+"""The device mesh, its process groups, and this rank's coordinates in it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,87 +11,103 @@ from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.shard_spec import ShardSpec, cut, whole_box
 from pretrainer.parallel.watchdog import NEVER
 
-AXES = ("pp", "dp_replicate", "dp_shard", "tp")
-BUCKET = 2**24  # entries that are added up in one call
+DIM_NAMES = ("pp", "dp_replicate", "dp_shard", "tp")
+BUCKET_SIZE = 2**24  # the elements in one all-reduce
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     size = 0
     for tensor in tensors:
-        if bucket and size + tensor.numel() > BUCKET:
+        if bucket and size + tensor.numel() > BUCKET_SIZE:
             yield bucket
             bucket, size = [], 0
         bucket.append(tensor)
         size += tensor.numel()
-    yield from [bucket] * bool(bucket)
+    if bucket:
+        yield bucket
 
 
 class Mesh:
-    """Beside its axes it has the groups `model` (shards by tensor) and `ends` (of a pipeline)."""
+    """The ranks as a mesh with the dimensions `pp`, `dp_replicate`, `dp_shard` and `tp`.
 
-    def __init__(self, device: torch.device, layout: ParallelDims | None = None) -> None:
-        self.device, self.dims = device, layout or ParallelDims()
+    `groups` has a process group for each dimension of more than one rank. With tensor parallelism
+    it also has `dp_shard_tp`, which spans those two. With pipeline parallelism it also has
+    `pp_ends`, the first and the last stage.
+    """
+
+    def __init__(self, device: torch.device, dims: ParallelDims | None = None) -> None:
+        self.device = device
+        self.dims = dims or ParallelDims()
         self.device_mesh: Any = None
-        self.groups: dict[str, Any] = {}  # of more than one rank
+        self.groups: dict[str, Any] = {}
         self.pp_rank = self.dp_replicate_rank = self.dp_shard_rank = self.tp_rank = 0
         if self.dims != ParallelDims():
             self._connect(self.dims)
         self.dp_rank = self.dp_replicate_rank * self.dims.dp_shard + self.dp_shard_rank
         self.is_last_stage = self.pp_rank == self.dims.pp - 1
-        self.is_loss_rank = (
-            self.is_last_stage and not self.tp_rank
-        )  # whether its losses are the ones that count
+        # Tensor-parallel ranks compute the same loss, which must be counted only once.
+        self.is_loss_rank = self.is_last_stage and not self.tp_rank
 
-    def _connect(self, layout: ParallelDims) -> None:
+    def _connect(self, dims: ParallelDims) -> None:
         from torch.distributed.device_mesh import init_device_mesh
 
-        sizes = tuple(getattr(layout, axis) for axis in AXES)
-        self.device_mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=AXES)
+        sizes = tuple(getattr(dims, name) for name in DIM_NAMES)
+        self.device_mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=DIM_NAMES)
         self.pp_rank, self.dp_replicate_rank, self.dp_shard_rank, self.tp_rank = (
             self.device_mesh.get_coordinate()
         )
-        self.groups = {x: self.device_mesh.get_group(x) for x in AXES if getattr(layout, x) > 1}
-        stage = layout.world_size // layout.pp
-        if layout.tp > 1:
-            self.groups["model"] = dist.new_subgroups(layout.dp_shard * layout.tp)[0]
-        if layout.pp > 1:
-            ends = [[rank, layout.world_size - stage + rank] for rank in range(stage)]
+        self.groups = {x: self.device_mesh.get_group(x) for x in DIM_NAMES if getattr(dims, x) > 1}
+        if dims.tp > 1:
+            self.groups["dp_shard_tp"] = dist.new_subgroups(dims.dp_shard * dims.tp)[0]
+        if dims.pp > 1:
+            stage_size = dims.world_size // dims.pp
+            ends = [[rank, dims.world_size - stage_size + rank] for rank in range(stage_size)]
             self.groups["pp_ends"] = dist.new_subgroups_by_enumeration(ends)[0]
         # NCCL connects at a group's first call, and that is where a wrong network hangs.
         for group in filter(None, (dist.group.WORLD, *self.groups.values())):
             if dist.get_backend(group) != "fake":  # which never waits, and refuses a timeout
                 group.set_timeout(NEVER)
-            dist.all_reduce(probe := torch.ones(1, device=self.device), group=group)
+            probe = torch.ones(1, device=self.device)
+            dist.all_reduce(probe, group=group)
             probe.item()
 
-    def shard_spec(self, shape: tuple[int, ...], axis: int | None, first: bool = True) -> ShardSpec:
-        """Describe a weight that tensor parallelism cuts along `axis`, and sharding by rows."""
-        layout, whole = self.dims, whole_box(shape)
-        ways = 1 if axis is None else layout.tp
+    def shard_spec(
+        self, shape: tuple[int, ...], tp_axis: int | None, primary: bool = True
+    ) -> ShardSpec:
+        """Describe a weight that tensor parallelism splits along `tp_axis`, and FSDP by rows.
+
+        `primary` is false for the last pipeline stage's copy of a tied weight.
+        """
+        dims = self.dims
+        whole = whole_box(shape)
+        tp_size = 1 if tp_axis is None else dims.tp
         boxes = tuple(
-            cut(cut(whole, axis or 0, way, ways), 0, shard, layout.dp_shard)
-            for shard in range(layout.dp_shard)
-            for way in range(ways)
+            cut(cut(whole, tp_axis or 0, tp_rank, tp_size), 0, shard, dims.dp_shard)
+            for shard in range(dims.dp_shard)
+            for tp_rank in range(tp_size)
         )
         return ShardSpec(
             tuple(shape),
             boxes,
-            self.dp_shard_rank * ways + self.tp_rank % ways,
-            self.groups.get("model" if ways > 1 else "dp_shard"),
+            self.dp_shard_rank * tp_size + self.tp_rank % tp_size,
+            self.groups.get("dp_shard_tp" if tp_size > 1 else "dp_shard"),
             self.groups.get("dp_replicate"),
-            first and not self.dp_replicate_rank and self.tp_rank < ways,
+            primary and not self.dp_replicate_rank and self.tp_rank < tp_size,
         )
 
     def global_sum(self, values: Tensor, counted: bool = True) -> Tensor:
-        """Return the sum over all ranks whose values are `counted`; the same on each."""
+        """All-reduce `values` over all ranks. A rank that is not `counted` contributes zeros."""
         if self.dims.world_size > 1:
-            dist.all_reduce(values := values.clone() if counted else torch.zeros_like(values))
+            values = values.clone() if counted else torch.zeros_like(values)
+            dist.all_reduce(values)
         return values
 
     def all_reduce_(self, tensors: Sequence[Tensor], group: str) -> None:
-        """Replace each tensor by its sum over a group."""
-        for bucket in _buckets(tensors) if group in self.groups else ():
+        """Sum each tensor in place over the named group, in buckets, if the mesh has that group."""
+        if group not in self.groups:
+            return
+        for bucket in _buckets(tensors):
             flat = torch.cat([tensor.flatten() for tensor in bucket])
             dist.all_reduce(flat, group=self.groups[group])
             for tensor, total in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):

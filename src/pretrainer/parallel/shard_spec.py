@@ -1,4 +1,4 @@
-"""A rank's part of a tensor that is spread over several, and sums and functions of the whole."""
+"""Describes how a tensor is sharded over ranks, and computes functions of the whole tensor."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Slices = tuple[range, ...]  # the indexes along each axis
+Slices = tuple[range, ...]  # a box: the range of indices along each axis
 
 
 def whole_box(shape: tuple[int, ...]) -> Slices:
@@ -25,13 +25,14 @@ def volume(box: Slices) -> int:
 
 
 def cut(box: Slices, axis: int, index: int, count: int) -> Slices:
-    """Return one of `count` chunks, as FSDP cuts them: the last may be short or empty."""
-    span, size = box[axis], -(-len(box[axis]) // count)
+    """Return chunk `index` of `count` along `axis`. As in FSDP, the last may be short or empty."""
+    span = box[axis]
+    size = -(-len(span) // count)
     return (*box[:axis], span[index * size : (index + 1) * size], *box[axis + 1 :])
 
 
 class LocalShard(NamedTuple):
-    """The values in `box` of a tensor of `shape`."""
+    """One shard's values, and their `box` within a whole tensor of `shape`."""
 
     values: Tensor
     shape: tuple[int, ...]
@@ -40,12 +41,14 @@ class LocalShard(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardSpec:
-    shape: tuple[int, ...]  # of the whole
-    boxes: tuple[Slices, ...]  # of each rank in `group`
-    index: int = 0
-    group: Any = None  # the ranks that together hold it once
-    copies: Any = None  # the ranks that hold this very part, and share the work on it
-    first: bool = True  # whether this is the copy that is counted and saved
+    """Says which part of a tensor each rank holds."""
+
+    shape: tuple[int, ...]  # of the whole tensor
+    boxes: tuple[Slices, ...]  # the shard of each rank in `group`
+    index: int = 0  # this rank's position in `group`
+    group: Any = None  # the process group whose shards make up the whole tensor
+    copies: Any = None  # the process group of the replicas that hold this same shard
+    first: bool = True  # whether this replica is the one that is saved, and counted in norms
 
     @classmethod
     def whole(cls, shape: tuple[int, ...]) -> "ShardSpec":
@@ -59,12 +62,12 @@ class ShardSpec:
         return LocalShard(values, self.shape, self.box)
 
     def of(self, whole: Tensor) -> Tensor:
-        """Return this part of `whole`, whose axes of length 1 may stand for longer ones."""
+        """Return this rank's shard of `whole`. An axis of length 1 is kept, for broadcasting."""
         axes = zip(slices(self.box), whole.shape, self.shape, strict=True)
         return whole[tuple(part if length == full else slice(None) for part, length, full in axes)]
 
     def mean(self, values: Tensor, axis: int | None = None) -> Tensor:
-        """Return the whole tensor's mean, or all its means along `axis`, which is kept."""
+        """Return the whole tensor's mean, given its local `values`. A reduced `axis` is kept."""
         if self.group is None:
             return values.mean() if axis is None else values.mean(axis, keepdim=True)
         if axis is None:
@@ -79,48 +82,53 @@ class ShardSpec:
 
     @property
     def workers(self) -> int:
+        """The number of ranks that hold a shard of this tensor, over all replicas."""
         return len(self.boxes) * (self.copies.size() if self.copies else 1)
 
     def on_wholes(self, stack: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply `function` to a stack of whole tensors, given and returned as parts like this.
+        """Apply `function` to a stack of whole tensors, given and returned as local shards.
 
-        Each whole exists on one rank only, so the work and the memory are shared.
+        Each whole tensor is assembled on only one rank, which spreads the work and the memory.
         """
         if self.copies is None:
-            return self._on_wholes(stack, function)
+            return self._map_within_replica(stack, function)
         if 2 * len(stack) < self.copies.size():
             # An all-gather would be mostly padding, with a matrix of zeros from each idle rank.
-            results, rank = torch.zeros_like(stack), self.copies.rank()
+            results = torch.zeros_like(stack)
+            rank = self.copies.rank()
             if rank < len(stack):
-                results[rank : rank + 1] = self._on_wholes(stack[rank : rank + 1], function)
+                results[rank : rank + 1] = self._map_within_replica(
+                    stack[rank : rank + 1], function
+                )
             dist.all_reduce(results, group=self.copies)
             return results
-        each = -(-len(stack) // self.copies.size())
-        results = stack.new_zeros(self.copies.size(), each, *stack.shape[1:])
-        own = torch.zeros_like(results[0])
-        if len(share := stack[self.copies.rank() * each :][:each]):
-            own[: len(share)] = self._on_wholes(share, function)
-        dist.all_gather(list(results), own, self.copies)
+        per_replica = -(-len(stack) // self.copies.size())
+        results = stack.new_zeros(self.copies.size(), per_replica, *stack.shape[1:])
+        local = torch.zeros_like(results[0])
+        share = stack[self.copies.rank() * per_replica :][:per_replica]
+        if len(share):
+            local[: len(share)] = self._map_within_replica(share, function)
+        dist.all_gather(list(results), local, self.copies)
         return results.flatten(0, 1)[: len(stack)]
 
-    def _on_wholes(self, stack: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    def _map_within_replica(self, stack: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Assemble whole tensors by an all-to-all, apply `function`, and send the shards back."""
         if self.group is None:
             return function(stack)
         ranks = len(self.boxes)
         counts = [len(range(rank, len(stack), ranks)) for rank in range(ranks)]
-        own = counts[self.index]
-        given = [count * volume(self.box) for count in counts]
-        taken = [own * volume(box) for box in self.boxes]
-        flat = stack.new_empty(sum(taken))
-        dist.all_to_all_single(flat, stack.flatten(), taken, given, self.group)
-        wholes = stack.new_empty(own, *self.shape)
-        places = [(slice(None), *slices(box)) for box in self.boxes]
-        for place, values in zip(places, flat.split(taken), strict=True):
-            wholes[place] = values.view_as(wholes[place])
-        wholes = function(wholes) if own else wholes
-        for place, values in zip(places, flat.split(taken), strict=True):
-            values.view_as(wholes[place]).copy_(wholes[place])
-        dist.all_to_all_single(
-            results := stack.new_empty(sum(given)), flat, given, taken, self.group
-        )
+        local_count = counts[self.index]
+        shard_sizes = [count * volume(self.box) for count in counts]
+        gathered_sizes = [local_count * volume(box) for box in self.boxes]
+        flat = stack.new_empty(sum(gathered_sizes))
+        dist.all_to_all_single(flat, stack.flatten(), gathered_sizes, shard_sizes, self.group)
+        wholes = stack.new_empty(local_count, *self.shape)
+        regions = [(slice(None), *slices(box)) for box in self.boxes]
+        for region, values in zip(regions, flat.split(gathered_sizes), strict=True):
+            wholes[region] = values.view_as(wholes[region])
+        wholes = function(wholes) if local_count else wholes
+        for region, values in zip(regions, flat.split(gathered_sizes), strict=True):
+            values.view_as(wholes[region]).copy_(wholes[region])
+        results = stack.new_empty(sum(shard_sizes))
+        dist.all_to_all_single(results, flat, shard_sizes, gathered_sizes, self.group)
         return results.view_as(stack)

@@ -1,4 +1,4 @@
-"""Any language model of `transformers`, as its own class, behind the interface of ours."""
+"""Wraps the `transformers` implementation of a language model as a `ModelBase`."""
 
 import inspect
 import json
@@ -19,13 +19,13 @@ from pretrainer.models.hf_wrapper.experts import LoadBalancer, find_routers
 from pretrainer.models.hf_wrapper.hub_kernels import without_hub_kernels
 from pretrainer.models.hf_wrapper.init import WeightDraws, to_meta
 from pretrainer.models.hf_wrapper.sanitize import usable
-from pretrainer.models.model import sequence_batch, where_asked
+from pretrainer.models.model import select_asked, sequence_batch
 from pretrainer.nn.config import TASK_HEADS, Kernels
 from pretrainer.nn.loss import Score, plain_score
+from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
-from pretrainer.optim.optimizer import ParamGroup
 
-INNER = "inner."  # before the names that its class gives the weights
+INNER = "inner."  # the prefix that the wrapper adds to the `transformers` parameter names
 LANGUAGE_MODELS = {"causal_lm": "causal", "masked_lm": "masked", "seq2seq_lm": "encoder-decoder"}
 KINDS = {kind: f"{name} language model" for kind, name in LANGUAGE_MODELS.items()} | {
     "model": "model without a head",
@@ -38,10 +38,11 @@ KINDS = {kind: f"{name} language model" for kind, name in LANGUAGE_MODELS.items(
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """We account for every weight and key ourselves, so their reports are only noise."""
+    """Silence the warnings and progress bars of `transformers`. We check every weight ourselves."""
     from transformers.utils import logging
 
-    shown, level = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    shown = logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:
@@ -53,6 +54,7 @@ def quietly() -> Iterator[None]:
 
 
 def kind_of(arch: Architecture) -> str:
+    """Return which kind of `transformers` class implements `arch`, as a key of `KINDS`."""
     if arch.decoder_layers:
         return "seq2seq_lm"
     head = arch.head.kinds[0] if arch.head.kinds else "model"
@@ -60,9 +62,10 @@ def kind_of(arch: Architecture) -> str:
 
 
 def model_class(model_type: str, kind: str) -> Any:
-    if found := registry.custom(kind, model_type) or registry.stock(kind, model_type):
-        return found
-    registry.config_class(model_type)  # which tells of an unknown type
+    """Return the user's registered class, or else the one in `transformers`."""
+    if cls := registry.custom(kind, model_type) or registry.stock(kind, model_type):
+        return cls
+    registry.config_class(model_type)  # raises if the type is unknown
     raise UserError(
         f"transformers has no {KINDS[kind]} of the type {model_type}. "
         "Use another model or objective."
@@ -79,15 +82,15 @@ def config_of(arch: Architecture) -> Any:
     return build_config(json.loads(arch.hf_model.config))
 
 
-def weightless(kind: Any, config: Any) -> Any:
-    """Build a class with its parameters on the meta device. Its buffers are computed, and real."""
+def weightless(cls: Any, config: Any) -> Any:
+    """Build a `transformers` model with its parameters on the meta device, but real buffers."""
     hook = nn.modules.module.register_module_parameter_registration_hook
     with quietly(), torch.random.fork_rng(devices=[]), hook(to_meta), without_hub_kernels():
-        return kind(config)
+        return cls(config)
 
 
 def listed(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yield the members of the outermost lists, with their names."""
+    """Yield the name and the module of each member of the outermost `ModuleList`s."""
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList):
             yield from ((f"{prefix}{name}.{n}", x) for n, x in child.named_children())
@@ -96,7 +99,7 @@ def listed(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module
 
 
 def _freeze_stored_buffers(model: nn.Module) -> None:
-    """As parameters that do not learn, they are saved, sharded and restored like the others."""
+    """Turn persistent float buffers into frozen parameters, which are loaded and exported too."""
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
             owner, _, key = name.rpartition(".")
@@ -105,66 +108,73 @@ def _freeze_stored_buffers(model: nn.Module) -> None:
 
 
 class HFModel(ModelBase):
+    """A model that uses the `transformers` implementation, which is its `inner` module."""
+
+    may_skip_parameters = True
+    uses_hf_generate = True
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__(arch)
         self._class = model_class(arch.family, kind_of(arch))
         self.inner = weightless(self._class, config_of(arch)).float()
         _freeze_stored_buffers(self.inner)
-        self._takes = set(inspect.signature(self.inner.forward).parameters)
-        self._weight_ids = {name: id(weight) for name, weight in self.named_parameters()}
-        self._tables = self._find_tables()
-        lookups = (x for x in self.inner.modules() if isinstance(x, nn.Embedding))
-        self._lookups = {id(module.weight) for module in lookups}
+        self._forward_arguments = set(inspect.signature(self.inner.forward).parameters)
+        self._vocab_names = self._find_vocab_parameters()
+        embeddings = {id(x.weight) for x in self.modules() if isinstance(x, nn.Embedding)}
+        self.param_specs = {
+            name: ParamSpec("embedding" if id(weight) in embeddings else "head")
+            for name, weight in self.named_parameters()
+            if weight.ndim > 1 and (id(weight) in embeddings or name in self._vocab_names)
+        }
+        self._embedding_names = [n for n, x in self.named_parameters() if id(x) in embeddings]
         routers = find_routers(self.inner)
         self.balancer = LoadBalancer(self.inner, routers) if routers else None
-        self.adapt()
+        self.prepare_finetuning()
 
-    def _find_tables(self) -> list[str]:
-        table, head = self.inner.get_input_embeddings().weight, self.inner.get_output_embeddings()
-        own = [table, *(head.parameters() if head else ())]
-        own += [x for x in self.parameters() if x.shape in ((len(table),), (1, len(table)))]
-        names = {number: name for name, number in self._weight_ids.items()}
-        return list(dict.fromkeys(names[id(weight)] for weight in own))
+    def _find_vocab_parameters(self) -> list[str]:
+        embeddings = self.inner.get_input_embeddings().weight
+        weights = [embeddings]
+        if head := self.inner.get_output_embeddings():
+            weights += head.parameters()
+        bias_shapes = (len(embeddings),), (1, len(embeddings))
+        weights += [x for x in self.parameters() if x.shape in bias_shapes]
+        names = {id(weight): name for name, weight in self.named_parameters()}
+        return list(dict.fromkeys(names[id(weight)] for weight in weights))
 
     def vocab_parameters(self) -> list[str]:
-        return self._tables
+        return self._vocab_names
 
     def blocks(self) -> dict[str, nn.Module]:
-        found = dict(listed(self))
-        owners = Counter(id(x) for block in found.values() for x in block.parameters())
-        return {  # a weight cannot be gathered for two of them
+        candidates = dict(listed(self))
+        owners = Counter(id(x) for block in candidates.values() for x in block.parameters())
+        return {  # FSDP cannot put a shared parameter in two units
             name: block
-            for name, block in found.items()
+            for name, block in candidates.items()
             if {owners[id(x)] for x in block.parameters()} == {1}
         }
 
-    def _in_body(self, name: str) -> str | None:
-        """Return a weight's name within the model without its head, if it is there."""
+    def _name_in_base_model(self, name: str) -> str | None:
+        """Return a parameter's name within the base model, or None if it belongs to the head."""
         bare = self.inner.base_model is self.inner
         prefix = INNER if bare else f"{INNER}{self.inner.base_model_prefix}."
         return name.removeprefix(prefix) if name.startswith(prefix) else None
 
     def embedding_parameters(self) -> list[str]:
-        inside = tuple(f"{name}." for name in self.blocks())
-        tables = (name for name, x in self._weight_ids.items() if x in self._lookups)
-        return [name for name in tables if not name.startswith(inside)]
+        in_blocks = tuple(f"{name}." for name in self.blocks())
+        return [name for name in self._embedding_names if not name.startswith(in_blocks)]
 
     def in_task_head(self, name: str) -> bool:
-        return kind_of(self.arch) in TASK_HEADS and (".pooler." in name or not self._in_body(name))
+        return kind_of(self.arch) in TASK_HEADS and (
+            ".pooler." in name or not self._name_in_base_model(name)
+        )
 
-    def match_parameters(self, heir: Any) -> dict[str, str]:
-        facts = [(kind_of(x.arch), x.arch.head.labels, x.arch.head.problem) for x in (self, heir)]
-        if facts[0] == facts[1]:
-            return super().match_parameters(heir)
-        body = {self._in_body(name): name for name in self.weights()}
-        return {x: body[key] for x in heir.weights() if (key := heir._in_body(x)) and key in body}
-
-    def param_group(self, name: str, weight: Tensor) -> tuple[ParamGroup, float]:
-        if weight.ndim < 2:
-            return "vector", 1.0
-        if self._weight_ids.get(name) in self._lookups:
-            return "embedding", 1.0
-        return "hidden" if weight.ndim == 2 and name not in self._tables else "head", 1.0
+    def match_parameters(self, new: Any) -> dict[str, str]:
+        heads = [(kind_of(x.arch), x.arch.head.labels, x.arch.head.problem) for x in (self, new)]
+        if heads[0] == heads[1]:
+            return super().match_parameters(new)
+        old_names = {self._name_in_base_model(name): name for name in self.weights()}
+        base_names = {name: new._name_in_base_model(name) for name in new.weights()}
+        return {name: old_names[x] for name, x in base_names.items() if x and x in old_names}
 
     def init_weights(self, seed: int) -> WeightReader:
         """Let the `transformers` class draw the weights, a few blocks at a time."""
@@ -179,46 +189,55 @@ class HFModel(ModelBase):
     def set_kernels(self, kernels: Kernels) -> None:
         if kernels.recompute and not self.inner.supports_gradient_checkpointing:
             raise UserError(
-                f"train.activation_checkpointing: {self._class.__name__} has none. Set it to false."
+                f"train.activation_checkpointing: {self._class.__name__} does not support it. "
+                "Set it to false."
             )
         if kernels.recompute:
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
-        for block in self.blocks().values() if kernels.compile != self.kernels.compile else ():
-            if kernels.compile:
-                block.forward = torch.compile(block.forward)
-            else:
-                del block.forward
+        if kernels.compile != self.kernels.compile:
+            for block in self.blocks().values():
+                if kernels.compile:
+                    block.forward = torch.compile(block.forward)
+                else:
+                    del block.forward
         self.kernels = kernels
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
-        rows = sequence_batch(batch)
-        given: dict[str, Any] = {"input_ids": rows.tokens}
-        if rows.documents is not None:  # its class tells the documents by where positions restart
-            given["position_ids"] = rows.positions
-        elif rows.real is not None:
-            given["attention_mask"] = rows.real.long()
+        """Translate a batch into keyword arguments for the `transformers` model."""
+        sequences = sequence_batch(batch)
+        inputs: dict[str, Any] = {"input_ids": sequences.tokens}
+        if sequences.documents is not None:  # a new document begins where positions restart
+            inputs["position_ids"] = sequences.positions
+        elif sequences.real is not None:
+            inputs["attention_mask"] = sequences.real.long()
             pad = getattr(self.inner.config, "pad_token_id", None)
-            if pad is not None and 0 <= pad < self.arch.vocab_size:  # a classifier looks for it
-                given["input_ids"] = rows.tokens.masked_fill(~rows.real, pad)
-        if rows.segments is not None and self.arch.embedding.segments > 1:
-            given["token_type_ids"] = rows.segments
+            if pad is not None and 0 <= pad < self.arch.vocab_size:  # a classifier pools by it
+                inputs["input_ids"] = sequences.tokens.masked_fill(~sequences.real, pad)
+        if sequences.segments is not None and self.arch.embedding.segments > 1:
+            inputs["token_type_ids"] = sequences.segments
         if self.arch.decoder_layers:
-            given["decoder_input_ids"] = batch["decoder_inputs"]
-        return given | ({"use_cache": False} if "use_cache" in self._takes else {})
+            inputs["decoder_input_ids"] = batch["decoder_inputs"]
+        if "use_cache" in self._forward_arguments:
+            inputs["use_cache"] = False
+        return inputs
 
-    def encode(self, rows: SequenceBatch) -> Tensor:
+    def encode(self, sequences: SequenceBatch) -> Tensor:
         stack = self.inner.get_encoder() if self.arch.decoder_layers else self.inner.base_model
-        with self._routing(rows):
-            return stack(input_ids=rows.tokens, attention_mask=rows.real)[0]
+        with self._routing(sequences):
+            return stack(input_ids=sequences.tokens, attention_mask=sequences.real)[0]
+
+    def masked_logits(self, sequences: SequenceBatch, masked: Tensor) -> Tensor:
+        batch = {"inputs": sequences.tokens, "inputs.lengths": sequences.lengths}
+        return self(batch, returns="logits")["mlm"][masked]  # its head cannot be run separately
 
     def _routing(
-        self, rows: SequenceBatch, written: Tensor | None = None
+        self, sequences: SequenceBatch, decoder_mask: Tensor | None = None
     ) -> AbstractContextManager[None]:
-        """Let the load balancer see a pass. `written` marks a decoder's real tokens."""
+        """Let the load balancer record a forward pass. `decoder_mask` is false for padding."""
         if self.balancer is None:
             return nullcontext()
-        real = torch.ones_like(rows.tokens) if rows.real is None else rows.real
-        decoder = {} if written is None else {"decoder": written}
+        real = torch.ones_like(sequences.tokens) if sequences.real is None else sequences.real
+        decoder = {} if decoder_mask is None else {"decoder": decoder_mask}
         return self.balancer.forward_pass({"encoder": real} | decoder)
 
     def forward(
@@ -226,12 +245,15 @@ class HFModel(ModelBase):
     ) -> dict[str, Any]:
         if returns == "states":
             return {"states": self.encode(sequence_batch(batch))}
-        given, (head,) = self._inputs(batch), self.arch.head.kinds
+        inputs = self._inputs(batch)
+        (head,) = self.arch.head.kinds
         if head == "choice":  # each row is a question with one choice
-            given = {key: x[:, None] if isinstance(x, Tensor) else x for key, x in given.items()}
-        written = batch["labels"] >= 0 if self.arch.decoder_layers and "labels" in batch else None
-        with self._routing(sequence_batch(batch), written):
-            outputs = self.inner(**given)
+            inputs = {key: x[:, None] if isinstance(x, Tensor) else x for key, x in inputs.items()}
+        decoder_mask = None
+        if self.arch.decoder_layers and "labels" in batch:
+            decoder_mask = batch["labels"] >= 0
+        with self._routing(sequence_batch(batch), decoder_mask):
+            outputs = self.inner(**inputs)
         if head == "span":
             return {head: torch.stack([outputs.start_logits, outputs.end_logits], -1).float()}
         logits = outputs.logits.float()
@@ -239,18 +261,18 @@ class HFModel(ModelBase):
             losses = F.cross_entropy(logits.mT, batch["labels"], reduction="none")
             return {head: -losses.sum(1)}
         if returns == "logits":
-            return {head: where_asked(logits, batch)}
+            return {head: select_asked(logits, batch)}
         if head == "cls":
             return {head: plain_score(logits, batch["class"], smoothing)}
         loss, correct = plain_score(logits.flatten(0, 1), batch["labels"].flatten(), smoothing)
         balance = None if self.balancer else getattr(outputs, "aux_loss", None)
-        if self.training and balance is not None:  # the user's own class of experts
-            share = getattr(self.inner.config, "router_aux_loss_coef", 0.0)
-            loss = loss + share * balance * (batch["labels"] >= 0).sum()
+        if self.training and balance is not None:  # from a user's own mixture of experts
+            coefficient = getattr(self.inner.config, "router_aux_loss_coef", 0.0)
+            loss = loss + coefficient * balance * (batch["labels"] >= 0).sum()
         return {head: Score(loss, correct)}
 
     def _trial_tokens(self) -> tuple[Tensor, int]:
-        """Return two rows that differ in every token, and half their length."""
+        """Return two sequences that differ in every token, and half their length."""
         half = min(4, self.arch.max_positions // 2)
         tokens = torch.arange(4 * half, device=self.device).view(2, -1)
         return (tokens + 5) % self.arch.vocab_size, half
@@ -261,22 +283,23 @@ class HFModel(ModelBase):
             return self(batch, returns="logits")["lm"]
 
     def sees_across(self, isolated: bool) -> bool:
+        """Return whether a token sees later tokens or, if `isolated`, other documents."""
         return not self.keeps_documents_apart() if isolated else self.sees_ahead()
 
     def sees_ahead(self) -> bool:
-        """Say whether a token moves the logits before it."""
+        """Return whether changing a token changes the logits before it."""
         tokens, half = self._trial_tokens()
         tokens[1, :half] = tokens[0, :half]
-        return not _alike(*self._trial_logits({"inputs": tokens})[:, :half])
+        return not _is_close(*self._trial_logits({"inputs": tokens})[:, :half])
 
     def keeps_documents_apart(self) -> bool:
-        """Say whether the second document of a row gets the logits that it gets alone."""
+        """Return whether a packed row's second document gets the same logits as it does alone."""
         tokens, half = self._trial_tokens()
-        places = torch.arange(2 * half, device=self.device).expand(2, -1)
-        packed = {"inputs": tokens, "documents": places // half, "positions": places % half}
-        alone = {"inputs": tokens.roll(half, 1)}  # what follows a document does not reach it
-        return _alike(self._trial_logits(packed)[:, half:], self._trial_logits(alone)[:, :half])
+        indices = torch.arange(2 * half, device=self.device).expand(2, -1)
+        packed = {"inputs": tokens, "documents": indices // half, "positions": indices % half}
+        alone = {"inputs": tokens.roll(half, 1)}  # the model is causal, so later tokens do no harm
+        return _is_close(self._trial_logits(packed)[:, half:], self._trial_logits(alone)[:, :half])
 
 
-def _alike(first: Tensor, second: Tensor) -> bool:
+def _is_close(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).abs().max() <= 1e-4 * first.abs().max())

@@ -1,1 +1,1 @@
-"""Kernels in C for x86 processors. Each has a plain twin in PyTorch, which tests hold it to."""
+"""Kernels in C for x86 processors. Tests compare each with its plain PyTorch equivalent."""

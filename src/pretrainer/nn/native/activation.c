@@ -6,13 +6,13 @@ typedef struct {
     Floats value, slope;
 } Point;
 
-/* x * sigmoid(inner), where `inner` rises with x at `rate`. */
+/* x * sigmoid(inner), where `rate` is the derivative of `inner` with respect to x. */
 INLINE Point swish(Floats x, Floats inner, Floats rate) {
     const Floats open = sigmoid(inner);
     return (Point){x * open, open + x * rate * open * (1 - open)};
 }
 
-/* The normal distribution's tail is Abramowitz and Stegun's 26.2.17, good to 7.5e-8. */
+/* The normal distribution's tail is Abramowitz and Stegun's 26.2.17, accurate to 7.5e-8. */
 INLINE Point gelu(Floats x) {
     const Floats density = 0.398942280f * exponential(-0.5f * x * x);
     const Floats t = 1 / (1 + 0.2316419f * (Floats)((Bits)x & 0x7fffffff));

@@ -1,4 +1,4 @@
-"""Activation functions, with the gate's product."""
+"""The C kernel for activation functions, which may also multiply by a gated MLP's `up`."""
 
 from typing import Any
 
@@ -18,7 +18,8 @@ def _run(kind: str, inputs: Tensor, *others: Tensor | None) -> None:
 class Activation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kind: str, inputs: Tensor, up: Tensor | None) -> Tensor:
-        inputs, up = inputs.contiguous(), None if up is None else up.type_as(inputs).contiguous()
+        inputs = inputs.contiguous()
+        up = None if up is None else up.type_as(inputs).contiguous()
         outputs = torch.empty_like(inputs)
         _run(kind, inputs, up, None, outputs, None)
         ctx.kind = kind
@@ -28,6 +29,7 @@ class Activation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor | None]:
         inputs, up = ctx.saved_tensors
-        input_grad, up_grad = torch.empty_like(inputs), None if up is None else torch.empty_like(up)
+        input_grad = torch.empty_like(inputs)
+        up_grad = None if up is None else torch.empty_like(up)
         _run(ctx.kind, inputs, up, grad.contiguous(), input_grad, up_grad)
         return None, input_grad, up_grad

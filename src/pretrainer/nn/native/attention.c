@@ -6,10 +6,10 @@
  */
 #include "vectors.h"
 
-enum { BLOCK = 32, VECTORS = BLOCK / LANES, KEYS = 48 /* whose scores stay in L1 */ };
+enum { BLOCK = 32, VECTORS = BLOCK / LANES, KEYS = 48 /* so that their scores stay in L1 */ };
 
 typedef struct {
-    const Tensor *queries, *keys, *values; /* (batch, heads, length, width) */
+    const Tensor *queries, *keys, *values; /* (batch, heads, length, head_dim) */
     const Tensor *mask;                    /* bytes, (batch, 1, queries, keys) */
     const Tensor *bias;                    /* floats, (batch, heads, keys, queries) */
     int causal;
@@ -18,10 +18,10 @@ typedef struct {
 } Problem;
 
 typedef struct {
-    Size row, head, width, padded; /* `padded` is the width in whole tiles */
+    Size row, head, width, padded; /* `width` is head_dim, and `padded` rounds it up to tiles */
     Size start, count;             /* the block's queries */
-    Size low, high;                /* the keys that any of them sees */
-    Size common_low, common_high;  /* those that all see, but for holes */
+    Size low, high;                /* the range of keys that any of these queries sees */
+    Size common_low, common_high;  /* the range that all of them see, apart from holes */
     Ints first[VECTORS], stop[VECTORS];
     const uint8_t *holed[BLOCK]; /* a query's mask, if it hides keys between its first and last */
     int holes;
@@ -32,7 +32,7 @@ INLINE Size place(const Tensor *t, Size row, Size head, Size index) {
     return row * t->stride[0] + head * t->stride[1] + index * t->stride[2];
 }
 
-/* out = or += left @ right, for whole tiles of columns. */
+/* Write or add left @ right to `out`, for whole tiles of columns. */
 static void multiply(float *out, Size stride, Factor left, Factor right, Size rows, Size columns,
                      Size depth, int add) {
     for (Size column = 0; column < columns; column += TILE_COLUMNS)
@@ -107,7 +107,7 @@ static void move_to(Block *at, const Problem *p, Size start) {
     }
 }
 
-/* What dropout multiplies a key's weights by: a hash of their place, so it needs no storing. */
+/* Dropout's factors for one key. They are a hash of the position, so no mask is stored. */
 INLINE Floats kept(const Block *at, const Problem *p, Size key, int vector) {
     Bits x = at->salt[vector] ^ (uint32_t)mixed(key);
     x = (x ^ x >> 16) * 0x85ebca6b; /* the finaliser of Appleby's MurmurHash3 */
@@ -137,7 +137,7 @@ static void score(float *scores, const Block *at, const Problem *p, const float 
     }
 }
 
-static void forward(Block *at, const Problem *p, const Tensor *out, float *levels, float *space) {
+static void forward(Block *at, const Problem *p, const Tensor *out, float *lse, float *space) {
     const Size length = p->keys->size[2], padded = at->padded;
     float *keys = space, *values = keys + length * padded, *rows = values + length * padded;
     float *columns = rows + BLOCK * padded, *weights = columns + BLOCK * padded;
@@ -172,23 +172,23 @@ static void forward(Block *at, const Problem *p, const Tensor *out, float *level
         for (int i = 0; i < at->count; i++) { /* a query that sees nothing gives zeros */
             const float whole = total[i / LANES][i % LANES];
             scatter(out, at, start + i, rows + i * padded, whole ? 1 / whole : 0);
-            levels[start + i] = whole ? top[i / LANES][i % LANES] + logf(whole) : INFINITY;
+            lse[start + i] = whole ? top[i / LANES][i % LANES] + logf(whole) : INFINITY;
         }
     }
 }
 
 typedef struct {
-    const Tensor *out, *grad;              /* what went forward, and its gradient */
-    const Tensor *queries, *keys, *values; /* the gradients to write, with a head for each query's */
-    const Tensor *bias;                    /* zeros, in the bias's layout */
-} Slopes;
+    const Tensor *out, *grad;              /* the forward pass's output, and its gradient */
+    const Tensor *queries, *keys, *values; /* the gradients to write, with one head per query head */
+    const Tensor *bias;                    /* the bias's gradient, which starts as zeros */
+} Gradients;
 
-static void backward(Block *at, const Problem *p, const Slopes *s, const float *levels, float *space) {
+static void backward(Block *at, const Problem *p, const Gradients *s, const float *lse, float *space) {
     const Size length = p->keys->size[2], padded = at->padded, head = length * padded, block = BLOCK * padded;
     float *keys = space, *values = keys + head, *key_grads = values + head, *value_grads = key_grads + head;
     float *rows = value_grads + head, *columns = rows + block, *query_grads = columns + block;
     float *grad_rows = query_grads + block, *grad_columns = grad_rows + block;
-    float *weights = grad_columns + block, *slopes = weights + KEYS * BLOCK;
+    float *weights = grad_columns + block, *score_grads = weights + KEYS * BLOCK;
     gather_keys(keys, values, *at, p);
     memset(key_grads, 0, 2 * head * sizeof(float));
     for (Size start = 0; start < p->queries->size[2]; start += BLOCK) {
@@ -201,31 +201,31 @@ static void backward(Block *at, const Problem *p, const Slopes *s, const float *
             Floats dot = all(0);
             for (Size d = i * padded; i < at->count && d < (i + 1) * padded; d += LANES)
                 dot += get(query_grads + d, LANES) * get(grad_rows + d, LANES);
-            along[i] = sum(dot), level[i] = i < at->count ? levels[start + i] : INFINITY;
+            along[i] = sum(dot), level[i] = i < at->count ? lse[start + i] : INFINITY;
         }
         memset(query_grads, 0, block * sizeof(float));
         for (Size low = at->low; low < at->high; low += KEYS) {
             const Size count = least(KEYS, at->high - low), skip = low * padded;
             score(weights, at, p, keys, columns, low, count);
-            multiply(slopes, BLOCK, (Factor){values + skip, padded, 1}, (Factor){grad_columns, 1, BLOCK},
+            multiply(score_grads, BLOCK, (Factor){values + skip, padded, 1}, (Factor){grad_columns, 1, BLOCK},
                      count, BLOCK, at->width, 0);
             for (Size key = 0; key < count; key++)
 #pragma GCC unroll 4
                 for (int i = 0; i < BLOCK; i += LANES) {
                     Floats *weight = (Floats *)(weights + key * BLOCK + i);
-                    Floats *slope = (Floats *)(slopes + key * BLOCK + i);
+                    Floats *slope = (Floats *)(score_grads + key * BLOCK + i);
                     const Floats share = exponential(*weight - get(level + i, LANES));
                     *weight = p->rate ? share * kept(at, p, low + key, i / LANES) : share;
                     *slope = *weight * *slope - share * get(along + i, LANES);
                 }
             for (Size key = 0; s->bias && key < count; key++)
                 memcpy((float *)s->bias->data + place(s->bias, at->row, at->head, low + key) + start,
-                       slopes + key * BLOCK, at->count * sizeof(float));
+                       score_grads + key * BLOCK, at->count * sizeof(float));
             multiply(value_grads + skip, padded, (Factor){weights, BLOCK, 1},
                      (Factor){grad_rows, 1, padded}, count, padded, at->count, 1);
-            multiply(key_grads + skip, padded, (Factor){slopes, BLOCK, 1}, (Factor){rows, 1, padded},
+            multiply(key_grads + skip, padded, (Factor){score_grads, BLOCK, 1}, (Factor){rows, 1, padded},
                      count, padded, at->count, 1);
-            multiply(query_grads, padded, (Factor){slopes, 1, BLOCK}, (Factor){keys + skip, 1, padded},
+            multiply(query_grads, padded, (Factor){score_grads, 1, BLOCK}, (Factor){keys + skip, 1, padded},
                      BLOCK, padded, count, 1);
         }
         for (int i = 0; i < at->count; i++) scatter(s->queries, at, start + i, query_grads + i * padded, p->scale);
@@ -236,13 +236,14 @@ static void backward(Block *at, const Problem *p, const Slopes *s, const float *
     }
 }
 
-/* `levels` is each query's log-sum-exp. It is written going forward, and read given `grad`. */
+/* `lse` is each query's log-sum-exp. The forward pass writes it, and the backward pass
+ * (which runs if `grad` is given) reads it. */
 int attention(const Tensor *queries, const Tensor *keys, const Tensor *values, const Tensor *mask,
               const Tensor *bias, Size seed, Size causal, double scale, double rate, const Tensor *out,
-              const Tensor *levels, const Tensor *grad, const Tensor *query_grads, const Tensor *key_grads,
+              const Tensor *lse, const Tensor *grad, const Tensor *query_grads, const Tensor *key_grads,
               const Tensor *value_grads, const Tensor *bias_grads, int threads) {
     const Problem problem = {queries, keys, values, mask, bias, causal, scale, rate, seed};
-    const Slopes slopes = {out, grad, query_grads, key_grads, value_grads, bias_grads};
+    const Gradients gradients = {out, grad, query_grads, key_grads, value_grads, bias_grads};
     const Size *size = queries->size, padded = parts(size[3], TILE_COLUMNS) * TILE_COLUMNS;
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
@@ -253,9 +254,9 @@ int attention(const Tensor *queries, const Tensor *keys, const Tensor *values, c
 #pragma omp for schedule(dynamic) nowait
         for (Size task = 0; task < size[0] * size[1]; task++) {
             Block at = {.row = task / size[1], .head = task % size[1], .width = size[3], .padded = padded};
-            float *own_levels = (float *)levels->data + task * size[2];
-            if (space && grad) backward(&at, &problem, &slopes, own_levels, space);
-            else if (space) forward(&at, &problem, out, own_levels, space);
+            float *task_lse = (float *)lse->data + task * size[2];
+            if (space && grad) backward(&at, &problem, &gradients, task_lse, space);
+            else if (space) forward(&at, &problem, out, task_lse, space);
         }
         free(space);
     }

@@ -1,4 +1,4 @@
-"""Building and calling the kernels. Where that cannot be done, nothing else is affected."""
+"""Builds, caches and calls the C kernels. If they cannot be built, PyTorch's kernels are used."""
 
 import ctypes
 import hashlib
@@ -30,15 +30,16 @@ _Tensor = ctypes.c_int64 * 9  # as in vectors.h
 
 
 def supported(dtype: torch.dtype) -> bool:
-    """Say whether this machine would have the kernels, given a compiler."""
+    """Return whether this machine can run the kernels in `dtype`, provided it has a compiler."""
     known = torch.backends.cpu.get_cpu_capability() in INSTRUCTIONS
     return sys.platform == "linux" and known and dtype in DTYPES
 
 
-def _stored(path: Path) -> bytes | None:
-    """Return a library that this user built, if it still ends in its own SHA-256."""
+def _read_cached(path: Path) -> bytes | None:
+    """Read a cached library, if only this user can write it and its trailing SHA-256 matches."""
     with suppress(OSError), path.open("rb") as file:
-        status, content = os.fstat(file.fileno()), file.read()
+        status = os.fstat(file.fileno())
+        content = file.read()
         private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
         if private and hashlib.sha256(content[:-32]).digest() == content[-32:]:
             return content
@@ -46,6 +47,7 @@ def _stored(path: Path) -> bytes | None:
 
 
 def _build(flags: list[str], path: Path) -> bytes:
+    """Compile the library, try to cache it at `path`, and return its bytes."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     with tempfile.TemporaryDirectory() as private:
         built = Path(private, path.name)
@@ -53,14 +55,14 @@ def _build(flags: list[str], path: Path) -> bytes:
         subprocess.run(line, check=True, capture_output=True, errors="replace")
         content = built.read_bytes()
     content += hashlib.sha256(content).digest()
-    with suppress(OSError), atomic(path) as temporary:  # without it, they are only built again
+    with suppress(OSError), atomic(path) as temporary:  # if this fails, the next run rebuilds
         temporary.touch(0o600)
         temporary.write_bytes(content)
     return content
 
 
 def _load(content: bytes) -> ctypes.CDLL:
-    """Load from memory, so that these very bytes run, even if the cache is mounted `noexec`."""
+    """Load a library from memory, so the verified bytes run, even with a `noexec` cache folder."""
     descriptor = os.memfd_create("pretrainer-kernels")  # it stays open, to keep its name in use
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
@@ -76,7 +78,7 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
     sources = list(map(file_digest, sorted(FOLDER.glob("*.[ch]"))))
     key = value_digest(sources, flags, platform.libc_ver(), os.geteuid())
     path = cache_folder("kernels") / f"{key}.so"
-    if content := _stored(path):
+    if content := _read_cached(path):
         with suppress(OSError):  # it may need a library that this machine lacks
             return _load(content)
     fix = "Install gcc, or set CC to a compiler with OpenMP."
@@ -85,8 +87,8 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
         fix = "This system does not let a process load code that it has built."
         return _load(content)
     except (OSError, subprocess.CalledProcessError) as error:
-        said = (getattr(error, "stderr", "") or str(error)).strip().splitlines()
-        cause = next((line for line in said if "error" in line), said[0])
+        lines = (getattr(error, "stderr", "") or str(error)).strip().splitlines()
+        cause = next((line for line in lines if "error" in line), lines[0])
         notice(
             f"The kernels in C could not be built ({cause}), so training on this CPU is "
             f"slower. {fix}"
@@ -95,20 +97,21 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
 
 
 def available(dtype: torch.dtype = torch.float32) -> bool:
-    """The first question builds them, in about a second."""
+    """Return whether the kernels can be used. The first call builds them, in about a second."""
     return _library(dtype) is not None
 
 
-def takes(inputs: Tensor) -> bool:
-    """Whether a kernel should handle `inputs`. The compiler does better to fuse the plain code."""
+def accepts(inputs: Tensor) -> bool:
+    """Return whether a C kernel should handle `inputs`. torch.compile fuses plain code better."""
     return not torch.compiler.is_compiling() and inputs.dtype in DTYPES and inputs.numel() > 0
 
 
-def by_rows(values: Tensor) -> Tensor:
+def contiguous_rows(values: Tensor) -> Tensor:
     return values if values.stride(-1) == 1 else values.contiguous()
 
 
-def _passed(value: Tensor | float | None) -> Any:
+def _to_c(value: Tensor | float | None) -> Any:
+    """Convert a kernel's argument to its C type."""
     if isinstance(value, Tensor):
         if not value.is_cpu:
             raise TypeError(f"the kernels in C cannot reach a tensor on {value.device}")
@@ -120,8 +123,8 @@ def _passed(value: Tensor | float | None) -> Any:
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> None:
-    """Run a kernel on values of `dtype`. It takes an int as a Size and a float as a double."""
+    """Run the kernel `name` for `dtype`. An int is passed as a `Size`, and a float as a double."""
     if (library := _library(dtype)) is None:
         raise TypeError(f"there are no kernels in C for {dtype} here")
-    if getattr(library, name)(*map(_passed, arguments), torch.get_num_threads()):
+    if getattr(library, name)(*map(_to_c, arguments), torch.get_num_threads()):
         raise MemoryError

@@ -1,4 +1,4 @@
-/* Cross-entropy and its gradient, while a row of logits is in the cache. */
+/* Cross-entropy and its gradient, computed together while a row of logits is in the CPU cache. */
 #include "vectors.h"
 
 typedef struct {
@@ -7,7 +7,7 @@ typedef struct {
     float cap, smoothing;
 } Rule;
 
-/* Write the row's loss and whether it is a hit, and replace its logits with their gradient. */
+/* Write the row's loss and whether it is correct, and replace its logits with their gradient. */
 INLINE void score_row(Value *logits, Size label, Rule rule, const int capped, float *scores,
                       float *weights, float *result) {
     const Size classes = rule.classes;
@@ -26,7 +26,7 @@ INLINE void score_row(Value *logits, Size label, Rule rule, const int capped, fl
     }
     float top = tops[0];
     for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
-    const float chosen = scores[label]; /* without a cap, the weights take the scores' place */
+    const float chosen = scores[label]; /* without a cap, the exponentials overwrite the scores */
     Ints leaders = {0};
     for (Size i = 0; i < classes; i += LANES) {
         const Floats x = get(scores + i, LANES), weight = exponential(x - top);

@@ -1,4 +1,4 @@
-/* fp32 matrix products, after Goto and van de Geijn (2008).
+/* fp32 matmuls, after Goto and van de Geijn (2008).
  *
  * Both factors are copied, block by block, into the order in which a tile of registers consumes
  * them, so a transposed factor costs no more than a plain one. One of a factor's strides is 1.
@@ -10,7 +10,7 @@ enum {
     DEPTH = 256,          /* a strip of the right factor, DEPTH x TILE_COLUMNS, stays in L1 */
     BLOCK_ROWS = 96,      /* a block of the left factor, BLOCK_ROWS x DEPTH, stays in L2 */
     BLOCK_COLUMNS = 1024, /* a block of the right factor, DEPTH x BLOCK_COLUMNS, stays in L3 */
-    PATCH = 500000,       /* entries of the result from which a patch is worth halving */
+    PATCH = 500000,       /* a patch of the result with this many entries is worth halving */
     STREAMED = 256,       /* columns of a block of the right factor that stays in L2 */
     LEFT_FLOATS = BLOCK_ROWS * DEPTH,
     RIGHT_FLOATS = DEPTH * BLOCK_COLUMNS,
@@ -69,7 +69,7 @@ INLINE void packed_tile(float *out, Size stride, const float *left, const float 
         }
 }
 
-/* A left factor that lies by rows is read where it is. A few of its rows stay in L1 while a block
+/* A row-major left factor is read without packing. A few of its rows stay in L1 while a block
  * of the right factor streams from L2, and the result is written along its rows. */
 static void multiply_rows(Factor left, Factor right, float *out, Size stride, Size rows, Size columns,
                           Size depth, int add, float *space) {
@@ -118,8 +118,8 @@ static void multiply(Factor left, Factor right, float *out, Size stride, Size ro
         }
 }
 
-/* out[n] = or += left[n] @ right[n], for stacks of matrices. `out` is contiguous. */
-int product(const Tensor *left, const Tensor *right, const Tensor *out, Size add, int threads) {
+/* Write or add left[n] @ right[n] to out[n], for batches of matrices. `out` is contiguous. */
+int matmul(const Tensor *left, const Tensor *right, const Tensor *out, Size add, int threads) {
     const Size count = out->size[0], rows = out->size[1], columns = out->size[2], depth = left->size[2];
     /* Threads share no packed data: moving it between cores costs more than packing it twice.
      * Cut the result into near-square patches until each thread has one, or several if large. */

@@ -1,4 +1,4 @@
-/* Layer and RMS normalisation. The backward pass finds a row's statistics again, from the cache. */
+/* LayerNorm and RMSNorm. The backward pass recomputes a row's statistics while it is in the cache. */
 #include "vectors.h"
 
 typedef struct {
@@ -21,10 +21,10 @@ INLINE Spread spread(const Value *row, Size width, int centre, float eps) {
     return (Spread){mean, 1 / sqrtf(sum(squares) / width + eps)};
 }
 
-int norm(const Tensor *in, const Tensor *gain, const Tensor *bias, Size centre, double eps,
+int norm(const Tensor *in, const Tensor *weight, const Tensor *bias, Size centre, double eps,
          const Tensor *out, int threads) {
     const Size rows = in->size[0], width = in->size[1];
-    const float *gains = gain ? gain->data : NULL, *biases = bias ? bias->data : NULL;
+    const float *weights = weight ? weight->data : NULL, *biases = bias ? bias->data : NULL;
 #pragma omp parallel for num_threads(worth(threads, rows * width))
     for (Size row = 0; row < rows; row++) {
         const Value *source = row_of(in, row);
@@ -32,19 +32,19 @@ int norm(const Tensor *in, const Tensor *gain, const Tensor *bias, Size centre, 
         const Spread by = spread(source, width, centre, eps);
         for (Size i = 0; i < width; i += LANES) {
             Floats x = (load(source + i, width - i) - by.mean) * by.scale;
-            if (gains) x *= get(gains + i, width - i);
+            if (weights) x *= get(weights + i, width - i);
             store(to + i, biases ? x + get(biases + i, width - i) : x, width - i);
         }
     }
     return 0;
 }
 
-/* `sums` is zeros, (shares, 2, width). Each share of the rows adds the gain's and the bias's
- * gradients to its own, and the caller adds those up. */
-int norm_backward(const Tensor *in, const Tensor *gain, const Tensor *grad, Size centre, double eps,
+/* `sums` starts as zeros, (groups, 2, width). Each group of rows adds its gradients of the weight
+ * and the bias to its own entry, and the caller sums the entries. */
+int norm_backward(const Tensor *in, const Tensor *weight, const Tensor *grad, Size centre, double eps,
                   const Tensor *out, const Tensor *sums, int threads) {
     const Size rows = in->size[0], width = in->size[1], shares = sums->size[0], each = parts(rows, shares);
-    const float *gains = gain ? gain->data : NULL;
+    const float *weights = weight ? weight->data : NULL;
 #pragma omp parallel for num_threads(worth(threads, rows * width))
     for (Size share = 0; share < shares; share++)
         for (Size row = share * each; row < least(rows, (share + 1) * each); row++) {
@@ -56,10 +56,10 @@ int norm_backward(const Tensor *in, const Tensor *gain, const Tensor *grad, Size
             for (Size i = 0; i < width; i += LANES) {
                 const Size left = width - i;
                 Floats x = (load(source + i, left) - by.mean) * by.scale, slope = load(back + i, left);
-                if (gains) {
+                if (weights) {
                     put(gain_sum + i, get(gain_sum + i, left) + slope * x, left);
                     put(bias_sum + i, get(bias_sum + i, left) + slope, left);
-                    slope *= get(gains + i, left);
+                    slope *= get(weights + i, left);
                 }
                 plain += slope, along += slope * x;
             }
@@ -67,7 +67,7 @@ int norm_backward(const Tensor *in, const Tensor *gain, const Tensor *grad, Size
             for (Size i = 0; i < width; i += LANES) {
                 const Size left = width - i;
                 Floats x = (load(source + i, left) - by.mean) * by.scale, slope = load(back + i, left);
-                if (gains) slope *= get(gains + i, left);
+                if (weights) slope *= get(weights + i, left);
                 store(to + i, (slope - shift - x * lean) * by.scale, left);
             }
         }

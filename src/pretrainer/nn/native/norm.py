@@ -1,33 +1,40 @@
-"""Layer and RMS normalisation over the last dimension."""
+"""The C kernel for LayerNorm and RMSNorm over the last dimension."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pretrainer.nn.native.library import by_rows, call
+from pretrainer.nn.native.library import call, contiguous_rows
 
-SHARES = 64  # of the rows, whose sums are kept apart so that threads never change their order
+ROW_GROUPS = 64  # each is summed separately, so the result does not depend on the thread count
 
 
 class Norm(torch.autograd.Function):
-    """The gain and the bias are fp32, and a bias comes only with a gain."""
+    """LayerNorm if `centre`, else RMSNorm. Weight and bias are fp32; a bias needs a weight."""
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, gain: Tensor | None, bias: Tensor | None, centre: bool, eps: float
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        centre: bool,
+        eps: float,
     ) -> Tensor:
-        rows, outputs = by_rows(inputs.flatten(0, -2)), inputs.new_empty(inputs.shape)
-        ctx.rule = centre, float(eps)
-        call("norm", rows.dtype, rows, gain, bias, *ctx.rule, outputs.view(rows.shape))
-        ctx.save_for_backward(rows, gain)
+        rows = contiguous_rows(inputs.flatten(0, -2))
+        outputs = inputs.new_empty(inputs.shape)
+        ctx.options = centre, float(eps)
+        call("norm", rows.dtype, rows, weight, bias, *ctx.options, outputs.view(rows.shape))
+        ctx.save_for_backward(rows, weight)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, gain = ctx.saved_tensors
-        given, found = by_rows(grad.flatten(0, -2)), rows.new_empty(rows.shape)
-        sums = torch.zeros(min(SHARES, len(rows)), 2, rows.shape[1], dtype=torch.float32)
-        call("norm_backward", rows.dtype, rows, gain, given, *ctx.rule, found, sums)
-        wanted = (sums[:, n].sum(0) if ctx.needs_input_grad[1 + n] else None for n in range(2))
-        return found.view(grad.shape), *wanted, None, None
+        rows, weight = ctx.saved_tensors
+        row_grads = contiguous_rows(grad.flatten(0, -2))
+        input_grad = rows.new_empty(rows.shape)
+        sums = torch.zeros(min(ROW_GROUPS, len(rows)), 2, rows.shape[1], dtype=torch.float32)
+        call("norm_backward", rows.dtype, rows, weight, row_grads, *ctx.options, input_grad, sums)
+        grads = (sums[:, n].sum(0) if ctx.needs_input_grad[1 + n] else None for n in range(2))
+        return input_grad.view(grad.shape), *grads, None, None

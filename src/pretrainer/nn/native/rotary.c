@@ -1,4 +1,4 @@
-/* Rotary positions. The gradient is the same rotation, the other way round. */
+/* Rotary positions. The backward pass is the same rotation in the opposite direction. */
 #include "vectors.h"
 
 /* `in` and `out` are (batch, length, heads, width), and `cos` and `sin` (batch, length, width / 2). */

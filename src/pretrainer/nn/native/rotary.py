@@ -1,17 +1,18 @@
-"""Rotary positions."""
+"""The C kernel for rotary positions."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pretrainer.nn.native.library import by_rows, call
+from pretrainer.nn.native.library import call, contiguous_rows
 
 
-def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-    out, size = heads.new_empty(heads.shape), (*heads.shape[:2], heads.shape[3] // 2)
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    out = heads.new_empty(heads.shape)
+    size = *heads.shape[:2], heads.shape[3] // 2
     angles = (x[:, :, 0, 1].expand(size) for x in (cos, sin))
-    call("rotary", heads.dtype, by_rows(heads), *angles, direction, out)
+    call("rotary", heads.dtype, contiguous_rows(heads), *angles, direction, out)
     return out
 
 
@@ -19,9 +20,9 @@ class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(heads, cos, sin, 1.0)
+        return _rotate(heads, cos, sin, 1.0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turned(grad, cos, sin, -1.0), None, None
+        return _rotate(grad, cos, sin, -1.0), None, None

@@ -1,4 +1,4 @@
-/* What the kernels share: tensors, vectors of any width, and the tile of a matrix product.
+/* What the kernels share: tensors, vectors of any width, and the tile of a matmul.
  *
  * A library is built for one type of Value, fp32 or bf16, and always computes in fp32. No result
  * depends on the number of threads. Each kernel returns 0, or 1 if memory ran out.
@@ -49,7 +49,7 @@ INLINE float sum(Floats x) {
     return (fours[0][0] + fours[0][2]) + (fours[0][1] + fours[0][3]);
 }
 
-/* Within 2e-7 of e^x, but 0 below e^-60, so that no later product slows down on subnormals. */
+/* Within 2e-7 of e^x, but 0 below e^-60, so that no later matmul slows down on subnormals. */
 INLINE Floats exponential(Floats x) {
     const float rounder = 0x1.8p23f + 127; /* adding it leaves an exponent in the lowest bits */
     Floats power = x * 1.44269504f, rounded = power + rounder, f = power - (rounded - rounder);
@@ -60,7 +60,7 @@ INLINE Floats exponential(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(where(x < -60, all(60), -x))); }
 
-/* Loads and stores take the number of entries that are left, and missing ones read as 0. */
+/* Loads and stores take the number of remaining entries. Lanes past the end read as 0. */
 static __attribute__((noinline, cold, unused)) Floats some_floats(const float *from, Size left) {
     Floats x = {0};
     memcpy(&x, from, left * sizeof(float));
@@ -116,7 +116,7 @@ INLINE Factor from(Factor factor, Size line, Size depth) {
 
 enum { TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES }; /* 12 sums and 3 operands fill AVX2's registers */
 
-/* Write or add `rows` x TILE_COLUMNS of a product. The right factor's lines are adjacent. */
+/* Write or add `rows` x TILE_COLUMNS of a matmul. The right factor's lines are adjacent. */
 INLINE void tile(float *out, Size stride, Factor left, Factor right, const int rows, Size depth, int add) {
     Floats sums[TILE_ROWS][2];
 #pragma GCC unroll 6
