@@ -1,3 +1,5 @@
+"""Filling masks and embedding texts."""
+
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +73,7 @@ def test_a_real_model_without_a_head_embeds():
     folder = hub_model(name := "sentence-transformers/all-MiniLM-L6-v2")
     (ours,) = succeed("embed", name, "The ferry left at dawn.")["embeddings"]
     mean = np.asarray(states(folder, "The ferry left at dawn.").mean(0))
-    np.testing.assert_allclose(ours, mean / np.linalg.norm(mean), atol=1e-5)  # as its modules say
+    np.testing.assert_allclose(ours, mean / np.linalg.norm(mean), atol=1e-5)  # from modules.json
 
 
 def test_mistakes(encoder):

@@ -1,3 +1,5 @@
+"""Greedy decoding, sampling and beam search by causal language models."""
+
 from collections import Counter
 
 import pytest

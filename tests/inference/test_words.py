@@ -1,3 +1,5 @@
+"""Exporting token embeddings, and finding the nearest tokens to a word."""
+
 from pathlib import Path
 
 import numpy as np
