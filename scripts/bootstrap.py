@@ -14,14 +14,13 @@ TORCH = "2.13.0"  # the release that the tests run on
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
-def succeeds(*words: object, quiet: bool = False) -> bool:
-    line = [str(word) for word in words]
-    return subprocess.run(line, cwd=ROOT, capture_output=quiet).returncode == 0
+def succeeds(*argv: object, quiet: bool = False) -> bool:
+    return subprocess.run(list(map(str, argv)), cwd=ROOT, capture_output=quiet).returncode == 0
 
 
-def require(*words: object) -> None:
-    if not succeeds(*words):
-        sys.exit(f"This failed: {' '.join(map(str, words))}")
+def run_or_exit(*argv: object) -> None:
+    if not succeeds(*argv):
+        sys.exit(f"This failed: {' '.join(map(str, argv))}")
 
 
 def oldest_torch() -> str:
@@ -31,14 +30,14 @@ def oldest_torch() -> str:
 
 
 def install_torch(pip: list[object], version: str = TORCH) -> None:
-    """Without a GPU, prefer the CPU build: PyPI's Linux build brings gigabytes of CUDA."""
+    """Install torch. With no GPU, prefer the CPU build, since CUDA's takes gigabytes."""
     has_gpu = shutil.which("nvidia-smi") and succeeds("nvidia-smi", quiet=True)
     if sys.platform == "linux" and not has_gpu:
         for source in ([], ["--index-url", CPU_INDEX, "--retries", "1", "--timeout", "20"]):
             if succeeds(*pip, f"torch=={version}+cpu", *source, quiet=True):
                 return
         print("No CPU build of torch can be reached, so the larger default build is used.")
-    require(*pip, f"torch=={version}")
+    run_or_exit(*pip, f"torch=={version}")
 
 
 def interpreter(folder: Path) -> Path:
@@ -46,19 +45,20 @@ def interpreter(folder: Path) -> Path:
 
 
 def set_up(folder: Path, extras: str, torch: str = TORCH) -> Path:
+    """Create or update the virtual environment in `folder`, and return its Python."""
     python = interpreter(folder)
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
-    done = folder / f"installed-{extras or 'base'}"
-    if done.exists() and done.read_text() == wanted:
+    digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    marker = folder / f"installed-{extras or 'base'}"
+    if marker.exists() and marker.read_text() == digest:
         return python
     print(f"Installing into {folder}; the first time takes a few minutes.", flush=True)
     if not python.exists() or not succeeds(python, "-m", "pip", "--version", quiet=True):
-        require(sys.executable, "-m", "venv", folder)
+        run_or_exit(sys.executable, "-m", "venv", folder)
     pip: list[object] = [python, "-m", "pip", "install", "--quiet"]
     if not succeeds(python, "-m", "pip", "show", "torch", quiet=True):
         install_torch(pip, torch)
-    require(*pip, "--editable", f".[{extras}]" if extras else ".")
-    done.write_text(wanted)
+    run_or_exit(*pip, "--editable", f".[{extras}]" if extras else ".")
+    marker.write_text(digest)
     return python
 
 
@@ -66,21 +66,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["demo", "test", "install"])
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv")
-    purpose = "the release of torch for a new environment, or `oldest`"
-    parser.add_argument("--torch", default=TORCH, metavar="VERSION", help=purpose)
+    torch_help = "the release of torch for a new environment, or `oldest`"
+    parser.add_argument("--torch", default=TORCH, metavar="VERSION", help=torch_help)
     args, rest = parser.parse_known_args()
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("Pretrainer needs Python 3.11 or newer.")
     torch = oldest_torch() if args.torch == "oldest" else args.torch
     python = set_up(args.venv.absolute(), "" if args.task == "demo" else "dev", torch)
     if args.task == "demo":
-        require(python, "-m", "pretrainer", "train", "demo", *rest)
+        run_or_exit(python, "-m", "pretrainer", "train", "demo", *rest)
         print("\nA sample:\n", flush=True)
         sampling = ["--temperature", "0.7", "--top-k", "40"]
-        require(python, "-m", "pretrainer", "generate", "runs/demo", "A function", *sampling)
+        run_or_exit(python, "-m", "pretrainer", "generate", "runs/demo", "A function", *sampling)
     elif args.task == "test":
-        workers = min(5, 1 + (os.cpu_count() or 1))  # one more, since some tests mostly wait
-        require(python, "-m", "pytest", f"--numprocesses={workers}", "--dist=worksteal", *rest)
+        workers = min(5, 1 + (os.cpu_count() or 1))  # one spare, since some tests mostly wait
+        run_or_exit(python, "-m", "pytest", f"--numprocesses={workers}", "--dist=worksteal", *rest)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from bootstrap import ROOT, install_torch, interpreter
 TINY = "model.layers=1 model.width=32 data.seq_len=32 train.batch_size=4 train.steps=4"
 DOCS = "data.train=builtin://python-docs"
 CHINESE = "preview objective=mlm objective.whole_word_masking=true data.train=chinese.txt"
-# Each line must stop and name its extra.
+# Without its extra installed, each command must fail with a message that names the extra.
 NEEDS_EXTRA = [
     ("audio", "train objective=s2t data.train=sounds.tsv out=refused"),
     ("chinese", CHINESE),
@@ -36,7 +36,7 @@ NEEDS_EXTRA = [
     ("tensorboard", f"train {DOCS} out=refused log.tensorboard=true"),
     ("wandb", f"train {DOCS} out=refused log.wandb=project"),
 ]
-# Were one of these installed, a line above would go on to a service.
+# These must be absent, or a command above would go on to contact an online service.
 CLIENTS = ("datasets", "lm_eval", "s3fs", "wandb")
 FILES = {
     "chinese.txt": "守塔人点亮了灯。小船都回家了。\n海鸥在墙上睡觉。\n" * 20,
@@ -49,50 +49,51 @@ FILES = {
 }
 
 
-def require(holds: object, problem: str) -> None:
-    if not holds:
+def require(condition: object, problem: str) -> None:
+    if not condition:
         sys.exit(f"Failed: {problem}")
 
 
-def output(*words: object, status: int = 0) -> str:
-    line = [str(word) for word in words]
-    done = subprocess.run(line, capture_output=True, encoding="utf-8")
-    require(done.returncode == status, f"{shlex.join(line)}\n{done.stdout}{done.stderr}")
-    return done.stdout
+def run(*argv: object, status: int = 0) -> str:
+    """Run a command and return its standard output. It must exit with `status`."""
+    line = [str(arg) for arg in argv]
+    process = subprocess.run(line, capture_output=True, encoding="utf-8")
+    require(process.returncode == status, f"{shlex.join(line)}\n{process.stdout}{process.stderr}")
+    return process.stdout
 
 
-def require_same(what: str, found: set[str], wanted: set[str]) -> None:
-    lacking, stray = sorted(wanted - found), sorted(found - wanted)
-    require(not lacking and not stray, f"the {what} lacks {lacking}, and has the stray {stray}")
-    print(f"The {what} holds the {len(found)} files that it should.", flush=True)
+def require_same_files(archive: str, actual: set[str], expected: set[str]) -> None:
+    missing, extra = sorted(expected - actual), sorted(actual - expected)
+    require(not missing and not extra, f"the {archive} lacks {missing}, and has the extra {extra}")
+    print(f"The {archive} holds the {len(actual)} files that it should.", flush=True)
 
 
 def build(python: Path) -> Path:
-    """Return the wheel, which is built from the sdist."""
-    output("git", "clone", "--quiet", ROOT, "clone")
-    tracked = set(output("git", "-C", "clone", "ls-files").splitlines())
+    """Build the sdist and from it the wheel, check the files in both, and return the wheel."""
+    run("git", "clone", "--quiet", ROOT, "clone")
+    tracked = set(run("git", "-C", "clone", "ls-files").splitlines())
     Path("clone/books.txt").write_text("What a user leaves in the checkout stays there.")
-    output(python, "-m", "pip", "install", "--target", "tools", "build")
+    run(python, "-m", "pip", "install", "--target", "tools", "build")
     os.environ["PYTHONPATH"] = os.path.abspath("tools")
-    output(python, "-m", "build", "--outdir", "dist", "clone")
+    run(python, "-m", "build", "--outdir", "dist", "clone")
     del os.environ["PYTHONPATH"]
     (sdist,), (wheel,) = Path("dist").glob("*.tar.gz"), Path("dist").glob("*.whl")
     with tarfile.open(sdist) as archive:
-        found = {name.partition("/")[2] for name in archive.getnames()}
-    wanted = {name for name in tracked if not name.startswith(".")}
-    require_same("sdist", found - {"PKG-INFO", ".gitignore"}, wanted)
+        actual = {name.partition("/")[2] for name in archive.getnames()}
+    expected = {name for name in tracked if not name.startswith(".")}
+    require_same_files("sdist", actual - {"PKG-INFO", ".gitignore"}, expected)
     with zipfile.ZipFile(wheel) as archive:
-        found = {f"src/{name}" for name in archive.namelist() if ".dist-info/" not in name}
-    require_same("wheel", found, {name for name in tracked if name.startswith("src/")})
+        actual = {f"src/{name}" for name in archive.namelist() if ".dist-info/" not in name}
+    require_same_files("wheel", actual, {name for name in tracked if name.startswith("src/")})
     return wheel
 
 
 def pretrainer(python: Path, line: str, status: int = 0) -> dict:
-    words = [python.with_name("pretrainer"), *shlex.split(line), "--json"]
-    return json.loads(output(*words, status=status))
+    argv = [python.with_name("pretrainer"), *shlex.split(line), "--json"]
+    return json.loads(run(*argv, status=status))
 
 
-def check_main_job(python: Path, out: str) -> None:
+def check_training(python: Path, out: str) -> None:
     line = f"train demo out={out} {TINY}"
     pretrainer(python, f"{line} train.stop_at=2")
     result = pretrainer(python, line)
@@ -103,38 +104,39 @@ def check_main_job(python: Path, out: str) -> None:
 
 
 def check_extras(python: Path) -> None:
+    """Check that each missing extra is reported, and that a suggested pip command works."""
     for name in CLIENTS:
-        output(python, "-c", f"import {name}", status=1)
+        run(python, "-c", f"import {name}", status=1)
     for name, text in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text, encoding="utf-8")
     commands = {}
     for extra, line in NEEDS_EXTRA:
         message = pretrainer(python, line, status=2)["error"]
-        named = re.search(f"the '{extra}' extra. Run: .* -m pip install (.*)", message)
-        require(named and "pretrainer" not in named[1], f"pretrainer {line}\n{message}")
-        commands[extra] = shlex.split(named[1])
+        match = re.search(f"the '{extra}' extra. Run: .* -m pip install (.*)", message)
+        require(match and "pretrainer" not in match[1], f"pretrainer {line}\n{message}")
+        commands[extra] = shlex.split(match[1])
         print(f"  {message}", flush=True)
-    output(python, "-m", "pip", "install", *commands["chinese"])
+    run(python, "-m", "pip", "install", *commands["chinese"])
     require(pretrainer(python, CHINESE)["examples"], "the command did not install its extra")
 
 
 def check(folder: Path) -> None:
     os.environ.pop("PYTHONPATH", None)
     os.environ |= {"PRETRAINER_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
-    output(sys.executable, "-m", "venv", folder / "venv")
+    run(sys.executable, "-m", "venv", folder / "venv")
     python = interpreter(folder / "venv")
     pip: list[object] = [python, "-m", "pip", "install", "--quiet"]
     wheel = build(python)
     install_torch(pip)
     print(f"From {wheel.name}:", flush=True)
-    output(*pip, wheel)
-    check_main_job(python, "run")
+    run(*pip, wheel)
+    check_training(python, "run")
     check_extras(python)
     print("From a git URL:", flush=True)
-    output(python, "-m", "pip", "uninstall", "--yes", "pretrainer")
-    output(*pip, f"git+{(folder / 'clone').as_uri()}")
-    check_main_job(python, "from-git")
+    run(python, "-m", "pip", "uninstall", "--yes", "pretrainer")
+    run(*pip, f"git+{(folder / 'clone').as_uri()}")
+    check_training(python, "from-git")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Write docs/reference/config.md from the config's classes: python scripts/config_reference.py
 
-A key's description is the string under its field. It is read from the source here, since having
-pydantic read it would slow every command's start.
+A key's description is the string under its field. This script reads it from the source, since
+having pydantic read it would slow the start of every command.
 """
 
 import ast
@@ -27,19 +27,20 @@ from pretrainer.training.run_dir.manifest import MAY_CHANGE
 
 Model = type[BaseModel]
 PAGE = Path(__file__).parents[1] / "docs/reference/config.md"
-# The keys that open their section's table. The others keep the order of their class.
-FIRST = {
+# The keys that come first in their section's table. The others keep the order of their class.
+FIRST_KEYS = {
     "data": ("train", "valid", "seq_len"),
     "model": ("path", "family", "implementation", "config", "trust_remote_code", "size"),
 }
-KINDS = {bool: "true or false", int: "integer", float: "number", str: "text", dict: "section"}
-OPENING = """\
+TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", dict: "mapping"}
+INTRODUCTION = """\
 <!-- Written by scripts/config_reference.py. Edit the string under a key's field, and run that. -->
 # Config
 
-A recipe's name, a YAML file, `key=value` words and Python all build the same config. Words
-override the file, and a budget among them replaces the file's. Only `data.train` and `out` have no
-default. [auto.md](auto.md) says what `auto` picks, and the run's `config.yaml` shows the result.
+A recipe's name, a YAML file, `key=value` arguments and Python all build the same config. Arguments
+override the file, and a training budget given as an argument replaces the file's budget. Only
+`data.train` and `out` have no default. [auto.md](auto.md) says what `auto` picks, and the run's
+`config.yaml` shows the result.
 
 ```yaml
 out: runs/books
@@ -54,7 +55,7 @@ train: {tokens: 20M}
 pretrainer train books.yaml optim.lr=0.004 'data.valid=[a.txt, b.txt]'
 ```
 
-A value is taken as typed, except `null`, `true`, `false`, `[lists]` and `{sections}`. Counts may be
+A value is taken as typed, except `null`, `true`, `false`, `[lists]` and `{mappings}`. Counts may be
 written `2.5e6`, `500k`, `20M` or `3B`. Relative paths start from the working folder. An unknown key
 or value is refused with the nearest match.
 
@@ -62,29 +63,33 @@ Keys marked † may change when a run [resumes](runs.md)."""
 
 
 class Undescribed(Exception):
-    pass
+    """A config field has no description string under it."""
 
 
 @cache
-def _body(module: str, qualified_name: str) -> list[ast.stmt]:
+def _statements(module: str, qualified_name: str) -> list[ast.stmt]:
     """Return the statements of a class or, given no name, of its module."""
     if not qualified_name:
         return ast.parse(inspect.getsource(sys.modules[module])).body
     outer, _, name = qualified_name.rpartition(".")
-    classes = (x for x in _body(module, outer) if isinstance(x, ast.ClassDef))
+    classes = (x for x in _statements(module, outer) if isinstance(x, ast.ClassDef))
     return next(x.body for x in classes if x.name == name)
 
 
-def _owner(section: Model, name: str) -> type:
+def _declaring_class(section: Model, name: str) -> type:
+    """Return the class, among `section` and its bases, that declares the field `name`."""
     return next(x for x in section.__mro__ if name in inspect.get_annotations(x))
 
 
 def description(section: Model, name: str) -> str:
-    owner = _owner(section, name)
-    body = _body(owner.__module__, owner.__qualname__)
+    """Return the string under a field in the source, as one line."""
+    owner = _declaring_class(section, name)
+    body = _statements(owner.__module__, owner.__qualname__)
     for field, below in pairwise(body):
         match field, below:
-            case ast.AnnAssign(ast.Name(found)), ast.Expr(ast.Constant(str(text))) if found == name:
+            case ast.AnnAssign(ast.Name(field_name)), ast.Expr(ast.Constant(str(text))) if (
+                field_name == name
+            ):
                 return " ".join(text.split())
     raise Undescribed(
         f"{owner.__module__}.{owner.__qualname__}.{name} has no description. Put a string on the "
@@ -92,20 +97,22 @@ def description(section: Model, name: str) -> str:
     )
 
 
-def takes(annotation: Any) -> list[str]:
-    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
+def accepted_values(annotation: Any) -> list[str]:
+    """Describe the values of a type for the Takes column. Literal choices are in backticks."""
+    origin = get_origin(annotation) or annotation
+    arguments = get_args(annotation)
     if origin is Annotated:
-        return takes(arguments[0])
+        return accepted_values(arguments[0])
     if origin is Literal:
         return [f"`{choice}`" for choice in arguments if choice != "auto"]
     if origin is tuple:
-        items = takes(arguments[0])
+        items = accepted_values(arguments[0])
         return [f"list of {', '.join(items)}" if items[0][0] == "`" else "list"]
-    if origin in KINDS:
-        return [KINDS[origin]]
+    if origin in TYPE_NAMES:
+        return [TYPE_NAMES[origin]]
     if isinstance(origin, type) and issubclass(origin, BaseModel):
-        return ["section"]
-    return [word for argument in arguments for word in takes(argument)]
+        return ["mapping"]
+    return [text for argument in arguments for text in accepted_values(argument)]
 
 
 def _default(field: FieldInfo) -> str:
@@ -119,51 +126,51 @@ def _default(field: FieldInfo) -> str:
 
 def _cells(section: Model, name: str) -> tuple[str, str, str]:
     field = section.model_fields[name]
-    return ", ".join(takes(field.annotation)), _default(field), description(section, name)
+    return ", ".join(accepted_values(field.annotation)), _default(field), description(section, name)
 
 
-def keys_of(section: Model, prefix: str, shown: set[type]) -> Iterator[tuple[str, Model, str]]:
-    """Yield each key with its class and field, but for the classes that are `shown` already."""
-    names = dict.fromkeys([*FIRST.get(prefix.rstrip("."), ()), *section.model_fields])
-    own = [name for name in names if _owner(section, name) not in shown]
+def walk_keys(section: Model, prefix: str, shown: set[type]) -> Iterator[tuple[str, Model, str]]:
+    """Yield each dotted key with its class and field name, skipping classes already `shown`."""
+    names = dict.fromkeys([*FIRST_KEYS.get(prefix.rstrip("."), ()), *section.model_fields])
+    new_names = [name for name in names if _declaring_class(section, name) not in shown]
     shown.update(section.__mro__)
-    for name in own:
+    for name in new_names:
         yield prefix + name, section, name
         field = section.model_fields[name]
         for inner in inner_sections(field.annotation):
-            listed = "list" in takes(field.annotation)
-            yield from keys_of(inner, f"{prefix}{name}{'[]' * listed}.", shown)
+            suffix = "[]" if "list" in accepted_values(field.annotation) else ""
+            yield from walk_keys(inner, f"{prefix}{name}{suffix}.", shown)
 
 
-def _table(heads: str, rows: list[tuple[str, ...]]) -> str:
-    names = heads.split()
+def _table(header: str, rows: list[tuple[str, ...]]) -> str:
+    names = header.split()
     lines = [" | ".join(cell.replace("|", r"\|") for cell in row) for row in [names, *rows]]
     lines = [f"| {line} |".replace("|  |", "| |") for line in lines]
     return "\n".join([lines[0], "|---" * len(names) + "|", *lines[1:]])
 
 
 def _key_table(keys: list[tuple[str, Model, str]]) -> str:
-    rows = [
-        (f"`{key}`" + " †" * (key.startswith(MAY_CHANGE) and "[]" not in key), *_cells(*place))
-        for key, *place in keys
-    ]
+    rows = []
+    for key, section, name in keys:
+        mark = " †" if key.startswith(MAY_CHANGE) and "[]" not in key else ""
+        rows.append((f"`{key}`{mark}", *_cells(section, name)))
     return _table("Key Takes Default Meaning", rows)
 
 
 def _option_table(prefix: str, options: Mapping[str, Model]) -> str:
-    """List each option once, with all who take it in that sense."""
-    takers: dict[tuple[str, ...], list[str]] = {}
-    for taker, section in options.items():
-        for key, *place in keys_of(section, prefix, set()):
-            takers.setdefault((f"`{key}`", *_cells(*place)), []).append(f"`{taker}`")
-    rows = [(key, ", ".join(names), *cells) for (key, *cells), names in takers.items()]
+    """Tabulate options, with one row for all objectives or tasks that define an option alike."""
+    owners: dict[tuple[str, ...], list[str]] = {}
+    for owner, section in options.items():
+        for key, *field in walk_keys(section, prefix, set()):
+            owners.setdefault((f"`{key}`", *_cells(*field)), []).append(f"`{owner}`")
+    rows = [(key, ", ".join(names), *cells) for (key, *cells), names in owners.items()]
     return _table("Key Of Takes Default Meaning", rows)
 
 
 def objectives() -> dict[str, Model]:
     """Return the options of each objective and task that comes with the package."""
-    own = [name for name, place in OBJECTIVES.places().items() if place.startswith("pretrainer.")]
-    in_order = sorted(own, key=lambda name: (OBJECTIVES[name].is_task, name))
+    names = [name for name, path in OBJECTIVES.places().items() if path.startswith("pretrainer.")]
+    in_order = sorted(names, key=lambda name: (OBJECTIVES[name].is_task, name))
     return {name: OBJECTIVES[name].Options for name in in_order}
 
 
@@ -178,16 +185,17 @@ def _relative_link(name: re.Match[str]) -> str:
 
 
 def page() -> str:
-    parts, homes = [OPENING], {}
+    parts = [INTRODUCTION]
+    first_use = {}  # the first top-level key that has each section class
     for name, field in Config.model_fields.items():
         if not (section := next(inner_sections(field.annotation), None)):
             parts.append(_key_table([(name, Config, name)]))
             continue
         parts += [f"## `{name}`", _paragraph(description(Config, name))]
-        if homes.setdefault(section, name) != name:
-            parts[-1] += f" It takes the keys of `{homes[section]}`."
+        if first_use.setdefault(section, name) != name:
+            parts[-1] += f" It takes the keys of `{first_use[section]}`."
         else:
-            parts.append(_key_table(list(keys_of(section, f"{name}.", set()))))
+            parts.append(_key_table(list(walk_keys(section, f"{name}.", set()))))
         if name == "objective":
             parts.append(_option_table("objective.", objectives()))
     parts += [

@@ -1,7 +1,7 @@
 """Store samples of every format in tests/frozen/VERSION: python scripts/freeze_formats.py
 
-Each folder has what that version of Pretrainer wrote, and in `expected.json` the command lines
-that open it, with their results. The tests run those lines on every later version.
+Each folder holds files that one version of Pretrainer wrote. Its `expected.json` lists commands
+that open those files, with their results. The tests run the same commands on every later version.
 """
 
 import argparse
@@ -33,7 +33,7 @@ from pretrainer.tokenization.image.vqgan import new_weights
 
 FROZEN = Path(__file__).parents[1] / "tests" / "frozen"
 SOURCES = Path(__file__).parent / "frozen_sources"
-ELSEWHERE = "/elsewhere"  # stands for the folder in which the samples were made
+ELSEWHERE = "/elsewhere"  # replaces the path of the folder in which the samples were made
 PROBE = [[5, 9, 14, 20, 7, 31]]  # the ids whose logits are stored
 
 # Nothing is left to `auto`, whose choices may change.
@@ -42,36 +42,36 @@ STEPS = (
     "optim.lr=0.02 optim.schedule=linear optim.warmup=0 checkpoint.every=100 checkpoint.keep=1"
 )
 ADAM = f"{STEPS} optim.name=adamw"
-SHAPE = "model.layers=1 model.width=8 model.dropout=0"
-BLOCK = f"{SHAPE} model.heads=2 model.ffn_width=16"
-WORDS = "tokenizer.path=sources/words.txt tokenizer.kind=bert"
+SIZES = "model.layers=1 model.width=8 model.dropout=0"
+BLOCK = f"{SIZES} model.heads=2 model.ffn_width=16"
+VOCAB = "tokenizer.path=sources/words.txt tokenizer.kind=bert"
 STORY = "data.train=sources/story.txt data.documents=line data.seq_len=16"
 HELD_OUT = f"{STORY} 'data.valid={{path: sources/pairs.tsv, format: text}}'"
 IMAGES = "objective=beit data.train=sources/pictures.tar"
-THEIR_WORDS = "--vocab_path sources/words.txt --data_processor mlm"
+TENCENT_FLAGS = "--vocab_path sources/words.txt --data_processor mlm"
 
-# These stop after step 3. The same line finishes them.
+# These runs are stored after step 3. Running the same command again finishes them.
 RUNS = {
     "run": f"train {STORY} tokenizer.path=tokenizer model.family=nanochat {BLOCK} {STEPS} "
     "model.tie_embeddings=true model.max_positions=64 optim.name=muon out=run",
-    "sharded": f"train {HELD_OUT} {WORDS} model.family=llama {BLOCK} {ADAM} out=sharded",
+    "sharded": f"train {HELD_OUT} {VOCAB} model.family=llama {BLOCK} {ADAM} out=sharded",
     "lora": f"train {HELD_OUT} model.path=llama model.lora=2 {ADAM} out=lora",
 }
-# What these prepare is kept, in `cache`.
+# The data that `prepare` makes from these keys is stored in `cache`.
 PREPARED = [
     f"{STORY} tokenizer.path=tokenizer",
-    f"objective=cls data.train=sources/reviews.tsv data.seq_len=16 {WORDS}",
-    f"objective=classifier data.train=sources/reviews.tsv data.seq_len=16 {WORDS}",
-    f"objective=s2t data.train=sources/tones.tar data.seq_len=16 audio.bins=8 {WORDS}",
+    f"objective=cls data.train=sources/reviews.tsv data.seq_len=16 {VOCAB}",
+    f"objective=classifier data.train=sources/reviews.tsv data.seq_len=16 {VOCAB}",
+    f"objective=s2t data.train=sources/tones.tar data.seq_len=16 audio.bins=8 {VOCAB}",
 ]
-# A stored run goes on with the same examples only if these are made as they were.
+# The examples for these keys must never change, or a stored run would resume on other data.
 EXAMPLES = [
     *(
-        f"objective={name} {STORY} {WORDS}"
+        f"objective={name} {STORY} {VOCAB}"
         for name in ("bilm", "mlm", "bert", "albert", "t5", "bart", "gsg")
     ),
     *(
-        f"objective={name} data.train=sources/pairs.tsv data.seq_len=24 {WORDS}"
+        f"objective={name} data.train=sources/pairs.tsv data.seq_len=24 {VOCAB}"
         for name in ("mt", "prefixlm")
     ),
     "objective=sft objective.template=chatml data.train=sources/chats.jsonl data.seq_len=80 "
@@ -80,6 +80,7 @@ EXAMPLES = [
 
 
 def run(line: str) -> dict[str, Any]:
+    """Run a Pretrainer command in this process, and return its JSON result."""
     with redirect_stdout(io.StringIO()) as out:
         status = command([*shlex.split(line), "--json"])
     if status:
@@ -88,7 +89,7 @@ def run(line: str) -> dict[str, Any]:
 
 
 def outcome(line: str, fields: list[str]) -> dict[str, Any]:
-    """Run a line. Beside its own fields there are a run's `losses` and an example's `ids`."""
+    """Run a command and return `fields` of its result, which may include `losses` and `ids`."""
     result = run(line)
     if "losses" in fields:
         metrics = Path(result["model"]).with_name("metrics.jsonl").read_text().splitlines()
@@ -100,7 +101,7 @@ def outcome(line: str, fields: list[str]) -> dict[str, Any]:
 
 
 def logits(name: str) -> list[float]:
-    """Return those of the probe's last position, as a user of `transformers` would get them."""
+    """Return the logits at the last position of `PROBE`, as `transformers` computes them."""
     model = pretrainer.load_model("llama" if name == "adapter" else name)
     if name == "adapter":
         from peft import PeftModel
@@ -112,7 +113,8 @@ def logits(name: str) -> list[float]:
 def _write_tar(path: str, files: dict[str, bytes]) -> None:
     with tarfile.open(path, "w") as archive:
         for name, content in files.items():
-            (entry := tarfile.TarInfo(name)).size = len(content)
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
 
 
@@ -122,18 +124,19 @@ def _write_sources() -> None:
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"<extra_id_{n}>" for n in range(8))]
     words = [*special, ".", *sorted(set(re.findall("[a-z]+", text)))]
     Path("sources/words.txt").write_text("\n".join(words) + "\n", newline="\n")
-    pictures, tones = {}, {}
+    images, tones = {}, {}
     for number, word in enumerate(("bell", "gull", "rain", "tide")):
         stripes = np.indices((4, 4, 3)).sum(0) * 37 * (number + 1) % 256
-        Image.fromarray(stripes.astype(np.uint8)).save(picture := io.BytesIO(), "PNG")
+        image, tone = io.BytesIO(), io.BytesIO()
+        Image.fromarray(stripes.astype(np.uint8)).save(image, "PNG")
         samples = 0.3 * np.sin(np.arange(800) * 0.2 * (number + 1)) * np.hanning(800)
-        soundfile.write(tone := io.BytesIO(), samples, 16000, format="WAV")
-        pictures[f"{word}.png"] = picture.getvalue()
+        soundfile.write(tone, samples, 16000, format="WAV")
+        images[f"{word}.png"] = image.getvalue()
         tones |= {f"{word}.wav": tone.getvalue(), f"{word}.txt": f"the {word}".encode()}
-    _write_tar("sources/pictures.tar", pictures)
+    _write_tar("sources/pictures.tar", images)
     _write_tar("sources/tones.tar", tones)
-    shape = {"emb_size": 8, "hidden_size": 8, "feedforward_size": 8, "heads_num": 2}
-    write_json(Path("sources/their_config.json"), shape | {"layers_num": 1})
+    sizes = {"emb_size": 8, "hidden_size": 8, "feedforward_size": 8, "heads_num": 2}
+    write_json(Path("sources/their_config.json"), sizes | {"layers_num": 1})
 
 
 def _write_image_tokenizer(path: str) -> None:
@@ -146,7 +149,7 @@ def _write_image_tokenizer(path: str) -> None:
     torch.save({"state_dict": cut}, path)  # noqa: TID251
 
 
-def _write_trainers_run(out: str) -> None:
+def _write_hf_trainer_run(out: str) -> None:
     import transformers
 
     rows = [{"input_ids": ids, "labels": ids} for ids in PROBE * 4]
@@ -158,7 +161,7 @@ def _write_trainers_run(out: str) -> None:
 
 
 def _write_samples() -> None:
-    """All that lies under `scratch` is dropped."""
+    """Write every sample into the working folder. Files under `scratch` are temporary."""
     _write_sources()
     run("tokenizer train tokenizer --data sources/story.txt --kind bpe --vocab-size 280")
     run(f"{RUNS['run']} train.stop_at=3")
@@ -166,19 +169,19 @@ def _write_samples() -> None:
     run("export sharded llama")
     run(f"{RUNS['lora']} train.stop_at=3")
     run("export lora adapter --adapter")
-    run(f"train objective=mlm {HELD_OUT} {WORDS} model.family=bert {BLOCK} {ADAM} out=scratch/bert")
+    run(f"train objective=mlm {HELD_OUT} {VOCAB} model.family=bert {BLOCK} {ADAM} out=scratch/bert")
     run("export scratch/bert bert")
-    run(f"train {HELD_OUT} {WORDS} model.encoder=lstm {SHAPE} {ADAM} out=scratch/lstm")
+    run(f"train {HELD_OUT} {VOCAB} model.encoder=lstm {SIZES} {ADAM} out=scratch/lstm")
     run("export scratch/lstm lstm")
     reviews = "data.train=sources/reviews.tsv data.folds=2"
     run(f"finetune classifier model.path=bert {reviews} {ADAM} out=folds")
     _write_image_tokenizer("scratch/vqgan.ckpt")
     run(f"train {IMAGES} image_tokenizer.path=scratch/vqgan.ckpt {BLOCK} {ADAM} out=scratch/beit")
     run("export scratch/beit beit")
-    _write_trainers_run("scratch/trainer")
+    _write_hf_trainer_run("scratch/trainer")
     run("convert scratch/trainer/checkpoint-3 converted --exclude 'rng_state*'")
     corpus = "--corpus_path sources/story.txt --seq_length 16"
-    run(f"tencentpretrain preprocess.py {corpus} {THEIR_WORDS} --dataset_path dataset.pt")
+    run(f"tencentpretrain preprocess.py {corpus} {TENCENT_FLAGS} --dataset_path dataset.pt")
     with patch.dict(os.environ, PRETRAINER_CACHE=os.path.abspath("cache")):
         for keys in PREPARED:
             run(f"prepare {keys}")
@@ -191,37 +194,39 @@ def _write_samples() -> None:
 
 
 def mend_checksums(folder: Path) -> None:
+    """Update each checkpoint's manifest to match its files, after they have been edited."""
     for path in folder.glob("*/checkpoints/*/manifest.json"):
         manifest = json.loads(path.read_text())
-        for name, facts in manifest["files"].items():
+        for name, entry in manifest["files"].items():
             file = path.parent / name
-            facts |= {"size": file.stat().st_size, "sha256": file_digest(file)}
+            entry |= {"size": file.stat().st_size, "sha256": file_digest(file)}
         write_json(path, manifest)
 
 
-def _forget_place(folder: Path) -> None:
-    """Replace this machine's paths and name."""
+def _anonymize(folder: Path) -> None:
+    """Remove this machine's paths and its CPU's name from the samples."""
 
-    def moved(content: bytes) -> bytes:
+    def replace_paths(content: bytes) -> bytes:
         return content.replace(folder.as_posix().encode(), ELSEWHERE.encode())
 
     for path in folder.rglob("*"):
         if path.suffix in (".json", ".jsonl", ".yaml"):
-            path.write_bytes(moved(path.read_bytes()))
+            path.write_bytes(replace_paths(path.read_bytes()))
     for path in folder.rglob("run.json"):
         write_json(path, json.loads(path.read_text()) | {"device": "Another CPU"})
     with zipfile.ZipFile(folder / "dataset.pt") as archive:
         members = [(entry, archive.read(entry)) for entry in archive.infolist()]
     with zipfile.ZipFile(folder / "dataset.pt", "w") as archive:
         for entry, content in members:
-            archive.writestr(entry, moved(content))
+            archive.writestr(entry, replace_paths(content))
     mend_checksums(folder)
 
 
 def _checks() -> dict[str, dict[str, list[str]]]:
-    """Return groups of lines, each with the fields to store. A group gets a copy of its own."""
-    resumed, story = ["resumed_from", "step", "tokens", "losses"], "--data sources/story.txt"
-    their_run = "--config_path sources/their_config.json --total_steps 2 --batch_size 2"
+    """Return groups of commands with the fields to store. Each group runs in a fresh copy."""
+    resumed = ["resumed_from", "step", "tokens", "losses"]
+    story = "--data sources/story.txt"
+    pretrain_flags = "--config_path sources/their_config.json --total_steps 2 --batch_size 2"
     return {
         **{name: {line: [*resumed, "valid"]} for name, line in RUNS.items()},
         "moved": {"train run/config.yaml data.train=sources/story.txt": resumed},
@@ -237,7 +242,7 @@ def _checks() -> dict[str, dict[str, list[str]]]:
             "predict folds --data sources/reviews.tsv --top-k 2": ["predictions"],
         },
         "dataset": {
-            f"tencentpretrain pretrain.py --dataset_path dataset.pt {THEIR_WORDS} {their_run} "
+            f"tencentpretrain pretrain.py --dataset_path dataset.pt {TENCENT_FLAGS} {pretrain_flags} "
             "--output_model_path theirs.bin": ["step", "tokens"]
         },
     }
@@ -259,9 +264,10 @@ def _is_released(version: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    purpose = "make this version's samples again, if it has not been released"
-    parser.add_argument("--replace", action="store_true", help=purpose)
-    replace, out = parser.parse_args().replace, FROZEN / pretrainer.__version__
+    replace_help = "make this version's samples again, if it has not been released"
+    parser.add_argument("--replace", action="store_true", help=replace_help)
+    replace = parser.parse_args().replace
+    out = FROZEN / pretrainer.__version__
     if out.exists() and (not replace or _is_released(out.name)):
         sys.exit(
             f"{out} exists, and a release's samples never change. Raise pretrainer.__version__ "
@@ -269,13 +275,15 @@ def main() -> None:
         )
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["PRETRAINER_CACHE"] = f"{temporary}/cache"
-        (samples := Path(temporary).resolve() / "samples").mkdir()
+        samples = Path(temporary).resolve() / "samples"
+        samples.mkdir()
         with chdir(samples):
             _write_samples()
-        _forget_place(samples)
+        _anonymize(samples)
         text = json.dumps(_expected(samples), indent=1)
-        in_rows = re.sub(r"\[[-+\d.e,\s]+\]", lambda found: json.dumps(json.loads(found[0])), text)
-        (samples / "expected.json").write_text(in_rows + "\n", newline="\n")
+        # Put each list of numbers on one line.
+        text = re.sub(r"\[[-+\d.e,\s]+\]", lambda match: json.dumps(json.loads(match[0])), text)
+        (samples / "expected.json").write_text(text + "\n", newline="\n")
         if out.exists():
             shutil.rmtree(out)
         shutil.copytree(samples, out)

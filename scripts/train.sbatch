@@ -3,7 +3,7 @@
 #
 #   sbatch --nodes=8 scripts/train.sbatch llama-70b data.train=/shared/corpus out=/shared/run
 #
-# Five minutes before the time limit the ranks get a signal, save and leave, and the job is requeued.
+# Five minutes before the time limit the ranks get a signal, save and exit, and the job is requeued.
 # They save on scancel and on preemption too; Slurm itself requeues a job that it has preempted.
 #SBATCH --job-name=pretrainer
 #SBATCH --ntasks-per-node=8
@@ -16,23 +16,23 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 
-most_failures=5  # in a row; a job that saves and leaves does not count
+max_failures=5  # in a row; a job that saves and exits does not count
 failures="${SLURM_SUBMIT_DIR:-.}/.pretrainer-failures-$SLURM_JOB_ID"
 
-ended=0
-trap 'ended=1' TERM  # stay while the ranks save
+terminated=0
+trap 'terminated=1' TERM  # keep running while the ranks save a checkpoint
 result=$(srun pretrainer train "$@" --json)
 status=$?
 echo "$result"
-((ended)) && exit "$status"
+((terminated)) && exit "$status"
 
 if ((status == 0)); then
     rm -f "$failures"
     [[ $result == *'"interrupted": true'* ]] || exit 0
 elif ((status == 2)); then
-    exit 2  # a mistake in the config or the data, which another try would not mend
+    exit 2  # a mistake in the config or the data, which a retry would not fix
 else
     echo "$status" >>"$failures"
-    (($(wc -l <"$failures") >= most_failures)) && exit "$status"
+    (($(wc -l <"$failures") >= max_failures)) && exit "$status"
 fi
 scontrol requeue "$SLURM_JOB_ID"

@@ -4,6 +4,6 @@ from support import shared
 
 
 @pytest.fixture(scope="session")
-def theirs():
-    """TencentPretrain's configs, models and datasets, with its own outputs."""
+def reference():
+    """The folder of TencentPretrain's configs, models and datasets, with the outputs it gave."""
     return shared("fixtures/tencentpretrain")

@@ -1,3 +1,5 @@
+"""Every model config that TencentPretrain ships builds and trains."""
+
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -5,7 +7,7 @@ from pathlib import Path
 import pytest
 from their_files import their_corpus, word_list
 
-from pretrainer.compat.tencentpretrain import model_settings
+from pretrainer.compat.tencentpretrain import model_keys
 from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.media.config import Patches
 from pretrainer.models.build import build_on_meta
@@ -21,15 +23,16 @@ SIZES = {
     "hidden_size": 16,
     "emb_size": 16,
     "heads_num": 2,
-}
-SIZES |= {
     "feedforward_size": 16,
     "attention_head_size": 8,
     "local_kv_heads_num": 1,
     "feature_size": 8,
+    "image_height": 16,
+    "image_width": 16,
+    "patch_size": 8,
+    "conv_channels": [16, 32],
 }
-SIZES |= {"image_height": 16, "image_width": 16, "patch_size": 8, "conv_channels": [16, 32]}
-# From the models' papers and cards, in millions.
+# The vocabulary size and millions of parameters, from the models' papers and cards.
 PUBLISHED = {
     "bert/base": (30522, 110.1),
     "albert/base": (30000, 11.8 + 3.84),  # this config unties its output matrix
@@ -46,8 +49,8 @@ def processor_of(config):
     return config.get("data_processor", "dalle" if "image_tokenizer" in config else "siamese")
 
 
-def configs(theirs):
-    paths = sorted(theirs.glob("configs/*/*.json"))
+def configs(reference):
+    paths = sorted(reference.glob("configs/*/*.json"))
     assert len(paths) == 68
     return {
         f"{x.parent.name}/{x.stem.removesuffix('_config')}": json.loads(x.read_text())
@@ -55,22 +58,25 @@ def configs(theirs):
     }
 
 
-def test_every_config_builds_at_its_full_size(theirs):
-    for name, config in configs(theirs).items():
-        settings, kind = Settings({}, config), OBJECTIVES[processor := processor_of(config)]
+def test_every_config_builds_at_its_full_size(reference):
+    for name, config in configs(reference).items():
+        settings = Settings({}, config)
+        processor = processor_of(config)
+        objective = OBJECTIVES[processor]
         tokens, millions = PUBLISHED.get(name, (21128, None))
-        needs = kind.declared(
-            processor, tokens * (kind.modality != "images"), 50, ("a", "b") * ("cls" in kind.heads)
+        vocab_size = 0 if objective.modality == "images" else tokens
+        needs = objective.declared(
+            processor, vocab_size, 50, ("a", "b") if "cls" in objective.heads else ()
         )
-        needs = replace(needs, dual=processor == "siamese", bins=80 * (processor == "s2t"))
-        if "images" in kind.modality:
+        needs = replace(needs, dual=processor == "siamese", bins=80 if processor == "s2t" else 0)
+        if "images" in objective.modality:
             needs = replace(
                 needs,
-                patches=Patches.parse(model_settings.image_keys(settings)),
+                patches=Patches.parse(model_keys.image_section(settings)),
                 target_vocab_size=512,
             )
         model = build_on_meta(
-            compose(ModelConfig.parse(model_settings.model_keys(settings)), needs, 1, 1)
+            compose(ModelConfig.parse(model_keys.model_section(settings)), needs, 1, 1)
         )
         assert model.arch.hidden_size == config.get("stream_0", config)["hidden_size"], name
         assert not millions or model.num_parameters / 1e6 == pytest.approx(millions, abs=0.1), name
@@ -87,10 +93,10 @@ def shrunk(config):
 
 
 @pytest.mark.parametrize("part", range(2))
-def test_shrunk_every_config_with_a_target_trains(theirs, part):
-    """The sizes of a family shrink to one config, which is run once."""
+def test_every_pretraining_config_trains_at_a_tiny_size(reference, part):
+    """Configs that differ only in size become identical when shrunk, and run only once."""
     distinct = {
-        json.dumps(shrunk(x), sort_keys=True) for x in configs(theirs).values() if "target" in x
+        json.dumps(shrunk(x), sort_keys=True) for x in configs(reference).values() if "target" in x
     }
     vocabulary = ["--vocab_path", word_list()]
     for number, text in list(enumerate(sorted(distinct)))[part::2]:

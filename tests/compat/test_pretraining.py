@@ -1,3 +1,5 @@
+"""TencentPretrain's `preprocess.py` and `pretrain.py` command lines."""
+
 import json
 import os
 import pickle
@@ -58,9 +60,9 @@ def config_of(*extra):
 
 
 @pytest.mark.parametrize("processor", ["bert", "cls", "lm", "mlm", "mt", "prefixlm", "t5"])
-def test_its_datasets_train_and_so_do_their_corpora(theirs, processor):
+def test_pickled_datasets_and_their_raw_corpora_train(reference, processor):
     shutil.copytree(
-        theirs / "datasets" / processor, ".", dirs_exist_ok=True, copy_function=shutil.copyfile
+        reference / "datasets" / processor, ".", dirs_exist_ok=True, copy_function=shutil.copyfile
     )
     os.chmod(".", 0o755)
     typed = Path("flags.txt").read_text().split()
@@ -71,7 +73,7 @@ def test_its_datasets_train_and_so_do_their_corpora(theirs, processor):
         "--learning_rate",
         3e-3,
     ]
-    words = [
+    argv = [
         "tencentpretrain",
         "pretrain",
         *flags,
@@ -80,30 +82,31 @@ def test_its_datasets_train_and_so_do_their_corpora(theirs, processor):
         "--output_model_path",
         "m.bin",
     ]
-    result = succeed(*words, "--total_steps", 30)
-    each = losses(Path(result["config"]["out"]))
-    assert sum(each[-5:]) < 0.9 * sum(each[:5]) and Path("m.bin-30/config.json").is_file()
+    result = succeed(*argv, "--total_steps", 30)
+    curve = losses(Path(result["config"]["out"]))
+    assert sum(curve[-5:]) < 0.9 * sum(curve[:5]) and Path("m.bin-30/config.json").is_file()
     stored = json.loads(Path("examples.json").read_text())
     rows = Path(result["config"]["data"]["train"][0]["path"]).read_text().splitlines()
     assert json.loads(rows[0])["inputs"][:5] == stored[0][0][0][:5]
     assert len(rows) == sum(len(example[0][0]) > 1 for example in stored)
     succeed("tencentpretrain", "preprocess", *typed)
-    assert succeed(*words, "--total_steps", 2)["step"] == 2
+    assert succeed(*argv, "--total_steps", 2)["step"] == 2
 
 
 @pytest.mark.parametrize("processor", ["llm_sft", "llm_pretrain", "cls_mlm"])
 def test_the_processors_without_a_shipped_config_train(processor):
     preprocess(processor)
-    assert succeed(*pretrain(*["--mask", "causal"] * processor.startswith("llm")))["step"] == 4
+    extra = ["--mask", "causal"] if processor.startswith("llm") else []
+    assert succeed(*pretrain(*extra))["step"] == 4
 
 
 def test_the_printed_config_is_the_same_run_and_each_save_has_its_name():
     preprocess("mlm", "--span_masking", "--span_max_length", 3)
     Path("m.bin-4").write_text("an earlier model")
-    words = pretrain(
+    argv = pretrain(
         "--total_steps=9", "--accum", 2, "--save_checkpoint_steps", 4, "--log_path", "log"
     )
-    printed = command(*words, "--report_steps", 4).out.partition("\nloss:")[0]
+    printed = command(*argv, "--report_steps", 4).out.partition("\nloss:")[0]
     config = yaml.safe_load(printed)
     assert config["objective"]["span_max_length"] == 3 and config["optim"]["correct_bias"] is False
     assert (config["train"]["steps"], config["train"]["batch_size"]) == (4, 4)
@@ -120,14 +123,14 @@ def test_the_printed_config_is_the_same_run_and_each_save_has_its_name():
     Path("native.yaml").write_text(printed)
     succeed("train", "native.yaml", "out=native")
     succeed("export", "native/weights/step-2", "half")
-    for ours, name in (("native/model", "m.bin-9"), ("half", "m.bin-4")):
+    for native, name in (("native/model", "m.bin-9"), ("half", "m.bin-4")):
         assert (
-            Path(ours, "model.safetensors").read_bytes()
+            Path(native, "model.safetensors").read_bytes()
             == Path(name, "model.safetensors").read_bytes()
         )
     assert transformers.AutoModelForMaskedLM.from_pretrained("m.bin-9").config.hidden_size == 32
-    assert succeed(*words)["resumed_from"] == 4
-    longer = succeed(*words, "--total_steps", 12, "--resume_from_checkpoint", config["out"])
+    assert succeed(*argv)["resumed_from"] == 4
+    longer = succeed(*argv, "--total_steps", 12, "--resume_from_checkpoint", config["out"])
     assert (longer["resumed_from"], longer["step"]) == (4, 6)
     before = final_weights(Path(config["out"]))
     tuned = succeed(
@@ -141,7 +144,7 @@ def test_the_printed_config_is_the_same_run_and_each_save_has_its_name():
     assert sorted(name.split(".")[-2] for name in changed) == ["query", "value"]
 
 
-def test_a_typed_flag_beats_the_config_which_beats_the_default():
+def test_a_flag_overrides_the_config_which_overrides_the_default():
     preprocess()
     other = config_file("other.json", scheduler="tri_stage", learning_rate=0.5, decay=0.25)
     config = config_of(
@@ -206,10 +209,10 @@ def test_two_machines_train_as_two_processes_do():
         spawn(*pretrain("--world_size", 2, "--gpu_ranks", n, "--master_ip", address, "--json"))
         for n in range(2)
     ]
-    said = [machine.communicate(timeout=200) for machine in machines]
-    assert [machine.returncode for machine in machines] == [0, 0], said
-    both = json.loads(said[0][0])
-    assert both["ranks"] == 2 and Path("m.bin-4/config.json").is_file() and not said[1][0]
+    outputs = [machine.communicate(timeout=200) for machine in machines]
+    assert [machine.returncode for machine in machines] == [0, 0], outputs
+    both = json.loads(outputs[0][0])
+    assert both["ranks"] == 2 and Path("m.bin-4/config.json").is_file() and not outputs[1][0]
     assert [x["loss"] for x in step_lines(Path(both["config"]["out"]))] == pytest.approx(
         losses(Path(one["config"]["out"]))
     )
@@ -227,30 +230,32 @@ def test_a_dataset_stands_alone_and_knows_how_it_was_made(empty_cache):
     assert "damaged" in refused(*pretrain())
 
 
-class Runs:
+class Exploit:
+    """Makes a folder when it is unpickled."""
+
     def __reduce__(self):
         return os.mkdir, ("ran",)
 
 
 @pytest.mark.parametrize(
-    ("second", "said"),
+    ("second", "fragment"),
     [
-        (pickle.dumps(Runs()), "holds objects"),
+        (pickle.dumps(Exploit()), "holds objects"),
         (pickle.dumps((([None, 110], 0), [2])), "None for a token"),
         (pickle.dumps((([101, 999], 0), [2])), "the id 999"),
         (pickle.dumps((([101, 110], 0), 1, [2])), "no example of mlm"),
         (pickle.dumps((([101, 110], 0), [2]))[:-6], "cut short"),
     ],
 )
-def test_a_bad_example_is_named_and_nothing_runs(second, said):
+def test_a_bad_example_is_named_and_nothing_runs(second, fragment):
     word_list()
     Path("dataset.pt").write_bytes(pickle.dumps((([101, 110, 102], 5), [3])) + second)
     message = refused(*pretrain("--data_processor", "mlm"))
-    assert "example 2" in message and said in message and not Path("ran").exists()
+    assert "example 2" in message and fragment in message and not Path("ran").exists()
 
 
-def test_an_imported_dataset_serves_the_native_command(theirs):
-    folder = theirs / "datasets/bert"
+def test_an_imported_dataset_serves_the_native_command(reference):
+    folder = reference / "datasets/bert"
     result = succeed(
         "tencentpretrain",
         "import",
@@ -260,21 +265,21 @@ def test_an_imported_dataset_serves_the_native_command(theirs):
         folder / "vocab.txt",
     )
     assert result["seq_length"] == 24
-    words = [
+    argv = [
         "data.train=a.jsonl",
         "data.format=examples",
         f"tokenizer.path={folder / 'vocab.txt'}",
         "data.shuffle=false",
     ]
-    first = succeed("preview", *words, "objective=bert")["examples"][0]
+    first = succeed("preview", *argv, "objective=bert")["examples"][0]
     (ids, _), masks, label, _ = json.loads((folder / "examples.json").read_text())[0]
     assert (first["inputs"], first["class"]) == (ids, label)
     assert [[n, x] for n, x in enumerate(first["labels"]) if x >= 0] == masks
-    assert "needs the field decoder_inputs" in refused("preview", *words, "objective=mt")
-    assert "data.seq_len=24" in refused("preview", *words, "objective=bert", "data.seq_len=8")
+    assert "needs the field decoder_inputs" in refused("preview", *argv, "objective=mt")
+    assert "data.seq_len=24" in refused("preview", *argv, "objective=bert", "data.seq_len=8")
 
 
-def test_no_output_takes_the_place_of_what_only_that_folder_holds():
+def test_an_output_never_destroys_files_that_have_no_other_copy():
     preprocess()
     succeed(*pretrain("--output_model_path", "m.bin/"))
     succeed(*pretrain("--seed", 1))

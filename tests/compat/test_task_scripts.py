@@ -1,3 +1,5 @@
+"""TencentPretrain's fine-tuning and inference command lines."""
+
 import json
 from pathlib import Path
 
@@ -28,8 +30,7 @@ CONFIGS = {
 }
 SCRIPTS = (
     "classifier classifier_multi_label classifier_siamese classifier_prompt classifier_mt "
-    "regression "
-    "dbqa simcse ner cmrc c3 chid text2text image_classifier speech2text"
+    "regression dbqa simcse ner cmrc c3 chid text2text image_classifier speech2text"
 )
 
 
@@ -45,7 +46,7 @@ def run(script, *flags):
     )
 
 
-def own_flags(script, train):
+def task_flags(script, train):
     if script == "ner":
         tags = {
             x for line in train.read_text().splitlines()[1:] for x in line.split("\t")[1].split()
@@ -67,10 +68,8 @@ def test_each_task_trains_and_predicts(script):
     task = ALIASES.get(script, script)
     config_file(**CONFIGS.get(task, {}))
     train, dev = task_file(task, "train", 24), task_file(task, "dev", 12)
-    data, own = (
-        ["--train_path", train, "--dev_path", dev, "--test_path", dev],
-        own_flags(script, train),
-    )
+    data = ["--train_path", train, "--dev_path", dev, "--test_path", dev]
+    extra = task_flags(script, train)
     if task == "multi_task":
         data, dev = ["--dataset_path_list", "classifier", "animals"], "animals/dev.tsv"
     if task == "cloze":
@@ -82,15 +81,21 @@ def test_each_task_trains_and_predicts(script):
             path.write_text("\n".join(map(json.dumps, records)))
         data = [*data[:4], "--train_answer_path", "train.json", "--dev_answer_path", "dev.json"]
     result = run(
-        f"finetune/run_{script}.py", *data, *own, "--epochs_num", 1, "--output_model_path", "m.bin"
+        f"finetune/run_{script}.py",
+        *data,
+        *extra,
+        "--epochs_num",
+        1,
+        "--output_model_path",
+        "m.bin",
     )
     assert result["finished"] and result["model"] == "m.bin"
     if "--test_path" in data:
         assert result["test"]["loss"] == pytest.approx(result["valid"]["loss"], rel=1e-4)
     if script != "simcse":
         files = ["--load_model_path", "m.bin", "--test_path", dev, "--prediction_path", "p.txt"]
-        beams = ["--beam_width", 1] * (task == "speech2text")
-        run(f"run_{'classifier' if script == 'dbqa' else script}_infer", *files, *own, *beams)
+        beams = ["--beam_width", 1] if task == "speech2text" else []
+        run(f"run_{'classifier' if script == 'dbqa' else script}_infer", *files, *extra, *beams)
         assert Path("p.txt").read_text() == pretrainer.predict("m.bin", dev)["text"]
 
 
@@ -114,18 +119,18 @@ def test_the_grid_and_the_folds():
     run("run_classifier_cv", "--train_path", train, *flags)
     flags = ["--folds_num", 2, "--test_features_path", "test.npy", "--load_model_path", "m.bin"]
     run("run_classifier_cv_infer", "--test_path", dev, "--labels_num", 2, *flags)
-    each = [
+    per_fold = [
         [x["prob"] for x in pretrainer.predict(f"m-fold_{n}.bin", dev)["predictions"]]
         for n in range(2)
     ]
     assert np.load("train.npy").shape == (24, 2)
-    np.testing.assert_allclose(np.load("test.npy"), np.mean(each, 0), atol=1e-6)
+    np.testing.assert_allclose(np.load("test.npy"), np.mean(per_fold, 0), atol=1e-6)
 
 
 @pytest.fixture
-def model(theirs):
-    """The folder and the flags of its classifier, and the tensors of that model's body."""
-    folder = theirs / "models/classifier"
+def model(reference):
+    """The folder and flags of a TencentPretrain classifier, and its tensors without the head."""
+    folder = reference / "models/classifier"
     flags = ["--config_path", folder / "config.json", "--vocab_path", folder / "vocab.txt"]
     state = torch.load(folder / "model.bin", weights_only=True)
     return folder, flags, {key: x for key, x in state.items() if not key.startswith("output")}
@@ -137,7 +142,7 @@ def infer(script, flags, name, data, *more):
     return [line.split("\t") for line in Path("p.tsv").read_text().splitlines()]
 
 
-def test_its_classifier_predicts_and_is_tuned_further(model):
+def test_an_imported_classifier_predicts_and_fine_tunes(model):
     folder, flags, _ = model
     Path("a.tsv").write_text(
         "label\ttext_a\ttext_b\n" + "0\tthe ferry\ta b\n1\tc d\te\n2\tf\tg h\n" * 2
@@ -149,9 +154,11 @@ def test_its_classifier_predicts_and_is_tuned_further(model):
     pair = transformers.AutoTokenizer.from_pretrained("out")(
         "the ferry", "a b", return_tensors="pt"
     )
-    true = transformers.AutoModelForSequenceClassification.from_pretrained("out")(**pair).logits[0]
-    assert header == ["label", "logits"] and first[0] == str(int(true.argmax()))
-    assert list(map(float, first[1].split())) == pytest.approx(true.tolist(), abs=1e-4)
+    expected = transformers.AutoModelForSequenceClassification.from_pretrained("out")(
+        **pair
+    ).logits[0]
+    assert header == ["label", "logits"] and first[0] == str(int(expected.argmax()))
+    assert list(map(float, first[1].split())) == pytest.approx(expected.tolist(), abs=1e-4)
     files = ["--load_model_path", "out", "--test_path", "a.tsv", "--prediction_path"]
     assert "--labels_num" in refused(
         "tencentpretrain", "run_classifier_infer", *files, "p", "--labels_num", 2
@@ -178,8 +185,8 @@ def layer(name, outputs, inputs=32):
     return {f"{name}.weight": torch.randn(outputs, inputs), f"{name}.bias": torch.randn(outputs)}
 
 
-def test_the_heads_of_its_other_tasks(model):
-    """Each is checked by its formula over the encoder's states."""
+def test_the_other_task_heads_are_imported(model):
+    """Each head is compared with its formula, applied to the encoder's hidden states."""
     folder, flags, body = model
     succeed("tencentpretrain", "import", folder / "model.bin", "out", *flags)
     Path("a.tsv").write_text("text_a\ttext_b\nthe ferry\ta b\n")
@@ -188,14 +195,14 @@ def test_the_heads_of_its_other_tasks(model):
         pretrainer.embed("out", ["the ferry", "a b"], pooling="first")["embeddings"]
     )
 
-    def through(state, name, values):
+    def linear(state, name, values):
         return state[f"{name}.weight"] @ values + state[f"{name}.bias"]
 
     state = body | layer("output_layer_1", 32) | layer("output_layer_2", 1)
     torch.save(state, "regression.bin")
-    true = through(state, "output_layer_2", through(state, "output_layer_1", u).tanh())
+    expected = linear(state, "output_layer_2", linear(state, "output_layer_1", u).tanh())
     assert float(infer("regression", flags, "regression.bin", "b.tsv")[1][0]) == pytest.approx(
-        float(true), abs=1e-3
+        float(expected), abs=1e-3
     )
 
     state = body | {
@@ -206,11 +213,13 @@ def test_the_heads_of_its_other_tasks(model):
         ).items()
     }
     torch.save(state, "mt.bin")
-    found = infer(
+    actual = infer(
         "classifier_mt", flags, "mt.bin", "b.tsv", "--labels_num_list", 2, 3, "--output_logits"
     )[1][1]
-    true = through(state, "output_layers_2.1", through(state, "output_layers_1.1", u).tanh())
-    assert list(map(float, found.split("|")[1].split())) == pytest.approx(true.tolist(), abs=1e-3)
+    expected = linear(state, "output_layers_2.1", linear(state, "output_layers_1.1", u).tanh())
+    assert list(map(float, actual.split("|")[1].split())) == pytest.approx(
+        expected.tolist(), abs=1e-3
+    )
 
     stream = json.loads((folder / "config.json").read_text())
     dual = {
@@ -227,15 +236,15 @@ def test_the_heads_of_its_other_tasks(model):
         for n in range(2)
     }
     torch.save(state := state | layer("classifier", 2, 128), "siamese.bin")
-    found = infer(
+    actual = infer(
         "classifier_siamese",
         [*flags, "--config_path", "dual.json"],
         "siamese.bin",
         "a.tsv",
         "--output_logits",
     )
-    true = through(state, "classifier", torch.cat([u, v, (u - v).abs(), u * v]))
-    assert list(map(float, found[1][1].split())) == pytest.approx(true.tolist(), abs=1e-3)
+    expected = linear(state, "classifier", torch.cat([u, v, (u - v).abs(), u * v]))
+    assert list(map(float, actual[1][1].split())) == pytest.approx(expected.tolist(), abs=1e-3)
 
     Path("tags.json").write_text(json.dumps({"O": 0, "B-x": 1, "I-x": 2}))
     crf = {f"crf.{x}_transitions": 1e3 * torch.eye(4)[n] for x, n in (("start", 1), ("end", 2))}

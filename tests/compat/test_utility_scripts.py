@@ -1,3 +1,5 @@
+"""The command lines of TencentPretrain's `scripts/` folder."""
+
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +24,7 @@ def flags_of(folder):
     return [*flags, "--load_model_path", folder / "model.bin", "--test_path", "in.txt"]
 
 
-def test_vocabularies_are_built_compared_and_adapted(theirs):
+def test_vocabularies_are_built_compared_and_adapted(reference):
     Path("corpus").write_text("b the b\nthe b zebra")
     script(
         "build_vocab", "--corpus_path", "corpus", "--delimiter", "space", "--output_path", "new.txt"
@@ -36,7 +38,7 @@ def test_vocabularies_are_built_compared_and_adapted(theirs):
         "the",
         "zebra",
     ]
-    folder = theirs / "models/gpt2"
+    folder = reference / "models/gpt2"
     assert (
         script("diff_vocab", "--vocab_1", "new.txt", "--vocab_2", folder / "vocab.txt")[
             "only_first"
@@ -81,8 +83,8 @@ def test_tied_tensors_are_averaged_once():
     assert Path("0.bin.old-1").is_file()
 
 
-def test_an_encoder_fills_blanks_and_gives_vectors(theirs):
-    flags = flags_of(folder := theirs / "models/bert")
+def test_an_encoder_fills_blanks_and_gives_vectors(reference):
+    flags = flags_of(folder := reference / "models/bert")
     Path("in.txt").write_text("the a b\n\nc [MASK] d\n")
     script("cloze_test", *flags, "--prediction_path", "out", "--topn", 3)
     drawn, guesses, answer, _, typed, *_ = Path("out").read_text().splitlines()
@@ -90,33 +92,35 @@ def test_an_encoder_fills_blanks_and_gives_vectors(theirs):
     assert len(guesses.split()) == 2 + 3 and typed == "c [MASK] d"
     script("extract_features", *flags, "--prediction_path", "out", "--whitening_size", 2)
     assert np.load("out").shape == (3, 2)
-    table = torch.load(folder / "model.bin", weights_only=True)["embedding.word.embedding.weight"]
+    embeddings = torch.load(folder / "model.bin", weights_only=True)[
+        "embedding.word.embedding.weight"
+    ]
     tokens = (folder / "vocab.txt").read_text().splitlines()
     script("extract_embeddings", *flags[2:6], "--word_embedding_path", "out")
     head, *rows = (line.split() for line in Path("out").read_text().splitlines())
     assert head == ["200", "32"] and torch.tensor([list(map(float, x[1:])) for x in rows]).equal(
-        table
+        embeddings
     )
     best = script("topn_words_indep", *flags[2:])["nearest"][0][0]
     cosine = torch.cosine_similarity(
-        table[tokens.index("the")], table[tokens.index(best["token"])], 0
+        embeddings[tokens.index("the")], embeddings[tokens.index(best["token"])], 0
     )
     assert best["score"] == pytest.approx(float(cosine), abs=1e-5)
     Path("in.txt").write_text("a\tthe a b\n")
     Path("some.txt").write_text("a\nb\nc\n")
-    found = script("topn_words_dep", *flags, "--cand_vocab_path", "some.txt")["nearest"][0]
-    assert sorted(x["token"] for x in found) == ["b", "c"]
+    actual = script("topn_words_dep", *flags, "--cand_vocab_path", "some.txt")["nearest"][0]
+    assert sorted(x["token"] for x in actual) == ["b", "c"]
 
 
 @pytest.mark.parametrize(
     ("name", "model"), [("generate_lm", "llama"), ("generate_seq2seq_deepspeed", "bart")]
 )
-def test_every_line_is_continued_or_answered(theirs, name, model):
+def test_every_line_is_continued_or_answered(reference, name, model):
     Path("in.txt").write_text("the a\nb c\n")
     lengths = ["--seq_length", 8, "--tgt_seq_length", 6]
     script(
         name,
-        *flags_of(folder := theirs / "models" / model),
+        *flags_of(folder := reference / "models" / model),
         "--prediction_path",
         "out",
         "--top_k",
@@ -124,16 +128,13 @@ def test_every_line_is_continued_or_answered(theirs, name, model):
         *lengths,
     )
     succeed("tencentpretrain", "import", folder / "model.bin", "m", *flags_of(folder)[:4])
-    lines, greedy = (
-        Path("out").read_text().splitlines(),
-        pretrainer.generate("m", "b c", max_new_tokens=5),
-    )
-    assert (
-        lines[::2] == ["the a", "b c"] and lines[3] == "b c" * (model == "llama") + greedy["text"]
-    )
+    lines = Path("out").read_text().splitlines()
+    greedy = pretrainer.generate("m", "b c", max_new_tokens=5)["text"]
+    assert lines[::2] == ["the a", "b c"]
+    assert lines[3] == (f"b c{greedy}" if model == "llama" else greedy)
 
 
-def test_talk2face_writes_only_codes_or_only_text():
+def test_talk2face_writes_only_vq_tokens_or_only_text():
     config_file(
         mask="prefix",
         image_height=16,

@@ -50,7 +50,7 @@ def test_the_manual_names_every_function_and_command(request):
 
 
 @pytest.mark.parametrize(
-    ("other", "usual"),
+    ("alternative", "canonical"),
     [
         ("objective=mlm", "objective.name=mlm"),
         ("optim.lr_decay=0.3", "optim.decay=0.3"),
@@ -59,7 +59,6 @@ def test_the_manual_names_every_function_and_command(request):
         ("model.norm=t5", "model.norm=rms"),
         ("model.positions=none", "model.positions=[]"),
         ("model.lora=4", "model.lora.rank=4"),
-        ("model.use_tril_attention_mask=true", "model.family=auto"),
         (
             "model.rope_scaling={rope_type: ntk, factor: 2}",
             "model.rope_scaling={type: ntk, factor: 2}",
@@ -73,6 +72,8 @@ def test_the_manual_names_every_function_and_command(request):
         ("image.size=32", "image.size=[32, 32]"),
     ],
 )
-def test_other_spellings_stay(other, usual):
-    first, second = (load_config(None, ["model.path=m", x], data=False) for x in (other, usual))
+def test_alternative_spellings_keep_working(alternative, canonical):
+    first, second = (
+        load_config(None, ["model.path=m", x], data=False) for x in (alternative, canonical)
+    )
     assert first == second

@@ -1,1 +1,1 @@
-"""Other tools' flags, names and files, translated into ours."""
+"""Support for the command lines, files and Python objects of other training tools."""

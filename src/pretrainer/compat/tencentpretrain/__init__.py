@@ -1,6 +1,9 @@
-"""TencentPretrain's command lines, its files, and the objects of its `utils` under their names.
+"""Runs TencentPretrain's command lines, reads its files, and provides `tencentpretrain.utils`.
 
-The names in `__all__` are the public interface. Each is imported on first use.
+`scripts` maps each script's name to a function in `commands/`. `flags` and `settings` parse the
+script's flags, and the `*_keys` modules translate them into Pretrainer config keys. `formats/`
+reads checkpoints and datasets. `objects/` defines the names in `__all__`, which are imported on
+first use.
 """
 
 from importlib import import_module
@@ -11,29 +14,33 @@ _PROCESSORS = (
     "LlmSft LlmPretrain"
 )
 _TOKENIZERS = "Char Space Bert BPE XLMRoberta Image TextImage Virtual HFPreTrained"
-_WARMED = "constant linear cosine cosine_with_hard_restarts polynomial_decay inverse_square_root"
-_HOMES = {
-    "tokenizers": ["str2tokenizer", *(f"{x}Tokenizer" for x in ["", *_TOKENIZERS.split()])],
-    "loaders": [
-        *("str2dataset", "str2dataloader"),
-        *(x + kind for x in ["", *_PROCESSORS.split()] for kind in ("Dataset", "Dataloader")),
+_SCHEDULES = "constant linear cosine cosine_with_hard_restarts polynomial_decay inverse_square_root"
+_NAMES_BY_MODULE = {
+    "tokenizer_classes": [
+        *("str2tokenizer", "Tokenizer"),
+        *(f"{name}Tokenizer" for name in _TOKENIZERS.split()),
+    ],
+    "dataloaders": [
+        *("str2dataset", "str2dataloader", "Dataset", "Dataloader"),
+        *(name + base for name in _PROCESSORS.split() for base in ("Dataset", "Dataloader")),
     ],
     "activations": ["str2act", "gelu", "gelu_fast", "relu", "silu", "linear"],
     "optimizers": [
         *("str2optimizer", "AdamW", "Adafactor"),
         *("str2scheduler", "get_constant_schedule", "get_tri_stage_schedule"),
-        *(f"get_{x}_schedule_with_warmup" for x in _WARMED.split()),
+        *(f"get_{name}_schedule_with_warmup" for name in _SCHEDULES.split()),
     ],
-    "adversaries": ["str2adv", "FGM", "PGD"],
+    "adversarial": ["str2adv", "FGM", "PGD"],
 }
-_BASES = ("Tokenizer", "Dataset", "Dataloader")  # which must not hide those of torch
-__all__ = [name for names in _HOMES.values() for name in names if name not in _BASES]
+# `import *` leaves out the base classes, so that they do not shadow torch's.
+_BASES = ("Tokenizer", "Dataset", "Dataloader")
+__all__ = [name for names in _NAMES_BY_MODULE.values() for name in names if name not in _BASES]
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+            return getattr(import_module(f"{__name__}.objects.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -2,13 +2,13 @@
 
 import json
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat
 
 from pretrainer.core.config import Count, Section, Whole
 
-Processor = Literal[
+ProcessorName = Literal[
     "bert", "lm", "mlm", "bilm", "albert", "mt", "t5", "cls", "prefixlm", "gsg", "bart", "cls_mlm",
     "vit", "vilt", "clip", "s2t", "beit", "dalle", "llm_pretrain", "llm_sft",
 ]  # fmt: skip
@@ -22,34 +22,38 @@ EmbeddingName = Literal[
 EncoderName = Literal[
     "transformer", "rnn", "lstm", "gru", "birnn", "bilstm", "bigru", "gatedcnn", "dual"
 ]
-Level = Literal["ERROR", "INFO", "DEBUG", "NOTSET"]
-Share = Annotated[float, Field(ge=0, le=1)]
-Keys = Annotated[
+ImageStep = Literal["crop", "horizontal_flip", "normalize"]
+AudioStep = Literal["normalize_means", "normalize_vars", "ceptral_normalize"]
+LogLevel = Literal["ERROR", "INFO", "DEBUG", "NOTSET"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+JsonObject = Annotated[
     dict[str, Any], BeforeValidator(lambda x: json.loads(x) if isinstance(x, str) else x)
 ]
 
 
-def _own_name(name: str) -> str:
-    """The run lies beside its output, under a longer name."""
+def _require_file_name(name: str) -> str:
+    """Refuse a path that ends in no name, since the run folder is named `NAME.runs` after it."""
     if (path := PurePath(name)).name in ("", "..", "~"):
         raise ValueError("name the model itself, such as models/new.bin.")
     return str(path)
 
 
-Output = Annotated[str, AfterValidator(_own_name)]
+OutputPath = Annotated[str, AfterValidator(_require_file_name)]
 
 
 class SpecAugment(Section):
+    """The keys under `specaugment` in a model's JSON config."""
+
     freq_mask_N: Whole = 0
     freq_mask_F: Whole = 0
     time_mask_N: Whole = 0
     time_mask_T: Whole = 0
-    time_mask_p: Share = 0.0
+    time_mask_p: Fraction = 0.0
     time_warp_W: Whole = 0
     mask_value: float | None = None
 
 
-class TextFlags(Section):
+class TokenizerFlags(Section):
     tokenizer: TokenizerName = "bert"
     vocab_path: str | None = None
     merges_path: str | None = None
@@ -105,12 +109,12 @@ class ModelFlags(Section):
     tie_weights: bool = False
     has_lmtarget_bias: bool = False
     prefix_lm_loss: bool = False
-    label_smoothing: Share | None = None
+    label_smoothing: Fraction | None = None
     ignore_index: bool = False
     kernel_size: Count | None = None
     block_size: Count | None = None
-    stream_0: Keys = Field(default_factory=dict)
-    stream_1: Keys = Field(default_factory=dict)
+    stream_0: JsonObject = Field(default_factory=dict)
+    stream_1: JsonObject = Field(default_factory=dict)
     projection: bool = False
     feature_size: Count | None = None
     vocab_size: Count | None = None
@@ -118,36 +122,31 @@ class ModelFlags(Section):
     image_width: Count = 256
     patch_size: Count = 16
     channels_num: Count = 3
-    image_preprocess: tuple[Literal["crop", "horizontal_flip", "normalize"], ...] = (
-        "crop",
-        "normalize",
-    )
-    image_tokenizer: Keys = Field(default_factory=dict)
+    image_preprocess: tuple[ImageStep, ...] = ("crop", "normalize")
+    image_tokenizer: JsonObject = Field(default_factory=dict)
     sampling_rate: Count = 16_000
-    audio_preprocess: tuple[
-        Literal["normalize_means", "normalize_vars", "ceptral_normalize"], ...
-    ] = ("normalize_means", "normalize_vars", "ceptral_normalize")
+    audio_preprocess: tuple[AudioStep, ...] = get_args(AudioStep)
     max_audio_frames: Count = 6000
     audio_feature_size: Count = 80
     conv_layers_num: Count = 2
     conv_channels: tuple[Count, ...] = (1024,)
     conv_kernel_sizes: tuple[Count, ...] = (5, 5)
-    specaugment: Keys = Field(default_factory=dict)
+    specaugment: JsonObject = Field(default_factory=dict)
 
 
-class ExampleFlags(Section):
+class DatasetFlags(Section):
     dataset_path: str = "dataset.pt"
-    data_processor: Processor = "bert"
+    data_processor: ProcessorName = "bert"
     whole_word_masking: bool = False
     span_masking: bool = False
-    span_geo_prob: Share = 0.2
+    span_geo_prob: Fraction = 0.2
     span_max_length: Count = 10
 
 
 class CorpusFlags(Section):
     corpus_path: str | None = None
     json_format_corpus: bool = False
-    short_seq_prob: Share = 0.1
+    short_seq_prob: Fraction = 0.1
     full_sentences: bool = False
     sentence_selection_strategy: Literal["lead", "random"] = "lead"
     dup_factor: Count = 5
@@ -158,13 +157,13 @@ class CorpusFlags(Section):
 
 class TrainingFlags(Section):
     pretrained_model_path: str | None = None
-    output_model_path: Output = "models/finetuned_model.bin"
+    output_model_path: OutputPath = "models/finetuned_model.bin"
     batch_size: Count = 32
     report_steps: Count = 100
     learning_rate: PositiveFloat = 2e-5
-    warmup: Share = 0.1
-    lr_decay: Share = 0.5
-    decay: Share | None = None
+    warmup: Fraction = 0.1
+    lr_decay: Fraction = 0.5
+    decay: Fraction | None = None
     optimizer: Literal["adamw", "adafactor"] = "adamw"
     scheduler: Literal[
         "linear", "cosine", "cosine_with_restarts", "polynomial", "constant",
@@ -177,8 +176,8 @@ class TrainingFlags(Section):
     pgd_epsilon: PositiveFloat = 1.0
     pgd_alpha: PositiveFloat = 0.3
     log_path: str | None = None
-    log_level: Level = "INFO"
-    log_file_level: Level = "INFO"
+    log_level: LogLevel = "INFO"
+    log_file_level: LogLevel = "INFO"
     dry_run: bool = False
 
 
@@ -187,7 +186,7 @@ class LoraFlags(Section):
     lora_pretrained_model_path: str | None = None
     lora_r: Count = 8
     lora_alpha: PositiveFloat = 16
-    lora_dropout: Share = 0.0
+    lora_dropout: Fraction = 0.0
 
 
 class LaunchFlags(Section):
@@ -210,9 +209,9 @@ class LaunchFlags(Section):
 
 
 class Flags(
-    TextFlags, ModelFlags, ExampleFlags, CorpusFlags, TrainingFlags, LoraFlags, LaunchFlags
+    TokenizerFlags, ModelFlags, DatasetFlags, CorpusFlags, TrainingFlags, LoraFlags, LaunchFlags
 ):
-    """Those here are each taken by only a few scripts."""
+    """All flags: the shared groups, and those below, which only a few scripts take."""
 
     seed: Whole = 7
     seq_length: Count = 128
@@ -230,7 +229,7 @@ class Flags(
     test_path: str | None = None
     epochs_num: Whole = 3
     soft_targets: bool = False
-    soft_alpha: Share = 0.5
+    soft_alpha: Fraction = 0.5
     batch_size_list: tuple[Count, ...] = (32, 64)
     learning_rate_list: tuple[PositiveFloat, ...] = (3e-5, 1e-4, 3e-4)
     epochs_num_list: tuple[Count, ...] = (3, 5, 8)
@@ -276,15 +275,16 @@ class Flags(
     old_model_path: str | None = None
     old_vocab_path: str | None = None
     new_vocab_path: str | None = None
-    new_model_path: Output | None = None
+    new_model_path: OutputPath | None = None
     model_list_path: tuple[str, ...] = ()
     input_model_path: str | None = None
     input_path: str | None = None
     output_file: str | None = None
     add_column: bool = False
-    sample_ratio: Share = 1.0
+    sample_ratio: Fraction = 1.0
     ext: str = "flac"
 
 
-def names_of(*groups: type[Section]) -> str:
+def flag_names(*groups: type[Section]) -> str:
+    """Return the groups' flags as one string, with spaces around it for concatenation."""
     return "".join(f" {name} " for group in groups for name in group.model_fields)

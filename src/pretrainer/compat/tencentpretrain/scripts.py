@@ -1,4 +1,4 @@
-"""Each script of TencentPretrain: the flags that it takes, and what runs it here."""
+"""Lists TencentPretrain's scripts with their flags, and runs one from a command line."""
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -6,31 +6,37 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from pretrainer.compat.tencentpretrain import flags
-from pretrainer.compat.tencentpretrain.flags import names_of
-from pretrainer.compat.tencentpretrain.settings import parse
+from pretrainer.compat.tencentpretrain.flags import flag_names
+from pretrainer.compat.tencentpretrain.settings import Keys, parse_settings
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.objectives.config import ALIASES
 from pretrainer.parallel.launchers import told_once
 
 
 class Script(NamedTuple):
-    place: str  # module:function, which takes the `arguments` and then the settings
+    """The function that runs a script, and the script's flags as space-separated names."""
+
+    function: str  # `module:function` in commands/, called with `arguments` and then the settings
     required: str
     optional: str
     defaults: Mapping[str, Any] = {}
     arguments: tuple[str, ...] = ()
 
 
-_TEXT, _LAUNCH = names_of(flags.TextFlags), names_of(flags.LaunchFlags)
-_MODEL = _TEXT + names_of(flags.ModelFlags, flags.LoraFlags) + " data_processor seq_length "
-_TRAINING = _MODEL + names_of(flags.TrainingFlags) + " seed deep_init "
-_TUNING = _TRAINING + _LAUNCH + " epochs_num "
-_USING = _MODEL + " batch_size seed log_path log_level log_file_level "
+_TOKENIZER = flag_names(flags.TokenizerFlags)
+_LAUNCH = flag_names(flags.LaunchFlags)
+_DATASET = flag_names(flags.DatasetFlags)
+_MODEL = _TOKENIZER + flag_names(flags.ModelFlags, flags.LoraFlags) + " data_processor seq_length "
+_TRAINING = _MODEL + flag_names(flags.TrainingFlags) + " seed deep_init "
+_FINETUNING = _TRAINING + _LAUNCH + " epochs_num "
+_INFERENCE = _MODEL + " batch_size seed log_path log_level log_file_level "
 _FILES = "load_model_path test_path prediction_path"
 _SAMPLING = " top_k top_p temperature tgt_seq_length "
-_CLASSES, _SOFT = " labels_num output_logits output_prob ", " soft_targets soft_alpha "
+_CLASSES = " labels_num output_logits output_prob "
+_SOFT = " soft_targets soft_alpha "
 _PROMPT = " prompt_path prompt_id "
-# What each task's script takes beside the usual: for training, for predicting, and its defaults.
+_GRID = " batch_size_list learning_rate_list epochs_num_list test_path "
+# Each task's extra training flags, extra inference flags (None without such a script) and defaults.
 _TASKS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "classifier": (_SOFT, _CLASSES, {}),
     "classifier_multi_label": ("", _CLASSES, {}),
@@ -57,102 +63,99 @@ _REQUIRED = {
     "ner": "train_path dev_path label2id_path",
     "chid": "train_path dev_path train_answer_path dev_answer_path",
 }
-_GRID = " batch_size_list learning_rate_list epochs_num_list test_path "
 SCRIPTS = {
     "preprocess": Script(
         "pretraining:preprocess",
         "corpus_path",
-        _TEXT
-        + names_of(flags.ExampleFlags, flags.CorpusFlags)
-        + " seq_length tgt_seq_length seed ",
+        _TOKENIZER + _DATASET + flag_names(flags.CorpusFlags) + " seq_length tgt_seq_length seed ",
     ),
     "pretrain": Script(
         "pretraining:pretrain",
         "output_model_path",
-        _TRAINING
-        + _LAUNCH
-        + names_of(flags.ExampleFlags)
-        + " total_steps save_checkpoint_steps accumulation_steps instances_buffer_size labels_num ",
+        f"{_TRAINING} {_LAUNCH} {_DATASET} total_steps save_checkpoint_steps accumulation_steps "
+        "instances_buffer_size labels_num ",
     ),
     "import": Script("pretraining:import_file", "", _MODEL + " task label2id_path "),
     "run_classifier_grid": Script(
-        "tasks:search_grid", "train_path dev_path", _TUNING + _SOFT + _GRID
+        "finetuning:search_grid", "train_path dev_path", _FINETUNING + _SOFT + _GRID
     ),
     "run_classifier_cv": Script(
-        "tasks:tune",
+        "finetuning:run_task",
         "train_path train_features_path",
-        _TUNING + _SOFT + " folds_num ",
+        _FINETUNING + _SOFT + " folds_num ",
         {"output_model_path": "models/classifier_model.bin"},
         ("classifier",),
     ),
     "run_classifier_cv_infer": Script(
-        "tasks:infer_folds",
+        "finetuning:infer_folds",
         "load_model_path test_path test_features_path",
-        _USING + _CLASSES + " folds_num ",
+        _INFERENCE + _CLASSES + " folds_num ",
     ),
-    "generate_lm": Script("writing:generate_text", _FILES, _USING + _SAMPLING),
-    "generate_seq2seq": Script("writing:generate_text", _FILES, _USING + _SAMPLING),
+    "generate_lm": Script("generation:generate_text", _FILES, _INFERENCE + _SAMPLING),
+    "generate_seq2seq": Script("generation:generate_text", _FILES, _INFERENCE + _SAMPLING),
     "generate_talk2face": Script(
-        "writing:talk2face",
+        "generation:talk2face",
         "load_model_path",
-        _USING + _SAMPLING + " samples_num prompt text_prefix_path image_prefix_path ",
+        _INFERENCE + _SAMPLING + " samples_num prompt text_prefix_path image_prefix_path ",
         {"seq_length": 48},
     ),
-    "cloze_test": Script("writing:cloze_test", _FILES, _USING + " topn ", {"topn": 10}),
-    "extract_features": Script("utilities:extract_features", _FILES, _USING + " whitening_size "),
+    "cloze_test": Script("generation:cloze_test", _FILES, _INFERENCE + " topn ", {"topn": 10}),
+    "extract_features": Script("tools:extract_features", _FILES, _INFERENCE + " whitening_size "),
     "extract_embeddings": Script(
-        "utilities:extract_embeddings", "load_model_path word_embedding_path", _TEXT
+        "tools:extract_embeddings", "load_model_path word_embedding_path", _TOKENIZER
     ),
     "topn_words_indep": Script(
-        "utilities:topn_words_indep", "load_model_path test_path", _TEXT + " topn "
+        "tools:topn_words_indep", "load_model_path test_path", _TOKENIZER + " topn "
     ),
     "topn_words_dep": Script(
-        "utilities:topn_words_dep", "load_model_path test_path", _USING + " topn cand_vocab_path "
+        "tools:topn_words_dep", "load_model_path test_path", _INFERENCE + " topn cand_vocab_path "
     ),
     "build_vocab": Script(
-        "utilities:build_vocab", "corpus_path delimiter output_path", "workers_num min_count"
+        "tools:build_vocab", "corpus_path delimiter output_path", "workers_num min_count"
     ),
-    "diff_vocab": Script("utilities:diff_vocab", "vocab_1 vocab_2", ""),
+    "diff_vocab": Script("tools:diff_vocab", "vocab_1 vocab_2", ""),
     "dynamic_vocab_adapter": Script(
-        "utilities:adapt_vocab",
+        "tools:adapt_vocab",
         "old_model_path old_vocab_path new_vocab_path new_model_path",
         "tokenizer",
     ),
-    "average_models": Script("utilities:average_models", "model_list_path output_model_path", ""),
+    "average_models": Script("tools:average_models", "model_list_path output_model_path", ""),
     "convert_model_into_blocks": Script(
-        "utilities:into_blocks", "input_model_path output_model_path", "block_size"
+        "tools:convert_into_blocks", "input_model_path output_model_path", "block_size"
     ),
     "prepare_librispeech_data": Script(
-        "utilities:prepare_librispeech",
+        "tools:prepare_librispeech",
         "input_path output_file",
         "add_column sample_ratio ext seed",
     ),
 }
-for _name, (_training, _predicting, _defaults) in _TASKS.items():
+for _name, (_training, _inference, _defaults) in _TASKS.items():
     _task = (ALIASES.get(_name, _name),)
-    _tested = " test_path " * (_name not in ("classifier_mt", "chid"))
+    _required = _REQUIRED.get(_name, "train_path dev_path")
+    _test_flag = "" if _name in ("classifier_mt", "chid") else " test_path "
     SCRIPTS[f"run_{_name}"] = Script(
-        "tasks:tune",
-        _REQUIRED.get(_name, "train_path dev_path"),
-        _TUNING + _tested + _training,
-        _defaults,
-        _task,
+        "finetuning:run_task", _required, _FINETUNING + _test_flag + _training, _defaults, _task
     )
-    if _predicting is not None:
+    if _inference is not None:
         SCRIPTS[f"run_{_name}_infer"] = Script(
-            "tasks:infer", _FILES, _USING + _predicting, _defaults, _task
+            "finetuning:infer", _FILES, _INFERENCE + _inference, _defaults, _task
         )
-for _name in ("run_classifier", "run_classifier_mt", "generate_lm", "generate_seq2seq"):
-    for _end in ("", "_infer")[: 1 + _name.startswith("run")]:
-        _own = SCRIPTS[_name + _end]
-        SCRIPTS[f"{_name}_deepspeed{_end}"] = _own._replace(
-            optional=_own.optional + _LAUNCH, defaults={**_own.defaults, "deepspeed": True}
-        )
+# These are the scripts above with the launch flags added, and with --deepspeed on.
+for _name in (
+    *("run_classifier_deepspeed", "run_classifier_deepspeed_infer"),
+    *("run_classifier_mt_deepspeed", "run_classifier_mt_deepspeed_infer"),
+    *("generate_lm_deepspeed", "generate_seq2seq_deepspeed"),
+):
+    _base = SCRIPTS[_name.replace("_deepspeed", "")]
+    SCRIPTS[_name] = _base._replace(
+        optional=_base.optional + _LAUNCH, defaults={**_base.defaults, "deepspeed": True}
+    )
 
-_ELSEWHERE = {
+# Prefixes of scripts that Pretrainer lacks, with what to do instead.
+_ALTERNATIVES = {
     "convert_": (
-        "every command reads a model of `transformers` as it is, and `pretrainer tencentpretrain "
-        "import` makes one."
+        "Every Pretrainer command reads `transformers` models directly, and `pretrainer "
+        "tencentpretrain import` makes one."
     ),
     "run_lgb": "docs/guides/tasks.md shows how to stack the feature files with LightGBM.",
 }
@@ -166,37 +169,38 @@ def _usage() -> str:
     ) + "\n".join(f"  {name}" for name in sorted(SCRIPTS))
 
 
-def _without_launcher(words: list[str]) -> list[str]:
-    """Of the flags that DeepSpeed's launcher takes before the script, one has a meaning here."""
-    flag, _, count = words[0].partition("=")
-    if flag == "--num_gpus" and len(words) > 2 - bool(count):
-        count, script, *rest = [count, *words[1:]] if count else words[1:]
-        return _without_launcher([script, *rest, "--world_size", count])
+def _strip_launcher_flags(argv: list[str]) -> list[str]:
+    """Turn the DeepSpeed launcher's `--num_gpus` into `--world_size`. Refuse its other flags."""
+    flag, _, count = argv[0].partition("=")
+    rest = [count, *argv[1:]] if count else argv[1:]
+    if flag == "--num_gpus" and len(rest) > 1:
+        return _strip_launcher_flags([*rest[1:], "--world_size", rest[0]])
     if flag.startswith("-"):
         raise UserError(
             f"{flag} cannot be honoured before the script. Choose GPUs with CUDA_VISIBLE_DEVICES, "
             "and give each machine --world_size, its --gpu_ranks and --master_ip."
         )
-    return words
+    return argv
 
 
-def run_script(words: Sequence[str]) -> dict[str, Any]:
-    """`words` are a script's name or path, and its flags."""
-    if not words or words[0] in ("-h", "--help"):
+def run_script(argv: Sequence[str]) -> Keys:
+    """Run a script and return its result. `argv` is the script's name or path, then its flags."""
+    if not argv or argv[0] in ("-h", "--help"):
         return {"text": _usage()}
-    words = _without_launcher(list(words))
-    name, *rest = PurePath(words[0]).name.removesuffix(".py"), *words[1:]
+    path, *script_args = _strip_launcher_flags(list(argv))
+    name = PurePath(path).name.removesuffix(".py")
     if name not in SCRIPTS:
-        fixes = [f"Here, {fix}" for start, fix in _ELSEWHERE.items() if name.startswith(start)]
-        raise UserError(f"There is no script {name!r}. {[*fixes, suggest(name, SCRIPTS)][0]}")
-    script, files = SCRIPTS[name], ("FILE", "OUT") * (name == "import")
-    module, _, function = script.place.partition(":")
+        fixes = (fix for prefix, fix in _ALTERNATIVES.items() if name.startswith(prefix))
+        raise UserError(f"There is no script {name!r}. {next(fixes, suggest(name, SCRIPTS))}")
+    script = SCRIPTS[name]
+    optional, required = script.optional.split(), script.required.split()
+    positionals = ("FILE", "OUT") if name == "import" else ()
     with told_once():
-        settings, names = parse(
-            name, rest, script.optional, script.required, script.defaults, files
+        settings, paths = parse_settings(
+            name, script_args, optional, required, script.defaults, positionals
         )
-    result = getattr(import_module(f"{__package__}.{module}"), function)(
-        *script.arguments, *names, settings
-    )
-    settings.report_unused()
+    module, _, function = script.function.partition(":")
+    command = getattr(import_module(f"{__package__}.commands.{module}"), function)
+    result = command(*script.arguments, *paths, settings)
+    settings.warn_unused()
     return result

@@ -1,4 +1,4 @@
-"""A script's settings: its defaults, then its JSON config, then what was typed."""
+"""Parses a script's settings. Command-line flags override the JSON config, then the defaults."""
 
 import os
 from argparse import SUPPRESS
@@ -11,7 +11,9 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
 
-USUAL_CONFIG = "models/bert/base_config.json"
+Keys = dict[str, Any]  # Pretrainer config keys, architecture fields, or a command's result
+DEFAULT_CONFIG = "models/bert/base_config.json"
+# The model of a script that has no JSON config.
 _BERT_BASE = {
     "emb_size": 768,
     "hidden_size": 768,
@@ -22,164 +24,166 @@ _BERT_BASE = {
     "target": ["mlm", "sp"],
     "tie_weights": True,
 }
-_SCORES = "only real targets and answers are scored"
-_ALWAYS_NEW = "masks and pairs are drawn anew for every batch"
-_NO_BUFFER = "the data is mapped from the disk and shuffled as a whole"
+_REAL_TARGETS = "only real targets and answers count in the loss"
+_DYNAMIC = "masks and pairs are drawn anew for every batch"
+_NO_BUFFER = "the data is memory-mapped and shuffled as a whole"
 _LAUNCHER = "the ranks come from the launcher's environment"
-# Why these have nothing to change here.
-NEEDLESS = {
-    **dict.fromkeys(("dup_factor", "dynamic_masking"), _ALWAYS_NEW),
+# Flags that Pretrainer does not need, each with the reason that the warning gives.
+IGNORED_FLAGS = {
+    **dict.fromkeys(("dup_factor", "dynamic_masking"), _DYNAMIC),
     **dict.fromkeys(("docs_buffer_size", "instances_buffer_size"), _NO_BUFFER),
-    **dict.fromkeys(("prefix_lm_loss", "ignore_index"), _SCORES),
+    **dict.fromkeys(("prefix_lm_loss", "ignore_index"), _REAL_TARGETS),
     **dict.fromkeys(("local_rank", "global_rank"), _LAUNCHER),
     "processes_num": "tokenizing uses every core",
-    "workers_num": "one process counts",
+    "workers_num": "one process counts the words",
     "backend": "GPUs use nccl, and CPUs gloo",
     "layer_number_scale": "it changes only how half precision rounds",
     "max_choices_num": "a question may have any number of choices",
-    "vqgan_config_path": "a VQGAN's shape is read from its tensors",
+    "vqgan_config_path": "a VQGAN's architecture is read from its tensors",
     "conv_layers_num": "--conv_kernel_sizes sets the depth",
     "report_steps": "progress is shown by time, and metrics.jsonl has every step",
 }
-
-
-_IN_PLACES = {
-    "seed": "nothing is drawn here",
+# Flags that only some scripts ignore.
+_SOMETIMES_IGNORED = {
+    "seed": "this script draws no random numbers",
     "batch_size": "batches are sized by their tokens, which changes no result",
-    "tgt_seq_length": "what is written here is bounded by the model and by --seq_length",
+    "tgt_seq_length": "the output's length is limited by the model and by --seq_length",
 }
 
 
 class Settings:
-    """Each flag is an attribute. A typed one that nothing has asked for is reported."""
+    """A script's settings, with each flag as an attribute.
+
+    Reading an attribute marks the flag as used, so that `warn_unused` can report the others.
+    """
 
     def __init__(
         self,
-        typed: Mapping[str, Any],
+        cli_flags: Mapping[str, Any],
         config: Mapping[str, Any] | None = None,
         defaults: Mapping[str, Any] | None = None,
-        place: str = "",
+        config_name: str = "",
     ) -> None:
-        self.typed, self._config, self._defaults = (
-            dict(typed),
-            dict(config or {}),
-            dict(defaults or {}),
-        )
-        self._place, self._asked = place, {"config_path"}
-        Flags.parse(self.typed, "--")
-        Flags.parse(self._config, f"{place}: ")
-        self._flags = Flags.parse(self._defaults | self._config | self.typed)
+        self.cli_flags = dict(cli_flags)
+        self._config = dict(config or {})
+        self._defaults = dict(defaults or {})
+        self._config_name = config_name
+        self._used = {"config_path"}
+        # Each source is first validated alone, so that an error names the right one.
+        Flags.parse(self.cli_flags, "--")
+        Flags.parse(self._config, f"{config_name}: ")
+        self._flags = Flags.parse(self._defaults | self._config | self.cli_flags)
 
     @classmethod
-    def of(cls, args: object, names: Iterable[str]) -> "Settings":
-        """Take these flags from a script's own `args`, where they are not at their defaults."""
+    def from_args(cls, args: object, names: Iterable[str]) -> "Settings":
+        """Read the flags `names` from a user's argparse namespace, skipping default values."""
         values = {}
         for name in names:
-            value, field = getattr(args, name, None), Flags.model_fields[name]
-            value = os.fspath(value) if isinstance(value, os.PathLike) else value
-            if (
-                isinstance(value, str | int | float | list | tuple | dict)
-                and value != field.default
-            ):
-                listed = get_origin(field.annotation) is tuple and isinstance(value, str | int)
-                values[name] = [value] if listed else value
+            value = getattr(args, name, None)
+            field = Flags.model_fields[name]
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            is_plain = isinstance(value, str | int | float | list | tuple | dict)
+            if is_plain and value != field.default:
+                needs_list = get_origin(field.annotation) is tuple and isinstance(value, str | int)
+                values[name] = [value] if needs_list else value
         return cls(values)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        self._asked.add(name)
+        self._used.add(name)
         return getattr(self._flags, name)
 
-    def given(self, name: str) -> bool:
-        return name in self.typed or name in self._config
+    def is_set(self, name: str) -> bool:
+        """Return whether the command line or the JSON config gives this setting."""
+        return name in self.cli_flags or name in self._config
 
-    def spelt(self, name: str) -> str:
-        """Name a setting as the user gave it."""
-        return (
-            f"{name} in {self._place}"
-            if name in self._config.keys() - self.typed.keys()
-            else f"--{name}"
-        )
+    def describe(self, name: str) -> str:
+        """Return how a message names a setting: as `--flag`, or as a key in the JSON config."""
+        if name in self._config and name not in self.cli_flags:
+            return f"{name} in {self._config_name}"
+        return f"--{name}"
 
-    def needed(self, name: str) -> Any:
+    def require(self, name: str) -> Any:
+        """Return a setting's value, or raise `UserError` if it is empty."""
         if not (value := getattr(self, name)):
             raise UserError(f"--{name} is required here. Add it.")
         return value
 
-    def refusal(self, name: str, reason: str) -> UserError:
-        return UserError(f"{self.spelt(name)} cannot be honoured: {reason}")
+    def unsupported(self, name: str, reason: str) -> UserError:
+        """Return the error to raise for a setting that Pretrainer cannot apply."""
+        return UserError(f"{self.describe(name)} cannot be honoured: {reason}")
 
-    def overridden(self, values: Mapping[str, Any], place: str = "") -> "Settings":
-        typed = {name: value for name, value in self.typed.items() if name not in values}
-        other = Settings(typed, self._config | dict(values), self._defaults, place or self._place)
-        other._asked = self._asked
-        return other
+    def with_overrides(self, values: Mapping[str, Any], config_name: str = "") -> "Settings":
+        """Return a copy in which `values` override everything. It shares the set of used flags."""
+        cli_flags = {name: value for name, value in self.cli_flags.items() if name not in values}
+        config = self._config | dict(values)
+        copy = Settings(cli_flags, config, self._defaults, config_name or self._config_name)
+        copy._used = self._used
+        return copy
 
-    def untyped(self) -> "Settings":
-        """Return the config and the defaults, with only those typed flags that they leave open."""
+    def without_cli_flags(self) -> "Settings":
+        """Return a copy that keeps a command-line flag only if it would otherwise be None."""
         flags = Flags.parse(self._defaults | self._config)
-        kept = {x: value for x, value in self.typed.items() if getattr(flags, x) is None}
-        return Settings(kept, self._config, self._defaults, self._place)
+        kept = {key: value for key, value in self.cli_flags.items() if getattr(flags, key) is None}
+        return Settings(kept, self._config, self._defaults, self._config_name)
 
-    def stream(self, number: int) -> "Settings":
-        """Its keys beat the config's others, but not a typed flag that is not about the pair."""
-        own, typed = (
-            self.needed(name := f"stream_{number}"),
-            self.typed.keys() - {"embedding", "encoder"},
-        )
-        return self.overridden(
-            {x: value for x, value in own.items() if x not in typed},
-            f"{self._place} ({name})".lstrip(),
-        )
+    def stream(self, index: int) -> "Settings":
+        """Return the settings of one stream of a dual encoder.
 
-    def report_unused(self) -> None:
-        for name in [name for name in self.typed if name not in self._asked]:
-            reason = (NEEDLESS | _IN_PLACES).get(name, "nothing in this command depends on it")
-            notice(f"Warning: --{name} has no effect: {reason}.")
-            self._asked.add(name)
+        The keys under `stream_N` override the rest of the JSON config. Command-line flags override
+        both, except `--embedding` and `--encoder`, which describe the pair of streams.
+        """
+        name = f"stream_{index}"
+        overriding = self.cli_flags.keys() - {"embedding", "encoder"}
+        values = {key: value for key, value in self.require(name).items() if key not in overriding}
+        return self.with_overrides(values, f"{self._config_name} ({name})".lstrip())
+
+    def warn_unused(self) -> None:
+        """Warn, once each, about the command-line flags that nothing has read."""
+        reasons = IGNORED_FLAGS | _SOMETIMES_IGNORED
+        for name in self.cli_flags:
+            if name not in self._used:
+                reason = reasons.get(name, "nothing in this command depends on it")
+                notice(f"Warning: --{name} has no effect: {reason}.")
+                self._used.add(name)
 
 
-def _parser(script: str, names: Sequence[str], required: Sequence[str]) -> Parser:
+def _build_parser(script: str, optional: Sequence[str], required: Sequence[str]) -> Parser:
     parser = Parser(
         prog=f"pretrainer tencentpretrain {script}",
         allow_abbrev=True,
         argument_default=SUPPRESS,
         epilog="docs/guides/tencentpretrain.md says what differs from TencentPretrain.",
     )
-    for name in dict.fromkeys([*required, *names]):
-        kind = Flags.model_fields[name].annotation
-        options: dict[str, Any] = {"nargs": "+"} if get_origin(kind) is tuple else {}
-        options = (
-            {"nargs": "?", "const": True, "metavar": "true|false"} if kind is bool else options
-        )
+    for name in dict.fromkeys([*required, *optional]):
+        annotation = Flags.model_fields[name].annotation
+        options: Keys = {"nargs": "+"} if get_origin(annotation) is tuple else {}
+        if annotation is bool:
+            options = {"nargs": "?", "const": True, "metavar": "true|false"}
         parser.add_argument(f"--{name}", required=name in required, **options)
     return parser
 
 
-def parse(
+def parse_settings(
     script: str,
-    words: Sequence[str],
-    names: str,
-    required: str,
+    argv: Sequence[str],
+    optional: Sequence[str],
+    required: Sequence[str],
     defaults: Mapping[str, Any],
-    files: Sequence[str] = (),
+    positionals: Sequence[str] = (),
 ) -> tuple[Settings, list[str]]:
-    """`names` lists the flags that the script takes beside the `required` ones.
-
-    Return the settings, and the values of the positional `files`.
-    """
-    parser = _parser(script, names.split(), required.split())
-    for file in files:
-        parser.add_argument(file)
-    # Python's launcher spells it so.
-    typed = vars(
-        parser.parse_args([word.replace("--local-rank", "--local_rank") for word in words])
-    )
-    named = [typed.pop(file) for file in files]
-    path = user_path(typed.get("config_path", USUAL_CONFIG))
-    if "config_path" not in typed and not ("config_path" in names.split() and path.is_file()):
-        return Settings(typed, {}, _BERT_BASE | dict(defaults)), named
+    """Parse a script's arguments, and return its settings and the values of its `positionals`."""
+    parser = _build_parser(script, optional, required)
+    for name in positionals:
+        parser.add_argument(name)
+    # PyTorch's launcher spells this flag with a hyphen.
+    flags = vars(parser.parse_args([arg.replace("--local-rank", "--local_rank") for arg in argv]))
+    values = [flags.pop(name) for name in positionals]
+    path = user_path(flags.get("config_path", DEFAULT_CONFIG))
+    if "config_path" not in flags and not ("config_path" in optional and path.is_file()):
+        return Settings(flags, {}, _BERT_BASE | dict(defaults)), values
     if not path.is_file():
         raise UserError(f"--config_path: {path} does not exist. Check the path.")
-    return Settings(typed, read_json(path), defaults, str(path)), named
+    return Settings(flags, read_json(path), defaults, str(path)), values

@@ -1,8 +1,9 @@
-"""The flags of a tokenizer as our section `tokenizer`."""
+"""Translates TencentPretrain's tokenizer flags into the `tokenizer` config section, and loads it.
 
-from typing import Any
+A `side` argument is the flags' prefix: empty for the source tokenizer, and "tgt_" for the target's.
+"""
 
-from pretrainer.compat.tencentpretrain.settings import Settings
+from pretrainer.compat.tencentpretrain.settings import Keys, Settings
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path, value_digest
 from pretrainer.tokenization.config import TokenizerConfig
@@ -11,10 +12,10 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.vocab_files import virtual
 
 WITHOUT_TEXT = ("image", "vqgan", "virtual")
-WITH_CODES = ("text_image", "multimodal")
+WITH_VQ_TOKENS = ("text_image", "multimodal")
 
 
-def _roles(settings: Settings) -> dict[str, Any]:
+def _special_tokens(settings: Settings) -> Keys:
     if not settings.special_tokens_path:
         return {}
     if not (path := user_path(settings.special_tokens_path)).is_file():
@@ -22,67 +23,70 @@ def _roles(settings: Settings) -> dict[str, Any]:
     return {role.removesuffix("_token"): token for role, token in read_json(path).items()}
 
 
-def tokenizer_keys(settings: Settings, side: str = "") -> dict[str, Any] | None:
-    """`side` is "tgt_" for the target's. Without a vocabulary there are none."""
-    kind, listed, pieces = (
-        getattr(settings, side + x) for x in ("tokenizer", "vocab_path", "spm_model_path")
-    )
-    if kind in WITHOUT_TEXT or not (path := pieces or listed):
+def tokenizer_section(settings: Settings, side: str = "") -> Keys | None:
+    """Return the `tokenizer` config section, or None if the flags give no text vocabulary."""
+    kind = getattr(settings, f"{side}tokenizer")
+    vocab_path = getattr(settings, f"{side}vocab_path")
+    spm_path = getattr(settings, f"{side}spm_model_path")
+    path = spm_path or vocab_path
+    if kind in WITHOUT_TEXT or not path:
         return None
     if kind != "hfpretrained" and not user_path(path).is_file():
-        raise UserError(
-            f"--{side}{'spm_model' if pieces else 'vocab'}_path: {path} does not exist. Check the "
-            "path."
-        )
-    usual = pieces and not settings.given(f"{side}tokenizer")  # a script's own may be char
-    kind = "bert" if kind in WITH_CODES or usual else kind
-    if (kind == "xlmroberta") != bool(pieces) and kind != "bert":
-        fix = f"Give it --{side}{'vocab_path instead' if pieces else 'spm_model_path'}."
-        raise settings.refusal(f"{side}tokenizer", f"{kind} cannot read {path}. {fix}")
-    keys: dict[str, Any] = {"path": path}
+        flag = "spm_model_path" if spm_path else "vocab_path"
+        raise UserError(f"--{side}{flag}: {path} does not exist. Check the path.")
+    # A script's default tokenizer may be `char`, which cannot read a SentencePiece model.
+    if kind in WITH_VQ_TOKENS or (spm_path and not settings.is_set(f"{side}tokenizer")):
+        kind = "bert"
+    if (kind == "xlmroberta") != bool(spm_path) and kind != "bert":
+        fix = f"Give it --{side}{'vocab_path instead' if spm_path else 'spm_model_path'}."
+        raise settings.unsupported(f"{side}tokenizer", f"{kind} cannot read {path}. {fix}")
+    keys: Keys = {"path": path}
     if kind == "bpe":
-        keys |= {"kind": kind, "merges": settings.needed(f"{side}merges_path")}
-    elif kind == "bert" and not pieces:
+        keys |= {"kind": kind, "merges": settings.require(f"{side}merges_path")}
+    elif kind == "bert" and not spm_path:
         keys |= {"kind": kind, "lowercase": getattr(settings, f"{side}do_lower_case")}
     elif kind not in ("bert", "hfpretrained"):
         keys["kind"] = kind
-    if roles := _roles(settings):
-        # A map lists tokens that its vocabulary may lack, such as a sentinel.
-        known = _loaded(keys | {"special_tokens": roles}).vocabulary
+    if roles := _special_tokens(settings):
+        # The file may list tokens that the vocabulary lacks, such as a sentinel.
+        known = _load_files(keys | {"special_tokens": roles}).vocabulary
         roles |= {"bos": roles.get("cls"), "eos": roles.get("sep")}
         keys["special_tokens"] = {role: token for role, token in roles.items() if token in known}
     return keys
 
 
-def _loaded(keys: dict[str, Any]) -> Tokenizer:
+def target_tokenizer_section(settings: Settings) -> Keys | None:
+    """Return the `target_tokenizer` config section, or None if targets share the source's."""
+    keys = tokenizer_section(settings, "tgt_")
+    return None if keys == tokenizer_section(settings) else keys
+
+
+def _load_files(keys: Keys) -> Tokenizer:
     return configured_tokenizer(keys["path"], TokenizerConfig.parse(keys), "tokenizer")
 
 
-def load(settings: Settings, side: str = "") -> Tokenizer:
-    if (keys := tokenizer_keys(settings, side)) is None:
+def load_tokenizer(settings: Settings, side: str = "") -> Tokenizer:
+    if (keys := tokenizer_section(settings, side)) is None:
         raise UserError(f"--{side}vocab_path or --{side}spm_model_path is required here. Add one.")
-    return with_roles(_loaded(keys), TokenizerConfig.parse(keys), "tokenizer")
+    return with_roles(_load_files(keys), TokenizerConfig.parse(keys), "tokenizer")
 
 
-def digest(tokenizer: Tokenizer) -> str:
-    """Name the vocabulary and how it splits a text, in a way that no library's version changes."""
+def load_dataset_tokenizer(settings: Settings) -> Tokenizer:
+    """Load the tokenizer for a dataset, with the target tokenizer attached if there is one."""
+    if settings.tokenizer in WITHOUT_TEXT or settings.data_processor in ("vit", "beit"):
+        return virtual()
+    tokenizer = load_tokenizer(settings)
+    if target_tokenizer_section(settings):
+        return tokenizer.with_target(load_tokenizer(settings, "tgt_"))
+    return tokenizer
+
+
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    """Hash the vocabulary and the ids of a sample text. Neither depends on a library's version."""
     probe = tokenizer.size and tokenizer.encode("The Naïve fox's 12 dens, 山上的茶園.")
     return value_digest(sorted(tokenizer.vocabulary.items()), probe)
 
 
 def pad_id(tokenizer: Tokenizer) -> int:
-    """LLaMA's vocabulary has no token for it, and its map names the first byte."""
+    """Return TencentPretrain's padding id. LLaMA has no pad token, so its first byte is used."""
     return tokenizer.special.get("pad", tokenizer.vocabulary.get("<0x00>", 0))
-
-
-def both_sides(settings: Settings) -> Tokenizer:
-    """Return the tokenizer of a dataset, with that of its targets if they have their own."""
-    if settings.tokenizer in WITHOUT_TEXT or settings.data_processor in ("vit", "beit"):
-        return virtual()
-    tokenizer = load(settings)
-    return tokenizer.with_target(load(settings, "tgt_")) if target_keys(settings) else tokenizer
-
-
-def target_keys(settings: Settings) -> dict[str, Any] | None:
-    keys = tokenizer_keys(settings, "tgt_")
-    return None if keys == tokenizer_keys(settings) else keys

@@ -1,14 +1,16 @@
-"""`preprocess`, `pretrain` and `import`."""
+"""Runs the `preprocess` and `pretrain` scripts, and Pretrainer's own `import` command."""
 
 from pathlib import Path
 
 from pretrainer.api.checkpoints import export
 from pretrainer.api.training import train
-from pretrainer.compat.tencentpretrain import instances, runs, vocabulary
-from pretrainer.compat.tencentpretrain.datasets import Dataset, open_dataset, write_dataset
-from pretrainer.compat.tencentpretrain.importing import import_model, is_ours
-from pretrainer.compat.tencentpretrain.launching import Keys, launch_keys
-from pretrainer.compat.tencentpretrain.settings import Settings
+from pretrainer.compat.tencentpretrain import tokenizer_keys
+from pretrainer.compat.tencentpretrain.commands import training_run
+from pretrainer.compat.tencentpretrain.formats import dataset_file, pickled_dataset
+from pretrainer.compat.tencentpretrain.formats.model_import import import_model, is_model_folder
+from pretrainer.compat.tencentpretrain.parallel_keys import launch_keys
+from pretrainer.compat.tencentpretrain.settings import Keys, Settings
+from pretrainer.compat.tencentpretrain.tokenizer_keys import load_dataset_tokenizer
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import new_file, remove_folder, require_unused, user_path
@@ -17,96 +19,107 @@ from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def _data_keys(dataset: Dataset) -> Keys:
-    keys: Keys = {"objective": dataset.objective(), **dataset.data_keys()}
-    return keys | (
-        {} if dataset.processor in ("vit", "beit") else {"data.seq_len": dataset.seq_len}
-    )
+def _dataset_keys(dataset: dataset_file.DatasetSpec) -> Keys:
+    keys = dataset.config_keys()
+    if dataset.processor not in ("vit", "beit"):
+        keys["data.seq_len"] = dataset.seq_len
+    return keys
 
 
 def preprocess(settings: Settings) -> Keys:
-    dataset, result = write_dataset(settings, vocabulary.both_sides(settings))
-    sides = {
-        "tokenizer": vocabulary.tokenizer_keys(settings),
-        "target_tokenizer": vocabulary.target_keys(settings),
-    }
-    runs.show(
-        config := runs.nested(_data_keys(dataset) | {x: keys for x, keys in sides.items() if keys}),
-        "prepare",
-    )
+    """Write `--dataset_path`, and print the equivalent config for `pretrainer prepare`."""
+    dataset, result = dataset_file.write_dataset(settings, load_dataset_tokenizer(settings))
+    keys = _dataset_keys(dataset)
+    if section := tokenizer_keys.tokenizer_section(settings):
+        keys["tokenizer"] = section
+    if section := tokenizer_keys.target_tokenizer_section(settings):
+        keys["target_tokenizer"] = section
+    config = training_run.unflatten(keys)
+    training_run.print_config(config, "prepare")
     return result | {"config": config}
 
 
-def _tokenizer(settings: Settings) -> Tokenizer:
+def _training_tokenizer(settings: Settings) -> Tokenizer:
     base = settings.pretrained_model_path
-    if base and is_ours(base) and not vocabulary.tokenizer_keys(settings):
+    if base and is_model_folder(base) and not tokenizer_keys.tokenizer_section(settings):
         return find_model(base, False).require_tokenizer()
-    return vocabulary.both_sides(settings)
+    return load_dataset_tokenizer(settings)
 
 
-def _publish_steps(settings: Settings, run: Path, every: int, accumulation: int) -> None:
-    for kept in sorted((run / "weights").glob("step-*")):
-        step = int(kept.name.removeprefix("step-"))
+def _export_saved_steps(settings: Settings, run: Path, every: int, accumulation: int) -> None:
+    """Turn the weights saved during the run into model folders named `OUTPUT-STEP`."""
+    for weights in sorted((run / "weights").glob("step-*")):
+        step = int(weights.name.removeprefix("step-"))
         if step % every == 0 and step < settings.total_steps // accumulation:
             if not (model := run / f"model-step-{step}").exists():
-                export(kept, model)
-            runs.publish(model, f"{settings.output_model_path}-{step * accumulation}")
-        remove_folder(kept)
+                export(weights, model)
+            training_run.link_output(model, f"{settings.output_model_path}-{step * accumulation}")
+        remove_folder(weights)
 
 
 def pretrain(settings: Settings) -> Keys:
+    """Run `pretrain.py`. Its step counts are in batches, and Pretrainer's in optimizer steps."""
     launch, accumulation = launch_keys(settings)
-    dataset = open_dataset(settings, _tokenizer(settings))
-    if "seq_length" in settings.typed and settings.seq_length != dataset.settings.seq_length:
-        raise settings.refusal(
-            "seq_length",
-            f"the dataset has {dataset.settings.seq_length}. Remove it, or preprocess again.",
-        )
-    settings, keys = dataset.settings, _data_keys(dataset)
-    heads = OBJECTIVES[name := keys["objective"]["name"]].heads
-    if settings.given("target") and set(settings.target) != set(heads):
-        about = f"the processor {dataset.processor} trains {' '.join(heads)}."
-        if "target" in settings.typed:
-            raise settings.refusal("target", about)
-        notice(f"Warning: {settings.spelt('target')} is unused, since {about}")
+    dataset = dataset_file.open_dataset(settings, _training_tokenizer(settings))
+    if "seq_length" in settings.cli_flags and settings.seq_length != dataset.settings.seq_length:
+        reason = f"the dataset has {dataset.settings.seq_length}. Remove it, or preprocess again."
+        raise settings.unsupported("seq_length", reason)
+    settings = dataset.settings
+    keys = _dataset_keys(dataset)
+    objective = keys["objective"]["name"]
+    heads = OBJECTIVES[objective].heads
+    if settings.is_set("target") and set(settings.target) != set(heads):
+        reason = f"the processor {dataset.processor} trains {' '.join(heads)}."
+        if "target" in settings.cli_flags:
+            raise settings.unsupported("target", reason)
+        notice(f"Warning: {settings.describe('target')} is unused, since {reason}")
     every = max(1, settings.save_checkpoint_steps // accumulation)
-    keys |= runs.model_keys(settings, name) | runs.training_keys(settings) | launch
+    keys |= training_run.model_and_tokenizer_keys(settings, objective)
+    keys |= training_run.optimization_keys(settings) | launch
     keys["train.steps"] = max(1, settings.total_steps // accumulation)
-    keys |= {} if settings.gpu_ranks or settings.deepspeed else {"train.device": "cpu"}
+    if not (settings.gpu_ranks or settings.deepspeed):
+        keys["train.device"] = "cpu"
     keys["checkpoint"] = {"every": every, "keep_weights": True}
 
     def start(config: Keys) -> Keys:
         result = train(config)
-        if runs.leads():
-            _publish_steps(settings, user_path(config["out"]), every, accumulation)
-        if not (runs.leads() and result["finished"]):
+        if not training_run.is_main_process():
             return result
-        if not (plain := user_path(settings.output_model_path)).exists() or runs.is_spare(plain):
-            runs.publish(result["model"], str(plain))
-        return result | {"model": runs.publish(result["model"], f"{plain}-{settings.total_steps}")}
+        _export_saved_steps(settings, user_path(config["out"]), every, accumulation)
+        if not result["finished"]:
+            return result
+        output = user_path(settings.output_model_path)
+        if not output.exists() or training_run.is_linked_output(output):
+            training_run.link_output(result["model"], str(output))
+        final = training_run.link_output(result["model"], f"{output}-{settings.total_steps}")
+        return result | {"model": final}
 
-    return runs.run(settings, keys, [dataset.corpus["path"]], "train", start, accumulation)
+    return training_run.run(settings, keys, [dataset.corpus["path"]], "train", start, accumulation)
 
 
-def _holds_examples(path: Path) -> bool:
-    """A checkpoint is an archive, or else begins with a number or a dictionary."""
+def _is_pickled_dataset(path: Path) -> bool:
+    """Tell a dataset from a checkpoint, which is a zip archive or starts with a number or dict."""
+    if not path.is_file():
+        return False
     try:
-        return path.is_file() and isinstance(next(instances.instances(path))[1], tuple | str)
+        return isinstance(next(pickled_dataset.read_instances(path))[1], tuple | str)
     except (UserError, StopIteration):
         return False
 
 
 def import_file(source: str, out: str, settings: Settings) -> Keys:
-    if _holds_examples(user_path(source)):
-        path, tokenizer = new_file(out, "OUT"), vocabulary.both_sides(settings)
-        return {"path": str(path)} | instances.convert(
-            user_path(source), settings.data_processor, tokenizer, path
-        )
-    if is_ours(source):
+    """Convert a checkpoint into a model folder, or a `dataset.pt` into JSON Lines."""
+    if _is_pickled_dataset(file := user_path(source)):
+        path = new_file(out, "OUT")
+        tokenizer = load_dataset_tokenizer(settings)
+        summary = pickled_dataset.convert_dataset(file, settings.data_processor, tokenizer, path)
+        return {"path": str(path)} | summary
+    if is_model_folder(source):
         raise UserError(f"{source} is a model folder already, and needs no import.")
     task = ALIASES.get(settings.task, settings.task)
     if task not in (None, *TASKS):
         raise UserError(f"--task: there is no task {task!r}. {suggest(task, TASKS)}")
-    require_unused(folder := user_path(out))
+    folder = user_path(out)
+    require_unused(folder)
     import_model(settings, source, "FILE", folder, task)
     return {"path": str(folder)}

@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint in any of its forms, under the names that it has today."""
+"""Reads a TencentPretrain checkpoint: one file, a folder of blocks, or a DeepSpeed folder."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,8 @@ from pretrainer.core.files import read_json, user_path
 from pretrainer.model_io.pickled import Unpickled, plain
 
 _INDEXES = ("tencentpretrain_model.bin.index.json", "model.safetensors.index.json")
-_OLDER = {
+# Patterns that turn the tensor names of older TencentPretrain versions into the current ones.
+_LEGACY_NAMES = {
     r"^module[./]": "",
     r"^target\.decoder\.": "decoder.",
     r"^target\.embedding\.": "tgt_embedding.",
@@ -31,104 +32,113 @@ _OLDER = {
 }
 
 
-class Entry(NamedTuple):
+class _Entry(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
 
-def _of_file(path: Path) -> dict[str, Entry]:
+def _list_tensors(path: Path) -> dict[str, _Entry]:
     with path.open("rb") as file:
-        safe = file.read(10)[8:] == b'{"'
-    if safe:
+        is_safetensors = file.read(10)[8:] == b'{"'
+    if is_safetensors:
         stored = StoredTensors([path])
-        return {key: Entry(stored.shape(key), partial(stored.__getitem__, key)) for key in stored}
-    content = plain((pickled := Unpickled(path)).value)
-    content = content.get("module") or content if isinstance(content, dict) else {}
+        return {key: _Entry(stored.shape(key), partial(stored.__getitem__, key)) for key in stored}
+    pickled = Unpickled(path)
+    content = plain(pickled.value)
+    if not isinstance(content, dict):
+        return {}
     return {
-        str(key): Entry(tuple(x["shape"]), partial(pickled.tensor, x["$tensor"]))
-        for key, x in content.items()
-        if isinstance(x, dict) and "$tensor" in x
+        str(key): _Entry(tuple(value["shape"]), partial(pickled.tensor, value["$tensor"]))
+        for key, value in (content.get("module") or content).items()  # DeepSpeed uses `module`
+        if isinstance(value, dict) and "$tensor" in value
     }
 
 
-def files_of(path: Path) -> list[Path]:
-    """Return a file, the blocks of a folder, or the file with a DeepSpeed checkpoint's weights."""
+def weight_files(path: Path) -> list[Path]:
+    """Return the files that hold the weights of the checkpoint at `path`."""
     if not path.is_dir():
         return [path]
-    for index in (path / name for name in _INDEXES if (path / name).is_file()):
-        if not isinstance(homes := read_json(index).get("weight_map"), dict):
-            raise UserError(f"{index} has no weight_map. Restore the file.")
-        return [path / Path(str(name)).name for name in sorted(set(map(str, homes.values())))]
+    for index in (path / name for name in _INDEXES):
+        if index.is_file():
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise UserError(f"{index} has no weight_map. Restore the file.")
+            return [path / Path(name).name for name in sorted(set(map(str, weight_map.values())))]
     if (path / "model.safetensors").is_file():
         return [path / "model.safetensors"]
     if (path / "latest").is_file():
         path /= Path((path / "latest").read_text(errors="replace").strip()).name
-    if not (found := sorted(path.glob("*model_states.pt"))):
+    if not (files := sorted(path.glob("*model_states.pt"))):
         raise UserError(
-            f"{path} has neither {_INDEXES[0]} nor a checkpoint of DeepSpeed. Name a .bin file."
+            f"{path} has neither {_INDEXES[0]} nor a DeepSpeed checkpoint. Name a .bin file."
         )
-    if len(found) > 1 or found[0].name.startswith("zero"):
+    if len(files) > 1 or files[0].name.startswith("zero"):
         raise UserError(
-            f"{path} has the weights in pieces, one for each rank. Join them first: with its "
+            f"{path} has weights that are sharded by rank. Join them first, with DeepSpeed's "
             "zero_to_fp32.py after ZeRO 3, or else with TencentPretrain's convert_llama_from_* "
             "scripts."
         )
-    return found
+    return files
 
 
-def _today(name: str) -> str:
-    for old, new in _OLDER.items():
+def _current_name(name: str) -> str:
+    for old, new in _LEGACY_NAMES.items():
         name = re.sub(old, new, name)
     return name
 
 
-def _with_adapter(weight: Entry, down: Entry, up: Entry, alpha: float) -> Tensor:
+def _add_adapter(weight: _Entry, down: _Entry, up: _Entry, alpha: float) -> Tensor:
     return weight.read().float() + alpha / down.shape[0] * up.read().float() @ down.read().float()
 
 
-class State(Mapping[str, Tensor]):
-    """Only the list of tensors is read at first, and then one at a time."""
+class StateDict(Mapping[str, Tensor]):
+    """A checkpoint's tensors under TencentPretrain's current names, each read when it is needed."""
 
     def __init__(self, name: str, flag: str) -> None:
-        self.name, self._entries = name, dict[str, Entry]()
-        for path in files_of(user_path(name)):
+        self.name = name
+        self.duplicates: set[str] = set()  # see `is_tied`
+        self._entries: dict[str, _Entry] = {}
+        for path in weight_files(user_path(name)):
             if not path.is_file():
                 raise UserError(f"{flag}: {path} does not exist. Check the path.")
-            self._entries |= {_today(key): entry for key, entry in _of_file(path).items()}
+            self._entries |= {_current_name(key): x for key, x in _list_tensors(path).items()}
         if not self._entries:
             raise UserError(f"{flag}: {name} holds no weights. See `pretrainer inspect`.")
-        self.compared: set[str] = set()
 
-    def merge(self, adapters: "State", alpha: float) -> None:
-        """Add LoRA's weights, which may be among these, to the layers that they adapt."""
+    def merge_lora(self, adapters: "StateDict", alpha: float) -> None:
+        """Merge the LoRA weights in `adapters`, which may be this state dict, into their layers."""
         layers = [key.removesuffix(".lora_A") for key in adapters if key.endswith(".lora_A")]
         if adapters is not self and not layers:
-            raise UserError(f"{adapters.name} holds no weights of LoRA. Name the file that does.")
+            raise UserError(f"{adapters.name} holds no LoRA weights. Name the file that does.")
         for layer in layers:
             down, up = (adapters._entries.pop(f"{layer}.lora_{x}", None) for x in "AB")
             weight = self._entries.get(f"{layer}.weight")
             if not (weight and down and up and weight.shape == (up.shape[0], down.shape[-1])):
                 raise UserError(
                     f"{adapters.name} adapts {layer}, which {self.name} lacks in that shape. "
-                    "Name the model that it was trained on, and the adapters apart from it."
+                    "Name the base model, and give the adapters as --lora_pretrained_model_path."
                 )
-            self._entries[f"{layer}.weight"] = Entry(
-                weight.shape, partial(_with_adapter, weight, down, up, alpha)
-            )
+            read = partial(_add_adapter, weight, down, up, alpha)
+            self._entries[f"{layer}.weight"] = _Entry(weight.shape, read)
         if layers:
             notice(f"Merging {len(layers)} adapters of {adapters.name}, at --lora_alpha {alpha:g}.")
 
     def shape(self, key: str) -> tuple[int, ...]:
         return self._entries[key].shape
 
-    def has(self, prefix: str | tuple[str, ...]) -> bool:
+    def num_rows(self, key: str) -> int:
+        """Return the size of a tensor's first dimension, or 0 if there is no such tensor."""
+        return self.shape(key)[0] if key in self else 0
+
+    def has_prefix(self, prefix: str | tuple[str, ...]) -> bool:
         return any(key.startswith(prefix) for key in self._entries)
 
-    def same(self, key: str, other: str) -> bool:
-        """Say whether two tensors are equal, so that the second needs no place of its own."""
-        both = key in self and other in self and self.shape(key) == self.shape(other)
-        if equal := both and torch.equal(self[key], self[other]):
-            self.compared.add(other)
+    def is_tied(self, key: str, other: str) -> bool:
+        """Return whether two tensors are equal. If so, note that `other` needs no import."""
+        comparable = key in self and other in self and self.shape(key) == self.shape(other)
+        equal = comparable and torch.equal(self[key], self[other])
+        if equal:
+            self.duplicates.add(other)
         return equal
 
     def __contains__(self, key: object) -> bool:

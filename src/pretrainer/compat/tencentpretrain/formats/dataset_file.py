@@ -1,7 +1,8 @@
-"""What `--dataset_path` names, as our sections `data` and `objective`.
+"""Writes and opens the file that `--dataset_path` names, and translates it into config keys.
 
-Ours is a zip archive of the corpus and of the flags that it was preprocessed with. The tokens lie
-in the cache, so the file may move to another machine, which then tokenizes it again.
+Pretrainer writes a zip archive of the raw corpus and its preprocessing flags. The tokens stay in
+the cache, so the archive can move to another machine, which tokenizes it again. TencentPretrain's
+own pickled files are read too, through `pickled_dataset`.
 """
 
 import json
@@ -10,12 +11,12 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from pretrainer.compat.tencentpretrain import instances, instructions, vocabulary
 from pretrainer.compat.tencentpretrain.flags import SpecAugment
-from pretrainer.compat.tencentpretrain.importing import files_digest
-from pretrainer.compat.tencentpretrain.settings import Settings
+from pretrainer.compat.tencentpretrain.formats import pickled_dataset, sft_corpus
+from pretrainer.compat.tencentpretrain.formats.model_import import files_digest
+from pretrainer.compat.tencentpretrain.settings import Keys, Settings
+from pretrainer.compat.tencentpretrain.tokenizer_keys import tokenizer_digest
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import (
     atomic,
@@ -33,22 +34,25 @@ from pretrainer.data.store.cache import cached
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-KIND, VERSION = "tencentpretrain-dataset", 1
-RECORD, CORPUS, ROWS = "dataset.json", "corpus", "examples.jsonl"
+FORMAT, VERSION = "tencentpretrain-dataset", 1
+MANIFEST, CORPUS, EXAMPLES = "dataset.json", "corpus", "examples.jsonl"
 _MASKING = ("whole_word_masking", "span_masking", "span_geo_prob", "span_max_length")
+# The flags that are options of an objective, under the same names.
 _OPTIONS = (*_MASKING, "short_seq_prob", "full_sentences", "sentence_selection_strategy")
-_SAME = {"llm_pretrain": "lm", "albert": "bert"}  # these share a dataloader
+_SHARED_DATALOADER = {"llm_pretrain": "lm", "albert": "bert"}
 
 
-def objective_of(processor: str) -> str:
+def _objective_name(processor: str) -> str:
     return "lm" if processor.startswith("llm_") else processor
 
 
 @dataclass(frozen=True)
-class Dataset:
-    corpus: dict[str, Any]  # an entry of `data.train`
-    settings: Settings  # with the flags of its preprocessing
-    version: int = Reading().version  # of the data rules under which it was preprocessed
+class DatasetSpec:
+    """A dataset's corpus and preprocessing flags, from which a run's config keys are made."""
+
+    corpus: Keys  # an entry of `data.train`
+    settings: Settings  # including the flags that the dataset was preprocessed with
+    version: int = Reading().version  # the `data.version` that it was preprocessed under
 
     @property
     def processor(self) -> str:
@@ -56,126 +60,130 @@ class Dataset:
 
     @property
     def seq_len(self) -> int:
-        """Ours counts no token that is only a target."""
-        settings = self.settings
+        """The `data.seq_len`. Unlike `--seq_length`, it omits a token that is only a target."""
+        length = self.settings.seq_length
         if self.processor == "gsg" and self.corpus["format"] == "examples":
-            return max(settings.seq_length, settings.tgt_seq_length)
-        return settings.seq_length - (self.processor in ("llm_sft", "s2t"))
+            return max(length, self.settings.tgt_seq_length)
+        return length - 1 if self.processor in ("llm_sft", "s2t") else length
 
-    def data_keys(self) -> dict[str, Any]:
-        """TencentPretrain cuts a pair that is too long."""
-        keys = {"data.train": [self.corpus], "data.version": self.version}
-        is_paired = OBJECTIVES[objective_of(self.processor)].keeps_records_whole
-        return keys | ({"data.long_records": "truncate"} if is_paired else {})
+    def config_keys(self) -> Keys:
+        """Return the `objective` section and the `data` keys, except `data.seq_len`."""
+        keys: Keys = {"objective": self.objective_section()}
+        keys |= {"data.train": [self.corpus], "data.version": self.version}
+        if OBJECTIVES[_objective_name(self.processor)].keeps_records_whole:
+            keys["data.long_records"] = "truncate"  # as TencentPretrain does with a long pair
+        return keys
 
-    def objective(self) -> dict[str, Any]:
-        settings, name = self.settings, objective_of(self.processor)
-        takes = OBJECTIVES[name].Options.model_fields
+    def objective_section(self) -> Keys:
+        settings = self.settings
+        name = _objective_name(self.processor)
+        accepted = OBJECTIVES[name].Options.model_fields
         unused = () if settings.span_masking else ("span_geo_prob", "span_max_length")
-        keys = {x: getattr(settings, x) for x in _OPTIONS if x in takes and x not in unused}
-        if "label_smoothing" in takes:
+        keys = {x: getattr(settings, x) for x in _OPTIONS if x in accepted and x not in unused}
+        if "label_smoothing" in accepted:
             keys["label_smoothing"] = settings.label_smoothing or 0.0
-        if "labels_num" in takes and settings.labels_num:
+        if "labels_num" in accepted and settings.labels_num:
             keys["labels_num"] = settings.labels_num
-        if "target_len" in takes:
+        if "target_len" in accepted:
             keys["target_len"] = settings.tgt_seq_length
-        if "crop" in takes:
+        if "crop" in accepted:
             steps = settings.image_preprocess
             keys |= {"crop": 0.08 if "crop" in steps else 1.0, "flip": "horizontal_flip" in steps}
-        return {"name": name} | keys | (augmentation_keys(settings) if name == "s2t" else {})
+        if name == "s2t":
+            keys |= specaugment_keys(settings)
+        return {"name": name} | keys
 
 
-def augmentation_keys(settings: Settings) -> dict[str, Any]:
-    given = SpecAugment.parse(settings.specaugment, "specaugment.")
-    if given.time_warp_W or given.mask_value is not None:
-        raise settings.refusal(
+def specaugment_keys(settings: Settings) -> Keys:
+    """Translate the `specaugment` mapping into options of a speech objective."""
+    config = SpecAugment.parse(settings.specaugment, "specaugment.")
+    if config.time_warp_W or config.mask_value is not None:
+        raise settings.unsupported(
             "specaugment",
-            "time is not warped here, and the mean fills a mask. Remove time_warp_W and "
+            "Pretrainer has no time warping, and fills masks with the mean. Remove time_warp_W and "
             "mask_value.",
         )
     return {
-        "frequency_masks": given.freq_mask_N,
-        "frequency_mask_bins": given.freq_mask_F,
-        "time_masks": given.time_mask_N,
-        "time_mask_frames": given.time_mask_T,
-        "time_mask_share": given.time_mask_p,
+        "frequency_masks": config.freq_mask_N,
+        "frequency_mask_bins": config.freq_mask_F,
+        "time_masks": config.time_mask_N,
+        "time_mask_frames": config.time_mask_T,
+        "time_mask_share": config.time_mask_p,
     }
 
 
-def _entry(path: Path, settings: Settings, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Say how a corpus in that tool's layout is read."""
-    processor, entry = settings.data_processor, {"path": str(path)}
-    layout = OBJECTIVES[objective_of(processor)].layout
+def _tokenize_sft_corpus(path: Path, length: int, tokenizer: Tokenizer) -> str:
+    files = locate(Corpus(path=str(path), format="jsonl"), "--corpus_path")
+    key = value_digest(VERSION, files.digest, tokenizer_digest(tokenizer), length)
+
+    def build(folder: Path) -> None:
+        sft_corpus.write_examples(files, tokenizer, length, folder / EXAMPLES)
+
+    return cached("datasets", key, f"reading {path}", build, lambda folder: str(folder / EXAMPLES))
+
+
+def _corpus_entry(path: Path, settings: Settings, tokenizer: Tokenizer) -> Keys:
+    """Return the `data.train` entry that reads a corpus in TencentPretrain's format."""
+    processor = settings.data_processor
+    layout = OBJECTIVES[_objective_name(processor)].layout
     if processor == "llm_sft":
-        located = locate(Corpus(path=str(path), format="jsonl"), "--corpus_path")
-        key = value_digest(
-            VERSION, located.digest, vocabulary.digest(tokenizer), length := settings.seq_length
-        )
-
-        def build(folder: Path) -> None:
-            instructions.write_examples(located, tokenizer, length, folder / ROWS)
-
-        return {
-            "path": cached("datasets", key, f"reading {path}", build, lambda x: str(x / ROWS)),
-            "format": "examples",
-        }
+        examples = _tokenize_sft_corpus(path, settings.seq_length, tokenizer)
+        return {"path": examples, "format": "examples"}
+    entry = {"path": str(path)}
     if schema_of(layout).is_media:
         return entry | {"format": "tsv"}
-    if layout in ("pairs", "labelled"):  # that tool drops a malformed line; we count it too
+    if layout in ("pairs", "labelled"):  # TencentPretrain also skips malformed lines, but silently
         return entry | {"format": "tsv", "header": False, "quoting": False, "on_error": "skip"}
     if layout == "documents" and (settings.json_format_corpus or processor == "llm_pretrain"):
         return entry | {"format": "jsonl"}
-    return entry | {
-        "format": "text",
-        "documents": "line" if layout == "documents" else "blank_line",
-    }
+    separator = "line" if layout == "documents" else "blank_line"
+    return entry | {"format": "text", "documents": separator}
 
 
-def _digests(tokenizer: Tokenizer) -> list[str]:
-    return [vocabulary.digest(side) for side in (tokenizer, tokenizer.target)]
+def _tokenizer_digests(tokenizer: Tokenizer) -> list[str]:
+    return [tokenizer_digest(tokenizer), tokenizer_digest(tokenizer.target)]
 
 
-def _existing(name: str, flag: str) -> Path:
+def _require_file(name: str, flag: str) -> Path:
     if not (path := user_path(name)).is_file():
-        raise UserError(f"--{flag}: {path} is no file. Check the path.")
+        raise UserError(f"--{flag}: {path} is not a file. Check the path.")
     return path
 
 
-def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[Dataset, dict[str, Any]]:
-    """Check the corpus and prepare it. Return it with its counts."""
-    path, out = (
-        _existing(settings.needed("corpus_path"), "corpus_path"),
-        user_path(settings.dataset_path),
-    )
+def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[DatasetSpec, Keys]:
+    """Tokenize the corpus into the cache, and write its archive. Return the spec and the counts."""
+    path = _require_file(settings.require("corpus_path"), "corpus_path")
+    out = user_path(settings.dataset_path)
     if out.is_dir() or not out.parent.is_dir() or (out.exists() and out.samefile(path)):
         raise UserError(
             f"--dataset_path: cannot write {out}. Name another file, in a folder that exists."
         )
-    dataset = Dataset(_entry(path, settings, tokenizer), settings)
-    kind = OBJECTIVES[(options := dataset.objective())["name"]]
-    located = locate(
-        Corpus.parse(dataset.corpus | {"split": "train"}), "--corpus_path", kind.layout
-    )
-    if kind.modality != "images":
-        tokenizer.require(kind.special_tokens, options["name"])
-    if schema_of(kind.layout).is_media:
+    dataset = DatasetSpec(_corpus_entry(path, settings, tokenizer), settings)
+    options = dataset.objective_section()
+    objective = OBJECTIVES[options["name"]]
+    corpus = Corpus.parse(dataset.corpus | {"split": "train"})
+    files = locate(corpus, "--corpus_path", objective.layout)
+    flags = ["data_processor", "json_format_corpus", *(x for x in _OPTIONS if x in options)]
+    has_text = objective.modality != "images"
+    if has_text:
+        tokenizer.require(objective.special_tokens, options["name"])
+        flags.append("seq_length")
+    if "target_len" in options:
+        flags.append("tgt_seq_length")
+    if schema_of(objective.layout).is_media:
         from pretrainer.data.media.reader import MediaReader
 
-        counts = {"records": sum(1 for _ in MediaReader(located, kind.layout))}
+        counts = {"records": sum(1 for _ in MediaReader(files, objective.layout))}
     else:
-        located.split = True
-        prepared = prepare_corpus(located, tokenizer, kind.layout)
+        files.split = True
+        prepared = prepare_corpus(files, tokenizer, objective.layout)
         prepared.announce()
         counts = {key: prepared.summary()[key] for key in ("records", "tokens", "skipped")}
-    names = ["data_processor", "json_format_corpus", *(x for x in _OPTIONS if x in options)]
-    names += ["seq_length"] * (kind.modality != "images") + ["tgt_seq_length"] * (
-        "target_len" in options
-    )
-    record = {
-        "format": f"pretrainer-{KIND}",
+    manifest = {
+        "format": f"pretrainer-{FORMAT}",
         "version": VERSION,
-        "flags": {name: getattr(settings, name) for name in names},
-        "tokenizers": _digests(tokenizer) * (kind.modality != "images"),
+        "flags": {name: getattr(settings, name) for name in flags},
+        "tokenizers": _tokenizer_digests(tokenizer) if has_text else [],
         "corpus": str(path.absolute()),
         "digest": files_digest(path),
         "data_version": dataset.version,
@@ -186,81 +194,80 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[Dataset, di
             temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
         ) as archive,
     ):
-        archive.writestr(RECORD, json.dumps(record, indent=2))
+        archive.writestr(MANIFEST, json.dumps(manifest, indent=2))
         archive.write(path, CORPUS)
     return dataset, {"path": str(out), **counts}
 
 
-def _corpus(archive: zipfile.ZipFile, record: dict[str, Any], path: Path) -> Path:
-    """Prefer the file itself, since a list's paths may start from its folder."""
-    if (original := Path(record["corpus"])).is_file() and files_digest(original) == record[
-        "digest"
-    ]:
+def _find_corpus(archive: zipfile.ZipFile, manifest: Keys, path: Path) -> Path:
+    """Return the original corpus if it is unchanged, or else unpack the archive's copy.
+
+    The original is preferred because a list of media files may have paths relative to its folder.
+    """
+    original = Path(manifest["corpus"])
+    if original.is_file() and files_digest(original) == manifest["digest"]:
         return original
 
     def build(folder: Path) -> None:
         with archive.open(CORPUS) as source, (folder / CORPUS).open("wb") as target:
             shutil.copyfileobj(source, target)
 
-    return cached(
-        "datasets", value_digest(record["digest"]), f"unpacking {path}", build, lambda x: x / CORPUS
-    )
+    key = value_digest(manifest["digest"])
+    return cached("datasets", key, f"unpacking {path}", build, lambda folder: folder / CORPUS)
 
 
-def _ours(path: Path, settings: Settings, tokenizer: Tokenizer) -> Dataset:
+def _open_archive(path: Path, settings: Settings, tokenizer: Tokenizer) -> DatasetSpec:
     try:
         with zipfile.ZipFile(path) as archive:
-            record = parse_record(archive.read(RECORD), path, KIND, VERSION)
-            corpus = _corpus(archive, record, path)
+            manifest = parse_record(archive.read(MANIFEST), path, FORMAT, VERSION)
+            corpus = _find_corpus(archive, manifest, path)
     except (zipfile.BadZipFile, zlib.error, KeyError, EOFError) as error:
         raise UserError(
-            f"{path} is damaged, or no dataset ({first_line(error)}). Preprocess its corpus again."
+            f"{path} is damaged or not a dataset ({first_line(error)}). Run preprocess again."
         ) from None
-    made, wanted = record["flags"]["data_processor"], settings.data_processor
-    if settings.given("data_processor") and _SAME.get(made, made) != _SAME.get(wanted, wanted):
+    stored, requested = manifest["flags"]["data_processor"], settings.data_processor
+    dataloaders = {_SHARED_DATALOADER.get(name, name) for name in (stored, requested)}
+    if settings.is_set("data_processor") and len(dataloaders) > 1:
         raise UserError(
-            f"{path} was made for {made}, and {settings.spelt('data_processor')} is {wanted}. Give "
-            f"--data_processor {made}, or preprocess the corpus again."
+            f"{path} was made for {stored}, and {settings.describe('data_processor')} is "
+            f"{requested}. Give --data_processor {stored}, or preprocess the corpus again."
         )
-    if record["tokenizers"] not in ([], _digests(tokenizer)):
+    if manifest["tokenizers"] not in ([], _tokenizer_digests(tokenizer)):
         raise UserError(
-            f"{path} was made with another tokenizer. Give the vocabulary and the tokenizer's "
-            "flags of then, or preprocess the corpus again."
+            f"{path} was made with another tokenizer. Give the vocabulary and the tokenizer flags "
+            "that it was made with, or preprocess the corpus again."
         )
     flags = {
-        x: value
-        for x, value in record["flags"].items()
-        if not (x in _MASKING and settings.given(x))
+        name: value
+        for name, value in manifest["flags"].items()
+        if not (name in _MASKING and settings.is_set(name))  # masks are drawn during training
     }
-    settings = settings.overridden(flags)
-    return Dataset(_entry(corpus, settings, tokenizer), settings, record.get("data_version", 1))
+    settings = settings.with_overrides(flags)
+    entry = _corpus_entry(corpus, settings, tokenizer)
+    return DatasetSpec(entry, settings, manifest.get("data_version", 1))
 
 
-def _theirs(path: Path, settings: Settings, tokenizer: Tokenizer) -> Dataset:
+def _open_pickles(path: Path, settings: Settings, tokenizer: Tokenizer) -> DatasetSpec:
     processor = settings.data_processor
 
     def build(folder: Path) -> None:
-        write_record(
-            folder / RECORD,
-            KIND,
-            VERSION,
-            instances.convert(path, processor, tokenizer, folder / ROWS),
-        )
+        summary = pickled_dataset.convert_dataset(path, processor, tokenizer, folder / EXAMPLES)
+        write_record(folder / MANIFEST, FORMAT, VERSION, summary)
 
-    def read(folder: Path) -> Dataset:
-        found = read_record(folder / RECORD, KIND, VERSION)
-        lengths = {name: found[name] for name in found.keys() & {"seq_length", "tgt_seq_length"}}
-        entry = {
-            "path": str(folder / ROWS),
-            "format": "jsonl" if processor in instances.ON_MEDIA else "examples",
-        }
-        return Dataset(entry, settings.overridden(lengths))
+    def read(folder: Path) -> DatasetSpec:
+        summary = read_record(folder / MANIFEST, FORMAT, VERSION)
+        lengths = {key: summary[key] for key in ("seq_length", "tgt_seq_length") if key in summary}
+        is_media = processor in pickled_dataset.MEDIA_PROCESSORS
+        entry = {"path": str(folder / EXAMPLES), "format": "jsonl" if is_media else "examples"}
+        return DatasetSpec(entry, settings.with_overrides(lengths))
 
-    key = value_digest(VERSION, files_digest(path), processor, _digests(tokenizer))
+    key = value_digest(VERSION, files_digest(path), processor, _tokenizer_digests(tokenizer))
     return cached("datasets", key, f"importing {path}", build, read)
 
 
-def open_dataset(settings: Settings, tokenizer: Tokenizer) -> Dataset:
-    path = _existing(settings.dataset_path, "dataset_path")
+def open_dataset(settings: Settings, tokenizer: Tokenizer) -> DatasetSpec:
+    """Open `--dataset_path`, whether Pretrainer or TencentPretrain wrote it."""
+    path = _require_file(settings.dataset_path, "dataset_path")
     with path.open("rb") as file:
-        return (_ours if file.read(2) == b"PK" else _theirs)(path, settings, tokenizer)
+        is_zip = file.read(2) == b"PK"
+    return (_open_archive if is_zip else _open_pickles)(path, settings, tokenizer)

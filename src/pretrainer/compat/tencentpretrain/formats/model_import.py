@@ -1,11 +1,12 @@
-"""A checkpoint with its config and its vocabulary, as a model folder."""
+"""Converts a TencentPretrain checkpoint, with its config and vocabulary, into a model folder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from pretrainer.compat.tencentpretrain import model_settings, vocabulary
-from pretrainer.compat.tencentpretrain.flags import ModelFlags, TextFlags
-from pretrainer.compat.tencentpretrain.settings import NEEDLESS, Settings
+from pretrainer.compat.tencentpretrain import model_keys, tokenizer_keys
+from pretrainer.compat.tencentpretrain.flags import ModelFlags, TokenizerFlags
+from pretrainer.compat.tencentpretrain.settings import IGNORED_FLAGS, Keys, Settings
+from pretrainer.compat.tencentpretrain.tokenizer_keys import load_tokenizer, tokenizer_digest
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path, value_digest
@@ -20,232 +21,216 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.vocab_files import virtual
 
 if TYPE_CHECKING:
-    from pretrainer.compat.tencentpretrain.states import State
+    from pretrainer.compat.tencentpretrain.formats.checkpoint_reader import StateDict
 
-VERSION = 1  # of the imports in the cache
-_TASKS = {"tag": "ner", "span": "extractive_qa", "choice": "multiple_choice"}
+CACHE_VERSION = 1  # part of an imported model's cache key
+_TASK_BY_HEAD = {"tag": "ner", "span": "extractive_qa", "choice": "multiple_choice"}
+# The fields in which --config_path must agree with a model folder.
 _MUST_AGREE = (
-    "layers",
-    "width",
-    "encoder",
-    "heads",
-    "ffn_width",
-    "norm",
-    "norm_position",
-    "activation",
-    "gated",
-    "share_layers",
+    *("layers", "width", "encoder", "heads", "ffn_width", "norm", "norm_position"),
+    *("activation", "gated", "share_layers"),
 )
 
 
 def files_digest(*paths: Path) -> str:
-    """A preprocessed corpus stores this, so it must not change with the data rules."""
+    """Hash files. A dataset archive stores the result, so it always follows data version 1."""
     files = [File(path, str(path), None) for path in paths]
     return CorpusFiles(Corpus(path=".", version=1), files).digest
 
 
-def is_ours(name: str) -> bool:
-    """Say whether this names a run or a model folder, and not a checkpoint of that tool."""
-    marked = any(
-        (user_path(name) / x).is_file() for x in ("config.json", "run.json", "search.json")
-    )
-    return marked and not any(user_path(name).glob("tencentpretrain_model*"))
+def is_model_folder(name: str) -> bool:
+    """Return whether `name` is a run or a model folder, and not a TencentPretrain checkpoint."""
+    path = user_path(name)
+    has_config = any((path / x).is_file() for x in ("config.json", "run.json", "search.json"))
+    return has_config and not any(path.glob("tencentpretrain_model*"))
 
 
-def _medium(
-    settings: Settings, arch: Architecture, state: "State"
+def _media_config(
+    settings: Settings, arch: Architecture, state: "StateDict"
 ) -> ImageProcessorConfig | AudioFeatureConfig | None:
     if arch.embedding.speech:
-        return AudioFeatureConfig.parse(model_settings.audio_keys(settings))
-    if not (arch.image_patches or (model_settings.sees(settings) and settings.vqgan_model_path)):
+        return AudioFeatureConfig.parse(model_keys.audio_section(settings))
+    if not (
+        arch.image_patches or (model_keys.reads_images(settings) and settings.vqgan_model_path)
+    ):
         return None
-    pictures = ImageProcessorConfig.parse({"patches": model_settings.image_keys(settings)})
-    # Its fine-tuning never normalises.
-    raw = state.has("output_layer_2.") or "normalize" not in settings.image_preprocess
-    return pictures.replace(mean=(0.0,) * 3, std=(1.0,) * 3) if raw else pictures
+    config = ImageProcessorConfig.parse({"patches": model_keys.image_section(settings)})
+    # TencentPretrain's fine-tuning script never normalises images.
+    if state.has_prefix("output_layer_2.") or "normalize" not in settings.image_preprocess:
+        return config.replace(mean=(0.0,) * 3, std=(1.0,) * 3)
+    return config
 
 
-def _require_rows(
-    tokenizer: Tokenizer, rows: int, more: bool, state: "State", side: str = ""
+def _check_vocab_size(
+    tokenizer: Tokenizer, rows: int, allow_extra: bool, state: "StateDict", side: str = ""
 ) -> None:
-    if rows < tokenizer.size or (rows > tokenizer.size and not more):
+    if rows < tokenizer.size or (rows > tokenizer.size and not allow_extra):
         raise UserError(
             f"{state.name} has {rows:,} rows for tokens, and the vocabulary has "
-            f"{tokenizer.size:,}. "
-            f"Give the --{side}vocab_path that it was trained with."
+            f"{tokenizer.size:,}. Give the --{side}vocab_path that it was trained with."
         )
 
 
-def _tokenizer(settings: Settings, arch: Architecture, state: "State") -> Tokenizer:
+def _import_tokenizer(settings: Settings, arch: Architecture, state: "StateDict") -> Tokenizer:
+    """Build the model's tokenizer, with any target tokenizer, media config and VQGAN."""
     tokenizer = virtual()
     if arch.vocab_size:
-        tokenizer = vocabulary.load(settings)
-        tokenizer = (
-            tokenizer.framed()
-            if arch.sees_ahead or arch.head.labels or "cls" in tokenizer.special
-            else tokenizer
-        )
-        _require_rows(
-            tokenizer,
-            arch.vocab_size,
-            model_settings.sees(settings) and not arch.image_patches,
-            state,
-        )
-    if arch.decoder_layers and (
-        arch.target_vocab_size or settings.tgt_vocab_path or settings.tgt_spm_model_path
-    ):
-        beside = user_path(settings.vocab_path or "").with_name("tgt_vocab.txt")
-        if not (settings.tgt_vocab_path or settings.tgt_spm_model_path) and beside.is_file():
-            notice(f"Taking {beside} for --tgt_vocab_path.")
-            settings = settings.overridden({"tgt_vocab_path": str(beside)})
-        target = vocabulary.load(settings, "tgt_").framed()
-        _require_rows(target, arch.output_size, False, state, "tgt_")
-        tokenizer = tokenizer.with_target(target) if not arch.embedding.shared else tokenizer
-    if "sinusoidal" in arch.positions.kinds and (pad := vocabulary.pad_id(tokenizer)) in range(
-        2, arch.max_positions
-    ):
+        tokenizer = load_tokenizer(settings)
+        if arch.sees_ahead or arch.head.labels or "cls" in tokenizer.special:
+            tokenizer = tokenizer.framed()
+        has_vq_rows = model_keys.reads_images(settings) and not arch.image_patches
+        _check_vocab_size(tokenizer, arch.vocab_size, has_vq_rows, state)
+    if arch.decoder_layers:
+        has_target_flag = settings.tgt_vocab_path or settings.tgt_spm_model_path
+        if arch.target_vocab_size or has_target_flag:
+            sibling = user_path(settings.vocab_path or "").with_name("tgt_vocab.txt")
+            if not has_target_flag and sibling.is_file():
+                notice(f"Taking {sibling} for --tgt_vocab_path.")
+                settings = settings.with_overrides({"tgt_vocab_path": str(sibling)})
+            target = load_tokenizer(settings, "tgt_").framed()
+            _check_vocab_size(target, arch.output_size, False, state, "tgt_")
+            if not arch.embedding.shared:
+                tokenizer = tokenizer.with_target(target)
+    pad = tokenizer_keys.pad_id(tokenizer)
+    if "sinusoidal" in arch.positions.kinds and 2 <= pad < arch.max_positions:
         notice(
-            f"Warning: with the pad id {pad}, TencentPretrain gives token {pad - 1} no position. "
-            "Here it has one."
+            f"Warning: with the pad id {pad}, TencentPretrain gives token {pad - 1} no position "
+            "embedding. Pretrainer gives it one."
         )
-    codes = {}
+    vqgan = {}
     if settings.vqgan_model_path and (
-        arch.embedding.patch_mask or (model_settings.sees(settings) and not arch.image_patches)
+        arch.embedding.patch_mask or (model_keys.reads_images(settings) and not arch.image_patches)
     ):
         from pretrainer.model_io.load.vqgan import load_image_tokenizer
 
-        codes = load_image_tokenizer(settings.vqgan_model_path)
-    return tokenizer.with_medium(_medium(settings, arch, state), codes)
+        vqgan = load_image_tokenizer(settings.vqgan_model_path)
+    return tokenizer.with_medium(_media_config(settings, arch, state), vqgan)
 
 
-def _objective(
-    settings: Settings, arch: Architecture, state: "State", task: str | None
-) -> dict[str, Any] | None:
-    """Say what `eval` and `predict` take the model for."""
+def _infer_objective(
+    settings: Settings, arch: Architecture, state: "StateDict", task: str | None
+) -> Keys | None:
+    """Return the `objective` section that `eval` and `predict` should assume for the model."""
     if arch.head.label_groups:
-        each = enumerate(arch.head.label_groups)
-        return {
-            "name": "multi_task",
-            "tasks": [{"name": f"task{n}", "labels": list(map(str, range(x)))} for n, x in each],
-        }
+        tasks = [
+            {"name": f"task{index}", "labels": list(map(str, range(count)))}
+            for index, count in enumerate(arch.head.label_groups)
+        ]
+        return {"name": "multi_task", "tasks": tasks}
     if arch.head.kinds == ("tag",):
         return {"name": "ner", "framed": False}
-    usual = next((_TASKS[head] for head in arch.head.kinds if head in _TASKS), None)
-    if state.has(("output_layer_2.", "classifier.")):
-        usual = "siamese" if arch.dual else "image_classifier" if arch.embedding.patches else None
-    for name in (task, usual, ALIASES.get(settings.data_processor, settings.data_processor)):
-        # These need options that no checkpoint has.
-        if (
-            name
-            and name not in ("prompt", "sft")
-            and OBJECTIVES[name].heads == arch.head.kinds
-            and OBJECTIVES[name].decoder == bool(arch.decoder_layers)
-        ):
+    guess = next((_TASK_BY_HEAD[head] for head in arch.head.kinds if head in _TASK_BY_HEAD), None)
+    if state.has_prefix(("output_layer_2.", "classifier.")):
+        guess = "siamese" if arch.dual else "image_classifier" if arch.embedding.patches else None
+    for name in (task, guess, ALIASES.get(settings.data_processor, settings.data_processor)):
+        if not name or name in ("prompt", "sft"):  # these need options that no checkpoint has
+            continue
+        objective = OBJECTIVES[name]
+        if objective.heads == arch.head.kinds and objective.decoder == bool(arch.decoder_layers):
             return {"name": name}
     return None
 
 
 def import_model(settings: Settings, name: str, flag: str, out: Path, task: str | None) -> None:
-    from pretrainer.compat.tencentpretrain.architecture import architecture
-    from pretrainer.compat.tencentpretrain.states import State
-    from pretrainer.compat.tencentpretrain.weights import reader
+    """Convert the checkpoint `name` into the model folder `out`. Errors call it by `flag`."""
+    from pretrainer.compat.tencentpretrain.formats.checkpoint_reader import StateDict
+    from pretrainer.compat.tencentpretrain.formats.infer_architecture import infer_architecture
+    from pretrainer.compat.tencentpretrain.formats.weight_mapping import weight_reader
     from pretrainer.model_io.save.export import export_model
     from pretrainer.models.build import build_on_meta
 
-    state = State(name, flag)
-    state.merge(state, settings.lora_alpha)
+    state = StateDict(name, flag)
+    state.merge_lora(state, settings.lora_alpha)
     if adapters := settings.lora_pretrained_model_path:
-        state.merge(State(adapters, "--lora_pretrained_model_path"), settings.lora_alpha)
-    if settings.encoder == "dual" and not state.has("encoder.encoder_0."):
+        state.merge_lora(StateDict(adapters, "--lora_pretrained_model_path"), settings.lora_alpha)
+    if settings.encoder == "dual" and not state.has_prefix("encoder.encoder_0."):
         settings = settings.stream(0)
     if settings.decoder and task and not OBJECTIVES[task].decoder:
-        settings = settings.overridden({"decoder": None})
-    if task in (None, "ner") and not settings.given("tokenizer") and settings.label2id_path:
-        settings = settings.overridden({"tokenizer": "space"})
-    arch = architecture(settings, state, task)
-    read, tokenizer = (
-        reader(build_on_meta(arch), settings, state),
-        _tokenizer(settings, arch, state),
-    )
+        settings = settings.with_overrides({"decoder": None})
+    if task in (None, "ner") and not settings.is_set("tokenizer") and settings.label2id_path:
+        settings = settings.with_overrides({"tokenizer": "space"})
+    arch = infer_architecture(settings, state, task)
+    read = weight_reader(build_on_meta(arch), settings, state)
+    tokenizer = _import_tokenizer(settings, arch, state)
     if tokenizer.target is not tokenizer:
         arch = arch.with_settings(target_vocab_size=tokenizer.target.size)
-    training = {
-        "objective": _objective(settings, arch, state, task),
-        "seq_len": settings.given("seq_length") and min(settings.seq_length, arch.max_positions),
-    }
-    export_model(
-        build_on_meta(arch), tokenizer, out, {k: x for k, x in training.items() if x}, read=read
-    )
+    metadata: Keys = {}
+    if objective := _infer_objective(settings, arch, state, task):
+        metadata["objective"] = objective
+    if settings.is_set("seq_length"):
+        metadata["seq_len"] = min(settings.seq_length, arch.max_positions)
+    export_model(build_on_meta(arch), tokenizer, out, metadata, read=read)
 
 
-def _require_agreement(settings: Settings, name: str, trains: bool) -> None:
-    """A folder of ours has its own config and vocabulary, which those given must not contradict."""
+def _check_matches_folder(settings: Settings, name: str, for_training: bool) -> None:
+    """Refuse flags that contradict the config or the vocabulary in the model folder `name`."""
     if settings.lora_pretrained_model_path:
-        raise settings.refusal(
-            "lora_pretrained_model_path",
-            f"{name} is a model folder. Import its .bin file with the adapters instead.",
-        )
-    saved = find_model(name, False)
-    if saved.arch.vocab_size and vocabulary.tokenizer_keys(settings):
-        given, own = vocabulary.load(settings), saved.require_tokenizer()
-        splits = not trains and {"tokenizer", "do_lower_case"} & settings.typed.keys()
-        if not given.vocabulary.items() <= own.vocabulary.items() or (
-            splits and vocabulary.digest(given) != vocabulary.digest(own)
-        ):
+        reason = f"{name} is a model folder. Import its .bin file with the adapters instead."
+        raise settings.unsupported("lora_pretrained_model_path", reason)
+    source = find_model(name, False)
+    if source.arch.vocab_size and tokenizer_keys.tokenizer_section(settings):
+        given, stored = load_tokenizer(settings), source.require_tokenizer()
+        matches = given.vocabulary.items() <= stored.vocabulary.items()
+        # Training may split text in another way, but inference may not.
+        if not for_training and {"tokenizer", "do_lower_case"} & settings.cli_flags.keys():
+            matches = matches and tokenizer_digest(given) == tokenizer_digest(stored)
+        if not matches:
             raise UserError(f"{name} was trained with another tokenizer. Give its flags, or none.")
-    fields, untyped = (
-        model_settings.stream_fields(model_settings.streams(x)[0])
-        for x in (settings, settings.untyped())
+    fields, fields_without_flags = (
+        model_keys.stream_fields(model_keys.split_streams(x)[0])
+        for x in (settings, settings.without_cli_flags())
     )
-    compared = [key for key in fields if fields[key] != untyped.get(key)]
-    compared += [key for key in _MUST_AGREE if key in fields and "config_path" in settings.typed]
+    compared = [key for key in fields if fields[key] != fields_without_flags.get(key)]
+    if "config_path" in settings.cli_flags:
+        compared += [key for key in _MUST_AGREE if key in fields]
+    may_differ = ("dropout", "mask") if for_training else ("dropout",)
     for key in compared:
-        if key not in ("dropout", "mask" * trains) and fields[key] != (
-            has := saved.arch.setting(key)
-        ):
+        if key not in may_differ and fields[key] != source.arch.setting(key):
             raise UserError(
-                f"{name} has the {key} {has}, and the config or the flags give {fields[key]}. Give "
-                "those that it was trained with, or none."
+                f"{name} has the {key} {source.arch.setting(key)}, and the config or the flags "
+                f"give {fields[key]}. Give those that it was trained with, or none."
             )
 
 
-def _key(settings: Settings, files: list[Path], task: str | None) -> str:
-    """Name all that changes an import. A run sets its own dropout and length."""
-    names = {*TextFlags.model_fields, *ModelFlags.model_fields, "data_processor", "label2id_path"}
-    names -= {"config_path", "dropout", "label_smoothing", *NEEDLESS}
-    names |= (
-        {"lora_pretrained_model_path", "lora_alpha"}
-        if settings.lora_pretrained_model_path
-        else set()
-    )
+def _cache_key(settings: Settings, files: list[Path], task: str | None) -> str:
+    """Hash everything that affects an import. A run sets its own dropout and sequence length."""
+    names = {*TokenizerFlags.model_fields, *ModelFlags.model_fields}
+    names |= {"data_processor", "label2id_path"}
+    names -= {"config_path", "dropout", "label_smoothing", *IGNORED_FLAGS}
+    if settings.lora_pretrained_model_path:
+        names |= {"lora_pretrained_model_path", "lora_alpha"}
     values = {key: getattr(settings, key) for key in sorted(names)}
     if "word_patch" in settings.embedding:
-        values["seq_length"] = settings.given("seq_length") and settings.seq_length
-    named = [user_path(x) for key, x in values.items() if key.endswith("_path") and x]
-    digest = files_digest(*filter(Path.is_file, files + named))
-    return value_digest(VERSION, digest, values, settings.typed.get("lora_alpha"), task)
+        values["seq_length"] = settings.is_set("seq_length") and settings.seq_length
+    paths = [user_path(value) for key, value in values.items() if key.endswith("_path") and value]
+    digest = files_digest(*filter(Path.is_file, files + paths))
+    return value_digest(CACHE_VERSION, digest, values, settings.cli_flags.get("lora_alpha"), task)
 
 
-def model_folder(
+def resolve_model(
     settings: Settings, flag: str, task: str | None = None, name: str | None = None
 ) -> str:
-    """Return the model that a flag names. A checkpoint of that tool is imported into the cache."""
-    name = name or settings.needed(flag)
-    if (adapters := settings.lora_pretrained_model_path) and is_ours(adapters):
-        notice(f"{adapters} has its base merged in, so it stands for {name} too.")
-        name, settings = adapters, settings.overridden({"lora_pretrained_model_path": None})
-    if is_ours(name):
-        _require_agreement(settings, name, flag == "pretrained_model_path")
+    """Return the model folder for `name`, which defaults to the value of `flag`.
+
+    A TencentPretrain checkpoint is first imported into the cache.
+    """
+    name = name or settings.require(flag)
+    adapters = settings.lora_pretrained_model_path
+    if adapters and is_model_folder(adapters):
+        notice(f"{adapters} has its base model merged in, so it is used in place of {name}.")
+        name = adapters
+        settings = settings.with_overrides({"lora_pretrained_model_path": None})
+    if is_model_folder(name):
+        _check_matches_folder(settings, name, flag == "pretrained_model_path")
         return name
     if not user_path(name).exists():
         raise UserError(f"--{flag}: {name} does not exist. Check the path.")
 
-    from pretrainer.compat.tencentpretrain.states import files_of
+    from pretrainer.compat.tencentpretrain.formats.checkpoint_reader import weight_files
 
     def build(folder: Path) -> None:
         notice(f"Importing {name}")
         import_model(settings, name, f"--{flag}", folder, task)
 
-    return cached(
-        "models", _key(settings, files_of(user_path(name)), task), f"importing {name}", build, str
-    )
+    key = _cache_key(settings, weight_files(user_path(name)), task)
+    return cached("models", key, f"importing {name}", build, str)

@@ -1,4 +1,7 @@
-"""That tool's `dataset.pt`, pickles back to back, as JSON Lines. Nothing in it is executed."""
+"""Converts TencentPretrain's `dataset.pt` into JSON Lines, without executing anything in it.
+
+The file is a series of pickles. Each is one example, which TencentPretrain calls an instance.
+"""
 
 import json
 from collections import Counter
@@ -17,181 +20,202 @@ from pretrainer.pickles.limits import Unreadable
 from pretrainer.pickles.vm import Ledger, Machine
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-ON_MEDIA = ("vit", "beit", "vilt", "clip", "s2t", "dalle")
-LONGEST = 2**20  # tokens
+MEDIA_PROCESSORS = ("vit", "beit", "vilt", "clip", "s2t", "dalle")
+MAX_PADDING = 2**20  # tokens
 
 
-class _Misfit(Exception):
-    pass
+class _BadInstance(Exception):
+    """An instance does not have the form that its data processor writes."""
 
 
-def instances(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield each example with its place."""
-    place = str(path)
+def read_instances(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the location of each instance, for error messages, and the instance."""
+    location = str(path)
     try:
-        cursor, number = Cursor(File(path)), 0
+        cursor = Cursor(File(path))
+        number = 0
         with Progress("Importing", cursor.left) as progress:
             while cursor.left:
-                place = f"{path}, example {(number := number + 1):,}"
-                machine = Machine(cursor, ledger := Ledger(cursor.left))
-                value = machine.run()
+                number += 1
+                location = f"{path}, example {number:,}"
+                ledger = Ledger(cursor.left)
+                machine = Machine(cursor, ledger)
+                instance = machine.run()
                 if ledger.imports or machine.records:
                     raise Unreadable(
                         "it holds objects, which no dataset does",
                         "Do not load it. See `pretrainer inspect`.",
                     )
-                yield place, value
+                yield location, instance
                 progress.update(cursor.position)
     except Unreadable as error:
-        raise UserError(f"{place}: {error}") from None
+        raise UserError(f"{location}: {error}") from None
 
 
 class _Converter:
-    def __init__(self, processor: str, tokenizer: Tokenizer) -> None:
-        self.processor, self.tokenizer = processor, tokenizer
-        self.lengths = Counter[str]()  # with padding, as the flags of its preprocessing gave them
-        self.respelt = 0
+    """Turns instances into rows. An instance stores a `sequence` as (ids, amount of padding)."""
 
-    def _ids(self, values: Any, target: bool = False) -> list[int]:
+    def __init__(self, processor: str, tokenizer: Tokenizer) -> None:
+        self.processor = processor
+        self.tokenizer = tokenizer
+        self.lengths = Counter[str]()  # the longest padded lengths, by the flag that set them
+        self.changed_captions = 0
+
+    def _ids(self, values: Any, side: str = "") -> list[int]:
         if not isinstance(values, list | tuple):
-            raise _Misfit
+            raise _BadInstance
         if any(value is None for value in values):
-            raise _Misfit(
-                "it has None for a token, since its vocabulary lacked a special one. Preprocess "
+            raise _BadInstance(
+                "it has None for a token, since its vocabulary lacked a special token. Preprocess "
                 "the corpus again"
             )
         if not all(type(value) is int and value >= 0 for value in values):
-            raise _Misfit
-        size, side = (self.tokenizer.target if target else self.tokenizer).size, "tgt_" * target
+            raise _BadInstance
+        size = (self.tokenizer.target if side else self.tokenizer).size
         if (largest := max(values, default=0)) >= size:
-            raise _Misfit(
+            raise _BadInstance(
                 f"it has the id {largest:,}, and the vocabulary only {size:,} tokens. Give the "
                 f"--{side}vocab_path that made it"
             )
         return list(values)
 
-    def _sequence(self, pair: Any, target: bool = False) -> list[int]:
-        match pair:
-            case (ids, int(padding)) if 0 <= padding < LONGEST:
-                ids = self._ids(ids, target)
-                self.lengths |= {f"{'tgt_' * target}seq_length": len(ids) + padding}
+    def _unpadded(self, sequence: Any, side: str = "") -> list[int]:
+        match sequence:
+            case (ids, int(padding)) if 0 <= padding < MAX_PADDING:
+                ids = self._ids(ids, side)
+                self.lengths |= {f"{side}seq_length": len(ids) + padding}
                 return ids
-        raise _Misfit
+        raise _BadInstance
 
-    def _text(self, pair: Any, first: int, end: int) -> Row:
-        """The first segment has `first` tokens, and both have `end`."""
-        if not 0 < first <= end == len(ids := self._sequence(pair)):
-            raise _Misfit
-        return {"inputs": ids, "segments": [0] * first + [1] * (end - first)}
+    def _with_segments(self, sequence: Any, first: int, total: int) -> Row:
+        """Return a row of `total` tokens, of which the first segment has `first`."""
+        ids = self._unpadded(sequence)
+        if not 0 < first <= total == len(ids):
+            raise _BadInstance
+        return {"inputs": ids, "segments": [0] * first + [1] * (total - first)}
 
-    def _masked(self, row: Row, masks: list[Any]) -> Row:
-        """Without any, they are drawn in training."""
-        labels = [IGNORE] * len(row["inputs"])
+    def _with_mlm_labels(self, row: Row, masks: list[Any]) -> Row:
+        """Add labels for the instance's static masks. Without any, training draws its own."""
         if len(masks) > 1 or not all(isinstance(x, list) for x in masks):
-            raise _Misfit
-        for entry in masks[0] if masks else ():
+            raise _BadInstance
+        if not (masks and masks[0]):
+            return row
+        labels = [IGNORE] * len(row["inputs"])
+        for entry in masks[0]:
             match entry:
-                case (int(place), token) if 0 <= place < len(labels):
-                    labels[place] = self._ids([token])[0]
+                case (int(position), token) if 0 <= position < len(labels):
+                    labels[position] = self._ids([token])[0]
                 case _:
-                    raise _Misfit
-        return row | {"labels": labels} if masks and masks[0] else row
+                    raise _BadInstance
+        return row | {"labels": labels}
 
-    def _classified(self, pair: Any, label: int, lengths: list[int]) -> Row:
-        """It does not shorten the lengths of a pair that it cuts."""
-        count = len(self._sequence(pair))
-        return self._text(pair, min(lengths[0], count), min(sum(lengths), count)) | {"class": label}
+    def _classification_row(self, sequence: Any, label: int, lengths: list[int]) -> Row:
+        # When TencentPretrain truncates a pair, it keeps the original segment lengths.
+        count = len(self._unpadded(sequence))
+        row = self._with_segments(sequence, min(lengths[0], count), min(sum(lengths), count))
+        return row | {"class": label}
 
-    def _causal(self, ids: list[int], first: int) -> Row | None:
-        """Tokens from `first` on are scored."""
-        labels = [IGNORE] * (first - 1) + ids[first:]
-        return {"inputs": ids[:-1], "labels": labels} if len(ids) > first else None
+    def _causal_row(self, ids: list[int], start: int) -> Row | None:
+        """Return a row whose targets are the tokens from `start` on, or None if it has none."""
+        labels = [IGNORE] * (start - 1) + ids[start:]
+        return {"inputs": ids[:-1], "labels": labels} if len(ids) > start else None
 
-    def _prefixed(self, row: Row, targets: Any) -> Row:
-        first, labels = row["segments"].count(0), self._ids(targets)
-        if labels[first - 1 : -1] != row["inputs"][first:]:
-            raise _Misfit
-        closed = row["inputs"][-1] == self.tokenizer.end_id  # and then padding is its target
-        row = row | {"labels": [IGNORE] * (first - 1) + labels[first - 1 :]}
-        return {name: values[: len(labels) - closed] for name, values in row.items()}
+    def _prefix_lm_row(self, row: Row, targets: Any) -> Row:
+        prefix = row["segments"].count(0)
+        labels = self._ids(targets)
+        if labels[prefix - 1 : -1] != row["inputs"][prefix:]:
+            raise _BadInstance
+        # The target of a final end token is padding, so that position is dropped.
+        length = len(labels) - 1 if row["inputs"][-1] == self.tokenizer.end_id else len(labels)
+        row = row | {"labels": [IGNORE] * (prefix - 1) + labels[prefix - 1 :]}
+        return {name: values[:length] for name, values in row.items()}
 
-    def _spelt(self, pair: Any) -> str:
-        """Return a caption as text that gives the same tokens."""
-        tokenizer, ids = self.tokenizer, self._sequence(pair)[1:-1]
-        text, unknown = tokenizer.decode(ids), tokenizer.unknown_id
+    def _caption(self, sequence: Any) -> str:
+        """Decode a caption into text that encodes to the same tokens, as far as possible."""
+        tokenizer = self.tokenizer
+        ids = self._unpadded(sequence)[1:-1]
+        text = tokenizer.decode(ids)
+        unknown = tokenizer.unknown_id
         if unknown is not None and unknown in ids:
-            strange = next((x for x in "⁇⌧⍰" if tokenizer.encode(x)[-1:] == [unknown]), "")
-            text = text.replace(tokenizer.token(unknown) or "", strange)
-        self.respelt += tokenizer.encode(text) != ids
+            stand_in = next((x for x in "⁇⌧⍰" if tokenizer.encode(x)[-1:] == [unknown]), "")
+            text = text.replace(tokenizer.token(unknown) or "", stand_in)
+        if tokenizer.encode(text) != ids:
+            self.changed_captions += 1
         return text
 
-    def row(self, instance: Any) -> Row | None:
+    def to_row(self, instance: Any) -> Row | None:
+        """Convert an instance. Return None if all of its targets are padding."""
         match self.processor, instance:
-            case "bert" | "albert", (pair, *masks, 0 | 1 as label, [int(first), int(end)]):
-                return self._masked(self._text(pair, first, end), masks) | {"class": label}
-            case "mlm" | "t5", (pair, *masks, [int(length)]):
-                return self._masked({"inputs": self._text(pair, length, length)["inputs"]}, masks)
-            case "lm" | "llm_pretrain", (pair, [int()]):
-                return self._causal(self._sequence(pair), 1)
-            case "llm_sft", (pair, [int(first), int()]):
-                return self._causal(self._sequence(pair), max(first, 1))
-            case "bilm", (pair, list(ahead), list(behind), [int()]):
+            case "bert" | "albert", (sequence, *masks, 0 | 1 as label, [int(first), int(total)]):
+                row = self._with_segments(sequence, first, total)
+                return self._with_mlm_labels(row, masks) | {"class": label}
+            case "mlm" | "t5", (sequence, *masks, [int(length)]):
+                inputs = self._with_segments(sequence, length, length)["inputs"]
+                return self._with_mlm_labels({"inputs": inputs}, masks)
+            case "lm" | "llm_pretrain", (sequence, [int()]):
+                return self._causal_row(self._unpadded(sequence), 1)
+            case "llm_sft", (sequence, [int(first), int()]):
+                return self._causal_row(self._unpadded(sequence), max(first, 1))
+            case "bilm", (sequence, list(forward), list(backward), [int()]):
                 return {
-                    "inputs": self._sequence(pair),
-                    "labels": self._ids(ahead),
-                    "backward_labels": self._ids(behind),
+                    "inputs": self._unpadded(sequence),
+                    "labels": self._ids(forward),
+                    "backward_labels": self._ids(backward),
                 }
-            case "mt" | "gsg" | "bart", (pair, (list(), int()) as target, [int()]):
-                written = self._sequence(target, True)
+            case "mt" | "gsg" | "bart", (sequence, (list(), int()) as target, [int()]):
+                target_ids = self._unpadded(target, "tgt_")
                 return {
-                    "inputs": self._sequence(pair),
-                    "decoder_inputs": written[:-1],
-                    "labels": written[1:],
+                    "inputs": self._unpadded(sequence),
+                    "decoder_inputs": target_ids[:-1],
+                    "labels": target_ids[1:],
                 }
-            case "cls" | "cls_mlm", (
-                pair,
-                *masks,
-                int(label),
-                [int()] | [int(), int()] as lengths,
-            ) if self.processor != "cls" or not masks:
-                return self._masked(self._classified(pair, label, lengths), masks)
-            case "prefixlm", (pair, list(targets), [int(first), int(end)]):
-                return self._prefixed(self._text(pair, first, end), targets)
+            case "cls", (sequence, int(label), [int()] | [int(), int()] as lengths):
+                return self._classification_row(sequence, label, lengths)
+            case "cls_mlm", (sequence, *masks, int(label), [int()] | [int(), int()] as lengths):
+                row = self._classification_row(sequence, label, lengths)
+                return self._with_mlm_labels(row, masks)
+            case "prefixlm", (sequence, list(targets), [int(first), int(total)]):
+                return self._prefix_lm_row(self._with_segments(sequence, first, total), targets)
             case "vit", (int(label), str(path)):
                 return {"label": label, "path": path}
             case "beit", str(path):
                 return {"path": path}
-            case "vilt" | "clip" | "s2t" | "dalle", (pair, [int()], str(path)):
-                return {"text": self._spelt(pair), "path": path}
-        raise _Misfit
+            case "vilt" | "clip" | "s2t" | "dalle", (sequence, [int()], str(path)):
+                return {"text": self._caption(sequence), "path": path}
+        raise _BadInstance
 
 
-def convert(path: Path, processor: str, tokenizer: Tokenizer, out: Path) -> dict[str, int]:
-    """Return the number of `records`, and the `seq_length` and `tgt_seq_length` that they had."""
-    converter, counts = _Converter(processor, tokenizer), Counter[str]()
+def convert_dataset(path: Path, processor: str, tokenizer: Tokenizer, out: Path) -> dict[str, int]:
+    """Write the instances to `out`. Return their counts, and the lengths they were made with."""
+    converter = _Converter(processor, tokenizer)
+    records = skipped = 0
     with atomic(out) as temporary, temporary.open("w", encoding="utf-8") as file:
-        for place, instance in instances(path):
+        for location, instance in read_instances(path):
             try:
-                row = converter.row(instance)
-            except _Misfit as fault:
-                usual = f"this is no example of {processor}. Give the --data_processor that made it"
-                raise UserError(f"{place}: {[*fault.args, usual][0]}.") from None
-            counts["records" if row else "skipped"] += 1
-            file.write(json.dumps(row, separators=(",", ":")) + "\n" if row else "")
-        if not counts["records"]:
+                row = converter.to_row(instance)
+            except _BadInstance as error:
+                default = (
+                    f"this is no example of {processor}. Give the --data_processor that made it"
+                )
+                raise UserError(f"{location}: {str(error) or default}.") from None
+            if row:
+                records += 1
+                file.write(json.dumps(row, separators=(",", ":")) + "\n")
+            else:
+                skipped += 1
+        if not records:
             raise UserError(f"{path} has no example to train on. Preprocess its corpus again.")
-    if counts["skipped"]:
-        notice(f"{path}: skipped {counts['skipped']:,} example(s) that score only padding.")
-    if converter.respelt:
+    if skipped:
+        notice(f"{path}: skipped {skipped:,} example(s) whose targets are all padding.")
+    if converter.changed_captions:
         notice(
-            f"Warning: {converter.respelt:,} text(s) of {path} split otherwise once they are spelt "
-            "out."
+            f"Warning: {converter.changed_captions:,} text(s) of {path} get different tokens when "
+            "they are decoded and encoded again."
         )
     lengths = dict(converter.lengths)
-    for name in {
-        "lm": ["seq_length"],
-        "llm_pretrain": ["seq_length"],
-        "mt": ["tgt_seq_length"],
-    }.get(processor, ()):
-        lengths[name] -= 1  # the last token is only a target
-    return {"records": counts["records"], "skipped": counts["skipped"], **lengths}
+    # These sequences have one token more than the flag said, since the last is only a target.
+    if processor in ("lm", "llm_pretrain"):
+        lengths["seq_length"] -= 1
+    elif processor == "mt":
+        lengths["tgt_seq_length"] -= 1
+    return {"records": records, "skipped": skipped, **lengths}

@@ -1,4 +1,4 @@
-"""The corpus of `llm_sft` as ready-made examples: a prompt and its answer, with no template."""
+"""Tokenizes an `llm_sft` corpus. An example is a prompt and its answer, with no chat template."""
 
 import json
 from pathlib import Path
@@ -11,36 +11,39 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def write_examples(located: CorpusFiles, tokenizer: Tokenizer, length: int, out: Path) -> None:
-    """Only the answer is scored. `length` counts the last token too."""
+def write_examples(files: CorpusFiles, tokenizer: Tokenizer, length: int, out: Path) -> None:
+    """Write the corpus as pre-tokenized JSON Lines, with labels only for the answers.
+
+    `length` includes the last token, which is a target but not an input.
+    """
     tokenizer.require(["eos"], "llm_sft")
-    kept = skipped = cut = 0
+    kept = skipped = truncated = 0
     with out.open("w", encoding="utf-8") as file:
-        for place, record in ObjectReader(located, "conversations").objects(()):
-            parts = (
-                [record.get(x) or "" for x in ("instruction", "input", "output")]
-                if isinstance(record, dict)
-                else [None]
-            )
-            if not all(isinstance(part, str) for part in parts) or not parts[-1]:
+        for location, record in ObjectReader(files, "conversations").objects(()):
+            fields = record if isinstance(record, dict) else {}
+            texts = [fields.get(name) or "" for name in ("instruction", "input", "output")]
+            if not all(isinstance(text, str) for text in texts) or not texts[-1]:
                 raise UserError(
-                    f"{place}: expected the texts instruction and output, and perhaps input. "
-                    "Correct it."
+                    f"{location}: expected the text fields instruction and output, and optionally "
+                    "input. Correct it."
                 )
-            prompt = [tokenizer.start_id, *tokenizer.encode(f"{parts[0]}{parts[1]}")]
-            whole = [*prompt, *tokenizer.encode(str(parts[2])), tokenizer.end_id]
+            prompt = [tokenizer.start_id, *tokenizer.encode(texts[0] + texts[1])]
+            ids = [*prompt, *tokenizer.encode(texts[2]), tokenizer.end_id]
             if len(prompt) >= length:
                 skipped += 1
                 continue
-            row, kept, cut = whole[:length], kept + 1, cut + (len(whole) > length)
-            labels = [IGNORE] * (len(prompt) - 1) + row[len(prompt) :]
-            file.write(json.dumps({"inputs": row[:-1], "labels": labels}) + "\n")
+            if len(ids) > length:
+                truncated += 1
+                ids = ids[:length]
+            kept += 1
+            labels = [IGNORE] * (len(prompt) - 1) + ids[len(prompt) :]
+            file.write(json.dumps({"inputs": ids[:-1], "labels": labels}) + "\n")
     if not kept:
         raise UserError(
-            f"{located.corpus.path}: no answer begins within {length} tokens. Raise --seq_length."
+            f"{files.corpus.path}: no answer begins within {length} tokens. Raise --seq_length."
         )
-    if skipped or cut:
+    if skipped or truncated:
         notice(
             f"Warning: some records are too long for --seq_length {length}: {skipped:,} skipped "
-            f"and {cut:,} truncated."
+            f"and {truncated:,} truncated."
         )

@@ -1,4 +1,4 @@
-"""Our activations under that tool's names."""
+"""Pretrainer's activation functions under TencentPretrain's names."""
 
 from pretrainer.nn.activations import ACTIVATIONS
 

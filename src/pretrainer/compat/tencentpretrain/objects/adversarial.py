@@ -1,4 +1,4 @@
-"""FGM and PGD for any module, in a training loop of one's own."""
+"""FGM and PGD adversarial training for any `nn.Module`, with TencentPretrain's interface."""
 
 import math
 from collections.abc import Iterator
@@ -8,43 +8,47 @@ from torch import Tensor, nn
 
 
 class _Adversary:
+    """Perturbs the trainable weights whose names contain `pattern`, and restores them."""
+
     def __init__(self, model: nn.Module) -> None:
-        self.model, self._origins = model, dict[str, Tensor]()
+        self.model = model
+        self._originals: dict[str, Tensor] = {}
 
-    def _weights(self, part: str) -> Iterator[tuple[str, Tensor]]:
-        return (
-            (name, x)
-            for name, x in self.model.named_parameters()
-            if x.requires_grad and part in name
-        )
-
-    @torch.no_grad()
-    def _push(self, part: str, stride: float, reach: float = math.inf) -> None:
-        for name, weight in self._weights(part):
-            origin = self._origins.setdefault(name, weight.detach().clone())
-            if weight.grad is not None and (length := weight.grad.norm()) > 0:
-                shift = weight - origin + stride * weight.grad / length
-                weight.copy_(origin + shift * (reach / shift.norm()).clamp(max=1))
+    def _weights(self, pattern: str) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad and pattern in name:
+                yield name, weight
 
     @torch.no_grad()
-    def _restore(self, part: str) -> None:
-        for name, weight in self._weights(part):
-            weight.copy_(self._origins[name])
-        self._origins.clear()
+    def _perturb(self, pattern: str, step_size: float, radius: float = math.inf) -> None:
+        """Step along the normalised gradient, staying within `radius` of the original weights."""
+        for name, weight in self._weights(pattern):
+            original = self._originals.setdefault(name, weight.detach().clone())
+            if weight.grad is not None and (grad_norm := weight.grad.norm()) > 0:
+                shift = weight - original + step_size * weight.grad / grad_norm
+                weight.copy_(original + shift * (radius / shift.norm()).clamp(max=1))
+
+    @torch.no_grad()
+    def _restore(self, pattern: str) -> None:
+        for name, weight in self._weights(pattern):
+            weight.copy_(self._originals[name])
+        self._originals.clear()
 
 
 class FGM(_Adversary):
-    """`emd_name` is spelt as that tool spells it."""
+    """The fast gradient method, a one-step attack. `emd_name` is TencentPretrain's spelling."""
 
     def attack(self, epsilon: float = 1.0, emd_name: str = "embedding") -> None:
-        self._origins.clear()
-        self._push(emd_name, epsilon)
+        self._originals.clear()
+        self._perturb(emd_name, epsilon)
 
     def restore(self, emd_name: str = "embedding") -> None:
         self._restore(emd_name)
 
 
 class PGD(_Adversary):
+    """Projected gradient descent: steps of size `alpha`, within `epsilon` of the weights."""
+
     def attack(
         self,
         epsilon: float = 1.0,
@@ -53,8 +57,8 @@ class PGD(_Adversary):
         is_first_attack: bool = False,
     ) -> None:
         if is_first_attack:
-            self._origins.clear()
-        self._push(emb_name, alpha, epsilon)
+            self._originals.clear()
+        self._perturb(emb_name, alpha, epsilon)
 
     def restore(self, emb_name: str = "embedding") -> None:
         self._restore(emb_name)

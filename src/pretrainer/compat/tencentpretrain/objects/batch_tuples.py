@@ -1,4 +1,4 @@
-"""Our examples as that tool's batches: tuples of padded tensors, with its segment ids."""
+"""Collates Pretrainer's examples into TencentPretrain's batches: tuples of padded tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,21 +15,23 @@ from pretrainer.objectives.common.multimodal import normalization
 from pretrainer.objectives.s2t import STRIDE
 
 Examples = Sequence[Example]
+BatchTuple = tuple[Any, ...]
 
 
-def _padded(rows: Sequence[Any], width: int, filler: int = 0) -> Tensor:
-    table = np.full((len(rows), width), filler, np.int64)
-    for own, row in zip(table, rows, strict=True):
-        own[: len(row)] = row[:width]
-    return torch.from_numpy(table)
+def _pad(rows: Sequence[Any], length: int, fill: int = 0) -> Tensor:
+    padded = np.full((len(rows), length), fill, np.int64)
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row[:length]
+    return torch.from_numpy(padded)
 
 
-def _labels(examples: Examples, width: int, name: str = "labels", filler: int = 0) -> Tensor:
-    """There, 0 marks what is not scored."""
-    return _padded([np.where(x[name] == IGNORE, 0, x[name]) for x in examples], width, filler)
+def _labels(examples: Examples, length: int, name: str = "labels", fill: int = 0) -> Tensor:
+    """Pad the labels, with TencentPretrain's 0 in place of -100 at positions outside the loss."""
+    return _pad([np.where(x[name] == IGNORE, 0, x[name]) for x in examples], length, fill)
 
 
 def _segments(example: Example) -> np.ndarray:
+    """Return TencentPretrain's segment ids, which start at 1 because 0 marks padding."""
     return 1 + example.get("segments", np.zeros_like(example["inputs"]))
 
 
@@ -37,139 +39,127 @@ def _classes(examples: Examples) -> Tensor:
     return torch.tensor([max(0, int(example["class"])) for example in examples])
 
 
-class Tuples:
-    def __init__(self, settings: Settings, pad: int, medium: Any) -> None:
-        self.settings, self.pad, self.medium, self.width = (
-            settings,
-            pad,
-            medium,
-            settings.seq_length,
-        )
+class TupleCollator:
+    """Has one collate method for each data processor, under that processor's name."""
+
+    def __init__(self, settings: Settings, pad_id: int, media_config: Any) -> None:
+        self.settings = settings
+        self.pad_id = pad_id
+        self.media_config = media_config
+        self.length = settings.seq_length
 
     def _text(self, examples: Examples) -> tuple[Tensor, Tensor]:
-        inputs = _padded([example["inputs"] for example in examples], self.width, self.pad)
-        return inputs, _padded(list(map(_segments, examples)), self.width)
+        inputs = _pad([example["inputs"] for example in examples], self.length, self.pad_id)
+        return inputs, _pad(list(map(_segments, examples)), self.length)
 
-    def _written(self, examples: Examples, name: str, width: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the inputs, which there include the closing token, their targets and segments."""
+    def _causal(self, examples: Examples, name: str, length: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return inputs, targets and segments. TencentPretrain's inputs include the end token."""
         rows = [concat_ids(x[name], x["labels"][-1:]) for x in examples]
-        inputs, targets = (_padded([row[n:] for row in rows], width, self.pad) for n in range(2))
-        return inputs, targets, _padded(list(map(np.ones_like, rows)), width)
+        inputs = _pad(rows, length, self.pad_id)
+        targets = _pad([row[1:] for row in rows], length, self.pad_id)
+        return inputs, targets, _pad(list(map(np.ones_like, rows)), length)
+
+    def _seq2seq(
+        self, examples: Examples, source: Tensor, segments: Tensor, length: int
+    ) -> BatchTuple:
+        length = max(length, *(len(example["labels"]) for example in examples))
+        inputs, targets, target_segments = self._causal(examples, "decoder_inputs", length)
+        return source, targets, segments, inputs, target_segments
 
     def _pixels(self, examples: Examples) -> Tensor:
         pixels = np.stack([example["pixels"] for example in examples]).astype(np.float32)
-        scale, shift = normalization(self.medium).values()
-        values = (
-            pixels * scale + shift
-            if "normalize" in self.settings.image_preprocess
-            else pixels / 255
-        )
+        scale, shift = normalization(self.media_config).values()
+        normalize = "normalize" in self.settings.image_preprocess
+        values = pixels * scale + shift if normalize else pixels / 255
         return torch.from_numpy(values).permute(0, 3, 1, 2).contiguous()
 
-    def _patches(self, examples: Examples) -> Tensor:
-        return torch.ones(len(examples), 1 + self.medium.patches.count, dtype=torch.long)
+    def _patch_segments(self, examples: Examples) -> Tensor:
+        return torch.ones(len(examples), 1 + self.media_config.patches.count, dtype=torch.long)
 
-    def mlm(self, examples: Examples) -> tuple[Any, ...]:
+    def mlm(self, examples: Examples) -> BatchTuple:
         inputs, segments = self._text(examples)
         classes = [_classes(examples)] if "class" in examples[0] else []
-        return inputs, _labels(examples, self.width), *classes, segments
+        return inputs, _labels(examples, self.length), *classes, segments
 
     bert = albert = cls_mlm = mlm
 
-    def cls(self, examples: Examples) -> tuple[Any, ...]:
+    def cls(self, examples: Examples) -> BatchTuple:
         inputs, segments = self._text(examples)
         return inputs, _classes(examples), segments
 
-    def lm(self, examples: Examples) -> tuple[Any, ...]:
-        return self._written(examples, "inputs", self.width)
+    def lm(self, examples: Examples) -> BatchTuple:
+        return self._causal(examples, "inputs", self.length)
 
     llm_pretrain = lm
 
-    def llm_sft(self, examples: Examples) -> tuple[Any, ...]:
-        inputs, targets, _ = self._written(examples, "inputs", self.width - 1)
-        return (
-            inputs,
-            targets,
-            _padded([1 + (x["labels"] != IGNORE) for x in examples], self.width - 1),
-        )
+    def llm_sft(self, examples: Examples) -> BatchTuple:
+        inputs, targets, _ = self._causal(examples, "inputs", self.length - 1)
+        segments = [np.where(x["labels"] == IGNORE, 1, 2) for x in examples]
+        return inputs, targets, _pad(segments, self.length - 1)
 
-    def prefixlm(self, examples: Examples) -> tuple[Any, ...]:
-        segments = _padded([concat_ids(_segments(x), [2]) for x in examples], self.width)
-        return self.lm(examples)[0], _labels(examples, self.width, filler=self.pad), segments
+    def prefixlm(self, examples: Examples) -> BatchTuple:
+        segments = _pad([concat_ids(_segments(x), [2]) for x in examples], self.length)
+        return self.lm(examples)[0], _labels(examples, self.length, fill=self.pad_id), segments
 
-    def bilm(self, examples: Examples) -> tuple[Any, ...]:
+    def bilm(self, examples: Examples) -> BatchTuple:
         inputs, segments = self._text(examples)
-        ways = (_labels(examples, self.width, x, self.pad) for x in ("labels", "backward_labels"))
-        return inputs, *ways, segments
+        forward = _labels(examples, self.length, "labels", self.pad_id)
+        backward = _labels(examples, self.length, "backward_labels", self.pad_id)
+        return inputs, forward, backward, segments
 
-    def _decoded(
-        self, examples: Examples, source: Tensor, segments: Tensor, width: int
-    ) -> tuple[Any, ...]:
-        width = max(width, *(len(example["labels"]) for example in examples))
-        inputs, targets, real = self._written(examples, "decoder_inputs", width)
-        return source, targets, segments, inputs, real
+    def mt(self, examples: Examples) -> BatchTuple:
+        return self._seq2seq(examples, *self._text(examples), self.settings.tgt_seq_length)
 
-    def mt(self, examples: Examples) -> tuple[Any, ...]:
-        return self._decoded(examples, *self._text(examples), self.settings.tgt_seq_length)
+    def gsg(self, examples: Examples) -> BatchTuple:
+        return self._seq2seq(examples, *self._text(examples), self.settings.tgt_seq_length - 1)
 
-    def gsg(self, examples: Examples) -> tuple[Any, ...]:
-        return self._decoded(examples, *self._text(examples), self.settings.tgt_seq_length - 1)
+    def bart(self, examples: Examples) -> BatchTuple:
+        return self._seq2seq(examples, *self._text(examples), self.length - 1)
 
-    def bart(self, examples: Examples) -> tuple[Any, ...]:
-        return self._decoded(examples, *self._text(examples), self.width - 1)
+    def t5(self, examples: Examples) -> BatchTuple:
+        length = 1 + max(len(example["labels"]) for example in examples)
+        return self._seq2seq(examples, *self._text(examples), length)
 
-    def t5(self, examples: Examples) -> tuple[Any, ...]:
-        return self._decoded(
-            examples, *self._text(examples), 1 + max(len(x["labels"]) for x in examples)
-        )
-
-    def s2t(self, examples: Examples) -> tuple[Any, ...]:
-        places = max(len(example["inputs"]) for example in examples)
-        frames = torch.zeros(len(examples), STRIDE * places, self.medium.bins)
+    def s2t(self, examples: Examples) -> BatchTuple:
+        positions = max(len(example["inputs"]) for example in examples)
+        frames = torch.zeros(len(examples), STRIDE * positions, self.media_config.bins)
         for row, example in zip(frames, examples, strict=True):
             row[: len(example["frames"])] = torch.tensor(example["frames"])
-        return self._decoded(
-            examples, frames, _padded(list(map(_segments, examples)), places), self.width - 1
-        )
+        segments = _pad(list(map(_segments, examples)), positions)
+        return self._seq2seq(examples, frames, segments, self.length - 1)
 
-    def vit(self, examples: Examples) -> tuple[Any, ...]:
-        return self._pixels(examples), _classes(examples), self._patches(examples)
+    def vit(self, examples: Examples) -> BatchTuple:
+        return self._pixels(examples), _classes(examples), self._patch_segments(examples)
 
-    def beit(self, examples: Examples) -> tuple[Any, ...]:
-        segments, masks = (
-            self._patches(examples),
-            [np.flatnonzero(x["inputs"]).tolist() for x in examples],
-        )
-        return self._pixels(examples), _labels(examples, segments.shape[1]), segments, masks
+    def beit(self, examples: Examples) -> BatchTuple:
+        segments = self._patch_segments(examples)
+        masked = [np.flatnonzero(example["inputs"]).tolist() for example in examples]
+        return self._pixels(examples), _labels(examples, segments.shape[1]), segments, masked
 
-    def clip(self, examples: Examples) -> tuple[Any, ...]:
+    def clip(self, examples: Examples) -> BatchTuple:
         inputs, segments = self._text(examples)
-        return inputs, self._pixels(examples), segments, self._patches(examples)
+        return inputs, self._pixels(examples), segments, self._patch_segments(examples)
 
-    def vilt(self, examples: Examples) -> tuple[Any, ...]:
+    def vilt(self, examples: Examples) -> BatchTuple:
         texts = [
             {key: x[key][x["segments"] == 0] for key in ("inputs", "labels")} for x in examples
         ]
         inputs, segments = self._text(texts)
-        segments = torch.cat([segments, 2 * self._patches(examples)], dim=1)
-        return (
-            inputs,
-            self._pixels(examples),
-            _labels(texts, segments.shape[1]),
-            _classes(examples),
-            segments,
-        )
+        segments = torch.cat([segments, 2 * self._patch_segments(examples)], dim=1)
+        labels = _labels(texts, segments.shape[1])
+        return inputs, self._pixels(examples), labels, _classes(examples), segments
 
-    def dalle(self, examples: Examples) -> tuple[Any, ...]:
-        """There, the padding follows the codes, and is not inside the text."""
-        count, rows, segments = self.medium.patches.count, [], []
+    def dalle(self, examples: Examples) -> BatchTuple:
+        """Collate texts and VQ tokens. TencentPretrain pads after the image, not after the text."""
+        image_length = self.media_config.patches.count
+        rows, segments = [], []
         for example in examples:
-            whole = concat_ids(example["inputs"], example["labels"][-1:])
-            text = whole[:-count][whole[:-count] != self.pad]
-            rows.append(concat_ids(text, whole[-count:], text[-1:]))
-            segments.append([1] * len(text) + [2] * count)
-        inputs, targets = (
-            _padded([x[part] for x in rows], self.width + count, self.pad)
-            for part in (slice(-1), slice(1, None))
-        )
-        return inputs, targets, _padded(segments, self.width + count)
+            ids = concat_ids(example["inputs"], example["labels"][-1:])
+            text, image = ids[:-image_length], ids[-image_length:]
+            text = text[text != self.pad_id]
+            rows.append(concat_ids(text, image, text[-1:]))
+            segments.append([1] * len(text) + [2] * image_length)
+        length = self.length + image_length
+        inputs = _pad([row[:-1] for row in rows], length, self.pad_id)
+        targets = _pad([row[1:] for row in rows], length, self.pad_id)
+        return inputs, targets, _pad(segments, length)

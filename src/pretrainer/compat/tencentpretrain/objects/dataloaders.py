@@ -1,4 +1,4 @@
-"""That tool's datasets and dataloaders, for a training loop of one's own."""
+"""TencentPretrain's dataset and dataloader classes, with one subclass for each data processor."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -6,12 +6,12 @@ from typing import Any, ClassVar, get_args
 
 import numpy as np
 
-from pretrainer.compat.tencentpretrain import flags, vocabulary
-from pretrainer.compat.tencentpretrain.datasets import open_dataset, write_dataset
-from pretrainer.compat.tencentpretrain.flags import Processor
-from pretrainer.compat.tencentpretrain.runs import media_keys
+from pretrainer.compat.tencentpretrain import flags
+from pretrainer.compat.tencentpretrain.formats.dataset_file import open_dataset, write_dataset
+from pretrainer.compat.tencentpretrain.model_keys import media_keys
+from pretrainer.compat.tencentpretrain.objects.batch_tuples import TupleCollator
 from pretrainer.compat.tencentpretrain.settings import Settings
-from pretrainer.compat.tencentpretrain.tuples import Tuples
+from pretrainer.compat.tencentpretrain.tokenizer_keys import pad_id, tokenizer_digest
 from pretrainer.core.errors import UserError
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
@@ -22,42 +22,46 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.inputs.processor import with_media
 from pretrainer.training.load_config import load_config
 
-_READ = flags.names_of(flags.ExampleFlags, flags.CorpusFlags) + (
+_FLAGS = flags.flag_names(flags.DatasetFlags, flags.CorpusFlags) + (
     "seed seq_length tgt_seq_length labels_num vqgan_model_path image_height image_width "
     "patch_size channels_num image_preprocess image_tokenizer sampling_rate audio_preprocess "
     "max_audio_frames audio_feature_size specaugment"
 )
 
 
-def _native(args: Any, tokenizer: Any, processor: str) -> Tokenizer:
-    target: Any = getattr(args, "tgt_tokenizer", None) if processor == "mt" else None
+def _unwrap_tokenizer(args: Any, tokenizer: Any, processor: str) -> Tokenizer:
+    """Return the Pretrainer tokenizer in a `str2tokenizer` object, with any target tokenizer."""
     if not hasattr(tokenizer, "native"):
         raise UserError("The tokenizer must be one of str2tokenizer's. Build it from there.")
-    own, other = tokenizer.native, getattr(target, "native", tokenizer.native)
-    same = vocabulary.digest(own) == vocabulary.digest(other)
-    return own if same else own.with_target(other.framed())
+    source = target = tokenizer.native
+    if processor == "mt":
+        target = getattr(getattr(args, "tgt_tokenizer", None), "native", source)
+    is_shared = tokenizer_digest(source) == tokenizer_digest(target)
+    return source if is_shared else source.with_target(target.framed())
 
 
 class Dataset:
+    """Preprocesses `args.corpus_path` into `args.dataset_path`."""
+
     processor: ClassVar[str]
 
     def __init__(self, args: Any, vocab: Any, tokenizer: Any) -> None:
-        self.vocab, self.tokenizer, self._native = (
-            vocab,
-            tokenizer,
-            _native(args, tokenizer, self.processor),
-        )
-        self._settings = Settings.of(args, _READ.split()).overridden(
-            {"data_processor": self.processor}
-        )
+        self.vocab = vocab
+        self.tokenizer = tokenizer
+        self._native = _unwrap_tokenizer(args, tokenizer, self.processor)
+        settings = Settings.from_args(args, _FLAGS.split())
+        self._settings = settings.with_overrides({"data_processor": self.processor})
 
     def build_and_save(self, workers_num: int = 1) -> None:
-        """Every core tokenizes, whatever `workers_num` is."""
+        """Write the dataset file. Tokenizing uses every core, whatever `workers_num` is."""
         write_dataset(self._settings, self._native)
 
 
 class Dataloader:
-    """Endless, over every `world_size`-th example. An epoch's last batch may be short."""
+    """Yields batches forever, from every `world_size`-th example. An epoch's last may be short.
+
+    An image tokenizer is loaded from `args.vqgan_model_path`, or else trained on the dataset.
+    """
 
     processor: ClassVar[str]
 
@@ -72,90 +76,73 @@ class Dataloader:
         shuffle: bool = False,
         model_for_dataloader: Any = None,
     ) -> None:
-        """An image tokenizer comes from `args.vqgan_model_path`, or else is trained."""
-        self.batch_size, self.shuffle = batch_size, shuffle
-        self.global_rank, self.world_size, self.local_rank = (
-            global_rank or 0,
-            world_size,
-            local_rank,
-        )
-        self.tokenizer, self.vocab = args.tokenizer, getattr(args.tokenizer, "vocab", None)
-        native = _native(args, args.tokenizer, self.processor)
-        given = {"data_processor": self.processor, "dataset_path": str(dataset_path)}
-        dataset = open_dataset(Settings.of(args, _READ.split()).overridden(given), native)
-        settings = dataset.settings
-        keys: dict[str, Any] = {"objective": dataset.objective(), **dataset.data_keys()}
-        kind = OBJECTIVES[keys["objective"]["name"]]
-        keys |= media_keys(settings, kind, False) | (
-            {"objective.caption_rate": 0.0} if self.processor == "dalle" else {}
-        )
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.global_rank = global_rank or 0
+        self.world_size = world_size
+        self.local_rank = local_rank
+        self.tokenizer = args.tokenizer
+        self.vocab = getattr(args.tokenizer, "vocab", None)
+        tokenizer = _unwrap_tokenizer(args, args.tokenizer, self.processor)
+        overrides = {"data_processor": self.processor, "dataset_path": str(dataset_path)}
+        settings = Settings.from_args(args, _FLAGS.split()).with_overrides(overrides)
+        spec = open_dataset(settings, tokenizer)
+
+        keys = spec.config_keys()
+        objective = OBJECTIVES[keys["objective"]["name"]]
+        keys |= media_keys(spec.settings, objective, pretrained=False)
+        if self.processor == "dalle":
+            keys["objective.caption_rate"] = 0.0
         config = load_config(keys)
-        located, options = (
-            locate(config.data.corpora("train")[0], "dataset_path", kind.layout),
-            config.objective.options(),
-        )
-        if kind.modality != "images":
-            native.require(kind.special_tokens, config.objective.name)
-        native = kind.fitted(options, native)
-        native = (
-            with_media(native, config, None, [located])
-            if schema_of(kind.layout).is_media
-            else native
-        )
-        records, kind = (
-            prepare_corpus(located, native, kind.layout).main,
-            for_corpora(kind, config.data),
-        )
-        self._objective = kind(
-            kind.resolve(options, [records], ()), native, dataset.seq_len, config.data
-        )
-        self._source = require_examples(self._objective.source(records), records, dataset.seq_len)
-        review_records(self._objective, [records], "training")
+        files = locate(config.data.corpora("train")[0], "dataset_path", objective.layout)
+        options = config.objective.options()
+        if objective.modality != "images":
+            tokenizer.require(objective.special_tokens, config.objective.name)
+        tokenizer = objective.fitted(options, tokenizer)
+        if schema_of(objective.layout).is_media:
+            tokenizer = with_media(tokenizer, config, None, [files])
+
+        dataset = prepare_corpus(files, tokenizer, objective.layout).main
+        objective = for_corpora(objective, config.data)
+        options = objective.resolve(options, [dataset], ())
+        self._objective = objective(options, tokenizer, spec.seq_len, config.data)
+        self._source = require_examples(self._objective.source(dataset), dataset, spec.seq_len)
+        review_records(self._objective, [dataset], "training")
         if len(self._source) <= self.global_rank:
             raise UserError(f"{dataset_path} has no example for rank {global_rank}. Add data.")
-        self._seed, self._tuples = (
-            settings.seed,
-            Tuples(settings, vocabulary.pad_id(native), native.medium),
-        )
+        self._seed = spec.settings.seed
+        collator = TupleCollator(spec.settings, pad_id(tokenizer), tokenizer.medium)
+        self._collate = getattr(collator, self.processor)
 
-    def _numbered(self, example: Any) -> Any:
-        """There, a label is its own class, even if a lower one is missing."""
-        names = self._objective.labels
-        named = names and all(name.isdecimal() for name in names)
-        return example | {"class": int(names[example["class"]])} if named else example
+    def _example(self, epoch: int, index: int) -> Any:
+        rng = np.random.default_rng([self._seed, epoch, index])
+        example = self._objective.example(self._source, index, rng)
+        labels = self._objective.labels
+        if labels and all(label.isdecimal() for label in labels):
+            # In TencentPretrain a label is its own class index, even if a lower one never occurs.
+            return example | {"class": int(labels[example["class"]])}
+        return example
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         size = len(self._source)
         for epoch in count():
-            order = (
-                np.random.default_rng([self._seed, epoch]).permutation(size)
-                if self.shuffle
-                else np.arange(size)
-            )
-            own = order[self.global_rank :: self.world_size].tolist()
-            for start in range(0, len(own), self.batch_size):
-                examples = [
-                    self._objective.example(
-                        self._source, x, np.random.default_rng([self._seed, epoch, x])
-                    )
-                    for x in own[start : start + self.batch_size]
-                ]
-                yield getattr(self._tuples, self.processor)(list(map(self._numbered, examples)))
+            rng = np.random.default_rng([self._seed, epoch])
+            order = rng.permutation(size) if self.shuffle else np.arange(size)
+            indices = order[self.global_rank :: self.world_size].tolist()
+            for start in range(0, len(indices), self.batch_size):
+                batch = indices[start : start + self.batch_size]
+                yield self._collate([self._example(epoch, index) for index in batch])
 
 
-def _for_each_processor(base: type) -> dict[str, Any]:
-    """BertDataset for bert, ClsMlmDataset for cls_mlm, and so on."""
-    return {
-        name: type(
-            "".join(map(str.capitalize, name.split("_"))) + base.__name__,
-            (base,),
-            {"processor": name},
-        )
-        for name in get_args(Processor)
-    }
+def _make_subclasses(base: type) -> dict[str, Any]:
+    """Create a subclass for each processor, such as `BertDataset` and `ClsMlmDataset`."""
+    subclasses = {}
+    for processor in get_args(flags.ProcessorName):
+        name = "".join(map(str.capitalize, processor.split("_"))) + base.__name__
+        subclasses[processor] = type(name, (base,), {"processor": processor})
+    return subclasses
 
 
-str2dataset, str2dataloader = _for_each_processor(Dataset), _for_each_processor(Dataloader)
-globals().update(
-    {kind.__name__: kind for kind in (*str2dataset.values(), *str2dataloader.values())}
-)
+str2dataset = _make_subclasses(Dataset)
+str2dataloader = _make_subclasses(Dataloader)
+globals().update({cls.__name__: cls for cls in (*str2dataset.values(), *str2dataloader.values())})

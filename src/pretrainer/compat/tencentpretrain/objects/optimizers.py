@@ -1,4 +1,4 @@
-"""That tool's optimizers and schedules, with its signatures."""
+"""Optimizers and learning-rate schedulers with TencentPretrain's names and signatures."""
 
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
-from transformers.optimization import Adafactor  # which that tool's is a copy of
+from transformers.optimization import Adafactor  # TencentPretrain's is a copy of this class
 
 from pretrainer.optim.adaptive import BertAdam
 from pretrainer.optim.schedules import SCHEDULES, ScheduleState
@@ -16,6 +16,8 @@ Optimizer = torch.optim.Optimizer
 
 
 class AdamW(BertAdam):
+    """Pretrainer's `BertAdam`, with the constructor and parameter groups of TencentPretrain's."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -31,9 +33,9 @@ class AdamW(BertAdam):
         Optimizer.__init__(self, params, defaults | {"correct_bias": correct_bias})
 
     def _update(self, weight: Tensor, grad: Tensor, live: Tensor, group: dict[str, Any]) -> None:
-        self.betas, self.eps, self.correct_bias = (
-            group[x] for x in ("betas", "eps", "correct_bias")
-        )
+        self.betas = group["betas"]
+        self.eps = group["eps"]
+        self.correct_bias = group["correct_bias"]
         super()._update(weight, grad, live, group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
@@ -42,43 +44,50 @@ class AdamW(BertAdam):
         return loss
 
 
-def _schedule(
+def _scheduler(
     optimizer: Optimizer,
     name: str,
-    rising: float,
+    warmup_steps: float,
     steps: float,
     last_epoch: int,
-    after: float | None = None,
-    first: float = 0.0,
+    final: float | None = None,
+    initial: float = 0.0,
     **options: float,
 ) -> LambdaLR:
-    """The warm-up rises from the share `first`. Beyond the last step it stays at any `after`."""
-    optim = SimpleNamespace(**{"warmup": rising / max(steps, 1), "lr_floor": 0.0} | options)
+    """Wrap Pretrainer's schedule `name` in a `LambdaLR`.
 
-    def share(done: int) -> float:
-        if done < rising:
-            return first + (1 - first) * done / rising
-        if after is not None and done > steps - (name == "cosine_with_restarts"):
-            return after
-        return max(0.0, SCHEDULES[name](ScheduleState(done, max(steps, 1), optim)))  # type: ignore[arg-type]
+    `initial` and `final` are multipliers of the peak learning rate. The warm-up starts at
+    `initial`. If `final` is given, it applies after the last step.
+    """
+    optim: Any = SimpleNamespace(
+        **{"warmup": warmup_steps / max(steps, 1), "lr_floor": 0.0} | options
+    )
+    last_step = steps - 1 if name == "cosine_with_restarts" else steps
 
-    return LambdaLR(optimizer, share, last_epoch)
+    def multiplier(step: int) -> float:
+        if step < warmup_steps:
+            return initial + (1 - initial) * step / warmup_steps
+        if final is not None and step > last_step:
+            return final
+        return max(0.0, SCHEDULES[name](ScheduleState(step, max(steps, 1), optim)))
+
+    return LambdaLR(optimizer, multiplier, last_epoch)
 
 
 def get_constant_schedule(optimizer: Optimizer, last_epoch: int = -1) -> LambdaLR:
-    return _schedule(optimizer, "constant", 0, 1, last_epoch)
+    return _scheduler(optimizer, "constant", 0, 1, last_epoch)
 
 
 def get_constant_schedule_with_warmup(
     optimizer: Optimizer, num_warmup_steps: float, last_epoch: int = -1
 ) -> LambdaLR:
-    return _schedule(optimizer, "constant_with_warmup", num_warmup_steps, 1, last_epoch)
+    return _scheduler(optimizer, "constant_with_warmup", num_warmup_steps, 1, last_epoch)
 
 
 def get_linear_schedule_with_warmup(
     optimizer: Optimizer, num_warmup_steps: float, num_training_steps: int, last_epoch: int = -1
 ) -> LambdaLR:
-    return _schedule(optimizer, "linear", num_warmup_steps, num_training_steps, last_epoch)
+    return _scheduler(optimizer, "linear", num_warmup_steps, num_training_steps, last_epoch)
 
 
 def get_cosine_schedule_with_warmup(
@@ -88,7 +97,7 @@ def get_cosine_schedule_with_warmup(
     num_cycles: float = 0.5,
     last_epoch: int = -1,
 ) -> LambdaLR:
-    return _schedule(
+    return _scheduler(
         optimizer, "cosine", num_warmup_steps, num_training_steps, last_epoch, cycles=num_cycles
     )
 
@@ -100,15 +109,8 @@ def get_cosine_with_hard_restarts_schedule_with_warmup(
     num_cycles: int = 1,
     last_epoch: int = -1,
 ) -> LambdaLR:
-    return _schedule(
-        optimizer,
-        "cosine_with_restarts",
-        num_warmup_steps,
-        num_training_steps,
-        last_epoch,
-        0.0,
-        cycles=num_cycles,
-    )
+    steps = num_warmup_steps, num_training_steps
+    return _scheduler(optimizer, "cosine_with_restarts", *steps, last_epoch, 0.0, cycles=num_cycles)
 
 
 def get_polynomial_decay_schedule_with_warmup(
@@ -120,15 +122,9 @@ def get_polynomial_decay_schedule_with_warmup(
     last_epoch: int = -1,
 ) -> LambdaLR:
     floor = lr_end / optimizer.defaults["lr"]
-    return _schedule(
-        optimizer,
-        "polynomial",
-        num_warmup_steps,
-        num_training_steps,
-        last_epoch,
-        floor,
-        lr_floor=floor,
-        power=power,
+    steps = num_warmup_steps, num_training_steps
+    return _scheduler(
+        optimizer, "polynomial", *steps, last_epoch, floor, lr_floor=floor, power=power
     )
 
 
@@ -140,14 +136,9 @@ def get_inverse_square_root_schedule_with_warmup(
     last_epoch: int = -1,
 ) -> LambdaLR:
     peak = optimizer.defaults["lr"]
-    return _schedule(
-        optimizer,
-        "inverse_sqrt",
-        num_warmup_steps,
-        num_training_steps,
-        last_epoch,
-        1e-7 / peak,
-        first=warmup_init_lr / peak,
+    steps = num_warmup_steps, num_training_steps
+    return _scheduler(
+        optimizer, "inverse_sqrt", *steps, last_epoch, 1e-7 / peak, warmup_init_lr / peak
     )
 
 
@@ -160,19 +151,10 @@ def get_tri_stage_schedule(
     final_lr_scale: float = 0.05,
     last_epoch: int = -1,
 ) -> LambdaLR:
-    options = {
-        "decay": num_decay_steps / num_training_steps,
-        "lr_floor": final_lr_scale,
-        "first": init_lr_scale,
-    }
-    return _schedule(
-        optimizer,
-        "tri_stage",
-        num_warmup_steps,
-        num_training_steps,
-        last_epoch,
-        final_lr_scale,
-        **options,
+    options = {"decay": num_decay_steps / num_training_steps, "lr_floor": final_lr_scale}
+    steps = num_warmup_steps, num_training_steps
+    return _scheduler(
+        optimizer, "tri_stage", *steps, last_epoch, final_lr_scale, init_lr_scale, **options
     )
 
 

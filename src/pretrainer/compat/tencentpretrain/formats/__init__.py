@@ -1,0 +1,1 @@
+"""Readers for TencentPretrain's checkpoints, datasets and corpora."""

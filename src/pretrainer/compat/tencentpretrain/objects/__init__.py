@@ -1,0 +1,1 @@
+"""The classes and `str2*` registries of `tencentpretrain.utils`, for users' own training loops."""
