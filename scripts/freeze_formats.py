@@ -242,8 +242,8 @@ def _checks() -> dict[str, dict[str, list[str]]]:
             "predict folds --data sources/reviews.tsv --top-k 2": ["predictions"],
         },
         "dataset": {
-            f"tencentpretrain pretrain.py --dataset_path dataset.pt {TENCENT_FLAGS} {pretrain_flags} "
-            "--output_model_path theirs.bin": ["step", "tokens"]
+            f"tencentpretrain pretrain.py --dataset_path dataset.pt {TENCENT_FLAGS} "
+            f"{pretrain_flags} --output_model_path theirs.bin": ["step", "tokens"]
         },
     }
 

@@ -256,7 +256,7 @@ def _open_pickles(path: Path, settings: Settings, tokenizer: Tokenizer) -> Datas
 
     def read(folder: Path) -> DatasetSpec:
         summary = read_record(folder / MANIFEST, FORMAT, VERSION)
-        lengths = {key: summary[key] for key in ("seq_length", "tgt_seq_length") if key in summary}
+        lengths = {key: summary[key] for key in summary.keys() & {"seq_length", "tgt_seq_length"}}
         is_media = processor in pickled_dataset.MEDIA_PROCESSORS
         entry = {"path": str(folder / EXAMPLES), "format": "jsonl" if is_media else "examples"}
         return DatasetSpec(entry, settings.with_overrides(lengths))

@@ -120,7 +120,7 @@ class Dataloader:
         labels = self._objective.labels
         if labels and all(label.isdecimal() for label in labels):
             # In TencentPretrain a label is its own class index, even if a lower one never occurs.
-            return example | {"class": int(labels[example["class"]])}
+            return {**example, "class": int(labels[example["class"]])}
         return example
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:

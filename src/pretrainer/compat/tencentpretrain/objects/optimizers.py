@@ -48,7 +48,7 @@ def _scheduler(
     optimizer: Optimizer,
     name: str,
     warmup_steps: float,
-    steps: float,
+    steps: int,
     last_epoch: int,
     final: float | None = None,
     initial: float = 0.0,
