@@ -151,7 +151,10 @@ def get_tri_stage_schedule(
     final_lr_scale: float = 0.05,
     last_epoch: int = -1,
 ) -> LambdaLR:
-    options = {"decay": num_decay_steps / num_training_steps, "lr_floor": final_lr_scale}
+    options: dict[str, Any] = {
+        "decay": num_decay_steps / num_training_steps,
+        "lr_floor": final_lr_scale,
+    }
     steps = num_warmup_steps, num_training_steps
     return _scheduler(
         optimizer, "tri_stage", *steps, last_epoch, final_lr_scale, init_lr_scale, **options
