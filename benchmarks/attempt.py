@@ -25,17 +25,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 PHASES = {
-    "tokenizer training": "inputs.run_tokenizer",
-    "preparing": "inputs.prepare_corpus",
-    "setting up": "run.set_up",
-    "cutting the log": "logs.MetricsFile.__init__",
-    "steps": "loop.Trainer.train_step",
-    "saving": "saving.Saver._write",
-    "pruning": "saving.store.Checkpoints._remove",
-    "validation": "validation.Validator.on_sync",
-    "last validation": "validation.Validator.whole",
-    "export": "run.export_model",
-    "report": "run.write_report",
+    "tokenizer training": "inputs.corpora.build_tokenizer",
+    "preparing": "inputs.corpora.prepare_corpus",
+    "setting up": "build.build_components",
+    "cutting the log": "callbacks.loggers.MetricsFile.__init__",
+    "steps": "trainer.Trainer.train_step",
+    "saving": "checkpointer.Checkpointer._write",
+    "pruning": "checkpointer.store.Checkpoints._remove",
+    "validation": "validator.Validator.score_subset",
+    "last validation": "trainer.Trainer._validate_fully",
+    "export": "export.export_model",
+    "report": "finish.write_report",
 }
 BACKGROUND = "saving in the background"
 LATE_IMPORTS = ["pretrainer.cli.commands", "transformers.models.gpt2.modeling_gpt2", "filelock"]
@@ -96,7 +96,7 @@ class _Observer(threading.local):
             main = threading.current_thread() is threading.main_thread()
             phase, aim = BACKGROUND if name == "saving" and not main else name, self.aim
             if phase == "steps":
-                _Observer.step = args[1]
+                _Observer.step = args[1].step
             self.tell("enter", phase)
             aimed = aim and aim.phase == phase and self.step >= aim.step and not self.rank
             if aimed:
@@ -148,18 +148,19 @@ def warm_up() -> None:
 
     for name in [*launch.PRELOAD, *LATE_IMPORTS]:
         importlib.import_module(name)
-    observer, as_rank = _Observer(), launch._as_rank
+    observer, as_rank = _Observer(), launch._train_in_process_group
     for phase, place in PHASES.items():
         owner, _, name = f"pretrainer.training.{place}".rpartition(".")
         owner = pkgutil.resolve_name(owner)
         setattr(owner, name, observer.wrapped(phase, getattr(owner, name)))
 
-    def seated(config: Any, seat: Any, *more: Any) -> Any:
-        _Observer.rank = seat.rank
+    def as_observed_rank(config: Any, callbacks: Any, rank_info: Any, *more: Any) -> Any:
+        _Observer.rank = rank_info.rank
         observer.tell("leave", "")
-        return as_rank(config, seat, *more)
+        return as_rank(config, callbacks, rank_info, *more)
 
-    launch._as_rank, multiprocessing.util.spawnv_passfds = seated, _fork_for_exec
+    launch._train_in_process_group = as_observed_rank
+    multiprocessing.util.spawnv_passfds = _fork_for_exec
     assert threading.active_count() == 1
     gc.freeze()
 

@@ -1,6 +1,6 @@
 """One step of the large recipes as their rank 0, on fake tensors and a fake process group.
 
-Nothing is computed or sent, but every arch must agree. The arguments are `key=value` overrides.
+Nothing is computed or sent, but every shape must agree. The arguments are `key=value` overrides.
 """
 
 import sys
@@ -15,46 +15,53 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.lm import LanguageModeling
+from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.parallel.mesh import Mesh
+from pretrainer.training.build import build_loader, build_optimizer
 from pretrainer.training.initial_weights import from_scratch
 from pretrainer.training.load_config import load_config
+from pretrainer.training.planning.data_stats import assume_data
 from pretrainer.training.planning.estimate import cluster_hardware
 from pretrainer.training.planning.gpu_specs import Cluster
-from pretrainer.training.planning.kernels import choose_kernels
-from pretrainer.training.planning.resolve import make_plan
-from pretrainer.training.planning.synthetic_data import Sketch
+from pretrainer.training.planning.resolve import resolve_from_stats
+from pretrainer.training.state import TrainerState
+from pretrainer.training.step.forward_backward import ForwardBackward
 from pretrainer.training.trainer import Trainer
 
 from common import table
 
 
 def step(recipe: str, *keys: str) -> dict[str, object]:
+    started = time.perf_counter()
     config = load_config(recipe, ["train.compile=false", *keys, *sys.argv[1:]], data=False)
-    ranks, started = config.parallel.processes, time.perf_counter()
+    ranks = config.parallel.processes
     hardware = cluster_hardware(config, Cluster(gpu="h100"), ranks)
-    plan = make_plan(config, Sketch(config), hardware)
-    config, layout = plan.config, hardware.laid_out(config, plan.arch).dims
-    vocabulary = SimpleNamespace(frame=SimpleNamespace(before=(), after=()))
-    objective = LanguageModeling(
-        LanguageModeling.Options(), vocabulary, config.data.seq_len, config.data
-    )
-    windows = [SimpleNamespace(tokens=np.zeros(config.data.seq_len + 1, np.int64))] * 4
-    size = config.train.micro_batch_size * layout.dp  # one round of accumulation stands for all
+    run = resolve_from_stats(config, assume_data(config), hardware)
+    seq_len = run.examples.seq_len
+    tokenizer = SimpleNamespace(frame=SimpleNamespace(before=(), after=()))
+    objective = LanguageModeling(LanguageModeling.Options(), tokenizer, seq_len, run.config.data)
+    windows = [SimpleNamespace(tokens=np.zeros(seq_len + 1, np.int64))] * 4
+    batch_size = run.micro_batch_size * run.dims.dp  # one micro-batch stands for all
+    sampler = BatchSampler(objective, [windows], None, batch_size, 0)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    grid = Mesh(torch.device("cpu"), layout)
+    mesh = Mesh(torch.device("cpu"), run.dims)
+    comm = SINGLE_PROCESS
     with FakeTensorMode(allow_non_fake_inputs=True):
-        placed = from_scratch(plan.arch, grid, config.train.precision, seed=0, bias=None)
-        placed.model.set_kernels(choose_kernels(config, plan.arch, "cuda", "torch", False, False))
-        trainer = Trainer(config, placed, BatchSampler(objective, [windows], None, size, 0))
-        trainer.train_step(trainer.step_input(1), config.optim.lr)
-        state = trainer.optimizer.tensors()
+        model = from_scratch(run.arch, mesh, hardware.precision, seed=0, bias=None)
+        model.model.set_kernels(run.kernels)
+        optimizer = build_optimizer(run, model)
+        forward_backward = ForwardBackward(run, model, objective, optimizer, comm)
+        loader = build_loader(run, sampler, mesh.dp_rank)
+        trainer = Trainer(run, sampler, loader, forward_backward, optimizer, TrainerState(), comm)
+        trainer.train_step(trainer.step_input(1), run.optim.lr)
+        state = optimizer.tensors()
     dist.destroy_process_group()
-    assert all(state[f"{name}/exp_avg"].shape == x.shape for name, x in placed.weights.items())
-    held = sum(x.numel() for x in placed.weights.values())
+    assert all(state[f"{name}/exp_avg"].shape == x.shape for name, x in model.weights.items())
+    held = sum(x.numel() for x in model.weights.values())
     return {
         "recipe": recipe,
-        "layout": layout,
-        "parameters": f"{placed.num_parameters / 1e9:.1f}B",
+        "layout": run.dims,
+        "parameters": f"{model.num_parameters / 1e9:.1f}B",
         "on this rank": f"{held / 1e9:.2f}B",
         "seconds": f"{time.perf_counter() - started:.0f}",
     }

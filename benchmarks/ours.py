@@ -1,8 +1,9 @@
-"""Our side: the `pretrainer` command, pausing after each step until it is given a turn."""
+"""Runs the `pretrainer` command for a benchmark, pausing after each step until it is its turn."""
 
 import json
 import sys
 import time
+from contextlib import AbstractContextManager
 
 from pretrainer.cli.main import main
 from pretrainer.core.allocator import keep_freed_memory
@@ -22,26 +23,26 @@ def measure() -> None:
 def train(words: list[str]) -> None:
     started = time.perf_counter()
     from pretrainer.api import training
-    from pretrainer.training.trainer import Callback, Trainer
+    from pretrainer.training.callbacks.base import BuiltinCallback
+    from pretrainer.training.trainer import Trainer
 
-    class Turns(Callback):
-        def wants_pause(self, step: int) -> bool:
+    facts = {}
+
+    class TakeTurns(BuiltinCallback):
+        def around_loop(self, trainer: Trainer) -> AbstractContextManager[object]:
+            facts["startup_seconds"] = time.perf_counter() - started
+            work = trainer.sampler.work
+            facts["flops_per_token"] = count_flops(trainer.run.arch, work) / work.tokens
+            return super().around_loop(trainer)
+
+        def should_sync(self, step: int) -> bool:
             return True
 
-        def on_pause(self, trainer: Trainer) -> None:
+        def on_sync(self, trainer: Trainer) -> None:
             wait_for_turn()
 
-    run, train, facts = Trainer.run, training.train, {}
-
-    def run_in_turns(trainer: Trainer, *args: object) -> None:
-        facts["startup_seconds"] = time.perf_counter() - started
-        work = trainer.batches.work
-        facts["flops_per_token"] = count_flops(trainer.model.arch, work) / work.tokens
-        trainer.callbacks = [*trainer.callbacks, Turns()]
-        run(trainer, *args)
-
-    Trainer.run = run_in_turns
-    training.train = lambda *args: train(*args) | facts
+    plain_train = training.train
+    training.train = lambda *args: plain_train(*args, callbacks=[TakeTurns()]) | facts
     sys.exit(main(["train", *words, "--json"]))
 
 

@@ -1,4 +1,4 @@
-"""Our side as one rank: the `pretrainer` command, also telling what it held and waited for."""
+"""Runs the `pretrainer` command as one rank, and adds its memory and save stalls to the result."""
 
 import io
 import json
@@ -9,11 +9,10 @@ from contextlib import redirect_stdout
 import torch
 
 from pretrainer.cli.main import main
-from pretrainer.training.callbacks.checkpointer import Checkpointer
 from pretrainer.training.trainer import Trainer
 
 facts = {"stalls": []}
-pause = Checkpointer.on_sync
+save_checkpoint = Trainer._save_checkpoint
 
 
 def held(trainer: Trainer) -> int:
@@ -23,11 +22,12 @@ def held(trainer: Trainer) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def timed_pause(saver: Checkpointer, trainer: Trainer) -> None:
+def timed_save(trainer: Trainer, **options: bool) -> None:
     started = time.perf_counter()
-    pause(saver, trainer)
-    facts["stalls"].append(time.perf_counter() - started)
-    facts["held"] = held(trainer)
+    save_checkpoint(trainer, **options)
+    if options:  # a periodic save, and not the one at the end of `fit`
+        facts["stalls"].append(time.perf_counter() - started)
+        facts["held"] = held(trainer)
 
 
 def gpu_peak() -> int:
@@ -35,7 +35,7 @@ def gpu_peak() -> int:
 
 
 if __name__ == "__main__":
-    Checkpointer.on_sync = timed_pause
+    Trainer._save_checkpoint = timed_save
     with redirect_stdout(io.StringIO()) as printed:  # only the first rank has a result
         status = main(["train", *sys.argv[1:], "--json"])
     print(json.dumps(json.loads(printed.getvalue() or "{}") | facts | {"gpu_mb": gpu_peak() / 1e6}))

@@ -28,7 +28,7 @@ WORDS = [word for word in " ".join(topics.values()).split() if word.isalpha()]
 SENTENCE = 60  # bytes, roughly
 STEPS = ["train.steps=1000", "train.stop_at=3", "train.batch_size=8", "train.precision=fp32"]
 STEPS += ["train.compile=false", "model.layers=2", "model.width=32", "model.heads=2"]
-PRELOAD = ["pretrainer.cli.commands", "pretrainer.training.run", "torch._dynamo"]
+PRELOAD = ["pretrainer.cli.commands", "pretrainer.training.finish", "torch._dynamo"]
 
 
 class Size(NamedTuple):

@@ -50,12 +50,14 @@ def one_device():
         yield run
 
 
-def _rank(words, hooks, seat, *rest):
+def _rank(words, hooks, rank_info, *rest):
     _start()
     with redirect_stderr(log := StringIO()):
-        work = partial(launch._as_rank, load_config(None, words), seat, *rest)
-        _, steps, waits = _observed(hooks.get(seat.rank, ()), work)
-    assert steps and not waits, f"rank {seat.rank} took {steps} steps, and waited: {waits}"
+        work = partial(
+            launch._train_in_process_group, load_config(None, words), (), rank_info, *rest
+        )
+        _, steps, waits = _observed(hooks.get(rank_info.rank, ()), work)
+    assert steps and not waits, f"rank {rank_info.rank} took {steps} steps, and waited: {waits}"
     return log.getvalue()
 
 
@@ -76,7 +78,7 @@ def needs_checkpointing(op, args, kwargs):
     frame, names = sys._getframe(), set()
     while op is torch.ops.aten.mm.default and (frame := frame.f_back):
         names.add(frame.f_code.co_name)
-    training = state.in_step or "try_a_step" in names
+    training = state.in_step or "_fit_to_device" in names
     if training and "compute" in names and not {"checkpoint", "backward"} & names:
         raise torch.OutOfMemoryError("The simulated GPU is out of memory.")
 

@@ -237,7 +237,7 @@ def install():
     from pretrainer.evaluation.load_objective import BATCH_TOKENS
     from pretrainer.parallel import device
     from pretrainer.training import trainer
-    from pretrainer.training.planning import device_profile, resolve
+    from pretrainer.training.planning import device_profile, sizing
     from pretrainer.training.report import samples
 
     _setup_privateuseone_for_python_backend(NAME, device_module())
@@ -261,13 +261,13 @@ def install():
 
     pick, memory, save = device.pick_device, device.total_memory, safetensors.torch.save_file
     facts = {"name": "Simulated GPU", "precision": "bf16", "matmul": "torch"}
-    measured = device_profile.Machine(**facts, flops={"fp32": 1e12, "bf16": 1e13})
+    measured = device_profile.DeviceProfile(**facts, flops={"fp32": 1e12, "bf16": 1e13})
     measure, name_of = device_profile.measure, device_profile.device_name
     replace_everywhere(pick, lambda x, key: torch.device(NAME) if x == "auto" else pick(x, key))
     replace_everywhere(memory, lambda x: MEMORY if is_ours(x) else memory(x))
     replace_everywhere(measure, lambda x: measured if is_ours(x) else measure(x))
     replace_everywhere(name_of, lambda x: measured.name if is_ours(x) else name_of(x))
-    for table in (resolve.DEFAULT_MINUTES, BATCH_TOKENS):
+    for table in (sizing.DEFAULT_MINUTES, BATCH_TOKENS):
         table[NAME] = table["cuda"]
     # safetensors reads a tensor's memory by its address.
     safetensors.torch.save_file = lambda tensors, *args, **options: save(

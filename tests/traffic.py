@@ -17,12 +17,15 @@ from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.launchers import RankInfo
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.parallel.process_group import GlooComm
+from pretrainer.training.build import build_loader, build_optimizer
 from pretrainer.training.initial_weights import from_scratch
 from pretrainer.training.load_config import load_config
+from pretrainer.training.planning.data_stats import assume_data
 from pretrainer.training.planning.estimate import cluster_hardware
 from pretrainer.training.planning.gpu_specs import Cluster
-from pretrainer.training.planning.resolve import make_plan
-from pretrainer.training.planning.synthetic_data import Sketch
+from pretrainer.training.planning.resolve import resolve_from_stats
+from pretrainer.training.state import TrainerState
+from pretrainer.training.step.forward_backward import ForwardBackward
 from pretrainer.training.trainer import Trainer
 
 KINDS = {
@@ -65,22 +68,24 @@ class Traffic(TorchDispatchMode):
 @contextmanager
 def fake_rank(rank, ranks, *keys):
     """Yield the trainer of one rank. What it receives is meaningless, but the sizes are real."""
-    config = load_config(None, [*keys, f"parallel.processes={ranks}"], data=False)
+    keys = [*keys, f"parallel.processes={ranks}", "data.workers=0"]
+    config = load_config(None, keys, data=False)
     hardware = cluster_hardware(config, Cluster(gpu="h100"), ranks)
-    plan = make_plan(config, Sketch(config), hardware)
-    config, layout = plan.config, hardware.laid_out(config, plan.arch).dims
+    run = resolve_from_stats(config, assume_data(config), hardware)
     tokenizer = SimpleNamespace(frame=SimpleNamespace(before=(), after=()))
-    length = config.data.seq_len
-    objective = LanguageModeling(LanguageModeling.Options(), tokenizer, length, config.data)
+    length = run.examples.seq_len
+    objective = LanguageModeling(LanguageModeling.Options(), tokenizer, length, run.config.data)
     windows = [SimpleNamespace(tokens=np.arange(length + 1))] * 4
-    batches = BatchSampler(objective, [windows], None, config.train.batch_size, 0)
+    sampler = BatchSampler(objective, [windows], None, run.batch_size, 0)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
-        grid = Mesh(torch.device("cpu"), layout)
-        placed = from_scratch(plan.arch, grid, config.train.precision, seed=0, bias=None)
-        yield Trainer(
-            config, placed, batches, GlooComm(RankInfo(rank, ranks), group=dist.group.WORLD)
-        )
+        mesh = Mesh(torch.device("cpu"), run.dims)
+        comm = GlooComm(RankInfo(rank, ranks), group=dist.group.WORLD)
+        model = from_scratch(run.arch, mesh, hardware.precision, seed=0, bias=None)
+        optimizer = build_optimizer(run, model)
+        forward_backward = ForwardBackward(run, model, objective, optimizer, comm)
+        loader = build_loader(run, sampler, mesh.dp_rank)
+        yield Trainer(run, sampler, loader, forward_backward, optimizer, TrainerState(), comm)
     finally:
         dist.destroy_process_group()
 
@@ -89,6 +94,6 @@ def traffic_of_a_step(trainer):
     """Return the collectives of a step that is not the first, which may set things up."""
     for step in (1, 2):
         with Traffic() as traffic:
-            trainer.run(step, lambda: False)
+            trainer.train_until(step)
     assert trainer.state.step == 2
     return traffic.collectives

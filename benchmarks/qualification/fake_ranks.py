@@ -20,7 +20,7 @@ import pretrainer
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.parallel.comm import Comm
 from pretrainer.training.load_config import load_config
-from pretrainer.training.preflight import start
+from pretrainer.training.run import train_rank
 
 from qualification.pretrainer_side import measuring_keys, record_choices, record_plan
 from qualification.step_timer import StepTimer
@@ -77,11 +77,11 @@ class _OwnReduceScatter(_LocalCollective):
 
 
 @torch.no_grad()
-def _fill_on_device(placed: ParallelModel, *_: object) -> None:
+def _fill_on_device(parallel_model: ParallelModel, *_: object) -> None:
     """Draw only this rank's shards. A real run draws every weight on the host, for minutes."""
-    for weight in placed.weights.values():
+    for weight in parallel_model.weights.values():
         weight.normal_(std=WEIGHT_STD)
-    for module in placed.model.modules():
+    for module in parallel_model.model.modules():
         if isinstance(module, FSDPModule):
             module.set_custom_all_gather(_RandomAllGather())
             module.set_custom_reduce_scatter(_OwnReduceScatter())
@@ -132,5 +132,5 @@ def measure(job: Job, recipe: str, timed_steps: int, profile: bool) -> None:
         mock.patch.object(ParallelModel, "fill", _fill_on_device),
         mock.patch.object(shutil, "disk_usage", return_value=large_disk),
     ):
-        timer.run(lambda: start(config, _IdenticalRanks(ranks)))
+        timer.run(lambda: train_rank(config, _IdenticalRanks(ranks)))
     record_choices(job)

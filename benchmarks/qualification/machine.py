@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import pretrainer
-from pretrainer.training.planning.gpu_specs import stated_flops
+from pretrainer.training.planning.gpu_specs import datasheet_flops
 
 from qualification import corpus
 from qualification.environment import usable_cores
@@ -44,7 +44,7 @@ def _matmul_teraflops(device: str) -> float:
 
 
 def _stated_teraflops(card: str) -> float | None:
-    flops = stated_flops(card, "bf16")
+    flops = datasheet_flops(card, "bf16")
     return flops / 1e12 if flops else None
 
 

@@ -24,13 +24,16 @@ if TYPE_CHECKING:
     from pretrainer.models.hf_wrapper.registry import register_model
     from pretrainer.objectives.base import Objective
     from pretrainer.objectives.config import register_objective
+    from pretrainer.training.callbacks.base import Callback, RunContext
     from pretrainer.training.config import Config
 
 __version__ = "0.2.0"
 __all__ = [
+    "Callback",
     "Config",
     "Objective",
     "PretrainerError",
+    "RunContext",
     "UserError",
     "adapt_vocabulary",
     "average",
@@ -64,7 +67,7 @@ __all__ = [
     "write_cases",
     "write_vectors",
 ]
-_HOMES = {
+_MODULES = {
     "api.checkpoints": "average convert export inspect push replace_pickles",
     "api.transformers": "init_model load_model load_tokenizer",
     "api.prediction": "predict",
@@ -79,6 +82,7 @@ _HOMES = {
     "models.hf_wrapper.registry": "register_model",
     "objectives.base": "Objective",
     "objectives.config": "register_objective",
+    "training.callbacks.base": "Callback RunContext",
     "training.config": "Config",
 }
 
@@ -88,8 +92,8 @@ def __getattr__(name: str) -> Any:
 
     if name not in __all__:
         raise AttributeError(f"module 'pretrainer' has no attribute {name!r}")
-    home = next(module for module, names in _HOMES.items() if name in names.split())
-    return getattr(import_module(f"pretrainer.{home}"), name)
+    defined_in = next(module for module, names in _MODULES.items() if name in names.split())
+    return getattr(import_module(f"pretrainer.{defined_in}"), name)
 
 
 def __dir__() -> list[str]:

@@ -82,7 +82,7 @@ def test_a_step_stays_within_its_budget(keys, model_parallel, ranks):
     rank = 0 if "muon" in keys else ranks - 1
     with fake_rank(rank, ranks, *MODEL, *RUN, *words) as trainer:
         collectives = traffic_of_a_step(trainer)
-    assert_within_budget(collectives, ranks, *budget(trainer.mesh.dims, "muon" in keys))
+    assert_within_budget(collectives, ranks, *budget(trainer.run.dims, "muon" in keys))
 
 
 def test_blocks_are_gathered_in_bf16_and_gradients_reduced_in_fp32():
@@ -90,4 +90,4 @@ def test_blocks_are_gathered_in_bf16_and_gradients_reduced_in_fp32():
     with fake_rank(0, 8, *MODEL, *RUN, *words, f"train.batch_size={8 * MICRO_BATCHES}") as trainer:
         collectives = traffic_of_a_step(trainer)
     assert {x.dtype for x in collectives if x.kind == "reduce-scatter"} == {torch.float32}
-    assert_within_budget(collectives, 8, *budget(trainer.mesh.dims, False, gathered_size=0.5))
+    assert_within_budget(collectives, 8, *budget(trainer.run.dims, False, gathered_size=0.5))

@@ -1,4 +1,5 @@
 import json
+from typing import get_args
 
 import pytest
 import torch
@@ -7,8 +8,9 @@ from transformers import optimization
 from pretrainer.optim.adaptive import Adafactor
 from pretrainer.optim.config import OptimConfig
 from pretrainer.optim.muon import NEWTON_SCHULZ, Muon, orthogonalize
-from pretrainer.optim.optimizer import Optimizer, Trainable
-from pretrainer.optim.schedules import multiplier
+from pretrainer.optim.optimizer import OPTIMIZERS, Optimizer, Trainable
+from pretrainer.optim.schedules import lr_multiplier
+from pretrainer.optim.settings import OptimSettings
 from pretrainer.training.planning.scaling_rules import auto_optim
 
 from support import shape_of, shared
@@ -48,11 +50,15 @@ def build(precision="fp32", name="muon", **more):
     torch.manual_seed(0)
     items = [
         Trainable("matrix", torch.nn.Parameter(torch.randn(8, 8)), "hidden"),
-        Trainable("gain", torch.nn.Parameter(torch.ones(8)), "vector"),
+        Trainable("norm_weight", torch.nn.Parameter(torch.ones(8)), "vector"),
     ]
-    config = OptimConfig(name=name, lr=0.1, weight_decay=0.1, betas=(0.9, 0.95), momentum=0.9)
-    config = config.replace(eps=1e-8, **more)
-    return [item.parameter for item in items], Optimizer(items, config, precision)
+    settings = OptimSettings(name, 0.1, weight_decay=0.1, betas=(0.9, 0.95), momentum=0.9, **more)
+    return [item.parameter for item in items], Optimizer(items, settings, precision)
+
+
+def test_every_optimizer_of_the_config_has_a_builder():
+    names, _ = get_args(OptimConfig.model_fields["name"].annotation)
+    assert set(get_args(names)) == set(OPTIMIZERS)
 
 
 def take_step(parameters, optimizer, factor=1.0):
@@ -82,15 +88,15 @@ def test_loss_scaling_is_invisible_and_backs_off():
     assert scaler.loss_scale == 2**15
 
 
-def test_gains_do_not_decay():
-    (matrix, gain), optimizer = build(name="adamw")
+def test_norm_weights_do_not_decay():
+    (matrix, norm_weight), optimizer = build(name="adamw")
     before = matrix.detach().clone()
-    take_step([matrix, gain], optimizer, 0.0)
-    torch.testing.assert_close([matrix, gain], [before * 0.99, torch.ones(8)])
+    take_step([matrix, norm_weight], optimizer, 0.0)
+    torch.testing.assert_close([matrix, norm_weight], [before * 0.99, torch.ones(8)])
 
 
 def resolved(**keys):
-    return auto_optim(OptimConfig.parse(keys), shape_of("llama", 2, 32, 96, 8), 100, False)
+    return auto_optim(OptimConfig.parse(keys), shape_of("llama", 2, 32, 96, 8), 100).to_settings()
 
 
 @pytest.mark.parametrize(
@@ -107,13 +113,13 @@ def test_schedules_follow_transformers(name, ours, theirs):
     known_as = "warmup_stable_decay" if name == "wsd" else name
     (expected,) = optimization.get_scheduler(known_as, optimizer, 10, 100, theirs).lr_lambdas
     config = resolved(schedule=name, lr=1e-3, warmup=0.1, **ours)
-    shares = [multiplier(config, step, 100) for step in range(1, 101)]
+    shares = [lr_multiplier(config, step, 100) for step in range(1, 101)]
     assert shares == pytest.approx([expected(done) for done in range(100)])
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "wsd"])
 def test_a_schedule_ends_on_its_floor(name):
-    assert multiplier(resolved(schedule=name, lr_floor=0.25), 101, 100) == pytest.approx(0.25)
+    assert lr_multiplier(resolved(schedule=name, lr_floor=0.25), 101, 100) == pytest.approx(0.25)
 
 
 def numerics():
@@ -127,7 +133,7 @@ def test_schedules_give_tencentpretrains_numbers():
             warmup, steps = case["warmup"] * (name != "constant"), case["total_steps"]
             falling = {"lr_decay": 0.5} if name == "tri_stage" else {}
             config = resolved(schedule=name, lr=case["learning_rate"], warmup=warmup, **falling)
-            shares = [multiplier(config, step + 1, steps) for step in range(steps)]
+            shares = [lr_multiplier(config, step + 1, steps) for step in range(steps)]
             assert shares == pytest.approx(expected[:steps]), name
 
 

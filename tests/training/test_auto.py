@@ -1,89 +1,86 @@
 """`auto` stays sound from a CPU minute to a GPU day."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 import torch
 
-from pretrainer.models.costs import Workload, count_parameters
+from pretrainer.models.costs import count_parameters
 from pretrainer.models.families.presets import MODEL_SIZES
 from pretrainer.models.model import NativeModel
-from pretrainer.objectives.lm import LanguageModeling
-from pretrainer.tokenization.tokenizer import Frame
 from pretrainer.training.load_config import load_config
-from pretrainer.training.planning import device_profile, scaling_rules
+from pretrainer.training.planning import device_profile
+from pretrainer.training.planning.data_stats import assume_data
+from pretrainer.training.planning.device_profile import DeviceProfile
 from pretrainer.training.planning.hardware import Hardware
-from pretrainer.training.planning.resolve import make_plan
+from pretrainer.training.planning.resolve import resolve_from_stats, with_train_keys
+from pretrainer.training.planning.speed import choose_parallel_dims
 
 from support import ENCODERS, FAMILIES, SEQ2SEQ, shape_of
 
-LAPTOP, H100 = ("cpu", "fp32", 1e11, 16e9), ("cuda", "bf16", 7e14, 80e9)
+
+def computer(device, precision, flops, memory):
+    profile = DeviceProfile(name="", precision=precision, matmul="torch", flops={precision: flops})
+    return Hardware(torch.device(device), profile, precision, memory, memory)
 
 
-@pytest.fixture
-def plan():
-    def make(computer, corpus_tokens, *words):
-        device, precision, flops, memory = computer
-        config = load_config(None, ["data.train=a", *words])
-        vocabulary = SimpleNamespace(
-            size=scaling_rules.largest_vocabulary(config), frame=Frame([], [], []), config_ids={}
-        )
-        vocabulary.target = vocabulary
-
-        def batches(config):
-            length = config.data.seq_len
-            objective = LanguageModeling(
-                LanguageModeling.Options(), vocabulary, length, config.data
-            )
-            work, examples = Workload(length, 0, length), corpus_tokens // length
-            return SimpleNamespace(
-                objective=objective, work=work, longest=length, examples=examples
-            )
-
-        inputs = SimpleNamespace(
-            base=None, tokenizer=vocabulary, records=[], with_options=lambda x: x, batches=batches
-        )
-        speeds = device_profile.Machine(
-            name="", precision=precision, matmul="torch", flops={precision: flops}
-        )
-        hardware = Hardware(torch.device(device), speeds, precision, memory, memory)
-        made = make_plan(config, inputs, hardware)
-        train = made.config.train
-        return made, train.steps * train.batch_size * made.config.data.seq_len
-
-    return make
+LAPTOP, H100 = computer("cpu", "fp32", 1e11, 16e9), computer("cuda", "bf16", 7e14, 80e9)
 
 
-def test_models_and_batches_grow_and_rates_fall_with_the_budget(plan):
+def plan(hardware, corpus_tokens, *overrides):
+    """Return the resolved run, and the number of tokens that it trains on."""
+    config = load_config(None, overrides, data=False)
+    run = resolve_from_stats(config, assume_data(config, corpus_tokens), hardware)
+    return run, run.steps * run.batch_size * run.examples.seq_len
+
+
+def test_changing_a_key_resolves_what_depends_on_it_again():
+    run, _ = plan(H100, 10**12, "train.steps=1000", "train.compile=true")
+    changed = with_train_keys(run, compile=False, stop_at=7)
+    assert (run.kernels.compile, run.last_step) == (True, 1000)
+    assert (changed.kernels.compile, changed.last_step, changed.steps) == (False, 7, 1000)
+    assert run.validation.every == 100 and run.config.validation.every == "auto"
+
+
+def test_frozen_weights_count_less_towards_sharding():
+    arch = shape_of("llama", 28, 3072, 32000, 1024)  # 3B parameters
+    config, node = load_config(data=False), replace(H100, world_size=8)
+    assert choose_parallel_dims(config, arch, node).dp_shard == 8
+    lora = load_config(None, ["model.path=base", "model.lora.rank=8"], data=False).model.lora
+    with_lora = arch.with_settings(lora=lora, trainable="adapters")
+    assert choose_parallel_dims(config, with_lora, node).dp_replicate == 8
+
+
+def test_models_and_batches_grow_and_rates_fall_with_the_budget():
     budgets = [(LAPTOP, 1), (LAPTOP, 10), (LAPTOP, 600), (H100, 10), (H100, 120), (H100, 1440)]
-    plans = [plan(computer, 10**12, f"train.minutes={minutes}")[0] for computer, minutes in budgets]
-    sizes = [count_parameters(made.arch) for made in plans]
-    rates = [made.config.optim.lr for made in plans]
+    plans = [plan(hardware, 10**12, f"train.minutes={minutes}")[0] for hardware, minutes in budgets]
+    sizes = [count_parameters(run.arch) for run in plans]
+    rates = [run.config.optim.lr for run in plans]
     assert sizes == sorted(sizes) and rates == sorted(rates, reverse=True)
     assert sizes[0] < 3e6 and 2e8 < sizes[-1] < 1e9
-    assert all(100 < made.config.train.steps < 100_000 for made in plans)
+    assert all(100 < run.config.train.steps < 100_000 for run in plans)
 
 
-def test_a_gpu_day_lands_near_published_recipes(plan):
-    made, tokens = plan(H100, 10**12, "train.minutes=1440")
-    batch = made.config.train.batch_size * made.config.data.seq_len
-    assert 15 < tokens / count_parameters(made.arch) < 60
-    assert 2.5e5 < batch < 1.1e6 and 5e-4 < made.config.optim.lr < 4e-3
-    assert made.config.train.compile and made.config.train.micro_batch_size < 128
+def test_a_gpu_day_lands_near_published_recipes():
+    run, tokens = plan(H100, 10**12, "train.minutes=1440")
+    batch = run.config.train.batch_size * run.config.data.seq_len
+    assert 15 < tokens / count_parameters(run.arch) < 60
+    assert 2.5e5 < batch < 1.1e6 and 5e-4 < run.config.optim.lr < 4e-3
+    assert run.config.train.compile and run.config.train.micro_batch_size < 128
 
 
 @pytest.mark.parametrize("words", [[], ["train.minutes=1440"]])
-def test_a_small_corpus_is_not_ground_to_dust(plan, words):
-    made, tokens = plan(H100, 2_500_000, *words)
+def test_a_small_corpus_is_not_ground_to_dust(words):
+    run, tokens = plan(H100, 2_500_000, *words)
     assert (
         tokens <= 8.1 * 2_500_000
-        and count_parameters(made.arch) < 2e7
-        and made.config.train.steps > 200
+        and count_parameters(run.arch) < 2e7
+        and run.config.train.steps > 200
     )
 
 
-def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes(plan):
-    assert plan(LAPTOP, 10**10)[0].minutes == 10
+def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes():
+    assert plan(LAPTOP, 10**10)[0].plan.minutes == 10
 
 
 @pytest.mark.parametrize(
@@ -93,7 +90,7 @@ def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes(plan):
         ["model.size=small", "model.heads=16", "model.kv_heads=4"],
     ],
 )
-def test_what_is_given_is_kept_and_the_rest_fits_it(plan, words):
+def test_what_is_given_is_kept_and_the_rest_fits_it(words):
     arch = plan(LAPTOP, 10**7, "train.steps=100", *words)[0].arch
     assert arch.attention.num_heads * arch.attention.head_dim == arch.hidden_size
     for key, value in (word.removeprefix("model.").split("=") for word in words):

@@ -48,11 +48,15 @@ def test_its_arguments_are_taken_and_what_is_lost_is_said(corpus):
     words = ["train", "old", f"data.train={corpus}", "train.stop_at=121"]
     said = command(*words, "out=a").err
     assert "at step 120, with a batch of 32 (it ran in 8 processes)" in said
-    assert "the order of its data" in said and "moments" not in said and "its next rate" not in said
+    assert (
+        "the order of its data" in said
+        and "moments" not in said
+        and "next learning rate" not in said
+    )
     config = yaml.safe_load(Path("a/config.yaml").read_text())
     assert (config["data"]["seq_len"], config["train"]["steps"]) == (128, 200)
     assert (config["optim"]["decayed"], config["optim"]["betas"]) == ("all_but_biases", [0.9, 0.95])
-    assert "its next rate was 0.001112" in command(*words, "out=b", "optim.lr=0.001").err
+    assert "next learning rate was 0.001112" in command(*words, "out=b", "optim.lr=0.001").err
     assert "120 of 100 steps" in refused(*words, "out=c", "train.steps=100")
     Path("old").chmod(0o755)
     Path("old/optimizer.pt").unlink()

@@ -24,8 +24,9 @@ from pretrainer.core import storage
 from pretrainer.core.files import locked
 from pretrainer.data.store.token_shards import TokenWriter
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
-from pretrainer.training.callbacks import checkpointer
-from pretrainer.training.dataloader import Loader, auto_workers
+from pretrainer.training import checkpointer
+from pretrainer.training.dataloader import Loader
+from pretrainer.training.planning.speed import auto_workers
 from pretrainer.training.trainer import Trainer
 
 from support import assert_same_run, command, refused, spawn, succeed, train, train_words, untimed

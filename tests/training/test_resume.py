@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 from pretrainer.data.sampling.windows import PackedWindows
-from pretrainer.training.callbacks import checkpointer
+from pretrainer.training import checkpointer
 
+from fitting import fit
 from support import (
     FAMILIES,
     assert_same_run,
@@ -123,10 +125,12 @@ def test_a_busy_folder_is_refused_until_its_run_dies(corpus):
 def test_stopping_and_resuming_is_exact(family, optimizer, corpus):
     words = [f"model.family={family}", f"optim.name={optimizer}", "train.steps=7"]
     words += ["model.dropout=0.1", "data.isolate_documents=true"]
-    train(corpus, "straight", *words)
-    train(corpus, "resumed", *words, "train.stop_at=3")
-    assert train(corpus, "resumed", *words)["resumed_from"] == 3
-    assert_same_run(Path("resumed"), Path("straight"))
+    straight = fit(corpus, "straight", *words)
+    fit(corpus, "resumed", *words, "train.stop_at=3")
+    resumed = fit(corpus, "resumed", *words)
+    assert (resumed.first_step, straight.first_step) == (4, 1)
+    assert losses(Path("resumed")) == losses(Path("straight"))
+    torch.testing.assert_close(resumed.weights, straight.weights, rtol=0, atol=0)
 
 
 def test_a_compiled_run_resumes_exactly(corpus):

@@ -15,12 +15,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from pretrainer.models.costs import Workload, count_block_parameters, count_flops
 from pretrainer.nn.config import Kernels
 from pretrainer.objectives.batch_sampler import BatchSampler
-from pretrainer.training.dataloader import auto_workers
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning import device_profile
-from pretrainer.training.planning.gpu_specs import stated_flops
+from pretrainer.training.planning.gpu_specs import datasheet_flops
 from pretrainer.training.planning.kernels import is_deterministic
-from pretrainer.training.run_dir.directory import read_run
+from pretrainer.training.planning.speed import auto_workers
+from pretrainer.training.run_dir.directory import read_manifest
 
 from support import (
     assert_same_run,
@@ -35,7 +35,7 @@ from support import (
 
 def test_each_step_has_its_speed_mfu_and_memory(corpus):
     log = command(*train_words(corpus, "run", "train.steps=4", "model.family=llama")).err
-    lines, arch = step_lines(Path("run")), read_run(Path("run")).architecture
+    lines, arch = step_lines(Path("run")), read_manifest(Path("run")).architecture
     # PaLM's count: 6 FLOPs for each weight that multiplies a token, and attention in full.
     weights = count_block_parameters(arch) + arch.vocab_size * arch.hidden_size
     flops = 6 * weights + 12 * arch.layers * arch.hidden_size * 32
@@ -92,7 +92,7 @@ def test_a_slow_loader_shows_in_the_step_that_it_delays(corpus, monkeypatch):
     ],
 )
 def test_a_card_is_judged_by_its_makers_peak_only_if_that_is_known(name, precision, teraflops):
-    assert stated_flops(name, precision) == (teraflops and teraflops * 1e12)
+    assert datasheet_flops(name, precision) == (teraflops and teraflops * 1e12)
 
 
 def traced_steps(name):
@@ -129,7 +129,7 @@ def test_steps_that_cannot_be_profiled_are_refused(value, expected, corpus):
 
 def test_determinism_is_off_on_cuda_unless_asked_for_or_kept_by_a_resume(trained, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H200")
-    cuda, record = torch.device("cuda"), read_run(trained)
+    cuda, record = torch.device("cuda"), read_manifest(trained)
     default, asked = (load_config(None, x, data=False) for x in ([], ["train.deterministic=true"]))
     assert yaml.safe_load((trained / "config.yaml").read_text())["train"]["deterministic"] is True
     assert not is_deterministic(default, cuda, None) and is_deterministic(asked, cuda, None)

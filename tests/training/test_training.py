@@ -15,6 +15,7 @@ from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.training import trainer
 from pretrainer.training.load_config import RECIPES
 
+from fitting import fit
 from support import (
     FAMILIES,
     TINY,
@@ -88,12 +89,12 @@ def test_mixed_precision_follows_fp32_and_resumes_exactly(precision, corpus):
 @pytest.mark.parametrize(
     "words", [["train.micro_batch_size=3"], ["train.activation_checkpointing=true"]]
 )
-def test_splitting_an_update_changes_nothing_even_with_uneven_rows(words):
+def test_gradient_accumulation_changes_nothing_even_with_uneven_rows(words):
     Path("a.txt").write_text("\n".join(["a b"] * 150 + stories(30)), encoding="utf-8")
     uneven = ["tokenizer.kind=wordpiece", "data.isolate_documents=true", "train.batch_size=8"]
     uneven += ["train.steps=6", "optim.name=adamw"]
-    train("a.txt", "whole", *uneven)
-    train("a.txt", "split", *uneven, *words)
+    fit("a.txt", "whole", *uneven)
+    fit("a.txt", "split", *uneven, *words)
     for ours, theirs in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
         assert untimed(ours) == pytest.approx(untimed(theirs), rel=1e-5)
 

@@ -1,4 +1,4 @@
-"""Training, and the steps before it."""
+"""The functions behind `train`, `finetune`, `plan`, `doctor`, `prepare` and `preview`."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -6,40 +6,34 @@ from typing import TYPE_CHECKING, Any
 from pretrainer.core.errors import UserError, suggest
 
 if TYPE_CHECKING:
+    from pretrainer.training.callbacks.base import Callback
     from pretrainer.training.config import Config, ConfigSource
 
-USUAL_GRID: dict[str, Sequence[Any]] = {
-    "train.batch_size": [32, 64],
-    "optim.lr": [3e-5, 1e-4, 3e-4],
-    "train.epochs": [3, 5, 8],
-}
 
-
-def _settings(config: "ConfigSource", overrides: Sequence[str]) -> "Config":
+def _load_run_config(config: "ConfigSource", overrides: Sequence[str]) -> "Config":
     from pretrainer.training.load_config import load_config
 
-    return load_config(config, overrides)
-
-
-def _with_out(settings: "Config") -> "Config":
+    settings = load_config(config, overrides)
     if settings.out is None:
         raise UserError("out: this key is required. Name the run's folder, as in out=runs/first")
     return settings
 
 
-def train(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
+def train(
+    config: "ConfigSource" = None, *overrides: str, callbacks: Sequence["Callback"] = ()
+) -> dict[str, Any]:
     """Prepare the data, train, validate and export. Calling it again resumes.
 
     `config` is a Config, a mapping, a YAML file or a recipe's name; `overrides` are `key=value`.
-    Under a launcher, every rank makes this call.
+    `callbacks` are instances of `Callback`. Under a launcher, every rank makes this call.
     """
     from pretrainer.parallel.launchers import told_once
 
     with told_once():
-        settings = _with_out(_settings(config, overrides))
+        settings = _load_run_config(config, overrides)
     from pretrainer.training.launch import launch
 
-    return launch(settings)
+    return launch(settings, callbacks)
 
 
 def finetune(
@@ -47,38 +41,38 @@ def finetune(
     config: "ConfigSource" = None,
     *overrides: str,
     grid: Mapping[str, Sequence[Any]] | None = None,
+    callbacks: Sequence["Callback"] = (),
 ) -> dict[str, Any]:
-    """Like `train`, with `task` for the objective.
+    """Fine-tune on a task. This is `train`, with `task` as the objective.
 
-    `grid` gives values to try for some keys. With `data.folds`, every fold is run.
+    `grid` maps config keys to the values to try. With `data.folds`, every fold is trained.
     """
     from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
     from pretrainer.parallel.launchers import told_once
+    from pretrainer.training import sweep
 
     with told_once():
-        if task in ("classifier_cv", "classifier_grid"):  # TencentPretrain's, with its defaults
-            usual = ["data.folds=5"] * (task == "classifier_cv")
-            grid = grid or (None if usual else USUAL_GRID)
-            task, overrides = "classifier", (*usual, *overrides)
+        task, defaults, grid = sweep.expand_task_alias(task, grid)
         if task not in (*ALIASES, *OBJECTIVES.names()):
             raise UserError(f"There is no task {task!r}. {suggest(task, TASKS)}")
         if any(not isinstance(x, list | tuple) or not x for x in (grid or {}).values()):
             raise UserError("--grid: give each key a list, as in 'optim.lr=[3e-5, 1e-4]'.")
-        settings = _with_out(_settings(config, [*overrides, f"objective={task}"]))
-    from pretrainer.training.sweep import run_all, search
-
-    return search(settings, grid) if grid else run_all(settings)
+        settings = _load_run_config(config, [*defaults, *overrides, f"objective={task}"])
+    if grid:
+        return sweep.grid_search(settings, grid, callbacks)
+    return sweep.train_all_folds(settings, callbacks)
 
 
 def plan(config: "ConfigSource" = None, *overrides: str, **cluster: Any) -> dict[str, Any]:
-    """Forecast a run's size, memory and time, without reading its data or allocating its model.
+    """Estimate a run's size, memory and time, without reading its data or allocating its model.
 
     `cluster` takes devices, gpu, per_node, memory (GB) and teraflops.
     """
     from pretrainer.training.load_config import load_config
     from pretrainer.training.planning.gpu_specs import Cluster
 
-    settings, machines = load_config(config, overrides, data=False), Cluster.parse(cluster)
+    settings = load_config(config, overrides, data=False)
+    machines = Cluster.parse(cluster)
     from pretrainer.training.planning.estimate import estimate_run
 
     return estimate_run(settings, machines)
@@ -101,19 +95,23 @@ def doctor(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
 
 def prepare(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     """Train or load the tokenizer and tokenize the data, into the cache that `train` uses."""
-    settings = _settings(config, overrides)
+    from pretrainer.training.load_config import load_config
+
+    settings = load_config(config, overrides)
     from pretrainer.training.inputs.corpora import prepare_data
 
-    inputs = prepare_data(settings)
-    inputs.with_options(settings)  # which checks what no length can mend
-    return inputs.summary()
+    data = prepare_data(settings)
+    data.with_options(settings)  # rejects data that the objective cannot use at any length
+    return data.summary()
 
 
 def preview(config: "ConfigSource" = None, *overrides: str, count: int = 3) -> dict[str, Any]:
     """Return the first `count` examples of the run."""
     if count < 1:
         raise UserError("--count: expected a number above 0.")
-    settings = _settings(config, overrides)
+    from pretrainer.training.load_config import load_config
+
+    settings = load_config(config, overrides)
     from pretrainer.training.inputs import preview
 
     return preview.preview(settings, count)

@@ -1,4 +1,4 @@
-"""The `optim` section."""
+"""The `optim` section of the config."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -8,71 +8,82 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, mod
 from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
 from pretrainer.optim.schedules import SCHEDULES
+from pretrainer.optim.settings import OptimSettings
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-# Which weights decay under the Trainer's rules, by name and number of axes.
-DECAYED: dict[str, Callable[[str, int], bool]] = {
-    "matrices_and_tables": lambda name, axes: axes > 1,
-    "all_but_biases": lambda name, axes: "bias" not in name,
-    "all": lambda name, axes: True,
+# The weight-decay rules of the `transformers` Trainer's versions, given a weight's name and ndim.
+DECAY_RULES: dict[str, Callable[[str, int], bool]] = {
+    "matrices_and_tables": lambda name, ndim: ndim > 1,
+    "all_but_biases": lambda name, ndim: "bias" not in name,
+    "all": lambda name, ndim: True,
 }
-_FLAT = ("constant", "constant_with_warmup")
-_WITHOUT_DECAY = (*_FLAT, "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt")
+_CONSTANT = ("constant", "constant_with_warmup")
+_WITHOUT_DECAY = (
+    *_CONSTANT,
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+)
 
 
-def _known_schedule(name: str) -> str:
+def _check_schedule(name: str) -> str:
     return name if name == "auto" else SCHEDULES.check(name)
 
 
 class OptimConfig(Section):
     name: Literal["muon", "adamw", "adafactor"] | Auto = "auto"
-    """`muon` takes the blocks' matrices, and leaves the rest to AdamW. `adafactor` is factored,
-    with no momentum."""
+    """The optimizer. `muon` trains the blocks' matrices and leaves the rest to AdamW. `adafactor`
+    is factored and has no momentum."""
     lr: PositiveFloat | Auto = "auto"
-    """The peak rate, on AdamW's scale for every optimizer."""
-    schedule: Annotated[str, AfterValidator(_known_schedule)] = "auto"
-    """`wsd` (warm-up, stable, linear decay), `linear`, `cosine`, `cosine_with_restarts`,
-    `polynomial`, `constant`, `constant_with_warmup`, `inverse_sqrt` or `tri_stage`."""
-    warmup: Share | Auto = "auto"
-    """The share of the steps spent rising from 0, as in `transformers` (`tri_stage`: from 1%)."""
-    decay: Share | Auto = "auto"
-    """The share of the steps that `wsd` (0.7) or `tri_stage` (0.5) spends falling. Also spelt
-    `lr_decay`."""
-    lr_floor: Share | Auto = "auto"
-    """Where the schedule ends, as a share of the peak: 0, but 0.05 for `tri_stage` and a rate of
-    1e-7 for `polynomial`."""
+    """The peak learning rate, on AdamW's scale for every optimizer."""
+    schedule: Annotated[str, AfterValidator(_check_schedule)] = "auto"
+    """The learning-rate schedule: `wsd` (warm-up, stable, linear decay), `linear`, `cosine`,
+    `cosine_with_restarts`, `polynomial`, `constant`, `constant_with_warmup`, `inverse_sqrt` or
+    `tri_stage`."""
+    warmup: Fraction | Auto = "auto"
+    """The fraction of the steps in which the learning rate rises from 0 (`warmup_ratio`).
+    `tri_stage` rises from 1% of the peak."""
+    decay: Fraction | Auto = "auto"
+    """The fraction of the steps in which `wsd` (0.7) or `tri_stage` (0.5) lowers the learning rate.
+    The key may also be written `lr_decay`."""
+    lr_floor: Fraction | Auto = "auto"
+    """The final learning rate, as a fraction of the peak. `auto` is 0, but 0.05 for `tri_stage`,
+    and `polynomial` ends at 1e-7."""
     cycles: PositiveFloat | None = None
-    """The turns of `cosine` (0.5) or `cosine_with_restarts` (1)."""
+    """The number of cycles of `cosine` (0.5) or `cosine_with_restarts` (1)."""
     power: PositiveFloat | None = None
-    """The power of `polynomial` (1)."""
+    """The exponent of the `polynomial` schedule (1)."""
     weight_decay: NonNegativeFloat | Auto = "auto"
-    """Decoupled."""
+    """The decoupled weight decay, as in AdamW."""
     decayed: Literal["matrices", "matrices_and_tables", "all_but_biases", "all"] = "matrices"
-    """Which weights decay. `matrices` leaves out embeddings, gains and biases."""
+    """The weights that decay. `matrices` leaves out embeddings, norm weights and biases, and
+    `matrices_and_tables` adds the embeddings."""
     betas: tuple[Beta, Beta] | Auto = "auto"
-    """AdamW's."""
+    """AdamW's beta1 and beta2."""
     momentum: Beta | Auto = "auto"
-    """Muon's."""
+    """Muon's momentum."""
     eps: PositiveFloat | Auto = "auto"
-    """AdamW's."""
+    """AdamW's epsilon."""
     correct_bias: bool | None = None
-    """Selects BERT's form of `adamw`, with or without bias correction, whose `auto` betas are (0.9,
-    0.999) and `eps` 1e-6. Uncorrected, its early steps are 3 to 6 times larger."""
+    """Setting this selects BERT's variant of `adamw`, with or without bias correction. Its `auto`
+    betas are (0.9, 0.999) and its `eps` is 1e-6. Without correction, early steps are 3 to 6 times
+    larger."""
     clip: PositiveFloat | None = 1.0
-    """The largest gradient norm, or `null`."""
+    """The norm that gradients are clipped to (`max_grad_norm`), or `null` for no clipping."""
 
     @model_validator(mode="before")
     @classmethod
-    def _other_name_of_decay(cls, values: Any) -> Any:
+    def _accept_lr_decay(cls, values: Any) -> Any:
         if isinstance(values, dict) and "lr_decay" in values:
-            return {k: v for k, v in values.items() if k != "lr_decay"} | {
-                "decay": values["lr_decay"]
-            }
+            values = dict(values)
+            values["decay"] = values.pop("lr_decay")
         return values
 
     @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
+    def _reject_unused_keys(self) -> Self:
         if self.cycles and self.schedule not in ("cosine", "cosine_with_restarts"):
             raise ValueError("cycles goes with the schedules cosine and cosine_with_restarts.")
         if self.power and self.schedule != "polynomial":
@@ -83,17 +94,26 @@ class OptimConfig(Section):
             raise ValueError("correct_bias goes with optim.name=adamw.")
         return self
 
-    def resolved(self, **values: Any) -> Self:
-        """Fill in `values`, but for the keys that their optimizer and schedule never read."""
+    def fill_in(self, **values: Any) -> Self:
+        """Set `values`, except for keys that their optimizer or schedule never reads.
+
+        Those keys stay `auto`, and it is an error if the user has set one.
+        """
         name, schedule = values["name"], values["schedule"]
-        unread = {
-            "momentum": name != "muon" and name,
-            "betas": name == "adafactor" and name,
-            "eps": name == "adafactor" and name,
-            "decay": schedule in _WITHOUT_DECAY and schedule,
-            "lr_floor": schedule in _FLAT and schedule,
-        }
-        for key, reader in unread.items():
-            if reader and getattr(self, key) != "auto":
-                raise UserError(f"optim.{key}: {reader} has no use for it. Set it to auto.")
-        return self.replace(**{key: x for key, x in values.items() if not unread.get(key)})
+        ignored_by = {}
+        if name != "muon":
+            ignored_by["momentum"] = name
+        if name == "adafactor":
+            ignored_by["betas"] = ignored_by["eps"] = name
+        if schedule in _WITHOUT_DECAY:
+            ignored_by["decay"] = schedule
+        if schedule in _CONSTANT:
+            ignored_by["lr_floor"] = schedule
+        for key, choice in ignored_by.items():
+            if getattr(self, key) != "auto":
+                raise UserError(f"optim.{key}: {choice} has no use for it. Set it to auto.")
+        return self.replace(**{key: x for key, x in values.items() if key not in ignored_by})
+
+    def to_settings(self) -> OptimSettings:
+        """Return the typed settings of a section that has been filled in."""
+        return OptimSettings(**{key: value for key, value in self if value != "auto"})

@@ -1,4 +1,9 @@
-"""One update: unscale, clip, and step every parameter, unless something is not finite."""
+"""The optimizer step: unscale, clip and apply the gradients, unless they are not finite.
+
+To add an optimizer, write its builder, and add its name to `OPTIMIZERS` and to `OptimConfig.name`.
+Like PyTorch's fused optimizers, it must change nothing while its `found_inf` tensor is 1;
+`adaptive.py` has a base class for that.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,165 +14,214 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.optim.adaptive import Adafactor, BertAdam
-from pretrainer.optim.config import DECAYED, OptimConfig
-from pretrainer.optim.muon import Muon, Product
+from pretrainer.optim.config import DECAY_RULES
+from pretrainer.optim.muon import MatmulFn, Muon
+from pretrainer.optim.settings import OptimSettings
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.parallel.shard_spec import LocalShard, ShardSpec, Slices
 
-# Of a table whose role is `rows`, only some rows learn, and the others must stay as they are.
+# `rows` is an embedding matrix of which only some rows train, so it must not be decayed.
 ParamGroup = Literal["hidden", "embedding", "head", "vector", "rows"]
-FIRST_LOSS_SCALE = 2.0**16
-STEPS_BEFORE_GROWTH = 1000
-WHOLE_SLOTS = ("step", "rows", "columns")  # the others are cut as their parameter is
+INITIAL_LOSS_SCALE = 2.0**16
+LOSS_SCALE_GROWTH_INTERVAL = 1000  # steps without an overflow
+UNSHARDED_STATE = ("step", "rows", "columns")  # all other state is sharded like its parameter
 
 
 @dataclass(frozen=True)
 class Trainable:
+    """A parameter to optimize, or this rank's shard of it."""
+
     name: str
-    parameter: Tensor  # or this rank's part of it
-    role: ParamGroup
+    parameter: Tensor
+    group: ParamGroup
     lr_scale: float = 1.0
-    part: ShardSpec | None = None
+    shard_spec: ShardSpec | None = None
 
 
-def _groups(items: Sequence[Trainable], settings: Any) -> list[dict[str, Any]]:
-    members = defaultdict(list)
-    for item in items:
-        rule = DECAYED.get(settings.decayed)
-        decays = rule(item.name, item.parameter.ndim) if rule else item.role in ("hidden", "head")
-        decay = settings.weight_decay if decays and item.role != "rows" else 0.0
-        members[item.lr_scale, decay].append(item.parameter)
-    return [
-        {"params": parameters, "lr_scale": scale, "weight_decay": decay}
-        for (scale, decay), parameters in members.items()
-    ]
+@dataclass(frozen=True)
+class BuildContext:
+    """What an optimizer's builder needs, apart from the parameters."""
+
+    settings: OptimSettings
+    precision: str
+    matmul_fn: MatmulFn
+    shard_specs: Mapping[Tensor, ShardSpec]
+    device: torch.device  # where the model computes; offloaded parameters are on the host
+
+    def param_groups(self, items: Sequence[Trainable]) -> list[dict[str, Any]]:
+        """Group the parameters by their learning-rate scale and weight decay."""
+        rule = DECAY_RULES.get(self.settings.decayed)
+        members = defaultdict(list)
+        for item in items:
+            decays = item.group in ("hidden", "head")
+            if rule and item.group != "rows":
+                decays = rule(item.name, item.parameter.ndim)
+            weight_decay = self.settings.weight_decay if decays else 0.0
+            members[item.lr_scale, weight_decay].append(item.parameter)
+        return [
+            {"params": parameters, "lr_scale": lr_scale, "weight_decay": weight_decay}
+            for (lr_scale, weight_decay), parameters in members.items()
+        ]
 
 
-def _elementwise(
-    groups: list[dict[str, Any]], settings: Any, parts: Mapping[Tensor, ShardSpec]
-) -> torch.optim.Optimizer:
-    if settings.name == "adafactor":
-        return Adafactor(groups, settings.lr, parts)
+def _adamw(items: Sequence[Trainable], context: BuildContext) -> list[torch.optim.Optimizer]:
+    groups, settings = context.param_groups(items), context.settings
     if settings.correct_bias is not None:
-        return BertAdam(groups, settings.lr, settings.betas, settings.eps, settings.correct_bias)
-    return torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+        return [BertAdam(groups, settings.lr, settings.betas, settings.eps, settings.correct_bias)]
+    return [torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)]
+
+
+def _adafactor(items: Sequence[Trainable], context: BuildContext) -> list[torch.optim.Optimizer]:
+    return [Adafactor(context.param_groups(items), context.settings.lr, context.shard_specs)]
+
+
+def _muon(items: Sequence[Trainable], context: BuildContext) -> list[torch.optim.Optimizer]:
+    """Build Muon for the blocks' matrices, and AdamW for the other parameters."""
+    matrices = [item for item in items if item.group == "hidden"]
+    others = [item for item in items if item.group != "hidden"]
+    optimizers = _adamw(others, context) if others else []  # a pipeline stage may have none
+    if matrices:
+        muon = Muon(
+            context.param_groups(matrices),
+            context.settings.lr,
+            context.settings.momentum,
+            dtype=torch.bfloat16 if context.precision == "bf16" else torch.float32,
+            matmul_fn=context.matmul_fn,
+            shard_specs=context.shard_specs,
+            device=context.device,
+        )
+        optimizers.append(muon)
+    return optimizers
+
+
+# By `optim.name`. A builder returns PyTorch optimizers that cover each parameter once.
+OPTIMIZERS = {"adamw": _adamw, "adafactor": _adafactor, "muon": _muon}
 
 
 class Optimizer:
-    """Muon for hidden matrices if the config asks, and AdamW or Adafactor for the rest.
+    """Wraps the PyTorch optimizers with gradient clipping, fp16 loss scaling and sharded state.
 
-    The decision to skip an update and fp16's loss scale stay on the device, so a step never makes
-    the host wait for a GPU.
+    The decision to skip a step and the loss scale stay on the device, so a step never makes the
+    host wait for a GPU.
     """
 
     def __init__(
         self,
         items: Sequence[Trainable],
-        config: OptimConfig,
+        settings: OptimSettings,
         precision: str,
-        times: Product = torch.bmm,
-        grid: Mesh | None = None,
+        matmul_fn: MatmulFn = torch.bmm,
+        mesh: Mesh | None = None,
     ) -> None:
-        settings: Any = config  # resolved: no key is `auto` any more
-        self._clip = config.clip
-        self._parameters = {item.name: item.parameter for item in items}
+        self.parameters = {item.name: item.parameter for item in items}
+        self._max_grad_norm = settings.clip
+        self._scales_loss = precision == "fp16"
         self._device = items[0].parameter.device
-        self._grid = grid or Mesh(self._device)
-        self._places = {x.parameter: x.part or ShardSpec.whole(x.parameter.shape) for x in items}
-        matrices = [item for item in items if config.name == "muon" and item.role == "hidden"]
-        others = [item for item in items if config.name != "muon" or item.role != "hidden"]
-        groups = _groups(others, settings)
-        # A pipeline's middle stage may have nothing but Muon's matrices.
-        self._parts: list[Any] = [_elementwise(groups, settings, self._places)] if others else []
-        if matrices:
-            dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-            groups = _groups(matrices, settings)
-            how = dtype, times, self._places, self._grid.device
-            self._parts.append(Muon(groups, settings.lr, settings.momentum, 0.0, *how))
-        self._scaling = precision == "fp16"
+        self._mesh = mesh or Mesh(self._device)
+        self._shard_specs = {
+            item.parameter: item.shard_spec or ShardSpec.whole(item.parameter.shape)
+            for item in items
+        }
+        context = BuildContext(settings, precision, matmul_fn, self._shard_specs, self._mesh.device)
+        self._optimizers: list[Any] = OPTIMIZERS[settings.name](items, context)
         self.reset()
 
     def reset(self) -> None:
-        """Forget every step taken so far."""
-        for part in self._parts:
-            part.state.clear()
-            part.zero_grad()
-        first = FIRST_LOSS_SCALE if self._scaling else 1.0
-        self.loss_scale = torch.tensor(first, device=self._device)
+        """Clear the gradients and all state, as if no step had been taken."""
+        for optimizer in self._optimizers:
+            optimizer.state.clear()
+            optimizer.zero_grad()
+        scale = INITIAL_LOSS_SCALE if self._scales_loss else 1.0
+        self.loss_scale = torch.tensor(scale, device=self._device)
         self._clean_steps = torch.zeros((), device=self._device)
 
     def backward(self, loss: Tensor) -> None:
+        """Scale the loss, and accumulate its gradient."""
         with torch.autocast(loss.device.type, enabled=False):
             (loss * self.loss_scale).backward()
 
-    def _norm(self) -> Tensor:
-        counted = [x.grad for x, part in self._places.items() if part.first and x.grad is not None]
-        # A further replica counts nothing. PyTorch's zero would be on the host, and need a copy.
-        norm = nn.utils.get_total_norm(counted) if counted else torch.zeros((), device=self._device)
-        return (
-            self._grid.global_sum(norm.square()).sqrt() if self._grid.dims.world_size > 1 else norm
-        )
+    def _grad_norm(self) -> Tensor:
+        """Return the gradient's norm over all ranks, counting each replicated shard once."""
+        specs = self._shard_specs
+        grads = [x.grad for x, spec in specs.items() if spec.first and x.grad is not None]
+        # For no gradients PyTorch returns a zero on the host, which would need a copy.
+        norm = nn.utils.get_total_norm(grads) if grads else torch.zeros((), device=self._device)
+        if self._mesh.dims.world_size == 1:
+            return norm
+        return self._mesh.global_sum(norm.square()).sqrt()
 
     @torch.no_grad()
     def step(self, lr: float, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply the accumulated gradient. Return its norm, and 1 if the update was skipped."""
-        grads = [p.grad for p in self._parameters.values() if p.grad is not None]
-        norm = self._norm() / self.loss_scale
+        """Apply the accumulated gradient. Return its norm, and 1 if the step was skipped or 0."""
+        grads = [x.grad for x in self.parameters.values() if x.grad is not None]
+        norm = self._grad_norm() / self.loss_scale
         skipped = (~(norm.isfinite() & loss.isfinite().to(self._device))).float()
-        clipped = (self._clip / (norm + 1e-6)).clamp(max=1) if self._clip else 1.0
-        torch._foreach_mul_(grads, clipped / self.loss_scale)
-        for part in self._parts:
-            for group in part.param_groups:
+        max_norm = self._max_grad_norm
+        clip_factor = (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else 1.0
+        torch._foreach_mul_(grads, clip_factor / self.loss_scale)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
             if self._device.type != "mps":
-                part.found_inf = skipped
-                part.step()
+                optimizer.found_inf = skipped
+                optimizer.step()
             elif not skipped:
-                part.step()
-            part.zero_grad()
-        if self._scaling:
-            self._clean_steps = (self._clean_steps + 1) * (1 - skipped) % STEPS_BEFORE_GROWTH
-            change = torch.where(self._clean_steps == 0, 2 - 1.5 * skipped, 1.0)
-            self.loss_scale = (self.loss_scale * change).clamp(1, 2.0**24)
+                optimizer.step()
+            optimizer.zero_grad()
+        if self._scales_loss:  # halve the scale after an overflow, and double it after an interval
+            self._clean_steps = (self._clean_steps + 1) * (1 - skipped) % LOSS_SCALE_GROWTH_INTERVAL
+            factor = torch.where(self._clean_steps == 0, 2 - 1.5 * skipped, 1.0)
+            self.loss_scale = (self.loss_scale * factor).clamp(1, 2.0**24)
         return norm.to(loss.device), skipped.to(loss.device)
 
     def tensors(self) -> dict[str, Tensor]:
-        """All state, keyed `parameter/slot`."""
+        """Return all state. A parameter's state has keys such as `<name>/exp_avg`."""
         state = {"loss_scale": self.loss_scale, "clean_steps": self._clean_steps}
-        for name, parameter in self._parameters.items():
-            for part in self._parts:
-                slots = part.state.get(parameter, {})
-                state |= {f"{name}/{slot}": value for slot, value in slots.items()}
+        for name, parameter in self.parameters.items():
+            for optimizer in self._optimizers:
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    state[f"{name}/{key}"] = value
         return state
 
-    def _part(self, key: str, shape: tuple[int, ...]) -> ShardSpec:
-        name, _, slot = key.rpartition("/")
+    def _state_spec(self, key: str, shape: tuple[int, ...]) -> ShardSpec:
+        """Describe how the state tensor `key` is sharded, and whether this rank saves it."""
+        name, _, state_name = key.rpartition("/")
         if not name:
-            grid = self._grid
-            return replace(
-                ShardSpec.whole(shape), first=not (grid.pp_rank or grid.dp_rank or grid.tp_rank)
-            )
-        part = self._places[self._parameters[name]]
-        whole = replace(ShardSpec.whole(shape), first=part.first and not part.index)
-        return whole if slot in WHOLE_SLOTS else part
+            mesh = self._mesh
+            is_first_rank = not (mesh.pp_rank or mesh.dp_rank or mesh.tp_rank)
+            return replace(ShardSpec.whole(shape), first=is_first_rank)
+        spec = self._shard_specs[self.parameters[name]]
+        if state_name in UNSHARDED_STATE:
+            return replace(ShardSpec.whole(shape), first=spec.first and not spec.index)
+        return spec
 
-    def pieces(self) -> dict[str, LocalShard]:
-        """Return what this rank is to save."""
-        found = ((key, self._part(key, x.shape), x) for key, x in self.tensors().items())
-        return {key: part.piece(values) for key, part, values in found if part.first}
+    def local_shards(self) -> dict[str, LocalShard]:
+        """Return the shards of the state that this rank must save."""
+        shards = {}
+        for key, values in self.tensors().items():
+            spec = self._state_spec(key, values.shape)
+            if spec.first:
+                shards[key] = spec.piece(values)
+        return shards
 
     def load(
         self, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str, Slices], Tensor]
     ) -> None:
-        """Take this rank's parts of the state, whose keys and whole shapes are `shapes`."""
-        owners = {p: part for part in self._parts for g in part.param_groups for p in g["params"]}
-        state = {
-            key: read(key, self._part(key, shape).box).to(self._device)
-            for key, shape in shapes.items()
-            if "/" not in key or key.partition("/")[0] in self._parameters  # else another stage's
+        """Load this rank's shards of the state. `shapes` has each key's unsharded shape."""
+        owners = {
+            parameter: optimizer
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
         }
-        self.loss_scale, self._clean_steps = state.pop("loss_scale"), state.pop("clean_steps")
+        state = {
+            key: read(key, self._state_spec(key, shape).box).to(self._device)
+            for key, shape in shapes.items()
+            if "/" not in key or key.partition("/")[0] in self.parameters  # else another stage's
+        }
+        self.loss_scale = state.pop("loss_scale")
+        self._clean_steps = state.pop("clean_steps")
         for key, value in state.items():
-            name, slot = key.split("/")
-            parameter = self._parameters[name]
-            owners[parameter].state[parameter][slot] = value
+            name, state_name = key.split("/")
+            parameter = self.parameters[name]
+            owners[parameter].state[parameter][state_name] = value

@@ -1,92 +1,96 @@
-"""Learning-rate schedules, counted as `transformers` counts: a warm-up starts at zero."""
+"""Learning-rate schedules. As in `transformers`, a warm-up's first step has a value of zero."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from pretrainer.core.registry import Registry
+from pretrainer.optim.settings import OptimSettings
 
 
 @dataclass(frozen=True)
 class ScheduleState:
-    done: int  # updates so far
+    """A schedule's input: how far the run has come, and its settings."""
+
+    done: int  # optimizer steps so far
     steps: int
-    optim: Any  # the resolved `optim` section
+    optim: OptimSettings
 
     @property
-    def rising(self) -> float:
+    def warmup_steps(self) -> float:
         return self.optim.warmup * self.steps
 
     @property
     def progress(self) -> float:
-        """The share of the steps after the warm-up that is done."""
-        return (self.done - self.rising) / max(1, self.steps - self.rising)
+        """The fraction of the steps after the warm-up that have been taken."""
+        return (self.done - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
 
-    def after_warmup(self, shape: float) -> float:
-        """Return the warm-up while it lasts, and then `shape`, scaled to end on the floor."""
-        if self.done < self.rising:
-            return self.done / self.rising
-        return self.optim.lr_floor + (1 - self.optim.lr_floor) * shape
+    def after_warmup(self, factor: float) -> float:
+        """Return the warm-up's multiplier while it lasts, then `factor` scaled to [lr_floor, 1]."""
+        if self.done < self.warmup_steps:
+            return self.done / self.warmup_steps
+        return self.optim.lr_floor + (1 - self.optim.lr_floor) * factor
 
 
-# Each returns the share of the peak rate.
+# A schedule returns the learning rate as a fraction of its peak.
 SCHEDULES: Registry[Callable[[ScheduleState], float]] = Registry("schedule")
 
 
 @SCHEDULES.register("wsd")
-def warmup_stable_decay(now: ScheduleState) -> float:
-    falling = min(now.optim.decay * now.steps, now.steps - now.rising)
-    return now.after_warmup(min(1.0, (now.steps - now.done) / falling) if falling else 1.0)
+def warmup_stable_decay(state: ScheduleState) -> float:
+    decay_steps = min(state.optim.decay * state.steps, state.steps - state.warmup_steps)
+    return state.after_warmup(
+        min(1.0, (state.steps - state.done) / decay_steps) if decay_steps else 1.0
+    )
 
 
 @SCHEDULES.register("linear")
-def linear(now: ScheduleState) -> float:
-    return now.after_warmup(1 - now.progress)
+def linear(state: ScheduleState) -> float:
+    return state.after_warmup(1 - state.progress)
 
 
 @SCHEDULES.register("cosine")
-def cosine(now: ScheduleState) -> float:
-    turns = (now.optim.cycles or 0.5) * now.progress
-    return now.after_warmup((1 + math.cos(2 * math.pi * turns)) / 2)
+def cosine(state: ScheduleState) -> float:
+    cycles = (state.optim.cycles or 0.5) * state.progress
+    return state.after_warmup((1 + math.cos(2 * math.pi * cycles)) / 2)
 
 
 @SCHEDULES.register("cosine_with_restarts")
-def cosine_with_restarts(now: ScheduleState) -> float:
-    phase = (now.optim.cycles or 1) * now.progress % 1
-    return now.after_warmup((1 + math.cos(math.pi * phase)) / 2)
+def cosine_with_restarts(state: ScheduleState) -> float:
+    phase = (state.optim.cycles or 1) * state.progress % 1
+    return state.after_warmup((1 + math.cos(math.pi * phase)) / 2)
 
 
 @SCHEDULES.register("polynomial")
-def polynomial(now: ScheduleState) -> float:
-    return now.after_warmup((1 - now.progress) ** (now.optim.power or 1))
+def polynomial(state: ScheduleState) -> float:
+    return state.after_warmup((1 - state.progress) ** (state.optim.power or 1))
 
 
 @SCHEDULES.register("constant")
-def constant(now: ScheduleState) -> float:
+def constant(state: ScheduleState) -> float:
     return 1.0
 
 
 @SCHEDULES.register("constant_with_warmup")
-def constant_with_warmup(now: ScheduleState) -> float:
-    return now.done / now.rising if now.done < now.rising else 1.0
+def constant_with_warmup(state: ScheduleState) -> float:
+    return state.done / state.warmup_steps if state.done < state.warmup_steps else 1.0
 
 
 @SCHEDULES.register("inverse_sqrt")
-def inverse_sqrt(now: ScheduleState) -> float:
-    return now.after_warmup(math.sqrt(max(now.rising, 1) / max(now.done, 1)))
+def inverse_sqrt(state: ScheduleState) -> float:
+    return state.after_warmup(math.sqrt(max(state.warmup_steps, 1) / max(state.done, 1)))
 
 
 @SCHEDULES.register("tri_stage")
-def tri_stage(now: ScheduleState) -> float:
+def tri_stage(state: ScheduleState) -> float:
     """Rise from 1%, hold, then fall exponentially to the floor (Park et al., 2019)."""
-    if now.done < now.rising:
-        return 0.01 + 0.99 * now.done / now.rising
-    falling = now.optim.decay * now.steps
-    fallen = now.done - (now.steps - falling)
-    return now.optim.lr_floor ** (fallen / falling) if fallen > 0 else 1.0
+    if state.done < state.warmup_steps:
+        return 0.01 + 0.99 * state.done / state.warmup_steps
+    decay_steps = state.optim.decay * state.steps
+    decayed_steps = state.done - (state.steps - decay_steps)
+    return state.optim.lr_floor ** (decayed_steps / decay_steps) if decayed_steps > 0 else 1.0
 
 
-def multiplier(optim: Any, step: int, steps: int) -> float:
-    """Return the share of the peak rate for `step`, which counts from 1."""
+def lr_multiplier(optim: OptimSettings, step: int, steps: int) -> float:
+    """Return the fraction of the peak learning rate for `step`, which counts from 1."""
     return SCHEDULES[optim.schedule](ScheduleState(step - 1, steps, optim))

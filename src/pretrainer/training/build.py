@@ -1,258 +1,290 @@
-"""From a config and its data to a trainer that is ready for its next step."""
+"""Builds the model, the optimizer, the callbacks and the trainer of a resolved run."""
 
-import os
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.allocator import keep_only_below
-from pretrainer.core.console import duration
-from pretrainer.core.errors import UserError
-from pretrainer.core.hub import is_hub_name, pinned
-from pretrainer.core.secrets import without_url_secrets
+from pretrainer.core.console import notice
+from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.data.sampling.collate import Arrays
 from pretrainer.data.schemas import schema_of
 from pretrainer.evaluation.reference_logprobs import measure_references
 from pretrainer.model_io.inheritance import BASE_FOLDER, Inheritance
-from pretrainer.models.architecture import Architecture
 from pretrainer.models.costs import count_block_parameters
 from pretrainer.models.parallelize import ParallelModel
-from pretrainer.nn.config import Kernels
+from pretrainer.nn.linear import raw_matmul
+from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batch_sampler import BatchSampler
+from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
-from pretrainer.parallel.device import autocast
+from pretrainer.parallel.device import autocast, pick_device, reproducible
 from pretrainer.parallel.mesh import Mesh
-from pretrainer.training.callbacks.checkpointer import read_state, restore
-from pretrainer.training.callbacks.validator import with_rules
-from pretrainer.training.config import BUDGETS, Config
-from pretrainer.training.initial_weights import from_base, from_scratch, require_writable_end
-from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning import parallel_checks
-from pretrainer.training.planning.hardware import Hardware
-from pretrainer.training.planning.kernels import backends, choose_kernels, is_deterministic
-from pretrainer.training.planning.resolve import (
-    Plan,
-    budget_steps,
-    find_hardware,
-    make_plan,
-    portable,
+from pretrainer.training.callbacks.base import Callback
+from pretrainer.training.callbacks.hub_uploader import HubUploader, require_writable_repo
+from pretrainer.training.callbacks.loggers import open_loggers
+from pretrainer.training.callbacks.profiler import Profiler
+from pretrainer.training.checkpointer import Checkpointer, load_checkpoint
+from pretrainer.training.config import Config
+from pretrainer.training.dataloader import Loader
+from pretrainer.training.export import rehearse_export
+from pretrainer.training.initial_weights import (
+    from_pretrained,
+    from_scratch,
+    require_trained_stop_token,
 )
-from pretrainer.training.report.banner import announce, announce_heads
+from pretrainer.training.inputs.corpora import PreparedData
+from pretrainer.training.planning.kernels import is_deterministic
+from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.planning.speed import require_memory
+from pretrainer.training.report.banner import print_head_changes
 from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.disk_space import require_disk_space
-from pretrainer.training.run_dir.manifest import RunManifest, describe_data
-from pretrainer.training.trainer import State, Trainer
-from pretrainer.training.trial_step import try_a_step
+from pretrainer.training.run_dir.manifest import RunManifest
+from pretrainer.training.run_dir.previous import PreviousRun
+from pretrainer.training.state import TrainerState
+from pretrainer.training.step.forward_backward import ForwardBackward
+from pretrainer.training.trainer import Trainer
+from pretrainer.training.validator import Validator
 
-TO_CONNECT, TO_COMPILE = 120, 1800  # seconds beyond parallel.timeout
+CONNECT_TIMEOUT = 120  # seconds beyond parallel.timeout
 
 
 @dataclass(frozen=True)
-class Ready:
-    trainer: Trainer
-    record: RunManifest
-    hardware: Hardware
-    too_long: Counter[str]  # training records, by their fate
-    inheritance: Inheritance
+class Components:
+    """The objects of a run that do not depend on the settings that `warm_up` may still change."""
+
+    data: PreparedData
+    sampler: BatchSampler
+    parallel_model: ParallelModel
+    optimizer: Optimizer
+    forward_backward: ForwardBackward
+    state: TrainerState
+    comm: Comm
+    resumed_from: int  # the step that this command starts at
+    inheritance: Inheritance  # what the exported model takes from the pretrained model
+    too_long: Counter[str]  # the numbers of training records that are `skipped` and `truncated`
 
 
-def _extended_steps(config: Config, batches: BatchSampler, state: State) -> int:
-    """Return the length of a run whose budget has been replaced. A budget counts from step 0."""
-    train = config.train
-    steps = budget_steps(train, batches.batch_size, batches)
-    if train.minutes:
-        steps = round(60 * train.minutes * (state.step - state.first_step) / state.seconds)
-        steps += state.first_step
-    if steps is None or steps <= state.step:
-        raise UserError(
-            f"train.extend: the run has taken {state.step} steps in {duration(state.seconds)}. "
-            "Give a larger budget for the whole run, such as train.steps."
-        )
-    return steps
+@contextmanager
+def device_context(config: Config, previous: PreviousRun) -> Iterator[None]:
+    """Apply `train.deterministic`, and turn running out of memory into an error with the fix."""
+    device = pick_device(config.train.device, "train.device")
+    with reproducible(device, is_deterministic(config, device, previous.manifest)):
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError):
+            raise PretrainerError(
+                "The device ran out of memory. Lower train.micro_batch_size or set "
+                "train.activation_checkpointing=true; neither changes the result."
+            ) from None
 
 
-def _agreed_plan(
-    config: Config, inputs: PreparedData, record: RunManifest | None, state: State, comm: Comm
-) -> tuple[Plan, Hardware, BatchSampler]:
-    precision = record.config["train"]["precision"] if record else config.train.precision
-    hardware = find_hardware(config.replace(train=config.train.replace(precision=precision)), comm)
-    if record is None:
-        plan = Plan.parse(
-            comm.broadcast_object(lambda: make_plan(config, inputs, hardware).plain())
-        )
-        return plan, hardware.laid_out(config, plan.arch), inputs.batches(plan.config)
-    hardware = hardware.laid_out(config, arch := record.architecture)
-    resolved = portable(record.continued(config, hardware.name == record.device))
-    parallel_checks.require_shape(arch, hardware.dims)
-    parallel_checks.require_batch(int(resolved.train.batch_size), hardware.dims, uneven=True)
-    batches = inputs.batches(resolved)
-    if not record.same_budget(config):
-        steps = _extended_steps(config, batches, state)
-        resolved = resolved.replace(train=resolved.train.with_steps(steps))
-    return Plan(hardware.choose_speed(resolved, arch, batches), arch), hardware, batches
+def _limit_heap_fragmentation(run: ResolvedRun) -> None:
+    """Keep FSDP's all-gathered blocks off a CPU's heap, where their holes add 50% to the memory."""
+    arch = run.arch
+    block = count_block_parameters(arch) // (arch.layers + arch.decoder_layers) // run.dims.tp
+    if run.dims.sharded and run.hardware.device.type == "cpu" and block >= 2**21:
+        keep_only_below(block)  # in bytes, this is half of the smallest buffer that holds a block
 
 
-def _warm_up(
-    trainer: Trainer, requested: Config, hardware: Hardware, kernels: Callable[[Config], Kernels]
-) -> None:
-    """Try a step and compile, off the clock."""
-    try_a_step(trainer, requested, hardware, kernels)
-    if trainer.model.kernels.compile and hardware.dims.split:  # the trial compiled a stand-in
-        trainer.forward_backward(trainer.step_input(trainer.state.step + 1))
-        trainer.parallel_model.zero_grad()
+def _require_causal(model: Any, objective: Objective) -> None:
+    """Raise if a `transformers` model lets a token attend to its target or to another document.
 
-
-def _time_for_timing(minutes: float) -> float:
-    """Return seconds. The first step waits for them, which only a long run can afford."""
-    return min(max(0.5, min(3 * minutes, 2.5), minutes / 4), 20)
-
-
-def _spare_the_heap(arch: Architecture, hardware: Hardware) -> None:
-    """Gathered blocks leave holes among the activations, which add half to a rank's memory."""
-    block = count_block_parameters(arch) // (arch.layers + arch.decoder_layers) // hardware.dims.tp
-    if hardware.dims.sharded and hardware.device.type == "cpu" and block >= 2**21:
-        keep_only_below(block)  # in bytes, half of the smallest buffer that holds a block
-
-
-def _require_no_leak(trainer: Trainer) -> None:
-    """Only a trial shows what a class of `transformers` lets a token see."""
-    model: Any = trainer.model
-    if not model.arch.hf_model or model.arch.mask != "causal" or "lm" not in model.arch.head.kinds:
+    Only a forward pass shows what such a model attends to.
+    """
+    arch = model.arch
+    if not arch.hf_model or arch.mask != "causal" or "lm" not in arch.head.kinds:
         return
     if model.sees_across(isolated=False):
         raise UserError(
-            f"objective: this {model.arch.family} reads both ways, so it would see its own "
+            f"objective: this {arch.family} reads both ways, so it would see its own "
             "targets. Set objective=mlm, or use a causal model."
         )
-    if trainer.batches.objective.isolates and model.sees_across(isolated=True):
+    if objective.isolates and model.sees_across(isolated=True):
         raise UserError(
-            f"{model.arch.family} runs as its own class, which lets the texts in a row see "
-            "each other. Remove objective.packing and data.isolate_documents."
+            f"{arch.family} uses the transformers implementation, which lets the texts in a row "
+            "see each other. Remove objective.packing and data.isolate_documents."
         )
 
 
-def _begin(trainer: Trainer, inputs: PreparedData) -> None:
-    """Do what a run does once, with its first weights."""
-    train, objective = trainer.config.train, trainer.batches.objective
-    _require_no_leak(trainer)
-    if objective.has_reference:
-        parts = [*inputs.records, *inputs.held_out(objective)]
-        with autocast(trainer.model.device, train.precision):
-            measure_references(
-                trainer.parallel_model, objective, parts, train.micro_batch_size, trainer.comm
-            )
-    if train.take_over and inputs.base:
-        from pretrainer.training.hf_trainer.resume import take_over
-
-        take_over(trainer, inputs.base)
-
-
-def _with_pinned_base(config: Config, inputs: PreparedData) -> Config:
-    """Name a model from the Hub by its commit, so that a resume runs the same code."""
-    if not inputs.base or not is_hub_name(inputs.base.name):
-        return config
-    path = pinned(inputs.base.name, inputs.base.folder)
-    return config.replace(model=config.model.replace(path=path))
+def _initialize_model(
+    run: ResolvedRun, mesh: Mesh, data: PreparedData, objective: Objective, comm: Comm
+) -> ParallelModel:
+    """Build a new run's model, with pretrained or random weights."""
+    precision, seed = run.hardware.precision, run.config.train.seed
+    bias = objective.first_bias(data.records)
+    if data.base is None:
+        return from_scratch(run.arch, mesh, precision, seed, bias)
+    if schema_of(objective.layout).is_chat:
+        require_trained_stop_token(data.base, run.arch, data.tokenizer)
+    parallel_model = from_pretrained(data.base, run.arch, mesh, precision, seed, bias, comm.is_main)
+    print_head_changes(data.base, parallel_model.arch)
+    return parallel_model
 
 
-def _is_branch(config: Config, record: RunManifest, folder: RunDir) -> bool:
-    """Tell a copy of a run, which trackers must keep apart from it, from a run that was moved."""
-    before = record.config["out"]
-    if storage.is_remote(before) or folder.remote:
-        now = without_url_secrets(str(config.out))
-        return before.rstrip("/") != now.rstrip("/")
-    if os.path.realpath(before) == os.path.realpath(folder.home):
-        return False
-    with suppress(UserError, OSError):
-        if store.stored_run(Path(before))["id"] == record.id:
-            return not os.path.samefile(before, folder.home)  # one disk may be mounted twice
-    return not record.same_budget(config)  # the original may lie on another machine
+def build_optimizer(run: ResolvedRun, parallel_model: ParallelModel) -> Optimizer:
+    matmul = partial(raw_matmul, backend=run.kernels.matmul)
+    trainables = parallel_model.trainables()
+    return Optimizer(trainables, run.optim, run.hardware.precision, matmul, parallel_model.mesh)
 
 
-def set_up(
-    config: Config,
-    inputs: PreparedData,
-    folder: RunDir,
-    record: RunManifest | None,
-    step: int,
+def _load_inheritance(data: PreparedData, previous: PreviousRun, comm: Comm) -> Inheritance:
+    if previous.resumes and comm.is_main:  # only rank 0 saves and exports these files
+        folder = storage.local_copy(previous.checkpoint, lambda x: x.startswith(f"{BASE_FOLDER}/"))
+        return Inheritance.of_checkpoint(folder)
+    return data.base.inheritance if data.base else Inheritance()
+
+
+def build_components(
+    run: ResolvedRun,
+    sampler: BatchSampler,
+    data: PreparedData,
+    run_dir: RunDir,
+    previous: PreviousRun,
     comm: Comm,
-) -> Ready:
-    """Build the trainer of a new run, or of the run `record` at its checkpoint `step`."""
-    checkpoint = folder.checkpoints.path(step)
-    state = read_state(checkpoint) if step else State()
-    plan, hardware, batches = _agreed_plan(config, inputs, record, state, comm)
-    too_long = inputs.check(batches.objective)
-    hardware.require_memory(plan.config, plan.arch)
-    require_disk_space(plan.config, hardware.footprint(plan.config, plan.arch), folder, comm)
-    with comm.extend_timeout(TO_CONNECT):
-        mesh, seed = Mesh(hardware.device, hardware.dims), config.train.seed
-    _spare_the_heap(plan.arch, hardware)
-    bias = None if step else batches.objective.first_bias(inputs.records)
-    if step:
-        parallel_model = ParallelModel.allocate(plan.arch, mesh, hardware.precision)
-    elif inputs.base:
-        if schema_of(batches.objective.layout).is_chat:
-            require_writable_end(inputs.base, plan.arch, inputs.tokenizer)
-        parallel_model = from_base(
-            inputs.base, plan.arch, mesh, hardware.precision, seed, bias, comm.is_main
-        )
-        announce_heads(inputs.base, parallel_model.arch)
+) -> Components:
+    """Check that the run fits, and build its model and optimizer, new or from the checkpoint."""
+    objective, precision = sampler.objective, run.hardware.precision
+    too_long = data.check(objective)
+    require_memory(run)
+    require_disk_space(run, run_dir, comm)
+    with comm.extend_timeout(CONNECT_TIMEOUT):
+        mesh = Mesh(run.hardware.device, run.dims)
+    _limit_heap_fragmentation(run)
+    if previous.resumes:
+        parallel_model = ParallelModel.allocate(run.arch, mesh, precision)
     else:
-        parallel_model = from_scratch(plan.arch, mesh, hardware.precision, seed, bias)
-    (matmul, native), arch = backends(hardware, record), parallel_model.arch
+        parallel_model = _initialize_model(run, mesh, data, objective, comm)
+    parallel_model.model.set_kernels(run.kernels)
+    parallel_model.model.train()
+    optimizer = build_optimizer(run, parallel_model)
+    forward_backward = ForwardBackward(run, parallel_model, objective, optimizer, comm)
 
-    def kernels_for(config: Config) -> Kernels:
-        isolated = batches.objective.isolates
-        return choose_kernels(config, arch, hardware.device.type, matmul, native, isolated)
-
-    parallel_model.model.set_kernels(kernels_for(plan.config))
-    resolved = _with_pinned_base(with_rules(plan.config, batches.objective, inputs), inputs)
-    deterministic = is_deterministic(config, hardware.device, record)
-    resolved = resolved.replace(train=resolved.train.replace(deterministic=deterministic))
-    trainer = Trainer(resolved, parallel_model, batches, comm, hardware.peak_flops()[0] * comm.size)
-    if step:
-        restore(trainer, checkpoint)
+    state = TrainerState()
+    if previous.resumes:
+        state = load_checkpoint(previous.checkpoint, parallel_model, optimizer, objective, comm)
     else:
-        _begin(trainer, inputs)
-    if step < trainer.config.train.steps:
-        with comm.extend_timeout(TO_COMPILE):
-            _warm_up(trainer, config, hardware, kernels_for)
-    if plan.minutes:
-        with comm.extend_timeout(0):
-            seconds = trainer.seconds_per_step(_time_for_timing(plan.minutes))
-        trainer.config = replace(plan, config=trainer.config).timed(seconds).config
-    announce(trainer, inputs, hardware)
-    base_step = record.base_step if record else None
-    record = RunManifest(
-        id=record.id if record and not _is_branch(config, record, folder) else os.urandom(8).hex(),
-        requested=_requested(config, record),
-        config={},
-        architecture=arch,
-        data=describe_data(inputs),
-        device=hardware.name,
-        matmul=matmul,
-        native=native,
-        checkpointed=step > 0,
-        base_step=inputs.base.training.get("step") if inputs.base else base_step,
+        _require_causal(parallel_model.model, objective)
+        if objective.has_reference:
+            datasets = [*data.records, *data.held_out(objective)]
+            with autocast(mesh.device, precision):
+                measure_references(parallel_model, objective, datasets, run.micro_batch_size, comm)
+        if run.config.train.take_over and data.base:
+            from pretrainer.training.hf_trainer.resume import take_over
+
+            state = take_over(run, parallel_model, optimizer, data.base)
+    return Components(
+        data=data,
+        sampler=sampler,
+        parallel_model=parallel_model,
+        optimizer=optimizer,
+        forward_backward=forward_backward,
+        state=state,
+        comm=comm,
+        resumed_from=state.step,
+        inheritance=_load_inheritance(data, previous, comm),
+        too_long=too_long,
     )
-    inheritance = inputs.base.inheritance if inputs.base else Inheritance()
-    if step and comm.is_main:  # only rank 0 saves it and exports
-        copy = storage.local_copy(checkpoint, lambda name: name.startswith(f"{BASE_FOLDER}/"))
-        inheritance = Inheritance.of_checkpoint(copy)
-    return Ready(trainer, record.with_config(trainer.config), hardware, too_long, inheritance)
 
 
-def _requested(config: Config, record: RunManifest | None) -> dict[str, object]:
-    """Keep the first command's wording, so that it resumes whichever way the run went on."""
-    if record is None:
-        return config.plain()
-    first = Config.parse(record.requested)
-    if not record.same_budget(config):
-        first = first.replace(
-            train=first.train.replace(**dict.fromkeys(BUDGETS) | config.train.budget)
-        )
-    return first.plain()
+def _saved_step(state: TrainerState, manifest: RunManifest) -> int:
+    """Return the step of the checkpoint that the run resumes from, or 0 for a new run."""
+    return state.step if manifest.checkpointed else 0
+
+
+def prepare_run_dir(
+    run: ResolvedRun, components: Components, run_dir: RunDir, manifest: RunManifest
+) -> None:
+    """On rank 0, check that the export and the upload will work, and write the run's manifest."""
+    if not components.comm.is_main:
+        return
+    state, config = components.state, run.config.checkpoint
+    step = _saved_step(state, manifest)
+    if state.step < run.steps:
+        rehearse_export(run, components.data.tokenizer, components.inheritance, manifest)
+    require_writable_repo(run.config.hub, resumed=manifest.checkpointed)
+    run_dir.write(manifest)
+    with storage.reaching(run_dir.home):
+        run_dir.checkpoints.set_aside_after(step)
+        run_dir.checkpoints.prune(config.keep, state.best_step)
+    if step and config.keep_weights:  # the last job may have been killed just before it did this
+        run_dir.keep_weights(step, replace=False)
+    if step == run.steps:
+        notice("This run is finished. To train on, add train.extend=true and a larger budget.")
+    elif step:
+        notice(f"Resuming from step {step}.")
+
+
+def build_loader(run: ResolvedRun, sampler: BatchSampler, dp_rank: int) -> Loader:
+    fixed_shape = run.kernels.compile or run.dims.pp > 1
+
+    def load(step: int) -> list[Arrays]:
+        return sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed_shape)
+
+    return Loader(load)
+
+
+def assemble_trainer(
+    run: ResolvedRun,
+    components: Components,
+    callbacks: Sequence[Callback] = (),
+    validator: Validator | None = None,
+    checkpointer: Checkpointer | None = None,
+) -> Trainer:
+    """Return a trainer over `components`. By default it does not log, validate or save."""
+    return Trainer(
+        run=run,
+        sampler=components.sampler,
+        loader=build_loader(run, components.sampler, components.parallel_model.mesh.dp_rank),
+        forward_backward=components.forward_backward,
+        optimizer=components.optimizer,
+        state=components.state,
+        comm=components.comm,
+        callbacks=callbacks,
+        validator=validator,
+        checkpointer=checkpointer,
+    )
+
+
+def build_trainer(
+    run: ResolvedRun,
+    components: Components,
+    run_dir: RunDir,
+    manifest: RunManifest,
+    user_callbacks: Sequence[Callback],
+    cleanup: ExitStack,
+) -> Trainer:
+    """Return the run's trainer, with all of its callbacks. `cleanup` closes what they open."""
+    data, state, comm = components.data, components.state, components.comm
+    parallel_model, objective = components.parallel_model, components.sampler.objective
+
+    def write_extras(checkpoint: Path) -> None:
+        data.tokenizer.save(checkpoint / store.TOKENIZER)
+        components.inheritance.save(checkpoint)
+
+    checkpointer = Checkpointer(
+        run=run,
+        parallel_model=parallel_model,
+        optimizer=components.optimizer,
+        objective=objective,
+        comm=comm,
+        run_dir=run_dir,
+        manifest=manifest,
+        saved_step=_saved_step(state, manifest),
+        write_extras=write_extras,
+    )
+    validator = Validator(run, parallel_model, objective, data.held_out(objective), comm)
+    state.track_best(run.validation)
+    callbacks: list[Callback] = [Profiler(run, run_dir), HubUploader(run, run_dir, cleanup)]
+    if comm.is_main:
+        callbacks = [*open_loggers(run, state, run_dir, manifest, cleanup), *callbacks]
+    return assemble_trainer(run, components, [*callbacks, *user_callbacks], validator, checkpointer)

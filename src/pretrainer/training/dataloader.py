@@ -1,4 +1,9 @@
-"""Making the next steps' batches while the model works on this one."""
+"""Prefetches the next steps' batches in worker processes while the model trains on this one.
+
+This does not use PyTorch's `DataLoader`. Its workers share one result queue, so a worker that exits
+in the middle of a message can leave the trainer waiting for ever. They also die on SIGTERM, which a
+scheduler sends to every process just when the trainer needs them to finish a step and save.
+"""
 
 import gc
 import multiprocessing
@@ -18,38 +23,24 @@ import torch
 
 from pretrainer.core.errors import PretrainerError
 from pretrainer.data.sampling.collate import Arrays
-from pretrainer.parallel.launchers import usable_cores
 
 Load = Callable[[int], list[Arrays]]
-MAX_MEDIA_WORKERS, MAX_TEXT_WORKERS = 8, 2
-
-
-def auto_workers(device: str, local_ranks: int, decodes_media: bool) -> int:
-    """Choose the number of loader processes for one rank.
-
-    A GPU always gets one, since it would idle while the training thread makes a batch. On a CPU
-    the model wants the cores too, and text is cheap beside a step.
-    """
-    cores = usable_cores() // local_ranks
-    if device == "cpu":
-        return max(1, min(MAX_MEDIA_WORKERS, cores // 8)) if decodes_media else 0
-    return max(1, min(MAX_MEDIA_WORKERS if decodes_media else MAX_TEXT_WORKERS, cores - 1))
 
 
 def _serve(load: Load, pipe: Connection) -> None:
-    """Signals are for the trainer, which needs its workers to finish its step."""
+    """Run a worker: receive step numbers, and send back their batches. Signals are ignored."""
     gc.freeze()  # a forked process must not free the trainer's CUDA tensors
-    torch.set_num_threads(1)  # nor use its thread pool, should an objective call torch
+    torch.set_num_threads(1)  # nor use the trainer's thread pool, if an objective calls torch
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     trainer = multiprocessing.parent_process()
     assert trainer is not None
 
-    def end_with_the_trainer() -> None:
+    def exit_with_parent() -> None:
         trainer.join()
         os._exit(0)
 
-    threading.Thread(target=end_with_the_trainer, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     while True:
         step = pipe.recv()
         try:
@@ -60,72 +51,79 @@ def _serve(load: Load, pipe: Connection) -> None:
 
 
 @contextmanager
-def _in_a_process(load: Load) -> Iterator[Load]:
-    """Only the worker holds its end of the pipe, so its death is seen even in mid-message.
+def _worker_process(load: Load) -> Iterator[Load]:
+    """Fork a worker, and yield a function that calls `load` in it.
 
+    Only the worker holds its end of the pipe, so its death is seen even in the middle of a message.
     A `ProcessPoolExecutor` would wait for the rest of that message for ever.
     """
     context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe()
-    worker = context.Process(target=_serve, args=(load, theirs))
-    with theirs, warnings.catch_warnings():  # it takes no other thread's lock
+    parent_end, worker_end = context.Pipe()
+    worker = context.Process(target=_serve, args=(load, worker_end))
+    with worker_end, warnings.catch_warnings():  # safe: the worker takes no other thread's lock
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         worker.start()
 
-    def ask(step: int) -> list[Arrays]:
+    def load_in_worker(step: int) -> list[Arrays]:
         try:
-            ours.send(step)
-            answer = ours.recv()
+            parent_end.send(step)
+            reply = parent_end.recv()
         except (EOFError, OSError):
             raise PretrainerError(
                 "A worker that loads data has died, perhaps for lack of memory. Lower "
                 "data.workers; the same command resumes."
             ) from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
 
     try:
-        yield ask
+        yield load_in_worker
     finally:
         worker.kill()
         worker.join()
 
 
 class Loader:
-    """A batch is a function of its step, so who makes it, and when, changes nothing."""
+    """Returns a step's micro-batches. They depend only on the step, not on who makes them."""
 
     def __init__(self, load: Load) -> None:
         self._load = load
         self._workers: list[tuple[Executor, Load]] = []
-        self._coming: dict[int, Future[list[Arrays]]] = {}
-        self.waited = 0.0  # seconds
+        self._futures: dict[int, Future[list[Arrays]]] = {}
+        self.seconds_waited = 0.0
 
     @contextmanager
-    def ahead(self, workers: int, last: int) -> Iterator[None]:
-        """Workers are forked, to share the mapped data. Where they cannot be, they are threads."""
-        self._last, self.waited = last, 0.0
+    def ahead(self, workers: int, last_step: int) -> Iterator[None]:
+        """Prefetch up to `last_step` while this context is open.
+
+        Workers are forked, to share the memory-mapped data. Without fork, they are threads.
+        """
+        self._last_step = last_step
+        self.seconds_waited = 0.0
         with ExitStack() as stack:
             for _ in range(workers):
-                thread, load = ThreadPoolExecutor(1), self._load
+                thread = ThreadPoolExecutor(1)
+                load = self._load
                 stack.callback(thread.shutdown, cancel_futures=True)
                 if sys.platform == "linux" and not multiprocessing.current_process().daemon:
-                    load = stack.enter_context(_in_a_process(load))
+                    load = stack.enter_context(_worker_process(load))
                 self._workers.append((thread, load))
             try:
                 yield
             finally:
-                self._workers, self._coming = [], {}
+                self._workers.clear()
+                self._futures.clear()
 
     def _from_workers(self, step: int) -> list[Arrays]:
-        for later in range(step, min(step + len(self._workers) + 1, self._last) + 1):
-            if later not in self._coming:
+        for later in range(step, min(step + len(self._workers) + 1, self._last_step) + 1):
+            if later not in self._futures:
                 thread, load = self._workers[later % len(self._workers)]
-                self._coming[later] = thread.submit(load, later)
-        return self._coming.pop(step).result()
+                self._futures[later] = thread.submit(load, later)
+        return self._futures.pop(step).result()
 
     def __call__(self, step: int) -> list[Arrays]:
         started = time.perf_counter()
-        parts = self._from_workers(step) if self._workers else self._load(step)
-        self.waited += time.perf_counter() - started
-        return parts
+        micro_batches = self._from_workers(step) if self._workers else self._load(step)
+        self.seconds_waited += time.perf_counter() - started
+        return micro_batches

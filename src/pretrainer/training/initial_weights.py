@@ -1,4 +1,4 @@
-"""A new run's first weights. They do not depend on the layout, and come one tensor at a time."""
+"""Initialises a new run's weights one tensor at a time, equally under any parallel layout."""
 
 import math
 from dataclasses import replace
@@ -22,27 +22,32 @@ from pretrainer.parallel.shard_spec import slices
 from pretrainer.tokenization.chat import Chat
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-ALIKE_ROWS = 0.05  # their distance, as a share of a typical row's distance from the mean
+# An output row counts as untrained if its distance to another row is below this fraction of a
+# typical row's distance from the mean.
+UNTRAINED_DISTANCE = 0.05
 
 
-def _placed(arch: Architecture, read: WeightReader, mesh: Mesh, precision: str) -> ParallelModel:
+def _build_sharded(
+    arch: Architecture, read: WeightReader, mesh: Mesh, precision: str
+) -> ParallelModel:
     parallel_model = ParallelModel.allocate(arch, mesh, precision)
-    parallel_model.fill(lambda name, part: read(name)[slices(part.box)])
+    parallel_model.fill(lambda name, spec: read(name)[slices(spec.box)])
     return parallel_model
 
 
-def _scores_task(name: str, key: str) -> bool:
-    own = HeadWeight.named(name)
-    return own.head in TASK_HEADS and (own.part, own.key) == ("scorer", key)
+def _is_task_scorer(name: str, key: str) -> bool:
+    weight = HeadWeight.named(name)
+    return weight.head in TASK_HEADS and (weight.part, weight.key) == ("scorer", key)
 
 
-def _fresh(arch: Architecture, seed: int, bias: np.ndarray | None) -> WeightReader:
-    usual = random_weights(build_on_meta(arch), seed)
+def _random_reader(arch: Architecture, seed: int, bias: np.ndarray | None) -> WeightReader:
+    read_random = random_weights(build_on_meta(arch), seed)
 
     def read(name: str) -> Tensor:
-        values = usual(name)
-        fits = bias is not None and bias.shape == values.shape and _scores_task(name, "bias")
-        return torch.from_numpy(bias).to(values) if fits else values
+        values = read_random(name)
+        if bias is not None and bias.shape == values.shape and _is_task_scorer(name, "bias"):
+            return torch.from_numpy(bias).to(values)
+        return values
 
     return read
 
@@ -50,35 +55,36 @@ def _fresh(arch: Architecture, seed: int, bias: np.ndarray | None) -> WeightRead
 def from_scratch(
     arch: Architecture, mesh: Mesh, precision: str, seed: int, bias: np.ndarray | None
 ) -> ParallelModel:
-    return _placed(arch, _fresh(arch, seed, bias), mesh, precision)
+    """Build this rank's model with random weights. `bias` initialises a task's output layer."""
+    return _build_sharded(arch, _random_reader(arch, seed, bias), mesh, precision)
 
 
-def require_writable_end(base: PretrainedSource, arch: Architecture, tokenizer: Tokenizer) -> None:
-    """Refuse to freeze the row of the token that ends a reply, if it was never trained.
+def require_trained_stop_token(
+    base: PretrainedSource, arch: Architecture, tokenizer: Tokenizer
+) -> None:
+    """Raise if the token that ends a chat reply is untrained, and its output row would be frozen.
 
-    A base model often has chat tokens that its corpus never held. Their output rows are alike, so
-    no change to the blocks can make the model choose one of them.
+    A base model often has chat tokens that never occurred in its corpus. Their output rows are
+    nearly equal, so no change to the blocks can make the model choose one of them.
     """
-    end = Chat(tokenizer).stop_id
-    if arch.finetuning.trainable in ("all", "embeddings") or end >= (
-        arch.finetuning.first_new_token or math.inf
-    ):
+    stop_id = Chat(tokenizer).stop_id
+    is_new_token = stop_id >= (arch.finetuning.first_new_token or math.inf)
+    if arch.finetuning.trainable in ("all", "embeddings") or is_new_token:
         return
-    old, read = open_weights(replace(base, checked=True))
-    rows = next(
-        x for x in map(read, reversed(old.vocab_parameters())) if min(x.shape) > 1 and x.ndim == 2
-    )
+    base_model, read = open_weights(replace(base, checked=True))
+    weights = map(read, reversed(base_model.vocab_parameters()))
+    rows = next(weight for weight in weights if weight.ndim == 2 and min(weight.shape) > 1)
     rows = rows[: tokenizer.size].float()
-    nearest = torch.cdist(rows[end][None], rows)[0].topk(2, largest=False).values[1]
-    if nearest < ALIKE_ROWS * (rows - rows.mean(0)).norm(dim=1).median():
+    nearest = torch.cdist(rows[stop_id][None], rows)[0].topk(2, largest=False).values[1]
+    if nearest < UNTRAINED_DISTANCE * (rows - rows.mean(0)).norm(dim=1).median():
         raise UserError(
-            f"model.lora: {base.name} never learnt to write {tokenizer.token(end)}, which ends a "
-            "reply, and its row would stay untrained. Add model.trainable=embeddings, or set "
-            "objective.template=vicuna."
+            f"model.lora: {base.name} never learnt to write {tokenizer.token(stop_id)}, which "
+            "ends a reply, and its row would stay untrained. Add model.trainable=embeddings, or "
+            "set objective.template=vicuna."
         )
 
 
-def from_base(
+def from_pretrained(
     base: PretrainedSource,
     arch: Architecture,
     mesh: Mesh,
@@ -87,25 +93,28 @@ def from_base(
     bias: np.ndarray | None,
     check: bool,
 ) -> ParallelModel:
-    """One rank's logit `check` serves all."""
-    old, read = open_weights(base if check else replace(base, checked=True))
+    """Load pretrained weights into this rank's model, and initialise any new head.
+
+    Only a rank with `check=True` verifies the logits against `transformers`; one is enough.
+    """
+    base_model, read = open_weights(base if check else replace(base, checked=True))
     if arch.modality == "text":
-        arch = for_loaded(arch, read(old.vocab_parameters()[0]).float())
-    else:  # their other tables may be of any size
+        arch = for_loaded(arch, read(base_model.vocab_parameters()[0]).float())
+    else:  # the embeddings of an image or audio model may have any scale
         second = arch.second and arch.second.with_settings(init="normal")
         arch = arch.with_settings(init="normal", second=second)
-    fresh = _fresh(arch, seed, bias)
+    read_random = _random_reader(arch, seed, bias)
 
-    def lacking(name: str) -> Tensor:
-        if _scores_task(name, "weight"):  # at a tuning rate, zeros would grow too slowly
-            return initial_weight(arch.with_settings(init="normal"), name, fresh(name), seed)
-        return fresh(name)
+    def read_missing(name: str) -> Tensor:
+        if _is_task_scorer(name, "weight"):  # zeros would grow too slowly when fine-tuning
+            return initial_weight(arch.with_settings(init="normal"), name, read_random(name), seed)
+        return read_random(name)
 
-    usual = inherited_weights(old, read, arch, lacking)
+    read_inherited = inherited_weights(base_model, read, arch, read_missing)
     pooler = {} if arch.dual else unused_pooler(base)
 
-    def with_pooler(name: str) -> Tensor:
+    def read_with_pooler(name: str) -> Tensor:
         _, part, key = HeadWeight.named(name)
-        return pooler[key] if part == "pooler" and key in pooler else usual(name)
+        return pooler[key] if part == "pooler" and key in pooler else read_inherited(name)
 
-    return _placed(arch, with_pooler, mesh, precision)
+    return _build_sharded(arch, read_with_pooler, mesh, precision)

@@ -1,96 +1,132 @@
-"""Running a config in this process, in several that it starts, or as one rank of a launcher's."""
+"""Starts a run: in this process, in several new ones, or as one rank under torchrun or Slurm."""
 
 import importlib
 import os
-from collections.abc import Callable
+import pickle  # noqa: TID251 (only to check what multiprocessing is about to send)
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.console import muted, notice
-from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.models.hf_wrapper.registry import CUSTOM
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.parallel.launchers import RankInfo, find_rank_info, told_once
+from pretrainer.training import preflight
+from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config
 from pretrainer.training.planning import parallel_checks
-from pretrainer.training.preflight import start
+from pretrainer.training.run import train_rank
+from pretrainer.training.run_dir.directory import may_hold_run
 
-PRELOAD = ["pretrainer.training.launch", "pretrainer.training.run", "torch.distributed.fsdp"]
-PRELOAD += [
+# The fork server imports these once, so that each rank need not.
+PRELOAD = [
+    "pretrainer.training.launch",
+    "pretrainer.training.finish",
+    "pretrainer.training.warm_up",
+    "torch.distributed.fsdp",
     "pretrainer.training.step.pipeline",
     "pretrainer.parallel.process_group",
     "torch._dynamo",
 ]
 
 
-def _as_rank(
-    config: Config, seat: RankInfo, report: Callable[[Any], None], listener: int | None = None
+def _train_in_process_group(
+    config: Config,
+    callbacks: Sequence[Callback],
+    rank_info: RankInfo,
+    report_error: Callable[[Any], None],
+    listener: int | None = None,
 ) -> dict[str, Any]:
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it traces every closed connection
+    """Join the other ranks and train. `listener` is the rendezvous socket, if one is open."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or c10d logs every closed connection
     from pretrainer.parallel.device import pick_device
     from pretrainer.parallel.hangs import FLIGHT_RECORDER
     from pretrainer.parallel.process_group import process_group
 
     device = pick_device(config.train.device, "train.device")
     dumps = storage.locate(str(config.out)) / FLIGHT_RECORDER
+    timeout = config.parallel.timeout
     with (
-        process_group(seat, device, config.parallel.timeout, report, listener, dumps) as comm,
-        muted(seat.rank > 0),
+        process_group(rank_info, device, timeout, report_error, listener, dumps) as comm,
+        muted(rank_info.rank > 0),
     ):
-        return start(config, comm)
+        return train_rank(config, comm, callbacks)
 
 
-def _as_child(
-    modules: list[str], classes: dict[str, dict[str, str]], settings: dict[str, Any], *place: Any
+def _child_main(
+    modules: list[str], classes: dict[str, dict[str, str]], settings: dict[str, Any], *args: Any
 ) -> dict[str, Any]:
-    for kind, entries in classes.items():
+    """Repeat the parent's registrations of models, objectives and schedules, and then train."""
+    for role, entries in classes.items():
         for model_type, entry in entries.items():
-            CUSTOM[kind].add(model_type, entry)
-    for name in modules:  # which register the user's own parts
+            CUSTOM[role].add(model_type, entry)
+    for name in modules:
         importlib.import_module(name)
-    return _as_rank(Config.parse(settings), *place)
+    return _train_in_process_group(Config.parse(settings), *args)
 
 
-def _in_processes(config: Config) -> dict[str, Any]:
+def _callbacks_need_main(callbacks: Sequence[Callback]) -> bool:
+    """Return whether a rank must import the user's script to unpickle its copy of `callbacks`."""
+    fix = "Define them at the top level of a module or a script, or start the ranks with torchrun."
+    try:
+        needs_main = b"__main__" in pickle.dumps(callbacks)
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+        raise UserError(
+            f"callbacks: parallel.processes copies them to each rank, but they cannot be pickled "
+            f"({first_line(error)}). Open files in on_start. {fix}"
+        ) from None
+    if needs_main and not os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
+        raise UserError(
+            "callbacks: the ranks of parallel.processes cannot import code from a notebook or an "
+            f"interactive session. {fix}"
+        )
+    return needs_main
+
+
+def _spawn_ranks(config: Config, callbacks: Sequence[Callback]) -> dict[str, Any]:
     from pretrainer.parallel.spawn import run_ranks
 
     count = config.parallel.processes
     if config.train.device == "cuda":
         import torch
 
-        if count > (found := torch.cuda.device_count()):
+        if count > (gpus := torch.cuda.device_count()):
             raise UserError(
-                f"parallel.processes: this machine has {found} GPUs, not {count}. Lower it, or "
+                f"parallel.processes: this machine has {gpus} GPUs, not {count}. Lower it, or "
                 "start the ranks on several machines with torchrun or Slurm."
             )
-    parts: list[Any] = [OBJECTIVES[config.objective.name]]
-    parts += [SCHEDULES[config.optim.schedule]] if config.optim.schedule != "auto" else []
-    modules = [part.__module__ for part in parts]
-    classes = {kind: table.places() for kind, table in CUSTOM.items()}
-    homes = [x.partition(":")[0] for entries in classes.values() for x in entries.values()]
-    work = partial(_as_child, modules, classes, config.plain())
-    return run_ranks(work, count, PRELOAD, needs_main="__main__" in modules + homes)
+    modules = [OBJECTIVES[config.objective.name].__module__]
+    if config.optim.schedule != "auto":
+        modules.append(SCHEDULES[config.optim.schedule].__module__)
+    classes = {role: registry.places() for role, registry in CUSTOM.items()}
+    class_modules = [x.partition(":")[0] for entries in classes.values() for x in entries.values()]
+    needs_main = _callbacks_need_main(callbacks) or "__main__" in modules + class_modules
+    work = partial(_child_main, modules, classes, config.plain(), callbacks)
+    return run_ranks(work, count, PRELOAD, needs_main=needs_main)
 
 
 def tell(error: PretrainerError) -> None:
-    """Print a failure that cannot be raised, on whichever rank has found it."""
+    """Print an error that cannot be raised, even on a rank whose output is muted."""
     with muted(False):
         notice(f"Error: {error}")
 
 
-def launch(config: Config) -> dict[str, Any]:
-    assert config.out is not None
-    seat = find_rank_info()
-    ranks = seat.size if seat else config.parallel.processes
+def launch(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
+    """Call `train_rank` on every rank of the run, and return its result."""
+    rank_info = find_rank_info()
+    world_size = rank_info.size if rank_info else config.parallel.processes
     with told_once():
-        new = "://" not in config.out and not os.path.exists(
-            os.path.expanduser(f"{config.out}/{store.RUN}")
-        )
-        parallel_checks.require_config(config, ranks, new)
-    if seat or (ranks == 1 and config.parallel.offload):  # FSDP wants a process group even alone
-        return _as_rank(config, seat or RankInfo(), tell)
-    return _in_processes(config) if ranks > 1 else start(config, SINGLE_PROCESS)
+        preflight.require_callbacks(callbacks)
+        parallel_checks.check_config(config, world_size, new=not may_hold_run(str(config.out)))
+        preflight.require_trackers(config.log)
+    # Offloading uses FSDP, which needs a process group even in a single process.
+    if rank_info or (world_size == 1 and config.parallel.offload):
+        return _train_in_process_group(config, callbacks, rank_info or RankInfo(), tell)
+    if world_size > 1:
+        return _spawn_ranks(config, callbacks)
+    return train_rank(config, SINGLE_PROCESS, callbacks)

@@ -1,4 +1,4 @@
-"""The ways to give a config: a recipe, a YAML file, a run, a mapping and `key=value` words."""
+"""Loads a config from a recipe, a YAML file, a run or a mapping, with `key=value` overrides."""
 
 import os
 from collections.abc import Sequence
@@ -13,17 +13,18 @@ from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.training.config import BUDGETS, Config, ConfigSource
 
 RECIPES = Path(__file__).parent / "recipes"
+DATA_EXTENSIONS = (".txt", ".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".zst")
 
 
-def _names_another_out(settings: dict[str, Any], run: Path) -> bool:
-    """Tell whether the user has edited `out` in the config.yaml that a run wrote."""
+def _out_was_edited(settings: dict[str, Any], run: Path) -> bool:
+    """Return whether the user has edited `out` in the config.yaml that a run wrote."""
     try:
         return settings.get("out") not in (None, stored_run(run)["config"]["out"])
     except (DamagedFile, KeyError, TypeError):
         return False
 
 
-def _read(source: str) -> dict[str, Any]:
+def _read_source(source: str) -> dict[str, Any]:
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
     path = user_path(source)
     if source in recipes and not path.is_file():
@@ -37,19 +38,11 @@ def _read(source: str) -> dict[str, Any]:
             f"{source} is neither a YAML file nor a recipe. {suggest(source, recipes)} "
             "Settings are written key=value, and `train OUT` resumes a run."
         )
-    if path.is_dir() or path.suffix in (
-        ".txt",
-        ".jsonl",
-        ".csv",
-        ".tsv",
-        ".parquet",
-        ".gz",
-        ".zst",
-    ):
+    if path.is_dir() or path.suffix in DATA_EXTENSIONS:
         raise UserError(f"{source} is not a config. To train on it, write data.train={source}")
     settings = read_yaml(path)
-    of_a_run = path.name == "config.yaml" and path.with_name("run.json").is_file()
-    if of_a_run and not _names_another_out(settings, path.parent):
+    belongs_to_run = path.name == "config.yaml" and path.with_name("run.json").is_file()
+    if belongs_to_run and not _out_was_edited(settings, path.parent):
         settings["out"] = str(path.parent)  # the run may have been moved or copied
     return settings
 
@@ -57,30 +50,31 @@ def _read(source: str) -> dict[str, Any]:
 def load_config(
     source: ConfigSource = None, overrides: Sequence[str] = (), *, data: bool = True
 ) -> Config:
-    """Build a config from a recipe, a YAML file, a mapping or a Config, and `key=value` words."""
+    """Build a config from `source` and `key=value` overrides. `data` requires `data.train`."""
     settings: dict[str, Any] = {}
     if isinstance(source, str | os.PathLike):
-        settings = _read(os.fspath(source))
+        settings = _read_source(os.fspath(source))
     elif source is not None:
-        if isinstance(source, Config):  # its defaults must not hide those of a run taken over
+        if isinstance(source, Config):  # its defaults must not override a Trainer run's arguments
             source = source.model_dump(mode="json", exclude_unset=True)
         for key, value in source.items():
             assign(settings, key, value)
-    changes = [parse_override(word) for word in overrides]
-    for part in ("data.train", "data.valid"):
-        if len({str(value) for key, value in changes if key == part}) > 1:
-            notice(f"Warning: only the last {part} counts. For several, write '{part}=[a, b]'.")
+    changes = [parse_override(override) for override in overrides]
+    for data_key in ("data.train", "data.valid"):
+        if len({str(value) for key, value in changes if key == data_key}) > 1:
+            notice(
+                f"Warning: only the last {data_key} counts. For several, write '{data_key}=[a, b]'."
+            )
     if any(key in (f"train.{name}" for name in BUDGETS) and value for key, value in changes):
         changes = [(f"train.{name}", None) for name in BUDGETS] + changes  # replace, do not add
     for key, value in changes:
         assign(settings, key, value)
     config = Config.parse(settings)
     if config.train.take_over:
-        from pretrainer.training.hf_trainer.training_arguments import (
-            over_the_trainers,  # slow to import
-        )
+        # Only `train.take_over` needs this module, which is slow to import.
+        from pretrainer.training.hf_trainer.training_arguments import merge_trainer_arguments
 
-        config = Config.parse(over_the_trainers(settings, config))
+        config = Config.parse(merge_trainer_arguments(settings, config))
     if data and config.data.train is None:
         raise UserError(
             "data.train: this key is required. Name a corpus, as in data.train=books.txt"

@@ -1,312 +1,314 @@
-"""The training loop, for every objective."""
+"""The training loop, which is the same for every objective."""
 
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from statistics import median
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from pretrainer.core.config import value_or
 from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError
-from pretrainer.core.seeds import derive_seed
-from pretrainer.data.sampling.collate import Arrays
-from pretrainer.data.schemas import schema_of
 from pretrainer.models.costs import count_flops
-from pretrainer.models.parallelize import ParallelModel
-from pretrainer.nn.linear import raw_matmul
 from pretrainer.objectives.base import mean_loss
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.optim.optimizer import Optimizer
-from pretrainer.optim.schedules import multiplier
-from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
-from pretrainer.parallel.device import (
-    autocast,
-    peak_memory,
-    reset_peak_memory,
-    seed_device,
-    synchronize,
-    to_device,
-)
-from pretrainer.parallel.hangs import mark_blocks
-from pretrainer.training.config import Config
-from pretrainer.training.dataloader import Loader, auto_workers
-from pretrainer.training.step.adversarial import Adversary
-from pretrainer.training.step.load_balancing import Balancing
+from pretrainer.parallel.comm import Comm
+from pretrainer.parallel.device import peak_memory, reset_peak_memory, synchronize
+from pretrainer.parallel.signals import stop_requests
+from pretrainer.training.callbacks.base import BuiltinCallback, Callback, RunContext
+from pretrainer.training.checkpointer import SAVE_TIMEOUT, Checkpointer
+from pretrainer.training.dataloader import Loader
+from pretrainer.training.planning.hardware import peak_flops
+from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.state import TrainerState
+from pretrainer.training.step.forward_backward import ForwardBackward, StepInput
+from pretrainer.training.validator import Validator
 
-MAX_SKIPS = 5  # updates in a row whose loss or gradient is not finite
-MAX_TIMED = 200  # steps
-GPU_RUNS_AHEAD = 8  # steps queued before the host waits to read their results
-
-
-@dataclass
-class State:
-    """With the weights and the optimizer, all that a resume needs."""
-
-    step: int = 0
-    tokens: int = 0
-    seconds: float = 0.0
-    skips_in_a_row: int = 0
-    first_step: int = 0  # where another tool's run was taken over
-    judged_by: str = ""  # what the next five go by
-    best_step: int = 0
-    best_tokens: int = 0
-    best_value: float | None = None
-    best_loss: float = 0.0  # which decides a tie
-    stale: int = 0  # validations since the last gain
-
-
-class Callback:
-    def on_step(self, line: dict[str, Any]) -> None:
-        """Receive each step's metrics, in order; on a GPU, a few steps late."""
-
-    def on_validation(self, step: int, metrics: dict[str, Any]) -> None:
-        """Receive held-out metrics."""
-
-    def flush(self) -> None:
-        """Write out whatever is buffered, since a checkpoint is about to be saved."""
-
-    def should_sync(self, step: int) -> bool:
-        return False
-
-    def on_sync(self, trainer: "Trainer") -> None:
-        """Work on the trainer as it stands after a step. The clock is stopped."""
+MAX_SKIPS = 5  # consecutive steps whose loss or gradient is not finite
+MAX_TIMED_STEPS = 200
+GPU_QUEUED_STEPS = 8  # steps that are queued before the host waits to read their metrics
 
 
 @dataclass(frozen=True)
-class StepInput:
-    """This rank's micro-batches for one step, and what the ranks tell each other before it."""
+class StepOutput:
+    """What `train_step` leaves to be logged."""
 
-    step: int
-    micro_batches: list[Arrays]
-    counts: Counter[str]  # of the whole step, over all ranks
-    data_wait_seconds: float  # of the rank that waited longest
-    stop: bool  # whether any rank has been asked to stop
-
-
-@dataclass(frozen=True)
-class _Update:
     lr: float
-    counts: Counter[str]
+    tokens: int
     data_wait_seconds: float
-    values: dict[str, Tensor]  # still on the device
+    metrics: dict[str, Tensor]  # still on the device
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How `Trainer.fit` ended."""
+
+    finished: bool  # the budget is spent, or early stopping has ended the run
+    interrupted: bool = False  # a signal came before the last step
+    metrics: dict[str, Any] | None = None  # on all of the validation data
+    weights_step: int = 0  # the step whose weights a finished run's model now has
 
 
 class Trainer:
+    """Runs optimizer steps, and validates, saves and calls the callbacks between them.
+
+    Only the trainer changes `state`. Without a `validator` or a `checkpointer`, it only trains.
+    """
+
     def __init__(
         self,
-        config: Config,
-        parallel_model: ParallelModel,
-        batches: BatchSampler,
-        comm: Comm = SINGLE_PROCESS,
-        peak_flops: float = math.inf,
+        run: ResolvedRun,
+        sampler: BatchSampler,
+        loader: Loader,
+        forward_backward: ForwardBackward,
+        optimizer: Optimizer,
+        state: TrainerState,
+        comm: Comm,
+        callbacks: Sequence[Callback] = (),
+        validator: Validator | None = None,
+        checkpointer: Checkpointer | None = None,
     ) -> None:
-        """`peak_flops` is the FLOP/s of all the ranks together, which MFU is a share of."""
-        self.config: Any = config  # resolved: no key is `auto`
-        self.parallel_model, self.model, self.mesh = (
-            parallel_model,
-            parallel_model.model.train(),
-            parallel_model.mesh,
-        )
-        self.batches, self.comm = batches, comm
-        precision, times = (
-            config.train.precision,
-            partial(raw_matmul, backend=self.model.kernels.matmul),
-        )
-        self.optimizer = Optimizer(
-            parallel_model.trainables(), config.optim, precision, times, self.mesh
-        )
-        self.state = State()
-        flops = count_flops(parallel_model.arch, batches.work, full_attention=True)
-        self._peak_tokens_per_second = peak_flops * batches.work.tokens / flops
-        self.peak_memory_bytes = 0  # of the fullest rank
-        self.callbacks: Sequence[Callback] = ()
-        self.loader, self._pipeline = Loader(self._load), None
-        attack = config.train.adversarial
-        self._adversary = Adversary(parallel_model, attack) if attack else None
-        balancer = getattr(self.model, "balancer", None)
-        self._balancing = Balancing(parallel_model, balancer) if balancer else None
-        if self.mesh.dims.pp > 1:
-            from pretrainer.training.step.pipeline import Pipeline
+        self.run = run
+        self.sampler = sampler
+        self.loader = loader
+        self.forward_backward = forward_backward
+        self.optimizer = optimizer
+        self.state = state
+        self.comm = comm
+        self.callbacks = callbacks
+        self.validator = validator
+        self.checkpointer = checkpointer
+        self.parallel_model = forward_backward.parallel_model
+        self.model = self.parallel_model.model
+        self.context = RunContext(self)
+        self._builtins = [x for x in callbacks if isinstance(x, BuiltinCallback)]
+        self._stop_requested = False
+        self._peak_memory_bytes = 0  # on the rank that uses the most
+        flops = count_flops(run.arch, sampler.work, full_attention=True)
+        total_peak = peak_flops(run.hardware)[0] * comm.size
+        self._peak_tokens_per_second = total_peak * sampler.work.tokens / flops
 
-            self._pipeline = Pipeline(parallel_model, batches.objective, precision)
-        elif self.mesh.dims.split:  # these ranks wait for each other in every block
-            mark_blocks(self.model.blocks().values(), comm.mark_device)
+    def fit(self) -> Outcome:
+        """Train to the last step, save and validate. After a signal, it only saves."""
+        run, state = self.run, self.state
+        with stop_requests() as signalled:
+            try:
+                for callback in self.callbacks:
+                    callback.on_start(self.context)
+                self.train_until(run.last_step, signalled)
+                if state.skips_in_a_row > 1:
+                    raise state.divergence_error()
+            except (PretrainerError, OSError, MemoryError, torch.OutOfMemoryError):
+                if self.checkpointer:
+                    self.checkpointer.wait()  # the last good weights may still be being written
+                raise
+            self._save_checkpoint()
+            any_signal = self.comm.all_reduce([signalled()]) != [0]
+        finished = state.step == run.steps or state.stops_early(run)
+        if any_signal and not finished:
+            return Outcome(finished=False, interrupted=state.step < run.last_step)
+        metrics = self._validate_fully(state.step)
+        if not finished:
+            for builtin in self._builtins:
+                builtin.on_pause(self)
+            return Outcome(finished=False, metrics=metrics)
+        if metrics:
+            self._log_validation(metrics)
+        step = self.checkpointer.restore_best(state) if self.checkpointer else state.step
+        return Outcome(finished=True, metrics=self._validate_fully(step), weights_step=step)
 
-    def lr(self, step: int) -> float:
-        return self.config.optim.lr * multiplier(self.config.optim, step, self.config.train.steps)
+    def train_until(self, last_step: int, interrupted: Callable[[], bool] = lambda: False) -> None:
+        """Train through `last_step`, or until any rank is interrupted or asked to stop."""
+        reset_peak_memory(self.model.device)
+        self._peak_memory_bytes = 0
+        max_queued = 1 if self.model.device.type == "cpu" else GPU_QUEUED_STEPS
+        with ExitStack() as stack:
+            for builtin in self._builtins:
+                stack.enter_context(builtin.around_loop(self))
+            stack.enter_context(self.loader.ahead(self.run.workers, last_step))
+            outputs: list[StepOutput] = []
+            started = time.perf_counter()
+            for step in range(self.state.step + 1, last_step + 1):
+                stop = interrupted() or self._stop_requested or self.state.stops_early(self.run)
+                with record_function(f"step {step}"):
+                    step_input = self.step_input(step, stop)
+                    if step_input.stop:
+                        break
+                    outputs.append(self.train_step(step_input, self.run.lr(step)))
+                if len(outputs) == max_queued or step == last_step or self._needs_sync(step):
+                    self._log_steps(outputs, started)
+                    self._between_steps()
+                    outputs = []
+                    started = time.perf_counter()
+            if outputs:
+                self._log_steps(outputs, started)
 
-    def _load(self, step: int) -> list[Arrays]:
-        fixed, mesh = self.model.kernels.compile or self._pipeline is not None, self.mesh
-        size = self.config.train.micro_batch_size
-        return self.batches.load(step, size, mesh.dp_rank, mesh.dims.dp, fixed)
+    def request_stop(self) -> None:
+        self._stop_requested = True
 
-    def mfu(self, tokens_per_second: float) -> float:
-        return tokens_per_second / self._peak_tokens_per_second
-
-    def step_input(self, step: int, interrupted: Callable[[], bool] = lambda: False) -> StepInput:
-        """Load a step, and exchange all that the hosts need of each other in one collective."""
-        waited = self.loader.waited
+    def step_input(self, step: int, stop: bool = False) -> StepInput:
+        """Load this rank's micro-batches, and exchange all host-side values in one collective."""
+        mesh = self.parallel_model.mesh
+        waited = self.loader.seconds_waited
         with record_function("load data"):
-            parts = self.loader(step)
-        microseconds = round((self.loader.waited - waited) * 1e6)
-        counts = self.batches.counts(parts)
-        own = [count if self.mesh.is_loss_rank else 0 for count in counts.values()]
-        own += [int(interrupted()), microseconds, peak_memory(self.model.device)]
-        *columns, stops, waits, peaks = zip(*self.comm.all_gather_ints(own), strict=True)
-        self.peak_memory_bytes = max(self.peak_memory_bytes, *peaks)
-        totals = Counter(dict(zip(counts, map(sum, columns), strict=True)))
-        return StepInput(step, parts, totals, max(waits) / 1e6, any(stops))
+            micro_batches = self.loader(step)
+        microseconds = round((self.loader.seconds_waited - waited) * 1e6)
+        counts = self.sampler.counts(micro_batches)
+        local = [count if mesh.is_loss_rank else 0 for count in counts.values()]
+        local += [int(stop), microseconds, peak_memory(self.model.device)]
+        *columns, stops, waits, peaks = zip(*self.comm.all_gather_ints(local), strict=True)
+        self._peak_memory_bytes = max(self._peak_memory_bytes, *peaks)
+        return StepInput(
+            step=step,
+            micro_batches=micro_batches,
+            max_micro_batches=self.sampler.micro_batches(self.run.micro_batch_size, mesh.dims.dp),
+            counts=Counter(dict(zip(counts, map(sum, columns), strict=True))),
+            data_wait_seconds=max(waits) / 1e6,
+            stop=any(stops),
+        )
 
-    def _backward(self, tokens: int) -> AbstractContextManager[Callable[[Tensor], None]]:
-        if self._balancing:
-            return self._balancing.added_to(self.optimizer.backward, tokens)
-        return nullcontext(self.optimizer.backward)
+    def train_step(self, step_input: StepInput, lr: float) -> StepOutput:
+        """Take one optimizer step, without making the host wait for the device."""
+        step, counts = step_input.step, step_input.counts
+        sums = self.forward_backward(step_input)
+        loss = mean_loss(sums, counts)
+        scale_can_shrink = self.optimizer.loss_scale > 1
 
-    def _accumulate(self, parts: list[Arrays], counts: Counter[str]) -> dict[str, Tensor]:
-        train, objective, device = self.config.train, self.batches.objective, self.model.device
-        batches = (to_device(part, device) for part in parts)
-        if self._pipeline:
-            return self._pipeline.step(list(batches), counts, self.optimizer.loss_scale)
-        most = self.batches.micro_batches(train.micro_batch_size, self.mesh.dims.dp)
-        short = self.mesh.dims.sharded and len(parts) < most  # and the others need its shards
-        idle = [to_device(parts[-1] | {"idle": np.ones(1, bool)}, device)] if short else []
-        with autocast(device, train.precision), self._backward(counts["tokens"]) as backward:
-            if objective.is_contrastive:  # all ranks take one step together
-                return objective.step(self.model, [*batches, *idle], counts, backward)
-            sums = objective.step(self.model, batches, counts, backward)
-            if idle:
-                with self._balancing.paused() if self._balancing else nullcontext():
-                    objective.step(self.model, idle, counts, lambda loss: backward(loss * 0))
-        return sums
-
-    def forward_backward(self, given: StepInput) -> dict[str, Tensor]:
-        """Accumulate the gradient of a step, and return the objective's sums over all ranks."""
-        train, mesh = self.config.train, self.mesh
-        # Ranks that share the same examples and layers must drop the same units.
-        own = (mesh.dp_rank, mesh.pp_rank) if mesh.dp_rank or mesh.pp_rank else ()
-        seed_device(mesh.device, derive_seed(train.seed, "dropout", given.step, *own))
-
-        def once() -> dict[str, Tensor]:
-            with record_function("forward and backward"):
-                sums = self._accumulate(given.micro_batches, given.counts)
-            self.comm.mark_device()
-            with record_function("all-reduce gradients"):
-                self.parallel_model.collect_gradients()
-            return sums
-
-        sums = once()
-        if self._adversary:
-            self._adversary.add_gradient(once)
-        totals = mesh.global_sum(torch.stack(list(sums.values())), mesh.is_loss_rank)
-        return dict(zip(sums, totals, strict=True))
-
-    def train_step(self, given: StepInput, lr: float) -> _Update:
-        sums, counts = self.forward_backward(given), given.counts
-        loss, scaled = mean_loss(sums, counts), self.optimizer.loss_scale > 1
+        for callback in self.callbacks:
+            callback.before_optimizer_step(self.context, step)
         with record_function("optimizer"):
-            norm, skipped = self.optimizer.step(lr, loss)
-        self.comm.mark_device(finished_step=given.step)
-        values = {name: total / max(counts[name], 1) for name, total in sums.items()}
-        # An overflow that a smaller fp16 scale will cure is routine.
-        failed = skipped * ~(scaled & loss.isfinite())
-        values |= {"loss": loss, "grad_norm": norm, "skipped": skipped, "failed": failed}
-        if self._balancing:
-            speed = lr / self.config.optim.lr if lr else 0.0
-            values |= self._balancing.finish_step(counts["tokens"], speed * (1 - skipped))
-        return _Update(lr, counts, given.data_wait_seconds, values)
+            grad_norm, skipped = self.optimizer.step(lr, loss)
+        for callback in self.callbacks:
+            callback.after_optimizer_step(self.context, step)
+        self.comm.mark_device(finished_step=step)
+
+        # Under fp16, an overflow that a smaller loss scale will cure is routine, not a failure.
+        failed = skipped * ~(scale_can_shrink & loss.isfinite())
+        metrics = {name: total / max(counts[name], 1) for name, total in sums.items()}
+        metrics |= {"loss": loss, "grad_norm": grad_norm, "skipped": skipped, "failed": failed}
+        if load_balancing := self.forward_backward.load_balancing:
+            speed = lr / self.run.optim.lr * (1 - skipped)
+            metrics |= load_balancing.finish_step(counts["tokens"], speed)
+        return StepOutput(lr, counts["tokens"], step_input.data_wait_seconds, metrics)
 
     def seconds_per_step(self, seconds: float) -> float:
-        """Time real steps at a rate of zero for about `seconds`, leaving no trace of them."""
+        """Time real steps for about `seconds`. They leave no trace, as their learning rate is 0."""
         times: list[float] = []
-        with self._loading(MAX_TIMED):
-            while len(times) < 3 or (sum(times[1:]) < seconds and len(times) < MAX_TIMED):
+        with self.loader.ahead(self.run.workers, MAX_TIMED_STEPS):
+            while len(times) < 3 or (sum(times[1:]) < seconds and len(times) < MAX_TIMED_STEPS):
                 started = time.perf_counter()
                 self.train_step(self.step_input(len(times) + 1), 0.0)
                 synchronize(self.model.device)
+                # Every rank uses rank 0's clock, so that all take the same number of steps.
                 times.append(self.comm.all_gather_object(time.perf_counter() - started)[0])
         self.optimizer.reset()
         return median(times[1:])
 
-    def run(self, last: int, interrupted: Callable[[], bool]) -> None:
-        """Train until step `last`, or until `interrupted` says so on any rank."""
-        reset_peak_memory(self.model.device)
-        self.peak_memory_bytes = 0
-        with self._loading(last):
-            self._run(last, interrupted)
+    def _needs_sync(self, step: int) -> bool:
+        """Return whether something must see the model after `step`, before the next one starts."""
+        if self.validator and self.validator.is_due(step):
+            return True
+        if self.checkpointer and self.checkpointer.is_due(step):
+            return True
+        return any(builtin.should_sync(step) for builtin in self._builtins)
 
-    def _loading(self, last: int) -> AbstractContextManager[None]:
-        decodes = schema_of(self.batches.objective.layout).is_media
-        usual = auto_workers(self.model.device.type, self.comm.local_size, decodes)
-        return self.loader.ahead(value_or(self.config.data.workers, usual), last)
+    def _between_steps(self) -> None:
+        """Profile, validate and save, if they are due. The training clock is stopped."""
+        run, state = self.run, self.state
+        self._report_checkpoint(wait=False)
+        for builtin in self._builtins:
+            if builtin.should_sync(state.step):
+                builtin.on_sync(self)
+        # Validation comes before saving, since a run that resumes here does not validate again.
+        if self.validator and self.validator.is_due(state.step):
+            self._record_validation(self.validator.score_subset(state.step))
+        is_best = run.validation.keep_best and state.best_step == state.step
+        is_due = self.checkpointer and self.checkpointer.is_due(state.step)
+        # Weights that give no finite loss must not push a good checkpoint out.
+        if (is_best or is_due) and not state.skips_in_a_row:
+            self._save_checkpoint(background=run.background_save and state.step < run.last_step)
 
-    def _run(self, last: int, interrupted: Callable[[], bool]) -> None:
-        ahead = 1 if self.model.device.type == "cpu" else GPU_RUNS_AHEAD
-        stop = False
-        while self.state.step < last and not stop:
-            started, step = time.perf_counter(), self.state.step
-            updates: list[_Update] = []
-            pausing: list[Callback] = []
-            while step < last and len(updates) < ahead and not pausing:
-                step += 1
-                with record_function(f"step {step}"):
-                    given = self.step_input(step, interrupted)
-                    if stop := given.stop:
-                        break
-                    updates.append(self.train_step(given, self.lr(step)))
-                pausing = [callback for callback in self.callbacks if callback.should_sync(step)]
-            if updates:
-                self._report(updates, started)
-            for callback in pausing:
-                callback.on_sync(self)
+    def _record_validation(self, metrics: Mapping[str, Any]) -> None:
+        state, settings = self.state, self.run.validation
+        if not math.isfinite(metrics["loss"]):
+            return
+        if settings.tracks_best:
+            state.record_validation(metrics[settings.metric], metrics["loss"], settings)
+        # If the run ends here, `fit` logs the metrics on all of the validation data instead.
+        if state.stops_early(self.run):
+            notice(f"Stopping early: {settings.metric} was at its best at step {state.best_step}.")
+        elif state.step < self.run.steps:
+            self._log_validation(metrics)
 
-    def _report(self, updates: list[_Update], started: float) -> None:
-        """Wait for the device, and log the steps since `started`, which share their timing."""
+    def _validate_fully(self, weights_step: int) -> dict[str, Any] | None:
+        if not (self.validator and self.validator.datasets):
+            return None
+        metrics = self.validator.score_all(weights_step)
+        if not math.isfinite(metrics["loss"]):
+            raise self.state.divergence_error()
+        return metrics
+
+    def _log_validation(self, metrics: Mapping[str, Any]) -> None:
+        scalars = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        for callback in self.callbacks:
+            callback.on_validation(self.context, self.state.step, scalars)
+
+    def _save_checkpoint(self, background: bool = False) -> None:
+        if self.checkpointer is None:
+            return
+        with self.comm.extend_timeout(SAVE_TIMEOUT):
+            self._report_checkpoint(wait=True)
+            for builtin in self._builtins:
+                builtin.flush()
+            self.checkpointer.save(self.state, background)
+            self._report_checkpoint(wait=False)
+
+    def _report_checkpoint(self, wait: bool) -> None:
+        """Tell the callbacks if a save has completed, or raise its error if it has failed."""
+        if self.checkpointer and (wait or not self.checkpointer.is_writing):
+            step = self.checkpointer.wait()
+            if step is not None:
+                for callback in self.callbacks:
+                    callback.on_checkpoint(self.context, step, self.checkpointer.path(step))
+
+    def _log_steps(self, outputs: list[StepOutput], started: float) -> None:
+        """Wait for the device, and log the steps queued since `started`, which share a timing."""
         state = self.state
-        rows = [torch.stack(list(update.values.values())).tolist() for update in updates]
-        before, elapsed = state.seconds, time.perf_counter() - started
-        speed = sum(update.counts["tokens"] for update in updates) / elapsed
-        self.peak_memory_bytes = max(self.peak_memory_bytes, peak_memory(self.model.device))
-        for update, row in zip(updates, rows, strict=True):
-            values = dict(zip(update.values, row, strict=True))
+        rows = [torch.stack(list(output.metrics.values())).tolist() for output in outputs]
+        elapsed = time.perf_counter() - started
+        seconds_before = state.seconds
+        tokens_per_second = sum(output.tokens for output in outputs) / elapsed
+        self._peak_memory_bytes = max(self._peak_memory_bytes, peak_memory(self.model.device))
+        for output, row in zip(outputs, rows, strict=True):
+            values = dict(zip(output.metrics, row, strict=True))
             skipped, failed = values.pop("skipped"), values.pop("failed")
             state.step += 1
-            state.tokens += update.counts["tokens"]
-            state.seconds += elapsed / len(updates)
+            state.tokens += output.tokens
+            state.seconds += elapsed / len(outputs)
             state.skips_in_a_row = state.skips_in_a_row + 1 if failed else 0
-            line = {"step": state.step, "loss": None, "lr": update.lr, "tokens": state.tokens}
-            line |= {
-                name: value if math.isfinite(value) else None for name, value in values.items()
-            }
-            line |= {
+            metrics = {"step": state.step, "loss": None, "lr": output.lr, "tokens": state.tokens}
+            for name, value in values.items():
+                metrics[name] = value if math.isfinite(value) else None
+            metrics |= {
                 "seconds": round(state.seconds, 4),
-                "tokens_per_second": round(speed, 2),
-                "mfu": float(f"{self.mfu(speed):.4g}"),
-                "peak_memory_bytes": self.peak_memory_bytes,
-                "data_wait_seconds": update.data_wait_seconds,
+                "tokens_per_second": round(tokens_per_second, 2),
+                "mfu": float(f"{tokens_per_second / self._peak_tokens_per_second:.4g}"),
+                "peak_memory_bytes": self._peak_memory_bytes,
+                "data_wait_seconds": output.data_wait_seconds,
             }
             if skipped:
-                line["skipped"] = True
+                metrics["skipped"] = True
             for callback in self.callbacks:
-                callback.on_step(line)
+                callback.on_step(self.context, state.step, metrics)
             if failed:
                 notice(f"Step {state.step}: the loss or its gradient is not finite; skipped.")
             if state.skips_in_a_row >= MAX_SKIPS:
-                raise diverged(state)
-        state.seconds = before + time.perf_counter() - started  # logging counts too
-
-
-def diverged(state: State) -> PretrainerError:
-    return PretrainerError(
-        f"Training diverged: the loss or its gradient is not finite at step {state.step}. Earlier "
-        "checkpoints are kept. Train again with a lower optim.lr, or with train.precision=fp32."
-    )
+                raise state.divergence_error()
+        state.seconds = seconds_before + time.perf_counter() - started  # logging counts too

@@ -1,1 +1,1 @@
-"""What happens between optimizer steps: logging, validation, checkpoints and uploads."""
+"""Code that the trainer calls at fixed points: loggers, the profiler and Hub uploads."""

@@ -1,26 +1,29 @@
-"""Where a run's metrics go: metrics.jsonl, the terminal, TensorBoard and Weights & Biases."""
+"""Writes a run's metrics to metrics.jsonl, the terminal, TensorBoard and Weights & Biases."""
 
-import importlib.util
 import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from pretrainer.core.console import Progress, notice, quantity
-from pretrainer.core.errors import UserError, first_line, missing_extra
+from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import writing
 from pretrainer.core.retries import is_passing, outage
 from pretrainer.core.secrets import without_secrets
-from pretrainer.training.config import LogConfig
+from pretrainer.training.callbacks.base import BuiltinCallback, Callback, RunContext
+from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.manifest import RunManifest
-from pretrainer.training.trainer import Callback, State
+from pretrainer.training.state import TrainerState
+from pretrainer.training.trainer import Trainer
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the lines of a metrics.jsonl, skipping any that a crash has cut short."""
     with path.open("rb") as file:
         for line in file:
             try:
@@ -29,16 +32,18 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
                 continue
 
 
-def _cut_after(path: Path, keeps: Callable[[dict[str, Any]], bool]) -> None:
-    """Cut after the last line to keep, searching from the end so that length costs nothing."""
+def _truncate_after(path: Path, keep: Callable[[dict[str, Any]], bool]) -> None:
+    """Truncate the file after the last line to `keep`. Only the end of a long file is read."""
     with path.open("ab+") as file:
-        size, span = file.seek(0, os.SEEK_END), 2**16
+        size = file.seek(0, os.SEEK_END)
+        span = 2**16
         while True:
             file.seek(start := max(0, size - span))
-            end, lines = size, file.read().splitlines(keepends=True)
+            lines = file.read().splitlines(keepends=True)
+            end = size
             for line in reversed(lines[1:] if start else lines):
                 try:
-                    if line.endswith(b"\n") and keeps(json.loads(line)):
+                    if line.endswith(b"\n") and keep(json.loads(line)):
                         file.truncate(end)
                         return
                 except (ValueError, KeyError, TypeError):
@@ -50,67 +55,80 @@ def _cut_after(path: Path, keeps: Callable[[dict[str, Any]], bool]) -> None:
             span *= 8
 
 
-def _held_out(metrics: dict[str, Any], prefix: str) -> dict[str, Any]:
+def _prefixed(metrics: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {prefix + name: value for name, value in metrics.items()}
 
 
 class MetricsFile(Callback):
-    def __init__(self, path: Path, step: int, steps: int) -> None:
-        # The last validation comes after the last checkpoint, so it is about to be repeated.
-        _cut_after(path, lambda x: x["step"] <= step and ("loss" in x or x["step"] < steps))
+    """Appends to metrics.jsonl, after removing the lines past the step that the run resumes at."""
+
+    def __init__(self, path: Path, step: int, final_step: int) -> None:
+        # The final validation comes after the last checkpoint, so a resume repeats it.
+        _truncate_after(
+            path,
+            lambda line: line["step"] <= step and ("loss" in line or line["step"] < final_step),
+        )
         self._path = path
 
-    def on_step(self, line: dict[str, Any]) -> None:
+    def on_step(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
+        self._append(metrics)
+
+    def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
+        self._append({"step": step, **_prefixed(metrics, "valid_")})
+
+    def _append(self, line: Mapping[str, Any]) -> None:
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
-    def on_validation(self, step: int, metrics: dict[str, Any]) -> None:
-        self.on_step({"step": step, **_held_out(metrics, "valid_")})
 
-
-def describe_metrics(metrics: dict[str, Any]) -> str:
-    numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
-    return ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in numbers.items())
-
-
-def _shown(value: float | None, spec: str) -> str:
+def _format(value: float | None, spec: str) -> str:
     return "not finite" if value is None else format(value, spec)
 
 
-class Terminal(Callback):
-    def __init__(self, progress: Progress, steps: int, state: State) -> None:
-        self._progress, self._steps = progress, steps
-        self._first = state.step + 1
-        self._mark = state.tokens, state.seconds, time.monotonic()
+class Terminal(BuiltinCallback):
+    """Shows the progress bar and the validation metrics."""
+
+    def __init__(self, steps: int, state: TrainerState) -> None:
+        self._progress = Progress("Training", steps, state.step)
+        self._milestones = (state.step + 1, steps)
+        self._steps = steps
+        # The speed is averaged since this sample, which is replaced every 2 seconds.
+        self._last_sample = state.tokens, state.seconds, time.monotonic()
         self._speed = 0.0
 
-    def on_step(self, line: dict[str, Any]) -> None:
-        tokens, seconds, when = self._mark
-        if (not self._speed or time.monotonic() - when > 2) and line["seconds"] > seconds:
-            self._speed = (line["tokens"] - tokens) / (line["seconds"] - seconds)
-            self._mark = line["tokens"], line["seconds"], time.monotonic()
-        step = line["step"]
-        loss, norm = _shown(line["loss"], ".3f"), _shown(line["grad_norm"], ".3g")
+    def around_loop(self, trainer: Trainer) -> Progress:
+        return self._progress
+
+    def on_step(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
+        tokens, seconds, when = self._last_sample
+        if (not self._speed or time.monotonic() - when > 2) and metrics["seconds"] > seconds:
+            self._speed = (metrics["tokens"] - tokens) / (metrics["seconds"] - seconds)
+            self._last_sample = metrics["tokens"], metrics["seconds"], time.monotonic()
         detail = (
-            f"step {step}/{self._steps}  loss {loss}  lr {line['lr']:.3g}  grad norm {norm}  "
+            f"step {step}/{self._steps}  loss {_format(metrics['loss'], '.3f')}  "
+            f"lr {metrics['lr']:.3g}  grad norm {_format(metrics['grad_norm'], '.3g')}  "
             f"{quantity(self._speed)} tokens/s"
         )
-        self._progress.update(step, detail, milestone=step in (self._first, self._steps))
+        self._progress.update(step, detail, milestone=step in self._milestones)
 
-    def on_validation(self, step: int, metrics: dict[str, Any]) -> None:
-        notice(f"Held out at step {step}: {describe_metrics(metrics)}")
+    def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
+        floats = {name: value for name, value in metrics.items() if isinstance(value, float)}
+        text = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in floats.items())
+        notice(f"Held out at step {step}: {text}")
 
 
-class _Tracker(Callback):
+class _Tracker(BuiltinCallback):
+    """An experiment tracker, which gets metrics with the prefixes `train/` and `valid/`."""
+
     def write(self, step: int, values: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def on_step(self, line: dict[str, Any]) -> None:
-        numbers = {name: value for name, value in line.items() if value is not None}
-        self.write(numbers.pop("step"), _held_out(numbers, "train/"))
+    def on_step(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
+        finite = {name: x for name, x in metrics.items() if x is not None and name != "step"}
+        self.write(step, _prefixed(finite, "train/"))
 
-    def on_validation(self, step: int, metrics: dict[str, Any]) -> None:
-        self.write(step, _held_out(metrics, "valid/"))
+    def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
+        self.write(step, _prefixed(metrics, "valid/"))
 
 
 class TensorBoard(_Tracker):
@@ -129,18 +147,20 @@ class TensorBoard(_Tracker):
 
 
 class WeightsAndBiases(_Tracker):
-    def __init__(self, project: str, folder: Path, record: RunManifest, cleanup: ExitStack) -> None:
+    def __init__(
+        self, project: str, folder: Path, manifest: RunManifest, cleanup: ExitStack
+    ) -> None:
         import wandb
 
-        # W&B's metadata holds the command line.
-        has_secrets = any(without_secrets(word) != word for word in sys.argv)
+        # W&B's metadata includes the command line, so it is turned off if that has a secret.
+        has_secrets = any(without_secrets(argument) != argument for argument in sys.argv)
         try:
             self._run = wandb.init(
                 project=project,
-                id=record.id,
+                id=manifest.id,
                 name=folder.absolute().name,
                 dir=str(folder),
-                config=record.config,
+                config=manifest.config,
                 resume="allow",
                 settings=wandb.Settings(x_disable_meta=True) if has_secrets else None,
             )
@@ -151,22 +171,25 @@ class WeightsAndBiases(_Tracker):
                 f"log.wandb: {first_line(error)}. Run `wandb login`, or set WANDB_MODE=offline."
             ) from None
         cleanup.callback(self._run.finish)
-        self._run.define_metric("*", step_metric="step")  # its own counter cannot go back
+        self._run.define_metric("*", step_metric="step")  # W&B's counter cannot go back
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         self._run.log({"step": step, **values})
 
 
-def require_trackers(log: LogConfig) -> None:
-    for name in ("tensorboard", "wandb"):
-        if getattr(log, name) and importlib.util.find_spec(name) is None:
-            raise missing_extra(f"log.{name}", name)
-
-
-def open_trackers(
-    log: LogConfig, folder: Path, record: RunManifest, step: int, cleanup: ExitStack
+def open_loggers(
+    run: ResolvedRun,
+    state: TrainerState,
+    run_dir: RunDir,
+    manifest: RunManifest,
+    cleanup: ExitStack,
 ) -> Iterator[Callback]:
-    if log.tensorboard:
-        yield TensorBoard(folder, step, cleanup)
-    if log.wandb:
-        yield WeightsAndBiases(log.wandb, folder, record, cleanup)
+    """Yield rank 0's loggers. A run that has no steps left opens no experiment tracker."""
+    final_step = state.step if state.stops_early(run) else run.steps
+    yield MetricsFile(run_dir.metrics, state.step, final_step)
+    yield Terminal(run.steps, state)
+    log = run.config.log
+    if log.tensorboard and state.step < final_step:
+        yield TensorBoard(run_dir.path, state.step, cleanup)
+    if log.wandb and state.step < final_step:
+        yield WeightsAndBiases(log.wandb, run_dir.path, manifest, cleanup)

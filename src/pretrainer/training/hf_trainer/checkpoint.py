@@ -1,4 +1,4 @@
-"""Reading a checkpoint of the `transformers` Trainer, pickled or as `convert` wrote it."""
+"""Reads a checkpoint of the `transformers` Trainer, pickled or as `convert` wrote it."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -20,17 +20,17 @@ def is_trainer_run(folder: Path) -> bool:
 
 
 class Moments(Mapping[str, "Tensor"]):
-    """One of Adam's slots, by the name of its weight."""
+    """One of Adam's moments, such as `exp_avg`, for each weight by name."""
 
-    def __init__(self, run: "TrainerRun", slot: str) -> None:
-        self._run, self._slot = run, slot
+    def __init__(self, run: "TrainerRun", key: str) -> None:
+        self._run, self._key = run, key
 
     def __getitem__(self, name: str) -> "Tensor":
         import torch
 
         if (state := self._run.states[name]) is None:  # it never had a gradient
             return torch.zeros(self._run.weights.shapes[name])
-        return self._run.optimizer.tensor(state[self._slot]["$tensor"])
+        return self._run.optimizer.tensor(state[self._key]["$tensor"])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._run.states)
@@ -40,8 +40,11 @@ class Moments(Mapping[str, "Tensor"]):
 
 
 class TrainerRun:
+    """A `checkpoint-N` folder of the `transformers` Trainer."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.state = folder, read_json(folder / hf_trainer.STATE)
+        self.folder = folder
+        self.state = read_json(folder / hf_trainer.STATE)
         if not isinstance(self.state.get("global_step"), int):
             raise UserError(f"{folder / hf_trainer.STATE} has no global_step. Restore the file.")
         self.step: int = self.state["global_step"]
@@ -52,15 +55,18 @@ class TrainerRun:
 
     @property
     def ranks(self) -> int:
-        """Each of its processes saved a random state."""
+        """The number of processes that the run had, each of which saved its random state."""
         return max(1, len({path.stem for path in self.folder.glob("rng_state_*")}))
 
     @cached_property
     def weights(self) -> FolderWeights:
         return FolderWeights(self.folder, str(self.folder))
 
-    def _todays_order(self) -> dict[str, Any]:
-        """Safetensors keep no order, so take that of the class. Every shape is checked after."""
+    def _parameter_order(self) -> dict[str, Any]:
+        """Return the weights' shapes in the order of the installed `transformers` class.
+
+        Safetensors files keep no order. The caller checks every shape against the optimizer's.
+        """
         from pretrainer.models.build import build_on_meta
         from pretrainer.models.hf_wrapper.config import describe, stored_kind
         from pretrainer.models.hf_wrapper.model import INNER
@@ -74,33 +80,32 @@ class TrainerRun:
 
     @cached_property
     def groups(self) -> list[tuple[dict[str, Any], list[str]]]:
-        """Each group of the optimizer with the names of its weights, if those can be known."""
+        """The optimizer's parameter groups, each with its weights' names. Empty if unknown."""
         if self.optimizer.value is None:
             return []
         names = self.optimizer.extras.get("parameters")
         if names is None:
-            order = self.weights.pickled_order() or self._todays_order()
+            order = self.weights.pickled_order() or self._parameter_order()
             names = hf_trainer.parameter_names(self.optimizer.value, order)
-        return (
-            list(zip(plain(self.optimizer.value["param_groups"]), names, strict=True))
-            if names
-            else []
-        )
+        if not names:
+            return []
+        return list(zip(plain(self.optimizer.value["param_groups"]), names, strict=True))
 
     @cached_property
     def states(self) -> dict[str, Any]:
-        slots = plain(self.optimizer.value["state"]) if self.groups else {}
-        pairs = (
-            x for group, names in self.groups for x in zip(names, group["params"], strict=True)
-        )
-        states = {name: slots.get(slot) or None for name, slot in pairs}
-        adam = all(
+        """Each weight's optimizer state, by name. It is empty unless the optimizer is Adam."""
+        by_index = plain(self.optimizer.value["state"]) if self.groups else {}
+        states = {}
+        for group, names in self.groups:
+            for name, index in zip(names, group["params"], strict=True):
+                states[name] = by_index.get(index) or None
+        is_adam = all(
             x is None or x.keys() == {"step", "exp_avg", "exp_avg_sq"} for x in states.values()
         )
-        return states if adam else {}
+        return states if is_adam else {}
 
     @property
-    def updates(self) -> float:
-        """Those that the optimizer has taken, which an overflow under fp16 leaves behind `step`."""
+    def optimizer_steps(self) -> float:
+        """The optimizer's own step count, which overflows under fp16 leave below `step`."""
         count = next(filter(None, self.states.values()))["step"]
         return self.optimizer.tensor(count["$tensor"]).item() if isinstance(count, dict) else count

@@ -1,4 +1,4 @@
-"""A config's tokenizer and prepared data: everything that comes before the model."""
+"""Finds and tokenizes a config's corpora: everything that comes before the model."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -25,71 +25,81 @@ from pretrainer.objectives.common.data_checks import for_corpora, require_exampl
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
-from pretrainer.training.inputs.tokenizer import run_tokenizer
+from pretrainer.training.inputs.tokenizer import build_tokenizer
 
 SPLITS = ("train", "validation", "test", "all")
 
 
+def objective_class(config: Config) -> type[Objective]:
+    """Return the config's objective, adapted to pre-tokenized examples if the data has any."""
+    return for_corpora(OBJECTIVES[config.objective.name], config.data)
+
+
 @dataclass(frozen=True)
 class PreparedData:
+    """A run's tokenizer and tokenized corpora."""
+
     tokenizer: Tokenizer
-    base: PretrainedSource | None  # the model to start from
+    base: PretrainedSource | None  # the pretrained model to start from
     train: list[PreparedCorpus]
     valid: list[PreparedCorpus]
 
     @property
     def records(self) -> list[TokenizedDataset]:
-        return [part.main for part in self.train]
+        """The training datasets, one per corpus."""
+        return [corpus.main for corpus in self.train]
 
     @property
-    def known_tokens(self) -> int | None:
-        """The size of the vocabulary that the model to start from was trained with."""
-        own = self.base.tokenizer() if self.base else None
-        return own.size + (own.codebook.size if own.codebook else 0) if own else None
+    def base_vocab_size(self) -> int | None:
+        """The size of the pretrained model's vocabulary, including any VQ tokens."""
+        tokenizer = self.base.tokenizer() if self.base else None
+        if not tokenizer:
+            return None
+        return tokenizer.size + (tokenizer.codebook.size if tokenizer.codebook else 0)
 
     def held_out(self, objective: Objective) -> list[TokenizedDataset]:
-        parts = [part.main for part in self.valid] + [part.held_out for part in self.train]
-        return [part for part in parts if part.tokens and len(objective.validation_source(part))]
+        """Return the validation datasets that give the objective at least one example."""
+        datasets = [x.main for x in self.valid] + [x.held_out for x in self.train]
+        return [x for x in datasets if x.tokens and len(objective.validation_source(x))]
 
     def summary(self) -> dict[str, Any]:
-        train = [part.summary() for part in self.train]
-        totals = {key: sum(part[key] for part in train) for key in ("records", "tokens", "skipped")}
-        valid = [part.summary() for part in self.valid]
+        train = [corpus.summary() for corpus in self.train]
+        totals = {
+            key: sum(corpus[key] for corpus in train) for key in ("records", "tokens", "skipped")
+        }
+        valid = [corpus.summary() for corpus in self.valid]
         return totals | {"vocab_size": self.tokenizer.size, "train": train, "valid": valid}
 
     def with_options(self, config: Config) -> Config:
-        """Spell out every option of the objective, so that no later default changes the run."""
-        section, known = config.objective, self.base.arch.head.labels if self.base else ()
-        options = for_corpora(OBJECTIVES[section.name], config.data).resolve(
-            section.options(), self.records, known
-        )
+        """Fill in every option of the objective, so that no later default alters the run."""
+        section = config.objective
+        base_labels = self.base.arch.head.labels if self.base else ()
+        options = objective_class(config).resolve(section.options(), self.records, base_labels)
         return config.replace(objective=section.with_options(options))
 
     def batches(self, config: Config) -> BatchSampler:
-        """`config` must have its options, its length and its batch size."""
-        kind, seq_len = (
-            for_corpora(OBJECTIVES[config.objective.name], config.data),
-            int(config.data.seq_len),
-        )
+        """Build the objective and its sampler. Its options, length and batch size must be set."""
+        seq_len = int(config.data.seq_len)
         dual = self.base.arch.dual if self.base else config.model.encoder == "dual"
-        objective = kind(config.objective.options(), self.tokenizer, seq_len, config.data, dual)
+        options = config.objective.options()
+        objective = objective_class(config)(options, self.tokenizer, seq_len, config.data, dual)
         sources = [require_examples(objective.source(x), x, seq_len) for x in self.records]
-        weights = [weight for part in self.train if (weight := part.located.corpus.weight)]
-        return BatchSampler(
-            objective, sources, weights, int(config.train.batch_size), config.train.seed
-        )
+        weights = [weight for x in self.train if (weight := x.located.corpus.weight)]
+        batch_size = int(config.train.batch_size)
+        return BatchSampler(objective, sources, weights, batch_size, config.train.seed)
 
     def check(self, objective: Objective) -> Counter[str]:
-        """Refuse data that cannot serve. Return the training records that are too long, by fate."""
-        for records in self.records:
-            objective.check(records)
-        for part in self.valid:
-            require_examples(objective.validation_source(part.main), part.main, objective.seq_len)
+        """Raise if the objective cannot use the data. Count the overlong training records."""
+        for dataset in self.records:
+            objective.check(dataset)
+        for corpus in self.valid:
+            source = objective.validation_source(corpus.main)
+            require_examples(source, corpus.main, objective.seq_len)
         review_records(objective, self.held_out(objective))
         return review_records(objective, self.records, "training")
 
 
-def _base_model(config: Config) -> PretrainedSource | None:
+def _find_base_model(config: Config) -> PretrainedSource | None:
     if not (model := config.model).path:
         return None
     try:
@@ -100,13 +110,13 @@ def _base_model(config: Config) -> PretrainedSource | None:
 
 def _warn_of_unused_keys(config: Config) -> None:
     name = config.objective.name
-    unused = {
-        **dict.fromkeys(("documents", "sentences"), ("pair_field", "label_field")),
-        **dict.fromkeys(("labelled", "labelled_images"), ("documents",)),
-    }.get(OBJECTIVES[name].layout, ("label_field", "documents"))
-    if schema_of(OBJECTIVES[name].layout).is_task:
+    layout = OBJECTIVES[name].layout
+    unused: tuple[str, ...] = ("label_field", "documents")
+    if schema_of(layout).is_task or layout in ("labelled", "labelled_images"):
         unused = ("documents",)
-    if not schema_of(OBJECTIVES[name].layout).accepts_pretokenized:
+    elif layout in ("documents", "sentences"):
+        unused = ("pair_field", "label_field")
+    if not schema_of(layout).accepts_pretokenized:
         unused = (*unused, "special_tokens")
     for key in unused:
         if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
@@ -117,7 +127,8 @@ def _warn_of_unused_keys(config: Config) -> None:
 
 def _refuse_unread_keys(config: Config) -> None:
     name = config.objective.name
-    schema = schema_of(layout := OBJECTIVES[name].layout)
+    layout = OBJECTIVES[name].layout
+    schema = schema_of(layout)
     for corpus in config.data.train or ():
         if corpus.answers and layout != "blanks":
             raise UserError(f"data.train: `answers` is for cloze, not {name}. Remove it.")
@@ -129,7 +140,7 @@ def _refuse_unread_keys(config: Config) -> None:
         if corpus.media_field != "auto" and not schema.is_media:
             raise UserError(f"data.media_field: {name} reads only text. Remove it.")
         if corpus.max_seconds != Reading().max_seconds and schema.modality != "audio":
-            raise UserError(f"data.max_seconds: {name} hears no recordings. Remove it.")
+            raise UserError(f"data.max_seconds: {name} reads no audio. Remove it.")
 
 
 def _require_one_fold(config: Config) -> None:
@@ -141,72 +152,84 @@ def _require_one_fold(config: Config) -> None:
         raise UserError("data.folds: name one with data.fold, or let `finetune` run them all.")
 
 
-def _without_files_of(valid: list[CorpusFiles], located: CorpusFiles) -> None:
-    """A file of both is left to validation, unless it is all there is: its rows may name splits."""
-    held_out = {file.path.resolve() for other in valid for file in other.files}
-    both = [file for file in located.files if file.path.resolve() in held_out]
-    if both and len(both) < len(located.files):
-        if located.corpus.version > 1 and any(x.other_splits for x in valid):
-            return  # they share only a list of images or recordings
-        located.files = [file for file in located.files if file.path.resolve() not in held_out]
-        located.left_out |= {str(file.path.resolve()) for file in both}
-        notice(f"Not training on {len(both)} file(s) of data.valid (first: {both[0].name}).")
+def _exclude_validation_files(valid: list[CorpusFiles], train: CorpusFiles) -> None:
+    """Remove from `train` the files that are also in `valid`.
+
+    If that would leave no file, nothing is removed, since a column may name each row's split.
+    """
+    held_out = {file.path.resolve() for corpus in valid for file in corpus.files}
+    shared = [file for file in train.files if file.path.resolve() in held_out]
+    if shared and len(shared) < len(train.files):
+        if train.corpus.version > 1 and any(corpus.other_splits for corpus in valid):
+            return  # they share only a list of image or audio files
+        train.files = [file for file in train.files if file.path.resolve() not in held_out]
+        train.left_out |= {str(file.path.resolve()) for file in shared}
+        notice(f"Not training on {len(shared)} file(s) of data.valid (first: {shared[0].name}).")
 
 
 def _locate(config: Config) -> tuple[list[CorpusFiles], list[CorpusFiles]]:
-    """Find the training and the validation data, and say which corpora hold a slice out."""
+    """Find the training and validation files, and mark the corpora that need a validation split."""
     layout = OBJECTIVES[config.objective.name].layout
     if config.data.folds:
         _require_one_fold(config)
     train = [locate(corpus, "data.train", layout) for corpus in config.data.corpora("train")]
     valid = [locate(corpus, "data.valid", layout) for corpus in config.data.corpora("valid")]
-    if config.data.exclude and not any(located.excluded for located in (*train, *valid)):
+    if config.data.exclude and not any(files.excluded for files in (*train, *valid)):
         notice("Warning: data.exclude matches no file.")
-    for located in train if valid else ():
-        _without_files_of(valid, located)
-    own = [
-        None if valid else own_validation(x, layout) or marked_validation(x, layout) for x in train
-    ]
-    tests = [found for located in train if (found := own_test(located, layout))]
-    # Under version 1, one folder's validation files served all the corpora of a task.
-    serves_all = config.data.version == 1 and any(x and x.other_splits for x in own)
-    for located, held_out in zip(train, own, strict=True):
-        located.split = not (valid or held_out or serves_all)
-        located.validation = (*(valid or filter(None, own)), *tests)
-    return train, valid or list(filter(None, own))
+    bundled: list[CorpusFiles | None] = [None] * len(train)  # a corpus's own validation files
+    if valid:
+        for files in train:
+            _exclude_validation_files(valid, files)
+    else:
+        bundled = [own_validation(x, layout) or marked_validation(x, layout) for x in train]
+        valid = list(filter(None, bundled))
+    tests = [test for files in train if (test := own_test(files, layout))]
+    # Under data version 1, one folder's validation files served all the corpora of a task.
+    serves_all = config.data.version == 1 and any(x and x.other_splits for x in bundled)
+    for files, held_out in zip(train, bundled, strict=True):
+        files.split = not (config.data.valid or held_out or serves_all)
+        files.validation = (*valid, *tests)
+    return train, valid
 
 
 def _prepare_training_data(
     train: list[CorpusFiles], prepare: Callable[..., PreparedCorpus]
 ) -> list[PreparedCorpus]:
-    """A corpus that holds out what another trains on is prepared again, to train on that too."""
-    prepared = [prepare(located) for located in train]
+    """Prepare each corpus, such that none holds out a record that another one trains on.
+
+    A corpus that does so is prepared again, with those records moved to its training split.
+    """
+    prepared = [prepare(files) for files in train]
     if train[0].corpus.version == 1:
         return prepared
-    for number, digests in enumerate(trained_elsewhere(prepared)):
+    for index, digests in enumerate(trained_elsewhere(prepared)):
         if digests:
-            train[number].trained = digests
-            prepared[number] = prepare(train[number])
+            train[index].trained = digests
+            prepared[index] = prepare(train[index])
     return prepared
 
 
 def prepare_data(
     config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False, quiet: bool = False
 ) -> PreparedData:
-    """Prepare the data. A `resumed` run has its tokenizer, and no longer needs `model.path`."""
+    """Find and tokenize the data, or load it from the cache.
+
+    A `resumed` run passes its checkpoint's tokenizer, and no longer needs `model.path` to exist.
+    """
     _refuse_unread_keys(config)
     train, valid = _locate(config)
     _warn_of_unused_keys(config)
     if resumed and config.model.path and config.model.trust_remote_code:
         trust_code_of(config.model.path)
-    base = None if resumed else _base_model(config)
-    tokenizer = tokenizer or run_tokenizer(config, base, train)
+    base = None if resumed else _find_base_model(config)
+    tokenizer = tokenizer or build_tokenizer(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
     prepare = partial(
         prepare_corpus, tokenizer=tokenizer, layout=layout, device=config.train.device
     )
-    held_out = [prepare(located) for located in valid]
-    inputs = PreparedData(tokenizer, base, _prepare_training_data(train, prepare), held_out)
-    for part in [] if quiet else inputs.train + inputs.valid:
-        part.announce()
-    return inputs
+    held_out = [prepare(files) for files in valid]
+    data = PreparedData(tokenizer, base, _prepare_training_data(train, prepare), held_out)
+    if not quiet:
+        for corpus in data.train + data.valid:
+            corpus.announce()
+    return data

@@ -1,4 +1,4 @@
-"""How a new run takes its images or audio: by its config, its model or its data."""
+"""Chooses a new run's image or audio preprocessing, from its config, its model or its data."""
 
 from collections.abc import Sequence
 
@@ -22,31 +22,38 @@ from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS, Tokenizer
 from pretrainer.training.config import Config
 
-# The largest side for so many images: a few thousand cannot teach a model fine detail.
-SIDES = {20_000: 64, 200_000: 128}
-USUAL_SIDE = 224
+# The largest side in pixels for a corpus below each size. A few images cannot teach fine detail.
+MAX_IMAGE_SIZES = {20_000: 64, 200_000: 128}
+DEFAULT_IMAGE_SIZE = 224
 
 
 def require_used_sections(config: Config) -> None:
-    name, kind = config.objective.name, OBJECTIVES[config.objective.name]
-    sees = schema_of(kind.layout).modality == "image"
+    """Raise if the config sets image or audio keys that the objective would ignore."""
+    name = config.objective.name
+    objective = OBJECTIVES[name]
+    reads_images = schema_of(objective.layout).modality == "image"
     unused = {
-        "image": not sees and config.image != ImageConfig(),
-        "image_tokenizer": not kind.needs_image_tokenizer
+        "image": not reads_images and config.image != ImageConfig(),
+        "image_tokenizer": not objective.needs_image_tokenizer
         and config.image_tokenizer != ImageTokenizerConfig(),
-        "audio": kind.modality != "speech" and config.audio is not None,
+        "audio": objective.modality != "speech" and config.audio is not None,
     }
-    for key in filter(unused.get, unused):
-        raise UserError(f"{key}: the objective {name} has no use for this section. Remove it.")
+    for key, is_unused in unused.items():
+        if is_unused:
+            raise UserError(f"{key}: the objective {name} has no use for this section. Remove it.")
 
 
-def patches_for(config: ImageConfig, side: int = USUAL_SIDE, fixed: int | None = None) -> Patches:
-    """`side` suits the data, and an image tokenizer has `fixed` the size of a patch."""
-    short = side if config.size == "auto" else min(config.size)
-    usual = min(16, max(4, 1 << (-(-short // 8) - 1).bit_length()))  # up to 8 by 8 of them
-    patch = value_or(config.patch_size, fixed or usual)
-    if fixed and patch != fixed:
-        raise UserError(f"image.patch_size: the image tokenizer's is {fixed}. Remove this key.")
+def choose_patches(
+    config: ImageConfig, side: int = DEFAULT_IMAGE_SIZE, vq_patch_size: int | None = None
+) -> Patches:
+    """Choose the image and patch sizes. `side` suits the data; a VQGAN dictates the patch size."""
+    short_side = side if config.size == "auto" else min(config.size)
+    auto_patch = min(16, max(4, 1 << (-(-short_side // 8) - 1).bit_length()))  # up to 8 x 8 patches
+    patch = value_or(config.patch_size, vq_patch_size or auto_patch)
+    if vq_patch_size and patch != vq_patch_size:
+        raise UserError(
+            f"image.patch_size: the image tokenizer's is {vq_patch_size}. Remove this key."
+        )
     size = value_or(config.size, (max(2, side // patch) * patch,) * 2)
     if any(length % patch for length in size):
         raise UserError(
@@ -56,62 +63,79 @@ def patches_for(config: ImageConfig, side: int = USUAL_SIDE, fixed: int | None =
     return Patches(size=size, patch_size=patch, channels=value_or(config.channels, 3))
 
 
-def _suitable_side(corpora: Sequence[MediaIndex]) -> int:
-    sides = np.concatenate([part.index[:, 2:4].min(1) for part in corpora])
-    largest = next((side for count, side in SIDES.items() if len(sides) < count), USUAL_SIDE)
+def _auto_image_size(corpora: Sequence[MediaIndex]) -> int:
+    sides = np.concatenate([corpus.index[:, 2:4].min(1) for corpus in corpora])
+    largest = next(
+        (side for count, side in MAX_IMAGE_SIZES.items() if len(sides) < count),
+        DEFAULT_IMAGE_SIZE,
+    )
     return min(int(np.median(sides)), largest)
 
 
-def _kept(
-    config: Config, pictures: ImageProcessorConfig, fixed: int | None
+def _check_base_processor(
+    config: Config, processor: ImageProcessorConfig, vq_patch_size: int | None
 ) -> ImageProcessorConfig:
-    has = pictures.patches.model_dump()
+    """Return the pretrained model's preprocessing, or raise if the config contradicts it."""
+    base = processor.patches.model_dump()
     for key, value in config.image.model_dump().items():
-        if value not in ("auto", has[key]):
-            raise UserError(f"image.{key}: {config.model.path} has {has[key]}. Remove this key.")
-    if fixed not in (None, has["patch_size"]):
+        if value not in ("auto", base[key]):
+            raise UserError(f"image.{key}: {config.model.path} has {base[key]}. Remove this key.")
+    if vq_patch_size not in (None, base["patch_size"]):
         raise UserError(
-            f"image_tokenizer.path: it codes patches of {fixed}, and {config.model.path} has "
-            f"{has['patch_size']}. Name another, or let one be trained."
+            f"image_tokenizer.path: it encodes patches of {vq_patch_size}, and "
+            f"{config.model.path} has {base['patch_size']}. Name another, or let one be trained."
         )
-    return pictures
+    return processor
 
 
 def with_media(
-    tokenizer: Tokenizer, config: Config, own: Tokenizer | None, corpora: Sequence[CorpusFiles]
+    tokenizer: Tokenizer,
+    config: Config,
+    base_tokenizer: Tokenizer | None,
+    corpora: Sequence[CorpusFiles],
 ) -> Tokenizer:
-    """`own` is the tokenizer of the model that the run starts from."""
-    kind, section = OBJECTIVES[config.objective.name], config.image_tokenizer
-    items, known = [media_index(x, kind.layout) for x in corpora], own.medium if own else None
-    if schema_of(kind.layout).modality == "audio":
-        if known and config.audio not in (None, known):
+    """Attach the image or audio preprocessing to `tokenizer`, and a VQGAN if one is needed.
+
+    `base_tokenizer` belongs to the pretrained model that the run starts from, if there is one.
+    """
+    objective = OBJECTIVES[config.objective.name]
+    section = config.image_tokenizer
+    indexes = [media_index(corpus, objective.layout) for corpus in corpora]
+    base_processor = base_tokenizer.medium if base_tokenizer else None
+    if schema_of(objective.layout).modality == "audio":
+        if base_processor and config.audio not in (None, base_processor):
             raise UserError(f"audio: {config.model.path} has its own settings. Remove these.")
-        return tokenizer.with_medium(known or config.audio or AudioFeatureConfig())
+        return tokenizer.with_medium(base_processor or config.audio or AudioFeatureConfig())
     files = {}
     if section.path:
         from pretrainer.model_io.load.vqgan import load_image_tokenizer
 
         files = load_image_tokenizer(section.path)
-    elif kind.needs_image_tokenizer and own and own.codebook and section == ImageTokenizerConfig():
-        files = {name: own.files[name] for name in (IMAGE_WEIGHTS, CODEBOOK)}
+    elif (
+        objective.needs_image_tokenizer
+        and base_tokenizer
+        and base_tokenizer.codebook
+        and section == ImageTokenizerConfig()
+    ):
+        files = {name: base_tokenizer.files[name] for name in (IMAGE_WEIGHTS, CODEBOOK)}
     codebook = tokenizer.with_medium(None, files).codebook
-    fixed = codebook.patch_size if codebook else None
-    if isinstance(known, ImageProcessorConfig):
-        pictures = _kept(config, known, fixed)
+    vq_patch_size = codebook.patch_size if codebook else None
+    if isinstance(base_processor, ImageProcessorConfig):
+        processor = _check_base_processor(config, base_processor, vq_patch_size)
     else:
-        pictures = ImageProcessorConfig(
-            patches=patches_for(config.image, _suitable_side(items), fixed)
+        processor = ImageProcessorConfig(
+            patches=choose_patches(config.image, _auto_image_size(indexes), vq_patch_size)
         )
-        height, width = pictures.patches.size
-        if kind.keeps_aspect_ratio and height == width:
-            pictures = pictures.replace(edge=height, resample=BICUBIC)
-    if codebook and codebook.channels != pictures.patches.channels:
+        height, width = processor.patches.size
+        if objective.keeps_aspect_ratio and height == width:
+            processor = processor.replace(edge=height, resample=BICUBIC)
+    if codebook and codebook.channels != processor.patches.channels:
         raise UserError(f"image.channels: the image tokenizer has {codebook.channels}. Set that.")
-    if kind.needs_image_tokenizer and not files:
+    if objective.needs_image_tokenizer and not files:
         from pretrainer.data.media.image_tokenizer import learn_image_tokenizer
         from pretrainer.parallel.device import pick_device
 
         device = pick_device(config.train.device, "train.device")
-        trained = [np.flatnonzero(item_sides(x, kind.layout) == TRAINED) for x in corpora]
-        files = learn_image_tokenizer(items, trained, section, pictures, device)
-    return tokenizer.with_medium(pictures, files)
+        trained = [np.flatnonzero(item_sides(x, objective.layout) == TRAINED) for x in corpora]
+        files = learn_image_tokenizer(indexes, trained, section, processor, device)
+    return tokenizer.with_medium(processor, files)

@@ -1,4 +1,4 @@
-"""The tokenizer of a new run: the config's, its model's, or one trained on its data."""
+"""Builds a new run's tokenizer: from `tokenizer.path`, its pretrained model, or its data."""
 
 from collections.abc import Sequence
 
@@ -21,10 +21,11 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.vocab_files import virtual
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.processor import require_used_sections, with_media
-from pretrainer.training.planning.scaling_rules import largest_vocabulary
+from pretrainer.training.planning.scaling_rules import max_vocab_size
 
 
 def named_tokenizer(section: TokenizerConfig, key: str = "tokenizer") -> Tokenizer | None:
+    """Load the tokenizer at `section.path`, if that is set. Errors name the section as `key`."""
     if not section.path:
         return None
     try:
@@ -34,16 +35,19 @@ def named_tokenizer(section: TokenizerConfig, key: str = "tokenizer") -> Tokeniz
     return configured_tokenizer(name, section, key)
 
 
-def _of_model(section: TokenizerConfig, base: PretrainedSource) -> Tokenizer:
-    named, own = named_tokenizer(section), base.tokenizer(section.trust_remote_code)
-    if (tokenizer := named or own) is None or not tokenizer.size:
+def _base_model_tokenizer(section: TokenizerConfig, base: PretrainedSource) -> Tokenizer:
+    """Return the pretrained model's tokenizer, or a compatible one that the config names."""
+    named = named_tokenizer(section)
+    original = base.tokenizer(section.trust_remote_code)
+    tokenizer = named or original
+    if tokenizer is None or not tokenizer.size:
         raise UserError(f"model.path: {base.name} has no tokenizer. Name it with tokenizer.path.")
     if tokenizer.size > base.arch.vocab_size:
         raise UserError(
             f"tokenizer.path: a vocabulary of {tokenizer.size:,} tokens does not fit the "
             f"{base.arch.vocab_size:,} rows of {base.name}. Use the model's own tokenizer."
         )
-    if named and own and not own.vocabulary.items() <= named.vocabulary.items():
+    if named and original and not original.vocabulary.items() <= named.vocabulary.items():
         raise UserError(
             f"tokenizer.path: its vocabulary gives other ids than the one {base.name} was trained "
             "with. Remove tokenizer.path, or model.path to train from scratch."
@@ -53,31 +57,31 @@ def _of_model(section: TokenizerConfig, base: PretrainedSource) -> Tokenizer:
     return tokenizer
 
 
-def _one_side(
+def _tokenizer_for_side(
     config: Config,
     key: str,
     base: PretrainedSource | None,
     corpora: Sequence[CorpusFiles],
     sides: Sequence[int],
 ) -> Tokenizer:
-    section, kind = getattr(config, key), OBJECTIVES[config.objective.name]
-    tokenizer = _of_model(section, base) if base else named_tokenizer(section, key)
+    """Load or train the tokenizer of the section `key`. `sides` are the text columns it reads."""
+    section = getattr(config, key)
+    objective = OBJECTIVES[config.objective.name]
+    tokenizer = _base_model_tokenizer(section, base) if base else named_tokenizer(section, key)
     if tokenizer is None:
-        largest = min(largest_vocabulary(config), value_or(config.model.vocab_size, 2**31))
-        family = config.model.family  # of our own, only Qwen2 has a tokenizer imposed on it
+        max_size = min(max_vocab_size(config), value_or(config.model.vocab_size, 2**31))
+        family = config.model.family  # of the native families, only Qwen2 dictates a tokenizer
         pipeline = None if family in {"auto", *FAMILIES} - {"qwen2"} else required_pipeline(family)
         tokenizer = learn_tokenizer(
-            corpora, section, kind.roles(), largest, kind.layout, sides, pipeline
+            corpora, section, objective.roles(), max_size, objective.layout, sides, pipeline
         )
     loaded_size = tokenizer.size
     tokenizer = with_roles(tokenizer, section, key)
-    counts_from_pad = (
-        kind.adds_special_tokens and (base.arch if base else config.model).family in NEED_PAD
-    )
-    tokenizer.require(
-        [*kind.special_tokens, *["pad"] * counts_from_pad], config.objective.name, key
-    )
-    tokenizer = kind.fitted(config.objective.options(), tokenizer)
+    roles = list(objective.special_tokens)
+    if objective.adds_special_tokens and (base.arch if base else config.model).family in NEED_PAD:
+        roles.append("pad")  # these families count their positions from the padding token
+    tokenizer.require(roles, config.objective.name, key)
+    tokenizer = objective.fitted(config.objective.options(), tokenizer)
     if (base or section.path) and section.vocab_size not in ("auto", loaded_size, tokenizer.size):
         raise UserError(
             f"{key}.vocab_size: the vocabulary of {section.path or config.model.path} has "
@@ -91,17 +95,20 @@ def _one_side(
     return tokenizer
 
 
-def _for_text(
+def _text_tokenizer(
     config: Config, base: PretrainedSource | None, corpora: Sequence[CorpusFiles]
 ) -> Tokenizer:
-    name, apart = config.objective.name, config.target_tokenizer is not None
-    if apart and not translates(OBJECTIVES[name]):
+    name = config.objective.name
+    separate_target = config.target_tokenizer is not None
+    if separate_target and not translates(OBJECTIVES[name]):
         raise UserError(f"target_tokenizer: {name} writes in the tokens that it reads. Remove it.")
-    if apart and base:
+    if separate_target and base:
         raise UserError(f"target_tokenizer: {base.name} has its own vocabulary. Remove it.")
-    tokenizer = _one_side(config, "tokenizer", base, corpora, (0,) if apart else BOTH_SIDES)
-    if apart:
-        target = _one_side(config, "target_tokenizer", None, corpora, (1,)).target
+    tokenizer = _tokenizer_for_side(
+        config, "tokenizer", base, corpora, (0,) if separate_target else BOTH_SIDES
+    )
+    if separate_target:
+        target = _tokenizer_for_side(config, "target_tokenizer", None, corpora, (1,)).target
         tokenizer = tokenizer.with_target(target)
     require_one_side(
         OBJECTIVES[name], tokenizer, name, str(config.tokenizer.path or config.model.path)
@@ -114,19 +121,21 @@ def _for_text(
     return tokenizer
 
 
-def run_tokenizer(
+def build_tokenizer(
     config: Config, base: PretrainedSource | None, corpora: Sequence[CorpusFiles]
 ) -> Tokenizer:
-    name, kind = config.objective.name, OBJECTIVES[config.objective.name]
+    """Return a new run's tokenizer, with its image or audio preprocessing if it needs any."""
+    name = config.objective.name
+    objective = OBJECTIVES[name]
     require_used_sections(config)
     if base:
-        require_modality(base.arch.modality, kind.modality, name, f"model.path: {base.name}")
-    if kind.modality != "images":
-        tokenizer = _for_text(config, base, corpora)
+        require_modality(base.arch.modality, objective.modality, name, f"model.path: {base.name}")
+    if objective.modality != "images":
+        tokenizer = _text_tokenizer(config, base, corpora)
     else:
         tokenizer = virtual()
         if config.tokenizer.replace(kind="auto") != TokenizerConfig() or config.target_tokenizer:
             notice(f"Warning: the tokenizer's keys have no effect, since {name} reads no text.")
-    if not schema_of(kind.layout).is_media:
+    if not schema_of(objective.layout).is_media:
         return tokenizer.with_medium(None)
     return with_media(tokenizer, config, base.tokenizer() if base else None, corpora)

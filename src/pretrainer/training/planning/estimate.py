@@ -1,7 +1,6 @@
-"""The result of `plan`: what a run would need on a cluster, and the layout that suits it best."""
+"""Implements `pretrainer plan`: a run's memory and time on a cluster, and its best layout."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -13,160 +12,177 @@ from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_on_meta
 from pretrainer.parallel.comm import Comm
-from pretrainer.parallel.config import ParallelConfig, build_parallel_dims, divisors
+from pretrainer.parallel.config import ParallelConfig, divisors
 from pretrainer.training.config import Config
 from pretrainer.training.planning import parallel_checks
-from pretrainer.training.planning.device_profile import Machine
+from pretrainer.training.planning.data_stats import DataStats, assume_data
+from pretrainer.training.planning.device_profile import DeviceProfile
 from pretrainer.training.planning.gpu_specs import GPUS, Cluster
-from pretrainer.training.planning.hardware import Hardware
-from pretrainer.training.planning.resolve import Plan, find_hardware, make_plan
-from pretrainer.training.planning.synthetic_data import Sketch
+from pretrainer.training.planning.hardware import Hardware, find_hardware, seconds_per_example
+from pretrainer.training.planning.resolve import resolve_from_stats
+from pretrainer.training.planning.resolved_run import ResolvedRun
 
-HOST_MEMORY = 128e9  # for each GPU
-WITHIN_NODE, BETWEEN_NODES = 200e9, 25e9  # bytes a second, for each GPU
-SAFE = 0.92  # of a device's memory; its allocator wastes some
-CLEARLY = 1.15
+HOST_MEMORY = 128e9  # bytes per GPU
+INTRA_NODE_BANDWIDTH, INTER_NODE_BANDWIDTH = 200e9, 25e9  # bytes per second, per GPU
+SAFE_MEMORY_FRACTION = 0.92  # the allocator wastes the rest
+MIN_SPEEDUP = 1.15  # that a more complex layout needs over a simpler one to be suggested
 
 
-class _Imagined(Comm):
+class _LocalRanks(Comm):
+    """Pretends that `size` ranks share this machine, without starting them."""
+
     def __init__(self, size: int) -> None:
         self.size = self.local_size = size
 
 
-def cluster_hardware(config: Config, cluster: Cluster, ranks: int) -> Hardware:
-    absent = config.train.device == "cuda" and not torch.cuda.is_available()
-    if name := cluster.gpu or ("h100" if absent else None):
+def cluster_hardware(config: Config, cluster: Cluster, world_size: int) -> Hardware:
+    """Describe the cluster from its GPU's datasheet or, without a GPU name, by measuring here."""
+    name = cluster.gpu
+    if not name and config.train.device == "cuda" and not torch.cuda.is_available():
+        name = "h100"
+    if name:
         gpu = GPUS[name]
-        speeds = {"fp32": gpu.teraflops * 1e12 / 15} | dict.fromkeys(
-            ("bf16", "fp16"), gpu.teraflops * 1e12
+        peak = gpu.teraflops * 1e12
+        flops = {"fp32": peak / 15, "bf16": peak, "fp16": peak}
+        profile = DeviceProfile(
+            name=name.upper(), precision=gpu.precision, matmul="torch", flops=flops
         )
-        facts = {
-            "name": name.upper(),
-            "precision": gpu.precision,
-            "matmul": "torch",
-            "flops": speeds,
-        }
-        precision, layout = (
-            value_or(config.train.precision, gpu.precision),
-            build_parallel_dims(config.parallel, ranks),
-        )
-        memories = gpu.gigabytes * 2**30, HOST_MEMORY
-        found = Hardware(torch.device("cuda"), Machine.parse(facts), precision, *memories, layout)
+        precision = value_or(config.train.precision, gpu.precision)
+        memory = gpu.gigabytes * 2**30
+        device = torch.device("cuda")
+        hardware = Hardware(device, profile, precision, memory, HOST_MEMORY, world_size)
     else:
-        found = find_hardware(config, _Imagined(ranks))
-        if found.device.type == "cpu":  # the ranks share the cores that were measured
-            shared = {key: flops / ranks for key, flops in found.machine.flops.items()}
-            found = replace(found, machine=found.machine.replace(flops=shared))
+        hardware = find_hardware(config.train, _LocalRanks(world_size))
+        flops = hardware.profile.flops
+        if hardware.device.type == "cpu":  # the ranks share the cores that were measured
+            flops = {key: value / world_size for key, value in flops.items()}
     if cluster.teraflops:
-        speeds = {found.precision: cluster.teraflops * 1e12}
-        found = replace(found, machine=found.machine.replace(flops=found.machine.flops | speeds))
-    return replace(found, memory=cluster.memory * 1e9) if cluster.memory else found
+        flops = flops | {hardware.precision: cluster.teraflops * 1e12}
+    hardware = replace(hardware, profile=hardware.profile.replace(flops=flops))
+    return replace(hardware, memory=cluster.memory * 1e9) if cluster.memory else hardware
 
 
-def _step_seconds(plan: Plan, hardware: Hardware, work: Any, per_node: int) -> float:
-    """Products, the pipeline's bubble, and the traffic that computing does not hide."""
-    train: Any = plan.config.train
-    arch, layout, own = plan.arch, hardware.dims, -(-train.batch_size // hardware.dims.dp)
-    rounds = -(-own // train.micro_batch_size)
-    seconds = train.batch_size * hardware.seconds_for(arch, work)
-    seconds *= 4 / 3 if train.activation_checkpointing else 1
-    if hardware.device.type == "cuda":
-        footprint = hardware.footprint(plan.config, arch)
-        weights = footprint.gradients * layout.dp_shard
+def _seconds_per_step(run: ResolvedRun, gpus_per_node: int) -> float:
+    """Add up the compute, the communication that it does not hide, and the pipeline bubble."""
+    arch, dims, work = run.arch, run.dims, run.examples.work
+    examples_per_rank = -(-run.batch_size // dims.dp)
+    micro_batches = -(-examples_per_rank // run.micro_batch_size)
+    seconds = run.batch_size * seconds_per_example(run.hardware, arch, work)
+    if run.kernels.recompute:
+        seconds *= 4 / 3
 
-        def moving(size: float, ranks: int, stride: int) -> float:
-            """A ring that spans machines uses the network cards of all its GPUs."""
-            near = max(1, per_node // stride)
-            speed = WITHIN_NODE if ranks <= near else min(WITHIN_NODE, near * BETWEEN_NODES)
-            return size * (ranks - 1) / ranks / speed
+    def ring_seconds(size: float, ranks: int, stride: int) -> float:
+        """Time a ring collective. Across nodes, it uses the network cards of all of its GPUs."""
+        local_ranks = max(1, gpus_per_node // stride)
+        bandwidth = INTRA_NODE_BANDWIDTH
+        if ranks > local_ranks:
+            bandwidth = min(bandwidth, local_ranks * INTER_NODE_BANDWIDTH)
+        return size * (ranks - 1) / ranks / bandwidth
 
-        gathering = rounds * moving(2 * weights, layout.dp_shard, layout.tp)
-        seconds = max(seconds, gathering) + 0.1 * min(seconds, gathering)
-        states = 16 * own * work.tokens * arch.hidden_size * arch.layers / layout.pp
-        seconds += moving(states, layout.tp, 1)
-        seconds += moving(2 * footprint.gradients, layout.dp_replicate, layout.dp_shard * layout.tp)
-        seconds += layout.offload * 3 * rounds * footprint.gradients / BETWEEN_NODES
-    return seconds * (1 + (layout.pp - 1) / rounds)
+    if run.hardware.device.type == "cuda":
+        gradients = run.footprint.gradients
+        fsdp = micro_batches * ring_seconds(2 * gradients * dims.dp_shard, dims.dp_shard, dims.tp)
+        seconds = max(seconds, fsdp) + 0.1 * min(seconds, fsdp)
+        activations = 16 * examples_per_rank * work.tokens * arch.hidden_size * arch.layers
+        seconds += ring_seconds(activations / dims.pp, dims.tp, 1)
+        seconds += ring_seconds(2 * gradients, dims.dp_replicate, dims.dp_shard * dims.tp)
+        if dims.offload:
+            seconds += 3 * micro_batches * gradients / INTER_NODE_BANDWIDTH
+    return seconds * (1 + (dims.pp - 1) / micro_batches)
 
 
-def _forecast(config: Config, sketch: Any, hardware: Hardware, per_node: int) -> dict[str, Any]:
-    parallel_checks.require_config(config, hardware.dims.world_size, new=True)
-    plan = make_plan(config, sketch, hardware)
-    config, arch, hardware = plan.config, plan.arch, hardware.laid_out(config, plan.arch)
-    train: Any = config.train
-    batches, footprint = sketch.batches(config), hardware.footprint(config, arch)
-    background = hardware.saves_in_background(config, arch)
-    micro, recompute = train.micro_batch_size, train.activation_checkpointing
-    accumulates = train.batch_size > micro * hardware.dims.dp
-    memory = footprint.peak(micro, batches.longest, recompute, accumulates, background)
-    each = _step_seconds(plan, hardware, batches.work, per_node)
+def _resolve(config: Config, stats: DataStats, hardware: Hardware) -> ResolvedRun:
+    parallel_checks.check_config(config, hardware.world_size, new=True)
+    return resolve_from_stats(config, stats, hardware)
+
+
+def _estimate_costs(run: ResolvedRun, gpus_per_node: int) -> dict[str, Any]:
+    """Estimate the run's memory and time, under the names that `plan --json` prints."""
+    hardware, footprint = run.hardware, run.footprint
+    memory = footprint.peak(
+        run.micro_batch_size,
+        run.examples.max_tokens,
+        recompute=run.kernels.recompute,
+        accumulates=run.batch_size > run.micro_batch_size * run.dims.dp,
+        background=run.background_save,
+    )
+    fits = sum(memory.values()) <= SAFE_MEMORY_FRACTION * hardware.memory
+    if run.dims.offload:
+        fits = fits and footprint.state <= SAFE_MEMORY_FRACTION * hardware.host_memory
+    seconds = _seconds_per_step(run, gpus_per_node)
     return {
-        "model": arch.summary,
-        "parameters": arch,
-        "vocab_size": arch.vocab_size,
-        "device": hardware.machine.name,
-        "ranks": hardware.dims.world_size,
-        "layout": hardware.dims.as_config_keys(),
-        "layout_text": str(hardware.dims),
-        "precision": hardware.precision,
-        "optimizer": config.optim.name,
-        "seq_len": config.data.seq_len,
-        **{key: getattr(train, key) for key in ("steps", "batch_size", "micro_batch_size")},
-        "activation_checkpointing": train.activation_checkpointing,
-        "tokens": round(train.steps * train.batch_size * batches.work.tokens),
-        "memory": {name.replace(" ", "_"): round(size) for name, size in memory.items()},
+        "memory": {name: round(size) for name, size in memory.items()},
         "memory_per_device": round(sum(memory.values())),
         "device_memory": round(hardware.memory),
-        "fits": sum(memory.values()) <= SAFE * hardware.memory
-        and footprint.state * hardware.dims.offload <= SAFE * hardware.host_memory,
+        "fits": fits,
         "checkpoint_bytes": round(footprint.checkpoint),
-        "seconds": each * train.steps,
-        "tokens_per_second": train.batch_size * batches.work.tokens / each,
+        "seconds": seconds * run.steps,
+        "tokens_per_second": run.batch_size * run.examples.work.tokens / seconds,
     }
 
 
-def _candidates(ranks: int, per_node: int) -> Iterator[ParallelConfig]:
-    """Yield layouts, the simpler first."""
-    ways = [x for x in divisors(ranks) if x <= per_node]
-    for offload, pipeline, tensor in product((False, True), divisors(ranks), ways):
-        if ranks % (pipeline * tensor) == 0:
-            data, keys = ranks // (pipeline * tensor), {"pipeline": pipeline, "tensor": tensor}
-            base = ParallelConfig.parse(
-                keys | {"processes": ranks, "offload": offload, "shard": True}
-            )
-            yield from [] if offload else [base.replace(shard=False)]
-            yield from (base.replace(replicas=x) for x in divisors(data) if x < data or offload)
+def _candidate_layouts(world_size: int, gpus_per_node: int) -> Iterator[ParallelConfig]:
+    """Yield the parallel layouts that divide `world_size`, the simpler ones first."""
+    tp_sizes = [size for size in divisors(world_size) if size <= gpus_per_node]
+    for offload, pp, tp in product((False, True), divisors(world_size), tp_sizes):
+        if world_size % (pp * tp):
+            continue
+        dp = world_size // (pp * tp)
+        sharded = ParallelConfig(
+            processes=world_size, shard=True, tensor=tp, pipeline=pp, offload=offload
+        )
+        if not offload:
+            yield sharded.replace(shard=False)
+        for replicas in divisors(dp):
+            if replicas < dp or offload:
+                yield sharded.replace(replicas=replicas)
 
 
-def _suggestion(
-    config: Config, sketch: Sketch, hardware: Hardware, per_node: int
+def _suggest_layout(
+    config: Config, stats: DataStats, hardware: Hardware, gpus_per_node: int
 ) -> dict[str, Any] | None:
-    """A more involved layout must promise clearly more than a simpler one that fits."""
+    """Return the fastest layout that fits in memory, preferring simple ones, or None."""
     best: dict[str, Any] | None = None
-    ranks = hardware.dims.world_size
-    for parallel in _candidates(ranks, per_node):
-        with suppress(UserError):
-            placed = replace(hardware, dims=build_parallel_dims(parallel, ranks))
-            found = _forecast(config.replace(parallel=parallel), sketch, placed, per_node)
-            if found["fits"] and found["tokens_per_second"] > CLEARLY * (best or {}).get(
-                "tokens_per_second", 0
-            ):
-                keys = parallel.model_dump(mode="json", exclude={"processes", "timeout"})
-                best = {"keys": {f"parallel.{key}": value for key, value in keys.items()}}
-                best |= {
-                    x: found[x]
-                    for x in ("layout_text", "memory_per_device", "seconds", "tokens_per_second")
-                }
+    for parallel in _candidate_layouts(hardware.world_size, gpus_per_node):
+        try:
+            run = _resolve(config.replace(parallel=parallel), stats, hardware)
+        except UserError:
+            continue
+        costs = _estimate_costs(run, gpus_per_node)
+        to_beat = MIN_SPEEDUP * best["tokens_per_second"] if best else 0
+        if costs["fits"] and costs["tokens_per_second"] > to_beat:
+            keys = parallel.model_dump(mode="json", exclude={"processes", "timeout"})
+            best = {
+                "keys": {f"parallel.{key}": value for key, value in keys.items()},
+                "layout_text": str(run.dims),
+                **{x: costs[x] for x in ("memory_per_device", "seconds", "tokens_per_second")},
+            }
     return best
 
 
 def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
-    sketch = Sketch(config)
+    """Return the result of `pretrainer plan`, without reading the data or allocating the model."""
+    stats = assume_data(config)
     hardware = cluster_hardware(config, cluster, cluster.devices or config.parallel.processes)
-    result = _forecast(config, sketch, hardware, cluster.per_node)
+    run = _resolve(config, stats, hardware)
     with muted(True):  # each candidate would repeat the config's warnings
-        suggested = _suggestion(config, sketch, hardware, cluster.per_node)
-    return result | {
-        "parameters": build_on_meta(result["parameters"]).num_parameters,
+        suggested = _suggest_layout(config, stats, hardware, cluster.per_node)
+    return {
+        "model": run.arch.summary,
+        "parameters": build_on_meta(run.arch).num_parameters,
+        "vocab_size": run.arch.vocab_size,
+        "device": hardware.profile.name,
+        "ranks": hardware.world_size,
+        "layout": run.dims.as_config_keys(),
+        "layout_text": str(run.dims),
+        "precision": hardware.precision,
+        "optimizer": run.optim.name,
+        "seq_len": run.examples.seq_len,
+        "steps": run.steps,
+        "batch_size": run.batch_size,
+        "micro_batch_size": run.micro_batch_size,
+        "activation_checkpointing": run.kernels.recompute,
+        "tokens": round(run.steps * run.batch_size * run.examples.work.tokens),
+        **_estimate_costs(run, cluster.per_node),
         "suggested": suggested,
     }

@@ -1,7 +1,7 @@
-"""The machines that `plan` can be told about."""
+"""Datasheet figures of common GPUs, for `pretrainer plan` and for MFU."""
 
 import re
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, PositiveFloat
 
@@ -9,21 +9,21 @@ from pretrainer.core.config import Count, Section
 from pretrainer.core.errors import suggest
 
 
-class Gpu(NamedTuple):
+class GpuSpec(NamedTuple):
     gigabytes: float
-    teraflops: float  # its maker's dense figure, in `precision`
-    precision: str = "bf16"
+    teraflops: float  # the datasheet's dense peak, in `precision`
+    precision: Literal["bf16", "fp16"] = "bf16"
 
 
 GPUS = {
-    "v100": Gpu(32, 125, "fp16"),
-    "a100-40": Gpu(40, 312),
-    "a100": Gpu(80, 312),
-    "l40s": Gpu(48, 362),
-    "rtx4090": Gpu(24, 165),
-    "h100": Gpu(80, 989),
-    "h200": Gpu(141, 989),
-    "b200": Gpu(180, 2250),
+    "v100": GpuSpec(32, 125, "fp16"),
+    "a100-40": GpuSpec(40, 312),
+    "a100": GpuSpec(80, 312),
+    "l40s": GpuSpec(48, 362),
+    "rtx4090": GpuSpec(24, 165),
+    "h100": GpuSpec(80, 989),
+    "h200": GpuSpec(141, 989),
+    "b200": GpuSpec(180, 2250),
 }
 
 
@@ -36,8 +36,8 @@ _VARIANTS = {
 }
 
 
-def stated_flops(device_name: str, precision: str) -> float | None:
-    """Return the maker's peak FLOP/s for a card as CUDA names it, or None if that is not known."""
+def datasheet_flops(device_name: str, precision: str) -> float | None:
+    """Return the peak FLOP/s of a GPU, given its CUDA device name, or None if it is unknown."""
     words = set(re.split(r"[ -]", device_name.lower().replace("rtx ", "rtx")))
     model = next((name for name in GPUS if name in words), None)
     if model is None or words & {"mig", "laptop", "d"}:  # a slice of a card, or a slower card
@@ -48,7 +48,7 @@ def stated_flops(device_name: str, precision: str) -> float | None:
     return (variant or GPUS[model].teraflops) * 1e12
 
 
-def _known(name: str) -> str:
+def _check_gpu_name(name: str) -> str:
     if (name := name.lower()) not in GPUS:
         raise ValueError(
             f"{name!r} is not known. {suggest(name, GPUS)} For any other, name the nearest and "
@@ -58,10 +58,13 @@ def _known(name: str) -> str:
 
 
 class Cluster(Section):
-    """Without a `gpu`, it is this machine, or H100s if the config wants CUDA and there is none."""
+    """The cluster that `plan` estimates a run for.
+
+    Without a `gpu`, it is this machine, or H100s if the config asks for CUDA and there is none.
+    """
 
     devices: Count | None = None
-    gpu: Annotated[str, AfterValidator(_known)] | None = None
+    gpu: Annotated[str, AfterValidator(_check_gpu_name)] | None = None
     per_node: Count = 8
     memory: PositiveFloat | None = None  # GB of each device
     teraflops: PositiveFloat | None = None

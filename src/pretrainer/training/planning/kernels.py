@@ -1,61 +1,67 @@
-"""Which code paths a run takes. Each rounds in its own way, so on its machine a run keeps them."""
+"""Chooses a run's kernels. They round differently, so a resume on the same device keeps them."""
 
 import torch
 
 from pretrainer.core.console import notice
-from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import Kernels
 from pretrainer.nn.linear import available
 from pretrainer.training.config import Config
 from pretrainer.training.planning.device_profile import device_name
 from pretrainer.training.planning.hardware import Hardware
+from pretrainer.training.planning.resolved_run import Backends, Plan
 from pretrainer.training.run_dir.manifest import RunManifest
 
-LONGEST_PRODUCTS = 1024  # beyond this length attention needs the linear memory of PyTorch's kernel
+MAX_EAGER_LENGTH = 1024  # longer sequences need SDPA, whose memory is linear in the length
 
 
-def is_deterministic(config: Config, device: torch.device, record: RunManifest | None) -> bool:
-    """Resolve `train.deterministic`. A run that resumes on the same kind of device keeps its own.
+def is_deterministic(config: Config, device: torch.device, manifest: RunManifest | None) -> bool:
+    """Resolve `train.deterministic`. A resume on the same kind of device keeps the old value.
 
     On CUDA, determinism rules out cuDNN's attention and slows FlashAttention's backward pass.
     """
     if config.train.deterministic != "auto":
         return config.train.deterministic
-    if record and record.device_name == device_name(device):
-        return record.config["train"]["deterministic"]
+    if manifest and manifest.device_name == device_name(device):
+        return manifest.config["train"]["deterministic"]
     return device.type != "cuda"
 
 
-def backends(hardware: Hardware, record: RunManifest | None) -> tuple[str, bool]:
-    """Return what multiplies matrices, and whether the other kernels in C are used."""
-    matmul, native = str(hardware.machine.matmul), hardware.native
-    if record and record.device == hardware.name:
-        matmul, native = record.matmul, record.native
+def choose_backends(hardware: Hardware, same_device_run: RunManifest | None) -> Backends:
+    """Return the fastest backends, or those of the run being resumed, if they are available."""
+    matmul: str = hardware.profile.matmul
+    native = hardware.native
+    if same_device_run:
+        matmul, native = same_device_run.matmul, same_device_run.native
     if not available(matmul) or (native and not hardware.native):
         notice("The kernels that this run began with are missing. PyTorch's round differently.")
-    return matmul if available(matmul) else "torch", native and hardware.native
+    return Backends(matmul if available(matmul) else "torch", native and hardware.native)
 
 
-def _attention(config: Config, arch: Architecture, device: str, isolated: bool) -> str:
-    compiled, length = config.train.compile is True, int(config.data.seq_len)
-    unfused = arch.dropout or "relative" in arch.positions.kinds  # the CPU's kernel takes neither
-    if (compiled or unfused) and device == "cpu" and length <= LONGEST_PRODUCTS:
+def _choose_attention(plan: Plan, device: str, isolates_documents: bool) -> str:
+    arch = plan.arch
+    compiled = plan.config.train.compile is True
+    seq_len = int(plan.config.data.seq_len)
+    unfused = arch.dropout or "relative" in arch.positions.kinds  # the CPU's SDPA fuses neither
+    if (compiled or unfused) and device == "cpu" and seq_len <= MAX_EAGER_LENGTH:
         return "products"
-    plain = not (arch.dropout or arch.positions.has_attention_bias or arch.attention.residual)
-    plain &= not arch.attention.sliding_window or arch.attention.sliding_window >= length
-    return "flex" if compiled and device == "cuda" and isolated and plain else "sdpa"
+    if arch.dropout or arch.positions.has_attention_bias or arch.attention.residual:
+        return "sdpa"
+    if arch.attention.sliding_window and arch.attention.sliding_window < seq_len:
+        return "sdpa"
+    return "flex" if compiled and device == "cuda" and isolates_documents else "sdpa"
 
 
 def choose_kernels(
-    config: Config, arch: Architecture, device: str, matmul: str, native: bool, isolated: bool
+    plan: Plan, hardware: Hardware, backends: Backends, isolates_documents: bool
 ) -> Kernels:
+    attention = _choose_attention(plan, hardware.device.type, isolates_documents)
     return Kernels.parse(
         {
-            "matmul": matmul if config.train.precision == "fp32" else "torch",
-            "attention": "native" if native else _attention(config, arch, device, isolated),
-            "native": native,
+            "matmul": backends.matmul if hardware.precision == "fp32" else "torch",
+            "attention": "native" if backends.native else attention,
+            "native": backends.native,
             "loss": "chunked",
-            "compile": config.train.compile is True,
-            "recompute": config.train.activation_checkpointing,
+            "compile": plan.config.train.compile is True,
+            "recompute": plan.config.train.activation_checkpointing,
         }
     )

@@ -1,6 +1,7 @@
-"""Refusing a layout that does not suit the model or the batch, with the nearest that does."""
+"""Rejects a parallel layout that does not suit the model or the batch, and suggests a fix."""
 
 import math
+from collections.abc import Mapping
 
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
@@ -17,101 +18,109 @@ from pretrainer.parallel.config import (
 )
 from pretrainer.training.config import Config
 
-_CUT = ("heads", "kv_heads", "ffn_width")
+_TP_SPLIT_KEYS = ("heads", "kv_heads", "ffn_width")
 
 
-def _require_sizes(sizes: dict[str, object], layout: ParallelDims) -> None:
-    known = {key: size for key in _CUT if isinstance(size := sizes[key], int)}
-    for key, size in known.items():
-        if size % layout.tp:
-            ways = divisors(math.gcd(*known.values(), layout.world_size // layout.pp))
+def _check_sizes(sizes: Mapping[str, object], dims: ParallelDims) -> None:
+    """Check that the model's sizes divide among the ranks. Sizes still at `auto` are skipped."""
+    split = {key: size for key in _TP_SPLIT_KEYS if isinstance(size := sizes[key], int)}
+    for key, size in split.items():
+        if size % dims.tp:
+            tp_sizes = divisors(math.gcd(*split.values(), dims.world_size // dims.pp))
             raise UserError(
-                f"parallel.tensor: {layout.tp} does not divide model.{key}={size}. Set it to "
-                f"{nearest(layout.tp, ways)}, or model.{key} to "
-                f"{multiples_near(size, layout.tp)}."
+                f"parallel.tensor: {dims.tp} does not divide model.{key}={size}. Set it to "
+                f"{nearest(dims.tp, tp_sizes)}, or model.{key} to {multiples_near(size, dims.tp)}."
             )
-    if isinstance(layers := sizes["layers"], int) and layers < layout.pp:
-        stages = max(x for x in divisors(layout.world_size // layout.tp) if x <= layers)
+    layers = sizes["layers"]
+    if isinstance(layers, int) and layers < dims.pp:
+        stages = max(x for x in divisors(dims.world_size // dims.tp) if x <= layers)
         raise UserError(
-            f"parallel.pipeline: {layout.pp} stages need as many layers, and the model has "
+            f"parallel.pipeline: {dims.pp} stages need as many layers, and the model has "
             f"{layers}. Set it to {stages}."
         )
 
 
-def require_batch(size: int, layout: ParallelDims, uneven: bool) -> None:
-    """A batch that the user cannot or did not choose may be `uneven`: some ranks get one less."""
-    data, least = layout.dp, layout.dp * layout.pp
-    if size >= least and (size % data == 0 or (uneven and layout.pp == 1)):
+def check_batch_size(size: int, dims: ParallelDims, allow_uneven: bool) -> None:
+    """Check that the batch divides among the data-parallel ranks.
+
+    `allow_uneven` lets some ranks get one example less. It is for a resumed run, whose batch size
+    the user cannot change.
+    """
+    min_size = dims.dp * dims.pp
+    if size >= min_size and (size % dims.dp == 0 or (allow_uneven and dims.pp == 1)):
         return
-    each = layout.world_size // data
-    ranks = [x * each for x in divisors(size) if size // x >= layout.pp]
-    fixes = [] if uneven else [f"set it to {multiples_near(size, data) if size > least else least}"]
-    fixes += [f"run {nearest(layout.world_size, ranks)} ranks"] if ranks else ["use fewer stages"]
-    stages = f", with one for each of {layout.pp} stages" * (layout.pp > 1)
+    fixes = []
+    if not allow_uneven:
+        fixes.append(f"set it to {multiples_near(size, dims.dp) if size > min_size else min_size}")
+    world_sizes = [dp * dims.tp * dims.pp for dp in divisors(size) if size // dp >= dims.pp]
+    if world_sizes:
+        fixes.append(f"run {nearest(dims.world_size, world_sizes)} ranks")
+    else:
+        fixes.append("use fewer stages")
+    stages = f", with one for each of {dims.pp} stages" if dims.pp > 1 else ""
     raise UserError(
-        f"train.batch_size: {size} examples do not divide among {data} data-parallel ranks"
+        f"train.batch_size: {size} examples do not divide among {dims.dp} data-parallel ranks"
         f"{stages}. {', or '.join(fixes).capitalize()}."
     )
 
 
-def fitted_batch(size: int, layout: ParallelDims) -> int:
-    """Change an `auto` batch only where it must, so that the ranks do not change the result."""
-    if layout.pp > 1:
-        size = -(-size // layout.dp) * layout.dp
-    return max(size, layout.dp * layout.pp)
+def round_batch_size(size: int, dims: ParallelDims) -> int:
+    """Round an `auto` batch size up only if the layout requires it, as that changes the result."""
+    if dims.pp > 1:
+        size = -(-size // dims.dp) * dims.dp
+    return max(size, dims.dp * dims.pp)
 
 
-def require_config(config: Config, ranks: int, new: bool) -> None:
-    """Check what the config alone decides, before any process is started."""
-    layout = build_parallel_dims(config.parallel, ranks)
-    _require_sizes(config.model.model_dump(), layout)
+def check_config(config: Config, world_size: int, new: bool) -> None:
+    """Make the checks that need only the config, so they can run before any process is started."""
+    dims = build_parallel_dims(config.parallel, world_size)
     name, model = config.objective.name, config.model
-    if layout.pp > 1 and OBJECTIVES[name].is_task:
+    _check_sizes(model.model_dump(), dims)
+    objective = OBJECTIVES[name]
+    if dims.pp > 1 and objective.is_task:
         raise UserError(f"parallel.pipeline: the task {name} has none. Use parallel.shard=true.")
-    if layout.pp > 1 and OBJECTIVES[name].step is not Objective.step:
+    if dims.pp > 1 and objective.step is not Objective.step:
         raise UserError(
             f"parallel.pipeline: the objective {name} has a `step` of its own, which a pipeline's "
             "schedule would bypass. Remove parallel.pipeline, or override `loss` instead."
         )
-    if layout.tp > 1 and OBJECTIVES[name].is_contrastive:
+    if dims.tp > 1 and objective.is_contrastive:
         raise UserError(
             f"parallel.tensor: {name} compares the examples of all ranks, so each rank needs its "
             "own. Use parallel.shard=true."
         )
-    layers, width = MODEL_SIZES.get(model.size, (layout.pp, model.width))
-    if (
-        layout.tp * layout.pp > 1
-        and width != "auto"
-        and not model.path
-        and OBJECTIVES[name].modality == "text"
-    ):
-        kind = OBJECTIVES[name]  # the heads follow from the width, whatever the data
-        needs = kind.declared(name, 2, 2, ("a", "b") * ("cls" in kind.heads))
-        require_shape(compose(model, needs, layers, width), layout)
+    layers, width = MODEL_SIZES.get(model.size, (dims.pp, model.width))
+    is_new_text_model = not model.path and objective.modality == "text"
+    if dims.tp * dims.pp > 1 and width != "auto" and is_new_text_model:
+        # The number of heads follows from the width alone, so placeholders serve for the data.
+        labels = ("a", "b") if "cls" in objective.heads else ()
+        check_model(compose(model, objective.declared(name, 2, 2, labels), layers, width), dims)
     if config.train.batch_size != "auto":
-        require_batch(config.train.batch_size, layout, uneven=not new)
+        check_batch_size(config.train.batch_size, dims, allow_uneven=not new)
 
 
-def _obstacle(arch: Architecture, key: str) -> str | None:
+def _why_unsupported(arch: Architecture, key: str) -> str | None:
+    """Return why the model cannot use `parallel.tensor` or `parallel.pipeline`, or None."""
     causal = arch.encoder == "transformer" and arch.mask != "fully_visible"
-    obstacles = {
-        "runs as its own class": arch.hf_model,
-        "has adapters": key == "tensor" and arch.finetuning.lora,
-        "has stages with nothing to train": key == "pipeline"
-        and arch.finetuning.trainable != "all",
+    pipeline = key == "pipeline"
+    reasons = {
+        "uses the transformers implementation": arch.hf_model,
+        "has adapters": not pipeline and arch.finetuning.lora,
+        "has stages with nothing to train": pipeline and arch.finetuning.trainable != "all",
         "is not a causal Transformer": not causal or arch.decoder_layers or arch.dual,
         "has residual attention": arch.attention.residual,
-        "shares one block among its layers": key == "pipeline" and arch.share_layers,
-        "has relative positions": key == "pipeline" and "relative" in arch.positions.kinds,
+        "shares one block among its layers": pipeline and arch.share_layers,
+        "has relative positions": pipeline and "relative" in arch.positions.kinds,
     }
-    return next((reason for reason, found in obstacles.items() if found), None)
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def require_shape(arch: Architecture, layout: ParallelDims) -> None:
-    for key, size in (("tensor", layout.tp), ("pipeline", layout.pp)):
-        if size > 1 and (reason := _obstacle(arch, key)):
+def check_model(arch: Architecture, dims: ParallelDims) -> None:
+    """Check that the model supports the layout's tensor and pipeline parallelism."""
+    for key, size in (("tensor", dims.tp), ("pipeline", dims.pp)):
+        if size > 1 and (reason := _why_unsupported(arch, key)):
             raise UserError(
                 f"parallel.{key}: this model {reason}. Remove parallel.{key}; sharding serves "
                 "every model."
             )
-    _require_sizes(arch.model_dump(), layout)
+    _check_sizes(arch.model_dump(), dims)

@@ -1,293 +1,223 @@
-"""Resolving a config: every `auto` becomes a value, and every budget a number of steps."""
+"""Turns a config into a `ResolvedRun`: each `auto` becomes a value, and the budget steps."""
 
 import math
-import os
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, Self
-
-import torch
+from dataclasses import replace
+from typing import Any, cast
 
 from pretrainer.core.config import value_or
-from pretrainer.core.console import notice
+from pretrainer.core.console import duration, notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import user_path
-from pretrainer.core.storage import is_remote
-from pretrainer.data.config import Corpus
+from pretrainer.core.hub import is_hub_name, pinned
 from pretrainer.data.schemas import schema_of
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.compose import adjust, compose, repositioned
-from pretrainer.models.document_isolation import can_isolate
-from pretrainer.models.families.presets import MODEL_SIZES
-from pretrainer.nn.native import library
+from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batch_sampler import BatchSampler
-from pretrainer.objectives.common.data_checks import for_corpora
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.objectives.lm import LanguageModeling
-from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
-from pretrainer.parallel.config import build_parallel_dims
-from pretrainer.parallel.device import DTYPES, pick_device, total_memory
+from pretrainer.parallel.comm import Comm
+from pretrainer.parallel.config import ParallelDims
 from pretrainer.tasks.base import Task
 from pretrainer.training.config import Config, TrainConfig
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning import parallel_checks, scaling_rules
-from pretrainer.training.planning.device_profile import Machine, profile
-from pretrainer.training.planning.hardware import Hardware
+from pretrainer.training.planning import kernels, parallel_checks, sizing, speed
+from pretrainer.training.planning.data_stats import DataStats, ExampleStats, measure_data
+from pretrainer.training.planning.hardware import (
+    Hardware,
+    device_label,
+    find_hardware,
+    seconds_per_example,
+)
+from pretrainer.training.planning.memory import estimate_footprint
+from pretrainer.training.planning.resolved_run import (
+    Backends,
+    Plan,
+    ResolvedRun,
+    ValidationSettings,
+)
+from pretrainer.training.run_dir.previous import PreviousRun
+from pretrainer.training.state import TrainerState
 
-DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
-MIN_COMPARED = 32
-
-
-def most_epochs(config: Config) -> int:
-    return 2 * OBJECTIVES[config.objective.name].epochs
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A resolved config. While `minutes` is set, `train.steps` is an estimate yet to be timed."""
-
-    config: Config
-    arch: Architecture
-    minutes: float | None = None
-    most_steps: float = math.inf
-
-    def plain(self) -> list[Any]:
-        return [
-            self.config.plain(),
-            self.arch.model_dump(mode="json"),
-            self.minutes,
-            self.most_steps,
-        ]
-
-    @classmethod
-    def parse(cls, values: list[Any]) -> Self:
-        return cls(Config.parse(values[0]), Architecture.parse(values[1]), *values[2:])
-
-    def timed(self, seconds_per_step: float) -> Self:
-        assert self.minutes is not None
-        steps = max(1, round(60 * self.minutes / seconds_per_step))
-        if steps > self.most_steps:
-            steps = math.ceil(self.most_steps)
-            notice(
-                f"The run ends early, after {most_epochs(self.config)} epochs: more would only "
-                "memorise this little text. Add data, or set train.epochs to insist."
-            )
-        train = self.config.train.with_steps(steps)
-        return type(self)(self.config.replace(train=train), self.arch)
+VALIDATIONS_PER_RUN = 10
+MAX_TASK_VALIDATIONS = 30  # however many epochs the task trains for
+MIN_COMPARED_EXAMPLES = 256  # in a validation that the best step or early stopping depends on
 
 
-def find_hardware(config: Config, comm: Comm = SINGLE_PROCESS) -> Hardware:
-    """Every rank goes by what the first one finds, so that all choose alike."""
-    device, cpu = pick_device(config.train.device, "train.device"), torch.device("cpu")
-    machine, memory, host = comm.broadcast_object(
-        lambda: [
-            profile(device).model_dump(),
-            total_memory(device) / (comm.local_size if device == cpu else 1),
-            total_memory(cpu) / comm.local_size,
-        ]
+def resolve_run(
+    config: Config, data: PreparedData, previous: PreviousRun, comm: Comm
+) -> tuple[ResolvedRun, BatchSampler]:
+    """Resolve the settings of a new or a resumed run, and return them with its batch sampler."""
+    manifest = previous.manifest
+    same_device_run = None
+    if manifest is None:
+        hardware = find_hardware(config.train, comm)
+        plan = Plan.from_json(
+            comm.broadcast_object(lambda: plan_for_data(config, data, hardware).to_json())
+        )
+        dims = speed.choose_parallel_dims(config, plan.arch, hardware)
+    else:
+        precision = manifest.config["train"]["precision"]
+        hardware = find_hardware(config.train.replace(precision=precision), comm)
+        dims = speed.choose_parallel_dims(config, manifest.architecture, hardware)
+        if manifest.device == device_label(hardware, dims):
+            same_device_run = manifest
+        resumed = manifest.resumed_config(config, same_device=same_device_run is not None)
+        plan = Plan(sizing.with_absolute_paths(resumed), manifest.architecture)
+        parallel_checks.check_batch_size(int(resumed.train.batch_size), dims, allow_uneven=True)
+    sampler = data.batches(plan.config)
+    examples = ExampleStats.from_sampler(sampler)
+
+    train = plan.config.train
+    if manifest and not manifest.same_budget(config):
+        state = TrainerState.read(previous.checkpoint)
+        train = train.with_steps(_extended_steps(config.train, sampler.batch_size, examples, state))
+    train = train.replace(deterministic=kernels.is_deterministic(config, hardware.device, manifest))
+    stored = _with_best_step_keys(plan.config.replace(train=train), sampler.objective, data)
+    if data.base and is_hub_name(data.base.name):  # pin the commit, so a resume runs the same code
+        path = pinned(data.base.name, data.base.folder)
+        stored = stored.replace(model=stored.model.replace(path=path))
+    plan = replace(plan, config=stored)
+    plan = _with_train(plan, speed.choose_speed_keys(plan, hardware, dims, examples))
+    backends = kernels.choose_backends(hardware, same_device_run)
+    return _derive(plan, hardware, dims, examples, backends), sampler
+
+
+def plan_for_data(config: Config, data: PreparedData, hardware: Hardware) -> Plan:
+    config = data.with_options(config)
+    return sizing.make_plan(config, measure_data(config, data), hardware)
+
+
+def resolve_from_stats(config: Config, stats: DataStats, hardware: Hardware) -> ResolvedRun:
+    """Resolve a new run from statistics of its data, as `pretrainer plan` does."""
+    plan = sizing.make_plan(config, stats, hardware)
+    dims = speed.choose_parallel_dims(config, plan.arch, hardware)
+    examples = stats.examples_for(plan.config)
+    plan = _with_train(plan, speed.choose_speed_keys(plan, hardware, dims, examples))
+    return _derive(plan, hardware, dims, examples, Backends())
+
+
+def with_arch(run: ResolvedRun, arch: Architecture) -> ResolvedRun:
+    return _with_plan(run, replace(run.plan, arch=arch))
+
+
+def with_train_keys(run: ResolvedRun, **changes: Any) -> ResolvedRun:
+    """Return the run with other values for some keys of its `train` section."""
+    return _with_plan(run, _with_train(run.plan, run.config.train.replace(**changes)))
+
+
+def with_timing(run: ResolvedRun, seconds_per_step: float) -> ResolvedRun:
+    """Convert the run's budget in minutes to steps, given the measured time of a step."""
+    plan = run.plan
+    assert plan.minutes is not None
+    steps = max(1, round(60 * plan.minutes / seconds_per_step))
+    if steps > plan.max_steps:
+        steps = math.ceil(plan.max_steps)
+        notice(
+            f"The run ends early, after {sizing.max_epochs(plan.config)} epochs: more would only "
+            "memorise this little text. Add data, or set train.epochs to insist."
+        )
+    config = plan.config.replace(train=plan.config.train.with_steps(steps))
+    return _with_plan(run, Plan(config, plan.arch))
+
+
+def _with_train(plan: Plan, train: TrainConfig) -> Plan:
+    return replace(plan, config=plan.config.replace(train=train))
+
+
+def _with_plan(run: ResolvedRun, plan: Plan) -> ResolvedRun:
+    return _derive(plan, run.hardware, run.dims, run.examples, run.backends)
+
+
+def _extended_steps(
+    train: TrainConfig, batch_size: int, examples: ExampleStats, state: TrainerState
+) -> int:
+    """Return the length of a run under `train.extend`. The new budget counts from step 0."""
+    steps = sizing.budget_steps(train, batch_size, examples)
+    if train.minutes:
+        steps_timed = state.step - state.first_step
+        steps = state.first_step + round(60 * train.minutes * steps_timed / state.seconds)
+    if steps is None or steps <= state.step:
+        raise UserError(
+            f"train.extend: the run has taken {state.step} steps in {duration(state.seconds)}. "
+            "Give a larger budget for the whole run, such as train.steps."
+        )
+    return steps
+
+
+def _with_best_step_keys(config: Config, objective: Objective, data: PreparedData) -> Config:
+    """Fill in `validation.metric` and `checkpoint.keep_best`."""
+    validation, checkpoint = config.validation, config.checkpoint
+    metric = "loss"
+    keep_best = False
+    if objective.is_task:
+        if validation.tokens != "auto":
+            raise UserError("validation.tokens: a task is judged on all of its data. Remove it.")
+        held_out = data.held_out(objective)
+        metric = cast(Task, objective).measured(held_out)[0]
+        # In cross-validation, choosing a step by a fold's own predictions would bias its score.
+        if held_out and validation.every and not config.data.folds:
+            keep_best = metric != "loss"
+    return config.replace(
+        validation=validation.replace(metric=value_or(validation.metric, metric)),
+        checkpoint=checkpoint.replace(keep_best=value_or(checkpoint.keep_best, keep_best)),
     )
-    machine, layout = Machine.parse(machine), build_parallel_dims(config.parallel, comm.size)
-    precision = value_or(config.train.precision, machine.precision)
-    native = device == cpu and all(map(library.available, (torch.float32, DTYPES[precision])))
-    return Hardware(
-        device, machine, precision, memory, host, layout, all(comm.all_gather_object(native))
+
+
+def _resolve_validation(
+    config: Config, steps: int, batch_size: int, examples: ExampleStats
+) -> ValidationSettings:
+    """Choose how often and how much to validate. `auto` costs about 3% of the training time."""
+    validation, objective = config.validation, OBJECTIVES[config.objective.name]
+    keep_best = config.checkpoint.keep_best is True
+    every = validation.every
+    if every == "auto" and objective.is_task:
+        every = math.ceil(max(examples.count / batch_size, steps / MAX_TASK_VALIDATIONS))
+    elif every == "auto":
+        every = max(10, math.ceil(steps / VALIDATIONS_PER_RUN))
+    trained_tokens = (every or 0) * int(batch_size * examples.work.tokens)  # between validations
+    tokens = max(4096, trained_tokens // 10)
+    if keep_best or validation.patience is not None or objective.is_contrastive:
+        tokens = max(tokens, round(MIN_COMPARED_EXAMPLES * examples.work.tokens))
+    return ValidationSettings(
+        every=every,
+        tokens=value_or(validation.tokens, tokens),
+        metric=validation.metric,
+        patience=validation.patience,
+        min_delta=validation.min_delta,
+        keep_best=keep_best,
     )
 
 
-def budget_steps(train: TrainConfig, batch_size: int, batches: BatchSampler) -> int | None:
-    """Return the steps of a budget that is not in minutes, rounded up."""
-    if train.tokens:
-        return math.ceil(train.tokens / (batch_size * batches.work.tokens))
-    return math.ceil(train.epochs * batches.examples / batch_size) if train.epochs else train.steps
+def _auto_checkpoint_every(steps: int, seconds_per_step: float) -> int:
+    """Return a fifth of the run, but at least about 20 seconds and at most about 10 minutes."""
+    return math.ceil(min(max(steps / 5, 20 / seconds_per_step), 600 / seconds_per_step))
 
 
-class _Sizer:
-    """Answers, for a candidate model, what its examples are like and how many tokens it gets."""
-
-    def __init__(self, config: Config, inputs: PreparedData, hardware: Hardware) -> None:
-        self.config, self.inputs, self.hardware = config, inputs, hardware
-        self.kind = for_corpora(OBJECTIVES[config.objective.name], config.data)
-        # An objective may scan every record for this.
-        self._auto_seq_len = cache(lambda usual: self.kind.auto_seq_len(usual, inputs.records))
-        self._by_length: dict[int, BatchSampler] = {}
-        self.minutes = config.train.minutes
-        if not config.train.budget:
-            self.minutes = DEFAULT_MINUTES[hardware.device.type]
-
-    def batches(self, width: int) -> BatchSampler:
-        config, base = self.config, self.inputs.base
-        usual = scaling_rules.auto_seq_len(width)
-        if base:  # a longer context is learnt on longer examples
-            scaling = config.model.rope_scaling
-            reach = repositioned(config.model, base.arch).max_positions
-            usual = min(reach, round(base.seq_len * scaling.factor)) if scaling else base.seq_len
-            if (
-                self.kind.keeps_records_whole or self.kind.layout == "transcribed"
-            ):  # records must fit
-                usual = max(usual, min(reach, self._auto_seq_len(2)))
-            if schema_of(self.kind.layout).is_task:
-                usual = min(reach, self._auto_seq_len(2))
-            earlier = base.training.get("objective", {}).get("name")
-            if self.kind.needs_image_tokenizer and earlier != config.objective.name:
-                usual = self._auto_seq_len(2)  # the codes need the rest of its positions
-        seq_len = value_or(config.data.seq_len, usual if base else self._auto_seq_len(usual))
-        if seq_len not in self._by_length:
-            data, train = config.data.replace(seq_len=seq_len), config.train.replace(batch_size=1)
-            self._by_length[seq_len] = self.inputs.batches(config.replace(data=data, train=train))
-        return self._by_length[seq_len]
-
-    def epoch(self, arch: Architecture) -> float:
-        batches = self.batches(arch.hidden_size)
-        return batches.examples * batches.work.tokens
-
-    def tokens_in_time(self, arch: Architecture) -> float:
-        work = self.batches(arch.hidden_size).work
-        return 60 * (self.minutes or 0) * work.tokens / self.hardware.seconds_for(arch, work)
-
-    def tokens(self, arch: Architecture) -> float:
-        train = self.config.train
-        if train.steps:
-            return train.steps * self.batch_size(arch) * self.batches(arch.hidden_size).work.tokens
-        if self.minutes:
-            most = math.inf if train.minutes else self.kind.epochs * self.epoch(arch)
-            return min(self.tokens_in_time(arch), most)
-        return train.tokens or (train.epochs or 0) * self.epoch(arch)
-
-    def fresh_tokens(self, arch: Architecture) -> float:
-        """The tokens of the budget that come before the corpus is worn out."""
-        return min(self.tokens(arch), most_epochs(self.config) * self.epoch(arch))
-
-    def best_batch_size(self, arch: Architecture) -> int:
-        train, length = self.config.train, self.batches(arch.hidden_size).work.tokens
-        count = self.fresh_tokens if self.shortens else self.tokens
-        tokens = None if train.steps else count(arch)
-        usual = scaling_rules.auto_batch_size(tokens, train.steps, arch.hidden_size, length)
-        if issubclass(self.kind, Task) and self.inputs.base:
-            usual = self.kind.tuning_batch
-        if self.kind.is_contrastive and train.batch_size == 1:
-            raise UserError("train.batch_size: one example has none to contrast with. Raise it.")
-        return value_or(train.batch_size, max(usual, MIN_COMPARED * self.kind.is_contrastive))
-
-    def batch_size(self, arch: Architecture) -> int:
-        fitted = parallel_checks.fitted_batch(self.best_batch_size(arch), self.hardware.dims)
-        return value_or(self.config.train.batch_size, fitted)
-
-    @property
-    def shortens(self) -> bool:
-        """Whether a budget in minutes is only a limit, because the size is left to us."""
-        model = self.config.model
-        sized = model.path or (model.size, model.layers, model.width) != ("auto",) * 3
-        return bool(self.minutes) and not sized
-
-    def architecture(self) -> Architecture:
-        model, base, name = self.config.model, self.inputs.base, self.config.objective.name
-        if base:
-            needs = self.batches(base.arch.hidden_size).objective.needs(name)
-            return adjust(model, needs, base.arch, self.inputs.known_tokens)
-
-        def build(layers: int, width: int) -> Architecture:
-            needs = self.batches(value_or(model.width, width)).objective.needs(name)
-            return compose(model, needs, layers, width)
-
-        if model.size != "auto":
-            if (
-                "auto" not in (given := (model.layers, model.width))
-                and given != MODEL_SIZES[model.size]
-            ):
-                notice("Warning: model.size is unused, since model.layers and width override it.")
-            return build(*MODEL_SIZES[model.size])
-        if model.width != "auto":  # keep the ladder's proportions
-            width = model.width
-            return build(
-                *min(reversed(scaling_rules.LADDER), key=lambda rung: abs(rung[1] - width))
-            )
-        return scaling_rules.pick_shape(build, self.fresh_tokens, self.hardware.holds)
-
-
-def _absolute(name: str | None) -> Any:
-    """Spell a local path so that the run's config.yaml works from any folder."""
-    return name if not name or is_remote(name) else os.path.abspath(user_path(name))
-
-
-def _located_anywhere(corpus: Corpus) -> Corpus:
-    if corpus.answers:
-        corpus = corpus.replace(answers=_absolute(corpus.answers))
-    return corpus if "://" in corpus.path else corpus.replace(path=_absolute(corpus.path))
-
-
-def portable(config: Config) -> Config:
-    data = {
-        part: tuple(map(_located_anywhere, corpora))
-        for part in ("train", "valid")
-        if (corpora := getattr(config.data, part))
-    }
-    changes = {"out": _absolute(config.out), "data": config.data.replace(**data)}
-    for key in ("model", "tokenizer", "target_tokenizer", "image_tokenizer"):
-        if section := getattr(config, key):
-            paths = {name: _absolute(getattr(section, name, None)) for name in ("path", "merges")}
-            local = {name: path for name, path in paths.items() if path and os.path.exists(path)}
-            changes[key] = section.replace(**local)
-    return config.replace(**changes)
-
-
-def _with_task_defaults(config: Config) -> Config:
-    """A task takes its epochs however long they last, and tunes a model as is customary."""
-    kind, train, optim = OBJECTIVES[config.objective.name], config.train, config.optim
-    if not issubclass(kind, Task):
-        return config
-    if not train.budget:
-        train = train.replace(epochs=kind.tuning_epochs if config.model.path else kind.epochs)
-    if config.model.path and optim.name != "muon":
-        usual = {"schedule": "linear", "weight_decay": 0.01}
-        usual |= {} if optim.name == "adafactor" else {"betas": (0.9, 0.999)}
-        optim = optim.replace(**{key: value_or(getattr(optim, key), x) for key, x in usual.items()})
-    return config.replace(train=train, optim=optim)
-
-
-def _with_isolation(config: Config, isolate: bool) -> Config:
-    return config.replace(data=config.data.replace(isolate_documents=isolate))
-
-
-def _isolates_by_default(sizer: _Sizer, arch: Architecture) -> bool:
-    """A run that goes on from one without isolation keeps to the examples of that one."""
-    config, objective = sizer.config, sizer.batches(arch.hidden_size).objective
-    if config.train.take_over or config.data.version == 1:
-        return False
-    packs = isinstance(objective, LanguageModeling) and objective.options.full_sentences
-    return packs and can_isolate(arch)
-
-
-def make_plan(config: Config, inputs: PreparedData, hardware: Hardware) -> Plan:
-    config = _with_task_defaults(inputs.with_options(config))
-    sizer = _Sizer(config, inputs, hardware)
-    arch = sizer.architecture()
-    if config.data.isolate_documents == "auto":
-        config = _with_isolation(config, _isolates_by_default(sizer, arch))
-        sizer = _Sizer(config, inputs, hardware)
-    hardware = hardware.laid_out(config, arch)
-    parallel_checks.require_shape(arch, hardware.dims)
-    batches, batch_size = sizer.batches(arch.hidden_size), sizer.batch_size(arch)
-    if batch_size != (best := sizer.best_batch_size(arch)):
-        notice(f"The batch is {batch_size}, to suit the ranks; one process would take {best}.")
-    train, minutes = config.train, sizer.minutes
-    if not train.budget and sizer.tokens(arch) < sizer.tokens_in_time(arch):
-        train, minutes = train.replace(epochs=sizer.kind.epochs), None
-    most = most_epochs(config) * batches.examples / batch_size if sizer.shortens else math.inf
-    estimate = math.ceil(min(sizer.tokens(arch) / (batch_size * batches.work.tokens), most))
-    steps = budget_steps(train, batch_size, batches) or estimate
-    resolved = portable(config).replace(
-        optim=scaling_rules.auto_optim(
-            config.optim,
-            arch,
-            steps,
-            sizer.kind.pretrained_lr_factor * bool(inputs.base),
-            issubclass(sizer.kind, Task),
-        ),
-        train=train.with_steps(steps).replace(batch_size=batch_size, precision=hardware.precision),
+def _derive(
+    plan: Plan, hardware: Hardware, dims: ParallelDims, examples: ExampleStats, backends: Backends
+) -> ResolvedRun:
+    """Decide the settings that are not stored, and that each command therefore decides again."""
+    config, train = plan.config, plan.config.train
+    assert train.steps is not None
+    batch_size = int(train.batch_size)
+    seconds_per_step = seconds_per_example(hardware, plan.arch, examples.work) * batch_size + 0.005
+    checkpoint_every = _auto_checkpoint_every(train.steps, seconds_per_step)
+    footprint = estimate_footprint(config, plan.arch, hardware, dims)
+    background_save = speed.auto_background_save(footprint, hardware)
+    is_media = schema_of(OBJECTIVES[config.objective.name].layout).is_media
+    workers = speed.auto_workers(hardware.device.type, hardware.local_size, is_media)
+    return ResolvedRun(
+        plan=plan,
+        hardware=hardware,
+        dims=dims,
+        examples=examples,
+        backends=backends,
+        kernels=kernels.choose_kernels(plan, hardware, backends, examples.isolates_documents),
+        batch_size=batch_size,
+        micro_batch_size=int(train.micro_batch_size),
+        steps=train.steps,
+        last_step=min(train.steps, train.stop_at or train.steps),
+        optim=config.optim.to_settings(),
+        validation=_resolve_validation(config, train.steps, batch_size, examples),
+        checkpoint_every=value_or(config.checkpoint.every, checkpoint_every),
+        background_save=value_or(config.checkpoint.background, background_save),
+        workers=value_or(config.data.workers, workers),
     )
-    resolved = resolved.replace(
-        data=resolved.data.replace(seq_len=batches.objective.seq_len),
-        model=resolved.model.resolved(arch),
-        tokenizer=resolved.tokenizer.replace(vocab_size=inputs.tokenizer.size or "auto"),
-    )
-    return Plan(hardware.choose_speed(resolved, arch, batches), arch, minutes, most)

@@ -1,4 +1,4 @@
-"""The rules behind `auto`. docs/reference/auto.md states them with their evidence."""
+"""The scaling rules behind `auto`. docs/reference/auto.md states them with their evidence."""
 
 import math
 from collections.abc import Callable
@@ -9,23 +9,24 @@ from pretrainer.models.costs import count_block_parameters
 from pretrainer.optim.config import OptimConfig
 from pretrainer.training.config import Config
 
-# (layers, width), each with about twice the weights of the one before.
-LADDER = [
+# The (layers, hidden size) that `auto` picks from. Each has about twice the parameters of the last.
+AUTO_SIZES = [
     *[(2, 64), (2, 96), (2, 128), (2, 192), (3, 256), (4, 320), (6, 384), (8, 512)],
     *[(10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (24, 2048), (32, 2560)],
     *[(26, 3072), (32, 4096)],
 ]
-BUILT_ON_WARMUP = ("constant_with_warmup", "inverse_sqrt", "tri_stage")
-FLOORS = {"tri_stage": 0.05}
-# The fewer weights of a loaded model learn, the further each has to go.
-PARTIAL_RATES = {"all": 1, "adapters": 5, "embeddings": 5, "new_embeddings": 5}
-POLYNOMIAL_END = 1e-7  # the rate, as in `transformers`
+SCHEDULES_WITH_WARMUP = ("constant_with_warmup", "inverse_sqrt", "tri_stage")
+LR_FLOORS = {"tri_stage": 0.05}
+# By `model.trainable`. When few of a pretrained model's weights train, each must move further.
+LR_FACTORS = {"all": 1, "adapters": 5, "embeddings": 5, "new_embeddings": 5}
+POLYNOMIAL_END_LR = 1e-7  # as in `transformers`
 
 
-def largest_vocabulary(config: Config) -> int:
-    """A short run cannot fill a large vocabulary, whose head would take most of its time.
+def max_vocab_size(config: Config) -> int:
+    """Return the largest vocabulary to train a tokenizer for, given the run's budget.
 
-    This looks at no hardware, so that `prepare` on one machine serves `train` on another.
+    A short run cannot learn a large vocabulary, whose output head would take most of its time.
+    The hardware is ignored, so that `prepare` on one machine serves `train` on another.
     """
     train = config.train
     if train.epochs:
@@ -35,93 +36,116 @@ def largest_vocabulary(config: Config) -> int:
     return 2**13 if tokens < 1e8 else 2**14 if tokens < 1e9 else 2**15
 
 
-def tokens_wanted(arch: Architecture) -> float:
-    """Return the tokens from which a model is worth its cost.
+def min_training_tokens(arch: Architecture) -> float:
+    """Return the number of training tokens from which a model of this size is worth its cost.
 
-    Large models want 20 per weight of their blocks (Hoffmann et al., 2022). Small ones want
-    fewer, because so much of their work and their knowledge is in the vocabulary's tables.
+    Large models need 20 per non-embedding parameter (Hoffmann et al., 2022). Small ones need
+    fewer, because so much of their compute and their knowledge is in the embeddings.
     """
-    weights = count_block_parameters(arch)
-    return weights * min(20, 7 * (weights / 4e5) ** 0.2)
+    parameters = count_block_parameters(arch)
+    return parameters * min(20, 7 * (parameters / 4e5) ** 0.2)
 
 
-def pick_shape(
+def pick_architecture(
     build: Callable[[int, int], Architecture],
     tokens_for: Callable[[Architecture], float],
     fits: Callable[[Architecture], bool],
 ) -> Architecture:
-    """Return the largest rung that the budget, the corpus and the memory can all feed."""
-    best = build(*LADDER[0])
-    for rung in LADDER[1:]:
-        arch = build(*rung)
-        if not fits(arch) or 8 * tokens_for(arch) < tokens_wanted(arch):
+    """Return the largest of `AUTO_SIZES` that fits in memory and gets enough training tokens."""
+    best = build(*AUTO_SIZES[0])
+    for size in AUTO_SIZES[1:]:
+        arch = build(*size)
+        if not fits(arch) or 8 * tokens_for(arch) < min_training_tokens(arch):
             break
-        if tokens_for(arch) >= tokens_wanted(arch):
+        if tokens_for(arch) >= min_training_tokens(arch):
             best = arch
     return best
 
 
-def auto_seq_len(width: int) -> int:
-    return 256 if width < 512 else 512 if width < 768 else 1024 if width < 1536 else 2048
+def auto_seq_len(hidden_size: int) -> int:
+    for limit, seq_len in ((512, 256), (768, 512), (1536, 1024)):
+        if hidden_size < limit:
+            return seq_len
+    return 2048
 
 
-def auto_batch_size(tokens: float | None, steps: int | None, width: int, length: float) -> int:
-    """Return examples per update. The best batch grows with the length of the run."""
+def auto_batch_size(
+    tokens: float | None, steps: int | None, hidden_size: int, example_tokens: float
+) -> int:
+    """Return the examples per optimizer step. The best batch size grows with the run's tokens."""
     if tokens is None:
-        # Solve batch = 1024 * (steps * batch / 4e5) ** 0.6, but let no step count run away.
-        wanted = min(1024 * ((steps or 1) * 1024 / 4e5) ** 1.5, width**2 / 4)
+        # Solve batch = 1024 * (steps * batch / 4e5) ** 0.6, with a cap for very many steps.
+        batch_tokens = min(1024 * ((steps or 1) * 1024 / 4e5) ** 1.5, hidden_size**2 / 4)
     else:
-        wanted = 1024 * (tokens / 4e5) ** 0.6
-    # Below 8 tokens per unit of width, Muon's own products are a large part of the step.
-    wanted = min(max(wanted, 8 * width), 2**22)
-    return 2 ** max(0, round(math.log2(wanted / length)))
+        batch_tokens = 1024 * (tokens / 4e5) ** 0.6
+    # Below 8 times the hidden size, Muon's own matmuls are a large part of the step.
+    batch_tokens = min(max(batch_tokens, 8 * hidden_size), 2**22)
+    return 2 ** max(0, round(math.log2(batch_tokens / example_tokens)))
+
+
+def _auto_lr(
+    name: str, arch: Architecture, steps: int, pretrained_lr_factor: float | None, is_task: bool
+) -> float:
+    if pretrained_lr_factor:
+        lr = min(3e-4, 1e-4 * 768 / arch.hidden_size) * pretrained_lr_factor
+        if is_task:  # a narrow model would hardly move in a task's few steps
+            lr = min(1e-3, lr * max(1, 320 / arch.hidden_size) ** 2)
+        lr *= LR_FACTORS[arch.finetuning.trainable]
+    elif name == "muon":
+        lr = 0.008 * math.sqrt(128 / arch.hidden_size) * min(1, (1000 / steps) ** 0.25)
+        # Under post-norm, a few large steps can collapse the model to token frequencies.
+        if arch.norm.position == "post":
+            lr /= 2
+    else:
+        lr = 0.002 * min(1.5, (256 / arch.hidden_size) ** 0.75)
+    return float(f"{lr:.2g}")
 
 
 def auto_optim(
-    config: OptimConfig, arch: Architecture, steps: int, continued: float, task: bool = False
+    config: OptimConfig,
+    arch: Architecture,
+    steps: int,
+    pretrained_lr_factor: float | None = None,
+    is_task: bool = False,
 ) -> OptimConfig:
-    """`continued` is 0 for a new model, and else the objective's multiple of the usual rate."""
-    name = value_or(config.name, "adamw" if continued else "muon")
-    # Under post-norm, a few large steps drown the tokens, and the model predicts frequencies.
-    fragile = arch.norm.position == "post"
-    if continued:
-        rate = min(3e-4, 1e-4 * 768 / arch.hidden_size) * continued
-        if task:  # in its few steps, a narrow model would hardly move
-            rate = min(1e-3, rate * max(1, 320 / arch.hidden_size) ** 2)
-        rate *= PARTIAL_RATES[arch.finetuning.trainable]
-    elif name == "muon":
-        rate = 0.008 * math.sqrt(128 / arch.hidden_size) * min(1, (1000 / steps) ** 0.25)
-        rate /= 1 + fragile
-    else:
-        rate = 0.002 * min(1.5, (256 / arch.hidden_size) ** 0.75)
-    # Zero-initialised outputs and normalised queries make a warm-up needless under Muon.
-    steady = (
-        config.schedule not in BUILT_ON_WARMUP
+    """Fill in the `auto` keys of the `optim` section.
+
+    `pretrained_lr_factor` scales a pretrained model's learning rate. It is None for a new model.
+    """
+    pretrained = bool(pretrained_lr_factor)
+    name = value_or(config.name, "adamw" if pretrained else "muon")
+    schedule = value_or(config.schedule, "wsd")
+    lr = value_or(config.lr, _auto_lr(name, arch, steps, pretrained_lr_factor, is_task))
+    # With zero-initialised output projections and QK-norm, Muon needs no warm-up.
+    stable_without_warmup = (
+        schedule not in SCHEDULES_WITH_WARMUP
         and name == "muon"
         and arch.init == "zero_output"
-        and not fragile
-        and not continued
+        and arch.norm.position != "post"
+        and not pretrained
     )
-    schedule, rate = value_or(config.schedule, "wsd"), value_or(config.lr, float(f"{rate:.2g}"))
-    # A warm-up spends its first step at zero, which a handful of steps cannot spare.
-    warmup = (
-        0.0 if steady or schedule == "constant" or steps < 10 else min(0.1, max(0.01, 100 / steps))
-    )
-    # The tables that AdamW keeps under Muon see most tokens in few of a small run's batches.
-    tables = (0.5, 0.99) if steps < 3000 else (0.8, 0.95)
-    betas, eps = (tables, 1e-10) if name == "muon" else ((0.9, 0.95), 1e-8)
+    warmup = min(0.1, max(0.01, 100 / steps))
+    # A warm-up's first step has a learning rate of 0, which a very short run cannot spare.
+    if stable_without_warmup or schedule == "constant" or steps < 10:
+        warmup = 0.0
     if config.correct_bias is not None:
-        betas, eps = (0.9, 0.999), 1e-6  # BERT's
-    floor = (
-        min(1.0, POLYNOMIAL_END / rate) if schedule == "polynomial" else FLOORS.get(schedule, 0.0)
-    )
-    return config.resolved(
+        betas, eps = (0.9, 0.999), 1e-6  # as in BERT
+    elif name == "muon":
+        # AdamW still trains the embeddings. Their gradients are sparse in short runs, so those use
+        # a low beta1 and a high beta2.
+        betas, eps = (0.5, 0.99) if steps < 3000 else (0.8, 0.95), 1e-10
+    else:
+        betas, eps = (0.9, 0.95), 1e-8
+    lr_floor = LR_FLOORS.get(schedule, 0.0)
+    if schedule == "polynomial":
+        lr_floor = min(1.0, POLYNOMIAL_END_LR / lr)
+    return config.fill_in(
         name=name,
-        lr=rate,
+        lr=lr,
         schedule=schedule,
         warmup=value_or(config.warmup, round(warmup, 3)),
         decay=value_or(config.decay, 0.5 if schedule == "tri_stage" else 0.7),
-        lr_floor=value_or(config.lr_floor, floor),
+        lr_floor=value_or(config.lr_floor, lr_floor),
         weight_decay=value_or(config.weight_decay, 0.1),
         betas=value_or(config.betas, betas),
         eps=value_or(config.eps, eps),

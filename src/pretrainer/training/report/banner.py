@@ -1,73 +1,87 @@
-"""What a run says about its choices before its first step."""
+"""Prints a run's model and settings before its first step."""
 
 from pretrainer.core.console import counted, notice, quantity
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.models.architecture import Architecture
+from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning.hardware import Hardware
-from pretrainer.training.planning.resolve import most_epochs
-from pretrainer.training.trainer import Trainer
+from pretrainer.training.planning.hardware import peak_flops
+from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.planning.sizing import max_epochs
 
 
-def announce_heads(base: PretrainedSource, arch: Architecture) -> None:
+def print_head_changes(base: PretrainedSource, arch: Architecture) -> None:
+    """Say which heads of the pretrained model are replaced or dropped, and if its mask changes."""
     old = base.arch
     for head in arch.head.kinds:
         if head not in old.head.kinds or arch.head_outputs(head) != old.head_outputs(head):
             notice(f"{base.name} has no {head} head for this data, so a new one is trained.")
     if arch.mask != old.mask:
         notice(f"{base.name} was trained with the mask {old.mask}, and goes on with {arch.mask}.")
-    for head in (head for head in old.head.kinds if head not in arch.head.kinds):
-        notice(f"The {head} head of {base.name} has no use here and is left out.")
+    for head in old.head.kinds:
+        if head not in arch.head.kinds:
+            notice(f"The {head} head of {base.name} has no use here and is left out.")
 
 
-def _announce_model(arch: Architecture, size: int) -> None:
-    words = f", vocabulary {arch.vocab_size:,}" * bool(arch.vocab_size)
-    notice(f"Model: {quantity(size)} parameters; {arch.summary}{words}")
+def _print_model(arch: Architecture, size: int) -> None:
+    vocabulary = f", vocabulary {arch.vocab_size:,}" if arch.vocab_size else ""
+    notice(f"Model: {quantity(size)} parameters; {arch.summary}{vocabulary}")
     if patches := arch.image_patches:
         height, width = patches.size
         notice(f"  Images are {height} by {width} pixels, in {patches.count} patches.")
     if arch.hf_model:
         notice(f"  It runs as {class_name(arch)}, without Pretrainer's fast paths.")
     if arch.finetuning.trainable != "all":
-        parts = ["adapters"] * bool(arch.finetuning.lora) + [
-            arch.finetuning.trainable.replace("_", " ")
-        ]
-        notice(f"  Only its {' and '.join(dict.fromkeys(parts))} are trained.")
+        trained = arch.finetuning.trainable.replace("_", " ")
+        if arch.finetuning.lora and trained != "adapters":
+            trained = f"adapters and {trained}"
+        notice(f"  Only its {trained} are trained.")
     if (labels := arch.head.labels) and arch.head.problem != "regression":
-        notice(
-            f"  {len(labels):,} classes: {', '.join(labels[:12])}" + ", ..." * (len(labels) > 12)
-        )
+        more = ", ..." if len(labels) > 12 else ""
+        notice(f"  {len(labels):,} classes: {', '.join(labels[:12])}{more}")
     if reason := why_no_hf_class(arch):
         notice(f"  transformers has no class for {reason}, so only Pretrainer will load the model.")
 
 
-def announce(trainer: Trainer, inputs: PreparedData, hardware: Hardware) -> None:
-    config, model, batches = trainer.config, trainer.model, trainer.batches
-    train, kernels, order = config.train, model.kernels, batches.order
-    examples, length = train.steps * train.batch_size, batches.work.tokens
-    _announce_model(model.arch, trainer.parallel_model.num_parameters)
-    notice(
-        f"Run: {config.objective.name}, {counted(train.steps, 'step')} of {train.batch_size} x "
-        f"{'' if batches.objective.fixed_length else 'about '}{length:.0f} tokens "
-        f"({quantity(examples * length)} tokens, {examples / batches.examples:.2f} epochs), "
-        f"{config.optim.name} at {config.optim.lr:g}, {config.optim.schedule} schedule"
-    )
-    choices = [train.precision, "compiled" if kernels.compile else "not compiled"]
-    choices += [f"{kernels.matmul} products"] * (kernels.matmul != "torch")
-    choices += ["kernels in C"] * (kernels.native and not model.arch.hf_model)
-    choices += ["activation checkpointing"] * kernels.recompute
-    choices += [f"micro-batch {train.micro_batch_size}"]
-    if hardware.device.type == "cuda" and train.deterministic:
-        choices += ["deterministic kernels"]
-    notice(f"Device: {hardware.name}; {', '.join(choices)}")
-    flops, basis = hardware.peak_flops()
+def _print_device(run: ResolvedRun) -> None:
+    kernels, hardware = run.kernels, run.hardware
+    choices = [hardware.precision, "compiled" if kernels.compile else "not compiled"]
+    if kernels.matmul != "torch":
+        choices.append(f"{kernels.matmul} matmuls")
+    if kernels.native and not run.arch.hf_model:
+        choices.append("kernels in C")
+    if kernels.recompute:
+        choices.append("activation checkpointing")
+    choices.append(f"micro-batch {run.micro_batch_size}")
+    if hardware.device.type == "cuda" and run.config.train.deterministic:
+        choices.append("deterministic kernels")
+    notice(f"Device: {run.device_label}; {', '.join(choices)}")
+    flops, basis = peak_flops(hardware)
     notice(f"  MFU is a share of {basis}, {flops / 1e12:.3g} TFLOP/s for each rank.")
-    parts = zip(inputs.train, order.sizes, order.drawn(examples), batches.workloads, strict=True)
-    for part, size, drawn, work in parts:
-        name, epochs = part.located.corpus.path, drawn / size
-        if len(inputs.train) > 1:
+
+
+def print_banner(
+    run: ResolvedRun, num_parameters: int, sampler: BatchSampler, data: PreparedData
+) -> None:
+    """Print the model, the budget, the device, and each corpus's share of the tokens."""
+    examples = run.steps * run.batch_size
+    length = sampler.work.tokens
+    _print_model(run.arch, num_parameters)
+    notice(
+        f"Run: {run.config.objective.name}, {counted(run.steps, 'step')} of {run.batch_size} x "
+        f"{'' if sampler.objective.fixed_length else 'about '}{length:.0f} tokens "
+        f"({quantity(examples * length)} tokens, {examples / sampler.examples:.2f} epochs), "
+        f"{run.optim.name} at {run.optim.lr:g}, {run.optim.schedule} schedule"
+    )
+    _print_device(run)
+    order = sampler.order
+    corpora = zip(data.train, order.sizes, order.drawn(examples), sampler.workloads, strict=True)
+    for corpus, size, drawn, work in corpora:
+        name = corpus.located.corpus.path
+        epochs = drawn / size
+        if len(data.train) > 1:
             share = drawn * work.tokens / (examples * length)
             notice(f"  {name}: {share:.1%} of the tokens, {epochs:.2f} epochs")
-        if epochs > most_epochs(config) + 1:
+        if epochs > max_epochs(run.config) + 1:
             notice(f"Warning: {name} is repeated {epochs:.0f} times, so the model may memorise it.")

@@ -1,6 +1,6 @@
-"""report.html: one self-contained page about a run, made for sharing.
+"""Writes report.html, a self-contained page about a run that is safe to share.
 
-Everything from users is escaped, and of a path or a URL the page holds only the last part.
+All text from users is escaped, and paths and URLs are shortened to their last component.
 """
 
 import os
@@ -19,18 +19,20 @@ import yaml
 from pretrainer.core.console import byte_size, duration, printable, quantity
 from pretrainer.core.files import user_path, write_text
 from pretrainer.core.hub import is_hub_name, public_name
+from pretrainer.core.storage import is_remote
 from pretrainer.training.callbacks.loggers import read_metrics
-from pretrainer.training.planning.gpu_specs import stated_flops
+from pretrainer.training.planning.gpu_specs import datasheet_flops
 from pretrainer.training.report.charts import Points, line_chart
 from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.manifest import RunManifest
 
 MAX_POINTS = 300
 PATH_KEYS = ("out", "path", "merges", "answers", "exclude", "template")
-JUDGED = ("f1", "spearman", "mrr", "exact_match", "bleu", "wer")  # tasks' metrics with a chart
+# The validation metrics that get a chart, besides loss and accuracy.
+CHARTED_METRICS = ("f1", "spearman", "mrr", "exact_match", "bleu", "wer")
 
 
-def _text(value: object) -> str:
+def _escape(value: object) -> str:
     return escape(printable(str(value)))
 
 
@@ -44,13 +46,13 @@ def _without_paths(value: Any, key: str = "") -> Any:
         return value
     if "@" in value and is_hub_name(value):
         return value
-    is_path = key in PATH_KEYS or "://" in value or os.path.exists(user_path(value))
+    is_path = key in PATH_KEYS or is_remote(value) or os.path.exists(user_path(value))
     return public_name(value) if is_path else value
 
 
 def _curves(path: Path, steps: int) -> dict[str, Points]:
-    """Average neighbouring steps, so that the page's size does not grow with the run."""
-    width = steps // MAX_POINTS + 1
+    """Read each metric's curve, averaging neighbouring steps to keep the page's size bounded."""
+    steps_per_point = steps // MAX_POINTS + 1
     sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
     tokens = seconds = 0
     for line in read_metrics(path):
@@ -60,7 +62,7 @@ def _curves(path: Path, steps: int) -> dict[str, Points]:
             tokens, seconds = line["tokens"], line["seconds"]
         for name, value in line.items():
             if value is not None:
-                cell = sums[name][line["step"] // width]
+                cell = sums[name][line["step"] // steps_per_point]
                 cell[:] = cell[0] + line["step"], cell[1] + value, cell[2] + 1
     curves = {name: [(x / n, y / n) for x, y, n in cells.values()] for name, cells in sums.items()}
     return defaultdict(list, curves)
@@ -69,14 +71,14 @@ def _curves(path: Path, steps: int) -> dict[str, Points]:
 def _title(metric: str) -> str:
     first, _, rest = metric.partition("_")
     if first in ("loss", "acc"):
-        return {"loss": "Loss", "acc": "Accuracy"}[first] + f" ({rest})" * bool(rest)
+        return {"loss": "Loss", "acc": "Accuracy"}[first] + (f" ({rest})" if rest else "")
     return metric.replace("_", " ").capitalize()
 
 
-def _charts(curves: Mapping[str, Points]) -> str:
+def _metric_charts(curves: Mapping[str, Points]) -> str:
     names = ["loss", *(name for name in curves if name.startswith(("loss_", "acc")))]
-    judged = (name.removeprefix("valid_") for name in curves if name.startswith("valid_"))
-    names += [name for name in judged if name in JUDGED]
+    validated = (name.removeprefix("valid_") for name in curves if name.startswith("valid_"))
+    names += [name for name in validated if name in CHARTED_METRICS]
     return "".join(
         line_chart(_title(x), {"training": curves[x], "held out": curves[f"valid_{x}"]})
         for x in names
@@ -87,7 +89,7 @@ def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def _health(curves: Mapping[str, Points]) -> str:
+def _health_charts(curves: Mapping[str, Points]) -> str:
     chart = partial(line_chart, from_zero=True, small=True)
     return (
         chart("Tokens per second", {"": curves["speed"]}, quantity)
@@ -99,7 +101,9 @@ def _health(curves: Mapping[str, Points]) -> str:
     )
 
 
-def _figures(record: RunManifest, result: Mapping[str, Any], curves: Mapping[str, Points]) -> str:
+def _key_figures(
+    manifest: RunManifest, result: Mapping[str, Any], curves: Mapping[str, Points]
+) -> str:
     figures = {
         "Held-out loss" if name == "loss" else _title(name): f"{value:.4g}"
         for name, value in (result["valid"] or {}).items()
@@ -111,15 +115,17 @@ def _figures(record: RunManifest, result: Mapping[str, Any], curves: Mapping[str
         "Training time": duration(result["seconds"]),
         "Tokens/s": quantity(result["tokens_per_second"]),
     }
-    if curves["mfu"]:  # an older run has logged neither
-        stated = stated_flops(record.device_name, record.config["train"]["precision"])
-        name = "MFU" if stated else "MFU, of measured peak"
+    if curves["mfu"]:  # an older run has logged neither MFU nor peak memory
+        datasheet = datasheet_flops(manifest.device_name, manifest.config["train"]["precision"])
+        name = "MFU" if datasheet else "MFU, of measured peak"
         figures[name] = _percent(statistics.median(y for _, y in curves["mfu"]))
         figures["Peak memory"] = byte_size(max(y for _, y in curves["peak_memory_bytes"]))
     figures |= {
-        f"Records {fate}": f"{result[fate]:,}" for fate in ("skipped", "truncated") if result[fate]
+        f"Records {reason}": f"{result[reason]:,}"
+        for reason in ("skipped", "truncated")
+        if result[reason]
     }
-    return "".join(f"<div><dt>{_text(k)}</dt><dd>{v}</dd></div>" for k, v in figures.items())
+    return "".join(f"<div><dt>{_escape(k)}</dt><dd>{v}</dd></div>" for k, v in figures.items())
 
 
 def _data_table(data: Mapping[str, Any]) -> str:
@@ -135,71 +141,73 @@ def _data_table(data: Mapping[str, Any]) -> str:
             "Skipped on reading",
         ]
     ]
-    for use in ("train", "valid"):
-        for part in data[use]:
-            reasons = ", ".join(f"{n:,} {why}" for why, n in part["skipped_reasons"].items())
+    for split in ("train", "valid"):
+        for corpus in data[split]:
+            reasons = ", ".join(f"{n:,} {why}" for why, n in corpus["skipped_reasons"].items())
             rows.append(
                 [
-                    public_name(part["path"]),
-                    *(use, f"{part['records']:,}", byte_size(part["bytes"])),
-                    *(f"{part['tokens']:,}", f"{part['bytes_per_token']:.2f}"),
-                    *(f"{part['unknown_rate']:.2%}", reasons or "0"),
+                    public_name(corpus["path"]),
+                    *(split, f"{corpus['records']:,}", byte_size(corpus["bytes"])),
+                    *(f"{corpus['tokens']:,}", f"{corpus['bytes_per_token']:.2f}"),
+                    *(f"{corpus['unknown_rate']:.2%}", reasons or "0"),
                 ]
             )
     tags = ["th"] + ["td"] * (len(rows) - 1)
     return "".join(
-        "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in row) + "</tr>"
+        "<tr>" + "".join(f"<{tag}>{_escape(cell)}</{tag}>" for cell in row) + "</tr>"
         for tag, row in zip(tags, rows, strict=True)
     )
 
 
-def _pictures(urls: Mapping[str, str]) -> str:
+def _images(urls: Mapping[str, str]) -> str:
     figures = "".join(
-        f'<span><img src="{_text(url)}" alt="">{_text(name)}</span>' for name, url in urls.items()
+        f'<span><img src="{_escape(url)}" alt="">{_escape(name)}</span>'
+        for name, url in urls.items()
     )
     return f'<span class="pictures">{figures}</span>' if figures else ""
 
 
 def _samples(samples: Sequence[Mapping[str, Any]]) -> str:
-    cards = [
-        f'<p class="sample">{_pictures(sample.get("pictures", {}))}'
-        f'<span class="prompt">{_text(sample["prompt"].lstrip())}</span>'
-        + _text(sample["continuation"])
-        + f'\n<span class="soft">Expected: {_text(sample["expected"])}</span>'
-        * bool(sample["expected"])
-        + "</p>"
-        for sample in samples
-    ]
-    legend = '<p class="soft">The model is given the bold text.</p>'
-    heading = "<h2>Samples</h2>" + legend * any(sample["prompt"] for sample in samples)
-    return heading + "".join(cards) if cards else ""
+    if not samples:
+        return ""
+    html = "<h2>Samples</h2>"
+    if any(sample["prompt"] for sample in samples):
+        html += '<p class="soft">The model is given the bold text.</p>'
+    for sample in samples:
+        html += f'<p class="sample">{_images(sample.get("pictures", {}))}'
+        html += f'<span class="prompt">{_escape(sample["prompt"].lstrip())}</span>'
+        html += _escape(sample["continuation"])
+        if sample["expected"]:
+            html += f'\n<span class="soft">Expected: {_escape(sample["expected"])}</span>'
+        html += "</p>"
+    return html
 
 
 def write_report(
-    folder: RunDir,
-    record: RunManifest,
+    run_dir: RunDir,
+    manifest: RunManifest,
     result: Mapping[str, Any],
     data: Mapping[str, Any],
     samples: Sequence[Mapping[str, Any]],
 ) -> None:
-    arch, curves = record.architecture, _curves(folder.metrics, result["step"])
+    arch = manifest.architecture
+    curves = _curves(run_dir.metrics, result["step"])
     status = (
         f"{'Finished' if result['finished'] else 'Stopped'} at step {result['step']:,} of "
-        f"{result['steps']:,} · {record.config['objective']['name']} · {arch.summary} · "
-        f"{record.config['train']['precision']} on {record.device}"
+        f"{result['steps']:,} · {manifest.config['objective']['name']} · {arch.summary} · "
+        f"{manifest.config['train']['precision']} on {manifest.device}"
     )
-    page = Template(
-        Path(__file__).with_name("template.html").read_text(encoding="utf-8")
-    ).substitute(
-        name=_text(folder.path.absolute().name),
-        status=_text(status),
-        figures=_figures(record, result, curves),
-        charts=_charts(curves),
-        health=_health(curves),
+    template = Path(__file__).with_name("template.html").read_text(encoding="utf-8")
+    page = Template(template).substitute(
+        name=_escape(run_dir.path.absolute().name),
+        status=_escape(status),
+        figures=_key_figures(manifest, result, curves),
+        charts=_metric_charts(curves),
+        health=_health_charts(curves),
         data=_data_table(data),
         samples=_samples(samples),
-        config=_text(
-            yaml.safe_dump(_without_paths(record.config), sort_keys=False, allow_unicode=True)
+        config=_escape(
+            yaml.safe_dump(_without_paths(manifest.config), sort_keys=False, allow_unicode=True)
         ),
     )
-    write_text(folder.path / "report.html", page)
+    write_text(run_dir.path / "report.html", page)

@@ -1,4 +1,4 @@
-"""What a trained model makes of a few images or recordings, for the report."""
+"""Runs the trained model on a few images or audio clips, for the report."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,22 +17,26 @@ from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.parallel.device import to_device
 
 COUNT = 6
-SEARCHED, RETRIEVED = 128, 4  # images
-Shown = tuple[str, str, str, dict[str, np.ndarray]]  # given, written, expected, and pictures
+SEARCHED, RETRIEVED = 128, 4  # the images that a retrieval sample searches, and that it shows
+Sample = tuple[str, str, str, dict[str, np.ndarray]]  # the prompt, output, expected text and images
 
 
-class _Cases:
-    def __init__(self, model: Any, objective: Any, records: TokenizedDataset) -> None:
-        self.model, self.objective, self.tokenizer = model, objective, objective.tokenizer
-        self.source = objective.validation_source(records)
+class _Examples:
+    """The validation examples, and the model to run on them."""
 
-    def spread(self, count: int) -> list[int]:
-        return sorted({number * len(self.source) // count for number in range(count)})
+    def __init__(self, model: Any, objective: Any, dataset: TokenizedDataset) -> None:
+        self.model = model
+        self.objective = objective
+        self.tokenizer = objective.tokenizer
+        self.source = objective.validation_source(dataset)
+
+    def spread_indices(self, count: int) -> list[int]:
+        return sorted({n * len(self.source) // count for n in range(count)})
 
     def example(self, index: int) -> Any:
         return self.objective.example(self.source, index, np.random.default_rng(index))
 
-    def outputs(self, *examples: Any) -> Any:
+    def logits(self, *examples: Any) -> Any:
         return self.model(
             to_device(self.objective.collate(examples), self.model.device), returns="logits"
         )
@@ -41,104 +45,115 @@ class _Cases:
         return self.tokenizer.decode(self.source[index][1].tolist()).strip()
 
 
-def _classified(cases: _Cases) -> list[Shown]:
-    labels, shown = cases.model.arch.head.labels, []
-    for example in map(cases.example, cases.spread(COUNT)):
-        chance, guess = cases.outputs(example)["cls"][0].softmax(-1).max(-1)
-        said = f"{labels[guess]} ({chance:.0%})"
-        shown.append(("", said, labels[example["class"]], cases.objective.pictures_of(example)))
-    return shown
+def _classify(data: _Examples) -> list[Sample]:
+    labels = data.model.arch.head.labels
+    samples = []
+    for example in map(data.example, data.spread_indices(COUNT)):
+        probability, predicted = data.logits(example)["cls"][0].softmax(-1).max(-1)
+        output = f"{labels[predicted]} ({probability:.0%})"
+        samples.append(("", output, labels[example["class"]], data.objective.pictures_of(example)))
+    return samples
 
 
-def _filled(cases: _Cases) -> list[Shown]:
-    vqgan, grid, shown = open_vqgan(cases.tokenizer), cases.objective.patches.grid, []
-    for index in cases.spread(COUNT):
-        example, codes = cases.example(index), cases.source.records.derived[cases.source[index][0]]
-        guesses = cases.outputs(example)["mlm"][0, 1:].argmax(-1).cpu().numpy()
-        both = np.stack([np.where(example["labels"][1:] == IGNORE, codes, guesses), codes])
+def _fill_masked_patches(data: _Examples) -> list[Sample]:
+    vqgan = open_vqgan(data.tokenizer)
+    grid = data.objective.patches.grid
+    samples = []
+    for index in data.spread_indices(COUNT):
+        example = data.example(index)
+        codes = data.source.records.derived[data.source[index][0]]
+        predicted = data.logits(example)["mlm"][0, 1:].argmax(-1).cpu().numpy()
+        both = np.stack([np.where(example["labels"][1:] == IGNORE, codes, predicted), codes])
         filled, coded = vqgan.decode(torch.from_numpy(both).view(2, *grid)).numpy()
-        pictures = cases.objective.pictures_of(example) | {"filled in": filled, "its codes": coded}
-        shown.append(("", "", "", pictures))
-    return shown
+        images = data.objective.pictures_of(example) | {"filled in": filled, "its codes": coded}
+        samples.append(("", "", "", images))
+    return samples
 
 
-def _retrieved(cases: _Cases) -> list[Shown]:
-    examples, shown = list(map(cases.example, picks := cases.spread(SEARCHED))), []
-    vectors = torch.cat([cases.outputs(example)["clr"][0] for example in examples])
-    for number in range(0, len(picks), -(-len(picks) // COUNT)):
-        order = (vectors[:, 1] @ vectors[number, 0]).argsort(descending=True).tolist()
-        pictures = {
-            f"found {n + 1}": examples[x]["pixels"] for n, x in enumerate(order[:RETRIEVED])
+def _retrieve(data: _Examples) -> list[Sample]:
+    indices = data.spread_indices(SEARCHED)
+    examples = list(map(data.example, indices))
+    samples = []
+    vectors = torch.cat([data.logits(example)["clr"][0] for example in examples])
+    for n in range(0, len(indices), -(-len(indices) // COUNT)):
+        order = (vectors[:, 1] @ vectors[n, 0]).argsort(descending=True).tolist()
+        images = {
+            f"found {rank}": examples[x]["pixels"] for rank, x in enumerate(order[:RETRIEVED], 1)
         }
-        said = f"Its own image is number {order.index(number) + 1} of {len(order)}."
-        pictures["its own"] = examples[number]["pixels"]
-        shown.append((cases.text(picks[number]), said, "", pictures))
-    return shown
+        output = f"Its own image is number {order.index(n) + 1} of {len(order)}."
+        images["its own"] = examples[n]["pixels"]
+        samples.append((data.text(indices[n]), output, "", images))
+    return samples
 
 
-def _matched(cases: _Cases) -> list[Shown]:
-    shown = []
-    for example in map(cases.example, cases.spread(COUNT)):
-        chance = cases.outputs(example)["sp"][0].softmax(-1)[1]
-        words = example["inputs"][example["segments"] == 0][len(cases.tokenizer.frame.before) : -1]
-        text, truth = (
-            cases.tokenizer.decode(words.tolist()),
-            ("no match", "a match")[example["class"]],
+def _match(data: _Examples) -> list[Sample]:
+    samples = []
+    for example in map(data.example, data.spread_indices(COUNT)):
+        probability = data.logits(example)["sp"][0].softmax(-1)[1]
+        ids = example["inputs"][example["segments"] == 0][len(data.tokenizer.frame.before) : -1]
+        text = data.tokenizer.decode(ids.tolist())
+        truth = "a match" if example["class"] else "no match"
+        samples.append(
+            (text, f"A match: {probability:.0%}", truth, data.objective.pictures_of(example))
         )
-        shown.append((text, f"A match: {chance:.0%}", truth, cases.objective.pictures_of(example)))
-    return shown
+    return samples
 
 
-def _drawn(cases: _Cases) -> list[Shown]:
-    model, tokenizer, picks, shown = cases.model, cases.tokenizer, cases.spread(COUNT), []
-    texts = [cases.source[index][1].tolist() for index in picks]
-    images = draw(model, tokenizer, texts * 2, cases.objective.seq_len, Decoding(seed=0))
-    codes = [cases.source.records.derived[cases.source[index][0]] for index in picks]
+def _generate_images(data: _Examples) -> list[Sample]:
+    model, tokenizer = data.model, data.tokenizer
+    indices = data.spread_indices(COUNT)
+    samples = []
+    texts = [data.source[index][1].tolist() for index in indices]
+    generated = draw(model, tokenizer, texts * 2, data.objective.seq_len, Decoding(seed=0))
+    codes = [data.source.records.derived[data.source[index][0]] for index in indices]
     captions = caption_codes(model, tokenizer, codes, Decoding())
-    for n, index in enumerate(picks):
-        pictures = {"drawn": images[n], "drawn again": images[n + len(picks)]}
-        (pictures["its own"],) = cases.objective.pictures_of(cases.example(index)).values()
-        said = f"Its caption for the last: {captions[n]}" * bool(
-            cases.objective.options.caption_rate
-        )
-        shown.append((cases.text(index), said, "", pictures))
-    return shown
+    for n, index in enumerate(indices):
+        images = {"drawn": generated[n], "drawn again": generated[n + len(indices)]}
+        (images["its own"],) = data.objective.pictures_of(data.example(index)).values()
+        output = ""
+        if data.objective.options.caption_rate:
+            output = f"Its caption for the last: {captions[n]}"
+        samples.append((data.text(index), output, "", images))
+    return samples
 
 
-def _transcribed(cases: _Cases) -> list[Shown]:
-    examples = list(map(cases.example, picks := cases.spread(COUNT)))
-    texts = transcribe(cases.model, cases.tokenizer, [x["frames"] for x in examples], Decoding())
+def _transcribe(data: _Examples) -> list[Sample]:
+    indices = data.spread_indices(COUNT)
+    examples = list(map(data.example, indices))
+    texts = transcribe(data.model, data.tokenizer, [x["frames"] for x in examples], Decoding())
     return [
-        ("", text or "(nothing)", cases.text(index), cases.objective.pictures_of(example))
-        for index, example, text in zip(picks, examples, texts, strict=True)
+        ("", text or "(nothing)", data.text(index), data.objective.pictures_of(example))
+        for index, example, text in zip(indices, examples, texts, strict=True)
     ]
 
 
-_BY_HEAD: dict[tuple[str, str], Callable[[_Cases], list[Shown]]] = {
-    ("images", "cls"): _classified,
-    ("images", "mlm"): _filled,
-    ("text beside images", "clr"): _retrieved,
-    ("text with images", "sp"): _matched,
-    ("text", "lm"): _drawn,
-    ("speech", "lm"): _transcribed,
+# By the objective's modality and its last head.
+_SAMPLERS: dict[tuple[str, str], Callable[[_Examples], list[Sample]]] = {
+    ("images", "cls"): _classify,
+    ("images", "mlm"): _fill_masked_patches,
+    ("text beside images", "clr"): _retrieve,
+    ("text with images", "sp"): _match,
+    ("text", "lm"): _generate_images,
+    ("speech", "lm"): _transcribe,
 }
 
 
 @torch.no_grad()
 def media_samples(
-    model: ModelBase, objective: MultimodalObjective, records: TokenizedDataset
+    model: ModelBase, objective: MultimodalObjective, dataset: TokenizedDataset
 ) -> list[dict[str, Any]]:
+    """Return the report's samples for an image or audio objective, with images as data URLs."""
     from pretrainer.media.images import as_url
 
-    show = _BY_HEAD.get((objective.modality, objective.heads[-1]))
+    sample_fn = _SAMPLERS.get((objective.modality, objective.heads[-1]))
     with model.evaluating():
-        shown = show(_Cases(model, objective, records)) if show else []
+        samples = sample_fn(_Examples(model, objective, dataset)) if sample_fn else []
     return [
         {
-            "prompt": given,
-            "continuation": "\n" * bool(given and written) + written,
+            "prompt": prompt,
+            "continuation": f"\n{output}" if prompt and output else output,
             "expected": expected,
-            "pictures": {name: as_url(pixels) for name, pixels in pictures.items()},
+            "pictures": {name: as_url(pixels) for name, pixels in images.items()},
         }
-        for given, written, expected, pictures in shown
+        for prompt, output, expected, images in samples
     ]

@@ -1,4 +1,4 @@
-"""What a trained model makes of a few examples, for the report."""
+"""Runs the trained model on a few text examples, for the report."""
 
 from typing import Any
 
@@ -24,64 +24,76 @@ GREEDY = Decoding(max_new_tokens=80)
 
 
 @torch.no_grad()
-def _predicted(model: ModelBase, objective: Objective, example: Example) -> str:
+def _predict(model: ModelBase, objective: Objective, example: Example) -> str:
+    """Return an encoder's predicted class, and its input with the masked tokens filled in."""
     with model.evaluating():
         logits = model(to_device(objective.collate([example]), model.device), returns="logits")
-    tokenizer, parts = objective.tokenizer, []
+    tokenizer = objective.tokenizer
+    parts = []
     if "cls" in logits:
         parts.append(model.arch.head.labels[int(logits["cls"].argmax())])
     if "mlm" in logits:
-        guesses = logits["mlm"][0, :, : tokenizer.size].argmax(-1).cpu().numpy()
-        filled = np.where(np.equal(example["labels"], IGNORE), example["inputs"], guesses)
+        predicted_ids = logits["mlm"][0, :, : tokenizer.size].argmax(-1).cpu().numpy()
+        filled = np.where(np.equal(example["labels"], IGNORE), example["inputs"], predicted_ids)
         parts.append(tokenizer.decode([x for x in filled.tolist() if x not in tokenizer.reserved]))
     return "\n".join(parts)
 
 
-def _expected(model: ModelBase, objective: Objective, example: Example) -> str:
+def _expected_text(model: ModelBase, objective: Objective, example: Example) -> str:
     tokenizer = objective.tokenizer
     parts = [model.arch.head.labels[int(example["class"])]] if "cls" in objective.heads else []
     if "labels" in example:
         ids = np.asarray(example["labels"])
         if "mlm" in objective.heads:
             ids = np.where(ids == IGNORE, example["inputs"], ids)
-        side = tokenizer.target if objective.decoder else tokenizer
-        frame = {IGNORE, *side.frame.before, *side.frame.between, *side.frame.after}
-        parts.append(side.decode([x for x in ids.tolist() if x not in frame]))
+        vocabulary = tokenizer.target if objective.decoder else tokenizer
+        special = {
+            IGNORE,
+            *vocabulary.frame.before,
+            *vocabulary.frame.between,
+            *vocabulary.frame.after,
+        }
+        parts.append(vocabulary.decode([x for x in ids.tolist() if x not in special]))
     return "\n".join(parts)
 
 
-def samples(
-    model: ModelBase, objective: Objective, records: TokenizedDataset, answers: bool
+def text_samples(
+    model: ModelBase, objective: Objective, dataset: TokenizedDataset, answers: bool
 ) -> list[dict[str, str]]:
-    source, tokenizer = objective.validation_source(records), objective.tokenizer
-    picks = sorted({number * len(source) // COUNT for number in range(COUNT)})
-    examples = [objective.example(source, index, np.random.default_rng(index)) for index in picks]
+    """Generate or predict for a few examples. `answers` says if the model replies to its prompt."""
+    source = objective.validation_source(dataset)
+    tokenizer = objective.tokenizer
+    indices = sorted({n * len(source) // COUNT for n in range(COUNT)})
+    examples = [objective.example(source, index, np.random.default_rng(index)) for index in indices]
     prompts: list[Any] = [objective.prompt(example) for example in examples]
-    if writes := "lm" in objective.heads and None not in prompts:
+    generates = "lm" in objective.heads and None not in prompts
+    if generates:
         texts = continue_rows(model, tokenizer, prompts, GREEDY if answers else SAMPLING, answers)
     else:
         prompts = [list(map(int, example["inputs"])) for example in examples]
-        texts = [_predicted(model, objective, example) for example in examples]
-    plain, goes_on = {tokenizer.start_id, tokenizer.end_id}, writes and not answers
+        texts = [_predict(model, objective, example) for example in examples]
+    hidden_ids = {tokenizer.start_id, tokenizer.end_id}
+    continues = generates and not answers
     return [
         {
-            "prompt": tokenizer.decode([token for token in ids if token not in plain]),
-            "continuation": text if goes_on else f"\n{text or '(nothing)'}",
-            "expected": "" if goes_on else _expected(model, objective, example),
+            "prompt": tokenizer.decode([token for token in ids if token not in hidden_ids]),
+            "continuation": text if continues else f"\n{text or '(nothing)'}",
+            "expected": "" if continues else _expected_text(model, objective, example),
         }
         for ids, text, example in zip(prompts, texts, examples, strict=True)
-        if text or (writes and answers)
+        if text or (generates and answers)
     ]
 
 
-def task_samples(model: ModelBase, task: Task, records: Any) -> list[dict[str, str]]:
-    some = records.part(np.unique(np.arange(COUNT) * len(records) // COUNT))
-    found = predictions_for(ParallelModel(model, Mesh(model.device)), task, some, 1)
+def task_samples(model: ModelBase, task: Task, dataset: Any) -> list[dict[str, str]]:
+    """Return a task's predictions for a few records, beside their labels."""
+    subset = dataset.part(np.unique(np.arange(COUNT) * len(dataset) // COUNT))
+    predictions = predictions_for(ParallelModel(model, Mesh(model.device)), task, subset, 1)
     return [
         {
-            "prompt": "\n".join(task.tokenizer.decode(x.tolist()) for x in some.pieces(number)),
+            "prompt": "\n".join(task.tokenizer.decode(x.tolist()) for x in subset.pieces(n)),
             "continuation": f"\n{task.said(answer)[0]}",
             "expected": "" if answer["truth"] is None else str(task.said(answer)[1]),
         }
-        for number, answer in enumerate(found)
+        for n, answer in enumerate(predictions)
     ]

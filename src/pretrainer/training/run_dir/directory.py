@@ -1,4 +1,4 @@
-"""The run folder: claiming it, and finding out what it already holds."""
+"""The run's folder: locking it, finding the run that it holds, and writing to it."""
 
 import os
 import shutil
@@ -33,22 +33,32 @@ from pretrainer.model_io.training_metadata import METADATA_FILE
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.training.run_dir.lease import Lease
 from pretrainer.training.run_dir.manifest import RunManifest
+from pretrainer.training.run_dir.previous import PreviousRun
 
-SLOWEST_DISK = 65.0  # seconds for which NFS may hide a new file from other machines
-# What trackers write for later reading. W&B sends the rest to its own server.
+MAX_NFS_DELAY = 65.0  # seconds for which NFS may hide a new file from other machines
+# The trackers' files that are read later. W&B sends everything else to its own server.
 TRACKER_FILES = ("tensorboard/events.*", "wandb/offline-run-*/*.wandb")
 
 
-def write_run(folder: Path, record: RunManifest) -> None:
-    write_record(folder / store.RUN, "run", store.RUN_VERSION, record.model_dump(mode="json"))
+def write_manifest(folder: Path, manifest: RunManifest) -> None:
+    write_record(folder / store.RUN, "run", store.RUN_VERSION, manifest.model_dump(mode="json"))
 
 
-def read_run(folder: Path) -> RunManifest:
+def read_manifest(folder: Path) -> RunManifest:
     return RunManifest.parse(store.stored_run(folder), f"{store.RUN}: ")
 
 
+def may_hold_run(out: str) -> bool:
+    """Return False if `out` surely holds no run, without a lock or a request to a store."""
+    return storage.is_remote(out) or os.path.exists(os.path.expanduser(f"{out}/{store.RUN}"))
+
+
 class RunDir:
-    """For a run on an object store, `path` is a working folder whose files are published there."""
+    """The folder that `out` names, which is `home`. The run writes its files to `path`.
+
+    The two are the same on a local disk. For an object store, `path` is a working folder in the
+    cache, whose files `publish` uploads.
+    """
 
     def __init__(self, out: str) -> None:
         self.home = self.path = storage.locate(out)
@@ -57,7 +67,8 @@ class RunDir:
             self.path = cache_folder("runs") / value_digest(str(self.home)) / self.home.name
         self.checkpoints = store.Checkpoints(self.home, self.require_owner)
         self.metrics = self.path / "metrics.jsonl"
-        self.model, self.weights = self.home / "model", self.path / "weights"
+        self.model = self.home / "model"
+        self.weights = self.path / "weights"
         self._lease: Lease | None = None
         self._published_sizes: dict[Path, int] = {}
 
@@ -66,19 +77,23 @@ class RunDir:
         if self._lease:
             self._lease.require()
 
-    def _seat(self) -> str:
-        """Return a name for this machine's lock on the working folder."""
-        if not (mark := self.path.with_name(f"{self.path.name}.seat")).exists():
-            write_text(mark, os.urandom(16).hex())
+    def _holder_id(self) -> str:
+        """Return an id for this machine's lock on the working folder, which the lease records."""
+        marker = self.path.with_name(f"{self.path.name}.seat")
+        if not marker.exists():
+            write_text(marker, os.urandom(16).hex())
         # A cache may be copied with a machine's image, or shared without its locks.
-        return value_digest(mark.read_text(), socket.gethostname(), str(mark), mark.stat().st_ino)
+        return value_digest(
+            marker.read_text(), socket.gethostname(), str(marker), marker.stat().st_ino
+        )
 
     def _fetch(self) -> None:
+        """Replace the working folder's manifest, config and metrics by the store's."""
         for name in (store.RUN, "config.yaml", self.metrics.name):
             (self.path / name).unlink(missing_ok=True)
             if storage.is_file(file := self.home / name):
                 (self.path / name).write_bytes(storage.ask(file, file.read_bytes))
-        if not (self.path / store.RUN).exists():  # those of a run that has been deleted since
+        if not (self.path / store.RUN).exists():  # any tracker files are a deleted run's
             for pattern in TRACKER_FILES:
                 shutil.rmtree(self.path / pattern.partition("/")[0], ignore_errors=True)
 
@@ -86,10 +101,11 @@ class RunDir:
     def _leased(self) -> Iterator[None]:
         with ExitStack() as cleanup:
             try:
-                cleanup.enter_context((lease := Lease(self.home, self._seat())).held())
+                lease = Lease(self.home, self._holder_id())
+                cleanup.enter_context(lease.held())
                 self._fetch()
             except OSError as error:
-                if not storage.is_remote(error.filename):  # the fault is the cache's
+                if not storage.is_remote(error.filename):  # the local cache has failed
                     raise
                 raise UserError(
                     f"out: cannot write to {self.home}: {error.strerror}. Check the bucket and "
@@ -101,9 +117,10 @@ class RunDir:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Keep other runs out. A folder made for a run that never began is removed again."""
-        new, lock = not self.path.exists(), self.path / LOCK
+        new = not self.path.exists()
+        lock = self.path / LOCK
         writable_folder(self.path, "Set `out` to a folder that you can write to.")
-        if lock.exists() and lock.stat().st_size and has_locks(self.path):  # ours is then empty
+        if lock.exists() and lock.stat().st_size and has_locks(self.path):  # our own file is empty
             raise self._not_a_run(LOCK)
         busy = f"{self.home} is in use by another run. Wait for it, stop it, or name a new `out`."
         with locked(lock, busy, wait=False):
@@ -125,13 +142,14 @@ class RunDir:
         )
 
     def _require_shared(self, comm: Comm) -> None:
-        mark = self.path / comm.broadcast_object(lambda: temporary_name("shared"))
-        comm.broadcast_object(mark.touch)
-        deadline = time.monotonic() + SLOWEST_DISK
-        while not mark.exists() and time.monotonic() < deadline:
+        """Raise unless every rank sees a file that rank 0 creates in the folder."""
+        marker = self.path / comm.broadcast_object(lambda: temporary_name("shared"))
+        comm.broadcast_object(marker.touch)
+        deadline = time.monotonic() + MAX_NFS_DELAY
+        while not marker.exists() and time.monotonic() < deadline:
             time.sleep(0.2)
-        seen = comm.all_gather_object(mark.exists())
-        comm.broadcast_object(mark.unlink)
+        seen = comm.all_gather_object(marker.exists())
+        comm.broadcast_object(marker.unlink)
         if not all(seen):
             raise UserError(
                 f"out: rank {seen.index(False)} does not see the {self.path} that rank 0 does. "
@@ -139,41 +157,47 @@ class RunDir:
             )
 
     @contextmanager
-    def claimed(self, comm: Comm) -> Iterator[None]:
+    def lock(self, comm: Comm) -> Iterator[None]:
+        """Hold the folder for this job, and check that all ranks share it."""
         with self._locked() if comm.is_main else nullcontext():
             if comm.size > 1 and not self.remote:
                 with comm.extend_timeout():
                     self._require_shared(comm)
             yield
 
-    def _record(self, step: int) -> RunManifest | None:
+    def _find_manifest(self, step: int) -> RunManifest | None:
         try:
-            record = read_run(self.home)
+            manifest = read_manifest(self.home)
         except DamagedFile as damage:
             if step:
                 notice(f"{damage} Using the checkpoint's copy.")
-                return read_run(self.checkpoints.path(step))
+                return read_manifest(self.checkpoints.path(step))
             if taken := list(filter(is_owned, storage.names_in(self.home))):
                 raise self._not_a_run(taken[0]) from None
             return None
-        if record.checkpointed and not step:
+        if manifest.checkpointed and not step:
             raise UserError(
                 f"The run in {self.home} cannot be resumed: its checkpoints are gone. Restore "
                 f"{self.checkpoints.folder}, or name a new `out`."
             )
-        return record
+        return manifest
 
-    def inspect(self, comm: Comm = SINGLE_PROCESS) -> tuple[RunManifest | None, int]:
-        """Return the run that is here, if any, and its newest whole checkpoint's step, or 0."""
+    def latest(self, comm: Comm = SINGLE_PROCESS) -> PreviousRun:
+        """Find the run that the folder holds, if any, and its newest intact checkpoint."""
+
+        def manifest_json() -> object:
+            manifest = self._find_manifest(step)
+            return manifest and manifest.model_dump(mode="json")
+
         with storage.reaching(self.home):
             step = self.checkpoints.newest(comm) or 0
-            found = comm.broadcast_object(
-                lambda: (x := self._record(step)) and x.model_dump(mode="json")
-            )
-        return found and RunManifest.parse(found), step
+            values = comm.broadcast_object(manifest_json)
+        return PreviousRun(values and RunManifest.parse(values), step, self.checkpoints.path(step))
 
     def keep_weights(self, step: int, replace: bool = True) -> None:
-        kept = self.weights / (checkpoint := self.checkpoints.path(step)).name
+        """Hard-link a checkpoint's weights into `weights/`, where pruning leaves them alone."""
+        checkpoint = self.checkpoints.path(step)
+        kept = self.weights / checkpoint.name
         if replace or not kept.exists():
             store.link_weights(checkpoint, kept)
 
@@ -188,7 +212,7 @@ class RunDir:
             notice(f"The earlier model is now in {aside}")
 
     def publish(self, *files: Path) -> None:
-        """Make files of the working folder last, in this order."""
+        """Make files of the working folder durable, in this order, by an upload or an fsync."""
         self.require_owner()
         for file in files:
             if self.remote:
@@ -204,15 +228,15 @@ class RunDir:
         self.publish(self.metrics, *grown)
         self._published_sizes = sizes
 
-    def write(self, record: RunManifest) -> None:
-        """run.json comes first in a new folder, since it marks the folder as a run's.
+    def write(self, manifest: RunManifest) -> None:
+        """Write run.json and config.yaml.
 
-        Later it comes last: an `out` in config.yaml that is not run.json's counts as edited, and
-        must then be the newer of the two.
+        In a new folder run.json comes first, since it marks the folder as a run's. Otherwise it
+        comes last: if the two name different values of `out`, config.yaml is taken to be newer.
         """
-        text = yaml.safe_dump(record.config, sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(manifest.config, sort_keys=False, allow_unicode=True)
         if not (self.path / store.RUN).exists():
-            write_run(self.path, record)
+            write_manifest(self.path, manifest)
         write_text(self.path / "config.yaml", text)
-        write_run(self.path, record)
+        write_manifest(self.path, manifest)
         self.publish(self.path / store.RUN, self.path / "config.yaml")

@@ -1,8 +1,9 @@
-"""One job's hold on a run that lies on an object store, which has no locks.
+"""A lock on a run in an object store, which has no file locks.
 
-A lease is a file `.lease/N.json`, made by a conditional write, and the highest N counts. Its holder
-rewrites it every few seconds. Whoever sees it stand still for long enough takes N + 1, so no two
-machines' clocks are compared. A holder that was only paused finds that out before it next writes.
+A lease is a file `.lease/N.json`, made by a conditional write, and the highest N is the valid one.
+Its holder rewrites it every few seconds. A job that sees it unchanged for long enough takes N + 1,
+so no two machines' clocks are compared. A holder that was only paused learns that it has lost the
+lease before it next writes to the run.
 """
 
 import errno
@@ -23,28 +24,34 @@ from pretrainer.core.run_files import LEASE
 
 RENEW_SECONDS = 3.0
 EXPIRY_SECONDS = 30.0
-_RECORD = {"format": "pretrainer-lease", "version": 1}
+_HEADER = {"format": "pretrainer-lease", "version": 1}
 
 
 def _create(path: Any, content: bytes) -> None:
-    """Write `path` unless it exists. The caller reads it back, to learn whose it is."""
+    """Write `path` unless it exists. The caller reads it back, to learn who wrote it."""
     try:
         path.fs.pipe_file(path.path, content, mode="create")
-    except Exception as error:  # each store's client has its own kinds
+    except Exception as error:  # each store's client has its own exception classes
         if isinstance(error, FileExistsError) or http_status(error) in (409, 412):
             return
         unsupported = isinstance(error, TypeError | NotImplementedError)
         if not unsupported and getattr(error, "errno", None) != errno.ENOSYS:
             raise
-        path.fs.pipe_file(path.path, content)  # of two jobs, the next check then stops one
+        path.fs.pipe_file(path.path, content)  # no conditional write: the next check stops a rival
 
 
 class Lease:
-    def __init__(self, run: Any, seat: str) -> None:
-        """`seat` names a local lock that the caller holds. An earlier job with it is thus dead."""
-        self._run, self._folder, self._seat = run, run / LEASE, seat
-        self._job, self._number, self._renewals = os.urandom(8).hex(), 0, 0
-        self._writing = threading.Lock()
+    """One job's lease on the run at the URL `run`."""
+
+    def __init__(self, run: Any, holder_id: str) -> None:
+        """`holder_id` names a local lock that the caller holds, so its earlier holders are dead."""
+        self._run = run
+        self._folder = run / LEASE
+        self._holder_id = holder_id
+        self._job = os.urandom(8).hex()
+        self._number = 0
+        self._renewals = 0
+        self._write_lock = threading.Lock()
 
     def _path(self, number: int) -> Any:
         return self._folder / f"{number}.json"
@@ -54,7 +61,7 @@ class Lease:
         return sorted(int(name[1]) for name in names if name)
 
     def _newest(self) -> tuple[int, dict[str, Any]]:
-        """Return the number of the lease that counts, or 0, and what it says."""
+        """Return the number of the valid lease, or 0 if there is none, and its content."""
         if not (numbers := self._numbers()):
             return 0, {"released": True}
         path = self._path(numbers[-1])
@@ -66,10 +73,10 @@ class Lease:
 
     def _content(self, released: bool = False) -> bytes:
         self._renewals += 1
-        state = {"job": self._job, "seat": self._seat, "renewals": self._renewals}
-        return json.dumps(_RECORD | state | {"released": released}).encode()
+        state = {"job": self._job, "seat": self._holder_id, "renewals": self._renewals}
+        return json.dumps(_HEADER | state | {"released": released}).encode()
 
-    def _is_ours(self) -> bool:
+    def _is_held(self) -> bool:
         number, content = self._newest()
         return number == self._number and content.get("job") == self._job
 
@@ -81,7 +88,7 @@ class Lease:
     def _wait_until_free(self) -> int:
         """Return the number of the last lease, once it is known that nobody renews it."""
         number, content = first = self._newest()
-        if content.get("released") or content.get("seat") == self._seat:
+        if content.get("released") or content.get("seat") == self._holder_id:
             return number
         notice(
             f"Waiting up to {EXPIRY_SECONDS:g} s to see if the last job in {self._run} is alive."
@@ -94,11 +101,11 @@ class Lease:
                 raise self._in_use()
         return number
 
-    def _take(self) -> None:
+    def _acquire(self) -> None:
         self._number = self._wait_until_free() + 1
         path = self._path(self._number)
         storage.ask(path, lambda: _create(path, self._content()))
-        if not self._is_ours():
+        if not self._is_held():
             raise self._in_use()
         for number in self._numbers():
             if number < self._number:
@@ -110,15 +117,15 @@ class Lease:
 
     def _renew(self, ended: threading.Event) -> None:
         while not ended.wait(RENEW_SECONDS):
-            with suppress(Outage, OSError), self._writing:  # the next save reports a lasting fault
-                if ended.is_set() or not self._is_ours():
+            with suppress(Outage, OSError), self._write_lock:  # a save reports a lasting fault
+                if ended.is_set() or not self._is_held():
                     return
                 self._write()
 
     def _release(self) -> None:
-        """A later lease keeps its number in use, since the job before it may only be paused."""
-        with suppress(Outage, OSError), self._writing:  # it then expires
-            if not self._is_ours():
+        """Release the lease. Any but the first keeps its file, as an earlier job may be paused."""
+        with suppress(Outage, OSError), self._write_lock:  # on an error, it expires
+            if not self._is_held():
                 return
             if self._number == 1:
                 storage.remove_file(self._path(1))
@@ -127,7 +134,8 @@ class Lease:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        self._take()
+        """Acquire the lease, renew it in a thread, and release it at the end."""
+        self._acquire()
         ended = threading.Event()
         threading.Thread(target=self._renew, args=(ended,), daemon=True).start()
         reachable = True
@@ -142,9 +150,9 @@ class Lease:
                 self._release()
 
     def require(self) -> None:
-        """Call before writing to the run."""
-        with self._writing:
-            if not self._is_ours():
+        """Raise if another job has taken the lease. Call this before writing to the run."""
+        with self._write_lock:
+            if not self._is_held():
                 raise UserError(
                     f"Another job has taken over {self._run}, so this one stops without saving. "
                     "Give each job its own `out`."

@@ -1,7 +1,7 @@
-"""What a run has fixed about itself, and whether a config and its data may continue it."""
+"""A run's manifest, run.json, and the checks that a config and its data may resume the run."""
 
 import json
-from typing import Any, Self
+from typing import Any
 
 from pydantic import field_validator
 
@@ -14,7 +14,8 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.training.config import BUDGETS, Config
 from pretrainer.training.inputs.corpora import PreparedData
 
-# Where and how files are read may change too: the tokens that result are compared instead.
+# The prefixes of the keys that may change on a resume. Where and how files are read may change
+# too, since the resulting tokens are compared instead.
 MAY_CHANGE = (
     *("out", "checkpoint.", "parallel.", "log.", "validation.", "hub."),
     "model.trust_remote_code",
@@ -23,37 +24,44 @@ MAY_CHANGE = (
     *("train.micro_batch_size", "train.activation_checkpointing"),
     *(f"data.{key}" for key in ("train", "valid", "workers", *Reading.model_fields)),
 )
+# Left at `auto`, these keep the run's values on the same device, so that rounding is unchanged.
+_SPEED_KEYS = ("train.compile", "train.micro_batch_size", "train.activation_checkpointing")
 _FIX = "Undo the change, or name a new `out` to start another run."
 
 
-def describe_data(inputs: PreparedData) -> dict[str, list[dict[str, Any]]]:
+def describe_data(data: PreparedData) -> dict[str, list[dict[str, Any]]]:
+    """Return each corpus's weight, fingerprint and size, which a resume must reproduce."""
     return {
-        part: [
-            {"weight": prepared.located.corpus.weight}
-            | {key: prepared.summary()[key] for key in ("fingerprint", "records", "tokens")}
-            for prepared in getattr(inputs, part)
+        split: [
+            {"weight": corpus.located.corpus.weight}
+            | {key: corpus.summary()[key] for key in ("fingerprint", "records", "tokens")}
+            for corpus in getattr(data, split)
         ]
-        for part in ("train", "valid")
+        for split in ("train", "valid")
     }
 
 
-def _shown(value: object) -> str:
+def _format_budget(budget: dict[str, float]) -> str:
+    return ", ".join(f"train.{key}={value:.15g}" for key, value in budget.items()) or "the default"
+
+
+def _format(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
 class RunManifest(Section):
-    """Stored as run.json, in the run folder and in each checkpoint."""
+    """A run's config, model and data. It is run.json, in the run folder and in each checkpoint."""
 
     id: str
     requested: dict[str, Any]  # the config as it was given
-    config: dict[str, Any]  # resolved
+    config: dict[str, Any]  # the config with the run's choices filled in
     architecture: Architecture
     data: dict[str, list[dict[str, Any]]]
     device: str
     matmul: str
     native: bool = False
     checkpointed: bool = False
-    base_step: int | None = None  # of the model that it began from, if that is one of ours
+    base_step: int | None = None  # the training step of `model.path`, if Pretrainer trained it
 
     @field_validator("requested", "config")
     @classmethod
@@ -61,74 +69,68 @@ class RunManifest(Section):
         return without_url_secrets(values)
 
     def same_budget(self, config: Config) -> bool:
+        """Return whether `config` has the run's budget, as it was requested or in steps."""
         known = (Config.parse(self.requested), Config.parse(self.config))
         return config.train.budget in [other.train.budget for other in known]
 
     def differences(self, config: Config) -> list[str]:
-        """Describe each key that would change the result. A key may be as given or as resolved."""
-        # Parsed again, so that keys added by later versions appear with their defaults.
-        requested, resolved = (
-            flatten(Config.parse(c).plain()) for c in (self.requested, self.config)
-        )
+        """Describe each key that would change the result, unless it is as requested or resolved."""
+        # The stored configs are parsed again, so that keys added since appear with their defaults.
+        requested = flatten(Config.parse(self.requested).plain())
+        resolved = flatten(Config.parse(self.config).plain())
         if resolved["data.version"] == 1 and not requested["data.isolate_documents"]:
-            requested["data.isolate_documents"] = "auto"  # it was stored as its default of then
-        now, found = flatten(without_url_secrets(config.plain())), []
+            requested["data.isolate_documents"] = "auto"  # False was the default in that release
         if resolved["data.version"] == 1:  # which always truncates
             requested["data.long_records"] = "truncate"
+        now = flatten(without_url_secrets(config.plain()))
+        changes = []
         for key in sorted(now.keys() | requested.keys()):
-            free = key.startswith(MAY_CHANGE) or key in (f"train.{name}" for name in BUDGETS)
-            if not free and now.get(key) not in (requested.get(key), resolved.get(key)):
-                found.append(f"{key} was {_shown(resolved.get(key))} and is {_shown(now.get(key))}")
+            if key.startswith(MAY_CHANGE) or key in (f"train.{name}" for name in BUDGETS):
+                continue
+            if now.get(key) not in (requested.get(key), resolved.get(key)):
+                old, new = _format(resolved.get(key)), _format(now.get(key))
+                changes.append(f"{key} was {old} and is {new}")
         if not config.train.extend and not self.same_budget(config):
-            was, wanted = (
-                next((f"train.{key}={value:.15g}" for key, value in budget.items()), "the default")
-                for budget in (Config.parse(self.requested).train.budget, config.train.budget)
-            )
-            found.append(f"the budget was {was} and is {wanted} (train.extend=true allows this)")
-        return found
+            old = _format_budget(Config.parse(self.requested).train.budget)
+            new = _format_budget(config.train.budget)
+            changes.append(f"the budget was {old} and is {new} (train.extend=true allows this)")
+        return changes
 
-    def with_own_rules(self, config: Config) -> Config:
-        """Return `config` with the version of the data rules that this run began under."""
-        return config.replace(data=config.data.replace(version=self.config["data"]["version"]))
-
-    def with_own_base(self, config: Config) -> Config:
-        """Return `config` with its model from the Hub at the commit that this run began from."""
+    def pin_base_model(self, config: Config) -> Config:
+        """Return `config` with its Hub model pinned to the commit that this run began from."""
         path = self.config["model"]["path"]
-        if (
-            path
-            and split_revision(path)[1]
-            and config.model.path == self.requested["model"]["path"]
-        ):
+        is_pinned = path and split_revision(path)[1]
+        if is_pinned and config.model.path == self.requested["model"]["path"]:
             return config.replace(model=config.model.replace(path=path))
         return config
 
-    def require_config(self, config: Config) -> None:
-        if found := self.differences(config):
+    def require_same_config(self, config: Config) -> None:
+        if changes := self.differences(config):
             raise UserError(
-                f"{config.out} holds a run with another config: {'; '.join(found)}. {_FIX}"
+                f"{config.out} holds a run with another config: {'; '.join(changes)}. {_FIX}"
             )
 
     def _changed_reading(self, config: Config) -> list[str]:
         was, now = Config.parse(self.config).data.reading(), config.data.reading()
         changed = [key for key in now if was[key] != now[key]]
-        return [f"data.{key} was {_shown(was[key])} and is {_shown(now[key])}" for key in changed]
+        return [f"data.{key} was {_format(was[key])} and is {_format(now[key])}" for key in changed]
 
-    def require_data(self, config: Config, inputs: PreparedData) -> None:
-        now = describe_data(inputs)
-        for part in ("valid", "train"):
-            if len(now[part]) != len(self.data[part]):
+    def require_same_data(self, config: Config, data: PreparedData) -> None:
+        now = describe_data(data)
+        for split in ("valid", "train"):
+            if len(now[split]) != len(self.data[split]):
                 raise UserError(
-                    f"data.{part}: the run in {config.out} had {len(self.data[part])} entries "
-                    f"here, not {len(now[part])}. {_FIX}"
+                    f"data.{split}: the run in {config.out} had {len(self.data[split])} entries "
+                    f"here, not {len(now[split])}. {_FIX}"
                 )
-            for prepared, old, new in zip(
-                getattr(inputs, part), self.data[part], now[part], strict=True
+            for corpus, old, new in zip(
+                getattr(data, split), self.data[split], now[split], strict=True
             ):
-                name = prepared.located.corpus.path
+                name = corpus.located.corpus.path
                 if old["weight"] != new["weight"]:
                     raise UserError(
-                        f"data.{part}: the weight of {name} was {_shown(old['weight'])} and is "
-                        f"{_shown(new['weight'])}. {_FIX}"
+                        f"data.{split}: the weight of {name} was {_format(old['weight'])} and is "
+                        f"{_format(new['weight'])}. {_FIX}"
                     )
                 if old != new and (keys := self._changed_reading(config)):
                     raise UserError(
@@ -137,7 +139,7 @@ class RunManifest(Section):
                     )
                 if old != new:
                     raise UserError(
-                        f"data.{part}: the text of {name} has changed since the run in "
+                        f"data.{split}: the text of {name} has changed since the run in "
                         f"{config.out} began ({old['records']:,} records and "
                         f"{old['tokens']:,} tokens then, "
                         f"{new['records']:,} and {new['tokens']:,} now). {_FIX}"
@@ -145,29 +147,21 @@ class RunManifest(Section):
 
     @property
     def device_name(self) -> str:
-        """The kind of device that the run last trained on, without its layout."""
+        """The kind of device that the run last trained on, without the parallel layout."""
         return self.device.partition("; ")[0]
 
-    def continued(self, config: Config, same_device: bool) -> Config:
-        """Return the resolved config with the keys that may change taken from `config`."""
-        old = Config.parse(self.config)
-        speed = ("compile", "micro_batch_size", "activation_checkpointing")
-        free = ("stop_at", "extend", "device", "deterministic", *speed)
-        given = {key: getattr(config.train, key) for key in free}
-        changes = {
-            k: v for k, v in given.items() if not (same_device and k in speed and v == "auto")
-        }
-        sections = ("out", "checkpoint", "parallel", "log", "validation", "hub")
-        return old.replace(
-            train=old.train.replace(**changes),
-            model=old.model.replace(trust_remote_code=config.model.trust_remote_code),
-            data=config.data.replace(
-                seq_len=old.data.seq_len, isolate_documents=old.data.isolate_documents
-            ),
-            **{key: getattr(config, key) for key in sections},
-        )
-
-    def with_config(self, resolved: Config) -> Self:
-        """`stop_at` and `extend` belong to one command, not to the run."""
-        lasting = resolved.replace(train=resolved.train.replace(stop_at=None, extend=False))
-        return self.replace(config=without_url_secrets(lasting.plain()))
+    def resumed_config(self, config: Config, same_device: bool) -> Config:
+        """Return the run's resolved config, with the keys in `MAY_CHANGE` taken from `config`."""
+        resumed = Config.parse(self.config)
+        for name, section in config:
+            if name in MAY_CHANGE or f"{name}." in MAY_CHANGE:
+                resumed = resumed.replace(**{name: section})
+            elif name in ("train", "model", "data"):  # the tokenizers come from the checkpoint
+                changes = {
+                    key: value
+                    for key, value in section
+                    if f"{name}.{key}".startswith(MAY_CHANGE)
+                    and not (same_device and f"{name}.{key}" in _SPEED_KEYS and value == "auto")
+                }
+                resumed = resumed.replace(**{name: getattr(resumed, name).replace(**changes)})
+        return resumed

@@ -1,1 +1,1 @@
-"""Variants of the forward and backward pass that the trainer can switch on."""
+"""The forward and backward passes of one optimizer step, and their variants."""

@@ -1,4 +1,4 @@
-"""An update's micro-batches through the stages of a pipeline, one forward and one backward."""
+"""Pipeline parallelism: runs a step's micro-batches through the stages on the 1F1B schedule."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,16 +14,23 @@ from pretrainer.parallel.device import autocast
 
 
 class Pipeline(nn.Module):
-    """Every stage makes the same batches, so only hidden states travel, and a batch's number."""
+    """This rank's stage of the pipeline.
+
+    Every stage loads the same batches, so only hidden states are sent from one stage to the next.
+    """
 
     def __init__(self, parallel_model: ParallelModel, objective: Objective, precision: str) -> None:
         super().__init__()
-        self.parallel_model, self.objective, self.precision = parallel_model, objective, precision
+        self.parallel_model = parallel_model
+        self.objective = objective
+        self.precision = precision
         self._schedule: Any = None
 
-    def forward(self, carried: Tensor, number: Tensor) -> Tensor:
+    def forward(self, stage_input: Tensor, index: Tensor) -> Tensor:
         mesh, model = self.parallel_model.mesh, self.parallel_model.model
-        batch = {**self._batches[int(number)], **({"hidden": carried} if mesh.pp_rank else {})}
+        batch = dict(self._batches[int(index)])
+        if mesh.pp_rank:
+            batch["hidden"] = stage_input
         with autocast(mesh.device, self.precision):
             if not mesh.is_last_stage:
                 return model(batch)["hidden"]
@@ -32,27 +39,29 @@ class Pipeline(nn.Module):
             self._sums[name] = self._sums[name] + value.detach()
         return mean_loss(sums, self._counts) * self._scale
 
-    def _build(self, batches: Sequence[Batch]) -> Any:
-        """Given the shapes, the stages need no trial pass."""
-        mesh, size = (
-            self.parallel_model.mesh,
-            (*batches[0]["inputs"].shape, self.parallel_model.arch.hidden_size),
+    def _build_schedule(self, batches: Sequence[Batch]) -> Any:
+        """Build the schedule. Example tensors spare the stages a pass to infer their shapes."""
+        mesh = self.parallel_model.mesh
+        shape = (*batches[0]["inputs"].shape, self.parallel_model.arch.hidden_size)
+        hidden = torch.empty(shape, device=mesh.device, requires_grad=True)
+        inputs = hidden if mesh.pp_rank else torch.zeros(1, dtype=torch.int64)
+        outputs = hidden.new_zeros((), requires_grad=True) if mesh.is_last_stage else hidden
+        stage = PipelineStage(
+            self, mesh.pp_rank, mesh.dims.pp, mesh.device, inputs, outputs, group=mesh.groups["pp"]
         )
-        hidden = torch.empty(size, device=mesh.device, requires_grad=True)
-        given = hidden if mesh.pp_rank else torch.zeros(1, dtype=torch.int64)
-        made = hidden.new_zeros((), requires_grad=True) if mesh.is_last_stage else hidden
-        place = mesh.pp_rank, mesh.dims.pp, mesh.device
-        stage = PipelineStage(self, *place, given, made, group=mesh.groups["pp"])
         return Schedule1F1B(stage, len(batches), lambda loss, _: loss, scale_grads=False)
 
     def step(
         self, batches: Sequence[Batch], counts: Mapping[str, int], scale: Tensor
     ) -> dict[str, Tensor]:
-        """Accumulate the gradient of one update. Its sums are zero but on the last stage."""
-        mesh, numbers = self.parallel_model.mesh, torch.arange(len(batches))
-        self._schedule = self._schedule or self._build(batches)
+        """Accumulate one step's gradient, and return the objective's sums (0 on earlier stages)."""
+        mesh = self.parallel_model.mesh
+        indices = torch.arange(len(batches))
+        self._schedule = self._schedule or self._build_schedule(batches)
         self._batches, self._counts, self._scale = batches, counts, scale
         self._sums = {x: torch.zeros((), device=mesh.device) for x in counts if x != "tokens"}
-        given, target = [numbers] * (not mesh.pp_rank), numbers if mesh.is_last_stage else None
-        self._schedule.step(*given, number=numbers, target=target, return_outputs=False)
+        # The schedule needs an input and a target, but `forward` takes both from the batch.
+        inputs = [] if mesh.pp_rank else [indices]
+        target = indices if mesh.is_last_stage else None
+        self._schedule.step(*inputs, index=indices, target=target, return_outputs=False)
         return self._sums

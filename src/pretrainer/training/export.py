@@ -1,0 +1,58 @@
+"""Exports a run's `model/` folder after the last step, and rehearses that before the first."""
+
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pretrainer.core.config import value_or
+from pretrainer.core.storage import files_in
+from pretrainer.model_io.inheritance import Inheritance
+from pretrainer.model_io.save.export import export_model
+from pretrainer.model_io.save.rehearsal import rehearse
+from pretrainer.model_io.training_metadata import METADATA_FILE, describe_training, exported_step
+from pretrainer.models.base import WeightReader
+from pretrainer.models.build import build_on_meta
+from pretrainer.parallel.device import DTYPES
+from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.run_dir.directory import RunDir
+from pretrainer.training.run_dir.manifest import RunManifest
+
+
+def _export_dtype(run: ResolvedRun, inheritance: Inheritance) -> torch.dtype:
+    return DTYPES[value_or(run.config.checkpoint.export_dtype, inheritance.dtype)]
+
+
+def rehearse_export(
+    run: ResolvedRun, tokenizer: Tokenizer, inheritance: Inheritance, manifest: RunManifest
+) -> None:
+    """Raise now any error that the export would raise after the last step."""
+    metadata = describe_training(manifest.config, 0, 0)
+    dtype = _export_dtype(run, inheritance)
+    rehearse(run.arch.merged, tokenizer, metadata, inheritance, dtype, manifest.checkpointed)
+
+
+def export_run(
+    run: ResolvedRun,
+    read_weight: WeightReader,
+    tokenizer: Tokenizer,
+    inheritance: Inheritance,
+    metadata: Mapping[str, Any],
+    run_dir: RunDir,
+) -> None:
+    """Write `model/`, unless it is already an intact export of the steps that `metadata` names."""
+    old_step = exported_step(run_dir.model, "step")
+    old_last_step = exported_step(run_dir.model, thorough=True)
+    if (old_step, old_last_step) == (metadata["step"], metadata["last_step"]):
+        return
+    run_dir.set_model_aside(old_step)
+    out = run_dir.path / "model"
+    shutil.rmtree(out, ignore_errors=True)  # a local copy whose upload was cut short
+    model, dtype = build_on_meta(run.arch.merged), _export_dtype(run, inheritance)
+    export_model(model, tokenizer, out, dict(metadata), dtype, read_weight, base=inheritance)
+    if run_dir.remote:  # the metadata goes last, since it marks the export as complete
+        files = sorted(files_in(out).values(), key=lambda file: file.name == METADATA_FILE)
+        run_dir.publish(*files)
+        shutil.rmtree(out)

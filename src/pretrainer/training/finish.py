@@ -1,0 +1,142 @@
+"""What follows the last step: the export, the report, the upload and the run's result."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from torch import Tensor
+
+from pretrainer.checkpoint import store
+from pretrainer.core.allocator import return_freed_memory
+from pretrainer.core.console import duration, notice, quantity
+from pretrainer.core.secrets import without_url_secrets
+from pretrainer.data.schemas import schema_of
+from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.evaluation.wer import lacking_error_rates
+from pretrainer.inference.prompts import answers
+from pretrainer.model_io.load.weights import with_adapters_merged
+from pretrainer.model_io.training_metadata import describe_training
+from pretrainer.models.base import ModelBase, WeightReader
+from pretrainer.models.build import build_on_meta, build_with_weights
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.common.multimodal import MultimodalObjective
+from pretrainer.tasks.base import Task
+from pretrainer.training.build import Components
+from pretrainer.training.callbacks.hub_uploader import push_model
+from pretrainer.training.checkpointer import open_shards
+from pretrainer.training.export import export_run
+from pretrainer.training.report.html import write_report
+from pretrainer.training.report.media_samples import media_samples
+from pretrainer.training.report.samples import task_samples, text_samples
+from pretrainer.training.run_dir.directory import RunDir
+from pretrainer.training.run_dir.manifest import RunManifest
+from pretrainer.training.trainer import Outcome, Trainer
+
+MAX_GATHERED_PARAMETERS = 5 * 10**7  # of a sharded model that rank 0 reassembles for samples
+
+
+def _summarize(
+    trainer: Trainer, outcome: Outcome, components: Components, run_dir: RunDir
+) -> dict[str, Any]:
+    """Return the result that `pretrainer.train` returns and `--json` prints."""
+    state = trainer.state
+    return {
+        "step": state.step,
+        "steps": trainer.run.steps,
+        "finished": outcome.finished,
+        "stopped_early": outcome.finished and state.step < trainer.run.steps,
+        "best_step": state.best_step or None,
+        "interrupted": outcome.interrupted,
+        "tokens": state.tokens,
+        "seconds": state.seconds,
+        "tokens_per_second": state.tokens / state.seconds if state.seconds else 0.0,
+        "seconds_waiting_for_data": trainer.loader.seconds_waited,
+        "ranks": trainer.comm.size,
+        "resumed_from": components.resumed_from,
+        "parameters": trainer.parallel_model.num_parameters,
+        "skipped": components.data.summary()["skipped"] + components.too_long["skipped"],
+        "truncated": components.too_long["truncated"],
+        "valid": outcome.metrics,
+        "model": without_url_secrets(str(run_dir.model)) if outcome.finished else None,
+    }
+
+
+def _final_weights(trainer: Trainer, step: int, run_dir: RunDir) -> WeightReader:
+    """Return a reader of the model's whole weights, with any LoRA adapters merged in."""
+    weights: Mapping[str, Tensor] = trainer.model.weights()
+    if trainer.run.dims.split:  # no rank has all of the shards, but the checkpoint does
+        weights = open_shards(run_dir.checkpoints.path(step), store.WEIGHTS)
+    return with_adapters_merged(trainer.run.arch, weights)
+
+
+def _whole_model(trainer: Trainer, read_weight: WeightReader) -> ModelBase | None:
+    """Return a model that this rank can run alone, or None if it is too large to reassemble."""
+    if not trainer.run.dims.split:
+        return trainer.model
+    arch = trainer.run.arch.merged
+    if build_on_meta(arch).num_parameters > MAX_GATHERED_PARAMETERS:
+        return None
+    return build_with_weights(arch, read_weight)
+
+
+def _make_samples(
+    model: ModelBase, objective: Objective, dataset: TokenizedDataset, metadata: dict[str, Any]
+) -> list[dict[str, Any]]:
+    if schema_of(objective.layout).is_media:
+        return media_samples(model, cast(MultimodalObjective, objective), dataset)
+    if objective.is_task:
+        return task_samples(model, cast(Task, objective), dataset)
+    return text_samples(model, objective, dataset, answers(model.arch, metadata))
+
+
+def _print_ending(trainer: Trainer, outcome: Outcome, run_dir: RunDir) -> None:
+    run, state, metrics = trainer.run, trainer.state, outcome.metrics
+    if metrics and metrics["loss"] > 1.2 * trainer.sampler.objective.uniform_loss(trainer.model):
+        notice(
+            "Warning: on held-out text the model is worse than guessing. Lower optim.lr or, if its "
+            "training loss is low, the number of epochs."
+        )
+    if outcome.finished:
+        notice(
+            f"Trained on {quantity(state.tokens)} tokens in {duration(state.seconds)}. "
+            f"The model is in {run_dir.model}, and its report in {run_dir.home / 'report.html'}"
+        )
+    else:
+        without = " without train.stop_at" if state.step >= run.last_step else ""
+        notice(f"Saved at step {state.step} of {run.steps}. The same command{without} resumes.")
+
+
+def finish_run(
+    trainer: Trainer,
+    outcome: Outcome,
+    components: Components,
+    run_dir: RunDir,
+    manifest: RunManifest,
+) -> dict[str, Any]:
+    """Export and upload a finished run's model, write the report, and return the run's result."""
+    run, state, data = trainer.run, trainer.state, components.data
+    objective = trainer.sampler.objective
+    result = _summarize(trainer, outcome, components, run_dir)
+    trainer.optimizer.reset()  # frees memory for the export's logit check
+    return_freed_memory()
+    with trainer.comm.extend_timeout():
+        samples = []
+        if trainer.comm.is_main and outcome.finished:
+            step = outcome.weights_step
+            tokens = state.tokens if step == state.step else state.best_tokens
+            metadata = describe_training(manifest.config, step, tokens)
+            metadata |= {"valid": outcome.metrics, "last_step": state.step}
+            weights = _final_weights(trainer, step, run_dir)
+            export_run(run, weights, data.tokenizer, components.inheritance, metadata, run_dir)
+            if (model := _whole_model(trainer, weights)) is not None:
+                held_out = data.held_out(objective)
+                if metrics := outcome.metrics:  # a speech model also gets its error rates
+                    error_rates = lacking_error_rates(metrics, model, objective, held_out)
+                    result["valid"] = metrics | error_rates
+                samples = _make_samples(model, objective, (held_out or data.records)[0], metadata)
+        if trainer.comm.is_main:
+            write_report(run_dir, manifest, result, data.summary(), samples)
+            run_dir.publish_logs()
+            run_dir.publish(run_dir.path / "report.html")
+            result["url"] = push_model(run.config.hub, run_dir) if outcome.finished else None
+    _print_ending(trainer, outcome, run_dir)
+    return result

@@ -1,0 +1,44 @@
+"""Loads the data of a new or a resumed run on every rank."""
+
+import base64
+
+from pretrainer.checkpoint import store
+from pretrainer.core.storage import local_copy
+from pretrainer.parallel.comm import Comm
+from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.training import preflight
+from pretrainer.training.config import Config
+from pretrainer.training.inputs.corpora import PreparedData, prepare_data
+from pretrainer.training.run_dir.previous import PreviousRun
+
+
+def _load_on_main_rank(config: Config, previous: PreviousRun) -> PreparedData:
+    """Prepare the data. On a resume, check that nothing that affects the result has changed."""
+    if not (previous.resumes and previous.manifest):
+        return prepare_data(config)
+    previous.manifest.require_same_config(config)
+    tokenizer = Tokenizer.read(local_copy(previous.checkpoint / store.TOKENIZER))
+    preflight.require_same_vocabulary(config, tokenizer)
+    data = prepare_data(previous.manifest.pin_base_model(config), tokenizer, resumed=True)
+    previous.manifest.require_same_data(config, data)
+    return data
+
+
+def load_run_data(config: Config, previous: PreviousRun, comm: Comm) -> PreparedData:
+    """Prepare the data on rank 0, and then on the other ranks with rank 0's tokenizer.
+
+    The other ranks find the tokens in the cache. If a machine has a cache of its own, one of its
+    ranks tokenizes the data again.
+    """
+    data = _load_on_main_rank(config, previous) if comm.is_main else None
+    if data and comm.size == 1:
+        return data
+    files = data.tokenizer.files if data else {}
+    encoded = comm.broadcast_object(
+        lambda: {name: base64.b64encode(content).decode() for name, content in files.items()}
+    )
+    if data is None:
+        tokenizer = Tokenizer({name: base64.b64decode(text) for name, text in encoded.items()})
+        data = prepare_data(config, tokenizer, previous.resumes)
+    preflight.require_same_data_on_all_ranks(data, comm)
+    return data

@@ -1,0 +1,104 @@
+"""The settings of a run once every `auto` has a value. `resolve.py` makes them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from pretrainer.models.architecture import Architecture
+from pretrainer.nn.config import Kernels
+from pretrainer.optim.schedules import lr_multiplier
+from pretrainer.optim.settings import OptimSettings
+from pretrainer.parallel.config import ParallelDims
+from pretrainer.training.config import Config
+from pretrainer.training.planning.data_stats import ExampleStats
+from pretrainer.training.planning.hardware import Hardware, device_label
+from pretrainer.training.planning.memory import Footprint, estimate_footprint
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choices that a run stores in run.json and keeps when it resumes.
+
+    Some keys of `config` stay `auto`, so that a resume on other hardware decides them again: the
+    sharding, the intervals, background saving and the number of workers.
+    """
+
+    config: Config
+    arch: Architecture
+    minutes: float | None = None  # a budget that is not timed yet; `train.steps` is an estimate
+    max_steps: float = math.inf  # caps that budget, so that a small corpus is not memorised
+
+    def to_json(self) -> list[Any]:
+        arch = self.arch.model_dump(mode="json")
+        return [self.config.plain(), arch, self.minutes, self.max_steps]
+
+    @classmethod
+    def from_json(cls, values: list[Any]) -> Self:
+        config, arch, minutes, max_steps = values
+        return cls(Config.parse(config), Architecture.parse(arch), minutes, max_steps)
+
+
+class Backends(NamedTuple):
+    """The CPU libraries that a run computes with."""
+
+    matmul: str = "torch"
+    native: bool = False  # whether the other kernels in C are used
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    every: int | None  # steps between validations; None validates only at the end
+    tokens: int  # scored by each validation but the last
+    metric: str
+    patience: int | None
+    min_delta: float
+    keep_best: bool
+
+    @property
+    def tracks_best(self) -> bool:
+        """Whether the exported step or the end of the run depends on the validations."""
+        return self.keep_best or self.patience is not None
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    """Everything that the trainer needs to know, with no `auto` left."""
+
+    plan: Plan
+    hardware: Hardware
+    dims: ParallelDims
+    examples: ExampleStats
+    backends: Backends
+
+    # The rest follows from the fields above.
+    kernels: Kernels
+    batch_size: int  # examples per optimizer step, over all ranks
+    micro_batch_size: int
+    steps: int  # the length of the learning-rate schedule
+    last_step: int  # where this command stops: `steps`, or an earlier `train.stop_at`
+    optim: OptimSettings
+    validation: ValidationSettings
+    checkpoint_every: int
+    background_save: bool
+    workers: int  # data-loading processes per rank
+
+    @property
+    def config(self) -> Config:
+        """The config as it is stored. Read only keys that cannot be `auto` from it."""
+        return self.plan.config
+
+    @property
+    def arch(self) -> Architecture:
+        return self.plan.arch
+
+    @property
+    def footprint(self) -> Footprint:
+        return estimate_footprint(self.config, self.arch, self.hardware, self.dims)
+
+    @property
+    def device_label(self) -> str:
+        return device_label(self.hardware, self.dims)
+
+    def lr(self, step: int) -> float:
+        """Return the learning rate of `step`, which counts from 1."""
+        return self.optim.lr * lr_multiplier(self.optim, step, self.steps)

@@ -1,0 +1,251 @@
+"""Sizes a new run: its model, sequence length, batch size, steps and optimizer settings."""
+
+import math
+import os
+from typing import Any, cast
+
+from pretrainer.core.config import value_or
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import user_path
+from pretrainer.core.storage import is_remote
+from pretrainer.data.config import Corpus
+from pretrainer.data.schemas import schema_of
+from pretrainer.models.architecture import Architecture
+from pretrainer.models.compose import adjust, compose, repositioned
+from pretrainer.models.document_isolation import can_isolate
+from pretrainer.models.families.presets import MODEL_SIZES
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.parallel.config import build_parallel_dims
+from pretrainer.tasks.base import Task
+from pretrainer.training.config import Config, TrainConfig
+from pretrainer.training.inputs.corpora import objective_class
+from pretrainer.training.planning import parallel_checks, scaling_rules
+from pretrainer.training.planning.data_stats import DataStats, ExampleStats
+from pretrainer.training.planning.hardware import Hardware, seconds_per_example
+from pretrainer.training.planning.memory import adamw_state_bytes
+from pretrainer.training.planning.resolved_run import Plan
+
+DEFAULT_MINUTES = {"cpu": 10, "mps": 10, "cuda": 60}
+MIN_CONTRASTIVE_BATCH = 32
+
+
+def max_epochs(config: Config) -> int:
+    """Return the number of epochs beyond which a model would only memorise the data."""
+    return 2 * OBJECTIVES[config.objective.name].epochs
+
+
+def budget_steps(train: TrainConfig, batch_size: int, examples: ExampleStats) -> int | None:
+    """Convert a budget in steps, tokens or epochs to steps, rounding up. Otherwise return None."""
+    if train.tokens:
+        return math.ceil(train.tokens / (batch_size * examples.work.tokens))
+    if train.epochs:
+        return math.ceil(train.epochs * examples.count / batch_size)
+    return train.steps
+
+
+class _Sizer:
+    """Works out the examples, the batch size and the token budget that a candidate model gets."""
+
+    def __init__(self, config: Config, stats: DataStats, hardware: Hardware) -> None:
+        self.config = config
+        self.stats = stats
+        self.hardware = hardware
+        self.objective = objective_class(config)
+        self._examples_by_length: dict[int, ExampleStats] = {}
+        self.minutes = config.train.minutes
+        if not config.train.budget:
+            self.minutes = DEFAULT_MINUTES[hardware.device.type]
+
+    def _auto_seq_len(self, hidden_size: int) -> int:
+        config, base, objective = self.config, self.stats.base, self.objective
+        if base is None:
+            return self.stats.auto_seq_len(scaling_rules.auto_seq_len(hidden_size))
+        max_positions = repositioned(config.model, base.arch).max_positions
+        seq_len = base.seq_len
+        if scaling := config.model.rope_scaling:  # a longer context is learnt on longer examples
+            seq_len = min(max_positions, round(seq_len * scaling.factor))
+        # Given the smallest default, 2, these objectives return the length that their records need.
+        if objective.keeps_records_whole or objective.layout == "transcribed":
+            seq_len = max(seq_len, min(max_positions, self.stats.auto_seq_len(2)))
+        if schema_of(objective.layout).is_task:
+            seq_len = min(max_positions, self.stats.auto_seq_len(2))
+        base_objective = base.training.get("objective", {}).get("name")
+        if objective.needs_image_tokenizer and base_objective != config.objective.name:
+            seq_len = self.stats.auto_seq_len(2)  # the VQ tokens need the remaining positions
+        return seq_len
+
+    def examples(self, hidden_size: int) -> ExampleStats:
+        config = self.config
+        seq_len = value_or(config.data.seq_len, self._auto_seq_len(hidden_size))
+        if seq_len not in self._examples_by_length:
+            candidate = config.replace(data=config.data.replace(seq_len=seq_len))
+            self._examples_by_length[seq_len] = self.stats.examples_for(candidate)
+        return self._examples_by_length[seq_len]
+
+    def epoch_tokens(self, arch: Architecture) -> float:
+        examples = self.examples(arch.hidden_size)
+        return examples.count * examples.work.tokens
+
+    def tokens_in_time(self, arch: Architecture) -> float:
+        """Estimate the tokens that the budget in minutes allows."""
+        work = self.examples(arch.hidden_size).work
+        seconds = seconds_per_example(self.hardware, arch, work)
+        return 60 * (self.minutes or 0) * work.tokens / seconds
+
+    def budget_tokens(self, arch: Architecture) -> float:
+        train = self.config.train
+        if train.steps:
+            return train.steps * self.batch_size(arch) * self.examples(arch.hidden_size).work.tokens
+        if self.minutes:
+            limit = math.inf if train.minutes else self.objective.epochs * self.epoch_tokens(arch)
+            return min(self.tokens_in_time(arch), limit)
+        return train.tokens or (train.epochs or 0) * self.epoch_tokens(arch)
+
+    def useful_tokens(self, arch: Architecture) -> float:
+        """Return the tokens of the budget that come before `max_epochs` is reached."""
+        return min(self.budget_tokens(arch), max_epochs(self.config) * self.epoch_tokens(arch))
+
+    def ideal_batch_size(self, arch: Architecture) -> int:
+        """Return the batch size that a single process would take."""
+        train, length = self.config.train, self.examples(arch.hidden_size).work.tokens
+        tokens = None
+        if not train.steps:
+            tokens = self.useful_tokens(arch) if self.may_end_early else self.budget_tokens(arch)
+        size = scaling_rules.auto_batch_size(tokens, train.steps, arch.hidden_size, length)
+        if self.objective.is_task and self.stats.base:
+            size = cast(type[Task], self.objective).tuning_batch
+        if self.objective.is_contrastive:
+            if train.batch_size == 1:
+                raise UserError(
+                    "train.batch_size: one example has none to contrast with. Raise it."
+                )
+            size = max(size, MIN_CONTRASTIVE_BATCH)
+        return value_or(train.batch_size, size)
+
+    def batch_size(self, arch: Architecture) -> int:
+        # Whether the run shards is not known yet, but it does not affect the batch size.
+        dims = build_parallel_dims(self.config.parallel, self.hardware.world_size)
+        size = parallel_checks.round_batch_size(self.ideal_batch_size(arch), dims)
+        return value_or(self.config.train.batch_size, size)
+
+    @property
+    def may_end_early(self) -> bool:
+        """Whether a budget in minutes is only an upper limit, because the model size is `auto`."""
+        model = self.config.model
+        size_given = model.path or (model.size, model.layers, model.width) != ("auto",) * 3
+        return bool(self.minutes) and not size_given
+
+    def _fits_in_memory(self, arch: Architecture) -> bool:
+        return adamw_state_bytes(arch) <= 0.6 * self.hardware.memory * self.hardware.world_size
+
+    def architecture(self) -> Architecture:
+        model, base, name = self.config.model, self.stats.base, self.config.objective.name
+        if base:
+            requirements = self.examples(base.arch.hidden_size).requirements(name)
+            return adjust(model, requirements, base.arch, self.stats.base_vocab_size)
+
+        def build(layers: int, hidden_size: int) -> Architecture:
+            requirements = self.examples(value_or(model.width, hidden_size)).requirements(name)
+            return compose(model, requirements, layers, hidden_size)
+
+        if model.size != "auto":
+            given = (model.layers, model.width)
+            if "auto" not in given and given != MODEL_SIZES[model.size]:
+                notice("Warning: model.size is unused, since model.layers and width override it.")
+            return build(*MODEL_SIZES[model.size])
+        if model.width != "auto":  # take the depth of the standard size with the nearest width
+            width = model.width
+            sizes = reversed(scaling_rules.AUTO_SIZES)
+            return build(*min(sizes, key=lambda size: abs(size[1] - width)))
+        return scaling_rules.pick_architecture(build, self.useful_tokens, self._fits_in_memory)
+
+
+def _absolute(path: str | None) -> Any:
+    return path if not path or is_remote(path) else os.path.abspath(user_path(path))
+
+
+def _absolute_corpus(corpus: Corpus) -> Corpus:
+    if corpus.answers:
+        corpus = corpus.replace(answers=_absolute(corpus.answers))
+    return corpus if is_remote(corpus.path) else corpus.replace(path=_absolute(corpus.path))
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """Make every local path absolute, so that the run's config.yaml works from any folder."""
+    data = {
+        split: tuple(map(_absolute_corpus, corpora))
+        for split in ("train", "valid")
+        if (corpora := getattr(config.data, split))
+    }
+    changes = {"out": _absolute(config.out), "data": config.data.replace(**data)}
+    for key in ("model", "tokenizer", "target_tokenizer", "image_tokenizer"):
+        if section := getattr(config, key):
+            paths = {name: _absolute(getattr(section, name, None)) for name in ("path", "merges")}
+            local = {name: path for name, path in paths.items() if path and os.path.exists(path)}
+            changes[key] = section.replace(**local)
+    return config.replace(**changes)
+
+
+def _with_task_defaults(config: Config) -> Config:
+    """Give a task a budget in epochs, and the customary optimizer settings for fine-tuning."""
+    objective = OBJECTIVES[config.objective.name]
+    if not objective.is_task:
+        return config
+    task = cast(type[Task], objective)
+    train, optim = config.train, config.optim
+    if not train.budget:
+        train = train.replace(epochs=task.tuning_epochs if config.model.path else task.epochs)
+    if config.model.path and optim.name != "muon":
+        optim = optim.replace(
+            schedule=value_or(optim.schedule, "linear"),
+            weight_decay=value_or(optim.weight_decay, 0.01),
+        )
+        if optim.name != "adafactor":
+            optim = optim.replace(betas=value_or(optim.betas, (0.9, 0.999)))
+    return config.replace(train=train, optim=optim)
+
+
+def _auto_isolate_documents(config: Config, arch: Architecture, examples: ExampleStats) -> bool:
+    if config.train.take_over or config.data.version == 1:
+        return False  # the run that is being continued had no isolation
+    return examples.packs_documents and can_isolate(arch)
+
+
+def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
+    """Fill in every `auto` key that affects what a new run learns."""
+    config = _with_task_defaults(config)
+    sizer = _Sizer(config, stats, hardware)
+    arch = sizer.architecture()
+    if config.data.isolate_documents == "auto":
+        isolate = _auto_isolate_documents(config, arch, sizer.examples(arch.hidden_size))
+        config = config.replace(data=config.data.replace(isolate_documents=isolate))
+        sizer = _Sizer(config, stats, hardware)
+    examples = sizer.examples(arch.hidden_size)
+    batch_size = sizer.batch_size(arch)
+    if batch_size != (ideal := sizer.ideal_batch_size(arch)):
+        notice(f"The batch is {batch_size}, to suit the ranks; one process would take {ideal}.")
+
+    train, minutes = config.train, sizer.minutes
+    tokens = sizer.budget_tokens(arch)
+    if not train.budget and tokens < sizer.tokens_in_time(arch):  # the data runs out first
+        train = train.replace(epochs=sizer.objective.epochs)
+        minutes = None
+    max_steps = math.inf
+    if sizer.may_end_early:
+        max_steps = max_epochs(config) * examples.count / batch_size
+    estimated_steps = math.ceil(min(tokens / (batch_size * examples.work.tokens), max_steps))
+    steps = budget_steps(train, batch_size, examples) or estimated_steps
+
+    lr_factor = sizer.objective.pretrained_lr_factor if stats.base else None
+    config = with_absolute_paths(config)
+    config = config.replace(
+        optim=scaling_rules.auto_optim(
+            config.optim, arch, steps, lr_factor, sizer.objective.is_task
+        ),
+        train=train.with_steps(steps).replace(batch_size=batch_size, precision=hardware.precision),
+        data=config.data.replace(seq_len=examples.seq_len),
+        model=config.model.resolved(arch),
+        tokenizer=config.tokenizer.replace(vocab_size=stats.vocab_size or "auto"),
+    )
+    return Plan(config, arch, minutes, max_steps)

@@ -1,0 +1,112 @@
+"""Computes the gradient of one optimizer step, under any parallel layout."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from pretrainer.core.seeds import derive_seed
+from pretrainer.data.sampling.collate import Arrays
+from pretrainer.models.parallelize import ParallelModel
+from pretrainer.objectives.base import Objective
+from pretrainer.optim.optimizer import Optimizer
+from pretrainer.parallel.comm import Comm
+from pretrainer.parallel.device import autocast, seed_device, to_device
+from pretrainer.parallel.hangs import mark_blocks
+from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.step.adversarial import Adversary
+from pretrainer.training.step.load_balancing import LoadBalancing
+
+
+@dataclass(frozen=True)
+class StepInput:
+    """This rank's micro-batches for one step, and what the ranks tell each other before it."""
+
+    step: int
+    micro_batches: list[Arrays]
+    max_micro_batches: int  # the most that any rank has
+    counts: Counter[str]  # the objective's counts, such as tokens, summed over all ranks
+    data_wait_seconds: float  # on the rank that waited longest
+    stop: bool  # whether any rank has been asked to stop
+
+
+class ForwardBackward:
+    """Accumulates a step's gradient over its micro-batches, and all-reduces it."""
+
+    def __init__(
+        self,
+        run: ResolvedRun,
+        parallel_model: ParallelModel,
+        objective: Objective,
+        optimizer: Optimizer,
+        comm: Comm,
+    ) -> None:
+        self.parallel_model = parallel_model
+        self._objective = objective
+        self._optimizer = optimizer
+        self._comm = comm
+        self._precision = run.hardware.precision
+        self._seed = run.config.train.seed
+        adversarial = run.config.train.adversarial
+        self._adversary = Adversary(parallel_model, adversarial) if adversarial else None
+        balancer = getattr(parallel_model.model, "balancer", None)
+        self.load_balancing = LoadBalancing(parallel_model, balancer) if balancer else None
+        self._pipeline = None
+        if run.dims.pp > 1:
+            from pretrainer.training.step.pipeline import Pipeline
+
+            self._pipeline = Pipeline(parallel_model, objective, self._precision)
+        elif run.dims.split:  # the ranks wait for each other in every block, so a hang can be there
+            mark_blocks(parallel_model.model.blocks().values(), comm.mark_device)
+
+    def __call__(self, step_input: StepInput) -> dict[str, Tensor]:
+        """Compute the gradient, and return the objective's sums, such as the loss, of all ranks."""
+        mesh = self.parallel_model.mesh
+        # Tensor-parallel ranks share their examples and layers, so they need the same dropout.
+        coordinates = (mesh.dp_rank, mesh.pp_rank) if mesh.dp_rank or mesh.pp_rank else ()
+        seed_device(mesh.device, derive_seed(self._seed, "dropout", step_input.step, *coordinates))
+        sums = self._compute_gradient(step_input)
+        if self._adversary:
+            self._adversary.add_gradient(lambda: self._compute_gradient(step_input))
+        totals = mesh.global_sum(torch.stack(list(sums.values())), mesh.is_loss_rank)
+        return dict(zip(sums, totals, strict=True))
+
+    def _compute_gradient(self, step_input: StepInput) -> dict[str, Tensor]:
+        with record_function("forward and backward"):
+            sums = self._accumulate(step_input)
+        self._comm.mark_device()
+        with record_function("all-reduce gradients"):
+            self.parallel_model.collect_gradients()
+        return sums
+
+    def _backward_fn(self, tokens: int) -> AbstractContextManager[Callable[[Tensor], None]]:
+        if self.load_balancing:
+            return self.load_balancing.with_aux_loss(self._optimizer.backward, tokens)
+        return nullcontext(self._optimizer.backward)
+
+    def _accumulate(self, step_input: StepInput) -> dict[str, Tensor]:
+        model, objective = self.parallel_model.model, self._objective
+        micro_batches, counts = step_input.micro_batches, step_input.counts
+        device = model.device
+        batches = (to_device(batch, device) for batch in micro_batches)
+        if self._pipeline:
+            return self._pipeline.step(list(batches), counts, self._optimizer.loss_scale)
+        # FSDP's collectives need every rank, so a rank that is one micro-batch short runs a dummy.
+        dummies = []
+        if self.parallel_model.mesh.dims.sharded and (
+            len(micro_batches) < step_input.max_micro_batches
+        ):
+            dummies.append(to_device(micro_batches[-1] | {"idle": np.ones(1, bool)}, device))
+        with autocast(device, self._precision), self._backward_fn(counts["tokens"]) as backward:
+            if objective.is_contrastive:  # all ranks compare their examples in a single call
+                return objective.step(model, [*batches, *dummies], counts, backward)
+            sums = objective.step(model, batches, counts, backward)
+            if dummies:
+                with self.load_balancing.paused() if self.load_balancing else nullcontext():
+                    objective.step(model, dummies, counts, lambda loss: backward(loss * 0))
+        return sums

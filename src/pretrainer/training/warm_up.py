@@ -1,0 +1,178 @@
+"""What happens before the training clock starts: compiling, a trial step, and timing a budget.
+
+The trial step finds a compiler that fails, or a micro-batch that does not fit in memory. A rank
+that fails in the middle of a collective cannot rejoin the others, so the trial uses no
+collectives: each rank tries alone, and then all agree on what to change.
+"""
+
+import gc
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from pretrainer.core.console import notice
+from pretrainer.core.errors import first_line
+from pretrainer.models.base import ModelBase
+from pretrainer.models.build import build_on_meta
+from pretrainer.models.parallelize import gathered_dtype
+from pretrainer.parallel.device import autocast, release_cached_memory, synchronize, to_device
+from pretrainer.training.build import Components, assemble_trainer
+from pretrainer.training.config import Config
+from pretrainer.training.planning.resolve import with_arch, with_timing, with_train_keys
+from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.planning.speed import choose_micro_batch_size
+
+COMPILE_TIMEOUT = 1800  # seconds beyond parallel.timeout
+MAX_RECOMPILES = 32  # a block is compiled for each stack, kind of layer and micro-batch size
+SAFETY_MARGIN = 0.03  # the fraction of a GPU's memory that is left for fragmentation and NCCL
+
+
+class _Failure(NamedTuple):
+    out_of_memory: bool  # otherwise the compiler has failed
+    message: str
+
+
+def _build_proxy_model(run: ResolvedRun) -> ModelBase:
+    """Build an unsharded model that has the same activations as this rank's part of the real one.
+
+    Its blocks share one set of weights, so it takes little memory. It has all the layers, since
+    the first stage of a pipeline holds as many micro-batches as there are stages.
+    """
+    arch, dims = run.arch, run.dims
+    if dims.tp > 1:
+        sizes = ("heads", "kv_heads", "ffn_width")
+        arch = arch.with_settings(**{key: arch.setting(key) // dims.tp for key in sizes})
+    model = build_on_meta(arch)
+    dtype = gathered_dtype(arch, run.hardware.precision) if dims.sharded else None
+    shared: dict[tuple[str, torch.Size], nn.Parameter] = {}
+    for block in model.blocks().values():
+        for name, weight in list(block.named_parameters()):
+            cast = nn.Parameter(weight.to(dtype or weight.dtype), weight.requires_grad)
+            owner, _, key = name.rpartition(".")
+            setattr(block.get_submodule(owner), key, shared.setdefault((name, weight.shape), cast))
+    model.materialize(run.hardware.device)
+    for values in model.weights().values():
+        values.normal_(0, 0.02)
+    model.set_kernels(run.kernels)
+    return model.train()
+
+
+def _bytes_to_reserve(run: ResolvedRun, components: Components, model: ModelBase) -> int:
+    """Return the GPU memory that real steps will hold, beyond what the trial of `model` takes."""
+    if run.hardware.device.type == "cpu":
+        return 0
+    footprint = run.footprint
+    needed = SAFETY_MARGIN * run.hardware.memory
+    if not run.dims.offload:
+        loaded = sum(tensor.nbytes for tensor in components.optimizer.tensors().values())
+        needed += footprint.optimizer_state - loaded
+    if run.dims.split:  # `model` is the proxy, whose weights and gradients a real step lacks
+        needed += footprint.gathered + (0 if run.dims.offload else footprint.gradients)
+        needed -= sum(x.nbytes * (2 if x.requires_grad else 1) for x in model.parameters())
+    return max(0, int(needed))
+
+
+def _run_trial(run: ResolvedRun, components: Components) -> None:
+    """Run the next step's first and last micro-batch forward and backward, at full length."""
+    sampler, parallel_model = components.sampler, components.parallel_model
+    model = _build_proxy_model(run) if run.dims.split else parallel_model.model
+    size = _bytes_to_reserve(run, components, model)
+    reserved = torch.empty(size, dtype=torch.uint8, device=model.device)
+    step, dp_rank = components.state.step + 1, parallel_model.mesh.dp_rank
+    batches = sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed=True)
+    if len(batches) > 2:
+        batches = [batches[0], batches[-1]]
+    with autocast(model.device, run.hardware.precision):
+        on_device = [to_device(batch, model.device) for batch in batches]
+        backward = components.optimizer.backward
+        sampler.objective.step(model, on_device, sampler.counts(batches), backward)
+    synchronize(model.device)
+    del reserved
+
+
+def _find_failure(run: ResolvedRun, components: Components) -> _Failure | None:
+    try:
+        _run_trial(run, components)
+    except torch.OutOfMemoryError as error:
+        return _Failure(True, first_line(error))
+    except RuntimeError as error:
+        if not isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            raise
+        inner = getattr(error, "inner_exception", None)  # autotuning allocates memory too
+        return _Failure(isinstance(inner, torch.OutOfMemoryError), first_line(error))
+    finally:
+        components.parallel_model.zero_grad()
+    return None
+
+
+def _with_less_memory(run: ResolvedRun, requested: Config) -> ResolvedRun | None:
+    """Change the next memory setting that the user left at `auto`, or return None if none is."""
+    size = run.micro_batch_size
+    if requested.train.micro_batch_size == "auto" and size > 1:
+        smaller = choose_micro_batch_size("auto", run.batch_size, run.dims, limit=size // 2)
+        notice(f"A micro-batch of {size} does not fit in memory. Trying {smaller}.")
+        return with_train_keys(run, micro_batch_size=smaller)
+    if requested.train.activation_checkpointing == "auto" and not run.kernels.recompute:
+        notice(f"A micro-batch of {size} does not fit in memory. Trying activation checkpointing.")
+        return with_train_keys(run, activation_checkpointing=True)
+    return None
+
+
+def _fit_to_device(run: ResolvedRun, requested: Config, components: Components) -> ResolvedRun:
+    """Compile, and fall back to safer settings until the trial step passes on every rank.
+
+    On a CPU the trial only tests the compiler, since running out of memory kills the process.
+    """
+    device = run.hardware.device
+    if run.kernels.compile:
+        notice("Compiling; the first time takes up to a minute.")
+    while run.kernels.compile or device.type != "cpu":
+        if run.kernels.compile:
+            torch.compiler.reset()  # past its recompile limit, Dynamo silently runs eagerly
+            limit = torch._dynamo.config.recompile_limit
+            torch._dynamo.config.recompile_limit = max(limit, MAX_RECOMPILES)
+        outcomes = components.comm.all_gather_object(_find_failure(run, components))
+        failures = [_Failure(*outcome) for outcome in outcomes if outcome]
+        if failures or run.dims.split:  # a traceback or the proxy model may be in a reference cycle
+            gc.collect()
+        release_cached_memory(device)
+        if not failures:
+            break
+        failure = min(failures)  # a compiler failure, if any rank has one
+        if not failure.out_of_memory:
+            notice(f"Compilation failed ({failure.message}). Training without it, a little slower.")
+            run = with_train_keys(run, compile=False)
+        elif smaller := _with_less_memory(run, requested):
+            run = smaller
+        else:
+            break  # a real step has no safety margin, so it may fit. If not, its error has the fix
+        components.parallel_model.model.set_kernels(run.kernels)
+    return run
+
+
+def _seconds_for_timing(minutes: float) -> float:
+    """Return how long to time steps for. That delays the first step, so a short run gets little."""
+    return min(max(0.5, min(3 * minutes, 2.5), minutes / 4), 20)
+
+
+def warm_up(run: ResolvedRun, requested: Config, components: Components) -> ResolvedRun:
+    """Try the model on the device, and return the settings that the run finally trains with.
+
+    `requested` is the config as the user gave it.
+    """
+    comm, state = components.comm, components.state
+    run = with_arch(run, components.parallel_model.arch)  # pretrained weights decide `arch.init`
+    if state.step < run.steps:
+        with comm.extend_timeout(COMPILE_TIMEOUT):
+            run = _fit_to_device(run, requested, components)
+            if run.kernels.compile and run.dims.split:  # the trial compiled only the proxy model
+                trainer = assemble_trainer(run, components)
+                trainer.forward_backward(trainer.step_input(state.step + 1))
+                components.parallel_model.zero_grad()
+    if minutes := run.plan.minutes:
+        trainer = assemble_trainer(run, components)
+        with comm.extend_timeout(0):
+            seconds = trainer.seconds_per_step(_seconds_for_timing(minutes))
+        run = with_timing(run, seconds)
+    return run
