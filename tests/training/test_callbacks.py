@@ -1,6 +1,7 @@
 """A user's callbacks, in one process and on several ranks."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -106,6 +107,15 @@ def test_a_hook_can_change_the_gradients(corpus):
     freeze = Freeze()
     fitted = fit(corpus, "run", "train.steps=2", "optim.weight_decay=0", callbacks=[freeze])
     torch.testing.assert_close(fitted.weights, freeze.initial, rtol=0, atol=0)
+
+
+def test_the_manuals_example_runs(corpus, request, capsys):
+    page = (request.config.rootpath / "docs/reference/python.md").read_text(encoding="utf-8")
+    code = page.partition("## Callbacks")[2].partition("```python")[2].partition("```")[0]
+    shutil.copy(corpus, "books.txt")
+    exec(code, scope := {})
+    assert "Step 5: validation loss" in capsys.readouterr().out
+    assert scope["result"]["valid"]["loss"] < 5.5 and not scope["result"]["finished"]
 
 
 SCRIPT = """

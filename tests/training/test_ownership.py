@@ -31,7 +31,7 @@ def test_a_second_job_on_a_store_is_refused(run, corpus):
 
 
 def test_a_job_that_was_paused_finds_that_it_has_lost_the_run(run):
-    (paused := Lease(run, "one machine"))._take()
+    (paused := Lease(run, "one machine"))._acquire()
     with Lease(run, "another machine").held():
         pass
     with pytest.raises(UserError, match="taken over"):

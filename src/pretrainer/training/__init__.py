@@ -1,1 +1,1 @@
-"""The one trainer: planning a run, the loop, and its callbacks."""
+"""Runs a training job. `launch.py` starts the ranks, and `run.py` shows what each one does."""

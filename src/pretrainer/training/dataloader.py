@@ -1,8 +1,9 @@
 """Prefetches the next steps' batches in worker processes while the model trains on this one.
 
-This does not use PyTorch's `DataLoader`. Its workers share one result queue, so a worker that exits
-in the middle of a message can leave the trainer waiting for ever. They also die on SIGTERM, which a
-scheduler sends to every process just when the trainer needs them to finish a step and save.
+This does not use PyTorch's `DataLoader`. If a worker dies in the middle of a message, `DataLoader`
+finds out only through SIGCHLD, so it hangs if training runs outside the main thread or the worker's
+exit status is 0. Its workers also die on SIGTERM, which a scheduler sends to every process just
+when the trainer needs them to finish a step and save.
 """
 
 import gc

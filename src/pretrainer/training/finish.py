@@ -20,6 +20,7 @@ from pretrainer.models.build import build_on_meta, build_with_weights
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.tasks.base import Task
+from pretrainer.tasks.data.dataset import TaskDataset
 from pretrainer.training.build import Components
 from pretrainer.training.callbacks.hub_uploader import push_model
 from pretrainer.training.checkpointer import open_shards
@@ -84,7 +85,7 @@ def _make_samples(
     if schema_of(objective.layout).is_media:
         return media_samples(model, cast(MultimodalObjective, objective), dataset)
     if objective.is_task:
-        return task_samples(model, cast(Task, objective), dataset)
+        return task_samples(model, cast(Task, objective), cast(TaskDataset, dataset))
     return text_samples(model, objective, dataset, answers(model.arch, metadata))
 
 

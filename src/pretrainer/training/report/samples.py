@@ -17,6 +17,7 @@ from pretrainer.objectives.base import Objective
 from pretrainer.parallel.device import to_device
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.tasks.base import Task
+from pretrainer.tasks.data.dataset import TaskDataset
 
 COUNT = 3
 SAMPLING = Decoding(max_new_tokens=80, temperature=0.8, top_k=40, seed=0)
@@ -85,7 +86,7 @@ def text_samples(
     ]
 
 
-def task_samples(model: ModelBase, task: Task, dataset: Any) -> list[dict[str, str]]:
+def task_samples(model: ModelBase, task: Task, dataset: TaskDataset) -> list[dict[str, str]]:
     """Return a task's predictions for a few records, beside their labels."""
     subset = dataset.part(np.unique(np.arange(COUNT) * len(dataset) // COUNT))
     predictions = predictions_for(ParallelModel(model, Mesh(model.device)), task, subset, 1)
