@@ -83,7 +83,8 @@ def content(path: Path) -> Any:
         return dict(deserialize(path.read_bytes()))
     text = path.read_text()
     records = map(json.loads, text.splitlines() if path.suffix == ".jsonl" else [text])
-    return [record | {"seconds": None} for record in records]
+    measured = ("seconds", "tokens_per_second", "mfu", "peak_memory_bytes", "data_wait_seconds")
+    return [record | dict.fromkeys(measured) for record in records]
 
 
 def differences(run: Path, twin: Path, *patterns: str) -> list[str]:
