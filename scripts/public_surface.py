@@ -29,7 +29,7 @@ from pretrainer.core.config import all_keys
 from pretrainer.data.config import Reading
 from pretrainer.evaluation.benchmarks.config import BENCHMARKS
 from pretrainer.inference.config import Decoding
-from pretrainer.models.families.presets import FAMILIES
+from pretrainer.models.families import FAMILIES
 from pretrainer.models.hf_wrapper.registry import CUSTOM
 from pretrainer.objectives.config import ALIASES, OBJECTIVES
 from pretrainer.optim.schedules import SCHEDULES

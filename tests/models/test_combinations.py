@@ -12,7 +12,7 @@ from pretrainer.data.sampling.collate import collate
 from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
-from pretrainer.models.families.presets import FAMILIES, FAMILY_MODALITIES
+from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES
 from pretrainer.models.requirements import ModelRequirements
 from pretrainer.nn.config import PREDICTIONS, Activation, Encoder, Kernels
 from pretrainer.parallel.device import to_device

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pretrainer.models.costs import count_parameters
-from pretrainer.models.families.presets import MODEL_SIZES
+from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.models.model import NativeModel
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning import device_profile

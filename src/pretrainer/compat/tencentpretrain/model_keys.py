@@ -7,7 +7,7 @@ from pretrainer.compat.tencentpretrain.settings import Keys, Settings
 from pretrainer.compat.tencentpretrain.tokenizer_keys import WITH_VQ_TOKENS
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.families.presets import FAMILIES, IMAGE_STREAM
+from pretrainer.models.families import FAMILIES, IMAGE_STREAM
 from pretrainer.objectives.base import Objective
 
 # The embeddings that read images or speech, each with its model family.

@@ -10,7 +10,7 @@ from pretrainer.data.preprocess.train_tokenizer import BOTH_SIDES, learn_tokeniz
 from pretrainer.data.schemas import schema_of
 from pretrainer.model_io.load.locate import resolve_run
 from pretrainer.model_io.load.pretrained import PretrainedSource
-from pretrainer.models.families.presets import FAMILIES, NEED_PAD
+from pretrainer.models.families import FAMILIES, NEED_PAD
 from pretrainer.models.requirements import require_modality
 from pretrainer.objectives.common.data_checks import require_one_side, translates
 from pretrainer.objectives.config import OBJECTIVES

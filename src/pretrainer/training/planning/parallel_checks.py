@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import compose
-from pretrainer.models.families.presets import MODEL_SIZES
+from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import (

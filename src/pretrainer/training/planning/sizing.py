@@ -14,7 +14,7 @@ from pretrainer.data.schemas import schema_of
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust, compose, repositioned
 from pretrainer.models.document_isolation import can_isolate
-from pretrainer.models.families.presets import MODEL_SIZES
+from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import build_parallel_dims
 from pretrainer.tasks.base import Task

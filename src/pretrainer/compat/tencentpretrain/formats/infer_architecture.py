@@ -12,7 +12,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.families.presets import FAMILIES
+from pretrainer.models.families import FAMILIES
 from pretrainer.nn.config import POOLING_HEADS
 from pretrainer.objectives.cls import Classes
 from pretrainer.tasks.ner import UNFRAMED
