@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pretrainer.cli.main import main
-from pretrainer.data.config import MEDIA
+from pretrainer.data.schemas import schema_of
 from pretrainer.objectives.config import OBJECTIVES
 
 from every_run import NAMES
@@ -45,10 +45,8 @@ eager_and_compiled = pytest.mark.parametrize(
 
 
 def _with_its_packages(name):
-    media = MEDIA.get(OBJECTIVES[name].layout)
-    lacking = (
-        media is not None and media.medium == "audio" and not all(map(find_spec, AUDIO_PACKAGES))
-    )
+    modality = schema_of(OBJECTIVES[name].layout).modality
+    lacking = modality == "audio" and not all(map(find_spec, AUDIO_PACKAGES))
     return pytest.param(name, marks=pytest.mark.skipif(lacking, reason="needs the audio extra"))
 
 

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from pretrainer.cli.main import main
-from pretrainer.data.config import MEDIA
+from pretrainer.data.schemas import schema_of
 from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
@@ -147,7 +147,7 @@ def stories(count, seed=0):
 def corpus_for(objective, count=120, seed=0):
     """Write the stories in the layout that an objective reads, and return the file."""
     texts, layout = stories(count, seed), OBJECTIVES[objective].layout
-    if layout in MEDIA:
+    if schema_of(layout).is_media:
         return media_corpus(layout, count // 3, seed)
     if layout == "pairs":
         sentences = [text.split(". ")[1].partition(": ")[2] for text in texts]

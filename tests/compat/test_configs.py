@@ -64,12 +64,12 @@ def test_every_config_builds_at_its_full_size(reference):
         processor = processor_of(config)
         objective = OBJECTIVES[processor]
         tokens, millions = PUBLISHED.get(name, (21128, None))
-        vocab_size = 0 if objective.modality == "images" else tokens
-        needs = objective.declared(
+        vocab_size = 0 if objective.requirements.modality == "images" else tokens
+        needs = objective.static_model_requirements(
             processor, vocab_size, 50, ("a", "b") if "cls" in objective.heads else ()
         )
         needs = replace(needs, dual=processor == "siamese", bins=80 if processor == "s2t" else 0)
-        if "images" in objective.modality:
+        if "images" in objective.requirements.modality:
             needs = replace(
                 needs,
                 patches=Patches.parse(model_keys.image_section(settings)),

@@ -40,7 +40,7 @@ def test_convert_from_the_hub_and_from_its_cache(sharded, hub):
 def test_a_broken_or_unknown_model_is_refused_before_any_download(sharded, hub):
     next(sharded.glob("*00002.bin")).unlink()
     assert "it is missing" in hub.run("convert", "acme/model", "out", status=2)["error"]
-    assert "did not give it" in hub.run("inspect", "acme/typo", status=2)["error"]
+    assert "did not return it" in hub.run("inspect", "acme/typo", status=2)["error"]
     assert not Path("out").exists() and not list(Path().glob("hub-home/**/blobs/*"))
 
 

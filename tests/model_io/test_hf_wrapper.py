@@ -85,7 +85,7 @@ def test_it_shards_and_resumes_on_another_number_of_ranks(tokenizer, corpus):
     assert losses(Path("run")) == pytest.approx(losses(Path("whole")), rel=1e-4)
     assert result["valid"] == pytest.approx(whole["valid"], rel=1e-4)
     split = continue_words("base", corpus, "split", "parallel={processes: 2, tensor: 2}")
-    assert "runs as its own class" in refused(*split)
+    assert "uses the transformers implementation" in refused(*split)
 
 
 def test_both_implementations_of_a_family_train_alike(tokenizer, corpus):

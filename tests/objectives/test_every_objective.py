@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from pretrainer.data.config import MEDIA
+from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.token_shards import TokenStore
 from pretrainer.models.build import build_initialized
 from pretrainer.models.compose import compose
@@ -52,7 +52,9 @@ KIN = (
     "vit",
 )  # their heads are tested through others
 # tests/objectives/test_media.py has the same tests for image and audio objectives.
-on_text = pytest.mark.parametrize("name", [x for x in NAMES if OBJECTIVES[x].layout not in MEDIA])
+on_text = pytest.mark.parametrize(
+    "name", [x for x in NAMES if not schema_of(OBJECTIVES[x].layout).is_media]
+)
 
 
 @pytest.fixture(params=NAMES)
@@ -170,7 +172,7 @@ def test_padding_changes_nothing(name):
 
 
 def test_every_example_fits_the_fixed_shape_of_a_compiled_run(name):
-    if OBJECTIVES[name].layout in MEDIA:
+    if schema_of(OBJECTIVES[name].layout).is_media:
         _, objective, source = objective_on(corpus_for(name), f"objective={name}", *TINY)
     else:
         distinct_corpus(name)

@@ -24,7 +24,7 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.nn.contrastive_loss import retrieval_sums
 from pretrainer.objectives.beit import block_mask
 from pretrainer.parallel.device import to_device
-from pretrainer.training.callbacks.checkpointer import stored
+from pretrainer.training.checkpointer import open_shards
 from pretrainer.training.dataloader import Loader
 
 from support import (
@@ -120,7 +120,7 @@ def test_clips_gradients_on_two_ranks_are_those_of_one_batch():
         shutil.copytree("first", name)
         more = [f"parallel={layout}", "train.micro_batch_size=3"] * (name != "one")
         train(corpus_for("clip"), name, *words, "train.stop_at=2", *more)
-        slots = stored(Path(name, "checkpoints/step-2"), "optimizer")
+        slots = open_shards(Path(name, "checkpoints/step-2"), "optimizer")
         moments[name] = {key: slots[key] for key in slots if key.endswith("exp_avg")}
     for name in ("two", "sharded"):
         torch.testing.assert_close(moments[name], moments["one"], rtol=1e-3, atol=1e-6)

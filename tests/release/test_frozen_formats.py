@@ -97,12 +97,15 @@ def current_versions():
     """Return the kind and the version of every record that the source reads or writes."""
     root, found = Path(pretrainer.__file__).parent, {}
     for path in root.rglob("*.py"):
-        if "_record(" not in (text := path.read_text(encoding="utf-8")) or path.name == "files.py":
+        if (
+            "_versioned(" not in (text := path.read_text(encoding="utf-8"))
+            or path.name == "files.py"
+        ):
             continue
         module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
         for call in (x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Call)):
             name = getattr(call.func, "id", None)
-            if first := {"read_record": 1, "write_record": 1, "parse_record": 2}.get(name):
+            if first := {"read_versioned": 1, "write_versioned": 1, "parse_versioned": 2}.get(name):
                 names = vars(importlib.import_module(module))
                 kind, version = (eval(ast.unparse(x), names) for x in call.args[first : first + 2])
                 assert found.setdefault(kind, version) == version, f"{path}: {kind}"

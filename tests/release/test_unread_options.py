@@ -19,7 +19,7 @@ from support import corpus_for, refused, succeed, train, train_words
         ("objective=classifier objective.soft_alpha=0.2", "goes with soft_targets"),
         ("objective=bart objective.mask_share=0.5", "or set poisson_lambda=null"),
         ("data.media_field=photo", "data.media_field: lm reads only text"),
-        ("data.max_seconds=5", "data.max_seconds: lm hears no recordings"),
+        ("data.max_seconds=5", "data.max_seconds: lm reads no audio"),
         ("data.train=[{path:~a.txt,folds:~2}]", "Set data.folds instead"),
         ("data.train=[{path:~a.txt,split:~other}]", "files have no split other"),
         ("data.train=[{path:~a.txt,answers:~b.json}]", "`answers` is for cloze"),

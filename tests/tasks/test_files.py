@@ -11,8 +11,8 @@ import pytest
 import pretrainer
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
-from pretrainer.tasks.base import tsv
 from pretrainer.tasks.data.parsers import task_reader
+from pretrainer.tasks.formats import tsv
 
 from support import command, objective_on, refused, shared, succeed, tiny, write_jsonl
 from task_files import table, task_file, task_words

@@ -8,7 +8,6 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses import FakeTensorMode
 
 from pretrainer.nn.attention import AttentionArgs
-from pretrainer.nn.config import Kernels
 from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.nn.transformer import Block, Transformer
 from pretrainer.parallel.config import ParallelDims
@@ -47,12 +46,12 @@ def saved_bytes(arch, precision, compiled):
         return tensor
 
     with FakeTensorMode(allow_non_fake_inputs=True):
-        stack = Transformer(arch, decodes)
-        view, _ = stack._views(SequenceBatch(torch.zeros(3, LENGTH, dtype=torch.long)), 0, "sdpa")
+        stack = Transformer(arch.stack_config(decodes))
+        view = stack.attention_args(SequenceBatch(torch.zeros(3, LENGTH, dtype=torch.long)))[-1]
         hidden = torch.zeros(3, LENGTH, arch.hidden_size, requires_grad=True)
         source = AttentionArgs(False, memory=torch.zeros_like(hidden)) if decodes else None
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), autocast(cpu, precision):
-            compute(stack.blocks[-1], hidden, view, source, None, Kernels())
+            compute(stack.blocks[-1], hidden, view, source, None)
     sizes = [
         (x.shape[0] in (3, 3 * LENGTH), x.untyped_storage().nbytes()) for x in storages.values()
     ]

@@ -83,7 +83,7 @@ def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, unbroken):
         ((*STEP, 4), []),  # before any checkpoint
         (("safetensors.torch", "save_file", 4), [10]),  # between the two files of a save
         ((*STEP, 27), [20, 30]),  # in the second epoch
-        (("pretrainer.checkpoint.store", "write_record", 1), [20, 30]),  # before the manifest
+        (("pretrainer.checkpoint.store", "write_versioned", 1), [20, 30]),  # before the manifest
         (("pretrainer.checkpoint.store", "remove_folder", 1), [20, 30, 40]),  # before pruning
         (("pretrainer.model_io.save.export", "check_logits", 1), [50, 60]),  # during the export
     ]:

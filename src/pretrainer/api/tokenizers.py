@@ -45,7 +45,7 @@ def train_tokenizer(
     folder = user_path(out)
     require_unused(folder)
     tokenizer = learn_tokenizer(
-        files, config, objective_class.roles(), layout=objective_class.layout
+        files, config, objective_class.tokenizer_roles(), layout=objective_class.layout
     )
     with new_folder(folder) as temporary:
         tokenizer.save(temporary)

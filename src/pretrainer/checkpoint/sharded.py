@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pretrainer.checkpoint.tensors import save_tensors
 from pretrainer.core.files import DamagedFile
+from pretrainer.core.safetensors_header import read_header
 from pretrainer.core.storage import read_into
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.shard_spec import LocalShard, Slices, slices, volume, whole_box
@@ -65,19 +66,20 @@ def _relative_slices(box: Slices, origin: Slices) -> tuple[slice, ...]:
     return slices(tuple(range(x.start - by.start, x.stop - by.start) for x, by in pairs))
 
 
-def _read_header(path: Path) -> list[list[Any]]:
+def _list_shards(path: Path) -> list[list[Any]]:
     """List each shard's name, dtype, first byte, offsets and lengths, and its tensor's shape."""
-    size = int.from_bytes(_read_exactly(path, 0, memoryview(bytearray(8))), "little")
-    header = json.loads(bytes(_read_exactly(path, 8, memoryview(bytearray(size)))))
-    sharding = json.loads(header.pop("__metadata__", {}).get(SHARDING_KEY, "{}"))
+    header = read_header(
+        lambda start, size: bytes(_read_exactly(path, start, memoryview(bytearray(size))))
+    )
+    sharding = json.loads(header.metadata.get(SHARDING_KEY, "{}"))
     shards = []
-    for name, entry in header.items():
-        dtype, lengths = entry["dtype"], entry["shape"]
+    for name, entry in header.tensors.items():
+        dtype, lengths = entry.dtype, list(entry.shape)
         if dtype not in DTYPES:
             raise DamagedFile(f"{path} holds {name} in the unknown dtype {dtype}.")
         placement = sharding.get(name, {})
         offsets = placement.get("saved_offsets", [0] * len(lengths))
-        start = 8 + size + entry["data_offsets"][0]
+        start = header.data_start + entry.start
         shards.append([name, dtype, start, offsets, lengths, placement.get("shape", lengths)])
     return shards
 
@@ -90,7 +92,7 @@ class StoredShards(Mapping[str, Tensor]):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, torch.dtype] = {}
         self._shards: dict[str, list[_StoredShard]] = defaultdict(list)
-        local_headers = [_read_header(path) for path in paths[comm.rank :: comm.size]]
+        local_headers = [_list_shards(path) for path in paths[comm.rank :: comm.size]]
         for rank, headers in enumerate(comm.all_gather_object(local_headers)):
             for path, header in zip(paths[rank :: comm.size], headers, strict=True):
                 for name, dtype, start, offsets, lengths, shape in header:

@@ -87,7 +87,7 @@ def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[st
     corpora = config["data"]["train"]
     objective = config["objective"]
     objective_class = known_objective(objective["name"])
-    in_model = objective_class.kept_by_model if objective_class else ()
+    in_model = objective_class.options_stored_in_model if objective_class else ()
     data = config["data"] | corpora[0]
     return {
         "objective": {key: value for key, value in objective.items() if key not in in_model},

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pretrainer.checkpoint.tensors import require_finite
-from pretrainer.conversion.safetensors import header_bytes
 from pretrainer.core.files import write_json
+from pretrainer.core.safetensors_header import header_bytes
 from pretrainer.model_io.weight_reader import INDEX
 from pretrainer.pickles.values import DTYPES
 

@@ -45,7 +45,7 @@ class SimCse(MultiRowTask):
     rows_per_example = 2
 
     def model_requirements(self, name: str) -> ModelRequirements:
-        return replace(super().model_requirements(name), noisy=True)
+        return replace(super().model_requirements(name), needs_dropout=True)
 
     def reported_metrics(self, datasets: Sequence[Any]) -> tuple[str, ...]:
         if all("score" in dataset.firsts for dataset in datasets):

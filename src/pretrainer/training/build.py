@@ -109,7 +109,7 @@ def _require_causal(model: Any, objective: Objective) -> None:
             f"objective: this {arch.family} reads both ways, so it would see its own "
             "targets. Set objective=mlm, or use a causal model."
         )
-    if objective.isolates and model.sees_across(isolated=True):
+    if objective.isolates_documents and model.sees_across(isolated=True):
         raise UserError(
             f"{arch.family} uses the transformers implementation, which lets the texts in a row "
             "see each other. Remove objective.packing and data.isolate_documents."
@@ -121,7 +121,7 @@ def _initialize_model(
 ) -> ParallelModel:
     """Build a new run's model, with pretrained or random weights."""
     precision, seed = run.hardware.precision, run.config.train.seed
-    bias = objective.first_bias(data.records)
+    bias = objective.initial_head_bias(data.records)
     if data.base is None:
         return from_scratch(run.arch, mesh, precision, seed, bias)
     if schema_of(objective.layout).is_chat:
@@ -174,7 +174,7 @@ def build_components(
         state = load_checkpoint(previous.checkpoint, parallel_model, optimizer, objective, comm)
     else:
         _require_causal(parallel_model.model, objective)
-        if objective.has_reference:
+        if objective.requirements.has_reference:
             datasets = [*data.records, *data.held_out(objective)]
             with autocast(mesh.device, precision):
                 measure_references(parallel_model, objective, datasets, run.micro_batch_size, comm)

@@ -34,8 +34,7 @@ def open_shards(checkpoint: Path, content: str, comm: Comm = SINGLE_PROCESS) -> 
 
 
 def _load_weights(checkpoint: Path, parallel_model: ParallelModel, comm: Comm) -> None:
-    weights = open_shards(checkpoint, store.WEIGHTS, comm)
-    parallel_model.fill(lambda name, spec: weights.read(name, spec.box))
+    parallel_model.restore(open_shards(checkpoint, store.WEIGHTS, comm))
 
 
 def load_checkpoint(
@@ -50,7 +49,7 @@ def load_checkpoint(
     optimizer_state = open_shards(checkpoint, store.OPTIMIZER, comm)
     references = open_shards(checkpoint, store.REFERENCES, comm)
     optimizer.load(optimizer_state.shapes, optimizer_state.read)
-    objective.references = {name: values.numpy() for name, values in references.items()}
+    objective.reference_outputs = {name: values.numpy() for name, values in references.items()}
     return TrainerState.read(checkpoint)
 
 
@@ -148,10 +147,10 @@ class Checkpointer:
             for content, shards in contents.items()
             if shards
         }
-        if self._comm.is_main and self._objective.references:
+        if self._comm.is_main and self._objective.reference_outputs:
             files[store.REFERENCES] = {
                 name: ShardSpec.whole(values.shape).piece(torch.from_numpy(values))
-                for name, values in self._objective.references.items()
+                for name, values in self._objective.reference_outputs.items()
             }
         return files
 

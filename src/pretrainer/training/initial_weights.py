@@ -14,7 +14,7 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import build_on_meta, inherited_weights, random_weights
 from pretrainer.models.head_weights import HeadWeight
-from pretrainer.models.init import for_loaded, initial_weight
+from pretrainer.models.init import for_loaded
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn.config import TASK_HEADS
 from pretrainer.parallel.mesh import Mesh
@@ -104,10 +104,11 @@ def from_pretrained(
         second = arch.second and arch.second.with_settings(init="normal")
         arch = arch.with_settings(init="normal", second=second)
     read_random = _random_reader(arch, seed, bias)
+    read_normal = random_weights(build_on_meta(arch.with_settings(init="normal")), seed)
 
     def read_missing(name: str) -> Tensor:
         if _is_task_scorer(name, "weight"):  # zeros would grow too slowly when fine-tuning
-            return initial_weight(arch.with_settings(init="normal"), name, read_random(name), seed)
+            return read_normal(name)
         return read_random(name)
 
     read_inherited = inherited_weights(base_model, read, arch, read_missing)

@@ -193,6 +193,7 @@ class Trainer:
         failed = skipped * ~(scale_can_shrink & loss.isfinite())
         metrics = {name: total / max(counts[name], 1) for name, total in sums.items()}
         metrics |= {"loss": loss, "grad_norm": grad_norm, "skipped": skipped, "failed": failed}
+        metrics |= self.forward_backward.aux_loss_means()
         if load_balancing := self.forward_backward.load_balancing:
             speed = lr / self.run.optim.lr * (1 - skipped)
             metrics |= load_balancing.finish_step(counts["tokens"], speed)

@@ -44,7 +44,7 @@ class Validator:
             raise UserError(f"{key}: this needs validations. Set data.valid and validation.every.")
         names: Iterable[str]
         if self._objective.is_task:
-            names = cast(Task, self._objective).measured(self.datasets)
+            names = cast(Task, self._objective).reported_metrics(self.datasets)
         else:
             names = self._score(self._run.hardware.precision, most_tokens=1)
         choices = [name for name in names if name not in ("tokens", "candidates")]

@@ -219,14 +219,16 @@ def audio_section(settings: Settings) -> Keys:
 def media_keys(settings: Settings, objective: type[Objective], pretrained: bool) -> Keys:
     """Return the config keys for images and audio. A `pretrained` model has its own processor."""
     keys: Keys = {}
-    if objective.modality == "speech":
+    if objective.requirements.modality == "speech":
         # Frames are 10 ms apart, and each covers 25 ms.
         keys["data.max_seconds"] = min(3600, settings.max_audio_frames / 100 + 0.015)
         if not pretrained:
             keys["audio"] = audio_section(settings)
-    elif (objective.modality != "text" or objective.needs_image_tokenizer) and not pretrained:
+    elif (
+        objective.requirements.modality != "text" or objective.requirements.needs_image_tokenizer
+    ) and not pretrained:
         keys["image"] = image_section(settings)
-    if objective.needs_image_tokenizer:
+    if objective.requirements.needs_image_tokenizer:
         if settings.vqgan_model_path:
             keys["image_tokenizer.path"] = settings.vqgan_model_path
         elif not pretrained and settings.image_tokenizer.get("image_vocab_size"):

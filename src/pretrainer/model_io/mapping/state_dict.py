@@ -120,7 +120,8 @@ def to_hf_weights(
             if arch.head.tied and not family.stores_aliases:  # only a tied head follows the alias
                 del weights[name]
     if family.sinusoid_weights:
-        values = sinusoids(arch, torch.arange(arch.max_positions))
+        positions = torch.arange(arch.max_positions)
+        values = sinusoids(positions, arch.embedding_size, arch.positions.sinusoids)
         lazy = LazyTensor(tuple(values.shape), values.dtype, lambda: values)  # never rounded
         weights |= dict.fromkeys(family.sinusoid_weights, lazy)
     return weights

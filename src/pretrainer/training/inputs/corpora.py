@@ -74,7 +74,9 @@ class PreparedData:
         """Fill in every option of the objective, so that no later default alters the run."""
         section = config.objective
         base_labels = self.base.arch.head.labels if self.base else ()
-        options = objective_class(config).resolve(section.options(), self.records, base_labels)
+        options = objective_class(config).resolve_options(
+            section.options(), self.records, base_labels
+        )
         return config.replace(objective=section.with_options(options))
 
     def batches(self, config: Config) -> BatchSampler:
@@ -91,7 +93,7 @@ class PreparedData:
     def check(self, objective: Objective) -> Counter[str]:
         """Raise if the objective cannot use the data. Count the overlong training records."""
         for dataset in self.records:
-            objective.check(dataset)
+            objective.check_training_data(dataset)
         for corpus in self.valid:
             source = objective.validation_source(corpus.main)
             require_examples(source, corpus.main, objective.seq_len)

@@ -98,7 +98,7 @@ def preview(config: Config, count: int) -> dict[str, Any]:
             for key, values in arrays.items()
             if key not in ("pixels", "frames")
         }
-        texts = multimodal.text_of(example) if multimodal else example
+        texts = multimodal.text_part(example) if multimodal else example
         details = {
             "source": data.train[sampler.order(position)[0]].located.corpus.path,
             "text": data.tokenizer.decode(texts.get("inputs", texts.get("decoder_inputs", []))),
@@ -107,7 +107,7 @@ def preview(config: Config, count: int) -> dict[str, Any]:
         if multimodal:
             from pretrainer.media.images import as_url
 
-            images = multimodal.pictures_of(arrays)
+            images = multimodal.display_images(arrays)
             details["pictures"] = {name: as_url(image) for name, image in images.items()}
         if objective.labels and "class" in example:
             details["label"] = objective.labels[example["class"]]

@@ -34,9 +34,9 @@ def require_used_sections(config: Config) -> None:
     reads_images = schema_of(objective.layout).modality == "image"
     unused = {
         "image": not reads_images and config.image != ImageConfig(),
-        "image_tokenizer": not objective.needs_image_tokenizer
+        "image_tokenizer": not objective.requirements.needs_image_tokenizer
         and config.image_tokenizer != ImageTokenizerConfig(),
-        "audio": objective.modality != "speech" and config.audio is not None,
+        "audio": objective.requirements.modality != "speech" and config.audio is not None,
     }
     for key, is_unused in unused.items():
         if is_unused:
@@ -112,7 +112,7 @@ def with_media(
 
         files = load_image_tokenizer(section.path)
     elif (
-        objective.needs_image_tokenizer
+        objective.requirements.needs_image_tokenizer
         and base_tokenizer
         and base_tokenizer.codebook
         and section == ImageTokenizerConfig()
@@ -127,11 +127,11 @@ def with_media(
             patches=choose_patches(config.image, _auto_image_size(indexes), vq_patch_size)
         )
         height, width = processor.patches.size
-        if objective.keeps_aspect_ratio and height == width:
+        if objective.requirements.keeps_aspect_ratio and height == width:
             processor = processor.replace(edge=height, resample=BICUBIC)
     if codebook and codebook.channels != processor.patches.channels:
         raise UserError(f"image.channels: the image tokenizer has {codebook.channels}. Set that.")
-    if objective.needs_image_tokenizer and not files:
+    if objective.requirements.needs_image_tokenizer and not files:
         from pretrainer.data.media.image_tokenizer import learn_image_tokenizer
         from pretrainer.parallel.device import pick_device
 

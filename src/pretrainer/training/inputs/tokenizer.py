@@ -73,15 +73,24 @@ def _tokenizer_for_side(
         family = config.model.family  # of the native families, only Qwen2 dictates a tokenizer
         pipeline = None if family in {"auto", *FAMILIES} - {"qwen2"} else required_pipeline(family)
         tokenizer = learn_tokenizer(
-            corpora, section, objective.roles(), max_size, objective.layout, sides, pipeline
+            corpora,
+            section,
+            objective.tokenizer_roles(),
+            max_size,
+            objective.layout,
+            sides,
+            pipeline,
         )
     loaded_size = tokenizer.size
     tokenizer = with_roles(tokenizer, section, key)
     roles = list(objective.special_tokens)
-    if objective.adds_special_tokens and (base.arch if base else config.model).family in NEED_PAD:
+    if (
+        objective.requirements.adds_special_tokens
+        and (base.arch if base else config.model).family in NEED_PAD
+    ):
         roles.append("pad")  # these families count their positions from the padding token
     tokenizer.require(roles, config.objective.name, key)
-    tokenizer = objective.fitted(config.objective.options(), tokenizer)
+    tokenizer = objective.adapt_tokenizer(config.objective.options(), tokenizer)
     if (base or section.path) and section.vocab_size not in ("auto", loaded_size, tokenizer.size):
         raise UserError(
             f"{key}.vocab_size: the vocabulary of {section.path or config.model.path} has "
@@ -129,8 +138,10 @@ def build_tokenizer(
     objective = OBJECTIVES[name]
     require_used_sections(config)
     if base:
-        require_modality(base.arch.modality, objective.modality, name, f"model.path: {base.name}")
-    if objective.modality != "images":
+        require_modality(
+            base.arch.modality, objective.requirements.modality, name, f"model.path: {base.name}"
+        )
+    if objective.requirements.modality != "images":
         tokenizer = _text_tokenizer(config, base, corpora)
     else:
         tokenizer = virtual()

@@ -47,9 +47,9 @@ class ExampleStats:
             count=sampler.examples,
             work=sampler.work,
             max_tokens=sampler.longest,
-            requirements=objective.needs,
+            requirements=objective.model_requirements,
             packs_documents=packs,
-            isolates_documents=objective.isolates,
+            isolates_documents=objective.isolates_documents,
         )
 
 
@@ -83,7 +83,9 @@ def _find_base_without_weights(config: Config) -> PretrainedSource | None:
         return None
     base = find_model(model.path, False, model.trust_remote_code, model.implementation)
     objective = OBJECTIVES[name]
-    require_modality(base.arch.modality, objective.modality, name, f"model.path: {base.name}")
+    require_modality(
+        base.arch.modality, objective.requirements.modality, name, f"model.path: {base.name}"
+    )
     if base.hf_config is None or base.arch.head.kinds:
         return base
     # Only the weights would show which heads the model has, so assume the usual ones.
@@ -100,7 +102,7 @@ def _assume_examples(
     input_tokens = seq_len
     if schema.modality == "image":
         patches = (base and base.arch.image_patches) or choose_patches(config.image)
-        text_tokens = 0 if objective.modality == "images" else seq_len
+        text_tokens = 0 if objective.requirements.modality == "images" else seq_len
         input_tokens = text_tokens + 1 + patches.count
     elif schema.is_media:
         input_tokens = round(config.data.max_seconds * FRAMES_PER_SECOND / STRIDE)
@@ -110,9 +112,9 @@ def _assume_examples(
 
     def requirements(name: str) -> ModelRequirements:
         labels = ("first", "second") if {"cls", "tag"} & set(objective.heads) else ()
-        needs = objective.declared(name, vocab_size, seq_len, labels)
+        needs = objective.static_model_requirements(name, vocab_size, seq_len, labels)
         if needs.modality == "images":
-            vq_tokens = vocab_size if objective.needs_image_tokenizer else None
+            vq_tokens = vocab_size if objective.requirements.needs_image_tokenizer else None
             needs = replace(needs, vocab_size=0, target_vocab_size=vq_tokens)
         bins = AudioFeatureConfig().bins if needs.modality == "speech" else None
         return replace(needs, patches=patches if "images" in needs.modality else None, bins=bins)

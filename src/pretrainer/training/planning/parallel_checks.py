@@ -84,17 +84,20 @@ def check_config(config: Config, world_size: int, new: bool) -> None:
             f"parallel.pipeline: the objective {name} has a `step` of its own, which a pipeline's "
             "schedule would bypass. Remove parallel.pipeline, or override `loss` instead."
         )
-    if dims.tp > 1 and objective.is_contrastive:
+    if dims.tp > 1 and objective.requirements.is_contrastive:
         raise UserError(
             f"parallel.tensor: {name} compares the examples of all ranks, so each rank needs its "
             "own. Use parallel.shard=true."
         )
     layers, width = MODEL_SIZES.get(model.size, (dims.pp, model.width))
-    is_new_text_model = not model.path and objective.modality == "text"
+    is_new_text_model = not model.path and objective.requirements.modality == "text"
     if dims.tp * dims.pp > 1 and width != "auto" and is_new_text_model:
         # The number of heads follows from the width alone, so placeholders serve for the data.
         labels = ("a", "b") if "cls" in objective.heads else ()
-        check_model(compose(model, objective.declared(name, 2, 2, labels), layers, width), dims)
+        check_model(
+            compose(model, objective.static_model_requirements(name, 2, 2, labels), layers, width),
+            dims,
+        )
     if config.train.batch_size != "auto":
         check_batch_size(config.train.batch_size, dims, allow_uneven=not new)
 

@@ -151,7 +151,7 @@ def _with_best_step_keys(config: Config, objective: Objective, data: PreparedDat
         if validation.tokens != "auto":
             raise UserError("validation.tokens: a task is judged on all of its data. Remove it.")
         held_out = data.held_out(objective)
-        metric = cast(Task, objective).measured(held_out)[0]
+        metric = cast(Task, objective).reported_metrics(held_out)[0]
         # In cross-validation, choosing a step by a fold's own predictions would bias its score.
         if held_out and validation.every and not config.data.folds:
             keep_best = metric != "loss"
@@ -174,7 +174,7 @@ def _resolve_validation(
         every = max(10, math.ceil(steps / VALIDATIONS_PER_RUN))
     trained_tokens = (every or 0) * int(batch_size * examples.work.tokens)  # between validations
     tokens = max(4096, trained_tokens // 10)
-    if keep_best or validation.patience is not None or objective.is_contrastive:
+    if keep_best or validation.patience is not None or objective.requirements.is_contrastive:
         tokens = max(tokens, round(MIN_COMPARED_EXAMPLES * examples.work.tokens))
     return ValidationSettings(
         every=every,

@@ -66,12 +66,12 @@ class _Sizer:
         if scaling := config.model.rope_scaling:  # a longer context is learnt on longer examples
             seq_len = min(max_positions, round(seq_len * scaling.factor))
         # Given the smallest default, 2, these objectives return the length that their records need.
-        if objective.keeps_records_whole or objective.layout == "transcribed":
+        if objective.requirements.keeps_records_whole or objective.layout == "transcribed":
             seq_len = max(seq_len, min(max_positions, self.stats.auto_seq_len(2)))
         if schema_of(objective.layout).is_task:
             seq_len = min(max_positions, self.stats.auto_seq_len(2))
         base_objective = base.training.get("objective", {}).get("name")
-        if objective.needs_image_tokenizer and base_objective != config.objective.name:
+        if objective.requirements.needs_image_tokenizer and base_objective != config.objective.name:
             seq_len = self.stats.auto_seq_len(2)  # the VQ tokens need the remaining positions
         return seq_len
 
@@ -114,8 +114,8 @@ class _Sizer:
             tokens = self.useful_tokens(arch) if self.may_end_early else self.budget_tokens(arch)
         size = scaling_rules.auto_batch_size(tokens, train.steps, arch.hidden_size, length)
         if self.objective.is_task and self.stats.base:
-            size = cast(type[Task], self.objective).tuning_batch
-        if self.objective.is_contrastive:
+            size = cast(type[Task], self.objective).defaults.task_batch_size
+        if self.objective.requirements.is_contrastive:
             if train.batch_size == 1:
                 raise UserError(
                     "train.batch_size: one example has none to contrast with. Raise it."
@@ -195,7 +195,9 @@ def _with_task_defaults(config: Config) -> Config:
     task = cast(type[Task], objective)
     train, optim = config.train, config.optim
     if not train.budget:
-        train = train.replace(epochs=task.tuning_epochs if config.model.path else task.epochs)
+        train = train.replace(
+            epochs=task.defaults.task_epochs if config.model.path else task.epochs
+        )
     if config.model.path and optim.name != "muon":
         optim = optim.replace(
             schedule=value_or(optim.schedule, "linear"),
@@ -237,7 +239,7 @@ def make_plan(config: Config, stats: DataStats, hardware: Hardware) -> Plan:
     estimated_steps = math.ceil(min(tokens / (batch_size * examples.work.tokens), max_steps))
     steps = budget_steps(train, batch_size, examples) or estimated_steps
 
-    lr_factor = sizer.objective.pretrained_lr_factor if stats.base else None
+    lr_factor = sizer.objective.defaults.pretrained_lr_factor if stats.base else None
     config = with_absolute_paths(config)
     config = config.replace(
         optim=scaling_rules.auto_optim(

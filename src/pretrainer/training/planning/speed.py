@@ -88,7 +88,7 @@ def choose_speed_keys(
     too_large = examples_that_fit(False) < value_or(train.micro_batch_size, 1)
     recompute = value_or(train.activation_checkpointing, too_large)
     max_tokens: float = MAX_GPU_TOKENS
-    if OBJECTIVES[config.objective.name].is_contrastive:
+    if OBJECTIVES[config.objective.name].requirements.is_contrastive:
         max_tokens = math.inf  # with several micro-batches, each needs two forward passes
     elif footprint.cpu:
         within_cap = MAX_CPU_ACTIVATIONS / footprint.activations(1, 1, recompute)

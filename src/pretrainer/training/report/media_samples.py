@@ -51,7 +51,9 @@ def _classify(data: _Examples) -> list[Sample]:
     for example in map(data.example, data.spread_indices(COUNT)):
         probability, predicted = data.logits(example)["cls"][0].softmax(-1).max(-1)
         output = f"{labels[predicted]} ({probability:.0%})"
-        samples.append(("", output, labels[example["class"]], data.objective.pictures_of(example)))
+        samples.append(
+            ("", output, labels[example["class"]], data.objective.display_images(example))
+        )
     return samples
 
 
@@ -61,11 +63,11 @@ def _fill_masked_patches(data: _Examples) -> list[Sample]:
     samples = []
     for index in data.spread_indices(COUNT):
         example = data.example(index)
-        codes = data.source.records.derived[data.source[index][0]]
+        codes = data.source.dataset.derived[data.source[index][0]]
         predicted = data.logits(example)["mlm"][0, 1:].argmax(-1).cpu().numpy()
         both = np.stack([np.where(example["labels"][1:] == IGNORE, codes, predicted), codes])
         filled, coded = vqgan.decode(torch.from_numpy(both).view(2, *grid)).numpy()
-        images = data.objective.pictures_of(example) | {"filled in": filled, "its codes": coded}
+        images = data.objective.display_images(example) | {"filled in": filled, "its codes": coded}
         samples.append(("", "", "", images))
     return samples
 
@@ -94,7 +96,7 @@ def _match(data: _Examples) -> list[Sample]:
         text = data.tokenizer.decode(ids.tolist())
         truth = "a match" if example["class"] else "no match"
         samples.append(
-            (text, f"A match: {probability:.0%}", truth, data.objective.pictures_of(example))
+            (text, f"A match: {probability:.0%}", truth, data.objective.display_images(example))
         )
     return samples
 
@@ -105,11 +107,11 @@ def _generate_images(data: _Examples) -> list[Sample]:
     samples = []
     texts = [data.source[index][1].tolist() for index in indices]
     generated = draw(model, tokenizer, texts * 2, data.objective.seq_len, Decoding(seed=0))
-    codes = [data.source.records.derived[data.source[index][0]] for index in indices]
+    codes = [data.source.dataset.derived[data.source[index][0]] for index in indices]
     captions = caption_codes(model, tokenizer, codes, Decoding())
     for n, index in enumerate(indices):
         images = {"drawn": generated[n], "drawn again": generated[n + len(indices)]}
-        (images["its own"],) = data.objective.pictures_of(data.example(index)).values()
+        (images["its own"],) = data.objective.display_images(data.example(index)).values()
         output = ""
         if data.objective.options.caption_rate:
             output = f"Its caption for the last: {captions[n]}"
@@ -122,7 +124,7 @@ def _transcribe(data: _Examples) -> list[Sample]:
     examples = list(map(data.example, indices))
     texts = transcribe(data.model, data.tokenizer, [x["frames"] for x in examples], Decoding())
     return [
-        ("", text or "(nothing)", data.text(index), data.objective.pictures_of(example))
+        ("", text or "(nothing)", data.text(index), data.objective.display_images(example))
         for index, example, text in zip(indices, examples, texts, strict=True)
     ]
 
@@ -145,7 +147,7 @@ def media_samples(
     """Return the report's samples for an image or audio objective, with images as data URLs."""
     from pretrainer.media.images import as_url
 
-    sample_fn = _SAMPLERS.get((objective.modality, objective.heads[-1]))
+    sample_fn = _SAMPLERS.get((objective.requirements.modality, objective.heads[-1]))
     with model.evaluating():
         samples = sample_fn(_Examples(model, objective, dataset)) if sample_fn else []
     return [

@@ -66,7 +66,7 @@ def text_samples(
     tokenizer = objective.tokenizer
     indices = sorted({n * len(source) // COUNT for n in range(COUNT)})
     examples = [objective.example(source, index, np.random.default_rng(index)) for index in indices]
-    prompts: list[Any] = [objective.prompt(example) for example in examples]
+    prompts: list[Any] = [objective.sample_prompt(example) for example in examples]
     generates = "lm" in objective.heads and None not in prompts
     if generates:
         texts = continue_rows(model, tokenizer, prompts, GREEDY if answers else SAMPLING, answers)
@@ -93,8 +93,8 @@ def task_samples(model: ModelBase, task: Task, dataset: TaskDataset) -> list[dic
     return [
         {
             "prompt": "\n".join(task.tokenizer.decode(x.tolist()) for x in subset.pieces(n)),
-            "continuation": f"\n{task.said(answer)[0]}",
-            "expected": "" if answer["truth"] is None else str(task.said(answer)[1]),
+            "continuation": f"\n{task.format_sample(answer)[0]}",
+            "expected": "" if answer["truth"] is None else str(task.format_sample(answer)[1]),
         }
         for n, answer in enumerate(predictions)
     ]

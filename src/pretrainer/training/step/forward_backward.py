@@ -76,6 +76,15 @@ class ForwardBackward:
         totals = mesh.global_sum(torch.stack(list(sums.values())), mesh.is_loss_rank)
         return dict(zip(sums, totals, strict=True))
 
+    def aux_loss_means(self) -> dict[str, Tensor]:
+        """Return the mean over all ranks of each auxiliary loss that the blocks returned."""
+        mesh = self.parallel_model.mesh
+        means = {}
+        for name, local_sums in self.parallel_model.model.aux_losses.totals.items():
+            loss_sum, tokens = mesh.global_sum(local_sums, mesh.is_loss_rank)
+            means[name] = loss_sum / tokens.clamp(min=1)
+        return means
+
     def _compute_gradient(self, step_input: StepInput) -> dict[str, Tensor]:
         with record_function("forward and backward"):
             sums = self._accumulate(step_input)
@@ -102,11 +111,16 @@ class ForwardBackward:
             len(micro_batches) < step_input.max_micro_batches
         ):
             dummies.append(to_device(micro_batches[-1] | {"idle": np.ones(1, bool)}, device))
-        with autocast(device, self._precision), self._backward_fn(counts["tokens"]) as backward:
-            if objective.is_contrastive:  # all ranks compare their examples in a single call
+        with (
+            autocast(device, self._precision),
+            self._backward_fn(counts["tokens"]) as plain_backward,
+            model.aux_losses.added_to(plain_backward, counts["tokens"]) as backward,
+        ):
+            if objective.requirements.is_contrastive:  # it needs all examples in a single call
                 return objective.step(model, [*batches, *dummies], counts, backward)
             sums = objective.step(model, batches, counts, backward)
             if dummies:
-                with self.load_balancing.paused() if self.load_balancing else nullcontext():
+                balancing = self.load_balancing.paused() if self.load_balancing else nullcontext()
+                with balancing, model.aux_losses.paused():
                     objective.step(model, dummies, counts, lambda loss: backward(loss * 0))
         return sums

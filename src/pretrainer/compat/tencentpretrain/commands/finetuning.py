@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pretrainer.api.evaluation import evaluate
-from pretrainer.api.prediction import media_writer, predict
+from pretrainer.api.prediction import predict
 from pretrainer.api.training import finetune
 from pretrainer.compat.tencentpretrain.commands import training_run
 from pretrainer.compat.tencentpretrain.commands.script_io import output_file, sequence_length
@@ -18,6 +18,7 @@ from pretrainer.core.config import flatten
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, user_path, write_text
+from pretrainer.evaluation.predict import media_formatter
 from pretrainer.model_io.load.locate import runs_of
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.models.architecture import Architecture
@@ -123,7 +124,7 @@ def run_task(task: str, settings: Settings, search: bool = False) -> Keys:
     base = keys.get("model.path")
     if task == "speech2text":
         keys["data.seq_len"] = settings.tgt_seq_length
-    elif OBJECTIVES[task].modality == "text":
+    elif OBJECTIVES[task].requirements.modality == "text":
         max_positions = find_model(base).arch.max_positions if base else settings.max_seq_length
         keys["data.seq_len"] = sequence_length(settings, max_positions)
     if task == "ner" and base:
@@ -183,7 +184,7 @@ def _predict(settings: Settings, task: str, name: str | None = None) -> Keys:
     _check_head_flags(settings, source.arch)
     columns = [column for column in ("logits", "prob") if getattr(settings, f"output_{column}")]
     options: Keys = dict.fromkeys(columns, True)
-    if OBJECTIVES[task].modality == "text":
+    if OBJECTIVES[task].requirements.modality == "text":
         # A ranking model has no inference script of its own, and uses the classifier's.
         trained_as = source.training.get("objective", {}).get("name")
         objective = "ranking" if (task, trained_as) == ("classifier", "ranking") else task
@@ -194,7 +195,7 @@ def _predict(settings: Settings, task: str, name: str | None = None) -> Keys:
     notice(f"The same: {_predict_command(model, settings.test_path, options)}")
     result = predict(model, settings.test_path, quoting=False, **options)
     if source.arch.modality != "text":  # use the script's format, however the model was trained
-        result["text"] = media_writer(task)(result["predictions"], columns)
+        result["text"] = media_formatter(task)(result["predictions"], columns)
     return result
 
 

@@ -73,7 +73,7 @@ def _new_model_keys(settings: Settings, objective_name: str) -> Keys:
         model.pop("tie_embeddings", None)
         model.pop("head_bias", None)
     keys: Keys = {"model": model}
-    if objective.modality != "images":
+    if objective.requirements.modality != "images":
         tokenizer_keys.load_tokenizer(settings)  # raises an error that names any missing flag
         keys["tokenizer"] = tokenizer_keys.tokenizer_section(settings)
     if objective_name == "mt" and (section := tokenizer_keys.target_tokenizer_section(settings)):

@@ -70,7 +70,7 @@ class DatasetSpec:
         """Return the `objective` section and the `data` keys, except `data.seq_len`."""
         keys: Keys = {"objective": self.objective_section()}
         keys |= {"data.train": [self.corpus], "data.version": self.version}
-        if OBJECTIVES[_objective_name(self.processor)].keeps_records_whole:
+        if OBJECTIVES[_objective_name(self.processor)].requirements.keeps_records_whole:
             keys["data.long_records"] = "truncate"  # as TencentPretrain does with a long pair
         return keys
 
@@ -164,7 +164,7 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[DatasetSpec
     corpus = Corpus.parse(dataset.corpus | {"split": "train"})
     files = locate(corpus, "--corpus_path", objective.layout)
     flags = ["data_processor", "json_format_corpus", *(x for x in _OPTIONS if x in options)]
-    has_text = objective.modality != "images"
+    has_text = objective.requirements.modality != "images"
     if has_text:
         tokenizer.require(objective.special_tokens, options["name"])
         flags.append("seq_length")

@@ -96,15 +96,15 @@ class Dataloader:
         config = load_config(keys)
         files = locate(config.data.corpora("train")[0], "dataset_path", objective.layout)
         options = config.objective.options()
-        if objective.modality != "images":
+        if objective.requirements.modality != "images":
             tokenizer.require(objective.special_tokens, config.objective.name)
-        tokenizer = objective.fitted(options, tokenizer)
+        tokenizer = objective.adapt_tokenizer(options, tokenizer)
         if schema_of(objective.layout).is_media:
             tokenizer = with_media(tokenizer, config, None, [files])
 
         dataset = prepare_corpus(files, tokenizer, objective.layout).main
         objective = for_corpora(objective, config.data)
-        options = objective.resolve(options, [dataset], ())
+        options = objective.resolve_options(options, [dataset], ())
         self._objective = objective(options, tokenizer, spec.seq_len, config.data)
         self._source = require_examples(self._objective.source(dataset), dataset, spec.seq_len)
         review_records(self._objective, [dataset], "training")
