@@ -61,7 +61,7 @@ def baselines(folder: Path) -> dict[str, tuple[float, str]]:
     """Return the best trivial figure for each metric, and its name."""
     config = load_config(folder)
     inputs = prepare_data(config)
-    batches, found = inputs.batches(config), {}
+    batches, found = inputs.batch_sampler(config), {}
     objective, tokenizer = batches.objective, inputs.tokenizer
     seen = examples(objective, batches.sources[0])
     held_out = examples(objective, objective.validation_source(inputs.valid[0].main))
@@ -79,7 +79,7 @@ def baselines(folder: Path) -> dict[str, tuple[float, str]]:
             "unigram",
         )
         if name == "mlm" or objective.decoder:
-            guesses = [x for row in held_out for x in copied(row, key, tokenizer.reserved)]
+            guesses = [x for row in held_out for x in copied(row, key, tokenizer.all_special_ids)]
             hits = np.equal([commonest if x is None else x for x in guesses], wanted)
             found[f"acc{end}"] = max(found[f"acc{end}"], (hits.mean(), "copying"))
     return found

@@ -31,7 +31,7 @@ def train(words: list[str]) -> None:
     class TakeTurns(BuiltinCallback):
         def around_loop(self, trainer: Trainer) -> AbstractContextManager[object]:
             facts["startup_seconds"] = time.perf_counter() - started
-            work = trainer.sampler.work
+            work = trainer.sampler.workload
             facts["flops_per_token"] = count_flops(trainer.run.arch, work) / work.tokens
             return super().around_loop(trainer)
 

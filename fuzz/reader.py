@@ -16,7 +16,7 @@ import numpy  # noqa: F401  (the reader loads it late, which must not count as a
 import safetensors
 
 with atheris.instrument_imports(include=["pretrainer"]):
-    from pretrainer.conversion.file_info import examine
+    from pretrainer.conversion.file_info import read_file_info
     from pretrainer.conversion.safetensors import file_bytes
     from pretrainer.pickles.byte_sources import Memory
     from pretrainer.pickles.limits import Unreadable
@@ -36,7 +36,7 @@ def archive(pickled: bytes, byteorder: bytes) -> bytes:
 
 
 def read(content: bytes) -> None:
-    info = examine("file.pt", Memory(content))
+    info = read_file_info("file.pt", Memory(content))
     assert info.verdict != "plain" or not info.error
     tree = info.pickled.tree if info.pickled else None
     if tree and sum(tensor.size for tensor in tree.tensors.values()) <= MAX_COPIED:

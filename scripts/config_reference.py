@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from pretrainer.core.config import inner_sections
+from pretrainer.core.config import nested_sections
 from pretrainer.evaluation.benchmarks.config import BENCHMARKS
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.training.config import Config
@@ -137,7 +137,7 @@ def walk_keys(section: Model, prefix: str, shown: set[type]) -> Iterator[tuple[s
     for name in new_names:
         yield prefix + name, section, name
         field = section.model_fields[name]
-        for inner in inner_sections(field.annotation):
+        for inner in nested_sections(field.annotation):
             suffix = "[]" if "list" in accepted_values(field.annotation) else ""
             yield from walk_keys(inner, f"{prefix}{name}{suffix}.", shown)
 
@@ -169,7 +169,9 @@ def _option_table(prefix: str, options: Mapping[str, Model]) -> str:
 
 def objectives() -> dict[str, Model]:
     """Return the options of each objective and task that comes with the package."""
-    names = [name for name, path in OBJECTIVES.places().items() if path.startswith("pretrainer.")]
+    names = [
+        name for name, path in OBJECTIVES.import_paths().items() if path.startswith("pretrainer.")
+    ]
     in_order = sorted(names, key=lambda name: (OBJECTIVES[name].is_task, name))
     return {name: OBJECTIVES[name].Options for name in in_order}
 
@@ -188,7 +190,7 @@ def page() -> str:
     parts = [INTRODUCTION]
     first_use = {}  # the first top-level key that has each section class
     for name, field in Config.model_fields.items():
-        if not (section := next(inner_sections(field.annotation), None)):
+        if not (section := next(nested_sections(field.annotation), None)):
             parts.append(_key_table([(name, Config, name)]))
             continue
         parts += [f"## `{name}`", _paragraph(description(Config, name))]

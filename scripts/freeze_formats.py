@@ -29,7 +29,7 @@ from PIL import Image
 import pretrainer
 from pretrainer.cli.main import main as command
 from pretrainer.core.files import file_digest, write_json
-from pretrainer.tokenization.image.vqgan import new_weights
+from pretrainer.tokenization.image.vqgan import init_vqgan_weights
 
 FROZEN = Path(__file__).parents[1] / "tests" / "frozen"
 SOURCES = Path(__file__).parent / "frozen_sources"
@@ -143,7 +143,7 @@ def _write_image_tokenizer(path: str) -> None:
     """Write a checkpoint of taming-transformers whose kernels are cut down to one pixel."""
     generator = torch.Generator().manual_seed(0)
     pixels = torch.randint(256, (16, 4, 4, 3), generator=generator)
-    weights = new_weights(pixels, 2, 8, 32, generator)
+    weights = init_vqgan_weights(pixels, 2, 8, 32, generator)
     weights["quantize.embedding.weight"].normal_(generator=generator)
     cut = {name: x[..., :1, :1].clone() if x.ndim == 4 else x for name, x in weights.items()}
     torch.save({"state_dict": cut}, path)  # noqa: TID251

@@ -28,7 +28,7 @@ from pretrainer.compat.tencentpretrain.scripts import SCRIPTS
 from pretrainer.core.config import all_keys
 from pretrainer.data.config import Reading
 from pretrainer.evaluation.benchmarks.config import BENCHMARKS
-from pretrainer.inference.config import Decoding
+from pretrainer.inference.config import GenerationOptions
 from pretrainer.models.families import FAMILIES
 from pretrainer.models.hf_wrapper.registry import CUSTOM
 from pretrainer.objectives.config import ALIASES, OBJECTIVES
@@ -55,7 +55,7 @@ INSTANCE_ATTRIBUTES = (
 LAYOUTS = "documents sentences pairs labelled"
 HEADS = "lm mlm bilm sp cls"
 # The config class whose keys a `**name` parameter accepts.
-KEYWORDS = {"reading": Reading, "decoding": Decoding, "cluster": Cluster}
+KEYWORDS = {"reading": Reading, "decoding": GenerationOptions, "cluster": Cluster}
 _STORY = "--data sources/story.txt"
 # A sample call of each command whose JSON fields are listed. They run in the frozen samples.
 CALLS = {
@@ -146,7 +146,9 @@ def _python() -> Iterator[str]:
             for member in vars(value).keys() & _documented_words():
                 if not member.startswith("_"):
                     yield from _member(f"{name}.{member}", getattr(value, member))
-    yield from (f"decoding: {key}={x.default!r}" for key, x in Decoding.model_fields.items())
+    yield from (
+        f"decoding: {key}={x.default!r}" for key, x in GenerationOptions.model_fields.items()
+    )
 
 
 def _custom_objective() -> Iterator[str]:
@@ -244,7 +246,9 @@ def _names() -> Iterator[str]:
         "extra": project["optional-dependencies"].keys() - {"dev", "benchmarks", "fuzz"},
         "recipe": [path.stem for path in RECIPES.glob("*.yaml")],
         "family": FAMILIES,
-        "schedule": [x for x, at in SCHEDULES.places().items() if at.startswith("pretrainer.")],
+        "schedule": [
+            x for x, at in SCHEDULES.import_paths().items() if at.startswith("pretrainer.")
+        ],
         "template": TEMPLATES,
         "gpu": GPUS.keys() & _documented_words(),
         "objective": [f"{alias} for {name}" for alias, name in ALIASES.items()],

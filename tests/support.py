@@ -228,7 +228,7 @@ def objective_on(corpus, *words):
     """Return the config, the objective and the training source of a run, without training."""
     config = load_config(None, [f"data.train={corpus}", "train.batch_size=1", *words])
     inputs = prepare_data(config)
-    batches = inputs.batches(inputs.with_options(config))
+    batches = inputs.batch_sampler(inputs.with_options(config))
     return config, batches.objective, batches.sources[0]
 
 

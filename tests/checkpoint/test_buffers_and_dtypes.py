@@ -14,7 +14,7 @@ from pretrainer.nn import transformer
 from pretrainer.nn.config import FeedForwardConfig
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.mesh import Mesh
-from pretrainer.parallel.shard_spec import LocalShard, cut, slices, whole_box
+from pretrainer.parallel.shard_spec import LocalShard, chunk_box, slices, whole_box
 
 from support import shape_of
 
@@ -31,7 +31,7 @@ def test_shards_of_rows_are_read_back_in_any_box(dtype, tmp_path):
     whole = (torch.arange(35).view(7, 5) % 11).to(dtype)
     paths = [tmp_path / f"{rank}.safetensors" for rank in range(3)]
     for rank, path in enumerate(paths):
-        box = cut(whole_box(whole.shape), 0, rank, len(paths))
+        box = chunk_box(whole_box(whole.shape), 0, rank, len(paths))
         save_shards({"x": LocalShard(whole[slices(box)], (7, 5), box)}, path)
     stored = StoredShards(paths)
     assert_identical(stored["x"], whole)
@@ -77,13 +77,13 @@ def test_buffers_survive_resharding(saving, restoring, tmp_path, monkeypatch):
     paths = [tmp_path / f"{rank}.safetensors" for rank in range(saving.world_size)]
     for rank, path in enumerate(paths):
         with as_rank(rank, arch, saving) as share:
-            share.fill(lambda name, spec: spec.of(expected[name]))
+            share.fill(lambda name, spec: spec.slice_of(expected[name]))
             for name, buffer in share.model.persistent_buffers().items():
                 buffer.copy_(expected[name])
             save_shards(share.local_shards(), path)
     stored = StoredShards(paths)
     assert set(stored) == set(expected) and not any("scratch" in name for name in stored)
-    model.checked(stored)
+    model.checked_reader(stored)
 
     for rank in range(restoring.world_size):
         with as_rank(rank, arch, restoring) as share:
@@ -92,7 +92,7 @@ def test_buffers_survive_resharding(saving, restoring, tmp_path, monkeypatch):
             for name, buffer in share.model.persistent_buffers().items():
                 assert_identical(buffer, expected[name])
             for name, weight in share.weights.items():
-                assert_identical(weight.detach(), share.shard_specs[name].of(expected[name]))
+                assert_identical(weight.detach(), share.shard_specs[name].slice_of(expected[name]))
 
 
 def test_a_checkpoint_without_buffers_leaves_their_initial_values(tmp_path, monkeypatch):

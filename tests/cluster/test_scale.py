@@ -46,7 +46,9 @@ def inflate(folder, tokens, documents):
     manifest["main"]["texts"] |= {"documents": documents, "tokens": tokens, "bytes": 4 * tokens}
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with patch.object(checksums, "file_digest", lambda path: "never compared"):  # 2.8 TB
-        checksums.write_seal(folder / ".seal", [x for x in folder.rglob("[!.]*") if x.is_file()])
+        checksums.write_checksums(
+            folder / ".seal", [x for x in folder.rglob("[!.]*") if x.is_file()]
+        )
 
 
 @linux

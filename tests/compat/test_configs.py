@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from their_files import their_corpus, word_list
 
 from pretrainer.compat.tencentpretrain import model_keys
 from pretrainer.compat.tencentpretrain.settings import Settings
@@ -16,6 +15,7 @@ from pretrainer.models.config import ModelConfig
 from pretrainer.objectives.config import OBJECTIVES
 
 from support import losses, succeed
+from tencent_files import tencent_corpus, word_list
 
 SIZES = {
     "layers_num": 1,
@@ -102,7 +102,7 @@ def test_every_pretraining_config_trains_at_a_tiny_size(reference, part):
     for number, text in list(enumerate(sorted(distinct)))[part::2]:
         Path("config.json").write_text(text)
         processor = processor_of(json.loads(text))
-        corpus = their_corpus(processor)
+        corpus = tencent_corpus(processor)
         flags = ["--corpus_path", corpus, "--data_processor", processor, "--seq_length", 24]
         succeed("tencentpretrain", "preprocess", *vocabulary, *flags)
         flags = ["--config_path", "config.json", "--total_steps", 2, "--batch_size", 2]

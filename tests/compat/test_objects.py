@@ -7,9 +7,10 @@ from itertools import islice
 
 import pytest
 import torch
-from their_files import their_corpus, word_list
 
 from pretrainer.compat import tencentpretrain as utils
+
+from tencent_files import tencent_corpus, word_list
 
 L, T, PATCHES = 24, 20, 5
 TEXT, IMAGE = (L,), (3, 16, 16)
@@ -126,7 +127,7 @@ def test_an_attack_moves_the_embeddings_along_their_gradient_and_back(name):
 @pytest.mark.parametrize("processor", TUPLES)
 def test_each_loader_yields_tuples_of_the_right_shapes(processor):
     args = Namespace(
-        vocab_path=word_list(), corpus_path=their_corpus(processor), dataset_path="d.pt"
+        vocab_path=word_list(), corpus_path=tencent_corpus(processor), dataset_path="d.pt"
     )
     vars(args).update(seq_length=L, tgt_seq_length=T, image_height=16, image_width=16, patch_size=8)
     args.optimizer, args.warmup = "sgd", 1000  # a user's own flags, which must be ignored

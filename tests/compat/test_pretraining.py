@@ -13,9 +13,9 @@ import pytest
 import torch
 import transformers
 import yaml
-from their_files import config_file, their_corpus, word_list
 
 from support import command, final_weights, losses, refused, spawn, step_lines, succeed
+from tencent_files import config_file, tencent_corpus, word_list
 
 DECODER = {"decoder": "transformer", "decoder_layers_num": 1, "tgt_embedding": ["word", "pos"]}
 MODELS = {
@@ -32,7 +32,7 @@ NOT_FOR_TRAINING = (
 def preprocess(processor="mlm", *extra):
     flags = [
         "--corpus_path",
-        their_corpus(processor),
+        tencent_corpus(processor),
         "--vocab_path",
         word_list(),
         "--seq_length",
@@ -220,7 +220,7 @@ def test_two_machines_train_as_two_processes_do():
 
 def test_a_dataset_stands_alone_and_knows_how_it_was_made(empty_cache):
     preprocess()
-    their_corpus("mlm").unlink()
+    tencent_corpus("mlm").unlink()
     shutil.rmtree(empty_cache)
     assert succeed(*pretrain())["step"] == 4
     assert zipfile.ZipFile("dataset.pt").namelist() == ["dataset.json", "corpus"]

@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from their_files import config_file, word_list
 
 import pretrainer
 from pretrainer.objectives.config import ALIASES
 
 from support import refused, succeed
 from task_files import task_file
+from tencent_files import config_file, word_list
 
 DECODER = {"decoder": "transformer", "decoder_layers_num": 1, "tgt_embedding": ["word", "pos"]}
 CONFIGS = {

@@ -7,12 +7,12 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from their_files import config_file, their_corpus, word_list
 
 import pretrainer
 
 from pictures import media_corpus
 from support import refused, succeed
+from tencent_files import config_file, tencent_corpus, word_list
 
 
 def script(name, *flags):
@@ -146,7 +146,7 @@ def test_talk2face_writes_only_vq_tokens_or_only_text():
         "--vocab_path",
         word_list(),
         "--corpus_path",
-        their_corpus("dalle"),
+        tencent_corpus("dalle"),
         "--seq_length",
         24,
     ]

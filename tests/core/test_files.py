@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from pretrainer import UserError
-from pretrainer.core.console import Progress, printable
-from pretrainer.core.files import atomic_folder, cache_folder, read_record, write_record
+from pretrainer.core.console import Progress, escape_controls
+from pretrainer.core.files import atomic_folder, cache_folder, read_versioned, write_versioned
 from pretrainer.core.registry import Registry
 
 
@@ -40,14 +40,14 @@ def test_the_cache_is_private_and_in_the_usual_place(variables, expected, tmp_pa
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    write_record(tmp_path / "a.json", "thing", 2, {"x": 1})
-    assert read_record(tmp_path / "a.json", "thing", 2) == {"x": 1}
+    write_versioned(tmp_path / "a.json", "thing", 2, {"x": 1})
+    assert read_versioned(tmp_path / "a.json", "thing", 2) == {"x": 1}
     with pytest.raises(UserError, match=r"version 2.*Upgrade"):
-        read_record(tmp_path / "a.json", "thing", 1)
+        read_versioned(tmp_path / "a.json", "thing", 1)
 
 
 def test_text_cannot_drive_the_terminal():
-    assert printable("a\x1b[2Jb\n書") == "a\\x1b[2Jb\n書"
+    assert escape_controls("a\x1b[2Jb\n書") == "a\\x1b[2Jb\n書"
 
 
 def test_progress_in_a_log_file_is_a_few_plain_lines(capsys):

@@ -16,9 +16,9 @@ from pretrainer.core.overrides import read_yaml
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.assign_splits import open_reader
-from pretrainer.data.readers.documents import every_line
-from pretrainer.evaluation.benchmarks.items import open_questions, read_items
-from pretrainer.objectives.cls import Classes
+from pretrainer.data.readers.documents import read_all_lines
+from pretrainer.evaluation.benchmarks.items import parse_open_question, read_items
+from pretrainer.objectives.cls import ClassOptions
 from pretrainer.tokenization.chat import with_template
 from pretrainer.tokenization.vocab_files import read_vocabulary
 
@@ -70,7 +70,7 @@ BYTES = {
 def records(layout, content, name="a.csv"):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     if layout == "questions":
-        return read_items([locate(Corpus(path=name), "data")], open_questions, None)
+        return read_items([locate(Corpus(path=name), "data")], parse_open_question, None)
     found = list(open_reader(locate(Corpus(path=name), "data", layout), layout))
     for record in found:
         getattr(record, "facts", {}).pop("lines", None)
@@ -99,8 +99,8 @@ TEMPLATE += "{% if add_generation_prompt %}é:\n{% endif %}"
 @pytest.mark.parametrize(
     ("name", "text", "read", "expected"),
     [
-        ("a.txt", "a\nTomás\n", lambda x, _: every_line(x, "key"), ["a", "Tomás"]),
-        ("a.txt", "a\nTomás\n", lambda x, _: Classes(labels=x).labels, ("a", "Tomás")),
+        ("a.txt", "a\nTomás\n", lambda x, _: read_all_lines(x, "key"), ["a", "Tomás"]),
+        ("a.txt", "a\nTomás\n", lambda x, _: ClassOptions(labels=x).labels, ("a", "Tomás")),
         ("a.txt", "a\nTomás\n", lambda x, _: read_vocabulary(Path(x)), {"a": 0, "Tomás": 1}),
         ("a.json", '{\n"é": 0}\n', lambda x, _: read_vocabulary(Path(x)), {"é": 0}),
         ("a.json", '{\n"é": [1]}\n', lambda x, _: read_json(Path(x)), {"é": [1]}),

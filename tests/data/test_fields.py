@@ -132,7 +132,7 @@ def test_a_corpus_full_of_special_tokens_is_refused_until_told(tokenizer):
     assert "data.special_tokens=tokens" in refused("prepare", f"data.train={path}", *words)
     for choice, count in {"tokens": 1, "text": 0}.items():
         config = load_config(None, [f"data.train={path}", *words, f"data.special_tokens={choice}"])
-        first = prepare_data(config).records[0].texts[0]
+        first = prepare_data(config).datasets[0].texts[0]
         assert (first == tokenizer.end_id).sum() == count
 
 

@@ -137,23 +137,23 @@ def test_settings_that_are_too_deep_or_too_large():
 
 
 def test_media_are_refused_by_their_headers():
-    data = bytearray(images.png(np.zeros((1, 1, 3), np.uint8)))
+    data = bytearray(images.encode_png(np.zeros((1, 1, 3), np.uint8)))
     data[16:24] = struct.pack(">II", 9000, 9000)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     with pytest.raises(BadRecord, match="over 80,000,000 pixels"):
         images.decode(bytes(data))
     with pytest.raises(BadRecord, match="samples a second"):
-        audio.decode(audio.wav([0.0] * 10, 10**8), 60)
+        audio.decode(audio.encode_wav([0.0] * 10, 10**8), 60)
 
 
 def test_audio_in_blocks_equals_audio_read_whole(monkeypatch):
     from pretrainer.media.config import AudioFeatureConfig
 
-    data = audio.wav(np.random.default_rng(0).uniform(-0.5, 0.5, (8000, 2)), 16000)
-    whole = audio.frames(*audio.decode(data, 60), AudioFeatureConfig())
+    data = audio.encode_wav(np.random.default_rng(0).uniform(-0.5, 0.5, (8000, 2)), 16000)
+    whole = audio.log_mel_features(*audio.decode(data, 60), AudioFeatureConfig())
     monkeypatch.setattr(audio, "BLOCK", 999)
     np.testing.assert_array_equal(
-        audio.frames(*audio.decode(data, 60), AudioFeatureConfig()), whole
+        audio.log_mel_features(*audio.decode(data, 60), AudioFeatureConfig()), whole
     )
 
 

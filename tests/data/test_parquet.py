@@ -19,7 +19,7 @@ LONG = "the quick brown fox " * 2**14  # 320 KiB
 
 def records(path, **keys):
     reader = ObjectReader(locate(Corpus(path=path, **keys), ""), "conversations")
-    return [record for _, record in reader.objects(())]
+    return [record for _, record in reader.read_records(())]
 
 
 def documents(path):

@@ -20,7 +20,7 @@ from support import command, refused, shared, spawn, stories, succeed
 
 def prepared(path, tokenizer, split=False):
     corpus_files = locate(Corpus(path=path), "data.train")
-    corpus_files.split = split
+    corpus_files.holds_out = split
     return prepare.prepare_corpus(corpus_files, tokenizer)
 
 

@@ -67,7 +67,7 @@ def test_damaged_tokens_are_prepared_again(
 ):
     def tokens():
         corpus_files = locate(Corpus(path=str(corpus)), "data.train")
-        corpus_files.split = True
+        corpus_files.holds_out = True
         store = prepare_corpus(corpus_files, tokenizer).main.texts
         return [store[number].tolist() for number in range(len(store))]
 

@@ -23,7 +23,7 @@ def write(name, lines):
 
 def sides(path, layout="documents"):
     corpus_files = locate(Corpus(path=path), "data.train", layout)
-    corpus_files.split, found = True, ([], [])
+    corpus_files.holds_out, found = True, ([], [])
     for held_out, _, record in assign_splits(
         open_reader(corpus_files, layout), corpus_files, layout
     ):
@@ -122,7 +122,7 @@ def test_a_stray_blank_line_hides_no_copy(with_blank_line):
     files = {"train": stories(100), "valid": stories(10)}
     files[with_blank_line].insert(5, "")
     inputs = inputs_of(*(f"data.{key}={write(f'{key}.txt', x)}" for key, x in files.items()))
-    trained = "".join(inputs.tokenizer.decode(ids) for ids in documents(inputs.records[0]))
+    trained = "".join(inputs.tokenizer.decode(ids) for ids in documents(inputs.datasets[0]))
     assert [text in trained for text in stories(100)] == [False] * 10 + [True] * 90
 
 
@@ -136,7 +136,7 @@ def test_a_file_that_joins_the_splits_brings_no_test_record_in():
 def test_records_that_are_marked_for_validation_are_validated_on():
     rows = [{"text": text, "is_valid": number < 7} for number, text in enumerate(stories(60))]
     inputs = inputs_of(f"data.train={write_jsonl('a.jsonl', rows)}")
-    assert [len(x) for x in (*inputs.records, inputs.train[0].held_out, inputs.valid[0].main)] == [
+    assert [len(x) for x in (*inputs.datasets, inputs.train[0].held_out, inputs.valid[0].main)] == [
         53,
         0,
         7,

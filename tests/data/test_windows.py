@@ -40,7 +40,7 @@ def test_windows_are_cut_from_the_documents_end_to_end(lengths, end):
     for index in range(len(windows)):
         wanted = ring[37 * index : 37 * index + 38]
         assert windows[index].tokens.tolist() == wanted.tolist()
-        assert windows[index].opens.tolist() == (wanted == -1).tolist()
+        assert windows[index].starts_document.tolist() == (wanted == -1).tolist()
 
 
 def test_a_window_reads_few_pages_beyond_those_that_all_windows_share():

@@ -19,7 +19,7 @@ VOCAB_SIZE = 512
 # Of the reference's norm. Rounding to bf16 costs about 0.01, and a missing mask 0.7 or more.
 TOLERANCE = 0.05
 FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-REFERENCE = Kernels(attention="products")  # an explicit softmax between two matmuls
+REFERENCE = Kernels(attention="eager")  # an explicit softmax between two matmuls
 # Each kind of mask: the family and the settings that have it, and what the batch adds to tokens.
 MASKS = {
     "causal": ("llama", {"kv_heads": 2}, ()),

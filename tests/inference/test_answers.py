@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from pretrainer.inference.decode_state import Decoder, encode_sources
+from pretrainer.inference.decode_state import DecodeState, encode_sources
 
 from support import (
     SEQ2SEQ,
@@ -82,9 +82,11 @@ def test_the_cache_gives_the_logits_of_a_full_pass(family, settings):
     model = random_model(family, **settings).eval()
     sources, written = [[3, 4, 5, 6, 7], [3, 4, 5, 6, 7], [8, 9]], [[], [], []]
     if model.arch.decoder_layers:
-        decoder = Decoder(model, [[1]] * 3, range(96), 20, source=encode_sources(model, sources))
+        decoder = DecodeState(
+            model, [[1]] * 3, range(96), 20, source=encode_sources(model, sources)
+        )
     else:
-        decoder = Decoder(model, sources, range(96), 20, answers=True)
+        decoder = DecodeState(model, sources, range(96), 20, answers=True)
     for token in range(10, 25, 3):
         for source, row, cached in zip(sources, written, decoder.logits, strict=True):
             if model.arch.decoder_layers:

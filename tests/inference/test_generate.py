@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.generation import logits_process
 
 import pretrainer
-from pretrainer.inference.config import Decoding
-from pretrainer.inference.decode_state import Decoder
+from pretrainer.inference.config import GenerationOptions
+from pretrainer.inference.decode_state import DecodeState
 from pretrainer.inference.generate import next_token_distribution
 
 from support import FAMILIES, command, logits, random_model, refused, succeed
@@ -43,7 +43,7 @@ def test_a_batch_continues_as_transformers_continues_each_prompt(trained, beams)
 @torch.no_grad()
 def test_the_cache_gives_the_logits_of_a_full_pass(family, settings):
     model, rows = random_model(family, seq_len=12, **settings).eval(), [[3, 4, 5, 6, 7], [8]]
-    decoder = Decoder(model, rows, range(96), new_tokens=20)
+    decoder = DecodeState(model, rows, range(96), new_tokens=20)
     for token in range(10, 18):
         for row, cached in zip(rows, decoder.logits, strict=True):
             whole = logits(model, torch.tensor([row]))[0, -1]
@@ -62,7 +62,7 @@ def test_temperature_top_k_and_top_p_match_transformers():
         logits_process.TopPLogitsWarper(0.8),
     ):
         expected = warper(None, expected)
-    ours = next_token_distribution(scores, Decoding(temperature=1.7, top_k=20, top_p=0.8))
+    ours = next_token_distribution(scores, GenerationOptions(temperature=1.7, top_k=20, top_p=0.8))
     torch.testing.assert_close(ours, expected.softmax(-1))
 
 

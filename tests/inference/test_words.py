@@ -8,19 +8,22 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from sklearn.decomposition import PCA
-from their_files import word_list
 
 import pretrainer
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.vocab_files import load_list
+from pretrainer.tokenization.vocab_files import load_vocab_file
 
 from support import command, refused, stories, succeed, their_model, train
+from tencent_files import word_list
 
 
 @pytest.fixture
 def bert():
     their_model(
-        "bert", Path("bert"), load_list(Path(word_list()), TokenizerConfig(kind="bert")), "MaskedLM"
+        "bert",
+        Path("bert"),
+        load_vocab_file(Path(word_list()), TokenizerConfig(kind="bert")),
+        "MaskedLM",
     )
     return transformers.AutoModel.from_pretrained(
         "bert"
@@ -34,7 +37,7 @@ def test_a_built_list_covers_its_text():
         == 105
     )
     succeed("vocab", "build", "chars.txt", "--data", "a.txt", "--kind", "char")
-    tokenizer = load_list(Path("chars.txt"), TokenizerConfig(kind="char"))
+    tokenizer = load_vocab_file(Path("chars.txt"), TokenizerConfig(kind="char"))
     assert tokenizer.encode("山 \u3000山") == [104, 105, 106, 104]
     counts = succeed("vocab", "compare", "words.txt", "chars.txt")
     assert counts == {"first": 105, "second": 113, "only_first": 0, "only_second": 8, "both": 105}

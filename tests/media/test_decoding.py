@@ -86,14 +86,16 @@ def test_resizing_matches_the_exported_processor(options, size):
     expected = processor_class(**settings)(image, return_tensors="np")["pixel_values"][0].transpose(
         1, 2, 0
     )
-    actual = (images.fitted(image, config) / 255 - config.mean) / config.std
+    actual = (images.resize_and_center_crop(image, config) / 255 - config.mean) / config.std
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_a_crop_keeps_the_share_that_is_asked_for():
     ramps = np.dstack([*np.mgrid[:256, :256], np.zeros((256, 256))]).astype(np.uint8)
     config = ImageProcessorConfig(patches=Patches(size=64, patch_size=4))
-    crops = (images.cropped(Image.fromarray(ramps), config, 0.3, RNG) for _ in range(300))
+    crops = (
+        images.random_resized_crop(Image.fromarray(ramps), config, 0.3, RNG) for _ in range(300)
+    )
     shares = [np.ptp(crop[..., 0]) / 252 * np.ptp(crop[..., 1]) / 252 for crop in crops]
     assert 0.29 < min(shares) < 0.33 and 0.9 < max(shares) <= 1.01
 
@@ -108,7 +110,7 @@ def test_frames_equal_those_of_speech_to_text():
     extractor = transformers.Speech2TextFeatureExtractor(**write_settings(AudioFeatureConfig()))
     expected = extractor(samples, sampling_rate=16000)["input_features"][0]
     np.testing.assert_allclose(
-        audio.frames(samples, 16000, AudioFeatureConfig()), expected, atol=5e-3
+        audio.log_mel_features(samples, 16000, AudioFeatureConfig()), expected, atol=5e-3
     )
 
 
@@ -127,7 +129,7 @@ def test_a_tone_keeps_its_pitch_and_length_in_any_form(rate, channels, kind):
         tone = 0.4 * np.sin(2 * np.pi * 1000 * np.arange(rate) / rate)
         last_only = np.outer(tone, np.arange(channels) == channels - 1)
         plain = AudioFeatureConfig(normalize_means=False, normalize_vars=False)
-        return audio.frames(*audio.decode(encode_audio(last_only, rate, kind), 60), plain)
+        return audio.log_mel_features(*audio.decode(encode_audio(last_only, rate, kind), 60), plain)
 
     actual, usual = features(rate, channels, kind), features(16000, 1, "WAV")
     assert len(actual) == len(usual) == 98 and actual.mean(0).argmax() == usual.mean(0).argmax()
@@ -141,7 +143,7 @@ def test_bad_audio_is_refused():
         (encode_audio(second, 16000, "FLAC")[:9000], "corrupt"),
         (encode_audio(second[:100], 16000), "too short"),
         (encode_audio(second, 4000), "too long"),
-        (audio.wav(second * np.nan, 16000), "not numbers"),
+        (audio.encode_wav(second * np.nan, 16000), "not numbers"),
     ):
         with pytest.raises(BadRecord, match=reason):
             audio.decode(data, 2)
@@ -149,8 +151,6 @@ def test_bad_audio_is_refused():
 
 def test_specaugment_hides_bands_within_their_bounds():
     values = RNG.standard_normal((200, 80)).astype(np.float32)
-    hidden = [
-        audio.with_bands_hidden(values, [(1, 30), (1, 10)], RNG) != values for _ in range(300)
-    ]
+    hidden = [audio.spec_augment(values, [(1, 30), (1, 10)], RNG) != values for _ in range(300)]
     for axis, bound in ((1, 30), (0, 10)):
         assert {int(mask.all(axis).sum()) for mask in hidden} == set(range(bound))

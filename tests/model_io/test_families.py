@@ -12,7 +12,7 @@ import transformers
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import load_weights, open_weights
 from pretrainer.model_io.save.export import export_model
-from pretrainer.tokenization.train import FRAME_ROLES, train_tokenizer
+from pretrainer.tokenization.train import TEMPLATE_ROLES, train_tokenizer
 
 from support import (
     ENCODERS,
@@ -59,7 +59,7 @@ MODERN = BERT | {
 
 @pytest.fixture(scope="module")
 def tokenizer_with_cls():
-    return train_tokenizer(stories(50), "bpe", 300, ["mask", *FRAME_ROLES])
+    return train_tokenizer(stories(50), "bpe", 300, ["mask", *TEMPLATE_ROLES])
 
 
 def load_reference(folder):

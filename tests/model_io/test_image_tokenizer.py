@@ -15,7 +15,7 @@ from pretrainer.data.media.features import open_vqgan
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.vqgan import load_image_tokenizer
 from pretrainer.tokenization.image import train as vqgan_training
-from pretrainer.tokenization.vocab_files import virtual
+from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 from pictures import COLOURS, picture
 from support import corpus_for, objective_on, refused, succeed, tiny, train, train_words
@@ -41,7 +41,7 @@ def taming():
 
 def loaded(weights):
     torch.save({"state_dict": weights, "global_step": 9, "callbacks": {Image.Image: 1}}, "a.ckpt")
-    return open_vqgan(virtual().with_medium(None, load_image_tokenizer("a.ckpt")))
+    return open_vqgan(empty_tokenizer().with_medium(None, load_image_tokenizer("a.ckpt")))
 
 
 @pytest.mark.parametrize("form", ["plain", "gumbel", "first stage"])
@@ -82,7 +82,7 @@ def test_a_loaded_one_sets_the_patches_travels_with_the_model_and_is_checked(tam
     )
     assert (
         find_model("next").require_tokenizer().codebook.size
-        == find_model("run").arch.output_size
+        == find_model("run").arch.output_vocab_size
         == 50
     )
     lacking = {key: x for key, x in weights.items() if key != "decoder.mid.block_1.conv2.bias"}
@@ -96,7 +96,7 @@ def test_a_loaded_one_sets_the_patches_travels_with_the_model_and_is_checked(tam
 
 
 def test_one_that_is_trained_here_restores_new_images_even_with_a_discriminator(monkeypatch):
-    monkeypatch.setattr(vqgan_training, "CRITIC_FROM", 50)
+    monkeypatch.setattr(vqgan_training, "DISCRIMINATOR_START", 50)
     words = tiny("objective=beit", "image_tokenizer={steps: 70, vocab_size: 64, width: 32}")
     vqgan = open_vqgan(objective_on(corpus_for("beit"), *words)[1].tokenizer)
     codes, real = vqgan.encode(PIXELS), PIXELS.float()

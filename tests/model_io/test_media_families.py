@@ -234,8 +234,8 @@ def test_third_party_speech_to_text_with_its_own_tokenizer():
     )
     saved("Speech2TextForConditionalGeneration", config, processor)
     native, text = find_model("base").require_tokenizer(), stories(1)[0]
-    assert native.encode(text) + native.frame.after == tokenizer(text)["input_ids"]
-    assert native.decoder_opening == [2]
+    assert native.encode(text) + native.special_template.after == tokenizer(text)["input_ids"]
+    assert native.decoder_start_ids == [2]
     succeed(*continue_words("base", corpus_for("s2t"), "run", "objective=s2t", "train.steps=2"))
     assert find_model("run").hf_config["model_type"] == "speech_to_text"
 

@@ -23,4 +23,4 @@ def test_a_registered_task_keeps_its_columns(parent, keeps, monkeypatch):
     fields = {"text_field": "review"}
     training = {"objective": {"name": "mine"}, "fields": fields}
     saved = replace(find_model(str(FROZEN / "bert")), training=training)
-    assert saved.reading == (fields if keeps else {})
+    assert saved.data_settings == (fields if keeps else {})

@@ -97,7 +97,7 @@ def test_whatever_is_accepted_ignores_padding_uses_every_weight_and_leaks_nothin
     batch = to_device(collate(examples), cpu)
     for keys, model in accepted_models(name, 40):
         alone = [model(to_device(collate([x]), cpu)) for x in examples]
-        model.set_kernels(Kernels(attention="products", loss="chunked", recompute=True))
+        model.set_kernels(Kernels(attention="eager", loss="chunked", recompute=True))
         together = model(batch)
         for head, score in together.items():
             expected = sum(scores[head].loss for scores in alone)

@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 
 from pretrainer.models.hf_wrapper import init
-from pretrainer.models.hf_wrapper.init import WeightDraws
-from pretrainer.models.hf_wrapper.model import listed
+from pretrainer.models.hf_wrapper.init import GroupedInitializer
+from pretrainer.models.hf_wrapper.model import module_list_members
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 4, "vocab_size": 256, "pad_token_id": 0}
 HEADS = {"num_attention_heads": 4, "intermediate_size": 128, "num_key_value_heads": 4}
@@ -33,8 +33,8 @@ def test_each_weight_is_distributed_as_the_class_has_it(model_type, settings):
 
     torch.manual_seed(0)
     whole = construct()
-    blocks = [name for name, _ in listed(whole)]
-    draws = WeightDraws(construct, blocks, seed=0)
+    blocks = [name for name, _ in module_list_members(whole)]
+    draws = GroupedInitializer(construct, blocks, seed=0)
     ours = {name: draws.weight(name) for name, _ in whole.named_parameters()}
     assert max(held[1:]) < held[0] / 2
     for name, theirs in whole.named_parameters():
@@ -45,7 +45,7 @@ def test_each_weight_is_distributed_as_the_class_has_it(model_type, settings):
         )
     matrices = [x for x in ours.values() if x.ndim == 2 and x.std(0).all()]
     assert len({float(x.sum()) for x in matrices}) == len(matrices)  # no two blocks start alike
-    again = WeightDraws(construct, blocks, seed=0)
+    again = GroupedInitializer(construct, blocks, seed=0)
     assert all(torch.equal(again.weight(name), ours[name]) for name in reversed(ours))
 
 
@@ -60,4 +60,4 @@ def test_what_only_a_constructor_initialises_is_kept(copied):
         first = block()
         return nn.ModuleList([first, copy.deepcopy(first) if copied else block()])
 
-    assert WeightDraws(construct, ["0", "1"], seed=0).weight("1.scale").tolist() == [7, 7]
+    assert GroupedInitializer(construct, ["0", "1"], seed=0).weight("1.scale").tolist() == [7, 7]

@@ -28,7 +28,10 @@ def encoder(**settings):
 
 def assert_encodes(model, expected):
     torch.testing.assert_close(
-        model.encode(SEQUENCES)[SEQUENCES.real], expected[SEQUENCES.real], rtol=1e-4, atol=1e-4
+        model.encode(SEQUENCES)[SEQUENCES.token_mask],
+        expected[SEQUENCES.token_mask],
+        rtol=1e-4,
+        atol=1e-4,
     )
 
 
@@ -99,7 +102,7 @@ def test_residual_attention_adds_the_previous_layers_scores(position):
         parts = (attention.query, attention.key, attention.value)
         query, key, value = (x(inputs).unflatten(-1, (4, 8)).transpose(1, 2) for x in parts)
         scores = scores + query @ key.mT / math.sqrt(8)
-        weights = scores.masked_fill(~SEQUENCES.real[:, None, None], -math.inf).softmax(-1)
+        weights = scores.masked_fill(~SEQUENCES.token_mask[:, None, None], -math.inf).softmax(-1)
         hidden = hidden + attention.output((weights @ value).transpose(1, 2).flatten(2))
         hidden = hidden if pre else block.attention_norm(hidden)
         hidden = hidden + block.ffn.output(

@@ -24,7 +24,7 @@ TOKENS = torch.randint(96, (2, 24), generator=torch.Generator().manual_seed(0))
 BATCH = {"inputs": TOKENS, "labels": TOKENS.flip(1)}
 MODES = {
     "plain": Kernels(),
-    "onednn": Kernels(matmul="onednn", attention="products"),
+    "onednn": Kernels(matmul="onednn", attention="eager"),
     "native": Kernels(matmul="native", attention="native", native=True),
     "recompute": Kernels(recompute=True),
     "eval": Kernels(),
@@ -86,7 +86,7 @@ def assert_hook_and_swap_take_effect(model, block, name):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("family", ["qwen3", "nanochat", "bart"])
 def test_a_hook_or_a_swap_of_any_linear_layer_or_norm_takes_effect(family, mode):
-    if not linear.available(MODES[mode].matmul):
+    if not linear.matmul_backend_available(MODES[mode].matmul):
         pytest.skip("this machine lacks that matmul backend")
     model = random_model(family, dropout=0).train(mode != "eval")
     model.set_kernels(MODES[mode])

@@ -14,11 +14,11 @@ LENGTH = 80  # more than one band of queries
 PATHS = {
     "onednn": {"matmul": "onednn"},
     "native": {"matmul": "native", "attention": "native", "native": True, "loss": "chunked"},
-    "products": {"attention": "products"},
-    "native products": {"attention": "products", "matmul": "native"},
+    "eager": {"attention": "eager"},
+    "native products": {"attention": "eager", "matmul": "native"},
     "chunked": {"loss": "chunked"},
     "recompute": {"recompute": True},
-    "together": {"matmul": "onednn", "attention": "products", "loss": "chunked", "recompute": True},
+    "together": {"matmul": "onednn", "attention": "eager", "loss": "chunked", "recompute": True},
 }
 
 
@@ -30,7 +30,7 @@ def _small_thresholds(monkeypatch):
 
 
 def loss_and_gradients(model, kernels, dtype=None):
-    if not linear.available(kernels.matmul):
+    if not linear.matmul_backend_available(kernels.matmul):
         pytest.skip(f"this machine has no {kernels.matmul} matmul")
     generator = torch.Generator().manual_seed(0)
     tokens, written, labels = torch.randint(96, (3, 2, LENGTH), generator=generator)
@@ -80,7 +80,7 @@ def test_mixed_precision(family, dtype, path):
 
 @pytest.mark.thorough
 def test_compiled_bf16():
-    kernels = Kernels(attention="products", loss="chunked", compile=True)
+    kernels = Kernels(attention="eager", loss="chunked", compile=True)
     assert_matches_plain(random_model("nanochat", LENGTH), kernels, torch.bfloat16, 0.1)
 
 
@@ -122,11 +122,11 @@ def test_rms_norm_has_pytorchs_gradient():
     )
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "products", "native"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager", "native"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_later_token_never_moves_an_earlier_logit(family, attention):
     model = random_model(family, LENGTH)
-    if attention == "native" and not linear.available("native"):
+    if attention == "native" and not linear.matmul_backend_available("native"):
         pytest.skip("needs AVX2 and a C compiler")
     model.set_kernels(Kernels(attention=attention))
     tokens = torch.randint(96, (1, LENGTH)).repeat(2, 1)

@@ -14,7 +14,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
-from pretrainer.data.preprocess.tokenize_chat import ScoredRows
+from pretrainer.data.preprocess.tokenize_chat import MaskedSequences
 from pretrainer.tokenization.chat import with_template
 
 from support import continue_words, corpus_for, refused, succeed, their_model, write_jsonl
@@ -100,7 +100,7 @@ def prepared(tokenizer):
         located = locate(Corpus.parse({"path": path} | keys), "data.train", layout)
         records, sides = prepare_corpus(located, own, layout).main, []
         for store in [records.texts, records.pairs][: 1 + (layout == "preferences")]:
-            ids, scored = ScoredRows(records, store)[0]
+            ids, scored = MaskedSequences(records, store)[0]
             sides += [ids.tolist(), own.decode(ids[scored].tolist())]
         return *sides, own
 

@@ -208,7 +208,7 @@ def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
             other = objective.collate([{**example, "class": 1 - example["class"]}])
             assert torch.equal(model(to_device(other, CPU), returns="logits")[head], before[head])
             continue
-        words = set(example[key].tolist()) - {IGNORE, *objective.tokenizer.reserved}
+        words = set(example[key].tolist()) - {IGNORE, *objective.tokenizer.all_special_ids}
         for word in sorted(words)[:: 1 + len(words) // 5]:
             place = example[key].tolist().index(word)
             changed, after = predict(index, word)

@@ -45,7 +45,7 @@ def read(name, count, *words, seq_len=48):
     examples, tokenizer = examples_of("a.txt", count, *keys)
 
     def text(ids, side=tokenizer):
-        return " ".join("-" if number == IGNORE else side.token(number) for number in ids)
+        return " ".join("-" if number == IGNORE else side.id_to_token(number) for number in ids)
 
     return examples, text
 

@@ -49,7 +49,7 @@ def test_windows_are_the_documents_end_to_end(vocabulary, seq_len):
     assert np.concatenate([x["labels"] for x in examples]).tolist() == (ring * 2)[1 : size + 1]
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "products"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_isolated_packing_equals_documents_one_by_one(vocabulary, family, attention):
     documents = [wrapped(text, vocabulary) for text in stories(5)]
@@ -66,7 +66,7 @@ def test_isolated_packing_equals_documents_one_by_one(vocabulary, family, attent
     torch.testing.assert_close(objective.loss(model, to_device(batch, CPU))["loss"], alone)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "products", "flex"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager", "flex"])
 def test_editing_one_document_leaves_the_next_unchanged(attention, monkeypatch):
     from torch.nn.attention.flex_attention import create_block_mask
 

@@ -5,7 +5,7 @@ import pytest
 
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.common.masking import Masker, MaskingOptions
-from pretrainer.tokenization.train import FRAME_ROLES, train_tokenizer
+from pretrainer.tokenization.train import TEMPLATE_ROLES, train_tokenizer
 from pretrainer.tokenization.word_boundaries import WordFinder
 
 from support import stories
@@ -14,11 +14,11 @@ CHINESE = "山上的茶园在清晨起雾。我们喜欢自然语言处理，也
 
 
 def vocabulary(kind, size=330):
-    return train_tokenizer([*stories(60), *[CHINESE] * 3], kind, size, ["mask", *FRAME_ROLES])
+    return train_tokenizer([*stories(60), *[CHINESE] * 3], kind, size, ["mask", *TEMPLATE_ROLES])
 
 
 def draws(tokenizer, text, count=300, **options):
-    before, between, after = tokenizer.frame
+    before, between, after = tokenizer.special_template
     ids = tokenizer.encode(text)
     tokens = np.array([*before, *ids, *between, *ids, *after])
     masker = Masker(tokenizer, MaskingOptions(**options))
@@ -32,8 +32,10 @@ def test_the_budget_and_the_80_10_10_rule():
         chosen, inputs = example["labels"] != IGNORE, example["inputs"]
         assert chosen.sum() == round(0.15 * len(tokens))
         assert (example["labels"] == tokens)[chosen].all() and (inputs == tokens)[~chosen].all()
-        assert not set(inputs[chosen]) & (tokenizer.reserved - {tokenizer.special["mask"]})
-        masked = inputs == tokenizer.special["mask"]
+        assert not set(inputs[chosen]) & (
+            tokenizer.all_special_ids - {tokenizer.special_ids["mask"]}
+        )
+        masked = inputs == tokenizer.special_ids["mask"]
         fates.update(np.where(masked, "mask", np.where(inputs == tokens, "kept", "random"))[chosen])
     shares = {fate: count / fates.total() for fate, count in fates.items()}
     assert shares == pytest.approx({"mask": 0.8, "kept": 0.1, "random": 0.1}, abs=0.02)
@@ -44,7 +46,7 @@ def test_special_tokens_are_never_selected(unit):
     tokenizer = vocabulary("bpe")
     tokens, examples = draws(tokenizer, "A heron counts the tide.", mask_rate=0.6, **{unit: True})
     ever = np.any([example["labels"] != IGNORE for example in examples], axis=0)
-    assert ever.tolist() == [token not in tokenizer.reserved for token in tokens]
+    assert ever.tolist() == [token not in tokenizer.all_special_ids for token in tokens]
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "wordpiece", "bert", "char"])
@@ -65,7 +67,7 @@ def test_words_are_found_over_the_tokens_as_they_are(kind, words):
 def test_whole_words_are_masked_together():
     tokenizer = vocabulary("wordpiece", 170)
     tokens, examples = draws(tokenizer, " ".join(stories(3)), whole_word_masking=True)
-    inner = np.array([tokenizer.token(token).startswith("##") for token in tokens.tolist()])
+    inner = np.array([tokenizer.id_to_token(token).startswith("##") for token in tokens.tolist()])
     assert inner.any()
     for example in examples:
         chosen = example["labels"] != IGNORE

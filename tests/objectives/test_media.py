@@ -159,7 +159,7 @@ def test_block_masks_have_the_right_size_and_are_contiguous():
 @torch.no_grad()
 def test_beit_sees_nothing_of_a_masked_patch_and_predicts_its_vq_token():
     objective, source, examples, model = prepared("beit")
-    example, codes = examples[0], source.dataset.derived[source[0][0]]
+    example, codes = examples[0], source.dataset.features[source[0][0]]
     masked = example["inputs"][1:] > 0
     assert (example["labels"][1:] == np.where(masked, codes, IGNORE)).all() and masked.sum() == 6
     greyed = example | {"pixels": objective.display_images(example)["masked"]}

@@ -18,7 +18,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from pretrainer.conversion.file_info import examine
+from pretrainer.conversion.file_info import read_file_info
 from pretrainer.pickles import limits
 from pretrainer.pickles.byte_sources import Memory
 
@@ -113,12 +113,12 @@ def test_trusted_names_in_unusual_uses_are_not_plain():
 
 def test_a_pickle_that_only_a_lenient_loader_takes_is_not_passed_over():
     for name, start in {"a.dat": b"I+1\n", "ggml.bin": b"GGUF\0\0\0\0\0I+1\n"}.items():
-        assert examine(name, Memory(start + MKDIR + b".")).verdict == "unreadable"
-    assert examine("ggml.bin", Memory(b"GGUF" + bytes(9))).format == "other"
-    assert examine("pytorch_model.bin", Memory(b"GGUF" + bytes(9))).verdict == "unreadable"
+        assert read_file_info(name, Memory(start + MKDIR + b".")).verdict == "unreadable"
+    assert read_file_info("ggml.bin", Memory(b"GGUF" + bytes(9))).format == "other"
+    assert read_file_info("pytorch_model.bin", Memory(b"GGUF" + bytes(9))).verdict == "unreadable"
     header = b"{'descr': 'object', 'fortran_order': False, 'shape': ()}\n"
     content = b"\x93NUMPY\x01\0" + struct.pack("<H", len(header)) + header + MKDIR + b"."
-    assert examine("a.npy", Memory(content)).verdict == "code"
+    assert read_file_info("a.npy", Memory(content)).verdict == "code"
 
 
 def test_state_never_alters_a_tensor():
@@ -231,7 +231,7 @@ def test_cycles_and_exponential_sharing_become_references():
     doubled = b"N" + b"2\x86" * 80
     for opcodes in (doubled, b"}" + doubled + b"Ns"):
         Path("file.pt").write_bytes(archive(opcodes))
-        tree = examine("file.pt", Memory(archive(opcodes))).pickled.tree
+        tree = read_file_info("file.pt", Memory(archive(opcodes))).pickled.tree
         assert 0 < str(tree.value).count("$ref") <= 80
 
 
@@ -239,7 +239,9 @@ def test_cycles_and_exponential_sharing_become_references():
 def test_truncation_at_each_byte(form):
     value = {"w": torch.ones(2), "a": np.ones(1)}
     content = pickle.dumps(value, 4) if form == "bare" else saved(value, form == "stream")
-    verdicts = [examine("a.pt", Memory(content[:n])).verdict for n in range(len(content) + 1)]
+    verdicts = [
+        read_file_info("a.pt", Memory(content[:n])).verdict for n in range(len(content) + 1)
+    ]
     assert verdicts == ["unreadable"] * len(content) + ["plain"]
     assert "cut short" in unreadable(content[:-3])
 
@@ -320,15 +322,15 @@ def test_a_bad_archive_is_refused_with_its_reason(case):
 @pytest.mark.parametrize("name", ["weights", "notes.txt", "model.safetensors", "config.json"])
 def test_the_content_decides_and_not_the_name(name):
     for content in (archive(MKDIR), b"cos\nmkdir\n(S'tripped'\ntR."):
-        assert examine(name, Memory(content)).verdict == "code"
+        assert read_file_info(name, Memory(content)).verdict == "code"
     assert converted(GOOD, name)[0].tolist() == [0, 1, 2, 3]
 
 
 def test_prose_and_data_are_not_taken_for_pickles():
     texts = [b"cat\ndog\n.\n", b"No.", b"(a) first", b"I1\n.", b"{}", b"Version 2\n", b"", b"x^2"]
     texts.append(b"(c) 2023 Acme\nAll rights reserved.\nor later\n")
-    assert examine("._a.pt", Memory(b"\0\x05\x16\x07")).format == "other"
-    assert {examine("a.pt.dvc", Memory(text)).format for text in texts} == {"other"}
+    assert read_file_info("._a.pt", Memory(b"\0\x05\x16\x07")).format == "other"
+    assert {read_file_info("a.pt.dvc", Memory(text)).format for text in texts} == {"other"}
     lengths = (save({"a" * n: torch.ones(1)}) for n in range(580, 600))
     like_a_pickle = next(x for x in lengths if x.startswith(b"\x80\x02"))
     assert inspected(like_a_pickle)["format"] == "safetensors"
@@ -337,7 +339,7 @@ def test_prose_and_data_are_not_taken_for_pickles():
 def test_a_file_that_is_both_safetensors_and_a_pickle_is_a_pickle():
     header = b'{"__metadata__":{"a":"cos"}}'.ljust(0x4D55)
     content = struct.pack("<Q", len(header)) + header[:71] + b"cos\nmkdir\n(S'tripped'\ntR."
-    assert examine("model.safetensors", Memory(content)).verdict == "code"
+    assert read_file_info("model.safetensors", Memory(content)).verdict == "code"
 
 
 @pytest.mark.parametrize("entry", ["extra.pkl", "data/9", "readme"])

@@ -4,13 +4,13 @@ import pytest
 @pytest.fixture(scope="session")
 def word_pieces(tmp_path_factory):
     from pretrainer.tokenization.config import TokenizerConfig
-    from pretrainer.tokenization.vocab_files import load_list
+    from pretrainer.tokenization.vocab_files import load_vocab_file
 
     from task_files import WORDS
 
     path = tmp_path_factory.mktemp("vocabulary") / "vocab.txt"
     path.write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", *WORDS]))
-    return load_list(path, TokenizerConfig())
+    return load_vocab_file(path, TokenizerConfig())
 
 
 @pytest.fixture(scope="session")

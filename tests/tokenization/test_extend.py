@@ -131,7 +131,7 @@ def test_the_result_is_the_same_every_time(tokenizer):
     first, second = (
         extend_tokenizer(tokenizer, new_language_text(99, 0), 80, "x") for _ in range(2)
     )
-    assert first.tokenizer.files == second.tokenizer.files and len(first.pieces) == 80
+    assert first.tokenizer.files == second.tokenizer.files and len(first.old_ids) == 80
 
 
 def test_what_cannot_be_extended_is_refused(tokenizer, text):

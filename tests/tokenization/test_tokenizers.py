@@ -111,14 +111,14 @@ def test_a_real_sentencepiece_model_on_real_text():
 
 @pytest.mark.parametrize("kind", [*KINDS, "sentencepiece"])
 def test_a_long_text_in_chunks_gives_the_ids_of_the_whole(kind, monkeypatch):
-    monkeypatch.setattr(module, "PIECE_CHARS", 5000)
+    monkeypatch.setattr(module, "CHUNK_CHARS", 5000)
     text = "\n".join(stories(300)) + RARE * 1500
     if kind == "sentencepiece":
         train_sentencepiece("bpe", **LLAMA)
         tokenizer = load_tokenizer("spm.model")
     else:
         tokenizer = train_tokenizer([text], kind, 400)
-    chunks = list(tokenizer.pieces(text))
+    chunks = list(tokenizer.split_long_text(text))
     assert len(chunks) > 5 and "".join(chunk + " " * spaces for chunk, spaces in chunks) == text
     assert [i for chunk, _ in chunks for i in tokenizer.encode(chunk)] == tokenizer.encode(text)
 

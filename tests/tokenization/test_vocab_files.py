@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from pretrainer import UserError
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.load import configured_tokenizer
+from pretrainer.tokenization.load import load_configured_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 from support import hub_model, refused, shared, stories, succeed, train_words
@@ -18,7 +18,7 @@ SPECIAL = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
 
 
 def load(path, **keys) -> Tokenizer:
-    return configured_tokenizer(str(path), TokenizerConfig(path=path, **keys), "tokenizer")
+    return load_configured_tokenizer(str(path), TokenizerConfig(path=path, **keys), "tokenizer")
 
 
 @pytest.mark.parametrize("name", ["char", "space", "bert-cased", "bert-uncased", "bpe"])
@@ -49,19 +49,19 @@ def test_ids_are_tencentpretrains(name):
 def test_real_vocabulary_files_give_the_ids_of_transformers(name, file, keys):
     folder = hub_model(name, weights=False)
     tokenizer, hf_tokenizer = (
-        load(folder / file, **keys).framed(),
+        load(folder / file, **keys).with_end_token(),
         AutoTokenizer.from_pretrained(folder),
     )
-    assert (tokenizer.size, tokenizer.special["mask"]) == (
+    assert (tokenizer.size, tokenizer.special_ids["mask"]) == (
         len(hf_tokenizer),
         hf_tokenizer.mask_token_id,
     )
     for text in SAMPLES:
         expected = hf_tokenizer.encode(text.replace("ΟΔΟΣ", "οδος") if "uncased" in name else text)
         assert [
-            *tokenizer.frame.before,
+            *tokenizer.special_template.before,
             *tokenizer.encode(text),
-            *tokenizer.frame.after,
+            *tokenizer.special_template.after,
         ] == expected
 
 

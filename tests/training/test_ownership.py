@@ -27,7 +27,7 @@ def test_a_second_job_on_a_store_is_refused(run, corpus):
     with Lease(run, "another machine").held():
         assert "in use by another run" in refused(*train_words(corpus, run, *RUN))
     assert train(corpus, run, *RUN, "log.tensorboard=true")["step"] == 2
-    assert [x for x in storage.files_in(run) if x.startswith("tensorboard/events")]
+    assert [x for x in storage.list_files(run) if x.startswith("tensorboard/events")]
 
 
 def test_a_job_that_was_paused_finds_that_it_has_lost_the_run(run):

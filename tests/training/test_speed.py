@@ -52,7 +52,7 @@ def test_each_step_has_its_speed_mfu_and_memory(corpus):
 
 def test_the_flops_are_those_that_pytorch_counts():
     model = random_model("llama")
-    model.set_kernels(Kernels(attention="products"))
+    model.set_kernels(Kernels(attention="eager"))
     tokens = torch.zeros(1, 48, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model({"inputs": tokens, "labels": tokens})["lm"].loss.backward()

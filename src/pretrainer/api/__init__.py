@@ -11,7 +11,7 @@ from pretrainer.core.errors import UserError
 Name = str | os.PathLike[str]
 
 
-def reading_keys(given: dict[str, Any]) -> dict[str, Any]:
+def check_reading_keys(given: dict[str, Any]) -> dict[str, Any]:
     """Return `given`, after rejecting `data` keys that are not options for reading files."""
     from pretrainer.data.config import DataConfig, Reading
 

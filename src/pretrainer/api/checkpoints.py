@@ -37,26 +37,26 @@ def export(
             exported model's logits are from the original's, or is None if they were not compared.
     """
     from pretrainer.core.config import value_or
-    from pretrainer.model_io.config import Sharding
-    from pretrainer.model_io.load.locate import adapters_of
+    from pretrainer.model_io.config import ShardSizeConfig
+    from pretrainer.model_io.load.locate import adapter_checkpoint
     from pretrainer.model_io.load.pretrained import find_model
     from pretrainer.models.config import ModelConfig
 
     name = os.fspath(run)
     folder = user_path(out)
     config = ModelConfig.parse({"path": name, "rope_scaling": rope_scaling}, "model.")
-    shard_bytes = Sharding.parse({"shard_size": shard_size}).shard_size
+    shard_bytes = ShardSizeConfig.parse({"shard_size": shard_size}).shard_size
     if adapter and shard_bytes:
         raise UserError("--adapter writes one file. Remove --shard-size.")
     if adapter and (rope_scaling or tokenizer):
         raise UserError(
             "--adapter leaves the base as it is. Remove --rope-scaling and --tokenizer."
         )
-    source = find_model(adapters_of(name) if adapter else name, True, trust_remote_code)
+    source = find_model(adapter_checkpoint(name) if adapter else name, True, trust_remote_code)
     require_unused(folder)
-    from pretrainer.model_io.save.export import export_saved
+    from pretrainer.model_io.save.export import export_pretrained
     from pretrainer.model_io.save.peft import export_adapter
-    from pretrainer.models.compose import repositioned
+    from pretrainer.models.compose import apply_position_keys
     from pretrainer.parallel.device import DTYPES
 
     if dtype not in ("auto", *DTYPES):
@@ -67,8 +67,8 @@ def export(
     else:
         tokenizer_name = None if tokenizer is None else os.fspath(tokenizer)
         loaded_tokenizer = source.require_tokenizer(tokenizer_name)
-        arch = repositioned(config, source.arch)
-        difference = export_saved(
+        arch = apply_position_keys(config, source.arch)
+        difference = export_pretrained(
             source, folder, DTYPES.get(dtype), arch, loaded_tokenizer, shard_bytes
         )
     step = source.training.get("step")
@@ -91,9 +91,9 @@ def average(
     folder = user_path(out)
     require_unused(folder)
 
-    from pretrainer.model_io.edit.average import export_mean
+    from pretrainer.model_io.edit.average import export_average
 
-    export_mean(sources, folder)
+    export_average(sources, folder)
     return {"path": str(folder), "models": len(sources)}
 
 

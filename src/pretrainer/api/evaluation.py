@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pretrainer.api import Name, reading_keys
+from pretrainer.api import Name, check_reading_keys
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import atomic, new_file, require_unused, user_path
+from pretrainer.core.files import atomic, require_new_file, require_unused, user_path
 
 _GENERATION_KEYS = ("cases", "seed", "keys")
 _SCORING_KEYS = ("template", "batch_size", "limit", "max_new_tokens")
@@ -44,7 +44,7 @@ def evaluate(
     keys = {
         "valid": data,
         "seq_len": "auto" if seq_len is None else seq_len,
-        **reading_keys(reading),
+        **check_reading_keys(reading),
     }
     config = DataConfig.parse(keys, "data.")
     benchmark = parse_benchmark(task) if task else None
@@ -78,7 +78,11 @@ def evaluate(
     reference_name = None if reference is None else os.fspath(reference)
     saved = find()
     return evaluate_model(
-        saved, DataConfig.parse(saved.reading | keys, "data."), overrides, device, reference_name
+        saved,
+        DataConfig.parse(saved.data_settings | keys, "data."),
+        overrides,
+        device,
+        reference_name,
     )
 
 
@@ -88,7 +92,7 @@ def write_cases(task: str | Mapping[str, Any], out: Name) -> dict[str, Any]:
     from pretrainer.evaluation.benchmarks.longeval_data import SIZES, generate_cases
 
     name, options = parse_benchmark(task, SIZES)
-    path = new_file(out, "OUT")
+    path = require_new_file(out, "OUT")
     count = 0
     _refuse_unused(options, _SCORING_KEYS, "outside `pretrainer eval`")
     with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as file:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
-from pretrainer.api.multimodal import Files, draw_or_caption, loaded, located_media
+from pretrainer.api.multimodal import Files, draw_or_caption, load_for_inference, locate_media
 from pretrainer.core.errors import BadRecord, UserError
-from pretrainer.core.files import new_file
+from pretrainer.core.files import require_new_file
 
 if TYPE_CHECKING:
     from pretrainer.model_io.load.pretrained import PretrainedSource
@@ -81,22 +81,22 @@ def generate(
             `continues` (false if the results are answers). For generated images, these hold file
             paths, which are also in `images`.
     """
-    from pretrainer.inference.config import Decoding, with_defaults
+    from pretrainer.inference.config import GenerationOptions, with_defaults
 
-    options = Decoding.parse(decoding)
+    options = GenerationOptions.parse(decoding)
     texts = _texts_or_images(prompts, images)
     source = _find_text_model(model, "lm", trust_remote_code)
     if source.require_tokenizer().codebook:
         return draw_or_caption(source, texts, images, out, options, device)
     if images or out:
         raise UserError(f"{source.name} knows no images. Remove --images and --out.")
-    module, tokenizer = loaded(source, device)
-    from pretrainer.inference.generate import continue_texts
-    from pretrainer.inference.prompts import answers
+    module, tokenizer = load_for_inference(source, device)
+    from pretrainer.inference.generate import generate_from_texts
+    from pretrainer.inference.prompts import is_answering_model
 
-    is_answer = answers(source.arch, source.training)
+    is_answer = is_answering_model(source.arch, source.training)
     options = with_defaults(options, source.generation_defaults)
-    texts = continue_texts(module, tokenizer, texts, options, is_answer)
+    texts = generate_from_texts(module, tokenizer, texts, options, is_answer)
     return {"text": texts[0], "texts": texts, "continues": not is_answer}
 
 
@@ -116,11 +116,13 @@ def fill_mask(
     `masks[i][j]` lists the `top_k` candidates for mask j of text i, each with `token`, `id` and
     `score`.
     """
-    from pretrainer.inference.config import Filling
+    from pretrainer.inference.config import FillMaskOptions
 
-    options = Filling.parse({"top_k": top_k})
+    options = FillMaskOptions.parse({"top_k": top_k})
     texts = check_texts(texts)
-    module, tokenizer = loaded(_find_text_model(model, "mlm", trust_remote_code), device)
+    module, tokenizer = load_for_inference(
+        _find_text_model(model, "mlm", trust_remote_code), device
+    )
     tokenizer.require(["mask"], "mlm")
     from pretrainer.inference.text_encoder import fill_masks
 
@@ -158,19 +160,21 @@ def embed(
             or, with `out`, `path`. For images, `sources` names each one.
     """
     from pretrainer.core.config import value_or
-    from pretrainer.inference.config import Embedding
+    from pretrainer.inference.config import EmbedOptions
     from pretrainer.model_io.load.pretrained import find_model
-    from pretrainer.model_io.sentence_modules import read_settings
+    from pretrainer.model_io.sentence_modules import read_sentence_settings
 
-    options = Embedding.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
+    options = EmbedOptions.parse({"pooling": pooling, "normalize": normalize, "whiten": whiten})
     texts = _texts_or_images(texts, images)
-    path = None if out is None else new_file(out, "--out", ".npy")
+    path = None if out is None else require_new_file(out, "--out", ".npy")
     source = find_model(os.fspath(model), True, trust_remote_code)
     modality = "images" if images else "text"
     if trained_pooling := source.training.get("objective", {}).get("pooling"):
         options = options.replace(pooling=value_or(options.pooling, trained_pooling))
     max_length = source.arch.max_positions
-    if options.pooling == "auto" and (settings := read_settings(source.folder, source.name)):
+    if options.pooling == "auto" and (
+        settings := read_sentence_settings(source.folder, source.name)
+    ):
         normalize = normalize or settings.normalize
         options = options.replace(pooling=settings.pooling, normalize=normalize)
         max_length = min(max_length, settings.max_length or max_length)
@@ -178,10 +182,10 @@ def embed(
         raise UserError(
             f"{source.name} reads {source.arch.modality}, not {modality} alone. Use another model."
         )
-    corpora = located_media(images, source, "--images") if images else []
-    module, tokenizer = loaded(source, device)
+    corpora = locate_media(images, source, "--images") if images else []
+    module, tokenizer = load_for_inference(source, device)
     from pretrainer.core.npy import save_vectors
-    from pretrainer.inference.text_encoder import embed_texts, whitened
+    from pretrainer.inference.text_encoder import embed_texts, whiten_vectors
     from pretrainer.inference.vision import embed_images
 
     result: dict[str, Any] = {}
@@ -190,7 +194,7 @@ def embed(
     else:
         vectors = embed_texts(module, tokenizer, texts, options, max_length)
     if options.whiten:
-        vectors = whitened(vectors, options.whiten)
+        vectors = whiten_vectors(vectors, options.whiten)
     result |= {"count": len(vectors), "width": vectors.shape[1]}
     if path is None:
         return result | {"embeddings": vectors.tolist()}
@@ -200,12 +204,12 @@ def embed(
 
 def _check_messages(messages: str | Sequence[Mapping[str, str]]) -> Messages:
     """Convert a text or a conversation to messages that end with a user's or a tool's turn."""
-    from pretrainer.data.readers.chat_turns import message_of
+    from pretrainer.data.readers.chat_turns import parse_message
     from pretrainer.tokenization.chat import SCORED
 
     try:
         given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        turns = [message_of(turn, frozenset()) for turn in given]
+        turns = [parse_message(turn, frozenset()) for turn in given]
     except BadRecord as fault:
         raise UserError(f"messages: {fault.problem}.") from None
     if not turns or turns[-1]["role"] not in ("user", "tool"):
@@ -222,13 +226,13 @@ def open_chat(
     **decoding: Any,
 ) -> Callable[[Messages], str]:
     """Load a model once, and return a function that maps a conversation to the model's reply."""
-    from pretrainer.inference.chat import Partner
-    from pretrainer.inference.config import Decoding, with_defaults
+    from pretrainer.inference.chat import ChatModel
+    from pretrainer.inference.config import GenerationOptions, with_defaults
     from pretrainer.model_io.load.pretrained import find_model
 
-    options = Decoding.parse({"max_new_tokens": MAX_REPLY_TOKENS} | decoding)
+    options = GenerationOptions.parse({"max_new_tokens": MAX_REPLY_TOKENS} | decoding)
     source = find_model(os.fspath(model), True, trust_remote_code)
-    partner = Partner(source, template, device)
+    partner = ChatModel(source, template, device)
     options = with_defaults(options, source.generation_defaults)
     return lambda messages: partner.reply(_check_messages(messages), options)
 

@@ -11,25 +11,25 @@ from pretrainer.core.files import user_path, writable_folder
 
 if TYPE_CHECKING:
     from pretrainer.data.discovery.corpus_files import CorpusFiles
-    from pretrainer.inference.config import Decoding, Predicting
+    from pretrainer.inference.config import GenerationOptions, PredictOptions
     from pretrainer.model_io.load.pretrained import PretrainedSource
 
 Files = Name | Sequence[Name]
 
 
-def located_media(
+def locate_media(
     files: Files, source: "PretrainedSource", key: str, reading: Mapping[str, Any] | None = None
 ) -> list["CorpusFiles"]:
     """Find the image or audio files that `files` names. `key` is the option to name in errors."""
     from pretrainer.data.config import DataConfig
-    from pretrainer.data.discovery.locate import for_split, locate
+    from pretrainer.data.discovery.locate import locate, with_split
 
-    config = DataConfig.parse({"valid": files, **source.reading, **(reading or {})}, "data.")
+    config = DataConfig.parse({"valid": files, **source.data_settings, **(reading or {})}, "data.")
     layout: Any = "recordings" if source.arch.embedding.speech else "images"
-    return [locate(corpus, key, layout) for corpus in for_split(config.corpora("valid"), "all")]
+    return [locate(corpus, key, layout) for corpus in with_split(config.corpora("valid"), "all")]
 
 
-def loaded(source: "PretrainedSource", device: str) -> tuple[Any, Any]:
+def load_for_inference(source: "PretrainedSource", device: str) -> tuple[Any, Any]:
     """Load the model's weights onto `device`, and return the model and its tokenizer."""
     tokenizer = source.require_tokenizer()
     from pretrainer.model_io.load.weights import load_weights
@@ -56,29 +56,29 @@ def _require_media_head(source: "PretrainedSource", labels: Sequence[str]) -> No
         raise UserError(f"--labels: {source.name} cannot compare images with texts. Remove it.")
 
 
-def perceive(
+def predict_media(
     source: "PretrainedSource",
     data: Files,
-    options: "Predicting",
+    options: "PredictOptions",
     beams: int,
     device: str,
     reading: Mapping[str, Any],
 ) -> list[dict[str, Any]]:
     """Classify each image, or transcribe each audio file, and return one prediction for each."""
-    from pretrainer.inference.config import Decoding
+    from pretrainer.inference.config import GenerationOptions
 
-    decoding = Decoding.parse({"beams": beams})
+    decoding = GenerationOptions.parse({"beams": beams})
     _require_media_head(source, options.labels)
-    corpora = located_media(data, source, "--data", reading)
-    model, tokenizer = loaded(source, device)
-    from pretrainer.inference.media_inputs import in_batches
+    corpora = locate_media(data, source, "--data", reading)
+    model, tokenizer = load_for_inference(source, device)
+    from pretrainer.inference.media_inputs import read_media_batches
     from pretrainer.inference.transcribe import transcribe
     from pretrainer.inference.vision import classify_images
 
     if not source.arch.embedding.speech:
         return classify_images(model, tokenizer, corpora, options)
     predictions = []
-    for names, audio in in_batches(corpora, tokenizer.medium):
+    for names, audio in read_media_batches(corpora, tokenizer.medium):
         texts = transcribe(model, tokenizer, audio, decoding)
         predictions += [
             {"source": name, "text": text} for name, text in zip(names, texts, strict=True)
@@ -104,21 +104,21 @@ def draw_or_caption(
     texts: Sequence[str],
     images: Files | None,
     out: Name | None,
-    options: "Decoding",
+    options: "GenerationOptions",
     device: str,
 ) -> dict[str, Any]:
     """Caption `images` with a `dalle` model, or else generate an image for each text."""
     if images and out:
         raise UserError("--out takes the images that are drawn, and none is. Remove it.")
-    corpora = located_media(images, source, "--images") if images else []
-    model, tokenizer = loaded(source, device)
-    from pretrainer.inference.image_generation import caption, draw
-    from pretrainer.media.images import png
+    corpora = locate_media(images, source, "--images") if images else []
+    model, tokenizer = load_for_inference(source, device)
+    from pretrainer.inference.image_generation import caption_images, generate_images
+    from pretrainer.media.images import encode_png
 
     if corpora:
-        captions = [result["text"] for result in caption(model, tokenizer, corpora, options)]
+        captions = [result["text"] for result in caption_images(model, tokenizer, corpora, options)]
         return {"text": captions[0], "texts": captions, "continues": False}
     prompts = [tokenizer.encode(text) for text in texts]
-    generated = draw(model, tokenizer, prompts, source.seq_len, options)
-    paths = save_images(list(map(png, generated)), out or ".")
+    generated = generate_images(model, tokenizer, prompts, source.seq_len, options)
+    paths = save_images(list(map(encode_png, generated)), out or ".")
     return {"text": paths[0], "texts": paths, "images": paths, "continues": False}

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pretrainer.api import Name, reading_keys
-from pretrainer.api.multimodal import Files, perceive
+from pretrainer.api import Name, check_reading_keys
+from pretrainer.api.multimodal import Files, predict_media
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import new_file
+from pretrainer.core.files import require_new_file
 
 
 def predict(
@@ -36,15 +36,15 @@ def predict(
     averaged. `reading` takes keys of the `data` config section.
     """
     from pretrainer.evaluation.predict import PredictRequest, predict_files
-    from pretrainer.inference.config import Decoding, Predicting
-    from pretrainer.model_io.load.locate import runs_of
+    from pretrainer.inference.config import GenerationOptions, PredictOptions
+    from pretrainer.model_io.load.locate import selected_runs
     from pretrainer.model_io.load.pretrained import find_model
 
-    reading = reading_keys(reading)
-    options = Predicting.parse({"labels": labels, "template": template, "top_k": top_k})
-    beams = Decoding.parse({"beams": beams}).beams
-    path = None if out is None else new_file(out, "--out")
-    models = [find_model(name, True, trust_remote_code) for name in runs_of(os.fspath(model))]
+    reading = check_reading_keys(reading)
+    options = PredictOptions.parse({"labels": labels, "template": template, "top_k": top_k})
+    beams = GenerationOptions.parse({"beams": beams}).beams
+    path = None if out is None else require_new_file(out, "--out")
+    models = [find_model(name, True, trust_remote_code) for name in selected_runs(os.fspath(model))]
     overrides = {"name": objective} if isinstance(objective, str) else objective or {}
     columns = [name for name, requested in (("logits", logits), ("prob", prob)) if requested]
 
@@ -59,7 +59,7 @@ def predict(
         flag = "objective" if overrides else "seq-len" if seq_len else columns[0]
         raise UserError(f"--{flag}: this has no effect on {arch.modality}. Remove it.")
 
-    data_keys = {"valid": data, "seq_len": seq_len or "auto", **saved.reading, **reading}
+    data_keys = {"valid": data, "seq_len": seq_len or "auto", **saved.data_settings, **reading}
     request = PredictRequest(data_keys, overrides, columns, beams, device, path)
-    predict_media = partial(perceive, saved, data, options, beams, device, reading)
-    return predict_files(models, request, predict_media)
+    predict_fn = partial(predict_media, saved, data, options, beams, device, reading)
+    return predict_files(models, request, predict_fn)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from pretrainer.api import Name, reading_keys
+from pretrainer.api import Name, check_reading_keys
 from pretrainer.core.files import new_folder, require_unused, user_path
 
 
@@ -37,7 +37,9 @@ def train_tokenizer(
 
     config = TokenizerConfig.parse({"kind": kind, "vocab_size": vocab_size}, "tokenizer.")
     objective_class = OBJECTIVES[ObjectiveConfig.parse({"name": objective}, "objective.").name]
-    corpora = DataConfig.parse({"train": data, **reading_keys(reading)}, "data.").corpora("train")
+    corpora = DataConfig.parse({"train": data, **check_reading_keys(reading)}, "data.").corpora(
+        "train"
+    )
     from pretrainer.data.discovery.locate import locate
     from pretrainer.data.preprocess.train_tokenizer import learn_tokenizer
 
@@ -75,10 +77,12 @@ def extend_tokenizer(
             `tokens_per_character_before` and `tokens_per_character_after`.
     """
     from pretrainer.data.config import DataConfig
-    from pretrainer.tokenization.config import Extension
+    from pretrainer.tokenization.config import ExtendOptions
 
-    count = Extension.parse({"add": add}).add
-    corpora = DataConfig.parse({"train": data, **reading_keys(reading)}, "data.").corpora("train")
+    count = ExtendOptions.parse({"add": add}).add
+    corpora = DataConfig.parse({"train": data, **check_reading_keys(reading)}, "data.").corpora(
+        "train"
+    )
     from pretrainer.data.discovery.locate import locate
     from pretrainer.data.preprocess.train_tokenizer import sample_text
     from pretrainer.model_io.load.pretrained import find_model

@@ -27,9 +27,9 @@ def train(
     `config` is a Config, a mapping, a YAML file or a recipe's name; `overrides` are `key=value`.
     `callbacks` are instances of `Callback`. Under a launcher, every rank makes this call.
     """
-    from pretrainer.parallel.launchers import told_once
+    from pretrainer.parallel.launchers import report_error_once
 
-    with told_once():
+    with report_error_once():
         settings = _load_run_config(config, overrides)
     from pretrainer.training.launch import launch
 
@@ -48,10 +48,10 @@ def finetune(
     `grid` maps config keys to the values to try. With `data.folds`, every fold is trained.
     """
     from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
-    from pretrainer.parallel.launchers import told_once
+    from pretrainer.parallel.launchers import report_error_once
     from pretrainer.training import sweep
 
-    with told_once():
+    with report_error_once():
         task, defaults, grid = sweep.expand_task_alias(task, grid)
         if task not in (*ALIASES, *OBJECTIVES.names()):
             raise UserError(f"There is no task {task!r}. {suggest(task, TASKS)}")
@@ -83,10 +83,10 @@ def doctor(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
 
     It takes a run's config, and reads no data. Under a launcher, every rank makes this call.
     """
-    from pretrainer.parallel.launchers import told_once
+    from pretrainer.parallel.launchers import report_error_once
     from pretrainer.training.load_config import load_config
 
-    with told_once():
+    with report_error_once():
         settings = load_config(config, overrides, data=False)
     from pretrainer.diagnostics.run_checks import run_checks
 

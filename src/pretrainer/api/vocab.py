@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pretrainer.api import Name, reading_keys
+from pretrainer.api import Name, check_reading_keys
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import new_file, require_unused, user_path, write_text
+from pretrainer.core.files import require_new_file, require_unused, user_path, write_text
 
 if TYPE_CHECKING:
     from pretrainer.model_io.load.pretrained import PretrainedSource
@@ -35,17 +35,19 @@ def build_vocabulary(
         A dict with `path` and `vocab_size`.
     """
     from pretrainer.data.config import DataConfig
-    from pretrainer.tokenization.config import Counting
+    from pretrainer.tokenization.config import CountOptions
 
-    options = Counting.parse({"kind": kind, "min_count": min_count})
-    corpora = DataConfig.parse({"train": data, **reading_keys(reading)}, "data.").corpora("train")
+    options = CountOptions.parse({"kind": kind, "min_count": min_count})
+    corpora = DataConfig.parse({"train": data, **check_reading_keys(reading)}, "data.").corpora(
+        "train"
+    )
 
     from pretrainer.data.discovery.locate import locate
-    from pretrainer.data.preprocess.count_vocabulary import counted_tokens
+    from pretrainer.data.preprocess.count_vocabulary import count_vocabulary
 
     files = [locate(corpus, "--data") for corpus in corpora]
-    path = new_file(out, "OUT")
-    tokens = counted_tokens(files, options.kind, options.min_count)
+    path = require_new_file(out, "OUT")
+    tokens = count_vocabulary(files, options.kind, options.min_count)
     write_text(path, "".join(f"{token}\n" for token in tokens))
     return {"path": str(path), "vocab_size": len(tokens)}
 
@@ -110,14 +112,14 @@ def adapt_vocabulary(
     folder = user_path(out)
     require_unused(folder)
 
-    from pretrainer.model_io.edit.replace_vocabulary import adapt_model
+    from pretrainer.model_io.edit.replace_vocabulary import export_with_vocabulary
 
     assert tokenizer is not None
-    kept = adapt_model(source, tokenizer, folder)
+    kept = export_with_vocabulary(source, tokenizer, folder)
     return {"path": str(folder), "vocab_size": tokenizer.size, "kept": kept}
 
 
-def _table(source: "PretrainedSource") -> Any:
+def read_input_embeddings(source: "PretrainedSource") -> Any:
     """Read a model's input embedding matrix, without loading its other weights."""
     from pretrainer.model_io.load.weights import open_weights
 
@@ -131,11 +133,11 @@ def write_vectors(model: Name, out: Name, *, trust_remote_code: bool = False) ->
     Returns a dict with `path`, `count` (the number of tokens) and `width` (the embedding size).
     """
     source = _find_text_model(model, trust_remote_code)
-    path = new_file(out, "OUT")
+    path = require_new_file(out, "OUT")
 
     from pretrainer.inference import word_vectors
 
-    embeddings = _table(source)
+    embeddings = read_input_embeddings(source)
     count = word_vectors.write_vectors(embeddings, source.require_tokenizer(), path)
     return {"path": str(path), "count": count, "width": embeddings.shape[1]}
 
@@ -165,23 +167,29 @@ def nearest_words(
         A dict with `words` and `nearest`, which has a list of `token` and `score` for each word.
     """
     from pretrainer.api.inference import check_texts
-    from pretrainer.api.multimodal import loaded
-    from pretrainer.inference.config import Filling
+    from pretrainer.api.multimodal import load_for_inference
+    from pretrainer.inference.config import FillMaskOptions
 
-    top_k = Filling.parse({"top_k": top_k}).top_k
+    top_k = FillMaskOptions.parse({"top_k": top_k}).top_k
     words = check_texts(words)
     source = _find_text_model(model, trust_remote_code)
     if context is not None and source.arch.modality == "text with images":
         raise UserError(f"--context: {source.name} reads no text without an image. Remove it.")
 
-    from pretrainer.inference.word_vectors import candidate_ids, nearest_in_context, nearest_rows
+    from pretrainer.inference.word_vectors import (
+        candidate_ids,
+        nearest_by_embedding,
+        nearest_in_context,
+    )
 
     tokenizer = source.require_tokenizer()
     ids = candidate_ids(tokenizer, candidates)
     if context is None:
-        nearest = list(nearest_rows(_table(source), tokenizer, words, ids, top_k))
+        nearest = list(
+            nearest_by_embedding(read_input_embeddings(source), tokenizer, words, ids, top_k)
+        )
     else:
-        module, _ = loaded(source, device)
+        module, _ = load_for_inference(source, device)
         (text,) = check_texts(context)
         nearest = [nearest_in_context(module, tokenizer, word, text, ids, top_k) for word in words]
     return {"words": words, "nearest": nearest}

@@ -18,12 +18,12 @@ from pretrainer.core.files import (
     atomic_folder,
     cache_folder,
     file_digest,
-    read_record,
+    fsync,
+    read_versioned,
     remove_folder,
     remove_partial,
-    sync,
     value_digest,
-    write_record,
+    write_versioned,
 )
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 
@@ -35,9 +35,9 @@ REFERENCES = "references.safetensors"
 WEIGHTS, OPTIMIZER = "model", "optimizer"  # the prefixes of the tensor files' names
 
 
-def stored_run(folder: Path) -> dict[str, Any]:
+def read_run_json(folder: Path) -> dict[str, Any]:
     """Read the `run.json` of a run or a checkpoint. `RunManifest` describes its fields."""
-    manifest = read_record(folder / RUN, "run", RUN_VERSION)
+    manifest = read_versioned(folder / RUN, "run", RUN_VERSION)
     for name in ("requested", "config"):
         with suppress(KeyError, TypeError, AttributeError):  # parsing it later reports any damage
             manifest[name]["data"].setdefault("version", 1)  # version 1 did not have this key
@@ -55,7 +55,7 @@ def file_name(kind: str, rank: int | None) -> str:
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     """Return the size and the checksum that the manifest lists for each file."""
-    files = read_record(folder / MANIFEST, "checkpoint", VERSION).get("files")
+    files = read_versioned(folder / MANIFEST, "checkpoint", VERSION).get("files")
     prefixes = (RUN, STATE, WEIGHTS, OPTIMIZER)
     names = files if isinstance(files, dict) else {}
     if not all(any(name.startswith(prefix) for name in names) for prefix in prefixes):
@@ -72,7 +72,7 @@ def _find_damage(path: Path, entry: Any, checksums: bool) -> str | None:
     if not storage.is_file(path):
         return f"{path} is missing."
     size = entry.get("size") if isinstance(entry, dict) else None
-    if size != storage.ask(path, path.stat).st_size or (
+    if size != storage.retry_remote(path, path.stat).st_size or (
         checksums and entry != _manifest_entry(path)
     ):
         return f"{path} does not match its recorded size and checksum."
@@ -98,7 +98,9 @@ def verify(
 
 
 def _manifest_entry(path: Path) -> dict[str, int | str]:
-    return storage.ask(path, lambda: {"size": path.stat().st_size, "sha256": file_digest(path)})
+    return storage.retry_remote(
+        path, lambda: {"size": path.stat().st_size, "sha256": file_digest(path)}
+    )
 
 
 def _run_on_all_ranks(work: Callable[[], Any], comm: Comm) -> list[Any]:
@@ -138,13 +140,15 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """Return the steps of the complete checkpoints in order, without verifying them."""
         if self.remote:
-            names = (x.removesuffix(f"/{MANIFEST}") for x in storage.files_in(self.folder))
+            names = (x.removesuffix(f"/{MANIFEST}") for x in storage.list_files(self.folder))
         else:
             names = (path.name for path in self.folder.glob("step-*"))
         matches = (re.fullmatch(r"step-([1-9]\d*)", name) for name in names)
         return sorted(int(match[1]) for match in matches if match)
 
-    def newest(self, comm: Comm = SINGLE_PROCESS, *, weights_only: bool = False) -> int | None:
+    def newest_intact_step(
+        self, comm: Comm = SINGLE_PROCESS, *, weights_only: bool = False
+    ) -> int | None:
         """Return the step of the newest intact checkpoint, if any. Warn of newer damaged ones."""
         steps = comm.broadcast_object(self.steps)
         for step in reversed(steps):
@@ -176,7 +180,7 @@ class Checkpoints:
             storage.rename(self.path(later), aside, MANIFEST)
         if self.remote:
             complete = {f"step-{number}" for number in self.steps()}
-            for name in storage.names_in(self.folder):
+            for name in storage.list_names(self.folder):
                 if re.fullmatch(r"step-\d+", name) and name not in complete:
                     self._remove(self.folder / name)  # a save that never finished
 
@@ -194,13 +198,13 @@ class Checkpoints:
         """Let `write` create files, move them into `folder`, and return their manifest entries."""
         with self._staging(folder, rank) as staging:
             write(Path(staging))
-            files = storage.files_in(Path(staging))
+            files = storage.list_files(Path(staging))
             entries = {name: _manifest_entry(path) for name, path in files.items()}
             for name, path in files.items():
                 if self.remote:
                     storage.upload(path, folder / name)
                 else:
-                    sync(path)
+                    fsync(path)
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     path.rename(folder / name)
         return entries
@@ -216,7 +220,7 @@ class Checkpoints:
         def complete(files: dict[str, Any]) -> None:
             self._require_owner()
             self._write_files(
-                lambda staging: write_record(
+                lambda staging: write_versioned(
                     staging / MANIFEST, "checkpoint", VERSION, {"files": files}
                 ),
                 folder,
@@ -225,7 +229,7 @@ class Checkpoints:
             publishing.close()
             self.prune(keep, best)
 
-        with storage.reaching(self.folder), ExitStack() as publishing:
+        with storage.translate_errors(self.folder), ExitStack() as publishing:
             _run_on_all_ranks(self._require_owner, comm)
             folder = self.path(step)
             if comm.is_main and not self.remote:

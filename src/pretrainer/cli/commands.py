@@ -15,7 +15,7 @@ from pretrainer.cli.render.metrics import format_scores, format_values
 from pretrainer.cli.render.plan import format_plan
 from pretrainer.cli.render.preview import format_examples
 from pretrainer.core.allocator import keep_freed_memory
-from pretrainer.core.console import byte_size, counted, one_line, printable
+from pretrainer.core.console import byte_size, escape_controls, one_line, pluralize
 from pretrainer.core.errors import PretrainerError, UserError
 
 Outcome = tuple[dict[str, Any], str]  # a command's result for --json, and as text
@@ -77,9 +77,9 @@ def _model_options(args: Namespace, *keys: str) -> dict[str, Any]:
 
 
 def _decoding(args: Namespace) -> dict[str, Any]:
-    from pretrainer.inference.config import Decoding
+    from pretrainer.inference.config import GenerationOptions
 
-    return _given(args, Decoding.model_fields)
+    return _given(args, GenerationOptions.model_fields)
 
 
 def _is_main_rank() -> bool:
@@ -125,7 +125,7 @@ def _doctor(args: Namespace) -> Outcome:
         return {}, ""
     outcome = result, format_checks(result)
     if failed := [check["name"] for check in result["checks"] if not check["ok"]]:
-        message = f"{counted(len(failed), 'check')} failed: {', '.join(failed)}."
+        message = f"{pluralize(len(failed), 'check')} failed: {', '.join(failed)}."
         raise FailedWithResult(message, PretrainerError.exit_status, outcome)
     return outcome
 
@@ -141,9 +141,9 @@ def _preview(args: Namespace) -> Outcome:
         for number, example in enumerate(result["examples"], 1):
             if not example.get("pictures"):
                 raise UserError("--out: these examples have no images. Remove it.")
-            from pretrainer.media.images import from_url
+            from pretrainer.media.images import from_data_url
 
-            images = [from_url(url) for url in example["pictures"].values()]
+            images = [from_data_url(url) for url in example["pictures"].values()]
             example["files"] = save_images(images, args.out, f"example-{number}")
     return result, format_examples(result["examples"])
 
@@ -167,7 +167,7 @@ def _cases(args: Namespace) -> Outcome:
 
 def _for_terminal(text: str) -> str:
     """Escape control characters in a model's output, unless it goes to a file or a pipe."""
-    return printable(text) if sys.stdout.isatty() else text
+    return escape_controls(text) if sys.stdout.isatty() else text
 
 
 def _generate(args: Namespace) -> Outcome:
@@ -206,10 +206,10 @@ def _fill_mask(args: Namespace) -> Outcome:
 def _embed(args: Namespace) -> Outcome:
     if sum(map(bool, (args.texts, args.lines, args.images))) != 1:
         raise UserError("Give either texts, or --lines FILE, or --images PATH.")
-    from pretrainer.data.readers.documents import every_line
+    from pretrainer.data.readers.documents import read_all_lines
 
     options = _model_options(args, "pooling", "normalize", "whiten", "out", "images")
-    texts = every_line(args.lines, "--lines") if args.lines else args.texts
+    texts = read_all_lines(args.lines, "--lines") if args.lines else args.texts
     result = pretrainer.embed(args.model, texts, **options)
     rows = (" ".join(f"{number:.6g}" for number in row) for row in result.get("embeddings", ()))
     summary = {key: value for key, value in result.items() if key != "sources"}
@@ -262,7 +262,7 @@ def _inspect(args: Namespace) -> Outcome:
 
 def _convert(args: Namespace) -> Outcome:
     result = pretrainer.convert(args.source, args.out, exclude=args.exclude)
-    done = f"{counted(result['pickles'], 'pickle')} with {counted(result['tensors'], 'tensor')}"
+    done = f"{pluralize(result['pickles'], 'pickle')} with {pluralize(result['tensors'], 'tensor')}"
     return result, f"Converted {done} into {result['path']} ({byte_size(result['bytes'])})."
 
 

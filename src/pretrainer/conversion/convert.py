@@ -12,11 +12,11 @@ import safetensors
 from zlib_ng.zlib_ng import crc32
 
 from pretrainer.conversion.output_plan import Output, OutputPlan, plan_outputs
-from pretrainer.conversion.scan import Scan, survey
+from pretrainer.conversion.scan import Scan, scan_files
 from pretrainer.conversion.sources import Origin, find_origin
 from pretrainer.core.console import Progress, byte_size, notice, one_line
 from pretrainer.core.errors import PretrainerError, UserError
-from pretrainer.core.files import new_folder, require_unused, sync, user_path
+from pretrainer.core.files import fsync, new_folder, require_unused, user_path
 from pretrainer.pickles.byte_sources import Source
 from pretrainer.pickles.data import CHUNK_BYTES
 from pretrainer.pickles.limits import Unreadable, quoted
@@ -47,10 +47,12 @@ class _Writer:
                     crc = crc32(chunk, crc)
                     self.written[name] += file.write(chunk)
         except Unreadable as error:
-            raise UserError(f"{self.plan.scan.origin.place(output.source)}: {error}") from None
+            raise UserError(
+                f"{self.plan.scan.origin.display_path(output.source)}: {error}"
+            ) from None
         if not _reads_back(path, output, crc):
             raise PretrainerError(f"{name} does not read back as it was written. Check the disk.")
-        sync(path)  # while the other writers work
+        fsync(path)  # while the other writers work
 
     def write_all(self) -> None:
         outputs = self.plan.outputs
@@ -88,10 +90,10 @@ def _reads_back(path: Path, output: Output, expected: int) -> bool:
 
 
 def _scan_readable(origin: Origin) -> Scan:
-    scan = survey(origin)
-    if not scan.findings:
+    scan = scan_files(origin)
+    if not scan.file_infos:
         raise UserError(f"{origin.name} holds no file. Name a checkpoint, or its folder.")
-    incomplete = any(scan.findings[name].format in ("missing", "index") for name in scan.failed)
+    incomplete = any(scan.file_infos[name].format in ("missing", "index") for name in scan.failed)
     can_exclude = not incomplete and origin.kind != "file"
     scan.require_readable("Or leave it out: --exclude." if can_exclude else "")
     return scan
@@ -116,7 +118,7 @@ def _notes(scan: Scan) -> list[str]:
     notes = []
     if scan.origin.left_out:
         notes.append(f"Left out: {', '.join(scan.origin.left_out)}.")
-    pickles = {name: info.pickled for name, info in scan.findings.items() if info.pickled}
+    pickles = {name: info.pickled for name, info in scan.file_infos.items() if info.pickled}
     if not pickles:
         notes.append(f"{scan.origin.name} holds no pickle, so this is a plain copy.")
     for name, pickled in pickles.items():
@@ -159,19 +161,19 @@ def convert(name: str, out: Path, exclude: Sequence[str]) -> dict[str, Any]:
     _require_disk_space(plan, out)
     with new_folder(out) as folder:
         _Writer(plan, folder).write_all()
-        for info in scan.findings.values():
+        for info in scan.file_infos.values():
             info.verify()  # checks the entries that writing the tensors did not read
         scan.require_readable()
     notes = [*_notes(scan), *plan.notes]
     for note in notes:
         notice(one_line(note))
-    files: dict[str, list[str]] = {name: [] for name in scan.findings}
+    files: dict[str, list[str]] = {name: [] for name in scan.file_infos}
     for written, output in plan.outputs.items():
         files[output.source].append(written)
     return {
         "path": str(out),
         "files": files,
-        "pickles": sum(info.pickled is not None for info in scan.findings.values()),
+        "pickles": sum(info.pickled is not None for info in scan.file_infos.values()),
         "tensors": sum(len(output.tensors or ()) for output in plan.outputs.values()),
         "bytes": sum(output.size for output in plan.outputs.values()),
         "notes": notes,

@@ -98,7 +98,7 @@ def _read(info: FileInfo, name: str, source: Source, expected: bool) -> None:
         raise Unreadable(f"it is {what}", "Name its folder." if name.endswith(".json") else fix)
 
 
-def examine(name: str, source: Source | Unreadable, expected: bool = False) -> FileInfo:
+def read_file_info(name: str, source: Source | Unreadable, expected: bool = False) -> FileInfo:
     """Identify a file and list its tensors. A failure is stored in the result, not raised.
 
     An unknown format is an error if a checkpoint is `expected`, or if the name suggests one.

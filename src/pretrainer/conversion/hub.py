@@ -8,7 +8,7 @@ import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from pretrainer.core.errors import Outage, PretrainerError, first_line
-from pretrainer.core.hub import ask_hub, from_hub, not_given
+from pretrainer.core.hub import hub_error, request_model, retry_hub
 from pretrainer.core.retries import http_status
 from pretrainer.pickles.byte_sources import File, Source
 
@@ -43,10 +43,10 @@ class RemoteFile(Source):
 
     def _fetch(self, start: int, stop: int) -> bytes:
         try:
-            return ask_hub(self.model, lambda: self._request(start, stop))
+            return retry_hub(self.model, lambda: self._request(start, stop))
         except Exception as error:  # HTTP clients and the Hub raise many exception types
             if isinstance(error, Outage) or http_status(error) in (401, 403, 404):
-                raise not_given(self.model, error) from None
+                raise hub_error(self.model, error) from None
             raise PretrainerError(
                 f"{self.model}/{self.name} could not be read from the Hub: {first_line(error)}. "
                 "Try again, or download the model and name its folder."
@@ -65,7 +65,7 @@ class RemoteFile(Source):
         """Download the file into the Hub client's cache, and return that copy."""
         fetch = partial(hub.hf_hub_download, self.model, self.name, revision=self.commit)
         try:
-            return File(Path(str(ask_hub(self.model, fetch))))
+            return File(Path(str(retry_hub(self.model, fetch))))
         except Outage:
             raise
         except Exception as error:
@@ -86,4 +86,4 @@ def list_files(model: str) -> dict[str, RemoteFile]:
         files = (entry for entry in entries if isinstance(entry, hub.hf_api.RepoFile))
         return {file.path: RemoteFile(repo, commit, file.path, file.size) for file in files}
 
-    return from_hub(model, list_at)
+    return request_model(model, list_at)

@@ -8,10 +8,10 @@ from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.conversion.file_info import FileInfo
-from pretrainer.conversion.scan import Scan, survey
+from pretrainer.conversion.scan import Scan, scan_files
 from pretrainer.conversion.sources import Origin, find_origin
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import read_record, user_path
+from pretrainer.core.files import read_versioned, user_path
 from pretrainer.pickles.verdicts import VERDICTS
 
 ALWAYS_VERIFIED = 128 * 2**20  # bytes; checksums are verified unasked up to this total
@@ -63,7 +63,7 @@ def _convert_command(origin: Origin, exclude: Sequence[str]) -> str:
 def _describe_run(folder: Path, verified: bool) -> dict[str, Any] | None:
     """Summarise a Pretrainer run or checkpoint. Return None if the folder is neither."""
     try:
-        config = store.stored_run(folder)["config"]
+        config = store.read_run_json(folder)["config"]
         summary = {"objective": config["objective"]["name"], "steps": config["train"]["steps"]}
         summary["family"] = config["model"]["family"]
     except (UserError, OSError, KeyError, TypeError):
@@ -74,7 +74,7 @@ def _describe_run(folder: Path, verified: bool) -> dict[str, Any] | None:
     for path in paths:
         entry: dict[str, Any] = {"path": str(path), "step": None, "tokens": None, "error": None}
         try:
-            state = read_record(path / store.STATE, "state", store.VERSION)
+            state = read_versioned(path / store.STATE, "state", store.VERSION)
             entry |= {key: state.get(key) for key in ("step", "tokens")}
             store.verify(path, checksums=verified)
         except UserError as error:
@@ -89,21 +89,21 @@ def _should_verify(scan: Scan, requested: bool) -> bool:
         if requested:
             raise UserError("--verify reads every byte. Download the model, and name its folder.")
         return False
-    sizes = (x.source.size for x in scan.findings.values() if x.source and x.tensors)
+    sizes = (x.source.size for x in scan.file_infos.values() if x.source and x.tensors)
     return requested or sum(sizes) <= ALWAYS_VERIFIED
 
 
 def inspect(name: str, verify: bool, exclude: Sequence[str]) -> dict[str, Any]:
     """Describe the file, folder or Hub model `name`, as `pretrainer inspect --json` prints it."""
     origin = find_origin(name, exclude)
-    scan = survey(origin)
-    if not scan.findings:
+    scan = scan_files(origin)
+    if not scan.file_infos:
         raise UserError(f"{name} holds no file. Name a checkpoint, or a folder that holds one.")
     verified = _should_verify(scan, verify)
     if verified:
-        for info in scan.findings.values():
+        for info in scan.file_infos.values():
             info.verify()
-    files = {name: info for name, info in scan.findings.items() if info.format != "other"}
+    files = {name: info for name, info in scan.file_infos.items() if info.format != "other"}
     verdicts = {info.verdict for info in files.values()}
     pickles = sum(info.pickled is not None for info in files.values())
     run = _describe_run(user_path(name), verified) if origin.kind == "folder" else None
@@ -116,7 +116,7 @@ def inspect(name: str, verify: bool, exclude: Sequence[str]) -> dict[str, Any]:
         "verdict": VERDICTS[min(verdicts, key=_WORST_FIRST.index)],
         "pickles": pickles,
         "files": {name: _describe_file(info, verified) for name, info in files.items()},
-        "other_files": [name for name in scan.findings if name not in files],
+        "other_files": [name for name in scan.file_infos if name not in files],
         "left_out": origin.left_out,
         "run": run,
         "fix": _convert_command(origin, exclude) if pickles and not error else None,

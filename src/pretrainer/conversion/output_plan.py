@@ -64,17 +64,17 @@ class OutputPlan:
         self.add(name, Output(source, size, partial(file_bytes, tensors), tensors))
 
     def tree(self, name: str) -> Tree:
-        pickled = self.scan.findings[name].pickled
+        pickled = self.scan.file_infos[name].pickled
         assert pickled and pickled.tree
         return pickled.tree
 
     def name_clash(self, source: str) -> UserError:
-        place = self.scan.origin.place(source)
+        place = self.scan.origin.display_path(source)
         return UserError(f"{place}: other files have the names that it would get. Rename it.")
 
     def describe(self, names: list[str], value: Any, **extra_fields: Any) -> dict[str, Any]:
         """Return the JSON document that accompanies the tensors of these pickled files."""
-        pickles = filter(None, (self.scan.findings[name].pickled for name in names))
+        pickles = filter(None, (self.scan.file_infos[name].pickled for name in names))
         return {
             "format": "pretrainer-pickle",
             "version": VERSION,
@@ -106,19 +106,19 @@ def _weight_sets(plan: OutputPlan) -> Iterator[tuple[str | None, list[str]]]:
     scan = plan.scan
     listed = set()
     for name, index in scan.indexes.items():
-        pickled = [shard for shard in index.shards if scan.findings[shard].pickled]
+        pickled = [shard for shard in index.shards if scan.file_infos[shard].pickled]
         if not pickled:
             continue
         if pickled != index.shards or not all(map(_is_state_dict, map(plan.tree, pickled))):
             raise UserError(
-                f"{scan.origin.place(name)}: its shards are not all pickled dictionaries of "
+                f"{scan.origin.display_path(name)}: its shards are not all pickled dictionaries of "
                 "tensors. Leave it out with --exclude, to convert each shard by itself."
             )
         listed.update(pickled)
         yield name, pickled
     if scan.origin.kind == "file":
         return
-    for name, info in scan.findings.items():
+    for name, info in scan.file_infos.items():
         has_weights_name = _WEIGHTS.search(name) or posixpath.basename(name) == "model.safetensors"
         if info.pickled and has_weights_name and name not in listed:
             if _is_state_dict(plan.tree(name)):
@@ -131,7 +131,7 @@ def _weight_sets(plan: OutputPlan) -> Iterator[tuple[str | None, list[str]]]:
 
 def _tied_on_load(plan: OutputPlan, folder: str, ties: dict[str, str]) -> set[str]:
     """Return the tied weights that `transformers` ties again on loading, which need no copy."""
-    info = plan.scan.findings.get(posixpath.join(folder, "config.json"))
+    info = plan.scan.file_infos.get(posixpath.join(folder, "config.json"))
     try:
         config = shard_index.read_json_object(info.source) if info and info.source else {}
     except Unreadable:
@@ -195,7 +195,7 @@ def _optimizer_parameter_names(
     plan: OutputPlan, sets: list[tuple[str | None, list[str]]]
 ) -> dict[str, Any]:
     """Name the parameters of each Trainer checkpoint's optimizer, and note what a resume lacks."""
-    infos = plan.scan.findings
+    infos = plan.scan.file_infos
     parameters = {}
     for folder, file in map(posixpath.split, infos):
         if file != hf_trainer.STATE:
@@ -216,14 +216,14 @@ def plan_outputs(scan: Scan) -> OutputPlan:
     plan = OutputPlan(scan)
     sets = list(_weight_sets(plan))
     weights = {name for index, names in sets for name in (index, *names)}
-    for name, info in scan.findings.items():
+    for name, info in scan.file_infos.items():
         if info.source and not info.pickled and name not in weights:
             extent = Extent(name, info.source, 0, info.source.size)
             plan.add(name, Output(name, extent.size, partial(read_extent, extent)))
     for index, names in sets:
         _add_weights(plan, index, names)
     parameters = _optimizer_parameter_names(plan, sets)
-    for name, info in scan.findings.items():
+    for name, info in scan.file_infos.items():
         if info.pickled and name not in weights:
             fields = {"parameters": parameters[name]} if parameters.get(name) else {}
             _add_pickle(plan, name, **fields)

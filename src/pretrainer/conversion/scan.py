@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pretrainer.conversion import shard_index
-from pretrainer.conversion.file_info import FileInfo, examine
+from pretrainer.conversion.file_info import FileInfo, read_file_info
 from pretrainer.conversion.sources import Origin
 from pretrainer.core.errors import UserError
 from pretrainer.pickles.byte_sources import Source
@@ -19,12 +19,12 @@ class Scan:
     """What each file of an origin is, and the shard indexes among the files."""
 
     origin: Origin
-    findings: dict[str, FileInfo]
+    file_infos: dict[str, FileInfo]
     indexes: dict[str, shard_index.Index]
 
     @property
     def failed(self) -> list[str]:
-        return [name for name, info in self.findings.items() if info.error]
+        return [name for name, info in self.file_infos.items() if info.error]
 
     def error_message(self) -> str | None:
         """Return a message about the unreadable files, or None if there are none."""
@@ -35,7 +35,7 @@ class Scan:
         if len(failed) > 4:
             others += f" and {len(failed) - 4} more"
         also = f" Also unreadable: {others}." if others else ""
-        return f"{self.origin.place(failed[0])}: {self.findings[failed[0]].error}{also}"
+        return f"{self.origin.display_path(failed[0])}: {self.file_infos[failed[0]].error}{also}"
 
     def require_readable(self, advice: str = "") -> None:
         if message := self.error_message():
@@ -68,14 +68,14 @@ def _drop_stale_indexes(origin: Origin, indexes: dict[str, shard_index.Index]) -
             origin.left_out.append(name)
 
 
-def survey(origin: Origin) -> Scan:
+def scan_files(origin: Origin) -> Scan:
     """Identify every file of `origin`, and report missing shards and indexes that are wrong."""
     indexes, broken = _read_indexes(origin)
     _drop_stale_indexes(origin, indexes)
     index_of = {shard: name for name, index in indexes.items() for shard in index.shards}
 
     def read_info(name: str) -> FileInfo:
-        return examine(name, origin.files[name], origin.kind == "file" or name in index_of)
+        return read_file_info(name, origin.files[name], origin.kind == "file" or name in index_of)
 
     with ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS if origin.kind == "hub" else 1) as pool:
         map_files = pool.map if origin.kind == "hub" else map  # threads cannot be interrupted

@@ -24,7 +24,7 @@ class Origin:
     files: dict[str, Source | Unreadable]  # by relative POSIX path
     left_out: list[str] = field(default_factory=list)
 
-    def place(self, name: str) -> str:
+    def display_path(self, name: str) -> str:
         """Return the path by which messages refer to the file `name`."""
         return self.name if self.kind == "file" else f"{self.name.rstrip('/')}/{name}"
 
@@ -43,7 +43,7 @@ def is_excluded(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(form, pattern.rstrip("/")) for pattern in patterns for form in forms)
 
 
-def opened(path: Path) -> Source | Unreadable:
+def open_source(path: Path) -> Source | Unreadable:
     """Open a file as a byte source. If that fails, return the error instead of raising it."""
     try:
         return File(path)
@@ -92,7 +92,7 @@ def _list_folder(name: str, root: Path, exclude: Sequence[str]) -> Origin:
         "it is a link that leaves the folder", "If you trust it, put a copy in its place."
     )
     for entry, path in sorted(_walk(root, exclude, origin.left_out)):
-        origin.files[entry] = opened(path) if _stays_inside(path, root) else outside
+        origin.files[entry] = open_source(path) if _stays_inside(path, root) else outside
     return origin
 
 
@@ -102,7 +102,7 @@ def find_origin(name: str, exclude: Sequence[str] = ()) -> Origin:
     if name and path.is_dir():
         return _list_folder(name, path, exclude)
     if name and os.path.lexists(path):
-        return Origin(name, "file", {path.name: opened(path)})
+        return Origin(name, "file", {path.name: open_source(path)})
     require_hub_name(name)
     from pretrainer.conversion.hub import list_files
 

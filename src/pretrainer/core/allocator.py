@@ -25,7 +25,7 @@ def keep_freed_memory() -> None:
         _call_glibc("mallopt", _M_MMAP_THRESHOLD, 2**25)  # the maximum in older versions of glibc
 
 
-def keep_only_below(size: int) -> None:
+def limit_kept_block_size(size: int) -> None:
     """Limit `keep_freed_memory`, if it is active, to blocks smaller than `size` bytes."""
     if _keeps_freed_memory and size < _MAX_KEPT_BYTES:
         _call_glibc("mallopt", _M_MMAP_THRESHOLD, size)

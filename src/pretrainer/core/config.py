@@ -87,19 +87,19 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def inner_sections(annotation: object) -> Iterator[type[BaseModel]]:
+def nested_sections(annotation: object) -> Iterator[type[BaseModel]]:
     """Yield the section classes in a type annotation, looking inside unions and containers."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from inner_sections(argument)
+        yield from nested_sections(argument)
 
 
 def all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     """Yield the dotted name of every key in `section`, including those of nested sections."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        for inner in inner_sections(field.annotation):
+        for inner in nested_sections(field.annotation):
             yield from all_keys(inner, f"{prefix}{name}.")
 
 
@@ -115,7 +115,7 @@ def _dotted_key(root: type[BaseModel], location: Sequence[int | str]) -> tuple[s
             parts.append(str(part))
         elif section and part in section.model_fields:
             parts.append(part)
-            section = next(inner_sections(section.model_fields[part].annotation), None)
+            section = next(nested_sections(section.model_fields[part].annotation), None)
     return ".".join(parts), list(section.model_fields) if section else []
 
 
@@ -134,7 +134,7 @@ def _describe_unknown_key(root: type[BaseModel], location: Sequence[int | str], 
     return f"{parent}{name}: unknown key. {hint}"
 
 
-def wrong_value(problems: list[Any]) -> str:
+def describe_problems(problems: list[Any]) -> str:
     """Merge pydantic's errors for one key, one for each member of a union, into a sentence."""
     for problem in problems:
         if problem["type"] == "value_error":
@@ -166,5 +166,5 @@ def _describe_error(root: type[BaseModel], error: ValidationError, prefix: str) 
     for key, problems in by_key.items():
         # A misspelt key also shows up as a missing one.
         if not (lines and problems[0]["type"] in ("missing", "too_short")):
-            lines.append(f"{key.rstrip('.')}: {wrong_value(problems)}".removeprefix(": "))
+            lines.append(f"{key.rstrip('.')}: {describe_problems(problems)}".removeprefix(": "))
     return "\n".join(lines)

@@ -64,7 +64,7 @@ def log_only_to(
         logger.propagate = propagate
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escape control characters, so that text from a user's files cannot control the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
@@ -94,7 +94,7 @@ def notice(message: str) -> None:
     """
     if not _muted:
         level = _LEVELS.get(message.lstrip().partition(" ")[0], logging.INFO)
-        logger.log(level, printable(without_secrets(message)))
+        logger.log(level, escape_controls(without_secrets(message)))
 
 
 def warn(message: str) -> None:
@@ -110,7 +110,7 @@ def quantity(number: float) -> str:
     return f"{number:.0f}"
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     """Format a count with its noun, such as "1 file" or "1,200 files"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
@@ -134,7 +134,7 @@ class Progress:
     """Shows a job's progress and remaining time: a live bar on a terminal, or else log lines."""
 
     def __init__(self, title: str, total: float, done: float = 0) -> None:
-        self._title = printable(without_secrets(title))
+        self._title = escape_controls(without_secrets(title))
         self._total = max(total, 1)
         self._initial = done
         self._started = self._last_line = time.monotonic()

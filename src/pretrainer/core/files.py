@@ -17,9 +17,9 @@ from typing import Any
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.retries import retried
+from pretrainer.core.retries import with_retries
 from pretrainer.core.run_files import is_leftover
-from pretrainer.core.text_files import MAX_LEVELS, read_text, too_deep
+from pretrainer.core.text_files import MAX_LEVELS, is_too_deep, read_text
 
 PARTIAL = ".partial-"  # the prefix of files and folders that are being written or deleted
 STALE_SECONDS = 24 * 3600
@@ -92,7 +92,7 @@ def require_unused(folder: Path) -> None:
     writable_folder(container, "Name a folder that you can write to.")
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     """Flush a file, or a folder's entries, to the disk."""
     if os.name == "nt" and path.is_dir():
         return
@@ -123,7 +123,7 @@ def _delete(path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def name_full_disk(path: Path) -> Iterator[None]:
     """Add `path` to a disk-full error, which otherwise names no file or a temporary one."""
     try:
         yield
@@ -141,14 +141,14 @@ def atomic(path: Path) -> Iterator[Path]:
     path = path.resolve()
     temporary, old = _temporary_sibling(path), _temporary_sibling(path)
     try:
-        with writing(path):
+        with name_full_disk(path):
             yield temporary
             for written in [*temporary.rglob("*"), temporary]:
-                sync(written)
+                fsync(written)
         if path.is_dir():
             path.rename(old)
         temporary.replace(path)
-        sync(path.parent)
+        fsync(path.parent)
     finally:
         if old.exists() and not path.exists():
             old.rename(path)
@@ -234,7 +234,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds a JSON object, or raise a `UserError` that says what is wrong."""
     try:
         content = json.loads(read_text(path))
-        if isinstance(content, dict) and too_deep(content):
+        if isinstance(content, dict) and is_too_deep(content):
             raise RecursionError
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Correct it.") from None
@@ -253,22 +253,22 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def write_record(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+def write_versioned(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
     """Write JSON atomically, tagged with the format name `pretrainer-<kind>` and a version."""
     tagged = {"format": f"pretrainer-{kind}", "version": version, **content}
     write_text(path, json.dumps(tagged, indent=2, allow_nan=False) + "\n")
 
 
-def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
+def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Read a file written by `write_versioned`. Reject a format version newer than `version`."""
     try:
-        content = retried(path, path.read_bytes) if "://" in str(path) else path.read_bytes()
-        return parse_record(content, path, kind, version)
+        content = with_retries(path, path.read_bytes) if "://" in str(path) else path.read_bytes()
+        return parse_versioned(content, path, kind, version)
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedFile(f"{path} is missing.") from None
 
 
-def parse_record(content: bytes, path: object, kind: str, version: int) -> dict[str, Any]:
+def parse_versioned(content: bytes, path: object, kind: str, version: int) -> dict[str, Any]:
     """Parse versioned JSON, and check and remove its tags. `path` is only for error messages."""
     try:
         fields = json.loads(content)
@@ -336,7 +336,7 @@ def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
         lock.release()
 
 
-def new_file(name: str | os.PathLike[str], key: str, suffix: str = "") -> Path:
+def require_new_file(name: str | os.PathLike[str], key: str, suffix: str = "") -> Path:
     """Return the path of an output file, after checking that it is new and its folder exists.
 
     `key` names the option in the error message. `suffix` is the required file extension, if any.

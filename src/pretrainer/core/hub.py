@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from pretrainer.core.console import logger
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import user_path
-from pretrainer.core.retries import http_status, retried
+from pretrainer.core.retries import http_status, with_retries
 from pretrainer.core.secrets import without_secrets
 
 T = TypeVar("T")
@@ -122,15 +122,15 @@ def public_model_name(name: str) -> str:
     return repo if is_hub_name(name) and (revision or _is_cached(repo)) else public_name(name)
 
 
-def cached_name(folder: Path) -> str | None:
+def cached_repo_name(folder: Path) -> str | None:
     """Return the repository name of a snapshot in the Hub cache, or None for any other folder."""
     match = re.search(r"(?:^|/)models--([^/]+)/snapshots/\w+$", folder.as_posix())
     return match[1].replace("--", "/") if match else None
 
 
-def pinned(name: str, folder: Path) -> str:
+def pin_revision(name: str, folder: Path) -> str:
     """Return `REPO@COMMIT` for a Hub model downloaded to `folder`. Other names are unchanged."""
-    if is_hub_name(name) and cached_name(folder):
+    if is_hub_name(name) and cached_repo_name(folder):
         return f"{split_revision(name)[0]}@{folder.name}"
     return name
 
@@ -140,16 +140,16 @@ def _redact(record: logging.LogRecord) -> bool:
     return True
 
 
-def ask_hub(repo: str, request: Callable[[], T]) -> T:
+def retry_hub(repo: str, request: Callable[[], T]) -> T:
     """Return `request()`, retrying transient failures and redacting the Hub client's log."""
     from huggingface_hub.utils import logging as hub_logging
 
     for handler in hub_logging.get_logger().handlers:  # it logs signed URLs, and HF_ENDPOINT
         handler.addFilter(_redact)
-    return retried(f"{repo} on the Hugging Face Hub", request)
+    return with_retries(f"{repo} on the Hugging Face Hub", request)
 
 
-def not_given(name: str, error: Exception) -> PretrainerError:
+def hub_error(name: str, error: Exception) -> PretrainerError:
     """Convert an error of the Hub client into a `PretrainerError` with the cause and the fix."""
     from huggingface_hub import errors
 
@@ -178,7 +178,7 @@ def not_given(name: str, error: Exception) -> PretrainerError:
     )
 
 
-def from_hub(name: str, fetch: Callable[[str, str | None], T]) -> T:
+def request_model(name: str, fetch: Callable[[str, str | None], T]) -> T:
     """Return `fetch(repo, revision)` for the Hub model `name`, with retries and clear errors."""
     repo, revision = split_revision(name)
 
@@ -188,9 +188,9 @@ def from_hub(name: str, fetch: Callable[[str, str | None], T]) -> T:
         return _request_latest(repo, lambda commit: fetch(repo, commit))
 
     try:
-        return ask_hub(repo, request)
+        return retry_hub(repo, request)
     except Exception as error:  # HTTP clients and the Hub raise many kinds
-        raise not_given(name, error) from None
+        raise hub_error(name, error) from None
 
 
 def _request_latest(name: str, fetch: Callable[[str | None], T]) -> T:
@@ -242,10 +242,12 @@ def fetch_folder(name: str, patterns: Sequence[str]) -> Path:
     if path.exists():
         raise UserError(f"{name} is a file. Name the folder that holds it.")
     require_hub_name(name)
-    return from_hub(name, lambda repo, revision: _download(repo, revision, patterns, False))
+    return request_model(name, lambda repo, revision: _download(repo, revision, patterns, False))
 
 
 def fetch_more(name: str, folder: Path, patterns: Sequence[str]) -> None:
     """Download more files, at the same commit, into a folder that `fetch_folder` returned."""
     if folder != user_path(name):
-        from_hub(pinned(name, folder), lambda repo, commit: _download(repo, commit, patterns, True))
+        request_model(
+            pin_revision(name, folder), lambda repo, commit: _download(repo, commit, patterns, True)
+        )

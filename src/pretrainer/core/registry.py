@@ -47,7 +47,7 @@ class Registry(Generic[T]):
         else:
             self._loaded[name] = entry
 
-    def places(self) -> dict[str, str]:
+    def import_paths(self) -> dict[str, str]:
         """Return each entry's `module:attribute` path, so that another process can import it."""
         loaded: dict[str, Any] = self._loaded
         paths = {name: f"{entry.__module__}:{entry.__qualname__}" for name, entry in loaded.items()}

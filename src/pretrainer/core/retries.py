@@ -53,7 +53,7 @@ def http_status(error: BaseException) -> int | None:
     return None
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Return whether a retry could succeed, as after a timeout but not after a 403 or 404."""
     if (status := http_status(error)) is not None and status >= 400:
         return status in _TRANSIENT_STATUSES
@@ -68,7 +68,7 @@ def is_passing(error: BaseException) -> bool:
     )
 
 
-def outage(name: object, error: BaseException) -> Outage:
+def outage_error(name: object, error: BaseException) -> Outage:
     """Return the error that says that the server `name` cannot be reached."""
     return Outage(
         f"{name} cannot be reached: {first_line(error)}. Check the network and the address. Once "
@@ -76,7 +76,7 @@ def outage(name: object, error: BaseException) -> Outage:
     )
 
 
-def retried(name: object, request: Callable[[], T]) -> T:
+def with_retries(name: object, request: Callable[[], T]) -> T:
     """Return `request()`, retrying transient failures with exponential backoff.
 
     After `MAX_ATTEMPTS`, raise an `Outage` that names the server `name`. Other errors propagate at
@@ -89,7 +89,7 @@ def retried(name: object, request: Callable[[], T]) -> T:
 
     attempts = tenacity.Retrying(
         retry=tenacity.retry_if_exception(
-            lambda error: is_passing(error) and not isinstance(error, PretrainerError)
+            lambda error: is_transient(error) and not isinstance(error, PretrainerError)
         ),
         stop=tenacity.stop_after_attempt(MAX_ATTEMPTS),
         wait=tenacity.wait_exponential(multiplier=FIRST_WAIT_SECONDS),
@@ -99,4 +99,4 @@ def retried(name: object, request: Callable[[], T]) -> T:
         return attempts(request)
     except tenacity.RetryError as failure:
         error = failure.last_attempt.exception() or failure
-        raise outage(name, error) from None
+        raise outage_error(name, error) from None

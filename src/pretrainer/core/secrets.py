@@ -89,7 +89,7 @@ def is_redacted(url: str) -> bool:
     return f"://{REDACTED}@" in url or REDACTED in _split_query(url)[1]
 
 
-def unsigned(url: str) -> str:
+def strip_signature(url: str) -> str:
     """Remove a URL's login and signature, so that it identifies the file however it was signed.
 
     The result is a valid URL, but is not safe to display. Unlike `without_secrets`, this keeps

@@ -8,7 +8,7 @@ _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _HARMLESS = re.compile(rf"[-+]|{_NUMBER}([ |]{_NUMBER})*")  # a sign, a number or a vector
 
 
-def guarded(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """Put an apostrophe before a cell that would start a formula, as OWASP advises."""
     is_formula = _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
 from pretrainer.core.files import atomic_folder, cache_folder, user_path, value_digest
-from pretrainer.core.retries import is_passing, outage, retried
+from pretrainer.core.retries import is_transient, outage_error, with_retries
 
 T = TypeVar("T")
 
@@ -42,27 +42,27 @@ def locate(name: str) -> Path:
 
 
 @contextmanager
-def reaching(path: Path) -> Iterator[None]:
+def translate_errors(path: Path) -> Iterator[None]:
     """Convert an object store client's errors to `Outage` if transient, or else to `OSError`."""
     try:
         yield
     except Exception as error:
         if not is_remote(path) or isinstance(error, PretrainerError):
             raise
-        if is_passing(error):
-            raise outage(path, error) from None
+        if is_transient(error):
+            raise outage_error(path, error) from None
         missing = isinstance(error, FileNotFoundError)
         raise OSError(
             errno.ENOENT if missing else errno.EIO, first_line(error), str(path)
         ) from None
 
 
-def ask(path: Path, request: Callable[[], T]) -> T:
+def retry_remote(path: Path, request: Callable[[], T]) -> T:
     """Return `request()`. If `path` is remote, retry transient failures and translate errors."""
     if not is_remote(path):
         return request()
-    with reaching(path):
-        return retried(path, request)
+    with translate_errors(path):
+        return with_retries(path, request)
 
 
 def _entry_type(path: Any) -> str | None:
@@ -71,7 +71,7 @@ def _entry_type(path: Any) -> str | None:
     fsspec's own `isfile` and `exists` return False when the store fails to answer.
     """
     try:
-        return ask(path, partial(path.fs.info, path.path))["type"]
+        return retry_remote(path, partial(path.fs.info, path.path))["type"]
     except FileNotFoundError:
         return None
 
@@ -88,12 +88,12 @@ def exists(path: Any) -> bool:
     return _entry_type(path) is not None if is_remote(path) else path.exists()
 
 
-def names_in(folder: Any) -> list[str]:
+def list_names(folder: Any) -> list[str]:
     """Return the names of the files and folders in `folder`, which need not exist."""
     try:
         if not is_remote(folder):
             return sorted(entry.name for entry in folder.iterdir())
-        paths = ask(folder, partial(folder.fs.ls, folder.path, detail=False))
+        paths = retry_remote(folder, partial(folder.fs.ls, folder.path, detail=False))
     except FileNotFoundError:
         return []
     names = (path.removeprefix(folder.path).strip("/") for path in paths)
@@ -103,7 +103,9 @@ def names_in(folder: Any) -> list[str]:
 def read_into(buffer: memoryview, path: Any, start: int) -> int:
     """Fill `buffer` from the file's byte `start` onwards, and return the number of bytes read."""
     if is_remote(path):
-        data = ask(path, partial(path.fs.cat_file, path.path, start=start, end=start + len(buffer)))
+        data = retry_remote(
+            path, partial(path.fs.cat_file, path.path, start=start, end=start + len(buffer))
+        )
         buffer[: len(data)] = data
         return len(data)
     with path.open("rb") as file:
@@ -111,7 +113,7 @@ def read_into(buffer: memoryview, path: Any, start: int) -> int:
         return file.readinto(buffer)
 
 
-def is_marker(name: str) -> bool:
+def is_folder_marker(name: str) -> bool:
     """Return whether `name` is an empty object that stands for a folder.
 
     Web consoles and mounts create such objects, and fsspec lists them as files.
@@ -123,30 +125,30 @@ def _list_objects(folder: Any) -> list[str]:
     return folder.fs.find(folder.path)
 
 
-def files_in(folder: Any) -> dict[str, Any]:
+def list_files(folder: Any) -> dict[str, Any]:
     """Return all files below `folder`, keyed by their relative paths with `/` as the separator."""
     if is_remote(folder):
-        objects = ask(folder, partial(_list_objects, folder))
+        objects = retry_remote(folder, partial(_list_objects, folder))
         names = [name.removeprefix(folder.path).lstrip("/") for name in objects]
     else:
         names = [
             path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
         ]
-    return {name: folder / name for name in sorted(names) if not is_marker(name)}
+    return {name: folder / name for name in sorted(names) if not is_folder_marker(name)}
 
 
 def upload(file: Path, target: Any) -> None:
     """Copy a local file to an object store."""
     if file.stat().st_size < 2**28:  # read at once, since a log may grow meanwhile
-        ask(target, partial(target.fs.pipe_file, target.path, file.read_bytes()))
+        retry_remote(target, partial(target.fs.pipe_file, target.path, file.read_bytes()))
     else:
-        ask(target, partial(target.fs.put_file, str(file), target.path))
+        retry_remote(target, partial(target.fs.put_file, str(file), target.path))
 
 
 def remove_file(path: Any) -> None:
     """Delete a remote file if it exists. `unlink` would treat a name with `[` or `*` as a glob."""
     with suppress(FileNotFoundError):
-        ask(path, partial(path.fs.rm_file, path.path))
+        retry_remote(path, partial(path.fs.rm_file, path.path))
 
 
 def remove_remote(folder: Any, commit_file: str) -> None:
@@ -160,16 +162,17 @@ def remove_remote(folder: Any, commit_file: str) -> None:
             folder.fs.rm(plain)  # a bulk delete needs few requests
 
     remove_file(folder / commit_file)
-    ask(folder, remove_the_rest)
+    retry_remote(folder, remove_the_rest)
 
 
 def local_copy(folder: Any, include: Callable[[str], bool] = bool) -> Path:
     """Return a local `folder` unchanged, or cache the remote files that pass `include`."""
     if not is_remote(folder):
         return folder
-    files = {name: path for name, path in files_in(folder).items() if include(name)}
+    files = {name: path for name, path in list_files(folder).items() if include(name)}
     versions = {
-        name: str(ask(path, partial(path.fs.checksum, path.path))) for name, path in files.items()
+        name: str(retry_remote(path, partial(path.fs.checksum, path.path)))
+        for name, path in files.items()
     }
     copy = cache_folder("downloads") / value_digest(str(folder), versions)
     if not copy.exists():
@@ -177,7 +180,7 @@ def local_copy(folder: Any, include: Callable[[str], bool] = bool) -> Path:
             for name, path in files.items():
                 if ".." not in name.split("/"):
                     (temporary / name).parent.mkdir(parents=True, exist_ok=True)
-                    ask(path, partial(path.fs.get_file, path.path, str(temporary / name)))
+                    retry_remote(path, partial(path.fs.get_file, path.path, str(temporary / name)))
     return copy
 
 
@@ -189,6 +192,6 @@ def rename(folder: Any, target: Any, commit_file: str) -> None:
     if not is_remote(folder):
         folder.rename(target)
         return
-    for name, file in sorted(files_in(folder).items(), key=lambda item: item[0] == commit_file):
-        ask(file, partial(folder.fs.cp_file, file.path, (target / name).path))
+    for name, file in sorted(list_files(folder).items(), key=lambda item: item[0] == commit_file):
+        retry_remote(file, partial(folder.fs.cp_file, file.path, (target / name).path))
     remove_remote(folder, commit_file)

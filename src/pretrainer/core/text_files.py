@@ -34,14 +34,14 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def require_unmarked(path: Path) -> None:
+def require_no_bom(path: Path) -> None:
     """Reject a byte-order mark, which other libraries fail on or read into the first token."""
     with path.open("rb") as file:
         if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UserError(f"{path} starts with a byte-order mark. Save it as UTF-8 without one.")
 
 
-def too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
     """Return whether a list or dictionary is nested more than `MAX_LEVELS` levels deep."""
     level = [value]
     for _ in range(MAX_LEVELS):

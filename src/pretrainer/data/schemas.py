@@ -9,6 +9,7 @@ import pkgutil
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from pretrainer.core.errors import UserError, suggest
 from pretrainer.data.config import Layout
 from pretrainer.media.config import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS
 
@@ -90,4 +91,6 @@ SCHEMAS: dict[Layout, DataSchema] = {
 
 
 def schema_of(layout: Layout) -> DataSchema:
+    if layout not in SCHEMAS:  # a user's own objective may name any
+        raise UserError(f"The objective's layout {layout!r} is unknown. {suggest(layout, SCHEMAS)}")
     return SCHEMAS[layout]

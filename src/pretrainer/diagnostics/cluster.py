@@ -12,7 +12,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from pretrainer.core.console import byte_size, counted
+from pretrainer.core.console import byte_size, pluralize
 from pretrainer.core.files import file_digest, value_digest
 from pretrainer.diagnostics.results import Check, Context, Finding, host_names
 from pretrainer.parallel import network
@@ -33,7 +33,7 @@ ONE_RANK = Finding("one rank; add parallel.processes=N, or start it with a launc
 def _check_network(context: Context) -> Finding:
     if context.comm.size == 1:
         return ONE_RANK
-    machines = counted(len(set(host_names(context.comm))), "machine")
+    machines = pluralize(len(set(host_names(context.comm))), "machine")
     interfaces = network.interfaces()
     selected = os.environ.get(network.GLOO_INTERFACE, "")
     addresses = [
@@ -55,7 +55,9 @@ def _check_open_files(context: Context) -> Finding:
     needed = network.open_files_needed(ranks)
     if limit is None:
         return Finding("no limit")
-    detail = f"the limit is {limit:,}, and a job of {counted(ranks, 'rank')} needs up to {needed:,}"
+    detail = (
+        f"the limit is {limit:,}, and a job of {pluralize(ranks, 'rank')} needs up to {needed:,}"
+    )
     return Finding(detail, network.open_files_fix(ranks) if limit < needed else None)
 
 

@@ -18,7 +18,7 @@ from pretrainer.diagnostics.results import Check, Context, Finding
 from pretrainer.nn.native import library
 from pretrainer.nn.native.attention import attend
 from pretrainer.parallel.device import DTYPES, total_memory
-from pretrainer.training.planning.device_profile import CLEARLY, device_name, measure, profile
+from pretrainer.training.planning.device_profile import MIN_SPEEDUP, device_name, measure, profile
 
 # The largest error that rounding explains, as a fraction of the result's largest value.
 TOLERANCE = {"fp32": 2e-3, "bf16": 4e-2, "fp16": 1e-2}
@@ -116,7 +116,10 @@ def _check_precision(context: Context) -> Finding:
             return Finding(f"A matmul in {tested} is wrong by {error:.1%}", BAD_KERNELS_FIX)
     machine = measure(device)
     detail = f"matmuls in {precision} are right, at {machine.peak(precision) / 1e12:.3g} TFLOP/s"
-    if precision != "fp32" and CLEARLY * machine.flops.get(precision, 0) < machine.flops["fp32"]:
+    if (
+        precision != "fp32"
+        and MIN_SPEEDUP * machine.flops.get(precision, 0) < machine.flops["fp32"]
+    ):
         return Finding(
             f"{precision} is slower than fp32 on this device",
             f"Set train.precision={machine.precision}, or leave it at auto.",

@@ -34,7 +34,7 @@ def _write_probe(path: Path) -> Iterator[float]:
     started = time.perf_counter()
     try:
         if storage.is_remote(path):
-            with storage.reaching(path):
+            with storage.translate_errors(path):
                 path.write_bytes(content)
         else:
             with atomic(path) as temporary:

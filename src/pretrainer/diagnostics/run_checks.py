@@ -25,7 +25,7 @@ from pretrainer.parallel.launchers import RankInfo, find_rank_info
 from pretrainer.parallel.process_group import CannotConnect, TooFewOpenFiles, process_group
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.config import Config
-from pretrainer.training.launch import PRELOAD, tell
+from pretrainer.training.launch import PRELOAD, print_error
 
 CHECKS = (
     compute.DEVICES,
@@ -122,7 +122,7 @@ def run_checks(config: Config) -> dict[str, Any]:
             work = partial(_run_as_rank, config.plain())
             return run_ranks(work, count, PRELOAD, needs_main=False)
         if rank_info or _device(config).type == "cuda":  # NCCL is worth trying even on one GPU
-            return _run_as_rank(config.plain(), rank_info or RankInfo(), tell)
+            return _run_as_rank(config.plain(), rank_info or RankInfo(), print_error)
     except PretrainerError as error:
         return _run_without_peers(config, error)
     return _run_all(config, SINGLE_PROCESS)

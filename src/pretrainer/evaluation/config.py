@@ -29,5 +29,5 @@ class ValidationConfig(Section):
         return self
 
 
-def better_low(metric: str) -> bool:
+def lower_is_better(metric: str) -> bool:
     return metric.startswith(("loss", "perplexity", "bits_per_byte", "wer", "cer"))

@@ -9,8 +9,8 @@ from pretrainer.data.config import DataConfig
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.evaluation.load_objective import SavedObjective
-from pretrainer.model_io.load.pretrained import PretrainedSource, find_model, starting_point
-from pretrainer.objectives.common.data_checks import require_examples, review_records
+from pretrainer.model_io.load.pretrained import PretrainedSource, find_base_model, find_model
+from pretrainer.objectives.common.data_checks import check_datasets, require_examples
 
 
 def _load_reference(saved: PretrainedSource, named: str | None, device: Any) -> Any:
@@ -21,7 +21,7 @@ def _load_reference(saved: PretrainedSource, named: str | None, device: Any) -> 
     training = saved.training
     if named is None and "settings" in training and training["base"] is None:
         return build_initialized(saved.arch, training["settings"]["train.seed"], device)
-    if named is None and (named := starting_point(saved)) is None:
+    if named is None and (named := find_base_model(saved)) is None:
         raise UserError(
             f"--reference: this objective compares {saved.name} with the model that it was tuned "
             "from. Name that model."
@@ -53,15 +53,15 @@ def evaluate_model(
         for files in corpora
     ]
     for corpus in prepared:
-        corpus.announce()
+        corpus.print_summary()
         require_examples(objective.validation_source(corpus.main), corpus.main, objective.seq_len)
     datasets = [corpus.main for corpus in prepared]
-    review_records(objective, datasets)
+    check_datasets(objective, datasets)
     batch_size = saved_objective.batch_size(datasets[0], device)
 
-    from pretrainer.evaluation.loss import score
-    from pretrainer.evaluation.reference_logprobs import measure_references
-    from pretrainer.evaluation.wer import lacking_error_rates
+    from pretrainer.evaluation.loss import evaluate_objective
+    from pretrainer.evaluation.reference_logprobs import compute_reference_outputs
+    from pretrainer.evaluation.wer import missing_error_rates
     from pretrainer.models.parallelize import ParallelModel
     from pretrainer.parallel.device import pick_device
     from pretrainer.parallel.mesh import Mesh
@@ -69,9 +69,11 @@ def evaluate_model(
     if objective.requirements.has_reference:
         mesh = Mesh(pick_device(device, "device"))
         reference_model = ParallelModel(_load_reference(saved, reference, mesh.device), mesh)
-        measure_references(reference_model, objective, datasets, batch_size)
+        compute_reference_outputs(reference_model, objective, datasets, batch_size)
         del reference_model
-    parallel_model = saved_objective.placed(device)
+    parallel_model = saved_objective.load_model(device)
     with Progress("Scoring", 1) as progress:
-        metrics = score(parallel_model, objective, datasets, batch_size, None, progress)
-    return metrics | lacking_error_rates(metrics, parallel_model.model, objective, datasets)
+        metrics = evaluate_objective(
+            parallel_model, objective, datasets, batch_size, None, progress
+        )
+    return metrics | missing_error_rates(metrics, parallel_model.model, objective, datasets)

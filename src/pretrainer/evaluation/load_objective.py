@@ -10,10 +10,10 @@ from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import HF_FAMILIES
-from pretrainer.models.requirements import require_fit, require_modality
-from pretrainer.models.rope_scaling import review_length
-from pretrainer.objectives.batch_sampler import workload
-from pretrainer.objectives.common.data_checks import for_corpora, require_one_side
+from pretrainer.models.requirements import require_compatible, require_modality
+from pretrainer.models.rope_scaling import check_eval_length
+from pretrainer.objectives.batch_sampler import estimate_workload
+from pretrainer.objectives.common.data_checks import objective_class_for, require_one_tokenizer
 from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -90,7 +90,7 @@ def _tokenizer_for(saved: PretrainedSource, config: ObjectiveConfig) -> Tokenize
         )
     if tokenizer.codebook and not requirements.needs_image_tokenizer:
         tokenizer = tokenizer.with_medium(tokenizer.medium)  # avoids computing unused VQ tokens
-    require_one_side(objective_class, tokenizer, config.name, saved.name)
+    require_one_tokenizer(objective_class, tokenizer, config.name, saved.name)
     tokenizer = objective_class.adapt_tokenizer(config.options(), tokenizer)
     if tokenizer.size > saved.arch.vocab_size:
         raise UserError(f"objective.template: {saved.name} lacks its special tokens. Name another.")
@@ -110,7 +110,7 @@ class SavedObjective:
         """`overrides` holds `objective.*` keys. With `for_task`, the objective must be a task."""
         name, arch = saved.name, saved.arch
         seq_len = value_or(data.seq_len, saved.seq_len)
-        review_length(arch, seq_len, name, "Lower --seq-len.")
+        check_eval_length(arch, seq_len, name, "Lower --seq-len.")
         config = _objective_config(saved, overrides, for_task)
         objective_class = OBJECTIVES[config.name]
         tokenizer = _tokenizer_for(saved, config)
@@ -119,7 +119,7 @@ class SavedObjective:
         options = options.replace(**{key: arch.setting(key) for key in from_model})
         self.saved = saved
         self.name = config.name
-        self.objective = for_corpora(objective_class, data)(
+        self.objective = objective_class_for(objective_class, data)(
             options, tokenizer, seq_len, data, arch.dual
         )
         required = self.objective.model_requirements(config.name)
@@ -133,7 +133,7 @@ class SavedObjective:
         )
         targets = arch.head.kinds if arch.hf_model else objective_class.heads
         self.arch = arch.with_settings(targets=targets, max_positions=max_positions)
-        require_fit(self.arch, required, name)
+        require_compatible(self.arch, required, name)
 
     def batch_size(self, dataset: TokenizedDataset, device: str) -> int:
         """Return a batch size that holds about the device's `BATCH_TOKENS`."""
@@ -142,16 +142,18 @@ class SavedObjective:
         objective = self.objective
         length = float(objective.seq_len)
         if objective.schema.is_media or objective.is_task:
-            length = workload(objective, objective.validation_source(dataset)).tokens
+            length = estimate_workload(objective, objective.validation_source(dataset)).tokens
         return int(min(max(1, BATCH_TOKENS[pick_device(device, "device").type] // length), 256))
 
-    def placed(self, device: str) -> "ParallelModel":
+    def load_model(self, device: str) -> "ParallelModel":
         """Load the weights onto `device`, with only the heads that the objective uses."""
         from pretrainer.model_io.load.weights import load_weights
-        from pretrainer.models.build import reconfigured
+        from pretrainer.models.build import rebuild_with_shared_weights
         from pretrainer.models.parallelize import ParallelModel
         from pretrainer.parallel.device import pick_device
         from pretrainer.parallel.mesh import Mesh
 
         mesh = Mesh(pick_device(device, "device"))
-        return ParallelModel(reconfigured(load_weights(self.saved, mesh.device), self.arch), mesh)
+        return ParallelModel(
+            rebuild_with_shared_weights(load_weights(self.saved, mesh.device), self.arch), mesh
+        )

@@ -37,7 +37,7 @@ def gather_example_outputs(
     local: list[tuple[int, list[float]]] = []
     for positions, batch in local_batches(picks, objective, batch_size, parallel_model.mesh, comm):
         on_device = to_device(batch, model.device)
-        values = parallel_model.relay(
+        values = parallel_model.forward_stage(
             on_device, lambda inputs: {"": objective.per_example_outputs(model, inputs)}
         )
         if positions:
@@ -50,7 +50,7 @@ def gather_example_outputs(
 
 
 @torch.no_grad()
-def score(
+def evaluate_objective(
     parallel_model: ParallelModel,
     objective: Objective,
     datasets: Sequence[TokenizedDataset],
@@ -83,7 +83,7 @@ def score(
     with model.evaluating():
         for positions, batch in batches:
             on_device = to_device(batch, model.device)
-            batch_sums = parallel_model.relay(on_device, partial(objective.loss, model))
+            batch_sums = parallel_model.forward_stage(on_device, partial(objective.loss, model))
             if positions:
                 counts.update(objective.counts(batch))
                 sums.update({name: value.item() for name, value in batch_sums.items()})

@@ -11,14 +11,14 @@ from typing import Any
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import write_text
-from pretrainer.core.spreadsheets import guarded
+from pretrainer.core.spreadsheets import escape_formula
 from pretrainer.data.config import DataConfig
-from pretrainer.data.discovery.locate import for_split, locate
+from pretrainer.data.discovery.locate import locate, with_split
 from pretrainer.evaluation.load_objective import SavedObjective
-from pretrainer.evaluation.stacking_features import features, save_features
+from pretrainer.evaluation.stacking_features import save_features, stacking_features
 from pretrainer.model_io.load.pretrained import PretrainedSource
-from pretrainer.objectives.common.data_checks import review_records
-from pretrainer.objectives.config import known_objective
+from pretrainer.objectives.common.data_checks import check_datasets
+from pretrainer.objectives.config import find_objective
 from pretrainer.tasks.base import Task
 from pretrainer.tasks.data.prepare import prepare_inputs
 from pretrainer.tasks.formats import Prediction
@@ -63,7 +63,7 @@ def predict_files(
         return {"predictions": predictions, "text": formatter(predictions, request.columns)}
     if path.suffix != ".npy":
         write_text(path, formatter(predictions, request.columns))
-    elif not save_features(list(map(features, predictions)), path):
+    elif not save_features(list(map(stacking_features, predictions)), path):
         raise UserError(f"--out: these answers make no matrix for {path}. Name a text file.")
     return {"predictions": predictions, "path": str(path)}
 
@@ -84,7 +84,8 @@ def _predict_texts(
                 f"--{name}: the task {saved_objective.name} has none to write. Remove it."
             )
     corpora = [
-        locate(corpus, "--data", task.layout) for corpus in for_split(data.corpora("valid"), "test")
+        locate(corpus, "--data", task.layout)
+        for corpus in with_split(data.corpora("valid"), "test")
     ]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         datasets = []
@@ -92,18 +93,18 @@ def _predict_texts(
             folder = Path(scratch, str(number))
             folder.mkdir()
             prepared = prepare_inputs(corpus_files, task.tokenizer, task.layout, folder)
-            prepared.announce()
+            prepared.print_summary()
             datasets.append(prepared.main)
-        review_records(task, datasets, "input")
+        check_datasets(task, datasets, "input")
         batch_size = saved_objective.batch_size(datasets[0], request.device)
 
-        from pretrainer.evaluation.task_metrics import predictions_for
+        from pretrainer.evaluation.task_metrics import predict_dataset
 
-        model = saved_objective.placed(request.device)
+        model = saved_objective.load_model(request.device)
         predictions = []
         for dataset in datasets:
             with Progress("Predicting", 1) as progress:
-                predictions += predictions_for(
+                predictions += predict_dataset(
                     model, task, dataset, batch_size, progress, request.beams
                 )
     for prediction in predictions:
@@ -113,7 +114,7 @@ def _predict_texts(
 
 def media_formatter(objective: str | None) -> Formatter:
     """Return the formatter of an image or audio task, or the general one for other objectives."""
-    return getattr(known_objective(objective), "predictions_file", _format_with_sources)
+    return getattr(find_objective(objective), "predictions_file", _format_with_sources)
 
 
 def _format_with_sources(predictions: Sequence[Prediction], columns: Sequence[str]) -> str:
@@ -121,7 +122,7 @@ def _format_with_sources(predictions: Sequence[Prediction], columns: Sequence[st
 
     def cell(value: Any) -> str:
         items = value if isinstance(value, list) else [value]
-        return guarded(
+        return escape_formula(
             " ".join(f"{item:.4f}" if isinstance(item, float) else item for item in items)
         )
 

@@ -10,7 +10,7 @@ from pretrainer.objectives.base import Objective
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 
 
-def measure_references(
+def compute_reference_outputs(
     parallel_model: ParallelModel,
     objective: Objective,
     datasets: Sequence[TokenizedDataset],

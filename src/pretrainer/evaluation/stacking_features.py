@@ -9,7 +9,7 @@ import numpy as np
 from pretrainer.core.npy import save_vectors
 
 
-def features(prediction: Mapping[str, Any]) -> list[float] | None:
+def stacking_features(prediction: Mapping[str, Any]) -> list[float] | None:
     """Return a prediction's class probabilities or its regression score, or else None."""
     label = prediction.get("label")
     return prediction.get("prob") or ([label] if isinstance(label, float) else None)

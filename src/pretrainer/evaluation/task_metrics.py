@@ -10,8 +10,8 @@ import torch
 from pretrainer.core.console import Progress
 from pretrainer.evaluation.distributed import local_batches, sum_over_ranks
 from pretrainer.evaluation.wer import error_rates
-from pretrainer.inference.config import Decoding
-from pretrainer.inference.generate import continue_rows
+from pretrainer.inference.config import GenerationOptions
+from pretrainer.inference.generate import generate_from_ids
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.device import to_device
@@ -64,15 +64,15 @@ def _generate(model: Any, task: Any, source: Any, beams: int, comm: Comm) -> lis
     }
     order = sorted(rows, key=lambda position: len(rows[position]))
     limit = task.max_new_tokens(source.dataset)
-    options = Decoding(max_new_tokens=limit, beams=beams, batch_size=GENERATION_BATCH_SIZE)
+    options = GenerationOptions(max_new_tokens=limit, beams=beams, batch_size=GENERATION_BATCH_SIZE)
     with comm.extend_timeout():
         prompts = [rows[position] for position in order]
-        texts = continue_rows(model, task.tokenizer, prompts, options, True)
+        texts = generate_from_ids(model, task.tokenizer, prompts, options, True)
     return _gather_in_order(list(zip(order, texts, strict=True)), comm)
 
 
 @torch.no_grad()
-def predictions_for(
+def predict_dataset(
     parallel_model: ParallelModel,
     task: Task,
     dataset: Any,
@@ -107,7 +107,7 @@ def evaluate_task(
     """
     predictions: list[Prediction] = []
     sums, counts = Counter[str](), Counter[str]()
-    unsharded = parallel_model.whole() if task.decoder else None
+    unsharded = parallel_model.unsharded() if task.decoder else None
     for source in map(task.validation_source, datasets):
         with parallel_model.model.evaluating():
             outputs, local_sums, local_counts = _forward(

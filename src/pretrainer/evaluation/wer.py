@@ -8,7 +8,7 @@ from typing import Any
 
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import missing_extra
-from pretrainer.inference.config import Decoding
+from pretrainer.inference.config import GenerationOptions
 from pretrainer.inference.transcribe import transcribe
 from pretrainer.objectives.base import Objective
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ def _normalize_transcript(text: str) -> str:
     return " ".join(re.sub(r"(?<!\w)'|'(?!\w)", " ", "".join(kept)).split())
 
 
-def lacking_error_rates(
+def missing_error_rates(
     metrics: Mapping[str, Any], model: Any, objective: Objective, datasets: Sequence[Any]
 ) -> dict[str, float]:
     """Return WER and CER if the objective is on speech and `metrics` lacks them.
@@ -46,10 +46,10 @@ def error_rates(model: Any, tokenizer: Tokenizer, datasets: Sequence[Any]) -> di
     with Progress("Transcribing", sum(map(len, datasets))) as progress:
         for dataset in datasets:
             items = set(dataset.items.tolist())
-            rows = (row for row in dataset.catalogue.rows() if row[0] in items)
+            rows = (row for row in dataset.media_index.rows() if row[0] in items)
             while chunk := list(islice(rows, CHUNK_SIZE)):
-                features = [dataset.derived[item] for item, _, _ in chunk]
-                transcripts = transcribe(model, tokenizer, features, Decoding())
+                features = [dataset.features[item] for item, _, _ in chunk]
+                transcripts = transcribe(model, tokenizer, features, GenerationOptions())
                 hypotheses += map(_normalize_transcript, transcripts)
                 references += [_normalize_transcript(text) for _, text, _ in chunk]
                 progress.update(len(references))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.readers.chat_turns import Message
-from pretrainer.inference.config import Decoding
+from pretrainer.inference.config import GenerationOptions
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.tokenization.chat import Chat, Unrenderable, with_template
 from pretrainer.tokenization.chat_templates import TEMPLATES
@@ -28,7 +28,7 @@ def chat_tokenizer(original: Tokenizer, name: str, template: str, key: str) -> T
     return tokenizer
 
 
-class Partner:
+class ChatModel:
     """A loaded model that replies to conversations."""
 
     def __init__(self, source: PretrainedSource, template: str, device: str) -> None:
@@ -59,8 +59,8 @@ class Partner:
             notice(f"The oldest {len(messages) - len(kept)} turns no longer fit in the context.")
         return ids
 
-    def reply(self, messages: Sequence[Message], options: Decoding) -> str:
-        from pretrainer.inference.generate import continue_rows
+    def reply(self, messages: Sequence[Message], options: GenerationOptions) -> str:
+        from pretrainer.inference.generate import generate_from_ids
 
         limit = self._model.arch.max_positions
         try:
@@ -68,4 +68,6 @@ class Partner:
         except Unrenderable as error:
             raise UserError(f"This conversation cannot be used: {error}.") from None
         options = options.replace(max_new_tokens=min(options.max_new_tokens, limit - len(ids)))
-        return continue_rows(self._model, self._chat.tokenizer, [ids], options, False)[0].strip()
+        return generate_from_ids(self._model, self._chat.tokenizer, [ids], options, False)[
+            0
+        ].strip()

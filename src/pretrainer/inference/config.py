@@ -9,7 +9,7 @@ from pretrainer.model_io.generation_config import GenerationDefaults
 from pretrainer.nn.config import Pooling
 
 
-class Decoding(Section):
+class GenerationOptions(Section):
     """Generation options. Decoding is greedy without a sampling option or several beams."""
 
     max_new_tokens: Count = 100
@@ -21,46 +21,48 @@ class Decoding(Section):
     batch_size: Count = 16
 
     @property
-    def samples(self) -> bool:
+    def do_sample(self) -> bool:
         """Whether tokens are sampled. A temperature of 0 means greedy decoding."""
         sampling = self.temperature, self.top_k, self.top_p
         return self.temperature != 0 and any(value is not None for value in sampling)
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
-        if self.samples and self.beams > 1:
+        if self.do_sample and self.beams > 1:
             raise ValueError("beams do not sample. Remove beams, or temperature, top-k and top-p.")
         return self
 
 
-class ModelDecoding(Decoding):
+class ModelGenerationOptions(GenerationOptions):
     """The user's options, together with the model's own generation config."""
 
     defaults: GenerationDefaults
 
 
-def with_defaults(options: Decoding, defaults: GenerationDefaults) -> ModelDecoding:
+def with_defaults(
+    options: GenerationOptions, defaults: GenerationDefaults
+) -> ModelGenerationOptions:
     """Add a model's generation config. Its `do_sample` is ignored: the user picks the method."""
     values = options.model_dump(exclude_unset=True)
-    if options.samples:
+    if options.do_sample:
         for key in ("temperature", "top_k", "top_p"):
             value = getattr(defaults, key)
             if values.get(key) is None and value and value > 0:
                 values[key] = value
-    return ModelDecoding(**values, defaults=defaults)
+    return ModelGenerationOptions(**values, defaults=defaults)
 
 
-def defaults_of(options: Decoding) -> GenerationDefaults:
-    return options.defaults if isinstance(options, ModelDecoding) else GenerationDefaults()
+def defaults_of(options: GenerationOptions) -> GenerationDefaults:
+    return options.defaults if isinstance(options, ModelGenerationOptions) else GenerationDefaults()
 
 
-class Filling(Section):
+class FillMaskOptions(Section):
     """The options of mask filling."""
 
     top_k: Count = 5
 
 
-class Predicting(Filling):
+class PredictOptions(FillMaskOptions):
     """The options of image classification. `labels` and `template` are for zero-shot use."""
 
     labels: tuple[Annotated[str, Field(min_length=1)], ...] = ()
@@ -73,7 +75,7 @@ class Predicting(Filling):
         return self
 
 
-class Embedding(Section):
+class EmbedOptions(Section):
     """The options for embedding texts and images."""
 
     pooling: Pooling | Auto = "auto"

@@ -30,7 +30,7 @@ def encode_sources(model: NativeModel, sources: Prompts) -> Source:
     return pad_prompts(sources, model.device), memory[copies]
 
 
-class Decoder:
+class DecodeState:
     """The state of generation for a batch. `logits` predicts each row's next token.
 
     Rows are padded on the left. When the context is full, generation restarts from the newer half

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.console import notice
-from pretrainer.inference.config import Decoding, defaults_of
+from pretrainer.inference.config import GenerationOptions, defaults_of
 from pretrainer.inference.constraints import Constraints
-from pretrainer.inference.decode_state import Decoder, Prompts, encode_sources
+from pretrainer.inference.decode_state import DecodeState, Prompts, encode_sources
 from pretrainer.inference.hf_generate import hf_generate
-from pretrainer.inference.prompts import encode_with_masks, framed
+from pretrainer.inference.prompts import add_special_tokens, encode_with_masks
 from pretrainer.tokenization.chat import stop_ids
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def next_token_distribution(logits: Tensor, options: Decoding) -> Tensor:
+def next_token_distribution(logits: Tensor, options: GenerationOptions) -> Tensor:
     """Return the probabilities to sample from, after temperature, top-k, top-p and min-p."""
     logits = (logits - logits.amax(-1, keepdim=True)) / max(options.temperature or 1.0, 1e-30)
     if options.top_k and options.top_k < logits.shape[-1]:
@@ -31,7 +31,10 @@ def next_token_distribution(logits: Tensor, options: Decoding) -> Tensor:
 
 
 def _greedy_or_sampled(
-    decoder: Decoder, options: Decoding, eos_ids: Sequence[int], generator: torch.Generator
+    decoder: DecodeState,
+    options: GenerationOptions,
+    eos_ids: Sequence[int],
+    generator: torch.Generator,
 ) -> list[list[int]]:
     rows: list[list[int]] = [[] for _ in decoder.logits]
     unfinished = set(range(len(rows)))
@@ -39,7 +42,7 @@ def _greedy_or_sampled(
     for length in range(1, options.max_new_tokens + 1):
         logits = constrained(decoder.logits, rows)
         tokens = logits.argmax(-1)
-        if options.samples:
+        if options.do_sample:
             probs = next_token_distribution(logits, options).cpu()
             tokens = torch.multinomial(probs, 1, generator=generator)[:, 0].to(tokens.device)
         for row, token in enumerate(tokens.tolist()):
@@ -53,7 +56,9 @@ def _greedy_or_sampled(
     return rows
 
 
-def _beam_search(decoder: Decoder, options: Decoding, eos_ids: Sequence[int]) -> list[list[int]]:
+def _beam_search(
+    decoder: DecodeState, options: GenerationOptions, eos_ids: Sequence[int]
+) -> list[list[int]]:
     """Return each prompt's best hypothesis by length-normalised log-probability.
 
     The search for a prompt stops once it has `beams` finished hypotheses.
@@ -95,22 +100,25 @@ def _beam_search(decoder: Decoder, options: Decoding, eos_ids: Sequence[int]) ->
 
 def _start_decoder(
     model: Any, tokenizer: Tokenizer, rows: Prompts, new_tokens: int, answers: bool
-) -> Decoder:
+) -> DecodeState:
     allowed = range(tokenizer.target.size)  # the embedding matrix may have unused rows
     if model.arch.decoder_layers:
-        openings = [tokenizer.target.decoder_opening] * len(rows)
-        return Decoder(model, openings, allowed, new_tokens, source=encode_sources(model, rows))
-    return Decoder(model, rows, allowed, new_tokens, answers)
+        openings = [tokenizer.target.decoder_start_ids] * len(rows)
+        return DecodeState(model, openings, allowed, new_tokens, source=encode_sources(model, rows))
+    return DecodeState(model, rows, allowed, new_tokens, answers)
 
 
-def seeded(options: Decoding) -> torch.Generator:
+def make_generator(options: GenerationOptions) -> torch.Generator:
     """Return a random generator with the user's seed, or else with a fresh one."""
     generator = torch.Generator()
     return generator.manual_seed(generator.seed() if options.seed is None else options.seed)
 
 
-def write(
-    decoder: Decoder, options: Decoding, eos_ids: Sequence[int], generator: torch.Generator
+def generate_ids(
+    decoder: DecodeState,
+    options: GenerationOptions,
+    eos_ids: Sequence[int],
+    generator: torch.Generator,
 ) -> list[list[int]]:
     """Generate token ids for each prompt. `decoder` must hold each prompt once per beam."""
     if options.beams > 1:
@@ -118,18 +126,18 @@ def write(
     return _greedy_or_sampled(decoder, options, eos_ids, generator)
 
 
-def as_answers(tokenizer: Tokenizer, generated: Prompts) -> list[str]:
+def decode_answers(tokenizer: Tokenizer, generated: Prompts) -> list[str]:
     """Decode generated ids as texts of their own, without start and padding tokens."""
-    skipped = {tokenizer.start_id, tokenizer.special.get("pad")}
+    skipped = {tokenizer.start_id, tokenizer.special_ids.get("pad")}
     return [tokenizer.decode([x for x in new if x not in skipped]).strip() for new in generated]
 
 
 @torch.no_grad()
-def continue_rows(
-    model: Any, tokenizer: Tokenizer, prompts: Prompts, options: Decoding, answers: bool
+def generate_from_ids(
+    model: Any, tokenizer: Tokenizer, prompts: Prompts, options: GenerationOptions, answers: bool
 ) -> list[str]:
     """Generate text for each prompt of token ids, up to the end of the document or the answer."""
-    generator = seeded(options)
+    generator = make_generator(options)
     target = tokenizer.target
     generated: list[list[int]] = []
     eos_ids = list(dict.fromkeys([*stop_ids(target), *defaults_of(options).eos_token_id]))
@@ -141,16 +149,20 @@ def continue_rows(
                 continue
             rows = [ids for ids in batch for _ in range(options.beams)]
             decoder = _start_decoder(model, tokenizer, rows, options.max_new_tokens, answers)
-            generated += write(decoder, options, eos_ids, generator)
+            generated += generate_ids(decoder, options, eos_ids, generator)
     if answers:
-        return as_answers(target, generated)
+        return decode_answers(target, generated)
     # Decoded alone, a continuation would lose its first space under some tokenizers.
     pairs = zip(prompts, generated, strict=True)
     return [target.decode([*ids, *new])[len(target.decode(ids)) :] for ids, new in pairs]
 
 
-def continue_texts(
-    model: Any, tokenizer: Tokenizer, prompts: Sequence[str], options: Decoding, answers: bool
+def generate_from_texts(
+    model: Any,
+    tokenizer: Tokenizer,
+    prompts: Sequence[str],
+    options: GenerationOptions,
+    answers: bool,
 ) -> list[str]:
     """Encode each prompt as the model expects it, and generate text for it."""
     arch = model.arch
@@ -158,11 +170,13 @@ def continue_texts(
     if arch.decoder_layers:
         rows = [encode_with_masks(tokenizer, prompt) for prompt in prompts]
         learned = "learned" in arch.positions.kinds
-        rows = framed(tokenizer.framed(), rows, limit if learned else None)
+        rows = add_special_tokens(tokenizer.with_end_token(), rows, limit if learned else None)
     elif answers:
-        rows = framed(tokenizer.framed(), [tokenizer.encode(prompt) for prompt in prompts], limit)
+        rows = add_special_tokens(
+            tokenizer.with_end_token(), [tokenizer.encode(prompt) for prompt in prompts], limit
+        )
     else:
         rows = [tokenizer.encode_prompt(prompt) for prompt in prompts]
         if max(map(len, rows), default=0) > limit:
             notice(f"A prompt is longer than the model's context; it sees the last {limit} tokens.")
-    return continue_rows(model, tokenizer, rows, options, answers)
+    return generate_from_ids(model, tokenizer, rows, options, answers)

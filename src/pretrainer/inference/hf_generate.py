@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from pretrainer.core.errors import UserError
-from pretrainer.inference.config import Decoding, defaults_of
+from pretrainer.inference.config import GenerationOptions, defaults_of
 from pretrainer.inference.constraints import constraint_settings
 from pretrainer.inference.decode_state import Prompts, pad_prompts
-from pretrainer.models.hf_wrapper.model import quietly
+from pretrainer.models.hf_wrapper.model import quiet_transformers
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def _generation_config(
-    model: Any, tokenizer: Tokenizer, options: Decoding, eos_ids: Sequence[int]
+    model: Any, tokenizer: Tokenizer, options: GenerationOptions, eos_ids: Sequence[int]
 ) -> Any:
     from transformers import GenerationConfig
 
@@ -31,14 +31,16 @@ def _generation_config(
         "top_p": options.top_p or 1.0,
     }
     return GenerationConfig(
-        do_sample=options.samples,
+        do_sample=options.do_sample,
         num_beams=options.beams,
         eos_token_id=list(eos_ids) or None,
         pad_token_id=eos_ids[0] if eos_ids else 0,
-        decoder_start_token_id=tokenizer.decoder_opening[0] if model.arch.decoder_layers else None,
+        decoder_start_token_id=tokenizer.decoder_start_ids[0]
+        if model.arch.decoder_layers
+        else None,
         **(search if options.beams > 1 else {}),
         **constraints,
-        **(sampling if options.samples else {}),
+        **(sampling if options.do_sample else {}),
     )
 
 
@@ -46,7 +48,7 @@ def hf_generate(
     model: Any,
     tokenizer: Tokenizer,
     prompts: Prompts,
-    options: Decoding,
+    options: GenerationOptions,
     eos_ids: Sequence[int],
     generator: torch.Generator,
 ) -> list[list[int]]:
@@ -55,7 +57,7 @@ def hf_generate(
     config = _generation_config(model, tokenizer, options, eos_ids)
     left_padded = not arch.decoder_layers  # done by reversing, padding and reversing again
     sequences = pad_prompts([ids[::-1] if left_padded else ids for ids in prompts], model.device)
-    tokens, real = sequences.tokens, sequences.real
+    tokens, real = sequences.tokens, sequences.token_mask
     assert real is not None
     if left_padded:
         tokens, real = tokens.flip(1), real.flip(1)
@@ -67,7 +69,7 @@ def hf_generate(
         raise UserError(f"The model has only {arch.max_positions:,} positions. Shorten the prompt.")
     cuda_devices = [model.device] if model.device.type == "cuda" else []
     config.max_new_tokens = max_new_tokens
-    with quietly(), torch.random.fork_rng(devices=cuda_devices):
+    with quiet_transformers(), torch.random.fork_rng(devices=cuda_devices):
         torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
         model.inner.generation_config = config
         outputs = model.inner.generate(input_ids=tokens, attention_mask=real.long())

@@ -6,65 +6,63 @@ from typing import Any
 import numpy as np
 import torch
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.media.features import open_vqgan
-from pretrainer.inference.config import Decoding
-from pretrainer.inference.decode_state import Decoder
-from pretrainer.inference.generate import continue_rows, seeded, write
-from pretrainer.inference.media_inputs import in_batches
-from pretrainer.objectives.dalle import before_caption, before_codes
+from pretrainer.inference.config import GenerationOptions
+from pretrainer.inference.decode_state import DecodeState
+from pretrainer.inference.generate import generate_from_ids, generate_ids, make_generator
+from pretrainer.inference.media_inputs import read_media_batches
+from pretrainer.objectives.dalle import caption_prompt, image_prompt
 
 TEMPERATURE = 0.8  # greedy decoding would mostly pick the background's VQ token
 
 
 @torch.no_grad()
-def draw(
-    model: Any, tokenizer: Any, texts: Sequence[list[int]], length: int, options: Decoding
+def generate_images(
+    model: Any, tokenizer: Any, texts: Sequence[list[int]], length: int, options: GenerationOptions
 ) -> list[np.ndarray]:
     """Generate an image for each encoded text. `length` is the text length used in training."""
     patches = tokenizer.medium.patches
     first_vq_id = tokenizer.size  # VQ tokens come after the text vocabulary
-    generator = seeded(options)
-    room = length - len(tokenizer.frame.before + tokenizer.frame.after)
+    generator = make_generator(options)
+    room = length - len(tokenizer.special_template.before + tokenizer.special_template.after)
     if num_long := sum(len(ids) > room for ids in texts):
-        notice(
-            f"Warning: {num_long:,} text(s) exceed the model's {length:,} tokens and are cut there."
-        )
+        warn(f"{num_long:,} text(s) exceed the model's {length:,} tokens and are cut there.")
     if options.temperature is None and options.beams == 1:
         options = options.replace(temperature=TEMPERATURE)
     options = options.replace(max_new_tokens=patches.count)
     vqgan = open_vqgan(tokenizer, model.device)
-    allowed = range(first_vq_id, first_vq_id + len(vqgan.table))
+    allowed = range(first_vq_id, first_vq_id + len(vqgan.codebook))
     images: list[np.ndarray] = []
     with model.evaluating():
         for start in range(0, len(texts), options.batch_size):
             batch = texts[start : start + options.batch_size]
-            prompts = [before_codes(tokenizer, ids, length).tolist() for ids in batch]
+            prompts = [image_prompt(tokenizer, ids, length).tolist() for ids in batch]
             rows = [prompt for prompt in prompts for _ in range(options.beams)]
-            decoder = Decoder(model, rows, allowed, patches.count, answers=True)
-            vq_tokens = torch.tensor(write(decoder, options, [], generator)) - first_vq_id
+            decoder = DecodeState(model, rows, allowed, patches.count, answers=True)
+            vq_tokens = torch.tensor(generate_ids(decoder, options, [], generator)) - first_vq_id
             images += list(vqgan.decode(vq_tokens.view(-1, *patches.grid)).cpu().numpy())
     return images
 
 
-def caption_codes(
-    model: Any, tokenizer: Any, vq_tokens: Sequence[Any], options: Decoding
+def caption_vq_tokens(
+    model: Any, tokenizer: Any, vq_tokens: Sequence[Any], options: GenerationOptions
 ) -> list[str]:
     """Generate a caption for each image, given as VQ tokens."""
-    rows = [before_caption(tokenizer, x).tolist() for x in vq_tokens]
+    rows = [caption_prompt(tokenizer, x).tolist() for x in vq_tokens]
     room = min(options.max_new_tokens, model.arch.max_positions + 1 - len(rows[0]))
-    return continue_rows(model, tokenizer, rows, options.replace(max_new_tokens=room), True)
+    return generate_from_ids(model, tokenizer, rows, options.replace(max_new_tokens=room), True)
 
 
-def caption(
-    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: Decoding
+def caption_images(
+    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: GenerationOptions
 ) -> list[dict[str, str]]:
     """Generate a caption for each image in `corpora`."""
     vqgan = open_vqgan(tokenizer, model.device)
     captions = []
-    for names, pixels in in_batches(corpora, tokenizer.medium):
+    for names, pixels in read_media_batches(corpora, tokenizer.medium):
         vq_tokens = vqgan.encode(torch.from_numpy(np.stack(pixels))).flatten(1).tolist()
-        texts = caption_codes(model, tokenizer, vq_tokens, options)
+        texts = caption_vq_tokens(model, tokenizer, vq_tokens, options)
         captions += [{"source": name, "text": x} for name, x in zip(names, texts, strict=True)]
     return captions

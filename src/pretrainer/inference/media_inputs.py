@@ -11,10 +11,10 @@ from pretrainer.core.console import Progress, notice
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
-from pretrainer.data.media.decode import decoded
+from pretrainer.data.media.decode import decode_rows
 from pretrainer.data.media.reader import MediaReader
 from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig
-from pretrainer.objectives.common.multimodal import normalization
+from pretrainer.objectives.common.multimodal import pixel_normalization
 from pretrainer.parallel.device import to_device
 
 BATCH_SIZE = 32
@@ -25,23 +25,23 @@ def _media_decoder(processor: ImageProcessorConfig | AudioFeatureConfig, max_sec
     if isinstance(processor, AudioFeatureConfig):
         from pretrainer.media import audio
 
-        return lambda data: audio.frames(*audio.decode(data, max_seconds), processor)
+        return lambda data: audio.log_mel_features(*audio.decode(data, max_seconds), processor)
     from pretrainer.media import images
 
-    return lambda data: images.fitted(images.decode(data), processor)
+    return lambda data: images.resize_and_center_crop(images.decode(data), processor)
 
 
 def _layout(processor: ImageProcessorConfig | AudioFeatureConfig) -> Layout:
     return "recordings" if isinstance(processor, AudioFeatureConfig) else "images"
 
 
-def in_batches(
+def read_media_batches(
     corpora: Sequence[CorpusFiles], processor: ImageProcessorConfig | AudioFeatureConfig
 ) -> Iterator[tuple[list[str], list[np.ndarray]]]:
     """Yield batches of names and of pixels or audio frames. A name is a file's or a row's."""
     for files in corpora:
         reader = MediaReader(files, _layout(processor))
-        rows = decoded(reader, _media_decoder(processor, files.corpus.max_seconds))
+        rows = decode_rows(reader, _media_decoder(processor, files.corpus.max_seconds))
         count = 0
         with Progress("Reading", files.size) as progress:
             while batch := list(islice(rows, BATCH_SIZE)):
@@ -54,7 +54,7 @@ def in_batches(
             if remark.startswith("Warning"):
                 notice(remark)
         if not count:
-            raise UserError(f"{files.corpus.path} has no {reader.medium}. Name files that do.")
+            raise UserError(f"{files.corpus.path} has no {reader.modality}. Name files that do.")
 
 
 def image_batch(
@@ -63,4 +63,4 @@ def image_batch(
     """Return the batch that an image model reads, with a placeholder token for each patch."""
     placeholders = np.zeros((len(pixels), 1 + processor.patches.count), np.int64)
     arrays = {"inputs": placeholders, "pixels": np.stack(pixels)}
-    return to_device(arrays | normalization(processor), device)
+    return to_device(arrays | pixel_normalization(processor), device)

@@ -11,9 +11,14 @@ from torch import Tensor
 from pretrainer.core.config import value_or
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
-from pretrainer.inference.config import Embedding
+from pretrainer.inference.config import EmbedOptions
 from pretrainer.inference.decode_state import pad_prompts
-from pretrainer.inference.prompts import ANY_MASK, encode_with_masks, framed, like_lengths
+from pretrainer.inference.prompts import (
+    ANY_MASK,
+    add_special_tokens,
+    batches_by_length,
+    encode_with_masks,
+)
 from pretrainer.models.base import ModelBase
 from pretrainer.nn.heads import pool
 from pretrainer.nn.sequence_batch import SequenceBatch
@@ -25,15 +30,15 @@ BATCH_TOKENS = 4096
 def _batches(
     model: ModelBase, rows: Sequence[list[int]]
 ) -> Iterator[tuple[list[int], SequenceBatch]]:
-    for indices in like_lengths(rows, BATCH_TOKENS):
+    for indices in batches_by_length(rows, BATCH_TOKENS):
         yield indices, pad_prompts([rows[index] for index in indices], model.device)
 
 
 def _masked_rows(tokenizer: Tokenizer, texts: Sequence[str], limit: int) -> list[list[int]]:
     """Encode the texts, and require that each has a mask and loses none to truncation."""
-    mask = tokenizer.special["mask"]
+    mask = tokenizer.special_ids["mask"]
     untruncated = [encode_with_masks(tokenizer, text) for text in texts]
-    rows = framed(tokenizer, untruncated, limit)
+    rows = add_special_tokens(tokenizer, untruncated, limit)
     for text, ids, row in zip(texts, untruncated, rows, strict=True):
         if mask not in ids:
             raise UserError(f"{text[:60]!r} has no mask. Write {ANY_MASK} for each hidden token.")
@@ -50,8 +55,8 @@ def fill_masks(
     rows = _masked_rows(tokenizer, texts, model.arch.max_positions)
     guesses: list[list[Any]] = [[] for _ in rows]
     for indices, batch in _batches(model, rows):
-        real: Any = batch.real
-        masks = (batch.tokens == tokenizer.special["mask"]) & real
+        real: Any = batch.token_mask
+        masks = (batch.tokens == tokenizer.special_ids["mask"]) & real
         probs = model.masked_logits(batch, masks).softmax(-1)
         scores, ids = probs[:, : tokenizer.size].topk(min(top_k, tokenizer.size))
         for (row, position), best, top in zip(masks.nonzero().tolist(), ids, scores, strict=True):
@@ -62,19 +67,19 @@ def fill_masks(
                     for token, score in zip(best.tolist(), top.tolist(), strict=True)
                 ]
             )
-    before, _, after = tokenizer.frame
+    before, _, after = tokenizer.special_template
     filled = [tokenizer.decode(row[len(before) : len(row) - len(after)]).strip() for row in rows]
     return {"text": filled[0], "texts": filled, "masks": guesses}
 
 
-def to_output_vectors(pooled: Tensor, options: Embedding) -> np.ndarray:
+def to_output_vectors(pooled: Tensor, options: EmbedOptions) -> np.ndarray:
     """Return pooled vectors as an array, normalised if the options ask for that."""
     return (F.normalize(pooled) if options.normalize else pooled).cpu().numpy()
 
 
 @torch.no_grad()
 def embed_texts(
-    model: ModelBase, tokenizer: Tokenizer, texts: Sequence[str], options: Embedding, limit: int
+    model: ModelBase, tokenizer: Tokenizer, texts: Sequence[str], options: EmbedOptions, limit: int
 ) -> np.ndarray:
     """Return a pooled vector for each text, which is truncated to `limit` tokens."""
     arch = model.arch
@@ -82,7 +87,7 @@ def embed_texts(
     usual = arch.head.pooling if arch.head.labels or "clr" in heads else "mean"
     pooling = value_or(options.pooling, usual)
     encoded = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
-    rows = framed(tokenizer, encoded, limit)
+    rows = add_special_tokens(tokenizer, encoded, limit)
     done = 0
     vectors = np.empty((len(rows), arch.head.feature_size or arch.hidden_size), np.float32)
     with Progress("Embedding", len(rows)) as progress:
@@ -96,7 +101,7 @@ def embed_texts(
     return vectors
 
 
-def whitened(vectors: np.ndarray, size: int) -> np.ndarray:
+def whiten_vectors(vectors: np.ndarray, size: int) -> np.ndarray:
     """Whiten vectors to their `size` principal components, and normalise them (Su et al., 2021)."""
     centred = vectors - vectors.mean(0, dtype=np.float64)
     variances, directions = np.linalg.eigh(centred.T @ centred)

@@ -10,8 +10,8 @@ from torch import Tensor
 from pretrainer.core.config import value_or
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.sampling.collate import collate
-from pretrainer.inference.config import Embedding, Predicting
-from pretrainer.inference.media_inputs import image_batch, in_batches
+from pretrainer.inference.config import EmbedOptions, PredictOptions
+from pretrainer.inference.media_inputs import image_batch, read_media_batches
 from pretrainer.inference.text_encoder import embed_texts, to_output_vectors
 from pretrainer.models.model import sequence_batch
 from pretrainer.nn.heads import pool
@@ -30,11 +30,11 @@ def _image_vectors(model: Any, batch: Any, pooling: str = "auto") -> Tensor:
 
 @torch.no_grad()
 def embed_images(
-    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: Embedding
+    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: EmbedOptions
 ) -> tuple[list[str], np.ndarray]:
     """Return the name and the vector of each image in `corpora`."""
     names, vectors = [], []
-    for batch_names, pixels in in_batches(corpora, tokenizer.medium):
+    for batch_names, pixels in read_media_batches(corpora, tokenizer.medium):
         batch = image_batch(pixels, tokenizer.medium, model.device)
         pooled = _image_vectors(model, batch, options.pooling)
         names += batch_names
@@ -44,7 +44,7 @@ def embed_images(
 
 def _match_logits(model: Any, tokenizer: Any, batch: Any, text: str) -> Tensor:
     """Return ViLT's logit that `text` matches each image. ViLT reads the two together."""
-    before, _, after = tokenizer.frame
+    before, _, after = tokenizer.special_template
     room = model.arch.max_positions - len(before) - len(after)
     words = concat_ids(before, tokenizer.encode(text)[:room], after)
     num_placeholders = batch["inputs"].shape[1]
@@ -58,16 +58,16 @@ def _match_logits(model: Any, tokenizer: Any, batch: Any, text: str) -> Tensor:
 
 @torch.no_grad()
 def classify_images(
-    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: Predicting
+    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: PredictOptions
 ) -> list[dict[str, Any]]:
     """Classify each image. CLIP and ViLT do so zero-shot, by a text for each label."""
     labels = options.labels or model.arch.head.labels
     predictions = []
     prompts = [options.template.replace("{}", label) for label in options.labels]
     if "clr" in model.heads:
-        vectors = embed_texts(model, tokenizer, prompts, Embedding(), model.arch.max_positions)
+        vectors = embed_texts(model, tokenizer, prompts, EmbedOptions(), model.arch.max_positions)
         texts = torch.from_numpy(vectors).to(model.device) * model.heads["clr"].logit_scale.exp()
-    for names, pixels in in_batches(corpora, tokenizer.medium):
+    for names, pixels in read_media_batches(corpora, tokenizer.medium):
         batch = image_batch(pixels, tokenizer.medium, model.device)
         if "clr" in model.heads:
             logits = _image_vectors(model, batch) @ texts.T

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pretrainer.core.console import Progress, notice
+from pretrainer.core.console import Progress, warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic
-from pretrainer.inference.prompts import framed
+from pretrainer.inference.prompts import add_special_tokens
 from pretrainer.inference.text_encoder import BATCH_TOKENS
 from pretrainer.models.base import ModelBase
 from pretrainer.nn.sequence_batch import SequenceBatch
@@ -49,11 +49,11 @@ def _word_ids(tokenizer: Tokenizer, word: str) -> list[int]:
 def candidate_ids(tokenizer: Tokenizer, words: Sequence[str] | None) -> list[int]:
     """Return the ids of the `words` that are one token, or else of all ordinary tokens."""
     if words is None:
-        return sorted(set(tokenizer.vocabulary.values()) - tokenizer.reserved)
+        return sorted(set(tokenizer.vocabulary.values()) - tokenizer.all_special_ids)
     encodings = [_word_ids(tokenizer, word) for word in words]
     if multi_token := [word for word, ids in zip(words, encodings, strict=True) if len(ids) != 1]:
-        notice(
-            f"Warning: leaving out {len(multi_token):,} candidate(s) that are not one token: "
+        warn(
+            f"leaving out {len(multi_token):,} candidate(s) that are not one token: "
             f"{multi_token[0]!r}"
         )
     return sorted({ids[0] for ids in encodings if len(ids) == 1})
@@ -67,7 +67,7 @@ def _top_neighbours(tokenizer: Tokenizer, ids: list[int], scores: Tensor, top_k:
     ]
 
 
-def nearest_rows(
+def nearest_by_embedding(
     embeddings: Tensor,
     tokenizer: Tokenizer,
     words: Sequence[str],
@@ -78,7 +78,7 @@ def nearest_rows(
     units = normalize(embeddings[: tokenizer.size].float())
     for word in words:
         if not (ids := _word_ids(tokenizer, word)):
-            notice(f"Warning: {word!r} is not in the vocabulary, so it has no neighbours.")
+            warn(f"{word!r} is not in the vocabulary, so it has no neighbours.")
         others = [token_id for token_id in candidates if [token_id] != ids and ids]
         scores = units @ normalize(embeddings[ids].float().mean(0), dim=0)
         yield _top_neighbours(tokenizer, others, scores[others], top_k)
@@ -92,7 +92,7 @@ def nearest_in_context(
 
     Each candidate in turn replaces the first occurrence of the word.
     """
-    (row,) = framed(tokenizer, [tokenizer.encode(text)], model.arch.max_positions)
+    (row,) = add_special_tokens(tokenizer, [tokenizer.encode(text)], model.arch.max_positions)
     spellings = [tokenizer.encode(x) for x in (word, f" {word}")]
     word_ids = {ids[0] for ids in spellings if len(ids) == 1} - {tokenizer.unknown_id}
     position = next((i for i, token_id in enumerate(row) if token_id in word_ids), None)

@@ -39,7 +39,7 @@ def _is_truncated(data: bytes, file: soundfile.SoundFile, samples: int) -> bool:
     return bool(states_length) and samples < file.frames - 2 * MP3_FRAME_SAMPLES
 
 
-def segment(
+def extract_segment(
     source: bytes | Path, start: float, seconds: float | None, max_seconds: float
 ) -> bytes | None:
     """Cut `seconds` of audio from `start` on, and return it as a WAV file.
@@ -59,7 +59,7 @@ def segment(
                 return None
             file.seek(round(start * file.samplerate))
             count = round(min(seconds or duration, max_seconds + 1) * file.samplerate)
-            return wav(file.read(count, "float32", always_2d=True).mean(1), file.samplerate)
+            return encode_wav(file.read(count, "float32", always_2d=True).mean(1), file.samplerate)
     except (soundfile.SoundFileError, ValueError):
         return None
 
@@ -101,7 +101,7 @@ def decode(data: bytes, max_seconds: float, version: int = 2) -> tuple[np.ndarra
     return samples, sampling_rate
 
 
-def wav(samples: Sequence[float] | np.ndarray, sampling_rate: int) -> bytes:
+def encode_wav(samples: Sequence[float] | np.ndarray, sampling_rate: int) -> bytes:
     """Encode samples as a float WAV file. Return b"" if the samples or the rate are invalid."""
     try:
         values = np.asarray(samples, np.float32)
@@ -112,7 +112,9 @@ def wav(samples: Sequence[float] | np.ndarray, sampling_rate: int) -> bytes:
     return file.getvalue()
 
 
-def frames(samples: np.ndarray, sampling_rate: int, config: AudioFeatureConfig) -> np.ndarray:
+def log_mel_features(
+    samples: np.ndarray, sampling_rate: int, config: AudioFeatureConfig
+) -> np.ndarray:
     """Compute Kaldi's log-mel features, (frames, bins), from 25 ms windows every 10 ms."""
     if sampling_rate != config.sampling_rate:
         samples = soxr.resample(samples, sampling_rate, config.sampling_rate)
@@ -134,7 +136,7 @@ def frames(samples: np.ndarray, sampling_rate: int, config: AudioFeatureConfig) 
     return features.astype(np.float32)
 
 
-def with_bands_hidden(
+def spec_augment(
     features: np.ndarray, bands: Sequence[tuple[int, int]], rng: np.random.Generator
 ) -> np.ndarray:
     """Apply SpecAugment: return a copy with random time and frequency bands set to the mean.
@@ -150,7 +152,7 @@ def with_bands_hidden(
     return features
 
 
-def spectrogram(features: np.ndarray) -> np.ndarray:
+def draw_spectrogram(features: np.ndarray) -> np.ndarray:
     """Draw log-mel features in grey: time runs right, pitch runs up, and louder is darker."""
     shades = (features.astype(np.float32) - features.mean()) / max(float(features.std()), 1e-5)
     return (128 - 50 * shades.T[::-1, :, None]).clip(0, 255).astype(np.uint8)

@@ -123,7 +123,7 @@ def _resized_size(image: Image.Image, config: ImageProcessorConfig) -> tuple[int
     return config.edge * image.height // short, config.edge * image.width // short
 
 
-def fitted(image: Image.Image, config: ImageProcessorConfig) -> np.ndarray:
+def resize_and_center_crop(image: Image.Image, config: ImageProcessorConfig) -> np.ndarray:
     """Resize and centre-crop as `transformers` does, to uint8 (height, width, channels)."""
     height, width = config.patches.size
     rows, columns = _resized_size(image, config)
@@ -140,7 +140,7 @@ def fitted(image: Image.Image, config: ImageProcessorConfig) -> np.ndarray:
     return _to_array(image, config)
 
 
-def cropped(
+def random_resized_crop(
     image: Image.Image, config: ImageProcessorConfig, min_area: float, rng: np.random.Generator
 ) -> np.ndarray:
     """Crop at random and resize, like torchvision's `RandomResizedCrop`.
@@ -160,16 +160,16 @@ def cropped(
     return _to_array(image.resize((width, height), config.resample, box), config)
 
 
-def png(pixels: np.ndarray) -> bytes:
+def encode_png(pixels: np.ndarray) -> bytes:
     grey = pixels.shape[-1] == 1
     file = io.BytesIO()
     Image.fromarray(pixels[..., 0] if grey else pixels).save(file, "PNG")
     return file.getvalue()
 
 
-def as_url(pixels: np.ndarray) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png(pixels)).decode()}"
+def to_data_url(pixels: np.ndarray) -> str:
+    return f"data:image/png;base64,{base64.b64encode(encode_png(pixels)).decode()}"
 
 
-def from_url(url: str) -> bytes:
+def from_data_url(url: str) -> bytes:
     return base64.b64decode(url.partition(",")[2])

@@ -38,7 +38,7 @@ def _parse_bytes(value: object) -> object:
     return round(float(match[1]) * {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}[match[2]])
 
 
-class Sharding(Section):
+class ShardSizeConfig(Section):
     """Validates the largest size of an exported weight file."""
 
     shard_size: Annotated[Count, BeforeValidator(_parse_bytes)] | None = None

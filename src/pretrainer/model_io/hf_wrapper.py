@@ -16,7 +16,13 @@ from pretrainer.model_io.mapping.state_dict import OLD_NAMES, list_names
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import build_on_meta, build_with_weights
-from pretrainer.models.hf_wrapper.model import INNER, config_of, kind_of, model_class, quietly
+from pretrainer.models.hf_wrapper.model import (
+    INNER_PREFIX,
+    hf_config_of,
+    hf_model_kind,
+    model_class,
+    quiet_transformers,
+)
 
 _OTHER_HEADS = re.compile(r"(^|\.)(pooler|seq_relationship)\.")
 
@@ -35,7 +41,7 @@ def load_hf_model(
     )
     options = {"dtype": dtype, "key_mapping": OLD_NAMES, "ignore_mismatched_sizes": True}
     try:
-        with quietly(), torch.random.fork_rng(devices=[]):
+        with quiet_transformers(), torch.random.fork_rng(devices=[]):
             model, info = hf_class.from_pretrained(
                 None, config=config, state_dict=weights, output_loading_info=True, **options
             )
@@ -64,15 +70,17 @@ def read_wrapped_weights(
 ) -> WeightReader:
     """Return a reader of a wrapped model's weights, after checking its buffers and ties."""
     model = build_on_meta(arch)
-    hf_class = model_class(arch.family, kind_of(arch))
-    weights = load_hf_model(hf_class, config_of(arch), stored, place).state_dict()
+    hf_class = model_class(arch.family, hf_model_kind(arch))
+    weights = load_hf_model(hf_class, hf_config_of(arch), stored, place).state_dict()
     parameters = dict(model.named_parameters(remove_duplicate=False))
     # A tied weight has several names, of which `named_parameters` yields the first.
-    first_name = {id(weight): name.removeprefix(INNER) for name, weight in model.named_parameters()}
+    first_name = {
+        id(weight): name.removeprefix(INNER_PREFIX) for name, weight in model.named_parameters()
+    }
     buffers = dict(model.named_buffers())
     for name, tensor in weights.items():
-        parameter = parameters.get(INNER + name)
-        if parameter is None and not torch.equal(tensor, buffers.get(INNER + name, tensor)):
+        parameter = parameters.get(INNER_PREFIX + name)
+        if parameter is None and not torch.equal(tensor, buffers.get(INNER_PREFIX + name, tensor)):
             raise UserError(
                 f"{place} stores integers in {name}, which Pretrainer's checkpoints cannot "
                 "hold. Use another model."
@@ -83,7 +91,7 @@ def read_wrapped_weights(
                 f"{place}: config.json ties {name} to the embeddings, but they differ. "
                 "Set tie_word_embeddings to false there."
             )
-    return lambda name: weights[name.removeprefix(INNER)]
+    return lambda name: weights[name.removeprefix(INNER_PREFIX)]
 
 
 def write_wrapped_model(
@@ -100,7 +108,7 @@ def write_wrapped_model(
     """
     model: Any = build_with_weights(arch, read)
     fp32_modules = list(model.inner._keep_in_fp32_modules_strict or ())  # these are never cast
-    with quietly():
+    with quiet_transformers():
         weights = model.inner.state_dict()
         for name, tensor in weights.items():
             if tensor.is_floating_point() and not any(part in name for part in fp32_modules):

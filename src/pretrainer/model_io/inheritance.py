@@ -12,7 +12,7 @@ from typing import Any, Self
 import yaml
 
 from pretrainer.core.files import read_json, write_json
-from pretrainer.core.storage import files_in
+from pretrainer.core.storage import list_files
 from pretrainer.model_io.generation_config import (
     GenerationDefaults,
     read_generation_config,
@@ -43,10 +43,10 @@ def token_ids(arch: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]
     """Return the special token ids, by their keys in a config.json."""
     ids = tokenizer.config_ids
     if (family := HF_FAMILIES.get(arch.family)) and family.has_cls_and_sep_ids:
-        ids["cls_token_id"] = tokenizer.special.get("cls", tokenizer.start_id)
-        ids["sep_token_id"] = tokenizer.special.get("sep", tokenizer.end_id)
+        ids["cls_token_id"] = tokenizer.special_ids.get("cls", tokenizer.start_id)
+        ids["sep_token_id"] = tokenizer.special_ids.get("sep", tokenizer.end_id)
     if arch.decoder_layers:
-        ids["decoder_start_token_id"] = next(iter(tokenizer.decoder_opening), None)
+        ids["decoder_start_token_id"] = next(iter(tokenizer.decoder_start_ids), None)
     return ids
 
 
@@ -123,13 +123,13 @@ class Inheritance:
         )
 
     @classmethod
-    def of_checkpoint(cls, checkpoint: Path) -> Self:
+    def from_checkpoint(cls, checkpoint: Path) -> Self:
         """Read what `save` wrote into a local checkpoint, if it wrote anything."""
         folder = checkpoint / BASE_FOLDER
         if not (folder / _SETTINGS).is_file():
             return cls()
         sentence, other = (
-            {name: path.read_bytes() for name, path in files_in(folder / part).items()}
+            {name: path.read_bytes() for name, path in list_files(folder / part).items()}
             for part in (_SENTENCE, _OTHER)
         )
         return cls(**read_json(folder / _SETTINGS), sentence_files=sentence, other_files=other)
@@ -182,7 +182,7 @@ class Inheritance:
             values["eos_token_id"] = self.generation["eos_token_id"]
         if arch.decoder_layers:
             keys = ("decoder_start_token_id", "forced_bos_token_id")
-            for key, id_ in zip(keys, tokenizer.decoder_opening, strict=False):
+            for key, id_ in zip(keys, tokenizer.decoder_start_ids, strict=False):
                 if trained or values.get(key) is None:  # training began each target with these
                     values[key] = id_
         return values

@@ -80,7 +80,7 @@ def _pooling(config: Mapping[str, Any]) -> Any:
     return next((name for name, flag in _FLAGS.items() if [flag] == chosen), " and ".join(chosen))
 
 
-def read_settings(folder: Path, name: str) -> SentenceSettings | None:
+def read_sentence_settings(folder: Path, name: str) -> SentenceSettings | None:
     """Read a folder's sentence-transformers settings, or return None if it has no pooling.
 
     Raise a UserError if `embed` would not reproduce the model's vectors.

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_record, write_record
+from pretrainer.core.files import file_digest, read_versioned, write_versioned
 from pretrainer.core.hub import public_model_name, public_name
 from pretrainer.core.storage import is_remote
 from pretrainer.media.preprocessor_config import PREPROCESSOR
 from pretrainer.models.architecture import Architecture
-from pretrainer.objectives.config import known_objective
+from pretrainer.objectives.config import find_objective
 
 METADATA_FILE = "pretrainer.json"
 METADATA_VERSION = 1
@@ -20,7 +20,7 @@ _FIELDS = ("text_field", "pair_field", "label_field")
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
-    return read_record(folder / METADATA_FILE, "model", METADATA_VERSION)
+    return read_versioned(folder / METADATA_FILE, "model", METADATA_VERSION)
 
 
 def write_metadata(folder: Path, arch: Architecture, training: Mapping[str, Any]) -> None:
@@ -31,7 +31,7 @@ def write_metadata(folder: Path, arch: Architecture, training: Mapping[str, Any]
         "first_new_token": arch.finetuning.first_new_token,
         "training": dict(training),
     }
-    write_record(folder / METADATA_FILE, "model", METADATA_VERSION, content)
+    write_versioned(folder / METADATA_FILE, "model", METADATA_VERSION, content)
 
 
 def _has_expected_size(weights: Path) -> bool:
@@ -86,7 +86,7 @@ def describe_training(config: dict[str, Any], step: int, tokens: int) -> dict[st
     model = config["model"]
     corpora = config["data"]["train"]
     objective = config["objective"]
-    objective_class = known_objective(objective["name"])
+    objective_class = find_objective(objective["name"])
     in_model = objective_class.options_stored_in_model if objective_class else ()
     data = config["data"] | corpora[0]
     return {

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from pretrainer.conversion import shard_index
 from pretrainer.conversion.hf_trainer import float_shapes
-from pretrainer.conversion.scan import survey
-from pretrainer.conversion.sources import Origin, opened
+from pretrainer.conversion.scan import scan_files
+from pretrainer.conversion.sources import Origin, open_source
 from pretrainer.core.errors import UserError
 from pretrainer.pickles.byte_sources import Source
 from pretrainer.pickles.data import tensor_bytes
@@ -30,7 +30,7 @@ def listed_shards(index: Path) -> list[str]:
 
     The error for a damaged index comes later, from `survey`.
     """
-    if shard_index.INDEX.search(index.name) and isinstance(source := opened(index), Source):
+    if shard_index.INDEX.search(index.name) and isinstance(source := open_source(index), Source):
         with suppress(Unreadable):
             return shard_index.read_index(index.name, source).shards
     return []
@@ -46,7 +46,9 @@ def _weight_files(folder: Path, name: str) -> Origin:
             continue
         shards = listed_shards(folder / first)
         files = {
-            file: opened(folder / file) for file in (first, *shards) if (folder / file).exists()
+            file: open_source(folder / file)
+            for file in (first, *shards)
+            if (folder / file).exists()
         }
         only_index = bool(shards) and len(files) == 1
         choices.append((only_index, files))
@@ -83,9 +85,9 @@ class FolderWeights(Mapping[str, "Tensor"]):
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder = folder
-        self._survey = survey(_weight_files(folder, name))
+        self._survey = scan_files(_weight_files(folder, name))
         self._survey.require_readable()
-        findings = self._survey.findings
+        findings = self._survey.file_infos
         self._file_of = {  # a key with a slash names an attribute of a weight, not a weight
             key: file for file, info in findings.items() for key in info.tensors if "/" not in key
         }
@@ -95,16 +97,18 @@ class FolderWeights(Mapping[str, "Tensor"]):
         from pretrainer.checkpoint.tensors import StoredTensors
 
         file = self._file_of[key]
-        pickled = self._survey.findings[file].pickled
+        pickled = self._survey.file_infos[file].pickled
         if pickled is None or pickled.tree is None:
             if file not in self._safetensors:
                 self._safetensors[file] = StoredTensors([self._folder / file])
             return self._safetensors[file][key]
-        return read_pickled_tensor(pickled.tree.tensors[key], self._survey.origin.place(file))
+        return read_pickled_tensor(
+            pickled.tree.tensors[key], self._survey.origin.display_path(file)
+        )
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        findings = self._survey.findings
+        findings = self._survey.file_infos
         return {
             key: tuple(findings[file].tensors[key].shape) for key, file in self._file_of.items()
         }
@@ -114,14 +118,14 @@ class FolderWeights(Mapping[str, "Tensor"]):
         """The PyTorch name of the floating-point dtype that most parameters have."""
         counts: Counter[str] = Counter()
         for key, file in self._file_of.items():
-            tensor = self._survey.findings[file].tensors[key]
+            tensor = self._survey.file_infos[file].tensors[key]
             counts[tensor.dtype] += math.prod(tensor.shape)
         floats = [name for name, _ in counts.most_common() if "float" in name]
         return floats[0] if floats else "float32"
 
     def pickled_order(self) -> dict[str, tuple[int, ...]]:
         """Return the shapes in the order of the model's parameters, which only pickles keep."""
-        pickles = (finding.pickled for finding in self._survey.findings.values())
+        pickles = (finding.pickled for finding in self._survey.file_infos.values())
         return float_shapes(pickle.tree for pickle in pickles if pickle and pickle.tree)
 
     def __iter__(self) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, get_args
 
 from pydantic import Field, ValidationError, model_serializer, model_validator
 
-from pretrainer.core.config import Count, Section, Whole, wrong_value
+from pretrainer.core.config import Count, Section, Whole, describe_problems
 from pretrainer.core.errors import UserError
 from pretrainer.media.config import Patches
 from pretrainer.nn.config import (
@@ -118,7 +118,7 @@ class Architecture(Section):
             key = next((x for x in reversed(problem["loc"]) if x in _FLAT_FIELDS), "")
             if problem["type"] == "extra_forbidden":
                 raise UserError(f"{prefix}{problem['loc'][-1]}: unknown key.") from None
-            message = f"{prefix}{key}".rstrip(": .") + f": {wrong_value([problem])}"
+            message = f"{prefix}{key}".rstrip(": .") + f": {describe_problems([problem])}"
             raise UserError(message.removeprefix(": ")) from None
 
     @classmethod
@@ -205,7 +205,7 @@ class Architecture(Section):
         return InputConfig(
             size=self.embedding_size,
             projected_size=self.hidden_size if projected else None,
-            vocab_size=self.output_size if decoder else self.vocab_size,
+            vocab_size=self.output_vocab_size if decoder else self.vocab_size,
             max_positions=self.max_positions,
             embedding=self.embedding.replace(segments=0) if decoder else self.embedding,
             positions=self.positions,
@@ -303,7 +303,7 @@ class Architecture(Section):
         return self.embedding.size or self.hidden_size
 
     @property
-    def output_size(self) -> int:
+    def output_vocab_size(self) -> int:
         """The size of the output vocabulary."""
         return self.target_vocab_size or self.vocab_size
 
@@ -334,9 +334,9 @@ class Architecture(Section):
         """Return the number of logits that a head gives for each prediction."""
         if head in ("cls", "tag"):
             return len(self.head.labels)
-        return {"sp": 2, "span": 2, "choice": 1}.get(head, self.output_size)
+        return {"sp": 2, "span": 2, "choice": 1}.get(head, self.output_vocab_size)
 
-    def head_outputs(self, head: str) -> object:
+    def head_output_meaning(self, head: str) -> object:
         """Return what a head's logits mean. Models can share its last layer if this is equal."""
         if head in ("cls", "tag"):
             return self.head.labels, self.head.problem

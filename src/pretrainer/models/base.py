@@ -104,7 +104,7 @@ class ModelBase(nn.Module):
             f"{prefix}.{name}.": (name, layer)
             for prefix, block in self.blocks().items()
             for name, layer in block.named_modules()
-            if isinstance(layer, nn.Linear) or lora.transposed(layer)
+            if isinstance(layer, nn.Linear) or lora.is_transposed(layer)
         }
         selected = {} if targets else layers
         for target in targets:
@@ -188,7 +188,7 @@ class ModelBase(nn.Module):
         weights = self.weights()
         return {name: name for name in new.weights() if name in weights}
 
-    def checked(self, weights: Mapping[str, Tensor]) -> WeightReader:
+    def checked_reader(self, weights: Mapping[str, Tensor]) -> WeightReader:
         """Return a reader of `weights` that requires this model's parameter names and shapes."""
         shapes = {name: weight.shape for name, weight in self.named_parameters()}
         stored_names = set(weights) - self.persistent_buffers().keys()

@@ -82,7 +82,7 @@ def inherited_weights(
     return read_new
 
 
-def reconfigured(model: ModelBase, arch: Architecture) -> ModelBase:
+def rebuild_with_shared_weights(model: ModelBase, arch: Architecture) -> ModelBase:
     """Build a model of `arch` that shares the weights of `model`, in evaluation mode."""
     new = build_on_meta(arch)
     old = dict(model.named_parameters(remove_duplicate=False))

@@ -13,7 +13,11 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES, IMAGE_STREAM
 from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
-from pretrainer.models.requirements import ModelRequirements, require_effective_keys, require_fit
+from pretrainer.models.requirements import (
+    ModelRequirements,
+    require_compatible,
+    require_effective_keys,
+)
 from pretrainer.models.rope_scaling import (
     explain_length_overflow,
     scale_new_model,
@@ -199,11 +203,11 @@ def compose(config: ModelConfig, needs: ModelRequirements, layers: int, width: i
     else:
         arch = _compose_stream(given, needs, layers, width)
         require_effective_keys(given, arch)
-    require_fit(arch, needs)
+    require_compatible(arch, needs)
     return arch
 
 
-def repositioned(config: ModelConfig, loaded: Architecture) -> Architecture:
+def apply_position_keys(config: ModelConfig, loaded: Architecture) -> Architecture:
     """Apply `rope_base`, `rope_scaling` and `max_positions` to a pretrained model."""
     arch = loaded
     if loaded.second:
@@ -234,7 +238,7 @@ def _apply_to_both_streams(config: ModelConfig, *streams: Architecture) -> Archi
     without_rope = config.replace(rope_base=None, rope_scaling=None)
     rotary = ["rotary" in stream.positions.kinds for stream in streams]
     first, second = (
-        repositioned(config if has_rope or not any(rotary) else without_rope, stream)
+        apply_position_keys(config if has_rope or not any(rotary) else without_rope, stream)
         for stream, has_rope in zip(streams, rotary, strict=True)
     )
     return first.with_settings(second=second)
@@ -323,7 +327,7 @@ def _with_heads(
     return Architecture.parse(values)
 
 
-def adjust(
+def adjust_pretrained(
     config: ModelConfig,
     needs: ModelRequirements,
     loaded: Architecture,
@@ -349,10 +353,12 @@ def adjust(
     if config.stream_0 or config.stream_1:
         raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
     changes = {"dropout": 0.0} if needs.disables_dropout else {}
-    if needs.noisy and not loaded.dropout:
+    if needs.needs_dropout and not loaded.dropout:
         changes["dropout"] = needs.dropout
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
-    arch = _fit_context(config, needs, repositioned(config, loaded)).with_settings(**finetuning)
+    arch = _fit_context(config, needs, apply_position_keys(config, loaded)).with_settings(
+        **finetuning
+    )
     if loaded.hf_model:
         from pretrainer.models.hf_wrapper.config import changed_hf_model, with_head
 
@@ -363,5 +369,5 @@ def adjust(
     else:
         arch = _with_heads(config, needs, arch, changes)
     require_effective_keys(changes, arch)
-    require_fit(arch, needs, config.path)
+    require_compatible(arch, needs, config.path)
     return arch

@@ -54,10 +54,10 @@ def count_parameters(arch: Architecture) -> int:
         return arch.hf_model.num_parameters
     rows = arch.vocab_size + (arch.second.vocab_size if arch.second else 0)
     if not arch.embedding.shared:
-        rows += arch.output_size
+        rows += arch.output_vocab_size
     if "learned" in arch.positions.kinds:
         rows += arch.max_positions * (2 if arch.decoder_layers else 1)
-    head = 0 if arch.head.tied else arch.output_size * (arch.head_input_size or 0)
+    head = 0 if arch.head.tied else arch.output_vocab_size * (arch.head_input_size or 0)
     return count_block_parameters(arch) + rows * arch.embedding_size + head
 
 
@@ -86,7 +86,7 @@ def count_flops(arch: Architecture, work: Workload, full_attention: bool = False
     decoder_keys = causal * work.decoded + 2 * encoded
     decoder_layer = _layer_parameters(arch, attentions=2) + inner_size * decoder_keys
     blocks += work.decoded * arch.decoder_layers * decoder_layer
-    head = work.scored * arch.output_size * (arch.head_input_size or 0)
+    head = work.scored * arch.output_vocab_size * (arch.head_input_size or 0)
     # A multiply-add is 2 FLOPs forward, 2 for the input's gradient and 2 for a trained weight's.
     trained_blocks, trained_head = trainable_fractions(arch)
     return (4 + 2 * trained_blocks) * blocks + (4 + 2 * trained_head) * head

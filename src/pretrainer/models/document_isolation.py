@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.hf_wrapper.model import HFModel, quietly
+from pretrainer.models.hf_wrapper.model import HFModel, quiet_transformers
 
 STAND_IN_VOCABULARY = 32
 
@@ -23,7 +23,7 @@ def can_isolate(arch: Architecture) -> bool:
     if not arch.hf_model:
         return arch.encoder == "transformer"
     try:
-        with quietly():
+        with quiet_transformers():
             return _stand_in(arch).keeps_documents_apart()
     except Exception:  # a class that does not take packed rows may fail in any way
         return False

@@ -16,6 +16,6 @@ class HeadWeight(NamedTuple):
     key: str = ""  # the name within that part, such as `weight`, if there is one
 
     @classmethod
-    def named(cls, name: str) -> "HeadWeight":
+    def from_name(cls, name: str) -> "HeadWeight":
         match = _NAME.fullmatch(name)
         return cls(match[1], _PARTS.get(match[2], ""), match[3] or "") if match else cls()

@@ -37,7 +37,7 @@ def _embedding_std(arch: Architecture) -> float:
     return USUAL_STD if also_head else 1.0
 
 
-def for_loaded(arch: Architecture, embeddings: Tensor) -> Architecture:
+def arch_for_pretrained_embeddings(arch: Architecture, embeddings: Tensor) -> Architecture:
     """Return the architecture to continue training pretrained `embeddings` with.
 
     If they are far smaller than `zero_output` would make them, they must not get its high learning

@@ -17,7 +17,7 @@ from pretrainer.nn.gated_cnn import GatedCnn
 from pretrainer.nn.heads import ContrastiveHead, TokenHead, VocabularyHead, build_head, pool
 from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
-from pretrainer.nn.loss import Score, plain_score
+from pretrainer.nn.loss import Score, cross_entropy_score
 from pretrainer.nn.masks import padding_mask
 from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
@@ -170,7 +170,7 @@ class NativeModel(ModelBase):
                 pooled = pool(hidden, sequences, self.arch.head.pooling)
                 results[kind] = head(pooled, self._pooled_pair(batch))
                 if returns != "logits" and not isinstance(head, ContrastiveHead):
-                    results[kind] = plain_score(results[kind], batch["class"], smoothing)
+                    results[kind] = cross_entropy_score(results[kind], batch["class"], smoothing)
         return results
 
     def _run_encoder(self, batch: Batch, sequences: SequenceBatch, returns: Returns) -> Tensor:
@@ -237,7 +237,7 @@ class NativeModel(ModelBase):
         return [name for name, _ in self.named_parameters() if name.startswith(prefixes)]
 
     def in_task_head(self, name: str) -> bool:
-        return HeadWeight.named(name).head in ("sp", *TASK_HEADS)
+        return HeadWeight.from_name(name).head in ("sp", *TASK_HEADS)
 
     def _lr_scale(self, name: str, spec: ParamSpec, weight: Tensor) -> float:
         return lr_scale(self.arch, name, spec, weight)
@@ -254,15 +254,17 @@ class NativeModel(ModelBase):
     def match_parameters(self, new: ModelBase) -> dict[str, str]:
         first_names = {id(weight): name for name, weight in self.named_parameters()}
         old = dict(self.named_parameters(remove_duplicate=False))
-        old_heads = {name: HeadWeight.named(name) for name in old}
+        old_heads = {name: HeadWeight.from_name(name) for name in old}
         for name, (head, part, _) in old_heads.items():
-            if part == "scorer" and self.arch.head_outputs(head) != new.arch.head_outputs(head):
+            if part == "scorer" and self.arch.head_output_meaning(
+                head
+            ) != new.arch.head_output_meaning(head):
                 del old[name]
         vocab_names = new.vocab_parameters()
         matches = {}
         for name, weight in new.named_parameters():
             candidates = [name, name.removeprefix("second.")]
-            in_head = HeadWeight.named(name)
+            in_head = HeadWeight.from_name(name)
             if in_head.part in ("pooler", "transform"):  # any old head's, as in `transformers`
                 candidates += [key for key, other in old_heads.items() if other[1:] == in_head[1:]]
             start = 1 if name in vocab_names else 0  # the vocabulary may grow

@@ -147,7 +147,7 @@ class ParallelModel:
                 buffer.copy_(stored[name])
 
     @torch.no_grad()
-    def whole(self) -> ModelBase:
+    def unsharded(self) -> ModelBase:
         """Return the model without FSDP. If it is sharded, that is an all-gathered copy."""
         if not self.mesh.dims.sharded:
             return self.model
@@ -164,13 +164,13 @@ class ParallelModel:
         Buffers must be equal on all ranks of a pipeline stage, since only its first saves them.
         """
         shards = {
-            name: spec.piece(self.weights[name].detach())
+            name: spec.local_shard(self.weights[name].detach())
             for name, spec in self.shard_specs.items()
-            if spec.first
+            if spec.is_primary
         }
         if not self.mesh.dp_rank and not self.mesh.tp_rank:
             for name, buffer in self.model.persistent_buffers().items():
-                shards[name] = ShardSpec.whole(buffer.shape).piece(buffer.detach())
+                shards[name] = ShardSpec.whole(buffer.shape).local_shard(buffer.detach())
         return shards
 
     def trainables(self) -> list[Trainable]:
@@ -218,7 +218,7 @@ class ParallelModel:
             for grad in replicated:
                 grad /= mesh.dims.tp
 
-    def relay(
+    def forward_stage(
         self, batch: Batch, finish: Callable[[Batch], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
         """Evaluate a batch on this pipeline stage, and pass it on. The last one calls `finish`."""

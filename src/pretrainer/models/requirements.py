@@ -31,7 +31,7 @@ class ModelRequirements:
     dual_encoder: bool = False  # examples can come as two texts, so a dual encoder is allowed
     token_ids: Mapping[str, int | None] = field(default_factory=dict)  # by their config.json keys
     disables_dropout: bool = False  # dropout is off, unless the user asks for it
-    noisy: bool = False  # dropout must be on
+    needs_dropout: bool = False  # dropout must be on
     modality: Modality = "text"
     patches: Patches | None = None
     bins: int | None = None  # the number of features in each audio frame
@@ -186,7 +186,9 @@ def _explain_mismatch(arch: Architecture, needs: ModelRequirements, path: str | 
     return None
 
 
-def require_fit(arch: Architecture, needs: ModelRequirements, path: str | None = None) -> None:
+def require_compatible(
+    arch: Architecture, needs: ModelRequirements, path: str | None = None
+) -> None:
     """Raise a UserError if the model cannot serve the objective or would see its own targets.
 
     `path` is where a pretrained model was loaded from.

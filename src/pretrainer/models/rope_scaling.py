@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import RopeScaling
@@ -81,7 +81,7 @@ def explain_length_overflow(arch: Architecture, length: int, name: str) -> str |
     )
 
 
-def review_length(arch: Architecture, length: int, name: str, fix: str) -> None:
+def check_eval_length(arch: Architecture, length: int, name: str, fix: str) -> None:
     """Check an evaluation length against the model's context length.
 
     Exceeding learned positions is an error, which ends with `fix`. A RoPE model can run beyond its
@@ -90,4 +90,4 @@ def review_length(arch: Architecture, length: int, name: str, fix: str) -> None:
     if problem := explain_length_overflow(arch, length, name):
         if "learned" in arch.positions.kinds:
             raise UserError(f"{problem} {fix}")
-        notice(f"Warning: {problem} That is for `train`; here the model is scored as it is.")
+        warn(f"{problem} That is for `train`; here the model is scored as it is.")

@@ -189,7 +189,7 @@ class Attention(KernelModule):
             args = args._replace(bias=biases[self.tp_mesh.get_local_rank()])
         dropout_p = self.dropout_p if self.training else 0.0
         scores = None
-        if self.returns_scores or kernels.attention == "products":
+        if self.returns_scores or kernels.attention == "eager":
             qkv = queries if self.scale == 1 else queries * self.scale, keys, values
             heads, scores = _eager_attention(
                 qkv, args, dropout_p, kernels.matmul, self.returns_scores

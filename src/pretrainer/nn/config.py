@@ -159,7 +159,7 @@ class Subsampler(Section):
             raise ValueError("speech needs two convolutions, each of an odd size.")
         return self
 
-    def forms(self, hidden_size: int) -> list[tuple[int, int, int]]:
+    def conv_shapes(self, hidden_size: int) -> list[tuple[int, int, int]]:
         """Return each convolution's output channels, input channels and kernel size."""
         first, second = self.kernel_sizes
         return [(self.channels, self.bins, first), (2 * hidden_size, self.channels // 2, second)]
@@ -363,7 +363,7 @@ class Kernels(Section):
     """
 
     matmul: Matmul = "torch"
-    attention: Literal["sdpa", "products", "flex", "native"] = "sdpa"  # `products` is eager
+    attention: Literal["sdpa", "eager", "flex", "native"] = "sdpa"  # `products` is eager
     native: bool = False  # whether norms, activations, rotations and the loss run in C
     loss: Literal["whole", "chunked"] = "whole"
     compile: bool = False

@@ -12,7 +12,13 @@ from pretrainer.nn.config import OutputConfig, Pooling
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.linear import Linear, linear
-from pretrainer.nn.loss import ChunkedCrossEntropy, LossOptions, Score, chunk_rows, plain_score
+from pretrainer.nn.loss import (
+    ChunkedCrossEntropy,
+    LossOptions,
+    Score,
+    chunk_rows,
+    cross_entropy_score,
+)
 from pretrainer.nn.norm import build_norm
 from pretrainer.nn.param_spec import BIAS_TABLE_LR_SCALE, ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
@@ -24,7 +30,7 @@ def pool(hidden: Tensor, sequences: SequenceBatch, pooling: Pooling) -> Tensor:
     """Reduce padded (batch, length, hidden) states to (batch, hidden), ignoring the padding."""
     if pooling == "first":
         return hidden[:, 0]
-    real = sequences.real
+    real = sequences.token_mask
     if real is None:
         real = torch.ones_like(sequences.tokens, dtype=torch.bool)
     real = real[..., None]
@@ -100,7 +106,7 @@ class VocabularyHead(KernelModule):
             )
         size = chunk_rows(self.weight) if chunked else max(1, len(hidden))
         scores = [
-            plain_score(self._logits(rows), targets, smoothing)
+            cross_entropy_score(self._logits(rows), targets, smoothing)
             for rows, targets in zip(hidden.split(size), labels.split(size), strict=True)
         ]
         return Score(*(torch.stack(sums).sum() for sums in zip(*scores, strict=True)))

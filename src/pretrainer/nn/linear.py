@@ -21,7 +21,7 @@ MIN_MULTIPLY_ADDS = {
 MAX_FUSED_INPUT_SIZE = 512
 
 
-def available(backend: str) -> bool:
+def matmul_backend_available(backend: str) -> bool:
     """Return whether this machine has a matmul backend."""
     if backend == "onednn":
         return has_onednn()

@@ -11,14 +11,14 @@ from pretrainer.nn.config import Lora
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.param_spec import ParamSpec
 
-DOWN, UP = "lora_A", "lora_B"  # an adapter's two parameters, named as in peft
+LORA_A, LORA_B = "lora_A", "lora_B"  # an adapter's two parameters, named as in peft
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((DOWN, UP))
+    return name.endswith((LORA_A, LORA_B))
 
 
-def transposed(layer: nn.Module) -> bool:
+def is_transposed(layer: nn.Module) -> bool:
     """Return whether `layer` stores its weight as (inputs, outputs), as GPT-2's `Conv1D` does."""
     return type(layer).__name__ == "Conv1D"
 
@@ -28,8 +28,10 @@ def add_adapter(layer: Any, inputs: Tensor, outputs: Tensor) -> Tensor:
     if (lora := getattr(layer, "lora", None)) is None:
         return outputs
     scale, dropout_p = lora
-    low_rank = F.linear(dropout(inputs, dropout_p if layer.training else 0.0), getattr(layer, DOWN))
-    return outputs + F.linear(low_rank * scale, getattr(layer, UP))
+    low_rank = F.linear(
+        dropout(inputs, dropout_p if layer.training else 0.0), getattr(layer, LORA_A)
+    )
+    return outputs + F.linear(low_rank * scale, getattr(layer, LORA_B))
 
 
 def _adapter_hook(layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
@@ -38,22 +40,22 @@ def _adapter_hook(layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor)
 
 def attach_adapter(layer: Any, lora: Lora) -> None:
     """Give a linear layer an uninitialised adapter."""
-    outputs, inputs = layer.weight.T.shape if transposed(layer) else layer.weight.shape
-    for name, size in ((DOWN, (lora.rank, inputs)), (UP, (outputs, lora.rank))):
+    outputs, inputs = layer.weight.T.shape if is_transposed(layer) else layer.weight.shape
+    for name, size in ((LORA_A, (lora.rank, inputs)), (LORA_B, (outputs, lora.rank))):
         layer.register_parameter(name, nn.Parameter(torch.empty(size, device=layer.weight.device)))
     layer.lora = lora.scale, lora.dropout
-    layer.param_specs = dict.fromkeys((DOWN, UP), ParamSpec("vector"))  # too narrow for Muon
+    layer.param_specs = dict.fromkeys((LORA_A, LORA_B), ParamSpec("vector"))  # too narrow for Muon
     if not getattr(layer, "applies_adapter", False):
         layer.register_forward_hook(_adapter_hook)
 
 
 def initial_adapter_weight(name: str, like: Tensor, generator: torch.Generator) -> Tensor:
     """Draw an adapter's matrix. As in peft, `lora_B` is zero, so the adapter has no effect yet."""
-    bound = like.shape[1] ** -0.5 if name.endswith(DOWN) else 0.0
+    bound = like.shape[1] ** -0.5 if name.endswith(LORA_A) else 0.0
     return torch.empty(like.shape).uniform_(-bound, bound, generator=generator)
 
 
-def merged(model: nn.Module, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+def merging_reader(model: nn.Module, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
     """Wrap a reader of the weights of `model`, so that it merges each adapter into its layer."""
     layers: dict[str, Any] = {name: x for name, x in model.named_modules() if hasattr(x, "lora")}
 
@@ -61,7 +63,7 @@ def merged(model: nn.Module, read: Callable[[str], Tensor]) -> Callable[[str], T
         owner = name.removesuffix(".weight")
         if owner not in layers:
             return read(name)
-        delta = read(f"{owner}.{UP}") @ read(f"{owner}.{DOWN}") * layers[owner].lora[0]
-        return read(name) + (delta.T if transposed(layers[owner]) else delta)
+        delta = read(f"{owner}.{LORA_B}") @ read(f"{owner}.{LORA_A}") * layers[owner].lora[0]
+        return read(name) + (delta.T if is_transposed(layers[owner]) else delta)
 
     return read_merged

@@ -31,7 +31,7 @@ class LossOptions(NamedTuple):
     kernels: Kernels
 
 
-def plain_score(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Score:
+def cross_entropy_score(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Score:
     """Score (rows, classes) logits with PyTorch's cross-entropy."""
     # PyTorch spreads its label smoothing over all classes, including the true one.
     share = smoothing * logits.shape[1] / (logits.shape[1] - 1) if smoothing else 0.0

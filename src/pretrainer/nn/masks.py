@@ -29,7 +29,7 @@ def _flex_mask(documents: Tensor) -> Mask:
 
 
 def padding_mask(sequences: SequenceBatch) -> Mask:
-    real = sequences.real
+    real = sequences.token_mask
     return None if real is None else real[:, None, None]
 
 
@@ -51,7 +51,7 @@ def self_attention_mask(sequences: SequenceBatch, visibility: str, backend: str)
     if sequences.segments is None:
         return causal
     prefix = sequences.segments == 0
-    if (real := sequences.real) is not None:
+    if (real := sequences.token_mask) is not None:
         prefix = prefix & real
     return causal | prefix[:, None, None]
 

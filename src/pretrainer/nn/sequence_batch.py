@@ -48,7 +48,7 @@ class SequenceBatch:
         return self.token_indices[None] if self.positions is None else self.positions
 
     @property
-    def real(self) -> Tensor | None:
+    def token_mask(self) -> Tensor | None:
         """A (batch, length) mask that is false for padding, or None if there is no padding."""
         return None if self.lengths is None else self.token_indices < self.lengths[:, None]
 

@@ -27,7 +27,7 @@ class SpeechEmbedding(nn.Module):
         self.kernel_sizes = speech.kernel_sizes
         self.convolutions = nn.ModuleList(
             Linear(in_channels * kernel_size, out_channels)
-            for out_channels, in_channels, kernel_size in speech.forms(config.size)
+            for out_channels, in_channels, kernel_size in speech.conv_shapes(config.size)
         )
         learned = "learned" in config.positions.kinds
         self.positions = nn.Embedding(config.max_positions, config.size) if learned else None

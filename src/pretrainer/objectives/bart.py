@@ -56,12 +56,12 @@ class Denoising(MaskedLMObjective, SentenceObjective):
         lengths = rng.permutation(lengths)
         slots = np.sort(rng.choice(kept + 1, len(lengths), replace=False))
         removed = np.repeat(slots, lengths) + np.arange(budget)
-        return np.insert(np.delete(tokens, removed), slots, self.tokenizer.special["mask"])
+        return np.insert(np.delete(tokens, removed), slots, self.tokenizer.special_ids["mask"])
 
     def _mask_tokens(self, tokens: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Mask as `mlm` does, and merge each run of mask tokens into one."""
         inputs = self.masker.mask(tokens, rng)["inputs"]
-        masks = inputs == self.tokenizer.special["mask"]
+        masks = inputs == self.tokenizer.special_ids["mask"]
         return np.delete(inputs, np.flatnonzero(masks[1:] & masks[:-1]))
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
@@ -76,7 +76,9 @@ class Denoising(MaskedLMObjective, SentenceObjective):
         return (self._infill if self.options.infills else self._mask_tokens)(tokens, rng)
 
     def complete_pretokenized(self, example: Example, rng: np.random.Generator) -> Example:
-        text = example["inputs"][len(self.frame.before) : -len(self.frame.after)]
-        if not len(text) or self.tokenizer.special["mask"] in text:
+        text = example["inputs"][
+            len(self.special_template.before) : -len(self.special_template.after)
+        ]
+        if not len(text) or self.tokenizer.special_ids["mask"] in text:
             return example
         return {**example, "inputs": self.framed(self._add_noise(text, rng))}

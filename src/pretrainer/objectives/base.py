@@ -16,12 +16,12 @@ import numpy as np
 from pretrainer.core.config import Section
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.chunks import TokenChunks
-from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, real_tokens
+from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, count_tokens
 from pretrainer.data.schemas import DataSchema, schema_of
 from pretrainer.models.requirements import ModelRequirements
 from pretrainer.nn.config import IGNORE, PREDICTIONS, Head, Visibility
 from pretrainer.objectives.traits import Defaults, Requirements
-from pretrainer.tokenization.train import FRAME_ROLES
+from pretrainer.tokenization.train import TEMPLATE_ROLES
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -85,14 +85,17 @@ class Objective(ABC):
         self.dual = dual  # whether the model encodes the two texts of a pair separately
         # The reference model's `per_example_outputs`, by dataset fingerprint.
         self.reference_outputs: dict[str, np.ndarray] = {}
-        self.frame = tokenizer.frame  # the special tokens before, between and after texts
+        self.special_template = (
+            tokenizer.special_template
+        )  # the special tokens before, between and after texts
         self.room = seq_len  # the tokens that are left for text
         if self.requirements.adds_special_tokens:
-            self.room -= len(self.frame.before) + len(self.frame.after)
-            if self.room - len(self.frame.between) < 2:
+            before, between, after = self.special_template
+            self.room -= len(before) + len(after)
+            if self.room - len(between) < 2:
                 raise UserError(
                     f"data.seq_len: {seq_len} leaves no room for text beside the special tokens. "
-                    f"Set it to {seq_len - self.room + len(self.frame.between) + 2} or more."
+                    f"Set it to {seq_len - self.room + len(between) + 2} or more."
                 )
 
     # Setting up the tokenizer, the options and the model
@@ -100,7 +103,7 @@ class Objective(ABC):
     @classmethod
     def tokenizer_roles(cls) -> list[str]:
         """Return the roles of the special tokens that a newly trained tokenizer should have."""
-        roles = set(FRAME_ROLES) if cls.requirements.adds_special_tokens else set()
+        roles = set(TEMPLATE_ROLES) if cls.requirements.adds_special_tokens else set()
         if cls.decoder:
             # Without `cls`, `transformers` can derive the decoder's input from `labels`, as for T5.
             roles.discard("cls")
@@ -109,7 +112,7 @@ class Objective(ABC):
     @classmethod
     def adapt_tokenizer(cls, options: Any, tokenizer: Tokenizer) -> Tokenizer:
         """Return the tokenizer as this objective uses it, which is also how it is exported."""
-        return tokenizer.framed() if cls.requirements.adds_special_tokens else tokenizer
+        return tokenizer.with_end_token() if cls.requirements.adds_special_tokens else tokenizer
 
     @classmethod
     def resolve_options(
@@ -154,8 +157,8 @@ class Objective(ABC):
         """Return what the model must have, given this run's options, tokenizer and data."""
         tokenizer = self.tokenizer
         positions = max(self.seq_len, *self.max_lengths().values())
-        ends_in_pad = "cls" in self.heads and self.frame.after[-1:] == [
-            tokenizer.special.get("pad")
+        ends_in_pad = "cls" in self.heads and self.special_template.after[-1:] == [
+            tokenizer.special_ids.get("pad")
         ]
         return replace(
             self.static_model_requirements(name, tokenizer.size, positions, self.labels),
@@ -243,11 +246,11 @@ class Objective(ABC):
 
     def framed(self, ids: Ids) -> np.ndarray:
         """Add the special tokens around a text, as in `[CLS] ids [SEP]`."""
-        return concat_ids(self.frame.before, ids, self.frame.after)
+        return concat_ids(self.special_template.before, ids, self.special_template.after)
 
     def framed_pair(self, first: Ids, second: Ids) -> dict[str, np.ndarray]:
         """Join two texts with special tokens, and return their `inputs` and `segments`."""
-        before, between, after = self.frame
+        before, between, after = self.special_template
         inputs = concat_ids(before, first, between, second, after)
         segments = np.arange(len(inputs)) >= len(before) + len(first) + len(between)
         return {"inputs": inputs, "segments": segments.astype(np.int64)}
@@ -255,7 +258,7 @@ class Objective(ABC):
     def source_to_target(self, source: Ids, target: Ids) -> dict[str, np.ndarray]:
         """Build an encoder-decoder example from two texts that have no special tokens yet."""
         tokenizer = self.tokenizer.target
-        row = concat_ids(tokenizer.decoder_opening, target, tokenizer.frame.after)
+        row = concat_ids(tokenizer.decoder_start_ids, target, tokenizer.special_template.after)
         return {"inputs": self.framed(source), "decoder_inputs": row[:-1], "labels": row[1:]}
 
     # Losses and metrics
@@ -267,7 +270,7 @@ class Objective(ABC):
 
     def counts(self, batch: Arrays) -> dict[str, int]:
         """Return the denominator of each sum from `loss`, and the number of unpadded `tokens`."""
-        counts = {"tokens": sum(real_tokens(batch, name) for name in SEQUENCES)}
+        counts = {"tokens": sum(count_tokens(batch, name) for name in SEQUENCES)}
         for _, key, suffix in self._scored_outputs():
             counts[f"loss{suffix}"] = counts[f"acc{suffix}"] = int((batch[key] != IGNORE).sum())
         return counts

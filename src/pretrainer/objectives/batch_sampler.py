@@ -14,7 +14,7 @@ from pretrainer.objectives.base import Objective, Source
 WORKLOAD_SAMPLES = 256
 
 
-def workload(objective: Objective, source: Source) -> Workload:
+def estimate_workload(objective: Objective, source: Source) -> Workload:
     """Estimate the token counts of an average example, from an evenly spaced sample."""
     count = 1 if objective.fixed_length else min(WORKLOAD_SAMPLES, len(source))
     totals = np.zeros(3)
@@ -49,28 +49,30 @@ class BatchSampler:
         self.sources = sources
         self.batch_size = batch_size
         self.seed = seed
-        self.workloads = [workload(objective, source) for source in sources]
+        self.workloads = [estimate_workload(objective, source) for source in sources]
         if weights and not objective.fixed_length:
             pairs = zip(weights, self.workloads, strict=True)
             weights = [weight / work.tokens for weight, work in pairs]
-        self.order = Shuffler(
+        self.shuffler = Shuffler(
             list(map(len, sources)), weights, seed if objective.data.shuffle else None
         )
-        self.work = Workload(*np.average(self.workloads, 0, self.order.shares).round(6).tolist())
+        self.workload = Workload(
+            *np.average(self.workloads, 0, self.shuffler.shares).round(6).tolist()
+        )
         sequences = self.example(0).keys() & SEQUENCES
         max_lengths = objective.max_lengths()
         max_tokens = sum(max_lengths[name] for name in sequences)
-        self.longest = self.work.tokens if objective.fixed_length else max_tokens
-        self.longest *= objective.rows_per_example
+        self.max_example_tokens = self.workload.tokens if objective.fixed_length else max_tokens
+        self.max_example_tokens *= objective.rows_per_example
 
     @property
-    def examples(self) -> int:
+    def num_examples(self) -> int:
         """The number of examples in all sources together."""
-        return sum(self.order.sizes)
+        return sum(self.shuffler.sizes)
 
     def example(self, position: int) -> Example:
         """Build the example at `position` in the run's stream of examples."""
-        source, index = self.order(position)
+        source, index = self.shuffler(position)
         rng = np.random.default_rng([self.seed, position])
         return self.objective.example(self.sources[source], index, rng)
 
@@ -81,7 +83,7 @@ class BatchSampler:
             counts.update(self.objective.counts(batch))
         return counts
 
-    def micro_batches(self, micro_batch_size: int, ranks: int) -> int:
+    def max_micro_batches(self, micro_batch_size: int, ranks: int) -> int:
         """Return the largest number of micro-batches that any rank has in one step."""
         return -(-self.batch_size // (ranks * micro_batch_size))
 

@@ -88,7 +88,7 @@ class MaskedImages(ImageObjective):
         inputs = self.image_ids.copy()
         inputs[1:] = mask
         labels = np.full(1 + count, IGNORE)
-        labels[1:][mask] = source.dataset.derived[item][mask]
+        labels[1:][mask] = source.dataset.features[item][mask]
         return {"inputs": inputs, "pixels": self.pixels(source, item, rng), "labels": labels}
 
     def display_images(self, example: Example) -> dict[str, np.ndarray]:

@@ -30,7 +30,7 @@ class SentencePairs(MaskedLMObjective, SentenceObjective):
     heads = ("mlm", "sp")
 
     def source(self, records: TokenizedDataset) -> Source:
-        return SentenceChunks(records, self.room - len(self.frame.between))
+        return SentenceChunks(records, self.room - len(self.special_template.between))
 
     def maybe_shorten(
         self, sentences: list[np.ndarray], room: int, rng: np.random.Generator
@@ -83,7 +83,7 @@ class NextSentence(SentencePairs):
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         sentences, room = self.maybe_shorten(source[index], source.length, rng)
         if len(sentences) == 1:
-            sentences = [*sentences, source.sequel(index)]
+            sentences = [*sentences, source.next_sentence(index)]
         cut = int(rng.integers(1, len(sentences)))
         texts = [concat_ids(*sentences[:cut]), concat_ids(*sentences[cut:])]
         changed = not len(texts[1]) or rng.random() < 0.5
@@ -93,7 +93,7 @@ class NextSentence(SentencePairs):
             room_left = room - len(texts[0])
             fits = len(texts[1]) <= room_left
             for _ in range(MAX_DRAWS):
-                texts[1] = source.elsewhere(index, room_left if fits else 0, rng)
+                texts[1] = source.sample_other_document(index, room_left if fits else 0, rng)
                 if (len(texts[1]) <= room_left) == fits:
                     break
         for side, length in enumerate(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pretrainer.data.sampling.collate import Arrays, Example, real_tokens
+from pretrainer.data.sampling.collate import Arrays, Example, count_tokens
 from pretrainer.objectives.common.multimodal import AugmentationOptions, ImageObjective
 from pretrainer.objectives.traits import Requirements
 
@@ -50,7 +50,7 @@ class Contrastive(ImageObjective):
 
     def model_requirements(self, name: str) -> ModelRequirements:
         # CLIPModel pools at the first EOS token, or at the largest id if the EOS id is 2.
-        before, _, after = self.frame
+        before, _, after = self.special_template
         eos = self.tokenizer.end_id
         pools_at_end = after == [eos] and eos != 2 and eos not in before
         blocker = None if pools_at_end else "this closing token"
@@ -72,7 +72,7 @@ class Contrastive(ImageObjective):
         return batch
 
     def counts(self, batch: Arrays) -> dict[str, int]:
-        tokens = real_tokens(batch, "inputs") + batch["pair_inputs"].size
+        tokens = count_tokens(batch, "inputs") + batch["pair_inputs"].size
         return {"tokens": tokens, **dict.fromkeys(("loss", "acc"), len(batch["inputs"]))}
 
     def step(

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, model_validator
 from pretrainer.core.config import Auto, Count, Section
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
-from pretrainer.data.readers.documents import every_line
+from pretrainer.data.readers.documents import read_all_lines
 from pretrainer.data.readers.label_checks import require_classes
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
@@ -33,14 +33,14 @@ def _read_labels(value: Any) -> Any:
     if not (path := user_path(value)).is_file():
         raise ValueError(f"{value} is no file of labels. Name one, or list them as [a, b].")
     if path.suffix.lower() != ".json":
-        return [line.strip() for line in every_line(str(path), LABELS_KEY) if line.strip()]
+        return [line.strip() for line in read_all_lines(str(path), LABELS_KEY) if line.strip()]
     label2id = read_json(path)
     if sorted(map(str, label2id.values())) != sorted(map(str, range(len(label2id)))):
         raise ValueError(f"{value} must give its labels the numbers from 0 on, each once.")
     return sorted(label2id, key=lambda label: int(label2id[label]))
 
 
-class Classes(Section):
+class ClassOptions(Section):
     labels: Annotated[tuple[str, ...] | Auto, BeforeValidator(_read_labels)] = "auto"
     """The class names: a list, a file with one per line, or a JSON file that maps them to ids.
     `auto` takes them from the data."""
@@ -161,7 +161,7 @@ class LabelledObjective(Objective):
         if numbers := sorted(set(dataset.labels) - set(self.labels), key=int)[:12]:
             reading = ", ".join(f"{number} as {self.labels[int(number)]!r}" for number in numbers)
             warnings.append(f"{dataset.name} numbers the classes. Reading {reading}.")
-        counts = dataset.uses
+        counts = dataset.label_counts
         used_once = np.flatnonzero(counts == 1)
         if counts.sum() >= 10 * len(counts) and used_once.size:
             label, location = list(dataset.labels.items())[used_once[0]]
@@ -170,7 +170,7 @@ class LabelledObjective(Objective):
 
 
 class Classification(LabelledObjective, TabularObjective):
-    Options: ClassVar[type[Section]] = Classes
+    Options: ClassVar[type[Section]] = ClassOptions
     layout = "labelled"
     requirements = Requirements(dual_encoder=True)
     family = "modernbert"
@@ -186,7 +186,7 @@ class Classification(LabelledObjective, TabularObjective):
 
     def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
         first, second = row_lengths(dataset)
-        joint = first + second + np.where(second > 0, len(self.frame.between), 0)
+        joint = first + second + np.where(second > 0, len(self.special_template.between), 0)
         lengths = np.maximum(first, second) if self.dual else joint
         return {"truncated": int((lengths > self.room).sum())}
 
@@ -196,7 +196,7 @@ class Classification(LabelledObjective, TabularObjective):
         if self.dual:
             texts = {"inputs": inputs, "pair_inputs": self.framed(second[: self.room])}
         elif len(second):
-            room = self.room - len(self.frame.between)
+            room = self.room - len(self.special_template.between)
             lengths = truncated_pair_lengths(len(first), len(second), room)
             texts = self.framed_pair(first[: lengths[0]], second[: lengths[1]])
         else:

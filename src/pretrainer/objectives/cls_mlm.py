@@ -4,14 +4,14 @@ import numpy as np
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.objectives.base import Source
-from pretrainer.objectives.cls import Classes, Classification
+from pretrainer.objectives.cls import Classification, ClassOptions
 from pretrainer.objectives.common.masked_lm import MaskedLMObjective
 from pretrainer.objectives.common.masking import MaskingOptions
 from pretrainer.objectives.traits import Requirements
 
 
 class MaskedClassification(MaskedLMObjective, Classification):
-    class Options(MaskingOptions, Classes):
+    class Options(MaskingOptions, ClassOptions):
         pass
 
     heads = ("mlm", "cls")

@@ -97,7 +97,7 @@ class ObjectiveConfig(Section):
         return ObjectiveConfig.parse({"name": self.name, **options.model_dump(mode="json")})
 
 
-def known_objective(name: str | None) -> "type[Objective] | None":
+def find_objective(name: str | None) -> "type[Objective] | None":
     """Return the objective that a saved model names, or None.
 
     The model may name none, or a custom one that this process has not registered.

@@ -19,21 +19,21 @@ from pretrainer.objectives.traits import Requirements
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def before_codes(tokenizer: Tokenizer, text: Ids, length: int) -> np.ndarray:
+def image_prompt(tokenizer: Tokenizer, text: Ids, length: int) -> np.ndarray:
     """Return the prompt from which an image is generated.
 
     The text is padded to `length`, so that each patch always has the same position.
     """
-    before, _, after = tokenizer.frame
+    before, _, after = tokenizer.special_template
     room = length - len(before) - len(after)
     text = text[:room]
-    padding = [tokenizer.special.get("pad", after[-1])] * (room - len(text))
+    padding = [tokenizer.special_ids.get("pad", after[-1])] * (room - len(text))
     return concat_ids(before, text, padding, after)
 
 
-def before_caption(tokenizer: Tokenizer, vq_tokens: Ids) -> np.ndarray:
+def caption_prompt(tokenizer: Tokenizer, vq_tokens: Ids) -> np.ndarray:
     """Return the prompt for captioning an image. VQ token ids follow the text vocabulary."""
-    before, _, after = tokenizer.frame
+    before, _, after = tokenizer.special_template
     return concat_ids(before, np.add(vq_tokens, tokenizer.size), after)
 
 
@@ -63,12 +63,12 @@ class TextToImage(MultimodalObjective):
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         item, text, _ = source[index]
         tokenizer = self.tokenizer
-        vq_tokens = source.dataset.derived[item]
+        vq_tokens = source.dataset.features[item]
         if source.training and rng.random() < self.options.caption_rate:
-            prefix = before_caption(tokenizer, vq_tokens)
-            target = concat_ids(text[: self.room], self.frame.after)
+            prefix = caption_prompt(tokenizer, vq_tokens)
+            target = concat_ids(text[: self.room], self.special_template.after)
         else:
-            prefix = before_codes(tokenizer, text, self.seq_len)
+            prefix = image_prompt(tokenizer, text, self.seq_len)
             target = vq_tokens + tokenizer.size
         row = concat_ids(prefix, target)[: self.max_lengths()["inputs"] + 1]
         is_target = np.arange(len(row)) >= len(prefix)

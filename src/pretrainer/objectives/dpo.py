@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import PositiveFloat
 
-from pretrainer.data.sampling.collate import Arrays, Example, real_tokens
+from pretrainer.data.sampling.collate import Arrays, Example, count_tokens
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.common.chat import ChatObjective, TemplateOptions
 from pretrainer.objectives.config import SmoothingOptions
@@ -66,7 +66,7 @@ class Preferences(ChatObjective):
 
     def counts(self, batch: Arrays) -> dict[str, int]:
         pairs = len(batch["inputs"]) // 2
-        return {"tokens": real_tokens(batch, "inputs"), **dict.fromkeys(_SUMS, pairs)}
+        return {"tokens": count_tokens(batch, "inputs"), **dict.fromkeys(_SUMS, pairs)}
 
     def per_example_outputs(self, model: ModelBase, batch: Batch) -> Tensor:
         """Return the log-probabilities of the chosen and the rejected reply, as (pairs, 2)."""

@@ -45,6 +45,6 @@ class GapSentences(SentenceObjective):
             ranks = np.argsort(-rouge_1(sentences) * rng.uniform(0.8, 1.2, len(ranks)), stable=True)
         count = max(1, min(round(self.options.gap_rate * len(ranks)), len(ranks) - 1))
         gaps = sorted(ranks[:count])
-        mask = [self.tokenizer.special["mask"]]
+        mask = [self.tokenizer.special_ids["mask"]]
         kept = concat_ids(*(mask if n in gaps else ids for n, ids in enumerate(sentences)))
         return self.source_to_target(kept, concat_ids(*(sentences[n] for n in gaps)))

@@ -62,12 +62,12 @@ class LanguageModeling(Objective):
         example = {"inputs": window.tokens[:-1], "labels": window.tokens[1:].copy()}
         if self.isolates_documents:
             indices = np.arange(len(window.tokens) - 1)
-            is_start = window.opens[:-1]
+            is_start = window.starts_document[:-1]
             example["documents"] = np.cumsum(is_start)
             example["positions"] = indices - np.maximum.accumulate(indices * is_start)
             # A BOS token is not predicted, unless the same token is also the EOS token.
             if len(set(self._bos_and_eos)) == 2:
-                example["labels"][window.opens[1:]] = IGNORE
+                example["labels"][window.starts_document[1:]] = IGNORE
         return example
 
     def sample_prompt(self, example: Example) -> list[int]:

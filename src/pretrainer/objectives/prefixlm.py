@@ -20,7 +20,7 @@ class PrefixModeling(TabularObjective):
     def _too_long(self, dataset: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
         """Return two masks over the rows: those that are skipped, and those that do not fit."""
         prefixes, targets = row_lengths(dataset)
-        too_long = prefixes + targets + len(self.frame.after) - 1 > self.room
+        too_long = prefixes + targets + len(self.special_template.after) - 1 > self.room
         skipped = prefixes >= self.room
         if not self.truncates_long_records:
             skipped |= too_long
@@ -36,7 +36,7 @@ class PrefixModeling(TabularObjective):
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         text, target, _ = source[index]
         prefix = self.framed(text)
-        row = concat_ids(prefix, target, self.frame.after)[: self.seq_len + 1]
+        row = concat_ids(prefix, target, self.special_template.after)[: self.seq_len + 1]
         is_target = np.arange(len(row)) >= len(prefix)
         return {
             "inputs": row[:-1],

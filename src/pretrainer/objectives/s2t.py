@@ -17,7 +17,7 @@ from pretrainer.objectives.traits import Requirements
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def with_frames(batch: Arrays, features: Sequence[np.ndarray]) -> Arrays:
+def add_frames(batch: Arrays, features: Sequence[np.ndarray]) -> Arrays:
     """Add the padded audio frames for which the batch's `inputs` are placeholders."""
     shape = len(features), STRIDE * batch["inputs"].shape[1], features[0].shape[1]
     frames = np.zeros(shape, np.float32)
@@ -26,7 +26,7 @@ def with_frames(batch: Arrays, features: Sequence[np.ndarray]) -> Arrays:
     return batch | {"frames": frames, "frames.lengths": np.array(list(map(len, features)))}
 
 
-def places_of(frames: np.ndarray) -> np.ndarray:
+def placeholder_ids(frames: np.ndarray) -> np.ndarray:
     """Return one placeholder token id for each encoder position, after subsampling."""
     return np.zeros(-(-len(frames) // STRIDE), np.int64)
 
@@ -62,10 +62,12 @@ class Transcription(MultimodalObjective):
     @classmethod
     def adapt_tokenizer(cls, options: Any, tokenizer: Tokenizer) -> Tokenizer:
         """Start the decoder from EOS instead of padding, to which Speech2Text gives no position."""
-        tokenizer = tokenizer.framed()
-        if tokenizer.decoder_opening[0] != tokenizer.special.get("pad"):
+        tokenizer = tokenizer.with_end_token()
+        if tokenizer.decoder_start_ids[0] != tokenizer.special_ids.get("pad"):
             return tokenizer
-        return tokenizer.with_settings(decoder_start_token=tokenizer.token(tokenizer.end_id or 0))
+        return tokenizer.with_settings(
+            decoder_start_token=tokenizer.id_to_token(tokenizer.end_id or 0)
+        )
 
     def max_lengths(self) -> dict[str, int]:
         corpora = [*self.data.corpora("train"), *self.data.corpora("valid")]
@@ -79,30 +81,36 @@ class Transcription(MultimodalObjective):
         # Speech2Text treats the id 1 as padding, whatever its config says.
         audio_config = self.tokenizer.medium
         assert isinstance(audio_config, AudioFeatureConfig)
-        in_use = {*self.tokenizer.decoder_opening, *self.frame.after, self.tokenizer.unknown_id}
-        id_1_is_unused = 1 in self.tokenizer.reserved - in_use
+        in_use = {
+            *self.tokenizer.decoder_start_ids,
+            *self.special_template.after,
+            self.tokenizer.unknown_id,
+        }
+        id_1_is_unused = 1 in self.tokenizer.all_special_ids - in_use
         blocker = None if id_1_is_unused else "a token other than padding at the id 1"
         return replace(
             super().model_requirements(name), bins=audio_config.bins, export_blocker=blocker
         )
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
-        from pretrainer.media.audio import with_bands_hidden
+        from pretrainer.media.audio import spec_augment
 
         item, text, _ = source[index]
         options = self.options
-        frames = source.dataset.derived[item]
+        frames = source.dataset.features[item]
         if source.training:
             longest = min(options.time_mask_frames, int(options.time_mask_share * len(frames)))
             bands = (
                 (options.time_masks, longest),
                 (options.frequency_masks, options.frequency_mask_bins),
             )
-            frames = with_bands_hidden(frames, bands, rng)
+            frames = spec_augment(frames, bands, rng)
         # A truncated text loses its EOS token, which would teach the model to stop early.
-        row = concat_ids(self.tokenizer.decoder_opening, text, self.frame.after)[: self.seq_len + 1]
+        row = concat_ids(self.tokenizer.decoder_start_ids, text, self.special_template.after)[
+            : self.seq_len + 1
+        ]
         return {
-            "inputs": places_of(frames),
+            "inputs": placeholder_ids(frames),
             "frames": frames,
             "decoder_inputs": row[:-1],
             "labels": row[1:],
@@ -110,14 +118,12 @@ class Transcription(MultimodalObjective):
 
     def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
         rest = [without_keys(example, "frames") for example in examples]
-        return with_frames(
-            super().collate(rest, fixed), [example["frames"] for example in examples]
-        )
+        return add_frames(super().collate(rest, fixed), [example["frames"] for example in examples])
 
     def text_part(self, example: Example) -> dict[str, Any]:
         return {key: example[key] for key in ("decoder_inputs", "labels")}
 
     def display_images(self, example: Example) -> dict[str, np.ndarray]:
-        from pretrainer.media.audio import spectrogram
+        from pretrainer.media.audio import draw_spectrogram
 
-        return {"spectrogram": spectrogram(example["frames"])}
+        return {"spectrogram": draw_spectrogram(example["frames"])}

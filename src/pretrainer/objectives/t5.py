@@ -71,8 +71,8 @@ class SpanCorruption(MaskedLMObjective, PackingObjective):
             return example
         labels = example.get("labels", np.full_like(example["inputs"], IGNORE))
         tokens: Any = np.where(labels == IGNORE, example["inputs"], labels)
-        start = 1 if tokens[0] in self.frame.before else 0
-        stop = -1 if tokens[-1] in self.frame.after else None
+        start = 1 if tokens[0] in self.special_template.before else 0
+        stop = -1 if tokens[-1] in self.special_template.after else None
         tokens = tokens[start:stop][: self.room]
         selected = labels[start:stop][: self.room] != IGNORE
         if len(tokens) and not selected.any():

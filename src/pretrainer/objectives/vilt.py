@@ -56,7 +56,7 @@ class ImageTextMatching(MaskedLMObjective, ImageObjective):
             other, other_text, _ = source[row]
             if other != item and not np.array_equal(text, other_text):
                 return other
-        return (item + 1) % len(source.dataset.catalogue)
+        return (item + 1) % len(source.dataset.media_index)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         repeat, row = divmod(index, len(source.dataset))

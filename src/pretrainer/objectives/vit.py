@@ -5,14 +5,14 @@ import numpy as np
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Source
-from pretrainer.objectives.cls import Classes, LabelledObjective
+from pretrainer.objectives.cls import ClassOptions, LabelledObjective
 from pretrainer.objectives.common.multimodal import AugmentationOptions, ImageObjective, MediaRows
 from pretrainer.objectives.config import SmoothingOptions
 from pretrainer.objectives.traits import Requirements
 
 
 class ImageClassification(LabelledObjective, ImageObjective):
-    class Options(Classes, AugmentationOptions, SmoothingOptions):
+    class Options(ClassOptions, AugmentationOptions, SmoothingOptions):
         pass
 
     layout = "labelled_images"

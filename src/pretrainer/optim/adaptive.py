@@ -105,7 +105,7 @@ class Adafactor(SkippableOptimizer):
             rows = self._running_mean(weight, "rows", spec.mean(square, -1), one_minus_beta2)
             columns = self._running_mean(weight, "columns", spec.mean(square, -2), one_minus_beta2)
             by_rows = rows.mean(-2, keepdim=True).sqrt() * rows.rsqrt()
-            update = grad * spec.of(by_rows) * spec.of(columns.rsqrt())
+            update = grad * spec.slice_of(by_rows) * spec.slice_of(columns.rsqrt())
         lr = enabled * group["lr"]
         rms = spec.mean(update.square()).sqrt().clamp(min=1)
         weight.mul_(1 - lr * group["weight_decay"]).addcmul_(update, -lr / rms)

@@ -91,7 +91,7 @@ class Muon(torch.optim.Optimizer):
                     spec = self.shard_specs.get(parameter) or ShardSpec.whole(parameter.shape)
                     by_spec[spec].append(parameter)
             for spec, parameters in by_spec.items():
-                count = max(1, MAX_STACK_ELEMENTS // math.prod(spec.shape)) * spec.workers
+                count = max(1, MAX_STACK_ELEMENTS // math.prod(spec.shape)) * spec.num_ranks
                 for start in range(0, len(parameters), count):
                     self._update(parameters[start : start + count], spec, group)
 
@@ -108,6 +108,8 @@ class Muon(torch.optim.Optimizer):
         lr = enabled * group["lr"]
         decay = 1 - lr * group["weight_decay"]
         step_size = -lr * 0.2 * math.sqrt(max(spec.shape))
-        updates = spec.on_wholes(grads.to(self.device), self._orthogonalize).to(grads.device)
+        updates = spec.map_whole_tensors(grads.to(self.device), self._orthogonalize).to(
+            grads.device
+        )
         for parameter, update in zip(parameters, updates, strict=True):
             parameter.mul_(decay).addcmul_(update, step_size)

@@ -143,7 +143,7 @@ class Optimizer:
     def _grad_norm(self) -> Tensor:
         """Return the gradient's norm over all ranks, counting each replicated shard once."""
         specs = self._shard_specs
-        grads = [x.grad for x, spec in specs.items() if spec.first and x.grad is not None]
+        grads = [x.grad for x, spec in specs.items() if spec.is_primary and x.grad is not None]
         # For no gradients PyTorch returns a zero on the host, which would need a copy.
         norm = nn.utils.get_total_norm(grads) if grads else torch.zeros((), device=self._device)
         if self._mesh.dims.world_size == 1:
@@ -189,10 +189,10 @@ class Optimizer:
         if not name:
             mesh = self._mesh
             is_first_rank = not (mesh.pp_rank or mesh.dp_rank or mesh.tp_rank)
-            return replace(ShardSpec.whole(shape), first=is_first_rank)
+            return replace(ShardSpec.whole(shape), is_primary=is_first_rank)
         spec = self._shard_specs[self.parameters[name]]
         if state_name in UNSHARDED_STATE:
-            return replace(ShardSpec.whole(shape), first=spec.first and not spec.index)
+            return replace(ShardSpec.whole(shape), is_primary=spec.is_primary and not spec.index)
         return spec
 
     def local_shards(self) -> dict[str, LocalShard]:
@@ -200,8 +200,8 @@ class Optimizer:
         shards = {}
         for key, values in self.tensors().items():
             spec = self._state_spec(key, values.shape)
-            if spec.first:
-                shards[key] = spec.piece(values)
+            if spec.is_primary:
+                shards[key] = spec.local_shard(values)
         return shards
 
     def load(

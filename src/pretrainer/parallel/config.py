@@ -62,7 +62,7 @@ class ParallelDims:
         return self.dp_shard > 1 or self.offload
 
     @property
-    def split(self) -> bool:
+    def splits_model(self) -> bool:
         """Whether FSDP, tensor or pipeline parallelism leaves no rank with the whole model."""
         return self.sharded or self.pp * self.tp > 1
 
@@ -89,7 +89,7 @@ class ParallelDims:
         return f"{text}, offloaded" if self.offload else text
 
 
-def nearest(target: int, choices: Iterable[int]) -> str:
+def format_nearest(target: int, choices: Iterable[int]) -> str:
     """Format the closest choices on either side of `target`, such as "2 or 4"."""
     options = sorted(choices)
     below = [option for option in options if option < target]
@@ -102,10 +102,10 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
-def multiples_near(target: int, unit: int) -> str:
+def format_multiples(target: int, unit: int) -> str:
     """Format the positive multiples of `unit` on either side of `target`, such as "8 or 16"."""
     below = target // unit * unit
-    return nearest(target, [below, below + unit] if below else [unit])
+    return format_nearest(target, [below, below + unit] if below else [unit])
 
 
 def build_parallel_dims(config: ParallelConfig, ranks: int, large: bool = False) -> ParallelDims:
@@ -123,8 +123,8 @@ def build_parallel_dims(config: ParallelConfig, ranks: int, large: bool = False)
             unit = config.tensor * config.pipeline * config.replicas
             raise UserError(
                 f"parallel.{key}: {size} does not divide {available}. Set it to "
-                f"{nearest(size, divisors(remaining))}, or run {multiples_near(ranks, unit)} ranks "
-                "with parallel.processes or your launcher."
+                f"{format_nearest(size, divisors(remaining))}, or run "
+                f"{format_multiples(ranks, unit)} ranks with parallel.processes or your launcher."
             )
         remaining //= size
     use_fsdp = value_or(config.shard, large or config.offload or config.replicas > 1)

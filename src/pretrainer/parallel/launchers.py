@@ -114,7 +114,7 @@ def find_rank_info() -> RankInfo | None:
 
 
 @contextmanager
-def told_once() -> Iterator[None]:
+def report_error_once() -> Iterator[None]:
     """Let only one rank on each machine report a `UserError` that all ranks raise.
 
     Under torchrun, the other local ranks wait, and are killed once local rank 0 has exited.

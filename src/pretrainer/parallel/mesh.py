@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrainer.parallel.config import ParallelDims
-from pretrainer.parallel.shard_spec import ShardSpec, cut, whole_box
+from pretrainer.parallel.shard_spec import ShardSpec, chunk_box, whole_box
 from pretrainer.parallel.watchdog import NEVER
 
 DIM_NAMES = ("pp", "dp_replicate", "dp_shard", "tp")
@@ -83,7 +83,7 @@ class Mesh:
         whole = whole_box(shape)
         tp_size = 1 if tp_axis is None else dims.tp
         boxes = tuple(
-            cut(cut(whole, tp_axis or 0, tp_rank, tp_size), 0, shard, dims.dp_shard)
+            chunk_box(chunk_box(whole, tp_axis or 0, tp_rank, tp_size), 0, shard, dims.dp_shard)
             for shard in range(dims.dp_shard)
             for tp_rank in range(tp_size)
         )

@@ -24,7 +24,7 @@ def volume(box: Slices) -> int:
     return math.prod(map(len, box))
 
 
-def cut(box: Slices, axis: int, index: int, count: int) -> Slices:
+def chunk_box(box: Slices, axis: int, index: int, count: int) -> Slices:
     """Return chunk `index` of `count` along `axis`. As in FSDP, the last may be short or empty."""
     span = box[axis]
     size = -(-len(span) // count)
@@ -47,8 +47,8 @@ class ShardSpec:
     boxes: tuple[Slices, ...]  # the shard of each rank in `group`
     index: int = 0  # this rank's position in `group`
     group: Any = None  # the process group whose shards make up the whole tensor
-    copies: Any = None  # the process group of the replicas that hold this same shard
-    first: bool = True  # whether this replica is the one that is saved, and counted in norms
+    replica_group: Any = None  # the process group of the replicas that hold this same shard
+    is_primary: bool = True  # whether this replica is the one that is saved, and counted in norms
 
     @classmethod
     def whole(cls, shape: tuple[int, ...]) -> "ShardSpec":
@@ -58,10 +58,10 @@ class ShardSpec:
     def box(self) -> Slices:
         return self.boxes[self.index]
 
-    def piece(self, values: Tensor) -> LocalShard:
+    def local_shard(self, values: Tensor) -> LocalShard:
         return LocalShard(values, self.shape, self.box)
 
-    def of(self, whole: Tensor) -> Tensor:
+    def slice_of(self, whole: Tensor) -> Tensor:
         """Return this rank's shard of `whole`. An axis of length 1 is kept, for broadcasting."""
         axes = zip(slices(self.box), whole.shape, self.shape, strict=True)
         return whole[tuple(part if length == full else slice(None) for part, length, full in axes)]
@@ -76,39 +76,39 @@ class ShardSpec:
             axis %= values.ndim
             sums = values.new_zeros(*self.shape[:axis], 1, *self.shape[axis + 1 :])
             if values.numel():
-                self.of(sums).copy_(values.sum(axis, keepdim=True))
+                self.slice_of(sums).copy_(values.sum(axis, keepdim=True))
         dist.all_reduce(sums, group=self.group)
         return sums / (math.prod(self.shape) // sums.numel())
 
     @property
-    def workers(self) -> int:
+    def num_ranks(self) -> int:
         """The number of ranks that hold a shard of this tensor, over all replicas."""
-        return len(self.boxes) * (self.copies.size() if self.copies else 1)
+        return len(self.boxes) * (self.replica_group.size() if self.replica_group else 1)
 
-    def on_wholes(self, stack: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    def map_whole_tensors(self, stack: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply `function` to a stack of whole tensors, given and returned as local shards.
 
         Each whole tensor is assembled on only one rank, which spreads the work and the memory.
         """
-        if self.copies is None:
+        if self.replica_group is None:
             return self._map_within_replica(stack, function)
-        if 2 * len(stack) < self.copies.size():
+        if 2 * len(stack) < self.replica_group.size():
             # An all-gather would be mostly padding, with a matrix of zeros from each idle rank.
             results = torch.zeros_like(stack)
-            rank = self.copies.rank()
+            rank = self.replica_group.rank()
             if rank < len(stack):
                 results[rank : rank + 1] = self._map_within_replica(
                     stack[rank : rank + 1], function
                 )
-            dist.all_reduce(results, group=self.copies)
+            dist.all_reduce(results, group=self.replica_group)
             return results
-        per_replica = -(-len(stack) // self.copies.size())
-        results = stack.new_zeros(self.copies.size(), per_replica, *stack.shape[1:])
+        per_replica = -(-len(stack) // self.replica_group.size())
+        results = stack.new_zeros(self.replica_group.size(), per_replica, *stack.shape[1:])
         local = torch.zeros_like(results[0])
-        share = stack[self.copies.rank() * per_replica :][:per_replica]
+        share = stack[self.replica_group.rank() * per_replica :][:per_replica]
         if len(share):
             local[: len(share)] = self._map_within_replica(share, function)
-        dist.all_gather(list(results), local, self.copies)
+        dist.all_gather(list(results), local, self.replica_group)
         return results.flatten(0, 1)[: len(stack)]
 
     def _map_within_replica(self, stack: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

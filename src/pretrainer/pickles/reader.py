@@ -22,7 +22,7 @@ from pretrainer.pickles.tensors import LOADER, StorageLookup
 from pretrainer.pickles.tree import Tree
 from pretrainer.pickles.values import Extent, GlobalName, InertCall
 from pretrainer.pickles.verdicts import judge_imports
-from pretrainer.pickles.vm import Ledger, Machine
+from pretrainer.pickles.vm import ImportTracker, PickleMachine
 
 STREAM_MAGIC, STREAM_VERSION = 0x1950A86A20F9469CFC6C, 1001
 _MAX_OTHER_ENTRIES = 2_000  # zip entries that are opened only to check that they are not pickles
@@ -57,15 +57,15 @@ class _Reader:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.ledger = Ledger(source.size)
+        self.ledger = ImportTracker(source.size)
         self.result = PickleInfo()
         limit = limits.MAX_GROWTH * source.size + limits.VALUE_ALLOWANCE
         self._copy_budget = Budget(limit, "its values would grow to over {:,} bytes")
         self._nested = False
 
     def _parse(self, cursor: Cursor) -> tuple[Any, list[InertCall]]:
-        machine = Machine(cursor, self.ledger)
-        return machine.run(), machine.records
+        machine = PickleMachine(cursor, self.ledger)
+        return machine.run(), machine.calls
 
     def _scan_imports(self, cursor: Cursor) -> None:
         """Parse as far as possible only to log the imports, before the file is rejected."""

@@ -10,7 +10,7 @@ import sys
 from pretrainer.pickles.allowlist import BUILDERS, is_allowed
 from pretrainer.pickles.tensors import LOADER
 from pretrainer.pickles.values import GlobalName
-from pretrainer.pickles.vm import Ledger
+from pretrainer.pickles.vm import ImportTracker
 
 VERDICTS = {
     "plain": "plain data",
@@ -52,7 +52,7 @@ def _runs_code(name: GlobalName) -> bool:
     return len(path) > 1 or not (module in _DATA_MODULES or f"{module}.{path[0]}" in _DATA_NAMES)
 
 
-def _judge_import(name: GlobalName, ledger: Ledger) -> str:
+def _judge_import(name: GlobalName, ledger: ImportTracker) -> str:
     if not is_allowed(name):
         return "code" if _runs_code(name) else "unknown"
     # If the loader is stored, say as an attribute, it can later be called on bytes not parsed here.
@@ -62,7 +62,7 @@ def _judge_import(name: GlobalName, ledger: Ledger) -> str:
     return "unknown" if unusual else "plain"
 
 
-def judge_imports(ledger: Ledger) -> dict[str, str]:
+def judge_imports(ledger: ImportTracker) -> dict[str, str]:
     """Map each import to its verdict, which depends on its name and on how the file uses it."""
     pairs = [(str(name), _judge_import(name, ledger)) for name in ledger.imports]
     return dict(sorted(pairs, key=lambda pair: (pair[0], list(VERDICTS).index(pair[1]))))

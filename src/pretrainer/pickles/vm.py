@@ -25,7 +25,7 @@ STOP = b"."
 _COSTLY_OPCODES = b"}]dl\x8f\x91R\x81\x92ioQP"  # each allocates an object, and counts as four
 
 
-class Ledger:
+class ImportTracker:
     """Tracks the imports and the opcode budget across all the pickles of one file.
 
     It outlives a parse error, so the imports before the error can still be reported.
@@ -50,13 +50,13 @@ class Ledger:
         return self.imports.setdefault(name, name)
 
 
-class Machine:
+class PickleMachine:
     """Runs the opcodes of one pickle, building inert values in place of objects."""
 
-    def __init__(self, cursor: Cursor, ledger: Ledger) -> None:
+    def __init__(self, cursor: Cursor, ledger: ImportTracker) -> None:
         self.cursor = cursor
         self.ledger = ledger
-        self.records: list[InertCall] = []  # every call, even those that the result drops
+        self.calls: list[InertCall] = []  # every call, even those that the result drops
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -156,7 +156,7 @@ class Machine:
         return self.call(callee, args)
 
     def log_call(self, call: InertCall) -> InertCall:
-        self.records.append(call)
+        self.calls.append(call)
         return call
 
     def build(self) -> None:
@@ -196,12 +196,12 @@ def _parse_int(line: bytes) -> int:
     return line == b"01" if line in (b"00", b"01") else parse_decimal(line)
 
 
-def _out_of_band(_: Machine) -> None:
+def _out_of_band(_: PickleMachine) -> None:
     raise Unreadable("its buffers were saved apart from it", "Save it without a buffer_callback.")
 
 
 # Opcodes that push one value. The comments give their names in `pickletools`.
-_PUSH_OPCODES: dict[bytes, Callable[[Machine], Any]] = {
+_PUSH_OPCODES: dict[bytes, Callable[[PickleMachine], Any]] = {
     b"N": lambda m: None,
     b"\x88": lambda m: True,
     b"\x89": lambda m: False,
@@ -231,16 +231,16 @@ _PUSH_OPCODES: dict[bytes, Callable[[Machine], Any]] = {
     b"\x87": lambda m: tuple(m.pop_several(3)),  # TUPLE3
     b"t": lambda m: tuple(m.pop_marked()),  # TUPLE
     b"]": lambda m: [],
-    b"l": Machine.pop_marked,  # LIST
+    b"l": PickleMachine.pop_marked,  # LIST
     b"}": lambda m: PickleDict(),
     b"d": lambda m: PickleDict(_check_pairs(m.pop_marked())),  # DICT
     b"\x8f": lambda m: PickleSet("set", []),
     b"\x91": lambda m: PickleSet("frozenset", m.pop_marked()),
-    b"2": Machine.top,  # DUP
+    b"2": PickleMachine.top,  # DUP
     b"g": lambda m: m.get(parse_decimal(m.cursor.line())),  # GET
     b"h": lambda m: m.get(m.cursor.take(1)[0]),  # BINGET
     b"j": lambda m: m.get(m.cursor.integer(4)),  # LONG_BINGET
-    b"c": Machine.read_global,  # GLOBAL
+    b"c": PickleMachine.read_global,  # GLOBAL
     b"\x93": lambda m: m.ledger.name(*m.pop_several(2)),  # STACK_GLOBAL
     b"\x82": lambda m: m.extension(1),  # EXT1
     b"\x83": lambda m: m.extension(2),  # EXT2
@@ -248,17 +248,17 @@ _PUSH_OPCODES: dict[bytes, Callable[[Machine], Any]] = {
     b"R": lambda m: m.call(*m.pop_several(2)),  # REDUCE
     b"\x81": lambda m: m.call(*m.pop_several(2)),  # NEWOBJ
     b"\x92": lambda m: m.call(*m.pop_several(3)),  # NEWOBJ_EX
-    b"i": Machine.read_instance,  # INST
+    b"i": PickleMachine.read_instance,  # INST
     b"o": lambda m: m.instance(*m.pop_marked()),  # OBJ
     b"P": lambda m: m.log_call(InertCall(None, (decode_text(m.cursor.line()),))),  # PERSID
     b"Q": lambda m: m.log_call(InertCall(None, (m.pop(),))),  # BINPERSID
 }
-_OTHER_OPCODES: dict[bytes, Callable[[Machine], object]] = {
-    b"\x80": Machine.protocol,
-    b"\x95": Machine.frame,
+_OTHER_OPCODES: dict[bytes, Callable[[PickleMachine], object]] = {
+    b"\x80": PickleMachine.protocol,
+    b"\x95": PickleMachine.frame,
     b"(": lambda m: m.marks.append(len(m.stack)),  # MARK
-    b"0": Machine.discard,  # POP
-    b"1": Machine.pop_marked,  # POP_MARK
+    b"0": PickleMachine.discard,  # POP
+    b"1": PickleMachine.pop_marked,  # POP_MARK
     b"p": lambda m: m.put(parse_decimal(m.cursor.line())),  # PUT
     b"q": lambda m: m.put(m.cursor.take(1)[0]),  # BINPUT
     b"r": lambda m: m.put(m.cursor.integer(4)),  # LONG_BINPUT
@@ -268,7 +268,7 @@ _OTHER_OPCODES: dict[bytes, Callable[[Machine], object]] = {
     b"\x90": lambda m: m.append(m.pop_marked(), PickleSet),  # ADDITEMS
     b"s": lambda m: m.set_items(m.pop_several(2)),  # SETITEM
     b"u": lambda m: m.set_items(m.pop_marked()),  # SETITEMS
-    b"b": Machine.build,
+    b"b": PickleMachine.build,
     b"\x97": _out_of_band,  # NEXT_BUFFER
-    b"\x98": Machine.top,  # READONLY_BUFFER
+    b"\x98": PickleMachine.top,  # READONLY_BUFFER
 }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from pretrainer.core.errors import UserError
-from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, real_tokens
+from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, count_tokens
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import MAX_AUTO_SEQ_LEN, Objective, without_keys
 from pretrainer.objectives.common.lengths import truncated_pair_lengths
@@ -47,9 +47,9 @@ class Task(Objective):
 
     def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
         """Return each loss and metric summed over the batch."""
-        from pretrainer.nn.loss import plain_score
+        from pretrainer.nn.loss import cross_entropy_score
 
-        return dict(zip(("loss", "acc"), plain_score(logits, batch["class"]), strict=True))
+        return dict(zip(("loss", "acc"), cross_entropy_score(logits, batch["class"]), strict=True))
 
     def example_outputs(self, logits: Any, batch: Batch) -> list[Any]:
         """Return what `predictions` needs from each example, as JSON that ranks can exchange."""
@@ -79,7 +79,7 @@ class Task(Objective):
         return self.loss_sums(self.logits(model, batch), batch)
 
     def counts(self, batch: Arrays) -> dict[str, int]:
-        tokens = sum(real_tokens(batch, name) for name in SEQUENCES)
+        tokens = sum(count_tokens(batch, name) for name in SEQUENCES)
         return {"tokens": tokens} | dict.fromkeys(("loss", "acc"), len(batch["class"]))
 
     def uniform_loss(self, model: ModelBase) -> float:
@@ -111,7 +111,7 @@ class Cases:
     def __getitem__(self, index: int) -> Case:
         record = int(np.searchsorted(self._offsets, index, side="right")) - 1
         window = index - int(self._offsets[record])
-        return Case(self.dataset.pieces(record), self.dataset.facts(record), window)
+        return Case(self.dataset.token_ids(record), self.dataset.facts(record), window)
 
     def by_record(self, outputs: Sequence[Any]) -> Iterable[tuple[dict[str, Any], Sequence[Any]]]:
         """Yield each record's fields together with the outputs of its windows."""
@@ -149,7 +149,7 @@ class TextTask(Task):
         `transformers` pools a causal classifier at the last token that is not padding, which a
         closing token that doubles as padding would shift.
         """
-        return tokenizer.framed() if cls.decoder else tokenizer.separating()
+        return tokenizer.with_end_token() if cls.decoder else tokenizer.with_separator()
 
     @classmethod
     def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
@@ -170,7 +170,7 @@ class TextTask(Task):
     @property
     def pair_room(self) -> int:
         """The number of tokens that two texts can have together."""
-        return self.room - len(self.frame.between)
+        return self.room - len(self.special_template.between)
 
     def encode_row(
         self, first: np.ndarray, second: np.ndarray | None = None
@@ -186,7 +186,7 @@ class TextTask(Task):
     def joined_lengths(self, dataset: TaskDataset) -> np.ndarray:
         """Return the length of each record's texts, with the separator between a pair."""
         first, second = dataset.lengths(0), dataset.lengths(1)
-        return first + second + np.where(second > 0, len(self.frame.between), 0)
+        return first + second + np.where(second > 0, len(self.special_template.between), 0)
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
         if self.dual:

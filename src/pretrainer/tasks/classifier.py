@@ -14,7 +14,7 @@ from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
-from pretrainer.objectives.cls import Classes, LabelledObjective
+from pretrainer.objectives.cls import ClassOptions, LabelledObjective
 from pretrainer.objectives.traits import Requirements
 from pretrainer.tasks.base import Case, Task, TextTask, record_ids
 from pretrainer.tasks.formats import Prediction
@@ -55,12 +55,12 @@ class TextOrPairTask(TextTask):
         cls, options: Any, datasets: Sequence[Any], model_labels: Sequence[str]
     ) -> Any:
         options = super().resolve_options(options, datasets, model_labels)
-        paired = any("two texts" in dataset.firsts for dataset in datasets)
+        paired = any("two texts" in dataset.first_places for dataset in datasets)
         return options.replace(pairs=paired) if options.pairs == "auto" else options
 
     def data_warnings(self, dataset: Any) -> list[str]:
         # The location of the first record of each kind, if there is one.
-        single, pair = map(dataset.firsts.get, ("one text", "two texts"))
+        single, pair = map(dataset.first_places.get, ("one text", "two texts"))
         if single and (self.dual or (self.options.pairs is True and not pair)):
             raise UserError(
                 f"{single}: the model takes two texts, and this record has one. Add the column "
@@ -118,7 +118,7 @@ class ClassificationTask(LabelledObjective, Task):
 
 
 class Classifier(TextOrPairTask, ClassificationTask):
-    class Options(Classes, PairOptions):
+    class Options(ClassOptions, PairOptions):
         soft_targets: bool = False
         """Whether to also distil from a teacher's logits, in the column `logits`."""
         soft_alpha: float = Field(default=0.5, ge=0, le=1)
@@ -142,7 +142,7 @@ class Classifier(TextOrPairTask, ClassificationTask):
         if not self._uses_soft_targets:
             return
         expected = f"{len(self.labels)} logits"
-        for description, location in dataset.firsts.items():
+        for description, location in dataset.first_places.items():
             if description.endswith(" logits") and description != expected:
                 raise UserError(
                     f"{location}: objective.soft_targets needs {expected} in the column `logits`, "

@@ -65,7 +65,7 @@ class ExtractiveQa(TextTask):
         offset = window * stride
         shown = passage[offset : offset + size]
         row = self.framed_pair(question[: self.pair_room - size], shown)
-        passage_start = len(row["inputs"]) - len(self.frame.after) - len(shown)
+        passage_start = len(row["inputs"]) - len(self.special_template.after) - len(shown)
         first, last = np.subtract(facts.get("span", (-1, -1)), offset)
         # If no later window holds more of the answer, label the part that this window has.
         is_best_window = first < stride or window == count - 1
@@ -83,14 +83,14 @@ class ExtractiveQa(TextTask):
         from pretrainer.models.model import sequence_batch
 
         logits = super().logits(model, batch)
-        real = sequence_batch(batch).real
+        real = sequence_batch(batch).token_mask
         return logits if real is None else logits.masked_fill(~real[..., None], -np.inf)
 
     def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
-        from pretrainer.nn.loss import plain_score
+        from pretrainer.nn.loss import cross_entropy_score
 
-        start = plain_score(logits[..., 0], batch["start"])
-        end = plain_score(logits[..., 1], batch["end"])
+        start = cross_entropy_score(logits[..., 0], batch["start"])
+        end = cross_entropy_score(logits[..., 1], batch["end"])
         return {"loss": (start.loss + end.loss) / 2, "acc": (start.correct + end.correct) / 2}
 
     def example_outputs(self, logits: Any, batch: Batch) -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.spreadsheets import guarded
+from pretrainer.core.spreadsheets import escape_formula
 
 # A model's prediction for one record. The key `truth` holds the record's label, if it was read.
 Prediction = dict[str, Any]
@@ -16,7 +16,7 @@ _BREAKS = re.compile(r"[\t\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 def tsv(rows: Iterable[Iterable[Any]]) -> str:
     """Format rows as unquoted TSV. A tab or a line break inside a cell becomes a space."""
-    lines = ("\t".join(guarded(_BREAKS.sub(" ", str(cell))) for cell in row) for row in rows)
+    lines = ("\t".join(escape_formula(_BREAKS.sub(" ", str(cell))) for cell in row) for row in rows)
     return "".join(f"{line}\n" for line in lines)
 
 

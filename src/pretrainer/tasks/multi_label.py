@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.data.sampling.collate import Arrays, Example
-from pretrainer.objectives.cls import Classes
+from pretrainer.objectives.cls import ClassOptions
 from pretrainer.tasks.base import record_ids, sample_facts
 from pretrainer.tasks.classifier import Classifier, PairOptions
 from pretrainer.tasks.formats import Prediction
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class MultiLabel(Classifier):
-    class Options(Classes, PairOptions):  # type: ignore[override]
+    class Options(ClassOptions, PairOptions):  # type: ignore[override]
         threshold: float = Field(default=0.5, gt=0, lt=1)
         """The probability above which a label is predicted."""
 

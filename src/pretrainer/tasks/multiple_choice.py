@@ -47,7 +47,7 @@ class MultipleChoice(MultiRowTask):
         cls, options: Any, datasets: Sequence[Any], model_labels: Sequence[str]
     ) -> Any:
         descriptions = (
-            text for dataset in datasets for text in dataset.firsts
+            text for dataset in datasets for text in dataset.first_places
         )  # such as "4 choices"
         counts = (int(text.split()[0]) for text in descriptions if text.endswith(" choices"))
         return options.replace(choices=max(counts))
@@ -57,7 +57,7 @@ class MultipleChoice(MultiRowTask):
         question, *passage = case.texts[case.facts["choices"] :]
         if not passage:
             return question, choice
-        return concat_ids(choice, self.frame.between, question), passage[0]
+        return concat_ids(choice, self.special_template.between, question), passage[0]
 
     def _is_truncated(self, case: Case) -> bool:
         longest = max(case.texts[: case.facts["choices"]], key=len)
@@ -66,7 +66,9 @@ class MultipleChoice(MultiRowTask):
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
         source = self.source(dataset)
         totals = np.diff(dataset.texts.offsets[dataset.documents])
-        long = np.flatnonzero(totals[dataset.rows] > self.pair_room - len(self.frame.between))
+        long = np.flatnonzero(
+            totals[dataset.rows] > self.pair_room - len(self.special_template.between)
+        )
         return {"truncated": sum(self._is_truncated(source[index]) for index in long)}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
@@ -119,12 +121,12 @@ class Cloze(MultipleChoice):
     def _sides(self, case: Case) -> list[np.ndarray]:
         """Return the tokens to the left and to the right of the blank."""
         parts = case.texts[case.facts["choices"] :]
-        mask = [self.tokenizer.special["mask"]]
+        mask = [self.tokenizer.special_ids["mask"]]
         sides = parts[: case.facts["blank"] + 1], parts[case.facts["blank"] + 1 :]
         return [concat_ids(*(concat_ids(mask, part) for part in side))[1:] for side in sides]
 
     def _room(self, choice: np.ndarray) -> int:
-        return max(0, self.pair_room - len(choice) - len(self.frame.between))
+        return max(0, self.pair_room - len(choice) - len(self.special_template.between))
 
     def _is_truncated(self, case: Case) -> bool:
         longest = max(case.texts[: case.facts["choices"]], key=len)
@@ -133,7 +135,9 @@ class Cloze(MultipleChoice):
     def model_inputs(self, case: Case, choice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         left, right = self._sides(case)
         before, after = truncated_pair_lengths(len(left), len(right), self._room(choice))
-        return choice, concat_ids(left[len(left) - before :], self.frame.between, right[:after])
+        return choice, concat_ids(
+            left[len(left) - before :], self.special_template.between, right[:after]
+        )
 
     def predictions(self, source: Any, outputs: Sequence[Any]) -> list[Prediction]:
         """Assign candidates to blanks greedily by probability, using each once per record."""

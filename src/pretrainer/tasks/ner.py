@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pretrainer.data.sampling.collate import Arrays, Example, real_tokens
+from pretrainer.data.sampling.collate import Arrays, Example, count_tokens
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import concat_ids
-from pretrainer.objectives.cls import Classes
+from pretrainer.objectives.cls import ClassOptions
 from pretrainer.tasks.base import Cases, TextTask, record_ids, sample_facts
 from pretrainer.tasks.classifier import ClassificationTask
 from pretrainer.tasks.formats import Prediction, tsv
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pretrainer.models.requirements import ModelRequirements
 
 
-UNFRAMED = "no special tokens around its words"
+NO_SPECIAL_TOKENS = "no special tokens around its words"
 
 
 class Tagging(TextTask, ClassificationTask):
@@ -35,7 +35,7 @@ class Tagging(TextTask, ClassificationTask):
     A long text is split between words, into windows of about equal length.
     """
 
-    class Options(Classes):
+    class Options(ClassOptions):
         crf: bool = False
         """Whether to put a CRF on top of the tag logits."""
         framed: bool = True
@@ -46,7 +46,7 @@ class Tagging(TextTask, ClassificationTask):
     optional_columns = ()
 
     def model_requirements(self, name: str) -> ModelRequirements:
-        blocker = None if self.options.framed else UNFRAMED
+        blocker = None if self.options.framed else NO_SPECIAL_TOKENS
         return replace(
             super().model_requirements(name), crf=self.options.crf, export_blocker=blocker
         )
@@ -92,7 +92,7 @@ class Tagging(TextTask, ClassificationTask):
         tags = self.label_ids(facts) or [0] * len(starts)
         first, end = self._window_starts(starts, len(tokens))[window : window + 2]
         text = tokens[starts[first] : [*starts, len(tokens)][end]][: self.room]
-        before, _, after = self.frame if self.options.framed else ([], [], [])
+        before, _, after = self.special_template if self.options.framed else ([], [], [])
         inputs = concat_ids(before, text, after)
         labels = np.full(len(inputs), IGNORE)
         labels[np.add(starts[first:end], len(before) - starts[first])] = tags[first:end]
@@ -100,7 +100,7 @@ class Tagging(TextTask, ClassificationTask):
 
     def counts(self, batch: Arrays) -> dict[str, int]:
         words = int((batch["labels"] != IGNORE).sum())
-        return {"tokens": real_tokens(batch, "inputs"), "loss": words, "acc": words}
+        return {"tokens": count_tokens(batch, "inputs"), "loss": words, "acc": words}
 
     def logits(self, model: ModelBase, batch: Batch) -> Any:
         """Return the words' logits and tags, left-aligned in each row, and any CRF transitions."""
@@ -118,11 +118,11 @@ class Tagging(TextTask, ClassificationTask):
 
     def loss_sums(self, logits: Any, batch: Batch) -> dict[str, Tensor]:
         from pretrainer.nn.crf import path_loss
-        from pretrainer.nn.loss import plain_score
+        from pretrainer.nn.loss import cross_entropy_score
 
         scores, tags, transitions = logits
         if transitions is None:
-            loss = plain_score(scores.flatten(0, 1), tags.flatten()).loss
+            loss = cross_entropy_score(scores.flatten(0, 1), tags.flatten()).loss
         else:
             loss = path_loss(scores, tags, transitions)
         return {"loss": loss, "acc": (self._best_tags(*logits) == tags).sum().float()}

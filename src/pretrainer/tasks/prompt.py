@@ -127,7 +127,7 @@ class Prompt(TextTask, ClassificationTask):
         return room
 
     def source(self, records: Any) -> Any:
-        if location := records.firsts.get("one text" if self._paired else "two texts"):
+        if location := records.first_places.get("one text" if self._paired else "two texts"):
             fix = "Give it a second text" if self._paired else f"Add {SECOND} to the template"
             raise UserError(
                 f"{location}: this record's texts do not fit objective.template. {fix}."
@@ -149,8 +149,8 @@ class Prompt(TextTask, ClassificationTask):
         first, second = truncated_pair_lengths(
             len(texts[FIRST]), len(texts[SECOND]), self._text_room
         )
-        mask = tokenizer.special["mask"]
-        separator = self.frame.between if self._paired else []
+        mask = tokenizer.special_ids["mask"]
+        separator = self.special_template.between if self._paired else []
         fillings = {
             FIRST: concat_ids(texts[FIRST][:first], separator),
             SECOND: texts[SECOND][:second],

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.config import Section
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import Pooling
@@ -48,13 +48,13 @@ class SimCse(MultiRowTask):
         return replace(super().model_requirements(name), needs_dropout=True)
 
     def reported_metrics(self, datasets: Sequence[Any]) -> tuple[str, ...]:
-        if all("score" in dataset.firsts for dataset in datasets):
+        if all("score" in dataset.first_places for dataset in datasets):
             return ("spearman", "pearson", "loss", "acc")
         return ("loss", "acc")
 
     def source(self, records: Any) -> Any:
         source = super().source(records)
-        if (location := records.firsts.get("one text")) and not records.answered:
+        if (location := records.first_places.get("one text")) and not records.answered:
             raise UserError(
                 f"{location}: a similarity needs two texts. Add the column text_b, or get each "
                 "text's vector from `pretrainer embed`."
@@ -62,9 +62,9 @@ class SimCse(MultiRowTask):
         return source
 
     def check_training_data(self, dataset: Any) -> None:
-        if {"score", "two texts"} <= dataset.firsts.keys():
-            notice(
-                f"Warning: training takes every pair of {dataset.name} for a paraphrase, whatever "
+        if {"score", "two texts"} <= dataset.first_places.keys():
+            warn(
+                f"training takes every pair of {dataset.name} for a paraphrase, whatever "
                 "its label. Keep only such pairs, or use the task regression."
             )
 

@@ -76,7 +76,7 @@ class TextToText(TextOrPairTask, GenerationTask):
         """
         by_references = 8 + 2 * int(np.diff(dataset.pairs.offsets).max(initial=0))
         limit = (
-            self.max_lengths()["decoder_inputs"] - len(self.tokenizer.target.decoder_opening) + 1
+            self.max_lengths()["decoder_inputs"] - len(self.tokenizer.target.decoder_start_ids) + 1
         )
         return max(1, min(by_references, limit) if dataset.answered else limit)
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pretrainer.core.hub import cached_name
+from pretrainer.core.hub import cached_repo_name
 from pretrainer.tokenization.errors import convert_panics
 
 
@@ -17,7 +17,7 @@ def auto_tokenizer(folder: Path, trust_remote_code: bool, **options: Any) -> Any
         # An export holds the tokenizer used in training. An empty config keeps AutoTokenizer from
         # replacing it with the model type's class.
         options.setdefault("config", PreTrainedConfig())
-    elif name := cached_name(folder):
+    elif name := cached_repo_name(folder):
         # AutoTokenizer recognises, by their Hub names, models whose files state a wrong class.
         with suppress(ValueError, OSError):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)

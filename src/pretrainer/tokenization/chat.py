@@ -27,7 +27,7 @@ Messages = Sequence[Mapping[str, Any]]  # each with a role and a content
 SCORED = "_scored"  # the message key that says whether a reply counts towards the loss
 # Unicode noncharacters used as markers. OPEN and CLOSE enclose a reply, BREAK splits a special
 # token that a message spells out, and a pair of STAND_INs encloses the id of a real special token.
-OPEN, CLOSE, BREAK, STAND_IN = MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3"
+OPEN, CLOSE, BREAK, STAND_IN = MARKER_CHARS = "\ufdd0\ufdd1\ufdd2\ufdd3"
 # Some templates print today's date, which would give a resumed run other data.
 FIXED_DATE = date(2024, 7, 26)
 _PROBE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -52,7 +52,7 @@ def _strftime_now(pattern: str) -> str:
     return FIXED_DATE.strftime(str(pattern))
 
 
-def shared_start(*rows: Sequence[Any]) -> int:
+def common_prefix_length(*rows: Sequence[Any]) -> int:
     """Return the length of the longest common prefix of `rows`."""
     differing = (n for n, items in enumerate(zip(*rows, strict=False)) if len(set(items)) > 1)
     return next(differing, min(map(len, rows)))
@@ -74,10 +74,12 @@ class Chat:
         assert tokenizer.chat_template is not None
         self.tokenizer = tokenizer
         self.template = tokenizer.chat_template
-        roles = tokenizer.special.items()
-        self._token_variables = {f"{role}_token": tokenizer.token(id_) for role, id_ in roles}
-        self._token_variables.setdefault("eos_token", tokenizer.token(tokenizer.end_id or 0))
-        self._special_ids = {tokenizer.token(id_) or "": id_ for id_ in tokenizer.reserved}
+        roles = tokenizer.special_ids.items()
+        self._token_variables = {f"{role}_token": tokenizer.id_to_token(id_) for role, id_ in roles}
+        self._token_variables.setdefault("eos_token", tokenizer.id_to_token(tokenizer.end_id or 0))
+        self._special_ids = {
+            tokenizer.id_to_token(id_) or "": id_ for id_ in tokenizer.all_special_ids
+        }
         longest_first = sorted(self._special_ids, key=len, reverse=True)
         self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.fingerprint = value_digest(self.template, self._token_variables)
@@ -158,7 +160,7 @@ class Chat:
             if unchanged and not opening and len(marks) == len(turns):
                 # The template rewrites how replies begin, so each starts where its prompt ends.
                 prompts = (self.text(messages[:turn], prompt=True) for turn in turns)
-                starts = [shared_start(text, prompt) for prompt in prompts]
+                starts = [common_prefix_length(text, prompt) for prompt in prompts]
                 return list(zip(starts, marks, strict=True))
         raise Unrenderable("the chat template changes a reply, so that it cannot be found")
 
@@ -193,7 +195,9 @@ class Chat:
 
         `reply_start`, even if it is "", follows the empty reasoning block of some templates.
         """
-        cleaned = [{**m, "content": re.sub(f"[{MARKS}]", "\ufffd", m["content"])} for m in messages]
+        cleaned = [
+            {**m, "content": re.sub(f"[{MARKER_CHARS}]", "\ufffd", m["content"])} for m in messages
+        ]
         text = self.text(cleaned, prompt=True)
         if reply_start or (reply_start is not None and self._reply_delimiters[0].strip()):
             text += self._reply_delimiters[0] + reply_start

@@ -21,7 +21,7 @@ from pretrainer.tokenization.chat import (
     Messages,
     Rendered,
     Unrenderable,
-    shared_start,
+    common_prefix_length,
 )
 
 Options = Mapping[str, Any]
@@ -228,7 +228,7 @@ def _skip_prompt(text: str, at: int, prompt: str) -> int:
     """
     if prompt:
         at = _WHITESPACE.match(text, at).end()  # type: ignore[union-attr]
-    shared = prompt[: shared_start(text[at : at + len(prompt)], prompt)]
+    shared = prompt[: common_prefix_length(text[at : at + len(prompt)], prompt)]
     if shared != prompt and shared.count(STAND_IN) % 2:  # they diverge inside a special token
         return at + shared.rindex(STAND_IN)
     return at + len(shared if shared == prompt else re.sub(r"<[^<>\s]*$", "", shared))

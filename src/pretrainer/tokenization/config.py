@@ -6,7 +6,9 @@ from pydantic import BeforeValidator, model_validator
 
 from pretrainer.core.config import Auto, Count, Location, Section
 
-Kind = Literal["bpe", "wordpiece", "unigram", "bert", "char", "space", "xlmroberta", "virtual"]
+TokenizerKind = Literal[
+    "bpe", "wordpiece", "unigram", "bert", "char", "space", "xlmroberta", "virtual"
+]
 SpecialRole = Literal["bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel"]
 _KIND_ALIASES = {"image": "virtual", "text_image": "bert"}
 
@@ -25,7 +27,7 @@ class TokenizerConfig(Section):
     path: Location | None = None
     """The tokenizer to load: a folder, run, Hub name, `tokenizer.json`, SentencePiece `.model` or
     vocabulary file. By default the model's own tokenizer is used, or else one is trained."""
-    kind: Kind | Auto = "auto"
+    kind: TokenizerKind | Auto = "auto"
     """The kind of tokenizer to train (`auto` is `bpe`), or to build from a vocabulary file. `image`
     is an alias of `virtual`, and `text_image` of `bert`."""
     vocab_size: Count | Auto = "auto"
@@ -65,13 +67,13 @@ class TokenizerConfig(Section):
         return self
 
 
-class Extension(Section):
+class ExtendOptions(Section):
     """The options of `pretrainer tokenizer extend`."""
 
     add: Count
 
 
-class Counting(Section):
+class CountOptions(Section):
     """The options for building a vocabulary by counting characters or words."""
 
     kind: Literal["char", "space"]

@@ -27,11 +27,11 @@ MAX_TOKEN_LENGTH = 8  # in characters or old tokens
 FIRST_SYMBOL = 0x10000  # the BPE trainer reads text, so id N is passed as chr(FIRST_SYMBOL + N)
 
 
-class Extended(NamedTuple):
+class ExtendedTokenizer(NamedTuple):
     """An extended tokenizer, and how the old one encoded each of the new tokens."""
 
     tokenizer: Tokenizer
-    pieces: list[list[int]]  # for each new token in id order, the old ids that it replaces
+    old_ids: list[list[int]]  # for each new token in id order, the old ids that it replaces
 
 
 def _is_letters(text: str) -> bool:
@@ -50,7 +50,7 @@ class _Draft:
         self.model_type = model["type"]
         self.prefix = model.get("continuing_subword_prefix") or ""
         self.byte_level = '"ByteLevel"' in json.dumps(self.spec["pre_tokenizer"])
-        self.tokens = [base.token(i) or f"<unused_{i}>" for i in range(base.size)] + list(new)
+        self.tokens = [base.id_to_token(i) or f"<unused_{i}>" for i in range(base.size)] + list(new)
         self.known = set(self.tokens)
         # On loading, added tokens are numbered after the model's vocabulary. To keep their ids
         # fixed while that grows, the model's vocabulary must include them.
@@ -223,7 +223,9 @@ def _old_ids(base: Tokenizer, new: NewTokens, prefix: str) -> dict[str, list[int
     return ids
 
 
-def extend_tokenizer(base: Tokenizer, texts: Sequence[str], count: int, name: str) -> Extended:
+def extend_tokenizer(
+    base: Tokenizer, texts: Sequence[str], count: int, name: str
+) -> ExtendedTokenizer:
     """Add up to `count` tokens that shorten `texts`. `name` names the model in error messages."""
     model = json.loads(base.files["tokenizer.json"])["model"]
     if (
@@ -256,4 +258,4 @@ def extend_tokenizer(base: Tokenizer, texts: Sequence[str], count: int, name: st
     files = base.files | {"tokenizer.json": backend.to_str().encode()}
     stale = (".model", "vocab.json", "vocab.txt", "merges.txt")  # copies of the old vocabulary
     tokenizer = Tokenizer({name: x for name, x in files.items() if not name.endswith(stale)})
-    return Extended(tokenizer, [pieces[token] for token in new])
+    return ExtendedTokenizer(tokenizer, [pieces[token] for token in new])

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import tokenizers
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import read_json, user_path
 from pretrainer.core.hub import fetch_folder
-from pretrainer.core.text_files import read_text, require_unmarked
+from pretrainer.core.text_files import read_text, require_no_bom
 from pretrainer.tokenization.auto_tokenizer import auto_tokenizer
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.errors import convert_panics
-from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, TARGET, Tokenizer
-from pretrainer.tokenization.vocab_files import guess_special_tokens, load_list
+from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, TARGET_FOLDER, Tokenizer
+from pretrainer.tokenization.vocab_files import guess_special_tokens, load_vocab_file
 
 HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken", IMAGE_WEIGHTS]
 _TEXT_FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.jinja"]
@@ -75,7 +75,7 @@ def _is_generic(folder: Path) -> bool:
 def _from_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
     """Load a tokenizer with `AutoTokenizer`, and convert it to a `PreTrainedTokenizerFast`."""
     for path in (path for pattern in _TEXT_FILES for path in folder.glob(pattern)):
-        require_unmarked(path)
+        require_no_bom(path)
         if path.name.endswith(("config.json", "map.json")):
             read_json(path)  # unlike transformers, this names the file if it is invalid
     loaded = auto_tokenizer(folder, trust_remote_code)
@@ -112,8 +112,8 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
             tokenizer = Tokenizer({name: read_text(folder / name).encode() for name in names})
         else:
             tokenizer = _from_transformers(folder, trust_remote_code)
-        if (folder / TARGET / "tokenizer.json").exists():
-            return tokenizer.with_target(Tokenizer.read(folder / TARGET))
+        if (folder / TARGET_FOLDER / "tokenizer.json").exists():
+            return tokenizer.with_target(Tokenizer.read(folder / TARGET_FOLDER))
         return tokenizer
     except UserError:
         raise
@@ -142,8 +142,8 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     """Load the tokenizer at a path or Hub name, and warn if it silently drops characters."""
     tokenizer = _load(name, trust_remote_code)
     if tokenizer.drops_text:
-        notice(
-            f"Warning: the tokenizer {name} has no unknown token, so it leaves out any character "
+        warn(
+            f"the tokenizer {name} has no unknown token, so it leaves out any character "
             "that it lacks."
         )
     return tokenizer
@@ -158,7 +158,7 @@ def _is_vocab_file(path: Path, config: TokenizerConfig) -> bool:
     )
 
 
-def with_roles(tokenizer: Tokenizer, config: TokenizerConfig, key: str) -> Tokenizer:
+def with_special_tokens(tokenizer: Tokenizer, config: TokenizerConfig, key: str) -> Tokenizer:
     """Return the tokenizer with the special tokens that `config.special_tokens` assigns."""
     for role, token in (config.special_tokens or {}).items():
         if token not in tokenizer.vocabulary:
@@ -170,18 +170,18 @@ def with_roles(tokenizer: Tokenizer, config: TokenizerConfig, key: str) -> Token
     return tokenizer.with_settings(**roles) if roles else tokenizer
 
 
-def configured_tokenizer(name: str, config: TokenizerConfig, key: str) -> Tokenizer:
+def load_configured_tokenizer(name: str, config: TokenizerConfig, key: str) -> Tokenizer:
     """Load the tokenizer `name` with the options of `config`, the config section named `key`."""
     path = user_path(name)
     try:
         if path.is_file() and _is_vocab_file(path, config):
-            return load_list(path, config)
+            return load_vocab_file(path, config)
         if config.lowercase != "auto":
             raise UserError(f"{name} has its own casing. Remove {key}.lowercase.")
         if path.is_file() and config.kind == "xlmroberta":
             return _from_sentencepiece(path, xlm_roberta=True)
         if config.kind != "auto" and not path.is_file():
-            notice(f"Warning: {key}.kind is unused, since {name} says how it splits text.")
+            warn(f"{key}.kind is unused, since {name} says how it splits text.")
         return load_tokenizer(name, config.trust_remote_code)
     except UserError as error:
         raise UserError(f"{key}.path: {error}") from None

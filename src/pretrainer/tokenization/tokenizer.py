@@ -13,19 +13,19 @@ from typing import Any, NamedTuple, Self
 import tokenizers
 
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.core.files import DamagedFile, parse_record
+from pretrainer.core.files import DamagedFile, parse_versioned
 from pretrainer.media.config import AudioFeatureConfig, Codebook, ImageProcessorConfig
 from pretrainer.media.preprocessor_config import PREPROCESSOR, read_settings, write_settings
 from pretrainer.tokenization.backends import byte_level_bytes, set_special_template
 from pretrainer.tokenization.errors import convert_panics, drops_text, explain_missing_unk
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
-TARGET = "target/"  # the subfolder for the decoder's tokenizer, if that is a separate one
-TEMPLATE = "chat_template.jinja"
+TARGET_FOLDER = "target/"  # the subfolder for the decoder's tokenizer, if that is a separate one
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
 IMAGE_WEIGHTS = "image_tokenizer.safetensors"
 CODEBOOK, CODEBOOK_VERSION = "image_tokenizer.json", 1
 MEDIA_FILES = (PREPROCESSOR, IMAGE_WEIGHTS, CODEBOOK)
-PIECE_CHARS = 2**15  # encoding needs about 200 bytes per character, so long texts are split
+CHUNK_CHARS = 2**15  # encoding needs about 200 bytes per character, so long texts are split
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 _UNREACHABLE = "\U0010fffe"  # a Unicode noncharacter, which real text does not contain
 
@@ -61,7 +61,7 @@ def plain_text_backend(spec: dict[str, Any]) -> tokenizers.Tokenizer:
     return backend
 
 
-class Frame(NamedTuple):
+class SpecialTokenTemplate(NamedTuple):
     """The ids of the special tokens before a text, between two texts, and after the last."""
 
     before: list[int]
@@ -84,19 +84,21 @@ class Tokenizer:
         self._backend.no_truncation()
         spec = json.loads(files["tokenizer.json"])
         self.settings = settings = json.loads(files["tokenizer_config.json"])
-        self.special: dict[str, int] = {}  # by role, such as "eos"
+        self.special_ids: dict[str, int] = {}  # by role, such as "eos"
         for role in ROLES:
             token = settings.get(f"{role}_token")
             token = token["content"] if isinstance(token, dict) else token
             if token and (token_id := self._backend.token_to_id(token)) is not None:
-                self.special[role] = token_id
+                self.special_ids[role] = token_id
         model = spec["model"]
         unknown = model.get("unk_token")
         self.unknown_id: int | None = (
             self._backend.token_to_id(unknown) if unknown else model.get("unk_id")
         )
         added = [token["id"] for token in spec["added_tokens"] if token["special"]]
-        self.reserved = frozenset([*added, *self.special.values()])  # never ordinary text
+        self.all_special_ids = frozenset(
+            [*added, *self.special_ids.values()]
+        )  # never ordinary text
         self._encoder = plain_text_backend(spec)
         # The fingerprint identifies how text maps to ids. It does not cover the post-processor,
         # which the line above has removed from `spec`.
@@ -144,11 +146,17 @@ class Tokenizer:
     @cached_property
     def target(self) -> "Tokenizer":
         """The tokenizer for the decoder's text: this one, unless the target side has its own."""
-        files = {k.removeprefix(TARGET): v for k, v in self.files.items() if k.startswith(TARGET)}
+        files = {
+            k.removeprefix(TARGET_FOLDER): v
+            for k, v in self.files.items()
+            if k.startswith(TARGET_FOLDER)
+        }
         return Tokenizer(files) if files else self
 
     def with_target(self, target: "Tokenizer") -> Self:
-        return type(self)(self.files | {TARGET + name: v for name, v in target.files.items()})
+        return type(self)(
+            self.files | {TARGET_FOLDER + name: v for name, v in target.files.items()}
+        )
 
     def with_settings(self, **changes: Any) -> Self:
         """Return a tokenizer with these keys of tokenizer_config.json changed."""
@@ -166,7 +174,7 @@ class Tokenizer:
         """The description of the image tokenizer's codebook, or None if there is no such model."""
         if CODEBOOK not in self.files:
             return None
-        fields = parse_record(self.files[CODEBOOK], CODEBOOK, "codebook", CODEBOOK_VERSION)
+        fields = parse_versioned(self.files[CODEBOOK], CODEBOOK, "codebook", CODEBOOK_VERSION)
         return Codebook.parse(fields, f"{CODEBOOK}: ")
 
     def with_medium(
@@ -183,8 +191,8 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        if TEMPLATE in self.files:
-            return self.files[TEMPLATE].decode()
+        if CHAT_TEMPLATE_FILE in self.files:
+            return self.files[CHAT_TEMPLATE_FILE].decode()
         template = self.settings.get("chat_template")
         if isinstance(template, list):
             return next((x["template"] for x in template if x["name"] == "default"), None)
@@ -192,8 +200,8 @@ class Tokenizer:
 
     def with_chat_template(self, template: str, tokens: Sequence[str]) -> Self:
         """Return a tokenizer with this chat template, adding `tokens` as special tokens."""
-        files = self.files | {TEMPLATE: template.encode()}
-        new = [token for token in tokens if self.vocabulary.get(token) not in self.reserved]
+        files = self.files | {CHAT_TEMPLATE_FILE: template.encode()}
+        new = [token for token in tokens if self.vocabulary.get(token) not in self.all_special_ids]
         if new:
             backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
             backend.add_special_tokens([tokenizers.AddedToken(x, normalized=False) for x in new])
@@ -201,75 +209,89 @@ class Tokenizer:
         # Before version 4.47, transformers looks for the template only in tokenizer_config.json.
         return type(self)(files).with_settings(chat_template=template)
 
-    def finding_special_tokens(self) -> Self:
+    def with_special_token_parsing(self) -> Self:
         """Return a copy that parses special tokens in the text, as `transformers` does."""
         clone = copy.copy(self)
         spec = _disable_extras(json.loads(self.files["tokenizer.json"]))
         clone._encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        clone.target = clone if self.target is self else self.target.finding_special_tokens()
+        clone.target = clone if self.target is self else self.target.with_special_token_parsing()
         return clone
 
-    def token(self, token_id: int) -> str | None:
+    def id_to_token(self, token_id: int) -> str | None:
         return self._backend.id_to_token(token_id)
 
     def readable_token(self, token_id: int) -> str:
         """Return a token for display, undoing the byte-level encoding that shows `é` as `Ã©`."""
-        token = self.token(token_id) or ""
-        if "ByteLevel" not in str(self._backend.decoder) or token_id in self.reserved:
+        token = self.id_to_token(token_id) or ""
+        if "ByteLevel" not in str(self._backend.decoder) or token_id in self.all_special_ids:
             return token
         return byte_level_bytes(token).decode(errors="backslashreplace")
 
     @cached_property
-    def frame(self) -> Frame:
+    def special_template(self) -> SpecialTokenTemplate:
         """The special tokens that `transformers` adds to inputs with `add_special_tokens=True`."""
         if not self.size:
-            return Frame([], [], [])
+            return SpecialTokenTemplate([], [], [])
         single, pair = self._backend.encode("a"), self._backend.encode("a", "a")
         length = len(self.encode("a"))
         start = [*single.special_tokens_mask, 0].index(0)
         before, after = single.ids[:start], single.ids[start + length :]
-        return Frame(before, pair.ids[start + length : len(pair.ids) - length - len(after)], after)
+        return SpecialTokenTemplate(
+            before, pair.ids[start + length : len(pair.ids) - length - len(after)], after
+        )
 
-    def framed(self) -> Self:
+    def with_end_token(self) -> Self:
         """Return a tokenizer that appends EOS or SEP to inputs: this one, if it already does."""
-        if self.frame.after or self.end_id is None:
+        if self.special_template.after or self.end_id is None:
             return self
         backend = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode())
-        start = self.special.get("cls", self.special.get("bos"))
-        start_token = None if start is None else self.token(start)
-        set_special_template(backend, start_token, self.token(self.end_id))
+        start = self.special_ids.get("cls", self.special_ids.get("bos"))
+        start_token = None if start is None else self.id_to_token(start)
+        set_special_template(backend, start_token, self.id_to_token(self.end_id))
         return type(self)(self.files | {"tokenizer.json": backend.to_str().encode()})
 
-    def separating(self) -> Self:
+    def with_separator(self) -> Self:
         """Return a tokenizer that has a separator for text pairs and a padding token.
 
         EOS fills either role if it is vacant, but is not appended to inputs. A tokenizer with both
         CLS and SEP gets BERT's template instead.
         """
-        if self.frame.after or self.end_id is None or {"cls", "sep"} <= self.special.keys():
-            return self.framed()
+        if (
+            self.special_template.after
+            or self.end_id is None
+            or {"cls", "sep"} <= self.special_ids.keys()
+        ):
+            return self.with_end_token()
         files = self.files
-        if not self.frame.between:
+        if not self.special_template.between:
             backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode())
-            start = self.token(self.frame.before[0]) if self.frame.before else None
-            set_special_template(backend, start, self.token(self.end_id), append_end=False)
+            start = (
+                self.id_to_token(self.special_template.before[0])
+                if self.special_template.before
+                else None
+            )
+            set_special_template(backend, start, self.id_to_token(self.end_id), append_end=False)
             files = files | {"tokenizer.json": backend.to_str().encode()}
-        pad_id = self.special.get("pad", self.end_id)
-        return type(self)(files).with_settings(pad_token=self.token(pad_id))
+        pad_id = self.special_ids.get("pad", self.end_id)
+        return type(self)(files).with_settings(pad_token=self.id_to_token(pad_id))
 
     @property
-    def decoder_opening(self) -> list[int]:
+    def decoder_start_ids(self) -> list[int]:
         """The token ids with which the decoder's input begins in an encoder-decoder model."""
-        before = self.frame.before
-        start = self.special.get("decoder_start")
+        before = self.special_template.before
+        start = self.special_ids.get("decoder_start")
         if start is None and not before:
-            start = self.special.get("pad", self.end_id)
+            start = self.special_ids.get("pad", self.end_id)
         return before if start is None or before[:1] == [start] else [start, *before]
 
     @cached_property
     def sentinels(self) -> list[int]:
         """The ids of T5's `<extra_id_N>` tokens, looked up by name since ids may rise or fall."""
-        first = self.token(self.special["sentinel"]) if "sentinel" in self.special else None
+        first = (
+            self.id_to_token(self.special_ids["sentinel"])
+            if "sentinel" in self.special_ids
+            else None
+        )
         match = re.fullmatch(r"(.*?)(\d+)(\D*)", first or "<extra_id_0>")
         if not match:
             return []
@@ -284,17 +306,17 @@ class Tokenizer:
     @property
     def end_id(self) -> int | None:
         """The id of the token that ends a document: EOS, or else SEP as in BERT."""
-        return self.special.get("eos", self.special.get("sep"))
+        return self.special_ids.get("eos", self.special_ids.get("sep"))
 
     @property
     def start_id(self) -> int | None:
         """The id of the token that starts a document: BOS, CLS, or else the end token."""
-        return self.special.get("bos", self.special.get("cls", self.end_id))
+        return self.special_ids.get("bos", self.special_ids.get("cls", self.end_id))
 
     @property
     def config_ids(self) -> dict[str, int | None]:
         """The `bos_token_id`, `eos_token_id` and `pad_token_id` for a model's config.json."""
-        ids = {"bos": self.start_id, "eos": self.end_id, "pad": self.special.get("pad")}
+        ids = {"bos": self.start_id, "eos": self.end_id, "pad": self.special_ids.get("pad")}
         return {f"{role}_token_id": token_id for role, token_id in ids.items()}
 
     def require(self, roles: Sequence[str], objective: str, key: str = "tokenizer") -> None:
@@ -310,7 +332,7 @@ class Tokenizer:
                     f"<extra_id_0> or from {key}.special_tokens.sentinel, and this tokenizer lacks "
                     "them. Use one that has them, or let one be trained."
                 )
-            token_id = self.end_id if role == "eos" else self.special.get(role)
+            token_id = self.end_id if role == "eos" else self.special_ids.get(role)
             if role != "sentinel" and token_id is None:
                 raise UserError(
                     f"{key}.path: the objective {objective} needs the {role} token, and this "
@@ -334,13 +356,15 @@ class Tokenizer:
     def encode_prompt(self, text: str) -> list[int]:
         """Encode a prompt, with BOS if `transformers` would add it or if the prompt is empty."""
         ids = self.encode(text)
-        if self.start_id is not None and (not ids or self.frame.before[:1] == [self.start_id]):
+        if self.start_id is not None and (
+            not ids or self.special_template.before[:1] == [self.start_id]
+        ):
             return [self.start_id, *ids]
         return ids
 
-    def encode_around(self, text: str, ids: Sequence[int]) -> list[int]:
+    def encode_with_placeholders(self, text: str, ids: Sequence[int]) -> list[int]:
         """Encode a prompt in which only the special tokens `ids`, such as the mask, are parsed."""
-        placeholders = {self.token(token_id) or "": token_id for token_id in ids}
+        placeholders = {self.id_to_token(token_id) or "": token_id for token_id in ids}
         if not placeholders:
             return self.encode(text)
         # A special token takes the place of a word together with the space before it.
@@ -358,14 +382,14 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
-    def pieces(self, text: str) -> Iterator[tuple[str, int]]:
+    def split_long_text(self, text: str) -> Iterator[tuple[str, int]]:
         """Split a long text into chunks that encode to the same ids as the whole text.
 
         Each chunk is yielded with the number of spaces that were dropped after it, because the
         tokenizer adds them back as a prefix of the next chunk.
         """
         start = 0
-        for near in range(PIECE_CHARS, len(text) - PIECE_CHARS // 2, PIECE_CHARS):
+        for near in range(CHUNK_CHARS, len(text) - CHUNK_CHARS // 2, CHUNK_CHARS):
             if cut := self._safe_cut(text, near):
                 yield text[start : cut[0]], cut[1] - cut[0]
                 start = cut[1]

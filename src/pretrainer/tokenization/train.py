@@ -14,12 +14,12 @@ from pretrainer.tokenization.backends import (
     word_level_backend,
     wordpiece_backend,
 )
-from pretrainer.tokenization.config import Kind
+from pretrainer.tokenization.config import TokenizerKind
 from pretrainer.tokenization.pipelines import Pipeline, with_pipeline
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
-FRAME_ROLES = ("pad", "cls", "sep")  # needed to pad inputs and to enclose them in special tokens
+TEMPLATE_ROLES = ("pad", "cls", "sep")  # needed to pad inputs and to enclose them in special tokens
 MAX_SENTINELS = 100
 MAX_VOCAB_SIZE = 2**24  # the trainers reserve about 70 bytes for each token that is asked for
 
@@ -111,7 +111,7 @@ def _train_word_level(
     return word_level_backend(kind, vocabulary, "[UNK]")
 
 
-def _special_tokens(kind: Kind, roles: Sequence[str]) -> dict[str, str]:
+def _special_tokens(kind: TokenizerKind, roles: Sequence[str]) -> dict[str, str]:
     """Map each role to its token: the usual roles for this kind of tokenizer, and `roles`."""
     if kind in ("bpe", "unigram"):
         special = {"bos": END_OF_TEXT, "eos": END_OF_TEXT}
@@ -124,7 +124,7 @@ def _special_tokens(kind: Kind, roles: Sequence[str]) -> dict[str, str]:
 
 def train_tokenizer(
     texts: Sequence[str],
-    kind: Kind,
+    kind: TokenizerKind,
     vocab_size: int,
     roles: Sequence[str] = (),
     lowercase: bool = True,

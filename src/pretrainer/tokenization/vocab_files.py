@@ -7,7 +7,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import models, pre_tokenizers
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
 from pretrainer.core.text_files import read_text
@@ -100,8 +100,8 @@ def _is_cased(path: Path, vocabulary: Mapping[str, int]) -> bool:
     upper = [token for token in vocabulary if re.fullmatch("(##)?[A-Z][A-Za-z]*", token)]
     lower = [token for token in vocabulary if re.fullmatch("(##)?[a-z]+", token)]
     if 0 < 20 * len(upper) <= len(lower):
-        notice(
-            f"Warning: {path} is lower-case but for {len(upper):,} token(s), such as {upper[0]!r}. "
+        warn(
+            f"{path} is lower-case but for {len(upper):,} token(s), such as {upper[0]!r}. "
             "Text is lower-cased, so they go unused; tokenizer.lowercase overrides this."
         )
     return 20 * len(upper) > len(lower)
@@ -132,7 +132,7 @@ def _load_bpe(
     )
 
 
-def load_list(path: Path, config: TokenizerConfig) -> Tokenizer:
+def load_vocab_file(path: Path, config: TokenizerConfig) -> Tokenizer:
     """Build a tokenizer from a vocabulary file, guessing the settings that `config` leaves open."""
     vocabulary = read_vocabulary(path)
     kind = _detect_kind(path, config, vocabulary)
@@ -163,6 +163,6 @@ def load_list(path: Path, config: TokenizerConfig) -> Tokenizer:
     return Tokenizer.from_backend(backend, special)
 
 
-def virtual() -> Tokenizer:
+def empty_tokenizer() -> Tokenizer:
     """Return a tokenizer with no tokens, for a model that reads no text."""
     return Tokenizer.from_backend(tokenizers.Tokenizer(models.WordLevel({}, unk_token="")), {})

@@ -22,7 +22,7 @@ def _token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     decoder = json.dumps(json.loads(tokenizer.files["tokenizer.json"])["decoder"])
     token_bytes = [b" \0"] * tokenizer.size
     for token, token_id in tokenizer.vocabulary.items():
-        if token_id in tokenizer.reserved:
+        if token_id in tokenizer.all_special_ids:
             continue
         if "ByteLevel" in decoder:
             token_bytes[token_id] = byte_level_bytes(token)
@@ -38,7 +38,7 @@ def _token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     return token_bytes
 
 
-def chinese_words() -> Callable[[str], list[str]]:
+def chinese_segmenter() -> Callable[[str], list[str]]:
     """Return jieba's function for splitting Chinese text into words, which needs an extra."""
     try:
         import rjieba
@@ -52,7 +52,7 @@ def _split_words(text: str) -> Iterator[str]:
         if len(match[2] or "") < 2:
             yield match[0]
             continue
-        first, *rest = chinese_words()(match[2])
+        first, *rest = chinese_segmenter()(match[2])
         yield from (match[1] + first, *rest)
 
 

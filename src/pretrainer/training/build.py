@@ -12,12 +12,12 @@ import torch
 
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
-from pretrainer.core.allocator import keep_only_below
+from pretrainer.core.allocator import limit_kept_block_size
 from pretrainer.core.console import notice
 from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.data.sampling.collate import Arrays
 from pretrainer.data.schemas import schema_of
-from pretrainer.evaluation.reference_logprobs import measure_references
+from pretrainer.evaluation.reference_logprobs import compute_reference_outputs
 from pretrainer.model_io.inheritance import BASE_FOLDER, Inheritance
 from pretrainer.models.costs import count_block_parameters
 from pretrainer.models.parallelize import ParallelModel
@@ -93,7 +93,9 @@ def _limit_heap_fragmentation(run: ResolvedRun) -> None:
     arch = run.arch
     block = count_block_parameters(arch) // (arch.layers + arch.decoder_layers) // run.dims.tp
     if run.dims.sharded and run.hardware.device.type == "cpu" and block >= 2**21:
-        keep_only_below(block)  # in bytes, this is half of the smallest buffer that holds a block
+        limit_kept_block_size(
+            block
+        )  # in bytes, this is half of the smallest buffer that holds a block
 
 
 def _require_causal(model: Any, objective: Objective) -> None:
@@ -121,7 +123,7 @@ def _initialize_model(
 ) -> ParallelModel:
     """Build a new run's model, with pretrained or random weights."""
     precision, seed = run.hardware.precision, run.config.train.seed
-    bias = objective.initial_head_bias(data.records)
+    bias = objective.initial_head_bias(data.datasets)
     if data.base is None:
         return from_scratch(run.arch, mesh, precision, seed, bias)
     if schema_of(objective.layout).is_chat:
@@ -140,7 +142,7 @@ def build_optimizer(run: ResolvedRun, parallel_model: ParallelModel) -> Optimize
 def _load_inheritance(data: PreparedData, previous: PreviousRun, comm: Comm) -> Inheritance:
     if previous.resumes and comm.is_main:  # only rank 0 saves and exports these files
         folder = storage.local_copy(previous.checkpoint, lambda x: x.startswith(f"{BASE_FOLDER}/"))
-        return Inheritance.of_checkpoint(folder)
+        return Inheritance.from_checkpoint(folder)
     return data.base.inheritance if data.base else Inheritance()
 
 
@@ -175,9 +177,11 @@ def build_components(
     else:
         _require_causal(parallel_model.model, objective)
         if objective.requirements.has_reference:
-            datasets = [*data.records, *data.held_out(objective)]
+            datasets = [*data.datasets, *data.held_out(objective)]
             with autocast(mesh.device, precision):
-                measure_references(parallel_model, objective, datasets, run.micro_batch_size, comm)
+                compute_reference_outputs(
+                    parallel_model, objective, datasets, run.micro_batch_size, comm
+                )
         if run.config.train.take_over and data.base:
             from pretrainer.training.hf_trainer.resume import take_over
 
@@ -213,7 +217,7 @@ def prepare_run_dir(
         rehearse_export(run, components.data.tokenizer, components.inheritance, manifest)
     require_writable_repo(run.config.hub, resumed=manifest.checkpointed)
     run_dir.write(manifest)
-    with storage.reaching(run_dir.home):
+    with storage.translate_errors(run_dir.home):
         run_dir.checkpoints.set_aside_after(step)
         run_dir.checkpoints.prune(config.keep, state.best_step)
     if step and config.keep_weights:  # the last job may have been killed just before it did this

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.sharded import StoredShards, save_shards
-from pretrainer.core.console import notice
+from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import PretrainerError
-from pretrainer.core.files import write_record
+from pretrainer.core.files import write_versioned
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.objectives.base import Objective
 from pretrainer.optim.optimizer import Optimizer
@@ -128,7 +128,7 @@ class Checkpointer:
         if not self._run.validation.keep_best or best in (0, state.step):
             return state.step
         if best not in self._comm.broadcast_object(self._run_dir.checkpoints.steps):
-            notice(f"Warning: the best step, {best}, is not saved, so the last one is used.")
+            warn(f"the best step, {best}, is not saved, so the last one is used.")
             return state.step
         store.verify(self.path(best), self._comm, weights_only=True)
         notice(f"Keeping step {best}, whose {self._run.validation.metric} was best.")
@@ -149,7 +149,7 @@ class Checkpointer:
         }
         if self._comm.is_main and self._objective.reference_outputs:
             files[store.REFERENCES] = {
-                name: ShardSpec.whole(values.shape).piece(torch.from_numpy(values))
+                name: ShardSpec.whole(values.shape).local_shard(torch.from_numpy(values))
                 for name, values in self._objective.reference_outputs.items()
             }
         return files
@@ -174,7 +174,7 @@ class Checkpointer:
             for name, shards in files.items():
                 save_shards(shards, folder / name)
             if comm.is_main:
-                write_record(folder / store.STATE, "state", store.VERSION, asdict(state))
+                write_versioned(folder / store.STATE, "state", store.VERSION, asdict(state))
                 write_manifest(folder, manifest)
                 self._write_extras(folder)
                 run_dir.publish_logs()  # so that a checkpoint is never ahead of the log

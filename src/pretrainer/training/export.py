@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from pretrainer.core.config import value_or
-from pretrainer.core.storage import files_in
+from pretrainer.core.storage import list_files
 from pretrainer.model_io.inheritance import Inheritance
 from pretrainer.model_io.save.export import export_model
-from pretrainer.model_io.save.rehearsal import rehearse
+from pretrainer.model_io.save.rehearsal import dry_run_export
 from pretrainer.model_io.training_metadata import METADATA_FILE, describe_training, exported_step
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import build_on_meta
@@ -31,7 +31,7 @@ def rehearse_export(
     """Raise now any error that the export would raise after the last step."""
     metadata = describe_training(manifest.config, 0, 0)
     dtype = _export_dtype(run, inheritance)
-    rehearse(run.arch.merged, tokenizer, metadata, inheritance, dtype, manifest.checkpointed)
+    dry_run_export(run.arch.merged, tokenizer, metadata, inheritance, dtype, manifest.checkpointed)
 
 
 def export_run(
@@ -53,6 +53,6 @@ def export_run(
     model, dtype = build_on_meta(run.arch.merged), _export_dtype(run, inheritance)
     export_model(model, tokenizer, out, dict(metadata), dtype, read_weight, base=inheritance)
     if run_dir.remote:  # the metadata goes last, since it marks the export as complete
-        files = sorted(files_in(out).values(), key=lambda file: file.name == METADATA_FILE)
+        files = sorted(list_files(out).values(), key=lambda file: file.name == METADATA_FILE)
         run_dir.publish(*files)
         shutil.rmtree(out)

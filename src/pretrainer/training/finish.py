@@ -7,12 +7,12 @@ from torch import Tensor
 
 from pretrainer.checkpoint import store
 from pretrainer.core.allocator import return_freed_memory
-from pretrainer.core.console import duration, notice, quantity
+from pretrainer.core.console import duration, notice, quantity, warn
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.evaluation.wer import lacking_error_rates
-from pretrainer.inference.prompts import answers
+from pretrainer.evaluation.wer import missing_error_rates
+from pretrainer.inference.prompts import is_answering_model
 from pretrainer.model_io.load.weights import with_adapters_merged
 from pretrainer.model_io.training_metadata import describe_training
 from pretrainer.models.base import ModelBase, WeightReader
@@ -64,14 +64,14 @@ def _summarize(
 def _final_weights(trainer: Trainer, step: int, run_dir: RunDir) -> WeightReader:
     """Return a reader of the model's whole weights, with any LoRA adapters merged in."""
     weights: Mapping[str, Tensor] = trainer.model.weights()
-    if trainer.run.dims.split:  # no rank has all of the shards, but the checkpoint does
+    if trainer.run.dims.splits_model:  # no rank has all of the shards, but the checkpoint does
         weights = open_shards(run_dir.checkpoints.path(step), store.WEIGHTS)
     return with_adapters_merged(trainer.run.arch, weights)
 
 
 def _whole_model(trainer: Trainer, read_weight: WeightReader) -> ModelBase | None:
     """Return a model that this rank can run alone, or None if it is too large to reassemble."""
-    if not trainer.run.dims.split:
+    if not trainer.run.dims.splits_model:
         return trainer.model
     arch = trainer.run.arch.merged
     if build_on_meta(arch).num_parameters > MAX_GATHERED_PARAMETERS:
@@ -86,14 +86,14 @@ def _make_samples(
         return media_samples(model, cast(MultimodalObjective, objective), dataset)
     if objective.is_task:
         return task_samples(model, cast(Task, objective), cast(TaskDataset, dataset))
-    return text_samples(model, objective, dataset, answers(model.arch, metadata))
+    return text_samples(model, objective, dataset, is_answering_model(model.arch, metadata))
 
 
 def _print_ending(trainer: Trainer, outcome: Outcome, run_dir: RunDir) -> None:
     run, state, metrics = trainer.run, trainer.state, outcome.metrics
     if metrics and metrics["loss"] > 1.2 * trainer.sampler.objective.uniform_loss(trainer.model):
-        notice(
-            "Warning: on held-out text the model is worse than guessing. Lower optim.lr or, if its "
+        warn(
+            "on held-out text the model is worse than guessing. Lower optim.lr or, if its "
             "training loss is low, the number of epochs."
         )
     if outcome.finished:
@@ -131,9 +131,9 @@ def finish_run(
             if (model := _whole_model(trainer, weights)) is not None:
                 held_out = data.held_out(objective)
                 if metrics := outcome.metrics:  # a speech model also gets its error rates
-                    error_rates = lacking_error_rates(metrics, model, objective, held_out)
+                    error_rates = missing_error_rates(metrics, model, objective, held_out)
                     result["valid"] = metrics | error_rates
-                samples = _make_samples(model, objective, (held_out or data.records)[0], metadata)
+                samples = _make_samples(model, objective, (held_out or data.datasets)[0], metadata)
         if trainer.comm.is_main:
             write_report(run_dir, manifest, result, data.summary(), samples)
             run_dir.publish_logs()

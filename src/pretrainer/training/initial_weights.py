@@ -14,7 +14,7 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import build_on_meta, inherited_weights, random_weights
 from pretrainer.models.head_weights import HeadWeight
-from pretrainer.models.init import for_loaded
+from pretrainer.models.init import arch_for_pretrained_embeddings
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn.config import TASK_HEADS
 from pretrainer.parallel.mesh import Mesh
@@ -36,7 +36,7 @@ def _build_sharded(
 
 
 def _is_task_scorer(name: str, key: str) -> bool:
-    weight = HeadWeight.named(name)
+    weight = HeadWeight.from_name(name)
     return weight.head in TASK_HEADS and (weight.part, weight.key) == ("scorer", key)
 
 
@@ -78,8 +78,8 @@ def require_trained_stop_token(
     nearest = torch.cdist(rows[stop_id][None], rows)[0].topk(2, largest=False).values[1]
     if nearest < UNTRAINED_DISTANCE * (rows - rows.mean(0)).norm(dim=1).median():
         raise UserError(
-            f"model.lora: {base.name} never learnt to write {tokenizer.token(stop_id)}, which "
-            "ends a reply, and its row would stay untrained. Add model.trainable=embeddings, or "
+            f"model.lora: {base.name} never learnt to write {tokenizer.id_to_token(stop_id)}, "
+            "which ends a reply, and its row would stay untrained. Add model.trainable=embeddings, or "
             "set objective.template=vicuna."
         )
 
@@ -99,7 +99,7 @@ def from_pretrained(
     """
     base_model, read = open_weights(base if check else replace(base, checked=True))
     if arch.modality == "text":
-        arch = for_loaded(arch, read(base_model.vocab_parameters()[0]).float())
+        arch = arch_for_pretrained_embeddings(arch, read(base_model.vocab_parameters()[0]).float())
     else:  # the embeddings of an image or audio model may have any scale
         second = arch.second and arch.second.with_settings(init="normal")
         arch = arch.with_settings(init="normal", second=second)
@@ -115,7 +115,7 @@ def from_pretrained(
     pooler = {} if arch.dual else unused_pooler(base)
 
     def read_with_pooler(name: str) -> Tensor:
-        _, part, key = HeadWeight.named(name)
+        _, part, key = HeadWeight.from_name(name)
         return pooler[key] if part == "pooler" and key in pooler else read_inherited(name)
 
     return _build_sharded(arch, read_with_pooler, mesh, precision)

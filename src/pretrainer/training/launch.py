@@ -15,7 +15,7 @@ from pretrainer.models.hf_wrapper.registry import CUSTOM
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.parallel.comm import SINGLE_PROCESS
-from pretrainer.parallel.launchers import RankInfo, find_rank_info, told_once
+from pretrainer.parallel.launchers import RankInfo, find_rank_info, report_error_once
 from pretrainer.training import preflight
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config
@@ -103,14 +103,14 @@ def _spawn_ranks(config: Config, callbacks: Sequence[Callback]) -> dict[str, Any
     modules = [OBJECTIVES[config.objective.name].__module__]
     if config.optim.schedule != "auto":
         modules.append(SCHEDULES[config.optim.schedule].__module__)
-    classes = {role: registry.places() for role, registry in CUSTOM.items()}
+    classes = {role: registry.import_paths() for role, registry in CUSTOM.items()}
     class_modules = [x.partition(":")[0] for entries in classes.values() for x in entries.values()]
     needs_main = _callbacks_need_main(callbacks) or "__main__" in modules + class_modules
     work = partial(_child_main, modules, classes, config.plain(), callbacks)
     return run_ranks(work, count, PRELOAD, needs_main=needs_main)
 
 
-def tell(error: PretrainerError) -> None:
+def print_error(error: PretrainerError) -> None:
     """Print an error that cannot be raised, even on a rank whose output is muted."""
     with muted(False):
         notice(f"Error: {error}")
@@ -120,13 +120,13 @@ def launch(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]
     """Call `train_rank` on every rank of the run, and return its result."""
     rank_info = find_rank_info()
     world_size = rank_info.size if rank_info else config.parallel.processes
-    with told_once():
+    with report_error_once():
         preflight.require_callbacks(callbacks)
         parallel_checks.check_config(config, world_size, new=not may_hold_run(str(config.out)))
         preflight.require_trackers(config.log)
     # Offloading uses FSDP, which needs a process group even in a single process.
     if rank_info or (world_size == 1 and config.parallel.offload):
-        return _train_in_process_group(config, callbacks, rank_info or RankInfo(), tell)
+        return _train_in_process_group(config, callbacks, rank_info or RankInfo(), print_error)
     if world_size > 1:
         return _spawn_ranks(config, callbacks)
     return train_rank(config, SINGLE_PROCESS, callbacks)

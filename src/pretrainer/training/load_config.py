@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pretrainer.checkpoint.store import stored_run
-from pretrainer.core.console import notice
+from pretrainer.checkpoint.store import read_run_json
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import DamagedFile, user_path
 from pretrainer.core.overrides import assign, parse_override, read_yaml
@@ -19,7 +19,7 @@ DATA_EXTENSIONS = (".txt", ".jsonl", ".csv", ".tsv", ".parquet", ".gz", ".zst")
 def _out_was_edited(settings: dict[str, Any], run: Path) -> bool:
     """Return whether the user has edited `out` in the config.yaml that a run wrote."""
     try:
-        return settings.get("out") not in (None, stored_run(run)["config"]["out"])
+        return settings.get("out") not in (None, read_run_json(run)["config"]["out"])
     except (DamagedFile, KeyError, TypeError):
         return False
 
@@ -62,9 +62,7 @@ def load_config(
     changes = [parse_override(override) for override in overrides]
     for data_key in ("data.train", "data.valid"):
         if len({str(value) for key, value in changes if key == data_key}) > 1:
-            notice(
-                f"Warning: only the last {data_key} counts. For several, write '{data_key}=[a, b]'."
-            )
+            warn(f"only the last {data_key} counts. For several, write '{data_key}=[a, b]'.")
     if any(key in (f"train.{name}" for name in BUDGETS) and value for key, value in changes):
         changes = [(f"train.{name}", None) for name in BUDGETS] + changes  # replace, do not add
     for key, value in changes:

@@ -7,8 +7,8 @@ from typing import Self
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import PretrainerError
-from pretrainer.core.files import read_record
-from pretrainer.evaluation.config import better_low
+from pretrainer.core.files import read_versioned
+from pretrainer.evaluation.config import lower_is_better
 from pretrainer.training.planning.resolved_run import ResolvedRun, ValidationSettings
 
 
@@ -30,7 +30,7 @@ class TrainerState:
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
-        return cls(**read_record(checkpoint / store.STATE, "state", store.VERSION))
+        return cls(**read_versioned(checkpoint / store.STATE, "state", store.VERSION))
 
     def track_best(self, settings: ValidationSettings) -> None:
         """Forget the best value if it was measured with another metric or amount of data."""
@@ -44,7 +44,7 @@ class TrainerState:
         """Update the best step and the patience counter with the current step's metric."""
         if self.best_value is None:
             gain = math.inf
-        elif better_low(settings.metric):
+        elif lower_is_better(settings.metric):
             gain = self.best_value - value
         else:
             gain = value - self.best_value

@@ -11,10 +11,10 @@ from urllib.parse import quote
 from pretrainer.checkpoint import store
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import user_path, write_record
+from pretrainer.core.files import user_path, write_versioned
 from pretrainer.core.storage import is_remote
-from pretrainer.evaluation.config import better_low
-from pretrainer.evaluation.stacking_features import features, save_features
+from pretrainer.evaluation.config import lower_is_better
+from pretrainer.evaluation.stacking_features import save_features, stacking_features
 from pretrainer.model_io.load.locate import SEARCH, SEARCH_VERSION
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.parallel.launchers import find_rank_info
@@ -60,19 +60,19 @@ def _sweep_folder(config: Config) -> Path:
 def _out_of_fold_features(config: Config) -> Features:
     """Return a finished fold's predictions for its held-out records, as features for stacking."""
     from pretrainer.evaluation.load_objective import SavedObjective
-    from pretrainer.evaluation.task_metrics import predictions_for
+    from pretrainer.evaluation.task_metrics import predict_dataset
 
     saved = SavedObjective(find_model(str(config.out)), config.data, {})
     device = config.train.device
     task: Any = saved.objective
-    model = saved.placed(device)
+    model = saved.load_model(device)
     data = prepare_data(config, task.tokenizer, resumed=True, quiet=True)
     result = Features()
     for index, corpus in enumerate(data.train):
         dataset: Any = corpus.held_out
-        predictions = predictions_for(model, task, dataset, saved.batch_size(dataset, device))
+        predictions = predict_dataset(model, task, dataset, saved.batch_size(dataset, device))
         for row, prediction in zip(dataset.rows, predictions, strict=True):
-            result[index, row] = features(prediction)
+            result[index, row] = stacking_features(prediction)
     return result
 
 
@@ -91,7 +91,7 @@ def cross_validate(config: Config, callbacks: Sequence[Callback]) -> dict[str, A
         folds.append(result["valid"])
         rows |= _out_of_fold_features(fold_config)
     written = save_features([rows[key] for key in sorted(rows)], folder / FEATURES)
-    write_record(folder / SEARCH, "search", SEARCH_VERSION, {"chosen": names, "folds": folds})
+    write_versioned(folder / SEARCH, "search", SEARCH_VERSION, {"chosen": names, "folds": folds})
     metrics = [name for name, value in folds[0].items() if isinstance(value, float)]
     return result | {
         "valid": {name: fmean(scores[name] for scores in folds) for name in metrics},
@@ -110,7 +110,7 @@ def train_all_folds(config: Config, callbacks: Sequence[Callback]) -> dict[str, 
 
 def _validation_metric(run: Path) -> str:
     run = run if (run / store.RUN).exists() else run / "fold-0"
-    return store.stored_run(run)["config"]["validation"]["metric"]
+    return store.read_run_json(run)["config"]["validation"]["metric"]
 
 
 def _overrides(settings: Mapping[str, Any]) -> list[str]:
@@ -136,11 +136,11 @@ def grid_search(config: Config, grid: Grid, callbacks: Sequence[Callback]) -> di
         metric = _validation_metric(folder / name)
         results.append(result)
         trials.append({"run": name, "settings": settings, metric: result["valid"][metric]})
-    sign = 1 if better_low(metric) else -1
+    sign = 1 if lower_is_better(metric) else -1
     best = min(
         range(len(trials)), key=lambda n: (sign * trials[n][metric], results[n]["valid"]["loss"])
     )
     content = {"chosen": [trials[best]["run"]], "trials": trials}
-    write_record(folder / SEARCH, "search", SEARCH_VERSION, content)
+    write_versioned(folder / SEARCH, "search", SEARCH_VERSION, content)
     notice(f"The best {metric} is {trials[best][metric]:.4g}, with {trials[best]['run']}")
     return results[best] | {"settings": combinations[best], "trials": trials}

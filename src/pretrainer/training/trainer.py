@@ -91,9 +91,9 @@ class Trainer:
         self._builtins = [x for x in callbacks if isinstance(x, BuiltinCallback)]
         self._stop_requested = False
         self._peak_memory_bytes = 0  # on the rank that uses the most
-        flops = count_flops(run.arch, sampler.work, full_attention=True)
+        flops = count_flops(run.arch, sampler.workload, full_attention=True)
         total_peak = peak_flops(run.hardware)[0] * comm.size
-        self._peak_tokens_per_second = total_peak * sampler.work.tokens / flops
+        self._peak_tokens_per_second = total_peak * sampler.workload.tokens / flops
 
     def fit(self) -> Outcome:
         """Train to the last step, save and validate. After a signal, it only saves."""
@@ -168,7 +168,9 @@ class Trainer:
         return StepInput(
             step=step,
             micro_batches=micro_batches,
-            max_micro_batches=self.sampler.micro_batches(self.run.micro_batch_size, mesh.dims.dp),
+            max_micro_batches=self.sampler.max_micro_batches(
+                self.run.micro_batch_size, mesh.dims.dp
+            ),
             counts=Counter(dict(zip(counts, map(sum, columns), strict=True))),
             data_wait_seconds=max(waits) / 1e6,
             stop=any(stops),

@@ -7,7 +7,7 @@ from typing import Any, cast
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError, missing_extra, suggest
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.evaluation.loss import score
+from pretrainer.evaluation.loss import evaluate_objective
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.objectives.base import Objective
 from pretrainer.parallel.comm import Comm
@@ -64,7 +64,9 @@ class Validator:
     def _score(self, precision: str, **options: Any) -> dict[str, Any]:
         model, size = self._parallel_model, self._run.micro_batch_size
         with autocast(model.model.device, precision):
-            return score(model, self._objective, self.datasets, size, comm=self._comm, **options)
+            return evaluate_objective(
+                model, self._objective, self.datasets, size, comm=self._comm, **options
+            )
 
     def score_subset(self, step: int) -> dict[str, Any]:
         """Score the same `validation.tokens` tokens each time. A task scores all of its data."""

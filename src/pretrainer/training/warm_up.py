@@ -67,7 +67,7 @@ def _bytes_to_reserve(run: ResolvedRun, components: Components, model: ModelBase
     if not run.dims.offload:
         loaded = sum(tensor.nbytes for tensor in components.optimizer.tensors().values())
         needed += footprint.optimizer_state - loaded
-    if run.dims.split:  # `model` is the proxy, whose weights and gradients a real step lacks
+    if run.dims.splits_model:  # `model` is the proxy, whose weights and gradients a real step lacks
         needed += footprint.gathered + (0 if run.dims.offload else footprint.gradients)
         needed -= sum(x.nbytes * (2 if x.requires_grad else 1) for x in model.parameters())
     return max(0, int(needed))
@@ -76,7 +76,7 @@ def _bytes_to_reserve(run: ResolvedRun, components: Components, model: ModelBase
 def _run_trial(run: ResolvedRun, components: Components) -> None:
     """Run the next step's first and last micro-batch forward and backward, at full length."""
     sampler, parallel_model = components.sampler, components.parallel_model
-    model = _build_proxy_model(run) if run.dims.split else parallel_model.model
+    model = _build_proxy_model(run) if run.dims.splits_model else parallel_model.model
     size = _bytes_to_reserve(run, components, model)
     reserved = torch.empty(size, dtype=torch.uint8, device=model.device)
     step, dp_rank = components.state.step + 1, parallel_model.mesh.dp_rank
@@ -134,7 +134,9 @@ def _fit_to_device(run: ResolvedRun, requested: Config, components: Components) 
             torch._dynamo.config.recompile_limit = max(limit, MAX_RECOMPILES)
         outcomes = components.comm.all_gather_object(_find_failure(run, components))
         failures = [_Failure(*outcome) for outcome in outcomes if outcome]
-        if failures or run.dims.split:  # a traceback or the proxy model may be in a reference cycle
+        if (
+            failures or run.dims.splits_model
+        ):  # a traceback or the proxy model may be in a reference cycle
             gc.collect()
         release_cached_memory(device)
         if not failures:
@@ -166,7 +168,9 @@ def warm_up(run: ResolvedRun, requested: Config, components: Components) -> Reso
     if state.step < run.steps:
         with comm.extend_timeout(COMPILE_TIMEOUT):
             run = _fit_to_device(run, requested, components)
-            if run.kernels.compile and run.dims.split:  # the trial compiled only the proxy model
+            if (
+                run.kernels.compile and run.dims.splits_model
+            ):  # the trial compiled only the proxy model
                 trainer = assemble_trainer(run, components)
                 trainer.forward_backward(trainer.step_input(state.step + 1))
                 components.parallel_model.zero_grad()

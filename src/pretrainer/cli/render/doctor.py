@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pretrainer.core.console import printable
+from pretrainer.core.console import escape_controls
 
 
 def format_checks(result: dict[str, Any]) -> str:
@@ -12,4 +12,4 @@ def format_checks(result: dict[str, Any]) -> str:
         lines.append(f"{status:8}{check['name']:13}{check['detail']}")
         if check["fix"]:
             lines.append(f"{'':21}Fix: {check['fix']}")
-    return printable("\n".join(lines))
+    return escape_controls("\n".join(lines))

@@ -7,9 +7,9 @@ MAX_COLUMNS, MAX_ROWS = 64, 32  # in pixels
 
 def format_image(url: str) -> str:
     """Return the image in a data URL as coloured half blocks, two pixels per character."""
-    from pretrainer.media.images import Image, from_url
+    from pretrainer.media.images import Image, from_data_url
 
-    image = Image.open(io.BytesIO(from_url(url))).convert("RGB")
+    image = Image.open(io.BytesIO(from_data_url(url))).convert("RGB")
     image.thumbnail((MAX_COLUMNS, MAX_ROWS))
 
     def colour(layer: int, x: int, y: int) -> str:

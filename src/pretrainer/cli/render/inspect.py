@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from pretrainer.core.console import byte_size, counted, one_line, quantity
+from pretrainer.core.console import byte_size, one_line, pluralize, quantity
 
 _FORMAT_NAMES = {
     "zip": "PyTorch zip archive",
@@ -66,8 +66,8 @@ def _lines(result: dict[str, Any], every_tensor: bool) -> Iterator[str]:
     if result["run"]:
         yield from _run_lines(result["run"])
     count = len(files) + len(result["other_files"])
-    pickles = counted(result["pickles"], "pickle") if result["pickles"] else "no pickle found"
-    yield f"{counted(count, 'file')}, {pickles}: {result['verdict']}."
+    pickles = pluralize(result["pickles"], "pickle") if result["pickles"] else "no pickle found"
+    yield f"{pluralize(count, 'file')}, {pickles}: {result['verdict']}."
     if result["left_out"]:
         yield f"Not examined: {', '.join(result['left_out'])}."
     if any(file["unknown"] for file in files.values()):

@@ -3,14 +3,14 @@
 import json
 from typing import Any
 
-from pretrainer.core.console import byte_size, counted, quantity
+from pretrainer.core.console import byte_size, pluralize, quantity
 
 
 def _rough_time(seconds: float) -> str:
     for unit, length, minimum in (("day", 86400, 4), ("hour", 3600, 3), ("minute", 60, 2)):
         if seconds >= minimum * length:
-            return counted(round(seconds / length), unit)
-    return counted(round(seconds), "second")
+            return pluralize(round(seconds / length), unit)
+    return pluralize(round(seconds), "second")
 
 
 def format_plan(plan: dict[str, Any]) -> str:

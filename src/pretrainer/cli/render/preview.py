@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from pretrainer.cli.render.images import format_image
-from pretrainer.core.console import printable
+from pretrainer.core.console import escape_controls
 
 LEGEND = "| marks a token where a prediction is scored, · any other, ⟦ ⟧ a special token."
 PREFIXES = {
@@ -20,7 +20,7 @@ def _mark_tokens(pieces: list[dict[str, Any]]) -> str:
     colour = sys.stdout.isatty()
     parts = []
     for piece in pieces:
-        text = printable(piece["text"].replace("\\", "\\\\")).replace("\n", "\\n")
+        text = escape_controls(piece["text"].replace("\\", "\\\\")).replace("\n", "\\n")
         for mark in "|·⟦⟧":
             text = text.replace(mark, f"\\{mark}")
         mark = "|" if piece["scored"] else "·"
@@ -38,13 +38,13 @@ def format_examples(examples: list[dict[str, Any]]) -> str:
             facts.append(f"{sum(label >= 0 for label in example['labels'])} scored")
         if "class" in example:
             facts.append(f"class {example.get('label', example['class'])}")
-        heading = printable(f"Example {number}, from {example['source']}: {', '.join(facts)}")
+        heading = escape_controls(f"Example {number}, from {example['source']}: {', '.join(facts)}")
         rows = [PREFIXES[name] + _mark_tokens(pieces) for name, pieces in example["pieces"].items()]
         if "pictures" in example:
             if sys.stdout.isatty():
                 for name, url in example["pictures"].items():
                     rows += [f"{name}:", format_image(url)]
             files = ", ".join(example.get("files", ["--out FOLDER writes them"]))
-            rows.append(printable(f"images: {files}"))
+            rows.append(escape_controls(f"images: {files}"))
         blocks.append("\n".join([heading, *rows]))
     return "\n\n".join(blocks)

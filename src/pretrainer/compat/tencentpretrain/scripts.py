@@ -10,7 +10,7 @@ from pretrainer.compat.tencentpretrain.flags import flag_names
 from pretrainer.compat.tencentpretrain.settings import Keys, parse_settings
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.objectives.config import ALIASES
-from pretrainer.parallel.launchers import told_once
+from pretrainer.parallel.launchers import report_error_once
 
 
 class Script(NamedTuple):
@@ -195,7 +195,7 @@ def run_script(argv: Sequence[str]) -> Keys:
     script = SCRIPTS[name]
     optional, required = script.optional.split(), script.required.split()
     positionals = ("FILE", "OUT") if name == "import" else ()
-    with told_once():
+    with report_error_once():
         settings, paths = parse_settings(
             name, script_args, optional, required, script.defaults, positionals
         )

@@ -7,7 +7,7 @@ from typing import Any, get_origin
 
 from pretrainer.compat.tencentpretrain.flags import Flags
 from pretrainer.core.argparser import Parser
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
 
@@ -146,7 +146,7 @@ class Settings:
         for name in self.cli_flags:
             if name not in self._used:
                 reason = reasons.get(name, "nothing in this command depends on it")
-                notice(f"Warning: --{name} has no effect: {reason}.")
+                warn(f"--{name} has no effect: {reason}.")
                 self._used.add(name)
 
 

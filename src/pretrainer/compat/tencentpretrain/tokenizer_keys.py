@@ -7,9 +7,9 @@ from pretrainer.compat.tencentpretrain.settings import Keys, Settings
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path, value_digest
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.load import configured_tokenizer, with_roles
+from pretrainer.tokenization.load import load_configured_tokenizer, with_special_tokens
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.tokenization.vocab_files import virtual
+from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 WITHOUT_TEXT = ("image", "vqgan", "virtual")
 WITH_VQ_TOKENS = ("text_image", "multimodal")
@@ -62,19 +62,19 @@ def target_tokenizer_section(settings: Settings) -> Keys | None:
 
 
 def _load_files(keys: Keys) -> Tokenizer:
-    return configured_tokenizer(keys["path"], TokenizerConfig.parse(keys), "tokenizer")
+    return load_configured_tokenizer(keys["path"], TokenizerConfig.parse(keys), "tokenizer")
 
 
 def load_tokenizer(settings: Settings, side: str = "") -> Tokenizer:
     if (keys := tokenizer_section(settings, side)) is None:
         raise UserError(f"--{side}vocab_path or --{side}spm_model_path is required here. Add one.")
-    return with_roles(_load_files(keys), TokenizerConfig.parse(keys), "tokenizer")
+    return with_special_tokens(_load_files(keys), TokenizerConfig.parse(keys), "tokenizer")
 
 
 def load_dataset_tokenizer(settings: Settings) -> Tokenizer:
     """Load the tokenizer for a dataset, with the target tokenizer attached if there is one."""
     if settings.tokenizer in WITHOUT_TEXT or settings.data_processor in ("vit", "beit"):
-        return virtual()
+        return empty_tokenizer()
     tokenizer = load_tokenizer(settings)
     if target_tokenizer_section(settings):
         return tokenizer.with_target(load_tokenizer(settings, "tgt_"))
@@ -89,4 +89,4 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
 
 def pad_id(tokenizer: Tokenizer) -> int:
     """Return TencentPretrain's padding id. LLaMA has no pad token, so its first byte is used."""
-    return tokenizer.special.get("pad", tokenizer.vocabulary.get("<0x00>", 0))
+    return tokenizer.special_ids.get("pad", tokenizer.vocabulary.get("<0x00>", 0))

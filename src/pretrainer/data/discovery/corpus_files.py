@@ -25,10 +25,14 @@ class CorpusFiles:
     ignored: list[str] = field(default_factory=list)  # files that are not data
     excluded: list[str] = field(default_factory=list)  # files that `data.exclude` matches
     other_splits: dict[str, list[str]] = field(default_factory=dict)  # the files of each split
-    left_out: frozenset[str] = frozenset()  # real paths of held-out files that a table may list
-    split: bool = False  # whether a slice of the corpus is held out for validation
+    held_out_paths: frozenset[str] = (
+        frozenset()
+    )  # real paths of held-out files that a table may list
+    holds_out: bool = False  # whether a slice of the corpus is held out for validation
     validation: tuple["CorpusFiles", ...] = ()  # corpora whose records must not be trained on
-    trained: frozenset[int] = frozenset()  # digests of records that another corpus trains on
+    trained_elsewhere: frozenset[int] = (
+        frozenset()
+    )  # digests of records that another corpus trains on
     # For each layout, the digests of the records and of the long lines within them.
     digest_cache: dict[str, tuple[set[int], set[int]]] = field(default_factory=dict)
 
@@ -53,7 +57,11 @@ class CorpusFiles:
         """Return the part of a cache key that decides which records are held out."""
         if self.corpus.version == 1:
             return []
-        return [self.split, [other.digest for other in self.validation], sorted(self.trained)]
+        return [
+            self.holds_out,
+            [other.digest for other in self.validation],
+            sorted(self.trained_elsewhere),
+        ]
 
     def require_unchanged(self) -> None:
         """Raise an error if a file has changed since it was listed.

@@ -10,9 +10,9 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from pretrainer.core.console import Progress, byte_size, notice
 from pretrainer.core.errors import Outage, UserError
 from pretrainer.core.files import DamagedFile, atomic, cache_folder, locked, value_digest
-from pretrainer.core.retries import retried
-from pretrainer.core.secrets import unsigned
-from pretrainer.data.store.checksums import checksummed_files, verify_checksums, write_seal
+from pretrainer.core.retries import with_retries
+from pretrainer.core.secrets import strip_signature
+from pretrainer.data.store.checksums import checksummed_files, verify_checksums, write_checksums
 
 
 def display_name(url: str) -> str:
@@ -23,7 +23,7 @@ def display_name(url: str) -> str:
 
 def _checksum_file(url: str) -> Path:
     """Return the checksum file that names a URL's latest copy. URL signatures are ignored."""
-    return cache_folder("downloads") / f"{value_digest(unsigned(url))}.seal"
+    return cache_folder("downloads") / f"{value_digest(strip_signature(url))}.seal"
 
 
 def _last_copy(url: str) -> Path | None:
@@ -39,12 +39,12 @@ def _ensure_copy(
     url: str, version: Sequence[str], size: int | None, connect: Callable[[], Any]
 ) -> Path:
     """Return the cached copy of this version of a file, downloading it first if needed."""
-    path = cache_folder("downloads") / value_digest(unsigned(url), version, size)
+    path = cache_folder("downloads") / value_digest(strip_signature(url), version, size)
     name = display_name(url)
     with locked(path.with_suffix(".lock"), f"Waiting for another download of {name}", wait=True):
         if not version or _last_copy(url) != path:
             _copy(connect, path, name, size)
-            write_seal(_checksum_file(url), [path])
+            write_checksums(_checksum_file(url), [path])
     return path
 
 
@@ -65,7 +65,7 @@ def _copy(connect: Callable[[], Any], path: Path, name: str, size: int | None) -
 def _download_or_use_cache(url: str, download: Callable[[], Path]) -> Path:
     """Download with retries, and fall back on the cached copy if the server stays down."""
     try:
-        return retried(display_name(url), download)
+        return with_retries(display_name(url), download)
     except Outage:
         if not (copy := _last_copy(url)):
             raise

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import is_cache_folder, user_path
 from pretrainer.core.run_files import is_run_folder
-from pretrainer.core.storage import is_marker
+from pretrainer.core.storage import is_folder_marker
 from pretrainer.data.discovery.ignored_files import TOOL_FOLDERS, IgnoredFiles
 
 
@@ -130,7 +130,7 @@ def list_remote(filesystem: Any, remote: str, version: int) -> Listing:
     else:
         return Listing([ListedFile(remote, posixpath.basename(remote), True)])
     entries = [ListedFile(x, x.removeprefix(root).lstrip("/"), matched) for x in paths]
-    entries = [entry for entry in entries if not is_marker(entry.path)]
+    entries = [entry for entry in entries if not is_folder_marker(entry.path)]
     children: dict[str, set[str]] = defaultdict(set)
     for entry in entries:
         for folder, name in _ancestors(entry.relative):

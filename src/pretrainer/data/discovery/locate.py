@@ -10,7 +10,7 @@ from pathlib import Path
 from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
 from pretrainer.core.files import cache_folder, user_path, value_digest, write_text
-from pretrainer.core.retries import retried
+from pretrainer.core.retries import with_retries
 from pretrainer.core.secrets import is_redacted
 from pretrainer.data.config import Corpus, Format, Layout
 from pretrainer.data.discovery import splits
@@ -189,7 +189,7 @@ def _from_listing(
     corpus_files.files = [fetch(entry.path) for entry in entries]
     if schema_of(layout).is_media:
         others = (path for paths in corpus_files.other_splits.values() for path in paths)
-        corpus_files.left_out = frozenset(map(os.path.realpath, others))
+        corpus_files.held_out_paths = frozenset(map(os.path.realpath, others))
     return corpus_files
 
 
@@ -230,7 +230,7 @@ def _locate_on_store(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
             list_remote(filesystem, remote, corpus.version), corpus, key, layout, fetch
         )
 
-    return retried(corpus.path, attempt)
+    return with_retries(corpus.path, attempt)
 
 
 def _locate_hub_dataset(corpus: Corpus, name: str, subset: str | None) -> CorpusFiles:
@@ -239,7 +239,7 @@ def _locate_hub_dataset(corpus: Corpus, name: str, subset: str | None) -> Corpus
     except ImportError:
         raise missing_extra(f"Reading {corpus.path}", "datasets") from None
     load = partial(datasets.load_dataset, name, subset, split=corpus.split or "train")
-    paths = [Path(entry["filename"]) for entry in retried(corpus.path, load).cache_files]
+    paths = [Path(entry["filename"]) for entry in with_retries(corpus.path, load).cache_files]
     files = [File(path, f"{corpus.path} ({path.name})", "arrow", corpus.version) for path in paths]
     return CorpusFiles(corpus, files)
 
@@ -299,12 +299,12 @@ def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> CorpusFile
     )
 
 
-def for_split(corpora: Sequence[Corpus], split: str) -> list[Corpus]:
+def with_split(corpora: Sequence[Corpus], split: str) -> list[Corpus]:
     """Return the corpora with `split` selected. A Hub dataset keeps the split that it has."""
     return [x if _HUB_DATASET.fullmatch(x.path) else x.replace(split=split) for x in corpora]
 
 
-def own_test(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
+def find_test_split(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
     """Return a text corpus's test split, so that duplicates of its records are not trained on."""
     schema = schema_of(layout)
     if "test" not in corpus_files.other_splits or schema.is_media or schema.is_task:
@@ -314,7 +314,7 @@ def own_test(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
         return locate(corpus_files.corpus.replace(**keys), "data.train", layout)
 
 
-def own_validation(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
+def find_validation_split(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
     """Return the validation split of a corpus whose train split is in use, if it has one."""
     if corpus_files.corpus.split != "train" or corpus_files.corpus.folds:
         return None

@@ -38,16 +38,16 @@ def _try_decode(decode: Callable[[bytes], T], max_seconds: float, row: MediaRow)
     """Decode a row. An error is returned and not raised, so the caller can report it in order."""
     try:
         if row.segment:
-            from pretrainer.media.audio import segment
+            from pretrainer.media.audio import extract_segment
 
-            if part := segment(row.source, *row.segment, max_seconds):
+            if part := extract_segment(row.source, *row.segment, max_seconds):
                 return decode(part)
         return decode(_read_bytes(row.source))
     except BadRecord as error:
         return error
 
 
-def decoded(
+def decode_rows(
     reader: MediaReader,
     decode: Callable[[bytes], T],
     on_row: Callable[[MediaRow], None] | None = None,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pretrainer.core.console import Progress
-from pretrainer.core.files import read_record, value_digest, write_record
+from pretrainer.core.files import read_versioned, value_digest, write_versioned
 from pretrainer.data.media.index import MediaIndex
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.token_shards import memory_map
@@ -29,7 +29,7 @@ class FeatureCache:
     """Memory-mapped features by item. `values.bin` has all rows, and `ends.bin` the boundaries."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = read_record(folder / "manifest.json", "derived", VERSION)
+        manifest = read_versioned(folder / "manifest.json", "derived", VERSION)
         self.ends = memory_map(folder / "ends.bin", "<i8", manifest["items"] + 1)
         shape = int(self.ends[-1]), *manifest["row"]
         self._values = memory_map(
@@ -51,7 +51,7 @@ def _write(
             progress.update(len(ends) - 1)
     np.array(ends, "<i8").tofile(folder / "ends.bin")
     manifest = {"items": count, "row": values.shape[1:], "dtype": values.dtype.str}
-    write_record(folder / "manifest.json", "derived", VERSION, manifest)
+    write_versioned(folder / "manifest.json", "derived", VERSION, manifest)
 
 
 def _cached_features(
@@ -78,7 +78,7 @@ def audio_features(index: MediaIndex, config: AudioFeatureConfig) -> FeatureCach
     def compute(item: int) -> np.ndarray:
         # The index has already validated the audio, so decode it with the most lenient settings.
         samples, rate = audio.decode(index.data(item), 2.0**20, version=1)
-        return audio.frames(samples, rate, config).astype("<f2")
+        return audio.log_mel_features(samples, rate, config).astype("<f2")
 
     def compute_all() -> Iterator[np.ndarray]:
         return (values for batch in _parallel_batches(compute, len(index), 64) for values in batch)
@@ -105,13 +105,13 @@ def vq_tokens(
     def compute_all() -> Iterator[np.ndarray]:
         import torch
 
-        from pretrainer.media.images import fitted
+        from pretrainer.media.images import resize_and_center_crop
         from pretrainer.parallel.device import pick_device
 
         vqgan = open_vqgan(tokenizer, pick_device(device, "device"))
         batch_size = max(1, BATCH_PIXELS // math.prod(config.patches.size))
         for batch in _parallel_batches(
-            lambda item: fitted(index.image(item), config), len(index), batch_size
+            lambda item: resize_and_center_crop(index.image(item), config), len(index), batch_size
         ):
             tokens = vqgan.encode(torch.from_numpy(np.stack(batch))).flatten(1)
             yield from tokens.cpu().numpy().astype("<i4")

@@ -16,23 +16,23 @@ from pretrainer.data.media.index import MediaIndex
 from pretrainer.data.sampling.shuffle import Shuffler
 from pretrainer.data.store.cache import cached
 from pretrainer.media.config import Codebook, ImageProcessorConfig, ImageTokenizerConfig
-from pretrainer.media.images import fitted
+from pretrainer.media.images import resize_and_center_crop
 from pretrainer.parallel.device import reproducible
 from pretrainer.tokenization.image.train import train_vqgan
-from pretrainer.tokenization.image.vqgan import Vqgan, new_weights
+from pretrainer.tokenization.image.vqgan import Vqgan, init_vqgan_weights
 from pretrainer.tokenization.tokenizer import CODEBOOK, CODEBOOK_VERSION, IMAGE_WEIGHTS
 
 BATCH_PATCHES = 2048
 MAX_AUTO_STEPS = 1000
 
 
-def as_files(vqgan: Vqgan) -> dict[str, bytes]:
+def serialize_vqgan(vqgan: Vqgan) -> dict[str, bytes]:
     """Serialize a VQGAN to the files that a tokenizer stores it in."""
     weights = save(
         {name: weight.detach().cpu().contiguous() for name, weight in vqgan.weights.items()}
     )
     codebook = Codebook(
-        size=len(vqgan.table),
+        size=len(vqgan.codebook),
         patch_size=vqgan.patch_size,
         channels=vqgan.channels,
         digest=hashlib.sha256(weights).hexdigest(),
@@ -52,7 +52,7 @@ def _read_files(folder: Path) -> dict[str, bytes]:
         raise DamagedFile(f"{error.filename} is missing.") from None
 
 
-def learn_image_tokenizer(
+def train_image_tokenizer(
     corpora: Sequence[MediaIndex],
     trained: Sequence[np.ndarray],
     config: ImageTokenizerConfig,
@@ -74,19 +74,19 @@ def learn_image_tokenizer(
         picks = map(order, range(step * batch_size, (step + 1) * batch_size))
         min_size = 2 * max(patches.size)
         images = (corpora[part].image(trained[part][number], min_size) for part, number in picks)
-        pixels = [fitted(image, processor_config) for image in images]
+        pixels = [resize_and_center_crop(image, processor_config) for image in images]
         return torch.from_numpy(np.stack(pixels))
 
     def build(folder: Path) -> None:
         notice(f"Training an image tokenizer of {vocab_size:,} VQ tokens, in {steps:,} steps")
         generator = torch.Generator().manual_seed(0)
         sample = torch.cat(list(map(load_batch, range(8))))
-        weights = new_weights(sample, patches.patch_size, vocab_size, hidden_size, generator)
+        weights = init_vqgan_weights(sample, patches.patch_size, vocab_size, hidden_size, generator)
         vqgan = Vqgan({name: weight.to(device) for name, weight in weights.items()})
         with reproducible(device, True):
             torch.default_generator.manual_seed(0)
             train_vqgan(vqgan, load_batch, steps, generator)
-        for name, content in as_files(vqgan).items():
+        for name, content in serialize_vqgan(vqgan).items():
             (folder / name).write_bytes(content)
 
     order = Shuffler(sizes, None, 0)

@@ -20,11 +20,11 @@ import numpy as np
 
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import DamagedFile, read_record, value_digest, write_record
+from pretrainer.core.files import DamagedFile, read_versioned, value_digest, write_versioned
 from pretrainer.data.config import Layout, Reading
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.formats import stat_signature
-from pretrainer.data.media.decode import decoded
+from pretrainer.data.media.decode import decode_rows
 from pretrainer.data.media.reader import MediaReader, MediaRow
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
@@ -80,7 +80,7 @@ def _write(corpus_files: CorpusFiles, layout: Layout, folder: Path) -> None:
             stack.enter_context((folder / name).open("wb")) for name in names
         )
         progress = stack.enter_context(
-            Progress(f"Checking the {reader.medium} files", corpus_files.size)
+            Progress(f"Checking the {reader.modality} files", corpus_files.size)
         )
 
         def record_file(row: MediaRow) -> None:
@@ -90,35 +90,35 @@ def _write(corpus_files: CorpusFiles, layout: Layout, folder: Path) -> None:
                 )
 
         count = 0
-        decode = _make_decoder(reader.medium, corpus_files.corpus)
-        for count, (row, (data, shape)) in enumerate(decoded(reader, decode, record_file), 1):
+        decode = _make_decoder(reader.modality, corpus_files.corpus)
+        for count, (row, (data, shape)) in enumerate(decode_rows(reader, decode, record_file), 1):
             if (key := hashlib.sha256(repr(shape).encode() + data).digest()) not in item_numbers:
                 item_numbers[key] = len(item_numbers)
                 index.write(np.array([items.tell(), items.tell() + len(data), *shape], "<i8").data)
                 items.write(data)
-            rows.write(json.dumps([item_numbers[key], row.about, row.place]).encode() + b"\n")
-            content.update(key + json.dumps(row.about).encode())
+            rows.write(json.dumps([item_numbers[key], row.annotation, row.place]).encode() + b"\n")
+            content.update(key + json.dumps(row.annotation).encode())
             progress.update(reader.position, f"{count:,} rows")
         size = items.tell()
     (folder / "digests.bin").write_bytes(b"".join(key[:8] for key in item_numbers))
     if not count:
         skipped = ", ".join(f"{n} {reason}" for reason, n in reader.skips.skipped.items())
         raise UserError(
-            f"{corpus_files.corpus.path} is empty: it has no {reader.medium} to use"
+            f"{corpus_files.corpus.path} is empty: it has no {reader.modality} to use"
             f"{f' (skipped: {skipped})' if skipped else ''}. Name files that hold some."
         )
     corpus_files.require_unchanged()
     manifest = {"items": len(item_numbers), "bytes": size, "fingerprint": content.hexdigest()}
     manifest |= {"classes": reader.classes, "cwd": os.getcwd() if reader.used_cwd else None}
     counts = {"records": count, **reader.skips.counts()}
-    write_record(folder / "manifest.json", "media", VERSION, manifest | {"counts": counts})
+    write_versioned(folder / "manifest.json", "media", VERSION, manifest | {"counts": counts})
 
 
 class MediaIndex:
     """The stored items of a corpus. It raises `DamagedFile` if a source file has changed."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = read_record(folder / "manifest.json", "media", VERSION)
+        manifest = read_versioned(folder / "manifest.json", "media", VERSION)
         self.folder, self.fingerprint = folder, manifest["fingerprint"]
         self.counts, self.classes = manifest["counts"], manifest["classes"]
         self._items = memory_map(folder / "items.bin", "u1", manifest["bytes"])
@@ -166,6 +166,8 @@ def media_index(corpus_files: CorpusFiles, layout: Layout) -> MediaIndex:
     paths = [os.path.abspath(file.path) for file in corpus_files.files]
     schema = schema_of(layout)
     contents = schema.modality, schema.companion
-    key = value_digest(VERSION, corpus_files.digest, paths, sorted(corpus_files.left_out), contents)
+    key = value_digest(
+        VERSION, corpus_files.digest, paths, sorted(corpus_files.held_out_paths), contents
+    )
     activity = f"preparing {corpus_files.corpus.path}"
     return cached("media", key, activity, partial(_write, corpus_files, layout), MediaIndex)

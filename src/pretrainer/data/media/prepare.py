@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.console import byte_size, notice
-from pretrainer.core.files import read_record, value_digest, write_record
+from pretrainer.core.files import read_versioned, value_digest, write_versioned
 from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.skip_counter import VALIDATION_COPY
@@ -47,9 +47,9 @@ class MediaDataset(TokenizedDataset):
         )
         count = manifest[folder.name]["records"]
         self.items = memory_map(folder / ITEMS, "<i8", count) if count else np.empty(0, np.int64)
-        self.catalogue = index
+        self.media_index = index
         self.class_names = index.classes
-        self.derived: Any = None  # the `FeatureCache` of VQ tokens or audio frames, if any
+        self.features: Any = None  # the `FeatureCache` of VQ tokens or audio frames, if any
         self.bytes += int(np.diff(index.index[self.items, :2]).sum())
         self.fingerprint = value_digest(self.fingerprint, index.fingerprint, count)
         if "items" in manifest[folder.name]:  # a digest of the item numbers, since data version 2
@@ -70,7 +70,7 @@ class PreparedMedia(PreparedCorpus):
             "unknown_rate": self.counts["unknown"] / max(1, texts),
         }
 
-    def announce(self) -> None:
+    def print_summary(self) -> None:
         summary = self.summary()
         notice(
             f"{summary['path']}: {summary['records']:,} records, {byte_size(summary['bytes'])}, "
@@ -100,12 +100,12 @@ def _assign_items(
     corpus_files: CorpusFiles, layout: Layout, index: MediaIndex, validation: Sequence[MediaIndex]
 ) -> np.ndarray:
     splits = np.full(len(index), TRAINED)
-    if corpus_files.split:
+    if corpus_files.holds_out:
         if corpus_files.corpus.version == 1:
             held = validation_split_v1.held_out_items(len(index))
         else:
             held = _held_out_items(index)
-        trained = np.array(list(corpus_files.trained), np.uint64)
+        trained = np.array(list(corpus_files.trained_elsewhere), np.uint64)
         splits[held & ~np.isin(index.digests.view("<u8"), trained)] = HELD_OUT
     for other in validation:
         splits[np.isin(index.digests, other.digests)] = LEFT_OUT
@@ -120,7 +120,7 @@ def _assign_items(
     return splits
 
 
-def item_sides(
+def item_splits(
     corpus_files: CorpusFiles, layout: Layout, index: MediaIndex | None = None
 ) -> np.ndarray:
     """Return TRAINED, HELD_OUT or LEFT_OUT for each item. Pass `index` if it is already open.
@@ -137,11 +137,11 @@ def training_annotations(
 ) -> Iterator[str]:
     """Yield the text or the label of each row that is trained on."""
     # If nothing is held out, no media file needs to be opened.
-    if not (corpus_files.split or corpus_files.validation):
-        return (row.about for row in reader)
+    if not (corpus_files.holds_out or corpus_files.validation):
+        return (row.annotation for row in reader)
     index = media_index(corpus_files, layout)
-    splits = item_sides(corpus_files, layout, index)
-    reader.records = len(splits)
+    splits = item_splits(corpus_files, layout, index)
+    reader.num_records = len(splits)
     return (annotation for item, annotation, _ in index.rows() if splits[item] == TRAINED)
 
 
@@ -191,11 +191,11 @@ def _write(
         manifest[name] = writer.describe() | {"records": len(part_items)}
         if corpus_files.corpus.version > 1:
             manifest[name]["items"] = value_digest(part_items)
-    write_record(folder / "manifest.json", "media-records", VERSION, manifest)
+    write_versioned(folder / "manifest.json", "media-records", VERSION, manifest)
 
 
 def _open(corpus_files: CorpusFiles, index: MediaIndex, folder: Path) -> PreparedMedia:
-    manifest = read_record(folder / "manifest.json", "media-records", VERSION)
+    manifest = read_versioned(folder / "manifest.json", "media-records", VERSION)
     main, held_out = (
         MediaDataset(folder / x, manifest, corpus_files.corpus.path, index) for x in PARTS
     )
@@ -211,9 +211,9 @@ def prepare_media(
     companion = schema_of(layout).companion
     config = tokenizer.medium
     key = ["media", VERSION, index.fingerprint, tokenizer.fingerprint]
-    key += [companion, corpus_files.split]
+    key += [companion, corpus_files.holds_out]
     if corpus_files.corpus.version > 1:
-        key += [[other.fingerprint for other in validation], sorted(corpus_files.trained)]
+        key += [[other.fingerprint for other in validation], sorted(corpus_files.trained_elsewhere)]
     prepared = cached(
         "tokens",
         value_digest(*key),
@@ -233,6 +233,6 @@ def prepare_media(
         lengths = np.full(len(index), config.patches.count)
     for dataset in (prepared.main, prepared.held_out):
         assert isinstance(dataset, MediaDataset)
-        dataset.derived = cache
+        dataset.features = cache
         dataset.tokens += int(lengths[dataset.items].sum())
     return prepared

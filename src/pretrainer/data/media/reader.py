@@ -63,7 +63,7 @@ class MediaRow(NamedTuple):
     place: str
     source: bytes | Path  # the file's content, or its path
     name: str  # the file's name, if it has one
-    about: str = ""  # its text or its label
+    annotation: str = ""  # its text or its label
     segment: tuple[float, float | None] | None = None  # a part of an audio file: (start, duration)
 
 
@@ -76,16 +76,16 @@ class MediaReader(ObjectReader):
     def __init__(self, corpus_files: CorpusFiles, layout: Layout) -> None:
         super().__init__(corpus_files, layout)
         self._schema = schema_of(layout)
-        self.medium = self._schema.modality
+        self.modality = self._schema.modality
         self.companion = self._schema.companion
         self.extensions = self._schema.extensions
-        self._left_out = corpus_files.left_out
+        self._left_out = corpus_files.held_out_paths
         self.classes: list[str] = []  # the class names, in the order that the files declare
         self.used_cwd = False  # whether a path was resolved from the working directory
         self._local_paths = {os.path.normpath(file.name): file.path for file in self.files}
 
     def __iter__(self) -> Iterator[MediaRow]:  # type: ignore[override]
-        return self.wanted(self._read())
+        return self.take_range(self._read())
 
     def tokenizer_texts(self, records: Iterable[Any], columns: Sequence[int]) -> Iterable[str]:
         return records  # `training_annotations` yields the texts themselves
@@ -156,7 +156,7 @@ class MediaReader(ObjectReader):
                         (x for x in names if self._path_beside(file, x).exists()), f"{stem}.flac"
                     )
                     place = f"{file.name}, line {count}"
-                    yield place, {self.medium: name, "text": transcript.lower()}
+                    yield place, {self.modality: name, "text": transcript.lower()}
 
     def _read_rows(self, file: File) -> Iterator[MediaRow]:
         """Yield the rows of one archive, transcript file or table."""
@@ -167,7 +167,7 @@ class MediaReader(ObjectReader):
         elif file.name.endswith(_TRANSCRIPT_SUFFIX):
             records = self._read_transcripts(file)
         else:
-            records = self.objects(USUAL_FIELDS["text"].split(), [file])
+            records = self.read_records(USUAL_FIELDS["text"].split(), [file])
             if file.format in ARROW_FORMATS:
                 from pretrainer.data.io.parquet import read_class_names
 
@@ -194,7 +194,7 @@ class MediaReader(ObjectReader):
 
     def _parse_segment(self, record: Mapping[str, Any]) -> tuple[float, float | None] | None:
         """Return (start, duration) in seconds, from NeMo's fields or a start and an end."""
-        if self.medium != "audio" or self.reading.version == 1:
+        if self.modality != "audio" or self.reading.version == 1:
             return None
         ignored = ignored_fields(self.reading)
         fields = {normalize_name(name): x for name, x in record.items() if x not in (None, "")}
@@ -214,7 +214,7 @@ class MediaReader(ObjectReader):
         """Return the name of the media field, and then of any text or label field."""
         by_normalized = {normalize_name(name): name for name in reversed(names)}
         fields: list[str] = []
-        roles: dict[str, str] = {"media_field": self.medium}
+        roles: dict[str, str] = {"media_field": self.modality}
         if self.companion:
             roles[f"{self.companion}_field"] = self.companion
         for key, role in roles.items():
@@ -262,17 +262,17 @@ class MediaReader(ObjectReader):
         match value:
             case {"bytes": bytes(data)} | bytes(data):
                 return data, (isinstance(value, dict) and value.get("path")) or ""
-            case {"array": list(samples), "sampling_rate": int(rate)} if self.medium == "audio":
-                from pretrainer.media.audio import wav
+            case {"array": list(samples), "sampling_rate": int(rate)} if self.modality == "audio":
+                from pretrainer.media.audio import encode_wav
 
-                if data := wav(samples, rate):
+                if data := encode_wav(samples, rate):
                     return data, ""
             case {"path": str(name)} | str(name) if name.strip() and "://" not in name:
                 return self._resolve_path(name.strip(), table, place), name.strip()
         problem = (
-            f"expected the {self.medium} or the path of its file, not {value!r:.40}. Correct it"
+            f"expected the {self.modality} or the path of its file, not {value!r:.40}. Correct it"
         )
-        self.skips.reject(f"no {self.medium}", place, problem)
+        self.skips.reject(f"no {self.modality}", place, problem)
         return None
 
     def _parse_annotations(
@@ -318,7 +318,7 @@ class MediaReader(ObjectReader):
         """
         rows, reading = self.rows(text, file_format), self.reading
         start = sample_rows(rows)
-        known = {*USUAL_FIELDS[self.medium].split(), "text", normalize_name(reading.media_field)}
+        known = {*USUAL_FIELDS[self.modality].split(), "text", normalize_name(reading.media_field)}
         first = next((n for n, (_, x) in enumerate(start) if any(map(self._is_media_file, x))), 1)
         named = [n for n, (_, x) in enumerate(start[:first]) if known & set(map(normalize_name, x))]
         header = {True: 0, False: None, "auto": max(named, default=None)}[reading.header]
@@ -344,9 +344,9 @@ class MediaReader(ObjectReader):
         if self.companion and len(cells) > 2:
             raise UserError(
                 f"{place}: {len(cells)} columns where 2 are expected. Name them, as in "
-                f"'data.columns=[{self.companion}, {self.medium}, other]'."
+                f"'data.columns=[{self.companion}, {self.modality}, other]'."
             )
         return [
-            self.medium if n == media_column else self.companion or f"other{n}"
+            self.modality if n == media_column else self.companion or f"other{n}"
             for n in range(len(cells))
         ]

@@ -87,16 +87,16 @@ def drop_validation_copies(
     for candidate in reader.candidates():
         if candidate.digest in record_digests or candidate.digest in line_digests:
             reader.skips.skip(VALIDATION_COPY, getattr(candidate.record, "place", reader.place))
-            reader.records -= 1
+            reader.num_records -= 1
         elif not reader.yields_documents or "\n" not in candidate.record:
             yield candidate
         elif (rest := _drop_validation_lines(candidate, record_digests, reader)).record.strip():
             yield rest
         else:
-            reader.records -= 1
+            reader.num_records -= 1
 
 
-def marked_validation(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
+def find_marked_validation(corpus_files: CorpusFiles, layout: Layout) -> CorpusFiles | None:
     """Return the corpus as validation data, if a split field marks some of its records as such."""
     corpus = corpus_files.corpus
     if (
@@ -130,7 +130,7 @@ def assign_splits(
     """Yield (held out, digest, record). A long document may be cut, with its end held out."""
     candidates = drop_validation_copies(reader, corpus_files, layout)
     divisible = reader.yields_documents
-    if not corpus_files.split:
+    if not corpus_files.holds_out:
         yield from ((False, candidate.digest, candidate.record) for candidate in candidates)
         return
     if corpus_files.corpus.version == 1:
@@ -139,7 +139,7 @@ def assign_splits(
     total = max(1, corpus_files.size)
     decisions = hold_out(candidates, lambda: reader.position / total, divisible)
     for (record, digest, size, _), held_chars in decisions:
-        if not held_chars or digest in corpus_files.trained:
+        if not held_chars or digest in corpus_files.trained_elsewhere:
             yield False, digest, record
         elif held_chars >= size:
             yield True, digest, record

@@ -12,7 +12,7 @@ from pretrainer.data.readers.documents import DocumentReader
 RESERVED = ["[PAD]", *(f"[unused{n}]" for n in range(1, 100)), "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
-def counted_tokens(corpora: Sequence[CorpusFiles], kind: str, min_count: int) -> list[str]:
+def count_vocabulary(corpora: Sequence[CorpusFiles], kind: str, min_count: int) -> list[str]:
     """Return the reserved tokens, and then the corpus's tokens from most to least frequent."""
     counts = Counter[str]()
     for corpus_files in corpora:
@@ -22,7 +22,7 @@ def counted_tokens(corpora: Sequence[CorpusFiles], kind: str, min_count: int) ->
                 for line in text.replace("\r", "\n").split("\n"):
                     counts.update(line.strip() if kind == "char" else line.strip().split(" "))
                 progress.update(reader.position)
-        if not reader.records:
+        if not reader.num_records:
             raise empty_corpus_error(corpus_files, reader)
     # In a vocabulary file, whitespace ends a token, unless the token is one whitespace character.
     tokens = (

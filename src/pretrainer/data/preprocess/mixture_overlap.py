@@ -13,7 +13,7 @@ from pretrainer.data.store.cache import cached
 DIGESTS_PER_BATCH = 2**22
 
 
-def trained_elsewhere(corpora: Sequence[PreparedCorpus]) -> list[frozenset[int]]:
+def find_overlaps(corpora: Sequence[PreparedCorpus]) -> list[frozenset[int]]:
     """Return, for each corpus, the digests of its held-out records that any corpus trains on.
 
     Corpora of different sizes hold out different shares, so duplicates can land in different
@@ -38,5 +38,7 @@ def trained_elsewhere(corpora: Sequence[PreparedCorpus]) -> list[frozenset[int]]
 
     if len(corpora) < 2 or not any(len(part.held_out.digests) for part in corpora):
         return [frozenset()] * len(corpora)
-    key = value_digest([[part.located.digest, part.summary()["fingerprint"]] for part in corpora])
+    key = value_digest(
+        [[part.corpus_files.digest, part.summary()["fingerprint"]] for part in corpora]
+    )
     return cached("overlaps", key, "comparing the corpora", build, read)

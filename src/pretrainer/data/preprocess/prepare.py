@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pretrainer.core.console import Progress, quantity
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import read_record, value_digest, write_record
+from pretrainer.core.files import read_versioned, value_digest, write_versioned
 from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.preprocess.assign_splits import AssignedRecord, assign_splits, open_reader
@@ -79,7 +79,7 @@ def _prepare(
     fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint, *extra_fingerprints]
     # A run under data version 1 must find its tokens under the key that they were stored with.
     version = 2 if corpus_files.corpus.version == 1 else VERSION
-    key = version, corpus_files.digest, fingerprints, layout, corpus_files.split
+    key = version, corpus_files.digest, fingerprints, layout, corpus_files.holds_out
     return cached(
         "tokens",
         value_digest(*key, *corpus_files.split_key()),
@@ -135,7 +135,7 @@ def _build(
         "main": main.describe(),
         "held_out": held_out.describe(),
         "counts": {
-            "records": reader.records,
+            "records": reader.num_records,
             "characters": totals["characters"],
             "unknown": totals["unknown"],
             **reader.skips.counts(),
@@ -143,11 +143,11 @@ def _build(
         "labels": labels,
         "chinese": bool(totals["chinese"]),
     }
-    write_record(folder / "manifest.json", "tokens", VERSION, manifest)
+    write_versioned(folder / "manifest.json", "tokens", VERSION, manifest)
 
 
 def _open(corpus_files: CorpusFiles, folder: Path) -> PreparedCorpus:
-    manifest = read_record(folder / "manifest.json", "tokens", VERSION)
+    manifest = read_versioned(folder / "manifest.json", "tokens", VERSION)
     corpus = corpus_files.corpus
     dataset = PretokenizedDataset if corpus.format == "examples" else TokenizedDataset
     main, held_out = (

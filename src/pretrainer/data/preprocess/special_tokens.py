@@ -16,7 +16,9 @@ MIN_RECORDS = 3  # fewer records may just be discussing such tokens
 
 def _refuse_if_frequent(sample: list[Entry], corpus: Corpus, tokenizer: Tokenizer) -> None:
     """Raise an error if the sampled records contain so many special tokens that they seem meant."""
-    names = sorted(filter(None, map(tokenizer.token, tokenizer.reserved)), key=len, reverse=True)
+    names = sorted(
+        filter(None, map(tokenizer.id_to_token, tokenizer.all_special_ids)), key=len, reverse=True
+    )
     if not (pattern := "|".join(re.escape(name) for name in names if len(name) > 2)):
         return
     texts = ["\n".join([*entry.texts, entry.pair or ""]) for entry in sample if not entry.held_out]
@@ -35,7 +37,7 @@ def _refuse_if_frequent(sample: list[Entry], corpus: Corpus, tokenizer: Tokenize
 def _strip_bos_eos(entry: Entry, tokenizer: Tokenizer) -> Entry:
     """Remove a leading BOS and a trailing EOS, since objectives add these tokens themselves."""
     start, end = (
-        "" if token_id is None else tokenizer.token(token_id) or ""
+        "" if token_id is None else tokenizer.id_to_token(token_id) or ""
         for token_id in (tokenizer.start_id, tokenizer.end_id)
     )
 
@@ -56,7 +58,7 @@ def apply_special_tokens(
     if corpus.special_tokens == "tokens":
         return (
             _strip_bos_eos(entry, tokenizer) for entry in entries
-        ), tokenizer.finding_special_tokens()
+        ), tokenizer.with_special_token_parsing()
     if corpus.special_tokens == "text" or corpus.version == 1:
         return entries, tokenizer
     rest: Iterator[Entry] = iter(entries)

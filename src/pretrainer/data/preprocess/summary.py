@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pretrainer.core.console import byte_size, counted, notice, quantity
+from pretrainer.core.console import byte_size, notice, pluralize, quantity
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.core.secrets import without_url_secrets
@@ -29,7 +29,7 @@ def _format_counts(counts: dict[str, int]) -> str:
 class PreparedCorpus:
     """A tokenized corpus. `held_out` is its validation slice, which is empty if none was taken."""
 
-    located: CorpusFiles
+    corpus_files: CorpusFiles
     main: TokenizedDataset
     held_out: TokenizedDataset
     counts: dict[str, Any]
@@ -44,13 +44,15 @@ class PreparedCorpus:
         tokens = self.main.tokens + self.held_out.tokens
         size = self.main.bytes + self.held_out.bytes
         return {
-            "path": without_url_secrets(self.located.corpus.path),
-            "files": len(self.located.files),
-            "ignored_files": self.located.ignored,
-            "read_by_extension": _by_extension(file.name for file in self.located.files),
-            "ignored_by_extension": _by_extension(self.located.ignored),
-            "excluded_files": len(self.located.excluded),
-            "other_split_files": {name: len(x) for name, x in self.located.other_splits.items()},
+            "path": without_url_secrets(self.corpus_files.corpus.path),
+            "files": len(self.corpus_files.files),
+            "ignored_files": self.corpus_files.ignored,
+            "read_by_extension": _by_extension(file.name for file in self.corpus_files.files),
+            "ignored_by_extension": _by_extension(self.corpus_files.ignored),
+            "excluded_files": len(self.corpus_files.excluded),
+            "other_split_files": {
+                name: len(x) for name, x in self.corpus_files.other_splits.items()
+            },
             "records": self.counts["records"],
             "tokens": tokens,
             "held_out_tokens": self.held_out.tokens,
@@ -63,11 +65,11 @@ class PreparedCorpus:
             "fingerprint": value_digest(self.main.fingerprint, self.held_out.fingerprint),
         }
 
-    def announce(self) -> None:
+    def print_summary(self) -> None:
         """Print the corpus's statistics and everything that was skipped."""
         summary = self.summary()
         notice(
-            f"{summary['path']}: {counted(summary['records'], 'record')}, "
+            f"{summary['path']}: {pluralize(summary['records'], 'record')}, "
             f"{byte_size(summary['bytes'])}, {summary['tokens']:,} tokens "
             f"({summary['bytes_per_token']:.2f} bytes per token, "
             f"{summary['tokens_per_character']:.2f} per character, "
@@ -79,7 +81,7 @@ class PreparedCorpus:
         for reason, count in self.counts["skipped"].items():
             notice(f"  skipped {count:,}: {reason} (first: {self.counts['first_skipped'][reason]})")
         for remark, files in self.counts["remarks"].items():
-            where = f" (in {counted(files, 'file')})" if summary["files"] > 1 else ""
+            where = f" (in {pluralize(files, 'file')})" if summary["files"] > 1 else ""
             notice(f"  {remark}{where}")
         self._print_files(summary)
         if self.held_out.tokens:
@@ -88,25 +90,25 @@ class PreparedCorpus:
             notice("  Warning: unknown tokens lose text. Byte-level BPE has none.")
 
     def _print_files(self, summary: dict[str, Any]) -> None:
-        ignored, excluded = self.located.ignored, self.located.excluded
+        ignored, excluded = self.corpus_files.ignored, self.corpus_files.excluded
         if summary["files"] > 1 or ignored or excluded:
             notice(
-                f"  read {counted(summary['files'], 'file')}: "
+                f"  read {pluralize(summary['files'], 'file')}: "
                 f"{_format_counts(summary['read_by_extension'])}"
             )
         if ignored:
             notice(
-                f"  ignored {counted(len(ignored), 'file')}: "
+                f"  ignored {pluralize(len(ignored), 'file')}: "
                 f"{_format_counts(summary['ignored_by_extension'])} (first: {ignored[0]})"
             )
         if excluded:
             notice(
-                f"  data.exclude left out {counted(len(excluded), 'file')} (first: {excluded[0]})"
+                f"  data.exclude left out {pluralize(len(excluded), 'file')} (first: {excluded[0]})"
             )
-        if self.located.corpus.split == "train":
-            for name, paths in self.located.other_splits.items():
+        if self.corpus_files.corpus.split == "train":
+            for name, paths in self.corpus_files.other_splits.items():
                 notice(
-                    f"  not trained on: {counted(len(paths), f'{name} file')} (first: {paths[0]})"
+                    f"  not trained on: {pluralize(len(paths), f'{name} file')} (first: {paths[0]})"
                 )
 
 
@@ -118,10 +120,10 @@ def empty_corpus_error(corpus_files: CorpusFiles, reader: FileReader) -> UserErr
         return all_in_validation_error(corpus_files)
     if reader.num_passed_over:
         return UserError(
-            f"data.skip_records: {path} has only {counted(reader.num_passed_over, 'record')}. "
+            f"data.skip_records: {path} has only {pluralize(reader.num_passed_over, 'record')}. "
             "Lower it."
         )
-    if reader.records:
+    if reader.num_records:
         return UserError(f"{path} has too little text to train on. Name a file that holds more.")
     skipped = "; ".join(
         f"{count:,} {reason}, first {skips.first_skipped[reason]}"

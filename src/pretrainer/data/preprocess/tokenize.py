@@ -13,7 +13,7 @@ from pretrainer.data.io.limits import BATCH_CHARS
 from pretrainer.data.preprocess.entries import Entry
 from pretrainer.data.store.dataset import DatasetWriter
 from pretrainer.data.store.token_shards import TokenWriter
-from pretrainer.tokenization.tokenizer import PIECE_CHARS, Tokenizer
+from pretrainer.tokenization.tokenizer import CHUNK_CHARS, Tokenizer
 from pretrainer.tokenization.word_boundaries import CHINESE
 
 BATCH_CHUNKS = 2**13
@@ -38,7 +38,7 @@ def _split_long_text(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int
     Cuts are placed so that the tokens do not change. A stretch with no safe cut is cut anyway,
     since tokenizing it whole could take gigabytes.
     """
-    for chunk, spaces in tokenizer.pieces(text):
+    for chunk, spaces in tokenizer.split_long_text(text):
         for start in range(0, len(chunk), MAX_CHUNK_CHARS):
             stop = start + MAX_CHUNK_CHARS
             yield chunk[start:stop], spaces if stop >= len(chunk) else 0
@@ -57,7 +57,7 @@ def _fill_batches(
         for number, text in enumerate(texts if pair is None else [*texts, pair]):
             slot = held_out + (2 if number == len(texts) else 0)  # the pairs' batches come last
             batch = open_batches[slot]
-            is_long = len(text) > PIECE_CHARS
+            is_long = len(text) > CHUNK_CHARS
             for chunk, spaces in (
                 _split_long_text(text, batch.tokenizer) if is_long else [(text, 0)]
             ):

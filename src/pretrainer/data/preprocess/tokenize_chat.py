@@ -58,7 +58,7 @@ class _ChatEncoder:
             except Unrenderable as error:
                 problem = f"{error}. {_suggest_fix(error)}"
                 self._reader.skips.reject("refused by the template", row[2].place, problem)
-                self._reader.records -= 1
+                self._reader.num_records -= 1
             else:
                 kept.append(row)
                 rendered += sides
@@ -82,7 +82,7 @@ def _check_token_ids(
                 "Use the tokenizer that made it"
             )
             reader.skips.reject("unknown id", record.place, problem)
-            reader.records -= 1
+            reader.num_records -= 1
         else:
             yield row, [record.tokens]
 
@@ -148,7 +148,7 @@ def write_chat_records(
     return counts
 
 
-class ScoredRows:
+class MaskedSequences:
     """Reads stored records back as (token ids, loss mask).
 
     `store` is `dataset.texts`, or `dataset.pairs` for the rejected conversations.
@@ -159,7 +159,7 @@ class ScoredRows:
         starts = store.offsets[self._first_spans]
         self.lengths = np.diff(starts)
         # The number of tokens before the first reply.
-        self.prompts = store.offsets[self._first_spans[:-1] + 1] - starts[:-1]
+        self.prompt_lengths = store.offsets[self._first_spans[:-1] + 1] - starts[:-1]
 
     def __getitem__(self, index: int) -> MaskedIds:
         borders = self._store.offsets[self._first_spans[index] : self._first_spans[index + 1] + 1]

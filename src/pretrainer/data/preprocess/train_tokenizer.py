@@ -17,13 +17,13 @@ from pretrainer.data.preprocess.prepare import VERSION
 from pretrainer.data.preprocess.summary import empty_corpus_error
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
-from pretrainer.tokenization.config import Kind, TokenizerConfig
+from pretrainer.tokenization.config import TokenizerConfig, TokenizerKind
 from pretrainer.tokenization.pipelines import Pipeline
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.train import train_tokenizer
-from pretrainer.tokenization.vocab_files import virtual
+from pretrainer.tokenization.vocab_files import empty_tokenizer
 
-BOTH_SIDES = (0, 1)  # the source and the target column
+BOTH_COLUMNS = (0, 1)  # the source and the target column
 SAMPLE_BYTES = 2**25  # the trainers need about 100 bytes of memory per byte of distinct words
 PASSAGE_CHARS = 2**13
 MAX_AUTO_VOCAB_SIZE = 2**15
@@ -58,7 +58,7 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
 def sample_text(
     corpora: Sequence[CorpusFiles],
     layout: Layout = "documents",
-    columns: Sequence[int] = BOTH_SIDES,
+    columns: Sequence[int] = BOTH_COLUMNS,
 ) -> tuple[list[str], int]:
     """Return a random sample of the training text, and the total size of that text in bytes.
 
@@ -83,7 +83,7 @@ def sample_text(
                 while budget < 0 and len(heap) > 1:
                     budget += heapq.heappop(heap)[1]
                 progress.update(reader.position)
-        if not reader.records:
+        if not reader.num_records:
             raise empty_corpus_error(corpus_files, reader)
         texts += [text for _, _, passage in heap for text in passage]
     return texts, total
@@ -95,14 +95,14 @@ def learn_tokenizer(
     roles: Sequence[str] = (),
     max_auto_size: int = MAX_AUTO_VOCAB_SIZE,
     layout: Layout = "documents",
-    columns: Sequence[int] = BOTH_SIDES,
+    columns: Sequence[int] = BOTH_COLUMNS,
     pipeline: Pipeline | None = None,
 ) -> Tokenizer:
     """Train the tokenizer that `config` describes, with a special token for each of `roles`."""
-    kind: Kind = "bpe" if config.kind == "auto" else config.kind
+    kind: TokenizerKind = "bpe" if config.kind == "auto" else config.kind
     lowercase = value_or(config.lowercase, True)
     if kind == "virtual":
-        return virtual()
+        return empty_tokenizer()
     if layout == "tokens" or any(
         corpus_files.corpus.format == "examples" for corpus_files in corpora
     ):
@@ -127,7 +127,7 @@ def learn_tokenizer(
         tokenizer.save(folder)
 
     sources = [
-        (x.digest, x.corpus.weight, x.corpus.fold, x.corpus.folds, x.split, x.split_key())
+        (x.digest, x.corpus.weight, x.corpus.fold, x.corpus.folds, x.holds_out, x.split_key())
         for x in corpora
     ]
     column_key = None if layout in ("documents", "sentences") else [layout, list(columns)]

@@ -60,7 +60,7 @@ class FileReader:
         self.layout = layout
         self.skips = SkipCounter(strict=self.reading.on_error == "stop")
         self.record_filter = RecordFilter(self.reading, self.skips, self.find_splits)
-        self.records = 0  # the number of records yielded
+        self.num_records = 0  # the number of records yielded
         self.num_passed_over = 0  # the number dropped by `data.skip_records`
         self._finished_bytes = 0
         self._source: ByteSource | None = None
@@ -87,12 +87,12 @@ class FileReader:
         """The number of bytes on disk that have been read so far."""
         return self._finished_bytes + (self._source.position if self._source else 0)
 
-    def wanted(self, records: Iterable[T]) -> Iterator[T]:
+    def take_range(self, records: Iterable[T]) -> Iterator[T]:
         """Apply `data.skip_records` and `data.max_records`, and count the records that remain."""
         records = iter(records)
         self.num_passed_over = sum(1 for _ in islice(records, self.reading.skip_records))
         for record in islice(records, self.reading.max_records):
-            self.records += 1
+            self.num_records += 1
             yield record
 
     def find_splits(self) -> set[str]:

@@ -146,7 +146,7 @@ class ConversationReader(ObjectReader):
         return ChatRecord(place, conversations, parser.template_options())
 
     def _parse_all(self) -> Iterator[ChatRecord]:
-        for place, record in self.objects((*MESSAGE_FIELDS, self.reading.text_field)):
+        for place, record in self.read_records((*MESSAGE_FIELDS, self.reading.text_field)):
             try:
                 chat_record = self._parse(record, place)
                 check_record_size(chat_record.size)
@@ -158,7 +158,7 @@ class ConversationReader(ObjectReader):
                 yield chat_record
 
     def __iter__(self) -> Iterator[ChatRecord]:  # type: ignore[override]
-        return self.wanted(self._parse_all())
+        return self.take_range(self._parse_all())
 
     def candidates(self) -> Iterator[Candidate[Any]]:
         return (Candidate(record, content_digest(record.content), record.size) for record in self)

@@ -11,12 +11,12 @@ from pretrainer.data.readers.chat_turns import (
     REASONING_FIELDS,
     ROLES,
     Message,
-    field,
     field_error,
+    get_field,
     merge_consecutive,
-    message_of,
     parse_bool,
     parse_json,
+    parse_message,
     parse_text,
 )
 from pretrainer.tokenization.chat import SCORED
@@ -86,7 +86,7 @@ class ChatParser:
             value = {"role": role, "content": value}
         if not isinstance(value, list):
             value = [value] if value else []
-        return [message_of(turn, self._ignored) for turn in value]
+        return [parse_message(turn, self._ignored) for turn in value]
 
     def _history(self) -> list[Message]:
         """Parse the `history` field, a list of turns or of [question, reply] pairs."""
@@ -111,7 +111,7 @@ class ChatParser:
 
     def _prompt_turns(self) -> list[Message]:
         """Return the record's turns, except for a reply that is in a separate field."""
-        given = field(self._record, (*MESSAGE_FIELDS, *PROMPT_FIELDS), self._reading.text_field)
+        given = get_field(self._record, (*MESSAGE_FIELDS, *PROMPT_FIELDS), self._reading.text_field)
         additions = [name for name in ("context", "input") if name in self._fields]
         if given is None and self._reading.text_field == "auto":
             given = self._lookup(_FALLBACK_PROMPT_FIELDS)
@@ -191,7 +191,8 @@ class ChatParser:
         if not (turns := self._prompt_turns()):
             raise self._no_prompt_error()
         replies = self._parse_turns(
-            field(self._record, (*REPLY_FIELDS, "solution"), self._reading.pair_field), "assistant"
+            get_field(self._record, (*REPLY_FIELDS, "solution"), self._reading.pair_field),
+            "assistant",
         )
         is_complete = self._reading.text_field != "auto" or self._lookup(MESSAGE_FIELDS) is not None
         if turns[-1]["role"] == "assistant" and (is_complete or not replies):

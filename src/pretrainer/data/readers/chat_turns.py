@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from pretrainer.core.errors import BadRecord
-from pretrainer.core.text_files import too_deep
+from pretrainer.core.text_files import is_too_deep
 from pretrainer.data.io import limits
 from pretrainer.data.io.fields import find_field
 from pretrainer.data.io.text_stream import find_damage
-from pretrainer.tokenization.chat import MARKS, SCORED
+from pretrainer.tokenization.chat import MARKER_CHARS, SCORED
 
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -38,7 +38,7 @@ _TRAIN_FLAGS = (
 _UNSET = ("None", "", "nan")
 _MASK_FLAGS = ("mask", "masked")
 _UNSUPPORTED = ("train_detail", "training_detail", "refusal", "audio", "images", "image")
-_MARK = re.compile(f"[{MARKS}]")
+_MARK = re.compile(f"[{MARKER_CHARS}]")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -55,7 +55,7 @@ def _matching_keys(keys: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
     return [key for name in names if (key := find_field(keys, name))]
 
 
-def field(record: Mapping[str, Any], names: tuple[str, ...], requested: str = "auto") -> Any:
+def get_field(record: Mapping[str, Any], names: tuple[str, ...], requested: str = "auto") -> Any:
     """Return the value of the field `requested`. For `auto`, try each of `names` in turn."""
     for name in _matching_keys(tuple(record), names if requested == "auto" else (requested,)):
         if record[name] is not None:
@@ -91,7 +91,7 @@ def parse_json(value: Any, name: str) -> Any:
     """Return a field's value, parsing it first if it is JSON text, as in tables and tool calls."""
     try:
         parsed = _parse_literal(value) if isinstance(value, str) else value
-        if too_deep([parsed]):
+        if is_too_deep([parsed]):
             raise ValueError
         parse_text(json.dumps(parsed, ensure_ascii=False))
     except (ValueError, TypeError, RecursionError, SyntaxError, MemoryError):
@@ -115,7 +115,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
         problem = f"expected a tool call with a name and arguments, not {call!r:.40}. Correct it"
         raise BadRecord("not a tool call", problem)
     arguments = parse_json(
-        field(function, ("arguments", "parameters", "input")) or {}, "a call's arguments"
+        get_field(function, ("arguments", "parameters", "input")) or {}, "a call's arguments"
     )
     call_id = {"id": parse_text(call["id"])} if call.get("id") else {}
     return call_id | {
@@ -150,7 +150,7 @@ def _flatten_parts(turn: Mapping[str, Any]) -> dict[str, Any]:
         return dict(turn)
     texts, thoughts, calls = [], [], []
     for part in parts:
-        value = field(part, ("text", "value", "thinking", "content"))
+        value = get_field(part, ("text", "value", "thinking", "content"))
         if part["type"] in ("text", "input_text", "output_text"):
             texts.append(parse_text(value))
         elif part["type"] in REASONING_FIELDS:
@@ -171,7 +171,7 @@ def _parse_reply(turn: Mapping[str, Any], content: Any) -> Message:
         "role": "assistant",
         "content": "" if content is None else parse_text(content),
     }
-    if reasoning := field(turn, REASONING_FIELDS):
+    if reasoning := get_field(turn, REASONING_FIELDS):
         message["reasoning_content"] = parse_text(reasoning)
     for name in ("tool_calls", "function_call", "function_calls"):
         if turn.get(name) and (calls := _tool_calls(turn[name], name)):
@@ -189,15 +189,15 @@ def _has_loss(turn: Mapping[str, Any]) -> bool:
     return all(parse_bool(turn[name], name) == (name in _TRAIN_FLAGS) for name in flags)
 
 
-def message_of(turn: Any, ignored: frozenset[str]) -> Message:
+def parse_message(turn: Any, ignored: frozenset[str]) -> Message:
     """Convert a turn to a message, without the fields in `ignored`."""
     if not isinstance(turn, dict):
         raise BadRecord(
             "not a turn", f"expected a role and a content, not {turn!r:.40}. Correct it"
         )
     turn = {name: value for name, value in _flatten_parts(turn).items() if name not in ignored}
-    written = field(turn, ("role", "from"))
-    content = field(turn, ("content", "value"))
+    written = get_field(turn, ("role", "from"))
+    content = get_field(turn, ("content", "value"))
     if (role := ROLES.get(str(written).strip().lower())) is None:
         raise BadRecord(
             "unknown role",

@@ -12,7 +12,7 @@ from pretrainer.data.readers.chat_formats import (
     REPLY_FIELDS,
     SkipRecord,
 )
-from pretrainer.data.readers.chat_turns import Message, field, parse_text
+from pretrainer.data.readers.chat_turns import Message, get_field, parse_text
 
 _ROLES = {
     "system": "system",
@@ -26,7 +26,7 @@ def _parse_turn(turn: Any) -> Message:
         raise BadRecord(
             "not a turn", f"expected a role and a content, not {turn!r:.40}. Correct it"
         )
-    role = field(turn, ("role", "from"))
+    role = get_field(turn, ("role", "from"))
     if (standard_role := _ROLES.get(str(role).strip().lower())) is None:
         raise BadRecord(
             "unknown role",
@@ -34,7 +34,7 @@ def _parse_turn(turn: Any) -> Message:
         )
     if turn.get("tool_calls"):
         raise BadRecord("tool calls", "a turn has tool_calls. Write them into its content")
-    return {"role": standard_role, "content": parse_text(field(turn, ("content", "value")))}
+    return {"role": standard_role, "content": parse_text(get_field(turn, ("content", "value")))}
 
 
 def _parse_turns(value: Any, role: str) -> list[Message]:
@@ -47,12 +47,12 @@ def _parse_turns(value: Any, role: str) -> list[Message]:
 def _prompt_turns(record: Mapping[str, Any], reading: Reading) -> list[Message]:
     """Return a record's turns, except for a reply that is in a separate field."""
     turns = _parse_turns(
-        field(record, (*MESSAGE_FIELDS, *PROMPT_FIELDS), reading.text_field), "user"
+        get_field(record, (*MESSAGE_FIELDS, *PROMPT_FIELDS), reading.text_field), "user"
     )
-    if len(turns) == 1 and (more := field(record, ("input", "context"))):
+    if len(turns) == 1 and (more := get_field(record, ("input", "context"))):
         separator = "\n\n" if turns[0]["content"] else ""
         turns[0]["content"] += separator + parse_text(more)
-    history = field(record, ("history",)) or []
+    history = get_field(record, ("history",)) or []
     if not isinstance(history, list) or any(
         not isinstance(x, list) or len(x) != 2 for x in history
     ):
@@ -67,7 +67,7 @@ def _with_system(record: Mapping[str, Any], turns: list[Message]) -> list[Messag
     """Prepend the record's system prompt, unless the turns already have one."""
     if not turns or any(turn["role"] == "system" for turn in turns):
         return turns
-    return _parse_turns(field(record, ("system", "system_prompt")) or None, "system") + turns
+    return _parse_turns(get_field(record, ("system", "system_prompt")) or None, "system") + turns
 
 
 def _conversation(record: Mapping[str, Any], reading: Reading) -> list[Message]:
@@ -80,7 +80,7 @@ def _conversation(record: Mapping[str, Any], reading: Reading) -> list[Message]:
         )
     if turns[-1]["role"] == "assistant":
         return turns
-    return turns + _parse_turns(field(record, REPLY_FIELDS, reading.pair_field), "assistant")
+    return turns + _parse_turns(get_field(record, REPLY_FIELDS, reading.pair_field), "assistant")
 
 
 def _keep_alternating(turns: list[Message]) -> list[Message]:
@@ -114,7 +114,7 @@ def preference(record: Mapping[str, Any], reading: Reading) -> list[list[Message
     """Return the chosen and the rejected conversation, which may differ only in the last reply."""
     sides = []
     for name in ("chosen", "rejected"):
-        if not (turns := _parse_turns(field(record, (name,)), "assistant")):
+        if not (turns := _parse_turns(get_field(record, (name,)), "assistant")):
             raise BadRecord("missing field", f"the record has no field {name!r}. Add it")
         replies_only = all(turn["role"] == "assistant" for turn in turns)
         turns = (

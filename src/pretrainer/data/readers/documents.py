@@ -20,7 +20,7 @@ class DocumentReader(FileReader):
     _number = 0
 
     def __iter__(self) -> Iterator[str]:
-        return self.wanted(self.read_files(self._read))
+        return self.take_range(self.read_files(self._read))
 
     def candidates(self) -> Iterator[Candidate[Any]]:
         return (Candidate(text, content_digest(text), len(text)) for text in self)
@@ -49,7 +49,7 @@ class DocumentReader(FileReader):
                     yield text
 
 
-def every_line(path: str, key: str) -> list[str]:
+def read_all_lines(path: str, key: str) -> list[str]:
     """Return all lines of text files, including blank ones, so that outputs line up with inputs."""
     lines: list[str] = []
     for source, file_format, text in FileReader(locate(Corpus(path=path), key)).open_files():

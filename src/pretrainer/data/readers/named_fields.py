@@ -53,7 +53,7 @@ class ObjectReader(TableReader):
             else:
                 yield place, dict(zip(names, map(str.strip, cells), strict=False))
 
-    def objects(
+    def read_records(
         self, list_fields: Sequence[str], files: Sequence[File] | None = None
     ) -> Iterator[tuple[str, Any]]:
         """Yield (place, record) for `files`, or for the whole corpus.
@@ -62,7 +62,7 @@ class ObjectReader(TableReader):
         records.
         """
         if files is None:
-            return self.read_files(lambda file: self.objects(list_fields, [file]))
+            return self.read_files(lambda file: self.read_records(list_fields, [file]))
         records = self._objects(list_fields, files)
         return (entry for entry in records if self.record_filter.keeps(entry[1], entry[0]))
 

@@ -104,7 +104,7 @@ class PretokenizedReader(FileReader):
         self._vocab_sizes = (tokenizer.size, tokenizer.target.size) if tokenizer else (2**32, 2**32)
 
     def __iter__(self) -> Iterator[PretokenizedExample]:
-        return self.wanted(self._read())
+        return self.take_range(self._read())
 
     def candidates(self) -> Iterator[Candidate[Any]]:
         return (Candidate(x, content_digest(x.content), x.size, x.label) for x in self)

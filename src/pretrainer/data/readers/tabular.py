@@ -97,7 +97,7 @@ class TableReader(FileReader):
     """Yields a `TableRecord` for each row of a `pairs` or `labelled` corpus, in file order."""
 
     def __iter__(self) -> Iterator[TableRecord]:
-        return self.wanted(self.read_files(self._read_file))
+        return self.take_range(self.read_files(self._read_file))
 
     def candidates(self) -> Iterator[Candidate[Any]]:
         """The digest leaves out the label, so a text with two labels stays in one split."""

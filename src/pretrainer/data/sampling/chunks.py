@@ -69,13 +69,15 @@ class SentenceChunks:
     def __getitem__(self, index: int) -> list[np.ndarray]:
         return self._sentences(self._cuts[index], self._cuts[index + 1])
 
-    def sequel(self, index: int) -> np.ndarray:
+    def next_sentence(self, index: int) -> np.ndarray:
         """Return the sentence after a chunk, or an empty array at the end of the document."""
         start = self._cuts[index + 1]
         end = self.borders[bisect_right(self.borders, self._cuts[index])]
         return self[index + 1][0] if start < end else self[index][0][:0]
 
-    def elsewhere(self, index: int, max_tokens: int, rng: np.random.Generator) -> np.ndarray:
+    def sample_other_document(
+        self, index: int, max_tokens: int, rng: np.random.Generator
+    ) -> np.ndarray:
         """Sample consecutive sentences from another document: at least one, up to `max_tokens`.
 
         The first sentence is drawn uniformly. If there is only one document, it is used itself.

@@ -50,7 +50,7 @@ def collate(examples: Sequence[Example], widths: Mapping[str, int] | None = None
     return batch
 
 
-def real_tokens(batch: Arrays, name: str) -> int:
+def count_tokens(batch: Arrays, name: str) -> int:
     """Count the tokens of the sequence `name` in a batch, without padding."""
     if name not in batch:
         return 0

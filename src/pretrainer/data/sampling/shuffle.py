@@ -46,7 +46,7 @@ class Shuffler:
         fractions = (part / rest for part, rest in zip(parts, remaining, strict=True))
         self._fractions = [fraction.as_integer_ratio() for fraction in fractions]
 
-    def drawn(self, positions: int) -> list[int]:
+    def counts_per_source(self, positions: int) -> list[int]:
         """Return how many of the first `positions` each source fills."""
         counts = []
         for numerator, denominator in self._fractions:
@@ -56,7 +56,7 @@ class Shuffler:
 
     def __call__(self, position: int) -> tuple[int, int]:
         """Return (source, index within the source) for the example at `position`."""
-        before, after = self.drawn(position), self.drawn(position + 1)
+        before, after = self.counts_per_source(position), self.counts_per_source(position + 1)
         source = next(number for number, count in enumerate(after) if count > before[number])
         epoch, index = divmod(before[source], self.sizes[source])
         if self.seed is None:

@@ -18,7 +18,7 @@ class Window:
     """The tokens of one example. `tokens[:-1]` are the inputs and `tokens[1:]` the targets."""
 
     tokens: np.ndarray
-    opens: np.ndarray  # True at the first token of each document
+    starts_document: np.ndarray  # True at the first token of each document
 
 
 class PackedWindows:

@@ -15,7 +15,7 @@ from pretrainer.core.files import (
     remove_partial,
     remove_stale,
 )
-from pretrainer.data.store.checksums import verify_checksums, write_seal
+from pretrainer.data.store.checksums import verify_checksums, write_checksums
 
 T = TypeVar("T")
 # Cache folders that hold files, not folders.
@@ -24,7 +24,7 @@ CHECKSUM_FILE = ".seal"
 
 
 def _write_folder_checksums(folder: Path) -> None:
-    write_seal(
+    write_checksums(
         folder / CHECKSUM_FILE, [path for path in sorted(folder.rglob("*")) if path.is_file()]
     )
 

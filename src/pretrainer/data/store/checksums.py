@@ -14,7 +14,7 @@ def _size_and_times(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def write_seal(checksum_file: Path, files: Sequence[Path]) -> None:
+def write_checksums(checksum_file: Path, files: Sequence[Path]) -> None:
     """Store the SHA-256, size and times of `files`, which are below `checksum_file`'s folder."""
     entries = {}
     for file in files:

@@ -94,7 +94,7 @@ class TokenizedDataset:
         return memory_map(path, "<u8", count) if count else np.empty(0, np.uint64)
 
     @cached_property
-    def uses(self) -> np.ndarray:
+    def label_counts(self) -> np.ndarray:
         """The number of records with each label."""
         return np.bincount(self.marks)
 

@@ -11,14 +11,14 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import collate
 from pretrainer.evaluation.benchmarks.config import Benchmark
 from pretrainer.inference.chat import chat_tokenizer
-from pretrainer.inference.config import Decoding, with_defaults
-from pretrainer.inference.generate import continue_rows
-from pretrainer.inference.prompts import like_lengths
+from pretrainer.inference.config import GenerationOptions, with_defaults
+from pretrainer.inference.generate import generate_from_ids
+from pretrainer.inference.prompts import batches_by_length
 from pretrainer.model_io.generation_config import GenerationDefaults
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import load_weights
-from pretrainer.models.build import reconfigured
-from pretrainer.models.rope_scaling import review_length
+from pretrainer.models.build import rebuild_with_shared_weights
+from pretrainer.models.rope_scaling import check_eval_length
 from pretrainer.nn.config import IGNORE
 from pretrainer.parallel.device import pick_device, to_device
 from pretrainer.tokenization.chat import Chat
@@ -61,20 +61,24 @@ class EvaluatedModel:
     def _extend_to(self, length: int) -> None:
         """Let the model take `length` tokens. That warns, or fails if positions are learned."""
         arch = self.model.arch
-        review_length(arch, length, self.name, "Use shorter items, or lower task.max_new_tokens.")
+        check_eval_length(
+            arch, length, self.name, "Use shorter items, or lower task.max_new_tokens."
+        )
         if length > arch.max_positions:
-            self.model = reconfigured(self.model, arch.with_settings(max_positions=length))
+            self.model = rebuild_with_shared_weights(
+                self.model, arch.with_settings(max_positions=length)
+            )
 
     def replies(self, prompts: Sequence[list[int]], new_tokens: int) -> list[str]:
         """Generate replies greedily. Only the stop tokens of the generation config are used."""
         self._extend_to(max(map(len, prompts)) + new_tokens)
-        options = Decoding(max_new_tokens=new_tokens, batch_size=self.batch_size)
+        options = GenerationOptions(max_new_tokens=new_tokens, batch_size=self.batch_size)
         options = with_defaults(options, self._stops)
         replies: dict[int, str] = {}
         with Progress("Answering", len(prompts)) as progress:
-            for batch in like_lengths(prompts, MAX_BATCH_TOKENS, self.batch_size):
+            for batch in batches_by_length(prompts, MAX_BATCH_TOKENS, self.batch_size):
                 rows = [prompts[index] for index in batch]
-                texts = continue_rows(self.model, self.tokenizer, rows, options, False)
+                texts = generate_from_ids(self.model, self.tokenizer, rows, options, False)
                 replies |= dict(zip(batch, map(str.strip, texts), strict=True))
                 progress.update(len(replies))
         return [replies[index] for index in range(len(prompts))]
@@ -85,7 +89,7 @@ class EvaluatedModel:
         self._extend_to(max(map(len, rows)) - 1)
         totals: dict[int, float] = {}
         with Progress("Scoring", len(rows)) as progress:
-            for batch in like_lengths(rows, MAX_BATCH_TOKENS, self.batch_size):
+            for batch in batches_by_length(rows, MAX_BATCH_TOKENS, self.batch_size):
                 examples = [_example_scored_from(starts[index], rows[index]) for index in batch]
                 sums = self.model(
                     to_device(collate(examples), self.model.device), returns="log_probs"

@@ -8,10 +8,15 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import BadRecord, UserError
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.fields import not_a_record
-from pretrainer.data.readers.chat_turns import field
+from pretrainer.data.readers.chat_turns import get_field
 from pretrainer.data.readers.named_fields import ObjectReader
-from pretrainer.tasks.data.item import text
-from pretrainer.tasks.data.qa import answers_of, passage_of, unnested, with_choices
+from pretrainer.tasks.data.item import require_text
+from pretrainer.tasks.data.qa import (
+    flatten_questions,
+    parse_answers,
+    parse_choice_question,
+    parse_passage,
+)
 
 T = TypeVar("T")
 
@@ -33,8 +38,8 @@ def read_items(
     def parse_all() -> Iterator[T]:
         for corpus_files in corpora:
             reader = ObjectReader(corpus_files, "conversations")
-            records = reader.wanted(reader.objects(("choices", "paragraphs")))
-            for place, record in chain.from_iterable(starmap(unnested, records)):
+            records = reader.take_range(reader.read_records(("choices", "paragraphs")))
+            for place, record in chain.from_iterable(starmap(flatten_questions, records)):
                 try:
                     if not isinstance(record, dict):
                         raise not_a_record(record)
@@ -49,10 +54,12 @@ def read_items(
     return items
 
 
-def multiple_choice(record: Mapping[str, Any]) -> Iterator[Question]:
-    yield Question(passage_of(record), *with_choices(record))
+def parse_multiple_choice(record: Mapping[str, Any]) -> Iterator[Question]:
+    yield Question(parse_passage(record), *parse_choice_question(record))
 
 
-def open_questions(record: Mapping[str, Any]) -> Iterator[Question]:
-    question = text(field(record, ("question", "examples", "query", "prompt")), "the question")
-    yield Question(passage_of(record), question, [answer for answer, _ in answers_of(record)])
+def parse_open_question(record: Mapping[str, Any]) -> Iterator[Question]:
+    question = require_text(
+        get_field(record, ("question", "examples", "query", "prompt")), "the question"
+    )
+    yield Question(parse_passage(record), question, [answer for answer, _ in parse_answers(record)])

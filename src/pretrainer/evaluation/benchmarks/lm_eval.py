@@ -47,8 +47,8 @@ def run_harness(saved: PretrainedSource, options: Harness, device: str) -> Resul
 
     from pretrainer.model_io.load.auto_classes import load_tokenizer
     from pretrainer.model_io.mapping.hf_config import why_no_hf_class
-    from pretrainer.model_io.save.export import export_saved
-    from pretrainer.models.hf_wrapper.model import kind_of, model_class
+    from pretrainer.model_io.save.export import export_pretrained
+    from pretrainer.models.hf_wrapper.model import hf_model_kind, model_class
     from pretrainer.parallel.device import pick_device
 
     arch = saved.arch
@@ -59,9 +59,9 @@ def run_harness(saved: PretrainedSource, options: Harness, device: str) -> Resul
     manager = _task_manager(options)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "model"
-        export_saved(saved, folder)  # so that `transformers` never opens a pickle
+        export_pretrained(saved, folder)  # so that `transformers` never opens a pickle
         model_type = read_json(folder / "config.json")["model_type"]
-        model = model_class(model_type, kind_of(arch)).from_pretrained(folder)
+        model = model_class(model_type, hf_model_kind(arch)).from_pretrained(folder)
         wrapped = HFLM(
             model.to(pick_device(device, "device")),
             backend="seq2seq" if saved.arch.decoder_layers else "causal",

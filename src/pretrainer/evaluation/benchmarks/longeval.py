@@ -10,7 +10,7 @@ from pretrainer.core.errors import BadRecord
 from pretrainer.evaluation.benchmarks.answer_matching import normalize_answer
 from pretrainer.evaluation.benchmarks.config import Retrieval
 from pretrainer.evaluation.benchmarks.questions import Result
-from pretrainer.tasks.data.item import text
+from pretrainer.tasks.data.item import require_text
 
 if TYPE_CHECKING:
     from pretrainer.evaluation.benchmarks.evaluated_model import EvaluatedModel
@@ -35,7 +35,7 @@ def parse_line_case(record: Mapping[str, Any]) -> Iterator[Case]:
             "random_idx": [_, int(index)],
             "num_lines": int(size),
         } if 0 <= index < size:
-            yield Case(text(record.get("prompt"), "prompt"), size, index, str(value))
+            yield Case(require_text(record.get("prompt"), "prompt"), size, index, str(value))
         case _:
             fields = "prompt, expected_number, random_idx and num_lines"
             raise BadRecord("", f"expected a case of line retrieval, with {fields}. Correct it")
@@ -47,9 +47,9 @@ def parse_topic_case(record: Mapping[str, Any]) -> Iterator[Case]:
         raise BadRecord(
             "", "expected a case of topic retrieval, with prompt and topics. Correct it"
         )
-    names = [text(topic, "topics") for topic in topics]
+    names = [require_text(topic, "topics") for topic in topics]
     expected = names.pop(index)
-    yield Case(text(record.get("prompt"), "prompt"), len(topics), index, expected, names)
+    yield Case(require_text(record.get("prompt"), "prompt"), len(topics), index, expected, names)
 
 
 def select_cases(cases: Sequence[Case], options: Retrieval) -> list[Case]:

@@ -9,7 +9,7 @@ from pretrainer.evaluation.benchmarks.answer_matching import character_f1, norma
 from pretrainer.evaluation.benchmarks.config import Choice, Questions
 from pretrainer.evaluation.benchmarks.items import Question
 from pretrainer.tasks.data.qa import LETTERS
-from pretrainer.tokenization.chat import shared_start
+from pretrainer.tokenization.chat import common_prefix_length
 from pretrainer.tokenization.word_boundaries import CHINESE
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def score_choices(model: "EvaluatedModel", items: Sequence[Question], options: C
         text, cue = _question_text(item, listed)
         item_rows = [model.prompt(text, cue, answer) for answer in answers]
         # If an answer merges with the prompt's last token, score that token in every choice.
-        start = shared_start(model.prompt(text, cue), *item_rows)
+        start = common_prefix_length(model.prompt(text, cue), *item_rows)
         rows += item_rows
         starts += [max(1, start)] * len(item_rows)
     log_likelihoods = iter(model.log_likelihoods(rows, starts))

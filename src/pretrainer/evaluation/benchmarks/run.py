@@ -41,7 +41,7 @@ def _items(name: str, options: Any, corpora: Sequence[CorpusFiles]) -> Sequence[
         return _cases(name, options, corpora)
     if not corpora:
         raise UserError(f"--data: the task {name} needs a file of questions. Name it.")
-    parse = items.multiple_choice if name == "choice" else items.open_questions
+    parse = items.parse_multiple_choice if name == "choice" else items.parse_open_question
     return items.read_items(corpora, parse, options.limit)
 
 
@@ -55,7 +55,7 @@ def _write(
                 json.dumps(line, ensure_ascii=False) + "\n" for line in lines
             )
         if name in _CASES:
-            title = f"{saved.origin}: accuracy of {name[:-1]} retrieval"
+            title = f"{saved.public_name}: accuracy of {name[:-1]} retrieval"
             files["heat-map.svg"] = heat_map(title, summary["by_size"], name)
         for file, content in files.items():
             (folder / file).write_text(content, encoding="utf-8")

@@ -15,7 +15,7 @@ from pretrainer.model_io.save.export import export_model
 from pretrainer.models.base import WeightReader
 
 
-def mean_of(readers: Sequence[WeightReader], name: str) -> Tensor:
+def average_weight(readers: Sequence[WeightReader], name: str) -> Tensor:
     """Return the mean of the weight `name` over `readers`, accumulated in float64."""
     total = readers[0](name).double()
     for read in readers[1:]:
@@ -23,7 +23,7 @@ def mean_of(readers: Sequence[WeightReader], name: str) -> Tensor:
     return (total / len(readers)).float()
 
 
-def export_mean(models: Sequence[PretrainedSource], out: Path) -> None:
+def export_average(models: Sequence[PretrainedSource], out: Path) -> None:
     """Export the average of `models`, which must agree in architecture and vocabulary."""
     first = models[0]
     tokenizer = first.require_tokenizer()
@@ -44,5 +44,10 @@ def export_mean(models: Sequence[PretrainedSource], out: Path) -> None:
     if any(other.inheritance.dtype != base.dtype for other in models):
         base = replace(base, dtype="fp32")
     export_model(
-        meta_models[0], tokenizer, out, first.recipe, read=partial(mean_of, readers), base=base
+        meta_models[0],
+        tokenizer,
+        out,
+        first.derived_metadata,
+        read=partial(average_weight, readers),
+        base=base,
     )

@@ -14,12 +14,12 @@ from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.save.export import export_model
 from pretrainer.models.build import build_on_meta, inherited_weights
 from pretrainer.models.compose import with_vocab_size
-from pretrainer.tokenization.extend import Extended, extend_tokenizer
+from pretrainer.tokenization.extend import ExtendedTokenizer, extend_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def _export_extended(
-    saved: PretrainedSource, first_new: int, extended: Extended, out: Path
+    saved: PretrainedSource, first_new: int, extended: ExtendedTokenizer, out: Path
 ) -> None:
     """Export the model with embeddings for the new tokens, whose ids start at `first_new`."""
     size = extended.tokenizer.size
@@ -33,11 +33,16 @@ def _export_extended(
             return read(name)
         values = read(name).to(torch.float32, copy=True)
         rows = values[0] if len(values) == 1 else values  # BART's bias is (1, vocab)
-        rows[first_new:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.pieces])
+        rows[first_new:size] = torch.stack([rows[pieces].mean(0) for pieces in extended.old_ids])
         return values
 
     export_model(
-        model, extended.tokenizer, out, saved.recipe, read=read_extended, base=saved.inheritance
+        model,
+        extended.tokenizer,
+        out,
+        saved.derived_metadata,
+        read=read_extended,
+        base=saved.inheritance,
     )
 
 
@@ -52,7 +57,7 @@ def extend_model(
     if (old := saved.require_tokenizer()).medium:
         raise UserError(f"{saved.name} takes images or audio too. Extend a model of text alone.")
     extended = extend_tokenizer(old, texts, count, saved.name)
-    if not (added := len(extended.pieces)):
+    if not (added := len(extended.old_ids)):
         raise UserError(
             f"--data: the tokenizer of {saved.name} needs no new token for this text. "
             "Give it more, or train with the tokenizer as it is."

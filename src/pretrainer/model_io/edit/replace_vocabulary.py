@@ -16,7 +16,7 @@ from pretrainer.models.init import USUAL_STD
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def moved_rows(matrix: Tensor, old: Mapping[str, int], new: Mapping[str, int]) -> Tensor:
+def remap_embeddings(matrix: Tensor, old: Mapping[str, int], new: Mapping[str, int]) -> Tensor:
     """Rearrange an embedding matrix from the vocabulary `old` to `new`.
 
     New tokens get random rows. These are the same for all matrices of one shape, so weights that
@@ -30,7 +30,7 @@ def moved_rows(matrix: Tensor, old: Mapping[str, int], new: Mapping[str, int]) -
     return rows
 
 
-def adapt_model(saved: PretrainedSource, new: Tokenizer, out: Path) -> int:
+def export_with_vocabulary(saved: PretrainedSource, new: Tokenizer, out: Path) -> int:
     """Export the model with the tokenizer `new`. Return how many tokens keep their embeddings."""
     if (old := saved.require_tokenizer()).medium or old.target is not old:
         raise UserError(f"{saved.name} has more than one vocabulary of text. Adapt another model.")
@@ -49,10 +49,12 @@ def adapt_model(saved: PretrainedSource, new: Tokenizer, out: Path) -> int:
             return read(name)
         values = read(name)
         is_row = len(values) == 1  # BART's bias is (1, vocab)
-        rows = moved_rows(values[0] if is_row else values, old.vocabulary, new.vocabulary)
+        rows = remap_embeddings(values[0] if is_row else values, old.vocabulary, new.vocabulary)
         return rows[None] if is_row else rows
 
-    new = new.framed() if old.frame.after else new
+    new = new.with_end_token() if old.special_template.after else new
     base = saved.inheritance.with_vocabulary(old, new)
-    export_model(build_on_meta(arch), new, out, saved.recipe, read=read_remapped, base=base)
+    export_model(
+        build_on_meta(arch), new, out, saved.derived_metadata, read=read_remapped, base=base
+    )
     return len(old.vocabulary.keys() & new.vocabulary.keys())

@@ -7,7 +7,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, value_digest
 from pretrainer.data.store.cache import cached
-from pretrainer.model_io.pickled import Unpickled, plain
+from pretrainer.model_io.pickled import Unpickled, untag
 from pretrainer.model_io.weight_writer import LazyTensor, write_shards
 from pretrainer.models.hf_wrapper import registry
 from pretrainer.tokenization.load import load_tokenizer
@@ -20,7 +20,7 @@ def _convert(path: Path, folder: Path) -> None:
     import torch
 
     stored = Unpickled(path)
-    content = plain(stored.value)
+    content = untag(stored.value)
     try:
         model_type = content["hyper_parameters"]["model_name"]
         weights = {
@@ -55,7 +55,7 @@ def _convert(path: Path, folder: Path) -> None:
 
 def lightning_folder(path: Path) -> Path:
     """Return the cached model folder for a `.ckpt` file, converting the file on first use."""
-    key = value_digest(file_digest(path), registry.CONFIGS.places())
+    key = value_digest(file_digest(path), registry.CONFIGS.import_paths())
     return cached(
         "models", key, f"importing {path}", partial(_convert, path), lambda folder: folder
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import read_record, user_path
+from pretrainer.core.files import read_versioned, user_path
 from pretrainer.core.hub import fetch_folder, fetch_more
 from pretrainer.model_io.inheritance import CARD, LICENSES
 from pretrainer.model_io.load.remote_code import resolve_remote_code
@@ -15,7 +15,7 @@ from pretrainer.model_io.sentence_modules import MODULE_FILES
 from pretrainer.model_io.training_metadata import METADATA_FILE, exported_step, read_metadata
 from pretrainer.model_io.weight_reader import PICKLED, SAFE, listed_shards
 from pretrainer.tokenization.load import HUB_FILES
-from pretrainer.tokenization.tokenizer import TARGET
+from pretrainer.tokenization.tokenizer import TARGET_FOLDER
 
 SEARCH, SEARCH_VERSION = "search.json", 1  # in the folder of a grid search or cross-validation
 
@@ -29,17 +29,17 @@ def _latest_weights(path: Path, name: str) -> Path:
     checkpoints = store.Checkpoints(path)
     if (exported_step(path / "model") or 0) >= max(checkpoints.steps(), default=1):
         return path / "model"
-    if (step := checkpoints.newest(weights_only=True)) is None:
+    if (step := checkpoints.newest_intact_step(weights_only=True)) is None:
         raise UserError(f"{name} has no checkpoint yet. Let it train until it saves one.")
     return checkpoints.path(step)
 
 
-def runs_of(name: str) -> list[str]:
+def selected_runs(name: str) -> list[str]:
     """Return the best run of a grid search, the runs of a cross-validation, or else `name`."""
     if "://" in name or not (path := user_path(name) / SEARCH).is_file():
         return [name]
-    chosen = read_record(path, "search", SEARCH_VERSION)["chosen"]
-    return [run for subfolder in chosen for run in runs_of(str(path.parent / subfolder))]
+    chosen = read_versioned(path, "search", SEARCH_VERSION)["chosen"]
+    return [run for subfolder in chosen for run in selected_runs(str(path.parent / subfolder))]
 
 
 def resolve_run(name: str) -> str:
@@ -47,11 +47,11 @@ def resolve_run(name: str) -> str:
 
     A folder on an object store is copied into the cache, without its optimizer state.
     """
-    if len(runs := runs_of(name)) > 1:
+    if len(runs := selected_runs(name)) > 1:
         raise UserError(f"{name} holds a model for each fold. Name one, such as {runs[0]}.")
     name = runs[0]
     path = storage.locate(name)
-    with storage.reaching(path):
+    with storage.translate_errors(path):
         if storage.is_remote(path) and not storage.is_folder(path):
             raise UserError(f"{name} is not a folder. Check the URL and your credentials.")
         local = storage.local_copy(
@@ -76,7 +76,7 @@ def fetch_model(name: str, weights: bool, code: bool) -> Path:
         raise UserError(f"{name} has no config.json. Name a run, a checkpoint or a model folder.")
     # The Hub's client warns if nothing matches, so each list includes a file that exists.
     if (folder / METADATA_FILE).exists():
-        fetch_more(resolved, folder, [METADATA_FILE, f"{TARGET}*"])
+        fetch_more(resolved, folder, [METADATA_FILE, f"{TARGET_FOLDER}*"])
     if not weights:
         return folder
     fetch_more(resolved, folder, ["config.json", CARD, *LICENSES, *MODULE_FILES])
@@ -90,10 +90,10 @@ def fetch_model(name: str, weights: bool, code: bool) -> Path:
 
 def base_model_of(run: Path) -> str | None:
     """Return the `model.path` that a run or checkpoint started from, if any."""
-    return store.stored_run(run)["config"]["model"]["path"]
+    return store.read_run_json(run)["config"]["model"]["path"]
 
 
-def adapters_of(name: str) -> str:
+def adapter_checkpoint(name: str) -> str:
     """Return the checkpoint that holds a run's unmerged LoRA adapters.
 
     That is the one from which the run's `model/` was exported, or else the latest one.
@@ -107,11 +107,11 @@ def adapters_of(name: str) -> str:
     return str(checkpoints.path(read_metadata(newest)["training"]["step"]))
 
 
-def trust_code_of(name: str) -> None:
+def register_remote_code(name: str) -> None:
     """Import and register the Python classes that come with the model `name`."""
     folder = fetch_model(name, False, True)
     if store.is_checkpoint(folder):  # the code is in the folder of the run's base model
         if base := base_model_of(folder):
-            trust_code_of(base)
+            register_remote_code(base)
     else:
         resolve_remote_code(read_config(folder), folder, name, True)

@@ -7,13 +7,18 @@ from typing import Any
 
 from pretrainer.checkpoint import store
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_record
+from pretrainer.core.files import file_digest, read_versioned
 from pretrainer.core.hub import public_model_name
-from pretrainer.core.text_files import require_unmarked
+from pretrainer.core.text_files import require_no_bom
 from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE
 from pretrainer.model_io.generation_config import GenerationDefaults, read_generation_config
 from pretrainer.model_io.inheritance import Inheritance
-from pretrainer.model_io.load.locate import base_model_of, fetch_model, resolve_run, trust_code_of
+from pretrainer.model_io.load.locate import (
+    base_model_of,
+    fetch_model,
+    register_remote_code,
+    resolve_run,
+)
 from pretrainer.model_io.load.processor import with_preprocessing
 from pretrainer.model_io.load.remote_code import resolve_remote_code
 from pretrainer.model_io.mapping.hf_config import from_hf_config, read_config
@@ -25,10 +30,10 @@ from pretrainer.model_io.training_metadata import (
 )
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture
-from pretrainer.objectives.config import known_objective
+from pretrainer.objectives.config import find_objective
 from pretrainer.tokenization.load import has_tokenizer, load_tokenizer
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.tokenization.vocab_files import virtual
+from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 ARCHITECTURE_VERSION = 2  # of the config.json of a model that `transformers` has no class for
 MAX_DEFAULT_SEQ_LEN = 2048  # caps `seq_len` for a model that does not record its training length
@@ -51,14 +56,14 @@ class PretrainedSource:
     )  # caches the tokenizer
 
     @property
-    def origin(self) -> str:
+    def public_name(self) -> str:
         """The model's name, without any local path."""
         return public_model_name(self.name)
 
     @property
-    def reading(self) -> dict[str, Any]:
+    def data_settings(self) -> dict[str, Any]:
         """The `data` keys that the model implies: its task's columns, or the longest audio."""
-        objective = known_objective(self.training.get("objective", {}).get("name"))
+        objective = find_objective(self.training.get("objective", {}).get("name"))
         if self.arch.modality == "text" and objective and objective.is_task:
             return self.training.get("fields", {})
         seconds = self.arch.max_positions / (FRAMES_PER_SECOND / STRIDE) - 0.01
@@ -66,11 +71,11 @@ class PretrainedSource:
         return {"max_seconds": seconds} if bounded and seconds < 60 else {}
 
     @property
-    def recipe(self) -> dict[str, Any]:
+    def derived_metadata(self) -> dict[str, Any]:
         """The training metadata for a model that is derived from this one without training."""
         keys = ("objective", "seq_len", "fields")
         kept = {key: self.training[key] for key in keys if key in self.training}
-        return kept | {"base": self.origin}
+        return kept | {"base": self.public_name}
 
     @property
     def seq_len(self) -> int:
@@ -80,7 +85,7 @@ class PretrainedSource:
     def inheritance(self) -> Inheritance:
         """The configs and files that a model made from this one inherits."""
         if store.is_checkpoint(self.folder):
-            return Inheritance.of_checkpoint(self.folder)
+            return Inheritance.from_checkpoint(self.folder)
         try:
             tokenizer = self.tokenizer()
         except UserError:  # the user has named another tokenizer, or has seen this error
@@ -103,7 +108,7 @@ class PretrainedSource:
         if store.is_checkpoint(self.folder):
             return Tokenizer.read(self.folder / store.TOKENIZER)
         if not self.arch.vocab_size:
-            tokenizer = virtual()
+            tokenizer = empty_tokenizer()
         elif has_tokenizer(self.folder):
             tokenizer = load_tokenizer(str(self.folder), trust_remote_code or self.trusted)
         else:
@@ -113,10 +118,10 @@ class PretrainedSource:
         if (
             not self.arch.decoder_layers
             or start is None
-            or [start] == tokenizer.decoder_opening[:1]
+            or [start] == tokenizer.decoder_start_ids[:1]
         ):
             return tokenizer
-        return tokenizer.with_settings(decoder_start_token=tokenizer.token(start))
+        return tokenizer.with_settings(decoder_start_token=tokenizer.id_to_token(start))
 
     def require_tokenizer(self, named: str | None = None) -> Tokenizer:
         """Return the `named` tokenizer or the model's own. Raise if it is missing or too big."""
@@ -135,7 +140,7 @@ class PretrainedSource:
         return tokenizer
 
 
-def starting_point(saved: PretrainedSource) -> str | None:
+def find_base_model(saved: PretrainedSource) -> str | None:
     """Return the base model of the run that holds `saved`, or None if that is unknown or gone.
 
     If the base is another run that has trained on since, return its weights at the step that was
@@ -146,7 +151,7 @@ def starting_point(saved: PretrainedSource) -> str | None:
     ]
     if not runs or not (base := base_model_of(runs[0])):
         return None
-    step = store.stored_run(runs[0]).get("base_step")
+    step = store.read_run_json(runs[0]).get("base_step")
     base_run = Path(base).parent if Path(base).name == "model" else Path(base)
     if not step or store.is_checkpoint(base_run) or not (base_run / store.RUN).is_file():
         return base
@@ -158,8 +163,8 @@ def starting_point(saved: PretrainedSource) -> str | None:
 
 
 def _from_checkpoint(name: str, folder: Path) -> PretrainedSource:
-    run = store.stored_run(folder)
-    state = read_record(folder / store.STATE, "state", store.VERSION)
+    run = store.read_run_json(folder)
+    state = read_versioned(folder / store.STATE, "state", store.VERSION)
     training = describe_training(run["config"], state["step"], state["tokens"])
     arch = Architecture.parse(run["architecture"])
     return PretrainedSource(name, folder, arch.merged, None, True, training, arch)
@@ -173,7 +178,7 @@ def find_model(
     If `weights` is false, the weight files are neither downloaded nor listed.
     """
     if trust_remote_code:
-        trust_code_of(name)
+        register_remote_code(name)
     folder = fetch_model(name, False, False)
     if store.is_checkpoint(folder):
         return replace(_from_checkpoint(name, folder), trusted=trust_remote_code)
@@ -185,12 +190,12 @@ def find_model(
         resolve_remote_code(config, folder, name, False)  # before gigabytes are fetched
     folder = fetch_model(name, True, False) if weights else folder
     if config.get("format") == "pretrainer-architecture":
-        fields = read_record(config_path, "architecture", ARCHITECTURE_VERSION).get(
+        fields = read_versioned(config_path, "architecture", ARCHITECTURE_VERSION).get(
             "architecture", {}
         )
         arch = Architecture.parse(fields, f"{config_path}: ")
         return PretrainedSource(name, folder, arch, None, True, training, trusted=trust_remote_code)
-    require_unmarked(config_path)
+    require_no_bom(config_path)
     names = list(FolderWeights(folder, name)) if weights else []
     arch = from_hf_config(config, names, str(config_path), implementation)
     arch = arch.with_settings(first_new_token=metadata.get("first_new_token"))

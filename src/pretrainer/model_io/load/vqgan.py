@@ -6,10 +6,10 @@ from torch import Tensor
 from pretrainer.checkpoint.tensors import StoredTensors
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import user_path
-from pretrainer.data.media.image_tokenizer import as_files
+from pretrainer.data.media.image_tokenizer import serialize_vqgan
 from pretrainer.model_io.load.pretrained import find_model
-from pretrainer.model_io.pickled import Unpickled, plain
-from pretrainer.tokenization.image.vqgan import PARTS, Vqgan
+from pretrainer.model_io.pickled import Unpickled, untag
+from pretrainer.tokenization.image.vqgan import WEIGHT_PREFIXES, Vqgan
 from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS
 
 INNER = "first_stage_model."  # the VQGAN's prefix in a checkpoint of a Transformer over VQ tokens
@@ -23,7 +23,7 @@ def _read_weights(name: str) -> dict[str, Tensor]:
         read = stored.__getitem__
     else:
         pickled = Unpickled(path)
-        content = plain(pickled.value)
+        content = untag(pickled.value)
         content = content.get("state_dict", content) if isinstance(content, dict) else {}
         keys = {
             str(key): entry["$tensor"]
@@ -32,7 +32,7 @@ def _read_weights(name: str) -> dict[str, Tensor]:
         }
         read = pickled.tensor
     keys = {key.removeprefix(INNER): keys[key] for key in keys if key.startswith(INNER)} or keys
-    return {key: read(keys[key]).float() for key in keys if key.startswith(PARTS)}
+    return {key: read(keys[key]).float() for key in keys if key.startswith(WEIGHT_PREFIXES)}
 
 
 class _TrackedWeights(dict[str, Tensor]):
@@ -72,7 +72,7 @@ def load_image_tokenizer(name: str) -> dict[str, bytes]:
     """Return the files of the image tokenizer in a checkpoint file or a model."""
     try:
         if user_path(name).is_file():
-            return as_files(_load_vqgan(name))
+            return serialize_vqgan(_load_vqgan(name))
         tokenizer = find_model(name, False).tokenizer()
         if tokenizer is None or tokenizer.codebook is None:
             raise UserError(

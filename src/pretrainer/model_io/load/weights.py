@@ -17,13 +17,13 @@ from pretrainer.models.base import ModelBase, WeightReader
 from pretrainer.models.build import build_on_meta, build_with_weights, inherited_weights
 from pretrainer.models.compose import with_vocab_size
 from pretrainer.models.families import HF_FAMILIES
-from pretrainer.nn.lora import merged
+from pretrainer.nn.lora import merging_reader
 
 
 def with_adapters_merged(arch: Architecture, stored: Mapping[str, Tensor]) -> WeightReader:
     """Return a reader of `stored` that merges any LoRA adapters into their base weights."""
     model = build_on_meta(arch)
-    return merged(model, model.checked(stored))
+    return merging_reader(model, model.checked_reader(stored))
 
 
 def _open(saved: PretrainedSource) -> tuple[Mapping[str, Tensor], WeightReader]:

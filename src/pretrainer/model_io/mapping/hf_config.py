@@ -249,10 +249,10 @@ def from_hf_config(
                 f"{place} has options that the built-in family lacks, so it uses the transformers "
                 f"implementation. {error}"
             )
-    from pretrainer.models.hf_wrapper.config import describe, stored_kind
+    from pretrainer.models.hf_wrapper.config import describe_hf_model, stored_kind
 
     try:
-        return describe(dict(config), stored_kind(config))
+        return describe_hf_model(dict(config), stored_kind(config))
     except UserError as error:
         raise UserError(f"{place}: {str(error).removeprefix('model: ')}") from None
 

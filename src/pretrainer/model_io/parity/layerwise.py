@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pretrainer.models.hf_wrapper.model import listed, weightless
+from pretrainer.models.hf_wrapper.model import build_hf_on_meta, module_list_members
 
 # Takes a parameter's name and all the names tied to it, and returns its stored name or None.
 Find = Callable[[str, list[str]], str | None]
@@ -44,7 +44,7 @@ def load_blocks_on_demand(model: Any, find: Find, read: Callable[[str], Tensor])
                 setattr(module, key, meta_weight)
 
     resident = dict.fromkeys(meta_weights)
-    for _, block in listed(model):
+    for _, block in module_list_members(model):
         modules = list(block.modules())
         block.register_forward_pre_hook(partial(load, modules))
         block.register_forward_hook(partial(release, modules))
@@ -57,7 +57,7 @@ def layerwise_hf_model(
     hf_class: Any, config: Any, stored: Mapping[str, Tensor], keys: Mapping[str, str]
 ) -> Any:
     """Build an HF class that runs block by block on `stored`. `keys` maps HF to stored names."""
-    model = weightless(hf_class, config)
+    model = build_hf_on_meta(hf_class, config)
 
     def find(own_name: str, names: list[str]) -> str | None:
         """Prefer the parameter's own name, as `from_pretrained` unties weights stored apart."""

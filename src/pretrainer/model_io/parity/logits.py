@@ -22,8 +22,13 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import ModelBase, WeightReader
 from pretrainer.models.build import build_on_meta, build_with_weights
 from pretrainer.models.families import HF_FAMILIES
-from pretrainer.models.hf_wrapper.model import build_config, kind_of, model_class, quietly
-from pretrainer.models.hf_wrapper.sanitize import usable
+from pretrainer.models.hf_wrapper.model import (
+    build_config,
+    hf_model_kind,
+    model_class,
+    quiet_transformers,
+)
+from pretrainer.models.hf_wrapper.sanitize import sanitize_config
 from pretrainer.models.model import sequence_batch
 
 PROBE_LENGTH = 64
@@ -60,7 +65,9 @@ def _load_hf_config(arch: Architecture, folder: Path) -> Any:
             return build_config(stored)
         import transformers
 
-        config = getattr(transformers, class_name(arch)).config_class.from_dict(usable(stored))
+        config = getattr(transformers, class_name(arch)).config_class.from_dict(
+            sanitize_config(stored)
+        )
     if key := find_misread_key(arch, stored, config.to_dict()):
         raise PretrainerError(
             f"{path}: Pretrainer and transformers take different values for {key}. State it there."
@@ -85,7 +92,7 @@ def _load_reference(
     import transformers
 
     if arch.hf_model:
-        hf_class = model_class(arch.family, kind_of(arch))
+        hf_class = model_class(arch.family, hf_model_kind(arch))
         return hf_class.from_pretrained(folder, use_safetensors=True, dtype=torch.float32)
     name = HF_FAMILIES[arch.family].heads[head].class_name if head else class_name(arch)
     hf_class = getattr(transformers, name)
@@ -106,7 +113,7 @@ def _outputs(model: Any, reference: Any, head: Any) -> tuple[Tensor, Tensor]:
     if head == "cls" and getattr(reference.config, "pad_token_id", None) is None:
         reference.config.pad_token_id = 0  # a causal classifier finds a text's end by this
     batch = _probe_batch(arch, getattr(reference.config, "pad_token_id", None))
-    real: Any = sequence_batch(batch).real
+    real: Any = sequence_batch(batch).token_mask
     names = {
         "inputs": "input_ids",
         "segments": "token_type_ids",
@@ -148,7 +155,7 @@ def check_logits(
         model = load_blocks_on_demand(build_on_meta(model.arch), lambda _, names: names[0], read)
     largest = 0.0
     for head in model.arch.head.kinds or [None]:
-        with quietly(), model.evaluating():
+        with quiet_transformers(), model.evaluating():
             actual, expected = _outputs(
                 model, _load_reference(model.arch, head, folder, weights), head
             )

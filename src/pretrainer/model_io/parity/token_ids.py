@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrainer.core.errors import PretrainerError, UserError
-from pretrainer.models.hf_wrapper.model import quietly
+from pretrainer.models.hf_wrapper.model import quiet_transformers
 from pretrainer.tokenization.auto_tokenizer import auto_tokenizer
 from pretrainer.tokenization.pipelines import imposed_class
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -21,8 +21,8 @@ SAMPLED_TOKENS = 400
 def _probes(tokenizer: Tokenizer) -> list[str]:
     """Return the fixed test texts, and text in the corpus's language made from the vocabulary."""
     ids = range(0, tokenizer.size, max(1, tokenizer.size // SAMPLED_TOKENS))
-    words = [tokenizer.decode([id_]) for id_ in ids if id_ not in tokenizer.reserved]
-    special = [name for name in map(tokenizer.token, tokenizer.reserved) if name]
+    words = [tokenizer.decode([id_]) for id_ in ids if id_ not in tokenizer.all_special_ids]
+    special = [name for name in map(tokenizer.id_to_token, tokenizer.all_special_ids) if name]
     texts = [*PROBES, "".join(words), " ".join(words)]
     return [text for text in texts if not any(name in text for name in special)]
 
@@ -43,7 +43,7 @@ def would_be_replaced(tokenizer: Tokenizer, model_type: str) -> bool:
     """Return whether `AutoTokenizer` would impose a class that gives this model type other ids."""
     if not tokenizer.size or (hf_class := imposed_class(model_type)) is None:
         return False
-    with tempfile.TemporaryDirectory() as scratch, quietly():
+    with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
         tokenizer.save(Path(scratch))
         try:
             return _differing_text(tokenizer, hf_class.from_pretrained(scratch)) is not None

@@ -15,7 +15,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from pretrainer.core.console import notice
-from pretrainer.core.files import new_folder, write_json, write_record
+from pretrainer.core.files import new_folder, write_json, write_versioned
 from pretrainer.model_io import weight_writer
 from pretrainer.model_io.generation_config import GENERATION_CONFIG
 from pretrainer.model_io.hf_wrapper import write_wrapped_model
@@ -37,7 +37,7 @@ from pretrainer.model_io.weight_writer import LazyTensor, write_shards
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import ModelBase, WeightReader
 from pretrainer.models.build import build_on_meta
-from pretrainer.models.hf_wrapper.model import quietly
+from pretrainer.models.hf_wrapper.model import quiet_transformers
 from pretrainer.parallel.device import DTYPES
 from pretrainer.tokenization.tokenizer import MEDIA_FILES, Tokenizer
 
@@ -103,7 +103,7 @@ def write_auxiliary_files(
         generation = base.generation_config(arch, tokenizer, trained="step" in training)
         write_json(folder / GENERATION_CONFIG, generation)
     if for_transformers:
-        with quietly():
+        with quiet_transformers():
             config = check_configs(arch, folder)
             if tokenizer.size:
                 check_tokenizer(tokenizer, folder, config, name)
@@ -144,7 +144,7 @@ def write_weights(
         }
         write_shards(weights, folder, shard_bytes)
         content = {"architecture": arch.model_dump(mode="json")}
-        write_record(folder / "config.json", "architecture", ARCHITECTURE_VERSION, content)
+        write_versioned(folder / "config.json", "architecture", ARCHITECTURE_VERSION, content)
         return None
     if arch.hf_model:
         written = write_wrapped_model(arch, read, base.changed_ids(ids), dtype, folder, shard_bytes)
@@ -197,7 +197,7 @@ def export_model(
     return difference
 
 
-def export_saved(
+def export_pretrained(
     saved: PretrainedSource,
     out: Path,
     dtype: torch.dtype | None = None,

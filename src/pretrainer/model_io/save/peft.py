@@ -12,19 +12,19 @@ from torch import Tensor
 from pretrainer.checkpoint import store
 from pretrainer.checkpoint.sharded import StoredShards
 from pretrainer.checkpoint.tensors import save_tensors
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import new_folder, write_json
 from pretrainer.core.hub import split_revision
-from pretrainer.model_io.load.pretrained import PretrainedSource, starting_point
+from pretrainer.model_io.load.pretrained import PretrainedSource, find_base_model
 from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.model_io.mapping.state_dict import weight_links
 from pretrainer.model_io.save.model_card import adapter_card
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.build import build_on_meta
-from pretrainer.models.hf_wrapper.model import INNER
+from pretrainer.models.hf_wrapper.model import INNER_PREFIX
 from pretrainer.nn.config import TASK_HEADS
-from pretrainer.nn.lora import DOWN, UP, transposed
+from pretrainer.nn.lora import LORA_A, LORA_B, is_transposed
 
 # The HF module's name, the down and up matrices, and whether the module's weight is transposed.
 Adapter = tuple[str, Tensor, Tensor, bool]
@@ -32,9 +32,9 @@ Adapter = tuple[str, Tensor, Tensor, bool]
 
 def _wrapped_adapters(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
     for name, layer in build_on_meta(arch).named_modules():
-        if f"{name}.{DOWN}" in stored:
-            matrices = stored[f"{name}.{DOWN}"], stored[f"{name}.{UP}"]
-            yield name.removeprefix(INNER), *matrices, transposed(layer)
+        if f"{name}.{LORA_A}" in stored:
+            matrices = stored[f"{name}.{LORA_A}"], stored[f"{name}.{LORA_B}"]
+            yield name.removeprefix(INNER_PREFIX), *matrices, is_transposed(layer)
 
 
 def _native_adapters(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterator[Adapter]:
@@ -44,18 +44,18 @@ def _native_adapters(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterat
     """
     for link in weight_links(arch.merged, {}):
         layers = {name: name.removesuffix("weight") for name in link.parts}
-        downs = [stored[key] for layer in layers.values() if (key := layer + DOWN) in stored]
+        downs = [stored[key] for layer in layers.values() if (key := layer + LORA_A) in stored]
         if not downs:
             continue
         ups = [
-            stored.get(layers[name] + UP, torch.empty(len(weight), 0))
+            stored.get(layers[name] + LORA_B, torch.empty(len(weight), 0))
             for name, weight in link.parts.items()
         ]
         rows = torch.block_diag(*ups).split([len(up) for up in ups])
-        is_transposed = link.storage == "transposed"
-        untransposed = replace(link, storage=None) if is_transposed else link
+        fan_in_fan_out = link.storage == "transposed"
+        untransposed = replace(link, storage=None) if fan_in_fan_out else link
         up = untransposed.to_hf(dict(zip(link.parts, rows, strict=True)).__getitem__)
-        yield link.name.removesuffix(".weight"), torch.cat(downs), up, is_transposed
+        yield link.name.removesuffix(".weight"), torch.cat(downs), up, fan_in_fan_out
 
 
 def _require_adapter_alone(
@@ -83,7 +83,7 @@ def _require_adapter_alone(
 def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> None:
     """Write a checkpoint's adapters, their `peft` config, the tokenizer and a card to `out`."""
     is_run = store.is_checkpoint(saved.folder)
-    model_config = store.stored_run(saved.folder)["config"]["model"] if is_run else {}
+    model_config = store.read_run_json(saved.folder)["config"]["model"] if is_run else {}
     arch = _require_adapter_alone(saved, model_config)
     lora = arch.finetuning.lora
     assert lora is not None
@@ -96,9 +96,9 @@ def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> No
         task = "SEQ_2_SEQ_LM"
     elif "lm" in arch.head.kinds:
         task = "CAUSAL_LM"
-    if not (origin := starting_point(saved)):
+    if not (origin := find_base_model(saved)):
         base = model_config["path"]
-        notice(f"Warning: {base} no longer has the weights that this adapter goes with.")
+        warn(f"{base} no longer has the weights that this adapter goes with.")
     repo, revision = split_revision(origin) if origin else (None, None)
     config = {
         "peft_type": "LORA",
@@ -111,13 +111,13 @@ def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> No
         "target_modules": [name for name, *_ in adapters],
         "rank_pattern": fused_ranks,
         "alpha_pattern": {name: scale * fused_rank for name, fused_rank in fused_ranks.items()},
-        "fan_in_fan_out": any(is_transposed for *_, is_transposed in adapters),
+        "fan_in_fan_out": any(fan_in_fan_out for *_, fan_in_fan_out in adapters),
         "inference_mode": True,
     }
     tensors = {
         f"base_model.model.{name}.{part}.weight": matrix.to(dtype)
         for name, down, up, _ in adapters
-        for part, matrix in ((DOWN, down), (UP, up))
+        for part, matrix in ((LORA_A, down), (LORA_B, up))
     }
     with new_folder(out) as folder:
         save_tensors(tensors, folder / "adapter_model.safetensors", {})

@@ -14,10 +14,10 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 
 from pretrainer.conversion.convert import convert
 from pretrainer.core import storage
-from pretrainer.core.console import notice
+from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import PARTIAL, cache_folder, read_json, user_path
-from pretrainer.core.hub import ask_hub, cached_name, is_hub_name, public_name
+from pretrainer.core.hub import cached_repo_name, is_hub_name, public_name, retry_hub
 from pretrainer.core.retries import http_status
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.model_io.load.locate import fetch_model
@@ -25,7 +25,7 @@ from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.processor import PROCESSOR_CONFIG
 from pretrainer.model_io.save.model_card import is_generated
 from pretrainer.model_io.training_metadata import METADATA_FILE
-from pretrainer.tokenization.tokenizer import MEDIA_FILES, TARGET, TEMPLATE
+from pretrainer.tokenization.tokenizer import CHAT_TEMPLATE_FILE, MEDIA_FILES, TARGET_FOLDER
 
 T = TypeVar("T")
 
@@ -37,8 +37,13 @@ WEIGHTS += ["tf_model*.h5*", "flax_model*.msgpack*", "rust_model.ot", "model.ckp
 WEIGHTS += ["consolidated*.safetensors*", "consolidated*.pth"]
 ADAPTER = ["adapter_config.json", "adapter_model.*"]
 # It also deletes earlier files of these names, which would override or add to the new settings.
-SETTINGS = ["special_tokens_map.json", "added_tokens.json", "generation_config.json", TEMPLATE]
-SETTINGS += [PROCESSOR_CONFIG, *MEDIA_FILES, f"{TARGET}tokenizer.json"]
+SETTINGS = [
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    CHAT_TEMPLATE_FILE,
+]
+SETTINGS += [PROCESSOR_CONFIG, *MEDIA_FILES, f"{TARGET_FOLDER}tokenizer.json"]
 SETTINGS += ["tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "tekken.json"]
 SETTINGS += ["vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece*.model"]
 SETTINGS += ["spm.model", "chat_template.json", "additional_chat_templates/*.jinja"]
@@ -52,7 +57,7 @@ _PR_DESCRIPTION = (
 def _request(repo: str, request: Callable[[], T]) -> T:
     """Run a Hub request, and turn its failures into errors that name the fix."""
     try:
-        return ask_hub(repo, request)
+        return retry_hub(repo, request)
     except PretrainerError:
         raise
     except errors.HFValidationError:
@@ -93,10 +98,10 @@ def _folder_to_upload(name: str, trust_remote_code: bool) -> Iterator[Path]:
     if adapter or (folder / METADATA_FILE).is_file():
         yield folder if adapter else fetch_model(name, True, False)
         return
-    from pretrainer.model_io.save.export import export_saved
+    from pretrainer.model_io.save.export import export_pretrained
 
     with _scratch_folder() as out:
-        export_saved(find_model(name, True, trust_remote_code), out)
+        export_pretrained(find_model(name, True, trust_remote_code), out)
         yield out
 
 
@@ -147,7 +152,7 @@ def _without_local_base(files: dict[str, Path]) -> dict[str, bytes]:
         return {}
     if is_hub_name(f"{base}@{config['revision']}" if config.get("revision") else base):
         return {}
-    config["base_model_name_or_path"] = repo = cached_name(Path(base))
+    config["base_model_name_or_path"] = repo = cached_repo_name(Path(base))
     if repo:
         config["revision"] = Path(base).name
     else:
@@ -190,7 +195,7 @@ def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -
     """Upload a model or an adapter in one commit, which also deletes the files that it replaces."""
     with _folder_to_upload(name, trust_remote_code) as folder:
         local = {
-            file: path for file, path in storage.files_in(folder).items() if _should_upload(file)
+            file: path for file, path in storage.list_files(folder).items() if _should_upload(file)
         }
         adapter = ADAPTER[0] in local
         files: dict[str, Path | bytes] = dict(local)
@@ -200,9 +205,7 @@ def push(name: str, repo: str, private: bool, trust_remote_code: bool = False) -
         if adapter and _matching(remote, WEIGHTS):
             raise UserError(f"{repo} holds a whole model. Name another repository for an adapter.")
         if is_private and not private:
-            notice(
-                f"Warning: {repo} exists and stays private. Its settings on the Hub change that."
-            )
+            warn(f"{repo} exists and stays private. Its settings on the Hub change that.")
         if CARD in remote and CARD in files and _should_keep_card(repo, files[CARD]):
             files[SECOND_CARD] = files.pop(CARD)
             notice(f"{repo} keeps its own {CARD}. The new model's card is {SECOND_CARD}.")

@@ -91,14 +91,16 @@ def _wrapped_miniature(arch: Architecture) -> Architecture | None:
 
     A class that fails at a small size may still export correctly, so that is not an error.
     """
-    from pretrainer.models.hf_wrapper.config import describe
-    from pretrainer.models.hf_wrapper.model import kind_of
+    from pretrainer.models.hf_wrapper.config import describe_hf_model
+    from pretrainer.models.hf_wrapper.model import hf_model_kind
 
     assert arch.hf_model is not None
     config = json.loads(arch.hf_model.config)
     try:
         head_dim = arch.hidden_size // arch.attention.num_heads
-        small = describe(_shrink_config(config, arch.layers, head_dim), kind_of(arch))
+        small = describe_hf_model(
+            _shrink_config(config, arch.layers, head_dim), hf_model_kind(arch)
+        )
         if count_parameters(small) > MAX_PARAMETERS:
             return None
         tokens = torch.arange(4)[None] % small.vocab_size
@@ -139,7 +141,7 @@ def _try_once(cache_key: Any, attempt: Callable[[Path], None]) -> None:
     passed.touch()
 
 
-def rehearse(
+def dry_run_export(
     arch: Architecture,
     tokenizer: Tokenizer,
     training: Mapping[str, Any],

@@ -39,7 +39,7 @@ def _speech_to_text() -> HFMapping:
     }
 
     def kernel_shape(index: int) -> Any:
-        return lambda arch, _: arch.embedding.speech.forms(arch.hidden_size)[index]
+        return lambda arch, _: arch.embedding.speech.conv_shapes(arch.hidden_size)[index]
 
     return replace(
         bart,

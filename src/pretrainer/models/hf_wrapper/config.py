@@ -20,14 +20,14 @@ from pretrainer.models.hf_wrapper.model import (
     KINDS,
     LANGUAGE_MODELS,
     build_config,
-    kind_of,
-    listed,
+    build_hf_on_meta,
+    hf_model_kind,
     model_class,
-    quietly,
-    weightless,
+    module_list_members,
+    quiet_transformers,
 )
 from pretrainer.models.labels import LABEL_KEYS, read_labels, write_labels
-from pretrainer.models.requirements import ModelRequirements, require_fit
+from pretrainer.models.requirements import ModelRequirements, require_compatible
 from pretrainer.models.rope_scaling import explain_length_overflow, read_rope, scale_new_model
 from pretrainer.nn.config import RopeScaling
 
@@ -110,7 +110,7 @@ def _is_causal(family: str, kind: str) -> bool:
     return bool(registry.stock("causal_lm", family)) and not registry.stock("masked_lm", family)
 
 
-def describe(values: dict[str, Any], kind: str) -> Architecture:
+def describe_hf_model(values: dict[str, Any], kind: str) -> Architecture:
     """Return the `Architecture` for the HF config `values` and the given kind of class."""
     family = values["model_type"]
     class_ = model_class(family, kind)
@@ -119,7 +119,7 @@ def describe(values: dict[str, Any], kind: str) -> Architecture:
         config.architectures = [class_.__name__]
         stored = config.to_dict() | {"model_type": family, "dtype": "float32"}
         stored.pop("_name_or_path", None)
-        model = weightless(class_, config)
+        model = build_hf_on_meta(class_, config)
         text = config.get_text_config()
     except Exception as error:  # each class validates its config in its own way
         raise UserError(
@@ -127,7 +127,9 @@ def describe(values: dict[str, Any], kind: str) -> Architecture:
             "Set the key that it names under model.config."
         ) from None
     blocks = {
-        id(weight): weight.numel() for _, block in listed(model) for weight in block.parameters()
+        id(weight): weight.numel()
+        for _, block in module_list_members(model)
+        for weight in block.parameters()
     }
     layers = _read_size(text, "layers", 1)
     decoder_layers = _read_size(text, "decoder_layers", layers) if kind == "seq2seq_lm" else 0
@@ -236,7 +238,7 @@ def changed_hf_model(
         length = scaling.original_max_position_embeddings or length
     if target.max_positions != old.max_positions:
         text |= dict.fromkeys(_hf_keys(config, "max_positions"), length)
-    arch = describe(values | _parse_overrides(full_config, overrides), kind_of(old))
+    arch = describe_hf_model(values | _parse_overrides(full_config, overrides), hf_model_kind(old))
     kept = ("lora", "trainable", "first_new_token", "max_positions")
     return arch.with_settings(**{key: target.setting(key) for key in kept})
 
@@ -264,7 +266,7 @@ def with_head(
     """
     for key in changed:
         raise _unknown_key_error(key, loaded.family)
-    kind, current = _required_kind(needs), kind_of(loaded)
+    kind, current = _required_kind(needs), hf_model_kind(loaded)
     if kind != current and (kind in LANGUAGE_MODELS or current == "seq2seq_lm"):
         raise UserError(
             f"objective: {needs.objective} needs a {KINDS[kind]}, and {path} is a {KINDS[current]} "
@@ -277,7 +279,7 @@ def with_head(
     values = {key: value for key, value in stored.items() if key not in LABEL_KEYS}
     if loaded.mask == "causal":  # a causal classifier finds a text's end by the pad token
         values["pad_token_id"] = needs.token_ids["pad_token_id"]
-    return describe(values | write_labels(needs.labels, needs.problem), kind)
+    return describe_hf_model(values | write_labels(needs.labels, needs.problem), kind)
 
 
 def _unknown_key_error(key: str, family: str) -> UserError:
@@ -290,7 +292,7 @@ def _unknown_key_error(key: str, family: str) -> UserError:
 def _narrower_experts(values: dict[str, Any], kind: str, ffn_width: int) -> dict[str, int]:
     """Return the config override that splits `ffn_width` among the experts, if there are any."""
     config = build_config(values)
-    routers = find_routers(weightless(model_class(values["model_type"], kind), config))
+    routers = find_routers(build_hf_on_meta(model_class(values["model_type"], kind), config))
     keys = [key for key in ("moe_intermediate_size", "intermediate_size") if key in vars(config)]
     if not routers or not keys:
         return {}
@@ -310,7 +312,7 @@ def compose_hf_model(
     """
     family = given.pop("family")
     kind = _required_kind(needs)
-    with quietly():
+    with quiet_transformers():
         default = registry.config_class(family)()
     if "text_config" in vars(default):
         raise UserError(
@@ -335,12 +337,12 @@ def compose_hf_model(
     if "is_decoder" in vars(default) and kind == "causal_lm":
         values["is_decoder"] = True
     user_keys = _parse_overrides(default, overrides)
-    arch = describe(values | user_keys, kind)
+    arch = describe_hf_model(values | user_keys, kind)
     auto_sized = not given.keys() & {"width", "ffn_width"}  # so model.size or `auto` decides
     if auto_sized and (
         narrower := _narrower_experts(values | user_keys, kind, settings["ffn_width"])
     ):
-        arch = describe(values | narrower | user_keys, kind)
+        arch = describe_hf_model(values | narrower | user_keys, kind)
     target = arch.with_settings(dropout=deferred.get("dropout", needs.dropout))
     if not arch.positions.kinds:
         target = target.with_settings(max_positions=needs.positions)
@@ -352,5 +354,5 @@ def compose_hf_model(
     arch = changed_hf_model(arch, target, overrides)
     if problem := explain_length_overflow(arch, needs.positions, family):
         raise UserError(f"model.max_positions: {problem} Raise it.")
-    require_fit(arch, needs)
+    require_compatible(arch, needs)
     return arch

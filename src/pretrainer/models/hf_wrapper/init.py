@@ -23,7 +23,7 @@ def to_meta(module: nn.Module, name: str, weight: Any) -> Any:
     return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
-class WeightDraws:
+class GroupedInitializer:
     """Initialises a model one group of blocks at a time, and keeps only the latest group."""
 
     def __init__(

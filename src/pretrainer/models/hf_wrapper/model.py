@@ -17,15 +17,15 @@ from pretrainer.models.base import Batch, ModelBase, Returns, WeightReader
 from pretrainer.models.hf_wrapper import registry
 from pretrainer.models.hf_wrapper.experts import LoadBalancer, find_routers
 from pretrainer.models.hf_wrapper.hub_kernels import without_hub_kernels
-from pretrainer.models.hf_wrapper.init import WeightDraws, to_meta
-from pretrainer.models.hf_wrapper.sanitize import usable
+from pretrainer.models.hf_wrapper.init import GroupedInitializer, to_meta
+from pretrainer.models.hf_wrapper.sanitize import sanitize_config
 from pretrainer.models.model import select_asked, sequence_batch
 from pretrainer.nn.config import TASK_HEADS, Kernels
-from pretrainer.nn.loss import Score, plain_score
+from pretrainer.nn.loss import Score, cross_entropy_score
 from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
 
-INNER = "inner."  # the prefix that the wrapper adds to the `transformers` parameter names
+INNER_PREFIX = "inner."  # the prefix that the wrapper adds to the `transformers` parameter names
 LANGUAGE_MODELS = {"causal_lm": "causal", "masked_lm": "masked", "seq2seq_lm": "encoder-decoder"}
 KINDS = {kind: f"{name} language model" for kind, name in LANGUAGE_MODELS.items()} | {
     "model": "model without a head",
@@ -37,7 +37,7 @@ KINDS = {kind: f"{name} language model" for kind, name in LANGUAGE_MODELS.items(
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Silence the warnings and progress bars of `transformers`. We check every weight ourselves."""
     from transformers.utils import logging
 
@@ -53,7 +53,7 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def kind_of(arch: Architecture) -> str:
+def hf_model_kind(arch: Architecture) -> str:
     """Return which kind of `transformers` class implements `arch`, as a key of `KINDS`."""
     if arch.decoder_layers:
         return "seq2seq_lm"
@@ -73,29 +73,34 @@ def model_class(model_type: str, kind: str) -> Any:
 
 
 def build_config(values: dict[str, Any]) -> Any:
-    with quietly():
-        return registry.config_class(values["model_type"]).from_dict(usable(values))
+    with quiet_transformers():
+        return registry.config_class(values["model_type"]).from_dict(sanitize_config(values))
 
 
-def config_of(arch: Architecture) -> Any:
+def hf_config_of(arch: Architecture) -> Any:
     assert arch.hf_model is not None
     return build_config(json.loads(arch.hf_model.config))
 
 
-def weightless(cls: Any, config: Any) -> Any:
+def build_hf_on_meta(cls: Any, config: Any) -> Any:
     """Build a `transformers` model with its parameters on the meta device, but real buffers."""
     hook = nn.modules.module.register_module_parameter_registration_hook
-    with quietly(), torch.random.fork_rng(devices=[]), hook(to_meta), without_hub_kernels():
+    with (
+        quiet_transformers(),
+        torch.random.fork_rng(devices=[]),
+        hook(to_meta),
+        without_hub_kernels(),
+    ):
         return cls(config)
 
 
-def listed(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def module_list_members(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Yield the name and the module of each member of the outermost `ModuleList`s."""
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList):
             yield from ((f"{prefix}{name}.{n}", x) for n, x in child.named_children())
         else:
-            yield from listed(child, f"{prefix}{name}.")
+            yield from module_list_members(child, f"{prefix}{name}.")
 
 
 def _freeze_stored_buffers(model: nn.Module) -> None:
@@ -115,8 +120,8 @@ class HFModel(ModelBase):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__(arch)
-        self._class = model_class(arch.family, kind_of(arch))
-        self.inner = weightless(self._class, config_of(arch)).float()
+        self._class = model_class(arch.family, hf_model_kind(arch))
+        self.inner = build_hf_on_meta(self._class, hf_config_of(arch)).float()
         _freeze_stored_buffers(self.inner)
         self._forward_arguments = set(inspect.signature(self.inner.forward).parameters)
         self._vocab_names = self._find_vocab_parameters()
@@ -145,7 +150,7 @@ class HFModel(ModelBase):
         return self._vocab_names
 
     def blocks(self) -> dict[str, nn.Module]:
-        candidates = dict(listed(self))
+        candidates = dict(module_list_members(self))
         owners = Counter(id(x) for block in candidates.values() for x in block.parameters())
         return {  # FSDP cannot put a shared parameter in two units
             name: block
@@ -156,7 +161,7 @@ class HFModel(ModelBase):
     def _name_in_base_model(self, name: str) -> str | None:
         """Return a parameter's name within the base model, or None if it belongs to the head."""
         bare = self.inner.base_model is self.inner
-        prefix = INNER if bare else f"{INNER}{self.inner.base_model_prefix}."
+        prefix = INNER_PREFIX if bare else f"{INNER_PREFIX}{self.inner.base_model_prefix}."
         return name.removeprefix(prefix) if name.startswith(prefix) else None
 
     def embedding_parameters(self) -> list[str]:
@@ -164,12 +169,14 @@ class HFModel(ModelBase):
         return [name for name in self._embedding_names if not name.startswith(in_blocks)]
 
     def in_task_head(self, name: str) -> bool:
-        return kind_of(self.arch) in TASK_HEADS and (
+        return hf_model_kind(self.arch) in TASK_HEADS and (
             ".pooler." in name or not self._name_in_base_model(name)
         )
 
     def match_parameters(self, new: Any) -> dict[str, str]:
-        heads = [(kind_of(x.arch), x.arch.head.labels, x.arch.head.problem) for x in (self, new)]
+        heads = [
+            (hf_model_kind(x.arch), x.arch.head.labels, x.arch.head.problem) for x in (self, new)
+        ]
         if heads[0] == heads[1]:
             return super().match_parameters(new)
         old_names = {self._name_in_base_model(name): name for name in self.weights()}
@@ -178,13 +185,13 @@ class HFModel(ModelBase):
 
     def init_weights(self, seed: int) -> WeightReader:
         """Let the `transformers` class draw the weights, a few blocks at a time."""
-        blocks = [name.removeprefix(INNER) for name in self.blocks()]
-        draws = WeightDraws(self._construct, blocks, seed)
-        return lambda name: draws.weight(name.removeprefix(INNER))
+        blocks = [name.removeprefix(INNER_PREFIX) for name in self.blocks()]
+        draws = GroupedInitializer(self._construct, blocks, seed)
+        return lambda name: draws.weight(name.removeprefix(INNER_PREFIX))
 
     def _construct(self) -> nn.Module:
-        with quietly(), without_hub_kernels():
-            return self._class(config_of(self.arch))
+        with quiet_transformers(), without_hub_kernels():
+            return self._class(hf_config_of(self.arch))
 
     def set_kernels(self, kernels: Kernels) -> None:
         if kernels.recompute and not self.inner.supports_gradient_checkpointing:
@@ -208,11 +215,11 @@ class HFModel(ModelBase):
         inputs: dict[str, Any] = {"input_ids": sequences.tokens}
         if sequences.documents is not None:  # a new document begins where positions restart
             inputs["position_ids"] = sequences.positions
-        elif sequences.real is not None:
-            inputs["attention_mask"] = sequences.real.long()
+        elif sequences.token_mask is not None:
+            inputs["attention_mask"] = sequences.token_mask.long()
             pad = getattr(self.inner.config, "pad_token_id", None)
             if pad is not None and 0 <= pad < self.arch.vocab_size:  # a classifier pools by it
-                inputs["input_ids"] = sequences.tokens.masked_fill(~sequences.real, pad)
+                inputs["input_ids"] = sequences.tokens.masked_fill(~sequences.token_mask, pad)
         if sequences.segments is not None and self.arch.embedding.segments > 1:
             inputs["token_type_ids"] = sequences.segments
         if self.arch.decoder_layers:
@@ -224,7 +231,7 @@ class HFModel(ModelBase):
     def encode(self, sequences: SequenceBatch) -> Tensor:
         stack = self.inner.get_encoder() if self.arch.decoder_layers else self.inner.base_model
         with self._routing(sequences):
-            return stack(input_ids=sequences.tokens, attention_mask=sequences.real)[0]
+            return stack(input_ids=sequences.tokens, attention_mask=sequences.token_mask)[0]
 
     def masked_logits(self, sequences: SequenceBatch, masked: Tensor) -> Tensor:
         batch = {"inputs": sequences.tokens, "inputs.lengths": sequences.lengths}
@@ -236,7 +243,11 @@ class HFModel(ModelBase):
         """Let the load balancer record a forward pass. `decoder_mask` is false for padding."""
         if self.balancer is None:
             return nullcontext()
-        real = torch.ones_like(sequences.tokens) if sequences.real is None else sequences.real
+        real = (
+            torch.ones_like(sequences.tokens)
+            if sequences.token_mask is None
+            else sequences.token_mask
+        )
         decoder = {} if decoder_mask is None else {"decoder": decoder_mask}
         return self.balancer.forward_pass({"encoder": real} | decoder)
 
@@ -263,8 +274,10 @@ class HFModel(ModelBase):
         if returns == "logits":
             return {head: select_asked(logits, batch)}
         if head == "cls":
-            return {head: plain_score(logits, batch["class"], smoothing)}
-        loss, correct = plain_score(logits.flatten(0, 1), batch["labels"].flatten(), smoothing)
+            return {head: cross_entropy_score(logits, batch["class"], smoothing)}
+        loss, correct = cross_entropy_score(
+            logits.flatten(0, 1), batch["labels"].flatten(), smoothing
+        )
         balance = None if self.balancer else getattr(outputs, "aux_loss", None)
         if self.training and balance is not None:  # from a user's own mixture of experts
             coefficient = getattr(self.inner.config, "router_aux_loss_coef", 0.0)

@@ -11,17 +11,17 @@ RUNTIME_KEYS = re.compile(
 )
 
 
-def usable(value: Any) -> Any:
+def sanitize_config(value: Any) -> Any:
     """Return a copy without the `RUNTIME_KEYS`, and with encoded infinities and NaNs as floats."""
     match value:
         case {"__float__": "Infinity" | "-Infinity" | "NaN" as number}:
             return float(number)
         case dict():
             return {
-                key: usable(item)
+                key: sanitize_config(item)
                 for key, item in value.items()
                 if not RUNTIME_KEYS.fullmatch(str(key))
             }
         case list():
-            return list(map(usable, value))
+            return list(map(sanitize_config, value))
     return value

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.config import Location, Section
-from pretrainer.data.preprocess.tokenize_chat import ScoredRows
+from pretrainer.data.preprocess.tokenize_chat import MaskedSequences
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.nn.config import IGNORE
@@ -33,10 +33,10 @@ class Replies:
 
     def __init__(self, dataset: TokenizedDataset, length: int, truncate: bool = False) -> None:
         stores = [dataset.texts, dataset.pairs] if len(dataset.pairs) else [dataset.texts]
-        self.sides = [ScoredRows(dataset, store) for store in stores]
+        self.sides = [MaskedSequences(dataset, store) for store in stores]
         self.length = length
         self.fingerprint = dataset.fingerprint
-        needed = [side.prompts if truncate else side.lengths - 1 for side in self.sides]
+        needed = [side.prompt_lengths if truncate else side.lengths - 1 for side in self.sides]
         self.kept = np.flatnonzero(np.max(needed, axis=0) <= length)
         self.lengths = np.max([side.lengths for side in self.sides], axis=0)[self.kept] - 1
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
 from pretrainer.data.store.dataset import TokenizedDataset
@@ -13,23 +13,23 @@ from pretrainer.objectives.common.pretokenized import with_pretokenized_input
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
-def for_corpora(objective_class: type[Objective], data: DataConfig) -> type[Objective]:
+def objective_class_for(objective_class: type[Objective], data: DataConfig) -> type[Objective]:
     """Return the objective's class, extended to read pretokenized examples if a corpus has them."""
     corpora = [*data.corpora("train"), *data.corpora("valid")]
     pretokenized = any(corpus.format == "examples" for corpus in corpora)
     return with_pretokenized_input(objective_class) if pretokenized else objective_class
 
 
-def translates(objective_class: type[Objective]) -> bool:
+def accepts_target_tokenizer(objective_class: type[Objective]) -> bool:
     """Return whether a decoder generates a second column, which may have its own tokenizer."""
     return objective_class.decoder and objective_class.layout in ("pairs", "rewrites")
 
 
-def require_one_side(
+def require_one_tokenizer(
     objective_class: type[Objective], tokenizer: Tokenizer, name: str, origin: str
 ) -> None:
     """Refuse a separate target tokenizer if the objective cannot use one."""
-    if tokenizer.target is not tokenizer and not translates(objective_class):
+    if tokenizer.target is not tokenizer and not accepts_target_tokenizer(objective_class):
         raise UserError(
             f"{origin} has a second tokenizer for translations, which the objective {name} cannot "
             "use. Use the objective mt, or a model with one tokenizer."
@@ -62,7 +62,7 @@ def _require_few_skipped(objective: Objective, dataset: TokenizedDataset, skippe
         )
 
 
-def review_records(
+def check_datasets(
     objective: Objective, datasets: Sequence[TokenizedDataset], use: str = "held-out"
 ) -> Counter[str]:
     """Print the objective's warnings, and return its truncation counts summed over the datasets.
@@ -72,15 +72,15 @@ def review_records(
     totals: Counter[str] = Counter()
     for dataset in datasets:
         for warning in objective.data_warnings(dataset):
-            notice(f"Warning: {warning}")
+            warn(f"{warning}")
         counts = objective.truncation_counts(dataset)
         totals.update(counts)
         if use == "training":
             _require_few_skipped(objective, dataset, counts.get("skipped", 0))
         summary = " and ".join(f"{count:,} {action}" for action, count in counts.items() if count)
         if summary:
-            notice(
-                f"Warning: of {len(dataset):,} {use} records of {dataset.name}, some are too "
+            warn(
+                f"of {len(dataset):,} {use} records of {dataset.name}, some are too "
                 f"long for data.seq_len={objective.seq_len}: {summary}."
             )
     return totals

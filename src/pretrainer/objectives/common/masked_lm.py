@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.common.masking import Masker
-from pretrainer.tokenization.word_boundaries import chinese_words
+from pretrainer.tokenization.word_boundaries import chinese_segmenter
 
 
 class MaskedLMObjective(Objective):
@@ -24,7 +24,7 @@ class MaskedLMObjective(Objective):
     def masker(self) -> Masker:
         options = self.options
         if options.whole_word_masking and options.span_masking:
-            notice("Warning: objective.span_masking is unused, since whole_word_masking wins.")
+            warn("objective.span_masking is unused, since whole_word_masking wins.")
         return Masker(self.tokenizer, options)
 
     def complete_pretokenized(self, example: Example, rng: np.random.Generator) -> Example:
@@ -36,5 +36,5 @@ class MaskedLMObjective(Objective):
 
     def data_warnings(self, dataset: TokenizedDataset) -> list[str]:
         if dataset.chinese and self.options.unit in ("word", "ngram"):
-            chinese_words()  # fail now, and not mid-run, if the `chinese` extra is missing
+            chinese_segmenter()  # fail now, and not mid-run, if the `chinese` extra is missing
         return super().data_warnings(dataset)

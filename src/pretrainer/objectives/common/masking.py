@@ -81,7 +81,7 @@ class Masker:
         self.tokenizer = tokenizer
         self.options = options
         self.special = np.zeros(tokenizer.size, bool)
-        self.special[list(tokenizer.reserved)] = True
+        self.special[list(tokenizer.all_special_ids)] = True
         self._ordinary = np.flatnonzero(~self.special[1:]) + 1
         if tokenizer.unknown_id is not None:
             self.special[tokenizer.unknown_id] = False  # the unknown token stands for real text
@@ -140,5 +140,5 @@ class Masker:
         inputs = tokens.copy()
         replaced = selected & (draws >= 1 - options.random_share)
         inputs[replaced] = self._ordinary[rng.integers(len(self._ordinary), size=replaced.sum())]
-        inputs[selected & (draws < options.mask_share)] = self.tokenizer.special["mask"]
+        inputs[selected & (draws < options.mask_share)] = self.tokenizer.special_ids["mask"]
         return {"inputs": inputs, "labels": np.where(selected, tokens, IGNORE)}

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.core.config import Section
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.data.media.prepare import MediaDataset
 from pretrainer.data.sampling.collate import Arrays, Example
 from pretrainer.data.store.dataset import TokenizedDataset
@@ -99,7 +99,7 @@ class ImageObjective(MultimodalObjective):
 
     def check_training_data(self, dataset: TokenizedDataset) -> None:
         if self.data.seq_len not in ("auto", self.seq_len):
-            notice("Warning: data.seq_len has no effect. image.size and patch_size set the length.")
+            warn("data.seq_len has no effect. image.size and patch_size set the length.")
 
     def model_requirements(self, name: str) -> ModelRequirements:
         required = super().model_requirements(name)
@@ -107,22 +107,22 @@ class ImageObjective(MultimodalObjective):
 
     def pixels(self, source: Any, item: int, rng: np.random.Generator) -> np.ndarray:
         """Load and resize an image, with random cropping and flipping during training."""
-        from pretrainer.media.images import cropped, fitted
+        from pretrainer.media.images import random_resized_crop, resize_and_center_crop
 
         min_area = getattr(self.options, "crop", 1)
-        index = source.dataset.catalogue
+        index = source.dataset.media_index
         if source.training and min_area < 1:
             # Load the image large enough that a small crop is still sharp.
             size = round(max(self.patches.size) / max(min_area, 0.25) ** 0.5)
-            pixels = cropped(index.image(item, size), self.image_config, min_area, rng)
+            pixels = random_resized_crop(index.image(item, size), self.image_config, min_area, rng)
         else:
-            pixels = fitted(index.image(item), self.image_config)
+            pixels = resize_and_center_crop(index.image(item), self.image_config)
         flip = source.training and getattr(self.options, "flip", False) and rng.random() < 0.5
         return pixels[:, ::-1] if flip else pixels
 
     @cached_property
     def normalization(self) -> Arrays:
-        return normalization(self.image_config)
+        return pixel_normalization(self.image_config)
 
     def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
         rest = [without_keys(example, "pixels") for example in examples]
@@ -130,7 +130,7 @@ class ImageObjective(MultimodalObjective):
         return super().collate(rest, fixed) | {"pixels": pixels} | self.normalization
 
 
-def normalization(image_config: ImageProcessorConfig) -> Arrays:
+def pixel_normalization(image_config: ImageProcessorConfig) -> Arrays:
     """Return the batch entries with which the model normalises uint8 pixels."""
     channels = image_config.patches.channels
     mean, std = np.array(image_config.mean[:channels]), np.array(image_config.std[:channels])

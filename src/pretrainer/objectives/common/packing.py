@@ -34,7 +34,7 @@ class PackingObjective(Objective):
     def source(self, records: TokenizedDataset) -> Source:
         if not self.options.full_sentences:
             return self.validation_source(records)
-        return _PackedDocuments(records, self.room, self.frame.after[-1])
+        return _PackedDocuments(records, self.room, self.special_template.after[-1])
 
     def validation_source(self, dataset: TokenizedDataset) -> Source:
         return self.pieces(dataset, self.room)

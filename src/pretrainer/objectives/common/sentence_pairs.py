@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.data.sampling.chunks import SentenceChunks
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective, Source
@@ -16,7 +16,7 @@ class SentenceObjective(Objective):
 
     def check_training_data(self, dataset: TokenizedDataset) -> None:
         if problem := single_sentence_warning(dataset):
-            notice(f"Warning: {problem}")
+            warn(f"{problem}")
 
 
 def single_sentence_warning(dataset: TokenizedDataset) -> str | None:

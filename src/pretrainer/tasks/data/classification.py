@@ -84,7 +84,9 @@ def _parse_row(
     place: str,
 ) -> Iterator[Item]:
     """Yield the item in a row. `parse_label` returns the facts about its label."""
-    first, second = (item.text(record.get(x), "a text", blank=True).strip() for x in _TEXT_COLUMNS)
+    first, second = (
+        item.require_text(record.get(x), "a text", blank=True).strip() for x in _TEXT_COLUMNS
+    )
     # Cross-validation writes features for every row, so it keeps the empty ones.
     if not first and reader.answered and not reader.reading.folds:
         reader.skips.skip("empty", place)
@@ -94,13 +96,13 @@ def _parse_row(
         reader.skips.skip("a total of the scores", place)
         return
     if record.get("id") not in (None, ""):
-        facts["id"] = item.text(record["id"], "the id")
+        facts["id"] = item.require_text(record["id"], "the id")
     yield Item(place, [first, second] if second else [first], facts, facts.get("target"))
 
 
 def label_name(reader: TaskReader, value: Any) -> str:
     """Return a label, converted from a class id to its name if the file lists class names."""
-    label = item.label(value)
+    label = item.require_label(value)
     names = reader.class_names
     if names and not (label.isdecimal() and int(label) < len(names)):
         raise BadRecord("no label", f"the label {label} is none of the file's classes. Correct it")
@@ -124,7 +126,7 @@ def _parse_classes(reader: TaskReader, record: Record) -> dict[str, Any]:
     cell = record["label_field"]
     is_spaced = isinstance(cell, str) and re.fullmatch(r"[\d.\s]+", cell.strip("[] "))
     labels = cell.strip("[] ").split() if is_spaced else item.parse_list(cell, ",")
-    flags = [item.label(label).removesuffix(".") for label in labels]
+    flags = [item.require_label(label).removesuffix(".") for label in labels]
     if {*flags} <= {"0", "1"} and len(flags) > len({*flags}):
         if len(flags) == 2:
             raise BadRecord("no label", "two marks cannot be told from two labels. List the labels")
@@ -140,14 +142,16 @@ def _parse_score(reader: TaskReader, record: Record) -> dict[str, Any]:
 
 def _parse_relevance(reader: TaskReader, record: Record) -> dict[str, Any]:
     """Parse a 0 or 1 relevance label, and group the row with the others for its question."""
-    if (label := item.label(record["label_field"]).lower()) not in _RELEVANT:
+    if (label := item.require_label(record["label_field"]).lower()) not in _RELEVANT:
         raise BadRecord("no label", f"the label {label!r:.40} is neither 0 nor 1. Correct it")
-    question = item.label(record["qid"]) if "qid" in record else record["text_field"].strip()
+    question = (
+        item.require_label(record["qid"]) if "qid" in record else record["text_field"].strip()
+    )
     return {"labels": [_RELEVANT[label]], "group": question} | _parse_logits(record)
 
 
 def _parse_target(reader: TaskReader, record: Record) -> dict[str, Any]:
-    return {"target": item.text(record["label_field"], "the target").strip()}
+    return {"target": item.require_text(record["label_field"], "the target").strip()}
 
 
 _RANKING_COLUMNS = {

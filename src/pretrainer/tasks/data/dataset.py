@@ -25,10 +25,10 @@ class TaskDataset(TokenizedDataset):
 
     def __init__(self, folder: Path, manifest: Mapping[str, Any], name: str) -> None:
         super().__init__(folder / "main", manifest["main"], name, manifest["labels"], False)
-        self.firsts: dict[str, str] = manifest["firsts"]
+        self.first_places: dict[str, str] = manifest["firsts"]
         self.class_names: list[str] = manifest["class_names"]
         self.answered: bool = manifest["answered"]
-        self.uses = np.array(manifest["uses"], np.int64)
+        self.label_counts = np.array(manifest["uses"], np.int64)
         self._index = memory_map(folder / INDEX, "<i8", 3 * len(self.marks)).reshape(-1, 3)
         self._facts = memory_map(folder / FACTS, "u1", int(self._index[-1, 0]))
         self.fingerprint = value_digest(self.fingerprint, manifest["facts"])
@@ -43,7 +43,7 @@ class TaskDataset(TokenizedDataset):
         start = self._index[row - 1, 0] if row else 0
         return json.loads(self._facts[start : self._index[row, 0]].tobytes())
 
-    def pieces(self, index: int) -> list[np.ndarray]:
+    def token_ids(self, index: int) -> list[np.ndarray]:
         """Return the token ids of each of an item's texts."""
         first, end = self.documents[self.rows[index] : self.rows[index] + 2]
         return [self.texts[number] for number in range(first, end)]
@@ -60,7 +60,7 @@ class TaskDataset(TokenizedDataset):
             text_index < self.marks[self.rows], offsets[numbers + 1] - offsets[numbers], 0
         )
 
-    def part(self, indexes: np.ndarray) -> Self:
+    def subset(self, indexes: np.ndarray) -> Self:
         """Return the subset with the given items. It shares the files of this dataset."""
         part = copy.copy(self)
         part.rows = self.rows[indexes]

@@ -25,7 +25,7 @@ class Item(NamedTuple):
         return sum(map(len, self.texts)) + len(self.target or "")
 
 
-def text(value: Any, name: str, *, blank: bool = False) -> str:
+def require_text(value: Any, name: str, *, blank: bool = False) -> str:
     """Return a value as a string, or raise `BadRecord`. `blank` allows a missing or empty value."""
     if value is None:
         if blank:
@@ -40,13 +40,13 @@ def text(value: Any, name: str, *, blank: bool = False) -> str:
     return str(value)
 
 
-def label(value: Any) -> str:
+def require_label(value: Any) -> str:
     """Return a normalized label, or raise `BadRecord` if it is missing or a spreadsheet error."""
     if (normalized := normalize_label(value)) is None:
         raise BadRecord("no label", "the record needs one label. Give it one")
     if problem := formula_error(normalized):
         raise BadRecord("no label", problem)
-    return text(normalized, "the label")
+    return require_text(normalized, "the label")
 
 
 def parse_list(value: Any, separator: str | None = None) -> list[Any]:

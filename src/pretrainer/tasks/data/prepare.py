@@ -14,7 +14,7 @@ import numpy as np
 
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import file_digest, read_record, value_digest, write_record
+from pretrainer.core.files import file_digest, read_versioned, value_digest, write_versioned
 from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.limits import batched
@@ -61,7 +61,9 @@ def _held_out_mask(corpus_files: CorpusFiles, groups_and_classes: np.ndarray) ->
             f"data.folds: {corpus.path} has only {folds.max() + 1} records that differ. Lower it."
         )
     return (
-        (folds == (corpus.fold or 0)) & folds.any() & ~np.isin(groups, list(corpus_files.trained))
+        (folds == (corpus.fold or 0))
+        & folds.any()
+        & ~np.isin(groups, list(corpus_files.trained_elsewhere))
     )
 
 
@@ -72,7 +74,7 @@ def _items(reader: TaskReader, corpus_files: CorpusFiles, layout: Layout) -> Ite
 def training_items(reader: TaskReader, corpus_files: CorpusFiles, layout: Layout) -> Iterator[Item]:
     """Yield the items that are not held out, for training a tokenizer."""
     items = _items(reader, corpus_files, layout)
-    if not corpus_files.split or corpus_files.corpus.version == 1:
+    if not corpus_files.holds_out or corpus_files.corpus.version == 1:
         return items
     hashes = list(
         map(_group_and_class, _items(task_reader(corpus_files, layout), corpus_files, layout))
@@ -96,7 +98,7 @@ def _tokenize_items(
             if facts["span"] is None:
                 problem = "the tokenizer drops all of the answer. Correct it"
                 reader.skips.reject("answer not in its passage", item.place, problem)
-                reader.records -= 1
+                reader.num_records -= 1
                 continue
         yield item, token_lists
 
@@ -176,20 +178,20 @@ def _build(
     manifest = {
         "main": writer.main.describe(),
         "facts": writer.digest.hexdigest(),
-        "counts": {"records": reader.records, **writer.counts, **reader.skips.counts()},
+        "counts": {"records": reader.num_records, **writer.counts, **reader.skips.counts()},
         "answered": answered,
         "labels": writer.labels,
         "uses": list(writer.uses.values()),
         "class_names": reader.class_names,
         "firsts": writer.firsts,
     }
-    write_record(folder / "manifest.json", "task", VERSION, manifest)
+    write_versioned(folder / "manifest.json", "task", VERSION, manifest)
 
 
 def _open(corpus_files: CorpusFiles, folder: Path) -> PreparedCorpus:
-    manifest = read_record(folder / "manifest.json", "task", VERSION)
+    manifest = read_versioned(folder / "manifest.json", "task", VERSION)
     dataset = TaskDataset(folder, manifest, corpus_files.corpus.path)
-    return PreparedCorpus(corpus_files, dataset, dataset.part(np.arange(0)), manifest["counts"])
+    return PreparedCorpus(corpus_files, dataset, dataset.subset(np.arange(0)), manifest["counts"])
 
 
 def prepare_task(
@@ -217,10 +219,10 @@ def prepare_task(
     )
     dataset = prepared.main
     assert isinstance(dataset, TaskDataset)
-    if not corpus_files.split:
+    if not corpus_files.holds_out:
         return prepared
     held_out = _held_out_mask(corpus_files, dataset.groups_and_classes)
-    main, rest = (dataset.part(np.flatnonzero(x)) for x in (~held_out, held_out))
+    main, rest = (dataset.subset(np.flatnonzero(x)) for x in (~held_out, held_out))
     return PreparedCorpus(corpus_files, main, rest, prepared.counts)
 
 

@@ -10,16 +10,16 @@ from pretrainer.core.errors import BadRecord, UserError
 from pretrainer.core.files import read_json, user_path
 from pretrainer.data.config import Corpus
 from pretrainer.data.io.formats import File
-from pretrainer.data.readers.chat_turns import field
+from pretrainer.data.readers.chat_turns import get_field
 from pretrainer.data.readers.tabular import normalize_label
-from pretrainer.tasks.data.item import Item, text
+from pretrainer.tasks.data.item import Item, require_text
 from pretrainer.tasks.data.reader import Record, TaskParser, TaskReader
 
 LETTERS = string.ascii_uppercase
 BLANK = re.compile(r"#idiom\d*#")
 
 
-def unnested(place: str, record: Any) -> Iterator[tuple[str, Any]]:
+def flatten_questions(place: str, record: Any) -> Iterator[tuple[str, Any]]:
     """Flatten nested records into one (place, record) per question.
 
     SQuAD nests questions in paragraphs in articles. C3 has [sentences, questions, id].
@@ -33,25 +33,29 @@ def unnested(place: str, record: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(inner, list) and all(isinstance(x, dict) for x in inner):
             for number, part in enumerate(inner, 1):
                 with_context = {"context": record.get("context"), **part}
-                yield from unnested(f"{place}, {unit} {number}", with_context)
+                yield from flatten_questions(f"{place}, {unit} {number}", with_context)
             return
     yield place, record
 
 
-def passage_of(record: Record) -> str:
+def parse_passage(record: Record) -> str:
     """Return a record's passage, or "" if it has none."""
-    passage = field(record, ("context", "paragraph", "passage", "article"))
-    return text(passage, "the passage") if passage else ""
+    passage = get_field(record, ("context", "paragraph", "passage", "article"))
+    return require_text(passage, "the passage") if passage else ""
 
 
 def _id_fact(record: Record) -> dict[str, Any]:
-    value = field(record, ("id", "query_id", "qid"))
-    return {} if value in (None, "") else {"id": value if type(value) is int else text(value, "id")}
+    value = get_field(record, ("id", "query_id", "qid"))
+    return (
+        {}
+        if value in (None, "")
+        else {"id": value if type(value) is int else require_text(value, "id")}
+    )
 
 
-def answers_of(record: Record) -> list[tuple[str, Any]]:
+def parse_answers(record: Record) -> list[tuple[str, Any]]:
     """Return (text, stated start offset or None) for each of a record's answers."""
-    given = field(record, ("references", "correct_answers", "answers", "answer", "answer_text"))
+    given = get_field(record, ("references", "correct_answers", "answers", "answer", "answer_text"))
     if isinstance(given, dict) and isinstance(texts := given.get("text"), list):  # as in `datasets`
         starts = given.get("answer_start") or [None] * len(texts)
         given = [
@@ -67,9 +71,9 @@ def answers_of(record: Record) -> list[tuple[str, Any]]:
     if not entries:
         raise BadRecord("no answer", "the question has no answer. Add one")
     return [
-        (text(x.get("text"), "the answer"), x.get("answer_start"))
+        (require_text(x.get("text"), "the answer"), x.get("answer_start"))
         if isinstance(x, dict)
-        else (text(x, "the answer"), field(record, ("answer_start",)))
+        else (require_text(x, "the answer"), get_field(record, ("answer_start",)))
         for x in entries
     ]
 
@@ -92,12 +96,14 @@ def _locate_answer(reader: TaskReader, passage: str, answer: str, stated_start: 
 
 
 def _parse_extractive(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:
-    question = text(field(record, ("question", "query"), reader.reading.text_field), "the question")
-    if not (passage := passage_of(record)):
+    question = require_text(
+        get_field(record, ("question", "query"), reader.reading.text_field), "the question"
+    )
+    if not (passage := parse_passage(record)):
         raise BadRecord("missing field", "the question has no passage. Add it as `context`")
     facts = _id_fact(record) | {"passage": passage}
     if reader.answered:
-        answers = answers_of(record)
+        answers = parse_answers(record)
         answer, stated_start = answers[0]
         start = _locate_answer(reader, passage, answer, stated_start)
         facts |= {"answers": [x for x, _ in answers], "characters": [start, start + len(answer)]}
@@ -106,7 +112,7 @@ def _parse_extractive(reader: TaskReader, record: Record, place: str) -> Iterato
 
 def _parse_choices(record: Record) -> tuple[list[Any], list[str]]:
     """Return the choices, and their labels if the record gives any."""
-    given = field(record, ("choices", "choice", "options", "endings"))
+    given = get_field(record, ("choices", "choice", "options", "endings"))
     if isinstance(given, dict) and "text" in given:  # as in `datasets`
         return list(given["text"] or ()), list(map(str, given.get("label", ())))
     if isinstance(given, dict):  # {label: choice}
@@ -115,14 +121,14 @@ def _parse_choices(record: Record) -> tuple[list[Any], list[str]]:
         return [x.get("text") for x in given], [str(x["label"]) for x in given if "label" in x]
     if isinstance(given, list):
         return given, []
-    numbered = [field(record, (f"ending{n}",)) for n in range(len(LETTERS))]  # as in SWAG
-    lettered = {x: value for x in LETTERS if (value := field(record, (x,))) not in (None, "")}
+    numbered = [get_field(record, (f"ending{n}",)) for n in range(len(LETTERS))]  # as in SWAG
+    lettered = {x: value for x in LETTERS if (value := get_field(record, (x,))) not in (None, "")}
     return list(lettered.values()) or list(filter(None, numbered)), list(lettered)
 
 
 def _correct_choice(record: Record, choices: list[str], labels: list[str]) -> int:
     """Return the index of the correct choice, given by its label, letter, number or text."""
-    answer = field(record, ("answerKey", "answer", "label", "gold"))
+    answer = get_field(record, ("answerKey", "answer", "label", "gold"))
     by_text = [n for n, choice in enumerate(choices) if choice == answer]
     if by_text and "choice" in record:  # C3 always gives the answer's text
         return by_text[0]
@@ -136,25 +142,29 @@ def _correct_choice(record: Record, choices: list[str], labels: list[str]) -> in
     return matches[0]
 
 
-def with_choices(record: Record, answered: bool = True) -> tuple[str, list[str], int | None]:
+def parse_choice_question(
+    record: Record, answered: bool = True
+) -> tuple[str, list[str], int | None]:
     """Return the question, its choices, and the index of the correct choice."""
-    question = field(record, ("question", "question_stem", "query", "ctx", "prompt", "startphrase"))
+    question = get_field(
+        record, ("question", "question_stem", "query", "ctx", "prompt", "startphrase")
+    )
     if isinstance(question, dict):  # as AI2 nests them
         record, question = {**record, **question}, question.get("stem")
     values, labels = _parse_choices(record)
-    choices = [text(value, "a choice") for value in values]
+    choices = [require_text(value, "a choice") for value in values]
     if not 2 <= len(choices) <= len(LETTERS):
         problem = "expected 2 to 26 choices, in `choices` or in A, B and so on. Add them"
         raise BadRecord("no choices", problem)
     correct = _correct_choice(record, choices, labels) if answered else None
-    return text(question, "the question"), choices, correct
+    return require_text(question, "the question"), choices, correct
 
 
 def _parse_multiple_choice(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:
-    question, choices, correct = with_choices(record, reader.answered)
+    question, choices, correct = parse_choice_question(record, reader.answered)
     facts = _id_fact(record) | {"choices": len(choices), "correct": correct}
     texts = [*choices, question]
-    if passage := passage_of(record):
+    if passage := parse_passage(record):
         facts["group"] = passage[:80]
         texts.append(passage)
     yield Item(place, texts, facts)
@@ -186,11 +196,13 @@ def _answer_key(reader: TaskReader, record: Record) -> Record:
 
 def _parse_cloze(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:
     """Yield an item for each blank of a ChID record."""
-    content, candidates = field(record, ("content",)), field(record, ("candidates",))
+    content, candidates = get_field(record, ("content",)), get_field(record, ("candidates",))
     if not isinstance(candidates, list) or len(candidates) < 2:
         raise BadRecord("no choices", "expected two `candidates` or more. Add them")
-    choices = [text(x, "a candidate") for x in candidates]
-    passages = [text(x, "content") for x in (content if isinstance(content, list) else [content])]
+    choices = [require_text(x, "a candidate") for x in candidates]
+    passages = [
+        require_text(x, "content") for x in (content if isinstance(content, list) else [content])
+    ]
     blanks = [
         (passage, number, blank)
         for passage in passages
@@ -210,8 +222,10 @@ def _parse_cloze(reader: TaskReader, record: Record, place: str) -> Iterator[Ite
 
 PARSERS = {
     "spans": TaskParser(
-        _parse_extractive, list_fields=("paragraphs", "qas", "answers"), unnest=unnested
+        _parse_extractive, list_fields=("paragraphs", "qas", "answers"), unnest=flatten_questions
     ),
-    "choices": TaskParser(_parse_multiple_choice, list_fields=("choices",), unnest=unnested),
+    "choices": TaskParser(
+        _parse_multiple_choice, list_fields=("choices",), unnest=flatten_questions
+    ),
     "blanks": TaskParser(_parse_cloze, list_fields=("content",)),
 }

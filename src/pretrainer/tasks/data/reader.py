@@ -70,7 +70,7 @@ class TaskReader(ObjectReader):
             self.record_filter = RecordFilter(self.reading.replace(split=None), self.skips)
 
     def __iter__(self) -> Iterator[Item]:  # type: ignore[override]
-        return self.wanted(self.read_files(self._read_items))
+        return self.take_range(self.read_files(self._read_items))
 
     def candidates(self) -> Iterator[Candidate[Any]]:
         return (Candidate(x, content_digest(*x.texts, x.target or ""), x.size) for x in self)
@@ -93,7 +93,7 @@ class TaskReader(ObjectReader):
         self.file = file
         self._roles = {}
         self.file_state = {}
-        records = self.objects(self.parser.list_fields, [file])
+        records = self.read_records(self.parser.list_fields, [file])
         if unnest := self.parser.unnest:
             records = chain.from_iterable(unnest(*entry) for entry in records)
         questions = 0

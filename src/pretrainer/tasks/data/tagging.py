@@ -31,9 +31,13 @@ _SENTENCE_COLUMN = re.compile(r"\s*sent(ence)?[ _](id|#|number)\s*", re.I)
 def _parse_words(value: Any) -> list[str]:
     """Return a list of words, splitting only at ASCII spaces, since other spaces can be words."""
     words = (
-        value if isinstance(value, list) else item.text(value, "the words", blank=True).split(" ")
+        value
+        if isinstance(value, list)
+        else item.require_text(value, "the words", blank=True).split(" ")
     )
-    return [item.text(x, "a word", blank=True) for x in words if x or isinstance(value, list)]
+    return [
+        item.require_text(x, "a word", blank=True) for x in words if x or isinstance(value, list)
+    ]
 
 
 def _parse_sentence(reader: TaskReader, record: Record, place: str) -> Iterator[Item]:

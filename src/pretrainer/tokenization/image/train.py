@@ -13,7 +13,9 @@ LR = 1e-3
 WARMUP_STEPS = 20
 COMMITMENT_WEIGHT = 0.25
 ADVERSARIAL_WEIGHT = 0.02
-CRITIC_FROM = 2000  # a step; until reconstructions are good, a discriminator only adds noise
+DISCRIMINATOR_START = (
+    2000  # a step; until reconstructions are good, a discriminator only adds noise
+)
 EMA_DECAY = 0.95  # for the codebook's moving averages
 
 
@@ -63,10 +65,10 @@ def train_vqgan(
     vqgan: Vqgan, batch: Callable[[int], Tensor], steps: int, generator: torch.Generator
 ) -> None:
     """Train `vqgan` in place. `batch(step)` returns the uint8 pixels for that step."""
-    weights = [w.requires_grad_() for w in vqgan.weights.values() if w is not vqgan.table]
+    weights = [w.requires_grad_() for w in vqgan.weights.values() if w is not vqgan.codebook]
     optimizer = torch.optim.AdamW(weights, LR, (0.9, 0.95), weight_decay=0.0, fused=True)
-    codebook = _EmaCodebook(vqgan.table, generator)
-    device = vqgan.table.device
+    codebook = _EmaCodebook(vqgan.codebook, generator)
+    device = vqgan.codebook.device
     discriminator = _Discriminator(vqgan.channels, device)
     with Progress("Training the image tokenizer", steps) as progress:
         for step in range(steps):
@@ -76,13 +78,13 @@ def train_vqgan(
             if step < 0.8 * steps:
                 codebook.restart_unused(vectors)
             tokens = vqgan.quantize(latents.detach())
-            quantized = vqgan.table[tokens].movedim(-1, 1)
+            quantized = vqgan.codebook[tokens].movedim(-1, 1)
             fake = vqgan.decode_latents(
                 latents + (quantized - latents).detach()
             )  # straight-through
             error = F.mse_loss(fake, real)
             loss = error + COMMITMENT_WEIGHT * F.mse_loss(latents, quantized)
-            if step >= CRITIC_FROM:
+            if step >= DISCRIMINATOR_START:
                 loss = loss + ADVERSARIAL_WEIGHT * discriminator.loss(real, fake)
             optimizer.zero_grad()
             loss.backward()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 NORM_GROUPS = 32
 CODEBOOK_DIM = 16  # for a new VQGAN; a small dimension keeps all entries in use (Yu et al., 2022)
-PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.", "quantize.")
+WEIGHT_PREFIXES = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.", "quantize.")
 
 
 class Vqgan:
@@ -24,7 +24,7 @@ class Vqgan:
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self.weights = dict(weights)
         self.gumbel = "quantize.proj.weight" in weights
-        self.table = weights[
+        self.codebook = weights[
             "quantize.embed.weight" if self.gumbel else "quantize.embedding.weight"
         ]
         folded = weights["encoder.conv_in.weight"].shape[1]
@@ -99,7 +99,9 @@ class Vqgan:
         """Return each latent's VQ token. A Gumbel VQGAN takes the likeliest one, not a sample."""
         if self.gumbel:
             return self._conv("quantize.proj", latents).argmax(1)
-        return (self.table.square().sum(1) - 2 * latents.movedim(1, -1) @ self.table.T).argmin(-1)
+        return (
+            self.codebook.square().sum(1) - 2 * latents.movedim(1, -1) @ self.codebook.T
+        ).argmin(-1)
 
     def decode_latents(self, latents: Tensor) -> Tensor:
         hidden = self._conv("decoder.conv_in", self._conv("post_quant_conv", latents))
@@ -114,12 +116,12 @@ class Vqgan:
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
         """Encode uint8 (batch, height, width, channels) pixels to (batch, rows, columns) tokens."""
-        return self.quantize(self.encode_latents(normalize_pixels(pixels.to(self.table.device))))
+        return self.quantize(self.encode_latents(normalize_pixels(pixels.to(self.codebook.device))))
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
         """Decode (batch, rows, columns) tokens to uint8 (batch, height, width, channels) pixels."""
-        images = self.decode_latents(self.table[tokens.to(self.table.device)].movedim(-1, 1))
+        images = self.decode_latents(self.codebook[tokens.to(self.codebook.device)].movedim(-1, 1))
         return ((images.clamp(-1, 1) + 1) * 127.5).round().movedim(1, -1).byte()
 
 
@@ -143,7 +145,7 @@ def _pca_layers(patches: Tensor, width: int) -> dict[str, tuple[Tensor, Tensor]]
     return pairs | {name: (torch.eye(*size), torch.zeros(size[0])) for name, size in sizes.items()}
 
 
-def new_weights(
+def init_vqgan_weights(
     pixels: Tensor, patch_size: int, codebook_size: int, width: int, generator: torch.Generator
 ) -> dict[str, Tensor]:
     """Initialise a VQGAN's weights so that it starts as the PCA of the patches of `pixels`.

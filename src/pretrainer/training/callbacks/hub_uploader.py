@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pretrainer.checkpoint import store
-from pretrainer.core.console import notice
+from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import Outage, PretrainerError
 from pretrainer.core.files import temporary_name
 from pretrainer.model_io.config import HubConfig
@@ -31,7 +31,7 @@ def require_writable_repo(hub: HubConfig, resumed: bool) -> None:
     except Outage as error:
         if not resumed:
             raise
-        notice(f"Warning: {error} Training goes on, since the upload comes later.")
+        warn(f"{error} Training goes on, since the upload comes later.")
 
 
 def push_model(hub: HubConfig, run_dir: RunDir) -> str | None:
@@ -80,7 +80,7 @@ class HubUploader(BuiltinCallback):
             return
         self._end_upload(wait=True)
         if self._failure:
-            notice(f"Warning: {self._failure}")
+            warn(f"{self._failure}")
             self._failure = None
         command = [sys.executable, "-m", "pretrainer", "push", str(self._link(path)), str(hub.repo)]
         if not hub.private:

@@ -11,8 +11,8 @@ from typing import Any
 
 from pretrainer.core.console import Progress, notice, quantity
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.core.files import writing
-from pretrainer.core.retries import is_passing, outage
+from pretrainer.core.files import name_full_disk
+from pretrainer.core.retries import is_transient, outage_error
 from pretrainer.core.secrets import without_secrets
 from pretrainer.training.callbacks.base import BuiltinCallback, Callback, RunContext
 from pretrainer.training.planning.resolved_run import ResolvedRun
@@ -77,7 +77,7 @@ class MetricsFile(Callback):
         self._append({"step": step, **_prefixed(metrics, "valid_")})
 
     def _append(self, line: Mapping[str, Any]) -> None:
-        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+        with name_full_disk(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
 
@@ -165,8 +165,8 @@ class WeightsAndBiases(_Tracker):
                 settings=wandb.Settings(x_disable_meta=True) if has_secrets else None,
             )
         except wandb.Error as error:
-            if is_passing(error) or "timed out" in str(error).lower():
-                raise outage("Weights & Biases", error) from None
+            if is_transient(error) or "timed out" in str(error).lower():
+                raise outage_error("Weights & Biases", error) from None
             raise UserError(
                 f"log.wandb: {first_line(error)}. Run `wandb login`, or set WANDB_MODE=offline."
             ) from None

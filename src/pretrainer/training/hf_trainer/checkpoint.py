@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pretrainer.conversion import hf_trainer
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json
-from pretrainer.model_io.pickled import Unpickled, plain
+from pretrainer.model_io.pickled import Unpickled, untag
 from pretrainer.model_io.weight_reader import FolderWeights
 
 if TYPE_CHECKING:
@@ -48,9 +48,9 @@ class TrainerRun:
         if not isinstance(self.state.get("global_step"), int):
             raise UserError(f"{folder / hf_trainer.STATE} has no global_step. Restore the file.")
         self.step: int = self.state["global_step"]
-        arguments = plain(Unpickled(folder / "training_args.bin").value)
+        arguments = untag(Unpickled(folder / "training_args.bin").value)
         self.arguments: dict[str, Any] = arguments if isinstance(arguments, dict) else {}
-        self.scheduler = plain(Unpickled(folder / hf_trainer.SCHEDULER).value) or {}
+        self.scheduler = untag(Unpickled(folder / hf_trainer.SCHEDULER).value) or {}
         self.optimizer = Unpickled(folder / hf_trainer.OPTIMIZER)
 
     @property
@@ -68,13 +68,15 @@ class TrainerRun:
         Safetensors files keep no order. The caller checks every shape against the optimizer's.
         """
         from pretrainer.models.build import build_on_meta
-        from pretrainer.models.hf_wrapper.config import describe, stored_kind
-        from pretrainer.models.hf_wrapper.model import INNER
+        from pretrainer.models.hf_wrapper.config import describe_hf_model, stored_kind
+        from pretrainer.models.hf_wrapper.model import INNER_PREFIX
 
         config = read_json(self.folder / "config.json")
-        model = build_on_meta(describe(config, stored_kind(config)))
+        model = build_on_meta(describe_hf_model(config, stored_kind(config)))
         names = (
-            name.removeprefix(INNER) for name, x in model.named_parameters() if x.requires_grad
+            name.removeprefix(INNER_PREFIX)
+            for name, x in model.named_parameters()
+            if x.requires_grad
         )
         return {name: self.weights.shapes[name] for name in names if name in self.weights.shapes}
 
@@ -89,12 +91,12 @@ class TrainerRun:
             names = hf_trainer.parameter_names(self.optimizer.value, order)
         if not names:
             return []
-        return list(zip(plain(self.optimizer.value["param_groups"]), names, strict=True))
+        return list(zip(untag(self.optimizer.value["param_groups"]), names, strict=True))
 
     @cached_property
     def states(self) -> dict[str, Any]:
         """Each weight's optimizer state, by name. It is empty unless the optimizer is Adam."""
-        by_index = plain(self.optimizer.value["state"]) if self.groups else {}
+        by_index = untag(self.optimizer.value["state"]) if self.groups else {}
         states = {}
         for group, names in self.groups:
             for name, index in zip(names, group["params"], strict=True):

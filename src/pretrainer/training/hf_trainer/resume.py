@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.mapping.state_dict import from_hf_weights
 from pretrainer.models.base import WeightReader
-from pretrainer.models.hf_wrapper.model import INNER
+from pretrainer.models.hf_wrapper.model import INNER_PREFIX
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.shard_spec import Slices, slices
@@ -26,7 +26,7 @@ def _moment_reader(hf_run: TrainerRun, base: PretrainedSource, moment: str) -> W
     """Read a moment by our weight names. It is renamed and split just as its weight is."""
     moments = Moments(hf_run, moment)
     if base.arch.hf_model:
-        return lambda name: moments[name.removeprefix(INNER)]
+        return lambda name: moments[name.removeprefix(INNER_PREFIX)]
     return from_hf_weights(base.arch, moments, base.hf_config or {}, f"{base.name}/optimizer.pt")
 
 
@@ -60,7 +60,7 @@ def _moments_fit(
         return False
     if (arch.vocab_size, arch.head.kinds) != (base.arch.vocab_size, base.arch.head.kinds):
         return False
-    names = (name.removeprefix(INNER) for name in optimizer.parameters)
+    names = (name.removeprefix(INNER_PREFIX) for name in optimizer.parameters)
     return not arch.hf_model or all(name in hf_run.states for name in names)
 
 
@@ -89,8 +89,8 @@ def take_over(
     lr = run.lr(hf_run.step + 1)
     hf_lrs = hf_run.scheduler.get("_last_lr")
     if hf_lrs and not math.isclose(lr, hf_lrs[0], rel_tol=1e-6, abs_tol=1e-12):
-        notice(
-            f"Warning: the Trainer's next learning rate was {hf_lrs[0]:.4g}, and this schedule "
+        warn(
+            f"the Trainer's next learning rate was {hf_lrs[0]:.4g}, and this schedule "
             f"gives {lr:.4g}."
         )
     return TrainerState(step=hf_run.step, first_step=hf_run.step)

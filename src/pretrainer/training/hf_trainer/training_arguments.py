@@ -134,7 +134,7 @@ def merge_trainer_arguments(settings: dict[str, Any], config: Config) -> dict[st
 
 def _stored_trainer_keys(run: Path) -> dict[str, Any]:
     """Return the keys that a run may have taken from a Trainer checkpoint that is now gone."""
-    requested = flatten(store.stored_run(run)["requested"])
+    requested = flatten(store.read_run_json(run)["requested"])
     taken = (
         "optim.",
         "data.seq_len",

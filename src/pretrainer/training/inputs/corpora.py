@@ -6,22 +6,26 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.data.config import Reading
 from pretrainer.data.discovery.corpus_files import CorpusFiles
-from pretrainer.data.discovery.locate import locate, own_test, own_validation
-from pretrainer.data.preprocess.assign_splits import marked_validation
-from pretrainer.data.preprocess.mixture_overlap import trained_elsewhere
+from pretrainer.data.discovery.locate import find_test_split, find_validation_split, locate
+from pretrainer.data.preprocess.assign_splits import find_marked_validation
+from pretrainer.data.preprocess.mixture_overlap import find_overlaps
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.preprocess.summary import PreparedCorpus
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.model_io.load.locate import trust_code_of
+from pretrainer.model_io.load.locate import register_remote_code
 from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batch_sampler import BatchSampler
-from pretrainer.objectives.common.data_checks import for_corpora, require_examples, review_records
+from pretrainer.objectives.common.data_checks import (
+    check_datasets,
+    objective_class_for,
+    require_examples,
+)
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.training.config import Config
@@ -32,7 +36,7 @@ SPLITS = ("train", "validation", "test", "all")
 
 def objective_class(config: Config) -> type[Objective]:
     """Return the config's objective, adapted to pre-tokenized examples if the data has any."""
-    return for_corpora(OBJECTIVES[config.objective.name], config.data)
+    return objective_class_for(OBJECTIVES[config.objective.name], config.data)
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class PreparedData:
     valid: list[PreparedCorpus]
 
     @property
-    def records(self) -> list[TokenizedDataset]:
+    def datasets(self) -> list[TokenizedDataset]:
         """The training datasets, one per corpus."""
         return [corpus.main for corpus in self.train]
 
@@ -75,30 +79,30 @@ class PreparedData:
         section = config.objective
         base_labels = self.base.arch.head.labels if self.base else ()
         options = objective_class(config).resolve_options(
-            section.options(), self.records, base_labels
+            section.options(), self.datasets, base_labels
         )
         return config.replace(objective=section.with_options(options))
 
-    def batches(self, config: Config) -> BatchSampler:
+    def batch_sampler(self, config: Config) -> BatchSampler:
         """Build the objective and its sampler. Its options, length and batch size must be set."""
         seq_len = int(config.data.seq_len)
         dual = self.base.arch.dual if self.base else config.model.encoder == "dual"
         options = config.objective.options()
         objective = objective_class(config)(options, self.tokenizer, seq_len, config.data, dual)
-        sources = [require_examples(objective.source(x), x, seq_len) for x in self.records]
-        weights = [weight for x in self.train if (weight := x.located.corpus.weight)]
+        sources = [require_examples(objective.source(x), x, seq_len) for x in self.datasets]
+        weights = [weight for x in self.train if (weight := x.corpus_files.corpus.weight)]
         batch_size = int(config.train.batch_size)
         return BatchSampler(objective, sources, weights, batch_size, config.train.seed)
 
     def check(self, objective: Objective) -> Counter[str]:
         """Raise if the objective cannot use the data. Count the overlong training records."""
-        for dataset in self.records:
+        for dataset in self.datasets:
             objective.check_training_data(dataset)
         for corpus in self.valid:
             source = objective.validation_source(corpus.main)
             require_examples(source, corpus.main, objective.seq_len)
-        review_records(objective, self.held_out(objective))
-        return review_records(objective, self.records, "training")
+        check_datasets(objective, self.held_out(objective))
+        return check_datasets(objective, self.datasets, "training")
 
 
 def _find_base_model(config: Config) -> PretrainedSource | None:
@@ -122,9 +126,9 @@ def _warn_of_unused_keys(config: Config) -> None:
         unused = (*unused, "special_tokens")
     for key in unused:
         if any(getattr(corpus, key) != "auto" for corpus in config.data.corpora("train")):
-            notice(f"Warning: data.{key} has no effect under the objective {name}.")
+            warn(f"data.{key} has no effect under the objective {name}.")
     if config.data.isolate_documents is True and "documents" in unused:
-        notice(f"Warning: data.isolate_documents has no effect: each row of {name} stands alone.")
+        warn(f"data.isolate_documents has no effect: each row of {name} stands alone.")
 
 
 def _refuse_unread_keys(config: Config) -> None:
@@ -165,7 +169,7 @@ def _exclude_validation_files(valid: list[CorpusFiles], train: CorpusFiles) -> N
         if train.corpus.version > 1 and any(corpus.other_splits for corpus in valid):
             return  # they share only a list of image or audio files
         train.files = [file for file in train.files if file.path.resolve() not in held_out]
-        train.left_out |= {str(file.path.resolve()) for file in shared}
+        train.held_out_paths |= {str(file.path.resolve()) for file in shared}
         notice(f"Not training on {len(shared)} file(s) of data.valid (first: {shared[0].name}).")
 
 
@@ -177,19 +181,21 @@ def _locate(config: Config) -> tuple[list[CorpusFiles], list[CorpusFiles]]:
     train = [locate(corpus, "data.train", layout) for corpus in config.data.corpora("train")]
     valid = [locate(corpus, "data.valid", layout) for corpus in config.data.corpora("valid")]
     if config.data.exclude and not any(files.excluded for files in (*train, *valid)):
-        notice("Warning: data.exclude matches no file.")
+        warn("data.exclude matches no file.")
     bundled: list[CorpusFiles | None] = [None] * len(train)  # a corpus's own validation files
     if valid:
         for files in train:
             _exclude_validation_files(valid, files)
     else:
-        bundled = [own_validation(x, layout) or marked_validation(x, layout) for x in train]
+        bundled = [
+            find_validation_split(x, layout) or find_marked_validation(x, layout) for x in train
+        ]
         valid = list(filter(None, bundled))
-    tests = [test for files in train if (test := own_test(files, layout))]
+    tests = [test for files in train if (test := find_test_split(files, layout))]
     # Under data version 1, one folder's validation files served all the corpora of a task.
     serves_all = config.data.version == 1 and any(x and x.other_splits for x in bundled)
     for files, held_out in zip(train, bundled, strict=True):
-        files.split = not (config.data.valid or held_out or serves_all)
+        files.holds_out = not (config.data.valid or held_out or serves_all)
         files.validation = (*valid, *tests)
     return train, valid
 
@@ -204,9 +210,9 @@ def _prepare_training_data(
     prepared = [prepare(files) for files in train]
     if train[0].corpus.version == 1:
         return prepared
-    for index, digests in enumerate(trained_elsewhere(prepared)):
+    for index, digests in enumerate(find_overlaps(prepared)):
         if digests:
-            train[index].trained = digests
+            train[index].trained_elsewhere = digests
             prepared[index] = prepare(train[index])
     return prepared
 
@@ -222,7 +228,7 @@ def prepare_data(
     train, valid = _locate(config)
     _warn_of_unused_keys(config)
     if resumed and config.model.path and config.model.trust_remote_code:
-        trust_code_of(config.model.path)
+        register_remote_code(config.model.path)
     base = None if resumed else _find_base_model(config)
     tokenizer = tokenizer or build_tokenizer(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
@@ -233,5 +239,5 @@ def prepare_data(
     data = PreparedData(tokenizer, base, _prepare_training_data(train, prepare), held_out)
     if not quiet:
         for corpus in data.train + data.valid:
-            corpus.announce()
+            corpus.print_summary()
     return data

@@ -58,7 +58,7 @@ def _pieces(tokenizer: Tokenizer, inputs: list[int], labels: list[int]) -> list[
                 "text": text[len(before) :],
                 "tokens": stop - start,
                 "scored": labels[stop - 1] != IGNORE,
-                "special": inputs[stop - 1] in tokenizer.reserved,
+                "special": inputs[stop - 1] in tokenizer.all_special_ids,
             }
         )
         start = stop
@@ -84,7 +84,7 @@ def _pieces_by_sequence(
 
 def preview(config: Config, count: int) -> dict[str, Any]:
     resolved, data = _config_and_data(config)
-    sampler = data.batches(resolved)
+    sampler = data.batch_sampler(resolved)
     objective = sampler.objective
     data.check(objective)
     multimodal = None
@@ -100,15 +100,15 @@ def preview(config: Config, count: int) -> dict[str, Any]:
         }
         texts = multimodal.text_part(example) if multimodal else example
         details = {
-            "source": data.train[sampler.order(position)[0]].located.corpus.path,
+            "source": data.train[sampler.shuffler(position)[0]].corpus_files.corpus.path,
             "text": data.tokenizer.decode(texts.get("inputs", texts.get("decoder_inputs", []))),
             "pieces": _pieces_by_sequence(objective, texts),
         }
         if multimodal:
-            from pretrainer.media.images import as_url
+            from pretrainer.media.images import to_data_url
 
             images = multimodal.display_images(arrays)
-            details["pictures"] = {name: as_url(image) for name, image in images.items()}
+            details["pictures"] = {name: to_data_url(image) for name, image in images.items()}
         if objective.labels and "class" in example:
             details["label"] = objective.labels[example["class"]]
         examples.append(example | details)

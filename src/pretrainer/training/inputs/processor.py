@@ -8,7 +8,7 @@ from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.media.index import MediaIndex, media_index
-from pretrainer.data.media.prepare import TRAINED, item_sides
+from pretrainer.data.media.prepare import TRAINED, item_splits
 from pretrainer.data.schemas import schema_of
 from pretrainer.media.config import (
     BICUBIC,
@@ -88,7 +88,7 @@ def _check_base_processor(
     return processor
 
 
-def with_media(
+def with_processor(
     tokenizer: Tokenizer,
     config: Config,
     base_tokenizer: Tokenizer | None,
@@ -132,10 +132,10 @@ def with_media(
     if codebook and codebook.channels != processor.patches.channels:
         raise UserError(f"image.channels: the image tokenizer has {codebook.channels}. Set that.")
     if objective.requirements.needs_image_tokenizer and not files:
-        from pretrainer.data.media.image_tokenizer import learn_image_tokenizer
+        from pretrainer.data.media.image_tokenizer import train_image_tokenizer
         from pretrainer.parallel.device import pick_device
 
         device = pick_device(config.train.device, "train.device")
-        trained = [np.flatnonzero(item_sides(x, objective.layout) == TRAINED) for x in corpora]
-        files = learn_image_tokenizer(indexes, trained, section, processor, device)
+        trained = [np.flatnonzero(item_splits(x, objective.layout) == TRAINED) for x in corpora]
+        files = train_image_tokenizer(indexes, trained, section, processor, device)
     return tokenizer.with_medium(processor, files)

@@ -3,24 +3,24 @@
 from collections.abc import Sequence
 
 from pretrainer.core.config import value_or
-from pretrainer.core.console import notice
+from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError
 from pretrainer.data.discovery.corpus_files import CorpusFiles
-from pretrainer.data.preprocess.train_tokenizer import BOTH_SIDES, learn_tokenizer
+from pretrainer.data.preprocess.train_tokenizer import BOTH_COLUMNS, learn_tokenizer
 from pretrainer.data.schemas import schema_of
 from pretrainer.model_io.load.locate import resolve_run
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.models.families import FAMILIES, NEED_PAD
 from pretrainer.models.requirements import require_modality
-from pretrainer.objectives.common.data_checks import require_one_side, translates
+from pretrainer.objectives.common.data_checks import accepts_target_tokenizer, require_one_tokenizer
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.load import configured_tokenizer, with_roles
+from pretrainer.tokenization.load import load_configured_tokenizer, with_special_tokens
 from pretrainer.tokenization.pipelines import required_pipeline
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.tokenization.vocab_files import virtual
+from pretrainer.tokenization.vocab_files import empty_tokenizer
 from pretrainer.training.config import Config
-from pretrainer.training.inputs.processor import require_used_sections, with_media
+from pretrainer.training.inputs.processor import require_used_sections, with_processor
 from pretrainer.training.planning.scaling_rules import max_vocab_size
 
 
@@ -32,7 +32,7 @@ def named_tokenizer(section: TokenizerConfig, key: str = "tokenizer") -> Tokeniz
         name = resolve_run(section.path)
     except UserError as error:
         raise UserError(f"{key}.path: {error}") from None
-    return configured_tokenizer(name, section, key)
+    return load_configured_tokenizer(name, section, key)
 
 
 def _base_model_tokenizer(section: TokenizerConfig, base: PretrainedSource) -> Tokenizer:
@@ -53,7 +53,7 @@ def _base_model_tokenizer(section: TokenizerConfig, base: PretrainedSource) -> T
             "with. Remove tokenizer.path, or model.path to train from scratch."
         )
     if not named and (section.kind, section.lowercase) != ("auto", "auto"):
-        notice(f"Warning: tokenizer.kind is unused, since {base.name} brings its tokenizer.")
+        warn(f"tokenizer.kind is unused, since {base.name} brings its tokenizer.")
     return tokenizer
 
 
@@ -82,7 +82,7 @@ def _tokenizer_for_side(
             pipeline,
         )
     loaded_size = tokenizer.size
-    tokenizer = with_roles(tokenizer, section, key)
+    tokenizer = with_special_tokens(tokenizer, section, key)
     roles = list(objective.special_tokens)
     if (
         objective.requirements.adds_special_tokens
@@ -109,17 +109,17 @@ def _text_tokenizer(
 ) -> Tokenizer:
     name = config.objective.name
     separate_target = config.target_tokenizer is not None
-    if separate_target and not translates(OBJECTIVES[name]):
+    if separate_target and not accepts_target_tokenizer(OBJECTIVES[name]):
         raise UserError(f"target_tokenizer: {name} writes in the tokens that it reads. Remove it.")
     if separate_target and base:
         raise UserError(f"target_tokenizer: {base.name} has its own vocabulary. Remove it.")
     tokenizer = _tokenizer_for_side(
-        config, "tokenizer", base, corpora, (0,) if separate_target else BOTH_SIDES
+        config, "tokenizer", base, corpora, (0,) if separate_target else BOTH_COLUMNS
     )
     if separate_target:
         target = _tokenizer_for_side(config, "target_tokenizer", None, corpora, (1,)).target
         tokenizer = tokenizer.with_target(target)
-    require_one_side(
+    require_one_tokenizer(
         OBJECTIVES[name], tokenizer, name, str(config.tokenizer.path or config.model.path)
     )
     if value_or(config.model.vocab_size, tokenizer.size) < tokenizer.size:
@@ -144,9 +144,9 @@ def build_tokenizer(
     if objective.requirements.modality != "images":
         tokenizer = _text_tokenizer(config, base, corpora)
     else:
-        tokenizer = virtual()
+        tokenizer = empty_tokenizer()
         if config.tokenizer.replace(kind="auto") != TokenizerConfig() or config.target_tokenizer:
-            notice(f"Warning: the tokenizer's keys have no effect, since {name} reads no text.")
+            warn(f"the tokenizer's keys have no effect, since {name} reads no text.")
     if not schema_of(objective.layout).is_media:
         return tokenizer.with_medium(None)
-    return with_media(tokenizer, config, base.tokenizer() if base else None, corpora)
+    return with_processor(tokenizer, config, base.tokenizer() if base else None, corpora)

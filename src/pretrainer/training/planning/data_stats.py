@@ -44,9 +44,9 @@ class ExampleStats:
         packs = isinstance(objective, LanguageModeling) and objective.options.full_sentences
         return cls(
             seq_len=objective.seq_len,
-            count=sampler.examples,
-            work=sampler.work,
-            max_tokens=sampler.longest,
+            count=sampler.num_examples,
+            work=sampler.workload,
+            max_tokens=sampler.max_example_tokens,
             requirements=objective.model_requirements,
             packs_documents=packs,
             isolates_documents=objective.isolates_documents,
@@ -67,11 +67,11 @@ class DataStats:
 def measure_data(config: Config, data: PreparedData) -> DataStats:
     def examples_for(candidate: Config) -> ExampleStats:
         train = candidate.train.replace(batch_size=1)
-        return ExampleStats.from_sampler(data.batches(candidate.replace(train=train)))
+        return ExampleStats.from_sampler(data.batch_sampler(candidate.replace(train=train)))
 
     @cache  # an objective may scan every record for this
     def auto_seq_len(default: int) -> int:
-        return objective_class(config).auto_seq_len(default, data.records)
+        return objective_class(config).auto_seq_len(default, data.datasets)
 
     vocab_size = data.tokenizer.size
     return DataStats(vocab_size, examples_for, auto_seq_len, data.base, data.base_vocab_size)

@@ -11,22 +11,24 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.config import Section
-from pretrainer.core.console import counted
+from pretrainer.core.console import pluralize
 from pretrainer.core.files import (
     DamagedFile,
     cache_folder,
     locked,
-    read_record,
+    read_versioned,
     value_digest,
-    write_record,
+    write_versioned,
 )
 from pretrainer.nn.config import Matmul
-from pretrainer.nn.linear import available, raw_matmul
+from pretrainer.nn.linear import matmul_backend_available, raw_matmul
 from pretrainer.parallel.device import DTYPES, synchronize
 from pretrainer.training.config import Precision
 
 VERSION = 1
-CLEARLY = 1.35  # the speed-up that overrules the expected choice; it is wide, as timings are noisy
+MIN_SPEEDUP = (
+    1.35  # the speed-up that overrules the expected choice; it is wide, as timings are noisy
+)
 
 
 class DeviceProfile(Section):
@@ -56,7 +58,7 @@ def device_name(device: torch.device) -> str:
     """Return the GPU's model, or the CPU's model and the number of threads."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    threads = counted(torch.get_num_threads(), "thread")
+    threads = pluralize(torch.get_num_threads(), "thread")
     return f"{_processor()}, {threads}" if device.type == "cpu" else "MPS"
 
 
@@ -87,7 +89,7 @@ def _measure_cpu(name: str) -> DeviceProfile:
             raw_matmul(left, right, backend)
 
     expected = _expected_matmul(name)
-    backends = list(filter(available, dict.fromkeys((expected, "torch", "onednn"))))
+    backends = list(filter(matmul_backend_available, dict.fromkeys((expected, "torch", "onednn"))))
     runners: dict[str, Callable[[], object]] = {
         backend: partial(linear_layer_matmuls, backend, *layer) for backend in backends
     }
@@ -99,11 +101,11 @@ def _measure_cpu(name: str) -> DeviceProfile:
         runners["bf16"] = partial(linear_layer_matmuls, "torch", *(x.bfloat16() for x in layer))
     work = 6 * layer[0].numel() * len(layer[1])
     speed = {key: work / seconds for key, seconds in _time_best(cpu, runners).items()}
-    matmul = max(backends, key=lambda x: speed[x] * (CLEARLY if x == backends[0] else 1))
+    matmul = max(backends, key=lambda x: speed[x] * (MIN_SPEEDUP if x == backends[0] else 1))
     flops = {"fp32": speed[matmul]}
     if "bf16" in speed:
         flops["bf16"] = speed["bf16"]
-    precision = "bf16" if flops.get("bf16", 0) > CLEARLY * flops["fp32"] else "fp32"
+    precision = "bf16" if flops.get("bf16", 0) > MIN_SPEEDUP * flops["fp32"] else "fp32"
     return DeviceProfile.parse(
         {"name": name, "precision": precision, "matmul": matmul, "flops": flops}
     )
@@ -130,13 +132,15 @@ def measure(device: torch.device) -> DeviceProfile:
 
 def profile(device: torch.device) -> DeviceProfile:
     """Return the device's cached profile, measuring it the first time."""
-    has_native = device.type == "cpu" and available("native")  # a compiler may be installed later
+    has_native = device.type == "cpu" and matmul_backend_available(
+        "native"
+    )  # a compiler may be installed later
     key = value_digest(device_name(device), torch.__version__, has_native)
     path = cache_folder("machines") / f"{key}.json"
     with locked(path.with_suffix(".lock"), "Waiting while this machine is measured.", wait=True):
         try:
-            return DeviceProfile.parse(read_record(path, "machine", VERSION))
+            return DeviceProfile.parse(read_versioned(path, "machine", VERSION))
         except DamagedFile:
             measured = measure(device)
-            write_record(path, "machine", VERSION, measured.model_dump())
+            write_versioned(path, "machine", VERSION, measured.model_dump())
             return measured

@@ -4,7 +4,7 @@ import torch
 
 from pretrainer.core.console import notice
 from pretrainer.nn.config import Kernels
-from pretrainer.nn.linear import available
+from pretrainer.nn.linear import matmul_backend_available
 from pretrainer.training.config import Config
 from pretrainer.training.planning.device_profile import device_name
 from pretrainer.training.planning.hardware import Hardware
@@ -32,9 +32,11 @@ def choose_backends(hardware: Hardware, same_device_run: RunManifest | None) -> 
     native = hardware.native
     if same_device_run:
         matmul, native = same_device_run.matmul, same_device_run.native
-    if not available(matmul) or (native and not hardware.native):
+    if not matmul_backend_available(matmul) or (native and not hardware.native):
         notice("The kernels that this run began with are missing. PyTorch's round differently.")
-    return Backends(matmul if available(matmul) else "torch", native and hardware.native)
+    return Backends(
+        matmul if matmul_backend_available(matmul) else "torch", native and hardware.native
+    )
 
 
 def _choose_attention(plan: Plan, device: str, isolates_documents: bool) -> str:
@@ -43,7 +45,7 @@ def _choose_attention(plan: Plan, device: str, isolates_documents: bool) -> str:
     seq_len = int(plan.config.data.seq_len)
     unfused = arch.dropout or "relative" in arch.positions.kinds  # the CPU's SDPA fuses neither
     if (compiled or unfused) and device == "cpu" and seq_len <= MAX_EAGER_LENGTH:
-        return "products"
+        return "eager"
     if arch.dropout or arch.positions.has_attention_bias or arch.attention.residual:
         return "sdpa"
     if arch.attention.sliding_window and arch.attention.sliding_window < seq_len:

@@ -100,7 +100,7 @@ class Footprint:
 
     def forward_buffers(self, recompute: bool) -> float:
         """Return the memory for logits and weight copies, which no micro-batch size changes."""
-        head = 4 * self.arch.output_size * (self.arch.head_input_size or 0)
+        head = 4 * self.arch.output_vocab_size * (self.arch.head_input_size or 0)
         needed = 2 * head + 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"] + self.gathered
         gathered_in_bf16 = self.dims.sharded and gathered_dtype(self.arch, self.precision)
         if self.precision != "fp32" and not (recompute or gathered_in_bf16):
@@ -157,7 +157,7 @@ class Footprint:
         else:  # a token goes through the encoder or through the decoder
             kept = max(arch.layers * block, arch.decoder_layers * self.block_activations(True))
         # The block in its backward pass has gradients too. A `transformers` model has whole logits.
-        working = block + (16 * arch.output_size if arch.hf_model else 0)
+        working = block + (16 * arch.output_vocab_size if arch.hf_model else 0)
         per_token = working + kept * self._stage_fraction * self.dims.pp
         return examples * length * per_token * (HEAP_OVERHEAD if self.cpu else 1)
 

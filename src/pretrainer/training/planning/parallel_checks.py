@@ -13,8 +13,8 @@ from pretrainer.parallel.config import (
     ParallelDims,
     build_parallel_dims,
     divisors,
-    multiples_near,
-    nearest,
+    format_multiples,
+    format_nearest,
 )
 from pretrainer.training.config import Config
 
@@ -29,7 +29,8 @@ def _check_sizes(sizes: Mapping[str, object], dims: ParallelDims) -> None:
             tp_sizes = divisors(math.gcd(*split.values(), dims.world_size // dims.pp))
             raise UserError(
                 f"parallel.tensor: {dims.tp} does not divide model.{key}={size}. Set it to "
-                f"{nearest(dims.tp, tp_sizes)}, or model.{key} to {multiples_near(size, dims.tp)}."
+                f"{format_nearest(dims.tp, tp_sizes)}, or model.{key} to "
+                f"{format_multiples(size, dims.tp)}."
             )
     layers = sizes["layers"]
     if isinstance(layers, int) and layers < dims.pp:
@@ -51,10 +52,12 @@ def check_batch_size(size: int, dims: ParallelDims, allow_uneven: bool) -> None:
         return
     fixes = []
     if not allow_uneven:
-        fixes.append(f"set it to {multiples_near(size, dims.dp) if size > min_size else min_size}")
+        fixes.append(
+            f"set it to {format_multiples(size, dims.dp) if size > min_size else min_size}"
+        )
     world_sizes = [dp * dims.tp * dims.pp for dp in divisors(size) if size // dp >= dims.pp]
     if world_sizes:
-        fixes.append(f"run {nearest(dims.world_size, world_sizes)} ranks")
+        fixes.append(f"run {format_nearest(dims.world_size, world_sizes)} ranks")
     else:
         fixes.append("use fewer stages")
     stages = f", with one for each of {dims.pp} stages" if dims.pp > 1 else ""

@@ -7,7 +7,7 @@ from typing import Any, cast
 from pretrainer.core.config import value_or
 from pretrainer.core.console import duration, notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.hub import is_hub_name, pinned
+from pretrainer.core.hub import is_hub_name, pin_revision
 from pretrainer.data.schemas import schema_of
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.base import Objective
@@ -62,7 +62,7 @@ def resolve_run(
         resumed = manifest.resumed_config(config, same_device=same_device_run is not None)
         plan = Plan(sizing.with_absolute_paths(resumed), manifest.architecture)
         parallel_checks.check_batch_size(int(resumed.train.batch_size), dims, allow_uneven=True)
-    sampler = data.batches(plan.config)
+    sampler = data.batch_sampler(plan.config)
     examples = ExampleStats.from_sampler(sampler)
 
     train = plan.config.train
@@ -72,7 +72,7 @@ def resolve_run(
     train = train.replace(deterministic=kernels.is_deterministic(config, hardware.device, manifest))
     stored = _with_best_step_keys(plan.config.replace(train=train), sampler.objective, data)
     if data.base and is_hub_name(data.base.name):  # pin the commit, so a resume runs the same code
-        path = pinned(data.base.name, data.base.folder)
+        path = pin_revision(data.base.name, data.base.folder)
         stored = stored.replace(model=stored.model.replace(path=path))
     plan = replace(plan, config=stored)
     plan = _with_train(plan, speed.choose_speed_keys(plan, hardware, dims, examples))

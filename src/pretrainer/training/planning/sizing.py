@@ -5,14 +5,14 @@ import os
 from typing import Any, cast
 
 from pretrainer.core.config import value_or
-from pretrainer.core.console import notice
+from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.storage import is_remote
 from pretrainer.data.config import Corpus
 from pretrainer.data.schemas import schema_of
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.compose import adjust, compose, repositioned
+from pretrainer.models.compose import adjust_pretrained, apply_position_keys, compose
 from pretrainer.models.document_isolation import can_isolate
 from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.objectives.config import OBJECTIVES
@@ -61,7 +61,7 @@ class _Sizer:
         config, base, objective = self.config, self.stats.base, self.objective
         if base is None:
             return self.stats.auto_seq_len(scaling_rules.auto_seq_len(hidden_size))
-        max_positions = repositioned(config.model, base.arch).max_positions
+        max_positions = apply_position_keys(config.model, base.arch).max_positions
         seq_len = base.seq_len
         if scaling := config.model.rope_scaling:  # a longer context is learnt on longer examples
             seq_len = min(max_positions, round(seq_len * scaling.factor))
@@ -143,7 +143,7 @@ class _Sizer:
         model, base, name = self.config.model, self.stats.base, self.config.objective.name
         if base:
             requirements = self.examples(base.arch.hidden_size).requirements(name)
-            return adjust(model, requirements, base.arch, self.stats.base_vocab_size)
+            return adjust_pretrained(model, requirements, base.arch, self.stats.base_vocab_size)
 
         def build(layers: int, hidden_size: int) -> Architecture:
             requirements = self.examples(value_or(model.width, hidden_size)).requirements(name)
@@ -152,7 +152,7 @@ class _Sizer:
         if model.size != "auto":
             given = (model.layers, model.width)
             if "auto" not in given and given != MODEL_SIZES[model.size]:
-                notice("Warning: model.size is unused, since model.layers and width override it.")
+                warn("model.size is unused, since model.layers and width override it.")
             return build(*MODEL_SIZES[model.size])
         if model.width != "auto":  # take the depth of the standard size with the nearest width
             width = model.width

@@ -1,6 +1,6 @@
 """Prints a run's model and settings before its first step."""
 
-from pretrainer.core.console import counted, notice, quantity
+from pretrainer.core.console import notice, pluralize, quantity, warn
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.models.architecture import Architecture
@@ -15,7 +15,9 @@ def print_head_changes(base: PretrainedSource, arch: Architecture) -> None:
     """Say which heads of the pretrained model are replaced or dropped, and if its mask changes."""
     old = base.arch
     for head in arch.head.kinds:
-        if head not in old.head.kinds or arch.head_outputs(head) != old.head_outputs(head):
+        if head not in old.head.kinds or arch.head_output_meaning(head) != old.head_output_meaning(
+            head
+        ):
             notice(f"{base.name} has no {head} head for this data, so a new one is trained.")
     if arch.mask != old.mask:
         notice(f"{base.name} was trained with the mask {old.mask}, and goes on with {arch.mask}.")
@@ -66,22 +68,24 @@ def print_banner(
 ) -> None:
     """Print the model, the budget, the device, and each corpus's share of the tokens."""
     examples = run.steps * run.batch_size
-    length = sampler.work.tokens
+    length = sampler.workload.tokens
     _print_model(run.arch, num_parameters)
     notice(
-        f"Run: {run.config.objective.name}, {counted(run.steps, 'step')} of {run.batch_size} x "
+        f"Run: {run.config.objective.name}, {pluralize(run.steps, 'step')} of {run.batch_size} x "
         f"{'' if sampler.objective.fixed_length else 'about '}{length:.0f} tokens "
-        f"({quantity(examples * length)} tokens, {examples / sampler.examples:.2f} epochs), "
+        f"({quantity(examples * length)} tokens, {examples / sampler.num_examples:.2f} epochs), "
         f"{run.optim.name} at {run.optim.lr:g}, {run.optim.schedule} schedule"
     )
     _print_device(run)
-    order = sampler.order
-    corpora = zip(data.train, order.sizes, order.drawn(examples), sampler.workloads, strict=True)
+    order = sampler.shuffler
+    corpora = zip(
+        data.train, order.sizes, order.counts_per_source(examples), sampler.workloads, strict=True
+    )
     for corpus, size, drawn, work in corpora:
-        name = corpus.located.corpus.path
+        name = corpus.corpus_files.corpus.path
         epochs = drawn / size
         if len(data.train) > 1:
             share = drawn * work.tokens / (examples * length)
             notice(f"  {name}: {share:.1%} of the tokens, {epochs:.2f} epochs")
         if epochs > max_epochs(run.config) + 1:
-            notice(f"Warning: {name} is repeated {epochs:.0f} times, so the model may memorise it.")
+            warn(f"{name} is repeated {epochs:.0f} times, so the model may memorise it.")

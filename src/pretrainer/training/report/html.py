@@ -16,7 +16,7 @@ from typing import Any
 
 import yaml
 
-from pretrainer.core.console import byte_size, duration, printable, quantity
+from pretrainer.core.console import byte_size, duration, escape_controls, quantity
 from pretrainer.core.files import user_path, write_text
 from pretrainer.core.hub import is_hub_name, public_name
 from pretrainer.core.storage import is_remote
@@ -33,7 +33,7 @@ CHARTED_METRICS = ("f1", "spearman", "mrr", "exact_match", "bleu", "wer")
 
 
 def _escape(value: object) -> str:
-    return escape(printable(str(value)))
+    return escape(escape_controls(str(value)))
 
 
 def _without_paths(value: Any, key: str = "") -> Any:

@@ -8,8 +8,8 @@ import torch
 
 from pretrainer.data.media.features import open_vqgan
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.inference.config import Decoding
-from pretrainer.inference.image_generation import caption_codes, draw
+from pretrainer.inference.config import GenerationOptions
+from pretrainer.inference.image_generation import caption_vq_tokens, generate_images
 from pretrainer.inference.transcribe import transcribe
 from pretrainer.models.base import ModelBase
 from pretrainer.nn.config import IGNORE
@@ -63,7 +63,7 @@ def _fill_masked_patches(data: _Examples) -> list[Sample]:
     samples = []
     for index in data.spread_indices(COUNT):
         example = data.example(index)
-        codes = data.source.dataset.derived[data.source[index][0]]
+        codes = data.source.dataset.features[data.source[index][0]]
         predicted = data.logits(example)["mlm"][0, 1:].argmax(-1).cpu().numpy()
         both = np.stack([np.where(example["labels"][1:] == IGNORE, codes, predicted), codes])
         filled, coded = vqgan.decode(torch.from_numpy(both).view(2, *grid)).numpy()
@@ -92,7 +92,9 @@ def _match(data: _Examples) -> list[Sample]:
     samples = []
     for example in map(data.example, data.spread_indices(COUNT)):
         probability = data.logits(example)["sp"][0].softmax(-1)[1]
-        ids = example["inputs"][example["segments"] == 0][len(data.tokenizer.frame.before) : -1]
+        ids = example["inputs"][example["segments"] == 0][
+            len(data.tokenizer.special_template.before) : -1
+        ]
         text = data.tokenizer.decode(ids.tolist())
         truth = "a match" if example["class"] else "no match"
         samples.append(
@@ -106,9 +108,11 @@ def _generate_images(data: _Examples) -> list[Sample]:
     indices = data.spread_indices(COUNT)
     samples = []
     texts = [data.source[index][1].tolist() for index in indices]
-    generated = draw(model, tokenizer, texts * 2, data.objective.seq_len, Decoding(seed=0))
-    codes = [data.source.dataset.derived[data.source[index][0]] for index in indices]
-    captions = caption_codes(model, tokenizer, codes, Decoding())
+    generated = generate_images(
+        model, tokenizer, texts * 2, data.objective.seq_len, GenerationOptions(seed=0)
+    )
+    codes = [data.source.dataset.features[data.source[index][0]] for index in indices]
+    captions = caption_vq_tokens(model, tokenizer, codes, GenerationOptions())
     for n, index in enumerate(indices):
         images = {"drawn": generated[n], "drawn again": generated[n + len(indices)]}
         (images["its own"],) = data.objective.display_images(data.example(index)).values()
@@ -122,7 +126,9 @@ def _generate_images(data: _Examples) -> list[Sample]:
 def _transcribe(data: _Examples) -> list[Sample]:
     indices = data.spread_indices(COUNT)
     examples = list(map(data.example, indices))
-    texts = transcribe(data.model, data.tokenizer, [x["frames"] for x in examples], Decoding())
+    texts = transcribe(
+        data.model, data.tokenizer, [x["frames"] for x in examples], GenerationOptions()
+    )
     return [
         ("", text or "(nothing)", data.text(index), data.objective.display_images(example))
         for index, example, text in zip(indices, examples, texts, strict=True)
@@ -145,7 +151,7 @@ def media_samples(
     model: ModelBase, objective: MultimodalObjective, dataset: TokenizedDataset
 ) -> list[dict[str, Any]]:
     """Return the report's samples for an image or audio objective, with images as data URLs."""
-    from pretrainer.media.images import as_url
+    from pretrainer.media.images import to_data_url
 
     sample_fn = _SAMPLERS.get((objective.requirements.modality, objective.heads[-1]))
     with model.evaluating():
@@ -155,7 +161,7 @@ def media_samples(
             "prompt": prompt,
             "continuation": f"\n{output}" if prompt and output else output,
             "expected": expected,
-            "pictures": {name: as_url(pixels) for name, pixels in images.items()},
+            "pictures": {name: to_data_url(pixels) for name, pixels in images.items()},
         }
         for prompt, output, expected, images in samples
     ]

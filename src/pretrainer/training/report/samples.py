@@ -7,9 +7,9 @@ import torch
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.evaluation.task_metrics import predictions_for
-from pretrainer.inference.config import Decoding
-from pretrainer.inference.generate import continue_rows
+from pretrainer.evaluation.task_metrics import predict_dataset
+from pretrainer.inference.config import GenerationOptions
+from pretrainer.inference.generate import generate_from_ids
 from pretrainer.models.base import ModelBase
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn.config import IGNORE
@@ -20,8 +20,8 @@ from pretrainer.tasks.base import Task
 from pretrainer.tasks.data.dataset import TaskDataset
 
 COUNT = 3
-SAMPLING = Decoding(max_new_tokens=80, temperature=0.8, top_k=40, seed=0)
-GREEDY = Decoding(max_new_tokens=80)
+SAMPLING = GenerationOptions(max_new_tokens=80, temperature=0.8, top_k=40, seed=0)
+GREEDY = GenerationOptions(max_new_tokens=80)
 
 
 @torch.no_grad()
@@ -36,7 +36,9 @@ def _predict(model: ModelBase, objective: Objective, example: Example) -> str:
     if "mlm" in logits:
         predicted_ids = logits["mlm"][0, :, : tokenizer.size].argmax(-1).cpu().numpy()
         filled = np.where(np.equal(example["labels"], IGNORE), example["inputs"], predicted_ids)
-        parts.append(tokenizer.decode([x for x in filled.tolist() if x not in tokenizer.reserved]))
+        parts.append(
+            tokenizer.decode([x for x in filled.tolist() if x not in tokenizer.all_special_ids])
+        )
     return "\n".join(parts)
 
 
@@ -50,9 +52,9 @@ def _expected_text(model: ModelBase, objective: Objective, example: Example) -> 
         vocabulary = tokenizer.target if objective.decoder else tokenizer
         special = {
             IGNORE,
-            *vocabulary.frame.before,
-            *vocabulary.frame.between,
-            *vocabulary.frame.after,
+            *vocabulary.special_template.before,
+            *vocabulary.special_template.between,
+            *vocabulary.special_template.after,
         }
         parts.append(vocabulary.decode([x for x in ids.tolist() if x not in special]))
     return "\n".join(parts)
@@ -69,7 +71,9 @@ def text_samples(
     prompts: list[Any] = [objective.sample_prompt(example) for example in examples]
     generates = "lm" in objective.heads and None not in prompts
     if generates:
-        texts = continue_rows(model, tokenizer, prompts, GREEDY if answers else SAMPLING, answers)
+        texts = generate_from_ids(
+            model, tokenizer, prompts, GREEDY if answers else SAMPLING, answers
+        )
     else:
         prompts = [list(map(int, example["inputs"])) for example in examples]
         texts = [_predict(model, objective, example) for example in examples]
@@ -88,11 +92,11 @@ def text_samples(
 
 def task_samples(model: ModelBase, task: Task, dataset: TaskDataset) -> list[dict[str, str]]:
     """Return a task's predictions for a few records, beside their labels."""
-    subset = dataset.part(np.unique(np.arange(COUNT) * len(dataset) // COUNT))
-    predictions = predictions_for(ParallelModel(model, Mesh(model.device)), task, subset, 1)
+    subset = dataset.subset(np.unique(np.arange(COUNT) * len(dataset) // COUNT))
+    predictions = predict_dataset(ParallelModel(model, Mesh(model.device)), task, subset, 1)
     return [
         {
-            "prompt": "\n".join(task.tokenizer.decode(x.tolist()) for x in subset.pieces(n)),
+            "prompt": "\n".join(task.tokenizer.decode(x.tolist()) for x in subset.token_ids(n)),
             "continuation": f"\n{task.format_sample(answer)[0]}",
             "expected": "" if answer["truth"] is None else str(task.format_sample(answer)[1]),
         }

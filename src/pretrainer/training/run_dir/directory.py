@@ -18,15 +18,15 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import (
     DamagedFile,
     cache_folder,
+    fsync,
     has_locks,
     locked,
     remove_leftovers,
-    sync,
     temporary_name,
     value_digest,
     writable_folder,
-    write_record,
     write_text,
+    write_versioned,
 )
 from pretrainer.core.run_files import LOCK, is_owned
 from pretrainer.model_io.training_metadata import METADATA_FILE
@@ -41,11 +41,11 @@ TRACKER_FILES = ("tensorboard/events.*", "wandb/offline-run-*/*.wandb")
 
 
 def write_manifest(folder: Path, manifest: RunManifest) -> None:
-    write_record(folder / store.RUN, "run", store.RUN_VERSION, manifest.model_dump(mode="json"))
+    write_versioned(folder / store.RUN, "run", store.RUN_VERSION, manifest.model_dump(mode="json"))
 
 
 def read_manifest(folder: Path) -> RunManifest:
-    return RunManifest.parse(store.stored_run(folder), f"{store.RUN}: ")
+    return RunManifest.parse(store.read_run_json(folder), f"{store.RUN}: ")
 
 
 def may_hold_run(out: str) -> bool:
@@ -92,7 +92,7 @@ class RunDir:
         for name in (store.RUN, "config.yaml", self.metrics.name):
             (self.path / name).unlink(missing_ok=True)
             if storage.is_file(file := self.home / name):
-                (self.path / name).write_bytes(storage.ask(file, file.read_bytes))
+                (self.path / name).write_bytes(storage.retry_remote(file, file.read_bytes))
         if not (self.path / store.RUN).exists():  # any tracker files are a deleted run's
             for pattern in TRACKER_FILES:
                 shutil.rmtree(self.path / pattern.partition("/")[0], ignore_errors=True)
@@ -172,7 +172,7 @@ class RunDir:
             if step:
                 notice(f"{damage} Using the checkpoint's copy.")
                 return read_manifest(self.checkpoints.path(step))
-            if taken := list(filter(is_owned, storage.names_in(self.home))):
+            if taken := list(filter(is_owned, storage.list_names(self.home))):
                 raise self._not_a_run(taken[0]) from None
             return None
         if manifest.checkpointed and not step:
@@ -189,8 +189,8 @@ class RunDir:
             manifest = self._find_manifest(step)
             return manifest and manifest.model_dump(mode="json")
 
-        with storage.reaching(self.home):
-            step = self.checkpoints.newest(comm) or 0
+        with storage.translate_errors(self.home):
+            step = self.checkpoints.newest_intact_step(comm) or 0
             values = comm.broadcast_object(manifest_json)
         return PreviousRun(values and RunManifest.parse(values), step, self.checkpoints.path(step))
 
@@ -218,7 +218,7 @@ class RunDir:
             if self.remote:
                 storage.upload(file, self.home / file.relative_to(self.path).as_posix())
             else:
-                sync(file)
+                fsync(file)
 
     def publish_logs(self) -> None:
         """Publish metrics.jsonl and, on a store, the trackers' files that have grown."""

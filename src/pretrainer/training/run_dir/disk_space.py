@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 
-from pretrainer.core.console import byte_size, notice
+from pretrainer.core.console import byte_size, warn
 from pretrainer.core.errors import UserError
 from pretrainer.models.costs import count_parameters
 from pretrainer.parallel.comm import Comm
@@ -22,8 +22,8 @@ def _require_room_in_out(run: ResolvedRun, run_dir: RunDir) -> None:
         )
     peak = checkpoint_bytes * (run.config.checkpoint.keep + 1 - len(run_dir.checkpoints.steps()))
     if free < peak:
-        notice(
-            f"Warning: checkpoints will need up to {byte_size(peak)}, and {run_dir.path} has "
+        warn(
+            f"checkpoints will need up to {byte_size(peak)}, and {run_dir.path} has "
             f"{byte_size(free)} free. Free some space, or lower checkpoint.keep."
         )
 

@@ -57,7 +57,7 @@ class Lease:
         return self._folder / f"{number}.json"
 
     def _numbers(self) -> list[int]:
-        names = (re.fullmatch(r"(\d+)\.json", name) for name in storage.names_in(self._folder))
+        names = (re.fullmatch(r"(\d+)\.json", name) for name in storage.list_names(self._folder))
         return sorted(int(name[1]) for name in names if name)
 
     def _newest(self) -> tuple[int, dict[str, Any]]:
@@ -66,7 +66,7 @@ class Lease:
             return 0, {"released": True}
         path = self._path(numbers[-1])
         try:
-            content = json.loads(storage.ask(path, lambda: path.fs.cat_file(path.path)))
+            content = json.loads(storage.retry_remote(path, lambda: path.fs.cat_file(path.path)))
         except (FileNotFoundError, ValueError):  # it is being deleted or rewritten
             content = {}
         return numbers[-1], content if isinstance(content, dict) else {}
@@ -104,7 +104,7 @@ class Lease:
     def _acquire(self) -> None:
         self._number = self._wait_until_free() + 1
         path = self._path(self._number)
-        storage.ask(path, lambda: _create(path, self._content()))
+        storage.retry_remote(path, lambda: _create(path, self._content()))
         if not self._is_held():
             raise self._in_use()
         for number in self._numbers():
@@ -113,7 +113,7 @@ class Lease:
 
     def _write(self, released: bool = False) -> None:
         path = self._path(self._number)
-        storage.ask(path, lambda: path.fs.pipe_file(path.path, self._content(released)))
+        storage.retry_remote(path, lambda: path.fs.pipe_file(path.path, self._content(released)))
 
     def _renew(self, ended: threading.Event) -> None:
         while not ended.wait(RENEW_SECONDS):

@@ -33,7 +33,7 @@ def describe_data(data: PreparedData) -> dict[str, list[dict[str, Any]]]:
     """Return each corpus's weight, fingerprint and size, which a resume must reproduce."""
     return {
         split: [
-            {"weight": corpus.located.corpus.weight}
+            {"weight": corpus.corpus_files.corpus.weight}
             | {key: corpus.summary()[key] for key in ("fingerprint", "records", "tokens")}
             for corpus in getattr(data, split)
         ]
@@ -126,7 +126,7 @@ class RunManifest(Section):
             for corpus, old, new in zip(
                 getattr(data, split), self.data[split], now[split], strict=True
             ):
-                name = corpus.located.corpus.path
+                name = corpus.corpus_files.corpus.path
                 if old["weight"] != new["weight"]:
                     raise UserError(
                         f"data.{split}: the weight of {name} was {_format(old['weight'])} and is "

@@ -30,7 +30,7 @@ def _is_copy(manifest: RunManifest, config: Config, home: Path) -> bool:
     if os.path.realpath(old_out) == os.path.realpath(home):
         return False
     with suppress(UserError, OSError):
-        if store.stored_run(Path(old_out))["id"] == manifest.id:
+        if store.read_run_json(Path(old_out))["id"] == manifest.id:
             return not os.path.samefile(old_out, home)  # one disk may be mounted twice
     return not manifest.same_budget(config)  # the original may be on another machine
 

@@ -61,7 +61,9 @@ class ForwardBackward:
             from pretrainer.training.step.pipeline import Pipeline
 
             self._pipeline = Pipeline(parallel_model, objective, self._precision)
-        elif run.dims.split:  # the ranks wait for each other in every block, so a hang can be there
+        elif (
+            run.dims.splits_model
+        ):  # the ranks wait for each other in every block, so a hang can be there
             mark_blocks(parallel_model.model.blocks().values(), comm.mark_device)
 
     def __call__(self, step_input: StepInput) -> dict[str, Tensor]:

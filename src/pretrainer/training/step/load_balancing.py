@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.models.hf_wrapper.experts import LoadBalancer, bias_change
-from pretrainer.models.hf_wrapper.model import INNER
+from pretrainer.models.hf_wrapper.model import INNER_PREFIX
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.parallel.shard_spec import slices
 
@@ -39,7 +39,7 @@ class LoadBalancing:
         loads = list(totals[1:].split([len(load) for load in loads]))
         for router, load in zip(self._balancer.routers, loads, strict=True):
             if router.bias and parallel_model.arch.finetuning.trainable == "all":
-                name = INNER + router.bias
+                name = INNER_PREFIX + router.bias
                 weight, spec = parallel_model.weights[name], parallel_model.shard_specs[name]
                 change = (speed * bias_change(load)).view(spec.shape)[slices(spec.box)]
                 weight += change.to(weight.device)

@@ -19,7 +19,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, user_path, write_text
 from pretrainer.evaluation.predict import media_formatter
-from pretrainer.model_io.load.locate import runs_of
+from pretrainer.model_io.load.locate import selected_runs
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import OBJECTIVES
@@ -79,7 +79,7 @@ def _fold_name(name: str, fold: int) -> str:
 def _write_outputs(settings: Settings, config: Keys, result: Keys) -> Keys:
     """Give a finished run's outputs the script's names, and evaluate on any `--test_path`."""
     if "folds" in result:
-        for fold, run in enumerate(runs_of(config["out"])):
+        for fold, run in enumerate(selected_runs(config["out"])):
             name = _fold_name(settings.output_model_path, fold)
             training_run.link_output(Path(run, "model"), name)
         path = output_file(settings, "train_features_path")
@@ -214,12 +214,12 @@ def infer(task: str, settings: Settings) -> Keys:
 
 def infer_folds(settings: Settings) -> Keys:
     """Average the predictions of the cross-validation models, and save them as features."""
-    from pretrainer.evaluation.stacking_features import features, save_features
+    from pretrainer.evaluation.stacking_features import save_features, stacking_features
 
     path = output_file(settings, "test_features_path")
     per_fold = []
     for fold in range(settings.folds_num):
         result = _predict(settings, "classifier", _fold_name(settings.load_model_path, fold))
-        per_fold.append(list(map(features, result["predictions"])))
+        per_fold.append(list(map(stacking_features, result["predictions"])))
     save_features(np.mean(np.array(per_fold), 0).tolist(), path)
     return {"path": str(path), "count": len(per_fold[0])}

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from pretrainer.api.inference import fill_mask, generate
-from pretrainer.api.multimodal import loaded, located_media
+from pretrainer.api.multimodal import load_for_inference, locate_media
 from pretrainer.compat.tencentpretrain.commands import script_io
 from pretrainer.compat.tencentpretrain.formats.model_import import resolve_model
 from pretrainer.compat.tencentpretrain.settings import Keys, Settings
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import write_text
-from pretrainer.inference.config import Decoding
-from pretrainer.inference.decode_state import Decoder
-from pretrainer.inference.generate import as_answers, seeded, write
+from pretrainer.inference.config import GenerationOptions
+from pretrainer.inference.decode_state import DecodeState
+from pretrainer.inference.generate import decode_answers, generate_ids, make_generator
 from pretrainer.inference.prompts import ANY_MASK
 from pretrainer.model_io.load.pretrained import find_model
 
@@ -92,24 +92,26 @@ def _sample(
     forced: Sequence[int] = (),
 ) -> list[list[int]]:
     """Sample `--samples_num` outputs, each of the `forced` tokens and up to `count` new ones."""
-    options = Decoding.parse(_sampling_options(settings) | {"max_new_tokens": count})
-    decoder = Decoder(
+    options = GenerationOptions.parse(_sampling_options(settings) | {"max_new_tokens": count})
+    decoder = DecodeState(
         model, [prompt] * settings.samples_num, allowed_ids, len(forced) + count, True
     )
     for token in forced:
         decoder.append(torch.full((settings.samples_num,), token, device=model.device))
-    return [[*forced, *new] for new in write(decoder, options, end_ids, seeded(options))]
+    return [
+        [*forced, *new] for new in generate_ids(decoder, options, end_ids, make_generator(options))
+    ]
 
 
 @torch.no_grad()
 def talk2face(settings: Settings) -> Keys:
     """Describe an image, or draw images of a text. The prompt starts with the task's name."""
     from pretrainer.data.media.features import open_vqgan
-    from pretrainer.inference.media_inputs import in_batches
-    from pretrainer.media.images import decode, png
+    from pretrainer.inference.media_inputs import read_media_batches
+    from pretrainer.media.images import decode, encode_png
 
     source = find_model(resolve_model(settings, "load_model_path"))
-    model, tokenizer = loaded(source, "auto")
+    model, tokenizer = load_for_inference(source, "auto")
     if not tokenizer.codebook:
         raise UserError("--vqgan_model_path is required here. Add it.")
     text = []
@@ -120,8 +122,8 @@ def talk2face(settings: Settings) -> Keys:
     end = tokenizer.end_id
     prompt = [tokenizer.start_id, *tokenizer.encode(settings.prompt.replace("_", " ")), end]
     if settings.image_prefix_path:
-        images = located_media(settings.image_prefix_path, source, "--image_prefix_path")
-        _, pixels = next(in_batches(images, tokenizer.medium))
+        images = locate_media(settings.image_prefix_path, source, "--image_prefix_path")
+        _, pixels = next(read_media_batches(images, tokenizer.medium))
         image_ids = vq_offset + vqgan.encode(torch.tensor(pixels[0])[None])
         prompt += [*image_ids.flatten().tolist(), end]
         used = len(prompt) + len(text)
@@ -131,15 +133,15 @@ def talk2face(settings: Settings) -> Keys:
                 f"--seq_length: the prefix has {used} tokens, which leaves no room. Raise it."
             )
         samples = _sample(settings, model, prompt, range(vq_offset), new_tokens, [end], text)
-        texts = as_answers(tokenizer, samples)
+        texts = decode_answers(tokenizer, samples)
         return {"text": "\n".join(texts), "texts": texts}
     settings.require("text_prefix_path")
     patches = tokenizer.medium.patches
-    vq_ids = range(vq_offset, vq_offset + len(vqgan.table))
+    vq_ids = range(vq_offset, vq_offset + len(vqgan.codebook))
     samples = _sample(settings, model, [*prompt, *text, end], vq_ids, patches.count)
     vq_tokens = (torch.tensor(samples) - vq_offset).view(-1, *patches.grid)
     paths = []
     for number, pixels in enumerate(vqgan.decode(vq_tokens)):
         paths.append(f"output-{number}.jpg")
-        decode(png(pixels.cpu().numpy())).save(paths[-1], quality=95)
+        decode(encode_png(pixels.cpu().numpy())).save(paths[-1], quality=95)
     return {"text": "\n".join(paths), "images": paths}

@@ -11,9 +11,9 @@ from pretrainer.compat.tencentpretrain.formats.model_import import import_model,
 from pretrainer.compat.tencentpretrain.parallel_keys import launch_keys
 from pretrainer.compat.tencentpretrain.settings import Keys, Settings
 from pretrainer.compat.tencentpretrain.tokenizer_keys import load_dataset_tokenizer
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError, suggest
-from pretrainer.core.files import new_file, remove_folder, require_unused, user_path
+from pretrainer.core.files import remove_folder, require_new_file, require_unused, user_path
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
 from pretrainer.tokenization.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ def pretrain(settings: Settings) -> Keys:
         reason = f"the processor {dataset.processor} trains {' '.join(heads)}."
         if "target" in settings.cli_flags:
             raise settings.unsupported("target", reason)
-        notice(f"Warning: {settings.describe('target')} is unused, since {reason}")
+        warn(f"{settings.describe('target')} is unused, since {reason}")
     every = max(1, settings.save_checkpoint_steps // accumulation)
     keys |= training_run.model_and_tokenizer_keys(settings, objective)
     keys |= training_run.optimization_keys(settings) | launch
@@ -110,7 +110,7 @@ def _is_pickled_dataset(path: Path) -> bool:
 def import_file(source: str, out: str, settings: Settings) -> Keys:
     """Convert a checkpoint into a model folder, or a `dataset.pt` into JSON Lines."""
     if _is_pickled_dataset(file := user_path(source)):
-        path = new_file(out, "OUT")
+        path = require_new_file(out, "OUT")
         tokenizer = load_dataset_tokenizer(settings)
         summary = pickled_dataset.convert_dataset(file, settings.data_processor, tokenizer, path)
         return {"path": str(path)} | summary

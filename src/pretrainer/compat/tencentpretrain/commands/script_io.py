@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrainer.compat.tencentpretrain.settings import Settings
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
-from pretrainer.data.readers.documents import every_line
+from pretrainer.data.readers.documents import read_all_lines
 from pretrainer.model_io.load.pretrained import PretrainedSource
 
 
@@ -28,7 +28,7 @@ def output_file(settings: Settings, flag: str) -> Path:
 
 def read_lines(settings: Settings, flag: str = "test_path") -> list[str]:
     """Return the stripped, non-empty lines of the file in `flag`."""
-    lines = [x.strip() for x in every_line(settings.require(flag), f"--{flag}") if x.strip()]
+    lines = [x.strip() for x in read_all_lines(settings.require(flag), f"--{flag}") if x.strip()]
     if not lines:
         raise UserError(f"--{flag}: {getattr(settings, flag)} is empty. Give it a line of text.")
     return lines
@@ -46,7 +46,7 @@ def truncate_texts(settings: Settings, source: PretrainedSource, texts: Sequence
     limit = max(1, sequence_length(settings, source.arch.max_positions) - 2)
     overflows = [tokenizer.encode_with_offsets(text)[1][limit:] for text in texts]
     if count := sum(map(bool, overflows)):
-        notice(f"Warning: {count:,} text(s) exceed --seq_length {limit + 2} and are cut there.")
+        warn(f"{count:,} text(s) exceed --seq_length {limit + 2} and are cut there.")
     return [
         text[: spans[0][0]] if spans else text for text, spans in zip(texts, overflows, strict=True)
     ]

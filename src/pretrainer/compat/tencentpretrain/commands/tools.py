@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pretrainer.api import checkpoints, vocab
 from pretrainer.api.inference import embed
-from pretrainer.api.multimodal import loaded
+from pretrainer.api.multimodal import load_for_inference
 from pretrainer.compat.tencentpretrain.commands import script_io, training_run
 from pretrainer.compat.tencentpretrain.formats.checkpoint_reader import StateDict
 from pretrainer.compat.tencentpretrain.formats.model_import import is_model_folder, resolve_model
@@ -29,10 +29,10 @@ from pretrainer.core.files import PARTIAL, atomic, atomic_folder, user_path, wri
 from pretrainer.core.npy import save_vectors
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
-from pretrainer.data.readers.documents import every_line
+from pretrainer.data.readers.documents import read_all_lines
 from pretrainer.inference import word_vectors
-from pretrainer.model_io.edit.average import mean_of
-from pretrainer.model_io.edit.replace_vocabulary import moved_rows
+from pretrainer.model_io.edit.average import average_weight
+from pretrainer.model_io.edit.replace_vocabulary import remap_embeddings
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.weight_writer import LazyTensor, write_shards
@@ -99,7 +99,9 @@ def average_models(settings: Settings) -> Keys:
             raise UserError(
                 f"{names[0]} and {other.name} differ in {key}. Name models with the same config."
             )
-    return _write_tensors(out, shapes, partial(mean_of, [state.__getitem__ for state in states]))
+    return _write_tensors(
+        out, shapes, partial(average_weight, [state.__getitem__ for state in states])
+    )
 
 
 def convert_into_blocks(settings: Settings) -> Keys:
@@ -142,7 +144,7 @@ def adapt_vocab(settings: Settings) -> Keys:
         raise UserError(f"--old_vocab_path: {name} has no embeddings of {len(old):,} tokens. {fix}")
 
     def read(key: str) -> Tensor:
-        return moved_rows(state[key], old, new) if key in resized else state[key]
+        return remap_embeddings(state[key], old, new) if key in resized else state[key]
 
     return _write_tensors(out, _shapes(state) | resized, read)
 
@@ -173,7 +175,7 @@ def extract_embeddings(settings: Settings) -> Keys:
 def extract_features(settings: Settings) -> Keys:
     """Save one pooled vector for each line of `--test_path`."""
     path = script_io.output_file(settings, "prediction_path")
-    texts = every_line(settings.test_path, "--test_path")
+    texts = read_all_lines(settings.test_path, "--test_path")
     model = resolve_model(settings, "load_model_path")
     texts = script_io.truncate_texts(settings, find_model(model), texts)
     result = embed(model, texts, pooling=settings.pooling, whiten=settings.whitening_size)
@@ -193,7 +195,9 @@ def topn_words_indep(settings: Settings) -> Keys:
     words = [line.split()[0] for line in script_io.read_lines(settings)]
     embeddings, tokenizer = _load_embeddings(settings)
     candidates = word_vectors.candidate_ids(tokenizer, None)
-    nearest = word_vectors.nearest_rows(embeddings, tokenizer, words, candidates, settings.topn)
+    nearest = word_vectors.nearest_by_embedding(
+        embeddings, tokenizer, words, candidates, settings.topn
+    )
     return _format_neighbours(words, list(nearest))
 
 
@@ -210,7 +214,7 @@ def topn_words_dep(settings: Settings) -> Keys:
         words.append(word)
         texts.append(text)
     source = find_model(resolve_model(settings, "load_model_path"))
-    model, tokenizer = loaded(source, "auto")
+    model, tokenizer = load_for_inference(source, "auto")
     texts = script_io.truncate_texts(settings, source, texts)
     listed = settings.cand_vocab_path and list(read_vocabulary(user_path(settings.cand_vocab_path)))
     candidates = word_vectors.candidate_ids(tokenizer, listed)
@@ -232,7 +236,7 @@ def prepare_librispeech(settings: Settings) -> Keys:
     rows = [("text", "wav_path")]
     for row in reader:
         if str(row.source).endswith(f".{settings.ext}") and rng.random() < settings.sample_ratio:
-            rows.append((row.about, str(row.source)))
+            rows.append((row.annotation, str(row.source)))
     lines = [f"{text}\t{audio}\n" if settings.add_column else f"{audio}\n" for text, audio in rows]
     write_text(path, "".join(lines))
     return {"path": str(path), "count": len(rows) - 1}

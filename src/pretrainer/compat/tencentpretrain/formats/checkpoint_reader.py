@@ -13,7 +13,7 @@ from pretrainer.checkpoint.tensors import StoredTensors
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path
-from pretrainer.model_io.pickled import Unpickled, plain
+from pretrainer.model_io.pickled import Unpickled, untag
 
 _INDEXES = ("tencentpretrain_model.bin.index.json", "model.safetensors.index.json")
 # Patterns that turn the tensor names of older TencentPretrain versions into the current ones.
@@ -44,7 +44,7 @@ def _list_tensors(path: Path) -> dict[str, _Entry]:
         stored = StoredTensors([path])
         return {key: _Entry(stored.shape(key), partial(stored.__getitem__, key)) for key in stored}
     pickled = Unpickled(path)
-    content = plain(pickled.value)
+    content = untag(pickled.value)
     if not isinstance(content, dict):
         return {}
     return {

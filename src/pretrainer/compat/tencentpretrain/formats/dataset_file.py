@@ -20,11 +20,11 @@ from pretrainer.compat.tencentpretrain.tokenizer_keys import tokenizer_digest
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import (
     atomic,
-    parse_record,
-    read_record,
+    parse_versioned,
+    read_versioned,
     user_path,
     value_digest,
-    write_record,
+    write_versioned,
 )
 from pretrainer.data.config import Corpus, Reading
 from pretrainer.data.discovery.locate import locate
@@ -175,9 +175,9 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[DatasetSpec
 
         counts = {"records": sum(1 for _ in MediaReader(files, objective.layout))}
     else:
-        files.split = True
+        files.holds_out = True
         prepared = prepare_corpus(files, tokenizer, objective.layout)
-        prepared.announce()
+        prepared.print_summary()
         counts = {key: prepared.summary()[key] for key in ("records", "tokens", "skipped")}
     manifest = {
         "format": f"pretrainer-{FORMAT}",
@@ -219,7 +219,7 @@ def _find_corpus(archive: zipfile.ZipFile, manifest: Keys, path: Path) -> Path:
 def _open_archive(path: Path, settings: Settings, tokenizer: Tokenizer) -> DatasetSpec:
     try:
         with zipfile.ZipFile(path) as archive:
-            manifest = parse_record(archive.read(MANIFEST), path, FORMAT, VERSION)
+            manifest = parse_versioned(archive.read(MANIFEST), path, FORMAT, VERSION)
             corpus = _find_corpus(archive, manifest, path)
     except (zipfile.BadZipFile, zlib.error, KeyError, EOFError) as error:
         raise UserError(
@@ -252,10 +252,10 @@ def _open_pickles(path: Path, settings: Settings, tokenizer: Tokenizer) -> Datas
 
     def build(folder: Path) -> None:
         summary = pickled_dataset.convert_dataset(path, processor, tokenizer, folder / EXAMPLES)
-        write_record(folder / MANIFEST, FORMAT, VERSION, summary)
+        write_versioned(folder / MANIFEST, FORMAT, VERSION, summary)
 
     def read(folder: Path) -> DatasetSpec:
-        summary = read_record(folder / MANIFEST, FORMAT, VERSION)
+        summary = read_versioned(folder / MANIFEST, FORMAT, VERSION)
         lengths = {key: summary[key] for key in summary.keys() & {"seq_length", "tgt_seq_length"}}
         is_media = processor in pickled_dataset.MEDIA_PROCESSORS
         entry = {"path": str(folder / EXAMPLES), "format": "jsonl" if is_media else "examples"}

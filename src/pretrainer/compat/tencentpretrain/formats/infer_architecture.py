@@ -8,14 +8,14 @@ from pretrainer.compat.tencentpretrain.formats import weight_mapping
 from pretrainer.compat.tencentpretrain.formats.checkpoint_reader import StateDict
 from pretrainer.compat.tencentpretrain.formats.weight_mapping import OUTPUT_LAYERS, Prefixes
 from pretrainer.compat.tencentpretrain.settings import Keys, Settings
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import FAMILIES
 from pretrainer.nn.config import POOLING_HEADS
-from pretrainer.objectives.cls import Classes
-from pretrainer.tasks.ner import UNFRAMED
+from pretrainer.objectives.cls import ClassOptions
+from pretrainer.tasks.ner import NO_SPECIAL_TOKENS
 
 # If `transformers` has no class for a model in its nearest family, the others here are tried.
 _TEXT_FAMILIES = ("bert", "albert", "gpt2", "llama", "t5", "t5-v1_1", "bart", "pegasus")
@@ -47,7 +47,7 @@ def _stream_fields(settings: Settings, state: StateDict, prefixes: Prefixes) -> 
     fields["extra_norm"] = state.has_prefix(prefixes.extra_norm)
     positions = fields["positions"]
     if "alibi" in positions:
-        notice("Warning: TencentPretrain never applies ALiBi, so these weights get none either.")
+        warn("TencentPretrain never applies ALiBi, so these weights get none either.")
         positions = tuple(x for x in positions if x != "alibi")
     if "rotary" in positions and settings.decoder:
         reason = (
@@ -84,14 +84,14 @@ def _stream_fields(settings: Settings, state: StateDict, prefixes: Prefixes) -> 
 
 def _tagging_fields(settings: Settings, state: StateDict) -> Keys:
     count = state.num_rows("output_layer.weight") - 1  # the last tag is padding
-    labels = Classes.parse({"labels": settings.require("label2id_path")}).labels
+    labels = ClassOptions.parse({"labels": settings.require("label2id_path")}).labels
     if len(labels) != count:
         raise UserError(
             f"--label2id_path lists {len(labels)} tags, and {state.name} has {count}. Name the "
             "file that it was trained with."
         )
     has_crf = state.has_prefix("crf.")
-    return {"targets": ("tag",), "labels": labels, "crf": has_crf, "unequal": UNFRAMED}
+    return {"targets": ("tag",), "labels": labels, "crf": has_crf, "unequal": NO_SPECIAL_TOKENS}
 
 
 def _task_head_fields(settings: Settings, state: StateDict, task: str | None) -> Keys:
@@ -196,7 +196,7 @@ def infer_architecture(settings: Settings, state: StateDict, task: str | None) -
             fields["second"] = second
     pools = POOLING_HEADS & set(fields["targets"]) and fields.get("pooling", "first") != "first"
     if pools and fields["segments"] and len(streams) == 1:
-        notice("Warning: TencentPretrain's pooling counts a second text twice, Pretrainer's once.")
+        warn("TencentPretrain's pooling counts a second text twice, Pretrainer's once.")
     nearest = model_keys.nearest_family(settings)
     families = (nearest, *_TEXT_FAMILIES) if nearest in _TEXT_FAMILIES else (nearest,)
     candidates = [_build_in_family(family, fields) for family in families]

@@ -7,7 +7,7 @@ from pretrainer.compat.tencentpretrain import model_keys, tokenizer_keys
 from pretrainer.compat.tencentpretrain.flags import ModelFlags, TokenizerFlags
 from pretrainer.compat.tencentpretrain.settings import IGNORED_FLAGS, Keys, Settings
 from pretrainer.compat.tencentpretrain.tokenizer_keys import load_tokenizer, tokenizer_digest
-from pretrainer.core.console import notice
+from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path, value_digest
 from pretrainer.data.config import Corpus
@@ -18,7 +18,7 @@ from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import ALIASES, OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.tokenization.vocab_files import virtual
+from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 if TYPE_CHECKING:
     from pretrainer.compat.tencentpretrain.formats.checkpoint_reader import StateDict
@@ -73,11 +73,11 @@ def _check_vocab_size(
 
 def _import_tokenizer(settings: Settings, arch: Architecture, state: "StateDict") -> Tokenizer:
     """Build the model's tokenizer, with any target tokenizer, media config and VQGAN."""
-    tokenizer = virtual()
+    tokenizer = empty_tokenizer()
     if arch.vocab_size:
         tokenizer = load_tokenizer(settings)
-        if arch.sees_ahead or arch.head.labels or "cls" in tokenizer.special:
-            tokenizer = tokenizer.framed()
+        if arch.sees_ahead or arch.head.labels or "cls" in tokenizer.special_ids:
+            tokenizer = tokenizer.with_end_token()
         has_vq_rows = model_keys.reads_images(settings) and not arch.image_patches
         _check_vocab_size(tokenizer, arch.vocab_size, has_vq_rows, state)
     if arch.decoder_layers:
@@ -87,14 +87,14 @@ def _import_tokenizer(settings: Settings, arch: Architecture, state: "StateDict"
             if not has_target_flag and sibling.is_file():
                 notice(f"Taking {sibling} for --tgt_vocab_path.")
                 settings = settings.with_overrides({"tgt_vocab_path": str(sibling)})
-            target = load_tokenizer(settings, "tgt_").framed()
-            _check_vocab_size(target, arch.output_size, False, state, "tgt_")
+            target = load_tokenizer(settings, "tgt_").with_end_token()
+            _check_vocab_size(target, arch.output_vocab_size, False, state, "tgt_")
             if not arch.embedding.shared:
                 tokenizer = tokenizer.with_target(target)
     pad = tokenizer_keys.pad_id(tokenizer)
     if "sinusoidal" in arch.positions.kinds and 2 <= pad < arch.max_positions:
-        notice(
-            f"Warning: with the pad id {pad}, TencentPretrain gives token {pad - 1} no position "
+        warn(
+            f"with the pad id {pad}, TencentPretrain gives token {pad - 1} no position "
             "embedding. Pretrainer gives it one."
         )
     vqgan = {}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pretrainer.core.console import Progress, notice
+from pretrainer.core.console import Progress, notice, warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic
 from pretrainer.data.readers.pretokenized import Row
@@ -17,7 +17,7 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.pickles.byte_sources import File
 from pretrainer.pickles.cursor import Cursor
 from pretrainer.pickles.limits import Unreadable
-from pretrainer.pickles.vm import Ledger, Machine
+from pretrainer.pickles.vm import ImportTracker, PickleMachine
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 MEDIA_PROCESSORS = ("vit", "beit", "vilt", "clip", "s2t", "dalle")
@@ -38,10 +38,10 @@ def read_instances(path: Path) -> Iterator[tuple[str, Any]]:
             while cursor.left:
                 number += 1
                 location = f"{path}, example {number:,}"
-                ledger = Ledger(cursor.left)
-                machine = Machine(cursor, ledger)
+                ledger = ImportTracker(cursor.left)
+                machine = PickleMachine(cursor, ledger)
                 instance = machine.run()
-                if ledger.imports or machine.records:
+                if ledger.imports or machine.calls:
                     raise Unreadable(
                         "it holds objects, which no dataset does",
                         "Do not load it. See `pretrainer inspect`.",
@@ -138,7 +138,7 @@ class _Converter:
         unknown = tokenizer.unknown_id
         if unknown is not None and unknown in ids:
             stand_in = next((x for x in "⁇⌧⍰" if tokenizer.encode(x)[-1:] == [unknown]), "")
-            text = text.replace(tokenizer.token(unknown) or "", stand_in)
+            text = text.replace(tokenizer.id_to_token(unknown) or "", stand_in)
         if tokenizer.encode(text) != ids:
             self.changed_captions += 1
         return text
@@ -208,8 +208,8 @@ def convert_dataset(path: Path, processor: str, tokenizer: Tokenizer, out: Path)
     if skipped:
         notice(f"{path}: skipped {skipped:,} example(s) whose targets are all padding.")
     if converter.changed_captions:
-        notice(
-            f"Warning: {converter.changed_captions:,} text(s) of {path} get different tokens when "
+        warn(
+            f"{converter.changed_captions:,} text(s) of {path} get different tokens when "
             "they are decoded and encoded again."
         )
     lengths = dict(converter.lengths)

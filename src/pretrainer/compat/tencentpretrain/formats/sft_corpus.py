@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from pretrainer.core.console import notice
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.readers.named_fields import ObjectReader
@@ -19,7 +19,7 @@ def write_examples(files: CorpusFiles, tokenizer: Tokenizer, length: int, out: P
     tokenizer.require(["eos"], "llm_sft")
     kept = skipped = truncated = 0
     with out.open("w", encoding="utf-8") as file:
-        for location, record in ObjectReader(files, "conversations").objects(()):
+        for location, record in ObjectReader(files, "conversations").read_records(()):
             fields = record if isinstance(record, dict) else {}
             texts = [fields.get(name) or "" for name in ("instruction", "input", "output")]
             if not all(isinstance(text, str) for text in texts) or not texts[-1]:
@@ -43,7 +43,7 @@ def write_examples(files: CorpusFiles, tokenizer: Tokenizer, length: int, out: P
             f"{files.corpus.path}: no answer begins within {length} tokens. Raise --seq_length."
         )
     if skipped or truncated:
-        notice(
-            f"Warning: some records are too long for --seq_length {length}: {skipped:,} skipped "
+        warn(
+            f"some records are too long for --seq_length {length}: {skipped:,} skipped "
             f"and {truncated:,} truncated."
         )

@@ -11,7 +11,7 @@ from pretrainer.compat.tencentpretrain.settings import Settings
 from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import concat_ids
-from pretrainer.objectives.common.multimodal import normalization
+from pretrainer.objectives.common.multimodal import pixel_normalization
 from pretrainer.objectives.s2t import STRIDE
 
 Examples = Sequence[Example]
@@ -68,7 +68,7 @@ class TupleCollator:
 
     def _pixels(self, examples: Examples) -> Tensor:
         pixels = np.stack([example["pixels"] for example in examples]).astype(np.float32)
-        scale, shift = normalization(self.media_config).values()
+        scale, shift = pixel_normalization(self.media_config).values()
         normalize = "normalize" in self.settings.image_preprocess
         values = pixels * scale + shift if normalize else pixels / 255
         return torch.from_numpy(values).permute(0, 3, 1, 2).contiguous()

@@ -16,10 +16,14 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.schemas import schema_of
-from pretrainer.objectives.common.data_checks import for_corpora, require_examples, review_records
+from pretrainer.objectives.common.data_checks import (
+    check_datasets,
+    objective_class_for,
+    require_examples,
+)
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.training.inputs.processor import with_media
+from pretrainer.training.inputs.processor import with_processor
 from pretrainer.training.load_config import load_config
 
 _FLAGS = flags.flag_names(flags.DatasetFlags, flags.CorpusFlags) + (
@@ -37,7 +41,7 @@ def _unwrap_tokenizer(args: Any, tokenizer: Any, processor: str) -> Tokenizer:
     if processor == "mt":
         target = getattr(getattr(args, "tgt_tokenizer", None), "native", source)
     is_shared = tokenizer_digest(source) == tokenizer_digest(target)
-    return source if is_shared else source.with_target(target.framed())
+    return source if is_shared else source.with_target(target.with_end_token())
 
 
 class Dataset:
@@ -100,14 +104,14 @@ class Dataloader:
             tokenizer.require(objective.special_tokens, config.objective.name)
         tokenizer = objective.adapt_tokenizer(options, tokenizer)
         if schema_of(objective.layout).is_media:
-            tokenizer = with_media(tokenizer, config, None, [files])
+            tokenizer = with_processor(tokenizer, config, None, [files])
 
         dataset = prepare_corpus(files, tokenizer, objective.layout).main
-        objective = for_corpora(objective, config.data)
+        objective = objective_class_for(objective, config.data)
         options = objective.resolve_options(options, [dataset], ())
         self._objective = objective(options, tokenizer, spec.seq_len, config.data)
         self._source = require_examples(self._objective.source(dataset), dataset, spec.seq_len)
-        review_records(self._objective, [dataset], "training")
+        check_datasets(self._objective, [dataset], "training")
         if len(self._source) <= self.global_rank:
             raise UserError(f"{dataset_path} has no example for rank {global_rank}. Add data.")
         self._seed = spec.settings.seed

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pretrainer.compat.tencentpretrain import tokenizer_keys
 from pretrainer.compat.tencentpretrain.flags import TokenizerFlags
 from pretrainer.compat.tencentpretrain.settings import Settings
-from pretrainer.tokenization.vocab_files import virtual
+from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 
 class Tokenizer:
@@ -78,7 +78,7 @@ class VirtualTokenizer(Tokenizer):
     """A placeholder with an empty vocabulary, for models that read no text."""
 
     def __init__(self, args: Any = None, is_src: bool = True) -> None:
-        self.native = virtual()
+        self.native = empty_tokenizer()
         self.vocab, self.inv_vocab = [], {}
         self.sp_model = None
 

@@ -38,7 +38,7 @@ def config_file(path="config.json", **changes):
     return path
 
 
-def their_corpus(processor):
+def tencent_corpus(processor):
     path, texts = Path(f"{processor}.corpus"), stories(30)
     if processor == "llm_sft":
         lines = [
