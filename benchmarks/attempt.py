@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 PHASES = {
-    "tokenizer training": "inputs.corpora.build_tokenizer",
+    "tokenizer training": "inputs.corpora.build_processor",
     "preparing": "inputs.corpora.prepare_corpus",
     "setting up": "build.build_components",
     "cutting the log": "callbacks.loggers.MetricsFile.__init__",

@@ -17,6 +17,7 @@ from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.parallel.mesh import Mesh
+from pretrainer.tokenization.processor import Processor
 from pretrainer.training.build import build_loader, build_optimizer
 from pretrainer.training.initial_weights import from_scratch
 from pretrainer.training.load_config import load_config
@@ -38,8 +39,7 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
     hardware = cluster_hardware(config, Cluster(gpu="h100"), ranks)
     run = resolve_from_stats(config, assume_data(config), hardware)
     seq_len = run.examples.seq_len
-    tokenizer = SimpleNamespace(frame=SimpleNamespace(before=(), after=()))
-    objective = LanguageModeling(LanguageModeling.Options(), tokenizer, seq_len, run.config.data)
+    objective = LanguageModeling(LanguageModeling.Options(), Processor(), seq_len, run.config.data)
     windows = [SimpleNamespace(tokens=np.zeros(seq_len + 1, np.int64))] * 4
     batch_size = run.micro_batch_size * run.dims.dp  # one micro-batch stands for all
     sampler = BatchSampler(objective, [windows], None, batch_size, 0)

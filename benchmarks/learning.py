@@ -62,7 +62,7 @@ def baselines(folder: Path) -> dict[str, tuple[float, str]]:
     config = load_config(folder)
     inputs = prepare_data(config)
     batches, found = inputs.batch_sampler(config), {}
-    objective, tokenizer = batches.objective, inputs.tokenizer
+    objective, tokenizer = batches.objective, inputs.processor.tokenizer
     seen = examples(objective, batches.sources[0])
     held_out = examples(objective, objective.validation_source(inputs.valid[0].main))
     predictions = {name: key for head in objective.heads for name, key in PREDICTIONS[head].items()}
@@ -111,7 +111,7 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> dict[str, str]
         "parameters": f"{result['parameters'] / 1e6:.1f}M",
         "tokens": f"{result['tokens'] / 1e6:.1f}M",
         "seconds": f"{result['seconds']:.0f}",
-        "held out (baseline)": ", ".join(cells),
+        "validation (baseline)": ", ".join(cells),
     }
     print(*row.values(), sep="  ", flush=True)
     return row

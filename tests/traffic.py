@@ -17,6 +17,7 @@ from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.launchers import RankInfo
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.parallel.process_group import GlooComm
+from pretrainer.tokenization.processor import Processor
 from pretrainer.training.build import build_loader, build_optimizer
 from pretrainer.training.initial_weights import from_scratch
 from pretrainer.training.load_config import load_config
@@ -72,9 +73,8 @@ def fake_rank(rank, ranks, *keys):
     config = load_config(None, keys, data=False)
     hardware = cluster_hardware(config, Cluster(gpu="h100"), ranks)
     run = resolve_from_stats(config, assume_data(config), hardware)
-    tokenizer = SimpleNamespace(frame=SimpleNamespace(before=(), after=()))
     length = run.examples.seq_len
-    objective = LanguageModeling(LanguageModeling.Options(), tokenizer, length, run.config.data)
+    objective = LanguageModeling(LanguageModeling.Options(), Processor(), length, run.config.data)
     windows = [SimpleNamespace(tokens=np.arange(length + 1))] * 4
     sampler = BatchSampler(objective, [windows], None, run.batch_size, 0)
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)

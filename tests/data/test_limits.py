@@ -23,6 +23,7 @@ from pretrainer.data.preprocess import prepare, tokenize
 from pretrainer.data.preprocess.assign_splits import open_reader
 from pretrainer.data.preprocess.sentence_split import split_sentences
 from pretrainer.media import audio, images
+from pretrainer.tokenization.processor import Processor
 
 from support import refused
 
@@ -163,7 +164,7 @@ def test_a_text_without_a_break_is_encoded_in_pieces_and_kept_whole(tokenizer, m
     sizes, encode = [], tokenizer.encode_batch
     monkeypatch.setattr(tokenizer, "encode_batch", lambda x: sizes.extend(map(len, x)) or encode(x))
     Path("a.txt").write_text(text := "ACGT" * 15_000)
-    found = prepare.prepare_corpus(locate(Corpus(path="a.txt"), "data"), tokenizer)
+    found = prepare.prepare_corpus(locate(Corpus(path="a.txt"), "data"), Processor(tokenizer))
     assert max(sizes) == 10_000
     assert tokenizer.decode(found.main.texts[0].tolist()) == text
 

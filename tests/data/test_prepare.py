@@ -12,6 +12,7 @@ from pretrainer.data.preprocess.validation_split import hold_out
 from pretrainer.data.readers.base import Candidate, content_digest
 from pretrainer.data.store import token_shards
 from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.train import train_tokenizer
 
@@ -21,7 +22,7 @@ from support import command, refused, shared, spawn, stories, succeed
 def prepared(path, tokenizer, split=False):
     corpus_files = locate(Corpus(path=path), "data.train")
     corpus_files.holds_out = split
-    return prepare.prepare_corpus(corpus_files, tokenizer)
+    return prepare.prepare_corpus(corpus_files, Processor(tokenizer))
 
 
 def texts(records, tokenizer):

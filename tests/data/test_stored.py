@@ -17,6 +17,7 @@ from pretrainer.data.discovery.locate import locate
 from pretrainer.data.media.index import media_index
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.store import checksums
+from pretrainer.tokenization.processor import Processor
 
 from pictures import picture
 from support import command, refused, succeed, train_words
@@ -68,7 +69,7 @@ def test_damaged_tokens_are_prepared_again(
     def tokens():
         corpus_files = locate(Corpus(path=str(corpus)), "data.train")
         corpus_files.holds_out = True
-        store = prepare_corpus(corpus_files, tokenizer).main.texts
+        store = prepare_corpus(corpus_files, Processor(tokenizer)).main.texts
         return [store[number].tolist() for number in range(len(store))]
 
     expected = tokens()

@@ -81,7 +81,7 @@ def test_the_tokenizer_does_not_see_the_held_out_records(objective):
     path = write("a.txt", [form.format(n % 2, f"common word{n}") for n in range(300)])
     words = ["tokenizer.kind=space", "tokenizer.vocab_size=1000", f"objective={objective}"]
     inputs = inputs_of(f"data.train={path}", *words)
-    unseen = [n for n in range(300) if f"word{n}" not in inputs.tokenizer.vocabulary]
+    unseen = [n for n in range(300) if f"word{n}" not in inputs.processor.tokenizer.vocabulary]
     assert len(unseen) == len(inputs.train[0].held_out) > 0
 
 
@@ -122,7 +122,9 @@ def test_a_stray_blank_line_hides_no_copy(with_blank_line):
     files = {"train": stories(100), "valid": stories(10)}
     files[with_blank_line].insert(5, "")
     inputs = inputs_of(*(f"data.{key}={write(f'{key}.txt', x)}" for key, x in files.items()))
-    trained = "".join(inputs.tokenizer.decode(ids) for ids in documents(inputs.datasets[0]))
+    trained = "".join(
+        inputs.processor.tokenizer.decode(ids) for ids in documents(inputs.datasets[0])
+    )
     assert [text in trained for text in stories(100)] == [False] * 10 + [True] * 90
 
 

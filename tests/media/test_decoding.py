@@ -11,7 +11,11 @@ from PIL import Image
 from pretrainer.core.errors import BadRecord
 from pretrainer.media import audio, images
 from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig, Patches
-from pretrainer.media.preprocessor_config import read_settings, write_settings
+from pretrainer.media.preprocessor_config import (
+    read_settings,
+    write_audio_settings,
+    write_image_settings,
+)
 
 from pictures import encoded, picture, recording
 from support import shared
@@ -80,8 +84,8 @@ def test_a_bad_image_is_refused(data, reason):
 @pytest.mark.parametrize("size", [(40, 24), (9, 31)])
 def test_resizing_matches_the_exported_processor(options, size):
     config, image = ImageProcessorConfig(patches=PATCHES, **options), picture(1, RNG, size)[0]
-    settings = write_settings(config)
-    assert read_settings(settings) == config
+    settings = write_image_settings(config)
+    assert read_settings(settings) == (config, None)
     processor_class = getattr(transformers, settings["image_processor_type"] + "Pil")
     expected = processor_class(**settings)(image, return_tensors="np")["pixel_values"][0].transpose(
         1, 2, 0
@@ -107,7 +111,9 @@ def encode_audio(samples, rate, kind="WAV"):
 
 def test_frames_equal_those_of_speech_to_text():
     samples = recording(RNG)[0].astype(np.float32)
-    extractor = transformers.Speech2TextFeatureExtractor(**write_settings(AudioFeatureConfig()))
+    extractor = transformers.Speech2TextFeatureExtractor(
+        **write_audio_settings(AudioFeatureConfig())
+    )
     expected = extractor(samples, sampling_rate=16000)["input_features"][0]
     np.testing.assert_allclose(
         audio.log_mel_features(samples, 16000, AudioFeatureConfig()), expected, atol=5e-3

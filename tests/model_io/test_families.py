@@ -12,6 +12,7 @@ import transformers
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import load_weights, open_weights
 from pretrainer.model_io.save.export import export_model
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.train import TEMPLATE_ROLES, train_tokenizer
 
 from support import (
@@ -100,7 +101,7 @@ def assert_same_logits(native, reference, head=None, tolerance=2e-4):
 )
 def test_export_then_import(family, settings, tokenizer_with_cls):
     model = random_model(family, vocab_size=300, **settings)
-    assert export_model(model, tokenizer_with_cls, Path("out"), {}) is not None
+    assert export_model(model, Processor(tokenizer_with_cls), Path("out"), {}) is not None
     reference, report = load_reference("out")
     assert not any(report.values())
     for head in model.arch.head.kinds:
@@ -109,7 +110,9 @@ def test_export_then_import(family, settings, tokenizer_with_cls):
     assert back.arch == model.arch
     torch.testing.assert_close(back.weights(), model.weights(), rtol=0, atol=0)
     meta_model, read = open_weights(replace(find_model("out"), checked=False))  # block by block
-    assert export_model(meta_model, tokenizer_with_cls, Path("again"), {}, read=read) < 1e-4
+    assert (
+        export_model(meta_model, Processor(tokenizer_with_cls), Path("again"), {}, read=read) < 1e-4
+    )
     assert all(weight.is_meta for weight in meta_model.weights().values())
     assert (
         Path("again/model.safetensors").read_bytes() == Path("out/model.safetensors").read_bytes()

@@ -11,11 +11,10 @@ from PIL import Image
 from transformers import ChameleonVQVAE, ChameleonVQVAEConfig, JanusVQVAEConfig
 from transformers.models.janus.modeling_janus import JanusVQVAEDecoder
 
-from pretrainer.data.media.features import open_vqgan
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.vqgan import load_image_tokenizer
 from pretrainer.tokenization.image import train as vqgan_training
-from pretrainer.tokenization.vocab_files import empty_tokenizer
+from pretrainer.tokenization.processor import Processor
 
 from pictures import COLOURS, picture
 from support import corpus_for, objective_on, refused, succeed, tiny, train, train_words
@@ -41,7 +40,7 @@ def taming():
 
 def loaded(weights):
     torch.save({"state_dict": weights, "global_step": 9, "callbacks": {Image.Image: 1}}, "a.ckpt")
-    return open_vqgan(empty_tokenizer().with_medium(None, load_image_tokenizer("a.ckpt")))
+    return Processor(image_tokenizer=load_image_tokenizer("a.ckpt")).load_vqgan()
 
 
 @pytest.mark.parametrize("form", ["plain", "gumbel", "first stage"])
@@ -81,7 +80,7 @@ def test_a_loaded_one_sets_the_patches_travels_with_the_model_and_is_checked(tam
         corpus_for("dalle"), "next", "objective=dalle", "train.steps=1", "image_tokenizer.path=run"
     )
     assert (
-        find_model("next").require_tokenizer().codebook.size
+        find_model("next").require_processor().codebook_size
         == find_model("run").arch.output_vocab_size
         == 50
     )
@@ -98,7 +97,7 @@ def test_a_loaded_one_sets_the_patches_travels_with_the_model_and_is_checked(tam
 def test_one_that_is_trained_here_restores_new_images_even_with_a_discriminator(monkeypatch):
     monkeypatch.setattr(vqgan_training, "DISCRIMINATOR_START", 50)
     words = tiny("objective=beit", "image_tokenizer={steps: 70, vocab_size: 64, width: 32}")
-    vqgan = open_vqgan(objective_on(corpus_for("beit"), *words)[1].tokenizer)
+    vqgan = objective_on(corpus_for("beit"), *words)[1].processor.load_vqgan()
     codes, real = vqgan.encode(PIXELS), PIXELS.float()
     assert (vqgan.decode(codes) - real).square().mean() < 0.25 * real.var(0).mean()
     assert len(codes.unique()) > 30

@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 
 from pretrainer.model_io.load.pretrained import find_model
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.train import train_tokenizer
 
 from pictures import media_corpus
@@ -190,7 +191,7 @@ def test_third_party_clip_with_unlike_streams(photos):
     text = (
         SIZES
         | {"vocab_size": 300, "num_hidden_layers": 1, "hidden_size": 16}
-        | tokenizer.config_ids
+        | Processor(tokenizer).config_ids
     )
     config = transformers.CLIPConfig(text_config=text, vision_config=IMAGES, projection_dim=12)
     processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)

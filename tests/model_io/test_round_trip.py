@@ -10,6 +10,7 @@ from pretrainer import PretrainerError, UserError
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import load_weights
 from pretrainer.model_io.save import export
+from pretrainer.tokenization.processor import Processor
 
 from support import FAMILIES, TINY, hub_model, logits, losses, random_model, refused, succeed, train
 
@@ -52,7 +53,7 @@ def rewrite(change, folder="foreign"):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_export_then_import(family, tied, tokenizer):
     model = random_model(family, tie_embeddings=tied)
-    export.export_model(model, tokenizer, Path("out"), {})
+    export.export_model(model, Processor(tokenizer), Path("out"), {})
     assert_same_logits(model, load_reference("out"))
     back = load_weights(find_model("out"))
     assert back.arch == model.arch and back.num_parameters == load_reference("out").num_parameters()
@@ -79,7 +80,7 @@ def test_rotary_scaling_changes_the_logits_and_survives_export(scaling, tokenize
     assert not torch.allclose(
         logits(scaled, TOKENS), logits(random_model("llama"), TOKENS), atol=1e-2
     )
-    export.export_model(scaled, tokenizer, Path("out"), {})
+    export.export_model(scaled, Processor(tokenizer), Path("out"), {})
     assert_same_logits(scaled, load_reference("out"))
     assert find_model("out").arch == scaled.arch
 
@@ -132,7 +133,7 @@ def test_an_export_that_fails_the_logit_check_leaves_nothing(tokenizer, monkeypa
     model, right = random_model("llama"), export.to_hf_config
     monkeypatch.setattr(export, "to_hf_config", lambda *x: right(*x) | {"hidden_act": "relu"})
     with pytest.raises(PretrainerError, match="logits"):
-        export.export_model(model, tokenizer, Path("out"), {})
+        export.export_model(model, Processor(tokenizer), Path("out"), {})
     assert list(Path().iterdir()) == []
 
 

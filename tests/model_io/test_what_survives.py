@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from pretrainer.model_io.inheritance import write_files
+from pretrainer.core.files import write_files
 from pretrainer.model_io.save import export
 from pretrainer.model_io.sentence_modules import pooling_files
 from pretrainer.tokenization.load import load_tokenizer

@@ -16,6 +16,7 @@ from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.preprocess.tokenize_chat import MaskedSequences
 from pretrainer.tokenization.chat import with_template
+from pretrainer.tokenization.processor import Processor
 
 from support import continue_words, corpus_for, refused, succeed, their_model, write_jsonl
 
@@ -98,7 +99,7 @@ def prepared(tokenizer):
         own = with_template(tokenizer, "own.jinja" if "{" in template else template, "template")
         path = record if isinstance(record, str) else write_jsonl("a.jsonl", [record])
         located = locate(Corpus.parse({"path": path} | keys), "data.train", layout)
-        records, sides = prepare_corpus(located, own, layout).main, []
+        records, sides = prepare_corpus(located, Processor(own), layout).main, []
         for store in [records.texts, records.pairs][: 1 + (layout == "preferences")]:
             ids, scored = MaskedSequences(records, store)[0]
             sides += [ids.tolist(), own.decode(ids[scored].tolist())]

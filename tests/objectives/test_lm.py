@@ -13,6 +13,7 @@ from pretrainer.nn.config import IGNORE, Kernels
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.device import to_device
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.train import train_tokenizer
 
 from support import FAMILIES, TINY, command, logits, random_model, stories, succeed
@@ -27,9 +28,9 @@ def vocabulary(request):
 
 def setup(documents, tokenizer, seq_len, isolate=False):
     Path("a.txt").write_text("\n".join(documents), encoding="utf-8")
-    store = prepare_corpus(locate(Corpus(path="a.txt"), ""), tokenizer).main
+    store = prepare_corpus(locate(Corpus(path="a.txt"), ""), Processor(tokenizer)).main
     data = DataConfig(isolate_documents=isolate)
-    return LanguageModeling(LanguageModeling.Options(), tokenizer, seq_len, data), store
+    return LanguageModeling(LanguageModeling.Options(), Processor(tokenizer), seq_len, data), store
 
 
 def wrapped(text, tokenizer):

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from pretrainer import UserError
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.load import load_configured_tokenizer
+from pretrainer.tokenization.load import load_configured_tokenizers
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 from support import hub_model, refused, shared, stories, succeed, train_words
@@ -18,7 +18,9 @@ SPECIAL = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
 
 
 def load(path, **keys) -> Tokenizer:
-    return load_configured_tokenizer(str(path), TokenizerConfig(path=path, **keys), "tokenizer")
+    return load_configured_tokenizers(
+        str(path), TokenizerConfig(path=path, **keys), "tokenizer"
+    ).tokenizer
 
 
 @pytest.mark.parametrize("name", ["char", "space", "bert-cased", "bert-uncased", "bpe"])

@@ -12,6 +12,7 @@ import pretrainer
 from pretrainer.model_io.save.export import export_model
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.optim.schedules import SCHEDULES
+from pretrainer.tokenization.processor import Processor
 from pretrainer.training import trainer
 from pretrainer.training.load_config import RECIPES
 
@@ -37,7 +38,7 @@ from support import (
 
 
 def test_llama_follows_the_loss_curve_of_transformers(corpus, tokenizer):
-    export_model(random_model("llama", 32, 320), tokenizer, Path("start"), {})
+    export_model(random_model("llama", 32, 320), Processor(tokenizer), Path("start"), {})
     words = [f"data.train={corpus}", "model.path=start", "train.batch_size=4", "train.steps=25"]
     words += ["optim={name: adamw, lr: 0.003, schedule: cosine, warmup: 0.2, betas: [0.9, 0.99]}"]
     words += ["optim.weight_decay=0.1", "train.precision=fp32", "train.micro_batch_size=3"]

@@ -66,10 +66,10 @@ def export(
         export_adapter(source, folder, DTYPES[value_or(dtype, "fp32")])
     else:
         tokenizer_name = None if tokenizer is None else os.fspath(tokenizer)
-        loaded_tokenizer = source.require_tokenizer(tokenizer_name)
+        processor = source.require_processor(tokenizer_name)
         arch = apply_position_keys(config, source.arch)
         difference = export_pretrained(
-            source, folder, DTYPES.get(dtype), arch, loaded_tokenizer, shard_bytes
+            source, folder, DTYPES.get(dtype), arch, processor, shard_bytes
         )
     step = source.training.get("step")
     return {"path": str(folder), "step": step, "logit_difference": difference}

@@ -76,10 +76,10 @@ def evaluate(
 
     overrides = {"name": objective} if isinstance(objective, str) else objective or {}
     reference_name = None if reference is None else os.fspath(reference)
-    saved = find()
+    source = find()
     return evaluate_model(
-        saved,
-        DataConfig.parse(saved.data_settings | keys, "data."),
+        source,
+        DataConfig.parse(source.data_settings | keys, "data."),
         overrides,
         device,
         reference_name,

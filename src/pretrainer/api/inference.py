@@ -86,17 +86,17 @@ def generate(
     options = GenerationOptions.parse(decoding)
     texts = _texts_or_images(prompts, images)
     source = _find_text_model(model, "lm", trust_remote_code)
-    if source.require_tokenizer().codebook:
+    if source.require_processor().image_tokenizer:
         return draw_or_caption(source, texts, images, out, options, device)
     if images or out:
         raise UserError(f"{source.name} knows no images. Remove --images and --out.")
-    module, tokenizer = load_for_inference(source, device)
+    module, processor = load_for_inference(source, device)
     from pretrainer.inference.generate import generate_from_texts
     from pretrainer.inference.prompts import is_answering_model
 
     is_answer = is_answering_model(source.arch, source.training)
     options = with_defaults(options, source.generation_defaults)
-    texts = generate_from_texts(module, tokenizer, texts, options, is_answer)
+    texts = generate_from_texts(module, processor, texts, options, is_answer)
     return {"text": texts[0], "texts": texts, "continues": not is_answer}
 
 
@@ -120,10 +120,10 @@ def fill_mask(
 
     options = FillMaskOptions.parse({"top_k": top_k})
     texts = check_texts(texts)
-    module, tokenizer = load_for_inference(
+    module, processor = load_for_inference(
         _find_text_model(model, "mlm", trust_remote_code), device
     )
-    tokenizer.require(["mask"], "mlm")
+    tokenizer = processor.require_text(["mask"], "mlm")
     from pretrainer.inference.text_encoder import fill_masks
 
     return fill_masks(module, tokenizer, texts, options.top_k)
@@ -183,16 +183,16 @@ def embed(
             f"{source.name} reads {source.arch.modality}, not {modality} alone. Use another model."
         )
     corpora = locate_media(images, source, "--images") if images else []
-    module, tokenizer = load_for_inference(source, device)
+    module, processor = load_for_inference(source, device)
     from pretrainer.core.npy import save_vectors
     from pretrainer.inference.text_encoder import embed_texts, whiten_vectors
     from pretrainer.inference.vision import embed_images
 
     result: dict[str, Any] = {}
     if corpora:
-        result["sources"], vectors = embed_images(module, tokenizer, corpora, options)
+        result["sources"], vectors = embed_images(module, processor, corpora, options)
     else:
-        vectors = embed_texts(module, tokenizer, texts, options, max_length)
+        vectors = embed_texts(module, processor.input_tokenizer, texts, options, max_length)
     if options.whiten:
         vectors = whiten_vectors(vectors, options.whiten)
     result |= {"count": len(vectors), "width": vectors.shape[1]}

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pretrainer.data.discovery.corpus_files import CorpusFiles
     from pretrainer.inference.config import GenerationOptions, PredictOptions
     from pretrainer.model_io.load.pretrained import PretrainedSource
+    from pretrainer.tokenization.processor import Processor
 
 Files = Name | Sequence[Name]
 
@@ -29,13 +30,13 @@ def locate_media(
     return [locate(corpus, key, layout) for corpus in with_split(config.corpora("valid"), "all")]
 
 
-def load_for_inference(source: "PretrainedSource", device: str) -> tuple[Any, Any]:
-    """Load the model's weights onto `device`, and return the model and its tokenizer."""
-    tokenizer = source.require_tokenizer()
+def load_for_inference(source: "PretrainedSource", device: str) -> tuple[Any, "Processor"]:
+    """Load the model's weights onto `device`, and return the model and its processor."""
+    processor = source.require_processor()
     from pretrainer.model_io.load.weights import load_weights
     from pretrainer.parallel.device import pick_device
 
-    return load_weights(source, pick_device(device, "device")), tokenizer
+    return load_weights(source, pick_device(device, "device")), processor
 
 
 def _require_media_head(source: "PretrainedSource", labels: Sequence[str]) -> None:
@@ -70,16 +71,16 @@ def predict_media(
     decoding = GenerationOptions.parse({"beams": beams})
     _require_media_head(source, options.labels)
     corpora = locate_media(data, source, "--data", reading)
-    model, tokenizer = load_for_inference(source, device)
+    model, processor = load_for_inference(source, device)
     from pretrainer.inference.media_inputs import read_media_batches
     from pretrainer.inference.transcribe import transcribe
     from pretrainer.inference.vision import classify_images
 
     if not source.arch.embedding.speech:
-        return classify_images(model, tokenizer, corpora, options)
+        return classify_images(model, processor, corpora, options)
     predictions = []
-    for names, audio in read_media_batches(corpora, tokenizer.medium):
-        texts = transcribe(model, tokenizer, audio, decoding)
+    for names, audio in read_media_batches(corpora, processor):
+        texts = transcribe(model, processor.input_tokenizer, audio, decoding)
         predictions += [
             {"source": name, "text": text} for name, text in zip(names, texts, strict=True)
         ]
@@ -111,14 +112,14 @@ def draw_or_caption(
     if images and out:
         raise UserError("--out takes the images that are drawn, and none is. Remove it.")
     corpora = locate_media(images, source, "--images") if images else []
-    model, tokenizer = load_for_inference(source, device)
+    model, processor = load_for_inference(source, device)
     from pretrainer.inference.image_generation import caption_images, generate_images
     from pretrainer.media.images import encode_png
 
     if corpora:
-        captions = [result["text"] for result in caption_images(model, tokenizer, corpora, options)]
+        captions = [result["text"] for result in caption_images(model, processor, corpora, options)]
         return {"text": captions[0], "texts": captions, "continues": False}
-    prompts = [tokenizer.encode(text) for text in texts]
-    generated = generate_images(model, tokenizer, prompts, source.seq_len, options)
+    prompts = [processor.input_tokenizer.encode(text) for text in texts]
+    generated = generate_images(model, processor, prompts, source.seq_len, options)
     paths = save_images(list(map(encode_png, generated)), out or ".")
     return {"text": paths[0], "texts": paths, "images": paths, "continues": False}

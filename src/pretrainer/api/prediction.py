@@ -48,18 +48,18 @@ def predict(
     overrides = {"name": objective} if isinstance(objective, str) else objective or {}
     columns = [name for name, requested in (("logits", logits), ("prob", prob)) if requested]
 
-    saved = models[0]
-    arch = saved.arch
+    source = models[0]
+    arch = source.arch
     if beams > 1 and not (arch.decoder_layers and "lm" in arch.head.kinds):
-        raise UserError(f"--beams: {saved.name} writes no text. Remove it.")
+        raise UserError(f"--beams: {source.name} writes no text. Remove it.")
     if arch.modality == "text":
         if labels:
-            raise UserError(f"--labels: {saved.name} cannot compare images with texts. Remove it.")
+            raise UserError(f"--labels: {source.name} cannot compare images with texts. Remove it.")
     elif overrides or seq_len or (columns and arch.embedding.speech):
         flag = "objective" if overrides else "seq-len" if seq_len else columns[0]
         raise UserError(f"--{flag}: this has no effect on {arch.modality}. Remove it.")
 
-    data_keys = {"valid": data, "seq_len": seq_len or "auto", **saved.data_settings, **reading}
+    data_keys = {"valid": data, "seq_len": seq_len or "auto", **source.data_settings, **reading}
     request = PredictRequest(data_keys, overrides, columns, beams, device, path)
-    predict_fn = partial(predict_media, saved, data, options, beams, device, reading)
+    predict_fn = partial(predict_media, source, data, options, beams, device, reading)
     return predict_files(models, request, predict_fn)

@@ -104,19 +104,19 @@ def adapt_vocabulary(
         A dict with `path`, `vocab_size`, and the number of tokens `kept`.
     """
     from pretrainer.tokenization.config import TokenizerConfig
-    from pretrainer.training.inputs.tokenizer import named_tokenizer
+    from pretrainer.training.inputs.tokenizer import named_tokenizers
 
     config = TokenizerConfig.parse({"path": vocabulary, "kind": kind}, "tokenizer.")
-    tokenizer = named_tokenizer(config)
+    named = named_tokenizers(config)
     source = _find_text_model(model, trust_remote_code)
     folder = user_path(out)
     require_unused(folder)
 
     from pretrainer.model_io.edit.replace_vocabulary import export_with_vocabulary
 
-    assert tokenizer is not None
-    kept = export_with_vocabulary(source, tokenizer, folder)
-    return {"path": str(folder), "vocab_size": tokenizer.size, "kept": kept}
+    assert named is not None
+    kept = export_with_vocabulary(source, named.input_tokenizer, folder)
+    return {"path": str(folder), "vocab_size": named.vocab_size, "kept": kept}
 
 
 def read_input_embeddings(source: "PretrainedSource") -> Any:

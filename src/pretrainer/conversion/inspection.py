@@ -69,7 +69,7 @@ def _describe_run(folder: Path, verified: bool) -> dict[str, Any] | None:
     except (UserError, OSError, KeyError, TypeError):
         return None
     checkpoints = store.Checkpoints(folder)
-    saved = []
+    entries = []
     paths = [folder] if store.is_checkpoint(folder) else map(checkpoints.path, checkpoints.steps())
     for path in paths:
         entry: dict[str, Any] = {"path": str(path), "step": None, "tokens": None, "error": None}
@@ -79,9 +79,9 @@ def _describe_run(folder: Path, verified: bool) -> dict[str, Any] | None:
             store.verify(path, checksums=verified)
         except UserError as error:
             entry["error"] = str(error)
-        saved.append(entry | {"checksums": "verified" if verified else "unchecked"})
+        entries.append(entry | {"checksums": "verified" if verified else "unchecked"})
     exported = (folder / "model" / "config.json").is_file()
-    return summary | {"checkpoints": saved, "exported": exported}
+    return summary | {"checkpoints": entries, "exported": exported}
 
 
 def _should_verify(scan: Scan, requested: bool) -> bool:
@@ -109,7 +109,7 @@ def inspect(name: str, verify: bool, exclude: Sequence[str]) -> dict[str, Any]:
     run = _describe_run(user_path(name), verified) if origin.kind == "folder" else None
     error = scan.error_message()
     if run and not error:
-        error = next((saved["error"] for saved in run["checkpoints"] if saved["error"]), None)
+        error = next((x["error"] for x in run["checkpoints"] if x["error"]), None)
     verdicts |= {"unreadable" if error else "plain"}
     return {
         "source": name,

@@ -346,3 +346,10 @@ def require_new_file(name: str | os.PathLike[str], key: str, suffix: str = "") -
         noun = f"{suffix} file".strip()
         raise UserError(f"{key}: cannot write {path}. Name a new {noun} in a folder that exists.")
     return path
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    """Write each content to its relative path in `folder`, creating folders as needed."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)

@@ -13,35 +13,35 @@ from pretrainer.model_io.load.pretrained import PretrainedSource, find_base_mode
 from pretrainer.objectives.common.data_checks import check_datasets, require_examples
 
 
-def _load_reference(saved: PretrainedSource, named: str | None, device: Any) -> Any:
+def _load_reference(source: PretrainedSource, named: str | None, device: Any) -> Any:
     """Load the reference model: the `named` one, or else the one that the run started from."""
     from pretrainer.model_io.load.weights import load_weights
     from pretrainer.models.build import build_initialized
 
-    training = saved.training
+    training = source.training
     if named is None and "settings" in training and training["base"] is None:
-        return build_initialized(saved.arch, training["settings"]["train.seed"], device)
-    if named is None and (named := find_base_model(saved)) is None:
+        return build_initialized(source.arch, training["settings"]["train.seed"], device)
+    if named is None and (named := find_base_model(source)) is None:
         raise UserError(
-            f"--reference: this objective compares {saved.name} with the model that it was tuned "
+            f"--reference: this objective compares {source.name} with the model that it was tuned "
             "from. Name that model."
         )
-    reference_model = find_model(named, trust_remote_code=saved.trusted)
-    vocabulary = saved.require_tokenizer().vocabulary
+    reference_model = find_model(named, trust_remote_code=source.trusted)
+    vocabulary = source.require_tokenizer().vocabulary
     if not reference_model.require_tokenizer().vocabulary.items() <= vocabulary.items():
         raise UserError(f"--reference: {named} has another vocabulary. Name the right model.")
-    return load_weights(reference_model, device, saved.arch.vocab_size)
+    return load_weights(reference_model, device, source.arch.vocab_size)
 
 
 def evaluate_model(
-    saved: PretrainedSource,
+    source: PretrainedSource,
     data: DataConfig,
     overrides: Mapping[str, Any],
     device: str,
     reference: str | None,
 ) -> dict[str, Any]:
     """Return the objective's metrics on `data.valid`. `overrides` holds `objective.*` keys."""
-    saved_objective = SavedObjective(saved, data, overrides)
+    saved_objective = SavedObjective(source, data, overrides)
     objective = saved_objective.objective
     if reference and not objective.requirements.has_reference:
         raise UserError(
@@ -49,7 +49,7 @@ def evaluate_model(
         )
     corpora = [locate(corpus, "--data", objective.layout) for corpus in data.corpora("valid")]
     prepared = [
-        prepare_corpus(files, objective.tokenizer, objective.layout, device=device)
+        prepare_corpus(files, objective.processor, objective.layout, device=device)
         for files in corpora
     ]
     for corpus in prepared:
@@ -68,7 +68,7 @@ def evaluate_model(
 
     if objective.requirements.has_reference:
         mesh = Mesh(pick_device(device, "device"))
-        reference_model = ParallelModel(_load_reference(saved, reference, mesh.device), mesh)
+        reference_model = ParallelModel(_load_reference(source, reference, mesh.device), mesh)
         compute_reference_outputs(reference_model, objective, datasets, batch_size)
         del reference_model
     parallel_model = saved_objective.load_model(device)

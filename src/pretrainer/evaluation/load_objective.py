@@ -1,6 +1,7 @@
 """Rebuilding the objective with which a saved model is evaluated or makes predictions."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pretrainer.core.config import value_or
@@ -15,7 +16,7 @@ from pretrainer.models.rope_scaling import check_eval_length
 from pretrainer.objectives.batch_sampler import estimate_workload
 from pretrainer.objectives.common.data_checks import objective_class_for, require_one_tokenizer
 from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 if TYPE_CHECKING:
     from pretrainer.models.parallelize import ParallelModel
@@ -48,53 +49,56 @@ def _is_task(name: str) -> bool:
 
 
 def _objective_config(
-    saved: PretrainedSource, overrides: Mapping[str, Any], for_task: bool
+    source: PretrainedSource, overrides: Mapping[str, Any], for_task: bool
 ) -> ObjectiveConfig:
     """Return the objective's config, and check that the model has the heads for it.
 
     It is the objective that `overrides` names, or else the one that the model was trained with, or
     else the usual one for the architecture.
     """
-    arch = saved.arch
-    stored = saved.training.get("objective")
+    arch = source.arch
+    stored = source.training.get("objective")
     if not stored or (for_task and not _is_task(stored["name"])):
         stored = {"name": _task_of(arch) or _usual_objective(arch, for_task)}
     name = ObjectiveConfig.parse({"name": overrides.get("name", stored["name"])}, "objective.").name
     values = {**stored, **overrides} if name == stored["name"] else overrides
     config = ObjectiveConfig.parse(values, "objective.")
     objective_class = OBJECTIVES[config.name]
-    require_modality(arch.modality, objective_class.requirements.modality, config.name, saved.name)
+    require_modality(arch.modality, objective_class.requirements.modality, config.name, source.name)
     if for_task and not objective_class.is_task:
         raise UserError(
-            f"{saved.name} is not fine-tuned for a task, as `predict` needs. Run `pretrainer "
+            f"{source.name} is not fine-tuned for a task, as `predict` needs. Run `pretrainer "
             "finetune` on it, or use `generate`, `fill-mask` or `embed`."
         )
     if missing := [head for head in objective_class.heads if head not in arch.head.kinds]:
         raise UserError(
-            f"objective: {config.name} needs the {missing[0]} head, and {saved.name} has "
+            f"objective: {config.name} needs the {missing[0]} head, and {source.name} has "
             f"{' and '.join(arch.head.kinds) or 'none'}. Name an objective that it was trained on."
         )
     return config
 
 
-def _tokenizer_for(saved: PretrainedSource, config: ObjectiveConfig) -> Tokenizer:
-    """Return the model's tokenizer as the objective uses it, or refuse one that cannot serve."""
+def _processor_for(source: PretrainedSource, config: ObjectiveConfig) -> Processor:
+    """Return the model's processor as the objective uses it, or refuse one that cannot serve."""
     objective_class = OBJECTIVES[config.name]
     requirements = objective_class.requirements
-    tokenizer = saved.require_tokenizer()
-    if requirements.modality != "images":
-        tokenizer.require(objective_class.special_tokens, config.name)
-    if requirements.needs_image_tokenizer and not tokenizer.codebook:
+    processor = source.require_processor()
+    if not requirements.needs_image_tokenizer:
+        processor = replace(processor, image_tokenizer=None)  # avoids computing unused VQ tokens
+    elif not processor.image_tokenizer:
         raise UserError(
-            f"{saved.name} has no image tokenizer, so {config.name} has no VQ tokens to score."
+            f"{source.name} has no image tokenizer, so {config.name} has no VQ tokens to score."
         )
-    if tokenizer.codebook and not requirements.needs_image_tokenizer:
-        tokenizer = tokenizer.with_medium(tokenizer.medium)  # avoids computing unused VQ tokens
-    require_one_tokenizer(objective_class, tokenizer, config.name, saved.name)
+    if requirements.modality == "images":
+        return processor
+    tokenizer = processor.require_text(objective_class.special_tokens, config.name)
+    require_one_tokenizer(objective_class, processor, config.name, source.name)
     tokenizer = objective_class.adapt_tokenizer(config.options(), tokenizer)
-    if tokenizer.size > saved.arch.vocab_size:
-        raise UserError(f"objective.template: {saved.name} lacks its special tokens. Name another.")
-    return tokenizer
+    if tokenizer.size > source.arch.vocab_size:
+        raise UserError(
+            f"objective.template: {source.name} lacks its special tokens. Name another."
+        )
+    return replace(processor, tokenizer=tokenizer)
 
 
 class SavedObjective:
@@ -102,25 +106,25 @@ class SavedObjective:
 
     def __init__(
         self,
-        saved: PretrainedSource,
+        source: PretrainedSource,
         data: DataConfig,
         overrides: Mapping[str, Any],
         for_task: bool = False,
     ) -> None:
         """`overrides` holds `objective.*` keys. With `for_task`, the objective must be a task."""
-        name, arch = saved.name, saved.arch
-        seq_len = value_or(data.seq_len, saved.seq_len)
+        name, arch = source.name, source.arch
+        seq_len = value_or(data.seq_len, source.seq_len)
         check_eval_length(arch, seq_len, name, "Lower --seq-len.")
-        config = _objective_config(saved, overrides, for_task)
+        config = _objective_config(source, overrides, for_task)
         objective_class = OBJECTIVES[config.name]
-        tokenizer = _tokenizer_for(saved, config)
+        processor = _processor_for(source, config)
         options = config.options()
         from_model = [key for key in ("labels", "crf") if key in type(options).model_fields]
         options = options.replace(**{key: arch.setting(key) for key in from_model})
-        self.saved = saved
+        self.source = source
         self.name = config.name
         self.objective = objective_class_for(objective_class, data)(
-            options, tokenizer, seq_len, data, arch.dual
+            options, processor, seq_len, data, arch.dual
         )
         required = self.objective.model_requirements(config.name)
         other_head = (
@@ -155,5 +159,5 @@ class SavedObjective:
 
         mesh = Mesh(pick_device(device, "device"))
         return ParallelModel(
-            rebuild_with_shared_weights(load_weights(self.saved, mesh.device), self.arch), mesh
+            rebuild_with_shared_weights(load_weights(self.source, mesh.device), self.arch), mesh
         )

@@ -55,20 +55,20 @@ def evaluate_objective(
     objective: Objective,
     datasets: Sequence[TokenizedDataset],
     batch_size: int,
-    most_tokens: int | None = None,
+    max_tokens: int | None = None,
     progress: Progress | None = None,
     comm: Comm = SINGLE_PROCESS,
 ) -> dict[str, Any]:
     """Return the objective's metrics, and the number of `tokens` that were scored.
 
-    With `most_tokens`, only a fixed, evenly spaced subset is scored. A task always scores every
+    With `max_tokens`, only a fixed, evenly spaced subset is scored. A task always scores every
     example. `progress` counts from 0 to 1.
     """
     if isinstance(objective, Task):
         return evaluate_task(parallel_model, objective, datasets, batch_size, progress, comm)
     sources = [objective.validation_source(dataset) for dataset in datasets]
     available = sum(dataset.tokens for dataset in datasets)
-    stride = -(-available // most_tokens) if most_tokens else 1
+    stride = -(-available // max_tokens) if max_tokens else 1
     picks = [(source, index) for source in sources for index in range(0, len(source), stride)]
     model = parallel_model.model
     if objective.requirements.is_contrastive:

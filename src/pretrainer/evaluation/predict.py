@@ -49,7 +49,7 @@ def predict_files(
     called instead of a task if the model reads images or audio.
     """
     if models[0].arch.modality == "text":
-        by_model, tasks = zip(*(_predict_texts(saved, request) for saved in models), strict=True)
+        by_model, tasks = zip(*(_predict_texts(source, request) for source in models), strict=True)
         predictions = by_model[0]
         if len(models) > 1:
             predictions = list(map(tasks[0].average_predictions, zip(*by_model, strict=True)))
@@ -69,11 +69,11 @@ def predict_files(
 
 
 def _predict_texts(
-    saved: PretrainedSource, request: PredictRequest
+    source: PretrainedSource, request: PredictRequest
 ) -> tuple[list[Prediction], Task]:
     """Return one prediction for each record, in order, and the task that made them."""
     data = DataConfig.parse(request.data, "data.")
-    saved_objective = SavedObjective(saved, data, request.overrides, for_task=True)
+    saved_objective = SavedObjective(source, data, request.overrides, for_task=True)
     task = saved_objective.objective
     assert isinstance(task, Task)
     if data.on_error != "stop":
@@ -92,7 +92,7 @@ def _predict_texts(
         for number, corpus_files in enumerate(corpora):
             folder = Path(scratch, str(number))
             folder.mkdir()
-            prepared = prepare_inputs(corpus_files, task.tokenizer, task.layout, folder)
+            prepared = prepare_inputs(corpus_files, task.processor, task.layout, folder)
             prepared.print_summary()
             datasets.append(prepared.main)
         check_datasets(task, datasets, "input")

@@ -67,7 +67,7 @@ def _generate(model: Any, task: Any, source: Any, beams: int, comm: Comm) -> lis
     options = GenerationOptions(max_new_tokens=limit, beams=beams, batch_size=GENERATION_BATCH_SIZE)
     with comm.extend_timeout():
         prompts = [rows[position] for position in order]
-        texts = generate_from_ids(model, task.tokenizer, prompts, options, True)
+        texts = generate_from_ids(model, task.processor.output_tokenizer, prompts, options, True)
     return _gather_in_order(list(zip(order, texts, strict=True)), comm)
 
 

@@ -13,6 +13,7 @@ from pretrainer.inference.decode_state import DecodeState, Prompts, encode_sourc
 from pretrainer.inference.hf_generate import hf_generate
 from pretrainer.inference.prompts import add_special_tokens, encode_with_masks
 from pretrainer.tokenization.chat import stop_ids
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
@@ -101,9 +102,9 @@ def _beam_search(
 def _start_decoder(
     model: Any, tokenizer: Tokenizer, rows: Prompts, new_tokens: int, answers: bool
 ) -> DecodeState:
-    allowed = range(tokenizer.target.size)  # the embedding matrix may have unused rows
+    allowed = range(tokenizer.size)  # the embedding matrix may have unused rows
     if model.arch.decoder_layers:
-        openings = [tokenizer.target.decoder_start_ids] * len(rows)
+        openings = [tokenizer.decoder_start_ids] * len(rows)
         return DecodeState(model, openings, allowed, new_tokens, source=encode_sources(model, rows))
     return DecodeState(model, rows, allowed, new_tokens, answers)
 
@@ -136,11 +137,13 @@ def decode_answers(tokenizer: Tokenizer, generated: Prompts) -> list[str]:
 def generate_from_ids(
     model: Any, tokenizer: Tokenizer, prompts: Prompts, options: GenerationOptions, answers: bool
 ) -> list[str]:
-    """Generate text for each prompt of token ids, up to the end of the document or the answer."""
+    """Generate text for each prompt of token ids, up to the end of the document or the answer.
+
+    `tokenizer` is the one for the output: the target tokenizer, if the model has one.
+    """
     generator = make_generator(options)
-    target = tokenizer.target
     generated: list[list[int]] = []
-    eos_ids = list(dict.fromkeys([*stop_ids(target), *defaults_of(options).eos_token_id]))
+    eos_ids = list(dict.fromkeys([*stop_ids(tokenizer), *defaults_of(options).eos_token_id]))
     with model.evaluating():
         for start in range(0, len(prompts), options.batch_size):
             batch = prompts[start : start + options.batch_size]
@@ -151,20 +154,21 @@ def generate_from_ids(
             decoder = _start_decoder(model, tokenizer, rows, options.max_new_tokens, answers)
             generated += generate_ids(decoder, options, eos_ids, generator)
     if answers:
-        return decode_answers(target, generated)
+        return decode_answers(tokenizer, generated)
     # Decoded alone, a continuation would lose its first space under some tokenizers.
     pairs = zip(prompts, generated, strict=True)
-    return [target.decode([*ids, *new])[len(target.decode(ids)) :] for ids, new in pairs]
+    return [tokenizer.decode([*ids, *new])[len(tokenizer.decode(ids)) :] for ids, new in pairs]
 
 
 def generate_from_texts(
     model: Any,
-    tokenizer: Tokenizer,
+    processor: Processor,
     prompts: Sequence[str],
     options: GenerationOptions,
     answers: bool,
 ) -> list[str]:
     """Encode each prompt as the model expects it, and generate text for it."""
+    tokenizer = processor.input_tokenizer
     arch = model.arch
     limit = arch.max_positions
     if arch.decoder_layers:
@@ -179,4 +183,4 @@ def generate_from_texts(
         rows = [tokenizer.encode_prompt(prompt) for prompt in prompts]
         if max(map(len, rows), default=0) > limit:
             notice(f"A prompt is longer than the model's context; it sees the last {limit} tokens.")
-    return generate_from_ids(model, tokenizer, rows, options, answers)
+    return generate_from_ids(model, processor.output_tokenizer, rows, options, answers)

@@ -8,22 +8,28 @@ import torch
 
 from pretrainer.core.console import warn
 from pretrainer.data.discovery.corpus_files import CorpusFiles
-from pretrainer.data.media.features import open_vqgan
 from pretrainer.inference.config import GenerationOptions
 from pretrainer.inference.decode_state import DecodeState
 from pretrainer.inference.generate import generate_from_ids, generate_ids, make_generator
 from pretrainer.inference.media_inputs import read_media_batches
 from pretrainer.objectives.dalle import caption_prompt, image_prompt
+from pretrainer.tokenization.processor import Processor
+from pretrainer.tokenization.tokenizer import Tokenizer
 
 TEMPERATURE = 0.8  # greedy decoding would mostly pick the background's VQ token
 
 
 @torch.no_grad()
 def generate_images(
-    model: Any, tokenizer: Any, texts: Sequence[list[int]], length: int, options: GenerationOptions
+    model: Any,
+    processor: Processor,
+    texts: Sequence[list[int]],
+    length: int,
+    options: GenerationOptions,
 ) -> list[np.ndarray]:
     """Generate an image for each encoded text. `length` is the text length used in training."""
-    patches = tokenizer.medium.patches
+    tokenizer = processor.input_tokenizer
+    patches = processor.patches
     first_vq_id = tokenizer.size  # VQ tokens come after the text vocabulary
     generator = make_generator(options)
     room = length - len(tokenizer.special_template.before + tokenizer.special_template.after)
@@ -32,7 +38,7 @@ def generate_images(
     if options.temperature is None and options.beams == 1:
         options = options.replace(temperature=TEMPERATURE)
     options = options.replace(max_new_tokens=patches.count)
-    vqgan = open_vqgan(tokenizer, model.device)
+    vqgan = processor.load_vqgan(model.device)
     allowed = range(first_vq_id, first_vq_id + len(vqgan.codebook))
     images: list[np.ndarray] = []
     with model.evaluating():
@@ -47,7 +53,7 @@ def generate_images(
 
 
 def caption_vq_tokens(
-    model: Any, tokenizer: Any, vq_tokens: Sequence[Any], options: GenerationOptions
+    model: Any, tokenizer: Tokenizer, vq_tokens: Sequence[Any], options: GenerationOptions
 ) -> list[str]:
     """Generate a caption for each image, given as VQ tokens."""
     rows = [caption_prompt(tokenizer, x).tolist() for x in vq_tokens]
@@ -56,13 +62,13 @@ def caption_vq_tokens(
 
 
 def caption_images(
-    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: GenerationOptions
+    model: Any, processor: Processor, corpora: Sequence[CorpusFiles], options: GenerationOptions
 ) -> list[dict[str, str]]:
     """Generate a caption for each image in `corpora`."""
-    vqgan = open_vqgan(tokenizer, model.device)
+    vqgan = processor.load_vqgan(model.device)
     captions = []
-    for names, pixels in read_media_batches(corpora, tokenizer.medium):
+    for names, pixels in read_media_batches(corpora, processor):
         vq_tokens = vqgan.encode(torch.from_numpy(np.stack(pixels))).flatten(1).tolist()
-        texts = caption_vq_tokens(model, tokenizer, vq_tokens, options)
+        texts = caption_vq_tokens(model, processor.input_tokenizer, vq_tokens, options)
         captions += [{"source": name, "text": x} for name, x in zip(names, texts, strict=True)]
     return captions

@@ -17,6 +17,8 @@ from pretrainer.models.model import sequence_batch
 from pretrainer.nn.heads import pool
 from pretrainer.objectives.base import concat_ids
 from pretrainer.parallel.device import to_device
+from pretrainer.tokenization.processor import Processor
+from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def _image_vectors(model: Any, batch: Any, pooling: str = "auto") -> Tensor:
@@ -30,19 +32,19 @@ def _image_vectors(model: Any, batch: Any, pooling: str = "auto") -> Tensor:
 
 @torch.no_grad()
 def embed_images(
-    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: EmbedOptions
+    model: Any, processor: Processor, corpora: Sequence[CorpusFiles], options: EmbedOptions
 ) -> tuple[list[str], np.ndarray]:
     """Return the name and the vector of each image in `corpora`."""
     names, vectors = [], []
-    for batch_names, pixels in read_media_batches(corpora, tokenizer.medium):
-        batch = image_batch(pixels, tokenizer.medium, model.device)
+    for batch_names, pixels in read_media_batches(corpora, processor):
+        batch = image_batch(pixels, processor, model.device)
         pooled = _image_vectors(model, batch, options.pooling)
         names += batch_names
         vectors.append(to_output_vectors(pooled, options))
     return names, np.concatenate(vectors)
 
 
-def _match_logits(model: Any, tokenizer: Any, batch: Any, text: str) -> Tensor:
+def _match_logits(model: Any, tokenizer: Tokenizer, batch: Any, text: str) -> Tensor:
     """Return ViLT's logit that `text` matches each image. ViLT reads the two together."""
     before, _, after = tokenizer.special_template
     room = model.arch.max_positions - len(before) - len(after)
@@ -58,20 +60,22 @@ def _match_logits(model: Any, tokenizer: Any, batch: Any, text: str) -> Tensor:
 
 @torch.no_grad()
 def classify_images(
-    model: Any, tokenizer: Any, corpora: Sequence[CorpusFiles], options: PredictOptions
+    model: Any, processor: Processor, corpora: Sequence[CorpusFiles], options: PredictOptions
 ) -> list[dict[str, Any]]:
     """Classify each image. CLIP and ViLT do so zero-shot, by a text for each label."""
     labels = options.labels or model.arch.head.labels
     predictions = []
     prompts = [options.template.replace("{}", label) for label in options.labels]
     if "clr" in model.heads:
+        tokenizer = processor.input_tokenizer
         vectors = embed_texts(model, tokenizer, prompts, EmbedOptions(), model.arch.max_positions)
         texts = torch.from_numpy(vectors).to(model.device) * model.heads["clr"].logit_scale.exp()
-    for names, pixels in read_media_batches(corpora, tokenizer.medium):
-        batch = image_batch(pixels, tokenizer.medium, model.device)
+    for names, pixels in read_media_batches(corpora, processor):
+        batch = image_batch(pixels, processor, model.device)
         if "clr" in model.heads:
             logits = _image_vectors(model, batch) @ texts.T
         elif prompts:
+            tokenizer = processor.input_tokenizer
             logits = torch.stack([_match_logits(model, tokenizer, batch, x) for x in prompts], 1)
         else:
             logits = model(batch, returns="logits")["cls"]

@@ -22,14 +22,15 @@ def _size_dict(height: int, width: int) -> dict[str, int]:
     return {"height": height, "width": width}
 
 
-def write_settings(config: ImageProcessorConfig | AudioFeatureConfig) -> dict[str, Any]:
-    """Return the content of the preprocessor_config.json for these settings."""
-    if isinstance(config, AudioFeatureConfig):
-        return {
-            "feature_extractor_type": "Speech2TextFeatureExtractor",
-            **dict.fromkeys(("feature_size", "num_mel_bins"), config.bins),
-            **config.model_dump(exclude={"bins"}),
-        }
+def write_audio_settings(config: AudioFeatureConfig) -> dict[str, Any]:
+    return {
+        "feature_extractor_type": "Speech2TextFeatureExtractor",
+        **dict.fromkeys(("feature_size", "num_mel_bins"), config.bins),
+        **config.model_dump(exclude={"bins"}),
+    }
+
+
+def write_image_settings(config: ImageProcessorConfig) -> dict[str, Any]:
     patches = config.patches
     crops = bool(config.edge or config.stretch)
     resized = _size_dict(*config.stretch or patches.size)
@@ -81,8 +82,8 @@ def _read_image_settings(settings: Settings, patches: Patches, name: str) -> Ima
 
 def read_settings(
     settings: Settings, patches: Patches | None = None, family: str = ""
-) -> ImageProcessorConfig | AudioFeatureConfig:
-    """Parse the content of a preprocessor_config.json.
+) -> tuple[ImageProcessorConfig | None, AudioFeatureConfig | None]:
+    """Parse the content of a preprocessor_config.json into (image, None) or (None, audio).
 
     A file that another tool wrote leaves some settings out, so it needs its model's `patches` and
     `family`.
@@ -90,8 +91,8 @@ def read_settings(
     name = settings.get("image_processor_type") or settings.get("feature_extractor_type") or family
     try:
         if patches is None and "patches" not in settings:
-            return _read_audio_settings(settings)
+            return None, _read_audio_settings(settings)
         patches = patches or Patches.parse(settings["patches"])
-        return _read_image_settings(settings, patches, name.lower())
+        return _read_image_settings(settings, patches, name.lower()), None
     except (UserError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{PREPROCESSOR} cannot be followed: {error}. Restore it.") from None

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import yaml
 
-from pretrainer.core.files import read_json, write_json
+from pretrainer.core.files import read_json, write_files, write_json
 from pretrainer.core.storage import list_files
 from pretrainer.model_io.generation_config import (
     GenerationDefaults,
@@ -25,6 +25,7 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.models.families import HF_FAMILIES
 from pretrainer.nn.config import TASK_HEADS
 from pretrainer.tokenization.chat import stop_ids
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 BASE_FOLDER = "base"  # in a checkpoint
@@ -39,9 +40,11 @@ _SETTINGS, _SENTENCE, _OTHER = "settings.json", "sentence_transformers", "files"
 _NOT_INHERITED = ("_name_or_path", "name_or_path", "_commit_hash", "auto_map", "custom_pipelines")
 
 
-def token_ids(arch: Architecture, tokenizer: Tokenizer) -> dict[str, int | None]:
+def token_ids(arch: Architecture, processor: Processor) -> dict[str, int | None]:
     """Return the special token ids, by their keys in a config.json."""
-    ids = tokenizer.config_ids
+    ids = processor.config_ids
+    if (tokenizer := processor.tokenizer) is None:
+        return ids
     if (family := HF_FAMILIES.get(arch.family)) and family.has_cls_and_sep_ids:
         ids["cls_token_id"] = tokenizer.special_ids.get("cls", tokenizer.start_id)
         ids["sep_token_id"] = tokenizer.special_ids.get("sep", tokenizer.end_id)
@@ -103,7 +106,7 @@ class Inheritance:
         folder: Path,
         arch: Architecture,
         config: Mapping[str, Any] | None,
-        tokenizer: Tokenizer | None,
+        processor: Processor | None,
     ) -> Self:
         """Read a model folder. `config` is None if `transformers` has no class for the model."""
         weights = FolderWeights(folder, str(folder))
@@ -114,8 +117,8 @@ class Inheritance:
             config=_without_origin(config or {}),
             generation=_without_origin(read_generation_config(folder, config or {})),
             dtype={"bfloat16": "bf16", "float16": "fp16"}.get(weights.main_dtype, "fp32"),
-            token_ids=token_ids(arch, tokenizer) if tokenizer else {},
-            vocab_size=tokenizer.size if tokenizer else 0,
+            token_ids=token_ids(arch, processor) if processor else {},
+            vocab_size=processor.vocab_size if processor else 0,
             context=arch.max_positions,
             license=_read_license(folder),
             sentence_files=read_sentence_files(folder),
@@ -165,10 +168,11 @@ class Inheritance:
         return {key: id_ for key, id_ in ids.items() if (key, id_) not in self.token_ids.items()}
 
     def generation_config(
-        self, arch: Architecture, tokenizer: Tokenizer, trained: bool
+        self, arch: Architecture, processor: Processor, trained: bool
     ) -> dict[str, Any]:
-        """Return the base's generation config, with the special tokens of `tokenizer`."""
-        ids = token_ids(arch, tokenizer)
+        """Return the base's generation config, with the special tokens of `processor`."""
+        tokenizer = processor.input_tokenizer
+        ids = token_ids(arch, processor)
         values: dict[str, Any] = dict(self.generation)
         values |= {key: id_ for key, id_ in ids.items() if values.get(key) is None}
         values |= self.changed_ids(ids)
@@ -206,15 +210,9 @@ class Inheritance:
             return {}
         return self.sentence_files
 
-    def copied_files(self, tokenizer: Tokenizer) -> dict[str, bytes]:
+    def copied_files(self, processor: Processor) -> dict[str, bytes]:
         """Return the base's files that an export copies unchanged."""
         skipped = [POOLER]  # it is written with the weights
-        if tokenizer.size != self.vocab_size:
+        if processor.vocab_size != self.vocab_size:
             skipped.append(SENTENCEPIECE)
         return {name: content for name, content in self.other_files.items() if name not in skipped}
-
-
-def write_files(files: Mapping[str, bytes], folder: Path) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)

@@ -78,49 +78,54 @@ def _default_pooling(arch: Architecture, preferred: str) -> str:
     return preferred if arch.first_sees_all else "last"
 
 
-def _head_settings(needs: ModelRequirements) -> dict[str, Any]:
-    values = {"targets": needs.heads, "labels": needs.labels, "label_groups": needs.groups}
-    return values | {"problem": needs.problem, "crf": needs.crf}
+def _head_settings(required: ModelRequirements) -> dict[str, Any]:
+    values = {"targets": required.heads, "labels": required.labels, "label_groups": required.groups}
+    return values | {"problem": required.problem, "crf": required.crf}
 
 
-def _modality_settings(needs: ModelRequirements) -> dict[str, Any]:
+def _modality_settings(required: ModelRequirements) -> dict[str, Any]:
     """Return the settings that follow from the kind of input that the objective provides."""
-    values: dict[str, Any] = {"unequal": needs.export_blocker}
-    if needs.modality == "images":
+    values: dict[str, Any] = {"unequal": required.export_blocker}
+    if required.modality == "images":
         values |= {"tie_embeddings": False, "segments": 0, "share_embedding": True}
-        values |= {"target_vocab_size": needs.target_vocab_size, "patch_mask": "mlm" in needs.heads}
-    return values | ({"patches": needs.patches} if needs.modality != "text beside images" else {})
+        values |= {
+            "target_vocab_size": required.target_vocab_size,
+            "patch_mask": "mlm" in required.heads,
+        }
+    return values | (
+        {"patches": required.patches} if required.modality != "text beside images" else {}
+    )
 
 
 def _compose_stream(
-    given: dict[str, Any], needs: ModelRequirements, layers: int, width: int
+    given: dict[str, Any], required: ModelRequirements, layers: int, width: int
 ) -> Architecture:
     """Describe one stream. The objective overrides the family, and the user overrides both."""
-    encoder = given.get("encoder", needs.encoder)
-    has_transformer = encoder == "transformer" or needs.decoder
-    family = given.get("family", needs.family if has_transformer else "plain")
-    values = FAMILIES[family] | {"family": family, "encoder": encoder, "dropout": needs.dropout}
-    values |= _head_settings(needs)
-    values |= {"vocab_size": needs.vocab_size, "max_positions": needs.positions}
-    if needs.dual:
+    encoder = given.get("encoder", required.encoder)
+    has_transformer = encoder == "transformer" or required.decoder
+    family = given.get("family", required.family if has_transformer else "plain")
+    values = FAMILIES[family] | {"family": family, "encoder": encoder, "dropout": required.dropout}
+    values |= _head_settings(required)
+    values |= {"vocab_size": required.vocab_size, "max_positions": required.positions}
+    if required.dual:
         values |= _SIAMESE
-    if needs.mask:
-        values["mask"] = needs.mask
+    if required.mask:
+        values["mask"] = required.mask
     values = _default_sizes(values | given, layers, width) | values
     if "embedding_width" in values:
         values["embedding_width"] = min(values["embedding_width"], values["width"])
-    if needs.decoder:
+    if required.decoder:
         values["decoder_layers"] = given.get("layers", layers)
-    if needs.target_vocab_size and needs.decoder:
-        values |= {"target_vocab_size": needs.target_vocab_size, "share_embedding": False}
-    values |= _modality_settings(needs)
-    if needs.bins:
+    if required.target_vocab_size and required.decoder:
+        values |= {"target_vocab_size": required.target_vocab_size, "share_embedding": False}
+    values |= _modality_settings(required)
+    if required.bins:
         values["speech"] = {
-            "bins": needs.bins,
+            "bins": required.bins,
             "channels": given.get("speech_channels", 4 * values["width"]),
             "kernel_sizes": given.get("speech_kernels", (5, 5)),
         }
-    if "clr" in needs.heads:
+    if "clr" in required.heads:
         values["feature_size"] = values["width"]
     if "sinusoidal" in given.get("positions", ()):
         values["scale_embeddings"] = True  # or the sinusoids would drown the tokens
@@ -138,23 +143,27 @@ def _compose_stream(
 
 
 def _compose_dual(
-    config: ModelConfig, shared: dict[str, Any], needs: ModelRequirements, layers: int, width: int
+    config: ModelConfig,
+    shared: dict[str, Any],
+    required: ModelRequirements,
+    layers: int,
+    width: int,
 ) -> list[Architecture]:
     """Describe both streams of a dual encoder. Each `shared` key must affect at least one."""
     stream_keys = [
         stream.given() if stream else {} for stream in (config.stream_0, config.stream_1)
     ]
-    first = _compose_stream(shared | stream_keys[0], needs, layers, width)
-    if needs.patches:
-        count = 1 + needs.patches.count
+    first = _compose_stream(shared | stream_keys[0], required, layers, width)
+    if required.patches:
+        count = 1 + required.patches.count
         image_needs = replace(
-            needs, modality="images", vocab_size=0, positions=count, export_blocker=None
+            required, modality="images", vocab_size=0, positions=count, export_blocker=None
         )
         common = {key: value for key, value in shared.items() if key not in _TEXT_KEYS}
         given = common | IMAGE_STREAM | stream_keys[1] | {"feature_size": first.head.feature_size}
         second = _compose_stream(given, image_needs, layers, width)
     else:
-        second = _compose_stream(shared | stream_keys[1], needs, layers, width)
+        second = _compose_stream(shared | stream_keys[1], required, layers, width)
     streams = [first, second]
     for keys, arch in zip(stream_keys, streams, strict=True):
         require_effective_keys(keys, arch)
@@ -173,37 +182,39 @@ def _hf_config_error() -> UserError:
     )
 
 
-def compose(config: ModelConfig, needs: ModelRequirements, layers: int, width: int) -> Architecture:
+def compose(
+    config: ModelConfig, required: ModelRequirements, layers: int, width: int
+) -> Architecture:
     """Describe a new model. `layers` and `width` apply unless the config sets them."""
     given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
     uses_hf = uses_hf_implementation(config.family, config.implementation)
-    modality = FAMILY_MODALITIES.get(config.family, "text" if uses_hf else needs.modality)
-    if modality != needs.modality:
+    modality = FAMILY_MODALITIES.get(config.family, "text" if uses_hf else required.modality)
+    if modality != required.modality:
         raise UserError(
-            f"model.family: {config.family} cannot read {needs.modality} here, as "
-            f"{needs.objective} needs. Use {needs.family}."
+            f"model.family: {config.family} cannot read {required.modality} here, as "
+            f"{required.objective} needs. Use {required.family}."
         )
-    if needs.modality == "images" and given.get("vocab_size"):
-        raise UserError(f"model.vocab_size: {needs.objective} reads no text. Remove it.")
-    if needs.patches and config.tie_streams:
+    if required.modality == "images" and given.get("vocab_size"):
+        raise UserError(f"model.vocab_size: {required.objective} reads no text. Remove it.")
+    if required.patches and config.tie_streams:
         raise UserError("model.tie_streams: text and images need a stream each. Remove it.")
     if uses_hf:
         from pretrainer.models.hf_wrapper.config import compose_hf_model
 
-        given = {"family": needs.family} | given
+        given = {"family": required.family} | given
         sizes = _default_sizes(given | {"gated": True}, layers, width)
-        return compose_hf_model(given, sizes, config.config or {}, needs)
+        return compose_hf_model(given, sizes, config.config or {}, required)
     if config.config:
         raise _hf_config_error()
-    if config.encoder == "dual" or "clr" in needs.heads or needs.dual:
+    if config.encoder == "dual" or "clr" in required.heads or required.dual:
         given = {key: value for key, value in given.items() if value != "dual"}
-        first, second = _compose_dual(config, given, needs, layers, width)
-        tied = value_or(config.tie_streams, needs.dual and first == second)
+        first, second = _compose_dual(config, given, required, layers, width)
+        tied = value_or(config.tie_streams, required.dual and first == second)
         arch = first.with_settings(dual=True, second=None if tied else second)
     else:
-        arch = _compose_stream(given, needs, layers, width)
+        arch = _compose_stream(given, required, layers, width)
         require_effective_keys(given, arch)
-    require_compatible(arch, needs)
+    require_compatible(arch, required)
     return arch
 
 
@@ -255,24 +266,30 @@ def with_vocab_size(arch: Architecture, rows: int) -> Architecture:
     return changed_hf_model(arch, arch.with_settings(vocab_size=rows), {})
 
 
-def _fit_context(config: ModelConfig, needs: ModelRequirements, arch: Architecture) -> Architecture:
+def _fit_context(
+    config: ModelConfig, required: ModelRequirements, arch: Architecture
+) -> Architecture:
     """Extend the context to the examples' length, or raise if the positions do not allow it."""
-    if problem := explain_length_overflow(arch, needs.positions, str(config.path)):
+    if problem := explain_length_overflow(arch, required.positions, str(config.path)):
         fix = "Lower data.seq_len."
         if "learned" not in arch.positions.kinds:
-            fix = f"Or lower data.seq_len, or set model.max_positions={needs.positions} to insist."
+            fix = (
+                f"Or lower data.seq_len, or set model.max_positions={required.positions} to insist."
+            )
         raise UserError(f"data.seq_len: {problem} {fix}")
     second = arch.second
     if second and not second.embedding.patches:
-        second = _fit_context(config, needs, second)
-    return arch.with_settings(max_positions=max(needs.positions, arch.max_positions), second=second)
+        second = _fit_context(config, required, second)
+    return arch.with_settings(
+        max_positions=max(required.positions, arch.max_positions), second=second
+    )
 
 
 def _finetuning_settings(
-    config: ModelConfig, needs: ModelRequirements, loaded: Architecture, known_tokens: int
+    config: ModelConfig, required: ModelRequirements, loaded: Architecture, known_tokens: int
 ) -> dict[str, Any]:
     """Return the settings for which weights train, and the vocabulary size with any new tokens."""
-    grown = needs.vocab_size > known_tokens
+    grown = required.vocab_size > known_tokens
     first_new_token = loaded.finetuning.first_new_token
     trainable = value_or(config.trainable, "adapters" if config.lora else "all")
     if trainable == "adapters" and grown:
@@ -280,7 +297,7 @@ def _finetuning_settings(
             f"model.lora: {config.path} gains special tokens, whose rows would stay untrained. Add "
             "model.trainable=new_embeddings, or use a template whose tokens it has."
         )
-    new_heads = set(needs.heads) - {*loaded.head.kinds, "sp", *TASK_HEADS}
+    new_heads = set(required.heads) - {*loaded.head.kinds, "sp", *TASK_HEADS}
     if trainable != "all" and new_heads:
         key = "lora" if config.lora else "trainable"
         raise UserError(
@@ -295,32 +312,33 @@ def _finetuning_settings(
     return {
         "lora": config.lora,
         "trainable": trainable,
-        "vocab_size": max(needs.vocab_size, loaded.vocab_size),
+        "vocab_size": max(required.vocab_size, loaded.vocab_size),
         "first_new_token": first_new_token or (known_tokens if grown else None),
     }
 
 
 def _with_heads(
-    config: ModelConfig, needs: ModelRequirements, loaded: Architecture, changes: dict[str, Any]
+    config: ModelConfig, required: ModelRequirements, loaded: Architecture, changes: dict[str, Any]
 ) -> Architecture:
     """Give a pretrained native model the objective's output heads, and apply `changes`."""
-    values: dict[str, Any] = loaded.model_dump() | _head_settings(needs)
-    if needs.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
-        values["mask"] = needs.mask
+    values: dict[str, Any] = loaded.model_dump() | _head_settings(required)
+    if required.mask and loaded.mask != "fully_visible" and loaded.encoder == "transformer":
+        values["mask"] = required.mask
     if changes.get("dropout", loaded.dropout) != loaded.dropout or changes.get("dropout") == 0:
         changes = changes | {"site_dropouts": ()}  # a new probability applies to every site
-    values |= changes | _modality_settings(needs)
+    values |= changes | _modality_settings(required)
     values["patch_mask"] |= loaded.embedding.patch_mask
     if loaded.second:
         values["second"] = loaded.second.model_dump() | changes
     arch = Architecture.parse(values | {"tie_embeddings": False})
     if arch.head_input_size not in (None, arch.embedding_size):
         values["tie_embeddings"] = False
-    if needs.dual and not loaded.dual:
+    if required.dual and not loaded.dual:
         values |= _SIAMESE | {"pooling": value_or(config.pooling, _default_pooling(arch, "mean"))}
         values |= {"dual": True, "second": values.copy() if config.tie_streams is False else None}
     elif not (
-        POOLING_HEADS & set(needs.heads) and (POOLING_HEADS & set(loaded.head.kinds) or loaded.dual)
+        POOLING_HEADS & set(required.heads)
+        and (POOLING_HEADS & set(loaded.head.kinds) or loaded.dual)
     ):
         default = FAMILIES[loaded.family].get("pooling", "first")
         values["pooling"] = value_or(config.pooling, _default_pooling(arch, default))
@@ -329,7 +347,7 @@ def _with_heads(
 
 def adjust_pretrained(
     config: ModelConfig,
-    needs: ModelRequirements,
+    required: ModelRequirements,
     loaded: Architecture,
     known_tokens: int | None = None,
 ) -> Architecture:
@@ -338,9 +356,9 @@ def adjust_pretrained(
     `known_tokens` is the size of its tokenizer, since the embeddings may have spare rows.
     """
     given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
-    finetuning = _finetuning_settings(config, needs, loaded, known_tokens or loaded.vocab_size)
+    finetuning = _finetuning_settings(config, required, loaded, known_tokens or loaded.vocab_size)
     stored = loaded.model_dump() | finetuning
-    if loaded.dual or needs.dual:
+    if loaded.dual or required.dual:
         stored["encoder"] = "dual"
     speech = loaded.embedding.speech
     stored |= {key: getattr(speech, field, None) for key, field in _SPEECH_KEYS.items()}
@@ -352,22 +370,22 @@ def adjust_pretrained(
             )
     if config.stream_0 or config.stream_1:
         raise UserError(f"model.stream_0 and stream_1: {config.path} has its own. Remove them.")
-    changes = {"dropout": 0.0} if needs.disables_dropout else {}
-    if needs.needs_dropout and not loaded.dropout:
-        changes["dropout"] = needs.dropout
+    changes = {"dropout": 0.0} if required.disables_dropout else {}
+    if required.needs_dropout and not loaded.dropout:
+        changes["dropout"] = required.dropout
     changes |= {key: given[key] for key in ("dropout", "mask", "pooling", "init") if key in given}
-    arch = _fit_context(config, needs, apply_position_keys(config, loaded)).with_settings(
+    arch = _fit_context(config, required, apply_position_keys(config, loaded)).with_settings(
         **finetuning
     )
     if loaded.hf_model:
         from pretrainer.models.hf_wrapper.config import changed_hf_model, with_head
 
-        with_new_head = with_head(loaded, needs, changes.keys() - {"dropout"}, str(config.path))
+        with_new_head = with_head(loaded, required, changes.keys() - {"dropout"}, str(config.path))
         arch = changed_hf_model(with_new_head, arch.with_settings(**changes), config.config or {})
     elif config.config:
         raise _hf_config_error()
     else:
-        arch = _with_heads(config, needs, arch, changes)
+        arch = _with_heads(config, required, arch, changes)
     require_effective_keys(changes, arch)
-    require_compatible(arch, needs, config.path)
+    require_compatible(arch, required, config.path)
     return arch

@@ -91,38 +91,38 @@ def require_effective_keys(given: Mapping[str, Any], arch: Architecture) -> None
         )
 
 
-def _explain_leak(arch: Architecture, needs: ModelRequirements, path: str | None) -> str | None:
+def _explain_leak(arch: Architecture, required: ModelRequirements, path: str | None) -> str | None:
     """Explain how the model would see its own targets, or return None if it would not."""
-    if "bilm" in needs.heads:
+    if "bilm" in required.heads:
         fix = "Set model.encoder to bilstm, bigru or birnn."
         if not arch.is_bidirectional_rnn:
             return (
-                f"model.encoder: {needs.objective} predicts each way from a half of the encoder "
+                f"model.encoder: {required.objective} predicts each way from a half of the encoder "
                 f"that reads only that way, or it would see its own targets; {arch.encoder} has "
                 f"no such halves. {fix}"
             )
         if arch.bidirectional and arch.layers > 1:
             return (
                 "model.bidirectional: from the second layer on, each direction reads the other, "
-                f"so {needs.objective} would see its own targets. Remove it. {fix}"
+                f"so {required.objective} would see its own targets. Remove it. {fix}"
             )
-    if "lm" not in needs.heads or needs.decoder or not arch.sees_ahead:
+    if "lm" not in required.heads or required.decoder or not arch.sees_ahead:
         return None
     if arch.encoder != "transformer":
         return (
-            f"model.encoder: a backward pass over the text lets {needs.objective} see its own "
+            f"model.encoder: a backward pass over the text lets {required.objective} see its own "
             "targets. Use rnn, lstm or gru, without model.bidirectional."
         )
-    if arch.mask == needs.mask == "causal_with_prefix":
+    if arch.mask == required.mask == "causal_with_prefix":
         return None
     if path and arch.mask == "fully_visible":
         return (
-            f"objective: {path} reads both ways, so {needs.objective} would see its own targets. "
+            f"objective: {path} reads both ways, so {required.objective} would see its own targets. "
             "Set objective=mlm to go on with it as an encoder, or model.mask=causal to change it."
         )
     return (
-        f"model.mask: under {arch.mask}, {needs.objective} would see its own targets. "
-        f"Set model.mask={needs.mask or 'causal'}."
+        f"model.mask: under {arch.mask}, {required.objective} would see its own targets. "
+        f"Set model.mask={required.mask or 'causal'}."
     )
 
 
@@ -135,50 +135,54 @@ def require_modality(actual: Modality, required: Modality, objective: str, path:
         )
 
 
-def _explain_mismatch(arch: Architecture, needs: ModelRequirements, path: str | None) -> str | None:
+def _explain_mismatch(
+    arch: Architecture, required: ModelRequirements, path: str | None
+) -> str | None:
     """Explain why the model cannot serve the objective, or return None if it can."""
-    name = needs.objective
-    if needs.decoder != (arch.decoder_layers > 0):
+    name = required.objective
+    if required.decoder != (arch.decoder_layers > 0):
         wants = f"{name} {'needs a' if needs.decoder else 'trains no'} decoder"
         if path:
-            has = "none" if needs.decoder else "one"
+            has = "none" if required.decoder else "one"
             return f"model.path: {wants}, and {path} has {has}. Use another model or objective."
         return f"model.decoder_layers: {wants}. Remove model.decoder_layers."
-    min_labels = 1 if needs.problem == "regression" else 2
-    if "cls" in needs.heads and len(needs.labels) < min_labels:
+    min_labels = 1 if required.problem == "regression" else 2
+    if "cls" in required.heads and len(required.labels) < min_labels:
         return f"objective: {name} has a cls head and no classes. Give it the property `labels`."
-    if arch.embedding.shared and needs.target_vocab_size and needs.decoder:
+    if arch.embedding.shared and required.target_vocab_size and required.decoder:
         return (
             "model.share_embedding: the two sides have different tokenizers, so they cannot share "
             f"embeddings. Remove {'model.path' if path else 'it'}, or target_tokenizer."
         )
-    if arch.vocab_size < needs.vocab_size:
-        return f"model.vocab_size: {name} needs {needs.vocab_size:,} rows. Raise it or remove it."
-    if arch.max_positions < needs.positions:
-        return f"model.max_positions: examples have up to {needs.positions} tokens. Raise it."
-    if arch.dual and not needs.dual_encoder:
+    if arch.vocab_size < required.vocab_size:
+        return (
+            f"model.vocab_size: {name} needs {required.vocab_size:,} rows. Raise it or remove it."
+        )
+    if arch.max_positions < required.positions:
+        return f"model.max_positions: examples have up to {required.positions} tokens. Raise it."
+    if arch.dual and not required.dual_encoder:
         return (
             f"model.encoder: dual reads two texts apart, which {name} does not give. Use siamese."
         )
-    if arch.second and arch.second.hidden_size != arch.hidden_size and "clr" not in needs.heads:
+    if arch.second and arch.second.hidden_size != arch.hidden_size and "clr" not in required.heads:
         return "model.stream_1: the streams' vectors are compared, so give both the same width."
-    if needs.isolated and arch.encoder != "transformer":
+    if required.isolated and arch.encoder != "transformer":
         return (
             f"data.isolate_documents: {arch.encoder} carries its state across a row. "
             "Use objective.full_sentences=false instead."
         )
-    if arch.mask == "causal_with_prefix" and needs.decoder and arch.encoder == "transformer":
+    if arch.mask == "causal_with_prefix" and required.decoder and arch.encoder == "transformer":
         return f"model.mask: the source of {name} has no prefix. Use fully_visible or causal."
     for stream in (arch, arch.second or arch):
         if stream.first_sees_all:
             continue
-        if "sp" in needs.heads:
+        if "sp" in required.heads:
             return (
                 f"model.{'mask' if stream.encoder == 'transformer' else 'encoder'}: {name} judges "
                 "a pair from its first token, which here cannot see the second text. Use a "
                 "fully_visible transformer or a two-way recurrent encoder."
             )
-        if POOLING_HEADS & set(needs.heads) and stream.head.pooling == "first":
+        if POOLING_HEADS & set(required.heads) and stream.head.pooling == "first":
             return (
                 "model.pooling: this encoder reads from left to right, so its first token misses "
                 "what follows. Use last, mean or max."
@@ -187,11 +191,11 @@ def _explain_mismatch(arch: Architecture, needs: ModelRequirements, path: str | 
 
 
 def require_compatible(
-    arch: Architecture, needs: ModelRequirements, path: str | None = None
+    arch: Architecture, required: ModelRequirements, path: str | None = None
 ) -> None:
     """Raise a UserError if the model cannot serve the objective or would see its own targets.
 
     `path` is where a pretrained model was loaded from.
     """
-    if reason := _explain_mismatch(arch, needs, path) or _explain_leak(arch, needs, path):
+    if reason := _explain_mismatch(arch, required, path) or _explain_leak(arch, required, path):
         raise UserError(reason)

@@ -34,7 +34,8 @@ class LossOptions(NamedTuple):
 def cross_entropy_score(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Score:
     """Score (rows, classes) logits with PyTorch's cross-entropy."""
     # PyTorch spreads its label smoothing over all classes, including the true one.
-    share = smoothing * logits.shape[1] / (logits.shape[1] - 1) if smoothing else 0.0
+    classes = logits.shape[1]
+    share = smoothing * classes / (classes - 1) if smoothing and classes > 1 else 0.0
     loss = F.cross_entropy(
         logits, labels, ignore_index=IGNORE, reduction="sum", label_smoothing=share
     )
@@ -134,6 +135,8 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         options: LossOptions,
     ) -> tuple[Tensor, Tensor]:
         cap, smoothing, fixed_rows, kernels = options
+        if len(weight) == 1:
+            smoothing = 0.0  # there is no wrong class to spread it over
         device = hidden.device.type
         size = chunk_rows(weight)
         autocast = torch.is_autocast_enabled(device)

@@ -9,6 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ from pretrainer.data.schemas import DataSchema, schema_of
 from pretrainer.models.requirements import ModelRequirements
 from pretrainer.nn.config import IGNORE, PREDICTIONS, Head, Visibility
 from pretrainer.objectives.traits import Defaults, Requirements
+from pretrainer.tokenization.tokenizer import SpecialTokenTemplate, Tokenizer
 from pretrainer.tokenization.train import TEMPLATE_ROLES
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from pretrainer.data.config import DataConfig, Layout
     from pretrainer.data.store.dataset import TokenizedDataset
     from pretrainer.models.base import Batch, ModelBase
-    from pretrainer.tokenization.tokenizer import Tokenizer
+    from pretrainer.tokenization.processor import Processor
 
 Ids = np.ndarray | Sequence[int]
 MAX_AUTO_SEQ_LEN = 512  # for every objective but causal language modelling
@@ -76,18 +78,18 @@ class Objective(ABC):
         cls.schema = schema_of(cls.layout)
 
     def __init__(
-        self, options: Any, tokenizer: Tokenizer, seq_len: int, data: DataConfig, dual: bool = False
+        self, options: Any, processor: Processor, seq_len: int, data: DataConfig, dual: bool = False
     ) -> None:
         self.options = options
-        self.tokenizer = tokenizer
+        self.processor = processor
         self.seq_len = seq_len
         self.data = data
         self.dual = dual  # whether the model encodes the two texts of a pair separately
         # The reference model's `per_example_outputs`, by dataset fingerprint.
         self.reference_outputs: dict[str, np.ndarray] = {}
-        self.special_template = (
-            tokenizer.special_template
-        )  # the special tokens before, between and after texts
+        self.special_template = SpecialTokenTemplate([], [], [])
+        if processor.tokenizer:
+            self.special_template = processor.tokenizer.special_template
         self.room = seq_len  # the tokens that are left for text
         if self.requirements.adds_special_tokens:
             before, between, after = self.special_template
@@ -97,6 +99,11 @@ class Objective(ABC):
                     f"data.seq_len: {seq_len} leaves no room for text beside the special tokens. "
                     f"Set it to {seq_len - self.room + len(between) + 2} or more."
                 )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer of the input text. An objective on images alone has none."""
+        return self.processor.input_tokenizer
 
     # Setting up the tokenizer, the options and the model
 
@@ -155,17 +162,17 @@ class Objective(ABC):
 
     def model_requirements(self, name: str) -> ModelRequirements:
         """Return what the model must have, given this run's options, tokenizer and data."""
-        tokenizer = self.tokenizer
+        processor = self.processor
+        token_ids = processor.config_ids
         positions = max(self.seq_len, *self.max_lengths().values())
-        ends_in_pad = "cls" in self.heads and self.special_template.after[-1:] == [
-            tokenizer.special_ids.get("pad")
-        ]
+        closing_ids = self.special_template.after[-1:]
+        ends_in_pad = "cls" in self.heads and closing_ids == [token_ids["pad_token_id"]]
         return replace(
-            self.static_model_requirements(name, tokenizer.size, positions, self.labels),
-            target_vocab_size=None if tokenizer.target is tokenizer else tokenizer.target.size,
+            self.static_model_requirements(name, processor.vocab_size, positions, self.labels),
+            target_vocab_size=processor.output_vocab_size if processor.target_tokenizer else None,
             isolated=self.isolates_documents,
             export_blocker="a closing token that is also padding" if ends_in_pad else None,
-            token_ids=tokenizer.config_ids,
+            token_ids=token_ids,
         )
 
     @property
@@ -257,7 +264,7 @@ class Objective(ABC):
 
     def source_to_target(self, source: Ids, target: Ids) -> dict[str, np.ndarray]:
         """Build an encoder-decoder example from two texts that have no special tokens yet."""
-        tokenizer = self.tokenizer.target
+        tokenizer = self.processor.output_tokenizer
         row = concat_ids(tokenizer.decoder_start_ids, target, tokenizer.special_template.after)
         return {"inputs": self.framed(source), "decoder_inputs": row[:-1], "labels": row[1:]}
 

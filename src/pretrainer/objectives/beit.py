@@ -74,8 +74,7 @@ class MaskedImages(ImageObjective):
         return True
 
     def model_requirements(self, name: str) -> ModelRequirements:
-        assert self.tokenizer.codebook is not None
-        size = self.tokenizer.codebook.size
+        size = self.processor.codebook_size
         return replace(super().model_requirements(name), target_vocab_size=size)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:

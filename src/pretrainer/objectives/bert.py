@@ -76,7 +76,7 @@ class NextSentence(SentencePairs):
         warnings = super().data_warnings(dataset)
         if len(dataset.marks) < 2:
             warnings.append(
-                f"{dataset.name} has one document held out, so acc_sp there is not comparable."
+                f"{dataset.name} has one validation document, so acc_sp there is not comparable."
             )
         return warnings
 

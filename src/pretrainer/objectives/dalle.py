@@ -9,7 +9,6 @@ import numpy as np
 from pydantic import Field
 
 from pretrainer.data.sampling.collate import Example
-from pretrainer.media.config import ImageProcessorConfig
 from pretrainer.models.requirements import ModelRequirements
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Ids, concat_ids
@@ -52,12 +51,10 @@ class TextToImage(MultimodalObjective):
     dropout = 0.1
 
     def max_lengths(self) -> dict[str, int]:
-        assert isinstance(self.tokenizer.medium, ImageProcessorConfig)
-        return {"inputs": self.seq_len + self.tokenizer.medium.patches.count}
+        return {"inputs": self.seq_len + self.processor.patches.count}
 
     def model_requirements(self, name: str) -> ModelRequirements:
-        assert self.tokenizer.codebook is not None
-        size = self.tokenizer.size + self.tokenizer.codebook.size
+        size = self.tokenizer.size + self.processor.codebook_size
         return replace(super().model_requirements(name), vocab_size=size)
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
@@ -80,17 +77,14 @@ class TextToImage(MultimodalObjective):
 
     @cached_property
     def _vqgan(self) -> Any:
-        from pretrainer.data.media.features import open_vqgan
-
-        return open_vqgan(self.tokenizer)
+        return self.processor.load_vqgan()
 
     def decode_image(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """Decode the VQ tokens among `ids` into an image."""
         import torch
 
-        assert isinstance(self.tokenizer.medium, ImageProcessorConfig)
         vq_tokens = torch.tensor(ids) - self.tokenizer.size
-        grid = vq_tokens[vq_tokens >= 0].view(1, *self.tokenizer.medium.patches.grid)
+        grid = vq_tokens[vq_tokens >= 0].view(1, *self.processor.patches.grid)
         return self._vqgan.decode(grid)[0].numpy()
 
     def text_part(self, example: Example) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from pretrainer.core.config import Section, Whole
 from pretrainer.data.sampling.collate import Arrays, Example
-from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE, AudioFeatureConfig
+from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE
 from pretrainer.models.requirements import ModelRequirements
 from pretrainer.objectives.base import concat_ids, without_keys
 from pretrainer.objectives.common.multimodal import MultimodalObjective
@@ -78,9 +78,9 @@ class Transcription(MultimodalObjective):
         }
 
     def model_requirements(self, name: str) -> ModelRequirements:
+        audio_config = self.processor.audio_config
+        assert audio_config is not None
         # Speech2Text treats the id 1 as padding, whatever its config says.
-        audio_config = self.tokenizer.medium
-        assert isinstance(audio_config, AudioFeatureConfig)
         in_use = {
             *self.tokenizer.decoder_start_ids,
             *self.special_template.after,

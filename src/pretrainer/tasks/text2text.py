@@ -76,7 +76,9 @@ class TextToText(TextOrPairTask, GenerationTask):
         """
         by_references = 8 + 2 * int(np.diff(dataset.pairs.offsets).max(initial=0))
         limit = (
-            self.max_lengths()["decoder_inputs"] - len(self.tokenizer.target.decoder_start_ids) + 1
+            self.max_lengths()["decoder_inputs"]
+            - len(self.processor.output_tokenizer.decoder_start_ids)
+            + 1
         )
         return max(1, min(by_references, limit) if dataset.answered else limit)
 
@@ -107,7 +109,7 @@ class TextToText(TextOrPairTask, GenerationTask):
 
         The exact match ignores spaces. All three ignore case if the tokenizer is uncased.
         """
-        tokenizer = self.tokenizer.target
+        tokenizer = self.processor.output_tokenizer
         normalize = str.lower if tokenizer.encode("A") == tokenizer.encode("a") else str
         predicted, true = (
             [normalize(prediction[key]) for prediction in predictions] for key in ("label", "truth")

@@ -228,13 +228,9 @@ def extend_tokenizer(
 ) -> ExtendedTokenizer:
     """Add up to `count` tokens that shorten `texts`. `name` names the model in error messages."""
     model = json.loads(base.files["tokenizer.json"])["model"]
-    if (
-        model.get("type") not in ("BPE", "Unigram", "WordPiece")
-        or model.get("end_of_word_suffix")
-        or base.target is not base
-    ):
+    if model.get("type") not in ("BPE", "Unigram", "WordPiece") or model.get("end_of_word_suffix"):
         raise UserError(
-            f"The tokenizer of {name} cannot be extended. Use a model with one vocabulary, of "
+            f"The tokenizer of {name} cannot be extended. Use a model whose tokenizer is "
             "SentencePiece, byte-level BPE or WordPiece."
         )
     old = _Draft(base, texts, {}, Counter())

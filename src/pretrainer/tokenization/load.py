@@ -14,7 +14,8 @@ from pretrainer.core.text_files import read_text, require_no_bom
 from pretrainer.tokenization.auto_tokenizer import auto_tokenizer
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.errors import convert_panics
-from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, TARGET_FOLDER, Tokenizer
+from pretrainer.tokenization.processor import IMAGE_WEIGHTS, TARGET_FOLDER, Processor
+from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.vocab_files import guess_special_tokens, load_vocab_file
 
 HUB_FILES = ["*.json", "*.model", "*.jinja", "vocab*", "merges.txt", "*.tiktoken", IMAGE_WEIGHTS]
@@ -81,40 +82,40 @@ def _from_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
     loaded = auto_tokenizer(folder, trust_remote_code)
     with tempfile.TemporaryDirectory() as scratch:
         loaded.save_pretrained(scratch)
-        saved = Path(scratch)
-        if not (saved / "tokenizer.json").exists():
+        resaved = Path(scratch)
+        if not (resaved / "tokenizer.json").exists():
             raise ValueError(f"{type(loaded).__name__} has no form in the `tokenizers` library")
         # A model-specific class would rebuild the pipeline on load, and may need remote code.
-        settings = json.loads((saved / "tokenizer_config.json").read_bytes())
+        settings = json.loads((resaved / "tokenizer_config.json").read_bytes())
         for key in ("auto_map", "is_local", "local_files_only", "name_or_path"):
             settings.pop(key, None)
         settings |= loaded.special_tokens_map | {"tokenizer_class": "PreTrainedTokenizerFast"}
         if isinstance(settings.get("extra_special_tokens"), list):  # a list breaks transformers 4
             settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         settings["model_input_names"] = ["input_ids", "attention_mask"]
-        (saved / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-        return Tokenizer.read(saved)
+        (resaved / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        return Tokenizer.read(resaved)
 
 
-def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
+def _from_folder(folder: Path, trust_remote_code: bool) -> Processor:
     if not has_tokenizer(folder):
         raise UserError(f"{folder} holds no tokenizer. Name one with tokenizer.path.")
     if not any(folder.glob("*config.json")):
         if (folder / "tokenizer.json").exists():
-            return _from_json(folder / "tokenizer.json")
+            return Processor(_from_json(folder / "tokenizer.json"))
         if models := sorted(folder.glob("*.model")):
-            return _from_sentencepiece(models[0])
+            return Processor(_from_sentencepiece(models[0]))
     try:
         if all((folder / name).exists() for name in _SPEECH_TO_TEXT):
-            return _from_speech_to_text(folder)
+            return Processor(_from_speech_to_text(folder))
         if _is_generic(folder) and (folder / "tokenizer.json").exists():
             names = ["tokenizer.json", "tokenizer_config.json"]
             tokenizer = Tokenizer({name: read_text(folder / name).encode() for name in names})
         else:
             tokenizer = _from_transformers(folder, trust_remote_code)
         if (folder / TARGET_FOLDER / "tokenizer.json").exists():
-            return tokenizer.with_target(Tokenizer.read(folder / TARGET_FOLDER))
-        return tokenizer
+            return Processor(tokenizer, Tokenizer.read(folder / TARGET_FOLDER))
+        return Processor(tokenizer)
     except UserError:
         raise
     except Exception as error:  # both libraries raise many exception types for a bad file
@@ -126,27 +127,35 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Tokenizer:
         ) from None
 
 
-def _load(name: str, trust_remote_code: bool) -> Tokenizer:
+def _load(name: str, trust_remote_code: bool) -> Processor:
     path = user_path(name)
     if path.is_file():
         if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").exists():
             return _from_folder(path.parent, trust_remote_code)
-        return _from_json(path) if path.suffix.lower() == ".json" else _from_sentencepiece(path)
+        is_json = path.suffix.lower() == ".json"
+        return Processor(_from_json(path) if is_json else _from_sentencepiece(path))
     if (path / "tokenizer").is_dir() and not has_tokenizer(path):  # a checkpoint
         return _from_folder(path / "tokenizer", trust_remote_code)
     patterns = HUB_FILES + (["*.py"] if trust_remote_code else [])
     return _from_folder(fetch_folder(name, patterns), trust_remote_code)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
-    """Load the tokenizer at a path or Hub name, and warn if it silently drops characters."""
-    tokenizer = _load(name, trust_remote_code)
-    if tokenizer.drops_text:
+def load_tokenizers(name: str, trust_remote_code: bool = False) -> Processor:
+    """Load the tokenizer at a path or Hub name, with the target tokenizer if it has one.
+
+    Warn if the tokenizer silently drops characters. Image and audio settings are not read.
+    """
+    processor = _load(name, trust_remote_code)
+    if processor.input_tokenizer.drops_text:
         warn(
             f"the tokenizer {name} has no unknown token, so it leaves out any character "
             "that it lacks."
         )
-    return tokenizer
+    return processor
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    return load_tokenizers(name).input_tokenizer
 
 
 def _is_vocab_file(path: Path, config: TokenizerConfig) -> bool:
@@ -170,18 +179,18 @@ def with_special_tokens(tokenizer: Tokenizer, config: TokenizerConfig, key: str)
     return tokenizer.with_settings(**roles) if roles else tokenizer
 
 
-def load_configured_tokenizer(name: str, config: TokenizerConfig, key: str) -> Tokenizer:
-    """Load the tokenizer `name` with the options of `config`, the config section named `key`."""
+def load_configured_tokenizers(name: str, config: TokenizerConfig, key: str) -> Processor:
+    """Like `load_tokenizers`, with the options of `config`, the config section named `key`."""
     path = user_path(name)
     try:
         if path.is_file() and _is_vocab_file(path, config):
-            return load_vocab_file(path, config)
+            return Processor(load_vocab_file(path, config))
         if config.lowercase != "auto":
             raise UserError(f"{name} has its own casing. Remove {key}.lowercase.")
         if path.is_file() and config.kind == "xlmroberta":
-            return _from_sentencepiece(path, xlm_roberta=True)
+            return Processor(_from_sentencepiece(path, xlm_roberta=True))
         if config.kind != "auto" and not path.is_file():
             warn(f"{key}.kind is unused, since {name} says how it splits text.")
-        return load_tokenizer(name, config.trust_remote_code)
+        return load_tokenizers(name, config.trust_remote_code)
     except UserError as error:
         raise UserError(f"{key}.path: {error}") from None

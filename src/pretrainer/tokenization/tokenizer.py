@@ -1,33 +1,28 @@
-"""The `Tokenizer`: a `tokenizers` backend with its files, and any image or audio settings."""
+"""The `Tokenizer`: a `tokenizers` backend, together with the files that it is stored in."""
 
 import copy
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count, islice, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import tokenizers
 
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.core.files import DamagedFile, parse_versioned
-from pretrainer.media.config import AudioFeatureConfig, Codebook, ImageProcessorConfig
-from pretrainer.media.preprocessor_config import PREPROCESSOR, read_settings, write_settings
+from pretrainer.core.files import DamagedFile, write_files
 from pretrainer.tokenization.backends import byte_level_bytes, set_special_template
 from pretrainer.tokenization.errors import convert_panics, drops_text, explain_missing_unk
 
 ROLES = ("bos", "eos", "unk", "pad", "cls", "sep", "mask", "sentinel", "decoder_start")
-TARGET_FOLDER = "target/"  # the subfolder for the decoder's tokenizer, if that is a separate one
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
-IMAGE_WEIGHTS = "image_tokenizer.safetensors"
-CODEBOOK, CODEBOOK_VERSION = "image_tokenizer.json", 1
-MEDIA_FILES = (PREPROCESSOR, IMAGE_WEIGHTS, CODEBOOK)
 CHUNK_CHARS = 2**15  # encoding needs about 200 bytes per character, so long texts are split
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)[^\w\s]")
 _UNREACHABLE = "\U0010fffe"  # a Unicode noncharacter, which real text does not contain
+T = TypeVar("T")
 
 
 def _disable_extras(spec: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +54,15 @@ def plain_text_backend(spec: dict[str, Any]) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
     backend.encode_special_tokens = True
     return backend
+
+
+def read_tokenizer_folder(folder: Path, parse: Callable[[dict[str, bytes]], T]) -> T:
+    """Call `parse` with every file in `folder`, by relative path. A failure is a `DamagedFile`."""
+    try:
+        paths = [path for path in folder.rglob("[!.]*") if path.is_file()]
+        return parse({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+    except Exception as error:  # `tokenizers` raises plain Exceptions
+        raise DamagedFile(f"{folder} is not a whole tokenizer: {first_line(error)}.") from None
 
 
 class SpecialTokenTemplate(NamedTuple):
@@ -96,9 +100,7 @@ class Tokenizer:
             self._backend.token_to_id(unknown) if unknown else model.get("unk_id")
         )
         added = [token["id"] for token in spec["added_tokens"] if token["special"]]
-        self.all_special_ids = frozenset(
-            [*added, *self.special_ids.values()]
-        )  # never ordinary text
+        self.all_special_ids = frozenset([*added, *self.special_ids.values()])
         self._encoder = plain_text_backend(spec)
         # The fingerprint identifies how text maps to ids. It does not cover the post-processor,
         # which the line above has removed from `spec`.
@@ -123,16 +125,10 @@ class Tokenizer:
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Load a tokenizer from a folder that holds only the files that `save` wrote."""
-        try:
-            paths = [path for path in folder.rglob("[!.]*") if path.is_file()]
-            return cls({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
-        except Exception as error:  # `tokenizers` raises plain Exceptions
-            raise DamagedFile(f"{folder} is not a whole tokenizer: {first_line(error)}.") from None
+        return read_tokenizer_folder(folder, cls)
 
     def save(self, folder: Path) -> None:
-        for name, content in self.files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+        write_files(self.files, folder)
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -143,51 +139,10 @@ class Tokenizer:
         """The number of rows that an embedding matrix needs: the largest id plus one."""
         return max(self.vocabulary.values(), default=-1) + 1
 
-    @cached_property
-    def target(self) -> "Tokenizer":
-        """The tokenizer for the decoder's text: this one, unless the target side has its own."""
-        files = {
-            k.removeprefix(TARGET_FOLDER): v
-            for k, v in self.files.items()
-            if k.startswith(TARGET_FOLDER)
-        }
-        return Tokenizer(files) if files else self
-
-    def with_target(self, target: "Tokenizer") -> Self:
-        return type(self)(
-            self.files | {TARGET_FOLDER + name: v for name, v in target.files.items()}
-        )
-
     def with_settings(self, **changes: Any) -> Self:
         """Return a tokenizer with these keys of tokenizer_config.json changed."""
         text = json.dumps(self.settings | changes, indent=2).encode()
         return type(self)(self.files | {"tokenizer_config.json": text})
-
-    @cached_property
-    def medium(self) -> ImageProcessorConfig | AudioFeatureConfig | None:
-        """The model's image or audio preprocessing settings, or None for a text-only model."""
-        content = self.files.get(PREPROCESSOR)
-        return read_settings(json.loads(content)) if content else None
-
-    @cached_property
-    def codebook(self) -> Codebook | None:
-        """The description of the image tokenizer's codebook, or None if there is no such model."""
-        if CODEBOOK not in self.files:
-            return None
-        fields = parse_versioned(self.files[CODEBOOK], CODEBOOK, "codebook", CODEBOOK_VERSION)
-        return Codebook.parse(fields, f"{CODEBOOK}: ")
-
-    def with_medium(
-        self,
-        medium: ImageProcessorConfig | AudioFeatureConfig | None,
-        image_tokenizer: Mapping[str, bytes] | None = None,
-    ) -> Self:
-        """Return a tokenizer with other image or audio settings and image tokenizer files."""
-        files = {name: data for name, data in self.files.items() if name not in MEDIA_FILES}
-        if medium:
-            files[PREPROCESSOR] = json.dumps(write_settings(medium), indent=2).encode()
-        files |= image_tokenizer or {}
-        return self if files == self.files else type(self)(files)
 
     @property
     def chat_template(self) -> str | None:
@@ -214,7 +169,6 @@ class Tokenizer:
         clone = copy.copy(self)
         spec = _disable_extras(json.loads(self.files["tokenizer.json"]))
         clone._encoder = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        clone.target = clone if self.target is self else self.target.with_special_token_parsing()
         return clone
 
     def id_to_token(self, token_id: int) -> str | None:
@@ -313,18 +267,8 @@ class Tokenizer:
         """The id of the token that starts a document: BOS, CLS, or else the end token."""
         return self.special_ids.get("bos", self.special_ids.get("cls", self.end_id))
 
-    @property
-    def config_ids(self) -> dict[str, int | None]:
-        """The `bos_token_id`, `eos_token_id` and `pad_token_id` for a model's config.json."""
-        ids = {"bos": self.start_id, "eos": self.end_id, "pad": self.special_ids.get("pad")}
-        return {f"{role}_token_id": token_id for role, token_id in ids.items()}
-
     def require(self, roles: Sequence[str], objective: str, key: str = "tokenizer") -> None:
         """Raise a UserError unless there is a special token for each of the objective's `roles`."""
-        if not self.size:
-            raise UserError(
-                f"{key}.kind: {objective} reads text, and virtual has no tokens for it."
-            )
         for role in roles:
             if role == "sentinel" and len(self.sentinels) < 2:
                 raise UserError(
@@ -407,3 +351,9 @@ class Tokenizer:
             if after[0] == " " and left + self.encode(after[1:]) == whole:
                 return at, at + 1
         return None
+
+
+def empty_tokenizer() -> Tokenizer:
+    """Return the tokenizer of the kind `virtual`, which has no tokens."""
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({}, unk_token=""))
+    return Tokenizer.from_backend(backend, {})

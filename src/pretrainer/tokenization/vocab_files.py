@@ -161,8 +161,3 @@ def load_vocab_file(path: Path, config: TokenizerConfig) -> Tokenizer:
     sentinels = [token for token in vocabulary if re.fullmatch(r"<extra_id_\d+>", token)]
     backend.add_special_tokens([*special.values(), *sentinels])
     return Tokenizer.from_backend(backend, special)
-
-
-def empty_tokenizer() -> Tokenizer:
-    """Return a tokenizer with no tokens, for a model that reads no text."""
-    return Tokenizer.from_backend(tokenizers.Tokenizer(models.WordLevel({}, unk_token="")), {})

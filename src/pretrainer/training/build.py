@@ -127,7 +127,7 @@ def _initialize_model(
     if data.base is None:
         return from_scratch(run.arch, mesh, precision, seed, bias)
     if schema_of(objective.layout).is_chat:
-        require_trained_stop_token(data.base, run.arch, data.tokenizer)
+        require_trained_stop_token(data.base, run.arch, data.processor.input_tokenizer)
     parallel_model = from_pretrained(data.base, run.arch, mesh, precision, seed, bias, comm.is_main)
     print_head_changes(data.base, parallel_model.arch)
     return parallel_model
@@ -214,7 +214,7 @@ def prepare_run_dir(
     state, config = components.state, run.config.checkpoint
     step = _saved_step(state, manifest)
     if state.step < run.steps:
-        rehearse_export(run, components.data.tokenizer, components.inheritance, manifest)
+        rehearse_export(run, components.data.processor, components.inheritance, manifest)
     require_writable_repo(run.config.hub, resumed=manifest.checkpointed)
     run_dir.write(manifest)
     with storage.translate_errors(run_dir.home):
@@ -272,7 +272,7 @@ def build_trainer(
     parallel_model, objective = components.parallel_model, components.sampler.objective
 
     def write_extras(checkpoint: Path) -> None:
-        data.tokenizer.save(checkpoint / store.TOKENIZER)
+        data.processor.save(checkpoint / store.TOKENIZER)
         components.inheritance.save(checkpoint)
 
     checkpointer = Checkpointer(

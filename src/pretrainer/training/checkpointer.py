@@ -71,7 +71,7 @@ class Checkpointer:
         saved_step: int,
         write_extras: Callable[[Path], None],
     ) -> None:
-        """Rank 0 calls `write_extras` with each checkpoint's folder, to add the tokenizer."""
+        """Rank 0 calls `write_extras` with each checkpoint's folder, to add the processor."""
         self._run = run
         self._parallel_model = parallel_model
         self._optimizer = optimizer
@@ -183,8 +183,8 @@ class Checkpointer:
         try:
             run_dir.checkpoints.save(state.step, write_files, config.keep, comm, best_step)
         except OSError as error:
-            saved = self._saved_step
-            intact = f"The checkpoint of step {saved} is intact. " if saved else ""
+            last_step = self._saved_step
+            intact = f"The checkpoint of step {last_step} is intact. " if last_step else ""
             raise PretrainerError(
                 f"Cannot save step {state.step} in {run_dir.checkpoints.folder}: {error.strerror}. "
                 f"{intact}Free some space or repair the disk, then run the same command again."

@@ -15,7 +15,7 @@ from pretrainer.model_io.training_metadata import METADATA_FILE, describe_traini
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import build_on_meta
 from pretrainer.parallel.device import DTYPES
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.run_dir.directory import RunDir
 from pretrainer.training.run_dir.manifest import RunManifest
@@ -26,18 +26,18 @@ def _export_dtype(run: ResolvedRun, inheritance: Inheritance) -> torch.dtype:
 
 
 def rehearse_export(
-    run: ResolvedRun, tokenizer: Tokenizer, inheritance: Inheritance, manifest: RunManifest
+    run: ResolvedRun, processor: Processor, inheritance: Inheritance, manifest: RunManifest
 ) -> None:
     """Raise now any error that the export would raise after the last step."""
     metadata = describe_training(manifest.config, 0, 0)
     dtype = _export_dtype(run, inheritance)
-    dry_run_export(run.arch.merged, tokenizer, metadata, inheritance, dtype, manifest.checkpointed)
+    dry_run_export(run.arch.merged, processor, metadata, inheritance, dtype, manifest.checkpointed)
 
 
 def export_run(
     run: ResolvedRun,
     read_weight: WeightReader,
-    tokenizer: Tokenizer,
+    processor: Processor,
     inheritance: Inheritance,
     metadata: Mapping[str, Any],
     run_dir: RunDir,
@@ -51,7 +51,7 @@ def export_run(
     out = run_dir.path / "model"
     shutil.rmtree(out, ignore_errors=True)  # a local copy whose upload was cut short
     model, dtype = build_on_meta(run.arch.merged), _export_dtype(run, inheritance)
-    export_model(model, tokenizer, out, dict(metadata), dtype, read_weight, base=inheritance)
+    export_model(model, processor, out, dict(metadata), dtype, read_weight, base=inheritance)
     if run_dir.remote:  # the metadata goes last, since it marks the export as complete
         files = sorted(list_files(out).values(), key=lambda file: file.name == METADATA_FILE)
         run_dir.publish(*files)

@@ -93,7 +93,7 @@ def _print_ending(trainer: Trainer, outcome: Outcome, run_dir: RunDir) -> None:
     run, state, metrics = trainer.run, trainer.state, outcome.metrics
     if metrics and metrics["loss"] > 1.2 * trainer.sampler.objective.uniform_loss(trainer.model):
         warn(
-            "on held-out text the model is worse than guessing. Lower optim.lr or, if its "
+            "on validation text the model is worse than guessing. Lower optim.lr or, if its "
             "training loss is low, the number of epochs."
         )
     if outcome.finished:
@@ -127,7 +127,7 @@ def finish_run(
             metadata = describe_training(manifest.config, step, tokens)
             metadata |= {"valid": outcome.metrics, "last_step": state.step}
             weights = _final_weights(trainer, step, run_dir)
-            export_run(run, weights, data.tokenizer, components.inheritance, metadata, run_dir)
+            export_run(run, weights, data.processor, components.inheritance, metadata, run_dir)
             if (model := _whole_model(trainer, weights)) is not None:
                 held_out = data.held_out(objective)
                 if metrics := outcome.metrics:  # a speech model also gets its error rates

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pretrainer.core.errors import UserError, missing_extra
 from pretrainer.core.files import user_path, value_digest
 from pretrainer.parallel.comm import Comm
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config, LogConfig
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.inputs.tokenizer import named_tokenizer
+from pretrainer.training.inputs.tokenizer import named_tokenizers
 from pretrainer.training.run_dir.manifest import describe_data
 
 
@@ -30,14 +30,16 @@ def require_callbacks(callbacks: Sequence[object]) -> None:
         )
 
 
-def require_same_vocabulary(config: Config, saved: Tokenizer) -> None:
+def require_same_vocabulary(config: Config, stored: Processor) -> None:
     """Raise if the files at `tokenizer.path` no longer match the checkpoint's tokenizer.
 
     The files may be gone, since a resumed run uses the checkpoint's copy.
     """
     path = config.tokenizer.path
-    current = named_tokenizer(config.tokenizer) if path and user_path(path).exists() else None
-    if current and not current.vocabulary.items() <= saved.vocabulary.items():
+    current = named_tokenizers(config.tokenizer) if path and user_path(path).exists() else None
+    if current is None or stored.tokenizer is None:
+        return
+    if not current.input_tokenizer.vocabulary.items() <= stored.tokenizer.vocabulary.items():
         raise UserError(
             f"tokenizer.path: the vocabulary in {path} has changed since the run in "
             f"{config.out} began. Restore it, or name a new `out` to start another run."

@@ -62,15 +62,17 @@ def _out_of_fold_features(config: Config) -> Features:
     from pretrainer.evaluation.load_objective import SavedObjective
     from pretrainer.evaluation.task_metrics import predict_dataset
 
-    saved = SavedObjective(find_model(str(config.out)), config.data, {})
+    saved_objective = SavedObjective(find_model(str(config.out)), config.data, {})
     device = config.train.device
-    task: Any = saved.objective
-    model = saved.load_model(device)
-    data = prepare_data(config, task.tokenizer, resumed=True, quiet=True)
+    task: Any = saved_objective.objective
+    model = saved_objective.load_model(device)
+    data = prepare_data(config, task.processor, resumed=True, quiet=True)
     result = Features()
     for index, corpus in enumerate(data.train):
         dataset: Any = corpus.held_out
-        predictions = predict_dataset(model, task, dataset, saved.batch_size(dataset, device))
+        predictions = predict_dataset(
+            model, task, dataset, saved_objective.batch_size(dataset, device)
+        )
         for row, prediction in zip(dataset.rows, predictions, strict=True):
             result[index, row] = stacking_features(prediction)
     return result
@@ -132,7 +134,9 @@ def grid_search(config: Config, grid: Grid, callbacks: Sequence[Callback]) -> di
         if not result["finished"]:
             return result
         if not result["valid"]:
-            raise UserError("A grid is judged on held-out data, and there is none. Set data.valid.")
+            raise UserError(
+                "A grid is judged on validation data, and there is none. Set data.valid."
+            )
         metric = _validation_metric(folder / name)
         results.append(result)
         trials.append({"run": name, "settings": settings, metric: result["valid"][metric]})

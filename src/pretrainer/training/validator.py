@@ -46,7 +46,7 @@ class Validator:
         if self._objective.is_task:
             names = cast(Task, self._objective).reported_metrics(self.datasets)
         else:
-            names = self._score(self._run.hardware.precision, most_tokens=1)
+            names = self._score(self._run.hardware.precision, max_tokens=1)
         choices = [name for name in names if name not in ("tokens", "candidates")]
         metric = settings.metric
         if metric in ("bleu", "chrf") and not importlib.util.find_spec("sacrebleu"):
@@ -72,7 +72,7 @@ class Validator:
         """Score the same `validation.tokens` tokens each time. A task scores all of its data."""
         if self._objective.is_task:
             return self.score_all(step)
-        return self._score(self._run.hardware.precision, most_tokens=self._run.validation.tokens)
+        return self._score(self._run.hardware.precision, max_tokens=self._run.validation.tokens)
 
     def score_all(self, step: int) -> dict[str, Any]:
         """Score all of the validation data. `step` names the current weights, to cache the result.

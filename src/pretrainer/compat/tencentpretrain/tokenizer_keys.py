@@ -3,13 +3,15 @@
 A `side` argument is the flags' prefix: empty for the source tokenizer, and "tgt_" for the target's.
 """
 
+from dataclasses import replace
+
 from pretrainer.compat.tencentpretrain.settings import Keys, Settings
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json, user_path, value_digest
 from pretrainer.tokenization.config import TokenizerConfig
-from pretrainer.tokenization.load import load_configured_tokenizer, with_special_tokens
+from pretrainer.tokenization.load import load_configured_tokenizers, with_special_tokens
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 WITHOUT_TEXT = ("image", "vqgan", "virtual")
 WITH_VQ_TOKENS = ("text_image", "multimodal")
@@ -61,32 +63,42 @@ def target_tokenizer_section(settings: Settings) -> Keys | None:
     return None if keys == tokenizer_section(settings) else keys
 
 
-def _load_files(keys: Keys) -> Tokenizer:
-    return load_configured_tokenizer(keys["path"], TokenizerConfig.parse(keys), "tokenizer")
+def _load_files(keys: Keys) -> Processor:
+    return load_configured_tokenizers(keys["path"], TokenizerConfig.parse(keys), "tokenizer")
+
+
+def _load_tokenizers(settings: Settings, side: str = "") -> Processor:
+    if (keys := tokenizer_section(settings, side)) is None:
+        raise UserError(f"--{side}vocab_path or --{side}spm_model_path is required here. Add one.")
+    loaded, config = _load_files(keys), TokenizerConfig.parse(keys)
+    return replace(
+        loaded, tokenizer=with_special_tokens(loaded.input_tokenizer, config, "tokenizer")
+    )
 
 
 def load_tokenizer(settings: Settings, side: str = "") -> Tokenizer:
-    if (keys := tokenizer_section(settings, side)) is None:
-        raise UserError(f"--{side}vocab_path or --{side}spm_model_path is required here. Add one.")
-    return with_special_tokens(_load_files(keys), TokenizerConfig.parse(keys), "tokenizer")
+    return _load_tokenizers(settings, side).input_tokenizer
 
 
-def load_dataset_tokenizer(settings: Settings) -> Tokenizer:
-    """Load the tokenizer for a dataset, with the target tokenizer attached if there is one."""
+def load_dataset_tokenizers(settings: Settings) -> Processor:
+    """Load a dataset's tokenizer and target tokenizer, as far as the flags give any."""
     if settings.tokenizer in WITHOUT_TEXT or settings.data_processor in ("vit", "beit"):
-        return empty_tokenizer()
-    tokenizer = load_tokenizer(settings)
+        return Processor()
     if target_tokenizer_section(settings):
-        return tokenizer.with_target(load_tokenizer(settings, "tgt_"))
-    return tokenizer
+        return Processor(load_tokenizer(settings), load_tokenizer(settings, "tgt_"))
+    return _load_tokenizers(settings)
 
 
-def tokenizer_digest(tokenizer: Tokenizer) -> str:
+def tokenizer_digest(tokenizer: Tokenizer | None) -> str:
     """Hash the vocabulary and the ids of a sample text. Neither depends on a library's version."""
-    probe = tokenizer.size and tokenizer.encode("The Naïve fox's 12 dens, 山上的茶園.")
+    if tokenizer is None:
+        return value_digest([], 0)
+    probe = tokenizer.encode("The Naïve fox's 12 dens, 山上的茶園.")
     return value_digest(sorted(tokenizer.vocabulary.items()), probe)
 
 
-def pad_id(tokenizer: Tokenizer) -> int:
+def pad_id(tokenizer: Tokenizer | None) -> int:
     """Return TencentPretrain's padding id. LLaMA has no pad token, so its first byte is used."""
+    if tokenizer is None:
+        return 0
     return tokenizer.special_ids.get("pad", tokenizer.vocabulary.get("<0x00>", 0))

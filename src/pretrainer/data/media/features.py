@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +14,9 @@ from pretrainer.core.files import read_versioned, value_digest, write_versioned
 from pretrainer.data.media.index import MediaIndex
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.token_shards import memory_map
-from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig
+from pretrainer.media.config import AudioFeatureConfig
 from pretrainer.parallel.launchers import usable_cores
-from pretrainer.tokenization.tokenizer import IMAGE_WEIGHTS, Tokenizer
-
-if TYPE_CHECKING:
-    from pretrainer.tokenization.image.vqgan import Vqgan
+from pretrainer.tokenization.processor import Processor
 
 VERSION = 1
 BATCH_PIXELS = 2**19
@@ -86,21 +83,10 @@ def audio_features(index: MediaIndex, config: AudioFeatureConfig) -> FeatureCach
     return _cached_features(index, config.model_dump(), "Computing spectrograms", compute_all)
 
 
-def open_vqgan(tokenizer: Tokenizer, device: Any = "cpu") -> "Vqgan":
-    """Load the VQGAN whose weights are among a tokenizer's files."""
-    from safetensors.torch import load
-
-    from pretrainer.tokenization.image.vqgan import Vqgan
-
-    return Vqgan(
-        {name: weight.to(device) for name, weight in load(tokenizer.files[IMAGE_WEIGHTS]).items()}
-    )
-
-
-def vq_tokens(
-    index: MediaIndex, tokenizer: Tokenizer, config: ImageProcessorConfig, device: str
-) -> FeatureCache:
+def vq_tokens(index: MediaIndex, processor: Processor, device: str) -> FeatureCache:
     """Return the VQ tokens of every image, computing them if they are not cached."""
+    config, image_tokenizer = processor.image_config, processor.image_tokenizer
+    assert config and image_tokenizer
 
     def compute_all() -> Iterator[np.ndarray]:
         import torch
@@ -108,7 +94,7 @@ def vq_tokens(
         from pretrainer.media.images import resize_and_center_crop
         from pretrainer.parallel.device import pick_device
 
-        vqgan = open_vqgan(tokenizer, pick_device(device, "device"))
+        vqgan = processor.load_vqgan(pick_device(device, "device"))
         batch_size = max(1, BATCH_PIXELS // math.prod(config.patches.size))
         for batch in _parallel_batches(
             lambda item: resize_and_center_crop(index.image(item), config), len(index), batch_size
@@ -116,6 +102,5 @@ def vq_tokens(
             tokens = vqgan.encode(torch.from_numpy(np.stack(batch))).flatten(1)
             yield from tokens.cpu().numpy().astype("<i4")
 
-    assert tokenizer.codebook is not None
-    settings = tokenizer.codebook.digest, config.model_dump(exclude={"mean", "std"})
+    settings = image_tokenizer.codebook.digest, config.model_dump(exclude={"mean", "std"})
     return _cached_features(index, settings, "Computing VQ tokens", compute_all)

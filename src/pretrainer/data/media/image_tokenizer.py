@@ -1,53 +1,31 @@
-"""Trains a VQGAN image tokenizer on a run's images, and serializes it."""
+"""Trains a VQGAN image tokenizer on a run's images."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save
 
 from pretrainer.core.config import value_or
 from pretrainer.core.console import notice
-from pretrainer.core.files import DamagedFile, value_digest
+from pretrainer.core.files import DamagedFile, value_digest, write_files
 from pretrainer.data.media.index import MediaIndex
 from pretrainer.data.sampling.shuffle import Shuffler
 from pretrainer.data.store.cache import cached
-from pretrainer.media.config import Codebook, ImageProcessorConfig, ImageTokenizerConfig
+from pretrainer.media.config import ImageProcessorConfig, ImageTokenizerConfig
 from pretrainer.media.images import resize_and_center_crop
 from pretrainer.parallel.device import reproducible
 from pretrainer.tokenization.image.train import train_vqgan
 from pretrainer.tokenization.image.vqgan import Vqgan, init_vqgan_weights
-from pretrainer.tokenization.tokenizer import CODEBOOK, CODEBOOK_VERSION, IMAGE_WEIGHTS
+from pretrainer.tokenization.processor import CODEBOOK_VERSION, ImageTokenizer
 
 BATCH_PATCHES = 2048
 MAX_AUTO_STEPS = 1000
 
 
-def serialize_vqgan(vqgan: Vqgan) -> dict[str, bytes]:
-    """Serialize a VQGAN to the files that a tokenizer stores it in."""
-    weights = save(
-        {name: weight.detach().cpu().contiguous() for name, weight in vqgan.weights.items()}
-    )
-    codebook = Codebook(
-        size=len(vqgan.codebook),
-        patch_size=vqgan.patch_size,
-        channels=vqgan.channels,
-        digest=hashlib.sha256(weights).hexdigest(),
-    )
-    description = {
-        "format": "pretrainer-codebook",
-        "version": CODEBOOK_VERSION,
-        **codebook.model_dump(),
-    }
-    return {IMAGE_WEIGHTS: weights, CODEBOOK: json.dumps(description, indent=2).encode()}
-
-
-def _read_files(folder: Path) -> dict[str, bytes]:
+def _read_cached(folder: Path) -> ImageTokenizer:
     try:
-        return {name: (folder / name).read_bytes() for name in (IMAGE_WEIGHTS, CODEBOOK)}
+        return ImageTokenizer.read(folder)
     except FileNotFoundError as error:
         raise DamagedFile(f"{error.filename} is missing.") from None
 
@@ -58,8 +36,8 @@ def train_image_tokenizer(
     config: ImageTokenizerConfig,
     processor_config: ImageProcessorConfig,
     device: torch.device,
-) -> dict[str, bytes]:
-    """Train a VQGAN, or find it in the cache, and return its files.
+) -> ImageTokenizer:
+    """Train a VQGAN, or find it in the cache.
 
     `trained` has, for each corpus, the numbers of the items that are not held out.
     """
@@ -86,8 +64,7 @@ def train_image_tokenizer(
         with reproducible(device, True):
             torch.default_generator.manual_seed(0)
             train_vqgan(vqgan, load_batch, steps, generator)
-        for name, content in serialize_vqgan(vqgan).items():
-            (folder / name).write_bytes(content)
+        write_files(ImageTokenizer.from_vqgan(vqgan).files, folder)
 
     order = Shuffler(sizes, None, 0)
     sources = [
@@ -95,4 +72,4 @@ def train_image_tokenizer(
     ]
     settings = processor_config.model_dump(), steps, vocab_size, hidden_size
     key = value_digest("images", CODEBOOK_VERSION, sources, *settings)
-    return cached("tokenizers", key, "training this image tokenizer", build, _read_files)
+    return cached("tokenizers", key, "training this image tokenizer", build, _read_cached)

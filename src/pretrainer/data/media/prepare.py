@@ -25,8 +25,8 @@ from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.dataset import PARTS, DatasetWriter, TokenizedDataset
 from pretrainer.data.store.token_shards import memory_map
-from pretrainer.media.config import STRIDE, AudioFeatureConfig, ImageProcessorConfig
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.media.config import STRIDE
+from pretrainer.tokenization.processor import Processor
 
 VERSION = 1
 TRAINED, HELD_OUT, LEFT_OUT = range(3)
@@ -149,7 +149,7 @@ def _write(
     corpus_files: CorpusFiles,
     index: MediaIndex,
     validation: Sequence[MediaIndex],
-    tokenizer: Tokenizer,
+    processor: Processor,
     layout: Layout,
     folder: Path,
 ) -> None:
@@ -176,8 +176,8 @@ def _write(
             yield Entry(held_out, digest, [annotation] if companion == "text" else [], mark=mark)
 
     with ExitStack() as files:
-        writers = [DatasetWriter(folder / name, tokenizer, files) for name in PARTS]
-        totals = write_texts(entries(), tokenizer, writers, lambda: None)
+        writers = [DatasetWriter(folder / name, processor, files) for name in PARTS]
+        totals = write_texts(entries(), processor, writers, lambda: None)
     manifest: dict[str, Any] = {"labels": labels, "chinese": bool(totals["chinese"])}
     manifest["counts"] = {key: totals[key] for key in ("characters", "unknown")}
     if copies:
@@ -203,14 +203,13 @@ def _open(corpus_files: CorpusFiles, index: MediaIndex, folder: Path) -> Prepare
 
 
 def prepare_media(
-    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
+    corpus_files: CorpusFiles, processor: Processor, layout: Layout, device: str
 ) -> PreparedCorpus:
     """Prepare a corpus of images or audio, and attach its VQ tokens or audio frames."""
     index = media_index(corpus_files, layout)
     validation = _validation_indexes(corpus_files, layout)
     companion = schema_of(layout).companion
-    config = tokenizer.medium
-    key = ["media", VERSION, index.fingerprint, tokenizer.fingerprint]
+    key = ["media", VERSION, index.fingerprint, processor.fingerprints[0]]
     key += [companion, corpus_files.holds_out]
     if corpus_files.corpus.version > 1:
         key += [[other.fingerprint for other in validation], sorted(corpus_files.trained_elsewhere)]
@@ -218,19 +217,18 @@ def prepare_media(
         "tokens",
         value_digest(*key),
         f"preparing {corpus_files.corpus.path}",
-        partial(_write, corpus_files, index, validation, tokenizer, layout),
+        partial(_write, corpus_files, index, validation, processor, layout),
         partial(_open, corpus_files, index),
         PreparedCorpus.verify,
     )
     cache = None
-    if isinstance(config, AudioFeatureConfig):
-        cache = features.audio_features(index, config)
+    if processor.audio_config:
+        cache = features.audio_features(index, processor.audio_config)
         lengths = -(-np.diff(cache.ends) // STRIDE)
     else:
-        assert isinstance(config, ImageProcessorConfig)
-        if tokenizer.codebook:
-            cache = features.vq_tokens(index, tokenizer, config, device)
-        lengths = np.full(len(index), config.patches.count)
+        if processor.image_tokenizer:
+            cache = features.vq_tokens(index, processor, device)
+        lengths = np.full(len(index), processor.patches.count)
     for dataset in (prepared.main, prepared.held_out):
         assert isinstance(dataset, MediaDataset)
         dataset.features = cache

@@ -27,17 +27,17 @@ from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.dataset import PARTS, DatasetWriter, TokenizedDataset
 from pretrainer.tokenization.chat import Chat
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 VERSION = 3
-# Stores the records and returns counts. It is called with (assigned records, reader, tokenizer,
+# Stores the records and returns counts. It is called with (assigned records, reader, processor,
 # writers, labels to fill in, progress callback).
 WriteRecords = Callable[..., Counter[str]]
 
 
 def prepare_corpus(
     corpus_files: CorpusFiles,
-    tokenizer: Tokenizer,
+    processor: Processor,
     layout: Layout = "documents",
     *,
     device: str = "auto",
@@ -49,34 +49,34 @@ def prepare_corpus(
     schema = schema_of(layout)
     if corpus_files.corpus.format == "examples" and not schema.accepts_pretokenized:
         raise UserError("data.format: examples serve only to pre-train on text. Remove this key.")
-    return schema.load("prepare")(corpus_files, tokenizer, layout, device)
+    return schema.load("prepare")(corpus_files, processor, layout, device)
 
 
 def prepare_text(
-    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
+    corpus_files: CorpusFiles, processor: Processor, layout: Layout, device: str
 ) -> PreparedCorpus:
     """Prepare documents, table rows, or the pretokenized examples that stand in for them."""
     if corpus_files.corpus.format == "examples":
-        return _prepare(corpus_files, tokenizer, layout, write_examples)
-    return _prepare(corpus_files, tokenizer, layout, _write_text_records)
+        return _prepare(corpus_files, processor, layout, write_examples)
+    return _prepare(corpus_files, processor, layout, _write_text_records)
 
 
 def prepare_chat(
-    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
+    corpus_files: CorpusFiles, processor: Processor, layout: Layout, device: str
 ) -> PreparedCorpus:
     """Prepare records that have a loss mask: conversations, preferences or token ids."""
-    template = [Chat(tokenizer).fingerprint] if schema_of(layout).is_chat else []
-    return _prepare(corpus_files, tokenizer, layout, write_chat_records, template)
+    template = [Chat(processor.input_tokenizer).fingerprint] if schema_of(layout).is_chat else []
+    return _prepare(corpus_files, processor, layout, write_chat_records, template)
 
 
 def _prepare(
     corpus_files: CorpusFiles,
-    tokenizer: Tokenizer,
+    processor: Processor,
     layout: Layout,
     write: WriteRecords,
     extra_fingerprints: Sequence[str] = (),
 ) -> PreparedCorpus:
-    fingerprints = [tokenizer.fingerprint, tokenizer.target.fingerprint, *extra_fingerprints]
+    fingerprints = [*processor.fingerprints, *extra_fingerprints]
     # A run under data version 1 must find its tokens under the key that they were stored with.
     version = 2 if corpus_files.corpus.version == 1 else VERSION
     key = version, corpus_files.digest, fingerprints, layout, corpus_files.holds_out
@@ -84,7 +84,7 @@ def _prepare(
         "tokens",
         value_digest(*key, *corpus_files.split_key()),
         f"preparing {corpus_files.corpus.path}",
-        partial(_build, corpus_files, tokenizer, layout, write),
+        partial(_build, corpus_files, processor, layout, write),
         partial(_open, corpus_files),
         PreparedCorpus.verify,
     )
@@ -93,19 +93,19 @@ def _prepare(
 def _write_text_records(
     assigned: Iterable[AssignedRecord],
     reader: FileReader,
-    tokenizer: Tokenizer,
+    processor: Processor,
     writers: list[DatasetWriter],
     labels: dict[str, str],
     report_progress: Callable[[], None],
 ) -> Counter[str]:
-    entries = to_entries(assigned, reader.layout, tokenizer, labels)
-    checked, encoder = apply_special_tokens(entries, reader.reading, tokenizer)
-    return write_texts(checked, encoder, writers, report_progress)
+    entries = to_entries(assigned, reader.layout, processor.input_tokenizer, labels)
+    checked, processor = apply_special_tokens(entries, reader.reading, processor)
+    return write_texts(checked, processor, writers, report_progress)
 
 
 def _build(
     corpus_files: CorpusFiles,
-    tokenizer: Tokenizer,
+    processor: Processor,
     layout: Layout,
     write: WriteRecords,
     folder: Path,
@@ -113,21 +113,21 @@ def _build(
     """Tokenize a corpus into `folder`, and write the manifest."""
     reader: FileReader
     if corpus_files.corpus.format == "examples":
-        reader = PretokenizedReader(corpus_files, tokenizer)
+        reader = PretokenizedReader(corpus_files, processor)
         pair_size = 2**32  # `pairs` holds lengths and labels, and not only token ids
     else:
         reader = open_reader(corpus_files, layout)
         pair_size = 0
     labels: dict[str, str] = {}
     with ExitStack() as files, Progress("Tokenizing", corpus_files.size) as progress:
-        writers = [DatasetWriter(folder / name, tokenizer, files, pair_size) for name in PARTS]
+        writers = [DatasetWriter(folder / name, processor, files, pair_size) for name in PARTS]
         main, held_out = writers
 
         def report_progress() -> None:
             progress.update(reader.position, f"{quantity(main.texts.tokens)} tokens")
 
         assigned = assign_splits(reader, corpus_files, layout)
-        totals = write(assigned, reader, tokenizer, writers, labels, report_progress)
+        totals = write(assigned, reader, processor, writers, labels, report_progress)
     if not main.texts.tokens:
         raise empty_corpus_error(corpus_files, reader)
     corpus_files.require_unchanged()

@@ -8,6 +8,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.config import Corpus
 from pretrainer.data.io.limits import SAMPLE_CHARS, batched
 from pretrainer.data.preprocess.entries import Entry
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 SAMPLE_RECORDS = 1000
@@ -52,18 +53,18 @@ def _strip_bos_eos(entry: Entry, tokenizer: Tokenizer) -> Entry:
 
 
 def apply_special_tokens(
-    entries: Iterable[Entry], corpus: Corpus, tokenizer: Tokenizer
-) -> tuple[Iterable[Entry], Tokenizer]:
-    """Apply `data.special_tokens`. Return the entries, and the tokenizer to encode them with."""
+    entries: Iterable[Entry], corpus: Corpus, processor: Processor
+) -> tuple[Iterable[Entry], Processor]:
+    """Apply `data.special_tokens`. Return the entries, and the processor to encode them with."""
+    tokenizer = processor.input_tokenizer
     if corpus.special_tokens == "tokens":
-        return (
-            _strip_bos_eos(entry, tokenizer) for entry in entries
-        ), tokenizer.with_special_token_parsing()
+        stripped = (_strip_bos_eos(entry, tokenizer) for entry in entries)
+        return stripped, processor.with_special_token_parsing()
     if corpus.special_tokens == "text" or corpus.version == 1:
-        return entries, tokenizer
+        return entries, processor
     rest: Iterator[Entry] = iter(entries)
     sample = next(
         batched(rest, SAMPLE_RECORDS, lambda entry: sum(map(len, entry.texts)), SAMPLE_CHARS), []
     )
     _refuse_if_frequent(sample, corpus, tokenizer)
-    return chain(sample, rest), tokenizer
+    return chain(sample, rest), processor

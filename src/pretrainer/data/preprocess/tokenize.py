@@ -13,6 +13,7 @@ from pretrainer.data.io.limits import BATCH_CHARS
 from pretrainer.data.preprocess.entries import Entry
 from pretrainer.data.store.dataset import DatasetWriter
 from pretrainer.data.store.token_shards import TokenWriter
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import CHUNK_CHARS, Tokenizer
 from pretrainer.tokenization.word_boundaries import CHINESE
 
@@ -45,11 +46,13 @@ def _split_long_text(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int
 
 
 def _fill_batches(
-    entries: Iterable[Entry], writers: list[DatasetWriter], tokenizer: Tokenizer
+    entries: Iterable[Entry], writers: list[DatasetWriter], processor: Processor
 ) -> Iterator[_Batch]:
     """Sort texts into batches by their writer, and yield each batch when it is full."""
-    open_batches = [_Batch(writer.texts, tokenizer) for writer in writers]
-    open_batches += [_Batch(writer.pairs, tokenizer.target) for writer in writers]
+    open_batches = []
+    if processor.tokenizer:  # otherwise the entries have no texts
+        open_batches += [_Batch(writer.texts, processor.tokenizer) for writer in writers]
+        open_batches += [_Batch(writer.pairs, processor.output_tokenizer) for writer in writers]
     for held_out, digest, texts, pair, mark in entries:
         writers[held_out].add_digest(digest)
         if mark is not None:
@@ -94,13 +97,13 @@ def _has_chinese(texts: list[str]) -> bool:
 
 def write_texts(
     entries: Iterable[Entry],
-    tokenizer: Tokenizer,
+    processor: Processor,
     writers: list[DatasetWriter],
     report_progress: Callable[[], None],
 ) -> Counter[str]:
     """Tokenize and store the entries. Return the counts `characters`, `unknown` and `chinese`."""
     counts: Counter[str] = Counter()
-    for batch, encodings in _encode_batches(_fill_batches(entries, writers, tokenizer)):
+    for batch, encodings in _encode_batches(_fill_batches(entries, writers, processor)):
         rows = [encoding.ids for encoding in encodings]
         sizes = np.array([list(map(len, rows)), batch.sizes]).T
         ids = np.fromiter(chain.from_iterable(rows), np.uint32, sizes[:, 0].sum())

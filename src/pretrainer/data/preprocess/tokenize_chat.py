@@ -16,6 +16,7 @@ from pretrainer.data.store.dataset import DatasetWriter, TokenizedDataset
 from pretrainer.data.store.token_shards import TokenStore, TokenWriter
 from pretrainer.tokenization.chat import Chat, Rendered, Unrenderable
 from pretrainer.tokenization.chat_replies import ReplyFinder
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 BATCH_RECORDS = 256
@@ -129,12 +130,13 @@ def _write_batch(
 def write_chat_records(
     rows: Iterable[AssignedChat],
     reader: ConversationReader,
-    tokenizer: Tokenizer,
+    processor: Processor,
     writers: list[DatasetWriter],
     labels: dict[str, str],
     report_progress: Callable[[], None],
 ) -> Counter[str]:
     """Tokenize and store the records. Return the counts of characters and unknown tokens."""
+    tokenizer = processor.input_tokenizer
     encode = None if reader.layout == "tokens" else _ChatEncoder(Chat(tokenizer), reader)
     counts = Counter[str]()
     for batch in batched(rows, BATCH_RECORDS, lambda row: row[2].size):

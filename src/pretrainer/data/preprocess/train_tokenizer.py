@@ -19,9 +19,8 @@ from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
 from pretrainer.tokenization.config import TokenizerConfig, TokenizerKind
 from pretrainer.tokenization.pipelines import Pipeline
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.tokenizer import Tokenizer, empty_tokenizer
 from pretrainer.tokenization.train import train_tokenizer
-from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 BOTH_COLUMNS = (0, 1)  # the source and the target column
 SAMPLE_BYTES = 2**25  # the trainers need about 100 bytes of memory per byte of distinct words

@@ -13,7 +13,7 @@ from pretrainer.data.io.json import read_json_lines
 from pretrainer.data.readers.base import Candidate, FileReader, content_digest
 from pretrainer.data.store.dataset import DatasetWriter, TokenizedDataset
 from pretrainer.nn.config import IGNORE
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 # `texts` stores the inputs. `pairs` stores the lengths of these fields and then their values, to
 # which SHIFT is added so that IGNORE is not negative.
@@ -97,11 +97,13 @@ class PretokenizedExample(NamedTuple):
 
 
 class PretokenizedReader(FileReader):
-    """Yields a `PretokenizedExample` for each line, checking its ids against any `tokenizer`."""
+    """Yields a `PretokenizedExample` for each line, checking its ids against any `processor`."""
 
-    def __init__(self, corpus_files: CorpusFiles, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, corpus_files: CorpusFiles, processor: Processor | None = None) -> None:
         super().__init__(corpus_files)
-        self._vocab_sizes = (tokenizer.size, tokenizer.target.size) if tokenizer else (2**32, 2**32)
+        self._vocab_sizes = 2**32, 2**32
+        if processor:
+            self._vocab_sizes = processor.vocab_size, processor.output_vocab_size
 
     def __iter__(self) -> Iterator[PretokenizedExample]:
         return self.take_range(self._read())
@@ -129,7 +131,7 @@ class PretokenizedReader(FileReader):
 def write_examples(
     assigned: Iterable[tuple[bool, int, PretokenizedExample]],
     reader: FileReader,
-    tokenizer: Tokenizer,
+    processor: Processor,
     writers: list[DatasetWriter],
     labels: dict[str, str],
     report_progress: Callable[[], None],
@@ -138,6 +140,7 @@ def write_examples(
 
     `labels` is filled with each class and the place where it first occurs.
     """
+    tokenizer = processor.input_tokenizer
     counts = Counter[str]()
     label_ids: dict[int, int] = {}
     ends_document = np.ones(1, bool)

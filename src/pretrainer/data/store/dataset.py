@@ -11,7 +11,7 @@ import numpy as np
 
 from pretrainer.core.files import DamagedFile, value_digest
 from pretrainer.data.store.token_shards import TokenStore, TokenWriter, memory_map
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 PARTS = ("main", "held_out")  # the folders of a prepared corpus: training and validation
 MARKS = "marks.bin"  # an int64 per record: its number of sentences or spans, or its label id
@@ -22,11 +22,11 @@ class DatasetWriter:
     """Writes the folder that `TokenizedDataset` reads. `files` closes the open files."""
 
     def __init__(
-        self, folder: Path, tokenizer: Tokenizer, files: ExitStack, pair_size: int = 0
+        self, folder: Path, processor: Processor, files: ExitStack, pair_size: int = 0
     ) -> None:
         """`pair_size` bounds the values in `pairs`. The default is the target vocabulary's size."""
-        pair_size = pair_size or tokenizer.target.size
-        self.texts = files.enter_context(TokenWriter(folder, tokenizer.size))
+        pair_size = pair_size or processor.output_vocab_size
+        self.texts = files.enter_context(TokenWriter(folder, processor.vocab_size))
         self.pairs = files.enter_context(TokenWriter(folder / "pairs", pair_size))
         self._marks = files.enter_context((folder / MARKS).open("wb"))
         self._digest = hashlib.sha256()

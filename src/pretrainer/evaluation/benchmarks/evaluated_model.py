@@ -34,20 +34,20 @@ def _example_scored_from(start: int, row: list[int]) -> dict[str, Any]:
 class EvaluatedModel:
     """A causal language model that generates replies and computes log-likelihoods."""
 
-    def __init__(self, saved: PretrainedSource, options: Benchmark, device: str) -> None:
-        arch = saved.arch
+    def __init__(self, source: PretrainedSource, options: Benchmark, device: str) -> None:
+        arch = source.arch
         if arch.decoder_layers or arch.mask != "causal" or "lm" not in arch.head.kinds:
-            raise UserError(f"{saved.name} is not a causal language model, as this task needs.")
-        self.name = saved.name
+            raise UserError(f"{source.name} is not a causal language model, as this task needs.")
+        self.name = source.name
         self.batch_size = options.batch_size
-        self.tokenizer = saved.require_tokenizer()
+        self.tokenizer = source.require_tokenizer()
         template = options.template
         self.chat = None
-        self._stops = GenerationDefaults(eos_token_id=saved.generation_defaults.eos_token_id)
+        self._stops = GenerationDefaults(eos_token_id=source.generation_defaults.eos_token_id)
         if template != "none" and (template != "auto" or self.tokenizer.chat_template):
-            self.tokenizer = chat_tokenizer(self.tokenizer, saved.name, template, "task.template")
+            self.tokenizer = chat_tokenizer(self.tokenizer, source.name, template, "task.template")
             self.chat = Chat(self.tokenizer)
-        self.model = load_weights(saved, pick_device(device, "device"))
+        self.model = load_weights(source, pick_device(device, "device"))
 
     def prompt(self, text: str, cue: str, reply_start: str = "") -> list[int]:
         """Encode `text` as a user turn or, without a chat template, as plain text plus `cue`.

@@ -40,7 +40,7 @@ def _task_manager(options: Harness) -> Any:
     raise UserError(f"task.tasks: lm-eval has no task {name}. {hint}")
 
 
-def run_harness(saved: PretrainedSource, options: Harness, device: str) -> Result:
+def run_harness(source: PretrainedSource, options: Harness, device: str) -> Result:
     """Export the model as a `transformers` class, and run the harness on it."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
@@ -51,20 +51,20 @@ def run_harness(saved: PretrainedSource, options: Harness, device: str) -> Resul
     from pretrainer.models.hf_wrapper.model import hf_model_kind, model_class
     from pretrainer.parallel.device import pick_device
 
-    arch = saved.arch
+    arch = source.arch
     if why_no_hf_class(arch) or "lm" not in arch.head.kinds or arch.embedding.speech:
-        raise UserError(f"{saved.name} is not a model of transformers that continues text.")
-    if options.chat and not saved.require_tokenizer().chat_template:
-        raise UserError(f"task.chat: {saved.name} has no chat template. Remove task.chat.")
+        raise UserError(f"{source.name} is not a model of transformers that continues text.")
+    if options.chat and not source.require_tokenizer().chat_template:
+        raise UserError(f"task.chat: {source.name} has no chat template. Remove task.chat.")
     manager = _task_manager(options)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "model"
-        export_pretrained(saved, folder)  # so that `transformers` never opens a pickle
+        export_pretrained(source, folder)  # so that `transformers` never opens a pickle
         model_type = read_json(folder / "config.json")["model_type"]
         model = model_class(model_type, hf_model_kind(arch)).from_pretrained(folder)
         wrapped = HFLM(
             model.to(pick_device(device, "device")),
-            backend="seq2seq" if saved.arch.decoder_layers else "causal",
+            backend="seq2seq" if source.arch.decoder_layers else "causal",
             tokenizer=load_tokenizer(str(folder), False),
             batch_size=options.batch_size,
         )

@@ -46,7 +46,7 @@ def _items(name: str, options: Any, corpora: Sequence[CorpusFiles]) -> Sequence[
 
 
 def _write(
-    out: Path, name: str, saved: PretrainedSource, summary: Any, lines: Sequence[Any]
+    out: Path, name: str, source: PretrainedSource, summary: Any, lines: Sequence[Any]
 ) -> None:
     with new_folder(out) as folder:
         files = {"summary.json": json.dumps(summary, indent=2) + "\n"}
@@ -55,7 +55,7 @@ def _write(
                 json.dumps(line, ensure_ascii=False) + "\n" for line in lines
             )
         if name in _CASES:
-            title = f"{saved.public_name}: accuracy of {name[:-1]} retrieval"
+            title = f"{source.public_name}: accuracy of {name[:-1]} retrieval"
             files["heat-map.svg"] = heat_map(title, summary["by_size"], name)
         for file, content in files.items():
             (folder / file).write_text(content, encoding="utf-8")
@@ -77,16 +77,16 @@ def run_benchmark(
         if corpora:
             raise UserError("--data: a task of lm-eval names its own data. Remove --data.")
         lm_eval.require_harness()
-        saved = find_model()
-        summary, lines = lm_eval.run_harness(saved, options, device)
+        source = find_model()
+        summary, lines = lm_eval.run_harness(source, options, device)
     else:
         benchmark_items = _items(name, options, corpora)
         from pretrainer.evaluation.benchmarks.evaluated_model import EvaluatedModel
 
-        saved = find_model()
+        source = find_model()
         summary, lines = _SCORERS[name](
-            EvaluatedModel(saved, options, device), benchmark_items, options
+            EvaluatedModel(source, options, device), benchmark_items, options
         )
     if out:
-        _write(out, name, saved, summary, lines)
+        _write(out, name, source, summary, lines)
     return summary | ({"path": str(out)} if out else {})

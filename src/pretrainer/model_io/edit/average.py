@@ -26,13 +26,14 @@ def average_weight(readers: Sequence[WeightReader], name: str) -> Tensor:
 def export_average(models: Sequence[PretrainedSource], out: Path) -> None:
     """Export the average of `models`, which must agree in architecture and vocabulary."""
     first = models[0]
-    tokenizer = first.require_tokenizer()
+    processor = first.require_processor()
     ignored = {*TRAINING_SETTINGS, "unequal"}
     settings = {key: value for key, value in first.arch.model_dump().items() if key not in ignored}
     for other in models[1:]:
         other_settings = other.arch.model_dump()
         different = [key for key, value in settings.items() if other_settings[key] != value]
-        if other.require_tokenizer().vocabulary != tokenizer.vocabulary:
+        tokenizer, other_tokenizer = processor.tokenizer, other.require_processor().tokenizer
+        if tokenizer and other_tokenizer and other_tokenizer.vocabulary != tokenizer.vocabulary:
             different.append("vocabulary")
         if different:
             raise UserError(
@@ -45,7 +46,7 @@ def export_average(models: Sequence[PretrainedSource], out: Path) -> None:
         base = replace(base, dtype="fp32")
     export_model(
         meta_models[0],
-        tokenizer,
+        processor,
         out,
         first.derived_metadata,
         read=partial(average_weight, readers),

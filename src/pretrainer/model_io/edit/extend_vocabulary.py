@@ -15,18 +15,19 @@ from pretrainer.model_io.save.export import export_model
 from pretrainer.models.build import build_on_meta, inherited_weights
 from pretrainer.models.compose import with_vocab_size
 from pretrainer.tokenization.extend import ExtendedTokenizer, extend_tokenizer
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
 def _export_extended(
-    saved: PretrainedSource, first_new: int, extended: ExtendedTokenizer, out: Path
+    source: PretrainedSource, first_new: int, extended: ExtendedTokenizer, out: Path
 ) -> None:
     """Export the model with embeddings for the new tokens, whose ids start at `first_new`."""
     size = extended.tokenizer.size
-    arch = with_vocab_size(saved.arch, size).with_settings(first_new_token=first_new)
+    arch = with_vocab_size(source.arch, size).with_settings(first_new_token=first_new)
     model = build_on_meta(arch)
     vocab_parameters = model.vocab_parameters()
-    read = inherited_weights(*open_weights(saved), arch)
+    read = inherited_weights(*open_weights(source), arch)
 
     def read_extended(name: str) -> Tensor:
         if name not in vocab_parameters:
@@ -38,11 +39,11 @@ def _export_extended(
 
     export_model(
         model,
-        extended.tokenizer,
+        Processor(extended.tokenizer),
         out,
-        saved.derived_metadata,
+        source.derived_metadata,
         read=read_extended,
-        base=saved.inheritance,
+        base=source.inheritance,
     )
 
 
@@ -51,20 +52,26 @@ def _tokens_per_character(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
 
 
 def extend_model(
-    saved: PretrainedSource, texts: Sequence[str], count: int, out: Path
+    source: PretrainedSource, texts: Sequence[str], count: int, out: Path
 ) -> dict[str, Any]:
     """Learn up to `count` new tokens from `texts`, export the model, and return a summary."""
-    if (old := saved.require_tokenizer()).medium:
-        raise UserError(f"{saved.name} takes images or audio too. Extend a model of text alone.")
-    extended = extend_tokenizer(old, texts, count, saved.name)
+    processor = source.require_processor()
+    if processor.has_media:
+        raise UserError(f"{source.name} takes images or audio too. Extend a model of text alone.")
+    if processor.target_tokenizer:
+        raise UserError(
+            f"The tokenizer of {source.name} cannot be extended. Use a model with one vocabulary."
+        )
+    old = source.require_tokenizer()
+    extended = extend_tokenizer(old, texts, count, source.name)
     if not (added := len(extended.old_ids)):
         raise UserError(
-            f"--data: the tokenizer of {saved.name} needs no new token for this text. "
+            f"--data: the tokenizer of {source.name} needs no new token for this text. "
             "Give it more, or train with the tokenizer as it is."
         )
     if added < count:
         notice(f"The text is enough for only {added:,} new tokens.")
-    _export_extended(saved, old.size, extended, out)
+    _export_extended(source, old.size, extended, out)
     return {
         "path": str(out),
         "vocab_size": extended.tokenizer.size,

@@ -13,6 +13,7 @@ from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.save.export import export_model
 from pretrainer.models.build import build_on_meta
 from pretrainer.models.init import USUAL_STD
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 
@@ -30,18 +31,20 @@ def remap_embeddings(matrix: Tensor, old: Mapping[str, int], new: Mapping[str, i
     return rows
 
 
-def export_with_vocabulary(saved: PretrainedSource, new: Tokenizer, out: Path) -> int:
+def export_with_vocabulary(source: PretrainedSource, new: Tokenizer, out: Path) -> int:
     """Export the model with the tokenizer `new`. Return how many tokens keep their embeddings."""
-    if (old := saved.require_tokenizer()).medium or old.target is not old:
-        raise UserError(f"{saved.name} has more than one vocabulary of text. Adapt another model.")
-    arch = saved.arch.with_settings(vocab_size=new.size, first_new_token=None)
+    processor = source.require_processor()
+    if processor.has_media or processor.target_tokenizer:
+        raise UserError(f"{source.name} has more than one vocabulary of text. Adapt another model.")
+    old = source.require_tokenizer()
+    arch = source.arch.with_settings(vocab_size=new.size, first_new_token=None)
     if arch.second:
         arch = arch.with_settings(second=arch.second.with_settings(vocab_size=new.size))
     if arch.hf_model:
         from pretrainer.models.hf_wrapper.config import changed_hf_model
 
-        arch = changed_hf_model(saved.arch, arch, {})
-    model, read = open_weights(saved)
+        arch = changed_hf_model(source.arch, arch, {})
+    model, read = open_weights(source)
     vocab_parameters = model.vocab_parameters()
 
     def read_remapped(name: str) -> Tensor:
@@ -53,8 +56,7 @@ def export_with_vocabulary(saved: PretrainedSource, new: Tokenizer, out: Path) -
         return rows[None] if is_row else rows
 
     new = new.with_end_token() if old.special_template.after else new
-    base = saved.inheritance.with_vocabulary(old, new)
-    export_model(
-        build_on_meta(arch), new, out, saved.derived_metadata, read=read_remapped, base=base
-    )
+    base = source.inheritance.with_vocabulary(old, new)
+    model = build_on_meta(arch)
+    export_model(model, Processor(new), out, source.derived_metadata, read=read_remapped, base=base)
     return len(old.vocabulary.keys() & new.vocabulary.keys())

@@ -15,7 +15,7 @@ from pretrainer.model_io.sentence_modules import MODULE_FILES
 from pretrainer.model_io.training_metadata import METADATA_FILE, exported_step, read_metadata
 from pretrainer.model_io.weight_reader import PICKLED, SAFE, listed_shards
 from pretrainer.tokenization.load import HUB_FILES
-from pretrainer.tokenization.tokenizer import TARGET_FOLDER
+from pretrainer.tokenization.processor import TARGET_FOLDER
 
 SEARCH, SEARCH_VERSION = "search.json", 1  # in the folder of a grid search or cross-validation
 

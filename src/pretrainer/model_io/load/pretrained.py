@@ -1,4 +1,4 @@
-"""Finds a stored model, and reads its architecture, tokenizer and training metadata."""
+"""Finds a stored model, and reads its architecture, processor and training metadata."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,9 +31,9 @@ from pretrainer.model_io.training_metadata import (
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import find_objective
-from pretrainer.tokenization.load import has_tokenizer, load_tokenizer
+from pretrainer.tokenization.load import has_tokenizer, load_tokenizers
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 ARCHITECTURE_VERSION = 2  # of the config.json of a model that `transformers` has no class for
 MAX_DEFAULT_SEQ_LEN = 2048  # caps `seq_len` for a model that does not record its training length
@@ -51,9 +51,7 @@ class PretrainedSource:
     training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
     unmerged: Architecture | None = None  # for a checkpoint: `arch` before LoRA was merged
     trusted: bool = False  # whether the Python code that comes with it may run
-    _loaded: list[Tokenizer | None] = field(
-        default_factory=list, init=False
-    )  # caches the tokenizer
+    _loaded: list[Processor | None] = field(default_factory=list, init=False)  # a cache
 
     @property
     def public_name(self) -> str:
@@ -87,10 +85,10 @@ class PretrainedSource:
         if store.is_checkpoint(self.folder):
             return Inheritance.from_checkpoint(self.folder)
         try:
-            tokenizer = self.tokenizer()
+            processor = self.processor()
         except UserError:  # the user has named another tokenizer, or has seen this error
-            tokenizer = None
-        return Inheritance.from_folder(self.folder, self.arch, self.hf_config, tokenizer)
+            processor = None
+        return Inheritance.from_folder(self.folder, self.arch, self.hf_config, processor)
 
     @property
     def generation_defaults(self) -> GenerationDefaults:
@@ -98,56 +96,68 @@ class PretrainedSource:
             return self.inheritance.generation_defaults
         return GenerationDefaults.parse(read_generation_config(self.folder, self.hf_config or {}))
 
-    def tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
-        """Load the model's own tokenizer on first use. Return None if it has none."""
+    def processor(self, trust_remote_code: bool = False) -> Processor | None:
+        """Load the model's processor on first use. Return None if its tokenizer is missing."""
         if not self._loaded:
-            self._loaded.append(self._load_tokenizer(trust_remote_code))
+            self._loaded.append(self._load_processor(trust_remote_code))
         return self._loaded[0]
 
-    def _load_tokenizer(self, trust_remote_code: bool) -> Tokenizer | None:
+    def _load_processor(self, trust_remote_code: bool) -> Processor | None:
         if store.is_checkpoint(self.folder):
-            return Tokenizer.read(self.folder / store.TOKENIZER)
+            return Processor.read(self.folder / store.TOKENIZER)
         if not self.arch.vocab_size:
-            tokenizer = empty_tokenizer()
+            processor = Processor()
         elif has_tokenizer(self.folder):
-            tokenizer = load_tokenizer(str(self.folder), trust_remote_code or self.trusted)
+            processor = load_tokenizers(str(self.folder), trust_remote_code or self.trusted)
         else:
             return None
-        tokenizer = with_preprocessing(tokenizer, self.arch, self.folder, self.name)
+        processor = with_preprocessing(processor, self.arch, self.folder, self.name)
         start = (self.hf_config or {}).get("decoder_start_token_id")
-        if (
-            not self.arch.decoder_layers
-            or start is None
-            or [start] == tokenizer.decoder_start_ids[:1]
-        ):
-            return tokenizer
-        return tokenizer.with_settings(decoder_start_token=tokenizer.id_to_token(start))
+        if not self.arch.decoder_layers or start is None:
+            return processor
+        tokenizer = processor.input_tokenizer
+        if [start] != tokenizer.decoder_start_ids[:1]:
+            tokenizer = tokenizer.with_settings(decoder_start_token=tokenizer.id_to_token(start))
+        return replace(processor, tokenizer=tokenizer)
 
-    def require_tokenizer(self, named: str | None = None) -> Tokenizer:
-        """Return the `named` tokenizer or the model's own. Raise if it is missing or too big."""
-        tokenizer = load_tokenizer(resolve_run(named), self.trusted) if named else self.tokenizer()
-        if tokenizer is None:
+    def require_processor(self, tokenizer_name: str | None = None) -> Processor:
+        """Return the model's processor, with another tokenizer if `tokenizer_name` is given.
+
+        Raise if the tokenizer is missing, or too big for the model.
+        """
+        if tokenizer_name:
+            processor = load_tokenizers(resolve_run(tokenizer_name), self.trusted)
+            if not store.is_checkpoint(self.folder):
+                processor = with_preprocessing(processor, self.arch, self.folder, self.name)
+        elif stored := self.processor():
+            processor = stored
+        else:
             raise UserError(
                 f"{self.name} has no tokenizer. Give it one with `pretrainer export --tokenizer`."
             )
-        if named and not store.is_checkpoint(self.folder):
-            tokenizer = with_preprocessing(tokenizer, self.arch, self.folder, self.name)
-        if tokenizer.size > self.arch.vocab_size:
+        if processor.vocab_size > self.arch.vocab_size:
             raise UserError(
-                f"The vocabulary in {self.name} has {tokenizer.size:,} tokens, but the model has "
-                f"{self.arch.vocab_size:,} rows. Restore the tokenizer that it was trained with."
+                f"The vocabulary in {self.name} has {processor.vocab_size:,} tokens, but the model "
+                f"has {self.arch.vocab_size:,} rows. Restore the tokenizer that it was trained "
+                "with."
             )
-        return tokenizer
+        return processor
+
+    def require_tokenizer(self) -> Tokenizer:
+        """Return the model's tokenizer. Raise if the model reads no text."""
+        if tokenizer := self.require_processor().tokenizer:
+            return tokenizer
+        raise UserError(f"{self.name} reads no text, so it has no vocabulary. Name another model.")
 
 
-def find_base_model(saved: PretrainedSource) -> str | None:
-    """Return the base model of the run that holds `saved`, or None if that is unknown or gone.
+def find_base_model(source: PretrainedSource) -> str | None:
+    """Return the base model of the run that holds `source`, or None if that is unknown or gone.
 
     If the base is another run that has trained on since, return its weights at the step that was
     used.
     """
     runs = [
-        folder for folder in (saved.folder, saved.folder.parent) if (folder / store.RUN).is_file()
+        folder for folder in (source.folder, source.folder.parent) if (folder / store.RUN).is_file()
     ]
     if not runs or not (base := base_model_of(runs[0])):
         return None

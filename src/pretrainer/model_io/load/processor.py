@@ -1,18 +1,16 @@
 """Reads a model folder's settings for preprocessing images or audio."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_json
-from pretrainer.media.config import AudioFeatureConfig
 from pretrainer.media.preprocessor_config import PREPROCESSOR, read_settings
 from pretrainer.models.architecture import Architecture
-from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS, Tokenizer
+from pretrainer.tokenization.processor import CODEBOOK, IMAGE_WEIGHTS, ImageTokenizer, Processor
 
-PROCESSOR_CONFIG = (
-    "processor_config.json"  # where transformers 5 keeps the settings of a whole processor
-)
+PROCESSOR_CONFIG = "processor_config.json"  # where transformers 5 keeps a processor's settings
 
 
 def _read_processor_config(folder: Path) -> dict[str, Any] | None:
@@ -23,21 +21,23 @@ def _read_processor_config(folder: Path) -> dict[str, Any] | None:
 
 
 def with_preprocessing(
-    tokenizer: Tokenizer, arch: Architecture, folder: Path, name: str
-) -> Tokenizer:
-    """Attach the folder's image or audio settings, and any image tokenizer, to `tokenizer`."""
+    processor: Processor, arch: Architecture, folder: Path, name: str
+) -> Processor:
+    """Add the folder's image or audio settings, and any image tokenizer, to `processor`."""
     has_vqgan = (folder / CODEBOOK).is_file()
     if arch.modality == "text" and not has_vqgan:
-        return tokenizer
+        return processor
     settings = _read_processor_config(folder)
     if settings is None or (has_vqgan and not (folder / IMAGE_WEIGHTS).is_file()):
         raise UserError(
             f"{name} has no {PREPROCESSOR if settings is None else IMAGE_WEIGHTS}, so its inputs "
             "cannot be made as they were in training. Copy that file into it."
         )
-    processor = read_settings(settings, arch.image_patches, arch.family)
+    image, audio = read_settings(settings, arch.image_patches, arch.family)
     speech = arch.embedding.speech
-    if isinstance(processor, AudioFeatureConfig) and (not speech or processor.bins != speech.bins):
+    if audio and (not speech or audio.bins != speech.bins):
         raise UserError(f"{name}: {PREPROCESSOR} does not match config.json. Restore it.")
-    files = {file: (folder / file).read_bytes() for file in (CODEBOOK, IMAGE_WEIGHTS) if has_vqgan}
-    return tokenizer.with_medium(processor, files)
+    image_tokenizer = ImageTokenizer.read(folder) if has_vqgan else None
+    return replace(
+        processor, image_config=image, audio_config=audio, image_tokenizer=image_tokenizer
+    )

@@ -6,11 +6,10 @@ from torch import Tensor
 from pretrainer.checkpoint.tensors import StoredTensors
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import user_path
-from pretrainer.data.media.image_tokenizer import serialize_vqgan
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.pickled import Unpickled, untag
 from pretrainer.tokenization.image.vqgan import WEIGHT_PREFIXES, Vqgan
-from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS
+from pretrainer.tokenization.processor import ImageTokenizer
 
 INNER = "first_stage_model."  # the VQGAN's prefix in a checkpoint of a Transformer over VQ tokens
 
@@ -68,16 +67,16 @@ def _load_vqgan(name: str) -> Vqgan:
     return vqgan
 
 
-def load_image_tokenizer(name: str) -> dict[str, bytes]:
-    """Return the files of the image tokenizer in a checkpoint file or a model."""
+def load_image_tokenizer(name: str) -> ImageTokenizer:
+    """Load the image tokenizer from a checkpoint file or a model."""
     try:
         if user_path(name).is_file():
-            return serialize_vqgan(_load_vqgan(name))
-        tokenizer = find_model(name, False).tokenizer()
-        if tokenizer is None or tokenizer.codebook is None:
+            return ImageTokenizer.from_vqgan(_load_vqgan(name))
+        processor = find_model(name, False).processor()
+        if processor is None or processor.image_tokenizer is None:
             raise UserError(
                 f"{name} has no image tokenizer. Name a .ckpt file, or a model with one."
             )
-        return {file: tokenizer.files[file] for file in (IMAGE_WEIGHTS, CODEBOOK)}
+        return processor.image_tokenizer
     except UserError as error:
         raise UserError(f"image_tokenizer.path: {error}") from None

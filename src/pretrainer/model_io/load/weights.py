@@ -26,47 +26,49 @@ def with_adapters_merged(arch: Architecture, stored: Mapping[str, Tensor]) -> We
     return merging_reader(model, model.checked_reader(stored))
 
 
-def _open(saved: PretrainedSource) -> tuple[Mapping[str, Tensor], WeightReader]:
+def _open(source: PretrainedSource) -> tuple[Mapping[str, Tensor], WeightReader]:
     """Return the tensors as they are stored, and a reader of them under their native names."""
-    if store.is_checkpoint(saved.folder):
-        stored: Mapping[str, Tensor] = StoredShards(store.tensor_files(saved.folder, store.WEIGHTS))
+    if store.is_checkpoint(source.folder):
+        stored: Mapping[str, Tensor] = StoredShards(
+            store.tensor_files(source.folder, store.WEIGHTS)
+        )
     else:
-        stored = FolderWeights(saved.folder, saved.name)
-    if saved.hf_config is None:
-        return stored, with_adapters_merged(saved.unmerged or saved.arch, stored)
-    if saved.arch.hf_model:
-        return stored, read_wrapped_weights(saved.arch, stored, saved.name)
-    return stored, from_hf_weights(saved.arch, stored, saved.hf_config, saved.name)
+        stored = FolderWeights(source.folder, source.name)
+    if source.hf_config is None:
+        return stored, with_adapters_merged(source.unmerged or source.arch, stored)
+    if source.arch.hf_model:
+        return stored, read_wrapped_weights(source.arch, stored, source.name)
+    return stored, from_hf_weights(source.arch, stored, source.hf_config, source.name)
 
 
-def open_weights(saved: PretrainedSource) -> tuple[ModelBase, WeightReader]:
+def open_weights(source: PretrainedSource) -> tuple[ModelBase, WeightReader]:
     """Return a meta model and a reader of its weights.
 
     A model that Pretrainer did not export is first compared with `transformers`, block by block.
     """
-    model = build_on_meta(saved.arch)
-    stored, read = _open(saved)
-    if not saved.checked:
-        check_logits(model, saved.folder, saved.name, stored, read)
+    model = build_on_meta(source.arch)
+    stored, read = _open(source)
+    if not source.checked:
+        check_logits(model, source.folder, source.name, stored, read)
     return model, read
 
 
-def unused_pooler(saved: PretrainedSource) -> dict[str, Tensor]:
+def unused_pooler(source: PretrainedSource) -> dict[str, Tensor]:
     """Return the `weight` and `bias` of a pooler that is stored without a head to use it."""
-    family = HF_FAMILIES.get(saved.arch.family)
+    family = HF_FAMILIES.get(source.arch.family)
     pooler = family.pooler if family else None
-    used = {"sp", "cls", "choice"} & set(saved.arch.head.kinds)
-    if not pooler or used or saved.hf_config is None or saved.arch.hf_model:
+    used = {"sp", "cls", "choice"} & set(source.arch.head.kinds)
+    if not pooler or used or source.hf_config is None or source.arch.hf_model:
         return {}
-    stored = FolderWeights(saved.folder, saved.name)
-    names = current_names(saved.arch, stored)
+    stored = FolderWeights(source.folder, source.name)
+    names = current_names(source.arch, stored)
     keys = {part: f"{pooler}.{part}" for part in ("weight", "bias")}
     return {part: stored[names[key]] for part, key in keys.items() if key in names}
 
 
 def load_weights(
-    saved: PretrainedSource, device: torch.device | str = "cpu", rows: int = 0
+    source: PretrainedSource, device: torch.device | str = "cpu", rows: int = 0
 ) -> ModelBase:
     """Return the model in evaluation mode, with at least `rows` tokens in its vocabulary."""
-    arch = with_vocab_size(saved.arch, rows)
-    return build_with_weights(arch, inherited_weights(*open_weights(saved), arch), device).eval()
+    arch = with_vocab_size(source.arch, rows)
+    return build_with_weights(arch, inherited_weights(*open_weights(source), arch), device).eval()

@@ -41,7 +41,7 @@ def _differing_text(tokenizer: Tokenizer, hf_tokenizer: Any) -> str | None:
 
 def would_be_replaced(tokenizer: Tokenizer, model_type: str) -> bool:
     """Return whether `AutoTokenizer` would impose a class that gives this model type other ids."""
-    if not tokenizer.size or (hf_class := imposed_class(model_type)) is None:
+    if (hf_class := imposed_class(model_type)) is None:
         return False
     with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
         tokenizer.save(Path(scratch))

@@ -6,6 +6,7 @@ Any other model is written in Pretrainer's own format.
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from safetensors.torch import load
 from torch import Tensor
 
 from pretrainer.core.console import notice
-from pretrainer.core.files import new_folder, write_json, write_versioned
+from pretrainer.core.files import new_folder, write_files, write_json, write_versioned
 from pretrainer.model_io import weight_writer
 from pretrainer.model_io.generation_config import GENERATION_CONFIG
 from pretrainer.model_io.hf_wrapper import write_wrapped_model
-from pretrainer.model_io.inheritance import POOLER, Inheritance, token_ids, write_files
+from pretrainer.model_io.inheritance import POOLER, Inheritance, token_ids
 from pretrainer.model_io.load.pretrained import ARCHITECTURE_VERSION, PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.mapping.hf_config import (
@@ -39,20 +40,22 @@ from pretrainer.models.base import ModelBase, WeightReader
 from pretrainer.models.build import build_on_meta
 from pretrainer.models.hf_wrapper.model import quiet_transformers
 from pretrainer.parallel.device import DTYPES
-from pretrainer.tokenization.tokenizer import MEDIA_FILES, Tokenizer
+from pretrainer.tokenization.processor import Processor
+from pretrainer.tokenization.tokenizer import Tokenizer
 
 Ids = Mapping[str, int | None]  # special token ids, by their keys in a config.json
 # `save_pretrained` records under these keys where it found a tokenizer's files.
 _LOCAL_PATHS = re.compile(r"name_or_path|\w+_file")
 
 
-def exported_architecture(arch: Architecture, tokenizer: Tokenizer) -> Architecture:
-    """Return an equivalent architecture for which `AutoTokenizer` keeps `tokenizer` unchanged.
+def exported_architecture(arch: Architecture, processor: Processor) -> Architecture:
+    """Return an equivalent architecture for which `AutoTokenizer` keeps the tokenizer unchanged.
 
     A Qwen2 is exported as a Llama with attention biases, whose output bias is zero. Any other model
     whose tokenizer would be replaced is marked for export in Pretrainer's own format.
     """
-    if why_no_hf_class(arch) or not would_be_replaced(tokenizer, arch.family):
+    tokenizer = processor.tokenizer
+    if not tokenizer or why_no_hf_class(arch) or not would_be_replaced(tokenizer, arch.family):
         return arch
     heads_divide = arch.hidden_size % arch.attention.num_heads == 0  # as LlamaConfig requires
     if arch.family == "qwen2" and not arch.hf_model and heads_divide:
@@ -83,30 +86,32 @@ def _exported_tokenizer(arch: Architecture, tokenizer: Tokenizer, base: Inherita
 
 def write_auxiliary_files(
     arch: Architecture,
-    tokenizer: Tokenizer,
+    processor: Processor,
     training: Mapping[str, Any],
     base: Inheritance,
     folder: Path,
     name: str,
 ) -> None:
-    """Write the tokenizer, the generation config and the base's files beside a config.json.
+    """Write the processor, the generation config and the base's files beside a config.json.
 
     Then check that `transformers` reads the configs and the tokenizer as Pretrainer does.
     """
     for_transformers = not why_no_hf_class(arch)
-    files = _exported_tokenizer(arch, tokenizer, base).files
-    if not tokenizer.size:  # the model reads no text
-        files = {file: content for file, content in files.items() if file in MEDIA_FILES}
+    if processor.tokenizer:
+        tokenizer = _exported_tokenizer(arch, processor.tokenizer, base)
+        files = replace(processor, tokenizer=tokenizer).files
+    else:
+        files = processor.media_files
     modules = base.sentence_modules(arch, training) if for_transformers else {}
-    write_files(base.copied_files(tokenizer) | modules | files, folder)
+    write_files(base.copied_files(processor) | modules | files, folder)
     if "lm" in arch.head.kinds and (for_transformers or base.generation):
-        generation = base.generation_config(arch, tokenizer, trained="step" in training)
+        generation = base.generation_config(arch, processor, trained="step" in training)
         write_json(folder / GENERATION_CONFIG, generation)
     if for_transformers:
         with quiet_transformers():
             config = check_configs(arch, folder)
-            if tokenizer.size:
-                check_tokenizer(tokenizer, folder, config, name)
+            if processor.tokenizer:
+                check_tokenizer(processor.tokenizer, folder, config, name)
 
 
 def exported_config(
@@ -167,7 +172,7 @@ def _with_zero_biases(old: ModelBase, read: WeightReader, new: ModelBase) -> Wei
 
 def export_model(
     model: ModelBase,
-    tokenizer: Tokenizer,
+    processor: Processor,
     out: Path,
     training: Mapping[str, Any],
     dtype: torch.dtype | None = None,
@@ -182,33 +187,33 @@ def export_model(
     """
     base = base or Inheritance()
     read = read or model.weights().__getitem__
-    if (arch := exported_architecture(model.arch, tokenizer)) != model.arch:
+    if (arch := exported_architecture(model.arch, processor)) != model.arch:
         old, model = model, build_on_meta(arch)
         read = _with_zero_biases(old, read, model)
     dtype = dtype or DTYPES[base.dtype]
     shard_bytes = shard_bytes or weight_writer.SHARD_BYTES
     with new_folder(out) as folder:
-        card = model_card(arch, model.num_parameters, training, tokenizer, base.license)
+        card = model_card(arch, model.num_parameters, training, processor, base.license)
         (folder / "README.md").write_text(card, encoding="utf-8")
-        ids = token_ids(arch, tokenizer)
+        ids = token_ids(arch, processor)
         difference = write_weights(model, read, ids, base, dtype, folder, str(out), shard_bytes)
-        write_auxiliary_files(arch, tokenizer, training, base, folder, str(out))
+        write_auxiliary_files(arch, processor, training, base, folder, str(out))
         write_metadata(folder, arch, training)
     return difference
 
 
 def export_pretrained(
-    saved: PretrainedSource,
+    source: PretrainedSource,
     out: Path,
     dtype: torch.dtype | None = None,
     arch: Architecture | None = None,
-    tokenizer: Tokenizer | None = None,
+    processor: Processor | None = None,
     shard_bytes: int | None = None,
 ) -> float | None:
     """Export a stored model, optionally with another `arch` that has the same weights."""
-    tokenizer = tokenizer or saved.require_tokenizer()
-    model, read = open_weights(saved)
+    processor = processor or source.require_processor()
+    model, read = open_weights(source)
     model = build_on_meta(arch) if arch else model
     return export_model(
-        model, tokenizer, out, saved.training, dtype, read, shard_bytes, saved.inheritance
+        model, processor, out, source.training, dtype, read, shard_bytes, source.inheritance
     )

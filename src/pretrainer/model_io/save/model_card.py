@@ -13,7 +13,7 @@ from pretrainer.core.console import quantity
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import TASK_HEADS
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 CARD = """\
 ---
@@ -167,7 +167,7 @@ def _training_tables(training: Mapping[str, Any]) -> list[str]:
             "Data", "Corpus | Share", dict(zip(names, _corpus_shares(corpora), strict=True))
         ),
         _markdown_table("Settings", "Setting | Value", _setting_rows(training)),
-        _markdown_table("Held-out metrics", "Metric | Value", metrics),
+        _markdown_table("Validation metrics", "Metric | Value", metrics),
     ]
     return list(filter(None, tables))
 
@@ -194,7 +194,7 @@ def model_card(
     arch: Architecture,
     parameters: int,
     training: Mapping[str, Any],
-    tokenizer: Tokenizer,
+    processor: Processor,
     license: Mapping[str, Any],
 ) -> str:
     """Return a model's card. `license` holds the licence keys of its base model's card."""
@@ -207,9 +207,11 @@ def model_card(
         "Context": f"{arch.max_positions:,} tokens",
     }
     task = _pipeline_tag(arch)
-    example = _text_example(arch, bool(reason), tokenizer.chat_template is not None)
-    if tokenizer.medium:
+    if processor.has_media:
         task, example = _multimodal_example(arch, reason is None)
+    else:
+        is_chat = processor.tokenizer is not None and processor.tokenizer.chat_template is not None
+        example = _text_example(arch, bool(reason), is_chat)
     if patches := arch.image_patches:
         height, width = patches.size
         model["Images"] = f"{height} by {width}, in patches of {patches.patch_size}"
@@ -220,7 +222,7 @@ def model_card(
         library="pretrainer" if reason else "transformers",
         task=task,
         license=yaml.safe_dump(dict(license)) if license else "",
-        kind="speech" if arch.embedding.speech else "image" if tokenizer.medium else "language",
+        kind="speech" if arch.embedding.speech else "image" if processor.has_media else "language",
         parameters=quantity(parameters),
         loading=native_note if reason else "It loads in `transformers`.",
         example=example,

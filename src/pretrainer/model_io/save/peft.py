@@ -59,20 +59,20 @@ def _native_adapters(arch: Architecture, stored: Mapping[str, Tensor]) -> Iterat
 
 
 def _require_adapter_alone(
-    saved: PretrainedSource, model_config: Mapping[str, Any]
+    source: PretrainedSource, model_config: Mapping[str, Any]
 ) -> Architecture:
     """Return the unmerged architecture, or raise if more than the adapters differs from the base.
 
     `model_config` is the run's `model` section.
     """
-    arch = saved.unmerged
+    arch = source.unmerged
     if arch is None or arch.finetuning.lora is None:
-        raise UserError(f"--adapter: {saved.name} is no run or checkpoint with model.lora.")
+        raise UserError(f"--adapter: {source.name} is no run or checkpoint with model.lora.")
     changed = any(model_config[key] for key in ("rope_scaling", "rope_base", "mask", "config"))
     trains_head = {"sp", *TASK_HEADS} & set(arch.head.kinds)
     if arch.finetuning.trainable != "adapters" or trains_head or changed:
         raise UserError(
-            f"--adapter: {saved.name} differs from its base in more than its adapters. "
+            f"--adapter: {source.name} differs from its base in more than its adapters. "
             "Export it merged, without --adapter."
         )
     if reason := why_no_hf_class(arch):
@@ -80,14 +80,14 @@ def _require_adapter_alone(
     return arch
 
 
-def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> None:
+def export_adapter(source: PretrainedSource, out: Path, dtype: torch.dtype) -> None:
     """Write a checkpoint's adapters, their `peft` config, the tokenizer and a card to `out`."""
-    is_run = store.is_checkpoint(saved.folder)
-    model_config = store.read_run_json(saved.folder)["config"]["model"] if is_run else {}
-    arch = _require_adapter_alone(saved, model_config)
+    is_run = store.is_checkpoint(source.folder)
+    model_config = store.read_run_json(source.folder)["config"]["model"] if is_run else {}
+    arch = _require_adapter_alone(source, model_config)
     lora = arch.finetuning.lora
     assert lora is not None
-    stored = StoredShards(store.tensor_files(saved.folder, store.WEIGHTS))
+    stored = StoredShards(store.tensor_files(source.folder, store.WEIGHTS))
     adapters = list((_wrapped_adapters if arch.hf_model else _native_adapters)(arch, stored))
     rank, scale = lora.rank, lora.scale
     fused_ranks = {re.escape(name): len(down) for name, down, _, _ in adapters if len(down) != rank}
@@ -96,7 +96,7 @@ def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> No
         task = "SEQ_2_SEQ_LM"
     elif "lm" in arch.head.kinds:
         task = "CAUSAL_LM"
-    if not (origin := find_base_model(saved)):
+    if not (origin := find_base_model(source)):
         base = model_config["path"]
         warn(f"{base} no longer has the weights that this adapter goes with.")
     repo, revision = split_revision(origin) if origin else (None, None)
@@ -121,6 +121,6 @@ def export_adapter(saved: PretrainedSource, out: Path, dtype: torch.dtype) -> No
     }
     with new_folder(out) as folder:
         save_tensors(tensors, folder / "adapter_model.safetensors", {})
-        saved.require_tokenizer().save(folder)
-        (folder / "README.md").write_text(adapter_card(saved.training), encoding="utf-8")
+        source.require_processor().save(folder)
+        (folder / "README.md").write_text(adapter_card(source.training), encoding="utf-8")
         write_json(folder / "adapter_config.json", config)

@@ -25,7 +25,8 @@ from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.processor import PROCESSOR_CONFIG
 from pretrainer.model_io.save.model_card import is_generated
 from pretrainer.model_io.training_metadata import METADATA_FILE
-from pretrainer.tokenization.tokenizer import CHAT_TEMPLATE_FILE, MEDIA_FILES, TARGET_FOLDER
+from pretrainer.tokenization.processor import MEDIA_FILES, TARGET_FOLDER
+from pretrainer.tokenization.tokenizer import CHAT_TEMPLATE_FILE
 
 T = TypeVar("T")
 

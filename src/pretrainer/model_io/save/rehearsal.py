@@ -31,7 +31,7 @@ from pretrainer.model_io.weight_writer import SHARD_BYTES
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.build import build_initialized, build_on_meta, random_weights
 from pretrainer.models.costs import count_parameters
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 LAYERS, HEADS, HEAD_DIM, FFN_WIDTH, VOCAB_SIZE = 4, 2, 8, 16, 256  # a miniature's upper limits
 MAX_PARAMETERS = 2 * 10**7  # a wrapped model's miniature is skipped above this size
@@ -143,7 +143,7 @@ def _try_once(cache_key: Any, attempt: Callable[[Path], None]) -> None:
 
 def dry_run_export(
     arch: Architecture,
-    tokenizer: Tokenizer,
+    processor: Processor,
     training: Mapping[str, Any],
     base: Inheritance,
     dtype: torch.dtype,
@@ -151,17 +151,17 @@ def dry_run_export(
 ) -> None:
     """Raise a UserError now if `export_model` would fail on this model once it is trained."""
     planned = arch
-    arch = exported_architecture(arch, tokenizer)
+    arch = exported_architecture(arch, processor)
     if arch.export_blocker != planned.export_blocker and not resumed:
         raise UserError(
             f"tokenizer: transformers puts its own tokenizer for {arch.family} in the place of "
             "this one, and would give the finished model other ids. Let a bpe tokenizer be "
             "trained, use that model type's own, or choose another model.family."
         )
-    model_card(arch, count_parameters(arch), training, tokenizer, base.license)
+    model_card(arch, count_parameters(arch), training, processor, base.license)
     if why_no_hf_class(arch):
         return  # only Pretrainer reads this format, so there is nothing to compare
-    ids = token_ids(arch, tokenizer)
+    ids = token_ids(arch, processor)
     if arch.hf_model:
         config, small = json.loads(arch.hf_model.config), arch
     else:
@@ -169,9 +169,9 @@ def dry_run_export(
 
     def try_companions(folder: Path) -> None:
         write_json(folder / "config.json", config)
-        write_auxiliary_files(arch, tokenizer, training, base, folder, "the model")
+        write_auxiliary_files(arch, processor, training, base, folder, "the model")
 
-    files = {name: sha256(content).hexdigest() for name, content in tokenizer.files.items()}
+    files = {name: sha256(content).hexdigest() for name, content in processor.files.items()}
     _try_once([json.dumps(config), base.generation, files], try_companions)
     small_ids = {key: id_ and min(id_, VOCAB_SIZE - 1) for key, id_ in ids.items()}
     cache_key = [small.model_dump(mode="json"), small_ids, str(dtype)]

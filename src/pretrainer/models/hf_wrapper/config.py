@@ -243,21 +243,23 @@ def changed_hf_model(
     return arch.with_settings(**{key: target.setting(key) for key in kept})
 
 
-def _required_kind(needs: ModelRequirements) -> str:
+def _required_kind(required: ModelRequirements) -> str:
     """Return the kind of HF class that the objective needs, or raise if there is none."""
     kinds = {tuple(_HEADS.get(kind, [kind])): kind for kind in KINDS if kind != "seq2seq_lm"}
-    native_only = needs.crf or needs.groups or needs.dual or needs.mask == "causal_with_prefix"
-    if needs.heads not in kinds or native_only:
-        objective = f"{needs.objective} with a CRF" if needs.crf else needs.objective
+    native_only = (
+        required.crf or required.groups or required.dual or required.mask == "causal_with_prefix"
+    )
+    if required.heads not in kinds or native_only:
+        objective = f"{required.objective} with a CRF" if required.crf else required.objective
         raise UserError(
             f"objective: {objective} needs a model of one of "
             "Pretrainer's own families. Use one, or an objective such as lm, mlm or classifier."
         )
-    return "seq2seq_lm" if needs.decoder else kinds[needs.heads]
+    return "seq2seq_lm" if required.decoder else kinds[required.heads]
 
 
 def with_head(
-    loaded: Architecture, needs: ModelRequirements, changed: Collection[str], path: str
+    loaded: Architecture, required: ModelRequirements, changed: Collection[str], path: str
 ) -> Architecture:
     """Return the `Architecture` of the same base model with the head that the objective needs.
 
@@ -266,10 +268,10 @@ def with_head(
     """
     for key in changed:
         raise _unknown_key_error(key, loaded.family)
-    kind, current = _required_kind(needs), hf_model_kind(loaded)
+    kind, current = _required_kind(required), hf_model_kind(loaded)
     if kind != current and (kind in LANGUAGE_MODELS or current == "seq2seq_lm"):
         raise UserError(
-            f"objective: {needs.objective} needs a {KINDS[kind]}, and {path} is a {KINDS[current]} "
+            f"objective: {required.objective} needs a {KINDS[kind]}, and {path} is a {KINDS[current]} "
             "that uses the transformers implementation. Name an objective for that."
         )
     if kind in LANGUAGE_MODELS:
@@ -278,8 +280,8 @@ def with_head(
     stored = json.loads(loaded.hf_model.config)
     values = {key: value for key, value in stored.items() if key not in LABEL_KEYS}
     if loaded.mask == "causal":  # a causal classifier finds a text's end by the pad token
-        values["pad_token_id"] = needs.token_ids["pad_token_id"]
-    return describe_hf_model(values | write_labels(needs.labels, needs.problem), kind)
+        values["pad_token_id"] = required.token_ids["pad_token_id"]
+    return describe_hf_model(values | write_labels(required.labels, required.problem), kind)
 
 
 def _unknown_key_error(key: str, family: str) -> UserError:
@@ -303,7 +305,7 @@ def compose_hf_model(
     given: dict[str, Any],
     sizes: dict[str, int],
     overrides: Mapping[str, Any],
-    needs: ModelRequirements,
+    required: ModelRequirements,
 ) -> Architecture:
     """Describe a new model that uses the `transformers` implementation.
 
@@ -311,7 +313,7 @@ def compose_hf_model(
     of `model.config`.
     """
     family = given.pop("family")
-    kind = _required_kind(needs)
+    kind = _required_kind(required)
     with quiet_transformers():
         default = registry.config_class(family)()
     if "text_config" in vars(default):
@@ -324,16 +326,18 @@ def compose_hf_model(
     for key in given:
         if key not in _HF_KEYS or not (_hf_keys(default, key) or given[key] == 0):
             raise _unknown_key_error(key, family)
-    length = needs.positions
+    length = required.positions
     if kind not in ("causal_lm", "seq2seq_lm"):
         length += SPARE_POSITIONS
     values: dict[str, Any] = {"model_type": family}
-    settings = sizes | {"vocab_size": needs.vocab_size, "max_positions": length} | given
+    settings = sizes | {"vocab_size": required.vocab_size, "max_positions": length} | given
     for key, size in settings.items():
         if size or key == "tie_embeddings":
             values |= dict.fromkeys(_hf_keys(default, key), size)
-    values |= {key: token_id for key, token_id in needs.token_ids.items() if key in vars(default)}
-    values |= write_labels(needs.labels, needs.problem)
+    values |= {
+        key: token_id for key, token_id in required.token_ids.items() if key in vars(default)
+    }
+    values |= write_labels(required.labels, required.problem)
     if "is_decoder" in vars(default) and kind == "causal_lm":
         values["is_decoder"] = True
     user_keys = _parse_overrides(default, overrides)
@@ -343,16 +347,16 @@ def compose_hf_model(
         narrower := _narrower_experts(values | user_keys, kind, settings["ffn_width"])
     ):
         arch = describe_hf_model(values | narrower | user_keys, kind)
-    target = arch.with_settings(dropout=deferred.get("dropout", needs.dropout))
+    target = arch.with_settings(dropout=deferred.get("dropout", required.dropout))
     if not arch.positions.kinds:
-        target = target.with_settings(max_positions=needs.positions)
+        target = target.with_settings(max_positions=required.positions)
     if deferred.keys() - {"dropout"} and "rotary" not in arch.positions.kinds:
         raise UserError(f"model: {family} has no rotary positions. Remove the keys for them.")
     target = target.with_settings(rope_base=deferred.get("rope_base", arch.positions.rope_base))
     if scaling := deferred.get("rope_scaling"):
         target = scale_new_model(target, scaling)
     arch = changed_hf_model(arch, target, overrides)
-    if problem := explain_length_overflow(arch, needs.positions, family):
+    if problem := explain_length_overflow(arch, required.positions, family):
         raise UserError(f"model.max_positions: {problem} Raise it.")
-    require_compatible(arch, needs)
+    require_compatible(arch, required)
     return arch

@@ -10,7 +10,7 @@ from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.common.lengths import MAX_SKIPPED_SHARE
 from pretrainer.objectives.common.pretokenized import with_pretokenized_input
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 
 def objective_class_for(objective_class: type[Objective], data: DataConfig) -> type[Objective]:
@@ -26,10 +26,10 @@ def accepts_target_tokenizer(objective_class: type[Objective]) -> bool:
 
 
 def require_one_tokenizer(
-    objective_class: type[Objective], tokenizer: Tokenizer, name: str, origin: str
+    objective_class: type[Objective], processor: Processor, name: str, origin: str
 ) -> None:
     """Refuse a separate target tokenizer if the objective cannot use one."""
-    if tokenizer.target is not tokenizer and not accepts_target_tokenizer(objective_class):
+    if processor.target_tokenizer and not accepts_target_tokenizer(objective_class):
         raise UserError(
             f"{origin} has a second tokenizer for translations, which the objective {name} cannot "
             "use. Use the objective mt, or a model with one tokenizer."
@@ -63,7 +63,7 @@ def _require_few_skipped(objective: Objective, dataset: TokenizedDataset, skippe
 
 
 def check_datasets(
-    objective: Objective, datasets: Sequence[TokenizedDataset], use: str = "held-out"
+    objective: Objective, datasets: Sequence[TokenizedDataset], use: str = "validation"
 ) -> Counter[str]:
     """Print the objective's warnings, and return its truncation counts summed over the datasets.
 

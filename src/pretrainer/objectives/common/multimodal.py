@@ -89,10 +89,9 @@ class ImageObjective(MultimodalObjective):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        image_config = self.tokenizer.medium
-        assert isinstance(image_config, ImageProcessorConfig)
-        self.image_config = image_config
-        self.patches = image_config.patches
+        assert self.processor.image_config is not None
+        self.image_config = self.processor.image_config
+        self.patches = self.image_config.patches
         self.image_ids = np.zeros(1 + self.patches.count, np.int64)
         if self.schema.companion != "text":
             self.seq_len = len(self.image_ids)

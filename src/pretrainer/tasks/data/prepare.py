@@ -30,6 +30,7 @@ from pretrainer.tasks.data.item import Item
 from pretrainer.tasks.data.parsers import task_reader
 from pretrainer.tasks.data.qa import answers_file
 from pretrainer.tasks.data.reader import TaskReader
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 VERSION = 1
@@ -106,9 +107,10 @@ def _tokenize_items(
 class _Writer:
     """Writes items to a folder, and collects the statistics for its manifest."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, files: ExitStack) -> None:
-        self.tokenizer = tokenizer
-        self.main = DatasetWriter(folder / "main", tokenizer, files)
+    def __init__(self, folder: Path, processor: Processor, files: ExitStack) -> None:
+        self.tokenizer = processor.input_tokenizer
+        self.output_tokenizer = processor.output_tokenizer
+        self.main = DatasetWriter(folder / "main", processor, files)
         self.facts = files.enter_context((folder / FACTS).open("wb"))
         self.index = files.enter_context((folder / INDEX).open("wb"))
         self.digest = hashlib.sha256()
@@ -149,7 +151,7 @@ class _Writer:
         self._append(self.main.texts, item.texts, token_lists)
         if item.target is not None:
             self._append(
-                self.main.pairs, [item.target], [self.tokenizer.target.encode(item.target)]
+                self.main.pairs, [item.target], [self.output_tokenizer.encode(item.target)]
             )
         self.main.add_mark(len(token_lists))
         facts = item.facts
@@ -161,15 +163,15 @@ class _Writer:
 
 
 def _build(
-    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, answered: bool, folder: Path
+    corpus_files: CorpusFiles, processor: Processor, layout: Layout, answered: bool, folder: Path
 ) -> None:
     reader = task_reader(corpus_files, layout, answered)
     with ExitStack() as files, Progress("Tokenizing", corpus_files.size) as progress:
-        writer = _Writer(folder, tokenizer, files)
+        writer = _Writer(folder, processor, files)
         for batch in batched(
             _items(reader, corpus_files, layout), BATCH_ITEMS, lambda item: item.size
         ):
-            for item, token_lists in _tokenize_items(batch, tokenizer, reader):
+            for item, token_lists in _tokenize_items(batch, writer.tokenizer, reader):
                 writer.add(item, token_lists)
             progress.update(reader.position)
     if not writer.main.texts.tokens:
@@ -195,7 +197,7 @@ def _open(corpus_files: CorpusFiles, folder: Path) -> PreparedCorpus:
 
 
 def prepare_task(
-    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, device: str
+    corpus_files: CorpusFiles, processor: Processor, layout: Layout, device: str
 ) -> PreparedCorpus:
     """Prepare a task's files. All folds share one cache entry, which is split after loading."""
     answer_files = []
@@ -211,9 +213,9 @@ def prepare_task(
         sources += [other.digest for other in corpus_files.validation]
     prepared = cached(
         "tasks",
-        value_digest(VERSION, sources, tokenizer.fingerprint, tokenizer.target.fingerprint, layout),
+        value_digest(VERSION, sources, *processor.fingerprints, layout),
         f"preparing {corpus_files.corpus.path}",
-        partial(_build, corpus_files, tokenizer, layout, True),
+        partial(_build, corpus_files, processor, layout, True),
         partial(_open, corpus_files),
         PreparedCorpus.verify,
     )
@@ -227,8 +229,8 @@ def prepare_task(
 
 
 def prepare_inputs(
-    corpus_files: CorpusFiles, tokenizer: Tokenizer, layout: Layout, folder: Path
+    corpus_files: CorpusFiles, processor: Processor, layout: Layout, folder: Path
 ) -> PreparedCorpus:
     """Tokenize inputs for prediction into an empty `folder`, without reading labels."""
-    _build(corpus_files, tokenizer, layout, False, folder)
+    _build(corpus_files, processor, layout, False, folder)
     return _open(corpus_files, folder)

@@ -114,7 +114,7 @@ class Terminal(BuiltinCallback):
     def on_validation(self, run: RunContext, step: int, metrics: Mapping[str, Any]) -> None:
         floats = {name: value for name, value in metrics.items() if isinstance(value, float)}
         text = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in floats.items())
-        notice(f"Held out at step {step}: {text}")
+        notice(f"Validation at step {step}: {text}")
 
 
 class _Tracker(BuiltinCallback):

@@ -27,9 +27,9 @@ from pretrainer.objectives.common.data_checks import (
     require_examples,
 )
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 from pretrainer.training.config import Config
-from pretrainer.training.inputs.tokenizer import build_tokenizer
+from pretrainer.training.inputs.processor import build_processor
 
 SPLITS = ("train", "validation", "test", "all")
 
@@ -41,9 +41,9 @@ def objective_class(config: Config) -> type[Objective]:
 
 @dataclass(frozen=True)
 class PreparedData:
-    """A run's tokenizer and tokenized corpora."""
+    """A run's processor and tokenized corpora."""
 
-    tokenizer: Tokenizer
+    processor: Processor
     base: PretrainedSource | None  # the pretrained model to start from
     train: list[PreparedCorpus]
     valid: list[PreparedCorpus]
@@ -56,10 +56,8 @@ class PreparedData:
     @property
     def base_vocab_size(self) -> int | None:
         """The size of the pretrained model's vocabulary, including any VQ tokens."""
-        tokenizer = self.base.tokenizer() if self.base else None
-        if not tokenizer:
-            return None
-        return tokenizer.size + (tokenizer.codebook.size if tokenizer.codebook else 0)
+        processor = self.base.processor() if self.base else None
+        return processor.vocab_size + processor.codebook_size if processor else None
 
     def held_out(self, objective: Objective) -> list[TokenizedDataset]:
         """Return the validation datasets that give the objective at least one example."""
@@ -72,7 +70,7 @@ class PreparedData:
             key: sum(corpus[key] for corpus in train) for key in ("records", "tokens", "skipped")
         }
         valid = [corpus.summary() for corpus in self.valid]
-        return totals | {"vocab_size": self.tokenizer.size, "train": train, "valid": valid}
+        return totals | {"vocab_size": self.processor.vocab_size, "train": train, "valid": valid}
 
     def with_options(self, config: Config) -> Config:
         """Fill in every option of the objective, so that no later default alters the run."""
@@ -88,7 +86,7 @@ class PreparedData:
         seq_len = int(config.data.seq_len)
         dual = self.base.arch.dual if self.base else config.model.encoder == "dual"
         options = config.objective.options()
-        objective = objective_class(config)(options, self.tokenizer, seq_len, config.data, dual)
+        objective = objective_class(config)(options, self.processor, seq_len, config.data, dual)
         sources = [require_examples(objective.source(x), x, seq_len) for x in self.datasets]
         weights = [weight for x in self.train if (weight := x.corpus_files.corpus.weight)]
         batch_size = int(config.train.batch_size)
@@ -218,11 +216,11 @@ def _prepare_training_data(
 
 
 def prepare_data(
-    config: Config, tokenizer: Tokenizer | None = None, resumed: bool = False, quiet: bool = False
+    config: Config, processor: Processor | None = None, resumed: bool = False, quiet: bool = False
 ) -> PreparedData:
     """Find and tokenize the data, or load it from the cache.
 
-    A `resumed` run passes its checkpoint's tokenizer, and no longer needs `model.path` to exist.
+    A `resumed` run passes its checkpoint's processor, and no longer needs `model.path` to exist.
     """
     _refuse_unread_keys(config)
     train, valid = _locate(config)
@@ -230,13 +228,13 @@ def prepare_data(
     if resumed and config.model.path and config.model.trust_remote_code:
         register_remote_code(config.model.path)
     base = None if resumed else _find_base_model(config)
-    tokenizer = tokenizer or build_tokenizer(config, base, train)
+    processor = processor or build_processor(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
     prepare = partial(
-        prepare_corpus, tokenizer=tokenizer, layout=layout, device=config.train.device
+        prepare_corpus, processor=processor, layout=layout, device=config.train.device
     )
     held_out = [prepare(files) for files in valid]
-    data = PreparedData(tokenizer, base, _prepare_training_data(train, prepare), held_out)
+    data = PreparedData(processor, base, _prepare_training_data(train, prepare), held_out)
     if not quiet:
         for corpus in data.train + data.valid:
             corpus.print_summary()

@@ -69,16 +69,16 @@ def _pieces_by_sequence(
     objective: Objective, example: dict[str, Any]
 ) -> dict[str, list[dict[str, Any]]]:
     """Return the pieces of each input sequence and, under a masked LM, of the masked tokens."""
-    tokenizer = objective.tokenizer
+    processor = objective.processor
     pieces = {}
     scored = "decoder_inputs" if "decoder_inputs" in example else "inputs"
     for name in filter(example.__contains__, SEQUENCES):
         labels = example.get({scored: "labels", "pair_inputs": "pair_labels"}.get(name, ""))
-        vocabulary = tokenizer.target if name == "decoder_inputs" else tokenizer
-        pieces[name] = _pieces(vocabulary, example[name], labels or [IGNORE] * len(example[name]))
+        tokenizer = processor.output_tokenizer if name == "decoder_inputs" else objective.tokenizer
+        pieces[name] = _pieces(tokenizer, example[name], labels or [IGNORE] * len(example[name]))
     if "mlm" in objective.heads and "labels" in example:
         masked = [label for label in example["labels"] if label != IGNORE]
-        pieces["targets"] = _pieces(tokenizer, masked, masked)
+        pieces["targets"] = _pieces(objective.tokenizer, masked, masked)
     return pieces
 
 
@@ -99,9 +99,10 @@ def preview(config: Config, count: int) -> dict[str, Any]:
             if key not in ("pixels", "frames")
         }
         texts = multimodal.text_part(example) if multimodal else example
+        ids = texts.get("inputs", texts.get("decoder_inputs", []))
         details = {
             "source": data.train[sampler.shuffler(position)[0]].corpus_files.corpus.path,
-            "text": data.tokenizer.decode(texts.get("inputs", texts.get("decoder_inputs", []))),
+            "text": objective.tokenizer.decode(ids) if len(ids) else "",
             "pieces": _pieces_by_sequence(objective, texts),
         }
         if multimodal:

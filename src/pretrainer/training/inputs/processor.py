@@ -1,10 +1,12 @@
-"""Chooses a new run's image or audio preprocessing, from its config, its model or its data."""
+"""Builds a new run's processor, from its config, its pretrained model or its data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from pretrainer.core.config import value_or
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.media.index import MediaIndex, media_index
@@ -18,16 +20,20 @@ from pretrainer.media.config import (
     ImageTokenizerConfig,
     Patches,
 )
+from pretrainer.model_io.load.pretrained import PretrainedSource
+from pretrainer.models.requirements import require_modality
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.tokenization.tokenizer import CODEBOOK, IMAGE_WEIGHTS, Tokenizer
+from pretrainer.tokenization.config import TokenizerConfig
+from pretrainer.tokenization.processor import Processor
 from pretrainer.training.config import Config
+from pretrainer.training.inputs.tokenizer import build_tokenizers
 
 # The largest side in pixels for a corpus below each size. A few images cannot teach fine detail.
 MAX_IMAGE_SIZES = {20_000: 64, 200_000: 128}
 DEFAULT_IMAGE_SIZE = 224
 
 
-def require_used_sections(config: Config) -> None:
+def _require_used_sections(config: Config) -> None:
     """Raise if the config sets image or audio keys that the objective would ignore."""
     name = config.objective.name
     objective = OBJECTIVES[name]
@@ -72,11 +78,11 @@ def _auto_image_size(corpora: Sequence[MediaIndex]) -> int:
     return min(int(np.median(sides)), largest)
 
 
-def _check_base_processor(
-    config: Config, processor: ImageProcessorConfig, vq_patch_size: int | None
+def _check_base_image_config(
+    config: Config, image_config: ImageProcessorConfig, vq_patch_size: int | None
 ) -> ImageProcessorConfig:
     """Return the pretrained model's preprocessing, or raise if the config contradicts it."""
-    base = processor.patches.model_dump()
+    base = image_config.patches.model_dump()
     for key, value in config.image.model_dump().items():
         if value not in ("auto", base[key]):
             raise UserError(f"image.{key}: {config.model.path} has {base[key]}. Remove this key.")
@@ -85,57 +91,71 @@ def _check_base_processor(
             f"image_tokenizer.path: it encodes patches of {vq_patch_size}, and "
             f"{config.model.path} has {base['patch_size']}. Name another, or let one be trained."
         )
-    return processor
+    return image_config
 
 
-def with_processor(
-    tokenizer: Tokenizer,
-    config: Config,
-    base_tokenizer: Tokenizer | None,
-    corpora: Sequence[CorpusFiles],
-) -> Tokenizer:
-    """Attach the image or audio preprocessing to `tokenizer`, and a VQGAN if one is needed.
+def with_media(
+    processor: Processor, config: Config, base: Processor, corpora: Sequence[CorpusFiles]
+) -> Processor:
+    """Add the image or audio settings to `processor`, and an image tokenizer if one is needed.
 
-    `base_tokenizer` belongs to the pretrained model that the run starts from, if there is one.
+    `base` is the processor of the pretrained model that the run starts from, or an empty one.
     """
     objective = OBJECTIVES[config.objective.name]
+    needs_image_tokenizer = objective.requirements.needs_image_tokenizer
     section = config.image_tokenizer
     indexes = [media_index(corpus, objective.layout) for corpus in corpora]
-    base_processor = base_tokenizer.medium if base_tokenizer else None
     if schema_of(objective.layout).modality == "audio":
-        if base_processor and config.audio not in (None, base_processor):
+        if base.audio_config and config.audio not in (None, base.audio_config):
             raise UserError(f"audio: {config.model.path} has its own settings. Remove these.")
-        return tokenizer.with_medium(base_processor or config.audio or AudioFeatureConfig())
-    files = {}
+        audio_config = base.audio_config or config.audio or AudioFeatureConfig()
+        return replace(processor, audio_config=audio_config)
+    image_tokenizer = None
     if section.path:
         from pretrainer.model_io.load.vqgan import load_image_tokenizer
 
-        files = load_image_tokenizer(section.path)
-    elif (
-        objective.requirements.needs_image_tokenizer
-        and base_tokenizer
-        and base_tokenizer.codebook
-        and section == ImageTokenizerConfig()
-    ):
-        files = {name: base_tokenizer.files[name] for name in (IMAGE_WEIGHTS, CODEBOOK)}
-    codebook = tokenizer.with_medium(None, files).codebook
+        image_tokenizer = load_image_tokenizer(section.path)
+    elif needs_image_tokenizer and section == ImageTokenizerConfig():
+        image_tokenizer = base.image_tokenizer
+    codebook = image_tokenizer.codebook if image_tokenizer else None
     vq_patch_size = codebook.patch_size if codebook else None
-    if isinstance(base_processor, ImageProcessorConfig):
-        processor = _check_base_processor(config, base_processor, vq_patch_size)
+    if base.image_config:
+        image_config = _check_base_image_config(config, base.image_config, vq_patch_size)
     else:
-        processor = ImageProcessorConfig(
-            patches=choose_patches(config.image, _auto_image_size(indexes), vq_patch_size)
-        )
-        height, width = processor.patches.size
+        patches = choose_patches(config.image, _auto_image_size(indexes), vq_patch_size)
+        image_config = ImageProcessorConfig(patches=patches)
+        height, width = patches.size
         if objective.requirements.keeps_aspect_ratio and height == width:
-            processor = processor.replace(edge=height, resample=BICUBIC)
-    if codebook and codebook.channels != processor.patches.channels:
+            image_config = image_config.replace(edge=height, resample=BICUBIC)
+    if codebook and codebook.channels != image_config.patches.channels:
         raise UserError(f"image.channels: the image tokenizer has {codebook.channels}. Set that.")
-    if objective.requirements.needs_image_tokenizer and not files:
+    if needs_image_tokenizer and not image_tokenizer:
         from pretrainer.data.media.image_tokenizer import train_image_tokenizer
         from pretrainer.parallel.device import pick_device
 
         device = pick_device(config.train.device, "train.device")
         trained = [np.flatnonzero(item_splits(x, objective.layout) == TRAINED) for x in corpora]
-        files = train_image_tokenizer(indexes, trained, section, processor, device)
-    return tokenizer.with_medium(processor, files)
+        image_tokenizer = train_image_tokenizer(indexes, trained, section, image_config, device)
+    return replace(processor, image_config=image_config, image_tokenizer=image_tokenizer)
+
+
+def build_processor(
+    config: Config, base: PretrainedSource | None, corpora: Sequence[CorpusFiles]
+) -> Processor:
+    """Return a new run's processor, with the parts that its objective needs."""
+    name = config.objective.name
+    objective = OBJECTIVES[name]
+    modality = objective.requirements.modality
+    _require_used_sections(config)
+    if base:
+        require_modality(base.arch.modality, modality, name, f"model.path: {base.name}")
+    if modality != "images":
+        processor = build_tokenizers(config, base, corpora)
+    else:
+        processor = Processor()
+        if config.tokenizer.replace(kind="auto") != TokenizerConfig() or config.target_tokenizer:
+            warn(f"the tokenizer's keys have no effect, since {name} reads no text.")
+    if not schema_of(objective.layout).is_media:
+        return processor
+    base_processor = base.processor() if base else None
+    return with_media(processor, config, base_processor or Processor(), corpora)

@@ -5,7 +5,7 @@ import base64
 from pretrainer.checkpoint import store
 from pretrainer.core.storage import local_copy
 from pretrainer.parallel.comm import Comm
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 from pretrainer.training import preflight
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData, prepare_data
@@ -17,15 +17,15 @@ def _load_on_main_rank(config: Config, previous: PreviousRun) -> PreparedData:
     if not (previous.resumes and previous.manifest):
         return prepare_data(config)
     previous.manifest.require_same_config(config)
-    tokenizer = Tokenizer.read(local_copy(previous.checkpoint / store.TOKENIZER))
-    preflight.require_same_vocabulary(config, tokenizer)
-    data = prepare_data(previous.manifest.pin_base_model(config), tokenizer, resumed=True)
+    processor = Processor.read(local_copy(previous.checkpoint / store.TOKENIZER))
+    preflight.require_same_vocabulary(config, processor)
+    data = prepare_data(previous.manifest.pin_base_model(config), processor, resumed=True)
     previous.manifest.require_same_data(config, data)
     return data
 
 
 def load_run_data(config: Config, previous: PreviousRun, comm: Comm) -> PreparedData:
-    """Prepare the data on rank 0, and then on the other ranks with rank 0's tokenizer.
+    """Prepare the data on rank 0, and then on the other ranks with rank 0's processor.
 
     The other ranks find the tokens in the cache. If a machine has a cache of its own, one of its
     ranks tokenizes the data again.
@@ -33,12 +33,12 @@ def load_run_data(config: Config, previous: PreviousRun, comm: Comm) -> Prepared
     data = _load_on_main_rank(config, previous) if comm.is_main else None
     if data and comm.size == 1:
         return data
-    files = data.tokenizer.files if data else {}
+    files = data.processor.files if data else {}
     encoded = comm.broadcast_object(
         lambda: {name: base64.b64encode(content).decode() for name, content in files.items()}
     )
     if data is None:
-        tokenizer = Tokenizer({name: base64.b64decode(text) for name, text in encoded.items()})
-        data = prepare_data(config, tokenizer, previous.resumes)
+        files = {name: base64.b64decode(text) for name, text in encoded.items()}
+        data = prepare_data(config, Processor.from_files(files), previous.resumes)
     preflight.require_same_data_on_all_ranks(data, comm)
     return data

@@ -19,7 +19,7 @@ from pretrainer.objectives.s2t import STRIDE
 from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData, objective_class
 from pretrainer.training.inputs.processor import choose_patches
-from pretrainer.training.inputs.tokenizer import named_tokenizer
+from pretrainer.training.inputs.tokenizer import named_tokenizers
 from pretrainer.training.planning.scaling_rules import max_vocab_size
 
 ENDLESS = 10**15  # examples
@@ -73,7 +73,7 @@ def measure_data(config: Config, data: PreparedData) -> DataStats:
     def auto_seq_len(default: int) -> int:
         return objective_class(config).auto_seq_len(default, data.datasets)
 
-    vocab_size = data.tokenizer.size
+    vocab_size = data.processor.vocab_size
     return DataStats(vocab_size, examples_for, auto_seq_len, data.base, data.base_vocab_size)
 
 
@@ -112,12 +112,14 @@ def _assume_examples(
 
     def requirements(name: str) -> ModelRequirements:
         labels = ("first", "second") if {"cls", "tag"} & set(objective.heads) else ()
-        needs = objective.static_model_requirements(name, vocab_size, seq_len, labels)
-        if needs.modality == "images":
+        required = objective.static_model_requirements(name, vocab_size, seq_len, labels)
+        if required.modality == "images":
             vq_tokens = vocab_size if objective.requirements.needs_image_tokenizer else None
-            needs = replace(needs, vocab_size=0, target_vocab_size=vq_tokens)
-        bins = AudioFeatureConfig().bins if needs.modality == "speech" else None
-        return replace(needs, patches=patches if "images" in needs.modality else None, bins=bins)
+            required = replace(required, vocab_size=0, target_vocab_size=vq_tokens)
+        bins = AudioFeatureConfig().bins if required.modality == "speech" else None
+        return replace(
+            required, patches=patches if "images" in required.modality else None, bins=bins
+        )
 
     count = corpus_tokens // seq_len if corpus_tokens else ENDLESS
     return ExampleStats(seq_len, count, work, work.tokens, requirements)
@@ -131,8 +133,8 @@ def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
     size = value_or(config.model.vocab_size, value_or(config.tokenizer.vocab_size, 0))
     if base:
         size = base.arch.vocab_size
-    elif not size and (tokenizer := named_tokenizer(config.tokenizer)):
-        size = tokenizer.size
+    elif not size and (named := named_tokenizers(config.tokenizer)):
+        size = named.vocab_size
     vocab_size = size or max_vocab_size(config)
     return DataStats(
         vocab_size,

@@ -80,7 +80,7 @@ def _metric_charts(curves: Mapping[str, Points]) -> str:
     validated = (name.removeprefix("valid_") for name in curves if name.startswith("valid_"))
     names += [name for name in validated if name in CHARTED_METRICS]
     return "".join(
-        line_chart(_title(x), {"training": curves[x], "held out": curves[f"valid_{x}"]})
+        line_chart(_title(x), {"training": curves[x], "validation": curves[f"valid_{x}"]})
         for x in names
     )
 
@@ -105,7 +105,7 @@ def _key_figures(
     manifest: RunManifest, result: Mapping[str, Any], curves: Mapping[str, Points]
 ) -> str:
     figures = {
-        "Held-out loss" if name == "loss" else _title(name): f"{value:.4g}"
+        "Validation loss" if name == "loss" else _title(name): f"{value:.4g}"
         for name, value in (result["valid"] or {}).items()
         if isinstance(value, float)
     }

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pretrainer.data.media.features import open_vqgan
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.inference.config import GenerationOptions
 from pretrainer.inference.image_generation import caption_vq_tokens, generate_images
@@ -15,6 +14,7 @@ from pretrainer.models.base import ModelBase
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.parallel.device import to_device
+from pretrainer.tokenization.processor import Processor
 
 COUNT = 6
 SEARCHED, RETRIEVED = 128, 4  # the images that a retrieval sample searches, and that it shows
@@ -27,7 +27,7 @@ class _Examples:
     def __init__(self, model: Any, objective: Any, dataset: TokenizedDataset) -> None:
         self.model = model
         self.objective = objective
-        self.tokenizer = objective.tokenizer
+        self.processor: Processor = objective.processor
         self.source = objective.validation_source(dataset)
 
     def spread_indices(self, count: int) -> list[int]:
@@ -42,7 +42,7 @@ class _Examples:
         )
 
     def text(self, index: int) -> str:
-        return self.tokenizer.decode(self.source[index][1].tolist()).strip()
+        return self.processor.input_tokenizer.decode(self.source[index][1].tolist()).strip()
 
 
 def _classify(data: _Examples) -> list[Sample]:
@@ -58,7 +58,7 @@ def _classify(data: _Examples) -> list[Sample]:
 
 
 def _fill_masked_patches(data: _Examples) -> list[Sample]:
-    vqgan = open_vqgan(data.tokenizer)
+    vqgan = data.processor.load_vqgan()
     grid = data.objective.patches.grid
     samples = []
     for index in data.spread_indices(COUNT):
@@ -89,13 +89,13 @@ def _retrieve(data: _Examples) -> list[Sample]:
 
 
 def _match(data: _Examples) -> list[Sample]:
+    tokenizer = data.processor.input_tokenizer
+    start = len(tokenizer.special_template.before)
     samples = []
     for example in map(data.example, data.spread_indices(COUNT)):
         probability = data.logits(example)["sp"][0].softmax(-1)[1]
-        ids = example["inputs"][example["segments"] == 0][
-            len(data.tokenizer.special_template.before) : -1
-        ]
-        text = data.tokenizer.decode(ids.tolist())
+        ids = example["inputs"][example["segments"] == 0][start:-1]
+        text = tokenizer.decode(ids.tolist())
         truth = "a match" if example["class"] else "no match"
         samples.append(
             (text, f"A match: {probability:.0%}", truth, data.objective.display_images(example))
@@ -104,15 +104,15 @@ def _match(data: _Examples) -> list[Sample]:
 
 
 def _generate_images(data: _Examples) -> list[Sample]:
-    model, tokenizer = data.model, data.tokenizer
+    model, processor = data.model, data.processor
     indices = data.spread_indices(COUNT)
     samples = []
     texts = [data.source[index][1].tolist() for index in indices]
     generated = generate_images(
-        model, tokenizer, texts * 2, data.objective.seq_len, GenerationOptions(seed=0)
+        model, processor, texts * 2, data.objective.seq_len, GenerationOptions(seed=0)
     )
     codes = [data.source.dataset.features[data.source[index][0]] for index in indices]
-    captions = caption_vq_tokens(model, tokenizer, codes, GenerationOptions())
+    captions = caption_vq_tokens(model, processor.input_tokenizer, codes, GenerationOptions())
     for n, index in enumerate(indices):
         images = {"drawn": generated[n], "drawn again": generated[n + len(indices)]}
         (images["its own"],) = data.objective.display_images(data.example(index)).values()
@@ -126,9 +126,8 @@ def _generate_images(data: _Examples) -> list[Sample]:
 def _transcribe(data: _Examples) -> list[Sample]:
     indices = data.spread_indices(COUNT)
     examples = list(map(data.example, indices))
-    texts = transcribe(
-        data.model, data.tokenizer, [x["frames"] for x in examples], GenerationOptions()
-    )
+    clips = [example["frames"] for example in examples]
+    texts = transcribe(data.model, data.processor.input_tokenizer, clips, GenerationOptions())
     return [
         ("", text or "(nothing)", data.text(index), data.objective.display_images(example))
         for index, example, text in zip(indices, examples, texts, strict=True)

@@ -43,20 +43,19 @@ def _predict(model: ModelBase, objective: Objective, example: Example) -> str:
 
 
 def _expected_text(model: ModelBase, objective: Objective, example: Example) -> str:
-    tokenizer = objective.tokenizer
     parts = [model.arch.head.labels[int(example["class"])]] if "cls" in objective.heads else []
     if "labels" in example:
         ids = np.asarray(example["labels"])
         if "mlm" in objective.heads:
             ids = np.where(ids == IGNORE, example["inputs"], ids)
-        vocabulary = tokenizer.target if objective.decoder else tokenizer
+        tokenizer = objective.processor.output_tokenizer
         special = {
             IGNORE,
-            *vocabulary.special_template.before,
-            *vocabulary.special_template.between,
-            *vocabulary.special_template.after,
+            *tokenizer.special_template.before,
+            *tokenizer.special_template.between,
+            *tokenizer.special_template.after,
         }
-        parts.append(vocabulary.decode([x for x in ids.tolist() if x not in special]))
+        parts.append(tokenizer.decode([x for x in ids.tolist() if x not in special]))
     return "\n".join(parts)
 
 
@@ -71,9 +70,9 @@ def text_samples(
     prompts: list[Any] = [objective.sample_prompt(example) for example in examples]
     generates = "lm" in objective.heads and None not in prompts
     if generates:
-        texts = generate_from_ids(
-            model, tokenizer, prompts, GREEDY if answers else SAMPLING, answers
-        )
+        options = GREEDY if answers else SAMPLING
+        output_tokenizer = objective.processor.output_tokenizer
+        texts = generate_from_ids(model, output_tokenizer, prompts, options, answers)
     else:
         prompts = [list(map(int, example["inputs"])) for example in examples]
         texts = [_predict(model, objective, example) for example in examples]

@@ -106,24 +106,24 @@ def _sample(
 @torch.no_grad()
 def talk2face(settings: Settings) -> Keys:
     """Describe an image, or draw images of a text. The prompt starts with the task's name."""
-    from pretrainer.data.media.features import open_vqgan
     from pretrainer.inference.media_inputs import read_media_batches
     from pretrainer.media.images import decode, encode_png
 
     source = find_model(resolve_model(settings, "load_model_path"))
-    model, tokenizer = load_for_inference(source, "auto")
-    if not tokenizer.codebook:
+    model, processor = load_for_inference(source, "auto")
+    if not processor.image_tokenizer:
         raise UserError("--vqgan_model_path is required here. Add it.")
+    tokenizer = source.require_tokenizer()
     text = []
     if settings.text_prefix_path:
         text = tokenizer.encode(script_io.read_lines(settings, "text_prefix_path")[0])
-    vqgan = open_vqgan(tokenizer, model.device)
+    vqgan = processor.load_vqgan(model.device)
     vq_offset = tokenizer.size  # VQ tokens follow the text vocabulary
     end = tokenizer.end_id
     prompt = [tokenizer.start_id, *tokenizer.encode(settings.prompt.replace("_", " ")), end]
     if settings.image_prefix_path:
         images = locate_media(settings.image_prefix_path, source, "--image_prefix_path")
-        _, pixels = next(read_media_batches(images, tokenizer.medium))
+        _, pixels = next(read_media_batches(images, processor))
         image_ids = vq_offset + vqgan.encode(torch.tensor(pixels[0])[None])
         prompt += [*image_ids.flatten().tolist(), end]
         used = len(prompt) + len(text)
@@ -136,7 +136,7 @@ def talk2face(settings: Settings) -> Keys:
         texts = decode_answers(tokenizer, samples)
         return {"text": "\n".join(texts), "texts": texts}
     settings.require("text_prefix_path")
-    patches = tokenizer.medium.patches
+    patches = processor.patches
     vq_ids = range(vq_offset, vq_offset + len(vqgan.codebook))
     samples = _sample(settings, model, [*prompt, *text, end], vq_ids, patches.count)
     vq_tokens = (torch.tensor(samples) - vq_offset).view(-1, *patches.grid)

@@ -10,13 +10,13 @@ from pretrainer.compat.tencentpretrain.formats import dataset_file, pickled_data
 from pretrainer.compat.tencentpretrain.formats.model_import import import_model, is_model_folder
 from pretrainer.compat.tencentpretrain.parallel_keys import launch_keys
 from pretrainer.compat.tencentpretrain.settings import Keys, Settings
-from pretrainer.compat.tencentpretrain.tokenizer_keys import load_dataset_tokenizer
+from pretrainer.compat.tencentpretrain.tokenizer_keys import load_dataset_tokenizers
 from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import remove_folder, require_new_file, require_unused, user_path
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.objectives.config import ALIASES, OBJECTIVES, TASKS
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 
 def _dataset_keys(dataset: dataset_file.DatasetSpec) -> Keys:
@@ -28,7 +28,7 @@ def _dataset_keys(dataset: dataset_file.DatasetSpec) -> Keys:
 
 def preprocess(settings: Settings) -> Keys:
     """Write `--dataset_path`, and print the equivalent config for `pretrainer prepare`."""
-    dataset, result = dataset_file.write_dataset(settings, load_dataset_tokenizer(settings))
+    dataset, result = dataset_file.write_dataset(settings, load_dataset_tokenizers(settings))
     keys = _dataset_keys(dataset)
     if section := tokenizer_keys.tokenizer_section(settings):
         keys["tokenizer"] = section
@@ -39,11 +39,11 @@ def preprocess(settings: Settings) -> Keys:
     return result | {"config": config}
 
 
-def _training_tokenizer(settings: Settings) -> Tokenizer:
+def _training_processor(settings: Settings) -> Processor:
     base = settings.pretrained_model_path
     if base and is_model_folder(base) and not tokenizer_keys.tokenizer_section(settings):
-        return find_model(base, False).require_tokenizer()
-    return load_dataset_tokenizer(settings)
+        return find_model(base, False).require_processor()
+    return load_dataset_tokenizers(settings)
 
 
 def _export_saved_steps(settings: Settings, run: Path, every: int, accumulation: int) -> None:
@@ -60,7 +60,7 @@ def _export_saved_steps(settings: Settings, run: Path, every: int, accumulation:
 def pretrain(settings: Settings) -> Keys:
     """Run `pretrain.py`. Its step counts are in batches, and Pretrainer's in optimizer steps."""
     launch, accumulation = launch_keys(settings)
-    dataset = dataset_file.open_dataset(settings, _training_tokenizer(settings))
+    dataset = dataset_file.open_dataset(settings, _training_processor(settings))
     if "seq_length" in settings.cli_flags and settings.seq_length != dataset.settings.seq_length:
         reason = f"the dataset has {dataset.settings.seq_length}. Remove it, or preprocess again."
         raise settings.unsupported("seq_length", reason)
@@ -111,8 +111,8 @@ def import_file(source: str, out: str, settings: Settings) -> Keys:
     """Convert a checkpoint into a model folder, or a `dataset.pt` into JSON Lines."""
     if _is_pickled_dataset(file := user_path(source)):
         path = require_new_file(out, "OUT")
-        tokenizer = load_dataset_tokenizer(settings)
-        summary = pickled_dataset.convert_dataset(file, settings.data_processor, tokenizer, path)
+        processor = load_dataset_tokenizers(settings)
+        summary = pickled_dataset.convert_dataset(file, settings.data_processor, processor, path)
         return {"path": str(path)} | summary
     if is_model_folder(source):
         raise UserError(f"{source} is a model folder already, and needs no import.")

@@ -32,6 +32,7 @@ from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
 from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
 FORMAT, VERSION = "tencentpretrain-dataset", 1
@@ -122,11 +123,12 @@ def _tokenize_sft_corpus(path: Path, length: int, tokenizer: Tokenizer) -> str:
     return cached("datasets", key, f"reading {path}", build, lambda folder: str(folder / EXAMPLES))
 
 
-def _corpus_entry(path: Path, settings: Settings, tokenizer: Tokenizer) -> Keys:
+def _corpus_entry(path: Path, settings: Settings, processor: Processor) -> Keys:
     """Return the `data.train` entry that reads a corpus in TencentPretrain's format."""
-    processor = settings.data_processor
-    layout = OBJECTIVES[_objective_name(processor)].layout
-    if processor == "llm_sft":
+    data_processor = settings.data_processor
+    layout = OBJECTIVES[_objective_name(data_processor)].layout
+    if data_processor == "llm_sft":
+        tokenizer = processor.require_text(["eos"], "llm_sft")
         examples = _tokenize_sft_corpus(path, settings.seq_length, tokenizer)
         return {"path": examples, "format": "examples"}
     entry = {"path": str(path)}
@@ -134,14 +136,15 @@ def _corpus_entry(path: Path, settings: Settings, tokenizer: Tokenizer) -> Keys:
         return entry | {"format": "tsv"}
     if layout in ("pairs", "labelled"):  # TencentPretrain also skips malformed lines, but silently
         return entry | {"format": "tsv", "header": False, "quoting": False, "on_error": "skip"}
-    if layout == "documents" and (settings.json_format_corpus or processor == "llm_pretrain"):
+    if layout == "documents" and (settings.json_format_corpus or data_processor == "llm_pretrain"):
         return entry | {"format": "jsonl"}
     separator = "line" if layout == "documents" else "blank_line"
     return entry | {"format": "text", "documents": separator}
 
 
-def _tokenizer_digests(tokenizer: Tokenizer) -> list[str]:
-    return [tokenizer_digest(tokenizer), tokenizer_digest(tokenizer.target)]
+def _tokenizer_digests(processor: Processor) -> list[str]:
+    source = processor.tokenizer
+    return [tokenizer_digest(source), tokenizer_digest(processor.target_tokenizer or source)]
 
 
 def _require_file(name: str, flag: str) -> Path:
@@ -150,7 +153,7 @@ def _require_file(name: str, flag: str) -> Path:
     return path
 
 
-def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[DatasetSpec, Keys]:
+def write_dataset(settings: Settings, processor: Processor) -> tuple[DatasetSpec, Keys]:
     """Tokenize the corpus into the cache, and write its archive. Return the spec and the counts."""
     path = _require_file(settings.require("corpus_path"), "corpus_path")
     out = user_path(settings.dataset_path)
@@ -158,7 +161,7 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[DatasetSpec
         raise UserError(
             f"--dataset_path: cannot write {out}. Name another file, in a folder that exists."
         )
-    dataset = DatasetSpec(_corpus_entry(path, settings, tokenizer), settings)
+    dataset = DatasetSpec(_corpus_entry(path, settings, processor), settings)
     options = dataset.objective_section()
     objective = OBJECTIVES[options["name"]]
     corpus = Corpus.parse(dataset.corpus | {"split": "train"})
@@ -166,7 +169,7 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[DatasetSpec
     flags = ["data_processor", "json_format_corpus", *(x for x in _OPTIONS if x in options)]
     has_text = objective.requirements.modality != "images"
     if has_text:
-        tokenizer.require(objective.special_tokens, options["name"])
+        processor.require_text(objective.special_tokens, options["name"])
         flags.append("seq_length")
     if "target_len" in options:
         flags.append("tgt_seq_length")
@@ -176,14 +179,14 @@ def write_dataset(settings: Settings, tokenizer: Tokenizer) -> tuple[DatasetSpec
         counts = {"records": sum(1 for _ in MediaReader(files, objective.layout))}
     else:
         files.holds_out = True
-        prepared = prepare_corpus(files, tokenizer, objective.layout)
+        prepared = prepare_corpus(files, processor, objective.layout)
         prepared.print_summary()
         counts = {key: prepared.summary()[key] for key in ("records", "tokens", "skipped")}
     manifest = {
         "format": f"pretrainer-{FORMAT}",
         "version": VERSION,
         "flags": {name: getattr(settings, name) for name in flags},
-        "tokenizers": _tokenizer_digests(tokenizer) if has_text else [],
+        "tokenizers": _tokenizer_digests(processor) if has_text else [],
         "corpus": str(path.absolute()),
         "digest": files_digest(path),
         "data_version": dataset.version,
@@ -216,7 +219,7 @@ def _find_corpus(archive: zipfile.ZipFile, manifest: Keys, path: Path) -> Path:
     return cached("datasets", key, f"unpacking {path}", build, lambda folder: folder / CORPUS)
 
 
-def _open_archive(path: Path, settings: Settings, tokenizer: Tokenizer) -> DatasetSpec:
+def _open_archive(path: Path, settings: Settings, processor: Processor) -> DatasetSpec:
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = parse_versioned(archive.read(MANIFEST), path, FORMAT, VERSION)
@@ -232,7 +235,7 @@ def _open_archive(path: Path, settings: Settings, tokenizer: Tokenizer) -> Datas
             f"{path} was made for {stored}, and {settings.describe('data_processor')} is "
             f"{requested}. Give --data_processor {stored}, or preprocess the corpus again."
         )
-    if manifest["tokenizers"] not in ([], _tokenizer_digests(tokenizer)):
+    if manifest["tokenizers"] not in ([], _tokenizer_digests(processor)):
         raise UserError(
             f"{path} was made with another tokenizer. Give the vocabulary and the tokenizer flags "
             "that it was made with, or preprocess the corpus again."
@@ -243,31 +246,33 @@ def _open_archive(path: Path, settings: Settings, tokenizer: Tokenizer) -> Datas
         if not (name in _MASKING and settings.is_set(name))  # masks are drawn during training
     }
     settings = settings.with_overrides(flags)
-    entry = _corpus_entry(corpus, settings, tokenizer)
+    entry = _corpus_entry(corpus, settings, processor)
     return DatasetSpec(entry, settings, manifest.get("data_version", 1))
 
 
-def _open_pickles(path: Path, settings: Settings, tokenizer: Tokenizer) -> DatasetSpec:
-    processor = settings.data_processor
+def _open_pickles(path: Path, settings: Settings, processor: Processor) -> DatasetSpec:
+    data_processor = settings.data_processor
 
     def build(folder: Path) -> None:
-        summary = pickled_dataset.convert_dataset(path, processor, tokenizer, folder / EXAMPLES)
+        summary = pickled_dataset.convert_dataset(
+            path, data_processor, processor, folder / EXAMPLES
+        )
         write_versioned(folder / MANIFEST, FORMAT, VERSION, summary)
 
     def read(folder: Path) -> DatasetSpec:
         summary = read_versioned(folder / MANIFEST, FORMAT, VERSION)
         lengths = {key: summary[key] for key in summary.keys() & {"seq_length", "tgt_seq_length"}}
-        is_media = processor in pickled_dataset.MEDIA_PROCESSORS
+        is_media = data_processor in pickled_dataset.MEDIA_PROCESSORS
         entry = {"path": str(folder / EXAMPLES), "format": "jsonl" if is_media else "examples"}
         return DatasetSpec(entry, settings.with_overrides(lengths))
 
-    key = value_digest(VERSION, files_digest(path), processor, _tokenizer_digests(tokenizer))
+    key = value_digest(VERSION, files_digest(path), data_processor, _tokenizer_digests(processor))
     return cached("datasets", key, f"importing {path}", build, read)
 
 
-def open_dataset(settings: Settings, tokenizer: Tokenizer) -> DatasetSpec:
+def open_dataset(settings: Settings, processor: Processor) -> DatasetSpec:
     """Open `--dataset_path`, whether Pretrainer or TencentPretrain wrote it."""
     path = _require_file(settings.dataset_path, "dataset_path")
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
-    return (_open_archive if is_zip else _open_pickles)(path, settings, tokenizer)
+    return (_open_archive if is_zip else _open_pickles)(path, settings, processor)

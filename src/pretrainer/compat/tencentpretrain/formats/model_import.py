@@ -1,5 +1,6 @@
 """Converts a TencentPretrain checkpoint, with its config and vocabulary, into a model folder."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,8 +18,8 @@ from pretrainer.media.config import AudioFeatureConfig, ImageProcessorConfig
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import ALIASES, OBJECTIVES
+from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.tokenization.vocab_files import empty_tokenizer
 
 if TYPE_CHECKING:
     from pretrainer.compat.tencentpretrain.formats.checkpoint_reader import StateDict
@@ -45,11 +46,9 @@ def is_model_folder(name: str) -> bool:
     return has_config and not any(path.glob("tencentpretrain_model*"))
 
 
-def _media_config(
+def _image_config(
     settings: Settings, arch: Architecture, state: "StateDict"
-) -> ImageProcessorConfig | AudioFeatureConfig | None:
-    if arch.embedding.speech:
-        return AudioFeatureConfig.parse(model_keys.audio_section(settings))
+) -> ImageProcessorConfig | None:
     if not (
         arch.image_patches or (model_keys.reads_images(settings) and settings.vqgan_model_path)
     ):
@@ -71,9 +70,9 @@ def _check_vocab_size(
         )
 
 
-def _import_tokenizer(settings: Settings, arch: Architecture, state: "StateDict") -> Tokenizer:
-    """Build the model's tokenizer, with any target tokenizer, media config and VQGAN."""
-    tokenizer = empty_tokenizer()
+def _import_processor(settings: Settings, arch: Architecture, state: "StateDict") -> Processor:
+    """Build the model's processor from the flags, and check its vocabularies against `state`."""
+    tokenizer = target_tokenizer = None
     if arch.vocab_size:
         tokenizer = load_tokenizer(settings)
         if arch.sees_ahead or arch.head.labels or "cls" in tokenizer.special_ids:
@@ -90,21 +89,25 @@ def _import_tokenizer(settings: Settings, arch: Architecture, state: "StateDict"
             target = load_tokenizer(settings, "tgt_").with_end_token()
             _check_vocab_size(target, arch.output_vocab_size, False, state, "tgt_")
             if not arch.embedding.shared:
-                tokenizer = tokenizer.with_target(target)
+                target_tokenizer = target
     pad = tokenizer_keys.pad_id(tokenizer)
     if "sinusoidal" in arch.positions.kinds and 2 <= pad < arch.max_positions:
         warn(
             f"with the pad id {pad}, TencentPretrain gives token {pad - 1} no position "
             "embedding. Pretrainer gives it one."
         )
-    vqgan = {}
+    processor = Processor(tokenizer, target_tokenizer)
+    if arch.embedding.speech:
+        audio_config = AudioFeatureConfig.parse(model_keys.audio_section(settings))
+        return replace(processor, audio_config=audio_config)
     if settings.vqgan_model_path and (
         arch.embedding.patch_mask or (model_keys.reads_images(settings) and not arch.image_patches)
     ):
         from pretrainer.model_io.load.vqgan import load_image_tokenizer
 
-        vqgan = load_image_tokenizer(settings.vqgan_model_path)
-    return tokenizer.with_medium(_media_config(settings, arch, state), vqgan)
+        image_tokenizer = load_image_tokenizer(settings.vqgan_model_path)
+        processor = replace(processor, image_tokenizer=image_tokenizer)
+    return replace(processor, image_config=_image_config(settings, arch, state))
 
 
 def _infer_objective(
@@ -151,15 +154,15 @@ def import_model(settings: Settings, name: str, flag: str, out: Path, task: str 
         settings = settings.with_overrides({"tokenizer": "space"})
     arch = infer_architecture(settings, state, task)
     read = weight_reader(build_on_meta(arch), settings, state)
-    tokenizer = _import_tokenizer(settings, arch, state)
-    if tokenizer.target is not tokenizer:
-        arch = arch.with_settings(target_vocab_size=tokenizer.target.size)
+    processor = _import_processor(settings, arch, state)
+    if processor.target_tokenizer:
+        arch = arch.with_settings(target_vocab_size=processor.target_tokenizer.size)
     metadata: Keys = {}
     if objective := _infer_objective(settings, arch, state, task):
         metadata["objective"] = objective
     if settings.is_set("seq_length"):
         metadata["seq_len"] = min(settings.seq_length, arch.max_positions)
-    export_model(build_on_meta(arch), tokenizer, out, metadata, read=read)
+    export_model(build_on_meta(arch), processor, out, metadata, read=read)
 
 
 def _check_matches_folder(settings: Settings, name: str, for_training: bool) -> None:

@@ -18,7 +18,7 @@ from pretrainer.pickles.byte_sources import File
 from pretrainer.pickles.cursor import Cursor
 from pretrainer.pickles.limits import Unreadable
 from pretrainer.pickles.vm import ImportTracker, PickleMachine
-from pretrainer.tokenization.tokenizer import Tokenizer
+from pretrainer.tokenization.processor import Processor
 
 MEDIA_PROCESSORS = ("vit", "beit", "vilt", "clip", "s2t", "dalle")
 MAX_PADDING = 2**20  # tokens
@@ -55,9 +55,9 @@ def read_instances(path: Path) -> Iterator[tuple[str, Any]]:
 class _Converter:
     """Turns instances into rows. An instance stores a `sequence` as (ids, amount of padding)."""
 
-    def __init__(self, processor: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, data_processor: str, processor: Processor) -> None:
+        self.data_processor = data_processor
         self.processor = processor
-        self.tokenizer = tokenizer
         self.lengths = Counter[str]()  # the longest padded lengths, by the flag that set them
         self.changed_captions = 0
 
@@ -71,7 +71,7 @@ class _Converter:
             )
         if not all(type(value) is int and value >= 0 for value in values):
             raise _BadInstance
-        size = (self.tokenizer.target if side else self.tokenizer).size
+        size = self.processor.output_vocab_size if side else self.processor.vocab_size
         if (largest := max(values, default=0)) >= size:
             raise _BadInstance(
                 f"it has the id {largest:,}, and the vocabulary only {size:,} tokens. Give the "
@@ -126,14 +126,15 @@ class _Converter:
         if labels[prefix - 1 : -1] != row["inputs"][prefix:]:
             raise _BadInstance
         # The target of a final end token is padding, so that position is dropped.
-        length = len(labels) - 1 if row["inputs"][-1] == self.tokenizer.end_id else len(labels)
+        end_id = self.processor.input_tokenizer.end_id
+        length = len(labels) - 1 if row["inputs"][-1] == end_id else len(labels)
         row = row | {"labels": [IGNORE] * (prefix - 1) + labels[prefix - 1 :]}
         return {name: values[:length] for name, values in row.items()}
 
     def _caption(self, sequence: Any) -> str:
         """Decode a caption into text that encodes to the same tokens, as far as possible."""
-        tokenizer = self.tokenizer
         ids = self._unpadded(sequence)[1:-1]
+        tokenizer = self.processor.input_tokenizer
         text = tokenizer.decode(ids)
         unknown = tokenizer.unknown_id
         if unknown is not None and unknown in ids:
@@ -145,7 +146,7 @@ class _Converter:
 
     def to_row(self, instance: Any) -> Row | None:
         """Convert an instance. Return None if all of its targets are padding."""
-        match self.processor, instance:
+        match self.data_processor, instance:
             case "bert" | "albert", (sequence, *masks, 0 | 1 as label, [int(first), int(total)]):
                 row = self._with_segments(sequence, first, total)
                 return self._with_mlm_labels(row, masks) | {"class": label}
@@ -185,9 +186,11 @@ class _Converter:
         raise _BadInstance
 
 
-def convert_dataset(path: Path, processor: str, tokenizer: Tokenizer, out: Path) -> dict[str, int]:
+def convert_dataset(
+    path: Path, data_processor: str, processor: Processor, out: Path
+) -> dict[str, int]:
     """Write the instances to `out`. Return their counts, and the lengths they were made with."""
-    converter = _Converter(processor, tokenizer)
+    converter = _Converter(data_processor, processor)
     records = skipped = 0
     with atomic(out) as temporary, temporary.open("w", encoding="utf-8") as file:
         for location, instance in read_instances(path):
@@ -195,7 +198,8 @@ def convert_dataset(path: Path, processor: str, tokenizer: Tokenizer, out: Path)
                 row = converter.to_row(instance)
             except _BadInstance as error:
                 default = (
-                    f"this is no example of {processor}. Give the --data_processor that made it"
+                    f"this is no example of {data_processor}. "
+                    "Give the --data_processor that made it"
                 )
                 raise UserError(f"{location}: {str(error) or default}.") from None
             if row:
@@ -214,8 +218,8 @@ def convert_dataset(path: Path, processor: str, tokenizer: Tokenizer, out: Path)
         )
     lengths = dict(converter.lengths)
     # These sequences have one token more than the flag said, since the last is only a target.
-    if processor in ("lm", "llm_pretrain"):
+    if data_processor in ("lm", "llm_pretrain"):
         lengths["seq_length"] -= 1
-    elif processor == "mt":
+    elif data_processor == "mt":
         lengths["tgt_seq_length"] -= 1
     return {"records": records, "skipped": skipped, **lengths}

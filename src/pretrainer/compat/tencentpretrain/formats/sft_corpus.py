@@ -16,7 +16,6 @@ def write_examples(files: CorpusFiles, tokenizer: Tokenizer, length: int, out: P
 
     `length` includes the last token, which is a target but not an input.
     """
-    tokenizer.require(["eos"], "llm_sft")
     kept = skipped = truncated = 0
     with out.open("w", encoding="utf-8") as file:
         for location, record in ObjectReader(files, "conversations").read_records(()):

@@ -13,6 +13,7 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.common.multimodal import pixel_normalization
 from pretrainer.objectives.s2t import STRIDE
+from pretrainer.tokenization.processor import Processor
 
 Examples = Sequence[Example]
 BatchTuple = tuple[Any, ...]
@@ -42,10 +43,10 @@ def _classes(examples: Examples) -> Tensor:
 class TupleCollator:
     """Has one collate method for each data processor, under that processor's name."""
 
-    def __init__(self, settings: Settings, pad_id: int, media_config: Any) -> None:
+    def __init__(self, settings: Settings, pad_id: int, processor: Processor) -> None:
         self.settings = settings
         self.pad_id = pad_id
-        self.media_config = media_config
+        self.processor = processor
         self.length = settings.seq_length
 
     def _text(self, examples: Examples) -> tuple[Tensor, Tensor]:
@@ -68,13 +69,14 @@ class TupleCollator:
 
     def _pixels(self, examples: Examples) -> Tensor:
         pixels = np.stack([example["pixels"] for example in examples]).astype(np.float32)
-        scale, shift = pixel_normalization(self.media_config).values()
+        assert self.processor.image_config is not None
+        scale, shift = pixel_normalization(self.processor.image_config).values()
         normalize = "normalize" in self.settings.image_preprocess
         values = pixels * scale + shift if normalize else pixels / 255
         return torch.from_numpy(values).permute(0, 3, 1, 2).contiguous()
 
     def _patch_segments(self, examples: Examples) -> Tensor:
-        return torch.ones(len(examples), 1 + self.media_config.patches.count, dtype=torch.long)
+        return torch.ones(len(examples), 1 + self.processor.patches.count, dtype=torch.long)
 
     def mlm(self, examples: Examples) -> BatchTuple:
         inputs, segments = self._text(examples)
@@ -122,7 +124,7 @@ class TupleCollator:
 
     def s2t(self, examples: Examples) -> BatchTuple:
         positions = max(len(example["inputs"]) for example in examples)
-        frames = torch.zeros(len(examples), STRIDE * positions, self.media_config.bins)
+        frames = torch.zeros(len(examples), STRIDE * positions, examples[0]["frames"].shape[1])
         for row, example in zip(frames, examples, strict=True):
             row[: len(example["frames"])] = torch.tensor(example["frames"])
         segments = _pad(list(map(_segments, examples)), positions)
@@ -151,7 +153,7 @@ class TupleCollator:
 
     def dalle(self, examples: Examples) -> BatchTuple:
         """Collate texts and VQ tokens. TencentPretrain pads after the image, not after the text."""
-        image_length = self.media_config.patches.count
+        image_length = self.processor.patches.count
         rows, segments = [], []
         for example in examples:
             ids = concat_ids(example["inputs"], example["labels"][-1:])

@@ -1,6 +1,7 @@
 """TencentPretrain's dataset and dataloader classes, with one subclass for each data processor."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from typing import Any, ClassVar, get_args
 
@@ -22,8 +23,8 @@ from pretrainer.objectives.common.data_checks import (
     require_examples,
 )
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.tokenization.tokenizer import Tokenizer
-from pretrainer.training.inputs.processor import with_processor
+from pretrainer.tokenization.processor import Processor
+from pretrainer.training.inputs.processor import with_media
 from pretrainer.training.load_config import load_config
 
 _FLAGS = flags.flag_names(flags.DatasetFlags, flags.CorpusFlags) + (
@@ -33,15 +34,17 @@ _FLAGS = flags.flag_names(flags.DatasetFlags, flags.CorpusFlags) + (
 )
 
 
-def _unwrap_tokenizer(args: Any, tokenizer: Any, processor: str) -> Tokenizer:
-    """Return the Pretrainer tokenizer in a `str2tokenizer` object, with any target tokenizer."""
+def _native_processor(args: Any, tokenizer: Any, data_processor: str) -> Processor:
+    """Return a `Processor` for a `str2tokenizer` object, with any target tokenizer in `args`."""
     if not hasattr(tokenizer, "native"):
         raise UserError("The tokenizer must be one of str2tokenizer's. Build it from there.")
     source = target = tokenizer.native
-    if processor == "mt":
+    if not source.size:
+        return Processor()
+    if data_processor == "mt":
         target = getattr(getattr(args, "tgt_tokenizer", None), "native", source)
-    is_shared = tokenizer_digest(source) == tokenizer_digest(target)
-    return source if is_shared else source.with_target(target.with_end_token())
+    is_shared = target is source or tokenizer_digest(source) == tokenizer_digest(target)
+    return Processor(source, None if is_shared else target.with_end_token())
 
 
 class Dataset:
@@ -52,7 +55,7 @@ class Dataset:
     def __init__(self, args: Any, vocab: Any, tokenizer: Any) -> None:
         self.vocab = vocab
         self.tokenizer = tokenizer
-        self._native = _unwrap_tokenizer(args, tokenizer, self.processor)
+        self._native = _native_processor(args, tokenizer, self.processor)
         settings = Settings.from_args(args, _FLAGS.split())
         self._settings = settings.with_overrides({"data_processor": self.processor})
 
@@ -87,10 +90,10 @@ class Dataloader:
         self.local_rank = local_rank
         self.tokenizer = args.tokenizer
         self.vocab = getattr(args.tokenizer, "vocab", None)
-        tokenizer = _unwrap_tokenizer(args, args.tokenizer, self.processor)
+        native = _native_processor(args, args.tokenizer, self.processor)
         overrides = {"data_processor": self.processor, "dataset_path": str(dataset_path)}
         settings = Settings.from_args(args, _FLAGS.split()).with_overrides(overrides)
-        spec = open_dataset(settings, tokenizer)
+        spec = open_dataset(settings, native)
 
         keys = spec.config_keys()
         objective = OBJECTIVES[keys["objective"]["name"]]
@@ -101,21 +104,21 @@ class Dataloader:
         files = locate(config.data.corpora("train")[0], "dataset_path", objective.layout)
         options = config.objective.options()
         if objective.requirements.modality != "images":
-            tokenizer.require(objective.special_tokens, config.objective.name)
-        tokenizer = objective.adapt_tokenizer(options, tokenizer)
+            tokenizer = native.require_text(objective.special_tokens, config.objective.name)
+            native = replace(native, tokenizer=objective.adapt_tokenizer(options, tokenizer))
         if schema_of(objective.layout).is_media:
-            tokenizer = with_processor(tokenizer, config, None, [files])
+            native = with_media(native, config, Processor(), [files])
 
-        dataset = prepare_corpus(files, tokenizer, objective.layout).main
+        dataset = prepare_corpus(files, native, objective.layout).main
         objective = objective_class_for(objective, config.data)
         options = objective.resolve_options(options, [dataset], ())
-        self._objective = objective(options, tokenizer, spec.seq_len, config.data)
+        self._objective = objective(options, native, spec.seq_len, config.data)
         self._source = require_examples(self._objective.source(dataset), dataset, spec.seq_len)
         check_datasets(self._objective, [dataset], "training")
         if len(self._source) <= self.global_rank:
             raise UserError(f"{dataset_path} has no example for rank {global_rank}. Add data.")
         self._seed = spec.settings.seed
-        collator = TupleCollator(spec.settings, pad_id(tokenizer), tokenizer.medium)
+        collator = TupleCollator(spec.settings, pad_id(native.tokenizer), native)
         self._collate = getattr(collator, self.processor)
 
     def _example(self, epoch: int, index: int) -> Any:

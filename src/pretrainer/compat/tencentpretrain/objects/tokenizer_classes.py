@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pretrainer.compat.tencentpretrain import tokenizer_keys
 from pretrainer.compat.tencentpretrain.flags import TokenizerFlags
 from pretrainer.compat.tencentpretrain.settings import Settings
-from pretrainer.tokenization.vocab_files import empty_tokenizer
+from pretrainer.tokenization.tokenizer import empty_tokenizer
 
 
 class Tokenizer:
