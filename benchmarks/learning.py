@@ -62,7 +62,8 @@ def baselines(folder: Path) -> dict[str, tuple[float, str]]:
     config = load_config(folder)
     inputs = prepare_data(config)
     batches, found = inputs.batch_sampler(config), {}
-    objective, tokenizer = batches.objective, inputs.processor.tokenizer
+    objective, processor = batches.objective, inputs.processor
+    special_ids = processor.tokenizer.all_special_ids if processor.tokenizer else frozenset()
     seen = examples(objective, batches.sources[0])
     held_out = examples(objective, objective.validation_source(inputs.valid[0].main))
     predictions = {name: key for head in objective.heads for name, key in PREDICTIONS[head].items()}
@@ -73,13 +74,13 @@ def baselines(folder: Path) -> dict[str, tuple[float, str]]:
         found[f"acc{end}"] = wanted.count(commonest) / len(wanted), "majority"
         if key == "class":
             continue
-        total = counts.total() + tokenizer.size
+        total = counts.total() + processor.vocab_size
         found[f"loss{end}"] = (
             np.mean([math.log(total / (counts[x] + 1)) for x in wanted]),
             "unigram",
         )
         if name == "mlm" or objective.decoder:
-            guesses = [x for row in held_out for x in copied(row, key, tokenizer.all_special_ids)]
+            guesses = [x for row in held_out for x in copied(row, key, special_ids)]
             hits = np.equal([commonest if x is None else x for x in guesses], wanted)
             found[f"acc{end}"] = max(found[f"acc{end}"], (hits.mean(), "copying"))
     return found

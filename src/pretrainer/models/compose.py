@@ -88,13 +88,11 @@ def _modality_settings(required: ModelRequirements) -> dict[str, Any]:
     values: dict[str, Any] = {"unequal": required.export_blocker}
     if required.modality == "images":
         values |= {"tie_embeddings": False, "segments": 0, "share_embedding": True}
-        values |= {
-            "target_vocab_size": required.target_vocab_size,
-            "patch_mask": "mlm" in required.heads,
-        }
-    return values | (
-        {"patches": required.patches} if required.modality != "text beside images" else {}
-    )
+        values["target_vocab_size"] = required.target_vocab_size
+        values["patch_mask"] = "mlm" in required.heads
+    if required.modality != "text beside images":
+        values["patches"] = required.patches
+    return values
 
 
 def _compose_stream(
@@ -280,9 +278,8 @@ def _fit_context(
     second = arch.second
     if second and not second.embedding.patches:
         second = _fit_context(config, required, second)
-    return arch.with_settings(
-        max_positions=max(required.positions, arch.max_positions), second=second
-    )
+    max_positions = max(required.positions, arch.max_positions)
+    return arch.with_settings(max_positions=max_positions, second=second)
 
 
 def _finetuning_settings(

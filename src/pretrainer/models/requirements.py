@@ -117,8 +117,9 @@ def _explain_leak(arch: Architecture, required: ModelRequirements, path: str | N
         return None
     if path and arch.mask == "fully_visible":
         return (
-            f"objective: {path} reads both ways, so {required.objective} would see its own targets. "
-            "Set objective=mlm to go on with it as an encoder, or model.mask=causal to change it."
+            f"objective: {path} reads both ways, so {required.objective} would see its own "
+            "targets. Set objective=mlm to go on with it as an encoder, or model.mask=causal to "
+            "change it."
         )
     return (
         f"model.mask: under {arch.mask}, {required.objective} would see its own targets. "
@@ -141,7 +142,7 @@ def _explain_mismatch(
     """Explain why the model cannot serve the objective, or return None if it can."""
     name = required.objective
     if required.decoder != (arch.decoder_layers > 0):
-        wants = f"{name} {'needs a' if needs.decoder else 'trains no'} decoder"
+        wants = f"{name} {'needs a' if required.decoder else 'trains no'} decoder"
         if path:
             has = "none" if required.decoder else "one"
             return f"model.path: {wants}, and {path} has {has}. Use another model or objective."

@@ -75,11 +75,8 @@ class TextToText(TextOrPairTask, GenerationTask):
         With references, it is about twice the longest one, in case the model never stops.
         """
         by_references = 8 + 2 * int(np.diff(dataset.pairs.offsets).max(initial=0))
-        limit = (
-            self.max_lengths()["decoder_inputs"]
-            - len(self.processor.output_tokenizer.decoder_start_ids)
-            + 1
-        )
+        start_ids = self.processor.output_tokenizer.decoder_start_ids
+        limit = self.max_lengths()["decoder_inputs"] - len(start_ids) + 1
         return max(1, min(by_references, limit) if dataset.answered else limit)
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:

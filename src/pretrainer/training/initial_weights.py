@@ -79,8 +79,8 @@ def require_trained_stop_token(
     if nearest < UNTRAINED_DISTANCE * (rows - rows.mean(0)).norm(dim=1).median():
         raise UserError(
             f"model.lora: {base.name} never learnt to write {tokenizer.id_to_token(stop_id)}, "
-            "which ends a reply, and its row would stay untrained. Add model.trainable=embeddings, or "
-            "set objective.template=vicuna."
+            "which ends a reply, and its row would stay untrained. Add model.trainable=embeddings, "
+            "or set objective.template=vicuna."
         )
 
 

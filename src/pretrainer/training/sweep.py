@@ -58,21 +58,19 @@ def _sweep_folder(config: Config) -> Path:
 
 
 def _out_of_fold_features(config: Config) -> Features:
-    """Return a finished fold's predictions for its held-out records, as features for stacking."""
+    """Return a finished fold's predictions for its validation records, as features for stacking."""
     from pretrainer.evaluation.load_objective import SavedObjective
     from pretrainer.evaluation.task_metrics import predict_dataset
 
-    saved_objective = SavedObjective(find_model(str(config.out)), config.data, {})
+    fold = SavedObjective(find_model(str(config.out)), config.data, {})
     device = config.train.device
-    task: Any = saved_objective.objective
-    model = saved_objective.load_model(device)
+    task: Any = fold.objective
+    model = fold.load_model(device)
     data = prepare_data(config, task.processor, resumed=True, quiet=True)
     result = Features()
     for index, corpus in enumerate(data.train):
         dataset: Any = corpus.held_out
-        predictions = predict_dataset(
-            model, task, dataset, saved_objective.batch_size(dataset, device)
-        )
+        predictions = predict_dataset(model, task, dataset, fold.batch_size(dataset, device))
         for row, prediction in zip(dataset.rows, predictions, strict=True):
             result[index, row] = stacking_features(prediction)
     return result

@@ -51,7 +51,7 @@ def tokenizer_section(settings: Settings, side: str = "") -> Keys | None:
         keys["kind"] = kind
     if roles := _special_tokens(settings):
         # The file may list tokens that the vocabulary lacks, such as a sentinel.
-        known = _load_files(keys | {"special_tokens": roles}).vocabulary
+        known = _load_files(keys | {"special_tokens": roles}).input_tokenizer.vocabulary
         roles |= {"bos": roles.get("cls"), "eos": roles.get("sep")}
         keys["special_tokens"] = {role: token for role, token in roles.items() if token in known}
     return keys

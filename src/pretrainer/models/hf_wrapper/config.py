@@ -271,8 +271,9 @@ def with_head(
     kind, current = _required_kind(required), hf_model_kind(loaded)
     if kind != current and (kind in LANGUAGE_MODELS or current == "seq2seq_lm"):
         raise UserError(
-            f"objective: {required.objective} needs a {KINDS[kind]}, and {path} is a {KINDS[current]} "
-            "that uses the transformers implementation. Name an objective for that."
+            f"objective: {required.objective} needs a {KINDS[kind]}, and {path} is a "
+            f"{KINDS[current]} that uses the transformers implementation. Name an objective for "
+            "that."
         )
     if kind in LANGUAGE_MODELS:
         return loaded
