@@ -144,3 +144,10 @@ def test_far_angles_match_float64_under_bf16():
     turned = torch.complex(*heads.double().chunk(2, -1)) * torch.exp(1j * angles)
     expected = torch.cat([turned.real, turned.imag], -1).float()
     torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)
+
+
+def test_label_smoothing_has_no_effect_on_a_single_class():
+    hidden, weight, labels = torch.ones(3, 4), torch.ones(1, 4), torch.zeros(3, dtype=torch.long)
+    assert loss.cross_entropy_score(hidden @ weight.T, labels, 0.1).loss == 0
+    options = loss.LossOptions(None, 0.1, False, Kernels())
+    assert loss.ChunkedCrossEntropy.apply(hidden, weight, None, labels, options)[0] == 0

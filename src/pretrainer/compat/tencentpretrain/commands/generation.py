@@ -113,14 +113,15 @@ def talk2face(settings: Settings) -> Keys:
     model, processor = load_for_inference(source, "auto")
     if not processor.image_tokenizer:
         raise UserError("--vqgan_model_path is required here. Add it.")
-    tokenizer = source.require_tokenizer()
+    tokenizer = processor.require_text(["eos"], "dalle")
     text = []
     if settings.text_prefix_path:
         text = tokenizer.encode(script_io.read_lines(settings, "text_prefix_path")[0])
     vqgan = processor.load_vqgan(model.device)
     vq_offset = tokenizer.size  # VQ tokens follow the text vocabulary
-    end = tokenizer.end_id
-    prompt = [tokenizer.start_id, *tokenizer.encode(settings.prompt.replace("_", " ")), end]
+    start, end = tokenizer.start_id, tokenizer.end_id
+    assert start is not None and end is not None
+    prompt = [start, *tokenizer.encode(settings.prompt.replace("_", " ")), end]
     if settings.image_prefix_path:
         images = locate_media(settings.image_prefix_path, source, "--image_prefix_path")
         _, pixels = next(read_media_batches(images, processor))
