@@ -167,7 +167,7 @@ def _training_tables(training: Mapping[str, Any]) -> list[str]:
             "Data", "Corpus | Share", dict(zip(names, _corpus_shares(corpora), strict=True))
         ),
         _markdown_table("Settings", "Setting | Value", _setting_rows(training)),
-        _markdown_table("Validation metrics", "Metric | Value", metrics),
+        _markdown_table("Held-out metrics", "Metric | Value", metrics),
     ]
     return list(filter(None, tables))
 
