@@ -232,7 +232,7 @@ def test_every_record_is_used_or_counted(name):
         examples = (objective.example(source, n, rng) for n, rng in rngs)
         arrays = (x for example in examples for key, x in example.items() if key != "reference")
         ids = {number for x in arrays if np.ndim(x) for number in x.tolist() if number >= 0}
-        return set(map(objective.tokenizer.token, ids))
+        return set(map(objective.tokenizer.id_to_token, ids))
 
     first, ever = epoch(0), set().union(*map(epoch, range(16)))
     assert sum(not record & first for record in records) == counted["skipped"]
