@@ -75,9 +75,8 @@ class TextToText(TextOrPairTask, GenerationTask):
         With references, it is about twice the longest one, in case the model never stops.
         """
         by_references = 8 + 2 * int(np.diff(dataset.pairs.offsets).max(initial=0))
-        limit = (
-            self.max_lengths()["decoder_inputs"] - len(self.tokenizer.target.decoder_start_ids) + 1
-        )
+        start_ids = self.processor.output_tokenizer.decoder_start_ids
+        limit = self.max_lengths()["decoder_inputs"] - len(start_ids) + 1
         return max(1, min(by_references, limit) if dataset.answered else limit)
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
@@ -107,7 +106,7 @@ class TextToText(TextOrPairTask, GenerationTask):
 
         The exact match ignores spaces. All three ignore case if the tokenizer is uncased.
         """
-        tokenizer = self.tokenizer.target
+        tokenizer = self.processor.output_tokenizer
         normalize = str.lower if tokenizer.encode("A") == tokenizer.encode("a") else str
         predicted, true = (
             [normalize(prediction[key]) for prediction in predictions] for key in ("label", "truth")

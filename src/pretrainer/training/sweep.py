@@ -58,19 +58,19 @@ def _sweep_folder(config: Config) -> Path:
 
 
 def _out_of_fold_features(config: Config) -> Features:
-    """Return a finished fold's predictions for its held-out records, as features for stacking."""
+    """Return a finished fold's predictions for its validation records, as features for stacking."""
     from pretrainer.evaluation.load_objective import SavedObjective
     from pretrainer.evaluation.task_metrics import predict_dataset
 
-    saved = SavedObjective(find_model(str(config.out)), config.data, {})
+    fold = SavedObjective(find_model(str(config.out)), config.data, {})
     device = config.train.device
-    task: Any = saved.objective
-    model = saved.load_model(device)
-    data = prepare_data(config, task.tokenizer, resumed=True, quiet=True)
+    task: Any = fold.objective
+    model = fold.load_model(device)
+    data = prepare_data(config, task.processor, resumed=True, quiet=True)
     result = Features()
     for index, corpus in enumerate(data.train):
         dataset: Any = corpus.held_out
-        predictions = predict_dataset(model, task, dataset, saved.batch_size(dataset, device))
+        predictions = predict_dataset(model, task, dataset, fold.batch_size(dataset, device))
         for row, prediction in zip(dataset.rows, predictions, strict=True):
             result[index, row] = stacking_features(prediction)
     return result
@@ -132,7 +132,9 @@ def grid_search(config: Config, grid: Grid, callbacks: Sequence[Callback]) -> di
         if not result["finished"]:
             return result
         if not result["valid"]:
-            raise UserError("A grid is judged on held-out data, and there is none. Set data.valid.")
+            raise UserError(
+                "A grid is judged on validation data, and there is none. Set data.valid."
+            )
         metric = _validation_metric(folder / name)
         results.append(result)
         trials.append({"run": name, "settings": settings, metric: result["valid"][metric]})
