@@ -185,7 +185,7 @@ def test_a_full_or_faulty_disk_leaves_nothing(sharded, monkeypatch):
         return reads_back(path, *more)
 
     for name, fault, fragment in (
-        ("sync", full, "No space"),
+        ("fsync", full, "No space"),
         ("_reads_back", flipped, "read back"),
     ):
         with monkeypatch.context() as patch:
