@@ -363,7 +363,7 @@ class Kernels(Section):
     """
 
     matmul: Matmul = "torch"
-    attention: Literal["sdpa", "eager", "flex", "native"] = "sdpa"  # `products` is eager
+    attention: Literal["sdpa", "eager", "flex", "native"] = "sdpa"
     native: bool = False  # whether norms, activations, rotations and the loss run in C
     loss: Literal["whole", "chunked"] = "whole"
     compile: bool = False

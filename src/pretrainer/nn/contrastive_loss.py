@@ -79,9 +79,8 @@ def _loss_gradients(
     if distributed:
         dist.all_reduce(vector_grads)
         dist.all_reduce(scale_grad)
-    may_change = (scale < MAX_LOGIT_SCALE) | (
-        scale_grad > 0
-    )  # at its limit, the scale may only fall
+    # At its limit, the scale may only fall.
+    may_change = (scale < MAX_LOGIT_SCALE) | (scale_grad > 0)
     scale_grad = scale_grad * may_change / ranks
     hits = (logits[0].argmax(1) == labels).sum().float()
     return vector_grads[rank::ranks], scale_grad, {"loss": loss.detach(), "acc": hits}

@@ -160,10 +160,8 @@ class ChunkedCrossEntropy(torch.autograd.Function):
                 if ctx.needs_input_grad[2]:
                     part = logit_grad.sum(0, dtype=torch.float32)
                     bias_grad = part if bias_grad is None else bias_grad.add_(part)
-                del (
-                    logits,
-                    logit_grad,
-                )  # so that the next chunk gets this memory, which is in the cache
+                # The next chunk then reuses this memory, which is still in the CPU's cache.
+                del logits, logit_grad
         ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, bias_grad)
         ctx.mark_non_differentiable(correct)
         return total, correct

@@ -46,9 +46,8 @@ class MultipleChoice(MultiRowTask):
     def resolve_options(
         cls, options: Any, datasets: Sequence[Any], model_labels: Sequence[str]
     ) -> Any:
-        descriptions = (
-            text for dataset in datasets for text in dataset.first_places
-        )  # such as "4 choices"
+        # Each description is a text such as "4 choices".
+        descriptions = (text for dataset in datasets for text in dataset.first_places)
         counts = (int(text.split()[0]) for text in descriptions if text.endswith(" choices"))
         return options.replace(choices=max(counts))
 

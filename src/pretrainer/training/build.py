@@ -93,9 +93,8 @@ def _limit_heap_fragmentation(run: ResolvedRun) -> None:
     arch = run.arch
     block = count_block_parameters(arch) // (arch.layers + arch.decoder_layers) // run.dims.tp
     if run.dims.sharded and run.hardware.device.type == "cpu" and block >= 2**21:
-        limit_kept_block_size(
-            block
-        )  # in bytes, this is half of the smallest buffer that holds a block
+        # In bytes, this is half of the smallest buffer that holds a block.
+        limit_kept_block_size(block)
 
 
 def _require_causal(model: Any, objective: Objective) -> None:

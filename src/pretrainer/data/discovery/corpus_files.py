@@ -25,14 +25,12 @@ class CorpusFiles:
     ignored: list[str] = field(default_factory=list)  # files that are not data
     excluded: list[str] = field(default_factory=list)  # files that `data.exclude` matches
     other_splits: dict[str, list[str]] = field(default_factory=dict)  # the files of each split
-    held_out_paths: frozenset[str] = (
-        frozenset()
-    )  # real paths of held-out files that a table may list
+    # Real paths of held-out files that a table may list.
+    held_out_paths: frozenset[str] = frozenset()
     holds_out: bool = False  # whether a slice of the corpus is held out for validation
     validation: tuple["CorpusFiles", ...] = ()  # corpora whose records must not be trained on
-    trained_elsewhere: frozenset[int] = (
-        frozenset()
-    )  # digests of records that another corpus trains on
+    # Digests of records that another corpus trains on.
+    trained_elsewhere: frozenset[int] = frozenset()
     # For each layout, the digests of the records and of the long lines within them.
     digest_cache: dict[str, tuple[set[int], set[int]]] = field(default_factory=dict)
 

@@ -79,9 +79,8 @@ def train_vqgan(
                 codebook.restart_unused(vectors)
             tokens = vqgan.quantize(latents.detach())
             quantized = vqgan.codebook[tokens].movedim(-1, 1)
-            fake = vqgan.decode_latents(
-                latents + (quantized - latents).detach()
-            )  # straight-through
+            # The straight-through estimator passes the gradient around the quantisation.
+            fake = vqgan.decode_latents(latents + (quantized - latents).detach())
             error = F.mse_loss(fake, real)
             loss = error + COMMITMENT_WEIGHT * F.mse_loss(latents, quantized)
             if step >= DISCRIMINATOR_START:

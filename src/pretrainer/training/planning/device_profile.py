@@ -132,9 +132,8 @@ def measure(device: torch.device) -> DeviceProfile:
 
 def profile(device: torch.device) -> DeviceProfile:
     """Return the device's cached profile, measuring it the first time."""
-    has_native = device.type == "cpu" and matmul_backend_available(
-        "native"
-    )  # a compiler may be installed later
+    # A compiler may be installed later.
+    has_native = device.type == "cpu" and matmul_backend_available("native")
     key = value_digest(device_name(device), torch.__version__, has_native)
     path = cache_folder("machines") / f"{key}.json"
     with locked(path.with_suffix(".lock"), "Waiting while this machine is measured.", wait=True):
