@@ -4,11 +4,17 @@ import bz2
 import lzma
 import pickletools
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pretrainer.pickles import archive
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 HEAD_BYTES = 2**16
 PICKLE_FORMATS = ("zip", "pickle", "npy")  # what `read_pickle` accepts
@@ -17,10 +23,12 @@ PACKED_FORMATS = {
     "tar": "a tar archive, which may hold pickles",
     "7z": "a 7z archive, which may hold pickles",
     "compressed": "a compressed pickle or archive",
+    "opaque": "a compressed file, which may hold pickles",
 }
 _MAGIC_BYTES = {
     archive.MAGIC: "zip",
     b"version https://git-lfs": "lfs",
+    b"\x04\x22\x4d\x18": "opaque",  # lz4
     b"7z\xbc\xaf\x27\x1c": "7z",
     # GGUF and its forerunners, and the files in which macOS keeps attributes
     **dict.fromkeys((b"GGUF", b"lmgg", b"fmgg", b"tjgg", b"\0\x05\x16\x07"), "foreign"),
@@ -28,6 +36,7 @@ _MAGIC_BYTES = {
 _COMPRESSED: dict[bytes, Callable[[], Any]] = {
     b"\x1f\x8b": lambda: zlib.decompressobj(16 + zlib.MAX_WBITS),
     **dict.fromkeys((b"x\x01", b"x^", b"x\x9c", b"x\xda"), zlib.decompressobj),
+    b"\x28\xb5\x2f\xfd": zstd.ZstdDecompressor,
     b"BZh": bz2.BZ2Decompressor,
     b"\xfd7zXZ\x00": lambda: lzma.LZMADecompressor(memlimit=2**27),
 }
@@ -91,14 +100,17 @@ def npy_pickle_offset(head: bytes) -> int | None:
     return end if objects or _acts_as_pickle(head[end:], -1) else None
 
 
-def _decompress_head(head: bytes) -> bytes:
+def _decompress_head(head: bytes) -> bytes | None:
+    """Return as much as `head` decompresses to, or None if it is not compressed data."""
     for magic, decompressor in _COMPRESSED.items():
         if head.startswith(magic):
             try:
                 return decompressor().decompress(head, HEAD_BYTES)
             except (zlib.error, lzma.LZMAError, OSError):
                 break
-    return b""
+            except zstd.ZstdError:  # the window may only be too large for the default limit
+                return b""
+    return None
 
 
 def sniff(head: bytes, size: int, decompress: bool = True) -> str:
@@ -120,7 +132,9 @@ def sniff(head: bytes, size: int, decompress: bool = True) -> str:
         return "pickle"
     if npy_pickle_offset(head):
         return "npy"
-    inner = _decompress_head(head) if decompress else b""
+    inner = _decompress_head(head) if decompress else None
+    if inner == b"" and size > len(head):  # the first block ends beyond the head
+        return "opaque"
     if inner and sniff(inner, -1, decompress=False) in (*PICKLE_FORMATS, "tar"):
         return "compressed"
     return "other"
