@@ -33,4 +33,4 @@ def test_a_compressed_pickle_is_never_taken_for_harmless(codec, size):
 
 @pytest.mark.parametrize("codec", sorted(CODECS.keys() - {"lz4"}))
 def test_compressed_text_is_not_refused(codec):
-    assert format_of(CODECS[codec](b"Some words.\n" * 1000)) == "other"
+    assert format_of(CODECS[codec](b"Words in a row.\n" * 1000)) == "other"
