@@ -18,6 +18,8 @@ from support import command, refused, succeed
 
 @dataclass
 class Inert:
+    """A pickled call to an unknown class or function, which was recorded instead of run."""
+
     name: object
     args: list = field(default_factory=list)
     state: object = None

@@ -6,13 +6,18 @@ import json
 import os
 import re
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from support import COMMAND
-
 COMMIT = "c0" * 20
+# Runs the command without waiting between retries. It needs a new process, because the Hub client
+# reads HF_ENDPOINT when it is imported.
+RUN_COMMAND = """from pretrainer.cli.main import main
+from pretrainer.core import retries
+retries.FIRST_WAIT_SECONDS = 0
+raise SystemExit(main())"""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -49,10 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
         name = re.sub(r"^/acme/model/resolve/\w+/", "", path)
         if name not in files:
             return self._send(404, b"{}", X_Error_Code="RepoNotFound")
-        body, byte_range = (
-            files[name].read_bytes(),
-            re.findall(r"\d+", self.headers.get("Range", "")),
-        )
+        body = files[name].read_bytes()
+        byte_range = re.findall(r"\d+", self.headers.get("Range", ""))
         headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X_Repo_Commit": COMMIT}
         if len(byte_range) == 2 and self.server.serves_ranges:
             return self._send(206, body[int(byte_range[0]) : int(byte_range[1]) + 1], **headers)
@@ -67,10 +70,11 @@ class _Handler(BaseHTTPRequestHandler):
         added = {x["path"]: base64.b64decode(x["content"]) for x in values["file"]}
         removed = [x["path"] for x in values["deletedFile"]]
         self.server.commits.append({"added": added, "removed": removed, "proposed": proposed})
-        for name in () if proposed else removed:
-            (self.server.folder / name).unlink()
-        for name in () if proposed else added:
-            (self.server.folder / name).write_bytes(added[name])
+        if not proposed:
+            for name in removed:
+                (self.server.folder / name).unlink()
+            for name, content in added.items():
+                (self.server.folder / name).write_bytes(content)
         url = f"{self.server.url}/acme/model"
         answer = {"commitUrl": f"{url}/commit/{COMMIT}", "commitOid": COMMIT}
         return answer | ({"pullRequestUrl": f"{url}/discussions/1"} if proposed else {})
@@ -81,9 +85,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(server.refusal[0], b"{}")
         answer = {"url": f"{server.url}/acme/model"}
         if self.path == "/api/repos/create" and not server.folder.exists():
-            asked = json.loads(body)
+            request = json.loads(body)
             server.folder.mkdir()
-            server.private = bool(asked.get("private") or asked.get("visibility") == "private")
+            server.private = bool(request.get("private") or request.get("visibility") == "private")
         elif "/preupload/" in self.path:
             modes = {"uploadMode": "regular", "shouldIgnore": False}
             answer = {"files": [{"path": x["path"], **modes} for x in json.loads(body)["files"]]}
@@ -112,7 +116,7 @@ def serve(tmp_path):
     }
 
     def run(*arguments, status=0):
-        line = [*COMMAND, *map(str, arguments), "--json"]
+        line = [sys.executable, "-c", RUN_COMMAND, *map(str, arguments), "--json"]
         done = subprocess.run(line, env=environment, capture_output=True, text=True)
         assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
         server.stderr = done.stderr

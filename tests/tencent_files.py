@@ -20,6 +20,7 @@ BERT |= {
 
 
 def word_list(path="vocab.txt"):
+    """Write a vocabulary file that covers the test corpora, and return its path."""
     words = re.findall(r"\w+|[.:]", " ".join([*stories(30), *WORDS]).lower())
     tokens = [
         *RESERVED,
@@ -34,11 +35,13 @@ def word_list(path="vocab.txt"):
 
 
 def config_file(path="config.json", **changes):
+    """Write the config of a tiny BERT with `changes` applied, and return its path."""
     Path(path).write_text(json.dumps(BERT | changes))
     return path
 
 
 def tencent_corpus(processor):
+    """Write a small corpus in the format that a data processor reads, and return its path."""
     path, texts = Path(f"{processor}.corpus"), stories(30)
     if processor == "llm_sft":
         lines = [
@@ -49,7 +52,7 @@ def tencent_corpus(processor):
     elif OBJECTIVES[processor].layout == "sentences":
         lines = [text.replace(". ", ".\n") + "\n" for text in texts]
     elif OBJECTIVES[processor].layout == "labelled":
-        lines = [f"{2 * ('tide' in text)}\t{text}" for text in texts]
+        lines = [f"{2 if 'tide' in text else 0}\t{text}" for text in texts]
     else:
         return corpus_for(processor, 30)
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")

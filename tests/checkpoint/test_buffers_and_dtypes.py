@@ -27,7 +27,7 @@ def assert_identical(actual, expected):
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
-def test_shards_of_rows_are_read_back_in_any_box(dtype, tmp_path):
+def test_any_slice_is_read_back_from_row_shards(dtype, tmp_path):
     whole = (torch.arange(35).view(7, 5) % 11).to(dtype)
     paths = [tmp_path / f"{rank}.safetensors" for rank in range(3)]
     for rank, path in enumerate(paths):
@@ -76,23 +76,23 @@ def test_buffers_survive_resharding(saving, restoring, tmp_path, monkeypatch):
 
     paths = [tmp_path / f"{rank}.safetensors" for rank in range(saving.world_size)]
     for rank, path in enumerate(paths):
-        with as_rank(rank, arch, saving) as share:
-            share.fill(lambda name, spec: spec.slice_of(expected[name]))
-            for name, buffer in share.model.persistent_buffers().items():
+        with as_rank(rank, arch, saving) as local:
+            local.fill(lambda name, spec: spec.slice_of(expected[name]))
+            for name, buffer in local.model.persistent_buffers().items():
                 buffer.copy_(expected[name])
-            save_shards(share.local_shards(), path)
+            save_shards(local.local_shards(), path)
     stored = StoredShards(paths)
     assert set(stored) == set(expected) and not any("scratch" in name for name in stored)
     model.checked_reader(stored)
 
     for rank in range(restoring.world_size):
-        with as_rank(rank, arch, restoring) as share:
-            share.restore(stored)
-            assert len(share.model.persistent_buffers()) == 4 // restoring.pp
-            for name, buffer in share.model.persistent_buffers().items():
+        with as_rank(rank, arch, restoring) as local:
+            local.restore(stored)
+            assert len(local.model.persistent_buffers()) == 4 // restoring.pp
+            for name, buffer in local.model.persistent_buffers().items():
                 assert_identical(buffer, expected[name])
-            for name, weight in share.weights.items():
-                assert_identical(weight.detach(), share.shard_specs[name].slice_of(expected[name]))
+            for name, weight in local.weights.items():
+                assert_identical(weight.detach(), local.shard_specs[name].slice_of(expected[name]))
 
 
 def test_a_checkpoint_without_buffers_leaves_their_initial_values(tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+"""The command's start-up, help, usage errors and progress output."""
+
 import json
 import os
 import subprocess
@@ -11,7 +13,7 @@ from pretrainer.cli.parser import build_parser
 
 from support import COMMAND, refused, spawn, train_words
 
-HEAVY = """
+REPORT_HEAVY_IMPORTS = """
 import sys
 from pretrainer.cli.main import main
 try:
@@ -21,8 +23,9 @@ finally:
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
-    "words",
+    "args",
     [
         ["--help"],
         ["train", "--help"],
@@ -32,11 +35,14 @@ finally:
     ],
     ids=" ".join,
 )
-def test_help_mistakes_and_preparation_need_no_torch(words):
-    done = subprocess.run([sys.executable, "-c", HEAVY, *words], capture_output=True, text=True)
+def test_help_usage_errors_and_prepare_do_not_import_torch(args):
+    done = subprocess.run(
+        [sys.executable, "-c", REPORT_HEAVY_IMPORTS, *args], capture_output=True, text=True
+    )
     assert done.stdout.endswith("loaded: []\n") and "Traceback" not in done.stderr
 
 
+@pytest.mark.integration
 def test_two_keys_are_enough_and_the_log_is_plain(corpus):
     process = spawn("train", "--json", f"data.train={corpus}", "out=run")
     out, log = process.communicate()
@@ -47,16 +53,17 @@ def test_two_keys_are_enough_and_the_log_is_plain(corpus):
     assert "tokens/s" in log and "\x1b" not in log and "Warning" not in log
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_a_terminal_gets_a_live_bar(corpus):
-    ours, theirs = os.openpty()
-    words = train_words(corpus, "run", "train.steps=30", "train.stop_at=20")
+    controller, terminal = os.openpty()
+    args = train_words(corpus, "run", "train.steps=30", "train.stop_at=20")
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
-    process = subprocess.Popen([*COMMAND, *words], stderr=theirs, env=environment)
-    os.close(theirs)
+    process = subprocess.Popen([*COMMAND, *args], stderr=terminal, env=environment)
+    os.close(terminal)
     shown = b""
     with suppress(OSError):
-        while chunk := os.read(ours, 4096):
+        while chunk := os.read(controller, 4096):
             shown += chunk
     assert process.wait() == 0
     assert all(part in shown.decode() for part in ("━", "loss", "lr", "norm", "tokens/s", "left"))
@@ -64,7 +71,7 @@ def test_a_terminal_gets_a_live_bar(corpus):
 
 
 @pytest.mark.parametrize(
-    ("words", "expected"),
+    ("args", "expected"),
     [
         (["trian"], "COMMAND: 'trian' is not a choice. Did you mean train?"),
         (["vocab", "biuld"], "Did you mean build?"),
@@ -79,8 +86,8 @@ def test_a_terminal_gets_a_live_bar(corpus):
         (["tokenizer", "train", "out", "--data", "a", "optim.lr=1"], "optim.lr"),
     ],
 )
-def test_a_wrong_command_line_gets_one_message(words, expected):
-    assert expected in refused(*words)
+def test_a_wrong_command_line_gets_one_message(args, expected):
+    assert expected in refused(*args)
 
 
 def parsers(parser):

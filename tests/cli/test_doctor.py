@@ -35,6 +35,7 @@ def failures(result):
     return {check["name"]: check for check in result["checks"] if not check["ok"]}
 
 
+@pytest.mark.integration
 def test_two_processes_pass_and_leave_nothing_behind():
     result = succeed(*QUICK, "parallel.processes=2", "out=runs/first")
     assert result["ok"] and result["ranks"] == 2 and not os.listdir()
@@ -42,6 +43,7 @@ def test_two_processes_pass_and_leave_nothing_behind():
     assert [check["name"] for check in result["checks"] if check["skipped"]] == ["compilation"]
 
 
+@pytest.mark.integration
 def test_a_failure_is_printed_with_its_fix_and_exits_with_1():
     Path("file").touch()
     result = command(*QUICK, "out=file/run")
@@ -50,7 +52,8 @@ def test_a_failure_is_printed_with_its_fix_and_exits_with_1():
     assert list(failures(pretrainer.doctor(None, *QUICK[1:], "out=file/run"))) == ["out"]
 
 
-def test_a_cache_that_is_a_file_fails_its_own_check_alone(monkeypatch):
+@pytest.mark.integration
+def test_a_cache_that_is_a_file_fails_only_the_cache_check(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("PRETRAINER_CACHE", "file")
     assert list(failures(pretrainer.doctor(None, *QUICK[1:]))) == ["cache"]
@@ -69,7 +72,7 @@ class SecondRank(Comm):
 
 
 @pytest.mark.parametrize(("out", "ok"), [("shared/run", True), ("own/run", False)])
-def test_each_rank_looks_in_its_own_out(out, ok, monkeypatch):
+def test_each_rank_checks_that_out_is_on_a_shared_disk(out, ok, monkeypatch):
     monkeypatch.setattr(disks, "SECONDS_TO_APPEAR", 0)
     for name in ("shared", "own"):
         Path(name).mkdir()
@@ -79,7 +82,8 @@ def test_each_rank_looks_in_its_own_out(out, ok, monkeypatch):
     assert fix is None if ok else "all machines share" in fix
 
 
-def test_a_rank_whose_rank_0_never_starts_says_where_it_looked(monkeypatch):
+@pytest.mark.integration
+def test_a_rank_that_cannot_reach_rank_0_reports_the_address(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     for name, value in {"WORLD_SIZE": 2, "RANK": 1, "MASTER_PORT": port}.items():
@@ -91,6 +95,7 @@ def test_a_rank_whose_rank_0_never_starts_says_where_it_looked(monkeypatch):
     assert "MASTER_ADDR" in check["fix"] and "a job of 2 ranks" in result.out
 
 
+@pytest.mark.integration
 def test_ranks_that_cannot_connect_still_get_the_other_checks(monkeypatch):
     monkeypatch.setenv(network.GLOO_INTERFACE, "absent0")
     result = command(*QUICK, "parallel.processes=2", "--json")
@@ -108,6 +113,7 @@ def test_under_torchrun_one_rank_prints_and_compilation_is_tried():
     assert [check["name"] for check in result["checks"] if check["skipped"]] == ["out"]
 
 
+@pytest.mark.integration
 def test_a_compiler_that_fails_is_named(monkeypatch):
     def fail(*args, **options):
         raise RuntimeError("no working C++ compiler")
@@ -127,6 +133,7 @@ def test_a_kernel_with_wrong_results_is_found(wrong, monkeypatch):
     assert "Attention by PyTorch's default is wrong" in detail and fix
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(torch.cuda.is_available() or os.name == "nt", reason="needs a CPU alone")
 def test_a_gpu_that_pytorch_cannot_use_is_found(monkeypatch):
     assert "finds no cuda device" in finding(compute.DEVICES, "train.device=cuda").detail
@@ -160,7 +167,7 @@ def test_a_full_disk_is_found(check, out, expected, monkeypatch):
 
 
 def test_the_ranks_that_fail_are_named_with_their_machines():
-    found = [Finding("fine"), Finding("slow", "Mend it."), Finding("fine")]
-    result = merge_findings("ranks", found, ["a", "b", "c"])
+    findings = [Finding("fine"), Finding("slow", "Mend it."), Finding("fine")]
+    result = merge_findings("ranks", findings, ["a", "b", "c"])
     assert (result["ok"], result["failed_ranks"]) == (False, [1])
     assert (result["detail"], result["fix"]) == ("slow (rank 1 on b)", "Mend it.")

@@ -110,7 +110,7 @@ def test_transformers_gives_the_same_outputs(reference, name, auto_class):
     assert transformers.AutoTokenizer.from_pretrained("out")("")["input_ids"] == [101, 102]
 
 
-def test_older_names_blocks_and_deepspeeds_folder_hold_the_same_model(reference):
+def test_legacy_names_split_files_and_deepspeed_folders_import_the_same_weights(reference):
     succeed(*import_args(folder := reference / "models/bert", "plain"))
     state = torch.load(folder / "model.bin", weights_only=True)
     older = dict(state)

@@ -14,7 +14,7 @@ from pretrainer.models.compose import compose
 from pretrainer.models.config import ModelConfig
 from pretrainer.objectives.config import OBJECTIVES
 
-from support import losses, succeed
+from support import losses, succeed, thorough
 from tencent_files import tencent_corpus, word_list
 
 SIZES = {
@@ -65,26 +65,28 @@ def test_every_config_builds_at_its_full_size(reference):
         objective = OBJECTIVES[processor]
         tokens, millions = PUBLISHED.get(name, (21128, None))
         vocab_size = 0 if objective.requirements.modality == "images" else tokens
-        needs = objective.static_model_requirements(
+        requirements = objective.static_model_requirements(
             processor, vocab_size, 50, ("a", "b") if "cls" in objective.heads else ()
         )
-        needs = replace(needs, dual=processor == "siamese", bins=80 if processor == "s2t" else 0)
+        requirements = replace(
+            requirements, dual=processor == "siamese", bins=80 if processor == "s2t" else 0
+        )
         if "images" in objective.requirements.modality:
-            needs = replace(
-                needs,
+            requirements = replace(
+                requirements,
                 patches=Patches.parse(model_keys.image_section(settings)),
                 target_vocab_size=512,
             )
         model = build_on_meta(
-            compose(ModelConfig.parse(model_keys.model_section(settings)), needs, 1, 1)
+            compose(ModelConfig.parse(model_keys.model_section(settings)), requirements, 1, 1)
         )
         assert model.arch.hidden_size == config.get("stream_0", config)["hidden_size"], name
         assert not millions or model.num_parameters / 1e6 == pytest.approx(millions, abs=0.1), name
 
 
-def shrunk(config):
+def shrink(config):
     small = {
-        key: shrunk(x) if key.startswith("stream") else SIZES.get(key, x)
+        key: shrink(x) if key.startswith("stream") else SIZES.get(key, x)
         for key, x in config.items()
     }
     return small | (
@@ -92,14 +94,23 @@ def shrunk(config):
     )
 
 
-@pytest.mark.parametrize("part", range(2))
-def test_every_pretraining_config_trains_at_a_tiny_size(reference, part):
-    """Configs that differ only in size become identical when shrunk, and run only once."""
+@pytest.mark.integration
+@pytest.mark.parametrize("selection", ["first", *thorough("others")])
+def test_every_pretraining_config_trains_at_a_tiny_size(reference, selection):
+    """Train the first config of each data processor and encoder, or all the others.
+
+    Configs that differ only in size become identical when shrunk, and run only once.
+    """
     distinct = {
-        json.dumps(shrunk(x), sort_keys=True) for x in configs(reference).values() if "target" in x
+        json.dumps(shrink(x), sort_keys=True) for x in configs(reference).values() if "target" in x
     }
+    first = {}
+    for text in sorted(distinct):
+        config = json.loads(text)
+        first.setdefault((processor_of(config), config.get("encoder")), text)
+    selected = set(first.values()) if selection == "first" else distinct - set(first.values())
     vocabulary = ["--vocab_path", word_list()]
-    for number, text in list(enumerate(sorted(distinct)))[part::2]:
+    for number, text in enumerate(sorted(selected)):
         Path("config.json").write_text(text)
         processor = processor_of(json.loads(text))
         corpus = tencent_corpus(processor)

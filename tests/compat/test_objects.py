@@ -43,7 +43,7 @@ def args_in(folder):
     return Namespace(**values)
 
 
-def test_every_name_is_there():
+def test_every_registry_has_all_of_tencentpretrains_entries():
     counts = {
         "tokenizer": 9,
         "dataset": 20,
@@ -124,6 +124,7 @@ def test_an_attack_moves_the_embeddings_along_their_gradient_and_back(name):
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("processor", TUPLES)
 def test_each_loader_yields_tuples_of_the_right_shapes(processor):
     args = Namespace(

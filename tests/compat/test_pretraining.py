@@ -17,6 +17,8 @@ import yaml
 from support import command, final_weights, losses, refused, spawn, step_lines, succeed
 from tencent_files import config_file, tencent_corpus, word_list
 
+pytestmark = pytest.mark.integration
+
 DECODER = {"decoder": "transformer", "decoder_layers_num": 1, "tgt_embedding": ["word", "pos"]}
 MODELS = {
     "lm": {"mask": "causal"},
@@ -100,7 +102,7 @@ def test_the_processors_without_a_shipped_config_train(processor):
     assert succeed(*pretrain(*extra))["step"] == 4
 
 
-def test_the_printed_config_is_the_same_run_and_each_save_has_its_name():
+def test_the_printed_config_reproduces_the_run_and_saves_are_named_by_step():
     preprocess("mlm", "--span_masking", "--span_max_length", 3)
     Path("m.bin-4").write_text("an earlier model")
     argv = pretrain(
@@ -218,7 +220,7 @@ def test_two_machines_train_as_two_processes_do():
     )
 
 
-def test_a_dataset_stands_alone_and_knows_how_it_was_made(empty_cache):
+def test_a_dataset_is_self_contained_and_records_its_preprocessing(empty_cache):
     preprocess()
     tencent_corpus("mlm").unlink()
     shutil.rmtree(empty_cache)

@@ -16,6 +16,8 @@ from support import refused, succeed
 from task_files import task_file
 from tencent_files import config_file, word_list
 
+pytestmark = pytest.mark.integration
+
 DECODER = {"decoder": "transformer", "decoder_layers_num": 1, "tgt_embedding": ["word", "pos"]}
 CONFIGS = {
     "text2text": DECODER,
@@ -99,7 +101,7 @@ def test_each_task_trains_and_predicts(script):
         assert Path("p.txt").read_text() == pretrainer.predict("m.bin", dev)["text"]
 
 
-def test_the_grid_and_the_folds():
+def test_grid_search_and_cross_validation_scripts():
     config_file()
     train, dev = task_file("classifier", "train", 24), task_file("classifier", "dev", 12)
     lists = ["--batch_size_list", 8, "--learning_rate_list", 1e-9, 3e-3, "--epochs_num_list", 25]

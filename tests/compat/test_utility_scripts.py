@@ -134,6 +134,7 @@ def test_every_line_is_continued_or_answered(reference, name, model):
     assert lines[3] == (f"b c{greedy}" if model == "llama" else greedy)
 
 
+@pytest.mark.integration
 def test_talk2face_writes_only_vq_tokens_or_only_text():
     config_file(
         mask="prefix",

@@ -1,3 +1,5 @@
+"""`convert` turns a folder of pickles into safetensors, or refuses and leaves no output."""
+
 import errno
 import json
 import os
@@ -64,10 +66,10 @@ TIED = {
 }
 
 
-@pytest.mark.parametrize("kind", TIED)
-def test_ties_are_kept(kind):
-    config = transformers.AutoConfig.for_model(kind, vocab_size=20, **TIED[kind][1])
-    model = getattr(transformers, TIED[kind][0])(config)
+@pytest.mark.parametrize("model_type", TIED)
+def test_tied_embeddings_stay_tied(model_type):
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=20, **TIED[model_type][1])
+    model = getattr(transformers, TIED[model_type][0])(config)
     config.save_pretrained("source")
     torch.save(model.state_dict(), "source/pytorch_model.bin")
     succeed("convert", "source", "out")
@@ -78,10 +80,10 @@ def test_ties_are_kept(kind):
     copies = sum(
         x.shape[0] == 20 and x.ndim == 2 for x in load_file("out/model.safetensors").values()
     )
-    assert copies == (2 if kind == "biogpt" else 1)  # BioGPT's head has an unusual name
+    assert copies == (2 if model_type == "biogpt" else 1)  # BioGPT's head has an unusual name
 
 
-def test_a_tie_that_the_config_denies_is_stored_twice():
+def test_shared_tensors_are_stored_twice_if_the_config_unties_them():
     weight = torch.ones(2, 2)
     transformers.LlamaConfig(tie_word_embeddings=False).save_pretrained("source")
     torch.save(
@@ -91,7 +93,7 @@ def test_a_tie_that_the_config_denies_is_stored_twice():
     assert len(load_file("out/model.safetensors")) == 2
 
 
-def test_a_class_that_does_not_tie_unasked_keeps_its_head():
+def test_a_model_type_that_is_untied_by_default_keeps_its_output_head():
     weight = torch.ones(2, 2)
     Path("source").mkdir()
     Path("source/config.json").write_text('{"model_type": "llama"}')
@@ -117,14 +119,14 @@ def test_no_file_takes_the_name_of_another():
     save_file({"w": torch.tensor(9)}, "source/model.safetensors")
     Path("source/config.json").write_text("{}")
     assert "safetensors beside it already" in succeed("convert", "source", "out")["notes"][0]
-    found = {x.stem: load_file(x)["w"].item() for x in Path("out").glob("*.safetensors")}
-    assert found == {"model": 9, "pytorch_model": 0, "a.pt": 1, "A": 2, "config.pkl": 3}
+    values = {x.stem: load_file(x)["w"].item() for x in Path("out").glob("*.safetensors")}
+    assert values == {"model": 9, "pytorch_model": 0, "a.pt": 1, "A": 2, "config.pkl": 3}
     assert Path("out/config.json").read_text() == "{}"
     Path("source/config.pkl.json").touch()
     assert "config.pkl: other files have the names" in refused("convert", "source", "other")
 
 
-def test_a_missing_shard(sharded):
+def test_a_missing_shard_is_refused(sharded):
     (sharded / SECOND).unlink()
     assert f"{SECOND}: it is missing, though {INDEX} lists it" in assert_refused(sharded)
     (sharded / INDEX).unlink()
@@ -132,14 +134,14 @@ def test_a_missing_shard(sharded):
 
 
 @pytest.mark.parametrize("shard", ["../outside.bin", "/outside.bin", "..\\outside.bin", 7])
-def test_an_index_that_leaves_the_folder(sharded, shard):
+def test_an_index_that_points_outside_the_folder_is_refused(sharded, shard):
     torch.save({"w": torch.ones(1)}, "outside.bin")
     (sharded / INDEX).write_text(json.dumps({"weight_map": {"w": shard}}))
     assert "not a file inside its folder" in assert_refused(sharded)
 
 
 @pytest.mark.parametrize("target", ["secret", "elsewhere"])
-def test_a_link_that_leaves_the_folder(sharded, target):
+def test_a_link_that_points_outside_the_folder_is_refused(sharded, target):
     Path("secret").write_text("mine")
     Path("elsewhere").mkdir()
     (sharded / "link").symlink_to(f"../{target}")
@@ -148,20 +150,20 @@ def test_a_link_that_leaves_the_folder(sharded, target):
     assert not os.path.lexists("out/link")
 
 
-def test_shards_that_contradict_their_index(sharded):
+def test_shards_that_contradict_their_index_are_refused(sharded):
     torch.save({"w1": torch.ones(1), "w2": torch.ones(1)}, sharded / SECOND)
     assert f"'w1' is in both {FIRST} and {SECOND}" in assert_refused(sharded)
     torch.save({"w3": torch.ones(1)}, sharded / SECOND)
     assert f"puts the tensor 'w2' in {SECOND}, which lacks it" in assert_refused(sharded)
 
 
-def test_a_pipe_or_an_empty_checkpoint_is_never_passed(sharded):
+def test_a_pipe_or_an_empty_checkpoint_is_refused(sharded):
     os.mkfifo(sharded / "pipe")
     (sharded / "optimizer.pt").touch()
     assert "optimizer.pt: it is empty" in (message := assert_refused(sharded)) and "pipe" in message
 
 
-def test_damage_that_only_the_copy_meets_leaves_nothing(sharded):
+def test_corrupt_tensor_data_is_refused_and_leaves_no_output(sharded):
     content = (sharded / SECOND).read_bytes()
     (sharded / SECOND).write_bytes(content.replace(b"\0\0\0@" * 3, b"\0\0\0A" * 3))
     assert f"{SECOND}: it is corrupt" in assert_refused(sharded)
@@ -209,7 +211,7 @@ def trainer_folder(model, groups):
     return succeed("convert", "source", "out")["notes"][0], read_back("out", "optimizer")[1]
 
 
-def test_optimizer_slots_get_their_names_when_norms_are_not_decayed():
+def test_optimizer_state_gets_parameter_names_when_norms_are_not_decayed():
     model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
     note, metadata = trainer_folder(model, [[model[0].weight], list(model.parameters())[1:]])
     assert metadata["parameters"] == [["0.weight"], ["0.bias", "1.weight", "1.bias"]]

@@ -1,5 +1,8 @@
+"""Inspecting, converting and loading pickled weights, locally and from a stand-in Hub."""
+
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -7,6 +10,8 @@ import pretrainer
 
 from pickled import assert_equal
 from support import final_weights, refused, succeed
+
+pytestmark = pytest.mark.integration
 
 
 def test_inspect_downloads_no_weights(sharded, hub):
@@ -31,10 +36,10 @@ def test_convert_from_the_hub_and_from_its_cache(sharded, hub):
     (snapshot,) = Path("hub-home").glob("**/snapshots/*")
     succeed("convert", snapshot, "cached")
     succeed("convert", sharded, "local")
-    found = [
+    contents = [
         {x.name: x.read_bytes() for x in Path(y).iterdir()} for y in ("remote", "cached", "local")
     ]
-    assert found[0] == found[1] == found[2]
+    assert contents[0] == contents[1] == contents[2]
 
 
 def test_a_broken_or_unknown_model_is_refused_before_any_download(sharded, hub):
@@ -63,6 +68,6 @@ def test_a_run_continues_from_pickled_weights_that_torch_never_opens(trained, co
     assert "pytorch_model.bin: it is cut short" in refused("generate", "source", "The")
 
 
-def test_a_hub_model_that_has_only_pickled_weights(trained, hub):
+def test_a_hub_model_with_only_pickled_weights_generates(trained, hub):
     pickled_copy(trained)
     assert hub.run("generate", "acme/model", "No.") == succeed("generate", trained, "No.")

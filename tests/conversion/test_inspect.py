@@ -1,3 +1,5 @@
+"""The report and the exit status of `inspect`."""
+
 import argparse
 import json
 import os
@@ -68,7 +70,8 @@ def test_large_files_are_checksummed_only_when_asked(monkeypatch):
     assert "fails its checksum" in command("inspect", "a.pt", "--verify").err
 
 
-def test_our_own_run(trained):
+@pytest.mark.integration
+def test_a_pretrainer_run_is_summarised_and_verified(trained):
     result = succeed("inspect", trained, "--fail-on", "pickle")
     assert (result["run"]["objective"], result["run"]["steps"]) == ("lm", 150)
     assert [saved["step"] for saved in result["run"]["checkpoints"]] == [100, 150]
@@ -81,6 +84,7 @@ def test_our_own_run(trained):
     assert damaged.status == 2 and "does not match its recorded" in damaged.out
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("args", [["inspect", "source"], ["convert", "source", "out"]])
 def test_no_heavy_library_is_loaded_and_nothing_is_unpickled(sharded, args):
     program = (
@@ -92,6 +96,7 @@ def test_no_heavy_library_is_loaded_and_nothing_is_unpickled(sharded, args):
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
 
 
+@pytest.mark.integration
 def test_the_linter_bans_pickles_in_the_source():
     root, calls = Path(__file__).parents[2], "import pickle\nimport torch\ntorch.load\ntorch.save\n"
     line = [sys.executable, "-m", "ruff", "check", "--stdin-filename", "src/pretrainer/new.py"]

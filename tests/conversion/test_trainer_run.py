@@ -36,7 +36,7 @@ def out(source, tmp_path_factory):
     return out
 
 
-def test_imports_and_verdicts(source, expected):
+def test_inspect_lists_each_files_imports_and_verdict(source, expected):
     files = succeed("inspect", source)["files"]
     assert {name: file["imports"] for name, file in files.items()} == expected["imports"]
     assert files.pop("training_args.bin")["verdict"] == "unknown classes, kept inert"
@@ -50,7 +50,7 @@ def test_no_pickle_is_left_and_other_files_are_carried_over(source, out):
     assert not (out / "pytorch_model.bin.index.json").exists()
 
 
-def test_tensor_hashes(out, expected):
+def test_converted_tensors_match_the_recorded_hashes(out, expected):
     weight_map = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
     tensors = {key: load_file(out / name)[key].numpy() for key, name in weight_map.items()}
     assert expected["tensors"] == {
@@ -64,11 +64,11 @@ def test_logits_in_transformers_and_straight_from_the_pickles(source, out, expec
     forward = expected["forward"]
     tokens, reference = torch.tensor([forward["input_ids"]]), torch.tensor([forward["logits"]])
     hf_logits = AutoModelForCausalLM.from_pretrained(out, use_safetensors=True)(tokens).logits
-    for found in (hf_logits, logits(load_weights(find_model(str(source))), tokens)):
-        torch.testing.assert_close(found, reference, rtol=0, atol=forward["atol"])
+    for actual in (hf_logits, logits(load_weights(find_model(str(source))), tokens)):
+        torch.testing.assert_close(actual, reference, rtol=0, atol=forward["atol"])
 
 
-def test_arguments(out, expected):
+def test_training_arguments_are_preserved(out, expected):
     def plain(value):
         if isinstance(value, list):
             return list(map(plain, value))
@@ -80,14 +80,14 @@ def test_arguments(out, expected):
     assert {key: plain(arguments.state[key]) for key in reference["values"]} == reference["values"]
 
 
-def test_optimizer_and_scheduler(source, out, expected):
+def test_optimizer_and_scheduler_states_are_preserved(source, out, expected):
     for name in ("optimizer", "scheduler"):
         reference = torch.load(source / f"{name}.pt", map_location="cpu", weights_only=True)
         assert_equal(read_back(out, name)[0], reference)
     assert read_back(out, "optimizer")[1]["parameters"] == expected["optimizer_param_groups"]
 
 
-def test_each_rank_draws_what_it_would_have(out, expected):
+def test_each_ranks_rng_state_is_preserved(out, expected):
     for name, draws in expected["rng_next_draws"].items():
         state = read_back(out, name.removesuffix(".pth"))[0]
         python, numpy = random.Random(), np.random.RandomState()

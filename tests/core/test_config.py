@@ -1,3 +1,5 @@
+"""Parsing configs from YAML, the command line and Python, and the errors for invalid ones."""
+
 import typing
 
 import pytest
@@ -11,8 +13,8 @@ from support import command, refused
 DEFAULTS = flatten(Config().plain())
 
 
-def load(*words):
-    return load_config(None, ["data.train=a.txt", *words])
+def load(*args):
+    return load_config(None, ["data.train=a.txt", *args])
 
 
 def literals(annotation):
@@ -45,7 +47,7 @@ def test_every_misspelt_choice_is_refused_with_the_right_one(key, choice):
 
 
 @pytest.mark.parametrize(
-    ("word", "expected"),
+    ("override", "expected"),
     [
         ("steps=5", "Did you mean train.steps or"),
         ("train.seq_len=5", "Did you mean data.seq_len?"),
@@ -66,8 +68,8 @@ def test_every_misspelt_choice_is_refused_with_the_right_one(key, choice):
         ("stray", "Write key=value"),
     ],
 )
-def test_a_wrong_value_names_its_key(word, expected):
-    assert expected in refused("train", "data.train=a.txt", "out=run", word)
+def test_a_wrong_value_names_its_key(override, expected):
+    assert expected in refused("train", "data.train=a.txt", "out=run", override)
 
 
 def test_yaml_overrides_and_python_build_the_same_config(tmp_path):
@@ -87,12 +89,12 @@ def test_names_stay_as_typed(name, tmp_path):
         assert load_config("a.yaml").out == name
 
 
-def test_a_budget_on_the_command_line_replaces_the_files():
+def test_a_budget_on_the_command_line_replaces_the_budget_in_the_file():
     assert load_config("demo", ["train.steps=7"]).train.budget == {"steps": 7}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_yaml_as_windows_saves_it(encoding, tmp_path):
+def test_yaml_with_windows_encodings_and_line_ends_is_read(encoding, tmp_path):
     (tmp_path / "a.yaml").write_bytes("data:\r\n  train: 書.txt\r\n".encode(encoding))
     assert load_config("a.yaml").data.train[0].path == "書.txt"
 
@@ -113,15 +115,15 @@ def test_bad_yaml_names_its_line(text, expected, tmp_path):
 
 
 def test_no_setting_is_silently_dropped_by_a_later_one():
-    words = ["train", "data.train=a.txt", "out=run"]
-    assert "optim: expected a mapping" in refused(*words, "optim=adamw", "optim.lr=1e-3")
-    assert "only the last data.train counts" in command(*words, "data.train=b.txt").err
+    args = ["train", "data.train=a.txt", "out=run"]
+    assert "optim: expected a mapping" in refused(*args, "optim=adamw", "optim.lr=1e-3")
+    assert "only the last data.train counts" in command(*args, "data.train=b.txt").err
 
 
-def test_counts_and_paths_are_read_as_they_are_meant():
+def test_ambiguous_counts_and_paths_are_parsed_or_refused():
     assert load_config(None, ["data.train=a", "train.tokens=1,000"]).train.tokens == 1000
     assert load_config(None, ["data.train=a", "out=[run]"]).out == "[run]"
     wrong = {"train.tokens=10.000": "Write 10000", "train.tokens=1e30": "too large"}
-    for word, message in (wrong | {"out=caf\udce9": "is not UTF-8"}).items():
+    for override, message in (wrong | {"out=caf\udce9": "is not UTF-8"}).items():
         with pytest.raises(UserError, match=message):
-            load_config(None, ["data.train=a", word])
+            load_config(None, ["data.train=a", override])

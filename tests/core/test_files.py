@@ -1,3 +1,5 @@
+"""Atomic writes, the cache folder, versioned files, console output and registries."""
+
 import stat
 import sys
 
@@ -46,7 +48,7 @@ def test_a_newer_format_is_refused(tmp_path):
         read_versioned(tmp_path / "a.json", "thing", 1)
 
 
-def test_text_cannot_drive_the_terminal():
+def test_terminal_control_characters_are_escaped():
     assert escape_controls("a\x1b[2Jb\n書") == "a\\x1b[2Jb\n書"
 
 

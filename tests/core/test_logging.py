@@ -49,6 +49,7 @@ def configure(monkeypatch):
     logger.setLevel(logging.INFO)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("setup", "stdout", "stderr"),
     [
@@ -63,7 +64,7 @@ def configure(monkeypatch):
     ],
     ids=["nothing", "level", "root handler", "own handler"],
 )
-def test_a_program_gets_each_line_once_where_it_asks(setup, stdout, stderr):
+def test_each_message_reaches_the_configured_handler_once(setup, stdout, stderr):
     program = [sys.executable, "-c", PROGRAM.format(setup=setup)]
     done = subprocess.run(program, capture_output=True, text=True, check=True)
     assert (done.stdout.splitlines(), done.stderr.splitlines()) == (stdout, stderr)
@@ -106,6 +107,7 @@ def test_the_command_prints_the_same_however_logging_is_configured(configure):
     assert not log.getvalue() and logger.level == logging.CRITICAL
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("own_handler", [False, True])
 def test_started_ranks_follow_the_programs_logging(own_handler, configure, tmp_path, monkeypatch):
     (tmp_path / "logging_rank.py").write_text(

@@ -67,29 +67,29 @@ BYTES = {
 }
 
 
-def records(layout, content, name="a.csv"):
+def read_records(layout, content, name="a.csv"):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     if layout == "questions":
         return read_items([locate(Corpus(path=name), "data")], parse_open_question, None)
-    found = list(open_reader(locate(Corpus(path=name), "data", layout), layout))
-    for record in found:
+    items = list(open_reader(locate(Corpus(path=name), "data", layout), layout))
+    for record in items:
         getattr(record, "facts", {}).pop("lines", None)
-    return [x if isinstance(x, str) else x._replace(place="") for x in found]
+    return [x if isinstance(x, str) else x._replace(place="") for x in items]
 
 
 @pytest.mark.parametrize("layout", TABLES)
-def test_tables(layout):
+def test_a_table_gives_the_same_records_however_it_was_saved(layout):
     head, rows = TABLES[layout][0].split(), [TABLES[layout][1]] * 9
     plain = table([head, *rows])
-    expected = records(layout, plain)
+    expected = read_records(layout, plain)
     assert repr(expected).count("Tomás") >= 9
     for how, save in SHEETS.items():
         name = "a.tsv" if "tabs" in how else "a.csv"
-        assert records(layout, save(head, rows), name) == expected, how
+        assert read_records(layout, save(head, rows), name) == expected, how
     for how, save in BYTES.items():
-        assert records(layout, save(plain)) == expected, how
+        assert read_records(layout, save(plain)) == expected, how
     western = plain.encode("cp1252", "replace")
-    assert records(layout, western) == records(layout, western.decode("cp1252"))
+    assert read_records(layout, western) == read_records(layout, western.decode("cp1252"))
 
 
 TEMPLATE = "{% for m in messages %}é:\n{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -105,11 +105,16 @@ TEMPLATE += "{% if add_generation_prompt %}é:\n{% endif %}"
         ("a.json", '{\n"é": 0}\n', lambda x, _: read_vocabulary(Path(x)), {"é": 0}),
         ("a.json", '{\n"é": [1]}\n', lambda x, _: read_json(Path(x)), {"é": [1]}),
         ("a.yaml", "a:\n  b: é\n", lambda x, _: read_yaml(Path(x)), {"a": {"b": "é"}}),
-        ("a.jinja", TEMPLATE, lambda x, own: with_template(own, x, "key").chat_template, TEMPLATE),
+        (
+            "a.jinja",
+            TEMPLATE,
+            lambda x, base: with_template(base, x, "key").chat_template,
+            TEMPLATE,
+        ),
     ],
     ids=["lines", "labels", "vocab.txt", "vocab.json", "settings", "config", "template"],
 )
-def test_files_that_are_edited(name, text, read, expected, tokenizer):
+def test_hand_edited_files_are_read_in_any_unicode_encoding(name, text, read, expected, tokenizer):
     for how, save in BYTES.items():
         Path(name).write_bytes(save(text))
         assert read(name, tokenizer) == expected, how
@@ -118,21 +123,23 @@ def test_files_that_are_edited(name, text, read, expected, tokenizer):
         read(name, tokenizer)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("how", ["Notepad", "PowerShell"])
-def test_a_model_whose_settings_were_saved_again(how, trained):
+def test_a_byte_order_mark_in_model_files_is_accepted_or_named(how, trained):
     shutil.copytree(trained / "model", "model")
-    words = ["generate", "model", "A heron", "--max-new-tokens", 4, "--seed", 0]
-    expected = succeed(*words)
+    args = ["generate", "model", "A heron", "--max-new-tokens", 4, "--seed", 0]
+    expected = succeed(*args)
 
     def save(name):
         Path(name).write_bytes(BYTES[how](Path(name).read_text(encoding="utf-8")))
 
-    save("model/tokenizer.json"), save("model/tokenizer_config.json")
-    assert succeed(*words)["text"] == expected["text"]
-    Path("model/special_tokens_map.json").write_text("{}")  # which needs `transformers`
-    assert re.match(r"model/tokenizer\w*.json starts with a byte-order mark", refused(*words))
+    save("model/tokenizer.json")
+    save("model/tokenizer_config.json")
+    assert succeed(*args)["text"] == expected["text"]
+    Path("model/special_tokens_map.json").write_text("{}")  # forces AutoTokenizer
+    assert re.match(r"model/tokenizer\w*.json starts with a byte-order mark", refused(*args))
     save("model/config.json")
-    assert "model/config.json starts with a byte-order mark" in refused(*words)
+    assert "model/config.json starts with a byte-order mark" in refused(*args)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +151,7 @@ def test_a_model_whose_settings_were_saved_again(how, trained):
         ('out: "C:\\data"\n', "line 1: .* single quotes"),
     ],
 )
-def test_yaml_that_only_looks_right(text, expected):
+def test_lookalike_characters_in_yaml_are_named(text, expected):
     Path("a.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(UserError, match=expected):
         read_yaml(Path("a.yaml"))
@@ -168,41 +175,41 @@ def test_junk_does_not_become_a_class(objective, classes, odd, expected, tokeniz
     tokenizer.save(Path("tokenizer"))
     rows = [("label", "text"), *((x, TEXT) for x in [*classes.split() * 4, odd])]
     Path("a.csv").write_text(table(rows), encoding="utf-8")
-    words = [f"objective={objective}", "data.train=a.csv", "tokenizer.path=tokenizer"]
-    assert re.match(f"a.csv, line 10: .*{expected}", message := refused("prepare", *words)), message
+    args = [f"objective={objective}", "data.train=a.csv", "tokenizer.path=tokenizer"]
+    assert re.match(f"a.csv, line 10: .*{expected}", message := refused("prepare", *args)), message
 
 
-def test_a_file_of_turns_on_standard_input(monkeypatch):
-    def asked(content):
+def test_chat_turns_on_standard_input_must_be_utf8(monkeypatch):
+    def user_turns(content):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content), "utf-8"))
         return [x["content"] for x in converse(lambda _: "So", [], lambda _: None)[::2]]
 
-    assert asked(BYTES["Notepad"]("Tomás\nmends\n")) == ["Tomás", "mends"]
+    assert user_turns(BYTES["Notepad"]("Tomás\nmends\n")) == ["Tomás", "mends"]
     with pytest.raises(UserError, match="Standard input is not utf-8"):
-        asked(BYTES["PowerShell"]("Tomás\n"))
+        user_turns(BYTES["PowerShell"]("Tomás\n"))
 
 
-def test_rows_that_are_no_records_are_left_out():
+def test_repeated_headers_and_total_rows_are_left_out():
     rows = [{"label": "a", "text": TEXT}, {"label": "label", "text": "text"}]
     content = Path(write_jsonl("a.jsonl", rows)).read_bytes()
-    assert [len(records(x, content, "a.jsonl")) for x in ("labelled", "classes")] == [1, 1]
-    tagged = records("tags", "word tag\na O\n\nword tag\nb B-X\n", "a.conll")
+    assert [len(read_records(x, content, "a.jsonl")) for x in ("labelled", "classes")] == [1, 1]
+    tagged = read_records("tags", "word tag\na O\n\nword tag\nb B-X\n", "a.conll")
     assert [x.facts["labels"] for x in tagged] == [["O"], ["B-X"]]
     scores = "text,score\na b,1\nc d,2\nTotal,0.5\nTotal,3.5\n"
-    assert [x.facts["score"] for x in records("scores", scores)] == [1, 2, 0.5]
+    assert [x.facts["score"] for x in read_records("scores", scores)] == [1, 2, 0.5]
 
 
-def test_a_number_that_a_spreadsheet_gave_a_point_still_chooses():
+def test_a_choice_index_may_be_written_as_a_float():
     content = json.dumps({"question": TEXT, "choices": ["a", "b"], "answer": 1.0})
-    assert records("choices", content, "a.jsonl")[0].facts["correct"] == 1
+    assert read_records("choices", content, "a.jsonl")[0].facts["correct"] == 1
 
 
 def test_a_tsv_whose_every_text_is_quoted_needs_no_header():
     content = table([(1, TEXT)] * 9, delimiter="\t", quoting=csv.QUOTE_NONNUMERIC)
-    assert {x.text for x in records("labelled", content, "a.tsv")} == {TEXT}
+    assert {x.text for x in read_records("labelled", content, "a.tsv")} == {TEXT}
 
 
 @pytest.mark.parametrize("start", ["a", "ab"])
 def test_a_zero_byte_does_not_make_a_file_utf16(start):
     with pytest.raises(UserError, match="line 1: a zero byte"):
-        records("documents", f"{start} first line\0\nand the second\n", "a.txt")
+        read_records("documents", f"{start} first line\0\nand the second\n", "a.txt")

@@ -20,13 +20,13 @@ from support import refused, stories, succeed, write_jsonl
 FORMATS = ["jsonl", "csv", "parquet", "xlsx"]
 
 
-def save(kind, rows):
-    name, table = f"a.{kind}", [list(rows[0]), *(list(row.values()) for row in rows)]
-    if kind == "jsonl":
+def save(extension, rows):
+    name, table = f"a.{extension}", [list(rows[0]), *(list(row.values()) for row in rows)]
+    if extension == "jsonl":
         write_jsonl(name, rows)
-    elif kind == "parquet":
+    elif extension == "parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), name)
-    elif kind == "csv":
+    elif extension == "csv":
         with open(name, "w", newline="", encoding="cp1252") as file:  # as Excel does on Windows
             csv.writer(file).writerows(table)
     else:
@@ -43,29 +43,29 @@ def read(path, layout, **keys):
 
 
 def texts(*arguments, **keys):
-    found = read(*arguments, **keys)
-    return [x if isinstance(x, str) else getattr(x, "text", None) or x.texts[0] for x in found]
+    records = read(*arguments, **keys)
+    return [x if isinstance(x, str) else getattr(x, "text", None) or x.texts[0] for x in records]
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("extension", FORMATS)
 @pytest.mark.parametrize("layout", ["documents", "labelled", "classes"])
-def test_a_records_split_and_weight_are_followed(kind, layout):
+def test_a_records_split_and_weight_are_followed(extension, layout):
     marks = [("train", 1), ("train", 0), ("dev", 1), ("test", 1)]
     rows = [{"text": f"{x} {n}", "label": "a", "split": x, "weight": n} for x, n in marks]
-    assert texts(save(kind, rows), layout) == ["train 1"]
-    assert texts(f"a.{kind}", layout, split="validation") == ["dev 1"]
-    assert len(texts(f"a.{kind}", layout, ignore_fields=["split", "weight"])) == 4
-    assert len(texts(save(kind, rows[:2]), layout, split="validation")) == 2
+    assert texts(save(extension, rows), layout) == ["train 1"]
+    assert texts(f"a.{extension}", layout, split="validation") == ["dev 1"]
+    assert len(texts(f"a.{extension}", layout, ignore_fields=["split", "weight"])) == 4
+    assert len(texts(save(extension, rows[:2]), layout, split="validation")) == 2
     with pytest.raises(UserError, match=r"'weight' is 0\.5"):
-        read(save(kind, [rows[0] | {"weight": 0.5}]), layout)
+        read(save(extension, [rows[0] | {"weight": 0.5}]), layout)
 
 
-@pytest.mark.parametrize("kind", FORMATS)
-def test_a_table_as_excel_saves_it_gives_the_same_records(kind):
+@pytest.mark.parametrize("extension", FORMATS)
+def test_a_table_as_excel_saves_it_gives_the_same_records(extension):
     reviews = ["Très bon café, à 5 € — “merci”", "Zu süß,\nund größer als erwartet", "It’s naïve"]
     rows = [{"label": number, "text": text} for number, text in enumerate(reviews)]
-    found = read(save(kind, rows), "labelled")
-    assert [(x.label, x.text) for x in found] == [(str(n), x) for n, x in enumerate(reviews)]
+    records = read(save(extension, rows), "labelled")
+    assert [(x.label, x.text) for x in records] == [(str(n), x) for n, x in enumerate(reviews)]
 
 
 def test_latin_1_means_windows_1252():
@@ -123,35 +123,37 @@ def test_a_title_above_a_table_without_a_header_is_named():
         read("a.tsv", "labelled")
 
 
-def test_a_corpus_full_of_special_tokens_is_refused_until_told(tokenizer):
+def test_a_corpus_full_of_special_tokens_needs_an_explicit_setting(tokenizer):
     tokenizer.save(Path("tok"))
     path = write_jsonl(
         "a.jsonl", [{"text": f"{x}<|endoftext|>yes<|endoftext|>"} for x in stories(9)]
     )
-    words = ["tokenizer.path=tok", "data.seq_len=16"]
-    assert "data.special_tokens=tokens" in refused("prepare", f"data.train={path}", *words)
+    args = ["tokenizer.path=tok", "data.seq_len=16"]
+    assert "data.special_tokens=tokens" in refused("prepare", f"data.train={path}", *args)
     for choice, count in {"tokens": 1, "text": 0}.items():
-        config = load_config(None, [f"data.train={path}", *words, f"data.special_tokens={choice}"])
+        config = load_config(None, [f"data.train={path}", *args, f"data.special_tokens={choice}"])
         first = prepare_data(config).datasets[0].texts[0]
         assert (first == tokenizer.end_id).sum() == count
 
 
 @pytest.mark.parametrize("objective", ["sft", "mt", "prefixlm"])
-def test_a_long_record_is_never_cut_unasked(objective):
-    def prepared(long, *words):
+def test_a_long_record_is_truncated_only_on_request(objective):
+    def preview_args(long, *args):
         replies = [f"{n}" for n in range(100)] + [f"{n} " + "long " * 80 for n in range(long)]
         rows = [{"prompt": f"Say {n}", "completion": x} for n, x in enumerate(replies)]
         data = [f"data.train={write_jsonl('a.jsonl', rows)}", "data.valid=v.jsonl"]
-        return ["preview", f"objective={objective}", *data, "data.seq_len=48", *words]
+        return ["preview", f"objective={objective}", *data, "data.seq_len=48", *args]
 
     write_jsonl("v.jsonl", [{"prompt": "Say", "completion": "no"}])
-    shown = json.dumps(succeed(*prepared(2), "--count", 102))
+    shown = json.dumps(succeed(*preview_args(2), "--count", 102))
     assert "long" not in shown and "Say" in shown
-    assert "9 of 109 records are too long" in refused(*prepared(9))
-    assert "long" in json.dumps(succeed(*prepared(9, "data.long_records=truncate"), "--count", 109))
+    assert "9 of 109 records are too long" in refused(*preview_args(9))
+    assert "long" in json.dumps(
+        succeed(*preview_args(9, "data.long_records=truncate"), "--count", 109)
+    )
 
 
-def test_a_table_of_pandas_is_read_without_its_ids():
+def test_a_pandas_json_table_is_read_without_the_id_column():
     Path("a.json").write_text(
         '{"id": {"0": 1, "1": 2}, "en": {"0": "a", "1": "b"}, "de": {"0": "c", "1": "d"}}'
     )

@@ -49,7 +49,7 @@ def named(request, tmp_path):
     return name
 
 
-def test_what_tools_leave_behind_is_not_data(named):
+def test_temporary_files_and_run_outputs_are_not_read_as_data(named):
     write(
         {
             "c/part-0.jsonl": record("table"),
@@ -65,7 +65,7 @@ def test_what_tools_leave_behind_is_not_data(named):
     assert sorted(read(named())) == ["news", "page", "table"]
 
 
-def test_each_command_takes_its_own_split(named):
+def test_only_the_requested_split_is_read(named):
     write({f"c/{name}.jsonl": record(name) for name in ("train", "validation", "test", "more")})
     path = named()
     assert read(path) == ["more", "train"]
@@ -90,12 +90,14 @@ def test_each_command_takes_its_own_split(named):
         ("cats/test.jpg cats/1.jpg", "- -"),
     ],
 )
-def test_a_splits_name_is_told_from_a_word_in_a_title(paths, expected):
-    found = {path: name for name, own in group_by_split(paths.split()).items() for path in own}
-    assert [found[path] or "-" for path in paths.split()] == expected.split()
+def test_split_names_are_distinguished_from_words_in_titles(paths, expected):
+    splits = {
+        path: name for name, members in group_by_split(paths.split()).items() for path in members
+    }
+    assert [splits[path] or "-" for path in paths.split()] == expected.split()
 
 
-def test_a_run_validates_on_its_folders_split_and_says_what_it_left():
+def test_a_folders_validation_split_is_used_and_ignored_files_are_reported():
     Path("c").mkdir()
     for seed, name in enumerate(("train", "dev", "test")):
         write_jsonl(f"c/{name}.jsonl", [{"text": f"{name} {x}"} for x in stories(20 + seed, seed)])
@@ -109,7 +111,7 @@ def test_a_run_validates_on_its_folders_split_and_says_what_it_left():
     assert "split: all" in refused("prepare", "data.train=c")
 
 
-def test_a_folder_of_datasets_gives_the_rows_that_it_loads():
+def test_a_save_to_disk_folder_gives_the_same_rows_as_datasets():
     datasets = pytest.importorskip("datasets")
     parts = {
         x: datasets.Dataset.from_dict({"text": [f"{x} a", f"{x} b"]}) for x in ("train", "test")
@@ -128,6 +130,7 @@ def test_a_delta_table_with_a_history_is_refused():
         read("c")
 
 
+@pytest.mark.integration
 def test_a_run_and_its_cache_may_lie_in_its_corpus(corpus, monkeypatch):
     Path("c").mkdir()
     shutil.copy(corpus, "c")

@@ -45,7 +45,9 @@ def read(name, layout="documents", **keys):
         ("a.csv", 'id,text\n1,"', "a\n", {}, "line 2: unbalanced quotes"),
     ],
 )
-def test_a_long_record(name, before, unit, keys, expected, monkeypatch):
+def test_a_long_record_is_refused_before_being_loaded(
+    name, before, unit, keys, expected, monkeypatch
+):
     monkeypatch.setattr(limits, "MAX_CHARS", 10_000)
     monkeypatch.setattr(decompress, "BLOCK_BYTES", 4096)
     Path(name).write_text(before + unit * LONG)
@@ -66,7 +68,7 @@ def test_a_json_list_on_one_line_may_be_longer_than_a_record(monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["classes", "conversations"])
-def test_a_record_that_is_encoded_whole(layout, monkeypatch):
+def test_records_that_cannot_be_chunked_have_a_lower_limit(layout, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ITEM_CHARS", 50)
     rows = [{"question": "a" * size, "answer": "b", "label": 1} for size in (49, 51)]
     Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -75,7 +77,7 @@ def test_a_record_that_is_encoded_whole(layout, monkeypatch):
     assert len(read("a.jsonl", layout, on_error="skip")) == 1
 
 
-def test_files_that_unpack_hugely(monkeypatch):
+def test_decompression_bombs_are_refused(monkeypatch):
     monkeypatch.setattr(limits, "MAX_BYTES", 2**20)
     Path("a.txt.gz").write_bytes(gzip.compress(b"a\n" * LONG))
     with pytest.raises(UserError, match=r"a.txt.gz unpacks to over 200 times its size"):
@@ -89,33 +91,33 @@ def test_files_that_unpack_hugely(monkeypatch):
 
 @pytest.mark.parametrize("layout", ["documents", "labelled", "conversations", "spans", "images"])
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
-def test_no_depth_of_a_record_is_a_crash(name, layout):
+def test_deeply_nested_records_are_refused_without_a_crash(name, layout):
     for depth in (*range(900, 1000, 3), 100_000):
         deep = "[" * depth + "]" * depth
         fields = ("text", "label", "messages", "question", "image")
-        Path(name).write_text("[" * (name == "a.json") + "{")
-        with open(name, "a") as file:
-            file.write(", ".join(f'"{x}": {deep}' for x in fields) + "}" + "]" * (name == "a.json"))
+        record = "{" + ", ".join(f'"{x}": {deep}' for x in fields) + "}"
+        Path(name).write_text(f"[{record}]" if name == "a.json" else record)
         with pytest.raises(UserError, match=f"{name}, line 1") as caught:
             read(name, layout)
     assert "nested too deeply" in str(caught.value)
 
 
-LAUGHS = "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range(20))
+BILLION_LAUGHS = "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n}, ' * 9}]\n" for n in range(20))
+ALIAS_CHAIN = "k0: &k0 []\n" + "".join(f"k{n}: &k{n} [*k{n - 1}]\n" for n in range(1, 200))
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("k0: &k0 ha\n" + LAUGHS, "line 7: the aliases stand for over"),
+        ("k0: &k0 ha\n" + BILLION_LAUGHS, "line 7: the aliases stand for over"),
         ("data: &a {train: *a}\n", "line 1: this is nested over 100"),
         ("out: " + "[" * 200, "line 1: this is nested over 100"),
-        ("".join(f"k{n}: &k{n} [{f'*k{n - 1}' * (n > 0)}]\n" for n in range(200)), "nested over"),
+        (ALIAS_CHAIN, "nested over"),
         ("a." * 500 + "b: c", "nested over 100"),
     ],
     ids=["aliases", "a circle", "brackets", "a chain of aliases", "dots"],
 )
-def test_a_config_that_expands_or_nests(text, expected):
+def test_a_config_that_expands_or_nests_too_much_is_refused(text, expected):
     Path("a.yaml").write_text(text)
     assert expected in refused("prepare", "a.yaml")
 
@@ -127,7 +129,7 @@ def test_aliases_within_the_limit_work():
         parse_override("data.train=[&a [*a]]")
 
 
-def test_settings_that_are_too_deep_or_too_large():
+def test_settings_files_that_are_too_deep_or_too_large_are_refused():
     for depth in (100, 100_000):
         Path("a.json").write_text('{"a": ' + "[" * depth + "]" * depth + "}")
         with pytest.raises(UserError, match=r"a.json is nested over 100 levels"):
@@ -158,15 +160,15 @@ def test_audio_in_blocks_equals_audio_read_whole(monkeypatch):
     )
 
 
-def test_a_text_without_a_break_is_encoded_in_pieces_and_kept_whole(tokenizer, monkeypatch):
+def test_a_text_without_a_break_is_encoded_in_chunks_and_kept_whole(tokenizer, monkeypatch):
     monkeypatch.setattr(tokenize, "MAX_CHUNK_CHARS", 10_000)
     monkeypatch.setattr(tokenize, "BATCH_CHARS", 10_000)
     sizes, encode = [], tokenizer.encode_batch
     monkeypatch.setattr(tokenizer, "encode_batch", lambda x: sizes.extend(map(len, x)) or encode(x))
     Path("a.txt").write_text(text := "ACGT" * 15_000)
-    found = prepare.prepare_corpus(locate(Corpus(path="a.txt"), "data"), Processor(tokenizer))
+    prepared = prepare.prepare_corpus(locate(Corpus(path="a.txt"), "data"), Processor(tokenizer))
     assert max(sizes) == 10_000
-    assert tokenizer.decode(found.main.texts[0].tolist()) == text
+    assert tokenizer.decode(prepared.main.texts[0].tolist()) == text
 
 
 def test_a_long_row_of_dots_ends_one_sentence():

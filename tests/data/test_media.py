@@ -21,16 +21,16 @@ from pretrainer.data.media.index import media_index
 from pictures import encoded, media_corpus, picture, recording
 from support import command, refused, shared, succeed, train, train_words, write_jsonl
 
-PICTURES = [picture(number, np.random.default_rng(number)) for number in (0, 4, 8)]
-FILES = {f"{number}.png": encoded(image) for number, (image, _, _) in enumerate(PICTURES)}
-LABELLED = [(colour, image.tobytes()) for image, colour, _ in PICTURES]
+IMAGES = [picture(number, np.random.default_rng(number)) for number in (0, 4, 8)]
+FILES = {f"{number}.png": encoded(image) for number, (image, _, _) in enumerate(IMAGES)}
+LABELLED = [(colour, image.tobytes()) for image, colour, _ in IMAGES]
 CAPTIONS = ['a "red" square, again', "綠色 ring", "a blue bar"]
 CAPTIONED = [(text, pixels) for text, (_, pixels) in zip(CAPTIONS, LABELLED, strict=True)]
 
 
 def read(path, layout, **reading):
-    found = media_index(locate(Corpus(path=str(path), **reading), "data.train", layout), layout)
-    return [(about, found.data(item)) for item, about, _ in found.rows()]
+    index = media_index(locate(Corpus(path=str(path), **reading), "data.train", layout), layout)
+    return [(annotation, index.data(item)) for item, annotation, _ in index.rows()]
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def write_table(path, rows, encoding="utf-8", **style):
     return path
 
 
-def test_lists_with_and_without_a_header(folder):
+def test_image_lists_are_read_with_and_without_a_header(folder):
     rows = list(zip(CAPTIONS, FILES, strict=True))
     (folder / "plain.tsv").write_text("\n".join(map("\t".join, rows)), encoding="utf-8")
     from_here = [(text, f"set\\{name}") for text, name in rows]
@@ -71,7 +71,7 @@ def test_lists_with_and_without_a_header(folder):
     assert len(read(folder / "paths.txt", "images")) == 3
 
 
-def test_folders(folder):
+def test_folders_with_caption_files_metadata_or_class_subfolders_are_read(folder):
     for text, name in zip(CAPTIONS, FILES, strict=True):
         (folder / name).with_suffix(".txt").write_text(f"{text}\n", encoding="utf-8")
     assert read(folder, "captioned_images") == CAPTIONED
@@ -86,12 +86,13 @@ def test_folders(folder):
     assert read("classes", "labelled_images") == sorted(LABELLED)
 
 
+@pytest.mark.integration
 def test_parquet_keeps_its_class_names_and_their_order():
     names = ["red", "unused", "green", "blue"]
     cells = [{"bytes": data, "path": None} for data in FILES.values()]
     table = pyarrow.table({"image": cells, "label": [0, 2, 3], "captions": [CAPTIONS] * 3})
-    about = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
-    table = table.replace_schema_metadata({"huggingface": json.dumps(about)})
+    metadata = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
+    table = table.replace_schema_metadata({"huggingface": json.dumps(metadata)})
     pyarrow.parquet.write_table(table, "a.parquet")
     assert read("a.parquet", "labelled_images") == LABELLED
     assert len(read("a.parquet", "captioned_images")) == 9
@@ -108,11 +109,11 @@ def tar(path, members):
     return Path(path).read_bytes()
 
 
-def test_webdataset_shards():
+def test_webdataset_shards_are_read():
     members = {}
     for number, (name, data) in enumerate(FILES.items()):
-        about = {"txt": CAPTIONS[number], "json": json.dumps({"label": LABELLED[number][0]})}
-        members |= {name: data} | {f"{number}.{key}": x.encode() for key, x in about.items()}
+        metadata = {"txt": CAPTIONS[number], "json": json.dumps({"label": LABELLED[number][0]})}
+        members |= {name: data} | {f"{number}.{key}": x.encode() for key, x in metadata.items()}
     tar("part-0.tar.gz", members)
     assert read("part-*.tar.gz", "captioned_images") == CAPTIONED
     assert read(".", "labelled_images") == LABELLED
@@ -134,7 +135,7 @@ def test_no_part_of_a_tar_is_lost_silently():
     assert read("two.tar", "images", media_field="png") == [("", LABELLED[0][1])]
 
 
-def test_a_remote_folder_goes_by_its_metadata():
+def test_a_remote_folder_is_labelled_by_its_metadata_file():
     files = FILES | {"metadata.csv": b"file_name,label\n0.png,red\n1.png,green\n2.png,blue\n"}
     fsspec.filesystem("memory").pipe({f"/remote-set/{name}": x for name, x in files.items()})
     assert read("memory://remote-set", "labelled_images") == LABELLED
@@ -145,17 +146,17 @@ def test_held_out_files_are_left_out_with_their_copies(folder):
     (folder / "red/3.png").write_bytes(FILES["0.png"])
     rows = [[name, label] for name, (label, _) in zip(FILES, LABELLED, strict=True)]
     write_table(folder / "metadata.csv", [["file_name", "label"], *rows, ["red/3.png", "red"]])
-    said = command("prepare", "objective=vit", "data.train=set", "data.valid=set/red").err
-    assert "skipped 1: of another split" in said and "skipped 1: copy of a validation" in said
+    log = command("prepare", "objective=vit", "data.train=set", "data.valid=set/red").err
+    assert "skipped 1: of another split" in log and "skipped 1: copy of a validation" in log
 
 
-def test_audio_as_numbers_in_a_table():
-    sounds = [{"array": [0, 1] * 500, "sampling_rate": rate} for rate in (8000, 0)]
+def test_an_audio_array_with_an_invalid_sample_rate_is_refused():
+    sounds = [{"array": [0, 1] * 500, "sampling_rate": sample_rate} for sample_rate in (8000, 0)]
     write_jsonl("a.jsonl", [{"audio": sound, "text": "hum"} for sound in sounds])
     assert "line 2: expected the audio" in refused("prepare", "objective=s2t", "data.train=a.jsonl")
 
 
-def test_librispeech_folders():
+def test_librispeech_folders_are_read():
     (chapter := Path("LibriSpeech/dev/19/198")).mkdir(parents=True)
     Path("LibriSpeech/SPEAKERS.TXT").write_text("; no transcript\n")
     for number in range(2):
@@ -168,16 +169,17 @@ def test_librispeech_folders():
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("objective", "name", "records"),
     [("beit", "images/photos", 40), ("s2t", "speech/sentences", 13)],
 )
 def test_real_files_are_prepared(objective, name, records):
-    words = ["image_tokenizer.steps=2"] * (objective == "beit")
-    found = succeed(
-        "prepare", f"objective={objective}", f"data.train={shared('data/' + name)}", *words
+    args = ["image_tokenizer.steps=2"] if objective == "beit" else []
+    result = succeed(
+        "prepare", f"objective={objective}", f"data.train={shared('data/' + name)}", *args
     )
-    assert (found["records"], found["skipped"]) == (records, 0)
+    assert (result["records"], result["skipped"]) == (records, 0)
 
 
 def test_bad_rows_are_named_or_counted(folder):
@@ -185,18 +187,18 @@ def test_bad_rows_are_named_or_counted(folder):
     (folder / "huge.ppm").write_bytes(b"P5 9000 9000 255 ")
     good = "".join(f"{n}\t{n}.png\n" for n in range(3))
     faults = {"gone.png": "there is no file", "cut.png": "damaged", "huge.ppm": "80,000,000 pixels"}
-    words = ["prepare", "objective=vit", "data.train=set/list.tsv"]
+    args = ["prepare", "objective=vit", "data.train=set/list.tsv"]
     for name, problem in faults.items():
         (folder / "list.tsv").write_text(f"{good}1\t{name}\n")
-        message = refused(*words)
+        message = refused(*args)
         assert message.startswith(f"set/list.tsv, line 4 ({name}): ") and problem in message
     (folder / "list.tsv").write_text(
         good + "".join(f"1\t{name}\n" for name in faults) + "\t1.png\n"
     )
-    reasons = succeed(*words, "data.on_error=skip")["train"][0]["skipped_reasons"]
+    reasons = succeed(*args, "data.on_error=skip")["train"][0]["skipped_reasons"]
     assert reasons == {"missing": 1, "corrupt": 1, "too large": 1, "no label": 1}
     (folder / "gone.png").write_bytes(FILES["1.png"])
-    assert succeed(*words, "data.on_error=skip")["records"] == 4
+    assert succeed(*args, "data.on_error=skip")["records"] == 4
 
 
 def test_a_path_that_may_mean_two_files_is_refused(folder):
@@ -206,9 +208,9 @@ def test_a_path_that_may_mean_two_files_is_refused(folder):
 
 
 def test_a_resume_notices_a_changed_image_but_not_a_touched_one():
-    corpus, words = media_corpus("labelled_images", 12), ["objective=vit", "train.steps=4"]
-    train(corpus, "run", *words, "train.stop_at=1")
+    corpus, args = media_corpus("labelled_images", 12), ["objective=vit", "train.steps=4"]
+    train(corpus, "run", *args, "train.stop_at=1")
     os.utime(first := corpus.with_suffix("") / "0.png", (1, 1))
-    assert train(corpus, "run", *words, "train.stop_at=2")["resumed_from"] == 1
+    assert train(corpus, "run", *args, "train.stop_at=2")["resumed_from"] == 1
     first.write_bytes(FILES["2.png"])
-    assert "has changed since" in refused(*train_words(corpus, "run", *words))
+    assert "has changed since" in refused(*train_words(corpus, "run", *args))

@@ -17,7 +17,7 @@ TURNS = [{"role": "user", "content": "Is the ferry in?"}, {"role": "assistant", 
 LONG = "the quick brown fox " * 2**14  # 320 KiB
 
 
-def records(path, **keys):
+def read_records(path, **keys):
     reader = ObjectReader(locate(Corpus(path=path, **keys), ""), "conversations")
     return [record for _, record in reader.read_records(())]
 
@@ -51,8 +51,8 @@ def test_json_columns_equal_what_datasets_reads():
     dataset = datasets.Dataset.from_list(rows, features=features)
     dataset.to_parquet("a.parquet")
     write_arrow(dataset.data.table, "a.arrow")
-    assert records("a.parquet") == records("a.arrow") == list(dataset) == rows
-    assert json.loads(records("a.parquet", version=1)[0]["messages"][0]) == TURNS[0]
+    assert read_records("a.parquet") == read_records("a.arrow") == list(dataset) == rows
+    assert json.loads(read_records("a.parquet", version=1)[0]["messages"][0]) == TURNS[0]
     texts = iter(documents("a.parquet"))
     assert next(texts) == "one two"
     with pytest.raises(UserError, match="row 2: expected text, not 3"):
@@ -62,7 +62,7 @@ def test_json_columns_equal_what_datasets_reads():
 def test_a_map_is_read_as_a_mapping():
     column = pa.array([[("en", "cat"), ("de", "Katze")]], pa.map_(pa.string(), pa.string()))
     pq.write_table(pa.table({"translation": column}), "a.parquet")
-    assert records("a.parquet") == [{"translation": {"en": "cat", "de": "Katze"}}]
+    assert read_records("a.parquet") == [{"translation": {"en": "cat", "de": "Katze"}}]
 
 
 def repeated(count):
@@ -70,7 +70,7 @@ def repeated(count):
 
 
 @pytest.mark.parametrize("form", ["dictionary", "typed dictionary", "prefixes", "arrow"])
-def test_a_value_that_many_rows_share_is_not_held_for_all_at_once(form, small_limits):
+def test_a_value_shared_by_many_rows_is_expanded_in_small_batches(form, small_limits):
     table, path = pa.table({"text": repeated(100)}), "a.parquet"
     if form == "arrow":
         write_arrow(table, path := "a.arrow")
@@ -91,7 +91,7 @@ def test_a_row_that_repeats_a_value_hugely_is_refused(small_limits):
     write_arrow(table, "a.arrow")
     for path in ("a.parquet", "a.arrow"):
         with pytest.raises(UserError, match=f"{path}, row 2: a row has over 4 MiB"):
-            records(path)
+            read_records(path)
 
 
 def test_compressed_columns_may_not_expand_hugely(small_limits):
@@ -100,6 +100,6 @@ def test_compressed_columns_may_not_expand_hugely(small_limits):
     write_arrow(table, "a.arrow", "zstd")
     for path in ("a.parquet", "a.arrow"):
         with pytest.raises(UserError, match=f"{path} unpacks to over 200 times"):
-            records(path)
+            read_records(path)
     write_arrow(table[:2], "b.arrow", "lz4")
     assert list(documents("b.arrow")) == [LONG] * 2

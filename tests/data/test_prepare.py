@@ -1,3 +1,5 @@
+"""Tokenizing a corpus into cached shards."""
+
 import json
 import os
 from pathlib import Path
@@ -25,8 +27,8 @@ def prepared(path, tokenizer, split=False):
     return prepare.prepare_corpus(corpus_files, Processor(tokenizer))
 
 
-def texts(records, tokenizer):
-    return [tokenizer.decode(records.texts[n].tolist()) for n in range(len(records.texts))]
+def texts(dataset, tokenizer):
+    return [tokenizer.decode(dataset.texts[n].tolist()) for n in range(len(dataset.texts))]
 
 
 def test_documents_survive_the_edges_of_shards_and_batches(
@@ -61,6 +63,7 @@ def test_about_two_percent_is_held_out_whatever_the_documents(size):
     assert 0.01 < sum(held) / 2_000_000 < 0.04 and any(held[len(held) // 2 :])
 
 
+@pytest.mark.integration
 def test_the_output_does_not_depend_on_the_workers(tmp_path):
     Path("a.txt").write_text("\n".join(stories(5)), encoding="utf-8")
     stored = []
@@ -95,7 +98,7 @@ def test_the_cache_follows_content_and_tokenizer(tokenizer, empty_cache, monkeyp
     assert prepared("moved.txt", tokenizer).main.fingerprint == first.fingerprint
 
 
-def test_a_cut_shard_is_prepared_again(corpus, tokenizer, empty_cache):
+def test_a_truncated_shard_is_prepared_again(corpus, tokenizer, empty_cache):
     prepared(corpus, tokenizer)
     os.truncate(next(empty_cache.glob("tokens/*/main/tokens-00000.bin")), 10)
     assert texts(prepared(corpus, tokenizer).main, tokenizer) == stories(120)
@@ -104,8 +107,8 @@ def test_a_cut_shard_is_prepared_again(corpus, tokenizer, empty_cache):
 def test_the_tokenizers_sample_comes_from_all_through_the_corpus(empty_cache, monkeypatch):
     monkeypatch.setattr(learning, "SAMPLE_BYTES", 60_000)
     Path("a.txt").write_text("early words\n" * 20_000 + "belated phrase\n" * 20_000)
-    learnt = learning.learn_tokenizer([locate(Corpus(path="a.txt"), "")], TokenizerConfig())
-    assert len(learnt.encode("early")) == len(learnt.encode("belated")) == 1
+    learned = learning.learn_tokenizer([locate(Corpus(path="a.txt"), "")], TokenizerConfig())
+    assert len(learned.encode("early")) == len(learned.encode("belated")) == 1
 
 
 def test_the_summary_counts_what_was_read_and_skipped():
@@ -119,21 +122,24 @@ def test_the_summary_counts_what_was_read_and_skipped():
     assert result["train"][0]["bytes_per_token"] == size / result["tokens"]
 
 
+@pytest.mark.integration
 def test_real_text_gives_the_same_tokens_however_it_was_saved():
     text = shared("data/zh-tw/valid.txt").read_text(encoding="utf-8")
     text = text.encode("cp950", "ignore").decode("cp950")
-    prints = set()
+    fingerprints = set()
     for encoding, end in [
         *[("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")],
         *[("utf-16", "\r\n"), ("cp950", "\r\n"), ("gb18030", "\n")],
     ]:
         Path("a.txt").write_text(text, encoding=encoding, newline=end)
-        prints.add(succeed("prepare", "data.train=a.txt")["train"][0]["fingerprint"])
-    assert len(prints) == 1
+        fingerprints.add(succeed("prepare", "data.train=a.txt")["train"][0]["fingerprint"])
+    assert len(fingerprints) == 1
 
 
-def test_a_part_of_the_training_data_leaves_the_held_out_data_whole():
+def test_a_record_range_does_not_apply_to_the_validation_data():
     for name in "ab":
         Path(f"{name}.txt").write_text(f"one {name}\ntwo {name}\nthree {name}\n")
-    found = succeed("prepare", "data={train: a.txt, valid: b.txt, skip_records: 1, max_records: 1}")
-    assert (found["records"], found["valid"][0]["records"]) == (1, 3)
+    result = succeed(
+        "prepare", "data={train: a.txt, valid: b.txt, skip_records: 1, max_records: 1}"
+    )
+    assert (result["records"], result["valid"][0]["records"]) == (1, 3)

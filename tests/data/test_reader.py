@@ -1,3 +1,5 @@
+"""Reading documents from every file format, compression and text encoding."""
+
 import bz2
 import csv
 import gzip
@@ -119,9 +121,9 @@ def test_encodings_are_recognised(encoding):
 def test_real_chinese_is_recognised(encoding):
     whole = shared("data/zh-tw/valid.txt").read_text(encoding="utf-8")
     content = whole.encode("cp950", "ignore").decode("cp950").encode(encoding, "ignore")
-    ours = read("a.txt", content)
-    assert len(ours) == 30
-    assert ours == read("b.txt", content.decode(encoding)) or encoding == "big5hkscs"
+    documents = read("a.txt", content)
+    assert len(documents) == 30
+    assert documents == read("b.txt", content.decode(encoding)) or encoding == "big5hkscs"
 
 
 def test_an_encoding_is_recognised_after_a_long_stretch_of_ascii():
@@ -265,6 +267,7 @@ def test_folders_and_globs_are_read_in_name_order(tmp_path):
     assert read("odd[1].txt", "a name, not a pattern") == ["a name, not a pattern"]
 
 
+@pytest.mark.integration
 def test_a_url_is_fetched_and_a_change_is_noticed(tmp_path):
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
@@ -279,7 +282,7 @@ def test_a_url_is_fetched_and_a_change_is_noticed(tmp_path):
         server.shutdown()
 
 
-def test_a_datasets_name_with_a_config_and_a_split(tmp_path, monkeypatch):
+def test_a_hub_dataset_is_read_with_a_config_and_a_split(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     repository = tmp_path / "owner" / "name"  # `datasets` takes a folder of this name as the Hub's

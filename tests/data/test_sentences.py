@@ -1,3 +1,5 @@
+"""Splitting documents into sentences."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

@@ -1,3 +1,5 @@
+"""The shuffled order of examples, and the mixing of weighted corpora."""
+
 from collections import Counter
 
 import pytest
@@ -12,9 +14,9 @@ def test_permute_is_a_permutation(size, key):
     assert sorted(permute(index, size, key) for index in range(size)) == list(range(size))
 
 
-def test_each_place_is_equally_likely():
+def test_each_position_is_equally_likely():
     counts = Counter(permute(0, 10, key) for key in range(5000))
-    assert all(400 < counts[place] < 600 for place in range(10))
+    assert all(400 < counts[position] < 600 for position in range(10))
 
 
 def test_each_epoch_is_a_new_permutation_of_every_source():

@@ -102,6 +102,7 @@ def test_a_replaced_image_is_noticed_though_its_size_and_time_are_the_same():
     assert not fingerprint(0) & fingerprint(1)
 
 
+@pytest.mark.integration
 def test_an_outage_is_retried_and_is_not_the_users_mistake(server, empty_cache):
     server.failures = [503] * 9
     with pytest.raises(Outage):
@@ -115,21 +116,24 @@ def test_an_outage_is_retried_and_is_not_the_users_mistake(server, empty_cache):
     assert server.failures == [404]
 
 
+@pytest.mark.integration
 def test_a_damaged_download_is_fetched_again(server):
     zero_the_middle(fetched(server.url))
     assert fetched(server.url).read_bytes() == server.body
 
 
+@pytest.mark.integration
 def test_a_login_page_is_refused(server):
     server.kind, server.body = "text/html", b"<div>Sign in</div>"
     with pytest.raises(UserError, match="answers with a web page"):
         fetched(server.url)
 
 
+@pytest.mark.integration
 def test_no_credential_is_stored_or_shown(server, empty_cache):
     url = server.url.replace("//", "//me:SECRET@") + "?X-Amz-Signature=SECRET"
-    words = ["train.steps=4", "model.embedding_norm=true", "log.tensorboard=true"]
-    first = command(*train_words(url, "run", *words, "train.stop_at=2"), "--json")
+    args = ["train.steps=4", "model.embedding_norm=true", "log.tensorboard=true"]
+    first = command(*train_words(url, "run", *args, "train.stop_at=2"), "--json")
     assert server.logins[0] == "Basic bWU6U0VDUkVU"
     assert "Give the whole URL again" in refused("train", "run/config.yaml")
     last = command("train", "run/config.yaml", f"data.train={url}2", "--json")

@@ -47,7 +47,7 @@ def quoted(rows):
         ("a.json", json.dumps([{"text": x, "category": y} for y, x in ROWS])),
     ],
 )
-def test_labelled_rows_however_they_were_saved(name, content):
+def test_labelled_rows_are_read_from_any_format(name, content):
     assert read(name, content) == (ROWS, {})
 
 
@@ -62,11 +62,11 @@ def test_labelled_rows_however_they_were_saved(name, content):
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_pairs_however_they_were_saved(name, content, encoding):
+def test_pairs_are_read_from_any_format(name, content, encoding):
     assert read(name, content, "pairs", encoding) == (PAIRS, {})
 
 
-def test_parquet_and_numbers_as_labels():
+def test_whole_floats_in_parquet_become_integer_labels():
     pq.write_table(pa.table({"text": ["one", "two"], "label": [1.0, 0.0]}), "a.parquet")
     assert read("a.parquet", None)[0] == [("1", "one"), ("0", "two")]
 
@@ -114,12 +114,12 @@ def test_parquet_and_numbers_as_labels():
         (lines([("a", "b", "label"), ("x", "y", "1")]), "labelled", "line 1: .*data.text_field"),
     ],
 )
-def test_what_cannot_be_read_names_its_line_and_its_fix(content, layout, expected):
+def test_an_unreadable_table_is_refused_with_the_line_and_the_fix(content, layout, expected):
     with pytest.raises(UserError, match=f"^a.txt, {expected}"):
         read("a.txt", content, layout)
 
 
-def test_the_fixes_work():
+def test_the_suggested_settings_make_the_tables_readable():
     assert read("a.txt", lines(PAIRS, "|"), "pairs", delimiter="|")[0] == PAIRS
     assert read("a.txt", lines(x[::-1] for x in ROWS), columns=("text", "label"))[0] == ROWS
     assert read("a.txt", lines([("foo", "bar"), *PAIRS]), "pairs", header=True)[0] == PAIRS
@@ -142,12 +142,13 @@ def test_whatever_is_left_out_is_counted():
     assert skipped == {"repeated header": 1, "empty": 1, "wrong number of columns": 1}
 
 
-def test_a_row_of_totals_does_not_pass_for_a_class_unremarked():
+def test_a_row_of_totals_gets_a_warning():
     Path("a.tsv").write_text(lines([*ROWS, ("40", "Total")]))
     log = command("preview", "objective=cls", "data.train=a.tsv", "data.seq_len=32").err
     assert "a.tsv, line 41: no other record has the label '40'" in log
 
 
+@pytest.mark.integration
 def test_string_labels_reach_the_exported_model():
     Path("a.tsv").write_text(lines(ROWS))
     train("a.tsv", "run", "objective=cls", "train.steps=2")
@@ -158,8 +159,8 @@ def test_string_labels_reach_the_exported_model():
     Path("c.tsv").write_text("0\tSome film\n1\tAnother film")
     assert "Reading 0 as 'bad', 1 as 'good'" in command("eval", "run", "--data", "c.tsv").err
     Path("b.tsv").write_text(lines([*ROWS[:2], ("ugly", "A third kind")]))
-    words = train_words("a.tsv", "other", "objective=cls", "data.valid=b.tsv")
-    assert "b.tsv, line 3: the label 'ugly'" in refused(*words)
+    args = train_words("a.tsv", "other", "objective=cls", "data.valid=b.tsv")
+    assert "b.tsv, line 3: the label 'ugly'" in refused(*args)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +172,7 @@ def test_string_labels_reach_the_exported_model():
         ([("good", "All alike")] * 9, "only the label 'good'"),
     ],
 )
-def test_labels_that_are_no_classes_are_refused(rows, expected):
+def test_labels_that_do_not_look_like_classes_are_refused(rows, expected):
     Path("a.tsv").write_text(lines(rows))
     assert expected in refused("prepare", "objective=cls", "data.train=a.tsv")
 

@@ -21,45 +21,49 @@ def write(name, lines):
     return name
 
 
-def sides(path, layout="documents"):
+def split_corpus(path, layout="documents"):
     corpus_files = locate(Corpus(path=path), "data.train", layout)
-    corpus_files.holds_out, found = True, ([], [])
+    corpus_files.holds_out = True
+    parts = [], []
     for held_out, _, record in assign_splits(
         open_reader(corpus_files, layout), corpus_files, layout
     ):
-        found[held_out].append(record if layout == "documents" else record.text)
-    return found
+        parts[held_out].append(record if layout == "documents" else record.text)
+    return parts
 
 
-def inputs_of(*words):
-    return prepare_data(load_config(None, ["tokenizer.vocab_size=320", *words]))
+def inputs_of(*args):
+    return prepare_data(load_config(None, ["tokenizer.vocab_size=320", *args]))
 
 
-def documents(records):
-    return {tuple(records.texts[number]) for number in range(len(records.texts))}
+def documents(dataset):
+    return {tuple(dataset.texts[number]) for number in range(len(dataset.texts))}
 
 
 @pytest.mark.parametrize("layout", ["documents", "pairs", "labelled"])
-def test_copies_fall_on_one_side(layout):
+def test_duplicates_land_in_the_same_split(layout):
     form = {"documents": "{1}", "pairs": "{1}\tand back", "labelled": "{0}\t{1}"}[layout]
     lines = [form.format(n % 2, text) for n, text in enumerate(stories(601) * 3)]
-    trained, held_out = sides(write("a.txt", lines), layout)
+    trained, held_out = split_corpus(write("a.txt", lines), layout)
     assert len(trained) + len(held_out) == 1803 and 15 <= len(held_out) <= 75
     assert not set(trained) & set(held_out)
 
 
-def test_a_records_side_depends_on_neither_its_place_nor_the_other_files():
+def test_a_records_split_depends_on_neither_its_position_nor_the_other_files():
     lines = stories(2000)
-    whole = sides(write("whole.txt", lines))[1]
+    whole = split_corpus(write("whole.txt", lines))[1]
     random.Random(0).shuffle(lines)
-    halves = sides(write("a.txt", lines[:1000]))[1] + sides(write("b.txt", lines[1000:]))[1]
+    halves = (
+        split_corpus(write("a.txt", lines[:1000]))[1]
+        + split_corpus(write("b.txt", lines[1000:]))[1]
+    )
     assert sorted(whole) == sorted(halves)
 
 
 def test_a_tiny_corpus_and_a_single_book_still_validate():
-    assert list(map(len, sides(write("a.txt", stories(8))))) == [7, 1]
+    assert list(map(len, split_corpus(write("a.txt", stories(8))))) == [7, 1]
     book = " ".join(stories(3000))
-    (start,), (end,) = sides(write("book.txt", [book]))
+    (start,), (end,) = split_corpus(write("book.txt", [book]))
     assert start + end == book and len(end) < len(book) / 8
 
 
@@ -68,31 +72,31 @@ def test_copies_of_the_validation_data_are_left_out_and_counted(objective):
     path = corpus_for("cls" if objective == "classifier" else objective)
     lines = list(dict.fromkeys(path.read_text().splitlines()))
     train, valid = write(path.name, lines), write(f"valid{path.suffix}", lines[:10])
-    words = [f"objective={objective}", f"data.train={train}"]
-    summary = inputs_of(*words, f"data.valid={valid}").train[0].summary()
+    args = [f"objective={objective}", f"data.train={train}"]
+    summary = inputs_of(*args, f"data.valid={valid}").train[0].summary()
     assert summary["skipped_reasons"] == {"copy of a validation or test record": 10}
     assert summary["records"] == len(lines) - 10
-    assert "in the validation data too" in refused("prepare", *words, f"data.valid={train}")
+    assert "in the validation data too" in refused("prepare", *args, f"data.valid={train}")
 
 
 @pytest.mark.parametrize("objective", ["lm", "mt", "classifier"])
 def test_the_tokenizer_does_not_see_the_held_out_records(objective):
     form = {"lm": "{1}", "mt": "{1}\tsame", "classifier": "{0}\t{1}"}[objective]
     path = write("a.txt", [form.format(n % 2, f"common word{n}") for n in range(300)])
-    words = ["tokenizer.kind=space", "tokenizer.vocab_size=1000", f"objective={objective}"]
-    inputs = inputs_of(f"data.train={path}", *words)
+    args = ["tokenizer.kind=space", "tokenizer.vocab_size=1000", f"objective={objective}"]
+    inputs = inputs_of(f"data.train={path}", *args)
     unseen = [n for n in range(300) if f"word{n}" not in inputs.processor.tokenizer.vocabulary]
     assert len(unseen) == len(inputs.train[0].held_out) > 0
 
 
-def test_what_one_corpus_trains_on_no_other_holds_out(monkeypatch):
+def test_no_corpus_holds_out_a_document_that_another_trains_on(monkeypatch):
     monkeypatch.setattr(validation_split, "HALVE_SHARE_FROM", 2**16)
     lines = stories(3000)
     train = f"data.train=[{write('small.txt', lines[:500])}, {write('large.txt', lines)}]"
     small, large = inputs_of(train).train
     held_out = documents(small.held_out) | documents(large.held_out)
     assert held_out and not held_out & (documents(small.main) | documents(large.main))
-    assert len(small.held_out) < len(sides("small.txt")[1])
+    assert len(small.held_out) < len(split_corpus("small.txt")[1])
 
 
 def test_copies_of_validation_images_are_left_out():
@@ -102,23 +106,25 @@ def test_copies_of_validation_images_are_left_out():
     assert part.main.items.tolist() == list(range(3, 12)) and part.summary()["skipped"] == 3
 
 
+@pytest.mark.integration
 def test_the_image_tokenizer_does_not_see_the_held_out_images(monkeypatch):
     from pretrainer.data.media.index import MediaIndex
 
     seen, image = set(), MediaIndex.image
 
-    def noting(self, item, least=None):
-        seen.update([int(item)] if least else [])  # only VQGAN training passes a size
-        return image(self, item, least)
+    def recording_image(self, item, min_size=None):
+        if min_size:  # only VQGAN training passes a size
+            seen.add(int(item))
+        return image(self, item, min_size)
 
-    monkeypatch.setattr(MediaIndex, "image", noting)
+    monkeypatch.setattr(MediaIndex, "image", recording_image)
     small = ["image_tokenizer={steps: 1, width: 32, vocab_size: 8}"]
     (part,) = inputs_of("objective=beit", f"data.train={media_corpus('images', 11)}", *small).train
     assert len(part.held_out) and seen == set(part.main.items.tolist())
 
 
 @pytest.mark.parametrize("with_blank_line", ["train", "valid"])
-def test_a_stray_blank_line_hides_no_copy(with_blank_line):
+def test_a_stray_blank_line_does_not_hide_duplicates(with_blank_line):
     files = {"train": stories(100), "valid": stories(10)}
     files[with_blank_line].insert(5, "")
     inputs = inputs_of(*(f"data.{key}={write(f'{key}.txt', x)}" for key, x in files.items()))
@@ -128,7 +134,7 @@ def test_a_stray_blank_line_hides_no_copy(with_blank_line):
     assert [text in trained for text in stories(100)] == [False] * 10 + [True] * 90
 
 
-def test_a_file_that_joins_the_splits_brings_no_test_record_in():
+def test_test_records_in_a_combined_file_are_not_trained_on():
     Path("c").mkdir()
     for name, part in {"trainset": slice(60), "testset": slice(60, 70), "all": slice(70)}.items():
         write(f"c/{name}.txt", stories(70)[part])

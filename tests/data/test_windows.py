@@ -6,7 +6,7 @@ import pytest
 from pretrainer.data.sampling.windows import DOCUMENTS_PER_PAGE, PackedWindows
 
 
-class Counting:
+class PageCountingStore:
     """A store whose token ids equal their positions. It records which index pages are read."""
 
     def __init__(self, lengths):
@@ -32,20 +32,20 @@ class Counting:
     ids=["one", "empty", "lopsided", "many"],
 )
 def test_windows_are_cut_from_the_documents_end_to_end(lengths, end):
-    store, stream = Counting(lengths), []
+    store, stream = PageCountingStore(lengths), []
     for document in np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1]):
         stream += [-1, *document] + ([end] if end != -1 else [])
     windows = PackedWindows(store, 37, -1, end)
     ring = np.resize(stream, len(windows) * 37 + 1)
     for index in range(len(windows)):
-        wanted = ring[37 * index : 37 * index + 38]
-        assert windows[index].tokens.tolist() == wanted.tolist()
-        assert windows[index].starts_document.tolist() == (wanted == -1).tolist()
+        expected = ring[37 * index : 37 * index + 38]
+        assert windows[index].tokens.tolist() == expected.tolist()
+        assert windows[index].starts_document.tolist() == (expected == -1).tolist()
 
 
 def test_a_window_reads_few_pages_beyond_those_that_all_windows_share():
     rng = np.random.default_rng(0)
-    store = Counting(rng.lognormal(6, 1.2, 2**22).astype(np.int64))
+    store = PageCountingStore(rng.lognormal(6, 1.2, 2**22).astype(np.int64))
     windows, read = PackedWindows(store, 1024, 0, 0), []
     for index in rng.integers(len(windows), size=300).tolist():
         store.pages = set()

@@ -1,3 +1,5 @@
+"""The validation loss, perplexity and bits per byte that `eval` reports."""
+
 import math
 from pathlib import Path
 
@@ -6,6 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import command, stories, succeed, train
+
+pytestmark = pytest.mark.integration
 
 
 def test_bits_per_byte_follow_their_definition(trained):
@@ -34,12 +38,12 @@ def test_bits_per_byte_follow_their_definition(trained):
 
 def test_validation_during_training_matches_eval(corpus):
     Path("held.txt").write_text("\n".join(stories(9, seed=4)), encoding="cp1252")
-    words = [
+    args = [
         "data.valid=[{path: held.txt, encoding: cp1252}]",
         "train.steps=9",
         "model.dropout=0.2",
     ]
-    valid = train(corpus, "run", *words)["valid"]
+    valid = train(corpus, "run", *args)["valid"]
     assert "read as cp1252" in command("eval", "run", "--data", "held.txt").err
     scored = succeed("eval", "run", "--data", "held.txt", "data.encoding=cp1252")
     assert scored == pytest.approx(valid, rel=1e-5)

@@ -17,6 +17,7 @@ from support import FAMILIES, command, logits, random_model, refused, succeed
 PROMPTS = ["The ferry", "No. 7: A heron counts", "My aunt paints the tide.", "O"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("beams", [1, 2, 5])
 def test_a_batch_continues_as_transformers_continues_each_prompt(trained, beams):
     tokenizer = AutoTokenizer.from_pretrained(trained / "model")
@@ -28,8 +29,8 @@ def test_a_batch_continues_as_transformers_continues_each_prompt(trained, beams)
         expected.append(
             tokenizer.decode(row[ids["input_ids"].shape[1] :], skip_special_tokens=True)
         )
-    ours = succeed("generate", trained, *PROMPTS, "--beams", beams, "--max-new-tokens", 14)
-    assert ours["texts"] == expected and ours["text"] == expected[0] != ""
+    actual = succeed("generate", trained, *PROMPTS, "--beams", beams, "--max-new-tokens", 14)
+    assert actual["texts"] == expected and actual["text"] == expected[0] != ""
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_a_batch_continues_as_transformers_continues_each_prompt(trained, beams)
     ],
 )
 @torch.no_grad()
-def test_the_cache_gives_the_logits_of_a_full_pass(family, settings):
+def test_the_kv_cache_gives_the_logits_of_a_full_forward_pass(family, settings):
     model, rows = random_model(family, seq_len=12, **settings).eval(), [[3, 4, 5, 6, 7], [8]]
     decoder = DecodeState(model, rows, range(96), new_tokens=20)
     for token in range(10, 18):
@@ -62,11 +63,14 @@ def test_temperature_top_k_and_top_p_match_transformers():
         logits_process.TopPLogitsWarper(0.8),
     ):
         expected = warper(None, expected)
-    ours = next_token_distribution(scores, GenerationOptions(temperature=1.7, top_k=20, top_p=0.8))
-    torch.testing.assert_close(ours, expected.softmax(-1))
+    actual = next_token_distribution(
+        scores, GenerationOptions(temperature=1.7, top_k=20, top_p=0.8)
+    )
+    torch.testing.assert_close(actual, expected.softmax(-1))
 
 
-def test_sampling_varies_and_a_seed_repeats_it(trained):
+@pytest.mark.integration
+def test_sampling_varies_and_is_reproducible_with_a_seed(trained):
     def sample(**options):
         return pretrainer.generate(trained, ["The ferry"] * 8, max_new_tokens=8, **options)["texts"]
 
@@ -75,7 +79,8 @@ def test_sampling_varies_and_a_seed_repeats_it(trained):
     assert sample(top_k=1) == sample(temperature=0) == sample()
 
 
-def test_odd_prompts(trained):
+@pytest.mark.integration
+def test_empty_dashed_and_long_prompts_are_handled(trained):
     assert succeed("generate", trained, "")["text"].startswith("No")
     assert command("generate", trained, "--", "-x=1").out.startswith("-x=1")
     assert "longer than the model's context" in command("generate", trained, "tide " * 99).err

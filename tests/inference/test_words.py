@@ -25,12 +25,11 @@ def bert():
         load_vocab_file(Path(word_list()), TokenizerConfig(kind="bert")),
         "MaskedLM",
     )
-    return transformers.AutoModel.from_pretrained(
-        "bert"
-    ), transformers.AutoTokenizer.from_pretrained("bert")
+    model = transformers.AutoModel.from_pretrained("bert")
+    return model, transformers.AutoTokenizer.from_pretrained("bert")
 
 
-def test_a_built_list_covers_its_text():
+def test_a_built_vocabulary_covers_the_corpus():
     Path("a.txt").write_text("山 山\u3000a\r\n[UNK] 山", encoding="utf-8")
     assert (
         succeed("vocab", "build", "words.txt", "--data", "a.txt", "--min-count", 2)["vocab_size"]
@@ -57,10 +56,10 @@ def test_an_adapted_model_reads_shared_words_as_before(bert):
 
 
 @torch.no_grad()
-def test_neighbours_are_those_of_transformers(bert):
+def test_nearest_tokens_match_transformers(bert):
     model, tokenizer = bert
     Path("some.txt").write_text("otter\nheron\nmoth\nlynx\n")
-    words = ["vocab", "nearest", "bert", "heron", "--candidates", "some.txt"]
+    args = ["vocab", "nearest", "bert", "heron", "--candidates", "some.txt"]
     for context in ([], ["--context", "we saw a heron there"]):
 
         def vector(word, context=context):
@@ -68,30 +67,32 @@ def test_neighbours_are_those_of_transformers(bert):
                 return model.get_input_embeddings().weight[tokenizer.vocab[word]]
             return model(**tokenizer(f"we saw a {word} there", return_tensors="pt"))[0][0, 4]
 
-        true = {
+        expected = {
             x: float(torch.cosine_similarity(vector("heron"), vector(x), 0))
             for x in ("otter", "moth", "lynx")
         }
-        (found,) = succeed(*words, *context)["nearest"]
-        assert [x["token"] for x in found] == sorted(true, key=true.get, reverse=True)
-        assert {x["token"]: x["score"] for x in found} == pytest.approx(true, abs=1e-5)
+        (nearest,) = succeed(*args, *context)["nearest"]
+        assert [x["token"] for x in nearest] == sorted(expected, key=expected.get, reverse=True)
+        assert {x["token"]: x["score"] for x in nearest} == pytest.approx(expected, abs=1e-5)
     assert "not in the vocabulary" in command("vocab", "nearest", "bert", "鷺").err
-    assert "not one token" in refused(*words, "--context", "we saw it")
+    assert "not one token" in refused(*args, "--context", "we saw it")
     succeed("vocab", "vectors", "bert", "vectors.txt")
     assert Path("vectors.txt").read_text().startswith(f"{len(tokenizer)} 32\n[PAD] ")
 
 
-def test_whitening_is_scikit_learns(trained):
-    plain, white = (
+@pytest.mark.integration
+def test_whitening_matches_scikit_learn(trained):
+    plain, whitened = (
         np.array(pretrainer.embed(trained, stories(40), whiten=x)["embeddings"]) for x in (None, 4)
     )
-    true = PCA(4, whiten=True).fit_transform(plain)
+    expected = PCA(4, whiten=True).fit_transform(plain)
     np.testing.assert_allclose(
-        abs(white), abs(true) / np.linalg.norm(true, axis=1, keepdims=True), atol=1e-3
+        abs(whitened), abs(expected) / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-3
     )
     assert "span 1 direction" in refused("embed", trained, "a", "b", "--whiten", 2)
 
 
+@pytest.mark.integration
 def test_kept_weights_are_averaged_and_resharded(corpus, trained):
     train(corpus, "run", "train.steps=3", "checkpoint={every: 1, keep: 1, keep_weights: true}")
     steps = [f"run/weights/step-{n}" for n in (1, 2, 3)]

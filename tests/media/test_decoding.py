@@ -47,17 +47,20 @@ def test_every_mode_and_orientation_gives_the_same_image():
         decode_rgb(encoded(Image.fromarray(hidden)))
         == np.where(grey[..., None] > 200, 255, UPRIGHT)
     ).all()
-    for deep, kind in ((grey.astype(np.uint16) * 257, "PNG"), (grey / np.float32(255), "TIFF")):
-        assert (decode_rgb(encoded(Image.fromarray(deep), kind))[..., 0] == grey).all()
+    for deep, file_format in (
+        (grey.astype(np.uint16) * 257, "PNG"),
+        (grey / np.float32(255), "TIFF"),
+    ):
+        assert (decode_rgb(encoded(Image.fromarray(deep), file_format))[..., 0] == grey).all()
 
 
-def test_real_photographs_load_upright_and_with_their_shades():
-    found = {
+def test_real_photographs_load_with_the_right_orientation_and_colours():
+    decoded = {
         path.name: decode_rgb(path.read_bytes()) for path in shared("data/images/photos").iterdir()
     }
-    assert len(found) == 40 and all(x.std() > 5 and 15 < x.mean() < 240 for x in found.values())
-    assert found["portrait_6.jpg"].shape[0] > found["portrait_6.jpg"].shape[1]
-    red, _, blue = found["coffee_cmyk.jpg"].mean((0, 1))
+    assert len(decoded) == 40 and all(x.std() > 5 and 15 < x.mean() < 240 for x in decoded.values())
+    assert decoded["portrait_6.jpg"].shape[0] > decoded["portrait_6.jpg"].shape[1]
+    red, _, blue = decoded["coffee_cmyk.jpg"].mean((0, 1))
     assert red > 2 * blue  # brown, and not its negative
 
 
@@ -94,22 +97,22 @@ def test_resizing_matches_the_exported_processor(options, size):
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-def test_a_crop_keeps_the_share_that_is_asked_for():
+def test_random_crops_cover_the_requested_range_of_areas():
     ramps = np.dstack([*np.mgrid[:256, :256], np.zeros((256, 256))]).astype(np.uint8)
     config = ImageProcessorConfig(patches=Patches(size=64, patch_size=4))
     crops = (
         images.random_resized_crop(Image.fromarray(ramps), config, 0.3, RNG) for _ in range(300)
     )
-    shares = [np.ptp(crop[..., 0]) / 252 * np.ptp(crop[..., 1]) / 252 for crop in crops]
-    assert 0.29 < min(shares) < 0.33 and 0.9 < max(shares) <= 1.01
+    areas = [np.ptp(crop[..., 0]) / 252 * np.ptp(crop[..., 1]) / 252 for crop in crops]
+    assert 0.29 < min(areas) < 0.33 and 0.9 < max(areas) <= 1.01
 
 
-def encode_audio(samples, rate, kind="WAV"):
-    soundfile.write(file := io.BytesIO(), samples, rate, format=kind)
+def encode_audio(samples, sample_rate, file_format="WAV"):
+    soundfile.write(file := io.BytesIO(), samples, sample_rate, format=file_format)
     return file.getvalue()
 
 
-def test_frames_equal_those_of_speech_to_text():
+def test_log_mel_features_match_speech2text():
     samples = recording(RNG)[0].astype(np.float32)
     extractor = transformers.Speech2TextFeatureExtractor(
         **write_audio_settings(AudioFeatureConfig())
@@ -121,7 +124,7 @@ def test_frames_equal_those_of_speech_to_text():
 
 
 @pytest.mark.parametrize(
-    ("rate", "channels", "kind"),
+    ("sample_rate", "channels", "file_format"),
     [
         (8000, 1, "FLAC"),
         (44100, 2, "MP3"),
@@ -130,14 +133,16 @@ def test_frames_equal_those_of_speech_to_text():
         (11025, 1, "AIFF"),
     ],
 )
-def test_a_tone_keeps_its_pitch_and_length_in_any_form(rate, channels, kind):
-    def features(rate, channels, kind):
-        tone = 0.4 * np.sin(2 * np.pi * 1000 * np.arange(rate) / rate)
+def test_a_tone_keeps_its_pitch_and_length_in_any_audio_format(sample_rate, channels, file_format):
+    def features(sample_rate, channels, file_format):
+        tone = 0.4 * np.sin(2 * np.pi * 1000 * np.arange(sample_rate) / sample_rate)
         last_only = np.outer(tone, np.arange(channels) == channels - 1)
         plain = AudioFeatureConfig(normalize_means=False, normalize_vars=False)
-        return audio.log_mel_features(*audio.decode(encode_audio(last_only, rate, kind), 60), plain)
+        return audio.log_mel_features(
+            *audio.decode(encode_audio(last_only, sample_rate, file_format), 60), plain
+        )
 
-    actual, usual = features(rate, channels, kind), features(16000, 1, "WAV")
+    actual, usual = features(sample_rate, channels, file_format), features(16000, 1, "WAV")
     assert len(actual) == len(usual) == 98 and actual.mean(0).argmax() == usual.mean(0).argmax()
 
 

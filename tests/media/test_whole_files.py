@@ -35,10 +35,10 @@ def index_media(path, layout):
         ({"offset": 1, "duration": 1}, slice(16_000, None)),
         ({"start": 0.5, "end": 1.5}, slice(8_000, 24_000)),
         ({"duration": 1.9}, slice(None)),
-        ({"start": 100, "end": 101.9}, slice(None)),  # it was cut from a longer one already
+        ({"start": 100, "end": 101.9}, slice(None)),  # the file is already the segment
     ],
 )
-def test_a_row_gets_its_segment(fields, part):
+def test_offset_and_duration_fields_select_an_audio_segment(fields, part):
     soundfile.write("a.wav", SAMPLES, 16_000, "FLOAT")
     path = write_jsonl("a.jsonl", [{"audio_filepath": "a.wav", "text": "words", **fields}])
     np.testing.assert_array_equal(
@@ -46,9 +46,9 @@ def test_a_row_gets_its_segment(fields, part):
     )
 
 
-@pytest.mark.parametrize("kind", ["MP3", "OGG"])
-def test_truncated_compressed_audio_is_refused(kind):
-    soundfile.write(file := io.BytesIO(), SAMPLES, 16_000, format=kind)
+@pytest.mark.parametrize("file_format", ["MP3", "OGG"])
+def test_truncated_compressed_audio_is_refused(file_format):
+    soundfile.write(file := io.BytesIO(), SAMPLES, 16_000, format=file_format)
     whole = file.getvalue()
     assert len(audio.decode(whole, 60)[0]) == len(SAMPLES)
     with pytest.raises(BadRecord, match="cut short"):
@@ -56,7 +56,7 @@ def test_truncated_compressed_audio_is_refused(kind):
 
 
 @pytest.mark.parametrize(
-    ("values", "kind", "expected"),
+    ("values", "file_format", "expected"),
     [
         (np.float32([0, 0.5, 1]), "TIFF", [0, 128, 255]),
         (np.float32([0, 0.5, 1.01]), "TIFF", [0, 128, 255]),
@@ -66,8 +66,8 @@ def test_truncated_compressed_audio_is_refused(kind):
         (np.uint16([0, 2000, 4095]), "PNG", None),
     ],
 )
-def test_a_deep_image_has_the_scale_of_its_type_or_is_refused(values, kind, expected):
-    data = encoded(Image.fromarray(values[None]), kind)
+def test_an_image_with_over_8_bits_is_scaled_by_its_dtype_or_refused(values, file_format, expected):
+    data = encoded(Image.fromarray(values[None]), file_format)
     if expected:
         assert np.asarray(images.decode(data))[0].tolist() == expected
     else:
@@ -85,7 +85,7 @@ def test_a_compressed_tar_may_not_expand_without_limit(monkeypatch):
         index_media("a.tar.gz", "images")
 
 
-def test_classes_may_lie_above_the_splits():
+def test_class_folders_may_contain_the_split_folders():
     for number, name in enumerate(("cat/train", "cat/test", "dog/train", "dog/test")):
         Path("c", name).mkdir(parents=True)
         Image.new("L", (8, 8), number).save(f"c/{name}/0.png")

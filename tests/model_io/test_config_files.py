@@ -32,16 +32,16 @@ def assert_same_logits(folder, reference):
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 @pytest.mark.parametrize("attention", ["acme/flash-kernel", "flash_attention_2"])
 def test_a_config_does_not_choose_the_code_that_runs(family, attention, tokenizer, monkeypatch):
-    asked = []
-    monkeypatch.setattr(hub_kernels, "get_kernel", lambda name, **_: asked.append(name))
+    requested = []
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda name, **_: requested.append(name))
     reference = their_model(family, "base", tokenizer)
     edit_config("base", attn_implementation=attention, return_dict=False, output_attentions=True)
     assert_same_logits("base", reference)
     succeed("export", "base", "out")
-    assert not asked and attention not in Path("out/config.json").read_text()
+    assert not requested and attention not in Path("out/config.json").read_text()
 
 
-def test_a_model_whose_own_code_has_since_joined_transformers_exports_without_it(tokenizer):
+def test_remote_code_is_not_exported_once_transformers_has_the_model(tokenizer):
     reference = their_model("phi3", "base", tokenizer)
     edit_config("base", auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
     succeed("export", "base", "out")
@@ -57,7 +57,7 @@ def test_infinity_is_read_as_transformers_writes_it(tokenizer):
     assert_same_logits("base", reference)
 
 
-def test_a_mistral_with_two_kinds_of_layer_is_the_model_that_transformers_makes_of_it(tokenizer):
+def test_a_mistral_with_mixed_layer_types_matches_transformers(tokenizer):
     their_model("mistral", "base", tokenizer, sliding_window=4, head_dim=8)
     edit_config("base", layer_types=["full_attention", "sliding_attention"])
     assert_same_logits("base", AutoModelForCausalLM.from_pretrained("base"))

@@ -28,11 +28,12 @@ from support import (
     succeed,
     thorough,
     train,
+    train_words,
 )
 
 TOKENS = torch.randint(8, 96, (2, 20), generator=torch.Generator().manual_seed(0))
 LENGTHS = torch.tensor([20, 13])
-REAL = torch.arange(20) < LENGTHS[:, None]
+NOT_PADDING = torch.arange(20) < LENGTHS[:, None]
 BERT = {
     "hidden_size": 32,
     "num_hidden_layers": 3,
@@ -76,10 +77,13 @@ def assert_same_logits(native, reference, head=None, tolerance=2e-4):
         given["decoder_input_ids"] = more["decoder_inputs"] = TOKENS.flip(0)
     if arch.embedding.segments > 1:
         given["token_type_ids"] = more["segments"] = (TOKENS > 50).long()
-    outputs = reference(input_ids=TOKENS, attention_mask=REAL.long(), **given)
-    actual, expected = logits(native.eval(), TOKENS, head, **more), outputs[head == "sp"]
+    outputs = reference(input_ids=TOKENS, attention_mask=NOT_PADDING.long(), **given)
+    actual, expected = (
+        logits(native.eval(), TOKENS, head, **more),
+        outputs[1 if head == "sp" else 0],
+    )
     if actual.ndim == 3:
-        actual, expected = actual[REAL], expected[REAL]
+        actual, expected = actual[NOT_PADDING], expected[NOT_PADDING]
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -99,7 +103,9 @@ def assert_same_logits(native, reference, head=None, tolerance=2e-4):
     ],
     ids=str,
 )
-def test_export_then_import(family, settings, tokenizer_with_cls):
+def test_an_export_matches_transformers_and_imports_back_unchanged(
+    family, settings, tokenizer_with_cls
+):
     model = random_model(family, vocab_size=300, **settings)
     assert export_model(model, Processor(tokenizer_with_cls), Path("out"), {}) is not None
     reference, report = load_reference("out")
@@ -139,19 +145,20 @@ def test_export_then_import(family, settings, tokenizer_with_cls):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_import(name, settings):
+def test_an_imported_model_matches_transformers(name, settings):
     torch.manual_seed(0)
-    kind = getattr(transformers, name)
-    reference = kind(kind.config_class(vocab_size=96, **settings)).eval()
+    model_class = getattr(transformers, name)
+    reference = model_class(model_class.config_class(vocab_size=96, **settings)).eval()
     for parameter in reference.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter) * parameter.requires_grad
     reference.save_pretrained("hf_model")
     native = load_weights(find_model("hf_model"))
     for head in native.arch.head.kinds:
         assert_same_logits(native, reference, head)
-    assert len(native.arch.head.kinds) == 1 + ("PreTraining" in name)
+    assert len(native.arch.head.kinds) == (2 if "PreTraining" in name else 1)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -172,15 +179,17 @@ def test_defaults_load_in_transformers_and_the_cards_example_runs(name, expected
     assert capsys.readouterr().out
 
 
-def test_bert_without_segments_has_no_class_either():
-    words = ["objective=mlm", "model.family=bert", "model.segments=0", "train.steps=1"]
-    result = command("train", f"data.train={corpus_for('mlm')}", "out=run", *words)
+@pytest.mark.integration
+def test_bert_without_segments_has_no_transformers_class():
+    args = ["objective=mlm", "model.family=bert", "model.segments=0", "train.steps=1"]
+    result = command(*train_words(corpus_for("mlm"), "run", *args))
     assert result.status == 0 and "no class for bert without segments" in result.err
 
 
-def test_a_model_without_an_equal_class_says_so_and_loads_here():
-    words = ["model.family=bert", "model.residual_attention=true", "objective=mlm", "train.steps=3"]
-    result = command("train", f"data.train={corpus_for('mlm')}", "out=run", *words)
+@pytest.mark.integration
+def test_a_model_without_a_transformers_class_warns_and_loads_natively():
+    args = ["model.family=bert", "model.residual_attention=true", "objective=mlm", "train.steps=3"]
+    result = command("train", f"data.train={corpus_for('mlm')}", "out=run", *args)
     assert "no class for bert with this model.residual_attention" in result.err
     native, stored = (load_weights(find_model(x)) for x in ("run/model", "run/checkpoints/step-3"))
     assert torch.equal(logits(native, TOKENS), logits(stored, TOKENS))
@@ -188,23 +197,26 @@ def test_a_model_without_an_equal_class_says_so_and_loads_here():
         transformers.AutoModel.from_pretrained("run/model")
 
 
+@pytest.mark.integration
 def test_a_new_objective_keeps_the_body_and_gets_a_new_head():
     train(corpus_for("bert"), "base", "objective=bert", "train.steps=20")
-    words = [f"data.train={corpus_for('cls')}", "model.path=base", "objective=cls", "out=run"]
-    log = command("train", *words, "train.steps=1", "optim.lr=1e-9").err
+    args = [f"data.train={corpus_for('cls')}", "model.path=base", "objective=cls", "out=run"]
+    log = command("train", *args, "train.steps=1", "optim.lr=1e-9").err
     assert "no cls head" in log and "The mlm head of" in log and "The sp head of" in log
     before, after = (load_reference(f"{run}/model")[0].bert.state_dict() for run in ("base", "run"))
     torch.testing.assert_close(after, before)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name",
     [
-        *("google-bert/bert-base-uncased", "google-t5/t5-small"),
-        *thorough("FacebookAI/roberta-base", "openai-community/gpt2", "google/flan-t5-small"),
+        "google-t5/t5-small",
+        *thorough("google-bert/bert-base-uncased", "FacebookAI/roberta-base"),
+        *thorough("openai-community/gpt2", "google/flan-t5-small"),
     ],
 )
-def test_real_weights_come_in_and_go_out(name):
+def test_real_weights_survive_import_and_export(name):
     folder = hub_model(name)
     reference = load_reference(folder)[0]
     assert_same_logits(load_weights(find_model(name)), reference, tolerance=2e-3)
@@ -220,22 +232,23 @@ def test_real_weights_come_in_and_go_out(name):
 
 
 @pytest.mark.thorough
-def test_real_t5_goes_on_training_from_the_loss_of_transformers(corpus):
+def test_real_t5_starts_training_at_the_loss_that_transformers_gives(corpus):
     name = "google-t5/t5-small"
     reference = load_reference(hub_model(name))[0]
-    words = [f"data.train={corpus}", f"model.path={name}", "objective=t5", "model.dropout=0"]
-    words += ["train.batch_size=1", "train.steps=1", "train.precision=fp32"]
-    (example,) = succeed("preview", *words, "--count", 1)["examples"]
-    succeed("train", *words, "out=run")
+    args = [f"data.train={corpus}", f"model.path={name}", "objective=t5", "model.dropout=0"]
+    args += ["train.batch_size=1", "train.steps=1", "train.precision=fp32"]
+    (example,) = succeed("preview", *args, "--count", 1)["examples"]
+    succeed("train", *args, "out=run")
     inputs, labels = (torch.tensor([example[key]]) for key in ("inputs", "labels"))
-    assert labels[0, 0] == 32099  # its sentinels descend
+    assert labels[0, 0] == 32099  # T5's sentinel ids count down
     assert losses(Path("run")) == pytest.approx(
         [reference(inputs, labels=labels).loss.item()], 1e-4
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("family", SEQ2SEQ)
-def test_transformers_gives_our_loss_from_plain_labels(family):
+def test_seq2seq_eval_loss_matches_transformers(family):
     train(corpus_for("mt"), "run", "objective=mt", f"model.family={family}", "train.steps=20")
     Path("one.tsv").write_text("A heron counts the tide\ttide the counts heron A")
     source, target = Path("one.tsv").read_text().split("\t")
@@ -247,14 +260,15 @@ def test_transformers_gives_our_loss_from_plain_labels(family):
     assert succeed("export", "run", "half", "--dtype", "bf16")["logit_difference"] < 1e-3
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("tied", [False, True])
 def test_pretrained_embeddings_of_the_usual_scale_train_at_the_base_lr(tied, tokenizer_with_cls):
     config = transformers.BertConfig(vocab_size=300, tie_word_embeddings=tied, **BERT)
     (base := transformers.BertForMaskedLM(config)).save_pretrained("base")
     tokenizer_with_cls.save(Path("base"))
-    words = [f"data.train={corpus_for('cls')}", "model.path=base", "out=run", "train.steps=2"]
-    assert "Set objective=mlm" in command("train", *words).err
-    succeed("train", *words, "objective=cls", "optim.lr=1e-4")
+    args = [f"data.train={corpus_for('cls')}", "model.path=base", "out=run", "train.steps=2"]
+    assert "Set objective=mlm" in command("train", *args).err
+    succeed("train", *args, "objective=cls", "optim.lr=1e-4")
     before, after = (
         x.get_input_embeddings().weight for x in (base, load_reference("run/model")[0])
     )

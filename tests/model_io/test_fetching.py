@@ -10,6 +10,8 @@ import pytest
 from stand_in_hub import COMMIT
 from support import continue_words, their_model
 
+pytestmark = pytest.mark.integration
+
 FETCH = """from pretrainer.model_io.load.locate import fetch_model
 print(fetch_model("acme/model", True, False))"""
 
@@ -23,12 +25,12 @@ def fetched(hub, files):
         (hub.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (hub.folder / name).write_text(content)
     folder = subprocess.check_output([sys.executable, "-c", FETCH], env=hub.environment, text=True)
-    found = (x for x in Path(folder.strip()).rglob("*") if x.is_file())
-    return {x.relative_to(folder.strip()).as_posix() for x in found} - {"config.json"}
+    paths = (x for x in Path(folder.strip()).rglob("*") if x.is_file())
+    return {x.relative_to(folder.strip()).as_posix() for x in paths} - {"config.json"}
 
 
 @pytest.mark.parametrize(
-    ("needed", "needless"),
+    ("needed", "unneeded"),
     [
         (
             {"model.safetensors.index.json": index("part[1].safetensors")}
@@ -47,21 +49,21 @@ def fetched(hub, files):
     ],
     ids=["shards of any name", "an index without its shards", "the target side's tokenizer"],
 )
-def test_a_model_gets_the_files_that_it_needs_and_no_others(needed, needless, hub):
-    assert fetched(hub, needed | needless) == needed.keys()
+def test_a_model_gets_the_files_that_it_needs_and_no_others(needed, unneeded, hub):
+    assert fetched(hub, needed | unneeded) == needed.keys()
 
 
-def test_a_busy_hub_and_a_cache_that_takes_no_files_are_not_blamed_on_the_name(hub, corpus):
+def test_a_hub_outage_and_an_unwritable_cache_are_not_blamed_on_the_name(hub, corpus):
     hub.folder.mkdir()
     (hub.folder / "tokenizer.json").write_text("{}")
-    words = ["prepare", f"data.train={corpus}", "tokenizer.path=acme/model"]
+    args = ["prepare", f"data.train={corpus}", "tokenizer.path=acme/model"]
     hub.refusal = 500, ""
-    assert "cannot be reached" in hub.run(*words, status=1)["error"]
+    assert "cannot be reached" in hub.run(*args, status=1)["error"]
     hub.refusal, hub.environment["HF_HUB_CACHE"] = None, str(corpus / "cache")
-    assert "Set HF_HOME" in hub.run(*words, status=1)["error"]
+    assert "Set HF_HOME" in hub.run(*args, status=1)["error"]
 
 
-def test_the_hub_hears_neither_of_a_mistyped_path_nor_from_an_imported_class(hub):
+def test_a_mistyped_path_and_planning_a_model_send_no_hub_request(hub):
     assert "does not exist" in hub.run("generate", "runs/x", "Hi", status=2)["error"]
     sizes = ["model.layers=24", "model.width=32", "model.heads=2", "train.steps=1"]
     hub.run("plan", "model.family=gpt_neo", *sizes)

@@ -24,27 +24,30 @@ from support import (
     spawn,
     succeed,
     their_model,
+    thorough,
     train,
     train_words,
 )
 
+pytestmark = pytest.mark.integration
+
 CAUSAL = {
     "gemma2": {"head_dim": 8, "sliding_window": 8, "attention_dropout": 0.1},
-    "mixtral": {"num_local_experts": 4},  # whose class joins the experts as it loads
+    "mixtral": {"num_local_experts": 4},  # `transformers` fuses the experts' weights on load
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
     "mamba": {"state_size": 4},
 }
 
 
 @pytest.fixture(autouse=True)
-def _own_registry(monkeypatch):
+def _empty_registry(monkeypatch):
     for classes in registry.CUSTOM.values():
         monkeypatch.setattr(classes, "_lazy", {})
         monkeypatch.setattr(classes, "_loaded", {})
 
 
-@pytest.mark.parametrize("family", CAUSAL)
-def test_it_trains_as_transformers_would_and_resumes_exactly(family, tokenizer, corpus):
+@pytest.mark.parametrize("family", ["gemma2", "mixtral", "mamba", *thorough("opt")])
+def test_a_wrapped_model_matches_transformers_and_resumes_exactly(family, tokenizer, corpus):
     model = their_model(family, "base", tokenizer, **CAUSAL[family])
     plain = ["train.steps=1", "model.dropout=0", "optim.clip=null", "data.isolate_documents=false"]
     continued("base", corpus, "one", *plain)
@@ -64,24 +67,24 @@ def test_it_trains_as_transformers_would_and_resumes_exactly(family, tokenizer, 
         load_file("straight/model/model.safetensors").keys()
         == load_file("gone/model.safetensors").keys()
     )
-    exported, ids = (
-        AutoModelForCausalLM.from_pretrained("straight/model"),
-        tokenizer.encode("A heron"),
-    )
-    written = exported.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0].tolist()
+    exported = AutoModelForCausalLM.from_pretrained("straight/model")
+    ids = tokenizer.encode("A heron")
+    generated = exported.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[
+        0
+    ].tolist()
     texts = succeed(
         "generate", "straight", "A heron", "The night clerk counts", "--max-new-tokens", 6
     )
-    assert "A heron" + texts["text"] == tokenizer.decode([x for x in written if x])
+    assert "A heron" + texts["text"] == tokenizer.decode([x for x in generated if x])
 
 
-def test_it_shards_and_resumes_on_another_number_of_ranks(tokenizer, corpus):
+def test_a_wrapped_model_resumes_under_fsdp_on_another_number_of_ranks(tokenizer, corpus):
     their_model("gemma2", "base", tokenizer, head_dim=8)
-    words = ["train.steps=6", "optim.lr=0.01", "data.isolate_documents=true"]
-    whole = continued("base", corpus, "whole", *words)
+    args = ["train.steps=6", "optim.lr=0.01", "data.isolate_documents=true"]
+    whole = continued("base", corpus, "whole", *args)
     sharded = ["parallel={processes: 2, shard: true}", "train.activation_checkpointing=true"]
-    continued("base", corpus, "run", *words, "train.stop_at=2")
-    result = continued("base", corpus, "run", *words, *sharded)
+    continued("base", corpus, "run", *args, "train.stop_at=2")
+    result = continued("base", corpus, "run", *args, *sharded)
     assert losses(Path("run")) == pytest.approx(losses(Path("whole")), rel=1e-4)
     assert result["valid"] == pytest.approx(whole["valid"], rel=1e-4)
     split = continue_words("base", corpus, "split", "parallel={processes: 2, tensor: 2}")
@@ -90,10 +93,10 @@ def test_it_shards_and_resumes_on_another_number_of_ranks(tokenizer, corpus):
 
 def test_both_implementations_of_a_family_train_alike(tokenizer, corpus):
     their_model("llama", "base", tokenizer, pad_token_id=None)
-    words = ["train.steps=5", "optim.lr=0.01", "data.isolate_documents=true"]
-    continued("base", corpus, "fast", *words)
-    continued("base", corpus, "own", *words, "model.implementation=transformers")
-    assert losses(Path("own")) == pytest.approx(losses(Path("fast")), rel=1e-4)
+    args = ["train.steps=5", "optim.lr=0.01", "data.isolate_documents=true"]
+    continued("base", corpus, "native", *args)
+    continued("base", corpus, "wrapped", *args, "model.implementation=transformers")
+    assert losses(Path("wrapped")) == pytest.approx(losses(Path("native")), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -102,13 +105,13 @@ def test_both_implementations_of_a_family_train_alike(tokenizer, corpus):
         ("gpt_neox", "lm", AutoModelForCausalLM),
         ("olmo2", "sft", AutoModelForCausalLM),
         ("distilbert", "mlm", AutoModelForMaskedLM),
-        ("mpnet", "mlm", AutoModelForMaskedLM),
+        *thorough(("mpnet", "mlm", AutoModelForMaskedLM)),
         ("mbart", "mt", AutoModelForSeq2SeqLM),
     ],
 )
-def test_any_type_trains_from_scratch_at_a_chosen_size(family, objective, auto):
-    corpus, words = corpus_for(objective), [f"model.family={family}", f"objective={objective}"]
-    result = train(corpus, "run", *words, "train.steps=25", "model.ffn_width=40")
+def test_any_model_type_trains_from_scratch_at_a_chosen_size(family, objective, auto):
+    corpus, args = corpus_for(objective), [f"model.family={family}", f"objective={objective}"]
+    result = train(corpus, "run", *args, "train.steps=25", "model.ffn_width=40")
     config = auto.from_pretrained("run/model").config
     assert (config.model_type, config.hidden_size, config.num_hidden_layers) == (family, 32, 2)
     assert result["parameters"] < 60_000 and result["valid"]["loss"] < losses(Path("run"))[0] - 0.3
@@ -120,24 +123,24 @@ def test_any_type_trains_from_scratch_at_a_chosen_size(family, objective, auto):
         assert guess["score"] == pytest.approx(best["score"], rel=1e-3)
 
 
-def test_keys_of_its_own_config_are_set_and_checked(corpus):
-    words = train_words(corpus, "run", "model.family=gpt_neox", "train.steps=1")
-    assert "use_parallel_residual?" in refused(*words, "model.config.use_paralel_residual=false")
+def test_transformers_config_keys_are_set_and_checked(corpus):
+    args = train_words(corpus, "run", "model.family=gpt_neox", "train.steps=1")
+    assert "use_parallel_residual?" in refused(*args, "model.config.use_paralel_residual=false")
     assert "model.norm: gpt_neox uses the transformers implementation" in refused(
-        *words, "model.norm=rms"
+        *args, "model.norm=rms"
     )
-    assert "own families" in refused(*words, "objective=bert")
-    assert "no masked language model" in refused(*words, "objective=mlm")
-    succeed(*words, "model.config={use_parallel_residual: false, layer_norm_eps: 1e-3}")
+    assert "own families" in refused(*args, "objective=bert")
+    assert "no masked language model" in refused(*args, "objective=mlm")
+    succeed(*args, "model.config={use_parallel_residual: false, layer_norm_eps: 1e-3}")
     config = json.loads(Path("run/model/config.json").read_text())
     assert (config["use_parallel_residual"], config["layer_norm_eps"]) == (False, 1e-3)
 
 
-def test_a_class_that_would_leak_is_refused(tokenizer, corpus):
+def test_a_model_that_would_leak_labels_or_documents_is_refused(tokenizer, corpus):
     their_model("mamba", "mamba", tokenizer)
-    words = continue_words("mamba", corpus, "a", "data.isolate_documents=true")
-    assert "see each other" in refused(*words, "train.steps=1")
-    their_model("electra", "electra", tokenizer)  # a causal class over a config that is not
+    args = continue_words("mamba", corpus, "a", "data.isolate_documents=true")
+    assert "see each other" in refused(*args, "train.steps=1")
+    their_model("electra", "electra", tokenizer)  # its causal LM class attends both ways
     assert "own targets" in refused(*continue_words("electra", corpus, "b", "train.steps=1"))
 
 
@@ -170,14 +173,14 @@ def test_remote_code_runs_only_when_it_is_trusted(tokenizer, corpus, monkeypatch
     config = json.loads(Path("base/config.json").read_text())
     config |= {"model_type": "heron", "auto_map": classes, "architectures": ["HeronForCausalLM"]}
     Path("base/config.json").write_text(json.dumps(config))
-    words = continue_words("base", corpus, "run", "train.steps=2")
-    assert "model.trust_remote_code=true" in refused(*words)
+    args = continue_words("base", corpus, "run", "train.steps=2")
+    assert "model.trust_remote_code=true" in refused(*args)
     with pytest.raises(pretrainer.UserError, match="trust_remote_code"):
         pretrainer.load_model("base")
     assert not Path("ran").exists()
     monkeypatch.setenv("HF_MODULES_CACHE", str(Path("modules").absolute()))
-    _, said = (running := spawn(*words, "model.trust_remote_code=true")).communicate()
-    assert running.returncode == 0, said
+    _, log = (running := spawn(*args, "model.trust_remote_code=true")).communicate()
+    assert running.returncode == 0, log
     Path("ran").unlink()
     assert Path("run/model/heron.py").read_text() == REMOTE
     assert "--trust-remote-code" in refused("generate", "run", "A heron")
@@ -231,8 +234,8 @@ def test_custom_classes_come_before_stock_ones(tokenizer, corpus):
 def test_ranks_import_what_was_registered_by_name(corpus):
     pretrainer.register_model("twin", config="transformers:Olmo2Config")
     pretrainer.register_model("twin", causal_lm="transformers:Olmo2ForCausalLM")
-    words = ["model.family=twin", "train.steps=2", "train.stop_at=1", "parallel.processes=2"]
-    assert train(corpus, "run", *words)["ranks"] == 2
+    args = ["model.family=twin", "train.steps=2", "train.stop_at=1", "parallel.processes=2"]
+    assert train(corpus, "run", *args)["ranks"] == 2
 
 
 def test_load_tokenizer_pads_on_the_left_with_eos(trained):
@@ -256,8 +259,8 @@ def test_gpt2_takes_a_mask_for_each_query():
     assert not torch.allclose(opened[:, 0], stock(ids).logits[:, 0], atol=1e-3)
     for options in ({}, {"num_beams": 3}, {"use_cache": False}):
         options |= {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None}
-        written = model.generate(ids, attention_mask=apart, position_ids=positions, **options)
-        assert torch.equal(written[:, 3:], stock.generate(ids[:, 3:], **options))
+        generated = model.generate(ids, attention_mask=apart, position_ids=positions, **options)
+        assert torch.equal(generated[:, 3:], stock.generate(ids[:, 3:], **options))
 
 
 def test_a_checkpoint_of_gpt_pretrain_is_imported(trained):
@@ -274,10 +277,8 @@ def test_a_checkpoint_of_gpt_pretrain_is_imported(trained):
 
 
 def test_a_real_model_of_another_family_fills_masks_as_transformers_does():
-    folder, text = (
-        hub_model("distilbert/distilbert-base-uncased"),
-        "The capital of France is [MASK].",
-    )
+    folder = hub_model("distilbert/distilbert-base-uncased")
+    text = "The capital of France is [MASK]."
     best = transformers.pipeline("fill-mask", str(folder))(text)[0]
     result = command("fill-mask", folder, text, "--json")
     assert json.loads(result.out)["masks"][0][0][0]["score"] == pytest.approx(

@@ -22,6 +22,7 @@ from support import (
     stories,
     succeed,
     their_model,
+    thorough,
     train,
 )
 
@@ -43,17 +44,18 @@ def native_logits(name, length=200):
     return logits(load_weights(saved), TOKENS[:, :length])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("family", LLAMA_LIKE)
-def test_it_loads_generates_trains_and_exports(family, corpus):
+def test_a_llama_like_model_loads_generates_trains_and_exports(family, corpus):
     tokenizer = train_tokenizer(stories(120), "bpe", 320, pipeline=required_pipeline(family))
     model = their_model(family, "base", tokenizer, **LLAMA_LIKE[family])
     torch.testing.assert_close(
         native_logits("base", 60), hf_logits("base", 60), rtol=1e-4, atol=1e-4
     )
     ids = torch.tensor([tokenizer.encode("The ferry")])
-    written = model.generate(ids, max_new_tokens=24, do_sample=False)[0].tolist()
+    generated = model.generate(ids, max_new_tokens=24, do_sample=False)[0].tolist()
     text = succeed("generate", "base", "The ferry", "--max-new-tokens", 24)["text"]
-    assert "The ferry" + text == tokenizer.decode([x for x in written if x])
+    assert "The ferry" + text == tokenizer.decode([x for x in generated if x])
     continued("base", corpus, "run", "train.steps=3")
     assert json.loads(Path("run/model/config.json").read_text())["model_type"] == family
     torch.testing.assert_close(
@@ -64,34 +66,42 @@ def test_it_loads_generates_trains_and_exports(family, corpus):
 @pytest.mark.thorough
 def test_qwen3_norm_weights_train_alike_under_tensor_parallelism(tokenizer, corpus):
     their_model("qwen3", "base", tokenizer, head_dim=16)
-    words = ["train.steps=4", "optim.lr=0.02"]
-    continued("base", corpus, "whole", *words)
-    continued("base", corpus, "split", *words, "parallel={processes: 2, tensor: 2}")
+    args = ["train.steps=4", "optim.lr=0.02"]
+    continued("base", corpus, "whole", *args)
+    continued("base", corpus, "split", *args, "parallel={processes: 2, tensor: 2}")
     assert losses(Path("split")) == pytest.approx(losses(Path("whole")), rel=1e-5)
 
 
-@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+STORED_ROPE_PARAMETERS = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "ntk": {"rope_type": "default", "rope_theta": 10_000 * 4 ** (8 / 6)},
+    "dynamic": {"rope_type": "dynamic", "factor": 4.0},
+    "yarn": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+    "llama3": {"rope_type": "llama3", "original_max_position_embeddings": 64},
+}
+
+
+@pytest.mark.integration
 @pytest.mark.parametrize(
-    ("kind", "expected"),
+    ("rope_type", "implementation"),
     [
-        ("linear", {"rope_type": "linear", "factor": 4.0}),
-        ("ntk", {"rope_type": "default", "rope_theta": 10_000 * 4 ** (8 / 6)}),
-        ("dynamic", {"rope_type": "dynamic", "factor": 4.0}),
-        ("yarn", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}),
-        ("llama3", {"rope_type": "llama3", "original_max_position_embeddings": 64}),
+        *[(name, "auto") for name in STORED_ROPE_PARAMETERS],
+        ("yarn", "transformers"),
+        *thorough(*[(name, "transformers") for name in STORED_ROPE_PARAMETERS if name != "yarn"]),
     ],
 )
-def test_scaling_is_trained_saved_and_equal_to_transformers(
-    kind, expected, implementation, tokenizer, corpus
+def test_rope_scaling_is_trained_saved_and_matches_transformers(
+    rope_type, implementation, tokenizer, corpus
 ):
+    expected = STORED_ROPE_PARAMETERS[rope_type]
     their_model("llama", "base", tokenizer)
-    words = [
-        f"model.rope_scaling={{type: {kind}, factor: 4}}",
+    args = [
+        f"model.rope_scaling={{type: {rope_type}, factor: 4}}",
         "data.seq_len=auto",
         "train.steps=1",
     ]
-    words += [f"model.implementation={implementation}", "optim.lr=1e-12"]
-    continued("base", corpus, "run", *words)
+    args += [f"model.implementation={implementation}", "optim.lr=1e-12"]
+    continued("base", corpus, "run", *args)
     stored = json.loads(Path("run/model/config.json").read_text())["rope_parameters"]
     assert {key: stored[key] for key in expected} == pytest.approx(expected)
     saved = find_model("run")
@@ -102,14 +112,14 @@ def test_scaling_is_trained_saved_and_equal_to_transformers(
     torch.testing.assert_close(trained, native_logits("run"), rtol=1e-4, atol=1e-4)
 
 
-def test_yarn_heeds_its_options(tokenizer):
+def test_yarn_options_match_transformers(tokenizer):
     rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
     rope |= {"beta_fast": 3, "beta_slow": 0.2, "truncate": False, "attention_factor": 1.3}
     their_model("llama", "base", tokenizer, rope_parameters=rope, max_position_embeddings=256)
     torch.testing.assert_close(native_logits("base"), hf_logits("base"), rtol=1e-4, atol=1e-4)
 
 
-def test_a_ratio_that_a_checkpoint_lacks_can_be_supplied(tokenizer):
+def test_export_can_add_rope_scaling_that_a_checkpoint_lacks(tokenizer):
     their_model("llama", "base", tokenizer)
     rope = {"rope_type": "linear", "factor": 8.0}
     their_model("llama", "condensed", tokenizer, rope_parameters=rope)
@@ -118,20 +128,21 @@ def test_a_ratio_that_a_checkpoint_lacks_can_be_supplied(tokenizer):
     assert find_model("out").arch.max_positions == 512
 
 
+@pytest.mark.integration
 def test_a_length_beyond_the_positions_names_the_fix(tokenizer, corpus):
     their_model("llama", "base", tokenizer)
-    words = continue_words("base", corpus, "run", "data.seq_len=200", "train.steps=1")
-    assert "64 positions, not 200" in (message := refused(*words))
+    args = continue_words("base", corpus, "run", "data.seq_len=200", "train.steps=1")
+    assert "64 positions, not 200" in (message := refused(*args))
     assert "model.rope_scaling={type: yarn, factor: 4}" in message
-    assert "has 128 positions" in refused(*words, "model.rope_scaling={type: yarn, factor: 2}")
+    assert "has 128 positions" in refused(*args, "model.rope_scaling={type: yarn, factor: 2}")
     assert "goes with the type yarn" in refused(
-        *words, "model.rope_scaling={type: linear, factor: 4, beta_fast: 9}"
+        *args, "model.rope_scaling={type: linear, factor: 4, beta_fast: 9}"
     )
-    succeed(*words, "model.max_positions=200")
+    succeed(*args, "model.max_positions=200")
     assert "64 positions" in command("eval", "base", "--data", corpus, "--seq-len", 100).err
 
 
-def test_an_older_linear_scaling_is_not_replaced_by_advice(tokenizer, corpus):
+def test_yarn_is_not_suggested_for_a_model_with_legacy_linear_scaling(tokenizer, corpus):
     their_model("llama", "base", tokenizer)
     config = json.loads((path := Path("base/config.json")).read_text())
     config |= {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4.0}}
@@ -142,12 +153,13 @@ def test_an_older_linear_scaling_is_not_replaced_by_advice(tokenizer, corpus):
     assert find_model("base").arch.max_positions == 256
 
 
-def test_both_streams_of_a_dual_model_are_stretched():
-    words = ["objective=cls", "train.steps=1"]
+@pytest.mark.integration
+def test_rope_scaling_applies_to_both_streams_of_a_dual_encoder():
+    args = ["objective=cls", "train.steps=1"]
     Path("pairs.tsv").write_text("".join(f"{n % 2}\tthe tide\ta blue kite\n" for n in range(9)))
-    train("pairs.tsv", "base", *words, "model.encoder=dual", "tokenizer.vocab_size=270")
+    train("pairs.tsv", "base", *args, "model.encoder=dual", "tokenizer.vocab_size=270")
     scaling = "model.rope_scaling={type: linear, factor: 2}"
-    continued("base", "pairs.tsv", "run", *words, scaling, "data.seq_len=64")
+    continued("base", "pairs.tsv", "run", *args, scaling, "data.seq_len=64")
     arch = find_model("run").arch
     assert [(x.positions.rope_scaling.factor, x.max_positions) for x in (arch, arch.second)] == [
         (2, 64)

@@ -1,4 +1,4 @@
-"""Adapters and frozen weights, against `peft`."""
+"""LoRA adapters and frozen weights, compared with `peft`."""
 
 import json
 from pathlib import Path
@@ -18,31 +18,34 @@ from support import (
     refused,
     succeed,
     their_model,
+    thorough,
     train,
     train_words,
 )
+
+pytestmark = pytest.mark.integration
 
 TOKENS = torch.randint(1, 96, (2, 20), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.filterwarnings("error:.*adapter keys")
 @pytest.mark.parametrize(
-    ("family", "words"),
+    ("family", "args"),
     [
         ("llama", ["model.lora=4"]),
         ("llama", ["model.lora={rank: 2, alpha: 7, targets: [q_proj, v_proj]}"]),
         ("gpt2", ["model.lora={rank: 2, targets: [query, value, ffn]}"]),
         ("bloom", ["model.lora=2"]),
         ("gpt2", ["model.lora=2", "model.implementation=transformers"]),
-        ("olmo2", ["model.lora={rank: 2, targets: o_proj}"]),
+        *thorough(("olmo2", ["model.lora={rank: 2, targets: o_proj}"])),
     ],
 )
-def test_peft_gives_the_merged_model_from_the_adapter(family, words, tokenizer, corpus):
+def test_peft_gives_the_merged_model_from_the_adapter(family, args, tokenizer, corpus):
     from peft import PeftModel
 
     base = their_model(family, "base", tokenizer)
     before = base(TOKENS).logits
-    result = continued("base", corpus, "run", *words, "train.steps=6", "optim.lr=0.02")
+    result = continued("base", corpus, "run", *args, "train.steps=6", "optim.lr=0.02")
     succeed("export", "run", "adapter", "--adapter")
     merged = AutoModelForCausalLM.from_pretrained("run/model")(TOKENS).logits
     adapted = PeftModel.from_pretrained(base, "adapter")(TOKENS).logits
@@ -52,26 +55,26 @@ def test_peft_gives_the_merged_model_from_the_adapter(family, words, tokenizer, 
         "run/checkpoints/step-6", corpus, "more", "train.steps=1", "optim.lr=1e-12"
     )
     assert held_out["valid"] == pytest.approx(result["valid"], rel=1e-4)
-    slots = load_file("run/checkpoints/step-6/optimizer.safetensors")
-    assert all("lora_" in name for name in slots if "/" in name)
+    optimizer_state = load_file("run/checkpoints/step-6/optimizer.safetensors")
+    assert all("lora_" in name for name in optimizer_state if "/" in name)
 
 
 def test_adapters_resume_exactly_and_shard(tokenizer, corpus):
     their_model("llama", "base", tokenizer)
-    words = ["model.lora={rank: 4, dropout: 0.1}", "train.steps=6", "optim.lr=0.02"]
-    continued("base", corpus, "straight", *words)
-    continued("base", corpus, "resumed", *words, "train.stop_at=3")
-    continued("base", corpus, "resumed", *words)
+    args = ["model.lora={rank: 4, dropout: 0.1}", "train.steps=6", "optim.lr=0.02"]
+    continued("base", corpus, "straight", *args)
+    continued("base", corpus, "resumed", *args, "train.stop_at=3")
+    continued("base", corpus, "resumed", *args)
     assert_same_run(Path("resumed"), Path("straight"))
-    words += ["model.lora.dropout=0", "train.activation_checkpointing=true"]
-    continued("base", corpus, "whole", *words)
-    continued("base", corpus, "sharded", *words, "parallel={processes: 2, shard: true}")
+    args += ["model.lora.dropout=0", "train.activation_checkpointing=true"]
+    continued("base", corpus, "whole", *args)
+    continued("base", corpus, "sharded", *args, "parallel={processes: 2, shard: true}")
     assert losses(Path("sharded")) == pytest.approx(losses(Path("whole")), rel=1e-4)
     weights = final_weights(Path("sharded")), final_weights(Path("whole"))
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-3)
 
 
-def test_a_warm_up_moves_only_the_embeddings(tokenizer, corpus):
+def test_trainable_embeddings_freezes_all_other_weights(tokenizer, corpus):
     their_model("llama", "base", tokenizer)
     continued("base", corpus, "run", "model.trainable=embeddings", "train.steps=3")
     old, new = load_file("base/model.safetensors"), final_weights(Path("run"))
@@ -80,31 +83,31 @@ def test_a_warm_up_moves_only_the_embeddings(tokenizer, corpus):
     assert "no run or checkpoint with model.lora" in refused("export", "run", "x", "--adapter")
 
 
-def test_what_cannot_work_is_refused(tokenizer, corpus):
+def test_invalid_lora_and_freezing_settings_are_refused(tokenizer, corpus):
     their_model("llama", "base", tokenizer)
-    words = continue_words("base", corpus, "run", "train.steps=1")
-    assert "no layer is called qproj" in refused(*words, "model.lora.targets=qproj")
-    assert "has no new tokens" in refused(*words, "model.trainable=new_embeddings")
+    args = continue_words("base", corpus, "run", "train.steps=1")
+    assert "no layer is called qproj" in refused(*args, "model.lora.targets=qproj")
+    assert "has no new tokens" in refused(*args, "model.trainable=new_embeddings")
     assert "Name model.path" in refused(*train_words(corpus, "run", "model.lora=true"))
-    succeed(*words, "model.lora=true", "model.trainable=embeddings")
+    succeed(*args, "model.lora=true", "model.trainable=embeddings")
     assert "more than its adapters" in refused("export", "run", "x", "--adapter")
 
 
 def test_new_tokens_in_spare_rows_and_new_heads_are_not_left_untrained(tokenizer):
     their_model("llama", "base", tokenizer, vocab_size=tokenizer.size + 27)
-    words = ["objective={name: sft, template: chatml}", "model.lora=4", "train.steps=2"]
-    words = continue_words("base", corpus_for("sft"), "run", *words, "data.seq_len=64")
-    assert "would stay untrained" in refused(*words)
-    succeed(*words, "model.trainable=new_embeddings")
+    args = ["objective={name: sft, template: chatml}", "model.lora=4", "train.steps=2"]
+    args = continue_words("base", corpus_for("sft"), "run", *args, "data.seq_len=64")
+    assert "would stay untrained" in refused(*args)
+    succeed(*args, "model.trainable=new_embeddings")
     name = "model.embed_tokens.weight"
     moved = (final_weights(Path("run"))[name] != load_file("base/model.safetensors")[name]).any(1)
     assert moved.nonzero().min() == tokenizer.size
     train(corpus_for("cls"), "classes", "objective=cls", "train.steps=1")
-    words = continue_words("classes", corpus_for("lm"), "b", "objective=lm", "model.lora=4")
-    assert "has no lm head" in refused(*words, "model.mask=causal")
+    args = continue_words("classes", corpus_for("lm"), "b", "objective=lm", "model.lora=4")
+    assert "has no lm head" in refused(*args, "model.mask=causal")
 
 
-def test_an_adapter_names_the_weights_of_its_time(corpus):
+def test_an_adapter_names_the_base_weights_that_it_was_trained_on(corpus):
     train(corpus, "base", "train.steps=2")
     succeed(*continue_words("base", corpus, "run", "model.lora=4", "train.steps=2"))
     train(corpus, "base", "train.steps=4", "train.extend=true")

@@ -29,6 +29,8 @@ from support import (
     train,
 )
 
+pytestmark = pytest.mark.integration
+
 SIZES = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -46,8 +48,8 @@ def photos():
     return sorted(map(str, Path("images-7").iterdir()))
 
 
-def assert_predicts_as(pipeline, model, photos, *words, **options):
-    native = succeed("predict", model, *(f"--data={photo}" for photo in photos), *words)[
+def assert_predicts_as(pipeline, model, photos, *args, **options):
+    native = succeed("predict", model, *(f"--data={photo}" for photo in photos), *args)[
         "predictions"
     ]
     for result, reference in zip(native, pipeline(photos, **options), strict=True):
@@ -56,18 +58,20 @@ def assert_predicts_as(pipeline, model, photos, *words, **options):
     return native
 
 
-def run(name, *words):
-    train(corpus_for(name), "run", f"objective={name}", "train.steps=30", *words)
+def train_model(name, *args):
+    train(corpus_for(name), "run", f"objective={name}", "train.steps=30", *args)
     return "run/model"
 
 
-def test_vit_in_a_pipeline(photos):
-    assert_predicts_as(transformers.pipeline("image-classification", run("vit")), "run", photos)
+def test_vit_predictions_match_the_pipeline(photos):
+    assert_predicts_as(
+        transformers.pipeline("image-classification", train_model("vit")), "run", photos
+    )
     assert not Path("run/model/tokenizer.json").exists()
 
 
 def test_a_grey_vit_has_a_processor_that_runs(photos):
-    folder = run("vit", "image.channels=1", "train.steps=5")
+    folder = train_model("vit", "image.channels=1", "train.steps=5")
     given = transformers.AutoImageProcessor.from_pretrained(folder)(
         Image.open(photos[0]).convert("L"), return_tensors="pt"
     )
@@ -76,28 +80,28 @@ def test_a_grey_vit_has_a_processor_that_runs(photos):
     assert native["score"] == pytest.approx(reference.softmax(-1).max().item(), abs=2e-3)
 
 
-def test_clip_in_a_pipeline_and_its_vectors(photos):
-    pipeline = transformers.pipeline("zero-shot-image-classification", run("clip"))
-    words, options = (
-        ["--labels", *LABELS, "--template", "{} again"],
-        {"hypothesis_template": "{} again"},
-    )
-    assert_predicts_as(pipeline, "run", photos, *words, candidate_labels=LABELS, **options)
+def test_clip_predictions_and_embeddings_match_transformers(photos):
+    pipeline = transformers.pipeline("zero-shot-image-classification", train_model("clip"))
+    args = ["--labels", *LABELS, "--template", "{} again"]
+    options = {"hypothesis_template": "{} again"}
+    assert_predicts_as(pipeline, "run", photos, *args, candidate_labels=LABELS, **options)
     processor = transformers.AutoProcessor.from_pretrained("run/model")
     given = processor(
         text=LABELS, images=list(map(Image.open, photos)), padding=True, return_tensors="pt"
     )
     reference = pipeline.model(**given)
-    for words, expected in (
+    for args, expected in (
         (LABELS, reference.text_embeds),
         (["--images=images-7"], reference.image_embeds),
     ):
-        native = torch.tensor(succeed("embed", "run", *words)["embeddings"])
+        native = torch.tensor(succeed("embed", "run", *args)["embeddings"])
         torch.testing.assert_close(native, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_vilt_matches_as_its_retrieval_class_does(photos):
-    reference = transformers.ViltForImageAndTextRetrieval.from_pretrained(folder := run("vilt"))
+def test_vilt_scores_match_the_transformers_retrieval_class(photos):
+    reference = transformers.ViltForImageAndTextRetrieval.from_pretrained(
+        folder := train_model("vilt")
+    )
     processor = transformers.AutoProcessor.from_pretrained(folder)
 
     def pipeline(photos):
@@ -111,8 +115,10 @@ def test_vilt_matches_as_its_retrieval_class_does(photos):
     assert not result["missing_keys"]
 
 
-def test_beit_gives_its_states_and_goes_on_as_a_classifier(photos):
-    reference = transformers.BeitForMaskedImageModeling.from_pretrained(folder := run("beit"))
+def test_beit_matches_transformers_and_fine_tunes_as_a_classifier(photos):
+    reference = transformers.BeitForMaskedImageModeling.from_pretrained(
+        folder := train_model("beit")
+    )
     given = transformers.AutoImageProcessor.from_pretrained(folder)(photos, return_tensors="pt")
     expected = reference.layernorm(reference.beit(**given).last_hidden_state[:, 1:].mean(1))
     native = succeed("embed", "run", "--images=images-7", "--pooling=first")["embeddings"]
@@ -123,8 +129,11 @@ def test_beit_gives_its_states_and_goes_on_as_a_classifier(photos):
     )
 
 
-def test_speech_to_text_transcribes_alike_and_the_errors_are_counted():
-    folder, held_out = run("s2t", "train.steps=120", "train.batch_size=8"), corpus_for("s2t", 24, 1)
+def test_speech2text_transcripts_match_transformers_and_wer_matches_jiwer():
+    folder, held_out = (
+        train_model("s2t", "train.steps=120", "train.batch_size=8"),
+        corpus_for("s2t", 24, 1),
+    )
     pipeline = transformers.pipeline("automatic-speech-recognition", folder)
     transcripts, paths = zip(
         *(line.split("\t") for line in held_out.read_text().splitlines()), strict=True
@@ -144,7 +153,7 @@ def test_speech_to_text_transcribes_alike_and_the_errors_are_counted():
     assert scores["wer"] == pytest.approx(jiwer.wer(list(transcripts), reference))
 
 
-def saved(name, config, processor, tokenizer=None):
+def save_base_model(name, config, processor, tokenizer=None):
     torch.manual_seed(0)
     model = getattr(transformers, name)(config)
     for weight in model.parameters():
@@ -170,15 +179,15 @@ def saved(name, config, processor, tokenizer=None):
         ("BeitModel", {"use_absolute_position_embeddings": True}),
     ],
 )
-def test_third_party_image_model_is_checked_in_trains_and_is_checked_out(name, settings, photos):
+def test_a_third_party_image_model_imports_trains_and_exports(name, settings, photos):
     config = getattr(transformers, name).config_class(**IMAGES | settings)
     size = dict(
         zip(("height", "width"), np.broadcast_to(config.image_size, 2).tolist(), strict=True)
     )
-    kind = (
+    processor_class = (
         transformers.ViTImageProcessorPil if name[0] == "V" else transformers.BeitImageProcessorPil
     )
-    saved(name, config, kind(size=size))
+    save_base_model(name, config, processor_class(size=size))
     assert succeed("export", "base", "copy")["logit_difference"] < 1e-4
     if "Classification" in name:
         assert_predicts_as(transformers.pipeline("image-classification", "base"), "base", photos)
@@ -186,7 +195,7 @@ def test_third_party_image_model_is_checked_in_trains_and_is_checked_out(name, s
     assert_predicts_as(transformers.pipeline("image-classification", "run/model"), "run", photos)
 
 
-def test_third_party_clip_with_unlike_streams(photos):
+def test_third_party_clip_with_differently_sized_encoders_trains(photos):
     tokenizer = train_tokenizer(stories(20), "bpe", 300, ["cls", "pad", "sep"])
     text = (
         SIZES
@@ -195,7 +204,7 @@ def test_third_party_clip_with_unlike_streams(photos):
     )
     config = transformers.CLIPConfig(text_config=text, vision_config=IMAGES, projection_dim=12)
     processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
-    saved("CLIPModel", config, processor, tokenizer)
+    save_base_model("CLIPModel", config, processor, tokenizer)
     succeed(*continue_words("base", corpus_for("clip"), "run", "objective=clip", "train.steps=2"))
     for model in ("base", "run/model"):
         pipeline = transformers.pipeline("zero-shot-image-classification", model)
@@ -206,18 +215,18 @@ def test_third_party_clip_with_unlike_streams(photos):
 def test_third_party_vilt_gains_a_head_for_matching():
     tokenizer = train_tokenizer(stories(20), "bert", 200, ["cls", "pad", "sep", "mask"])
     config = transformers.ViltConfig(**IMAGES, vocab_size=tokenizer.size)
-    saved(
+    save_base_model(
         "ViltForMaskedLM",
         config,
         transformers.ViltImageProcessorPil(size={"shortest_edge": 16}),
         tokenizer,
     )
-    words = continue_words("base", corpus_for("vilt"), "run", "objective=vilt", "train.steps=2")
-    assert "has no sp head" in command(*words).err
+    args = continue_words("base", corpus_for("vilt"), "run", "objective=vilt", "train.steps=2")
+    assert "has no sp head" in command(*args).err
     assert find_model("run").hf_config["architectures"] == ["ViltForImageAndTextRetrieval"]
 
 
-def test_third_party_speech_to_text_with_its_own_tokenizer():
+def test_third_party_speech2text_keeps_its_tokenizer_and_trains():
     options = {"model_prefix": "pieces", "vocab_size": 60, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(stories(60)), **options)
     pieces = [line.split("\t")[0] for line in Path("pieces.vocab").read_text().splitlines()]
@@ -233,7 +242,7 @@ def test_third_party_speech_to_text_with_its_own_tokenizer():
     processor = transformers.Speech2TextProcessor(
         transformers.Speech2TextFeatureExtractor(), tokenizer
     )
-    saved("Speech2TextForConditionalGeneration", config, processor)
+    save_base_model("Speech2TextForConditionalGeneration", config, processor)
     native, text = find_model("base").require_tokenizer(), stories(1)[0]
     assert native.encode(text) + native.special_template.after == tokenizer(text)["input_ids"]
     assert native.decoder_start_ids == [2]
@@ -241,7 +250,8 @@ def test_third_party_speech_to_text_with_its_own_tokenizer():
     assert find_model("run").hf_config["model_type"] == "speech_to_text"
 
 
-def test_a_real_vit_sees_what_transformers_sees():
+@pytest.mark.thorough
+def test_a_real_vit_matches_transformers_on_photographs():
     folder, photos = hub_model("google/vit-base-patch16-224"), shared("data/images/photos")
     photos = [str(photos / name) for name in ("chelsea.png", "portrait_6.jpg", "camera.png")]
     result = assert_predicts_as(
@@ -252,8 +262,8 @@ def test_a_real_vit_sees_what_transformers_sees():
     )
 
 
-def test_a_model_without_an_equal_class_is_saved_in_our_format(photos):
-    run("vit", "model.positions=rotary", "train.steps=3")
+def test_a_model_without_a_transformers_class_is_saved_in_the_native_format(photos):
+    train_model("vit", "model.positions=rotary", "train.steps=3")
     assert (
         json.loads(Path("run/model/config.json").read_text())["format"] == "pretrainer-architecture"
     )
@@ -265,8 +275,8 @@ def test_a_model_without_an_equal_class_is_saved_in_our_format(photos):
         *continue_words("run", corpus_for("lm"), "b")
     )
     assert "`pretrainer predict`" in refused("generate", "run", "A heron")
-    words = ["tokenizer", "extend", "run", "more", "--data", corpus_for("lm"), "--add", 5]
-    assert "a model of text alone" in refused(*words)
+    args = ["tokenizer", "extend", "run", "more", "--data", corpus_for("lm"), "--add", 5]
+    assert "a model of text alone" in refused(*args)
     assert "cannot compare" in refused("predict", "run", "--data=images-7", "--labels", "a", "b")
     Path("run/model/preprocessor_config.json").unlink()
     assert "has no preprocessor_config.json" in refused("predict", "run/model", "--data=images-7")

@@ -4,13 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load, load_file
 
 from support import continued, final_weights, succeed, their_model, train_words
 
+pytestmark = pytest.mark.integration
 
-def test_a_model_goes_up_privately_with_its_card(hub, trained):
+
+def test_a_model_is_pushed_privately_with_its_card(hub, trained):
     result = hub.run("push", trained, "acme/model")
     assert result["private"] and hub.private
     sent = {path.name: path.read_bytes() for path in hub.folder.iterdir()}
@@ -53,16 +56,16 @@ def test_a_model_replaces_an_adapter_and_never_the_other_way(hub, trained):
 
 def test_each_save_is_pushed_and_a_refusal_comes_before_training(hub, corpus):
     shutil.copy(corpus, odd := "a|<b>[c](d).txt")
-    words = train_words(odd, "run", "train.steps=6", "hub={repo: acme/model, every_save: true}")
-    hub.run(*words, "train.stop_at=2")
+    args = train_words(odd, "run", "train.steps=6", "hub={repo: acme/model, every_save: true}")
+    hub.run(*args, "train.stop_at=2")
     assert json.loads((hub.folder / "pretrainer.json").read_text())["training"]["step"] == 2
     assert hub.private and "a&#124;&#60;b&#62;" in (hub.folder / "README.md").read_text()
     hub.refusal = 403, ""
-    assert "hf auth login" in hub.run(*words, status=2)["error"] and "step 3/" not in hub.stderr
+    assert "hf auth login" in hub.run(*args, status=2)["error"] and "step 3/" not in hub.stderr
     hub.refusal = None
     (hub.folder / "README.md").write_text("Our own card")
     (hub.folder / "tf_model.h5").write_text("An older model")
-    assert hub.run(*words)["url"]
+    assert hub.run(*args)["url"]
     assert (hub.folder / "README.md").read_text() == "Our own card"
     assert (hub.folder / "PRETRAINER.md").exists() and not (hub.folder / "tf_model.h5").exists()
     torch.testing.assert_close(
@@ -83,26 +86,26 @@ def test_a_pull_request_replaces_the_pickles_alone(hub):
 
 
 def test_a_gated_model_a_missing_one_and_no_network_each_name_their_fix(hub):
-    words = ["generate", "acme/model", "Hello"]
+    args = ["generate", "acme/model", "Hello"]
     hub.refusal = 403, "GatedRepo"
-    assert "is gated. Accept its terms" in hub.run(*words, status=2)["error"]
+    assert "is gated. Accept its terms" in hub.run(*args, status=2)["error"]
     hub.refusal = 404, "RepoNotFound"
-    assert "Check the name" in hub.run(*words, status=2)["error"]
+    assert "Check the name" in hub.run(*args, status=2)["error"]
     hub.environment["HF_HUB_OFFLINE"] = "1"
-    assert "Check the network" in hub.run(*words, status=2)["error"]
+    assert "Check the network" in hub.run(*args, status=2)["error"]
 
 
-def test_a_mirror_whose_api_names_a_commit_that_it_lacks_still_gives_its_files(hub, corpus):
+def test_a_mirror_that_lacks_the_latest_commit_still_serves_the_model(hub, corpus):
     succeed(*train_words(corpus, "run", "train.steps=1"))
     shutil.copytree("run/model", hub.folder)
     hub.head = "de" * 20
-    words = ["Hello", "--temperature", "0"]
-    here = succeed("generate", "run", *words)["text"]
-    assert hub.run("generate", "acme/model", *words)["text"] == here
+    args = ["Hello", "--temperature", "0"]
+    local_text = succeed("generate", "run", *args)["text"]
+    assert hub.run("generate", "acme/model", *args)["text"] == local_text
     hub.run("convert", "acme/model", "copy")
     torch.testing.assert_close(load_file("copy/model.safetensors"), final_weights(Path("run")))
     hub.environment["HF_HUB_OFFLINE"] = "1"
-    assert hub.run("generate", "acme/model", *words)["text"] == here
+    assert hub.run("generate", "acme/model", *args)["text"] == local_text
 
 
 def test_a_pushed_adapter_holds_no_local_path(hub, corpus, tokenizer):

@@ -1,3 +1,5 @@
+"""Import and export of causal language models, compared with `transformers`."""
+
 import json
 from pathlib import Path
 
@@ -31,7 +33,7 @@ def assert_same_logits(native, reference):
     )
 
 
-def save_hf_model(family, folder="foreign", **settings):
+def save_hf_model(family, folder="hf_model", **settings):
     torch.manual_seed(0)
     rotary = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 64}
     sizes = SMALL | ({"n_positions": 64} if family == "gpt2" else rotary)
@@ -43,7 +45,7 @@ def save_hf_model(family, folder="foreign", **settings):
     return model
 
 
-def rewrite(change, folder="foreign"):
+def rewrite(change, folder="hf_model"):
     path = Path(folder, "model.safetensors")
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(change(weights), path, metadata={"format": "pt"})
@@ -51,7 +53,7 @@ def rewrite(change, folder="foreign"):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_export_then_import(family, tied, tokenizer):
+def test_an_export_matches_transformers_and_imports_back_unchanged(family, tied, tokenizer):
     model = random_model(family, tie_embeddings=tied)
     export.export_model(model, Processor(tokenizer), Path("out"), {})
     assert_same_logits(model, load_reference("out"))
@@ -69,9 +71,9 @@ def test_export_then_import(family, tied, tokenizer):
         ("nanochat", {"final_logit_softcapping": None}),
     ],
 )
-def test_import(family, settings):
+def test_an_imported_model_matches_transformers(family, settings):
     reference = save_hf_model(family, **settings)
-    assert_same_logits(load_weights(find_model("foreign")), reference)
+    assert_same_logits(load_weights(find_model("hf_model")), reference)
 
 
 @pytest.mark.parametrize("scaling", [{"type": "linear", "factor": 4}, LLAMA3])
@@ -85,7 +87,8 @@ def test_rotary_scaling_changes_the_logits_and_survives_export(scaling, tokenize
     assert find_model("out").arch == scaled.arch
 
 
-def test_shards_and_half_precision(trained, monkeypatch):
+@pytest.mark.integration
+def test_a_sharded_bf16_export_loads(trained, monkeypatch):
     monkeypatch.setattr("pretrainer.model_io.weight_writer.SHARD_BYTES", 30_000)
     succeed("export", trained, "out", "--dtype", "bf16")
     assert len(list(Path("out").glob("model-*.safetensors"))) > 1
@@ -95,7 +98,7 @@ def test_shards_and_half_precision(trained, monkeypatch):
     )
 
 
-def test_old_names_load():
+def test_legacy_weight_names_load():
     reference = save_hf_model("gpt2")
 
     def old(name):
@@ -103,7 +106,7 @@ def test_old_names_load():
         return name.replace("weight", "gamma").replace("bias", "beta") if "ln_" in name else name
 
     rewrite(lambda w: {old(k): v for k, v in w.items()} | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)})
-    assert_same_logits(load_weights(find_model("foreign")), reference)
+    assert_same_logits(load_weights(find_model("hf_model")), reference)
 
 
 @pytest.mark.parametrize(
@@ -116,17 +119,17 @@ def test_old_names_load():
         (lambda w: w | {"model.norm.weight": torch.ones(1)}, r"model.norm.weight.*shape \(1,\)"),
     ],
 )
-def test_weights_never_load_loosely(change, expected):
+def test_missing_or_misshapen_weights_are_refused(change, expected):
     save_hf_model("llama")
     rewrite(change)
     with pytest.raises(UserError, match=expected):
-        load_weights(find_model("foreign"))
+        load_weights(find_model("hf_model"))
 
 
-def test_an_option_that_we_would_ignore_fails_the_logit_check():
+def test_an_unsupported_config_option_fails_the_logit_check():
     save_hf_model("gpt2", scale_attn_by_inverse_layer_idx=True)
-    with pytest.raises(PretrainerError, match="logits of foreign differ"):
-        load_weights(find_model("foreign"))
+    with pytest.raises(PretrainerError, match="logits of hf_model differ"):
+        load_weights(find_model("hf_model"))
 
 
 def test_an_export_that_fails_the_logit_check_leaves_nothing(tokenizer, monkeypatch):
@@ -139,50 +142,52 @@ def test_an_export_that_fails_the_logit_check_leaves_nothing(tokenizer, monkeypa
 
 def test_unsupported_and_weightless_models_are_refused(corpus, tokenizer):
     save_hf_model("llama", hidden_act="mish")
-    assert find_model("foreign").arch.hf_model
-    config = json.loads(Path("foreign/config.json").read_text())
-    for change, said in (
+    assert find_model("hf_model").arch.hf_model
+    config = json.loads(Path("hf_model/config.json").read_text())
+    for change, expected in (
         ({"model_type": "heron"}, "no model type 'heron'"),
         ({"model_type": "deit"}, "no language model"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
     ):
-        Path("foreign/config.json").write_text(json.dumps(config | change))
-        assert said in refused("eval", "foreign", "--data", corpus)
+        Path("hf_model/config.json").write_text(json.dumps(config | change))
+        assert expected in refused("eval", "hf_model", "--data", corpus)
     save_hf_model("llama")
-    tokenizer.save(Path("foreign"))
-    Path("foreign/model.safetensors").rename("foreign/tf_model.h5")
+    tokenizer.save(Path("hf_model"))
+    Path("hf_model/model.safetensors").rename("hf_model/tf_model.h5")
     assert "neither model.safetensors nor pytorch_model.bin" in refused(
-        "eval", "foreign", "--data", corpus
+        "eval", "hf_model", "--data", corpus
     )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_run_continues_from_a_model_folder(family, corpus, tokenizer):
     reference = save_hf_model(family)
-    tokenizer.save(Path("foreign"))
-    words = [f"data.train={corpus}", "model.path=foreign", "data.seq_len=32", "model.dropout=0"]
-    words += ["train.batch_size=4", "train.steps=3", "train.precision=fp32"]
-    words += ["data.isolate_documents=false"]
-    examples = succeed("preview", *words, "--count", 4)["examples"]
-    succeed("train", *words, "out=run")
+    tokenizer.save(Path("hf_model"))
+    args = [f"data.train={corpus}", "model.path=hf_model", "data.seq_len=32", "model.dropout=0"]
+    args += ["train.batch_size=4", "train.steps=3", "train.precision=fp32"]
+    args += ["data.isolate_documents=false"]
+    examples = succeed("preview", *args, "--count", 4)["examples"]
+    succeed("train", *args, "out=run")
     inputs, labels = (torch.tensor([x[name] for x in examples]) for name in ("inputs", "labels"))
     first = torch.nn.functional.cross_entropy(reference(inputs).logits.mT, labels)
     assert losses(Path("run"))[0] == pytest.approx(first.item(), abs=1e-4)
     assert type(load_reference("run/model")) is type(reference)
-    assert "model.layers: foreign has 2, not 3" in refused(
-        "train", *words, "out=b", "model.layers=3"
+    assert "model.layers: hf_model has 2, not 3" in refused(
+        "train", *args, "out=b", "model.layers=3"
     )
 
 
+@pytest.mark.integration
 def test_a_vocabulary_that_does_not_fit_is_refused(corpus, trained):
-    words = ["train", f"data.train={corpus}", "out=run", f"model.path={trained}"]
+    args = ["train", f"data.train={corpus}", "out=run", f"model.path={trained}"]
     succeed("tokenizer", "train", "large", "--data", corpus, "--vocab-size", 350)
-    assert "350 tokens does not fit the 320 rows" in refused(*words, "tokenizer.path=large")
+    assert "350 tokens does not fit the 320 rows" in refused(*args, "tokenizer.path=large")
     succeed("tokenizer", "train", "other", "--data", corpus, "--kind", "wordpiece")
-    assert "gives other ids" in refused(*words, "tokenizer.path=other")
-    assert "model.vocab_size: 300 rows" in refused(*words[:3], *TINY, "model.vocab_size=300")
+    assert "gives other ids" in refused(*args, "tokenizer.path=other")
+    assert "model.vocab_size: 300 rows" in refused(*args[:3], *TINY, "model.vocab_size=300")
 
 
+@pytest.mark.integration
 def test_any_checkpoint_exports_and_nothing_is_overwritten(trained):
     assert succeed("export", trained / "checkpoints" / "step-100", "early")["step"] == 100
     assert succeed("export", trained, "late")["path"] == "late"
@@ -202,7 +207,8 @@ def test_the_model_cards_example_runs(corpus):
     assert generate("Once upon", max_new_tokens=3)[0]["generated_text"].startswith("Once upon")
 
 
-def test_real_gpt2_weights():
+@pytest.mark.integration
+def test_real_gpt2_generates_as_in_transformers():
     name = "distilbert/distilgpt2"
     folder = hub_model(name)
     reference, tokenizer = load_reference(folder), AutoTokenizer.from_pretrained(folder)

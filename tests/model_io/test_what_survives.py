@@ -26,23 +26,28 @@ def edit(path, **changes):
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("kind", "model_type"), [("bpe", "qwen2"), ("wordpiece", "llama")])
-def test_a_new_qwen2_keeps_its_ids(corpus, kind, model_type):
+def test_an_exported_qwen2_tokenizer_keeps_its_ids(corpus, kind, model_type):
     train(corpus, "run", "model.family=qwen2", f"tokenizer.kind={kind}", "train.steps=1")
-    ours = load_tokenizer("run/checkpoints/step-1").encode(TEXT)
-    assert AutoTokenizer.from_pretrained("run/model").encode(TEXT, add_special_tokens=False) == ours
+    actual = load_tokenizer("run/checkpoints/step-1").encode(TEXT)
+    assert (
+        AutoTokenizer.from_pretrained("run/model").encode(TEXT, add_special_tokens=False) == actual
+    )
     assert AutoConfig.from_pretrained("run/model").model_type == model_type
 
 
+@pytest.mark.integration
 def test_an_export_that_would_fail_stops_the_run_before_its_first_step(
     corpus, empty_cache, monkeypatch
 ):
     monkeypatch.setattr(export, "would_be_replaced", lambda *arguments: False)
-    words = train_words(corpus, "run", "model.family=qwen2", "tokenizer.kind=wordpiece")
-    assert "could not be exported" in refused(*words, "train.steps=1")
+    args = train_words(corpus, "run", "model.family=qwen2", "tokenizer.kind=wordpiece")
+    assert "could not be exported" in refused(*args, "train.steps=1")
     assert not Path("run/checkpoints").exists()
 
 
+@pytest.mark.integration
 def test_a_continued_model_keeps_what_training_did_not_change(corpus, tokenizer):
     their_model("llama", "base", tokenizer, attention_dropout=0.1).bfloat16().save_pretrained(
         "base"
@@ -79,12 +84,16 @@ def test_generation_follows_the_models_config(tokenizer, model_type, beams):
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "suppress_tokens": plain[:1]},
     ]:
         edit("m/generation_config.json", **{"eos_token_id": 0} | settings)
-        theirs = AutoModelForCausalLM.from_pretrained("m").generate(torch.tensor([ids]), **options)
-        written = [
-            x for x in theirs[0, len(ids) :].tolist() if x not in settings.get("eos_token_id", [0])
+        reference = AutoModelForCausalLM.from_pretrained("m").generate(
+            torch.tensor([ids]), **options
+        )
+        generated = [
+            x
+            for x in reference[0, len(ids) :].tolist()
+            if x not in settings.get("eos_token_id", [0])
         ]
-        ours = succeed("generate", "m", "No. 1", "--max-new-tokens", 8, "--beams", beams)["text"]
-        assert written != plain and ours == tokenizer.decode(written)
+        actual = succeed("generate", "m", "No. 1", "--max-new-tokens", 8, "--beams", beams)["text"]
+        assert generated != plain and actual == tokenizer.decode(generated)
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", "mistral"])
@@ -92,19 +101,20 @@ def test_a_missing_key_has_the_default_of_transformers(tokenizer, model_type):
     their_model(model_type, "m", tokenizer)
     edit("m/config.json", max_position_embeddings=None)
     succeed("export", "m", "out")
-    theirs, ours = (AutoConfig.from_pretrained(name) for name in ("m", "out"))
-    assert ours.max_position_embeddings == theirs.max_position_embeddings > 2048
+    reference, actual = (AutoConfig.from_pretrained(name) for name in ("m", "out"))
+    assert actual.max_position_embeddings == reference.max_position_embeddings > 2048
 
 
-def test_barts_dropouts_stay_apart(tokenizer):
-    rates = {"dropout": 0.2, "attention_dropout": 0.0, "activation_dropout": 0.1}
+def test_barts_separate_dropout_probabilities_are_kept(tokenizer):
+    dropouts = {"dropout": 0.2, "attention_dropout": 0.0, "activation_dropout": 0.1}
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "forced_eos_token_id": 0}
     sizes |= dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 32)
-    their_model("bart", "m", tokenizer, "Seq2SeqLM", decoder_start_token_id=0, **rates, **sizes)
+    their_model("bart", "m", tokenizer, "Seq2SeqLM", decoder_start_token_id=0, **dropouts, **sizes)
     succeed("export", "m", "out")
-    assert (rates | sizes).items() <= json.loads(Path("out/config.json").read_text()).items()
+    assert (dropouts | sizes).items() <= json.loads(Path("out/config.json").read_text()).items()
 
 
+@pytest.mark.integration
 def test_an_encoder_truncates_and_pools_as_its_files_say(corpus):
     train(corpus, "run", "objective=mlm", "model.family=bert", "train.steps=1")
     inputs = AutoTokenizer.from_pretrained("run/model")(
@@ -121,6 +131,7 @@ def test_an_encoder_truncates_and_pools_as_its_files_say(corpus):
     assert "--pooling" in refused("embed", "out", TEXT)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("damage", [lambda x: x[:1000], lambda x: x[:-8] + bytes(8)])
 def test_a_damaged_model_is_exported_again(trained, corpus, damage):
     shutil.copytree(trained, "run")

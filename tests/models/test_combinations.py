@@ -90,8 +90,9 @@ def example(length, decoder):
     return arrays | {"segments": rows[3] * 0}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", REQUIREMENTS)
-def test_whatever_is_accepted_ignores_padding_uses_every_weight_and_leaks_nothing(name):
+def test_every_accepted_model_ignores_padding_uses_every_weight_and_leaks_no_labels(name):
     cpu, decoder = torch.device("cpu"), name == "mt"
     examples = [example(length, decoder) for length in (12, 5, 8)]
     batch = to_device(collate(examples), cpu)
@@ -117,7 +118,7 @@ def test_whatever_is_accepted_ignores_padding_uses_every_weight_and_leaks_nothin
 
 
 @pytest.mark.parametrize(
-    ("name", "words", "expected"),
+    ("name", "args", "expected"),
     [
         ("lm", "model.mask=fully_visible", "model.mask: under fully_visible, lm would see its own"),
         ("lm", "model.mask=prefix", "would see its own targets"),
@@ -141,14 +142,15 @@ def test_whatever_is_accepted_ignores_padding_uses_every_weight_and_leaks_nothin
         ("lm", "model.mask=casual", "Did you mean causal?"),
     ],
 )
-def test_refusals_give_their_reason(name, words, expected):
+def test_refusals_give_their_reason(name, args, expected):
     assert expected in refused(
-        *train_words(corpus_for(name), "run", f"objective={name}", *words.split())
+        *train_words(corpus_for(name), "run", f"objective={name}", *args.split())
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
-    "words",
+    "args",
     [
         *(f"lm model.encoder={name}" for name in ("lstm", "gatedcnn")),
         *thorough("lm model.encoder=rnn", "lm model.encoder=gru"),
@@ -159,13 +161,13 @@ def test_refusals_give_their_reason(name, words, expected):
         "t5 train.precision=bf16 optim.name=adafactor",
     ],
 )
-def test_other_modules_learn_and_resume(words):
-    name, *words = words.split()
-    corpus, words = corpus_for(name), [f"objective={name}", *words, "train.steps=40"]
-    if "model.encoder=dual" in words:
+def test_other_encoders_and_precisions_learn_and_resume(args):
+    name, *args = args.split()
+    corpus, args = corpus_for(name), [f"objective={name}", *args, "train.steps=40"]
+    if "model.encoder=dual" in args:
         corpus.write_text(corpus.read_text().replace(": ", "\t"))
-    train(corpus, "straight", *words)
+    train(corpus, "straight", *args)
     assert sum(losses(Path("straight"))[-8:]) < 0.9 * sum(losses(Path("straight"))[:8])
-    train(corpus, "resumed", *words, "train.stop_at=30")
-    train(corpus, "resumed", *words)
+    train(corpus, "resumed", *args, "train.stop_at=30")
+    train(corpus, "resumed", *args)
     assert_same_run(Path("resumed"), Path("straight"))

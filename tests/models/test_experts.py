@@ -19,7 +19,7 @@ from support import final_weights, randomized, shape_of, step_lines, train
 MIXTRAL = ["model.family=mixtral", "model.config.num_local_experts=4", "train.steps=3"]
 
 
-def test_the_loss_of_a_layer_and_a_row_is_that_of_transformers():
+def test_the_load_balancing_loss_matches_transformers_for_one_layer_and_sequence():
     arch = shape_of("mixtral", 1, 32, 96, 16, heads=2, config={"num_local_experts": 4})
     model, tokens = randomized(build_initialized(arch, 0)).train(), torch.arange(16)[None]
     with model.balancer.measuring():
@@ -29,7 +29,8 @@ def test_the_loss_of_a_layer_and_a_row_is_that_of_transformers():
     torch.testing.assert_close(actual, 0.001 * load_balancing_loss_func(logits, 4, 2))
 
 
-def test_balancing_is_on_and_does_not_depend_on_the_split(corpus):
+@pytest.mark.integration
+def test_load_balancing_works_and_is_unaffected_by_accumulation_and_fsdp(corpus):
     strong = [*MIXTRAL, "model.config.router_aux_loss_coef=1", "optim.name=adamw", "optim.eps=1e-5"]
     train(corpus, "on", *strong, "model.config.output_router_logits=true")
     train(corpus, "off", *strong, "model.config.router_aux_loss_coef=0")
@@ -43,7 +44,8 @@ def test_balancing_is_on_and_does_not_depend_on_the_split(corpus):
     )
 
 
-def test_a_router_with_a_bias_is_balanced_by_it(corpus):
+@pytest.mark.integration
+def test_a_routers_correction_bias_is_updated(corpus):
     sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     keys = f"model.config={json.dumps(sizes | {'first_k_dense_replace': 1})}"
     train(corpus, "run", "model.family=glm4_moe", keys, "train.steps=3")
@@ -51,7 +53,7 @@ def test_a_router_with_a_bias_is_balanced_by_it(corpus):
     assert 0 < bias.abs().max() < 0.01
 
 
-def test_size_counts_all_experts_and_time_the_active_ones():
+def test_parameters_count_all_experts_and_flops_only_the_active_ones():
     def architecture(family, **keys):
         config = ModelConfig.parse({"family": family, "size": "1b"} | keys)
         return compose(config, ModelRequirements("lm", 32_000, 128, ("lm",)), 16, 2048)
@@ -73,5 +75,6 @@ def test_documents_are_isolated_wherever_the_model_can(family, expected):
     assert can_isolate(shape_of(family, 2, 32, 96, 16)) == expected
 
 
+@pytest.mark.integration
 def test_a_new_run_isolates_its_documents(trained):
     assert json.loads((trained / "run.json").read_text())["config"]["data"]["isolate_documents"]

@@ -23,30 +23,30 @@ def _one_block_at_a_time(monkeypatch):
 @pytest.mark.parametrize(
     ("model_type", "settings"), [("gpt2", {"n_head": 4}), ("olmo2", HEADS), ("mamba", {})]
 )
-def test_each_weight_is_distributed_as_the_class_has_it(model_type, settings):
-    config, held = transformers.AutoConfig.for_model(model_type, **SIZES, **settings), []
+def test_each_weight_has_the_distribution_that_transformers_gives_it(model_type, settings):
+    config, allocated = transformers.AutoConfig.for_model(model_type, **SIZES, **settings), []
 
     def construct():
         model = transformers.AutoModelForCausalLM.from_config(config)
-        held.append(sum(x.numel() for x in model.parameters() if not x.is_meta))
+        allocated.append(sum(x.numel() for x in model.parameters() if not x.is_meta))
         return model
 
     torch.manual_seed(0)
     whole = construct()
     blocks = [name for name, _ in module_list_members(whole)]
-    draws = GroupedInitializer(construct, blocks, seed=0)
-    ours = {name: draws.weight(name) for name, _ in whole.named_parameters()}
-    assert max(held[1:]) < held[0] / 2
-    for name, theirs in whole.named_parameters():
-        spread = float(theirs.detach().std())
-        assert float(ours[name].std()) == pytest.approx(spread, rel=0.3), name
-        assert float(ours[name].mean()) == pytest.approx(
-            theirs.mean().item(), abs=spread / 2 + 1e-6
+    initializer = GroupedInitializer(construct, blocks, seed=0)
+    weights = {name: initializer.weight(name) for name, _ in whole.named_parameters()}
+    assert max(allocated[1:]) < allocated[0] / 2
+    for name, reference in whole.named_parameters():
+        std = float(reference.detach().std())
+        assert float(weights[name].std()) == pytest.approx(std, rel=0.3), name
+        assert float(weights[name].mean()) == pytest.approx(
+            reference.mean().item(), abs=std / 2 + 1e-6
         )
-    matrices = [x for x in ours.values() if x.ndim == 2 and x.std(0).all()]
+    matrices = [x for x in weights.values() if x.ndim == 2 and x.std(0).all()]
     assert len({float(x.sum()) for x in matrices}) == len(matrices)  # no two blocks start alike
     again = GroupedInitializer(construct, blocks, seed=0)
-    assert all(torch.equal(again.weight(name), ours[name]) for name in reversed(ours))
+    assert all(torch.equal(again.weight(name), weights[name]) for name in reversed(weights))
 
 
 @pytest.mark.parametrize("copied", [False, True])

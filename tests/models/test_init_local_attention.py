@@ -6,9 +6,11 @@ from transformers import AutoModel
 
 from support import train
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize(("objective", "sides"), [("lm", [-1, -1]), ("mlm", [1, -1])])
-def test_the_first_heads_begin_by_looking_nearby(objective, sides, corpus):
+def test_the_first_heads_initially_attend_to_nearby_tokens(objective, sides, corpus):
     size = ["model.width=64", "model.heads=2", "model.layers=2", "train.steps=1", "optim.lr=1e-9"]
     train(corpus, "run", f"objective={objective}", *size)
     model = AutoModel.from_pretrained("run/model", attn_implementation="eager")

@@ -44,16 +44,18 @@ def stacked(layers, suffix=""):
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_fast", "relu", "silu", "linear"])
-def test_activations(name):
+def test_activations_match_transformers(name):
     inputs = torch.linspace(-5, 5, 101)
     torch.testing.assert_close(ACTIVATIONS[name](inputs), ACT2FN[name](inputs))
 
 
-@pytest.mark.parametrize("both", [False, True])
+@pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize("name", CELLS)
-def test_recurrent_encoders_are_pytorchs_on_packed_rows(name, both):
-    model = encoder(encoder=name, bidirectional=both, embedding_width=12)
-    reference = CELLS[name](12, 32 // (1 + both), 2, batch_first=True, bidirectional=both)
+def test_recurrent_encoders_match_pytorch_on_packed_sequences(name, bidirectional):
+    model = encoder(encoder=name, bidirectional=bidirectional, embedding_width=12)
+    reference = CELLS[name](
+        12, 16 if bidirectional else 32, 2, batch_first=True, bidirectional=bidirectional
+    )
     reference.load_state_dict(
         stacked(model.encoder.forwards) | stacked(model.encoder.backwards, "_reverse")
     )
@@ -62,7 +64,7 @@ def test_recurrent_encoders_are_pytorchs_on_packed_rows(name, both):
 
 
 @pytest.mark.parametrize("name", CELLS)
-def test_two_stacks_meet_only_at_the_top(name):
+def test_forward_and_backward_stacks_are_joined_only_after_the_last_layer(name):
     model = encoder(encoder=f"bi{name}")
     ahead, behind = (CELLS[name](32, 16, 2) for _ in range(2))
     ahead.load_state_dict(stacked(model.encoder.forwards))
@@ -134,8 +136,8 @@ def test_each_mask_shows_exactly_its_keys(mask, sees):
         TOKENS[:1], torch.tensor([9]), segments=(torch.arange(11) >= 4).long()[None]
     )
     inputs = model.embedding(rows).detach()
-    slopes = torch.autograd.functional.jacobian(lambda x: model.encoder(x, rows), inputs)
-    seen = slopes[0, :9, :, 0].abs().sum((1, 3)) > 0
+    jacobian = torch.autograd.functional.jacobian(lambda x: model.encoder(x, rows), inputs)
+    seen = jacobian[0, :9, :, 0].abs().sum((1, 3)) > 0
     assert seen.tolist() == [
         [key < 9 and sees(query, key) for key in range(11)] for query in range(9)
     ]
@@ -145,10 +147,8 @@ def test_each_mask_shows_exactly_its_keys(mask, sees):
 def test_a_dual_model_reads_each_text_in_its_own_stream(tied):
     streams = {"tie_streams": True} if tied else {"stream_1": {"encoder": "gru", "pooling": "mean"}}
     model = random_model("bert", targets=("cls",), encoder="dual", **streams).eval()
-    first, second = (
-        model.encode(SequenceBatch(TOKENS))[:, 0],
-        model.encode(SequenceBatch(TOKENS.flip(1)), second=True),
-    )
+    first = model.encode(SequenceBatch(TOKENS))[:, 0]
+    second = model.encode(SequenceBatch(TOKENS.flip(1)), second=True)
     assert torch.equal(second, model.encode(SequenceBatch(TOKENS.flip(1)))) == tied
     second, head = second[:, 0] if tied else second.mean(1), model.heads["cls"]
     joined = torch.cat([first, second, (first - second).abs(), first * second], -1)
@@ -158,15 +158,15 @@ def test_a_dual_model_reads_each_text_in_its_own_stream(tied):
 
 def test_label_smoothing_shares_its_probability_among_the_other_tokens():
     model, labels = random_model("llama"), TOKENS.flip(1)
-    wanted = torch.full((2, 11, 96), 0.1 / 95).scatter(2, labels[..., None], 0.9)
-    expected = -(wanted * logits(model, TOKENS).log_softmax(-1)).sum()
+    targets = torch.full((2, 11, 96), 0.1 / 95).scatter(2, labels[..., None], 0.9)
+    expected = -(targets * logits(model, TOKENS).log_softmax(-1)).sum()
     loss = model({"inputs": TOKENS, "labels": labels}, smoothing=0.1)["lm"].loss
     torch.testing.assert_close(loss, expected)
 
 
 @pytest.mark.parametrize("family", ["bert", "albert", "modernbert"])
 @pytest.mark.parametrize("width", [128, 768])
-def test_a_new_masked_model_looks_to_each_side(family, width):
+def test_a_new_masked_lm_initially_attends_to_both_neighbours(family, width):
     model = build_initialized(shape_of(family, 2, width, 96, 40, residual_attention=True), seed=0)
     scores = []
     model.encoder.blocks[0].register_forward_hook(lambda *args: scores.append(args[2][1]))
@@ -177,7 +177,7 @@ def test_a_new_masked_model_looks_to_each_side(family, width):
     assert right[21:24].sum() > 0.25 and left[17:20].sum() > 0.25  # at random it would be 0.075
 
 
-def test_dropout_drops_its_rate_independently_and_keeps_the_mean():
+def test_dropout_is_independent_per_element_and_keeps_the_mean():
     torch.manual_seed(0)
     inputs = torch.ones(50_001, 5, requires_grad=True)
     outputs = dropout(inputs, 0.3)
@@ -189,7 +189,7 @@ def test_dropout_drops_its_rate_independently_and_keeps_the_mean():
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
-def test_a_new_decoder_attends_to_its_own_token_in_the_source(family):
+def test_a_new_decoder_attends_to_the_matching_source_token(family):
     model = build_initialized(shape_of(family, 2, 128, 500, 32), seed=0)
     tokens = torch.randperm(500, generator=torch.Generator().manual_seed(0))[None, :32]
     cross, seen = model.decoder.blocks[0].cross, []

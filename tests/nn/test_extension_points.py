@@ -18,7 +18,7 @@ from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.nn.transformer import FeedForward, Transformer
 
-from support import logits, random_model, shape_of, step_lines, train
+from support import logits, random_model, shape_of, step_lines, thorough, train
 
 TOKENS = torch.randint(96, (2, 24), generator=torch.Generator().manual_seed(0))
 BATCH = {"inputs": TOKENS, "labels": TOKENS.flip(1)}
@@ -95,13 +95,15 @@ def test_a_hook_or_a_swap_of_any_linear_layer_or_norm_takes_effect(family, mode)
         assert_hook_and_swap_take_effect(model, block, name)
 
 
-@pytest.mark.parametrize("name", ["attention.key", "ffn.output", "ffn_norm"])
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["attention.key", "ffn_norm", *thorough("ffn.output")])
 def test_a_hook_or_a_swap_takes_effect_after_compilation(name, graphs):
     model = random_model("llama")
     model.set_kernels(Kernels(compile=True))
     assert_hook_and_swap_take_effect(model, model.encoder.blocks[1], name)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("lora", [None, 4])
 def test_one_compiled_graph_serves_all_blocks(lora, graphs):
     arch = shape_of("qwen3", 4, 32, 96, 24, heads=4)
@@ -171,6 +173,7 @@ def test_the_layers_of_a_stack_may_differ(monkeypatch):
     torch.testing.assert_close(stack(inputs[:, -1:], last, cache), outputs[:, -1:])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_auxiliary_loss_reaches_the_gradient_once(recompute, compiled, graphs, monkeypatch):
@@ -189,9 +192,10 @@ def test_an_auxiliary_loss_reaches_the_gradient_once(recompute, compiled, graphs
     assert (loss_sum / num_tokens, num_tokens) == (4.0, 2 * TOKENS.numel())
 
 
+@pytest.mark.integration
 def test_the_trainer_minimises_and_logs_an_auxiliary_loss(corpus, monkeypatch):
     monkeypatch.setitem(transformer.FFN_MODULES, FeedForwardConfig, Penalized)
-    model = ["model.family=llama", "model.embedding_norm=true"]  # exported in our own format
+    model = ["model.family=llama", "model.embedding_norm=true"]  # exported in the native format
     train(corpus, "run", *model, "train.steps=6", "train.activation_checkpointing=true")
     penalties = [line["penalty"] for line in step_lines(Path("run"))]
     assert penalties[0] == 4.0 and penalties[-1] < 4.0

@@ -15,7 +15,7 @@ PATHS = {
     "onednn": {"matmul": "onednn"},
     "native": {"matmul": "native", "attention": "native", "native": True, "loss": "chunked"},
     "eager": {"attention": "eager"},
-    "native products": {"attention": "eager", "matmul": "native"},
+    "native matmul": {"attention": "eager", "matmul": "native"},
     "chunked": {"loss": "chunked"},
     "recompute": {"recompute": True},
     "together": {"matmul": "onednn", "attention": "eager", "loss": "chunked", "recompute": True},
@@ -33,16 +33,16 @@ def loss_and_gradients(model, kernels, dtype=None):
     if not linear.matmul_backend_available(kernels.matmul):
         pytest.skip(f"this machine has no {kernels.matmul} matmul")
     generator = torch.Generator().manual_seed(0)
-    tokens, written, labels = torch.randint(96, (3, 2, LENGTH), generator=generator)
+    tokens, decoder_tokens, labels = torch.randint(96, (3, 2, LENGTH), generator=generator)
     labels[0, 5:60] = IGNORE
-    batch = {"inputs": tokens, "decoder_inputs": written, "labels": labels}
+    batch = {"inputs": tokens, "decoder_inputs": decoder_tokens, "labels": labels}
     if model.arch.sees_ahead:
         batch["inputs.lengths"] = torch.tensor([LENGTH, LENGTH - 9])
     model.set_kernels(kernels)
     model.zero_grad()
     torch.manual_seed(0)
     with torch.autocast("cpu", dtype, enabled=dtype is not None):
-        (score,) = model(batch, smoothing=0.1 * bool(model.arch.decoder_layers)).values()
+        (score,) = model(batch, smoothing=0.1 if model.arch.decoder_layers else 0.0).values()
     (score.loss / 105).backward()
     grads = {name: p.grad for name, p in model.named_parameters()}
     return {"loss": score.loss.detach() / 105, **grads} | ({} if dtype else {"hits": score.correct})
@@ -56,12 +56,13 @@ def assert_matches_plain(model, kernels, dtype=None, tolerance=1e-4):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("family", [*FAMILIES, "bloom", "bert", "t5", "bart"])
-def test_eager(family, path):
+def test_each_fast_path_matches_plain_pytorch(family, path):
     assert_matches_plain(random_model(family, LENGTH), Kernels(**PATHS[path]))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("family", ["llama", "bert", *thorough("nanochat", "gpt2", "t5")])
-def test_compiled(family):
+def test_compiled_models_match_plain_pytorch(family):
     kernels = Kernels(**PATHS["together"] | {"compile": True, "recompute": family == "llama"})
     if family in ("llama", "t5"):
         kernels = kernels.replace(**PATHS["native"])
@@ -73,13 +74,13 @@ def test_compiled(family):
     [(torch.bfloat16, "chunked"), (torch.bfloat16, "native"), (torch.float16, "chunked")],
 )
 @pytest.mark.parametrize("family", [*FAMILIES, "modernbert", "pegasus"])
-def test_mixed_precision(family, dtype, path):
+def test_mixed_precision_stays_close_to_fp32(family, dtype, path):
     tolerance = 0.1 if dtype == torch.bfloat16 else 0.02 if family == "pegasus" else 0.01
     assert_matches_plain(random_model(family, LENGTH), Kernels(**PATHS[path]), dtype, tolerance)
 
 
 @pytest.mark.thorough
-def test_compiled_bf16():
+def test_compiled_bf16_stays_close_to_fp32():
     kernels = Kernels(attention="eager", loss="chunked", compile=True)
     assert_matches_plain(random_model("nanochat", LENGTH), kernels, torch.bfloat16, 0.1)
 
@@ -95,10 +96,10 @@ def test_recomputation_repeats_the_same_dropout(keys):
 @pytest.mark.parametrize(
     ("family", "targets"), [("bert", ("mlm", "sp")), ("modernbert", ("mlm",)), ("llama", ("lm",))]
 )
-def test_the_last_block_leaves_out_what_no_head_reads(family, targets, unpadded):
+def test_the_last_block_skips_positions_that_no_head_reads(family, targets, unpadded):
     model, lengths = random_model(family, LENGTH, targets=targets), torch.tensor([50, LENGTH])
     tokens, real = torch.randint(96, (2, LENGTH)), torch.arange(LENGTH) < lengths[:, None]
-    scored = real & (torch.arange(LENGTH) % 7 == 0)  # with the first, which is also pooled
+    scored = real & (torch.arange(LENGTH) % 7 == 0)  # includes the pooled first token
     batch = {"inputs": tokens, "inputs.lengths": lengths, "class": torch.tensor([0, 1])}
     batch |= {"labels": torch.where(scored, tokens, IGNORE)}
     short = {"labels.indices": scored.flatten().nonzero()[:, 0]}
@@ -110,15 +111,15 @@ def test_the_last_block_leaves_out_what_no_head_reads(family, targets, unpadded)
         total = sum(score.loss for score in model(given).values())
         results.append([total, *torch.autograd.grad(total, list(model.parameters()))])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert widths == [2 * LENGTH, scored.sum() + 2 * ("sp" in targets)]
+    assert widths == [2 * LENGTH, scored.sum() + (2 if "sp" in targets else 0)]
 
 
 def test_rms_norm_has_pytorchs_gradient():
     inputs, upstream = torch.randn(5, 16, requires_grad=True), torch.randn(5, 16)
-    ours, reference = rms_norm(inputs, 1e-2), torch.rms_norm(inputs, (16,), eps=1e-2)
-    torch.testing.assert_close(ours, reference)
+    actual, reference = rms_norm(inputs, 1e-2), torch.rms_norm(inputs, (16,), eps=1e-2)
+    torch.testing.assert_close(actual, reference)
     torch.testing.assert_close(
-        *(torch.autograd.grad(y, inputs, upstream) for y in (ours, reference))
+        *(torch.autograd.grad(y, inputs, upstream) for y in (actual, reference))
     )
 
 
@@ -135,15 +136,15 @@ def test_a_later_token_never_moves_an_earlier_logit(family, attention):
     assert torch.equal(first[:70], second[:70]) and not torch.equal(first[71], second[71])
 
 
-def test_far_angles_match_float64_under_bf16():
+def test_rope_at_large_positions_matches_float64_under_bf16():
     arch, positions = random_model("llama").arch, torch.tensor([[0, 4097, 30_001]])
     heads = torch.randn(1, 3, 1, 8)
     with torch.autocast("cpu", torch.bfloat16):
-        ours = rotate(heads, rotation(arch.positions, 8, 10_000, positions))
+        actual = rotate(heads, rotation(arch.positions, 8, 10_000, positions))
     angles = positions[..., None, None] * 10_000 ** (-torch.arange(4).double() / 4)
-    turned = torch.complex(*heads.double().chunk(2, -1)) * torch.exp(1j * angles)
-    expected = torch.cat([turned.real, turned.imag], -1).float()
-    torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)
+    rotated = torch.complex(*heads.double().chunk(2, -1)) * torch.exp(1j * angles)
+    expected = torch.cat([rotated.real, rotated.imag], -1).float()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3)
 
 
 def test_label_smoothing_has_no_effect_on_a_single_class():

@@ -24,7 +24,7 @@ LAYOUTS = ["rows", "columns", "slice", "strided", "broadcast"]
 SIZES = st.integers(0, 40) | st.sampled_from([95, 97, 255, 256, 257, 515, 1030])
 
 
-@pytest.fixture(scope="module", params=["own", pytest.param("wide", marks=pytest.mark.thorough)])
+@pytest.fixture(scope="module", params=["host", pytest.param("wide", marks=pytest.mark.thorough)])
 def kernel(request):
     """`wide` has the 16 lanes of AVX-512, which the compiler emulates on any machine."""
     if not library.available():
@@ -55,13 +55,13 @@ def assert_near(actual, expected, dtype):
     assert actual.shape == expected.shape and (actual - expected).abs().max() <= limit
 
 
-def assert_same_function(ours, reference, *inputs):
+def assert_same_function(native, reference, *inputs):
     exact = with_gradients(reference, [None if x is None else x.double() for x in inputs])
-    for actual, expected in zip(with_gradients(ours, inputs), exact, strict=True):
+    for actual, expected in zip(with_gradients(native, inputs), exact, strict=True):
         assert_near(actual, expected, inputs[0].dtype)
 
 
-def factor(layout, *shape):
+def operand(layout, *shape):
     """Small whole numbers, so that every order of summing gives the same result."""
     *stack, rows, columns = shape
     large = torch.randint(-4, 5, (*stack, 2 * rows + 1, 2 * columns + 1)).float()
@@ -75,26 +75,26 @@ def factor(layout, *shape):
     }[layout]
 
 
-def test_every_shape_and_layout_gives_pytorchs_product(kernel):
+def test_matmul_matches_pytorch_for_every_shape_and_memory_layout(kernel):
     @settings(deadline=None, max_examples=300)
     @given(st.sampled_from([(), (3,)]), SIZES, SIZES, SIZES, *[st.sampled_from(LAYOUTS)] * 2)
     def check(stack, rows, depth, columns, first, second):
-        left, right = factor(first, *stack, rows, depth), factor(second, *stack, depth, columns)
+        left, right = operand(first, *stack, rows, depth), operand(second, *stack, depth, columns)
         assert torch.equal(multiply(left, right), left @ right)
 
     check()
 
 
-def test_a_product_is_added_in_place(kernel):
-    left, right = factor("columns", 37, 300), factor("rows", 300, 21)
-    total = factor("rows", 37, 21)
+def test_matmul_accumulates_in_place(kernel):
+    left, right = operand("columns", 37, 300), operand("rows", 300, 21)
+    total = operand("rows", 37, 21)
     expected = total + left @ right
     assert multiply(left, right, total) is total and torch.equal(total, expected)
 
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-def test_activation(kind, gated, dtype):
+def test_activations_match_pytorch(kind, gated, dtype):
     inputs = torch.cat([3 * torch.randn(20_001), torch.zeros(1)]).to(dtype)
     assert_same_function(
         lambda x, up: Activation.apply(kind, x, up),
@@ -111,7 +111,7 @@ def test_activation(kind, gated, dtype):
 @pytest.mark.parametrize("width", [3, 16, 77])
 @pytest.mark.parametrize("weights", [0, 1, 2])
 @pytest.mark.parametrize("centre", [False, True])
-def test_norm(centre, weights, width, dtype):
+def test_norms_match_pytorch(centre, weights, width, dtype):
     def plain(x, weight, bias):
         x = (F.layer_norm if centre else F.rms_norm)(x, (width,), weight, eps=0.01)
         return x if bias is None else x + bias
@@ -122,7 +122,7 @@ def test_norm(centre, weights, width, dtype):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 64), (3, 6)])
-def test_rotation(rows, width, dtype):
+def test_rope_matches_pytorch(rows, width, dtype):
     angles = torch.randn(rows, 9, 1, width // 2)
     cos, sin = angles.cos(), angles.sin()
     by = torch.stack([cos, cos], -2), torch.stack([-sin, sin], -2)
@@ -132,7 +132,7 @@ def test_rotation(rows, width, dtype):
 
 @pytest.mark.parametrize("classes", [5, 1003])
 @pytest.mark.parametrize(("cap", "smoothing"), [(None, 0), (15, 0), (None, 0.1), (3, 0.2)])
-def test_cross_entropy(cap, smoothing, classes, dtype):
+def test_cross_entropy_matches_pytorch(cap, smoothing, classes, dtype):
     logits, bias = (4 * torch.randn(40, classes)).to(dtype), torch.randn(classes)
     labels = torch.randint(classes, (40,))
     labels[:9], labels[20:23] = (logits[:9] + bias).argmax(1), IGNORE
@@ -143,10 +143,10 @@ def test_cross_entropy(cap, smoothing, classes, dtype):
     loss, hits, grad = cross_entropy_with_grad(logits, bias, labels, cap, smoothing)
     assert_near(loss, expected, torch.float32)
     assert_near(grad, torch.autograd.grad(expected, exact)[0], dtype)
-    assert cap == 3 or hits == (scores.argmax(1) == labels).sum()  # so low a cap makes ties
+    assert cap == 3 or hits == (scores.argmax(1) == labels).sum()  # such a low cap causes ties
 
 
-def test_cross_entropy_at_its_edges(kernel):
+def test_cross_entropy_handles_ties_infinities_and_bad_labels(kernel):
     def score(*logits, label=0, cap=None):
         inputs = torch.tensor([logits]), None, torch.tensor([label])
         return cross_entropy_with_grad(*inputs, cap, 0)[:2]
@@ -160,7 +160,7 @@ def test_cross_entropy_at_its_edges(kernel):
             score(0.0, 0.0, label=label)
 
 
-def seen(kind, queries, keys):
+def attention_mask(kind, queries, keys):
     ahead = torch.arange(keys) - torch.arange(queries)[:, None]
     documents = torch.randint(4, (2, 1, keys)).sort().values
     return {
@@ -169,7 +169,7 @@ def seen(kind, queries, keys):
         "padding": torch.arange(keys) < torch.tensor([keys, 2])[:, None, None, None],
         "window": (ahead.abs() <= 50)[None, None],
         "documents": (documents[..., :queries, None] == documents[..., None, :]) & (ahead <= 0),
-        "holes": torch.rand(2, 1, queries, keys) < 0.1,  # and queries that see nothing
+        "holes": torch.rand(2, 1, queries, keys) < 0.1,  # some queries see no key
     }[kind]
 
 
@@ -178,24 +178,24 @@ def seen(kind, queries, keys):
     [(1, 7, 8, 4, 0), (32, 32, 64, 4, 2), (45, 130, 20, 2, 1), (133, 133, 32, 1, 0)],
 )
 @pytest.mark.parametrize("kind", ["all", "causal", "padding", "window", "documents", "holes"])
-def test_attention(kind, queries, keys, width, shared, biased, dtype):
-    mask, causal = seen(kind, queries, keys), kind == "causal"
+def test_attention_matches_pytorch(kind, queries, keys, width, shared, biased, dtype):
+    mask, causal = attention_mask(kind, queries, keys), kind == "causal"
 
     def plain(q, k, v, bias):
         bias = q.new_zeros(queries, keys) if bias is None else bias
         bias = bias if mask is None else torch.where(mask, bias, -torch.inf)
         return F.scaled_dot_product_attention(q, k, v, bias, scale=0.2, enable_gqa=True)
 
-    def ours(q, k, v, bias):
+    def native(q, k, v, bias):
         return attend((q, k, v), None if causal else mask, bias, causal, 0.2, 0)
 
     sizes = (queries, 4), (keys, shared), (keys, shared)
     parts = [torch.randn(2, *size, width).to(dtype).transpose(1, 2) for size in sizes]
     bias = torch.randn(biased, 4, queries, keys) if biased else None
-    assert_same_function(ours, plain, *parts, bias)
+    assert_same_function(native, plain, *parts, bias)
 
 
-def test_attention_drops_each_weight_independently_and_alike_in_both_passes(kernel):
+def test_attention_dropout_is_independent_and_the_same_in_forward_and_backward(kernel):
     def dropping(*parts, seed=0):
         torch.manual_seed(seed)
         return attend(parts, None, None, False, 0.1, 0.25)
@@ -232,24 +232,27 @@ def test_no_result_depends_on_the_threads(kernel, monkeypatch):
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
-def test_a_machine_without_a_compiler_uses_something_else(kernel, empty_cache, monkeypatch, capsys):
+def test_a_machine_without_a_compiler_falls_back_to_another_backend(
+    kernel, empty_cache, monkeypatch, capsys
+):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(library, "_library", cache(library._library.__wrapped__))
     assert not library.available() and measure(torch.device("cpu")).matmul != "native"
     assert "no-such-compiler" in capsys.readouterr().err
 
 
-def test_what_the_kernels_cannot_read_is_refused(kernel):
+def test_unsupported_dtypes_and_devices_are_refused(kernel):
     for unfit in ({"dtype": torch.float16}, {"dtype": torch.float64}, {"device": "meta"}):
         with pytest.raises(TypeError):
             Activation.apply("relu", torch.ones(4, **unfit), None)
 
 
-@pytest.mark.parametrize("harm", [lambda x: x.write_bytes(b""), lambda x: x.chmod(0o666)])
-def test_a_library_that_is_damaged_or_open_to_others_is_built_again(empty_cache, harm):
+@pytest.mark.integration
+def test_a_library_that_is_damaged_or_open_to_others_is_built_again(empty_cache):
     load = library._library.__wrapped__
     load(torch.float32)
     (path,) = empty_cache.glob("kernels/*.so")
-    harm(path)
-    harmed = path.stat().st_ino
-    assert load(torch.float32) is not None and path.stat().st_ino != harmed
+    for damage in (lambda: path.write_bytes(b""), lambda: path.chmod(0o666)):
+        damage()
+        damaged_inode = path.stat().st_ino
+        assert load(torch.float32) is not None and path.stat().st_ino != damaged_inode

@@ -1,3 +1,5 @@
+"""Optimizers and learning-rate schedules, compared with their reference implementations."""
+
 import json
 from typing import get_args
 
@@ -24,26 +26,26 @@ def test_orthogonalisation_applies_the_polynomial_to_each_singular_value(shape, 
     left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
     for a, b, c in NEWTON_SCHULZ:
         values = a * values + b * values**3 + c * values**5
-    ours = orthogonalize(matrix[None], torch.float32)[0]
-    torch.testing.assert_close(ours, (left * values @ right).float(), rtol=0, atol=5e-3)
+    actual = orthogonalize(matrix[None], torch.float32)[0]
+    torch.testing.assert_close(actual, (left * values @ right).float(), rtol=0, atol=5e-3)
 
 
-def test_muon_follows_pytorchs():
+def test_muon_matches_pytorch():
     torch.manual_seed(0)
     start = [torch.randn(16, 48), torch.randn(16, 48), torch.randn(32, 32)]
-    ours, theirs = ([torch.nn.Parameter(w.clone()) for w in start] for _ in range(2))
+    actual, expected = ([torch.nn.Parameter(w.clone()) for w in start] for _ in range(2))
     optimizers = [
-        Muon(ours, lr=0.02, momentum=0.9, weight_decay=0.5),
-        torch.optim.Muon(theirs, 0.02, 0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        Muon(actual, lr=0.02, momentum=0.9, weight_decay=0.5),
+        torch.optim.Muon(expected, 0.02, 0.5, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(5):
-        for a, b in zip(ours, theirs, strict=True):
+        for a, b in zip(actual, expected, strict=True):
             a.grad = torch.randn_like(a)
             b.grad = a.grad.clone()
         for optimizer in optimizers:
             optimizer.step()
-    for first, a, b in zip(start, ours, theirs, strict=True):
-        assert (a - b).norm() < 0.03 * (b - first).norm()  # PyTorch's rounds to bf16
+    for first, a, b in zip(start, actual, expected, strict=True):
+        assert (a - b).norm() < 0.03 * (b - first).norm()  # PyTorch's Muon rounds to bf16
 
 
 def build(precision="fp32", name="muon", **more):
@@ -71,7 +73,7 @@ def take_step(parameters, optimizer, factor=1.0):
 @pytest.mark.parametrize(
     "keys", [{}, {"name": "adafactor"}, {"name": "adamw", "correct_bias": False}]
 )
-def test_an_update_that_is_not_finite_changes_nothing(factor, keys):
+def test_a_step_with_non_finite_gradients_changes_nothing(factor, keys):
     parameters, optimizer = build(**keys)
     take_step(parameters, optimizer)
     before = [tensor.clone() for tensor in [*parameters, *optimizer.tensors().values()]]
@@ -79,7 +81,7 @@ def test_an_update_that_is_not_finite_changes_nothing(factor, keys):
     torch.testing.assert_close([*parameters, *optimizer.tensors().values()], before, rtol=0, atol=0)
 
 
-def test_loss_scaling_is_invisible_and_backs_off():
+def test_loss_scaling_does_not_change_the_step_and_backs_off_on_overflow():
     (plain, optimizer), (scaled, scaler) = build(), build("fp16")
     norms = take_step(plain, optimizer)[0], take_step(scaled, scaler)[0]
     torch.testing.assert_close(*norms)
@@ -100,7 +102,7 @@ def resolved(**keys):
 
 
 @pytest.mark.parametrize(
-    ("name", "ours", "theirs"),
+    ("name", "keys", "hf_options"),
     [
         *[(name, {}, {}) for name in ("linear", "cosine", "constant_with_warmup", "inverse_sqrt")],
         ("wsd", {}, {"num_decay_steps": 70, "decay_type": "linear"}),
@@ -108,13 +110,13 @@ def resolved(**keys):
         ("polynomial", {"power": 2}, {"power": 2}),
     ],
 )
-def test_schedules_follow_transformers(name, ours, theirs):
+def test_schedules_follow_transformers(name, keys, hf_options):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-3)
     known_as = "warmup_stable_decay" if name == "wsd" else name
-    (expected,) = optimization.get_scheduler(known_as, optimizer, 10, 100, theirs).lr_lambdas
-    config = resolved(schedule=name, lr=1e-3, warmup=0.1, **ours)
-    shares = [lr_multiplier(config, step, 100) for step in range(1, 101)]
-    assert shares == pytest.approx([expected(done) for done in range(100)])
+    (expected,) = optimization.get_scheduler(known_as, optimizer, 10, 100, hf_options).lr_lambdas
+    config = resolved(schedule=name, lr=1e-3, warmup=0.1, **keys)
+    multipliers = [lr_multiplier(config, step, 100) for step in range(1, 101)]
+    assert multipliers == pytest.approx([expected(done) for done in range(100)])
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "wsd"])
@@ -130,11 +132,12 @@ def test_schedules_give_tencentpretrains_numbers():
     for case in numerics()["schedulers"]:
         assert len(case["multipliers"]) == 8
         for name, expected in case["multipliers"].items():
-            warmup, steps = case["warmup"] * (name != "constant"), case["total_steps"]
-            falling = {"lr_decay": 0.5} if name == "tri_stage" else {}
-            config = resolved(schedule=name, lr=case["learning_rate"], warmup=warmup, **falling)
-            shares = [lr_multiplier(config, step + 1, steps) for step in range(steps)]
-            assert shares == pytest.approx(expected[:steps]), name
+            warmup = 0 if name == "constant" else case["warmup"]
+            steps = case["total_steps"]
+            decay_keys = {"lr_decay": 0.5} if name == "tri_stage" else {}
+            config = resolved(schedule=name, lr=case["learning_rate"], warmup=warmup, **decay_keys)
+            multipliers = [lr_multiplier(config, step + 1, steps) for step in range(steps)]
+            assert multipliers == pytest.approx(expected[:steps]), name
 
 
 @pytest.mark.parametrize(
@@ -160,12 +163,12 @@ def test_optimizers_give_tencentpretrains_numbers(run, keys):
 
 def test_adafactor_follows_transformers_on_a_tensor_of_three_axes():
     torch.manual_seed(0)
-    ours, theirs = (torch.nn.Parameter(torch.ones(2, 3, 4)) for _ in range(2))
-    reference = optimization.Adafactor([theirs], 0.1, relative_step=False, scale_parameter=False)
-    optimizer = Adafactor([ours], 0.1)
+    actual, expected = (torch.nn.Parameter(torch.ones(2, 3, 4)) for _ in range(2))
+    reference = optimization.Adafactor([expected], 0.1, relative_step=False, scale_parameter=False)
+    optimizer = Adafactor([actual], 0.1)
     for _ in range(4):
-        ours.grad = torch.randn_like(ours)
-        theirs.grad = ours.grad.clone()
+        actual.grad = torch.randn_like(actual)
+        expected.grad = actual.grad.clone()
         optimizer.step()
         reference.step()
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(actual, expected)

@@ -129,8 +129,8 @@ def test_state_never_alters_a_tensor():
 
 def test_an_object_array_never_takes_its_bytes_for_pointers():
     content = pickle.dumps(np.arange(2), 3).replace(b"i8", b"O8")
-    found, _, tensors = converted(content)
-    assert isinstance(found, Inert) and not tensors
+    actual, _, tensors = converted(content)
+    assert isinstance(actual, Inert) and not tensors
 
 
 def from_type(rebuild):
@@ -255,13 +255,13 @@ def test_a_broken_pickle_reports_what_a_loader_would_run_before_the_break():
     )
 
 
-def test_data_after_the_end():
+def test_data_after_the_end_is_refused_and_inspected():
     for content in (archive(b"N." + MKDIR), b"\x80\x02N." + MKDIR + b".", saved(1, True) + MKDIR):
         assert "follow the end" in unreadable(content)
         assert inspected(content)["code"] == ["os.mkdir"]
 
 
-def test_a_stream_whose_storages_are_not_as_listed():
+def test_a_stream_whose_storages_are_not_as_listed_is_refused():
     content = saved(torch.ones(2), stream=True)
     assert "another length" in unreadable(content[:-16] + struct.pack("<Q", 1) + content[-8:])
     unlisted = content[: content.rindex(b"\x80\x02]")] + b"\x80\x02]."
@@ -343,7 +343,7 @@ def test_a_file_that_is_both_safetensors_and_a_pickle_is_a_pickle():
 
 
 @pytest.mark.parametrize("entry", ["extra.pkl", "data/9", "readme"])
-def test_an_extra_pickle_in_an_archive(entry):
+def test_an_extra_pickle_in_an_archive_is_refused_and_inspected(entry):
     content = archive(view(), **{entry: MKDIR + b"."})
     assert f"'root/{entry}' is a pickle" in unreadable(content)
     assert inspected(content)["code"] == ["os.mkdir"]
@@ -353,7 +353,7 @@ def test_a_pickle_cannot_hide_under_the_name_of_a_small_record():
     assert inspected(archive(view(), version=MKDIR + b"."))["verdict"] == CODE
 
 
-def test_a_git_lfs_pointer():
+def test_a_git_lfs_pointer_is_refused_with_the_fix():
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 9\n"
     assert "Git LFS pointer" in (message := unreadable(pointer)) and "git lfs pull" in message
 

@@ -67,8 +67,8 @@ ARRAYS = st.builds(
     arrays.arrays(NUMERIC, arrays.array_shapes(min_dims=0, min_side=0, max_side=3)),
     st.sampled_from([np.copy, np.transpose, lambda x: x.swapaxes(0, 1) if x.ndim > 1 else x]),
 )
-WORDS = st.text(max_size=4) | st.sampled_from(["a", "a/b", "b", "0", "$tuple", "__metadata__"])
-ATOMS = st.none() | st.booleans() | st.integers() | WORDS | st.binary(max_size=4)
+STRINGS = st.text(max_size=4) | st.sampled_from(["a", "a/b", "b", "0", "$tuple", "__metadata__"])
+ATOMS = st.none() | st.booleans() | st.integers() | STRINGS | st.binary(max_size=4)
 KEYS = ATOMS | st.tuples(ATOMS, ATOMS) | st.frozensets(ATOMS, max_size=2)
 LEAVES = st.one_of(
     ATOMS,
@@ -86,7 +86,7 @@ OBJECTS = st.recursive(
     lambda inner: st.one_of(
         st.lists(inner, max_size=3),
         st.lists(inner, max_size=4).map(tuple),
-        st.dictionaries(WORDS, inner, max_size=3),
+        st.dictionaries(STRINGS, inner, max_size=3),
         st.dictionaries(KEYS, inner, max_size=3).map(collections.OrderedDict),
         inner.map(lambda x: [x, x]),
     ),
@@ -94,8 +94,14 @@ OBJECTS = st.recursive(
 )
 
 
-@pytest.mark.parametrize("protocol", [2, 5, *thorough(3, 4)])
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("stream", "protocol"),
+    [
+        (False, 2),
+        (True, 5),
+        *thorough((False, 3), (False, 4), (False, 5), (True, 2), (True, 3), (True, 4)),
+    ],
+)
 def test_random_objects_come_back_equal(stream, protocol):
     @seed(10 * protocol + stream)
     @settings(
@@ -119,7 +125,7 @@ def test_every_dense_dtype_is_copied_bit_for_bit(stream):
 
 
 @pytest.mark.parametrize("protocol", range(6))
-def test_bare_pickles_of_every_protocol(protocol):
+def test_bare_pickles_of_every_protocol_convert(protocol):
     value = {"t": torch.arange(6.0)[2:], "a": np.eye(2), 3: ("é\n", b"\xff", -(2**70), 0.1, {True})}
     content = pickle.dumps(value, protocol)
     assert_equal(converted(content)[0], value)
@@ -144,7 +150,7 @@ def test_colliding_paths_lose_nothing_and_are_announced():
     assert "'a/b' cannot be a key, so one became 'a/b~1'" in command("convert", "file.pt", "o").err
 
 
-def test_lazy_signs_are_applied():
+def test_lazy_conjugation_and_negation_are_applied():
     base = torch.randn(3, 2, dtype=torch.cdouble)
     value = [
         base,
@@ -156,7 +162,7 @@ def test_lazy_signs_are_applied():
     assert_equal(converted(saved(value))[0], value)
 
 
-def test_views_longer_than_a_chunk(monkeypatch):
+def test_views_longer_than_a_chunk_convert(monkeypatch):
     monkeypatch.setattr(data, "CHUNK_BYTES", 64)
     base = torch.randn(30, 20, dtype=torch.cfloat)
     value = [base, base.T, base[3:], base[::2, 5:], base.conj(), base[0].expand(9, 20)]
@@ -168,7 +174,7 @@ class Marked(torch.Tensor):
     pass
 
 
-def test_parameters_attributes_and_subclasses():
+def test_parameters_attributes_and_subclasses_convert():
     plain, parameter = torch.ones(2), torch.nn.Parameter(torch.zeros(2))
     plain.extra, parameter.data_note = torch.arange(2), "kept"
     value = [plain, parameter, torch.ones(1).as_subclass(Marked), torch.ones(3).untyped_storage()]
@@ -180,7 +186,7 @@ def test_parameters_attributes_and_subclasses():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_whole_module(stream):
+def test_a_whole_module_converts(stream):
     module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
     module[0].owner = [module]
     actual, _, stored = converted(saved(module, stream))
@@ -196,7 +202,7 @@ class AttributeDict(dict):
     pass
 
 
-def test_a_lightning_checkpoint():
+def test_a_lightning_checkpoint_converts():
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(2)).sum().backward()
@@ -216,7 +222,7 @@ def test_a_lightning_checkpoint():
     assert given["day"] == Inert("datetime.date", [b"\x07\xe4\x01\x02"])
 
 
-def test_storages_from_a_gpu_or_a_big_endian_machine():
+def test_storages_from_a_gpu_or_a_big_endian_machine_convert():
     actual, metadata, _ = converted(archive(view(of=storage(device="cuda:3"))))
     assert actual.tolist() == [0, 1, 2, 3] and metadata["value"]["device"] == "cuda:3"
     swapped = {"data/0": np.arange(4, dtype=">f4").tobytes(), "byteorder": b"big"}
@@ -225,7 +231,7 @@ def test_storages_from_a_gpu_or_a_big_endian_machine():
         assert_equal(converted(content)[0], torch.load(io.BytesIO(content)))
 
 
-def test_a_python_2_stream_with_a_view_of_a_storage():
+def test_a_python_2_stream_with_a_view_of_a_storage_converts():
     part = b"(U\x07storagectorch\nFloatStorage\nU\x010U\x03cpuK\x04" + ops(("v", 1, 2)) + b"tQ"
     tensor = b"ctorch._utils\n_rebuild_tensor\n(" + part + b"K\x00K\x02\x85K\x01\x85tR"
     ordered_dict = b"ccollections\nOrderedDict\n]](S'caf\\xc3\\xa9'\n" + tensor + b"ea\x85R"
@@ -237,7 +243,7 @@ def test_a_python_2_stream_with_a_view_of_a_storage():
     assert_equal(converted(content)[0], expected)
 
 
-def test_zip64_records(monkeypatch):
+def test_zip64_archives_convert(monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 8)
     content = archive(view())
     assert b"PK\x06\x06" in content and converted(content)[0].tolist() == [0, 1, 2, 3]
@@ -254,7 +260,7 @@ def test_an_archive_without_checksums_is_unchecked_and_not_corrupt():
     assert inspected(saved(torch.ones(3)))["checksums"] == "verified"
 
 
-def test_a_numpy_file_of_objects_and_arrays_of_text():
+def test_a_numpy_file_of_objects_and_strings_converts():
     np.save("objects.npy", np.array([{"a": np.arange(2)}, np.array(["x"])], dtype=object))
     actual, _, stored = converted(Path("objects.npy").read_bytes(), "objects.npy")
     first, second = actual.state[-1]

@@ -1,3 +1,5 @@
+"""The generated page docs/reference/config.md is current and describes every key."""
+
 import pytest
 
 from pretrainer.core.config import Section, all_keys
@@ -7,10 +9,10 @@ import config_reference
 
 
 class Sample(Section):
-    told: int = 1
+    described: int = 1
     """Over
     two lines."""
-    untold: int = 2
+    undescribed: int = 2
 
 
 def test_the_page_is_current():
@@ -36,6 +38,8 @@ def test_every_key_is_on_the_page():
 
 
 def test_a_key_without_a_description_stops_the_page():
-    assert config_reference.description(Sample, "told") == "Over two lines."
-    with pytest.raises(config_reference.Undescribed, match=r"Sample\.untold has no description"):
-        config_reference.description(Sample, "untold")
+    assert config_reference.description(Sample, "described") == "Over two lines."
+    with pytest.raises(
+        config_reference.Undescribed, match=r"Sample\.undescribed has no description"
+    ):
+        config_reference.description(Sample, "undescribed")

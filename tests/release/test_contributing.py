@@ -14,6 +14,8 @@ import pretrainer
 
 from support import stories
 
+pytestmark = pytest.mark.integration
+
 RUNNER = """
 import sys
 from pretrainer.cli.main import main

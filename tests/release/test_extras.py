@@ -1,4 +1,7 @@
-"""scripts/check_install.py tries these where the extras are really missing."""
+"""A missing optional dependency is reported with the command that installs it.
+
+These tests hide the packages. scripts/check_install.py checks an install that really lacks them.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -15,12 +18,12 @@ from pretrainer.core.errors import missing_extra
 from support import refused, tiny
 
 
-def test_the_command_names_the_extras_own_packages(request):
+def test_the_install_command_names_the_packages_of_the_extra(request):
     project = tomllib.loads((request.config.rootpath / "pyproject.toml").read_text())["project"]
-    words = shlex.split(str(missing_extra("This", "audio")).partition("Run: ")[2])
-    assert words[:4] == [sys.executable, "-m", "pip", "install"]
-    found, wanted = words[4:], project["optional-dependencies"]["audio"]
-    assert {x.partition(">")[0] for x in found} == {x.partition(">")[0] for x in wanted}
+    args = shlex.split(str(missing_extra("This", "audio")).partition("Run: ")[2])
+    assert args[:4] == [sys.executable, "-m", "pip", "install"]
+    suggested, declared = args[4:], project["optional-dependencies"]["audio"]
+    assert {x.partition(">")[0] for x in suggested} == {x.partition(">")[0] for x in declared}
 
 
 def test_a_checkout_that_is_not_installed_is_named_by_its_path(monkeypatch):
@@ -39,8 +42,8 @@ def test_a_corpus_on_s3_names_its_extra(monkeypatch):
     assert "the 's3' extra" in refused("prepare", "data.train=s3://bucket/a.txt")
 
 
-def test_judging_by_bleu_names_its_extra(monkeypatch):
+def test_validating_by_bleu_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     Path("a.tsv").write_text("text_a\tlabel\n" + "".join(f"a {n}\tb {n}\n" for n in range(40)))
-    words = ["data.train=a.tsv", "out=run", "validation.metric=bleu", *tiny("train.steps=2")]
-    assert "the 'metrics' extra" in refused("finetune", "text2text", *words)
+    args = ["data.train=a.tsv", "out=run", "validation.metric=bleu", *tiny("train.steps=2")]
+    assert "the 'metrics' extra" in refused("finetune", "text2text", *args)

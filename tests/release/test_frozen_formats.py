@@ -1,4 +1,7 @@
-"""What a release stored opens in every later one. scripts/freeze_formats.py makes the samples."""
+"""Files that a release stored still open in every later release.
+
+scripts/freeze_formats.py creates the samples in tests/frozen.
+"""
 
 import ast
 import importlib
@@ -26,7 +29,7 @@ RELEASES = {
 }
 NEWEST = max(RELEASES, key=lambda name: list(map(int, re.findall(r"\d+", name))))
 GROUPS = [(name, group) for name in sorted(RELEASES) for group in RELEASES[name]["commands"]]
-DISPOSABLE = {"machine"}  # measurements, which are taken again
+DISPOSABLE = {"machine"}  # cached measurements, which can be taken again
 
 
 @pytest.fixture
@@ -50,27 +53,28 @@ def leaves(value):
     return flatten(keyed(value))
 
 
-def assert_still_has(found, stored):
-    found, stored = leaves(found), leaves(stored)
+def assert_still_has(actual, stored):
+    actual, stored = leaves(actual), leaves(stored)
     rounded = {k: pytest.approx(x, 1e-4, 1e-5) for k, x in stored.items() if isinstance(x, float)}
-    assert {key: found.get(key) for key in stored} == stored | rounded
+    assert {key: actual.get(key) for key in stored} == stored | rounded
 
 
-def under_its_rules(line, release):
-    """A stored run knows its version of the data rules. A line that starts anew must be told."""
+def with_data_version(line, release):
+    """Add the release's `data.version` to a command that has no stored run to read it from."""
     starts = r"^(preview|train converted)"
     return re.sub(starts, r"\1 data.version=1", line) if release == "0.1.0" else line
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("release", "group"), GROUPS)
-def test_the_samples_give_what_they_gave(copy_of, release, group):
+def test_commands_on_the_samples_give_their_recorded_results(copy_of, release, group):
     copy_of(release, with_cache=group == "prepared")
     prepared = set(Path("cache").glob("*/*/manifest.json"))
     for line, stored in RELEASES[release]["commands"][group].items():
-        assert_still_has(outcome(under_its_rules(line, release), list(stored)), stored)
+        assert_still_has(outcome(with_data_version(line, release), list(stored)), stored)
     if group == "prepared":
         again = set(Path("cache").glob("*/*/manifest.json")) - prepared
-        # A catalogue is named after the place of its files, so a copy makes its own.
+        # A media index is keyed by the location of its files, so a moved copy builds a new one.
         assert [path for path in again if path.parts[1] != "media"] == []
 
 
@@ -83,19 +87,19 @@ def test_stored_models_give_their_logits_in_transformers(copy_of, release):
 
 
 @pytest.mark.parametrize("release", sorted(RELEASES))
-def test_a_stored_catalogue_holds_its_recordings(release):
+def test_a_stored_media_index_holds_its_audio(release):
     (folder,) = (FROZEN / release / "cache" / "media").iterdir()
-    catalogue = MediaIndex(folder)
+    index = MediaIndex(folder)
     with tarfile.open(FROZEN / release / "sources" / "tones.tar") as archive:
         files = [archive.extractfile(entry).read() for entry in archive]
-    held = [x for item, text, _ in catalogue.rows() for x in (catalogue.data(item), text.encode())]
+    held = [x for item, text, _ in index.rows() for x in (index.data(item), text.encode())]
     assert held == files
 
 
 @cache
 def current_versions():
-    """Return the kind and the version of every record that the source reads or writes."""
-    root, found = Path(pretrainer.__file__).parent, {}
+    """Return the kind and the version of every format that the source reads or writes."""
+    root, actual = Path(pretrainer.__file__).parent, {}
     for path in root.rglob("*.py"):
         if (
             "_versioned(" not in (text := path.read_text(encoding="utf-8"))
@@ -108,23 +112,23 @@ def current_versions():
             if first := {"read_versioned": 1, "write_versioned": 1, "parse_versioned": 2}.get(name):
                 names = vars(importlib.import_module(module))
                 kind, version = (eval(ast.unparse(x), names) for x in call.args[first : first + 2])
-                assert found.setdefault(kind, version) == version, f"{path}: {kind}"
-    return found
+                assert actual.setdefault(kind, version) == version, f"{path}: {kind}"
+    return actual
 
 
-def records(folder):
-    """Yield each record's file, kind and content."""
+def versioned_files(folder):
+    """Yield the path, format name and content of each versioned file in `folder`."""
     texts = {path: path.read_bytes() for path in folder.rglob("*.json")}
     for path in folder.rglob("dataset.pt"):
         with zipfile.ZipFile(path) as archive:
             texts[path] = archive.read("dataset.json")
     for path, text in texts.items():
-        if str((record := json.loads(text)).get("format")).startswith("pretrainer-"):
-            yield path, record["format"].removeprefix("pretrainer-"), record
+        if str((content := json.loads(text)).get("format")).startswith("pretrainer-"):
+            yield path, content["format"].removeprefix("pretrainer-"), content
 
 
 def test_the_current_version_of_every_format_has_a_sample():
-    stored = {(kind, record["version"]) for _, kind, record in records(FROZEN)}
+    stored = {(kind, content["version"]) for _, kind, content in versioned_files(FROZEN)}
     assert {kind for kind, _ in stored} <= current_versions().keys(), "A format lost its reader."
     missing = [x for x in current_versions().items() if x not in stored and x[0] not in DISPOSABLE]
     assert not missing, (
@@ -139,7 +143,7 @@ def test_the_manual_lists_every_format_with_its_version(request):
     assert {kind: int(version) for kind, version in listed} == current_versions()
 
 
-def opening(group):
+def first_command(group):
     return next(iter(RELEASES[NEWEST]["commands"][group]))
 
 
@@ -151,8 +155,8 @@ OPENED_BY = {
     "architecture": "generate lstm The",
     "search": "predict folds --data sources/reviews.tsv",
     "codebook": "eval beit --data sources/pictures.tar",
-    "pickle": opening("converted"),
-    "tencentpretrain-dataset": opening("dataset"),
+    "pickle": first_command("converted"),
+    "tencentpretrain-dataset": first_command("dataset"),
     "tokens": f"prepare {PREPARED[0]}",
     "task": f"prepare {PREPARED[2]}",
     "media-records": f"prepare {PREPARED[3]}",
@@ -160,13 +164,13 @@ OPENED_BY = {
 }
 
 
-def from_the_future(kind):
-    for path, found, record in list(records(Path())):
-        text = json.dumps(record | {"version": 99})
-        if found == kind and path.suffix == ".pt":
+def set_future_version(kind):
+    for path, actual, content in list(versioned_files(Path())):
+        text = json.dumps(content | {"version": 99})
+        if actual == kind and path.suffix == ".pt":
             with zipfile.ZipFile(path, "w") as archive:
                 archive.writestr("dataset.json", text)
-        elif found == kind:
+        elif actual == kind:
             path.write_text(text)
     mend_checksums(Path())
 
@@ -174,15 +178,15 @@ def from_the_future(kind):
 @pytest.mark.parametrize("kind", OPENED_BY)
 def test_a_newer_version_is_refused_and_left_alone(copy_of, kind):
     copy_of(NEWEST, with_cache=OPENED_BY[kind].startswith("prepare"))
-    from_the_future(kind)
-    before = {path: record for path, _, record in records(Path())}
+    set_future_version(kind)
+    before = {path: content for path, _, content in versioned_files(Path())}
     message = refused(*shlex.split(OPENED_BY[kind]))
     assert "format version 99" in message and "Upgrade Pretrainer" in message
-    assert before.items() <= {path: record for path, _, record in records(Path())}.items()
+    assert before.items() <= {path: content for path, _, content in versioned_files(Path())}.items()
 
 
-def test_a_newer_catalogue_is_refused(copy_of):
+def test_a_newer_media_index_is_refused(copy_of):
     copy_of(NEWEST)
-    from_the_future("media")
+    set_future_version("media")
     with pytest.raises(UserError, match="format version 99"):
         MediaIndex(next(Path("cache/media").iterdir()))

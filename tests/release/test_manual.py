@@ -1,4 +1,4 @@
-"""The Markdown files' links and command lines, which a rename would otherwise break unseen."""
+"""The links in the Markdown files resolve, and the command lines in them parse."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ from pretrainer.training.load_config import load_config
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-OWN_OBJECTIVES = {"fim", "backwards", "median"}  # pages define these, and other tests run them
+CUSTOM_OBJECTIVES = {"fim", "backwards", "median"}  # pages define these, and other tests run them
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -37,21 +37,23 @@ def resolves(link, page):
 
 def command_lines(page):
     for kind, block in FENCED.findall(page.read_text(encoding="utf-8")):
-        for line in block.replace("\\\n", " ").splitlines() * (kind == "sh"):
-            words = shlex.split(line, comments=True)
-            if "pretrainer" in words:  # perhaps after a launcher
-                yield words[words.index("pretrainer") + 1 :]
+        if kind != "sh":
+            continue
+        for line in block.replace("\\\n", " ").splitlines():
+            argv = shlex.split(line, comments=True)
+            if "pretrainer" in argv:  # perhaps after a launcher
+                yield argv[argv.index("pretrainer") + 1 :]
 
 
-def check_script(words):
-    name, *flags = words
+def check_script(argv):
+    name, *flags = argv
     script = scripts.SCRIPTS[Path(name).stem]
     known = {*script.optional.split(), *script.required.split()}
     assert {flag[2:] for flag in flags if flag.startswith("--")} <= known
 
 
-def check(words):
-    args = parse([word for word in words if word != "..."])
+def check(argv):
+    args = parse([arg for arg in argv if arg != "..."])
     keys = getattr(args, "words", [])
     if args.command == "tencentpretrain":
         check_script(keys)
@@ -66,7 +68,7 @@ def check(words):
         for tried in getattr(args, "grid", []):
             key, values = parse_override(tried)
             keys.append(f"{key}={values[0]}")
-        if not OWN_OBJECTIVES & {key.removeprefix("objective=") for key in keys}:
+        if not CUSTOM_OBJECTIVES & {key.removeprefix("objective=") for key in keys}:
             load_config(recipe, keys, data=False)
 
 
@@ -83,13 +85,13 @@ def test_the_pages_that_messages_name_exist():
 
 
 def test_command_lines_parse():
-    lines = [(page, words) for page in PAGES for words in command_lines(page)]
+    lines = [(page, argv) for page in PAGES for argv in command_lines(page)]
     assert len(lines) > 80
-    for page, words in lines:
+    for page, argv in lines:
         try:
-            check(words)
+            check(argv)
         except Exception as error:
-            error.add_note(f"{page.name}: pretrainer {shlex.join(words)}")
+            error.add_note(f"{page.name}: pretrainer {shlex.join(argv)}")
             raise
 
 

@@ -14,7 +14,7 @@ def test_the_oldest_release_is_the_one_that_the_manual_names(request):
 
 
 @pytest.mark.thorough
-def test_the_suite_passes_on_it(tmp_path):
+def test_the_suite_passes_on_the_oldest_torch(tmp_path):
     """This installs an environment of its own, and takes as long as the whole of CI."""
     line = [sys.executable, bootstrap.__file__, "test", "--torch", "oldest"]
     done = subprocess.run([*line, "--venv", tmp_path / "venv"], capture_output=True, text=True)

@@ -25,9 +25,9 @@ from support import corpus_for, refused, succeed, train, train_words
         ("data.train=[{path:~a.txt,answers:~b.json}]", "`answers` is for cloze"),
     ],
 )
-def test_a_key_of_a_run(corpus, keys, expected):
-    words = [word.replace("~", " ") for word in keys.split()]
-    assert expected in refused(*train_words(corpus, "run", "train.steps=2", *words))
+def test_an_unused_training_option_is_refused(corpus, keys, expected):
+    args = [arg.replace("~", " ") for arg in keys.split()]
+    assert expected in refused(*train_words(corpus, "run", "train.steps=2", *args))
 
 
 @pytest.mark.parametrize(
@@ -42,23 +42,25 @@ def test_a_key_of_a_run(corpus, keys, expected):
         ("cases lines a.jsonl task.limit=2", "task.limit: this has no effect"),
     ],
 )
-def test_a_key_of_another_command(line, expected):
+def test_an_unused_option_of_another_command_is_refused(line, expected):
     assert expected in refused(*line.split())
 
 
+@pytest.mark.integration
 def test_a_run_records_no_value_that_it_never_reads(tmp_path):
-    words = ["optim.name=adafactor", "optim.schedule=constant_with_warmup", "optim.warmup=0.5"]
-    train(corpus_for("lm"), "run", "train.steps=4", "train.stop_at=3", *words)
+    args = ["optim.name=adafactor", "optim.schedule=constant_with_warmup", "optim.warmup=0.5"]
+    train(corpus_for("lm"), "run", "train.steps=4", "train.stop_at=3", *args)
     optim = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["optim"]
     assert {optim[key] for key in ("momentum", "betas", "eps", "decay", "lr_floor")} == {"auto"}
 
 
-def test_beams_need_a_model_that_writes():
+def test_beams_need_a_generative_model():
     samples = next(FROZEN.iterdir())
-    words = ["predict", samples / "folds", "--data", samples / "sources/reviews.tsv"]
-    assert "writes no text" in refused(*words, "--beams", 2)
+    args = ["predict", samples / "folds", "--data", samples / "sources/reviews.tsv"]
+    assert "writes no text" in refused(*args, "--beams", 2)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "line",
     [
@@ -67,5 +69,5 @@ def test_beams_need_a_model_that_writes():
     ],
 )
 def test_adafactor_is_not_handed_adamws_defaults(line):
-    words = [word.format(next(FROZEN.iterdir())) for word in line.split()]
-    assert succeed(*words, "optim.name=adafactor", "train.steps=4", "out=run")["finished"]
+    args = [arg.format(next(FROZEN.iterdir())) for arg in line.split()]
+    assert succeed(*args, "optim.name=adafactor", "train.steps=4", "out=run")["finished"]

@@ -110,8 +110,11 @@ def test_old_ids_stay_and_every_new_token_is_reached(kind, text):
     torch.testing.assert_close(grown(ids).logits[..., : len(old)], model(ids).logits)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("family", ["llama", "olmo2"])
-def test_new_rows_start_from_their_pieces_and_can_learn_alone(family, tokenizer, text):
+def test_new_embeddings_start_at_the_mean_of_their_pieces_and_can_train_alone(
+    family, tokenizer, text
+):
     their_model(family, "base", tokenizer, vocab_size=330)  # has unused embedding rows
     succeed("tokenizer", "extend", "base", "out", "--data", text, "--add", 100)
     (token_id,) = load_tokenizer("out").encode("臺灣")
@@ -145,15 +148,16 @@ def test_what_cannot_be_extended_is_refused(tokenizer, text):
     assert not Path("out").exists()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
-    ("name", "fewer"),
+    ("name", "min_ratio"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 2),
         # These two lose the text as unknown tokens.
         *thorough(("google-t5/t5-small", 0), ("google-bert/bert-base-uncased", 0)),
     ],
 )
-def test_real_tokenizers_learn_chinese(name, fewer):
+def test_real_tokenizers_learn_chinese(name, min_ratio):
     texts, held_out = (
         shared(f"data/zh-tw/{part}.txt").read_text(encoding="utf-8")[:size].split("\n")
         for part, size in (("train", 100_000), ("valid", 20_000))
@@ -161,6 +165,6 @@ def test_real_tokenizers_learn_chinese(name, fewer):
     old = load_tokenizer(str(hub_model(name, weights=False)))
     new = extend_tokenizer(old, texts, 4000, name).tokenizer
     before, after = ([x for text in held_out for x in side.encode(text)] for side in (old, new))
-    assert old.vocabulary.items() < new.vocabulary.items() and fewer * len(after) < len(before)
+    assert old.vocabulary.items() < new.vocabulary.items() and min_ratio * len(after) < len(before)
     assert after.count(new.unknown_id) < 0.04 * len(after)
     assert json.loads(new.files["tokenizer_config.json"]) == old.settings

@@ -1,3 +1,5 @@
+"""Training, loading and saving tokenizers, compared with `transformers` and SentencePiece."""
+
 import json
 import unicodedata
 from pathlib import Path
@@ -36,12 +38,15 @@ def test_a_trained_tokenizer_is_the_same_in_transformers(kind, corpus):
     result = succeed(
         "tokenizer", "train", "out", "--data", corpus, "--kind", kind, "--vocab-size", 300
     )
-    hf_tokenizer, ours = AutoTokenizer.from_pretrained("out"), load_tokenizer("out")
+    hf_tokenizer, native = AutoTokenizer.from_pretrained("out"), load_tokenizer("out")
     assert result["vocab_size"] == len(hf_tokenizer) <= 300
-    assert (hf_tokenizer.bos_token_id, hf_tokenizer.eos_token_id) == (ours.start_id, ours.end_id)
+    assert (hf_tokenizer.bos_token_id, hf_tokenizer.eos_token_id) == (
+        native.start_id,
+        native.end_id,
+    )
     for text in SAMPLES:
-        assert hf_tokenizer.encode(text, add_special_tokens=False) == ours.encode(text)
-        assert hf_tokenizer.encode(text) == ours.encode_prompt(text)
+        assert hf_tokenizer.encode(text, add_special_tokens=False) == native.encode(text)
+        assert hf_tokenizer.encode(text) == native.encode_prompt(text)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -90,23 +95,23 @@ LLAMA = {
 @pytest.mark.parametrize(
     "options", [{}, LLAMA, {"add_dummy_prefix": False, "user_defined_symbols": ["code()"]}]
 )
-def test_a_sentencepiece_model_gives_its_own_ids_here_and_in_transformers(kind, options, tmp_path):
+def test_a_sentencepiece_model_keeps_its_ids_natively_and_in_transformers(kind, options, tmp_path):
     original = train_sentencepiece(kind, **options)
-    ours = load_tokenizer("spm.model")
-    ours.save(tmp_path / "saved")
+    native = load_tokenizer("spm.model")
+    native.save(tmp_path / "saved")
     hf_tokenizer = AutoTokenizer.from_pretrained(tmp_path / "saved")
     for text in SAMPLES:
-        assert ours.encode(text) == original.encode(text)
+        assert native.encode(text) == original.encode(text)
         assert hf_tokenizer.encode(text) == [original.bos_id(), *original.encode(text)]
 
 
-def test_a_real_sentencepiece_model_on_real_text():
+def test_a_real_sentencepiece_model_keeps_its_ids_on_real_text():
     path = next(shared("fixtures/legacy-llama-run").rglob("tokenizer.model"))
     original = sentencepiece.SentencePieceProcessor(model_file=str(path))
-    ours = load_tokenizer(str(path))
+    native = load_tokenizer(str(path))
     for language in ("english", "zh-tw"):
         text = shared(f"data/{language}/valid.txt").read_text(encoding="utf-8")[:50_000]
-        assert ours.encode(text) == original.encode(text)
+        assert native.encode(text) == original.encode(text)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "sentencepiece"])
@@ -123,21 +128,22 @@ def test_a_long_text_in_chunks_gives_the_ids_of_the_whole(kind, monkeypatch):
     assert [i for chunk, _ in chunks for i in tokenizer.encode(chunk)] == tokenizer.encode(text)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name", ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"]
 )
 def test_hub_tokenizers_give_the_ids_of_transformers_before_and_after_saving(name, tmp_path):
     hf_tokenizer = AutoTokenizer.from_pretrained(hub_model(name, weights=False))
-    ours = load_tokenizer(name)
-    ours.save(tmp_path)
+    native = load_tokenizer(name)
+    native.save(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path)
     assert saved.eos_token_id == hf_tokenizer.eos_token_id
     assert set(saved.all_special_tokens) == set(hf_tokenizer.all_special_tokens)
-    assert isinstance(ours.settings.get("extra_special_tokens", {}), dict)  # for transformers 4
+    assert isinstance(native.settings.get("extra_special_tokens", {}), dict)  # for transformers 4
     for text in [*SAMPLES, " ".join(stories(100))]:
-        assert ours.encode(text) == hf_tokenizer.encode(text, add_special_tokens=False)
+        assert native.encode(text) == hf_tokenizer.encode(text, add_special_tokens=False)
         assert saved.encode(text) == hf_tokenizer.encode(text)
-    assert ours.end_id not in ours.encode("a </s> [SEP] <|endoftext|>")
+    assert native.end_id not in native.encode("a </s> [SEP] <|endoftext|>")
 
 
 def test_a_tokenizer_without_an_end_token_is_refused_before_any_data_is_written(
@@ -161,7 +167,7 @@ def test_remote_code_does_not_run_unasked(corpus, tokenizer):
 
 
 @pytest.mark.parametrize("name", ["junk.model", "junk.json", "./missing"])
-def test_something_that_is_no_tokenizer_is_named(name, corpus):
+def test_a_path_that_is_not_a_tokenizer_is_named(name, corpus):
     Path("junk.model").write_text("junk")
     Path("junk.json").write_text("{}")
     message = refused("prepare", f"data.train={corpus}", f"tokenizer.path={name}")
@@ -226,8 +232,8 @@ def test_a_sentencepiece_model_keeps_combining_marks(kind):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(texts), model_prefix="m", model_type=kind, minloglevel=2, **options
     )
-    original, ours = sentencepiece.SentencePieceProcessor("m.model"), load_tokenizer("m.model")
-    assert list(map(ours.encode, texts)) == original.encode(texts)
+    original, native = sentencepiece.SentencePieceProcessor("m.model"), load_tokenizer("m.model")
+    assert list(map(native.encode, texts)) == original.encode(texts)
 
 
 def test_a_huge_vocabulary_takes_only_what_the_text_gives(corpus):

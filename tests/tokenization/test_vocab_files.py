@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import sentencepiece
 from transformers import AutoTokenizer
 
 from pretrainer import UserError
@@ -11,7 +12,7 @@ from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.load import load_configured_tokenizers
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-from support import hub_model, refused, shared, stories, succeed, train_words
+from support import hub_model, refused, shared, stories, succeed, thorough, train_words
 
 SAMPLES = [*stories(8), "Ünïcödé ΟΔΟΣ, 滷肉飯！ don't 1,000.5"]
 SPECIAL = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
@@ -24,13 +25,14 @@ def load(path, **keys) -> Tokenizer:
 
 
 @pytest.mark.parametrize("name", ["char", "space", "bert-cased", "bert-uncased", "bpe"])
-def test_ids_are_tencentpretrains(name):
+def test_ids_match_tencentpretrain(name):
     folder, kind = shared(f"fixtures/tencentpretrain/tokenizers/{name}"), name.partition("-")[0]
     keys = {"lowercase": name == "bert-uncased"} if kind == "bert" else {}
     tokenizer = load(folder / "vocab.txt", kind=kind, **keys)
     for case in json.loads((folder / "expected.json").read_text(encoding="utf-8")):
         text, expected = case["text"], case["ids"]
-        if kind == "space":  # there, "" is an unknown word, and "[CLS]" in a text the special token
+        if kind == "space":
+            # TencentPretrain reads "" as an unknown word, and "[CLS]" in a text as a special token.
             if "\n" in text.strip() or "[CLS]" in text:
                 continue
             expected = [
@@ -39,21 +41,22 @@ def test_ids_are_tencentpretrains(name):
         assert tokenizer.encode(text) == expected, text
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "file", "keys"),
     [
         ("google-bert/bert-base-uncased", "vocab.txt", {}),
         ("google-bert/bert-base-cased", "vocab.txt", {}),
         ("FacebookAI/roberta-base", "vocab.json", {}),
-        ("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model", {"kind": "xlmroberta"}),
+        *thorough(
+            ("FacebookAI/xlm-roberta-base", "sentencepiece.bpe.model", {"kind": "xlmroberta"})
+        ),
     ],
 )
 def test_real_vocabulary_files_give_the_ids_of_transformers(name, file, keys):
     folder = hub_model(name, weights=False)
-    tokenizer, hf_tokenizer = (
-        load(folder / file, **keys).with_end_token(),
-        AutoTokenizer.from_pretrained(folder),
-    )
+    tokenizer = load(folder / file, **keys).with_end_token()
+    hf_tokenizer = AutoTokenizer.from_pretrained(folder)
     assert (tokenizer.size, tokenizer.special_ids["mask"]) == (
         len(hf_tokenizer),
         hf_tokenizer.mask_token_id,
@@ -65,6 +68,20 @@ def test_real_vocabulary_files_give_the_ids_of_transformers(name, file, keys):
             *tokenizer.encode(text),
             *tokenizer.special_template.after,
         ] == expected
+
+
+def test_xlm_roberta_renumbers_sentencepiece_ids_as_fairseq_does():
+    """The ids start with <s>, <pad>, </s> and <unk>, and end with <mask>."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(stories(60)), model_prefix="spm", vocab_size=60, minloglevel=2
+    )
+    original = sentencepiece.SentencePieceProcessor("spm.model")
+    tokenizer = load("spm.model", kind="xlmroberta").with_end_token()
+    assert (tokenizer.size, tokenizer.special_ids["mask"]) == (62, 61)
+    assert [*tokenizer.special_template.before, *tokenizer.special_template.after] == [0, 2]
+    for text in SAMPLES:
+        expected = [3 if n == original.unk_id() else n + 1 for n in original.encode(text)]
+        assert tokenizer.encode(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -82,6 +99,7 @@ def test_one_added_name_does_not_make_a_vocabulary_cased(capsys):
     assert "tokenizer.lowercase" in capsys.readouterr().err
 
 
+@pytest.mark.integration
 def test_special_tokens_can_be_named_and_travel_with_the_model():
     Path("v.txt").write_text("<0>\n<odd>\n<go>\n<stop>\n<gap>\na\nb\n")
     Path("a.txt").write_text("a b a b\n" * 20)
