@@ -99,7 +99,7 @@ def test_a_stored_media_index_holds_its_audio(release):
 @cache
 def current_versions():
     """Return the kind and the version of every format that the source reads or writes."""
-    root, actual = Path(pretrainer.__file__).parent, {}
+    root, versions = Path(pretrainer.__file__).parent, {}
     for path in root.rglob("*.py"):
         if (
             "_versioned(" not in (text := path.read_text(encoding="utf-8"))
@@ -112,8 +112,8 @@ def current_versions():
             if first := {"read_versioned": 1, "write_versioned": 1, "parse_versioned": 2}.get(name):
                 names = vars(importlib.import_module(module))
                 kind, version = (eval(ast.unparse(x), names) for x in call.args[first : first + 2])
-                assert actual.setdefault(kind, version) == version, f"{path}: {kind}"
-    return actual
+                assert versions.setdefault(kind, version) == version, f"{path}: {kind}"
+    return versions
 
 
 def versioned_files(folder):
@@ -165,12 +165,12 @@ OPENED_BY = {
 
 
 def set_future_version(kind):
-    for path, actual, content in list(versioned_files(Path())):
+    for path, stored_kind, content in list(versioned_files(Path())):
         text = json.dumps(content | {"version": 99})
-        if actual == kind and path.suffix == ".pt":
+        if stored_kind == kind and path.suffix == ".pt":
             with zipfile.ZipFile(path, "w") as archive:
                 archive.writestr("dataset.json", text)
-        elif actual == kind:
+        elif stored_kind == kind:
             path.write_text(text)
     mend_checksums(Path())
 
