@@ -127,3 +127,18 @@ def test_ambiguous_counts_and_paths_are_parsed_or_refused():
     for override, message in (wrong | {"out=caf\udce9": "is not UTF-8"}).items():
         with pytest.raises(UserError, match=message):
             load_config(None, ["data.train=a", override])
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("learning_rate=1e-4", "Use optim.lr"),
+        ("train.gradient_accumulation_steps=4", "Use train.batch_size"),
+        ("optim.warmup=500", "a fraction"),
+        ("optim.clip=0", "null"),
+        ("optim.schedule=cosine_with_min_lr", "optim.lr_floor"),
+    ],
+)
+def test_a_setting_of_the_hf_trainer_is_answered_with_its_equivalent(override, advice):
+    with pytest.raises(UserError, match=advice):
+        load_config(None, [override], data=False)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_initialized
 from pretrainer.nn import linear, transformer
 from pretrainer.nn.aux_loss import AuxLoss
@@ -16,6 +17,7 @@ from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.norm import LayerNorm, RmsNorm
 from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
+from pretrainer.nn.tensor_parallel import split_module
 from pretrainer.nn.transformer import FeedForward, Transformer
 
 from support import logits, random_model, shape_of, step_lines, thorough, train
@@ -199,3 +201,9 @@ def test_the_trainer_minimises_and_logs_an_auxiliary_loss(corpus, monkeypatch):
     train(corpus, "run", *model, "train.steps=6", "train.activation_checkpointing=true")
     penalties = [line["penalty"] for line in step_lines(Path("run"))]
     assert penalties[0] == 4.0 and penalties[-1] < 4.0
+
+
+def test_tensor_parallelism_refuses_a_module_that_would_not_all_reduce_its_input_gradient():
+    module = torch.nn.ModuleDict({"up": torch.nn.Linear(4, 8), "output": torch.nn.Linear(8, 4)})
+    with pytest.raises(UserError, match="does not support tensor parallelism"):
+        split_module(module, tp_mesh=None)

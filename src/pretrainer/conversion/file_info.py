@@ -53,7 +53,7 @@ class FileInfo:
     def verdict(self) -> str:
         """The file's worst verdict, as a key of VERDICTS.
 
-        Code outranks an error, since an unpickler runs a broken pickle up to the point of failure.
+        `code` outranks `unreadable`, since an unpickler runs a broken pickle until it fails.
         """
         verdicts = set(self.pickled.imports.values() if self.pickled else ())
         if "code" in verdicts:

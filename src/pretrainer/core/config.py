@@ -119,6 +119,24 @@ def _dotted_key(root: type[BaseModel], location: Sequence[int | str]) -> tuple[s
     return ".".join(parts), list(section.model_fields) if section else []
 
 
+# Settings of the `transformers` Trainer and of Axolotl, and the keys that take their place.
+_OTHER_TOOLS_KEYS = {
+    "learning_rate": "optim.lr",
+    "lr_scheduler_type": "optim.schedule",
+    "warmup_steps": "optim.warmup",
+    "warmup_ratio": "optim.warmup",
+    "max_grad_norm": "optim.clip",
+    "max_steps": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "per_device_train_batch_size": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.batch_size",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    "eval_steps": "validation.every",
+    "save_steps": "checkpoint.every",
+    "output_dir": "out",
+}
+
+
 def _describe_unknown_key(root: type[BaseModel], location: Sequence[int | str], prefix: str) -> str:
     """Name an unknown key, and suggest the same name in another section or a similar name."""
     parent, siblings = _dotted_key(root, location[:-1])
@@ -129,6 +147,8 @@ def _describe_unknown_key(root: type[BaseModel], location: Sequence[int | str], 
         elsewhere = [prefix + key for key in matches if key.count(".") == min_depth]
         elsewhere.sort(key=len)  # the likelier section has the shorter name
         hint = f"Did you mean {' or '.join(elsewhere)}?"
+    elif _OTHER_TOOLS_KEYS.get(name) in all_keys(root):
+        hint = f"Use {_OTHER_TOOLS_KEYS[name]}; docs/guides/migrating.md explains the differences."
     else:
         hint = suggest(name, siblings).replace("mean ", f"mean {parent}")
     return f"{parent}{name}: unknown key. {hint}"

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pretrainer.core.errors import UserError
 from pretrainer.nn.linear import Linear, linear
 
 # The axis along which each weight is split. The output layer's bias is replicated.
@@ -45,8 +46,14 @@ class RowParallelLinear(Linear):
 def split_module(module: Any, tp_mesh: Any) -> dict[str, int]:
     """Shrink an attention or feed-forward module on the meta device to one rank's share.
 
-    Return the axis along which each split parameter is cut.
+    Return the axis along which each split parameter is cut. The module must have a `tp_mesh`
+    attribute and pass its input through `copy_to_tp_region`, or its gradients would be wrong.
     """
+    if not hasattr(module, "tp_mesh"):
+        raise UserError(
+            f"parallel.tensor: {type(module).__name__} does not support tensor parallelism. "
+            "Remove parallel.tensor."
+        )
     whole = module.output
     module.output = RowParallelLinear(whole.in_features, whole.out_features, device="meta")
     module.output.weight, module.output.bias = whole.weight, whole.bias

@@ -3,14 +3,20 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
 
 from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
 from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.optim.settings import OptimSettings
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 # The weight-decay rules of the `transformers` Trainer's versions, given a weight's name and ndim.
 DECAY_RULES: dict[str, Callable[[str, int], bool]] = {
@@ -29,7 +35,18 @@ _WITHOUT_DECAY = (
 )
 
 
+def _check_fraction(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"expected a fraction from 0 to 1, such as 0.05, not {value:g}.")
+    return value
+
+
+Fraction = Annotated[float, AfterValidator(_check_fraction)]
+
+
 def _check_schedule(name: str) -> str:
+    if name == "cosine_with_min_lr":  # the name in `transformers`
+        raise ValueError("use the schedule cosine, and set optim.lr_floor.")
     return name if name == "auto" else SCHEDULES.check(name)
 
 
@@ -81,6 +98,13 @@ class OptimConfig(Section):
             values = dict(values)
             values["decay"] = values.pop("lr_decay")
         return values
+
+    @field_validator("clip", mode="before")
+    @classmethod
+    def _reject_zero_clip(cls, value: Any) -> Any:
+        if value in (0, "0", "0.0"):
+            raise ValueError("0 would remove the whole gradient. Use null for no clipping.")
+        return value
 
     @model_validator(mode="after")
     def _reject_unused_keys(self) -> Self:

@@ -1,13 +1,14 @@
 """Checks that come before a run. They need no torch, so they fail fast."""
 
 import importlib.util
+import inspect
 from collections.abc import Sequence
 
-from pretrainer.core.errors import UserError, missing_extra
+from pretrainer.core.errors import UserError, missing_extra, suggest
 from pretrainer.core.files import user_path, value_digest
 from pretrainer.parallel.comm import Comm
 from pretrainer.tokenization.processor import Processor
-from pretrainer.training.callbacks.base import Callback
+from pretrainer.training.callbacks.base import BuiltinCallback, Callback
 from pretrainer.training.config import Config, LogConfig
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.inputs.tokenizer import named_tokenizers
@@ -21,13 +22,36 @@ def require_trackers(log: LogConfig) -> None:
             raise missing_extra(f"log.{name}", name)
 
 
-def require_callbacks(callbacks: Sequence[object]) -> None:
-    """Raise unless `callbacks` is a list of `Callback` instances."""
+def _check_hooks(callback: Callback) -> None:
+    """Raise for a method that looks like a hook but would never be called, or could not be."""
+    base = BuiltinCallback if isinstance(callback, BuiltinCallback) else Callback
+    prefixes = ("on_", "before_", "after_")
+    hooks = [name for name in dir(base) if name.startswith(prefixes)]
+    for name in dir(type(callback)):
+        if not name.startswith(prefixes) or not callable(getattr(type(callback), name)):
+            continue
+        method = f"{type(callback).__name__}.{name}"
+        if name not in hooks:
+            raise UserError(
+                f"callbacks: {method} is not a hook, and would never be called. "
+                f"{suggest(name, hooks)} If it is a helper, give it another prefix."
+            )
+        arguments = list(inspect.signature(getattr(base, name)).parameters)
+        try:
+            inspect.signature(getattr(callback, name)).bind(*arguments[1:])
+        except TypeError:
+            raise UserError(f"callbacks: {method} must take ({', '.join(arguments)}).") from None
+
+
+def require_callbacks(callbacks: Sequence[Callback]) -> None:
+    """Raise unless `callbacks` is a list of `Callback` instances with valid hooks."""
     if not isinstance(callbacks, Sequence) or not all(isinstance(x, Callback) for x in callbacks):
         raise UserError(
             "callbacks: expected a list of pretrainer.Callback instances, as in "
             f"callbacks=[MyCallback()], not {callbacks!r:.200}."
         )
+    for callback in callbacks:
+        _check_hooks(callback)
 
 
 def require_same_vocabulary(config: Config, stored: Processor) -> None:

@@ -139,7 +139,10 @@ def _rows_from_columns(value: dict[str, Any]) -> list[Any]:
 
 
 def _unwrap_records(value: Any, text_field: str, place: str, skips: SkipCounter) -> list[Any]:
-    """Return the records in {"data": [...]} or {"text": [...]}. Any other value is one record."""
+    """Return the records in {"data": [...]}, in {"text": [...]} or in a dict of columns.
+
+    Any other value is one record.
+    """
     if not isinstance(value, dict):
         return [value]
     if rows := _rows_from_columns(value):

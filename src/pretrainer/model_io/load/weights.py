@@ -44,7 +44,8 @@ def _open(source: PretrainedSource) -> tuple[Mapping[str, Tensor], WeightReader]
 def open_weights(source: PretrainedSource) -> tuple[ModelBase, WeightReader]:
     """Return a meta model and a reader of its weights.
 
-    A model that Pretrainer did not export is first compared with `transformers`, block by block.
+    If Pretrainer did not export the model, its logits are first compared with those of
+    `transformers`. That check holds one block in memory at a time.
     """
     model = build_on_meta(source.arch)
     stored, read = _open(source)
