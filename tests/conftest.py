@@ -1,3 +1,5 @@
+"""Fixtures for all tests, and the `fast` marker."""
+
 import gc
 import os
 import signal
@@ -22,7 +24,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRETRAINER_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
@@ -30,8 +32,8 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _ranks_start_warm():
-    """The server that forks the ranks lasts, so let it import what the logit check needs too."""
+def _preload_models_in_fork_server():
+    """Make the fork server import the models that the export's logit check needs, once for all."""
     from pretrainer.training.launch import PRELOAD
 
     families = ("llama", "gpt2", "bert", "t5")
@@ -39,7 +41,7 @@ def _ranks_start_warm():
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
+def _temporary_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""A tiny run of any registered objective or task, for the tests that must cover all of them."""
+"""Builds the command for a tiny run of any registered objective or task."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from task_files import task_words
 NAMES = OBJECTIVES.names()
 
 
-def _tokenized_words(out, *extra):
+def _tokenized_args(out, *extra):
     tokenizer = train_tokenizer(stories(120), "bpe", 320)
     tokenizer.save(Path("tokenizer"))
     rows = [{"input_ids": list(tokenizer.encode(text))[:32]} for text in stories(120)]
@@ -19,10 +19,10 @@ def _tokenized_words(out, *extra):
     return train_words(write_jsonl("ids.jsonl", rows), out, *keys)
 
 
-def run_words(name, out, *extra):
+def run_args(name, out, *extra):
     """Write the data that `name` reads into the current folder, and return its command."""
     if name in TASKS:
         return task_words(name, out, *tiny(*extra))
     if name == "tokenized":
-        return _tokenized_words(out, *extra)
+        return _tokenized_args(out, *extra)
     return train_words(corpus_for(name), out, f"objective={name}", *extra)

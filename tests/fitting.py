@@ -17,7 +17,7 @@ from support import tiny
 
 @dataclass
 class Fitted:
-    first_step: int  # that this call took
+    first_step: int  # the first step that this call took
     weights: dict
 
 

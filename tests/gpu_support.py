@@ -53,9 +53,9 @@ def _with_its_packages(name):
 each_objective = pytest.mark.parametrize("name", [_with_its_packages(name) for name in NAMES])
 
 
-def command_in_rank(words, *_):
-    """Run the command as the work of a forked rank, which must be able to import this function."""
-    return main(words)
+def command_in_rank(args, *_):
+    """Run the command in a forked rank. This is here because the rank must import it."""
+    return main(args)
 
 
 def command_over_gloo():

@@ -1,4 +1,4 @@
-"""Running commands with the simulated GPU, in processes that the tests can afford to change."""
+"""Runs commands on the simulated GPU, in separate processes because installing it is permanent."""
 
 import gc
 import os
@@ -26,16 +26,16 @@ def _start():
 
 
 def _observed(hooks, work):
-    """Return what `work` returns, the steps that it took on the device, and their waits."""
+    """Return the result of `work`, its number of steps on the device, and their host syncs."""
     state.steps, state.hooks = 0, hooks
     state.waits.clear()
     return work(), state.steps, dict(state.waits)
 
 
-def _command(folder, environment, words, hooks):
+def _command(folder, environment, args, hooks):
     os.chdir(folder)
     os.environ.update(environment)
-    return _observed(hooks, partial(command, *words))
+    return _observed(hooks, partial(command, *args))
 
 
 @contextmanager
@@ -44,30 +44,30 @@ def one_device():
     spawn._start_server(launch.PRELOAD)
     with ProcessPoolExecutor(1, get_context("forkserver"), _start) as pool:
 
-        def run(*words, hooks=()):
-            return pool.submit(_command, os.getcwd(), dict(os.environ), words, hooks).result()
+        def run(*args, hooks=()):
+            return pool.submit(_command, os.getcwd(), dict(os.environ), args, hooks).result()
 
         yield run
 
 
-def _rank(words, hooks, rank_info, *rest):
+def _rank(args, hooks, rank_info, *rest):
     _start()
     with redirect_stderr(log := StringIO()):
         work = partial(
-            launch._train_in_process_group, load_config(None, words), (), rank_info, *rest
+            launch._train_in_process_group, load_config(None, args), (), rank_info, *rest
         )
         _, steps, waits = _observed(hooks.get(rank_info.rank, ()), work)
     assert steps and not waits, f"rank {rank_info.rank} took {steps} steps, and waited: {waits}"
     return log.getvalue()
 
 
-def several_devices(count, words, hooks=None):
+def several_devices(count, args, hooks=None):
     """Train on real ranks over gloo, each with a device of its own, and return rank 0's log."""
-    work = partial(_rank, list(map(str, words[1:])), hooks or {})
+    work = partial(_rank, list(map(str, args[1:])), hooks or {})
     return spawn.run_ranks(work, count, launch.PRELOAD, needs_main=False)
 
 
-def no_more_rows_than(limit, op, args, kwargs):
+def out_of_memory_above(limit, op, args, kwargs):
     """A hook for a device that runs out of memory once it embeds more than `limit` examples."""
     if op is torch.ops.aten.embedding.default and len(args[1]) > limit:
         raise torch.OutOfMemoryError("The simulated GPU is out of memory.")
@@ -83,13 +83,13 @@ def needs_checkpointing(op, args, kwargs):
         raise torch.OutOfMemoryError("The simulated GPU is out of memory.")
 
 
-def no_narrow_gates(op, args, kwargs):
+def require_fp32_gates(op, args, kwargs):
     """A hook that fails if a recurrent layer's sigmoids run in less than fp32."""
     if op.overloadpacket in (torch.ops.aten.sigmoid, torch.ops.aten.tanh):
         assert args[0].dtype == torch.float32, f"{op} in {args[0].dtype}"
 
 
 def reads_a_value(op, args, kwargs):
-    """A hook that plants a wait in each step, to show that one would be seen."""
+    """A hook that causes a host sync in each step, to show that one is detected."""
     if op is torch.ops.aten.embedding.default:
         args[1].max().item()

@@ -1,4 +1,4 @@
-"""Small corpora of drawn shapes and of tones, each of which says what it is."""
+"""Writes small image and audio corpora: drawn figures with captions, and tones with transcripts."""
 
 import io
 import itertools
@@ -8,22 +8,25 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 180, 60), "blue": (40, 60, 230), "black": (0, 0, 0)}
-SHAPES = ("square", "ring", "bar")
+FIGURES = ("square", "ring", "bar")
 TONES = {"low": 300, "middle": 900, "high": 2100}
-KINDS = list(itertools.product(COLOURS, SHAPES))
+KINDS = list(itertools.product(COLOURS, FIGURES))
 
 
 def picture(number, rng, size=(16, 16)):
     """Return an image, its colour and its caption."""
-    (colour, shape), (width, height) = KINDS[number % len(KINDS)], size
+    (colour, figure), (width, height) = KINDS[number % len(KINDS)], size
     paper = rng.integers(225, 256, (height, width, 3), np.uint8)
     pen, shift = ImageDraw.Draw(image := Image.fromarray(paper)), int(rng.integers(3))
-    box = 1 + shift, 2, width - 4 + shift, height // 3 if shape == "bar" else height - 3
-    if shape == "ring":
+    box = 1 + shift, 2, width - 4 + shift, height // 3 if figure == "bar" else height - 3
+    if figure == "ring":
         pen.ellipse(box, outline=COLOURS[colour], width=max(2, width // 8))
     else:
         pen.rectangle(box, COLOURS[colour])
-    return image, colour, f"a {colour} {shape}" + " again" * (number % 5 == 0)
+    caption = f"a {colour} {figure}"
+    if number % 5 == 0:
+        caption += " again"
+    return image, colour, caption
 
 
 def recording(rng, rate=16000):

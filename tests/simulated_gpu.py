@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten = torch.ops.aten
 NAME = "gpu"
 MEMORY = 8 * 2**30
-# The size of their result depends on the values, so the host must read those.
+# These operators sync with the host, since their result or its shape depends on a tensor's values.
 READS_VALUES = {
     *(aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.bincount),
     *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.is_nonzero, aten.allclose),
@@ -27,10 +27,10 @@ READS_VALUES = {
 }
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 COPIES = {aten._to_copy, aten.copy_}
-# The part of CUDA's autocast policy that these models meet.
-NARROWED = ["linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d"]
-NARROWED += ["scaled_dot_product_attention"]
-WIDENED = ["layer_norm", "nll_loss", "logsumexp"]
+# The part of CUDA's autocast policy that these models use.
+AUTOCAST_TO_HALF = ["linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d"]
+AUTOCAST_TO_HALF += ["scaled_dot_product_attention"]
+AUTOCAST_TO_FP32 = ["layer_norm", "nll_loss", "logsumexp"]
 
 state = SimpleNamespace(in_step=False, steps=0, waits=Counter(), pinned={}, hooks=[])
 
@@ -60,7 +60,7 @@ class OnGpu(torch.Tensor):
 
 
 class Factories(TorchDispatchMode):
-    """Catches the operations that make a tensor on the device out of none."""
+    """Catches the operations that create a tensor on the device and have no tensor argument."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(kind not in (OnGpu, torch.Tensor, torch.nn.Parameter) for kind in types):
@@ -77,7 +77,7 @@ def note_wait(reason):
         state.waits[f"{reason} at {frames[-1].filename}:{frames[-1].lineno}"] += 1
 
 
-def is_ours(device):
+def is_simulated(device):
     return device is not None and torch.device(device).type == NAME
 
 
@@ -86,7 +86,7 @@ def check_copy(op, args, kwargs):
         source, to_gpu = args[1], isinstance(args[0], OnGpu)
         non_blocking = args[2] if len(args) > 2 else False
     else:
-        source, to_gpu = args[0], is_ours(kwargs.get("device") or args[0].device)
+        source, to_gpu = args[0], is_simulated(kwargs.get("device") or args[0].device)
         non_blocking = kwargs.get("non_blocking")
     if isinstance(source, OnGpu) and not to_gpu:
         note_wait("a copy to the host")
@@ -115,9 +115,9 @@ def check_mixing(op, args, kwargs, tensors):
 
 def lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
     gates = input_gates + hidden_gates + (0 if input_bias is None else input_bias + hidden_bias)
-    enter, forget, new, leave = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
-    return leave.sigmoid() * cell.tanh(), cell, gates
+    input_gate, forget, new, output_gate = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + input_gate.sigmoid() * new.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell, gates
 
 
 def gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=None):
@@ -139,12 +139,12 @@ ON_THE_HOST = {
 }
 
 
-def each_tensor(function, value):
+def map_tensors(function, value):
     """Map over an operator's arguments or results, several times faster than PyTorch's pytrees."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if type(value) in (tuple, list):
-        return type(value)([each_tensor(function, item) for item in value])
+        return type(value)([map_tensors(function, item) for item in value])
     return value
 
 
@@ -155,10 +155,10 @@ def dispatch(op, args, kwargs):
         tensors.append(tensor)
         return tensor.held if isinstance(tensor, OnGpu) else tensor
 
-    host_args = each_tensor(unwrap, args)
-    host_kwargs = {key: each_tensor(unwrap, value) for key, value in kwargs.items()}
+    host_args = map_tensors(unwrap, args)
+    host_kwargs = {key: map_tensors(unwrap, value) for key, value in kwargs.items()}
     target = kwargs.get("device")
-    if not is_ours(target) and not any(isinstance(x, OnGpu) for x in tensors):
+    if not is_simulated(target) and not any(isinstance(x, OnGpu) for x in tensors):
         return op(*args, **kwargs)
     for hook in state.hooks:
         hook(op, args, kwargs)
@@ -166,32 +166,34 @@ def dispatch(op, args, kwargs):
         check_copy(op, args, kwargs)
     elif target is None:
         check_mixing(op, args, kwargs, tensors)
-    if is_ours(target):
+    if is_simulated(target):
         host_kwargs["device"] = torch.device("cpu")
     result = ON_THE_HOST.get(op, op)(*host_args, **host_kwargs)
-    if target is not None and not is_ours(target):
+    if target is not None and not is_simulated(target):
         return result
-    given = {id(x.held if isinstance(x, OnGpu) else x): x for x in tensors}
+    inputs_by_id = {id(x.held if isinstance(x, OnGpu) else x): x for x in tensors}
 
     def wrap(value):
-        if id(value) not in given:
+        if id(value) not in inputs_by_id:
             return OnGpu(value)
-        if (own := given[id(value)]).shape != value.shape or own.stride() != value.stride():
+        if (
+            original := inputs_by_id[id(value)]
+        ).shape != value.shape or original.stride() != value.stride():
             with torch._C._DisableTorchDispatch():  # an operation has changed its shape in place
-                own.data = OnGpu(value)
-        return own
+                original.data = OnGpu(value)
+        return original
 
-    return each_tensor(wrap, result)
+    return map_tensors(wrap, result)
 
 
-def autocast(name, narrow, *args, **kwargs):
-    dtype = torch.get_autocast_dtype(NAME) if narrow else torch.float32
+def autocast(name, to_half, *args, **kwargs):
+    dtype = torch.get_autocast_dtype(NAME) if to_half else torch.float32
 
     def cast(tensor):
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     with torch.autocast(NAME, enabled=False):
-        return getattr(aten, name)(*each_tensor(cast, args), **kwargs)
+        return getattr(aten, name)(*map_tensors(cast, args), **kwargs)
 
 
 def pin_memory(tensor):
@@ -251,8 +253,8 @@ def install():
     state.library.impl("_thnn_fused_gru_cell", gru_cell, "AutogradPrivateUse1")
     state.autocast = torch.library.Library("_", "IMPL")
     state.autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-    for name in NARROWED + WIDENED:
-        cast = partial(autocast, name, name in NARROWED)
+    for name in AUTOCAST_TO_HALF + AUTOCAST_TO_FP32:
+        cast = partial(autocast, name, name in AUTOCAST_TO_HALF)
         state.library.impl(name, cast, "AutocastPrivateUse1")
     # FSDP frees its all-gathered weights by resizing their storage, which these tensors lack.
     _fsdp_param.alloc_storage = _fsdp_param.free_storage = lambda tensor: None
@@ -260,15 +262,15 @@ def install():
     Factories().__enter__()
 
     pick, memory, save = device.pick_device, device.total_memory, safetensors.torch.save_file
-    facts = {"name": "Simulated GPU", "precision": "bf16", "matmul": "torch"}
-    measured = device_profile.DeviceProfile(**facts, flops={"fp32": 1e12, "bf16": 1e13})
-    measure, name_of = device_profile.measure, device_profile.device_name
+    fields = {"name": "Simulated GPU", "precision": "bf16", "matmul": "torch"}
+    measured = device_profile.DeviceProfile(**fields, flops={"fp32": 1e12, "bf16": 1e13})
+    measure, device_name = device_profile.measure, device_profile.device_name
     replace_everywhere(pick, lambda x, key: torch.device(NAME) if x == "auto" else pick(x, key))
-    replace_everywhere(memory, lambda x: MEMORY if is_ours(x) else memory(x))
-    replace_everywhere(measure, lambda x: measured if is_ours(x) else measure(x))
-    replace_everywhere(name_of, lambda x: measured.name if is_ours(x) else name_of(x))
-    for table in (sizing.DEFAULT_MINUTES, BATCH_TOKENS):
-        table[NAME] = table["cuda"]
+    replace_everywhere(memory, lambda x: MEMORY if is_simulated(x) else memory(x))
+    replace_everywhere(measure, lambda x: measured if is_simulated(x) else measure(x))
+    replace_everywhere(device_name, lambda x: measured.name if is_simulated(x) else device_name(x))
+    for by_device in (sizing.DEFAULT_MINUTES, BATCH_TOKENS):
+        by_device[NAME] = by_device["cuda"]
     # safetensors reads a tensor's memory by its address.
     safetensors.torch.save_file = lambda tensors, *args, **options: save(
         {key: x.cpu() for key, x in tensors.items()}, *args, **options
@@ -283,8 +285,9 @@ def install():
 def watched(method):
     @wraps(method)
     def in_a_step(trainer, *args):
-        state.in_step = is_ours(trainer.model.device)
-        state.steps += state.in_step and method.__name__ == "train_step"
+        state.in_step = is_simulated(trainer.model.device)
+        if state.in_step and method.__name__ == "train_step":
+            state.steps += 1
         try:
             return method(trainer, *args)
         finally:

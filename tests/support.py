@@ -1,4 +1,4 @@
-"""What the tests share: the command, tiny runs, and small reference models."""
+"""Shared test helpers: running the command, tiny training runs and small reference models."""
 
 import io
 import json
@@ -50,48 +50,56 @@ def thorough(*cases):
     return [pytest.param(*case, marks=pytest.mark.thorough) for case in cases]
 
 
-def command(*words):
+def with_thorough(cases, further):
+    """Return all of `cases`, with those that are also in `further` marked as thorough."""
+    return [thorough(case)[0] if case in further else case for case in cases]
+
+
+def command(*args):
     """Run the command in this process."""
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
-        status = main([str(word) for word in words])
+        status = main([str(arg) for arg in args])
     return Result(status, out.getvalue(), err.getvalue())
 
 
-def succeed(*words):
-    result = command(*words, "--json")
+def succeed(*args):
+    result = command(*args, "--json")
     assert result.status == 0, result.err
     return json.loads(result.out)
 
 
-def refused(*words):
+def refused(*args):
     """Return the one message of a command that must exit with 2 before its first step."""
-    result = command(*words)
+    result = command(*args)
     assert result.status == 2, result.err
     assert result.out == "" and result.err.count("Error: ") == 1
     assert "step 1/" not in result.err
     return result.err.partition("Error: ")[2]
 
 
-def with_few_open_files(limit, words, *seat):
-    """Lower this process's hard limit for good, and run the command. It is work for `run_ranks`."""
+def with_few_open_files(limit, args, *_rank_args):
+    """Permanently lower the limit on open files and run the command. Pass this to `run_ranks`."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    return command(*words, "--json")
+    return command(*args, "--json")
 
 
-def spawn(*words, **options):
+def spawn(*args, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([*COMMAND, *map(str, words)], **pipes | options)
+    return subprocess.Popen([*COMMAND, *map(str, args)], **pipes | options)
 
 
 def tiny(*extra):
-    """Return the keys of a tiny model, which has heads only if it attends, and then `extra`."""
-    unattending = r"objective=bilm|model\.encoder=(?!transformer|dual)"
-    headless = ["model.heads=auto"] * any(re.match(unattending, str(word)) for word in extra)
-    cut = ["data.long_records=truncate"] * ("objective=prefixlm" in extra)  # a quarter is too long
-    return [*TINY, *headless, *cut, *extra]
+    """Return the overrides for a tiny run, followed by `extra`."""
+    overrides = list(TINY)
+    without_attention = r"objective=bilm|model\.encoder=(?!transformer|dual)"
+    if any(re.match(without_attention, str(arg)) for arg in extra):
+        overrides.append("model.heads=auto")
+    if "objective=prefixlm" in extra:  # a quarter of its records are too long
+        overrides.append("data.long_records=truncate")
+    return [*overrides, *extra]
 
 
 def train_words(corpus, out, *extra):
@@ -108,7 +116,7 @@ def step_lines(run):
 
 
 def untimed(line):
-    """Return a line of metrics.jsonl without what it measures of the machine."""
+    """Return a line of metrics.jsonl without the speed and memory measurements."""
     measured = ("seconds", "tokens_per_second", "mfu", "peak_memory_bytes", "data_wait_seconds")
     return {key: value for key, value in line.items() if key not in measured}
 
@@ -121,15 +129,18 @@ def final_weights(run):
     return load_file(run / "model" / "model.safetensors")
 
 
+def training_curve(run):
+    columns = ("step", "loss", "lr", "tokens", "grad_norm")
+    return [[line[key] for key in columns] for line in step_lines(run)]
+
+
 def assert_same_run(run, reference):
     torch.testing.assert_close(final_weights(run), final_weights(reference), rtol=0, atol=0)
-    columns = ("step", "loss", "lr", "tokens", "grad_norm")
-    ours, theirs = ([[x[key] for key in columns] for x in step_lines(r)] for r in (run, reference))
-    assert ours == theirs
+    assert training_curve(run) == training_curve(reference)
 
 
 def stories(count, seed=0):
-    """Documents from a small grammar, each with a marker of its own."""
+    """Return numbered documents from a small grammar."""
     rng = random.Random(seed)
     who = ["The ferry", "A heron", "My aunt", "The night clerk", "Every lantern", "Old Tomás"]
     does = ["crosses", "counts", "forgets", "paints", "follows", "mends"]
@@ -168,7 +179,7 @@ def corpus_for(objective, count=120, seed=0):
 
 
 def randomized(model):
-    """Leave no weight at zero or one, so that every one of them matters."""
+    """Add noise to the weights, so that none is zero or one and each affects the output."""
     generator = torch.Generator().manual_seed(1)
     for weight in model.weights().values():
         weight += 0.2 * torch.randn(weight.shape, generator=generator)
@@ -177,13 +188,13 @@ def randomized(model):
 
 def shape_of(family, layers, width, vocab_size, seq_len, /, targets=None, **settings):
     targets = targets or (("mlm",) if family in ENCODERS else ("lm",))
-    labels = ("a", "b", "c") * ("cls" in targets)
-    needs = ModelRequirements(
+    labels = ("a", "b", "c") if "cls" in targets else ()
+    requirements = ModelRequirements(
         "test", vocab_size, seq_len, targets, family in SEQ2SEQ, labels, dual_encoder=True
     )
     if settings.get("mask") == "causal_with_prefix":
-        needs = replace(needs, mask="causal_with_prefix")
-    return compose(ModelConfig.parse({"family": family} | settings), needs, layers, width)
+        requirements = replace(requirements, mask="causal_with_prefix")
+    return compose(ModelConfig.parse({"family": family} | settings), requirements, layers, width)
 
 
 def random_model(family, seq_len=48, vocab_size=96, **settings):
@@ -216,7 +227,9 @@ def hub_model(name, weights=True):
 
     from pretrainer.core.hub import fetch_folder
 
-    patterns = ["*.json", "*.txt", "*.model"] + ["model.safetensors"] * weights
+    patterns = ["*.json", "*.txt", "*.model"]
+    if weights:
+        patterns.append("model.safetensors")
     try:
         model_info(name, timeout=20)
         return fetch_folder(name, patterns)
@@ -224,23 +237,23 @@ def hub_model(name, weights=True):
         unavailable(f"needs {name} from the Hugging Face Hub: {error}")
 
 
-def objective_on(corpus, *words):
+def objective_on(corpus, *args):
     """Return the config, the objective and the training source of a run, without training."""
-    config = load_config(None, [f"data.train={corpus}", "train.batch_size=1", *words])
+    config = load_config(None, [f"data.train={corpus}", "train.batch_size=1", *args])
     inputs = prepare_data(config)
     batches = inputs.batch_sampler(inputs.with_options(config))
     return config, batches.objective, batches.sources[0]
 
 
-def examples_of(corpus, count, *words):
+def examples_of(corpus, count, *args):
     """Return a run's first examples, and its tokenizer."""
-    tokenizer = objective_on(corpus, *words)[1].tokenizer
-    examples = succeed("preview", f"data.train={corpus}", *words, "--count", count)["examples"]
+    tokenizer = objective_on(corpus, *args)[1].tokenizer
+    examples = succeed("preview", f"data.train={corpus}", *args, "--count", count)["examples"]
     return examples, tokenizer
 
 
 def their_model(model_type, folder, tokenizer=None, kind="CausalLM", **settings):
-    """Save a small random model of `transformers`, in which every weight matters, and return it."""
+    """Save and return a small `transformers` model, with noise added to every weight."""
     import transformers
 
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -265,8 +278,8 @@ def continue_words(base, corpus, out, *extra):
     return ["train", f"model.path={base}", f"data.train={corpus}", f"out={out}", *sizes, *extra]
 
 
-def continued(*words):
-    return succeed(*continue_words(*words))
+def continued(*args):
+    return succeed(*continue_words(*args))
 
 
 def write_jsonl(name, records):

@@ -106,7 +106,8 @@ class Writer:
 
 def task_file(task, split="train", count=96):
     """Write a task's data into the current folder, and return the value for `data.train`."""
-    writer = Writer(count, seed := int(split != "train"))
+    seed = 0 if split == "train" else 1
+    writer = Writer(count, seed)
     if task in ("image_classifier", "speech2text"):
         return media_corpus(
             "labelled_images" if "image" in task else "transcribed", count // 3, seed
@@ -122,4 +123,5 @@ def task_file(task, split="train", count=96):
 def task_words(task, out="run", *extra):
     """Return the command that fine-tunes on a task's files."""
     data = [f"data.train={task_file(task)}", f"data.valid={task_file(task, 'dev', 24)}"]
-    return ["finetune", task, *data, f"out={out}", *PROMPT * (task == "prompt"), *extra]
+    options = PROMPT if task == "prompt" else []
+    return ["finetune", task, *data, f"out={out}", *options, *extra]

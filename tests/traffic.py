@@ -1,4 +1,4 @@
-"""One rank of a large job on a fake process group, and a record of all that it sends."""
+"""Runs one rank of a large job on a fake process group, and records its collectives."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -43,7 +43,7 @@ KINDS = {
 class Collective(NamedTuple):
     kind: str
     dtype: torch.dtype
-    bytes: int  # of its whole buffer: what is reduced, or what is gathered
+    bytes: int  # the size of the whole buffer that is reduced or gathered
 
 
 class Traffic(TorchDispatchMode):
@@ -91,7 +91,7 @@ def fake_rank(rank, ranks, *keys):
 
 
 def traffic_of_a_step(trainer):
-    """Return the collectives of a step that is not the first, which may set things up."""
+    """Return the collectives of the second step, since the first may include setup."""
     for step in (1, 2):
         with Traffic() as traffic:
             trainer.train_until(step)

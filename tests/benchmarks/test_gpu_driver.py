@@ -1,4 +1,4 @@
-"""The driver of `benchmarks/gpu.py`: its limits, its results and its offline packages."""
+"""Tests the driver of `benchmarks/gpu.py`: time limits, results and offline packages."""
 
 import fcntl
 import json
@@ -71,7 +71,8 @@ def statuses(lines):
     return {name: line["status"] for name, line in lines.items()}
 
 
-def test_it_goes_on_after_a_failure_and_keeps_the_output():
+@pytest.mark.integration
+def test_the_scheduler_continues_after_a_failure_and_keeps_the_output():
     results, lines = run(toy("a", "fail"), toy("b", "crash"), toy("c", "succeed", {"speed": 3}))
     assert statuses(lines) == {"a": "failed", "b": "failed", "c": "passed"}
     assert (lines["a"]["error"], lines["a"]["partial"]) == ("ValueError: a wrong value", 1)
@@ -81,6 +82,7 @@ def test_it_goes_on_after_a_failure_and_keeps_the_output():
     assert results.exit_status() == 1
 
 
+@pytest.mark.integration
 def test_each_line_is_written_before_the_next_case_starts():
     count = {"path": str(Path("out/results.jsonl").absolute())}
     results, lines = run(toy("a", "succeed"), *(toy(x, "count_lines", count) for x in "bc"))
@@ -88,6 +90,7 @@ def test_each_line_is_written_before_the_next_case_starts():
     assert results.exit_status() == 0
 
 
+@pytest.mark.integration
 def test_a_case_past_its_limit_is_killed_with_its_children():
     results, lines = run(toy("a", "hang_with_a_child", max_seconds=3), toy("b", "succeed"))
     assert statuses(lines) == {"a": "timed_out", "b": "passed"} and lines["a"]["partial"] == 2
@@ -97,6 +100,7 @@ def test_a_case_past_its_limit_is_killed_with_its_children():
     assert results.exit_status() == 1
 
 
+@pytest.mark.integration
 def test_the_deadline_stops_a_case_and_the_rest_are_recorded():
     never_met = toy("a", "meet", {"own": "a", "other": "nobody"})
     results, lines = run(never_met, toy("b", "succeed", min_seconds=0.5), seconds=1.5)
@@ -105,16 +109,19 @@ def test_the_deadline_stops_a_case_and_the_rest_are_recorded():
     assert results.exit_status() == 3
 
 
+@pytest.mark.integration
 def test_a_short_case_runs_where_a_long_one_no_longer_fits():
     _, lines = run(toy("long", "succeed", min_seconds=1000), toy("short", "succeed"))
     assert statuses(lines) == {"long": "not_run", "short": "passed"}
 
 
+@pytest.mark.integration
 def test_an_interrupt_still_gives_every_case_a_line():
     _, lines = run(toy("a", "interrupt_the_driver"), toy("b", "succeed"))
     assert statuses(lines) == {"a": "stopped", "b": "not_run"}
 
 
+@pytest.mark.integration
 def test_cases_share_the_machine_only_if_all_of_them_may():
     count = {"path": str(Path("out/results.jsonl").absolute())}
     _, lines = run(
@@ -128,11 +135,13 @@ def test_cases_share_the_machine_only_if_all_of_them_may():
     assert (lines["alone"]["lines"], lines["after"]["lines"]) == (2, 3)
 
 
+@pytest.mark.integration
 def test_every_line_repeats_what_the_setup_found():
     _, lines = run(toy("setup", "succeed", {"card": "X"}, is_setup=True), toy("a", "fail"))
     assert lines["a"]["card"] == "X"
 
 
+@pytest.mark.integration
 def test_nothing_runs_after_a_failed_setup():
     _, lines = run(toy("setup", "fail", is_setup=True), toy("a", "succeed"))
     assert statuses(lines) == {"setup": "failed", "a": "not_run"}
@@ -199,6 +208,7 @@ def test_a_copy_without_git_takes_the_packed_commit_only_for_the_same_files(monk
     assert environment.describe_source(packed)["commit"] is None
 
 
+@pytest.mark.integration
 def test_the_driver_needs_only_the_standard_library():
     """`-S` hides every installed package. With no time, every case is recorded as not run."""
     script = environment.ROOT / "benchmarks" / "gpu.py"

@@ -1,4 +1,4 @@
-"""`benchmarks/gpu.py` on the CPU at a tiny size, so that it works when it meets a GPU."""
+"""Runs `benchmarks/gpu.py` on the CPU at a tiny size, to find errors before it uses GPU time."""
 
 import json
 import os
@@ -33,24 +33,30 @@ def rehearse(part, *names, compiled=False):
 
 
 def assert_sides_do_the_same_work(lines, model, *baselines):
-    ours = lines[f"{model}/pretrainer"]
-    assert ours["planned_memory_bytes"] > 0
-    for line in [ours, *(lines[f"{model}/{side}"] for side in baselines)]:
-        assert (line["parameters"], line["workload"]) == (ours["parameters"], ours["workload"])
-        assert line["losses"][:8] == pytest.approx(ours["losses"][:8], abs=0.1)
+    reference = lines[f"{model}/pretrainer"]
+    assert reference["planned_memory_bytes"] > 0
+    for line in [reference, *(lines[f"{model}/{side}"] for side in baselines)]:
+        assert (line["parameters"], line["workload"]) == (
+            reference["parameters"],
+            reference["workload"],
+        )
+        assert line["losses"][:8] == pytest.approx(reference["losses"][:8], abs=0.1)
         assert len(line["step_seconds"]) == 8 and len(line["top_kernels"]) == 10
         assert line["attention_kernels"] and line["versions"]["torch"] == torch.__version__
 
 
+@pytest.mark.integration
 def test_part_1_runs_gpu_tests():
     tests = rehearse(1, "recurrent")["recurrent"]["tests"]
     assert tests == {"passed": 4, "failed": 0, "skipped": 0, "not_run": 0}
 
 
+@pytest.mark.integration
 def test_part_2_measures_pretrainer_and_a_baseline():
     assert_sides_do_the_same_work(rehearse(2, "1b/pretrainer", "1b/plain"), "1b", "plain")
 
 
+@pytest.mark.integration
 def test_part_3_measures_one_of_many_ranks():
     line = rehearse(3, "llama-70b")["llama-70b"]
     assert line["ranks"] == 64 and line["tokens_per_second"] > 0
@@ -66,32 +72,34 @@ def test_the_flop_formula_counts_what_a_model_computes(model):
     assert counter.get_total_flops() == work.seq_len * work.flops_per_token
 
 
-def plain_weights(theirs, family):
+def plain_weights(hf_model, family):
     """Return the weights of a `transformers` model in the order of the plain model's."""
     if family == "gpt2":  # whose layers store their matrices transposed
-        named = theirs.named_parameters()
+        named = hf_model.named_parameters()
         return [x.T if ".h." in name and x.ndim == 2 else x for name, x in named]
-    weights = [theirs.model.embed_tokens.weight]
-    for layer in theirs.model.layers:
+    weights = [hf_model.model.embed_tokens.weight]
+    for layer in hf_model.model.layers:
         query, key, value, output = layer.self_attn.parameters()
         weights += [layer.input_layernorm.weight, torch.cat([query, key, value]), output]
         weights += [layer.post_attention_layernorm.weight, *layer.mlp.parameters()]
-    weights.append(theirs.model.norm.weight)
-    return weights if theirs.config.tie_word_embeddings else [*weights, theirs.lm_head.weight]
+    weights.append(hf_model.model.norm.weight)
+    return weights if hf_model.config.tie_word_embeddings else [*weights, hf_model.lm_head.weight]
 
 
 @pytest.mark.parametrize("model", WORKLOADS)
 def test_both_baselines_compute_the_same_function(model):
     work = WORKLOADS[model].tiny()
     torch.manual_seed(0)
-    plain, theirs = LanguageModel(work), AutoModelForCausalLM.from_config(model_config(work))
-    for weight in theirs.parameters():
+    plain, hf_model = LanguageModel(work), AutoModelForCausalLM.from_config(model_config(work))
+    for weight in hf_model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
-    for own, weight in zip(plain.parameters(), plain_weights(theirs, work.family), strict=True):
-        own.data.copy_(weight)
+    for plain_weight, weight in zip(
+        plain.parameters(), plain_weights(hf_model, work.family), strict=True
+    ):
+        plain_weight.data.copy_(weight)
     tokens = torch.randint(work.vocab_size, (2, work.seq_len + 1))
     inputs, labels = tokens[:, :-1], tokens[:, 1:]
-    expected = torch.nn.functional.cross_entropy(theirs(inputs).logits.mT, labels)
+    expected = torch.nn.functional.cross_entropy(hf_model(inputs).logits.mT, labels)
     torch.testing.assert_close(plain(inputs, labels), expected)
 
 

@@ -1,4 +1,4 @@
-"""Open files, requests and reads in jobs far larger than this machine."""
+"""Counts the open files, store requests and checkpoint reads of very large jobs."""
 
 import json
 import subprocess
@@ -28,9 +28,9 @@ from support import stories, succeed, train_words, with_few_open_files
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and rlimits")
 
 
-def under_the_usual_limit(words):
+def run_with_1024_files(args):
     """Run a command in another process, with a hard limit of 1,024 open files."""
-    done = run_ranks(partial(with_few_open_files, 1024, words), 1, PRELOAD, needs_main=False)
+    done = run_ranks(partial(with_few_open_files, 1024, args), 1, PRELOAD, needs_main=False)
     assert done.status == 0, done.err
     return json.loads(done.out), done.err
 
@@ -51,25 +51,27 @@ def inflate(folder, tokens, documents):
         )
 
 
+@pytest.mark.integration
 @linux
-def test_a_corpus_of_over_a_trillion_tokens_trains_under_the_usual_limit(corpus, empty_cache):
-    words = train_words(corpus, "run", "train.steps=3")
-    succeed("prepare", *words[1:])
+def test_a_corpus_of_over_a_trillion_tokens_trains_with_1024_open_files(corpus, empty_cache):
+    args = train_words(corpus, "run", "train.steps=3")
+    succeed("prepare", *args[1:])
     (manifest,) = empty_cache.glob("tokens/*/manifest.json")
     inflate(manifest.parent, tokens=1_400_000_000_000, documents=1_000_000)
     assert len(list(manifest.parent.glob("main/tokens-*"))) > 5000
-    result, log = under_the_usual_limit(words)
+    result, log = run_with_1024_files(args)
     assert result["finished"] and "1,400,000,000," in log
 
 
+@pytest.mark.integration
 @linux
-def test_a_mixture_of_300_sources_trains_under_the_usual_limit():
+def test_a_mixture_of_300_sources_trains_with_1024_open_files():
     for number in range(300):
         Path(f"{number}.txt").write_text("\n".join(stories(8, seed=number)))
     sources = ", ".join(
         f"{{path: {number}.txt, weight: {1 + number % 3}}}" for number in range(300)
     )
-    result, log = under_the_usual_limit(train_words(f"[{sources}]", "run", "train.steps=3"))
+    result, log = run_with_1024_files(train_words(f"[{sources}]", "run", "train.steps=3"))
     assert result["finished"] and "299.txt" in log
 
 
@@ -89,12 +91,12 @@ class CountingStore:
 def test_the_load_on_the_store_grows_no_faster_than_the_ranks(ranks):
     load, cpu = Counter(), torch.device("cpu")
     store = CountingStore(dist.HashStore(), load)
-    watches = [
+    watchdogs = [
         watchdog.Watchdog(store, RankInfo(rank, ranks), cpu, 600, print) for rank in range(ranks)
     ]
     load.clear()
-    for each in watches:
-        each.exchange_beats(1)
+    for rank_watchdog in watchdogs:
+        rank_watchdog.exchange_beats(1)
     assert load["requests"] == 2 * ranks and load["values"] <= 6 * ranks
     assert load["requests"] / watchdog.beat_seconds(ranks) <= 1024  # a second
 
@@ -111,7 +113,7 @@ class OneOfMany(Comm):
 
 
 @pytest.mark.parametrize("ranks", [8, 64, 512])
-def test_a_rank_reads_as_little_of_a_checkpoint_however_many_wrote_it(ranks, monkeypatch):
+def test_checkpoint_reads_per_rank_do_not_grow_with_the_ranks(ranks, monkeypatch):
     whole, paths = torch.randn(ranks, 3), [Path(f"rank-{rank}") for rank in range(ranks)]
     for rank, path in enumerate(paths):
         box = (range(rank, rank + 1), range(3))
@@ -125,6 +127,7 @@ def test_a_rank_reads_as_little_of_a_checkpoint_however_many_wrote_it(ranks, mon
     assert torch.equal(stored["weight"], whole)
 
 
+@pytest.mark.integration
 def test_the_modules_that_the_fork_server_loads_never_touch_cuda():
     """A process that has initialised CUDA cannot fork ranks that use it."""
     script = f"""

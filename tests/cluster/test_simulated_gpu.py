@@ -1,4 +1,4 @@
-"""Whole runs through the code path of an accelerator, on the device of tests/simulated_gpu.py."""
+"""Tests whole runs on the simulated accelerator of tests/simulated_gpu.py."""
 
 import json
 from functools import partial
@@ -9,8 +9,8 @@ import torch
 import yaml
 
 import on_simulated_gpu
-from every_run import NAMES, run_words
-from on_simulated_gpu import no_more_rows_than, several_devices
+from every_run import NAMES, run_args
+from on_simulated_gpu import out_of_memory_above, several_devices
 from support import (
     continue_words,
     corpus_for,
@@ -23,6 +23,8 @@ from support import (
     train_words,
 )
 
+pytestmark = pytest.mark.integration
+
 # Muon and the zeros of the default initialisation would magnify rounding.
 STEADY = ["train.steps=3", "model.dropout=0", "optim.name=adamw", "model.init=normal"]
 GPU = "train.device=auto"
@@ -34,9 +36,9 @@ def gpu():
         yield run
 
 
-def trains(gpu, steps, *words, **options):
-    """Run a command that must take `steps` on the device without waiting, and return its log."""
-    result, taken, waits = gpu(*words, **options)
+def trains(gpu, steps, *args, **options):
+    """Run a command that must take `steps` on the device with no host sync. Return its log."""
+    result, taken, waits = gpu(*args, **options)
     assert result.status == 0, result.err
     assert (taken, waits) == (steps, {})
     return result.err
@@ -51,19 +53,19 @@ def test_raw_text_becomes_an_exported_model_with_every_default(gpu, corpus):
     assert "Device: Simulated GPU; bf16" in log
     assert losses(Path("run"))[-1] < losses(Path("run"))[0] - 0.5
     assert {line["peak_memory_bytes"] for line in step_lines(Path("run"))} == {4 * 2**30}
-    words = ["generate", "run/model", "The ferry", "--max-new-tokens", 5, "--temperature", 0]
-    on_the_device = json.loads(gpu(*words, "--json")[0].out)
-    assert on_the_device == succeed(*words, "--device", "cpu")
+    args = ["generate", "run/model", "The ferry", "--max-new-tokens", 5, "--temperature", 0]
+    on_the_device = json.loads(gpu(*args, "--json")[0].out)
+    assert on_the_device == succeed(*args, "--device", "cpu")
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_it_trains_and_resumes_without_waiting_and_follows_the_cpu(gpu, name):
+def test_an_objective_trains_and_resumes_without_host_syncs_and_matches_the_cpu(gpu, name):
     keys = [*STEADY, "model.layers=1"]
-    words = run_words(name, "gpu", *keys, GPU)
-    trains(gpu, 2, *words, "train.stop_at=2")
-    trains(gpu, 1, *words)
+    args = run_args(name, "gpu", *keys, GPU)
+    trains(gpu, 2, *args, "train.stop_at=2")
+    trains(gpu, 1, *args)
     assert Path("gpu/model/config.json").exists()
-    succeed(*run_words(name, "cpu", *keys))
+    succeed(*run_args(name, "cpu", *keys))
     assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=1e-4)
 
 
@@ -78,50 +80,50 @@ def test_it_trains_and_resumes_without_waiting_and_follows_the_cpu(gpu, name):
         *thorough(("lm", "model.encoder=gru"), ("lm", "model.encoder=gatedcnn")),
     ],
 )
-def test_no_option_makes_a_step_wait(gpu, name, keys):
-    words = [GPU, "train.steps=9", "train.stop_at=1", "model.layers=1", *keys.split()]
-    trains(gpu, 1, *run_words(name, "run", *words))
+def test_no_option_causes_a_host_sync(gpu, name, keys):
+    args = [GPU, "train.steps=9", "train.stop_at=1", "model.layers=1", *keys.split()]
+    trains(gpu, 1, *run_args(name, "run", *args))
 
 
-def test_a_loaded_model_is_tuned_for_chat_without_waiting(gpu, tokenizer):
+def test_a_pretrained_model_is_tuned_for_chat_without_host_syncs(gpu, tokenizer):
     their_model("qwen3", "base", tokenizer, max_position_embeddings=128)
     keys = ["objective={name: sft, template: llama2, packing: true}", "data.seq_len=128", GPU]
     keys += ["model.lora=2"]
     trains(gpu, 2, *continue_words("base", corpus_for("sft"), "run", *keys, "train.steps=2"))
 
 
-def test_a_wait_would_be_seen(gpu, corpus):
-    words = train_words(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
-    ((place, count),) = gpu(*words, hooks=[on_simulated_gpu.reads_a_value])[2].items()
+def test_a_planted_host_sync_is_detected(gpu, corpus):
+    args = train_words(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
+    ((place, count),) = gpu(*args, hooks=[on_simulated_gpu.reads_a_value])[2].items()
     assert count == 1 and "nn/embedding.py" in place
 
 
 def test_recurrent_layers_stay_in_fp32_under_autocast(gpu):
     keys = [GPU, "train.precision=bf16", "train.steps=2", "train.stop_at=1", "model.layers=1"]
-    trains(gpu, 1, *run_words("bilm", "run", *keys), hooks=[on_simulated_gpu.no_narrow_gates])
+    trains(gpu, 1, *run_args("bilm", "run", *keys), hooks=[on_simulated_gpu.require_fp32_gates])
 
 
 def test_a_micro_batch_that_does_not_fit_is_halved_and_the_result_stays(gpu, corpus):
     keys = [*STEADY, "train.batch_size=8"]
-    words, hooks = train_words(corpus, "gpu", *keys, GPU), [partial(no_more_rows_than, 3)]
-    log = trains(gpu, 2, *words, "train.stop_at=2", hooks=hooks)
+    args, hooks = train_words(corpus, "gpu", *keys, GPU), [partial(out_of_memory_above, 3)]
+    log = trains(gpu, 2, *args, "train.stop_at=2", hooks=hooks)
     assert "A micro-batch of 8 does not fit in memory. Trying 4." in log
     assert resolved("gpu", "train")["micro_batch_size"] == 2
-    assert "does not fit" not in trains(gpu, 1, *words, hooks=hooks)
+    assert "does not fit" not in trains(gpu, 1, *args, hooks=hooks)
     train(corpus, "cpu", *keys)
     assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=1e-4)
 
 
 def test_activation_checkpointing_comes_after_a_micro_batch_of_one(gpu, corpus):
-    words = train_words(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
-    trains(gpu, 1, *words, hooks=[on_simulated_gpu.needs_checkpointing])
+    args = train_words(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
+    trains(gpu, 1, *args, hooks=[on_simulated_gpu.needs_checkpointing])
     chosen = resolved("run", "train")
     assert (chosen["micro_batch_size"], chosen["activation_checkpointing"]) == (1, True)
 
 
 def test_the_users_own_micro_batch_is_never_changed(gpu, corpus):
-    words = train_words(corpus, "run", GPU, "train.steps=2", "train.micro_batch_size=4")
-    result, _, _ = gpu(*words, hooks=[partial(no_more_rows_than, 3)])
+    args = train_words(corpus, "run", GPU, "train.steps=2", "train.micro_batch_size=4")
+    result, _, _ = gpu(*args, hooks=[partial(out_of_memory_above, 3)])
     assert result.status == 1 and "Lower train.micro_batch_size" in result.err
 
 
@@ -129,12 +131,12 @@ def test_the_users_own_micro_batch_is_never_changed(gpu, corpus):
     "layout",
     ["shard=false", "shard=true", *thorough("tensor=2", "pipeline=2")],
 )
-def test_no_rank_waits_and_all_halve_when_one_runs_out_of_memory(layout, corpus):
+def test_no_rank_syncs_and_all_halve_the_micro_batch_when_one_runs_out_of_memory(layout, corpus):
     if "shard" in layout and torch.__version__ < "2.11":
         pytest.skip("the DTensor of torch 2.10 does not take the simulated device's tensors")
     keys = ["train.steps=3", "train.batch_size=8", "model.family=llama"]
-    words = train_words(corpus, "gpu", *keys, GPU, "parallel.processes=2", f"parallel.{layout}")
-    log = several_devices(2, words, hooks={1: [partial(no_more_rows_than, 2)]})
+    args = train_words(corpus, "gpu", *keys, GPU, "parallel.processes=2", f"parallel.{layout}")
+    log = several_devices(2, args, hooks={1: [partial(out_of_memory_above, 2)]})
     assert resolved("gpu", "train")["micro_batch_size"] <= 2, log
     train(corpus, "cpu", *keys)
     assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=1e-3)

@@ -1,7 +1,7 @@
-"""What each layout may send in a step, as one of 8, 64 or 512 fake ranks.
+"""Tests each parallel layout's collectives against a budget, as one of 8, 64 or 512 fake ranks.
 
-The budgets follow from the model's sizes, and from what each kind of parallelism has to move. None
-but that of the hosts' own exchange grows with the ranks.
+The budgets follow from the model's size and from what each kind of parallelism must communicate.
+Only the exchange between the hosts may grow with the number of ranks.
 """
 
 from collections import Counter
@@ -11,17 +11,19 @@ import torch
 
 from traffic import fake_rank, traffic_of_a_step
 
+pytestmark = pytest.mark.integration
+
 LAYERS, WIDTH, VOCABULARY, LENGTH, MICRO_BATCHES = 2, 512, 512, 4, 2
 MODEL = ["model.family=llama", f"model.layers={LAYERS}", f"model.width={WIDTH}", "model.heads=8"]
 MODEL += [f"model.ffn_width={WIDTH}", f"tokenizer.vocab_size={VOCABULARY}"]
 RUN = [f"data.seq_len={LENGTH}", "train.steps=9", "train.compile=false", "train.micro_batch_size=1"]
-# Sizes in fp32, and for norms and other small tensors a hundredth more.
+# Bytes in fp32. SLACK allows for the norm weights and other small tensors.
 BLOCK, EMBEDDINGS, HIDDEN = 4 * 7 * WIDTH**2, 4 * 2 * VOCABULARY * WIDTH, 4 * LENGTH * WIDTH
 SLACK = 1.01
 
 
 def budget(dims, muon, gathered_size=1.0):
-    """Return the most calls and bytes for each kind of collective."""
+    """Return the maximum calls and bytes for each kind of collective."""
     calls, sizes = Counter(), Counter()
 
     def allow(kind, count, size):
@@ -77,17 +79,17 @@ def assert_within_budget(collectives, ranks, calls, sizes):
     ],
 )
 def test_a_step_stays_within_its_budget(keys, model_parallel, ranks):
-    words = [word if "." in word else f"parallel.{word}" for word in keys.split()]
-    words += [f"train.batch_size={MICRO_BATCHES * ranks // model_parallel}", "train.precision=fp32"]
+    args = [key if "." in key else f"parallel.{key}" for key in keys.split()]
+    args += [f"train.batch_size={MICRO_BATCHES * ranks // model_parallel}", "train.precision=fp32"]
     rank = 0 if "muon" in keys else ranks - 1
-    with fake_rank(rank, ranks, *MODEL, *RUN, *words) as trainer:
+    with fake_rank(rank, ranks, *MODEL, *RUN, *args) as trainer:
         collectives = traffic_of_a_step(trainer)
     assert_within_budget(collectives, ranks, *budget(trainer.run.dims, "muon" in keys))
 
 
 def test_blocks_are_gathered_in_bf16_and_gradients_reduced_in_fp32():
-    words = ["parallel.shard=true", "optim.name=adamw", "train.precision=bf16"]
-    with fake_rank(0, 8, *MODEL, *RUN, *words, f"train.batch_size={8 * MICRO_BATCHES}") as trainer:
+    args = ["parallel.shard=true", "optim.name=adamw", "train.precision=bf16"]
+    with fake_rank(0, 8, *MODEL, *RUN, *args, f"train.batch_size={8 * MICRO_BATCHES}") as trainer:
         collectives = traffic_of_a_step(trainer)
     assert {x.dtype for x in collectives if x.kind == "reduce-scatter"} == {torch.float32}
     assert_within_budget(collectives, 8, *budget(trainer.run.dims, False, gathered_size=0.5))

@@ -7,7 +7,7 @@ import torch
 
 from pretrainer.training.trainer import Trainer
 
-from every_run import run_words
+from every_run import run_args
 from gpu_support import DEVICE, ON_DEVICE, SMALL_RUN, each_objective, needs_cuda, needs_gpu
 from support import succeed, train
 
@@ -32,17 +32,17 @@ def waiting_is_an_error():
 @pytest.fixture
 def checked_steps(monkeypatch):
     """Make any wait inside CHECKED_STEPS an error, and list those of them that were taken."""
-    update, taken = Trainer.train_step, []
+    train_step, taken = Trainer.train_step, []
 
-    def checked_update(trainer, step_input, *args, **kwargs):
+    def checked_train_step(trainer, step_input, *args, **kwargs):
         if step_input.step not in CHECKED_STEPS:
-            return update(trainer, step_input, *args, **kwargs)
+            return train_step(trainer, step_input, *args, **kwargs)
         with waiting_is_an_error():
-            result = update(trainer, step_input, *args, **kwargs)
+            result = train_step(trainer, step_input, *args, **kwargs)
         taken.append(step_input.step)
         return result
 
-    monkeypatch.setattr(Trainer, "train_step", checked_update)
+    monkeypatch.setattr(Trainer, "train_step", checked_train_step)
     return taken
 
 
@@ -64,5 +64,5 @@ def test_a_step_does_not_wait_with_any_option(options, corpus, checked_steps):
 
 @each_objective
 def test_a_step_does_not_wait_with_any_objective(name, checked_steps):
-    succeed(*run_words(name, "run", *RUN))
+    succeed(*run_args(name, "run", *RUN))
     assert checked_steps == CHECKED_STEPS

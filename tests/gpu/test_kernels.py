@@ -16,7 +16,7 @@ pytestmark = needs_gpu
 # Most CPUs only emulate bf16, so a rehearsal is smaller.
 LENGTH, HEAD_SIZES = (160, [8, 16]) if DEVICE == "cpu" else (2048, [64, 128])
 VOCAB_SIZE = 512
-# Of the reference's norm. Rounding to bf16 costs about 0.01, and a missing mask 0.7 or more.
+# The relative error allowed. Rounding to bf16 costs about 0.01, and a missing mask 0.7 or more.
 TOLERANCE = 0.05
 FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 REFERENCE = Kernels(attention="eager")  # an explicit softmax between two matmuls
@@ -84,7 +84,7 @@ def assert_close_to_fp32(arch, batch, kernels, backends=FUSED, loss_scale=1.0, r
     assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
 
 
-def shape_with(family, head_size, **settings):
+def arch_with(family, head_size, **settings):
     return shape_of(family, 2, 4 * head_size, VOCAB_SIZE, LENGTH, heads=4, dropout=0, **settings)
 
 
@@ -93,7 +93,7 @@ def shape_with(family, head_size, **settings):
 @pytest.mark.parametrize("kv_heads", [4, 1])
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 def test_each_causal_kernel(head_size, kv_heads, backend):
-    arch = shape_with("llama", head_size, kv_heads=kv_heads)
+    arch = arch_with("llama", head_size, kv_heads=kv_heads)
     assert_close_to_fp32(arch, make_batch(), Kernels(), [backend])
 
 
@@ -105,7 +105,7 @@ def test_each_mask(mask, head_size, compiled):
     # A run chooses flex attention in this case. On a CPU, it has no backward pass.
     flex = mask == "documents" and compiled and DEVICE == "cuda"
     kernels = Kernels(attention="flex" if flex else "sdpa", compile=compiled)
-    arch = shape_with(family, head_size, **settings)
+    arch = arch_with(family, head_size, **settings)
     if mask == "local":  # only a pretrained ModernBERT has such layers
         arch = arch.with_settings(local_layers=(1,), local_distance=LENGTH // 16)
     assert_close_to_fp32(arch, make_batch(*keys), kernels)

@@ -28,13 +28,13 @@ def assert_follows_one_gpu(run, precision, fp32_tolerance=1e-3):
     assert losses(Path(run)) == pytest.approx(losses(Path("alone")), abs=tolerance)
 
 
-def assert_follows_and_resumes(corpus, precision, words, layout, **tolerance):
-    words = [*RUN, f"train.precision={precision}", *words]
-    train(corpus, "alone", *words)
-    words += [*layout, "checkpoint.every=4", "checkpoint.background=true"]
-    train(corpus, "straight", *words)
-    train(corpus, "resumed", *words, "train.stop_at=5")
-    train(corpus, "resumed", *words)
+def assert_follows_and_resumes(corpus, precision, args, layout, **tolerance):
+    args = [*RUN, f"train.precision={precision}", *args]
+    train(corpus, "alone", *args)
+    args += [*layout, "checkpoint.every=4", "checkpoint.background=true"]
+    train(corpus, "straight", *args)
+    train(corpus, "resumed", *args, "train.stop_at=5")
+    train(corpus, "resumed", *args)
     assert_same_run(Path("resumed"), Path("straight"))
     assert_follows_one_gpu("straight", precision, **tolerance)
 
@@ -42,30 +42,30 @@ def assert_follows_and_resumes(corpus, precision, words, layout, **tolerance):
 @each_precision
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_one_rank_with_fsdp_and_nccl(precision, compiled, corpus):
-    """Offloading is the layout that uses both even when it is alone."""
-    words = [f"train.compile={compiled}"]
-    assert_follows_and_resumes(corpus, precision, words, ["parallel.offload=true"])
+    """Offloading is the only layout that uses FSDP and NCCL with a single rank."""
+    args = [f"train.compile={compiled}"]
+    assert_follows_and_resumes(corpus, precision, args, ["parallel.offload=true"])
 
 
 @each_precision
 @pytest.mark.parametrize("encoder", ["lstm", "gru"])
 def test_one_rank_with_fsdp_trains_a_recurrent_encoder(encoder, precision, corpus):
     """If cuDNN moved the weights into its own buffer, FSDP would stop refreshing them."""
-    words = [f"model.encoder={encoder}", "model.dropout=0"]
+    args = [f"model.encoder={encoder}", "model.dropout=0"]
     # cuDNN's recurrent layers round to TF32, which magnifies the two optimizers' differences.
     layout = ["parallel.offload=true"]
-    assert_follows_and_resumes(corpus, precision, words, layout, fp32_tolerance=5e-3)
+    assert_follows_and_resumes(corpus, precision, args, layout, fp32_tolerance=5e-3)
 
 
 def test_a_rank_from_the_fork_server_can_use_the_gpu(corpus):
     """A forked process cannot use CUDA if anything that the server imports has initialised it."""
     train(corpus, "alone", *RUN)
-    words = train_words(corpus, "forked", *RUN, "parallel.offload=true")
-    assert run_ranks(partial(gpu_support.command_in_rank, words), 1, PRELOAD, False) == 0
+    args = train_words(corpus, "forked", *RUN, "parallel.offload=true")
+    assert run_ranks(partial(gpu_support.command_in_rank, args), 1, PRELOAD, False) == 0
     assert_follows_one_gpu("forked", "fp32")
 
 
-def run_two_ranks_on_one_gpu(words):
+def run_two_ranks_on_one_gpu(args):
     """Start them as a launcher would on two machines, so that each takes its first GPU."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -73,7 +73,7 @@ def run_two_ranks_on_one_gpu(words):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "GLOO_SOCKET_IFNAME": loopback()}
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     env |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    command = [sys.executable, "-c", "import gpu_support; gpu_support.command_over_gloo()", *words]
+    command = [sys.executable, "-c", "import gpu_support; gpu_support.command_over_gloo()", *args]
     with ExitStack() as cleanup:
         log = cleanup.enter_context(open("ranks.log", "w"))
         ranks = []
@@ -92,9 +92,9 @@ def loopback():
 @each_precision
 def test_two_ranks_share_a_gpu_over_gloo(layout, precision, corpus):
     """Pipelines are left out, since gloo cannot send or receive a CUDA tensor."""
-    words = [*RUN, f"train.precision={precision}"]
-    train(corpus, "alone", *words)
-    run_two_ranks_on_one_gpu(train_words(corpus, "shared", *words, f"parallel.{layout}"))
+    args = [*RUN, f"train.precision={precision}"]
+    train(corpus, "alone", *args)
+    run_two_ranks_on_one_gpu(train_words(corpus, "shared", *args, f"parallel.{layout}"))
     assert_follows_one_gpu("shared", precision)
 
 

@@ -17,10 +17,10 @@ from support import assert_same_run, losses, train
 pytestmark = [*needs_gpu, needs_cuda]
 
 
-def train_straight_and_resumed(corpus, *words):
-    train(corpus, "straight", *words)
-    train(corpus, "resumed", *words, "train.stop_at=5")
-    assert train(corpus, "resumed", *words)["resumed_from"] == 5
+def train_straight_and_resumed(corpus, *args):
+    train(corpus, "straight", *args)
+    train(corpus, "resumed", *args, "train.stop_at=5")
+    assert train(corpus, "resumed", *args)["resumed_from"] == 5
 
 
 @pytest.mark.parametrize(
@@ -28,9 +28,9 @@ def train_straight_and_resumed(corpus, *words):
 )
 @eager_and_compiled
 def test_a_resume_is_exact(precision, optimizer, compiled, corpus):
-    words = [*SMALL_RUN, ON_DEVICE, f"train.precision={precision}", f"optim.name={optimizer}"]
-    words += ["train.deterministic=true", "model.dropout=0.1", f"train.compile={compiled}"]
-    train_straight_and_resumed(corpus, *words)
+    args = [*SMALL_RUN, ON_DEVICE, f"train.precision={precision}", f"optim.name={optimizer}"]
+    args += ["train.deterministic=true", "model.dropout=0.1", f"train.compile={compiled}"]
+    train_straight_and_resumed(corpus, *args)
     assert_same_run(Path("resumed"), Path("straight"))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from every_run import run_words
+from every_run import run_args
 from gpu_support import (
     BF16_TOLERANCE,
     DEVICE,
@@ -22,7 +22,7 @@ pytestmark = needs_gpu
 
 
 def assert_follows_the_cpu(tolerance, compiled=False):
-    """Compare the runs in `gpu` and `cpu`. A run that fails to compile would go on without."""
+    """Compare the runs in `gpu` and `cpu`. A failed compilation would fall back to eager."""
     assert yaml.safe_load(Path("gpu/config.yaml").read_text())["train"]["compile"] == compiled
     assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=tolerance)
 
@@ -30,9 +30,9 @@ def assert_follows_the_cpu(tolerance, compiled=False):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_follows_the_cpu(family, precision, corpus):
-    words = [*SMALL_RUN, f"model.family={family}"]
-    train(corpus, "cpu", *words)
-    train(corpus, "gpu", *words, ON_DEVICE, f"train.precision={precision}")
+    args = [*SMALL_RUN, f"model.family={family}"]
+    train(corpus, "cpu", *args)
+    train(corpus, "gpu", *args, ON_DEVICE, f"train.precision={precision}")
     # fp16 may skip a step while it finds its loss scale.
     assert_follows_the_cpu({"fp32": 5e-3, "bf16": BF16_TOLERANCE, "fp16": 0.15}[precision])
 
@@ -41,21 +41,21 @@ def test_each_family_follows_the_cpu(family, precision, corpus):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @eager_and_compiled
 def test_every_objective_follows_the_cpu(name, precision, compiled):
-    words = [*SMALL_RUN, "model.dropout=0"]
+    args = [*SMALL_RUN, "model.dropout=0"]
     on_gpu = [ON_DEVICE, f"train.precision={precision}", f"train.compile={compiled}"]
     # The GPU goes first, so that it trains the image tokenizer that both then find in the cache.
-    gpu_words, cpu_words = run_words(name, "gpu", *words, *on_gpu), run_words(name, "cpu", *words)
-    succeed(*gpu_words)
-    succeed(*cpu_words)
+    gpu_args, cpu_args = run_args(name, "gpu", *args, *on_gpu), run_args(name, "cpu", *args)
+    succeed(*gpu_args)
+    succeed(*cpu_args)
     assert_follows_the_cpu(1e-2 if precision == "fp32" else BF16_TOLERANCE, compiled)
 
 
 @needs_cuda
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_compiled_document_attention_follows_the_cpu(precision, corpus):
-    words = [*SMALL_RUN, "data.isolate_documents=true"]
-    train(corpus, "cpu", *words)
-    train(corpus, "gpu", *words, ON_DEVICE, f"train.precision={precision}", "train.compile=true")
+    args = [*SMALL_RUN, "data.isolate_documents=true"]
+    train(corpus, "cpu", *args)
+    train(corpus, "gpu", *args, ON_DEVICE, f"train.precision={precision}", "train.compile=true")
     assert_follows_the_cpu(5e-3 if precision == "fp32" else BF16_TOLERANCE, compiled=True)
 
 
@@ -70,14 +70,14 @@ def test_compiled_document_attention_follows_the_cpu(precision, corpus):
 def test_chat_tuning_follows_the_cpu(family, option, compiled, tokenizer):
     sizes = {"max_position_embeddings": 128, "sliding_window": 16, "head_dim": 16}
     their_model(family, "base", tokenizer, **sizes)
-    words = ["objective={name: sft, template: llama2}", "data.seq_len=128", "train.steps=8", option]
-    continued("base", corpus_for("sft"), "cpu", *words)
-    continued("base", corpus_for("sft"), "gpu", *words, ON_DEVICE, f"train.compile={compiled}")
+    args = ["objective={name: sft, template: llama2}", "data.seq_len=128", "train.steps=8", option]
+    continued("base", corpus_for("sft"), "cpu", *args)
+    continued("base", corpus_for("sft"), "gpu", *args, ON_DEVICE, f"train.compile={compiled}")
     assert_follows_the_cpu(2e-2, compiled)
     chat = ["chat", "gpu", "Hi", "--device"]
     assert succeed(*chat, DEVICE) == succeed(*chat, "cpu")
 
 
 def test_generation_matches_the_cpu(trained):
-    words = ["generate", trained, "The ferry", "A", "--beams", 3, "--device"]
-    assert succeed(*words, DEVICE) == succeed(*words, "cpu")
+    args = ["generate", trained, "The ferry", "A", "--beams", 3, "--device"]
+    assert succeed(*args, DEVICE) == succeed(*args, "cpu")

@@ -1,4 +1,4 @@
-"""Tools, reasoning and replies that are not to be learnt, against `apply_chat_template`."""
+"""Tests tool calls, reasoning and unscored replies in chat data."""
 
 import csv
 import json
@@ -96,27 +96,31 @@ def prepared(tokenizer):
     def prepare(record, template="chatml", layout="conversations", **keys):
         if "{" in template:
             Path("own.jinja").write_text(template)
-        own = with_template(tokenizer, "own.jinja" if "{" in template else template, "template")
+        chat_tokenizer = with_template(
+            tokenizer, "own.jinja" if "{" in template else template, "template"
+        )
         path = record if isinstance(record, str) else write_jsonl("a.jsonl", [record])
-        located = locate(Corpus.parse({"path": path} | keys), "data.train", layout)
-        records, sides = prepare_corpus(located, Processor(own), layout).main, []
-        for store in [records.texts, records.pairs][: 1 + (layout == "preferences")]:
-            ids, scored = MaskedSequences(records, store)[0]
-            sides += [ids.tolist(), own.decode(ids[scored].tolist())]
-        return *sides, own
+        corpus_files = locate(Corpus.parse({"path": path} | keys), "data.train", layout)
+        dataset = prepare_corpus(corpus_files, Processor(chat_tokenizer), layout).main
+        stores = [dataset.texts, dataset.pairs] if layout == "preferences" else [dataset.texts]
+        sides = []
+        for store in stores:
+            ids, scored = MaskedSequences(dataset, store)[0]
+            sides += [ids.tolist(), chat_tokenizer.decode(ids[scored].tolist())]
+        return *sides, chat_tokenizer
 
     return prepare
 
 
 @pytest.mark.parametrize("template", ["chatml", "llama3", "llama2", "vicuna"])
-def test_calls_and_reasoning_are_scored_in_the_ids_of_transformers(prepared, template):
-    ids, scored, own = prepared(FORMS["transformers"], template)
-    own.save(Path("tok"))
-    theirs = AutoTokenizer.from_pretrained("tok").apply_chat_template(MESSAGES, tools=TOOLS)
-    assert ids == theirs["input_ids"][: len(ids)] and len(theirs["input_ids"]) - len(ids) <= 1
+def test_tool_calls_and_reasoning_are_scored_and_tokenized_like_transformers(prepared, template):
+    ids, scored, chat_tokenizer = prepared(FORMS["transformers"], template)
+    chat_tokenizer.save(Path("tok"))
+    expected = AutoTokenizer.from_pretrained("tok").apply_chat_template(MESSAGES, tools=TOOLS)
+    assert ids == expected["input_ids"][: len(ids)] and len(expected["input_ids"]) - len(ids) <= 1
     assert all(x in scored for x in ("Look.", json.dumps(CALL), "Yes."))
     assert not any(x in scored for x in ("Sail?", "3 m", "string"))
-    assert all(x in own.decode(ids) for x in ("Sail?", "3 m", json.dumps(TOOLS[0])))
+    assert all(x in chat_tokenizer.decode(ids) for x in ("Sail?", "3 m", json.dumps(TOOLS[0])))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -124,7 +128,7 @@ def test_every_record_format_gives_the_same_tokens(prepared, form):
     assert prepared(FORMS[form])[:2] == prepared(FORMS["transformers"])[:2]
 
 
-def test_parquet_adds_no_keys_of_its_other_rows(prepared):
+def test_a_parquet_row_gets_no_keys_from_other_rows(prepared):
     other = [user("Hi"), reply("", tool_calls=[{"function": {"name": "f", "arguments": {"x": 1}}}])]
     rows = [FORMS["transformers"], {"messages": other, "tools": TOOLS}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
@@ -133,8 +137,8 @@ def test_parquet_adds_no_keys_of_its_other_rows(prepared):
 
 def test_a_special_token_in_a_call_stays_text(prepared):
     call = {"function": {"name": "say", "arguments": {"<|im_end|>": "<|im_end|>"}}}
-    ids, _, own = prepared({"messages": [user("Hi"), reply("", tool_calls=[call])]})
-    assert ids.count(own.vocabulary["<|im_end|>"]) == 2
+    ids, _, chat_tokenizer = prepared({"messages": [user("Hi"), reply("", tool_calls=[call])]})
+    assert ids.count(chat_tokenizer.vocabulary["<|im_end|>"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -158,8 +162,8 @@ def test_an_unsupported_field_is_refused_by_name(prepared, record, name):
 )
 def test_a_reply_marked_as_unscored_stays_as_context(prepared, mark):
     turns = [user("Hi"), reply("WRONG", **mark), user("Again"), reply("Right")]
-    ids, scored, own = prepared({"messages": turns}, BARE)
-    assert scored.strip() == f"Right{END}" and "WRONG" in own.decode(ids)
+    ids, scored, chat_tokenizer = prepared({"messages": turns}, BARE)
+    assert scored.strip() == f"Right{END}" and "WRONG" in chat_tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize(
@@ -184,14 +188,17 @@ def test_a_reply_marked_as_unscored_stays_as_context(prepared, mark):
     ],
 )
 def test_every_turn_is_kept(prepared, record, text, scored):
-    ids, found, own = prepared(record, BARE)
-    assert (own.decode(ids), found.strip()) == (text.replace("$", END), scored.replace("$", END))
+    ids, scored_text, chat_tokenizer = prepared(record, BARE)
+    assert (chat_tokenizer.decode(ids), scored_text.strip()) == (
+        text.replace("$", END),
+        scored.replace("$", END),
+    )
 
 
 def test_a_record_that_is_labelled_bad_is_counted():
     rows = [{"prompt": "Hi", "completion": f"Reply {n}", "label": n < 6} for n in range(9)]
-    found = succeed("prepare", "objective=sft", f"data.train={write_jsonl('a.jsonl', rows)}")
-    assert found["train"][0]["skipped_reasons"] == {"its label is false": 3}
+    result = succeed("prepare", "objective=sft", f"data.train={write_jsonl('a.jsonl', rows)}")
+    assert result["train"][0]["skipped_reasons"] == {"its label is false": 3}
 
 
 def test_an_indent_is_scored(prepared):
@@ -199,10 +206,10 @@ def test_an_indent_is_scored(prepared):
 
 
 def test_a_template_gets_a_fixed_date(prepared):
-    ids, _, own = prepared(
+    ids, _, chat_tokenizer = prepared(
         {"prompt": "Hi", "completion": "Yes."}, "{{ strftime_now('%Y') }}" + BARE
     )
-    assert own.decode(ids).startswith("2024user")
+    assert chat_tokenizer.decode(ids).startswith("2024user")
 
 
 @pytest.mark.parametrize(
@@ -228,26 +235,27 @@ def test_the_prompt_of_a_preference_is_found(prepared, record):
 
 def test_the_masks_of_tokenized_rows_are_followed(prepared):
     row = {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}
-    _, scored, own = prepared(row, layout="tokens")
-    assert scored == own.decode([7, 8])
+    _, scored, chat_tokenizer = prepared(row, layout="tokens")
+    assert scored == chat_tokenizer.decode([7, 8])
     with pytest.raises(UserError, match="'seq_lengths'"):
         prepared(row | {"seq_lengths": [2, 2]}, layout="tokens")
 
 
+@pytest.mark.integration
 def test_lora_is_refused_where_the_model_could_not_learn_to_stop(tokenizer):
     chatml = with_template(tokenizer, "chatml", "template")
     model = their_model("llama", "base", chatml, tie_word_embeddings=False)
-    words = continue_words("base", corpus_for("sft"), "run", "objective=sft", "model.lora=2")
-    words += ["train.steps=2", "train.stop_at=1", "data.seq_len=64"]
-    assert succeed(*words)["step"] == 1
+    args = continue_words("base", corpus_for("sft"), "run", "objective=sft", "model.lora=2")
+    args += ["train.steps=2", "train.stop_at=1", "data.seq_len=64"]
+    assert succeed(*args)["step"] == 1
     with torch.no_grad():
         model.lm_head.weight[tokenizer.size :] = model.lm_head.weight.mean(0)
     model.save_pretrained("base")
-    assert "never learnt to write <|im_end|>" in refused(*words, "out=other")
+    assert "never learnt to write <|im_end|>" in refused(*args, "out=other")
 
 
 @pytest.mark.parametrize("cell", [json.dumps, repr, lambda turns: str(np.array(turns))])
-def test_a_table_may_hold_lists_of_turns(prepared, cell):
+def test_a_csv_cell_may_hold_a_list_of_turns(prepared, cell):
     turns = [user("It's [late]."), reply("Yes.\nIt is."), user("So?"), reply("Sleep.")]
     for record in ({"messages": turns}, {"prompt": turns[:3], "completion": turns[3:]}):
         with open("a.csv", "w", newline="") as file:
@@ -258,6 +266,6 @@ def test_a_table_may_hold_lists_of_turns(prepared, cell):
 @pytest.mark.parametrize(
     "part", [{"passage": "It rained."}, {"options": ["wet", "dry"]}, {"solution": "So 4."}]
 )
-def test_a_loose_part_of_a_pair_is_refused(prepared, part):
+def test_a_field_that_would_be_left_out_is_refused(prepared, part):
     with pytest.raises(UserError, match=f"the field '{next(iter(part))}' would be left out"):
         prepared({"question": "Which?", "answer": "B"} | part)

@@ -1,4 +1,4 @@
-"""What every registered objective must do. A new one is tested here by being registered."""
+"""Tests that every registered objective must pass. A new objective is included automatically."""
 
 import itertools
 import json
@@ -18,9 +18,9 @@ from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.config import OBJECTIVES, TASKS
 from pretrainer.parallel.device import to_device
 
+from fitting import fit
 from support import (
     TINY,
-    assert_same_run,
     command,
     corpus_for,
     losses,
@@ -29,28 +29,23 @@ from support import (
     refused,
     step_lines,
     succeed,
-    thorough,
     tiny,
     train,
     train_words,
+    training_curve,
     untimed,
+    with_thorough,
 )
 
 CPU = torch.device("cpu")
 # The fraction of targets that stays visible by design. Other objectives hide them all.
-SHOWN = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
+VISIBLE = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.7}
 DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
 # `tokenized` is sft without text, and tests/tasks has the same tests for the tasks.
 NAMES = [x for x in OBJECTIVES.names() if x not in ("tokenized", *TASKS)]
-KIN = (
-    "mlm",
-    "albert",
-    "cls",
-    "gsg",
-    "mt",
-    "prefixlm",
-    "vit",
-)  # their heads are tested through others
+# Each of these has the same kind of head as another objective, which the default tier covers.
+SIMILAR = ("mlm", "albert", "cls", "gsg", "mt", "prefixlm", "vit")
+each_kind_of_head = pytest.mark.parametrize("name", with_thorough(NAMES, SIMILAR))
 # tests/objectives/test_media.py has the same tests for image and audio objectives.
 on_text = pytest.mark.parametrize(
     "name", [x for x in NAMES if not schema_of(OBJECTIVES[x].layout).is_media]
@@ -71,7 +66,9 @@ def distinct_corpus(name, records=24):
 
     if layout in ("pairs", "labelled"):
         texts = [f"{sentence(50 if n % 6 == 5 else 7)}\t{sentence()}" for n in range(records)]
-        lines = [f"{n % 2}\t" * (layout == "labelled") + text for n, text in enumerate(texts)]
+        lines = texts
+        if layout == "labelled":
+            lines = [f"{n % 2}\t{text}" for n, text in enumerate(texts)]
         Path("distinct").write_text("\n".join(lines))
     elif layout in ("conversations", "preferences"):
         keys = ["chosen", "rejected"] if layout == "preferences" else ["completion"]
@@ -100,56 +97,58 @@ def test_no_base_class_hides_the_settings_of_an_unrelated_one(group):
         assert all(issubclass(winner, base) for base in hidden), name
 
 
+@pytest.mark.integration
+@each_kind_of_head
 def test_defaults_alone_train_validate_and_export(name):
     corpus, held_out = corpus_for(name), corpus_for(name, 21, seed=1)
-    words = [f"objective={name}", f"data.train={corpus}", f"data.valid={held_out}"]
-    result = succeed("train", *words, "out=run")
+    args = [f"objective={name}", f"data.train={corpus}", f"data.valid={held_out}"]
+    result = succeed("train", *args, "out=run")
     assert result["valid"]["loss"] < losses(Path("run"))[0]
     assert any(key.startswith("acc") for key in result["valid"])
     scores = succeed("eval", "run", "--data", held_out)
     assert scores == pytest.approx(result["valid"], rel=1e-4)
     assert succeed("train", "run/config.yaml")["resumed_from"] == result["step"]
-    assert "Example 3, from" in command("preview", *words).out
+    assert "Example 3, from" in command("preview", *args).out
 
 
-@pytest.mark.parametrize(
-    "name", [x for name in NAMES for x in (thorough(name) if name in KIN else [name])]
-)
-def test_it_overfits_a_tiny_batch(name, monkeypatch):
+@pytest.mark.integration
+@each_kind_of_head
+def test_an_objective_overfits_a_tiny_batch(name, monkeypatch):
     example = BatchSampler.example
     monkeypatch.setattr(BatchSampler, "example", lambda self, position: example(self, position % 4))
-    plain = ["objective.label_smoothing=0"] * (
-        "label_smoothing" in OBJECTIVES[name].Options.model_fields
-    )
-    train(
-        corpus_for(name), "run", f"objective={name}", *plain, "train.steps=150", "model.dropout=0"
-    )
+    args = [f"objective={name}", "train.steps=150", "model.dropout=0"]
+    if "label_smoothing" in OBJECTIVES[name].Options.model_fields:
+        args.append("objective.label_smoothing=0")
+    fit(corpus_for(name), "run", *args)
     lines = step_lines(Path("run"))
     assert lines[-1]["loss"] < 0.15 * lines[0]["loss"]
     assert min(value for key, value in lines[-1].items() if key.startswith("acc")) > 0.9
 
 
-def test_it_resumes_bit_for_bit(name):
-    corpus, words = (
-        corpus_for(name, 20),
-        [f"objective={name}", "train.steps=14", "model.dropout=0.1"],
-    )
-    train(corpus, "straight", *words)
-    train(corpus, "resumed", *words, "train.stop_at=5")
-    assert train(corpus, "resumed", *words)["resumed_from"] == 5
-    assert_same_run(Path("resumed"), Path("straight"))
+@pytest.mark.integration
+def test_an_objective_resumes_bit_for_bit(name):
+    corpus = corpus_for(name, 20)
+    args = [f"objective={name}", "train.steps=14", "model.dropout=0.1"]
+    straight = fit(corpus, "straight", *args)
+    fit(corpus, "resumed", *args, "train.stop_at=5")
+    resumed = fit(corpus, "resumed", *args)
+    assert resumed.first_step == 6
+    torch.testing.assert_close(resumed.weights, straight.weights, rtol=0, atol=0)
+    assert training_curve(Path("resumed")) == training_curve(Path("straight"))
 
 
+@pytest.mark.integration
+@each_kind_of_head
 def test_neither_accumulation_nor_two_sharded_ranks_change_anything(name):
-    words = [f"objective={name}", "train.steps=5", "train.batch_size=8", "model.dropout=0"]
+    args = [f"objective={name}", "train.steps=5", "train.batch_size=8", "model.dropout=0"]
     # With its usual epsilon, Adam turns the rounding of a gradient near zero into a whole step.
-    words += ["optim.name=adamw", "optim.eps=1e-5", "model.init=normal"]
-    whole = train(corpus_for(name), "whole", *words)
+    args += ["optim.name=adamw", "optim.eps=1e-5", "model.init=normal"]
+    whole = train(corpus_for(name), "whole", *args)
     for out, more in {"split": [], "sharded": ["parallel={processes: 2, shard: true}"]}.items():
-        result = train(corpus_for(name), out, *words, "train.micro_batch_size=3", *more)
+        result = train(corpus_for(name), out, *args, "train.micro_batch_size=3", *more)
         assert result["valid"] == pytest.approx(whole["valid"], rel=1e-4)
-        for ours, theirs in zip(step_lines(Path(out)), step_lines(Path("whole")), strict=True):
-            assert untimed(ours) == pytest.approx(untimed(theirs), rel=1e-4)
+        for actual, expected in zip(step_lines(Path(out)), step_lines(Path("whole")), strict=True):
+            assert untimed(actual) == pytest.approx(untimed(expected), rel=1e-4)
 
 
 def test_padding_changes_nothing(name):
@@ -185,6 +184,7 @@ def test_every_example_fits_the_fixed_shape_of_a_compiled_run(name):
     assert len(shapes) == 1
 
 
+@pytest.mark.integration
 @on_text
 @torch.no_grad()
 def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
@@ -192,11 +192,11 @@ def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
     distinct_corpus(name)
     config, objective, source = objective_on("distinct", *tiny(f"objective={name}", *DISTINCT))
     model, read, moved = model_for(name, config, objective), TokenStore.read, []
-    spare = objective.tokenizer.unknown_id
+    unknown_id = objective.tokenizer.unknown_id
 
     def predict(index, word=-1):
         monkeypatch.setattr(
-            TokenStore, "read", lambda *x: np.where(read(*x) == word, spare, read(*x))
+            TokenStore, "read", lambda *x: np.where(read(*x) == word, unknown_id, read(*x))
         )
         example = objective.example(source, index, np.random.default_rng(index))
         return example, model(to_device(objective.collate([example]), CPU), returns="logits")
@@ -208,24 +208,27 @@ def test_no_target_leaks_into_its_own_prediction(name, monkeypatch):
             other = objective.collate([{**example, "class": 1 - example["class"]}])
             assert torch.equal(model(to_device(other, CPU), returns="logits")[head], before[head])
             continue
-        words = set(example[key].tolist()) - {IGNORE, *objective.tokenizer.all_special_ids}
-        for word in sorted(words)[:: 1 + len(words) // 5]:
-            place = example[key].tolist().index(word)
+        word_ids = set(example[key].tolist()) - {IGNORE, *objective.tokenizer.all_special_ids}
+        for word in sorted(word_ids)[:: 1 + len(word_ids) // 5]:
+            position = example[key].tolist().index(word)
             changed, after = predict(index, word)
-            assert changed[key][place] == spare
-            moved.append(not torch.equal(before[head][0, place], after[head][0, place]))
+            assert changed[key][position] == unknown_id
+            moved.append(not torch.equal(before[head][0, position], after[head][0, position]))
     if any(key != "class" for _, key in predictions):
-        assert np.mean(moved) == pytest.approx(SHOWN.get(name, 0), abs=0.1 * (name in SHOWN))
+        assert np.mean(moved) == pytest.approx(
+            VISIBLE.get(name, 0), abs=0.1 if name in VISIBLE else 0
+        )
 
 
+@pytest.mark.integration
 @on_text
 def test_every_record_is_used_or_counted(name):
     records = distinct_corpus(name)
     Path("held").write_text(re.sub(r"w(?=\d)", "v", Path("distinct").read_text()))
-    words = [f"objective={name}", *DISTINCT, "data.valid=held", "train.steps=1"]
-    words += ["data.long_records=truncate"]
-    counted = train("distinct", "run", *words)
-    _, objective, source = objective_on("distinct", *TINY, *words)
+    args = [f"objective={name}", *DISTINCT, "data.valid=held", "train.steps=1"]
+    args += ["data.long_records=truncate"]
+    counted = train("distinct", "run", *args)
+    _, objective, source = objective_on("distinct", *TINY, *args)
 
     def epoch(seed):
         rngs = ((n, np.random.default_rng([seed, n])) for n in range(len(source)))

@@ -1,4 +1,4 @@
-"""Each objective's examples, read back as text through `preview`."""
+"""Tests each objective's examples, by reading them back as text through `preview`."""
 
 import re
 import sys
@@ -21,7 +21,7 @@ from support import (
     train_words,
 )
 
-WORDS = ["tokenizer.kind=space", "tokenizer.vocab_size=5000", "data.valid=held.txt"]
+WORD_LEVEL = ["tokenizer.kind=space", "tokenizer.vocab_size=5000", "data.valid=held.txt"]
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +40,8 @@ def documents():
     return sentences
 
 
-def read(name, count, *words, seq_len=48):
-    keys = [f"objective={name}", f"data.seq_len={seq_len}", *WORDS, *words]
+def read(name, count, *args, seq_len=48):
+    keys = [f"objective={name}", f"data.seq_len={seq_len}", *WORD_LEVEL, *args]
     examples, tokenizer = examples_of("a.txt", count, *keys)
 
     def text(ids, side=tokenizer):
@@ -65,7 +65,7 @@ def halves(example, text):
     ]
 
 
-def test_bert_pairs_a_text_with_its_sequel_or_with_another_document(documents):
+def test_bert_pairs_a_text_with_its_continuation_or_with_another_document(documents):
     examples, text = read("bert", 300)
     for example in examples:
         first, second = halves(example, text)
@@ -80,6 +80,7 @@ def test_bert_pairs_a_text_with_its_sequel_or_with_another_document(documents):
     assert min(len(example["inputs"]) for example in examples if not example["class"]) < 30
 
 
+@pytest.mark.integration
 def test_neither_length_nor_truncation_reveals_berts_class():
     lengths = np.random.default_rng(0).integers(2, 40, (20, 60))
     sentences = [
@@ -137,7 +138,7 @@ def test_prefixlm_scores_exactly_the_target():
     assert example["segments"] == [0, 0, 0, 0, 1, 1, 1]
 
 
-def test_mt_truncation_keeps_the_sources_eos_and_drops_the_targets():
+def test_mt_truncation_keeps_the_source_eos_and_drops_the_target_eos():
     Path("a.txt").write_text("a b c d e f g\tt u v w x y z")
     (example,), text = read(
         "mt", 1, "objective.target_len=4", "data.long_records=truncate", seq_len=6
@@ -146,23 +147,24 @@ def test_mt_truncation_keeps_the_sources_eos_and_drops_the_targets():
     assert (text(example["decoder_inputs"]), text(example["labels"])) == ("[PAD] t u v", "t u v w")
 
 
+@pytest.mark.integration
 def test_mt_can_have_a_tokenizer_for_each_side():
     Path("a.txt").write_text("good morning\t早安\nthe shop is closed\t商店休息了\n" * 20, "utf-8")
-    words = ["objective=mt", "tokenizer.kind=space", "target_tokenizer.kind=char"]
-    begun = command(*train_words("a.txt", "run", *words, "train.steps=40", "train.stop_at=9"))
+    args = ["objective=mt", "tokenizer.kind=space", "target_tokenizer.kind=char"]
+    begun = command(*train_words("a.txt", "run", *args, "train.steps=40", "train.stop_at=9"))
     assert begun.status == 0 and "no class for two vocabularies" in begun.err
-    train("a.txt", "run", *words, "train.steps=40")
+    train("a.txt", "run", *args, "train.steps=40")
     texts = succeed("generate", "run", "the shop is closed", "good morning", "--beams", 2)["texts"]
     assert texts == ["商店休息了", "早安"]
-    assert "Remove it" in refused(*train_words("a.txt", "b", "objective=prefixlm", *words[1:]))
+    assert "Remove it" in refused(*train_words("a.txt", "b", "objective=prefixlm", *args[1:]))
     assert "second tokenizer" in refused("train", "data.train=a.txt", "out=c", "model.path=run")
 
 
 @pytest.mark.parametrize(
-    "words", [[], ["objective.mean_span_length=null"], ["objective.span_masking=true"]]
+    "args", [[], ["objective.mean_span_length=null"], ["objective.span_masking=true"]]
 )
-def test_t5s_target_restores_its_source(words, documents):
-    examples, text = read("t5", 60, *words)
+def test_t5s_target_restores_its_source(args, documents):
+    examples, text = read("t5", 60, *args)
     lengths = []
     for example in examples:
         source, target = text(example["inputs"][:-1]), text(example["labels"][:-1])
@@ -173,13 +175,13 @@ def test_t5s_target_restores_its_source(words, documents):
         assert source in [" ".join(lines) for lines in documents]
         lengths += [len(span.split()) for span in spans]
     assert sum(lengths) / (40 * 60) == pytest.approx(0.15, abs=0.02)
-    assert words or np.mean(lengths) == 3
+    assert args or np.mean(lengths) == 3
 
 
 def test_packed_t5_fits_its_max_lengths_when_separators_split_spans():
     Path("a.txt").write_text("a b\nc\n" * 400)
-    words = ["objective=t5", "objective.full_sentences=true", "data.seq_len=64", *WORDS]
-    _, objective, source = objective_on("a.txt", *words)
+    args = ["objective=t5", "objective.full_sentences=true", "data.seq_len=64", *WORD_LEVEL]
+    _, objective, source = objective_on("a.txt", *args)
     rng = np.random.default_rng(0)
     examples = [objective.example(source, n % len(source), rng) for n in range(300)]
     widths = objective.max_lengths()
@@ -189,8 +191,8 @@ def test_packed_t5_fits_its_max_lengths_when_separators_split_spans():
 
 def test_t5_never_runs_out_of_sentinels():
     Path("a.txt").write_text(" ".join(f"w{n}" for n in range(2000)))
-    words = ["objective.mean_span_length=null", "objective.mask_rate=0.4"]
-    (example,), text = read("t5", 1, *words, seq_len=2002)
+    args = ["objective.mean_span_length=null", "objective.mask_rate=0.4"]
+    (example,), text = read("t5", 1, *args, seq_len=2002)
     assert re.findall(r"id_(\d+)", text(example["labels"])) == list(map(str, range(100)))
 
 
@@ -200,8 +202,8 @@ def test_t5_never_runs_out_of_sentinels():
 )
 def test_gsg_chooses_its_gaps(strategy, gaps):
     Path("a.txt").write_text("p q\na b x\na b c d\nc d y")
-    words = [f"objective.sentence_selection_strategy={strategy}", "data.documents=file"]
-    examples, text = read("gsg", 40, *words)
+    args = [f"objective.sentence_selection_strategy={strategy}", "data.documents=file"]
+    examples, text = read("gsg", 40, *args)
     assert {text(example["labels"][:-1]) for example in examples} == gaps
     for example in examples:
         filled = text(example["inputs"]).replace("[MASK]", text(example["labels"][:-1]))
@@ -219,7 +221,7 @@ def test_bart_infills_three_tenths_of_shuffled_sentences(documents):
     assert len(set(sources)) == 120  # each epoch draws anew
 
 
-def test_cls_shortens_the_longer_text_and_always_closes():
+def test_cls_truncates_the_longer_text_and_always_ends_with_sep():
     Path("a.txt").write_text("0\ta b c d e f g\tx y\n1\tq r")
     Path("held.txt").write_text("0\tz")
     examples, text = read("cls", 2, seq_len=8)
@@ -231,12 +233,12 @@ def test_cls_shortens_the_longer_text_and_always_closes():
 
 def test_preview_shows_targets_classes_and_the_decoder():
     Path("a.txt").write_text("yes\tword\nno\tword")
-    words = ["data.train=a.txt", *WORDS, "data.seq_len=8", "--count", 1]
+    args = ["data.train=a.txt", *WORD_LEVEL, "data.seq_len=8", "--count", 1]
     shown = command(
-        "preview", "objective=cls_mlm", "objective.mask_share=1", "objective.random_share=0", *words
+        "preview", "objective=cls_mlm", "objective.mask_share=1", "objective.random_share=0", *args
     ).out
     assert re.search(r"3 tokens, 1 scored, class (yes|no)\n.*\[MASK\]⟧\|.*\ntargets: word\|", shown)
-    assert "\ndecoder: ⟦[PAD]⟧| word|" in command("preview", "objective=mt", *words).out
+    assert "\ndecoder: ⟦[PAD]⟧| word|" in command("preview", "objective=mt", *args).out
 
 
 @pytest.mark.parametrize(
@@ -253,6 +255,7 @@ def test_bert_refuses_a_corpus_without_two_real_documents(content, expected):
     assert refused("prepare", "data.train=a.txt", "objective=bert") == message
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "missing"), [("mlm", "mask token"), ("t5", "sentinel tokens")])
 def test_a_missing_special_token_is_refused_before_any_data_is_written(
     name, missing, tokenizer, corpus, empty_cache
@@ -267,37 +270,41 @@ def test_a_missing_special_token_is_refused_before_any_data_is_written(
     ]
 
 
+@pytest.mark.integration
 def test_chinese_words_need_their_extra_before_the_first_step(monkeypatch):
     monkeypatch.setitem(sys.modules, "rjieba", None)
-    words = ["objective=mlm", "objective.whole_word_masking=true", "train.steps=1"]
+    args = ["objective=mlm", "objective.whole_word_masking=true", "train.steps=1"]
     corpus = corpus_for("mlm")
-    assert train(corpus, "english", *words)["finished"]
+    assert train(corpus, "english", *args)["finished"]
     corpus.write_text(corpus.read_text("utf-8") + "夜市", "utf-8")
-    assert 'pip install "rjieba>=' in refused(*train_words(corpus, "run", *words))
+    assert 'pip install "rjieba>=' in refused(*train_words(corpus, "run", *args))
 
 
-def test_a_key_without_effect_is_not_accepted_in_silence():
-    words = ["preview", "objective=mlm", f"data.train={corpus_for('mlm')}"]
-    assert "without span_masking=true" in refused(*words, "objective.span_max_length=2")
-    assert "data.label_field has no effect" in command(*words, "data.label_field=x").err
+@pytest.mark.integration
+def test_a_key_without_effect_gives_an_error_or_a_warning():
+    args = ["preview", "objective=mlm", f"data.train={corpus_for('mlm')}"]
+    assert "without span_masking=true" in refused(*args, "objective.span_max_length=2")
+    assert "data.label_field has no effect" in command(*args, "data.label_field=x").err
     for keys in (["model.encoder=lstm", "model.ffn_width=8"], ["model.share_embedding=false"]):
         assert "has no effect without" in refused(*train_words(corpus_for("lm"), "run", *keys))
 
 
+@pytest.mark.integration
 def test_the_report_counts_truncated_records_and_shows_the_targets():
-    words = ["objective=mt", "data.seq_len=8", "data.long_records=truncate", "train.steps=1"]
-    result = train(corpus_for("mt"), "run", *words)
+    args = ["objective=mt", "data.seq_len=8", "data.long_records=truncate", "train.steps=1"]
+    result = train(corpus_for("mt"), "run", *args)
     page = Path("run/report.html").read_text("utf-8")
     assert result["truncated"] and f"Records truncated</dt><dd>{result['truncated']}<" in page
     starts = re.findall("Expected: (.+?)<", page)
     assert starts and all(f"\t{x.strip()}" in corpus_for("mt").read_text("utf-8") for x in starts)
 
 
+@pytest.mark.integration
 def test_a_changed_option_does_not_resume():
-    words = ["objective=mlm", "train.steps=4", "train.stop_at=2"]
-    train(corpus_for("mlm"), "run", *words)
-    changed = train_words(corpus_for("mlm"), "run", *words, "objective.mask_rate=0.3")
+    args = ["objective=mlm", "train.steps=4", "train.stop_at=2"]
+    train(corpus_for("mlm"), "run", *args)
+    changed = train_words(corpus_for("mlm"), "run", *args, "objective.mask_rate=0.3")
     assert "objective.mask_rate was 0.15 and is 0.3" in refused(*changed)
     assert "Did you mean objective.mask_rate?" in refused(
-        "train", *words, *TINY, "objective.mask_rat=1"
+        "train", *args, *TINY, "objective.mask_rat=1"
     )

@@ -1,3 +1,5 @@
+"""Tests causal language modelling: packing, document isolation, mixtures and `preview`."""
+
 import json
 from collections import Counter
 from pathlib import Path
@@ -40,14 +42,14 @@ def wrapped(text, tokenizer):
 @pytest.mark.parametrize("seq_len", [2, 7, 32, 100])
 def test_windows_are_the_documents_end_to_end(vocabulary, seq_len):
     objective, store = setup(stories(12), vocabulary, seq_len)
-    shared_marker = vocabulary.start_id == vocabulary.end_id
-    ring = [t for text in stories(12) for t in wrapped(text, vocabulary)[: -shared_marker or None]]
+    end = -1 if vocabulary.start_id == vocabulary.end_id else None  # one token serves as both
+    stream = [token for text in stories(12) for token in wrapped(text, vocabulary)[:end]]
     source = objective.source(store)
     examples = [objective.example(source, index, None) for index in range(len(source))]
     size = len(source) * seq_len
-    assert len(ring) <= size < len(ring) + seq_len
-    assert np.concatenate([x["inputs"] for x in examples]).tolist() == (ring * 2)[:size]
-    assert np.concatenate([x["labels"] for x in examples]).tolist() == (ring * 2)[1 : size + 1]
+    assert len(stream) <= size < len(stream) + seq_len
+    assert np.concatenate([x["inputs"] for x in examples]).tolist() == (stream * 2)[:size]
+    assert np.concatenate([x["labels"] for x in examples]).tolist() == (stream * 2)[1 : size + 1]
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -78,9 +80,9 @@ def test_editing_one_document_leaves_the_next_unchanged(attention, monkeypatch):
     documents = (torch.arange(130) >= 70).long().repeat(2, 1)
     plain = logits(model, tokens, documents=documents)
     model.set_kernels(Kernels(attention=attention))
-    ours = logits(model, tokens, documents=documents)
-    torch.testing.assert_close(ours[0, 70:], ours[1, 70:], rtol=0, atol=1e-6)
-    torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
+    actual = logits(model, tokens, documents=documents)
+    torch.testing.assert_close(actual[0, 70:], actual[1, 70:], rtol=0, atol=1e-6)
+    torch.testing.assert_close(actual, plain, rtol=1e-4, atol=1e-4)
     assert not torch.allclose(*logits(model, tokens)[:, 70:], atol=1e-3)
 
 
@@ -114,6 +116,7 @@ def test_ranks_split_each_batch_without_overlap(tokenizer):
     assert Counter(rows(0, 2) + rows(1, 2)) == Counter(rows()) == everything
 
 
+@pytest.mark.integration
 def test_a_mixture_is_weighted_in_tokens():
     Path("long.txt").write_text("\n".join(["lengthy " * 300] * 40))
     Path("short.txt").write_text("\n".join(["brief"] * 900))
@@ -128,15 +131,15 @@ def test_a_mixture_is_weighted_in_tokens():
 
 
 def test_preview_shows_the_batch_of_step_one(corpus, monkeypatch):
-    words = [f"data.train={corpus}", *TINY, "data.isolate_documents=true", "train.steps=1"]
-    words += ["tokenizer.kind=wordpiece"]
-    examples = succeed("preview", *words, "--count", 4)["examples"]
+    args = [f"data.train={corpus}", *TINY, "data.isolate_documents=true", "train.steps=1"]
+    args += ["tokenizer.kind=wordpiece"]
+    examples = succeed("preview", *args, "--count", 4)["examples"]
     seen, loss = [], LanguageModeling.loss
-    monkeypatch.setattr(LanguageModeling, "loss", lambda *args: seen.append(args[2]) or loss(*args))
-    succeed("train", *words, "out=run")
+    monkeypatch.setattr(LanguageModeling, "loss", lambda *x: seen.append(x[2]) or loss(*x))
+    succeed("train", *args, "out=run")
     for name in ("inputs", "labels", "positions"):
         assert seen[0][name].tolist() == [example[name] for example in examples]
-    assert "[SEP]⟧·⟦ [CLS]⟧|" in command("preview", *words, "--count", 4).out
+    assert "[SEP]⟧·⟦ [CLS]⟧|" in command("preview", *args, "--count", 4).out
 
 
 def test_preview_keeps_characters_whole_and_text_as_text():

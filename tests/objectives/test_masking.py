@@ -1,3 +1,5 @@
+"""Tests which tokens masked language modelling selects, and how it replaces them."""
+
 from collections import Counter
 
 import numpy as np
@@ -25,8 +27,8 @@ def draws(tokenizer, text, count=300, **options):
     return tokens, [masker.mask(tokens, np.random.default_rng(seed)) for seed in range(count)]
 
 
-def test_the_budget_and_the_80_10_10_rule():
-    tokenizer, fates = vocabulary("bpe"), Counter()
+def test_masking_follows_the_mask_rate_and_the_80_10_10_rule():
+    tokenizer, outcomes = vocabulary("bpe"), Counter()
     tokens, examples = draws(tokenizer, " ".join(stories(3)))
     for example in examples:
         chosen, inputs = example["labels"] != IGNORE, example["inputs"]
@@ -36,8 +38,10 @@ def test_the_budget_and_the_80_10_10_rule():
             tokenizer.all_special_ids - {tokenizer.special_ids["mask"]}
         )
         masked = inputs == tokenizer.special_ids["mask"]
-        fates.update(np.where(masked, "mask", np.where(inputs == tokens, "kept", "random"))[chosen])
-    shares = {fate: count / fates.total() for fate, count in fates.items()}
+        outcomes.update(
+            np.where(masked, "mask", np.where(inputs == tokens, "kept", "random"))[chosen]
+        )
+    shares = {outcome: count / outcomes.total() for outcome, count in outcomes.items()}
     assert shares == pytest.approx({"mask": 0.8, "kept": 0.1, "random": 0.1}, abs=0.02)
 
 
@@ -55,7 +59,7 @@ def test_special_tokens_are_never_selected(unit):
     [["Old", " lanterns", " recount", ":", " harbours", "."], ["我们", "喜欢", "图书馆", "。"]],
     ids=["english", "chinese"],
 )
-def test_words_are_found_over_the_tokens_as_they_are(kind, words):
+def test_word_boundaries_are_found_without_retokenizing(kind, words):
     pytest.importorskip("rjieba")
     tokenizer = vocabulary(kind, 290)
     ids = np.array(tokenizer.encode("".join(words)))
@@ -75,14 +79,14 @@ def test_whole_words_are_masked_together():
 
 
 @pytest.mark.parametrize(
-    ("option", "chances"),
+    ("option", "probabilities"),
     [("span_masking", 0.8 ** np.arange(10)), ("ngram_masking", 1 / np.arange(1, 4))],
 )
-def test_lengths_follow_their_papers(option, chances):
+def test_span_and_ngram_lengths_follow_the_published_distributions(option, probabilities):
     tokenizer = vocabulary("space")
     tokens = np.array(tokenizer.encode("the " * 30_000))
     units = Masker(tokenizer, MaskingOptions(**{option: True})).select(
         tokens, np.random.default_rng(0)
     )[1]
     lengths = np.bincount(np.bincount(units))[1:]
-    assert lengths / lengths.sum() == pytest.approx(chances / chances.sum(), abs=0.015)
+    assert lengths / lengths.sum() == pytest.approx(probabilities / probabilities.sum(), abs=0.015)

@@ -43,9 +43,9 @@ from support import (
 CPU = torch.device("cpu")
 
 
-def prepared(name, *words):
+def prepared(name, *args):
     """Return an objective, its source, some examples and a model in which every weight matters."""
-    config, objective, source = objective_on(corpus_for(name), *tiny(f"objective={name}", *words))
+    config, objective, source = objective_on(corpus_for(name), *tiny(f"objective={name}", *args))
     examples = [objective.example(source, n, np.random.default_rng(n)) for n in range(len(source))]
     model = randomized(
         build_initialized(compose(config.model, objective.model_requirements(name), 2, 32), 0)
@@ -60,27 +60,28 @@ def gradients(objective, model, parts):
     return sums["loss"], {name: weight.grad.clone() for name, weight in model.named_parameters()}
 
 
-def test_clips_loss_and_gradients_in_micro_batches_are_those_of_transformers_in_one():
+@pytest.mark.integration
+def test_clip_in_micro_batches_matches_transformers_on_the_whole_batch():
     train(corpus_for("clip"), "run", "objective=clip", "train.steps=8")
     objective, _, examples, _ = prepared("clip")
-    loss, ours = gradients(
+    loss, actual = gradients(
         objective, load_weights(find_model("run")), [examples[:5], examples[5:8]]
     )
-    theirs, batch = (
+    hf_model, batch = (
         CLIPModel.from_pretrained("run/model"),
         to_device(objective.collate(examples[:8]), CPU),
     )
     pixels = (batch["pixels"] * batch["pixels.scale"] + batch["pixels.shift"]).movedim(-1, 1)
-    (expected := theirs(batch["inputs"], pixels, return_loss=True).loss).backward()
+    (expected := hf_model(batch["inputs"], pixels, return_loss=True).loss).backward()
     torch.testing.assert_close(loss / 8, expected)
-    patches = theirs.vision_model.embeddings.patch_embedding
+    patches = hf_model.vision_model.embeddings.patch_embedding
     for name, weight in {
-        "heads.clr.logit_scale": theirs.logit_scale,
-        "embedding.tokens.weight": theirs.text_model.embeddings.token_embedding.weight,
+        "heads.clr.logit_scale": hf_model.logit_scale,
+        "embedding.tokens.weight": hf_model.text_model.embeddings.token_embedding.weight,
         "second.embedding.patches.projection.weight": patches.weight,
     }.items():
         torch.testing.assert_close(
-            ours[name], weight.grad.view_as(ours[name]), rtol=1e-3, atol=1e-6
+            actual[name], weight.grad.view_as(actual[name]), rtol=1e-3, atol=1e-6
         )
 
 
@@ -88,29 +89,30 @@ def test_clips_two_forward_passes_use_the_same_dropout():
     objective, _, examples, model = prepared("clip", "model.dropout=0.3")
     parts = [examples[:3], examples[3:6], examples[6:8]]
     torch.manual_seed(0)
-    _, ours = gradients(objective, model, parts)
+    _, actual = gradients(objective, model, parts)
     torch.manual_seed(0)
     model.zero_grad()
-    found = [model(to_device(objective.collate(part), CPU))["clr"] for part in parts]
-    texts, images = torch.cat([vectors for vectors, _ in found]).unbind(1)
-    logits = found[0][1] * texts @ images.T
+    outputs = [model(to_device(objective.collate(part), CPU))["clr"] for part in parts]
+    texts, images = torch.cat([vectors for vectors, _ in outputs]).unbind(1)
+    logits = outputs[0][1] * texts @ images.T
     (-(logits.log_softmax(0) + logits.log_softmax(1)).diag().mean() / 2).backward()
     expected = {name: weight.grad for name, weight in model.named_parameters()}
-    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
 
 
-def test_clips_gradients_on_two_ranks_are_those_of_one_batch():
-    """After one step, Adam's first moment is a tenth of the gradient. One rank has an idle pass."""
+@pytest.mark.integration
+def test_clip_gradients_on_two_ranks_match_one_process():
+    """After one step, Adam's first moment is a tenth of the gradient. One rank idles in a pass."""
     train(corpus_for("clip"), "base", "objective=clip", "train.steps=5", "model.init=normal")
-    words = [
+    args = [
         "objective=clip",
         "model.path=base",
         "train.steps=9",
         "optim.clip=null",
         "optim.warmup=0",
     ]
-    words += ["train.batch_size=7", "tokenizer.vocab_size=auto"]
-    train(corpus_for("clip"), "first", *words, "train.stop_at=1")
+    args += ["train.batch_size=7", "tokenizer.vocab_size=auto"]
+    train(corpus_for("clip"), "first", *args, "train.stop_at=1")
     moments = {}
     for name, layout in {
         "one": "{}",
@@ -118,14 +120,15 @@ def test_clips_gradients_on_two_ranks_are_those_of_one_batch():
         "sharded": "{processes: 2, shard: true}",
     }.items():
         shutil.copytree("first", name)
-        more = [f"parallel={layout}", "train.micro_batch_size=3"] * (name != "one")
-        train(corpus_for("clip"), name, *words, "train.stop_at=2", *more)
+        more = [] if name == "one" else [f"parallel={layout}", "train.micro_batch_size=3"]
+        train(corpus_for("clip"), name, *args, "train.stop_at=2", *more)
         slots = open_shards(Path(name, "checkpoints/step-2"), "optimizer")
         moments[name] = {key: slots[key] for key in slots if key.endswith("exp_avg")}
     for name in ("two", "sharded"):
         torch.testing.assert_close(moments[name], moments["one"], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.integration
 def test_clips_scale_starts_at_14_and_cannot_pass_100():
     train(corpus_for("clip"), "run", "objective=clip", "train.steps=1", "optim.lr=1e-9")
     scale = load_file("run/model/model.safetensors")["logit_scale"].exp()
@@ -142,8 +145,8 @@ def test_a_perfect_clip_finds_images_that_have_several_texts():
     images = torch.arange(12) // 3
     vectors = torch.eye(4)[images][:, None].expand(-1, 2, -1)
     marks = torch.stack([torch.arange(12), images], 1)[..., None]
-    found = retrieval_sums(vectors, torch.tensor(10.0), marks)
-    assert (found["acc"], found["acc_image_to_text"], found["candidates"]) == (12, 12, 4 * 12)
+    sums = retrieval_sums(vectors, torch.tensor(10.0), marks)
+    assert (sums["acc"], sums["acc_image_to_text"], sums["candidates"]) == (12, 12, 4 * 12)
     assert retrieval_sums(0 * vectors, torch.tensor(10.0), marks)["acc"] == 0
 
 
@@ -159,23 +162,25 @@ def test_block_masks_have_the_right_size_and_are_contiguous():
 @torch.no_grad()
 def test_beit_sees_nothing_of_a_masked_patch_and_predicts_its_vq_token():
     objective, source, examples, model = prepared("beit")
-    example, codes = examples[0], source.dataset.features[source[0][0]]
+    example, vq_tokens = examples[0], source.dataset.features[source[0][0]]
     masked = example["inputs"][1:] > 0
-    assert (example["labels"][1:] == np.where(masked, codes, IGNORE)).all() and masked.sum() == 6
+    assert (
+        example["labels"][1:] == np.where(masked, vq_tokens, IGNORE)
+    ).all() and masked.sum() == 6
     greyed = example | {"pixels": objective.display_images(example)["masked"]}
     inverted = example | {"pixels": 255 - example["pixels"]}
-    found = model(to_device(objective.collate([example, greyed, inverted]), CPU), returns="logits")[
-        "mlm"
-    ]
-    torch.testing.assert_close(found[0], found[1])
-    assert not torch.allclose(found[0], found[2], atol=1e-2)
+    logits = model(
+        to_device(objective.collate([example, greyed, inverted]), CPU), returns="logits"
+    )["mlm"]
+    torch.testing.assert_close(logits[0], logits[1])
+    assert not torch.allclose(logits[0], logits[2], atol=1e-2)
 
 
 def test_vilt_scores_words_only_beside_their_own_image():
     objective, source, examples, _ = prepared("vilt", "objective.crop=1")
     for index, example in enumerate(examples):
-        own = objective.pixels(source, source[index][0], None)
-        assert np.array_equal(own, example["pixels"]) == example["class"]
+        own_pixels = objective.pixels(source, source[index][0], None)
+        assert np.array_equal(own_pixels, example["pixels"]) == example["class"]
         assert (example["labels"] != IGNORE).any() == example["class"]
     assert 0.3 < np.mean([example["class"] for example in examples]) < 0.7
     held_out, rng = objective.validation_source(source.dataset), np.random.default_rng(0)
@@ -189,13 +194,13 @@ def test_generated_tokens_are_hidden_from_earlier_positions(name):
     objective, _, examples, model = prepared(name)
     key = "decoder_inputs" if name == "s2t" else "inputs"
     for example in examples[:8]:
-        place = np.flatnonzero(example["labels"] != IGNORE)[1]
-        assert example["labels"][place] == example[key][place + 1]
-        (changed := example[key].copy())[place + 1 :] = 5
+        position = np.flatnonzero(example["labels"] != IGNORE)[1]
+        assert example["labels"][position] == example[key][position + 1]
+        (changed := example[key].copy())[position + 1 :] = 5
         batch = objective.collate([example, example | {key: changed}])
         before, after = model.eval()(to_device(batch, CPU), returns="logits")["lm"]
-        torch.testing.assert_close(before[: place + 1], after[: place + 1])
-        assert not torch.allclose(before[place + 1], after[place + 1])
+        torch.testing.assert_close(before[: position + 1], after[: position + 1])
+        assert not torch.allclose(before[position + 1], after[position + 1])
 
 
 @pytest.mark.parametrize(
@@ -208,20 +213,22 @@ def test_only_training_examples_are_augmented(name, key):
         assert np.array_equal(first, second) == same
 
 
+@pytest.mark.integration
 def test_workers_change_nothing_and_do_not_outlive_a_killed_run():
-    corpus, words = corpus_for("vit"), ["objective={name: vit, flip: true}", "train.steps=12"]
+    corpus, args = corpus_for("vit"), ["objective={name: vit, flip: true}", "train.steps=12"]
     for workers in (0, 3):
-        train(corpus, f"run-{workers}", *words, f"data.workers={workers}")
+        train(corpus, f"run-{workers}", *args, f"data.workers={workers}")
     assert_same_run(Path("run-3"), Path("run-0"))
-    process = spawn(*train_words(corpus, "killed", *words, "train.steps=1M", "data.workers=2"))
+    process = spawn(*train_words(corpus, "killed", *args, "train.steps=1M", "data.workers=2"))
     while "step 1/" not in (line := process.stderr.readline()):
         assert line
     process.send_signal(signal.SIGKILL)
     process.communicate(timeout=30)  # waits for every process that holds the pipes
-    assert train(corpus, "killed", *words)["finished"]
+    assert train(corpus, "killed", *args)["finished"]
 
 
-def test_a_dead_worker_ends_the_run_and_a_signal_to_all_does_not_end_a_worker():
+@pytest.mark.integration
+def test_workers_ignore_sigterm_and_a_killed_worker_ends_the_run():
     loader = Loader(lambda step: [{"": np.full(2**18, step)}])
     with pytest.raises(PretrainerError, match="has died"), loader.ahead(2, 1000):
         for step in range(1, 1001):
@@ -234,6 +241,7 @@ def test_a_dead_worker_ends_the_run_and_a_signal_to_all_does_not_end_a_worker():
     assert step > 40
 
 
+@pytest.mark.integration
 def test_a_worker_that_dies_in_mid_message_ends_the_run_and_its_errors_arrive_whole():
     def half(pipe, message):
         os.write(pipe.fileno(), message[: len(message) // 2])
@@ -252,7 +260,7 @@ def test_a_worker_that_dies_in_mid_message_ends_the_run_and_its_errors_arrive_wh
 
 
 @pytest.mark.parametrize(
-    ("name", "words", "message"),
+    ("name", "args", "message"),
     [
         ("vit", "image.size=18", "does not divide into patches of 4"),
         ("vit", "image_tokenizer.steps=9", "no use for this section"),
@@ -266,11 +274,11 @@ def test_a_worker_that_dies_in_mid_message_ends_the_run_and_its_errors_arrive_wh
         ("beit", "image_tokenizer.path=none.ckpt", "does not exist"),
     ],
 )
-def test_keys_that_cannot_apply_are_refused(name, words, message):
-    assert message in refused(*train_words(corpus_for(name), "run", f"objective={name}", words))
+def test_keys_that_cannot_apply_are_refused(name, args, message):
+    assert message in refused(*train_words(corpus_for(name), "run", f"objective={name}", args))
 
 
 @pytest.mark.parametrize("name", ["vit", "beit", "clip", "vilt", "dalle", "s2t"])
 def test_a_run_can_be_planned(name):
-    found = succeed("plan", f"objective={name}", "model.size=124m", "train.steps=1000")
-    assert 8e7 < found["parameters"] < 2.6e8
+    plan = succeed("plan", f"objective={name}", "model.size=124m", "train.steps=1000")
+    assert 8e7 < plan["parameters"] < 2.6e8

@@ -9,12 +9,15 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 from transformers import AutoModelForCausalLM
 
 from support import spawn
 
+pytestmark = pytest.mark.integration
 
-def test_the_page_runs(request):
+
+def test_the_custom_objective_guide_runs(request):
     page = (request.config.rootpath / "docs/guides/custom-objective.md").read_text(encoding="utf-8")
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.S))
     assert blocks["python"].count("\n") <= 40
@@ -28,7 +31,7 @@ def test_the_page_runs(request):
     Path("fim-1.dist-info").mkdir()
     Path("fim-1.dist-info/METADATA").write_text("Name: fim\nVersion: 1\n")
     Path("fim-1.dist-info/entry_points.txt").write_text(f"[{group}]\nfim = {entries['fim']}\n")
-    words = [*blocks["sh"].split()[1:], "--json"]
-    out, log = spawn(*words, env=os.environ | {"PYTHONPATH": "."}).communicate()
+    args = [*blocks["sh"].split()[1:], "--json"]
+    out, log = spawn(*args, env=os.environ | {"PYTHONPATH": "."}).communicate()
     texts = [example["text"] for example in json.loads(out).get("examples", [])]
     assert texts and all(re.search("<extra_id_0>.*<extra_id_1>", x, re.S) for x in texts), log

@@ -16,7 +16,7 @@ from pretrainer.parallel.watchdog import Heartbeat, describe_hang
 from support import random_model, train_words
 
 
-def test_a_device_has_come_as_far_as_its_first_unfinished_event(monkeypatch):
+def test_device_progress_stops_at_the_first_unfinished_event(monkeypatch):
     events = []
 
     def event():
@@ -35,7 +35,7 @@ def test_a_device_has_come_as_far_as_its_first_unfinished_event(monkeypatch):
     assert seen == [(0, 0), (1, 0), (2, 7), (3, 7), (4, 8)]
 
 
-def test_blocks_are_marked_in_both_passes_of_training_alone():
+def test_blocks_mark_progress_in_forward_and_backward_only_when_training():
     model, marks, tokens = random_model("llama"), [], torch.zeros(1, 4, dtype=torch.long)
     mark_blocks(model.blocks().values(), lambda: marks.append(1))
     with torch.no_grad():
@@ -66,7 +66,7 @@ def test_the_gpu_that_is_behind_is_named_though_all_hosts_look_alike():
 @pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="needs POSIX signals")
 @pytest.mark.parametrize("fault", ["kill", "freeze", "hang"])
-def test_the_monitors_name_a_rank_between_them(fault, corpus):
+def test_the_monitoring_ranks_report_a_failed_rank_once(fault, corpus):
     """The ranks are started as under Slurm, where no launcher says which of them has died."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         shared = {"MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "4"}

@@ -1,4 +1,4 @@
-"""Every layout gives the result of one process. The ranks are real processes, on loopback."""
+"""Tests that every parallel layout matches one process. The ranks are real processes."""
 
 import json
 import os
@@ -25,19 +25,19 @@ from support import (
     train_words,
 )
 
-# Rows of uneven length; and a vocabulary of 320, like the width, divides among 3 ranks unevenly.
+# The rows differ in length, and 3 ranks divide neither the vocabulary nor the hidden size.
 RUN = ["train.steps=20", "train.batch_size=12", "objective.full_sentences=false"]
 RUN += ["model.heads=4", "model.layers=3", "validation.every=7"]
 MODELS = {
     "muon": ["model.family=llama", "model.kv_heads=2", "model.tie_embeddings=true"],
-    "default": [],  # whose middle stages have only Muon's matrices, all cut by `tensor`
+    "default": [],  # its middle stages hold only Muon matrices, all split by tensor parallelism
     "adamw": ["model.family=gpt2", "optim.name=adamw"],
     "adafactor": ["model.family=bloom", "optim.name=adafactor", "model.attention_bias=false"],
 }
 
 
 def keys(layout):
-    return [word if "." in word else f"parallel.{word}" for word in layout.split()]
+    return [key if "." in key else f"parallel.{key}" for key in layout.split()]
 
 
 @pytest.fixture(scope="module")
@@ -53,19 +53,24 @@ def alone(corpus, tmp_path_factory):
     return run
 
 
-def assert_follows(run, reference):
-    """Losses, gradient norms and held-out scores agree, and so do the counts behind them."""
-    ours, theirs = (Path(x, "metrics.jsonl").read_text().splitlines() for x in (run, reference))
-    for line, wanted in zip(map(json.loads, ours), map(json.loads, theirs), strict=True):
-        assert line.keys() == wanted.keys()
+def assert_matches(run, reference):
+    """Check that losses, gradient norms, validation losses, token counts and weights agree."""
+    actual_lines, expected_lines = (
+        Path(x, "metrics.jsonl").read_text().splitlines() for x in (run, reference)
+    )
+    for line, expected in zip(
+        map(json.loads, actual_lines), map(json.loads, expected_lines), strict=True
+    ):
+        assert line.keys() == expected.keys()
         for key in line.keys() & {"loss", "valid_loss", "step", "lr", "tokens", "valid_tokens"}:
-            assert line[key] == pytest.approx(wanted[key], abs=1e-4), (key, line)
-        assert line.get("grad_norm", 0) == pytest.approx(wanted.get("grad_norm", 0), rel=1e-3)
+            assert line[key] == pytest.approx(expected[key], abs=1e-4), (key, line)
+        assert line.get("grad_norm", 0) == pytest.approx(expected.get("grad_norm", 0), rel=1e-3)
     torch.testing.assert_close(
         final_weights(Path(run)), final_weights(reference), atol=2e-3, rtol=0
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -76,19 +81,21 @@ def assert_follows(run, reference):
         ("adamw", "processes=3 shard=true train.activation_checkpointing=true"),
         ("adamw", "processes=4 pipeline=2 shard=true"),
         ("adamw", "processes=2 offload=true"),
-        ("adafactor", "processes=3 shard=true"),
         *thorough(
-            ("default", "processes=6 pipeline=3 tensor=2"), ("adafactor", "processes=4 tensor=4")
+            ("adafactor", "processes=3 shard=true"),
+            ("default", "processes=6 pipeline=3 tensor=2"),
+            ("adafactor", "processes=4 tensor=4"),
         ),
     ],
 )
-def test_a_layout_follows_one_process(model, layout, alone, corpus):
+def test_a_layout_matches_one_process(model, layout, alone, corpus):
     result = train(corpus, "run", *RUN, *MODELS[model], *keys(layout))
     assert result["ranks"] == int(layout[10])
     assert result["parameters"] == succeed("train", alone(model) / "config.yaml")["parameters"]
-    assert_follows("run", alone(model))
+    assert_matches("run", alone(model))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("model", "layouts"),
     [
@@ -102,12 +109,13 @@ def test_a_layout_follows_one_process(model, layout, alone, corpus):
 )
 def test_a_run_resumes_under_any_other_layout(model, layouts, alone, corpus):
     for number, layout in enumerate(layouts):
-        stop = [f"train.stop_at={5 * number + 5}"] * (layout != layouts[-1])
+        stop = [] if layout == layouts[-1] else [f"train.stop_at={5 * number + 5}"]
         result = train(corpus, "run", *RUN, *MODELS[model], *keys(layout), *stop)
         assert result["resumed_from"] == 5 * number
-    assert_follows("run", alone(model))
+    assert_matches("run", alone(model))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "layout",
     [
@@ -116,31 +124,33 @@ def test_a_run_resumes_under_any_other_layout(model, layouts, alone, corpus):
     ],
 )
 def test_under_the_same_layout_a_resume_is_exact_with_dropout(layout, corpus):
-    words = [*MODELS["adamw"], "train.steps=6", "model.dropout=0.2", "checkpoint.every=2"]
-    words += keys(layout)
-    train(corpus, "straight", *words)
-    train(corpus, "resumed", *words, "train.stop_at=3")
-    train(corpus, "resumed", *words)
+    args = [*MODELS["adamw"], "train.steps=6", "model.dropout=0.2", "checkpoint.every=2"]
+    args += keys(layout)
+    train(corpus, "straight", *args)
+    train(corpus, "resumed", *args, "train.stop_at=3")
+    train(corpus, "resumed", *args)
     assert_same_run(Path("resumed"), Path("straight"))
 
 
+@pytest.mark.integration
 def test_a_batch_that_the_ranks_do_not_divide_still_resumes(corpus):
-    words = ["train.steps=6", "train.micro_batch_size=1", "train.precision=fp16"]
-    train(corpus, "alone", *words)
-    train(corpus, "run", *words, "train.stop_at=2")
-    train(corpus, "run", *words, *keys("processes=3 shard=true"))
+    args = ["train.steps=6", "train.micro_batch_size=1", "train.precision=fp16"]
+    train(corpus, "alone", *args)
+    train(corpus, "run", *args, "train.stop_at=2")
+    train(corpus, "run", *args, *keys("processes=3 shard=true"))
     assert losses(Path("run")) == pytest.approx(losses(Path("alone")), abs=2e-3)
     assert [x["tokens"] for x in step_lines(Path("run"))] == [128 * n for n in range(1, 7)]
 
 
-def test_a_loaded_model_is_split_too_and_a_budget_in_minutes_is_agreed_on(alone, corpus):
+@pytest.mark.integration
+def test_a_pretrained_model_is_sharded_and_the_ranks_agree_on_a_budget_in_minutes(alone, corpus):
     shutil.copytree(alone("adamw") / "model", "base", ignore=shutil.ignore_patterns("pretrainer.*"))
-    words = ["train", f"data.train={corpus}", "model.path=base", "train.batch_size=4"]
-    words += ["data.seq_len=32", "train.precision=fp32", "optim={lr: 0.001, warmup: 0, decay: 0}"]
+    args = ["train", f"data.train={corpus}", "model.path=base", "train.batch_size=4"]
+    args += ["data.seq_len=32", "train.precision=fp32", "optim={lr: 0.001, warmup: 0, decay: 0}"]
     result = succeed(
-        *words, "out=run", "train.minutes=0.005", *keys("processes=4 tensor=2 shard=true")
+        *args, "out=run", "train.minutes=0.005", *keys("processes=4 tensor=2 shard=true")
     )
-    succeed(*words, "out=alone", f"train.steps={result['steps']}")
+    succeed(*args, "out=alone", f"train.steps={result['steps']}")
     assert losses(Path("run")) == pytest.approx(losses(Path("alone")), abs=1e-4)
 
 
@@ -149,26 +159,27 @@ def sharded(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("sharded")
     layout = keys("processes=4 tensor=2 shard=true checkpoint.every=10")
     log = command(*train_words(corpus, out, *RUN, *MODELS["adamw"], *layout)).err
-    assert log.count("Model: ") == log.count("records, ") == 1  # one rank speaks
+    assert log.count("Model: ") == log.count("records, ") == 1  # only one rank logs
     return out
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_distributed_checkpoint_reads_our_pieces_and_each_is_stored_once(sharded, alone):
+def test_torch_distributed_checkpoint_reads_the_shards_and_each_is_stored_once(sharded, alone):
     reference = alone("adamw") / "checkpoints" / "step-20"
-    wanted = load_file(reference / "model.safetensors") | load_file(
+    expected = load_file(reference / "model.safetensors") | load_file(
         reference / "optimizer.safetensors"
     )
-    found, folder = (
-        {key: x * torch.nan for key, x in wanted.items()},
+    loaded, folder = (
+        {key: x * torch.nan for key, x in expected.items()},
         sharded / "checkpoints/step-20",
     )
-    dcp.load(found, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
-    torch.testing.assert_close(found, wanted, atol=2e-3, rtol=0)
+    dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+    torch.testing.assert_close(loaded, expected, atol=2e-3, rtol=0)
     sizes = [
         sum(x.numel() for x in load_file(path).values()) for path in folder.glob("*.safetensors")
     ]
-    assert len(sizes) == 8 and sum(sizes) == sum(x.numel() for x in wanted.values())
+    assert len(sizes) == 8 and sum(sizes) == sum(x.numel() for x in expected.values())
     assert succeed("inspect", sharded, "--fail-on", "pickle")["pickles"] == 0
     succeed("export", folder, "again")
     assert (
@@ -177,13 +188,14 @@ def test_distributed_checkpoint_reads_our_pieces_and_each_is_stored_once(sharded
     )
 
 
+@pytest.mark.integration
 def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, corpus):
     run = Path(shutil.copytree(sharded, "run", ignore=shutil.ignore_patterns("model")))
     lost = run / "checkpoints/step-20/model-rank-00002.safetensors"
     lost.unlink()
     os.truncate(run / "checkpoints/step-10/optimizer-rank-00003.safetensors", 99)
-    words = train_words(corpus, run, *RUN, *MODELS["adamw"], "parallel.processes=2")
-    result = command(*words)
+    args = train_words(corpus, run, *RUN, *MODELS["adamw"], "parallel.processes=2")
+    result = command(*args)
     assert result.status == 2 and result.err.count("Error: ") == 1
     assert (
         f"{lost} is missing" in result.err and "rank-00003.safetensors does not match" in result.err
@@ -191,7 +203,7 @@ def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, co
     manifest = json.loads(lost.with_name("manifest.json").read_text())
     del manifest["files"][lost.name]
     lost.with_name("manifest.json").write_text(json.dumps(manifest))
-    assert "so a file is missing" in refused(*words[:-1])
+    assert "so a file is missing" in refused(*args[:-1])
 
 
 @pytest.mark.parametrize(
@@ -226,13 +238,13 @@ def test_a_layout_that_does_not_divide_is_refused_before_launch(layout, expected
 
 
 def test_a_model_that_cannot_be_split_is_refused_once(corpus):
-    words = ["objective=mlm", "model.width=auto", "train.steps=1", *keys("processes=2 tensor=2")]
-    assert "is not a causal Transformer" in refused(*train_words(corpus, "run", *words))
+    args = ["objective=mlm", "model.width=auto", "train.steps=1", *keys("processes=2 tensor=2")]
+    assert "is not a causal Transformer" in refused(*train_words(corpus, "run", *args))
 
 
-def test_preview_does_not_mind_the_layout(corpus):
-    words = ["preview", f"data.train={corpus}", "model.size=tiny", "train.steps=1"]
-    assert succeed(*words, *keys("processes=2 tensor=2")) == succeed(*words)
+def test_preview_ignores_the_parallel_layout(corpus):
+    args = ["preview", f"data.train={corpus}", "model.size=tiny", "train.steps=1"]
+    assert succeed(*args, *keys("processes=2 tensor=2")) == succeed(*args)
 
 
 def test_auto_shards_only_a_large_model():

@@ -1,4 +1,4 @@
-"""The interface that gloo listens on, and the limit on open files."""
+"""Tests the choice of gloo's network interface, rank discovery and the limit on open files."""
 
 import json
 import os
@@ -43,22 +43,25 @@ def test_this_machine_reaches_itself_through_loopback():
     assert name.startswith("lo") and socket.if_nametoindex(name)
 
 
-@pytest.mark.parametrize("own", [None, "eth7"])
-def test_the_users_choice_stands_and_ours_does_not_last(own, monkeypatch):
-    monkeypatch.setattr(os, "environ", {network.GLOO_INTERFACE: own} if own else {})
+@pytest.mark.parametrize("user_value", [None, "eth7"])
+def test_the_users_gloo_interface_wins_and_an_automatic_one_is_unset_afterwards(
+    user_value, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", {network.GLOO_INTERFACE: user_value} if user_value else {})
     with network.gloo_interface("ib0"):
-        assert os.environ[network.GLOO_INTERFACE] == (own or "ib0")
-    assert os.environ.get(network.GLOO_INTERFACE) == own
+        assert os.environ[network.GLOO_INTERFACE] == (user_value or "ib0")
+    assert os.environ.get(network.GLOO_INTERFACE) == user_value
 
 
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [("", list(MACHINE)), ("ib,eth", ["ib0"]), ("^lo,docker", ["ib0"]), ("=ib", []), ("eth0", [])],
 )
-def test_nccls_setting_is_read_as_nccl_reads_it(setting, expected):
+def test_nccl_socket_ifname_is_parsed_like_nccl_does(setting, expected):
     assert network.nccl_interfaces(setting, list(MACHINE)) == expected
 
 
+@pytest.mark.integration
 def test_a_wrong_interface_is_named_with_its_variable(corpus, monkeypatch):
     monkeypatch.setenv(network.GLOO_INTERFACE, "absent0")
     result = command(*train_words(corpus, "run", "parallel.processes=2"))
@@ -101,10 +104,10 @@ def two_machines():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("job", ["train", "doctor"])
-def test_two_machines_connect_though_the_first_knows_itself_by_loopback(job, two_machines, corpus):
-    words = train_words(
-        corpus, "run", "train.steps=3", "parallel.shard=true", "train.compile=false"
-    )
+def test_two_machines_connect_when_the_master_address_resolves_to_loopback(
+    job, two_machines, corpus
+):
+    args = train_words(corpus, "run", "train.steps=3", "parallel.shard=true", "train.compile=false")
     shared = {x: y for x, y in os.environ.items() if x != network.GLOO_INTERFACE}
     shared |= {
         "WORLD_SIZE": "2",
@@ -114,7 +117,7 @@ def test_two_machines_connect_though_the_first_knows_itself_by_loopback(job, two
     }
     ranks = [
         subprocess.Popen(
-            [*prefix, *COMMAND, job, *words[1:], "--json"],
+            [*prefix, *COMMAND, job, *args[1:], "--json"],
             env=shared | {"RANK": str(rank), "MASTER_ADDR": address},
             stdout=subprocess.PIPE,
         )
@@ -132,7 +135,7 @@ def test_two_machines_connect_though_the_first_knows_itself_by_loopback(job, two
     assert job == "train" or "through cable (10.99.0.1)" in printed[0]
 
 
-def test_ranks_count_those_on_their_machine_where_the_launcher_does_not(monkeypatch):
+def test_local_ranks_are_inferred_if_the_launcher_gives_none(monkeypatch):
     for name, value in {"RANK": "2", "WORLD_SIZE": "3", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
     store = torch.distributed.HashStore()

@@ -1,4 +1,4 @@
-"""Runs and data on a real S3 server, which the tests start on loopback."""
+"""Tests runs and data on an S3 server, which the tests start on loopback."""
 
 import errno
 import json
@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from pretrainer.core import storage
+from pretrainer.core import retries, storage
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 
 from support import assert_same_run, command, refused, succeed, train, train_words
+
+pytestmark = pytest.mark.integration
 
 RUN = ["train.steps=9", "model.dropout=0.1", "checkpoint.every=2", "checkpoint.background=true"]
 RUN += ["parallel.processes=2", "parallel.shard=true"]
@@ -20,13 +22,13 @@ RUN += ["parallel.processes=2", "parallel.shard=true"]
 
 def test_a_run_on_s3_resumes_on_a_bare_machine(s3, corpus, empty_cache):
     s3.put_file(str(corpus), "bucket/data/stories.txt")
-    words = train_words("s3://bucket/data", "s3://bucket/run", *RUN)
-    succeed(*words, "train.stop_at=5")
+    args = train_words("s3://bucket/data", "s3://bucket/run", *RUN)
+    succeed(*args, "train.stop_at=5")
     assert succeed("export", "s3://bucket/run", "early")["step"] == 5
     s3.pipe_file("bucket/run/checkpoints/step-5/model-rank-00001.safetensors", b"damaged")
     s3.pipe_file("bucket/run/checkpoints/step-7/state.json", b"of a save that never finished")
     shutil.rmtree(empty_cache)
-    resumed = command(*words, "--json")
+    resumed = command(*args, "--json")
     assert "step-5/model-rank-00001.safetensors does not match" in resumed.err
     assert json.loads(resumed.out).get("resumed_from") == 4, resumed.err
     s3.get("bucket/run", "copy", recursive=True)
@@ -35,9 +37,7 @@ def test_a_run_on_s3_resumes_on_a_bare_machine(s3, corpus, empty_cache):
     train(corpus, "local", *RUN)
     assert_same_run(Path("copy"), Path("local"))
     assert succeed("generate", "s3://bucket/run", "No.") == succeed("generate", "local", "No.")
-    assert succeed(*words, "parallel.processes=1", "train.extend=true", "train.steps=11")[
-        "finished"
-    ]
+    assert succeed(*args, "parallel.processes=1", "train.extend=true", "train.steps=11")["finished"]
     assert s3.exists("bucket/run/model-step-9/config.json")
     assert "cannot write to s3://typo/run" in refused(*train_words(corpus, "s3://typo/run"))
     assert "is not a folder" in refused("generate", "s3://bucket/typo", "No.")
@@ -56,25 +56,26 @@ def test_the_disks_that_stage_an_upload_must_have_room(variable, corpus, empty_c
     assert "99 bytes free" in message and f"Set {variable}" in message
 
 
-def test_a_store_that_fails_to_answer_has_not_lost_the_checkpoint(s3, corpus, monkeypatch):
-    words = train_words(corpus, "s3://bucket/run", "train.steps=4", "checkpoint.every=1")
-    succeed(*words, "train.stop_at=2")
-    assert len(succeed("preview", *words[1:], "--count", 2)["examples"]) == 2
+def test_a_store_outage_is_not_mistaken_for_a_damaged_checkpoint(s3, corpus, monkeypatch):
+    args = train_words(corpus, "s3://bucket/run", "train.steps=4", "checkpoint.every=1")
+    succeed(*args, "train.stop_at=2")
+    assert len(succeed("preview", *args[1:], "--count", 2)["examples"]) == 2
     ask = type(s3)._call_s3
 
-    async def busy(self, method, *args, **options):
+    async def busy(self, method, *rest, **options):
         if method == "head_object" and options["Key"].endswith("step-2/model.safetensors"):
             raise OSError(errno.EBUSY, "Slow down")
-        return await ask(self, method, *args, **options)
+        return await ask(self, method, *rest, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(type(s3), "_call_s3", busy)
-        failed = command(*words)
+        patch.setattr(retries, "FIRST_WAIT_SECONDS", 0.001)
+        failed = command(*args)
     assert failed.status == 1 and "Slow down" in failed.err and "damaged" not in failed.err
-    assert succeed(*words)["resumed_from"] == 2
+    assert succeed(*args)["resumed_from"] == 2
 
 
-def test_a_name_with_brackets_is_no_pattern(s3, corpus):
+def test_a_name_with_brackets_is_not_treated_as_a_glob(s3, corpus):
     s3.pipe_file(other := "bucket/run1/checkpoints/step-1/manifest.json", b"of another run")
     train(corpus, "s3://bucket/run[1]", "train.steps=2", "checkpoint={every: 1, keep: 1}")
     assert s3.exists(other) and not s3.find("bucket/run[1]/checkpoints/step-1")
@@ -94,7 +95,7 @@ def texts(url, **options):
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/data", "s3://bucket/data/*"])
-def test_data_is_listed_anew_each_time_and_a_folders_marker_is_no_file(url, s3):
+def test_listings_are_not_cached_and_skip_folder_markers(url, s3):
     s3.call_s3("put_object", Bucket="bucket", Key="data/", Body=b"")
     s3.pipe_file("bucket/data/a", b"first")
     assert texts(url, format="text") == [b"first"]

@@ -1,4 +1,4 @@
-"""What every task must do."""
+"""Tests that every fine-tuning task must pass."""
 
 import json
 from pathlib import Path
@@ -7,11 +7,15 @@ import pytest
 
 from pretrainer.objectives.config import TASKS
 
-from support import assert_same_run, command, step_lines, succeed, tiny
+from support import assert_same_run, command, step_lines, succeed, tiny, with_thorough
 from task_files import task_file, task_words
 
+pytestmark = pytest.mark.integration
+
 COUNT = 24
-LEARNT = {
+# These train with the head and the loss of classifier, multiple_choice, vit and s2t.
+SIMILAR = ("ranking", "cloze", "image_classifier", "speech2text")
+MAIN_METRIC = {
     "multi_label": "f1",
     "regression": "pearson",
     "ranking": "mrr",
@@ -20,7 +24,7 @@ LEARNT = {
     "text2text": "exact_match",
 }
 # The first line of the predictions, and how many follow.
-WRITTEN = {
+PREDICTION_FORMAT = {
     "ner": ("pred_label", COUNT),
     "extractive_qa": ("{", COUNT + 1),
     "cloze": ("{", COUNT + 1),
@@ -35,19 +39,18 @@ def task(request):
     return request.param
 
 
-def test_it_learns_and_then_scores_and_predicts_as_it_validated(task):
-    words = tiny("train.steps=90", "train.batch_size=16", "model.dropout=0", "validation.every=45")
-    valid = succeed(*task_words(task, "run", *words))["valid"]
-    assert valid[LEARNT.get(task, "acc")] > (0.4 if task in ("simcse", "speech2text") else 0.85), (
-        valid
-    )
+def test_a_task_learns_and_eval_and_predict_agree_with_validation(task):
+    args = tiny("train.steps=90", "train.batch_size=16", "model.dropout=0", "validation.every=45")
+    valid = succeed(*task_words(task, "run", *args))["valid"]
+    min_score = 0.4 if task in ("simcse", "speech2text") else 0.85
+    assert valid[MAIN_METRIC.get(task, "acc")] > min_score, valid
     files = str(task_file(task, "dev", COUNT)).strip("[]").split(", ")
-    again = succeed("eval", "run", *(word for file in files for word in ("--data", file)))
+    again = succeed("eval", "run", *(arg for file in files for arg in ("--data", file)))
     assert again.keys() == valid.keys()
     for key, value in valid.items():
         assert again[key] == (pytest.approx(value, abs=1e-4) if type(value) is float else value)
     lines = command("predict", "run", "--data", files[0]).out.splitlines()
-    first, rest = WRITTEN.get(task, ("label", COUNT))
+    first, rest = PREDICTION_FORMAT.get(task, ("label", COUNT))
     assert lines[0].startswith(first) and len(lines) == 1 + rest
     assert "Example 3, from" in command("preview", "run/config.yaml").out
     assert "<h2>Samples</h2>" in Path("run/report.html").read_text()
@@ -55,17 +58,22 @@ def test_it_learns_and_then_scores_and_predicts_as_it_validated(task):
     assert [line["step"] for line in logged if "valid_loss" in line] == [45, 90]
 
 
-def test_it_resumes_bit_for_bit_and_neither_shards_nor_accumulation_change_it(task):
-    words = tiny("train.steps=4", "train.batch_size=8", "model.dropout=0", "validation.every=2")
-    words += ["optim.name=adamw", "model.init=normal", *["objective.crf=true"] * (task == "ner")]
-    whole = succeed(*task_words(task, "whole", *words))["valid"]
-    succeed(*task_words(task, "resumed", *words, "train.stop_at=3"))
-    assert succeed(*task_words(task, "resumed", *words))["resumed_from"] == 3
+@pytest.mark.parametrize("task", with_thorough(TASKS, SIMILAR))
+def test_a_task_resumes_exactly_and_is_unaffected_by_sharding_and_accumulation(task):
+    args = tiny("train.steps=4", "train.batch_size=8", "model.dropout=0", "validation.every=2")
+    args += ["optim.name=adamw", "model.init=normal"]
+    if task == "ner":
+        args.append("objective.crf=true")
+    whole = succeed(*task_words(task, "whole", *args))["valid"]
+    succeed(*task_words(task, "resumed", *args, "train.stop_at=3"))
+    assert succeed(*task_words(task, "resumed", *args))["resumed_from"] == 3
     assert_same_run(Path("resumed"), Path("whole"))
     ranks = ["train.micro_batch_size=3", "parallel={processes: 2, shard: true}"]
-    sharded = succeed(*task_words(task, "sharded", *words, *ranks))["valid"]
+    sharded = succeed(*task_words(task, "sharded", *args, *ranks))["valid"]
     assert sharded.keys() == whole.keys() and sharded["tokens"] == whole["tokens"]
     assert sharded["loss"] == pytest.approx(whole["loss"], rel=1e-3)
-    for ours, theirs in zip(step_lines(Path("sharded")), step_lines(Path("whole")), strict=True):
+    for actual, expected in zip(
+        step_lines(Path("sharded")), step_lines(Path("whole")), strict=True
+    ):
         for key in ("loss", "grad_norm", "tokens"):
-            assert ours[key] == pytest.approx(theirs[key], rel=1e-3)
+            assert actual[key] == pytest.approx(expected[key], rel=1e-3)

@@ -1,7 +1,8 @@
-"""Which files the tasks read or refuse, and how they handle long records."""
+"""Tests which files the tasks read or refuse, and how they handle long records."""
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pyarrow
@@ -43,10 +44,10 @@ def written(name, text):
 )
 def test_public_files_read_with_no_keys(file, layout, count, texts, facts):
     path = shared(f"data/tasks/{file}")
-    found, inputs = items(path, layout), items(path, layout, answered=False)
-    assert (len(found), len(found[0].texts)) == (count, texts)
-    assert facts.items() <= found[0].facts.items()
-    assert [x.texts for x in inputs] == [x.texts for x in found]
+    labelled, inputs = items(path, layout), items(path, layout, answered=False)
+    assert (len(labelled), len(labelled[0].texts)) == (count, texts)
+    assert facts.items() <= labelled[0].facts.items()
+    assert [x.texts for x in inputs] == [x.texts for x in labelled]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_public_files_read_with_no_keys(file, layout, count, texts, facts):
         ("a.txt", "utf-16", "\t", []),
     ],
 )
-def test_a_spreadsheets_table_reads_as_a_clean_one(name, encoding, delimiter, above):
+def test_a_spreadsheet_export_reads_like_a_clean_table(name, encoding, delimiter, above):
     with open(name, "w", encoding=encoding, newline="") as file:
         rows = [["Label ", "Text A", ""], *([*row, ""] for row in ROWS), ["", "", ""]]
         csv.writer(file, delimiter=delimiter).writerows(above + rows)
@@ -134,10 +135,8 @@ SQUAD = json.dumps({"data": [{"paragraphs": [{"context": "a moth", "qas": QUESTI
     ],
 )
 def test_bad_input_is_named_with_its_file_and_line(task, name, text, message, bert):
-    import re
-
-    words = task_words(task, "run", f"model.path={bert}", f"data.valid={written(name, text)}")
-    assert re.match(f"{name},? {message}", found := refused(*words)), found
+    args = task_words(task, "run", f"model.path={bert}", f"data.valid={written(name, text)}")
+    assert re.match(f"{name},? {message}", error := refused(*args)), error
 
 
 def test_predictions_line_up_with_their_inputs(bert):
@@ -157,15 +156,19 @@ def test_predictions_line_up_with_their_inputs(bert):
     assert "not fine-tuned" in refused("predict", bert, "--data", "a.txt")
 
 
+@pytest.mark.integration
 def test_every_word_of_a_long_text_is_tagged():
     result = command(*task_words("ner", "run", *tiny("train.steps=60", "data.seq_len=6")))
     assert "windowed" in result.err
     words = ["we", "heron", "\u200b", "saw", "otter"] * 9
-    (found,) = pretrainer.predict("run", write_jsonl("a.jsonl", [{"tokens": words}]))["predictions"]
-    assert len(found["tags"]) == 45 and set(found["tags"][1::5] + found["tags"][4::5]) == {"B-PET"}
+    inputs = write_jsonl("a.jsonl", [{"tokens": words}])
+    (prediction,) = pretrainer.predict("run", inputs)["predictions"]
+    assert len(prediction["tags"]) == 45 and set(
+        prediction["tags"][1::5] + prediction["tags"][4::5]
+    ) == {"B-PET"}
 
 
-def test_some_window_holds_the_answer_wherever_it_is(tokenizer):
+def test_an_answer_at_any_position_is_in_some_window(tokenizer):
     tokenizer.save(Path("bytes"))
     passage = "孫權封割據遼東的公孫淵為燕王 and then the ferry crosses the tide. " * 2 + "水"
     spans = [(0, 2), (8, 11), (24, 33), (len(passage) - 1, len(passage))]
@@ -176,59 +179,63 @@ def test_some_window_holds_the_answer_wherever_it_is(tokenizer):
     write_jsonl("b.jsonl", [{"context": passage, "question": "what", "answers": answers[:1]}])
     keys = ["objective=cmrc", "tokenizer.path=bytes", "data.seq_len=48", "data.valid=b.jsonl"]
     _, task, source = objective_on("a.jsonl", *keys)
-    found = {}
+    decoded = {}
     for index in range(len(source)):
         example = task.example(source, index, None)
         assert len(example["inputs"]) <= 48
         if example["start"]:
             ids = example["inputs"][example["start"] : example["end"] + 1].tolist()
-            found[source[index].facts["answers"][0]] = tokenizer.decode(ids).strip()
-    assert found == {x["text"]: x["text"] for x in answers}
+            decoded[source[index].facts["answers"][0]] = tokenizer.decode(ids).strip()
+    assert decoded == {x["text"]: x["text"] for x in answers}
 
 
+@pytest.mark.integration
 def test_a_record_uses_each_candidate_once_and_masks_its_other_blanks(bert):
     record = {"content": ["we #idiom000001# saw #idiom000002# it"], "candidates": ["moth", "attic"]}
     write_jsonl("train.json", [record])
     written("train_answer.json", json.dumps({"#idiom000001#": 1, "#idiom000002#": 0}))
-    words = ["chid", f"model.path={bert}", "data.train=train.json", "data.shuffle=false"]
-    succeed("finetune", *words, "out=run", "train.steps=1")
+    args = ["chid", f"model.path={bert}", "data.train=train.json", "data.shuffle=false"]
+    succeed("finetune", *args, "out=run", "train.steps=1")
     first = succeed("preview", "run/config.yaml")["examples"][0]
     assert first["text"].startswith("[CLS] moth [SEP] we [SEP] saw [MASK] it [SEP] [CLS] attic")
     chosen = json.loads(command("predict", "run", "--data", "train.json").out)
     assert list(chosen) == ["#idiom000001#", "#idiom000002#"] and set(chosen.values()) == {0, 1}
 
 
+@pytest.mark.integration
 def test_a_folder_of_splits_and_a_file_of_labels(bert):
-    task_file("multi_label"), task_file("multi_label", "dev", 24), task_file("multi_label", "test")
+    for split, count in {"train": 96, "dev": 24, "test": 96}.items():
+        task_file("multi_label", split, count)
     names = written("names.txt", "heron\notter\nmoth\nlynx\n")
-    words = [f"model.path={bert}", "data.train=multi_label", f"objective.labels={names}", "out=run"]
-    result = succeed("finetune", "multi_label", *words)
+    args = [f"model.path={bert}", "data.train=multi_label", f"objective.labels={names}", "out=run"]
+    result = succeed("finetune", "multi_label", *args)
     assert result["steps"] == 3 * 96 / 32
     assert set(result["valid"]["by_label"]) == {"heron", "otter", "moth", "lynx"}
     assert succeed("eval", "run", "--data", "multi_label")["tokens"] == result["valid"]["tokens"]
 
 
+@pytest.mark.integration
 def test_several_tasks_are_written_side_by_side(bert):
     succeed(*task_words("multi_task", "run", f"model.path={bert}", "train.steps=2"))
     out = command(
         "predict", "run", "--data", written("a.tsv", table("text_a", [["moth"]])), "--prob"
     ).out
-    labels, chances = (cell.split("|") for cell in out.splitlines()[1].split("\t"))
-    assert labels[0] in ("good", "bad") and [len(x.split()) for x in chances] == [2, 4]
+    labels, probabilities = (cell.split("|") for cell in out.splitlines()[1].split("\t"))
+    assert labels[0] in ("good", "bad") and [len(x.split()) for x in probabilities] == [2, 4]
     other = written("other.tsv", table("label text_a", ROWS))
     assert "is of the task 'other'" in refused("eval", "run", "--data", other)
 
 
-def test_a_slip_among_several_tasks_is_offered_their_own_key(bert):
+def test_a_suspicious_multi_task_label_points_to_objective_tasks(bert):
     names = [written(f"{x}.tsv", table("label text_a", [*ROWS, ["NaN", "moth"]])) for x in "ab"]
-    words = [f"model.path={bert}", f"data.train=[{', '.join(map(str, names))}]", "out=run"]
-    assert "list the classes in objective.tasks." in refused("finetune", "multi_task", *words)
+    args = [f"model.path={bert}", f"data.train=[{', '.join(map(str, names))}]", "out=run"]
+    assert "list the classes in objective.tasks." in refused("finetune", "multi_task", *args)
 
 
 @pytest.mark.parametrize("cell", ["[1, 0, 0, 1]", "[1. 0. 0. 1.]", "0 3", "[0 3]", "0,3"])
-def test_labels_as_marks_or_as_arrays(cell):
-    (found,) = items(written("a.tsv", f"text\tlabels\na b\t{cell}\n"), "class_sets")
-    assert found.facts["labels"] == ["0", "3"]
+def test_label_sets_are_read_as_multi_hot_vectors_or_as_indices(cell):
+    (item,) = items(written("a.tsv", f"text\tlabels\na b\t{cell}\n"), "class_sets")
+    assert item.facts["labels"] == ["0", "3"]
 
 
 @pytest.mark.parametrize(
@@ -244,6 +251,7 @@ def test_a_word_in_each_row_under_a_header(name, text):
     assert found == [(["a", "b"], ["O", "B-X"]), (["c"], ["O"])]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "names", [["train.tsv", "test.tsv", "raw/in_train.tsv"], ["train/0.tsv", "test/0.tsv"]]
 )
@@ -251,14 +259,16 @@ def test_a_folders_splits_stay_apart_and_its_columns_are_remembered(names, bert)
     for name, count in zip(names, (8, 3, 5), strict=False):
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         written(f"data/{name}", "label\ttitle\tcontent\n" + "a\tfine\tx\nb\tdull\tx\n" * count)
-    words = [f"model.path={bert}", "data.train=data", "data.text_field=title", "train.steps=1"]
-    assert succeed("prepare", "objective=classifier", *words)["records"] == 16
-    succeed("finetune", "classifier", *words, "out=run")
+    args = [f"model.path={bert}", "data.train=data", "data.text_field=title", "train.steps=1"]
+    assert succeed("prepare", "objective=classifier", *args)["records"] == 16
+    succeed("finetune", "classifier", *args, "out=run")
     assert sum(map(sum, succeed("eval", "run", "--data", "data")["confusion"])) == 6
-    found = pretrainer.predict("run", "data")["predictions"]
+    predictions = pretrainer.predict("run", "data")["predictions"]
     (alone,) = pretrainer.predict("run", written("a.txt", "dull\n"))["predictions"]
-    assert len(found) == 6 and found[1]["logits"] == pytest.approx(alone["logits"], abs=1e-5)
+    assert len(predictions) == 6 and predictions[1]["logits"] == pytest.approx(
+        alone["logits"], abs=1e-5
+    )
 
 
-def test_text_in_a_prediction_is_no_formula():
+def test_predictions_are_escaped_against_spreadsheet_formulas():
     assert tsv([["=1+1", "@x", "-1.5", "-1 2", "a=b"]]) == "'=1+1\t'@x\t-1.5\t-1 2\ta=b\n"

@@ -1,4 +1,4 @@
-"""A fine-tuned model gives our answers in plain `transformers`, from the raw text."""
+"""Tests that a fine-tuned model gives the same predictions in `transformers`, from raw text."""
 
 import json
 from pathlib import Path
@@ -13,12 +13,14 @@ import pretrainer
 from support import final_weights, refused, step_lines, succeed, their_model
 from task_files import PROMPT, table, task_file, task_words
 
-BRIEFLY = ["train.steps=3", "optim.lr=0.003", "train.precision=fp32", "train.device=cpu"]
+pytestmark = pytest.mark.integration
+
+SHORT_RUN = ["train.steps=3", "optim.lr=0.003", "train.precision=fp32", "train.device=cpu"]
 TEXTS = ["we saw a moth", "it was dull there then again in the old quarry"]
 
 
 def tuned(task, base, kind, *extra):
-    succeed(*task_words(task, "run", f"model.path={base}", *BRIEFLY, *extra))
+    succeed(*task_words(task, "run", f"model.path={base}", *SHORT_RUN, *extra))
     model, loading = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
         "run/model", output_loading_info=True
     )
@@ -34,43 +36,46 @@ def predicted(text, name="inputs.tsv", **options):
 def base_of(family, word_pieces, tokenizer):
     causal = family in ("llama", "gpt2", "gpt_neox")
     sizes = {"distilbert": {"hidden_dim": 48}, "roberta": {"type_vocab_size": 1}}.get(family, {})
-    kind = "CausalLM" if causal else "" if family == "mpnet" else "MaskedLM"
-    if not kind:
+    if family == "mpnet":
         config = transformers.MPNetConfig(
             vocab_size=word_pieces.size, hidden_size=32, num_hidden_layers=1, num_attention_heads=2
         )
         transformers.MPNetModel(config).save_pretrained("base")
         word_pieces.save(Path("base"))
+    elif causal:
+        their_model(family, "base", tokenizer, "CausalLM", **sizes)
     else:
-        their_model(family, "base", tokenizer if causal else word_pieces, kind, **sizes)
+        their_model(family, "base", word_pieces, "MaskedLM", **sizes)
     return "base"
 
 
 @pytest.mark.parametrize(
     "family", ["bert", "roberta", "modernbert", "llama", "gpt2", "distilbert", "mpnet", "gpt_neox"]
 )
-def test_a_classifier_of_pairs(family, word_pieces, tokenizer):
+def test_pair_classification_matches_transformers(family, word_pieces, tokenizer):
     pairs = task_file("siamese")
     data = [f"data.train={pairs}", "data.valid=null"]
     base = base_of(family, word_pieces, tokenizer)
     model, encode = tuned("classifier", base, "SequenceClassification", *data)
     assert model.config.id2label == {0: "bad", 1: "good"}
-    ours = predicted(table("text_a text_b", [TEXTS, TEXTS[:1] * 2]))
-    theirs = model(**encode(TEXTS[:1] * 2, TEXTS[::-1], padding=True, return_tensors="pt")).logits
-    torch.testing.assert_close(torch.tensor([x["logits"] for x in ours]), theirs, atol=1e-4, rtol=0)
+    actual = predicted(table("text_a text_b", [TEXTS, TEXTS[:1] * 2]))
+    expected = model(**encode(TEXTS[:1] * 2, TEXTS[::-1], padding=True, return_tensors="pt")).logits
+    torch.testing.assert_close(
+        torch.tensor([x["logits"] for x in actual]), expected, atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("task", ["regression", "multi_label"])
-def test_the_pipeline_knows_what_the_logits_mean(task, bert):
+def test_the_pipeline_applies_the_right_activation_to_the_logits(task, bert):
     model, encode = tuned(task, bert, "SequenceClassification")
     run = transformers.pipeline("text-classification", model, tokenizer=encode, top_k=None)
-    for ours, theirs in zip(predicted(table("text_a", zip(TEXTS))), run(TEXTS), strict=True):
-        scores = [x["score"] for x in sorted(theirs, key=lambda x: x["label"])]
-        assert ours.get("prob", [ours["label"]]) == pytest.approx(scores, abs=1e-5)
+    for actual, expected in zip(predicted(table("text_a", zip(TEXTS))), run(TEXTS), strict=True):
+        scores = [x["score"] for x in sorted(expected, key=lambda x: x["label"])]
+        assert actual.get("prob", [actual["label"]]) == pytest.approx(scores, abs=1e-5)
 
 
 @pytest.mark.parametrize("family", ["albert", "modernbert", "gpt2", "distilbert"])
-def test_a_tagger(family, word_pieces, tokenizer):
+def test_tagging_matches_transformers(family, word_pieces, tokenizer):
     model, encode = tuned("ner", base_of(family, word_pieces, tokenizer), "TokenClassification")
     inputs = encode(text := "we saw herons in the old quarry", return_tensors="pt")
     best = model(**inputs).logits[0].argmax(-1)
@@ -80,27 +85,29 @@ def test_a_tagger(family, word_pieces, tokenizer):
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert", "distilbert"])
-def test_an_answer_from_a_passage(family, word_pieces, tokenizer):
+def test_extractive_qa_matches_transformers(family, word_pieces, tokenizer):
     base = base_of(family, word_pieces, tokenizer)
     model, encode = tuned("extractive_qa", base, "QuestionAnswering")
     inputs = encode(*TEXTS, return_tensors="pt")
-    found, inside = model(**inputs), [n for n, x in enumerate(inputs.sequence_ids()) if x == 1]
+    output, inside = model(**inputs), [n for n, x in enumerate(inputs.sequence_ids()) if x == 1]
     spans = [(a, b) for a in inside for b in inside if a <= b]
-    first, last = max(spans, key=lambda x: found.start_logits[0, x[0]] + found.end_logits[0, x[1]])
+    first, last = max(
+        spans, key=lambda x: output.start_logits[0, x[0]] + output.end_logits[0, x[1]]
+    )
     answer = TEXTS[1][inputs.token_to_chars(first).start : inputs.token_to_chars(last).end]
     record = json.dumps({"question": TEXTS[0], "context": TEXTS[1]})
     assert predicted(record, "inputs.jsonl")[0]["answer"] == answer
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert", "distilbert"])
-def test_multiple_choice(family, word_pieces, tokenizer):
+def test_multiple_choice_matches_transformers(family, word_pieces, tokenizer):
     model, encode = tuned(
         "multiple_choice", base_of(family, word_pieces, tokenizer), "MultipleChoice"
     )
     inputs = encode(["was it"] * 2, TEXTS, padding=True, return_tensors="pt")
-    theirs = model(**{key: x[None] for key, x in inputs.items()}).logits[0].tolist()
-    ours = predicted(json.dumps({"question": "was it", "choices": TEXTS}), "inputs.jsonl")
-    assert ours[0]["logits"] == pytest.approx(theirs, abs=1e-5)
+    expected = model(**{key: x[None] for key, x in inputs.items()}).logits[0].tolist()
+    actual = predicted(json.dumps({"question": "was it", "choices": TEXTS}), "inputs.jsonl")
+    assert actual[0]["logits"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_prompt_needs_no_training_and_scores_only_its_answer_words(bert):
@@ -110,15 +117,15 @@ def test_a_prompt_needs_no_training_and_scores_only_its_answer_words(bert):
     run = transformers.pipeline("fill-mask", str(bert), targets=["fine", "dull"])
     scores = {x["token_str"]: x["score"] for x in run(f"{TEXTS[0]} it was [MASK]")}
     for keys in (PROMPT, ["objective.prompt_path=prompts.json", "objective.prompt_id=mood"]):
-        ours = succeed("predict", bert, "--data", "inputs.txt", "--objective", "prompt", *keys)
-        assert ours["predictions"][0]["prob"][0] == pytest.approx(
+        actual = succeed("predict", bert, "--data", "inputs.txt", "--objective", "prompt", *keys)
+        assert actual["predictions"][0]["prob"][0] == pytest.approx(
             scores["fine"] / sum(scores.values())
         )
-    words = task_words("prompt", "run", f"model.path={bert}", "objective.answer_words.bad=otters")
-    assert "'otters' is not one token" in refused(*words)
+    args = task_words("prompt", "run", f"model.path={bert}", "objective.answer_words.bad=otters")
+    assert "'otters' is not one token" in refused(*args)
 
 
-def test_simcse_is_the_papers_loss_and_embeds_as_it_was_trained(bert):
+def test_simcse_uses_the_published_loss_and_embed_uses_the_same_pooling(bert):
     pairs = [line.split("\t") for line in task_file("simcse").read_text().splitlines()[1:5]]
     keys = [
         "model.dropout=0",
@@ -126,7 +133,7 @@ def test_simcse_is_the_papers_loss_and_embeds_as_it_was_trained(bert):
         "train.batch_size=4",
         "objective.pooling=first",
     ]
-    succeed(*task_words("simcse", "run", f"model.path={bert}", *BRIEFLY, *keys))
+    succeed(*task_words("simcse", "run", f"model.path={bert}", *SHORT_RUN, *keys))
 
     def vectors(folder, texts):
         inputs = transformers.AutoTokenizer.from_pretrained(folder)(
@@ -138,8 +145,8 @@ def test_simcse_is_the_papers_loss_and_embeds_as_it_was_trained(bert):
     logits = torch.cosine_similarity(first[:, None], second, dim=-1) / 0.05
     loss = torch.nn.functional.cross_entropy(logits, torch.arange(4))
     assert step_lines(Path("run"))[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    ours = torch.tensor(pretrainer.embed("run", TEXTS)["embeddings"])
-    torch.testing.assert_close(ours, vectors("run/model", TEXTS), atol=1e-4, rtol=0)
+    actual = torch.tensor(pretrainer.embed("run", TEXTS)["embeddings"])
+    torch.testing.assert_close(actual, vectors("run/model", TEXTS), atol=1e-4, rtol=0)
 
 
 def test_soft_targets_mix_two_losses(bert):
@@ -148,32 +155,32 @@ def test_soft_targets_mix_two_losses(bert):
         table("label text_a logits", zip(("good", "bad"), TEXTS, ("0 2", "1 -1"), strict=True))
     )
     keys = ["objective.soft_targets=true", "objective.soft_alpha=0.3", "model.dropout=0"]
-    words = task_words(
-        "classifier", "soft", "model.path=run", *BRIEFLY, *keys, "train.batch_size=2"
+    args = task_words(
+        "classifier", "soft", "model.path=run", *SHORT_RUN, *keys, "train.batch_size=2"
     )
-    succeed(*words, "data.train=soft.tsv")
-    found = model(**encode(TEXTS, padding=True, return_tensors="pt"), labels=torch.tensor([1, 0]))
-    distance = (found.logits - torch.tensor([[0, 2], [1, -1]])).square().mean()
-    expected = 0.3 * distance + 0.7 * found.loss
+    succeed(*args, "data.train=soft.tsv")
+    output = model(**encode(TEXTS, padding=True, return_tensors="pt"), labels=torch.tensor([1, 0]))
+    distance = (output.logits - torch.tensor([[0, 2], [1, -1]])).square().mean()
+    expected = 0.3 * distance + 0.7 * output.loss
     assert step_lines(Path("soft"))[0]["loss"] == pytest.approx(expected.item(), rel=1e-4)
-    assert "train.tsv, line 2: objective.soft_targets needs 2 logits" in refused(
-        *words, "out=other"
-    )
+    assert "train.tsv, line 2: objective.soft_targets needs 2 logits" in refused(*args, "out=other")
 
 
 @pytest.mark.parametrize("task", ["classifier", "ner", "siamese", "multi_task", "extractive_qa"])
 def test_lora_trains_the_adapters_and_the_new_head_alone(task, bert):
     lora = "model.lora={rank: 2, targets: [query]}"
-    succeed(*task_words(task, "run", f"model.path={bert}", lora, *BRIEFLY))
+    succeed(*task_words(task, "run", f"model.path={bert}", lora, *SHORT_RUN))
     state = load_file("run/checkpoints/step-3/optimizer.safetensors")
-    learnt = {key.partition("/")[0] for key in state if "/" in key}
-    assert {"lora_A" in x or "lora_B" in x or x.startswith("heads.") for x in learnt} == {True}
-    assert any(name.startswith("heads.") for name in learnt)
-    table = next(
+    trained_names = {key.partition("/")[0] for key in state if "/" in key}
+    assert {"lora_A" in x or "lora_B" in x or x.startswith("heads.") for x in trained_names} == {
+        True
+    }
+    assert any(name.startswith("heads.") for name in trained_names)
+    embeddings = next(
         x for key, x in final_weights(Path("run")).items() if "word_emb" in key or "tokens" in key
     )
     assert torch.equal(
-        table, load_file(bert / "model.safetensors")["bert.embeddings.word_embeddings.weight"]
+        embeddings, load_file(bert / "model.safetensors")["bert.embeddings.word_embeddings.weight"]
     )
 
 
@@ -192,8 +199,8 @@ def test_a_new_head_starts_from_the_stored_pooler(word_pieces):
 
 
 def test_a_new_regression_head_starts_at_the_mean_score_and_an_old_one_is_kept(bert):
-    still = ["train.steps=1", "optim.lr=1e-12"]
-    succeed(*task_words("regression", "new", f"model.path={bert}", *still))
+    no_learning = ["train.steps=1", "optim.lr=1e-12"]
+    succeed(*task_words("regression", "new", f"model.path={bert}", *no_learning))
     rows, scored = (
         Path(f"regression/{x}.tsv").read_text().splitlines()[1:] for x in ("train", "dev")
     )
@@ -203,25 +210,25 @@ def test_a_new_regression_head_starts_at_the_mean_score_and_an_old_one_is_kept(b
     assert new["classifier.weight"].std().item() == pytest.approx(0.02, rel=0.4)
     Path("other.tsv").write_text(table("label text_a", [(n + 50, "a cat") for n in range(40)]))
     others = ["data.train=other.tsv", "train.seed=1"]
-    succeed(*task_words("regression", "old", "model.path=new", *others, *still))
+    succeed(*task_words("regression", "old", "model.path=new", *others, *no_learning))
     torch.testing.assert_close(final_weights(Path("old")), new)
 
 
-def test_a_new_multi_label_head_starts_at_how_often_each_label_is_given(bert):
+def test_a_new_multi_label_head_starts_at_the_label_frequencies(bert):
     rows = [("pet,wild" if n < 9 else "pet" if n < 89 else "wild", "a cat") for n in range(98)]
     Path("sets.tsv").write_text(table("label text_a", rows))
-    still = ["train.steps=1", "optim.lr=1e-12", "data.train=sets.tsv", "data.valid=null"]
-    succeed("finetune", "multi_label", f"model.path={bert}", *still, "out=run")
-    chances = final_weights(Path("run"))["classifier.bias"].sigmoid()
-    assert chances.tolist() == pytest.approx([0.9, 0.19])  # with add-one smoothing
+    no_learning = ["train.steps=1", "optim.lr=1e-12", "data.train=sets.tsv", "data.valid=null"]
+    succeed("finetune", "multi_label", f"model.path={bert}", *no_learning, "out=run")
+    probabilities = final_weights(Path("run"))["classifier.bias"].sigmoid()
+    assert probabilities.tolist() == pytest.approx([0.9, 0.19])  # with add-one smoothing
 
 
-def test_a_new_tagging_head_starts_at_how_often_each_tag_is_given(bert):
+def test_a_new_tagging_head_starts_at_the_tag_frequencies(bert):
     Path("tags.tsv").write_text(table("text_a label", [("we saw a moth", "O O O B-PET")] * 33))
-    still = ["train.steps=1", "optim.lr=1e-12", "data.train=tags.tsv", "data.valid=null"]
-    succeed("finetune", "ner", f"model.path={bert}", *still, "out=run")
-    chances = final_weights(Path("run"))["classifier.bias"].softmax(0)
-    assert chances.tolist() == pytest.approx([34 / 134, 100 / 134])  # with add-one smoothing
+    no_learning = ["train.steps=1", "optim.lr=1e-12", "data.train=tags.tsv", "data.valid=null"]
+    succeed("finetune", "ner", f"model.path={bert}", *no_learning, "out=run")
+    probabilities = final_weights(Path("run"))["classifier.bias"].softmax(0)
+    assert probabilities.tolist() == pytest.approx([34 / 134, 100 / 134])  # with add-one smoothing
 
 
 def test_one_encoder_initialises_both_encoders_of_a_siamese_model(bert):
@@ -238,8 +245,8 @@ def test_a_transformers_classifier_is_scored_and_predicts(word_pieces):
     labels = {"id2label": {0: "bad", 1: "good"}, "label2id": {"bad": 0, "good": 1}}
     their_model("distilbert", "run", word_pieces, "SequenceClassification", hidden_dim=48, **labels)
     rows = [line.split("\t") for line in task_file("classifier").read_text().splitlines()[1:]]
-    theirs = transformers.pipeline("text-classification", "run")([text for _, text in rows])
-    right = sum(x["label"] == label for x, (label, _) in zip(theirs, rows, strict=True))
+    expected = transformers.pipeline("text-classification", "run")([text for _, text in rows])
+    right = sum(x["label"] == label for x, (label, _) in zip(expected, rows, strict=True))
     assert succeed("eval", "run", "--data", task_file("classifier"))["acc"] == right / len(rows)
-    ours = pretrainer.predict("run", task_file("classifier"))["predictions"]
-    assert [x["score"] for x in ours] == pytest.approx([x["score"] for x in theirs], abs=1e-5)
+    actual = pretrainer.predict("run", task_file("classifier"))["predictions"]
+    assert [x["score"] for x in actual] == pytest.approx([x["score"] for x in expected], abs=1e-5)

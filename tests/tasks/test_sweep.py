@@ -1,3 +1,5 @@
+"""Tests cross-validation and grid search."""
+
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,13 @@ from pretrainer.model_io.load.pretrained import find_model
 from support import refused, succeed, tiny, train
 from task_files import task_file, task_words
 
+pytestmark = pytest.mark.integration
+
 
 def test_out_of_fold_features_come_from_the_model_that_did_not_see_the_row():
     train = task_file("classifier", count=48)
-    words = [f"data.train={train}", "data.folds=3", "out=cv", *tiny("train.steps=12")]
-    result = succeed("finetune", "classifier", *words)
+    args = [f"data.train={train}", "data.folds=3", "out=cv", *tiny("train.steps=12")]
+    result = succeed("finetune", "classifier", *args)
     features, rows = np.load(result["features"]), train.read_text().splitlines()[1:]
     truth = np.array([row.startswith("good") for row in rows])
     each = [
@@ -35,21 +39,21 @@ def test_out_of_fold_features_come_from_the_model_that_did_not_see_the_row():
     assert result["valid"]["acc"] == pytest.approx(np.mean([x["acc"] for x in result["folds"]]))
     succeed("predict", "cv", "--data", train, "--out", "test_features.npy")
     np.testing.assert_allclose(np.load("test_features.npy"), np.mean(each, 0), atol=1e-6)
-    assert succeed("finetune", "classifier", *words)["resumed_from"] == 12
+    assert succeed("finetune", "classifier", *args)["resumed_from"] == 12
     assert "Name one, such as cv/fold-0" in refused("export", "cv", "out")
     assert "Remove data.valid" in refused(
-        "finetune", "classifier", *words, f"data.valid={train}", "out=x"
+        "finetune", "classifier", *args, f"data.valid={train}", "out=x"
     )
 
 
 def test_a_grid_keeps_its_best_trial():
-    words = task_words("regression", "grid", *tiny("train.steps=30"))
-    result = succeed(*words, "--grid", "optim.lr=[1e-9, 0.01]", "--grid", "train.seed=[1]")
+    args = task_words("regression", "grid", *tiny("train.steps=30"))
+    result = succeed(*args, "--grid", "optim.lr=[1e-9, 0.01]", "--grid", "train.seed=[1]")
     assert result["settings"] == {"optim.lr": "0.01", "train.seed": "1"}
     assert result["valid"]["spearman"] == max(x["spearman"] for x in result["trials"])
     scores = succeed("eval", "grid", "--data", task_file("regression", "dev", 24))
     assert scores["loss"] == pytest.approx(result["valid"]["loss"], rel=1e-4)
-    assert "optim.lr" in refused(*words, "out=other", "--grid", "optim.lr=[1, fast]")
+    assert "optim.lr" in refused(*args, "out=other", "--grid", "optim.lr=[1, fast]")
     assert not Path("other").exists()
 
 
@@ -66,7 +70,7 @@ def test_the_folds_of_other_tasks_are_averaged(task):
     assert mean == pytest.approx(np.mean(each, 0))
 
 
-def test_simcse_gives_dropout_to_a_model_without(corpus):
+def test_simcse_adds_dropout_to_a_model_that_has_none(corpus):
     train(corpus, "encoder", "objective=mlm", "train.steps=1")
     succeed(*task_words("simcse", "run", "model.path=encoder", "train.steps=1"))
     assert find_model("run").arch.dropout == 0.1

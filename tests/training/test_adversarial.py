@@ -1,3 +1,5 @@
+"""Tests adversarial training with FGM and PGD."""
+
 from pathlib import Path
 
 import pytest
@@ -15,11 +17,13 @@ from support import (
     untimed,
 )
 
+pytestmark = pytest.mark.integration
+
 STEP = ["train.steps=1", "model.dropout=0"]
 
 
 @pytest.mark.parametrize(("name", "rounds", "stride"), [("fgm", 1, 0.5), ("pgd", 3, 0.3)])
-def test_the_gradient_is_the_clean_one_and_the_last_perturbed_one(
+def test_the_gradient_is_the_sum_of_the_clean_and_the_last_perturbed_gradient(
     name, rounds, stride, corpus, tokenizer
 ):
     model = their_model("gpt2", "base", tokenizer)
@@ -52,17 +56,19 @@ def test_the_gradient_is_the_clean_one_and_the_last_perturbed_one(
 @pytest.mark.parametrize(
     ("objective", "layout"), [("mlm", "shard: true"), ("lm", "shard: false"), ("lm", "pipeline: 2")]
 )
-def test_neither_accumulation_nor_ranks_change_it(objective, layout, corpus):
+def test_adversarial_training_is_unaffected_by_accumulation_and_parallelism(
+    objective, layout, corpus
+):
     keys = [f"objective={objective}", *STEP, "train.steps=3", "train.adversarial=pgd"]
     keys += ["optim.name=adamw", "model.init=normal", "model.tie_embeddings=true"]
     train(corpus, "whole", *keys)
     train(
         corpus, "split", *keys, "train.micro_batch_size=1", f"parallel={{processes: 2, {layout}}}"
     )
-    for ours, theirs in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
-        assert untimed(ours) == pytest.approx(untimed(theirs), rel=1e-3)
+    for actual, expected in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
+        assert untimed(actual) == pytest.approx(untimed(expected), rel=1e-3)
 
 
 def test_frozen_embeddings_are_refused(trained, corpus):
-    words = continue_words(trained, corpus, "run", "train.adversarial=fgm", "model.lora=2")
-    assert "model.trainable=embeddings" in refused(*words)
+    args = continue_words(trained, corpus, "run", "train.adversarial=fgm", "model.lora=2")
+    assert "model.trainable=embeddings" in refused(*args)

@@ -1,4 +1,4 @@
-"""`auto` stays sound from a CPU minute to a GPU day."""
+"""Tests that the `auto` settings are sensible for budgets from a CPU minute to a GPU day."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ def plan(hardware, corpus_tokens, *overrides):
     return run, run.steps * run.batch_size * run.examples.seq_len
 
 
-def test_changing_a_key_resolves_what_depends_on_it_again():
+def test_changing_a_key_resolves_the_dependent_settings_again():
     run, _ = plan(H100, 10**12, "train.steps=1000", "train.compile=true")
     changed = with_train_keys(run, compile=False, stop_at=7)
     assert (run.kernels.compile, run.last_step) == (True, 1000)
@@ -51,12 +51,12 @@ def test_frozen_weights_count_less_towards_sharding():
     assert choose_parallel_dims(config, with_lora, node).dp_replicate == 8
 
 
-def test_models_and_batches_grow_and_rates_fall_with_the_budget():
+def test_models_grow_and_learning_rates_fall_with_the_budget():
     budgets = [(LAPTOP, 1), (LAPTOP, 10), (LAPTOP, 600), (H100, 10), (H100, 120), (H100, 1440)]
     plans = [plan(hardware, 10**12, f"train.minutes={minutes}")[0] for hardware, minutes in budgets]
     sizes = [count_parameters(run.arch) for run in plans]
-    rates = [run.config.optim.lr for run in plans]
-    assert sizes == sorted(sizes) and rates == sorted(rates, reverse=True)
+    learning_rates = [run.config.optim.lr for run in plans]
+    assert sizes == sorted(sizes) and learning_rates == sorted(learning_rates, reverse=True)
     assert sizes[0] < 3e6 and 2e8 < sizes[-1] < 1e9
     assert all(100 < run.config.train.steps < 100_000 for run in plans)
 
@@ -69,9 +69,9 @@ def test_a_gpu_day_lands_near_published_recipes():
     assert run.config.train.compile and run.config.train.micro_batch_size < 128
 
 
-@pytest.mark.parametrize("words", [[], ["train.minutes=1440"]])
-def test_a_small_corpus_is_not_ground_to_dust(words):
-    run, tokens = plan(H100, 2_500_000, *words)
+@pytest.mark.parametrize("args", [[], ["train.minutes=1440"]])
+def test_a_small_corpus_gets_a_small_model_and_few_epochs(args):
+    run, tokens = plan(H100, 2_500_000, *args)
     assert (
         tokens <= 8.1 * 2_500_000
         and count_parameters(run.arch) < 2e7
@@ -84,16 +84,16 @@ def test_without_a_budget_a_large_corpus_gets_ten_cpu_minutes():
 
 
 @pytest.mark.parametrize(
-    "words",
+    "args",
     [
         *(["model.layers=7"], ["model.width=200"], ["model.heads=6"], ["model.kv_heads=3"]),
         ["model.size=small", "model.heads=16", "model.kv_heads=4"],
     ],
 )
-def test_what_is_given_is_kept_and_the_rest_fits_it(words):
-    arch = plan(LAPTOP, 10**7, "train.steps=100", *words)[0].arch
+def test_given_model_sizes_are_kept_and_the_others_adapt(args):
+    arch = plan(LAPTOP, 10**7, "train.steps=100", *args)[0].arch
     assert arch.attention.num_heads * arch.attention.head_dim == arch.hidden_size
-    for key, value in (word.removeprefix("model.").split("=") for word in words):
+    for key, value in (arg.removeprefix("model.").split("=") for arg in args):
         assert key == "size" or arch.setting(key) == int(value)
 
 

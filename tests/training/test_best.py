@@ -1,4 +1,4 @@
-"""Keeping the best step, and stopping early."""
+"""Tests keeping the best checkpoint, and early stopping."""
 
 import json
 from pathlib import Path
@@ -7,15 +7,17 @@ import pytest
 
 from support import assert_same_run, refused, stories, succeed, train, train_words
 
-WORDS = ["train.steps=200", "validation={every: 5, tokens: 9999}", "checkpoint={every: 7, keep: 1}"]
+pytestmark = pytest.mark.integration
+
+RUN = ["train.steps=200", "validation={every: 5, tokens: 9999}", "checkpoint={every: 7, keep: 1}"]
 
 
 @pytest.fixture
 def overfit():
-    """So little text that the held-out loss soon rises."""
+    """Write so little text that the validation loss soon rises, and return the overrides."""
     Path("few.txt").write_text("\n".join(stories(6)))
     Path("other.txt").write_text("\n".join(stories(8, seed=5)))
-    return ["data.valid=other.txt", *WORDS, "checkpoint.keep_best=true", "validation.patience=3"]
+    return ["data.valid=other.txt", *RUN, "checkpoint.keep_best=true", "validation.patience=3"]
 
 
 def held_out(run, metric="loss"):
@@ -52,13 +54,13 @@ def test_the_model_follows_keep_best_when_that_changes_on_a_finished_run(overfit
         assert succeed("eval", "run", "--data", "other.txt") == pytest.approx(result["valid"])
 
 
-def test_accuracy_must_rise_by_the_least_gain(overfit):
+def test_accuracy_must_rise_by_min_delta(overfit):
     result = train("few.txt", "run", *overfit, "validation={metric: acc, min_delta: 0.9}")
     assert result["step"] == 20
     assert result["best_step"] == max(held_out("run", "acc"), key=lambda entry: entry[1])[0]
 
 
 def test_rules_that_cannot_apply_are_refused(overfit):
-    words = train_words("few.txt", "run", *overfit)
-    assert "Did you mean perplexity?" in refused(*words, "validation.metric=perplexty")
-    assert "needs validations" in refused(*words, "validation.every=null")
+    args = train_words("few.txt", "run", *overfit)
+    assert "Did you mean perplexity?" in refused(*args, "validation.metric=perplexty")
+    assert "needs validations" in refused(*args, "validation.every=null")

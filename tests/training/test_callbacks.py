@@ -1,4 +1,4 @@
-"""A user's callbacks, in one process and on several ranks."""
+"""Tests user callbacks, in one process and on several ranks."""
 
 import json
 import shutil
@@ -79,6 +79,7 @@ def test_each_background_save_is_reported_once(corpus):
     assert saves == ["checkpoint 2", "checkpoint 4", "checkpoint 5"]
 
 
+@pytest.mark.integration
 def test_the_steps_that_time_a_budget_call_no_hook(corpus):
     recorder = Recorder()
     fit(corpus, "run", "train.minutes=0.1", "train.stop_at=1", callbacks=[recorder])
@@ -136,6 +137,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.integration
 def test_a_scripts_callback_runs_on_every_rank_and_one_rank_stops_all(corpus):
     Path("script.py").write_text(SCRIPT)
     keys = tiny("train.steps=9", "parallel={processes: 2, shard: true}")
@@ -160,6 +162,7 @@ def test_unusable_callbacks_are_refused_before_the_run_starts(corpus):
     assert not Path("run").exists()
 
 
+@pytest.mark.integration
 def test_callback_and_the_checks_before_a_run_need_no_torch():
     code = (
         "import sys, pretrainer, pretrainer.training.sweep; pretrainer.Callback;"

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint of the `transformers` Trainer."""
+"""Tests continuing from a checkpoint of the `transformers` Trainer."""
 
 import json
 import shutil
@@ -13,6 +13,8 @@ import pretrainer
 
 from support import command, refused, shared, step_lines, succeed, their_model, write_jsonl
 
+pytestmark = pytest.mark.integration
+
 IN_ORDER = [
     "objective=tokenized",
     "data.shuffle=false",
@@ -26,57 +28,56 @@ def _held_out():
     write_jsonl("held.jsonl", [{"input_ids": [1, 2, 3]}])
 
 
-@pytest.mark.parametrize("way", ["pickled", "converted", "sharded"])
-def test_the_next_steps_of_the_legacy_run_are_reproduced(way):
+@pytest.mark.parametrize("variant", ["pickled", "converted", "sharded"])
+def test_the_next_steps_of_the_legacy_run_are_reproduced(variant):
     folder = shared("fixtures/legacy-llama-run")
     steps = json.loads((folder / "expected.json").read_text())["resume"]["steps"]
     write_jsonl("rows.jsonl", [{"input_ids": row} for step in steps for row in step["input_ids"]])
-    if way == "converted":
+    if variant == "converted":
         folder = succeed("convert", folder, "safe")["path"]
-    # Its eight random states are staged: one process took these steps.
-    words = ["train", folder, *IN_ORDER, "out=run", "train.batch_size=4"]
-    words += ["parallel={processes: 2, shard: true}"] * (way == "sharded")
-    assert succeed(*words, "train.stop_at=122")["resumed_from"] == 120
-    assert succeed(*words, "train.stop_at=124")["resumed_from"] == 122
+    # The fixture has RNG states for eight ranks, but one process took the expected steps.
+    args = ["train", folder, *IN_ORDER, "out=run", "train.batch_size=4"]
+    if variant == "sharded":
+        args.append("parallel={processes: 2, shard: true}")
+    assert succeed(*args, "train.stop_at=122")["resumed_from"] == 120
+    assert succeed(*args, "train.stop_at=124")["resumed_from"] == 122
     for line, step in zip(step_lines(Path("run")), steps, strict=True):
         assert (line["step"], line["lr"]) == (step["step"], pytest.approx(step["learning_rate"]))
         assert line["loss"] == pytest.approx(step["loss"], abs=1e-5)
 
 
-def test_its_arguments_are_taken_and_what_is_lost_is_said(corpus):
+def test_training_arguments_are_taken_over_and_lost_state_is_reported(corpus):
     shutil.copytree(shared("fixtures/legacy-llama-run"), "old", copy_function=shutil.copyfile)
-    words = ["train", "old", f"data.train={corpus}", "train.stop_at=121"]
-    said = command(*words, "out=a").err
-    assert "at step 120, with a batch of 32 (it ran in 8 processes)" in said
+    args = ["train", "old", f"data.train={corpus}", "train.stop_at=121"]
+    log = command(*args, "out=a").err
+    assert "at step 120, with a batch of 32 (it ran in 8 processes)" in log
     assert (
-        "the order of its data" in said
-        and "moments" not in said
-        and "next learning rate" not in said
+        "the order of its data" in log and "moments" not in log and "next learning rate" not in log
     )
     config = yaml.safe_load(Path("a/config.yaml").read_text())
     assert (config["data"]["seq_len"], config["train"]["steps"]) == (128, 200)
     assert (config["optim"]["decayed"], config["optim"]["betas"]) == ("all_but_biases", [0.9, 0.95])
-    assert "next learning rate was 0.001112" in command(*words, "out=b", "optim.lr=0.001").err
-    assert "120 of 100 steps" in refused(*words, "out=c", "train.steps=100")
+    assert "next learning rate was 0.001112" in command(*args, "out=b", "optim.lr=0.001").err
+    assert "120 of 100 steps" in refused(*args, "out=c", "train.steps=100")
     Path("old").chmod(0o755)
     Path("old/optimizer.pt").unlink()
-    assert "moments, which start from zero" in command(*words, "out=d").err
+    assert "moments, which start from zero" in command(*args, "out=d").err
     keys = {"model": {"path": "old"}, "train": {"take_over": True, "stop_at": 121}}
     pretrainer.train(pretrainer.Config(out="e", data={"train": corpus}, **keys))
-    by_words, by_object = (yaml.safe_load(Path(x, "config.yaml").read_text()) for x in "de")
-    assert by_object | {"out": ""} == by_words | {"out": ""}
+    by_args, by_object = (yaml.safe_load(Path(x, "config.yaml").read_text()) for x in "de")
+    assert by_object | {"out": ""} == by_args | {"out": ""}
     shutil.rmtree("old")
     assert succeed("train", "a", "train.stop_at=122")["resumed_from"] == 121
-    words = ["model.path=old", "train.take_over=true", f"data.train={corpus}", "out=a"]
-    assert succeed("train", *words, "train.stop_at=123")["resumed_from"] == 122
+    args = ["model.path=old", "train.take_over=true", f"data.train={corpus}", "out=a"]
+    assert succeed("train", *args, "train.stop_at=123")["resumed_from"] == 122
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "olmo2"])
-def test_it_goes_on_as_todays_trainer_does(family, tokenizer):
-    quiet = (
+def test_a_continued_checkpoint_matches_the_current_transformers_trainer(family, tokenizer):
+    no_dropout = (
         dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) if family == "gpt2" else {}
     )
-    model = their_model(family, "base", tokenizer, **quiet)
+    model = their_model(family, "base", tokenizer, **no_dropout)
     # For GPT-2, the Trainer would divide by the first labels too, which nothing predicts.
     rows = [
         {"input_ids": ids, "labels": [-100, *ids[1:]]}

@@ -1,4 +1,4 @@
-"""The memory formula beside a trace of what a block really saves for its backward pass."""
+"""Compares the memory formula with a trace of what a block saves for its backward pass."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from pretrainer.training.planning.memory import Footprint
 from support import shape_of, succeed, thorough
 
 LENGTH = 4096
-SHAPES = {
+MODELS = {
     "llama-7b": ("llama", 4096, {"ffn_width": 11008}),
     "llama-70b": ("llama", 8192, {"heads": 64, "kv_heads": 8, "ffn_width": 28672}),
     "qwen3": ("qwen3", 2048, {"kv_heads": 8, "ffn_width": 6144}),
@@ -29,7 +29,7 @@ SHAPES = {
 
 
 def saved_bytes(arch, precision, compiled):
-    """Trace a block with fake tensors. Return its bytes for each token, and for its weights."""
+    """Trace a block with fake tensors. Return the bytes saved per token and for weights."""
     compute, decodes, cpu = Block.compute, bool(arch.decoder_layers), torch.device("cpu")
     if compiled:  # with Inductor's choice of what to save, but without generating its kernels
         torch.compiler.reset()
@@ -47,43 +47,48 @@ def saved_bytes(arch, precision, compiled):
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         stack = Transformer(arch.stack_config(decodes))
-        view = stack.attention_args(SequenceBatch(torch.zeros(3, LENGTH, dtype=torch.long)))[-1]
+        attention_args = stack.attention_args(
+            SequenceBatch(torch.zeros(3, LENGTH, dtype=torch.long))
+        )[-1]
         hidden = torch.zeros(3, LENGTH, arch.hidden_size, requires_grad=True)
-        source = AttentionArgs(False, memory=torch.zeros_like(hidden)) if decodes else None
+        cross_attention_args = (
+            AttentionArgs(False, memory=torch.zeros_like(hidden)) if decodes else None
+        )
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), autocast(cpu, precision):
-            compute(stack.blocks[-1], hidden, view, source, None)
+            compute(stack.blocks[-1], hidden, attention_args, cross_attention_args, None)
     sizes = [
         (x.shape[0] in (3, 3 * LENGTH), x.untyped_storage().nbytes()) for x in storages.values()
     ]
-    of_tokens = sum(size for batched, size in sizes if batched)
-    return of_tokens / (3 * LENGTH), sum(size for _, size in sizes) - of_tokens
+    activation_bytes = sum(size for batched, size in sizes if batched)
+    return activation_bytes / (3 * LENGTH), sum(size for _, size in sizes) - activation_bytes
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "precision", "compiled"),
     [
-        *((name, precision, False) for name in SHAPES for precision in ("bf16", "fp32")),
+        *((name, precision, False) for name in MODELS for precision in ("bf16", "fp32")),
         *((name, "bf16", True) for name in ("llama-7b", "nanochat")),
         *thorough(
             *((name, "bf16", True) for name in ("llama-70b", "qwen3", "gpt2", "bert", "bart"))
         ),
-        *thorough(*((name, "fp32", True) for name in SHAPES)),
+        *thorough(*((name, "fp32", True) for name in MODELS)),
     ],
 )
 def test_the_formula_is_within_15_percent_of_a_trace(name, precision, compiled):
     if compiled and torch.__version__ < "2.11":
         pytest.skip("torch 2.10 cannot compile a function of fake tensors")
-    family, width, settings = SHAPES[name]
-    arch = shape_of(family, 2, width, 32000, LENGTH, dropout=0, **settings)
+    family, hidden_size, settings = MODELS[name]
+    arch = shape_of(family, 2, hidden_size, 32000, LENGTH, dropout=0, **settings)
     footprint = Footprint(arch, ParallelDims(), "adamw", precision, cpu=True, compiled=compiled)
-    per_token, of_weights = saved_bytes(arch, precision, compiled)
+    per_token, weight_bytes = saved_bytes(arch, precision, compiled)
     predicted = footprint.block_activations(cross_attention=bool(arch.decoder_layers))
     assert predicted == pytest.approx(per_token, rel=0.15)
     if precision == "bf16" and not arch.decoder_layers:  # autocast's copies of the weights
         copies = footprint.forward_buffers(recompute=False) - footprint.forward_buffers(
             recompute=True
         )
-        assert copies / arch.layers == pytest.approx(of_weights, rel=0.15)
+        assert copies / arch.layers == pytest.approx(weight_bytes, rel=0.15)
 
 
 def test_the_13b_recipe_needs_no_activation_checkpointing():

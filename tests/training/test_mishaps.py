@@ -1,4 +1,4 @@
-"""Kills at awkward moments, full disks and vanishing files. benchmarks/soak.py mixes them all."""
+"""Tests badly timed kills, full disks and deleted files. benchmarks/soak.py combines them."""
 
 import builtins
 import errno
@@ -41,8 +41,8 @@ class Killed(BaseException):
 
 
 @pytest.fixture(scope="module")
-def unbroken(corpus, tmp_path_factory):
-    train(corpus, out := tmp_path_factory.mktemp("unbroken"), *RUN)
+def uninterrupted(corpus, tmp_path_factory):
+    train(corpus, out := tmp_path_factory.mktemp("uninterrupted"), *RUN)
     return out
 
 
@@ -55,7 +55,10 @@ def no_space(*args):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def test_a_kill_right_after_the_best_step_is_saved_loses_nothing(corpus, unbroken, monkeypatch):
+@pytest.mark.integration
+def test_a_kill_right_after_the_best_step_is_saved_loses_nothing(
+    corpus, uninterrupted, monkeypatch
+):
     def prune(self, *args):
         if self.steps() == [2]:
             raise Killed
@@ -65,11 +68,14 @@ def test_a_kill_right_after_the_best_step_is_saved_loses_nothing(corpus, unbroke
         train(corpus, "run", *RUN)
     Path("run/weights/.partial-step-2-0123abcd").mkdir(parents=True)
     assert train(corpus, "run", *RUN)["resumed_from"] == 2
-    assert whole_log("run") == whole_log(unbroken)
-    assert sorted(os.listdir("run/weights")) == sorted(os.listdir(unbroken / "weights"))
+    assert whole_log("run") == whole_log(uninterrupted)
+    assert sorted(os.listdir("run/weights")) == sorted(os.listdir(uninterrupted / "weights"))
 
 
-def test_a_log_without_room_is_named_and_the_save_under_way_ends(corpus, unbroken, monkeypatch):
+@pytest.mark.integration
+def test_a_full_disk_under_the_log_is_reported_and_the_background_save_finishes(
+    corpus, uninterrupted, monkeypatch
+):
     def full_after_a_save(path, mode="r", *args, **options):
         fails = mode == "a" and len(whole_log("run")) == 4  # three steps and a validation
         return builtins.open("/dev/full" if fails else path, mode, *args, **options)
@@ -81,10 +87,10 @@ def test_a_log_without_room_is_named_and_the_save_under_way_ends(corpus, unbroke
         result = command(*train_words(corpus, "run", *RUN, "checkpoint.background=true"))
     assert result.status == 1 and "Error: run/metrics.jsonl: No space left" in result.err
     assert train(corpus, "run", *RUN)["resumed_from"] == 3
-    assert whole_log("run") == whole_log(unbroken)
+    assert whole_log("run") == whole_log(uninterrupted)
 
 
-def test_a_cache_without_room_is_named(corpus, empty_cache, monkeypatch):
+def test_a_full_disk_under_the_cache_is_reported(corpus, empty_cache, monkeypatch):
     monkeypatch.setattr(TokenWriter, "append", no_space)
     result = command("prepare", f"data.train={corpus}")
     assert result.status == 1
@@ -92,7 +98,7 @@ def test_a_cache_without_room_is_named(corpus, empty_cache, monkeypatch):
     assert not list(empty_cache.rglob(".partial*"))
 
 
-def test_the_cache_drops_what_was_killed_but_not_what_is_being_built(corpus, empty_cache):
+def test_the_cache_deletes_partial_folders_unless_they_are_locked(corpus, empty_cache):
     dead, alive = (empty_cache / f"tokens/.partial-{key}-0123abcd" for key in ("dead", "alive"))
     for folder in (dead, alive):
         folder.mkdir(parents=True)
@@ -101,7 +107,7 @@ def test_the_cache_drops_what_was_killed_but_not_what_is_being_built(corpus, emp
     assert alive.exists() and not dead.exists()
 
 
-def test_the_cache_drops_old_halves_of_lone_files(corpus, empty_cache):
+def test_the_cache_deletes_old_partial_files(corpus, empty_cache):
     (empty_cache / "digests").mkdir(parents=True)
     old, new, whole = (empty_cache / "digests" / x for x in (".partial-a", ".partial-b", "c"))
     for path in (old, new, whole):
@@ -112,41 +118,44 @@ def test_the_cache_drops_old_halves_of_lone_files(corpus, empty_cache):
     assert new.exists() and whole.exists() and not old.exists()
 
 
-def test_files_that_vanish_under_a_run_are_missed_only_by_its_resume(
-    corpus, unbroken, empty_cache, monkeypatch
+@pytest.mark.integration
+def test_deleting_the_data_during_a_run_only_affects_its_resume(
+    corpus, uninterrupted, empty_cache, monkeypatch
 ):
-    update = Trainer.train_step
+    train_step = Trainer.train_step
 
-    def vanishing(self, given, lr):
-        if given.step == 2:
+    def vanishing(self, step_input, lr):
+        if step_input.step == 2:
             os.unlink("copy.txt")
             shutil.rmtree(empty_cache / "tokens")
-        return update(self, given, lr)
+        return train_step(self, step_input, lr)
 
     monkeypatch.setattr(Trainer, "train_step", vanishing)
     train(shutil.copy(corpus, "copy.txt"), "run", *RUN, "train.stop_at=5")
     assert "copy.txt does not exist" in refused(*train_words("copy.txt", "run", *RUN))
     assert train(shutil.copy(corpus, "copy.txt"), "run", *RUN)["resumed_from"] == 5
-    assert_same_run(Path("run"), unbroken)
+    assert_same_run(Path("run"), uninterrupted)
 
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_save_that_fails_on_one_rank_fails_alike_on_all_and_leaves_nothing(failing):
-    meeting, offers = Barrier(2, timeout=20), [None, None]
+    barrier, values = Barrier(2, timeout=20), [None, None]
 
     class Threads(Comm):
         size = 2
 
         def all_gather_object(self, value):
-            offers[self.rank] = value
-            meeting.wait()
-            found = list(offers)
-            meeting.wait()
-            return found
+            values[self.rank] = value
+            barrier.wait()
+            gathered = list(values)
+            barrier.wait()
+            return gathered
 
     def save(rank):
         def write(folder):
-            no_space() if rank == failing else time.sleep(0.1)
+            if rank == failing:
+                no_space()
+            time.sleep(0.1)
             (folder / f"model-{rank}").touch()
 
         (comm := Threads()).rank = rank
@@ -158,7 +167,7 @@ def test_a_save_that_fails_on_one_rank_fails_alike_on_all_and_leaves_nothing(fai
     assert os.listdir("run/checkpoints") == []
 
 
-def test_a_save_to_a_store_drops_the_files_of_a_killed_one(tmp_path, monkeypatch):
+def test_a_save_to_an_object_store_deletes_the_files_staged_by_a_killed_save(tmp_path, monkeypatch):
     def write(folder):
         staged.append(folder)
         (folder / "state.json").touch()
@@ -194,13 +203,14 @@ def test_a_process_that_may_not_have_children_loads_in_threads(monkeypatch):
         assert [loader(step) for step in (1, 2, 3)] == [[step, os.getpid()] for step in (1, 2, 3)]
 
 
+@pytest.mark.integration
 def test_ctrl_c_while_the_ranks_import_gives_one_message(corpus):
     def importing(parent):
         children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
         return any("libtorch" in Path(f"/proc/{child}/maps").read_text() for child in children)
 
-    words = train_words(corpus, "run", *RUN, "parallel.processes=2")
-    with spawn(*words, start_new_session=True) as parent:
+    args = train_words(corpus, "run", *RUN, "parallel.processes=2")
+    with spawn(*args, start_new_session=True) as parent:
         while not importing(parent.pid) and parent.poll() is None:
             time.sleep(0.05)
         os.killpg(parent.pid, signal.SIGINT)

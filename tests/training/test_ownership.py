@@ -1,4 +1,4 @@
-"""One job owns an `out`, and a run leaves the user's own files alone."""
+"""Tests that only one job writes to a run's folder, and that the user's files in it are kept."""
 
 import json
 import shutil
@@ -12,6 +12,8 @@ from pretrainer.training.run_dir import lease
 from pretrainer.training.run_dir.lease import Lease
 
 from support import refused, succeed, train, train_words
+
+pytestmark = pytest.mark.integration
 
 RUN = ["train.steps=4", "train.stop_at=2", "model.embedding_norm=true"]
 
@@ -38,7 +40,7 @@ def test_a_job_that_was_paused_finds_that_it_has_lost_the_run(run):
         paused.require()
 
 
-def test_of_two_jobs_that_both_find_the_run_free_only_one_gets_it(run, monkeypatch):
+def test_only_one_of_two_racing_jobs_gets_the_lease(run, monkeypatch):
     monkeypatch.setattr(Lease, "_wait_until_free", lambda self: 0)
     with (first := Lease(run, "one machine")).held():
         with pytest.raises(UserError, match="in use"), Lease(run, "another machine").held():

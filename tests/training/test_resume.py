@@ -1,16 +1,19 @@
+"""Tests that a stopped, killed or damaged run resumes exactly, and a changed one is refused."""
+
 import errno
 import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from forked import forked_command, signal_before_call
 
 from pretrainer.data.sampling.windows import PackedWindows
 from pretrainer.training import checkpointer
@@ -30,33 +33,17 @@ from support import (
     train_words,
 )
 
+pytestmark = pytest.mark.integration
+
 RUN = ["train.steps=60", "model.dropout=0.1", "checkpoint.every=10"]  # nearly three epochs
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
-# Runs the command, and sends it a signal just before the n-th call of a function.
-SABOTEUR = """
-import os, pkgutil, sys
-from pretrainer.cli.main import main
-
-owner, name, when, number, *words = sys.argv[1:]
-owner, calls = pkgutil.resolve_name(owner), []
-original = getattr(owner, name)
-
-def counted(*args, **options):
-    calls.append(None)
-    if len(calls) == int(when):
-        os.kill(os.getpid(), int(number))
-    return original(*args, **options)
-
-setattr(owner, name, counted)
-sys.exit(main(words))
-"""
 STEP = ("pretrainer.training.trainer:Trainer", "train_step")
 
 
-def sabotaged(words, owner, name, when, number):
-    line = [sys.executable, "-c", SABOTEUR, owner, name, str(when), str(int(number)), *words]
-    return subprocess.run(line, capture_output=True, text=True)
+def run_with_signal(args, moment, number):
+    """Run the command, and signal it at `moment`: a function's owner, name and call number."""
+    return forked_command(args, partial(signal_before_call, *moment, number))
 
 
 def saved_steps(run):
@@ -64,9 +51,16 @@ def saved_steps(run):
 
 
 @pytest.fixture(scope="module")
-def unbroken(corpus, tmp_path_factory):
-    out = tmp_path_factory.mktemp("unbroken")
+def uninterrupted(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("uninterrupted")
     train(corpus, out, *RUN)
+    return out
+
+
+@pytest.fixture(scope="module")
+def stopped_read_only(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("stopped")
+    train(corpus, out, *RUN, "train.stop_at=25")
     return out
 
 
@@ -77,8 +71,8 @@ def stopped(corpus):
 
 
 @posix
-def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, unbroken):
-    words = train_words(corpus, "run", *RUN)
+def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, uninterrupted):
+    args = train_words(corpus, "run", *RUN)
     for moment, saved in [
         ((*STEP, 4), []),  # before any checkpoint
         (("safetensors.torch", "save_file", 4), [10]),  # between the two files of a save
@@ -87,66 +81,64 @@ def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, unbroken):
         (("pretrainer.checkpoint.store", "remove_folder", 1), [20, 30, 40]),  # before pruning
         (("pretrainer.model_io.save.export", "check_logits", 1), [50, 60]),  # during the export
     ]:
-        assert sabotaged(words, *moment, signal.SIGKILL).returncode == -signal.SIGKILL
+        assert run_with_signal(args, moment, signal.SIGKILL).status == -signal.SIGKILL
         assert saved_steps("run") == saved
-    assert succeed(*words)["resumed_from"] == 60
-    assert_same_run(Path("run"), unbroken)
+    assert succeed(*args)["resumed_from"] == 60
+    assert_same_run(Path("run"), uninterrupted)
     assert list(Path("run").rglob(".partial*")) == []
 
 
 @posix
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_leaves(number, corpus, unbroken):
-    words = train_words(corpus, "run", *RUN)
-    left = sabotaged([*words, "--json"], *STEP, 13, number)
-    assert left.returncode == 0 and "Traceback" not in left.stderr
-    assert (json.loads(left.stdout)["step"], saved_steps("run")) == (13, [10, 13])
-    assert succeed(*words)["resumed_from"] == 13
-    assert_same_run(Path("run"), unbroken)
+def test_a_signal_saves_a_checkpoint_and_exits(number, corpus, uninterrupted):
+    args = train_words(corpus, "run", *RUN)
+    result = run_with_signal([*args, "--json"], (*STEP, 13), number)
+    assert result.status == 0 and "Traceback" not in result.err
+    assert (json.loads(result.out)["step"], saved_steps("run")) == (13, [10, 13])
+    assert succeed(*args)["resumed_from"] == 13
+    assert_same_run(Path("run"), uninterrupted)
 
 
 @posix
 def test_a_busy_folder_is_refused_until_its_run_dies(corpus):
-    words = train_words(
-        corpus, "run", "train.steps=1M", "checkpoint.every=5", "train.compile=false"
-    )
-    with spawn(*words, stderr=subprocess.DEVNULL) as first:
+    args = train_words(corpus, "run", "train.steps=1M", "checkpoint.every=5", "train.compile=false")
+    with spawn(*args, stderr=subprocess.DEVNULL) as first:
         try:
             while not saved_steps("run") and first.poll() is None:
                 time.sleep(0.1)
-            assert "in use by another run" in refused(*words)
+            assert "in use by another run" in refused(*args)
         finally:
             first.kill()
-    assert succeed(*words, "train.stop_at=1")["resumed_from"] >= 5
+    assert succeed(*args, "train.stop_at=1")["resumed_from"] >= 5
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_stopping_and_resuming_is_exact(family, optimizer, corpus):
-    words = [f"model.family={family}", f"optim.name={optimizer}", "train.steps=7"]
-    words += ["model.dropout=0.1", "data.isolate_documents=true"]
-    straight = fit(corpus, "straight", *words)
-    fit(corpus, "resumed", *words, "train.stop_at=3")
-    resumed = fit(corpus, "resumed", *words)
+    args = [f"model.family={family}", f"optim.name={optimizer}", "train.steps=7"]
+    args += ["model.dropout=0.1", "data.isolate_documents=true"]
+    straight = fit(corpus, "straight", *args)
+    fit(corpus, "resumed", *args, "train.stop_at=3")
+    resumed = fit(corpus, "resumed", *args)
     assert (resumed.first_step, straight.first_step) == (4, 1)
     assert losses(Path("resumed")) == losses(Path("straight"))
     torch.testing.assert_close(resumed.weights, straight.weights, rtol=0, atol=0)
 
 
 def test_a_compiled_run_resumes_exactly(corpus):
-    words = ["train.steps=6", "model.dropout=0.1"]
-    train(corpus, "straight", *words, "train.compile=true")
-    train(corpus, "resumed", *words, "train.compile=true", "train.stop_at=3")
-    assert "fp32, compiled" in command(*train_words(corpus, "resumed", *words)).err
+    args = ["train.steps=6", "model.dropout=0.1"]
+    train(corpus, "straight", *args, "train.compile=true")
+    train(corpus, "resumed", *args, "train.compile=true", "train.stop_at=3")
+    assert "fp32, compiled" in command(*train_words(corpus, "resumed", *args)).err
     assert_same_run(Path("resumed"), Path("straight"))
 
 
-def test_a_moved_run_resumes_from_its_own_config(stopped, unbroken, monkeypatch):
+def test_a_moved_run_resumes_from_its_own_config(stopped, uninterrupted, monkeypatch):
     Path("elsewhere").mkdir()
     stopped.rename("elsewhere/moved")
     monkeypatch.chdir("elsewhere")
     assert succeed("train", "moved/config.yaml")["resumed_from"] == 25
-    assert_same_run(Path("moved"), unbroken)
+    assert_same_run(Path("moved"), uninterrupted)
 
 
 def test_a_resume_reads_no_earlier_record(stopped, corpus, monkeypatch):
@@ -172,12 +164,14 @@ def flip_a_bit(path):
         ("tokenizer/tokenizer.json", flip_a_bit),
     ],
 )
-def test_a_damaged_checkpoint_falls_back_with_a_notice(name, damage, stopped, corpus, unbroken):
+def test_a_damaged_checkpoint_falls_back_with_a_notice(
+    name, damage, stopped, corpus, uninterrupted
+):
     damage(stopped / "checkpoints" / "step-25" / name)
     result = command(*train_words(corpus, stopped, *RUN), "--json")
     assert "step-25 is damaged" in result.err and name in result.err
     assert json.loads(result.out)["resumed_from"] == 20
-    assert_same_run(stopped, unbroken)
+    assert_same_run(stopped, uninterrupted)
 
 
 def test_a_resume_that_cannot_happen_is_an_error(stopped, corpus):
@@ -189,26 +183,29 @@ def test_a_resume_that_cannot_happen_is_an_error(stopped, corpus):
     assert len(step_lines(stopped)) == 25
 
 
-def test_a_torn_log_line_and_a_lost_record_are_mended(stopped, corpus, unbroken):
+def test_a_torn_log_line_and_a_lost_run_json_are_repaired(stopped, corpus, uninterrupted):
     with (stopped / "metrics.jsonl").open("a") as log:
         log.write('{"step": 26, "loss": 1.0}\n{"step": 2')
     (stopped / "run.json").unlink()
     train(corpus, stopped, *RUN)
-    assert_same_run(stopped, unbroken)
+    assert_same_run(stopped, uninterrupted)
 
 
 @pytest.mark.parametrize(
-    "word",
+    "override",
     [
         *("optim.lr=0.5", "train.seed=1", "train.batch_size=8", "data.seq_len=16"),
         *("model.width=64", "model.dropout=0.0", "tokenizer.vocab_size=300", "train.steps=99"),
         *("train.precision=bf16", "data.isolate_documents=false"),
     ],
 )
-def test_a_changed_config_is_refused_by_key_and_nothing_is_touched(word, stopped, corpus):
-    before = {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
-    assert word.partition("=")[0] in refused(*train_words(corpus, stopped, *RUN, word))
-    assert {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()} == before
+def test_a_changed_config_is_refused_by_key_and_nothing_is_touched(
+    override, stopped_read_only, corpus
+):
+    run = stopped_read_only
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert override.partition("=")[0] in refused(*train_words(corpus, run, *RUN, override))
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
 
 
 def test_keys_that_leave_the_result_alone_may_change(corpus):
@@ -220,7 +217,9 @@ def test_keys_that_leave_the_result_alone_may_change(corpus):
     assert saved_steps("run") == [6, 7, 8]
 
 
-def test_a_changed_corpus_is_refused_but_a_moved_or_resaved_one_is_not(stopped, corpus, unbroken):
+def test_a_changed_corpus_is_refused_but_a_moved_or_resaved_one_is_not(
+    stopped, corpus, uninterrupted
+):
     text = corpus.read_text(encoding="utf-8")
     Path("copy.txt").write_text(text.replace("No. 77", "No. 78"), encoding="utf-8")
     assert "data.train: the text of copy.txt has changed" in refused(
@@ -228,17 +227,17 @@ def test_a_changed_corpus_is_refused_but_a_moved_or_resaved_one_is_not(stopped, 
     )
     Path("copy.txt").write_text(text, encoding="utf-16", newline="\r\n")
     train("copy.txt", stopped, *RUN)
-    assert_same_run(stopped, unbroken)
+    assert_same_run(stopped, uninterrupted)
 
 
 def test_a_swapped_tokenizer_is_refused(corpus, tokenizer):
     tokenizer.save(Path("vocabulary"))
-    words = train_words(corpus, "run", "tokenizer.path=vocabulary", "train.steps=4")
-    succeed(*words, "train.stop_at=2")
+    args = train_words(corpus, "run", "tokenizer.path=vocabulary", "train.steps=4")
+    succeed(*args, "train.stop_at=2")
     shutil.rmtree("vocabulary")
     Path("other.txt").write_text("\n".join(text[::-1] for text in stories(99)), encoding="utf-8")
     succeed("tokenizer", "train", "vocabulary", "--data", "other.txt", "--vocab-size", 320)
-    assert "tokenizer.path: the vocabulary in vocabulary has changed" in refused(*words)
+    assert "tokenizer.path: the vocabulary in vocabulary has changed" in refused(*args)
 
 
 def test_a_finished_run_is_left_alone_unless_it_is_extended(corpus):
@@ -258,7 +257,7 @@ def test_a_finished_run_is_left_alone_unless_it_is_extended(corpus):
     assert_same_run(Path("run"), Path("straight"))
 
 
-def test_a_full_disk_keeps_the_last_good_checkpoint(stopped, corpus, unbroken, monkeypatch):
+def test_a_full_disk_keeps_the_last_good_checkpoint(stopped, corpus, uninterrupted, monkeypatch):
     def full(tensors, path, metadata):
         path.write_bytes(b"half of it")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -271,24 +270,22 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(stopped, corpus, unbroken, m
     )
     assert [path.name for path in (stopped / "checkpoints").iterdir()] == ["step-25"]
     train(corpus, stopped, *RUN)
-    assert_same_run(stopped, unbroken)
+    assert_same_run(stopped, uninterrupted)
 
 
 @posix
-def test_a_write_that_the_system_refuses_gives_a_message(stopped, corpus):
+def test_a_file_size_limit_gives_an_error_message(stopped, corpus):
     import resource
 
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-    process = spawn(*train_words(corpus, stopped, *RUN), preexec_fn=limit)
-    errors = process.communicate()[1]
-    assert process.returncode == 1 and "Cannot save step 30" in errors and "Traceback" not in errors
+    limit_file_size = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (50_000, 50_000))
+    result = forked_command(train_words(corpus, stopped, *RUN), limit_file_size)
+    assert result.status == 1 and "Cannot save step 30" in result.err
+    assert "Traceback" not in result.err
     assert saved_steps(stopped) == [20, 25]
 
 
-def test_nothing_stored_is_a_pickle_and_every_format_has_a_version(unbroken):
-    for path in [*unbroken.rglob("*"), *Path(os.environ["PRETRAINER_CACHE"]).rglob("*.json")]:
+def test_nothing_stored_is_a_pickle_and_every_format_has_a_version(uninterrupted):
+    for path in [*uninterrupted.rglob("*"), *Path(os.environ["PRETRAINER_CACHE"]).rglob("*.json")]:
         if path.suffix == ".safetensors":
             assert safetensors.torch.load_file(path)
         elif path.name in ("run.json", "state.json", "manifest.json", "pretrainer.json"):
@@ -301,10 +298,10 @@ def test_nothing_stored_is_a_pickle_and_every_format_has_a_version(unbroken):
 def test_a_run_inside_its_corpus_folder_resumes_and_its_validation_file_stays_out(corpus):
     shutil.copy(corpus, "train.txt")
     Path("valid.txt").write_text("\n".join(stories(9, seed=4)), encoding="utf-8")
-    words = ["data.valid=valid.txt", "train.steps=4"]
-    train(".", "run", *words, "train.stop_at=2")
-    assert train(".", "run", *words)["resumed_from"] == 2
-    assert succeed("prepare", "data.train=.", *words)["records"] == 120
+    args = ["data.valid=valid.txt", "train.steps=4"]
+    train(".", "run", *args, "train.stop_at=2")
+    assert train(".", "run", *args)["resumed_from"] == 2
+    assert succeed("prepare", "data.train=.", *args)["records"] == 120
 
 
 def test_a_damaged_model_folder_is_exported_again_and_nothing_in_it_is_lost(corpus):
@@ -320,11 +317,11 @@ def test_a_damaged_model_folder_is_exported_again_and_nothing_in_it_is_lost(corp
 
 
 def test_a_slow_background_save_holds_the_step_at_which_it_began(corpus, monkeypatch):
-    words = ["train.steps=8", "checkpoint.every=2", "checkpoint.keep=4"]
-    train(corpus, "blocking", *words, "checkpoint.background=false")
+    args = ["train.steps=8", "checkpoint.every=2", "checkpoint.keep=4"]
+    train(corpus, "blocking", *args, "checkpoint.background=false")
     write = checkpointer.save_shards
-    monkeypatch.setattr(checkpointer, "save_shards", lambda *args: time.sleep(0.2) or write(*args))
-    train(corpus, "background", *words, "checkpoint.background=true")
+    monkeypatch.setattr(checkpointer, "save_shards", lambda *x: time.sleep(0.2) or write(*x))
+    train(corpus, "background", *args, "checkpoint.background=true")
     files = sorted(Path("blocking").glob("checkpoints/*/*.safetensors"))
     assert len(files) == 8
     for path in files:

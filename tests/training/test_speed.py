@@ -1,4 +1,4 @@
-"""The figures by which a run's speed is judged, and the profiler."""
+"""Tests the throughput, MFU and memory metrics, and the profiler."""
 
 import gzip
 import json
@@ -62,6 +62,7 @@ def test_the_flops_are_those_that_pytorch_counts():
     )
 
 
+@pytest.mark.integration
 def test_a_slow_loader_shows_in_the_step_that_it_delays(corpus, monkeypatch):
     load = BatchSampler.load
 
@@ -91,7 +92,7 @@ def test_a_slow_loader_shows_in_the_step_that_it_delays(corpus, monkeypatch):
         ("NVIDIA A10", "bf16", None),
     ],
 )
-def test_a_card_is_judged_by_its_makers_peak_only_if_that_is_known(name, precision, teraflops):
+def test_datasheet_flops_are_given_only_for_known_gpus_and_precisions(name, precision, teraflops):
     assert datasheet_flops(name, precision) == (teraflops and teraflops * 1e12)
 
 
@@ -102,14 +103,15 @@ def traced_steps(name):
     return sorted(name for name in names if re.fullmatch(r"step \d+", name))
 
 
+@pytest.mark.integration
 def test_the_profiler_records_its_steps_across_a_resume_and_changes_nothing(corpus):
-    words = ["train.steps=6", "model.dropout=0.1"]
-    train(corpus, "run", *words, "log.profile=[2,5]", "train.stop_at=3")
-    train(corpus, "run", *words, "log.profile=[2,5]")
+    args = ["train.steps=6", "model.dropout=0.1"]
+    train(corpus, "run", *args, "log.profile=[2,5]", "train.stop_at=3")
+    train(corpus, "run", *args, "log.profile=[2,5]")
     assert traced_steps("steps-2-3-rank-00000.json.gz") == ["step 2", "step 3"]
     assert traced_steps("steps-4-5-rank-00000.json.gz") == ["step 4", "step 5"]
     assert len(list(Path("run/profile").iterdir())) == 2
-    train(corpus, "plain", *words)
+    train(corpus, "plain", *args)
     assert_same_run(Path("run"), Path("plain"))
 
 
@@ -127,14 +129,15 @@ def test_steps_that_cannot_be_profiled_are_refused(value, expected, corpus):
     assert expected in refused(*train_words(corpus, "run", "train.steps=4", f"log.profile={value}"))
 
 
+@pytest.mark.integration
 def test_determinism_is_off_on_cuda_unless_asked_for_or_kept_by_a_resume(trained, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H200")
-    cuda, record = torch.device("cuda"), read_manifest(trained)
+    cuda, manifest = torch.device("cuda"), read_manifest(trained)
     default, asked = (load_config(None, x, data=False) for x in ([], ["train.deterministic=true"]))
     assert yaml.safe_load((trained / "config.yaml").read_text())["train"]["deterministic"] is True
     assert not is_deterministic(default, cuda, None) and is_deterministic(asked, cuda, None)
-    assert not is_deterministic(default, cuda, record)  # which began on a CPU
-    assert is_deterministic(default, cuda, record.replace(device="NVIDIA H200; 8 shards"))
+    assert not is_deterministic(default, cuda, manifest)  # which began on a CPU
+    assert is_deterministic(default, cuda, manifest.replace(device="NVIDIA H200; 8 shards"))
 
 
 def test_a_gpu_never_loads_on_the_training_thread():

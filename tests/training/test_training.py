@@ -1,3 +1,5 @@
+"""Tests whole training runs: learning, precision, budgets, divergence, recipes and logging."""
+
 import json
 import math
 import sys
@@ -36,21 +38,25 @@ from support import (
     untimed,
 )
 
+pytestmark = pytest.mark.integration
+
 
 def test_llama_follows_the_loss_curve_of_transformers(corpus, tokenizer):
     export_model(random_model("llama", 32, 320), Processor(tokenizer), Path("start"), {})
-    words = [f"data.train={corpus}", "model.path=start", "train.batch_size=4", "train.steps=25"]
-    words += ["optim={name: adamw, lr: 0.003, schedule: cosine, warmup: 0.2, betas: [0.9, 0.99]}"]
-    words += ["optim.weight_decay=0.1", "train.precision=fp32", "train.micro_batch_size=3"]
-    words += ["data.isolate_documents=false"]
-    examples = succeed("preview", *words, "--count", 100)["examples"]
-    succeed("train", *words, "out=run")
+    args = [f"data.train={corpus}", "model.path=start", "train.batch_size=4", "train.steps=25"]
+    args += ["optim={name: adamw, lr: 0.003, schedule: cosine, warmup: 0.2, betas: [0.9, 0.99]}"]
+    args += ["optim.weight_decay=0.1", "train.precision=fp32", "train.micro_batch_size=3"]
+    args += ["data.isolate_documents=false"]
+    examples = succeed("preview", *args, "--count", 100)["examples"]
+    succeed("train", *args, "out=run")
 
     model = AutoModelForCausalLM.from_pretrained("start").train()
     decayed = {
         p: "norm" not in name and "embed" not in name for name, p in model.named_parameters()
     }
-    groups = [{"params": [p], "weight_decay": 0.1 * decays} for p, decays in decayed.items()]
+    groups = [
+        {"params": [p], "weight_decay": 0.1 if decays else 0} for p, decays in decayed.items()
+    ]
     optimizer, expected = torch.optim.AdamW(groups, betas=(0.9, 0.99)), []
     for step in range(25):
         rows = torch.tensor([x["inputs"] + x["labels"][-1:] for x in examples[4 * step :][:4]])
@@ -69,52 +75,52 @@ def test_llama_follows_the_loss_curve_of_transformers(corpus, tokenizer):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_learns_with_default_rates(family, optimizer, corpus):
-    words = [f"model.family={family}", f"optim.name={optimizer}", "train.steps=80"]
-    assert train(corpus, "run", *words)["valid"]["loss"] < 0.65 * math.log(320)
+def test_every_family_learns_at_the_default_learning_rate(family, optimizer, corpus):
+    args = [f"model.family={family}", f"optim.name={optimizer}", "train.steps=80"]
+    assert train(corpus, "run", *args)["valid"]["loss"] < 0.65 * math.log(320)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_fp32_and_resumes_exactly(precision, corpus):
-    words = ["train.steps=12", "model.family=llama"]
-    train(corpus, "full", *words)
-    words += [f"train.precision={precision}"]
-    train(corpus, "half", *words)
+    args = ["train.steps=12", "model.family=llama"]
+    train(corpus, "full", *args)
+    args += [f"train.precision={precision}"]
+    train(corpus, "half", *args)
     assert losses(Path("half")) == pytest.approx(losses(Path("full")), abs=0.1)
     assert losses(Path("half")) != losses(Path("full"))
-    train(corpus, "resumed", *words, "train.stop_at=5")
-    train(corpus, "resumed", *words)
+    train(corpus, "resumed", *args, "train.stop_at=5")
+    train(corpus, "resumed", *args)
     assert_same_run(Path("resumed"), Path("half"))
 
 
 @pytest.mark.parametrize(
-    "words", [["train.micro_batch_size=3"], ["train.activation_checkpointing=true"]]
+    "args", [["train.micro_batch_size=3"], ["train.activation_checkpointing=true"]]
 )
-def test_gradient_accumulation_changes_nothing_even_with_uneven_rows(words):
+def test_gradient_accumulation_changes_nothing_even_with_uneven_rows(args):
     Path("a.txt").write_text("\n".join(["a b"] * 150 + stories(30)), encoding="utf-8")
     uneven = ["tokenizer.kind=wordpiece", "data.isolate_documents=true", "train.batch_size=8"]
     uneven += ["train.steps=6", "optim.name=adamw"]
     fit("a.txt", "whole", *uneven)
-    fit("a.txt", "split", *uneven, *words)
-    for ours, theirs in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
-        assert untimed(ours) == pytest.approx(untimed(theirs), rel=1e-5)
+    fit("a.txt", "split", *uneven, *args)
+    for actual, expected in zip(step_lines(Path("split")), step_lines(Path("whole")), strict=True):
+        assert untimed(actual) == pytest.approx(untimed(expected), rel=1e-5)
 
 
 def test_budgets_become_steps(corpus):
     assert train(corpus, "a", "train.tokens=1000")["step"] == 8
-    facts = succeed("prepare", f"data.train={corpus}", *TINY)["train"][0]
-    twice = 2 * (facts["tokens"] - facts["held_out_tokens"] + facts["records"])
+    stats = succeed("prepare", f"data.train={corpus}", *TINY)["train"][0]
+    twice = 2 * (stats["tokens"] - stats["held_out_tokens"] + stats["records"])
     assert train(corpus, "b", "train.epochs=2")["tokens"] == pytest.approx(twice, abs=5 * 32)
 
 
 def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(corpus, monkeypatch):
     measure = trainer.Trainer.seconds_per_step
-    monkeypatch.setattr(trainer.Trainer, "seconds_per_step", lambda *args: measure(*args) and 2.0)
-    words = ["model.dropout=0.1", "optim={lr: 0.01, warmup: 0, momentum: 0.9, betas: [0.8, 0.9]}"]
-    assert train(corpus, "timed", *words, "train.minutes=0.4", "train.stop_at=3")["steps"] == 12
+    monkeypatch.setattr(trainer.Trainer, "seconds_per_step", lambda *x: measure(*x) and 2.0)
+    args = ["model.dropout=0.1", "optim={lr: 0.01, warmup: 0, momentum: 0.9, betas: [0.8, 0.9]}"]
+    assert train(corpus, "timed", *args, "train.minutes=0.4", "train.stop_at=3")["steps"] == 12
     monkeypatch.delattr(trainer.Trainer, "seconds_per_step")
-    assert train(corpus, "timed", *words, "train.minutes=0.4")["step"] == 12
-    train(corpus, "counted", *words, "train.steps=12")
+    assert train(corpus, "timed", *args, "train.minutes=0.4")["step"] == 12
+    train(corpus, "counted", *args, "train.steps=12")
     assert_same_run(Path("timed"), Path("counted"))
 
 
@@ -122,7 +128,8 @@ def poison(monkeypatch, calls):
     loss, seen = LanguageModeling.loss, []
 
     def poisoned(self, model, batch):
-        seen.extend([None] * model.training)
+        if model.training:
+            seen.append(None)
         factor = math.nan if model.training and len(seen) in calls else 1
         return {"loss": loss(self, model, batch)["loss"] * factor}
 
@@ -139,19 +146,19 @@ def test_one_nan_is_skipped_and_logged(corpus, monkeypatch):
 
 
 @pytest.mark.parametrize("steps", [7, 50])
-def test_lasting_nans_fail_the_run_and_keep_the_last_good_checkpoint(steps, corpus, monkeypatch):
+def test_repeated_nans_fail_the_run_and_keep_the_last_good_checkpoint(steps, corpus, monkeypatch):
     poison(monkeypatch, range(5, 99))
-    words = [f"train.steps={steps}", "checkpoint={every: 2, keep: 1}"]
-    result = command(*train_words(corpus, "run", *words))
+    args = [f"train.steps={steps}", "checkpoint={every: 2, keep: 1}"]
+    result = command(*train_words(corpus, "run", *args))
     assert result.status == 1 and "diverged" in result.err
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-4"]
     assert not Path("run/model").exists()
 
 
 def test_validation_runs_periodically_without_changing_the_run(corpus):
-    words = ["train.steps=9", "model.dropout=0.1"]
-    train(corpus, "quiet", *words, "validation.every=null")
-    train(corpus, "busy", *words, "validation.every=4")
+    args = ["train.steps=9", "model.dropout=0.1"]
+    train(corpus, "quiet", *args, "validation.every=null")
+    train(corpus, "busy", *args, "validation.every=4")
     assert_same_run(Path("busy"), Path("quiet"))
     lines = map(json.loads, Path("busy/metrics.jsonl").read_text().splitlines())
     assert [line["step"] for line in lines if "valid_bits_per_byte" in line] == [4, 8, 9]
@@ -169,7 +176,7 @@ def test_without_a_compiler_the_run_goes_on(corpus, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "args",
     [
         ["demo"],
         *[["demo", f"optim.schedule={name}"] for name in SCHEDULES.names()],
@@ -179,8 +186,8 @@ def test_without_a_compiler_the_run_goes_on(corpus, monkeypatch):
     ],
     ids=" ".join,
 )
-def test_everything_listed_trains_and_saves_from_any_folder(words):
-    result = succeed("train", *words, *TINY, "train.steps=3", "checkpoint.every=4", "out=run")
+def test_the_demo_trains_and_saves_with_each_schedule_tokenizer_and_optimizer(args):
+    result = succeed("train", *args, *TINY, "train.steps=3", "checkpoint.every=4", "out=run")
     assert result["valid"]["loss"] < math.log(320)
     assert Path("run/checkpoints/step-3/manifest.json").exists()
 
@@ -282,8 +289,8 @@ def test_tensorboard_gets_each_step_once(corpus):
     logged = events.EventAccumulator("run/tensorboard").Reload()
     assert [x.value for x in logged.Scalars("train/loss")] == pytest.approx(losses(Path("run")))
     for name in ("tokens_per_second", "mfu", "peak_memory_bytes", "data_wait_seconds"):
-        wanted = [line[name] for line in step_lines(Path("run"))]
-        assert [x.value for x in logged.Scalars(f"train/{name}")] == pytest.approx(wanted)
+        expected = [line[name] for line in step_lines(Path("run"))]
+        assert [x.value for x in logged.Scalars(f"train/{name}")] == pytest.approx(expected)
     assert logged.Scalars("valid/bits_per_byte")[-1].step == 5
 
 
@@ -300,5 +307,5 @@ def test_a_missing_extra_is_named_with_its_install_command(corpus, monkeypatch):
 
 
 def test_a_model_worse_than_guessing_gets_a_warning(corpus):
-    words = ["model.family=llama", "optim={name: adamw, lr: 3}", "train.steps=5"]
-    assert "worse than guessing" in command(*train_words(corpus, "run", *words)).err
+    args = ["model.family=llama", "optim={name: adamw, lr: 3}", "train.steps=5"]
+    assert "worse than guessing" in command(*train_words(corpus, "run", *args)).err
