@@ -9,6 +9,10 @@ from support import corpus_for, stories, tiny, train_words, write_jsonl
 from task_files import task_words
 
 NAMES = OBJECTIVES.names()
+# Each of these has the same kind of head as another objective or task. The slowest tests cover
+# that other one by default, and leave these to the thorough tier.
+SIMILAR_OBJECTIVES = ("mlm", "albert", "cls", "gsg", "mt", "prefixlm", "vit")
+SIMILAR_TASKS = ("ranking", "cloze", "image_classifier", "speech2text")
 
 
 def _tokenized_args(out, *extra):

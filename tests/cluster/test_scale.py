@@ -23,7 +23,7 @@ from pretrainer.parallel.shard_spec import LocalShard
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
-from support import stories, succeed, train_words, with_few_open_files
+from support import stories, succeed, thorough, train_words, with_few_open_files
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and rlimits")
 
@@ -53,14 +53,19 @@ def inflate(folder, tokens, documents):
 
 @pytest.mark.integration
 @linux
-def test_a_corpus_of_over_a_trillion_tokens_trains_with_1024_open_files(corpus, empty_cache):
+@pytest.mark.parametrize(
+    ("tokens", "min_shards"), [(300_000_000_000, 1100), *thorough((1_400_000_000_000, 5000))]
+)
+def test_a_corpus_of_many_shards_trains_with_1024_open_files(
+    tokens, min_shards, corpus, empty_cache
+):
     args = train_words(corpus, "run", "train.steps=3")
     succeed("prepare", *args[1:])
     (manifest,) = empty_cache.glob("tokens/*/manifest.json")
-    inflate(manifest.parent, tokens=1_400_000_000_000, documents=1_000_000)
-    assert len(list(manifest.parent.glob("main/tokens-*"))) > 5000
+    inflate(manifest.parent, tokens=tokens, documents=1_000_000)
+    assert len(list(manifest.parent.glob("main/tokens-*"))) > min_shards
     result, log = run_with_1024_files(args)
-    assert result["finished"] and "1,400,000,000," in log
+    assert result["finished"] and f"{tokens // 1000:,}," in log
 
 
 @pytest.mark.integration

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import on_simulated_gpu
-from every_run import NAMES, run_args
+from every_run import NAMES, SIMILAR_OBJECTIVES, SIMILAR_TASKS, run_args
 from on_simulated_gpu import out_of_memory_above, several_devices
 from support import (
     continue_words,
@@ -21,6 +21,7 @@ from support import (
     thorough,
     train,
     train_words,
+    with_thorough,
 )
 
 pytestmark = pytest.mark.integration
@@ -58,7 +59,7 @@ def test_raw_text_becomes_an_exported_model_with_every_default(gpu, corpus):
     assert on_the_device == succeed(*args, "--device", "cpu")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", with_thorough(NAMES, SIMILAR_OBJECTIVES + SIMILAR_TASKS))
 def test_an_objective_trains_and_resumes_without_host_syncs_and_matches_the_cpu(gpu, name):
     keys = [*STEADY, "model.layers=1"]
     args = run_args(name, "gpu", *keys, GPU)

@@ -18,6 +18,7 @@ from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.config import OBJECTIVES, TASKS
 from pretrainer.parallel.device import to_device
 
+from every_run import SIMILAR_OBJECTIVES
 from fitting import fit
 from support import (
     TINY,
@@ -43,9 +44,7 @@ VISIBLE = dict.fromkeys(("mlm", "bert", "albert", "cls_mlm"), 0.1) | {"bart": 0.
 DISTINCT = ["tokenizer.kind=space", "tokenizer.vocab_size=3000"]
 # `tokenized` is sft without text, and tests/tasks has the same tests for the tasks.
 NAMES = [x for x in OBJECTIVES.names() if x not in ("tokenized", *TASKS)]
-# Each of these has the same kind of head as another objective, which the default tier covers.
-SIMILAR = ("mlm", "albert", "cls", "gsg", "mt", "prefixlm", "vit")
-each_kind_of_head = pytest.mark.parametrize("name", with_thorough(NAMES, SIMILAR))
+each_kind_of_head = pytest.mark.parametrize("name", with_thorough(NAMES, SIMILAR_OBJECTIVES))
 # tests/objectives/test_media.py has the same tests for image and audio objectives.
 on_text = pytest.mark.parametrize(
     "name", [x for x in NAMES if not schema_of(OBJECTIVES[x].layout).is_media]
@@ -100,7 +99,8 @@ def test_no_base_class_hides_the_settings_of_an_unrelated_one(group):
 @pytest.mark.integration
 @each_kind_of_head
 def test_defaults_alone_train_validate_and_export(name):
-    corpus, held_out = corpus_for(name), corpus_for(name, 21, seed=1)
+    records = 40 if name in ("bart", "bert", "t5") else 120  # these take many steps per record
+    corpus, held_out = corpus_for(name, records), corpus_for(name, 21, seed=1)
     args = [f"objective={name}", f"data.train={corpus}", f"data.valid={held_out}"]
     result = succeed("train", *args, "out=run")
     assert result["valid"]["loss"] < losses(Path("run"))[0]

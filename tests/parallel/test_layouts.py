@@ -120,7 +120,9 @@ def test_a_run_resumes_under_any_other_layout(model, layouts, alone, corpus):
     "layout",
     [
         "processes=4 tensor=2 pipeline=2 checkpoint.background=true",
-        "processes=2 shard=true train.precision=bf16 validation.patience=9 validation.every=2",
+        *thorough(
+            "processes=2 shard=true train.precision=bf16 validation.patience=9 validation.every=2"
+        ),
     ],
 )
 def test_under_the_same_layout_a_resume_is_exact_with_dropout(layout, corpus):
@@ -237,6 +239,7 @@ def test_a_layout_that_does_not_divide_is_refused_before_launch(layout, expected
     assert not Path("run").exists()
 
 
+@pytest.mark.integration
 def test_a_model_that_cannot_be_split_is_refused_once(corpus):
     args = ["objective=mlm", "model.width=auto", "train.steps=1", *keys("processes=2 tensor=2")]
     assert "is not a causal Transformer" in refused(*train_words(corpus, "run", *args))

@@ -7,14 +7,13 @@ import pytest
 
 from pretrainer.objectives.config import TASKS
 
+from every_run import SIMILAR_TASKS
 from support import assert_same_run, command, step_lines, succeed, tiny, with_thorough
 from task_files import task_file, task_words
 
 pytestmark = pytest.mark.integration
 
 COUNT = 24
-# These train with the head and the loss of classifier, multiple_choice, vit and s2t.
-SIMILAR = ("ranking", "cloze", "image_classifier", "speech2text")
 MAIN_METRIC = {
     "multi_label": "f1",
     "regression": "pearson",
@@ -58,7 +57,7 @@ def test_a_task_learns_and_eval_and_predict_agree_with_validation(task):
     assert [line["step"] for line in logged if "valid_loss" in line] == [45, 90]
 
 
-@pytest.mark.parametrize("task", with_thorough(TASKS, SIMILAR))
+@pytest.mark.parametrize("task", with_thorough(TASKS, SIMILAR_TASKS))
 def test_a_task_resumes_exactly_and_is_unaffected_by_sharding_and_accumulation(task):
     args = tiny("train.steps=4", "train.batch_size=8", "model.dropout=0", "validation.every=2")
     args += ["optim.name=adamw", "model.init=normal"]

@@ -85,6 +85,7 @@ def test_multi_label_metrics_match_scikit_learn():
         assert valid[key] == pytest.approx(reference.f1_score(true, predicted, average=mean))
 
 
+@pytest.mark.integration
 def test_bleu_matches_sacrebleu(tmp_path):
     rows = [
         (f"{n} otter", f"we saw the otter in the {x}")

@@ -33,6 +33,7 @@ from support import (
     stories,
     succeed,
     their_model,
+    thorough,
     train,
     train_words,
     untimed,
@@ -200,7 +201,7 @@ def test_each_recipe_for_gpus_trains_when_shrunk(recipe, corpus):
     assert result["valid"]["loss"] < math.log(320) and Path("run/model/config.json").exists()
 
 
-@pytest.mark.parametrize("recipe", ["taiwan", "taiwan-13b"])
+@pytest.mark.parametrize("recipe", ["taiwan", *thorough("taiwan-13b")])
 def test_the_stages_of_the_recipe_for_a_new_language_follow_each_other(recipe, tokenizer):
     texts = {"zh-tw": ["玉山很高，夜市很多。臺灣的海岸很長。"] * 90, "english": stories(90)}
     for name, lines in texts.items():
