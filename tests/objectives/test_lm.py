@@ -130,6 +130,7 @@ def test_a_mixture_is_weighted_in_tokens():
     assert "long.txt: 70.0% of the tokens" in log
 
 
+@pytest.mark.integration
 def test_preview_shows_the_batch_of_step_one(corpus, monkeypatch):
     args = [f"data.train={corpus}", *TINY, "data.isolate_documents=true", "train.steps=1"]
     args += ["tokenizer.kind=wordpiece"]

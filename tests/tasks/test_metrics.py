@@ -62,6 +62,7 @@ def test_every_short_sequence_of_tags_has_seqevals_entities():
         assert metrics.find_spans(sequence) == [(a, b + 1, kind) for kind, a, b in expected]
 
 
+@pytest.mark.integration
 def test_tagging_metrics_match_seqeval():
     valid, predictions, columns = run_on("ner", "train.steps=2", "data.seq_len=5")
     true, predicted = [x.split() for x in columns["label"]], [x["tags"] for x in predictions]

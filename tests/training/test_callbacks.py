@@ -61,6 +61,7 @@ class StopAt(pretrainer.Callback):
             run.request_stop()
 
 
+@pytest.mark.integration
 def test_the_hooks_come_in_order_and_get_the_logged_metrics(corpus):
     recorder = Recorder()
     train_with([recorder], corpus, "train.steps=2", "validation.every=1", "checkpoint.every=1")
@@ -71,6 +72,7 @@ def test_the_hooks_come_in_order_and_get_the_logged_metrics(corpus):
     assert recorder.lines == step_lines(Path("run"))
 
 
+@pytest.mark.integration
 def test_each_background_save_is_reported_once(corpus):
     recorder = Recorder()
     keys = ["train.steps=5", "checkpoint.every=2", "checkpoint.background=true"]
@@ -96,6 +98,7 @@ def test_a_requested_stop_saves_and_resumes_exactly(corpus):
     assert_same_run(Path("run"), Path("straight"))
 
 
+@pytest.mark.integration
 def test_a_hook_can_change_the_gradients(corpus):
     class Freeze(pretrainer.Callback):
         def on_start(self, run):

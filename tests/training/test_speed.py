@@ -33,6 +33,7 @@ from support import (
 )
 
 
+@pytest.mark.integration
 def test_each_step_has_its_speed_mfu_and_memory(corpus):
     log = command(*train_words(corpus, "run", "train.steps=4", "model.family=llama")).err
     lines, arch = step_lines(Path("run")), read_manifest(Path("run")).architecture
