@@ -1,4 +1,4 @@
-"""A user's callbacks, in one process and on several ranks."""
+"""Tests user callbacks, in one process and on several ranks."""
 
 import json
 import shutil
@@ -61,6 +61,7 @@ class StopAt(pretrainer.Callback):
             run.request_stop()
 
 
+@pytest.mark.integration
 def test_the_hooks_come_in_order_and_get_the_logged_metrics(corpus):
     recorder = Recorder()
     train_with([recorder], corpus, "train.steps=2", "validation.every=1", "checkpoint.every=1")
@@ -71,6 +72,7 @@ def test_the_hooks_come_in_order_and_get_the_logged_metrics(corpus):
     assert recorder.lines == step_lines(Path("run"))
 
 
+@pytest.mark.integration
 def test_each_background_save_is_reported_once(corpus):
     recorder = Recorder()
     keys = ["train.steps=5", "checkpoint.every=2", "checkpoint.background=true"]
@@ -79,6 +81,7 @@ def test_each_background_save_is_reported_once(corpus):
     assert saves == ["checkpoint 2", "checkpoint 4", "checkpoint 5"]
 
 
+@pytest.mark.integration
 def test_the_steps_that_time_a_budget_call_no_hook(corpus):
     recorder = Recorder()
     fit(corpus, "run", "train.minutes=0.1", "train.stop_at=1", callbacks=[recorder])
@@ -95,6 +98,7 @@ def test_a_requested_stop_saves_and_resumes_exactly(corpus):
     assert_same_run(Path("run"), Path("straight"))
 
 
+@pytest.mark.integration
 def test_a_hook_can_change_the_gradients(corpus):
     class Freeze(pretrainer.Callback):
         def on_start(self, run):
@@ -136,6 +140,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.integration
 def test_a_scripts_callback_runs_on_every_rank_and_one_rank_stops_all(corpus):
     Path("script.py").write_text(SCRIPT)
     keys = tiny("train.steps=9", "parallel={processes: 2, shard: true}")
@@ -160,6 +165,7 @@ def test_unusable_callbacks_are_refused_before_the_run_starts(corpus):
     assert not Path("run").exists()
 
 
+@pytest.mark.integration
 def test_callback_and_the_checks_before_a_run_need_no_torch():
     code = (
         "import sys, pretrainer, pretrainer.training.sweep; pretrainer.Callback;"
