@@ -34,7 +34,7 @@ PHASES = {
     "pruning": "checkpointer.store.Checkpoints._remove",
     "validation": "validator.Validator.score_subset",
     "last validation": "trainer.Trainer._validate_fully",
-    "export": "export.export_model",
+    "export": "final_export.export_model",
     "report": "finish.write_report",
 }
 BACKGROUND = "saving in the background"

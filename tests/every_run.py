@@ -5,8 +5,8 @@ from pathlib import Path
 from pretrainer.objectives.config import OBJECTIVES, TASKS
 from pretrainer.tokenization.train import train_tokenizer
 
-from support import corpus_for, stories, tiny, train_words, write_jsonl
-from task_files import task_words
+from support import corpus_for, stories, tiny, train_args, write_jsonl
+from task_files import task_args
 
 NAMES = OBJECTIVES.names()
 # Each of these has the same kind of head as another objective or task. The slowest tests cover
@@ -20,13 +20,13 @@ def _tokenized_args(out, *extra):
     tokenizer.save(Path("tokenizer"))
     rows = [{"input_ids": list(tokenizer.encode(text))[:32]} for text in stories(120)]
     keys = ["objective=tokenized", "tokenizer.path=tokenizer", *extra]
-    return train_words(write_jsonl("ids.jsonl", rows), out, *keys)
+    return train_args(write_jsonl("ids.jsonl", rows), out, *keys)
 
 
 def run_args(name, out, *extra):
     """Write the data that `name` reads into the current folder, and return its command."""
     if name in TASKS:
-        return task_words(name, out, *tiny(*extra))
+        return task_args(name, out, *tiny(*extra))
     if name == "tokenized":
         return _tokenized_args(out, *extra)
-    return train_words(corpus_for(name), out, f"objective={name}", *extra)
+    return train_args(corpus_for(name), out, f"objective={name}", *extra)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pretrainer.core.console import muted
 from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.training import build
+from pretrainer.training.calibrate import calibrate
 from pretrainer.training.inputs.run_data import load_run_data
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning.resolve import resolve_run
 from pretrainer.training.run_dir.directory import RunDir
-from pretrainer.training.warm_up import warm_up
 
 from support import tiny
 
@@ -31,7 +31,7 @@ def fit(corpus, out, *overrides, callbacks=()):
         cleanup.enter_context(build.device_context(config, previous))
         run, sampler = resolve_run(config, data, previous, comm)
         components = build.build_components(run, sampler, data, run_dir, previous, comm)
-        run = warm_up(run, config, components)
+        run = calibrate(run, config, components)
         manifest = previous.next_manifest(config, run, data, run_dir.home)
         trainer = build.build_trainer(run, components, run_dir, manifest, callbacks, cleanup)
         run_dir.write(manifest)

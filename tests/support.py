@@ -102,12 +102,12 @@ def tiny(*extra):
     return [*overrides, *extra]
 
 
-def train_words(corpus, out, *extra):
+def train_args(corpus, out, *extra):
     return ["train", f"data.train={corpus}", f"out={out}", *tiny(*extra)]
 
 
 def train(corpus, out, *extra):
-    return succeed(*train_words(corpus, out, *extra))
+    return succeed(*train_args(corpus, out, *extra))
 
 
 def step_lines(run):
@@ -186,7 +186,7 @@ def randomized(model):
     return model
 
 
-def shape_of(family, layers, width, vocab_size, seq_len, /, targets=None, **settings):
+def arch_of(family, layers, width, vocab_size, seq_len, /, targets=None, **settings):
     targets = targets or (("mlm",) if family in ENCODERS else ("lm",))
     labels = ("a", "b", "c") if "cls" in targets else ()
     requirements = ModelRequirements(
@@ -200,7 +200,7 @@ def shape_of(family, layers, width, vocab_size, seq_len, /, targets=None, **sett
 def random_model(family, seq_len=48, vocab_size=96, **settings):
     grouped = {"kv_heads": 2} if family in ("nanochat", "llama") else {}
     heads = {"heads": 4} if settings.get("encoder") in (None, "dual") else {}
-    arch = shape_of(family, 2, 32, vocab_size, seq_len, **heads | grouped | settings)
+    arch = arch_of(family, 2, 32, vocab_size, seq_len, **heads | grouped | settings)
     return randomized(build_initialized(arch, seed=0))
 
 
@@ -252,7 +252,7 @@ def examples_of(corpus, count, *args):
     return examples, tokenizer
 
 
-def their_model(model_type, folder, tokenizer=None, kind="CausalLM", **settings):
+def random_hf_model(model_type, folder, tokenizer=None, kind="CausalLM", **settings):
     """Save and return a small `transformers` model, with noise added to every weight."""
     import transformers
 
@@ -273,13 +273,13 @@ def their_model(model_type, folder, tokenizer=None, kind="CausalLM", **settings)
     return model.eval()
 
 
-def continue_words(base, corpus, out, *extra):
+def continue_args(base, corpus, out, *extra):
     sizes = ["data.seq_len=32", "train.batch_size=4", "train.precision=fp32", "train.device=cpu"]
     return ["train", f"model.path={base}", f"data.train={corpus}", f"out={out}", *sizes, *extra]
 
 
 def continued(*args):
-    return succeed(*continue_words(*args))
+    return succeed(*continue_args(*args))
 
 
 def write_jsonl(name, records):

@@ -120,7 +120,7 @@ def task_file(task, split="train", count=96):
     return path
 
 
-def task_words(task, out="run", *extra):
+def task_args(task, out="run", *extra):
     """Return the command that fine-tunes on a task's files."""
     data = [f"data.train={task_file(task)}", f"data.valid={task_file(task, 'dev', 24)}"]
     options = PROMPT if task == "prompt" else []

@@ -16,7 +16,7 @@ from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.parallel.shard_spec import LocalShard, chunk_box, slices, whole_box
 
-from support import shape_of
+from support import arch_of
 
 CPU = torch.device("cpu")
 
@@ -67,7 +67,7 @@ def as_rank(rank, arch, dims):
 )
 def test_buffers_survive_resharding(saving, restoring, tmp_path, monkeypatch):
     monkeypatch.setitem(transformer.FFN_MODULES, FeedForwardConfig, WithBuffers)
-    arch = shape_of("llama", 2, 32, 96, 24, heads=4)
+    arch = arch_of("llama", 2, 32, 96, 24, heads=4)
     model = build_initialized(arch, seed=0)
     for index, block in enumerate(model.encoder.blocks):
         block.ffn.router_bias.normal_()
@@ -96,7 +96,7 @@ def test_buffers_survive_resharding(saving, restoring, tmp_path, monkeypatch):
 
 
 def test_a_checkpoint_without_buffers_leaves_their_initial_values(tmp_path, monkeypatch):
-    arch = shape_of("llama", 1, 32, 96, 24, heads=4)
+    arch = arch_of("llama", 1, 32, 96, 24, heads=4)
     old = ParallelModel(build_initialized(arch, seed=0), Mesh(CPU))
     save_shards(old.local_shards(), tmp_path / "model.safetensors")
     monkeypatch.setitem(transformer.FFN_MODULES, FeedForwardConfig, WithBuffers)

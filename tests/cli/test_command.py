@@ -11,7 +11,7 @@ import pytest
 import pretrainer
 from pretrainer.cli.parser import build_parser
 
-from support import COMMAND, refused, spawn, train_words
+from support import COMMAND, refused, spawn, train_args
 
 REPORT_HEAVY_IMPORTS = """
 import sys
@@ -57,7 +57,7 @@ def test_two_keys_are_enough_and_the_log_is_plain(corpus):
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_a_terminal_gets_a_live_bar(corpus):
     controller, terminal = os.openpty()
-    args = train_words(corpus, "run", "train.steps=30", "train.stop_at=20")
+    args = train_args(corpus, "run", "train.steps=30", "train.stop_at=20")
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
     process = subprocess.Popen([*COMMAND, *args], stderr=terminal, env=environment)
     os.close(terminal)

@@ -23,7 +23,7 @@ from pretrainer.parallel.shard_spec import LocalShard
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
-from support import stories, succeed, thorough, train_words, with_few_open_files
+from support import stories, succeed, thorough, train_args, with_few_open_files
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and rlimits")
 
@@ -59,7 +59,7 @@ def inflate(folder, tokens, documents):
 def test_a_corpus_of_many_shards_trains_with_1024_open_files(
     tokens, min_shards, corpus, empty_cache
 ):
-    args = train_words(corpus, "run", "train.steps=3")
+    args = train_args(corpus, "run", "train.steps=3")
     succeed("prepare", *args[1:])
     (manifest,) = empty_cache.glob("tokens/*/manifest.json")
     inflate(manifest.parent, tokens=tokens, documents=1_000_000)
@@ -76,7 +76,7 @@ def test_a_mixture_of_300_sources_trains_with_1024_open_files():
     sources = ", ".join(
         f"{{path: {number}.txt, weight: {1 + number % 3}}}" for number in range(300)
     )
-    result, log = run_with_1024_files(train_words(f"[{sources}]", "run", "train.steps=3"))
+    result, log = run_with_1024_files(train_args(f"[{sources}]", "run", "train.steps=3"))
     assert result["finished"] and "299.txt" in log
 
 

@@ -12,15 +12,15 @@ import on_simulated_gpu
 from every_run import NAMES, SIMILAR_OBJECTIVES, SIMILAR_TASKS, run_args
 from on_simulated_gpu import out_of_memory_above, several_devices
 from support import (
-    continue_words,
+    continue_args,
     corpus_for,
     losses,
+    random_hf_model,
     step_lines,
     succeed,
-    their_model,
     thorough,
     train,
-    train_words,
+    train_args,
     with_thorough,
 )
 
@@ -87,14 +87,14 @@ def test_no_option_causes_a_host_sync(gpu, name, keys):
 
 
 def test_a_pretrained_model_is_tuned_for_chat_without_host_syncs(gpu, tokenizer):
-    their_model("qwen3", "base", tokenizer, max_position_embeddings=128)
+    random_hf_model("qwen3", "base", tokenizer, max_position_embeddings=128)
     keys = ["objective={name: sft, template: llama2, packing: true}", "data.seq_len=128", GPU]
     keys += ["model.lora=2"]
-    trains(gpu, 2, *continue_words("base", corpus_for("sft"), "run", *keys, "train.steps=2"))
+    trains(gpu, 2, *continue_args("base", corpus_for("sft"), "run", *keys, "train.steps=2"))
 
 
 def test_a_planted_host_sync_is_detected(gpu, corpus):
-    args = train_words(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
+    args = train_args(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
     ((place, count),) = gpu(*args, hooks=[on_simulated_gpu.reads_a_value])[2].items()
     assert count == 1 and "nn/embedding.py" in place
 
@@ -106,7 +106,7 @@ def test_recurrent_layers_stay_in_fp32_under_autocast(gpu):
 
 def test_a_micro_batch_that_does_not_fit_is_halved_and_the_result_stays(gpu, corpus):
     keys = [*STEADY, "train.batch_size=8"]
-    args, hooks = train_words(corpus, "gpu", *keys, GPU), [partial(out_of_memory_above, 3)]
+    args, hooks = train_args(corpus, "gpu", *keys, GPU), [partial(out_of_memory_above, 3)]
     log = trains(gpu, 2, *args, "train.stop_at=2", hooks=hooks)
     assert "A micro-batch of 8 does not fit in memory. Trying 4." in log
     assert resolved("gpu", "train")["micro_batch_size"] == 2
@@ -116,14 +116,14 @@ def test_a_micro_batch_that_does_not_fit_is_halved_and_the_result_stays(gpu, cor
 
 
 def test_activation_checkpointing_comes_after_a_micro_batch_of_one(gpu, corpus):
-    args = train_words(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
+    args = train_args(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
     trains(gpu, 1, *args, hooks=[on_simulated_gpu.needs_checkpointing])
     chosen = resolved("run", "train")
     assert (chosen["micro_batch_size"], chosen["activation_checkpointing"]) == (1, True)
 
 
 def test_the_users_own_micro_batch_is_never_changed(gpu, corpus):
-    args = train_words(corpus, "run", GPU, "train.steps=2", "train.micro_batch_size=4")
+    args = train_args(corpus, "run", GPU, "train.steps=2", "train.micro_batch_size=4")
     result, _, _ = gpu(*args, hooks=[partial(out_of_memory_above, 3)])
     assert result.status == 1 and "Lower train.micro_batch_size" in result.err
 
@@ -136,7 +136,7 @@ def test_no_rank_syncs_and_all_halve_the_micro_batch_when_one_runs_out_of_memory
     if "shard" in layout and torch.__version__ < "2.11":
         pytest.skip("the DTensor of torch 2.10 does not take the simulated device's tensors")
     keys = ["train.steps=3", "train.batch_size=8", "model.family=llama"]
-    args = train_words(corpus, "gpu", *keys, GPU, "parallel.processes=2", f"parallel.{layout}")
+    args = train_args(corpus, "gpu", *keys, GPU, "parallel.processes=2", f"parallel.{layout}")
     log = several_devices(2, args, hooks={1: [partial(out_of_memory_above, 2)]})
     assert resolved("gpu", "train")["micro_batch_size"] <= 2, log
     train(corpus, "cpu", *keys)

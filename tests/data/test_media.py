@@ -19,7 +19,7 @@ from pretrainer.data.discovery.locate import locate
 from pretrainer.data.media.index import media_index
 
 from pictures import encoded, media_corpus, picture, recording
-from support import command, refused, shared, succeed, train, train_words, write_jsonl
+from support import command, refused, shared, succeed, train, train_args, write_jsonl
 
 IMAGES = [picture(number, np.random.default_rng(number)) for number in (0, 4, 8)]
 FILES = {f"{number}.png": encoded(image) for number, (image, _, _) in enumerate(IMAGES)}
@@ -213,4 +213,4 @@ def test_a_resume_notices_a_changed_image_but_not_a_touched_one():
     os.utime(first := corpus.with_suffix("") / "0.png", (1, 1))
     assert train(corpus, "run", *args, "train.stop_at=2")["resumed_from"] == 1
     first.write_bytes(FILES["2.png"])
-    assert "has changed since" in refused(*train_words(corpus, "run", *args))
+    assert "has changed since" in refused(*train_args(corpus, "run", *args))

@@ -20,7 +20,7 @@ from pretrainer.data.store import checksums
 from pretrainer.tokenization.processor import Processor
 
 from pictures import picture
-from support import command, refused, succeed, train_words
+from support import command, refused, succeed, train_args
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_a_login_page_is_refused(server):
 def test_no_credential_is_stored_or_shown(server, empty_cache):
     url = server.url.replace("//", "//me:SECRET@") + "?X-Amz-Signature=SECRET"
     args = ["train.steps=4", "model.embedding_norm=true", "log.tensorboard=true"]
-    first = command(*train_words(url, "run", *args, "train.stop_at=2"), "--json")
+    first = command(*train_args(url, "run", *args, "train.stop_at=2"), "--json")
     assert server.logins[0] == "Basic bWU6U0VDUkVU"
     assert "Give the whole URL again" in refused("train", "run/config.yaml")
     last = command("train", "run/config.yaml", f"data.train={url}2", "--json")

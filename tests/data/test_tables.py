@@ -12,7 +12,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.readers.tabular import TableReader
 
-from support import command, refused, shared, succeed, train, train_words
+from support import command, refused, shared, succeed, train, train_args
 
 ROWS = [("good" if n % 3 else "bad", f'Film {n}, they say, is "fine" today') for n in range(40)]
 PAIRS = [(f"the shop {n} is closed", f"商店 {n} 休息了") for n in range(40)]
@@ -159,7 +159,7 @@ def test_string_labels_reach_the_exported_model():
     Path("c.tsv").write_text("0\tSome film\n1\tAnother film")
     assert "Reading 0 as 'bad', 1 as 'good'" in command("eval", "run", "--data", "c.tsv").err
     Path("b.tsv").write_text(lines([*ROWS[:2], ("ugly", "A third kind")]))
-    args = train_words("a.tsv", "other", "objective=cls", "data.valid=b.tsv")
+    args = train_args("a.tsv", "other", "objective=cls", "data.valid=b.tsv")
     assert "b.tsv, line 3: the label 'ugly'" in refused(*args)
 
 

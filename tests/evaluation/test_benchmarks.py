@@ -11,7 +11,7 @@ import torch
 from pretrainer.evaluation.benchmarks.answer_matching import character_f1
 from pretrainer.evaluation.benchmarks.evaluated_model import EvaluatedModel
 
-from support import command, refused, shared, succeed, their_model, write_jsonl
+from support import command, random_hf_model, refused, shared, succeed, write_jsonl
 
 CHOICES = [
     {
@@ -29,7 +29,7 @@ def read_jsonl(path):
 
 @pytest.fixture
 def model(tokenizer):
-    return their_model("llama", "base", tokenizer, max_position_embeddings=256)
+    return random_hf_model("llama", "base", tokenizer, max_position_embeddings=256)
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ def test_a_long_prompt_is_never_cut(model, tokenizer):
         assert (
             line["tokens"] > 256 and line["reply"] == tokenizer.decode(generated.tolist()).strip()
         )
-    their_model("gpt2", "short", tokenizer)
+    random_hf_model("gpt2", "short", tokenizer)
     assert "64 positions" in refused("eval", "short", *args)
 
 

@@ -10,7 +10,7 @@ from pretrainer.models.build import build_initialized
 from pretrainer.nn.config import Kernels
 
 from gpu_support import DEVICE, eager_and_compiled, needs_cuda, needs_gpu
-from support import shape_of
+from support import arch_of
 
 pytestmark = needs_gpu
 # Most CPUs only emulate bf16, so a rehearsal is smaller.
@@ -85,7 +85,7 @@ def assert_close_to_fp32(arch, batch, kernels, backends=FUSED, loss_scale=1.0, r
 
 
 def arch_with(family, head_size, **settings):
-    return shape_of(family, 2, 4 * head_size, VOCAB_SIZE, LENGTH, heads=4, dropout=0, **settings)
+    return arch_of(family, 2, 4 * head_size, VOCAB_SIZE, LENGTH, heads=4, dropout=0, **settings)
 
 
 @needs_cuda
@@ -114,6 +114,6 @@ def test_each_mask(mask, head_size, compiled):
 @pytest.mark.parametrize("encoder", ["rnn", "lstm", "gru", "bilstm"])
 def test_small_recurrent_gradients_survive_bf16(encoder):
     """Under autocast, cuDNN would compute in fp16, where gradients of this size become zero."""
-    arch = shape_of("plain", 2, 128, VOCAB_SIZE, LENGTH, ("cls",), encoder=encoder, dropout=0)
+    arch = arch_of("plain", 2, 128, VOCAB_SIZE, LENGTH, ("cls",), encoder=encoder, dropout=0)
     batch = {"inputs": make_batch()["inputs"][:, :64]}
     assert_close_to_fp32(arch, batch, Kernels(), loss_scale=2.0**-30, reference="cpu")

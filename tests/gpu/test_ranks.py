@@ -16,7 +16,7 @@ from pretrainer.training.launch import PRELOAD
 
 import gpu_support
 from gpu_support import BF16_TOLERANCE, DEVICE, ON_DEVICE, SMALL_RUN, needs_cuda, needs_gpu
-from support import assert_same_run, losses, train, train_words
+from support import assert_same_run, losses, train, train_args
 
 pytestmark = [*needs_gpu, needs_cuda]
 RUN = [*SMALL_RUN, ON_DEVICE, "train.batch_size=8", "train.deterministic=true"]
@@ -60,7 +60,7 @@ def test_one_rank_with_fsdp_trains_a_recurrent_encoder(encoder, precision, corpu
 def test_a_rank_from_the_fork_server_can_use_the_gpu(corpus):
     """A forked process cannot use CUDA if anything that the server imports has initialised it."""
     train(corpus, "alone", *RUN)
-    args = train_words(corpus, "forked", *RUN, "parallel.offload=true")
+    args = train_args(corpus, "forked", *RUN, "parallel.offload=true")
     assert run_ranks(partial(gpu_support.command_in_rank, args), 1, PRELOAD, False) == 0
     assert_follows_one_gpu("forked", "fp32")
 
@@ -94,7 +94,7 @@ def test_two_ranks_share_a_gpu_over_gloo(layout, precision, corpus):
     """Pipelines are left out, since gloo cannot send or receive a CUDA tensor."""
     args = [*RUN, f"train.precision={precision}"]
     train(corpus, "alone", *args)
-    run_two_ranks_on_one_gpu(train_words(corpus, "shared", *args, f"parallel.{layout}"))
+    run_two_ranks_on_one_gpu(train_args(corpus, "shared", *args, f"parallel.{layout}"))
     assert_follows_one_gpu("shared", precision)
 
 

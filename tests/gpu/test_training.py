@@ -16,7 +16,7 @@ from gpu_support import (
     needs_cuda,
     needs_gpu,
 )
-from support import FAMILIES, continued, corpus_for, losses, succeed, their_model, train
+from support import FAMILIES, continued, corpus_for, losses, random_hf_model, succeed, train
 
 pytestmark = needs_gpu
 
@@ -69,7 +69,7 @@ def test_compiled_document_attention_follows_the_cpu(precision, corpus):
 )
 def test_chat_tuning_follows_the_cpu(family, option, compiled, tokenizer):
     sizes = {"max_position_embeddings": 128, "sliding_window": 16, "head_dim": 16}
-    their_model(family, "base", tokenizer, **sizes)
+    random_hf_model(family, "base", tokenizer, **sizes)
     args = ["objective={name: sft, template: llama2}", "data.seq_len=128", "train.steps=8", option]
     continued("base", corpus_for("sft"), "cpu", *args)
     continued("base", corpus_for("sft"), "gpu", *args, ON_DEVICE, f"train.compile={compiled}")

@@ -13,13 +13,13 @@ import pretrainer
 from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.vocab_files import load_vocab_file
 
-from support import command, refused, stories, succeed, their_model, train
+from support import command, random_hf_model, refused, stories, succeed, train
 from tencent_files import word_list
 
 
 @pytest.fixture
 def bert():
-    their_model(
+    random_hf_model(
         "bert",
         Path("bert"),
         load_vocab_file(Path(word_list()), TokenizerConfig(kind="bert")),

@@ -12,7 +12,7 @@ import pretrainer
 from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import load_weights
 
-from support import logits, refused, succeed, their_model
+from support import logits, random_hf_model, refused, succeed
 
 TOKENS = torch.arange(3, 27)[None]
 
@@ -34,7 +34,7 @@ def assert_same_logits(folder, reference):
 def test_a_config_does_not_choose_the_code_that_runs(family, attention, tokenizer, monkeypatch):
     requested = []
     monkeypatch.setattr(hub_kernels, "get_kernel", lambda name, **_: requested.append(name))
-    reference = their_model(family, "base", tokenizer)
+    reference = random_hf_model(family, "base", tokenizer)
     edit_config("base", attn_implementation=attention, return_dict=False, output_attentions=True)
     assert_same_logits("base", reference)
     succeed("export", "base", "out")
@@ -42,7 +42,7 @@ def test_a_config_does_not_choose_the_code_that_runs(family, attention, tokenize
 
 
 def test_remote_code_is_not_exported_once_transformers_has_the_model(tokenizer):
-    reference = their_model("phi3", "base", tokenizer)
+    reference = random_hf_model("phi3", "base", tokenizer)
     edit_config("base", auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
     succeed("export", "base", "out")
     assert not list(Path("out").glob("*.py"))
@@ -52,19 +52,19 @@ def test_remote_code_is_not_exported_once_transformers_has_the_model(tokenizer):
 
 def test_infinity_is_read_as_transformers_writes_it(tokenizer):
     sizes = {"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 4, "chunk_size": 8}
-    reference = their_model("mamba2", "base", tokenizer, **sizes)
+    reference = random_hf_model("mamba2", "base", tokenizer, **sizes)
     assert "__float__" in Path("base/config.json").read_text()
     assert_same_logits("base", reference)
 
 
 def test_a_mistral_with_mixed_layer_types_matches_transformers(tokenizer):
-    their_model("mistral", "base", tokenizer, sliding_window=4, head_dim=8)
+    random_hf_model("mistral", "base", tokenizer, sliding_window=4, head_dim=8)
     edit_config("base", layer_types=["full_attention", "sliding_attention"])
     assert_same_logits("base", AutoModelForCausalLM.from_pretrained("base"))
 
 
 def test_a_config_that_transformers_refuses_is_named(tokenizer):
-    their_model("llama", "base", tokenizer)
+    random_hf_model("llama", "base", tokenizer)
     edit_config("base", dtype="auto")
     assert "base/config.json" in refused("export", "base", "out", "--tokenizer", "base")
     with pytest.raises(pretrainer.UserError, match=r"base/config\.json"):

@@ -28,7 +28,7 @@ from support import (
     succeed,
     thorough,
     train,
-    train_words,
+    train_args,
 )
 
 TOKENS = torch.randint(8, 96, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -182,7 +182,7 @@ def test_defaults_load_in_transformers_and_the_cards_example_runs(name, expected
 @pytest.mark.integration
 def test_bert_without_segments_has_no_transformers_class():
     args = ["objective=mlm", "model.family=bert", "model.segments=0", "train.steps=1"]
-    result = command(*train_words(corpus_for("mlm"), "run", *args))
+    result = command(*train_args(corpus_for("mlm"), "run", *args))
     assert result.status == 0 and "no class for bert without segments" in result.err
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from stand_in_hub import COMMIT
-from support import continue_words, their_model
+from support import continue_args, random_hf_model
 
 pytestmark = pytest.mark.integration
 
@@ -71,6 +71,6 @@ def test_a_mistyped_path_and_planning_a_model_send_no_hub_request(hub):
 
 
 def test_a_run_stores_the_commit_of_its_base(hub, corpus, tokenizer):
-    their_model("llama", hub.folder, tokenizer)
-    hub.run(*continue_words("acme/model", corpus, "run", "train.steps=2", "train.stop_at=1"))
+    random_hf_model("llama", hub.folder, tokenizer)
+    hub.run(*continue_args("acme/model", corpus, "run", "train.steps=2", "train.stop_at=1"))
     assert f"path: acme/model@{COMMIT}" in Path("run/config.yaml").read_text()

@@ -15,18 +15,18 @@ from pretrainer.models.hf_wrapper import registry
 from support import (
     assert_same_run,
     command,
-    continue_words,
+    continue_args,
     continued,
     corpus_for,
     hub_model,
     losses,
+    random_hf_model,
     refused,
     spawn,
     succeed,
-    their_model,
     thorough,
     train,
-    train_words,
+    train_args,
 )
 
 pytestmark = pytest.mark.integration
@@ -48,10 +48,10 @@ def _empty_registry(monkeypatch):
 
 @pytest.mark.parametrize("family", ["gemma2", "mixtral", "mamba", *thorough("opt")])
 def test_a_wrapped_model_matches_transformers_and_resumes_exactly(family, tokenizer, corpus):
-    model = their_model(family, "base", tokenizer, **CAUSAL[family])
+    model = random_hf_model(family, "base", tokenizer, **CAUSAL[family])
     plain = ["train.steps=1", "model.dropout=0", "optim.clip=null", "data.isolate_documents=false"]
     continued("base", corpus, "one", *plain)
-    examples = succeed("preview", *continue_words("base", corpus, "one", *plain)[1:], "--count", 4)
+    examples = succeed("preview", *continue_args("base", corpus, "one", *plain)[1:], "--count", 4)
     inputs, labels = (
         torch.tensor([x[k] for x in examples["examples"]]) for k in ("inputs", "labels")
     )
@@ -79,7 +79,7 @@ def test_a_wrapped_model_matches_transformers_and_resumes_exactly(family, tokeni
 
 
 def test_a_wrapped_model_resumes_under_fsdp_on_another_number_of_ranks(tokenizer, corpus):
-    their_model("gemma2", "base", tokenizer, head_dim=8)
+    random_hf_model("gemma2", "base", tokenizer, head_dim=8)
     args = ["train.steps=6", "optim.lr=0.01", "data.isolate_documents=true"]
     whole = continued("base", corpus, "whole", *args)
     sharded = ["parallel={processes: 2, shard: true}", "train.activation_checkpointing=true"]
@@ -87,12 +87,12 @@ def test_a_wrapped_model_resumes_under_fsdp_on_another_number_of_ranks(tokenizer
     result = continued("base", corpus, "run", *args, *sharded)
     assert losses(Path("run")) == pytest.approx(losses(Path("whole")), rel=1e-4)
     assert result["valid"] == pytest.approx(whole["valid"], rel=1e-4)
-    split = continue_words("base", corpus, "split", "parallel={processes: 2, tensor: 2}")
+    split = continue_args("base", corpus, "split", "parallel={processes: 2, tensor: 2}")
     assert "uses the transformers implementation" in refused(*split)
 
 
 def test_both_implementations_of_a_family_train_alike(tokenizer, corpus):
-    their_model("llama", "base", tokenizer, pad_token_id=None)
+    random_hf_model("llama", "base", tokenizer, pad_token_id=None)
     args = ["train.steps=5", "optim.lr=0.01", "data.isolate_documents=true"]
     continued("base", corpus, "native", *args)
     continued("base", corpus, "wrapped", *args, "model.implementation=transformers")
@@ -124,7 +124,7 @@ def test_any_model_type_trains_from_scratch_at_a_chosen_size(family, objective, 
 
 
 def test_transformers_config_keys_are_set_and_checked(corpus):
-    args = train_words(corpus, "run", "model.family=gpt_neox", "train.steps=1")
+    args = train_args(corpus, "run", "model.family=gpt_neox", "train.steps=1")
     assert "use_parallel_residual?" in refused(*args, "model.config.use_paralel_residual=false")
     assert "model.norm: gpt_neox uses the transformers implementation" in refused(
         *args, "model.norm=rms"
@@ -137,15 +137,15 @@ def test_transformers_config_keys_are_set_and_checked(corpus):
 
 
 def test_a_model_that_would_leak_labels_or_documents_is_refused(tokenizer, corpus):
-    their_model("mamba", "mamba", tokenizer)
-    args = continue_words("mamba", corpus, "a", "data.isolate_documents=true")
+    random_hf_model("mamba", "mamba", tokenizer)
+    args = continue_args("mamba", corpus, "a", "data.isolate_documents=true")
     assert "see each other" in refused(*args, "train.steps=1")
-    their_model("electra", "electra", tokenizer)  # its causal LM class attends both ways
-    assert "own targets" in refused(*continue_words("electra", corpus, "b", "train.steps=1"))
+    random_hf_model("electra", "electra", tokenizer)  # its causal LM class attends both ways
+    assert "own targets" in refused(*continue_args("electra", corpus, "b", "train.steps=1"))
 
 
 def test_weights_that_do_not_fit_are_named(tokenizer, corpus):
-    their_model("olmo2", "base", tokenizer)
+    random_hf_model("olmo2", "base", tokenizer)
     weights = load_file("base/model.safetensors")
     weights["model.stray.weight"] = weights.pop("model.norm.weight")
     save_file(weights, "base/model.safetensors")
@@ -167,13 +167,13 @@ class HeronForCausalLM(LlamaForCausalLM):
 
 
 def test_remote_code_runs_only_when_it_is_trusted(tokenizer, corpus, monkeypatch):
-    their_model("llama", "base", tokenizer)
+    random_hf_model("llama", "base", tokenizer)
     Path("base/heron.py").write_text(REMOTE)
     classes = {"AutoConfig": "heron.HeronConfig", "AutoModelForCausalLM": "heron.HeronForCausalLM"}
     config = json.loads(Path("base/config.json").read_text())
     config |= {"model_type": "heron", "auto_map": classes, "architectures": ["HeronForCausalLM"]}
     Path("base/config.json").write_text(json.dumps(config))
-    args = continue_words("base", corpus, "run", "train.steps=2")
+    args = continue_args("base", corpus, "run", "train.steps=2")
     assert "model.trust_remote_code=true" in refused(*args)
     with pytest.raises(pretrainer.UserError, match="trust_remote_code"):
         pretrainer.load_model("base")
@@ -223,7 +223,7 @@ def test_custom_classes_come_before_stock_ones(tokenizer, corpus):
     train(corpus, "run", "model.family=small", "train.steps=2")
     assert type(pretrainer.load_model("run")) is SmallForCausalLM
 
-    stock = their_model("llama", "base", tokenizer)
+    stock = random_hf_model("llama", "base", tokenizer)
     before = succeed("eval", "base", "--data", corpus)["loss"]
     pretrainer.register_model("llama", causal_lm=Halved)
     ids = torch.tensor([[5, 6, 7]])
@@ -246,7 +246,7 @@ def test_load_tokenizer_pads_on_the_left_with_eos(trained):
 
 @torch.no_grad()
 def test_gpt2_takes_a_mask_for_each_query():
-    stock = their_model("gpt2", "base")
+    stock = random_hf_model("gpt2", "base")
     model, ids = pretrainer.load_model("base"), torch.randint(1, 96, (2, 6))
     assert isinstance(model, transformers.GPT2LMHeadModel)
     causal = torch.ones(2, 6, 6).tril()

@@ -17,7 +17,7 @@ from pretrainer.tokenization.image import train as vqgan_training
 from pretrainer.tokenization.processor import Processor
 
 from pictures import COLOURS, picture
-from support import corpus_for, objective_on, refused, succeed, tiny, train, train_words
+from support import corpus_for, objective_on, refused, succeed, tiny, train, train_args
 
 PIXELS = torch.from_numpy(np.stack([picture(n, np.random.default_rng(n))[0] for n in range(12)]))
 
@@ -77,7 +77,7 @@ def test_a_loaded_vqgan_encodes_and_decodes_like_the_reference(taming, form):
 @pytest.mark.integration
 def test_a_loaded_vqgan_is_validated_sets_the_patch_size_and_is_saved_with_the_model(taming):
     save_and_load(weights := taming[2])
-    args = train_words(corpus_for("beit"), "run", "objective=beit", "train.steps=2")
+    args = train_args(corpus_for("beit"), "run", "objective=beit", "train.steps=2")
     assert "tokenizer's is 4" in refused(*args, "image_tokenizer.path=a.ckpt", "image.patch_size=8")
     succeed(*args, "image_tokenizer.path=a.ckpt")
     train(

@@ -14,14 +14,14 @@ from pretrainer.tokenization.train import train_tokenizer
 
 from support import (
     command,
-    continue_words,
+    continue_args,
     continued,
     logits,
     losses,
+    random_hf_model,
     refused,
     stories,
     succeed,
-    their_model,
     thorough,
     train,
 )
@@ -48,7 +48,7 @@ def native_logits(name, length=200):
 @pytest.mark.parametrize("family", LLAMA_LIKE)
 def test_a_llama_like_model_loads_generates_trains_and_exports(family, corpus):
     tokenizer = train_tokenizer(stories(120), "bpe", 320, pipeline=required_pipeline(family))
-    model = their_model(family, "base", tokenizer, **LLAMA_LIKE[family])
+    model = random_hf_model(family, "base", tokenizer, **LLAMA_LIKE[family])
     torch.testing.assert_close(
         native_logits("base", 60), hf_logits("base", 60), rtol=1e-4, atol=1e-4
     )
@@ -65,7 +65,7 @@ def test_a_llama_like_model_loads_generates_trains_and_exports(family, corpus):
 
 @pytest.mark.thorough
 def test_qwen3_norm_weights_train_alike_under_tensor_parallelism(tokenizer, corpus):
-    their_model("qwen3", "base", tokenizer, head_dim=16)
+    random_hf_model("qwen3", "base", tokenizer, head_dim=16)
     args = ["train.steps=4", "optim.lr=0.02"]
     continued("base", corpus, "whole", *args)
     continued("base", corpus, "split", *args, "parallel={processes: 2, tensor: 2}")
@@ -94,7 +94,7 @@ def test_rope_scaling_is_trained_saved_and_matches_transformers(
     rope_type, implementation, tokenizer, corpus
 ):
     expected = STORED_ROPE_PARAMETERS[rope_type]
-    their_model("llama", "base", tokenizer)
+    random_hf_model("llama", "base", tokenizer)
     args = [
         f"model.rope_scaling={{type: {rope_type}, factor: 4}}",
         "data.seq_len=auto",
@@ -115,14 +115,14 @@ def test_rope_scaling_is_trained_saved_and_matches_transformers(
 def test_yarn_options_match_transformers(tokenizer):
     rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
     rope |= {"beta_fast": 3, "beta_slow": 0.2, "truncate": False, "attention_factor": 1.3}
-    their_model("llama", "base", tokenizer, rope_parameters=rope, max_position_embeddings=256)
+    random_hf_model("llama", "base", tokenizer, rope_parameters=rope, max_position_embeddings=256)
     torch.testing.assert_close(native_logits("base"), hf_logits("base"), rtol=1e-4, atol=1e-4)
 
 
 def test_export_can_add_rope_scaling_that_a_checkpoint_lacks(tokenizer):
-    their_model("llama", "base", tokenizer)
+    random_hf_model("llama", "base", tokenizer)
     rope = {"rope_type": "linear", "factor": 8.0}
-    their_model("llama", "condensed", tokenizer, rope_parameters=rope)
+    random_hf_model("llama", "condensed", tokenizer, rope_parameters=rope)
     succeed("export", "base", "out", "--rope-scaling", "{type: linear, factor: 8}")
     torch.testing.assert_close(hf_logits("out"), hf_logits("condensed"))
     assert find_model("out").arch.max_positions == 512
@@ -130,8 +130,8 @@ def test_export_can_add_rope_scaling_that_a_checkpoint_lacks(tokenizer):
 
 @pytest.mark.integration
 def test_a_length_beyond_the_positions_names_the_fix(tokenizer, corpus):
-    their_model("llama", "base", tokenizer)
-    args = continue_words("base", corpus, "run", "data.seq_len=200", "train.steps=1")
+    random_hf_model("llama", "base", tokenizer)
+    args = continue_args("base", corpus, "run", "data.seq_len=200", "train.steps=1")
     assert "64 positions, not 200" in (message := refused(*args))
     assert "model.rope_scaling={type: yarn, factor: 4}" in message
     assert "has 128 positions" in refused(*args, "model.rope_scaling={type: yarn, factor: 2}")
@@ -143,11 +143,11 @@ def test_a_length_beyond_the_positions_names_the_fix(tokenizer, corpus):
 
 
 def test_yarn_is_not_suggested_for_a_model_with_legacy_linear_scaling(tokenizer, corpus):
-    their_model("llama", "base", tokenizer)
+    random_hf_model("llama", "base", tokenizer)
     config = json.loads((path := Path("base/config.json")).read_text())
     config |= {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4.0}}
     path.write_text(json.dumps(config))
-    message = refused(*continue_words("base", corpus, "run", "data.seq_len=200"))
+    message = refused(*continue_args("base", corpus, "run", "data.seq_len=200"))
     assert "before its scaling" in message and "yarn" not in message
     path.write_text(json.dumps(config | {"max_sequence_length": 256}))
     assert find_model("base").arch.max_positions == 256

@@ -10,17 +10,17 @@ from transformers import AutoModelForCausalLM
 
 from support import (
     assert_same_run,
-    continue_words,
+    continue_args,
     continued,
     corpus_for,
     final_weights,
     losses,
+    random_hf_model,
     refused,
     succeed,
-    their_model,
     thorough,
     train,
-    train_words,
+    train_args,
 )
 
 pytestmark = pytest.mark.integration
@@ -43,7 +43,7 @@ TOKENS = torch.randint(1, 96, (2, 20), generator=torch.Generator().manual_seed(0
 def test_peft_gives_the_merged_model_from_the_adapter(family, args, tokenizer, corpus):
     from peft import PeftModel
 
-    base = their_model(family, "base", tokenizer)
+    base = random_hf_model(family, "base", tokenizer)
     before = base(TOKENS).logits
     result = continued("base", corpus, "run", *args, "train.steps=6", "optim.lr=0.02")
     succeed("export", "run", "adapter", "--adapter")
@@ -60,7 +60,7 @@ def test_peft_gives_the_merged_model_from_the_adapter(family, args, tokenizer, c
 
 
 def test_adapters_resume_exactly_and_shard(tokenizer, corpus):
-    their_model("llama", "base", tokenizer)
+    random_hf_model("llama", "base", tokenizer)
     args = ["model.lora={rank: 4, dropout: 0.1}", "train.steps=6", "optim.lr=0.02"]
     continued("base", corpus, "straight", *args)
     continued("base", corpus, "resumed", *args, "train.stop_at=3")
@@ -75,7 +75,7 @@ def test_adapters_resume_exactly_and_shard(tokenizer, corpus):
 
 
 def test_trainable_embeddings_freezes_all_other_weights(tokenizer, corpus):
-    their_model("llama", "base", tokenizer)
+    random_hf_model("llama", "base", tokenizer)
     continued("base", corpus, "run", "model.trainable=embeddings", "train.steps=3")
     old, new = load_file("base/model.safetensors"), final_weights(Path("run"))
     moved = {name for name in old if not torch.equal(old[name], new[name])}
@@ -84,32 +84,32 @@ def test_trainable_embeddings_freezes_all_other_weights(tokenizer, corpus):
 
 
 def test_invalid_lora_and_freezing_settings_are_refused(tokenizer, corpus):
-    their_model("llama", "base", tokenizer)
-    args = continue_words("base", corpus, "run", "train.steps=1")
+    random_hf_model("llama", "base", tokenizer)
+    args = continue_args("base", corpus, "run", "train.steps=1")
     assert "no layer is called qproj" in refused(*args, "model.lora.targets=qproj")
     assert "has no new tokens" in refused(*args, "model.trainable=new_embeddings")
-    assert "Name model.path" in refused(*train_words(corpus, "run", "model.lora=true"))
+    assert "Name model.path" in refused(*train_args(corpus, "run", "model.lora=true"))
     succeed(*args, "model.lora=true", "model.trainable=embeddings")
     assert "more than its adapters" in refused("export", "run", "x", "--adapter")
 
 
 def test_new_tokens_in_spare_rows_and_new_heads_are_not_left_untrained(tokenizer):
-    their_model("llama", "base", tokenizer, vocab_size=tokenizer.size + 27)
+    random_hf_model("llama", "base", tokenizer, vocab_size=tokenizer.size + 27)
     args = ["objective={name: sft, template: chatml}", "model.lora=4", "train.steps=2"]
-    args = continue_words("base", corpus_for("sft"), "run", *args, "data.seq_len=64")
+    args = continue_args("base", corpus_for("sft"), "run", *args, "data.seq_len=64")
     assert "would stay untrained" in refused(*args)
     succeed(*args, "model.trainable=new_embeddings")
     name = "model.embed_tokens.weight"
     moved = (final_weights(Path("run"))[name] != load_file("base/model.safetensors")[name]).any(1)
     assert moved.nonzero().min() == tokenizer.size
     train(corpus_for("cls"), "classes", "objective=cls", "train.steps=1")
-    args = continue_words("classes", corpus_for("lm"), "b", "objective=lm", "model.lora=4")
+    args = continue_args("classes", corpus_for("lm"), "b", "objective=lm", "model.lora=4")
     assert "has no lm head" in refused(*args, "model.mask=causal")
 
 
 def test_an_adapter_names_the_base_weights_that_it_was_trained_on(corpus):
     train(corpus, "base", "train.steps=2")
-    succeed(*continue_words("base", corpus, "run", "model.lora=4", "train.steps=2"))
+    succeed(*continue_args("base", corpus, "run", "model.lora=4", "train.steps=2"))
     train(corpus, "base", "train.steps=4", "train.extend=true")
     succeed("export", "run", "adapter", "--adapter")
     config = json.loads(Path("adapter/adapter_config.json").read_text())

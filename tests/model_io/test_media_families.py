@@ -19,7 +19,7 @@ from pretrainer.tokenization.train import train_tokenizer
 from pictures import media_corpus
 from support import (
     command,
-    continue_words,
+    continue_args,
     corpus_for,
     hub_model,
     refused,
@@ -123,7 +123,7 @@ def test_beit_matches_transformers_and_fine_tunes_as_a_classifier(photos):
     expected = reference.layernorm(reference.beit(**given).last_hidden_state[:, 1:].mean(1))
     native = succeed("embed", "run", "--images=images-7", "--pooling=first")["embeddings"]
     torch.testing.assert_close(torch.tensor(native), expected, rtol=1e-4, atol=1e-4)
-    succeed(*continue_words("run", corpus_for("vit"), "tuned", "objective=vit", "train.steps=9"))
+    succeed(*continue_args("run", corpus_for("vit"), "tuned", "objective=vit", "train.steps=9"))
     assert_predicts_as(
         transformers.pipeline("image-classification", "tuned/model"), "tuned", photos
     )
@@ -191,7 +191,7 @@ def test_a_third_party_image_model_imports_trains_and_exports(name, settings, ph
     assert succeed("export", "base", "copy")["logit_difference"] < 1e-4
     if "Classification" in name:
         assert_predicts_as(transformers.pipeline("image-classification", "base"), "base", photos)
-    succeed(*continue_words("base", corpus_for("vit"), "run", "objective=vit", "train.steps=2"))
+    succeed(*continue_args("base", corpus_for("vit"), "run", "objective=vit", "train.steps=2"))
     assert_predicts_as(transformers.pipeline("image-classification", "run/model"), "run", photos)
 
 
@@ -205,7 +205,7 @@ def test_third_party_clip_with_differently_sized_encoders_trains(photos):
     config = transformers.CLIPConfig(text_config=text, vision_config=IMAGES, projection_dim=12)
     processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
     save_base_model("CLIPModel", config, processor, tokenizer)
-    succeed(*continue_words("base", corpus_for("clip"), "run", "objective=clip", "train.steps=2"))
+    succeed(*continue_args("base", corpus_for("clip"), "run", "objective=clip", "train.steps=2"))
     for model in ("base", "run/model"):
         pipeline = transformers.pipeline("zero-shot-image-classification", model)
         options = {"candidate_labels": LABELS, "hypothesis_template": "{}"}
@@ -221,7 +221,7 @@ def test_third_party_vilt_gains_a_head_for_matching():
         transformers.ViltImageProcessorPil(size={"shortest_edge": 16}),
         tokenizer,
     )
-    args = continue_words("base", corpus_for("vilt"), "run", "objective=vilt", "train.steps=2")
+    args = continue_args("base", corpus_for("vilt"), "run", "objective=vilt", "train.steps=2")
     assert "has no sp head" in command(*args).err
     assert find_model("run").hf_config["architectures"] == ["ViltForImageAndTextRetrieval"]
 
@@ -246,7 +246,7 @@ def test_third_party_speech2text_keeps_its_tokenizer_and_trains():
     native, text = find_model("base").require_tokenizer(), stories(1)[0]
     assert native.encode(text) + native.special_template.after == tokenizer(text)["input_ids"]
     assert native.decoder_start_ids == [2]
-    succeed(*continue_words("base", corpus_for("s2t"), "run", "objective=s2t", "train.steps=2"))
+    succeed(*continue_args("base", corpus_for("s2t"), "run", "objective=s2t", "train.steps=2"))
     assert find_model("run").hf_config["model_type"] == "speech_to_text"
 
 
@@ -272,7 +272,7 @@ def test_a_model_without_a_transformers_class_is_saved_in_the_native_format(phot
     )
     assert native == stored
     assert "reads images, and the objective lm" in refused(
-        *continue_words("run", corpus_for("lm"), "b")
+        *continue_args("run", corpus_for("lm"), "b")
     )
     assert "`pretrainer predict`" in refused("generate", "run", "A heron")
     args = ["tokenizer", "extend", "run", "more", "--data", corpus_for("lm"), "--add", 5]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load, load_file
 
-from support import continued, final_weights, succeed, their_model, train_words
+from support import continued, final_weights, random_hf_model, succeed, train_args
 
 pytestmark = pytest.mark.integration
 
@@ -56,7 +56,7 @@ def test_a_model_replaces_an_adapter_and_never_the_other_way(hub, trained):
 
 def test_each_save_is_pushed_and_a_refusal_comes_before_training(hub, corpus):
     shutil.copy(corpus, odd := "a|<b>[c](d).txt")
-    args = train_words(odd, "run", "train.steps=6", "hub={repo: acme/model, every_save: true}")
+    args = train_args(odd, "run", "train.steps=6", "hub={repo: acme/model, every_save: true}")
     hub.run(*args, "train.stop_at=2")
     assert json.loads((hub.folder / "pretrainer.json").read_text())["training"]["step"] == 2
     assert hub.private and "a&#124;&#60;b&#62;" in (hub.folder / "README.md").read_text()
@@ -96,7 +96,7 @@ def test_a_gated_model_a_missing_one_and_no_network_each_name_their_fix(hub):
 
 
 def test_a_mirror_that_lacks_the_latest_commit_still_serves_the_model(hub, corpus):
-    succeed(*train_words(corpus, "run", "train.steps=1"))
+    succeed(*train_args(corpus, "run", "train.steps=1"))
     shutil.copytree("run/model", hub.folder)
     hub.head = "de" * 20
     args = ["Hello", "--temperature", "0"]
@@ -109,7 +109,7 @@ def test_a_mirror_that_lacks_the_latest_commit_still_serves_the_model(hub, corpu
 
 
 def test_a_pushed_adapter_holds_no_local_path(hub, corpus, tokenizer):
-    their_model("llama", "base", tokenizer)
+    random_hf_model("llama", "base", tokenizer)
     continued(Path("base").absolute(), corpus, "run", "model.lora=2", "train.steps=1")
     succeed("export", "run", "adapter", "--adapter")
     hub.run("push", "adapter", "acme/model")

@@ -14,7 +14,7 @@ from pretrainer.model_io.save import export
 from pretrainer.model_io.sentence_modules import pooling_files
 from pretrainer.tokenization.load import load_tokenizer
 
-from support import continued, refused, succeed, their_model, train, train_words
+from support import continued, random_hf_model, refused, succeed, train, train_args
 
 TEXT = "No. 1999: Old Tomás isn't  counting 12345 stones.\n"
 
@@ -42,14 +42,14 @@ def test_an_export_that_would_fail_stops_the_run_before_its_first_step(
     corpus, empty_cache, monkeypatch
 ):
     monkeypatch.setattr(export, "would_be_replaced", lambda *arguments: False)
-    args = train_words(corpus, "run", "model.family=qwen2", "tokenizer.kind=wordpiece")
+    args = train_args(corpus, "run", "model.family=qwen2", "tokenizer.kind=wordpiece")
     assert "could not be exported" in refused(*args, "train.steps=1")
     assert not Path("run/checkpoints").exists()
 
 
 @pytest.mark.integration
 def test_a_continued_model_keeps_what_training_did_not_change(corpus, tokenizer):
-    their_model("llama", "base", tokenizer, attention_dropout=0.1).bfloat16().save_pretrained(
+    random_hf_model("llama", "base", tokenizer, attention_dropout=0.1).bfloat16().save_pretrained(
         "base"
     )
     sampling = {"eos_token_id": [0, 182], "do_sample": True, "top_p": 0.9, "suppress_tokens": [7]}
@@ -76,7 +76,7 @@ def test_a_continued_model_keeps_what_training_did_not_change(corpus, tokenizer)
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_generation_follows_the_models_config(tokenizer, model_type, beams):
-    model, ids = their_model(model_type, "m", tokenizer), tokenizer.encode_prompt("No. 1")
+    model, ids = random_hf_model(model_type, "m", tokenizer), tokenizer.encode_prompt("No. 1")
     options = {"max_new_tokens": 8, "num_beams": beams, "early_stopping": beams > 1}
     plain = model.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist()
     for settings in [
@@ -98,7 +98,7 @@ def test_generation_follows_the_models_config(tokenizer, model_type, beams):
 
 @pytest.mark.parametrize("model_type", ["qwen2", "mistral"])
 def test_a_missing_key_has_the_default_of_transformers(tokenizer, model_type):
-    their_model(model_type, "m", tokenizer)
+    random_hf_model(model_type, "m", tokenizer)
     edit("m/config.json", max_position_embeddings=None)
     succeed("export", "m", "out")
     reference, actual = (AutoConfig.from_pretrained(name) for name in ("m", "out"))
@@ -109,7 +109,9 @@ def test_barts_separate_dropout_probabilities_are_kept(tokenizer):
     dropouts = {"dropout": 0.2, "attention_dropout": 0.0, "activation_dropout": 0.1}
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "forced_eos_token_id": 0}
     sizes |= dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 32)
-    their_model("bart", "m", tokenizer, "Seq2SeqLM", decoder_start_token_id=0, **dropouts, **sizes)
+    random_hf_model(
+        "bart", "m", tokenizer, "Seq2SeqLM", decoder_start_token_id=0, **dropouts, **sizes
+    )
     succeed("export", "m", "out")
     assert (dropouts | sizes).items() <= json.loads(Path("out/config.json").read_text()).items()
 

@@ -25,7 +25,7 @@ from support import (
     refused,
     thorough,
     train,
-    train_words,
+    train_args,
 )
 
 SWITCHES = (
@@ -144,7 +144,7 @@ def test_every_accepted_model_ignores_padding_uses_every_weight_and_leaks_no_lab
 )
 def test_refusals_give_their_reason(name, args, expected):
     assert expected in refused(
-        *train_words(corpus_for(name), "run", f"objective={name}", *args.split())
+        *train_args(corpus_for(name), "run", f"objective={name}", *args.split())
     )
 
 

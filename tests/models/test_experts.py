@@ -14,13 +14,13 @@ from pretrainer.models.costs import Workload, count_flops, count_parameters
 from pretrainer.models.document_isolation import can_isolate
 from pretrainer.models.requirements import ModelRequirements
 
-from support import final_weights, randomized, shape_of, step_lines, train
+from support import arch_of, final_weights, randomized, step_lines, train
 
 MIXTRAL = ["model.family=mixtral", "model.config.num_local_experts=4", "train.steps=3"]
 
 
 def test_the_load_balancing_loss_matches_transformers_for_one_layer_and_sequence():
-    arch = shape_of("mixtral", 1, 32, 96, 16, heads=2, config={"num_local_experts": 4})
+    arch = arch_of("mixtral", 1, 32, 96, 16, heads=2, config={"num_local_experts": 4})
     model, tokens = randomized(build_initialized(arch, 0)).train(), torch.arange(16)[None]
     with model.balancer.measuring():
         model({"inputs": tokens}, returns="logits")
@@ -72,7 +72,7 @@ def test_parameters_count_all_experts_and_flops_only_the_active_ones():
     ("family", "expected"), [("llama", True), ("gemma2", True), ("mamba", False)]
 )
 def test_documents_are_isolated_wherever_the_model_can(family, expected):
-    assert can_isolate(shape_of(family, 2, 32, 96, 16)) == expected
+    assert can_isolate(arch_of(family, 2, 32, 96, 16)) == expected
 
 
 @pytest.mark.integration

@@ -15,7 +15,7 @@ from pretrainer.nn.dropout import dropout
 from pretrainer.nn.positions import sinusoids
 from pretrainer.nn.sequence_batch import SequenceBatch
 
-from support import logits, random_model, shape_of
+from support import arch_of, logits, random_model
 
 TOKENS = torch.randint(96, (2, 11), generator=torch.Generator().manual_seed(0))
 SEQUENCES = SequenceBatch(TOKENS, torch.tensor([11, 6]))
@@ -167,7 +167,7 @@ def test_label_smoothing_shares_its_probability_among_the_other_tokens():
 @pytest.mark.parametrize("family", ["bert", "albert", "modernbert"])
 @pytest.mark.parametrize("width", [128, 768])
 def test_a_new_masked_lm_initially_attends_to_both_neighbours(family, width):
-    model = build_initialized(shape_of(family, 2, width, 96, 40, residual_attention=True), seed=0)
+    model = build_initialized(arch_of(family, 2, width, 96, 40, residual_attention=True), seed=0)
     scores = []
     model.encoder.blocks[0].register_forward_hook(lambda *args: scores.append(args[2][1]))
     model.encode(
@@ -190,7 +190,7 @@ def test_dropout_is_independent_per_element_and_keeps_the_mean():
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_a_new_decoder_attends_to_the_matching_source_token(family):
-    model = build_initialized(shape_of(family, 2, 128, 500, 32), seed=0)
+    model = build_initialized(arch_of(family, 2, 128, 500, 32), seed=0)
     tokens = torch.randperm(500, generator=torch.Generator().manual_seed(0))[None, :32]
     cross, seen = model.decoder.blocks[0].cross, []
     cross.register_forward_pre_hook(lambda _, args: seen.extend([args[0], args[1].memory]))

@@ -20,7 +20,7 @@ from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.nn.tensor_parallel import split_module
 from pretrainer.nn.transformer import FeedForward, Transformer
 
-from support import logits, random_model, shape_of, step_lines, thorough, train
+from support import arch_of, logits, random_model, step_lines, thorough, train
 
 TOKENS = torch.randint(96, (2, 24), generator=torch.Generator().manual_seed(0))
 BATCH = {"inputs": TOKENS, "labels": TOKENS.flip(1)}
@@ -108,7 +108,7 @@ def test_a_hook_or_a_swap_takes_effect_after_compilation(name, graphs):
 @pytest.mark.integration
 @pytest.mark.parametrize("lora", [None, 4])
 def test_one_compiled_graph_serves_all_blocks(lora, graphs):
-    arch = shape_of("qwen3", 4, 32, 96, 24, heads=4)
+    arch = arch_of("qwen3", 4, 32, 96, 24, heads=4)
     if lora:
         arch = type(arch).parse(arch.settings() | {"lora": lora})
     model = build_initialized(arch, seed=0)
@@ -148,7 +148,7 @@ class Penalized(FeedForward):
 
 def test_the_layers_of_a_stack_may_differ(monkeypatch):
     monkeypatch.setitem(transformer.FFN_MODULES, PenalizedConfig, Penalized)
-    config = shape_of("llama", 3, 32, 96, 24, heads=4).stack_config()
+    config = arch_of("llama", 3, 32, 96, 24, heads=4).stack_config()
     block = config.blocks[0]
     attention = block.attention.replace(num_heads=2, num_kv_heads=1, head_dim=4, sliding_window=3)
     blocks = (
@@ -180,7 +180,7 @@ def test_the_layers_of_a_stack_may_differ(monkeypatch):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_auxiliary_loss_reaches_the_gradient_once(recompute, compiled, graphs, monkeypatch):
     monkeypatch.setitem(transformer.FFN_MODULES, FeedForwardConfig, Penalized)
-    model = build_initialized(shape_of("llama", 2, 32, 96, 24, heads=4), seed=0)
+    model = build_initialized(arch_of("llama", 2, 32, 96, 24, heads=4), seed=0)
     set_kernels(model, Kernels(recompute=recompute, compile=compiled))
     knob = model.encoder.blocks[0].ffn.knob
     assert model.param_group("encoder.blocks.0.ffn.knob", knob) == ("vector", 3.0)

@@ -19,17 +19,17 @@ from pretrainer.tokenization.train import train_tokenizer
 
 from support import (
     command,
-    continue_words,
+    continue_args,
     continued,
     corpus_for,
     hub_model,
     losses,
+    random_hf_model,
     refused,
     shared,
     step_lines,
     stories,
     succeed,
-    their_model,
     thorough,
     train,
     write_jsonl,
@@ -243,7 +243,9 @@ def test_packed_loss_and_gradient_match_transformers_on_unpacked_conversations(
     implementation, tokenizer
 ):
     tokenizer = with_template(tokenizer, "chatml", "")
-    model = their_model("llama", "base", tokenizer, max_position_embeddings=512, pad_token_id=None)
+    model = random_hf_model(
+        "llama", "base", tokenizer, max_position_embeddings=512, pad_token_id=None
+    )
     data = write_jsonl(
         "a.jsonl", [{"prompt": x[:20], "completion": x[20:] + "!"} for x in stories(5)]
     )
@@ -294,7 +296,7 @@ def test_a_tuned_model_chats_in_a_pipeline_and_stops(template, trained, monkeypa
 @pytest.mark.integration
 def test_dpo_follows_its_formula_with_the_initial_weights_as_reference(tokenizer):
     tokenizer = with_template(tokenizer, "chatml", "")
-    base = their_model("llama", "base", tokenizer, attention_dropout=0.3)
+    base = random_hf_model("llama", "base", tokenizer, attention_dropout=0.3)
     data, held_out = corpus_for("dpo", 40), corpus_for("dpo", 6, seed=1)
     args = ["objective={name: dpo, beta: 0.5}", "data.seq_len=64", f"data.valid={held_out}"]
     result = continued("base", data, "run", *args, "train.steps=20", "optim.lr=0.003")
@@ -366,8 +368,8 @@ def test_token_ids_are_trained_on_unchanged(tokenizer_arg):
 
 @pytest.mark.integration
 def test_adapters_alone_cannot_learn_new_special_tokens(tokenizer):
-    their_model("llama", "base", tokenizer)
-    args = continue_words(
+    random_hf_model("llama", "base", tokenizer)
+    args = continue_args(
         "base", corpus_for("sft"), "run", "objective={name: sft, template: chatml}"
     )
     args += ["model.lora=2", "data.seq_len=64", "train.steps=1"]

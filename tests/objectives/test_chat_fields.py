@@ -18,7 +18,7 @@ from pretrainer.data.preprocess.tokenize_chat import MaskedSequences
 from pretrainer.tokenization.chat import with_template
 from pretrainer.tokenization.processor import Processor
 
-from support import continue_words, corpus_for, refused, succeed, their_model, write_jsonl
+from support import continue_args, corpus_for, random_hf_model, refused, succeed, write_jsonl
 
 END = "<|endoftext|>"
 BARE = (
@@ -244,8 +244,8 @@ def test_the_masks_of_tokenized_rows_are_followed(prepared):
 @pytest.mark.integration
 def test_lora_is_refused_where_the_model_could_not_learn_to_stop(tokenizer):
     chatml = with_template(tokenizer, "chatml", "template")
-    model = their_model("llama", "base", chatml, tie_word_embeddings=False)
-    args = continue_words("base", corpus_for("sft"), "run", "objective=sft", "model.lora=2")
+    model = random_hf_model("llama", "base", chatml, tie_word_embeddings=False)
+    args = continue_args("base", corpus_for("sft"), "run", "objective=sft", "model.lora=2")
     args += ["train.steps=2", "train.stop_at=1", "data.seq_len=64"]
     assert succeed(*args)["step"] == 1
     with torch.no_grad():

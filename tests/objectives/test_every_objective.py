@@ -32,7 +32,7 @@ from support import (
     succeed,
     tiny,
     train,
-    train_words,
+    train_args,
     training_curve,
     untimed,
     with_thorough,
@@ -247,5 +247,5 @@ def test_every_record_is_used_or_counted(name):
 @pytest.mark.parametrize("content", ["", "\n \n"])
 def test_an_empty_corpus_fails_at_once(name, content):
     Path("a.txt").write_text(content)
-    assert refused(*train_words("a.txt", "run", f"objective={name}")).startswith("a.txt is empty")
+    assert refused(*train_args("a.txt", "run", f"objective={name}")).startswith("a.txt is empty")
     assert not Path("run").exists()

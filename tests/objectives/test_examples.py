@@ -18,7 +18,7 @@ from support import (
     refused,
     succeed,
     train,
-    train_words,
+    train_args,
 )
 
 WORD_LEVEL = ["tokenizer.kind=space", "tokenizer.vocab_size=5000", "data.valid=held.txt"]
@@ -151,12 +151,12 @@ def test_mt_truncation_keeps_the_source_eos_and_drops_the_target_eos():
 def test_mt_can_have_a_tokenizer_for_each_side():
     Path("a.txt").write_text("good morning\t早安\nthe shop is closed\t商店休息了\n" * 20, "utf-8")
     args = ["objective=mt", "tokenizer.kind=space", "target_tokenizer.kind=char"]
-    begun = command(*train_words("a.txt", "run", *args, "train.steps=40", "train.stop_at=9"))
+    begun = command(*train_args("a.txt", "run", *args, "train.steps=40", "train.stop_at=9"))
     assert begun.status == 0 and "no class for two vocabularies" in begun.err
     train("a.txt", "run", *args, "train.steps=40")
     texts = succeed("generate", "run", "the shop is closed", "good morning", "--beams", 2)["texts"]
     assert texts == ["商店休息了", "早安"]
-    assert "Remove it" in refused(*train_words("a.txt", "b", "objective=prefixlm", *args[1:]))
+    assert "Remove it" in refused(*train_args("a.txt", "b", "objective=prefixlm", *args[1:]))
     assert "second tokenizer" in refused("train", "data.train=a.txt", "out=c", "model.path=run")
 
 
@@ -250,7 +250,7 @@ def test_preview_shows_targets_classes_and_the_decoder():
 )
 def test_bert_refuses_a_corpus_without_two_real_documents(content, expected):
     Path("a.txt").write_text(content)
-    message = refused(*train_words("a.txt", "run", "objective=bert"))
+    message = refused(*train_args("a.txt", "run", "objective=bert"))
     assert message.startswith("a.txt") and expected in message and "blank line" in message
     assert refused("prepare", "data.train=a.txt", "objective=bert") == message
 
@@ -261,7 +261,7 @@ def test_a_missing_special_token_is_refused_before_any_data_is_written(
     name, missing, tokenizer, corpus, empty_cache
 ):
     tokenizer.save(Path("plain"))
-    message = refused(*train_words(corpus, "run", f"objective={name}", "tokenizer.path=plain"))
+    message = refused(*train_args(corpus, "run", f"objective={name}", "tokenizer.path=plain"))
     assert message.startswith("tokenizer.path") and missing in message
     assert not (empty_cache / "tokens").exists()
     succeed("tokenizer", "train", "fit", "--data", corpus, "--objective", name, "--vocab-size", 320)
@@ -277,7 +277,7 @@ def test_chinese_words_need_their_extra_before_the_first_step(monkeypatch):
     corpus = corpus_for("mlm")
     assert train(corpus, "english", *args)["finished"]
     corpus.write_text(corpus.read_text("utf-8") + "夜市", "utf-8")
-    assert 'pip install "rjieba>=' in refused(*train_words(corpus, "run", *args))
+    assert 'pip install "rjieba>=' in refused(*train_args(corpus, "run", *args))
 
 
 @pytest.mark.integration
@@ -286,7 +286,7 @@ def test_a_key_without_effect_gives_an_error_or_a_warning():
     assert "without span_masking=true" in refused(*args, "objective.span_max_length=2")
     assert "data.label_field has no effect" in command(*args, "data.label_field=x").err
     for keys in (["model.encoder=lstm", "model.ffn_width=8"], ["model.share_embedding=false"]):
-        assert "has no effect without" in refused(*train_words(corpus_for("lm"), "run", *keys))
+        assert "has no effect without" in refused(*train_args(corpus_for("lm"), "run", *keys))
 
 
 @pytest.mark.integration
@@ -303,7 +303,7 @@ def test_the_report_counts_truncated_records_and_shows_the_targets():
 def test_a_changed_option_does_not_resume():
     args = ["objective=mlm", "train.steps=4", "train.stop_at=2"]
     train(corpus_for("mlm"), "run", *args)
-    changed = train_words(corpus_for("mlm"), "run", *args, "objective.mask_rate=0.3")
+    changed = train_args(corpus_for("mlm"), "run", *args, "objective.mask_rate=0.3")
     assert "objective.mask_rate was 0.15 and is 0.3" in refused(*changed)
     assert "Did you mean objective.mask_rate?" in refused(
         "train", *args, *TINY, "objective.mask_rat=1"

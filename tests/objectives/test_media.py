@@ -37,7 +37,7 @@ from support import (
     succeed,
     tiny,
     train,
-    train_words,
+    train_args,
 )
 
 CPU = torch.device("cpu")
@@ -219,7 +219,7 @@ def test_workers_change_nothing_and_do_not_outlive_a_killed_run():
     for workers in (0, 3):
         train(corpus, f"run-{workers}", *args, f"data.workers={workers}")
     assert_same_run(Path("run-3"), Path("run-0"))
-    process = spawn(*train_words(corpus, "killed", *args, "train.steps=1M", "data.workers=2"))
+    process = spawn(*train_args(corpus, "killed", *args, "train.steps=1M", "data.workers=2"))
     while "step 1/" not in (line := process.stderr.readline()):
         assert line
     process.send_signal(signal.SIGKILL)
@@ -275,7 +275,7 @@ def test_a_worker_that_dies_in_mid_message_ends_the_run_and_its_errors_arrive_wh
     ],
 )
 def test_keys_that_cannot_apply_are_refused(name, args, message):
-    assert message in refused(*train_words(corpus_for(name), "run", f"objective={name}", args))
+    assert message in refused(*train_args(corpus_for(name), "run", f"objective={name}", args))
 
 
 @pytest.mark.parametrize("name", ["vit", "beit", "clip", "vilt", "dalle", "s2t"])

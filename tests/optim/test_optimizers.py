@@ -11,11 +11,11 @@ from pretrainer.optim.adaptive import Adafactor
 from pretrainer.optim.config import OptimConfig
 from pretrainer.optim.muon import NEWTON_SCHULZ, Muon, orthogonalize
 from pretrainer.optim.optimizer import OPTIMIZERS, Optimizer, Trainable
+from pretrainer.optim.resolved_settings import OptimSettings
 from pretrainer.optim.schedules import lr_multiplier
-from pretrainer.optim.settings import OptimSettings
 from pretrainer.training.planning.scaling_rules import auto_optim
 
-from support import shape_of, shared
+from support import arch_of, shared
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (16, 64), (64, 16), (24, 16)])
@@ -98,7 +98,7 @@ def test_norm_weights_do_not_decay():
 
 
 def resolved(**keys):
-    return auto_optim(OptimConfig.parse(keys), shape_of("llama", 2, 32, 96, 8), 100).to_settings()
+    return auto_optim(OptimConfig.parse(keys), arch_of("llama", 2, 32, 96, 8), 100).to_settings()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.launchers import RankInfo, find_rank_info
 
-from support import assert_same_run, command, refused, spawn, succeed, train, train_words
+from support import assert_same_run, command, refused, spawn, succeed, train, train_args
 
 HERE = Path(__file__).parent
 RUN = ["train.steps=30", "model.dropout=0.1", "checkpoint.every=5", "parallel.shard=true"]
@@ -34,7 +34,7 @@ def args(corpus, monkeypatch):
     monkeypatch.setattr(OBJECTIVES, "_loaded", dict(OBJECTIVES._loaded))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     __import__("faults")
-    yield train_words(corpus, "run", *RUN, "objective=faulty")
+    yield train_args(corpus, "run", *RUN, "objective=faulty")
     del sys.modules["faults"]
 
 
@@ -94,7 +94,7 @@ def test_a_pipeline_does_not_bypass_an_objectives_own_step(args):
 
 @pytest.mark.integration
 def test_ctrl_c_makes_all_ranks_save_and_exit(corpus):
-    endless = train_words(corpus, "run", *RUN, "train.steps=1M", "train.compile=false")
+    endless = train_args(corpus, "run", *RUN, "train.steps=1M", "train.compile=false")
     with spawn(*endless, "parallel.processes=2", "--json", start_new_session=True) as parent:
         while not list(Path("run/checkpoints").glob("step-*")) and parent.poll() is None:
             time.sleep(0.1)

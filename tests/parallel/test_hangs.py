@@ -13,7 +13,7 @@ import torch
 from pretrainer.parallel.hangs import DeviceProgress, mark_blocks
 from pretrainer.parallel.watchdog import Heartbeat, describe_hang
 
-from support import random_model, train_words
+from support import random_model, train_args
 
 
 def test_device_progress_stops_at_the_first_unfinished_event(monkeypatch):
@@ -74,7 +74,7 @@ def test_the_monitoring_ranks_report_a_failed_rank_once(fault, corpus):
     line = [
         sys.executable,
         Path(__file__).with_name("faults.py"),
-        *train_words(corpus, "run", *keys),
+        *train_args(corpus, "run", *keys),
     ]
     environment = os.environ | shared | {"FAULT": f"2:3:{fault}"}
     ranks = [

@@ -22,7 +22,7 @@ from support import (
     succeed,
     thorough,
     train,
-    train_words,
+    train_args,
 )
 
 # The rows differ in length, and 3 ranks divide neither the vocabulary nor the hidden size.
@@ -160,7 +160,7 @@ def test_a_pretrained_model_is_sharded_and_the_ranks_agree_on_a_budget_in_minute
 def sharded(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("sharded")
     layout = keys("processes=4 tensor=2 shard=true checkpoint.every=10")
-    log = command(*train_words(corpus, out, *RUN, *MODELS["adamw"], *layout)).err
+    log = command(*train_args(corpus, out, *RUN, *MODELS["adamw"], *layout)).err
     assert log.count("Model: ") == log.count("records, ") == 1  # only one rank logs
     return out
 
@@ -196,7 +196,7 @@ def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, co
     lost = run / "checkpoints/step-20/model-rank-00002.safetensors"
     lost.unlink()
     os.truncate(run / "checkpoints/step-10/optimizer-rank-00003.safetensors", 99)
-    args = train_words(corpus, run, *RUN, *MODELS["adamw"], "parallel.processes=2")
+    args = train_args(corpus, run, *RUN, *MODELS["adamw"], "parallel.processes=2")
     result = command(*args)
     assert result.status == 2 and result.err.count("Error: ") == 1
     assert (
@@ -235,14 +235,14 @@ def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, co
 )
 def test_a_layout_that_does_not_divide_is_refused_before_launch(layout, expected, monkeypatch):
     monkeypatch.setattr("pretrainer.parallel.spawn.run_ranks", None)
-    assert expected in refused(*train_words("unread.txt", "run", *keys(layout)))
+    assert expected in refused(*train_args("unread.txt", "run", *keys(layout)))
     assert not Path("run").exists()
 
 
 @pytest.mark.integration
 def test_a_model_that_cannot_be_split_is_refused_once(corpus):
     args = ["objective=mlm", "model.width=auto", "train.steps=1", *keys("processes=2 tensor=2")]
-    assert "is not a causal Transformer" in refused(*train_words(corpus, "run", *args))
+    assert "is not a causal Transformer" in refused(*train_args(corpus, "run", *args))
 
 
 def test_preview_ignores_the_parallel_layout(corpus):

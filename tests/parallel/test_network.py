@@ -17,7 +17,7 @@ from pretrainer.parallel.launchers import find_rank_info
 from pretrainer.parallel.network import Route, choose_interface
 from pretrainer.parallel.process_group import infer_local_ranks
 
-from support import COMMAND, command, train_words
+from support import COMMAND, command, train_args
 
 MACHINE = {"lo": ["127.0.0.1", "::1"], "docker0": ["172.17.0.1"], "ib0": ["10.1.0.7", "fd00::7"]}
 
@@ -64,7 +64,7 @@ def test_nccl_socket_ifname_is_parsed_like_nccl_does(setting, expected):
 @pytest.mark.integration
 def test_a_wrong_interface_is_named_with_its_variable(corpus, monkeypatch):
     monkeypatch.setenv(network.GLOO_INTERFACE, "absent0")
-    result = command(*train_words(corpus, "run", "parallel.processes=2"))
+    result = command(*train_args(corpus, "run", "parallel.processes=2"))
     assert result.status == 1 and result.err.count("Error: ") == 1
     assert "network interface absent0" in result.err and "Set GLOO_SOCKET_IFNAME" in result.err
     assert "resumes" not in result.err
@@ -107,7 +107,7 @@ def two_machines():
 def test_two_machines_connect_when_the_master_address_resolves_to_loopback(
     job, two_machines, corpus
 ):
-    args = train_words(corpus, "run", "train.steps=3", "parallel.shard=true", "train.compile=false")
+    args = train_args(corpus, "run", "train.steps=3", "parallel.shard=true", "train.compile=false")
     shared = {x: y for x, y in os.environ.items() if x != network.GLOO_INTERFACE}
     shared |= {
         "WORLD_SIZE": "2",

@@ -12,7 +12,7 @@ from pretrainer.core import retries, storage
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 
-from support import assert_same_run, command, refused, succeed, train, train_words
+from support import assert_same_run, command, refused, succeed, train, train_args
 
 pytestmark = pytest.mark.integration
 
@@ -22,7 +22,7 @@ RUN += ["parallel.processes=2", "parallel.shard=true"]
 
 def test_a_run_on_s3_resumes_on_a_bare_machine(s3, corpus, empty_cache):
     s3.put_file(str(corpus), "bucket/data/stories.txt")
-    args = train_words("s3://bucket/data", "s3://bucket/run", *RUN)
+    args = train_args("s3://bucket/data", "s3://bucket/run", *RUN)
     succeed(*args, "train.stop_at=5")
     assert succeed("export", "s3://bucket/run", "early")["step"] == 5
     s3.pipe_file("bucket/run/checkpoints/step-5/model-rank-00001.safetensors", b"damaged")
@@ -39,7 +39,7 @@ def test_a_run_on_s3_resumes_on_a_bare_machine(s3, corpus, empty_cache):
     assert succeed("generate", "s3://bucket/run", "No.") == succeed("generate", "local", "No.")
     assert succeed(*args, "parallel.processes=1", "train.extend=true", "train.steps=11")["finished"]
     assert s3.exists("bucket/run/model-step-9/config.json")
-    assert "cannot write to s3://typo/run" in refused(*train_words(corpus, "s3://typo/run"))
+    assert "cannot write to s3://typo/run" in refused(*train_args(corpus, "s3://typo/run"))
     assert "is not a folder" in refused("generate", "s3://bucket/typo", "No.")
 
 
@@ -52,12 +52,12 @@ def test_the_disks_that_stage_an_upload_must_have_room(variable, corpus, empty_c
         return usage(path)._replace(free=99) if in_cache == (variable != "TMPDIR") else usage(path)
 
     monkeypatch.setattr(shutil, "disk_usage", nearly_full)
-    message = refused(*train_words(corpus, "memory://bucket/run", "train.steps=2"))
+    message = refused(*train_args(corpus, "memory://bucket/run", "train.steps=2"))
     assert "99 bytes free" in message and f"Set {variable}" in message
 
 
 def test_a_store_outage_is_not_mistaken_for_a_damaged_checkpoint(s3, corpus, monkeypatch):
-    args = train_words(corpus, "s3://bucket/run", "train.steps=4", "checkpoint.every=1")
+    args = train_args(corpus, "s3://bucket/run", "train.steps=4", "checkpoint.every=1")
     succeed(*args, "train.stop_at=2")
     assert len(succeed("preview", *args[1:], "--count", 2)["examples"]) == 2
     ask = type(s3)._call_s3

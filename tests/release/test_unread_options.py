@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from freeze_formats import FROZEN
-from support import corpus_for, refused, succeed, train, train_words
+from support import corpus_for, refused, succeed, train, train_args
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ from support import corpus_for, refused, succeed, train, train_words
 )
 def test_an_unused_training_option_is_refused(corpus, keys, expected):
     args = [arg.replace("~", " ") for arg in keys.split()]
-    assert expected in refused(*train_words(corpus, "run", "train.steps=2", *args))
+    assert expected in refused(*train_args(corpus, "run", "train.steps=2", *args))
 
 
 @pytest.mark.parametrize(

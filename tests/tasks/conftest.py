@@ -15,8 +15,8 @@ def word_pieces(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bert(word_pieces, tmp_path_factory):
-    from support import their_model
+    from support import random_hf_model
 
     folder = tmp_path_factory.mktemp("bert")
-    their_model("bert", folder, word_pieces, "MaskedLM")
+    random_hf_model("bert", folder, word_pieces, "MaskedLM")
     return folder

@@ -9,7 +9,7 @@ from pretrainer.objectives.config import TASKS
 
 from every_run import SIMILAR_TASKS
 from support import assert_same_run, command, step_lines, succeed, tiny, with_thorough
-from task_files import task_file, task_words
+from task_files import task_args, task_file
 
 pytestmark = pytest.mark.integration
 
@@ -40,7 +40,7 @@ def task(request):
 
 def test_a_task_learns_and_eval_and_predict_agree_with_validation(task):
     args = tiny("train.steps=90", "train.batch_size=16", "model.dropout=0", "validation.every=45")
-    valid = succeed(*task_words(task, "run", *args))["valid"]
+    valid = succeed(*task_args(task, "run", *args))["valid"]
     min_score = 0.4 if task in ("simcse", "speech2text") else 0.85
     assert valid[MAIN_METRIC.get(task, "acc")] > min_score, valid
     files = str(task_file(task, "dev", COUNT)).strip("[]").split(", ")
@@ -63,12 +63,12 @@ def test_a_task_resumes_exactly_and_is_unaffected_by_sharding_and_accumulation(t
     args += ["optim.name=adamw", "model.init=normal"]
     if task == "ner":
         args.append("objective.crf=true")
-    whole = succeed(*task_words(task, "whole", *args))["valid"]
-    succeed(*task_words(task, "resumed", *args, "train.stop_at=3"))
-    assert succeed(*task_words(task, "resumed", *args))["resumed_from"] == 3
+    whole = succeed(*task_args(task, "whole", *args))["valid"]
+    succeed(*task_args(task, "resumed", *args, "train.stop_at=3"))
+    assert succeed(*task_args(task, "resumed", *args))["resumed_from"] == 3
     assert_same_run(Path("resumed"), Path("whole"))
     ranks = ["train.micro_batch_size=3", "parallel={processes: 2, shard: true}"]
-    sharded = succeed(*task_words(task, "sharded", *args, *ranks))["valid"]
+    sharded = succeed(*task_args(task, "sharded", *args, *ranks))["valid"]
     assert sharded.keys() == whole.keys() and sharded["tokens"] == whole["tokens"]
     assert sharded["loss"] == pytest.approx(whole["loss"], rel=1e-3)
     for actual, expected in zip(

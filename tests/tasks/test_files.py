@@ -13,10 +13,10 @@ import pretrainer
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.tasks.data.parsers import task_reader
-from pretrainer.tasks.formats import tsv
+from pretrainer.tasks.prediction_files import tsv
 
 from support import command, objective_on, refused, shared, succeed, tiny, write_jsonl
-from task_files import table, task_file, task_words
+from task_files import table, task_args, task_file
 
 ROWS = [("good", 'a "fine" day, we saw'), ("bad", "dull; awful"), ("good", "真好")]
 
@@ -135,12 +135,12 @@ SQUAD = json.dumps({"data": [{"paragraphs": [{"context": "a moth", "qas": QUESTI
     ],
 )
 def test_bad_input_is_named_with_its_file_and_line(task, name, text, message, bert):
-    args = task_words(task, "run", f"model.path={bert}", f"data.valid={written(name, text)}")
+    args = task_args(task, "run", f"model.path={bert}", f"data.valid={written(name, text)}")
     assert re.match(f"{name},? {message}", error := refused(*args)), error
 
 
 def test_predictions_line_up_with_their_inputs(bert):
-    succeed(*task_words("classifier", "run", f"model.path={bert}", "train.steps=2"))
+    succeed(*task_args("classifier", "run", f"model.path={bert}", "train.steps=2"))
     lines = ["fine", "", "we saw " * 60, "awful"]
     result = command(
         "predict", "run", "--data", written("a.txt", "\n".join(lines)), "--prob", "--logits"
@@ -158,7 +158,7 @@ def test_predictions_line_up_with_their_inputs(bert):
 
 @pytest.mark.integration
 def test_every_word_of_a_long_text_is_tagged():
-    result = command(*task_words("ner", "run", *tiny("train.steps=60", "data.seq_len=6")))
+    result = command(*task_args("ner", "run", *tiny("train.steps=60", "data.seq_len=6")))
     assert "windowed" in result.err
     words = ["we", "heron", "\u200b", "saw", "otter"] * 9
     inputs = write_jsonl("a.jsonl", [{"tokens": words}])
@@ -216,7 +216,7 @@ def test_a_folder_of_splits_and_a_file_of_labels(bert):
 
 @pytest.mark.integration
 def test_several_tasks_are_written_side_by_side(bert):
-    succeed(*task_words("multi_task", "run", f"model.path={bert}", "train.steps=2"))
+    succeed(*task_args("multi_task", "run", f"model.path={bert}", "train.steps=2"))
     out = command(
         "predict", "run", "--data", written("a.tsv", table("text_a", [["moth"]])), "--prob"
     ).out

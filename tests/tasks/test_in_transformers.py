@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import pretrainer
 
-from support import final_weights, refused, step_lines, succeed, their_model
-from task_files import PROMPT, table, task_file, task_words
+from support import final_weights, random_hf_model, refused, step_lines, succeed
+from task_files import PROMPT, table, task_args, task_file
 
 pytestmark = pytest.mark.integration
 
@@ -20,7 +20,7 @@ TEXTS = ["we saw a moth", "it was dull there then again in the old quarry"]
 
 
 def tuned(task, base, kind, *extra):
-    succeed(*task_words(task, "run", f"model.path={base}", *SHORT_RUN, *extra))
+    succeed(*task_args(task, "run", f"model.path={base}", *SHORT_RUN, *extra))
     model, loading = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
         "run/model", output_loading_info=True
     )
@@ -43,9 +43,9 @@ def base_of(family, word_pieces, tokenizer):
         transformers.MPNetModel(config).save_pretrained("base")
         word_pieces.save(Path("base"))
     elif causal:
-        their_model(family, "base", tokenizer, "CausalLM", **sizes)
+        random_hf_model(family, "base", tokenizer, "CausalLM", **sizes)
     else:
-        their_model(family, "base", word_pieces, "MaskedLM", **sizes)
+        random_hf_model(family, "base", word_pieces, "MaskedLM", **sizes)
     return "base"
 
 
@@ -121,7 +121,7 @@ def test_a_prompt_needs_no_training_and_scores_only_its_answer_words(bert):
         assert actual["predictions"][0]["prob"][0] == pytest.approx(
             scores["fine"] / sum(scores.values())
         )
-    args = task_words("prompt", "run", f"model.path={bert}", "objective.answer_words.bad=otters")
+    args = task_args("prompt", "run", f"model.path={bert}", "objective.answer_words.bad=otters")
     assert "'otters' is not one token" in refused(*args)
 
 
@@ -133,7 +133,7 @@ def test_simcse_uses_the_published_loss_and_embed_uses_the_same_pooling(bert):
         "train.batch_size=4",
         "objective.pooling=first",
     ]
-    succeed(*task_words("simcse", "run", f"model.path={bert}", *SHORT_RUN, *keys))
+    succeed(*task_args("simcse", "run", f"model.path={bert}", *SHORT_RUN, *keys))
 
     def vectors(folder, texts):
         inputs = transformers.AutoTokenizer.from_pretrained(folder)(
@@ -155,7 +155,7 @@ def test_soft_targets_mix_two_losses(bert):
         table("label text_a logits", zip(("good", "bad"), TEXTS, ("0 2", "1 -1"), strict=True))
     )
     keys = ["objective.soft_targets=true", "objective.soft_alpha=0.3", "model.dropout=0"]
-    args = task_words(
+    args = task_args(
         "classifier", "soft", "model.path=run", *SHORT_RUN, *keys, "train.batch_size=2"
     )
     succeed(*args, "data.train=soft.tsv")
@@ -169,7 +169,7 @@ def test_soft_targets_mix_two_losses(bert):
 @pytest.mark.parametrize("task", ["classifier", "ner", "siamese", "multi_task", "extractive_qa"])
 def test_lora_trains_the_adapters_and_the_new_head_alone(task, bert):
     lora = "model.lora={rank: 2, targets: [query]}"
-    succeed(*task_words(task, "run", f"model.path={bert}", lora, *SHORT_RUN))
+    succeed(*task_args(task, "run", f"model.path={bert}", lora, *SHORT_RUN))
     state = load_file("run/checkpoints/step-3/optimizer.safetensors")
     trained_names = {key.partition("/")[0] for key in state if "/" in key}
     assert {"lora_A" in x or "lora_B" in x or x.startswith("heads.") for x in trained_names} == {
@@ -185,12 +185,12 @@ def test_lora_trains_the_adapters_and_the_new_head_alone(task, bert):
 
 
 def test_a_new_head_starts_from_the_stored_pooler(word_pieces):
-    stored = their_model("bert", "base", word_pieces, "PreTraining").bert
+    stored = random_hf_model("bert", "base", word_pieces, "PreTraining").bert
     stored.save_pretrained("bare")
     word_pieces.save(Path("bare"))
     for base in ("base", "bare"):
         succeed(
-            *task_words(
+            *task_args(
                 "classifier", f"{base}-run", f"model.path={base}", "train.steps=1", "optim.lr=1e-12"
             )
         )
@@ -200,7 +200,7 @@ def test_a_new_head_starts_from_the_stored_pooler(word_pieces):
 
 def test_a_new_regression_head_starts_at_the_mean_score_and_an_old_one_is_kept(bert):
     no_learning = ["train.steps=1", "optim.lr=1e-12"]
-    succeed(*task_words("regression", "new", f"model.path={bert}", *no_learning))
+    succeed(*task_args("regression", "new", f"model.path={bert}", *no_learning))
     rows, scored = (
         Path(f"regression/{x}.tsv").read_text().splitlines()[1:] for x in ("train", "dev")
     )
@@ -210,7 +210,7 @@ def test_a_new_regression_head_starts_at_the_mean_score_and_an_old_one_is_kept(b
     assert new["classifier.weight"].std().item() == pytest.approx(0.02, rel=0.4)
     Path("other.tsv").write_text(table("label text_a", [(n + 50, "a cat") for n in range(40)]))
     others = ["data.train=other.tsv", "train.seed=1"]
-    succeed(*task_words("regression", "old", "model.path=new", *others, *no_learning))
+    succeed(*task_args("regression", "old", "model.path=new", *others, *no_learning))
     torch.testing.assert_close(final_weights(Path("old")), new)
 
 
@@ -233,7 +233,7 @@ def test_a_new_tagging_head_starts_at_the_tag_frequencies(bert):
 
 def test_one_encoder_initialises_both_encoders_of_a_siamese_model(bert):
     keys = ["model.encoder=dual", "model.tie_streams=false", "train.steps=1", "optim.lr=1e-12"]
-    succeed(*task_words("siamese", "run", f"model.path={bert}", *keys))
+    succeed(*task_args("siamese", "run", f"model.path={bert}", *keys))
     stored = load_file(bert / "model.safetensors")["bert.embeddings.word_embeddings.weight"]
     for stream in ("", "second."):
         torch.testing.assert_close(
@@ -243,7 +243,9 @@ def test_one_encoder_initialises_both_encoders_of_a_siamese_model(bert):
 
 def test_a_transformers_classifier_is_scored_and_predicts(word_pieces):
     labels = {"id2label": {0: "bad", 1: "good"}, "label2id": {"bad": 0, "good": 1}}
-    their_model("distilbert", "run", word_pieces, "SequenceClassification", hidden_dim=48, **labels)
+    random_hf_model(
+        "distilbert", "run", word_pieces, "SequenceClassification", hidden_dim=48, **labels
+    )
     rows = [line.split("\t") for line in task_file("classifier").read_text().splitlines()[1:]]
     expected = transformers.pipeline("text-classification", "run")([text for _, text in rows])
     right = sum(x["label"] == label for x, (label, _) in zip(expected, rows, strict=True))

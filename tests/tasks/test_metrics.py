@@ -17,14 +17,14 @@ from pretrainer.nn.crf import best_paths, path_loss
 from pretrainer.tasks import metrics
 
 from support import succeed, tiny
-from task_files import table, task_file, task_words
+from task_files import table, task_args, task_file
 
 SHORT_RUN = tiny("train.steps=6", "train.batch_size=16")  # so that some answers are wrong
 
 
 def run_on(task, *extra):
     """Return the held-out metrics, the predictions, and the columns of the held-out file."""
-    valid = succeed(*task_words(task, "run", *SHORT_RUN, *extra))["valid"]
+    valid = succeed(*task_args(task, "run", *SHORT_RUN, *extra))["valid"]
     header, *rows = (x.split("\t") for x in task_file(task, "dev", 24).read_text().splitlines())
     predictions = pretrainer.predict("run", task_file(task, "dev", 24))["predictions"]
     return valid, predictions, dict(zip(header, zip(*rows, strict=True), strict=True))

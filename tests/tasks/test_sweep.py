@@ -9,7 +9,7 @@ import pretrainer
 from pretrainer.model_io.load.pretrained import find_model
 
 from support import refused, succeed, tiny, train
-from task_files import task_file, task_words
+from task_files import task_args, task_file
 
 pytestmark = pytest.mark.integration
 
@@ -47,7 +47,7 @@ def test_out_of_fold_features_come_from_the_model_that_did_not_see_the_row():
 
 
 def test_a_grid_keeps_its_best_trial():
-    args = task_words("regression", "grid", *tiny("train.steps=30"))
+    args = task_args("regression", "grid", *tiny("train.steps=30"))
     result = succeed(*args, "--grid", "optim.lr=[1e-9, 0.01]", "--grid", "train.seed=[1]")
     assert result["settings"] == {"optim.lr": "0.01", "train.seed": "1"}
     assert result["valid"]["spearman"] == max(x["spearman"] for x in result["trials"])
@@ -72,5 +72,5 @@ def test_the_folds_of_other_tasks_are_averaged(task):
 
 def test_simcse_adds_dropout_to_a_model_that_has_none(corpus):
     train(corpus, "encoder", "objective=mlm", "train.steps=1")
-    succeed(*task_words("simcse", "run", "model.path=encoder", "train.steps=1"))
+    succeed(*task_args("simcse", "run", "model.path=encoder", "train.steps=1"))
     assert find_model("run").arch.dropout == 0.1

@@ -18,11 +18,11 @@ from support import (
     continued,
     final_weights,
     hub_model,
+    random_hf_model,
     refused,
     shared,
     stories,
     succeed,
-    their_model,
     thorough,
 )
 
@@ -83,7 +83,7 @@ def test_old_ids_stay_and_every_new_token_is_reached(kind, text):
     tokenizer = base_tokenizer(kind).with_chat_template(
         "{{ 1 }}", ["<|late|>"]
     )  # takes the last id
-    model = their_model("llama", "base", tokenizer)
+    model = random_hf_model("llama", "base", tokenizer)
     result = succeed("tokenizer", "extend", "base", "out", "--data", text, "--add", 120)
     old, new = AutoTokenizer.from_pretrained("base"), AutoTokenizer.from_pretrained("out")
     assert old.get_vocab().items() < new.get_vocab().items()
@@ -115,7 +115,7 @@ def test_old_ids_stay_and_every_new_token_is_reached(kind, text):
 def test_new_embeddings_start_at_the_mean_of_their_pieces_and_can_train_alone(
     family, tokenizer, text
 ):
-    their_model(family, "base", tokenizer, vocab_size=330)  # has unused embedding rows
+    random_hf_model(family, "base", tokenizer, vocab_size=330)  # has unused embedding rows
     succeed("tokenizer", "extend", "base", "out", "--data", text, "--add", 100)
     (token_id,) = load_tokenizer("out").encode("臺灣")
     old, new = load_file("base/model.safetensors"), load_file("out/model.safetensors")
@@ -138,8 +138,8 @@ def test_the_result_is_the_same_every_time(tokenizer):
 
 
 def test_what_cannot_be_extended_is_refused(tokenizer, text):
-    their_model("llama", "base", tokenizer)
-    their_model("llama", "words", train_tokenizer(stories(20), "space", 100))
+    random_hf_model("llama", "base", tokenizer)
+    random_hf_model("llama", "words", train_tokenizer(stories(20), "space", 100))
     Path("digits.txt").write_text("1 2 3")
     args = ["tokenizer", "extend", "base", "out", "--data"]
     assert "needs no new token" in refused(*args, "digits.txt", "--add", 5)

@@ -12,7 +12,7 @@ from pretrainer.tokenization.config import TokenizerConfig
 from pretrainer.tokenization.load import load_configured_tokenizers
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-from support import hub_model, refused, shared, stories, succeed, thorough, train_words
+from support import hub_model, refused, shared, stories, succeed, thorough, train_args
 
 SAMPLES = [*stories(8), "Ünïcödé ΟΔΟΣ, 滷肉飯！ don't 1,000.5"]
 SPECIAL = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n"
@@ -127,4 +127,4 @@ def test_files_that_would_be_misread_are_refused(corpus):
     Path("v.TXT").write_text("token\tcount\n[UNK]\t0\na\t5\nb\t3\n")
     with pytest.raises(UserError, match="line 1: this header"):
         load("v.TXT", kind="bert")
-    assert "virtual has no tokens" in refused(*train_words(corpus, "run", "tokenizer.kind=virtual"))
+    assert "virtual has no tokens" in refused(*train_args(corpus, "run", "tokenizer.kind=virtual"))

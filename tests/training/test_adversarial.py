@@ -7,12 +7,12 @@ import torch
 import transformers
 
 from support import (
-    continue_words,
+    continue_args,
     continued,
+    random_hf_model,
     refused,
     step_lines,
     succeed,
-    their_model,
     train,
     untimed,
 )
@@ -26,7 +26,7 @@ STEP = ["train.steps=1", "model.dropout=0"]
 def test_the_gradient_is_the_sum_of_the_clean_and_the_last_perturbed_gradient(
     name, rounds, stride, corpus, tokenizer
 ):
-    model = their_model("gpt2", "base", tokenizer)
+    model = random_hf_model("gpt2", "base", tokenizer)
     keys = [*STEP, f"train.adversarial={name}", "train.adversarial.epsilon=0.5", "optim.lr=1e-12"]
     continued("base", corpus, "run", *keys, "data.isolate_documents=false")
     examples = succeed("preview", "run", "--count", 4)["examples"]
@@ -70,5 +70,5 @@ def test_adversarial_training_is_unaffected_by_accumulation_and_parallelism(
 
 
 def test_frozen_embeddings_are_refused(trained, corpus):
-    args = continue_words(trained, corpus, "run", "train.adversarial=fgm", "model.lora=2")
+    args = continue_args(trained, corpus, "run", "train.adversarial=fgm", "model.lora=2")
     assert "model.trainable=embeddings" in refused(*args)

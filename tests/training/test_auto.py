@@ -16,7 +16,7 @@ from pretrainer.training.planning.hardware import Hardware
 from pretrainer.training.planning.resolve import resolve_from_stats, with_train_keys
 from pretrainer.training.planning.speed import choose_parallel_dims
 
-from support import ENCODERS, FAMILIES, SEQ2SEQ, shape_of
+from support import ENCODERS, FAMILIES, SEQ2SEQ, arch_of
 
 
 def computer(device, precision, flops, memory):
@@ -43,7 +43,7 @@ def test_changing_a_key_resolves_the_dependent_settings_again():
 
 
 def test_frozen_weights_count_less_towards_sharding():
-    arch = shape_of("llama", 28, 3072, 32000, 1024)  # 3B parameters
+    arch = arch_of("llama", 28, 3072, 32000, 1024)  # 3B parameters
     config, node = load_config(data=False), replace(H100, world_size=8)
     assert choose_parallel_dims(config, arch, node).dp_shard == 8
     lora = load_config(None, ["model.path=base", "model.lora.rank=8"], data=False).model.lora
@@ -103,14 +103,14 @@ def test_given_model_sizes_are_kept_and_the_others_adapt(args):
 )
 def test_presets_have_their_published_sizes(family, size, vocab_size, published):
     with torch.device("meta"):
-        model = NativeModel(shape_of(family, *MODEL_SIZES[size], vocab_size, 1024))
+        model = NativeModel(arch_of(family, *MODEL_SIZES[size], vocab_size, 1024))
     assert model.num_parameters == published
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "bloom", *ENCODERS, *SEQ2SEQ])
 @pytest.mark.parametrize("size", ["tiny", "124m", "7b"])
 def test_every_preset_builds(family, size):
-    arch = shape_of(family, *MODEL_SIZES[size], 32000, 1024)
+    arch = arch_of(family, *MODEL_SIZES[size], 32000, 1024)
     with torch.device("meta"):
         assert NativeModel(arch).num_parameters == pytest.approx(
             count_parameters(arch), rel=0.01 if family in FAMILIES else 0.1

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import assert_same_run, refused, stories, succeed, train, train_words
+from support import assert_same_run, refused, stories, succeed, train, train_args
 
 pytestmark = pytest.mark.integration
 
@@ -61,6 +61,6 @@ def test_accuracy_must_rise_by_min_delta(overfit):
 
 
 def test_rules_that_cannot_apply_are_refused(overfit):
-    args = train_words("few.txt", "run", *overfit)
+    args = train_args("few.txt", "run", *overfit)
     assert "Did you mean perplexity?" in refused(*args, "validation.metric=perplexty")
     assert "needs validations" in refused(*args, "validation.every=null")

@@ -172,3 +172,18 @@ def test_callback_and_the_checks_before_a_run_need_no_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "message"),
+    [
+        ("on_stpe", lambda self, run, step, metrics: None, "Did you mean on_step"),
+        ("on_train_begin", lambda self, args, state, control: None, "is not a hook"),
+        ("on_validation", lambda self, run, metrics: None, r"take \(self, run, step, metrics\)"),
+    ],
+)
+def test_a_misspelt_hook_or_a_wrong_signature_is_refused(corpus, name, method, message):
+    callback = type("Mistaken", (pretrainer.Callback,), {name: method})()
+    with pytest.raises(pretrainer.UserError, match=message):
+        train_with([callback], corpus)
+    assert not Path("run").exists()

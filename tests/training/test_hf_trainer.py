@@ -11,7 +11,7 @@ from transformers import Trainer, TrainingArguments
 
 import pretrainer
 
-from support import command, refused, shared, step_lines, succeed, their_model, write_jsonl
+from support import command, random_hf_model, refused, shared, step_lines, succeed, write_jsonl
 
 pytestmark = pytest.mark.integration
 
@@ -77,7 +77,7 @@ def test_a_continued_checkpoint_matches_the_current_transformers_trainer(family,
     no_dropout = (
         dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) if family == "gpt2" else {}
     )
-    model = their_model(family, "base", tokenizer, **no_dropout)
+    model = random_hf_model(family, "base", tokenizer, **no_dropout)
     # For GPT-2, the Trainer would divide by the first labels too, which nothing predicts.
     rows = [
         {"input_ids": ids, "labels": [-100, *ids[1:]]}

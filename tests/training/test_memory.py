@@ -14,7 +14,7 @@ from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.device import autocast, cgroup_memory_limit
 from pretrainer.training.planning.memory import Footprint
 
-from support import shape_of, succeed, thorough
+from support import arch_of, succeed, thorough
 
 LENGTH = 4096
 MODELS = {
@@ -79,7 +79,7 @@ def test_the_formula_is_within_15_percent_of_a_trace(name, precision, compiled):
     if compiled and torch.__version__ < "2.11":
         pytest.skip("torch 2.10 cannot compile a function of fake tensors")
     family, hidden_size, settings = MODELS[name]
-    arch = shape_of(family, 2, hidden_size, 32000, LENGTH, dropout=0, **settings)
+    arch = arch_of(family, 2, hidden_size, 32000, LENGTH, dropout=0, **settings)
     footprint = Footprint(arch, ParallelDims(), "adamw", precision, cpu=True, compiled=compiled)
     per_token, weight_bytes = saved_bytes(arch, precision, compiled)
     predicted = footprint.block_activations(cross_attention=bool(arch.decoder_layers))

@@ -29,7 +29,7 @@ from pretrainer.training.dataloader import Loader
 from pretrainer.training.planning.speed import auto_workers
 from pretrainer.training.trainer import Trainer
 
-from support import assert_same_run, command, refused, spawn, succeed, train, train_words, untimed
+from support import assert_same_run, command, refused, spawn, succeed, train, train_args, untimed
 
 RUN = ["train.steps=9", "model.dropout=0.1", "checkpoint.every=3", "validation.every=2"]
 RUN += ["checkpoint.keep_best=true", "checkpoint.keep_weights=true"]
@@ -84,7 +84,7 @@ def test_a_full_disk_under_the_log_is_reported_and_the_background_save_finishes(
     with monkeypatch.context() as patch:
         patch.setattr(io, "open", full_after_a_save)
         patch.setattr(checkpointer, "save_shards", lambda *args: time.sleep(0.1) or write(*args))
-        result = command(*train_words(corpus, "run", *RUN, "checkpoint.background=true"))
+        result = command(*train_args(corpus, "run", *RUN, "checkpoint.background=true"))
     assert result.status == 1 and "Error: run/metrics.jsonl: No space left" in result.err
     assert train(corpus, "run", *RUN)["resumed_from"] == 3
     assert whole_log("run") == whole_log(uninterrupted)
@@ -132,7 +132,7 @@ def test_deleting_the_data_during_a_run_only_affects_its_resume(
 
     monkeypatch.setattr(Trainer, "train_step", vanishing)
     train(shutil.copy(corpus, "copy.txt"), "run", *RUN, "train.stop_at=5")
-    assert "copy.txt does not exist" in refused(*train_words("copy.txt", "run", *RUN))
+    assert "copy.txt does not exist" in refused(*train_args("copy.txt", "run", *RUN))
     assert train(shutil.copy(corpus, "copy.txt"), "run", *RUN)["resumed_from"] == 5
     assert_same_run(Path("run"), uninterrupted)
 
@@ -187,7 +187,7 @@ def test_a_disk_without_locks_says_how_to_free_a_killed_run(corpus, monkeypatch)
     monkeypatch.setattr("fcntl.flock", unsupported)
     Path("run").mkdir()
     with locked(Path("run/.lock"), "", wait=False):
-        assert "if that was killed, delete run/.lock" in refused(*train_words(corpus, "run", *RUN))
+        assert "if that was killed, delete run/.lock" in refused(*train_args(corpus, "run", *RUN))
     assert not Path("run/.lock").exists()
 
 
@@ -209,7 +209,7 @@ def test_ctrl_c_while_the_ranks_import_gives_one_message(corpus):
         children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
         return any("libtorch" in Path(f"/proc/{child}/maps").read_text() for child in children)
 
-    args = train_words(corpus, "run", *RUN, "parallel.processes=2")
+    args = train_args(corpus, "run", *RUN, "parallel.processes=2")
     with spawn(*args, start_new_session=True) as parent:
         while not importing(parent.pid) and parent.poll() is None:
             time.sleep(0.05)

@@ -11,7 +11,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.training.run_dir import lease
 from pretrainer.training.run_dir.lease import Lease
 
-from support import refused, succeed, train, train_words
+from support import refused, succeed, train, train_args
 
 pytestmark = pytest.mark.integration
 
@@ -27,7 +27,7 @@ def run(s3, monkeypatch):
 
 def test_a_second_job_on_a_store_is_refused(run, corpus):
     with Lease(run, "another machine").held():
-        assert "in use by another run" in refused(*train_words(corpus, run, *RUN))
+        assert "in use by another run" in refused(*train_args(corpus, run, *RUN))
     assert train(corpus, run, *RUN, "log.tensorboard=true")["step"] == 2
     assert [x for x in storage.list_files(run) if x.startswith("tensorboard/events")]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import TINY, command, refused, succeed, their_model, train
+from support import TINY, command, random_hf_model, refused, succeed, train
 
 # The published parameter counts. Here, GPT-2's embedding matrix has 47 more rows as padding.
 PARAMETERS = {
@@ -50,14 +50,14 @@ def test_the_plan_matches_a_real_run(corpus):
 
 @pytest.mark.parametrize("part", ["model.lora=2", "model.trainable=embeddings"])
 def test_training_a_part_of_a_stored_model_can_be_planned(part):
-    base_parameters = their_model("llama", "base").num_parameters()
+    base_parameters = random_hf_model("llama", "base").num_parameters()
     plan = succeed("plan", "model.path=base", part, "train.steps=2")
     adapters = 2 * 2 * (2 * (32 + 32) + 2 * (32 + 16) + 3 * (32 + 48))  # layers x rank x sides
     assert plan["parameters"] == base_parameters + (adapters if "lora" in part else 0)
 
 
 def test_a_pretrained_model_of_the_wrong_modality_is_refused():
-    their_model("vit", "base", kind="ImageClassification")
+    random_hf_model("vit", "base", kind="ImageClassification")
     assert "model.path: base" in refused("plan", "model.path=base", "train.steps=2")
 
 

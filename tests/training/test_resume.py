@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from forked import forked_command, signal_before_call
 
 from pretrainer.data.sampling.windows import PackedWindows
 from pretrainer.training import checkpointer
 
 from fitting import fit
+from forked import forked_command, signal_before_call
 from support import (
     FAMILIES,
     assert_same_run,
@@ -30,7 +30,7 @@ from support import (
     stories,
     succeed,
     train,
-    train_words,
+    train_args,
 )
 
 pytestmark = pytest.mark.integration
@@ -72,7 +72,7 @@ def stopped(corpus):
 
 @posix
 def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, uninterrupted):
-    args = train_words(corpus, "run", *RUN)
+    args = train_args(corpus, "run", *RUN)
     for moment, saved in [
         ((*STEP, 4), []),  # before any checkpoint
         (("safetensors.torch", "save_file", 4), [10]),  # between the two files of a save
@@ -91,7 +91,7 @@ def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, uninterrupted):
 @posix
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_a_checkpoint_and_exits(number, corpus, uninterrupted):
-    args = train_words(corpus, "run", *RUN)
+    args = train_args(corpus, "run", *RUN)
     result = run_with_signal([*args, "--json"], (*STEP, 13), number)
     assert result.status == 0 and "Traceback" not in result.err
     assert (json.loads(result.out)["step"], saved_steps("run")) == (13, [10, 13])
@@ -101,7 +101,7 @@ def test_a_signal_saves_a_checkpoint_and_exits(number, corpus, uninterrupted):
 
 @posix
 def test_a_busy_folder_is_refused_until_its_run_dies(corpus):
-    args = train_words(corpus, "run", "train.steps=1M", "checkpoint.every=5", "train.compile=false")
+    args = train_args(corpus, "run", "train.steps=1M", "checkpoint.every=5", "train.compile=false")
     with spawn(*args, stderr=subprocess.DEVNULL) as first:
         try:
             while not saved_steps("run") and first.poll() is None:
@@ -129,7 +129,7 @@ def test_a_compiled_run_resumes_exactly(corpus):
     args = ["train.steps=6", "model.dropout=0.1"]
     train(corpus, "straight", *args, "train.compile=true")
     train(corpus, "resumed", *args, "train.compile=true", "train.stop_at=3")
-    assert "fp32, compiled" in command(*train_words(corpus, "resumed", *args)).err
+    assert "fp32, compiled" in command(*train_args(corpus, "resumed", *args)).err
     assert_same_run(Path("resumed"), Path("straight"))
 
 
@@ -168,7 +168,7 @@ def test_a_damaged_checkpoint_falls_back_with_a_notice(
     name, damage, stopped, corpus, uninterrupted
 ):
     damage(stopped / "checkpoints" / "step-25" / name)
-    result = command(*train_words(corpus, stopped, *RUN), "--json")
+    result = command(*train_args(corpus, stopped, *RUN), "--json")
     assert "step-25 is damaged" in result.err and name in result.err
     assert json.loads(result.out)["resumed_from"] == 20
     assert_same_run(stopped, uninterrupted)
@@ -177,9 +177,9 @@ def test_a_damaged_checkpoint_falls_back_with_a_notice(
 def test_a_resume_that_cannot_happen_is_an_error(stopped, corpus):
     for step in (20, 25):
         flip_a_bit(stopped / "checkpoints" / f"step-{step}" / "model.safetensors")
-    assert "Every checkpoint" in refused(*train_words(corpus, stopped, *RUN))
+    assert "Every checkpoint" in refused(*train_args(corpus, stopped, *RUN))
     shutil.rmtree(stopped / "checkpoints")
-    assert "checkpoints are gone" in refused(*train_words(corpus, stopped, *RUN))
+    assert "checkpoints are gone" in refused(*train_args(corpus, stopped, *RUN))
     assert len(step_lines(stopped)) == 25
 
 
@@ -204,7 +204,7 @@ def test_a_changed_config_is_refused_by_key_and_nothing_is_touched(
 ):
     run = stopped_read_only
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    assert override.partition("=")[0] in refused(*train_words(corpus, run, *RUN, override))
+    assert override.partition("=")[0] in refused(*train_args(corpus, run, *RUN, override))
     assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
 
 
@@ -223,7 +223,7 @@ def test_a_changed_corpus_is_refused_but_a_moved_or_resaved_one_is_not(
     text = corpus.read_text(encoding="utf-8")
     Path("copy.txt").write_text(text.replace("No. 77", "No. 78"), encoding="utf-8")
     assert "data.train: the text of copy.txt has changed" in refused(
-        *train_words("copy.txt", stopped, *RUN)
+        *train_args("copy.txt", stopped, *RUN)
     )
     Path("copy.txt").write_text(text, encoding="utf-16", newline="\r\n")
     train("copy.txt", stopped, *RUN)
@@ -232,7 +232,7 @@ def test_a_changed_corpus_is_refused_but_a_moved_or_resaved_one_is_not(
 
 def test_a_swapped_tokenizer_is_refused(corpus, tokenizer):
     tokenizer.save(Path("vocabulary"))
-    args = train_words(corpus, "run", "tokenizer.path=vocabulary", "train.steps=4")
+    args = train_args(corpus, "run", "tokenizer.path=vocabulary", "train.steps=4")
     succeed(*args, "train.stop_at=2")
     shutil.rmtree("vocabulary")
     Path("other.txt").write_text("\n".join(text[::-1] for text in stories(99)), encoding="utf-8")
@@ -249,7 +249,7 @@ def test_a_finished_run_is_left_alone_unless_it_is_extended(corpus):
         "seconds_waiting_for_data": 0,
     }
     assert Path("run/metrics.jsonl").read_text() == log
-    assert "train.extend=true" in refused(*train_words(corpus, "run", "train.steps=9", constant))
+    assert "train.extend=true" in refused(*train_args(corpus, "run", "train.steps=9", constant))
     train(corpus, "run", "train.steps=9", constant, "train.extend=true", "train.stop_at=7")
     assert succeed("export", "run", "newest")["step"] == 7
     train(corpus, "run", "train.steps=9", constant)
@@ -264,7 +264,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(stopped, corpus, uninterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(safetensors.torch, "save_file", full)
-        result = command(*train_words(corpus, stopped, *RUN, "checkpoint.keep=1"))
+        result = command(*train_args(corpus, stopped, *RUN, "checkpoint.keep=1"))
     assert (
         result.status == 1 and "No space left" in result.err and "step 25 is intact" in result.err
     )
@@ -278,7 +278,7 @@ def test_a_file_size_limit_gives_an_error_message(stopped, corpus):
     import resource
 
     limit_file_size = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (50_000, 50_000))
-    result = forked_command(train_words(corpus, stopped, *RUN), limit_file_size)
+    result = forked_command(train_args(corpus, stopped, *RUN), limit_file_size)
     assert result.status == 1 and "Cannot save step 30" in result.err
     assert "Traceback" not in result.err
     assert saved_steps(stopped) == [20, 25]

@@ -18,7 +18,7 @@ from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning import device_profile
 from pretrainer.training.planning.gpu_specs import datasheet_flops
-from pretrainer.training.planning.kernels import is_deterministic
+from pretrainer.training.planning.kernel_choice import is_deterministic
 from pretrainer.training.planning.speed import auto_workers
 from pretrainer.training.run_dir.directory import read_manifest
 
@@ -29,13 +29,13 @@ from support import (
     refused,
     step_lines,
     train,
-    train_words,
+    train_args,
 )
 
 
 @pytest.mark.integration
 def test_each_step_has_its_speed_mfu_and_memory(corpus):
-    log = command(*train_words(corpus, "run", "train.steps=4", "model.family=llama")).err
+    log = command(*train_args(corpus, "run", "train.steps=4", "model.family=llama")).err
     lines, arch = step_lines(Path("run")), read_manifest(Path("run")).architecture
     # PaLM's count: 6 FLOPs for each weight that multiplies a token, and attention in full.
     weights = count_block_parameters(arch) + arch.vocab_size * arch.hidden_size
@@ -127,7 +127,7 @@ def test_the_profiler_records_its_steps_across_a_resume_and_changes_nothing(corp
     ],
 )
 def test_steps_that_cannot_be_profiled_are_refused(value, expected, corpus):
-    assert expected in refused(*train_words(corpus, "run", "train.steps=4", f"log.profile={value}"))
+    assert expected in refused(*train_args(corpus, "run", "train.steps=4", f"log.profile={value}"))
 
 
 @pytest.mark.integration

@@ -27,15 +27,15 @@ from support import (
     corpus_for,
     final_weights,
     losses,
+    random_hf_model,
     random_model,
     refused,
     step_lines,
     stories,
     succeed,
-    their_model,
     thorough,
     train,
-    train_words,
+    train_args,
     untimed,
 )
 
@@ -139,7 +139,7 @@ def poison(monkeypatch, calls):
 
 def test_one_nan_is_skipped_and_logged(corpus, monkeypatch):
     poison(monkeypatch, [3])
-    result = command(*train_words(corpus, "run", "train.steps=6"))
+    result = command(*train_args(corpus, "run", "train.steps=6"))
     assert result.status == 0 and "Step 3: the loss or its gradient is not finite" in result.err
     assert [line["step"] for line in step_lines(Path("run")) if line.get("skipped")] == [3]
     assert losses(Path("run"))[2] is None
@@ -150,7 +150,7 @@ def test_one_nan_is_skipped_and_logged(corpus, monkeypatch):
 def test_repeated_nans_fail_the_run_and_keep_the_last_good_checkpoint(steps, corpus, monkeypatch):
     poison(monkeypatch, range(5, 99))
     args = [f"train.steps={steps}", "checkpoint={every: 2, keep: 1}"]
-    result = command(*train_words(corpus, "run", *args))
+    result = command(*train_args(corpus, "run", *args))
     assert result.status == 1 and "diverged" in result.err
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-4"]
     assert not Path("run/model").exists()
@@ -170,7 +170,7 @@ def test_without_a_compiler_the_run_goes_on(corpus, monkeypatch):
         raise RuntimeError("no working C++ compiler")
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", fail)
-    result = command(*train_words(corpus, "run", "train.steps=3", "train.compile=true"))
+    result = command(*train_args(corpus, "run", "train.steps=3", "train.compile=true"))
     assert result.status == 0 and "Compilation failed" in result.err
     train(corpus, "plain", "train.steps=3")
     assert_same_run(Path("run"), Path("plain"))
@@ -197,7 +197,7 @@ def test_the_demo_trains_and_saves_with_each_schedule_tokenizer_and_optimizer(ar
 def test_each_recipe_for_gpus_trains_when_shrunk(recipe, corpus):
     small = ["model.ffn_width=64", "model.kv_heads=2", "model.vocab_size=320", "train.steps=3"]
     small += ["tokenizer.path=null", "parallel.processes=1", "optim.lr=0.003"]
-    result = succeed("train", recipe, *train_words(corpus, "run", *small)[1:])
+    result = succeed("train", recipe, *train_args(corpus, "run", *small)[1:])
     assert result["valid"]["loss"] < math.log(320) and Path("run/model/config.json").exists()
 
 
@@ -210,7 +210,7 @@ def test_the_stages_of_the_recipe_for_a_new_language_follow_each_other(recipe, t
     for folder in ("data/chat", "data/tasks/chat"):
         Path(folder).mkdir(parents=True)
         corpus_for("sft").rename(f"{folder}/train.jsonl")
-    their_model("llama", "base", tokenizer, max_position_embeddings=128)
+    random_hf_model("llama", "base", tokenizer, max_position_embeddings=128)
     succeed(
         "tokenizer",
         "extend",
@@ -250,7 +250,7 @@ def test_the_python_api_leaves_the_callers_random_state(corpus):
 )
 def test_too_little_text_is_refused(content, expected):
     Path("a.txt").write_text(content)
-    message = refused(*train_words("a.txt", "run"))
+    message = refused(*train_args("a.txt", "run"))
     assert message.startswith("a.txt") and expected in message
     assert not Path("run").exists()
 
@@ -258,15 +258,15 @@ def test_too_little_text_is_refused(content, expected):
 def test_mistakes_are_refused_before_the_first_step(corpus, monkeypatch):
     Path("books.txt").write_text("x")
     assert "book.txt does not exist. Did you mean books.txt?" in refused(
-        *train_words("book.txt", "r")
+        *train_args("book.txt", "r")
     )
-    assert "Cannot write to books.txt/run" in refused(*train_words(corpus, "books.txt/run"))
+    assert "Cannot write to books.txt/run" in refused(*train_args(corpus, "books.txt/run"))
     assert "out: this key is required" in refused("train", f"data.train={corpus}")
-    assert "smaller model" in refused(*train_words(corpus, "run", "model.width=1048576"))
+    assert "smaller model" in refused(*train_args(corpus, "run", "model.width=1048576"))
     Path("mine/model").mkdir(parents=True)
-    assert "would be overwritten" in refused(*train_words(corpus, "mine"))
+    assert "would be overwritten" in refused(*train_args(corpus, "mine"))
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "torchrun" in refused(*train_words(corpus, "run"))
+    assert "torchrun" in refused(*train_args(corpus, "run"))
 
 
 def test_the_report_is_self_contained_and_keeps_text_as_text():
@@ -304,9 +304,9 @@ def test_wandb_gets_the_metrics(corpus):
 
 def test_a_missing_extra_is_named_with_its_install_command(corpus, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert 'pip install "wandb>=' in refused(*train_words(corpus, "run", "log.wandb=project"))
+    assert 'pip install "wandb>=' in refused(*train_args(corpus, "run", "log.wandb=project"))
 
 
 def test_a_model_worse_than_guessing_gets_a_warning(corpus):
     args = ["model.family=llama", "optim={name: adamw, lr: 3}", "train.steps=5"]
-    assert "worse than guessing" in command(*train_words(corpus, "run", *args)).err
+    assert "worse than guessing" in command(*train_args(corpus, "run", *args)).err

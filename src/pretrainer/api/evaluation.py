@@ -68,7 +68,7 @@ def evaluate(
         require_present(corpus, "--data")
     find = partial(find_model, os.fspath(model), True, trust_remote_code)
     if benchmark:
-        from pretrainer.evaluation.benchmarks.run import run_benchmark
+        from pretrainer.evaluation.benchmarks.dispatch import run_benchmark
 
         corpora = [locate(corpus, "--data") for corpus in config.corpora("valid")]
         return run_benchmark(find, *benchmark, corpora, device, folder)

@@ -147,7 +147,7 @@ def _describe_unknown_key(root: type[BaseModel], location: Sequence[int | str], 
         elsewhere = [prefix + key for key in matches if key.count(".") == min_depth]
         elsewhere.sort(key=len)  # the likelier section has the shorter name
         hint = f"Did you mean {' or '.join(elsewhere)}?"
-    elif _OTHER_TOOLS_KEYS.get(name) in all_keys(root):
+    elif _OTHER_TOOLS_KEYS.get(name, "") in all_keys(root):
         hint = f"Use {_OTHER_TOOLS_KEYS[name]}; docs/guides/migrating.md explains the differences."
     else:
         hint = suggest(name, siblings).replace("mean ", f"mean {parent}")

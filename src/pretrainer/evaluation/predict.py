@@ -21,7 +21,7 @@ from pretrainer.objectives.common.data_checks import check_datasets
 from pretrainer.objectives.config import find_objective
 from pretrainer.tasks.base import Task
 from pretrainer.tasks.data.prepare import prepare_inputs
-from pretrainer.tasks.formats import Prediction
+from pretrainer.tasks.prediction_files import Prediction
 
 Formatter = Callable[[Sequence[Prediction], Sequence[str]], str]
 

@@ -16,7 +16,7 @@ from pretrainer.models.parallelize import ParallelModel
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.parallel.device import to_device
 from pretrainer.tasks.base import Task
-from pretrainer.tasks.formats import Prediction
+from pretrainer.tasks.prediction_files import Prediction
 
 GENERATION_BATCH_SIZE = 32
 

@@ -14,8 +14,8 @@ from pydantic import (
 
 from pretrainer.core.config import Auto, Section
 from pretrainer.core.errors import UserError
+from pretrainer.optim.resolved_settings import OptimSettings
 from pretrainer.optim.schedules import SCHEDULES
-from pretrainer.optim.settings import OptimSettings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 # The weight-decay rules of the `transformers` Trainer's versions, given a weight's name and ndim.

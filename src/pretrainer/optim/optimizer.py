@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pretrainer.optim.adaptive import Adafactor, BertAdam
 from pretrainer.optim.config import DECAY_RULES
 from pretrainer.optim.muon import MatmulFn, Muon
-from pretrainer.optim.settings import OptimSettings
+from pretrainer.optim.resolved_settings import OptimSettings
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.parallel.shard_spec import LocalShard, ShardSpec, Slices
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pretrainer.core.registry import Registry
-from pretrainer.optim.settings import OptimSettings
+from pretrainer.optim.resolved_settings import OptimSettings
 
 
 @dataclass(frozen=True)

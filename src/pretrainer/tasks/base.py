@@ -15,7 +15,7 @@ from pretrainer.objectives.base import MAX_AUTO_SEQ_LEN, Objective, without_keys
 from pretrainer.objectives.common.lengths import truncated_pair_lengths
 from pretrainer.objectives.traits import Defaults
 from pretrainer.tasks.data.dataset import TaskDataset
-from pretrainer.tasks.formats import Prediction, label_tsv
+from pretrainer.tasks.prediction_files import Prediction, label_tsv
 
 if TYPE_CHECKING:
     from torch import Tensor

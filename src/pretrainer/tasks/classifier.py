@@ -17,8 +17,8 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.cls import ClassOptions, LabelledObjective
 from pretrainer.objectives.traits import Requirements
 from pretrainer.tasks.base import Case, Task, TextTask, record_ids
-from pretrainer.tasks.formats import Prediction
 from pretrainer.tasks.metrics import class_scores
+from pretrainer.tasks.prediction_files import Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,8 +10,8 @@ import numpy as np
 from pretrainer.core.config import Count, Section
 from pretrainer.data.sampling.collate import Arrays, Example
 from pretrainer.tasks.base import Cases, TextTask, record_ids
-from pretrainer.tasks.formats import Prediction, json_by_id
 from pretrainer.tasks.metrics import answer_scores
+from pretrainer.tasks.prediction_files import Prediction, json_by_id
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,8 +13,8 @@ from pretrainer.data.sampling.collate import Arrays, Example
 from pretrainer.objectives.cls import ClassOptions
 from pretrainer.tasks.base import record_ids, sample_facts
 from pretrainer.tasks.classifier import Classifier, PairOptions
-from pretrainer.tasks.formats import Prediction
 from pretrainer.tasks.metrics import set_scores
+from pretrainer.tasks.prediction_files import Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor

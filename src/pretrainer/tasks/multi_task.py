@@ -17,7 +17,7 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.cls import LabelEncoder, infer_labels
 from pretrainer.tasks.base import TextTask, record_ids
 from pretrainer.tasks.classifier import predict_class
-from pretrainer.tasks.formats import Prediction, tsv
+from pretrainer.tasks.prediction_files import Prediction, tsv
 
 if TYPE_CHECKING:
     from torch import Tensor

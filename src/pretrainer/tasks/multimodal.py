@@ -9,7 +9,7 @@ from pretrainer.objectives.base import Objective
 from pretrainer.objectives.s2t import Transcription
 from pretrainer.objectives.vit import ImageClassification
 from pretrainer.tasks.classifier import ClassificationTask, predict_class
-from pretrainer.tasks.formats import Prediction, label_tsv, tsv
+from pretrainer.tasks.prediction_files import Prediction, label_tsv, tsv
 from pretrainer.tasks.text2text import GenerationTask
 
 if TYPE_CHECKING:

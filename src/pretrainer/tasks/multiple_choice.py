@@ -17,7 +17,7 @@ from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.common.lengths import truncated_pair_lengths
 from pretrainer.tasks.base import Case, MultiRowTask, record_ids
 from pretrainer.tasks.classifier import average_classes, predict_class
-from pretrainer.tasks.formats import Prediction, json_by_id
+from pretrainer.tasks.prediction_files import Prediction, json_by_id
 
 if TYPE_CHECKING:
     from pretrainer.models.base import Batch, ModelBase

@@ -16,8 +16,8 @@ from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.cls import ClassOptions
 from pretrainer.tasks.base import Cases, TextTask, record_ids, sample_facts
 from pretrainer.tasks.classifier import ClassificationTask
-from pretrainer.tasks.formats import Prediction, tsv
 from pretrainer.tasks.metrics import find_spans, marks_spans, set_scores
+from pretrainer.tasks.prediction_files import Prediction, tsv
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,8 +12,8 @@ from pretrainer.data.sampling.collate import Arrays, Example
 from pretrainer.objectives.traits import Requirements
 from pretrainer.tasks.base import record_ids, sample_facts
 from pretrainer.tasks.classifier import PairOptions, TextOrPairTask
-from pretrainer.tasks.formats import Prediction
 from pretrainer.tasks.metrics import correlations
+from pretrainer.tasks.prediction_files import Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -17,8 +17,8 @@ from pretrainer.data.sampling.collate import Example
 from pretrainer.nn.config import Pooling
 from pretrainer.objectives.traits import Requirements
 from pretrainer.tasks.base import MultiRowTask, record_ids
-from pretrainer.tasks.formats import Prediction
 from pretrainer.tasks.metrics import correlations
+from pretrainer.tasks.prediction_files import Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -15,7 +15,7 @@ from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import SmoothingOptions
 from pretrainer.tasks.base import Task, record_ids
 from pretrainer.tasks.classifier import PairOptions, TextOrPairTask
-from pretrainer.tasks.formats import Prediction
+from pretrainer.tasks.prediction_files import Prediction
 from pretrainer.tokenization.word_boundaries import CHINESE
 
 if TYPE_CHECKING:

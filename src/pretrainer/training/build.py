@@ -18,7 +18,7 @@ from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.data.sampling.collate import Arrays
 from pretrainer.data.schemas import schema_of
 from pretrainer.evaluation.reference_logprobs import compute_reference_outputs
-from pretrainer.model_io.inheritance import BASE_FOLDER, Inheritance
+from pretrainer.model_io.inherited_files import BASE_FOLDER, Inheritance
 from pretrainer.models.costs import count_block_parameters
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn.linear import raw_matmul
@@ -35,14 +35,14 @@ from pretrainer.training.callbacks.profiler import Profiler
 from pretrainer.training.checkpointer import Checkpointer, load_checkpoint
 from pretrainer.training.config import Config
 from pretrainer.training.dataloader import Loader
-from pretrainer.training.export import rehearse_export
+from pretrainer.training.final_export import rehearse_export
 from pretrainer.training.initial_weights import (
     from_pretrained,
     from_scratch,
     require_trained_stop_token,
 )
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning.kernels import is_deterministic
+from pretrainer.training.planning.kernel_choice import is_deterministic
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.planning.speed import require_memory
 from pretrainer.training.report.banner import print_head_changes
@@ -60,7 +60,7 @@ CONNECT_TIMEOUT = 120  # seconds beyond parallel.timeout
 
 @dataclass(frozen=True)
 class Components:
-    """The objects of a run that do not depend on the settings that `warm_up` may still change."""
+    """The objects of a run that do not depend on the settings that `calibrate` may still change."""
 
     data: PreparedData
     sampler: BatchSampler

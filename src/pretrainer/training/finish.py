@@ -24,7 +24,7 @@ from pretrainer.tasks.data.dataset import TaskDataset
 from pretrainer.training.build import Components
 from pretrainer.training.callbacks.hub_uploader import push_model
 from pretrainer.training.checkpointer import open_shards
-from pretrainer.training.export import export_run
+from pretrainer.training.final_export import export_run
 from pretrainer.training.report.html import write_report
 from pretrainer.training.report.media_samples import media_samples
 from pretrainer.training.report.samples import task_samples, text_samples

@@ -27,7 +27,7 @@ from pretrainer.training.run_dir.directory import may_hold_run
 PRELOAD = [
     "pretrainer.training.launch",
     "pretrainer.training.finish",
-    "pretrainer.training.warm_up",
+    "pretrainer.training.calibrate",
     "torch.distributed.fsdp",
     "pretrainer.training.step.pipeline",
     "pretrainer.parallel.process_group",

@@ -27,15 +27,15 @@ def train_rank(
 
         # These import torch, which takes seconds. Mistakes in the config or the data fail above.
         from pretrainer.training import build, finish
+        from pretrainer.training.calibrate import calibrate
         from pretrainer.training.planning.resolve import resolve_run
         from pretrainer.training.report.banner import print_banner
-        from pretrainer.training.warm_up import warm_up
 
         with build.device_context(config, previous):
             with comm.extend_timeout():
                 run, sampler = resolve_run(config, data, previous, comm)
                 components = build.build_components(run, sampler, data, run_dir, previous, comm)
-                run = warm_up(run, config, components)
+                run = calibrate(run, config, components)
                 print_banner(run, components.parallel_model.num_parameters, sampler, data)
                 manifest = previous.next_manifest(config, run, data, run_dir.home)
                 build.prepare_run_dir(run, components, run_dir, manifest)

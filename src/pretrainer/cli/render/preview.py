@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from pretrainer.cli.render.images import format_image
+from pretrainer.cli.render.terminal_images import format_image
 from pretrainer.core.console import escape_controls
 
 LEGEND = "| marks a token where a prediction is scored, · any other, ⟦ ⟧ a special token."

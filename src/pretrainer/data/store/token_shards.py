@@ -86,7 +86,12 @@ def memory_map(path: Path, dtype: str, count: int) -> np.ndarray:
     if not path.is_file() or path.stat().st_size != count * np.dtype(dtype).itemsize:
         raise DamagedFile(f"{path} is missing or has the wrong size.")
     with pyarrow.memory_map(str(path)) as file:
-        return np.frombuffer(file.read_buffer(), dtype)
+        # Arrow prefetches whatever is read, so read one byte, which keeps the whole map alive.
+        start = file.read_buffer(1)
+        whole = pyarrow.foreign_buffer(start.address, file.size(), base=start)
+    values = np.frombuffer(whole, dtype)
+    values.flags.writeable = False
+    return values
 
 
 class TokenStore:

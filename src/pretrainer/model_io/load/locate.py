@@ -8,7 +8,7 @@ from pretrainer.core import storage
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_versioned, user_path
 from pretrainer.core.hub import fetch_folder, fetch_more
-from pretrainer.model_io.inheritance import CARD, LICENSES
+from pretrainer.model_io.inherited_files import CARD, LICENSES
 from pretrainer.model_io.load.remote_code import resolve_remote_code
 from pretrainer.model_io.mapping.hf_config import read_config
 from pretrainer.model_io.sentence_modules import MODULE_FILES

@@ -12,7 +12,7 @@ from pretrainer.core.hub import public_model_name
 from pretrainer.core.text_files import require_no_bom
 from pretrainer.media.config import FRAMES_PER_SECOND, STRIDE
 from pretrainer.model_io.generation_config import GenerationDefaults, read_generation_config
-from pretrainer.model_io.inheritance import Inheritance
+from pretrainer.model_io.inherited_files import Inheritance
 from pretrainer.model_io.load.locate import (
     base_model_of,
     fetch_model,

@@ -20,7 +20,7 @@ from pretrainer.core.files import new_folder, write_files, write_json, write_ver
 from pretrainer.model_io import weight_writer
 from pretrainer.model_io.generation_config import GENERATION_CONFIG
 from pretrainer.model_io.hf_wrapper import write_wrapped_model
-from pretrainer.model_io.inheritance import POOLER, Inheritance, token_ids
+from pretrainer.model_io.inherited_files import POOLER, Inheritance, token_ids
 from pretrainer.model_io.load.pretrained import ARCHITECTURE_VERSION, PretrainedSource
 from pretrainer.model_io.load.weights import open_weights
 from pretrainer.model_io.mapping.hf_config import (

@@ -18,7 +18,7 @@ from pretrainer.parallel.config import ParallelDims
 from pretrainer.tasks.base import Task
 from pretrainer.training.config import Config, TrainConfig
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning import kernels, parallel_checks, sizing, speed
+from pretrainer.training.planning import kernel_choice, parallel_checks, sizing, speed
 from pretrainer.training.planning.data_stats import DataStats, ExampleStats, measure_data
 from pretrainer.training.planning.hardware import (
     Hardware,
@@ -69,14 +69,16 @@ def resolve_run(
     if manifest and not manifest.same_budget(config):
         state = TrainerState.read(previous.checkpoint)
         train = train.with_steps(_extended_steps(config.train, sampler.batch_size, examples, state))
-    train = train.replace(deterministic=kernels.is_deterministic(config, hardware.device, manifest))
+    train = train.replace(
+        deterministic=kernel_choice.is_deterministic(config, hardware.device, manifest)
+    )
     stored = _with_best_step_keys(plan.config.replace(train=train), sampler.objective, data)
     if data.base and is_hub_name(data.base.name):  # pin the commit, so a resume runs the same code
         path = pin_revision(data.base.name, data.base.folder)
         stored = stored.replace(model=stored.model.replace(path=path))
     plan = replace(plan, config=stored)
     plan = _with_train(plan, speed.choose_speed_keys(plan, hardware, dims, examples))
-    backends = kernels.choose_backends(hardware, same_device_run)
+    backends = kernel_choice.choose_backends(hardware, same_device_run)
     return _derive(plan, hardware, dims, examples, backends), sampler
 
 
@@ -210,7 +212,7 @@ def _derive(
         dims=dims,
         examples=examples,
         backends=backends,
-        kernels=kernels.choose_kernels(plan, hardware, backends, examples.isolates_documents),
+        kernels=kernel_choice.choose_kernels(plan, hardware, backends, examples.isolates_documents),
         batch_size=batch_size,
         micro_batch_size=int(train.micro_batch_size),
         steps=train.steps,

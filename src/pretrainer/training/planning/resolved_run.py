@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn.config import Kernels
+from pretrainer.optim.resolved_settings import OptimSettings
 from pretrainer.optim.schedules import lr_multiplier
-from pretrainer.optim.settings import OptimSettings
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.training.config import Config
 from pretrainer.training.planning.data_stats import ExampleStats

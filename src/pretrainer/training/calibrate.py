@@ -158,7 +158,7 @@ def _seconds_for_timing(minutes: float) -> float:
     return min(max(0.5, min(3 * minutes, 2.5), minutes / 4), 20)
 
 
-def warm_up(run: ResolvedRun, requested: Config, components: Components) -> ResolvedRun:
+def calibrate(run: ResolvedRun, requested: Config, components: Components) -> ResolvedRun:
     """Try the model on the device, and return the settings that the run finally trains with.
 
     `requested` is the config as the user gave it.

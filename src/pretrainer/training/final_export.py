@@ -8,9 +8,9 @@ import torch
 
 from pretrainer.core.config import value_or
 from pretrainer.core.storage import list_files
-from pretrainer.model_io.inheritance import Inheritance
+from pretrainer.model_io.inherited_files import Inheritance
+from pretrainer.model_io.save.dry_run import dry_run_export
 from pretrainer.model_io.save.export import export_model
-from pretrainer.model_io.save.rehearsal import dry_run_export
 from pretrainer.model_io.training_metadata import METADATA_FILE, describe_training, exported_step
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import build_on_meta

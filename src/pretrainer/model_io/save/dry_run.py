@@ -18,7 +18,7 @@ import torch
 
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import cache_folder, value_digest, write_json
-from pretrainer.model_io.inheritance import Inheritance, token_ids
+from pretrainer.model_io.inherited_files import Inheritance, token_ids
 from pretrainer.model_io.mapping.hf_config import why_no_hf_class
 from pretrainer.model_io.save.export import (
     exported_architecture,
