@@ -128,9 +128,8 @@ def resize_and_center_crop(image: Image.Image, config: ImageProcessorConfig) -> 
     height, width = config.patches.size
     rows, columns = _resized_size(image, config)
     top, left = (rows - height) // 2, (columns - width) // 2
-    if (
-        rows * columns > 64 * height * width
-    ):  # resizing all of a long strip would take too much memory
+    # Resizing all of a long strip would take too much memory.
+    if rows * columns > 64 * height * width:
         scale = image.width / columns
         box = left * scale, top * scale, (left + width) * scale, (top + height) * scale
         return _to_array(image.resize((width, height), config.resample, box), config)

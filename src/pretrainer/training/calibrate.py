@@ -134,9 +134,8 @@ def _fit_to_device(run: ResolvedRun, requested: Config, components: Components) 
             torch._dynamo.config.recompile_limit = max(limit, MAX_RECOMPILES)
         outcomes = components.comm.all_gather_object(_find_failure(run, components))
         failures = [_Failure(*outcome) for outcome in outcomes if outcome]
-        if (
-            failures or run.dims.splits_model
-        ):  # a traceback or the proxy model may be in a reference cycle
+        # A traceback or the proxy model may be in a reference cycle.
+        if failures or run.dims.splits_model:
             gc.collect()
         release_cached_memory(device)
         if not failures:
@@ -168,9 +167,8 @@ def calibrate(run: ResolvedRun, requested: Config, components: Components) -> Re
     if state.step < run.steps:
         with comm.extend_timeout(COMPILE_TIMEOUT):
             run = _fit_to_device(run, requested, components)
-            if (
-                run.kernels.compile and run.dims.splits_model
-            ):  # the trial compiled only the proxy model
+            # The trial compiled only the proxy model.
+            if run.kernels.compile and run.dims.splits_model:
                 trainer = assemble_trainer(run, components)
                 trainer.forward_backward(trainer.step_input(state.step + 1))
                 components.parallel_model.zero_grad()

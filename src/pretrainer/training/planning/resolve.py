@@ -1,4 +1,4 @@
-"""Turns a config into a `ResolvedRun`: each `auto` becomes a value, and the budget steps."""
+"""Turns a config into a `ResolvedRun`: each `auto` gets a value, and the budget a step count."""
 
 import math
 from dataclasses import replace

@@ -61,9 +61,8 @@ class ForwardBackward:
             from pretrainer.training.step.pipeline import Pipeline
 
             self._pipeline = Pipeline(parallel_model, objective, self._precision)
-        elif (
-            run.dims.splits_model
-        ):  # the ranks wait for each other in every block, so a hang can be there
+        # The ranks wait for each other in every block, so a hang can be there.
+        elif run.dims.splits_model:
             mark_blocks(parallel_model.model.blocks().values(), comm.mark_device)
 
     def __call__(self, step_input: StepInput) -> dict[str, Tensor]:
