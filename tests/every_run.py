@@ -11,8 +11,8 @@ from task_files import task_args
 NAMES = OBJECTIVES.names()
 # Each of these has the same kind of head as another objective or task. The slowest tests cover
 # that other one by default, and leave these to the thorough tier.
-SIMILAR_OBJECTIVES = ("mlm", "albert", "cls", "gsg", "mt", "prefixlm", "vit")
-SIMILAR_TASKS = ("ranking", "cloze", "image_classifier", "speech2text")
+SIMILAR_OBJECTIVES = ("mlm", "albert", "cls", "gsg", "mt", "prefixlm", "vit", "bart")
+SIMILAR_TASKS = ("ranking", "cloze", "image_classifier", "speech2text", "siamese")
 
 
 def _tokenized_args(out, *extra):

@@ -51,18 +51,19 @@ def test_part_1_runs_gpu_tests():
     assert tests == {"passed": 4, "failed": 0, "skipped": 0, "not_run": 0}
 
 
-@pytest.mark.integration
+@pytest.mark.thorough
 def test_part_2_measures_pretrainer_and_a_baseline():
     assert_sides_do_the_same_work(rehearse(2, "1b/pretrainer", "1b/plain"), "1b", "plain")
 
 
-@pytest.mark.integration
+@pytest.mark.thorough
 def test_part_3_measures_one_of_many_ranks():
     line = rehearse(3, "llama-70b")["llama-70b"]
     assert line["ranks"] == 64 and line["tokens_per_second"] > 0
 
 
 @pytest.mark.parametrize("model", WORKLOADS)
+@pytest.mark.integration
 def test_the_flop_formula_counts_what_a_model_computes(model):
     work = WORKLOADS[model]
     with torch.device("meta"):

@@ -57,6 +57,7 @@ def batch_of(expected, name):
 
 @pytest.mark.parametrize("name", MODELS.split())
 @torch.no_grad()
+@pytest.mark.integration
 def test_each_model_gives_the_outputs_of_tencentpretrain(reference, name):
     folder = reference / "models" / name
     extra = ["--seq_length=24"] if name == "vilt" else []

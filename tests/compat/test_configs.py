@@ -58,6 +58,7 @@ def configs(reference):
     }
 
 
+@pytest.mark.integration
 def test_every_config_builds_at_its_full_size(reference):
     for name, config in configs(reference).items():
         settings = Settings({}, config)

@@ -221,6 +221,7 @@ def test_echoing_the_passage_is_no_exact_match(model, fake_replies):
     assert character_f1("the Harbour!", "harbor") == pytest.approx(2 * 6 / 13)
 
 
+@pytest.mark.integration
 def test_real_task_files_are_read_whole(model, fake_replies):
     fake_replies(lambda prompt: "")
     drcd, books = shared("data/tasks/drcd/dev.json"), shared("data/tasks/openbookqa/dev.jsonl")

@@ -103,6 +103,7 @@ def assert_same_logits(native, reference, head=None, tolerance=2e-4):
     ],
     ids=str,
 )
+@pytest.mark.integration
 def test_an_export_matches_transformers_and_imports_back_unchanged(
     family, settings, tokenizer_with_cls
 ):

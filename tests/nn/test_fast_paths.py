@@ -61,7 +61,7 @@ def test_each_fast_path_matches_plain_pytorch(family, path):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("family", ["llama", "bert", *thorough("nanochat", "gpt2", "t5")])
+@pytest.mark.parametrize("family", ["llama", *thorough("bert", "nanochat", "gpt2", "t5")])
 def test_compiled_models_match_plain_pytorch(family):
     kernels = Kernels(**PATHS["together"] | {"compile": True, "recompute": family == "llama"})
     if family in ("llama", "t5"):

@@ -112,7 +112,7 @@ def test_defaults_alone_train_validate_and_export(name):
 
 
 @pytest.mark.integration
-@each_kind_of_head
+@pytest.mark.parametrize("name", with_thorough(NAMES, set(NAMES) - {"lm", "bert", "t5", "clip"}))
 def test_an_objective_overfits_a_tiny_batch(name, monkeypatch):
     example = BatchSampler.example
     monkeypatch.setattr(BatchSampler, "example", lambda self, position: example(self, position % 4))
@@ -170,6 +170,7 @@ def test_padding_changes_nothing(name):
         torch.testing.assert_close(together, alone, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.integration
 def test_every_example_fits_the_fixed_shape_of_a_compiled_run(name):
     if schema_of(OBJECTIVES[name].layout).is_media:
         _, objective, source = objective_on(corpus_for(name), f"objective={name}", *TINY)

@@ -104,7 +104,12 @@ def test_a_layout_matches_one_process(model, layout, alone, corpus):
             ["processes=2 shard=true", "processes=1", "processes=3 shard=true", "processes=4"],
         ),
         ("adamw", ["processes=4 tensor=2 pipeline=2", "processes=1", "processes=4 shard=true"]),
-        ("adafactor", ["processes=4 tensor=2 shard=true", "processes=2 pipeline=2", "processes=1"]),
+        *thorough(
+            (
+                "adafactor",
+                ["processes=4 tensor=2 shard=true", "processes=2 pipeline=2", "processes=1"],
+            )
+        ),
     ],
 )
 def test_a_run_resumes_under_any_other_layout(model, layouts, alone, corpus):

@@ -102,6 +102,7 @@ OBJECTS = st.recursive(
         *thorough((False, 3), (False, 4), (False, 5), (True, 2), (True, 3), (True, 4)),
     ],
 )
+@pytest.mark.integration
 def test_random_objects_come_back_equal(stream, protocol):
     @seed(10 * protocol + stream)
     @settings(

@@ -42,6 +42,7 @@ def written(name, text):
         ("openbookqa/dev.jsonl", "choices", 500, 5, {"correct": 0, "id": "8-376"}),
     ],
 )
+@pytest.mark.integration
 def test_public_files_read_with_no_keys(file, layout, count, texts, facts):
     path = shared(f"data/tasks/{file}")
     labelled, inputs = items(path, layout), items(path, layout, answered=False)

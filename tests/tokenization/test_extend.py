@@ -79,6 +79,7 @@ def text():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.integration
 def test_old_ids_stay_and_every_new_token_is_reached(kind, text):
     tokenizer = base_tokenizer(kind).with_chat_template(
         "{{ 1 }}", ["<|late|>"]
