@@ -4,17 +4,12 @@ import bz2
 import lzma
 import pickletools
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pretrainer.core.compression import zstd
 from pretrainer.pickles import archive
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 HEAD_BYTES = 2**16
 PICKLE_FORMATS = ("zip", "pickle", "npy")  # what `read_pickle` accepts

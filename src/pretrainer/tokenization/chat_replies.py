@@ -117,7 +117,7 @@ class ReplyFinder:
     @cached_property
     def _end_pattern(self) -> re.Pattern[str]:
         """A pattern for the tokens that end the last reply, an earlier reply or a tool call."""
-        endings = {f"{STAND_IN}{self._chat.stop_id}{STAND_IN}"}
+        stop_tokens = {f"{STAND_IN}{self._chat.stop_id}{STAND_IN}"}
         two_replies: Messages = [_ASK, _ANSWER | {"content": _PROBE_WORD}, _ASK, _ANSWER]
         probes: list[tuple[Messages, Options]] = [(two_replies, {}), _PROBES["tool_calls"]]
         for messages, options in probes:
@@ -125,14 +125,14 @@ class ReplyFinder:
                 rest = self._chat.text(messages, options=options).partition(_PROBE_WORD)[2]
                 tokens = _SPECIAL.findall(rest)
                 if "tools" not in options:
-                    endings.update(tokens[:1])
-                elif not endings.intersection(tokens):
-                    endings.update(tokens[-1:])
-        ending = f"(?:{'|'.join(endings)})"
+                    stop_tokens.update(tokens[:1])
+                elif not stop_tokens.intersection(tokens):
+                    stop_tokens.update(tokens[-1:])
+        stop_pattern = f"(?:{'|'.join(stop_tokens)})"
         end = f"{STAND_IN}{self._chat.tokenizer.end_id}{STAND_IN}"
-        if end in endings:
-            return re.compile(f"(?<!{end}){ending}")  # a second EOS opens the next turn
-        return re.compile(f"{ending}(?:{end})?")
+        if end in stop_tokens:
+            return re.compile(f"(?<!{end}){stop_pattern}")  # a second EOS opens the next turn
+        return re.compile(f"{stop_pattern}(?:{end})?")
 
     def _generation_prompt(self, marked: Messages, index: int, options: Options) -> str:
         """Return the text that a generation prompt has after the content of turn `index`."""

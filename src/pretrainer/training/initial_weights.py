@@ -104,11 +104,11 @@ def from_pretrained(
         second = arch.second and arch.second.with_settings(init="normal")
         arch = arch.with_settings(init="normal", second=second)
     read_random = _random_reader(arch, seed, bias)
-    read_normal = random_weights(build_on_meta(arch.with_settings(init="normal")), seed)
 
     def read_missing(name: str) -> Tensor:
         if _is_task_scorer(name, "weight"):  # zeros would grow too slowly when fine-tuning
-            return read_normal(name)
+            normal_model = build_on_meta(arch.with_settings(init="normal"))
+            return random_weights(normal_model, seed)(name)
         return read_random(name)
 
     read_inherited = inherited_weights(base_model, read, arch, read_missing)

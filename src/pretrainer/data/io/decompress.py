@@ -5,20 +5,15 @@ import gzip
 import io
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from pretrainer.core.compression import zstd
 from pretrainer.core.errors import NotData, UserError, first_line
 from pretrainer.data.io import limits
 from pretrainer.data.io.formats import File
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 BLOCK_BYTES = 2**20
 COMPRESSED_BLOCK_BYTES = 2**16
