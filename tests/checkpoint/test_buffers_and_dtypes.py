@@ -10,7 +10,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from pretrainer.checkpoint.sharded import DTYPES, StoredShards, save_shards
 from pretrainer.models.build import build_initialized
 from pretrainer.models.parallelize import ParallelModel
-from pretrainer.nn import transformer
+from pretrainer.nn import block as block_module
 from pretrainer.nn.config import FeedForwardConfig
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.mesh import Mesh
@@ -38,7 +38,7 @@ def test_any_slice_is_read_back_from_row_shards(dtype, tmp_path):
     assert_identical(stored.read("x", (range(1, 5), range(2, 4))), whole[1:5, 2:4])
 
 
-class WithBuffers(transformer.FeedForward):
+class WithBuffers(block_module.FeedForward):
     def __init__(self, config):
         super().__init__(config)
         self.register_buffer("router_bias", torch.zeros(5, dtype=torch.bfloat16, device="cpu"))
@@ -66,7 +66,7 @@ def as_rank(rank, arch, dims):
     ids=str,
 )
 def test_buffers_survive_resharding(saving, restoring, tmp_path, monkeypatch):
-    monkeypatch.setitem(transformer.FFN_MODULES, FeedForwardConfig, WithBuffers)
+    monkeypatch.setitem(block_module.FFN_MODULES, FeedForwardConfig, WithBuffers)
     arch = arch_of("llama", 2, 32, 96, 24, heads=4)
     model = build_initialized(arch, seed=0)
     for index, block in enumerate(model.encoder.blocks):
@@ -99,7 +99,7 @@ def test_a_checkpoint_without_buffers_leaves_their_initial_values(tmp_path, monk
     arch = arch_of("llama", 1, 32, 96, 24, heads=4)
     old = ParallelModel(build_initialized(arch, seed=0), Mesh(CPU))
     save_shards(old.local_shards(), tmp_path / "model.safetensors")
-    monkeypatch.setitem(transformer.FFN_MODULES, FeedForwardConfig, WithBuffers)
+    monkeypatch.setitem(block_module.FFN_MODULES, FeedForwardConfig, WithBuffers)
     new = ParallelModel.allocate(arch, Mesh(CPU), "fp32")
     new.restore(StoredShards([tmp_path / "model.safetensors"]))
     torch.testing.assert_close(new.weights, old.weights, rtol=0, atol=0)

@@ -9,16 +9,18 @@ from torch import nn
 
 from pretrainer.core.errors import UserError
 from pretrainer.models.build import build_initialized
-from pretrainer.nn import linear, transformer
+from pretrainer.nn import block as block_module
+from pretrainer.nn import linear
 from pretrainer.nn.aux_loss import AuxLoss
+from pretrainer.nn.block import FeedForward
 from pretrainer.nn.config import FeedForwardConfig, Kernels
 from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.norm import LayerNorm, RmsNorm
 from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
-from pretrainer.nn.tensor_parallel import split_module
-from pretrainer.nn.transformer import FeedForward, Transformer
+from pretrainer.nn.tensor_parallel import split_block
+from pretrainer.nn.transformer import Transformer
 
 from support import arch_of, logits, random_model, step_lines, thorough, train
 
@@ -45,9 +47,9 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda fn, **kw: compile_(fn, backend=backend, **kw))
     torch.compiler.reset()
-    transformer._compiled_block.cache_clear()
+    block_module._compiled_block.cache_clear()
     yield traced
-    transformer._compiled_block.cache_clear()
+    block_module._compiled_block.cache_clear()
     torch.compiler.reset()
 
 
@@ -147,7 +149,7 @@ class Penalized(FeedForward):
 
 
 def test_the_layers_of_a_stack_may_differ(monkeypatch):
-    monkeypatch.setitem(transformer.FFN_MODULES, PenalizedConfig, Penalized)
+    monkeypatch.setitem(block_module.FFN_MODULES, PenalizedConfig, Penalized)
     config = arch_of("llama", 3, 32, 96, 24, heads=4).stack_config()
     block = config.blocks[0]
     attention = block.attention.replace(num_heads=2, num_kv_heads=1, head_dim=4, sliding_window=3)
@@ -179,7 +181,7 @@ def test_the_layers_of_a_stack_may_differ(monkeypatch):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_auxiliary_loss_reaches_the_gradient_once(recompute, compiled, graphs, monkeypatch):
-    monkeypatch.setitem(transformer.FFN_MODULES, FeedForwardConfig, Penalized)
+    monkeypatch.setitem(block_module.FFN_MODULES, FeedForwardConfig, Penalized)
     model = build_initialized(arch_of("llama", 2, 32, 96, 24, heads=4), seed=0)
     set_kernels(model, Kernels(recompute=recompute, compile=compiled))
     knob = model.encoder.blocks[0].ffn.knob
@@ -196,14 +198,14 @@ def test_an_auxiliary_loss_reaches_the_gradient_once(recompute, compiled, graphs
 
 @pytest.mark.integration
 def test_the_trainer_minimises_and_logs_an_auxiliary_loss(corpus, monkeypatch):
-    monkeypatch.setitem(transformer.FFN_MODULES, FeedForwardConfig, Penalized)
+    monkeypatch.setitem(block_module.FFN_MODULES, FeedForwardConfig, Penalized)
     model = ["model.family=llama", "model.embedding_norm=true"]  # exported in the native format
     train(corpus, "run", *model, "train.steps=6", "train.activation_checkpointing=true")
     penalties = [line["penalty"] for line in step_lines(Path("run"))]
     assert penalties[0] == 4.0 and penalties[-1] < 4.0
 
 
-def test_tensor_parallelism_refuses_a_module_that_would_not_all_reduce_its_input_gradient():
-    module = torch.nn.ModuleDict({"up": torch.nn.Linear(4, 8), "output": torch.nn.Linear(8, 4)})
+def test_tensor_parallelism_refuses_an_attention_module_that_does_not_name_its_layers():
+    block = torch.nn.ModuleDict({"attention": torch.nn.MultiheadAttention(8, 2)})
     with pytest.raises(UserError, match="does not support tensor parallelism"):
-        split_module(module, tp_mesh=None)
+        split_block(block, mesh=None)

@@ -8,8 +8,9 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses import FakeTensorMode
 
 from pretrainer.nn.attention import AttentionArgs
+from pretrainer.nn.block import Block
 from pretrainer.nn.sequence_batch import SequenceBatch
-from pretrainer.nn.transformer import Block, Transformer
+from pretrainer.nn.transformer import Transformer
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.device import autocast, cgroup_memory_limit
 from pretrainer.training.planning.memory import Footprint

@@ -1,7 +1,8 @@
 """The native model: embeddings, an encoder, a decoder and heads, built from an `Architecture`."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from pretrainer.models.base import Batch, ModelBase, Returns, WeightReader
 from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import initial_weight, lr_scale
 from pretrainer.nn.attention import AttentionArgs
+from pretrainer.nn.block import Block
 from pretrainer.nn.config import POOLING_HEADS, PREDICTIONS, TASK_HEADS, Head, Kernels
 from pretrainer.nn.embedding import Embedding
 from pretrainer.nn.gated_cnn import GatedCnn
@@ -24,7 +26,10 @@ from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
 from pretrainer.nn.recurrent import Recurrent
 from pretrainer.nn.sequence_batch import SequenceBatch, pad
 from pretrainer.nn.speech import SpeechEmbedding
-from pretrainer.nn.transformer import Block, Transformer
+from pretrainer.nn.transformer import Transformer
+
+if TYPE_CHECKING:  # it imports DTensor, which takes a second
+    from pretrainer.nn.sequence_parallel import SequenceSplit
 
 Cache = Sequence[LayerCache] | None
 
@@ -66,6 +71,7 @@ class NativeModel(ModelBase):
     def __init__(self, arch: Architecture) -> None:
         super().__init__(arch)
         self.returns_hidden = False  # true on every pipeline stage but the last
+        self.sequence_split: SequenceSplit | None = None  # under tensor or context parallelism
         self.embedding = _build_embedding(arch)
         self.encoder = self._build_encoder(arch)
         if arch.decoder_layers:
@@ -152,6 +158,12 @@ class NativeModel(ModelBase):
         hidden = self._run_encoder(batch, sequences, returns)
         if self.returns_hidden:
             return {"hidden": hidden}
+        if split := self.sequence_split:
+            is_sum_over_tokens = returns in ("scores", "log_probs") and set(self.heads) == {"lm"}
+            if split.cp_mesh is not None and is_sum_over_tokens:
+                return self._score_context_slice(split, hidden, batch, smoothing, returns)
+            hidden = split.gather_sequence(hidden, sequences.tokens.shape[1])
+            sequences = replace(sequences, indices=None)
         if self.arch.decoder_layers:
             source, sequences = sequences, sequence_batch(batch, "decoder_inputs")
             hidden = self.decode(sequences, source, hidden)
@@ -175,14 +187,35 @@ class NativeModel(ModelBase):
 
     def _run_encoder(self, batch: Batch, sequences: SequenceBatch, returns: Returns) -> Tensor:
         """Run the encoder, whose last block may leave out the states that no head reads."""
+        split = self.sequence_split
+        if split:
+            sequences = split.padded(sequences)
         if "hidden" in batch:  # from the previous pipeline stage
             return self.encoder(batch["hidden"], sequences)
+        if split:
+            return self.encoder(self.embedding(split.local(sequences)), sequences)
         if returns == "states" or self.returns_hidden or self.arch.decoder_layers:
             return self.encode(sequences)
         indices = None if returns == "logits" else self._head_indices(batch, sequences)
         if indices is not None:
             return self.encoder(self.embedding(sequences), sequences, output_indices=indices)
         return self.encode(sequences, pooled=set(self.arch.head.kinds) <= {"sp", *POOLING_HEADS})
+
+    def _score_context_slice(
+        self,
+        split: "SequenceSplit",
+        hidden: Tensor,
+        batch: Batch,
+        smoothing: float,
+        returns: Returns,
+    ) -> dict[str, Any]:
+        """Score this context-parallel rank's tokens, and add the results of the other ranks."""
+        hidden = split.gather_context_slice(hidden)
+        labels = {"labels": split.context_labels(batch["labels"])}
+        ((name, local),) = self._run_vocab_head("lm", hidden, labels, smoothing, returns).items()
+        if isinstance(local, Score):
+            return {name: Score(*split.sum_over_context(torch.stack(local)))}
+        return {name: split.sum_over_context(local)}
 
     def _head_indices(self, batch: Batch, sequences: SequenceBatch) -> Tensor | None:
         """Return the indices of the states that the heads read, or None to compute all states."""

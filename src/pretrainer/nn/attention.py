@@ -16,7 +16,6 @@ from pretrainer.nn.norm import QKNorm
 from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.rotary import Rotation, rotate
 from pretrainer.nn.sequence_batch import Unpadded, pad, unpad
-from pretrainer.nn.tensor_parallel import copy_to_tp_region
 
 QKV = tuple[Tensor, Tensor, Tensor]  # each is (batch, heads, length, head_dim)
 
@@ -108,6 +107,10 @@ def _fused_attention(qkv: QKV, args: AttentionArgs, dropout_p: float, scale: flo
 class Attention(KernelModule):
     """Multi-head or grouped-query attention, with optional QK-norm and rotary positions."""
 
+    column_parallel = ("query", "key", "value")
+    row_parallel = ("output",)
+    first_head = 0  # of the consecutive query heads that this rank computes
+
     def __init__(self, config: BlockConfig, cross: bool = False) -> None:
         super().__init__()
         attention, hidden_size = config.attention, config.hidden_size
@@ -115,7 +118,6 @@ class Attention(KernelModule):
         self.scale = attention.score_scale
         self.returns_scores = attention.residual and not config.cross_attention
         self.dropout_p = config.dropout["attention"]
-        self.tp_mesh: Any = None
         query_size = attention.num_heads * attention.head_dim
         kv_size = attention.num_kv_heads * attention.head_dim
         self.query = Linear(hidden_size, query_size, attention.bias)
@@ -181,12 +183,9 @@ class Attention(KernelModule):
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output and, for residual attention, the scores before the softmax."""
         kernels = self.kernels
-        queries, keys, values = qkv = self._qkv(
-            copy_to_tp_region(hidden, self.tp_mesh), args, cache
-        )
-        if self.tp_mesh is not None and args.bias is not None:
-            biases = copy_to_tp_region(args.bias, self.tp_mesh).split(queries.shape[1], dim=1)
-            args = args._replace(bias=biases[self.tp_mesh.get_local_rank()])
+        queries, keys, values = qkv = self._qkv(hidden, args, cache)
+        if args.bias is not None and args.bias.shape[1] > queries.shape[1]:
+            args = args._replace(bias=args.bias.narrow(1, self.first_head, queries.shape[1]))
         dropout_p = self.dropout_p if self.training else 0.0
         scores = None
         if self.returns_scores or kernels.attention == "eager":

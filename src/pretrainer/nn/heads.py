@@ -54,6 +54,10 @@ class Transform(KernelModule):
         return self.norm(activate(self.activation, self.dense(hidden), self.kernels).float())
 
 
+def cap_logits(logits: Tensor, cap: float | None) -> Tensor:
+    return cap * (logits / cap).tanh() if cap else logits
+
+
 class VocabularyHead(KernelModule):
     """The language modelling head. It also computes the loss, so that it can chunk the logits."""
 
@@ -68,12 +72,17 @@ class VocabularyHead(KernelModule):
         self.bias = nn.Parameter(torch.empty(config.num_outputs)) if head.bias else None
         self.param_specs = {"weight": ParamSpec("head")}
 
+    def _prepare(self, hidden: Tensor) -> Tensor:
+        if self.transform is not None:
+            hidden = self.transform(hidden)
+        return hidden * self.scale if self.scale else hidden
+
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = linear(hidden, self.weight, self.bias, self.kernels.matmul).float()
-        return self.logit_cap * (logits / self.logit_cap).tanh() if self.logit_cap else logits
+        return cap_logits(logits, self.logit_cap)
 
     def _log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return -F.cross_entropy(self(hidden), labels, reduction="none")
+        return -F.cross_entropy(self._logits(self._prepare(hidden)), labels, reduction="none")
 
     def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Return each label's log-probability. The backward pass recomputes the logits by chunk."""
@@ -92,12 +101,12 @@ class VocabularyHead(KernelModule):
 
         `fixed_rows` says that every batch has the same number of rows.
         """
-        if self.transform is not None:
-            hidden = self.transform(hidden)
-        if self.scale:
-            hidden = hidden * self.scale
+        hidden = self._prepare(hidden)
         if labels is None:
             return self._logits(hidden)
+        return self._score(hidden, labels, smoothing, fixed_rows)
+
+    def _score(self, hidden: Tensor, labels: Tensor, smoothing: float, fixed_rows: bool) -> Score:
         chunked = self.kernels.loss == "chunked"
         if chunked and torch.is_grad_enabled():
             options = LossOptions(self.logit_cap, smoothing, fixed_rows, self.kernels)

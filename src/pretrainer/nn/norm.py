@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from pretrainer.nn.config import NormConfig
 from pretrainer.nn.kernels import KernelModule, c_norm, use_c_kernel
-from pretrainer.nn.tensor_parallel import copy_to_tp_region
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -68,8 +67,6 @@ class RmsNorm(_Norm):
 class QKNorm(RmsNorm):
     """RMSNorm over each head of the queries or the keys, which keeps their dtype."""
 
-    tp_mesh: Any = None  # its ranks have different heads, so they all-reduce the weight's gradient
-
     def forward(self, inputs: Tensor) -> Tensor:
         if use_c_kernel(self.kernels, inputs):
             outputs = c_norm(inputs, None, None, False, self.eps)
@@ -77,7 +74,7 @@ class QKNorm(RmsNorm):
             outputs = rms_norm(inputs, self.eps)
         if self.weight is None:
             return outputs
-        return (outputs * copy_to_tp_region(self.weight, self.tp_mesh)).type_as(inputs)
+        return (outputs * self.weight).type_as(inputs)
 
 
 class LayerNorm(nn.LayerNorm, _Norm):

@@ -1,69 +1,61 @@
-"""Tensor parallelism (Shoeybi et al., 2019): each rank computes some heads or some MLP units.
+"""Tensor parallelism with sequence parallelism (Korthikanti et al., 2022), on PyTorch's DTensor.
 
-An attention or feed-forward module gets the same input on every rank, and its last layer
-all-reduces the ranks' partial sums. In between all tensors are plain local ones, so every kernel
-works unchanged.
+Between its modules, a block holds a slice of the sequence. An attention or feed-forward module
+all-gathers the sequence, computes some heads or some MLP units, and reduce-scatters its output.
+
+A module opts in by naming its linear layers in `column_parallel` and `row_parallel`. Its input
+must go only into the column-parallel layers. A feed-forward module that names none runs unsplit on
+the rank's slice of the sequence.
 """
 
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    parallelize_module,
+)
 
 from pretrainer.core.errors import UserError
-from pretrainer.nn.linear import Linear, linear
-
-# The axis along which each weight is split. The output layer's bias is replicated.
-_SPLIT_AXES = {"output.weight": 1} | {
-    f"{layer}.{key}": 0
-    for layer in ("query", "key", "value", "gate", "up")
-    for key in ("weight", "bias")
-}
+from pretrainer.nn.sequence_parallel import in_matmul_dtype
 
 
-def copy_to_tp_region(inputs: Tensor, tp_mesh: Any) -> Tensor:
-    """Return `inputs` unchanged, but all-reduce their gradient over `tp_mesh` if there is one."""
-    if tp_mesh is None:
-        return inputs
-    from torch.distributed.tensor import DTensor, Partial, Replicate
-
-    replicated = DTensor.from_local(inputs, tp_mesh, [Replicate()])
-    return replicated.to_local(grad_placements=[Partial()])
+def _gather_input(mesh: DeviceMesh, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """All-gather the sequence once for all of a module's column-parallel layers."""
+    hidden, *others = inputs
+    sharded = DTensor.from_local(in_matmul_dtype(hidden), mesh, [Shard(1)], run_check=False)
+    return sharded.redistribute(placements=[Replicate()]), *others
 
 
-class RowParallelLinear(Linear):
-    """A linear layer that holds some input columns, and all-reduces its partial outputs."""
+def _split_module(module: Any, mesh: DeviceMesh) -> None:
+    plan: dict[str, ParallelStyle] = {}
+    for name in module.column_parallel:
+        if getattr(module, name) is not None:
+            plan[name] = ColwiseParallel()
+    for name in module.row_parallel:
+        plan[name] = RowwiseParallel(output_layouts=Shard(1))
+    # The weights are on the meta device, so there is nothing to scatter from a source rank.
+    parallelize_module(module, mesh, plan, src_data_rank=None)
+    module.register_forward_pre_hook(partial(_gather_input, mesh))
 
-    tp_mesh: Any = None
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        from torch.distributed.tensor import DTensor, Partial
-
-        partial = linear(inputs, self.weight, None, self.kernels.matmul)
-        outputs = DTensor.from_local(partial, self.tp_mesh, [Partial()]).full_tensor()
-        return outputs if self.bias is None else outputs + self.bias
-
-
-def split_module(module: Any, tp_mesh: Any) -> dict[str, int]:
-    """Shrink an attention or feed-forward module on the meta device to one rank's share.
-
-    Return the axis along which each split parameter is cut. The module must have a `tp_mesh`
-    attribute and pass its input through `copy_to_tp_region`, or its gradients would be wrong.
-    """
-    if not hasattr(module, "tp_mesh"):
+def require_splittable(attention: nn.Module, key: str) -> None:
+    """Raise unless an attention module says how its heads can be divided among ranks."""
+    if not hasattr(attention, "column_parallel"):
         raise UserError(
-            f"parallel.tensor: {type(module).__name__} does not support tensor parallelism. "
-            "Remove parallel.tensor."
+            f"parallel.{key}: {type(attention).__name__} does not support {key} parallelism. "
+            f"Remove parallel.{key}."
         )
-    whole = module.output
-    module.output = RowParallelLinear(whole.in_features, whole.out_features, device="meta")
-    module.output.weight, module.output.bias = whole.weight, whole.bias
-    for child in module.modules():
-        if hasattr(child, "tp_mesh"):
-            child.tp_mesh = tp_mesh
-    axes = {name: _SPLIT_AXES[name] for name, _ in module.named_parameters() if name in _SPLIT_AXES}
-    for name, axis in axes.items():
-        weight = module.get_parameter(name)
-        shard = weight.chunk(tp_mesh.size(), axis)[0].contiguous()
-        layer, key = name.split(".")
-        setattr(getattr(module, layer), key, nn.Parameter(shard, weight.requires_grad))
-    return axes
+
+
+def split_block(block: Any, mesh: DeviceMesh) -> None:
+    """Apply tensor parallelism to a block whose parameters are on the meta device."""
+    require_splittable(block.attention, "tensor")
+    _split_module(block.attention, mesh)
+    if hasattr(block.ffn, "column_parallel"):
+        _split_module(block.ffn, mesh)

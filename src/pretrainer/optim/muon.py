@@ -21,7 +21,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype, matmul_fn: MatmulFn = to
     """Move the singular values of each matrix in a (count, rows, columns) stack close to 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT, dtype, matmul_fn).mT
-    size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    size = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32)
     x = (matrices / size.clamp(min=1e-20)).to(dtype)
     if dtype != torch.float32:
         for a, b, c in NEWTON_SCHULZ:  # fused, so that each line rounds only once
@@ -80,6 +80,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         self.shard_specs = shard_specs or {}
         self.device = device
+        self.dtype = dtype
         self._orthogonalize = partial(orthogonalize, dtype=dtype, matmul_fn=matmul_fn)
 
     @torch.no_grad()
@@ -108,8 +109,8 @@ class Muon(torch.optim.Optimizer):
         lr = enabled * group["lr"]
         decay = 1 - lr * group["weight_decay"]
         step_size = -lr * 0.2 * math.sqrt(max(spec.shape))
-        updates = spec.map_whole_tensors(grads.to(self.device), self._orthogonalize).to(
-            grads.device
-        )
+        # The ranks exchange the matrices in `dtype`, so one process rounds them to it as well.
+        stack = grads.to(self.device, self.dtype)
+        updates = spec.map_whole_tensors(stack, self._orthogonalize).to(grads.device)
         for parameter, update in zip(parameters, updates, strict=True):
             parameter.mul_(decay).addcmul_(update, step_size)

@@ -188,7 +188,7 @@ class Optimizer:
         name, _, state_name = key.rpartition("/")
         if not name:
             mesh = self._mesh
-            is_first_rank = not (mesh.pp_rank or mesh.dp_rank or mesh.tp_rank)
+            is_first_rank = mesh.is_first_of_stage and not mesh.pp_rank
             return replace(ShardSpec.whole(shape), is_primary=is_first_rank)
         spec = self._shard_specs[self.parameters[name]]
         if state_name in UNSHARDED_STATE:

@@ -28,12 +28,19 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
+def placements(weight: Any) -> dict[str, Any]:
+    """Return a DTensor's placement on each mesh dimension by name. A plain tensor has none."""
+    if not hasattr(weight, "placements"):
+        return {}
+    return dict(zip(weight.device_mesh.mesh_dim_names, weight.placements, strict=True))
+
+
 class Mesh:
     """The ranks as a mesh with the dimensions `pp`, `dp_replicate`, `dp_shard` and `tp`.
 
-    `groups` has a process group for each dimension of more than one rank. With tensor parallelism
-    it also has `dp_shard_tp`, which spans those two. With pipeline parallelism it also has
-    `pp_ends`, the first and the last stage.
+    `groups` has a process group for each dimension of more than one rank, and three more where
+    they are needed. `dp_shard_tp` spans those two dimensions, `cp` has the neighbouring
+    data-parallel ranks that split a sequence, and `pp_ends` has the first and the last stage.
     """
 
     def __init__(self, device: torch.device, dims: ParallelDims | None = None) -> None:
@@ -44,10 +51,13 @@ class Mesh:
         self.pp_rank = self.dp_replicate_rank = self.dp_shard_rank = self.tp_rank = 0
         if self.dims != ParallelDims():
             self._connect(self.dims)
-        self.dp_rank = self.dp_replicate_rank * self.dims.dp_shard + self.dp_shard_rank
+        weight_rank = self.dp_replicate_rank * self.dims.dp_shard + self.dp_shard_rank
+        self.dp_rank, self.cp_rank = divmod(weight_rank, self.dims.cp)
+        self.stages = range(self.pp_rank, self.dims.num_stages, self.dims.pp)  # on this rank
         self.is_last_stage = self.pp_rank == self.dims.pp - 1
-        # Tensor-parallel ranks compute the same loss, which must be counted only once.
-        self.is_loss_rank = self.is_last_stage and not self.tp_rank
+        self.is_first_of_stage = not weight_rank and not self.tp_rank
+        # The ranks that split a sequence compute the same loss, which must be counted only once.
+        self.is_loss_rank = self.is_last_stage and not self.tp_rank and not self.cp_rank
 
     def _connect(self, dims: ParallelDims) -> None:
         from torch.distributed.device_mesh import init_device_mesh
@@ -60,6 +70,9 @@ class Mesh:
         self.groups = {x: self.device_mesh.get_group(x) for x in DIM_NAMES if getattr(dims, x) > 1}
         if dims.tp > 1:
             self.groups["dp_shard_tp"] = dist.new_subgroups(dims.dp_shard * dims.tp)[0]
+        if dims.cp > 1:
+            members = torch.arange(dims.world_size).view(-1, dims.cp, dims.tp).mT.flatten(0, 1)
+            self.groups["cp"] = dist.new_subgroups_by_enumeration(members.tolist())[0]
         if dims.pp > 1:
             stage_size = dims.world_size // dims.pp
             ends = [[rank, dims.world_size - stage_size + rank] for rank in range(stage_size)]
@@ -72,23 +85,25 @@ class Mesh:
             dist.all_reduce(probe, group=group)
             probe.item()
 
-    def shard_spec(
-        self, shape: tuple[int, ...], tp_axis: int | None, primary: bool = True
-    ) -> ShardSpec:
-        """Describe a weight that tensor parallelism splits along `tp_axis`, and FSDP by rows.
+    def shard_spec(self, weight: Tensor, primary: bool = True) -> ShardSpec:
+        """Describe a parameter's shards, which follow from its placements if it is a DTensor.
 
-        `primary` is false for the last pipeline stage's copy of a tied weight.
+        FSDP divides what tensor parallelism has left on a rank. `primary` is false for the last
+        pipeline stage's copy of a tied weight.
         """
-        dims = self.dims
+        dims, shape = self.dims, tuple(weight.shape)
         whole = whole_box(shape)
+        axes = {name: getattr(x, "dim", None) for name, x in placements(weight).items()}
+        tp_axis, fsdp_axis = axes.get("tp"), axes.get("dp_shard") or 0
         tp_size = 1 if tp_axis is None else dims.tp
+        tp_boxes = [chunk_box(whole, tp_axis or 0, rank, tp_size) for rank in range(tp_size)]
         boxes = tuple(
-            chunk_box(chunk_box(whole, tp_axis or 0, tp_rank, tp_size), 0, shard, dims.dp_shard)
+            chunk_box(box, fsdp_axis, shard, dims.dp_shard)
             for shard in range(dims.dp_shard)
-            for tp_rank in range(tp_size)
+            for box in tp_boxes
         )
         return ShardSpec(
-            tuple(shape),
+            shape,
             boxes,
             self.dp_shard_rank * tp_size + self.tp_rank % tp_size,
             self.groups.get("dp_shard_tp" if tp_size > 1 else "dp_shard"),

@@ -26,6 +26,8 @@ def volume(box: Slices) -> int:
 
 def chunk_box(box: Slices, axis: int, index: int, count: int) -> Slices:
     """Return chunk `index` of `count` along `axis`. As in FSDP, the last may be short or empty."""
+    if count == 1:
+        return box
     span = box[axis]
     size = -(-len(span) // count)
     return (*box[:axis], span[index * size : (index + 1) * size], *box[axis + 1 :])

@@ -166,6 +166,7 @@ def build_components(
     else:
         parallel_model = _initialize_model(run, mesh, data, objective, comm)
     parallel_model.model.set_kernels(run.kernels)
+    parallel_model.configure_fsdp(run.keep_gathered, run.defer_reduce)
     parallel_model.model.train()
     optimizer = build_optimizer(run, parallel_model)
     forward_backward = ForwardBackward(run, parallel_model, objective, optimizer, comm)

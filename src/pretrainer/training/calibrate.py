@@ -15,7 +15,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import first_line
 from pretrainer.models.base import ModelBase
 from pretrainer.models.build import build_on_meta
-from pretrainer.models.parallelize import gathered_dtype
+from pretrainer.models.parallel_plan import gathered_dtype
 from pretrainer.parallel.device import autocast, release_cached_memory, synchronize, to_device
 from pretrainer.training.build import Components, assemble_trainer
 from pretrainer.training.config import Config

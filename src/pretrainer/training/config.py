@@ -73,6 +73,10 @@ class TrainConfig(Section):
     """The device to train on. `auto` takes the first of `cuda`, `mps` and `cpu` that is present."""
     precision: Precision | Auto = "auto"
     """The dtype of the forward and backward passes. Weights and optimizer state are always fp32."""
+    fp8: Literal[False, True, "rowwise"] = False
+    """Whether the blocks' matmuls run in float8. Needs the `fp8` extra."""
+    cuda_graphs: bool = False
+    """Whether to replay the step's kernels from CUDA graphs."""
     compile: bool | Auto = "auto"
     """Whether to apply `torch.compile` to each block and to the loss. Every example is then padded
     to `data.seq_len`."""

@@ -186,6 +186,7 @@ class Trainer:
         for callback in self.callbacks:
             callback.before_optimizer_step(self.context, step)
         with record_function("optimizer"):
+            self.parallel_model.gradient_sync.reshard()  # a callback may have run the model
             grad_norm, skipped = self.optimizer.step(lr, loss)
         for callback in self.callbacks:
             callback.after_optimizer_step(self.context, step)

@@ -82,7 +82,7 @@ class Validator:
         """
         if step not in self._full_scores:
             hardware = self._run.hardware
-            stays_bf16 = self._run.dims.sharded or hardware.device.type != "cpu"
+            stays_bf16 = self._run.dims.uses_fsdp or hardware.device.type != "cpu"
             precision = "bf16" if hardware.precision == "bf16" and stays_bf16 else "fp32"
             with Progress("Validating", 1) as progress:
                 self._full_scores[step] = self._score(precision, progress=progress)

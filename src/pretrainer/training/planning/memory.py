@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.costs import count_block_parameters, count_parameters, trainable_fractions
-from pretrainer.models.parallelize import gathered_dtype
+from pretrainer.models.parallel_plan import gathered_dtype
 from pretrainer.nn.loss import CHUNK_LOGITS
 from pretrainer.optim.muon import MAX_STACK_ELEMENTS
 from pretrainer.parallel.config import ParallelDims

@@ -222,4 +222,6 @@ def _derive(
         checkpoint_every=value_or(config.checkpoint.every, checkpoint_every),
         background_save=value_or(config.checkpoint.background, background_save),
         workers=value_or(config.data.workers, workers),
+        keep_gathered=value_or(config.parallel.keep_gathered, False),
+        defer_reduce=value_or(config.parallel.defer_reduce, False),
     )

@@ -81,6 +81,8 @@ class ResolvedRun:
     checkpoint_every: int
     background_save: bool
     workers: int  # data-loading processes per rank
+    keep_gathered: bool  # FSDP all-gathers the weights once per optimizer step
+    defer_reduce: bool  # FSDP reduces the gradients once per optimizer step
 
     @property
     def config(self) -> Config:

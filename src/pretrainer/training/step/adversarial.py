@@ -52,7 +52,8 @@ class Adversary:
         `compute_gradient` must run the same batch forward and backward again.
         """
         weights = self.parallel_model.weights
-        clean = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+        # These are copies, since DDP's gradients are views of buckets that the next pass reuses.
+        clean = {name: x.grad.clone() for name, x in weights.items() if x.grad is not None}
         originals = {name: weights[name].detach().clone() for name in self.names}
         for _ in range(self.rounds):
             for name, original in originals.items():

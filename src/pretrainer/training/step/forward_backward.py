@@ -1,8 +1,9 @@
 """Computes the gradient of one optimizer step, under any parallel layout."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.profiler import record_function
 from pretrainer.core.seeds import derive_seed
 from pretrainer.data.sampling.collate import Arrays
 from pretrainer.models.parallelize import ParallelModel
+from pretrainer.nn.aux_loss import Backward
 from pretrainer.objectives.base import Objective
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
@@ -68,8 +70,9 @@ class ForwardBackward:
     def __call__(self, step_input: StepInput) -> dict[str, Tensor]:
         """Compute the gradient, and return the objective's sums, such as the loss, of all ranks."""
         mesh = self.parallel_model.mesh
-        # Tensor-parallel ranks share their examples and layers, so they need the same dropout.
-        coordinates = (mesh.dp_rank, mesh.pp_rank) if mesh.dp_rank or mesh.pp_rank else ()
+        coordinates = [mesh.dp_rank, mesh.pp_rank] if mesh.dp_rank or mesh.pp_rank else []
+        if mesh.cp_rank or mesh.tp_rank:  # each slice of a sequence gets its own dropout masks
+            coordinates = [mesh.dp_rank, mesh.pp_rank, mesh.cp_rank, mesh.tp_rank]
         seed_device(mesh.device, derive_seed(self._seed, "dropout", step_input.step, *coordinates))
         sums = self._compute_gradient(step_input)
         if self._adversary:
@@ -82,40 +85,61 @@ class ForwardBackward:
         mesh = self.parallel_model.mesh
         means = {}
         for name, local_sums in self.parallel_model.model.aux_losses.totals.items():
-            loss_sum, tokens = mesh.global_sum(local_sums, mesh.is_loss_rank)
+            loss_sum, tokens = mesh.global_sum(local_sums)
             means[name] = loss_sum / tokens.clamp(min=1)
         return means
 
     def _compute_gradient(self, step_input: StepInput) -> dict[str, Tensor]:
+        gradient_sync = self.parallel_model.gradient_sync
+        gradient_sync.start_step()
         with record_function("forward and backward"):
             sums = self._accumulate(step_input)
         self._comm.mark_device()
         with record_function("all-reduce gradients"):
+            gradient_sync.finish_step()
             self.parallel_model.collect_gradients()
         return sums
 
-    def _backward_fn(self, tokens: int) -> AbstractContextManager[Callable[[Tensor], None]]:
-        if self.load_balancing:
-            return self.load_balancing.with_aux_loss(self._optimizer.backward, tokens)
-        return nullcontext(self._optimizer.backward)
+    def _synced_backward(self, num_micro_batches: int) -> Backward:
+        """Return a `backward` that tells DDP or FSDP which of its calls is the step's last."""
+        objective = self._objective
+        # An objective's own `step` may make any number of calls.
+        once_each = type(objective).step is Objective.step or objective.requirements.is_contrastive
+        calls = itertools.count(1)
+
+        def backward(loss: Tensor) -> None:
+            last = next(calls) == num_micro_batches if once_each else None
+            self._optimizer.backward(self.parallel_model.gradient_sync.before_backward(loss, last))
+
+        return backward
+
+    @contextmanager
+    def _backward_fn(self, num_micro_batches: int, tokens: int) -> Iterator[Backward]:
+        """Yield the `backward` that the objective calls, which adds any auxiliary losses."""
+        backward = self._synced_backward(num_micro_batches)
+        with ExitStack() as stack:
+            if self.load_balancing:
+                backward = stack.enter_context(self.load_balancing.with_aux_loss(backward, tokens))
+            aux_losses = self.parallel_model.model.aux_losses
+            with_aux = stack.enter_context(aux_losses.added_to(backward, tokens))
+            shards = self.parallel_model.mesh.dims.sequence_shards  # see nn/sequence_parallel.py
+            yield with_aux if shards == 1 else lambda loss: with_aux(loss / shards)
 
     def _accumulate(self, step_input: StepInput) -> dict[str, Tensor]:
         model, objective = self.parallel_model.model, self._objective
         micro_batches, counts = step_input.micro_batches, step_input.counts
-        device = model.device
+        device, dims = model.device, self.parallel_model.mesh.dims
         batches = (to_device(batch, device) for batch in micro_batches)
         if self._pipeline:
-            return self._pipeline.step(list(batches), counts, self._optimizer.loss_scale)
+            scale = self._optimizer.loss_scale / dims.sequence_shards
+            return self._pipeline.step(list(batches), counts, scale)
         # FSDP's collectives need every rank, so a rank that is one micro-batch short runs a dummy.
         dummies = []
-        if self.parallel_model.mesh.dims.sharded and (
-            len(micro_batches) < step_input.max_micro_batches
-        ):
+        if dims.uses_fsdp and len(micro_batches) < step_input.max_micro_batches:
             dummies.append(to_device(micro_batches[-1] | {"idle": np.ones(1, bool)}, device))
         with (
             autocast(device, self._precision),
-            self._backward_fn(counts["tokens"]) as plain_backward,
-            model.aux_losses.added_to(plain_backward, counts["tokens"]) as backward,
+            self._backward_fn(len(micro_batches) + len(dummies), counts["tokens"]) as backward,
         ):
             if objective.requirements.is_contrastive:  # it needs all examples in a single call
                 return objective.step(model, [*batches, *dummies], counts, backward)

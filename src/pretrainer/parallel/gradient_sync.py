@@ -1,0 +1,147 @@
+"""Sums a step's gradients over the data-parallel ranks, during the step's last backward pass."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class GradientSync:
+    """What the training step tells DDP or FSDP. This base class serves a single replica."""
+
+    def start_step(self) -> None:
+        """Prepare for the first forward pass of an optimizer step."""
+
+    def before_backward(
+        self, loss: Tensor, last: bool | None, modules: Iterable[nn.Module] | None = None
+    ) -> Tensor:
+        """Return the tensor to call `backward` on.
+
+        `last` says whether this is the step's last backward pass, and is None if that is unknown.
+        A pipeline stage names the `modules` that the pass goes through.
+        """
+        return loss
+
+    def finish_step(self) -> None:
+        """Reduce whatever the backward passes have left."""
+
+    def reshard(self) -> None:
+        """Free all-gathered weights, which would be stale once their shards change."""
+
+
+class _Parameters(nn.Module):
+    """Shows DDP the model's parameters, and passes a loss through.
+
+    DDP then needs a call before a backward pass, not around each forward pass. So an objective may
+    call the model in any way and any number of times.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss
+
+
+def _sum_bucket(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Sum instead of averaging, since the loss is divided by the global count already."""
+    work: Any = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
+    return work.get_future().then(lambda future: future.value()[0])
+
+
+class DdpSync(GradientSync):
+    """All-reduces each bucket of gradients as soon as the last backward pass has filled it."""
+
+    def __init__(self, model: nn.Module, group: dist.ProcessGroup) -> None:
+        self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
+        self._group = group
+        self._ddp: Any = None
+        self._reduced = False
+
+    def start_step(self) -> None:
+        self._reduced = False
+        if self._ddp is not None:
+            return
+        # DDP is built only now, so that it does not count the gradients of the trial step.
+        # `find_unused_parameters` also stops it from regrouping its buckets after the first step,
+        # which would make the first step of a resumed run add in another order.
+        self._ddp = nn.parallel.DistributedDataParallel(
+            _Parameters(self._parameters),
+            process_group=self._group,
+            init_sync=False,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
+        self._ddp.register_comm_hook(self._group, _sum_bucket)
+
+    def before_backward(
+        self, loss: Tensor, last: bool | None, modules: Iterable[nn.Module] | None = None
+    ) -> Tensor:
+        if not last:
+            return loss
+        self._reduced = True
+        return self._ddp(loss)
+
+    def finish_step(self) -> None:
+        if not self._reduced:  # DDP reduces only in a backward pass, so run one that adds nothing
+            with_grad = [weight for weight in self._parameters if weight.grad is not None]
+            weight = (with_grad or self._parameters)[0]
+            self.before_backward(weight.flatten()[:0].sum(), last=True).backward()
+
+
+class FsdpSync(GradientSync):
+    """Decides when FSDP's units all-gather their weights and reduce their gradients.
+
+    The root unit always does both once per step. Its weights and gradients are whole at the peak
+    of memory anyway. The replicas of HSDP always all-reduce once per step.
+    """
+
+    def __init__(self, root: Any, blocks: Sequence[Any], vocabulary_units: Sequence[Any]) -> None:
+        self._root = root
+        self._units = [*blocks, *vocabulary_units, root]
+        self._never_gathered = list(vocabulary_units)
+        self._keep_gathered = False
+        self._defer_reduce = False
+        self._reduced = False
+
+    def configure(self, keep_gathered: bool, defer_reduce: bool) -> None:
+        """Apply `parallel.keep_gathered` and `parallel.defer_reduce`."""
+        self._keep_gathered = keep_gathered
+        self._defer_reduce = defer_reduce
+        for unit in self._units[:-1]:
+            unit.set_reshard_after_forward(not keep_gathered, recurse=False)
+
+    def _set_last(self, units: Iterable[Any], last: bool) -> None:
+        for unit in units:
+            is_root = unit is self._root
+            defers = is_root or self._defer_reduce
+            keeps = is_root or self._keep_gathered
+            unit.set_requires_gradient_sync(last or not defers, recurse=False)
+            unit.set_requires_all_reduce(last, recurse=False)
+            unit.set_reshard_after_backward(last or not keeps, recurse=False)
+
+    def start_step(self) -> None:
+        self._reduced = False
+        self._set_last(self._units, False)
+
+    def before_backward(
+        self, loss: Tensor, last: bool | None, modules: Iterable[nn.Module] | None = None
+    ) -> Tensor:
+        # FSDP cannot defer for a unit that was never all-gathered, such as a head that is not used.
+        while self._defer_reduce and self._never_gathered:
+            self._never_gathered.pop().unshard()
+        if last is not False:  # reducing more often than necessary changes only the rounding
+            units = self._units if modules is None else [x for x in modules if x in self._units]
+            self._set_last(units, True)
+            self._reduced = True
+        return loss
+
+    def finish_step(self) -> None:
+        assert self._reduced, "the step's last backward pass was never announced"
+
+    def reshard(self) -> None:
+        for unit in self._units:
+            unit.reshard()
