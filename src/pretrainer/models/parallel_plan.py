@@ -12,6 +12,7 @@ from pretrainer.models.base import ModelBase
 from pretrainer.nn.heads import VocabularyHead
 from pretrainer.parallel.gradient_sync import FsdpSync
 from pretrainer.parallel.mesh import Mesh
+from pretrainer.parallel.shared_memory import FsdpAllGather, FsdpReduceScatter
 
 
 def stage_layers(layers: int, stage: int, stages: int) -> range:
@@ -104,6 +105,7 @@ def apply_fsdp(model: ModelBase, mesh: Mesh, precision: str) -> FsdpSync:
     options: dict[str, Any] = {"mesh": mesh.device_mesh[dim_names]}
     if mesh.dims.offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda")
+    shared = mesh.shared_memory("dp_shard")
 
     def make_unit(module: nn.Module, dtype: torch.dtype | None) -> Any:
         reduce_dtype = torch.float32 if dtype else None
@@ -111,6 +113,9 @@ def apply_fsdp(model: ModelBase, mesh: Mesh, precision: str) -> FsdpSync:
         unit: Any = fsdp.fully_shard(module, **options, mp_policy=policy)
         unit.set_gradient_divide_factor(1.0)  # the loss is divided by the global count already
         unit.set_force_sum_reduction_for_comms(True)
+        if shared:
+            unit.set_custom_all_gather(FsdpAllGather(shared))
+            unit.set_custom_reduce_scatter(FsdpReduceScatter(shared))
         return unit
 
     dtype = gathered_dtype(model.arch, precision)

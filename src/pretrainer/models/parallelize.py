@@ -73,7 +73,8 @@ class ParallelModel:
         else:
             model.materialize(mesh.device)
         if dims.uses_ddp:
-            gradient_sync = DdpSync(model, mesh.groups["dp_replicate"])
+            shared = mesh.shared_memory("dp_replicate")
+            gradient_sync = DdpSync(model, mesh.groups["dp_replicate"], shared)
         model.compute_device = mesh.device
         return cls(model, mesh, gradient_sync)
 

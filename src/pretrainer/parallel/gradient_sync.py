@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pretrainer.parallel.shared_memory import SharedMemoryGroup
+
 
 class GradientSync:
     """What the training step tells DDP or FSDP. This base class serves a single replica."""
@@ -52,12 +54,32 @@ def _sum_bucket(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futu
     return work.get_future().then(lambda future: future.value()[0])
 
 
+class _SharedMemoryHook:
+    """Sums all buckets once the last is full, so that the ranks wait for each other only once."""
+
+    def __init__(self, shared: SharedMemoryGroup) -> None:
+        self._shared = shared
+        self._pending: list[tuple[Tensor, torch.futures.Future[Tensor]]] = []
+
+    def sum_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        result: torch.futures.Future[Tensor] = torch.futures.Future()
+        self._pending.append((bucket.buffer(), result))
+        while bucket.is_last() and self._pending:
+            gradients, future = self._pending.pop()
+            self._shared.all_reduce_(gradients)
+            future.set_result(gradients)
+        return result
+
+
 class DdpSync(GradientSync):
     """All-reduces each bucket of gradients as soon as the last backward pass has filled it."""
 
-    def __init__(self, model: nn.Module, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, model: nn.Module, group: dist.ProcessGroup, shared: SharedMemoryGroup | None
+    ) -> None:
         self._parameters = [weight for weight in model.parameters() if weight.requires_grad]
         self._group = group
+        self._shared = shared
         self._ddp: Any = None
         self._reduced = False
 
@@ -75,7 +97,11 @@ class DdpSync(GradientSync):
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )
-        self._ddp.register_comm_hook(self._group, _sum_bucket)
+        if self._shared:
+            hook = _SharedMemoryHook(self._shared)
+            self._ddp.register_comm_hook(hook, _SharedMemoryHook.sum_bucket)
+        else:
+            self._ddp.register_comm_hook(self._group, _sum_bucket)
 
     def before_backward(
         self, loss: Tensor, last: bool | None, modules: Iterable[nn.Module] | None = None

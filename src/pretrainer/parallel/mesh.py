@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.shard_spec import ShardSpec, chunk_box, whole_box
+from pretrainer.parallel.shared_memory import SharedMemoryGroup
 from pretrainer.parallel.watchdog import NEVER
 
 DIM_NAMES = ("pp", "dp_replicate", "dp_shard", "tp")
@@ -84,6 +85,12 @@ class Mesh:
             probe = torch.ones(1, device=self.device)
             dist.all_reduce(probe, group=group)
             probe.item()
+
+    def shared_memory(self, group: str) -> SharedMemoryGroup | None:
+        """Connect the named group through shared memory, if it has CPU ranks on one machine."""
+        if self.device.type != "cpu" or group not in self.groups:
+            return None
+        return SharedMemoryGroup.connect(self.groups[group])
 
     def shard_spec(self, weight: Tensor, primary: bool = True) -> ShardSpec:
         """Describe a parameter's shards, which follow from its placements if it is a DTensor.
