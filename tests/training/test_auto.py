@@ -8,15 +8,18 @@ import torch
 from pretrainer.models.costs import count_parameters
 from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.models.model import NativeModel
+from pretrainer.parallel.config import ParallelDims
+from pretrainer.training.calibrate import _with_less_memory
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning import device_profile
 from pretrainer.training.planning.data_stats import assume_data
 from pretrainer.training.planning.device_profile import DeviceProfile
-from pretrainer.training.planning.hardware import Hardware
+from pretrainer.training.planning.hardware import Hardware, device_label
 from pretrainer.training.planning.resolve import resolve_from_stats, with_train_keys
-from pretrainer.training.planning.speed import choose_parallel_dims
+from pretrainer.training.planning.speed import choose_parallel_dims, find_previous_dims
+from pretrainer.training.run_dir.manifest import RunManifest
 
-from support import ENCODERS, FAMILIES, SEQ2SEQ, arch_of
+from support import ENCODERS, FAMILIES, SEQ2SEQ, arch_of, refused, succeed
 
 
 def computer(device, precision, flops, memory):
@@ -49,6 +52,107 @@ def test_frozen_weights_count_less_towards_sharding():
     lora = load_config(None, ["model.path=base", "model.lora.rank=8"], data=False).model.lora
     with_lora = arch.with_settings(lora=lora, trainable="adapters")
     assert choose_parallel_dims(config, with_lora, node).dp_replicate == 8
+
+
+LLAMA_7B = ["model={family: llama, size: 7b}", "tokenizer.vocab_size=32000", "optim.name=adamw"]
+LLAMA_7B += ["data.seq_len=4096", "train.steps=1000", "train.batch_size=1024"]
+
+
+def on_gpus(gigabytes, *keys, ranks=8):
+    node = replace(H100, memory=gigabytes * 1e9, world_size=ranks)
+    return plan(node, 10**12, *LLAMA_7B, *keys)[0]
+
+
+def choices(run):
+    return run.kernels.recompute, run.keep_gathered, run.defer_reduce, run.micro_batch_size
+
+
+def test_memory_goes_first_to_less_recomputation_and_last_to_a_larger_micro_batch():
+    assert [choices(on_gpus(x)) for x in (32, 40, 50, 66, 100, 141)] == [
+        (True, False, False, 2),
+        ("selective", False, False, 1),
+        (False, False, False, 1),
+        (False, True, False, 1),
+        (False, True, True, 1),
+        (False, True, True, 2),
+    ]
+
+
+def test_given_keys_are_kept_and_the_others_make_room():
+    assert choices(on_gpus(52, "parallel.keep_gathered=true")) == ("selective", True, False, 1)
+    assert choices(on_gpus(100, "train.micro_batch_size=2")) == (False, True, False, 2)
+    assert not on_gpus(141, "train.batch_size=8").defer_reduce  # nothing is accumulated
+
+
+def test_the_trial_gives_up_what_auto_chose_in_the_reverse_order():
+    def fallbacks(*keys):
+        run, requested = on_gpus(141, *keys), load_config(None, [*LLAMA_7B, *keys], data=False)
+        while run := _with_less_memory(run, requested):
+            yield choices(run)
+
+    assert list(fallbacks()) == [
+        (False, True, True, 1),
+        (False, True, False, 1),
+        (False, False, False, 1),
+        ("selective", False, False, 1),
+        (True, False, False, 1),
+    ]
+    assert list(fallbacks("parallel.defer_reduce=true"))[-1] == (True, False, True, 1)
+
+
+def test_a_resume_keeps_fsdps_choices_only_on_the_same_device():
+    run, config = on_gpus(66), load_config(None, LLAMA_7B, data=False)
+    configs = {"requested": config.plain(), "config": run.config.plain()}
+    manifest = RunManifest(
+        id="", **configs, architecture=run.arch, data={}, device=run.device_label, matmul="torch"
+    )
+    same, other = (manifest.resumed_config(config, x).parallel for x in (True, False))
+    assert (same.keep_gathered, same.defer_reduce) == (True, False)
+    assert other == config.parallel
+    keys = ["parallel.defer_reduce=true", "train.fp8=true", "train.cuda_graphs=true"]
+    changed = load_config(None, [*LLAMA_7B, *keys], data=False)
+    resumed = manifest.resumed_config(changed, same_device=True)
+    assert not manifest.differences(changed)
+    assert resumed.parallel.defer_reduce and resumed.train.fp8 and resumed.train.cuda_graphs
+
+
+@pytest.mark.parametrize(
+    "dims",
+    [ParallelDims(pp=2, dp_replicate=4), ParallelDims(pp=2, dp_shard=4, pp_chunks=3)],
+)
+def test_a_resume_keeps_a_layout_that_auto_would_no_longer_choose(dims):
+    run = on_gpus(80, "parallel.pipeline=2")
+    label = device_label(run.hardware, dims)
+    assert run.dims != dims == find_previous_dims(run.config, run.arch, run.hardware, label)
+    assert not find_previous_dims(run.config, run.arch, replace(run.hardware, world_size=4), label)
+
+
+@pytest.mark.parametrize(
+    ("keys", "interleaves"),
+    [
+        (["train.batch_size=16"], True),
+        (["train.batch_size=1024"], False),  # the bubble is small already
+        (["train.batch_size=18"], False),  # 9 micro-batches make no two equal rounds
+        (["train.batch_size=16", "model.layers=4"], False),
+    ],
+)
+def test_a_pipeline_interleaves_where_that_pays_and_is_possible(keys, interleaves):
+    assert (on_gpus(141, "parallel.pipeline=4", *keys).dims.pp_chunks > 1) == interleaves
+
+
+def test_an_auto_batch_size_suits_an_interleaved_pipeline():
+    keys = ["parallel={pipeline: 4, pipeline_chunks: 2}", "train.batch_size=auto"]
+    for length in (1000, 3000, 5000, 7000):
+        count = on_gpus(141, *keys, f"data.seq_len={length}").step.micro_batches
+        assert count >= 4 and count % (count // 4) == 0  # what PyTorch's schedule asserts
+
+
+def test_a_transformers_model_recomputes_whole_blocks():
+    args = ["plan", "model={family: llama, implementation: transformers, layers: 8, width: 1024}"]
+    args += ["data.seq_len=32768", "tokenizer.vocab_size=512", "train.steps=9", "--gpu", "h100"]
+    assert succeed(*args, "--memory", 18)["activation_checkpointing"] is True
+    selective = "train.activation_checkpointing=selective"
+    assert "Set it to true" in refused(*args[:-2], selective, *args[-2:])
 
 
 def test_models_grow_and_learning_rates_fall_with_the_budget():

@@ -1,21 +1,32 @@
-"""Compares the memory formula with a trace of what a block saves for its backward pass."""
+"""Compares the memory formula with traces of a block, and of a step on fake ranks."""
+
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from pretrainer.nn import loss
 from pretrainer.nn.attention import AttentionArgs
 from pretrainer.nn.block import Block
+from pretrainer.nn.config import Kernels
+from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.nn.transformer import Transformer
 from pretrainer.parallel.config import ParallelDims
-from pretrainer.parallel.device import autocast, cgroup_memory_limit
-from pretrainer.training.planning.memory import Footprint
+from pretrainer.parallel.device import autocast, cgroup_memory_limit, to_device
+from pretrainer.training.planning import memory
+from pretrainer.training.planning.memory import Footprint, Step
+from pretrainer.training.proxy_model import build_proxy_model
 
 from support import arch_of, succeed, thorough
+from traffic import Traffic, fake_rank
 
 LENGTH = 4096
 MODELS = {
@@ -29,7 +40,33 @@ MODELS = {
 }
 
 
-def saved_bytes(arch, precision, compiled):
+class LiveMemory(TorchDispatchMode):
+    """Follows the bytes of the storages that operators allocate."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = weakref.WeakValueDictionary()
+        self.peak = 0
+
+    @property
+    def now(self):
+        return sum(storage.nbytes() for storage in self.storages.values())
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if set(types) - {torch.Tensor, FakeTensor}:
+            return NotImplemented  # a DTensor comes back as local operations
+        outputs = op(*args, **(kwargs or {}))
+        given = {id(x.untyped_storage()) for x in tree_leaves(args) if torch.is_tensor(x)}
+        for tensor in tree_leaves(outputs):
+            if type(tensor) in (torch.Tensor, FakeTensor):
+                storage = tensor.untyped_storage()
+                if id(storage) not in given:
+                    self.storages[id(storage)] = storage
+                    self.peak = max(self.peak, self.now)
+        return outputs
+
+
+def saved_bytes(arch, precision, compiled, recompute=False):
     """Trace a block with fake tensors. Return the bytes saved per token and for weights."""
     compute, decodes, cpu = Block.compute, bool(arch.decoder_layers), torch.device("cpu")
     if compiled:  # with Inductor's choice of what to save, but without generating its kernels
@@ -48,6 +85,7 @@ def saved_bytes(arch, precision, compiled):
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         stack = Transformer(arch.stack_config(decodes))
+        set_kernels(stack, Kernels(recompute=recompute))
         attention_args = stack.attention_args(
             SequenceBatch(torch.zeros(3, LENGTH, dtype=torch.long))
         )[-1]
@@ -55,6 +93,13 @@ def saved_bytes(arch, precision, compiled):
         cross_attention_args = (
             AttentionArgs(False, memory=torch.zeros_like(hidden)) if decodes else None
         )
+        if recompute and not compiled:  # what an eager checkpoint keeps passes through no hook
+            with LiveMemory() as live, autocast(cpu, precision):
+                output = compute(
+                    stack.blocks[-1], hidden, attention_args, cross_attention_args, None
+                )
+            assert output.hidden.nbytes == hidden.nbytes  # so it stands for the saved input
+            return live.now / (3 * LENGTH), 0
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), autocast(cpu, precision):
             compute(stack.blocks[-1], hidden, attention_args, cross_attention_args, None)
     sizes = [
@@ -86,10 +131,123 @@ def test_the_formula_is_within_15_percent_of_a_trace(name, precision, compiled):
     predicted = footprint.block_activations(cross_attention=bool(arch.decoder_layers))
     assert predicted == pytest.approx(per_token, rel=0.15)
     if precision == "bf16" and not arch.decoder_layers:  # autocast's copies of the weights
-        copies = footprint.forward_buffers(recompute=False) - footprint.forward_buffers(
-            recompute=True
-        )
+        copies = footprint.weight_copies(Step(1, LENGTH))
         assert copies / arch.layers == pytest.approx(weight_bytes, rel=0.15)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [
+        *((name, False) for name in ("llama-70b", "bart")),
+        *thorough(*((name, False) for name in ("llama-7b", "qwen3", "gpt2", "bert"))),
+        *thorough(*((name, True) for name in MODELS)),
+    ],
+)
+def test_selective_checkpointing_keeps_what_the_formula_says(name, compiled):
+    if compiled and torch.__version__ < "2.11":
+        pytest.skip("torch 2.10 cannot compile a function of fake tensors")
+    family, hidden_size, settings = MODELS[name]
+    arch = arch_of(family, 2, hidden_size, 32000, LENGTH, dropout=0, **settings)
+    footprint = Footprint(arch, ParallelDims(), "adamw", "bf16", cpu=True, compiled=compiled)
+    per_token, _ = saved_bytes(arch, "bf16", compiled, "selective")
+    predicted = footprint.kept_activations("selective", bool(arch.decoder_layers))
+    assert predicted == pytest.approx(per_token, rel=0.15)
+    assert per_token < 0.65 * footprint.block_activations(bool(arch.decoder_layers))
+
+
+SMALL = "model={family: nanochat, layers: 8, width: 128, heads: 8, kv_heads: 2}"
+SMALL = [SMALL, "tokenizer.vocab_size=320", "optim.name=adamw", "train.steps=9"]
+SMALL += ["train.compile=false", "train.precision=fp32", "train.micro_batch_size=1"]
+DEFAULTS = "keep_gathered=false defer_reduce=false train.activation_checkpointing=false"
+SELECTIVE = "train.activation_checkpointing=selective"
+
+
+@pytest.fixture
+def exact_sizes(monkeypatch):
+    """Leave out the overheads that no trace of tensors sees, and scale the loss's chunk down."""
+    monkeypatch.setattr(memory, "HEAP_OVERHEAD", 1)
+    monkeypatch.setitem(memory.RUNTIME, "cpu", 0)
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 2**13)
+    monkeypatch.setattr(loss, "MIN_ROWS", 1)
+
+
+def small_rank(layout, length, batch_size):
+    keys = [x if "." in x else f"parallel.{x}" for x in f"{DEFAULTS} {layout}".split()]
+    return fake_rank(
+        0, 8, *SMALL, f"data.seq_len={length}", f"train.batch_size={batch_size}", *keys
+    )
+
+
+def traced_step(trainer):
+    """Return the peak bytes of a step's passes, beside the weights and the optimizer's state."""
+    run, parallel_model = trainer.run, trainer.forward_backward.parallel_model
+    parallel_model.model.set_kernels(run.kernels)
+    parallel_model.configure_fsdp(run.keep_gathered, run.defer_reduce)
+    with Traffic(), LiveMemory() as live:
+        trainer.forward_backward(trainer.step_input(1))
+    return live.peak
+
+
+# A short sequence shows the weights and gradients, and a long one the activations.
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("layout", "length", "batch_size"),
+    [
+        ("shard=true keep_gathered=true defer_reduce=true", 8, 16),
+        (f"tensor=2 context=4 {SELECTIVE}", 1024, 2),
+        *thorough(
+            ("shard=false", 8, 16),
+            ("shard=true", 8, 16),
+            ("shard=true keep_gathered=true", 8, 16),
+            ("shard=true defer_reduce=true", 8, 16),
+            ("shard=true model.tie_embeddings=true", 8, 16),
+            ("shard=true keep_gathered=true train.precision=bf16", 8, 16),
+            ("replicas=2", 8, 16),
+            ("context=2 shard=false", 8, 8),
+            ("tensor=2", 256, 8),
+            ("tensor=2 train.precision=bf16", 256, 8),
+            ("tensor=2 tokenizer.vocab_size=16384", 256, 8),
+            (f"tensor=2 {SELECTIVE}", 256, 8),
+            ("tensor=2 train.activation_checkpointing=true", 256, 8),
+            ("context=8", 1024, 2),
+            ("tensor=2 context=4", 1024, 2),
+            ("pipeline=4 pipeline_chunks=1", 128, 16),
+            ("pipeline=4 pipeline_chunks=2", 128, 16),
+            ("pipeline=2 pipeline_chunks=2 train.activation_checkpointing=true", 128, 64),
+        ),
+    ],
+)
+def test_a_layouts_peak_is_close_to_a_trace(layout, length, batch_size, exact_sizes):
+    with small_rank(layout, length, batch_size) as trainer:
+        traced = traced_step(trainer)
+    footprint = replace(trainer.run.footprint, cpu=True)
+    predicted = footprint.needed(trainer.run.step) - footprint.snapshot
+    print("RATIO", layout, round(predicted / traced, 3))
+    assert 0.9 < predicted / traced < 1.2
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("layout", "batch_size"),
+    [
+        ("tensor=2 context=4", 2),
+        *thorough(("tensor=2", 8), ("context=8", 2), ("pipeline=2 pipeline_chunks=2", 16)),
+        *thorough((f"tensor=2 context=2 {SELECTIVE}", 4)),
+    ],
+)
+def test_the_proxy_and_its_reserve_take_the_real_memory(layout, batch_size, exact_sizes):
+    with small_rank(layout, 512, batch_size) as trainer:
+        traced = traced_step(trainer)
+    run, cpu = trainer.run, torch.device("cpu")
+    proxy = build_proxy_model(replace(run, hardware=replace(run.hardware, device=cpu)))
+    batch = to_device(trainer.sampler.load(1, 1, fixed=True)[0], cpu)
+    with LiveMemory() as live:
+        proxy(batch)["lm"].loss.backward()
+    footprint = replace(run.footprint, cpu=True)
+    reserve = footprint.beyond_proxy(run.step) + footprint.gradients
+    print("RATIO proxy", layout, round((live.peak + reserve) / traced, 3))
+    assert 0.9 < (live.peak + reserve) / traced < 1.25
 
 
 def test_the_13b_recipe_needs_no_activation_checkpointing():

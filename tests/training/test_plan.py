@@ -1,11 +1,13 @@
 """Tests the `plan` command and the recipes for clusters."""
 
 import re
-import subprocess
-import sys
+import runpy
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+
+from pretrainer.nn import loss
 
 from support import TINY, command, random_hf_model, refused, succeed, train
 
@@ -65,14 +67,61 @@ def test_the_time_has_a_unit():
     assert re.search(r"about \d+ hours at", command("plan", "gpt2-124m", "--gpu", "h100").out)
 
 
-@pytest.mark.thorough
-def test_the_large_recipes_complete_a_step_on_fake_tensors():
-    """This uses two layers. Without arguments, `benchmarks/fake.py` runs the full depth."""
-    script = Path(__file__).parents[2] / "benchmarks" / "fake.py"
-    done = subprocess.run(
-        [sys.executable, script, "model.layers=2"], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert "| llama-13b | 8 shards |" in done.stdout
-    assert "| llama-70b | 64 shards |" in done.stdout
-    assert "| llama-70b | 8 shards x 8 tensor-parallel |" in done.stdout
+@pytest.fixture(scope="module")
+def fake():
+    """The names in benchmarks/fake.py, which runs the same cases at their full depth."""
+    folder = Path(__file__).parents[2] / "benchmarks"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        return runpy.run_path(str(folder / "fake.py"))
+
+
+@pytest.mark.integration
+def test_every_recipe_fits_with_the_layout_that_plan_would_suggest(fake, tmp_path):
+    assert {"demo", "llama-70b", "taiwan-13b-chat"} <= set(fake["RECIPES"])
+    for recipe in fake["RECIPES"]:
+        plan = succeed("plan", *fake["arguments"](recipe, tmp_path), "--gpu", "h100")
+        assert plan["fits"] and plan["suggested"]["layout_text"] == plan["layout_text"], recipe
+
+
+@pytest.mark.integration
+def test_every_recipe_takes_a_step_on_fake_ranks(fake, tmp_path, monkeypatch):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 2**40)  # each chunk's operators take time
+    rows = [fake["step"](*fake["arguments"](x, tmp_path, layers=1)) for x in fake["CASES"]]
+    assert {(row["layout"], row["length"]) for row in rows} >= {
+        ("512 shards", 4096),
+        ("64 shards x 8 tensor-parallel", 4096),
+        ("8 shards, with 8 context-parallel ranks to a sequence", 131072),
+    }
+
+
+def test_a_budget_in_epochs_gives_the_speed_but_no_duration():
+    args = ["plan", "llama-7b", "train.epochs=2", "--gpu", "h100"]
+    plan, in_tokens = succeed(*args), succeed("plan", "llama-7b", "--gpu", "h100")
+    assert plan["steps"] is plan["seconds"] is plan["suggested"]["seconds"] is None
+    assert plan["tokens_per_second"] == in_tokens["tokens_per_second"]
+    assert "as many as the data gives" in command(*args).out
+    assert "Give train.tokens" in refused("plan", "train.epochs=2")  # the data decides the size
+
+
+def test_a_long_sequence_gets_context_parallelism():
+    args = ["plan", "llama-7b", "data.seq_len=131072", "train.batch_size=32", "--gpu", "h100"]
+    plan = succeed(*args)
+    assert not plan["fits"] and plan["suggested"]["keys"]["parallel.context"] > 1
+    printed_keys = command(*args).out.splitlines()[-1].split()
+    followed = succeed(*args[:4], *printed_keys, *args[4:])
+    assert followed["fits"] and followed["seconds"] == plan["suggested"]["seconds"]
+
+
+def test_each_way_to_save_memory_costs_time():
+    def plan(*keys):
+        args = ["llama-7b", "train.micro_batch_size=1", *keys, "--gpu", "h200"]
+        return succeed("plan", *args)
+
+    keys = ["parallel.defer_reduce=false", "parallel.keep_gathered=false"]
+    plans = [plan(), plan(keys[0]), plan(*keys)]
+    plans += [plan(*keys, f"train.activation_checkpointing={x}") for x in ("selective", "true")]
+    for larger, smaller in pairwise(plans):
+        assert larger["memory_per_device"] > smaller["memory_per_device"]
+        assert larger["seconds"] < smaller["seconds"]
+    assert "weights all-gathered once a step, gradients reduced once" in plans[0]["step_text"]

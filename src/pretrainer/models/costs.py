@@ -24,6 +24,14 @@ def _layer_parameters(arch: Architecture, attentions: int) -> int:
     return arch.hidden_size * (attentions * projections + matrices * ffn.intermediate_size)
 
 
+def _block_matmuls(arch: Architecture) -> list[tuple[int, int]]:
+    """Return the input and output size of each linear layer in an encoder block."""
+    hidden, attention, inner = arch.hidden_size, arch.attention, arch.ffn.intermediate_size
+    queries, keys = (x * attention.head_dim for x in (attention.num_heads, attention.num_kv_heads))
+    projections = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
+    return projections + [(hidden, inner)] * (2 if arch.ffn.gated else 1) + [(inner, hidden)]
+
+
 def _active_encoder_parameters(arch: Architecture) -> int:
     """Count the encoder's parameters that each token is multiplied by."""
     if arch.hf_model:
@@ -59,6 +67,20 @@ def count_parameters(arch: Architecture) -> int:
         rows += arch.max_positions * (2 if arch.decoder_layers else 1)
     head = 0 if arch.head.tied else arch.output_vocab_size * (arch.head_input_size or 0)
     return count_block_parameters(arch) + rows * arch.embedding_size + head
+
+
+def kept_matmul_outputs(arch: Architecture) -> int:
+    """Count the features, for each token, that selective checkpointing keeps of a block's matmuls.
+
+    See nn/selective_checkpoint.py.
+    """
+    return sum(outputs for inputs, outputs in _block_matmuls(arch) if outputs <= inputs)
+
+
+def count_widening_parameters(arch: Architecture) -> int:
+    """Count the parameters of the matmuls that selective checkpointing repeats for a token."""
+    sizes = (inputs * outputs for inputs, outputs in _block_matmuls(arch) if outputs > inputs)
+    return arch.layers * sum(sizes)
 
 
 def trainable_fractions(arch: Architecture) -> tuple[float, float]:

@@ -18,6 +18,7 @@ from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.linear import MAX_FUSED_INPUT_SIZE, Linear, project
 from pretrainer.nn.norm import build_norm
 from pretrainer.nn.param_spec import ParamSpec
+from pretrainer.nn.selective_checkpoint import selective_contexts
 
 ACTIVATION_MEMORY_BUDGET = 0.6  # measured at hidden size 576: 38% less memory, in the same time
 
@@ -89,8 +90,24 @@ class Block(KernelModule):
         cross_args: AttentionArgs | None,
         cache: LayerCache | None,
     ) -> BlockOutput:
-        """Run the block itself. `forward` adds compilation and activation checkpointing."""
+        """Run the part of `forward` that is compiled.
 
+        Selective checkpointing belongs here, since it has to see the block's operators.
+        """
+        inputs = self, hidden, self_args, cross_args, cache
+        if self.kernels.recompute == "selective":
+            return checkpoint(
+                Block._add_branches, *inputs, use_reentrant=False, context_fn=selective_contexts
+            )
+        return Block._add_branches(*inputs)
+
+    def _add_branches(
+        self,
+        hidden: Tensor,
+        self_args: AttentionArgs,
+        cross_args: AttentionArgs | None,
+        cache: LayerCache | None,
+    ) -> BlockOutput:
         def branch_input(hidden: Tensor, norm: nn.Module) -> Tensor:
             return norm(hidden) if self.pre_norm else hidden
 
@@ -125,7 +142,7 @@ class Block(KernelModule):
             wide = hidden.shape[-1] > MAX_FUSED_INPUT_SIZE and hidden.device.type == "cpu"
             save_memory = wide and not kernels.recompute
             compute = _compiled_block(save_memory)
-        if kernels.recompute:
+        if kernels.recompute is True:
             compute = partial(checkpoint, compute, use_reentrant=False)
         return compute(self, hidden, self_args, cross_args, cache)
 

@@ -1,13 +1,13 @@
 """The `parallel` config section, and the parallel dimensions that follow from it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from pydantic import Field, model_validator
 
 from pretrainer.core.config import Auto, Count, Section, value_or
-from pretrainer.core.errors import UserError
+
+FSDP_KEYS = ("keep_gathered", "defer_reduce")  # each saves traffic, and takes memory
 
 
 class ParallelConfig(Section):
@@ -129,51 +129,21 @@ class ParallelDims:
         return f"{text}, offloaded" if self.offload else text
 
 
-def format_nearest(target: int, choices: Iterable[int]) -> str:
-    """Format the closest choices on either side of `target`, such as "2 or 4"."""
-    options = sorted(choices)
-    below = [option for option in options if option < target]
-    above = [option for option in options if option >= target]
-    return " or ".join(map(str, below[-1:] + above[:1]))
-
-
 def divisors(number: int) -> list[int]:
     small = [factor for factor in range(1, int(number**0.5) + 1) if number % factor == 0]
     return sorted({*small, *(number // factor for factor in small)})
 
 
-def format_multiples(target: int, unit: int) -> str:
-    """Format the positive multiples of `unit` on either side of `target`, such as "8 or 16"."""
-    below = target // unit * unit
-    return format_nearest(target, [below, below + unit] if below else [unit])
-
-
 def build_parallel_dims(config: ParallelConfig, ranks: int, large: bool = False) -> ParallelDims:
-    """Divide `ranks` among the parallel dimensions, or raise an error if they do not divide.
+    """Divide `ranks` among the parallel dimensions, which must divide them.
 
-    `large` says whether the model is big enough for `parallel.shard=auto` to choose FSDP.
+    `large` says whether the model is big enough for `parallel.shard=auto` to choose FSDP. So does
+    any other kind of parallelism, whose replicas would pay for FSDP's copies even with one shard.
     """
-    remaining = ranks
-    for key in ("tensor", "pipeline", "replicas"):
-        size = getattr(config, key)
-        if remaining % size:
-            available = "1 rank" if ranks == 1 else f"{ranks} ranks"
-            if remaining != ranks:
-                available = f"the {remaining} groups that {available} leave"
-            unit = config.tensor * config.pipeline * config.replicas
-            raise UserError(
-                f"parallel.{key}: {size} does not divide {available}. Set it to "
-                f"{format_nearest(size, divisors(remaining))}, or run "
-                f"{format_multiples(ranks, unit)} ranks with parallel.processes or your launcher."
-            )
-        remaining //= size
-    weight_ranks = remaining * config.replicas
-    if weight_ranks % config.context:
-        raise UserError(
-            f"parallel.context: {config.context} does not divide the {weight_ranks} ranks that are "
-            f"left for it. Set it to {format_nearest(config.context, divisors(weight_ranks))}."
-        )
-    use_fsdp = value_or(config.shard, large or config.offload or config.replicas > 1)
+    remaining, left_over = divmod(ranks, config.tensor * config.pipeline * config.replicas)
+    assert not left_over, "the layout has not been checked"
+    combined = config.tensor * config.context * config.pipeline * config.replicas > 1
+    use_fsdp = value_or(config.shard, large or config.offload or combined)
     dp_shard = remaining if use_fsdp else 1
     dp_replicate = remaining * config.replicas // dp_shard
     return ParallelDims(

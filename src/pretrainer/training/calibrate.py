@@ -9,19 +9,26 @@ import gc
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from pretrainer.core.console import notice
 from pretrainer.core.errors import first_line
 from pretrainer.models.base import ModelBase
-from pretrainer.models.build import build_on_meta
-from pretrainer.models.parallel_plan import gathered_dtype
 from pretrainer.parallel.device import autocast, release_cached_memory, synchronize, to_device
 from pretrainer.training.build import Components, assemble_trainer
 from pretrainer.training.config import Config
-from pretrainer.training.planning.resolve import with_arch, with_timing, with_train_keys
+from pretrainer.training.planning.resolve import (
+    with_arch,
+    with_parallel_keys,
+    with_timing,
+    with_train_keys,
+)
 from pretrainer.training.planning.resolved_run import ResolvedRun
-from pretrainer.training.planning.speed import choose_micro_batch_size
+from pretrainer.training.planning.speed import (
+    choose_micro_batch_size,
+    full_micro_batch_size,
+    recompute_levels,
+)
+from pretrainer.training.proxy_model import build_proxy_model
 
 COMPILE_TIMEOUT = 1800  # seconds beyond parallel.timeout
 MAX_RECOMPILES = 32  # a block is compiled for each stack, kind of layer and micro-batch size
@@ -31,31 +38,6 @@ SAFETY_MARGIN = 0.03  # the fraction of a GPU's memory that is left for fragment
 class _Failure(NamedTuple):
     out_of_memory: bool  # otherwise the compiler has failed
     message: str
-
-
-def _build_proxy_model(run: ResolvedRun) -> ModelBase:
-    """Build an unsharded model that has the same activations as this rank's part of the real one.
-
-    Its blocks share one set of weights, so it takes little memory. It has all the layers, since
-    the first stage of a pipeline holds as many micro-batches as there are stages.
-    """
-    arch, dims = run.arch, run.dims
-    if dims.tp > 1:
-        sizes = ("heads", "kv_heads", "ffn_width")
-        arch = arch.with_settings(**{key: arch.setting(key) // dims.tp for key in sizes})
-    model = build_on_meta(arch)
-    dtype = gathered_dtype(arch, run.hardware.precision) if dims.sharded else None
-    shared: dict[tuple[str, torch.Size], nn.Parameter] = {}
-    for block in model.blocks().values():
-        for name, weight in list(block.named_parameters()):
-            cast = nn.Parameter(weight.to(dtype or weight.dtype), weight.requires_grad)
-            owner, _, key = name.rpartition(".")
-            setattr(block.get_submodule(owner), key, shared.setdefault((name, weight.shape), cast))
-    model.materialize(run.hardware.device)
-    for values in model.weights().values():
-        values.normal_(0, 0.02)
-    model.set_kernels(run.kernels)
-    return model.train()
 
 
 def _bytes_to_reserve(run: ResolvedRun, components: Components, model: ModelBase) -> int:
@@ -68,15 +50,18 @@ def _bytes_to_reserve(run: ResolvedRun, components: Components, model: ModelBase
         loaded = sum(tensor.nbytes for tensor in components.optimizer.tensors().values())
         needed += footprint.optimizer_state - loaded
     if run.dims.splits_model:  # `model` is the proxy, whose weights and gradients a real step lacks
-        needed += footprint.gathered + (0 if run.dims.offload else footprint.gradients)
+        needed += footprint.beyond_proxy(run.step)
+        needed += 0 if run.dims.offload else footprint.gradients
         needed -= sum(x.nbytes * (2 if x.requires_grad else 1) for x in model.parameters())
+    else:  # DDP makes its buckets in the first real step
+        needed += footprint.sync_buffers(run.step)
     return max(0, int(needed))
 
 
 def _run_trial(run: ResolvedRun, components: Components) -> None:
     """Run the next step's first and last micro-batch forward and backward, at full length."""
     sampler, parallel_model = components.sampler, components.parallel_model
-    model = _build_proxy_model(run) if run.dims.splits_model else parallel_model.model
+    model = build_proxy_model(run) if run.dims.splits_model else parallel_model.model
     size = _bytes_to_reserve(run, components, model)
     reserved = torch.empty(size, dtype=torch.uint8, device=model.device)
     step, dp_rank = components.state.step + 1, parallel_model.mesh.dp_rank
@@ -107,15 +92,27 @@ def _find_failure(run: ResolvedRun, components: Components) -> _Failure | None:
 
 
 def _with_less_memory(run: ResolvedRun, requested: Config) -> ResolvedRun | None:
-    """Change the next memory setting that the user left at `auto`, or return None if none is."""
+    """Change the next memory setting that the user left at `auto`, or return None if none is.
+
+    The settings go in the reverse of the order in which `auto` spends memory on them.
+    """
     size = run.micro_batch_size
-    if requested.train.micro_batch_size == "auto" and size > 1:
+    problem = f"A micro-batch of {size} does not fit in memory."
+    may_shrink = requested.train.micro_batch_size == "auto" and size > 1
+    if not may_shrink or size <= full_micro_batch_size(run.arch, run.dims, run.examples.max_tokens):
+        for key in ("defer_reduce", "keep_gathered"):
+            if getattr(run, key) and getattr(requested.parallel, key) == "auto":
+                notice(f"{problem} Trying parallel.{key}=false.")
+                return with_parallel_keys(run, **{key: False})
+    if may_shrink:
         smaller = choose_micro_batch_size("auto", run.batch_size, run.dims, limit=size // 2)
-        notice(f"A micro-batch of {size} does not fit in memory. Trying {smaller}.")
+        notice(f"{problem} Trying {smaller}.")
         return with_train_keys(run, micro_batch_size=smaller)
-    if requested.train.activation_checkpointing == "auto" and not run.kernels.recompute:
-        notice(f"A micro-batch of {size} does not fit in memory. Trying activation checkpointing.")
-        return with_train_keys(run, activation_checkpointing=True)
+    levels = recompute_levels(run.arch)
+    if requested.train.activation_checkpointing == "auto" and run.kernels.recompute is not True:
+        level = levels[levels.index(run.kernels.recompute) + 1]
+        notice(f"{problem} Trying train.activation_checkpointing={str(level).lower()}.")
+        return with_train_keys(run, activation_checkpointing=level)
     return None
 
 
@@ -149,6 +146,7 @@ def _fit_to_device(run: ResolvedRun, requested: Config, components: Components) 
         else:
             break  # a real step has no safety margin, so it may fit. If not, its error has the fix
         components.parallel_model.model.set_kernels(run.kernels)
+        components.parallel_model.configure_fsdp(run.keep_gathered, run.defer_reduce)
     return run
 
 

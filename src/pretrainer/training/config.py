@@ -21,6 +21,7 @@ from pretrainer.tokenization.config import TokenizerConfig
 
 BUDGETS = ("steps", "tokens", "epochs", "minutes")
 Precision = Literal["fp32", "bf16", "fp16"]
+Recompute = bool | Literal["selective"]
 
 
 class AdversarialConfig(Section):
@@ -80,8 +81,9 @@ class TrainConfig(Section):
     compile: bool | Auto = "auto"
     """Whether to apply `torch.compile` to each block and to the loss. Every example is then padded
     to `data.seq_len`."""
-    activation_checkpointing: bool | Auto = "auto"
-    """Whether to recompute each block in the backward pass (`gradient_checkpointing`)."""
+    activation_checkpointing: Recompute | Auto = "auto"
+    """Whether to recompute each block in the backward pass (`gradient_checkpointing`). `selective`
+    keeps the results of attention and of the narrow matmuls, and recomputes only the rest."""
     deterministic: bool | Auto = "auto"
     """Whether to use only deterministic kernels. `auto` is off on CUDA, where they are slower, and
     on elsewhere. Without them, a resume restores the exact state, but later steps round
@@ -168,7 +170,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     """When to save, and what to keep. See [runs.md](runs.md)."""
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
-    """DDP, FSDP, HSDP, tensor and pipeline parallelism. See [parallel.md](parallel.md)."""
+    """DDP, FSDP, HSDP, tensor, context and pipeline parallelism. See [parallel.md](parallel.md)."""
     log: LogConfig = Field(default_factory=LogConfig)
     """Experiment trackers and the profiler. A run always writes `metrics.jsonl`."""
     hub: HubConfig = Field(default_factory=HubConfig)

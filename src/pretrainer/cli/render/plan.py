@@ -1,6 +1,5 @@
 """Formats the result of `plan`."""
 
-import json
 from typing import Any
 
 from pretrainer.core.console import byte_size, pluralize, quantity
@@ -13,30 +12,39 @@ def _rough_time(seconds: float) -> str:
     return pluralize(round(seconds), "second")
 
 
+def _speed(estimate: dict[str, Any]) -> str:
+    speed = f"{quantity(estimate['tokens_per_second'])} tokens/s"
+    if estimate["seconds"] is None:
+        return f"about {speed}"
+    return f"about {_rough_time(estimate['seconds'])} at {speed}"
+
+
 def format_plan(plan: dict[str, Any]) -> str:
     sizes = {name.replace("_", " "): size for name, size in plan["memory"].items() if size}
     parts = ", ".join(f"{name} {byte_size(size)}" for name, size in sizes.items())
-    recompute = ", activation checkpointing" if plan["activation_checkpointing"] else ""
+    steps = f"steps of {plan['batch_size']:,} x {plan['seq_len']:,}"
+    if plan["steps"] is None:
+        steps += ", as many as the data gives"
+    else:
+        steps = f"{plan['steps']:,} {steps} ({quantity(plan['tokens'])} tokens)"
     lines = {
         "Model": f"{quantity(plan['parameters'])} parameters; {plan['model']}, "
         f"vocabulary {plan['vocab_size']:,}",
-        "Run": f"{plan['steps']:,} steps of {plan['batch_size']:,} x {plan['seq_len']:,} "
-        f"({quantity(plan['tokens'])} tokens), {plan['optimizer']}",
+        "Run": f"{steps}, {plan['optimizer']}",
         "Devices": f"{plan['ranks']} x {plan['device']}; {plan['layout_text']}; "
-        f"{plan['precision']}, micro-batch {plan['micro_batch_size']}{recompute}",
+        f"{plan['precision']}, {plan['step_text']}",
         "Memory": f"{byte_size(plan['memory_per_device'])} of {byte_size(plan['device_memory'])} "
         f"each{'' if plan['fits'] else ', which DOES NOT FIT'} ({parts})",
         "Checkpoint": byte_size(plan["checkpoint_bytes"]),
-        "Time": f"about {_rough_time(plan['seconds'])} "
-        f"at {quantity(plan['tokens_per_second'])} tokens/s",
+        "Time": _speed(plan),
         "Suggested": "no layout fits. Add devices, or shrink the model or data.seq_len",
     }
     if (best := plan["suggested"]) and best["layout_text"] == plan["layout_text"]:
         lines["Suggested"] = "this layout"
     elif best:
-        keys = " ".join(f"{key}={json.dumps(value)}" for key, value in best["keys"].items())
+        settings = " ".join(f"{key}={str(value).lower()}" for key, value in best["keys"].items())
         lines["Suggested"] = (
-            f"{best['layout_text']}: {byte_size(best['memory_per_device'])} each, about "
-            f"{_rough_time(best['seconds'])}\n{'':12}{keys}"
+            f"{best['layout_text']}: {byte_size(best['memory_per_device'])} each, {_speed(best)}"
+            f"\n{'':12}{settings}"
         )
     return "\n".join(f"{name + ':':12}{text}" for name, text in lines.items())

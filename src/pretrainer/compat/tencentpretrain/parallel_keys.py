@@ -12,7 +12,6 @@ from pretrainer.core.files import read_json, user_path
 from pretrainer.parallel.launchers import find_rank_info
 
 _UNSUPPORTED = {
-    "virtual_pipeline_model_parallel_size": "each rank holds consecutive layers. Remove it.",
     "distribute_checkpointed_activations": "each rank keeps its blocks' inputs. Remove it.",
 }
 # DeepSpeed's keys for logging and buffers, and those that TencentPretrain's flags override.
@@ -131,6 +130,11 @@ def launch_keys(settings: Settings) -> tuple[Keys, int]:
     world_size, process_keys = _set_up_ranks(settings)
     sizes = {x: getattr(settings, f"{x}_model_parallel_size") for x in ("tensor", "pipeline")}
     keys |= process_keys | {f"parallel.{name}": size for name, size in sizes.items() if size > 1}
+    if chunks := settings.virtual_pipeline_model_parallel_size:
+        if sizes["pipeline"] == 1:
+            reason = "there is no pipeline to interleave. Remove it."
+            raise settings.unsupported("virtual_pipeline_model_parallel_size", reason)
+        keys["parallel.pipeline_chunks"] = chunks
     dp_size = max(1, world_size // (sizes["tensor"] * sizes["pipeline"]))
     keys["train.batch_size"] = settings.batch_size * dp_size * accumulation
     if accumulation > 1:

@@ -21,11 +21,14 @@ from pretrainer.training.planning.gpu_specs import GPUS, Cluster
 from pretrainer.training.planning.hardware import Hardware, find_hardware, seconds_per_example
 from pretrainer.training.planning.resolve import resolve_from_stats
 from pretrainer.training.planning.resolved_run import ResolvedRun
+from pretrainer.training.planning.scaling_rules import given_model_size
+from pretrainer.training.planning.step_time import step_seconds
 
 HOST_MEMORY = 128e9  # bytes per GPU
-INTRA_NODE_BANDWIDTH, INTER_NODE_BANDWIDTH = 200e9, 25e9  # bytes per second, per GPU
 SAFE_MEMORY_FRACTION = 0.92  # the allocator wastes the rest
 MIN_SPEEDUP = 1.15  # that a more complex layout needs over a simpler one to be suggested
+MIN_CONTEXT_SLICE = 2048  # the fewest tokens of a sequence that a suggestion leaves on a rank
+ASSUMED_STEPS = 10_000  # for a budget in epochs, whose length only the data can tell
 
 
 class _LocalRanks(Comm):
@@ -62,54 +65,15 @@ def cluster_hardware(config: Config, cluster: Cluster, world_size: int) -> Hardw
     return replace(hardware, memory=cluster.memory * 1e9) if cluster.memory else hardware
 
 
-def _seconds_per_step(run: ResolvedRun, gpus_per_node: int) -> float:
-    """Add up the compute, the communication that it does not hide, and the pipeline bubble."""
-    arch, dims, work = run.arch, run.dims, run.examples.work
-    examples_per_rank = -(-run.batch_size // dims.dp)
-    micro_batches = -(-examples_per_rank // run.micro_batch_size)
-    seconds = run.batch_size * seconds_per_example(run.hardware, arch, work)
-    if run.kernels.recompute:
-        seconds *= 4 / 3
-
-    def ring_seconds(size: float, ranks: int, stride: int) -> float:
-        """Time a ring collective. Across nodes, it uses the network cards of all of its GPUs."""
-        local_ranks = max(1, gpus_per_node // stride)
-        bandwidth = INTRA_NODE_BANDWIDTH
-        if ranks > local_ranks:
-            bandwidth = min(bandwidth, local_ranks * INTER_NODE_BANDWIDTH)
-        return size * (ranks - 1) / ranks / bandwidth
-
-    if run.hardware.device.type == "cuda":
-        gradients = run.footprint.gradients
-        fsdp = micro_batches * ring_seconds(2 * gradients * dims.dp_shard, dims.dp_shard, dims.tp)
-        seconds = max(seconds, fsdp) + 0.1 * min(seconds, fsdp)
-        activations = 16 * examples_per_rank * work.tokens * arch.hidden_size * arch.layers
-        seconds += ring_seconds(activations / dims.pp, dims.tp, 1)
-        seconds += ring_seconds(2 * gradients, dims.dp_replicate, dims.dp_shard * dims.tp)
-        if dims.offload:
-            seconds += 3 * micro_batches * gradients / INTER_NODE_BANDWIDTH
-    return seconds * (1 + (dims.pp - 1) / micro_batches)
-
-
-def _resolve(config: Config, stats: DataStats, hardware: Hardware) -> ResolvedRun:
-    parallel_checks.check_config(config, hardware.world_size, new=True)
-    return resolve_from_stats(config, stats, hardware)
-
-
 def _estimate_costs(run: ResolvedRun, gpus_per_node: int) -> dict[str, Any]:
     """Estimate the run's memory and time, under the names that `plan --json` prints."""
     hardware, footprint = run.hardware, run.footprint
-    memory = footprint.peak(
-        run.micro_batch_size,
-        run.examples.max_tokens,
-        recompute=run.kernels.recompute,
-        accumulates=run.batch_size > run.micro_batch_size * run.dims.dp,
-        background=run.background_save,
-    )
+    memory = footprint.peak(run.step, run.background_save)
     fits = sum(memory.values()) <= SAFE_MEMORY_FRACTION * hardware.memory
     if run.dims.offload:
         fits = fits and footprint.state <= SAFE_MEMORY_FRACTION * hardware.host_memory
-    seconds = _seconds_per_step(run, gpus_per_node)
+    work = run.examples.work
+    seconds = step_seconds(footprint, run.step, hardware, work, run.batch_size, gpus_per_node)
     return {
         "memory": {name: round(size) for name, size in memory.items()},
         "memory_per_device": round(sum(memory.values())),
@@ -117,43 +81,63 @@ def _estimate_costs(run: ResolvedRun, gpus_per_node: int) -> dict[str, Any]:
         "fits": fits,
         "checkpoint_bytes": round(footprint.checkpoint),
         "seconds": seconds * run.steps,
-        "tokens_per_second": run.batch_size * run.examples.work.tokens / seconds,
+        "tokens_per_second": run.batch_size * work.tokens / seconds,
     }
 
 
-def _candidate_layouts(world_size: int, gpus_per_node: int) -> Iterator[ParallelConfig]:
-    """Yield the parallel layouts that divide `world_size`, the simpler ones first."""
-    tp_sizes = [size for size in divisors(world_size) if size <= gpus_per_node]
-    for offload, pp, tp in product((False, True), divisors(world_size), tp_sizes):
-        if world_size % (pp * tp):
+def _candidate_layouts(run: ResolvedRun, gpus_per_node: int) -> Iterator[ParallelConfig]:
+    """Yield the parallel layouts that divide the run's ranks, the simpler ones first."""
+    ranks = run.hardware.world_size
+    sizes = divisors(ranks)
+    tp_sizes = [x for x in sizes if x <= gpus_per_node]
+    cp_sizes = [x for x in sizes if x == 1 or run.examples.seq_len >= x * MIN_CONTEXT_SLICE]
+    for offload, pp, tp, cp in product((False, True), sizes, tp_sizes, cp_sizes):
+        if ranks % (pp * tp * cp):
             continue
-        dp = world_size // (pp * tp)
+        weight_ranks = ranks // (pp * tp)
         sharded = ParallelConfig(
-            processes=world_size, shard=True, tensor=tp, pipeline=pp, offload=offload
+            processes=ranks, shard=True, tensor=tp, context=cp, pipeline=pp, offload=offload
         )
-        if not offload:
+        if not offload and (weight_ranks == 1 or pp * tp * cp == 1):
             yield sharded.replace(shard=False)
-        for replicas in divisors(dp):
-            if replicas < dp or offload:
+        for replicas in divisors(weight_ranks):
+            if replicas < weight_ranks or offload:
                 yield sharded.replace(replicas=replicas)
 
 
+def _suggested_keys(parallel: ParallelConfig, given: ParallelConfig) -> dict[str, Any]:
+    """Return the keys that turn the `given` layout into `parallel`."""
+    keys = parallel.model_dump(mode="json", exclude={"processes", "timeout"})
+    return {
+        f"parallel.{key}": value
+        for key, value in keys.items()
+        if value != "auto" or getattr(given, key) != "auto"
+    }
+
+
 def _suggest_layout(
-    config: Config, stats: DataStats, hardware: Hardware, gpus_per_node: int
+    config: Config, stats: DataStats, planned: ResolvedRun, gpus_per_node: int
 ) -> dict[str, Any] | None:
     """Return the fastest layout that fits in memory, preferring simple ones, or None."""
+    hardware, work = planned.hardware, planned.examples.work
+    rules = parallel_checks.LayoutRules(config, planned.arch, new=True)
+    without_overhead = work.tokens / seconds_per_example(hardware, planned.arch, work)
     best: dict[str, Any] | None = None
-    for parallel in _candidate_layouts(hardware.world_size, gpus_per_node):
+    to_beat = 0.0
+    for parallel in _candidate_layouts(planned, gpus_per_node):
+        if to_beat >= without_overhead:
+            break
+        if rules.problem(parallel, hardware.world_size):
+            continue
         try:
-            run = _resolve(config.replace(parallel=parallel), stats, hardware)
-        except UserError:
+            run = resolve_from_stats(config.replace(parallel=parallel), stats, hardware)
+        except UserError:  # with another batch size, `auto` has chosen another model
             continue
         costs = _estimate_costs(run, gpus_per_node)
-        to_beat = MIN_SPEEDUP * best["tokens_per_second"] if best else 0
         if costs["fits"] and costs["tokens_per_second"] > to_beat:
-            keys = parallel.model_dump(mode="json", exclude={"processes", "timeout"})
+            to_beat = MIN_SPEEDUP * costs["tokens_per_second"]
             best = {
-                "keys": {f"parallel.{key}": value for key, value in keys.items()},
+                "keys": _suggested_keys(parallel, config.parallel),
                 "layout_text": str(run.dims),
                 **{x: costs[x] for x in ("memory_per_device", "seconds", "tokens_per_second")},
             }
@@ -161,12 +145,21 @@ def _suggest_layout(
 
 
 def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
-    """Return the result of `pretrainer plan`, without reading the data or allocating the model."""
+    """Return the result of `pretrainer plan`, without reading the data or allocating the model.
+
+    Under a budget in epochs, the steps, the tokens and the seconds are None.
+    """
+    if config.train.epochs and (config.model.path or given_model_size(config.model)):
+        plan = estimate_run(config.replace(train=config.train.with_steps(ASSUMED_STEPS)), cluster)
+        if plan["suggested"]:
+            plan["suggested"]["seconds"] = None
+        return plan | dict.fromkeys(("steps", "tokens", "seconds"))
     stats = assume_data(config)
     hardware = cluster_hardware(config, cluster, cluster.devices or config.parallel.processes)
-    run = _resolve(config, stats, hardware)
+    parallel_checks.check_config(config, hardware.world_size, new=True)
+    run = resolve_from_stats(config, stats, hardware)
     with muted(True):  # each candidate would repeat the config's warnings
-        suggested = _suggest_layout(config, stats, hardware, cluster.per_node)
+        suggested = _suggest_layout(config, stats, run, cluster.per_node)
     return {
         "model": run.arch.summary,
         "parameters": build_on_meta(run.arch).num_parameters,
@@ -182,6 +175,9 @@ def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
         "batch_size": run.batch_size,
         "micro_batch_size": run.micro_batch_size,
         "activation_checkpointing": run.kernels.recompute,
+        "keep_gathered": run.keep_gathered,
+        "defer_reduce": run.defer_reduce,
+        "step_text": run.step_summary,
         "tokens": round(run.steps * run.batch_size * run.examples.work.tokens),
         **_estimate_costs(run, cluster.per_node),
         "suggested": suggested,

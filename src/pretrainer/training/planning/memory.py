@@ -1,20 +1,43 @@
 """Estimates the memory, in bytes, of the rank that needs the most."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.costs import count_block_parameters, count_parameters, trainable_fractions
-from pretrainer.models.parallel_plan import gathered_dtype
+from pretrainer.models.costs import (
+    count_block_parameters,
+    count_parameters,
+    kept_matmul_outputs,
+    trainable_fractions,
+)
+from pretrainer.models.parallel_plan import gathered_dtype, stage_layers
 from pretrainer.nn.loss import CHUNK_LOGITS
 from pretrainer.optim.muon import MAX_STACK_ELEMENTS
 from pretrainer.parallel.config import ParallelDims
-from pretrainer.training.config import Config
+from pretrainer.training.config import Config, Recompute
 from pretrainer.training.planning.hardware import Hardware
 
 RUNTIME = {"cpu": 0.35e9, "gpu": 2e9}  # the libraries; on a GPU, its context and NCCL's buffers
 HEAP_OVERHEAD = 1.4  # the heap that activations take on a CPU, over their size, as measured
 # The optimizer's moments per block parameter and per embedding parameter. AdamW has (2, 2).
 MOMENTS = {"muon": (1, 2), "adafactor": (0, 0)}
+
+
+class Step(NamedTuple):
+    """How a rank runs its share of an optimizer step, as far as that affects memory and time."""
+
+    micro_batch_size: int
+    length: float  # the tokens of the longest example
+    micro_batches: int = 1
+    recompute: Recompute = False
+    keep_gathered: bool = False
+    defer_reduce: bool = False
+
+    @property
+    def tokens(self) -> float:
+        return self.micro_batch_size * self.length
 
 
 @dataclass(frozen=True)
@@ -34,19 +57,32 @@ class Footprint:
         return self.arch.layers + self.arch.decoder_layers
 
     @property
-    def _stage_fraction(self) -> float:
-        """The fraction of the layers that the largest pipeline stage has."""
-        return -(-self._layers // self.dims.pp) / self._layers
+    def itemsize(self) -> int:
+        """The bytes of one number in a matmul."""
+        return 4 if self.precision == "fp32" else 2
+
+    @cached_property
+    def local_layers(self) -> int:
+        """The most layers that a rank of the pipeline has."""
+        pp, stages = self.dims.pp, self.dims.num_stages
+        sizes = [len(stage_layers(self._layers, stage, stages)) for stage in range(stages)]
+        return max(sum(sizes[rank::pp]) for rank in range(pp))
+
+    @property
+    def stage_fraction(self) -> float:
+        return self.local_layers / self._layers
 
     @property
     def _blocks(self) -> float:
         """The number of parameters in this rank's blocks, before FSDP shards them."""
-        return count_block_parameters(self.arch) * self._stage_fraction / self.dims.tp
+        return count_block_parameters(self.arch) * self.stage_fraction / self.dims.tp
 
     @property
     def _embeddings(self) -> float:
         embeddings = count_parameters(self.arch) - count_block_parameters(self.arch)
-        return embeddings / 2 if self.dims.pp > 1 and not self.arch.head.tied else embeddings
+        if self.dims.pp > 1 and not self.arch.head.tied:
+            return embeddings / 2 / self.dims.tp
+        return embeddings / self.dims.tp
 
     def _stored_bytes(self, blocks: float, embeddings: float) -> float:
         """Return the bytes of the fp32 weights and the optimizer's moments for these parameters."""
@@ -71,9 +107,13 @@ class Footprint:
         return self._stored_bytes(self._blocks, self._embeddings) / self.dims.dp_shard
 
     @property
-    def gradients(self) -> float:
+    def unsharded_gradients(self) -> float:
         blocks, embeddings = trainable_fractions(self.arch)
-        return 4 * (self._blocks * blocks + self._embeddings * embeddings) / self.dims.dp_shard
+        return 4 * (self._blocks * blocks + self._embeddings * embeddings)
+
+    @property
+    def gradients(self) -> float:
+        return self.unsharded_gradients / self.dims.dp_shard
 
     @property
     def optimizer_state(self) -> float:
@@ -91,41 +131,93 @@ class Footprint:
         return RUNTIME["cpu" if self.cpu else "gpu"] + (self.state if state_on_device else 0)
 
     @property
-    def gathered(self) -> float:
-        """FSDP's all-gathered weights, and its gradients before their reduce-scatter."""
-        if not self.dims.sharded:
-            return 0
-        block = self._blocks / (self._layers * self._stage_fraction)
-        return 4 * self._embeddings + block * (14 if self.precision == "bf16" else 24)
+    def _gathered_itemsize(self) -> int:
+        return 2 if gathered_dtype(self.arch, self.precision) else 4
 
-    def forward_buffers(self, recompute: bool) -> float:
-        """Return the memory for logits and weight copies, which no micro-batch size changes."""
-        head = 4 * self.arch.output_vocab_size * (self.arch.head_input_size or 0)
-        needed = 2 * head + 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"] + self.gathered
-        gathered_in_bf16 = self.dims.sharded and gathered_dtype(self.arch, self.precision)
-        if self.precision != "fp32" and not (recompute or gathered_in_bf16):
-            needed += 2 * self._blocks * self.dims.pp  # autocast's copies, kept for backward
-        return needed
+    @property
+    def _root(self) -> float:
+        """The parameters of FSDP's root unit, which are whole and fp32 throughout a step."""
+        return self._embeddings if self.arch.head.tied or self.arch.hf_model else 0
+
+    @property
+    def unsharded_weights(self) -> float:
+        """The bytes that FSDP all-gathers for one pass through this rank's part of the model."""
+        units = self._blocks + self._embeddings - self._root
+        return self._gathered_itemsize * units + 4 * self._root
+
+    def sync_buffers(self, step: Step) -> float:
+        """Return the memory of DDP's buckets, or of FSDP's unsharded weights and gradients."""
+        if self.dims.uses_ddp:
+            return self.gradients
+        if not self.dims.uses_fsdp:
+            return 0
+        itemsize, block = self._gathered_itemsize, self._blocks / self.local_layers
+        blocks_trained, embeddings_trained = trainable_fractions(self.arch)
+        # A block runs while the next one is all-gathered into a buffer. Its gradients are copied
+        # into another buffer, while the last block's are still reduce-scattered.
+        weights = itemsize * 3 * block + 4 * self._root
+        if step.keep_gathered:
+            weights = itemsize * block + self.unsharded_weights
+        gradients = (itemsize + 4) * block * blocks_trained
+        if not step.defer_reduce:
+            return weights + gradients + 4 * self._root * embeddings_trained
+        # The sharded gradients appear only as the unsharded ones are freed.
+        on_device = self.cpu or not self.dims.offload
+        return weights + gradients + self.unsharded_gradients - (self.gradients if on_device else 0)
+
+    def _in_flight(self, step: Step) -> float:
+        """Return how many micro-batches' activations this rank's layers hold at once."""
+        pp, chunks = self.dims.pp, self.dims.pp_chunks
+        if chunks == 1:
+            return pp
+        # PyTorch's interleaved schedule runs this many stages before the first backward pass.
+        per_round = step.micro_batches // max(1, step.micro_batches // pp)
+        return min(step.micro_batches, ((chunks - 1) * per_round + 2 * pp - 1) / chunks)
+
+    def weight_copies(self, step: Step) -> float:
+        """Return the memory of autocast's copies of the weights, which the backward pass needs."""
+        gathered_in_bf16 = self.dims.uses_fsdp and self._gathered_itemsize == 2
+        if self.precision == "fp32" or step.recompute or gathered_in_bf16:
+            return 0
+        return 2 * self._blocks * self._in_flight(step)
+
+    @property
+    def _loss_buffers(self) -> float:
+        """The head's gradient and a chunk of logits. `activations` has those of a split head."""
+        head = 4 * self.arch.output_vocab_size * (self.arch.head_input_size or 0) / self.dims.tp
+        return 2 * head + 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"]
+
+    def _pipeline_buffers(self, step: Step) -> float:
+        """Return the memory in which stages receive states and gradients, for every micro-batch."""
+        dims = self.dims
+        if dims.pp == 1:
+            return 0
+        buffers = 2 * dims.pp_chunks - (1 if dims.pp == 2 else 0)  # the ends have one neighbour
+        states = 4 * step.tokens * self.arch.hidden_size / dims.sequence_shards
+        return buffers * step.micro_batches * states
+
+    def forward_buffers(self, step: Step) -> float:
+        """Return the memory that the passes need beside their activations."""
+        for_ranks = self.sync_buffers(step) + self._pipeline_buffers(step)
+        return self._loss_buffers + self.weight_copies(step) + for_ranks
+
+    @property
+    def queries_and_keys(self) -> float:
+        """The features of a token's queries and keys on this rank, which may repeat key heads."""
+        attention, shards = self.arch.attention, self.dims.sequence_shards
+        kv_heads = math.lcm(attention.num_kv_heads, shards)
+        return (attention.num_heads + kv_heads) * attention.head_dim / shards
 
     def block_activations(self, cross_attention: bool = False) -> float:
         """Return the bytes that one block saves for the backward pass, for each token.
 
         The tests check that this is within 15% of a trace of the block.
         """
-        arch, tp = self.arch, self.dims.tp
-        itemsize = 4 if self.precision == "fp32" else 2
+        arch, dims, itemsize = self.arch, self.dims, self.itemsize
         attentions = 2 if cross_attention else 1
-        queries_and_keys = (
-            (arch.attention.num_heads + arch.attention.num_kv_heads) * arch.attention.head_dim / tp
-        )
-        attention = 2 * queries_and_keys * itemsize  # with the values and the output
+        attention = 2 * self.queries_and_keys * itemsize  # with the values and the output
         fused = self.compiled or self.native  # which recomputes the gate's activation
-        ffn = (
-            ((3 if fused else 4) if arch.ffn.gated else 2)
-            * arch.ffn.intermediate_size
-            * itemsize
-            / tp
-        )
+        ffn = ((3 if fused else 4) if arch.ffn.gated else 2) * arch.ffn.intermediate_size * itemsize
         norms = 4 * (attentions + 1)  # each saves the residual stream, which is fp32
         head_norms = itemsize if fused else 4 + (itemsize if arch.attention.qk_norm_weight else 0)
         if arch.hf_model:  # the norms of `transformers` save their outputs too
@@ -135,56 +227,97 @@ class Footprint:
         elif self.cpu and not fused and arch.norm.kind == "plain_rms" and itemsize == 4:
             norms = head_norms = 0  # these save their outputs, which the next layer saves anyway
         if arch.attention.qk_norm:
-            attention += queries_and_keys * head_norms
+            attention += self.queries_and_keys * head_norms
         inputs = attentions + 1  # of the linear layers, each of which autocast gives its own copy
-        if self.precision != "fp32" and not self.compiled:
+        if dims.tp > 1:  # they are all-gathered once for a module, and saved whole
+            inputs *= dims.tp
+        elif self.precision != "fp32" and not self.compiled:
             inputs = 3 * attentions + (2 if arch.ffn.gated else 1)
         masks = attentions + 1 if arch.dropout else 0
-        return attentions * attention + ffn + (norms + inputs * itemsize + masks) * arch.hidden_size
+        others = ffn + (norms + inputs * itemsize + masks) * arch.hidden_size
+        if dims.cp > 1:  # attention's output is saved again after its all-to-all
+            others += self._query_size * itemsize
+        return attentions * attention + others / dims.sequence_shards
 
-    def activations(self, examples: int, length: float, recompute: bool) -> float:
-        """Return the bytes that a micro-batch saves for the backward pass.
+    @property
+    def _query_size(self) -> int:
+        return self.arch.attention.num_heads * self.arch.attention.head_dim
 
-        The first stage of a pipeline holds one micro-batch for each stage.
-        """
-        arch = self.arch
+    def kept_activations(self, recompute: Recompute, cross_attention: bool = False) -> float:
+        """Return the bytes that a block holds between the two passes, for each token."""
+        arch, dims = self.arch, self.dims
+        if not recompute:
+            return self.block_activations(cross_attention)
+        features = 0
+        if recompute == "selective":
+            features = kept_matmul_outputs(arch) + self._query_size  # with attention's output
+            if cross_attention:
+                features = 2 * features - arch.hidden_size
+            if self.compiled and arch.norm.position == "pre":  # nothing reads the MLP's output
+                features -= arch.hidden_size
+            if self.compiled and dims.cp > 1:
+                features += self._query_size
+        return (4 * arch.hidden_size + features * self.itemsize) / dims.sequence_shards
+
+    def activations(self, step: Step) -> float:
+        """Return the bytes that the micro-batches in flight save for the backward pass."""
+        arch, dims = self.arch, self.dims
         if arch.second:  # count a dual encoder as if every token went through the larger tower
             towers = (replace(self, arch=x) for x in (arch.with_settings(second=None), arch.second))
-            return max(x.activations(examples, length, recompute) for x in towers)
-        block = self.block_activations()
-        if recompute:
-            kept = max(arch.layers, arch.decoder_layers) * 4.0 * arch.hidden_size
-        else:  # a token goes through the encoder or through the decoder
-            kept = max(arch.layers * block, arch.decoder_layers * self.block_activations(True))
-        # The block in its backward pass has gradients too. A `transformers` model has whole logits.
-        working = block + (16 * arch.output_vocab_size if arch.hf_model else 0)
-        per_token = working + kept * self._stage_fraction * self.dims.pp
-        return examples * length * per_token * (HEAP_OVERHEAD if self.cpu else 1)
+            return max(x.activations(step) for x in towers)
+        kept = max(  # a token goes through the encoder or through the decoder
+            arch.layers * self.kept_activations(step.recompute),
+            arch.decoder_layers * self.kept_activations(step.recompute, cross_attention=True),
+        )
+        working = self.block_activations()  # the block in its backward pass has gradients too
+        if arch.hf_model:  # it has whole logits
+            working += 16 * arch.output_vocab_size
+        elif dims.tp > 1:  # a rank's logits and their gradient, which eager code joins from chunks
+            logits = (2 if self.compiled else 3) * self.itemsize * arch.output_vocab_size / dims.tp
+            working = max(working, (logits + 8 * arch.hidden_size) / dims.cp)
+        per_token = working + kept * self.stage_fraction * self._in_flight(step)
+        return step.tokens * per_token * (HEAP_OVERHEAD if self.cpu else 1)
+
+    def beyond_proxy(self, step: Step) -> float:
+        """Return how much more memory a step's passes need than those of training/proxy_model.py.
+
+        The proxy splits each sequence as context parallelism does, and has no pipeline.
+        """
+        proxy = replace(self, dims=ParallelDims(cp=self.dims.sequence_shards))
+        in_proxy = proxy.activations(step) + proxy._loss_buffers
+        if self.arch.hf_model:  # whose proxy has fp32 weights
+            in_proxy += proxy.weight_copies(step)
+        return self.activations(step) + self.forward_buffers(step) - in_proxy
 
     @property
     def optimizer_buffers(self) -> float:
         """The memory to reduce-scatter the embeddings or to run Muon, after the backward pass."""
         largest = self.arch.hidden_size * self.arch.ffn.intermediate_size
-        stack = max(largest, min(MAX_STACK_ELEMENTS, self._blocks / self.dims.dp / 3))
-        reduce_scatter = 12 * self._embeddings if self.dims.sharded else 0
+        share = self._blocks / (self.dims.dp * self.dims.cp)
+        stack = max(largest, min(MAX_STACK_ELEMENTS, share / 3))
+        reduce_scatter = 0.0
+        if self.dims.uses_fsdp:  # the root's weights and gradients, or one untied matrix's
+            reduce_scatter = 12 * self._root or 4 * self._embeddings
         return max(reduce_scatter, 20 * stack if self.optimizer == "muon" else 0)
 
-    def peak(
-        self, examples: int, length: float, recompute: bool, accumulates: bool, background: bool
-    ) -> dict[str, float]:
+    def needed(self, step: Step) -> float:
+        """Return an upper estimate of the peak memory, as if no gradient reused an activation's."""
+        return self.static + self.forward_buffers(step) + self.activations(step)
+
+    def peak(self, step: Step, background: bool = False) -> dict[str, float]:
         """Return the components of the peak memory, under the names that `plan --json` prints."""
-        activations = self.activations(examples, length, recompute)
+        activations = self.activations(step)
         runtime = RUNTIME["cpu" if self.cpu else "gpu"]
         resident = self.static - runtime
         # Without gradient accumulation, gradients reuse the memory of freed activations. On a CPU,
         # FSDP's gradients are not on the heap, so they cannot.
-        reuses = resident and not accumulates and not (self.cpu and self.dims.sharded)
+        reuses = resident and step.micro_batches == 1 and not (self.cpu and self.dims.uses_fsdp)
         reused = min(self.gradients, activations) if reuses else 0
         return {
             "weights_and_optimizer": resident - reused,
             "activations": activations,
             "buffers": max(
-                self.forward_buffers(recompute), self.optimizer_buffers + reused - activations
+                self.forward_buffers(step), self.optimizer_buffers + reused - activations
             ),
             "copy_for_saving": self.snapshot if background and self.cpu else 0,
             "runtime": runtime,

@@ -1,132 +1,304 @@
-"""Rejects a parallel layout that does not suit the model or the batch, and suggests a fix."""
+"""Refuses a parallel layout that cannot work, and finds the nearest one that can.
+
+Every fix that an error offers has itself passed all of the checks.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
 
+from pretrainer.core.console import muted, pluralize
 from pretrainer.core.errors import UserError
+from pretrainer.core.files import user_path
+from pretrainer.core.hub import is_hub_name
+from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.compose import compose
-from pretrainer.models.families.sizes import MODEL_SIZES
+from pretrainer.models.compose import adjust_pretrained, compose
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import (
+    FSDP_KEYS,
+    ParallelConfig,
     ParallelDims,
     build_parallel_dims,
     divisors,
-    format_multiples,
-    format_nearest,
 )
 from pretrainer.training.config import Config
+from pretrainer.training.planning.scaling_rules import given_model_size
 
-_TP_SPLIT_KEYS = ("heads", "kv_heads", "ffn_width")
-
-
-def _check_sizes(sizes: Mapping[str, object], dims: ParallelDims) -> None:
-    """Check that the model's sizes divide among the ranks. Sizes still at `auto` are skipped."""
-    split = {key: size for key in _TP_SPLIT_KEYS if isinstance(size := sizes[key], int)}
-    for key, size in split.items():
-        if size % dims.tp:
-            tp_sizes = divisors(math.gcd(*split.values(), dims.world_size // dims.pp))
-            raise UserError(
-                f"parallel.tensor: {dims.tp} does not divide model.{key}={size}. Set it to "
-                f"{format_nearest(dims.tp, tp_sizes)}, or model.{key} to "
-                f"{format_multiples(size, dims.tp)}."
-            )
-    layers = sizes["layers"]
-    if isinstance(layers, int) and layers < dims.pp:
-        stages = max(x for x in divisors(dims.world_size // dims.tp) if x <= layers)
-        raise UserError(
-            f"parallel.pipeline: {dims.pp} stages need as many layers, and the model has "
-            f"{layers}. Set it to {stages}."
-        )
+_SPLITS = ("tensor", "context", "pipeline")
+_SIZE_KEYS = (*_SPLITS, "replicas")  # each of which takes a factor of the ranks
 
 
-def check_batch_size(size: int, dims: ParallelDims, allow_uneven: bool) -> None:
-    """Check that the batch divides among the data-parallel ranks.
-
-    `allow_uneven` lets some ranks get one example less. It is for a resumed run, whose batch size
-    the user cannot change.
-    """
-    min_size = dims.dp * dims.pp
-    if size >= min_size and (size % dims.dp == 0 or (allow_uneven and dims.pp == 1)):
-        return
-    fixes = []
-    if not allow_uneven:
-        fixes.append(
-            f"set it to {format_multiples(size, dims.dp) if size > min_size else min_size}"
-        )
-    world_sizes = [dp * dims.tp * dims.pp for dp in divisors(size) if size // dp >= dims.pp]
-    if world_sizes:
-        fixes.append(f"run {format_nearest(dims.world_size, world_sizes)} ranks")
-    else:
-        fixes.append("use fewer stages")
-    stages = f", with one for each of {dims.pp} stages" if dims.pp > 1 else ""
-    raise UserError(
-        f"train.batch_size: {size} examples do not divide among {dims.dp} data-parallel ranks"
-        f"{stages}. {', or '.join(fixes).capitalize()}."
-    )
+def can_schedule(micro_batches: int, dims: ParallelDims) -> bool:
+    """Return whether PyTorch's pipeline schedule takes this number of micro-batches."""
+    rounds = micro_batches // dims.pp
+    return rounds > 0 and (dims.pp_chunks == 1 or micro_batches % rounds == 0)
 
 
 def round_batch_size(size: int, dims: ParallelDims) -> int:
     """Round an `auto` batch size up only if the layout requires it, as that changes the result."""
-    if dims.pp > 1:
-        size = -(-size // dims.dp) * dims.dp
-    return max(size, dims.dp * dims.pp)
+    if dims.pp == 1:
+        return max(size, dims.dp)
+    per_rank = -(-size // dims.dp)
+    while not can_schedule(per_rank, dims):
+        per_rank += 1
+    return per_rank * dims.dp
 
 
-def check_config(config: Config, world_size: int, new: bool) -> None:
-    """Make the checks that need only the config, so they can run before any process is started."""
-    dims = build_parallel_dims(config.parallel, world_size)
-    name, model = config.objective.name, config.model
-    _check_sizes(model.model_dump(), dims)
+def _why_objective_cannot(name: str, key: str) -> str | None:
+    """Return why the objective rules out one of `_SPLITS`, or None."""
     objective = OBJECTIVES[name]
-    if dims.pp > 1 and objective.is_task:
-        raise UserError(f"parallel.pipeline: the task {name} has none. Use parallel.shard=true.")
-    if dims.pp > 1 and objective.step is not Objective.step:
-        raise UserError(
-            f"parallel.pipeline: the objective {name} has a `step` of its own, which a pipeline's "
-            "schedule would bypass. Remove parallel.pipeline, or override `loss` instead."
-        )
-    if dims.tp > 1 and objective.requirements.is_contrastive:
-        raise UserError(
-            f"parallel.tensor: {name} compares the examples of all ranks, so each rank needs its "
-            "own. Use parallel.shard=true."
-        )
-    layers, width = MODEL_SIZES.get(model.size, (dims.pp, model.width))
-    is_new_text_model = not model.path and objective.requirements.modality == "text"
-    if dims.tp * dims.pp > 1 and width != "auto" and is_new_text_model:
-        # The number of heads follows from the width alone, so placeholders serve for the data.
-        labels = ("a", "b") if "cls" in objective.heads else ()
-        check_model(
-            compose(model, objective.static_model_requirements(name, 2, 2, labels), layers, width),
-            dims,
-        )
-    if config.train.batch_size != "auto":
-        check_batch_size(config.train.batch_size, dims, allow_uneven=not new)
+    if key == "pipeline":
+        reasons = {
+            "is a task, which a pipeline does not run": objective.is_task,
+            "has a `step` of its own, which a pipeline's schedule would bypass": (
+                objective.step is not Objective.step
+            ),
+        }
+    else:
+        reasons = {
+            "compares the examples of all ranks, so each rank needs its own": (
+                objective.requirements.is_contrastive
+            ),
+            "needs a model that embeds image patches or speech": (
+                objective.requirements.modality != "text"
+            ),
+        }
+    return next((f"the objective {name} {x}" for x, applies in reasons.items() if applies), None)
 
 
-def _why_unsupported(arch: Architecture, key: str) -> str | None:
-    """Return why the model cannot use `parallel.tensor` or `parallel.pipeline`, or None."""
+def _why_model_cannot(arch: Architecture, key: str) -> str | None:
+    """Return why the model rules out one of `_SPLITS`, or None."""
     causal = arch.encoder == "transformer" and arch.mask != "fully_visible"
     pipeline = key == "pipeline"
     reasons = {
         "uses the transformers implementation": arch.hf_model,
-        "has adapters": not pipeline and arch.finetuning.lora,
+        "has adapters": key == "tensor" and arch.finetuning.lora,
         "has stages with nothing to train": pipeline and arch.finetuning.trainable != "all",
         "is not a causal Transformer": not causal or arch.decoder_layers or arch.dual,
+        "embeds image patches or speech": not pipeline and arch.modality != "text",
         "has residual attention": arch.attention.residual,
         "shares one block among its layers": pipeline and arch.share_layers,
         "has relative positions": pipeline and "relative" in arch.positions.kinds,
     }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+    return next((f"this model {x}" for x, applies in reasons.items() if applies), None)
 
 
-def check_model(arch: Architecture, dims: ParallelDims) -> None:
-    """Check that the model supports the layout's tensor and pipeline parallelism."""
-    for key, size in (("tensor", dims.tp), ("pipeline", dims.pp)):
-        if size > 1 and (reason := _why_unsupported(arch, key)):
-            raise UserError(
-                f"parallel.{key}: this model {reason}. Remove parallel.{key}; sharding serves "
-                "every model."
+def _why_ranks_do_not_divide(parallel: ParallelConfig, ranks: int) -> str | None:
+    # Replicas and context-parallel groups are two divisions of the same data-parallel ranks.
+    for keys in (("tensor", "pipeline", "replicas"), ("tensor", "pipeline", "context")):
+        remaining = ranks
+        for key in keys:
+            size = getattr(parallel, key)
+            if remaining % size:
+                available = pluralize(ranks, "rank")
+                if remaining != ranks:
+                    available = f"the {pluralize(remaining, 'group')} that {available} leave"
+                return f"parallel.{key}: {size} does not divide {available}"
+            remaining //= size
+    return None
+
+
+@dataclass(frozen=True)
+class LayoutRules:
+    """What a run requires of its layout, as far as the run is known."""
+
+    config: Config
+    arch: Architecture | None
+    new: bool  # a resumed run cannot change its batch size, and may split it unevenly
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """The model's sizes that a layout has to divide, without those that are still `auto`."""
+        keys = ("heads", "kv_heads", "ffn_width", "layers")
+        if self.arch:
+            return {key: self.arch.setting(key) for key in keys}
+        return {key: x for key in keys if isinstance(x := getattr(self.config.model, key), int)}
+
+    @cached_property
+    def _unsupported(self) -> dict[str, str]:
+        """The keys that must be 1, each with the reason."""
+        reasons = {}
+        for key in _SPLITS:
+            reason = _why_objective_cannot(self.config.objective.name, key)
+            if self.arch:
+                reason = reason or _why_model_cannot(self.arch, key)
+            if reason:
+                reasons[key] = reason
+        return reasons
+
+    def _why_model_does_not_divide(self, dims: ParallelDims) -> str | None:
+        sizes = self._sizes
+        for key in ("heads", "kv_heads", "ffn_width"):
+            if sizes.get(key, 0) % dims.tp:
+                return f"parallel.tensor: {dims.tp} does not divide model.{key}={sizes[key]}"
+        if sizes.get("heads", 0) % dims.sequence_shards:
+            tensor = f" x parallel.tensor={dims.tp}" if dims.tp > 1 else ""
+            heads = sizes["heads"]
+            return f"parallel.context: {dims.cp}{tensor} does not divide model.heads={heads}"
+        if sizes.get("layers", math.inf) < dims.num_stages:
+            key = "pipeline" if sizes["layers"] < dims.pp else "pipeline_chunks"
+            return (
+                f"parallel.{key}: {dims.num_stages} stages need as many layers, and the model has "
+                f"{sizes['layers']}"
             )
-    _check_sizes(arch.model_dump(), dims)
+        return None
+
+    def _suits_model(self, key: str, size: int) -> bool:
+        """Return whether one of `_SIZE_KEYS` may have this size, if the others are 1."""
+        tp, cp, pp = (size if x == key else 1 for x in _SPLITS)
+        dims = ParallelDims(pp=pp, dp_shard=cp, tp=tp, cp=cp)
+        return key not in self._unsupported and not self._why_model_does_not_divide(dims)
+
+    def _why_batch_does_not_divide(self, dims: ParallelDims) -> str | None:
+        size = self.config.train.batch_size
+        if size == "auto":
+            return None
+        per_rank, left_over = divmod(size, dims.dp)
+        if not per_rank or (left_over and (self.new or dims.pp > 1)):
+            return (
+                f"train.batch_size: {size} examples do not divide among {dims.dp} data-parallel "
+                "ranks"
+            )
+        if can_schedule(per_rank, dims):
+            return None
+        need = f"need at least {dims.pp}"
+        if per_rank > dims.pp:
+            need = f"that interleave need equal rounds of {dims.pp} or more"
+        return (
+            f"train.batch_size: {size} gives each pipeline {pluralize(per_rank, 'example')}, and "
+            f"{dims.pp} ranks {need}"
+        )
+
+    def _idle_fsdp_keys(self, parallel: ParallelConfig, ranks: int) -> list[str]:
+        """Return the keys that are set in vain. A resume may have them from its old layout."""
+        if not self.new or build_parallel_dims(parallel, ranks, large=True).uses_fsdp:
+            return []
+        return [key for key in FSDP_KEYS if getattr(parallel, key) is True]
+
+    def problem(self, parallel: ParallelConfig, ranks: int) -> str | None:
+        """Return the key and the cause of the first rule that a layout breaks, or None."""
+        for key, reason in self._unsupported.items():
+            if getattr(parallel, key) > 1:
+                return f"parallel.{key}: {reason}"
+        if problem := _why_ranks_do_not_divide(parallel, ranks):
+            return problem
+        dims = build_parallel_dims(parallel, ranks)
+        if dims.pp_chunks > 1 and dims.pp == 1:
+            return "parallel.pipeline_chunks: there is no pipeline to interleave"
+        problem = self._why_model_does_not_divide(dims) or self._why_batch_does_not_divide(dims)
+        if not problem and (keys := self._idle_fsdp_keys(parallel, ranks)):
+            return f"parallel.{keys[0]}: this layout does not use FSDP, so the key has no effect"
+        return problem
+
+    def _nearest_layout(self, ranks: int) -> dict[str, Any] | None:
+        """Return the fewest and smallest changes that make the layout work on `ranks`, or None."""
+        given = self.config.parallel
+
+        def options(key: str) -> list[int]:
+            may_grow = key in _SPLITS and self.arch is not None  # or the checks could not tell
+            sizes = [x for x in divisors(ranks) if may_grow or x <= getattr(given, key)]
+            return [x for x in sizes if x == 1 or self._suits_model(key, x)]
+
+        choices = {key: options(key) for key in _SIZE_KEYS}
+        if given.pipeline_chunks != "auto":
+            most = min(given.pipeline_chunks, self._sizes.get("layers", given.pipeline_chunks))
+            choices["pipeline_chunks"] = list(range(1, most + 1))
+        candidates = [
+            {key: x for key, x in zip(choices, sizes, strict=True) if x != getattr(given, key)}
+            for sizes in product(*choices.values())
+            if ranks % math.prod(sizes[: len(_SPLITS)]) == 0
+        ]
+
+        def distance(changes: dict[str, int]) -> tuple[bool, int, float]:
+            ratios = [abs(math.log(x / getattr(given, key))) for key, x in changes.items()]
+            adds_a_kind = any(getattr(given, key) == 1 for key in changes)
+            return adds_a_kind, len(changes), round(sum(ratios), 6)
+
+        unset = dict.fromkeys(FSDP_KEYS, "auto")
+        for changes in sorted(candidates, key=distance):
+            parallel = given.replace(**changes)
+            if not self.problem(parallel.replace(**unset), ranks):
+                return changes | dict.fromkeys(self._idle_fsdp_keys(parallel, ranks), "auto")
+        return None
+
+    def _nearest_batch_sizes(self, ranks: int) -> Iterator[int]:
+        """Yield the batch size below and the one above with which the layout works as it is."""
+        config, size = self.config, self.config.train.batch_size
+        if not self.new or size == "auto" or _why_ranks_do_not_divide(config.parallel, ranks):
+            return
+        dims = build_parallel_dims(config.parallel, ranks)
+        below = range(size // dims.dp * dims.dp, 0, -dims.dp)
+        smaller = next((x for x in below if can_schedule(x // dims.dp, dims)), None)
+        larger = round_batch_size(-(-size // dims.dp) * dims.dp, dims)
+        for other in filter(None, (smaller, larger)):
+            changed = config.replace(train=config.train.replace(batch_size=other))
+            if not replace(self, config=changed).problem(config.parallel, ranks):
+                yield other
+
+    def _nearest_ranks(self, ranks: int) -> Iterator[int]:
+        """Yield the number of ranks below and the one above on which the layout works as it is."""
+        parallel = self.config.parallel
+        unit = parallel.tensor * parallel.pipeline * math.lcm(parallel.context, parallel.replicas)
+        below = ranks // unit * unit
+        for counts in (range(below, 0, -unit), range(below + unit, 2 * ranks + unit + 1, unit)):
+            if count := next((x for x in counts if not self.problem(parallel, x)), None):
+                yield count
+
+    def _fixes(self, ranks: int) -> list[str]:
+        def as_keys(changes: dict[str, Any]) -> str:
+            return " ".join(f"parallel.{key}={value}" for key, value in changes.items())
+
+        fixes = [f"set train.batch_size={size}" for size in self._nearest_batch_sizes(ranks)]
+        if changes := self._nearest_layout(ranks):
+            fixes.append(f"set {as_keys(changes)}")
+        fixes += [f"run {pluralize(count, 'rank')}" for count in self._nearest_ranks(ranks)]
+        while not fixes:  # the layout and the ranks both have to change. One rank always works
+            ranks -= 1
+            if changes := self._nearest_layout(ranks):
+                fixes.append(f"run {pluralize(ranks, 'rank')} with {as_keys(changes)}")
+        return fixes
+
+    def check(self, ranks: int) -> None:
+        """Raise if the config's layout cannot work on `ranks`, with the nearest that can."""
+        if problem := self.problem(self.config.parallel, ranks):
+            fixes = ", or ".join(self._fixes(ranks))
+            if "run " in fixes:
+                fixes += ". The ranks come from parallel.processes or your launcher"
+            raise UserError(f"{problem}. {fixes[0].upper()}{fixes[1:]}.")
+
+
+def _foresee_architecture(config: Config, new: bool) -> Architecture | None:
+    """Return the model that the config describes, or None if that depends on the data.
+
+    Placeholders stand for the vocabulary, the length and the labels, which no layout depends on.
+    """
+    model, name = config.model, config.objective.name
+    objective = OBJECTIVES[name]
+    if objective.requirements.modality != "text":
+        return None
+    labels = ("a", "b") if {"cls", "tag"} & set(objective.heads) else ()
+    # A mistake in the model's own keys is reported later, with the real data.
+    with suppress(UserError), muted(True):
+        if not model.path:
+            size = given_model_size(model)
+            required = objective.static_model_requirements(name, 2, 2, labels)
+            return compose(model, required, *size) if size else None
+        if user_path(model.path).is_dir() or (new and is_hub_name(model.path)):
+            base = find_model(model.path, weights=False, implementation=model.implementation).arch
+            required = objective.static_model_requirements(name, base.vocab_size, 2, labels)
+            return adjust_pretrained(model, required, base)
+    return None
+
+
+def check_config(config: Config, world_size: int, new: bool) -> None:
+    """Make the checks that need no data, so that they can run before any process is started."""
+    rules = LayoutRules(config, None, new)
+    is_split = any(getattr(config.parallel, key) > 1 for key in _SPLITS)
+    if is_split or rules.problem(config.parallel, world_size):
+        LayoutRules(config, _foresee_architecture(config, new), new).check(world_size)

@@ -18,11 +18,10 @@ from pretrainer.parallel.config import ParallelDims
 from pretrainer.tasks.base import Task
 from pretrainer.training.config import Config, TrainConfig
 from pretrainer.training.inputs.corpora import PreparedData
-from pretrainer.training.planning import kernel_choice, parallel_checks, sizing, speed
+from pretrainer.training.planning import kernel_choice, sizing, speed
 from pretrainer.training.planning.data_stats import DataStats, ExampleStats, measure_data
 from pretrainer.training.planning.hardware import (
     Hardware,
-    device_label,
     find_hardware,
     seconds_per_example,
 )
@@ -56,12 +55,13 @@ def resolve_run(
     else:
         precision = manifest.config["train"]["precision"]
         hardware = find_hardware(config.train.replace(precision=precision), comm)
-        dims = speed.choose_parallel_dims(config, manifest.architecture, hardware)
-        if manifest.device == device_label(hardware, dims):
-            same_device_run = manifest
-        resumed = manifest.resumed_config(config, same_device=same_device_run is not None)
-        plan = Plan(sizing.with_absolute_paths(resumed), manifest.architecture)
-        parallel_checks.check_batch_size(int(resumed.train.batch_size), dims, allow_uneven=True)
+        arch = manifest.architecture
+        resumed = manifest.resumed_config(config, same_device=False)
+        dims = speed.choose_parallel_dims(resumed, arch, hardware, new=False)
+        if previous_dims := speed.find_previous_dims(config, arch, hardware, manifest.device):
+            dims, same_device_run = previous_dims, manifest
+            resumed = manifest.resumed_config(config, same_device=True)
+        plan = Plan(sizing.with_absolute_paths(resumed), arch)
     sampler = data.batch_sampler(plan.config)
     examples = ExampleStats.from_sampler(sampler)
 
@@ -77,7 +77,9 @@ def resolve_run(
         path = pin_revision(data.base.name, data.base.folder)
         stored = stored.replace(model=stored.model.replace(path=path))
     plan = replace(plan, config=stored)
-    plan = _with_train(plan, speed.choose_speed_keys(plan, hardware, dims, examples))
+    if not same_device_run:
+        dims = speed.choose_pipeline_chunks(plan, hardware, dims, examples)
+    plan = replace(plan, config=speed.choose_speed_keys(plan, hardware, dims, examples))
     backends = kernel_choice.choose_backends(hardware, same_device_run)
     return _derive(plan, hardware, dims, examples, backends), sampler
 
@@ -92,7 +94,8 @@ def resolve_from_stats(config: Config, stats: DataStats, hardware: Hardware) -> 
     plan = sizing.make_plan(config, stats, hardware)
     dims = speed.choose_parallel_dims(config, plan.arch, hardware)
     examples = stats.examples_for(plan.config)
-    plan = _with_train(plan, speed.choose_speed_keys(plan, hardware, dims, examples))
+    dims = speed.choose_pipeline_chunks(plan, hardware, dims, examples)
+    plan = replace(plan, config=speed.choose_speed_keys(plan, hardware, dims, examples))
     return _derive(plan, hardware, dims, examples, Backends())
 
 
@@ -102,7 +105,14 @@ def with_arch(run: ResolvedRun, arch: Architecture) -> ResolvedRun:
 
 def with_train_keys(run: ResolvedRun, **changes: Any) -> ResolvedRun:
     """Return the run with other values for some keys of its `train` section."""
-    return _with_plan(run, _with_train(run.plan, run.config.train.replace(**changes)))
+    config = run.config.replace(train=run.config.train.replace(**changes))
+    return _with_plan(run, replace(run.plan, config=config))
+
+
+def with_parallel_keys(run: ResolvedRun, **changes: Any) -> ResolvedRun:
+    """Return the run with other values for keys of `parallel` that leave its layout as it is."""
+    config = run.config.replace(parallel=run.config.parallel.replace(**changes))
+    return _with_plan(run, replace(run.plan, config=config))
 
 
 def with_timing(run: ResolvedRun, seconds_per_step: float) -> ResolvedRun:
@@ -118,10 +128,6 @@ def with_timing(run: ResolvedRun, seconds_per_step: float) -> ResolvedRun:
         )
     config = plan.config.replace(train=plan.config.train.with_steps(steps))
     return _with_plan(run, Plan(config, plan.arch))
-
-
-def _with_train(plan: Plan, train: TrainConfig) -> Plan:
-    return replace(plan, config=plan.config.replace(train=train))
 
 
 def _with_plan(run: ResolvedRun, plan: Plan) -> ResolvedRun:
@@ -222,6 +228,6 @@ def _derive(
         checkpoint_every=value_or(config.checkpoint.every, checkpoint_every),
         background_save=value_or(config.checkpoint.background, background_save),
         workers=value_or(config.data.workers, workers),
-        keep_gathered=value_or(config.parallel.keep_gathered, False),
-        defer_reduce=value_or(config.parallel.defer_reduce, False),
+        keep_gathered=dims.uses_fsdp and config.parallel.keep_gathered is True,
+        defer_reduce=dims.uses_fsdp and config.parallel.defer_reduce is True,
     )

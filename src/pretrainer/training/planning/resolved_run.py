@@ -12,7 +12,7 @@ from pretrainer.parallel.config import ParallelDims
 from pretrainer.training.config import Config
 from pretrainer.training.planning.data_stats import ExampleStats
 from pretrainer.training.planning.hardware import Hardware, device_label
-from pretrainer.training.planning.memory import Footprint, estimate_footprint
+from pretrainer.training.planning.memory import Footprint, Step, estimate_footprint
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Plan:
     """The choices that a run stores in run.json and keeps when it resumes.
 
     Some keys of `config` stay `auto`, so that a resume on other hardware decides them again: the
-    sharding, the intervals, background saving and the number of workers.
+    sharding, the pipeline's chunks, the intervals, background saving and the number of workers.
     """
 
     config: Config
@@ -96,6 +96,30 @@ class ResolvedRun:
     @property
     def footprint(self) -> Footprint:
         return estimate_footprint(self.config, self.arch, self.hardware, self.dims)
+
+    @property
+    def step(self) -> Step:
+        """How the busiest rank runs an optimizer step."""
+        return Step(
+            micro_batch_size=self.micro_batch_size,
+            length=self.examples.max_tokens,
+            micro_batches=math.ceil(self.batch_size / (self.dims.dp * self.micro_batch_size)),
+            recompute=self.kernels.recompute,
+            keep_gathered=self.keep_gathered,
+            defer_reduce=self.defer_reduce,
+        )
+
+    @property
+    def step_summary(self) -> str:
+        """Name the settings that trade memory for time, for the banner and for `plan`."""
+        choices = {
+            f"micro-batch {self.micro_batch_size}": True,
+            "activation checkpointing": self.kernels.recompute is True,
+            "selective activation checkpointing": self.kernels.recompute == "selective",
+            "weights all-gathered once a step": self.keep_gathered,
+            "gradients reduced once a step": self.defer_reduce,
+        }
+        return ", ".join(text for text, chosen in choices.items() if chosen)
 
     @property
     def device_label(self) -> str:

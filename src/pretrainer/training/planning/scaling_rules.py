@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from pretrainer.core.config import value_or
 from pretrainer.models.architecture import Architecture
+from pretrainer.models.config import ModelConfig
 from pretrainer.models.costs import count_block_parameters
+from pretrainer.models.families.sizes import MODEL_SIZES
 from pretrainer.optim.config import OptimConfig
 from pretrainer.training.config import Config
 
@@ -20,6 +22,16 @@ LR_FLOORS = {"tri_stage": 0.05}
 # By `model.trainable`. When few of a pretrained model's weights train, each must move further.
 LR_FACTORS = {"all": 1, "adapters": 5, "embeddings": 5, "new_embeddings": 5}
 POLYNOMIAL_END_LR = 1e-7  # as in `transformers`
+
+
+def given_model_size(model: ModelConfig) -> tuple[int, int] | None:
+    """Return a new model's default layers and width, or None if the budget has to decide them."""
+    if model.size != "auto":
+        return MODEL_SIZES[model.size]
+    if (width := model.width) == "auto":
+        return None
+    # Take the depth of the standard size with the nearest width.
+    return min(reversed(AUTO_SIZES), key=lambda size: abs(size[1] - width))
 
 
 def max_vocab_size(config: Config) -> int:

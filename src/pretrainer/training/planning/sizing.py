@@ -153,11 +153,8 @@ class _Sizer:
             given = (model.layers, model.width)
             if "auto" not in given and given != MODEL_SIZES[model.size]:
                 warn("model.size is unused, since model.layers and width override it.")
-            return build(*MODEL_SIZES[model.size])
-        if model.width != "auto":  # take the depth of the standard size with the nearest width
-            width = model.width
-            sizes = reversed(scaling_rules.AUTO_SIZES)
-            return build(*min(sizes, key=lambda size: abs(size[1] - width)))
+        if size := scaling_rules.given_model_size(model):
+            return build(*size)
         return scaling_rules.pick_architecture(build, self.useful_tokens, self._fits_in_memory)
 
 

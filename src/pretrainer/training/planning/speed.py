@@ -1,21 +1,30 @@
 """Chooses the settings that change speed, memory and rounding, but not what a run learns."""
 
 import math
+from bisect import bisect_right
+from dataclasses import replace
+from itertools import product
 
 from pretrainer.core.config import Auto, value_or
-from pretrainer.core.console import byte_size, quantity
+from pretrainer.core.console import byte_size, quantity, warn
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.costs import count_parameters
 from pretrainer.objectives.config import OBJECTIVES
-from pretrainer.parallel.config import ParallelDims, build_parallel_dims, divisors
+from pretrainer.parallel.config import FSDP_KEYS, ParallelDims, build_parallel_dims, divisors
 from pretrainer.parallel.launchers import usable_cores
-from pretrainer.training.config import Config, TrainConfig
-from pretrainer.training.planning import parallel_checks
+from pretrainer.training.config import Config, Recompute
 from pretrainer.training.planning.data_stats import ExampleStats
-from pretrainer.training.planning.hardware import Hardware, seconds_per_example
-from pretrainer.training.planning.memory import Footprint, adamw_state_bytes, estimate_footprint
+from pretrainer.training.planning.hardware import Hardware, device_label, seconds_per_example
+from pretrainer.training.planning.memory import (
+    Footprint,
+    Step,
+    adamw_state_bytes,
+    estimate_footprint,
+)
+from pretrainer.training.planning.parallel_checks import LayoutRules, can_schedule
 from pretrainer.training.planning.resolved_run import Plan, ResolvedRun
+from pretrainer.training.planning.step_time import step_seconds
 
 # The seconds of training that repay about 40 seconds of compilation. Compiling saves an eighth of
 # an fp32 step, and more in 16 bits, where matmuls are a smaller part of the step.
@@ -26,19 +35,48 @@ MIN_FILL_TO_COMPILE = 0.85  # compiled code pads to one shape, which slows short
 MIN_CPU_TOKENS, MAX_CPU_TOKENS = 1024, 2560
 MAX_CPU_ACTIVATIONS = 1e9
 MAX_GPU_TOKENS = 65536
+# From this many numbers in a micro-batch's hidden states, a larger one makes matmuls little faster.
+FULL_MICRO_BATCH = 4096 * 4096
+MAX_PIPELINE_CHUNKS = 4
+MIN_CHUNK_SPEEDUP = 1.02  # that more pipeline chunks must promise, for their memory and traffic
+# The fraction of a CPU's memory up to which FSDP may keep whole weights and gradients. It is low
+# because a CPU has no trial step: running out of memory kills the process.
+SPARE_CPU_MEMORY = 0.25
 USABLE_MEMORY = 0.85  # the fraction of a device's memory that `auto` plans to fill
 SHARD_ABOVE = 0.25  # the fraction of a device's memory in weights, gradients and optimizer state
 MIN_BACKGROUND_BYTES = 2**26  # a smaller checkpoint is written in a moment
 MAX_MEDIA_WORKERS, MAX_TEXT_WORKERS = 8, 2
 
 
-def choose_parallel_dims(config: Config, arch: Architecture, hardware: Hardware) -> ParallelDims:
-    """Return the run's parallel layout. `parallel.shard=auto` picks FSDP for a large model."""
-    state_bytes = adamw_state_bytes(arch) / (config.parallel.tensor * config.parallel.pipeline)
-    large = state_bytes > SHARD_ABOVE * hardware.memory
-    dims = build_parallel_dims(config.parallel, hardware.world_size, large)
-    parallel_checks.check_model(arch, dims)
-    return dims
+def choose_parallel_dims(
+    config: Config, arch: Architecture, hardware: Hardware, new: bool = True
+) -> ParallelDims:
+    """Check and return the run's layout, in which `parallel.pipeline_chunks=auto` is still 1."""
+    LayoutRules(config, arch, new).check(hardware.world_size)
+    large = adamw_state_bytes(arch) > SHARD_ABOVE * hardware.memory
+    return build_parallel_dims(config.parallel, hardware.world_size, large)
+
+
+def find_previous_dims(
+    config: Config, arch: Architecture, hardware: Hardware, label: str
+) -> ParallelDims | None:
+    """Return the layout that a run's device label names, if the hardware and config allow it.
+
+    A resume then keeps that layout, whatever `auto` would choose for a new run.
+    """
+    parallel = config.parallel
+    shards = [parallel.shard]
+    if parallel.shard == "auto" and parallel.replicas == 1:
+        shards += [True] if parallel.offload else [True, False]
+    chunk_counts = [parallel.pipeline_chunks]
+    if parallel.pipeline_chunks == "auto" and parallel.pipeline > 1:
+        chunk_counts += range(2, arch.layers // parallel.pipeline + 1)
+    for shard, chunks in product(shards, chunk_counts):
+        keys = parallel.replace(shard=shard, pipeline_chunks=chunks)
+        dims = build_parallel_dims(keys, hardware.world_size)
+        if device_label(hardware, dims) == label:
+            return dims
+    return None
 
 
 def choose_micro_batch_size(
@@ -47,12 +85,24 @@ def choose_micro_batch_size(
     """Return the requested size, or one up to `limit` that preferably splits the batch evenly."""
     per_rank = -(-batch_size // dims.dp)
     if dims.pp > 1:  # a pipeline needs equal micro-batches, and enough to keep its stages busy
-        limit = min(value_or(requested, min(limit, per_rank / (4 * dims.pp))), per_rank / dims.pp)
-    even = max(size for size in divisors(per_rank) if size == 1 or size <= limit)
+        limit = value_or(requested, min(limit, per_rank / (4 * dims.pp)))
+    sizes = (x for x in divisors(per_rank) if x <= limit and can_schedule(per_rank // x, dims))
+    even = max(sizes, default=1)
     if dims.pp > 1:
         return even
     default = even if even >= min(limit, per_rank) / 2 else int(limit)
     return min(per_rank, value_or(requested, default))
+
+
+def recompute_levels(arch: Architecture) -> list[Recompute]:
+    """Return the model's values of `train.activation_checkpointing`, from the fastest."""
+    # A `transformers` class may change a kept result in place, which PyTorch refuses.
+    return [False, True] if arch.hf_model else [False, "selective", True]
+
+
+def full_micro_batch_size(arch: Architecture, dims: ParallelDims, length: float) -> int:
+    """Return the micro-batch size above which memory is better spent on saving FSDP's traffic."""
+    return math.ceil(FULL_MICRO_BATCH * dims.cp / (arch.hidden_size * length))
 
 
 def _worth_compiling(plan: Plan, hardware: Hardware, examples: ExampleStats) -> bool:
@@ -71,31 +121,106 @@ def _worth_compiling(plan: Plan, hardware: Hardware, examples: ExampleStats) -> 
     return well_filled and seconds >= MIN_SECONDS_TO_COMPILE[hardware.precision]
 
 
-def choose_speed_keys(
-    plan: Plan, hardware: Hardware, dims: ParallelDims, examples: ExampleStats
-) -> TrainConfig:
-    """Fill in `train.compile`, `train.micro_batch_size` and `train.activation_checkpointing`."""
+def _choose_step(
+    config: Config, footprint: Footprint, hardware: Hardware, examples: ExampleStats
+) -> Step:
+    """Spend the device's memory where it saves the most time.
+
+    That is first on recomputing less, then on a micro-batch that keeps the matmuls busy, then on
+    FSDP's weights and gradients, and last on a larger micro-batch.
+    """
+    train, parallel, arch, dims = config.train, config.parallel, footprint.arch, footprint.dims
+    batch_size = int(train.batch_size)
+    per_rank = -(-batch_size // dims.dp)
+
+    def with_size(step: Step, size: int) -> Step:
+        return step._replace(micro_batch_size=size, micro_batches=-(-per_rank // size))
+
+    def fits(step: Step, fraction: float = USABLE_MEMORY) -> bool:
+        return footprint.needed(step) <= fraction * hardware.memory
+
+    def with_size_up_to(step: Step, limit: float) -> Step:
+        size = choose_micro_batch_size(train.micro_batch_size, batch_size, dims, limit)
+        return with_size(step, size)
+
+    def largest(step: Step) -> Step:
+        max_tokens: float = MAX_GPU_TOKENS * dims.cp
+        if OBJECTIVES[config.objective.name].requirements.is_contrastive:
+            max_tokens = math.inf  # with several micro-batches, each needs two forward passes
+        elif footprint.cpu:
+            one_token = step._replace(micro_batch_size=1, length=1)
+            within_cap = MAX_CPU_ACTIVATIONS / footprint.activations(one_token)
+            max_tokens = min(max(within_cap, MIN_CPU_TOKENS), MAX_CPU_TOKENS)
+        sizes = range(1, int(min(max_tokens / examples.work.tokens, per_rank)) + 1)
+        limit = bisect_right(sizes, False, key=lambda size: not fits(with_size(step, size)))
+        return with_size_up_to(step, limit)
+
+    given = {key: dims.uses_fsdp and getattr(parallel, key) is True for key in FSDP_KEYS}
+    step = with_size_up_to(Step(1, examples.max_tokens, **given), 1)
+    fitting = (x for x in recompute_levels(arch) if fits(step._replace(recompute=x)))
+    step = step._replace(recompute=value_or(train.activation_checkpointing, next(fitting, True)))
+    if dims.uses_fsdp:
+        full_size = full_micro_batch_size(arch, dims, examples.max_tokens)
+        step = with_size_up_to(step, min(largest(step).micro_batch_size, full_size))
+        spare = SPARE_CPU_MEMORY if footprint.cpu else USABLE_MEMORY
+        # Both save as much traffic, and the weights take half the memory of the gradients.
+        if parallel.keep_gathered == "auto":
+            step = step._replace(keep_gathered=fits(step._replace(keep_gathered=True), spare))
+        if parallel.defer_reduce == "auto" and largest(step).micro_batches > 1:
+            step = step._replace(defer_reduce=fits(step._replace(defer_reduce=True), spare))
+    return largest(step)
+
+
+def _with_compile(plan: Plan, hardware: Hardware, examples: ExampleStats) -> Config:
     config = plan.config
     compiled = value_or(config.train.compile, _worth_compiling(plan, hardware, examples))
-    train = config.train.replace(compile=compiled)
-    footprint = estimate_footprint(config.replace(train=train), plan.arch, hardware, dims)
+    return config.replace(train=config.train.replace(compile=compiled))
 
-    def examples_that_fit(recompute: bool) -> float:
-        free = USABLE_MEMORY * hardware.memory - footprint.static
-        free -= footprint.forward_buffers(recompute)
-        return free / footprint.activations(1, examples.max_tokens, recompute)
 
-    too_large = examples_that_fit(False) < value_or(train.micro_batch_size, 1)
-    recompute = value_or(train.activation_checkpointing, too_large)
-    max_tokens: float = MAX_GPU_TOKENS
-    if OBJECTIVES[config.objective.name].requirements.is_contrastive:
-        max_tokens = math.inf  # with several micro-batches, each needs two forward passes
-    elif footprint.cpu:
-        within_cap = MAX_CPU_ACTIVATIONS / footprint.activations(1, 1, recompute)
-        max_tokens = min(max(within_cap, MIN_CPU_TOKENS), MAX_CPU_TOKENS)
-    limit = min(max_tokens / examples.work.tokens, examples_that_fit(recompute)) // 1
-    size = choose_micro_batch_size(train.micro_batch_size, int(train.batch_size), dims, limit)
-    return train.replace(micro_batch_size=size, activation_checkpointing=recompute)
+def choose_pipeline_chunks(
+    plan: Plan, hardware: Hardware, dims: ParallelDims, examples: ExampleStats
+) -> ParallelDims:
+    """Resolve `parallel.pipeline_chunks`. More chunks shrink the bubble, but take more memory."""
+    if dims.pp == 1 or plan.config.parallel.pipeline_chunks != "auto":
+        return dims
+    config = _with_compile(plan, hardware, examples)
+    batch_size = int(config.train.batch_size)
+    best, to_beat = dims, math.inf
+    for chunks in range(1, min(MAX_PIPELINE_CHUNKS, plan.arch.layers // dims.pp) + 1):
+        candidate = replace(dims, pp_chunks=chunks)
+        if not can_schedule(batch_size // dims.dp, candidate):
+            break
+        footprint = estimate_footprint(config, plan.arch, hardware, candidate)
+        step = _choose_step(config, footprint, hardware, examples)
+        if footprint.needed(step) > USABLE_MEMORY * hardware.memory:
+            break
+        seconds = step_seconds(footprint, step, hardware, examples.work, batch_size)
+        if seconds < to_beat:
+            best, to_beat = candidate, seconds / MIN_CHUNK_SPEEDUP
+    return best
+
+
+def choose_speed_keys(
+    plan: Plan, hardware: Hardware, dims: ParallelDims, examples: ExampleStats
+) -> Config:
+    """Fill in compilation, the micro-batch size, activation checkpointing and FSDP's keys."""
+    config = _with_compile(plan, hardware, examples)
+    if config.train.activation_checkpointing not in ("auto", *recompute_levels(plan.arch)):
+        raise UserError(
+            "train.activation_checkpointing: this model uses the transformers implementation, "
+            "which recomputes only whole blocks. Set it to true."
+        )
+    footprint = estimate_footprint(config, plan.arch, hardware, dims)
+    step = _choose_step(config, footprint, hardware, examples)
+    train = config.train.replace(
+        micro_batch_size=step.micro_batch_size, activation_checkpointing=step.recompute
+    )
+    parallel = config.parallel
+    if dims.uses_fsdp:
+        parallel = parallel.replace(**{key: getattr(step, key) for key in FSDP_KEYS})
+    elif keys := [f"parallel.{key}" for key in FSDP_KEYS if getattr(parallel, key) is True]:
+        warn(f"this run does not use FSDP, so it ignores {' and '.join(keys)}.")
+    return config.replace(train=train, parallel=parallel)
 
 
 def auto_background_save(footprint: Footprint, hardware: Hardware) -> bool:

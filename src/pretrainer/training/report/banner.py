@@ -53,9 +53,7 @@ def _print_device(run: ResolvedRun) -> None:
         choices.append(f"{kernels.matmul} matmuls")
     if kernels.native and not run.arch.hf_model:
         choices.append("kernels in C")
-    if kernels.recompute:
-        choices.append("activation checkpointing")
-    choices.append(f"micro-batch {run.micro_batch_size}")
+    choices.append(run.step_summary)
     if hardware.device.type == "cuda" and run.config.train.deterministic:
         choices.append("deterministic kernels")
     notice(f"Device: {run.device_label}; {', '.join(choices)}")

@@ -22,10 +22,14 @@ MAY_CHANGE = (
     *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),
     *("train.micro_batch_size", "train.activation_checkpointing"),
+    *("train.fp8", "train.cuda_graphs"),
     *(f"data.{key}" for key in ("train", "valid", "workers", *Reading.model_fields)),
 )
 # Left at `auto`, these keep the run's values on the same device, so that rounding is unchanged.
-_SPEED_KEYS = ("train.compile", "train.micro_batch_size", "train.activation_checkpointing")
+_SPEED_KEYS = (
+    *("train.compile", "train.micro_batch_size", "train.activation_checkpointing"),
+    *("parallel.keep_gathered", "parallel.defer_reduce"),
+)
 _FIX = "Undo the change, or name a new `out` to start another run."
 
 
@@ -154,9 +158,8 @@ class RunManifest(Section):
         """Return the run's resolved config, with the keys in `MAY_CHANGE` taken from `config`."""
         resumed = Config.parse(self.config)
         for name, section in config:
-            if name in MAY_CHANGE or f"{name}." in MAY_CHANGE:
-                resumed = resumed.replace(**{name: section})
-            elif name in ("train", "model", "data"):  # the tokenizers come from the checkpoint
+            # The tokenizers come from the checkpoint.
+            if name in ("train", "model", "data", "parallel"):
                 changes = {
                     key: value
                     for key, value in section
@@ -164,4 +167,6 @@ class RunManifest(Section):
                     and not (same_device and f"{name}.{key}" in _SPEED_KEYS and value == "auto")
                 }
                 resumed = resumed.replace(**{name: getattr(resumed, name).replace(**changes)})
+            elif name in MAY_CHANGE or f"{name}." in MAY_CHANGE:
+                resumed = resumed.replace(**{name: section})
         return resumed
