@@ -44,25 +44,30 @@ class Collective(NamedTuple):
     kind: str
     dtype: torch.dtype
     bytes: int  # the size of the whole buffer that is reduced or gathered
+    matmuls_before: int  # in the same step
 
 
 class Traffic(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.collectives = []
+        self.matmuls = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented  # it comes back as local operations and collectives
         name = op.__name__.replace("_", "")
+        self.matmuls += op is torch.ops.aten.mm.default
         if "c10d" in op.namespace and not name.startswith(("wait", "wrap")):
-            buffers = [[x for x in tree_leaves(arg) if torch.is_tensor(x)] for arg in args]
+            result = op(*args, **(kwargs or {}))  # a functional collective returns its buffer
+            buffers = [[x for x in tree_leaves(y) if torch.is_tensor(x)] for y in (*args, result)]
             largest = max(buffers, key=lambda tensors: sum(x.nbytes for x in tensors))
             kind = next((kind for word, kind in KINDS.items() if word in name), name)
             size = sum(x.nbytes for x in largest)
-            self.collectives.append(Collective(kind, largest[0].dtype, size))
+            self.collectives.append(Collective(kind, largest[0].dtype, size, self.matmuls))
             if kind == "receive":  # such as the stages' vote that they know their shapes
                 largest[0].detach().fill_(1)
+            return result
         return op(*args, **(kwargs or {}))
 
 
@@ -82,6 +87,7 @@ def fake_rank(rank, ranks, *keys):
         mesh = Mesh(torch.device("cpu"), run.dims)
         comm = GlooComm(RankInfo(rank, ranks), group=dist.group.WORLD)
         model = from_scratch(run.arch, mesh, hardware.precision, seed=0, bias=None)
+        model.configure_fsdp(run.keep_gathered, run.defer_reduce)
         optimizer = build_optimizer(run, model)
         forward_backward = ForwardBackward(run, model, objective, optimizer, comm)
         loader = build_loader(run, sampler, mesh.dp_rank)

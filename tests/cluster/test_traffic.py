@@ -9,11 +9,12 @@ from collections import Counter
 import pytest
 import torch
 
+from support import thorough
 from traffic import fake_rank, traffic_of_a_step
 
 pytestmark = pytest.mark.integration
 
-LAYERS, WIDTH, VOCABULARY, LENGTH, MICRO_BATCHES = 2, 512, 512, 4, 2
+LAYERS, WIDTH, VOCABULARY, LENGTH, MICRO_BATCHES = 4, 512, 512, 4, 2
 MODEL = ["model.family=llama", f"model.layers={LAYERS}", f"model.width={WIDTH}", "model.heads=8"]
 MODEL += [f"model.ffn_width={WIDTH}", f"tokenizer.vocab_size={VOCABULARY}"]
 RUN = [f"data.seq_len={LENGTH}", "train.steps=9", "train.compile=false", "train.micro_batch_size=1"]
@@ -22,74 +23,113 @@ BLOCK, EMBEDDINGS, HIDDEN = 4 * 7 * WIDTH**2, 4 * 2 * VOCABULARY * WIDTH, 4 * LE
 SLACK = 1.01
 
 
-def budget(dims, muon, gathered_size=1.0):
+def budget(run, gathered_size=1.0):
     """Return the maximum calls and bytes for each kind of collective."""
-    calls, sizes = Counter(), Counter()
+    dims, calls, sizes = run.dims, Counter(), Counter()
 
     def allow(kind, count, size):
         calls[kind] += count
         sizes[kind] += SLACK * size
 
     layers = LAYERS // dims.pp
-    blocks, embeddings = layers * BLOCK / dims.tp, EMBEDDINGS / dims.pp
+    blocks, embeddings = layers * BLOCK / dims.tp, EMBEDDINGS / dims.pp / dims.tp
+    units = layers + 3  # with the embedding, the head and the root
     allow("all-reduce", 2, 64)  # the metrics and the gradient norm
-    if dims.sharded:  # a block is gathered for each pass, and the embeddings once for both
-        gathered = 2 * blocks * gathered_size + 2 * embeddings
-        allow("all-gather", MICRO_BATCHES * 2 * (layers + 1), MICRO_BATCHES * gathered)
-        allow("reduce-scatter", MICRO_BATCHES * (layers + 1), MICRO_BATCHES * (blocks + embeddings))
-    if dims.dp_replicate > 1:
-        allow("all-reduce", 1, (blocks + embeddings) / dims.dp_shard)
-    if dims.tp > 1:  # each branch in both passes, and the gradients that are not split
-        allow("all-reduce", MICRO_BATCHES * 4 * layers, MICRO_BATCHES * 4 * layers * HIDDEN)
-        allow("all-reduce", 1, embeddings / dims.dp_shard)
+    if dims.dp_shard > 1:
+        gathers = 1 if run.keep_gathered else 2 * MICRO_BATCHES
+        allow("all-gather", gathers * units, gathers * (blocks * gathered_size + embeddings))
+        reductions = 1 if run.defer_reduce else MICRO_BATCHES
+        allow("reduce-scatter", reductions * units, reductions * (blocks + embeddings))
+    if dims.dp_replicate > 1:  # once a step, by unit or by bucket
+        allow("all-reduce", units, (blocks + embeddings) / dims.dp_shard)
+    hidden = HIDDEN / dims.cp
+    if dims.tp > 1:  # each branch in both passes, the embedding, the head and the loss
+        exchanges = MICRO_BATCHES * (4 * layers + 2)
+        allow("all-gather", exchanges + 2 * MICRO_BATCHES, 1.02 * exchanges * hidden)
+        allow("reduce-scatter", exchanges + MICRO_BATCHES, 1.02 * exchanges * hidden)
+        allow("all-reduce", 1, 4 * (2 * layers + 1) * WIDTH)  # the norms' gradients
+    if dims.cp > 1:  # queries, keys, values and outputs in both passes, and the loss
+        exchanges = MICRO_BATCHES * 8 * layers
+        allow("all-to-all", exchanges, exchanges * hidden / dims.tp)
+        allow("all-reduce", MICRO_BATCHES, 8 * MICRO_BATCHES)
     if dims.pp > 1:
+        exchanges = MICRO_BATCHES * (2 * dims.pp_chunks - 1)
         for kind in ("send", "receive"):
-            allow(kind, MICRO_BATCHES, MICRO_BATCHES * HIDDEN)
-    if muon and dims.dp_shard > 1:  # its own shards or whole matrices, there and back
+            allow(kind, exchanges, exchanges * hidden / dims.tp)
+    if run.optim.name == "muon" and dims.dp_shard > 1:  # shards or whole matrices, there and back
         allow("all-to-all", 2, 2 * max(2 * blocks / dims.dp_shard, BLOCK / 7))
-    if muon and dims.dp_replicate > 1:  # the updates, with at most as much again in padding
+    if run.optim.name == "muon" and dims.dp_replicate > 1:  # with at most as much again in padding
         allow("all-gather" if dims.dp_replicate <= 4 * 7 * layers else "all-reduce", 1, 2 * blocks)
     return calls, sizes
 
 
-def assert_within_budget(collectives, ranks, calls, sizes):
-    between_hosts = [x for x in collectives if x.dtype == torch.int64]
-    assert len(between_hosts) == 1 and between_hosts[0].bytes <= 64 * ranks
+def assert_within_budget(collectives, run, **options):
+    calls, sizes = budget(run, **options)
+    between_hosts, *others = collectives
+    assert between_hosts.dtype == torch.int64 and between_hosts.bytes <= 64 * run.dims.world_size
     sent, sent_bytes = Counter(), Counter()
-    for collective in collectives:
-        if collective.dtype != torch.int64:
-            sent[collective.kind] += 1
-            sent_bytes[collective.kind] += collective.bytes
+    for collective in others:
+        sent[collective.kind] += 1
+        sent_bytes[collective.kind] += collective.bytes
     assert sent.keys() == calls.keys()
     assert not sent - calls and not sent_bytes - sizes
 
 
-@pytest.mark.parametrize("ranks", [8, 64, 512])
+def step_of(rank, ranks, keys, model_parallel=1):
+    """Return the collectives of one step, and the run."""
+    args = ["optim.name=adamw", "train.precision=fp32"]
+    args += [key if "." in key else f"parallel.{key}" for key in keys.split()]
+    args += [f"train.batch_size={MICRO_BATCHES * ranks // model_parallel}"]
+    with fake_rank(rank, ranks, *MODEL, *RUN, *args) as trainer:
+        return traffic_of_a_step(trainer), trainer.run
+
+
+@pytest.mark.parametrize("ranks", [8, 512, *thorough(64)])
 @pytest.mark.parametrize(
     ("keys", "model_parallel"),
     [
-        ("shard=false optim.name=adamw", 1),
+        ("shard=false", 1),
         ("shard=false optim.name=muon", 1),
         ("shard=true optim.name=muon", 1),
-        ("replicas=2 optim.name=adamw", 1),
-        ("offload=true optim.name=adamw", 1),
-        ("tensor=4 shard=true optim.name=adamw", 4),
-        ("pipeline=2 shard=true optim.name=adamw", 2),
-        ("pipeline=2 tensor=2 shard=false optim.name=adamw", 4),
+        ("replicas=2 keep_gathered=false defer_reduce=false", 1),
+        ("offload=true", 1),
+        ("tensor=4 shard=true", 4),
+        ("context=4 shard=true", 4),
+        ("context=2 tensor=2 shard=true", 4),
+        ("pipeline=2 pipeline_chunks=2 shard=true", 2),
+        ("pipeline=2 pipeline_chunks=1 tensor=2 shard=false", 4),
     ],
 )
 def test_a_step_stays_within_its_budget(keys, model_parallel, ranks):
-    args = [key if "." in key else f"parallel.{key}" for key in keys.split()]
-    args += [f"train.batch_size={MICRO_BATCHES * ranks // model_parallel}", "train.precision=fp32"]
     rank = 0 if "muon" in keys else ranks - 1
-    with fake_rank(rank, ranks, *MODEL, *RUN, *args) as trainer:
-        collectives = traffic_of_a_step(trainer)
-    assert_within_budget(collectives, ranks, *budget(trainer.run.dims, "muon" in keys))
+    assert_within_budget(*step_of(rank, ranks, keys, model_parallel))
 
 
-def test_blocks_are_gathered_in_bf16_and_gradients_reduced_in_fp32():
-    args = ["parallel.shard=true", "optim.name=adamw", "train.precision=bf16"]
-    with fake_rank(0, 8, *MODEL, *RUN, *args, f"train.batch_size={8 * MICRO_BATCHES}") as trainer:
-        collectives = traffic_of_a_step(trainer)
+@pytest.mark.parametrize(
+    ("keys", "model_parallel"), [("", 1), ("pipeline=2 pipeline_chunks=2", 2)], ids=["fsdp", "pp"]
+)
+def test_fsdp_can_gather_and_reduce_each_weight_once_a_step(keys, model_parallel):
+    keys += " shard=true keep_gathered=true defer_reduce=true"
+    collectives, _ = step_of(0, 8, keys, model_parallel)
+    weights = (LAYERS * BLOCK + EMBEDDINGS) / model_parallel
+    for kind in ("all-gather", "reduce-scatter"):
+        sent = sum(x.bytes for x in collectives[1:] if x.kind == kind)
+        assert weights <= sent <= SLACK * weights
+
+
+def test_weights_and_muon_travel_in_bf16_and_gradients_in_fp32():
+    collectives, run = step_of(0, 8, "shard=true optim.name=muon train.precision=bf16")
     assert {x.dtype for x in collectives if x.kind == "reduce-scatter"} == {torch.float32}
-    assert_within_budget(collectives, 8, *budget(trainer.run.dims, False, gathered_size=0.5))
+    assert {x.dtype for x in collectives if x.kind == "all-to-all"} == {torch.bfloat16}
+    assert_within_budget(collectives, run, gathered_size=0.5)
+
+
+@pytest.mark.parametrize("keys", ["shard=false", "shard=true defer_reduce=true"])
+def test_gradients_are_reduced_while_the_last_backward_pass_goes_on(keys):
+    collectives, _ = step_of(0, 8, f"{keys} model.layers=8")
+    reductions = [x for x in collectives if "reduce" in x.kind and x.bytes >= EMBEDDINGS / 2]
+    matmuls = collectives[-1].matmuls_before
+    last_backward = matmuls * (1 - 2 / 3 / MICRO_BATCHES)
+    assert all(x.matmuls_before >= last_backward for x in reductions)
+    early = sum(x.bytes for x in reductions if x.matmuls_before < matmuls)
+    assert early >= sum(x.bytes for x in reductions) / 2

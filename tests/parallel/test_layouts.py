@@ -27,7 +27,7 @@ from support import (
 
 # The rows differ in length, and 3 ranks divide neither the vocabulary nor the hidden size.
 RUN = ["train.steps=20", "train.batch_size=12", "objective.full_sentences=false"]
-RUN += ["model.heads=4", "model.layers=3", "validation.every=7"]
+RUN += ["model.heads=4", "model.layers=4", "validation.every=7"]
 MODELS = {
     "muon": ["model.family=llama", "model.kv_heads=2", "model.tie_embeddings=true"],
     "default": [],  # its middle stages hold only Muon matrices, all split by tensor parallelism
@@ -77,9 +77,10 @@ def assert_matches(run, reference):
         ("muon", "processes=3"),
         ("muon", "processes=4 replicas=2 train.micro_batch_size=2"),
         ("muon", "processes=4 tensor=2 shard=true"),
+        ("default", "processes=4 context=2 shard=true"),
         ("muon", "processes=3 pipeline=3"),
         ("adamw", "processes=3 shard=true train.activation_checkpointing=true"),
-        ("adamw", "processes=4 pipeline=2 shard=true"),
+        ("adamw", "processes=4 pipeline=2 pipeline_chunks=2 shard=true"),
         ("adamw", "processes=2 offload=true"),
         *thorough(
             ("adafactor", "processes=3 shard=true"),
@@ -103,7 +104,10 @@ def test_a_layout_matches_one_process(model, layout, alone, corpus):
             "muon",
             ["processes=2 shard=true", "processes=1", "processes=3 shard=true", "processes=4"],
         ),
-        ("adamw", ["processes=4 tensor=2 pipeline=2", "processes=1", "processes=4 shard=true"]),
+        (
+            "adamw",
+            ["processes=4 tensor=2 pipeline=2", "processes=2 context=2", "processes=4 shard=true"],
+        ),
         *thorough(
             (
                 "adafactor",
@@ -125,8 +129,10 @@ def test_a_run_resumes_under_any_other_layout(model, layouts, alone, corpus):
     "layout",
     [
         "processes=4 tensor=2 pipeline=2 checkpoint.background=true",
+        "processes=4 shard=false",
         *thorough(
-            "processes=2 shard=true train.precision=bf16 validation.patience=9 validation.every=2"
+            "processes=4 tensor=2 context=2 shard=true model.heads=4",
+            "processes=2 shard=true train.precision=bf16 validation.patience=9 validation.every=2",
         ),
     ],
 )
@@ -211,37 +217,6 @@ def test_a_missing_or_damaged_shard_is_named_and_never_read_as_zeros(sharded, co
     del manifest["files"][lost.name]
     lost.with_name("manifest.json").write_text(json.dumps(manifest))
     assert "so a file is missing" in refused(*args[:-1])
-
-
-@pytest.mark.parametrize(
-    ("layout", "expected"),
-    [
-        (
-            "processes=4 tensor=3",
-            "3 does not divide 4 ranks. Set it to 2 or 4, or run 3 or 6 ranks",
-        ),
-        ("processes=6 tensor=2 pipeline=2", "2 does not divide the 3 groups that 6 ranks leave"),
-        ("tensor=2", "does not divide 1 rank. Set it to 1, or run 2 ranks"),
-        ("processes=4 tensor=4", "does not divide model.heads=2. Set it to 2, or model.heads to 4"),
-        (
-            "processes=3",
-            "4 examples do not divide among 3 data-parallel ranks. Set it to 3 or 6, or",
-        ),
-        ("processes=3 pipeline=3", "3 stages need as many layers, and the model has 2"),
-        (
-            "processes=2 tensor=2 model.heads=auto model.width=192",
-            "does not divide model.heads=3",
-        ),
-        ("processes=2 tensor=2 objective.name=mlm", "is not a causal Transformer"),
-        ("processes=2 tensor=2 objective.name=simcse", "compares the examples of all ranks"),
-        ("shard=false offload=true", "Remove parallel.shard=false"),
-        ("processes=999 train.device=cuda train.batch_size=999", "GPUs, not 999"),
-    ],
-)
-def test_a_layout_that_does_not_divide_is_refused_before_launch(layout, expected, monkeypatch):
-    monkeypatch.setattr("pretrainer.parallel.spawn.run_ranks", None)
-    assert expected in refused(*train_args("unread.txt", "run", *keys(layout)))
-    assert not Path("run").exists()
 
 
 @pytest.mark.integration

@@ -50,8 +50,14 @@ class _Parameters(nn.Module):
 
 def _sum_bucket(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Sum instead of averaging, since the loss is divided by the global count already."""
-    work: Any = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
-    return work.get_future().then(lambda future: future.value()[0])
+    gradients = bucket.buffer()
+
+    def when_summed(future: torch.futures.Future[Any]) -> Tensor:
+        future.value()  # raises if the all-reduce has failed
+        return gradients
+
+    work: Any = dist.all_reduce(gradients, group=group, async_op=True)
+    return work.get_future().then(when_summed)
 
 
 class _SharedMemoryHook:
@@ -82,26 +88,31 @@ class DdpSync(GradientSync):
         self._shared = shared
         self._ddp: Any = None
         self._reduced = False
+        # It gets a gradient outside the last backward pass. DDP then always finds an unused
+        # parameter there, or else each rank would print a warning about the search for them.
+        self._placeholder = nn.Parameter(self._parameters[0].new_zeros(()))
 
-    def start_step(self) -> None:
-        self._reduced = False
-        if self._ddp is not None:
-            return
-        # DDP is built only now, so that it does not count the gradients of the trial step.
-        # `find_unused_parameters` also stops it from regrouping its buckets after the first step,
+    def _build_ddp(self) -> nn.Module:
+        # `find_unused_parameters` also stops DDP from regrouping its buckets after the first step,
         # which would make the first step of a resumed run add in another order.
-        self._ddp = nn.parallel.DistributedDataParallel(
-            _Parameters(self._parameters),
+        ddp = nn.parallel.DistributedDataParallel(
+            _Parameters([*self._parameters, self._placeholder]),
             process_group=self._group,
             init_sync=False,
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )
         if self._shared:
-            hook = _SharedMemoryHook(self._shared)
-            self._ddp.register_comm_hook(hook, _SharedMemoryHook.sum_bucket)
+            ddp.register_comm_hook(_SharedMemoryHook(self._shared), _SharedMemoryHook.sum_bucket)
         else:
-            self._ddp.register_comm_hook(self._group, _sum_bucket)
+            ddp.register_comm_hook(self._group, _sum_bucket)
+        return ddp
+
+    def start_step(self) -> None:
+        if self._ddp is None:  # only now, so that DDP does not count the trial step's gradients
+            self._ddp = self._build_ddp()
+        self._reduced = False
+        (self._placeholder * 0).backward()
 
     def before_backward(
         self, loss: Tensor, last: bool | None, modules: Iterable[nn.Module] | None = None
@@ -113,9 +124,7 @@ class DdpSync(GradientSync):
 
     def finish_step(self) -> None:
         if not self._reduced:  # DDP reduces only in a backward pass, so run one that adds nothing
-            with_grad = [weight for weight in self._parameters if weight.grad is not None]
-            weight = (with_grad or self._parameters)[0]
-            self.before_backward(weight.flatten()[:0].sum(), last=True).backward()
+            self.before_backward(self._placeholder * 0, last=True).backward()
 
 
 class FsdpSync(GradientSync):
