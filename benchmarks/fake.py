@@ -9,15 +9,18 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from pretrainer import training
-from pretrainer.models.parallelize import ParallelModel
+from pretrainer.core.files import write_versioned
+from pretrainer.model_io.training_metadata import METADATA_FILE, METADATA_VERSION
+from pretrainer.models import parallelize
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel.comm import SINGLE_PROCESS
@@ -59,6 +62,8 @@ def arguments(case: str, folder: Path, layers: int | None = None) -> list[str]:
     sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
     base = {"model_type": "llama", "max_position_embeddings": 16384} | sizes
     (folder / "config.json").write_text(json.dumps(base), encoding="utf-8")
+    extended = {"first_new_token": sizes["vocab_size"] - 1000}
+    write_versioned(folder / METADATA_FILE, "model", METADATA_VERSION, extended)
     return [recipe, *keys, f"model.path={folder}"]
 
 
@@ -79,8 +84,14 @@ def step(recipe: str, *keys: str) -> dict[str, object]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         mesh = Mesh(torch.device("cpu"), run.dims)
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            model = ParallelModel.allocate(run.arch, mesh, hardware.precision)
+        # A device mesh reads its tensor of ranks, which must be real.
+        splits = ("split_sequences", "apply_fsdp")
+        real = {x: unset_fake_temporarily()(getattr(parallelize, x)) for x in splits}
+        with (
+            mock.patch.multiple(parallelize, **real),
+            FakeTensorMode(allow_non_fake_inputs=True),
+        ):
+            model = parallelize.ParallelModel.allocate(run.arch, mesh, hardware.precision)
             model.model.set_kernels(run.kernels)
             model.configure_fsdp(run.keep_gathered, run.defer_reduce)
             optimizer = build_optimizer(run, model)

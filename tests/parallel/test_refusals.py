@@ -66,6 +66,7 @@ def test_context_parallelism_takes_any_length_and_few_key_heads():
 
 def test_a_pretrained_model_is_checked_from_its_config_alone(no_launch):
     sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_hidden_layers": 2}
+    sizes |= {"vocab_size": 96, "intermediate_size": 96, "max_position_embeddings": 64}
     Path("base").mkdir()
     Path("base/config.json").write_text(json.dumps({"model_type": "llama"} | sizes))
 

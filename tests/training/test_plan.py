@@ -77,11 +77,15 @@ def fake():
 
 
 @pytest.mark.integration
-def test_every_recipe_fits_with_the_layout_that_plan_would_suggest(fake, tmp_path):
+def test_every_recipe_fits_and_has_or_names_the_suggested_layout(fake, tmp_path):
     assert {"demo", "llama-70b", "taiwan-13b-chat"} <= set(fake["RECIPES"])
     for recipe in fake["RECIPES"]:
         plan = succeed("plan", *fake["arguments"](recipe, tmp_path), "--gpu", "h100")
-        assert plan["fits"] and plan["suggested"]["layout_text"] == plan["layout_text"], recipe
+        assert plan["fits"], recipe
+        if recipe in ("taiwan-13b-context", "taiwan-13b-chat"):  # which run on any number of GPUs
+            assert plan["suggested"]["keys"]["parallel.context"] == 4
+        else:
+            assert plan["suggested"]["layout_text"] == plan["layout_text"], recipe
 
 
 @pytest.mark.integration

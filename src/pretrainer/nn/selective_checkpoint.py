@@ -5,6 +5,7 @@ than their input, and what other ranks have sent. It recomputes the norms, the r
 MLP's wide states, which are most of the memory.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,11 @@ _ATTENTION = {
 _MATMULS = {"aten::mm": 0, "aten::addmm": 1, "aten::_scaled_mm": 0, "aten::_scaled_mm_v2": 0}
 # An all-gather is sent again, since its result is as large as all of the ranks' inputs together.
 _COLLECTIVES = {"_c10d_functional::reduce_scatter_tensor", "_c10d_functional::all_to_all_single"}
+
+# When it compiles any policy, PyTorch warns on every rank against in-place operators.
+logging.getLogger("torch._higher_order_ops.wrap").addFilter(
+    lambda record: "context_fn is passed" not in str(record.msg)
+)
 
 
 def _draws_dropout(op: Any, args: Sequence[Any]) -> bool:

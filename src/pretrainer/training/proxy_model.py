@@ -30,8 +30,7 @@ def _as_whole_sequence(
 
 def _as_slice(ranks: int, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     """Turn (batch, length, features / ranks) into (batch, length / ranks, features)."""
-    batch, length, _ = inputs[0].shape
-    return inputs[0].reshape(batch, length // ranks, -1)
+    return inputs[0].unflatten(1, (ranks, -1)).movedim(1, 2).flatten(2)
 
 
 def _split_sequences(model: Any, tp: int, cp: int) -> None:

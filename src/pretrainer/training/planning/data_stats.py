@@ -77,7 +77,8 @@ def measure_data(config: Config, data: PreparedData) -> DataStats:
     return DataStats(vocab_size, examples_for, auto_seq_len, data.base, data.base_vocab_size)
 
 
-def _find_base_without_weights(config: Config) -> PretrainedSource | None:
+def find_base_without_weights(config: Config) -> PretrainedSource | None:
+    """Open `model.path` from its config alone. Return None for a new model."""
     model, name = config.model, config.objective.name
     if not model.path:
         return None
@@ -129,7 +130,7 @@ def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
     """Describe a corpus without reading it. It is endless by default, and has no padding."""
     if config.train.epochs and not corpus_tokens:
         raise UserError("train.epochs: `plan` reads no data. Give train.tokens instead.")
-    base = _find_base_without_weights(config)
+    base = find_base_without_weights(config)
     size = value_or(config.model.vocab_size, value_or(config.tokenizer.vocab_size, 0))
     if base:
         size = base.arch.vocab_size

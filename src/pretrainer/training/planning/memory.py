@@ -272,8 +272,8 @@ class Footprint:
         working = self.block_activations()  # the block in its backward pass has gradients too
         if arch.hf_model:  # it has whole logits
             working += 16 * arch.output_vocab_size
-        elif dims.tp > 1:  # a rank's logits and their gradient, which eager code joins from chunks
-            logits = (2 if self.compiled else 3) * self.itemsize * arch.output_vocab_size / dims.tp
+        elif dims.tp > 1:  # a rank's logits, and their gradient
+            logits = 2 * self.itemsize * arch.output_vocab_size / dims.tp
             working = max(working, (logits + 8 * arch.hidden_size) / dims.cp)
         per_token = working + kept * self.stage_fraction * self._in_flight(step)
         return step.tokens * per_token * (HEAP_OVERHEAD if self.cpu else 1)

@@ -15,7 +15,6 @@ from pretrainer.core.console import muted, pluralize
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import user_path
 from pretrainer.core.hub import is_hub_name
-from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.compose import adjust_pretrained, compose
 from pretrainer.objectives.base import Objective
@@ -28,6 +27,7 @@ from pretrainer.parallel.config import (
     divisors,
 )
 from pretrainer.training.config import Config
+from pretrainer.training.planning.data_stats import find_base_without_weights
 from pretrainer.training.planning.scaling_rules import given_model_size
 
 _SPLITS = ("tensor", "context", "pipeline")
@@ -290,9 +290,12 @@ def _foresee_architecture(config: Config, new: bool) -> Architecture | None:
             required = objective.static_model_requirements(name, 2, 2, labels)
             return compose(model, required, *size) if size else None
         if user_path(model.path).is_dir() or (new and is_hub_name(model.path)):
-            base = find_model(model.path, weights=False, implementation=model.implementation).arch
-            required = objective.static_model_requirements(name, base.vocab_size, 2, labels)
-            return adjust_pretrained(model, required, base)
+            # A model's own code runs only on the ranks.
+            untrusted = config.replace(model=model.replace(trust_remote_code=False))
+            base = find_base_without_weights(untrusted)
+            assert base is not None
+            required = objective.static_model_requirements(name, base.arch.vocab_size, 2, labels)
+            return adjust_pretrained(model, required, base.arch)
     return None
 
 

@@ -10,4 +10,5 @@ data:
   seq_len: 16384
 optim: {lr: 2.0e-5, schedule: constant_with_warmup, warmup: 0.05, weight_decay: 0}
 train: {steps: 400, batch_size: 64, device: cuda}
+# On a multiple of 4 GPUs, add `context: 4`: a quarter of a sequence needs no recomputation.
 parallel: {processes: 8, shard: true}
