@@ -9,12 +9,14 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 HERE = Path(__file__).parent
 DATA = HERE.parent.parent / "shared" / "data"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURN = "waiting for a turn\n"
+UNTIMED_STEPS = 2
 PEER_SIZE = {"layers": 4, "width": 256, "heads": 4, "ffn_width": 768}
 
 
@@ -92,6 +94,21 @@ def take_turns(commands: Mapping[str, Sequence[object]]) -> dict[str, dict[str, 
         for side in sides.values():
             side.advance()
     return {name: side.result for name, side in sides.items()}
+
+
+def jobs_take_turns(jobs: Mapping[str, Sequence[Side]]) -> None:
+    """Like `take_turns`, for jobs of several processes that take each step side by side."""
+    with ThreadPoolExecutor(max(map(len, jobs.values()))) as pool:
+        while any(side.result is None for sides in jobs.values() for side in sides):
+            for sides in jobs.values():
+                list(pool.map(Side.advance, sides))
+
+
+def steady_speed(seconds: Sequence[float], tokens: Sequence[float]) -> float:
+    """Return tokens per second, without the warm-up and without steps that compile again."""
+    limit = 4 * median(seconds)
+    timed = [step for step in range(UNTIMED_STEPS, len(seconds)) if seconds[step] < limit]
+    return float(sum(tokens[step] for step in timed) / sum(seconds[step] for step in timed))
 
 
 def pretrainer(*words: object) -> dict[str, Any]:

@@ -5,12 +5,23 @@ import json
 import shutil
 import sys
 import tempfile
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from common import DATA, HERE, machine, peer, pretrainer, ranks, side_by_side, table
+from common import (
+    DATA,
+    HERE,
+    jobs_take_turns,
+    machine,
+    peer,
+    pretrainer,
+    ranks,
+    side_by_side,
+    steady_speed,
+    table,
+)
 from step import llama
 
 LARGE = {"family": "llama", "layers": 18, "width": 1024, "ffn_width": 2816, "vocab_size": 32000}
@@ -23,33 +34,41 @@ LAYOUTS = {  # of the large model: ranks, and keys
 }
 
 
+def step_seconds(out: Path) -> list[float]:
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    clock = [0.0, *(line["seconds"] for line in lines if "seconds" in line)]
+    return [later - earlier for earlier, later in pairwise(clock)]
+
+
 def speed(args: argparse.Namespace, scratch: Path) -> None:
-    """The settings alternate, and each ratio is the median of those within a round."""
+    """The settings take turns step by step, and both sides leave out the same warm-up steps."""
     keys, work = llama("base", args, scratch)
-    keys += ["optim.name=adamw", f"train.steps={args.steps}", "validation.every=null"]
-    bf16, runs = machine()["precision"] == "bf16", count()
-
-    def ours(size: int, *more: str) -> list[Any]:
-        return ranks(size, HERE / "rank.py", *keys, *more, f"out={scratch / str(next(runs))}")
-
-    def theirs(size: int) -> list[Any]:
-        share = {"batch_size": work["batch_size"] // size}
-        return ranks(size, *peer(**work | share, steps=args.steps, bf16=bf16))
-
-    settings = {
-        "Pretrainer, 1 rank": lambda: ours(1),
-        "Pretrainer, 2 replicas": lambda: ours(2, "parallel.shard=false"),
-        "Pretrainer, 2 shards": lambda: ours(2, "parallel.shard=true"),
-        "Pretrainer, 2 separate runs": lambda: ours(1) + ours(1),  # the most that the cores give
-        "Trainer, 1 rank": lambda: theirs(1),
-        "Trainer, 2 ranks (DDP)": lambda: theirs(2),
+    keys += ["optim.name=adamw", f"train.steps={args.steps + 1}", f"train.stop_at={args.steps}"]
+    keys += [f"data.valid=[{{path: {DATA / 'english' / 'valid.txt'}, max_records: 1}}]"]
+    keys += ["validation.every=null", f"checkpoint.every={args.steps}"]  # the peer never saves
+    pretrainer("prepare", *keys)
+    bf16, tokens = machine()["precision"] == "bf16", work["batch_size"] * work["seq_len"]
+    layouts = {
+        "Pretrainer, 1 rank": (1, []),
+        "Pretrainer, 2 ranks (DDP)": (2, ["parallel.shard=false"]),
+        "Pretrainer, 2 ranks (FSDP)": (2, ["parallel.shard=true"]),
     }
-    speeds: dict[str, list[float]] = {name: [] for name in settings}
-    for _ in range(args.rounds):
-        for name, start in settings.items():
-            results = side_by_side(start())
-            counted = results[:1] if results[0].get("ranks", 1) > 1 else results
-            speeds[name].append(sum(result["tokens_per_second"] for result in counted))
+    peers = {"Trainer, 1 rank": 1, "Trainer, 2 ranks (DDP)": 2}
+    speeds: dict[str, list[float]] = {name: [] for name in (*layouts, *peers)}
+    for number in range(args.rounds):
+        outs = {name: scratch / f"{number}-{index}" for index, name in enumerate(layouts)}
+        jobs = {
+            name: ranks(size, HERE / "ours.py", "train", *keys, *layout, f"out={outs[name]}")
+            for name, (size, layout) in layouts.items()
+        }
+        for name, size in peers.items():
+            share = {"batch_size": work["batch_size"] // size}
+            jobs[name] = ranks(size, *peer(**work | share, steps=args.steps, bf16=bf16))
+        jobs_take_turns(jobs)
+        for name, out in outs.items():
+            speeds[name].append(steady_speed(step_seconds(out), [tokens] * args.steps))
+        for name in peers:
+            speeds[name].append(sum(side.result["tokens_per_second"] for side in jobs[name]))
     rows = []
     for name, found in speeds.items():
         alone = speeds[f"{name.partition(',')[0]}, 1 rank"]
@@ -73,10 +92,9 @@ def large_keys(args: argparse.Namespace, scratch: Path) -> list[str]:
 def large_run(size: int, scratch: Path, *keys: str) -> tuple[list[dict[str, Any]], list[float]]:
     """Return each rank's result, and each step's seconds."""
     results = side_by_side(ranks(size, HERE / "rank.py", *keys, f"out={scratch / 'large'}"))
-    lines = map(json.loads, (scratch / "large" / "metrics.jsonl").read_text().splitlines())
-    clock = [0.0, *(line["seconds"] for line in lines if "seconds" in line)]
+    seconds = step_seconds(scratch / "large")
     shutil.rmtree(scratch / "large")
-    return results, [later - earlier for earlier, later in pairwise(clock)]
+    return results, seconds
 
 
 def memory(args: argparse.Namespace, scratch: Path) -> None:

@@ -35,9 +35,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from common import wait_for_turn
-
-UNTIMED_STEPS = 2
+from common import steady_speed, wait_for_turn
 
 
 class Windows(torch.utils.data.Dataset):
@@ -183,8 +181,7 @@ def main() -> None:
             model.save_pretrained(args.save)
     counts = [data.mean_tokens * args.batch_size] * args.steps if args.images else collator.tokens
     seconds, tokens = np.array(clock.steps), np.array(counts[: args.steps])
-    timed = (np.arange(args.steps) >= UNTIMED_STEPS) & (seconds < 4 * np.median(seconds))
-    speed = tokens[timed].sum() / seconds[timed].sum()
+    speed = steady_speed(seconds.tolist(), tokens.tolist())
     result = {
         "step": args.steps,
         "seconds": tokens.sum() / speed,

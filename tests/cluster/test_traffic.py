@@ -133,3 +133,16 @@ def test_gradients_are_reduced_while_the_last_backward_pass_goes_on(keys):
     assert all(x.matmuls_before >= last_backward for x in reductions)
     early = sum(x.bytes for x in reductions if x.matmuls_before < matmuls)
     assert early >= sum(x.bytes for x in reductions) / 2
+
+
+@pytest.mark.parametrize("keys", ["shard=false", "replicas=2"])
+def test_each_rank_orthogonalises_only_its_share_of_the_matrices(keys, monkeypatch):
+    counts = []
+
+    def counting(matrices, **options):
+        counts.append(len(matrices))
+        return matrices
+
+    monkeypatch.setattr("pretrainer.optim.muon.orthogonalize", counting)
+    step_of(0, 4, f"{keys} optim.name=muon")
+    assert sum(counts) == 2 * 7 * LAYERS / 4  # in two steps
