@@ -122,6 +122,7 @@ def _fit_to_device(run: ResolvedRun, requested: Config, components: Components) 
     On a CPU the trial only tests the compiler, since running out of memory kills the process.
     """
     device = run.hardware.device
+    components.parallel_model.gradient_sync.reshard()  # an evaluation may have left weights whole
     if run.kernels.compile:
         notice("Compiling; the first time takes up to a minute.")
     while run.kernels.compile or device.type != "cpu":
