@@ -25,6 +25,7 @@ NEEDS_EXTRA = [
     ("chinese", CHINESE),
     ("datasets", "prepare data.train=hf://owner/name"),
     ("eval", "eval run --task lm-eval task.tasks=any"),
+    ("fp8", f"train {DOCS} out=refused train.fp8=true"),
     ("images", "train objective=vit data.train=pictures out=refused"),
     ("images", "preview objective=clip data.train=pictures.tsv"),
     (

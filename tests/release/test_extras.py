@@ -42,6 +42,11 @@ def test_a_corpus_on_s3_names_its_extra(monkeypatch):
     assert "the 's3' extra" in refused("prepare", "data.train=s3://bucket/a.txt")
 
 
+def test_float8_names_its_extra_before_the_data_is_read(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    assert "the 'fp8' extra" in refused("train", "data.train=none.txt", "out=run", "train.fp8=true")
+
+
 def test_validating_by_bleu_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     Path("a.tsv").write_text("text_a\tlabel\n" + "".join(f"a {n}\tb {n}\n" for n in range(40)))

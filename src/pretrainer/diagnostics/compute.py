@@ -18,10 +18,12 @@ from pretrainer.diagnostics.results import Check, Context, Finding
 from pretrainer.nn.native import library
 from pretrainer.nn.native.attention import attend
 from pretrainer.parallel.device import DTYPES, total_memory
+from pretrainer.training import float8, preflight
 from pretrainer.training.planning.device_profile import MIN_SPEEDUP, device_name, measure, profile
 
 # The largest error that rounding explains, as a fraction of the result's largest value.
 TOLERANCE = {"fp32": 2e-3, "bf16": 4e-2, "fp16": 1e-2}
+FLOAT8_TOLERANCE = 0.15
 FUSED_ATTENTION = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "FlashAttention": SDPBackend.FLASH_ATTENTION,
@@ -108,6 +110,20 @@ def _check_devices(context: Context) -> Finding:
     return Finding(detail)
 
 
+def _float8_error(context: Context) -> float:
+    """Return the relative error of the three matmuls of a linear layer in float8."""
+    train, device, precision = context.config.train, context.device, _precision(context)
+    preflight.require_float8_extra(context.config)
+    float8.require_device(train, device, precision)
+    layer = torch.nn.Linear(256, 256, bias=False, device="meta")
+    float8.convert_layers([layer], train, device)
+
+    def multiply(inputs: Tensor, weight: Tensor) -> Tensor:
+        return torch.func.functional_call(layer, {"weight": weight}, inputs)
+
+    return relative_error(multiply, F.linear, [(256, 256)] * 2, device, precision)
+
+
 def _check_precision(context: Context) -> Finding:
     device, precision = context.device, _precision(context)
     for tested in dict.fromkeys(("fp32", precision)):
@@ -116,6 +132,10 @@ def _check_precision(context: Context) -> Finding:
             return Finding(f"A matmul in {tested} is wrong by {error:.1%}", BAD_KERNELS_FIX)
     machine = measure(device)
     detail = f"matmuls in {precision} are right, at {machine.peak(precision) / 1e12:.3g} TFLOP/s"
+    if context.config.train.fp8:
+        if (error := _float8_error(context)) > FLOAT8_TOLERANCE:
+            return Finding(f"A matmul in float8 is wrong by {error:.1%}", BAD_KERNELS_FIX)
+        detail += "; so are those in float8" + ("" if device.type == "cuda" else ", emulated")
     if (
         precision != "fp32"
         and MIN_SPEEDUP * machine.flops.get(precision, 0) < machine.flops["fp32"]

@@ -28,6 +28,7 @@ from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.device import autocast, pick_device, reproducible
 from pretrainer.parallel.mesh import Mesh
+from pretrainer.training import float8
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.callbacks.hub_uploader import HubUploader, require_writable_repo
 from pretrainer.training.callbacks.loggers import open_loggers
@@ -78,7 +79,8 @@ class Components:
 def device_context(config: Config, previous: PreviousRun) -> Iterator[None]:
     """Apply `train.deterministic`, and turn running out of memory into an error with the fix."""
     device = pick_device(config.train.device, "train.device")
-    with reproducible(device, is_deterministic(config, device, previous.manifest)):
+    deterministic = is_deterministic(config, device, previous.manifest)
+    with reproducible(device, deterministic), float8.compiler_settings(config.train):
         try:
             yield
         except (torch.OutOfMemoryError, MemoryError):
@@ -157,6 +159,9 @@ def build_components(
     objective, precision = sampler.objective, run.hardware.precision
     too_long = data.check(objective)
     require_memory(run)
+    if run.config.train.fp8:  # these fail before any weight is drawn or read
+        float8.require_device(run.config.train, run.hardware.device, precision)
+        float8.choose_layers(run)
     require_disk_space(run, run_dir, comm)
     with comm.extend_timeout(CONNECT_TIMEOUT):
         mesh = Mesh(run.hardware.device, run.dims)
@@ -165,6 +170,8 @@ def build_components(
         parallel_model = ParallelModel.allocate(run.arch, mesh, precision)
     else:
         parallel_model = _initialize_model(run, mesh, data, objective, comm)
+    if run.config.train.fp8:
+        float8.apply_float8(parallel_model, run)
     parallel_model.model.set_kernels(run.kernels)
     parallel_model.configure_fsdp(run.keep_gathered, run.defer_reduce)
     parallel_model.model.train()

@@ -9,17 +9,23 @@ from pretrainer.core.files import user_path, value_digest
 from pretrainer.parallel.comm import Comm
 from pretrainer.tokenization.processor import Processor
 from pretrainer.training.callbacks.base import BuiltinCallback, Callback
-from pretrainer.training.config import Config, LogConfig
+from pretrainer.training.config import Config
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.inputs.tokenizer import named_tokenizers
 from pretrainer.training.run_dir.manifest import describe_data
 
 
-def require_trackers(log: LogConfig) -> None:
-    """Raise if the config asks for an experiment tracker that is not installed."""
+def require_extras(config: Config) -> None:
+    """Raise if the config asks for an experiment tracker or for float8 without its package."""
     for name in ("tensorboard", "wandb"):
-        if getattr(log, name) and importlib.util.find_spec(name) is None:
+        if getattr(config.log, name) and importlib.util.find_spec(name) is None:
             raise missing_extra(f"log.{name}", name)
+    require_float8_extra(config)
+
+
+def require_float8_extra(config: Config) -> None:
+    if config.train.fp8 and importlib.util.find_spec("torchao") is None:
+        raise missing_extra("train.fp8", "fp8")
 
 
 def _check_hooks(callback: Callback) -> None:
