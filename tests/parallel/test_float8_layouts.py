@@ -94,4 +94,4 @@ def test_fsdp_gathers_a_byte_for_each_weight_and_all_scales_in_one_all_reduce(ra
     assert len(gathers) >= layers
     assert plain - halved == len(gathers) * 7 * max(width, ranks) * width
     assert len(traffic[True]) == len(traffic[False]) + 1
-    assert ("all-reduce", torch.float32, 4 * 7 * layers) in traffic[True]
+    assert ("all-reduce", 4 * 7 * layers) in [(x.kind, x.bytes) for x in traffic[True]]

@@ -20,12 +20,13 @@ from pretrainer.nn.config import Kernels
 from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.training import float8
 from pretrainer.training.calibrate import _build_proxy_model
-from pretrainer.training.config import TrainConfig
+from pretrainer.training.config import Config, TrainConfig
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning.data_stats import assume_data
 from pretrainer.training.planning.estimate import cluster_hardware
 from pretrainer.training.planning.gpu_specs import Cluster
 from pretrainer.training.planning.resolve import resolve_from_stats
+from pretrainer.training.run_dir.directory import RunDir
 
 from fitting import fit
 from support import (
@@ -190,6 +191,12 @@ def test_a_resume_may_switch_float8_on_and_off(corpus, float8_weights):
         assert fit(corpus, "run", *keys).first_step == 2 * number + 1
         assert bool(float8_weights) == (recipe != "false")
 
+    manifest = RunDir("run").latest().manifest
+    for fp8, compiled in ((False, False), (True, "auto")):  # a switch decides `auto` again
+        config = Config.parse(manifest.requested)
+        config = config.replace(train=config.train.replace(fp8=fp8))
+        assert manifest.resumed_config(config, same_device=True).train.compile == compiled
+
 
 def stored_tensors(run):
     """Return the shape and dtype of each tensor in a run's checkpoints and its exported model."""
@@ -233,12 +240,15 @@ def test_batches_of_any_shape_train(objective, float8_weights):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_lora_trains_on_a_float8_base(family, corpus, tokenizer):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lora_trains_on_a_float8_base(family, ranks, corpus, tokenizer):
     random_hf_model(family, "base", tokenizer, head_dim=16)
     args = ["train.steps=8", "model.lora=4", "optim.lr=1e-2"]
     succeed(*continue_args("base", corpus, "plain", *args))
-    result = command(*continue_args("base", corpus, "run", *args, FP8))
-    assert result.status == 0 and "Float8: 14 of the blocks' 14" in result.err
+    args += [FP8, f"parallel.processes={ranks}", f"parallel.shard={ranks > 1}"]
+    result = command(*continue_args("base", corpus, "run", *args))
+    assert result.status == 0, result.err
+    assert ranks > 1 or "Float8: 14 of the blocks' 14" in result.err
     assert losses(Path("run")) != losses(Path("plain"))
     assert losses(Path("run")) == pytest.approx(losses(Path("plain")), abs=0.05)
     name = "model.layers.0.mlp.up_proj.weight"

@@ -49,7 +49,7 @@ class Float8Layer(nn.Linear):
     applies_adapter = False
     config: Float8LinearConfig
     linear_mm_config: Any
-    # Set if FSDP all-gathers the weight in float8. It all-gathers the weight in another dtype.
+    # If FSDP all-gathers the weight in float8, evaluation calls this for an unrounded copy.
     gather_weight: Callable[[torch.dtype], Tensor] | None = None
 
     def _multiply_in_float8(self, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -70,7 +70,8 @@ class Float8Layer(nn.Linear):
 
     def _multiply_unrounded(self, inputs: Tensor, weight: Tensor) -> Tensor:
         assert self.gather_weight is not None
-        return F.linear(inputs, self.gather_weight(weight.dtype))
+        inputs = in_matmul_dtype(inputs)
+        return F.linear(inputs, self.gather_weight(inputs.dtype))
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.training and self.gather_weight is None:
