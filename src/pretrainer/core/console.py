@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+from pretrainer.core.import_noise import silence_torchao_import
 from pretrainer.core.secrets import without_secrets
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -34,6 +35,7 @@ class _StderrHandler(logging.Handler):
 logger = logging.getLogger("pretrainer")
 logger.setLevel(logger.level or logging.INFO)  # the program may have set it before this import
 logger.addHandler(_StderrHandler())
+silence_torchao_import()
 
 
 def has_custom_handler() -> bool:

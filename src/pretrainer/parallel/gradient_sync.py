@@ -1,6 +1,6 @@
 """Sums a step's gradients over the data-parallel ranks, during the step's last backward pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -135,6 +135,7 @@ class FsdpSync(GradientSync):
     """
 
     def __init__(self, root: Any, blocks: Sequence[Any], vocabulary_units: Sequence[Any]) -> None:
+        self.before_step: list[Callable[[], None]] = []  # called before a step's first all-gather
         self._root = root
         self._units = [*blocks, *vocabulary_units, root]
         self._never_gathered = list(vocabulary_units)
@@ -161,6 +162,8 @@ class FsdpSync(GradientSync):
     def start_step(self) -> None:
         self._reduced = False
         self._set_last(self._units, False)
+        for hook in self.before_step:
+            hook()
 
     def before_backward(
         self, loss: Tensor, last: bool | None, modules: Iterable[nn.Module] | None = None

@@ -19,6 +19,7 @@ from pretrainer.models.parallel_plan import gathered_dtype
 from pretrainer.parallel.device import autocast, release_cached_memory, synchronize, to_device
 from pretrainer.training.build import Components, assemble_trainer
 from pretrainer.training.config import Config
+from pretrainer.training.float8 import convert_model
 from pretrainer.training.planning.resolve import with_arch, with_timing, with_train_keys
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.planning.speed import choose_micro_batch_size
@@ -54,6 +55,8 @@ def _build_proxy_model(run: ResolvedRun) -> ModelBase:
     model.materialize(run.hardware.device)
     for values in model.weights().values():
         values.normal_(0, 0.02)
+    if run.config.train.fp8:
+        convert_model(model, run)
     model.set_kernels(run.kernels)
     return model.train()
 

@@ -73,8 +73,9 @@ class TrainConfig(Section):
     """The device to train on. `auto` takes the first of `cuda`, `mps` and `cpu` that is present."""
     precision: Precision | Auto = "auto"
     """The dtype of the forward and backward passes. Weights and optimizer state are always fp32."""
-    fp8: Literal[False, True, "rowwise"] = False
-    """Whether the blocks' matmuls run in float8. Needs the `fp8` extra."""
+    fp8: bool | Literal["rowwise"] = False
+    """Whether the blocks' linear layers [train in float8](speed.md#float8). `true` scales each
+    tensor as a whole, and `rowwise` each of its rows. Needs the `fp8` extra."""
     cuda_graphs: bool = False
     """Whether to replay the step's kernels from CUDA graphs."""
     compile: bool | Auto = "auto"

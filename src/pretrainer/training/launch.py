@@ -123,7 +123,7 @@ def launch(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]
     with report_error_once():
         preflight.require_callbacks(callbacks)
         parallel_checks.check_config(config, world_size, new=not may_hold_run(str(config.out)))
-        preflight.require_trackers(config.log)
+        preflight.require_extras(config)
     # Offloading uses FSDP, which needs a process group even in a single process.
     if rank_info or (world_size == 1 and config.parallel.offload):
         return _train_in_process_group(config, callbacks, rank_info or RankInfo(), print_error)

@@ -31,6 +31,9 @@ def format_plan(plan: dict[str, Any]) -> str:
         f"at {quantity(plan['tokens_per_second'])} tokens/s",
         "Suggested": "no layout fits. Add devices, or shrink the model or data.seq_len",
     }
+    if plan["fp8_layers"]:
+        lines["Devices"] += f", float8 in {pluralize(plan['fp8_layers'], 'layer')}"
+        lines["Time"] += ", without any gain from float8"
     if (best := plan["suggested"]) and best["layout_text"] == plan["layout_text"]:
         lines["Suggested"] = "this layout"
     elif best:

@@ -14,6 +14,7 @@ from pretrainer.models.build import build_on_meta
 from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.config import ParallelConfig, divisors
 from pretrainer.training.config import Config
+from pretrainer.training.float8 import NEEDS_NEWER_GPU, choose_layers
 from pretrainer.training.planning import parallel_checks
 from pretrainer.training.planning.data_stats import DataStats, assume_data
 from pretrainer.training.planning.device_profile import DeviceProfile
@@ -42,6 +43,8 @@ def cluster_hardware(config: Config, cluster: Cluster, world_size: int) -> Hardw
         name = "h100"
     if name:
         gpu = GPUS[name]
+        if config.train.fp8 and not gpu.float8:
+            raise UserError(f"train.fp8: the {name.upper()} has no float8. {NEEDS_NEWER_GPU}")
         peak = gpu.teraflops * 1e12
         flops = {"fp32": peak / 15, "bf16": peak, "fp16": peak}
         profile = DeviceProfile(
@@ -176,6 +179,7 @@ def estimate_run(config: Config, cluster: Cluster) -> dict[str, Any]:
         "layout": run.dims.as_config_keys(),
         "layout_text": str(run.dims),
         "precision": hardware.precision,
+        "fp8_layers": len(choose_layers(run).names) if config.train.fp8 else 0,
         "optimizer": run.optim.name,
         "seq_len": run.examples.seq_len,
         "steps": run.steps,

@@ -13,12 +13,13 @@ class GpuSpec(NamedTuple):
     gigabytes: float
     teraflops: float  # the datasheet's dense peak, in `precision`
     precision: Literal["bf16", "fp16"] = "bf16"
+    float8: bool = True
 
 
 GPUS = {
-    "v100": GpuSpec(32, 125, "fp16"),
-    "a100-40": GpuSpec(40, 312),
-    "a100": GpuSpec(80, 312),
+    "v100": GpuSpec(32, 125, "fp16", float8=False),
+    "a100-40": GpuSpec(40, 312, float8=False),
+    "a100": GpuSpec(80, 312, float8=False),
     "l40s": GpuSpec(48, 362),
     "rtx4090": GpuSpec(24, 165),
     "h100": GpuSpec(80, 989),

@@ -59,6 +59,8 @@ def _worth_compiling(plan: Plan, hardware: Hardware, examples: ExampleStats) -> 
     arch, train = plan.arch, plan.config.train
     if hardware.device.type == "mps" or arch.encoder != "transformer":
         return False
+    if train.fp8 and hardware.device.type == "cuda":
+        return True  # float8 gains only if its casts are fused
     if arch.hf_model:
         return False  # a `transformers` class may not compile
     if hardware.device.type == "cpu" and "relative" in arch.positions.kinds:

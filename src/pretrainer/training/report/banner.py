@@ -5,6 +5,7 @@ from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.mapping.hf_config import class_name, why_no_hf_class
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.batch_sampler import BatchSampler
+from pretrainer.training.float8 import print_float8
 from pretrainer.training.inputs.corpora import PreparedData
 from pretrainer.training.planning.hardware import peak_flops
 from pretrainer.training.planning.resolved_run import ResolvedRun
@@ -61,6 +62,8 @@ def _print_device(run: ResolvedRun) -> None:
     notice(f"Device: {run.device_label}; {', '.join(choices)}")
     flops, basis = peak_flops(hardware)
     notice(f"  MFU is a share of {basis}, {flops / 1e12:.3g} TFLOP/s for each rank.")
+    if run.config.train.fp8:
+        print_float8(run)
 
 
 def print_banner(

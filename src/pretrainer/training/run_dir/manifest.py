@@ -21,7 +21,7 @@ MAY_CHANGE = (
     "model.trust_remote_code",
     *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),
-    *("train.micro_batch_size", "train.activation_checkpointing"),
+    *("train.micro_batch_size", "train.activation_checkpointing", "train.fp8"),
     *(f"data.{key}" for key in ("train", "valid", "workers", *Reading.model_fields)),
 )
 # Left at `auto`, these keep the run's values on the same device, so that rounding is unchanged.
@@ -153,6 +153,7 @@ class RunManifest(Section):
     def resumed_config(self, config: Config, same_device: bool) -> Config:
         """Return the run's resolved config, with the keys in `MAY_CHANGE` taken from `config`."""
         resumed = Config.parse(self.config)
+        same_speed = same_device and resumed.train.fp8 == config.train.fp8
         for name, section in config:
             if name in MAY_CHANGE or f"{name}." in MAY_CHANGE:
                 resumed = resumed.replace(**{name: section})
@@ -161,7 +162,7 @@ class RunManifest(Section):
                     key: value
                     for key, value in section
                     if f"{name}.{key}".startswith(MAY_CHANGE)
-                    and not (same_device and f"{name}.{key}" in _SPEED_KEYS and value == "auto")
+                    and not (same_speed and f"{name}.{key}" in _SPEED_KEYS and value == "auto")
                 }
                 resumed = resumed.replace(**{name: getattr(resumed, name).replace(**changes)})
         return resumed
