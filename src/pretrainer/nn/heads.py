@@ -18,6 +18,7 @@ from pretrainer.nn.loss import (
     Score,
     chunk_rows,
     cross_entropy_score,
+    matmul_dtype,
 )
 from pretrainer.nn.norm import build_norm
 from pretrainer.nn.param_spec import BIAS_TABLE_LR_SCALE, ParamSpec
@@ -78,7 +79,10 @@ class VocabularyHead(KernelModule):
         return hidden * self.scale if self.scale else hidden
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits = linear(hidden, self.weight, self.bias, self.kernels.matmul).float()
+        return self._logits_from(hidden, self.weight)
+
+    def _logits_from(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        logits = linear(hidden, weight, self.bias, self.kernels.matmul).float()
         return cap_logits(logits, self.logit_cap)
 
     def _log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
@@ -114,8 +118,9 @@ class VocabularyHead(KernelModule):
                 *ChunkedCrossEntropy.apply(hidden, self.weight, self.bias, labels, options)
             )
         size = chunk_rows(self.weight) if chunked else max(1, len(hidden))
+        weight = self.weight.to(matmul_dtype(hidden))  # autocast would cast it for each chunk
         scores = [
-            cross_entropy_score(self._logits(rows), targets, smoothing)
+            cross_entropy_score(self._logits_from(rows, weight), targets, smoothing)
             for rows, targets in zip(hidden.split(size), labels.split(size), strict=True)
         ]
         return Score(*(torch.stack(sums).sum() for sums in zip(*scores, strict=True)))

@@ -5,6 +5,7 @@ AVX-512, and our C kernel with AVX2. Neither has a gradient, so this module adds
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -45,8 +46,29 @@ def raw_matmul(left: Tensor, right: Tensor, backend: str) -> Tensor:
     return left @ right
 
 
+@cache
+def _has_fp32_output(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether a matmul of 16-bit matrices can add its result to an fp32 matrix.
+
+    That depends on the GPU and on PyTorch's build, which refuses before it launches a kernel.
+    """
+    if device.type in ("cpu", "mps") or dtype.itemsize != 2:
+        return False
+    matrix = torch.zeros(16, 16, dtype=dtype, device=device)
+    try:
+        total = torch.mm(matrix.T, matrix, out_dtype=torch.float32)
+        torch.addmm(total, matrix.T, matrix, out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return True
+
+
 def add_matmul(total: Tensor | None, left: Tensor, right: Tensor, backend: str) -> Tensor:
     """Add `left @ right` to the fp32 `total` in place, without a temporary where possible."""
+    if _has_fp32_output(left.device, left.dtype):
+        if total is None:
+            return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     if total is None:
         return raw_matmul(left, right, backend).float()
     if backend == "native" and _backend_applies(backend, left, right):

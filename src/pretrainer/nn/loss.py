@@ -1,4 +1,9 @@
-"""Cross-entropy over a vocabulary in chunks, so that the full logits never exist at once."""
+"""Cross-entropy over a vocabulary in chunks, so that the full logits never exist at once.
+
+A GPU's matmuls need thousands of rows: for each chunk they read the output matrix twice, and read
+and write its gradient. So a GPU multiplies several chunks at once, and keeps their logits in the
+autocast dtype.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,10 +16,13 @@ from torch import Tensor
 from pretrainer.nn.config import IGNORE, Kernels
 from pretrainer.nn.kernels import c_cross_entropy, use_c_kernel
 from pretrainer.nn.linear import add_matmul, raw_matmul
+from pretrainer.parallel.device import total_memory
 
-# The logits in one chunk. A CPU wants them to fit its cache; a GPU wants few, large kernels.
+# The fp32 logits in one chunk. A CPU wants them to fit its cache; a GPU wants few, large kernels.
 CHUNK_LOGITS = {"cpu": 2**22, "accelerator": 2**26}
 MIN_ROWS = 256  # with fewer, reading the weight again for each chunk dominates
+MAX_MATMUL_ROWS = 8192
+MATMUL_MEMORY_FRACTION = 1 / 24  # of a GPU, for one matmul's logits and their gradient
 
 
 class Score(NamedTuple):
@@ -72,7 +80,8 @@ def _eager_chunk_loss(
         logit_grad = torch.ops.aten.sigmoid_backward.grad_input(
             logit_grad, squashed, grad_input=logit_grad
         )
-    logit_grad = logit_grad.mul_(scored * (4.0 if cap else 1.0)).type_as(logits)
+    result = logit_grad if logit_grad.dtype == logits.dtype else logits
+    logit_grad = torch.mul(logit_grad, scored * (4.0 if cap else 1.0), out=result)
     return -torch.where(scored, likelihood, 0).sum(), correct, logit_grad
 
 
@@ -110,16 +119,81 @@ def _compiled_chunk_loss() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
     return torch.compile(_fusable_chunk_loss, dynamic=False)
 
 
+def _floor_power_of_two(number: float) -> int:
+    return 1 << (max(1, int(number)).bit_length() - 1)
+
+
 def chunk_rows(weight: Tensor) -> int:
-    """Return the number of rows in a chunk of logits, for the output matrix `weight`."""
+    """Return the number of rows in a chunk of fp32 logits, for the output matrix `weight`."""
     limit = CHUNK_LOGITS["cpu" if weight.device.type == "cpu" else "accelerator"]
-    return max(MIN_ROWS, 1 << (max(1, limit // len(weight)).bit_length() - 1))
+    return max(MIN_ROWS, _floor_power_of_two(limit // len(weight)))
+
+
+def gpu_matmul_rows(vocab_size: int, itemsize: int, memory: float) -> int:
+    """Return the most rows whose logits a GPU with `memory` bytes computes in one matmul."""
+    fitting = MATMUL_MEMORY_FRACTION * memory / (2 * itemsize * vocab_size)
+    return max(MIN_ROWS, _floor_power_of_two(min(fitting, MAX_MATMUL_ROWS)))
+
+
+def matmul_rows(weight: Tensor, dtype: torch.dtype) -> int:
+    """Return the number of rows whose logits are computed in one matmul, in training."""
+    if weight.device.type == "cpu":
+        return chunk_rows(weight)
+    return gpu_matmul_rows(len(weight), dtype.itemsize, total_memory(weight.device))
+
+
+def matmul_dtype(inputs: Tensor) -> torch.dtype:
+    """Return the dtype in which a linear layer would multiply `inputs`."""
+    device = inputs.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
+
+
+def _aligned_matrix(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast the output matrix. On a GPU, add rows of zeros if its logits would be misaligned.
+
+    cuBLAS's fast kernels need rows of a multiple of 16 bytes, which GPT-2's and BERT's logits lack.
+    """
+    classes = len(weight)
+    if weight.device.type == "cpu" or classes * dtype.itemsize % 16 == 0:
+        return weight.to(dtype)
+    matrix = weight.new_empty(classes + -classes % 64, weight.shape[1], dtype=dtype)
+    matrix[:classes].copy_(weight)
+    matrix[classes:].zero_()
+    return matrix
 
 
 def _chunk_loss_fn(kernels: Kernels, logits: Tensor, fixed_shape: bool) -> Callable[..., Any]:
     if use_c_kernel(kernels, logits):
         return c_cross_entropy
     return _compiled_chunk_loss() if kernels.compile and fixed_shape else _eager_chunk_loss
+
+
+def _loss_and_logit_grad(
+    logits: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, options: LossOptions
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the loss, correct count and gradient of one matmul's logits, which it overwrites.
+
+    Any columns beyond `weight`'s classes are zeros, and so is their gradient.
+    """
+    cap, smoothing, fixed_rows, kernels = options
+    classes = len(weight)
+    if classes == 1:
+        smoothing = 0.0  # there is no wrong class to spread it over
+    # The compiled loss makes no fp32 copy, so it needs no chunks.
+    size = max(1, len(logits)) if kernels.compile and fixed_rows else chunk_rows(weight)
+    if len(logits) <= size and logits.shape[1] == classes:
+        chunk_loss = _chunk_loss_fn(kernels, logits, len(logits) == size)
+        return chunk_loss(logits, bias, labels, cap, smoothing)
+    losses, hits = [], []
+    for chunk, targets in zip(logits[:, :classes].split(size), labels.split(size), strict=True):
+        chunk_loss = _chunk_loss_fn(kernels, chunk, len(chunk) == size)
+        loss, correct, grad = chunk_loss(chunk, bias, targets, cap, smoothing)
+        if grad is not chunk:
+            chunk.copy_(grad)
+        losses.append(loss)
+        hits.append(correct)
+        del grad
+    return torch.stack(losses).sum(), torch.stack(hits).sum(), logits
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
@@ -134,39 +208,47 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         labels: Tensor,
         options: LossOptions,
     ) -> tuple[Tensor, Tensor]:
-        cap, smoothing, fixed_rows, kernels = options
-        if len(weight) == 1:
-            smoothing = 0.0  # there is no wrong class to spread it over
-        device = hidden.device.type
-        size = chunk_rows(weight)
-        autocast = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if autocast else hidden.dtype
+        backend, classes = options.kernels.matmul, len(weight)
+        dtype = matmul_dtype(hidden)
+        size = matmul_rows(weight, dtype)
         total, correct = (hidden.new_zeros((), dtype=torch.float32) for _ in range(2))
         hidden_grads = []
         weight_grad = bias_grad = None
-        with torch.autocast(device, enabled=False):
-            matrix = weight.detach().to(dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            matrix = _aligned_matrix(weight.detach(), dtype)
             bias = None if bias is None else bias.detach()
             chunks = zip(hidden.detach().to(dtype).split(size), labels.split(size), strict=True)
             for rows, targets in chunks:
-                logits = raw_matmul(rows, matrix.T, kernels.matmul)
-                chunk_loss = _chunk_loss_fn(kernels, logits, fixed_rows or len(rows) == size)
-                loss, hits, logit_grad = chunk_loss(logits, bias, targets, cap, smoothing)
+                logits = raw_matmul(rows, matrix.T, backend)
+                loss, hits, logit_grad = _loss_and_logit_grad(
+                    logits, weight, bias, targets, options
+                )
                 total += loss
                 correct += hits
-                hidden_grads.append(raw_matmul(logit_grad, matrix, kernels.matmul))
+                if ctx.needs_input_grad[0]:
+                    hidden_grads.append(raw_matmul(logit_grad, matrix, backend))
                 if ctx.needs_input_grad[1]:
-                    weight_grad = add_matmul(weight_grad, logit_grad.T, rows, kernels.matmul)
+                    weight_grad = add_matmul(weight_grad, logit_grad.T, rows, backend)
                 if ctx.needs_input_grad[2]:
-                    part = logit_grad.sum(0, dtype=torch.float32)
+                    part = logit_grad.sum(0, dtype=torch.float32)[:classes]
                     bias_grad = part if bias_grad is None else bias_grad.add_(part)
                 # The next chunk then reuses this memory, which is still in the CPU's cache.
                 del logits, logit_grad
-        ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, bias_grad)
+        if weight_grad is not None and len(weight_grad) > classes:
+            weight_grad = weight_grad[:classes]
+        hidden_grad = torch.cat(hidden_grads) if hidden_grads else None
+        ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
+        ctx.dtypes = hidden.dtype, weight.dtype, torch.float32
         ctx.mark_non_differentiable(correct)
         return total, correct
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [None if x is None else x.float().mul_(grad) for x in ctx.saved_tensors]
-        return *grads, None, None
+        def scaled(saved: Tensor, dtype: torch.dtype) -> Tensor:
+            """Scale in fp32 and, for FSDP's 16-bit weights, cast in the same pass."""
+            saved = saved.float()
+            result = saved if dtype == saved.dtype else torch.empty_like(saved, dtype=dtype)
+            return torch.mul(saved, grad, out=result)
+
+        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        return *(None if x is None else scaled(x, dtype) for x, dtype in pairs), None, None
