@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
@@ -93,3 +94,10 @@ def reads_a_value(op, args, kwargs):
     """A hook that causes a host sync in each step, to show that one is detected."""
     if op is torch.ops.aten.embedding.default:
         args[1].max().item()
+
+
+def require_prefetched_replays(op, args, kwargs):
+    """A hook that fails if a step after the first pins a batch or launches the model's kernels."""
+    if state.in_step and state.steps > 1 and not state.capturing:
+        assert op is not torch.ops.aten.embedding.default
+        assert op != "pin_memory" or threading.current_thread() is not threading.main_thread()

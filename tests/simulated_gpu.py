@@ -1,7 +1,8 @@
 """A second device, "gpu", whose tensors hold real numbers in the host's memory.
 
 It is as strict as CUDA about mixing devices, and it notes every operation for which the host would
-have to wait for a real GPU. It shows nothing of streams, NCCL, CUDA's kernels or speed.
+have to wait for a real GPU. Its CUDA graphs repeat the recorded operators on the recorded
+tensors. It shows nothing of streams, NCCL, CUDA's kernels or speed.
 
 It uses PyTorch's private interfaces and changes its process for good, so `install` it only in a
 process of its own.
@@ -10,6 +11,7 @@ process of its own.
 import sys
 import traceback
 from collections import Counter
+from contextlib import contextmanager
 from functools import partial, wraps
 from types import SimpleNamespace
 
@@ -32,7 +34,7 @@ AUTOCAST_TO_HALF = ["linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d"
 AUTOCAST_TO_HALF += ["scaled_dot_product_attention"]
 AUTOCAST_TO_FP32 = ["layer_norm", "nll_loss", "logsumexp"]
 
-state = SimpleNamespace(in_step=False, steps=0, waits=Counter(), pinned={}, hooks=[])
+state = SimpleNamespace(in_step=False, steps=0, waits=Counter(), hooks=[], capturing=None)
 
 
 class OnGpu(torch.Tensor):
@@ -68,11 +70,41 @@ class Factories(TorchDispatchMode):
         return dispatch(op, args, kwargs or {})
 
 
+class Graph:
+    """Like a CUDA graph, it runs no Python again, and keeps the numbers and tensors that it saw."""
+
+    def __init__(self):
+        self.calls = []
+
+    @torch.no_grad()
+    def replay(self):
+        for op, args, kwargs, result in self.calls:
+            old, new = [], []
+            map_tensors(old.append, result)
+            map_tensors(new.append, op(*args, **kwargs))
+            for recorded, values in zip(old, new, strict=True):
+                if recorded.data_ptr() != values.data_ptr():
+                    recorded.copy_(values)
+
+
+@contextmanager
+def capture(graph, pool, stream, capture_error_mode):
+    state.capturing = graph
+    try:
+        yield
+    finally:
+        state.capturing = None
+
+
 def note_wait(reason):
+    if state.capturing:
+        raise RuntimeError(f"{reason} is not permitted when the stream is capturing")
     if state.in_step:
         stack = traceback.extract_stack()
         if any(x.name == "_warmup_p2p" for x in stack):  # PyTorch's pipeline connects, just once
             return
+        if reason == "synchronize" and any(x.name == "_capture_new_shapes" for x in stack):
+            return  # once for each shape of batch
         frames = [x for x in stack if "/pretrainer/" in x.filename]
         state.waits[f"{reason} at {frames[-1].filename}:{frames[-1].lineno}"] += 1
 
@@ -88,12 +120,11 @@ def check_copy(op, args, kwargs):
     else:
         source, to_gpu = args[0], is_simulated(kwargs.get("device") or args[0].device)
         non_blocking = kwargs.get("non_blocking")
+    is_asynchronous = non_blocking and getattr(source, "pinned", False)
     if isinstance(source, OnGpu) and not to_gpu:
         note_wait("a copy to the host")
-    elif to_gpu and not isinstance(source, OnGpu):
-        pinned = state.pinned.pop(id(source), None) is source
-        if not (pinned and non_blocking):
-            note_wait("a blocking copy to the device")
+    elif to_gpu and not isinstance(source, OnGpu) and not is_asynchronous:
+        note_wait("a blocking copy to the device")
 
 
 def check_mixing(op, args, kwargs, tensors):
@@ -133,7 +164,17 @@ def convolution_backward(grad, inputs, weight, *rest):
     return aten.convolution_backward(grad, inputs, weight, [len(weight)], *rest)
 
 
+def mm_to_fp32(left, right, out_dtype):
+    return left.to(out_dtype) @ right.to(out_dtype)
+
+
+def addmm_to_fp32(total, left, right, out_dtype, out):
+    return out.copy_(total + mm_to_fp32(left, right, out_dtype))
+
+
 ON_THE_HOST = {
+    aten.mm.dtype: mm_to_fp32,
+    aten.addmm.dtype_out: addmm_to_fp32,
     aten.convolution_overrideable.default: aten.convolution.default,
     aten.convolution_backward_overrideable.default: convolution_backward,
 }
@@ -169,6 +210,8 @@ def dispatch(op, args, kwargs):
     if is_simulated(target):
         host_kwargs["device"] = torch.device("cpu")
     result = ON_THE_HOST.get(op, op)(*host_args, **host_kwargs)
+    if state.capturing:
+        state.capturing.calls.append((ON_THE_HOST.get(op, op), host_args, host_kwargs, result))
     if target is not None and not is_simulated(target):
         return result
     inputs_by_id = {id(x.held if isinstance(x, OnGpu) else x): x for x in tensors}
@@ -197,8 +240,10 @@ def autocast(name, to_half, *args, **kwargs):
 
 
 def pin_memory(tensor):
+    for hook in state.hooks:
+        hook("pin_memory", (tensor,), {})
     pinned = tensor.clone()
-    state.pinned[id(pinned)] = pinned
+    pinned.pinned = True
     return pinned
 
 
@@ -206,6 +251,9 @@ def device_module():
     """What `torch.gpu` offers. Streams and events are the CPU's, which do nothing."""
     return SimpleNamespace(
         **{name: getattr(torch.cpu, name) for name in ("Event", "Stream", "stream")},
+        CUDAGraph=Graph,
+        graph=capture,
+        graph_pool_handle=lambda: None,
         current_stream=torch.cpu.current_stream,
         is_available=lambda: True,
         is_initialized=lambda: True,

@@ -12,6 +12,7 @@ import on_simulated_gpu
 from every_run import NAMES, SIMILAR_OBJECTIVES, SIMILAR_TASKS, run_args
 from on_simulated_gpu import out_of_memory_above, several_devices
 from support import (
+    assert_same_run,
     continue_args,
     corpus_for,
     losses,
@@ -84,6 +85,46 @@ def test_an_objective_trains_and_resumes_without_host_syncs_and_matches_the_cpu(
 def test_no_option_causes_a_host_sync(gpu, name, keys):
     args = [GPU, "train.steps=9", "train.stop_at=1", "model.layers=1", *keys.split()]
     trains(gpu, 1, *run_args(name, "run", *args))
+
+
+def test_cuda_graphs_replay_prefetched_batches_and_give_the_same_losses(gpu, corpus):
+    keys = [*STEADY, GPU, "model.layers=1", "model.dropout=0.1", "train.micro_batch_size=3"]
+    keys += ["train.steps=9", "train.stop_at=3", "validation.every=2"]
+    hooks = [on_simulated_gpu.require_prefetched_replays]
+    trains(gpu, 3, *train_args(corpus, "graphs", *keys, "train.cuda_graphs=true"), hooks=hooks)
+    trains(gpu, 3, *train_args(corpus, "plain", *keys))
+    assert losses(Path("graphs")) == pytest.approx(losses(Path("plain")), abs=1e-5)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [x for x in NAMES if x not in ("clip", "simcse")])
+def test_an_objective_matches_the_cpu_under_cuda_graphs(gpu, name):
+    keys = [*STEADY, "model.layers=1", "train.steps=9", "train.stop_at=3"]
+    trains(gpu, 3, *run_args(name, "gpu", *keys, GPU, "train.cuda_graphs=true"))
+    succeed(*run_args(name, "cpu", *keys))
+    assert losses(Path("gpu")) == pytest.approx(losses(Path("cpu")), abs=1e-4)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("option", ["train.precision=fp16", "train.adversarial=fgm"])
+def test_a_resume_is_exact_under_cuda_graphs(gpu, option):
+    keys = [GPU, "train.steps=4", "model.layers=1", "model.dropout=0.1", option]
+    keys += ["train.micro_batch_size=3", "train.cuda_graphs=true"]
+    trains(gpu, 4, *run_args("mlm", "straight", *keys))
+    trains(gpu, 2, *run_args("mlm", "resumed", *keys, "train.stop_at=2"))
+    trains(gpu, 2, *run_args("mlm", "resumed", *keys))
+    assert_same_run(Path("resumed"), Path("straight"))
+
+
+@pytest.mark.thorough
+def test_replicas_sum_their_gradients_under_cuda_graphs(corpus):
+    keys = [*STEADY, "train.batch_size=8", "train.micro_batch_size=3"]
+    args = train_args(corpus, "gpu", *keys, GPU, "parallel.processes=2", "train.cuda_graphs=true")
+    several_devices(2, args, hooks={1: [on_simulated_gpu.require_prefetched_replays]})
+    train(corpus, "cpu", *keys)
+    for on_gpu, on_cpu in zip(step_lines(Path("gpu")), step_lines(Path("cpu")), strict=True):
+        for key in ("loss", "grad_norm"):
+            assert on_gpu[key] == pytest.approx(on_cpu[key], rel=1e-4)
 
 
 def test_a_pretrained_model_is_tuned_for_chat_without_host_syncs(gpu, tokenizer):

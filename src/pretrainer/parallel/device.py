@@ -1,9 +1,11 @@
 """Device selection, autocast, random state and memory statistics for CPU, CUDA and MPS."""
 
 import os
+import platform
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -14,6 +16,11 @@ from torch import Tensor
 from pretrainer.core.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# If one of these is set, the user has configured the CUDA allocator, or NCCL's use of it.
+ALLOCATOR_VARIABLES = (
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"),
+    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+)
 
 
 def pick_device(name: str, key: str) -> torch.device:
@@ -28,12 +35,37 @@ def pick_device(name: str, key: str) -> torch.device:
     return torch.device(name)  # "cuda" is the current GPU, which each rank sets to its own
 
 
+def copies_from_pinned_memory(device: torch.device) -> bool:
+    return device.type not in ("cpu", "mps")  # MPS shares the host's memory
+
+
+class PinnedBatch(dict[str, np.ndarray]):
+    """A batch in pinned memory, whose arrays are views of its `tensors`.
+
+    Copies must start from those tensors, so that PyTorch does not reuse their memory too early.
+    """
+
+    def __init__(self, batch: Mapping[str, np.ndarray]) -> None:
+        self.tensors = {name: torch.from_numpy(x).pin_memory() for name, x in batch.items()}
+        super().__init__({name: tensor.numpy() for name, tensor in self.tensors.items()})
+
+
+def pinned_tensors(batch: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    return (batch if isinstance(batch, PinnedBatch) else PinnedBatch(batch)).tensors
+
+
 def to_device(batch: Mapping[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
     """Move a batch to `device`. GPU copies use pinned memory, so they do not block the host."""
-    tensors = {name: torch.from_numpy(array) for name, array in batch.items()}
-    if device.type not in ("cpu", "mps"):  # MPS shares the host's memory
-        return {name: t.pin_memory().to(device, non_blocking=True) for name, t in tensors.items()}
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
+    if copies_from_pinned_memory(device):
+        return {name: x.to(device, non_blocking=True) for name, x in pinned_tensors(batch).items()}
+    return {name: torch.from_numpy(array).to(device) for name, array in batch.items()}
+
+
+def thread_initializer(device: torch.device) -> Callable[[], None] | None:
+    """Return a function that selects this thread's GPU in a new thread, which would use GPU 0."""
+    if device.type != "cuda":
+        return None
+    return partial(torch.cuda.set_device, torch.cuda.current_device())
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -82,6 +114,38 @@ def reproducible(device: torch.device, deterministic: bool) -> Iterator[None]:
     finally:
         if enable:
             torch.use_deterministic_algorithms(False)
+
+
+def _suits_expandable_segments(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip or any(map(os.getenv, ALLOCATOR_VARIABLES)):
+        return False
+    # PyTorch lacks them on Windows, and their driver calls are known to fail on WSL and Jetson.
+    if sys.platform != "linux" or "microsoft" in platform.release().lower():
+        return False
+    return not torch.cuda.get_device_properties(device).is_integrated
+
+
+@contextmanager
+def expandable_segments(device: torch.device) -> Iterator[None]:
+    """Let the CUDA allocator grow its segments, so that less memory is lost to fragmentation.
+
+    This does nothing if the user has configured the allocator. PyTorch reads its environment
+    variables only once, so the option is set and restored directly.
+    """
+    configure = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    if not configure or not _suits_expandable_segments(device):
+        yield
+        return
+    configure("expandable_segments:True")
+    try:
+        try:
+            torch.cuda.empty_cache()
+            torch.empty(2**25, dtype=torch.uint8, device=device)
+        except RuntimeError:  # a virtual GPU may lack the driver's virtual memory management
+            configure("expandable_segments:False")
+        yield
+    finally:
+        configure("expandable_segments:False")
 
 
 def peak_memory(device: torch.device) -> int:

@@ -18,12 +18,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 
 import torch
 
 from pretrainer.core.errors import PretrainerError
 from pretrainer.data.sampling.collate import Arrays
+from pretrainer.parallel.device import PinnedBatch, copies_from_pinned_memory, thread_initializer
 
 Load = Callable[[int], list[Arrays]]
 
@@ -85,11 +87,19 @@ def _worker_process(load: Load) -> Iterator[Load]:
         worker.join()
 
 
-class Loader:
-    """Returns a step's micro-batches. They depend only on the step, not on who makes them."""
+def _load_pinned(load: Load, step: int) -> list[Arrays]:
+    return [PinnedBatch(batch) for batch in load(step)]
 
-    def __init__(self, load: Load) -> None:
+
+class Loader:
+    """Returns a step's micro-batches. They depend only on the step, not on who makes them.
+
+    For a GPU `device`, the thread that receives a worker's batches also pins them.
+    """
+
+    def __init__(self, load: Load, device: torch.device | None = None) -> None:
         self._load = load
+        self._device = device or torch.device("cpu")
         self._workers: list[tuple[Executor, Load]] = []
         self._futures: dict[int, Future[list[Arrays]]] = {}
         self.seconds_waited = 0.0
@@ -104,11 +114,13 @@ class Loader:
         self.seconds_waited = 0.0
         with ExitStack() as stack:
             for _ in range(workers):
-                thread = ThreadPoolExecutor(1)
+                thread = ThreadPoolExecutor(1, initializer=thread_initializer(self._device))
                 load = self._load
                 stack.callback(thread.shutdown, cancel_futures=True)
                 if sys.platform == "linux" and not multiprocessing.current_process().daemon:
                     load = stack.enter_context(_worker_process(load))
+                if copies_from_pinned_memory(self._device):
+                    load = partial(_load_pinned, load)
                 self._workers.append((thread, load))
             try:
                 yield

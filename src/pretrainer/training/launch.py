@@ -15,11 +15,13 @@ from pretrainer.models.hf_wrapper.registry import CUSTOM
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.optim.schedules import SCHEDULES
 from pretrainer.parallel.comm import SINGLE_PROCESS
+from pretrainer.parallel.config import build_parallel_dims
 from pretrainer.parallel.launchers import RankInfo, find_rank_info, report_error_once
 from pretrainer.training import preflight
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config
 from pretrainer.training.planning import parallel_checks
+from pretrainer.training.planning.cuda_graph_checks import check_cuda_graphs
 from pretrainer.training.run import train_rank
 from pretrainer.training.run_dir.directory import may_hold_run
 
@@ -123,6 +125,7 @@ def launch(config: Config, callbacks: Sequence[Callback] = ()) -> dict[str, Any]
     with report_error_once():
         preflight.require_callbacks(callbacks)
         parallel_checks.check_config(config, world_size, new=not may_hold_run(str(config.out)))
+        check_cuda_graphs(config, build_parallel_dims(config.parallel, world_size))
         preflight.require_trackers(config.log)
     # Offloading uses FSDP, which needs a process group even in a single process.
     if rank_info or (world_size == 1 and config.parallel.offload):

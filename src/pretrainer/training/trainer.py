@@ -1,10 +1,11 @@
 """The training loop, which is the same for every objective."""
 
+import gc
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -34,6 +35,30 @@ from pretrainer.training.validator import Validator
 MAX_SKIPS = 5  # consecutive steps whose loss or gradient is not finite
 MAX_TIMED_STEPS = 200
 GPU_QUEUED_STEPS = 8  # steps that are queued before the host waits to read their metrics
+FULL_GC_EVERY = 1000  # steps
+
+
+@contextmanager
+def aligned_garbage_collection(ranks: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call after each step, which makes all ranks collect at the same steps.
+
+    A full collection pauses its rank, and so all ranks. The young generations are quick, and stay
+    automatic, so that a reference cycle does not keep a step's tensors for long.
+    """
+    if ranks == 1 or not gc.isenabled():
+        yield lambda step: None
+        return
+
+    def after_step(step: int) -> None:
+        if step % FULL_GC_EVERY == 0:
+            gc.collect()
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**31 - 1)
+    try:
+        yield after_step
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @dataclass(frozen=True)
@@ -126,6 +151,7 @@ class Trainer:
 
     def train_until(self, last_step: int, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Train through `last_step`, or until any rank is interrupted or asked to stop."""
+        self.forward_backward.release_graphs()  # a callback may have changed the model since
         reset_peak_memory(self.model.device)
         self._peak_memory_bytes = 0
         max_queued = 1 if self.model.device.type == "cpu" else GPU_QUEUED_STEPS
@@ -133,6 +159,7 @@ class Trainer:
             for builtin in self._builtins:
                 stack.enter_context(builtin.around_loop(self))
             stack.enter_context(self.loader.ahead(self.run.workers, last_step))
+            collect_garbage = stack.enter_context(aligned_garbage_collection(self.comm.size))
             outputs: list[StepOutput] = []
             started = time.perf_counter()
             for step in range(self.state.step + 1, last_step + 1):
@@ -142,6 +169,7 @@ class Trainer:
                     if step_input.stop:
                         break
                     outputs.append(self.train_step(step_input, self.run.lr(step)))
+                collect_garbage(step)
                 if len(outputs) == max_queued or step == last_step or self._needs_sync(step):
                     self._log_steps(outputs, started)
                     self._between_steps()
@@ -149,6 +177,7 @@ class Trainer:
                     started = time.perf_counter()
             if outputs:
                 self._log_steps(outputs, started)
+        self.forward_backward.release_graphs()
 
     def request_stop(self) -> None:
         self._stop_requested = True

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from pretrainer.core.console import notice
 from pretrainer.core.seeds import derive_seed
 from pretrainer.data.sampling.collate import Arrays
 from pretrainer.models.parallelize import ParallelModel
@@ -22,6 +23,7 @@ from pretrainer.parallel.device import autocast, seed_device, to_device
 from pretrainer.parallel.hangs import mark_blocks
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.step.adversarial import Adversary
+from pretrainer.training.step.cuda_graphs import CudaGraphs, uses_cuda_graphs
 from pretrainer.training.step.load_balancing import LoadBalancing
 
 
@@ -58,6 +60,11 @@ class ForwardBackward:
         self._adversary = Adversary(parallel_model, adversarial) if adversarial else None
         balancer = getattr(parallel_model.model, "balancer", None)
         self.load_balancing = LoadBalancing(parallel_model, balancer) if balancer else None
+        self._graphs = None
+        if uses_cuda_graphs(run):
+            self._graphs = CudaGraphs(parallel_model, objective, self._precision)
+        elif run.config.train.cuda_graphs:
+            notice(f"train.cuda_graphs has no effect on the {run.hardware.device.type} device.")
         self._pipeline = None
         if run.dims.pp > 1:
             from pretrainer.training.step.pipeline import Pipeline
@@ -89,7 +96,24 @@ class ForwardBackward:
             means[name] = loss_sum / tokens.clamp(min=1)
         return means
 
+    def release_graphs(self) -> None:
+        """Free any CUDA graphs. The next step captures the model as it is then."""
+        if self._graphs:
+            self._graphs.release()
+
+    def _replay_gradient(self, graphs: CudaGraphs, step_input: StepInput) -> dict[str, Tensor]:
+        with record_function("forward and backward"):
+            scale = self._optimizer.loss_scale
+            sums = graphs.accumulate(step_input.micro_batches, step_input.counts, scale)
+        self._comm.mark_device()
+        with record_function("all-reduce gradients"):
+            graphs.all_reduce()
+            self.parallel_model.collect_gradients()
+        return sums
+
     def _compute_gradient(self, step_input: StepInput) -> dict[str, Tensor]:
+        if self._graphs:
+            return self._replay_gradient(self._graphs, step_input)
         gradient_sync = self.parallel_model.gradient_sync
         gradient_sync.start_step()
         with record_function("forward and backward"):

@@ -1,0 +1,31 @@
+"""Rejects `train.cuda_graphs` for a run whose micro-batches cannot be replayed from a graph."""
+
+from pretrainer.core.errors import UserError
+from pretrainer.models.architecture import Architecture
+from pretrainer.objectives.base import Objective
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.parallel.config import ParallelDims
+from pretrainer.training.config import Config
+
+
+def check_cuda_graphs(config: Config, dims: ParallelDims, arch: Architecture | None = None) -> None:
+    """Check the layout and the objective, and the model once it is known."""
+    if not config.train.cuda_graphs:
+        return
+    name = config.objective.name
+    if dims.splits_model or dims.offload:
+        raise UserError(
+            "train.cuda_graphs needs the whole model on each GPU. Remove it, or set "
+            "parallel.shard=false and use no offloading and no tensor, context or pipeline "
+            "parallelism."
+        )
+    if OBJECTIVES[name].step is not Objective.step:
+        raise UserError(
+            f"train.cuda_graphs: the objective {name} has a `step` of its own, which a graph "
+            "would bypass. Remove train.cuda_graphs."
+        )
+    if arch and arch.hf_model:
+        raise UserError(
+            f"train.cuda_graphs: {arch.family} uses the transformers implementation, whose Python "
+            "code may choose other kernels for each batch. Remove train.cuda_graphs."
+        )
