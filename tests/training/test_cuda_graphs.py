@@ -133,6 +133,15 @@ def test_any_number_of_labels_needs_one_of_three_graphs(captured):
     assert len(captured) == 1 + 3
 
 
+def test_the_bounds_on_documents_are_rounded_up():
+    def rounded(count, length):
+        batch = {"documents": np.zeros((2, 64)), "documents.limits": np.empty((count, length, 0))}
+        return with_few_shapes(batch)["documents.limits"].shape
+
+    assert rounded(5, 30) == rounded(8, 64) == (8, 64, 0)
+    assert rounded(9, 30) == (16, 64, 0)
+
+
 def test_shapes_beyond_the_limit_run_without_a_graph(captured, monkeypatch, capsys):
     monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 1)
     pair = Pair(random_model("llama", LENGTH))

@@ -59,10 +59,15 @@ def uses_cuda_graphs(run: ResolvedRun) -> bool:
 
 
 def with_few_shapes(batch: Arrays) -> Arrays:
-    """Give each list of labelled positions one of a few lengths, or drop it if it is long.
+    """Round the shapes that still vary in a batch of padded examples.
 
-    The padding repeats a position that has no label, so it adds nothing to the loss.
+    A list of labelled positions gets one of a few lengths, or is dropped if it is long. Its padding
+    repeats a position that has no label, so it adds nothing to the loss.
     """
+    if "documents.limits" in batch:  # its shape bounds the documents' number and their length
+        count = 1 << (len(batch["documents.limits"]) - 1).bit_length()
+        shape = count, batch["documents"].shape[1], 0
+        batch = batch | {"documents.limits": np.empty(shape, np.int64)}
     for name in TOKEN_LABELS:
         indices = batch.get(key := f"{name}.indices")
         if indices is None:
@@ -105,6 +110,7 @@ class CudaGraphs:
     """
 
     def __init__(self, parallel_model: ParallelModel, objective: Objective, precision: str) -> None:
+        assert not parallel_model.mesh.dims.splits_model, "see `check_cuda_graphs`"
         self._model = parallel_model.model
         self._mesh = parallel_model.mesh
         self._objective = objective
@@ -130,7 +136,10 @@ class CudaGraphs:
     def accumulate(
         self, batches: Sequence[Arrays], counts: Mapping[str, int], loss_scale: Tensor
     ) -> dict[str, Tensor]:
-        """Give the parameters this rank's gradient of a step, and return the objective's sums."""
+        """Give the parameters this rank's gradient of a step, and return the objective's sums.
+
+        The `batches` should come from `with_few_shapes`.
+        """
         self._release_if_stale()
         self._set_scalars(counts, loss_scale)
         buffer = self._attach_gradients()
