@@ -71,6 +71,7 @@ def test_several_chunks_in_a_padded_matmul_match_float64(
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs `out_dtype` on meta tensors")
 @pytest.mark.parametrize("vocab_size", [128256, 50257])
 def test_only_matmuls_and_one_scaling_write_the_weights_gradient(vocab_size, monkeypatch):
     monkeypatch.setattr(loss, "total_memory", lambda _: 79 * GIB)
