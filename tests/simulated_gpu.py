@@ -271,6 +271,18 @@ def device_module():
     )
 
 
+class DdpThatUsesAllParameters(torch.nn.parallel.DistributedDataParallel):
+    """To find unused parameters, DDP pins memory in C++, which aborts on a device in Python."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options | {"find_unused_parameters": False})
+
+    def forward(self, loss):
+        self.reducer.prepare_for_forward()  # this leaves out the regrouping of buckets, too
+        self.reducer.prepare_for_backward([])
+        return loss + sum(weight.flatten()[:0].sum() for weight in self.parameters())
+
+
 def replace_everywhere(old, new):
     """Replace one of Pretrainer's functions in every module that has imported it."""
     for name, module in list(sys.modules.items()):
@@ -307,6 +319,7 @@ def install():
     # FSDP frees its all-gathered weights by resizing their storage, which these tensors lack.
     _fsdp_param.alloc_storage = _fsdp_param.free_storage = lambda tensor: None
     torch.distributed.Backend.backend_capability["gloo"].append(NAME)
+    torch.nn.parallel.DistributedDataParallel = DdpThatUsesAllParameters
     Factories().__enter__()
 
     pick, memory, save = device.pick_device, device.total_memory, safetensors.torch.save_file
