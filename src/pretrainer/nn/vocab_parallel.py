@@ -41,7 +41,7 @@ class VocabParallelEmbedding(nn.Embedding):
     weight: Any
 
     def __init__(self, weight: nn.Parameter, mesh: DeviceMesh) -> None:
-        super().__init__(*weight.shape, device="meta")
+        super().__init__(weight.shape[0], weight.shape[1], device="meta")
         self.weight = weight
         self.mesh = mesh
 

@@ -26,7 +26,7 @@ from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
-from pretrainer.parallel.device import autocast, pick_device, reproducible
+from pretrainer.parallel.device import autocast, expandable_segments, pick_device, reproducible
 from pretrainer.parallel.mesh import Mesh
 from pretrainer.training import float8
 from pretrainer.training.callbacks.base import Callback
@@ -52,6 +52,7 @@ from pretrainer.training.run_dir.disk_space import require_disk_space
 from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.run_dir.previous import PreviousRun
 from pretrainer.training.state import TrainerState
+from pretrainer.training.step.cuda_graphs import uses_cuda_graphs, with_few_shapes
 from pretrainer.training.step.forward_backward import ForwardBackward
 from pretrainer.training.trainer import Trainer
 from pretrainer.training.validator import Validator
@@ -80,7 +81,11 @@ def device_context(config: Config, previous: PreviousRun) -> Iterator[None]:
     """Apply `train.deterministic`, and turn running out of memory into an error with the fix."""
     device = pick_device(config.train.device, "train.device")
     deterministic = is_deterministic(config, device, previous.manifest)
-    with reproducible(device, deterministic), float8.compiler_settings(config.train):
+    with (
+        expandable_segments(device),
+        reproducible(device, deterministic),
+        float8.compiler_settings(config.train),
+    ):
         try:
             yield
         except (torch.OutOfMemoryError, MemoryError):
@@ -236,12 +241,14 @@ def prepare_run_dir(
 
 
 def build_loader(run: ResolvedRun, sampler: BatchSampler, dp_rank: int) -> Loader:
-    fixed_shape = run.kernels.compile or run.dims.pp > 1
+    graphed = uses_cuda_graphs(run)
+    fixed_shape = run.kernels.compile or run.dims.pp > 1 or graphed
 
     def load(step: int) -> list[Arrays]:
-        return sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed_shape)
+        batches = sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed_shape)
+        return [with_few_shapes(batch) for batch in batches] if graphed else batches
 
-    return Loader(load)
+    return Loader(load, run.hardware.device)
 
 
 def assemble_trainer(

@@ -23,6 +23,7 @@ from pretrainer.training.float8 import convert_model
 from pretrainer.training.planning.resolve import with_arch, with_timing, with_train_keys
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.planning.speed import choose_micro_batch_size
+from pretrainer.training.step.cuda_graphs import uses_cuda_graphs
 
 COMPILE_TIMEOUT = 1800  # seconds beyond parallel.timeout
 MAX_RECOMPILES = 32  # a block is compiled for each stack, kind of layer and micro-batch size
@@ -170,8 +171,8 @@ def calibrate(run: ResolvedRun, requested: Config, components: Components) -> Re
     if state.step < run.steps:
         with comm.extend_timeout(COMPILE_TIMEOUT):
             run = _fit_to_device(run, requested, components)
-            # The trial compiled only the proxy model.
-            if run.kernels.compile and run.dims.splits_model:
+            # The trial compiled only the proxy model, and captured no CUDA graph.
+            if (run.kernels.compile and run.dims.splits_model) or uses_cuda_graphs(run):
                 trainer = assemble_trainer(run, components)
                 trainer.forward_backward(trainer.step_input(state.step + 1))
                 components.parallel_model.zero_grad()

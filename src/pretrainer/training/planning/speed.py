@@ -12,6 +12,7 @@ from pretrainer.parallel.config import ParallelDims, build_parallel_dims, diviso
 from pretrainer.parallel.launchers import usable_cores
 from pretrainer.training.config import Config, TrainConfig
 from pretrainer.training.planning import parallel_checks
+from pretrainer.training.planning.cuda_graph_checks import check_cuda_graphs
 from pretrainer.training.planning.data_stats import ExampleStats
 from pretrainer.training.planning.hardware import Hardware, seconds_per_example
 from pretrainer.training.planning.memory import Footprint, adamw_state_bytes, estimate_footprint
@@ -38,6 +39,7 @@ def choose_parallel_dims(config: Config, arch: Architecture, hardware: Hardware)
     large = state_bytes > SHARD_ABOVE * hardware.memory
     dims = build_parallel_dims(config.parallel, hardware.world_size, large)
     parallel_checks.check_model(arch, dims)
+    check_cuda_graphs(config, dims, arch)
     return dims
 
 

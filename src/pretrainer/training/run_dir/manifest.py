@@ -21,7 +21,7 @@ MAY_CHANGE = (
     "model.trust_remote_code",
     *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),
-    *("train.micro_batch_size", "train.activation_checkpointing", "train.fp8"),
+    *("train.micro_batch_size", "train.activation_checkpointing", "train.fp8", "train.cuda_graphs"),
     *(f"data.{key}" for key in ("train", "valid", "workers", *Reading.model_fields)),
 )
 # Left at `auto`, these keep the run's values on the same device, so that rounding is unchanged.
