@@ -47,7 +47,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[st
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """The tensors in some safetensors files, each of which is read only when it is asked for."""
+    """The tensors in some safetensors files. They are memory-mapped, and read only where used."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: dict[str, Any] = {}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from pretrainer.core.errors import UserError, first_line
 from pretrainer.core.files import write_json
+from pretrainer.model_io.lazy_concatenation import LazyConcatenation, read_box
 from pretrainer.model_io.mapping.hf_config import with_dtype
 from pretrainer.model_io.mapping.state_dict import OLD_NAMES, list_names
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.base import WeightReader
+from pretrainer.models.base import SliceReader, WeightReader
 from pretrainer.models.build import build_on_meta, build_with_weights
 from pretrainer.models.hf_wrapper.model import (
     INNER_PREFIX,
@@ -25,20 +27,18 @@ from pretrainer.models.hf_wrapper.model import (
 )
 
 _OTHER_HEADS = re.compile(r"(^|\.)(pooler|seq_relationship)\.")
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def load_hf_model(
-    hf_class: Any, config: Any, stored: Mapping[str, Tensor], place: str, dtype: Any = None
+    hf_class: Any, config: Any, stored: Mapping[str, Tensor], place: str, dtype: torch.dtype
 ) -> Any:
     """Load `stored` into a `transformers` class, and raise a UserError unless they match.
 
-    The class may rename and fuse weights as it loads them. Without a `dtype`, safetensors weights
-    keep theirs and stay memory-mapped. `place` names the model in errors.
+    The class may rename and fuse weights as it loads them. Those that are stored in `dtype` stay
+    memory-mapped. `place` names the model in errors.
     """
     weights = dict(stored)
-    dtype = dtype or next(
-        (weight.dtype for weight in weights.values() if weight.is_floating_point()), torch.float32
-    )
     options = {"dtype": dtype, "key_mapping": OLD_NAMES, "ignore_mismatched_sizes": True}
     try:
         with quiet_transformers(), torch.random.fork_rng(devices=[]):
@@ -65,13 +65,44 @@ def load_hf_model(
     return model
 
 
+def _state_dict(arch: Architecture, stored: Mapping[str, Tensor], place: str) -> dict[str, Tensor]:
+    """Return the weights as the `transformers` class names and fuses them, unread and unrounded."""
+    hf_class = model_class(arch.family, hf_model_kind(arch))
+    tensors = dict(stored)
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    sizes = Counter[torch.dtype]()
+    for tensor in floats.values():
+        sizes[tensor.dtype] += tensor.numel()
+    dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+    tensors |= {name: LazyConcatenation.of(x) for name, x in floats.items() if _EXPERT.search(name)}
+    model = load_hf_model(hf_class, hf_config_of(arch), tensors, place, dtype)
+    weights = model.state_dict()
+    for name, tensor in floats.items():
+        if tensor.dtype == dtype or name.endswith(".inv_freq"):  # classes recompute that buffer
+            continue
+        # The class has cast this one, so put it back. If it has been renamed, only fp32 is safe.
+        spellings = [x for x in (name, f"{model.base_model_prefix}.{name}") if x in weights]
+        if not spellings or weights[spellings[0]].shape != tensor.shape:
+            if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor):
+                continue
+            return load_hf_model(
+                hf_class, hf_config_of(arch), stored, place, torch.float32
+            ).state_dict()
+        cast = weights[spellings[0]]
+        weights |= {key: tensor for key, x in weights.items() if _is_same_memory(x, cast)}
+    return weights
+
+
+def _is_same_memory(first: Tensor, second: Tensor) -> bool:
+    return first is second or first.data_ptr() == second.data_ptr() != 0  # 0 if it is lazy
+
+
 def read_wrapped_weights(
-    arch: Architecture, stored: Mapping[str, Tensor], place: str
-) -> WeightReader:
+    arch: Architecture, stored: Mapping[str, Tensor], place: str, check_ties: bool = True
+) -> SliceReader:
     """Return a reader of a wrapped model's weights, after checking its buffers and ties."""
     model = build_on_meta(arch)
-    hf_class = model_class(arch.family, hf_model_kind(arch))
-    weights = load_hf_model(hf_class, hf_config_of(arch), stored, place).state_dict()
+    weights = _state_dict(arch, stored, place)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     # A tied weight has several names, of which `named_parameters` yields the first.
     first_name = {
@@ -86,12 +117,12 @@ def read_wrapped_weights(
                 "hold. Use another model."
             )
         tied = tensor if parameter is None else weights[first_name[id(parameter)]]
-        if tied.data_ptr() != tensor.data_ptr() and not torch.equal(tied, tensor):
+        if check_ties and not _is_same_memory(tied, tensor) and not torch.equal(tied, tensor):
             raise UserError(
                 f"{place}: config.json ties {name} to the embeddings, but they differ. "
                 "Set tie_word_embeddings to false there."
             )
-    return lambda name: weights[name.removeprefix(INNER_PREFIX)]
+    return lambda name, box=None: read_box(weights[name.removeprefix(INNER_PREFIX)], box)
 
 
 def write_wrapped_model(

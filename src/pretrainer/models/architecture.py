@@ -1,7 +1,7 @@
 """The complete description of a model: everything that decides its weights and its function."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, ValidationError, model_serializer, model_validator
 
@@ -30,6 +30,8 @@ from pretrainer.nn.config import (
     StackConfig,
     Visibility,
 )
+
+WeightDtype = Literal["fp32", "bf16", "fp16"]
 
 
 class HFModelSpec(Section):
@@ -79,6 +81,10 @@ class Architecture(Section):
     cnn: CnnConfig
     head: HeadConfig
     finetuning: FinetuningConfig
+    # Frozen matrices are held in the pretrained model's dtype, except for `fp32_matrices`, which
+    # that dtype would round. All other parameters are in fp32.
+    frozen_dtype: WeightDtype = "fp32"
+    fp32_matrices: tuple[str, ...] = ()
 
     dual: bool = False  # a dual encoder, whose two inputs are encoded separately
     second: "Architecture | None" = None  # its second encoder, unless both inputs share this one
@@ -192,7 +198,7 @@ class Architecture(Section):
     @property
     def merged(self) -> Self:
         """This architecture with its LoRA adapters merged and nothing frozen."""
-        return self.with_settings(lora=None, trainable="all")
+        return self.with_settings(lora=None, trainable="all", frozen_dtype="fp32", fp32_matrices=())
 
     def dropout_at(self, site: DropoutSite) -> float:
         """Return one site's dropout probability. `dropout` applies everywhere but `activation`."""

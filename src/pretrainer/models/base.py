@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from pretrainer.checkpoint.sharded import StoredShards
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.models.architecture import Architecture
 from pretrainer.nn import lora
@@ -15,6 +16,8 @@ from pretrainer.nn.config import Kernels
 from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.optim.optimizer import ParamGroup
+from pretrainer.parallel.device import DTYPES
+from pretrainer.parallel.shard_spec import Slices, slices
 
 Batch = Mapping[str, Tensor]
 WeightReader = Callable[[str], Tensor]  # returns an unsharded weight, given its name
@@ -29,6 +32,20 @@ _LLAMA_NAMES = {
     "down_proj": "ffn.output",
 }
 Returns = Literal["scores", "logits", "log_probs", "states"]
+
+
+class SliceReader(Protocol):
+    """A `WeightReader` that can also return the part `box` of a weight, at that part's cost.
+
+    All parts of a weight have one dtype, including an empty part.
+    """
+
+    def __call__(self, name: str, box: Slices | None = None) -> Tensor: ...
+
+
+def select_box(weight: Tensor, box: Slices | None) -> Tensor:
+    """Return a view of the part `box`. Of a memory-mapped weight, only that part is then read."""
+    return weight if box is None else weight[slices(box)]
 
 
 class ModelBase(nn.Module):
@@ -66,7 +83,11 @@ class ModelBase(nn.Module):
         """Return whether a parameter is in a head that trains even when the rest is frozen."""
         raise NotImplementedError
 
-    def init_weights(self, seed: int) -> WeightReader:
+    def matrix_parameters(self) -> list[nn.Parameter]:
+        """Return the large parameters whose layers can compute in fp32 from a 16-bit weight."""
+        raise NotImplementedError
+
+    def init_weights(self, seed: int) -> SliceReader:
         """Return a reader of random initial weights, which depend on neither device nor mesh."""
         raise NotImplementedError
 
@@ -131,6 +152,19 @@ class ModelBase(nn.Module):
             for name, weight in self.named_parameters():
                 trained = name in vocab_names or lora.is_adapter(name) or self.in_task_head(name)
                 weight.requires_grad_(trained)
+        if self.arch.frozen_dtype != "fp32":
+            self._cast_frozen_matrices(DTYPES[self.arch.frozen_dtype])
+
+    def _cast_frozen_matrices(self, dtype: torch.dtype) -> None:
+        in_fp32 = {id(self.get_parameter(name)) for name in self.arch.fp32_matrices}
+        frozen = [x for x in self.matrix_parameters() if not (x.requires_grad or id(x) in in_fp32)]
+        self._replace_parameters({id(x): nn.Parameter(x.to(dtype), False) for x in frozen})
+
+    def _replace_parameters(self, new: Mapping[int, nn.Parameter]) -> None:
+        """Replace parameters, given by their `id`, in every module that holds them."""
+        for module in list(self.modules()):
+            for name, x in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, new.get(id(x), x))
 
     def materialize(self, device: torch.device | str) -> None:
         """Allocate the parameters on `device`. Unlike `to_empty`, this keeps ties and buffers."""
@@ -138,9 +172,7 @@ class ModelBase(nn.Module):
             id(x): nn.Parameter(torch.empty_like(x, device=device), x.requires_grad)
             for x in self.parameters()
         }
-        for module in list(self.modules()):
-            for name, x in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(module, name, new.get(id(x), x))
+        self._replace_parameters(new)
         self.place_buffers(self.buffer_values(), device)
 
     def buffer_values(self) -> list[tuple[nn.Module, str, Tensor]]:
@@ -188,7 +220,7 @@ class ModelBase(nn.Module):
         weights = self.weights()
         return {name: name for name in new.weights() if name in weights}
 
-    def checked_reader(self, weights: Mapping[str, Tensor]) -> WeightReader:
+    def checked_reader(self, weights: Mapping[str, Tensor]) -> SliceReader:
         """Return a reader of `weights` that requires this model's parameter names and shapes."""
         shapes = {name: weight.shape for name, weight in self.named_parameters()}
         stored_names = set(weights) - self.persistent_buffers().keys()
@@ -196,9 +228,16 @@ class ModelBase(nn.Module):
             state = "is missing" if wrong[0] in shapes else "belongs to no layer"
             raise UserError(f"The weight {wrong[0]} {state}, so these are another model's weights.")
 
-        def read(name: str) -> Tensor:
-            if (tensor := weights[name]).shape != shapes[name]:
+        def require_shape(name: str, shape: tuple[int, ...]) -> None:
+            if shape != shapes[name]:
                 raise UserError(f"The weight {name} has another shape than the config gives it.")
-            return tensor
+
+        def read(name: str, box: Slices | None = None) -> Tensor:
+            if box is not None and isinstance(weights, StoredShards):
+                require_shape(name, weights.shapes[name])
+                return weights.read(name, box)
+            weight = weights[name]
+            require_shape(name, weight.shape)
+            return select_box(weight, box)
 
         return read

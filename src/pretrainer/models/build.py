@@ -1,15 +1,17 @@
 """Builds a model: on the meta device, with random weights, or from another model's weights."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.base import ModelBase, WeightReader
+from pretrainer.models.base import ModelBase, SliceReader, WeightReader
 from pretrainer.models.model import NativeModel
+from pretrainer.models.tiled_random import draw
 from pretrainer.nn import lora
+from pretrainer.parallel.shard_spec import Slices, slices, volume, whole_box
 
 Device = torch.device | str
 
@@ -36,16 +38,23 @@ def build_with_weights(arch: Architecture, read: WeightReader, device: Device = 
     return model
 
 
-def random_weights(model: ModelBase, seed: int) -> WeightReader:
+def _uniform(bound: float, values: Tensor, generator: torch.Generator) -> Tensor:
+    return values.uniform_(-bound, bound, generator=generator)
+
+
+def random_weights(model: ModelBase, seed: int) -> SliceReader:
     """Return a reader of initial weights for `model`, including its LoRA adapters."""
     meta_weights = model.weights()
     base_reader = cache(lambda: model.init_weights(seed))
 
-    def read(name: str) -> Tensor:
+    def read(name: str, box: Slices | None = None) -> Tensor:
         if not lora.is_adapter(name):
-            return base_reader()(name)
-        generator = torch.Generator().manual_seed(derive_seed(seed, name))
-        return lora.initial_adapter_weight(name, meta_weights[name], generator)
+            return base_reader()(name, box)
+        shape = meta_weights[name].shape
+        box = box or whole_box(shape)
+        if name.endswith(lora.LORA_B):  # as in peft, so that the adapter has no effect yet
+            return torch.zeros(tuple(map(len, box)))
+        return draw(partial(_uniform, shape[1] ** -0.5), derive_seed(seed, name), shape, box)
 
     return read
 
@@ -55,9 +64,23 @@ def build_initialized(arch: Architecture, seed: int, device: Device = "cpu") -> 
     return build_with_weights(arch, random_weights(build_on_meta(arch), seed), device)
 
 
+def _read_grown(read: SliceReader, name: str, old_shape: torch.Size, box: Slices) -> Tensor:
+    """Return the part `box` of a weight that has grown. Only a part with new rows reads it all."""
+    if not volume(box):
+        return torch.empty(tuple(map(len, box)))
+    if all(span.stop <= size for span, size in zip(box, old_shape, strict=True)):
+        return read(name, box).float()
+    values = read(name).float()
+    for axis, (span, size) in enumerate(zip(box, old_shape, strict=True)):
+        if span.stop > size:
+            added = values.mean(axis, keepdim=True).repeat_interleave(span.stop - size, axis)
+            values = torch.cat([values, added], axis)
+    return values[slices(box)]
+
+
 def inherited_weights(
-    old: ModelBase, read: WeightReader, arch: Architecture, fresh: WeightReader | None = None
-) -> WeightReader:
+    old: ModelBase, read: SliceReader, arch: Architecture, fresh: SliceReader | None = None
+) -> SliceReader:
     """Return a reader of weights for `arch` that reuses those of `old`, which `read` gives.
 
     The rows of added tokens start as the mean row, so those tokens get little probability. A
@@ -65,19 +88,16 @@ def inherited_weights(
     """
     new = build_on_meta(arch)
     matches = old.match_parameters(new)
-    meta_weights = new.weights()
+    old_weights, new_weights = old.weights(), new.weights()
     fresh = fresh or random_weights(new, 0)
 
-    def read_new(name: str) -> Tensor:
+    def read_new(name: str, box: Slices | None = None) -> Tensor:
         if name not in matches:
-            return fresh(name)
-        values = read(matches[name])
-        for axis, size in enumerate(meta_weights[name].shape):
-            if size > values.shape[axis]:
-                mean = values.float().mean(axis, keepdim=True)
-                added = mean.repeat_interleave(size - values.shape[axis], axis)
-                values = torch.cat([values.float(), added], axis)
-        return values
+            return fresh(name, box)
+        old_shape, shape = old_weights[matches[name]].shape, new_weights[name].shape
+        if shape == old_shape:
+            return read(matches[name], box)
+        return _read_grown(read, matches[name], old_shape, box or whole_box(shape))
 
     return read_new
 

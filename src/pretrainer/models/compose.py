@@ -9,7 +9,7 @@ from typing import Any
 
 from pretrainer.core.config import value_or
 from pretrainer.core.errors import UserError
-from pretrainer.models.architecture import Architecture
+from pretrainer.models.architecture import Architecture, WeightDtype
 from pretrainer.models.config import ModelConfig
 from pretrainer.models.families import FAMILIES, FAMILY_MODALITIES, IMAGE_STREAM
 from pretrainer.models.hf_wrapper.registry import uses_hf_implementation
@@ -347,10 +347,12 @@ def adjust_pretrained(
     required: ModelRequirements,
     loaded: Architecture,
     known_tokens: int | None = None,
+    dtype: WeightDtype = "fp32",
 ) -> Architecture:
     """Apply the config to the pretrained model `loaded`. Raise if its weights cannot follow.
 
     `known_tokens` is the size of its tokenizer, since the embeddings may have spare rows.
+    `dtype` is that of its stored weights, which the frozen ones keep.
     """
     given = {key: value for key, value in config.given().items() if key not in _NOT_SETTINGS}
     finetuning = _finetuning_settings(config, required, loaded, known_tokens or loaded.vocab_size)
@@ -385,4 +387,6 @@ def adjust_pretrained(
         arch = _with_heads(config, required, arch, changes)
     require_effective_keys(changes, arch)
     require_compatible(arch, required, config.path)
+    if arch.finetuning.trainable != "all":
+        arch = arch.with_settings(frozen_dtype=dtype)
     return arch

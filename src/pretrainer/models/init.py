@@ -6,6 +6,7 @@ and the other matrices by their fan-in.
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,10 +14,16 @@ from torch import Tensor
 from pretrainer.core.seeds import derive_seed
 from pretrainer.models import init_local_attention
 from pretrainer.models.architecture import Architecture
+from pretrainer.models.base import ModelBase, SliceReader
+from pretrainer.models.tiled_random import draw
 from pretrainer.nn.param_spec import ParamSpec
+from pretrainer.parallel.shard_spec import Slices, slices, volume, whole_box
 
 USUAL_STD = 0.02
 ZERO_HEAD_LR_SCALE = 1.5  # a head that starts at zero has further to go
+# The size of pretrained embeddings is estimated from this many values, in evenly spaced bands.
+SAMPLE_VALUES = 2**20
+SAMPLE_BANDS = 16
 
 
 def _encoder_of(arch: Architecture, name: str) -> tuple[Architecture, str]:
@@ -37,13 +44,28 @@ def _embedding_std(arch: Architecture) -> float:
     return USUAL_STD if also_head else 1.0
 
 
-def arch_for_pretrained_embeddings(arch: Architecture, embeddings: Tensor) -> Architecture:
-    """Return the architecture to continue training pretrained `embeddings` with.
+def _sample_embeddings(model: ModelBase, read: SliceReader) -> Tensor:
+    """Read some rows of the token embeddings. They are the same rows on every rank."""
+    name = model.vocab_parameters()[0]
+    rows, columns = model.get_parameter(name).shape
+    if rows * columns <= SAMPLE_VALUES:
+        return read(name)
+    count = max(1, SAMPLE_VALUES // (SAMPLE_BANDS * columns))
+    starts = (band * rows // SAMPLE_BANDS for band in range(SAMPLE_BANDS))
+    return torch.cat([read(name, (range(x, x + count), range(columns))) for x in starts])
 
-    If they are far smaller than `zero_output` would make them, they must not get its high learning
-    rate, so the result has `init=normal`.
+
+def arch_for_pretrained_embeddings(
+    arch: Architecture, pretrained: ModelBase, read: SliceReader
+) -> Architecture:
+    """Return the architecture to continue training `pretrained` with, whose weights `read` gives.
+
+    If its embeddings are far smaller than `zero_output` would make them, they must not get its high
+    learning rate, so the result has `init=normal`.
     """
-    if embeddings.std() < _embedding_std(arch) / 4:
+    if arch.init == "normal":
+        return arch
+    if _sample_embeddings(pretrained, read).float().std() < _embedding_std(arch) / 4:
         return arch.with_settings(init="normal")
     return arch
 
@@ -70,16 +92,17 @@ def _fill_2d_sinusoids(positions: Tensor, rows: int, columns: int, std: float) -
 
 
 def initial_weight(
-    arch: Architecture, name: str, spec: ParamSpec, like: Tensor, seed: int
+    arch: Architecture, name: str, spec: ParamSpec, like: Tensor, seed: int, box: Slices | None
 ) -> Tensor:
-    """Draw a weight from a CPU generator seeded by its name, so device and mesh do not matter."""
-    if spec.constant is not None:
-        return torch.full(like.shape, spec.constant)
+    """Draw a weight, or its part `box`. The values depend only on the seed and on its name."""
+    whole = whole_box(like.shape)
+    box = box or whole
+    if spec.constant is not None or not volume(box):
+        return torch.full(tuple(map(len, box)), spec.constant or 0.0)
     seed_name = name
     if spec.seeded_as and arch.init == "zero_output":
         parent, _, key = name.rsplit(".", 2)
         seed_name = f"{parent}.{spec.seeded_as}.{key}"
-    generator = torch.Generator().manual_seed(derive_seed(seed, seed_name))
     arch, name = _encoder_of(arch, name)
     std = _std(arch, spec, like)
     local_attention = init_local_attention.applies(arch)
@@ -88,13 +111,18 @@ def initial_weight(
     if local_attention and name == "embedding.tokens.weight":
         std = token_std
     if not std:
-        return torch.zeros(like.shape)
-    weight = torch.empty(like.shape).normal_(0, std, generator=generator)
+        return torch.zeros(tuple(map(len, box)))
+    normal = partial(Tensor.normal_, mean=0, std=std)
+    draw_part = partial(draw, normal, derive_seed(seed, seed_name), like.shape)
     if arch.embedding.patches and name == "embedding.patches.positions.weight":
+        weight = draw_part(whole)
         _fill_2d_sinusoids(weight[1:], *arch.embedding.patches.grid, std)
-    if local_attention:
+        return weight[slices(box)]
+    if local_attention and (rows := init_local_attention.rows_to_adjust(arch, name, box[0])):
+        weight = draw_part((rows, *whole[1:]))
         init_local_attention.adjust_weight(arch, name, weight, token_std, spec.scale)
-    return weight
+        return weight.narrow(0, box[0].start - rows.start, len(box[0]))[:, *slices(box[1:])]
+    return draw_part(box)
 
 
 def lr_scale(arch: Architecture, name: str, spec: ParamSpec, like: Tensor) -> float:

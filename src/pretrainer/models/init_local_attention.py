@@ -59,8 +59,27 @@ def _read_constant(head: Tensor, offset: float, scale: float, arch: Architecture
     pairs[:, : len(angles), : len(mean)] = 1.5 * scale * rotation * mean
 
 
+def rows_to_adjust(arch: Architecture, name: str, rows: range) -> range | None:
+    """Return the rows that `adjust_weight` needs to edit `rows`, or None if they get no edit."""
+    if name == "embedding.tokens.weight":
+        return rows
+    if name == "embedding.positions.weight":
+        return range(rows.stop)
+    if name == "embedding.projection.weight":
+        edited = COLUMNS
+    elif match := _QUERY_OR_KEY.fullmatch(name):
+        heads = arch.attention.num_kv_heads if match[1] == "key" else arch.attention.num_heads
+        edited = min(heads, len(OFFSETS[arch.mask])) * arch.attention.head_dim
+    else:
+        return None
+    return range(max(edited, rows.stop)) if rows.start < edited else None
+
+
 def adjust_weight(arch: Architecture, name: str, weight: Tensor, std: float, scale: float) -> None:
-    """Edit a random weight in place. `std` is the token embeddings'; `scale` is this weight's."""
+    """Edit some rows of a random weight in place, which `rows_to_adjust` has chosen.
+
+    `std` is the token embeddings', and `scale` is this weight's.
+    """
     learned = "learned" in arch.positions.kinds
     if name == "embedding.positions.weight":
         angles = torch.arange(len(weight))[:, None] * torch.tensor(_FREQUENCIES)
@@ -70,7 +89,7 @@ def adjust_weight(arch: Architecture, name: str, weight: Tensor, std: float, sca
     elif name == "embedding.projection.weight":
         weight[:COLUMNS] = torch.eye(COLUMNS, weight.shape[1])
     elif match := _QUERY_OR_KEY.fullmatch(name):
-        heads = weight.unflatten(0, (-1, arch.attention.head_dim))
+        heads = weight.split(arch.attention.head_dim)
         for head, offset in zip(heads, OFFSETS[arch.mask], strict=False):
             if match[1] == "key":
                 offset = 0

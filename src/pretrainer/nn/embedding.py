@@ -33,7 +33,7 @@ class Embedding(nn.Module):
 
     def sum_embeddings(self, sequences: SequenceBatch) -> Tensor:
         config, unpadded = self.config, sequences.unpadded
-        hidden = self.tokens(unpad(sequences.tokens, unpadded))
+        hidden = self.tokens(unpad(sequences.tokens, unpadded)).float()  # a weight may be 16-bit
         if config.embedding.scaled:
             hidden = hidden * config.size**0.5
         if self.positions is not None:

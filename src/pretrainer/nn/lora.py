@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pretrainer.nn.config import Lora
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.param_spec import ParamSpec
+from pretrainer.parallel.shard_spec import Slices, whole_box
 
 LORA_A, LORA_B = "lora_A", "lora_B"  # an adapter's two parameters, named as in peft
 
@@ -49,21 +50,24 @@ def attach_adapter(layer: Any, lora: Lora) -> None:
         layer.register_forward_hook(_adapter_hook)
 
 
-def initial_adapter_weight(name: str, like: Tensor, generator: torch.Generator) -> Tensor:
-    """Draw an adapter's matrix. As in peft, `lora_B` is zero, so the adapter has no effect yet."""
-    bound = like.shape[1] ** -0.5 if name.endswith(LORA_A) else 0.0
-    return torch.empty(like.shape).uniform_(-bound, bound, generator=generator)
+def merging_reader(model: nn.Module, read: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap a reader of the weights of `model`, so that it merges each adapter into its layer.
 
-
-def merging_reader(model: nn.Module, read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
-    """Wrap a reader of the weights of `model`, so that it merges each adapter into its layer."""
+    The result is in fp32. Like `read`, the new reader takes a name and, optionally, a box.
+    """
     layers: dict[str, Any] = {name: x for name, x in model.named_modules() if hasattr(x, "lora")}
 
-    def read_merged(name: str) -> Tensor:
+    def read_merged(name: str, box: Slices | None = None) -> Tensor:
         owner = name.removesuffix(".weight")
         if owner not in layers:
-            return read(name)
-        delta = read(f"{owner}.{LORA_B}") @ read(f"{owner}.{LORA_A}") * layers[owner].lora[0]
-        return read(name) + (delta.T if is_transposed(layers[owner]) else delta)
+            return read(name, box)
+        layer = layers[owner]
+        transposed = is_transposed(layer)
+        spans = box or whole_box(layer.weight.shape)
+        outputs, inputs = reversed(spans) if transposed else spans
+        ranks = range(len(getattr(layer, LORA_A)))
+        up = read(f"{owner}.{LORA_B}", (outputs, ranks))
+        delta = up @ read(f"{owner}.{LORA_A}", (ranks, inputs)) * layer.lora[0]
+        return read(name, box) + (delta.T if transposed else delta)
 
     return read_merged

@@ -1,4 +1,4 @@
-"""Initialises a new run's weights one tensor at a time, equally under any parallel layout."""
+"""Initialises a new run's weights. A rank draws or reads only its own slices of them."""
 
 import math
 from dataclasses import replace
@@ -11,14 +11,15 @@ from pretrainer.core.errors import UserError
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.model_io.load.weights import open_weights, unused_pooler
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.base import WeightReader
+from pretrainer.models.base import SliceReader, select_box
 from pretrainer.models.build import build_on_meta, inherited_weights, random_weights
 from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import arch_for_pretrained_embeddings
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn.config import TASK_HEADS
+from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.mesh import Mesh
-from pretrainer.parallel.shard_spec import slices
+from pretrainer.parallel.shard_spec import Slices
 from pretrainer.tokenization.chat import Chat
 from pretrainer.tokenization.tokenizer import Tokenizer
 
@@ -28,10 +29,10 @@ UNTRAINED_DISTANCE = 0.05
 
 
 def _build_sharded(
-    arch: Architecture, read: WeightReader, mesh: Mesh, precision: str
+    arch: Architecture, read: SliceReader, mesh: Mesh, precision: str
 ) -> ParallelModel:
     parallel_model = ParallelModel.allocate(arch, mesh, precision)
-    parallel_model.fill(lambda name, spec: read(name)[slices(spec.box)])
+    parallel_model.fill(lambda name, spec: read(name, spec.box))
     return parallel_model
 
 
@@ -40,14 +41,15 @@ def _is_task_scorer(name: str, key: str) -> bool:
     return weight.head in TASK_HEADS and (weight.part, weight.key) == ("scorer", key)
 
 
-def _random_reader(arch: Architecture, seed: int, bias: np.ndarray | None) -> WeightReader:
-    read_random = random_weights(build_on_meta(arch), seed)
+def _random_reader(arch: Architecture, seed: int, bias: np.ndarray | None) -> SliceReader:
+    model = build_on_meta(arch)
+    read_random = random_weights(model, seed)
 
-    def read(name: str) -> Tensor:
-        values = read_random(name)
-        if bias is not None and bias.shape == values.shape and _is_task_scorer(name, "bias"):
-            return torch.from_numpy(bias).to(values)
-        return values
+    def read(name: str, box: Slices | None = None) -> Tensor:
+        is_bias = bias is not None and _is_task_scorer(name, "bias")
+        if is_bias and np.shape(bias) == model.get_parameter(name).shape:
+            return select_box(torch.from_numpy(bias).float(), box)
+        return read_random(name, box)
 
     return read
 
@@ -84,6 +86,19 @@ def require_trained_stop_token(
         )
 
 
+def _without_rounding(arch: Architecture, read: SliceReader) -> Architecture:
+    """Keep in fp32 those frozen matrices that `read` does not give in `arch.frozen_dtype`."""
+    if arch.frozen_dtype == "fp32":
+        return arch
+    weights = build_on_meta(arch.with_settings(fp32_matrices=())).weights()
+    names = tuple(
+        name
+        for name, weight in weights.items()
+        if weight.itemsize == 2 and read(name, (range(0),) * weight.ndim).dtype != weight.dtype
+    )
+    return arch.with_settings(fp32_matrices=names)
+
+
 def from_pretrained(
     base: PretrainedSource,
     arch: Architecture,
@@ -91,31 +106,31 @@ def from_pretrained(
     precision: str,
     seed: int,
     bias: np.ndarray | None,
-    check: bool,
+    comm: Comm,
 ) -> ParallelModel:
-    """Load pretrained weights into this rank's model, and initialise any new head.
-
-    Only a rank with `check=True` verifies the logits against `transformers`; one is enough.
-    """
-    base_model, read = open_weights(base if check else replace(base, checked=True))
+    """Load pretrained weights into this rank's model, and initialise any new head."""
+    base_model, read = open_weights(base, comm)
     if arch.modality == "text":
-        arch = arch_for_pretrained_embeddings(arch, read(base_model.vocab_parameters()[0]).float())
+        arch = arch_for_pretrained_embeddings(arch, base_model, read)
     else:  # the embeddings of an image or audio model may have any scale
         second = arch.second and arch.second.with_settings(init="normal")
         arch = arch.with_settings(init="normal", second=second)
     read_random = _random_reader(arch, seed, bias)
 
-    def read_missing(name: str) -> Tensor:
+    def read_missing(name: str, box: Slices | None = None) -> Tensor:
         if _is_task_scorer(name, "weight"):  # zeros would grow too slowly when fine-tuning
             normal_model = build_on_meta(arch.with_settings(init="normal"))
-            return random_weights(normal_model, seed)(name)
-        return read_random(name)
+            return random_weights(normal_model, seed)(name, box)
+        return read_random(name, box)
 
     read_inherited = inherited_weights(base_model, read, arch, read_missing)
     pooler = {} if arch.dual else unused_pooler(base)
 
-    def read_with_pooler(name: str) -> Tensor:
+    def read_with_pooler(name: str, box: Slices | None = None) -> Tensor:
         _, part, key = HeadWeight.from_name(name)
-        return pooler[key] if part == "pooler" and key in pooler else read_inherited(name)
+        if part == "pooler" and key in pooler:
+            return select_box(pooler[key], box)
+        return read_inherited(name, box)
 
+    arch = _without_rounding(arch, read_with_pooler)
     return _build_sharded(arch, read_with_pooler, mesh, precision)

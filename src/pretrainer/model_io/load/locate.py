@@ -42,6 +42,19 @@ def selected_runs(name: str) -> list[str]:
     return [run for subfolder in chosen for run in selected_runs(str(path.parent / subfolder))]
 
 
+def _local_weights(folder: Path) -> Path:
+    return storage.local_copy(folder, lambda file: not file.startswith(store.OPTIMIZER))
+
+
+def fetch_checkpoint(name: str, step: int) -> Path:
+    """Return the local folder of the checkpoint `name`, or of a run's `step`, unverified."""
+    path = storage.locate(selected_runs(name)[0])
+    with storage.translate_errors(path):
+        return _local_weights(
+            path if store.is_checkpoint(path) else store.Checkpoints(path).path(step)
+        )
+
+
 def resolve_run(name: str) -> str:
     """Return the folder with a run's latest weights, or `name` if it is not a run.
 
@@ -54,9 +67,7 @@ def resolve_run(name: str) -> str:
     with storage.translate_errors(path):
         if storage.is_remote(path) and not storage.is_folder(path):
             raise UserError(f"{name} is not a folder. Check the URL and your credentials.")
-        local = storage.local_copy(
-            _latest_weights(path, name), lambda file: not file.startswith(store.OPTIMIZER)
-        )
+        local = _local_weights(_latest_weights(path, name))
     return name if local == path and not storage.is_remote(name) else str(local)
 
 

@@ -15,6 +15,7 @@ from pretrainer.model_io.generation_config import GenerationDefaults, read_gener
 from pretrainer.model_io.inherited_files import Inheritance
 from pretrainer.model_io.load.locate import (
     base_model_of,
+    fetch_checkpoint,
     fetch_model,
     register_remote_code,
     resolve_run,
@@ -29,7 +30,7 @@ from pretrainer.model_io.training_metadata import (
     read_metadata,
 )
 from pretrainer.model_io.weight_reader import FolderWeights
-from pretrainer.models.architecture import Architecture
+from pretrainer.models.architecture import Architecture, WeightDtype
 from pretrainer.objectives.config import find_objective
 from pretrainer.tokenization.load import has_tokenizer, load_tokenizers
 from pretrainer.tokenization.processor import Processor
@@ -37,6 +38,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 
 ARCHITECTURE_VERSION = 2  # of the config.json of a model that `transformers` has no class for
 MAX_DEFAULT_SEQ_LEN = 2048  # caps `seq_len` for a model that does not record its training length
+_16_BIT_DTYPES: dict[str, WeightDtype] = {"bfloat16": "bf16", "float16": "fp16"}
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,18 @@ class PretrainedSource:
     training: dict[str, Any] = field(default_factory=dict)  # objective, seq_len, step, tokens
     unmerged: Architecture | None = None  # for a checkpoint: `arch` before LoRA was merged
     trusted: bool = False  # whether the Python code that comes with it may run
+    dtype: WeightDtype = "fp32"  # of most of its weights
     _loaded: list[Processor | None] = field(default_factory=list, init=False)  # a cache
 
     @property
     def public_name(self) -> str:
         """The model's name, without any local path."""
         return public_model_name(self.name)
+
+    @property
+    def checkpoint_step(self) -> int | None:
+        """The step of the checkpoint that holds the model, or None for a model folder."""
+        return self.training["step"] if self.unmerged else None
 
     @property
     def data_settings(self) -> dict[str, Any]:
@@ -177,19 +185,35 @@ def _from_checkpoint(name: str, folder: Path) -> PretrainedSource:
     state = read_versioned(folder / store.STATE, "state", store.VERSION)
     training = describe_training(run["config"], state["step"], state["tokens"])
     arch = Architecture.parse(run["architecture"])
-    return PretrainedSource(name, folder, arch.merged, None, True, training, arch)
+    dtype = "fp32" if arch.finetuning.lora else arch.frozen_dtype  # adapters are merged in fp32
+    return PretrainedSource(name, folder, arch.merged, None, True, training, arch, dtype=dtype)
+
+
+def _main_dtype(weights: FolderWeights | None, config: dict[str, Any]) -> WeightDtype:
+    """Return the dtype of most of the weights or, without them, the one that the config states."""
+    stated = config.get("dtype") or config.get("torch_dtype")
+    return _16_BIT_DTYPES.get(weights.main_dtype if weights else str(stated), "fp32")
 
 
 def find_model(
-    name: str, weights: bool = True, trust_remote_code: bool = False, implementation: str = "auto"
+    name: str,
+    weights: bool = True,
+    trust_remote_code: bool = False,
+    implementation: str = "auto",
+    verified_step: int | None = None,
 ) -> PretrainedSource:
     """Open a run, checkpoint, model folder or Hub model, without loading its weights.
 
-    If `weights` is false, the weight files are neither downloaded nor listed.
+    If `weights` is false, the weight files are neither downloaded nor listed. `verified_step` is
+    the `checkpoint_step` that another rank has found and verified, so that this one need not read
+    the whole checkpoint.
     """
     if trust_remote_code:
         register_remote_code(name)
-    folder = fetch_model(name, False, False)
+    if verified_step is None:
+        folder = fetch_model(name, False, False)
+    else:
+        folder = fetch_checkpoint(name, verified_step)
     if store.is_checkpoint(folder):
         return replace(_from_checkpoint(name, folder), trusted=trust_remote_code)
     config_path = folder / "config.json"
@@ -204,12 +228,22 @@ def find_model(
             "architecture", {}
         )
         arch = Architecture.parse(fields, f"{config_path}: ")
-        return PretrainedSource(name, folder, arch, None, True, training, trusted=trust_remote_code)
+        dtype = _main_dtype(FolderWeights(folder, name) if weights else None, config)
+        return PretrainedSource(
+            name, folder, arch, None, True, training, trusted=trust_remote_code, dtype=dtype
+        )
     require_no_bom(config_path)
-    names = list(FolderWeights(folder, name)) if weights else []
-    arch = from_hf_config(config, names, str(config_path), implementation)
+    stored = FolderWeights(folder, name) if weights else None
+    arch = from_hf_config(config, list(stored or ()), str(config_path), implementation)
     arch = arch.with_settings(first_new_token=metadata.get("first_new_token"))
     checked = bool(arch.hf_model) or metadata.get("config_sha256") == file_digest(config_path)
     return PretrainedSource(
-        name, folder, arch, config, checked, training, trusted=trust_remote_code
+        name,
+        folder,
+        arch,
+        config,
+        checked,
+        training,
+        trusted=trust_remote_code,
+        dtype=_main_dtype(stored, config),
     )

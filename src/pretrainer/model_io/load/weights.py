@@ -13,43 +13,47 @@ from pretrainer.model_io.mapping.state_dict import current_names, from_hf_weight
 from pretrainer.model_io.parity.logits import check_logits
 from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.base import ModelBase, WeightReader
+from pretrainer.models.base import ModelBase, SliceReader
 from pretrainer.models.build import build_on_meta, build_with_weights, inherited_weights
 from pretrainer.models.compose import with_vocab_size
 from pretrainer.models.families import HF_FAMILIES
 from pretrainer.nn.lora import merging_reader
+from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 
 
-def with_adapters_merged(arch: Architecture, stored: Mapping[str, Tensor]) -> WeightReader:
+def with_adapters_merged(arch: Architecture, stored: Mapping[str, Tensor]) -> SliceReader:
     """Return a reader of `stored` that merges any LoRA adapters into their base weights."""
     model = build_on_meta(arch)
     return merging_reader(model, model.checked_reader(stored))
 
 
-def _open(source: PretrainedSource) -> tuple[Mapping[str, Tensor], WeightReader]:
+def _open(source: PretrainedSource, comm: Comm) -> tuple[Mapping[str, Tensor], SliceReader]:
     """Return the tensors as they are stored, and a reader of them under their native names."""
     if store.is_checkpoint(source.folder):
         stored: Mapping[str, Tensor] = StoredShards(
-            store.tensor_files(source.folder, store.WEIGHTS)
+            store.tensor_files(source.folder, store.WEIGHTS), comm
         )
     else:
         stored = FolderWeights(source.folder, source.name)
     if source.hf_config is None:
         return stored, with_adapters_merged(source.unmerged or source.arch, stored)
     if source.arch.hf_model:
-        return stored, read_wrapped_weights(source.arch, stored, source.name)
-    return stored, from_hf_weights(source.arch, stored, source.hf_config, source.name)
+        return stored, read_wrapped_weights(source.arch, stored, source.name, comm.is_main)
+    return stored, from_hf_weights(source.arch, stored, source.hf_config, source.name, comm.is_main)
 
 
-def open_weights(source: PretrainedSource) -> tuple[ModelBase, WeightReader]:
-    """Return a meta model and a reader of its weights.
+def open_weights(
+    source: PretrainedSource, comm: Comm = SINGLE_PROCESS
+) -> tuple[ModelBase, SliceReader]:
+    """Return a meta model and a reader of its weights. All ranks of `comm` must call this.
 
     If Pretrainer did not export the model, its logits are first compared with those of
-    `transformers`. That check holds one block in memory at a time.
+    `transformers`. That check holds one block in memory at a time. Only rank 0 makes the checks
+    that read whole weights.
     """
     model = build_on_meta(source.arch)
-    stored, read = _open(source)
-    if not source.checked:
+    stored, read = _open(source, comm)
+    if comm.is_main and not source.checked:
         check_logits(model, source.folder, source.name, stored, read)
     return model, read
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from pretrainer.core.errors import PretrainerError, UserError
 from pretrainer.model_io.weight_writer import LazyTensor
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.base import WeightReader
+from pretrainer.models.base import SliceReader, WeightReader, select_box
 from pretrainer.models.build import build_on_meta
 from pretrainer.models.families import HF_FAMILIES
 from pretrainer.models.families.mapping import Storage
 from pretrainer.nn.positions import sinusoids
+from pretrainer.parallel.shard_spec import Slices, slices, whole_box
 
 OLD_NAMES = {r"\.gamma$": ".weight", r"\.beta$": ".bias"}  # of LayerNorm in early checkpoints
 
@@ -57,17 +58,22 @@ class Link:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.to_hf(self.parts.__getitem__).shape)
 
-    def to_native(self, tensor: Tensor) -> dict[str, Tensor]:
-        """Split the HF weight into its native weights."""
+    def to_native(self, tensor: Tensor, name: str, box: Slices | None = None) -> Tensor:
+        """Take the native weight `name`, or its part `box`, without touching the rest."""
+        shape, index = self.parts[name].shape, list(self.parts).index(name)
         if self.reshape is not None:
-            return {name: tensor.reshape(like.shape) for name, like in self.parts.items()}
+            return select_box(tensor.reshape(shape), box)
         if self.storage == "by_head":
-            tensor = tensor.unflatten(0, (self.num_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
-        elif self.storage == "transposed":
+            rows, *columns = box or whole_box(shape)
+            heads = tensor.unflatten(0, (self.num_heads, len(self.parts), -1))[:, index]
+            first, skipped = divmod(rows.start, heads.shape[1])
+            heads = heads[first : -(-rows.stop // heads.shape[1]), :, *slices(tuple(columns))]
+            return heads.flatten(0, 1)[skipped : skipped + len(rows)]
+        if self.storage == "transposed":
             tensor = tensor.T
         elif self.storage:
             tensor = tensor[0] if self.storage == "row" else tensor[self.offset :]
-        return dict(zip(self.parts, tensor.split(list(map(len, self.parts.values()))), strict=True))
+        return select_box(tensor.split(list(map(len, self.parts.values())))[index], box)
 
 
 def _candidate_names(arch: Architecture) -> Iterator[tuple[str, list[str]]]:
@@ -173,11 +179,16 @@ def _pop_tied_head(arch: Architecture, names: dict[str, str]) -> str | None:
 
 
 def from_hf_weights(
-    arch: Architecture, stored: Mapping[str, Tensor], config: Mapping[str, Any], place: str
-) -> WeightReader:
+    arch: Architecture,
+    stored: Mapping[str, Tensor],
+    config: Mapping[str, Any],
+    place: str,
+    check_ties: bool = True,
+) -> SliceReader:
     """Return a reader of native weights over the HF state dict `stored`.
 
-    The names are checked now, and each shape when its weight is read.
+    The names are checked now, and each shape when its weight is read. `check_ties` compares a
+    tied head that is stored with the embeddings, which reads both of them whole.
     """
     links = list(weight_links(arch, config))
     names = _match_names(arch, stored, {link.name for link in links})
@@ -198,7 +209,7 @@ def from_hf_weights(
     link_index = {name: index for index, link in enumerate(links) for name in link.parts}
 
     @lru_cache(maxsize=1)
-    def convert(index: int) -> dict[str, Tensor]:
+    def open_tensor(index: int) -> Tensor:
         link = links[index]
         # The HF class also treats a missing "row" weight (BART's bias) as zeros.
         tensor = stored[names[link.name]] if link.name in names else torch.zeros(link.shape)
@@ -207,13 +218,14 @@ def from_hf_weights(
                 f"{place}: {link.name} is {tensor.dtype} of shape {tuple(tensor.shape)}, but "
                 f"config.json implies floats of shape {link.shape}. Use these weights' config."
             )
-        return link.to_native(tensor)
+        return tensor
 
-    def read(name: str) -> Tensor:
-        return convert(link_index[name])[name]
+    def read(name: str, box: Slices | None = None) -> Tensor:
+        index = link_index[name]
+        return links[index].to_native(open_tensor(index), name, box)
 
-    embedding = "target_embedding" if arch.embedding.speech else "embedding"
-    if head and not torch.equal(stored[head].float(), read(f"{embedding}.tokens.weight").float()):
+    tokens = f"{'target_embedding' if arch.embedding.speech else 'embedding'}.tokens.weight"
+    if head and check_ties and not torch.equal(stored[head].float(), read(tokens).float()):
         raise UserError(
             f"{place}: config.json ties {head} to the embeddings, but they differ. "
             "Set tie_word_embeddings to false there."

@@ -2,11 +2,13 @@
 
 Some classes initialise a weight in their constructor and others in `_init_weights`, so only calling
 the constructor is sure to be right. It is called once for each group of blocks, while the
-parameters of all other modules go to the meta device.
+parameters of all other modules go to the meta device. The constructor's large draws are deferred,
+so that a rank makes only its own part of them.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +16,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from pretrainer.core.seeds import derive_seed
+from pretrainer.models.hf_wrapper.deferred_draws import DeferredDraws
+from pretrainer.models.tiled_random import is_tiled
+from pretrainer.parallel.shard_spec import Slices
 
 MAX_GROUP_PARAMETERS = 2**28  # a group holds at least one block, however large
 
@@ -47,6 +52,8 @@ class GroupedInitializer:
         self._group_of_module = [self._group_of(names.get(id(module), "")) for module in modules]
         self._group: int | None = None
         self._weights: dict[str, Tensor] = {}
+        self._draws = DeferredDraws()
+        self._defers = any(is_tiled(weight.shape) for weight in meta_model.parameters())
 
     def _block_of(self, name: str) -> str:
         return next((block for block in self._blocks if f"{name}.".startswith(f"{block}.")), "")
@@ -70,13 +77,16 @@ class GroupedInitializer:
             torch.default_generator.manual_seed(derive_seed(self._seed, "weights", group))
             return self._construct(), list(indices)
 
-    def weight(self, name: str) -> Tensor:
-        """Return a weight's initial values, rebuilding the model if it is in another group."""
+    def _load(self, is_real: Callable[[int], bool], group: int) -> None:
+        self._group, self._weights, self._draws = group, {}, DeferredDraws()
+        with self._draws if self._defers else nullcontext():
+            self._weights = self._build(is_real, group)[0].state_dict()
+
+    def weight(self, name: str, box: Slices | None = None) -> Tensor:
+        """Return a weight or its part `box`, rebuilding the model if it is in another group."""
         group = self._group_of(name)
         if group != self._group:
-            self._group, self._weights = group, {}
-            model, _ = self._build(lambda index: self._group_of_module[index] == group, group)
-            self._weights = model.state_dict()
+            self._load(lambda index: self._group_of_module[index] == group, group)
         if self._weights[name].is_meta:  # the class has copied it from a module of another group
-            self._weights = self._build(lambda index: True, group)[0].state_dict()
-        return self._weights[name]
+            self._load(lambda index: True, group)
+        return self._draws.read(self._weights[name], box)

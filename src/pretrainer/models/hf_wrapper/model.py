@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pretrainer.core.errors import UserError
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.base import Batch, ModelBase, Returns, WeightReader
+from pretrainer.models.base import Batch, ModelBase, Returns, SliceReader
 from pretrainer.models.hf_wrapper import registry
 from pretrainer.models.hf_wrapper.experts import LoadBalancer, find_routers
 from pretrainer.models.hf_wrapper.hub_kernels import without_hub_kernels
@@ -21,9 +21,11 @@ from pretrainer.models.hf_wrapper.init import GroupedInitializer, to_meta
 from pretrainer.models.hf_wrapper.sanitize import sanitize_config
 from pretrainer.models.model import select_asked, sequence_batch
 from pretrainer.nn.config import TASK_HEADS, Kernels
+from pretrainer.nn.lora import is_transposed
 from pretrainer.nn.loss import Score, cross_entropy_score
 from pretrainer.nn.param_spec import ParamSpec
 from pretrainer.nn.sequence_batch import SequenceBatch
+from pretrainer.nn.widened import widen_during_forward
 
 INNER_PREFIX = "inner."  # the prefix that the wrapper adds to the `transformers` parameter names
 LANGUAGE_MODELS = {"causal_lm": "causal", "masked_lm": "masked", "seq2seq_lm": "encoder-decoder"}
@@ -103,6 +105,14 @@ def module_list_members(module: nn.Module, prefix: str = "") -> Iterator[tuple[s
             yield from module_list_members(child, f"{prefix}{name}.")
 
 
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _callable_children(child)
+        else:
+            yield child
+
+
 def _freeze_stored_buffers(model: nn.Module) -> None:
     """Turn persistent float buffers into frozen parameters, which are loaded and exported too."""
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -135,6 +145,21 @@ class HFModel(ModelBase):
         routers = find_routers(self.inner)
         self.balancer = LoadBalancer(self.inner, routers) if routers else None
         self.prepare_finetuning()
+        if arch.frozen_dtype != "fp32":
+            self._widen_frozen_weights()
+
+    def _widen_frozen_weights(self) -> None:
+        """Make 16-bit weights look like fp32, since a class may cast its activations to match."""
+        entry_points = [self.inner, self._encoder()]
+        entry_points += self.blocks().values()  # FSDP all-gathers a block as it is called
+        for module in self.inner.modules():
+            if hasattr(module, "gradient_checkpointing"):  # which calls `forward` without hooks
+                entry_points += _callable_children(module)
+        for module in dict.fromkeys(entry_points):
+            widen_during_forward(module)
+
+    def _encoder(self) -> nn.Module:
+        return self.inner.get_encoder() if self.arch.decoder_layers else self.inner.base_model
 
     def _find_vocab_parameters(self) -> list[str]:
         embeddings = self.inner.get_input_embeddings().weight
@@ -168,6 +193,13 @@ class HFModel(ModelBase):
         in_blocks = tuple(f"{name}." for name in self.blocks())
         return [name for name in self._embedding_names if not name.startswith(in_blocks)]
 
+    def matrix_parameters(self) -> list[Any]:
+        layers = [
+            x for x in self.modules() if isinstance(x, nn.Linear | nn.Embedding) or is_transposed(x)
+        ]
+        experts = [x for name, x in self.named_parameters() if "experts" in name and x.ndim == 3]
+        return [*(layer.weight for layer in layers), *experts]
+
     def in_task_head(self, name: str) -> bool:
         return hf_model_kind(self.arch) in TASK_HEADS and (
             ".pooler." in name or not self._name_in_base_model(name)
@@ -183,11 +215,11 @@ class HFModel(ModelBase):
         base_names = {name: new._name_in_base_model(name) for name in new.weights()}
         return {name: old_names[x] for name, x in base_names.items() if x and x in old_names}
 
-    def init_weights(self, seed: int) -> WeightReader:
+    def init_weights(self, seed: int) -> SliceReader:
         """Let the `transformers` class draw the weights, a few blocks at a time."""
         blocks = [name.removeprefix(INNER_PREFIX) for name in self.blocks()]
         draws = GroupedInitializer(self._construct, blocks, seed)
-        return lambda name: draws.weight(name.removeprefix(INNER_PREFIX))
+        return lambda name, box=None: draws.weight(name.removeprefix(INNER_PREFIX), box)
 
     def _construct(self) -> nn.Module:
         with quiet_transformers(), without_hub_kernels():
@@ -229,7 +261,7 @@ class HFModel(ModelBase):
         return inputs
 
     def encode(self, sequences: SequenceBatch) -> Tensor:
-        stack = self.inner.get_encoder() if self.arch.decoder_layers else self.inner.base_model
+        stack = self._encoder()
         with self._routing(sequences):
             return stack(input_ids=sequences.tokens, attention_mask=sequences.token_mask)[0]
 
