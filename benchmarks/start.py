@@ -4,6 +4,7 @@ The ranks are fake and the files are sparse. Draws, reads and copies are counted
 carried out, so this needs little memory. The arguments are `key=value` overrides.
 """
 
+import io
 import json
 import math
 import mmap
@@ -86,12 +87,24 @@ class Counter(TorchDispatchMode):
             )
         return args[0] if func is aten.copy_.default else func(*args, **kwargs or {})
 
-    def read_exactly(self, path: Path, start: int, buffer: memoryview) -> memoryview:
-        """Stand in for the checkpoint's reader, and really read only a file's header."""
-        self.read += len(buffer)
-        if start <= 8:
-            sharded.read_into(buffer, path, start)
-        return buffer
+    @contextmanager
+    def counting_reads(self) -> Iterator[None]:
+        """Count what is read into buffers from safetensors files. Only headers are really read."""
+        sizes: list[int] = []
+        open_path = Path.open
+
+        class SkippingFile(io.FileIO):
+            def readinto(self, buffer: Any) -> int:
+                sizes.append(len(buffer))
+                return super().readinto(buffer) if self.tell() <= 8 else len(buffer)
+
+        def open_file(path: Path, *args: Any, **kwargs: Any) -> Any:
+            is_weights = path.suffix == ".safetensors" and path.parent.name == "checkpoint"
+            return SkippingFile(path) if is_weights else open_path(path, *args, **kwargs)
+
+        with mock.patch.object(Path, "open", open_file):
+            yield
+        self.read += sum(sizes)
 
 
 def write_sparse(folder: Path, shapes: dict[str, tuple[int, ...]], code: str) -> dict[str, str]:
@@ -148,7 +161,7 @@ def count(arch: Architecture, dims: ParallelDims, rank: int = 1) -> dict[str, in
                 bases = {"model": sparse_model(arch, folder / "model"), "checkpoint": checkpoint}
                 for kind, base in bases.items():
                     counter = Counter(folder)
-                    with counter, mock.patch.object(sharded, "_read_exactly", counter.read_exactly):
+                    with counter, counter.counting_reads():
                         from_pretrained(base, arch, mesh, "bf16", 0, None, SINGLE_PROCESS)
                     counts[kind] = counter.read
         return counts

@@ -15,7 +15,9 @@ from pretrainer.nn import linear
 from pretrainer.nn.config import Kernels, Lora
 from pretrainer.nn.kernels import has_c_kernels
 from pretrainer.nn.widened import Widened
+from pretrainer.parallel.config import ParallelDims
 from pretrainer.parallel.device import DTYPES, autocast
+from pretrainer.training.planning.memory import Footprint
 
 from support import (
     arch_of,
@@ -147,6 +149,17 @@ def test_compiled_blocks_keep_no_copies(name, precision, recompute, monkeypatch)
     assert results[0][2] <= results[1][2]
 
 
+@pytest.mark.parametrize("trainable", ["adapters", "embeddings"])
+def test_the_memory_formula_counts_16_bits(trainable):
+    arch = arch_of("llama", 2, 1024, 8000, 64)
+    arch = arch.with_settings(lora=Lora(), trainable=trainable, frozen_dtype="bf16")
+    weights = list(build_on_meta(arch).parameters())
+    trained = sum(x.nbytes for x in weights if x.requires_grad)
+    footprint = Footprint(arch, ParallelDims(), "adamw", "bf16", cpu=False)
+    assert footprint.state == pytest.approx(sum(x.nbytes for x in weights) + 3 * trained, rel=0.02)
+    assert footprint.optimizer_state == pytest.approx(2 * trained, rel=0.1)
+
+
 def save_bases(family, tokenizer):
     """Save one model as `bf16`, apart from one matrix, and with the same values as `fp32`."""
     for folder in ("bf16", "fp32"):
@@ -171,6 +184,18 @@ def test_a_run_resumes_and_exports_as_from_an_fp32_base(family, tokenizer, corpu
     assert_same_run(Path("run"), Path("reference"))
     arch = json.loads(Path("run/run.json").read_text())["architecture"]
     assert (arch["frozen_dtype"], len(arch["fp32_matrices"])) == ("bf16", 1)
+
+
+@pytest.mark.thorough
+def test_ranks_start_from_a_checkpoint_with_frozen_weights(tokenizer, corpus):
+    save_bases("llama", tokenizer)
+    continued("bf16", corpus, "base", "model.trainable=embeddings", *ARGS, "train.stop_at=2")
+    for processes in (1, 2):
+        layout = f"parallel={{processes: {processes}, shard: true}}"
+        continued("base", corpus, f"on-{processes}", "model.lora=4", *ARGS, layout)
+    assert losses(Path("on-2")) == pytest.approx(losses(Path("on-1")), rel=1e-4)
+    arch = json.loads(Path("on-2/run.json").read_text())["architecture"]
+    assert arch["frozen_dtype"] == "bf16" and "embedding.tokens.weight" in arch["fp32_matrices"]
 
 
 @pytest.mark.thorough

@@ -17,11 +17,12 @@ from pretrainer.model_io.load.pretrained import find_model
 from pretrainer.model_io.load.weights import open_weights, with_adapters_merged
 from pretrainer.models import tiled_random
 from pretrainer.models.build import build_on_meta, inherited_weights, random_weights
+from pretrainer.models.hf_wrapper import deferred_draws
 from pretrainer.models.hf_wrapper.init import GroupedInitializer
 from pretrainer.models.hf_wrapper.model import module_list_members
 from pretrainer.models.init import arch_for_pretrained_embeddings
 from pretrainer.nn.config import Lora
-from pretrainer.parallel.shard_spec import ShardSpec, chunk_box, slices, whole_box
+from pretrainer.parallel.shard_spec import ShardSpec, chunk_box, slices, volume, whole_box
 
 from support import arch_of, random_hf_model, thorough, train
 
@@ -105,7 +106,14 @@ def test_deferred_draws_keep_a_constructors_meaning():
 
 @pytest.mark.usefixtures("_small_tiles")
 @pytest.mark.parametrize("model_type", ["olmo2", *thorough("gpt2", "mixtral", "mamba")])
-def test_a_wrapped_class_keeps_its_distribution_in_parts(model_type):
+def test_a_wrapped_class_keeps_its_distribution_in_parts(model_type, monkeypatch):
+    volumes = []
+
+    def counted_draw(fill, seed, shape, box):
+        volumes.append(volume(box))
+        return tiled_random.draw(fill, seed, shape, box)
+
+    monkeypatch.setattr(deferred_draws, "draw", counted_draw)
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "vocab_size": 96, "pad_token_id": 3}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 48}
     config = transformers.AutoConfig.for_model(model_type, **sizes)
@@ -116,6 +124,9 @@ def test_a_wrapped_class_keeps_its_distribution_in_parts(model_type):
     reference = construct()
     blocks = [name for name, _ in module_list_members(reference)]
     read = GroupedInitializer(construct, blocks, seed=0).weight
+    name = next(name for name, _ in reference.named_parameters())  # the token embeddings
+    read(name, (range(2, 4), range(64)))
+    assert volumes == [128]
     weights = {name: read(name) for name, _ in reference.named_parameters()}
     assert_parts_match(read, weights)
     for name, expected in reference.named_parameters():

@@ -70,7 +70,7 @@ def _read_grown(read: SliceReader, name: str, old_shape: torch.Size, box: Slices
         return torch.empty(tuple(map(len, box)))
     if all(span.stop <= size for span, size in zip(box, old_shape, strict=True)):
         return read(name, box).float()
-    values = read(name).float()
+    values = read(name, whole_box(old_shape)).float()
     for axis, (span, size) in enumerate(zip(box, old_shape, strict=True)):
         if span.stop > size:
             added = values.mean(axis, keepdim=True).repeat_interleave(span.stop - size, axis)

@@ -49,7 +49,7 @@ def _sample_embeddings(model: ModelBase, read: SliceReader) -> Tensor:
     name = model.vocab_parameters()[0]
     rows, columns = model.get_parameter(name).shape
     if rows * columns <= SAMPLE_VALUES:
-        return read(name)
+        return read(name, (range(rows), range(columns)))
     count = max(1, SAMPLE_VALUES // (SAMPLE_BANDS * columns))
     starts = (band * rows // SAMPLE_BANDS for band in range(SAMPLE_BANDS))
     return torch.cat([read(name, (range(x, x + count), range(columns))) for x in starts])

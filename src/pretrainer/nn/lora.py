@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pretrainer.nn.config import Lora
 from pretrainer.nn.dropout import dropout
 from pretrainer.nn.param_spec import ParamSpec
-from pretrainer.parallel.shard_spec import Slices, whole_box
+from pretrainer.parallel.shard_spec import Slices
 
 LORA_A, LORA_B = "lora_A", "lora_B"  # an adapter's two parameters, named as in peft
 
@@ -63,11 +63,13 @@ def merging_reader(model: nn.Module, read: Callable[..., Tensor]) -> Callable[..
             return read(name, box)
         layer = layers[owner]
         transposed = is_transposed(layer)
-        spans = box or whole_box(layer.weight.shape)
-        outputs, inputs = reversed(spans) if transposed else spans
-        ranks = range(len(getattr(layer, LORA_A)))
-        up = read(f"{owner}.{LORA_B}", (outputs, ranks))
-        delta = up @ read(f"{owner}.{LORA_A}", (ranks, inputs)) * layer.lora[0]
+        up_box = down_box = None
+        if box is not None:
+            outputs, inputs = reversed(box) if transposed else box
+            ranks = range(len(getattr(layer, LORA_A)))
+            up_box, down_box = (outputs, ranks), (ranks, inputs)
+        up, down = read(f"{owner}.{LORA_B}", up_box), read(f"{owner}.{LORA_A}", down_box)
+        delta = up @ down * layer.lora[0]
         return read(name, box) + (delta.T if transposed else delta)
 
     return read_merged

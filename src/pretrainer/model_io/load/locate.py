@@ -42,17 +42,12 @@ def selected_runs(name: str) -> list[str]:
     return [run for subfolder in chosen for run in selected_runs(str(path.parent / subfolder))]
 
 
-def _local_weights(folder: Path) -> Path:
-    return storage.local_copy(folder, lambda file: not file.startswith(store.OPTIMIZER))
-
-
-def fetch_checkpoint(name: str, step: int) -> Path:
-    """Return the local folder of the checkpoint `name`, or of a run's `step`, unverified."""
+def local_checkpoint(name: str, step: int) -> Path | None:
+    """Return the checkpoint `name` or a run's `step`, unverified, or None if it is remote."""
     path = storage.locate(selected_runs(name)[0])
-    with storage.translate_errors(path):
-        return _local_weights(
-            path if store.is_checkpoint(path) else store.Checkpoints(path).path(step)
-        )
+    if storage.is_remote(path):
+        return None
+    return path if store.is_checkpoint(path) else store.Checkpoints(path).path(step)
 
 
 def resolve_run(name: str) -> str:
@@ -67,7 +62,9 @@ def resolve_run(name: str) -> str:
     with storage.translate_errors(path):
         if storage.is_remote(path) and not storage.is_folder(path):
             raise UserError(f"{name} is not a folder. Check the URL and your credentials.")
-        local = _local_weights(_latest_weights(path, name))
+        local = storage.local_copy(
+            _latest_weights(path, name), lambda file: not file.startswith(store.OPTIMIZER)
+        )
     return name if local == path and not storage.is_remote(name) else str(local)
 
 

@@ -15,8 +15,8 @@ from pretrainer.model_io.generation_config import GenerationDefaults, read_gener
 from pretrainer.model_io.inherited_files import Inheritance
 from pretrainer.model_io.load.locate import (
     base_model_of,
-    fetch_checkpoint,
     fetch_model,
+    local_checkpoint,
     register_remote_code,
     resolve_run,
 )
@@ -210,10 +210,8 @@ def find_model(
     """
     if trust_remote_code:
         register_remote_code(name)
-    if verified_step is None:
-        folder = fetch_model(name, False, False)
-    else:
-        folder = fetch_checkpoint(name, verified_step)
+    verified = None if verified_step is None else local_checkpoint(name, verified_step)
+    folder = verified or fetch_model(name, False, False)
     if store.is_checkpoint(folder):
         return replace(_from_checkpoint(name, folder), trusted=trust_remote_code)
     config_path = folder / "config.json"

@@ -63,7 +63,8 @@ class DeferredDraws(TorchDispatchMode):
         kwargs = kwargs or {}
         if func in _DRAWS and not kwargs.get("generator") and self._defer(func, *args):
             return args[0]
-        if func is aten.zero_.default and (pending := self._pending.get(_address(args[0]))):
+        zeroes = func is aten.zero_.default or (func is aten.fill_.Scalar and args[1] == 0)
+        if zeroes and (pending := self._pending.get(_address(args[0]))):
             row = pending.row_index(args[0])
             if row is not None:
                 pending.zero_rows.append(row)
