@@ -118,6 +118,8 @@ def test_results_equal_those_of_fp32_copies(name, dtype, precision, recompute):
     *expected, reference_kept = step(reference, precision)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert kept <= reference_kept  # so no fp32 copy of a weight is kept
+    if precision != "fp32" and not recompute:  # nor the copies that autocast makes from fp32
+        assert kept < reference_kept
     assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     assert sum(x.nbytes for x in frozen) < 2.3 * sum(x.numel() for x in frozen)

@@ -31,7 +31,7 @@ class LazyConcatenation(Tensor):
     @staticmethod
     def __new__(cls: Any, shape: Sequence[int], pieces: Sequence[_Piece]) -> "LazyConcatenation":
         tensor: Any = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=pieces[0].values.dtype, device="cpu"
+            cls, shape, dtype=pieces[0].values.dtype, device=torch.device("cpu")
         )
         tensor.pieces = pieces
         return tensor
@@ -79,7 +79,9 @@ class LazyConcatenation(Tensor):
         return cls((*parts[0].shape[:axis], length, *parts[0].shape[axis + 1 :]), pieces)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in (aten.alias.default, aten.detach.default):
             return cls(args[0].shape, args[0].pieces)
         if func in (aten.stack.default, aten.cat.default):

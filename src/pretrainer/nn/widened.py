@@ -53,7 +53,9 @@ class Widened(Tensor):
         return Widened(tensors["stored"], dtype)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if isinstance(first := args[0], Widened):
             if func in _VIEWS:

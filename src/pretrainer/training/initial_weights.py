@@ -46,8 +46,8 @@ def _random_reader(arch: Architecture, seed: int, bias: np.ndarray | None) -> Sl
     read_random = random_weights(model, seed)
 
     def read(name: str, box: Slices | None = None) -> Tensor:
-        is_bias = bias is not None and _is_task_scorer(name, "bias")
-        if is_bias and np.shape(bias) == model.get_parameter(name).shape:
+        shape = model.get_parameter(name).shape
+        if bias is not None and bias.shape == shape and _is_task_scorer(name, "bias"):
             return select_box(torch.from_numpy(bias).float(), box)
         return read_random(name, box)
 
