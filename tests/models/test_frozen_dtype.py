@@ -32,7 +32,7 @@ from support import (
     thorough,
 )
 
-TOKENS = torch.randint(1, 96, (2, 12), generator=torch.Generator().manual_seed(0))
+TOKENS = torch.randint(1, 96, (3, 12), generator=torch.Generator().manual_seed(0))
 BATCH = {"inputs": TOKENS, "decoder_inputs": TOKENS, "labels": TOKENS.roll(1, 1)}
 ADAPTERS = {"lora": Lora(rank=2), "trainable": "adapters"}
 
