@@ -128,7 +128,8 @@ def test_replicas_sum_their_gradients_under_cuda_graphs(corpus):
 
 
 def test_a_pretrained_model_is_tuned_for_chat_without_host_syncs(gpu, tokenizer):
-    random_hf_model("qwen3", "base", tokenizer, max_position_embeddings=128)
+    base = random_hf_model("qwen3", "base", tokenizer, max_position_embeddings=128)
+    base.bfloat16().save_pretrained("base")
     keys = ["objective={name: sft, template: llama2, packing: true}", "data.seq_len=128", GPU]
     keys += ["model.lora=2"]
     trains(gpu, 2, *continue_args("base", corpus_for("sft"), "run", *keys, "train.steps=2"))

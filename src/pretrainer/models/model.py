@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.base import Batch, ModelBase, Returns, WeightReader
+from pretrainer.models.base import Batch, ModelBase, Returns, SliceReader
 from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import initial_weight, lr_scale
 from pretrainer.nn.attention import AttentionArgs
@@ -19,6 +19,7 @@ from pretrainer.nn.gated_cnn import GatedCnn
 from pretrainer.nn.heads import ContrastiveHead, TokenHead, VocabularyHead, build_head, pool
 from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
+from pretrainer.nn.linear import Linear
 from pretrainer.nn.loss import Score, cross_entropy_score
 from pretrainer.nn.masks import padding_mask
 from pretrainer.nn.param_spec import ParamSpec, find_param_spec
@@ -27,6 +28,7 @@ from pretrainer.nn.recurrent import Recurrent
 from pretrainer.nn.sequence_batch import SequenceBatch, pad
 from pretrainer.nn.speech import SpeechEmbedding
 from pretrainer.nn.transformer import Transformer
+from pretrainer.parallel.shard_spec import Slices
 
 if TYPE_CHECKING:  # it imports DTensor, which takes a second
     from pretrainer.nn.sequence_parallel import SequenceSplit
@@ -269,18 +271,23 @@ class NativeModel(ModelBase):
         prefixes = ("embedding.", "target_embedding.", "second.embedding.")
         return [name for name, _ in self.named_parameters() if name.startswith(prefixes)]
 
+    def matrix_parameters(self) -> list[Any]:
+        layers = [x for x in self.modules() if isinstance(x, Linear | VocabularyHead)]
+        tokens = [x.tokens for x in self.modules() if isinstance(x, Embedding)]
+        return [module.weight for module in (*layers, *tokens)]
+
     def in_task_head(self, name: str) -> bool:
         return HeadWeight.from_name(name).head in ("sp", *TASK_HEADS)
 
     def _lr_scale(self, name: str, spec: ParamSpec, weight: Tensor) -> float:
         return lr_scale(self.arch, name, spec, weight)
 
-    def init_weights(self, seed: int) -> WeightReader:
+    def init_weights(self, seed: int) -> SliceReader:
         weights = self.weights()
 
-        def read(name: str) -> Tensor:
+        def read(name: str, box: Slices | None = None) -> Tensor:
             spec = find_param_spec(self, name, weights[name])
-            return initial_weight(self.arch, name, spec, weights[name], seed)
+            return initial_weight(self.arch, name, spec, weights[name], seed, box)
 
         return read
 

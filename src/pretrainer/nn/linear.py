@@ -105,8 +105,47 @@ def matmul(left: Tensor, right: Tensor, backend: str) -> Tensor:
     return left @ right
 
 
+@torch.library.custom_op("pretrainer::cast_and_matmul", mutates_args=())
+def _cast_and_matmul(left: Tensor, right: Tensor, backend: str) -> Tensor:
+    """Hide the cast from torch.compile, which would keep its result for the backward pass."""
+    return raw_matmul(left, right.to(left.dtype), backend).contiguous()
+
+
+_cast_and_matmul.register_fake(lambda left, right, _: left.new_empty(len(left), right.shape[1]))
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Casts a frozen 16-bit weight to the inputs' dtype in each pass, and keeps no such copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str
+    ) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.backend = backend
+        return linear(inputs, weight.to(inputs.dtype), bias, backend)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
+        (weight,) = ctx.saved_tensors
+        rows = grad.flatten(0, -2)
+        if torch.compiler.is_compiling() and type(grad) is Tensor:
+            input_grad = _cast_and_matmul(rows, weight, ctx.backend)
+        else:
+            input_grad = raw_matmul(rows, weight.to(grad.dtype), ctx.backend)
+        bias_grad = rows.sum(0) if ctx.needs_input_grad[2] else None
+        return input_grad.unflatten(0, grad.shape[:-1]), None, bias_grad, None
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     """Compute `F.linear` with a matmul backend."""
+    if weight.itemsize == 2 and not weight.requires_grad:
+        device = inputs.device.type
+        dtype = (
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
+        )
+        if weight.dtype != dtype:
+            return _FrozenLinear.apply(inputs.to(dtype), weight, bias, backend)
     if backend == "torch":
         return F.linear(inputs, weight, bias)
     outputs = matmul(inputs.flatten(0, -2), weight.T, backend)
@@ -139,6 +178,13 @@ def _can_skip_forward(layer: nn.Module) -> bool:
     return type(layer.weight) is nn.Parameter and "forward" not in layer.__dict__
 
 
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    if all(tensor.dtype == torch.float32 for tensor in tensors):
+        return torch.cat(tensors)
+    with torch.autocast("cpu", enabled=False):  # which refuses a 16-bit dtype other than its own
+        return torch.cat(tensors)
+
+
 def project(inputs: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
     """Apply several linear layers to the same inputs, on a CPU as one fused matmul if that pays.
 
@@ -152,11 +198,11 @@ def project(inputs: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
     fuse = narrow and inputs.device.type == "cpu" and all(map(_can_skip_forward, layers))
     if not fuse or (layers[0].kernels.native and not layers[0].kernels.compile):
         return [layer(inputs) for layer in layers]
-    weight = torch.cat([layer.weight for layer in layers])
+    weight = _concatenate([layer.weight for layer in layers])
     sizes = [len(layer.weight) for layer in layers]
     bias = None
     if any(layer.bias is not None for layer in layers):
-        bias = torch.cat(
+        bias = _concatenate(
             [weight.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in layers]
         )
     parts = linear(inputs, weight, bias, layers[0].kernels.matmul).split(sizes, dim=-1)

@@ -132,9 +132,9 @@ def _initialize_model(
     bias = objective.initial_head_bias(data.datasets)
     if data.base is None:
         return from_scratch(run.arch, mesh, precision, seed, bias)
-    if schema_of(objective.layout).is_chat:
+    if comm.is_main and schema_of(objective.layout).is_chat:
         require_trained_stop_token(data.base, run.arch, data.processor.input_tokenizer)
-    parallel_model = from_pretrained(data.base, run.arch, mesh, precision, seed, bias, comm.is_main)
+    parallel_model = from_pretrained(data.base, run.arch, mesh, precision, seed, bias, comm)
     print_head_changes(data.base, parallel_model.arch)
     return parallel_model
 

@@ -103,11 +103,11 @@ class PreparedData:
         return check_datasets(objective, self.datasets, "training")
 
 
-def _find_base_model(config: Config) -> PretrainedSource | None:
+def _find_base_model(config: Config, step: int | None) -> PretrainedSource | None:
     if not (model := config.model).path:
         return None
     try:
-        return find_model(model.path, True, model.trust_remote_code, model.implementation)
+        return find_model(model.path, True, model.trust_remote_code, model.implementation, step)
     except UserError as error:
         raise UserError(f"model.path: {error}") from None
 
@@ -216,18 +216,23 @@ def _prepare_training_data(
 
 
 def prepare_data(
-    config: Config, processor: Processor | None = None, resumed: bool = False, quiet: bool = False
+    config: Config,
+    processor: Processor | None = None,
+    resumed: bool = False,
+    quiet: bool = False,
+    verified_step: int | None = None,
 ) -> PreparedData:
     """Find and tokenize the data, or load it from the cache.
 
     A `resumed` run passes its checkpoint's processor, and no longer needs `model.path` to exist.
+    `verified_step` is that of the checkpoint which rank 0 has found at `model.path`.
     """
     _refuse_unread_keys(config)
     train, valid = _locate(config)
     _warn_of_unused_keys(config)
     if resumed and config.model.path and config.model.trust_remote_code:
         register_remote_code(config.model.path)
-    base = None if resumed else _find_base_model(config)
+    base = None if resumed else _find_base_model(config, verified_step)
     processor = processor or build_processor(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
     prepare = partial(

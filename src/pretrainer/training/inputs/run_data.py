@@ -37,8 +37,11 @@ def load_run_data(config: Config, previous: PreviousRun, comm: Comm) -> Prepared
     encoded = comm.broadcast_object(
         lambda: {name: base64.b64encode(content).decode() for name, content in files.items()}
     )
+    base_step = comm.broadcast_object(lambda: data and data.base and data.base.checkpoint_step)
     if data is None:
         files = {name: base64.b64decode(text) for name, text in encoded.items()}
-        data = prepare_data(config, Processor.from_files(files), previous.resumes)
+        data = prepare_data(
+            config, Processor.from_files(files), previous.resumes, verified_step=base_step
+        )
     preflight.require_same_data_on_all_ranks(data, comm)
     return data

@@ -143,7 +143,8 @@ class _Sizer:
         model, base, name = self.config.model, self.stats.base, self.config.objective.name
         if base:
             requirements = self.examples(base.arch.hidden_size).requirements(name)
-            return adjust_pretrained(model, requirements, base.arch, self.stats.base_vocab_size)
+            known_tokens = self.stats.base_vocab_size
+            return adjust_pretrained(model, requirements, base.arch, known_tokens, base.dtype)
 
         def build(layers: int, hidden_size: int) -> Architecture:
             requirements = self.examples(value_or(model.width, hidden_size)).requirements(name)
