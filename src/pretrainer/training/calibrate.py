@@ -29,6 +29,7 @@ from pretrainer.training.planning.speed import (
     recompute_levels,
 )
 from pretrainer.training.proxy_model import build_proxy_model
+from pretrainer.training.step.cuda_graphs import uses_cuda_graphs
 
 COMPILE_TIMEOUT = 1800  # seconds beyond parallel.timeout
 MAX_RECOMPILES = 32  # a block is compiled for each stack, kind of layer and micro-batch size
@@ -166,8 +167,8 @@ def calibrate(run: ResolvedRun, requested: Config, components: Components) -> Re
     if state.step < run.steps:
         with comm.extend_timeout(COMPILE_TIMEOUT):
             run = _fit_to_device(run, requested, components)
-            # The trial compiled only the proxy model.
-            if run.kernels.compile and run.dims.splits_model:
+            # The trial compiled only the proxy model, and captured no CUDA graph.
+            if (run.kernels.compile and run.dims.splits_model) or uses_cuda_graphs(run):
                 trainer = assemble_trainer(run, components)
                 trainer.forward_backward(trainer.step_input(state.step + 1))
                 components.parallel_model.zero_grad()

@@ -74,10 +74,12 @@ class TrainConfig(Section):
     """The device to train on. `auto` takes the first of `cuda`, `mps` and `cpu` that is present."""
     precision: Precision | Auto = "auto"
     """The dtype of the forward and backward passes. Weights and optimizer state are always fp32."""
-    fp8: Literal[False, True, "rowwise"] = False
-    """Whether the blocks' matmuls run in float8. Needs the `fp8` extra."""
+    fp8: bool | Literal["rowwise"] = False
+    """Whether the blocks' linear layers [train in float8](speed.md#float8). `true` scales each
+    tensor as a whole, and `rowwise` each of its rows. Needs the `fp8` extra."""
     cuda_graphs: bool = False
-    """Whether to replay the step's kernels from CUDA graphs."""
+    """Whether to replay each micro-batch's forward and backward pass from a [CUDA
+    graph](speed.md#cuda-graphs). Every example is then padded to `data.seq_len`."""
     compile: bool | Auto = "auto"
     """Whether to apply `torch.compile` to each block and to the loss. Every example is then padded
     to `data.seq_len`."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from pretrainer.models.base import ModelBase
 from pretrainer.models.build import build_on_meta
 from pretrainer.parallel.device import DTYPES
+from pretrainer.training.float8 import convert_model
 from pretrainer.training.planning.resolved_run import ResolvedRun
 
 
@@ -82,5 +83,7 @@ def build_proxy_model(run: ResolvedRun) -> ModelBase:
     model.materialize(run.hardware.device)
     for values in model.weights().values():
         values.normal_(0, 0.02)
+    if run.config.train.fp8:
+        convert_model(model, run)
     model.set_kernels(run.kernels)
     return model.train()

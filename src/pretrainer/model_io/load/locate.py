@@ -42,6 +42,14 @@ def selected_runs(name: str) -> list[str]:
     return [run for subfolder in chosen for run in selected_runs(str(path.parent / subfolder))]
 
 
+def local_checkpoint(name: str, step: int) -> Path | None:
+    """Return the checkpoint `name` or a run's `step`, unverified, or None if it is remote."""
+    path = storage.locate(selected_runs(name)[0])
+    if storage.is_remote(path):
+        return None
+    return path if store.is_checkpoint(path) else store.Checkpoints(path).path(step)
+
+
 def resolve_run(name: str) -> str:
     """Return the folder with a run's latest weights, or `name` if it is not a run.
 

@@ -128,6 +128,8 @@ class LayoutRules:
             reason = _why_objective_cannot(self.config.objective.name, key)
             if self.arch:
                 reason = reason or _why_model_cannot(self.arch, key)
+            if self.config.train.cuda_graphs:
+                reason = reason or "train.cuda_graphs needs the whole model on each GPU"
             if reason:
                 reasons[key] = reason
         return reasons

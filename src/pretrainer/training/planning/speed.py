@@ -14,6 +14,7 @@ from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import FSDP_KEYS, ParallelDims, build_parallel_dims, divisors
 from pretrainer.parallel.launchers import usable_cores
 from pretrainer.training.config import Config, Recompute
+from pretrainer.training.planning.cuda_graph_checks import check_cuda_graphs
 from pretrainer.training.planning.data_stats import ExampleStats
 from pretrainer.training.planning.hardware import Hardware, device_label, seconds_per_example
 from pretrainer.training.planning.memory import (
@@ -54,7 +55,9 @@ def choose_parallel_dims(
     """Check and return the run's layout, in which `parallel.pipeline_chunks=auto` is still 1."""
     LayoutRules(config, arch, new).check(hardware.world_size)
     large = adamw_state_bytes(arch) > SHARD_ABOVE * hardware.memory
-    return build_parallel_dims(config.parallel, hardware.world_size, large)
+    dims = build_parallel_dims(config.parallel, hardware.world_size, large)
+    check_cuda_graphs(config, dims, arch)
+    return dims
 
 
 def find_previous_dims(
@@ -109,6 +112,8 @@ def _worth_compiling(plan: Plan, hardware: Hardware, examples: ExampleStats) -> 
     arch, train = plan.arch, plan.config.train
     if hardware.device.type == "mps" or arch.encoder != "transformer":
         return False
+    if train.fp8 and hardware.device.type == "cuda":
+        return True  # float8 gains only if its casts are fused
     if arch.hf_model:
         return False  # a `transformers` class may not compile
     if hardware.device.type == "cpu" and "relative" in arch.positions.kinds:
