@@ -67,6 +67,18 @@ def test_adapters_get_the_same_gradients_under_autocast():
     torch.testing.assert_close(again, kept, rtol=0, atol=0)
 
 
+@pytest.mark.thorough
+def test_float8_layers_get_the_same_gradients():
+    pytest.importorskip("torchao")
+    from pretrainer.nn.float8 import convert_to_float8
+
+    model = random_model("gpt2").train()
+    layers = [x for x in model.encoder.modules() if isinstance(x, linear.Linear)]
+    convert_to_float8(layers, "tensorwise", emulate=True)
+    kept, again = (gradients(model, torch.bfloat16, recompute=x) for x in (False, "selective"))
+    torch.testing.assert_close(again, kept, rtol=0, atol=0)
+
+
 def test_only_the_wide_matmuls_run_again(monkeypatch):
     monkeypatch.setattr(linear, "MAX_FUSED_INPUT_SIZE", 0)
     model, counts = random_model("llama"), {}

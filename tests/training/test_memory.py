@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pretrainer.nn import loss
+from pretrainer.nn import block, loss
 from pretrainer.nn.attention import AttentionArgs
 from pretrainer.nn.block import Block
 from pretrainer.nn.config import Kernels
@@ -247,6 +248,23 @@ def test_the_proxy_and_its_reserve_take_the_real_memory(layout, batch_size, exac
     reserve = footprint.beyond_proxy(run.step) + footprint.gradients
     reserve -= sum(weight.nbytes for weight in proxy.parameters())  # the proxy's own gradients
     assert 0.9 < (live.peak + reserve) / traced < 1.3
+
+
+@pytest.mark.thorough
+def test_the_proxy_compiles_into_one_graph(monkeypatch, request):
+    compile_ = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", compile_)
+    for compiled_function in (block._compiled_block, loss._compiled_chunk_loss):
+        compiled_function.cache_clear()
+        request.addfinalizer(compiled_function.cache_clear)
+    layout = f"tensor=2 context=4 train.compile=true train.precision=bf16 {SELECTIVE}"
+    with small_rank(layout, 30, 2) as trainer:  # a length that has to be padded
+        run, cpu = trainer.run, torch.device("cpu")
+    proxy = build_proxy_model(replace(run, hardware=replace(run.hardware, device=cpu)))
+    with autocast(cpu, "bf16"):
+        score = proxy(to_device(trainer.sampler.load(1, 1, fixed=True)[0], cpu))["lm"]
+    score.loss.backward()
+    assert all(weight.grad.isfinite().all() for weight in proxy.parameters())
 
 
 def test_the_13b_recipe_needs_no_activation_checkpointing():

@@ -13,7 +13,7 @@ from pretrainer.models.costs import (
     trainable_fractions,
 )
 from pretrainer.models.parallel_plan import gathered_dtype, stage_layers
-from pretrainer.nn.loss import CHUNK_LOGITS
+from pretrainer.nn.loss import CHUNK_LOGITS, gpu_matmul_rows
 from pretrainer.optim.muon import MAX_STACK_ELEMENTS
 from pretrainer.parallel.config import ParallelDims
 from pretrainer.training.config import Config, Recompute
@@ -51,6 +51,7 @@ class Footprint:
     cpu: bool
     compiled: bool = False
     native: bool = False  # whether the kernels in C are used
+    device_memory: float = math.inf  # which bounds the loss's matmuls on a GPU
 
     @property
     def _layers(self) -> int:
@@ -84,13 +85,20 @@ class Footprint:
             return embeddings / 2 / self.dims.tp
         return embeddings / self.dims.tp
 
+    def _weight_bytes(self, blocks: float, embeddings: float) -> float:
+        """Return the bytes of these parameters. Frozen ones keep the pretrained model's dtype."""
+        if self.arch.frozen_dtype == "fp32":
+            return 4 * (blocks + embeddings)
+        adapters, embeddings_trained = trainable_fractions(self.arch)
+        return blocks * (2 + 4 * adapters) + embeddings * (4 if embeddings_trained else 2)
+
     def _stored_bytes(self, blocks: float, embeddings: float) -> float:
-        """Return the bytes of the fp32 weights and the optimizer's moments for these parameters."""
+        """Return the bytes of the weights and the optimizer's moments for these parameters."""
         block_moments, embedding_moments = MOMENTS.get(self.optimizer, (2, 2))
         blocks_trained, embeddings_trained = trainable_fractions(self.arch)
-        return 4 * (
-            blocks * (1 + block_moments * blocks_trained)
-            + embeddings * (1 + embedding_moments * embeddings_trained)
+        return self._weight_bytes(blocks, embeddings) + 4 * (
+            blocks * block_moments * blocks_trained
+            + embeddings * embedding_moments * embeddings_trained
         )
 
     @property
@@ -117,7 +125,8 @@ class Footprint:
 
     @property
     def optimizer_state(self) -> float:
-        return self.snapshot - 4 * (self._blocks + self._embeddings) / self.dims.dp_shard
+        weights = self._weight_bytes(self._blocks, self._embeddings)
+        return self.snapshot - weights / self.dims.dp_shard
 
     @property
     def state(self) -> float:
@@ -132,7 +141,8 @@ class Footprint:
 
     @property
     def _gathered_itemsize(self) -> int:
-        return 2 if gathered_dtype(self.arch, self.precision) else 4
+        frozen_in_16_bits = self.arch.frozen_dtype != "fp32"
+        return 2 if frozen_in_16_bits or gathered_dtype(self.arch, self.precision) else 4
 
     @property
     def _root(self) -> float:
@@ -177,15 +187,22 @@ class Footprint:
     def weight_copies(self, step: Step) -> float:
         """Return the memory of autocast's copies of the weights, which the backward pass needs."""
         gathered_in_bf16 = self.dims.uses_fsdp and self._gathered_itemsize == 2
-        if self.precision == "fp32" or step.recompute or gathered_in_bf16:
+        frozen_in_16_bits = self.arch.frozen_dtype != "fp32"
+        if self.precision == "fp32" or step.recompute or gathered_in_bf16 or frozen_in_16_bits:
             return 0
         return 2 * self._blocks * self._in_flight(step)
 
-    @property
-    def _loss_buffers(self) -> float:
+    def _loss_buffers(self, step: Step) -> float:
         """The head's gradient and a chunk of logits. `activations` has those of a split head."""
         head = 4 * self.arch.output_vocab_size * (self.arch.head_input_size or 0) / self.dims.tp
-        return 2 * head + 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"]
+        chunk = 12 * CHUNK_LOGITS["cpu" if self.cpu else "accelerator"]
+        classes = self.arch.output_vocab_size
+        if self.cpu or self.dims.tp > 1 or self.arch.hf_model or not classes:
+            return 2 * head + chunk
+        rows = gpu_matmul_rows(classes, self.itemsize, self.device_memory)
+        logits = self.itemsize * classes * min(rows, step.tokens / self.dims.cp)
+        # Compiled code writes the logits' gradient beside them.
+        return 2 * head + logits + (max(logits, chunk) if self.compiled else chunk)
 
     def _pipeline_buffers(self, step: Step) -> float:
         """Return the memory in which stages receive states and gradients, for every micro-batch."""
@@ -199,7 +216,7 @@ class Footprint:
     def forward_buffers(self, step: Step) -> float:
         """Return the memory that the passes need beside their activations."""
         for_ranks = self.sync_buffers(step) + self._pipeline_buffers(step)
-        return self._loss_buffers + self.weight_copies(step) + for_ranks
+        return self._loss_buffers(step) + self.weight_copies(step) + for_ranks
 
     @property
     def queries_and_keys(self) -> float:
@@ -284,7 +301,7 @@ class Footprint:
         The proxy splits each sequence as context parallelism does, and has no pipeline.
         """
         proxy = replace(self, dims=ParallelDims(cp=self.dims.sequence_shards))
-        in_proxy = proxy.activations(step) + proxy._loss_buffers
+        in_proxy = proxy.activations(step) + proxy._loss_buffers(step)
         if self.arch.hf_model:  # whose proxy has fp32 weights
             in_proxy += proxy.weight_copies(step)
         return self.activations(step) + self.forward_buffers(step) - in_proxy
@@ -335,13 +352,14 @@ def estimate_footprint(
         cpu=hardware.device.type == "cpu",
         compiled=config.train.compile is True,
         native=hardware.native and not arch.hf_model,
+        device_memory=hardware.memory,
     )
 
 
 def adamw_state_bytes(arch: Architecture) -> float:
     """Return the bytes of the whole model's weights, gradients and AdamW moments.
 
-    That is 16 per trained parameter and 4 per frozen one. The model's size and its sharding go by
-    this figure, so that they do not depend on the optimizer.
+    That is 16 per trained parameter and 2 or 4 per frozen one. The model's size and its sharding go
+    by this figure, so that they do not depend on the optimizer.
     """
     return Footprint(arch, ParallelDims(), "adamw", "fp32", cpu=False).state
