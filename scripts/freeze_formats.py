@@ -29,6 +29,7 @@ from PIL import Image
 import pretrainer
 from pretrainer.cli.main import main as command
 from pretrainer.core.files import file_digest, write_json
+from pretrainer.core.storage import locate
 from pretrainer.tokenization.image.vqgan import init_vqgan_weights
 
 FROZEN = Path(__file__).parents[1] / "tests" / "frozen"
@@ -56,6 +57,7 @@ RUNS = {
     "model.tie_embeddings=true model.max_positions=64 optim.name=muon out=run",
     "sharded": f"train {HELD_OUT} {VOCAB} model.family=llama {BLOCK} {ADAM} out=sharded",
     "lora": f"train {HELD_OUT} model.path=llama model.lora=2 {ADAM} out=lora",
+    "downloaded": f"train {HELD_OUT} model.path=llama model.lora=2 {ADAM} out=downloaded",
 }
 # The data that `prepare` makes from these keys is stored in `cache`.
 PREPARED = [
@@ -169,6 +171,9 @@ def _write_samples() -> None:
     run("export sharded llama")
     run(f"{RUNS['lora']} train.stop_at=3")
     run("export lora adapter --adapter")
+    remote: Any = locate("memory://samples/run")  # a store keeps the frozen weights elsewhere
+    run(f"{RUNS['downloaded']} train.stop_at=3 out={remote}")
+    remote.fs.get(remote.path, "downloaded", recursive=True)
     run(f"train objective=mlm {HELD_OUT} {VOCAB} model.family=bert {BLOCK} {ADAM} out=scratch/bert")
     run("export scratch/bert bert")
     run(f"train {HELD_OUT} {VOCAB} model.encoder=lstm {SIZES} {ADAM} out=scratch/lstm")
@@ -198,8 +203,9 @@ def mend_checksums(folder: Path) -> None:
     for path in folder.glob("*/checkpoints/*/manifest.json"):
         manifest = json.loads(path.read_text())
         for name, entry in manifest["files"].items():
-            file = path.parent / name
-            entry |= {"size": file.stat().st_size, "sha256": file_digest(file)}
+            if not entry.get("shared"):
+                file = path.parent / name
+                entry |= {"size": file.stat().st_size, "sha256": file_digest(file)}
         write_json(path, manifest)
 
 

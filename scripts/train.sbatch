@@ -21,6 +21,7 @@ failures="${SLURM_SUBMIT_DIR:-.}/.pretrainer-failures-$SLURM_JOB_ID"
 
 terminated=0
 trap 'terminated=1' TERM  # keep running while the ranks save a checkpoint
+export SLURM_WAIT=0  # rank 0 goes on exporting after the other ranks have exited
 result=$(srun pretrainer train "$@" --json)
 status=$?
 echo "$result"

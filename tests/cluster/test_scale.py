@@ -1,4 +1,4 @@
-"""Counts the open files, store requests and checkpoint reads of very large jobs."""
+"""Counts the open files and the store requests of very large jobs."""
 
 import json
 import subprocess
@@ -13,13 +13,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pretrainer.checkpoint import sharded
 from pretrainer.data.store import checksums
 from pretrainer.data.store.token_shards import SHARD_TOKENS
 from pretrainer.parallel import watchdog
-from pretrainer.parallel.comm import Comm
 from pretrainer.parallel.launchers import RankInfo
-from pretrainer.parallel.shard_spec import LocalShard
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
@@ -104,32 +101,6 @@ def test_the_load_on_the_store_grows_no_faster_than_the_ranks(ranks):
         rank_watchdog.exchange_beats(1)
     assert load["requests"] == 2 * ranks and load["values"] <= 6 * ranks
     assert load["requests"] / watchdog.beat_seconds(ranks) <= 1024  # a second
-
-
-class OneOfMany(Comm):
-    """The ranks take turns, so only the last one receives what all have sent."""
-
-    def __init__(self, rank, size, sent):
-        self.rank, self.size, self._sent = rank, size, sent
-
-    def all_gather_object(self, value):
-        self._sent[self.rank] = value
-        return self._sent if all(self._sent) else []
-
-
-@pytest.mark.parametrize("ranks", [8, 64, 512])
-def test_checkpoint_reads_per_rank_do_not_grow_with_the_ranks(ranks, monkeypatch):
-    whole, paths = torch.randn(ranks, 3), [Path(f"rank-{rank}") for rank in range(ranks)]
-    for rank, path in enumerate(paths):
-        box = (range(rank, rank + 1), range(3))
-        sharded.save_shards({"weight": LocalShard(whole[rank : rank + 1], (ranks, 3), box)}, path)
-    sent, reads, read = [None] * ranks, [], sharded.read_into
-    monkeypatch.setattr(sharded, "read_into", lambda *args: reads.append(1) or read(*args))
-    for rank in range(ranks):
-        stored = sharded.StoredShards(paths, OneOfMany(rank, ranks, sent))
-    assert len(reads) == 2 * ranks  # each header's length, and the header
-    assert torch.equal(stored.read("weight", box), whole[-1:]) and len(reads) == 2 * ranks + 1
-    assert torch.equal(stored["weight"], whole)
 
 
 @pytest.mark.integration

@@ -75,7 +75,7 @@ def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, uninterrupted):
     args = train_args(corpus, "run", *RUN)
     for moment, saved in [
         ((*STEP, 4), []),  # before any checkpoint
-        (("safetensors.torch", "save_file", 4), [10]),  # between the two files of a save
+        (("pretrainer.training.checkpointer", "save_shards", 4), [10]),  # between a save's files
         ((*STEP, 27), [20, 30]),  # in the second epoch
         (("pretrainer.checkpoint.store", "write_versioned", 1), [20, 30]),  # before the manifest
         (("pretrainer.checkpoint.store", "remove_folder", 1), [20, 30, 40]),  # before pruning

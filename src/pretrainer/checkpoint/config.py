@@ -7,7 +7,7 @@ from pretrainer.core.config import Auto, Count, Section
 
 class CheckpointConfig(Section):
     every: Count | Auto = "auto"
-    """The steps between checkpoints. `auto` is a fifth of the run, kept within 20 s to 10 min."""
+    """The steps between checkpoints. `auto` follows from the measured cost of a save."""
     keep: Count = 2
     """The number of most recent checkpoints to keep."""
     keep_weights: bool = False

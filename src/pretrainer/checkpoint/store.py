@@ -1,13 +1,17 @@
-"""Manages a run's `checkpoints/` folder: atomic saves, verification and retention."""
+"""Manages a run's `checkpoints/` folder: atomic saves, verification and retention.
 
-import os
+A file of frozen weights is written once, and later checkpoints reuse it. On a disk each checkpoint
+has a hard link to it, and so stays complete wherever it is copied. An object store has no links, so
+there the file lies in `checkpoints/frozen/`, under its checksum, until no manifest lists it.
+"""
+
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pretrainer.core import storage
 from pretrainer.core.console import notice
@@ -19,6 +23,7 @@ from pretrainer.core.files import (
     cache_folder,
     file_digest,
     fsync,
+    link_or_copy,
     read_versioned,
     remove_folder,
     remove_partial,
@@ -27,12 +32,23 @@ from pretrainer.core.files import (
 )
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 
-VERSION = 1
+T = TypeVar("T")
+
+VERSION = 1  # of state.json
+MANIFEST_VERSION = 2
 RUN_VERSION = 2
 MANIFEST = "manifest.json"
 RUN, STATE, TOKENIZER = "run.json", "state.json", "tokenizer"
 REFERENCES = "references.safetensors"
 WEIGHTS, OPTIMIZER = "model", "optimizer"  # the prefixes of the tensor files' names
+FROZEN = f"{WEIGHTS}-frozen"  # the prefix of the files of weights that are not trained
+SHARED_FOLDER = "frozen"  # beside the checkpoints
+
+# A file's `size` and `sha256`. One of frozen weights also has a `fingerprint` of its tensors, and
+# is `shared` if it lies in SHARED_FOLDER.
+Entry = dict[str, Any]
+# Creates a rank's files in a folder, and returns the entries that it knows without reading them.
+Write = Callable[[Path], Mapping[str, Entry] | None]
 
 
 def read_run_json(folder: Path) -> dict[str, Any]:
@@ -53,54 +69,116 @@ def file_name(kind: str, rank: int | None) -> str:
     return f"{kind}.safetensors" if rank is None else f"{kind}-rank-{rank:05}.safetensors"
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    """Return the size and the checksum that the manifest lists for each file."""
-    files = read_versioned(folder / MANIFEST, "checkpoint", VERSION).get("files")
+def _is_entry(entry: Any) -> bool:
+    if not isinstance(entry, dict) or not isinstance(entry.get("size"), int):
+        return False
+    return bool(re.fullmatch(r"[0-9a-f]{64}", str(entry.get("sha256"))))
+
+
+def _read_entries(folder: Path) -> dict[str, Entry]:
+    files = read_versioned(folder / MANIFEST, "checkpoint", MANIFEST_VERSION).get("files")
     prefixes = (RUN, STATE, WEIGHTS, OPTIMIZER)
-    names = files if isinstance(files, dict) else {}
-    if not all(any(name.startswith(prefix) for name in names) for prefix in prefixes):
+    entries = files if isinstance(files, dict) and all(map(_is_entry, files.values())) else {}
+    if not all(any(name.startswith(prefix) for name in entries) for prefix in prefixes):
         raise DamagedFile(f"{folder / MANIFEST} does not list every file.")
-    return names
+    return entries
 
 
-def tensor_files(folder: Path, kind: str) -> list[Path]:
-    return [folder / name for name in _read_manifest(folder) if name.startswith(kind)]
+def read_entries(folder: Path, comm: Comm = SINGLE_PROCESS) -> dict[str, Entry]:
+    """Return the manifest's entry for each file. Rank 0 reads it for all ranks of `comm`."""
+
+    def entries_or_damage() -> dict[str, Entry] | str:
+        try:
+            return _read_entries(folder)
+        except DamagedFile as damage:
+            return str(damage)
+
+    if isinstance(entries := comm.broadcast_object(entries_or_damage), str):
+        raise DamagedFile(entries)
+    return entries
 
 
-def _find_damage(path: Path, entry: Any, checksums: bool) -> str | None:
+def _shared_name(entry: Entry) -> str:
+    return f"{entry['sha256']}.safetensors"
+
+
+def _locate(folder: Path, name: str, entry: Entry) -> Path:
+    """Return the path of a checkpoint's file. A local copy may hold a shared file itself."""
+    if not entry.get("shared"):
+        return folder / name
+    if storage.is_remote(folder):
+        return folder.parent / SHARED_FOLDER / _shared_name(entry)
+    if (folder / name).exists():
+        return folder / name
+    return folder.resolve().parent / SHARED_FOLDER / _shared_name(entry)
+
+
+def tensor_files(folder: Path, kind: str, comm: Comm = SINGLE_PROCESS) -> list[Path]:
+    entries = read_entries(folder, comm)
+    return [_locate(folder, name, x) for name, x in entries.items() if name.startswith(kind)]
+
+
+def _find_damage(folder: Path, name: str, entry: Entry, checksums: bool) -> str | None:
     """Describe how a file differs from its manifest entry, or return None if it is intact."""
-    if not storage.is_file(path):
+    path = _locate(folder, name, entry)
+    size = storage.file_size(path)
+    if size is None and entry.get("shared"):
+        return (
+            f"{path} is missing. It holds frozen weights, so a copy of {folder.name} needs its "
+            f"run's checkpoints/{SHARED_FOLDER} folder beside it."
+        )
+    if size is None:
         return f"{path} is missing."
-    size = entry.get("size") if isinstance(entry, dict) else None
-    if size != storage.retry_remote(path, path.stat).st_size or (
-        checksums and entry != _manifest_entry(path)
-    ):
-        return f"{path} does not match its recorded size and checksum."
-    return None
+    if size == entry["size"] and (not checksums or storage.sha256(path, size) == entry["sha256"]):
+        return None
+    damage = f"{path} does not match its recorded size and checksum."
+    if name.startswith(FROZEN):  # older checkpoints have this very file, so they are no help
+        damage += " The same command with a new `out` and train.stop_at=1 makes this file again."
+    return damage
 
 
 def verify(
     folder: Path, comm: Comm = SINGLE_PROCESS, *, weights_only: bool = False, checksums: bool = True
 ) -> None:
     """Raise DamagedFile unless every file is as it was written. The ranks share the reading."""
-    try:
-        files = list(_read_manifest(folder).items())
-        if weights_only:
-            files = [(name, entry) for name, entry in files if not name.startswith(OPTIMIZER)]
-        findings = (
-            _find_damage(folder / name, x, checksums) for name, x in files[comm.rank :: comm.size]
-        )
-        damage = next(filter(None, findings), None)
-    except DamagedFile as error:
-        damage = str(error)
+    entries = read_entries(folder, comm)
+    names = [name for name in entries if not (weights_only and name.startswith(OPTIMIZER))]
+    # Each remote file is read in parallel already.
+    for_each: Any = map if checksums and storage.is_remote(folder) else storage.in_parallel
+    findings = for_each(
+        lambda name: _find_damage(folder, name, entries[name], checksums),
+        names[comm.rank :: comm.size],
+    )
+    damage = next(filter(None, findings), None)
     if reports := list(filter(None, comm.all_gather_object(damage))):
         raise DamagedFile(reports[0])
 
 
-def _manifest_entry(path: Path) -> dict[str, int | str]:
-    return storage.retry_remote(
-        path, lambda: {"size": path.stat().st_size, "sha256": file_digest(path)}
-    )
+def fetch_weights(folder: Path) -> Path:
+    """Verify a checkpoint apart from its optimizer state, and return it as a local folder.
+
+    A remote one is verified after its download into the cache, so the store is read only once.
+    """
+    if not storage.is_remote(folder):
+        verify(folder, weights_only=True)
+        return folder
+    verify(folder, weights_only=True, checksums=False)
+    files = {
+        name: _locate(folder, name, entry)
+        for name, entry in read_entries(folder).items()
+        if not name.startswith(OPTIMIZER)
+    }
+    copy = storage.download(folder, files | {MANIFEST: folder / MANIFEST})
+    try:
+        verify(copy, weights_only=True)
+    except DamagedFile as damage:
+        remove_folder(copy)  # the next attempt downloads it again
+        raise DamagedFile(str(damage).replace(str(copy), str(folder))) from None
+    return copy
+
+
+def _new_entry(path: Path) -> Entry:
+    return {"size": path.stat().st_size, "sha256": file_digest(path)}
 
 
 def _run_on_all_ranks(work: Callable[[], Any], comm: Comm) -> list[Any]:
@@ -146,15 +224,23 @@ class Checkpoints:
         matches = (re.fullmatch(r"step-([1-9]\d*)", name) for name in names)
         return sorted(int(match[1]) for match in matches if match)
 
-    def newest_intact_step(
-        self, comm: Comm = SINGLE_PROCESS, *, weights_only: bool = False
-    ) -> int | None:
+    def newest_intact_step(self, comm: Comm = SINGLE_PROCESS) -> int | None:
         """Return the step of the newest intact checkpoint, if any. Warn of newer damaged ones."""
-        steps = comm.broadcast_object(self.steps)
+
+        def verified(step: int) -> int:
+            verify(self.path(step), comm)
+            return step
+
+        return self._open_newest(comm.broadcast_object(self.steps), verified)
+
+    def fetch_newest_weights(self) -> Path | None:
+        """Return `fetch_weights` of the newest checkpoint whose weights are intact, if any."""
+        return self._open_newest(self.steps(), lambda step: fetch_weights(self.path(step)))
+
+    def _open_newest(self, steps: list[int], open_step: Callable[[int], T]) -> T | None:
         for step in reversed(steps):
             try:
-                verify(self.path(step), comm, weights_only=weights_only)
-                return step
+                return open_step(step)
             except DamagedFile as damage:
                 if step == steps[0]:
                     raise UserError(
@@ -192,40 +278,67 @@ class Checkpoints:
         remove_partial(Path(tempfile.gettempdir()), name)  # left by a save that was killed
         return tempfile.TemporaryDirectory(None, PARTIAL + name)
 
-    def _write_files(
-        self, write: Callable[[Path], None], folder: Path, rank: int
-    ) -> dict[str, Any]:
+    def _write_files(self, write: Write, folder: Path, rank: int) -> dict[str, Entry]:
         """Let `write` create files, move them into `folder`, and return their manifest entries."""
+
+        def deliver(name: str) -> Entry:
+            path = files[name]
+            entry = known.get(name) or _new_entry(path)
+            if self.remote and name.startswith(FROZEN):
+                entry = entry | {"shared": True}
+            if self.remote:
+                storage.upload(path, _locate(folder, name, entry))
+            else:
+                fsync(path)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(folder / name)
+            return entry
+
         with self._staging(folder, rank) as staging:
-            write(Path(staging))
+            known = write(Path(staging)) or {}
             files = storage.list_files(Path(staging))
-            entries = {name: _manifest_entry(path) for name, path in files.items()}
-            for name, path in files.items():
-                if self.remote:
-                    storage.upload(path, folder / name)
-                else:
-                    fsync(path)
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    path.rename(folder / name)
-        return entries
+            return dict(zip(files, storage.in_parallel(deliver, files), strict=True))
+
+    def find_reusable(self, step: int, name: str, entry: Entry) -> Path | None:
+        """Return the file `name` of a saved step, if a later checkpoint can reuse it."""
+        if self.remote and not entry.get("shared"):
+            return None
+        path = _locate(self.path(step), name, entry)
+        return path if storage.file_size(path) == entry["size"] else None
+
+    def _reuse(self, source: Path, entry: Entry, target: Path) -> Entry:
+        if self.remote:
+            return entry
+        link_or_copy(source, target)
+        return {key: value for key, value in entry.items() if key != "shared"}
 
     def save(
-        self, step: int, write: Callable[[Path], None], keep: int, comm: Comm, best: int = 0
-    ) -> None:
+        self,
+        step: int,
+        write: Write,
+        keep: int,
+        comm: Comm,
+        best: int = 0,
+        reused: Mapping[str, tuple[Path, Entry]] | None = None,
+    ) -> dict[str, Entry]:
         """Let each rank `write` its files, publish them as one, and only then delete the oldest.
 
-        All ranks fail together, so that none still writes while the folder is deleted.
+        `reused` has this rank's files from `find_reusable`, by name. All ranks fail together, so
+        that none still writes while the folder is deleted. Returns the manifest's entries.
         """
 
-        def complete(files: dict[str, Any]) -> None:
+        def add_files() -> dict[str, Entry]:
+            entries = self._write_files(write, folder, comm.rank)
+            for name, (source, entry) in (reused or {}).items():
+                entries[name] = self._reuse(source, entry, folder / name)
+            return entries
+
+        def write_manifest(staging: Path) -> None:
+            write_versioned(staging / MANIFEST, "checkpoint", MANIFEST_VERSION, {"files": files})
+
+        def complete() -> None:
             self._require_owner()
-            self._write_files(
-                lambda staging: write_versioned(
-                    staging / MANIFEST, "checkpoint", VERSION, {"files": files}
-                ),
-                folder,
-                comm.rank,
-            )
+            self._write_files(write_manifest, folder, comm.rank)
             publishing.close()
             self.prune(keep, best)
 
@@ -235,28 +348,40 @@ class Checkpoints:
             if comm.is_main and not self.remote:
                 folder = publishing.enter_context(atomic_folder(folder))
             folder = self.folder / comm.broadcast_object(lambda: folder.name)
-            by_rank = _run_on_all_ranks(lambda: self._write_files(write, folder, comm.rank), comm)
+            by_rank = _run_on_all_ranks(add_files, comm)
             files = dict(sorted(item for entries in by_rank for item in entries.items()))
-            _run_on_all_ranks(lambda: complete(files) if comm.is_main else None, comm)
+            _run_on_all_ranks(lambda: complete() if comm.is_main else None, comm)
+        return files
 
     def prune(self, keep: int, best: int = 0) -> None:
         """Delete all checkpoints but the newest `keep` and the one of step `best`."""
         for old in set(self.steps()[:-keep]) - {best}:
             self._remove(self.path(old))
+        self._prune_shared()
+
+    def _prune_shared(self) -> None:
+        """Delete the shared files that no folder lists, even a damaged or a renamed checkpoint."""
+        shared = self.folder / SHARED_FOLDER
+        names = storage.list_names(shared)
+        unused = {name for name in names if re.fullmatch(r"[0-9a-f]{64}\.safetensors", name)}
+        for name in storage.list_names(self.folder) if unused else ():
+            if unused and storage.is_file(self.folder / name / MANIFEST):
+                try:
+                    unused -= set(map(_shared_name, _read_entries(self.folder / name).values()))
+                except UserError:  # there is no telling which files it needs
+                    return
+        remove = storage.remove_file if self.remote else Path.unlink
+        storage.in_parallel(remove, [shared / name for name in unused])
 
 
 def link_weights(checkpoint: Path, folder: Path) -> Path:
     """Copy a checkpoint without its optimizer state to `folder`, by hard links where possible."""
-
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copyfile(source, target)
-
     if folder.exists():
         remove_folder(folder)
     with atomic_folder(folder) as temporary:
         unneeded = shutil.ignore_patterns(f"{OPTIMIZER}*")
-        shutil.copytree(checkpoint, temporary, False, unneeded, link, dirs_exist_ok=True)
+        shutil.copytree(checkpoint, temporary, False, unneeded, link_or_copy, dirs_exist_ok=True)
+        for name, entry in read_entries(checkpoint).items():
+            if entry.get("shared") and not (temporary / name).exists():
+                link_or_copy(_locate(checkpoint, name, entry), temporary / name)
     return folder

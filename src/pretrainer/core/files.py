@@ -310,6 +310,25 @@ def has_locks(folder: Path) -> bool:
     return True
 
 
+def has_hard_links(folder: Path) -> bool:
+    """Return whether the folder's file system supports hard links, unlike exFAT or most mounts."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=PARTIAL) as probe:
+            Path(probe, "file").touch()
+            os.link(Path(probe, "file"), Path(probe, "link"))
+    except OSError:
+        return False
+    return True
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Make `target` a hard link to `source`, or a copy where that is not possible."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 @contextmanager
 def locked(path: Path, busy: str, *, wait: bool) -> Iterator[None]:
     """Hold a file lock, which the operating system releases if this process dies.

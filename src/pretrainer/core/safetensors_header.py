@@ -4,6 +4,7 @@ A file is the header's length in 8 bytes, the header as JSON, and then the tenso
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -56,12 +57,20 @@ def read_header(read: Callable[[int, int], bytes]) -> Header:
     return Header(tensors, metadata, 8 + length)
 
 
-def header_bytes(tensors: Mapping[str, tuple[str, tuple[int, ...], int]]) -> bytes:
+def layer_order(name: str) -> list[Any]:
+    """Return a sort key for a tensor's name, under which layer 2 comes before layer 10."""
+    return [int(x) if index % 2 else x for index, x in enumerate(re.split(r"(\d+)", name))]
+
+
+def header_bytes(
+    tensors: Mapping[str, tuple[str, tuple[int, ...], int]],
+    metadata: Mapping[str, str] | None = None,
+) -> bytes:
     """Encode the header for tensors that are given, in file order, as (dtype code, shape, bytes).
 
     List the tensors with the largest element size first, so that all of them are aligned.
     """
-    fields: dict[str, Any] = {METADATA_KEY: {"format": "pt"}}
+    fields: dict[str, Any] = {METADATA_KEY: metadata or {"format": "pt"}}
     offset = 0
     for name, (dtype, shape, size) in tensors.items():
         fields[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}

@@ -5,17 +5,24 @@ An object store cannot rename folders and may fail to answer, so its requests ar
 
 import errno
 import glob
-from collections.abc import Callable, Iterator
+import hashlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
-from pretrainer.core.files import atomic_folder, cache_folder, user_path, value_digest
+from pretrainer.core.files import atomic_folder, cache_folder, file_digest, user_path, value_digest
 from pretrainer.core.retries import is_transient, outage_error, with_retries
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_PARALLEL_REQUESTS = 10  # the size of botocore's connection pool
+MAX_REQUEST_BYTES = 2**25
 
 
 def is_remote(path: Path | str) -> bool:
@@ -65,6 +72,42 @@ def retry_remote(path: Path, request: Callable[[], T]) -> T:
         return with_retries(path, request)
 
 
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Return `work` of each item, from several threads. After an error, no further item starts.
+
+    Unlike those of a `ThreadPoolExecutor`, the threads do not keep a dying process alive.
+    """
+    pending = deque(enumerate(items))
+    if len(pending) < 2:
+        return [work(item) for _, item in pending]
+    results: list[Any] = [None] * len(pending)
+    errors: list[BaseException] = []
+
+    def take_items() -> None:
+        while not errors:
+            try:
+                index, item = pending.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = work(item)
+            except BaseException as error:
+                errors.append(error)
+
+    count = min(len(pending), MAX_PARALLEL_REQUESTS)
+    threads = [threading.Thread(target=take_items, daemon=True) for _ in range(count)]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        pending.clear()  # after Ctrl-C
+    if errors:
+        raise errors[0]
+    return results
+
+
 def _entry_type(path: Any) -> str | None:
     """Return "file", "directory" or None for a remote path.
 
@@ -88,6 +131,17 @@ def exists(path: Any) -> bool:
     return _entry_type(path) is not None if is_remote(path) else path.exists()
 
 
+def file_size(path: Any) -> int | None:
+    """Return a file's size, or None if there is no such file."""
+    if not is_remote(path):
+        return path.stat().st_size if path.is_file() else None
+    try:
+        info = retry_remote(path, partial(path.fs.info, path.path))
+    except FileNotFoundError:
+        return None
+    return info["size"] if info["type"] == "file" else None
+
+
 def list_names(folder: Any) -> list[str]:
     """Return the names of the files and folders in `folder`, which need not exist."""
     try:
@@ -100,12 +154,30 @@ def list_names(folder: Any) -> list[str]:
     return sorted(filter(None, names))
 
 
+def _read_range(path: Any, start: int, end: int) -> bytes:
+    return retry_remote(path, partial(path.fs.cat_file, path.path, start=start, end=end))
+
+
+def sha256(path: Any, size: int) -> str:
+    """Return the checksum of a file of `size` bytes. A remote one is read by parallel requests."""
+    if not is_remote(path):
+        return file_digest(path)
+
+    def read(start: int) -> bytes:
+        return _read_range(path, start, min(size, start + MAX_REQUEST_BYTES))
+
+    digest = hashlib.sha256()
+    starts = range(0, size, MAX_REQUEST_BYTES)
+    for first in range(0, len(starts), MAX_PARALLEL_REQUESTS):
+        for chunk in in_parallel(read, starts[first : first + MAX_PARALLEL_REQUESTS]):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
 def read_into(buffer: memoryview, path: Any, start: int) -> int:
     """Fill `buffer` from the file's byte `start` onwards, and return the number of bytes read."""
     if is_remote(path):
-        data = retry_remote(
-            path, partial(path.fs.cat_file, path.path, start=start, end=start + len(buffer))
-        )
+        data = _read_range(path, start, start + len(buffer))
         buffer[: len(data)] = data
         return len(data)
     with path.open("rb") as file:
@@ -169,18 +241,25 @@ def local_copy(folder: Any, include: Callable[[str], bool] = bool) -> Path:
     """Return a local `folder` unchanged, or cache the remote files that pass `include`."""
     if not is_remote(folder):
         return folder
-    files = {name: path for name, path in list_files(folder).items() if include(name)}
-    versions = {
-        name: str(retry_remote(path, partial(path.fs.checksum, path.path)))
-        for name, path in files.items()
-    }
+    return download(folder, {name: x for name, x in list_files(folder).items() if include(name)})
+
+
+def download(folder: Any, files: Mapping[str, Any]) -> Path:
+    """Return a cached copy of the remote `folder`, which holds `files` under their keys."""
+
+    def version(path: Any) -> str:
+        return str(retry_remote(path, partial(path.fs.checksum, path.path)))
+
+    def fetch(name: str) -> None:
+        path = files[name]
+        (temporary / name).parent.mkdir(parents=True, exist_ok=True)
+        retry_remote(path, partial(path.fs.get_file, path.path, str(temporary / name)))
+
+    versions = dict(zip(files, in_parallel(version, files.values()), strict=True))
     copy = cache_folder("downloads") / value_digest(str(folder), versions)
     if not copy.exists():
         with atomic_folder(copy) as temporary:
-            for name, path in files.items():
-                if ".." not in name.split("/"):
-                    (temporary / name).parent.mkdir(parents=True, exist_ok=True)
-                    retry_remote(path, partial(path.fs.get_file, path.path, str(temporary / name)))
+            in_parallel(fetch, [name for name in files if ".." not in name.split("/")])
     return copy
 
 

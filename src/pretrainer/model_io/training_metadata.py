@@ -8,7 +8,7 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_versioned, write_versioned
 from pretrainer.core.hub import public_model_name, public_name
-from pretrainer.core.storage import is_remote
+from pretrainer.core.storage import in_parallel, is_remote
 from pretrainer.media.preprocessor_config import PREPROCESSOR
 from pretrainer.models.architecture import Architecture
 from pretrainer.objectives.config import find_objective
@@ -23,11 +23,15 @@ def read_metadata(folder: Path) -> dict[str, Any]:
     return read_versioned(folder / METADATA_FILE, "model", METADATA_VERSION)
 
 
+def _digests(folder: Path, names: list[str]) -> dict[str, str]:
+    return dict(zip(names, in_parallel(file_digest, [folder / x for x in names]), strict=True))
+
+
 def write_metadata(folder: Path, arch: Architecture, training: Mapping[str, Any]) -> None:
     """Write pretrainer.json, with checksums of the config and weights already in `folder`."""
     content = {
         "config_sha256": None if arch.hf_model else file_digest(folder / "config.json"),
-        "weights_sha256": {path.name: file_digest(path) for path in sorted(folder.glob(WEIGHTS))},
+        "weights_sha256": _digests(folder, sorted(path.name for path in folder.glob(WEIGHTS))),
         "first_new_token": arch.finetuning.first_new_token,
         "training": dict(training),
     }
@@ -64,7 +68,8 @@ def _is_intact(folder: Path, metadata: Mapping[str, Any], thorough: bool) -> boo
         return True
     for path in folder.glob("*.json"):
         json.loads(path.read_bytes())
-    return all(file_digest(folder / name) == digest for name, digest in digests.items() if digest)
+    recorded = {name: digest for name, digest in digests.items() if digest}
+    return _digests(folder, list(recorded)) == recorded
 
 
 def exported_step(folder: Path, key: str = "last_step", thorough: bool = False) -> int | None:

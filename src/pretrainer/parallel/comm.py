@@ -5,6 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+_may_exit_early = False
+
+
+def allow_early_exit() -> None:
+    """Declare that this process has no use for the exported model once `train` has returned."""
+    global _may_exit_early
+    _may_exit_early = True
+
+
+def may_exit_early() -> bool:
+    return _may_exit_early
+
 
 class Comm:
     """The interface for host-side collectives. This base class is the single-process no-op.
@@ -50,6 +62,14 @@ class Comm:
         The block ends with a barrier.
         """
         yield
+
+    def disband(self, willing: bool) -> bool:
+        """End the process group, so that rank 0 goes on alone while the other ranks exit.
+
+        That happens only if all ranks are `willing` and their launcher allows it. Returns whether
+        it did, after which no rank may use a collective.
+        """
+        return False
 
     def background(self) -> "Comm":
         """Return a separate communicator over the same ranks, for use by one background thread."""

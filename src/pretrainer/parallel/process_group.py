@@ -19,7 +19,7 @@ from pretrainer.core.console import notice
 from pretrainer.core.errors import RESUME_HINT, PretrainerError, UserError, first_line
 from pretrainer.core.files import value_digest
 from pretrainer.parallel import network
-from pretrainer.parallel.comm import Comm
+from pretrainer.parallel.comm import Comm, may_exit_early
 from pretrainer.parallel.hangs import DeviceProgress
 from pretrainer.parallel.launchers import RankInfo
 from pretrainer.parallel.watchdog import NEVER, Watchdog
@@ -45,6 +45,8 @@ class GlooComm(Comm):
     ) -> None:
         """Use `group`, or else the default group plus a new one for a background thread."""
         self.rank, self.size, self.local_size = rank_info.rank, rank_info.size, rank_info.local_size
+        self._rank_info = rank_info
+        self.closed = False
         self._group = group
         self._watchdog = watchdog
         self._background = self
@@ -100,6 +102,27 @@ class GlooComm(Comm):
         self.all_reduce([0])
         self.heartbeat()
         self._watchdog.extra_timeout = previous
+
+    def close(self) -> None:
+        """Wait for all ranks, stop the watchdog, and destroy every process group."""
+        assert self._watchdog is not None
+        self.all_reduce([0])
+        self._watchdog.stop()
+        self.all_reduce([0])  # rank 0's store must outlive every last heartbeat
+        self.closed = True
+        dist.destroy_process_group()
+
+    def disband(self, willing: bool) -> bool:
+        assert self._watchdog is not None
+        # A torchrun agent exits five minutes after its last rank. If it hosts the rendezvous, the
+        # agent on another machine then fails, and kills rank 0.
+        has_other_agents = self._rank_info.dies_with_parent and self.local_size < self.size
+        objects = not willing or not may_exit_early() or has_other_agents
+        if self.size == 1 or self.all_reduce([objects]) != [0]:
+            return False
+        self.close()
+        self._watchdog.watch_only_parent()
+        return True
 
     def background(self) -> Comm:
         return self._background
@@ -284,14 +307,18 @@ def process_group(
     watchdog_store = dist.PrefixStore("watch", store.clone())
     watchdog = Watchdog(watchdog_store, rank_info, device, timeout, report, dump_folder)
     watchdog.start()
+    comm = None
     try:
         _select_device(device, rank_info)
         watchdog.device_progress = DeviceProgress(device)
         with network.gloo_interface(interface):  # the device mesh opens further groups
             comm = _open_groups(store, rank_info, device, watchdog)
             yield comm
-        comm.all_reduce([0])
+        if not comm.closed:
+            comm.close()
     except Exception as error:
+        if comm and comm.closed:  # no other rank is left to report a failure, or to cause one
+            raise
         if _is_broken_connection(error):
             lost = f"Rank {rank_info.rank} lost its connection to the others: {first_line(error)}."
             failure = watchdog.find_dead_rank() or PretrainerError(f"{lost} {RESUME_HINT}")
@@ -301,12 +328,7 @@ def process_group(
         if not isinstance(error, PretrainerError):
             error.add_note(f"This happened on rank {rank_info.rank}.")
         raise
-    else:
-        watchdog.stop()
-        comm.all_reduce([0])  # rank 0's store must outlive every last heartbeat
     finally:
         watchdog.stop()
         if rank_info.size == 1 and dist.is_initialized():  # with dead peers, this could hang
             dist.destroy_process_group()
-    if dist.is_initialized():
-        dist.destroy_process_group()

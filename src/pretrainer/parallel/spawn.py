@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import has_custom_handler, log_only_to, logger
 from pretrainer.core.errors import RESUME_HINT, PretrainerError
+from pretrainer.parallel.comm import allow_early_exit
 from pretrainer.parallel.launchers import RankInfo, usable_cores
 from pretrainer.parallel.signals import declare_last_run, stop_requests
 
@@ -78,6 +79,7 @@ def _rank_main(
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     declare_last_run()
+    allow_early_exit()
     os.environ.clear()
     os.environ.update(settings.environment)
     sys.stdout = sys.stderr = sys.stderr if settings.stderr_is_terminal else parent  # type: ignore[assignment]
@@ -137,6 +139,11 @@ def _death_error(rank: int, process: Any) -> PretrainerError:
     return PretrainerError(f"Rank {rank} (process {process.pid}) {how}.{memory} {RESUME_HINT}")
 
 
+def _living(processes: Sequence[Any]) -> list[Any]:
+    """Leave out the ranks that have exited, whose process ids may be in use again."""
+    return [process for process in processes if process.is_alive()]
+
+
 def _supervise(processes: Sequence[Any], pipes: list[Connection]) -> Any:
     """Relay the ranks' output and stop signals, and return rank 0's result or raise an error."""
     results: dict[int, Any] = {}
@@ -145,7 +152,7 @@ def _supervise(processes: Sequence[Any], pipes: list[Connection]) -> Any:
         while len(results) < len(pipes):
             if interrupted() and not stop_sent:
                 stop_sent = True
-                for process in processes:
+                for process in _living(processes):
                     with suppress(ProcessLookupError):
                         os.kill(process.pid, signal.SIGTERM)
             waiting = {pipe: rank for rank, pipe in enumerate(pipes) if rank not in results}
@@ -218,7 +225,7 @@ def run_ranks(work: Work, count: int, preload: list[str], needs_main: bool) -> A
             process.join(5)
         return result
     finally:
-        for process in processes:
+        for process in _living(processes):
             with suppress(ProcessLookupError):
                 process.kill()
         for pipe in pipes:

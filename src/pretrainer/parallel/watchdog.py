@@ -153,6 +153,20 @@ class Watchdog:
         for thread in self._threads:
             thread.join(self._dead_after)
 
+    def _exit_if_orphaned(self) -> None:
+        if self._rank_info.dies_with_parent and os.getppid() != self._parent_pid:
+            os._exit(1)  # an orphan would keep the run folder locked after a restart
+
+    def watch_only_parent(self) -> None:
+        """After `stop`, still end this process if its launcher dies."""
+
+        def watch() -> None:
+            while self._rank_info.dies_with_parent:
+                self._exit_if_orphaned()
+                time.sleep(TICK)
+
+        threading.Thread(target=watch, daemon=True).start()
+
     def _own_beat(self, number: int) -> Heartbeat:
         """Build this rank's heartbeat. If training has stalled, include where it is."""
         waiting = False
@@ -231,8 +245,7 @@ class Watchdog:
     def _check_loop(self) -> None:
         while not self._stopped.wait(TICK):
             self._now += TICK
-            if self._rank_info.dies_with_parent and os.getppid() != self._parent_pid:
-                os._exit(1)  # an orphan would keep the run folder locked after a restart
+            self._exit_if_orphaned()
             silence = self._detect_silence(self._allowed_silence())
             hang = None if silence else self._detect_hang()
             if (silence or hang or self._verdict) and self._ending.acquire(blocking=False):
@@ -287,6 +300,8 @@ class Watchdog:
         since = self._now
         self._connection_broken = True
         while self._now - since < 3 * self._dead_after and not self._verdict:
+            if self._stopped.is_set():  # its clock no longer runs
+                break
             if fault := self._detect_silence(self._dead_after):
                 return PretrainerError(f"{fault} {RESUME_HINT}")
             time.sleep(TICK)

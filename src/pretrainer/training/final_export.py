@@ -51,7 +51,8 @@ def export_run(
     out = run_dir.path / "model"
     shutil.rmtree(out, ignore_errors=True)  # a local copy whose upload was cut short
     model, dtype = build_on_meta(run.arch.merged), _export_dtype(run, inheritance)
-    export_model(model, processor, out, dict(metadata), dtype, read_weight, base=inheritance)
+    once = run_dir.remote and run.dims.splits_model  # `read_weight` then reads from the store
+    export_model(model, processor, out, metadata, dtype, read_weight, None, inheritance, once)
     if run_dir.remote:  # the metadata goes last, since it marks the export as complete
         files = sorted(list_files(out).values(), key=lambda file: file.name == METADATA_FILE)
         run_dir.publish(*files)

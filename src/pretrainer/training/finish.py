@@ -1,8 +1,10 @@
 """What follows the last step: the export, the report, the upload and the run's result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from pretrainer.checkpoint import store
@@ -22,6 +24,7 @@ from pretrainer.objectives.common.multimodal import MultimodalObjective
 from pretrainer.tasks.base import Task
 from pretrainer.tasks.data.dataset import TaskDataset
 from pretrainer.training.build import Components
+from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.callbacks.hub_uploader import push_model
 from pretrainer.training.checkpointer import open_shards
 from pretrainer.training.final_export import export_run
@@ -106,22 +109,47 @@ def _print_ending(trainer: Trainer, outcome: Outcome, run_dir: RunDir) -> None:
         notice(f"Saved at step {state.step} of {run.steps}. The same command{without} resumes.")
 
 
+def _release_memory(trainer: Trainer, keep_weights: bool) -> None:
+    """Free what training needed, for the export's logit check and for other users of the GPU."""
+    trainer.optimizer.reset()
+    if trainer.model.device.type == "cuda":
+        if not keep_weights:
+            for weight in trainer.parallel_model.weights.values():
+                if weight.is_cuda:  # as FSDP frees a weight, whatever else refers to it
+                    weight.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+    return_freed_memory()
+
+
+def _has_on_end(callback: Callback) -> bool:
+    return getattr(callback.on_end, "__func__", None) is not Callback.on_end
+
+
 def finish_run(
     trainer: Trainer,
     outcome: Outcome,
     components: Components,
     run_dir: RunDir,
     manifest: RunManifest,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
-    """Export and upload a finished run's model, write the report, and return the run's result."""
-    run, state, data = trainer.run, trainer.state, components.data
+    """Export and upload a finished run's model, write the report, and return the run's result.
+
+    Rank 0 does all that. The other ranks return at once if nothing of theirs, such as one of the
+    user's `callbacks`, must come after the export.
+    """
+    run, state, data, comm = trainer.run, trainer.state, components.data, trainer.comm
     objective = trainer.sampler.objective
     result = _summarize(trainer, outcome, components, run_dir)
-    trainer.optimizer.reset()  # frees memory for the export's logit check
-    return_freed_memory()
-    with trainer.comm.extend_timeout():
+    holds_export = comm.is_main and not run.dims.splits_model
+    _release_memory(trainer, keep_weights=holds_export or bool(callbacks))
+    # A launcher may be set to kill a job soon after its first rank exits. A command that only
+    # repeats the export therefore keeps its ranks.
+    has_trained = state.step > components.resumed_from
+    willing = outcome.finished and has_trained and not any(map(_has_on_end, callbacks))
+    with nullcontext() if comm.disband(willing) else comm.extend_timeout():
         samples = []
-        if trainer.comm.is_main and outcome.finished:
+        if comm.is_main and outcome.finished:
             step = outcome.weights_step
             tokens = state.tokens if step == state.step else state.best_tokens
             metadata = describe_training(manifest.config, step, tokens)
@@ -134,7 +162,7 @@ def finish_run(
                     error_rates = missing_error_rates(metrics, model, objective, held_out)
                     result["valid"] = metrics | error_rates
                 samples = _make_samples(model, objective, (held_out or data.datasets)[0], metadata)
-        if trainer.comm.is_main:
+        if comm.is_main:
             write_report(run_dir, manifest, result, data.summary(), samples)
             run_dir.publish_logs()
             run_dir.publish(run_dir.path / "report.html")

@@ -44,7 +44,7 @@ def train_rank(
                     run, components, run_dir, manifest, callbacks, cleanup
                 )
                 outcome = trainer.fit()
-            result = finish.finish_run(trainer, outcome, components, run_dir, manifest)
+            result = finish.finish_run(trainer, outcome, components, run_dir, manifest, callbacks)
         for callback in callbacks:
             callback.on_end(trainer.context, result)
         return result

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pretrainer.core.console import notice
 from pretrainer.core.files import new_folder, write_files, write_json, write_versioned
+from pretrainer.core.safetensors_header import layer_order
 from pretrainer.model_io import weight_writer
 from pretrainer.model_io.generation_config import GENERATION_CONFIG
 from pretrainer.model_io.hf_wrapper import write_wrapped_model
@@ -29,11 +30,13 @@ from pretrainer.model_io.mapping.hf_config import (
     why_no_hf_class,
     with_dtype,
 )
-from pretrainer.model_io.mapping.state_dict import to_hf_weights
+from pretrainer.model_io.mapping.state_dict import from_hf_weights, to_hf_weights
 from pretrainer.model_io.parity.logits import check_configs, check_logits
+from pretrainer.model_io.parity.read_back import SampledReader
 from pretrainer.model_io.parity.token_ids import check_tokenizer, would_be_replaced
 from pretrainer.model_io.save.model_card import model_card
 from pretrainer.model_io.training_metadata import write_metadata
+from pretrainer.model_io.weight_reader import FolderWeights
 from pretrainer.model_io.weight_writer import LazyTensor, write_shards
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import ModelBase, WeightReader
@@ -135,13 +138,13 @@ def write_weights(
     folder: Path,
     name: str,
     shard_bytes: int,
+    read_once: bool = False,
 ) -> float | None:
     """Write the weights and the config.json.
 
     Return the logit check's largest difference, if `transformers` has a class to check with.
     """
     arch = model.arch
-    rounded = partial(_rounded, read, dtype)
     if why_no_hf_class(arch):
         weights = {
             key: LazyTensor(tuple(weight.shape), dtype, partial(read, key))
@@ -155,12 +158,18 @@ def write_weights(
         written = write_wrapped_model(arch, read, base.changed_ids(ids), dtype, folder, shard_bytes)
         return check_logits(written, folder, name)
     config = exported_config(arch, ids, base, dtype)
-    weights = to_hf_weights(arch, config, rounded, dtype)
+    rounded: WeightReader = partial(_rounded, read, dtype)
+    sampled = SampledReader(rounded)
+    weights = to_hf_weights(arch, config, sampled if read_once else rounded, dtype)
     if POOLER in base.other_files and not arch.head.kinds:
         pooler = load(base.other_files[POOLER]).items()
         weights |= {key: LazyTensor(tuple(part.shape), dtype, part.clone) for key, part in pooler}
-    write_shards(weights, folder, shard_bytes)
+    # A checkpoint is read fastest in the order of its layers.
+    write_shards({x: weights[x] for x in sorted(weights, key=layer_order)}, folder, shard_bytes)
     write_json(folder / "config.json", config)
+    if read_once:
+        stored = FolderWeights(folder, name)
+        rounded = sampled.compared_with(from_hf_weights(arch, stored, config, name))
     return check_logits(model, folder, name, read=rounded)
 
 
@@ -179,11 +188,13 @@ def export_model(
     read: WeightReader | None = None,
     shard_bytes: int | None = None,
     base: Inheritance | None = None,
+    read_once: bool = False,
 ) -> float | None:
     """Write the folder `out` atomically, and return the logit check's largest difference, if any.
 
     With `read`, `model` is a meta model, and a native text model is never held in memory whole.
-    `base` is what the model inherits from its base model, including the default `dtype`.
+    `base` is what the model inherits from its base model, including the default `dtype`. With
+    `read_once`, the logit check reads the written files instead of calling `read` again.
     """
     base = base or Inheritance()
     read = read or model.weights().__getitem__
@@ -196,7 +207,9 @@ def export_model(
         card = model_card(arch, model.num_parameters, training, processor, base.license)
         (folder / "README.md").write_text(card, encoding="utf-8")
         ids = token_ids(arch, processor)
-        difference = write_weights(model, read, ids, base, dtype, folder, str(out), shard_bytes)
+        difference = write_weights(
+            model, read, ids, base, dtype, folder, str(out), shard_bytes, read_once
+        )
         write_auxiliary_files(arch, processor, training, base, folder, str(out))
         write_metadata(folder, arch, training)
     return difference

@@ -3,24 +3,42 @@
 import shutil
 import tempfile
 
+from pretrainer.checkpoint import store
 from pretrainer.core.console import byte_size, warn
 from pretrainer.core.errors import UserError
-from pretrainer.models.costs import count_parameters
+from pretrainer.core.files import has_hard_links
+from pretrainer.models.costs import count_block_parameters, count_parameters, trainable_fractions
 from pretrainer.parallel.comm import Comm
-from pretrainer.training.planning.memory import Footprint
+from pretrainer.training.planning.memory import MOMENTS, Footprint
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.run_dir.directory import RunDir
 
 
+def _frozen_bytes(footprint: Footprint) -> float:
+    """Return the part of a checkpoint's size that its frozen weights make up."""
+    blocks = count_block_parameters(footprint.arch)
+    counts = blocks, count_parameters(footprint.arch) - blocks
+    moments = MOMENTS.get(footprint.optimizer, (2, 2))
+    parts = zip(counts, trainable_fractions(footprint.arch), moments, strict=True)
+    trained = sum(4 * count * fraction * (1 + number) for count, fraction, number in parts)
+    return max(0, footprint.checkpoint - trained)
+
+
 def _require_room_in_out(run: ResolvedRun, run_dir: RunDir) -> None:
-    checkpoint_bytes = run.footprint.checkpoint
+    """Check the run's disk, on which the checkpoints share their frozen weights by hard links."""
+    checkpoints = run_dir.checkpoints
+    steps = checkpoints.steps()
+    shared = _frozen_bytes(run.footprint) if has_hard_links(run_dir.path) else 0
+    each = run.footprint.checkpoint - shared
+    if steps and any(checkpoints.path(steps[-1]).glob(f"{store.FROZEN}*")):
+        shared = 0  # they are on the disk already
     free = shutil.disk_usage(run_dir.path).free
-    if free < checkpoint_bytes:
+    if free < shared + each:
         raise UserError(
             f"out: {run_dir.path} has {byte_size(free)} free, and one checkpoint needs "
-            f"{byte_size(checkpoint_bytes)}. Free some space, or name a folder on another disk."
+            f"{byte_size(shared + each)}. Free some space, or name a folder on another disk."
         )
-    peak = checkpoint_bytes * (run.config.checkpoint.keep + 1 - len(run_dir.checkpoints.steps()))
+    peak = shared + each * (run.config.checkpoint.keep + 1 - len(steps))
     if free < peak:
         warn(
             f"checkpoints will need up to {byte_size(peak)}, and {run_dir.path} has "
