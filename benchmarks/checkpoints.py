@@ -200,6 +200,8 @@ class Rank(Comm):
 @cache
 def header_messages(kind: str, ranks: int) -> list[Any]:
     """Return what each rank sends to the others as they open the files together."""
+    if ranks < RANKS:  # a message has an item for each file that its rank has opened
+        return [[x for (x,) in header_messages(kind, RANKS)[rank::ranks]] for rank in range(ranks)]
     messages = []
 
     class Sender(Rank):
