@@ -31,7 +31,7 @@ def test_copies_are_independent_and_reuse_their_buffers(pinning_works, monkeypat
         return empty(*size, **options)
 
     monkeypatch.setattr(torch, "empty", allocate)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: events.append("synchronize"))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append("synchronize"))
     monkeypatch.setattr(host_buffers, "warn", lambda message: events.append("warn"))
     monkeypatch.setattr(host_buffers, "_is_on_cuda", lambda tensor: True)
     tensors = {"a": torch.ones(3, 5).T, "b": torch.ones(7).bfloat16(), "step": torch.tensor(1)}

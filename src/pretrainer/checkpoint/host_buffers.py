@@ -87,8 +87,8 @@ class HostBuffers:
         self._allocate({key: x for key, x in tensors.items() if key not in self._buffers})
         for key, tensor in tensors.items():
             self._buffers[key].copy_(tensor, non_blocking=key in self._pinned)
-        if self._pinned:
-            torch.cuda.synchronize()
+        for device in {tensor.device for key, tensor in tensors.items() if key in self._pinned}:
+            torch.cuda.synchronize(device)
         return {
             file: {name: x._replace(values=self._buffers[file, name]) for name, x in shards.items()}
             for file, shards in files.items()

@@ -200,7 +200,7 @@ class StoredShards(Mapping[str, Tensor]):
     def read_ahead(self, boxes: Mapping[str, Slices]) -> None:
         """Announce the parts that `read` will be asked for, in about this order."""
         files = {shard.file for name, box in boxes.items() for shard in self._index.find(name, box)}
-        limit = len(files) * LOCAL_WINDOW_BYTES_PER_FILE
+        limit = max(len(files) * LOCAL_WINDOW_BYTES_PER_FILE, storage.MAX_REQUEST_BYTES)
         if self._remote:
             busy = storage.MAX_PARALLEL_REQUESTS * storage.MAX_REQUEST_BYTES
             limit = max(len(files) * WINDOW_BYTES_PER_FILE, busy)

@@ -66,9 +66,11 @@ def _summarize(
 
 def _final_weights(trainer: Trainer, step: int, run_dir: RunDir) -> WeightReader:
     """Return a reader of the model's whole weights, with any LoRA adapters merged in."""
-    weights: Mapping[str, Tensor] = trainer.model.weights()
+    weights: Mapping[str, Tensor]
     if trainer.run.dims.splits_model:  # no rank has all of the shards, but the checkpoint does
         weights = open_shards(run_dir.checkpoints.path(step), store.WEIGHTS)
+    else:
+        weights = trainer.model.weights()
     return with_adapters_merged(trainer.run.arch, weights)
 
 
@@ -113,10 +115,10 @@ def _release_memory(trainer: Trainer, keep_weights: bool) -> None:
     """Free what training needed, for the export's logit check and for other users of the GPU."""
     trainer.optimizer.reset()
     if trainer.model.device.type == "cuda":
-        if not keep_weights:
-            for weight in trainer.parallel_model.weights.values():
-                if weight.is_cuda:  # as FSDP frees a weight, whatever else refers to it
-                    weight.untyped_storage().resize_(0)
+        for weight in () if keep_weights else trainer.parallel_model.weights.values():
+            is_plain = type(weight) in (Tensor, torch.nn.Parameter)  # a wrapper has no storage
+            if weight.is_cuda and is_plain and weight.untyped_storage().resizable():
+                weight.untyped_storage().resize_(0)  # as FSDP does, whatever else refers to it
         torch.cuda.empty_cache()
     return_freed_memory()
 

@@ -28,7 +28,8 @@ def _require_room_in_out(run: ResolvedRun, run_dir: RunDir) -> None:
     """Check the run's disk, on which the checkpoints share their frozen weights by hard links."""
     checkpoints = run_dir.checkpoints
     steps = checkpoints.steps()
-    shared = _frozen_bytes(run.footprint) if has_hard_links(run_dir.path) else 0
+    frozen = _frozen_bytes(run.footprint)
+    shared = frozen if frozen and has_hard_links(run_dir.path) else 0
     each = run.footprint.checkpoint - shared
     if steps and any(checkpoints.path(steps[-1]).glob(f"{store.FROZEN}*")):
         shared = 0  # they are on the disk already
