@@ -26,8 +26,9 @@ from pretrainer.objectives.base import Objective
 from pretrainer.objectives.batch_sampler import BatchSampler
 from pretrainer.optim.optimizer import Optimizer
 from pretrainer.parallel.comm import Comm
-from pretrainer.parallel.device import autocast, pick_device, reproducible
+from pretrainer.parallel.device import autocast, expandable_segments, pick_device, reproducible
 from pretrainer.parallel.mesh import Mesh
+from pretrainer.training import float8
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.callbacks.hub_uploader import HubUploader, require_writable_repo
 from pretrainer.training.callbacks.loggers import open_loggers
@@ -51,6 +52,7 @@ from pretrainer.training.run_dir.disk_space import require_disk_space
 from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.run_dir.previous import PreviousRun
 from pretrainer.training.state import TrainerState
+from pretrainer.training.step.cuda_graphs import uses_cuda_graphs, with_few_shapes
 from pretrainer.training.step.forward_backward import ForwardBackward
 from pretrainer.training.trainer import Trainer
 from pretrainer.training.validator import Validator
@@ -78,7 +80,12 @@ class Components:
 def device_context(config: Config, previous: PreviousRun) -> Iterator[None]:
     """Apply `train.deterministic`, and turn running out of memory into an error with the fix."""
     device = pick_device(config.train.device, "train.device")
-    with reproducible(device, is_deterministic(config, device, previous.manifest)):
+    deterministic = is_deterministic(config, device, previous.manifest)
+    with (
+        expandable_segments(device),
+        reproducible(device, deterministic),
+        float8.compiler_settings(config.train),
+    ):
         try:
             yield
         except (torch.OutOfMemoryError, MemoryError):
@@ -157,6 +164,9 @@ def build_components(
     objective, precision = sampler.objective, run.hardware.precision
     too_long = data.check(objective)
     require_memory(run)
+    if run.config.train.fp8:  # these fail before any weight is drawn or read
+        float8.require_device(run.config.train, run.hardware.device, precision)
+        float8.choose_layers(run)
     require_disk_space(run, run_dir, comm)
     with comm.extend_timeout(CONNECT_TIMEOUT):
         mesh = Mesh(run.hardware.device, run.dims)
@@ -165,6 +175,8 @@ def build_components(
         parallel_model = ParallelModel.allocate(run.arch, mesh, precision)
     else:
         parallel_model = _initialize_model(run, mesh, data, objective, comm)
+    if run.config.train.fp8:
+        float8.apply_float8(parallel_model, run)
     parallel_model.model.set_kernels(run.kernels)
     parallel_model.configure_fsdp(run.keep_gathered, run.defer_reduce)
     parallel_model.model.train()
@@ -229,12 +241,14 @@ def prepare_run_dir(
 
 
 def build_loader(run: ResolvedRun, sampler: BatchSampler, dp_rank: int) -> Loader:
-    fixed_shape = run.kernels.compile or run.dims.pp > 1
+    graphed = uses_cuda_graphs(run)
+    fixed_shape = run.kernels.compile or run.dims.pp > 1 or graphed
 
     def load(step: int) -> list[Arrays]:
-        return sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed_shape)
+        batches = sampler.load(step, run.micro_batch_size, dp_rank, run.dims.dp, fixed_shape)
+        return [with_few_shapes(batch) for batch in batches] if graphed else batches
 
-    return Loader(load)
+    return Loader(load, run.hardware.device)
 
 
 def assemble_trainer(

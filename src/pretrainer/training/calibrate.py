@@ -19,9 +19,11 @@ from pretrainer.models.parallel_plan import gathered_dtype
 from pretrainer.parallel.device import autocast, release_cached_memory, synchronize, to_device
 from pretrainer.training.build import Components, assemble_trainer
 from pretrainer.training.config import Config
+from pretrainer.training.float8 import convert_model
 from pretrainer.training.planning.resolve import with_arch, with_timing, with_train_keys
 from pretrainer.training.planning.resolved_run import ResolvedRun
 from pretrainer.training.planning.speed import choose_micro_batch_size
+from pretrainer.training.step.cuda_graphs import uses_cuda_graphs
 
 COMPILE_TIMEOUT = 1800  # seconds beyond parallel.timeout
 MAX_RECOMPILES = 32  # a block is compiled for each stack, kind of layer and micro-batch size
@@ -54,6 +56,8 @@ def _build_proxy_model(run: ResolvedRun) -> ModelBase:
     model.materialize(run.hardware.device)
     for values in model.weights().values():
         values.normal_(0, 0.02)
+    if run.config.train.fp8:
+        convert_model(model, run)
     model.set_kernels(run.kernels)
     return model.train()
 
@@ -167,8 +171,8 @@ def calibrate(run: ResolvedRun, requested: Config, components: Components) -> Re
     if state.step < run.steps:
         with comm.extend_timeout(COMPILE_TIMEOUT):
             run = _fit_to_device(run, requested, components)
-            # The trial compiled only the proxy model.
-            if run.kernels.compile and run.dims.splits_model:
+            # The trial compiled only the proxy model, and captured no CUDA graph.
+            if (run.kernels.compile and run.dims.splits_model) or uses_cuda_graphs(run):
                 trainer = assemble_trainer(run, components)
                 trainer.forward_backward(trainer.step_input(state.step + 1))
                 components.parallel_model.zero_grad()
