@@ -258,12 +258,12 @@ def test_a_finished_run_is_left_alone_unless_it_is_extended(corpus):
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(stopped, corpus, uninterrupted, monkeypatch):
-    def full(tensors, path, metadata):
+    def full(shards, path):
         path.write_bytes(b"half of it")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors.torch, "save_file", full)
+        patch.setattr(checkpointer, "save_shards", full)
         result = command(*train_args(corpus, stopped, *RUN, "checkpoint.keep=1"))
     assert (
         result.status == 1 and "No space left" in result.err and "step 25 is intact" in result.err

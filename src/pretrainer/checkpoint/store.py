@@ -381,7 +381,8 @@ def link_weights(checkpoint: Path, folder: Path) -> Path:
     with atomic_folder(folder) as temporary:
         unneeded = shutil.ignore_patterns(f"{OPTIMIZER}*")
         shutil.copytree(checkpoint, temporary, False, unneeded, link_or_copy, dirs_exist_ok=True)
-        for name, entry in read_entries(checkpoint).items():
+        entries = read_entries(checkpoint) if is_checkpoint(checkpoint) else {}  # or a model folder
+        for name, entry in entries.items():
             if entry.get("shared") and not (temporary / name).exists():
                 link_or_copy(_locate(checkpoint, name, entry), temporary / name)
     return folder
