@@ -10,6 +10,7 @@ from socket import create_server
 
 import pytest
 
+from pretrainer.core import storage
 from pretrainer.core.errors import PretrainerError
 from pretrainer.model_io.mapping.state_dict import Link
 from pretrainer.model_io.save.export import export_model
@@ -17,7 +18,17 @@ from pretrainer.models.build import build_on_meta
 from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.train import TEMPLATE_ROLES, train_tokenizer
 
-from support import ENCODERS, FAMILIES, SEQ2SEQ, random_model, stories, thorough, train_args
+from support import (
+    ENCODERS,
+    FAMILIES,
+    SEQ2SEQ,
+    command,
+    random_model,
+    stories,
+    thorough,
+    train,
+    train_args,
+)
 
 pytestmark = pytest.mark.integration
 
@@ -64,6 +75,7 @@ SCRIPT = """
 import os, pathlib, sys, time
 import pretrainer
 from pretrainer.cli.main import main
+from pretrainer.core import storage
 from pretrainer.core.errors import PretrainerError
 from pretrainer.training import finish
 
@@ -113,3 +125,14 @@ def test_ranks_leave_unless_they_need_the_export_or_repeat_it(corpus):
     assert (statuses, left) == ([0, 0], False) and json.loads(output)["resumed_from"] == 2
     assert Path("run/model/model.safetensors").exists()
     assert launch("script", "api", 1)[:2] == ([0, 0], False)
+
+
+@pytest.mark.thorough
+def test_a_remote_checkpoint_is_verified_after_its_only_download(corpus, monkeypatch):
+    url = f"memory://{Path.cwd().name}/run"
+    train(corpus, url, "train.steps=3", "checkpoint.every=1", "train.stop_at=2")
+    newest = storage.locate(url) / "checkpoints/step-2/model.safetensors"
+    newest.write_bytes(newest.read_bytes()[:-4] + b"rot!")
+    monkeypatch.delattr(storage, "_read_range")  # nothing else reads from the store
+    result = command("export", url, "out", "--json")
+    assert json.loads(result.out)["step"] == 1 and f"{newest} does not match" in result.err
