@@ -102,9 +102,7 @@ def test_each_causal_kernel(head_size, kv_heads, backend):
 @eager_and_compiled
 def test_each_mask(mask, head_size, compiled):
     family, settings, keys = MASKS[mask]
-    # A run chooses flex attention in this case. On a CPU, it has no backward pass.
-    flex = mask == "documents" and compiled and DEVICE == "cuda"
-    kernels = Kernels(attention="flex" if flex else "sdpa", compile=compiled)
+    kernels = Kernels(compile=compiled)
     arch = arch_with(family, head_size, **settings)
     if mask == "local":  # only a pretrained ModernBERT has such layers
         arch = arch.with_settings(local_layers=(1,), local_distance=LENGTH // 16)

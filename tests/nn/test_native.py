@@ -160,45 +160,61 @@ def test_cross_entropy_handles_ties_infinities_and_bad_labels(kernel):
             score(0.0, 0.0, label=label)
 
 
-def attention_mask(kind, queries, keys):
-    ahead = torch.arange(keys) - torch.arange(queries)[:, None]
-    documents = torch.randint(4, (2, 1, keys)).sort().values
+def key_ranges(kind, queries, keys):
+    """Return each query's first key, the key after its last, and the keys of a prefix."""
+    query = torch.arange(queries)[None]
+    zeros, ends = torch.zeros_like(query), torch.full_like(query, keys)
+    cuts = torch.randint(keys + 1, (2, 2, queries))
     return {
-        "all": None,
-        "causal": (ahead <= 0)[None, None],
-        "padding": torch.arange(keys) < torch.tensor([keys, 2])[:, None, None, None],
-        "window": (ahead.abs() <= 50)[None, None],
-        "documents": (documents[..., :queries, None] == documents[..., None, :]) & (ahead <= 0),
-        "holes": torch.rand(2, 1, queries, keys) < 0.1,  # some queries see no key
+        "all": (zeros, ends, None),
+        "causal": (zeros, query + 1, None),
+        "padding": (zeros, torch.tensor([[keys], [2]]), None),
+        "window": (query - 50, query + 51, None),
+        "documents": (
+            query // torch.tensor([[37], [5]]) * torch.tensor([[37], [5]]),
+            query + 1,
+            None,
+        ),
+        "prefix": (zeros, ends, torch.rand(2, keys) < 0.5),
+        "random": (cuts.amin(0), cuts.amax(0), None),  # some queries see no key
     }[kind]
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "width", "shared", "biased"),
-    [(1, 7, 8, 4, 0), (32, 32, 64, 4, 2), (45, 130, 20, 2, 1), (133, 133, 32, 1, 0)],
+    ("queries", "keys", "width", "shared", "biased", "tabled"),
+    [(1, 7, 8, 4, 0, 1), (32, 32, 64, 4, 2, 0), (45, 130, 20, 2, 1, 1), (133, 133, 32, 1, 0, 1)],
 )
-@pytest.mark.parametrize("kind", ["all", "causal", "padding", "window", "documents", "holes"])
-def test_attention_matches_pytorch(kind, queries, keys, width, shared, biased, dtype):
-    mask, causal = attention_mask(kind, queries, keys), kind == "causal"
+@pytest.mark.parametrize(
+    "kind", ["all", "causal", "padding", "window", "documents", "prefix", "random"]
+)
+def test_attention_matches_pytorch(kind, queries, keys, width, shared, biased, tabled, dtype):
+    first, stop, prefix = ranges = key_ranges(kind, queries, keys)
+    query, key = torch.arange(queries)[:, None], torch.arange(keys)
+    mask = (first[..., None] <= key) & (key < stop[..., None])
+    if prefix is not None:
+        mask = mask & ((key <= query) | prefix[:, None])
 
-    def plain(q, k, v, bias):
+    def plain(q, k, v, bias, table):
         bias = q.new_zeros(queries, keys) if bias is None else bias
-        bias = bias if mask is None else torch.where(mask, bias, -torch.inf)
+        bias = bias if table is None else bias + table[:, query - key + keys - 1]
+        bias = torch.where(mask[:, None], bias, -torch.inf)
         return F.scaled_dot_product_attention(q, k, v, bias, scale=0.2, enable_gqa=True)
 
-    def native(q, k, v, bias):
-        return attend((q, k, v), None if causal else mask, bias, causal, 0.2, 0)
+    def native(q, k, v, bias, table):
+        given = None if kind in ("all", "causal") else ranges
+        return attend((q, k, v), kind == "causal", 0.2, 0, given, bias, table)
 
     sizes = (queries, 4), (keys, shared), (keys, shared)
     parts = [torch.randn(2, *size, width).to(dtype).transpose(1, 2) for size in sizes]
     bias = torch.randn(biased, 4, queries, keys) if biased else None
-    assert_same_function(native, plain, *parts, bias)
+    table = torch.randn(4, 2 * keys - 1) if tabled else None
+    assert_same_function(native, plain, *parts, bias, table)
 
 
 def test_attention_dropout_is_independent_and_the_same_in_forward_and_backward(kernel):
     def dropping(*parts, seed=0):
         torch.manual_seed(seed)
-        return attend(parts, None, None, False, 0.1, 0.25)
+        return attend(parts, False, 0.1, 0.25)
 
     queries, keys, values = torch.randn(3, 4, 2, 100, 100)
     identity = torch.eye(100).expand_as(values)
@@ -220,7 +236,7 @@ def test_attention_dropout_is_independent_and_the_same_in_forward_and_backward(k
 
 def test_no_result_depends_on_the_threads(kernel, monkeypatch):
     def everything(left, right, weight):
-        mixed = attend(3 * (left.view(2, 7, 50, 600),), None, None, True, 0.01, 0).flatten(0, 2)
+        mixed = attend(3 * (left.view(2, 7, 50, 600),), True, 0.01, 0).flatten(0, 2)
         return Norm.apply(mixed, weight, None, True, 0.1) + multiply(left, right)[:, :600].detach()
 
     inputs, results = (torch.randn(700, 600), torch.randn(600, 1100), torch.randn(600)), []

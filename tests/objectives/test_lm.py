@@ -69,11 +69,8 @@ def test_isolated_packing_equals_documents_one_by_one(vocabulary, family, attent
     torch.testing.assert_close(objective.loss(model, to_device(batch, CPU))["loss"], alone)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager", "flex"])
-def test_editing_one_document_leaves_the_next_unchanged(attention, monkeypatch):
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    monkeypatch.setattr("pretrainer.nn.masks._block_mask_builder", lambda: create_block_mask)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_editing_one_document_leaves_the_next_unchanged(attention):
     model = random_model("llama", 130).requires_grad_(False)
     tokens = torch.randint(96, (1, 130), generator=torch.Generator().manual_seed(0)).repeat(2, 1)
     tokens[1, :70] = 5

@@ -1,107 +1,25 @@
-"""Self-attention and cross-attention with grouped queries, on four interchangeable backends."""
+"""Self-attention and cross-attention with grouped queries."""
 
-from typing import Any, NamedTuple
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from pretrainer.nn.attention_backends.args import QKV, AttentionArgs
+from pretrainer.nn.attention_backends.dense import (
+    chunked_attention,
+    eager_attention,
+    sdpa_attention,
+)
+from pretrainer.nn.attention_backends.flex import flex_attention
+from pretrainer.nn.attention_backends.varlen import varlen_attention
 from pretrainer.nn.config import BlockConfig
-from pretrainer.nn.dropout import dropout
 from pretrainer.nn.kernels import KernelModule, c_attention, use_c_kernel
 from pretrainer.nn.kv_cache import LayerCache
-from pretrainer.nn.linear import Linear, matmul, project
-from pretrainer.nn.masks import Mask
+from pretrainer.nn.linear import Linear, project
 from pretrainer.nn.norm import QKNorm
 from pretrainer.nn.param_spec import ParamSpec
-from pretrainer.nn.rotary import Rotation, rotate
-from pretrainer.nn.sequence_batch import Unpadded, pad, unpad
+from pretrainer.nn.rotary import rotate
+from pretrainer.nn.sequence_batch import pad, unpad
 
-QKV = tuple[Tensor, Tensor, Tensor]  # each is (batch, heads, length, head_dim)
-
-
-class AttentionArgs(NamedTuple):
-    """What an attention layer needs beside the hidden states: masks, positions and padding."""
-
-    causal: bool  # if true, a mask may only hide further keys
-    mask: Mask = None
-    bias: Tensor | None = None  # (batch or 1, heads, queries, keys), added to the scaled scores
-    rotation: Rotation | None = None
-    unpadded_queries: Unpadded | None = None
-    unpadded_keys: Unpadded | None = None
-    memory: Tensor | None = None  # the encoder's states, for cross-attention
-    first_only: bool = False  # each row's first token is the only query
-    output_indices: Tensor | None = None  # if given, only these tokens are kept after attention
-
-    def select_outputs(self, states: Tensor) -> Tensor:
-        """Drop the tokens whose outputs are not needed."""
-        if self.output_indices is not None:
-            return states.flatten(0, 1).index_select(0, self.output_indices)[None]
-        return states[:, :1] if self.first_only else states
-
-
-def _repeat_kv(keys_or_values: Tensor, queries: Tensor) -> Tensor:
-    groups = queries.shape[1] // keys_or_values.shape[1]
-    return keys_or_values.repeat_interleave(groups, 1) if groups > 1 else keys_or_values
-
-
-def _eager_attention(
-    qkv: QKV, args: AttentionArgs, dropout_p: float, backend: str, full_scores: bool
-) -> tuple[Tensor, Tensor]:
-    """Attend with explicit matmuls. Return the outputs, and scores that `full_scores` makes whole.
-
-    Without `full_scores`, causal queries go in bands that skip most of the masked half. Compiled,
-    this beats the CPU's fused kernel, which recomputes its scores in the backward pass. The memory
-    is quadratic in the length.
-    """
-    batch, heads, length, _ = qkv[0].shape
-    queries, keys, values = (_repeat_kv(part, qkv[0]).flatten(0, 1) for part in qkv)
-    banded = args.causal and not full_scores and length == keys.shape[1]
-    band = max(64, -(-length // 4)) if banded else length
-    positions = torch.arange(length, device=queries.device)
-    outputs = []
-    for start in range(0, length, band):
-        stop = min(start + band, length)
-        num_keys = stop if banded else keys.shape[1]
-        scores = matmul(queries[:, start:stop], keys[:, :num_keys].mT, backend).float()
-        scores = scores.unflatten(0, (batch, heads))
-        if args.bias is not None:
-            scores = scores + args.bias[:, :, start:stop, :num_keys]
-        masked = scores
-        if args.mask is not None:
-            masked = scores.masked_fill(~args.mask[:, :, start:stop, :num_keys], -torch.inf)
-        elif args.causal:
-            future = positions[start:stop, None] < positions[:num_keys]
-            masked = scores.masked_fill(future, -torch.inf)
-        probs = dropout(masked.softmax(-1), dropout_p).flatten(0, 1).type_as(values)
-        outputs.append(matmul(probs, values[:, :num_keys], backend))
-    joined = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
-    return joined.unflatten(0, (batch, heads)), scores
-
-
-def _fused_attention(qkv: QKV, args: AttentionArgs, dropout_p: float, scale: float) -> Tensor:
-    """Attend with FlexAttention if the mask is a BlockMask, and otherwise with SDPA."""
-    queries, keys, values = qkv
-    mask = args.mask
-    grouped = queries.shape[1] != keys.shape[1]
-    if mask is not None and not isinstance(mask, Tensor):
-        from torch.nn.attention.flex_attention import flex_attention
-
-        outputs: Any = flex_attention(*qkv, block_mask=mask, scale=scale, enable_gqa=grouped)
-        return outputs
-    if args.bias is not None:
-        if mask is None and args.causal:
-            mask = torch.ones_like(args.bias[0, 0], dtype=torch.bool).tril()
-        mask = args.bias if mask is None else torch.where(mask, args.bias, -torch.inf)
-        mask = mask.type_as(queries).contiguous()
-    if grouped and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
-        # In these cases only SDPA's math backend, with quadratic memory, supports grouped queries.
-        keys, values = _repeat_kv(keys, queries), _repeat_kv(values, queries)
-        grouped = False
-    causal = args.causal and mask is None
-    return F.scaled_dot_product_attention(
-        queries, keys, values, mask, dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped
-    )
+__all__ = ["Attention", "AttentionArgs"]
 
 
 class Attention(KernelModule):
@@ -178,25 +96,36 @@ class Attention(KernelModule):
             cache.cross_kv = keys, values
         return queries, keys, values
 
+    def _attend(self, qkv: QKV, args: AttentionArgs) -> tuple[Tensor, Tensor | None]:
+        """Return each head's outputs and, from the eager backend, the scores."""
+        queries, keys, values = qkv
+        heads = range(self.first_head, self.first_head + queries.shape[1])
+        if args.bias is not None and args.bias.shape[1] > len(heads):
+            args = args._replace(bias=args.bias[:, heads.start : heads.stop])
+        dropout_p = self.dropout_p if self.training else 0.0
+        if args.backend == "eager":
+            qkv = queries if self.scale == 1 else queries * self.scale, keys, values
+            return eager_attention(qkv, args, dropout_p, self.kernels.matmul, self.returns_scores)
+        if args.backend == "native":
+            ranges = None if args.mask is None else args.mask[:3]
+            table = None
+            if args.position_bias is not None:
+                table = args.position_bias.distance_table(heads, keys.shape[2])
+            outputs = c_attention(qkv, args.causal, self.scale, dropout_p, ranges, args.bias, table)
+        elif args.backend == "varlen":
+            outputs = varlen_attention(qkv, args.mask)
+        elif args.backend == "flex":
+            outputs = flex_attention(qkv, args, self.scale, heads)
+        elif args.backend == "chunked":
+            outputs = chunked_attention(qkv, args, dropout_p, self.scale, heads)
+        else:
+            outputs = sdpa_attention(qkv, args, dropout_p, self.scale)
+        return outputs, None
+
     def forward(
         self, hidden: Tensor, args: AttentionArgs, cache: LayerCache | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output and, for residual attention, the scores before the softmax."""
-        kernels = self.kernels
-        queries, keys, values = qkv = self._qkv(hidden, args, cache)
-        if args.bias is not None and args.bias.shape[1] > queries.shape[1]:
-            args = args._replace(bias=args.bias.narrow(1, self.first_head, queries.shape[1]))
-        dropout_p = self.dropout_p if self.training else 0.0
-        scores = None
-        if self.returns_scores or kernels.attention == "eager":
-            qkv = queries if self.scale == 1 else queries * self.scale, keys, values
-            heads, scores = _eager_attention(
-                qkv, args, dropout_p, kernels.matmul, self.returns_scores
-            )
-        elif kernels.attention == "native" and cache is None:
-            causal = args.causal and args.mask is None
-            heads = c_attention(qkv, args.mask, args.bias, causal, self.scale, dropout_p)
-        else:
-            heads = _fused_attention(qkv, args, dropout_p, self.scale)
+        heads, scores = self._attend(self._qkv(hidden, args, cache), args)
         merged = unpad(heads.transpose(1, 2).flatten(2), args.unpadded_queries)
         return self.output(args.select_outputs(merged)), scores if self.returns_scores else None

@@ -15,6 +15,7 @@ from pretrainer.media.config import Patches
 
 IGNORE = -100  # the label of a position that is not scored
 Matmul = Literal["torch", "onednn", "native"]  # the backend for fp32 matmuls on a CPU
+AttentionKernel = Literal["auto", "sdpa", "eager", "varlen", "flex", "native"]
 Head = Literal["lm", "mlm", "bilm", "sp", "cls", "clr", "tag", "span", "choice"]
 TASK_HEADS: tuple[Head, ...] = ("cls", "tag", "span", "choice")
 POOLING_HEADS = frozenset({"cls", "clr", "choice"})
@@ -312,6 +313,14 @@ class BlockConfig:
     cross_attention: bool = False
     layer_scale: bool = False
 
+    @property
+    def window(self) -> int | None:
+        """The greatest distance at which a query sees a key in self-attention, if there is one."""
+        if self.local_distance is not None:
+            return self.local_distance
+        sliding_window = self.attention.sliding_window
+        return None if sliding_window is None else sliding_window - 1
+
 
 @dataclass(frozen=True)
 class StackConfig:
@@ -325,6 +334,12 @@ class StackConfig:
     patch_grid: tuple[int, int] | None = None  # rows and columns, for `grid` positions
     share_layers: bool = False  # all layers use the first block's weights
     mean_first: bool = False  # before the last norm, the first state becomes the others' mean
+
+    @property
+    def biases(self) -> frozenset[str]:
+        """The kinds of position that add a bias to the scores of self-attention."""
+        kinds = frozenset(self.positions.kinds) & {"relative", "alibi"}
+        return kinds | {"grid"} if self.patch_grid else kinds
 
 
 @dataclass(frozen=True)
@@ -363,7 +378,8 @@ class Kernels(Section):
     """
 
     matmul: Matmul = "torch"
-    attention: Literal["sdpa", "eager", "flex", "native"] = "sdpa"
+    # `auto` chooses among `sdpa`, `varlen` and `flex` for each mask, and is `sdpa` without CUDA.
+    attention: AttentionKernel = "auto"
     native: bool = False  # whether norms, activations, rotations and the loss run in C
     loss: Literal["whole", "chunked"] = "whole"
     compile: bool = False

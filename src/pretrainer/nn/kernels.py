@@ -32,10 +32,10 @@ class KernelModule(nn.Module):
 def set_kernels(model: nn.Module, kernels: Kernels) -> None:
     """Set the kernels of every `KernelModule` in `model`.
 
-    Evaluation sees many batch shapes, so it is never compiled, and uses no attention backend that
-    needs compilation to be fast.
+    Evaluation sees many batch shapes, so its blocks are never compiled. Nor does it use eager
+    attention, which pays only in a compiled block or with dropout.
     """
-    eval_attention = "native" if kernels.attention == "native" else "sdpa"
+    eval_attention = "auto" if kernels.attention == "eager" else kernels.attention
     eval_kernels = kernels.replace(compile=False, attention=eval_attention, recompute=False)
     for module in model.modules():
         if isinstance(module, KernelModule):

@@ -25,6 +25,17 @@ class Unpadded(NamedTuple):
         )
 
 
+class DocumentLimits(NamedTuple):
+    """Upper bounds on a batch's documents, known to the host. Padding counts as a document."""
+
+    max_count: int
+    max_length: int
+
+    def after_padding(self, rows: int, tokens: int) -> "DocumentLimits":
+        """Return the limits after `tokens` more have been appended to each row."""
+        return DocumentLimits(self.max_count + rows, self.max_length + tokens)
+
+
 @dataclass(frozen=True)
 class SequenceBatch:
     """Right-padded (batch, length) token ids. All the other fields are optional."""
@@ -35,6 +46,7 @@ class SequenceBatch:
     segments: Tensor | None = None  # 0 for the first text or the prefix, 1 for the rest
     positions: Tensor | None = None
     documents: Tensor | None = None  # each token's document, which attention stays inside
+    document_limits: DocumentLimits | None = None
     mask: Tensor | None = None  # (batch, 1, queries, keys), which replaces all other masks
     media: Tensor | None = None  # pixels or audio frames, for which tokens are placeholders
     frame_lengths: Tensor | None = None  # each row's number of audio frames, without padding

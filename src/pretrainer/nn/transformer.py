@@ -1,32 +1,33 @@
 """A stack of Transformer blocks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pretrainer.nn.attention import AttentionArgs
+from pretrainer.nn.attention_backends.args import AttentionArgs
+from pretrainer.nn.attention_backends.choice import AttentionCall, choose_backend
+from pretrainer.nn.attention_backends.prepare import prepare_args
 from pretrainer.nn.aux_loss import AuxLossCollector
 from pretrainer.nn.block import Block
-from pretrainer.nn.config import StackConfig
+from pretrainer.nn.config import BlockConfig, StackConfig
 from pretrainer.nn.kernels import KernelModule
 from pretrainer.nn.kv_cache import LayerCache
-from pretrainer.nn.masks import self_attention_mask, window_mask
+from pretrainer.nn.masks import Mask, cross_attention_mask, self_attention_mask
 from pretrainer.nn.norm import build_norm
 from pretrainer.nn.param_spec import BIAS_TABLE_LR_SCALE, ParamSpec
-from pretrainer.nn.positions import alibi, grid_offsets, relative_buckets
+from pretrainer.nn.positions import PositionBias, alibi_slopes, relative_buckets
 from pretrainer.nn.rotary import rotation
 from pretrainer.nn.sequence_batch import SequenceBatch, unpad
 
 
-def _first_query_only(args: AttentionArgs) -> AttentionArgs:
-    """Restrict attention to each row's first query, in the cases that support it."""
-    if args.causal or args.rotation is not None or args.unpadded_queries is not None:
-        return args
-    mask, bias = (None if x is None else x[:, :, :1] for x in (args.mask, args.bias))
-    return args._replace(mask=mask, bias=bias, first_only=True)
+def _matmul_dtype(device: torch.device) -> torch.dtype:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return torch.float32
 
 
 def _scatter_states(states: Tensor, indices: Tensor, shape: torch.Size) -> Tensor:
@@ -66,67 +67,94 @@ class Transformer(KernelModule):
         pre_norm = config.norm.position == "pre"
         self.norm = build_norm(config.norm, config.hidden_size) if pre_norm else nn.Identity()
 
-    def _distance_bias(self, distances: Tensor) -> Tensor:
-        """Return the sum of the relative position bias and ALiBi, (1, heads, queries, keys)."""
+    def _position_bias(self, mask: Mask) -> PositionBias | None:
+        """Return ALiBi and the relative position bias, which all layers share."""
         positions, attention = self.config.positions, self.config.blocks[0].attention
-        biases = []
-        if self.distances is not None:
-            buckets = relative_buckets(positions, distances, self.config.mask != "causal")
-            biases.append(self.distances(buckets).permute(2, 0, 1) * attention.score_scale)
-        if "alibi" in positions.kinds:
-            biases.append(alibi(attention.num_heads, distances))
-        return torch.stack(biases).sum(0, keepdim=True).contiguous()
+        if not positions.has_attention_bias:
+            return None
+        alibi = "alibi" in positions.kinds
+        bias = PositionBias(alibi_slopes(attention.num_heads, mask.device) if alibi else None)
+        if self.distances is None:
+            return bias
+        offsets = torch.arange(mask.keys - 1, -mask.keys, -1, device=mask.device)
+        buckets = relative_buckets(positions, offsets, self.config.mask != "causal")
+        return bias.with_distance_table(self.distances(buckets).T * attention.score_scale)
 
-    def _add_grid_bias(
-        self, args: AttentionArgs, layer: int, device: torch.device
-    ) -> AttentionArgs:
+    def _add_grid_bias(self, args: AttentionArgs, layer: int, hidden: Tensor) -> AttentionArgs:
         assert self.config.patch_grid is not None
-        embedding = self.offsets[layer % len(self.offsets)]
-        bias = embedding(grid_offsets(*self.config.patch_grid, device)).permute(2, 0, 1)[None]
-        return args._replace(bias=bias.contiguous() if args.bias is None else bias + args.bias)
+        rows, columns = grid = self.config.patch_grid
+        embedding: Any = self.offsets[layer % len(self.offsets)]
+        table = embedding(torch.arange(embedding.num_embeddings, device=hidden.device)).float()
+        if args.backend in ("flex", "chunked"):
+            shared = args.position_bias or PositionBias()
+            return args._replace(position_bias=shared._replace(by_offset=table, grid=grid))
+        heads, keys = range(table.shape[1]), range(1 + rows * columns)
+        queries = range(1) if args.first_only else keys
+        bias = PositionBias(by_offset=table, grid=grid).dense(heads, queries, keys)
+        return args._replace(bias=bias if args.bias is None else bias + args.bias)
 
-    def attention_args(self, sequences: SequenceBatch, past: int = 0) -> list[AttentionArgs]:
-        """Return each layer's self-attention arguments, after `past` tokens in the KV cache.
+    def _prepare(
+        self, block: BlockConfig, mask: Mask, bias: PositionBias | None, cached: bool
+    ) -> AttentionArgs:
+        """Choose a layer's backend, and convert the mask and the bias for it."""
+        call = AttentionCall(
+            block,
+            mask,
+            frozenset() if mask.cross else self.config.biases,
+            self.kernels,
+            _matmul_dtype(mask.device),
+            self.training,
+            torch.are_deterministic_algorithms_enabled(),
+            cached,
+        )
+        backend = choose_backend(call, call.works)
+        return prepare_args(backend, mask, bias, block.attention, self.kernels.compile)
 
-        Layers with the same window or the same rotary positions share those tensors.
+    def attention_args(
+        self,
+        sequences: SequenceBatch,
+        kv_cache: Sequence[LayerCache] | None = None,
+        first_only: bool = False,
+    ) -> list[AttentionArgs]:
+        """Return each layer's self-attention arguments. Layers that are alike share their tensors.
+
+        With `first_only`, the last layer has only each row's first query, where that is supported.
         """
-        config, unpadded = self.config, sequences.unpadded
-        num_keys = past + sequences.tokens.shape[1]
-        full_mask = self_attention_mask(sequences, config.mask, self.kernels.attention)
-
-        @cache
-        def distances() -> Tensor:  # (queries, keys), positive for a key after its query
-            keys = torch.arange(num_keys, device=sequences.tokens.device)
-            return keys - keys[past:, None]
-
-        @cache
-        def mask_for(sliding_window: int | None, local_distance: int | None) -> Any:
-            if local_distance is not None:
-                return window_mask(full_mask, distances(), local_distance)
-            if sliding_window is None or num_keys <= sliding_window:
-                return full_mask
-            causal = (distances() <= 0)[None, None] if full_mask is None else full_mask
-            return window_mask(causal, distances(), sliding_window - 1)
+        config, unpadded, cached = self.config, sequences.unpadded, bool(kv_cache)
+        mask = self_attention_mask(sequences, config.mask, kv_cache[0].length if kv_cache else 0)
+        bias = self._position_bias(mask)
+        rotary = "rotary" in config.positions.kinds
 
         @cache
         def rotation_for(head_dim: int, base: float) -> Any:
-            if "rotary" not in config.positions.kinds:
-                return None
             position_ids = unpad(sequences.position_ids, unpadded)
             return rotation(config.positions, head_dim, base, position_ids)
 
-        bias = self._distance_bias(distances()) if config.positions.has_attention_bias else None
-        return [
-            AttentionArgs(
-                causal=config.mask == "causal",
-                mask=mask_for(block.attention.sliding_window, block.local_distance),
-                bias=bias,
-                rotation=rotation_for(block.attention.head_dim, block.rope_base),
-                unpadded_queries=unpadded,
-                unpadded_keys=unpadded,
+        layer_args = []
+        prepared: dict[tuple[Any, ...], AttentionArgs] = {}
+        for block in config.blocks:
+            key = block.attention, block.window, block.rope_base, block.dropout["attention"]
+            if (args := prepared.get(key)) is None:
+                args = self._prepare(block, mask.with_window(block.window), bias, cached)
+                if rotary:
+                    angles = rotation_for(block.attention.head_dim, block.rope_base)
+                    args = args._replace(rotation=angles)
+                prepared[key] = args
+            layer_args.append(args)
+        if first_only and config.mask == "fully_visible" and not rotary and unpadded is None:
+            last = config.blocks[-1]
+            first_query = replace(mask.with_window(last.window), queries=1)
+            layer_args[-1] = self._prepare(last, first_query, bias, cached)._replace(
+                first_only=True
             )
-            for block in config.blocks
-        ]
+        return layer_args
+
+    def cross_attention_args(
+        self, sequences: SequenceBatch, source: SequenceBatch, memory: Tensor, cached: bool = False
+    ) -> AttentionArgs:
+        """Return the arguments with which `sequences` attend to `memory`, the encoded `source`."""
+        mask = cross_attention_mask(sequences, source)
+        return self._prepare(self.config.blocks[0], mask, None, cached)._replace(memory=memory)
 
     def forward(
         self,
@@ -143,17 +171,18 @@ class Transformer(KernelModule):
         the flattened `hidden`, the states at all other indices are meaningless.
         """
         shape = hidden.shape
-        layer_args = self.attention_args(sequences, cache[0].length if cache else 0)
+        layer_args = self.attention_args(
+            sequences, cache, first_only and not self.config.mean_first
+        )
         scores = None
         for index in self.stage_layers:
             args = layer_args[index]
             if self.offsets:
-                args = self._add_grid_bias(args, index, hidden.device)
+                args = self._add_grid_bias(args, index, hidden)
             if scores is not None:
+                scores = scores[:, :, :1] if args.first_only else scores
                 args = args._replace(bias=scores if args.bias is None else scores + args.bias)
             if index == self.depth - 1:
-                if first_only and not self.config.mean_first:
-                    args = _first_query_only(args)
                 args = args._replace(output_indices=output_indices)
             block = self.blocks[index % len(self.blocks)]
             hidden, scores, losses = block(

@@ -21,6 +21,17 @@ def _aligned_with(name: str, example: Example) -> str:
     return "decoder_inputs" if name in TOKEN_LABELS and "decoder_inputs" in example else "inputs"
 
 
+def _document_limits(documents: np.ndarray) -> np.ndarray:
+    """Return an empty array of shape (number of documents, greatest length, 0).
+
+    The host can read a shape without waiting for the GPU that the batch has moved to.
+    """
+    is_start = np.ones(documents.shape, bool)
+    is_start[:, 1:] = documents[:, 1:] != documents[:, :-1]
+    lengths = np.diff(np.flatnonzero(is_start), append=documents.size)
+    return np.empty((len(lengths), lengths.max(initial=0), 0), np.int64)
+
+
 def collate(examples: Sequence[Example], widths: Mapping[str, int] | None = None) -> Arrays:
     """Stack examples, padding on the right to the longest one or to `widths`.
 
@@ -47,6 +58,8 @@ def collate(examples: Sequence[Example], widths: Mapping[str, int] | None = None
         skippable = name in TOKEN_LABELS or (name in SEQUENCES and not widths)
         if skippable and real.mean() < UNPAD_BELOW:
             batch[f"{name}.indices"] = np.flatnonzero(real)
+        if name == "documents":
+            batch["documents.limits"] = _document_limits(batch[name])
     return batch
 
 

@@ -1,4 +1,4 @@
-/* Attention in linear memory, after Dao (2023), with any mask, a bias and dropout.
+/* Attention in linear memory, after Dao (2023), with masks, biases and dropout.
  *
  * A thread takes one head of one row, a block of queries at a time. Scores lie key by key with the
  * queries in a vector's lanes, so the softmax needs no sum across lanes. Keys that none of the
@@ -10,8 +10,10 @@ enum { BLOCK = 32, VECTORS = BLOCK / LANES, KEYS = 48 /* so that their scores st
 
 typedef struct {
     const Tensor *queries, *keys, *values; /* (batch, heads, length, head_dim) */
-    const Tensor *mask;                    /* bytes, (batch, 1, queries, keys) */
+    const Tensor *first, *stop;            /* each query's range of keys: Sizes, (batch, queries) */
+    const Tensor *prefix;                  /* bytes, (batch, keys); later keys outside it are hidden */
     const Tensor *bias;                    /* floats, (batch, heads, keys, queries) */
+    const Tensor *table;                   /* floats, (heads, 2 * keys - 1): a bias for each distance */
     int causal;
     float scale, rate;
     Size seed;
@@ -21,15 +23,20 @@ typedef struct {
     Size row, head, width, padded; /* `width` is head_dim, and `padded` rounds it up to tiles */
     Size start, count;             /* the block's queries */
     Size low, high;                /* the range of keys that any of these queries sees */
-    Size common_low, common_high;  /* the range that all of them see, apart from holes */
+    Size common_low, common_high;  /* the range that all of them see, apart from a prefix */
     Ints first[VECTORS], stop[VECTORS];
-    const uint8_t *holed[BLOCK]; /* a query's mask, if it hides keys between its first and last */
-    int holes;
     Bits salt[VECTORS];
 } Block;
 
 INLINE Size place(const Tensor *t, Size row, Size head, Size index) {
     return row * t->stride[0] + head * t->stride[1] + index * t->stride[2];
+}
+
+INLINE Size entry(const Tensor *t, Size row, Size column) { return row * t->stride[0] + column * t->stride[1]; }
+
+/* Return where a table has the distance from `key` to the block's first query. */
+INLINE Size distance(const Block *at, const Problem *p, Size key) {
+    return at->start - key + p->keys->size[2] - 1;
 }
 
 /* Write or add left @ right to `out`, for whole tiles of columns. */
@@ -87,17 +94,13 @@ INLINE uint64_t mixed(uint64_t x) {
 static void move_to(Block *at, const Problem *p, Size start) {
     const Size length = p->keys->size[2], *size = p->queries->size;
     at->start = start, at->count = least(BLOCK, size[2] - start);
-    at->low = at->common_high = length, at->high = at->common_low = at->holes = 0;
+    at->low = at->common_high = length, at->high = at->common_low = 0;
     for (int i = 0; i < BLOCK; i++) {
         const Size query = start + least(i, at->count - 1);
         Size first = 0, stop = p->causal ? least(query + 1, length) : length;
-        at->holed[i] = NULL;
-        if (p->mask) {
-            const uint8_t *sees = (uint8_t *)p->mask->data + place(p->mask, at->row, 0, query);
-            const uint8_t *seen = memchr(sees, 1, stop);
-            first = seen ? seen - sees : 0;
-            stop = seen ? (uint8_t *)memrchr(sees, 1, stop) - sees + 1 : 0;
-            if (memchr(sees + first, 0, stop - first)) at->holed[i] = sees, at->holes = 1;
+        if (p->first) {
+            first = most(first, ((Size *)p->first->data)[entry(p->first, at->row, query)]);
+            stop = least(stop, ((Size *)p->stop->data)[entry(p->stop, at->row, query)]);
         }
         at->first[i / LANES][i % LANES] = first, at->stop[i / LANES][i % LANES] = stop;
         at->low = least(at->low, first), at->common_low = most(at->common_low, first);
@@ -126,14 +129,18 @@ static void score(float *scores, const Block *at, const Problem *p, const float 
             for (int i = 0; i < at->count; i += LANES)
                 *(Floats *)(scores + i) += get(bias + at->start + i, at->count - i);
         }
+        if (p->table) {
+            const float *bias = (float *)p->table->data + entry(p->table, at->head, distance(at, p, key));
+            for (int i = 0; i < at->count; i += LANES) *(Floats *)(scores + i) += get(bias + i, at->count - i);
+        }
         if (key < at->common_low || key >= at->common_high)
             for (int i = 0; i < BLOCK; i += LANES) {
                 const Ints after = at->first[i / LANES] <= (int32_t)key;
                 const Ints before = at->stop[i / LANES] > (int32_t)key;
                 put(scores + i, where(after & before, get(scores + i, LANES), all(-INFINITY)), LANES);
             }
-        for (int i = 0; at->holes && i < BLOCK; i++)
-            if (at->holed[i] && !at->holed[i][key]) scores[i] = -INFINITY;
+        if (p->prefix && key > at->start && !((uint8_t *)p->prefix->data)[entry(p->prefix, at->row, key)])
+            for (int i = 0; i < least(BLOCK, key - at->start); i++) scores[i] = -INFINITY;
     }
 }
 
@@ -180,7 +187,7 @@ static void forward(Block *at, const Problem *p, const Tensor *out, float *lse, 
 typedef struct {
     const Tensor *out, *grad;              /* the forward pass's output, and its gradient */
     const Tensor *queries, *keys, *values; /* the gradients to write, with one head per query head */
-    const Tensor *bias;                    /* the bias's gradient, which starts as zeros */
+    const Tensor *bias, *table;            /* their gradients for each row, which start as zeros */
 } Gradients;
 
 static void backward(Block *at, const Problem *p, const Gradients *s, const float *lse, float *space) {
@@ -221,6 +228,11 @@ static void backward(Block *at, const Problem *p, const Gradients *s, const floa
             for (Size key = 0; s->bias && key < count; key++)
                 memcpy((float *)s->bias->data + place(s->bias, at->row, at->head, low + key) + start,
                        score_grads + key * BLOCK, at->count * sizeof(float));
+            for (Size key = 0; s->table && key < count; key++) {
+                float *to = (float *)s->table->data + place(s->table, at->row, at->head, distance(at, p, low + key));
+                for (int i = 0; i < at->count; i += LANES)
+                    put(to + i, get(to + i, at->count - i) + get(score_grads + key * BLOCK + i, LANES), at->count - i);
+            }
             multiply(value_grads + skip, padded, (Factor){weights, BLOCK, 1},
                      (Factor){grad_rows, 1, padded}, count, padded, at->count, 1);
             multiply(key_grads + skip, padded, (Factor){score_grads, BLOCK, 1}, (Factor){rows, 1, padded},
@@ -238,12 +250,13 @@ static void backward(Block *at, const Problem *p, const Gradients *s, const floa
 
 /* `lse` is each query's log-sum-exp. The forward pass writes it, and the backward pass
  * (which runs if `grad` is given) reads it. */
-int attention(const Tensor *queries, const Tensor *keys, const Tensor *values, const Tensor *mask,
-              const Tensor *bias, Size seed, Size causal, double scale, double rate, const Tensor *out,
-              const Tensor *lse, const Tensor *grad, const Tensor *query_grads, const Tensor *key_grads,
-              const Tensor *value_grads, const Tensor *bias_grads, int threads) {
-    const Problem problem = {queries, keys, values, mask, bias, causal, scale, rate, seed};
-    const Gradients gradients = {out, grad, query_grads, key_grads, value_grads, bias_grads};
+int attention(const Tensor *queries, const Tensor *keys, const Tensor *values, const Tensor *first,
+              const Tensor *stop, const Tensor *prefix, const Tensor *bias, const Tensor *table, Size seed,
+              Size causal, double scale, double rate, const Tensor *out, const Tensor *lse,
+              const Tensor *grad, const Tensor *query_grads, const Tensor *key_grads,
+              const Tensor *value_grads, const Tensor *bias_grads, const Tensor *table_grads, int threads) {
+    const Problem problem = {queries, keys, values, first, stop, prefix, bias, table, causal, scale, rate, seed};
+    const Gradients gradients = {out, grad, query_grads, key_grads, value_grads, bias_grads, table_grads};
     const Size *size = queries->size, padded = parts(size[3], TILE_COLUMNS) * TILE_COLUMNS;
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
