@@ -3,7 +3,9 @@
 import weakref
 from dataclasses import replace
 from functools import cache, partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from attention_support import (
@@ -22,15 +24,18 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from pretrainer.data.sampling.collate import collate
 from pretrainer.nn import block
 from pretrainer.nn.attention_backends import check, choice, dense, flex, varlen
+from pretrainer.nn.config import Kernels
 from pretrainer.nn.kernels import has_c_kernels
 from pretrainer.nn.masks import self_attention_mask
-from pretrainer.nn.sequence_batch import unpad
+from pretrainer.nn.sequence_batch import DocumentLimits, unpad
+from pretrainer.parallel.device import to_device
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning.kernel_choice import builds_dense_masks
 
-from support import arch_of, thorough
+from support import arch_of, random_model, thorough
 
 LENGTH = 71
 CPU = torch.device("cpu")
@@ -90,7 +95,8 @@ def assert_computes_the_definition(case, stack, sequences):
 @pytest.mark.parametrize(
     ("backend", "name"),
     [
-        *((backend, name) for backend in ("sdpa", "eager", "native") for name in CASES),
+        *((backend, name) for backend in ("sdpa", "native") for name in CASES),
+        *some([("eager", name) for name in CASES], ("eager", "prefix"), ("eager", "alibi")),
         *(("chunked", name) for name, case in CASES.items() if case.is_irregular),
         *(("varlen", name) for name in VARLEN_CASES),
         *some([("flex", name) for name in CASES], ("flex", "causal relative")),
@@ -162,16 +168,34 @@ def test_chunks_repeat_their_dropout_in_the_backward_pass(monkeypatch):
     )
 
 
+@pytest.mark.parametrize(("family", "layers"), [("llama", 2), ("bart", 6)])
+def test_a_model_takes_collated_batches_to_varlen(family, layers):
+    rng, examples = np.random.default_rng(0), []
+    for size in (40, 17):
+        names = "inputs", "labels", "decoder_inputs"
+        examples.append({name: rng.integers(96, size=size) for name in names})
+        if family == "llama":
+            examples[-1]["documents"] = np.arange(size) // 11
+    batch, model = to_device(collate(examples), CPU), random_model(family, dropout=0)
+    expected = model(batch)["lm"].loss
+    model.set_kernels(Kernels(attention="varlen"))
+    with mock.patch(
+        "pretrainer.nn.attention.varlen_attention", wraps=varlen.varlen_attention
+    ) as spy:
+        torch.testing.assert_close(model(batch)["lm"].loss, expected)
+    assert spy.call_count == layers
+
+
 def test_document_limits_hold_after_the_padding_of_context_parallelism(monkeypatch):
     from pretrainer.nn.sequence_parallel import SequenceSplit
 
     case = CASES["documents"]
     sequences = make_sequences(case, LENGTH)
-    for documents, limits in (1, (2, LENGTH)), (0, (2, LENGTH)):  # padding is document 0
+    for documents in (0, 1):  # the padding, which is document 0, extends a document or adds one
         whole = replace(
             sequences,
             documents=torch.full_like(sequences.tokens, documents),
-            document_limits=type(sequences.document_limits)(*limits),
+            document_limits=DocumentLimits(2, LENGTH),
         )
         padded = SequenceSplit(None, None, 0, 16).padded(whole)
         assert_computes_the_definition(case, stack_for("varlen", case, monkeypatch, 80), padded)
@@ -229,7 +253,7 @@ class PeakMemory(TorchDispatchMode):
         return outputs
 
 
-def fused_flex(queries, keys, values, score_mod, block_mask, scale, enable_gqa):
+def fused_flex(queries, keys, values, score_mod, block_mask, enable_gqa, **_):
     """Stand in for the compiled kernel, which allocates only its outputs and their log-sum-exp."""
     index = queries.new_zeros((), dtype=torch.int32)
     block_mask.mask_mod(*[index[None]] * 4)
@@ -264,12 +288,19 @@ def peak_bytes(case, length, attention, monkeypatch):
 
 
 @pytest.mark.usefixtures("new_gpu")
-@pytest.mark.parametrize("attention", ["auto", "native"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        *((name, "auto") for name in CASES),
+        *some(
+            [(name, "native") for name in CASES if name != "grid"],  # which runs in chunks
+            ("documents and window", "native"),
+            ("causal relative", "native"),
+        ),
+    ],
+)
 def test_memory_is_linear_at_128k_tokens(name, attention, monkeypatch):
     case = CASES[name]
-    if (name, attention) == ("grid", "native"):
-        pytest.skip("runs in chunks")
     backend, peak = peak_bytes(case, 2**17, attention, monkeypatch)
     if attention == "auto" and HAS_WINDOWS:
         assert backend == (

@@ -1,5 +1,8 @@
 """Attention with dense masks and biases, which works on every device and in every dtype."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -95,10 +98,8 @@ def chunked_attention(
         chunk_qkv = chunk, keys[:, :, visible], values[:, :, visible]
         return sdpa_attention(chunk_qkv, chunk_args, dropout_p, scale)
 
-    outputs = []
-    for index, chunk in enumerate(queries.split(CHUNK_QUERIES, 2)):
-        if torch.is_grad_enabled():
-            outputs.append(checkpoint(attend, chunk, index * CHUNK_QUERIES, use_reentrant=False))
-        else:
-            outputs.append(attend(chunk, index * CHUNK_QUERIES))
-    return torch.cat(outputs, dim=2)
+    run: Callable[..., Tensor] = attend
+    if torch.is_grad_enabled():
+        run = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=dropout_p > 0)
+    chunks = enumerate(queries.split(CHUNK_QUERIES, 2))
+    return torch.cat([run(chunk, index * CHUNK_QUERIES) for index, chunk in chunks], dim=2)

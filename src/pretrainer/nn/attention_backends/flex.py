@@ -82,6 +82,8 @@ def _attend(
         assert bias is not None
         return score + bias.at(head + first_head, query, key)
 
+    # Prefetching a tile of a bias table for each stage would overflow even an H100's shared memory.
+    reads_table = bias is not None and (bias.by_distance is not None or bias.by_offset is not None)
     queries, keys, values = qkv
     return flex_attention(
         queries.type_as(values),
@@ -91,6 +93,7 @@ def _attend(
         block_mask=block_mask,
         scale=scale,
         enable_gqa=queries.shape[1] != keys.shape[1],
+        kernel_options={"num_stages": 1} if reads_table else None,
     )
 
 
