@@ -12,6 +12,7 @@ from pretrainer.parallel.config import ParallelDims, build_parallel_dims, diviso
 from pretrainer.parallel.launchers import usable_cores
 from pretrainer.training.config import Config, TrainConfig
 from pretrainer.training.planning import parallel_checks
+from pretrainer.training.planning.cuda_graph_checks import check_cuda_graphs
 from pretrainer.training.planning.data_stats import ExampleStats
 from pretrainer.training.planning.hardware import Hardware, seconds_per_example
 from pretrainer.training.planning.memory import Footprint, adamw_state_bytes, estimate_footprint
@@ -38,6 +39,7 @@ def choose_parallel_dims(config: Config, arch: Architecture, hardware: Hardware)
     large = state_bytes > SHARD_ABOVE * hardware.memory
     dims = build_parallel_dims(config.parallel, hardware.world_size, large)
     parallel_checks.check_model(arch, dims)
+    check_cuda_graphs(config, dims, arch)
     return dims
 
 
@@ -59,6 +61,8 @@ def _worth_compiling(plan: Plan, hardware: Hardware, examples: ExampleStats) -> 
     arch, train = plan.arch, plan.config.train
     if hardware.device.type == "mps" or arch.encoder != "transformer":
         return False
+    if train.fp8 and hardware.device.type == "cuda":
+        return True  # float8 gains only if its casts are fused
     if arch.hf_model:
         return False  # a `transformers` class may not compile
     if hardware.device.type == "cpu" and "relative" in arch.positions.kinds:
