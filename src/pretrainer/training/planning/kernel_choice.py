@@ -88,7 +88,7 @@ def builds_dense_masks(
         tokens,
         segments=tokens,
         documents=tokens if isolates_documents else None,
-        document_limits=None if config.train.cuda_graphs else DocumentLimits(1, length),
+        document_limits=DocumentLimits(1, length),
     )
     stack = arch.stack_config(decoder=arch.encoder != "transformer")
     mask = self_attention_mask(sequences, stack.mask)
