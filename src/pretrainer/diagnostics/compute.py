@@ -184,7 +184,7 @@ def _check_attention(context: Context) -> Finding:
                 "Install gcc, or set CC to a compiler with OpenMP.",
             )
         errors["the kernel in C"] = _attention_error(
-            lambda *parts: attend(parts, None, None, True, 64**-0.5, 0.0), context
+            lambda *parts: attend(parts, True, 64**-0.5, 0.0), context
         )
     for name, error in errors.items():
         if error > TOLERANCE[precision]:

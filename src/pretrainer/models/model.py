@@ -11,7 +11,6 @@ from pretrainer.models.architecture import Architecture
 from pretrainer.models.base import Batch, ModelBase, Returns, SliceReader
 from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import initial_weight, lr_scale
-from pretrainer.nn.attention import AttentionArgs
 from pretrainer.nn.block import Block
 from pretrainer.nn.config import POOLING_HEADS, PREDICTIONS, TASK_HEADS, Head, Kernels
 from pretrainer.nn.embedding import Embedding
@@ -21,11 +20,10 @@ from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
 from pretrainer.nn.linear import Linear
 from pretrainer.nn.loss import Score, cross_entropy_score
-from pretrainer.nn.masks import padding_mask
 from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
 from pretrainer.nn.recurrent import Recurrent
-from pretrainer.nn.sequence_batch import SequenceBatch, pad
+from pretrainer.nn.sequence_batch import DocumentLimits, SequenceBatch, pad
 from pretrainer.nn.speech import SpeechEmbedding
 from pretrainer.nn.transformer import Transformer
 from pretrainer.parallel.shard_spec import Slices
@@ -52,9 +50,11 @@ def _media(batch: Batch) -> Tensor | None:
 
 def sequence_batch(batch: Batch, name: str = "inputs") -> SequenceBatch:
     """Collect the tokens `batch[name]` and the arrays that describe them."""
-    fields = {key: batch.get(f"{name}.{key}") for key in ("lengths", "indices")}
+    fields: dict[str, Any] = {key: batch.get(f"{name}.{key}") for key in ("lengths", "indices")}
     if name == "inputs":
         fields |= {key: batch.get(key) for key in ("segments", "positions", "documents")}
+        if "documents.limits" in batch:
+            fields["document_limits"] = DocumentLimits(*batch["documents.limits"].shape[:2])
     if name == ("pair_inputs" if "pair_inputs" in batch else "inputs"):
         fields |= {"media": _media(batch), "frame_lengths": batch.get("frames.lengths")}
     return SequenceBatch(batch[name], **fields)
@@ -141,13 +141,7 @@ class NativeModel(ModelBase):
         self, sequences: SequenceBatch, source: SequenceBatch, memory: Tensor, cache: Cache = None
     ) -> Tensor:
         """Return the decoder's last hidden states. `memory` is the encoded `source`."""
-        cross_args = AttentionArgs(
-            causal=False,
-            mask=padding_mask(source),
-            unpadded_queries=sequences.unpadded,
-            unpadded_keys=source.unpadded,
-            memory=memory,
-        )
+        cross_args = self.decoder.cross_attention_args(sequences, source, memory, bool(cache))
         return self.decoder(self.target_embedding(sequences), sequences, cache, cross_args)
 
     def masked_logits(self, sequences: SequenceBatch, masked: Tensor) -> Tensor:

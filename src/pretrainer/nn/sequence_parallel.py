@@ -74,6 +74,7 @@ class SequenceSplit:
         lengths = sequences.lengths
         if lengths is None:
             lengths = sequences.tokens.new_full((rows,), length)
+        limits = sequences.document_limits
         return replace(
             sequences,
             tokens=self._pad(sequences.tokens),
@@ -81,6 +82,7 @@ class SequenceSplit:
             segments=None if sequences.segments is None else self._pad(sequences.segments),
             positions=self._pad(sequences.position_ids),
             documents=None if sequences.documents is None else self._pad(sequences.documents),
+            document_limits=limits and limits.after_padding(rows, -length % self.count),
         )
 
     def local(self, padded: SequenceBatch) -> SequenceBatch:

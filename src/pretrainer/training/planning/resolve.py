@@ -212,7 +212,7 @@ def _derive(
         dims=dims,
         examples=examples,
         backends=backends,
-        kernels=kernel_choice.choose_kernels(plan, hardware, backends, examples.isolates_documents),
+        kernels=kernel_choice.choose_kernels(plan, hardware, backends),
         batch_size=batch_size,
         micro_batch_size=int(train.micro_batch_size),
         steps=train.steps,
