@@ -17,6 +17,7 @@ from pretrainer.cli.render.preview import format_examples
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import byte_size, escape_controls, one_line, pluralize
 from pretrainer.core.errors import PretrainerError, UserError
+from pretrainer.parallel.comm import allow_early_exit
 
 Outcome = tuple[dict[str, Any], str]  # a command's result for --json, and as text
 
@@ -102,6 +103,7 @@ def _training_outcome(result: dict[str, Any]) -> Outcome:
 
 def _train(args: Namespace) -> Outcome:
     keep_freed_memory()
+    allow_early_exit()
     return _training_outcome(pretrainer.train(*_config_args(args)))
 
 
@@ -109,6 +111,7 @@ def _finetune(args: Namespace) -> Outcome:
     from pretrainer.core.overrides import parse_override
 
     keep_freed_memory()
+    allow_early_exit()
     grid = dict(map(parse_override, args.grid))
     return _training_outcome(pretrainer.finetune(args.task, *_config_args(args), grid=grid))
 

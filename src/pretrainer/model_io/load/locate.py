@@ -23,15 +23,15 @@ SEARCH, SEARCH_VERSION = "search.json", 1  # in the folder of a grid search or c
 def _latest_weights(path: Path, name: str) -> Path:
     """Return a run's export, or its latest checkpoint if that is newer, or else `path`."""
     if store.is_checkpoint(path):
-        store.verify(path, weights_only=True)
-    if store.is_checkpoint(path) or not storage.is_file(path / store.RUN):
+        return store.fetch_weights(path)
+    if not storage.is_file(path / store.RUN):
         return path
     checkpoints = store.Checkpoints(path)
     if (exported_step(path / "model") or 0) >= max(checkpoints.steps(), default=1):
         return path / "model"
-    if (step := checkpoints.newest_intact_step(weights_only=True)) is None:
+    if (newest := checkpoints.fetch_newest_weights()) is None:
         raise UserError(f"{name} has no checkpoint yet. Let it train until it saves one.")
-    return checkpoints.path(step)
+    return newest
 
 
 def selected_runs(name: str) -> list[str]:
