@@ -75,7 +75,7 @@ def test_a_run_killed_at_many_moments_ends_bit_identical(corpus, uninterrupted):
     args = train_args(corpus, "run", *RUN)
     for moment, saved in [
         ((*STEP, 4), []),  # before any checkpoint
-        (("safetensors.torch", "save_file", 4), [10]),  # between the two files of a save
+        (("pretrainer.training.checkpointer", "save_shards", 4), [10]),  # between a save's files
         ((*STEP, 27), [20, 30]),  # in the second epoch
         (("pretrainer.checkpoint.store", "write_versioned", 1), [20, 30]),  # before the manifest
         (("pretrainer.checkpoint.store", "remove_folder", 1), [20, 30, 40]),  # before pruning
@@ -258,12 +258,12 @@ def test_a_finished_run_is_left_alone_unless_it_is_extended(corpus):
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(stopped, corpus, uninterrupted, monkeypatch):
-    def full(tensors, path, metadata):
+    def full(shards, path):
         path.write_bytes(b"half of it")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors.torch, "save_file", full)
+        patch.setattr(checkpointer, "save_shards", full)
         result = command(*train_args(corpus, stopped, *RUN, "checkpoint.keep=1"))
     assert (
         result.status == 1 and "No space left" in result.err and "step 25 is intact" in result.err
