@@ -4,6 +4,7 @@ One set of processes checks many layouts, which is far cheaper than a training r
 """
 
 import traceback
+import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from pretrainer.models.build import build_initialized
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn import block, vocab_parallel
 from pretrainer.nn import loss as nn_loss
-from pretrainer.nn.config import IGNORE, Kernels
+from pretrainer.nn.config import IGNORE, Kernels, Lora
 from pretrainer.objectives.lm import LanguageModeling
 from pretrainer.parallel import shared_memory
 from pretrainer.parallel.comm import Comm
@@ -116,7 +117,7 @@ def check(case, comm):
     settings = {"heads": 4, "dropout": 0} | case.settings
     arch = arch_of(case.family, 4, 32, VOCABULARY, LENGTH, **settings)
     if case.lora:
-        arch = arch.with_settings(lora={"rank": 2, "alpha": 4}, trainable="adapters")
+        arch = arch.with_settings(lora=Lora(rank=2, alpha=4), trainable="adapters")
     torch.manual_seed(0)
     reference = randomized(build_initialized(arch, seed=0)).train()
     reference.set_kernels(Kernels())
@@ -194,6 +195,7 @@ def check_compiled(case, comm):
 
 def check_cases(cases, rank_info, report_error, listener):
     """Check the cases in turn, and return their names. A failure ends all ranks."""
+    warnings.filterwarnings("error", "FSDP")
     with process_group(rank_info, CPU, 120, report_error, listener) as comm:
         for name, case in cases.items():
             try:

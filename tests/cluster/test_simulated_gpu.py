@@ -161,7 +161,7 @@ def test_activation_checkpointing_comes_after_a_micro_batch_of_one(gpu, corpus):
     args = train_args(corpus, "run", GPU, "train.steps=2", "train.stop_at=1")
     trains(gpu, 1, *args, hooks=[on_simulated_gpu.needs_checkpointing])
     chosen = resolved("run", "train")
-    assert (chosen["micro_batch_size"], chosen["activation_checkpointing"]) == (1, True)
+    assert (chosen["micro_batch_size"], chosen["activation_checkpointing"]) == (1, "selective")
 
 
 def test_the_users_own_micro_batch_is_never_changed(gpu, corpus):

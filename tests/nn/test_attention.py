@@ -223,6 +223,21 @@ def test_all_layers_and_batches_share_one_graph(backend, name, monkeypatch):
 
 @pytest.mark.thorough
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [("varlen", "documents"), ("flex", "relative"), ("chunked", "relative"), ("native", "alibi")],
+)
+def test_selective_checkpointing_suits_every_backend(backend, name, compiled, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
+    case = CASES[name]
+    stack = stack_for(backend, case, monkeypatch, compile=compiled, recompute="selective")
+    assert_computes_the_definition(case, stack, make_sequences(case, LENGTH))
+    assert not flex.failed_calls
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("fresh_compiler")
 def test_flex_outside_a_compiled_block_is_not_compiled_for_each_length(monkeypatch):
     counter, case = CompileCounterWithBackend("aot_eager"), CASES["causal relative"]
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))

@@ -64,3 +64,15 @@ def test_rules_that_cannot_apply_are_refused(overfit):
     args = train_args("few.txt", "run", *overfit)
     assert "Did you mean perplexity?" in refused(*args, "validation.metric=perplexty")
     assert "needs validations" in refused(*args, "validation.every=null")
+
+
+def test_a_run_without_an_export_can_be_exported_afterwards(corpus):
+    args = ["train.steps=2", "checkpoint.export=false"]
+    result = train(corpus, "run", *args)
+    assert (result["finished"], result["model"]) == (True, None)
+    assert not Path("run/model").exists() and Path("run/report.html").exists()
+    succeed("export", "run", "elsewhere")
+    exported = Path(train(corpus, "run", "train.steps=2")["model"], "model.safetensors")
+    assert exported.read_bytes() == Path("elsewhere/model.safetensors").read_bytes()
+    message = refused(*train_args(corpus, "other", *args, "checkpoint.keep_best=true"))
+    assert "checkpoint.keep_best needs the export" in message

@@ -19,13 +19,13 @@ from pretrainer.nn import float8 as float8_layers
 from pretrainer.nn.config import Kernels
 from pretrainer.parallel.comm import SINGLE_PROCESS
 from pretrainer.training import float8
-from pretrainer.training.calibrate import _build_proxy_model
 from pretrainer.training.config import Config, TrainConfig
 from pretrainer.training.load_config import load_config
 from pretrainer.training.planning.data_stats import assume_data
 from pretrainer.training.planning.estimate import cluster_hardware
 from pretrainer.training.planning.gpu_specs import Cluster
 from pretrainer.training.planning.resolve import resolve_from_stats
+from pretrainer.training.proxy_model import build_proxy_model
 from pretrainer.training.run_dir.directory import RunDir
 
 from fitting import fit
@@ -120,7 +120,7 @@ def test_a_layer_whose_shard_is_unaligned_is_left_out_in_the_trial_too():
     assert len(short_names(resolved(*keys))) == 7
     run = resolved(*keys, "parallel.tensor=2", ranks=2)
     assert short_names(run) == {f"attention.{x}" for x in ("query", "key", "value", "output")}
-    proxy = _build_proxy_model(run)
+    proxy = build_proxy_model(run)
     names = [name for name, x in proxy.named_modules() if isinstance(x, float8_layers.Float8Layer)]
     assert names == float8.choose_layers(run).names
 

@@ -16,5 +16,8 @@ class CheckpointConfig(Section):
     """Whether to keep and export the best checkpoint. `auto` does so for a fine-tuning task."""
     background: bool | Auto = "auto"
     """Whether to save asynchronously. `auto` does so from 64 MiB, if host memory fits a copy."""
+    export: bool = True
+    """Whether the run ends by exporting `model/`. Without that, a large job frees its GPUs at once,
+    and you [export on another machine](parallel.md#the-export)."""
     export_dtype: Literal["fp32", "bf16", "fp16"] | Auto = "auto"
     """The dtype of the exported `model/`. `auto` is the dtype of `model.path`, or else fp32."""

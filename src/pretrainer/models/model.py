@@ -210,7 +210,8 @@ class NativeModel(ModelBase):
         labels = {"labels": split.context_labels(batch["labels"])}
         ((name, local),) = self._run_vocab_head("lm", hidden, labels, smoothing, returns).items()
         if isinstance(local, Score):
-            return {name: Score(*split.sum_over_context(torch.stack(local)))}
+            loss, correct = split.sum_over_context(torch.stack(local))
+            return {name: Score(loss.clone(), correct.detach())}  # FSDP warns of views
         return {name: split.sum_over_context(local)}
 
     def _head_indices(self, batch: Batch, sequences: SequenceBatch) -> Tensor | None:

@@ -383,4 +383,4 @@ class Kernels(Section):
     native: bool = False  # whether norms, activations, rotations and the loss run in C
     loss: Literal["whole", "chunked"] = "whole"
     compile: bool = False
-    recompute: bool = False  # activation checkpointing
+    recompute: bool | Literal["selective"] = False  # activation checkpointing

@@ -53,7 +53,8 @@ class VocabParallelEmbedding(nn.Embedding):
         local_ids = ids.clamp(0, len(rows) - 1)
         embedded = F.embedding(local_ids, rows) * (ids == local_ids)[..., None]
         partial = DTensor.from_local(embedded, mesh, [Partial()], run_check=False)
-        return partial.redistribute(placements=[Shard(1)]).to_local()
+        # FSDP warns of a unit that returns a view, as `to_local` gives.
+        return partial.redistribute(placements=[Shard(1)]).to_local().clone()
 
 
 def _local_statistics(logits: Tensor, targets: Tensor, cap: float | None) -> Tensor:
@@ -94,7 +95,7 @@ class VocabParallelHead(VocabularyHead):
         local = self._local_logits(hidden)
         padded = F.pad(local, (0, _rows_per_rank(self.weight, self.mesh) - local.shape[-1]))
         logits = all_gather(padded, padded.ndim - 1, self.mesh)[..., : len(self.weight)]
-        return cap_logits(logits.float(), self.logit_cap)
+        return cap_logits(logits.to(torch.float32, copy=True), self.logit_cap)
 
     def _statistics(self, hidden: Tensor, labels: Tensor, fixed_rows: bool) -> list[Tensor]:
         """Return the statistics of `_local_statistics`, over the whole vocabulary."""

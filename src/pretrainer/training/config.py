@@ -14,7 +14,7 @@ from pretrainer.evaluation.config import ValidationConfig
 from pretrainer.media.config import AudioFeatureConfig, ImageConfig, ImageTokenizerConfig
 from pretrainer.model_io.config import HubConfig
 from pretrainer.models.config import ModelConfig
-from pretrainer.objectives.config import ObjectiveConfig
+from pretrainer.objectives.config import OBJECTIVES, ObjectiveConfig
 from pretrainer.optim.config import OptimConfig
 from pretrainer.parallel.config import ParallelConfig
 from pretrainer.tokenization.config import TokenizerConfig
@@ -192,6 +192,20 @@ class Config(Section):
     def _check_keep_weights(self) -> Self:
         if self.checkpoint.keep_weights and is_remote(self.out or ""):
             raise ValueError("checkpoint.keep_weights needs a local `out`. Raise checkpoint.keep.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_export(self) -> Self:
+        if self.checkpoint.export:
+            return self
+        users = {
+            "hub.repo": self.hub.repo,
+            "checkpoint.keep_best": self.checkpoint.keep_best is True,
+            "a fine-tuning task": OBJECTIVES[self.objective.name].is_task,
+        }
+        for name, applies in users.items():
+            if applies:
+                raise ValueError(f"{name} needs the export. Remove checkpoint.export=false.")
         return self
 
     @model_validator(mode="before")

@@ -1,5 +1,6 @@
 """What follows the last step: the export, the report, the upload and the run's result."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, cast
@@ -38,6 +39,10 @@ from pretrainer.training.trainer import Outcome, Trainer
 MAX_GATHERED_PARAMETERS = 5 * 10**7  # of a sharded model that rank 0 reassembles for samples
 
 
+def _exports(trainer: Trainer, outcome: Outcome) -> bool:
+    return outcome.finished and trainer.run.config.checkpoint.export
+
+
 def _summarize(
     trainer: Trainer, outcome: Outcome, components: Components, run_dir: RunDir
 ) -> dict[str, Any]:
@@ -60,7 +65,7 @@ def _summarize(
         "skipped": components.data.summary()["skipped"] + components.too_long["skipped"],
         "truncated": components.too_long["truncated"],
         "valid": outcome.metrics,
-        "model": without_url_secrets(str(run_dir.model)) if outcome.finished else None,
+        "model": without_url_secrets(str(run_dir.model)) if _exports(trainer, outcome) else None,
     }
 
 
@@ -101,11 +106,13 @@ def _print_ending(trainer: Trainer, outcome: Outcome, run_dir: RunDir) -> None:
             "on validation text the model is worse than guessing. Lower optim.lr or, if its "
             "training loss is low, the number of epochs."
         )
-    if outcome.finished:
-        notice(
-            f"Trained on {quantity(state.tokens)} tokens in {duration(state.seconds)}. "
-            f"The model is in {run_dir.model}, and its report in {run_dir.home / 'report.html'}"
-        )
+    trained = f"Trained on {quantity(state.tokens)} tokens in {duration(state.seconds)}."
+    if _exports(trainer, outcome):
+        report = run_dir.home / "report.html"
+        notice(f"{trained} The model is in {run_dir.model}, and its report in {report}")
+    elif outcome.finished:
+        folder = shlex.quote(str(run_dir.home))
+        notice(f"{trained} To export the model, run: pretrainer export {folder} FOLDER")
     else:
         without = " without train.stop_at" if state.step >= run.last_step else ""
         notice(f"Saved at step {state.step} of {run.steps}. The same command{without} resumes.")
@@ -151,7 +158,7 @@ def finish_run(
     willing = outcome.finished and has_trained and not any(map(_has_on_end, callbacks))
     with nullcontext() if comm.disband(willing) else comm.extend_timeout():
         samples = []
-        if comm.is_main and outcome.finished:
+        if comm.is_main and _exports(trainer, outcome):
             step = outcome.weights_step
             tokens = state.tokens if step == state.step else state.best_tokens
             metadata = describe_training(manifest.config, step, tokens)

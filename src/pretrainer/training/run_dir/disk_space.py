@@ -47,13 +47,13 @@ def _require_room_in_out(run: ResolvedRun, run_dir: RunDir) -> None:
         )
 
 
-def _require_room_for_staging(footprint: Footprint, run_dir: RunDir, comm: Comm) -> None:
+def _require_room_for_staging(run: ResolvedRun, run_dir: RunDir, comm: Comm) -> None:
     """Check the local disks that files pass through on their way to an object store.
 
     Each rank's part of a checkpoint passes through the temporary folder, and the exported model
     through rank 0's cache.
     """
-    dims = footprint.dims
+    footprint, dims = run.footprint, run.dims
     temporary = tempfile.gettempdir()
     writes = comm.rank // (dims.dp_shard * dims.tp) % dims.dp_replicate == 0  # replica 0 saves
     needed = min(footprint.snapshot * comm.local_size, footprint.checkpoint) if writes else 0
@@ -63,7 +63,7 @@ def _require_room_for_staging(footprint: Footprint, run_dir: RunDir, comm: Comm)
             f"{temporary} on the machine of rank {comm.rank}, which has {byte_size(free)} free. "
             "Set TMPDIR to a folder on a larger disk."
         )
-    model = 4 * count_parameters(footprint.arch)
+    model = 4 * count_parameters(footprint.arch) if run.config.checkpoint.export else 0
     if comm.is_main and (free := shutil.disk_usage(run_dir.path).free) < model:
         raise UserError(
             f"out: on its way to {run_dir.home}, the finished model needs {byte_size(model)} in "
@@ -74,6 +74,6 @@ def _require_room_for_staging(footprint: Footprint, run_dir: RunDir, comm: Comm)
 
 def require_disk_space(run: ResolvedRun, run_dir: RunDir, comm: Comm) -> None:
     if run_dir.remote:
-        _require_room_for_staging(run.footprint, run_dir, comm)
+        _require_room_for_staging(run, run_dir, comm)
     elif comm.is_main:
         _require_room_in_out(run, run_dir)

@@ -140,6 +140,8 @@ train:
   seed: 0
   device: cpu
   precision: fp32
+  fp8: false
+  cuda_graphs: false
   compile: false
   activation_checkpointing: false
   deterministic: true
@@ -156,13 +158,18 @@ checkpoint:
   keep_weights: false
   keep_best: false
   background: auto
+  export: true
   export_dtype: auto
 parallel:
   processes: 1
   shard: auto
   replicas: 1
   tensor: 1
+  context: 1
   pipeline: 1
+  pipeline_chunks: auto
+  keep_gathered: auto
+  defer_reduce: auto
   offload: false
   timeout: 600.0
 log:

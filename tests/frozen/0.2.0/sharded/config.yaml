@@ -142,6 +142,8 @@ train:
   seed: 0
   device: cpu
   precision: fp32
+  fp8: false
+  cuda_graphs: false
   compile: false
   activation_checkpointing: false
   deterministic: true
@@ -158,13 +160,18 @@ checkpoint:
   keep_weights: false
   keep_best: false
   background: auto
+  export: true
   export_dtype: auto
 parallel:
   processes: 2
   shard: true
   replicas: 1
   tensor: 1
+  context: 1
   pipeline: 1
+  pipeline_chunks: auto
+  keep_gathered: true
+  defer_reduce: false
   offload: false
   timeout: 600.0
 log:
