@@ -1,9 +1,11 @@
 """Qualify a GPU: test Pretrainer on it, measure its speed, and try the large recipes.
 
-    python benchmarks/gpu.py pack                              # beforehand, for an offline node
-    python benchmarks/gpu.py --part 1 --seconds 540 --out DIR  # on the node; then parts 2 and 3
+    python benchmarks/gpu.py pack                        # beforehand, for an offline node
+    python benchmarks/gpu.py --part 1 --out DIR          # on the node; then parts 2, 3 and 4
+    python benchmarks/gpu.py verdicts DIR/results.jsonl  # afterwards, of any number of files
 
-Part 1 is correctness, part 2 is speed, and part 3 is the large recipes and a real run.
+Part 1 is correctness, part 2 is speed against the peers and in float8, part 3 is the large recipes
+and a real run, and part 4 races each default against its alternatives.
 docs/reference/benchmarks.md describes the cases and the fields of DIR/results.jsonl.
 
 The exit status is 0 if every case passed, 1 if any failed, and 3 if none failed but time ran out.
@@ -17,11 +19,12 @@ import time
 from pathlib import Path
 
 # These modules need only the standard library, so they work before anything is installed.
-from qualification import cases, environment, summary, wheels
-from qualification.results import Results
+from qualification import cases, environment, summary, verdicts, wheels
+from qualification.results import Results, read_lines
 from qualification.scheduler import Scheduler
 
 SECONDS_TO_CLEAN_UP = 6  # to kill the last cases, print the table and delete the scratch files
+SECONDS = {1: 330, 2: 390, 3: 450, 4: 510}  # of each part; together they fit in half an hour
 
 
 def pack(argv: list[str]) -> int:
@@ -41,7 +44,13 @@ def pack(argv: list[str]) -> int:
     )
     parser.add_argument("--wheels", type=Path, default=wheels.FOLDER, help="where to put them")
     args = parser.parse_args(argv)
-    wheels.pack(args.wheels, args.python, args.machine, wheels.read_names(args.installed))
+    target = wheels.Target(args.python, args.machine)
+    room = args.max_mib * 2**20 - environment.tree_bytes()
+    try:
+        wheels.pack(args.wheels, target, wheels.read_names(args.installed), room)
+    except wheels.CannotPack as error:
+        print(error, file=sys.stderr)
+        return 1
     size = (environment.tree_bytes() + wheels.packed_bytes(args.wheels)) / 2**20
     print(f"The tree and {args.wheels} take {size:.1f} MiB, of at most {args.max_mib:g}.")
     if size > args.max_mib:
@@ -50,13 +59,26 @@ def pack(argv: list[str]) -> int:
     return 0
 
 
+def print_verdicts(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="gpu.py verdicts", description="State what the results of several jobs have settled."
+    )
+    parser.add_argument("files", type=Path, nargs="+", help="their results.jsonl, the oldest first")
+    try:
+        lines = [line for path in parser.parse_args(argv).files for line in read_lines(path)]
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    print(*verdicts.of(lines) or ["These results settle nothing."], sep="\n")
+    return 0
+
+
 def run_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--part", type=int, choices=(1, 2, 3), required=True)
+    parser.add_argument("--part", type=int, choices=SECONDS, required=True)
     parser.add_argument(
-        "--seconds", type=float, default=540, help="the limit for the whole command (%(default)s)"
+        "--seconds", type=float, help=f"the limit for the whole command (by part: {SECONDS})"
     )
     parser.add_argument("--out", type=Path, help="the folder for results.jsonl and failures.log")
     parser.add_argument(
@@ -92,7 +114,8 @@ def run(argv: list[str]) -> int:
     workers = environment.default_workers() if args.workers is None else args.workers
     if workers < 1:
         parser.error("--workers must be at least 1")
-    if args.seconds < 0:
+    seconds = SECONDS[args.part] if args.seconds is None else args.seconds
+    if seconds < 0:
         parser.error("--seconds cannot be negative")
     if args.teraflops is not None and args.teraflops <= 0:
         parser.error("--teraflops must be above 0")
@@ -114,7 +137,7 @@ def run(argv: list[str]) -> int:
             scratch,
             environment.for_cases(packages, scratch, args.device, one_gpu=args.part > 1),
             settings={"device": args.device, "teraflops": args.teraflops},
-            deadline=started + args.seconds - SECONDS_TO_CLEAN_UP,
+            deadline=started + seconds - SECONDS_TO_CLEAN_UP,
             workers=workers,
         )
         scheduler.run([cases.setup(args.part), *selected])
@@ -123,4 +146,5 @@ def run(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(pack(sys.argv[2:]) if sys.argv[1:2] == ["pack"] else run(sys.argv[1:]))
+    command = {"pack": pack, "verdicts": print_verdicts}.get("".join(sys.argv[1:2]))
+    sys.exit(command(sys.argv[2:]) if command else run(sys.argv[1:]))

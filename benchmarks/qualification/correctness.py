@@ -32,6 +32,8 @@ class _Recorder:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             print(report.longreprtext, flush=True)
+        if report.skipped:
+            self.skip_reasons.add(report.longrepr[2].removeprefix("Skipped: "))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.passed and report.when != "call":
@@ -55,12 +57,15 @@ def run_tests(job: Job, file: str, keywords: str, shard: int, shards: int) -> No
     os.environ["PRETRAINER_TEST_DEVICE"] = job.device
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # whichever the node happens to have
     recorder = _Recorder(job, shard, shards)
-    arguments = [str(ROOT / "tests" / "gpu" / file), "-m", "gpu", "-k", keywords, "--verbose"]
+    arguments = [str(ROOT / "tests" / "gpu" / file), "-m", "", "-k", keywords, "--verbose"]
     arguments += ["--tb=short", "--no-summary", "--capture=sys", "-p", "no:cacheprovider"]
     arguments += [f"--basetemp={Path('pytest').absolute()}"]
     status = pytest.main(arguments, plugins=[recorder])
     if recorder.failures:
         raise AssertionError(job.fields["error"])
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        job.record(reason="; ".join(sorted(recorder.skip_reasons)) or "No test falls to this case.")
+        return
     if status != pytest.ExitCode.OK:
         raise RuntimeError(f"pytest ended with {pytest.ExitCode(status).name}.")
     if not recorder.counts["passed"]:

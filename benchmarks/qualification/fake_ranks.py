@@ -10,28 +10,28 @@ from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
-from torch.testing._internal.distributed.fake_pg import FakeStore
-
 import pretrainer
 from pretrainer.models.parallelize import ParallelModel
 from pretrainer.parallel.comm import Comm
 from pretrainer.training.load_config import load_config
 from pretrainer.training.run import train_rank
 
-from qualification.pretrainer_side import measuring_keys, record_choices, record_plan
-from qualification.step_timer import StepTimer
+from qualification import fake_group
+from qualification.pretrainer_side import (
+    fill_on_device,
+    measuring_keys,
+    record_choices,
+    record_plan,
+)
+from qualification.step_timer import StepTimer, fill_compile_cache
 from qualification.worker import Job
 from qualification.workloads import TINY_VOCAB_SIZE, Workload
 
-WEIGHT_STD = 0.02
-MICRO_BATCHES = 2  # enough for the memory that gradient accumulation takes
+MIN_MICRO_BATCHES = 2  # enough for the memory that gradient accumulation takes
 TINY = [
-    *("model.layers=2", "model.width=64", "model.heads=4", "model.kv_heads=2"),
+    *("model.layers=2", "model.width=128", "model.heads=8", "model.kv_heads=2"),
     *("model.ffn_width=128", "data.seq_len=32", "train.micro_batch_size=2"),
+    f"model.vocab_size={TINY_VOCAB_SIZE}",
 ]
 
 
@@ -51,40 +51,9 @@ class _IdenticalRanks(Comm):
         return [number * self.size for number in numbers]
 
 
-class _LocalCollective:
-    """The interface of FSDP's custom collectives, with its usual allocation."""
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-
-class _RandomAllGather(_LocalCollective):
-    """Returns random weights.
-
-    The fake group would repeat this rank's shard, and gradients grow with every layer of a model
-    whose matrices have repeated rows.
-    """
-
-    def __call__(self, output_tensor: Tensor, **_: Any) -> None:
-        output_tensor.normal_(std=WEIGHT_STD)
-
-
-class _OwnReduceScatter(_LocalCollective):
-    """Returns this rank's own gradient. The fake group would leave the result uninitialised."""
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        output_tensor.copy_(input_tensor[: len(output_tensor)])
-
-
-@torch.no_grad()
-def _fill_on_device(parallel_model: ParallelModel, *_: object) -> None:
-    """Draw only this rank's shards. A real run draws every weight on the host, for minutes."""
-    for weight in parallel_model.weights.values():
-        weight.normal_(std=WEIGHT_STD)
-    for module in parallel_model.model.modules():
-        if isinstance(module, FSDPModule):
-            module.set_custom_all_gather(_RandomAllGather())
-            module.set_custom_reduce_scatter(_OwnReduceScatter())
+def _fill(parallel_model: ParallelModel, values: Any) -> None:
+    fill_on_device(parallel_model, values)
+    fake_group.fill_fsdp_collectives(parallel_model.model)
 
 
 def _workload(config: Any, examples: int, micro_batch_size: int) -> Workload:
@@ -104,33 +73,56 @@ def _workload(config: Any, examples: int, micro_batch_size: int) -> Workload:
     )
 
 
-def measure(job: Job, recipe: str, timed_steps: int, profile: bool) -> None:
-    """Measure steps of MICRO_BATCHES micro-batches. The recipe's own steps are far longer."""
+def measure(
+    job: Job,
+    recipe: str,
+    examples: int,
+    keys: Sequence[str] = (),
+    compile_only: bool = False,
+    **timing: Any,
+) -> None:
+    """Measure steps of at least `examples` sequences. The recipe's own steps are far longer.
+
+    The ranks that split a sequence share those examples. `timing` goes to the `StepTimer`.
+    """
     shipped = load_config(recipe, [], data=False)
     ranks = shipped.parallel.processes
-    keys = [*measuring_keys(job), "train.compile=true"]
+    vocab_size = f"model.vocab_size={shipped.tokenizer.vocab_size}"
+    keys = [*measuring_keys(job), "train.compile=true", vocab_size, *keys]
     if job.device == "cpu":
-        keys += [*TINY, f"model.vocab_size={TINY_VOCAB_SIZE}"]
-    else:
-        keys += [f"model.vocab_size={shipped.tokenizer.vocab_size}"]
+        keys += TINY
     # The micro-batch is the one that suits the recipe's whole batch. It stays `auto` in the run.
-    micro_batch_size = pretrainer.plan(recipe, *keys)["micro_batch_size"]
-    examples = MICRO_BATCHES * micro_batch_size
-    keys += [f"train.batch_size={ranks * examples}"]
+    plan = pretrainer.plan(recipe, *keys)
+    if not plan["fits"] and any("parallel." in key for key in keys):
+        job.record(reason=f"By the plan, it needs {plan['memory_per_device'] / 1e9:.0f} GB.")
+        return
+    micro_batch_size = plan["micro_batch_size"]
+    examples = micro_batch_size * max(MIN_MICRO_BATCHES, -(-examples // micro_batch_size))
+    if compile_only:  # one layer has the same graphs, if the settings stay the same
+        examples = micro_batch_size
+        keys += ["model.layers=1", f"train.micro_batch_size={micro_batch_size}"]
+        keys += [f"train.activation_checkpointing={plan['activation_checkpointing']}"]
+    sequence_shards = plan["layout"]["tensor"] * plan["layout"]["context"]
+    keys += [f"train.batch_size={ranks // sequence_shards * examples}"]
     config = load_config(recipe, keys)
     work = _workload(config, examples, micro_batch_size)
-    job.record(ranks=ranks, workload=vars(work))
-    record_plan(job, pretrainer.plan(recipe, *keys))
+    if not compile_only:
+        job.record(side="pretrainer", ranks=ranks, layout=plan["layout"], workload=vars(work))
+        record_plan(job, pretrainer.plan(recipe, *keys))
 
-    if job.device == "cuda":
-        torch.cuda.set_device(0)
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    timer = StepTimer(job, work.tokens_per_step, work.flops_per_token, 1, timed_steps, profile)
+    def train() -> None:
+        train_rank(config, _IdenticalRanks(ranks))
+
+    fake_group.start(job.device, ranks)
     # No checkpoint is written, so the run must not be refused for lack of space.
     large_disk = shutil.disk_usage(".")._replace(free=10**15)
     with (
-        mock.patch.object(ParallelModel, "fill", _fill_on_device),
+        mock.patch.object(ParallelModel, "fill", _fill),
         mock.patch.object(shutil, "disk_usage", return_value=large_disk),
     ):
-        timer.run(lambda: train_rank(config, _IdenticalRanks(ranks)))
+        if compile_only:
+            fill_compile_cache(job, train)
+            return
+        tokens = work.tokens_per_step // sequence_shards
+        StepTimer(job, tokens, work.flops_per_token, **fake_group.FEW_STEPS | timing).run(train)
     record_choices(job)

@@ -14,7 +14,10 @@ from qualification import corpus
 from qualification.environment import usable_cores
 from qualification.worker import Job
 
-PACKAGES = ("transformers", "accelerate", "triton", "tokenizers", "numpy", "pydantic")
+PACKAGES = (
+    *("transformers", "accelerate", "triton", "tokenizers", "numpy", "pydantic"),
+    *("torchao", "torchtitan", "liger-kernel", "cut-cross-entropy"),
+)
 
 
 def _versions(device: str) -> dict[str, str | int | None]:

@@ -19,7 +19,6 @@ from qualification.worker import Job
 from qualification.workloads import Workload
 
 ROPE_BASE = 10_000.0
-INIT_STD = 0.02
 
 
 def _norm(work: Workload) -> nn.Module:
@@ -99,7 +98,7 @@ class LanguageModel(nn.Module):
         self.register_buffer("sin", angles.sin(), persistent=False)
         for name, parameter in self.named_parameters():
             if parameter.ndim > 1:
-                nn.init.normal_(parameter, std=INIT_STD)
+                nn.init.normal_(parameter, std=workloads.INIT_STD)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 

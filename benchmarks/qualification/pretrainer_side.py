@@ -1,23 +1,47 @@
 """Pretrainer's side of the speed comparison: `pretrainer.train`, as a user would call it."""
 
+import importlib
 import json
-from collections.abc import Sequence
-from contextlib import nullcontext
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
+from unittest import mock
 
+import torch
 import yaml
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pretrainer
+from pretrainer.checkpoint import host_buffers
+from pretrainer.models.parallelize import ParallelModel
+from pretrainer.nn import transformer
+from pretrainer.nn.attention_backends import choice
+from pretrainer.parallel.shard_spec import ShardSpec
+from pretrainer.training.checkpointer import Checkpointer
+from pretrainer.training.launch import PRELOAD
+from pretrainer.training.planning import kernel_choice
 
 from qualification import corpus, workloads
 from qualification.step_timer import StepTimer, fill_compile_cache, record_losses
 from qualification.worker import Job
 from qualification.workloads import Workload
 
-OUT = Path("run")
-BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+for _module in PRELOAD:  # now, while an earlier case has the GPU
+    importlib.import_module(_module)
+
+OUT, BASE = Path("run"), Path("base")
+SDPA_KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+RESOLVED_KEYS = {
+    "train": (
+        *("micro_batch_size", "activation_checkpointing", "compile", "deterministic"),
+        *("fp8", "cuda_graphs"),
+    ),
+    "parallel": ("keep_gathered", "defer_reduce"),
+}
 
 
 def measuring_keys(job: Job) -> list[str]:
@@ -32,7 +56,7 @@ def measuring_keys(job: Job) -> list[str]:
     ]
 
 
-def _workload_keys(workload: Workload) -> list[str]:
+def _model_keys(workload: Workload) -> list[str]:
     values = {
         "model.family": workload.family,
         "model.layers": workload.layers,
@@ -42,6 +66,12 @@ def _workload_keys(workload: Workload) -> list[str]:
         "model.ffn_width": workload.ffn_size,
         "model.vocab_size": workload.vocab_size,
         "model.tie_embeddings": workload.tie_embeddings,
+    }
+    return [f"{key}={value}" for key, value in values.items()]
+
+
+def _training_keys(workload: Workload) -> list[str]:
+    values = {
         "model.dropout": 0,
         "data.seq_len": workload.seq_len,
         "train.steps": 1000,
@@ -72,11 +102,83 @@ def record_plan(job: Job, plan: dict[str, Any]) -> None:
 
 def record_choices(job: Job) -> None:
     """Record the settings that the run arrived at, and fail if it could not compile."""
-    train = yaml.safe_load((OUT / "config.yaml").read_text(encoding="utf-8"))["train"]
-    keys = ("micro_batch_size", "activation_checkpointing", "compile", "deterministic")
-    job.record(resolved={key: train[key] for key in keys})
-    if not train["compile"]:
+    config = yaml.safe_load((OUT / "config.yaml").read_text(encoding="utf-8"))
+    resolved = {key: config[name][key] for name, keys in RESOLVED_KEYS.items() for key in keys}
+    job.record(resolved=resolved)
+    if not resolved["compile"]:
         raise RuntimeError("Compilation failed, and the run went on without it.")
+
+
+@torch.no_grad()
+def fill_on_device(model: ParallelModel, values: Callable[[str, ShardSpec], Tensor]) -> None:
+    """Draw the matrices on the device, as the peers do. A real run takes seconds on the host."""
+    for name, weight in model.weights.items():
+        if weight.ndim > 1:
+            weight.normal_(std=workloads.INIT_STD)
+        else:
+            weight.copy_(values(name, model.shard_specs[name]))
+
+
+@contextmanager
+def _attention(job: Job, wanted: str | None) -> Iterator[None]:
+    """Record the backends that the layers use, and force `wanted`, for which there is no key.
+
+    `flash` and `cudnn` are kernels of SDPA, and `dense` is SDPA with a whole mask at any length.
+    """
+    expected = "sdpa" if wanted in (*SDPA_KERNELS, "dense") else wanted
+    used: set[str] = set()
+
+    def choose_backend(*args: Any) -> str:
+        backend = choice.choose_backend(*args)
+        if backend not in used:
+            used.add(backend)
+            job.record(attention_backends=sorted(used))
+        if expected not in (None, backend):
+            raise RuntimeError(f"{wanted} does not apply here, and a layer would use {backend}.")
+        return backend
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(transformer, "choose_backend", choose_backend))
+        if wanted:
+            stack.enter_context(
+                mock.patch.object(kernel_choice, "choose_attention", return_value=expected)
+            )
+        if wanted == "dense":
+            stack.enter_context(mock.patch.object(choice, "MAX_DENSE_LENGTH", float("inf")))
+        if wanted in SDPA_KERNELS:
+            stack.enter_context(sdpa_kernel(SDPA_KERNELS[wanted]))
+        yield
+
+
+@contextmanager
+def _timed_saves(job: Job, pinned: bool) -> Iterator[None]:
+    """Record how long each save holds up training. The first one also allocates the buffers."""
+    save, stalls = Checkpointer.save, []
+
+    def timed_save(*args: Any, **kwargs: Any) -> None:
+        torch.get_device_module(job.device).synchronize()
+        started = time.perf_counter()
+        save(*args, **kwargs)
+        stalls.append(time.perf_counter() - started)
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Checkpointer, "save", timed_save))
+        if not pinned:
+            stack.enter_context(mock.patch.object(host_buffers, "_is_on_cuda", lambda _: False))
+        yield
+    job.record(first_save_stall_seconds=stalls[0], save_stall_seconds=median(stalls[1:]))
+
+
+def _write_base(job: Job, work: Workload, dtype: str) -> list[str]:
+    """Save a random `transformers` model, and return the overrides that start from it."""
+    from transformers import AutoModelForCausalLM
+
+    from qualification.trainer_side import model_config
+
+    with torch.device(job.device):
+        model = AutoModelForCausalLM.from_config(model_config(work), dtype=getattr(torch, dtype))
+    model.save_pretrained(BASE)
+    return [f"model.path={BASE}"]
 
 
 def measure(
@@ -85,30 +187,36 @@ def measure(
     compile_only: bool = False,
     keys: Sequence[str] = (),
     attention: str | None = None,
-    loss_chunk_rows: int | None = None,
+    save_buffers: str | None = None,
+    base_dtype: str | None = None,
 ) -> None:
-    """`keys`, `attention` and `loss_chunk_rows` each change something from the defaults."""
-    work = Workload(**workload)
-    overrides = [*measuring_keys(job), *_workload_keys(work), *keys]
-    if attention == "cudnn" and job.device != "cuda":
-        job.record(reason="cuDNN needs a GPU.")
-        return
-    if loss_chunk_rows:
-        from pretrainer.nn.loss import CHUNK_LOGITS
+    """Each of the last four arguments changes something from the defaults.
 
-        for device_kind in CHUNK_LOGITS:  # no config key sets this
-            CHUNK_LOGITS[device_kind] = loss_chunk_rows * work.vocab_size
+    `save_buffers` is "pinned" or "pageable", and times the saves that `keys` ask for. `base_dtype`
+    starts from a model that is stored in that dtype.
+    """
+    work = Workload(**workload)
+    if attention in ("cudnn", "varlen", "flex") and job.device != "cuda":
+        job.record(reason=f"Training with {attention} needs a GPU.")
+        return
+    model_keys = _write_base(job, work, base_dtype) if base_dtype else _model_keys(work)
+    overrides = [*measuring_keys(job), *model_keys, *_training_keys(work), *keys]
 
     def train() -> None:
-        with sdpa_kernel(BACKENDS[attention]) if attention else nullcontext():
-            pretrainer.train(None, *overrides)
+        pretrainer.train(None, *overrides)
 
-    if compile_only:
-        fill_compile_cache(job, train)
-        return
-    job.record(side="pretrainer", workload=workload)
-    record_plan(job, pretrainer.plan(None, *overrides))
-    StepTimer(job, work.tokens_per_step, work.flops_per_token).run(train)
+    with ExitStack() as stack:
+        stack.enter_context(_attention(job, attention))
+        if not base_dtype:
+            stack.enter_context(mock.patch.object(ParallelModel, "fill", fill_on_device))
+        if compile_only:
+            fill_compile_cache(job, train)
+            return
+        if save_buffers:
+            stack.enter_context(_timed_saves(job, pinned=save_buffers == "pinned"))
+        job.record(side="pretrainer", workload=workload)
+        record_plan(job, pretrainer.plan(None, *overrides))
+        StepTimer(job, work.tokens_per_step, work.flops_per_token).run(train)
     record_choices(job)
     lines = map(json.loads, (OUT / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     steps = [line for line in lines if "loss" in line]

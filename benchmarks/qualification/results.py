@@ -19,6 +19,16 @@ def _shortened(output: str) -> str:
     return f"{output[:half]}\n[... {len(output) - 2 * half} characters ...]\n{output[-half:]}"
 
 
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    try:
+        lines = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    except ValueError as error:
+        raise ValueError(f"{path} is not a results.jsonl: {error}") from None
+    if not all(isinstance(line, dict) and {"case", "status"} <= line.keys() for line in lines):
+        raise ValueError(f"{path} is not a results.jsonl: a line has no case or no status.")
+    return lines
+
+
 class Results:
     """Both files are appended to, so several commands can share one folder."""
 

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from qualification.environment import usable_cores
 from qualification.results import Results
 
 POLL_SECONDS = 0.05
+IMPORTED_AHEAD = 2  # cases, since importing takes longer than the shortest of them
 SECONDS_TO_EXIT = 2.0  # a killed process needs a moment to free its GPU memory
 
 
@@ -35,27 +37,31 @@ class Case:
 
 
 class _Process:
-    """A case that has been started."""
+    """The process of a case. It only imports until `begin` is called."""
 
-    def __init__(self, case: Case, job: dict[str, Any], env: Mapping[str, str]) -> None:
+    def __init__(self, case: Case, scratch: Path, env: Mapping[str, str]) -> None:
         self.case = case
-        self.started = time.monotonic()
-        self.limit = job["seconds"]
-        self.folder = Path(tempfile.mkdtemp(dir=job["scratch"]))
+        self.started = self.limit = 0.0
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
         self._record_path = self.folder / "record.json"
         self._output_path = self.folder / "output.txt"
-        job = job | {"record_path": str(self._record_path)}
-        request = {"function": case.function, "arguments": dict(case.arguments), "job": job}
         with self._output_path.open("wb") as output:
             self.popen = subprocess.Popen(
-                [sys.executable, "-m", "qualification.worker", json.dumps(request)],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-m", "qualification.worker", case.function],
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 cwd=self.folder,
-                env={**env, **case.env, "TMPDIR": job["scratch"]},
+                env={**env, **case.env, "TMPDIR": str(scratch)},
                 start_new_session=True,
             )
+
+    def begin(self, job: dict[str, Any]) -> None:
+        self.started, self.limit = time.monotonic(), job["seconds"]
+        job = job | {"record_path": str(self._record_path), "started": self.started}
+        request = {"arguments": dict(self.case.arguments), "job": job}
+        with suppress(BrokenPipeError), self.popen.stdin as pipe:  # it may have crashed already
+            pipe.write(json.dumps(request).encode())
 
     @property
     def seconds(self) -> float:
@@ -96,19 +102,21 @@ class Scheduler:
         self.workers = workers
         self._waiting: deque[Case] = deque()
         self._running: list[_Process] = []
+        self._ahead: dict[str, _Process] = {}  # of waiting cases, by name
 
     def run(self, cases: Sequence[Case]) -> None:
         self._waiting.extend(cases)
         try:
             while self._waiting or self._running:
                 self._start_cases()
+                self._import_ahead()
                 time.sleep(POLL_SECONDS)
                 self._collect_cases()
         except KeyboardInterrupt:
             self._end(list(self._running), interrupted=True)
             self._drop_waiting("The command was interrupted.")
         finally:
-            for process in self._running:
+            for process in (*self._running, *self._ahead.values()):
                 process.kill()
 
     def _start_cases(self) -> None:
@@ -124,18 +132,27 @@ class Scheduler:
             elif case.is_setup:
                 self._drop_waiting("Too little time was left.")
             else:
-                self._waiting.popleft()
-                self.results.add(case.name, "not_run", 0, {"reason": "Too little time was left."})
+                self._drop_next("Too little time was left.")
 
-    def _start(self, case: Case, seconds: float) -> _Process:
-        job = {**self.settings, "seconds": seconds, "scratch": str(self.scratch)}
-        job["facts"] = self.results.facts
+    def _import_ahead(self) -> None:
+        """Start the processes of the next cases, if there are cores to spare."""
+        for case in islice(self._waiting, min(IMPORTED_AHEAD, self.workers - 1)):
+            if case.name not in self._ahead:
+                self._ahead[case.name] = self._spawn(case)
+
+    def _spawn(self, case: Case) -> _Process:
         env = dict(self.env)
         if case.at_once > 1:  # each would otherwise start a thread and a compiler for every core
             cores = str(max(1, usable_cores() // min(case.at_once, self.workers)))
             env.setdefault("OMP_NUM_THREADS", cores)
             env.setdefault("TORCHINDUCTOR_COMPILE_THREADS", cores)
-        return _Process(case, job, env)
+        return _Process(case, self.scratch, env)
+
+    def _start(self, case: Case, seconds: float) -> _Process:
+        process = self._ahead.pop(case.name, None) or self._spawn(case)
+        job = {**self.settings, "seconds": seconds, "scratch": str(self.scratch)}
+        process.begin(job | {"facts": self.results.facts})
+        return process
 
     def _collect_cases(self) -> None:
         over = [x for x in self._running if x.popen.poll() is not None or x.seconds >= x.limit]
@@ -175,4 +192,11 @@ class Scheduler:
 
     def _drop_waiting(self, reason: str) -> None:
         while self._waiting:
-            self.results.add(self._waiting.popleft().name, "not_run", 0, {"reason": reason})
+            self._drop_next(reason)
+
+    def _drop_next(self, reason: str) -> None:
+        name = self._waiting.popleft().name
+        if process := self._ahead.pop(name, None):
+            process.kill()
+            process.popen.communicate()
+        self.results.add(name, "not_run", 0, {"reason": reason})

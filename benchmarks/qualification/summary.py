@@ -1,33 +1,12 @@
 """Format the table that ends the command's output."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from qualification.results import FAILED, UNFINISHED, Results
+from qualification import verdicts
+from qualification.results import FAILED, UNFINISHED, Results, read_lines
 
 MAX_NOTE_CHARACTERS = 130
-Line = Mapping[str, Any]
 
 
-def _speed_ratios(line: Line, lines: Sequence[Line]) -> list[str]:
-    """Compare Pretrainer with each baseline at its fastest, and a change with the unchanged run."""
-    if line.get("side") != "pretrainer":
-        return []
-    model = line["case"].partition("/")[0]
-    timed = [x for x in lines if x["case"].startswith(f"{model}/") and "tokens_per_second" in x]
-    timed = [x for x in timed if x["status"] == "passed"]
-    if line["case"] == f"{model}/pretrainer":
-        rivals = {side: [x for x in timed if x["side"] == side] for side in ("plain", "trainer")}
-    else:
-        rivals = {"unchanged": [x for x in timed if x["case"] == f"{model}/pretrainer"]}
-    return [
-        f"{line['tokens_per_second'] / max(x['tokens_per_second'] for x in runs):.2f}x {name}"
-        for name, runs in rivals.items()
-        if runs
-    ]
-
-
-def _note(line: Line, lines: Sequence[Line]) -> str:
+def _note(line: verdicts.Line) -> str:
     notes = []
     if "tests" in line:
         notes += [f"{count} {outcome}" for outcome, count in line["tests"].items() if count]
@@ -35,13 +14,16 @@ def _note(line: Line, lines: Sequence[Line]) -> str:
         notes.append(f"{line['tokens_per_second']:,.0f} tokens/s")
     if "mfu" in line:
         notes.append(f"MFU {line['mfu']:.1%}")
-    if "peak_memory_bytes" in line:
+    if line.get("peak_memory_bytes"):
         memory = f"{line['peak_memory_bytes'] / 1e9:.1f} GB"
         if "planned_memory_bytes" in line:
             memory += f" (plan {line['planned_memory_bytes'] / 1e9:.1f})"
         notes.append(memory)
-    if "tokens_per_second" in line:
-        notes += _speed_ratios(line, lines)
+    if "loss_seconds" in line:
+        notes.append(f"{line['loss_seconds'] * 1e3:.1f} ms")
+        notes.append(f"gradient error {verdicts.gradient_error(line):.1e}")
+    if "save_stall_seconds" in line:
+        notes.append(f"a save stalls {line['save_stall_seconds']:.2f} s")
     if "resumed_from" in line:
         notes.append(f"resumed from step {line['resumed_from']} of {line['steps']}")
     notes += [" ".join(line[key].split()) for key in ("error", "reason") if key in line]
@@ -57,7 +39,7 @@ def report(results: Results) -> str:
     width = max((len(line["case"]) for line in started), default=0)
     for line in started:
         columns = f"{line['case']:<{width}}  {line['status']:<9} {line['seconds']:4.0f} s"
-        text.append(f"{columns}  {_note(line, lines)}".rstrip())
+        text.append(f"{columns}  {_note(line)}".rstrip())
     if not started:
         text.append("No case could start in the time. Raise --seconds.")
     if failed := results.names(FAILED):
@@ -67,5 +49,8 @@ def report(results: Results) -> str:
         text.append(
             f"{len(unfinished)} did not finish. To run them: --cases {' '.join(unfinished)}"
         )
+    # The file also has the lines of earlier commands, which a rerun of a few cases compares with.
+    if settled := verdicts.of(read_lines(results.path)):
+        text += ["", *settled, ""]
     text.append(f"Every figure is in {results.path}.")
     return "\n".join(text)

@@ -1,4 +1,8 @@
-"""Run one case. The scheduler starts `python -m qualification.worker REQUEST` for each."""
+"""Run one case. The scheduler starts `python -m qualification.worker FUNCTION` for each.
+
+The process imports the function, and then waits for its request on the standard input. So a case
+can spend its seconds of importing while the one before it has the GPU.
+"""
 
 import faulthandler
 import importlib
@@ -7,6 +11,7 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,8 +28,8 @@ class Job:
     scratch: str  # the folder that the cases of one command share
     record_path: str
     facts: dict[str, Any]  # about the machine, as the setup case recorded them
+    started: float  # by `time.monotonic`, which is the same in every process
     teraflops: float | None = None
-    started: float = field(default_factory=time.monotonic)
     fields: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -42,14 +47,27 @@ class Job:
         temporary.replace(self.record_path)
 
 
-def main(request: dict[str, Any]) -> int:
-    job = Job(**request["job"])
-    faulthandler.enable()
-    # A case that hangs leaves its threads' stacks in the log, just before it is killed.
-    faulthandler.dump_traceback_later(max(job.seconds - 2, job.seconds / 2))
+def _load(function: str) -> Callable[..., None] | Exception:
+    """Import "module:function". An error is returned, since only a job can record it."""
+    module, _, name = function.partition(":")
     try:
-        module, _, function = request["function"].partition(":")
-        getattr(importlib.import_module(module), function)(job, **request["arguments"])
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:
+        return error
+
+
+def main(function_name: str) -> int:
+    faulthandler.enable()
+    function = _load(function_name)
+    request = json.load(sys.stdin)
+    job = Job(**request["job"])
+    # A case that hangs leaves its threads' stacks in the log, just before it is killed.
+    seconds = job.seconds - job.elapsed
+    faulthandler.dump_traceback_later(max(seconds - 2, seconds / 2, 0.1))
+    try:
+        if isinstance(function, Exception):
+            raise function
+        function(job, **request["arguments"])
     except Exception as error:
         traceback.print_exc()
         job.record(error=f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS])
@@ -58,7 +76,7 @@ def main(request: dict[str, Any]) -> int:
 
 
 if __name__ == "__main__":
-    status = main(json.loads(sys.argv[1]))
+    status = main(sys.argv[1])
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # without waiting for threads and workers, which the scheduler kills

@@ -7,6 +7,7 @@ BETAS = (0.9, 0.95)
 ADAM_EPS = 1e-8
 WEIGHT_DECAY = 0.1
 MAX_GRAD_NORM = 1.0
+INIT_STD = 0.02
 TINY_VOCAB_SIZE = 512
 
 
@@ -101,3 +102,6 @@ WORKLOADS = {
         micro_batch_size=32,
     ),
 }
+# One rank's share of the recipe `llama-7b`, for a peer. A larger micro-batch would not fit.
+LLAMA_7B_RANK = replace(WORKLOADS["7b-8-layers"], layers=32, micro_batch_size=2)
+LLAMA_7B_RANKS = 8

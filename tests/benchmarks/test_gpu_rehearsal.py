@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import loss
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,11 +19,16 @@ from qualification.plain_side import LanguageModel
 from qualification.trainer_side import model_config
 from qualification.workloads import WORKLOADS
 
+HAS_TORCHTITAN = find_spec("torchtitan") is not None
+needs_torchtitan = pytest.mark.skipif(not HAS_TORCHTITAN, reason="needs torchtitan")
+
 
 def rehearse(part, *names, compiled=False):
     """Run the command, and return the lines of its results by name."""
     command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--part", str(part), "--out", "out"]
     command += ["--device", "cpu", "--seconds", "7200", "--wheels", "none"]
+    if not names and not HAS_TORCHTITAN:
+        names = [case.name for case in cases.of_part(part, "cpu") if "torchtitan" not in case.name]
     if names:
         command += ["--cases", *names]
     env = dict(os.environ) if compiled else os.environ | {"TORCHDYNAMO_DISABLE": "1"}
@@ -54,6 +61,17 @@ def test_part_1_runs_gpu_tests():
 @pytest.mark.thorough
 def test_part_2_measures_pretrainer_and_a_baseline():
     assert_sides_do_the_same_work(rehearse(2, "1b/pretrainer", "1b/plain"), "1b", "plain")
+
+
+@pytest.mark.thorough
+@needs_torchtitan
+def test_torchtitan_does_the_same_work():
+    lines = rehearse(2, "1b/pretrainer", "1b/torchtitan", "1b/torchtitan/fp8")
+    assert_sides_do_the_same_work(lines, "1b", "torchtitan", "torchtitan/fp8")
+
+
+def test_every_contender_of_the_loss_is_a_case():
+    assert sorted(cases.LOSS_CONTENDERS) == sorted(loss.CONTENDERS)
 
 
 @pytest.mark.thorough
@@ -119,7 +137,7 @@ def test_all_of_part_2():
     assert list(lines)[-1] == cases.of_part(2, "cpu")[-1].name
     for model in WORKLOADS:
         assert_sides_do_the_same_work(lines, model, "plain", "trainer", "trainer/whole-graph")
-        for side in cases.SIDES:
+        for side in ("pretrainer", "plain", "trainer"):
             line = lines[f"{model}/{side}"]
             assert line["compiled_graphs"] > 0 and line["compile_cache_misses"] == 0
 
@@ -127,5 +145,18 @@ def test_all_of_part_2():
 @pytest.mark.thorough
 def test_all_of_part_3():
     lines = rehearse(3, compiled=True)
-    assert [lines[recipe]["ranks"] for recipe in ("llama-7b", "llama-70b")] == [8, 64]
+    assert [lines[recipe]["ranks"] for recipe in ("llama-7b/pretrainer", "llama-70b")] == [8, 64]
     assert 0 < lines["kill-and-resume"]["resumed_from"] < lines["kill-and-resume"]["steps"]
+    assert lines["llama-7b/context"]["layout"]["context"] == 8
+    assert lines["llama-7b/tensor"]["layout"]["tensor"] == 2
+    assert [lines[f"fsdp/{x}"]["resolved"]["defer_reduce"] for x in ("neither", "both")] == [0, 1]
+
+
+@pytest.mark.thorough
+def test_all_of_part_4():
+    lines = rehearse(4)
+    assert lines["window/dense"]["attention_backends"] == ["sdpa"]
+    assert lines["checkpointing/selective"]["resolved"]["activation_checkpointing"] == "selective"
+    assert lines["save/pinned"]["save_stall_seconds"] > 0
+    assert lines["loss-chunk/8"]["loss_seconds"] > 0
+    assert lines["lora/bf16-base"]["losses"]

@@ -8,7 +8,15 @@ import torch
 from pretrainer.training.trainer import Trainer
 
 from every_run import run_args
-from gpu_support import DEVICE, ON_DEVICE, SMALL_RUN, each_objective, needs_cuda, needs_gpu
+from gpu_support import (
+    DEVICE,
+    ON_DEVICE,
+    SMALL_RUN,
+    ddp_on_one_rank,
+    each_objective,
+    needs_cuda,
+    needs_gpu,
+)
 from support import succeed, train
 
 pytestmark = [*needs_gpu, needs_cuda]
@@ -53,6 +61,7 @@ def checked_steps(monkeypatch):
         "optim.name=adafactor",
         "train.precision=fp16",
         "model.dropout=0.1 train.activation_checkpointing=true",
+        "train.activation_checkpointing=selective",
         "train.compile=true",
         "train.compile=true data.isolate_documents=true",
     ],
@@ -60,6 +69,12 @@ def checked_steps(monkeypatch):
 def test_a_step_does_not_wait_with_any_option(options, corpus, checked_steps):
     train(corpus, "run", *RUN, *options.split())
     assert checked_steps == CHECKED_STEPS
+
+
+def test_a_step_does_not_wait_with_ddp(corpus, checked_steps):
+    with ddp_on_one_rank() as all_reduce:
+        train(corpus, "run", *RUN)
+    assert checked_steps == CHECKED_STEPS and all_reduce.called
 
 
 @each_objective

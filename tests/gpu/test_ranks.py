@@ -15,12 +15,36 @@ from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
 import gpu_support
-from gpu_support import BF16_TOLERANCE, DEVICE, ON_DEVICE, SMALL_RUN, needs_cuda, needs_gpu
+from gpu_support import (
+    BF16_TOLERANCE,
+    DEVICE,
+    LOOPBACK,
+    ON_DEVICE,
+    SMALL_RUN,
+    ddp_on_one_rank,
+    needs_cuda,
+    needs_gpu,
+)
 from support import assert_same_run, losses, train, train_args
 
 pytestmark = [*needs_gpu, needs_cuda]
-RUN = [*SMALL_RUN, ON_DEVICE, "train.batch_size=8", "train.deterministic=true"]
-each_precision = pytest.mark.parametrize("precision", ["fp32", "bf16"])
+RUN = [*SMALL_RUN, ON_DEVICE, "train.batch_size=8", "train.micro_batch_size=2"]
+RUN += ["train.deterministic=true"]
+SPLITTABLE = ["model.heads=4", "model.layers=4"]  # in any two ways
+LAYOUTS = {
+    "shard=false": 2,
+    "shard=true": 2,
+    "tensor=2": 2,
+    "context=2": 2,
+    "pipeline=2 pipeline_chunks=2": 2,
+    "tensor=2 shard=true": 4,
+    "shard=true keep_gathered=false defer_reduce=false": 2,
+    "pipeline=2 pipeline_chunks=1": 2,
+    "tensor=2 context=2 shard=true": 4,
+    "replicas=2": 4,
+    "pipeline=2 pipeline_chunks=2 shard=true": 4,
+}  # and the ranks that each needs
+each_precision = pytest.mark.parametrize("precision", ["bf16", "fp32"])
 
 
 def assert_follows_one_gpu(run, precision, fp32_tolerance=1e-3):
@@ -47,6 +71,17 @@ def test_one_rank_with_fsdp_and_nccl(precision, compiled, corpus):
     assert_follows_and_resumes(corpus, precision, args, ["parallel.offload=true"])
 
 
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_one_rank_with_ddp_and_nccl(compiled, corpus):
+    """A sum over one rank changes nothing, unless a bucket is read before it is complete."""
+    args = [*RUN, "train.precision=bf16", f"train.compile={compiled}"]
+    train(corpus, "alone", *args)
+    with ddp_on_one_rank() as all_reduce:
+        train(corpus, "ddp", *args)
+    assert all_reduce.call_count >= len(losses(Path("ddp")))
+    assert_same_run(Path("ddp"), Path("alone"))
+
+
 @each_precision
 @pytest.mark.parametrize("encoder", ["lstm", "gru"])
 def test_one_rank_with_fsdp_trains_a_recurrent_encoder(encoder, precision, corpus):
@@ -65,54 +100,46 @@ def test_a_rank_from_the_fork_server_can_use_the_gpu(corpus):
     assert_follows_one_gpu("forked", "fp32")
 
 
-def run_two_ranks_on_one_gpu(args):
-    """Start them as a launcher would on two machines, so that each takes its first GPU."""
+def layout_keys(layout):
+    return [f"parallel.{key}" for key in layout.split()]
+
+
+def run_ranks_on_one_gpu(count, args):
+    """Start each rank as a launcher would on a machine of its own, so that it takes GPU 0."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     path = [str(Path(gpu_support.__file__).parent), *sys.path]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "GLOO_SOCKET_IFNAME": loopback()}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "GLOO_SOCKET_IFNAME": LOOPBACK}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
     env |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     command = [sys.executable, "-c", "import gpu_support; gpu_support.command_over_gloo()", *args]
     with ExitStack() as cleanup:
         log = cleanup.enter_context(open("ranks.log", "w"))
         ranks = []
-        for rank in "01":
-            ranks.append(subprocess.Popen(command, env=env | {"RANK": rank}, stderr=log))
+        for rank in range(count):
+            ranks.append(subprocess.Popen(command, env=env | {"RANK": str(rank)}, stderr=log))
             cleanup.callback(ranks[-1].kill)
-        statuses = [process.wait(timeout=120) for process in ranks]
-    assert statuses == [0, 0], Path("ranks.log").read_text()
+        statuses = [process.wait(timeout=180) for process in ranks]
+    assert statuses == [0] * count, Path("ranks.log").read_text()
 
 
-def loopback():
-    return "lo0" if sys.platform == "darwin" else "lo"
-
-
-@pytest.mark.parametrize("layout", ["shard=false", "shard=true", "tensor=2"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @each_precision
-def test_two_ranks_share_a_gpu_over_gloo(layout, precision, corpus):
-    """Pipelines are left out, since gloo cannot send or receive a CUDA tensor."""
-    args = [*RUN, f"train.precision={precision}"]
+def test_ranks_share_a_gpu_over_gloo(layout, precision, corpus):
+    args = [*RUN, *SPLITTABLE, f"train.precision={precision}"]
     train(corpus, "alone", *args)
-    run_two_ranks_on_one_gpu(train_args(corpus, "shared", *args, f"parallel.{layout}"))
+    run_ranks_on_one_gpu(LAYOUTS[layout], train_args(corpus, "shared", *args, *layout_keys(layout)))
     assert_follows_one_gpu("shared", precision)
 
 
-def on_gpus(count, layout):
-    too_few = DEVICE == "cuda" and torch.cuda.device_count() < count
-    return pytest.param(
-        count, layout, marks=pytest.mark.skipif(too_few, reason=f"needs {count} GPUs")
-    )
+def on_its_gpus(layout):
+    too_few = DEVICE == "cuda" and torch.cuda.device_count() < LAYOUTS[layout]
+    reason = f"needs {LAYOUTS[layout]} GPUs"
+    return pytest.param(layout, marks=pytest.mark.skipif(too_few, reason=reason))
 
 
-@pytest.mark.parametrize(
-    ("count", "layout"),
-    [
-        *(on_gpus(2, x) for x in ("shard=false", "shard=true", "tensor=2", "pipeline=2")),
-        *(on_gpus(4, x) for x in ("replicas=2", "tensor=2 shard=true", "pipeline=2 shard=true")),
-    ],
-)
+@pytest.mark.parametrize("layout", [on_its_gpus(layout) for layout in LAYOUTS])
 @each_precision
-def test_a_layout_follows_one_gpu_and_resumes_exactly(count, layout, precision, corpus):
-    keys = [f"parallel.{key}" for key in (f"processes={count}", *layout.split())]
-    assert_follows_and_resumes(corpus, precision, [], keys)
+def test_a_layout_follows_one_gpu_and_resumes_exactly(layout, precision, corpus):
+    keys = [f"parallel.processes={LAYOUTS[layout]}", *layout_keys(layout)]
+    assert_follows_and_resumes(corpus, precision, SPLITTABLE, keys)

@@ -16,7 +16,16 @@ from gpu_support import (
     needs_cuda,
     needs_gpu,
 )
-from support import FAMILIES, continued, corpus_for, losses, random_hf_model, succeed, train
+from support import (
+    FAMILIES,
+    continued,
+    corpus_for,
+    losses,
+    random_hf_model,
+    step_lines,
+    succeed,
+    train,
+)
 
 pytestmark = needs_gpu
 
@@ -42,11 +51,16 @@ def test_each_family_follows_the_cpu(family, precision, corpus):
 @eager_and_compiled
 def test_every_objective_follows_the_cpu(name, precision, compiled):
     args = [*SMALL_RUN, "model.dropout=0"]
+    if name == "clip":
+        # With the default zeros in each branch, a new dual encoder sees only the length of a text.
+        # A few texts of one length then have no true gradient, and Muon amplifies the rounding.
+        args += ["model.init=normal", "train.batch_size=16"]
     on_gpu = [ON_DEVICE, f"train.precision={precision}", f"train.compile={compiled}"]
     # The GPU goes first, so that it trains the image tokenizer that both then find in the cache.
     gpu_args, cpu_args = run_args(name, "gpu", *args, *on_gpu), run_args(name, "cpu", *args)
     succeed(*gpu_args)
     succeed(*cpu_args)
+    assert step_lines(Path("cpu"))[0]["grad_norm"] > 1e-4, "rounding would decide the first step"
     assert_follows_the_cpu(1e-2 if precision == "fp32" else BF16_TOLERANCE, compiled)
 
 
