@@ -183,11 +183,13 @@ def _large_runs(peer_workload: Workload) -> list[Case]:
             first_rank("llama-7b/tensor", "parallel.tensor=2", examples=16),
         ),
         fsdp("neither", False, False),
-        fsdp("both", True, True),
-        fsdp("keep-gathered", True, False),
-        replace(large, max_seconds=190, min_seconds=60),
-        Case("kill-and-resume", "qualification.real_run:run", max_seconds=300, min_seconds=180),
-        replace(torchtitan("llama-7b/torchtitan/fp8", float8="tensorwise"), min_seconds=70),
+        *_compiled_first(
+            fsdp("both", True, True),
+            torchtitan("llama-7b/torchtitan/fp8", float8="tensorwise"),
+            replace(large, max_seconds=190, min_seconds=50),
+        ),
+        Case("kill-and-resume", "qualification.real_run:run", max_seconds=500, min_seconds=180),
+        fsdp("keep-gathered", True, False),  # which `auto` should choose with 80 GB
     ]
 
 

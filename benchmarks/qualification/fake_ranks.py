@@ -22,6 +22,7 @@ from qualification.pretrainer_side import (
     measuring_keys,
     record_choices,
     record_plan,
+    without_export_rehearsal,
 )
 from qualification.step_timer import StepTimer, fill_compile_cache
 from qualification.worker import Job
@@ -87,13 +88,14 @@ def measure(
     """
     shipped = load_config(recipe, [], data=False)
     ranks = shipped.parallel.processes
+    changes_layout = any(key.startswith("parallel.") for key in keys)
     vocab_size = f"model.vocab_size={shipped.tokenizer.vocab_size}"
     keys = [*measuring_keys(job), "train.compile=true", vocab_size, *keys]
     if job.device == "cpu":
         keys += TINY
     # The micro-batch is the one that suits the recipe's whole batch. It stays `auto` in the run.
     plan = pretrainer.plan(recipe, *keys)
-    if not plan["fits"] and any("parallel." in key for key in keys):
+    if changes_layout and not plan["fits"]:  # that is an answer, whereas the recipe itself must fit
         job.record(reason=f"By the plan, it needs {plan['memory_per_device'] / 1e9:.0f} GB.")
         return
     micro_batch_size = plan["micro_batch_size"]
@@ -117,6 +119,7 @@ def measure(
     # No checkpoint is written, so the run must not be refused for lack of space.
     large_disk = shutil.disk_usage(".")._replace(free=10**15)
     with (
+        without_export_rehearsal(),
         mock.patch.object(ParallelModel, "fill", _fill),
         mock.patch.object(shutil, "disk_usage", return_value=large_disk),
     ):

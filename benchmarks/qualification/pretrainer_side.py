@@ -4,7 +4,7 @@ import importlib
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,6 +21,7 @@ from pretrainer.models.parallelize import ParallelModel
 from pretrainer.nn import transformer
 from pretrainer.nn.attention_backends import choice
 from pretrainer.parallel.shard_spec import ShardSpec
+from pretrainer.training import build
 from pretrainer.training.checkpointer import Checkpointer
 from pretrainer.training.launch import PRELOAD
 from pretrainer.training.planning import kernel_choice
@@ -119,6 +120,11 @@ def fill_on_device(model: ParallelModel, values: Callable[[str, ShardSpec], Tens
             weight.copy_(values(name, model.shard_specs[name]))
 
 
+def without_export_rehearsal() -> AbstractContextManager[Any]:
+    """Skip the check before step 1 that the export will work, which takes seconds."""
+    return mock.patch.object(build, "rehearse_export")
+
+
 @contextmanager
 def _attention(job: Job, wanted: str | None) -> Iterator[None]:
     """Record the backends that the layers use, and force `wanted`, for which there is no key.
@@ -128,8 +134,10 @@ def _attention(job: Job, wanted: str | None) -> Iterator[None]:
     expected = "sdpa" if wanted in (*SDPA_KERNELS, "dense") else wanted
     used: set[str] = set()
 
-    def choose_backend(*args: Any) -> str:
-        backend = choice.choose_backend(*args)
+    def choose_backend(call: choice.AttentionCall, *args: Any) -> str:
+        backend = choice.choose_backend(call, *args)
+        if not call.training:  # a pretrained model's logits are being checked
+            return backend
         if backend not in used:
             used.add(backend)
             job.record(attention_backends=sorted(used))
@@ -206,6 +214,7 @@ def measure(
         pretrainer.train(None, *overrides)
 
     with ExitStack() as stack:
+        stack.enter_context(without_export_rehearsal())
         stack.enter_context(_attention(job, attention))
         if not base_dtype:
             stack.enter_context(mock.patch.object(ParallelModel, "fill", fill_on_device))

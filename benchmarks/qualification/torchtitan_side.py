@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,7 +31,7 @@ from qualification.workloads import Workload
 # torchtitan imports these for its own text loader and for TensorBoard, neither of which runs here.
 UNUSED_MODULES = ("datasets", "datasets.distributed", "torch.utils.tensorboard")
 # Only a mixture of experts uses Triton directly, and a CPU build of PyTorch comes without it.
-GPU_MODULES = ("torchtitan.models.moe.kernels",)
+TRITON_MODULE = "torchtitan.models.moe.kernels"
 
 
 def _cpu_as_device_module() -> mock.Mock:
@@ -54,9 +55,8 @@ def _importing_torchtitan() -> Iterator[None]:
             f"This needs torchtitan {TORCHTITAN}, and found {installed}. Run `gpu.py pack`."
         )
     with ExitStack() as stack:
-        names = list(UNUSED_MODULES)
+        names = UNUSED_MODULES if find_spec("triton") else (*UNUSED_MODULES, TRITON_MODULE)
         if not torch.cuda.is_available():
-            names += GPU_MODULES
             stand_ins = {
                 "_get_available_device_type": lambda: "cpu",
                 "_get_device_module": lambda _: _cpu_as_device_module(),

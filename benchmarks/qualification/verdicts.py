@@ -87,7 +87,8 @@ def _goals(cases: Cases, model: str) -> Iterator[str]:
     bf16 = f"{model}/pretrainer"
     if mfu := _value(cases, bf16, "mfu"):
         outcome = "meets" if mfu >= MFU_GOAL else "MISSES"
-        yield f"{model}: MFU {mfu:.1%} in bf16, which {outcome} the goal of {MFU_GOAL:.0%}."
+        how = " without transfers" if cases[bf16].get("ranks", 1) > 1 else ""
+        yield f"{model}: MFU {mfu:.1%} in bf16{how}, which {outcome} the goal of {MFU_GOAL:.0%}."
     elif bf16 in cases:
         yield f"{model}: MFU is {_unsettled(cases, bf16)}."
     for recipe in FLOAT8_RECIPES:

@@ -184,14 +184,14 @@ def test_the_verdicts_state_the_goals_and_the_ratios_to_the_peers():
         line("1b/torchtitan/fp8", 200, "failed"),
         line("1b/trainer", 60),
         line("1b/trainer/whole-graph", 80),
-        line("llama-7b/pretrainer", 10, mfu=0.519),
+        line("llama-7b/pretrainer", 10, mfu=0.519, ranks=8),
         line("llama-7b/pretrainer/fp8", 13),
     ) == [
         "1b: MFU 53.0% in bf16, which meets the goal of 52%.",
         "1b: fp8 is 1.200x bf16, which MISSES the goal of 1.25.",
         "1b: in bf16, Pretrainer is 1.20x torchtitan, 1.50x trainer.",
         "1b: in fp8, Pretrainer is unsettled against torchtitan (1b/torchtitan/fp8: failed).",
-        "llama-7b: MFU 51.9% in bf16, which MISSES the goal of 52%.",
+        "llama-7b: MFU 51.9% in bf16 without transfers, which MISSES the goal of 52%.",
         "llama-7b: fp8 is 1.300x bf16, which meets the goal of 1.25.",
     ]
 
