@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from pretrainer.models.architecture import Architecture
-from pretrainer.models.base import Batch, ModelBase, Returns, WeightReader
+from pretrainer.models.base import Batch, ModelBase, Returns, SliceReader
 from pretrainer.models.head_weights import HeadWeight
 from pretrainer.models.init import initial_weight, lr_scale
-from pretrainer.nn.attention import AttentionArgs
 from pretrainer.nn.block import Block
 from pretrainer.nn.config import POOLING_HEADS, PREDICTIONS, TASK_HEADS, Head, Kernels
 from pretrainer.nn.embedding import Embedding
@@ -19,14 +18,15 @@ from pretrainer.nn.gated_cnn import GatedCnn
 from pretrainer.nn.heads import ContrastiveHead, TokenHead, VocabularyHead, build_head, pool
 from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.kv_cache import LayerCache
+from pretrainer.nn.linear import Linear
 from pretrainer.nn.loss import Score, cross_entropy_score
-from pretrainer.nn.masks import padding_mask
 from pretrainer.nn.param_spec import ParamSpec, find_param_spec
 from pretrainer.nn.patches import PatchEmbedding, WordPatchEmbedding
 from pretrainer.nn.recurrent import Recurrent
-from pretrainer.nn.sequence_batch import SequenceBatch, pad
+from pretrainer.nn.sequence_batch import DocumentLimits, SequenceBatch, pad
 from pretrainer.nn.speech import SpeechEmbedding
 from pretrainer.nn.transformer import Transformer
+from pretrainer.parallel.shard_spec import Slices
 
 if TYPE_CHECKING:  # it imports DTensor, which takes a second
     from pretrainer.nn.sequence_parallel import SequenceSplit
@@ -50,9 +50,11 @@ def _media(batch: Batch) -> Tensor | None:
 
 def sequence_batch(batch: Batch, name: str = "inputs") -> SequenceBatch:
     """Collect the tokens `batch[name]` and the arrays that describe them."""
-    fields = {key: batch.get(f"{name}.{key}") for key in ("lengths", "indices")}
+    fields: dict[str, Any] = {key: batch.get(f"{name}.{key}") for key in ("lengths", "indices")}
     if name == "inputs":
         fields |= {key: batch.get(key) for key in ("segments", "positions", "documents")}
+        if "documents.limits" in batch:
+            fields["document_limits"] = DocumentLimits(*batch["documents.limits"].shape[:2])
     if name == ("pair_inputs" if "pair_inputs" in batch else "inputs"):
         fields |= {"media": _media(batch), "frame_lengths": batch.get("frames.lengths")}
     return SequenceBatch(batch[name], **fields)
@@ -139,13 +141,7 @@ class NativeModel(ModelBase):
         self, sequences: SequenceBatch, source: SequenceBatch, memory: Tensor, cache: Cache = None
     ) -> Tensor:
         """Return the decoder's last hidden states. `memory` is the encoded `source`."""
-        cross_args = AttentionArgs(
-            causal=False,
-            mask=padding_mask(source),
-            unpadded_queries=sequences.unpadded,
-            unpadded_keys=source.unpadded,
-            memory=memory,
-        )
+        cross_args = self.decoder.cross_attention_args(sequences, source, memory, bool(cache))
         return self.decoder(self.target_embedding(sequences), sequences, cache, cross_args)
 
     def masked_logits(self, sequences: SequenceBatch, masked: Tensor) -> Tensor:
@@ -269,18 +265,23 @@ class NativeModel(ModelBase):
         prefixes = ("embedding.", "target_embedding.", "second.embedding.")
         return [name for name, _ in self.named_parameters() if name.startswith(prefixes)]
 
+    def matrix_parameters(self) -> list[Any]:
+        layers = [x for x in self.modules() if isinstance(x, Linear | VocabularyHead)]
+        tokens = [x.tokens for x in self.modules() if isinstance(x, Embedding)]
+        return [module.weight for module in (*layers, *tokens)]
+
     def in_task_head(self, name: str) -> bool:
         return HeadWeight.from_name(name).head in ("sp", *TASK_HEADS)
 
     def _lr_scale(self, name: str, spec: ParamSpec, weight: Tensor) -> float:
         return lr_scale(self.arch, name, spec, weight)
 
-    def init_weights(self, seed: int) -> WeightReader:
+    def init_weights(self, seed: int) -> SliceReader:
         weights = self.weights()
 
-        def read(name: str) -> Tensor:
+        def read(name: str, box: Slices | None = None) -> Tensor:
             spec = find_param_spec(self, name, weights[name])
-            return initial_weight(self.arch, name, spec, weights[name], seed)
+            return initial_weight(self.arch, name, spec, weights[name], seed, box)
 
         return read
 
