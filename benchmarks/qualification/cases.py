@@ -68,7 +68,6 @@ def _correctness() -> list[Case]:
     ]
     last = [
         *_tests("objectives/eager", "test_training.py", "every_objective and eager", shards=2),
-        *_tests("gloo", "test_ranks.py", "gloo", shards=3),
         *_tests("kernels/compiled", "test_kernels.py", "compiled", shards=3),
         *_tests("several-gpus", "test_ranks.py", "not (one_rank or fork_server or gloo)", shards=2),
         *_tests(
@@ -89,7 +88,9 @@ def _correctness() -> list[Case]:
     for file in sorted(files - {case.arguments.get("file") for case in (*first, *last)}):
         name = file.removeprefix("test_").removesuffix(".py").replace("_", "-")
         others += _tests(name, file, shards=2)
-    return [*first, *others, *last]
+    gloo = _tests("gloo", "test_ranks.py", "gloo", shards=3)
+    # Every file has begun before any gets its second case.
+    return [*first, *others[::2], *gloo, *others[1::2], *last]
 
 
 def _timed(name: str, side: str, workload: Workload, **options: Any) -> Case:
