@@ -265,6 +265,7 @@ def _choices(workloads: dict[str, Workload]) -> list[Case]:
             attention("causal", "cudnn"),
             changed("micro-batch/1", replace(llama, micro_batch_size=1)),
         ),
+        changed(f"micro-batch/{llama.micro_batch_size}", llama),
         changed("micro-batch/auto", llama, "train.micro_batch_size=auto"),
     ]
 

@@ -160,6 +160,8 @@ def _settle(cases: Cases, choice: Choice) -> Iterator[str]:
         outcome = f"unsettled, with only the default, {label}"
     elif gains[best] >= MIN_GAIN:
         outcome = f"{best} BEATS the default, {label}"
+    elif any(cases[name]["status"] not in ("passed", "skipped") for name in options.values()):
+        outcome = f"the default leads so far, {label}"
     else:
         outcome = f"keep the default, {label}"
     yield f"{choice.question}: {outcome}, at {metric.format(default)}; {', '.join(notes)}."

@@ -197,12 +197,14 @@ def test_the_verdicts_state_the_goals_and_the_ratios_to_the_peers():
 
 
 def test_an_option_must_be_clearly_better_and_as_exact_to_beat_the_default():
-    documents, checkpointing, graphs, loss, chunk = settled(
+    documents, causal, checkpointing, graphs, loss, chunk = settled(
         line("documents/auto", 100, attention_backends=["varlen"]),
         line("documents/flex", 110),
         line("documents/flex/compile"),
         line("documents/dense", status="not_run"),
-        line("1b/default", 100),
+        line("1b/default", 100, attention_backends=["sdpa"]),
+        line("causal/flash", 90),
+        line("causal/cudnn", status="failed"),
         line("checkpointing/selective", 101),
         line("cuda-graphs/true", 100),
         line("loss/pretrainer", loss_seconds=0.04, weight_grad_error=0.003),
@@ -213,6 +215,7 @@ def test_an_option_must_be_clearly_better_and_as_exact_to_beat_the_default():
     assert documents.endswith(
         "flex BEATS the default, auto (varlen), at 100 tokens/s; flex 1.10x, dense not_run."
     )
+    assert "the default leads so far, auto (sdpa)" in causal
     assert "keep the default, false" in checkpointing
     assert graphs.endswith("unsettled (124m/default: not_run).")
     assert "keep the default" in loss and "cut-cross-entropy 0.50x but inexact" in loss
