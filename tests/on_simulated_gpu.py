@@ -86,7 +86,7 @@ def needs_checkpointing(op, args, kwargs):
 
 def require_fp32_gates(op, args, kwargs):
     """A hook that fails if a recurrent layer's sigmoids run in less than fp32."""
-    if op.overloadpacket in (torch.ops.aten.sigmoid, torch.ops.aten.tanh):
+    if getattr(op, "overloadpacket", op) in (torch.ops.aten.sigmoid, torch.ops.aten.tanh):
         assert args[0].dtype == torch.float32, f"{op} in {args[0].dtype}"
 
 

@@ -11,8 +11,6 @@ from pretrainer.parallel.config import ParallelDims as Dims
 from pretrainer.parallel.spawn import run_ranks
 from pretrainer.training.launch import PRELOAD
 
-from support import thorough
-
 pytestmark = pytest.mark.integration
 
 TIED = {"tie_embeddings": True}
@@ -79,14 +77,17 @@ def pipelines():
     }
 
 
-def compiled():
-    kernels = Kernels(loss="chunked", compile=True)
-    return {"tensor and context": Case(BOTH, fields=("documents",), kernels=kernels, **ONCE)}
-
-
-@pytest.mark.parametrize(
-    "group", [data_parallel, tensor_parallel, context_parallel, pipelines, *thorough(compiled)]
-)
-def test_gradients_and_losses_match_one_process(group):
-    cases = group()
+def assert_all_match(cases):
     assert run_ranks(partial(check_cases, cases), 4, PRELOAD, needs_main=False) == list(cases)
+
+
+def test_gradients_and_losses_match_one_process():
+    """One set of ranks checks all cases, since DTensor's first use takes each rank seconds."""
+    groups = data_parallel, tensor_parallel, context_parallel, pipelines
+    assert_all_match({f"{x.__name__}: {name}": case for x in groups for name, case in x().items()})
+
+
+@pytest.mark.thorough
+def test_compiled_blocks_share_one_graph_under_tensor_and_context_parallelism():
+    kernels = Kernels(loss="chunked", compile=True)
+    assert_all_match({"compiled": Case(BOTH, fields=("documents",), kernels=kernels, **ONCE)})

@@ -138,8 +138,8 @@ def test_the_bounds_on_documents_are_rounded_up():
         batch = {"documents": np.zeros((2, 64)), "documents.limits": np.empty((count, length, 0))}
         return with_few_shapes(batch)["documents.limits"].shape
 
-    assert rounded(5, 30) == rounded(8, 64) == (8, 64, 0)
-    assert rounded(9, 30) == (16, 64, 0)
+    assert rounded(5, 30) == rounded(32, 64) == (32, 64, 0)
+    assert rounded(33, 30) == (64, 64, 0)
 
 
 def test_shapes_beyond_the_limit_run_without_a_graph(captured, monkeypatch, capsys):

@@ -162,9 +162,12 @@ def describe_problems(problems: list[Any]) -> str:
         if problem["type"] == "missing":
             return "this key is required."
     value = problems[0]["input"]
-    if all(problem["type"] == "literal_error" for problem in problems):
-        choices = [word for p in problems for word in p["ctx"]["expected"].split("'")[1::2]]
+    literals = [problem for problem in problems if problem["type"] == "literal_error"]
+    choices = [word for p in literals for word in p["ctx"]["expected"].split("'")[1::2]]
+    if len(literals) == len(problems):
         return f"{value!r:.200} is not a choice. {suggest(value, choices)}"
+    if problems[0]["type"] == "bool_parsing" and set(choices) - {"auto"}:
+        return f"{value!r:.200} is not a choice. {suggest(value, ['true', 'false', *choices])}"
     expected = [
         "a mapping"
         if problem["type"] == "model_type"

@@ -39,6 +39,9 @@ from pretrainer.training.planning.resolved_run import ResolvedRun
 MAX_GRAPHS = 8
 WARMUP_PASSES = 2  # which compile, autotune and allocate workspaces, as a capture must not
 LABEL_FRACTIONS = (1 / 4, 1 / 2)  # of a batch's positions, on which the output head may run
+# A graph has room for this many documents, or for documents of this many tokens, so that one
+# graph serves most batches of a packed corpus.
+MIN_DOCUMENTS, SHORT_DOCUMENT = 32, 256
 GRADIENT_ALIGNMENT = 16  # elements, so that the optimizer's kernels can use vector loads
 
 Shapes = tuple[tuple[str, tuple[int, ...], np.dtype[Any]], ...]
@@ -65,7 +68,8 @@ def with_few_shapes(batch: Arrays) -> Arrays:
     repeats a position that has no label, so it adds nothing to the loss.
     """
     if "documents.limits" in batch:  # its shape bounds the documents' number and their length
-        count = 1 << (len(batch["documents.limits"]) - 1).bit_length()
+        usual = max(MIN_DOCUMENTS, batch["documents"].size // SHORT_DOCUMENT)
+        count = 1 << (max(len(batch["documents.limits"]), usual) - 1).bit_length()
         shape = count, batch["documents"].shape[1], 0
         batch = batch | {"documents.limits": np.empty(shape, np.int64)}
     for name in TOKEN_LABELS:
