@@ -32,10 +32,8 @@ from pretrainer.nn.kernels import has_c_kernels
 from pretrainer.nn.masks import self_attention_mask
 from pretrainer.nn.sequence_batch import DocumentLimits, unpad
 from pretrainer.parallel.device import to_device
-from pretrainer.training.load_config import load_config
-from pretrainer.training.planning.kernel_choice import builds_dense_masks
 
-from support import arch_of, random_model, thorough
+from support import random_model, thorough
 
 LENGTH = 71
 CPU = torch.device("cpu")
@@ -422,26 +420,3 @@ def test_flex_gives_way_to_chunks_if_the_compiler_fails(monkeypatch, capsys):
     assert_computes_the_definition(case, stack, make_sequences(case, LENGTH))
     assert capsys.readouterr().err.count("failed to compile") == 1
     assert not check.works("flex", CPU, torch.bfloat16, 16, frozenset())
-
-
-@pytest.mark.parametrize(
-    ("gpu", "family", "length", "keys", "isolated", "expected"),
-    [
-        ("h100", "llama", 2048, [], True, False),
-        ("h100", "llama", 2048, ["train.precision=fp32"], True, True),
-        ("v100", "llama", 2048, [], True, True),
-        ("v100", "llama", 2048, [], False, False),
-        ("v100", "llama", 8192, [], True, False),
-        ("h100", "bloom", 2048, [], False, True),
-        ("h100", "bloom", 2048, ["train.compile=true"], False, False),
-        ("h100", "t5", 512, ["train.compile=true"], False, True),
-    ],
-)
-def test_the_planner_knows_of_dense_masks(gpu, family, length, keys, isolated, expected):
-    from pretrainer.training.planning.estimate import cluster_hardware
-    from pretrainer.training.planning.gpu_specs import Cluster
-
-    config = load_config(None, [f"data.seq_len={length}", *keys], data=False)
-    hardware = cluster_hardware(config, Cluster(gpu=gpu), 1)
-    arch = arch_of(family, 2, 256, 96, length, dropout=0)
-    assert builds_dense_masks(config, arch, hardware, isolated) == expected

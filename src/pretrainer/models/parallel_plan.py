@@ -51,7 +51,7 @@ def split_sequences(model: Any, mesh: Mesh) -> None:
     """Apply tensor and context parallelism, each of which gives a rank a slice of the sequence."""
     from torch.distributed.device_mesh import DeviceMesh
 
-    from pretrainer.nn.context_parallel import split_context
+    from pretrainer.nn.context_parallel import exchange_after_projections, exchange_before_output
     from pretrainer.nn.sequence_parallel import SequenceSplit
     from pretrainer.nn.tensor_parallel import split_block
 
@@ -64,10 +64,12 @@ def split_sequences(model: Any, mesh: Mesh) -> None:
         _split_vocabulary(model, tp_mesh)
     local_heads = model.arch.attention.num_heads // dims.sequence_shards
     for block in model.blocks().values():
+        if cp_mesh is not None:
+            exchange_before_output(block.attention, mesh.groups["cp"])
         if tp_mesh is not None:
             split_block(block, tp_mesh)
         if cp_mesh is not None:
-            split_context(block.attention, mesh.groups["cp"])
+            exchange_after_projections(block.attention, mesh.groups["cp"])
         block.attention.first_head = (mesh.tp_rank * dims.cp + mesh.cp_rank) * local_heads
 
 

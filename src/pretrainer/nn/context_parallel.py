@@ -19,7 +19,9 @@ def _exchange(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
     parts = parts.contiguous()
     received = torch.empty_like(parts)
     dist.all_to_all_single(received, parts, group=group)
-    return received
+    # Compiled by PyTorch 2.11, a Function that returns the result of an in-place operator gets a
+    # gradient of zero. A view of that result is safe.
+    return received.view(parts.shape)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -55,12 +57,19 @@ def _gather_heads(group: dist.ProcessGroup, layer: nn.Module, inputs: tuple[Tens
     return _AllToAll.apply(by_rank, group).movedim(0, 2).flatten(2)
 
 
-def split_context(attention: Any, group: dist.ProcessGroup) -> None:
-    """Add the all-to-alls to an attention module. Call this after applying tensor parallelism."""
+def exchange_before_output(attention: Any, group: dist.ProcessGroup) -> None:
+    """Add the all-to-all that ends attention. Call this before applying tensor parallelism.
+
+    Its hook must run before that of tensor parallelism, and PyTorch 2.11 cannot compile a module
+    with a hook that was registered with `prepend=True`.
+    """
     require_splittable(attention, "context")
+    for name in attention.row_parallel:
+        attention.get_submodule(name).register_forward_pre_hook(partial(_gather_heads, group))
+
+
+def exchange_after_projections(attention: Any, group: dist.ProcessGroup) -> None:
+    """Add the all-to-alls that begin attention. Call this after applying tensor parallelism."""
     scatter = partial(_scatter_heads, group, attention.head_dim)
     for name in attention.column_parallel:
         attention.get_submodule(name).register_forward_hook(scatter)
-    for name in attention.row_parallel:
-        layer = attention.get_submodule(name)
-        layer.register_forward_pre_hook(partial(_gather_heads, group), prepend=True)

@@ -73,7 +73,8 @@ class TrainConfig(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """The device to train on. `auto` takes the first of `cuda`, `mps` and `cpu` that is present."""
     precision: Precision | Auto = "auto"
-    """The dtype of the forward and backward passes. Trained weights and optimizer state are fp32."""
+    """The dtype of the forward and backward passes. Trained weights and the optimizer's state
+    are always fp32."""
     fp8: bool | Literal["rowwise"] = False
     """Whether the blocks' linear layers [train in float8](speed.md#float8). `true` scales each
     tensor as a whole, and `rowwise` each of its rows. Needs the `fp8` extra."""
