@@ -119,9 +119,7 @@ def test_a_damaged_file_is_refused_and_can_be_made_again(written, corpus):
     continued("base", corpus, "run", *LORA, "train.stop_at=2")
     path = Path("run/checkpoints/step-2", FROZEN)
     path.write_bytes(path.read_bytes()[:-4] + b"rot!")
-    assert "train.stop_at=1 makes this file" in refused(
-        *continue_args("base", corpus, "run", *LORA)
-    )
+    assert "train.stop_at=1, and copy" in refused(*continue_args("base", corpus, "run", *LORA))
     continued("base", corpus, "again", *LORA, "train.stop_at=1")
     shutil.copyfile(Path("again/checkpoints/step-1", FROZEN), path)
     assert continued("base", corpus, "run", *LORA)["resumed_from"] == 2

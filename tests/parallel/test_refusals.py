@@ -48,8 +48,6 @@ def no_launch(monkeypatch):
             "processes=2 pipeline=2 pipeline_chunks=2 model.layers=4 train.batch_size=5",
             "equal rounds of 2 or more. Set train.batch_size=4, or set train.batch_size=6, or",
         ),
-        ("keep_gathered=true", "has no effect. Set parallel.keep_gathered=auto, or run 2 ranks."),
-        ("processes=2 shard=false defer_reduce=true", "parallel.defer_reduce: this layout does"),
         ("shard=false offload=true", "Remove parallel.shard=false"),
         ("processes=999 train.device=cuda train.batch_size=999", "GPUs, not 999"),
     ],
@@ -116,7 +114,6 @@ def works(arch, parallel, ranks, batch_size, new):
         return False
     heads, dp = arch.attention, ranks // (tp * pp * cp)
     per_rank = batch_size // dp
-    uses_fsdp = ranks > tp * pp * (parallel.replicas if tp * pp * cp == 1 else 1)
     return not any(
         (
             arch.mask != "causal" and tp * pp * cp > 1,
@@ -125,7 +122,6 @@ def works(arch, parallel, ranks, batch_size, new):
             arch.ffn.intermediate_size % tp or arch.layers < pp * chunks,
             per_rank < pp or (batch_size % dp and (new or pp > 1)),
             chunks > 1 and (pp == 1 or per_rank % max(1, per_rank // pp)),
-            new and parallel.keep_gathered is True and not uses_fsdp,
         )
     )
 
@@ -150,7 +146,6 @@ def test_every_offered_fix_works(count):
         parallel = ParallelConfig(
             **{key: rng.choice([1, 1, 1, 1, 2, 2, 3, 4, 8, 16]) for key in sizes},
             pipeline_chunks=rng.choice(["auto", "auto", 1, 2, 3]),
-            keep_gathered=rng.choice(["auto", "auto", True]),
         )
         config = base.replace(parallel=parallel, train=base.train.replace(batch_size=batch_size))
         if works(arch, parallel, ranks, batch_size, new):

@@ -76,3 +76,13 @@ def test_a_run_without_an_export_can_be_exported_afterwards(corpus):
     assert exported.read_bytes() == Path("elsewhere/model.safetensors").read_bytes()
     message = refused(*train_args(corpus, "other", *args, "checkpoint.keep_best=true"))
     assert "checkpoint.keep_best needs the export" in message
+
+
+def test_weights_that_the_export_has_rounded_are_still_available_in_fp32(corpus):
+    exact = Path(train(corpus, "exact", "train.steps=2")["model"], "model.safetensors").read_bytes()
+    train(corpus, "run", "train.steps=2", "checkpoint.export_dtype=bf16")
+    assert len(Path("run/model/model.safetensors").read_bytes()) < 0.6 * len(exact)
+    assert succeed("export", "run", "wide", "--dtype", "fp32")["step"] == 2
+    assert Path("wide/model.safetensors").read_bytes() == exact
+    train(corpus, "run", "train.steps=2", "checkpoint.export_dtype=fp32")
+    assert Path("run/model/model.safetensors").read_bytes() == exact

@@ -38,7 +38,7 @@ def export(
     """
     from pretrainer.core.config import value_or
     from pretrainer.model_io.config import ShardSizeConfig
-    from pretrainer.model_io.load.locate import adapter_checkpoint
+    from pretrainer.model_io.load.locate import adapter_checkpoint, unrounded_weights
     from pretrainer.model_io.load.pretrained import find_model
     from pretrainer.models.config import ModelConfig
 
@@ -52,7 +52,11 @@ def export(
         raise UserError(
             "--adapter leaves the base as it is. Remove --rope-scaling and --tokenizer."
         )
-    source = find_model(adapter_checkpoint(name) if adapter else name, True, trust_remote_code)
+    if adapter:
+        name = adapter_checkpoint(name)
+    elif dtype != "auto":
+        name = unrounded_weights(name, dtype)
+    source = find_model(name, True, trust_remote_code)
     require_unused(folder)
     from pretrainer.model_io.save.export import export_pretrained
     from pretrainer.model_io.save.peft import export_adapter

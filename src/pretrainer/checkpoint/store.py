@@ -133,7 +133,10 @@ def _find_damage(folder: Path, name: str, entry: Entry, checksums: bool) -> str 
         return None
     damage = f"{path} does not match its recorded size and checksum."
     if name.startswith(FROZEN):  # older checkpoints have this very file, so they are no help
-        damage += " The same command with a new `out` and train.stop_at=1 makes this file again."
+        damage += (
+            " To repair it, run the same command with a new `out` and train.stop_at=1, and copy "
+            "that run's file over this one."
+        )
     return damage
 
 

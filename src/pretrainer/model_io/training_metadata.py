@@ -49,6 +49,15 @@ def _has_expected_size(weights: Path) -> bool:
     return size == 8 + length + max(ends)
 
 
+def exported_dtype(folder: Path) -> str:
+    """Return the dtype of an intact export, by the largest tensor of its first file."""
+    with min(folder.glob(WEIGHTS)).open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    spans = {tuple(x["data_offsets"]): x["dtype"] for x in header.values() if "data_offsets" in x}
+    largest = max(spans, key=lambda span: span[1] - span[0])
+    return {"BF16": "bf16", "F16": "fp16"}.get(spans[largest], "fp32")
+
+
 def _is_intact(folder: Path, metadata: Mapping[str, Any], thorough: bool) -> bool:
     """Return whether an export's weights are intact and its other main files exist.
 

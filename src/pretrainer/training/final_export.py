@@ -11,7 +11,12 @@ from pretrainer.core.storage import list_files
 from pretrainer.model_io.inherited_files import Inheritance
 from pretrainer.model_io.save.dry_run import dry_run_export
 from pretrainer.model_io.save.export import export_model
-from pretrainer.model_io.training_metadata import METADATA_FILE, describe_training, exported_step
+from pretrainer.model_io.training_metadata import (
+    METADATA_FILE,
+    describe_training,
+    exported_dtype,
+    exported_step,
+)
 from pretrainer.models.base import WeightReader
 from pretrainer.models.build import build_on_meta
 from pretrainer.parallel.device import DTYPES
@@ -42,15 +47,17 @@ def export_run(
     metadata: Mapping[str, Any],
     run_dir: RunDir,
 ) -> None:
-    """Write `model/`, unless it is already an intact export of the steps that `metadata` names."""
+    """Write `model/`, unless it is an intact export of the same steps in the same dtype."""
     old_step = exported_step(run_dir.model, "step")
     old_last_step = exported_step(run_dir.model, thorough=True)
-    if (old_step, old_last_step) == (metadata["step"], metadata["last_step"]):
+    dtype = _export_dtype(run, inheritance)
+    same_steps = (old_step, old_last_step) == (metadata["step"], metadata["last_step"])
+    if same_steps and DTYPES[exported_dtype(run_dir.model)] == dtype:
         return
     run_dir.set_model_aside(old_step)
     out = run_dir.path / "model"
     shutil.rmtree(out, ignore_errors=True)  # a local copy whose upload was cut short
-    model, dtype = build_on_meta(run.arch.merged), _export_dtype(run, inheritance)
+    model = build_on_meta(run.arch.merged)
     once = run_dir.remote and run.dims.splits_model  # `read_weight` then reads from the store
     export_model(model, processor, out, metadata, dtype, read_weight, None, inheritance, once)
     if run_dir.remote:  # the metadata goes last, since it marks the export as complete

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
+from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_versioned, user_path
 from pretrainer.core.hub import fetch_folder, fetch_more
@@ -12,7 +13,12 @@ from pretrainer.model_io.inherited_files import CARD, LICENSES
 from pretrainer.model_io.load.remote_code import resolve_remote_code
 from pretrainer.model_io.mapping.hf_config import read_config
 from pretrainer.model_io.sentence_modules import MODULE_FILES
-from pretrainer.model_io.training_metadata import METADATA_FILE, exported_step, read_metadata
+from pretrainer.model_io.training_metadata import (
+    METADATA_FILE,
+    exported_dtype,
+    exported_step,
+    read_metadata,
+)
 from pretrainer.model_io.weight_reader import PICKLED, SAFE, listed_shards
 from pretrainer.tokenization.load import HUB_FILES
 from pretrainer.tokenization.processor import TARGET_FOLDER
@@ -113,6 +119,26 @@ def adapter_checkpoint(name: str) -> str:
     if (newest := _latest_weights(run, name)) != run / "model":
         return str(newest)
     return str(checkpoints.path(read_metadata(newest)["training"]["step"]))
+
+
+def unrounded_weights(name: str, dtype: str) -> str:
+    """Return where to read a run's weights from, to export them in `dtype`.
+
+    If the run's `model/` is rounded to another 16-bit dtype, that is the checkpoint it came from.
+    """
+    runs = selected_runs(name)
+    run = storage.locate(runs[0])
+    with storage.translate_errors(run):
+        if len(runs) > 1 or store.is_checkpoint(run) or not storage.is_file(run / store.RUN):
+            return name
+        checkpoints, model = store.Checkpoints(run), run / "model"
+        is_latest = (exported_step(model) or 0) >= max(checkpoints.steps(), default=1)
+        if not is_latest or (stored := exported_dtype(model)) in ("fp32", dtype):
+            return name
+        if (step := exported_step(model, "step")) in checkpoints.steps():
+            return str(checkpoints.path(step))
+    warn(f"the checkpoint of step {step} is gone, so these weights are rounded to {stored}.")
+    return name
 
 
 def register_remote_code(name: str) -> None:

@@ -232,7 +232,8 @@ class HFModel(ModelBase):
                 "Set it to false."
             )
         if kernels.recompute:
-            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = getattr(self.inner, "activation_checkpointing_enable", None)
+            (renamed or self.inner.gradient_checkpointing_enable)({"use_reentrant": False})
         if kernels.compile != self.kernels.compile:
             for block in self.blocks().values():
                 if kernels.compile:

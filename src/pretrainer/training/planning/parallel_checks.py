@@ -20,7 +20,6 @@ from pretrainer.models.compose import adjust_pretrained, compose
 from pretrainer.objectives.base import Objective
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import (
-    FSDP_KEYS,
     ParallelConfig,
     ParallelDims,
     build_parallel_dims,
@@ -129,7 +128,7 @@ class LayoutRules:
             if self.arch:
                 reason = reason or _why_model_cannot(self.arch, key)
             if self.config.train.cuda_graphs:
-                reason = reason or "train.cuda_graphs needs the whole model on each GPU"
+                reason = reason or "it excludes train.cuda_graphs, which needs the whole model"
             if reason:
                 reasons[key] = reason
         return reasons
@@ -177,12 +176,6 @@ class LayoutRules:
             f"{dims.pp} ranks {need}"
         )
 
-    def _idle_fsdp_keys(self, parallel: ParallelConfig, ranks: int) -> list[str]:
-        """Return the keys that are set in vain. A resume may have them from its old layout."""
-        if not self.new or build_parallel_dims(parallel, ranks, large=True).uses_fsdp:
-            return []
-        return [key for key in FSDP_KEYS if getattr(parallel, key) is True]
-
     def problem(self, parallel: ParallelConfig, ranks: int) -> str | None:
         """Return the key and the cause of the first rule that a layout breaks, or None."""
         for key, reason in self._unsupported.items():
@@ -193,10 +186,7 @@ class LayoutRules:
         dims = build_parallel_dims(parallel, ranks)
         if dims.pp_chunks > 1 and dims.pp == 1:
             return "parallel.pipeline_chunks: there is no pipeline to interleave"
-        problem = self._why_model_does_not_divide(dims) or self._why_batch_does_not_divide(dims)
-        if not problem and (keys := self._idle_fsdp_keys(parallel, ranks)):
-            return f"parallel.{keys[0]}: this layout does not use FSDP, so the key has no effect"
-        return problem
+        return self._why_model_does_not_divide(dims) or self._why_batch_does_not_divide(dims)
 
     def _nearest_layout(self, ranks: int) -> dict[str, Any] | None:
         """Return the fewest and smallest changes that make the layout work on `ranks`, or None."""
@@ -222,11 +212,9 @@ class LayoutRules:
             adds_a_kind = any(getattr(given, key) == 1 for key in changes)
             return adds_a_kind, len(changes), round(sum(ratios), 6)
 
-        unset = dict.fromkeys(FSDP_KEYS, "auto")
         for changes in sorted(candidates, key=distance):
-            parallel = given.replace(**changes)
-            if not self.problem(parallel.replace(**unset), ranks):
-                return changes | dict.fromkeys(self._idle_fsdp_keys(parallel, ranks), "auto")
+            if not self.problem(given.replace(**changes), ranks):
+                return changes
         return None
 
     def _nearest_batch_sizes(self, ranks: int) -> Iterator[int]:
