@@ -59,7 +59,7 @@ def budget(run, gathered_size=1.0):
     if run.optim.name == "muon" and dims.dp_shard > 1:  # shards or whole matrices, there and back
         allow("all-to-all", 2, 2 * max(2 * blocks / dims.dp_shard, BLOCK / 7))
     if run.optim.name == "muon" and dims.dp_replicate > 1:  # with at most as much again in padding
-        allow("all-gather" if dims.dp_replicate <= 4 * 7 * layers else "all-reduce", 1, 2 * blocks)
+        allow("all-gather" if dims.dp_replicate <= 2 * 7 * layers else "all-reduce", 1, 2 * blocks)
     return calls, sizes
 
 
