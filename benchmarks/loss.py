@@ -21,6 +21,7 @@ from torch import Tensor
 from pretrainer.nn import loss as our_loss
 from pretrainer.nn.config import IGNORE, Kernels
 from pretrainer.nn.kernels import has_c_kernels
+from pretrainer.nn.linear import matmul_dtype
 from pretrainer.parallel.device import autocast, pick_device, synchronize
 
 SummedLoss = Callable[[Tensor, Tensor, Tensor], Tensor]  # of hidden states, weight and labels
@@ -55,7 +56,7 @@ def _cast_first(summed_loss: SummedLoss) -> SummedLoss:
     """Do autocast's work for a contender that multiplies in the dtype of its arguments."""
 
     def with_casts(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        dtype = our_loss.matmul_dtype(hidden)
+        dtype = matmul_dtype(hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             return summed_loss(hidden.to(dtype), weight.to(dtype), labels)
 

@@ -8,6 +8,7 @@ from typing import Any
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, read_versioned, write_versioned
 from pretrainer.core.hub import public_model_name, public_name
+from pretrainer.core.safetensors_header import read_header
 from pretrainer.core.storage import in_parallel, is_remote
 from pretrainer.media.preprocessor_config import PREPROCESSOR
 from pretrainer.models.architecture import Architecture
@@ -52,10 +53,9 @@ def _has_expected_size(weights: Path) -> bool:
 def exported_dtype(folder: Path) -> str:
     """Return the dtype of an intact export, by the largest tensor of its first file."""
     with min(folder.glob(WEIGHTS)).open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    spans = {tuple(x["data_offsets"]): x["dtype"] for x in header.values() if "data_offsets" in x}
-    largest = max(spans, key=lambda span: span[1] - span[0])
-    return {"BF16": "bf16", "F16": "fp16"}.get(spans[largest], "fp32")
+        header = read_header(lambda _, length: file.read(length))  # it reads in order
+    largest = max(header.tensors.values(), key=lambda entry: entry.stop - entry.start)
+    return {"BF16": "bf16", "F16": "fp16"}.get(largest.dtype, "fp32")
 
 
 def _is_intact(folder: Path, metadata: Mapping[str, Any], thorough: bool) -> bool:

@@ -15,9 +15,8 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
 
-from pretrainer.nn.linear import Linear
+from pretrainer.nn.linear import Linear, matmul_dtype
 from pretrainer.nn.lora import add_adapter
-from pretrainer.nn.sequence_parallel import in_matmul_dtype
 
 Recipe = Literal["tensorwise", "rowwise"]
 ROW_ALIGNMENT = 16
@@ -53,7 +52,7 @@ class Float8Layer(nn.Linear):
     gather_weight: Callable[[torch.dtype], Tensor] | None = None
 
     def _multiply_in_float8(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        rows = in_matmul_dtype(inputs).reshape(-1, inputs.shape[-1])
+        rows = inputs.to(matmul_dtype(inputs)).reshape(-1, inputs.shape[-1])
         count = len(rows)
         # The weight's gradient sums over the rows, so their number must be aligned too. Rows of
         # zeros change neither a scale nor a sum.
@@ -70,7 +69,7 @@ class Float8Layer(nn.Linear):
 
     def _multiply_unrounded(self, inputs: Tensor, weight: Tensor) -> Tensor:
         assert self.gather_weight is not None
-        inputs = in_matmul_dtype(inputs)
+        inputs = inputs.to(matmul_dtype(inputs))
         return F.linear(inputs, self.gather_weight(inputs.dtype))
 
     def forward(self, inputs: Tensor) -> Tensor:

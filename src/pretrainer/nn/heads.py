@@ -11,14 +11,13 @@ from pretrainer.nn.activations import activate
 from pretrainer.nn.config import OutputConfig, Pooling
 from pretrainer.nn.dropout import Dropout
 from pretrainer.nn.kernels import KernelModule
-from pretrainer.nn.linear import Linear, linear
+from pretrainer.nn.linear import Linear, linear, matmul_dtype
 from pretrainer.nn.loss import (
     ChunkedCrossEntropy,
     LossOptions,
     Score,
     chunk_rows,
     cross_entropy_score,
-    matmul_dtype,
 )
 from pretrainer.nn.norm import build_norm
 from pretrainer.nn.param_spec import BIAS_TABLE_LR_SCALE, ParamSpec

@@ -137,13 +137,16 @@ class _FrozenLinear(torch.autograd.Function):
         return input_grad.unflatten(0, grad.shape[:-1]), None, bias_grad, None
 
 
+def matmul_dtype(inputs: Tensor) -> torch.dtype:
+    """Return the dtype in which a linear layer would multiply `inputs`."""
+    device = inputs.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     """Compute `F.linear` with a matmul backend."""
     if weight.itemsize == 2 and not weight.requires_grad:
-        device = inputs.device.type
-        dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
-        )
+        dtype = matmul_dtype(inputs)
         if weight.dtype != dtype:
             return _FrozenLinear.apply(inputs.to(dtype), weight, bias, backend)
     if backend == "torch":

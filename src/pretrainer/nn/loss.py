@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pretrainer.nn.config import IGNORE, Kernels
 from pretrainer.nn.kernels import c_cross_entropy, use_c_kernel
-from pretrainer.nn.linear import add_matmul, raw_matmul
+from pretrainer.nn.linear import add_matmul, matmul_dtype, raw_matmul
 from pretrainer.parallel.device import total_memory
 
 # The fp32 logits in one chunk. A CPU wants them to fit its cache; a GPU wants few, large kernels.
@@ -140,12 +140,6 @@ def matmul_rows(weight: Tensor, dtype: torch.dtype) -> int:
     if weight.device.type == "cpu":
         return chunk_rows(weight)
     return gpu_matmul_rows(len(weight), dtype.itemsize, total_memory(weight.device))
-
-
-def matmul_dtype(inputs: Tensor) -> torch.dtype:
-    """Return the dtype in which a linear layer would multiply `inputs`."""
-    device = inputs.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
 
 
 def _aligned_matrix(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -19,14 +19,6 @@ from pretrainer.nn.config import IGNORE
 from pretrainer.nn.sequence_batch import SequenceBatch
 
 
-def in_matmul_dtype(hidden: Tensor) -> Tensor:
-    """Round as autocast would before the next matmul, which halves what has to be sent."""
-    device = hidden.device.type
-    if torch.is_autocast_enabled(device):
-        return hidden.to(torch.get_autocast_dtype(device))
-    return hidden
-
-
 def all_gather(local: Tensor, axis: int, mesh: DeviceMesh | None) -> Tensor:
     """Concatenate the ranks' equally large tensors. The backward pass is a reduce-scatter."""
     if mesh is None:

@@ -22,13 +22,14 @@ from torch.distributed.tensor.parallel import (
 )
 
 from pretrainer.core.errors import UserError
-from pretrainer.nn.sequence_parallel import in_matmul_dtype
+from pretrainer.nn.linear import matmul_dtype
 
 
 def _gather_input(mesh: DeviceMesh, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """All-gather the sequence once for all of a module's column-parallel layers."""
     hidden, *others = inputs
-    sharded = DTensor.from_local(in_matmul_dtype(hidden), mesh, [Shard(1)], run_check=False)
+    hidden = hidden.to(matmul_dtype(hidden))  # as autocast would, which halves what is sent
+    sharded = DTensor.from_local(hidden, mesh, [Shard(1)], run_check=False)
     return sharded.redistribute(placements=[Replicate()]), *others
 
 

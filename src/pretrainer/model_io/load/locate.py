@@ -26,16 +26,20 @@ from pretrainer.tokenization.processor import TARGET_FOLDER
 SEARCH, SEARCH_VERSION = "search.json", 1  # in the folder of a grid search or cross-validation
 
 
+def _export_is_latest(run: Path) -> bool:
+    """Return whether a run has an intact export, and no checkpoint after it."""
+    return (exported_step(run / "model") or 0) >= max(store.Checkpoints(run).steps(), default=1)
+
+
 def _latest_weights(path: Path, name: str) -> Path:
     """Return a run's export, or its latest checkpoint if that is newer, or else `path`."""
     if store.is_checkpoint(path):
         return store.fetch_weights(path)
     if not storage.is_file(path / store.RUN):
         return path
-    checkpoints = store.Checkpoints(path)
-    if (exported_step(path / "model") or 0) >= max(checkpoints.steps(), default=1):
+    if _export_is_latest(path):
         return path / "model"
-    if (newest := checkpoints.fetch_newest_weights()) is None:
+    if (newest := store.Checkpoints(path).fetch_newest_weights()) is None:
         raise UserError(f"{name} has no checkpoint yet. Let it train until it saves one.")
     return newest
 
@@ -132,8 +136,7 @@ def unrounded_weights(name: str, dtype: str) -> str:
         if len(runs) > 1 or store.is_checkpoint(run) or not storage.is_file(run / store.RUN):
             return name
         checkpoints, model = store.Checkpoints(run), run / "model"
-        is_latest = (exported_step(model) or 0) >= max(checkpoints.steps(), default=1)
-        if not is_latest or (stored := exported_dtype(model)) in ("fp32", dtype):
+        if not _export_is_latest(run) or (stored := exported_dtype(model)) in ("fp32", dtype):
             return name
         if (step := exported_step(model, "step")) in checkpoints.steps():
             return str(checkpoints.path(step))
