@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from pretrainer.core.processes import cgroup_memory_limit
 from pretrainer.nn import block, loss
 from pretrainer.nn.attention import AttentionArgs
 from pretrainer.nn.block import Block
@@ -21,7 +22,7 @@ from pretrainer.nn.kernels import set_kernels
 from pretrainer.nn.sequence_batch import SequenceBatch
 from pretrainer.nn.transformer import Transformer
 from pretrainer.parallel.config import ParallelDims
-from pretrainer.parallel.device import autocast, cgroup_memory_limit, to_device
+from pretrainer.parallel.device import autocast, to_device
 from pretrainer.training.planning import memory
 from pretrainer.training.planning.memory import Footprint, Step
 from pretrainer.training.proxy_model import build_proxy_model

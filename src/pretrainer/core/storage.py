@@ -223,7 +223,7 @@ def remove_file(path: Any) -> None:
         retry_remote(path, partial(path.fs.rm_file, path.path))
 
 
-def remove_remote(folder: Any, commit_file: str) -> None:
+def remove_remote(folder: Any, commit_file: str | None = None) -> None:
     """Delete a remote folder, starting with `commit_file`, which marks the folder as complete."""
 
     def remove_the_rest() -> None:
@@ -233,7 +233,8 @@ def remove_remote(folder: Any, commit_file: str) -> None:
         if plain := [name for name in names if not glob.has_magic(name)]:
             folder.fs.rm(plain)  # a bulk delete needs few requests
 
-    remove_file(folder / commit_file)
+    if commit_file:
+        remove_file(folder / commit_file)
     retry_remote(folder, remove_the_rest)
 
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path, PurePosixPath
 
 import numpy as np
 import psutil
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pretrainer.core.errors import UserError
+from pretrainer.core.processes import cgroup_memory_limit
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # If one of these is set, the user has configured the CUDA allocator, or NCCL's use of it.
@@ -174,25 +174,6 @@ def release_cached_memory(device: torch.device) -> None:
     """Return the GPU allocator's unused cached blocks to the driver."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
-
-
-def cgroup_memory_limit(root: Path = Path("/")) -> float:
-    """Return the lowest memory limit of this process's cgroup and its ancestors, in bytes.
-
-    Slurm may set the limit on an ancestor. The result is infinite if there is no limit.
-    """
-    groups = [PurePosixPath("/")]
-    limits = [float("inf")]
-    with suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                groups += [PurePosixPath(path), *PurePosixPath(path).parents]
-    for group in groups:
-        for name in (f".{group}/memory.max", f"memory{group}/memory.limit_in_bytes"):
-            with suppress(OSError, ValueError):
-                limits.append(int((root / "sys/fs/cgroup" / name).read_text()))
-    return min(limits)
 
 
 def total_memory(device: torch.device) -> float:

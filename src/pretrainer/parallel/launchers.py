@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,11 +28,6 @@ class RankInfo:
     port: int = 0
     hosts_store: bool = True  # true on rank 0, unless the launcher provides the store
     dies_with_parent: bool = False  # true under torchrun, whose workers must not outlive the agent
-
-
-def usable_cores() -> int:
-    """Return the number of CPU cores that this process may use, which a scheduler may limit."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _env_int(name: str, default: int | None = None) -> int:

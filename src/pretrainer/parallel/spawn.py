@@ -10,16 +10,17 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 from pretrainer.core.allocator import keep_freed_memory
 from pretrainer.core.console import has_custom_handler, log_only_to, logger
 from pretrainer.core.errors import RESUME_HINT, PretrainerError
+from pretrainer.core.processes import hide_main_script, usable_cores
 from pretrainer.parallel.comm import allow_early_exit
-from pretrainer.parallel.launchers import RankInfo, usable_cores
+from pretrainer.parallel.launchers import RankInfo
 from pretrainer.parallel.signals import declare_last_run, stop_requests
 
 # The function that each rank runs. Its arguments are the rank, a callback that reports a failure,
@@ -119,18 +120,6 @@ def _parent_settings(count: int) -> _ParentSettings:
     return _ParentSettings(environment, sys.stderr.isatty(), log_level, has_custom_handler())
 
 
-@contextmanager
-def _hide_main_script() -> Iterator[None]:
-    """Keep multiprocessing from running the user's script again in each rank."""
-    main = vars(sys.modules["__main__"])
-    hidden: dict[str, Any] = {key: main[key] for key in ("__file__", "__spec__") if key in main}
-    main.update(dict.fromkeys(hidden))
-    try:
-        yield
-    finally:
-        main.update(hidden)
-
-
 def _death_error(rank: int, process: Any) -> PretrainerError:
     process.join(1)
     code = process.exitcode or 0
@@ -205,7 +194,7 @@ def run_ranks(work: Work, count: int, preload: list[str], needs_main: bool) -> A
     try:
         with (
             socket.create_server(("127.0.0.1", 0)) as listener,
-            nullcontext() if needs_main else _hide_main_script(),
+            nullcontext() if needs_main else hide_main_script(),
         ):
             if forks:
                 _start_server(preload)

@@ -10,6 +10,7 @@ from pretrainer.checkpoint.config import CheckpointConfig
 from pretrainer.core.config import Auto, Count, Location, Section, Whole
 from pretrainer.core.storage import is_remote
 from pretrainer.data.config import DataConfig
+from pretrainer.engine.config import EngineConfig
 from pretrainer.evaluation.config import ValidationConfig
 from pretrainer.media.config import AudioFeatureConfig, ImageConfig, ImageTokenizerConfig
 from pretrainer.model_io.config import HubConfig
@@ -174,6 +175,8 @@ class Config(Section):
     """When to save, and what to keep. See [runs.md](runs.md)."""
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     """DDP, FSDP, HSDP, tensor, context and pipeline parallelism. See [parallel.md](parallel.md)."""
+    engine: EngineConfig = Field(default_factory=EngineConfig)
+    """Where the data is curated and tokenized. See [cluster.md](cluster.md)."""
     log: LogConfig = Field(default_factory=LogConfig)
     """Experiment trackers and the profiler. A run always writes `metrics.jsonl`."""
     hub: HubConfig = Field(default_factory=HubConfig)

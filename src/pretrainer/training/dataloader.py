@@ -8,10 +8,8 @@ when the trainer needs them to finish a step and save.
 
 import gc
 import multiprocessing
-import os
 import signal
 import sys
-import threading
 import time
 import traceback
 import warnings
@@ -24,6 +22,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from pretrainer.core.errors import PretrainerError
+from pretrainer.core.processes import exit_with_parent
 from pretrainer.data.sampling.collate import Arrays
 from pretrainer.parallel.device import PinnedBatch, copies_from_pinned_memory, thread_initializer
 
@@ -36,14 +35,7 @@ def _serve(load: Load, pipe: Connection) -> None:
     torch.set_num_threads(1)  # nor use the trainer's thread pool, if an objective calls torch
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    trainer = multiprocessing.parent_process()
-    assert trainer is not None
-
-    def exit_with_parent() -> None:
-        trainer.join()
-        os._exit(0)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    exit_with_parent()
     while True:
         step = pipe.recv()
         try:

@@ -90,3 +90,7 @@ class File:
 
     def __post_init__(self) -> None:
         self.signature = stat_signature(self.path)
+
+    @property
+    def size(self) -> int:
+        return self.signature[1]

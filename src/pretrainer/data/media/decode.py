@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from pretrainer.core.errors import BadRecord
+from pretrainer.core.processes import usable_cores
 from pretrainer.data.io.limits import MAX_BYTES, batched
 from pretrainer.data.media.reader import MediaReader, MediaRow
-from pretrainer.parallel.launchers import usable_cores
 
 T = TypeVar("T")
 BATCH_ROWS = 64

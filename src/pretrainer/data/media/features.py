@@ -11,11 +11,11 @@ import numpy as np
 
 from pretrainer.core.console import Progress
 from pretrainer.core.files import read_versioned, value_digest, write_versioned
+from pretrainer.core.processes import usable_cores
 from pretrainer.data.media.index import MediaIndex
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.token_shards import memory_map
 from pretrainer.media.config import AudioFeatureConfig
-from pretrainer.parallel.launchers import usable_cores
 from pretrainer.tokenization.processor import Processor
 
 VERSION = 1

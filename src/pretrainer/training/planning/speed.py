@@ -8,11 +8,11 @@ from itertools import product
 from pretrainer.core.config import Auto, value_or
 from pretrainer.core.console import byte_size, quantity, warn
 from pretrainer.core.errors import UserError
+from pretrainer.core.processes import usable_cores
 from pretrainer.models.architecture import Architecture
 from pretrainer.models.costs import count_parameters
 from pretrainer.objectives.config import OBJECTIVES
 from pretrainer.parallel.config import FSDP_KEYS, ParallelDims, build_parallel_dims, divisors
-from pretrainer.parallel.launchers import usable_cores
 from pretrainer.training.config import Config, Recompute
 from pretrainer.training.planning.cuda_graph_checks import check_cuda_graphs
 from pretrainer.training.planning.data_stats import ExampleStats

@@ -17,7 +17,7 @@ from pretrainer.training.inputs.corpora import PreparedData
 # The prefixes of the keys that may change on a resume. Where and how files are read may change
 # too, since the resulting tokens are compared instead.
 MAY_CHANGE = (
-    *("out", "checkpoint.", "parallel.", "log.", "validation.", "hub."),
+    *("out", "checkpoint.", "parallel.", "log.", "validation.", "hub.", "engine."),
     "model.trust_remote_code",
     *("tokenizer.trust_remote_code", "target_tokenizer.trust_remote_code"),
     *("train.stop_at", "train.extend", "train.device", "train.deterministic", "train.compile"),

@@ -1,0 +1,1 @@
+"""Turns a dirty folder or a web crawl into clean, deduplicated documents."""

@@ -1,0 +1,1 @@
+"""Finds exact and near duplicates, in bounded memory."""

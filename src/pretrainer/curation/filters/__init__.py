@@ -1,0 +1,1 @@
+"""The stages that judge or change one document at a time."""

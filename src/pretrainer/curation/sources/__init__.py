@@ -1,0 +1,1 @@
+"""Finds the files to curate, and extracts their documents."""

@@ -1,0 +1,1 @@
+"""Divides large files into parts that tasks read independently."""
