@@ -30,6 +30,7 @@ class Engine:
         sizes: Sequence[int] | None = None,
         *,
         on_crash: Callable[[T], R] | None = None,
+        isolated: bool = False,
     ) -> Iterator[R]:
         """Yield `function(task)` for each task in order, and show the progress under `title`.
 
@@ -37,11 +38,11 @@ class Engine:
         through this process, so they should be small. `sizes` weighs the tasks in the progress bar.
 
         If a task kills its worker every time, `on_crash(task)` is called in this process and gives
-        the result. Passing it also ensures that no task runs in this process.
+        the result. Passing it, or `isolated`, ensures that no task runs in this process.
         """
         sizes = sizes or [1] * len(tasks)
         done = 0
-        results = self._run(function, tasks, isolated=on_crash is not None)
+        results = self._run(function, tasks, isolated or on_crash is not None)
         with closing(results), Progress(title, sum(sizes)) as progress:
             for task, size, result in zip(tasks, sizes, results, strict=True):
                 if isinstance(result, WorkerDied):

@@ -2,14 +2,14 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pretrainer.core import storage
-from pretrainer.core.files import atomic
+from pretrainer.core.files import atomic, write_versioned
 
 
 def absolute(path: Path) -> Path:
@@ -49,6 +49,12 @@ def read_bytes(path: Path) -> bytes:
 def write_bytes(path: Path, content: bytes) -> None:
     with output_file(path) as local:
         local.write_bytes(content)
+
+
+def write_versioned_file(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    """Do what `write_versioned` does, on a disk or on an object store."""
+    with output_file(path) as local:
+        write_versioned(local, kind, version, content)
 
 
 def remove_tree(folder: Path) -> None:
