@@ -26,6 +26,7 @@ STALE_SECONDS = 24 * 3600
 CACHE_FOLDERS = (
     *("datasets", "derived", "digests", "downloads", "kernels", "machines", "media", "models"),
     *("overlaps", "rehearsals", "runs", "splits", "tasks", "tokenizers", "tokens", "uploads"),
+    *("cache-usage", "indexes"),
 )
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _GROUP_SHARED_MODE = stat.S_ISGID | stat.S_IWGRP
@@ -40,7 +41,8 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))
 
 
-def _cache_root() -> Path:
+def cache_root() -> Path:
+    """Return the cache's location, without creating it."""
     if override := os.environ.get("PRETRAINER_CACHE"):
         return user_path(override)
     from platformdirs import user_cache_path
@@ -51,7 +53,7 @@ def _cache_root() -> Path:
 def is_cache_folder(folder: str | Path) -> bool:
     """Return whether `folder` belongs to the cache, which may be inside a corpus folder."""
     parent, name = os.path.split(os.path.realpath(folder))
-    return name in CACHE_FOLDERS and parent == os.path.realpath(_cache_root())
+    return name in CACHE_FOLDERS and parent == os.path.realpath(cache_root())
 
 
 def cache_folder(name: str) -> Path:
@@ -61,7 +63,7 @@ def cache_folder(name: str) -> Path:
     was shared with `chmod g+ws`, its group keeps access too.
     """
     assert name in CACHE_FOLDERS
-    root = _cache_root()
+    root = cache_root()
     with suppress(OSError):  # `writable_folder` reports the failure below
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = writable_folder(root / name, "Set PRETRAINER_CACHE to a folder that you can write to.")

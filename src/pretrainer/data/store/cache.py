@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.console import notice
 from pretrainer.core.files import (
     DamagedFile,
@@ -61,6 +62,7 @@ def cached(
     checksums, so `check` verifies such an entry from its own fingerprints.
     """
     cache = cache_folder(kind)
+    use_entry(cache / key, activity)
     with locked(
         cache / f"{key}.lock", f"Waiting for another process that is {activity}.", wait=True
     ):
