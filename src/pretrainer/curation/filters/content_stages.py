@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from pretrainer.core.config import value_or
+from pretrainer.core.errors import missing_extra
 from pretrainer.curation.document import Stage
 from pretrainer.curation.filters.content_config import ContentKeys
 from pretrainer.data.config import Corpus
@@ -29,4 +31,10 @@ def build_classifier(
 
 def build_masking(keys: ContentKeys, is_web: bool) -> Stage | None:
     """Return the stage that masks. It runs last, and also gets the removed documents."""
-    return None
+    if not value_or(keys.mask, is_web):
+        return None
+    try:
+        from pretrainer.curation.filters.masking.stage import Masking
+    except ImportError:
+        raise missing_extra("Masking personal data (curate.mask)", "curate") from None
+    return Masking()
