@@ -1,0 +1,73 @@
+"""Splits text into words and punctuation marks, for the quality rules.
+
+FineWeb-2 measured its limits on the tokens of spaCy and, for Chinese, of jieba. A punctuation mark
+is a token there. These patterns come close to those tokens, without loading a model.
+"""
+
+import re
+from functools import cache
+
+from pretrainer.tokenization.word_boundaries import chinese_segmenter
+
+# Marks that are tokens of their own at the edge of a word, and that stay inside one.
+_EDGE_MARKS = r"""!"#$%&'()*;?\[\]_`{}£¥§«´·»¿¡€‘’‚“”„،؛؟۔।॥。、！（），：；？～〈-】"""
+# Marks that can also split a word: dashes, separators, signs such as ©, and emoji.
+_INNER_MARKS = r"\-.,:<>=/~–—…©®°™←-⇿─-➿\U0001f000-\U0001faff"
+_SPACES = r"\s\u200b་།፡"  # Khmer, Tibetan and Ethiopic have word separators of their own
+_LETTER = r"[^\W\d_]"
+_ADDRESS = r"""(?:https?://|www\.)\S*[^\s.,:;!?)\]"'”’>]"""
+_ENGLISH_ENDING = r"['’](?:[stdmST]|ll|re|ve)\b"
+_ENGLISH_ABBREVIATION = (
+    r"(?:Mrs?|Ms|Dr|Prof|St|Jr|Inc|Ltd|Corp|Co|Gov|Sen|Rep|Gen|Rev|vs|e\.g|i\.e|[ap]\.m"
+    r"|Jan|Feb|Mar|Apr|Aug|Sept?|Oct|Nov|Dec)\."
+)
+_ELISION = r"(?i:[cdjlmnst]|qu|un|[dn][ae]ll|all|sull)['’](?=\w)"  # as in l'eau
+_ELIDING_LANGUAGES = {"ca", "fr", "it"}
+_LANGUAGES_WITH_HYPHENATED_WORDS = {"ca", "da", "de", "es", "fi", "hu", "nl", "no", "ro", "sv"}
+# Scripts without spaces, and Korean, are cut into pieces of about the length of their words.
+_PIECES = {
+    "\u3400-\u9fff々": 2,  # Han
+    "ァ-ヺー": 8,  # Katakana
+    "가-힣": 2,  # Hangul
+    "\u0e01-\u0eff\u1000-\u1049\u104c-\u109f\u1780-\u17d3": 4,  # Thai, Lao, Burmese and Khmer
+}
+_HIRAGANA = "[のにをはがとでて]|[ぁ-ゖ][ぁ-かき-づどな-ねば-ゑんっ]?"  # particles stand alone
+# jieba splits Latin words and dates at these marks, and its Rust port does not.
+_JOINING_MARK = re.compile(r"[-_.](?<=[0-9A-Za-z].)(?:(?<!\.)(?=[0-9])|(?=[A-Za-z]))")
+
+
+def split_words(text: str, language: str | None) -> list[str]:
+    """Return the words and punctuation marks of a text, in order."""
+    if language == "zh":
+        return " ".join(chinese_segmenter()(_JOINING_MARK.sub(r" \g<0> ", text))).split()
+    pattern = _token_pattern(
+        is_english=language == "en",
+        elides=language in _ELIDING_LANGUAGES,
+        keeps_hyphens=language in _LANGUAGES_WITH_HYPHENATED_WORDS,
+    )
+    return pattern.findall(text)
+
+
+@cache
+def _token_pattern(*, is_english: bool, elides: bool, keeps_hyphens: bool) -> re.Pattern[str]:
+    """Build the pattern of one token. It never looks further ahead than it then consumes."""
+    unspaced = "" if is_english else "".join(_PIECES) + "ぁ-ゖ"
+    run = f"[^{_SPACES}{_EDGE_MARKS}{_INNER_MARKS}{unspaced}]+"
+    joiners = [
+        f"(?!{_ENGLISH_ENDING})[{_EDGE_MARKS}]" if is_english else f"[{_EDGE_MARKS}]",
+        r"(?<![a-z])\.|\.(?![A-Z])",  # example.com and 3.5, but not end.Start
+        f"[,:<>=/](?!{_LETTER})",  # 1,000 and 12:30
+        rf"(?<!\d)-|-(?={_LETTER})" if keeps_hyphens else rf"(?<!\d)-(?!{_LETTER})",
+    ]
+    tokens = [r"[A-Za-z]++(?=\s)", _ADDRESS]  # most tokens match the first, which is only faster
+    if is_english:
+        tokens += [_ENGLISH_ENDING, _ENGLISH_ABBREVIATION]
+    if elides:
+        tokens.append(_ELISION)
+    # A word keeps the period of an initial. Bounding its parts bounds the matcher's memory.
+    tokens.append(rf"{run}(?:(?:{'|'.join(joiners)}){run}){{0,99}}(?:(?<=\b[A-Z])\.)?")
+    if not is_english:
+        tokens += [f"[{script}]{{1,{length}}}" for script, length in _PIECES.items()]
+        tokens.append(_HIRAGANA)
+    tokens += [r"\.+|-+|/+", f"[^{_SPACES}]"]
+    return re.compile(f" ?({'|'.join(tokens)})")
