@@ -5,7 +5,7 @@ A small file can expand to gigabytes, through compression or by referring to one
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow
@@ -41,29 +41,27 @@ def _longest_in_dictionary(raw: BinaryIO, footer: Any, group: int, column: str) 
 
 
 def plan_parquet(
-    raw: BinaryIO, footer: Any, columns: Sequence[str], name: str
+    raw: BinaryIO, footer: Any, columns: Sequence[str], name: str, groups: dict[int, range]
 ) -> tuple[int, list[str]]:
     """Return how many rows to decode at once, and the columns to keep dictionary-encoded.
 
-    The footer gives each column's size after decompression. That counts a dictionary's entry, or
-    a shared prefix, only once, however many rows repeat it.
+    `groups` has the row numbers of each row group to read. The footer gives each column's size
+    after decompression. That counts a dictionary's entry, or a shared prefix, only once, however
+    many rows repeat it.
     """
     batch_rows = MAX_BATCH_ROWS
     keep_encoded: set[str] = set()
-    first_row = 1
-    for number in range(footer.num_row_groups):
+    for number, rows in groups.items():
         group = footer.row_group(number)
         chunks = [
             chunk
             for chunk in map(group.column, range(group.num_columns))
             if {chunk.path_in_schema, chunk.path_in_schema.split(".")[0]} & {*columns}
         ]
-        if not group.num_rows:
-            continue
         unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
         row_bytes = (unpacked + VALUE_BYTES * sum(x.num_values for x in chunks)) // group.num_rows
         if row_bytes > limits.MAX_BYTES:
-            raise _row_too_large(f"{name}, from row {first_row}")
+            raise _row_too_large(f"{name}, from row {rows.start}")
         _check_expansion(unpacked, sum(x.total_compressed_size for x in chunks), name)
         batch_rows = min(batch_rows, MAX_BATCH_BYTES // max(1, row_bytes))
         for chunk in (x for x in chunks if x.physical_type == "BYTE_ARRAY"):
@@ -78,7 +76,6 @@ def plan_parquet(
                 if longest * per_row > limits.MAX_BYTES:
                     keep_encoded.add(chunk.path_in_schema)
             batch_rows = min(batch_rows, limits.MAX_BYTES // 4 // max(1, longest * per_row))
-        first_row += group.num_rows
     return max(1, batch_rows), sorted(keep_encoded)
 
 
@@ -116,11 +113,34 @@ def _unpacked_size(message: Any) -> int:
     )
 
 
-def check_arrow_stream(stream: Any, name: str) -> None:
-    """Refuse an Arrow stream if a batch expands too much, since a batch can only be read whole."""
+def _num_rows(message: Any) -> int:
+    data = message.metadata.to_pybytes()
+    batch = _follow_field(data, struct.unpack_from("<I", data)[0], 2)
+    position = batch and _field_position(data, batch, 0)
+    return struct.unpack_from("<q", data, position)[0] if position else 0
+
+
+class ArrowMessage(NamedTuple):
+    """The schema, a dictionary or a batch in an Arrow stream."""
+
+    span: range  # its bytes in the stream
+    size: int  # after decompression
+    num_rows: int | None  # None unless it is a batch
+
+
+def scan_arrow_stream(stream: Any, name: str) -> Iterator[ArrowMessage]:
+    """Describe each message. Refuse a batch that expands too much, as it can only be read whole."""
+    start = stream.tell()
     for message in pyarrow.ipc.MessageReader.open_stream(stream):
+        span = range(start, stream.tell())
+        size = len(span)
         if message.type in ("record batch", "dictionary"):
-            _check_expansion(_unpacked_size(message), message.body.size, name)
+            size = max(size, _unpacked_size(message))
+            _check_expansion(size, len(span), name)
+        yield ArrowMessage(
+            span, size, _num_rows(message) if message.type == "record batch" else None
+        )
+        start = span.stop
 
 
 def _children(array: Any) -> list[Any]:

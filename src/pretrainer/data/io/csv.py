@@ -14,11 +14,13 @@ from pretrainer.data.io import limits
 from pretrainer.data.io.columns import MIN_SAMPLE_ROWS, repeats_header
 from pretrainer.data.io.fields import choose_field, find_field
 from pretrainer.data.io.record_filter import RecordFilter
+from pretrainer.data.io.records import AnyRecord, Record, SkippedRecord
 from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.io.text_stream import TextSource
 
 MAX_HEADER_LINE = 20
 _NUMBER = re.compile(r"[-+.\deE]*")  # R and Python do not quote numbers
+_UNBALANCED = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Header:
     line: int  # the header's line number; rows start on the next line
     text: str = ""  # the header line as written
     widths: frozenset[int] = frozenset()  # the other column counts that a row may have
+    titles: tuple[tuple[int, str], ...] = ()  # the numbered lines of text above the header
 
     def fits(self, cells: list[str]) -> bool:
         """Return whether a row is blank or has an expected number of cells."""
@@ -72,9 +75,7 @@ def _fold_case(names: Sequence[str]) -> list[str]:
     return [name.strip().casefold() for name in names]
 
 
-def _find_header(
-    text: TextSource, reading: Reading, default_delimiter: str, skips: SkipCounter
-) -> Header | None:
+def _find_header(text: TextSource, reading: Reading, default_delimiter: str) -> Header | None:
     """Find the first line that names the text column, and its delimiter; None if empty."""
     delimiters = [default_delimiter, *(other for other in ",;\t|" if other != default_delimiter)]
     start = first_lines(text, MAX_HEADER_LINE)
@@ -106,9 +107,8 @@ def _find_header(
             if index and len(names) == 1 and any(len(split_row(first, d)) > 1 for d in delimiters):
                 continue
             if names_text and all(len(cells) < max(2, len(names)) for _, cells in above):
-                for title in (n for n, cells in above if cells):
-                    skips.skip("above the header", f"{text.name}, line {title}")
-                return Header(delimiter, names, number, line)
+                titles = tuple(start[n] for n, (_, cells) in enumerate(above) if cells)
+                return Header(delimiter, names, number, line, titles=titles)
     names = max((split_row(first, delimiter) for delimiter in delimiters), key=len)
     raise NotData(
         f"{text.name}, line {first_number}: no text column among {[x[:30] for x in names[:20]]}. "
@@ -119,30 +119,38 @@ def _find_header(
 
 def read_rows(
     text: TextSource, header: Header, quoting: bool
-) -> Iterator[tuple[int, list[str] | None]]:
-    """Yield (line number, cells) for each row below the header. Unbalanced quotes give None."""
+) -> Iterator[tuple[int, list[str] | str]]:
+    """Yield (line number, cells) for each row below the header.
+
+    A row with unbalanced quotes gives each of its lines as a string, since it may have swallowed
+    lines that were rows of their own.
+    """
     lines = islice(text.lines(), header.line, None)
     if not quoting:
         yield from enumerate((line.split(header.delimiter) for line in lines), header.line + 1)
         return
     csv.field_size_limit(limits.MAX_CHARS)  # this also bounds what an unclosed quote swallows
+    row_lines: list[str] = []
+
+    def remember(line: str) -> str:
+        row_lines.append(line)
+        return line + "\n"
+
     reader = csv.reader(
-        (line + "\n" for line in lines),
+        map(remember, lines),
         delimiter=header.delimiter,
         skipinitialspace=header.padded,
         strict=True,
     )
     while True:
         number = header.line + reader.line_num + 1
+        row_lines.clear()
         try:
             yield number, next(reader)
         except StopIteration:
             return
         except csv.Error:
-            yield number, None
-            # The row may have swallowed lines that were rows of their own.
-            for lost in range(number + 1, header.line + reader.line_num + 1):
-                yield lost, None
+            yield from enumerate(row_lines, number)
 
 
 def uses_quotes(text: TextSource, header: Header) -> bool:
@@ -153,7 +161,7 @@ def uses_quotes(text: TextSource, header: Header) -> bool:
     has_bare_text = False  # some text is outside quotes
     enclosed = 0
     for number, cells in read_rows(text, header, quoting=False):
-        cells = cells or []
+        assert isinstance(cells, list)
         rows_fit = rows_fit and header.fits(cells)
         for cell in cells:
             closed = len(cell) > 1 and cell[0] == cell[-1] == '"'
@@ -167,7 +175,7 @@ def uses_quotes(text: TextSource, header: Header) -> bool:
     if not first_quoted_line:
         return False
     parses = all(
-        cells is not None and header.fits(cells)
+        isinstance(cells, list) and header.fits(cells)
         for _, cells in read_rows(text, header, quoting=True)
     )
     quoted_throughout = enclosed >= MIN_SAMPLE_ROWS and not has_bare_text
@@ -182,19 +190,34 @@ def uses_quotes(text: TextSource, header: Header) -> bool:
     )
 
 
+def _has_quoting(text: TextSource, header: Header, reading: Reading) -> bool:
+    quoting = True if text.delimiter else reading.quoting
+    if quoting == "auto":
+        return header.delimiter != "\t" or uses_quotes(text, header)
+    return quoting
+
+
 def read_valid_rows(
     text: TextSource, header: Header, reading: Reading, skips: SkipCounter
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows as `read_rows` does, but detect the quoting and reject unbalanced quotes."""
-    quoting = True if text.delimiter else reading.quoting
-    if quoting == "auto":
-        quoting = header.delimiter != "\t" or uses_quotes(text, header)
-    for number, cells in read_rows(text, header, quoting):
-        if cells is None:
-            problem = "unbalanced quotes. Correct them, set data.quoting=false if they are text"
-            skips.reject("unbalanced quotes", f"{text.name}, line {number}", problem)
+    for number, cells in read_rows(text, header, _has_quoting(text, header, reading)):
+        if isinstance(cells, str):
+            skips.reject("unbalanced quotes", f"{text.name}, line {number}", _UNBALANCED)
         else:
             yield number, cells
+
+
+def _field_columns(names: Sequence[str], text_column: int) -> dict[str, int]:
+    """Return each other column's position. A blank or repeated name gets the column's number."""
+    columns: dict[str, int] = {}
+    for position, written in enumerate(names):
+        name = written.strip() or f"column_{position + 1}"
+        while name in columns:
+            name += f"_{position + 1}"
+        if position != text_column:
+            columns[name] = position
+    return columns
 
 
 def read_texts(
@@ -203,26 +226,39 @@ def read_texts(
     reading: Reading,
     skips: SkipCounter,
     record_filter: RecordFilter,
-) -> Iterator[tuple[int, str]]:
-    """Yield (line number, text) from the text column of each row."""
-    header = _find_header(text, reading, "," if file_format == "csv" else "\t", skips)
+    with_fields: bool,
+) -> Iterator[AnyRecord]:
+    """Yield each row with the text of its text column."""
+    header = _find_header(text, reading, "," if file_format == "csv" else "\t")
     if header is None:
         return
-    names = header.names
+    for number, title in header.titles:
+        yield SkippedRecord(number, title, {}, "above the header")
+    names, join = header.names, header.delimiter.join
     field = choose_field(names, names, reading.text_field, f"{text.name}, line {header.line or 1}")
     if reading.text_field == "auto" and field != "text":
         skips.remark(f"text comes from the column {field!r}")
     column = names.index(field)
     num_columns = max(i for i, name in enumerate(names, 1) if name.strip())
+    field_columns = _field_columns(names[:num_columns], column) if with_fields else {}
     filter_fields = record_filter.filter_fields(names)
-    for number, cells in read_valid_rows(text, header, reading, skips):
-        place = f"{text.name}, line {number}"
-        if not any(cell.strip() for cell in cells):
+    for number, cells in read_rows(text, header, _has_quoting(text, header, reading)):
+        if isinstance(cells, str):
+            yield SkippedRecord(number, cells, {}, "unbalanced quotes", _UNBALANCED)
+        elif not any(cell.strip() for cell in cells):
             continue
-        if repeats_header(cells, names):
-            skips.skip("repeated header", place)
+        elif repeats_header(cells, names):
+            yield SkippedRecord(number, join(cells), {}, "repeated header")
         elif len(cells) < num_columns or any(cell.strip() for cell in cells[num_columns:]):
             problem = f"{len(cells)} columns where {num_columns} are named. Correct the row"
-            skips.reject("wrong number of columns", place, problem)
-        elif not filter_fields or record_filter.keeps(dict(zip(names, cells, strict=False)), place):
-            yield number, cells[column]
+            yield SkippedRecord(number, join(cells), {}, "wrong number of columns", problem)
+        else:
+            fields = {name: cells[position] for name, position in field_columns.items()}
+            reason = None
+            if filter_fields:
+                row = dict(zip(names, cells, strict=False))
+                reason = record_filter.reason_to_skip(row, f"{text.name}, line {number}")
+            if reason:
+                yield SkippedRecord(number, cells[column], fields, reason)
+            else:
+                yield Record(number, cells[column], fields)

@@ -7,7 +7,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from pretrainer.core.compression import zstd
@@ -25,6 +25,10 @@ _NOT_A_CORPUS = {
     b"{\\rtf": "an RTF document. Save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
+
+
+class DamagedStream(UserError):
+    """A compressed file is cut short or corrupt. What comes before the damage can be read."""
 
 
 class _FixedBlockReader:
@@ -50,7 +54,7 @@ class _MultiStreamReader:
         self._raw, self._new_decompressor = raw, new_decompressor
         self._decompressor = new_decompressor()
 
-    def read(self, count: int) -> bytes:
+    def read1(self, count: int) -> bytes:
         while True:
             packed = b""
             if self._decompressor.eof:
@@ -97,7 +101,7 @@ class _ExpansionGuard(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(min(len(buffer), BLOCK_BYTES))
+        data = self._stream.read1(min(len(buffer), BLOCK_BYTES))
         self._bytes_read += len(data)
         limits.check_expansion(self._bytes_read, self._raw.tell(), self._name, "unpack it yourself")
         buffer[: len(data)] = data
@@ -110,12 +114,13 @@ class ByteSource:
     def __init__(self, file: File) -> None:
         self.file = file
         self.position = 0  # how far the latest read has got, in bytes on disk
+        self.open_raw = file.opener()
 
     @contextmanager
     def open(self) -> Iterator[tuple[Any, BinaryIO]]:
         """Yield the decompressed stream and the raw file under it."""
         try:
-            with self.file.path.open("rb") as raw:
+            with self.open_raw() as raw:
                 start = raw.peek(32)[:32]
                 for magic, description in _NOT_A_CORPUS.items():
                     if start.startswith(magic):
@@ -125,7 +130,9 @@ class ByteSource:
                 else:
                     yield raw, raw
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise UserError(
+            if isinstance(error, OSError) and error.errno:  # gzip's and bzip2's errors have none
+                raise self.file.read_failure(error) from None
+            raise DamagedStream(
                 f"Cannot read {self.file.name}: {first_line(error)}. "
                 "If it is cut short or damaged, fetch it again."
             ) from None
@@ -134,8 +141,33 @@ class ByteSource:
         with self.open() as (stream, _):
             return stream.read(count)
 
-    def blocks(self) -> Iterator[bytes]:
+    def is_compressed(self) -> bool:
         with self.open() as (stream, raw):
-            while block := stream.read(BLOCK_BYTES):
+            return stream is not raw
+
+    def blocks(self) -> Iterator[bytes]:
+        """Yield blocks of `BLOCK_BYTES`. An error is raised after all the bytes that precede it."""
+        with self.open() as (stream, raw):
+            pieces: list[bytes] = []
+            missing = BLOCK_BYTES
+            failure = None
+            try:
+                while piece := stream.read1(missing):
+                    pieces.append(piece)
+                    missing -= len(piece)
+                    if not missing:
+                        self.position = raw.tell()
+                        yield b"".join(pieces)
+                        pieces, missing = [], BLOCK_BYTES
+            except Exception as error:
+                failure = error
+            if pieces:
                 self.position = raw.tell()
-                yield block
+                yield b"".join(pieces)
+            if failure:
+                raise failure
+
+    def intact_blocks(self) -> Iterator[bytes]:
+        """Yield the blocks up to any damage, for detection. Reading the file reports the damage."""
+        with suppress(DamagedStream):
+            yield from self.blocks()

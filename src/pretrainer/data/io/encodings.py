@@ -17,7 +17,7 @@ _CANDIDATES = [
 def _sample(source: ByteSource) -> bytes:
     """Return the file's first non-ASCII lines, or the start of the file if it has none."""
     start = sample = b""
-    for block in source.blocks():
+    for block in source.intact_blocks():
         start = start or block[:SAMPLE_BYTES]
         has_bom = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if has_bom or 8 * start.count(0) > len(start):

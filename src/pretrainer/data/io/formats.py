@@ -3,8 +3,8 @@
 To add a format, add its name to `data.config.Format`, an entry to `FORMATS`, and a module that
 parses it. `json.py` is the example to copy. The module defines:
 
-- `read_texts(source, file_format, reading, skips, record_filter)`, which yields (line or row
-  number, text) for objectives that read documents;
+- `read_texts(source, file_format, reading, skips, record_filter, with_fields)`, which yields a
+  `Record` or a `SkippedRecord` for each document. Without `with_fields`, it may omit the fields;
 - if the format `has_records`, `read_records(source, file_format, reading, skips, text_field,
   list_fields)`, which yields (line or row number, dict) for all other objectives.
 
@@ -12,14 +12,22 @@ parses it. `json.py` is the example to copy. The module defines:
 """
 
 import importlib
+import io
 import os
 import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
+from pretrainer.core import storage
+from pretrainer.core.errors import UserError, first_line
 from pretrainer.data.config import Format
+from pretrainer.data.io import remote_stream
+from pretrainer.engine.task_files import input_file
 
 
 class FileFormat(NamedTuple):
@@ -79,18 +87,101 @@ def stat_signature(path: str | Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def remote_signature(info: Mapping[str, Any]) -> tuple[str, int]:
+    """Return (ETag, size) from fsspec's description of an object. The ETag may be empty."""
+    tags = (str(value) for key, value in info.items() if key.lower() == "etag" and value)
+    return next(tags, "").strip('"'), info["size"]
+
+
+class ReadFailure(UserError):
+    """A disk or an object store failed to give a file's bytes, whatever the file holds."""
+
+
+class FileChanged(ReadFailure):
+    """A file is no longer what it was when it was listed."""
+
+    @classmethod
+    def of(cls, file: "File") -> "FileChanged":
+        return cls(f"{file.name} changed while it was read. Run again once it is whole.")
+
+
 @dataclass
 class File:
-    """One local data file, which may be the downloaded copy of a remote file."""
+    """One data file, on a disk or on an object store. It can be sent to a task."""
 
-    path: Path
+    path: Path  # a `UPath` if the file is on an object store
     name: str  # the path or URL to show in messages
     format: Format | None  # the format that the name suggests
     version: int = 2  # `data.version`
+    signature: tuple[Any, ...] = ()  # its `stat_signature` or `remote_signature` when it was listed
+    digest: str | None = None  # its `content_digest`, once that is known
 
     def __post_init__(self) -> None:
-        self.signature = stat_signature(self.path)
+        self.signature = self.signature or self._current_signature()
 
     @property
     def size(self) -> int:
         return self.signature[1]
+
+    @property
+    def is_remote(self) -> bool:
+        return storage.is_remote(self.path)
+
+    def _current_signature(self) -> tuple[Any, ...]:
+        if not self.is_remote:
+            return stat_signature(self.path)
+        path: Any = self.path
+        return remote_signature(storage.retry_remote(path, partial(path.fs.info, path.path)))
+
+    def read_failure(self, error: OSError) -> ReadFailure:
+        reason = error.strerror or first_line(error)
+        return ReadFailure(f"Cannot read {self.name}: {reason}. Check the file.")
+
+    def require_unchanged(self) -> None:
+        """Raise `FileChanged` if the file has been written since it was listed."""
+        try:
+            current = self._current_signature()
+        except FileNotFoundError:
+            raise FileChanged.of(self) from None
+        except OSError as error:
+            raise self.read_failure(error) from None
+        # A mounted bucket gives a file another inode on each machine.
+        start = 0 if self.is_remote else 1
+        if current[start:] != self.signature[start:]:
+            raise FileChanged.of(self)
+
+    def _read_remote_block(self, number: int) -> bytes:
+        start = number * remote_stream.BLOCK_BYTES
+        end = min(self.size, start + remote_stream.BLOCK_BYTES)
+        path: Any = self.path
+        try:
+            block = storage.retry_remote(
+                path, partial(path.fs.cat_file, path.path, start=start, end=end)
+            )
+        except OSError as error:
+            self.require_unchanged()
+            raise self.read_failure(error) from None
+        if len(block) != end - start:
+            raise FileChanged.of(self)
+        return block
+
+    def opener(self) -> Callable[[], io.BufferedReader]:
+        """Return a function that opens the file. A remote file's streams share what they fetch."""
+        if not self.is_remote:
+            return lambda: self.path.open("rb")
+        read_block = lru_cache(remote_stream.CACHED_BLOCKS)(self._read_remote_block)
+        return lambda: io.BufferedReader(remote_stream.BlockStream(read_block, self.size))
+
+    def open(self) -> io.BufferedReader:
+        """Open the file's bytes as a seekable stream."""
+        return self.opener()()
+
+    @contextmanager
+    def local_copy(self) -> Iterator[Path]:
+        """Yield a local path with the file's content. A downloaded copy is deleted afterwards."""
+        with ExitStack() as stack:
+            try:
+                path = stack.enter_context(input_file(self.path))
+            except OSError as error:
+                raise self.read_failure(error) from None
+            yield path

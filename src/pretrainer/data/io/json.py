@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pretrainer.core.errors import NotData, UserError
 from pretrainer.data.config import Format, Reading
 from pretrainer.data.io import limits
 from pretrainer.data.io.fields import choose_field, find_field
 from pretrainer.data.io.record_filter import RecordFilter
+from pretrainer.data.io.records import AnyRecord, Record, SkippedRecord
 from pretrainer.data.io.skip_counter import SkipCounter
 from pretrainer.data.io.text_stream import TextSource
 
@@ -17,33 +18,76 @@ _NOT_SPACE = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
 
 
-def _extract_texts(
-    values: Iterable[tuple[int, Any]], name: str, text_field: str, skips: SkipCounter
-) -> Iterator[tuple[int, str]]:
-    """Yield (line number, text) for each record. The first record decides which field is read."""
-    field = None
-    for line, value in values:
+class _BrokenLine(NamedTuple):
+    """Stands for the value of a line that is not JSON."""
+
+    line: str
+    problem: str
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        return "a deeply nested value"
+
+
+class TextExtractor:
+    """Takes the text from JSON values. The first record decides which field is read."""
+
+    def __init__(
+        self, name: str, reading: Reading, skips: SkipCounter, record_filter: RecordFilter
+    ) -> None:
+        self._name, self._requested = name, reading.text_field
+        self._skips, self._filter = skips, record_filter
+        self.field: str | None = None
+
+    def _choose_field(self, record: dict[str, Any], line: int) -> None:
+        string_fields = [key for key, item in record.items() if isinstance(item, str)]
+        place = f"{self._name}, line {line}"
+        self.field = choose_field(list(record), string_fields, self._requested, place)
+        if self._requested == "auto" and self.field != "text":
+            self._skips.remark(f"text comes from the field {self.field!r}")
+
+    def _filtered_out(self, line: int, value: Any, reason: str) -> SkippedRecord:
         if isinstance(value, dict):
-            if field is None and value:
-                string_fields = [key for key, item in value.items() if isinstance(item, str)]
-                field = choose_field(list(value), string_fields, text_field, f"{name}, line {line}")
-                if text_field == "auto" and field != "text":
-                    skips.remark(f"text comes from the field {field!r}")
-            if field not in value:
-                problem = f"the record has no field {field or 'text'!r}. Add it"
-                skips.reject("no text field", f"{name}, line {line}", problem)
-                continue
-            value = value[field]
-        if isinstance(value, str | None):
-            yield line, value or ""
-        else:
-            problem = f"expected text, not {json.dumps(value)[:40]}. Correct it"
-            skips.reject("not text", f"{name}, line {line}", problem)
+            field = self.field or find_field(list(value), self._requested)
+            if isinstance(value.get(field), str):
+                return SkippedRecord(line, value.pop(field), value, reason)
+        return SkippedRecord(line, _as_json(value), {}, reason)
+
+    def records(self, values: Iterable[tuple[int, Any]]) -> Iterator[AnyRecord]:
+        is_neutral, reason_to_skip = self._filter.is_neutral, self._filter.reason_to_skip
+        for line, value in values:
+            if not is_neutral(value):
+                if isinstance(value, _BrokenLine):
+                    yield SkippedRecord(line, value.line, {}, "broken JSON", value.problem)
+                    continue
+                if reason := reason_to_skip(value, f"{self._name}, line {line}"):
+                    yield self._filtered_out(line, value, reason)
+                    continue
+            fields = {}
+            if isinstance(value, dict):
+                if self.field is None and value:
+                    self._choose_field(value, line)
+                if self.field not in value:
+                    problem = f"the record has no field {self.field or 'text'!r}. Add it"
+                    yield SkippedRecord(line, _as_json(value), {}, "no text field", problem)
+                    continue
+                fields, value = value, value.pop(self.field)
+            if isinstance(value, str):
+                yield Record(line, value, fields)
+            elif value is None:
+                yield Record(line, "", fields)
+            else:
+                raw = _as_json(value)
+                problem = f"expected text, not {raw[:40]}. Correct it"
+                yield SkippedRecord(line, raw, fields, "not text", problem)
 
 
-def read_json_lines(text: TextSource, skips: SkipCounter) -> Iterator[tuple[int, Any]]:
-    """Yield (line number, value) for each non-blank line, and reject lines that are not JSON."""
-    for number, line in enumerate(text.lines(), 1):
+def parse_lines(text: TextSource) -> Iterator[tuple[int, Any]]:
+    """Yield (line number, value) for each non-blank line, as `TextExtractor` takes them."""
+    for number, line in enumerate(text.lines(), text.first_line):
         if not line or line.isspace():
             continue
         try:
@@ -57,9 +101,16 @@ def read_json_lines(text: TextSource, skips: SkipCounter) -> Iterator[tuple[int,
             fix = "Correct the line"
             if line.strip() in ("[", "{"):
                 fix = "If records span lines, set data.format=json"
-            skips.reject(
-                "broken JSON", f"{text.name}, line {number}", f"not JSON ({reason}). {fix}"
-            )
+            yield number, _BrokenLine(line, f"not JSON ({reason}). {fix}")
+
+
+def read_json_lines(text: TextSource, skips: SkipCounter) -> Iterator[tuple[int, Any]]:
+    """Yield (line number, value) for each non-blank line, and reject lines that are not JSON."""
+    for number, value in parse_lines(text):
+        if isinstance(value, _BrokenLine):
+            skips.reject("broken JSON", f"{text.name}, line {number}", value.problem)
+        else:
+            yield number, value
 
 
 class _Scanner:
@@ -214,8 +265,11 @@ def read_texts(
     reading: Reading,
     skips: SkipCounter,
     record_filter: RecordFilter,
-) -> Iterator[tuple[int, str]]:
-    """Yield (line number, text) from the text field of each record."""
-    records = read_records(text, file_format, reading, skips, reading.text_field)
-    records = record_filter.filter_numbered(records, f"{text.name}, line")
-    return _extract_texts(records, text.name, reading.text_field, skips)
+    with_fields: bool,
+) -> Iterator[AnyRecord]:
+    """Yield each record with the text of its text field."""
+    if file_format == "jsonl":
+        values = parse_lines(text)
+    else:
+        values = read_json_values(text, reading.text_field, skips)
+    return TextExtractor(text.name, reading, skips, record_filter).records(values)

@@ -1,23 +1,24 @@
 """Reads Parquet files, and the Arrow files that `datasets` saves."""
 
 import json
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
-from pretrainer.core.errors import UserError, first_line
+from pretrainer.core.errors import UserError
 from pretrainer.data.config import Format, Reading
-from pretrainer.data.io.arrow_sizes import check_arrow_stream, plan_parquet, slice_by_size
-from pretrainer.data.io.decompress import BLOCK_BYTES, ByteSource
+from pretrainer.data.io.arrow_batches import Section, arrow_stream, read_batches, translate_errors
+from pretrainer.data.io.decompress import ByteSource
 from pretrainer.data.io.fields import choose_field
 from pretrainer.data.io.record_filter import RecordFilter
+from pretrainer.data.io.records import AnyRecord, Record, SkippedRecord
 from pretrainer.data.io.skip_counter import SkipCounter
+from pretrainer.data.io.text_stream import without_surrogates
 
-ColumnChooser = Callable[[Any], list[str]]  # picks the columns to read from a schema
+_UNCONVERTIBLE = (ValueError, OverflowError, KeyError, pyarrow.ArrowException)
 
 
 def _is_json(dtype: Any) -> bool:
@@ -44,91 +45,66 @@ def _text_column(schema: Any, text_field: str, name: str, skips: SkipCounter) ->
     return field
 
 
-def _parquet_batches(source: ByteSource, choose: ColumnChooser) -> Iterator[Any]:
-    size = source.file.path.stat().st_size
-    rows_read = 0
-    with source.file.path.open("rb") as raw:
-        file = pyarrow.parquet.ParquetFile(raw)
-        names, footer = choose(file.schema_arrow), file.metadata
-        rows, encoded = plan_parquet(raw, footer, names, source.file.name)
-        file = pyarrow.parquet.ParquetFile(
-            raw, metadata=footer, read_dictionary=encoded, buffer_size=BLOCK_BYTES, pre_buffer=False
-        )
-        for batch in file.iter_batches(rows, columns=names, use_threads=False):
-            rows_read += len(batch)
-            source.position = size * rows_read // footer.num_rows
-            yield batch
-
-
-@contextmanager
-def _arrow_stream(source: ByteSource) -> Iterator[Any]:
-    """Open an Arrow file at the start of its stream, which follows any `ARROW1` magic bytes."""
-    with source.file.path.open("rb") as raw:
-        raw.seek(8 if raw.read(6) == b"ARROW1" else 0)
-        yield raw
-
-
-def _arrow_batches(source: ByteSource, choose: ColumnChooser) -> Iterator[Any]:
-    with _arrow_stream(source) as raw:
-        check_arrow_stream(raw, source.file.name)
-    with _arrow_stream(source) as raw:
-        stream = pyarrow.ipc.open_stream(raw)
-        names = choose(stream.schema)
-        for batch in stream:
-            source.position = raw.tell()
-            yield batch.select(names)
-
-
-def _read_batches(source: ByteSource, file_format: str, choose: ColumnChooser) -> Iterator[Any]:
-    """Yield small batches of the columns that `choose` picks from the schema."""
-    row = 1
-    read = _parquet_batches if file_format == "parquet" else _arrow_batches
-    for batch in read(source, choose):
-        yield from slice_by_size(batch, source.file.name, row)
-        row += len(batch)
-
-
-@contextmanager
-def _translate_errors(source: ByteSource, file_format: str) -> Iterator[None]:
-    """Turn pyarrow's errors into a `UserError` that names the file."""
-    try:
-        yield
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError, struct.error) as error:
-        raise UserError(
-            f"{source.file.name} cannot be read as {file_format}: {first_line(error)}. "
-            "If it is cut short, fetch it again; if it is another format, set data.format."
-        ) from None
-
-
 def read_texts(
     source: ByteSource,
     file_format: Format,
     reading: Reading,
     skips: SkipCounter,
     record_filter: RecordFilter,
-) -> Iterator[tuple[int, str]]:
-    """Yield (row number, text), reading only the text column and any split or weight columns."""
+    with_fields: bool,
+    section: Section | None = None,
+) -> Iterator[AnyRecord]:
+    """Yield each row. Without `with_fields`, only the text, split and weight columns are read."""
     name = source.file.name
-    first_row = 1
+    first_row = section.rows.start if section else 1
+    skips = SkipCounter() if first_row > 1 else skips  # the file's first section makes the remarks
 
     def choose(schema: Any) -> list[str]:
         text = _text_column(schema, reading.text_field, name, skips)
-        return [text, *(x for x in record_filter.filter_fields(schema.names) if x != text)]
+        others = schema.names if with_fields else record_filter.filter_fields(schema.names)
+        return [text, *(x for x in others if x != text and schema.names.count(x) == 1)]
 
-    with _translate_errors(source, file_format):
-        for batch in _read_batches(source, file_format, choose):
-            if _is_json(batch[0].type):
-                texts = _json_texts(batch[0], first_row, name, skips)
-            else:
-                texts = enumerate(_strings(batch[0]), first_row)
-            if batch.num_columns == 1:
-                yield from texts
-            else:
-                filter_values = batch.select(range(1, batch.num_columns)).to_pylist()
-                for row, text in texts:
-                    if record_filter.keeps(filter_values[row - first_row], f"{name}, row {row}"):
-                        yield row, text
+    with translate_errors(source, file_format):
+        for batch in read_batches(source, file_format, choose, section):
+            names = batch.schema.names
+            columns = {x: _plain_values(batch[x]) for x in names[1:]}
+            is_json = _is_json(batch[0].type)
+            texts = map(_parse_json, batch[0].to_pylist()) if is_json else _strings(batch[0])
+            is_filtered = bool(record_filter.filter_fields(names[1:]))
+            for row, (text, *values) in enumerate(
+                zip(texts, *columns.values(), strict=True), first_row
+            ):
+                fields = dict(zip(columns, values, strict=True)) if values else {}
+                if is_json and not isinstance(text, str | None):
+                    problem = f"expected text, not {text!r:.40}. Correct it"
+                    raw = json.dumps(text, ensure_ascii=False)
+                    yield SkippedRecord(row, raw, fields, "not text", problem)
+                elif is_filtered and (
+                    reason := record_filter.reason_to_skip(fields, f"{name}, row {row}")
+                ):
+                    yield SkippedRecord(row, text or "", fields, reason)
+                else:
+                    yield Record(row, text or "", fields)
             first_row += len(batch)
+
+
+def _plain_values(column: Any) -> list[Any]:
+    """Convert a column of metadata to Python values. No value in it makes the file unreadable."""
+    dtype = column.type
+    if getattr(dtype, "unit", None) == "ns":  # Python's own types end at microseconds
+        if pyarrow.types.is_timestamp(dtype):
+            dtype = pyarrow.timestamp("us", dtype.tz)
+        else:
+            dtype = pyarrow.time64("us") if pyarrow.types.is_time(dtype) else pyarrow.duration("us")
+        column = column.cast(dtype, safe=False)
+    with suppress(*_UNCONVERTIBLE):
+        values = column.to_pylist()
+        return [_decode_value(x, dtype) for x in values] if _needs_decoding(dtype) else values
+    if len(column) > 1:
+        return [_plain_values(column.slice(row, 1))[0] for row in range(len(column))]
+    with suppress(*_UNCONVERTIBLE):
+        return [without_surrogates(next(_strings(getattr(column, "storage", column))))]
+    return [None]
 
 
 def _strings(column: Any) -> Iterator[str]:
@@ -137,17 +113,6 @@ def _strings(column: Any) -> Iterator[str]:
     # Decode in Python, so that invalid UTF-8 is reported with its row, as in other formats.
     for value in column.cast(pyarrow.large_string()).cast("large_binary").to_pylist():
         yield (value or b"").decode(errors="surrogateescape")
-
-
-def _json_texts(
-    column: Any, first_row: int, name: str, skips: SkipCounter
-) -> Iterator[tuple[int, str]]:
-    for row, value in enumerate(map(_parse_json, column.to_pylist()), first_row):
-        if isinstance(value, str | None):
-            yield row, value or ""
-        else:
-            problem = f"expected text, not {value!r:.40}. Correct it"
-            skips.reject("not text", f"{name}, row {row}", problem)
 
 
 def _parse_json(text: str | None) -> Any:
@@ -191,8 +156,8 @@ def read_records(
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield (row number, record). Data version 1 leaves JSON columns as text."""
     row = 0
-    with _translate_errors(source, file_format):
-        for batch in _read_batches(source, file_format, lambda schema: schema.names):
+    with translate_errors(source, file_format):
+        for batch in read_batches(source, file_format, lambda schema: schema.names):
             encoded = [x for x in batch.schema if reading.version > 1 and _needs_decoding(x.type)]
             for record in batch.to_pylist():
                 row += 1
@@ -203,12 +168,12 @@ def read_records(
 
 def read_class_names(source: ByteSource, file_format: str) -> dict[str, list[str]]:
     """Return the class names of each `ClassLabel` column, from the metadata of `datasets`."""
-    with _translate_errors(source, file_format):
+    with translate_errors(source, file_format):
         if file_format == "parquet":
-            with source.file.path.open("rb") as file:
+            with source.open_raw() as file:
                 schema = pyarrow.parquet.ParquetFile(file).schema_arrow
         else:
-            with _arrow_stream(source) as raw:
+            with arrow_stream(source) as raw:
                 schema = pyarrow.ipc.open_stream(raw).schema
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]

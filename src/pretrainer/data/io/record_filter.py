@@ -1,7 +1,7 @@
 """Filters records by their own split and weight fields, such as `"split": "test"`."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -56,12 +56,20 @@ def _parse_weight(value: Any) -> float | None:
         return None
 
 
+def _present(names: list[str], record: Mapping[str, Any]) -> list[str]:
+    """Return `names` in the record's own order, so that earlier records have no effect."""
+    return names if len(names) < 2 else [name for name in record if name in names]
+
+
 class RecordFilter:
     """Drops, and counts, the records that belong to another split or have a weight of 0.
 
     `find_splits` returns the splits in the whole corpus. That takes an extra pass over the files,
     so it is called only for validation or test data whose records have a split field.
     """
+
+    refuses_weights = True  # whether a weight other than 0 or 1 raises an error
+    first_refusal: UserError | None = None  # the error that it would have raised by now
 
     def __init__(
         self, corpus: Corpus, skips: SkipCounter, find_splits: Callable[[], Collection[str]] = tuple
@@ -102,7 +110,7 @@ class RecordFilter:
 
         Values of a split field that name no split, such as `code` or `chat`, are ignored.
         """
-        for name in self._split_fields:
+        for name in _present(self._split_fields, record):
             value = str(record.get(name)).strip()
             if (flag := _FLAG_FIELD.fullmatch(normalize_name(name))) is None:
                 if _standard_name(value):
@@ -125,36 +133,37 @@ class RecordFilter:
             return self._wanted_split == "train"
         return self._wanted_split == _standard_name(split)
 
-    def keeps(self, record: Any, place: str) -> bool:
-        """Return whether to keep a record. Raise an error for a weight other than 0 or 1."""
+    def is_neutral(self, record: Any) -> bool:
+        """Return whether a record is kept whatever its values are. This is only a shortcut."""
+        if self._split_fields and self._wanted_split != "train":
+            return False
+        return isinstance(record, dict) and record.keys() <= self._neutral
+
+    def reason_to_skip(self, record: Any, place: str) -> str | None:
+        """Return why a record is skipped, if it is. Refuse a weight other than 0 or 1."""
         if not isinstance(record, dict):
-            return True
+            return None
         if not record.keys() <= self._classified:
             self._classify_fields(record)
         if self._split_fields and not self._in_split(split := self.split_of(record)):
-            self._skips.skip(f"of the split {split[:30]!r}" if split else "of no split", place)
-            return False
-        for name in self._weight_fields:
+            return f"of the split {split[:30]!r}" if split else "of no split"
+        for name in _present(self._weight_fields, record):
             weight = _parse_weight(record.get(name))
             if weight == 0:
-                self._skips.skip(f"with a {name.strip()} of 0", place)
-                return False
+                return f"with a {name.strip()} of 0"
             is_nan = weight != weight
-            if weight is not None and not is_nan and weight != 1:
-                raise unused_field_error(
-                    place, name, f"is {weight:g}, and a record can only have a weight of 0 or 1"
-                )
-        return True
+            if weight is not None and not is_nan and weight != 1 and not self.first_refusal:
+                why = f"is {weight:g}, and a record can only have a weight of 0 or 1"
+                if self.refuses_weights:
+                    raise unused_field_error(place, name, why)
+                self.first_refusal = unused_field_error(place, name, why)
+        return None
 
-    def filter_numbered(
-        self, numbered: Iterable[tuple[int, Any]], unit: str
-    ) -> Iterator[tuple[int, Any]]:
-        """Filter (number, record) pairs. `unit` prefixes the number, as in `a.jsonl, line`."""
-        for entry in numbered:
-            record = entry[1]
-            is_neutral = isinstance(record, dict) and record.keys() <= self._neutral
-            if is_neutral or self.keeps(record, f"{unit} {entry[0]}"):
-                yield entry
+    def keeps(self, record: Any, place: str) -> bool:
+        """Return whether to keep a record, and count it if it is skipped."""
+        if reason := self.reason_to_skip(record, place):
+            self._skips.skip(reason, place)
+        return not reason
 
 
 class NoSplitField(Exception):
@@ -169,7 +178,10 @@ class SplitSurvey(RecordFilter):
         self.splits: set[str] = set()
         self._seen = 0
 
-    def keeps(self, record: Any, place: str) -> bool:
+    def is_neutral(self, record: Any) -> bool:
+        return False
+
+    def reason_to_skip(self, record: Any, place: str) -> str:
         if isinstance(record, dict):
             self._classify_fields(record)
             if name := _standard_name(self.split_of(record) or ""):
@@ -177,10 +189,4 @@ class SplitSurvey(RecordFilter):
         self._seen += 1
         if not self.splits and (self._seen >= MAX_SURVEYED or not self._split_fields):
             raise NoSplitField
-        return False
-
-    def filter_numbered(
-        self, numbered: Iterable[tuple[int, Any]], unit: str
-    ) -> Iterator[tuple[int, Any]]:
-        """Pass every record to `keeps`, without the base class's shortcut for neutral records."""
-        return (entry for entry in numbered if self.keeps(entry[1], unit))
+        return "surveyed"

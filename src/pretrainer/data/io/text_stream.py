@@ -14,6 +14,7 @@ from pretrainer.data.io.encodings import detect_encoding
 
 BOM = "\ufeff"
 _DAMAGE = re.compile("[\0\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
@@ -23,6 +24,11 @@ def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
 
 
 codecs.register_error("pretrainer.mark", _mark_bad_bytes)
+
+
+def without_surrogates(text: str) -> str:
+    """Replace undecodable bytes and lone surrogates with U+FFFD, so the text can be stored."""
+    return _SURROGATE.sub("\ufffd", text) if find_damage(text) else text
 
 
 def find_damage(text: str) -> re.Match[str] | None:
@@ -43,11 +49,13 @@ class TextSource:
     """
 
     delimiter: str | None = None  # set by a subclass whose format fixes the cell delimiter
+    first_line = 1  # the number of its first line, which is higher for a later part of a file
+    first_damage: UserError | None = None  # what `data.on_error=stop` would have raised by now
 
-    def __init__(self, source: ByteSource, reading: Reading) -> None:
+    def __init__(self, source: ByteSource, reading: Reading, encoding: str = "") -> None:
         self.source, self.name = source, source.file.name
         self.strict = reading.on_error == "stop"
-        self.encoding = detect_encoding(source, reading.encoding)
+        self.encoding = encoding or detect_encoding(source, reading.encoding)
         if self.encoding == "iso8859-1" and reading.version > 1:
             self.encoding = "cp1252"  # as in browsers: it has text where Latin-1 has control codes
 
@@ -58,14 +66,21 @@ class TextSource:
     def blocks(self) -> Iterator[str]:
         characters = codecs.getincrementaldecoder(self.encoding)("pretrainer.mark")
         decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-        line = 1
+        line = self.first_line
         previous = "\n"
         for block in chain(self.source.blocks(), [b""]):
             text = decoder.decode(block, final=not block)
             if BOM in text:  # files joined with `cat` keep a byte order mark at each joint
                 text = (previous + text).replace("\n" + BOM, "\n")[1:]
-            if self.strict and (damage := find_damage(text)):
-                raise self._damage_error(line + text.count("\n", 0, damage.start()), damage[0])
+            if (self.strict or not self.first_damage) and (damage := find_damage(text)):
+                # The text before it comes first, so errors are met in the order of their lines.
+                clean, text = text[: damage.start()], text[damage.start() :]
+                if clean:
+                    line += clean.count("\n")
+                    yield clean
+                self.first_damage = self._damage_error(line, damage[0])
+                if self.strict:
+                    raise self.first_damage
             if text:
                 line += text.count("\n")
                 previous = text[-1]
@@ -74,7 +89,7 @@ class TextSource:
     def lines(self) -> Iterator[str]:
         """Yield each line without its newline. U+2028 and form feeds do not end a line."""
         unfinished: list[str] = []
-        line = 1
+        line = self.first_line
         size = 0
         for block in self.blocks():
             *complete, rest = block.split("\n")

@@ -16,7 +16,7 @@ from typing import Any
 import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 
-from pretrainer.core.errors import NotData, UserError, first_line, suggest
+from pretrainer.core.errors import NotData, PretrainerError, UserError, first_line, suggest
 from pretrainer.data.io import limits
 from pretrainer.data.io.decompress import ByteSource
 from pretrainer.data.io.text_stream import TextSource
@@ -57,9 +57,9 @@ class Sheet(TextSource):
 
     def __init__(self, source: ByteSource, sheet_name: str) -> None:
         self.source, self.name = source, source.file.name
-        self._size = source.file.path.stat().st_size
+        self._size = source.file.size
         with self._translate_errors():
-            self._file = source.file.path.open("rb")
+            self._file = source.open_raw()
             weakref.finalize(self, self._file.close)
             with zipfile.ZipFile(self._file) as archive:
                 self._check_expansion(sum(entry.file_size for entry in archive.infolist()))
@@ -69,7 +69,7 @@ class Sheet(TextSource):
     def _translate_errors(self) -> Iterator[None]:
         try:
             yield
-        except UserError:
+        except PretrainerError:
             raise
         except Exception as error:  # zipfile, the XML parser and openpyxl raise many kinds
             raise NotData(

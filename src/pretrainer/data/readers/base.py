@@ -56,6 +56,7 @@ class FileReader:
 
     def __init__(self, corpus_files: CorpusFiles, layout: Layout = "documents") -> None:
         self.files = corpus_files.files
+        self.has_several_files = len(self.files) > 1  # then one of them may be a stray file
         self.reading = corpus_files.corpus
         self.layout = layout
         self.skips = SkipCounter(strict=self.reading.on_error == "stop")
@@ -108,8 +109,8 @@ class FileReader:
         """Yield (bytes, format, text) for each file. The text is None for a binary format."""
         for file in self.files if files is None else files:
             self._source = ByteSource(file)
-            yield self._source, *self._detect_format(file, self._source)
-            self._finished_bytes += file.path.stat().st_size
+            yield self._source, *self.detect_format(file, self._source)
+            self._finished_bytes += file.size
             self._source = None
 
     def read_files(self, read: Callable[[File], Iterable[T]]) -> Iterator[T]:
@@ -119,7 +120,7 @@ class FileReader:
                 records = iter(read(file))
                 first = list(islice(records, 1))
             except NotData as error:
-                if len(self.files) == 1:
+                if not self.has_several_files:
                     raise
                 if self.skips.strict:
                     pattern = re.sub(r"[][*?!#\\]", r"\\\g<0>", os.path.basename(file.name))
@@ -131,7 +132,7 @@ class FileReader:
             yield from first
             yield from records
 
-    def _detect_format(self, file: File, source: ByteSource) -> tuple[Format, TextSource | None]:
+    def detect_format(self, file: File, source: ByteSource) -> tuple[Format, TextSource | None]:
         """Return a file's format and text, going by `data.format`, its name and its content."""
         reading = self.reading
         file_format = file.format if reading.format == "auto" else reading.format

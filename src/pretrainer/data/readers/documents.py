@@ -8,6 +8,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.io import limits
 from pretrainer.data.io.formats import FORMATS, File
+from pretrainer.data.io.records import AnyRecord, Record, SkippedRecord
 from pretrainer.data.io.text_stream import find_damage
 from pretrainer.data.readers.base import Candidate, FileReader, content_digest
 
@@ -16,6 +17,7 @@ class DocumentReader(FileReader):
     """Yields the text of each document, in file order."""
 
     yields_documents = True
+    with_fields = False  # whether `records` must give each record's other fields
     _unit = ""  # as in "a.txt, line"
     _number = 0
 
@@ -29,24 +31,47 @@ class DocumentReader(FileReader):
     def place(self) -> str:
         return f"{self._unit} {self._number}"
 
-    def _read(self, file: File) -> Iterator[str]:
+    def parse(self, file: File) -> Iterator[AnyRecord]:
+        """Yield a file's records as its format's parser finds them."""
         for source, file_format, decoded in self.open_files([file]):
-            self._unit = f"{source.file.name}, {'line' if decoded else 'row'}"
-            read_texts = FORMATS[file_format].parser().read_texts
-            texts = read_texts(
-                decoded or source, file_format, self.reading, self.skips, self.record_filter
+            self._unit = f"{file.name}, {'line' if decoded else 'row'}"
+            yield from (
+                FORMATS[file_format]
+                .parser()
+                .read_texts(
+                    decoded or source,
+                    file_format,
+                    self.reading,
+                    self.skips,
+                    self.record_filter,
+                    self.with_fields,
+                )
             )
-            for number, text in texts:
-                self._number = number
-                if not text or text.isspace():
-                    self.skips.skip("empty", self.place)
-                elif len(text) > limits.MAX_CHARS:
-                    raise limits.too_long(self.place, "document")
-                elif damage := find_damage(text):
-                    problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
-                    self.skips.reject("undecodable", self.place, problem)
-                else:
-                    yield text
+
+    def records(self, file: File) -> Iterator[AnyRecord]:
+        """Yield each record of a file, as a `SkippedRecord` if it is not to be trained on."""
+        for record in self.parse(file):
+            self._number, text = record.number, record.text
+            if not isinstance(record, Record):
+                yield record
+            elif not text or text.isspace():
+                yield SkippedRecord(*record, "empty")
+            elif len(text) > limits.MAX_CHARS:
+                raise limits.too_long(self.place, "document")
+            elif damage := find_damage(text):
+                problem = f"the text holds {damage[0]!a}, which is not a character. Remove it"
+                yield SkippedRecord(*record, "undecodable", problem)
+            else:
+                yield record
+
+    def _read(self, file: File) -> Iterator[str]:
+        for record in self.records(file):
+            if isinstance(record, Record):
+                yield record.text
+            elif record.problem:
+                self.skips.reject(record.reason, self.place, record.problem)
+            else:
+                self.skips.skip(record.reason, self.place)
 
 
 def read_all_lines(path: str, key: str) -> list[str]:
