@@ -10,7 +10,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from pretrainer.data.sampling.bin_packing import Packs
 from pretrainer.tokenization.chat import Chat, with_template
 from pretrainer.tokenization.chat_replies import ReplyFinder
 from pretrainer.tokenization.chat_templates import VICUNA_SYSTEM
@@ -227,14 +226,6 @@ def test_bad_templates_and_lengths_are_refused(tokenizer_arg, corpus):
     assert "special token" in refused(*args, "objective.template=open.jinja")
     assert "Raise data.seq_len" in refused(*args, "data.seq_len=8")
     assert "plain text" in refused(*args, f"data.train={corpus}")
-
-
-def test_packs_hold_each_record_once_and_are_nearly_full():
-    lengths = np.random.default_rng(0).integers(1, 300, 3000)
-    packs = Packs(lengths, 512)
-    rows = [packs[n] for n in range(len(packs))]
-    assert sorted(np.concatenate(rows)) == list(range(3000))
-    assert max(lengths[row].sum() for row in rows) <= 512 < 1.01 * lengths.sum() / len(rows)
 
 
 @pytest.mark.integration

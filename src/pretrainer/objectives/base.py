@@ -249,7 +249,7 @@ class Objective(ABC):
 
     def pieces(self, records: TokenizedDataset, length: int) -> Source:
         """Return a source that splits each document into chunks of at most `length` tokens."""
-        return TokenChunks(records.texts, length)
+        return TokenChunks(records, length)
 
     def framed(self, ids: Ids) -> np.ndarray:
         """Add the special tokens around a text, as in `[CLS] ids [SEP]`."""

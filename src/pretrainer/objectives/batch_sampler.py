@@ -7,6 +7,7 @@ import numpy as np
 
 from pretrainer.data.sampling.collate import SEQUENCES, TOKEN_LABELS, Arrays, Example
 from pretrainer.data.sampling.shuffle import Shuffler
+from pretrainer.data.store.mapped_pages import limit_resident_pages
 from pretrainer.models.costs import Workload
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Objective, Source
@@ -19,6 +20,7 @@ def estimate_workload(objective: Objective, source: Source) -> Workload:
     count = 1 if objective.fixed_length else min(WORKLOAD_SAMPLES, len(source))
     totals = np.zeros(3)
     for number in range(count):
+        limit_resident_pages()
         example = objective.example(
             source, number * len(source) // count, np.random.default_rng(number)
         )
@@ -72,6 +74,7 @@ class BatchSampler:
 
     def example(self, position: int) -> Example:
         """Build the example at `position` in the run's stream of examples."""
+        limit_resident_pages()
         source, index = self.shuffler(position)
         rng = np.random.default_rng([self.seed, position])
         return self.objective.example(self.sources[source], index, rng)

@@ -16,10 +16,16 @@ from pretrainer.data.readers.documents import read_all_lines
 from pretrainer.data.readers.label_checks import require_classes
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.indexes import record_sum
 from pretrainer.nn.config import Head
 from pretrainer.objectives.base import Objective, Source
-from pretrainer.objectives.common.lengths import truncated_pair_lengths
-from pretrainer.objectives.common.tabular import TableRows, TabularObjective, row_lengths
+from pretrainer.objectives.common.lengths import (
+    pair_lengths,
+    sequence_lengths,
+    text_lengths,
+    truncated_pair_lengths,
+)
+from pretrainer.objectives.common.tabular import TableRows, TabularObjective
 from pretrainer.objectives.traits import Requirements
 
 MANY_CLASSES = 16
@@ -169,6 +175,17 @@ class LabelledObjective(Objective):
         return warnings
 
 
+def _lacks_pair(dataset: TokenizedDataset, rows: np.ndarray) -> np.ndarray:
+    return pair_lengths(dataset, rows) == 0
+
+
+def _is_too_long(
+    dataset: TokenizedDataset, rows: np.ndarray, room: int, separator: int, dual: bool
+) -> np.ndarray:
+    first, second = text_lengths(dataset, rows), pair_lengths(dataset, rows)
+    return sequence_lengths(first, second, separator, dual) > room
+
+
 class Classification(LabelledObjective, TabularObjective):
     Options: ClassVar[type[Section]] = ClassOptions
     layout = "labelled"
@@ -177,18 +194,16 @@ class Classification(LabelledObjective, TabularObjective):
     epochs = 3
 
     def source(self, records: TokenizedDataset) -> Source:
-        if self.dual and not (lengths := row_lengths(records)[1]).all():
+        if self.dual and (single := record_sum(records, _lacks_pair)):
             raise UserError(
                 f"{records.name}: model.encoder=dual compares two texts, and "
-                f"{(lengths == 0).sum():,} records have one. Add it, or use another encoder."
+                f"{single:,} records have one. Add it, or use another encoder."
             )
         return TableRows(records, classes=self.class_ids(records))
 
     def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
-        first, second = row_lengths(dataset)
-        joint = first + second + np.where(second > 0, len(self.special_template.between), 0)
-        lengths = np.maximum(first, second) if self.dual else joint
-        return {"truncated": int((lengths > self.room).sum())}
+        separator = len(self.special_template.between)
+        return {"truncated": record_sum(dataset, _is_too_long, self.room, separator, self.dual)}
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         first, second, label = source[index]

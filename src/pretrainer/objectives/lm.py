@@ -47,11 +47,12 @@ class LanguageModeling(Objective):
         return start, end
 
     def source(self, records: TokenizedDataset) -> Source:
-        windows = PackedWindows if self.options.full_sentences else DocumentWindows
-        return windows(records.texts, self.seq_len, *self._bos_and_eos)
+        if self.options.full_sentences:
+            return PackedWindows(records.texts, self.seq_len, *self._bos_and_eos)
+        return DocumentWindows(records, self.seq_len, *self._bos_and_eos)
 
     def validation_source(self, dataset: TokenizedDataset) -> Source:
-        return DocumentWindows(dataset.texts, self.seq_len, self._bos_and_eos[0])
+        return DocumentWindows(dataset, self.seq_len, self._bos_and_eos[0])
 
     def check_training_data(self, dataset: TokenizedDataset) -> None:
         if self.options.full_sentences:

@@ -6,9 +6,15 @@ from pydantic import Field
 from pretrainer.core.config import Auto, Count, Section, value_or
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.indexes import record_sum, select_records
 from pretrainer.objectives.base import Source
-from pretrainer.objectives.common.tabular import TableRows, TabularObjective, row_lengths
+from pretrainer.objectives.common.lengths import pair_lengths, text_lengths
+from pretrainer.objectives.common.tabular import TableRows, TabularObjective
 from pretrainer.objectives.traits import Requirements
+
+
+def _fits(dataset: TokenizedDataset, rows: np.ndarray, room: int, target_room: int) -> np.ndarray:
+    return (text_lengths(dataset, rows) <= room) & (pair_lengths(dataset, rows) <= target_room)
 
 
 class Translation(TabularObjective):
@@ -31,21 +37,18 @@ class Translation(TabularObjective):
     def max_lengths(self) -> dict[str, int]:
         return {"inputs": self.seq_len, "decoder_inputs": self._target_len}
 
-    def _too_long(self, dataset: TokenizedDataset) -> np.ndarray:
-        sources, targets = row_lengths(dataset)
-        num_special = len(self.source_to_target([], [])["labels"])
-        return (sources > self.room) | (targets + num_special > self._target_len)
+    @property
+    def _target_room(self) -> int:
+        return self._target_len - len(self.source_to_target([], [])["labels"])
 
     def source(self, records: TokenizedDataset) -> Source:
-        kept = None if self.truncates_long_records else np.flatnonzero(~self._too_long(records))
-        return TableRows(records, kept)
+        if self.truncates_long_records:
+            return TableRows(records)
+        return TableRows(records, select_records(records, _fits, self.room, self._target_room))
 
     def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
-        return {
-            "truncated" if self.truncates_long_records else "skipped": int(
-                self._too_long(dataset).sum()
-            )
-        }
+        too_long = len(dataset) - record_sum(dataset, _fits, self.room, self._target_room)
+        return {"truncated" if self.truncates_long_records else "skipped": too_long}
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         text, target, _ = source[index]

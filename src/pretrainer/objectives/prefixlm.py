@@ -4,11 +4,23 @@ import numpy as np
 
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.indexes import record_sum, select_records
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Source, concat_ids
-from pretrainer.objectives.common.tabular import TableRows, TabularObjective, row_lengths
+from pretrainer.objectives.common.lengths import pair_lengths, text_lengths
+from pretrainer.objectives.common.tabular import TableRows, TabularObjective
 from pretrainer.objectives.config import SmoothingOptions
 from pretrainer.objectives.traits import Requirements
+
+
+def _prefix_fits(dataset: TokenizedDataset, rows: np.ndarray, room: int) -> np.ndarray:
+    return text_lengths(dataset, rows) < room
+
+
+def _row_fits(dataset: TokenizedDataset, rows: np.ndarray, room: int, closing: int) -> np.ndarray:
+    """Return which rows fit whole, with the `closing` special tokens after the target."""
+    lengths = text_lengths(dataset, rows) + pair_lengths(dataset, rows) + closing
+    return _prefix_fits(dataset, rows, room) & (lengths - 1 <= room)  # the last is only a label
 
 
 class PrefixModeling(TabularObjective):
@@ -17,21 +29,18 @@ class PrefixModeling(TabularObjective):
     mask = "causal_with_prefix"
     requirements = Requirements(keeps_records_whole=True)
 
-    def _too_long(self, dataset: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
-        """Return two masks over the rows: those that are skipped, and those that do not fit."""
-        prefixes, targets = row_lengths(dataset)
-        too_long = prefixes + targets + len(self.special_template.after) - 1 > self.room
-        skipped = prefixes >= self.room
-        if not self.truncates_long_records:
-            skipped |= too_long
-        return skipped, too_long
+    def _kept(self, dataset: TokenizedDataset) -> np.ndarray:
+        if self.truncates_long_records:
+            return select_records(dataset, _prefix_fits, self.room)
+        return select_records(dataset, _row_fits, self.room, len(self.special_template.after))
 
     def source(self, records: TokenizedDataset) -> Source:
-        return TableRows(records, np.flatnonzero(~self._too_long(records)[0]))
+        return TableRows(records, self._kept(records))
 
     def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
-        skipped, too_long = self._too_long(dataset)
-        return {"skipped": int(skipped.sum()), "truncated": int((too_long & ~skipped).sum())}
+        kept = len(self._kept(dataset))
+        whole = record_sum(dataset, _row_fits, self.room, len(self.special_template.after))
+        return {"skipped": len(dataset) - kept, "truncated": kept - whole}
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         text, target, _ = source[index]

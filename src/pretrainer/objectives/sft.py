@@ -4,11 +4,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pretrainer.data.sampling.bin_packing import Packs
+from pretrainer.data.sampling.bin_packing import LEFT_OUT, Packs
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import Source, concat_ids
-from pretrainer.objectives.common.chat import ChatObjective, Replies, TemplateOptions
+from pretrainer.objectives.common.chat import (
+    ChatObjective,
+    Replies,
+    TemplateOptions,
+    input_lengths,
+    is_kept,
+)
 from pretrainer.objectives.config import SmoothingOptions
 
 
@@ -18,16 +24,23 @@ class RowPackingOptions(SmoothingOptions):
     other."""
 
 
+def _packed_lengths(
+    dataset: TokenizedDataset, rows: np.ndarray, length: int, truncate: bool
+) -> np.ndarray:
+    lengths = input_lengths(dataset, rows).clip(max=length)
+    return np.where(is_kept(dataset, rows, length, truncate), lengths, LEFT_OUT)
+
+
 class _PackedRows:
-    def __init__(self, rows: Replies) -> None:
-        self._rows = rows
-        self._packs = Packs(rows.lengths.clip(max=rows.length), rows.length)
+    def __init__(self, dataset: TokenizedDataset, length: int, truncate: bool) -> None:
+        self._rows = Replies(dataset, length, truncate)
+        self._packs = Packs(dataset, length, _packed_lengths, length, truncate)
 
     def __len__(self) -> int:
         return len(self._packs)
 
     def __getitem__(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [self._rows[member][0] for member in self._packs[index]]
+        return [self._rows.record(member)[0] for member in self._packs[index]]
 
 
 class Tokenized(ChatObjective):
@@ -41,8 +54,9 @@ class Tokenized(ChatObjective):
         return self.options.packing
 
     def source(self, records: TokenizedDataset) -> Source:
-        rows = self.validation_source(records)
-        return _PackedRows(rows) if self.options.packing else rows
+        if self.options.packing:
+            return _PackedRows(records, self.seq_len, self.truncates_long_records)
+        return self.validation_source(records)
 
     def example(self, source: Source, index: int, rng: np.random.Generator) -> Example:
         inputs, labels = zip(*source[index], strict=True)

@@ -7,6 +7,7 @@ import numpy as np
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.indexes import record_sum
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import Source, concat_ids
 from pretrainer.objectives.common.masked_lm import MaskedLMObjective
@@ -15,6 +16,10 @@ from pretrainer.objectives.common.multimodal import AugmentationOptions, ImageOb
 from pretrainer.objectives.traits import Requirements
 
 MAX_DRAWS = 16
+
+
+def _differs_from_first_image(dataset: Any, rows: np.ndarray) -> np.ndarray:
+    return dataset.items[rows] != dataset.items[0]
 
 
 class _BothMatches(MediaRows):
@@ -46,7 +51,7 @@ class ImageTextMatching(MaskedLMObjective, ImageObjective):
         return _BothMatches(dataset, training=False)
 
     def check_training_data(self, dataset: Any) -> None:
-        if len(np.unique(dataset.items)) < 2:
+        if not record_sum(dataset, _differs_from_first_image):
             raise UserError(f"{dataset.name} has one image, so none can be a wrong one. Add more.")
 
     def _other_image(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import SEQUENCES, Arrays, Example, collate, count_tokens
+from pretrainer.data.store.indexes import record_sum
+from pretrainer.data.store.mapped_pages import limit_resident_pages
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import MAX_AUTO_SEQ_LEN, Objective, without_keys
-from pretrainer.objectives.common.lengths import truncated_pair_lengths
+from pretrainer.objectives.common.lengths import sequence_lengths, truncated_pair_lengths
 from pretrainer.objectives.traits import Defaults
 from pretrainer.tasks.data.dataset import TaskDataset
 from pretrainer.tasks.prediction_files import Prediction, label_tsv
@@ -96,20 +99,22 @@ class Case(NamedTuple):
 
 
 class Cases:
-    """A source with one entry per record, or per window if each record's `windows` are counted."""
+    """A source with one entry per record, or per window.
 
-    def __init__(self, dataset: TokenizedDataset, windows: Sequence[int] | None = None) -> None:
+    `windows_before` has the number of windows before each record, and then the total.
+    """
+
+    def __init__(self, dataset: TokenizedDataset, windows_before: np.ndarray | None = None) -> None:
         assert isinstance(dataset, TaskDataset)
         self.dataset = dataset
         self.held_out = False
-        counts = np.ones(len(dataset), np.int64) if windows is None else windows
-        self._offsets = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+        self._offsets: Any = range(len(dataset) + 1) if windows_before is None else windows_before
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
 
     def __getitem__(self, index: int) -> Case:
-        record = int(np.searchsorted(self._offsets, index, side="right")) - 1
+        record = bisect_right(self._offsets, index) - 1
         window = index - int(self._offsets[record])
         return Case(self.dataset.token_ids(record), self.dataset.facts(record), window)
 
@@ -122,11 +127,20 @@ class Cases:
 def sample_facts(datasets: Sequence[Any], limit: int = 4096) -> list[dict[str, Any]]:
     """Return the fields of up to `limit` records of each dataset, the same ones every time."""
     rng = np.random.default_rng(0)
-    return [
-        dataset.facts(index)
-        for dataset in datasets
-        for index in rng.choice(len(dataset), min(limit, len(dataset)), replace=False)
-    ]
+    facts = []
+    for dataset in datasets:
+        for index in rng.choice(len(dataset), min(limit, len(dataset)), replace=False):
+            limit_resident_pages()
+            facts.append(dataset.facts(index))
+    return facts
+
+
+def is_too_long(
+    dataset: TaskDataset, rows: np.ndarray, room: int, separator: int = 0, dual: bool = False
+) -> np.ndarray:
+    """Return which records have over `room` tokens, with `separator` tokens between two texts."""
+    first, second = dataset.lengths(rows, 0), dataset.lengths(rows, 1)
+    return sequence_lengths(first, second, separator, dual) > room
 
 
 def record_ids(facts: dict[str, Any]) -> Prediction:
@@ -183,17 +197,9 @@ class TextTask(Task):
         inputs = inputs if len(inputs) else np.array([self.tokenizer.end_id or 0])
         return {"inputs": inputs, "segments": np.zeros_like(inputs)}
 
-    def joined_lengths(self, dataset: TaskDataset) -> np.ndarray:
-        """Return the length of each record's texts, with the separator between a pair."""
-        first, second = dataset.lengths(0), dataset.lengths(1)
-        return first + second + np.where(second > 0, len(self.special_template.between), 0)
-
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
-        if self.dual:
-            lengths = np.maximum(dataset.lengths(0), dataset.lengths(1))
-        else:
-            lengths = self.joined_lengths(dataset)
-        return {"truncated": int((lengths > self.room).sum())}
+        separator = len(self.special_template.between)
+        return {"truncated": record_sum(dataset, is_too_long, self.room, separator, self.dual)}
 
     def collate(self, examples: Sequence[Example], fixed: bool = False) -> Arrays:
         keys = [key for key in self.unpadded_keys if key in examples[0]]

@@ -9,6 +9,7 @@ import numpy as np
 
 from pretrainer.core.config import Count, Section
 from pretrainer.data.sampling.collate import Arrays, Example
+from pretrainer.data.store.indexes import record_cumsum, record_sum
 from pretrainer.tasks.base import Cases, TextTask, record_ids
 from pretrainer.tasks.metrics import answer_scores
 from pretrainer.tasks.prediction_files import Prediction, json_by_id
@@ -17,6 +18,33 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pretrainer.models.base import Batch, ModelBase
+
+
+def _windows(question: Any, passage: Any, room: int, max_stride: int) -> tuple[Any, Any, Any]:
+    """Return the windows' size, stride and number, given question and passage lengths."""
+    size = np.maximum(room - question, np.minimum(passage, room // 2))
+    stride = np.clip(size * 3 // 4, 1, max_stride)
+    return size, stride, 1 + -(-np.maximum(passage - size, 0) // stride)
+
+
+def _window_counts(dataset: Any, rows: np.ndarray, room: int, max_stride: int) -> np.ndarray:
+    return _windows(dataset.lengths(rows, 0), dataset.lengths(rows, 1), room, max_stride)[2]
+
+
+def _is_windowed(dataset: Any, rows: np.ndarray, room: int, max_stride: int) -> np.ndarray:
+    return _window_counts(dataset, rows, room, max_stride) > 1
+
+
+def _has_truncated_question(
+    dataset: Any, rows: np.ndarray, room: int, max_stride: int
+) -> np.ndarray:
+    questions = dataset.lengths(rows, 0)
+    return questions + _windows(questions, dataset.lengths(rows, 1), room, max_stride)[0] > room
+
+
+def _has_long_answer(dataset: Any, rows: np.ndarray, max_length: int) -> np.ndarray:
+    spans = (dataset.facts(row).get("span", (0, 0)) for row in rows.tolist())
+    return np.array([last - first >= max_length for first, last in spans])
 
 
 class ExtractiveQa(TextTask):
@@ -35,18 +63,12 @@ class ExtractiveQa(TextTask):
     heads = ("span",)
     metric_names = ("em_f1", "exact_match", "f1")
 
-    def _windows(self, question: Any, passage: Any) -> tuple[Any, Any, Any]:
-        """Return the windows' size, stride and number, given question and passage lengths."""
-        size = np.maximum(self.pair_room - question, np.minimum(passage, self.pair_room // 2))
-        stride = np.clip(size * 3 // 4, 1, self.options.doc_stride)
-        return size, stride, 1 + -(-np.maximum(passage - size, 0) // stride)
-
     def source(self, records: Any) -> Any:
-        return Cases(records, self._windows(records.lengths(0), records.lengths(1))[2])
+        settings = self.pair_room, self.options.doc_stride
+        return Cases(records, record_cumsum(records, _window_counts, *settings))
 
     def data_warnings(self, dataset: Any) -> list[str]:
-        spans = (dataset.facts(index).get("span", (0, 0)) for index in range(len(dataset)))
-        count = sum(last - first >= self.options.max_answer_length for first, last in spans)
+        count = record_sum(dataset, _has_long_answer, self.options.max_answer_length)
         if not count:
             return []
         return [
@@ -54,14 +76,16 @@ class ExtractiveQa(TextTask):
         ]
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
-        questions = dataset.lengths(0)
-        size, _, counts = self._windows(questions, dataset.lengths(1))
-        truncated = questions + size > self.pair_room
-        return {"windowed": int((counts > 1).sum()), "truncated": int(truncated.sum())}
+        settings = self.pair_room, self.options.doc_stride
+        return {
+            "windowed": record_sum(dataset, _is_windowed, *settings),
+            "truncated": record_sum(dataset, _has_truncated_question, *settings),
+        }
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         (question, passage), facts, window = source[index]
-        size, stride, count = map(int, self._windows(len(question), len(passage)))
+        windows = _windows(len(question), len(passage), self.pair_room, self.options.doc_stride)
+        size, stride, count = map(int, windows)
         offset = window * stride
         shown = passage[offset : offset + size]
         row = self.framed_pair(question[: self.pair_room - size], shown)

@@ -12,10 +12,11 @@ import numpy as np
 from pretrainer.core.config import Auto, Count, Section, value_or
 from pretrainer.data.config import Layout
 from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.indexes import record_sum
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.common.lengths import truncated_pair_lengths
-from pretrainer.tasks.base import Case, MultiRowTask, record_ids
+from pretrainer.tasks.base import Case, Cases, MultiRowTask, record_ids
 from pretrainer.tasks.classifier import average_classes, predict_class
 from pretrainer.tasks.prediction_files import Prediction, json_by_id
 
@@ -62,13 +63,16 @@ class MultipleChoice(MultiRowTask):
         longest = max(case.texts[: case.facts["choices"]], key=len)
         return sum(map(len, self.model_inputs(case, longest))) > self.pair_room
 
+    def _are_truncated(
+        self, dataset: Any, rows: np.ndarray, pair_room: int, separator: int
+    ) -> np.ndarray:
+        source = Cases(dataset)
+        long = rows[dataset.total_lengths(rows) > pair_room - separator]
+        return np.array([self._is_truncated(source[index]) for index in long.tolist()], bool)
+
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
-        source = self.source(dataset)
-        totals = np.diff(dataset.texts.offsets[dataset.documents])
-        long = np.flatnonzero(
-            totals[dataset.rows] > self.pair_room - len(self.special_template.between)
-        )
-        return {"truncated": sum(self._is_truncated(source[index]) for index in long)}
+        separator = len(self.special_template.between)
+        return {"truncated": record_sum(dataset, self._are_truncated, self.pair_room, separator)}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case = source[index]

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pretrainer.data.sampling.collate import Arrays, Example, count_tokens
+from pretrainer.data.store.indexes import record_cumsum, record_sum
 from pretrainer.nn.config import IGNORE
 from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.cls import ClassOptions
-from pretrainer.tasks.base import Cases, TextTask, record_ids, sample_facts
+from pretrainer.tasks.base import Cases, TextTask, is_too_long, record_ids, sample_facts
 from pretrainer.tasks.classifier import ClassificationTask
 from pretrainer.tasks.metrics import find_spans, marks_spans, set_scores
 from pretrainer.tasks.prediction_files import Prediction, tsv
@@ -27,6 +28,28 @@ if TYPE_CHECKING:
 
 
 NO_SPECIAL_TOKENS = "no special tokens around its words"
+
+
+def _window_starts(starts: list[int], num_tokens: int, room: int) -> list[int]:
+    """Return the index of each window's first word, followed by the number of words."""
+    num_windows = max(1, -(-num_tokens // room))
+    size = -(-num_tokens // num_windows)
+    edges = [*starts, num_tokens]
+    cuts = [0]
+    while cuts[-1] < len(starts):
+        rest_fits = num_tokens - edges[cuts[-1]] <= room
+        reach = bisect_right(edges, edges[cuts[-1]] + (room if rest_fits else size)) - 1
+        cuts.append(max(reach, cuts[-1] + 1))
+    return cuts
+
+
+def _window_counts(dataset: Any, rows: np.ndarray, room: int) -> np.ndarray:
+    lengths = dataset.lengths(rows, 0)
+    counts = np.sign(lengths)
+    for index in np.flatnonzero(lengths > room):
+        starts = dataset.facts(rows[index])["starts"]
+        counts[index] = len(_window_starts(starts, lengths[index], room)) - 1
+    return counts
 
 
 class Tagging(TextTask, ClassificationTask):
@@ -61,36 +84,18 @@ class Tagging(TextTask, ClassificationTask):
         frequencies = np.bincount(tags, minlength=len(self.labels)) + 1
         return np.log(frequencies / frequencies.max())
 
-    def _window_starts(self, starts: list[int], num_tokens: int) -> list[int]:
-        """Return the index of each window's first word, followed by the number of words."""
-        num_windows = max(1, -(-num_tokens // self.room))
-        size = -(-num_tokens // num_windows)
-        edges = [*starts, num_tokens]
-        cuts = [0]
-        while cuts[-1] < len(starts):
-            rest_fits = num_tokens - edges[cuts[-1]] <= self.room
-            reach = bisect_right(edges, edges[cuts[-1]] + (self.room if rest_fits else size)) - 1
-            cuts.append(max(reach, cuts[-1] + 1))
-        return cuts
-
     def source(self, records: Any) -> Any:
         self.class_ids(records)  # refuses unknown labels
-        lengths = records.lengths(0)
-        windows = np.sign(lengths)
-        for index in np.flatnonzero(lengths > self.room):
-            windows[index] = (
-                len(self._window_starts(records.facts(index)["starts"], lengths[index])) - 1
-            )
-        return Cases(records, windows)
+        return Cases(records, record_cumsum(records, _window_counts, self.room))
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
-        return {"windowed": int((dataset.lengths(0) > self.room).sum())}
+        return {"windowed": record_sum(dataset, is_too_long, self.room)}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         (tokens,), facts, window = source[index]
         starts = facts["starts"]
         tags = self.label_ids(facts) or [0] * len(starts)
-        first, end = self._window_starts(starts, len(tokens))[window : window + 2]
+        first, end = _window_starts(starts, len(tokens), self.room)[window : window + 2]
         text = tokens[starts[first] : [*starts, len(tokens)][end]][: self.room]
         before, _, after = self.special_template if self.options.framed else ([], [], [])
         inputs = concat_ids(before, text, after)

@@ -15,9 +15,10 @@ from pretrainer.core.config import Section
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import read_json, user_path
 from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.indexes import record_sum
 from pretrainer.objectives.base import concat_ids
 from pretrainer.objectives.common.lengths import truncated_pair_lengths
-from pretrainer.tasks.base import TextTask
+from pretrainer.tasks.base import TextTask, is_too_long
 from pretrainer.tasks.classifier import ClassificationTask
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ class Prompt(TextTask, ClassificationTask):
         return super().source(records)
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
-        return {"truncated": int((dataset.lengths(0) + dataset.lengths(1) > self._text_room).sum())}
+        return {"truncated": record_sum(dataset, is_too_long, self._text_room)}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         case = source[index]

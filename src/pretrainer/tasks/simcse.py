@@ -14,9 +14,10 @@ from pretrainer.core.config import Section
 from pretrainer.core.console import warn
 from pretrainer.core.errors import UserError
 from pretrainer.data.sampling.collate import Example
+from pretrainer.data.store.indexes import record_sum
 from pretrainer.nn.config import Pooling
 from pretrainer.objectives.traits import Requirements
-from pretrainer.tasks.base import MultiRowTask, record_ids
+from pretrainer.tasks.base import MultiRowTask, is_too_long, record_ids
 from pretrainer.tasks.metrics import correlations
 from pretrainer.tasks.prediction_files import Prediction
 
@@ -69,8 +70,8 @@ class SimCse(MultiRowTask):
             )
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
-        longest = np.maximum(dataset.lengths(0), dataset.lengths(1))
-        return {"truncated": int((longest > self.room).sum())}
+        separator, dual = 0, True  # each text is encoded on its own
+        return {"truncated": record_sum(dataset, is_too_long, self.room, separator, dual)}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         texts = source[index].texts

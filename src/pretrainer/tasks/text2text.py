@@ -11,9 +11,11 @@ import numpy as np
 
 from pretrainer.core.config import Auto, Count, value_or
 from pretrainer.data.sampling.collate import Arrays, Example
+from pretrainer.data.store.indexes import cached_value, record_sum, row_blocks
 from pretrainer.objectives.base import Objective
+from pretrainer.objectives.common.lengths import pair_lengths
 from pretrainer.objectives.config import SmoothingOptions
-from pretrainer.tasks.base import Task, record_ids
+from pretrainer.tasks.base import Task, is_too_long, record_ids
 from pretrainer.tasks.classifier import PairOptions, TextOrPairTask
 from pretrainer.tasks.prediction_files import Prediction
 from pretrainer.tokenization.word_boundaries import CHINESE
@@ -48,6 +50,21 @@ def _has_sacrebleu() -> bool:
     return importlib.util.find_spec("sacrebleu") is not None
 
 
+def _longest_target(dataset: Any) -> int:
+    """Return the length of the longest target in the corpus, even if `dataset` is a part of it."""
+    blocks = row_blocks(len(dataset.pairs))
+    return max((int(pair_lengths(dataset, rows).max()) for rows in blocks), default=0)
+
+
+def _is_truncated(
+    dataset: Any, rows: np.ndarray, room: int, separator: int, target_room: int
+) -> np.ndarray:
+    truncated = is_too_long(dataset, rows, room, separator)
+    if dataset.answered:
+        truncated |= dataset.target_lengths(rows) > target_room
+    return truncated
+
+
 class TextToText(TextOrPairTask, GenerationTask):
     class Options(PairOptions, SmoothingOptions):
         target_len: Count | Auto = "auto"
@@ -74,19 +91,16 @@ class TextToText(TextOrPairTask, GenerationTask):
 
         With references, it is about twice the longest one, in case the model never stops.
         """
-        by_references = 8 + 2 * int(np.diff(dataset.pairs.offsets).max(initial=0))
+        by_references = 8 + 2 * cached_value(dataset, _longest_target)
         start_ids = self.processor.output_tokenizer.decoder_start_ids
         limit = self.max_lengths()["decoder_inputs"] - len(start_ids) + 1
         return max(1, min(by_references, limit) if dataset.answered else limit)
 
     def truncation_counts(self, dataset: Any) -> dict[str, int]:
-        truncated = self.joined_lengths(dataset) > self.room
-        if dataset.answered:
-            room = self.max_lengths()["decoder_inputs"] - len(
-                self.source_to_target([], [])["labels"]
-            )
-            truncated |= np.diff(dataset.pairs.offsets)[dataset.rows] > room
-        return {"truncated": int(truncated.sum())}
+        separator = len(self.special_template.between)
+        num_special = len(self.source_to_target([], [])["labels"])
+        target_room = self.max_lengths()["decoder_inputs"] - num_special
+        return {"truncated": record_sum(dataset, _is_truncated, self.room, separator, target_room)}
 
     def example(self, source: Any, index: int, rng: np.random.Generator) -> Example:
         example = self.source_to_target([], source.dataset.target(index))

@@ -24,6 +24,7 @@ from pretrainer.data.preprocess.tokenize import write_texts
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.dataset import PARTS, DatasetWriter, TokenizedDataset
+from pretrainer.data.store.indexes import record_sum
 from pretrainer.data.store.token_shards import memory_map
 from pretrainer.media.config import STRIDE
 from pretrainer.tokenization.processor import Processor
@@ -50,13 +51,22 @@ class MediaDataset(TokenizedDataset):
         self.media_index = index
         self.class_names = index.classes
         self.features: Any = None  # the `FeatureCache` of VQ tokens or audio frames, if any
-        self.bytes += int(np.diff(index.index[self.items, :2]).sum())
         self.fingerprint = value_digest(self.fingerprint, index.fingerprint, count)
         if "items" in manifest[folder.name]:  # a digest of the item numbers, since data version 2
             self.fingerprint = value_digest(self.fingerprint, manifest[folder.name]["items"])
 
     def __len__(self) -> int:
         return len(self.items)
+
+
+def _item_bytes(dataset: MediaDataset, rows: np.ndarray) -> np.ndarray:
+    return np.diff(dataset.media_index.index[dataset.items[rows], :2])
+
+
+def _audio_tokens(dataset: MediaDataset, rows: np.ndarray, audio_config: object) -> np.ndarray:
+    """Count each record's audio tokens. `audio_config` identifies the features in the cache key."""
+    ends, items = dataset.features.ends, dataset.items[rows]
+    return -(-(ends[items + 1] - ends[items]) // STRIDE)
 
 
 @dataclass(frozen=True)
@@ -224,13 +234,15 @@ def prepare_media(
     cache = None
     if processor.audio_config:
         cache = features.audio_features(index, processor.audio_config)
-        lengths = -(-np.diff(cache.ends) // STRIDE)
-    else:
-        if processor.image_tokenizer:
-            cache = features.vq_tokens(index, processor, device)
-        lengths = np.full(len(index), processor.patches.count)
+    elif processor.image_tokenizer:
+        cache = features.vq_tokens(index, processor, device)
     for dataset in (prepared.main, prepared.held_out):
         assert isinstance(dataset, MediaDataset)
         dataset.features = cache
-        dataset.tokens += int(lengths[dataset.items].sum())
+        dataset.bytes += record_sum(dataset, _item_bytes)
+        if processor.audio_config:
+            config = processor.audio_config.model_dump()
+            dataset.tokens += record_sum(dataset, _audio_tokens, config)
+        else:
+            dataset.tokens += len(dataset) * processor.patches.count
     return prepared

@@ -158,10 +158,6 @@ class MaskedSequences:
 
     def __init__(self, dataset: TokenizedDataset, store: TokenStore) -> None:
         self._first_spans, self._store = dataset.documents, store
-        starts = store.offsets[self._first_spans]
-        self.lengths = np.diff(starts)
-        # The number of tokens before the first reply.
-        self.prompt_lengths = store.offsets[self._first_spans[:-1] + 1] - starts[:-1]
 
     def __getitem__(self, index: int) -> MaskedIds:
         borders = self._store.offsets[self._first_spans[index] : self._first_spans[index + 1] + 1]

@@ -1,14 +1,17 @@
 """Cuts documents into chunks that never cross a document boundary."""
 
-from array import array
 from bisect import bisect_right
-from itertools import pairwise
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from pretrainer.data.store.dataset import TokenizedDataset
-from pretrainer.data.store.token_shards import TokenStore
+from pretrainer.data.store.indexes import cached_array, row_blocks, running_totals
+from pretrainer.data.store.mapped_pages import limit_resident_pages
+
+BLOCK_SENTENCES = 2**18
+MIN_VECTORIZED_DOCUMENTS = 16  # for fewer, a loop over their chunks is faster
 
 
 class Span(NamedTuple):
@@ -20,16 +23,21 @@ class Span(NamedTuple):
     end: int  # where the document ends
 
 
+def _chunks_before(dataset: TokenizedDataset, length: int, extra: int) -> Iterator[np.ndarray]:
+    offsets = dataset.texts.offsets
+    sizes = (offsets[rows + 1] - offsets[rows] for rows in row_blocks(len(dataset.texts)))
+    return running_totals(-(-(size + extra) // length) for size in sizes)
+
+
 class TokenChunks:
     """Cuts each document into consecutive chunks of up to `length` tokens.
 
     `extra` reserves room for that many more tokens per document, such as an EOS token.
     """
 
-    def __init__(self, store: TokenStore, length: int, extra: int = 0) -> None:
-        self.store, self.length = store, length
-        counts = -(-(np.diff(store.offsets) + extra) // length)
-        self._chunks_before = np.concatenate([[0], np.cumsum(counts)])
+    def __init__(self, dataset: TokenizedDataset, length: int, extra: int = 0) -> None:
+        self.store, self.length = dataset.texts, length
+        self._chunks_before = cached_array(dataset, _chunks_before, length, extra)
 
     def __len__(self) -> int:
         return int(self._chunks_before[-1])
@@ -44,19 +52,61 @@ class TokenChunks:
         return self.store.read(*self.span(index)[:2])
 
 
+def _document_borders(dataset: TokenizedDataset) -> Iterator[np.ndarray]:
+    """Yield the position of each document's first token, and then the number of tokens."""
+    for rows in row_blocks(len(dataset.documents)):
+        yield dataset.texts.offsets[dataset.documents[rows]]
+
+
+def _cut_documents(offsets: np.ndarray, borders: np.ndarray, length: int) -> np.ndarray:
+    """Return where each chunk ends, given the boundaries of the sentences and of the documents.
+
+    Each round cuts the next chunk of all documents that have tokens left.
+    """
+    cuts = []
+    starts, ends = borders[:-1], borders[1:]
+    while True:
+        unfinished = starts < ends
+        starts, ends = starts[unfinished], ends[unfinished]
+        if len(starts) < MIN_VECTORIZED_DOCUMENTS:
+            break
+        limits = np.minimum(starts + length, ends)
+        stops = offsets[np.searchsorted(offsets, limits, side="right") - 1]
+        starts = np.where(stops > starts, stops, starts + length)
+        cuts.append(starts)
+    rest = []
+    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+        first, last = np.searchsorted(offsets, [start, end], side="right")
+        boundaries = offsets[first - 1 : last].tolist()
+        while start < end:
+            stop = boundaries[bisect_right(boundaries, start + length) - 1]
+            start = stop if stop > start else start + length
+            rest.append(start)
+    return np.sort(np.concatenate([*cuts, np.array(rest, np.int64)]))
+
+
+def _chunk_borders(dataset: TokenizedDataset, length: int) -> Iterator[np.ndarray]:
+    """Yield the position of each chunk's first token, and then the number of tokens."""
+    first_sentences = dataset.documents
+    yield np.zeros(1, np.int64)
+    start = 0
+    while start < len(first_sentences) - 1:
+        block = first_sentences[start : start + BLOCK_SENTENCES + 1]
+        count = max(1, bisect_right(block, block[0] + BLOCK_SENTENCES) - 1)
+        offsets = np.array(dataset.texts.offsets[block[0] : block[count] + 1])
+        yield _cut_documents(offsets, offsets[block[: count + 1] - block[0]], length)
+        start += count
+        limit_resident_pages()
+
+
 class SentenceChunks:
     """Groups a document's sentences into chunks of up to `length` tokens, cutting longer ones."""
 
     def __init__(self, dataset: TokenizedDataset, length: int) -> None:
         self.store, self.length = dataset.texts, length
-        self._first_sentences, offsets = dataset.documents, self.store.offsets
-        self.borders = offsets[self._first_sentences]  # the document boundaries, in tokens
-        self._cuts = array("q", [0])
-        for first, last in pairwise(self._first_sentences.tolist()):
-            ends = offsets[first : last + 1].tolist()
-            while (start := self._cuts[-1]) < ends[-1]:
-                stop = ends[bisect_right(ends, start + length) - 1]
-                self._cuts.append(stop if stop > start else start + length)
+        self._first_sentences = dataset.documents
+        self.borders = cached_array(dataset, _document_borders)
+        self._cuts = cached_array(dataset, _chunk_borders, length)
 
     def __len__(self) -> int:
         return len(self._cuts) - 1
@@ -67,7 +117,7 @@ class SentenceChunks:
         return [x for x in np.split(self.store.read(start, stop), inside - start) if len(x)]
 
     def __getitem__(self, index: int) -> list[np.ndarray]:
-        return self._sentences(self._cuts[index], self._cuts[index + 1])
+        return self._sentences(int(self._cuts[index]), int(self._cuts[index + 1]))
 
     def next_sentence(self, index: int) -> np.ndarray:
         """Return the sentence after a chunk, or an empty array at the end of the document."""

@@ -6,6 +6,7 @@ from itertools import count
 import numpy as np
 
 from pretrainer.data.sampling.chunks import TokenChunks
+from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.data.store.token_shards import TokenStore
 
 DOCUMENTS_PER_PAGE = 256  # the index entries in a 4 KiB page
@@ -108,10 +109,11 @@ class DocumentWindows:
     """
 
     def __init__(
-        self, store: TokenStore, length: int, start_id: int, end_id: int | None = None
+        self, dataset: TokenizedDataset, length: int, start_id: int, end_id: int | None = None
     ) -> None:
-        self.store, self.length, self.start_id, self.end_id = store, length, start_id, end_id
-        self._chunks = TokenChunks(store, length, extra=end_id is not None)
+        self.store, self.length = dataset.texts, length
+        self.start_id, self.end_id = start_id, end_id
+        self._chunks = TokenChunks(dataset, length, extra=0 if end_id is None else 1)
 
     def __len__(self) -> int:
         return len(self._chunks)

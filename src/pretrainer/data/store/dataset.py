@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pretrainer.core.files import DamagedFile, value_digest
+from pretrainer.data.store.indexes import record_cumsum, record_histogram
 from pretrainer.data.store.token_shards import TokenStore, TokenWriter, memory_map
 from pretrainer.tokenization.processor import Processor
 
@@ -96,9 +97,13 @@ class TokenizedDataset:
     @cached_property
     def label_counts(self) -> np.ndarray:
         """The number of records with each label."""
-        return np.bincount(self.marks)
+        return record_histogram(self, _marks)
 
     @cached_property
     def documents(self) -> np.ndarray:
         """The index in `texts` of each record's first sentence or span, and then the total."""
-        return np.concatenate([[0], np.cumsum(self.marks)])
+        return record_cumsum(self, _marks)
+
+
+def _marks(dataset: TokenizedDataset, rows: np.ndarray) -> np.ndarray:
+    return dataset.marks[rows]

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from pretrainer.core.files import DamagedFile
+from pretrainer.data.store.mapped_pages import register_map
 
 SHARD_TOKENS = 2**28
 INDEX = "index.bin"  # int64 pairs: the (tokens, UTF-8 bytes) before each document, then the totals
@@ -91,6 +92,7 @@ def memory_map(path: Path, dtype: str, count: int) -> np.ndarray:
         whole = pyarrow.foreign_buffer(start.address, file.size(), base=start)
     values = np.frombuffer(whole, dtype)
     values.flags.writeable = False
+    register_map(values)
     return values
 
 

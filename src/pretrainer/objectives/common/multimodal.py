@@ -13,9 +13,11 @@ from pretrainer.core.console import warn
 from pretrainer.data.media.prepare import MediaDataset
 from pretrainer.data.sampling.collate import Arrays, Example
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.indexes import record_max, record_sum
 from pretrainer.media.config import ImageProcessorConfig
 from pretrainer.models.requirements import ModelRequirements
 from pretrainer.objectives.base import Objective, Source, without_keys
+from pretrainer.objectives.common.lengths import text_lengths
 
 
 class AugmentationOptions(Section):
@@ -45,8 +47,8 @@ class MediaRows:
         return int(dataset.items[row]), text, self.class_ids and self.class_ids[dataset.marks[row]]
 
 
-def text_lengths(dataset: TokenizedDataset) -> np.ndarray:
-    return np.diff(dataset.texts.offsets)
+def _is_too_long(dataset: TokenizedDataset, rows: np.ndarray, room: int) -> np.ndarray:
+    return text_lengths(dataset, rows) > room
 
 
 class MultimodalObjective(Objective):
@@ -56,7 +58,7 @@ class MultimodalObjective(Objective):
 
     @classmethod
     def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
-        lengths = (text_lengths(dataset).max(initial=0) for dataset in datasets)
+        lengths = (record_max(dataset, text_lengths) for dataset in datasets)
         longest = max(lengths, default=cls.max_auto_seq_len)
         # Leave room for special tokens, and round up to a multiple of 8.
         return min(-(-int(longest + 5) // 8) * 8, cls.max_auto_seq_len)
@@ -70,7 +72,7 @@ class MultimodalObjective(Objective):
         return source
 
     def truncation_counts(self, dataset: TokenizedDataset) -> dict[str, int]:
-        return {"truncated": int((text_lengths(dataset) > self.room).sum())}
+        return {"truncated": record_sum(dataset, _is_too_long, self.room)}
 
     def text_part(self, example: Example) -> dict[str, Any]:
         """Return an example's tokens and labels, without the image or audio positions."""

@@ -10,9 +10,11 @@ from pretrainer.core.errors import UserError
 from pretrainer.data.readers.pretokenized import FIELDS, PretokenizedDataset
 from pretrainer.data.sampling.collate import Example
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.indexes import record_max
 from pretrainer.nn.config import PREDICTIONS
 from pretrainer.objectives.base import Objective, Source
 from pretrainer.objectives.cls import LabelEncoder, LabelledObjective
+from pretrainer.objectives.common.lengths import text_lengths
 
 
 class _PretokenizedRows:
@@ -31,7 +33,12 @@ class _PretokenizedRows:
 
 
 def _longest(dataset: TokenizedDataset) -> int:
-    return int(np.diff(dataset.texts.offsets).max(initial=2))
+    return max(2, record_max(dataset, text_lengths))
+
+
+def _decoder_lengths(dataset: TokenizedDataset, rows: np.ndarray) -> np.ndarray:
+    starts = dataset.pairs.offsets[rows] + FIELDS.index("decoder_inputs")
+    return np.array([dataset.pairs.read(start, start + 1)[0] for start in starts.tolist()])
 
 
 class _PretokenizedMixin(Objective):
@@ -82,9 +89,7 @@ class _PretokenizedMixin(Objective):
             return super().data_warnings(dataset)
         longest = {"inputs": _longest(dataset)}
         if self.decoder:
-            starts = dataset.pairs.offsets[:-1] + FIELDS.index("decoder_inputs")
-            lengths = (int(dataset.pairs.read(start, start + 1)[0]) for start in starts)
-            longest["decoder_inputs"] = max(lengths, default=0)
+            longest["decoder_inputs"] = record_max(dataset, _decoder_lengths)
         for name, length in longest.items():
             if length > self.max_lengths()[name]:
                 raise UserError(

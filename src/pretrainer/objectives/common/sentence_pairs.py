@@ -5,6 +5,7 @@ import numpy as np
 from pretrainer.core.console import warn
 from pretrainer.data.sampling.chunks import SentenceChunks
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.indexes import record_sum
 from pretrainer.objectives.base import Objective, Source
 
 
@@ -19,9 +20,13 @@ class SentenceObjective(Objective):
             warn(f"{problem}")
 
 
+def _has_one_sentence(dataset: TokenizedDataset, rows: np.ndarray) -> np.ndarray:
+    return dataset.marks[rows] == 1
+
+
 def single_sentence_warning(dataset: TokenizedDataset) -> str | None:
     """Return a warning if most documents have one sentence, which suggests a wrong file format."""
-    single = int((dataset.marks == 1).sum())
+    single = record_sum(dataset, _has_one_sentence)
     if single <= 0.8 * len(dataset.marks):
         return None
     return (

@@ -6,7 +6,7 @@ import numpy as np
 
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.objectives.base import MAX_AUTO_SEQ_LEN, Objective, Source
-from pretrainer.objectives.common.lengths import fitting_length
+from pretrainer.objectives.common.lengths import fitting_length, pair_lengths, text_lengths
 
 
 class TableRows:
@@ -29,9 +29,10 @@ class TableRows:
         return dataset.texts[row], dataset.pairs[row], label
 
 
-def row_lengths(dataset: TokenizedDataset) -> tuple[np.ndarray, np.ndarray]:
-    """Return the token counts of the first and of the second text of every row."""
-    return np.diff(dataset.texts.offsets), np.diff(dataset.pairs.offsets)
+def _needed_lengths(dataset: TokenizedDataset, rows: np.ndarray, decoder: bool) -> np.ndarray:
+    """Return the sequence length that each row needs, with room for special tokens."""
+    combine = np.maximum if decoder else np.add
+    return 4 + combine(text_lengths(dataset, rows), pair_lengths(dataset, rows))
 
 
 class TabularObjective(Objective):
@@ -41,10 +42,7 @@ class TabularObjective(Objective):
     @classmethod
     def auto_seq_len(cls, lm_seq_len: int, datasets: Sequence[TokenizedDataset]) -> int:
         """Fit the longest row, within limits. Spare length is free, as padding is not computed."""
-        combine = np.maximum if cls.decoder else np.add
-        fitting = fitting_length(
-            [4 + combine(*row_lengths(dataset)) for dataset in datasets], MAX_AUTO_SEQ_LEN
-        )
+        fitting = fitting_length(datasets, MAX_AUTO_SEQ_LEN, _needed_lengths, cls.decoder)
         if not cls.requirements.keeps_records_whole:
             fitting = min(fitting, MAX_AUTO_SEQ_LEN)
         return max(fitting, super().auto_seq_len(lm_seq_len, datasets))

@@ -1,8 +1,10 @@
 """A task's tokenized items on disk, and their assignment to cross-validation folds."""
 
 import copy
+import hashlib
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from pretrainer.core.files import value_digest
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.indexes import row_blocks
 from pretrainer.data.store.token_shards import memory_map
 
 FACTS = "facts.jsonl"  # one line of JSON per item
@@ -32,10 +35,18 @@ class TaskDataset(TokenizedDataset):
         self._index = memory_map(folder / INDEX, "<i8", 3 * len(self.marks)).reshape(-1, 3)
         self._facts = memory_map(folder / FACTS, "u1", int(self._index[-1, 0]))
         self.fingerprint = value_digest(self.fingerprint, manifest["facts"])
-        self.rows = np.arange(len(self.marks))
+        self.rows: np.ndarray | range = range(len(self.marks))
+        self._whole: TaskDataset | None = None  # the dataset that this is a subset of
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @cached_property
+    def documents(self) -> np.ndarray:
+        return super().documents if self._whole is None else self._whole.documents
+
+    def _stored_rows(self, indexes: np.ndarray) -> np.ndarray:
+        return indexes if isinstance(self.rows, range) else self.rows[indexes]
 
     def facts(self, index: int) -> dict[str, Any]:
         """Return an item's labels and other metadata, as in `Item.facts`."""
@@ -52,32 +63,57 @@ class TaskDataset(TokenizedDataset):
         """Return the token ids of an item's target, which are empty if the task has no targets."""
         return self.pairs[self.rows[index]] if len(self.pairs) else np.empty(0, np.int64)
 
-    def lengths(self, text_index: int) -> np.ndarray:
+    def lengths(self, indexes: np.ndarray, text_index: int) -> np.ndarray:
         """Return the token count of each item's text number `text_index`, or 0 if it has none."""
-        firsts, offsets = self.documents[self.rows], self.texts.offsets
-        numbers = np.minimum(firsts + text_index, len(self.texts) - 1)
-        return np.where(
-            text_index < self.marks[self.rows], offsets[numbers + 1] - offsets[numbers], 0
-        )
+        rows, offsets = self._stored_rows(indexes), self.texts.offsets
+        numbers = np.minimum(self.documents[rows] + text_index, len(self.texts) - 1)
+        return np.where(text_index < self.marks[rows], offsets[numbers + 1] - offsets[numbers], 0)
 
-    def subset(self, indexes: np.ndarray) -> Self:
-        """Return the subset with the given items. It shares the files of this dataset."""
+    def total_lengths(self, indexes: np.ndarray) -> np.ndarray:
+        """Return the token count of all of each item's texts together, without its target."""
+        rows, offsets = self._stored_rows(indexes), self.texts.offsets
+        return offsets[self.documents[rows + 1]] - offsets[self.documents[rows]]
+
+    def target_lengths(self, indexes: np.ndarray) -> np.ndarray:
+        if not len(self.pairs):
+            return np.zeros_like(indexes)
+        rows = self._stored_rows(indexes)
+        return self.pairs.offsets[rows + 1] - self.pairs.offsets[rows]
+
+    def describe_subset(self, indexes: np.ndarray) -> dict[str, Any]:
+        """Return the `tokens` and the `fingerprint` of the subset with the given items."""
+        tokens = 0
+        # Runs store this fingerprint. It is `value_digest(self.fingerprint, rows)`, in blocks.
+        digest = hashlib.sha256(f'["{self.fingerprint}", ['.encode())
+        for block in row_blocks(len(indexes)):
+            chosen = indexes[block]
+            tokens += int((self.total_lengths(chosen) + self.target_lengths(chosen)).sum())
+            if block[0]:
+                digest.update(b", ")
+            digest.update(json.dumps(self._stored_rows(chosen).tolist())[1:-1].encode())
+        digest.update(b"]]")
+        return {"tokens": tokens, "fingerprint": digest.hexdigest()[:32]}
+
+    def subset(self, indexes: np.ndarray, description: Mapping[str, Any] | None = None) -> Self:
+        """Return the subset with the given items. It shares the files of this dataset.
+
+        `description` is the result of `describe_subset`, if that is already known.
+        """
+        description = description or self.describe_subset(indexes)
         part = copy.copy(self)
-        part.rows = self.rows[indexes]
-        tokens = np.diff(self.texts.offsets[self.documents])
-        tokens = tokens + np.diff(self.pairs.offsets) if len(self.pairs) else tokens
-        part.tokens = int(tokens[part.rows].sum())
+        part._whole = self
+        part.rows = self._stored_rows(indexes)
+        part.tokens, part.fingerprint = description["tokens"], description["fingerprint"]
         part.bytes = round(self.bytes * part.tokens / max(1, self.tokens))
-        part.fingerprint = value_digest(self.fingerprint, part.rows.tolist())
         return part
 
     @property
     def groups_and_classes(self) -> np.ndarray:
-        return self._index[self.rows, 1:]
+        return self._index[:, 1:] if self._whole is None else self._index[self.rows, 1:]
 
     @property
     def digests(self) -> np.ndarray:
-        return self._index[self.rows, 1].astype(np.uint64)
+        return self.groups_and_classes[:, 0].astype(np.uint64)
 
 
 def assign_folds(groups: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:

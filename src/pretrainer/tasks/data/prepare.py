@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import chain, compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from pretrainer.data.preprocess.entries import MAX_LABELS
 from pretrainer.data.preprocess.summary import PreparedCorpus, empty_corpus_error
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.dataset import DatasetWriter
+from pretrainer.data.store.indexes import cached_array, cached_value, select_records
 from pretrainer.data.store.token_shards import TokenWriter
 from pretrainer.tasks.data.alignment import token_span, tokenize_words
 from pretrainer.tasks.data.dataset import FACTS, INDEX, TaskDataset, assign_folds
@@ -51,21 +52,57 @@ def _group_and_class(item: Item) -> tuple[int, int]:
     return group, 0 if has_no_class else _hash_to_int(facts.get("labels", ())[:1])
 
 
-def _held_out_mask(corpus_files: CorpusFiles, groups_and_classes: np.ndarray) -> np.ndarray:
-    """Return a mask of the items in the fold `data.fold`, or else of about a tenth of them."""
+class _Split(NamedTuple):
+    """Everything that decides which of a corpus's items are held out."""
+
+    content: str  # a digest of the files, since different texts can have the same tokens
+    folds: int | None
+    fold: int
+    trained_elsewhere: list[int]
+
+
+def _split_of(corpus_files: CorpusFiles) -> _Split:
     corpus = corpus_files.corpus
+    trained_elsewhere = sorted(corpus_files.trained_elsewhere)
+    return _Split(corpus_files.digest, corpus.folds, corpus.fold or 0, trained_elsewhere)
+
+
+def _held_out_mask(name: str, split: _Split, groups_and_classes: np.ndarray) -> np.ndarray:
+    """Return a mask of the items in the fold `data.fold`, or else of about a tenth of them."""
     groups, classes = groups_and_classes.T
-    count = corpus.folds or max(HELD_OUT_FOLDS, len(groups) // MAX_HELD_OUT)
+    count = split.folds or max(HELD_OUT_FOLDS, len(groups) // MAX_HELD_OUT)
     folds = assign_folds(groups, classes, count)
-    if corpus.folds and folds.max() + 1 < corpus.folds:
+    if split.folds and folds.max() + 1 < split.folds:
         raise UserError(
-            f"data.folds: {corpus.path} has only {folds.max() + 1} records that differ. Lower it."
+            f"data.folds: {name} has only {folds.max() + 1} records that differ. Lower it."
         )
-    return (
-        (folds == (corpus.fold or 0))
-        & folds.any()
-        & ~np.isin(groups, list(corpus_files.trained_elsewhere))
-    )
+    return (folds == split.fold) & folds.any() & ~np.isin(groups, split.trained_elsewhere)
+
+
+def _held_out_rows(dataset: TaskDataset, split: _Split) -> Iterator[np.ndarray]:
+    yield np.flatnonzero(_held_out_mask(dataset.name, split, dataset.groups_and_classes))
+
+
+def _is_trained(dataset: TaskDataset, rows: np.ndarray, split: _Split) -> np.ndarray:
+    held_out = _part_rows(dataset, split, held_out=True)
+    first, end = np.searchsorted(held_out, [rows[0], rows[-1] + 1])
+    return ~np.isin(rows, held_out[first:end])
+
+
+def _part_rows(dataset: TaskDataset, split: _Split, held_out: bool) -> np.ndarray:
+    if held_out:
+        return cached_array(dataset, _held_out_rows, split)
+    return select_records(dataset, _is_trained, split)
+
+
+def _describe_part(dataset: TaskDataset, split: _Split, held_out: bool) -> dict[str, Any]:
+    return dataset.describe_subset(_part_rows(dataset, split, held_out))
+
+
+def _part(dataset: TaskDataset, split: _Split, held_out: bool) -> TaskDataset:
+    """Return the training or the validation items of a dataset."""
+    description = cached_value(dataset, _describe_part, split, held_out)
+    return dataset.subset(_part_rows(dataset, split, held_out), description)
 
 
 def _items(reader: TaskReader, corpus_files: CorpusFiles, layout: Layout) -> Iterator[Item]:
@@ -80,7 +117,10 @@ def training_items(reader: TaskReader, corpus_files: CorpusFiles, layout: Layout
     hashes = list(
         map(_group_and_class, _items(task_reader(corpus_files, layout), corpus_files, layout))
     )
-    return compress(items, ~_held_out_mask(corpus_files, np.array(hashes))) if hashes else items
+    if not hashes:
+        return items
+    held_out = _held_out_mask(corpus_files.corpus.path, _split_of(corpus_files), np.array(hashes))
+    return compress(items, ~held_out)
 
 
 def _tokenize_items(
@@ -223,8 +263,8 @@ def prepare_task(
     assert isinstance(dataset, TaskDataset)
     if not corpus_files.holds_out:
         return prepared
-    held_out = _held_out_mask(corpus_files, dataset.groups_and_classes)
-    main, rest = (dataset.subset(np.flatnonzero(x)) for x in (~held_out, held_out))
+    split = _split_of(corpus_files)
+    main, rest = _part(dataset, split, held_out=False), _part(dataset, split, held_out=True)
     return PreparedCorpus(corpus_files, main, rest, prepared.counts)
 
 
