@@ -21,7 +21,7 @@ MAX_WORD_LENGTH = 32  # a longer run, such as DNA or Base64, counts as several w
 # The kinds of characters. Those from DIGIT upwards are parts of words.
 _UNKNOWN, _SPACE, _PUNCTUATION, _SYMBOL, _DIGIT, _MARK, _LETTER, _UNSPACED = range(8)
 # The first words of the Unicode names of letters that are written without spaces.
-_UNSPACED_SCRIPTS = (
+UNSPACED_SCRIPTS = (
     *("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "BOPOMOFO", "YI "),
     *("THAI", "LAO", "KHMER", "MYANMAR", "TAI ", "NEW TAI", "JAVANESE", "BALINESE"),
 )
@@ -77,7 +77,7 @@ def _kind(character: str) -> int:
     if character.isspace() or category == "Cf":
         return _SPACE
     if category[0] == "L":
-        is_unspaced = unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)
+        is_unspaced = unicodedata.name(character, "").startswith(UNSPACED_SCRIPTS)
         return _UNSPACED if is_unspaced else _LETTER
     if category[0] == "M":
         return _MARK

@@ -14,13 +14,13 @@ _SUPERVISED = 3
 _CENTROID_BYTES = 256 * 4  # for each dimension of a quantized matrix
 
 
-def import_fasttext() -> Any:
+def import_fasttext(key: str = "curate.language_model") -> Any:
     """Import `fasttext`. No extra installs it, since its packages overwrite each other's files."""
     try:
         import fasttext
     except ImportError:
         raise UserError(
-            "curate.language_model needs the module `fasttext`. Install one of the packages that "
+            f"{key} needs the module `fasttext`. Install one of the packages that "
             "provide it, and only one, such as: pip install fasttext-predict"
         ) from None
     return fasttext
@@ -53,22 +53,25 @@ def _label_language(label: str) -> str:
 
 
 def read_languages(path: Path) -> list[str]:
-    """Return the languages of a fastText classifier, and check that its file is whole.
+    return [_label_language(label) for label in read_labels(path, "curate.language_model")]
+
+
+def read_labels(path: Path, key: str) -> list[str]:
+    """Return the labels of a fastText classifier, and check that its file is whole.
 
     fastText itself checks nothing. It hangs on a file that was cut short, or fills in zeros.
     """
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return [_label_language(label) for label in _read_labels(data)]
+            return _read_labels(data)
     except OSError as error:
         raise UserError(
-            f"curate.language_model: cannot read {path}: {error.strerror}. Name a local fastText "
-            "file, such as lid.176.bin."
+            f"{key}: cannot read {path}: {error.strerror}. Name a local fastText file."
         ) from None
     except (ValueError, OverflowError, struct.error):
         raise UserError(
-            f"curate.language_model: {path} is not a whole fastText classifier. Name a .bin or "
-            ".ftz file, such as lid.176.bin, or download it again."
+            f"{key}: {path} is not a whole fastText classifier. Name a .bin or "
+            ".ftz file, or download it again."
         ) from None
 
 
