@@ -1,18 +1,15 @@
-"""The local files of a corpus, and the digest of their content that cache keys are made from."""
+"""The files of a corpus, and the digest of their content that cache keys are made from."""
 
-import os
-import re
-import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pretrainer.core.errors import UserError
-from pretrainer.core.files import cache_folder, file_digest, value_digest, write_text
+from pretrainer.core.files import value_digest
+from pretrainer.core.storage import in_parallel
 from pretrainer.data.config import Corpus
-from pretrainer.data.io.formats import File, is_markup_or_code, stat_signature
-from pretrainer.media.config import AUDIO_EXTENSIONS, IMAGE_EXTENSIONS
+from pretrainer.data.discovery.digests import content_digests
+from pretrainer.data.io.formats import File, is_markup_or_code
+from pretrainer.engine.base import Engine
 
-MIN_BYTES_TO_CACHE_DIGEST = 2**24
 _KEYS_SINCE_VERSION_2 = ("exclude", "ignore_fields", "sheet", "special_tokens", "version")
 
 
@@ -23,6 +20,7 @@ class CorpusFiles:
     corpus: Corpus
     files: list[File]
     ignored: list[str] = field(default_factory=list)  # files that are not data
+    needs_curate: bool = False  # whether `curate` could read some of the ignored files
     excluded: list[str] = field(default_factory=list)  # files that `data.exclude` matches
     other_splits: dict[str, list[str]] = field(default_factory=dict)  # the files of each split
     # Real paths of held-out files that a table may list.
@@ -36,13 +34,17 @@ class CorpusFiles:
 
     @property
     def size(self) -> int:
-        return sum(file.path.stat().st_size for file in self.files)
+        return sum(file.size for file in self.files)
+
+    def file_digests(self, engine: Engine | None = None) -> list[str]:
+        """Return each file's `content_digest`. `engine` hashes the new files if they are large."""
+        return content_digests(self.files, self.corpus.path, engine)
 
     @cached_property
     def digest(self) -> str:
         """A digest of the files' content and the reading options. It does not depend on paths."""
         reading = self.corpus.reading()
-        files: list[object] = [(_content_digest(file), file.format) for file in self.files]
+        files = list(zip(self.file_digests(), (file.format for file in self.files), strict=True))
         if self.corpus.version == 1:
             v1_options = {
                 key: value for key, value in reading.items() if key not in _KEYS_SINCE_VERSION_2
@@ -67,30 +69,7 @@ class CorpusFiles:
         Call this before caching anything under `digest`, which was computed before the files were
         read.
         """
+        in_parallel(File.require_unchanged, [file for file in self.files if file.is_remote])
         for file in self.files:
-            if stat_signature(file.path) != file.signature:
-                raise UserError(
-                    f"{file.name} changed while it was read. Run again once it is whole."
-                )
-
-
-def _content_digest(file: File) -> str:
-    """Hash a file. The digest of a large file is cached until its size or timestamps change.
-
-    Image and audio files are identified by path and timestamps, since there may be millions.
-    """
-    if file.name.lower().endswith((*IMAGE_EXTENSIONS, *AUDIO_EXTENSIONS)):
-        return value_digest(os.path.abspath(file.name), file.signature)
-    try:
-        status = file.path.stat()
-        if status.st_size < MIN_BYTES_TO_CACHE_DIGEST or time.time() - status.st_ctime < 2:
-            return file_digest(file.path)
-        key = value_digest(str(file.path.resolve()), stat_signature(file.path))
-        memo = cache_folder("digests") / key
-        if memo.exists() and re.fullmatch(rb"[0-9a-f]{64}", cached_digest := memo.read_bytes()):
-            return cached_digest.decode()
-        digest = file_digest(file.path)
-    except OSError as error:
-        raise UserError(f"Cannot read {file.name}: {error.strerror}. Check the file.") from None
-    write_text(memo, digest)
-    return digest
+            if not file.is_remote:
+                file.require_unchanged()

@@ -12,6 +12,8 @@ from pretrainer.core.errors import Outage, UserError
 from pretrainer.core.files import DamagedFile, atomic, cache_folder, locked, value_digest
 from pretrainer.core.retries import with_retries
 from pretrainer.core.secrets import strip_signature
+from pretrainer.core.storage import translate_errors
+from pretrainer.data.io.formats import File
 from pretrainer.data.store.checksums import checksummed_files, verify_checksums, write_checksums
 
 
@@ -113,3 +115,12 @@ def download_file(filesystem: Any, remote: str) -> Path:
         return _ensure_copy(url, version, info.get("size"), lambda: filesystem.open(remote, "rb"))
 
     return _download_or_use_cache(url, download)
+
+
+def cached_copy(file: File) -> File:
+    """Return a local file as it is, and for a remote one its lasting copy in the cache."""
+    if not file.is_remote:
+        return file
+    remote: Any = file.path
+    with translate_errors(remote):
+        return File(download_file(remote.fs, remote.path), file.name, file.format, file.version)

@@ -5,18 +5,23 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrainer.core.errors import UserError, suggest
 from pretrainer.core.files import is_cache_folder, user_path
 from pretrainer.core.run_files import is_run_folder
-from pretrainer.core.storage import is_folder_marker
+from pretrainer.core.storage import is_folder_marker, is_remote
+from pretrainer.data.discovery.curated import KEPT, MANIFEST, CuratedFolders
 from pretrainer.data.discovery.ignored_files import TOOL_FOLDERS, IgnoredFiles
+
+CACHED_FOLDERS = 2**16
+# A root folder's name, and functions that list a folder and read a file below it.
+_Folder = tuple[str, Callable[[str], Collection[str]], Callable[[str], bytes]]
 
 
 class ListedFile(NamedTuple):
@@ -33,9 +38,16 @@ class Listing:
 
     entries: list[ListedFile]
     ignored_files: IgnoredFiles | None = None  # None if the user named a single file
+    curated: CuratedFolders | None = None
+    details: dict[str, Any] = field(default_factory=dict)  # what a store says of each path
 
 
-def _walk(folder: Path, version: int) -> list[Path]:
+def _path_order(path: str) -> list[str]:
+    """Return the key that sorts paths as `pathlib` does."""
+    return os.path.normcase(path).split(os.sep)
+
+
+def _walk(folder: Path, version: int) -> list[str]:
     """List the files below a folder, except hidden files, tool folders and Pretrainer's cache."""
 
     def refuse(error: OSError) -> None:
@@ -55,8 +67,10 @@ def _walk(folder: Path, version: int) -> list[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith(skipped_prefixes))
-        paths += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(paths)
+        # Strings are much faster than `Path` objects, and a corpus may have a million files.
+        prefix = str(Path(parent, "_"))[:-1]
+        paths += [prefix + name for name in names if not name.startswith(".")]
+    return sorted(paths, key=_path_order)
 
 
 def _missing_error(path: Path, key: str) -> UserError:
@@ -80,6 +94,16 @@ def local_matches(name: str, key: str) -> tuple[Path, list[Path]]:
     raise _missing_error(path, key)
 
 
+def _local_folder(root: Path) -> _Folder:
+    @lru_cache(CACHED_FOLDERS)
+    def names_in(folder: str) -> list[str]:
+        with suppress(OSError):
+            return os.listdir(root / folder)
+        return []
+
+    return str(root), names_in, lambda path: (root / path).read_bytes()
+
+
 def list_local(name: str, key: str, version: int) -> Listing:
     """List a local file, folder or glob. `key` is the config key, for error messages."""
     root, matches = local_matches(name, key)
@@ -91,24 +115,26 @@ def list_local(name: str, key: str, version: int) -> Listing:
         below_root = len(folder.parts) > len(root.parts)
         return below_root and (is_cache_folder(folder) or in_our_cache(folder.parent))
 
-    def names_in(folder: str) -> list[str]:
-        with suppress(OSError):
-            return os.listdir(root / folder)
-        return []
-
-    paths: dict[Path, bool] = {}
+    paths: dict[str, bool] = {}
     for match in matches:
-        if version > 1 and in_our_cache(match if match.is_dir() else match.parent):
+        is_folder = match.is_dir()
+        if version > 1 and in_our_cache(match if is_folder else match.parent):
             continue
-        if match.is_dir():
+        if is_folder:
             paths |= dict.fromkeys(_walk(match, version), False)
         else:
-            paths[match] = True
-    start = len(root.parts)
+            paths[str(match)] = True
+    start = len(str(root / "_")) - 1
     entries = [
-        ListedFile(str(x), "/".join(x.parts[start:]), matched) for x, matched in paths.items()
+        ListedFile(x, x[start:].replace(os.sep, "/"), matched) for x, matched in paths.items()
     ]
-    return Listing(entries, IgnoredFiles(str(root), names_in, lambda x: (root / x).read_bytes()))
+    if (
+        root.absolute().name == KEPT
+        and (parent := root.absolute().parent).joinpath(MANIFEST).exists()
+    ):
+        CuratedFolders(*_local_folder(parent)).check("")
+    folder = _local_folder(root)
+    return Listing(entries, IgnoredFiles(*folder), CuratedFolders(*folder))
 
 
 def _ancestors(path: str) -> Iterator[tuple[str, str]]:
@@ -117,34 +143,63 @@ def _ancestors(path: str) -> Iterator[tuple[str, str]]:
         yield path, name
 
 
+def _remote_folder(
+    filesystem: Any, root: str, known: Mapping[str, set[str]] | None = None
+) -> _Folder:
+    """`known` has the names in every folder below `root`, which saves a request for each."""
+
+    @cache
+    def names_in(folder: str) -> set[str]:
+        if known is not None:
+            return known.get(folder, set())
+        listed = posixpath.join(root, folder).rstrip("/")
+        return {
+            posixpath.basename(path.rstrip("/")) for path in filesystem.ls(listed, detail=False)
+        }
+
+    def read(path: str) -> bytes:
+        return filesystem.cat_file(posixpath.join(root, path))
+
+    return filesystem.unstrip_protocol(root), names_in, read
+
+
 def list_remote(filesystem: Any, remote: str, version: int) -> Listing:
     """List a file, folder or glob on an fsspec file system."""
     filesystem.invalidate_cache()  # fsspec shares one instance per process, which caches listings
     matched = glob.has_magic(remote) and not filesystem.exists(remote)
     if matched:
         root = posixpath.dirname(re.split(r"[*?[]", remote)[0])
-        matches = filesystem.glob(remote, detail=True)  # `isfile` would hide a failure as False
-        paths = [path for path in sorted(matches) if matches[path]["type"] == "file"]
-    elif filesystem.info(remote)["type"] == "directory":
-        root, paths = remote.rstrip("/"), sorted(filesystem.find(remote))
+        details = filesystem.glob(remote, detail=True)  # `isfile` would hide a failure as False
+        paths = [path for path in sorted(details) if details[path]["type"] == "file"]
+    elif (info := filesystem.info(remote))["type"] == "directory":
+        root, details = remote.rstrip("/"), filesystem.find(remote, detail=True)
+        paths = sorted(details)
     else:
-        return Listing([ListedFile(remote, posixpath.basename(remote), True)])
+        return Listing(
+            [ListedFile(remote, posixpath.basename(remote), True)], details={remote: info}
+        )
     entries = [ListedFile(x, x.removeprefix(root).lstrip("/"), matched) for x in paths]
     entries = [entry for entry in entries if not is_folder_marker(entry.path)]
     children: dict[str, set[str]] = defaultdict(set)
     for entry in entries:
-        for folder, name in _ancestors(entry.relative):
-            children[folder].add(name)
+        for parent, name in _ancestors(entry.relative):
+            children[parent].add(name)
     if not matched or (version > 1 and "/." not in remote.removeprefix(root)):
         entries = [entry for entry in entries if "/." not in f"/{entry.relative}"]
+    parent, name = posixpath.split(root)
+    if name == KEPT and filesystem.exists(f"{parent}/{MANIFEST}"):
+        CuratedFolders(*_remote_folder(filesystem, parent)).check("")
+    folder = _remote_folder(filesystem, root, None if matched else children)
+    return Listing(entries, IgnoredFiles(*folder), CuratedFolders(*folder), details)
 
-    def names_in(folder: str) -> set[str]:
-        if not matched:
-            return children[folder]
-        parse_list = filesystem.ls(posixpath.join(root, folder).rstrip("/"), detail=False)
-        return {posixpath.basename(path.rstrip("/")) for path in parse_list}
 
-    def read(path: str) -> bytes:
-        return filesystem.cat_file(posixpath.join(root, path))
-
-    return Listing(entries, IgnoredFiles(filesystem.unstrip_protocol(root), names_in, read))
+def outside_of(folder: Any, entries: list[ListedFile], are_remote: bool) -> list[ListedFile]:
+    """Return the entries that do not lie below `folder`."""
+    if is_remote(folder) != are_remote:
+        return entries
+    if are_remote:
+        prefix = f"{folder.path.strip('/')}/"
+        return [entry for entry in entries if not entry.path.lstrip("/").startswith(prefix)]
+    real_folder = folder.resolve()
+    is_inside = cache(lambda parent: Path(parent).resolve().is_relative_to(real_folder))
+    return [entry for entry in entries if not is_inside(os.path.dirname(entry.path))]

@@ -1,12 +1,16 @@
-"""Resolves a file, folder, glob, URL or dataset name to the local files of one split."""
+"""Resolves a file, folder, glob, URL or dataset name to the files of one split."""
 
 import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from stat import S_ISREG
+from typing import NamedTuple
 
+from pretrainer.core import storage
 from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
 from pretrainer.core.files import cache_folder, user_path, value_digest, write_text
@@ -15,6 +19,7 @@ from pretrainer.core.secrets import is_redacted
 from pretrainer.data.config import Corpus, Format, Layout
 from pretrainer.data.discovery import splits
 from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.discovery.curated import curate_advice, needs_curate
 from pretrainer.data.discovery.download import display_name, download_file, download_url
 from pretrainer.data.discovery.listing import (
     ListedFile,
@@ -22,6 +27,7 @@ from pretrainer.data.discovery.listing import (
     list_local,
     list_remote,
     local_matches,
+    outside_of,
 )
 from pretrainer.data.io.formats import (
     ARCHIVE,
@@ -29,6 +35,8 @@ from pretrainer.data.io.formats import (
     FORMAT_BY_EXTENSION,
     File,
     extension_of,
+    remote_signature,
+    signature_of,
 )
 from pretrainer.data.schemas import schema_of
 
@@ -38,6 +46,19 @@ _HUB_DATASET = re.compile(r"hf://(?:datasets/)?((?:[\w.-]+/)?[\w.-]+)(?::([^/]+)
 _HTML_EXTENSIONS = (".html", ".htm", ".xhtml")
 # For each requested split, the splits that can serve as it, in order of preference.
 _PREFERRED = {"validation": ("validation", "test"), "test": ("test", "validation")}
+_DOCUMENT_LAYOUTS = ("documents", "sentences")
+# Documents on these stores are read where they lie. Other remote files are copied to the cache.
+_OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://")
+
+
+class _Request(NamedTuple):
+    """The arguments of `locate`."""
+
+    corpus: Corpus
+    key: str
+    layout: Layout
+    also_data: Callable[[str], bool] | None
+    leave_out: Path | None
 
 
 def _format_by_name(name: str, corpus: Corpus) -> Format | None:
@@ -45,8 +66,8 @@ def _format_by_name(name: str, corpus: Corpus) -> Format | None:
     return None if file_format == "xlsx" and corpus.version == 1 else file_format
 
 
-def _make_file(path: Path, name: str, corpus: Corpus) -> File:
-    return File(path, name, _format_by_name(name, corpus), corpus.version)
+def _make_file(path: Path, name: str, corpus: Corpus, signature: tuple[object, ...] = ()) -> File:
+    return File(path, name, _format_by_name(name, corpus), corpus.version, signature)
 
 
 def _is_data(name: str, corpus: Corpus, layout: Layout) -> bool:
@@ -68,7 +89,7 @@ def _redundant_workbooks(entries: list[ListedFile], layout: Layout) -> set[Liste
         return workbooks
     stems = {os.path.splitext(x.path)[0] for x in entries if x not in workbooks}
     has_prose = any(FORMAT_BY_EXTENSION.get(extension_of(x.path)) == "text" for x in entries)
-    if has_prose and layout in ("documents", "sentences"):
+    if has_prose and layout in _DOCUMENT_LAYOUTS:
         return workbooks
     return {entry for entry in workbooks if os.path.splitext(entry.path)[0] in stems}
 
@@ -92,19 +113,36 @@ def _without_excluded(entries: list[ListedFile], corpus_files: CorpusFiles) -> l
     return kept
 
 
-def _data_entries(listing: Listing, corpus_files: CorpusFiles, layout: Layout) -> list[ListedFile]:
+def _data_entries(
+    listing: Listing, corpus_files: CorpusFiles, request: _Request
+) -> list[ListedFile]:
     """Return the listed files that are data, and record the others in `corpus_files`."""
-    corpus, ignored_files = corpus_files.corpus, listing.ignored_files
-    if ignored_files is None:
-        return listing.entries
-    entries = (
-        _without_excluded(listing.entries, corpus_files) if corpus.exclude else listing.entries
-    )
-    kept = [x for x in entries if x.matched or _is_data(x.path, corpus, layout)]
+    corpus, layout, also_data = request.corpus, request.layout, request.also_data
+    entries, ignored_files, curated = listing.entries, listing.ignored_files, listing.curated
+    if ignored_files is None or curated is None:
+        return entries
+    if request.leave_out:
+        entries = outside_of(request.leave_out, entries, storage.is_remote(corpus.path))
+    if corpus.exclude:
+        entries = _without_excluded(entries, corpus_files)
+    roles = {entry: curated.role(entry.relative) for entry in entries}
+    entries = [entry for entry in entries if roles[entry] != "output"]
+    kept = [
+        x
+        for x in entries
+        if roles[x] != "foreign"
+        and (x.matched or _is_data(x.path, corpus, layout) or (also_data and also_data(x.path)))
+    ]
     if corpus.version > 1:
         kept = [entry for entry in kept if entry.relative not in ignored_files]
     data_files = set(kept) - _redundant_workbooks(kept, layout)
-    corpus_files.ignored = [entry.path for entry in entries if entry not in data_files]
+    ignored = [entry for entry in entries if entry not in data_files]
+    corpus_files.ignored = [entry.path for entry in ignored]
+    if layout in _DOCUMENT_LAYOUTS and corpus.version > 1 and not also_data:
+        corpus_files.needs_curate = any(
+            needs_curate(x.path) and not roles[x] and x.relative not in ignored_files
+            for x in ignored
+        )
     return [entry for entry in kept if entry in data_files]
 
 
@@ -180,12 +218,11 @@ def _select_split(
     return kept
 
 
-def _from_listing(
-    listing: Listing, corpus: Corpus, key: str, layout: Layout, fetch: Callable[[str], File]
-) -> CorpusFiles:
-    """Select the corpus's files from a listing, and make each one local with `fetch`."""
-    corpus_files = CorpusFiles(corpus, [])
-    entries = _select_split(_data_entries(listing, corpus_files, layout), corpus_files, layout, key)
+def _from_listing(listing: Listing, request: _Request, fetch: Callable[[str], File]) -> CorpusFiles:
+    """Select the corpus's files from a listing, and make a `File` of each with `fetch`."""
+    corpus_files, layout = CorpusFiles(request.corpus, []), request.layout
+    entries = _data_entries(listing, corpus_files, request)
+    entries = _select_split(entries, corpus_files, layout, request.key)
     corpus_files.files = [fetch(entry.path) for entry in entries]
     if schema_of(layout).is_media:
         others = (path for paths in corpus_files.other_splits.values() for path in paths)
@@ -199,13 +236,21 @@ def require_present(corpus: Corpus, key: str) -> None:
         local_matches(corpus.path, key)
 
 
-def _locate_local(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
-    def fetch(path: str) -> File:
-        if not os.path.isfile(path):
-            raise UserError(f"{key}: {path} is not a regular file. Save the data to a file first.")
-        return _make_file(Path(path), path, corpus)
+def _locate_local(request: _Request) -> CorpusFiles:
+    corpus, key = request.corpus, request.key
+    # A task may run in another working folder. Media indexes store paths as the user wrote them.
+    is_relative = not (schema_of(request.layout).is_media or user_path(corpus.path).is_absolute())
+    base = os.getcwd() if is_relative else ""
 
-    return _from_listing(list_local(corpus.path, key, corpus.version), corpus, key, layout, fetch)
+    def fetch(path: str) -> File:
+        with suppress(OSError):
+            if S_ISREG((status := os.stat(path)).st_mode):
+                return _make_file(
+                    Path(os.path.join(base, path)), path, corpus, signature_of(status)
+                )
+        raise UserError(f"{key}: {path} is not a regular file. Save the data to a file first.")
+
+    return _from_listing(list_local(corpus.path, key, corpus.version), request, fetch)
 
 
 def _locate_url(corpus: Corpus) -> CorpusFiles:
@@ -216,19 +261,28 @@ def _locate_url(corpus: Corpus) -> CorpusFiles:
     return CorpusFiles(corpus, [_make_file(download_url(corpus.path, allow_page), name, corpus)])
 
 
-def _locate_on_store(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
+def _locate_on_store(request: _Request) -> CorpusFiles:
     import fsspec
 
+    corpus = request.corpus
     filesystem, remote = fsspec.core.url_to_fs(corpus.path)
+    stays_remote = (
+        corpus.path.startswith(_OBJECT_STORES)
+        and request.layout in _DOCUMENT_LAYOUTS
+        and corpus.version > 1  # the cache keys of version 1 hold a hash of each file's bytes
+    )
 
-    def fetch(path: str) -> File:
-        name = display_name(filesystem.unstrip_protocol(path))
-        return _make_file(download_file(filesystem, path), name, corpus)
+    def fetch(listing: Listing, path: str) -> File:
+        url = filesystem.unstrip_protocol(path)
+        if stays_remote:
+            return _make_file(
+                storage.locate(url), url, corpus, remote_signature(listing.details[path])
+            )
+        return _make_file(download_file(filesystem, path), display_name(url), corpus)
 
     def attempt() -> CorpusFiles:
-        return _from_listing(
-            list_remote(filesystem, remote, corpus.version), corpus, key, layout, fetch
-        )
+        listing = list_remote(filesystem, remote, corpus.version)
+        return _from_listing(listing, request, partial(fetch, listing))
 
     return with_retries(corpus.path, attempt)
 
@@ -255,7 +309,8 @@ def _python_docs(corpus: Corpus) -> CorpusFiles:
     return CorpusFiles(corpus, [File(path, corpus.path, "jsonl", corpus.version)])
 
 
-def _locate_remote(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
+def _locate_remote(request: _Request) -> CorpusFiles:
+    corpus, key = request.corpus, request.key
     if is_redacted(corpus.path):
         raise UserError(
             f"{key}: a run does not store the credentials of {corpus.path}. Give the whole URL "
@@ -266,7 +321,7 @@ def _locate_remote(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
             return _locate_hub_dataset(corpus, dataset[1], dataset[2])
         if corpus.path.startswith(("http://", "https://")):
             return _locate_url(corpus)
-        return _locate_on_store(corpus, key, layout)
+        return _locate_on_store(request)
     except PretrainerError:
         raise
     except Exception as error:  # every file system and HTTP client has its own exception types
@@ -278,24 +333,32 @@ def _locate_remote(corpus: Corpus, key: str, layout: Layout) -> CorpusFiles:
         ) from None
 
 
-def locate(corpus: Corpus, key: str, layout: Layout = "documents") -> CorpusFiles:
-    """Find the files of a corpus, in a fixed order, and download them if they are remote.
+def locate(
+    corpus: Corpus,
+    key: str,
+    layout: Layout = "documents",
+    also_data: Callable[[str], bool] | None = None,
+    leave_out: Path | None = None,
+) -> CorpusFiles:
+    """Find the files of a corpus, in a fixed order. Download those that cannot be read remotely.
 
     If files are named after splits, only those of `corpus.split` are returned. `key` is the config
-    key, for error messages.
+    key, for error messages. `also_data` says by its path whether any other file in a folder is
+    data. Files below the folder `leave_out` are passed over.
     """
     if corpus.path == "builtin://python-docs":
         return _python_docs(corpus)
     find = _locate_remote if "://" in corpus.path else _locate_local
-    corpus_files = find(corpus, key, layout)
+    corpus_files = find(_Request(corpus, key, layout, also_data, leave_out))
     if corpus_files.files:
         return corpus_files
     if corpus_files.excluded:
         raise UserError(f"data.exclude leaves no data file of {corpus.path}. Narrow it.")
+    advice = f"{curate_advice(corpus.path)} " if corpus_files.needs_curate else ""
     extensions = [*schema_of(layout).extensions, *FORMAT_BY_EXTENSION]
     raise UserError(
         f"{key}: {corpus.path} holds no data files ({', '.join(extensions)}). "
-        "For other extensions, set data.format or name the files with a glob."
+        f"{advice}For other extensions, set data.format or name the files with a glob."
     )
 
 

@@ -81,10 +81,13 @@ def is_markup_or_code(name: str) -> bool:
     return is_build_file or extension_of(name) in _MARKUP_OR_CODE
 
 
-def stat_signature(path: str | Path) -> tuple[int, ...]:
+def signature_of(status: os.stat_result) -> tuple[int, ...]:
     """Return (inode, size, mtime, ctime), which changes whenever a file is written or replaced."""
-    status = os.stat(path)
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stat_signature(path: str | Path) -> tuple[int, ...]:
+    return signature_of(os.stat(path))
 
 
 def remote_signature(info: Mapping[str, Any]) -> tuple[str, int]:

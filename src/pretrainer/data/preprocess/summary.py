@@ -10,6 +10,7 @@ from pretrainer.core.errors import UserError
 from pretrainer.core.files import value_digest
 from pretrainer.core.secrets import without_url_secrets
 from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.discovery.curated import curate_advice
 from pretrainer.data.io.formats import extension_of
 from pretrainer.data.io.skip_counter import VALIDATION_COPY
 from pretrainer.data.readers.base import FileReader
@@ -101,6 +102,8 @@ class PreparedCorpus:
                 f"  ignored {pluralize(len(ignored), 'file')}: "
                 f"{_format_counts(summary['ignored_by_extension'])} (first: {ignored[0]})"
             )
+        if self.corpus_files.needs_curate:
+            notice(f"  {curate_advice(summary['path'])}")
         if excluded:
             notice(
                 f"  data.exclude left out {pluralize(len(excluded), 'file')} (first: {excluded[0]})"
