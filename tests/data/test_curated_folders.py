@@ -38,7 +38,9 @@ def find(request, tmp_path):
             fsspec.filesystem("memory").put("c/", f"/{tmp_path.name}/c", recursive=True)
             root = f"memory://{tmp_path.name}/"
         corpus = Corpus.parse({"path": root + path, "split": "train"} | keys)
-        return locate(corpus, "data.train", leave_out=leave_out and storage.locate(root + leave_out))
+        return locate(
+            corpus, "data.train", leave_out=leave_out and storage.locate(root + leave_out)
+        )
 
     return find
 

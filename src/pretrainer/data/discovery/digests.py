@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pretrainer.core import storage
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import (
     cache_folder,
@@ -95,9 +96,9 @@ class _CorpusMemo:
         name = corpus_path if "://" in corpus_path else os.path.abspath(corpus_path)
         self._path = cache_folder("digests") / f"{value_digest(name)}.json"
         self._entries: dict[str, str] = {}  # from a path to "SIGNATURE DIGEST"
+        use_entry(self._path, f"hashing {corpus_path}")
         with suppress(UserError, OSError, KeyError, TypeError, ValueError):
             self._entries = dict(read_versioned(self._path, "digests", VERSION)["files"])
-            os.utime(self._path)  # this marks it as recently used
 
     def get(self, file: File) -> str | None:
         signature, _, digest = str(self._entries.get(str(file.path))).rpartition(" ")

@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 
 from pretrainer.core.errors import UserError, first_line
-from pretrainer.data.io.arrow_sizes import plan_parquet, scan_arrow_stream, slice_by_size
+from pretrainer.data.io.arrow_sizes import plan_row_group, scan_arrow_stream, slice_by_size
 from pretrainer.data.io.decompress import BLOCK_BYTES, ByteSource
 
 ColumnChooser = Callable[[Any], list[str]]  # picks the columns to read from a schema
@@ -43,16 +43,19 @@ def _parquet_batches(
         file = pyarrow.parquet.ParquetFile(raw)
         names, footer = choose(file.schema_arrow), file.metadata
         wanted = section.rows if section else range(1, sys.maxsize)
-        groups = {
-            number: rows
-            for number, rows in row_groups(footer).items()
-            if rows.start < wanted.stop and wanted.start < rows.stop
-        }
-        batch_rows, encoded = plan_parquet(raw, footer, names, source.file.name, groups)
-        file = pyarrow.parquet.ParquetFile(
-            raw, metadata=footer, read_dictionary=encoded, buffer_size=BLOCK_BYTES, pre_buffer=False
-        )
-        for number, rows in groups.items():
+        for number, rows in row_groups(footer).items():
+            if rows.stop <= wanted.start:
+                continue
+            batch_rows, encoded = plan_row_group(
+                raw, footer, number, names, source.file.name, rows.start
+            )
+            file = pyarrow.parquet.ParquetFile(
+                raw,
+                metadata=footer,
+                read_dictionary=encoded,
+                buffer_size=BLOCK_BYTES,
+                pre_buffer=False,
+            )
             row = rows.start
             # A row group can only be decoded from its start.
             for batch in file.iter_batches(batch_rows, [number], names, use_threads=False):

@@ -40,43 +40,40 @@ def _longest_in_dictionary(raw: BinaryIO, footer: Any, group: int, column: str) 
     return int(value_sizes(arrays[0].dictionary).max(initial=0))
 
 
-def plan_parquet(
-    raw: BinaryIO, footer: Any, columns: Sequence[str], name: str, groups: dict[int, range]
+def plan_row_group(
+    raw: BinaryIO, footer: Any, number: int, columns: Sequence[str], name: str, first_row: int
 ) -> tuple[int, list[str]]:
     """Return how many rows to decode at once, and the columns to keep dictionary-encoded.
 
-    `groups` has the row numbers of each row group to read. The footer gives each column's size
-    after decompression. That counts a dictionary's entry, or a shared prefix, only once, however
-    many rows repeat it.
+    The footer gives each column's size after decompression. That counts a dictionary's entry, or
+    a shared prefix, only once, however many rows repeat it.
     """
-    batch_rows = MAX_BATCH_ROWS
-    keep_encoded: set[str] = set()
-    for number, rows in groups.items():
-        group = footer.row_group(number)
-        chunks = [
-            chunk
-            for chunk in map(group.column, range(group.num_columns))
-            if {chunk.path_in_schema, chunk.path_in_schema.split(".")[0]} & {*columns}
-        ]
-        unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
-        row_bytes = (unpacked + VALUE_BYTES * sum(x.num_values for x in chunks)) // group.num_rows
-        if row_bytes > limits.MAX_BYTES:
-            raise _row_too_large(f"{name}, from row {rows.start}")
-        _check_expansion(unpacked, sum(x.total_compressed_size for x in chunks), name)
-        batch_rows = min(batch_rows, MAX_BATCH_BYTES // max(1, row_bytes))
-        for chunk in (x for x in chunks if x.physical_type == "BYTE_ARRAY"):
-            longest = chunk.total_uncompressed_size
-            per_row = -(-chunk.num_values // group.num_rows)
-            if longest * per_row * min(batch_rows, group.num_rows) <= limits.MAX_BYTES // 4:
+    group = footer.row_group(number)
+    chunks = [
+        chunk
+        for chunk in map(group.column, range(group.num_columns))
+        if {chunk.path_in_schema, chunk.path_in_schema.split(".")[0]} & {*columns}
+    ]
+    unpacked = sum(chunk.total_uncompressed_size for chunk in chunks)
+    row_bytes = (unpacked + VALUE_BYTES * sum(x.num_values for x in chunks)) // group.num_rows
+    if row_bytes > limits.MAX_BYTES:
+        raise _row_too_large(f"{name}, from row {first_row}")
+    _check_expansion(unpacked, sum(x.total_compressed_size for x in chunks), name)
+    batch_rows = min(MAX_BATCH_ROWS, MAX_BATCH_BYTES // max(1, row_bytes))
+    keep_encoded = []
+    for chunk in (x for x in chunks if x.physical_type == "BYTE_ARRAY"):
+        longest = chunk.total_uncompressed_size
+        per_row = -(-chunk.num_values // group.num_rows)
+        if longest * per_row * min(batch_rows, group.num_rows) <= limits.MAX_BYTES // 4:
+            continue
+        if "DELTA_BYTE_ARRAY" not in chunk.encodings:
+            if not chunk.has_dictionary_page:
                 continue
-            if "DELTA_BYTE_ARRAY" not in chunk.encodings:
-                if not chunk.has_dictionary_page:
-                    continue
-                longest = _longest_in_dictionary(raw, footer, number, chunk.path_in_schema)
-                if longest * per_row > limits.MAX_BYTES:
-                    keep_encoded.add(chunk.path_in_schema)
-            batch_rows = min(batch_rows, limits.MAX_BYTES // 4 // max(1, longest * per_row))
-    return max(1, batch_rows), sorted(keep_encoded)
+            longest = _longest_in_dictionary(raw, footer, number, chunk.path_in_schema)
+            if longest * per_row > limits.MAX_BYTES:
+                keep_encoded.append(chunk.path_in_schema)
+        batch_rows = min(batch_rows, limits.MAX_BYTES // 4 // max(1, longest * per_row))
+    return max(1, batch_rows), keep_encoded
 
 
 def _field_position(data: bytes, table: int, number: int) -> int | None:

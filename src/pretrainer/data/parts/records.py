@@ -1,15 +1,19 @@
 """Reads the documents of one part of a file."""
 
 from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import Any
 
+from pretrainer.core.errors import UserError
 from pretrainer.core.text_files import MAX_LEVELS
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.formats import File
 from pretrainer.data.io.records import AnyRecord, Record, SkippedRecord
 from pretrainer.data.io.text_stream import find_damage, without_surrogates
-from pretrainer.data.parts.split import FilePart
+from pretrainer.data.parts.lines import read_lines
+from pretrainer.data.parts.parsed import read_parsed
+from pretrainer.data.parts.part import Extent, FilePart
 from pretrainer.data.readers.documents import DocumentReader
 
 __all__ = ["Record", "SkippedRecord", "document_reader", "read_records"]
@@ -27,9 +31,44 @@ class _PartReader(DocumentReader):
     def find_splits(self) -> set[str]:
         return super().find_splits() if self._splits is None else set(self._splits)
 
+    @property
+    def position(self) -> int:
+        """The share of `part.size` that has been read so far."""
+        if self._part.extent is None:
+            return super().position
+        first, end = self._part.extent.numbers
+        num_read = min(max(0, self._number + 1 - first), end - first)
+        return self._part.size * num_read // max(1, end - first)
+
     def parse(self, file: File) -> Iterator[AnyRecord]:
-        yield from super().parse(file)
+        extent = self._part.extent
+        try:
+            yield from super().parse(file) if extent is None else self._parse_extent(extent)
+        except UserError:
+            file.require_unchanged()  # if it has changed, then that is the cause
+            raise
         file.require_unchanged()
+
+    def _parse_extent(self, extent: Extent) -> Iterator[AnyRecord]:
+        part = self._part
+        self._unit = f"{part.file.name}, {'row' if extent.kind == 'rows' else 'line'}"
+        for remark in extent.remarks:
+            self.skips.remark(remark)
+        if extent.kind == "rows":
+            from pretrainer.data.parts.rows import read_rows
+
+            records = read_rows(part, extent, self)
+        else:
+            records = (
+                read_lines(part, extent, self) if extent.kind == "lines" else read_parsed(part)
+            )
+        for position, message, is_skippable in extent.refusals:
+            if self.skips.strict if is_skippable else self.record_filter.refuses_weights:
+                yield from islice(records, position)
+                raise UserError(message)
+        yield from records
+        if extent.error:
+            raise UserError(extent.error)
 
 
 def document_reader(
