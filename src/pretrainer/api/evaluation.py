@@ -61,11 +61,12 @@ def evaluate(
     folder = None if out is None else user_path(out)
     if folder:
         require_unused(folder)
-    from pretrainer.data.discovery.locate import locate, require_present
+    from pretrainer.data.discovery.locate import locate
+    from pretrainer.data.saved.sources import require_corpus_present
     from pretrainer.model_io.load.pretrained import find_model
 
     for corpus in config.corpora("valid"):  # fail before downloading the model
-        require_present(corpus, "--data")
+        require_corpus_present(corpus, "--data")
     find = partial(find_model, os.fspath(model), True, trust_remote_code)
     if benchmark:
         from pretrainer.evaluation.benchmarks.dispatch import run_benchmark

@@ -1,8 +1,10 @@
 """The functions behind `train`, `finetune`, `plan`, `doctor`, `prepare` and `preview`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from pretrainer.api import Name
 from pretrainer.core.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -93,11 +95,20 @@ def doctor(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     return run_checks(settings)
 
 
-def prepare(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
-    """Train or load the tokenizer and tokenize the data, into the cache that `train` uses."""
+def prepare(
+    config: "ConfigSource" = None, *overrides: str, save: Name | None = None
+) -> dict[str, Any]:
+    """Train or load the tokenizer and tokenize the data, into the cache that `train` uses.
+
+    `save` is a folder or a URL at which to store both as a corpus, which `data.train` then takes.
+    """
     from pretrainer.training.load_config import load_config
 
     settings = load_config(config, overrides)
+    if save is not None:
+        from pretrainer.training.inputs.save_corpus import save_corpus
+
+        return save_corpus(settings, os.fspath(save))
     from pretrainer.training.inputs.corpora import prepare_data
 
     data = prepare_data(settings)

@@ -134,7 +134,7 @@ def _doctor(args: Namespace) -> Outcome:
 
 
 def _prepare(args: Namespace) -> Outcome:
-    result = pretrainer.prepare(*_config_args(args))
+    result = pretrainer.prepare(*_config_args(args), save=args.save)
     return result, format_values({key: result[key] for key in ("records", "tokens", "skipped")})
 
 

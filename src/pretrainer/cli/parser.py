@@ -177,7 +177,9 @@ def _add_training_commands(commands: Any) -> None:
 
     summary = "check that this machine or cluster can train"
     _add_config_command(commands, "doctor", summary, DOCTOR_EPILOG)
-    _add_config_command(commands, "prepare", "tokenize the data into the cache, without training")
+    summary = "tokenize the data into the cache, without training"
+    text = "also store the tokens and their tokenizer here, as a corpus for data.train"
+    _argument(_add_config_command(commands, "prepare", summary), "--save", "DIR", text)
 
     summary = "show training examples as the model receives them"
     add = partial(_argument, _add_config_command(commands, "preview", summary))

@@ -5,6 +5,8 @@ from collections.abc import Collection
 
 LOCK = ".lock"
 LEASE = ".lease"  # a folder that replaces the lock on an object store
+# The two names that `prepare --save` writes in its folder.
+CORPUS_MANIFEST, CORPUS_SHARDS = "pretrainer-corpus.json", "pretrainer-shards"
 
 # A run may overwrite these files and folders, so a new run refuses a folder that has any of them.
 _OWNED = (

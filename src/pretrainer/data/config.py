@@ -106,13 +106,16 @@ class Reading(Section):
     """The maximum number of training records to read from each corpus."""
     max_seconds: Annotated[PositiveFloat, Field(le=3600)] = 60.0
     """The maximum length of an audio clip, in seconds."""
+    token_dtype: Literal["auto", "uint8", "uint16", "uint32", "uint64"] = "auto"
+    """The type of the ids in [flat token files](data.md#token-files) that do not state it. `auto`
+    tells 16, 32 and 64 bits apart by the values."""
     version: Annotated[int, Field(ge=1, le=2)] = 2
     """The [version of the rules](formats.md#data-versions) that turn files into examples. A
     resumed run keeps the version that it started with."""
 
     def reading(self) -> dict[str, Any]:
-        """Return only the reading options, without the keys that a subclass adds."""
-        return self.model_dump(mode="json", include=set(Reading.model_fields))
+        """Return the options that decide how text is read, without those that a subclass adds."""
+        return self.model_dump(mode="json", include=set(Reading.model_fields) - {"token_dtype"})
 
 
 class Folds(Section):
@@ -170,8 +173,8 @@ class DataConfig(Reading, Folds):
     """The training and validation corpora, and how they are cut into examples."""
 
     train: Corpora | None = None
-    """The training data: a file, folder, glob, URL or `hf://` name, or a list of them. An entry may
-    be a mapping with the keys marked `[]` and any of the keys from `format` to `version`."""
+    """The training data: a file, folder, glob, URL, `hf://` name or saved corpus, or a list of
+    them. An entry may be a mapping with the keys marked `[]` and any from `format` to `version`."""
     valid: Corpora | None = None
     """The validation data, written like `data.train`. The default is a slice of `data.train`."""
     seq_len: Annotated[Count, Field(ge=2)] | Auto = "auto"
@@ -190,6 +193,7 @@ class DataConfig(Reading, Folds):
     def corpora(self, part: Literal["train", "valid"]) -> list[Corpus]:
         """Return the entries of `train` or `valid`, with this section's settings filled in."""
         shared = self.reading() | {"split": "train" if part == "train" else "validation"}
+        shared["token_dtype"] = self.token_dtype
         if part == "train":
             shared |= {"folds": self.folds, "fold": self.fold}
         if part == "valid" and self.train:  # these two limit only the training data

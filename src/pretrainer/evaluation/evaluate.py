@@ -6,8 +6,9 @@ from typing import Any
 from pretrainer.core.console import Progress
 from pretrainer.core.errors import UserError
 from pretrainer.data.config import DataConfig
-from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess.prepare import prepare_corpus
+from pretrainer.data.saved.base import TokenCorpus
+from pretrainer.data.saved.sources import locate_corpora
 from pretrainer.evaluation.load_objective import SavedObjective
 from pretrainer.model_io.load.pretrained import PretrainedSource, find_base_model, find_model
 from pretrainer.objectives.common.data_checks import check_datasets, require_examples
@@ -47,9 +48,11 @@ def evaluate_model(
         raise UserError(
             f"--reference: {saved_objective.name} compares with no other model. Remove it."
         )
-    corpora = [locate(corpus, "--data", objective.layout) for corpus in data.corpora("valid")]
+    corpora = locate_corpora(data.corpora("valid"), "--data", objective.layout)
     prepared = [
-        prepare_corpus(files, objective.processor, objective.layout, device=device)
+        files.open(objective.processor, objective.layout)
+        if isinstance(files, TokenCorpus)
+        else prepare_corpus(files, objective.processor, objective.layout, device=device)
         for files in corpora
     ]
     for corpus in prepared:

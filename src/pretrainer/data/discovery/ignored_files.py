@@ -9,13 +9,21 @@ from functools import cache
 from typing import NamedTuple
 
 from pretrainer.core.errors import UserError
-from pretrainer.core.run_files import is_run_file, is_run_folder
+from pretrainer.core.run_files import CORPUS_MANIFEST, CORPUS_SHARDS, is_run_file, is_run_folder
 from pretrainer.data.io.formats import FORMAT_BY_EXTENSION, extension_of
 
-TOOL_FOLDERS = ("__MACOSX", "__pycache__", "node_modules", "_temporary", "_delta_log")
+TOOL_FOLDERS = (
+    "__MACOSX",
+    "__pycache__",
+    "node_modules",
+    "_temporary",
+    "_delta_log",
+    CORPUS_SHARDS,
+)
 _TOOL_FILES = re.compile(
     r"~\$.*|cache-[0-9a-f]{16}.*\.arrow|dataset_(dict|infos?)\.json"
     r"|_(SUCCESS|(common_)?metadata|(started|committed)_\w+)"
+    rf"|{re.escape(CORPUS_MANIFEST)}"
 )
 _MODEL_MARKERS = {"pretrainer.json", "tokenizer_config.json", "adapter_config.json"}
 _MODEL_FILES = re.compile(

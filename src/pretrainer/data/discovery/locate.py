@@ -94,7 +94,7 @@ def _redundant_workbooks(entries: list[ListedFile], layout: Layout) -> set[Liste
     return {entry for entry in workbooks if os.path.splitext(entry.path)[0] in stems}
 
 
-def _without_excluded(entries: list[ListedFile], corpus_files: CorpusFiles) -> list[ListedFile]:
+def without_excluded(entries: list[ListedFile], corpus_files: CorpusFiles) -> list[ListedFile]:
     """Apply `data.exclude`: .gitignore patterns, which may start with the corpus's path."""
     from pathspec import GitIgnoreSpec
 
@@ -124,7 +124,7 @@ def _data_entries(
     if request.leave_out:
         entries = outside_of(request.leave_out, entries, storage.is_remote(corpus.path))
     if corpus.exclude:
-        entries = _without_excluded(entries, corpus_files)
+        entries = without_excluded(entries, corpus_files)
     roles = {entry: curated.role(entry.relative) for entry in entries}
     entries = [entry for entry in entries if roles[entry] != "output"]
     kept = [
@@ -228,6 +228,10 @@ def _from_listing(listing: Listing, request: _Request, fetch: Callable[[str], Fi
         others = (path for paths in corpus_files.other_splits.values() for path in paths)
         corpus_files.held_out_paths = frozenset(map(os.path.realpath, others))
     return corpus_files
+
+
+def is_hub_dataset(path: str) -> bool:
+    return bool(_HUB_DATASET.fullmatch(path))
 
 
 def require_present(corpus: Corpus, key: str) -> None:

@@ -85,7 +85,7 @@ def _prepare(
         value_digest(*key, *corpus_files.split_key()),
         f"preparing {corpus_files.corpus.path}",
         partial(_build, corpus_files, processor, layout, write),
-        partial(_open, corpus_files),
+        partial(open_tokens, corpus_files),
         PreparedCorpus.verify,
     )
 
@@ -146,7 +146,7 @@ def _build(
     write_versioned(folder / "manifest.json", "tokens", VERSION, manifest)
 
 
-def _open(corpus_files: CorpusFiles, folder: Path) -> PreparedCorpus:
+def open_tokens(corpus_files: CorpusFiles, folder: Path) -> PreparedCorpus:
     manifest = read_versioned(folder / "manifest.json", "tokens", VERSION)
     corpus = corpus_files.corpus
     dataset = PretokenizedDataset if corpus.format == "examples" else TokenizedDataset

@@ -107,6 +107,7 @@ class TokenStore:
         self._shard_tokens: int = description["shard_tokens"]
         index = memory_map(folder / INDEX, "<i8", 2 * (description["documents"] + 1))
         self.offsets = index[::2]  # document i is tokens offsets[i] to offsets[i + 1]
+        self.byte_offsets = index[1::2]
         self._shards = [
             memory_map(
                 folder / _shard_name(number),

@@ -1,20 +1,23 @@
 """Finds and tokenizes a config's corpora: everything that comes before the model."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError, suggest
-from pretrainer.data.config import Reading
+from pretrainer.data.config import Layout, Reading
 from pretrainer.data.discovery.corpus_files import CorpusFiles
-from pretrainer.data.discovery.locate import find_test_split, find_validation_split, locate
+from pretrainer.data.discovery.locate import find_test_split, find_validation_split
 from pretrainer.data.preprocess.assign_splits import find_marked_validation
 from pretrainer.data.preprocess.mixture_overlap import find_overlaps
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.preprocess.summary import PreparedCorpus
+from pretrainer.data.saved.base import TokenCorpus
+from pretrainer.data.saved.overlap import separate_validation, share_digests
+from pretrainer.data.saved.sources import locate_corpora
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.dataset import TokenizedDataset
 from pretrainer.model_io.load.locate import register_remote_code
@@ -171,27 +174,34 @@ def _exclude_validation_files(valid: list[CorpusFiles], train: CorpusFiles) -> N
         notice(f"Not training on {len(shared)} file(s) of data.valid (first: {shared[0].name}).")
 
 
+def _own_validation(files: CorpusFiles, layout: Layout) -> list[CorpusFiles]:
+    """Return the validation data that comes with a corpus."""
+    if isinstance(files, TokenCorpus):
+        return files.own_validation
+    found = find_validation_split(files, layout) or find_marked_validation(files, layout)
+    return [found] if found else []
+
+
 def _locate(config: Config) -> tuple[list[CorpusFiles], list[CorpusFiles]]:
     """Find the training and validation files, and mark the corpora that need a validation split."""
     layout = OBJECTIVES[config.objective.name].layout
     if config.data.folds:
         _require_one_fold(config)
-    train = [locate(corpus, "data.train", layout) for corpus in config.data.corpora("train")]
-    valid = [locate(corpus, "data.valid", layout) for corpus in config.data.corpora("valid")]
+    train = locate_corpora(config.data.corpora("train"), "data.train", layout)
+    valid = locate_corpora(config.data.corpora("valid"), "data.valid", layout)
     if config.data.exclude and not any(files.excluded for files in (*train, *valid)):
         warn("data.exclude matches no file.")
-    bundled: list[CorpusFiles | None] = [None] * len(train)  # a corpus's own validation files
+    bundled: list[list[CorpusFiles]] = [[] for _ in train]  # each corpus's own validation data
     if valid:
         for files in train:
             _exclude_validation_files(valid, files)
     else:
-        bundled = [
-            find_validation_split(x, layout) or find_marked_validation(x, layout) for x in train
-        ]
-        valid = list(filter(None, bundled))
-    tests = [test for files in train if (test := find_test_split(files, layout))]
+        bundled = [_own_validation(files, layout) for files in train]
+        valid = [files for own in bundled for files in own]
+    texts = [files for files in train if not isinstance(files, TokenCorpus)]
+    tests = [test for files in texts if (test := find_test_split(files, layout))]
     # Under data version 1, one folder's validation files served all the corpora of a task.
-    serves_all = config.data.version == 1 and any(x and x.other_splits for x in bundled)
+    serves_all = config.data.version == 1 and any(x.other_splits for own in bundled for x in own)
     for files, held_out in zip(train, bundled, strict=True):
         files.holds_out = not (config.data.valid or held_out or serves_all)
         files.validation = (*valid, *tests)
@@ -213,6 +223,26 @@ def _prepare_training_data(
             train[index].trained_elsewhere = digests
             prepared[index] = prepare(train[index])
     return prepared
+
+
+def _prepare_all(
+    train: list[CorpusFiles],
+    valid: list[CorpusFiles],
+    processor: Processor,
+    layout: Layout,
+    tokenize: Callable[..., PreparedCorpus],
+) -> tuple[list[PreparedCorpus], list[PreparedCorpus]]:
+    """Tokenize the text and open the token files, such that no validation record is trained on."""
+
+    def prepare(files: CorpusFiles, validation: Sequence[TokenizedDataset] = ()) -> PreparedCorpus:
+        if isinstance(files, TokenCorpus):
+            return files.open(processor, layout, validation)
+        return tokenize(files)
+
+    held_out = [prepare(files) for files in valid]
+    share_digests(held_out, train, processor, layout)
+    trained = _prepare_training_data(train, partial(prepare, validation=[x.main for x in held_out]))
+    return separate_validation(trained, held_out, processor)
 
 
 def prepare_data(
@@ -238,8 +268,7 @@ def prepare_data(
     prepare = partial(
         prepare_corpus, processor=processor, layout=layout, device=config.train.device
     )
-    held_out = [prepare(files) for files in valid]
-    data = PreparedData(processor, base, _prepare_training_data(train, prepare), held_out)
+    data = PreparedData(processor, base, *_prepare_all(train, valid, processor, layout, prepare))
     if not quiet:
         for corpus in data.train + data.valid:
             corpus.print_summary()

@@ -8,6 +8,7 @@ from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import UserError
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.preprocess.train_tokenizer import BOTH_COLUMNS, learn_tokenizer
+from pretrainer.data.saved.sources import saved_at, source_of_tokenizer
 from pretrainer.model_io.load.locate import resolve_run
 from pretrainer.model_io.load.pretrained import PretrainedSource
 from pretrainer.models.families import FAMILIES, NEED_PAD
@@ -25,6 +26,8 @@ def named_tokenizers(section: TokenizerConfig, key: str = "tokenizer") -> Proces
     """Load the tokenizers at `section.path`, if that is set. Errors name the section as `key`."""
     if not section.path:
         return None
+    if saved := saved_at(section.path):
+        return saved.processor
     try:
         name = resolve_run(section.path)
     except UserError as error:
@@ -67,6 +70,8 @@ def _tokenizers_for_section(
     section = getattr(config, key)
     objective = OBJECTIVES[config.objective.name]
     processor = _base_model_tokenizers(section, base) if base else named_tokenizers(section, key)
+    if processor is None and (saved := source_of_tokenizer(corpora)):
+        processor = saved.processor_for(section, objective.special_tokens, config.objective.name)
     if processor is None:
         max_size = min(max_vocab_size(config), value_or(config.model.vocab_size, 2**31))
         family = config.model.family  # of the native families, only Qwen2 dictates a tokenizer

@@ -6,7 +6,9 @@ from functools import cache
 from typing import Self
 
 from pretrainer.core.config import value_or
-from pretrainer.core.errors import UserError
+from pretrainer.core.errors import Outage, UserError
+from pretrainer.data.saved.corpus import SavedFolder
+from pretrainer.data.saved.sources import saved_at
 from pretrainer.data.schemas import schema_of
 from pretrainer.media.config import FRAMES_PER_SECOND, AudioFeatureConfig
 from pretrainer.model_io.load.pretrained import PretrainedSource, find_model
@@ -126,8 +128,19 @@ def _assume_examples(
     return ExampleStats(seq_len, count, work, work.tokens, requirements)
 
 
+def _saved_corpora(config: Config) -> list[SavedFolder | None]:
+    """Return, for each entry of `data.train`, the saved corpus that it names."""
+    try:
+        return [saved_at(corpus.path) for corpus in config.data.corpora("train")]
+    except Outage:  # a plan is often made away from the data
+        return []
+
+
 def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
-    """Describe a corpus without reading it. It is endless by default, and has no padding."""
+    """Describe a corpus without reading it. It has no padding, and is endless unless saved."""
+    saved = _saved_corpora(config)
+    if saved and all(saved):
+        corpus_tokens = sum(part.tokens for x in saved if x for part in x.manifest.train)
     if config.train.epochs and not corpus_tokens:
         raise UserError("train.epochs: `plan` reads no data. Give train.tokens instead.")
     base = find_base_without_weights(config)
@@ -136,6 +149,8 @@ def assume_data(config: Config, corpus_tokens: int | None = None) -> DataStats:
         size = base.arch.vocab_size
     elif not size and (named := named_tokenizers(config.tokenizer)):
         size = named.vocab_size
+    elif config.model.vocab_size == "auto" and not config.tokenizer.path:
+        size = next((x.processor.vocab_size for x in saved if x), size)
     vocab_size = size or max_vocab_size(config)
     return DataStats(
         vocab_size,

@@ -1,0 +1,80 @@
+"""`pretrainer prepare --save`: stores a config's tokens and their tokenizer as a corpus."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pretrainer.core import storage
+from pretrainer.core.console import notice
+from pretrainer.core.errors import UserError
+from pretrainer.core.secrets import without_url_secrets
+from pretrainer.data.preprocess.summary import PreparedCorpus
+from pretrainer.data.saved.base import TokenCorpus
+from pretrainer.data.saved.corpus import TOKENIZER_KEYS
+from pretrainer.data.saved.manifest import Part
+from pretrainer.data.saved.save import open_writer, require_own_folder, tokenizer_folder_name
+from pretrainer.data.schemas import schema_of
+from pretrainer.objectives.config import OBJECTIVES
+from pretrainer.training.config import Config
+from pretrainer.training.inputs.corpora import prepare_data
+
+
+def _describe(prepared: PreparedCorpus) -> Part:
+    corpus = prepared.corpus_files.corpus
+    return Part(
+        folder=prepared.main._folder.parent.name,
+        source=without_url_secrets(corpus.path),
+        weight=corpus.weight,
+        is_examples=corpus.format == "examples",
+        skip_records=corpus.skip_records,
+        max_records=corpus.max_records,
+        tokens=prepared.main.tokens,
+        held_out_tokens=prepared.held_out.tokens,
+        source_files=prepared.summary()["read_by_extension"],
+    )
+
+
+def _require_text(corpora: Sequence[PreparedCorpus]) -> None:
+    for files in (corpus.corpus_files for corpus in corpora):
+        if isinstance(files, TokenCorpus):
+            raise UserError(
+                f"--save: {files.corpus.path} is already tokens, which data.train takes as they "
+                "are. Name only text."
+            )
+
+
+def save_corpus(config: Config, name: str) -> dict[str, Any]:
+    """Tokenize the config's data, store it at the path or URL `name`, and return its summary."""
+    objective = config.objective.name
+    layout = OBJECTIVES[objective].layout
+    if schema_of(layout).is_media or schema_of(layout).is_task:
+        raise UserError(
+            f"--save: only the data of an objective on text can be saved, and not that of "
+            f"{objective}. Remove --save to prepare it in the cache."
+        )
+    if not name:
+        raise UserError("--save: the name is empty. Name a new or empty folder.")
+    root = storage.locate(name)
+    require_own_folder(root)
+    data = prepare_data(config)
+    data.with_options(config)  # rejects data that the objective cannot use at any length
+    _require_text([*data.train, *data.valid])
+    tokenizer = tokenizer_folder_name(data.processor.files)
+    with open_writer(root) as writer:
+        with tempfile.TemporaryDirectory() as folder:
+            data.processor.save(Path(folder))
+            writer.copy(Path(folder), tokenizer)
+        for corpus in (*data.train, *data.valid):
+            entry = corpus.main._folder.parent
+            writer.copy(entry, entry.name)
+        writer.commit(
+            layout=layout,
+            objective=objective,
+            tokenizer=tokenizer,
+            tokenizer_keys=config.tokenizer.model_dump(include=set(TOKENIZER_KEYS)),
+            train=list(map(_describe, data.train)),
+            valid=list(map(_describe, data.valid)),
+        )
+    notice(f"Saved the corpus. Train on it with data.train={name}")
+    return data.summary() | {"path": without_url_secrets(name)}
