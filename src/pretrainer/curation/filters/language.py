@@ -24,6 +24,7 @@ MIN_CONFIDENT_SCORE = 0.5
 SAMPLE_PIECES = 6
 SAMPLE_PIECE_BYTES = 128
 _BATCH_SIZE = 256
+_PIECE = re.compile(rf"\S.{{0,{2 * SAMPLE_PIECE_BYTES}}}", re.DOTALL)
 _HAN = re.compile("[\u3400-\u9fff]+")
 # Models often take Traditional Chinese for one of these languages. Each has characters that
 # Standard Chinese hardly uses, and at least one of them for so many Han characters.
@@ -98,12 +99,12 @@ class LanguageStage(Stage):
 def sample_text(text: str) -> str:
     """Return a bounded sample from all over a text, so that no menu or preface decides alone."""
     if len(text) > SAMPLE_PIECES * SAMPLE_PIECE_BYTES:
-        pieces = []
+        pieces, stride = [], len(text) // SAMPLE_PIECES
         for index in range(SAMPLE_PIECES):
-            start = index * len(text) // SAMPLE_PIECES
-            start += (len(text) // SAMPLE_PIECES - SAMPLE_PIECE_BYTES) // 2
-            piece = " ".join(text[start : start + 4 * SAMPLE_PIECE_BYTES].split())
-            pieces.append(piece.encode(errors="ignore")[:SAMPLE_PIECE_BYTES])
+            start = index * stride + (stride - SAMPLE_PIECE_BYTES) // 2
+            if found := _PIECE.search(text, start) or _PIECE.search(text):
+                piece = " ".join(found[0].split()).encode(errors="ignore")
+                pieces.append(piece[:SAMPLE_PIECE_BYTES])
         text = b" ".join(pieces).decode(errors="ignore")
     text = " ".join(text.split())
     return unicodedata.normalize("NFC", text.lower() if text.isupper() else text)

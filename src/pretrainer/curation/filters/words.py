@@ -23,7 +23,12 @@ _ENGLISH_ABBREVIATION = (
 )
 _ELISION = r"(?i:[cdjlmnst]|qu|un|[dn][ae]ll|all|sull)['’](?=\w)"  # as in l'eau
 _ELIDING_LANGUAGES = {"ca", "fr", "it"}
-_LANGUAGES_WITH_HYPHENATED_WORDS = {"ca", "da", "de", "es", "fi", "hu", "nl", "no", "ro", "sv"}
+_LANGUAGES_WITH_ORDINAL_PERIODS = {"da", "de", "fi", "hu", "no"}  # as in 1. Mai
+_HYPHENATING_LANGUAGES = {"ca", "da", "de", "es", "fi", "hu", "nl", "no", "ro", "sv"}
+# All other languages share a pattern, since each takes a while to compile.
+_SPECIAL_LANGUAGES = {"en"}.union(
+    _ELIDING_LANGUAGES, _LANGUAGES_WITH_ORDINAL_PERIODS, _HYPHENATING_LANGUAGES
+)
 # Scripts without spaces, and Korean, are cut into pieces of about the length of their words.
 _PIECES = {
     "\u3400-\u9fff々": 2,  # Han
@@ -42,11 +47,7 @@ def split_words(text: str, language: str | None) -> list[str]:
     """Return the words and punctuation marks of a text, in order."""
     if language == "zh":
         return " ".join(chinese_segmenter()(_JOINING_MARK.sub(r" \g<0> ", text))).split()
-    pattern = _token_pattern(
-        is_english=language == "en",
-        elides=language in _ELIDING_LANGUAGES,
-        keeps_hyphens=language in _LANGUAGES_WITH_HYPHENATED_WORDS,
-    )
+    pattern = _token_pattern(language if language in _SPECIAL_LANGUAGES else None)
     if _UNSPACED_CHARACTER.search(text):
         return pattern.findall(text)
     tokens = []
@@ -59,23 +60,29 @@ def split_words(text: str, language: str | None) -> list[str]:
 
 
 @cache
-def _token_pattern(*, is_english: bool, elides: bool, keeps_hyphens: bool) -> re.Pattern[str]:
-    """Build the pattern of one token. It never looks further ahead than it then consumes."""
+def _token_pattern(language: str | None) -> re.Pattern[str]:
+    """Build the pattern of one token. Matching takes linear time on any text."""
+    is_english = language == "en"
     unspaced = "" if is_english else _UNSPACED
     run = f"[^{_SPACES}{_EDGE_MARKS}{_INNER_MARKS}{unspaced}]+"
     joiners = [
-        f"(?!{_ENGLISH_ENDING})[{_EDGE_MARKS}]" if is_english else f"[{_EDGE_MARKS}]",
+        (f"(?!{_ENGLISH_ENDING})" if is_english else "") + f"[{_EDGE_MARKS}]{{1,3}}",
         r"(?<![a-z])\.|\.(?![A-Z])",  # example.com and 3.5, but not end.Start
         f"[,:<>=/](?!{_LETTER})",  # 1,000 and 12:30
-        rf"(?<!\d)-|-(?={_LETTER})" if keeps_hyphens else rf"(?<!\d)-(?!{_LETTER})",
+        rf"(?<!\d)-(?!{_LETTER})",  # COVID-19
     ]
+    endings = [r"(?<=\b[A-Z])\.", r"-(?!\S)"]  # an initial, and as in "pre- and post-war"
+    if language in _HYPHENATING_LANGUAGES:
+        joiners.append(f"-(?={_LETTER})")
+    if language in _LANGUAGES_WITH_ORDINAL_PERIODS:
+        endings.append(r"(?<=\d)\.")
     tokens = [_ADDRESS]
     if is_english:
         tokens += [_ENGLISH_ENDING, _ENGLISH_ABBREVIATION]
-    if elides:
+    if language in _ELIDING_LANGUAGES:
         tokens.append(_ELISION)
-    # A word keeps the period of an initial. Bounding its parts bounds the matcher's memory.
-    tokens.append(rf"{run}(?:(?:{'|'.join(joiners)}){run}){{0,99}}(?:(?<=\b[A-Z])\.)?")
+    # Bounding the parts of a word bounds the matcher's memory.
+    tokens.append(f"{run}(?:(?:{'|'.join(joiners)}){run}){{0,99}}(?:{'|'.join(endings)})?")
     if not is_english:
         tokens += [f"[{script}]{{1,{length}}}" for script, length in _PIECES.items()]
         tokens.append(_HIRAGANA)
