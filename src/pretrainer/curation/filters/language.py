@@ -50,12 +50,12 @@ class LanguageStage(Stage):
         else:
             self.fingerprint = _default_model_version()
             known = _load_default_model().languages if keys.languages else []
-        self._wanted = _wanted_languages(keys.languages or (), known)
+        self.wanted = _wanted_languages(keys.languages or (), known)
         self._min_score = keys.min_language_score
         rules = {}
-        if removes_unknown or self._wanted or self._min_score != "auto":
+        if removes_unknown or self.wanted or self._min_score != "auto":
             rules["unknown_language"] = "Its language could not be identified."
-        if self._wanted:
+        if self.wanted:
             rules["language"] = "Its language is not one of `curate.languages`."
         self.rules = rules
 
@@ -74,7 +74,7 @@ class LanguageStage(Stage):
         min_score = self._min_score
         if min_score == "auto":
             # A short text has a low score in any language, which is no reason to lose a wanted one.
-            min_score = 0 if language in self._wanted else DEFAULT_MIN_SCORE
+            min_score = 0 if language in self.wanted else DEFAULT_MIN_SCORE
         document.language = language if score >= min_score else UNKNOWN
         document.language_score = score
         if not self.rules:
@@ -84,14 +84,14 @@ class LanguageStage(Stage):
         elif score < min_score:
             detail = f"its score for {language} is {score:g}; the minimum is {min_score:g}"
             document.remove("unknown_language", detail)
-        elif self._wanted and language not in self._wanted:
+        elif self.wanted and language not in self.wanted:
             document.remove("language", f"it is in {language}, with a score of {score:g}")
 
     def _choose(self, scores: dict[str, float]) -> str:
         """Return the likeliest language. If the model is in doubt, prefer one that is wanted."""
         best = max(scores, key=scores.__getitem__, default=UNKNOWN)
-        if self._wanted and scores.get(best, 0) < MIN_CONFIDENT_SCORE:
-            close = [x for x in self._wanted if scores.get(x, -1) >= scores.get(best, 0) / 4]
+        if self.wanted and scores.get(best, 0) < MIN_CONFIDENT_SCORE:
+            close = [x for x in self.wanted if scores.get(x, -1) >= scores.get(best, 0) / 4]
             return max(close, key=scores.__getitem__, default=best)
         return best
 

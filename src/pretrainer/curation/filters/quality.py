@@ -30,20 +30,22 @@ class QualityStage(Stage):
 
     title = "Quality and repetition"
 
-    def __init__(self, overrides: Mapping[str, float | bool]) -> None:
+    def __init__(self, overrides: Mapping[str, float | bool], wanted: Sequence[str] = ()) -> None:
         self.rules = {
             name: rule.sentence for name, rule in RULES.items() if overrides.get(name) is not False
         }
-        self._overrides = dict(overrides)
+        self._overrides, self._wanted = dict(overrides), wanted
         self._limits: dict[str | None, dict[str, float]] = {}
 
     def __call__(self, documents: Sequence[Document]) -> None:
         for document in documents:
             # At a low score, the text may be in a related language, with other stop words.
-            score = document.language_score
-            is_confident = score is None or score >= MIN_CONFIDENT_SCORE
-            limits = self._limits_of(document.language if is_confident else None)
-            for name, value in measure(document.text, document.language, limits):
+            # But what is kept as a wanted language must pass as that language.
+            language, score = document.language, document.language_score
+            is_doubtful = score is not None and score < MIN_CONFIDENT_SCORE
+            has_own_limits = not is_doubtful or language in self._wanted
+            limits = self._limits_of(language if has_own_limits else None)
+            for name, value in measure(document.text, language, limits):
                 if name in limits and RULES[name].is_broken(value, limits[name]):
                     document.remove(name, RULES[name].detail(value, limits[name]))
                     break

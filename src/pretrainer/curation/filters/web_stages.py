@@ -26,7 +26,7 @@ def build_web_stages(keys: RuleKeys, is_web: bool) -> list[Stage]:
         return [language]
     if not find_spec("rjieba"):
         raise missing_extra("Applying the quality rules", "curate")
-    return [language, QualityStage(keys.rules)]
+    return [language, QualityStage(keys.rules, language.wanted)]
 
 
 def _check_labels_unneeded(keys: RuleKeys, has_rules: bool) -> None:
