@@ -325,11 +325,11 @@ def test_workers_and_an_object_store_give_the_same_result(mixed, s3, monkeypatch
 
 @pytest.mark.parametrize("unit", ["🙂 some words\r\n", "x", "\u0301\u0316"])
 def test_a_huge_document_is_signed_in_little_memory(unit, tmp_path):
-    text = " " + unit * (3_000_000 // len(unit))
+    text = " " + unit * (2_000_000 // len(unit))
     writer = SignatureWriter(DedupKeys(), tmp_path / "signatures")
     tracemalloc.start()
     writer.add([text])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     writer.commit()
-    assert peak < 15_000_000
+    assert peak < 12_000_000

@@ -39,10 +39,22 @@ def _rank_in_run(values: np.ndarray) -> np.ndarray:
     return positions - np.maximum.accumulate(np.where(_starts_run(values), positions, 0))
 
 
-def _distinct(values: np.ndarray) -> np.ndarray:
-    """Sort `values` in place, and return each once."""
+def _pop_sorted(parts: list[np.ndarray]) -> np.ndarray:
+    """Return the sorted values of all `parts`, and empty that list to free their memory."""
+    values = np.concatenate(parts)
+    parts.clear()
     values.sort()
+    return values
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Return each of the sorted `values` once."""
     return values[_starts_run(values)]
+
+
+def _repeated(values: np.ndarray) -> np.ndarray:
+    """Return those of the sorted `values` that occur more than once."""
+    return _distinct(values[~_starts_run(values)])
 
 
 def _block_keys(block: Block) -> tuple[np.ndarray, np.ndarray]:
@@ -75,15 +87,6 @@ def partition_keys(block: Block) -> Iterator[np.ndarray]:
         yield entries
 
 
-def _repeated(parts: list[np.ndarray]) -> np.ndarray:
-    """Return the sorted values that occur more than once in `parts`, and empty that list."""
-    values = np.concatenate(parts)
-    parts.clear()
-    values.sort()
-    values = values[~_starts_run(values)]
-    return values[_starts_run(values)]
-
-
 def pair_candidates(block: Block, keyed: Inbox) -> Iterator[np.ndarray]:
     """Group one partition of the keys, and yield the candidate pairs for each block.
 
@@ -96,7 +99,7 @@ def pair_candidates(block: Block, keyed: Inbox) -> Iterator[np.ndarray]:
             copy.write(entries.tobytes())
             lengths.append(entries.nbytes)
             parts.append(entries["key"][_rank_in_run(entries["key"]) < 2])
-        shared = _repeated(parts)
+        shared = _repeated(_pop_sorted(parts))
         firsts = np.empty((MAX_CANDIDATES, len(shared)), np.int64)
         known = np.zeros(len(shared), np.uint8)  # how many of a bucket's first documents are known
         copy.seek(0)
@@ -113,7 +116,7 @@ def pair_candidates(block: Block, keyed: Inbox) -> Iterator[np.ndarray]:
                 documents[buckets[is_here]] = index * block.size + rows[is_here]
                 known[buckets[is_here]] = rank + 1
                 pairs.append(documents[buckets[is_later]] << ROW_BITS | rows[is_later])
-            yield _distinct(np.concatenate(pairs))
+            yield _distinct(_pop_sorted(pairs))
 
 
 def request_signatures(block: Block, candidates: Inbox) -> Iterator[np.ndarray]:
@@ -124,13 +127,17 @@ def request_signatures(block: Block, candidates: Inbox) -> Iterator[np.ndarray]:
         parts.append(part)
         unmerged += len(part)
         if unmerged > _MAX_UNMERGED_PAIRS:  # similar documents share many keys
-            parts, unmerged = [np.concatenate(parts)], 0
-            parts = [_distinct(parts.pop())]
-    pairs = _distinct(np.concatenate(parts))
-    del parts
+            parts, unmerged = [_distinct(_pop_sorted(parts))], 0
+    pairs = _distinct(_pop_sorted(parts))
     for index, part in enumerate(_split_pairs(block, pairs)):
-        yield _distinct(part >> ROW_BITS) if index < block.index else part[:0]
+        yield _earlier_documents(part) if index < block.index else part[:0]
     yield pairs
+
+
+def _earlier_documents(pairs: np.ndarray) -> np.ndarray:
+    """Return the distinct earlier documents of sorted pairs, without copying all pairs at once."""
+    batches = np.array_split(pairs, 1 + len(pairs) // _MAX_UNMERGED_PAIRS)
+    return _distinct(np.concatenate([_distinct(batch >> ROW_BITS) for batch in batches]))
 
 
 def _split_pairs(block: Block, pairs: np.ndarray) -> list[np.ndarray]:
@@ -163,13 +170,13 @@ def verify_pairs(block: Block, requests: Inbox, replies: Inbox) -> Iterator[np.n
     received = replies.read_all(signature_dtype(block.keys))
     for index, (part, earlier) in enumerate(zip(_split_pairs(block, pairs), received, strict=True)):
         if index == block.index:
-            earlier, positions = own, (part >> ROW_BITS) - block.start
+            earlier, documents = own, block.start + np.arange(len(own))
         else:
-            positions = np.cumsum(_starts_run(part >> ROW_BITS)) - 1
+            documents = _earlier_documents(part)
         for start in range(0, len(part), _BATCH_ROWS):
-            batch = slice(start, start + _BATCH_ROWS)
-            rows = part[batch] & ROW_MASK
-            matches = _matches(block, part[batch], own.take(rows), earlier.take(positions[batch]))
+            batch = part[start : start + _BATCH_ROWS]
+            positions = documents.searchsorted(batch >> ROW_BITS)
+            matches = _matches(block, batch, own.take(batch & ROW_MASK), earlier.take(positions))
             pairs[found : found + len(matches)] = matches
             found += len(matches)
     yield pairs[:found]

@@ -17,10 +17,11 @@ from pretrainer.curation.dedup.words import PIECE_LENGTH, normalized_pieces, spl
 BINS = 256
 BANDS = 20
 SHINGLE_WORDS = 5
-# Different tables of a few values, such as 0 and 1, all have the same 5-grams. So a text moves on
-# to the next of these shingle sizes if that gives it `MIN_GAIN` times as many distinct shingles.
+# Different tables of a few values, such as 0 and 1, all have the same 5-grams. So a text uses
+# longer shingles if those give it many more distinct ones: in none of its bins up to `MIN_GAIN`
+# times as many, and in all of them from `FULL_GAIN`. A sudden switch would separate similar texts.
 LONGER_SHINGLES = (20, 80)
-MIN_GAIN = 1.6
+MIN_GAIN, FULL_GAIN = 1.6, 3.0
 _EMPTY = 2**32 - 1
 
 
@@ -65,9 +66,14 @@ def _minima(texts: Sequence[str], size: int) -> tuple[np.ndarray, np.ndarray]:
     return minima, shingles
 
 
+def _count(flags: np.ndarray) -> np.ndarray:
+    """Count the true values of each row, eight at a time."""
+    return np.bitwise_count(flags.view(np.uint64)).sum(axis=-1, dtype=np.uint16)
+
+
 def _distinct_shingles(minima: np.ndarray) -> np.ndarray:
     """Estimate each text's number of distinct shingles: the more, the smaller are its minima."""
-    filled = (minima != _EMPTY).sum(axis=1, dtype=np.uint16)
+    filled = _count(minima != _EMPTY)
     return filled * float(BINS * _EMPTY) / (minima.sum(axis=1, dtype=np.uint64) + 1)
 
 
@@ -85,9 +91,10 @@ def sketch(texts: Sequence[str]) -> np.ndarray:
             break
         longer, _ = _minima([texts[index] for index in repetitive], size)
         more = _distinct_shingles(longer)
-        gains = more > MIN_GAIN * distinct[repetitive]
-        repetitive = repetitive[gains]
-        minima[repetitive], distinct[repetitive] = longer[gains], more[gains]
+        shares = (more / distinct[repetitive] - MIN_GAIN) / (FULL_GAIN - MIN_GAIN)
+        is_longer = np.arange(BINS) < BINS * shares[:, None]
+        minima[repetitive] = np.where(is_longer, longer, minima[repetitive])
+        distinct[repetitive] = more
     sketches = np.maximum(minima.astype(np.uint8), 1)
     sketches *= minima != _EMPTY
     return sketches
@@ -99,23 +106,23 @@ def similarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     The union counts one more than it has. That matters only for a single sentence, whose last word
     is in just one shingle, but may be all that it says.
     """
-    shared = ((first == second) & (first != 0)).sum(axis=-1, dtype=np.uint16)
-    union = ((first | second) != 0).sum(axis=-1, dtype=np.uint16)
-    return shared / (union + 1)
+    union = _count((first | second) != 0)
+    return (union - _count(first != second)) / (union + 1)
 
 
 def band_size(threshold: float) -> int:
-    """Return the largest band with which 90% of the pairs right at `threshold` share some band."""
-    chance_per_band = 1 - 0.1 ** (1 / BANDS)
+    """Return the largest band with which 95% of the pairs right at `threshold` share some band."""
+    chance_per_band = 1 - 0.05 ** (1 / BANDS)
     return min(int(math.log(chance_per_band) / math.log(threshold)), BINS // BANDS)
 
 
 @cache
-def _preferences() -> np.ndarray:
-    """Return each bin's place in each slot's random order of bins. A slot's own bin comes first."""
+def _bin_orders() -> tuple[np.ndarray, np.ndarray]:
+    """Return each slot's random order of the bins, its own bin first, and the inverse orders."""
     scores = random_numbers(BINS * BINS).reshape(BINS, BINS)
     np.fill_diagonal(scores, 0)
-    return scores.argsort(axis=0).argsort(axis=0).astype(np.uint16)
+    orders = scores.argsort()
+    return orders, orders.argsort().astype(np.uint8)
 
 
 def band_keys(sketches: np.ndarray, threshold: float) -> np.ndarray:
@@ -125,12 +132,14 @@ def band_keys(sketches: np.ndarray, threshold: float) -> np.ndarray:
     sketches agree in it with the probability of their similarity. This is known as densification.
     """
     size = band_size(threshold)
-    places = _preferences()[:, : BANDS * size, None] << 8
-    values = np.ascontiguousarray(sketches.T, np.uint16)
-    values[values == 0] = 0xFFFF
-    slots = np.full((BANDS * size, len(sketches)), 0xFFFF, np.uint16)
-    for place, value in zip(places, values, strict=True):
-        np.minimum(slots, place | value, out=slots)
+    orders, places = (table[: BANDS * size] for table in _bin_orders())
+    first_filled = np.full((BANDS * size, len(sketches)), BINS - 1, np.uint8)
+    empty = np.ascontiguousarray(sketches.T == 0) * np.uint8(BINS - 1)
+    for index in range(BINS):
+        np.minimum(first_filled, places[:, index, None] | empty[index], out=first_filled)
+    bins = orders.take(first_filled + BINS * np.arange(len(orders))[:, None])
+    values = np.ascontiguousarray(sketches).take(bins + BINS * np.arange(len(sketches)))
+    slots = (bins << 8 | values).view(np.uint64)
     keys = np.repeat(random_numbers(BANDS)[:, None], len(sketches), axis=1)
     for row in slots.reshape(size, BANDS, len(sketches)):
         keys = mix(keys + row)
