@@ -122,7 +122,16 @@ def test_megatron_documents_need_no_separator_and_may_be_split_into_sentences(do
     assert_holds("data", documents)
 
 
-@pytest.mark.parametrize("block", [16, 2**21])
+def test_stated_boundaries_hold_across_blocks(documents, monkeypatch):
+    monkeypatch.setattr(scan, "BLOCK_TOKENS", 16)
+    write_megatron("a", documents, sentence=7)
+    assert_holds("a", documents)
+    np.save("rows.npy", rows_of_24 := np.arange(5, 245).reshape(-1, 24))
+    (corpus,) = loaded("rows.npy").train
+    assert sorted(rows(corpus.main, corpus.held_out)) == rows_of_24.tolist()
+
+
+@pytest.mark.parametrize("block", [16, 2**20])
 def test_documents_continue_across_shards_and_blocks(block, stream, documents, monkeypatch):
     monkeypatch.setattr(scan, "BLOCK_TOKENS", block)
     monkeypatch.setattr(index, "BATCH_PIECES", 5)
@@ -250,6 +259,13 @@ def test_keys_that_cannot_apply_are_refused(stream):
         assert message in refused("prepare", "data.train=a.bin", TOKENIZER, override)
 
 
+def test_a_file_that_was_allocated_and_not_filled_is_refused(stream, tokenizer):
+    Path("a.bin").write_bytes(raw(stream + [0] * 5000))
+    roles = {f"{role}_token": tokenizer.id_to_token(1) for role in tokenizer.special_ids}
+    tokenizer.with_settings(**roles).save(Path("tok"))
+    assert "not written to its end" in refused("prepare", "data.train=a.bin", TOKENIZER)
+
+
 def test_bytes_are_read_as_ids_only_on_request():
     Path("a.bin").write_bytes(bytes(range(20, 220)))
     assert "has the id" in refused("prepare", "data.train=a.bin", TOKENIZER)
@@ -271,11 +287,17 @@ def test_a_folder_with_text_is_still_read_as_text(stream):
 
 
 @pytest.mark.integration
-def test_files_on_a_store(s3, documents):
+def test_files_on_a_store(s3, documents, monkeypatch):
     write_megatron("data/a", documents)
     s3.put("data/", "bucket/data/", recursive=True)
     for name in ("data", "data/a", "data/*.bin"):
         assert_holds(f"s3://bucket/{name}", documents)
+    keys, call = [], type(s3)._call_s3
+    monkeypatch.setattr(
+        type(s3), "_call_s3", lambda *x, **named: keys.append(named.get("Key")) or call(*x, **named)
+    )
+    loaded("s3://bucket/data")
+    assert keys and not {"data/a.bin", "data/a.idx"} & set(keys)
 
 
 @pytest.mark.integration

@@ -223,6 +223,8 @@ def test_a_corpus_inside_its_text_folder_is_not_read_as_text(named):
     write("raw/a.txt", stories(50))
     args = ("prepare", "data.train=raw", named, "--save", "raw/tokens")
     assert succeed(*args)["records"] == succeed(*args)["records"] == 50
+    Path("raw/a.txt").unlink()
+    assert "the saved corpus raw/tokens" in refused("prepare", "data.train=raw")
 
 
 def test_a_stopped_save_keeps_the_earlier_corpus_and_resumes(named, monkeypatch, empty_cache):

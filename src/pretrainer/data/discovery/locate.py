@@ -15,6 +15,7 @@ from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
 from pretrainer.core.files import cache_folder, user_path, value_digest, write_text
 from pretrainer.core.retries import with_retries
+from pretrainer.core.run_files import CORPUS_MANIFEST
 from pretrainer.core.secrets import is_redacted
 from pretrainer.data.config import Corpus, Format, Layout
 from pretrainer.data.discovery import splits
@@ -358,6 +359,11 @@ def locate(
         return corpus_files
     if corpus_files.excluded:
         raise UserError(f"data.exclude leaves no data file of {corpus.path}. Narrow it.")
+    if saved := [x for x in corpus_files.ignored if os.path.basename(x) == CORPUS_MANIFEST]:
+        raise UserError(
+            f"{key}: {corpus.path} holds no text, but the saved corpus {os.path.dirname(saved[0])}."
+            " Only data.train, data.valid and `eval` take that, each named by its own folder."
+        )
     advice = f"{curate_advice(corpus.path)} " if corpus_files.needs_curate else ""
     extensions = [*schema_of(layout).extensions, *FORMAT_BY_EXTENSION]
     raise UserError(

@@ -148,9 +148,9 @@ class SavedCorpus(TokenCorpus):
         stored = open_tokens(self, self.saved.local_folder(self.part.folder))
         if not self.only_slice:
             return stored
-        counts = stored.counts | {"records": len(stored.held_out), "skipped": {}, "remarks": {}}
         share = stored.held_out.tokens / (stored.main.tokens + stored.held_out.tokens)
-        counts |= {key: round(share * counts[key]) for key in ("characters", "unknown")}
+        counts: dict[str, Any] = {"records": len(stored.held_out), "skipped": {}, "remarks": {}}
+        counts |= {key: round(share * stored.counts[key]) for key in ("characters", "unknown")}
         return replace(stored, main=stored.held_out, counts=counts)
 
     def is_apart_from(self, training: CorpusFiles) -> bool:

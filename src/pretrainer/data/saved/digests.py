@@ -4,6 +4,7 @@ A corpus of text stores a digest of each document's text. A flat file has no tex
 have a digest of their ids. Validation data is small enough to be converted either way.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -21,16 +22,18 @@ class FlatDataset(RangeDataset):
     """The documents of flat token files, whose `digests` are made from their ids."""
 
 
-def document_digest(ids: np.ndarray) -> int:
-    """Return a 64-bit hash of a document's ids that does not depend on their stored type."""
-    return xxh3_64_intdigest(np.ascontiguousarray(ids, "<u4").data)
+def span_digests(ids: np.ndarray, spans: Iterable[tuple[int, int]]) -> list[int]:
+    """Return a 64-bit hash of each (start, stop) span of `ids`, whatever their stored type."""
+    words = ids.astype("<u4").data
+    return [xxh3_64_intdigest(words[start:stop]) for start, stop in spans]
 
 
 def token_digests(dataset: TokenizedDataset) -> np.ndarray:
     """Return the digests that a dataset's documents would have in a flat token file."""
     if isinstance(dataset, FlatDataset):
         return dataset.digests
-    return np.fromiter((document_digest(dataset.texts[x]) for x in range(len(dataset))), np.uint64)
+    documents = (dataset.texts[index] for index in range(len(dataset)))
+    return np.fromiter((span_digests(ids, [(0, len(ids))])[0] for ids in documents), np.uint64)
 
 
 def text_digests(dataset: TokenizedDataset, tokenizer: Tokenizer) -> np.ndarray:

@@ -17,10 +17,11 @@ from pretrainer.data.saved.digests import FlatDataset, is_among, text_digests, t
 from pretrainer.data.saved.ranges import select_records
 from pretrainer.data.store.cache import cached
 from pretrainer.data.store.dataset import TokenizedDataset
+from pretrainer.data.store.mapped_pages import limit_resident_pages
 from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import Tokenizer
 
-BATCH_DIGESTS = 2**22
+BATCH_DIGESTS = 2**20
 
 
 def _is_trained(
@@ -34,6 +35,7 @@ def _is_trained(
     for start in range(0, len(trained), BATCH_DIGESTS):
         batch = trained[start : start + BATCH_DIGESTS]
         found[np.searchsorted(distinct, batch[is_among(batch, distinct)])] = True
+        limit_resident_pages()
     return is_among(digests, distinct[found])
 
 

@@ -16,7 +16,7 @@ from pretrainer.core.storage import in_parallel, is_remote, locate, translate_er
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.discovery.download import display_name, download_file, download_url
-from pretrainer.data.discovery.listing import ListedFile, list_local, list_remote
+from pretrainer.data.discovery.listing import ListedFile, Listing, list_local, list_remote
 from pretrainer.data.discovery.locate import without_excluded
 from pretrainer.data.discovery.splits import group_by_split
 from pretrainer.data.io.formats import FORMAT_BY_EXTENSION, File, extension_of
@@ -41,14 +41,11 @@ class _Disk:
     def __init__(self, corpus: Corpus) -> None:
         self.root = str(user_path(corpus.path))
 
-    def list(self, key: str, version: int) -> list[ListedFile]:
+    def listing(self, key: str, version: int) -> Listing:
         try:
-            listing = list_local(self.root, key, version)
+            return list_local(self.root, key, version)
         except UserError:  # `locate` reports this, unless the path is a prefix of Megatron's files
-            return []
-        if not any(entry.path.endswith(EXTENSIONS) for entry in listing.entries):
-            return listing.entries
-        return [x for x in listing.entries if x.relative not in (listing.ignored_files or ())]
+            return Listing([])
 
     def exists(self, path: str) -> bool:
         return os.path.isfile(path)
@@ -73,16 +70,13 @@ class _Store:
         self._filesystem, self.root = fsspec.core.url_to_fs(corpus.path)
         self._paths_in = cache(self._list_folder)
 
-    def list(self, key: str, version: int) -> list[ListedFile]:
+    def listing(self, key: str, version: int) -> Listing:
         try:
-            listing = with_retries(
+            return with_retries(
                 self._url, partial(list_remote, self._filesystem, self.root, version)
             )
         except FileNotFoundError:
-            return []
-        if not any(entry.path.endswith(EXTENSIONS) for entry in listing.entries):
-            return listing.entries
-        return [x for x in listing.entries if x.relative not in (listing.ignored_files or ())]
+            return Listing([])
 
     def _list_folder(self, folder: str) -> set[str]:
         with suppress(FileNotFoundError):
@@ -208,14 +202,18 @@ def find_flat_corpus(corpus: Corpus, key: str) -> FlatCorpus | None:
         return FlatCorpus(corpus, [File(path, name, None)])
     try:
         place = _Store(corpus) if is_remote(corpus.path) else _Disk(corpus)
-        listed = place.list(key, corpus.version)
+        listing = place.listing(key, corpus.version)
     except PretrainerError:
         raise
     except Exception:  # each store's client has its own exception types, which `locate` explains
         return None
-    notes = CorpusFiles(corpus, [])
-    kept = without_excluded(listed, notes) if corpus.exclude else listed
-    entries = _token_entries(kept, corpus)
+    notes, listed = CorpusFiles(corpus, []), listing.entries
+    kept, entries = [], []
+    if any(entry.path.endswith(EXTENSIONS) for entry in listed):
+        kept = listed
+        if (ignored := listing.ignored_files) is not None:  # the user named more than one file
+            kept = without_excluded([x for x in listed if x.relative not in ignored], notes)
+        entries = _token_entries(kept, corpus)
     # Megatron keeps its sampling indexes in a folder that is named after the prefix.
     if all(_COMPANIONS.fullmatch(os.path.basename(x.path)) for x in listed) and not entries:
         prefixed = [x for x in (f"{place.root}.bin", f"{place.root}.idx") if place.exists(x)]

@@ -8,13 +8,15 @@
 
 import re
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from pretrainer.core.errors import UserError, first_line
+from pretrainer.data.store.mapped_pages import limit_resident_pages
 from pretrainer.data.store.token_shards import memory_map
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -28,7 +30,7 @@ _CONTAINER = re.compile(
 )
 _TEXT = re.compile(rb"[^\0-\x08\x0e-\x1f]{256,}")
 SAMPLES, SAMPLE_BYTES = 16, 2**14
-BATCH_SEQUENCES = 2**22
+BATCH_SEQUENCES = 2**20
 
 
 @dataclass
@@ -46,8 +48,9 @@ class MappedFile:
 
     ids: np.ndarray
     offset: int = 0  # the size of the header, in bytes
-    is_stream: bool = True  # whether only end-of-text tokens show where documents end
-    boundaries: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    # Returns the positions from a start to a stop at which a document begins. Without it, only
+    # end-of-text tokens show where documents end.
+    boundaries: Callable[[int, int], np.ndarray] | None = None
 
 
 def map_ids(path: Path, dtype: str, offset: int) -> np.ndarray:
@@ -70,7 +73,9 @@ def _map_counted(file: TokenFile, dtype: str, offset: int, count: int, source: s
 
 
 def _batches(count: int) -> Iterator[slice]:
-    return (slice(x, x + BATCH_SEQUENCES) for x in range(0, count, BATCH_SEQUENCES))
+    for start in range(0, count, BATCH_SEQUENCES):
+        yield slice(start, start + BATCH_SEQUENCES)
+        limit_resident_pages()
 
 
 def _map_megatron(file: TokenFile, index_path: Path) -> MappedFile:
@@ -97,12 +102,20 @@ def _map_megatron(file: TokenFile, index_path: Path) -> MappedFile:
         if lengths[batch].min() < 0 or ((ends - lengths[batch]) * width != pointers[batch]).any():
             raise damaged
         count = int(ends[-1])
-    in_order = (first_sequences[1:] >= first_sequences[:-1]).all()
-    if not in_order or (documents and (first_sequences[0] < 0 or first_sequences[-1] > sequences)):
-        raise damaged
-    boundaries = pointers[first_sequences[: np.searchsorted(first_sequences, sequences)]]
-    boundaries //= width
-    return MappedFile(_map_counted(file, dtype, 0, count, name), 0, False, boundaries)
+    previous = 0
+    for batch in _batches(documents):
+        firsts = first_sequences[batch]
+        if np.diff(firsts, prepend=previous, append=sequences).min() < 0:
+            raise damaged
+        previous = firsts[-1]
+
+    def boundaries(start: int, stop: int) -> np.ndarray:
+        # `np.searchsorted` would copy these arrays, since the header leaves them unaligned.
+        low, high = (bisect_left(pointers, position * width) for position in (start, stop))
+        chosen = slice(bisect_left(first_sequences, low), bisect_left(first_sequences, high))
+        return pointers[low:high][first_sequences[chosen] - low] // width
+
+    return MappedFile(_map_counted(file, dtype, 0, count, name), 0, boundaries)
 
 
 def _map_numpy(file: TokenFile) -> MappedFile:
@@ -119,9 +132,13 @@ def _map_numpy(file: TokenFile) -> MappedFile:
             "integers in one dimension, or in rows in C order. Name other files."
         )
     ids = _map_counted(file, array.dtype.str, array.offset, array.size, "its header")
-    if array.ndim == 1 or not array.size:
+    if array.ndim == 1:
         return MappedFile(ids, array.offset)
-    return MappedFile(ids, array.offset, False, np.arange(0, array.size, array.shape[1]))
+
+    def row_starts(start: int, stop: int) -> np.ndarray:
+        return np.arange(start + -start % array.shape[1], stop, array.shape[1])
+
+    return MappedFile(ids, array.offset, row_starts)
 
 
 def _sample(content: np.ndarray) -> np.ndarray:
@@ -154,7 +171,7 @@ def _detect_dtype(sample: np.ndarray, size: int, vocab_size: int) -> str:
         width = np.dtype(dtype).itemsize
         values = sample[: len(sample) // width * width].view(dtype)
         nonzero = values[values > 0]  # padding with the id 0 looks the same at every width
-        # A short file may end in two ids that look like one, but not have a width's remainder.
+        # If the size does not fit this type, it takes more evidence to call the file truncated.
         is_evidence = len(nonzero) >= (16 if size % width else 1)
         if is_evidence and (nonzero < limit).mean() >= 0.95:
             return dtype

@@ -16,8 +16,9 @@ import numpy as np
 
 from pretrainer.data.saved.digests import is_among
 from pretrainer.data.saved.flat.scan import PIECE, ScannedFile, Vocabulary
+from pretrainer.data.store.mapped_pages import limit_resident_pages
 
-BATCH_PIECES = 2**20
+BATCH_PIECES = 2**18
 COLUMNS = {"starts": "<i8", "offsets": "<i8", "byte_offsets": "<i8", "digests": "<u8"}
 # The rules for the validation slice are those for text, at four characters per token.
 MAX_SHARE = 0.02
@@ -62,6 +63,7 @@ def _all_pieces(files: Sequence[ScannedFile]) -> Iterator[np.ndarray]:
                 batch["continues"][0] = is_open and is_shard
             batch["start"] += position
             yield batch
+            limit_resident_pages()
         end = pieces["start"][-1] + pieces["length"][-1] if len(pieces) else 0
         is_open = is_shard and end == facts["tokens"]
         position += facts["tokens"]

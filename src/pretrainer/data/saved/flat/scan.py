@@ -12,15 +12,16 @@ import numpy as np
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import read_versioned, value_digest, write_versioned
 from pretrainer.data.io.formats import stat_signature
-from pretrainer.data.saved.digests import document_digest
+from pretrainer.data.saved.digests import span_digests
 from pretrainer.data.saved.flat.formats import MappedFile, TokenFile, map_file, map_ids
 from pretrainer.data.store.cache import cached
+from pretrainer.data.store.mapped_pages import limit_resident_pages
 from pretrainer.tokenization.backends import byte_level_bytes
 from pretrainer.tokenization.tokenizer import Tokenizer
 from pretrainer.tokenization.word_boundaries import CHINESE
 
 VERSION = 1
-BLOCK_TOKENS = 2**21
+BLOCK_TOKENS = 2**20
 MAX_FINAL_ZEROS = 2**12
 # A piece is a document, or the part of one that lies in one file and one block. It `continues` if
 # it belongs to the same document as the piece before it.
@@ -111,9 +112,7 @@ def _find_pieces(
     opening = starts[~pieces["continues"]]
     sizes[opening] = first[block[opening]]
     pieces["bytes"] = np.add.reduceat(sizes, starts, dtype=np.int64)
-    words = block.astype("<u4")
-    spans = zip(starts.tolist(), stops.tolist(), strict=True)
-    pieces["digest"] = [document_digest(words[start:stop]) for start, stop in spans]
+    pieces["digest"] = span_digests(block, zip(starts.tolist(), stops.tolist(), strict=True))
     return pieces
 
 
@@ -133,9 +132,10 @@ def _scan(mapped: MappedFile, name: str, vocabulary: Vocabulary, out: BinaryIO) 
         block = ids[position : position + BLOCK_TOKENS]
         _require_in_vocabulary(block, position, name, tokenizer.size)
         values = block.astype(np.intp)
-        low, high = np.searchsorted(mapped.boundaries, [position, position + len(block)])
-        pieces = _find_pieces(values, mapped.boundaries[low:high] - position, continues, vocabulary)
-        used = len(block)
+        used, boundaries = len(block), np.empty(0, np.int64)
+        if mapped.boundaries:
+            boundaries = mapped.boundaries(position, position + used) - position
+        pieces = _find_pieces(values, boundaries, continues, vocabulary)
         if position + used < len(ids) and len(pieces) and pieces["start"][-1]:
             # The next block begins with the last document, so that its digest covers all of it.
             used, pieces = int(pieces["start"][-1]), pieces[:-1]
@@ -145,6 +145,7 @@ def _scan(mapped: MappedFile, name: str, vocabulary: Vocabulary, out: BinaryIO) 
         content.update(block[:used].data)
         counts += np.bincount(values[:used], minlength=tokenizer.size)
         position += used
+        limit_resident_pages()
     separators = int(counts[vocabulary.separators].sum())
     highest_id = int(np.flatnonzero(counts).max(initial=0))
     counts[vocabulary.separators] = 0
@@ -153,7 +154,7 @@ def _scan(mapped: MappedFile, name: str, vocabulary: Vocabulary, out: BinaryIO) 
         "offset": mapped.offset,
         "tokens": len(ids),
         "sha256": content.hexdigest(),
-        "is_stream": mapped.is_stream,
+        "is_stream": mapped.boundaries is None,
         "separators": separators,
         "highest_id": highest_id,
         "characters": int(counts @ vocabulary.sizes[2]),
