@@ -258,6 +258,22 @@ def test_validation_data_takes_the_splits_of_the_whole_corpus():
     assert list(document_reader(part, corpus, splits={"train", "validation"})) == []
 
 
+@pytest.mark.parametrize("name", ["b.jsonl", "b.csv", "b.parquet", "b.txt"])
+def test_a_file_with_no_split_field_is_training_data_beside_marked_records(name):
+    Path("c").mkdir()
+    marked = [{"text": split, "split": split} for split in ("train", "validation")]
+    Path("c/a.jsonl").write_text(jsonl(marked))
+    contents = {"b.jsonl": jsonl(ROWS), "b.csv": csv_file(ROWS), "b.txt": "text\n" * 200}
+    file, corpus = source(
+        f"c/{name}", contents.get(name, FILES["groups.parquet"]), split="validation"
+    )
+    whole = DocumentReader(locate(corpus.replace(path="c"), "data.train"))
+    assert list(whole) == ["validation"]
+    for part in parts_of(file, corpus, 400):
+        assert not list(document_reader(part, corpus, splits=whole.find_splits()))
+        assert list(document_reader(part, corpus))
+
+
 def test_skipped_records_keep_their_raw_text_and_cause():
     lines = [
         b'{"text": "a", "url": "caf\xe9 \\ud83d", "weight": 0.5}',

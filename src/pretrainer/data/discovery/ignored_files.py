@@ -44,6 +44,13 @@ class FolderInfo(NamedTuple):
     dataset_files: Collection[str] | None  # the Arrow files that `datasets` lists in state.json
 
 
+class _Lineage(NamedTuple):
+    """What a folder and the folders above it say about its files."""
+
+    is_tool_folder: bool = False  # or it lies in one, or in a cache
+    runs: tuple[str, ...] = ()  # those that are the folders of runs
+
+
 class IgnoredFiles:
     """Tests with `path in ...` whether a file is a tool's leftover and not data.
 
@@ -56,6 +63,7 @@ class IgnoredFiles:
     ) -> None:
         self._name, self._names_in, self._read = name, names_in, read
         self._folder = cache(self._describe)
+        self._lineage = cache(self._trace)
 
     def _read_json_object(self, folder: str, name: str) -> dict[str, object]:
         with suppress(ValueError, OSError, RecursionError):
@@ -90,18 +98,26 @@ class IgnoredFiles:
         is_cache = bool(folder) and "CACHEDIR.TAG" in names
         return FolderInfo(is_run_folder(names), is_model, is_cache, metadata_files, dataset_files)
 
+    def _trace(self, path: str) -> _Lineage:
+        parent, _, name = path.rpartition("/")
+        above = self._lineage(parent) if path else _Lineage()
+        if above.is_tool_folder or name in TOOL_FOLDERS or self._folder(path).is_cache:
+            return _Lineage(is_tool_folder=True)
+        runs = (*above.runs, path) if self._folder(path).is_run else above.runs
+        return _Lineage(runs=runs)
+
     def __contains__(self, path: str) -> bool:
-        *folders, name = parts = path.split("/")
-        if _TOOL_FILES.fullmatch(name) or any(part in TOOL_FOLDERS for part in folders):
+        parent, _, name = path.rpartition("/")
+        if _TOOL_FILES.fullmatch(name):
             return True
         # Spark and pyarrow skip tables named `_*`. Web pages and photos with such names are data.
-        is_table = FORMAT_BY_EXTENSION.get(extension_of(name), "text") != "text"
-        if is_table and any(part.startswith("_") for part in parts):
+        if "/_" in f"/{path}" and FORMAT_BY_EXTENSION.get(extension_of(name), "text") != "text":
             return True
-        for depth in range(len(parts)):
-            folder = self._folder("/".join(parts[:depth]))
-            if folder.is_cache or (folder.is_run and is_run_file("/".join(parts[depth:]))):
-                return True
+        if (lineage := self._lineage(parent)).is_tool_folder:
+            return True
+        if any(is_run_file(path.removeprefix(run).lstrip("/")) for run in lineage.runs):
+            return True
+        folder = self._folder(parent)
         if folder.dataset_files is not None and name.endswith(".arrow"):
             return name not in folder.dataset_files
         return name in folder.metadata_files or (

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from stat import S_ISREG
 from typing import NamedTuple
@@ -246,13 +246,13 @@ def _locate_local(request: _Request) -> CorpusFiles:
     # A task may run in another working folder. Media indexes store paths as the user wrote them.
     is_relative = not (schema_of(request.layout).is_media or user_path(corpus.path).is_absolute())
     base = os.getcwd() if is_relative else ""
+    folder_path = cache(partial(Path, base))  # joining a name is faster than parsing a whole path
 
     def fetch(path: str) -> File:
         with suppress(OSError):
             if S_ISREG((status := os.stat(path)).st_mode):
-                return _make_file(
-                    Path(os.path.join(base, path)), path, corpus, signature_of(status)
-                )
+                folder, name = os.path.split(path)
+                return _make_file(folder_path(folder) / name, path, corpus, signature_of(status))
         raise UserError(f"{key}: {path} is not a regular file. Save the data to a file first.")
 
     return _from_listing(list_local(corpus.path, key, corpus.version), request, fetch)

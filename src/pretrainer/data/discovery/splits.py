@@ -28,6 +28,8 @@ class _SplitMark(NamedTuple):
 
 def _find_mark(path: str) -> _SplitMark | None:
     """Find the outermost split name in a path, since `train/a-test.txt` is a training file."""
+    if not _SPLIT.search(path.lower()):
+        return None
     parts = path.lower().split("/")
     for depth, part in enumerate(parts):
         on_folder = depth < len(parts) - 1

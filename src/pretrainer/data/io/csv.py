@@ -255,7 +255,7 @@ def read_texts(
         else:
             fields = {name: cells[position] for name, position in field_columns.items()}
             reason = None
-            if filter_fields:
+            if filter_fields or record_filter.drops_unmarked:
                 row = dict(zip(names, cells, strict=False))
                 reason = record_filter.reason_to_skip(row, f"{text.name}, line {number}")
             if reason:

@@ -60,7 +60,7 @@ FORMAT_BY_EXTENSION = {
 ARROW_FORMATS: Final = ("parquet", "arrow")
 CONLL_EXTENSIONS = (".conll", ".bio", ".iob", ".bmes")
 ARCHIVE = re.compile(r"\.(tgz|tar(\.(gz|zst|zstd|bz2|xz))?)$", re.I)
-_COMPRESSED = re.compile(r"\.(gz|zst|zstd|bz2|xz)$")
+_COMPRESSION_SUFFIXES = ("gz", "zst", "zstd", "bz2", "xz")
 _MARKUP = """adoc asciidoc bib htm html jinja j2 markdown md mdx mediawiki org qmd rmd rst rtx svg
 tex texi textile typ xhtml xml"""
 _SOURCE_CODE = """asm bash bat c cc cfg cjs clj cmake conf cpp cs css cu cuh cxx d dart diff el elm
@@ -71,14 +71,21 @@ _MARKUP_OR_CODE = frozenset(f".{name}" for name in (*_MARKUP.split(), *_SOURCE_C
 _CODE_FILE_NAMES = ("makefile", "dockerfile", "cmakelists.txt")
 
 
+def _base_name(name: str) -> str:
+    return name.rpartition("/")[2].rpartition(os.sep)[2].lower()
+
+
 def extension_of(name: str) -> str:
     """Return a file's extension in lower case, ignoring a compression suffix such as `.gz`."""
-    return os.path.splitext(_COMPRESSED.sub("", name.lower()))[1]
+    # This runs several times for each file of a corpus, and `os.path.splitext` is slow.
+    stem, _, extension = _base_name(name).rpartition(".")
+    if extension in _COMPRESSION_SUFFIXES:
+        stem, _, extension = stem.rpartition(".")
+    return f".{extension}" if stem.strip(".") else ""
 
 
 def is_markup_or_code(name: str) -> bool:
-    is_build_file = os.path.basename(name).lower() in _CODE_FILE_NAMES
-    return is_build_file or extension_of(name) in _MARKUP_OR_CODE
+    return _base_name(name) in _CODE_FILE_NAMES or extension_of(name) in _MARKUP_OR_CODE
 
 
 def signature_of(status: os.stat_result) -> tuple[int, ...]:
@@ -128,10 +135,10 @@ class File:
 
     @property
     def is_remote(self) -> bool:
-        return storage.is_remote(self.path)
+        return isinstance(self.signature[0], str)  # an ETag, where a local file has its inode
 
     def _current_signature(self) -> tuple[Any, ...]:
-        if not self.is_remote:
+        if not storage.is_remote(self.path):
             return stat_signature(self.path)
         path: Any = self.path
         return remote_signature(storage.retry_remote(path, partial(path.fs.info, path.path)))

@@ -70,7 +70,7 @@ def read_texts(
             columns = {x: _plain_values(batch[x]) for x in names[1:]}
             is_json = _is_json(batch[0].type)
             texts = map(_parse_json, batch[0].to_pylist()) if is_json else _strings(batch[0])
-            is_filtered = bool(record_filter.filter_fields(names[1:]))
+            is_filtered = record_filter.filter_fields(names[1:]) or record_filter.drops_unmarked
             for row, (text, *values) in enumerate(
                 zip(texts, *columns.values(), strict=True), first_row
             ):

@@ -10,6 +10,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.io.columns import ignored_fields, normalize_name
 from pretrainer.data.io.skip_counter import SkipCounter
 
+NO_SPLIT = "of no split"
 MAX_SURVEYED = 1000  # if none of this many records names a split, the corpus has no splits
 _SPLIT_FIELD = re.compile(r"((data|dataset)_?)?split(_name)?|subset|set|partition|usage|data_type")
 _FLAG_FIELD = re.compile(r"is_(train|training|test|val|valid|validation|dev)")
@@ -68,6 +69,7 @@ class RecordFilter:
     so it is called only for validation or test data whose records have a split field.
     """
 
+    drops_unmarked = False  # whether it skips records with no split field too; see `settle_split`
     refuses_weights = True  # whether a weight other than 0 or 1 raises an error
     first_refusal: UserError | None = None  # the error that it would have raised by now
 
@@ -121,6 +123,15 @@ class RecordFilter:
                 return "test" if flag[1].startswith("train") else "train"
         return None
 
+    def settle_split(self) -> None:
+        """Decide, before any record is read, whether unmarked records are validation data.
+
+        If some records are marked for validation, those with no mark are training data, even in a
+        file that has no split field.
+        """
+        if self._corpus.split == "validation" and self._corpus.version > 1:
+            self.drops_unmarked = not self._in_split(None)
+
     def _in_split(self, split: str | None) -> bool:
         if self._wanted_split is None:
             present = self._find_splits()
@@ -135,18 +146,19 @@ class RecordFilter:
 
     def is_neutral(self, record: Any) -> bool:
         """Return whether a record is kept whatever its values are. This is only a shortcut."""
-        if self._split_fields and self._wanted_split != "train":
-            return False
-        return isinstance(record, dict) and record.keys() <= self._neutral
+        return (
+            not self.drops_unmarked and isinstance(record, dict) and record.keys() <= self._neutral
+        )
 
     def reason_to_skip(self, record: Any, place: str) -> str | None:
         """Return why a record is skipped, if it is. Refuse a weight other than 0 or 1."""
         if not isinstance(record, dict):
-            return None
+            return NO_SPLIT if self.drops_unmarked else None
         if not record.keys() <= self._classified:
             self._classify_fields(record)
-        if self._split_fields and not self._in_split(split := self.split_of(record)):
-            return f"of the split {split[:30]!r}" if split else "of no split"
+        has_splits = self._split_fields or self.drops_unmarked
+        if has_splits and not self._in_split(split := self.split_of(record)):
+            return f"of the split {split[:30]!r}" if split else NO_SPLIT
         for name in _present(self._weight_fields, record):
             weight = _parse_weight(record.get(name))
             if weight == 0:
@@ -177,6 +189,9 @@ class SplitSurvey(RecordFilter):
         super().__init__(corpus, skips)
         self.splits: set[str] = set()
         self._seen = 0
+
+    def settle_split(self) -> None:
+        """Do nothing, since this is the pass that finds the splits."""
 
     def is_neutral(self, record: Any) -> bool:
         return False

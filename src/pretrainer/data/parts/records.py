@@ -50,7 +50,7 @@ class _PartReader(DocumentReader):
         file.require_unchanged()
 
     def _parse_extent(self, extent: Extent) -> Iterator[AnyRecord]:
-        part = self._part
+        part, self._format = self._part, extent.format
         self._unit = f"{part.file.name}, {'row' if extent.kind == 'rows' else 'line'}"
         for remark in extent.remarks:
             self.skips.remark(remark)

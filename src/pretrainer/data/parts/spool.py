@@ -15,7 +15,7 @@ from pretrainer.data.io.formats import ReadFailure
 from pretrainer.engine.task_files import input_file, output_file
 
 T = TypeVar("T")
-_OPTIONS = {
+_OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
 }

@@ -8,6 +8,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.io import limits
 from pretrainer.data.io.formats import FORMATS, File
+from pretrainer.data.io.record_filter import NO_SPLIT
 from pretrainer.data.io.records import AnyRecord, Record, SkippedRecord
 from pretrainer.data.io.text_stream import find_damage
 from pretrainer.data.readers.base import Candidate, FileReader, content_digest
@@ -20,6 +21,7 @@ class DocumentReader(FileReader):
     with_fields = False  # whether `records` must give each record's other fields
     _unit = ""  # as in "a.txt, line"
     _number = 0
+    _format = ""
 
     def __iter__(self) -> Iterator[str]:
         return self.take_range(self.read_files(self._read))
@@ -34,6 +36,7 @@ class DocumentReader(FileReader):
     def parse(self, file: File) -> Iterator[AnyRecord]:
         """Yield a file's records as its format's parser finds them."""
         for source, file_format, decoded in self.open_files([file]):
+            self._format = file_format
             self._unit = f"{file.name}, {'line' if decoded else 'row'}"
             yield from (
                 FORMATS[file_format]
@@ -50,10 +53,13 @@ class DocumentReader(FileReader):
 
     def records(self, file: File) -> Iterator[AnyRecord]:
         """Yield each record of a file, as a `SkippedRecord` if it is not to be trained on."""
+        self.record_filter.settle_split()
         for record in self.parse(file):
             self._number, text = record.number, record.text
             if not isinstance(record, Record):
                 yield record
+            elif self.record_filter.drops_unmarked and self._format == "text":
+                yield SkippedRecord(*record, NO_SPLIT)
             elif not text or text.isspace():
                 yield SkippedRecord(*record, "empty")
             elif len(text) > limits.MAX_CHARS:
