@@ -7,7 +7,6 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pretrainer.core import storage
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import write_versioned
 from pretrainer.data.config import Corpus
@@ -32,15 +31,13 @@ def curated(folder, finished=True, kept=("one", "two")):
 
 @pytest.fixture(params=["disk", "store"])
 def find(request, tmp_path):
-    def find(path, leave_out=None, **keys):
+    def find(path, **keys):
         root = ""
         if request.param == "store":
             fsspec.filesystem("memory").put("c/", f"/{tmp_path.name}/c", recursive=True)
             root = f"memory://{tmp_path.name}/"
         corpus = Corpus.parse({"path": root + path, "split": "train"} | keys)
-        return locate(
-            corpus, "data.train", leave_out=leave_out and storage.locate(root + leave_out)
-        )
+        return locate(corpus, "data.train")
 
     return find
 
@@ -94,8 +91,7 @@ def test_a_curation_without_its_manifest_or_any_document_is_refused(find):
 def test_an_unfinished_curation_can_be_left_out(find):
     curated("c/out", finished=False)
     Path("c/out.txt").write_text("raw")
-    for files in (find("c", leave_out="c/out"), find("c", exclude="out")):
-        assert list(DocumentReader(files)) == ["raw"]
+    assert list(DocumentReader(find("c", exclude="out"))) == ["raw"]
 
 
 def test_ignored_documents_point_to_curate():

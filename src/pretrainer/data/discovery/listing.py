@@ -21,7 +21,7 @@ from pretrainer.data.discovery.ignored_files import TOOL_FOLDERS, IgnoredFiles
 
 CACHED_FOLDERS = 2**16
 # A root folder's name, and functions that list a folder and read a file below it.
-_Folder = tuple[str, Callable[[str], Collection[str]], Callable[[str], bytes]]
+Folder = tuple[str, Callable[[str], Collection[str]], Callable[[str], bytes]]
 
 
 class ListedFile(NamedTuple):
@@ -40,9 +40,10 @@ class Listing:
     ignored_files: IgnoredFiles | None = None  # None if the user named a single file
     curated: CuratedFolders | None = None
     details: dict[str, Any] = field(default_factory=dict)  # what a store says of each path
+    folder: Folder | None = None
 
 
-def _path_order(path: str) -> list[str]:
+def path_order(path: str) -> list[str]:
     """Return the key that sorts paths as `pathlib` does."""
     return os.path.normcase(path).split(os.sep)
 
@@ -70,7 +71,7 @@ def _walk(folder: Path, version: int) -> list[str]:
         # Strings are much faster than `Path` objects, and a corpus may have a million files.
         prefix = str(Path(parent, "_"))[:-1]
         paths += [prefix + name for name in names if not name.startswith(".")]
-    return sorted(paths, key=_path_order)
+    return sorted(paths, key=path_order)
 
 
 def _missing_error(path: Path, key: str) -> UserError:
@@ -94,7 +95,7 @@ def local_matches(name: str, key: str) -> tuple[Path, list[Path]]:
     raise _missing_error(path, key)
 
 
-def _local_folder(root: Path) -> _Folder:
+def local_folder(root: Path) -> Folder:
     @lru_cache(CACHED_FOLDERS)
     def names_in(folder: str) -> list[str]:
         with suppress(OSError):
@@ -104,8 +105,13 @@ def _local_folder(root: Path) -> _Folder:
     return str(root), names_in, lambda path: (root / path).read_bytes()
 
 
-def list_local(name: str, key: str, version: int) -> Listing:
-    """List a local file, folder or glob. `key` is the config key, for error messages."""
+def list_local(
+    name: str, key: str, version: int, walk: Callable[[Path, Path], list[str]] | None = None
+) -> Listing:
+    """List a local file, folder or glob. `key` is the config key, for error messages.
+
+    `walk(root, folder)` replaces the usual way to list the files below a folder.
+    """
     root, matches = local_matches(name, key)
     if matches == [root] and not root.is_dir():
         return Listing([ListedFile(str(root), root.name, True)])
@@ -121,7 +127,7 @@ def list_local(name: str, key: str, version: int) -> Listing:
         if version > 1 and in_our_cache(match if is_folder else match.parent):
             continue
         if is_folder:
-            paths |= dict.fromkeys(_walk(match, version), False)
+            paths |= dict.fromkeys(walk(root, match) if walk else _walk(match, version), False)
         else:
             paths[str(match)] = True
     start = len(str(root / "_")) - 1
@@ -132,9 +138,9 @@ def list_local(name: str, key: str, version: int) -> Listing:
         root.absolute().name == KEPT
         and (parent := root.absolute().parent).joinpath(MANIFEST).exists()
     ):
-        CuratedFolders(*_local_folder(parent)).check("")
-    folder = _local_folder(root)
-    return Listing(entries, IgnoredFiles(*folder), CuratedFolders(*folder))
+        CuratedFolders(*local_folder(parent)).check("")
+    folder = local_folder(root)
+    return Listing(entries, IgnoredFiles(*folder), CuratedFolders(*folder), folder=folder)
 
 
 def _ancestors(path: str) -> Iterator[tuple[str, str]]:
@@ -145,7 +151,7 @@ def _ancestors(path: str) -> Iterator[tuple[str, str]]:
 
 def _remote_folder(
     filesystem: Any, root: str, known: Mapping[str, set[str]] | None = None
-) -> _Folder:
+) -> Folder:
     """`known` has the names in every folder below `root`, which saves a request for each."""
 
     @cache
@@ -190,7 +196,7 @@ def list_remote(filesystem: Any, remote: str, version: int) -> Listing:
     if name == KEPT and filesystem.exists(f"{parent}/{MANIFEST}"):
         CuratedFolders(*_remote_folder(filesystem, parent)).check("")
     folder = _remote_folder(filesystem, root, None if matched else children)
-    return Listing(entries, IgnoredFiles(*folder), CuratedFolders(*folder), details)
+    return Listing(entries, IgnoredFiles(*folder), CuratedFolders(*folder), details, folder)
 
 
 def outside_of(folder: Any, entries: list[ListedFile], are_remote: bool) -> list[ListedFile]:

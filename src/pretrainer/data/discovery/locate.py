@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from stat import S_ISREG
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pretrainer.core import storage
 from pretrainer.core.console import muted, notice
@@ -28,7 +28,6 @@ from pretrainer.data.discovery.listing import (
     list_local,
     list_remote,
     local_matches,
-    outside_of,
 )
 from pretrainer.data.io.formats import (
     ARCHIVE,
@@ -52,14 +51,23 @@ _DOCUMENT_LAYOUTS = ("documents", "sentences")
 _OBJECT_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://")
 
 
+class Selector(Protocol):
+    """Chooses a corpus's files by other rules than those of `train`."""
+
+    def walk(self, root: Path, folder: Path) -> list[str]:
+        """List the files below a local folder, which is at or below the corpus's root."""
+
+    def select(self, listing: Listing, corpus_files: CorpusFiles) -> list[ListedFile]:
+        """Return the files to read, and record the others in `corpus_files`."""
+
+
 class _Request(NamedTuple):
     """The arguments of `locate`."""
 
     corpus: Corpus
     key: str
     layout: Layout
-    also_data: Callable[[str], bool] | None
-    leave_out: Path | None
+    selector: Selector | None
 
 
 def _format_by_name(name: str, corpus: Corpus) -> Format | None:
@@ -83,7 +91,7 @@ def _is_data(name: str, corpus: Corpus, layout: Layout) -> bool:
     return corpus.format != "auto" or _format_by_name(name, corpus) is not None
 
 
-def _redundant_workbooks(entries: list[ListedFile], layout: Layout) -> set[ListedFile]:
+def redundant_workbooks(entries: list[ListedFile], layout: Layout) -> set[ListedFile]:
     """Return the workbooks to ignore: those among text documents, or beside their own export."""
     workbooks = {x for x in entries if extension_of(x.path) == ".xlsx" and not x.matched}
     if not workbooks:
@@ -118,12 +126,10 @@ def _data_entries(
     listing: Listing, corpus_files: CorpusFiles, request: _Request
 ) -> list[ListedFile]:
     """Return the listed files that are data, and record the others in `corpus_files`."""
-    corpus, layout, also_data = request.corpus, request.layout, request.also_data
+    corpus, layout = request.corpus, request.layout
     entries, ignored_files, curated = listing.entries, listing.ignored_files, listing.curated
     if ignored_files is None or curated is None:
         return entries
-    if request.leave_out:
-        entries = outside_of(request.leave_out, entries, storage.is_remote(corpus.path))
     if corpus.exclude:
         entries = without_excluded(entries, corpus_files)
     roles = {entry: curated.role(entry.relative) for entry in entries}
@@ -131,15 +137,14 @@ def _data_entries(
     kept = [
         x
         for x in entries
-        if roles[x] != "foreign"
-        and (x.matched or _is_data(x.path, corpus, layout) or (also_data and also_data(x.path)))
+        if roles[x] != "foreign" and (x.matched or _is_data(x.path, corpus, layout))
     ]
     if corpus.version > 1:
         kept = [entry for entry in kept if entry.relative not in ignored_files]
-    data_files = set(kept) - _redundant_workbooks(kept, layout)
+    data_files = set(kept) - redundant_workbooks(kept, layout)
     ignored = [entry for entry in entries if entry not in data_files]
     corpus_files.ignored = [entry.path for entry in ignored]
-    if layout in _DOCUMENT_LAYOUTS and corpus.version > 1 and not also_data:
+    if layout in _DOCUMENT_LAYOUTS and corpus.version > 1:
         corpus_files.needs_curate = any(
             needs_curate(x.path) and not roles[x] and x.relative not in ignored_files
             for x in ignored
@@ -182,7 +187,7 @@ def _paths_of_split(name: str, by_split: splits.Splits, layout: Layout) -> list[
     return marked + unmarked if name == "train" else marked
 
 
-def _select_split(
+def select_split(
     entries: list[ListedFile], corpus_files: CorpusFiles, layout: Layout, key: str
 ) -> list[ListedFile]:
     """Return the files of the requested split, and record the others in `corpus_files`."""
@@ -222,8 +227,11 @@ def _select_split(
 def _from_listing(listing: Listing, request: _Request, fetch: Callable[[str], File]) -> CorpusFiles:
     """Select the corpus's files from a listing, and make a `File` of each with `fetch`."""
     corpus_files, layout = CorpusFiles(request.corpus, []), request.layout
-    entries = _data_entries(listing, corpus_files, request)
-    entries = _select_split(entries, corpus_files, layout, request.key)
+    if request.selector:
+        entries = request.selector.select(listing, corpus_files)
+    else:
+        entries = _data_entries(listing, corpus_files, request)
+        entries = select_split(entries, corpus_files, layout, request.key)
     corpus_files.files = [fetch(entry.path) for entry in entries]
     if schema_of(layout).is_media:
         others = (path for paths in corpus_files.other_splits.values() for path in paths)
@@ -255,7 +263,8 @@ def _locate_local(request: _Request) -> CorpusFiles:
                 return _make_file(folder_path(folder) / name, path, corpus, signature_of(status))
         raise UserError(f"{key}: {path} is not a regular file. Save the data to a file first.")
 
-    return _from_listing(list_local(corpus.path, key, corpus.version), request, fetch)
+    walk = request.selector.walk if request.selector else None
+    return _from_listing(list_local(corpus.path, key, corpus.version, walk), request, fetch)
 
 
 def _locate_url(corpus: Corpus) -> CorpusFiles:
@@ -342,19 +351,17 @@ def locate(
     corpus: Corpus,
     key: str,
     layout: Layout = "documents",
-    also_data: Callable[[str], bool] | None = None,
-    leave_out: Path | None = None,
+    selector: Selector | None = None,
 ) -> CorpusFiles:
     """Find the files of a corpus, in a fixed order. Download those that cannot be read remotely.
 
     If files are named after splits, only those of `corpus.split` are returned. `key` is the config
-    key, for error messages. `also_data` says by its path whether any other file in a folder is
-    data. Files below the folder `leave_out` are passed over.
+    key, for error messages.
     """
     if corpus.path == "builtin://python-docs":
         return _python_docs(corpus)
     find = _locate_remote if "://" in corpus.path else _locate_local
-    corpus_files = find(_Request(corpus, key, layout, also_data, leave_out))
+    corpus_files = find(_Request(corpus, key, layout, selector))
     if corpus_files.files:
         return corpus_files
     if corpus_files.excluded:
