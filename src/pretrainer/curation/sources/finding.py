@@ -1,0 +1,302 @@
+"""Chooses the files of a folder or a glob that `curate` reads."""
+
+import os
+import posixpath
+from functools import cache
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pretrainer.core import storage
+from pretrainer.core.errors import UserError
+from pretrainer.curation.sources.gitignore import GitIgnore
+from pretrainer.curation.sources.kinds import (
+    SourceFile,
+    is_code,
+    is_never_source,
+    is_secret,
+    kind_by_name,
+)
+from pretrainer.data.config import Corpus
+from pretrainer.data.discovery import locate
+from pretrainer.data.discovery.corpus_files import CorpusFiles
+from pretrainer.data.discovery.ignored_files import TOOL_FOLDERS
+from pretrainer.data.discovery.listing import (
+    Folder,
+    ListedFile,
+    Listing,
+    local_folder,
+    outside_of,
+    path_order,
+)
+from pretrainer.data.discovery.splits import group_by_split
+from pretrainer.data.io.formats import File, extension_of
+
+# Among source code, a `.txt` or `.json` file that is larger than this is a corpus.
+MAX_SOURCE_BYTES = 2**20
+
+_KEY = "data.train"
+_PROJECT_MARKERS = frozenset(
+    [
+        ".git",
+        ".hg",
+        "pyproject.toml",
+        "setup.py",
+        "package.json",
+        "Cargo.toml",
+        "go.mod",
+        "pom.xml",
+        "build.gradle",
+        "build.gradle.kts",
+        "CMakeLists.txt",
+        "Makefile",
+        "meson.build",
+        "Gemfile",
+        "composer.json",
+    ]
+)
+_GENERATED_MARKERS = frozenset(("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"))
+
+
+class _Tree:
+    """Answers questions about the paths below one root folder, on a disk or an object store."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._name, self._names_in, self._read = folder
+        self._ignore_files = cache(self._find_ignore_files)
+        self.skipped_ancestor = cache(self._find_skipped_ancestor)
+        self.is_project = cache(self._is_project)
+
+    def _find_ignore_files(self, folder: str) -> list[tuple[int, GitIgnore]]:
+        """Return the `.gitignore` files that apply in a folder, innermost first, with depths."""
+        names = self._names_in(folder)
+        is_top = not folder or ".git" in names
+        outer = [] if is_top else self._ignore_files(posixpath.dirname(folder))
+        if ".gitignore" not in names:
+            return outer
+        path = posixpath.join(folder, ".gitignore")
+        try:
+            return [(path.count("/"), GitIgnore(self._read(path))), *outer]
+        except (FileNotFoundError, IsADirectoryError):
+            return outer
+        except PermissionError as error:
+            raise UserError(f"Cannot read {self._name}/{path}: {error}. Check the file.") from None
+
+    def git_ignores(self, path: str, is_folder: bool) -> bool:
+        names = path.split("/")
+        for depth, patterns in self._ignore_files(path.rpartition("/")[0]):
+            if (answer := patterns.ignores(names[depth:], is_folder)) is not None:
+                return answer
+        return False
+
+    def _find_skipped_ancestor(self, folder: str) -> str | None:
+        """Return the outermost folder that is not read, among `folder` and its parents."""
+        if not folder:
+            return None
+        parent, name = posixpath.split(folder)
+        if skipped := self.skipped_ancestor(parent):
+            return skipped
+        if name.startswith(".") or name in TOOL_FOLDERS or self.git_ignores(folder, True):
+            return folder
+        return None if _GENERATED_MARKERS.isdisjoint(self._names_in(folder)) else folder
+
+    def _is_project(self, folder: str) -> bool:
+        """Return whether a folder is in a source tree."""
+        if not _PROJECT_MARKERS.isdisjoint(self._names_in(folder)):
+            return True
+        return bool(folder) and self.is_project(posixpath.dirname(folder))
+
+
+def _is_bulk_data(name: str) -> bool:
+    is_data = kind_by_name(name) in ("records", "warc")
+    return is_data and extension_of(name) not in (".txt", ".json")
+
+
+def _is_nested_json(path: str) -> bool:
+    return path.endswith(".json") and "/_" in f"/{path}"
+
+
+def _with_hidden(listing: Listing) -> list[ListedFile]:
+    """Return a listing's entries together with the hidden files that a store's listing omits."""
+    if not listing.details or not listing.entries or listing.entries[0].matched:
+        return listing.entries
+    root = listing.entries[0].path.removesuffix(listing.entries[0].relative)
+    paths = (path for path in sorted(listing.details) if not storage.is_folder_marker(path))
+    return [ListedFile(path, path.removeprefix(root), False) for path in paths]
+
+
+class _Selector:
+    """Applies the rules of `curate` to a listing. See `locate.Selector`."""
+
+    def __init__(self, corpus: Corpus, leave_out: Path | None) -> None:
+        self._corpus, self._leave_out = corpus, leave_out
+        self._tree: _Tree | None = None
+        self._skipped: dict[str, None] = {}  # the paths that are not read, as an ordered set
+        self._walked: set[str] = set()
+        self.has_code = False
+        self.project_files: set[str] = set()  # the selected paths that are in a source tree
+
+    def walk(self, root: Path, folder: Path) -> list[str]:
+        tree = self._tree = self._tree or _Tree(local_folder(root))
+        prefix = str(root / "_")[:-1]
+        is_local = self._leave_out and not storage.is_remote(self._leave_out)
+        output = os.path.realpath(str(self._leave_out)) if is_local else None
+
+        def refuse(error: OSError) -> None:
+            raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check the folder.")
+
+        def enters(path: str) -> bool:
+            real = os.path.realpath(path)
+            if real == output:
+                return False
+            relative = "/".join(Path(path).parts[len(root.parts) :])
+            # Git does not follow links, which in someone else's tree may lead anywhere.
+            is_link = relative and os.path.islink(path)
+            if is_link and (real in self._walked or tree.is_project(posixpath.dirname(relative))):
+                self._skipped[f"{prefix}{relative}/"] = None
+            elif skipped := tree.skipped_ancestor(relative):
+                self._skipped[f"{prefix}{skipped}/"] = None
+            elif real not in self._walked:
+                self._walked.add(real)
+                return True
+            return False
+
+        paths: list[str] = []
+        if enters(str(folder)):
+            for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+                start = str(Path(parent, "_"))[:-1]
+                folders[:] = [name for name in sorted(folders) if enters(start + name)]
+                paths += [start + name for name in names]
+        return sorted(paths, key=path_order)
+
+    def _is_read(self, entry: ListedFile, listing: Listing, tree: _Tree) -> bool:
+        folder, _, name = entry.relative.rpartition("/")
+        # A glob without `**` is the way to name files that a `.gitignore` lists.
+        is_named = entry.matched and "**" not in self._corpus.path
+        if is_secret(name) or ".git" in entry.relative.split("/"):
+            return False
+        if not is_named and (
+            tree.skipped_ancestor(folder) or tree.git_ignores(entry.relative, False)
+        ):
+            return False
+        kind, in_project = kind_by_name(name), tree.is_project(folder)
+        # In a source tree, `_locales/en.json` is not what a tool left behind.
+        is_source = in_project and (kind != "records" or _is_nested_json(entry.relative))
+        assert listing.ignored_files is not None
+        if not is_source and entry.relative in listing.ignored_files:
+            return False
+        if in_project and not is_named and not listing.details and os.path.islink(entry.path):
+            # git-annex stores data as links into `.git`. Other links may lead anywhere.
+            target = os.path.realpath(entry.path)
+            if "/.git/annex/" not in target and not _is_bulk_data(name):
+                return False
+        if entry.matched:
+            return True
+        if name.startswith((".", "~$")) or (kind != "records" and is_never_source(name)):
+            return False
+        if kind in (None, "whole") and not listing.details and not os.path.isfile(entry.path):
+            return False
+        return kind is not None or in_project or self._corpus.format != "auto"
+
+    def _select_split(
+        self, entries: list[ListedFile], corpus_files: CorpusFiles
+    ) -> list[ListedFile]:
+        """Apply the splits in the files' names. Beside code, `test/` is not a split by itself."""
+        is_data = {x: kind_by_name(x.path) in ("records", "warc") for x in entries}
+        marks = group_by_split([x.relative for x in entries if is_data[x]])
+        has_train = "train" in marks
+
+        def name_for_split(entry: ListedFile) -> str:
+            in_project = entry.path in self.project_files
+            if is_data[entry] and has_train:
+                return entry.relative
+            if not is_data[entry]:
+                return "" if in_project else entry.relative
+            if not (in_project or self.has_code):
+                return entry.relative
+            name = posixpath.basename(entry.relative)
+            return "" if extension_of(name) in (".json", ".txt") else name
+
+        # Equal names are in the same split, so they need not be told apart.
+        renamed = [entry._replace(relative=name_for_split(entry) or "_") for entry in entries]
+        paths_by_name: dict[str, list[str]] = {}
+        for entry in renamed:
+            paths_by_name.setdefault(entry.relative, []).append(entry.path)
+        names = {paths[0]: name for name, paths in paths_by_name.items()}
+        distinct = [ListedFile(path, name, False) for path, name in names.items()]
+        kept = {x.relative for x in locate.select_split(distinct, corpus_files, "documents", _KEY)}
+        for paths in (*corpus_files.other_splits.values(), corpus_files.ignored):
+            paths[:] = [x for path in paths for x in paths_by_name.get(names.get(path, ""), [path])]
+        return [x for x, other in zip(entries, renamed, strict=True) if other.relative in kept]
+
+    def select(self, listing: Listing, corpus_files: CorpusFiles) -> list[ListedFile]:
+        if listing.folder is None or listing.curated is None:
+            return listing.entries
+        tree = self._tree or _Tree(listing.folder)
+        entries = _with_hidden(listing)
+        if self._leave_out:
+            entries = outside_of(self._leave_out, entries, storage.is_remote(self._corpus.path))
+        if self._corpus.exclude:
+            entries = locate.without_excluded(entries, corpus_files)
+        roles = {entry: listing.curated.role(entry.relative) for entry in entries}
+        entries = [entry for entry in entries if roles[entry] != "output"]
+        kept = [
+            x
+            for x in entries
+            if roles[x] == "kept" or (not roles[x] and self._is_read(x, listing, tree))
+        ]
+        self.has_code = any(is_code(entry.path) for entry in kept)
+        self.project_files = {
+            x.path for x in kept if tree.is_project(x.relative.rpartition("/")[0])
+        }
+        others = [x for x in kept if kind_by_name(x.path) != "whole"]
+        read = set(kept) - locate.redundant_workbooks(others, "documents")
+        for entry in entries:
+            if entry not in read:
+                skipped = tree.skipped_ancestor(entry.relative.rpartition("/")[0])
+                root = entry.path.removesuffix(entry.relative)
+                self._skipped[f"{root}{skipped}/" if skipped else entry.path] = None
+        kept = self._select_split([entry for entry in kept if entry in read], corpus_files)
+        corpus_files.ignored = sorted([*corpus_files.ignored, *self._skipped])
+        if not kept and not corpus_files.excluded:
+            shown = ", ".join(corpus_files.ignored[:3]) or "folders"
+            raise UserError(
+                f"{_KEY}: {self._corpus.path} holds no file that `curate` reads (only {shown}). "
+                "To read files of other extensions, or files that a .gitignore lists, name them "
+                "with a glob such as 'FOLDER/*.EXT'."
+            )
+        return kept
+
+
+def _as_source(file: File, in_project: bool, has_code: bool) -> File:
+    """Mark a file that would be a corpus by its name, but here is a part of a program."""
+    kind, extension = kind_by_name(file.name), extension_of(file.name)
+    if kind is None:
+        is_source = in_project
+    elif kind != "records" or file.size > MAX_SOURCE_BYTES:
+        is_source = False
+    elif extension == ".json":
+        is_source = in_project or has_code
+    else:
+        is_text = in_project and file.name.lower().endswith(".txt")
+        is_source = is_text and None in group_by_split([posixpath.basename(file.name)])
+    return SourceFile(**vars(file)) if is_source else file
+
+
+def find_sources(corpus: Corpus, leave_out: Path | None = None) -> CorpusFiles:
+    """List the files to read, in a fixed order, without downloading those on an object store.
+
+    Nothing below the folder `leave_out` is listed. A folder that is not entered is one entry of
+    `ignored`, which ends in a slash.
+    """
+    if corpus.path.startswith(("http://", "https://")):
+        expects_data = kind_by_name(urlsplit(corpus.path).path)
+        if not expects_data:  # then a web page is what the user wants, and not a login page
+            return CorpusFiles(corpus, locate.locate(corpus.replace(format="text"), _KEY).files)
+    selector = _Selector(corpus, leave_out)
+    found = locate.locate(corpus, _KEY, selector=selector)
+    projects = {path.lstrip("/") for path in selector.project_files}
+    found.files = [
+        _as_source(x, x.name.split("://")[-1].lstrip("/") in projects, selector.has_code)
+        for x in found.files
+    ]
+    return found
