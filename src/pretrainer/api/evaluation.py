@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from pretrainer.api import Name, check_reading_keys
+from pretrainer.core.cache_usage import releases_cache
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import atomic, require_new_file, require_unused, user_path
 
@@ -20,6 +21,7 @@ def _refuse_unused(options: Any, keys: Sequence[str], where: str) -> None:
             raise UserError(f"task.{key}: this has no effect {where}. Remove it.")
 
 
+@releases_cache()
 def evaluate(
     model: Name,
     data: Name | Sequence[Name] | None = None,

@@ -7,10 +7,12 @@ from typing import Any
 
 from pretrainer.api import Name, check_reading_keys
 from pretrainer.api.multimodal import Files, predict_media
+from pretrainer.core.cache_usage import releases_cache
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import require_new_file
 
 
+@releases_cache()
 def predict(
     model: Name,
     data: Files,

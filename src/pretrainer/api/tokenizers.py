@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from pretrainer.api import Name, check_reading_keys
+from pretrainer.core.cache_usage import releases_cache
 from pretrainer.core.files import new_folder, require_unused, user_path
 
 
+@releases_cache()
 def train_tokenizer(
     data: Name | Sequence[Name],
     out: Name,
@@ -54,6 +56,7 @@ def train_tokenizer(
     return {"path": str(folder), "vocab_size": tokenizer.size}
 
 
+@releases_cache()
 def extend_tokenizer(
     model: Name,
     data: Name | Sequence[Name],

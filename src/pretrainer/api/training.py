@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pretrainer.api import Name
+from pretrainer.core.cache_usage import releases_cache
 from pretrainer.core.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def _load_run_config(config: "ConfigSource", overrides: Sequence[str]) -> "Confi
     return settings
 
 
+@releases_cache()
 def train(
     config: "ConfigSource" = None, *overrides: str, callbacks: Sequence["Callback"] = ()
 ) -> dict[str, Any]:
@@ -38,6 +40,7 @@ def train(
     return launch(settings, callbacks)
 
 
+@releases_cache()
 def finetune(
     task: str,
     config: "ConfigSource" = None,
@@ -95,6 +98,7 @@ def doctor(config: "ConfigSource" = None, *overrides: str) -> dict[str, Any]:
     return run_checks(settings)
 
 
+@releases_cache()
 def prepare(
     config: "ConfigSource" = None, *overrides: str, save: Name | None = None
 ) -> dict[str, Any]:
@@ -116,6 +120,7 @@ def prepare(
     return data.summary()
 
 
+@releases_cache()
 def preview(config: "ConfigSource" = None, *overrides: str, count: int = 3) -> dict[str, Any]:
     """Return the first `count` examples of the run."""
     if count < 1:

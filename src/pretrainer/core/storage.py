@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
 from pretrainer.core.files import atomic_folder, cache_folder, file_digest, user_path, value_digest
 from pretrainer.core.retries import is_transient, outage_error, with_retries
@@ -258,6 +259,7 @@ def download(folder: Any, files: Mapping[str, Any]) -> Path:
 
     versions = dict(zip(files, in_parallel(version, files.values()), strict=True))
     copy = cache_folder("downloads") / value_digest(str(folder), versions)
+    use_entry(copy, f"downloading {folder}")
     if not copy.exists():
         with atomic_folder(copy) as temporary:
             in_parallel(fetch, [name for name in files if ".." not in name.split("/")])

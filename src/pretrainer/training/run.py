@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from pretrainer.core.cache_usage import forget_run, keep_for_run, releases_cache
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.training.callbacks.base import Callback
 from pretrainer.training.config import Config
@@ -12,11 +13,13 @@ from pretrainer.training.planning import parallel_checks
 from pretrainer.training.run_dir.directory import RunDir
 
 
+@releases_cache()
 def train_rank(
     config: Config, comm: Comm = SINGLE_PROCESS, callbacks: Sequence[Callback] = ()
 ) -> dict[str, Any]:
     """Start or resume the run in `config.out`, and return its result. Every rank calls this."""
     run_dir = RunDir(str(config.out))
+    out = str(run_dir.home if run_dir.remote else run_dir.home.resolve())
     with run_dir.lock(comm):
         with comm.extend_timeout():
             previous = run_dir.latest(comm)
@@ -39,12 +42,16 @@ def train_rank(
                 print_banner(run, components.parallel_model.num_parameters, sampler, data)
                 manifest = previous.next_manifest(config, run, data, run_dir.home)
                 build.prepare_run_dir(run, components, run_dir, manifest)
+                if comm.is_main:
+                    keep_for_run(out)
             with ExitStack() as cleanup:
                 trainer = build.build_trainer(
                     run, components, run_dir, manifest, callbacks, cleanup
                 )
                 outcome = trainer.fit()
             result = finish.finish_run(trainer, outcome, components, run_dir, manifest, callbacks)
+        if comm.is_main and outcome.finished:
+            forget_run(out)
         for callback in callbacks:
             callback.on_end(trainer.context, result)
         return result

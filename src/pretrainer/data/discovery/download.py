@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.console import Progress, byte_size, notice
 from pretrainer.core.errors import Outage, UserError
 from pretrainer.core.files import DamagedFile, atomic, cache_folder, locked, value_digest
@@ -30,7 +31,7 @@ def _checksum_file(url: str) -> Path:
 
 def _last_copy(url: str) -> Path | None:
     """Return the latest cached copy of a URL, or None if it is missing or damaged."""
-    with suppress(DamagedFile):
+    with suppress(DamagedFile, FileNotFoundError):  # the cache may be pruned meanwhile
         checksums = _checksum_file(url)
         verify_checksums(checksums)
         return checksummed_files(checksums)[0]
@@ -43,6 +44,7 @@ def _ensure_copy(
     """Return the cached copy of this version of a file, downloading it first if needed."""
     path = cache_folder("downloads") / value_digest(strip_signature(url), version, size)
     name = display_name(url)
+    use_entry(path, f"downloading {name}")
     with locked(path.with_suffix(".lock"), f"Waiting for another download of {name}", wait=True):
         if not version or _last_copy(url) != path:
             _copy(connect, path, name, size)
@@ -69,7 +71,9 @@ def _download_or_use_cache(url: str, download: Callable[[], Path]) -> Path:
     try:
         return with_retries(display_name(url), download)
     except Outage:
-        if not (copy := _last_copy(url)):
+        if copy := _last_copy(url):
+            use_entry(copy, f"downloading {display_name(url)}")
+        if not (copy and copy.exists()):
             raise
         notice(f"{display_name(url)} does not answer, so its copy in the cache is used.")
         return copy

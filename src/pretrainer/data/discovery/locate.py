@@ -11,6 +11,7 @@ from stat import S_ISREG
 from typing import NamedTuple, Protocol
 
 from pretrainer.core import storage
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.console import muted, notice
 from pretrainer.core.errors import PretrainerError, UserError, first_line, missing_extra
 from pretrainer.core.files import cache_folder, user_path, value_digest, write_text
@@ -318,6 +319,7 @@ def _python_docs(corpus: Corpus) -> CorpusFiles:
 
     text = "".join(json.dumps({"text": topics[name]}) + "\n" for name in sorted(topics))
     path = cache_folder("downloads") / value_digest(text)
+    use_entry(path, f"writing {corpus.path}")
     if not path.exists() or path.read_bytes() != text.encode():
         write_text(path, text)
     return CorpusFiles(corpus, [File(path, corpus.path, "jsonl", corpus.version)])

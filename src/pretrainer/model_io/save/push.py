@@ -14,6 +14,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 
 from pretrainer.conversion.convert import convert
 from pretrainer.core import storage
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.console import notice, warn
 from pretrainer.core.errors import PretrainerError, UserError, first_line
 from pretrainer.core.files import PARTIAL, cache_folder, read_json, user_path
@@ -83,6 +84,7 @@ def _request(repo: str, request: Callable[[], T]) -> T:
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=cache_folder("uploads")) as folder:
+        use_entry(Path(folder), "uploading a model")
         yield Path(folder) / "model"
 
 

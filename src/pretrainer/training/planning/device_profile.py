@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.config import Section
 from pretrainer.core.console import pluralize
 from pretrainer.core.files import (
@@ -136,6 +137,7 @@ def profile(device: torch.device) -> DeviceProfile:
     has_native = device.type == "cpu" and matmul_backend_available("native")
     key = value_digest(device_name(device), torch.__version__, has_native)
     path = cache_folder("machines") / f"{key}.json"
+    use_entry(path, "measuring this machine")
     with locked(path.with_suffix(".lock"), "Waiting while this machine is measured.", wait=True):
         try:
             return DeviceProfile.parse(read_versioned(path, "machine", VERSION))

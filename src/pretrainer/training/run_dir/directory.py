@@ -13,6 +13,7 @@ import yaml
 
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
+from pretrainer.core.cache_usage import use_entry
 from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import (
@@ -65,6 +66,7 @@ class RunDir:
         self.remote = storage.is_remote(self.home)
         if self.remote:
             self.path = cache_folder("runs") / value_digest(str(self.home)) / self.home.name
+            use_entry(self.path.parent, f"training into {self.home}")
         self.checkpoints = store.Checkpoints(self.home, self.require_owner)
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.home / "model"
