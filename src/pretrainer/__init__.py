@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Each is imported on first use.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pretrainer.api.cache import list_cache, prune_cache
     from pretrainer.api.checkpoints import average, convert, export, inspect, push, replace_pickles
     from pretrainer.api.evaluation import evaluate, write_cases
     from pretrainer.api.inference import chat, embed, fill_mask, generate
@@ -51,6 +52,7 @@ __all__ = [
     "generate",
     "init_model",
     "inspect",
+    "list_cache",
     "load_model",
     "load_tokenizer",
     "nearest_words",
@@ -58,6 +60,7 @@ __all__ = [
     "predict",
     "prepare",
     "preview",
+    "prune_cache",
     "push",
     "register_model",
     "register_objective",
@@ -68,6 +71,7 @@ __all__ = [
     "write_vectors",
 ]
 _MODULES = {
+    "api.cache": "list_cache prune_cache",
     "api.checkpoints": "average convert export inspect push replace_pickles",
     "api.transformers": "init_model load_model load_tokenizer",
     "api.prediction": "predict",

@@ -9,6 +9,7 @@ import pretrainer
 from pretrainer.api.inference import open_chat
 from pretrainer.api.multimodal import save_images
 from pretrainer.cli.chat import converse
+from pretrainer.cli.render.cache import format_cache, format_pruning
 from pretrainer.cli.render.doctor import format_checks
 from pretrainer.cli.render.inspect import fail_on_message, format_inspection
 from pretrainer.cli.render.metrics import format_scores, format_values
@@ -318,6 +319,17 @@ def _vocab(args: Namespace) -> Outcome:
     return result, format_values(result)
 
 
+def _cache(args: Namespace) -> Outcome:
+    options = _given(args, ("older_than", "max_size", "include_stopped", "dry_run"))
+    if args.operation == "prune":
+        result = pretrainer.prune_cache(everything=args.all, **options)
+        return result, format_pruning(result)
+    if args.all or any(options.values()):
+        raise UserError("Only `pretrainer cache prune` takes these options. Add `prune`.")
+    result = pretrainer.list_cache()
+    return result, format_cache(result)
+
+
 def _tencentpretrain(args: Namespace) -> Outcome:
     from pretrainer.compat.tencentpretrain.scripts import run_script
 
@@ -352,5 +364,6 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "tokenizer": _tokenizer,
     "vocab": _vocab,
     "average": _average,
+    "cache": _cache,
     "tencentpretrain": _tencentpretrain,
 }

@@ -28,11 +28,13 @@ def _run(arguments: list[str]) -> str:
     """Run a command, and return the text to print on stdout."""
     args = parse(arguments or ["--help"])
     from pretrainer.cli.commands import COMMANDS
+    from pretrainer.core.cache_usage import releases_cache
 
+    run = releases_cache()(COMMANDS[args.command])
     if not args.json:
-        return COMMANDS[args.command](args)[1]
+        return run(args)[1]
     with redirect_stdout(sys.stderr):  # keep libraries' output out of the JSON
-        result = COMMANDS[args.command](args)[0]
+        result = run(args)[0]
     return json.dumps(result) if result else ""  # only rank 0 has a result
 
 

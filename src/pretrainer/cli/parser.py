@@ -59,6 +59,15 @@ It takes the same config as `train`. Its main keys:
 On several machines, start it as you would start `train`:
   srun pretrainer doctor out=/shared/run
 """
+CACHE_EPILOG = """\
+The cache is $PRETRAINER_CACHE, or `pretrainer` in your cache folder. Pruning
+spares what running jobs use, and files that Pretrainer did not write.
+
+examples:
+  pretrainer cache
+  pretrainer cache prune --older-than 30d --dry-run
+  pretrainer cache prune --max-size 500GB
+"""
 FINETUNE_EPILOG = """\
 tasks (docs/guides/tasks.md describes their file formats and options):
   classifier, multi_label, multi_task, siamese, prompt, regression, ranking,
@@ -381,6 +390,17 @@ def _add_vocab_commands(commands: Any) -> None:
     add("--top-k", "N", "the number of tokens to show for each word", type=int, default=15)
 
 
+def _add_cache_command(commands: Any) -> None:
+    parser = _add_command(commands, "cache", "list or prune the cache", CACHE_EPILOG)
+    add = partial(_argument, parser)
+    add("operation", None, "what to do", nargs="?", choices=["list", "prune"], default="list")
+    add("--older-than", "AGE", "prune what was last used over AGE ago, such as 12h, 30d or 8w")
+    add("--max-size", "SIZE", "prune the least recently used entries down to SIZE, such as 50GB")
+    _switch(parser, "--all", "prune entries of any age and size")
+    _switch(parser, "--include-stopped", "also prune what unfinished runs need to resume")
+    _switch(parser, "--dry-run", "show what would be pruned, and delete nothing")
+
+
 def build_parser() -> Parser:
     parser = Parser(
         prog="pretrainer",
@@ -398,6 +418,7 @@ def build_parser() -> Parser:
     _add_pickle_commands(commands)
     _add_tokenizer_commands(commands)
     _add_vocab_commands(commands)
+    _add_cache_command(commands)
     commands.add_parser("tencentpretrain", help="run a TencentPretrain script's command line")
     return parser
 
