@@ -1,6 +1,7 @@
 """Builds the stages that decontaminate, classify and mask."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from pretrainer.core.config import value_or
@@ -12,7 +13,11 @@ from pretrainer.data.config import Corpus
 
 def build_decontamination(keys: ContentKeys, work: Path) -> Stage | None:
     """Index the evaluation files into the shared folder `work`."""
-    return None
+    if not keys.decontaminate:
+        return None
+    from pretrainer.curation.filters.decontamination.stage import Decontamination
+
+    return Decontamination(keys.decontaminate, work)
 
 
 def build_classifier(
@@ -26,7 +31,15 @@ def build_classifier(
     `read_texts` reads any corpus that `curate` can. `sample_corpus(n)` returns the same sample on
     every call, of up to `n` texts that pass the earlier stages, in a random order.
     """
-    return None
+    if not keys.classifier and not keys.good_examples:
+        return None
+    from pretrainer.curation.filters.classifier import build
+
+    if keys.classifier:
+        return build.build_given_filter(keys, keys.classifier, work)
+    corpora = [x if x.split else x.replace(split="train") for x in keys.good_examples]
+    examples = chain.from_iterable(map(read_texts, corpora))
+    return build.build_trained_filter(keys, examples, sample_corpus, work)
 
 
 def build_masking(keys: ContentKeys, is_web: bool) -> Stage | None:

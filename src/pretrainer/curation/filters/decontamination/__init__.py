@@ -1,0 +1,1 @@
+"""Removes the documents that overlap an evaluation set."""
