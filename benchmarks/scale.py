@@ -120,7 +120,8 @@ token_ids = short_lines(".jsonl", lambda _, x: json.dumps({"input_ids": list(x[0
 START_CASES = {
     **dict.fromkeys(("lm", "mlm", "bilm", "t5", "bert", "albert", "bart", "gsg"), documents),
     **dict.fromkeys(("mt", "prefixlm"), short_records("source", "target")),
-    **dict.fromkeys(("cls", "cls_mlm", "classifier"), classes),
+    **dict.fromkeys(("cls", "cls_mlm"), classes),
+    "classifier train.batch_size=64": classes,  # a task is validated when it stops
     **dict.fromkeys(("sft", "sft objective.packing=true"), short_records("prompt", "completion")),
     "dpo": short_records("prompt", "chosen", "rejected"),
     "tokenized": token_ids,
@@ -213,8 +214,12 @@ def measure_starts(scratch: Path, case: str) -> dict[str, str]:
     for times in (100, 10):
         count = repeat_records(manifest.parent, times)
         for name, (run, stop) in starts.items():
-            run_keys = [f"out={folder / f'{run}-{count}'}", f"train.stop_at={stop}"]
-            costs[name].append(forked(cache, "train", *keys, *STEPS, *run_keys))
+            run_keys = [
+                "checkpoint.export=false",
+                f"out={folder / f'{run}-{count}'}",
+                f"train.stop_at={stop}",
+            ]
+            costs[name].append(forked(cache, "train", *STEPS, *keys, *run_keys))
     for finished in (folder, manifest.parent, cache / "indexes"):
         shutil.rmtree(finished, ignore_errors=True)
     row = {"objective": f"`{case}`"}
@@ -239,7 +244,9 @@ def main() -> None:
         forked(scratch / "cache", "tokenizer", "train", scratch / "tokenizer", *words)
         measure(scratch, "lm", KINDS["lm"][1])  # whatever is found out once about the machine
         if args.starts:
-            cases = [x for x in START_CASES if x.split()[0] in (args.objectives or START_CASES)]
+            cases = [
+                x for x in START_CASES if not args.objectives or x.split()[0] in args.objectives
+            ]
             rows = [measure_starts(scratch, case) for case in cases]
             table("CPU seconds and peak RSS, on 300,000 → 3,000,000 documents", rows)
         else:

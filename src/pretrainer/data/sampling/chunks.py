@@ -111,13 +111,18 @@ class SentenceChunks:
     def __len__(self) -> int:
         return len(self._cuts) - 1
 
-    def _sentences(self, start: int, stop: int) -> list[np.ndarray]:
-        offsets = self.store.offsets
-        inside = offsets[bisect_right(offsets, start) : bisect_right(offsets, stop - 1)]
-        return [x for x in np.split(self.store.read(start, stop), inside - start) if len(x)]
+    def _sentence_range(self, position: int) -> tuple[int, int]:
+        """Return the first sentence of the document that holds a token, and that of the next."""
+        document = bisect_right(self.borders, position) - 1
+        first, last = self._first_sentences[document : document + 2].tolist()
+        return first, last
 
     def __getitem__(self, index: int) -> list[np.ndarray]:
-        return self._sentences(int(self._cuts[index]), int(self._cuts[index + 1]))
+        start, stop = int(self._cuts[index]), int(self._cuts[index + 1])
+        offsets, within = self.store.offsets, self._sentence_range(start)
+        first, last = (bisect_right(offsets, position, *within) for position in (start, stop - 1))
+        sentences = np.split(self.store.read(start, stop), offsets[first:last] - start)
+        return [sentence for sentence in sentences if len(sentence)]
 
     def next_sentence(self, index: int) -> np.ndarray:
         """Return the sentence after a chunk, or an empty array at the end of the document."""
@@ -133,8 +138,7 @@ class SentenceChunks:
         The first sentence is drawn uniformly. If there is only one document, it is used itself.
         """
         offsets, total = self.store.offsets, len(self.store)
-        document = bisect_right(self.borders, self._cuts[index]) - 1
-        first, last = (int(number) for number in self._first_sentences[document : document + 2])
+        first, last = self._sentence_range(self._cuts[index])
         if offsets[last] - offsets[first] == self.store.tokens:
             first = last = 0
         while True:
@@ -143,6 +147,7 @@ class SentenceChunks:
                 sentence += last - first
             if (start := int(offsets[sentence])) < offsets[sentence + 1]:
                 break
-        end = int(self.borders[bisect_right(self.borders, start)])
-        stop = offsets[max(bisect_right(offsets, min(start + max_tokens, end)) - 1, sentence + 1)]
+        _, last = self._sentence_range(start)
+        fitting = bisect_right(offsets, start + max_tokens, sentence, last + 1) - 1
+        stop = offsets[max(fitting, sentence + 1)]
         return self.store.read(start, min(int(stop), start + self.length))

@@ -23,7 +23,8 @@ from pretrainer.data.store.cache_entries import (
     read_usage_record,
 )
 
-NOT_NEEDED_TO_RESUME = ("indexes", "machines")  # these are made again without the user's files
+# A resume makes these again from the tokens, or does without them.
+NOT_NEEDED_TO_RESUME = ("indexes", "machines", "parts", "segments")
 
 
 @dataclass(frozen=True)
