@@ -10,7 +10,7 @@ from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.locate import locate
 from pretrainer.data.preprocess import prepare, tokenize
 from pretrainer.data.preprocess import train_tokenizer as learning
-from pretrainer.data.preprocess.validation_split import hold_out
+from pretrainer.data.preprocess.validation_split import choose_rule
 from pretrainer.data.readers.base import Candidate, content_digest
 from pretrainer.data.store import token_shards
 from pretrainer.tokenization.config import TokenizerConfig
@@ -59,7 +59,8 @@ def test_the_held_out_slice_and_the_rest_are_the_whole_corpus(corpus, tokenizer)
 @pytest.mark.parametrize("size", [50, 5_000, 500_000])
 def test_about_two_percent_is_held_out_whatever_the_documents(size):
     documents = [Candidate(None, content_digest(str(n)), size) for n in range(2_000_000 // size)]
-    held = [count for _, count in hold_out(iter(documents), lambda: 1.0, divisible=True)]
+    rule, _ = choose_rule(iter(documents), lambda: 1.0, divisible=True)
+    held = list(map(rule.decide, documents))
     assert 0.01 < sum(held) / 2_000_000 < 0.04 and any(held[len(held) // 2 :])
 
 

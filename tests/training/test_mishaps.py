@@ -22,7 +22,7 @@ import pytest
 from pretrainer.checkpoint import store
 from pretrainer.core import storage
 from pretrainer.core.files import locked
-from pretrainer.data.store.token_shards import TokenWriter
+from pretrainer.data.preprocess.segments import assemble
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
 from pretrainer.training import checkpointer
 from pretrainer.training.dataloader import Loader
@@ -91,7 +91,7 @@ def test_a_full_disk_under_the_log_is_reported_and_the_background_save_finishes(
 
 
 def test_a_full_disk_under_the_cache_is_reported(corpus, empty_cache, monkeypatch):
-    monkeypatch.setattr(TokenWriter, "append", no_space)
+    monkeypatch.setattr(assemble._Output, "write", no_space)
     result = command("prepare", f"data.train={corpus}")
     assert result.status == 1
     assert re.search(rf"Error: {empty_cache}/tokens/\w+: No space left", result.err)

@@ -20,8 +20,8 @@ class DataSchema:
 
     # (corpus_files, layout) -> FileReader
     reader: str
-    # (corpus_files, tokenizer, layout, device) -> PreparedCorpus
-    prepare: str = "pretrainer.data.preprocess.prepare:prepare_text"
+    # (corpus_files, processor, layout, device) -> PreparedCorpus; empty for texts and chats
+    prepare: str = ""
     # (reader, corpus_files, layout) -> the records that are not held out, to train a tokenizer on
     training_records: str = "pretrainer.data.preprocess.assign_splits:training_records"
     modality: Literal["text", "image", "audio"] = "text"
@@ -44,11 +44,7 @@ _DOCUMENTS = DataSchema(
     "pretrainer.data.readers.documents:DocumentReader", accepts_pretokenized=True
 )
 _TABLE = DataSchema("pretrainer.data.readers.tabular:TableReader", accepts_pretokenized=True)
-_CHAT = DataSchema(
-    "pretrainer.data.readers.chat:ConversationReader",
-    "pretrainer.data.preprocess.prepare:prepare_chat",
-    is_chat=True,
-)
+_CHAT = DataSchema("pretrainer.data.readers.chat:ConversationReader", is_chat=True)
 _IMAGES = DataSchema(
     "pretrainer.data.media.reader:MediaReader",
     "pretrainer.data.media.prepare:prepare_media",

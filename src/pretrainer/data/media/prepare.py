@@ -19,10 +19,10 @@ from pretrainer.data.media.index import MediaIndex, media_index
 from pretrainer.data.media.reader import MediaReader
 from pretrainer.data.preprocess import validation_split_v1
 from pretrainer.data.preprocess.entries import Entry
+from pretrainer.data.preprocess.prepare import cached_corpus
 from pretrainer.data.preprocess.summary import PreparedCorpus, all_in_validation_error
 from pretrainer.data.preprocess.tokenize import write_texts
 from pretrainer.data.schemas import schema_of
-from pretrainer.data.store.cache import cached
 from pretrainer.data.store.dataset import PARTS, DatasetWriter, TokenizedDataset
 from pretrainer.data.store.indexes import record_sum
 from pretrainer.data.store.token_shards import memory_map
@@ -223,13 +223,12 @@ def prepare_media(
     key += [companion, corpus_files.holds_out]
     if corpus_files.corpus.version > 1:
         key += [[other.fingerprint for other in validation], sorted(corpus_files.trained_elsewhere)]
-    prepared = cached(
+    prepared = cached_corpus(
         "tokens",
         value_digest(*key),
-        f"preparing {corpus_files.corpus.path}",
+        corpus_files,
         partial(_write, corpus_files, index, validation, processor, layout),
         partial(_open, corpus_files, index),
-        PreparedCorpus.verify,
     )
     cache = None
     if processor.audio_config:

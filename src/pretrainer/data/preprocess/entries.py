@@ -21,6 +21,13 @@ class Entry(NamedTuple):
     mark: int | None = None  # the number of sentences, or the label id
 
 
+def too_many_labels(place: str) -> UserError:
+    return UserError(
+        f"{place}: there are over {MAX_LABELS:,} different labels. "
+        "Name the right column with data.label_field."
+    )
+
+
 def to_entries(
     assigned: Iterable[tuple[bool, int, Any]],
     layout: Layout,
@@ -43,8 +50,5 @@ def to_entries(
         else:
             labels.setdefault(record.label, record.place)
             if (mark := label_ids.setdefault(record.label, len(label_ids))) >= MAX_LABELS:
-                raise UserError(
-                    f"{record.place}: there are over {MAX_LABELS:,} different labels. "
-                    "Name the right column with data.label_field."
-                )
+                raise too_many_labels(record.place)
             yield Entry(held_out, digest, [record.text], record.pair, mark)

@@ -35,7 +35,7 @@ def _refuse_if_frequent(sample: list[Entry], corpus: Corpus, tokenizer: Tokenize
         )
 
 
-def _strip_bos_eos(entry: Entry, tokenizer: Tokenizer) -> Entry:
+def strip_bos_eos(entry: Entry, tokenizer: Tokenizer) -> Entry:
     """Remove a leading BOS and a trailing EOS, since objectives add these tokens themselves."""
     start, end = (
         "" if token_id is None else tokenizer.id_to_token(token_id) or ""
@@ -58,7 +58,7 @@ def apply_special_tokens(
     """Apply `data.special_tokens`. Return the entries, and the processor to encode them with."""
     tokenizer = processor.input_tokenizer
     if corpus.special_tokens == "tokens":
-        stripped = (_strip_bos_eos(entry, tokenizer) for entry in entries)
+        stripped = (strip_bos_eos(entry, tokenizer) for entry in entries)
         return stripped, processor.with_special_token_parsing()
     if corpus.special_tokens == "text" or corpus.version == 1:
         return entries, processor

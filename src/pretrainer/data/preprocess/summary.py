@@ -34,6 +34,7 @@ class PreparedCorpus:
     main: TokenizedDataset
     held_out: TokenizedDataset
     counts: dict[str, Any]
+    files_reused: int = 0  # the files whose tokens this process did not have to make
 
     def verify(self) -> None:
         self.main.verify()
@@ -47,6 +48,7 @@ class PreparedCorpus:
         return {
             "path": without_url_secrets(self.corpus_files.corpus.path),
             "files": len(self.corpus_files.files),
+            "files_reused": self.files_reused,
             "ignored_files": self.corpus_files.ignored,
             "read_by_extension": _by_extension(file.name for file in self.corpus_files.files),
             "ignored_by_extension": _by_extension(self.corpus_files.ignored),
@@ -97,6 +99,8 @@ class PreparedCorpus:
                 f"  read {pluralize(summary['files'], 'file')}: "
                 f"{_format_counts(summary['read_by_extension'])}"
             )
+        if 0 < self.files_reused < summary["files"]:
+            notice(f"  reused the tokens of {pluralize(self.files_reused, 'file')}")
         if ignored:
             notice(
                 f"  ignored {pluralize(len(ignored), 'file')}: "

@@ -1,7 +1,7 @@
 """Tokenizes texts into token stores, in batches of bounded size and on all cores."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain
@@ -11,8 +11,7 @@ import numpy as np
 
 from pretrainer.data.io.limits import BATCH_CHARS
 from pretrainer.data.preprocess.entries import Entry
-from pretrainer.data.store.dataset import DatasetWriter
-from pretrainer.data.store.token_shards import TokenWriter
+from pretrainer.data.store.dataset import RecordSink, TokenSink
 from pretrainer.tokenization.processor import Processor
 from pretrainer.tokenization.tokenizer import CHUNK_CHARS, Tokenizer
 from pretrainer.tokenization.word_boundaries import CHINESE
@@ -25,7 +24,7 @@ MAX_CHUNK_CHARS = 2**20
 class _Batch:
     """Chunks of text to tokenize together, all for the same writer."""
 
-    writer: TokenWriter
+    writer: TokenSink
     tokenizer: Tokenizer
     texts: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # in bytes
@@ -33,12 +32,15 @@ class _Batch:
     characters: int = 0
 
 
-def _split_long_text(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
+def text_chunks(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int]]:
     """Yield (chunk, spaces after it that the tokenizer restores).
 
     Cuts are placed so that the tokens do not change. A stretch with no safe cut is cut anyway,
     since tokenizing it whole could take gigabytes.
     """
+    if len(text) <= CHUNK_CHARS:
+        yield text, 0
+        return
     for chunk, spaces in tokenizer.split_long_text(text):
         for start in range(0, len(chunk), MAX_CHUNK_CHARS):
             stop = start + MAX_CHUNK_CHARS
@@ -46,7 +48,7 @@ def _split_long_text(text: str, tokenizer: Tokenizer) -> Iterator[tuple[str, int
 
 
 def _fill_batches(
-    entries: Iterable[Entry], writers: list[DatasetWriter], processor: Processor
+    entries: Iterable[Entry], writers: Sequence[RecordSink], processor: Processor
 ) -> Iterator[_Batch]:
     """Sort texts into batches by their writer, and yield each batch when it is full."""
     open_batches = []
@@ -58,12 +60,10 @@ def _fill_batches(
         if mark is not None:
             writers[held_out].add_mark(mark)
         for number, text in enumerate(texts if pair is None else [*texts, pair]):
-            slot = held_out + (2 if number == len(texts) else 0)  # the pairs' batches come last
+            is_pair = number == len(texts)
+            slot = held_out + (len(writers) if is_pair else 0)  # the pairs' batches come last
             batch = open_batches[slot]
-            is_long = len(text) > CHUNK_CHARS
-            for chunk, spaces in (
-                _split_long_text(text, batch.tokenizer) if is_long else [(text, 0)]
-            ):
+            for chunk, spaces in text_chunks(text, batch.tokenizer):
                 if batch.characters >= BATCH_CHARS or len(batch.texts) >= BATCH_CHUNKS:
                     yield batch
                     batch = open_batches[slot] = _Batch(batch.writer, batch.tokenizer)
@@ -88,7 +88,7 @@ def _encode_batches(text_batches: Iterable[_Batch]) -> Iterator[tuple[_Batch, li
             yield running[0], running[1].result()
 
 
-def _has_chinese(texts: list[str]) -> bool:
+def has_chinese(texts: list[str]) -> bool:
     """Return whether any text has Chinese. NumPy rules out most batches before the regex."""
     units = np.frombuffer("".join(x for x in texts if not x.isascii()).encode("utf-16-le"), "<u2")
     high = units >= 0x2E80
@@ -98,7 +98,7 @@ def _has_chinese(texts: list[str]) -> bool:
 def write_texts(
     entries: Iterable[Entry],
     processor: Processor,
-    writers: list[DatasetWriter],
+    writers: Sequence[RecordSink],
     report_progress: Callable[[], None],
 ) -> Counter[str]:
     """Tokenize and store the entries. Return the counts `characters`, `unknown` and `chinese`."""
@@ -110,7 +110,7 @@ def write_texts(
         batch.writer.append(ids, sizes, np.array(batch.ends_document))
         counts["characters"] += batch.characters
         if not counts["chinese"]:
-            counts["chinese"] = _has_chinese(batch.texts)
+            counts["chinese"] = has_chinese(batch.texts)
         if batch.tokenizer.unknown_id is not None:
             counts["unknown"] += int((ids == batch.tokenizer.unknown_id).sum())
         report_progress()

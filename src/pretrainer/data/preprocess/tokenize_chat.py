@@ -11,9 +11,11 @@ from itertools import pairwise
 import numpy as np
 
 from pretrainer.data.io.limits import batched
-from pretrainer.data.readers.chat import ChatRecord, ConversationReader
-from pretrainer.data.store.dataset import DatasetWriter, TokenizedDataset
-from pretrainer.data.store.token_shards import TokenStore, TokenWriter
+from pretrainer.data.io.skip_counter import SkipCounter
+from pretrainer.data.readers.base import FileReader
+from pretrainer.data.readers.chat import ChatRecord
+from pretrainer.data.store.dataset import DatasetWriter, RecordSink, TokenizedDataset, TokenSink
+from pretrainer.data.store.token_shards import TokenStore
 from pretrainer.tokenization.chat import Chat, Rendered, Unrenderable
 from pretrainer.tokenization.chat_replies import ReplyFinder
 from pretrainer.tokenization.processor import Processor
@@ -22,6 +24,7 @@ from pretrainer.tokenization.tokenizer import Tokenizer
 BATCH_RECORDS = 256
 AssignedChat = tuple[bool, int, ChatRecord]  # (whether it is held out, its digest, the record)
 MaskedIds = tuple[np.ndarray, np.ndarray]  # (token ids, loss mask)
+EncodedChat = tuple[AssignedChat, list[MaskedIds]]  # with the ids of each of its conversations
 
 
 def _suggest_fix(error: Unrenderable) -> str:
@@ -32,45 +35,44 @@ def _suggest_fix(error: Unrenderable) -> str:
     return "Correct it, choose another objective.template"
 
 
-class _ChatEncoder:
+class ChatEncoder:
     """Renders conversations with the chat template, and tokenizes them with their loss masks."""
 
-    def __init__(self, chat: Chat, reader: ConversationReader) -> None:
-        self._chat = chat
-        self._reader = reader
+    def __init__(self, chat: Chat) -> None:
+        self.chat = chat
         self.finder = ReplyFinder(chat)
 
-    def _render(self, record: ChatRecord) -> list[Rendered]:
-        if self._reader.reading.version > 1:
+    def _render(self, record: ChatRecord, version: int) -> list[Rendered]:
+        if version > 1:
             return [self.finder.render(side, record.options) for side in record.conversations]
-        sides = list(map(self._chat.render, record.conversations))
+        sides = list(map(self.chat.render, record.conversations))
         if len(sides) == 1:
             return sides
         # A preference pair has a loss only on its last reply.
         return [side._replace(replies=side.replies[-1:]) for side in sides]
 
-    def __call__(self, batch: list[AssignedChat]) -> Iterator[tuple[AssignedChat, list[MaskedIds]]]:
+    def __call__(self, batch: list[AssignedChat], reader: FileReader) -> Iterator[EncodedChat]:
         kept, rendered = [], []
         for row in batch:
             try:
-                sides = self._render(row[2])
+                sides = self._render(row[2], reader.reading.version)
                 if len({len(side.replies) for side in sides}) > 1:
                     raise Unrenderable("chosen and rejected differ in their number of replies")
             except Unrenderable as error:
                 problem = f"{error}. {_suggest_fix(error)}"
-                self._reader.skips.reject("refused by the template", row[2].place, problem)
-                self._reader.num_records -= 1
+                reader.skips.reject("refused by the template", row[2].place, problem)
+                reader.num_records -= 1
             else:
                 kept.append(row)
                 rendered += sides
-        encoded = iter(self._chat.encode(rendered))
+        encoded = iter(self.chat.encode(rendered))
         for row in kept:
             yield row, [next(encoded) for _ in row[2].conversations]
 
 
 def _check_token_ids(
-    batch: list[AssignedChat], vocab_size: int, reader: ConversationReader
-) -> Iterator[tuple[AssignedChat, list[MaskedIds]]]:
+    batch: list[AssignedChat], vocab_size: int, reader: FileReader
+) -> Iterator[EncodedChat]:
     """Yield the pretokenized records whose ids are all in the vocabulary, and reject the others."""
     for row in batch:
         record = row[2]
@@ -88,8 +90,22 @@ def _check_token_ids(
             yield row, [record.tokens]
 
 
+def encode_chats(
+    batch: list[AssignedChat], encoder: ChatEncoder | None, tokenizer: Tokenizer, reader: FileReader
+) -> list[EncodedChat]:
+    """Tokenize the records that are usable. Without an `encoder`, they are already token ids."""
+    if encoder:
+        return list(encoder(batch, reader))
+    return list(_check_token_ids(batch, tokenizer.size, reader))
+
+
+def remark_on_greetings(skips: SkipCounter, count: int) -> None:
+    if count:
+        skips.remark(f"the template takes no reply before a prompt: {count:,} left out")
+
+
 def _append_spans(
-    store: TokenWriter, sequences: list[MaskedIds], byte_counts: list[int]
+    store: TokenSink, sequences: list[MaskedIds], byte_counts: list[int]
 ) -> list[int]:
     """Store one sequence per record, and return the number of spans in each."""
     kept, sizes, counts = [], [], []
@@ -106,10 +122,13 @@ def _append_spans(
     return counts
 
 
-def _write_batch(
-    records: list[tuple[AssignedChat, list[MaskedIds]]], writer: DatasetWriter, tokenizer: Tokenizer
-) -> Counter[str]:
-    """Store tokenized records. A rejected conversation goes to `pairs`."""
+def store_chats(
+    records: list[EncodedChat], writer: RecordSink, tokenizer: Tokenizer
+) -> tuple[list[int], list[int]]:
+    """Store tokenized records, and return the characters and the unknown tokens of each.
+
+    A rejected conversation goes to `pairs`.
+    """
     texts = [
         "".join(record.texts) or tokenizer.decode(sides[0][0].tolist())
         for (_, _, record), sides in records
@@ -121,15 +140,18 @@ def _write_batch(
     for ((_, digest, _), _), count in zip(records, span_counts, strict=True):
         writer.add_digest(digest)
         writer.add_mark(count)
-    ids = np.concatenate([ids for _, sides in records for ids, _ in sides])
-    return Counter(
-        characters=sum(map(len, texts)), unknown=int((ids == tokenizer.unknown_id).sum())
-    )
+    unknown = [0] * len(records)
+    if tokenizer.unknown_id is not None:
+        unknown = [
+            sum(int((ids == tokenizer.unknown_id).sum()) for ids, _ in sides)
+            for _, sides in records
+        ]
+    return list(map(len, texts)), unknown
 
 
 def write_chat_records(
     rows: Iterable[AssignedChat],
-    reader: ConversationReader,
+    reader: FileReader,
     processor: Processor,
     writers: list[DatasetWriter],
     labels: dict[str, str],
@@ -137,16 +159,17 @@ def write_chat_records(
 ) -> Counter[str]:
     """Tokenize and store the records. Return the counts of characters and unknown tokens."""
     tokenizer = processor.input_tokenizer
-    encode = None if reader.layout == "tokens" else _ChatEncoder(Chat(tokenizer), reader)
+    encoder = None if reader.layout == "tokens" else ChatEncoder(Chat(tokenizer))
     counts = Counter[str]()
     for batch in batched(rows, BATCH_RECORDS, lambda row: row[2].size):
-        encoded = list(encode(batch) if encode else _check_token_ids(batch, tokenizer.size, reader))
+        encoded = encode_chats(batch, encoder, tokenizer, reader)
         for held_out, writer in enumerate(writers):
             if records := [record for record in encoded if record[0][0] == held_out]:
-                counts.update(_write_batch(records, writer, tokenizer))
+                characters, unknown = store_chats(records, writer, tokenizer)
+                counts.update(characters=sum(characters), unknown=sum(unknown))
         report_progress()
-    if encode and (count := encode.finder.greetings_dropped):
-        reader.skips.remark(f"the template takes no reply before a prompt: {count:,} left out")
+    if encoder:
+        remark_on_greetings(reader.skips, encoder.finder.greetings_dropped)
     return counts
 
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from pretrainer.core.config import value_or
 from pretrainer.core.console import Progress, byte_size, notice
 from pretrainer.core.errors import UserError
-from pretrainer.core.files import value_digest
+from pretrainer.core.files import cache_folder, value_digest
 from pretrainer.data.config import Layout
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.preprocess.assign_splits import open_reader
 from pretrainer.data.preprocess.prepare import VERSION
+from pretrainer.data.preprocess.sample_parts import sample_parts
+from pretrainer.data.preprocess.segments.recipe import is_read_by_file
 from pretrainer.data.preprocess.summary import empty_corpus_error
 from pretrainer.data.schemas import schema_of
 from pretrainer.data.store.cache import cached
@@ -24,6 +26,7 @@ from pretrainer.tokenization.train import train_tokenizer
 
 BOTH_COLUMNS = (0, 1)  # the source and the target column
 SAMPLE_BYTES = 2**25  # the trainers need about 100 bytes of memory per byte of distinct words
+MAX_BYTES_READ_WHOLE = 2**28  # a larger corpus is only read at some places
 PASSAGE_CHARS = 2**13
 MAX_AUTO_VOCAB_SIZE = 2**15
 
@@ -54,6 +57,31 @@ def _passages(texts: Iterable[str]) -> Iterator[list[str]]:
     yield passage
 
 
+def _all_training_texts(
+    corpus_files: CorpusFiles, layout: Layout, columns: Sequence[int]
+) -> Iterator[str]:
+    reader = open_reader(corpus_files, layout)
+    records = schema_of(layout).load("training_records")(reader, corpus_files, layout)
+    with Progress("Reading", corpus_files.size) as progress:
+        for number, text in enumerate(reader.tokenizer_texts(records, columns)):
+            yield text
+            if number % 64 == 0:
+                progress.update(reader.position)
+    if not reader.num_records:
+        raise empty_corpus_error(corpus_files, reader)
+
+
+def _training_texts(
+    corpus_files: CorpusFiles, layout: Layout, columns: Sequence[int]
+) -> tuple[Iterable[str], float]:
+    """Return some or all of a corpus's training texts, and their share of the whole."""
+    if corpus_files.size > MAX_BYTES_READ_WHOLE and is_read_by_file(corpus_files, layout):
+        texts, share = sample_parts(corpus_files, layout, columns)
+        if texts:
+            return texts, share
+    return _all_training_texts(corpus_files, layout, columns), 1.0
+
+
 def sample_text(
     corpora: Sequence[CorpusFiles],
     layout: Layout = "documents",
@@ -61,31 +89,25 @@ def sample_text(
 ) -> tuple[list[str], int]:
     """Return a random sample of the training text, and the total size of that text in bytes.
 
-    This reads every corpus once, in bounded memory. Validation data is left out.
+    The size of a large corpus is an estimate. Validation data is left out.
     """
     weights = [corpus_files.corpus.weight or corpus_files.size + 1 for corpus_files in corpora]
     texts = []
-    total = 0
-    training_records = schema_of(layout).load("training_records")
+    total = 0.0
     for corpus_files, weight in zip(corpora, weights, strict=True):
-        reader = open_reader(corpus_files, layout)
-        records = training_records(reader, corpus_files, layout)
+        candidates, share = _training_texts(corpus_files, layout, columns)
         rng = random.Random(0)
         heap: list[tuple[float, int, list[str]]] = []
         budget = SAMPLE_BYTES * weight / sum(weights)
-        with Progress("Reading", corpus_files.size) as progress:
-            for passage in _passages(reader.tokenizer_texts(records, columns)):
-                size = sum(len(text.encode()) for text in passage)
-                heapq.heappush(heap, (rng.random(), size, passage))
-                total += size
-                budget -= size
-                while budget < 0 and len(heap) > 1:
-                    budget += heapq.heappop(heap)[1]
-                progress.update(reader.position)
-        if not reader.num_records:
-            raise empty_corpus_error(corpus_files, reader)
+        for passage in _passages(candidates):
+            size = sum(len(text.encode()) for text in passage)
+            heapq.heappush(heap, (rng.random(), size, passage))
+            total += size / share
+            budget -= size
+            while budget < 0 and len(heap) > 1:
+                budget += heapq.heappop(heap)[1]
         texts += [text for _, _, passage in heap for text in passage]
-    return texts, total
+    return texts, round(total)
 
 
 def learn_tokenizer(
@@ -96,8 +118,12 @@ def learn_tokenizer(
     layout: Layout = "documents",
     columns: Sequence[int] = BOTH_COLUMNS,
     pipeline: Pipeline | None = None,
+    section: str | None = None,
 ) -> Tokenizer:
-    """Train the tokenizer that `config` describes, with a special token for each of `roles`."""
+    """Train the tokenizer that `config` describes, with a special token for each of `roles`.
+
+    `section` is the name of `config` in a run's config, if the tokenizer is for a run.
+    """
     kind: TokenizerKind = "bpe" if config.kind == "auto" else config.kind
     lowercase = value_or(config.lowercase, True)
     if kind == "virtual":
@@ -124,6 +150,11 @@ def learn_tokenizer(
         for corpus_files in corpora:
             corpus_files.require_unchanged()
         tokenizer.save(folder)
+        if section and sum(len(corpus_files.files) for corpus_files in corpora) > 1:
+            notice(
+                "  Other files give another tokenizer, and all are then tokenized again. To keep "
+                f"this one, set {section}.path={cache_folder('tokenizers') / key}"
+            )
 
     sources = [
         (x.digest, x.corpus.weight, x.corpus.fold, x.corpus.folds, x.holds_out, x.split_key())

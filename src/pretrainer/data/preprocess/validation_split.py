@@ -1,7 +1,7 @@
 """Chooses the validation slice of a run without `data.valid`: the records with a low hash.
 
 A record's split depends only on its content and on the share to hold out. So duplicates land in the
-same split, the order of records does not matter, and files could be split independently.
+same split, the order of records does not matter, and files are split independently.
 """
 
 import math
@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import TypeVar
+
+import numpy as np
 
 from pretrainer.data.readers.base import Candidate
 
@@ -60,33 +62,40 @@ def _look_ahead(
     return head, characters
 
 
-class _HoldOutRule:
+class HoldOutRule:
     """Decides how many characters at the end of each record are held out."""
 
     def __init__(self, share: float, divisible: bool) -> None:
         self.share, self.divisible = share, divisible
         self.exceptions: dict[int, int] = {}  # characters to hold out, by digest
-        self._classes: set[str | None] = set()
+        self.classes: set[str | None] = set()  # the labels that have a training record
         self._held_out_digests: set[int] = set()
 
-    def by_hash(self, candidate: Candidate[T]) -> int:
+    def by_hash(self, digest: int, size: int) -> int:
         """Return the characters to hold out of a record, going by its hash alone."""
-        size = candidate.size
         if self.divisible and size > LONG_DOCUMENT_CHARS:
             tail = max(MIN_TAIL_CHARS, int(self.share * size))
-            return tail if is_held_out(candidate.digest, self.share * size / tail) else 0
-        return size if is_held_out(candidate.digest, self.share) else 0
+            return tail if is_held_out(digest, self.share * size / tail) else 0
+        return size if is_held_out(digest, self.share) else 0
+
+    def held_chars(self, digest: int, size: int) -> int:
+        """Return the characters to hold out of a record, with the exceptions made so far."""
+        return self.exceptions[digest] if digest in self.exceptions else self.by_hash(digest, size)
+
+    def may_hold_out(self, digests: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Return a mask that covers every record of which `held_chars` holds out anything."""
+        chosen = np.array([x for x, count in self.exceptions.items() if count], np.uint64)
+        is_low = digests <= np.uint64(math.ceil(self.share * 2**64))
+        return is_low | (sizes > LONG_DOCUMENT_CHARS) | np.isin(digests, chosen)
 
     def decide(self, candidate: Candidate[T]) -> int:
         """Return the characters to hold out, keeping each class's first record for training."""
         digest, label = candidate.digest, candidate.label
-        is_first = label is not None and label not in self._classes
+        is_first = label is not None and label not in self.classes
         if is_first and digest not in self._held_out_digests:
-            self._classes.add(label)
+            self.classes.add(label)
             self.exceptions[digest] = 0
-        held_chars = (
-            self.exceptions[digest] if digest in self.exceptions else self.by_hash(candidate)
-        )
+        held_chars = self.held_chars(digest, candidate.size)
         if held_chars and label is not None:
             self._held_out_digests.add(digest)
         return held_chars
@@ -104,9 +113,10 @@ class _HoldOutRule:
         )
         small = [x for x in eligible if 5 * sizes[x.digest] <= total]
         for candidate in eligible:
-            if 5 * sizes[candidate.digest] > total and self.by_hash(candidate) == candidate.size:
-                self.exceptions[candidate.digest] = 0
-        if any(self.by_hash(x) for x in eligible if x.digest not in self.exceptions):
+            digest, size = candidate.digest, candidate.size
+            if 5 * sizes[digest] > total and self.by_hash(digest, size) == size:
+                self.exceptions[digest] = 0
+        if any(self.by_hash(x.digest, x.size) for x in eligible if x.digest not in self.exceptions):
             return
         if small:
             self.exceptions[small[0].digest] = small[0].size
@@ -114,19 +124,16 @@ class _HoldOutRule:
             self.exceptions[eligible[0].digest] = eligible[0].size // 10
 
 
-def hold_out(
+def choose_rule(
     candidates: Iterator[Candidate[T]], fraction_read: Callable[[], float], divisible: bool = False
-) -> Iterator[tuple[Candidate[T], int]]:
-    """Yield each record with the number of characters at its end that are held out.
+) -> tuple[HoldOutRule, Iterator[Candidate[T]]]:
+    """Choose the rule from a corpus's first records. Return it, and all the records again.
 
-    That is none or all of them, unless the records are `divisible`. `fraction_read` returns the
-    fraction of its files that the reader has consumed.
+    The rule holds out none or all of a record, unless the records are `divisible`. `fraction_read`
+    returns the fraction of its files that the reader has consumed.
     """
     head, characters = _look_ahead(candidates, fraction_read)
-    rule = _HoldOutRule(validation_share(characters), divisible)
+    rule = HoldOutRule(validation_share(characters), divisible)
     if rule.share == MAX_SHARE:
         rule.fit_small_corpus(head)
-    stream = chain(head, candidates)
-    del head
-    for candidate in stream:
-        yield candidate, rule.decide(candidate)
+    return rule, chain(head, candidates)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pretrainer.core.files import DamagedFile, file_digest, write_text
+from pretrainer.core.storage import in_parallel
 
 ALWAYS_HASHED = 2**22  # total bytes; larger entries are hashed only if a size or time changed
 
@@ -17,9 +18,9 @@ def _size_and_times(path: Path) -> list[int]:
 def write_checksums(checksum_file: Path, files: Sequence[Path]) -> None:
     """Store the SHA-256, size and times of `files`, which are below `checksum_file`'s folder."""
     entries = {}
-    for file in files:
+    for file, digest in zip(files, in_parallel(file_digest, files), strict=True):
         name = file.relative_to(checksum_file.parent).as_posix()
-        entries[name] = [file_digest(file), *_size_and_times(file)]
+        entries[name] = [digest, *_size_and_times(file)]
     write_text(checksum_file, json.dumps(entries))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,6 +17,26 @@ from pretrainer.tokenization.processor import Processor
 PARTS = ("main", "held_out")  # the folders of a prepared corpus: training and validation
 MARKS = "marks.bin"  # an int64 per record: its number of sentences or spans, or its label id
 DIGESTS = "digests.bin"  # a uint64 per record: a digest of its content, equal for duplicates
+
+
+class TokenSink(Protocol):
+    """Takes tokenized texts, as `TokenWriter` does."""
+
+    def append(self, ids: np.ndarray, sizes: np.ndarray, ends_document: np.ndarray) -> None: ...
+
+
+class RecordSink(Protocol):
+    """Takes tokenized records, as `DatasetWriter` does."""
+
+    @property
+    def texts(self) -> TokenSink: ...
+
+    @property
+    def pairs(self) -> TokenSink: ...
+
+    def add_mark(self, value: int) -> None: ...
+
+    def add_digest(self, digest: int) -> None: ...
 
 
 class DatasetWriter:
@@ -68,7 +88,7 @@ class TokenizedDataset:
         chinese: bool,
     ) -> None:
         self.name, self.labels, self.chinese = name, labels, chinese
-        self._folder, self._marks_fingerprint = folder, description["marks"]["fingerprint"]
+        self.folder, self._marks_fingerprint = folder, description["marks"]["fingerprint"]
         self.texts = TokenStore(folder, description["texts"])
         self.pairs = TokenStore(folder / "pairs", description["pairs"])
         count = description["marks"]["count"]
@@ -86,11 +106,11 @@ class TokenizedDataset:
         self.texts.verify()
         self.pairs.verify()
         if hashlib.sha256(self.marks.data).hexdigest() != self._marks_fingerprint:
-            raise DamagedFile(f"{self._folder / MARKS} is damaged.")
+            raise DamagedFile(f"{self.folder / MARKS} is damaged.")
 
     @property
     def digests(self) -> np.ndarray:
-        path = self._folder / DIGESTS
+        path = self.folder / DIGESTS
         count = path.stat().st_size // 8
         return memory_map(path, "<u8", count) if count else np.empty(0, np.uint64)
 

@@ -1,12 +1,13 @@
 """Tokenized documents on disk: flat shards of token ids, and an index of document boundaries."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
 
+from pretrainer.core import storage
 from pretrainer.core.files import DamagedFile
 from pretrainer.data.store.mapped_pages import register_map
 
@@ -14,8 +15,60 @@ SHARD_TOKENS = 2**28
 INDEX = "index.bin"  # int64 pairs: the (tokens, UTF-8 bytes) before each document, then the totals
 
 
-def _shard_name(number: int) -> str:
+def shard_name(number: int) -> str:
     return f"tokens-{number:05}.bin"
+
+
+def token_dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<u4"
+
+
+def _fingerprint(offsets_digest: bytes, id_digests: Sequence[bytes]) -> str:
+    ids = b"".join(id_digests) or hashlib.sha256().digest()
+    return hashlib.sha256(offsets_digest + ids).hexdigest()
+
+
+def describe_store(
+    dtype: str,
+    documents: int,
+    tokens: int,
+    text_bytes: int,
+    offsets_digest: bytes,
+    id_digests: Sequence[bytes],
+) -> dict[str, Any]:
+    """Return a store's entry for the manifest.
+
+    `id_digests` has one SHA-256 of all the ids, or one for each shard if tasks wrote the shards.
+    """
+    description = {
+        "dtype": dtype,
+        "shard_tokens": SHARD_TOKENS,
+        "documents": documents,
+        "tokens": tokens,
+        "bytes": text_bytes,
+        "fingerprint": _fingerprint(offsets_digest, id_digests),
+    }
+    return description | {"hashed_by_shard": True} if len(id_digests) > 1 else description
+
+
+def read_tokens(
+    folder: Path, dtype: np.dtype, shard_tokens: int, start: int, stop: int
+) -> np.ndarray:
+    """Read a range of ids from the shards in `folder`, which may be on an object store."""
+    ids = np.empty(stop - start, dtype)
+    position = start
+    while position < stop:
+        number, first = divmod(position, shard_tokens)
+        part = ids[position - start :][: shard_tokens - first]
+        path = folder / shard_name(number)
+        try:
+            size = storage.read_into(part.view(np.uint8).data, path, first * ids.itemsize)
+        except FileNotFoundError:
+            size = 0
+        if size != part.nbytes:
+            raise DamagedFile(f"{path} is missing or has the wrong size.")
+        position += len(part)
+    return ids
 
 
 class TokenWriter:
@@ -24,7 +77,7 @@ class TokenWriter:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         folder.mkdir()
         self._folder = folder
-        self._dtype = "<u2" if vocab_size <= 2**16 else "<u4"
+        self._dtype = token_dtype(vocab_size)
         self._index = (folder / INDEX).open("wb")
         self._index.write(bytes(16))
         self._shard: BinaryIO | None = None
@@ -58,22 +111,15 @@ class TokenWriter:
             if self._shard is None or not used:
                 if self._shard:
                     self._shard.close()
-                self._shard = (self._folder / _shard_name(number)).open("wb")
+                self._shard = (self._folder / shard_name(number)).open("wb")
             part, ids = np.split(ids, [SHARD_TOKENS - used])
             self._shard.write(part.tobytes())
             self.tokens += len(part)
 
     def describe(self) -> dict[str, Any]:
         """Return this store's entry for the manifest."""
-        both = b"".join(digest.digest() for digest in self._digests)
-        return {
-            "dtype": self._dtype,
-            "shard_tokens": SHARD_TOKENS,
-            "documents": self.documents,
-            "tokens": self.tokens,
-            "bytes": self.bytes,
-            "fingerprint": hashlib.sha256(both).hexdigest(),
-        }
+        offsets, ids = (digest.digest() for digest in self._digests)
+        return describe_store(self._dtype, self.documents, self.tokens, self.bytes, offsets, [ids])
 
 
 def memory_map(path: Path, dtype: str, count: int) -> np.ndarray:
@@ -105,12 +151,13 @@ class TokenStore:
         self.bytes: int = description["bytes"]
         self.fingerprint: str = description["fingerprint"]
         self._shard_tokens: int = description["shard_tokens"]
+        self._is_hashed_by_shard: bool = description.get("hashed_by_shard", False)
         index = memory_map(folder / INDEX, "<i8", 2 * (description["documents"] + 1))
         self.offsets = index[::2]  # document i is tokens offsets[i] to offsets[i + 1]
         self.byte_offsets = index[1::2]
         self._shards = [
             memory_map(
-                folder / _shard_name(number),
+                folder / shard_name(number),
                 description["dtype"],
                 min(self._shard_tokens, self.tokens - start),
             )
@@ -122,12 +169,17 @@ class TokenStore:
 
     def verify(self) -> None:
         """Recompute the fingerprint, and raise `DamagedFile` if it differs from the stored one."""
-        ends, ids = hashlib.sha256(), hashlib.sha256()
+        ends = hashlib.sha256()
         for start in range(1, len(self.offsets), SHARD_TOKENS):
             ends.update(self.offsets[start : start + SHARD_TOKENS].tobytes())
-        for shard in self._shards:
-            ids.update(shard.data)
-        if hashlib.sha256(ends.digest() + ids.digest()).hexdigest() != self.fingerprint:
+        if self._is_hashed_by_shard:
+            id_digests = [hashlib.sha256(shard.data).digest() for shard in self._shards]
+        else:
+            ids = hashlib.sha256()
+            for shard in self._shards:
+                ids.update(shard.data)
+            id_digests = [ids.digest()]
+        if _fingerprint(ends.digest(), id_digests) != self.fingerprint:
             raise DamagedFile(f"The tokens in {self._folder} are damaged.")
 
     def __getitem__(self, document: int) -> np.ndarray:

@@ -20,8 +20,8 @@ from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.io.limits import batched
 from pretrainer.data.preprocess.assign_splits import drop_validation_copies
 from pretrainer.data.preprocess.entries import MAX_LABELS
+from pretrainer.data.preprocess.prepare import cached_corpus
 from pretrainer.data.preprocess.summary import PreparedCorpus, empty_corpus_error
-from pretrainer.data.store.cache import cached
 from pretrainer.data.store.dataset import DatasetWriter
 from pretrainer.data.store.indexes import cached_array, cached_value, select_records
 from pretrainer.data.store.token_shards import TokenWriter
@@ -251,13 +251,12 @@ def prepare_task(
     ]
     if corpus_files.corpus.version > 1:
         sources += [other.digest for other in corpus_files.validation]
-    prepared = cached(
+    prepared = cached_corpus(
         "tasks",
         value_digest(VERSION, sources, *processor.fingerprints, layout),
-        f"preparing {corpus_files.corpus.path}",
+        corpus_files,
         partial(_build, corpus_files, processor, layout, True),
         partial(_open, corpus_files),
-        PreparedCorpus.verify,
     )
     dataset = prepared.main
     assert isinstance(dataset, TaskDataset)
@@ -265,7 +264,7 @@ def prepare_task(
         return prepared
     split = _split_of(corpus_files)
     main, rest = _part(dataset, split, held_out=False), _part(dataset, split, held_out=True)
-    return PreparedCorpus(corpus_files, main, rest, prepared.counts)
+    return PreparedCorpus(corpus_files, main, rest, prepared.counts, prepared.files_reused)
 
 
 def prepare_inputs(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from pretrainer.data.preprocess.assign_splits import find_marked_validation
 from pretrainer.data.preprocess.mixture_overlap import find_overlaps
 from pretrainer.data.preprocess.prepare import prepare_corpus
 from pretrainer.data.preprocess.summary import PreparedCorpus
+from pretrainer.data.preprocess.workers import Workers
 from pretrainer.data.saved.base import TokenCorpus
 from pretrainer.data.saved.overlap import separate_validation, share_digests
 from pretrainer.data.saved.sources import locate_corpora
@@ -70,7 +71,8 @@ class PreparedData:
     def summary(self) -> dict[str, Any]:
         train = [corpus.summary() for corpus in self.train]
         totals = {
-            key: sum(corpus[key] for corpus in train) for key in ("records", "tokens", "skipped")
+            key: sum(corpus[key] for corpus in train)
+            for key in ("records", "tokens", "skipped", "files_reused")
         }
         valid = [corpus.summary() for corpus in self.valid]
         return totals | {"vocab_size": self.processor.vocab_size, "train": train, "valid": valid}
@@ -221,7 +223,8 @@ def _prepare_training_data(
     for index, digests in enumerate(find_overlaps(prepared)):
         if digests:
             train[index].trained_elsewhere = digests
-            prepared[index] = prepare(train[index])
+            files_reused = prepared[index].files_reused
+            prepared[index] = replace(prepare(train[index]), files_reused=files_reused)
     return prepared
 
 
@@ -251,11 +254,13 @@ def prepare_data(
     resumed: bool = False,
     quiet: bool = False,
     verified_step: int | None = None,
+    on_slow: Callable[[float], None] | None = None,
 ) -> PreparedData:
     """Find and tokenize the data, or load it from the cache.
 
     A `resumed` run passes its checkpoint's processor, and no longer needs `model.path` to exist.
     `verified_step` is that of the checkpoint which rank 0 has found at `model.path`.
+    `on_slow` is called with the estimated seconds if tokenizing will take long.
     """
     _refuse_unread_keys(config)
     train, valid = _locate(config)
@@ -265,10 +270,17 @@ def prepare_data(
     base = None if resumed else _find_base_model(config, verified_step)
     processor = processor or build_processor(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
-    prepare = partial(
-        prepare_corpus, processor=processor, layout=layout, device=config.train.device
-    )
-    data = PreparedData(processor, base, *_prepare_all(train, valid, processor, layout, prepare))
+    with Workers(config.engine, on_slow) as workers:
+        prepare = partial(
+            prepare_corpus,
+            processor=processor,
+            layout=layout,
+            device=config.train.device,
+            workers=workers,
+        )
+        data = PreparedData(
+            processor, base, *_prepare_all(train, valid, processor, layout, prepare)
+        )
     if not quiet:
         for corpus in data.train + data.valid:
             corpus.print_summary()

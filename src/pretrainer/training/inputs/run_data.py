@@ -1,8 +1,10 @@
 """Loads the data of a new or a resumed run on every rank."""
 
 import base64
+from functools import partial
 
 from pretrainer.checkpoint import store
+from pretrainer.core.console import warn
 from pretrainer.core.storage import local_copy
 from pretrainer.parallel.comm import Comm
 from pretrainer.tokenization.processor import Processor
@@ -12,14 +14,29 @@ from pretrainer.training.inputs.corpora import PreparedData, prepare_data
 from pretrainer.training.run_dir.previous import PreviousRun
 
 
+def _warn_of_idle_gpus(config: Config, seconds: float) -> None:
+    import torch
+
+    if config.train.device != "cpu" and torch.cuda.device_count():
+        warn(
+            "the GPUs are idle while the data is tokenized, which takes about "
+            f"{seconds / 3600:.1f} hours on this machine's cores. To free them, stop this run, and "
+            "first run `pretrainer prepare` with the same config and PRETRAINER_CACHE on machines "
+            "without GPUs."
+        )
+
+
 def _load_on_main_rank(config: Config, previous: PreviousRun) -> PreparedData:
     """Prepare the data. On a resume, check that nothing that affects the result has changed."""
+    on_slow = partial(_warn_of_idle_gpus, config)
     if not (previous.resumes and previous.manifest):
-        return prepare_data(config)
+        return prepare_data(config, on_slow=on_slow)
     previous.manifest.require_same_config(config)
     processor = Processor.read(local_copy(previous.checkpoint / store.TOKENIZER))
     preflight.require_same_vocabulary(config, processor)
-    data = prepare_data(previous.manifest.pin_base_model(config), processor, resumed=True)
+    data = prepare_data(
+        previous.manifest.pin_base_model(config), processor, resumed=True, on_slow=on_slow
+    )
     previous.manifest.require_same_data(config, data)
     return data
 

@@ -23,7 +23,7 @@ from pretrainer.training.inputs.corpora import prepare_data
 def _describe(prepared: PreparedCorpus) -> Part:
     corpus = prepared.corpus_files.corpus
     return Part(
-        folder=prepared.main._folder.parent.name,
+        folder=prepared.main.folder.parent.name,
         source=without_url_secrets(corpus.path),
         weight=corpus.weight,
         is_examples=corpus.format == "examples",
@@ -66,7 +66,7 @@ def save_corpus(config: Config, name: str) -> dict[str, Any]:
             data.processor.save(Path(folder))
             writer.copy(Path(folder), tokenizer)
         for corpus in (*data.train, *data.valid):
-            entry = corpus.main._folder.parent
+            entry = corpus.main.folder.parent
             writer.copy(entry, entry.name)
         writer.commit(
             layout=layout,

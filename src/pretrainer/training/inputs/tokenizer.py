@@ -84,6 +84,7 @@ def _tokenizers_for_section(
             objective.layout,
             sides,
             pipeline,
+            key,
         )
         processor = Processor(tokenizer)
     loaded_size = processor.vocab_size
