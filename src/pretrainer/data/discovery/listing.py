@@ -91,7 +91,7 @@ def local_matches(name: str, key: str) -> tuple[Path, list[Path]]:
         return root, [path]
     pattern = Path(glob.escape(str(root)), *path.parts[len(root.parts) :])
     if matches := list(map(Path, glob.glob(str(pattern), recursive=True))):
-        return root, sorted(matches, key=lambda match: _path_order(str(match)))
+        return root, sorted(matches, key=lambda match: path_order(str(match)))
     raise _missing_error(path, key)
 
 
