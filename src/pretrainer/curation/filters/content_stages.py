@@ -9,6 +9,7 @@ from pretrainer.core.errors import missing_extra
 from pretrainer.curation.document import Stage
 from pretrainer.curation.filters.content_config import ContentKeys
 from pretrainer.data.config import Corpus
+from pretrainer.data.discovery.locate import require_present
 
 
 def build_decontamination(keys: ContentKeys, work: Path) -> Stage | None:
@@ -37,6 +38,8 @@ def build_classifier(
 
     if keys.classifier:
         return build.build_given_filter(keys, keys.classifier, work)
+    for corpus in keys.good_examples:
+        require_present(corpus, "curate.good_examples")
     corpora = [x if x.split else x.replace(split="train") for x in keys.good_examples]
     examples = chain.from_iterable(map(read_texts, corpora))
     return build.build_trained_filter(keys, examples, sample_corpus, work)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pretrainer.core import storage
+from pretrainer.core.console import notice
 from pretrainer.core.errors import UserError
 from pretrainer.core.files import file_digest, value_digest
 from pretrainer.core.hub import is_hub_name, pin_revision
@@ -107,6 +108,10 @@ def build_transformer_filter(keys: ContentKeys, name: str) -> QualityFilter:
     else:
         min_score = keys.min_quality
     open_weights(source)  # this checks the weights before any task starts
+    notice(
+        f"Quality classifier: {source.public_name} reads the first {source.seq_len:,} tokens of "
+        "each document, on the CPU. Each worker holds a copy of it."
+    )
 
     if is_hub_name(name):
         pinned = pin_revision(name, source.folder)

@@ -17,7 +17,7 @@ from pretrainer.curation.filters.decontamination.passages import PassageReader
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery.corpus_files import CorpusFiles
 from pretrainer.data.discovery.locate import locate, with_split
-from pretrainer.data.io.formats import CONLL_EXTENSIONS, File
+from pretrainer.data.io.formats import File
 from pretrainer.engine import task_files
 
 KEY = "curate.decontaminate"
@@ -27,7 +27,8 @@ def _find_files(corpus: Corpus) -> CorpusFiles:
     """List an entry's files. By default, that is all of them, or a Hub dataset's test split."""
     if corpus.split is None:
         [corpus] = with_split([corpus.replace(split="test")], "all")
-    return locate(corpus, KEY, also_data=lambda path: path.lower().endswith(CONLL_EXTENSIONS))
+    # This layout adds CoNLL files to the formats that a folder is searched for.
+    return locate(corpus, KEY, "tags" if corpus.split == "all" else "documents")
 
 
 def _read_file(source: CorpusFiles, file: File, places: list[str]) -> np.ndarray:
