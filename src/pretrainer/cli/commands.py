@@ -10,6 +10,7 @@ from pretrainer.api.inference import open_chat
 from pretrainer.api.multimodal import save_images
 from pretrainer.cli.chat import converse
 from pretrainer.cli.render.cache import format_cache, format_pruning
+from pretrainer.cli.render.curation import format_curation
 from pretrainer.cli.render.doctor import format_checks
 from pretrainer.cli.render.inspect import fail_on_message, format_inspection
 from pretrainer.cli.render.metrics import format_scores, format_values
@@ -132,6 +133,11 @@ def _doctor(args: Namespace) -> Outcome:
         message = f"{pluralize(len(failed), 'check')} failed: {', '.join(failed)}."
         raise FailedWithResult(message, PretrainerError.exit_status, outcome)
     return outcome
+
+
+def _curate(args: Namespace) -> Outcome:
+    result = pretrainer.curate(*_config_args(args))
+    return result, format_curation(result)
 
 
 def _prepare(args: Namespace) -> Outcome:
@@ -348,6 +354,7 @@ COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "finetune": _finetune,
     "plan": _plan,
     "doctor": _doctor,
+    "curate": _curate,
     "prepare": _prepare,
     "preview": _preview,
     "eval": _eval,

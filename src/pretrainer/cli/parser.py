@@ -68,6 +68,25 @@ examples:
   pretrainer cache prune --older-than 30d --dry-run
   pretrainer cache prune --max-size 500GB
 """
+CURATE_EPILOG = """\
+It reads all that `train` reads, and also WARC, WET, HTML, PDF, Word files and
+source trees. It writes OUT/kept, OUT/removed and OUT/report.html, and
+`train data.train=OUT` reads the kept documents. Repeat the command to resume.
+
+main keys (docs/guides/curation.md explains them all):
+  data.train=PATH             the input: a file, folder, glob or URL, or a list
+  out=FOLDER                  the output folder, on a disk or an object store
+  curate.preset=NAME          safe (default) only removes duplicates; web also
+                              applies quality rules and masks personal data
+  curate.languages=[en,zh]    keep only these languages
+  curate.decontaminate=[F]    remove documents that overlap these test files
+  curate.filters=FILE.py:F    keep the documents for which F returns True
+  engine.workers=N            the number of processes (default: one per core)
+  engine.ray=ADDRESS          run on this Ray cluster
+
+example:
+  pretrainer curate data.train=crawl/ out=curated curate.preset=web
+"""
 FINETUNE_EPILOG = """\
 tasks (docs/guides/tasks.md describes their file formats and options):
   classifier, multi_label, multi_task, siamese, prompt, regression, ranking,
@@ -186,6 +205,10 @@ def _add_training_commands(commands: Any) -> None:
 
     summary = "check that this machine or cluster can train"
     _add_config_command(commands, "doctor", summary, DOCTOR_EPILOG)
+    summary = "extract, filter and deduplicate a folder or a web crawl"
+    parser = _add_config_command(commands, "curate", summary, CURATE_EPILOG)
+    parser.usage = "%(prog)s [FILE.yaml] [key=value ...] [options]"
+
     summary = "tokenize the data into the cache, without training"
     text = "also store the tokens and their tokenizer here, as a corpus for data.train"
     _argument(_add_config_command(commands, "prepare", summary), "--save", "DIR", text)

@@ -1,11 +1,27 @@
 """The config of `curate`."""
 
-from typing import Literal
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
+from pydantic import BeforeValidator, model_validator
+
+from pretrainer.core.config import Location, Section
+from pretrainer.core.errors import UserError
+from pretrainer.core.files import user_path
+from pretrainer.core.overrides import assign, parse_override, read_yaml
 from pretrainer.curation.dedup.config import DedupKeys
 from pretrainer.curation.filters.config import RuleKeys
 from pretrainer.curation.filters.content_config import ContentKeys
 from pretrainer.curation.sources.config import ExtractionKeys
+from pretrainer.data.config import Corpus, DataConfig, Reading
+from pretrainer.engine.config import EngineConfig
+
+JobSource = Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 class CurateConfig(ContentKeys, RuleKeys, DedupKeys, ExtractionKeys):
@@ -14,3 +30,57 @@ class CurateConfig(ContentKeys, RuleKeys, DedupKeys, ExtractionKeys):
     preset: Literal["safe", "web"] = "safe"
     """`safe` extracts text and removes duplicates, and judges no content. `web` also applies
     FineWeb-2's rules on language and quality, and masks personal data and keys."""
+    filters: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    """[Your own filters](curation.md#your-own-filter), each as `FILE.py:FUNCTION` or
+    `MODULE:FUNCTION`."""
+
+
+class CurationJob(Section):
+    """Everything that `curate` is told."""
+
+    out: Location
+    data: DataConfig
+    curate: CurateConfig = CurateConfig()
+    """These belong to [`curate`](curation.md), which also takes `out`, `engine`, `data.train`,
+    `data.valid` and the `data` keys for reading files."""
+    engine: EngineConfig = EngineConfig()
+
+    @model_validator(mode="after")
+    def _only_reading_keys(self) -> Self:
+        if others := self.data.model_fields_set - {"train", "valid", *Reading.model_fields}:
+            raise ValueError(f"data.{min(others)}: this key is for training. Remove it.")
+        if any(corpus.format == "examples" for corpus in self.data.corpora("train")):
+            raise ValueError("data.format: examples hold token ids, and curate needs text.")
+        return self
+
+    def corpora(self) -> list[Corpus]:
+        """Return the corpora to curate. Broken records stop the job only if the user says so."""
+        data = self.data
+        if "on_error" not in data.model_fields_set:
+            data = data.replace(on_error="skip")
+        return data.corpora("train")
+
+
+def load_job(source: JobSource, overrides: Sequence[str]) -> CurationJob:
+    """Build the config from a YAML file or a mapping, and `key=value` overrides."""
+    settings: dict[str, Any] = {}
+    if isinstance(source, str | os.PathLike):
+        path = user_path(source)
+        if path.suffix not in (".yaml", ".yml"):
+            raise UserError(f"{source} is not a YAML file. To curate it, write data.train={source}")
+        settings = read_yaml(path)
+    else:
+        for key, value in (source or {}).items():
+            assign(settings, key, value)
+    changes = [parse_override(override) for override in overrides]
+    for listed in ("data.train", "data.valid", "curate.decontaminate", "curate.filters"):
+        if len({str(value) for key, value in changes if key == listed}) > 1:
+            raise UserError(f"{listed} is given twice. For several, write '{listed}=[a, b]'.")
+    for key, value in changes:
+        assign(settings, key, value)
+    job = CurationJob.parse({"out": "-", "data": {}} | settings)
+    if job.data.train is None:
+        raise UserError("data.train: this key is required. Name the input, as in data.train=crawl/")
+    if "out" not in settings:
+        raise UserError("out: this key is required. Name the output folder, as in out=curated")
+    return job

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -32,7 +31,7 @@ from pretrainer.core.files import (
 from pretrainer.core.run_files import LOCK, is_owned
 from pretrainer.model_io.training_metadata import METADATA_FILE
 from pretrainer.parallel.comm import SINGLE_PROCESS, Comm
-from pretrainer.training.run_dir.lease import Lease
+from pretrainer.training.run_dir.lease import Lease, holder_id
 from pretrainer.training.run_dir.manifest import RunManifest
 from pretrainer.training.run_dir.previous import PreviousRun
 
@@ -79,16 +78,6 @@ class RunDir:
         if self._lease:
             self._lease.require()
 
-    def _holder_id(self) -> str:
-        """Return an id for this machine's lock on the working folder, which the lease records."""
-        marker = self.path.with_name(f"{self.path.name}.seat")
-        if not marker.exists():
-            write_text(marker, os.urandom(16).hex())
-        # A cache may be copied with a machine's image, or shared without its locks.
-        return value_digest(
-            marker.read_text(), socket.gethostname(), str(marker), marker.stat().st_ino
-        )
-
     def _fetch(self) -> None:
         """Replace the working folder's manifest, config and metrics by the store's."""
         for name in (store.RUN, "config.yaml", self.metrics.name):
@@ -103,7 +92,8 @@ class RunDir:
     def _leased(self) -> Iterator[None]:
         with ExitStack() as cleanup:
             try:
-                lease = Lease(self.home, self._holder_id())
+                marker = self.path.with_name(f"{self.path.name}.seat")
+                lease = Lease(self.home, holder_id(marker))
                 cleanup.enter_context(lease.held())
                 self._fetch()
             except OSError as error:

@@ -10,15 +10,18 @@ import errno
 import json
 import os
 import re
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from pretrainer.core import storage
 from pretrainer.core.console import notice
 from pretrainer.core.errors import Outage, UserError
+from pretrainer.core.files import value_digest, write_text
 from pretrainer.core.retries import http_status
 from pretrainer.core.run_files import LEASE
 
@@ -38,6 +41,14 @@ def _create(path: Any, content: bytes) -> None:
         if not unsupported and getattr(error, "errno", None) != errno.ENOSYS:
             raise
         path.fs.pipe_file(path.path, content)  # no conditional write: the next check stops a rival
+
+
+def holder_id(marker: Path) -> str:
+    """Return an id for a lock that this machine holds. The file `marker` lies beside that lock."""
+    if not marker.exists():
+        write_text(marker, os.urandom(16).hex())
+    # A cache may be copied with a machine's image, or shared without its locks.
+    return value_digest(marker.read_text(), socket.gethostname(), str(marker), marker.stat().st_ino)
 
 
 class Lease:
