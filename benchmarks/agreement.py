@@ -82,6 +82,7 @@ def chinese_cases(path: Path, half: str) -> Iterator[Case]:
 def judge_as_peer(file: Path, configs: Path) -> None:
     """Rewrite a file of cases with datatrove's decisions. Its model gives each page's language."""
     from datatrove.data import Document
+
     from peer_filters import web_filters
 
     identify, rules = web_filters(configs)
