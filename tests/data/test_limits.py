@@ -50,6 +50,8 @@ def test_a_long_record_is_refused_before_being_loaded(
 ):
     monkeypatch.setattr(limits, "MAX_CHARS", 10_000)
     monkeypatch.setattr(decompress, "BLOCK_BYTES", 4096)
+    Path("short.txt").write_text("a")
+    read("short.txt")  # so that the first imports are not measured
     Path(name).write_text(before + unit * LONG)
     tracemalloc.start()
     try:
