@@ -1,10 +1,13 @@
 """Extracting the text of HTML pages."""
 
+import gzip
+
 import pytest
 from selectolax.lexbor import LexborHTMLParser
 
 from pretrainer.curation.sources.html import extract_page, html_to_text
 from pretrainer.curation.sources.html_nesting import limit_nesting
+from pretrainer.curation.sources.problems import NoText
 
 PROSE = [f"Paragraph {number} tells the reader one more thing about the matter, at some length, "
          "and with the commas and clauses that real prose has." for number in range(6)]  # fmt: skip
@@ -78,6 +81,7 @@ def test_a_short_page_is_kept_whole(page, text):
     [
         ("今天天氣很好，我們一起去公園散步。", "big5", "", None),
         ("今天天氣很好，裏面", "cp950", "big5", "iso-8859-1"),
+        ("香港嘅", "big5hkscs", "big5", None),
         ("朱镕基𠮷", "gb18030", "gb2312", None),
         ("Привет", "cp1251", "utf-8", "windows-1251"),
         ("“Déjà vu”, said the café’s owner", "cp1252", "utf-8", None),
@@ -96,7 +100,7 @@ def test_a_page_is_decoded_whatever_its_labels_say(text, encoding, meta, header)
     [
         "<div>x" * 20_000,
         "</div>" * 9000 + "<div><!-- </div> -->x" * 9000,
-        "<table><tr><td>x" * 4000,
+        "<table><tr><td>x" * 6000,
         "<p>" + "".join(f"<b id={number}>" for number in range(2000)) + "<p>x" * 2000,
     ],
     ids=["divs", "disguised", "tables", "formatting"],
@@ -108,3 +112,13 @@ def test_deep_nesting_is_flattened_and_loses_no_text(page):
         depth += 1
     assert depth < 1100
     assert html_to_text(page.encode()).count("x") == page.count("x")
+
+
+def test_a_tag_loses_its_attributes_if_it_has_too_many():
+    page = "<p " + " ".join(f"a{number}='>'" for number in range(60_000)) + ">x"
+    assert limit_nesting(page.encode()) == b"<p>x"
+
+
+def test_binary_data_is_not_taken_for_a_page():
+    with pytest.raises(NoText, match="binary"):
+        html_to_text(gzip.compress(ARTICLE.encode()))

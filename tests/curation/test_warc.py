@@ -16,6 +16,8 @@ from pretrainer.curation.sources.config import ExtractionKeys
 from pretrainer.curation.sources.reading import find_sources, read_documents, split_source
 from pretrainer.data.config import Corpus
 
+from support import shared
+
 PACKERS = {"plain": bytes, "gzip": gzip.compress, "zstd": zstd.compress}
 
 
@@ -149,3 +151,30 @@ def test_each_record_without_text_has_its_rule(monkeypatch):
     documents = read(b"".join(content for content, _ in cases))
     assert [x.rule for x in documents] == [rule for _, rule in cases]
     assert [x.text for x in documents[-2:]] == ["Saved", "Line\n第二"]
+
+
+def test_a_wrong_length_in_one_compressed_stream_costs_only_its_record():
+    before, middle, after = pages(3)
+    documents = read(gzip.compress(before + middle.replace(b"Page", b"A long page") + after))
+    assert [x.rule for x in documents] == [None, "broken_record", None]
+
+
+def test_common_crawls_page_agrees_with_its_wet_text():
+    (page,) = read(shared("fixtures/web/whirlwind.warc.gz").read_bytes())
+    (wet,) = read(shared("fixtures/web/whirlwind.warc.wet.gz").read_bytes(), name="a.wet.gz")
+    assert page.fields["url"] == wet.fields["url"] == "https://an.wikipedia.org/wiki/Escopete"
+    sentence = "d'estilo romanico, d'o sieglo XIII"
+    assert sentence in page.text and sentence in wet.text
+    assert "Menú principal" in wet.text and "Menú principal" not in page.text
+
+
+@pytest.mark.integration
+def test_a_warc_on_an_object_store_is_split_and_read_in_place(s3):
+    s3.pipe_file("bucket/c/a.warc.gz", b"".join(map(gzip.compress, pages(4))))
+    s3.pipe_file("bucket/c/.gitignore", b"*.py")
+    s3.pipe_file("bucket/c/b.py", b"x")
+    corpus = Corpus(path="s3://bucket/c")
+    (file,) = find_sources(corpus).files
+    parts = split_source(file, corpus, 1, Path("scratch"))
+    texts = [[x.text for x in read_documents(part, corpus, ExtractionKeys())] for part in parts]
+    assert file.is_remote and texts == [[f"Page {number}"] for number in range(4)]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pretrainer.curation.sources.config import Extractor
-from pretrainer.curation.sources.html_layout import Layout
+from pretrainer.curation.sources.html_layout import visible_layout
 from pretrainer.curation.sources.html_nesting import limit_nesting
 from pretrainer.curation.sources.main_content import main_lines
 from pretrainer.curation.sources.problems import MAX_PAGE_BYTES, NoText, require, too_large
@@ -23,6 +23,9 @@ _PAGE_START = re.compile(
     rb"(?:\xef\xbb\xbf)?(?:\s|<\?xml[^>]*>|<!--(?>.*?-->))*+<(?:!doctype html|html|head|body)\b",
     re.I | re.S,
 )
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_UTF16_START = re.compile(rb"\0?(?:\s\0){0,100}<\0[!?a-zA-Z]\0")
+_CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
 # Browsers read these labels as the larger encodings that Windows writes.
 _SUPERSETS = {"big5": "cp950", "gbk": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
 # In XHTML, `<title/>` is empty. An HTML parser would take the rest of the page for its content.
@@ -55,9 +58,9 @@ def to_utf8(content: bytes, charset: str | None = None) -> bytes:
 
     Labels are often wrong, so one counts only if it can decode nearly all of the page.
     """
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if content.startswith(_UTF16_MARKS):
         return content.decode("utf-16", "replace").encode()
-    if content[:64].count(0) > 24:
+    if _UTF16_START.match(content):
         return content.decode("utf-16-le" if content[0] else "utf-16-be", "replace").encode()
     content = content.removeprefix(codecs.BOM_UTF8)
     with suppress(UnicodeDecodeError):
@@ -71,6 +74,9 @@ def to_utf8(content: bytes, charset: str | None = None) -> bytes:
     for name in ["utf-8", *declared] if beyond_ascii else declared:
         if not name.startswith("utf-16"):
             text = content.decode(name, "replace")
+            if name == "cp950" and "\ufffd" in text:  # browsers' Big5 has Hong Kong's characters
+                with suppress(UnicodeDecodeError):
+                    text = content.decode("big5hkscs")
             if text.count("\ufffd") <= beyond_ascii * (0.2 if name == "utf-8" else 0.02):
                 return text.encode()
     sample = b" ".join(run for run in re.split(rb"[<>]", content[: 2**20]) if not run.isascii())
@@ -82,7 +88,9 @@ def extract_page(content: bytes, extractor: Extractor = "fast", charset: str | N
     """Return the text and the title of a page. Raise `NoText` if it is too large or binary."""
     if len(content) > MAX_PAGE_BYTES:
         raise too_large("the page", MAX_PAGE_BYTES)
-    if content.startswith((b"\x1f\x8b", b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"PK\x03\x04")):
+    start = content[:2048]
+    is_utf16 = start.startswith(_UTF16_MARKS) or _UTF16_START.match(start)
+    if not is_utf16 and len(_CONTROL_BYTE.findall(start)) > max(4, len(start) // 20):
         raise NoText("not_text", "it is labelled as HTML, but holds binary data")
     content = to_utf8(content, charset)
     if len(content) > MAX_TAGS and content.count(b"<") > MAX_TAGS:
@@ -100,10 +108,7 @@ def extract_page(content: bytes, extractor: Extractor = "fast", charset: str | N
     elif tree.body is None:  # a frameset
         text = ""
     else:
-        layout = Layout(tree.body)
-        if not layout.lines:  # a script would have revealed the page
-            layout = Layout(tree.body, show_hidden=True)
-        lines = main_lines(layout) if extractor == "fast" else layout.lines
+        lines = main_lines(tree.body) if extractor == "fast" else visible_layout(tree.body).lines
         text = "\n".join([line.text for line in lines]).replace("\xad", "")
     return Page(text, title or None)
 

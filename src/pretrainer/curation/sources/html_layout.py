@@ -1,9 +1,13 @@
 """Lays a parsed page out as lines of text, and records which element holds each line."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from pretrainer.curation.sources.html_marks import BOILERPLATE, UNMARKED, mark_of
 
 MAX_LIST_INDENT = 8  # in levels
+MAX_SKIPPED_CHARS = 3000  # boilerplate with more text may be a wrapper of the whole page
+MAX_MEASURED_DEPTH = 40  # measuring a subtree at every level would take quadratic time
 
 _INVISIBLE = """applet audio button canvas datalist dialog embed head iframe input map meter noembed
 noframes noscript object progress rp rt script select style svg template textarea title video
@@ -11,7 +15,6 @@ noframes noscript object progress rp rt script select style svg template textare
 _BLOCKS = """address article aside blockquote caption center dd details dir div dl dt fieldset
 figcaption figure footer form h1 h2 h3 h4 h5 h6 header hgroup hr legend li listing main menu nav ol
 p plaintext pre section summary table tr ul xmp"""
-HEADINGS = frozenset(("h1", "h2", "h3", "h4", "h5", "h6"))
 _PREFORMATTED = frozenset(("pre", "listing", "plaintext", "xmp"))
 _PERMALINK_SIGNS = ("¶", "#", "§", "🔗", "\uf0c1", "\u200b")
 _TEXT, _SKIP, _BLOCK, _LINK, _CELL, _BREAK, _MATH = range(1, 8)
@@ -37,10 +40,13 @@ class Block:
     attributes: dict[str, str | None]
     parent: int  # the index of the enclosing block, which is always lower; -1 for the body
     start: int
-    stop: int = 0
+    stop: int
+    mark: int = UNMARKED
+    size: int = 0  # the characters in it, if it is boilerplate
 
 
-class Line(NamedTuple):
+@dataclass(slots=True)
+class Line:
     """A paragraph, heading, list item, table row or code block."""
 
     text: str
@@ -54,6 +60,13 @@ def _is_hidden(attributes: dict[str, str | None]) -> bool:
         return attributes["hidden"] != "until-found" and attributes.get("role") != "tabpanel"
     style = attributes.get("style")
     return bool(style and "none" in style and "display:none" in style.replace(" ", ""))
+
+
+def _is_data_cell(cell: Any) -> bool:
+    child = cell.first_child
+    if child is None or (child.next is None and child.is_text_node):
+        return True
+    return cell.css_first(_LAYOUT_CONTENT) is None
 
 
 def _formula(node: Any) -> str:
@@ -79,10 +92,13 @@ def _preformatted_text(root: Any) -> str:
 class Layout:
     """The visible lines of a page's body, and the blocks that hold them, in document order."""
 
-    def __init__(self, body: Any, show_hidden: bool = False) -> None:
-        self.blocks = [Block("body", {}, -1, 0)]
+    def __init__(
+        self, body: Any, skips_boilerplate: bool = False, show_hidden: bool = False
+    ) -> None:
+        self.blocks = [Block("body", {}, -1, 0, 0)]
         self.lines: list[Line] = []
-        self._show_hidden = show_hidden
+        self.most_skipped = 0  # the characters in the largest boilerplate that has been left out
+        self._skips_boilerplate, self._show_hidden = skips_boilerplate, show_hidden
         self._pieces: list[str] = []  # of the current line
         self._link_pieces: list[str] = []
         self._marker = ""  # the bullet or number that the next line starts with
@@ -116,6 +132,16 @@ class Layout:
         self._marker = f"{indent}- " if number is None else f"{indent}{number}. "
         if number is not None:
             self._lists[-1] = number + 1
+
+    def _skips(self, node: Any, block: Block) -> bool:
+        """Measure a block of boilerplate, and return whether to leave it out."""
+        block.size = len(node.text(strip=True))
+        if not self._skips_boilerplate:
+            return False
+        if block.tag == "nav" or block.size > MAX_SKIPPED_CHARS:
+            return block.tag == "nav"
+        self.most_skipped = max(self.most_skipped, block.size)
+        return True
 
     def _walk(self, body: Any) -> None:
         """Visit every node. This is the hot loop, and is not recursive since pages may be deep."""
@@ -157,7 +183,7 @@ class Layout:
                 pieces.append(" ")
                 role = None
             elif role == _CELL:
-                if data_cells or node.css_first(_LAYOUT_CONTENT) is None:
+                if data_cells or _is_data_cell(node):
                     if pieces:
                         pieces.append(" | ")
                     pieces.append("")  # so that the next cell gets a bar, even if this is empty
@@ -175,7 +201,17 @@ class Layout:
                 ):
                     node = node.next
                     continue
-                blocks.append(Block(tag, attributes, block, len(lines)))
+                opened = Block(
+                    tag, attributes, block, len(lines), len(lines), mark_of(tag, attributes)
+                )
+                blocks.append(opened)
+                if (
+                    opened.mark == BOILERPLATE
+                    and len(ancestors) < MAX_MEASURED_DEPTH
+                    and self._skips(node, opened)
+                ):
+                    node = node.next
+                    continue
                 block = len(blocks) - 1
                 if tag == "li":
                     self._open_list_item()
@@ -209,3 +245,12 @@ class Layout:
                 continue
             ancestors.append((node, role))
             node = child
+
+
+def visible_layout(body: Any) -> Layout:
+    """Lay out all that is visible. If that is nothing, a script would have revealed the rest."""
+    layout = Layout(body)
+    if layout.lines:
+        return layout
+    body.unwrap_tags(["noscript"])
+    return Layout(body, show_hidden=True)

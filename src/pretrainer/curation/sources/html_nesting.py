@@ -12,7 +12,7 @@ MAX_OPEN = 1024
 MAX_OPEN_FORMATTING = 4  # for each tag
 MAX_ATTRIBUTES = 1000
 # A page within these is parsed in a few seconds at worst, and so is spared the slower check.
-SMALL_PAGE_BYTES, SMALL_PAGE_TAGS, SMALL_PAGE_FORMATTING = 2**19, 8000, 150
+SMALL_PAGE_BYTES, SMALL_PAGE_TAGS, SMALL_PAGE_COPIES = 2**19, 16_000, 10**6
 
 _FORMATTING = frozenset(b"b big code em font i nobr s small strike strong tt u".split())
 # These have no content, or are closed by the next one of their kind.
@@ -20,20 +20,27 @@ _NEVER_NESTED = frozenset(
     b"a area base body br col dd dt embed head hr html img input li link meta option p param source"
     b" tbody td th thead tr track wbr".split()
 )
-_FORMATTING_TAG = re.compile(rb"<(?:%s)\s" % b"|".join(sorted(_FORMATTING)), re.I)
+_FORMATTING_TAG = re.compile(rb"<(?:%s)\s[^<>]*" % b"|".join(sorted(_FORMATTING)), re.I)
 # Every alternative succeeds once it has begun, which keeps the search linear.
 _TAG = re.compile(
     rb"""<!--.*?(?:-->|\Z)|<(script|style)\b.*?(?:</\1|\Z)
     |<(/?)([a-z][^\s/>]*+)((?:[^>=]++|=\s*+"[^"]*+"?|=\s*+'[^']*+'?|=)*+)>?""",
     re.I | re.S | re.X,
 )
-_ATTRIBUTE = re.compile(rb"""[^\s/="']++(?:\s*+=\s*+(?:"[^"]*+"|'[^']*+')?)?""")
+_CROWDED_TAG = re.compile(
+    rb"""</?[a-zA-Z][^\s/>]*+(?>[\s/]*+[^\s/>=]++(?:\s*+=\s*+(?:"[^"]*+"|'[^']*+'|[^\s>]*+))?){%d}"""
+    % MAX_ATTRIBUTES
+)
 
 
 def _is_small(page: bytes) -> bool:
-    if len(page) > SMALL_PAGE_BYTES or (tags := page.count(b"<")) > SMALL_PAGE_TAGS:
+    if (tags := page.count(b"<")) > SMALL_PAGE_TAGS:
         return False
-    return tags < 2000 or len(_FORMATTING_TAG.findall(page)) < SMALL_PAGE_FORMATTING
+    if len(page) > SMALL_PAGE_BYTES and _CROWDED_TAG.search(page):
+        return False
+    if tags**2 < 4 * SMALL_PAGE_COPIES:
+        return True
+    return tags * len(set(_FORMATTING_TAG.findall(page))) < SMALL_PAGE_COPIES
 
 
 def limit_nesting(page: bytes) -> bytes:
@@ -48,9 +55,7 @@ def limit_nesting(page: bytes) -> bytes:
         tag, is_end, name, attributes = match[0], match[2], match[3], match[4]
         if name is None:
             return tag
-        if len(attributes) > 2 * MAX_ATTRIBUTES and (
-            len(_ATTRIBUTE.findall(attributes)) > MAX_ATTRIBUTES
-        ):
+        if len(attributes) > 2 * MAX_ATTRIBUTES and _CROWDED_TAG.match(tag):
             tag = b"<%s%s>" % (is_end, name)
         if (name := name.lower()) in _NEVER_NESTED:
             return tag

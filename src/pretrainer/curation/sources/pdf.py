@@ -2,7 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from pretrainer.core.errors import first_line
@@ -12,13 +14,16 @@ from pretrainer.curation.sources.problems import NoText, require
 MAX_PAGES = 20_000
 MAX_CHARS = 2**25
 MIN_CHARS_PER_PAGE = 20  # with fewer, a page that has an image is a scan
+MAX_RUNNING_LINE_CHARS = 120
+MIN_COLUMN_WIDTH = 36  # in Latin characters; lines narrower than this are never joined
 
 _WIDE = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"  # written without spaces
 _WIDE_CHAR = re.compile(f"[{_WIDE}]")
 _UNMAPPED = re.compile("[\0-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\uffff]")
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
-_LIST_ITEM = re.compile(r"[•◦▪●■*–-]\s|\(?\d{1,3}[.)]\s")
+_LIST_ITEM = re.compile(r"[•◦▪●■*–-]\s|\(?\d{1,3}[.)]\s|\d{1,2}(\.\d{1,2})+\.? [A-Z]")
+_PAGE_NUMBER = re.compile(r"\b[0-9]{1,5}(?=( ?(/|of) ?[0-9]+)?\W*$)|^[0-9]{1,5}\b")
 _SENTENCE_ENDS = tuple('.!?:。！？：」”"')
 # PDFium puts one of these in place of a hyphen and the line break after it.
 _LINE_HYPHEN = "[\x02\ufffe\xad]"
@@ -29,24 +34,36 @@ def _width(line: str) -> int:
     return len(line) if line.isascii() else len(line) + len(_WIDE_CHAR.findall(line))
 
 
+def _running_key(line: str, page: int) -> tuple[str, int | None]:
+    """Return a key that is equal for lines that differ only in a number that counts the pages."""
+    if match := _PAGE_NUMBER.search(line):
+        return line[: match.start()] + line[match.end() :], int(match[0]) - page
+    return line, None
+
+
 def _without_running_lines(pages: list[list[str]]) -> list[list[str]]:
-    """Drop page numbers, and the first or last lines that most pages repeat."""
-
-    def shape(line: str) -> str:
-        return re.sub(r"^\W*\d+|\d+\W*$|\d+(?= ?(/|of) ?\d+\W*$)", "0", line[:200])
-
-    edges = Counter(x for lines in pages if len(lines) > 2 for x in {*map(shape, _edges(lines))})
-    running = {x for x, count in edges.items() if count >= max(3, 0.4 * len(pages)) or x == "0"}
-    for lines in pages:
-        if len(lines) > 2 and len(pages) > 1:
-            for index in (-1, 0):
-                if len(lines[index]) < 120 and shape(lines[index]) in running:
-                    del lines[index]
+    """Drop page numbers, and the first or last lines that many pages repeat."""
+    keys = {
+        (page, index): _running_key(lines[index], page)
+        for page, lines in enumerate(pages)
+        for index in (-1, 0)
+        if len(lines) > 2 and len(lines[index]) < MAX_RUNNING_LINE_CHARS
+    }
+    counts = Counter(keys.values())
+    for (page, index), (rest, offset) in keys.items():
+        if offset is None:
+            is_running = counts[rest, offset] >= max(3, 0.4 * len(pages))
+        else:
+            is_running = counts[rest, offset] >= (3 if rest.strip("- ") else 2)
+        if is_running:
+            del pages[page][index]
     return pages
 
 
-def _edges(lines: list[str]) -> tuple[str, str]:
-    return lines[0], lines[-1]
+def _column_width(lines: Iterable[str]) -> int:
+    # PDFium has already joined hyphenated lines, which are thus too long to be a measure.
+    widths = sorted(_width(line) for line in lines if not re.search(_LINE_HYPHEN, line))
+    return widths[len(widths) * 4 // 5] if widths else 0
 
 
 def _join_broken_words(text: str) -> str:
@@ -73,19 +90,18 @@ def join_lines(page_texts: list[str]) -> str:
     pages = [[x for line in text.splitlines() if (x := line.strip())] for text in page_texts]
     pieces = []
     separator = ""
-    for lines in _without_running_lines(pages):
-        widths = [_width(line) for line in lines]
-        # PDFium has already joined hyphenated lines, which are thus too long to be a measure.
-        usual = sorted(_width(x) for x in lines if not re.search(_LINE_HYPHEN, x)) or [0]
-        column = max(usual[len(usual) * 4 // 5], 36)
-        for line, width in zip(lines, widths, strict=True):
+    pages = _without_running_lines(pages)
+    usual_column = max(_column_width(chain.from_iterable(pages)), MIN_COLUMN_WIDTH)
+    for lines in pages:
+        column = max(_column_width(lines), usual_column)
+        for line in lines:
             if separator == " " and _LIST_ITEM.match(line):
                 separator = "\n"
             elif separator == " " and _WIDE_CHAR.match(pieces[-1][-1]) and _WIDE_CHAR.match(line):
                 separator = ""
             pieces += [separator, line]
             last_row = _width(re.split(_LINE_HYPHEN, line.rstrip("\x02\ufffe\xad"))[-1])
-            fill = min(width, last_row) / column
+            fill = last_row / column
             if re.match(_LINE_HYPHEN, line[-1]):
                 separator = ""
             elif fill < (0.95 if line.endswith(_SENTENCE_ENDS) else 0.75):
