@@ -8,7 +8,11 @@ import numpy as np
 import pytest
 
 import pretrainer
+from pretrainer.core import storage
+from pretrainer.data.preprocess import workers
 from pretrainer.data.saved import local_files, save
+from pretrainer.engine.base import open_engine
+from pretrainer.engine.config import EngineConfig
 from pretrainer.tokenization.train import train_tokenizer
 from pretrainer.training.inputs.corpora import prepare_data
 from pretrainer.training.load_config import load_config
@@ -76,7 +80,7 @@ def saved(named):
 
 @pytest.mark.parametrize(
     "objective",
-    ["lm", "bert", "mt", "cls", "dpo", *thorough("mlm", "t5", "bart", "prefixlm", "sft", "bilm")],
+    ["lm", "bert", "mt", *thorough("cls", "dpo", "mlm", "t5", "bart", "prefixlm", "sft", "bilm")],
 )
 def test_it_gives_the_batches_of_its_text_without_text_or_cache(objective, empty_cache):
     source, args = corpus_for(objective), [f"objective={objective}", "tokenizer.vocab_size=320"]
@@ -132,7 +136,7 @@ def test_as_validation_data_it_gives_what_was_held_out(saved, named):
     )
 
 
-@pytest.mark.parametrize("objective", ["lm", "bert", "dpo"])
+@pytest.mark.parametrize("objective", ["lm", "bert", *thorough("dpo")])
 def test_records_that_it_trains_on_are_not_validated_on(objective):
     source, args = corpus_for(objective, 12), [f"objective={objective}", "tokenizer.vocab_size=320"]
     lines = list(dict.fromkeys(source.read_text().splitlines()))
@@ -184,6 +188,7 @@ def test_what_it_cannot_serve_is_refused_with_the_fix(saved, tokenizer):
     assert succeed("prepare", "data.train=raw", "tokenizer.path=saved")["vocab_size"] == 320
 
 
+@pytest.mark.integration
 def test_every_damaged_file_is_refused_by_name_and_saving_repairs_it(saved, named):
     whole = tree(saved)
     for name, content in whole.items():
@@ -246,12 +251,19 @@ def test_a_stopped_save_keeps_the_earlier_corpus_and_resumes(named, monkeypatch,
     write("raw/a.txt", stories(100))
     save_to("saved", stop_at="manifest.json")
     assert "unfinished" in refused("prepare", "data.train=saved")
-    assert "tokenizer.json" not in save_to("saved")
+    assert "tokens-00000.bin" not in save_to("saved")
     write("raw/b.txt", stories(100, 1))
     save_to("saved", stop_at="manifest.json")
     assert succeed("prepare", "data.train=saved")["records"] == 100
     save_to("saved")
     assert save_to("saved") == []
+    write("raw/c.txt", stories(9, 2))
+    assert (
+        succeed("prepare", "data.train=raw", "tokenizer.path=saved", "--save", "saved")[
+            "files_reused"
+        ]
+        == 2
+    )
     shutil.rmtree(empty_cache)
     save_to("fresh")
     assert tree("saved") == tree("fresh")
@@ -278,6 +290,23 @@ def test_a_store_is_asked_for_each_file_once(saved, named, s3, empty_cache, monk
     next(empty_cache.glob("corpora/*/files/*/main/index.bin")).unlink()
     succeed("prepare", f"data.train={url}")
     assert {key.rpartition("/")[2] for key in keys if key} == {MANIFEST, "index.bin"}
+
+
+@pytest.mark.parametrize("folder", ["cluster", "memory://bucket/cluster"])
+def test_a_cluster_writes_the_same_bytes_without_the_cache(folder, named, empty_cache, monkeypatch):
+    one_worker = EngineConfig(workers=1)
+    monkeypatch.setattr(workers, "open_engine", lambda _: open_engine(one_worker))
+    folder = folder.replace("bucket", empty_cache.parent.name)
+    write("raw/a.txt", stories(200)), write("copy.txt", stories(3))
+    args = ("prepare", "data.train=[raw, copy.txt]", named, "--save")
+    cluster = "engine.ray=127.0.0.1:1"  # never contacted, since the engine is replaced
+    assert succeed(*args, folder, cluster)["files_reused"] == 0
+    write("raw/b.txt", stories(50, 1))
+    summary = succeed(*args, folder, cluster)
+    assert summary["files_reused"] == 2 and not list(empty_cache.glob("tokens/*"))
+    assert succeed(*args, "local")["tokens"] == summary["tokens"]
+    files = storage.list_files(storage.locate(folder))
+    assert {name: file.read_bytes() for name, file in files.items()} == tree("local")
 
 
 @pytest.mark.integration

@@ -1,6 +1,7 @@
 """Writes a saved corpus: first the files that are missing, then the manifest."""
 
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -23,6 +24,7 @@ from pretrainer.core.run_files import CORPUS_MANIFEST, CORPUS_SHARDS
 from pretrainer.data.saved.local_files import ALWAYS_HASHED, FileChecker, for_each_file
 from pretrainer.data.saved.manifest import Checksums, Manifest, mark_unfinished
 from pretrainer.engine.task_files import remove_tree
+from pretrainer.tokenization.processor import Processor
 
 
 def require_own_folder(root: Path) -> None:
@@ -99,6 +101,14 @@ class CorpusWriter:
         sizes = {name: path.stat().st_size for name, path in files.items()}
         for_each_file(f"Saving {self.root}", sizes, lambda x: self._copy_file(files[x], x))
 
+    def add_tokenizer(self, processor: Processor) -> str:
+        """Store the processor's files, and return the name of their folder."""
+        folder = f"tokenizer-{value_digest({name: x.hex() for name, x in processor.files.items()})}"
+        with tempfile.TemporaryDirectory() as temporary:
+            processor.save(Path(temporary))
+            self.copy(Path(temporary), folder)
+        return folder
+
     def commit(self, **description: Any) -> None:
         """Write the manifest with these fields, and then delete the files that it does not list."""
         manifest = Manifest(**description, files={})
@@ -121,10 +131,6 @@ def _remote_sizes(folder: Any) -> dict[str, int]:
     """Return the size of every file below a remote folder, from one listing."""
     found = storage.retry_remote(folder, partial(folder.fs.find, folder.path, detail=True))
     return {path.removeprefix(folder.path).lstrip("/"): x["size"] for path, x in found.items()}
-
-
-def tokenizer_folder_name(files: dict[str, bytes]) -> str:
-    return f"tokenizer-{value_digest({name: content.hex() for name, content in files.items()})}"
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pretrainer.core.console import muted
 from pretrainer.core.errors import UserError
 from pretrainer.core.secrets import is_redacted
 from pretrainer.data.config import Corpus, Layout
@@ -41,6 +42,12 @@ def _find_flat(corpus: Corpus, key: str, layout: Layout) -> FlatCorpus | None:
             "data.max_records, and limit the run with train.tokens."
         )
     return found
+
+
+def holds_tokens(corpus: Corpus, key: str, layout: Layout) -> bool:
+    """Return whether `corpus` names a saved corpus or flat token files."""
+    with muted(True):
+        return bool(saved_at(corpus.path) or _find_flat(corpus, key, layout))
 
 
 def locate_corpora(corpora: Sequence[Corpus], key: str, layout: Layout) -> list[CorpusFiles]:

@@ -71,6 +71,11 @@ class DatasetWriter:
         return {"texts": self.texts.describe(), "pairs": self.pairs.describe(), "marks": marks}
 
 
+def dataset_fingerprint(description: Mapping[str, Any], labels: Mapping[str, str]) -> str:
+    parts = (description[part]["fingerprint"] for part in ("texts", "pairs", "marks"))
+    return value_digest(*parts, list(labels))
+
+
 class TokenizedDataset:
     """The memory-mapped records of a corpus, as token ids without special tokens.
 
@@ -95,8 +100,7 @@ class TokenizedDataset:
         self.marks = memory_map(folder / MARKS, "<i8", count) if count else np.empty(0, np.int64)
         self.tokens = self.texts.tokens + self.pairs.tokens
         self.bytes = self.texts.bytes + self.pairs.bytes
-        parts = (description[part]["fingerprint"] for part in ("texts", "pairs", "marks"))
-        self.fingerprint = value_digest(*parts, list(labels))
+        self.fingerprint = dataset_fingerprint(description, labels)
 
     def __len__(self) -> int:
         return len(self.marks) or len(self.texts)

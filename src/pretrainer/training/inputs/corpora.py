@@ -255,12 +255,14 @@ def prepare_data(
     quiet: bool = False,
     verified_step: int | None = None,
     on_slow: Callable[[float], None] | None = None,
+    tokenize: Callable[..., PreparedCorpus] | None = None,
 ) -> PreparedData:
     """Find and tokenize the data, or load it from the cache.
 
     A `resumed` run passes its checkpoint's processor, and no longer needs `model.path` to exist.
     `verified_step` is that of the checkpoint which rank 0 has found at `model.path`.
     `on_slow` is called with the estimated seconds if tokenizing will take long.
+    `tokenize` takes the place of `prepare_corpus`, to write the tokens elsewhere than the cache.
     """
     _refuse_unread_keys(config)
     train, valid = _locate(config)
@@ -270,14 +272,9 @@ def prepare_data(
     base = None if resumed else _find_base_model(config, verified_step)
     processor = processor or build_processor(config, base, train)
     layout = OBJECTIVES[config.objective.name].layout
+    tokenize = tokenize or partial(prepare_corpus, device=config.train.device)
     with Workers(config.engine, on_slow) as workers:
-        prepare = partial(
-            prepare_corpus,
-            processor=processor,
-            layout=layout,
-            device=config.train.device,
-            workers=workers,
-        )
+        prepare = partial(tokenize, processor=processor, layout=layout, workers=workers)
         data = PreparedData(
             processor, base, *_prepare_all(train, valid, processor, layout, prepare)
         )

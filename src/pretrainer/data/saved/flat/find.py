@@ -203,10 +203,10 @@ def find_flat_corpus(corpus: Corpus, key: str) -> FlatCorpus | None:
     try:
         place = _Store(corpus) if is_remote(corpus.path) else _Disk(corpus)
         listing = place.listing(key, corpus.version)
-    except PretrainerError:
-        raise
-    except Exception:  # each store's client has its own exception types, which `locate` explains
-        return None
+    except Exception as error:
+        if isinstance(error, PretrainerError) or not is_remote(corpus.path):
+            raise
+        return None  # each store's client has its own exception types, which `locate` explains
     notes, listed = CorpusFiles(corpus, []), listing.entries
     kept, entries = [], []
     if any(entry.path.endswith(EXTENSIONS) for entry in listed):
