@@ -118,12 +118,7 @@ class SavedTokens(PreparedCorpus):
     def summary(self) -> dict[str, Any]:
         assert isinstance(self.corpus_files, SavedCorpus)
         by_extension = self.corpus_files.part.source_files
-        count = sum(by_extension.values())
-        return super().summary() | {
-            "files": count,
-            "files_reused": count,
-            "read_by_extension": by_extension,
-        }
+        return super().summary() | {"files": self.files_reused, "read_by_extension": by_extension}
 
 
 @dataclass
@@ -175,7 +170,8 @@ class SavedCorpus(TokenCorpus):
         held_out = stored.held_out
         if held_out.tokens and not (self.holds_out and self.may_hold_out):
             held_out = select_records(held_out, np.empty(0, np.int64))
-        return SavedTokens(self, stored.main, held_out, stored.counts)
+        files = sum(self.part.source_files.values())
+        return SavedTokens(self, stored.main, held_out, stored.counts, files_reused=files)
 
 
 def _require_usable(saved: SavedFolder, corpus: Corpus, key: str, layout: Layout) -> None:

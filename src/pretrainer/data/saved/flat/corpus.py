@@ -136,4 +136,4 @@ class FlatCorpus(TokenCorpus):
             "first_skipped": {VALIDATION_COPY: path},
             "remarks": {f"read in place as {' and '.join(types)} token ids": len(facts)},
         }
-        return PreparedCorpus(self, dataset("main"), dataset("held_out"), counts)
+        return PreparedCorpus(self, dataset("main"), dataset("held_out"), counts, len(facts))
