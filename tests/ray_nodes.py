@@ -14,6 +14,7 @@ def loopback_environment(home):
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return {
         "HOME": str(home),
+        "RAY_TMPDIR": str(home),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds to loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_enable_metrics_collection": "0",
@@ -25,7 +26,7 @@ if __name__ == "__main__":
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "object_store_memory": 2**27, "node_ip_address": "127.0.0.1"}
-    head = node | {"include_dashboard": False, "temp_dir": sys.argv[1], "no_monitor": True}
+    head = node | {"include_dashboard": False, "no_monitor": True}
     cluster = Cluster(initialize_head=True, head_node_args=head)
     second = cluster.add_node(**node)
     print(f"address {cluster.address}", flush=True)

@@ -37,12 +37,12 @@ def keep(document):
 
 
 @pytest.fixture
-def cluster(s3, tmp_path, monkeypatch):
+def cluster(s3, monkeypatch):
     """Yield the cluster's address and its process. The nodes have the S3 server's credentials."""
-    for name, value in ray_nodes.loopback_environment(tmp_path).items():
-        monkeypatch.setenv(name, value)
     with tempfile.TemporaryDirectory() as short:  # the path of a socket has a limited length
-        command = [sys.executable, ray_nodes.__file__, short]
+        for name, value in ray_nodes.loopback_environment(Path(short)).items():
+            monkeypatch.setenv(name, value)
+        command = [sys.executable, ray_nodes.__file__]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, cwd=short, **pipes) as process:
             line = next(line for line in process.stdout if line.startswith("address "))

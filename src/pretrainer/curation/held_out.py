@@ -41,5 +41,5 @@ class HeldOutCopies(Stage):
         known = _load_digests(self._path)
         digests = _digests(document.text for document in documents)
         is_copy = np.searchsorted(known, digests, "right") > np.searchsorted(known, digests)
-        for index in np.flatnonzero(is_copy):
+        for index in np.flatnonzero(is_copy).tolist():
             documents[index].remove("held_out_copy")

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from importlib import metadata
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from pretrainer import __version__
 from pretrainer.core import storage
 from pretrainer.core.console import byte_size, muted, notice, pluralize, warn
 from pretrainer.core.errors import UserError
@@ -145,7 +145,7 @@ def _curate(
     stages = _build_stages(job, functions, sources, shards, folder, engine)
     masking = content_stages.build_masking(keys, keys.preset == "web")
     fingerprints = [stage.fingerprint for stage in stages]
-    versions = __version__, WORK_VERSION, dedup.VERSION
+    versions = metadata.version("pretrainer"), WORK_VERSION, dedup.VERSION
     scan_key = value_digest(versions, keys.model_dump(mode="json"), fingerprints)
     job_key = value_digest(scan_key, [shard.key() for shard in shards], summary.unread(sources))
     # A user's filter may depend on anything, so its result is never taken to be up to date.

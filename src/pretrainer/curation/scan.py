@@ -201,6 +201,6 @@ def sample_texts(
     chosen = _spread(shards, SAMPLED_SHARDS)
     sample = partial(_sample_shard, keys, stages, -(-count // len(chosen)))
     is_risky = any(may_crash(part.file) for shard in chosen for part in shard.parts)
-    on_crash = (lambda _: []) if is_risky else None
+    on_crash = (lambda _: list[str]()) if is_risky else None
     texts = list(chain.from_iterable(engine.map(sample, chosen, "Sampling", on_crash=on_crash)))
     return sorted(texts, key=content_digest)[:count]
