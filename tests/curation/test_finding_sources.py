@@ -85,6 +85,7 @@ def test_a_source_tree_is_read_unchanged_and_has_no_test_split():
         "test/case.json": '{"body": "x", "status": 200}',
         "test/test_x.py": CODE,
         "train/loop.py": CODE,
+        "web/templates/base.html": "{% block body %}\n  <p>{{ x }}</p>\n",
         "web/_locales/en.json": '{"hello": "Hello"}',
     }
     write(files)

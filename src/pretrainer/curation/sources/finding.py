@@ -2,13 +2,12 @@
 
 import os
 import posixpath
-from functools import cache
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from pretrainer.core import storage
 from pretrainer.core.errors import UserError
-from pretrainer.curation.sources.gitignore import GitIgnore
 from pretrainer.curation.sources.kinds import (
     SourceFile,
     is_code,
@@ -16,12 +15,11 @@ from pretrainer.curation.sources.kinds import (
     is_secret,
     kind_by_name,
 )
+from pretrainer.curation.sources.source_tree import SourceTree
 from pretrainer.data.config import Corpus
 from pretrainer.data.discovery import locate
 from pretrainer.data.discovery.corpus_files import CorpusFiles
-from pretrainer.data.discovery.ignored_files import TOOL_FOLDERS
 from pretrainer.data.discovery.listing import (
-    Folder,
     ListedFile,
     Listing,
     local_folder,
@@ -35,75 +33,7 @@ from pretrainer.data.io.formats import File, extension_of
 MAX_SOURCE_BYTES = 2**20
 
 _KEY = "data.train"
-_PROJECT_MARKERS = frozenset(
-    [
-        ".git",
-        ".hg",
-        "pyproject.toml",
-        "setup.py",
-        "package.json",
-        "Cargo.toml",
-        "go.mod",
-        "pom.xml",
-        "build.gradle",
-        "build.gradle.kts",
-        "CMakeLists.txt",
-        "Makefile",
-        "meson.build",
-        "Gemfile",
-        "composer.json",
-    ]
-)
-_GENERATED_MARKERS = frozenset(("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"))
-
-
-class _Tree:
-    """Answers questions about the paths below one root folder, on a disk or an object store."""
-
-    def __init__(self, folder: Folder) -> None:
-        self._name, self._names_in, self._read = folder
-        self._ignore_files = cache(self._find_ignore_files)
-        self.skipped_ancestor = cache(self._find_skipped_ancestor)
-        self.is_project = cache(self._is_project)
-
-    def _find_ignore_files(self, folder: str) -> list[tuple[int, GitIgnore]]:
-        """Return the `.gitignore` files that apply in a folder, innermost first, with depths."""
-        names = self._names_in(folder)
-        is_top = not folder or ".git" in names
-        outer = [] if is_top else self._ignore_files(posixpath.dirname(folder))
-        if ".gitignore" not in names:
-            return outer
-        path = posixpath.join(folder, ".gitignore")
-        try:
-            return [(path.count("/"), GitIgnore(self._read(path))), *outer]
-        except (FileNotFoundError, IsADirectoryError):
-            return outer
-        except PermissionError as error:
-            raise UserError(f"Cannot read {self._name}/{path}: {error}. Check the file.") from None
-
-    def git_ignores(self, path: str, is_folder: bool) -> bool:
-        names = path.split("/")
-        for depth, patterns in self._ignore_files(path.rpartition("/")[0]):
-            if (answer := patterns.ignores(names[depth:], is_folder)) is not None:
-                return answer
-        return False
-
-    def _find_skipped_ancestor(self, folder: str) -> str | None:
-        """Return the outermost folder that is not read, among `folder` and its parents."""
-        if not folder:
-            return None
-        parent, name = posixpath.split(folder)
-        if skipped := self.skipped_ancestor(parent):
-            return skipped
-        if name.startswith(".") or name in TOOL_FOLDERS or self.git_ignores(folder, True):
-            return folder
-        return None if _GENERATED_MARKERS.isdisjoint(self._names_in(folder)) else folder
-
-    def _is_project(self, folder: str) -> bool:
-        """Return whether a folder is in a source tree."""
-        if not _PROJECT_MARKERS.isdisjoint(self._names_in(folder)):
-            return True
-        return bool(folder) and self.is_project(posixpath.dirname(folder))
+_TEMPLATE = re.compile(r"templates?[/.]|(^|/)_?(layouts|includes|partials|views)/")
 
 
 def _is_bulk_data(name: str) -> bool:
@@ -129,14 +59,14 @@ class _Selector:
 
     def __init__(self, corpus: Corpus, leave_out: Path | None) -> None:
         self._corpus, self._leave_out = corpus, leave_out
-        self._tree: _Tree | None = None
+        self._tree: SourceTree | None = None
         self._skipped: dict[str, None] = {}  # the paths that are not read, as an ordered set
         self._walked: set[str] = set()
         self.has_code = False
-        self.project_files: set[str] = set()  # the selected paths that are in a source tree
+        self.project_files: dict[str, str] = {}  # the relative path of each file in a source tree
 
     def walk(self, root: Path, folder: Path) -> list[str]:
-        tree = self._tree = self._tree or _Tree(local_folder(root))
+        tree = self._tree = self._tree or SourceTree(local_folder(root))
         prefix = str(root / "_")[:-1]
         is_local = self._leave_out and not storage.is_remote(self._leave_out)
         output = os.path.realpath(str(self._leave_out)) if is_local else None
@@ -168,7 +98,7 @@ class _Selector:
                 paths += [start + name for name in names]
         return sorted(paths, key=path_order)
 
-    def _is_read(self, entry: ListedFile, listing: Listing, tree: _Tree) -> bool:
+    def _is_read(self, entry: ListedFile, listing: Listing, tree: SourceTree) -> bool:
         folder, _, name = entry.relative.rpartition("/")
         # A glob without `**` is the way to name files that a `.gitignore` lists.
         is_named = entry.matched and "**" not in self._corpus.path
@@ -231,7 +161,7 @@ class _Selector:
     def select(self, listing: Listing, corpus_files: CorpusFiles) -> list[ListedFile]:
         if listing.folder is None or listing.curated is None:
             return listing.entries
-        tree = self._tree or _Tree(listing.folder)
+        tree = self._tree or SourceTree(listing.folder)
         entries = _with_hidden(listing)
         if self._leave_out:
             entries = outside_of(self._leave_out, entries, storage.is_remote(self._corpus.path))
@@ -246,7 +176,7 @@ class _Selector:
         ]
         self.has_code = any(is_code(entry.path) for entry in kept)
         self.project_files = {
-            x.path for x in kept if tree.is_project(x.relative.rpartition("/")[0])
+            x.path: x.relative for x in kept if tree.is_project(x.relative.rpartition("/")[0])
         }
         others = [x for x in kept if kind_by_name(x.path) != "whole"]
         read = set(kept) - locate.redundant_workbooks(others, "documents")
@@ -267,11 +197,17 @@ class _Selector:
         return kept
 
 
-def _as_source(file: File, in_project: bool, has_code: bool) -> File:
-    """Mark a file that would be a corpus by its name, but here is a part of a program."""
+def _as_source(file: File, relative: str, has_code: bool) -> File:
+    """Mark a file that would be a corpus by its name, but here is a part of a program.
+
+    `relative` is its path below the corpus's root if it is in a source tree, and else is empty.
+    """
+    in_project = bool(relative)
     kind, extension = kind_by_name(file.name), extension_of(file.name)
     if kind is None:
         is_source = in_project
+    elif kind == "html":
+        is_source = in_project and bool(_TEMPLATE.search(relative))
     elif kind != "records" or file.size > MAX_SOURCE_BYTES:
         is_source = False
     elif extension == ".json":
@@ -294,9 +230,9 @@ def find_sources(corpus: Corpus, leave_out: Path | None = None) -> CorpusFiles:
             return CorpusFiles(corpus, locate.locate(corpus.replace(format="text"), _KEY).files)
     selector = _Selector(corpus, leave_out)
     found = locate.locate(corpus, _KEY, selector=selector)
-    projects = {path.lstrip("/") for path in selector.project_files}
+    projects = {path.lstrip("/"): relative for path, relative in selector.project_files.items()}
     found.files = [
-        _as_source(x, x.name.split("://")[-1].lstrip("/") in projects, selector.has_code)
+        _as_source(x, projects.get(x.name.split("://")[-1].lstrip("/"), ""), selector.has_code)
         for x in found.files
     ]
     return found

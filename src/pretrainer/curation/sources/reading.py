@@ -68,7 +68,7 @@ def _kind_of(file: File, corpus: Corpus) -> Kind:
             return "warc" if start.startswith(b"WARC/") else "pdf"
         if not isinstance(file, SourceFile):
             return "html" if looks_like_html(start) else "records"
-    if kind in ("html", "notebook"):
+    if kind == "notebook" or (kind == "html" and not isinstance(file, SourceFile)):
         return kind
     if extension_of(file.name) == ".json":
         is_table = kind == "records" and holds_records(read_whole(file, corpus), corpus.text_field)
