@@ -12,7 +12,7 @@ import pytest
 from pretrainer.core import storage
 from pretrainer.core.errors import UserError
 from pretrainer.curation.sources.config import ExtractionKeys
-from pretrainer.curation.sources.reading import find_sources, read_documents
+from pretrainer.curation.sources.reading import find_sources, read_documents, split_source
 from pretrainer.data.config import Corpus
 from pretrainer.data.parts.split import FilePart
 
@@ -150,3 +150,11 @@ def test_broken_tables_and_notebooks_are_yielded():
     assert [x.rule for x in documents] == [None, "broken_record", "broken_file", "empty", None]
     assert "data.text_field" in documents[2].detail
     assert documents[-1].text == "# A\nb\n\nf()"
+
+
+def test_the_records_of_one_split_line_have_distinct_ids(tmp_path):
+    write({"a.json": json.dumps([{"text": f"Record {number}"} for number in range(300)])})
+    found = find()
+    parts = split_source(found.files[0], found.corpus, 1000, tmp_path / "scratch")
+    ids = {x.id for part in parts for x in read_documents(part, found.corpus, ExtractionKeys())}
+    assert len(parts) > 1 and len(ids) == 300

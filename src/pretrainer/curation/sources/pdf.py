@@ -88,7 +88,7 @@ def join_lines(page_texts: list[str]) -> str:
     A printed line continues in the next one if it fills its column.
     """
     pages = [[x for line in text.splitlines() if (x := line.strip())] for text in page_texts]
-    pieces = []
+    pieces: list[str] = []
     separator = ""
     pages = _without_running_lines(pages)
     usual_column = max(_column_width(chain.from_iterable(pages)), MIN_COLUMN_WIDTH)

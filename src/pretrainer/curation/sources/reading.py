@@ -103,6 +103,8 @@ def _read_table(part: FilePart, corpus: Corpus) -> Iterator[Document]:
         repeats = repeats + 1 if record.number == previous else 0
         previous = record.number
         place = f"{record.number}+{repeats}" if repeats else record.number
+        if part.index and part.file.format == "json":  # one line may run through several parts
+            place = f"part{part.index + 1}:{place}"
         document = Document(record.text, f"{name}:{place}", name, record.fields)
         if isinstance(record, SkippedRecord):
             if record.problem:

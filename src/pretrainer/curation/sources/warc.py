@@ -23,6 +23,7 @@ _NOT_DOCUMENTS = ("warcinfo", "request", "metadata")
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
 _VAGUE_TYPES = ("", "application/octet-stream")
 _DOCX_TYPE = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
+_DECODING_ERRORS: tuple[Any, ...] = (OSError, zlib_ng.error)
 _END_OF_HEADERS = re.compile(rb"\n\r?\n")
 _STATUS = re.compile(rb"\s*HTTP/\S+ +(\d{3})")
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w-]+)""", re.I)
@@ -86,7 +87,7 @@ def _decode_body(body: bytes, headers: dict[str, str]) -> bytes:
                 body = _inflate(body, 15 if has_header else -15)
             elif name == "br" and body and not looks_like_html(body):
                 body = _read_with("BrotliReader", body)
-        except (OSError, zlib_ng.error):
+        except _DECODING_ERRORS:
             raise NoText("broken_record", f"the response's {name} encoding is damaged") from None
         if len(body) > MAX_PAGE_BYTES:
             raise too_large("the decompressed response", MAX_PAGE_BYTES)

@@ -27,7 +27,7 @@ MAX_HEADER_BYTES = 2**18
 _GZIP, _ZSTD, _ZSTD_DICTIONARY = b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\x5d\x2a\x4d\x18"
 _FIRST_LINE = re.compile(rb"WARC/\d\.\d+\r?\n")
 _RECORD_START = re.compile(rb"WARC/\d\.\d+\r?\n[\w-]+:")
-_CORRUPT = (zlib_ng.error, zstd.ZstdError)
+_CORRUPT: tuple[Any, ...] = (zlib_ng.error, zstd.ZstdError)
 
 
 class WarcRecord(NamedTuple):
@@ -41,6 +41,9 @@ class WarcRecord(NamedTuple):
 
 class _Damage(Exception):
     """The bytes at the current position are not what the format requires."""
+
+
+_STREAM_ERRORS: tuple[Any, ...] = (_Damage, DamagedStream, *_CORRUPT)
 
 
 def parse_headers(lines: bytes) -> dict[str, str]:
@@ -93,7 +96,7 @@ class WarcFile:
 
     def __init__(self, file: File, raw: BinaryIO) -> None:
         self._file, self._raw = file, raw
-        self._dictionary = None
+        self._dictionary: zstd.ZstdDict | None = None
         self._member = 0  # the offset of the gzip member or zstd frame that is being decompressed
         self._is_inside_record = False
         start = raw.read(8)
@@ -220,7 +223,7 @@ class WarcFile:
                 if pending.damage:
                     yield pending
                     return offset
-        except (_Damage, DamagedStream, *_CORRUPT) as error:
+        except _STREAM_ERRORS as error:
             if pending:
                 yield pending
             if not self._is_inside_record:
