@@ -68,6 +68,7 @@ def test_a_value_is_masked_in_any_surroundings(value, kind, stand_in):
     [
         ("The server at {} answers", "8.8.8.8", "192.0.2.1"),
         ("http://{}:8080/a", "5.9.10.11", "192.0.2.1"),
+        ("https://ipinfo.example/{}", "93.184.216.34", "192.0.2.1"),
         ("Tel.: {}, Berlin", "030 / 90 18 20", PHONE),
         ("Call {} 2024 times", "+1 415 555 0132", PHONE),
         ("Call {} now", "(+44) 20 7946 0958", PHONE),
@@ -75,6 +76,8 @@ def test_a_value_is_masked_in_any_surroundings(value, kind, stand_in):
         ("{} 123 12/27", "4111 1111 1111 1111", "0000 0000 0000 0000"),
         ("Ann,{},12/27", "4012888888881881", "0" * 16),
         ("IBAN {} BIC GKCCBEBB", "BE68 5390 0754 7034", "BE00 0000 0000 0000"),
+        ("iban {} bitte", "de89 3704 0044 0532 0130 00", "de00 0000 0000 0000 0000 00"),
+        ("_Ask {}_", "ann@acme.io", EMAIL),
         ("{}Phone", "ann@acme.com", EMAIL),
         ("https://a.org/?to={}&b=1", "ann%40acme.com", EMAIL),
         ('"To:\\n{}"', "ann@acme.com", EMAIL),

@@ -25,7 +25,9 @@ _CARD_WORD = re.compile(r"card|visa|amex|karte|carte|tarjeta|\b(?:cc|pan)\b|卡|
 # Without a word such as "card", these show a URL, a decimal, a formula or a row of numbers.
 _CODE_BEFORE = re.compile(r"(?:[/#-]|\d[.,]|[=*+<>%(\[{] ?|\d,? |\b(?:0x|id\W{0,4}))\Z", re.I)
 _CODE_AFTER = re.compile(r"[.-]\d|\.[a-z]{3}\b| \d{4}\b| ?[*/+] ?\d|[)\]]")
-_IBAN = re.compile(r"(?<![A-Za-z0-9])[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?", re.A)
+_IBAN = re.compile(
+    r"(?<![A-Z0-9])[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?", re.A | re.I
+)
 _TAIWAN_LETTERS = "ABCDEFGHJKLMNPQRSTUVXYWZIO"  # which stand for 10 to 35
 
 

@@ -24,6 +24,7 @@ _OTHER_ENDING = re.compile(
     r"|service|socket|target|timer|weights?|bias|data|values?|real|imag|grad|mat|matrix|mt|mh"
 )
 _URL_LOGIN = re.compile(r"://(?:[^\s/]*:)?\Z")
+_CODE_AFTER = re.compile(r"[(\[]|_[a-z0-9]")
 _REMOTE_PATH = re.compile(r":(?:[~/]|[\w.-]+/)")  # as in `scp me@host.org:/tmp`
 
 
@@ -37,8 +38,8 @@ def _is_address(name: str, domain: str, after: str) -> bool:
     if _OTHER_ENDING.fullmatch(ending):
         return ending == "mt" and len(host) > 2  # Malta, unless it is a transposed matrix
     if _USUAL_ENDING.fullmatch(ending):
-        return len(ending) > 2 or not after.startswith(("(", "[", "_"))
-    is_code = after.startswith(("(", "[", "_")) or len(name) < 2 or len(host) < 3
+        return len(ending) > 2 or not _CODE_AFTER.match(after)
+    is_code = _CODE_AFTER.match(after) or len(name) < 2 or len(host) < 3
     return not is_code and not host[0].isdigit()
 
 

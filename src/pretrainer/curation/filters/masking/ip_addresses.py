@@ -21,7 +21,7 @@ _IPV6 = re.compile(
 _VERSION_BEFORE = re.compile(
     r"(?:(?:version\w*|firmware|\b(?:v|ver|build|release|rev|revision|update|patch|section|sec"
     r"|chapter|clause|figure|table|oid|ec|isbn)|版本[号號]?|§|第)(?:\s+(?:is|to|of))?[\s.:=\"'>为為是]*"
-    r"|[=~]=\s?|[<>]=|(?<!\bip)(?<!/)\b[a-z]+/|[a-z]-)\Z",
+    r"|[=~]=\s?|[<>]=|(?<![/.])\b(?!ip/)[a-z]+/|[a-z](?<!\bip)-)\Z",
     re.A | re.I,
 )
 _VERSION_AFTER = re.compile(r"[-+.](?:alpha|beta|rc|dev|post|snapshot|final|tar|zip|jar|exe)| ?版")
